@@ -1,1 +1,7 @@
-//! The data crate.
+//! Rows to tokens: file formats, chat templates, masks, packing and order.
+
+mod options;
+mod order;
+
+pub use options::{DataFiles, DataOptions, Limits, Packing, SourceOptions, Split, Truncation};
+pub use order::{Sampling, epoch_order};

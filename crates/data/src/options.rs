@@ -1,0 +1,133 @@
+//! What the user asks of the data. Fields have the names and the defaults of TRL's flags.
+
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+
+use serde::{Deserialize, Serialize};
+
+/// Where rows come from and how they become tokens.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct DataOptions {
+    /// A file, a folder or a Hub data set.
+    pub dataset_name: Option<String>,
+    pub dataset_config: Option<String>,
+    pub dataset_train_split: String,
+    pub dataset_test_split: String,
+    /// A mixture, in place of `dataset_name`.
+    pub datasets: Vec<SourceOptions>,
+    /// The share of the rows (below 1) or their number (1 or more) that is held out for evaluation.
+    pub test_split_size: Option<f64>,
+    pub dataset_text_field: String,
+    /// `None` turns truncation off.
+    pub max_length: Option<usize>,
+    pub truncation_mode: Truncation,
+    pub packing: bool,
+    pub packing_strategy: Packing,
+    /// `None` follows `packing`.
+    pub eval_packing: Option<bool>,
+    /// `None` means on for rows that have a prompt and a completion.
+    pub completion_only_loss: Option<bool>,
+    pub assistant_only_loss: bool,
+    /// A Jinja file, or a model whose template is borrowed.
+    pub chat_template_path: Option<String>,
+    pub eos_token: Option<String>,
+    /// Shuffles the rows once, before packing and again after it.
+    pub shuffle_dataset: bool,
+    /// The run's `--seed`, for `shuffle_dataset` and `test_split_size`.
+    pub seed: u64,
+    /// Threads that tokenise; `None` uses every core.
+    pub dataset_num_proc: Option<usize>,
+    /// Where tokenised data is kept; `None` means `$SHARDTUNE_CACHE`, or else the user's cache folder.
+    pub cache_dir: Option<PathBuf>,
+}
+
+impl Default for DataOptions {
+    fn default() -> Self {
+        Self {
+            dataset_name: None,
+            dataset_config: None,
+            dataset_train_split: "train".into(),
+            dataset_test_split: "test".into(),
+            datasets: Vec::new(),
+            test_split_size: None,
+            dataset_text_field: "text".into(),
+            max_length: Some(1024),
+            truncation_mode: Truncation::KeepStart,
+            packing: false,
+            packing_strategy: Packing::Bfd,
+            eval_packing: None,
+            completion_only_loss: None,
+            assistant_only_loss: false,
+            chat_template_path: None,
+            eos_token: None,
+            shuffle_dataset: false,
+            seed: 42,
+            dataset_num_proc: None,
+            cache_dir: None,
+        }
+    }
+}
+
+/// One entry of a YAML file's `datasets:` list.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct SourceOptions {
+    /// A file, a folder, a Hub data set, or a format (`json`, `csv`, `parquet`, `text`) for `data_files`.
+    pub path: String,
+    /// The data set's configuration.
+    pub name: Option<String>,
+    pub data_dir: Option<String>,
+    pub data_files: Option<DataFiles>,
+    /// `None` means `train`.
+    pub split: Option<String>,
+    /// The only fields of each row that are read.
+    pub columns: Option<Vec<String>>,
+    /// This source's share of the mixture.
+    pub fraction: Option<f64>,
+}
+
+/// File names or glob patterns, for one split or by split.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(untagged, expecting = "a file pattern, a list of them, or a mapping from splits to patterns")]
+pub enum DataFiles {
+    One(String),
+    Many(Vec<String>),
+    BySplit(BTreeMap<String, DataFiles>),
+}
+
+/// Which end of a long row is kept.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Truncation {
+    KeepStart,
+    KeepEnd,
+}
+
+/// How short rows are joined into rows of `max_length`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Packing {
+    /// Best fit, longest first. Long rows are cut, and documents do not see each other.
+    Bfd,
+    /// The same, but the rest of a long row becomes further documents.
+    BfdSplit,
+    /// Rows are concatenated and cut every `max_length`, so attention crosses them.
+    Wrapped,
+}
+
+/// The part of the data to prepare.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Split {
+    Train,
+    Eval,
+}
+
+/// What the model can take.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Limits {
+    pub vocab_size: usize,
+    /// The size of a learned position table, if the model has one.
+    pub max_positions: Option<usize>,
+}
