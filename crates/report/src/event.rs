@@ -1,0 +1,168 @@
+//! The facts that a run records. `docs/journal.md` describes their form on disk.
+
+use std::path::PathBuf;
+
+use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value};
+
+use crate::{Sinks, number};
+
+#[derive(Clone, Debug, PartialEq, Serialize)]
+#[serde(tag = "event", rename_all = "snake_case")]
+pub enum Event {
+    /// Written by [`Journal::begin`](crate::Journal::begin).
+    Start(Box<Start>),
+    Step(Step),
+    Log(Log),
+    Histograms(Histograms),
+    Notice(Notice),
+    Skipped(Skipped),
+    Saved(Saved),
+    /// Written by whoever outlives training: the observers, or the launcher if rank 0 died.
+    End(End),
+}
+
+impl Event {
+    pub fn info(text: impl Into<String>) -> Self {
+        Self::Notice(Notice { level: Level::Info, text: text.into() })
+    }
+
+    pub fn warning(text: impl Into<String>) -> Self {
+        Self::Notice(Notice { level: Level::Warning, text: text.into() })
+    }
+}
+
+/// Training begins, or goes on from a checkpoint.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Start {
+    pub rank_pids: Vec<u32>,
+    /// `--run_name`, if it was given.
+    pub run_name: Option<String>,
+    /// The step of the checkpoint that this start goes on from.
+    pub resumed_from: Option<u64>,
+    pub plan: Plan,
+    /// The model's config overlaid by every flag, and `peft_config` if any. Use [`number()`] for a value
+    /// that may be infinite. The journal masks the values of keys that end in `_token`.
+    pub config: Map<String, Value>,
+    pub sinks: Sinks,
+}
+
+/// The plan, as far as people want to read it.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Plan {
+    /// The name or path, as given.
+    pub model: String,
+    pub parameters: u64,
+    pub trainable_parameters: u64,
+    pub ranks: usize,
+    pub strategy: String,
+    pub device: String,
+    pub precision: String,
+    /// Optimizer steps of the whole run, those before a resume included.
+    pub steps: u64,
+    pub rows_per_step: u64,
+    /// Rows and tokens of one epoch, after cutting and dropping.
+    pub rows: u64,
+    pub tokens: u64,
+    pub rows_cut: u64,
+    pub rows_dropped: u64,
+    /// Further lines to show, each a label and its text.
+    pub details: Vec<(String, String)>,
+}
+
+/// One optimizer step.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Step {
+    pub step: u64,
+    pub epoch: f64,
+    #[serde(with = "number::one")]
+    pub loss: f64,
+    /// Input tokens of this step, on all ranks.
+    pub tokens: u64,
+    pub seconds: f64,
+}
+
+/// One entry of TRL's `log_history`: of training, of an evaluation, or the closing one.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Log {
+    pub step: u64,
+    /// Under TRL's keys (`loss`, `eval_loss`, `train_runtime`, `epoch`), without `step`.
+    #[serde(with = "number::named")]
+    pub metrics: Vec<(String, f64)>,
+    /// Over the steps since the last entry. In training entries only, like the next two.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub tokens_per_second: Option<f64>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub step_seconds: Option<f64>,
+    /// Bytes, by rank.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub peak_memory: Vec<u64>,
+}
+
+impl Log {
+    pub(crate) fn get(&self, key: &str) -> Option<f64> {
+        self.metrics.iter().find(|(name, _)| name == key).map(|(_, x)| *x)
+    }
+}
+
+/// What `WANDB_WATCH` asked for. W&B gets it in the row of the next [`Log`], so append it before that.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Histograms {
+    pub step: u64,
+    pub tensors: Vec<Histogram>,
+}
+
+/// A tensor's finite elements, counted in bins of equal width from `min` to `max`.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Histogram {
+    /// `gradients/PARAMETER` or `parameters/PARAMETER`.
+    pub name: String,
+    #[serde(with = "number::one")]
+    pub min: f64,
+    #[serde(with = "number::one")]
+    pub max: f64,
+    pub counts: Vec<u64>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Notice {
+    pub level: Level,
+    pub text: String,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Level {
+    Info,
+    Warning,
+}
+
+/// A step that was not applied, because its loss or gradient norm is not finite.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Skipped {
+    pub step: u64,
+    #[serde(with = "number::one")]
+    pub loss: f64,
+    #[serde(with = "number::one")]
+    pub grad_norm: f64,
+}
+
+/// A checkpoint or the final export is whole and in place. Append it before pruning older checkpoints.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Saved {
+    pub step: u64,
+    pub epoch: f64,
+    /// The checkpoint's folder inside the output folder; `None` for the final export.
+    pub checkpoint: Option<PathBuf>,
+    /// Relative to that folder.
+    pub files: Vec<PathBuf>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct End {
+    pub exit_code: i32,
+    /// Why the run stopped early or failed.
+    pub reason: Option<String>,
+}
