@@ -1,1 +1,7 @@
-//! The comm crate.
+//! How the ranks of a job find each other and exchange data. Nothing here knows about models.
+
+mod identity;
+mod meeting;
+
+pub use identity::Identity;
+pub use meeting::{Meeting, PeerLost};

@@ -1,0 +1,198 @@
+//! Which rank this process is, as told by whatever started it.
+
+use anyhow::{Context, Result, ensure};
+
+/// This process's place in its job.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Identity {
+    pub rank: usize,
+    pub world_size: usize,
+    /// The rank among those on this machine.
+    pub local_rank: usize,
+    pub local_size: usize,
+    /// Equal among the job's ranks on this machine, and different from any other live job's.
+    pub job: String,
+}
+
+/// The environment variables through which one kind of launcher speaks.
+struct Convention {
+    /// Rank, world size, local rank, local size.
+    numbers: [&'static str; 4],
+    /// Together, those that are set name the job.
+    job: &'static [&'static str],
+}
+
+const OURS: Convention = Convention {
+    numbers: ["SHARDTUNE_RANK", "SHARDTUNE_WORLD_SIZE", "SHARDTUNE_LOCAL_RANK", "SHARDTUNE_LOCAL_SIZE"],
+    job: &["SHARDTUNE_JOB"],
+};
+
+const SLURM: Convention = Convention {
+    numbers: ["SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_LOCALID", "SLURM_STEP_TASKS_PER_NODE"],
+    job: &["SLURM_JOB_ID", "SLURM_STEP_ID"],
+};
+
+/// Innermost first: `srun` may start `mpirun` or `torchrun`, whose children inherit its variables.
+const CONVENTIONS: [Convention; 6] = [
+    OURS,
+    Convention {
+        numbers: ["RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE"],
+        job: &["MASTER_ADDR", "MASTER_PORT", "TORCHELASTIC_RUN_ID", "TORCHELASTIC_RESTART_COUNT"],
+    },
+    Convention {
+        numbers: [
+            "OMPI_COMM_WORLD_RANK",
+            "OMPI_COMM_WORLD_SIZE",
+            "OMPI_COMM_WORLD_LOCAL_RANK",
+            "OMPI_COMM_WORLD_LOCAL_SIZE",
+        ],
+        job: &["PMIX_NAMESPACE", "OMPI_MCA_ess_base_jobid"],
+    },
+    Convention {
+        numbers: [
+            "MV2_COMM_WORLD_RANK",
+            "MV2_COMM_WORLD_SIZE",
+            "MV2_COMM_WORLD_LOCAL_RANK",
+            "MV2_COMM_WORLD_LOCAL_SIZE",
+        ],
+        job: &["MPIRUN_ID"],
+    },
+    Convention { numbers: ["PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID", "MPI_LOCALNRANKS"], job: &[] },
+    SLURM,
+];
+
+impl Identity {
+    /// The only rank of its job.
+    pub fn alone() -> Self {
+        Self::on_one_machine(0, 1, "")
+    }
+
+    pub fn on_one_machine(rank: usize, world_size: usize, job: &str) -> Self {
+        Self { rank, world_size, local_rank: rank, local_size: world_size, job: job.to_owned() }
+    }
+
+    /// Reads the environment. A process that no launcher started is [`Identity::alone`].
+    pub fn discover() -> Result<Self> {
+        Self::from_variables(|name| std::env::var(name).ok().filter(|value| !value.is_empty()))
+    }
+
+    /// The variables that make a child process discover this identity.
+    pub fn variables(&self) -> impl Iterator<Item = (&'static str, String)> {
+        let numbers = [self.rank, self.world_size, self.local_rank, self.local_size].map(|n| n.to_string());
+        OURS.numbers.into_iter().zip(numbers).chain([(OURS.job[0], self.job.clone())])
+    }
+
+    fn from_variables(get: impl Fn(&str) -> Option<String>) -> Result<Self> {
+        // A batch script has Slurm's rank but no step, and a cluster operator may export RANK and
+        // WORLD_SIZE for a launcher to read. Neither makes this process a rank.
+        let spoken =
+            |convention: &&Convention| convention.numbers[..3].iter().all(|name| get(name).is_some());
+        let Some(convention) = CONVENTIONS.iter().find(spoken) else { return Ok(Self::alone()) };
+        let slurm = convention.numbers == SLURM.numbers;
+        if slurm && get("SLURM_PTY_PORT").is_some() {
+            // The shell of `srun --pty`: its sibling tasks do not run what is typed into it.
+            return Ok(Self::alone());
+        }
+
+        let text = |name: &str| {
+            get(name).with_context(|| format!("{} is set, but {name} is not", convention.numbers[0]))
+        };
+        let number = |name: &str| {
+            let text = text(name)?;
+            text.parse::<usize>().with_context(|| format!("{name} is {text:?}, not a whole number"))
+        };
+        let [rank_name, world_name, local_name, size_name] = convention.numbers;
+        let (rank, world_size, local_rank) = (number(rank_name)?, number(world_name)?, number(local_name)?);
+        let local_size = if slurm {
+            let counts = text(size_name)?;
+            tasks_on_node(&counts, number("SLURM_NODEID")?)
+                .with_context(|| format!("{size_name} is {counts:?}, which gives no count for this node"))?
+        } else {
+            number(size_name)?
+        };
+        ensure!(
+            rank < world_size && local_rank < local_size && local_size <= world_size,
+            "these variables contradict each other: {rank_name}={rank}, {world_name}={world_size}, \
+             {local_name}={local_rank}, {size_name}={local_size}"
+        );
+
+        let mut job = convention.job.iter().filter_map(|name| get(name)).collect::<Vec<_>>().join("/");
+        if job.is_empty() {
+            // MPICH names no job, but one proxy process starts all the ranks of a machine.
+            job = format!("children of {}", std::os::unix::process::parent_id());
+        }
+        Ok(Self { rank, world_size, local_rank, local_size, job })
+    }
+}
+
+/// Reads Slurm's run-length form: `4(x2),3` is four tasks on nodes 0 and 1, and three on node 2.
+fn tasks_on_node(counts: &str, mut node: usize) -> Option<usize> {
+    for run in counts.split(',') {
+        let (tasks, nodes) = run.trim_end_matches(')').split_once("(x").unwrap_or((run, "1"));
+        match node.checked_sub(nodes.parse().ok()?) {
+            Some(rest) => node = rest,
+            None => return tasks.parse().ok(),
+        }
+    }
+    None
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn discover(variables: &str) -> Result<Identity> {
+        let pairs = || variables.split_whitespace().filter_map(|pair| pair.split_once('='));
+        Identity::from_variables(|name| pairs().find(|pair| pair.0 == name).map(|pair| pair.1.to_owned()))
+    }
+
+    const TORCHRUN: &str = "RANK=5 WORLD_SIZE=11 LOCAL_RANK=1 LOCAL_WORLD_SIZE=4";
+    const SRUN: &str = "SLURM_PROCID=5 SLURM_STEP_NUM_TASKS=11 SLURM_LOCALID=1 SLURM_NODEID=1 \
+                        SLURM_STEP_TASKS_PER_NODE=4(x2),3";
+
+    #[test]
+    fn every_launcher_is_understood() {
+        for variables in [
+            TORCHRUN,
+            SRUN,
+            "OMPI_COMM_WORLD_RANK=5 OMPI_COMM_WORLD_SIZE=11 OMPI_COMM_WORLD_LOCAL_RANK=1 \
+             OMPI_COMM_WORLD_LOCAL_SIZE=4",
+            "PMI_RANK=5 PMI_SIZE=11 MPI_LOCALRANKID=1 MPI_LOCALNRANKS=4",
+        ] {
+            let found = discover(variables).unwrap();
+            assert_eq!((found.rank, found.world_size, found.local_rank, found.local_size), (5, 11, 1, 4));
+        }
+        assert_eq!([0, 2, 3].map(|node| tasks_on_node("4(x2),3", node)), [Some(4), Some(3), None]);
+    }
+
+    #[test]
+    fn the_innermost_launcher_wins() {
+        let ours = Identity::on_one_machine(2, 3, "job");
+        let variables: String = ours.variables().map(|(name, value)| format!("{name}={value} ")).collect();
+        assert_eq!(discover(&format!("{variables} {TORCHRUN} {SRUN}")).unwrap(), ours);
+    }
+
+    #[test]
+    fn a_shell_on_a_cluster_is_not_a_rank() {
+        let pty = format!("{SRUN} SLURM_PTY_PORT=4000");
+        for variables in ["", "SLURM_PROCID=0 SLURM_NTASKS=8 SLURM_LOCALID=0", "RANK=0 WORLD_SIZE=2", &pty] {
+            assert_eq!(discover(variables).unwrap(), Identity::alone());
+        }
+    }
+
+    #[test]
+    fn two_torchrun_jobs_have_different_names() {
+        let job = |port| discover(&format!("{TORCHRUN} MASTER_PORT={port}")).unwrap().job;
+        assert_ne!(job(29500), job(29501));
+    }
+
+    #[test]
+    fn bad_variables_are_named() {
+        let error = |variables| discover(variables).unwrap_err().to_string();
+        assert!(error("RANK=x WORLD_SIZE=2 LOCAL_RANK=0").contains("RANK is \"x\""));
+        assert!(error("RANK=0 WORLD_SIZE=2 LOCAL_RANK=0").contains("LOCAL_WORLD_SIZE is not"));
+        assert!(
+            error("RANK=2 WORLD_SIZE=2 LOCAL_RANK=0 LOCAL_WORLD_SIZE=2").contains("RANK=2, WORLD_SIZE=2")
+        );
+    }
+}

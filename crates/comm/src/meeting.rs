@@ -1,0 +1,307 @@
+//! The ranks of one machine meet, receive what local rank 0 prepared, and keep watch on each other.
+//!
+//! Local rank 0, the host, listens on an abstract Unix socket named for the job, so no file is left
+//! behind. Each rank also makes a pipe, its lifeline, and every other rank gets the reading end. The
+//! kernel closes the writing end however the rank ends, so one `poll` tells who is gone.
+
+use std::fmt;
+use std::hash::{DefaultHasher, Hash, Hasher};
+use std::io::{self, ErrorKind, IoSlice, IoSliceMut, PipeWriter, Read, Write};
+use std::mem::MaybeUninit;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::linux::net::SocketAddrExt;
+use std::os::unix::net::{SocketAddr, UnixListener, UnixStream};
+use std::sync::OnceLock;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, bail, ensure};
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::io::retry_on_intr;
+use rustix::net::{
+    RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer, SendAncillaryMessage,
+    SendFlags,
+};
+
+use crate::Identity;
+
+/// This rank failed only because another one ended. The cause worth showing is that rank's.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct PeerLost {
+    pub local_rank: usize,
+}
+
+impl fmt::Display for PeerLost {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "rank {} of this machine ended before the job was done", self.local_rank)
+    }
+}
+
+impl std::error::Error for PeerLost {}
+
+/// One rank's ties to the others on its machine. To them, dropping it is the same as dying.
+#[derive(Debug)]
+pub struct Meeting {
+    /// The host's sockets to local ranks 1, 2, ..., or a guest's one socket to the host.
+    sockets: Vec<UnixStream>,
+    /// The reading ends, by local rank.
+    lifelines: Vec<OwnedFd>,
+    own_lifeline: PipeWriter,
+    lost: OnceLock<PeerLost>,
+}
+
+impl Meeting {
+    /// Returns once all ranks of this machine have called it, which they must do within `patience`.
+    /// Call it before any slow work.
+    pub fn open(identity: &Identity, patience: Duration) -> Result<Self> {
+        let (reader, own_lifeline) = io::pipe()?;
+        let deadline = Instant::now() + patience;
+        let (sockets, lifelines) = match identity {
+            Identity { local_size: 1, .. } => (Vec::new(), vec![reader.into()]),
+            Identity { local_rank: 0, .. } => host(identity, reader.into(), deadline)?,
+            _ => visit(identity, reader.into(), deadline)?,
+        };
+        Ok(Self { sockets, lifelines, own_lifeline, lost: OnceLock::new() })
+    }
+
+    /// On local rank 0: gives `message` and `files` to every other rank's [`Meeting::receive`].
+    pub fn hand_out(&self, message: &[u8], files: &[BorrowedFd<'_>]) -> Result<()> {
+        self.check()?;
+        for (socket, local_rank) in self.sockets.iter().zip(1..) {
+            send(socket, message, files).map_err(|error| self.blame(error, local_rank))?;
+        }
+        Ok(())
+    }
+
+    /// On the other ranks: sleeps, with no deadline, until local rank 0 hands out or any rank ends.
+    pub fn receive(&self) -> Result<(Vec<u8>, Vec<OwnedFd>)> {
+        let socket = &self.sockets[0];
+        let mut watched = self.watched_lifelines();
+        watched.push(PollFd::new(socket, PollFlags::IN));
+        retry_on_intr(|| poll(&mut watched, None))?;
+        if watched[self.lifelines.len()].revents().is_empty() {
+            self.check()?;
+        }
+        receive(socket).map_err(|error| self.blame(error, 0))
+    }
+
+    /// Fails if a rank of this machine has ended. It costs one system call and never waits.
+    ///
+    /// A rank that has finished its work also counts, so a caller that is waiting for something must
+    /// look at it once more before giving up.
+    pub fn check(&self) -> Result<(), PeerLost> {
+        let mut watched = self.watched_lifelines();
+        retry_on_intr(|| poll(&mut watched, Some(&Timespec::default()))).ok();
+        let ended = watched.iter().enumerate().filter(|(_, line)| line.revents().contains(PollFlags::HUP));
+        let followed_another =
+            |rank: usize| rustix::io::ioctl_fionread(&self.lifelines[rank]).is_ok_and(|n| n > 0);
+        match ended.map(|(rank, _)| rank).min_by_key(|&rank| followed_another(rank)) {
+            Some(local_rank) => Err(self.follow(local_rank)),
+            None => Ok(()),
+        }
+    }
+
+    /// No event is asked for: a hang-up is always reported, and a byte in the pipe must not wake anyone.
+    fn watched_lifelines(&self) -> Vec<PollFd<'_>> {
+        self.lifelines.iter().map(|line| PollFd::new(line, PollFlags::empty())).collect()
+    }
+
+    /// Leaves a byte in this rank's lifeline, so that the others do not take its end for the first cause.
+    fn follow(&self, local_rank: usize) -> PeerLost {
+        *self.lost.get_or_init(|| {
+            (&self.own_lifeline).write_all(&[0]).ok();
+            PeerLost { local_rank }
+        })
+    }
+
+    fn blame(&self, error: io::Error, local_rank: usize) -> anyhow::Error {
+        if !hung_up(&error) {
+            return error.into();
+        }
+        self.check().err().unwrap_or_else(|| self.follow(local_rank)).into()
+    }
+}
+
+type Ties = (Vec<UnixStream>, Vec<OwnedFd>);
+
+fn host(identity: &Identity, lifeline: OwnedFd, deadline: Instant) -> Result<Ties> {
+    let listener = UnixListener::bind_addr(&address(identity)?)
+        .with_context(|| format!("another live job on this machine is also named {:?}", identity.job))?;
+    let mut guests: Vec<Option<(UnixStream, OwnedFd)>> = (1..identity.local_size).map(|_| None).collect();
+    while let Some(absent) = guests.iter().position(Option::is_none) {
+        let left = Timespec::try_from(deadline.saturating_duration_since(Instant::now()))?;
+        let knocks = retry_on_intr(|| poll(&mut [PollFd::new(&listener, PollFlags::IN)], Some(&left)))?;
+        ensure!(
+            knocks > 0,
+            "rank {} of the {} on this machine did not start in time",
+            absent + 1,
+            identity.local_size
+        );
+        let (socket, _) = listener.accept()?;
+        if !is_same_user(&socket)? {
+            continue;
+        }
+        let (greeting, mut files) = receive(&socket).map_err(|error| lost_or(error, absent + 1))?;
+        let local_rank = greeting.try_into().map_or(0, usize::from_le_bytes);
+        match (local_rank.checked_sub(1).and_then(|index| guests.get_mut(index)), files.pop()) {
+            (Some(place @ None), Some(lifeline)) => *place = Some((socket, lifeline)),
+            _ => bail!("job {:?} has no free place for a rank {local_rank} on this machine", identity.job),
+        }
+    }
+
+    let (sockets, mut lifelines): Ties = guests.into_iter().flatten().unzip();
+    lifelines.insert(0, lifeline);
+    let borrowed: Vec<_> = lifelines.iter().map(AsFd::as_fd).collect();
+    for (socket, local_rank) in sockets.iter().zip(1..) {
+        send(socket, &[], &borrowed).map_err(|error| lost_or(error, local_rank))?;
+    }
+    Ok((sockets, lifelines))
+}
+
+fn visit(identity: &Identity, lifeline: OwnedFd, deadline: Instant) -> Result<Ties> {
+    let address = address(identity)?;
+    let socket = loop {
+        match UnixStream::connect_addr(&address) {
+            Ok(socket) => break socket,
+            Err(_) if Instant::now() < deadline => std::thread::sleep(Duration::from_millis(5)),
+            Err(error) => return Err(error).context("rank 0 of this machine did not start in time"),
+        }
+    };
+    ensure!(is_same_user(&socket)?, "another user's process holds the socket of job {:?}", identity.job);
+    let (_, lifelines) = send(&socket, &identity.local_rank.to_le_bytes(), &[lifeline.as_fd()])
+        .and_then(|()| receive(&socket))
+        .map_err(|error| lost_or(error, 0))?;
+    Ok((vec![socket], lifelines))
+}
+
+/// Hashed, because a socket's name has at most 107 bytes.
+fn address(identity: &Identity) -> io::Result<SocketAddr> {
+    let mut hasher = DefaultHasher::new();
+    (rustix::process::geteuid().as_raw(), &identity.job).hash(&mut hasher);
+    SocketAddr::from_abstract_name(format!("shardtune-{:016x}", hasher.finish()))
+}
+
+/// An abstract socket has no permissions of its own.
+fn is_same_user(socket: &UnixStream) -> io::Result<bool> {
+    Ok(rustix::net::sockopt::socket_peercred(socket)?.uid == rustix::process::geteuid())
+}
+
+fn hung_up(error: &io::Error) -> bool {
+    matches!(error.kind(), ErrorKind::UnexpectedEof | ErrorKind::BrokenPipe | ErrorKind::ConnectionReset)
+}
+
+fn lost_or(error: io::Error, local_rank: usize) -> anyhow::Error {
+    if hung_up(&error) { PeerLost { local_rank }.into() } else { error.into() }
+}
+
+/// On the wire: the message's length, the file count, the message, then one byte carrying each file.
+fn send(mut socket: &UnixStream, message: &[u8], files: &[BorrowedFd<'_>]) -> io::Result<()> {
+    socket.write_all([message.len(), files.len()].map(usize::to_le_bytes).as_flattened())?;
+    socket.write_all(message)?;
+    for file in files.chunks(1) {
+        let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
+        let mut control = SendAncillaryBuffer::new(&mut space);
+        control.push(SendAncillaryMessage::ScmRights(file));
+        retry_on_intr(|| {
+            rustix::net::sendmsg(socket, &[IoSlice::new(&[0])], &mut control, SendFlags::NOSIGNAL)
+        })?;
+    }
+    Ok(())
+}
+
+fn receive(mut socket: &UnixStream) -> io::Result<(Vec<u8>, Vec<OwnedFd>)> {
+    let mut header = [[0; size_of::<usize>()]; 2];
+    socket.read_exact(header.as_flattened_mut())?;
+    let [length, file_count] = header.map(usize::from_le_bytes);
+    let mut message = vec![0; length];
+    socket.read_exact(&mut message)?;
+    let files = (0..file_count).map(|_| receive_file(socket)).collect::<io::Result<_>>()?;
+    Ok((message, files))
+}
+
+fn receive_file(socket: &UnixStream) -> io::Result<OwnedFd> {
+    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
+    let mut control = RecvAncillaryBuffer::new(&mut space);
+    let received = retry_on_intr(|| {
+        rustix::net::recvmsg(socket, &mut [IoSliceMut::new(&mut [0])], &mut control, RecvFlags::CMSG_CLOEXEC)
+    })?;
+    if received.bytes == 0 {
+        return Err(ErrorKind::UnexpectedEof.into());
+    }
+    let file = control.drain().find_map(|message| match message {
+        RecvAncillaryMessage::ScmRights(mut files) => files.next(),
+        _ => None,
+    });
+    file.ok_or_else(|| io::Error::other("too many open files to meet the other ranks; raise `ulimit -n`"))
+}
+
+#[cfg(test)]
+mod tests {
+    use std::fs::File;
+    use std::os::unix::fs::FileExt;
+    use std::thread;
+
+    use rustix::fs::{MemfdFlags, memfd_create};
+
+    use super::*;
+
+    fn identity(rank: usize, ranks: usize, job: &str) -> Identity {
+        Identity::on_one_machine(rank, ranks, &format!("{job} {}", std::process::id()))
+    }
+
+    fn meet(ranks: usize, job: &'static str) -> Vec<Meeting> {
+        let open =
+            |rank| thread::spawn(move || Meeting::open(&identity(rank, ranks, job), Duration::from_secs(60)));
+        let threads: Vec<_> = (0..ranks).map(open).collect();
+        threads.into_iter().map(|thread| thread.join().unwrap().unwrap()).collect()
+    }
+
+    #[test]
+    fn guests_get_the_message_and_the_files() {
+        let meetings = meet(4, "hand out");
+        let message: Vec<u8> = (0..1_000_000).map(|i| (i % 251) as u8).collect();
+        let files = [0, 1].map(|_| File::from(memfd_create("test", MemfdFlags::CLOEXEC).unwrap()));
+        thread::scope(|scope| {
+            for (guest, rank) in meetings[1..].iter().zip(1u8..) {
+                let message = &message;
+                scope.spawn(move || {
+                    let (received, mut files) = guest.receive().unwrap();
+                    assert_eq!((&received, files.len()), (message, 2));
+                    File::from(files.remove(1)).write_all_at(&[rank], rank.into()).unwrap();
+                });
+            }
+            meetings[0].hand_out(&message, &files.each_ref().map(AsFd::as_fd)).unwrap();
+        });
+        let mut written = [0; 4];
+        files[1].read_exact_at(&mut written, 0).unwrap();
+        assert_eq!(written, [0, 1, 2, 3]);
+        assert!(meetings.iter().all(|meeting| meeting.check().is_ok()));
+    }
+
+    #[test]
+    fn everyone_names_the_first_rank_to_end() {
+        let [host, waiting, late, first] = meet(4, "first cause").try_into().unwrap();
+        let lost = PeerLost { local_rank: 3 };
+        let waiting = thread::spawn(move || waiting.receive().unwrap_err());
+        drop(first);
+        assert_eq!(waiting.join().unwrap().downcast_ref(), Some(&lost));
+        assert_eq!(host.hand_out(b"plan", &[]).unwrap_err().downcast_ref(), Some(&lost));
+        drop(host);
+        assert_eq!(late.check(), Err(lost));
+    }
+
+    #[test]
+    fn a_guest_stops_waiting_when_the_host_ends() {
+        let [host, guest] = meet(2, "host ends").try_into().unwrap();
+        drop(host);
+        assert_eq!(guest.receive().unwrap_err().downcast_ref(), Some(&PeerLost { local_rank: 0 }));
+    }
+
+    #[test]
+    fn ranks_of_different_jobs_do_not_meet() {
+        let patience = Duration::from_millis(100);
+        let guest = thread::spawn(move || Meeting::open(&identity(1, 2, "one job"), patience));
+        let host = Meeting::open(&identity(0, 2, "another job"), patience);
+        assert!(host.unwrap_err().to_string().contains("rank 1 of the 2"));
+        assert!(guest.join().unwrap().unwrap_err().to_string().contains("rank 0"));
+    }
+}
