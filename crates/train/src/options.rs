@@ -1,0 +1,225 @@
+//! What the user asked for, typed and already checked by the command line. Every rank has the same.
+
+use std::num::NonZeroUsize;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use data::{DataOptions, Sampling};
+use report::Sinks;
+use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value};
+
+use crate::Schedule;
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Options {
+    pub model: Model,
+    pub data: DataOptions,
+    pub batch: Batch,
+    pub length: Length,
+    pub optimizer: Optimizer,
+    /// The learning rate, step by step.
+    pub schedule: Schedule,
+    pub precision: Precision,
+    /// Whether fp32 products may use a GPU's TF32 units.
+    pub tf32: bool,
+    pub device: Device,
+    /// `None` means every visible GPU.
+    pub gpu_ids: Option<Vec<usize>>,
+    pub strategy: Strategy,
+    /// Whether activations are recomputed in the backward pass; `None` leaves it to the plan.
+    pub recompute: Option<bool>,
+    /// Threads of each rank; `None` leaves it to [`Options::threads_per_rank`].
+    pub threads: Option<NonZeroUsize>,
+    /// The most tokens in one micro-batch; `None` leaves it to the plan.
+    pub micro_batch_tokens: Option<usize>,
+    /// Whether to measure where a step's time goes.
+    pub profile: bool,
+    pub logging: Logging,
+    pub evaluation: Evaluation,
+    /// When checkpoints are due. The final model is written whatever this says.
+    pub save: Cadence,
+    /// For dropout. The order of rows has its own seed, in [`Batch::sampling`].
+    pub seed: u64,
+    pub output_dir: PathBuf,
+    pub run_name: Option<String>,
+    /// `--report_to`.
+    pub sinks: Sinks,
+    /// `--ddp_timeout`: how long a rank waits for the others in one collective.
+    pub collective_timeout: Duration,
+    /// The effective value of every honoured or accepted flag under its TRL name, without secrets.
+    pub settings: Map<String, Value>,
+}
+
+impl Options {
+    /// Unless a number was asked for, the `local_ranks` of a machine share the cores that the affinity
+    /// mask and the cgroup's quota allow.
+    pub fn threads_per_rank(&self, local_ranks: usize) -> usize {
+        let cores = || std::thread::available_parallelism().map_or(1, usize::from);
+        self.threads.map_or_else(|| (cores() / local_ranks).max(1), usize::from)
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Model {
+    /// A folder, or a repository on the Hub.
+    pub name_or_path: String,
+    /// `None` means `main`.
+    pub revision: Option<String>,
+    pub export_dtype: ExportDtype,
+}
+
+/// `--dtype`: the type of the exported weights. Master weights are always fp32.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum ExportDtype {
+    /// The type that the starting model is stored in.
+    Auto,
+    Float32,
+    Bfloat16,
+    Float16,
+}
+
+/// Every size is at least 1.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Batch {
+    pub per_device_train: usize,
+    pub per_device_eval: usize,
+    pub accumulation: usize,
+    pub drop_last: bool,
+    /// Holds `--data_seed`, or else `--seed`.
+    pub sampling: Sampling,
+}
+
+/// How long to train. Either number is above 0.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Length {
+    Epochs(f64),
+    Steps(u64),
+}
+
+impl Length {
+    pub fn total_steps(self, steps_per_epoch: u64) -> u64 {
+        match self {
+            Self::Epochs(epochs) => (epochs * steps_per_epoch as f64).ceil() as u64,
+            Self::Steps(steps) => steps,
+        }
+    }
+}
+
+/// AdamW and clipping.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Optimizer {
+    pub beta1: f64,
+    pub beta2: f64,
+    pub epsilon: f64,
+    pub weight_decay: f64,
+    /// `None` turns clipping off.
+    pub max_grad_norm: Option<f64>,
+}
+
+/// The type that products are computed in.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Precision {
+    Fp32,
+    Bf16,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Device {
+    Auto,
+    Cpu,
+    Cuda,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "SCREAMING_SNAKE_CASE")]
+pub enum Strategy {
+    /// Weights, gradients and moments are sharded, and weights are gathered for each pass.
+    FullShard,
+    /// The same, but weights stay gathered from the forward pass to the backward pass.
+    ShardGradOp,
+    /// Every rank holds everything.
+    NoShard,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Logging {
+    pub cadence: Cadence,
+    pub first_step: bool,
+    /// Whether a terminal gets a progress bar; `--disable_tqdm` gives it plain lines.
+    pub progress_bar: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Evaluation {
+    pub cadence: Cadence,
+    pub on_start: bool,
+    /// The cadence is silent until this many of its own units, steps or epochs, are done.
+    pub delay: f64,
+}
+
+impl Evaluation {
+    /// Whether the run needs evaluation data at all.
+    pub fn is_wanted(&self) -> bool {
+        self.on_start || self.cadence != Cadence::Never
+    }
+}
+
+/// How often something happens.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Cadence {
+    Never,
+    /// The number is above 0.
+    Every(Steps),
+    EveryEpoch,
+}
+
+impl Cadence {
+    /// Whether `step`, counted from 1, falls on the cadence. `ends_epoch` says that it is its epoch's last.
+    pub fn is_due(self, step: u64, total_steps: u64, ends_epoch: bool) -> bool {
+        match self {
+            Self::Never => false,
+            Self::Every(interval) => step.is_multiple_of(interval.of(total_steps)),
+            // transformers closes an epoch that the end of the run cuts short, too.
+            Self::EveryEpoch => ends_epoch || step == total_steps,
+        }
+    }
+}
+
+/// A number of steps, given outright or as a share of the run.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Steps {
+    Count(u64),
+    Ratio(f64),
+}
+
+impl Steps {
+    pub fn of(self, total_steps: u64) -> u64 {
+        match self {
+            Self::Count(count) => count,
+            Self::Ratio(ratio) => (ratio * total_steps as f64).ceil() as u64,
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn cadences_fall_where_transformers_puts_them() {
+        let due =
+            |cadence: Cadence| (1..=10).filter(|&s| cadence.is_due(s, 10, s % 4 == 0)).collect::<Vec<_>>();
+        assert_eq!(due(Cadence::Every(Steps::Count(4))), [4, 8]);
+        assert_eq!(due(Cadence::Every(Steps::Ratio(0.25))), [3, 6, 9]);
+        assert_eq!(due(Cadence::EveryEpoch), [4, 8, 10]);
+        assert!(due(Cadence::Never).is_empty());
+    }
+
+    #[test]
+    fn a_fraction_of_an_epoch_rounds_up() {
+        assert_eq!([Length::Epochs(1.5), Length::Steps(2)].map(|length| length.total_steps(7)), [11, 2]);
+    }
+}
