@@ -1,1 +1,18 @@
-//! The hub crate.
+//! Hugging Face's files: finding and downloading them, reading weights and tokenizers, and writing a
+//! folder that `from_pretrained` loads. Nothing here knows about training.
+
+mod disk;
+mod dtype;
+mod export;
+mod model_files;
+mod repo;
+mod tokenizer;
+mod weights;
+
+pub use disk::{free_space, write_atomically};
+pub use dtype::Dtype;
+pub use export::{ExportSettings, ModelCard, WeightLayout, WeightWriter, write_model_folder};
+pub use model_files::{ModelFiles, Need};
+pub use repo::{DatasetRepo, hf_home};
+pub use tokenizer::{SpecialToken, Tokenizer};
+pub use weights::Weights;

@@ -1,0 +1,90 @@
+//! Small files read whole, files that appear only when whole, and room on a volume.
+
+use std::fs::{self, File, Permissions};
+use std::io::{self, Read, Write};
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Component, Path};
+
+use anyhow::{Context, Result, bail, ensure};
+use serde::de::DeserializeOwned;
+
+/// The most that a config or a tokenizer may hold. The largest published tokenizers have about 35 MB.
+const MAX_TEXT_BYTES: u64 = 256 << 20;
+
+/// Writes `path` under a temporary name and renames it, so that a reader or a crash never finds half of it.
+pub fn write_atomically(path: &Path, contents: impl AsRef<[u8]>) -> Result<()> {
+    let write = || -> io::Result<()> {
+        let dir = path.parent().filter(|dir| !dir.as_os_str().is_empty()).unwrap_or(Path::new("."));
+        let mut file =
+            tempfile::Builder::new().permissions(Permissions::from_mode(0o666)).tempfile_in(dir)?;
+        file.write_all(contents.as_ref())?;
+        file.as_file().sync_all()?;
+        file.persist(path)?;
+        Ok(())
+    };
+    write().with_context(|| format!("cannot write {}", path.display()))
+}
+
+/// Bytes that this user can still write on the volume of `dir`, which need not exist yet.
+pub fn free_space(dir: &Path) -> Result<u64> {
+    let dir = std::path::absolute(dir)?;
+    let existing = dir.ancestors().find(|dir| dir.exists()).unwrap_or(&dir);
+    let volume = rustix::fs::statvfs(existing)
+        .with_context(|| format!("cannot tell the free space of {}", dir.display()))?;
+    Ok(volume.f_bavail.saturating_mul(volume.f_frsize))
+}
+
+/// Opens a file of a model, and refuses the stub that a clone without Git LFS leaves in its place.
+pub(crate) fn open(path: &Path) -> Result<File> {
+    const POINTER: &[u8] = b"version https://git-lfs";
+    let file = File::open(path).with_context(|| format!("cannot open {}", path.display()))?;
+    let mut start = [0; POINTER.len()];
+    if std::os::unix::fs::FileExt::read_exact_at(&file, &mut start, 0).is_ok() && start == POINTER {
+        bail!(
+            "{} is a Git LFS pointer, not the file itself: run `git lfs pull` in its folder",
+            path.display()
+        );
+    }
+    Ok(file)
+}
+
+/// The text of a file, less any byte-order mark.
+pub(crate) fn read_text(path: &Path) -> Result<String> {
+    let mut file = open(path)?;
+    let size = file.metadata()?.len();
+    ensure!(
+        size <= MAX_TEXT_BYTES,
+        "{} has {size} bytes, over the limit of {MAX_TEXT_BYTES}",
+        path.display()
+    );
+    let mut text = String::new();
+    file.read_to_string(&mut text).with_context(|| format!("cannot read {} as UTF-8", path.display()))?;
+    if text.starts_with('\u{feff}') {
+        text.remove(0);
+    }
+    Ok(text)
+}
+
+pub(crate) fn read_json<T: DeserializeOwned>(path: &Path) -> Result<T> {
+    serde_json::from_str(&read_text(path)?).with_context(|| format!("{} is damaged", path.display()))
+}
+
+pub(crate) fn write_json(path: &Path, value: &impl serde::Serialize) -> Result<()> {
+    write_atomically(path, serde_json::to_string_pretty(value)? + "\n")
+}
+
+pub(crate) fn create_dir(dir: &Path) -> Result<()> {
+    fs::create_dir_all(dir).with_context(|| format!("cannot create the folder {}", dir.display()))
+}
+
+pub(crate) fn remove_if_present(path: &Path) -> Result<()> {
+    match fs::remove_file(path) {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
+        outcome => outcome.with_context(|| format!("cannot remove {}", path.display())),
+    }
+}
+
+/// Whether `name`, joined to a folder, names something inside that folder.
+pub(crate) fn stays_inside(name: &str) -> bool {
+    !name.is_empty() && Path::new(name).components().all(|part| matches!(part, Component::Normal(_)))
+}

@@ -1,0 +1,36 @@
+//! The floating-point types that weights are stored in.
+
+use serde::{Deserialize, Serialize};
+
+/// How a weight is stored in a file. In memory it is always `f32`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Dtype {
+    F32,
+    F16,
+    Bf16,
+}
+
+impl Dtype {
+    /// Bytes per element.
+    pub fn size(self) -> usize {
+        match self {
+            Self::F32 => 4,
+            Self::F16 | Self::Bf16 => 2,
+        }
+    }
+
+    /// PyTorch's name, as `config.json` spells it.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::F32 => "float32",
+            Self::F16 => "float16",
+            Self::Bf16 => "bfloat16",
+        }
+    }
+}
+
+/// Elements converted at a time between `f32` and a 16-bit type: few enough to stay in the cache.
+pub(crate) const CHUNK: usize = 1 << 17;
+
+const _: () =
+    assert!(cfg!(target_endian = "little"), "weight files are read and written as they lie in memory");

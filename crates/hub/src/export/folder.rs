@@ -1,0 +1,168 @@
+//! Everything in an export but the weights. transformers 4 and 5 both load these files.
+
+use std::collections::BTreeMap;
+use std::fs;
+use std::path::Path;
+
+use anyhow::{Context, Result};
+use serde_json::{Map, Value, json};
+
+use super::ModelCard;
+use crate::disk::{create_dir, remove_if_present, write_json};
+use crate::model_files::TEMPLATE_FOLDER;
+use crate::{Dtype, ModelFiles, SpecialToken, Tokenizer, write_atomically};
+
+/// How the trained model differs from the one that it started as.
+#[derive(Clone, Debug)]
+pub struct ExportSettings {
+    /// The type of the exported weights.
+    pub dtype: Dtype,
+    /// Further tokens that end generation, such as a chat template's end of turn.
+    pub extra_eos_ids: Vec<u32>,
+    /// Replaces the model's templates.
+    pub chat_template: Option<String>,
+    /// Replaces the tokenizer's EOS; it must be in the vocabulary.
+    pub eos_token: Option<String>,
+    /// `None` leaves out `README.md`, as a checkpoint does.
+    pub card: Option<ModelCard>,
+}
+
+impl ExportSettings {
+    /// No change but the type, and no card.
+    pub fn new(dtype: Dtype) -> Self {
+        Self { dtype, extra_eos_ids: Vec::new(), chat_template: None, eos_token: None, card: None }
+    }
+}
+
+type Roles = BTreeMap<String, SpecialToken>;
+
+/// Writes the configs, the tokenizer, its chat templates and the model card into `dir`.
+pub fn write_model_folder(
+    dir: &Path,
+    files: &ModelFiles,
+    tokenizer: &Tokenizer,
+    settings: &ExportSettings,
+) -> Result<()> {
+    let roles = roles(tokenizer, settings)?;
+    let generation = generation_config(files, &roles, settings)?;
+    create_dir(dir)?;
+    write_atomically(&dir.join("tokenizer.json"), serde_json::to_vec(tokenizer.inner())?)?;
+    write_json(&dir.join("tokenizer_config.json"), &tokenizer_config(tokenizer, &roles))?;
+    write_chat_templates(dir, tokenizer, settings)?;
+    write_json(&dir.join("generation_config.json"), &generation)?;
+    write_json(&dir.join("config.json"), &model_config(files, &roles, settings.dtype))?;
+    settings.card.as_ref().map_or(Ok(()), |card| card.write(dir, files))
+}
+
+/// The special tokens as trained: EOS pads where nothing else does.
+fn roles(tokenizer: &Tokenizer, settings: &ExportSettings) -> Result<Roles> {
+    let mut roles = tokenizer.special_tokens().clone();
+    if let Some(text) = &settings.eos_token {
+        let id = tokenizer.inner().token_to_id(text).with_context(|| format!("`{text}` is not one token"))?;
+        roles.insert("eos_token".to_owned(), SpecialToken { text: text.clone(), id });
+    }
+    if let Some(eos) = roles.get("eos_token").cloned() {
+        roles.entry("pad_token".to_owned()).or_insert(eos);
+    }
+    Ok(roles)
+}
+
+fn model_config(files: &ModelFiles, roles: &Roles, dtype: Dtype) -> Value {
+    let mut config = files.config().clone();
+    config["dtype"] = dtype.name().into();
+    config["torch_dtype"] = dtype.name().into();
+    config["use_cache"] = false.into();
+    align_token_ids(&mut config, files, roles, &[]);
+    if let Some(config) = config.as_object_mut() {
+        // The first is a path on this machine; the second names code that the export does not hold.
+        config.shift_remove("_name_or_path");
+        config.shift_remove("auto_map");
+    }
+    config
+}
+
+fn generation_config(files: &ModelFiles, roles: &Roles, settings: &ExportSettings) -> Result<Value> {
+    let mut config = Value::from(files.object("generation_config.json")?);
+    for key in ["bos_token_id", "eos_token_id", "pad_token_id"] {
+        if config[key].is_null() && !files.config()[key].is_null() {
+            config[key] = files.config()[key].clone();
+        }
+    }
+    align_token_ids(&mut config, files, roles, &settings.extra_eos_ids);
+    if let Some(config) = config.as_object_mut() {
+        // With this mark, transformers 4 would prefer config.json's settings, `use_cache: false` among them.
+        config.shift_remove("_from_model_config");
+    }
+    Ok(config)
+}
+
+/// Makes a config's ids those of the tokenizer, as far as the embedding has them. Whatever ended a text
+/// before still does.
+fn align_token_ids(config: &mut Value, files: &ModelFiles, roles: &Roles, extra_eos_ids: &[u32]) {
+    let rows = files.config()["vocab_size"].as_u64().unwrap_or(u64::MAX);
+    let id = |role: &str| roles.get(role).map(|token| token.id).filter(|&id| u64::from(id) < rows);
+    for role in ["bos_token", "pad_token"] {
+        if let Some(id) = id(role) {
+            config[format!("{role}_id")] = id.into();
+        }
+    }
+    let mut ends = match &config["eos_token_id"] {
+        Value::Null => Vec::new(),
+        Value::Array(ids) => ids.clone(),
+        id => vec![id.clone()],
+    };
+    for id in id("eos_token").iter().chain(extra_eos_ids).map(|&id| Value::from(id)) {
+        if !ends.contains(&id) {
+            ends.push(id);
+        }
+    }
+    config["eos_token_id"] = if ends.len() > 1 { ends.into() } else { ends.pop().into() };
+}
+
+fn tokenizer_config(tokenizer: &Tokenizer, roles: &Roles) -> Value {
+    const KEPT: [&str; 7] = [
+        "add_prefix_space",
+        "clean_up_tokenization_spaces",
+        "model_max_length",
+        "padding_side",
+        "response_schema",
+        "split_special_tokens",
+        "truncation_side",
+    ];
+    let mut config = Map::new();
+    // The plain class follows tokenizer.json, as training did; a family's own would split by its own code.
+    config.insert("tokenizer_class".into(), "PreTrainedTokenizerFast".into());
+    config.insert("model_input_names".into(), json!(["input_ids", "attention_mask"]));
+    // A length too large for an integer means that there is no limit.
+    let kept =
+        tokenizer.config().iter().filter(|(key, value)| KEPT.contains(&key.as_str()) && !value.is_f64());
+    config
+        .extend(kept.filter(|(_, value)| !value.is_null()).map(|(key, value)| (key.clone(), value.clone())));
+    config.extend(roles.iter().map(|(role, token)| (role.clone(), token.text.as_str().into())));
+    // With this list present, the token files of an older model in the same folder are not read.
+    let added: BTreeMap<_, _> = tokenizer.inner().get_added_tokens_decoder().into_iter().collect();
+    config.insert("added_tokens_decoder".into(), json!(added));
+    config.into()
+}
+
+fn write_chat_templates(dir: &Path, tokenizer: &Tokenizer, settings: &ExportSettings) -> Result<()> {
+    let replaced = settings.chat_template.clone().map(|template| [("default".to_owned(), template)].into());
+    let mut templates = replaced.unwrap_or_else(|| tokenizer.chat_templates().clone());
+    let path = dir.join("chat_template.jinja");
+    match templates.remove("default") {
+        Some(template) => write_atomically(&path, template)?,
+        None => remove_if_present(&path)?,
+    }
+    let folder = dir.join(TEMPLATE_FOLDER);
+    for stale in fs::read_dir(&folder).into_iter().flatten() {
+        let path = stale?.path();
+        if path.extension().is_some_and(|extension| extension == "jinja") {
+            remove_if_present(&path)?;
+        }
+    }
+    for (name, template) in templates {
+        create_dir(&folder)?;
+        write_atomically(&folder.join(format!("{name}.jinja")), template)?;
+    }
+    Ok(())
+}

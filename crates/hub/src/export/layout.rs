@@ -1,0 +1,251 @@
+//! Safetensors files that many processes fill at once, none of which holds a whole tensor.
+//!
+//! Every rank works out the same [`WeightLayout`]. Then, with a barrier between the steps: one rank
+//! calls `create`; each rank writes its slices through a `writer` and syncs it; one rank calls `finish`.
+//! Until then the files have temporary names, and an earlier export in the folder stays whole.
+
+use std::fs::{self, File, OpenOptions};
+use std::os::unix::fs::FileExt;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, ensure};
+use half::slice::{HalfBitsSliceExt, HalfFloatSliceExt};
+use half::{bf16, f16};
+use indicatif::DecimalBytes;
+use rustix::fs::{FallocateFlags, fallocate};
+use rustix::io::Errno;
+use serde_json::{Map, Value, json};
+
+use crate::Dtype;
+use crate::disk::{create_dir, remove_if_present, write_json};
+use crate::dtype::CHUNK;
+
+/// transformers' own limit.
+const MAX_SHARD_BYTES: u64 = 50_000_000_000;
+
+/// The place of every tensor in the files of an export.
+#[derive(Debug)]
+pub struct WeightLayout {
+    stem: String,
+    dtype: Dtype,
+    tensors: Vec<Placed>,
+    shards: Vec<Shard>,
+}
+
+#[derive(Debug)]
+struct Placed {
+    name: String,
+    len: usize,
+    shard: usize,
+    /// Counted from the end of the header.
+    first_byte: u64,
+}
+
+#[derive(Debug)]
+struct Shard {
+    name: String,
+    header: Vec<u8>,
+    data_bytes: u64,
+}
+
+impl WeightLayout {
+    /// Lays out `STEM.safetensors`, or past 50 GB its shards and index. `tensors` are names and shapes;
+    /// `metadata` joins `format: pt` in each header.
+    pub fn new(
+        stem: &str,
+        tensors: impl IntoIterator<Item = (String, Vec<usize>)>,
+        dtype: Dtype,
+        metadata: &[(&str, &str)],
+    ) -> Self {
+        Self::with_shard_limit(stem, tensors, dtype, metadata, MAX_SHARD_BYTES)
+    }
+
+    pub(crate) fn with_shard_limit(
+        stem: &str,
+        tensors: impl IntoIterator<Item = (String, Vec<usize>)>,
+        dtype: Dtype,
+        metadata: &[(&str, &str)],
+        max_shard_bytes: u64,
+    ) -> Self {
+        let metadata: Value = [("format", "pt")].iter().chain(metadata).copied().collect();
+        let empty_shard = || (Map::from_iter([("__metadata__".to_owned(), metadata.clone())]), 0);
+        let type_name = match dtype {
+            Dtype::F32 => "F32",
+            Dtype::F16 => "F16",
+            Dtype::Bf16 => "BF16",
+        };
+        let (mut full, mut open, mut placed) = (Vec::new(), empty_shard(), Vec::new());
+        for (name, shape) in tensors {
+            let len: usize = shape.iter().product();
+            let bytes = (len * dtype.size()) as u64;
+            if open.1 > 0 && open.1 + bytes > max_shard_bytes {
+                full.push(std::mem::replace(&mut open, empty_shard()));
+            }
+            let (header, end) = &mut open;
+            let entry = json!({"dtype": type_name, "shape": shape, "data_offsets": [*end, *end + bytes]});
+            header.insert(name.clone(), entry);
+            placed.push(Placed { name, len, shard: full.len(), first_byte: *end });
+            *end += bytes;
+        }
+        full.push(open);
+
+        let count = full.len();
+        let shards = full.into_iter().zip(1..).map(|((header, data_bytes), number)| {
+            let part = if count == 1 { String::new() } else { format!("-{number:05}-of-{count:05}") };
+            Shard { name: format!("{stem}{part}.safetensors"), header: encode_header(header), data_bytes }
+        });
+        Self { stem: stem.to_owned(), dtype, tensors: placed, shards: shards.collect() }
+    }
+
+    /// The room that the files take.
+    pub fn total_bytes(&self) -> u64 {
+        self.shards.iter().map(Shard::bytes).sum()
+    }
+
+    /// Makes the files, and reserves their room so that a full volume shows now and not half way.
+    pub fn create(&self, dir: &Path) -> Result<()> {
+        create_dir(dir)?;
+        let created = self.shards.iter().try_for_each(|shard| shard.create(dir));
+        if created.is_err() {
+            self.discard(dir);
+        }
+        created.with_context(|| {
+            format!("cannot write {} to {}", DecimalBytes(self.total_bytes()), dir.display())
+        })
+    }
+
+    /// Opens the files that [`Self::create`] made.
+    pub fn writer(&self, dir: &Path) -> Result<WeightWriter<'_>> {
+        let open = |shard: &Shard| {
+            let path = shard.temporary(dir);
+            OpenOptions::new()
+                .write(true)
+                .open(&path)
+                .with_context(|| format!("cannot open {}", path.display()))
+        };
+        Ok(WeightWriter { layout: self, files: self.shards.iter().map(open).collect::<Result<_>>()? })
+    }
+
+    /// Gives the files their names, and removes those of an earlier export that was cut differently.
+    pub fn finish(&self, dir: &Path) -> Result<()> {
+        let index = dir.join(format!("{}.safetensors.index.json", self.stem));
+        // Without its index, a mix of old and new shards cannot be loaded.
+        remove_if_present(&index)?;
+        for shard in &self.shards {
+            let path = dir.join(&shard.name);
+            fs::rename(shard.temporary(dir), &path)
+                .with_context(|| format!("cannot write {}", path.display()))?;
+        }
+        if self.shards.len() > 1 {
+            write_json(&index, &self.index())?;
+        }
+        for entry in fs::read_dir(dir)? {
+            let name = entry?.file_name();
+            if name.to_str().is_some_and(|name| self.is_stale(name)) {
+                remove_if_present(&dir.join(name))?;
+            }
+        }
+        Ok(File::open(dir)?.sync_all()?)
+    }
+
+    /// Removes the files of an export that will not be finished.
+    pub fn discard(&self, dir: &Path) {
+        for shard in &self.shards {
+            let _ = fs::remove_file(shard.temporary(dir));
+        }
+    }
+
+    fn index(&self) -> Value {
+        let total_size: u64 = self.shards.iter().map(|shard| shard.data_bytes).sum();
+        let files =
+            self.tensors.iter().map(|tensor| (tensor.name.as_str(), self.shards[tensor.shard].name.as_str()));
+        json!({"metadata": {"total_size": total_size}, "weight_map": files.collect::<Value>()})
+    }
+
+    fn is_stale(&self, name: &str) -> bool {
+        let part = name.strip_prefix(&self.stem).and_then(|rest| rest.strip_suffix(".safetensors"));
+        let pattern = part.map(|part| part.replace(|c: char| c.is_ascii_digit(), "0"));
+        matches!(pattern.as_deref(), Some("" | "-00000-of-00000"))
+            && self.shards.iter().all(|s| s.name != name)
+    }
+}
+
+/// The header's length, then the header, padded so that the data is aligned.
+fn encode_header(header: Map<String, Value>) -> Vec<u8> {
+    let mut text = Value::from(header).to_string().into_bytes();
+    text.resize(text.len().next_multiple_of(8), b' ');
+    [&(text.len() as u64).to_le_bytes()[..], &text].concat()
+}
+
+impl Shard {
+    fn bytes(&self) -> u64 {
+        self.header.len() as u64 + self.data_bytes
+    }
+
+    fn temporary(&self, dir: &Path) -> PathBuf {
+        dir.join(format!(".{}.partial", self.name))
+    }
+
+    fn create(&self, dir: &Path) -> Result<()> {
+        let path = self.temporary(dir);
+        remove_if_present(&path)?;
+        let file = File::create_new(path)?;
+        match fallocate(&file, FallocateFlags::empty(), 0, self.bytes()) {
+            // Many network file systems cannot reserve room.
+            Err(Errno::OPNOTSUPP | Errno::NOSYS) => file.set_len(self.bytes())?,
+            reserved => reserved?,
+        }
+        file.write_all_at(&self.header, 0)?;
+        Ok(file.sync_all()?)
+    }
+}
+
+/// One rank's way into the files of a [`WeightLayout`].
+#[derive(Debug)]
+pub struct WeightWriter<'a> {
+    layout: &'a WeightLayout,
+    files: Vec<File>,
+}
+
+impl WeightWriter<'_> {
+    /// Stores `values` as the elements from `first` on of the layout's tensor number `tensor`.
+    pub fn write(&self, tensor: usize, first: usize, values: &[f32]) -> Result<()> {
+        let WeightLayout { dtype, tensors, shards, .. } = self.layout;
+        let Placed { name, len, shard, first_byte } = &tensors[tensor];
+        ensure!(
+            first + values.len() <= *len,
+            "`{name}` has {len} elements, not {} from {first} on",
+            values.len()
+        );
+        let at = shards[*shard].header.len() as u64 + first_byte + (first * dtype.size()) as u64;
+        write_floats(&self.files[*shard], at, *dtype, values)
+            .with_context(|| format!("cannot write `{name}` to {}", shards[*shard].name))
+    }
+
+    /// Returns once what this rank wrote is on the disk.
+    pub fn sync(&self) -> Result<()> {
+        self.files.iter().try_for_each(File::sync_data).context("cannot write the weights to the disk")
+    }
+}
+
+fn write_floats(file: &File, first_byte: u64, dtype: Dtype, values: &[f32]) -> Result<()> {
+    if dtype == Dtype::F32 {
+        return Ok(file.write_all_at(bytemuck::cast_slice(values), first_byte)?);
+    }
+    let mut buffer = vec![0u16; values.len().min(CHUNK)];
+    for (values, at) in values.chunks(CHUNK).zip((first_byte..).step_by(2 * CHUNK)) {
+        let bits = &mut buffer[..values.len()];
+        if dtype == Dtype::F16 {
+            let halves = bits.reinterpret_cast_mut::<f16>();
+            halves.convert_from_f32_slice(values);
+            ensure!(
+                !halves.iter().any(|half| half.is_infinite()),
+                "it is too large for float16: use bfloat16"
+            );
+        } else {
+            bits.reinterpret_cast_mut::<bf16>().convert_from_f32_slice(values);
+        }
+        file.write_all_at(bytemuck::cast_slice(bits), at)?;
+    }
+    Ok(())
+}

@@ -1,0 +1,9 @@
+//! Writing a model: the weights by all ranks at once, the rest of the folder by one.
+
+mod card;
+mod folder;
+mod layout;
+
+pub use card::ModelCard;
+pub use folder::{ExportSettings, write_model_folder};
+pub use layout::{WeightLayout, WeightWriter};

@@ -1,0 +1,195 @@
+//! Which files make up a model, and where they lie on this machine.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, bail, ensure};
+use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value};
+
+use crate::disk::{read_json, stays_inside};
+use crate::repo::{Kind, Repo, Settings};
+
+const OPTIONAL: [&str; 5] = [
+    "generation_config.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "chat_template.jinja",
+];
+pub(crate) const TEMPLATE_FOLDER: &str = "additional_chat_templates";
+/// In transformers' order of preference.
+const WEIGHTS: [&str; 4] = [
+    "model.safetensors",
+    "model.safetensors.index.json",
+    "pytorch_model.bin",
+    "pytorch_model.bin.index.json",
+];
+
+/// How much of a model to find.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Need {
+    /// The configs and the tokenizer.
+    Metadata,
+    /// Those and the weights.
+    Weights,
+}
+
+/// The local paths of a model's files. One rank of a machine finds them and sends this to the others.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct ModelFiles {
+    name: String,
+    from_hub: bool,
+    config: Value,
+    metadata: BTreeMap<String, PathBuf>,
+    weights: Vec<PathBuf>,
+}
+
+impl ModelFiles {
+    /// Finds a model in a folder, or else on the Hub at `revision` (`main` if none).
+    pub fn find(name_or_path: &str, revision: Option<&str>, need: Need) -> Result<Self> {
+        Self::find_with(&Settings::from_env(), name_or_path, revision, need)
+    }
+
+    pub(crate) fn find_with(
+        settings: &Settings,
+        name: &str,
+        revision: Option<&str>,
+        need: Need,
+    ) -> Result<Self> {
+        let source = Source::open(settings, name, revision)?;
+        if !source.has("config.json") && source.has("adapter_config.json") {
+            bail!("{name} holds a PEFT adapter, not a model: merge it into its base model first");
+        }
+        ensure!(source.has("config.json"), source.lacks(name, "config.json"));
+        let config: Map<String, Value> = read_json(&source.fetch("config.json")?)?;
+
+        let vocabulary: &[&str] =
+            if source.has("tokenizer.json") { &["tokenizer.json"] } else { &["vocab.json", "merges.txt"] };
+        let templates =
+            source.names().iter().map(String::as_str).filter(|file| template_name(file).is_some());
+        let mut metadata = BTreeMap::new();
+        for file in
+            OPTIONAL.iter().chain(vocabulary).copied().chain(templates).filter(|file| source.has(file))
+        {
+            metadata.insert(file.to_owned(), source.fetch(file)?);
+        }
+        let weights = if need == Need::Weights { source.fetch_weights(name)? } else { Vec::new() };
+        if let Source::Hub(repo) = &source {
+            repo.remember_revision();
+        }
+        let from_hub = matches!(source, Source::Hub(_));
+        Ok(Self { name: name.to_owned(), from_hub, config: config.into(), metadata, weights })
+    }
+
+    /// The folder or Hub name, as it was given.
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
+    /// The contents of `config.json`: always an object.
+    pub fn config(&self) -> &Value {
+        &self.config
+    }
+
+    pub(crate) fn hub_name(&self) -> Option<&str> {
+        self.from_hub.then_some(&self.name)
+    }
+
+    /// The config and tokenizer files that the model has, by name.
+    pub(crate) fn metadata(&self) -> &BTreeMap<String, PathBuf> {
+        &self.metadata
+    }
+
+    /// The object in an optional JSON file; empty if the model has no such file.
+    pub(crate) fn object(&self, file: &str) -> Result<Map<String, Value>> {
+        self.metadata.get(file).map_or(Ok(Map::new()), |path| read_json(path))
+    }
+
+    pub(crate) fn weights(&self) -> &[PathBuf] {
+        &self.weights
+    }
+}
+
+/// `NAME` of `additional_chat_templates/NAME.jinja`.
+pub(crate) fn template_name(file: &str) -> Option<&str> {
+    file.strip_prefix(TEMPLATE_FOLDER)?.strip_prefix('/')?.strip_suffix(".jinja")
+}
+
+enum Source {
+    Folder { dir: PathBuf, names: Vec<String> },
+    Hub(Box<Repo>),
+}
+
+impl Source {
+    fn open(settings: &Settings, name: &str, revision: Option<&str>) -> Result<Self> {
+        let path = Path::new(name);
+        ensure!(
+            !path.is_file(),
+            "the model {name} is a file: name the folder that holds it and its config.json"
+        );
+        if !path.is_dir() {
+            return Ok(Self::Hub(Box::new(Repo::open(settings, Kind::Model, name, revision)?)));
+        }
+        if let Some(revision) = revision.filter(|revision| *revision != "main") {
+            bail!("the model {name} is a folder, so it has no revision `{revision}`: leave the revision out");
+        }
+        let dir = std::path::absolute(path)?;
+        let top = fs::read_dir(&dir).with_context(|| format!("cannot list {name}"))?;
+        let mut names = Vec::new();
+        for entry in top.chain(fs::read_dir(dir.join(TEMPLATE_FOLDER)).into_iter().flatten()) {
+            names.push(entry?.path().strip_prefix(&dir)?.to_string_lossy().into_owned());
+        }
+        Ok(Self::Folder { dir, names })
+    }
+
+    fn names(&self) -> &[String] {
+        match self {
+            Self::Folder { names, .. } => names,
+            Self::Hub(repo) => repo.files(),
+        }
+    }
+
+    fn has(&self, file: &str) -> bool {
+        self.names().iter().any(|name| name == file)
+    }
+
+    fn fetch(&self, file: &str) -> Result<PathBuf> {
+        match self {
+            Self::Hub(repo) => repo.fetch(file),
+            Self::Folder { dir, .. } => {
+                ensure!(stays_inside(file), "{} names a file outside itself: `{file}`", dir.display());
+                let path = dir.join(file);
+                ensure!(path.is_file(), "{} is missing, or is not a file", path.display());
+                Ok(path)
+            }
+        }
+    }
+
+    fn fetch_weights(&self, name: &str) -> Result<Vec<PathBuf>> {
+        #[derive(Deserialize)]
+        struct Index {
+            weight_map: BTreeMap<String, String>,
+        }
+
+        let Some(file) = WEIGHTS.into_iter().find(|file| self.has(file)) else {
+            bail!(self.lacks(name, "weights (model.safetensors or pytorch_model.bin, whole or in shards)"));
+        };
+        let path = self.fetch(file)?;
+        if !file.ends_with(".index.json") {
+            return Ok(vec![path]);
+        }
+        let shards: BTreeSet<String> = read_json::<Index>(&path)?.weight_map.into_values().collect();
+        shards.iter().map(|shard| self.fetch(shard)).collect()
+    }
+
+    fn lacks(&self, name: &str, what: &str) -> String {
+        match self {
+            Self::Hub(repo) if let Some(reason) = repo.why_offline() => {
+                format!("the cached copy of {name} has no {what}: {reason}")
+            }
+            _ => format!("the model {name} has no {what}"),
+        }
+    }
+}

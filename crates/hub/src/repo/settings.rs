@@ -1,0 +1,57 @@
+//! The environment variables of `huggingface_hub`, with its defaults.
+
+use std::env;
+use std::path::PathBuf;
+use std::time::Duration;
+
+/// `HF_HOME`, or its default `~/.cache/huggingface`.
+pub fn hf_home() -> PathBuf {
+    path_var("HF_HOME").unwrap_or_else(|| {
+        path_var("XDG_CACHE_HOME").unwrap_or_else(|| user_home().join(".cache")).join("huggingface")
+    })
+}
+
+/// Not `Debug`, since it holds the token.
+pub(crate) struct Settings {
+    pub cache: PathBuf,
+    pub endpoint: String,
+    pub token: Option<String>,
+    pub offline: bool,
+    /// How long the Hub may stay silent.
+    pub patience: Duration,
+}
+
+impl Settings {
+    pub(crate) fn from_env() -> Self {
+        let saved_token = || {
+            std::fs::read_to_string(path_var("HF_TOKEN_PATH").unwrap_or_else(|| hf_home().join("token"))).ok()
+        };
+        let token = var("HF_TOKEN").or_else(|| var("HUGGING_FACE_HUB_TOKEN")).or_else(saved_token);
+        let is_on =
+            |name| var(name).is_some_and(|v| ["1", "on", "yes", "true"].contains(&&*v.to_lowercase()));
+        let seconds = var("HF_HUB_DOWNLOAD_TIMEOUT").and_then(|seconds| seconds.parse::<u32>().ok());
+        Self {
+            cache: path_var("HF_HUB_CACHE")
+                .or_else(|| path_var("HUGGINGFACE_HUB_CACHE"))
+                .unwrap_or_else(|| hf_home().join("hub")),
+            endpoint: var("HF_ENDPOINT").unwrap_or_else(|| "https://huggingface.co".to_owned()),
+            token: token.map(|token| token.trim().to_owned()).filter(|token| !token.is_empty()),
+            offline: is_on("HF_HUB_OFFLINE") || is_on("TRANSFORMERS_OFFLINE"),
+            patience: Duration::from_secs(seconds.unwrap_or(30).max(1).into()),
+        }
+    }
+}
+
+fn var(name: &str) -> Option<String> {
+    env::var(name).ok().filter(|value| !value.is_empty())
+}
+
+/// A path from the environment. A leading `~` is expanded, as files of variables leave it unexpanded.
+fn path_var(name: &str) -> Option<PathBuf> {
+    let path = PathBuf::from(env::var_os(name).filter(|value| !value.is_empty())?);
+    Some(path.strip_prefix("~").map(|rest| user_home().join(rest)).unwrap_or(path))
+}
+
+fn user_home() -> PathBuf {
+    env::home_dir().unwrap_or_default()
+}

@@ -1,0 +1,174 @@
+//! A model's tokenizer, put together from its files as transformers 5 does it, except that
+//! `tokenizer.json` always decides how text is split.
+
+mod class;
+mod special;
+
+use std::collections::BTreeMap;
+
+use anyhow::{Context, Result, anyhow, bail};
+use ring::digest;
+use serde::Deserialize;
+use serde_json::{Map, Value};
+use tokenizers::processors::template::TemplateProcessing;
+
+use crate::ModelFiles;
+use crate::disk::read_text;
+use crate::model_files::template_name;
+use class::Class;
+
+/// A token with a role, such as the end of a text.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct SpecialToken {
+    pub text: String,
+    pub id: u32,
+}
+
+#[derive(Debug)]
+pub struct Tokenizer {
+    inner: tokenizers::Tokenizer,
+    config: Map<String, Value>,
+    roles: BTreeMap<String, SpecialToken>,
+    chat_templates: BTreeMap<String, String>,
+    fingerprint: String,
+}
+
+impl Tokenizer {
+    pub fn load(files: &ModelFiles) -> Result<Self> {
+        Self::assemble(files).with_context(|| format!("cannot load the tokenizer of {}", files.name()))
+    }
+
+    fn assemble(files: &ModelFiles) -> Result<Self> {
+        let config = special::merged_config(files)?;
+        let class = Class::of(&config, files.config());
+        let file = |name: &str| files.metadata().get(name);
+        let mut inner: tokenizers::Tokenizer =
+            match (file("tokenizer.json"), file("vocab.json"), file("merges.txt")) {
+                (Some(path), ..) => read_text(path)?
+                    .parse()
+                    .map_err(|error| anyhow!("{} is damaged: {error}", path.display()))?,
+                (None, Some(vocab), Some(merges)) => class.byte_level_bpe(vocab, merges, &config)?,
+                _ => bail!(
+                    "it has neither tokenizer.json nor vocab.json with merges.txt. \
+                 To get the first, load its tokenizer in transformers and call save_pretrained"
+                ),
+            };
+        inner.with_padding(None).with_truncation(None).map_err(anyhow::Error::from_boxed)?;
+        inner.set_encode_special_tokens(is_on(&config, "split_special_tokens"));
+        let roles = special::register(&mut inner, files, &config, class)?;
+        if file("tokenizer.json").is_none() {
+            inner.with_post_processor(Some(frame(&config, &roles)?));
+        }
+        let chat_templates = chat_templates(files, &config)?;
+        // An export keeps each template in a file of that name.
+        if let Some(name) = chat_templates.keys().find(|name| name.contains(['/', '\0'])) {
+            bail!("a chat template cannot be named {name:?}");
+        }
+        Ok(Self { inner, config, roles, chat_templates, fingerprint: fingerprint(files, class)? })
+    }
+
+    /// Neither pads nor truncates. Encoding with `add_special_tokens` adds the model's BOS, if it has one.
+    pub fn inner(&self) -> &tokenizers::Tokenizer {
+        &self.inner
+    }
+
+    pub fn bos(&self) -> Option<&SpecialToken> {
+        self.roles.get("bos_token")
+    }
+
+    pub fn eos(&self) -> Option<&SpecialToken> {
+        self.roles.get("eos_token")
+    }
+
+    pub fn pad(&self) -> Option<&SpecialToken> {
+        self.roles.get("pad_token")
+    }
+
+    pub fn unk(&self) -> Option<&SpecialToken> {
+        self.roles.get("unk_token")
+    }
+
+    /// Every token with a role, under the name that chat templates know it by: `eos_token` and so on.
+    pub fn special_tokens(&self) -> &BTreeMap<String, SpecialToken> {
+        &self.roles
+    }
+
+    /// The template named `default`.
+    pub fn chat_template(&self) -> Option<&str> {
+        self.chat_templates.get("default").map(String::as_str)
+    }
+
+    /// All templates by name. Besides `default`, a few models have one for `tool_use`.
+    pub fn chat_templates(&self) -> &BTreeMap<String, String> {
+        &self.chat_templates
+    }
+
+    /// A hash, in hex, of everything that decides the ids; the same wherever the files lie.
+    pub fn fingerprint(&self) -> &str {
+        &self.fingerprint
+    }
+
+    pub(crate) fn config(&self) -> &Map<String, Value> {
+        &self.config
+    }
+}
+
+fn is_on(config: &Map<String, Value>, key: &str) -> bool {
+    config.get(key).and_then(Value::as_bool).unwrap_or(false)
+}
+
+/// What goes around each text, by `add_bos_token` and `add_eos_token`.
+fn frame(config: &Map<String, Value>, roles: &BTreeMap<String, SpecialToken>) -> Result<TemplateProcessing> {
+    let added = |role: &str| roles.get(role).filter(|_| is_on(config, &format!("add_{role}")));
+    let (bos, eos) = (added("bos_token"), added("eos_token"));
+    let pieces = |text: &str, type_id: u32| -> Vec<String> {
+        let around = |token: Option<&SpecialToken>| token.map(|token| format!("{}:{type_id}", token.text));
+        [around(bos), Some(format!("{text}:{type_id}")), around(eos)].into_iter().flatten().collect()
+    };
+    let tokens: Vec<_> =
+        [bos, eos].into_iter().flatten().map(|token| (token.text.clone(), token.id)).collect();
+    Ok(TemplateProcessing::builder()
+        .try_single(pieces("$A", 0))
+        .map_err(anyhow::Error::msg)?
+        .try_pair([pieces("$A", 0), pieces("$B", 1)].concat())
+        .map_err(anyhow::Error::msg)?
+        .special_tokens(tokens)
+        .build()?)
+}
+
+/// Templates in files of their own replace those in `tokenizer_config.json`.
+fn chat_templates(files: &ModelFiles, config: &Map<String, Value>) -> Result<BTreeMap<String, String>> {
+    #[derive(Deserialize)]
+    struct Named {
+        name: String,
+        template: String,
+    }
+
+    let mut templates = BTreeMap::new();
+    for (file, path) in files.metadata() {
+        if let Some(name) = template_name(file).or((file == "chat_template.jinja").then_some("default")) {
+            // As Python reads a text file.
+            templates.insert(name.to_owned(), read_text(path)?.replace("\r\n", "\n"));
+        }
+    }
+    Ok(match config.get("chat_template").filter(|_| templates.is_empty()) {
+        None | Some(Value::Null) => templates,
+        Some(Value::String(template)) => [("default".to_owned(), template.clone())].into(),
+        Some(list) => Vec::<Named>::deserialize(list)
+            .context("`chat_template` in tokenizer_config.json is neither a text nor a list of named ones")?
+            .into_iter()
+            .map(|named| (named.name, named.template))
+            .collect(),
+    })
+}
+
+fn fingerprint(files: &ModelFiles, class: Class) -> Result<String> {
+    let mut hash = digest::Context::new(&digest::SHA256);
+    hash.update(format!("{} {class:?}", env!("CARGO_PKG_VERSION")).as_bytes());
+    for (file, path) in files.metadata().iter().filter(|(file, _)| *file != "generation_config.json") {
+        let text = read_text(path)?;
+        hash.update(format!("\n{file} {}\n", text.len()).as_bytes());
+        hash.update(text.as_bytes());
+    }
+    Ok(hash.finish().as_ref().iter().map(|byte| format!("{byte:02x}")).collect())
+}

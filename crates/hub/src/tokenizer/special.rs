@@ -1,0 +1,108 @@
+//! Added and special tokens, which three generations of transformers keep in four files.
+
+use std::collections::BTreeMap;
+
+use anyhow::{Context, Result, ensure};
+use serde_json::{Map, Value};
+use tokenizers::AddedToken;
+
+use super::{Class, SpecialToken};
+use crate::ModelFiles;
+
+/// The list that replaced `special_tokens_map.json` and `added_tokens.json`.
+const DECODER: &str = "added_tokens_decoder";
+
+/// `tokenizer_config.json`, overlaid with `special_tokens_map.json` where that still counts.
+pub(super) fn merged_config(files: &ModelFiles) -> Result<Map<String, Value>> {
+    let mut config = files.object("tokenizer_config.json")?;
+    if !config.contains_key(DECODER) {
+        config.extend(files.object("special_tokens_map.json")?);
+    }
+    Ok(config)
+}
+
+/// Adds the tokens that the files name and `tokenizer` lacks. Returns those that have a role.
+pub(super) fn register(
+    tokenizer: &mut tokenizers::Tokenizer,
+    files: &ModelFiles,
+    config: &Map<String, Value>,
+    class: Class,
+) -> Result<BTreeMap<String, SpecialToken>> {
+    let mut roles: Vec<(String, AddedToken)> = Vec::new();
+    let named_extras = config.get("extra_special_tokens").and_then(Value::as_object).into_iter().flatten();
+    for (role, value) in config.iter().filter(|(key, _)| key.ends_with("_token")).chain(named_extras) {
+        roles.extend(token(value, true).map(|token| (role.clone(), token.special(true))));
+    }
+    let lists = ["additional_special_tokens", "extra_special_tokens"].map(|key| config.get(key)?.as_array());
+    let extras: Vec<_> =
+        lists.into_iter().flatten().flatten().filter_map(|value| token(value, true)).collect();
+
+    let is_special =
+        |text: &str| roles.iter().map(|(_, token)| token).chain(&extras).any(|t| t.content == text);
+    let numbered = numbered_tokens(files, config, is_special)?;
+    add_missing(tokenizer, numbered.values())?;
+    for (&id, token) in &numbered {
+        let text = &token.content;
+        ensure!(
+            tokenizer.token_to_id(text) == Some(id) || files.metadata().contains_key("tokenizer.json"),
+            "the added token `{text}` should have the id {id}, which does not fit the vocabulary"
+        );
+    }
+
+    for &(role, text) in class.default_roles() {
+        if !config.contains_key(role) && tokenizer.token_to_id(text).is_some() {
+            roles.push((role.to_owned(), AddedToken::from(text, true)));
+        }
+    }
+    // New tokens get their ids in transformers' order.
+    let order = ["bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token"];
+    roles.sort_by_key(|(role, _)| order.iter().position(|known| known == role).unwrap_or(order.len()));
+    add_missing(tokenizer, roles.iter().map(|(_, token)| token).chain(&extras))?;
+    let with_id = |(role, token): (String, AddedToken)| {
+        Some((role, SpecialToken { id: tokenizer.token_to_id(&token.content)?, text: token.content }))
+    };
+    Ok(roles.into_iter().filter_map(with_id).collect())
+}
+
+/// The added tokens whose ids the files state.
+fn numbered_tokens(
+    files: &ModelFiles,
+    config: &Map<String, Value>,
+    is_special: impl Fn(&str) -> bool,
+) -> Result<BTreeMap<u32, AddedToken>> {
+    if let Some(decoder) = config.get(DECODER) {
+        let entry = |(id, value): (&String, &Value)| Some((id.parse().ok()?, token(value, false)?));
+        let tokens = decoder.as_object().and_then(|entries| entries.iter().map(entry).collect());
+        return tokens
+            .with_context(|| format!("`{DECODER}` in tokenizer_config.json does not map ids to tokens"));
+    }
+    let entry = |(text, id): (&String, &Value)| {
+        Some((id.as_u64()?.try_into().ok()?, AddedToken::from(text.as_str(), is_special(text))))
+    };
+    let tokens: Option<_> = files.object("added_tokens.json")?.iter().map(entry).collect();
+    tokens.context("added_tokens.json does not map tokens to ids")
+}
+
+/// A token is written as its text, or as an object with `content` and switches.
+fn token(value: &Value, special: bool) -> Option<AddedToken> {
+    let text = value.as_str().or(value["content"].as_str()).filter(|text| !text.is_empty())?;
+    let switch = |key: &str, default: bool| value[key].as_bool().unwrap_or(default);
+    let special = switch("special", special);
+    Some(
+        AddedToken::from(text, special)
+            .single_word(switch("single_word", false))
+            .lstrip(switch("lstrip", false))
+            .rstrip(switch("rstrip", false))
+            .normalized(switch("normalized", !special)),
+    )
+}
+
+fn add_missing<'a>(
+    tokenizer: &mut tokenizers::Tokenizer,
+    tokens: impl Iterator<Item = &'a AddedToken>,
+) -> Result<()> {
+    let known = tokenizer.get_added_vocabulary().get_vocab();
+    let missing: Vec<_> = tokens.filter(|token| !known.contains_key(&token.content)).cloned().collect();
+    tokenizer.add_tokens(missing).map_err(anyhow::Error::from_boxed)?;
+    Ok(())
+}

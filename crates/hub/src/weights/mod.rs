@@ -1,0 +1,135 @@
+//! Reading any range of any tensor of a checkpoint, and nothing else of it.
+//!
+//! Opening reads only the headers, which place each tensor in a file. The formats then differ no more.
+
+mod pickle;
+mod safetensors;
+mod torch;
+
+use std::collections::BTreeMap;
+use std::fs::File;
+use std::os::unix::fs::FileExt;
+use std::path::PathBuf;
+
+use anyhow::{Context, Result, anyhow, ensure};
+use half::slice::{HalfBitsSliceExt, HalfFloatSliceExt};
+use half::{bf16, f16};
+
+use crate::dtype::CHUNK;
+use crate::{Dtype, ModelFiles, disk};
+
+/// A checkpoint, open for reading from any number of threads.
+#[derive(Debug)]
+pub struct Weights {
+    files: Vec<(PathBuf, File)>,
+    /// Each tensor with the index of its file.
+    tensors: BTreeMap<String, (usize, Stored)>,
+}
+
+/// Where a tensor lies. Its format's reader has checked that all of it is inside the file.
+#[derive(Debug)]
+struct Stored {
+    shape: Vec<usize>,
+    /// Or the name of a type that cannot be trained, such as that of a mask saved beside the weights.
+    dtype: Result<Dtype, String>,
+    first_byte: u64,
+    /// In elements; `None` for row-major order.
+    strides: Option<Vec<usize>>,
+}
+
+impl Weights {
+    /// `files` must have been found with [`Need::Weights`](crate::Need::Weights).
+    pub fn open(files: &ModelFiles) -> Result<Self> {
+        let mut weights = Self { files: Vec::new(), tensors: BTreeMap::new() };
+        for (index, path) in files.weights().iter().enumerate() {
+            let file = disk::open(path)?;
+            let is_safetensors = path.extension().is_some_and(|extension| extension == "safetensors");
+            let tensors = if is_safetensors { safetensors::index(&file) } else { torch::index(&file) };
+            for (name, stored) in tensors.with_context(|| format!("cannot read {}", path.display()))? {
+                ensure!(!weights.tensors.contains_key(&name), "{} holds `{name}` twice", files.name());
+                weights.tensors.insert(name, (index, stored));
+            }
+            weights.files.push((path.clone(), file));
+        }
+        ensure!(!weights.tensors.is_empty(), "the weights of {} hold no tensors", files.name());
+        Ok(weights)
+    }
+
+    /// The tensors' names as stored, sorted.
+    pub fn names(&self) -> impl Iterator<Item = &str> {
+        self.tensors.keys().map(String::as_str)
+    }
+
+    pub fn shape(&self, name: &str) -> Option<&[usize]> {
+        Some(&self.tensors.get(name)?.1.shape)
+    }
+
+    /// The type that most of the elements are stored in.
+    pub fn stored_dtype(&self) -> Dtype {
+        let elements = |dtype: &Dtype| -> usize {
+            let of_type = self.tensors.values().filter(|(_, stored)| stored.dtype == Ok(*dtype));
+            of_type.map(|(_, stored)| stored.len()).sum()
+        };
+        [Dtype::F16, Dtype::Bf16, Dtype::F32].into_iter().max_by_key(elements).unwrap_or(Dtype::F32)
+    }
+
+    /// Fills `out` with a tensor's elements from `first` on, counted in row-major order.
+    pub fn read(&self, name: &str, first: usize, out: &mut [f32]) -> Result<()> {
+        let (index, stored) =
+            self.tensors.get(name).with_context(|| format!("the model has no tensor `{name}`"))?;
+        let (path, file) = &self.files[*index];
+        stored.read(file, first, out).with_context(|| format!("cannot read `{name}` from {}", path.display()))
+    }
+}
+
+impl Stored {
+    fn len(&self) -> usize {
+        self.shape.iter().product()
+    }
+
+    fn read(&self, file: &File, first: usize, out: &mut [f32]) -> Result<()> {
+        let dtype = self.dtype.clone().map_err(|other| {
+            anyhow!("it is stored as {other}; only float32, float16 and bfloat16 weights can be trained")
+        })?;
+        let (len, count) = (self.len(), out.len());
+        ensure!(first <= len && count <= len - first, "it has {len} elements, not {count} from {first} on");
+        let read_run = |start: usize, out: &mut [f32]| {
+            read_floats(file, self.first_byte + (start * dtype.size()) as u64, dtype, out)
+        };
+        let Some(strides) = &self.strides else { return read_run(first, out) };
+
+        // A view, such as a transposed matrix: its elements are picked from the stretch that they span.
+        let place = |mut element: usize| {
+            let mut place = 0;
+            for (size, stride) in self.shape.iter().zip(strides).rev() {
+                place += element % size * stride;
+                element /= size;
+            }
+            place
+        };
+        let places = (first..first + count).map(place);
+        let (Some(low), Some(high)) = (places.clone().min(), places.clone().max()) else { return Ok(()) };
+        let mut stretch = vec![0.0; high - low + 1];
+        read_run(low, &mut stretch)?;
+        out.iter_mut().zip(places).for_each(|(value, place)| *value = stretch[place - low]);
+        Ok(())
+    }
+}
+
+fn read_floats(file: &File, first_byte: u64, dtype: Dtype, out: &mut [f32]) -> Result<()> {
+    if dtype == Dtype::F32 {
+        return Ok(file.read_exact_at(bytemuck::cast_slice_mut(out), first_byte)?);
+    }
+    let mut buffer = vec![0u16; out.len().min(CHUNK)];
+    for (out, at) in out.chunks_mut(CHUNK).zip((first_byte..).step_by(2 * CHUNK)) {
+        let bits = &mut buffer[..out.len()];
+        file.read_exact_at(bytemuck::cast_slice_mut(bits), at)?;
+        match dtype {
+            Dtype::F16 => bits.reinterpret_cast::<f16>().convert_to_f32_slice(out),
+            _ => bits.reinterpret_cast::<bf16>().convert_to_f32_slice(out),
+        }
+    }
+    Ok(())
+}
+
+const CUT_SHORT: &str = "it is cut short or damaged: download or copy it again";

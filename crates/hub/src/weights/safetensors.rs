@@ -1,0 +1,38 @@
+//! The header of a safetensors file: its length in eight bytes, then JSON that places each tensor.
+
+use std::fs::File;
+use std::os::unix::fs::FileExt;
+
+use anyhow::{Context, Result, ensure};
+use safetensors::tensor::Metadata;
+
+use super::{CUT_SHORT, Stored};
+use crate::Dtype;
+
+/// The format's own limit.
+const MAX_HEADER_BYTES: u64 = 100_000_000;
+
+pub(super) fn index(file: &File) -> Result<Vec<(String, Stored)>> {
+    let file_len = file.metadata()?.len();
+    let mut header_len = [0; 8];
+    file.read_exact_at(&mut header_len, 0).context(CUT_SHORT)?;
+    let header_len = u64::from_le_bytes(header_len);
+    ensure!(header_len <= MAX_HEADER_BYTES.min(file_len - 8), CUT_SHORT);
+    let mut header = vec![0; header_len as usize];
+    file.read_exact_at(&mut header, 8)?;
+    let header: Metadata = serde_json::from_slice(&header).context("its header is damaged")?;
+    let data_start = 8 + header_len;
+    ensure!(header.data_len() as u64 == file_len - data_start, CUT_SHORT);
+
+    let tensors = header.tensors().into_iter().map(|(name, info)| {
+        let dtype = match info.dtype {
+            safetensors::Dtype::F32 => Ok(Dtype::F32),
+            safetensors::Dtype::F16 => Ok(Dtype::F16),
+            safetensors::Dtype::BF16 => Ok(Dtype::Bf16),
+            other => Err(other.to_string()),
+        };
+        let first_byte = data_start + info.data_offsets.0 as u64;
+        (name, Stored { shape: info.shape.clone(), dtype, first_byte, strides: None })
+    });
+    Ok(tensors.collect())
+}
