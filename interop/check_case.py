@@ -1,0 +1,161 @@
+"""Compare a trainer's output directory with a case from make_case.py.
+
+    check_case.py CASE OUTPUT_DIR [--bf16]
+
+Reads trainer_state.json (from OUTPUT_DIR, or else its highest checkpoint-N) and loads the final
+model and tokenizer from OUTPUT_DIR through transformers. Prints the worst errors last.
+Exits 0 within tolerance, 1 otherwise.
+"""
+
+import argparse
+import json
+import math
+import sys
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers as hf
+
+from make_case import encode, mean_loss
+
+# Relative errors: (float32 bound, bfloat16 bound). PyTorch itself reaches about 1e-5 on one
+# tensor in float32, and 0.15 in bfloat16 (OPT, whose ReLUs flip). Only the float32 bounds are
+# tight enough to catch every small mistake, such as a wrong epsilon or missing clipping.
+BOUNDS = {
+    "learning_rate": (1e-6, 1e-6),
+    "num_tokens": (0, 0),
+    "loss": (1e-5, 2e-3),
+    "grad_norm": (1e-4, 3e-2),
+    "final_loss": (1e-5, 2e-3),  # of the saved model, so a damaged config.json shows too
+    "update, all tensors": (1e-3, 1.2e-1),  # L2 error of (final - initial) over the expected one's L2
+    "update, one tensor": (5e-3, 3e-1),
+}
+
+Measured = Iterator[tuple[str, float, str]]  # a key of BOUNDS, the error, and where it was found
+
+
+class Mismatch(Exception):
+    """The output cannot be compared at all."""
+
+
+@dataclass
+class Worst:
+    """The largest error of one kind."""
+
+    kind: str
+    error: float
+    bound: float
+    where: str
+
+    @property
+    def share(self) -> float:
+        return self.error / (self.bound or 1e-30)
+
+    def __str__(self) -> str:
+        verdict = "ok  " if self.share <= 1 else "FAIL"
+        return f"{verdict} {self.kind:20} {self.error:.1e} (bound {self.bound:.1e})  {self.where}"
+
+
+def relative(got: float, want: float) -> float:
+    error = abs(got - want) / (abs(want) or 1e-12)
+    return error if math.isfinite(error) else math.inf
+
+
+def load(folder: Path, dtype: torch.dtype = torch.float64) -> Any:
+    """The model in a folder, which must have no missing, stray or misshapen tensor."""
+    model, info = hf.AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, output_loading_info=True)
+    if problems := {kind: keys for kind, keys in info.items() if keys}:
+        raise Mismatch(f"{folder}: {problems}")
+    return model.eval()
+
+
+def logged_steps(output: Path) -> list[dict[str, Any]]:
+    """The entries of the run's log that hold a training loss."""
+    states = sorted(output.glob("checkpoint-*/trainer_state.json"), key=lambda p: int(p.parent.name.split("-")[1]))
+    states += output.glob("trainer_state.json")
+    if not states:
+        raise Mismatch(f"no trainer_state.json in {output} or its checkpoints")
+    return [entry for entry in json.loads(states[-1].read_text())["log_history"] if "loss" in entry]
+
+
+class Case:
+    """A case, loaded once to judge any number of outputs."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self.expected = json.loads((folder / "expected.json").read_text())
+        self.start, self.final = (dict(load(folder / name).named_parameters()) for name in ("model", "final"))
+
+    @torch.no_grad()
+    def judge(self, output: Path, bf16: bool) -> list[Worst]:
+        """The largest error of each kind; last comes the one nearest to its bound, or furthest past it."""
+        try:
+            errors = [*self.log_errors(output), *self.model_errors(output)]
+            self.check_tokenizer(output)
+        except (OSError, RuntimeError) as refusal:  # of from_pretrained
+            raise Mismatch(refusal) from refusal
+        worst = []
+        for kind, bounds in BOUNDS.items():
+            error, where = max((error, where) for k, error, where in errors if k == kind)
+            worst.append(Worst(kind, error, bounds[bf16], where))
+        return sorted(worst, key=lambda entry: entry.share)
+
+    def log_errors(self, output: Path) -> Measured:
+        log, steps = logged_steps(output), self.expected["steps"]
+        got_steps, want_steps = ([entry["step"] for entry in entries] for entries in (log, steps))
+        if got_steps != want_steps:
+            raise Mismatch(f"{output} logs steps {got_steps}, expected {want_steps}")
+        for got, want in zip(log, steps, strict=True):
+            for key in ("learning_rate", "num_tokens", "loss", "grad_norm"):
+                if got.get(key) is None:
+                    raise Mismatch(f"step {want['step']} logs no {key}")
+                where = f"step {want['step']}: {got[key]:.8g}, expected {want[key]:.8g}"
+                yield key, relative(got[key], want[key]), where
+
+    def model_errors(self, output: Path) -> Measured:
+        model = load(output)
+        got = dict(model.named_parameters())
+        if got.keys() != self.final.keys():  # tied embeddings that came back untied, for one
+            raise Mismatch(f"parameters differ: {sorted(got.keys() ^ self.final.keys())}")
+        errors, updates = [], []
+        for name, want in self.final.items():
+            error, update = got[name] - want, want - self.start[name]
+            left_out = slice(*self.expected["zero_gradient"].get(name, [0, 0]))
+            error[left_out] = update[left_out] = 0
+            if update.any():
+                errors.append(error.norm().item())
+                updates.append(update.norm().item())
+                yield "update, one tensor", relative(updates[-1] + errors[-1], updates[-1]), name
+        all_errors, all_updates = math.hypot(*errors), math.hypot(*updates)
+        yield "update, all tensors", relative(all_updates + all_errors, all_updates), f"{len(errors)} tensors"
+        loss, want_loss = mean_loss(model, self.expected["input_ids"]).item(), self.expected["final_loss"]
+        yield "final_loss", relative(loss, want_loss), f"{loss:.8g}, expected {want_loss:.8g}"
+
+    def check_tokenizer(self, output: Path) -> None:
+        tokenizer = hf.AutoTokenizer.from_pretrained(output)
+        lines = (self.folder / "train.jsonl").read_text(encoding="utf-8").splitlines()
+        if [encode(tokenizer, json.loads(line)["text"]) for line in lines] != self.expected["input_ids"]:
+            raise Mismatch(f"the tokenizer in {output} is missing or gives other ids than the case's")
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("case", type=Path)
+    parser.add_argument("output_dir", type=Path)
+    parser.add_argument("--bf16", action="store_true", help="bounds for bfloat16 compute with float32 master weights")
+    args = parser.parse_args()
+    hf.logging.disable_progress_bar()
+    try:
+        worst = Case(args.case).judge(args.output_dir, args.bf16)
+    except Mismatch as problem:
+        print(f"FAIL: {problem}")
+        return 1
+    print(*worst, sep="\n")
+    return int(worst[-1].share > 1)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,133 @@
+"""Time the PyTorch stack on a workload from make_workload.py; the last line is JSON.
+
+  peer_bench.py trl   MODEL DATA [--bf16]             TRL's SFTTrainer, one process
+  peer_bench.py torch MODEL DATA [--bf16 --compile]   a bare loop with fused AdamW, one process
+  torchrun --nproc_per_node 2 --master_addr 127.0.0.1 peer_bench.py torch ...   the same under FSDP2
+
+All keep fp32 master weights, clip to 1.0 and use no activation checkpointing. Throughput counts
+real (unpadded) tokens over all ranks after the warm-up steps. --lora (one process) trains rank-16
+PEFT adapters on all linear layers, over a base frozen in the compute type.
+"""
+
+import argparse
+import json
+import os
+import resource
+import tempfile
+import time
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from transformers import AutoModelForCausalLM, AutoTokenizer, TrainerCallback
+
+CUDA = torch.cuda.is_available()
+WORLD = int(os.environ.get("WORLD_SIZE", 1))
+RANK = int(os.environ.get("RANK", 0))
+
+
+def now() -> float:
+    if CUDA:
+        torch.cuda.synchronize()
+    return time.perf_counter()
+
+
+def run_trl(args: argparse.Namespace, model: Any, tokenizer: Any, texts: list[str]) -> list[tuple[float, int]]:
+    """Return the time and the running token count after each step."""
+    from datasets import Dataset
+    from trl import SFTConfig, SFTTrainer
+
+    marks = []
+
+    class Clock(TrainerCallback):
+        def on_log(self, *_: Any, **given: Any) -> None:
+            logs = given["logs"]
+            if "loss" in logs:
+                marks.append((now(), int(logs["num_tokens"])))
+
+    with tempfile.TemporaryDirectory() as out:
+        config = SFTConfig(
+            out, max_steps=args.steps, per_device_train_batch_size=args.batch, logging_steps=1,
+            max_length=args.max_length, bf16=args.bf16, use_cpu=not CUDA, report_to="none",
+            gradient_checkpointing=False, save_strategy="no", disable_tqdm=True,
+        )  # fmt: skip
+        data = Dataset.from_dict({"text": texts})
+        SFTTrainer(model, config, train_dataset=data, processing_class=tokenizer, callbacks=[Clock]).train()
+    return marks
+
+
+def run_torch(args: argparse.Namespace, model: Any, tokenizer: Any, texts: list[str]) -> list[tuple[float, int]]:
+    """Return the time and the running token count after each step."""
+    device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0))) if CUDA else torch.device("cpu")
+    model.to(device).train()
+    blocks = [m for m in model.modules() if type(m).__name__ in model._no_split_modules]
+    if args.compile:
+        for block in blocks:
+            block.compile()
+        model.loss_function = torch.compile(model.loss_function)
+    if WORLD > 1:
+        dist.init_process_group("nccl" if CUDA else "gloo")
+        policy = MixedPrecisionPolicy(param_dtype=torch.bfloat16 if args.bf16 else None)
+        for unit in [*blocks, model]:
+            fully_shard(unit, mp_policy=policy)
+    optimizer = torch.optim.AdamW(model.parameters(), lr=2e-5, weight_decay=0.0, fused=True)
+
+    marks, tokens = [], 0
+    for step in range(args.steps):
+        rows = [texts[(step * args.batch * WORLD + i) % len(texts)] for i in range(args.batch * WORLD)]
+        encoded = tokenizer(rows, truncation=True, max_length=args.max_length).input_ids
+        batch = tokenizer.pad({"input_ids": encoded[RANK::WORLD]}, return_tensors="pt").to(device)
+        labels = batch.input_ids.masked_fill(batch.attention_mask == 0, -100)
+        with torch.autocast(device.type, torch.bfloat16, enabled=args.bf16 and WORLD == 1):
+            loss = model(**batch, labels=labels, use_cache=False).loss
+        loss.backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+        tokens += sum(map(len, encoded))
+        marks.append((now(), tokens))
+    if WORLD > 1:
+        dist.destroy_process_group()
+    return marks
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("peer", choices=["trl", "torch"])
+    parser.add_argument("model")
+    parser.add_argument("data")
+    parser.add_argument("--bf16", action="store_true")
+    parser.add_argument("--compile", action="store_true")
+    parser.add_argument("--lora", action="store_true")
+    parser.add_argument("--batch", type=int, default=4, help="rows per process and step")
+    parser.add_argument("--max_length", type=int, default=512)
+    parser.add_argument("--steps", type=int, default=5)
+    parser.add_argument("--warmup", type=int, default=2)
+    args = parser.parse_args()
+
+    tokenizer = AutoTokenizer.from_pretrained(args.model, padding_side="right")
+    dtype = torch.bfloat16 if args.lora and args.bf16 else torch.float32
+    model: Any = AutoModelForCausalLM.from_pretrained(args.model, dtype=dtype)
+    if args.lora:
+        from peft import LoraConfig, get_peft_model
+
+        lora = LoraConfig(r=16, lora_alpha=32, lora_dropout=0.05, target_modules="all-linear", task_type="CAUSAL_LM")
+        model = get_peft_model(model, lora)
+    with open(args.data) as file:
+        texts = [json.loads(line)["text"] for line in file]
+    marks = {"trl": run_trl, "torch": run_torch}[args.peer](args, model, tokenizer, texts)
+
+    (start, before), (end, after) = marks[args.warmup - 1], marks[-1]
+    result = {
+        "tokens_per_second": round((after - before) / (end - start), 1),
+        "rank0_peak_rss_mb": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss // 1024,
+    }
+    if CUDA:
+        result["rank0_peak_gpu_mb"] = torch.cuda.max_memory_reserved() >> 20
+    if RANK == 0:
+        print(json.dumps(result))
+
+
+if __name__ == "__main__":
+    main()
