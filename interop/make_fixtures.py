@@ -49,4 +49,4 @@ if __name__ == "__main__":
     hf.logging.disable_progress_bar()
     crates = Path(sys.argv[1]) / "crates"
     write_parity_cases(crates / "shardtune" / "tests" / "fixtures")
-    write_torch_files(crates / "hub" / "tests" / "fixtures")
+    write_torch_files(crates / "hub" / "src" / "tests" / "fixtures")

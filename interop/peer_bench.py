@@ -34,13 +34,17 @@ def now() -> float:
 
 
 def run_trl(args: argparse.Namespace, model: Any, tokenizer: Any, texts: list[str]) -> list[tuple[float, int]]:
-    """Return the time and the running token count after each step."""
+    """Return the time and the running token count before the first step and after each step."""
     from datasets import Dataset
     from trl import SFTConfig, SFTTrainer
 
-    marks = []
+    marks: list[tuple[float, int]] = []
 
-    class Clock(TrainerCallback):
+    class Clock(TrainerCallback):  # type: ignore[misc]
+        def on_step_begin(self, *_: Any, **__: Any) -> None:
+            if not marks:
+                marks.append((now(), 0))
+
         def on_log(self, *_: Any, **given: Any) -> None:
             logs = given["logs"]
             if "loss" in logs:
@@ -58,7 +62,7 @@ def run_trl(args: argparse.Namespace, model: Any, tokenizer: Any, texts: list[st
 
 
 def run_torch(args: argparse.Namespace, model: Any, tokenizer: Any, texts: list[str]) -> list[tuple[float, int]]:
-    """Return the time and the running token count after each step."""
+    """Return the time and the running token count before the first step and after each step."""
     device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0))) if CUDA else torch.device("cpu")
     model.to(device).train()
     blocks = [m for m in model.modules() if type(m).__name__ in model._no_split_modules]
@@ -73,7 +77,7 @@ def run_torch(args: argparse.Namespace, model: Any, tokenizer: Any, texts: list[
             fully_shard(unit, mp_policy=policy)
     optimizer = torch.optim.AdamW(model.parameters(), lr=2e-5, weight_decay=0.0, fused=True)
 
-    marks, tokens = [], 0
+    marks, tokens = [(now(), 0)], 0
     for step in range(args.steps):
         rows = [texts[(step * args.batch * WORLD + i) % len(texts)] for i in range(args.batch * WORLD)]
         encoded = tokenizer(rows, truncation=True, max_length=args.max_length).input_ids
@@ -118,9 +122,10 @@ def main() -> None:
         texts = [json.loads(line)["text"] for line in file]
     marks = {"trl": run_trl, "torch": run_torch}[args.peer](args, model, tokenizer, texts)
 
-    (start, before), (end, after) = marks[args.warmup - 1], marks[-1]
+    (start, before), (end, after) = marks[args.warmup], marks[-1]
     result = {
         "tokens_per_second": round((after - before) / (end - start), 1),
+        "first_step_began": time.time() - (now() - marks[0][0]),
         "rank0_peak_rss_mb": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss // 1024,
     }
     if CUDA:

@@ -6,6 +6,8 @@ mod dtype;
 mod export;
 mod model_files;
 mod repo;
+#[cfg(test)]
+mod tests;
 mod tokenizer;
 mod weights;
 

@@ -176,7 +176,10 @@ impl Client {
 }
 
 fn agent(patience: Duration) -> Agent {
-    #[allow(deprecated, reason = "ring has no post-quantum key exchange, but builds minutes sooner than AWS-LC")]
+    #[allow(
+        deprecated,
+        reason = "ring has no post-quantum key exchange, but builds minutes sooner than AWS-LC"
+    )]
     let tls = TlsConfig::builder()
         .root_certs(RootCerts::PlatformVerifier)
         .unversioned_rustls_crypto_provider(Arc::new(rustls::crypto::ring::default_provider()));

@@ -13,9 +13,9 @@ use anyhow::{Context, Result, bail, ensure};
 use super::CUT_SHORT;
 
 /// A state dict takes about 150 bytes a tensor, whatever their sizes.
-const MAX_PICKLE_BYTES: u64 = 16 << 20;
-/// Names of tensors and of functions are far shorter.
-const MAX_TEXT_BYTES: u64 = 1024;
+const MAX_PICKLE_BYTES: u64 = 4 << 20;
+/// Names of tensors and of functions are shorter.
+const MAX_TEXT_BYTES: u64 = 256;
 
 pub(super) enum Object {
     /// A string, or the dotted name of a class or function.

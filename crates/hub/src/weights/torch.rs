@@ -23,6 +23,8 @@ type Storages = HashMap<String, Range<u64>>;
 
 /// Views of more dimensions than any layer has are refused.
 const MAX_DIMENSIONS: usize = 8;
+/// A pickle can repeat a tensor in four bytes. The largest models have about a thousand.
+const MAX_TENSORS: usize = 20_000;
 const LEGACY_MAGIC: &[u8] = b"\x8a\x0a\x6c\xfc\x9c\x46\xf9\x20\x6a\xa8\x50\x19";
 
 pub(super) fn index(file: &File) -> Result<Vec<(String, Stored)>> {
@@ -92,6 +94,7 @@ const NOT_A_STATE_DICT: &str = "it holds something other than named tensors: sav
 
 fn state_dict(pickle: &Pickle) -> Result<Vec<(String, View)>> {
     let Object::Dict(entries) = &pickle[pickle.root()] else { bail!(NOT_A_STATE_DICT) };
+    ensure!(entries.len() <= MAX_TENSORS, "it holds more than {MAX_TENSORS} tensors");
     let entry = |&(name, tensor)| Some((pickle.text(name)?.to_owned(), View::of(pickle, tensor)?));
     entries.iter().map(entry).collect::<Option<_>>().context(NOT_A_STATE_DICT)
 }

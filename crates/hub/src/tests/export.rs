@@ -1,0 +1,150 @@
+use std::fs;
+use std::path::Path;
+
+use serde_json::{Value, json};
+use tempfile::TempDir;
+
+use super::tokenizer::{bpe_folder, ids, load, opt_config};
+use super::{assert_refused, find, folder, names_in, open_weights, whole};
+use crate::disk::read_json;
+use crate::dtype::CHUNK;
+use crate::{Dtype, ExportSettings, ModelCard, Need, WeightLayout, free_space, write_model_folder};
+
+fn tensors() -> [(String, Vec<usize>); 3] {
+    [("small".into(), vec![3, 5]), ("large".into(), vec![3 * CHUNK + 11]), ("one".into(), vec![1])]
+}
+
+/// Values that every type holds exactly.
+fn values(shape: &[usize]) -> Vec<f32> {
+    (0..shape.iter().product()).map(|at: usize| (at % 251) as f32 - 100.0).collect()
+}
+
+/// Writes the tensors as two ranks do.
+fn export(layout: &WeightLayout, dir: &Path) {
+    layout.create(dir).unwrap();
+    for rank in [1, 0] {
+        let writer = layout.writer(dir).unwrap();
+        for (index, (_, shape)) in tensors().iter().enumerate() {
+            let values = values(shape);
+            let (first, end) = (rank * values.len() / 2, (rank + 1) * values.len() / 2);
+            writer.write(index, first, &values[first..end]).unwrap();
+        }
+        writer.sync().unwrap();
+    }
+    layout.finish(dir).unwrap();
+}
+
+fn assert_holds_the_tensors(dir: &Path, dtype: Dtype) {
+    let weights = open_weights(dir).unwrap();
+    assert_eq!(weights.stored_dtype(), dtype);
+    for (name, shape) in tensors() {
+        assert_eq!(weights.shape(&name).unwrap(), shape);
+        assert!(whole(&weights, &name) == values(&shape), "{name}");
+    }
+}
+
+#[test]
+fn slices_written_by_ranks_make_a_valid_file() {
+    for dtype in [Dtype::F32, Dtype::F16, Dtype::Bf16] {
+        let (dir, layout) =
+            (folder(&[("notes", "")]), WeightLayout::new("model", tensors(), dtype, &[("step", "3")]));
+        export(&layout, dir.path());
+        assert_holds_the_tensors(dir.path(), dtype);
+        let bytes = fs::read(dir.path().join("model.safetensors")).unwrap();
+        assert_eq!(bytes.len() as u64, layout.total_bytes());
+        let (_, header) = safetensors::SafeTensors::read_metadata(&bytes).unwrap();
+        assert_eq!(json!(header.metadata()), json!({"format": "pt", "step": "3"}));
+    }
+}
+
+#[test]
+fn an_export_replaces_an_earlier_one_that_was_cut_differently() {
+    let dir = folder(&[("model-best.safetensors", "")]);
+    let (dir, kept) = (dir.path(), ["config.json", "model-best.safetensors"]);
+    let written =
+        || names_in(dir).into_iter().filter(|name| !kept.contains(&&**name)).collect::<Vec<_>>().join(" ");
+    let single = WeightLayout::new("model", tensors(), Dtype::F32, &[]);
+    export(&single, dir);
+    export(&WeightLayout::with_shard_limit("model", tensors(), Dtype::Bf16, &[], 6 * CHUNK as u64 + 52), dir);
+    assert_eq!(
+        written(),
+        "model-00001-of-00002.safetensors model-00002-of-00002.safetensors model.safetensors.index.json"
+    );
+    assert_holds_the_tensors(dir, Dtype::Bf16);
+    let index: Value = read_json(&dir.join("model.safetensors.index.json")).unwrap();
+    assert_eq!(index["metadata"]["total_size"], 6 * CHUNK + 54);
+
+    single.create(dir).unwrap();
+    assert_holds_the_tensors(dir, Dtype::Bf16);
+    export(&single, dir);
+    assert_eq!(written(), "model.safetensors");
+    assert!(dir.join(kept[1]).exists());
+}
+
+#[test]
+fn what_does_not_fit_is_refused_and_leaves_nothing() {
+    let dir = TempDir::new().unwrap();
+    let layout = WeightLayout::new("model", tensors(), Dtype::F16, &[]);
+    layout.create(dir.path()).unwrap();
+    let writer = layout.writer(dir.path()).unwrap();
+    assert_refused(writer.write(0, 14, &[0.0; 2]), "15 elements");
+    assert_refused(writer.write(0, 0, &[1e5]), "too large for float16");
+    layout.discard(dir.path());
+    assert!(names_in(dir.path()).is_empty());
+    assert!(free_space(&dir.path().join("not/yet")).unwrap() > layout.total_bytes());
+}
+
+fn export_folder(source: &Path, out: &Path, settings: &ExportSettings) {
+    write_model_folder(out, &find(source, Need::Metadata).unwrap(), &load(source).unwrap(), settings)
+        .unwrap();
+}
+
+#[test]
+fn the_exported_folder_describes_the_trained_model() {
+    let config =
+        r#"{"model_type": "opt", "torch_dtype": "float16", "eos_token_id": 2, "_name_or_path": "/home/me"}"#;
+    let generation = r#"{"temperature": 0.5, "_from_model_config": true}"#;
+    let source = bpe_folder(opt_config(), &[("config.json", config), ("generation_config.json", generation)]);
+    let out = folder(&[("special_tokens_map.json", r#"{"pad_token": "left by another model"}"#)]);
+    let settings = ExportSettings {
+        extra_eos_ids: vec![0, 2],
+        chat_template: Some("{{ messages }}".into()),
+        eos_token: Some("<|endoftext|>".into()),
+        ..ExportSettings::new(Dtype::Bf16)
+    };
+    export_folder(source.path(), out.path(), &settings);
+
+    let read = |name| read_json::<Value>(&out.path().join(name)).unwrap();
+    assert_eq!(
+        read("config.json"),
+        json!({"model_type": "opt", "dtype": "bfloat16", "torch_dtype": "bfloat16", "use_cache": false,
+               "bos_token_id": 2, "eos_token_id": [2, 3], "pad_token_id": 1})
+    );
+    assert_eq!(
+        read("generation_config.json"),
+        json!({"temperature": 0.5, "bos_token_id": 2, "eos_token_id": [2, 3, 0], "pad_token_id": 1})
+    );
+    let tokenizer = load(out.path()).unwrap();
+    assert_eq!(ids(&tokenizer, "ab ab</s>"), [2, 7, 8, 2]);
+    assert_eq!((tokenizer.eos().unwrap().id, tokenizer.pad().unwrap().id), (3, 1));
+    assert_eq!(tokenizer.chat_template(), Some("{{ messages }}"));
+
+    export_folder(bpe_folder(json!({}), &[]).path(), out.path(), &ExportSettings::new(Dtype::F32));
+    assert_eq!(read("config.json")["pad_token_id"], 3);
+    assert_eq!(load(out.path()).unwrap().chat_template(), None);
+}
+
+#[test]
+fn the_card_escapes_names_and_spares_a_readme_that_a_person_wrote() {
+    let (source, out) = (bpe_folder(json!({}), &[]), TempDir::new().unwrap());
+    let readme = out.path().join("README.md");
+    let export = |dataset: &str| {
+        let card = Some(ModelCard { dataset: dataset.into(), facts: vec![("Steps".into(), "8".into())] });
+        export_folder(source.path(), out.path(), &ExportSettings { card, ..ExportSettings::new(Dtype::F32) });
+        fs::read_to_string(&readme).unwrap()
+    };
+    assert!(export("first").contains("| Data | first |\n| Steps | 8 |\n"));
+    assert!(export("a|b\n<i>").contains(r"| Data | a\|b \<i\> |"));
+    fs::write(&readme, "My project").unwrap();
+    assert_eq!(export("third"), "My project");
+}
