@@ -1,7 +1,36 @@
-//! Rows to tokens: file formats, chat templates, masks, packing and order.
+//! Rows to tokens: file formats, chat templates, masks, packing and order. Nothing here knows models or ranks.
+//!
+//! [`prepare`] turns [`DataOptions`] into a cached file, which every rank maps as a [`Dataset`]:
+//!
+//! ```text
+//! source ─► read ─► example ─► label (chat, encode) ─► store ─► arrange (pack) ─► store
+//! └────────────────────── tokenise ──────────────────────────┘
+//! ```
 
+mod arrange;
+mod cache;
+mod chat;
+mod convention;
+mod encode;
+mod example;
+mod fields;
+mod label;
 mod options;
 mod order;
+mod pack;
+mod prepare;
+mod preview;
+mod read;
+mod remarks;
+mod sequence;
+mod source;
+mod statistics;
+mod store;
+mod tokenise;
 
 pub use options::{DataFiles, DataOptions, Limits, Packing, SourceOptions, Split, Truncation};
 pub use order::{Sampling, epoch_order};
+pub use prepare::{Prepared, prepare};
+pub use preview::{DocumentPreview, Piece, Preview, RowPreview};
+pub use statistics::{Bucket, Statistics};
+pub use store::{Dataset, Row};

@@ -9,7 +9,9 @@ use serde::{Deserialize, Serialize};
 #[serde(rename_all = "snake_case")]
 pub enum Sampling {
     /// `seed` is `--data_seed`, or else `--seed`.
-    Random { seed: u64 },
+    Random {
+        seed: u64,
+    },
     Sequential,
 }
 
@@ -24,4 +26,78 @@ pub fn epoch_order(rows: usize, sampling: Sampling, epoch: u64) -> Vec<u32> {
         }
     }
     order
+}
+
+/// `numpy.random.default_rng(seed).permutation(rows)`, by which `datasets` shuffles and splits.
+pub(crate) fn numpy_permutation(rows: usize, seed: u64) -> Vec<u32> {
+    let mut generator = Pcg64::new(seed);
+    let mut order: Vec<u32> = (0..rows as u32).collect();
+    for i in (1..rows as u32).rev() {
+        let mask = u32::MAX >> i.leading_zeros();
+        let j = loop {
+            let draw = generator.next_u32() & mask;
+            if draw <= i {
+                break draw;
+            }
+        };
+        order.swap(i as usize, j as usize);
+    }
+    order
+}
+
+/// NumPy's default generator: PCG XSL RR 128/64, which hands out each output as two halves.
+struct Pcg64 {
+    state: u128,
+    increment: u128,
+    high_half: Option<u32>,
+}
+
+impl Pcg64 {
+    fn new(seed: u64) -> Self {
+        let words = seed_sequence(seed).map(u128::from);
+        let wide = |w: &[u128]| w[1] << 96 | w[0] << 64 | w[3] << 32 | w[2];
+        let increment = wide(&words[4..]) << 1 | 1;
+        let mut generator =
+            Self { state: increment.wrapping_add(wide(&words[..4])), increment, high_half: None };
+        generator.step();
+        generator
+    }
+
+    fn step(&mut self) {
+        self.state =
+            self.state.wrapping_mul(0x2360_ed05_1fc6_5da4_4385_df64_9fcc_f645).wrapping_add(self.increment);
+    }
+
+    fn next_u32(&mut self) -> u32 {
+        self.high_half.take().unwrap_or_else(|| {
+            self.step();
+            let output =
+                ((self.state >> 64) as u64 ^ self.state as u64).rotate_right((self.state >> 122) as u32);
+            self.high_half = Some((output >> 32) as u32);
+            output as u32
+        })
+    }
+}
+
+/// `numpy.random.SeedSequence(seed).generate_state(8)`.
+fn seed_sequence(seed: u64) -> [u32; 8] {
+    let hasher = |mut constant: u32, multiplier: u32| {
+        move |value: u32| {
+            let value = value ^ constant;
+            constant = constant.wrapping_mul(multiplier);
+            let value = value.wrapping_mul(constant);
+            value ^ value >> 16
+        }
+    };
+    let mut absorb = hasher(0x43b0_d7e5, 0x931e_8875);
+    let mut pool = [seed as u32, (seed >> 32) as u32, 0, 0].map(&mut absorb);
+    for from in 0..4 {
+        for to in (0..4).filter(|&to| to != from) {
+            let mixed =
+                pool[to].wrapping_mul(0xca01_f9dd).wrapping_sub(absorb(pool[from]).wrapping_mul(0x4973_f715));
+            pool[to] = mixed ^ mixed >> 16;
+        }
+    }
+    let mut emit = hasher(0x8b51_f9dd, 0x58f3_8ded);
+    std::array::from_fn(|i| emit(pool[i % 4]))
 }

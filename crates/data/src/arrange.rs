@@ -1,0 +1,196 @@
+//! The second of preparation's two passes: tokenised rows are chosen, cut or packed, and counted.
+
+use std::ops::Range;
+
+use anyhow::{Result, ensure};
+use serde::{Deserialize, Serialize};
+
+use crate::options::{DataOptions, Packing, Split, Truncation};
+use crate::order::numpy_permutation;
+use crate::pack;
+use crate::sequence::Sequence;
+use crate::statistics::Statistics;
+use crate::store::{Dataset, Row, Words, Writer};
+
+/// All that decides how tokenised rows become a split's rows.
+#[derive(Clone, Copy, Serialize)]
+pub(crate) struct Arrangement {
+    pub split: Split,
+    pub max_length: Option<usize>,
+    truncation: Truncation,
+    pub packing: Option<Packing>,
+    /// The size of the held-out part, and the seed that chooses it.
+    hold_out: Option<(f64, u64)>,
+    shuffle: Option<u64>,
+}
+
+/// The tokenised rows of one part of a source.
+pub(crate) struct Tokenised {
+    pub source: usize,
+    pub rows: Dataset,
+}
+
+/// What the second pass learns.
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Arranged {
+    pub statistics: Statistics,
+    /// Whether any row is trained to predict one of the end tokens.
+    pub trains_end: bool,
+}
+
+impl Arrangement {
+    pub(crate) fn new(options: &DataOptions, split: Split) -> Result<Self> {
+        let packs = options.eval_packing.filter(|_| split == Split::Eval).unwrap_or(options.packing);
+        ensure!(
+            options.max_length.is_none_or(|length| length >= 2),
+            "--max_length must be at least 2, or None"
+        );
+        ensure!(
+            !packs || options.max_length.is_some(),
+            "--packing fills rows of --max_length, which cannot be None"
+        );
+        ensure!(
+            options.test_split_size.is_none_or(|size| size > 0.0 && (size < 1.0 || size.fract() == 0.0)),
+            "--test_split_size must be a share between 0 and 1, or a number of rows"
+        );
+        Ok(Self {
+            split,
+            max_length: options.max_length,
+            truncation: options.truncation_mode,
+            packing: packs.then_some(options.packing_strategy),
+            hold_out: options.test_split_size.map(|size| (size, options.seed)),
+            // The order of evaluation rows changes nothing that is reported.
+            shuffle: (options.shuffle_dataset && split == Split::Train).then_some(options.seed),
+        })
+    }
+
+    /// The rows to take out of `total`, in order; `None` for all as they are.
+    pub(crate) fn choose(&self, total: usize) -> Result<Option<Vec<u32>>> {
+        ensure!(u32::try_from(total).is_ok(), "the data has more than {} rows", u32::MAX);
+        let mut chosen = None;
+        if let Some((size, seed)) = self.hold_out {
+            let held = if size < 1.0 { (size * total as f64).ceil() } else { size } as usize;
+            ensure!(held < total, "--test_split_size {size} leaves none of the {total} rows to train on");
+            let mut test = numpy_permutation(total, seed);
+            let train = test.split_off(held);
+            test.sort_unstable();
+            chosen = Some(if self.split == Split::Train { train } else { test });
+        }
+        if let (Some(seed), Some(_)) = (self.shuffle, self.packing) {
+            let order = numpy_permutation(chosen.as_ref().map_or(total, Vec::len), seed).into_iter();
+            chosen =
+                Some(order.map(|index| chosen.as_ref().map_or(index, |rows| rows[index as usize])).collect());
+        }
+        Ok(chosen)
+    }
+
+    /// Writes the `chosen` rows of `parts`, which are numbered on from one part to the next.
+    pub(crate) fn write(
+        &self,
+        parts: &[Tokenised],
+        chosen: Option<Vec<u32>>,
+        end_tokens: &[u32],
+        writer: &mut Writer,
+    ) -> std::io::Result<Arranged> {
+        let mut starts = vec![0];
+        parts.iter().for_each(|part| starts.push(starts[starts.len() - 1] + part.rows.len()));
+        let total = chosen.as_ref().map_or(starts[parts.len()], Vec::len);
+        let rows = (0..total).map(|position| {
+            let index = chosen.as_ref().map_or(position, |rows| rows[position] as usize);
+            let part = starts.partition_point(|&start| start <= index) - 1;
+            Input { source: parts[part].source, row: parts[part].rows.row(index - starts[part]) }
+        });
+
+        let mut out = Output {
+            writer,
+            end_tokens,
+            found: Arranged { statistics: Statistics::default(), trains_end: false },
+        };
+        match (self.packing, self.max_length) {
+            (Some(strategy), Some(capacity)) => self.pack(rows, strategy, capacity, &mut out)?,
+            _ => self.truncate(rows, &mut out)?,
+        }
+        if let Some(seed) = self.shuffle {
+            out.writer.reorder(&numpy_permutation(out.writer.rows(), seed))?;
+        }
+        Ok(out.found)
+    }
+
+    fn truncate<'a>(&self, rows: impl Iterator<Item = Input<'a>>, out: &mut Output) -> std::io::Result<()> {
+        for input in rows {
+            let length = input.row.tokens().len();
+            let kept = self.max_length.map_or(length, |limit| length.min(limit));
+            let row = input.slice(if self.truncation == Truncation::KeepEnd {
+                length - kept..length
+            } else {
+                0..kept
+            });
+            let statistics = &mut out.found.statistics;
+            statistics.count_read(length, kept);
+            // TRL keeps a row whose only label is its first, which trains nothing; so must we, to keep its order.
+            if self.max_length.is_some() && !row.has_label() {
+                statistics.rows_dropped += 1;
+                continue;
+            }
+            statistics.rows_without_targets += usize::from(row.target_count() == 0);
+            out.push(row)?;
+        }
+        Ok(())
+    }
+
+    fn pack<'a>(
+        &self,
+        rows: impl Iterator<Item = Input<'a>>,
+        strategy: Packing,
+        capacity: usize,
+        out: &mut Output,
+    ) -> std::io::Result<()> {
+        let mut rows = rows.peekable();
+        while let Some(source) = rows.peek().map(|first| first.source) {
+            // A loss for each source needs evaluation rows that hold only one.
+            let belongs = |input: &Input| self.split == Split::Train || input.source == source;
+            let group: Vec<Input> = std::iter::from_fn(|| rows.next_if(belongs)).take(pack::GROUP).collect();
+            let lengths: Vec<usize> = group.iter().map(|input| input.row.tokens().len()).collect();
+            for (input, &length) in group.iter().zip(&lengths) {
+                let kept = if strategy == Packing::Bfd { length.min(capacity) } else { length };
+                out.found.statistics.count_read(length, kept);
+                let has_target = (1..kept).any(|position| input.row.label(position).is_some());
+                out.found.statistics.rows_without_targets += usize::from(!has_target);
+            }
+            for pieces in pack::plan(&lengths, capacity, strategy) {
+                out.push(pack::join(
+                    pieces.into_iter().map(|(row, range)| group[row].slice(range)),
+                    strategy,
+                ))?;
+            }
+        }
+        Ok(())
+    }
+}
+
+struct Input<'a> {
+    source: usize,
+    row: Row<'a>,
+}
+
+impl Input<'_> {
+    fn slice(&self, range: Range<usize>) -> Sequence {
+        Sequence { source: self.source as u32, ..self.row.slice(range) }
+    }
+}
+
+struct Output<'a> {
+    writer: &'a mut Writer,
+    end_tokens: &'a [u32],
+    found: Arranged,
+}
+
+impl Output<'_> {
+    fn push(&mut self, mut row: Sequence) -> std::io::Result<()> {
+        row.mask_document_starts();
+        self.found.statistics.count_written(&row);
+        self.found.trains_end =
+            self.found.trains_end || self.end_tokens.iter().any(|id| row.labels.contains(id));
+        self.writer.push(&Words::from(&row))
+    }
+}

@@ -1,0 +1,190 @@
+//! A look at prepared data before any time is spent on it: counts, lengths, and rows as the model sees them.
+
+use std::fmt::{self, Write};
+
+use anyhow::{Result, anyhow};
+use hub::Tokenizer;
+use indicatif::HumanCount;
+use serde::Serialize;
+
+use crate::label::IGNORE_INDEX;
+use crate::prepare::Prepared;
+use crate::statistics::Statistics;
+use crate::store::{Dataset, Row};
+
+const BAR_WIDTH: usize = 40;
+/// A longer piece is shown as its two ends, which is where masks go wrong.
+const PIECE_CHARACTERS: usize = 240;
+
+/// Serialises for scripts; [`Preview::render`] is for people.
+#[derive(Debug, Serialize)]
+pub struct Preview {
+    pub sources: Vec<String>,
+    pub fingerprint: String,
+    pub statistics: Statistics,
+    pub warnings: Vec<String>,
+    pub end_of_turn_id: Option<u32>,
+    pub rows: Vec<RowPreview>,
+}
+
+#[derive(Debug, Serialize)]
+pub struct RowPreview {
+    pub source: usize,
+    pub input_ids: Vec<u32>,
+    /// Hugging Face's: unshifted, and -100 where nothing is trained.
+    pub labels: Vec<i64>,
+    pub documents: Vec<DocumentPreview>,
+}
+
+#[derive(Debug, Serialize)]
+pub struct DocumentPreview {
+    pub tokens: usize,
+    /// The text, cut wherever training starts or stops.
+    pub pieces: Vec<Piece>,
+}
+
+#[derive(Debug, Serialize)]
+pub struct Piece {
+    pub text: String,
+    pub trained: bool,
+}
+
+impl Preview {
+    /// Shows the first `rows` rows, or all if there are fewer.
+    pub fn new(prepared: &Prepared, tokenizer: &Tokenizer, rows: usize) -> Result<Self> {
+        let dataset = Dataset::open(prepared)?;
+        let rows = (0..rows.min(dataset.len())).map(|index| RowPreview::new(dataset.row(index), tokenizer));
+        let Prepared { sources, fingerprint, statistics, warnings, end_of_turn_id, .. } = prepared.clone();
+        Ok(Self {
+            sources,
+            fingerprint,
+            statistics,
+            warnings,
+            end_of_turn_id,
+            rows: rows.collect::<Result<_>>()?,
+        })
+    }
+
+    /// Counts, the histogram and the rows, but not the warnings. Trained text stands between ⟦ and ⟧, and with
+    /// `colour` is green as well.
+    pub fn render(&self, colour: bool) -> String {
+        let mut out = String::new();
+        self.write(&mut out, colour).expect("writing to a string cannot fail");
+        out
+    }
+
+    fn write(&self, out: &mut String, colour: bool) -> fmt::Result {
+        writeln!(out, "{}\n\nTokens in a row, before cutting:", self.statistics)?;
+        let buckets = &self.statistics.lengths;
+        let tallest = buckets.iter().map(|bucket| bucket.rows).max().unwrap_or(1);
+        for (index, bucket) in buckets.iter().enumerate().skip_while(|(_, bucket)| bucket.rows == 0) {
+            let from = if index == 0 { 1 } else { bucket.up_to / 2 + 1 };
+            let bar = "█".repeat((bucket.rows * BAR_WIDTH).div_ceil(tallest));
+            writeln!(
+                out,
+                "{:>14}  {bar:BAR_WIDTH$}  {}",
+                format!("{from}-{}", bucket.up_to),
+                HumanCount(bucket.rows as u64)
+            )?;
+        }
+        let (open, close) = if colour { ("\x1b[32m⟦", "⟧\x1b[0m") } else { ("⟦", "⟧") };
+        if !self.rows.is_empty() {
+            writeln!(out, "\nRows as the model sees them. What stands {open}like this{close} is trained.")?;
+        }
+        for (row, number) in self.rows.iter().zip(1..) {
+            let targets = row.labels.iter().filter(|&&label| label != IGNORE_INDEX).count();
+            write!(out, "\nRow {number}: {}, {targets} trained", count(row.input_ids.len(), "token"))?;
+            if row.documents.len() > 1 {
+                write!(out, ", {} documents", row.documents.len())?;
+            }
+            if self.sources.len() > 1 {
+                write!(out, ", from {}", self.sources[row.source])?;
+            }
+            for document in &row.documents {
+                out.push_str("\n  > ");
+                for (piece, number) in document.pieces.iter().zip(1..) {
+                    let (open, close) = if piece.trained { (open, close) } else { ("", "") };
+                    write!(out, "{open}{}{close}", printable(&piece.text))?;
+                    if piece.text.ends_with('\n') && number < document.pieces.len() {
+                        out.push_str("\n    ");
+                    }
+                }
+            }
+            out.push('\n');
+        }
+        Ok(())
+    }
+}
+
+impl RowPreview {
+    fn new(row: Row, tokenizer: &Tokenizer) -> Result<Self> {
+        let tokens = row.tokens();
+        let decode = |ids: &[u32]| tokenizer.inner().decode(ids, false).map_err(|error| anyhow!(error));
+        let labels: Vec<i64> =
+            (0..tokens.len()).map(|position| row.label(position).map_or(IGNORE_INDEX, i64::from)).collect();
+        let mut documents = Vec::new();
+        for document in row.documents() {
+            let (mut pieces, mut start) = (Vec::new(), document.start);
+            for run in labels[document.clone()].chunk_by(|a, b| (*a == IGNORE_INDEX) == (*b == IGNORE_INDEX))
+            {
+                // Some decoders drop a text's first space, so a piece is decoded after the token before it.
+                let (lead, end) = (start.saturating_sub(1).max(document.start), start + run.len());
+                let text = match decode(&tokens[lead..end])?.strip_prefix(&decode(&tokens[lead..start])?) {
+                    Some(text) => text.to_owned(),
+                    None => decode(&tokens[start..end])?,
+                };
+                pieces.push(Piece { text, trained: run[0] != IGNORE_INDEX });
+                start = end;
+            }
+            documents.push(DocumentPreview { tokens: document.len(), pieces });
+        }
+        Ok(Self { source: row.source(), input_ids: tokens.to_vec(), labels, documents })
+    }
+}
+
+/// Shortens `text`, shows its line ends, and keeps its control characters from the terminal.
+fn printable(text: &str) -> String {
+    let characters: Vec<char> = text.chars().collect();
+    let show = |characters: &[char]| -> String {
+        let one = |&character: &char| match character {
+            '\n' => "\\n\n    ".to_owned(),
+            _ if character.is_control() => character.escape_default().to_string(),
+            _ => character.to_string(),
+        };
+        characters.iter().map(one).collect()
+    };
+    let shown = match characters.len().saturating_sub(PIECE_CHARACTERS) {
+        0..=40 => show(&characters),
+        hidden => {
+            let (start, rest) = characters.split_at(PIECE_CHARACTERS / 2);
+            format!("{} [… {hidden} more characters …] {}", show(start), show(&rest[hidden..]))
+        }
+    };
+    shown.strip_suffix("\n    ").map(str::to_owned).unwrap_or(shown)
+}
+
+/// One line: rows, tokens, the share that is trained, and what was cut or dropped.
+impl fmt::Display for Statistics {
+    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        write!(out, "{}", count(self.rows_read, "row"))?;
+        if self.rows + self.rows_dropped != self.rows_read {
+            write!(out, " packed into {}", HumanCount(self.rows as u64))?;
+        }
+        let share = 100.0 * self.targets as f64 / self.tokens.max(1) as f64;
+        write!(
+            out,
+            ", {} tokens, {share:.1}% trained; {} cut",
+            HumanCount(self.tokens),
+            HumanCount(self.rows_cut as u64)
+        )?;
+        if self.rows_cut > 0 {
+            write!(out, " by {} in all", count(self.tokens_cut as usize, "token"))?;
+        }
+        write!(out, ", {} dropped", HumanCount(self.rows_dropped as u64))
+    }
+}
+
+/// "1 row", "1,200 rows".
+pub(crate) fn count(number: usize, noun: &str) -> String {
+    format!("{} {noun}{}", HumanCount(number as u64), if number == 1 { "" } else { "s" })
+}

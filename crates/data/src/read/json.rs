@@ -1,0 +1,150 @@
+//! JSON: a row on each line, an array of rows, or indented rows one after another.
+
+use std::borrow::Cow;
+use std::fmt;
+use std::io::BufRead;
+use std::ops::ControlFlow;
+use std::sync::LazyLock;
+
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use regex::{Captures, Regex};
+use serde::Deserializer as _;
+use serde::de::{Error as _, MapAccess, SeqAccess, Visitor};
+use serde_json::value::RawValue;
+use serde_json::{Deserializer, Value};
+
+use super::{Body, Meter, Metered, Record, Sink, each_line, newlines};
+use crate::fields::{Fields, Schema};
+
+pub(super) fn read(mut input: impl BufRead, sink: Sink) -> Result<()> {
+    let start = input.fill_buf()?.trim_ascii_start();
+    let is_array = start.starts_with(b"[");
+    let is_indented = start.starts_with(b"{\n") || start.starts_with(b"{\r");
+    if !is_array && !is_indented {
+        return each_line(input, sink, Body::Json);
+    }
+
+    let meter = Meter::default();
+    let mut json = Deserializer::from_reader(Metered { input, meter: &meter });
+    let mut rows = Rows { meter: &meter, sink, stopped: false };
+    let outcome = if is_array {
+        json.deserialize_seq(&mut rows).and_then(|()| json.end())
+    } else {
+        json.into_iter().try_for_each(|row| rows.take(row?))
+    };
+    match outcome {
+        Err(error) if !rows.stopped => {
+            let line = if error.line() > 0 { error.line() as u64 } else { meter.newlines.get() + 1 };
+            Err(explain(&error).context(format!("line {line}")))
+        }
+        _ => Ok(()),
+    }
+}
+
+struct Rows<'a> {
+    meter: &'a Meter,
+    sink: Sink<'a>,
+    stopped: bool,
+}
+
+impl Rows<'_> {
+    fn take(&mut self, row: Box<RawValue>) -> serde_json::Result<()> {
+        let text = String::from(Box::<str>::from(row));
+        let number = 1 + self.meter.newlines.get() - newlines(text.as_bytes());
+        self.meter.row_bytes.set(0);
+        match (self.sink)(Record { number, bytes: text.len(), body: Body::Json(text) }) {
+            ControlFlow::Continue(()) => Ok(()),
+            ControlFlow::Break(()) => {
+                // An error is the only way out of a parser in the middle of an array.
+                self.stopped = true;
+                Err(serde_json::Error::custom("stopped"))
+            }
+        }
+    }
+}
+
+impl<'de> Visitor<'de> for &mut Rows<'_> {
+    type Value = ();
+
+    fn expecting(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        formatter.write_str("an array of rows")
+    }
+
+    fn visit_seq<A: SeqAccess<'de>>(self, mut array: A) -> Result<(), A::Error> {
+        while let Some(row) = array.next_element()? {
+            self.take(row).map_err(A::Error::custom)?;
+        }
+        Ok(())
+    }
+}
+
+/// Parses the fields of one row that training reads; the others need only be well formed.
+pub(super) fn parse(text: &str, schema: &Schema) -> Result<Fields> {
+    if text.trim_start().starts_with('"') {
+        return Ok(Fields::text(serde_json::from_str(text).map_err(|error| explain(&error))?));
+    }
+    ensure!(text.trim_start().starts_with('{'), r#"a row must be a JSON object, such as {{"text": "..."}}"#);
+    let without_nan;
+    let members = match members(text) {
+        Ok(members) => members,
+        Err(error) => {
+            without_nan = non_finite_to_null(text);
+            members(&without_nan).map_err(|_| explain(&error))?
+        }
+    };
+    let names: Vec<&str> = members.iter().map(|(name, _)| name.as_str()).collect();
+    let mut fields = Fields::default();
+    for (field, index) in schema.locate(&names)? {
+        let value: Value = serde_json::from_str(members[index].1.get())
+            .map_err(|error| explain(&error))
+            .with_context(|| format!("field `{}`", names[index]))?;
+        fields.set(field, value);
+    }
+    if !fields.is_example() {
+        bail!(schema.missing(&names));
+    }
+    Ok(fields)
+}
+
+/// An object's members in the order written, unparsed.
+fn members(text: &str) -> serde_json::Result<Vec<(String, &RawValue)>> {
+    struct Members;
+    impl<'de> Visitor<'de> for Members {
+        type Value = Vec<(String, &'de RawValue)>;
+
+        fn expecting(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+            formatter.write_str("an object")
+        }
+
+        fn visit_map<A: MapAccess<'de>>(self, mut object: A) -> Result<Self::Value, A::Error> {
+            std::iter::from_fn(|| object.next_entry().transpose()).collect()
+        }
+    }
+    let mut json = Deserializer::from_str(text);
+    let members = json.deserialize_map(Members)?;
+    json.end().map(|()| members)
+}
+
+/// Python writes a missing number as `NaN`, which is not JSON.
+fn non_finite_to_null(text: &str) -> Cow<'_, str> {
+    static STRING_OR_NAN: LazyLock<Regex> =
+        LazyLock::new(|| Regex::new(r#"("(?:[^"\\]|\\.)*")|NaN|-?Infinity"#).expect("the pattern is valid"));
+    STRING_OR_NAN.replace_all(text, |found: &Captures| {
+        found.get(1).map_or("null", |string| string.as_str()).to_owned()
+    })
+}
+
+/// The parser's complaint without its line number, which counts from the row's start and not the file's.
+fn explain(error: &serde_json::Error) -> anyhow::Error {
+    let message = error.to_string();
+    let cause = message.split(" at line ").next().unwrap_or_default();
+    if error.is_io() {
+        anyhow!("{cause}")
+    } else if cause == "recursion limit exceeded" {
+        anyhow!("lists and objects are nested deeper than the limit of 127 levels")
+    } else if cause == "invalid unicode code point" {
+        anyhow!("this is not UTF-8 text; save the file as UTF-8")
+    } else {
+        anyhow!("invalid JSON at column {}: {cause}", error.column())
+    }
+}

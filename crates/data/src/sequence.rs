@@ -1,0 +1,55 @@
+//! Tokens with their labels, while a row is being made.
+
+/// The label of a token that is not trained.
+pub(crate) const UNTRAINED: u32 = u32::MAX;
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub(crate) struct Sequence {
+    pub tokens: Vec<u32>,
+    /// One for each token, unshifted. A document's first keeps its label, which wrapped packing trains.
+    pub labels: Vec<u32>,
+    /// Where each document but the first starts.
+    pub breaks: Vec<u32>,
+    pub source: u32,
+}
+
+impl Sequence {
+    /// One document, all of it trained.
+    pub(crate) fn new(tokens: Vec<u32>) -> Self {
+        Self { labels: tokens.clone(), tokens, ..Self::default() }
+    }
+
+    pub(crate) fn len(&self) -> usize {
+        self.tokens.len()
+    }
+
+    /// Stops training the tokens whose entry in `trained` is false.
+    pub(crate) fn mask(&mut self, trained: impl IntoIterator<Item = bool>) {
+        for (label, is_trained) in self.labels.iter_mut().zip(trained) {
+            if !is_trained {
+                *label = UNTRAINED;
+            }
+        }
+    }
+
+    pub(crate) fn has_label(&self) -> bool {
+        self.labels.iter().any(|&label| label != UNTRAINED)
+    }
+
+    /// The number of labels that some earlier token of the same document predicts.
+    pub(crate) fn target_count(&self) -> usize {
+        let is_trained = |label: &&u32| **label != UNTRAINED;
+        let at_breaks =
+            self.breaks.iter().map(|&start| &self.labels[start as usize]).filter(is_trained).count();
+        self.labels.iter().skip(1).filter(is_trained).count() - at_breaks
+    }
+
+    /// Removes the label of each document's first token.
+    pub(crate) fn mask_document_starts(&mut self) {
+        for &start in [0].iter().chain(&self.breaks) {
+            if let Some(label) = self.labels.get_mut(start as usize) {
+                *label = UNTRAINED;
+            }
+        }
+    }
+}
