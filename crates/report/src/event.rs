@@ -18,7 +18,7 @@ pub enum Event {
     Notice(Notice),
     Skipped(Skipped),
     Saved(Saved),
-    /// Written by whoever outlives training: the observers, or the launcher if rank 0 died.
+    /// Written by [`Observers::finish`](crate::Observers::finish), which outlives training.
     End(End),
 }
 
@@ -104,6 +104,25 @@ pub struct Log {
 impl Log {
     pub(crate) fn get(&self, key: &str) -> Option<f64> {
         self.metrics.iter().find(|(name, _)| name == key).map(|(_, x)| *x)
+    }
+
+    pub(crate) fn is_closing(&self) -> bool {
+        self.get("train_runtime").is_some()
+    }
+
+    /// The metrics under the names that transformers gives them in W&B and TensorBoard, then our own.
+    pub(crate) fn charted(&self) -> impl Iterator<Item = (String, f64)> {
+        let theirs =
+            self.metrics.iter().filter(|(key, _)| key != "step").map(|(key, x)| match key.split_once('_') {
+                Some((section @ ("eval" | "test"), rest)) => (format!("{section}/{rest}"), *x),
+                _ => (format!("train/{key}"), *x),
+            });
+        let speed =
+            [("perf/tokens_per_second", self.tokens_per_second), ("perf/step_seconds", self.step_seconds)];
+        let memory = self.peak_memory.iter().enumerate();
+        theirs.chain(speed.into_iter().filter_map(|(key, x)| Some((key.to_owned(), x?)))).chain(
+            memory.map(|(rank, &bytes)| (format!("perf/peak_memory_gb/rank_{rank}"), bytes as f64 / 1e9)),
+        )
     }
 }
 

@@ -13,7 +13,7 @@ use std::time::{Duration, SystemTime};
 use anyhow::{Context, Result, bail};
 use serde::{Deserialize, Serialize};
 
-use crate::{Event, Start};
+use crate::{End, Event, Start, wandb};
 
 pub(crate) const FILE: &str = "events.jsonl";
 pub(crate) const VERSION: u32 = 1;
@@ -26,6 +26,8 @@ pub(crate) struct Stamp {
     pub(crate) seq: u64,
     /// Unix seconds.
     pub(crate) time: f64,
+    /// Seconds since the run began, less the pauses before its resumes.
+    pub(crate) runtime: f64,
 }
 
 #[derive(Serialize)]
@@ -40,6 +42,9 @@ pub struct Journal {
     dir: PathBuf,
     file: File,
     next: Stamp,
+    /// The time at which `runtime` would have been 0.
+    origin: f64,
+    stages_checkpoints: bool,
     /// The last write failed, and may have left part of a line.
     torn: bool,
     warned: bool,
@@ -51,20 +56,42 @@ impl Journal {
     pub fn begin(output_dir: &Path, mut start: Start) -> Result<Self> {
         let mut journal = Self::open(output_dir)?;
         if let Some(last) = last_stamp(&journal.file)?.filter(|_| start.resumed_from.is_some()) {
-            journal.next = Stamp { seq: last.seq + 1, version: VERSION, ..last };
+            journal.origin -= last.runtime;
+            journal.follow(last);
         }
         for (key, value) in &mut start.config {
             if key.ends_with("_token") {
                 *value = format!("<{}>", key.to_uppercase()).into();
             }
         }
+        journal.stages_checkpoints = start.sinks.uploads_checkpoints();
+        let warnings = std::mem::take(&mut start.sinks.warnings);
         journal.append(Event::Start(Box::new(start)));
+        warnings.into_iter().for_each(|text| journal.append(Event::warning(text)));
         Ok(journal)
+    }
+
+    /// Appends `end` to the journal's last run. Fails if that run's writer is still alive.
+    pub(crate) fn close(output_dir: &Path, end: End) -> Result<()> {
+        let mut journal = Self::open(output_dir)?;
+        let last = last_stamp(&journal.file)?.context("the journal is empty")?;
+        journal.origin = last.time - last.runtime;
+        journal.follow(last);
+        journal.append(Event::End(end));
+        Ok(())
+    }
+
+    fn follow(&mut self, last: Stamp) {
+        self.next = Stamp { seq: last.seq + 1, version: VERSION, ..last };
     }
 
     /// Records `event`. It cannot fail: training goes on without a journal, after one warning.
     pub fn append(&mut self, event: Event) {
+        if let (true, Event::Saved(saved)) = (self.stages_checkpoints, &event) {
+            wandb::stage(&self.dir, &self.next, saved);
+        }
         self.next.time = now();
+        self.next.runtime = ((self.next.time - self.origin) * 1e6).round() / 1e6;
         let written = self.write(&event);
         self.next.seq += 1;
         self.torn = written.is_err();
@@ -102,9 +129,23 @@ impl Journal {
             thread::sleep(Duration::from_millis(20));
         }
         end_torn_line(&file).with_context(|| format!("cannot write {}", path.display()))?;
-        let next = Stamp { version: VERSION, run: random_id(8), seq: 0, time: 0.0 };
-        Ok(Self { dir: dir.into(), file, next, torn: false, warned: false })
+        let next = Stamp { version: VERSION, run: random_id(8), seq: 0, time: 0.0, runtime: 0.0 };
+        Ok(Self {
+            dir: dir.into(),
+            file,
+            next,
+            origin: now(),
+            stages_checkpoints: false,
+            torn: false,
+            warned: false,
+        })
     }
+}
+
+/// Whether a job is training into `output_dir` now.
+pub(crate) fn is_being_written(output_dir: &Path) -> bool {
+    File::open(output_dir.join(FILE))
+        .is_ok_and(|file| matches!(file.try_lock_shared(), Err(TryLockError::WouldBlock)))
 }
 
 pub(crate) fn open_lines(path: &Path) -> io::Result<File> {
@@ -139,6 +180,14 @@ fn last_stamp(file: &File) -> io::Result<Option<Stamp>> {
 /// Unix seconds, to the microsecond.
 pub(crate) fn now() -> f64 {
     SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_micros() as f64 / 1e6
+}
+
+/// Unix seconds as a date in UTC, in `strftime`'s notation.
+pub(crate) fn format_time(time: f64, format: &str) -> String {
+    jiff::Timestamp::from_microsecond((time * 1e6).round() as i64)
+        .unwrap_or_default()
+        .strftime(format)
+        .to_string()
 }
 
 /// An id in W&B's alphabet.

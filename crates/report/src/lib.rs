@@ -2,13 +2,40 @@
 //!
 //! Training appends [`Event`]s to a [`Journal`] and knows nothing else of this crate. The terminal, W&B,
 //! TensorBoard and the HTML page all read that file, so none of them can delay or change a step.
+//!
+//! ```text
+//! training ─► events.jsonl ─┬─► terminal thread                        (Observers)
+//!                           ├─► reporter process ─► W&B, TensorBoard   (Observers, reporter_main)
+//!                           └─► later, anywhere: sync, write_page
+//! ```
+//!
+//! Whatever a sink sends is a function of the journal alone. A sink that starts again therefore replays it,
+//! and repeats or skips exactly what it sent before.
 
+mod delivery;
 mod event;
 mod journal;
+mod lines;
+mod link;
 mod number;
+mod observers;
+mod page;
+mod protobuf;
+mod reader;
+mod reporter;
 mod sinks;
+mod supervisor;
+mod sync;
+mod tensorboard;
+mod terminal;
+mod wandb;
 
 pub use event::{End, Event, Histogram, Histograms, Level, Log, Notice, Plan, Saved, Skipped, Start, Step};
 pub use journal::Journal;
 pub use number::number;
+pub use observers::Observers;
+pub use page::write_page;
+pub use reporter::reporter_main;
 pub use sinks::{Sinks, Watch};
+pub use sync::sync;
+pub use wandb::Address;

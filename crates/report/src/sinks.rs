@@ -3,30 +3,50 @@
 use anyhow::{Result, bail};
 use serde::{Deserialize, Serialize};
 
-/// The sinks of one run; by default none. It holds no secret, and is recorded in the start event.
+use crate::wandb::{LogModel, Machine, Mode, Settings, Target};
+
+/// The sinks of one run; by default none. It holds no secret, and is recorded in the start event, so that
+/// the run can be delivered later from the journal alone.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Sinks {
-    pub(crate) wandb: bool,
+    pub(crate) wandb: Option<Target>,
     pub(crate) tensorboard: bool,
-    #[serde(skip)]
     watch: Option<Watch>,
+    pub(crate) machine: Machine,
+    /// About settings that are understood but have no effect. The journal turns them into notices.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub(crate) warnings: Vec<String>,
 }
 
 impl Sinks {
-    /// Checks the names given to `--report_to` and, if W&B is among them, its settings.
+    /// Checks the names given to `--report_to` and, if W&B is among them, its settings. A missing key is no
+    /// error: the reporter says so, and the run goes on.
     pub fn new(report_to: &[String]) -> Result<Self> {
-        let mut sinks = Self::default();
-        for name in report_to {
-            match name.as_str() {
-                "wandb" => sinks.wandb = true,
+        Self::with_settings(report_to, Settings::load)
+    }
+
+    pub(crate) fn with_settings(
+        report_to: &[String],
+        settings: impl FnOnce() -> Result<Settings>,
+    ) -> Result<Self> {
+        let mut sinks = Self { machine: Machine::this(), ..Self::default() };
+        let mut wandb = false;
+        for name in report_to.iter().flat_map(|names| names.split(',')) {
+            match name.trim() {
+                "wandb" => wandb = true,
                 "tensorboard" => sinks.tensorboard = true,
-                "none" => {}
-                _ => bail!("--report_to {name} is not supported: use wandb, tensorboard, both, or none"),
+                "all" => (wandb, sinks.tensorboard) = (true, true),
+                "none" | "" => {}
+                _ => bail!("--report_to {name:?} is not supported: use wandb, tensorboard, both, or none"),
             }
         }
-        if sinks.wandb {
-            sinks.watch = Watch::parse(&std::env::var("WANDB_WATCH").unwrap_or_default())?;
+        if wandb {
+            let settings = settings()?;
+            if settings.mode()? != Mode::Disabled {
+                sinks.wandb = Some(Target::new(&settings, &mut sinks.warnings)?);
+                sinks.watch = Watch::new(&settings, &mut sinks.warnings);
+            }
         }
         Ok(sinks)
     }
@@ -35,9 +55,17 @@ impl Sinks {
     pub fn watch(&self) -> Option<Watch> {
         self.watch
     }
+
+    pub(crate) fn any(&self) -> bool {
+        self.wandb.is_some() || self.tensorboard
+    }
+
+    pub(crate) fn uploads_checkpoints(&self) -> bool {
+        self.wandb.as_ref().is_some_and(|target| target.log_model == LogModel::Checkpoint)
+    }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Watch {
     pub gradients: bool,
     pub parameters: bool,
@@ -54,14 +82,18 @@ impl Watch {
         last.is_none_or(|last| period(step) > period(last))
     }
 
-    fn parse(text: &str) -> Result<Option<Self>> {
+    fn new(settings: &Settings, warnings: &mut Vec<String>) -> Option<Self> {
+        let text = settings.var("WANDB_WATCH")?;
         let (gradients, parameters) = match text.to_lowercase().as_str() {
-            "" | "false" => return Ok(None),
             "gradients" => (true, false),
             "parameters" => (false, true),
             "all" => (true, true),
-            _ => bail!("WANDB_WATCH={text} is not known: use gradients, parameters, all or false"),
+            "false" => return None,
+            _ => {
+                warnings.push(format!("WANDB_WATCH={text} means false: use gradients, parameters or all"));
+                return None;
+            }
         };
-        Ok(Some(Self { gradients, parameters }))
+        Some(Self { gradients, parameters })
     }
 }

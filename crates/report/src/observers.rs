@@ -1,0 +1,63 @@
+//! Everything that watches a run, started and finished around training.
+
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::sync::mpsc;
+use std::thread::{self, JoinHandle};
+
+use crate::journal::{self, FILE};
+use crate::lines::{Line, Tone};
+use crate::reader::{Leg, Tail};
+use crate::supervisor::Supervisor;
+use crate::{End, Journal, Sinks, terminal};
+
+/// The terminal view and the reporter of the next run to begin in a folder.
+pub struct Observers {
+    dir: PathBuf,
+    /// The journal's length before that run.
+    offset: u64,
+    screen: mpsc::Sender<Vec<Line>>,
+    terminal: JoinHandle<()>,
+    supervisor: Option<Supervisor>,
+}
+
+impl Observers {
+    /// For the launcher, or for rank 0 if it has another launcher; before training begins its journal.
+    ///
+    /// `reporter` runs a program that hands the arguments added here to [`reporter_main`](crate::reporter_main).
+    /// W&B's Stop button arrives at this process as SIGINT.
+    pub fn start(output_dir: &Path, sinks: &Sinks, reporter: Command, progress_bar: bool) -> Self {
+        let dir = output_dir.to_owned();
+        let offset = dir.join(FILE).metadata().map_or(0, |file| file.len());
+        let journal = || Tail::new(dir.join(FILE), offset);
+        let (screen, asides) = mpsc::channel();
+        let terminal = thread::spawn({
+            let (dir, journal) = (dir.clone(), journal());
+            move || {
+                if let Err(error) = terminal::follow(&dir, journal, asides, progress_bar) {
+                    terminal::print(&Line::split(Tone::Warning, "warning", &format!("{error:#}")));
+                }
+            }
+        });
+        let supervisor = sinks.any().then(|| Supervisor::start(&dir, journal(), reporter, screen.clone()));
+        Self { dir, offset, screen, terminal, supervisor }
+    }
+
+    /// Records how the run ended, and waits for the sinks while they make progress. The run's [`Journal`]
+    /// must have been dropped, or its process be gone. Does nothing if no run began.
+    pub fn finish(self, end: End) {
+        let begun = Leg::next(&mut Tail::new(self.dir.join(FILE), self.offset)).ok().flatten();
+        // A journal that is still being written is another job's: ours was refused the folder.
+        let ours = begun.filter(|_| !journal::is_being_written(&self.dir));
+        if ours.is_some()
+            && let Err(error) = Journal::close(&self.dir, end)
+        {
+            let _ = self.screen.send(Line::split(Tone::Warning, "warning", &format!("{error:#}")));
+        }
+        if let Some(supervisor) = self.supervisor.filter(|_| ours.is_some()) {
+            supervisor.finish();
+        }
+        drop(self.screen);
+        let _ = self.terminal.join();
+    }
+}

@@ -1,0 +1,157 @@
+//! `shardtune report`: one HTML file that needs nothing else, from one journal or several.
+//!
+//! This side reduces each journal to a bounded amount of JSON; `page.js` draws it, and puts every name and
+//! value into the document as text.
+
+mod curve;
+
+use std::collections::BTreeMap;
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, ensure};
+use indicatif::DecimalBytes;
+use serde_json::{Value, json};
+
+use self::curve::Curve;
+use crate::journal::{self, format_time};
+use crate::lines::{self, Narrator, Tone, duration, short, speed};
+use crate::reader::{Record, Run};
+use crate::{End, Event, Log, Step};
+
+const MOST_NOTES: usize = 200;
+
+/// Writes the last run of each of `output_dirs`, finished or not, to the page at `path`.
+pub fn write_page(output_dirs: &[PathBuf], path: &Path) -> Result<()> {
+    ensure!(!path.ends_with(journal::FILE), "{} is a journal: give the page another name", path.display());
+    let runs = output_dirs.iter().map(|dir| describe(dir)).collect::<Result<Vec<_>>>()?;
+    // Without `<`, no text can end the script element that holds it.
+    let data = json!(runs).to_string().replace('<', "\\u003c");
+    let page = format!(
+        include_str!("page.html"),
+        style = include_str!("page.css"),
+        script = include_str!("page.js"),
+        data = data
+    );
+    fs::write(path, page).with_context(|| format!("cannot write {}", path.display()))
+}
+
+fn describe(output_dir: &Path) -> Result<Value> {
+    let running = journal::is_being_written(output_dir);
+    let run = Run::all(output_dir)?.pop().expect("a journal has a run");
+    let (mut records, mut story) = (run.records(), Story::default());
+    while let Some(record) = records.next()? {
+        story.add(record);
+    }
+    let start = &run.last().start;
+    let state = match &story.end {
+        Some(End { exit_code: 0, .. }) => "finished".into(),
+        Some(End { exit_code, .. }) => format!("ended with code {exit_code}"),
+        None if running => "running".into(),
+        None => "cut off".to_owned(),
+    };
+    let figures = [
+        ("step", Some(format!("{}/{}", story.step, start.plan.steps))),
+        ("loss", story.loss.map(short)),
+        ("eval loss", story.eval_loss.map(short)),
+        ("speed", (story.seconds > 0.0).then(|| speed(story.tokens / story.seconds))),
+        ("peak memory", story.peak_memory.map(|bytes| DecimalBytes(bytes).to_string())),
+        ("time", Some(duration(story.runtime))),
+    ];
+    Ok(json!({
+        "name": run.name().map_or_else(|| output_dir.display().to_string(), String::from),
+        "folder": output_dir.display().to_string(),
+        "began": format_time(run.legs[0].stamp.time, "%Y-%m-%d %H:%M UTC"),
+        "state": state,
+        "figures": figures,
+        "plan": lines::plan(start),
+        "config": start.config,
+        "notes": story.notes,
+        "notesLeftOut": story.notes_left_out,
+        "curves": story.curves,
+    }))
+}
+
+/// What the page keeps of a run.
+#[derive(Default)]
+struct Story {
+    curves: BTreeMap<&'static str, Curve>,
+    /// Each is a step, a label, a text, and whether it is a warning.
+    notes: Vec<(u64, String, String, bool)>,
+    notes_left_out: u64,
+    narrator: Narrator,
+    step: u64,
+    loss: Option<f64>,
+    eval_loss: Option<f64>,
+    tokens: f64,
+    seconds: f64,
+    peak_memory: Option<u64>,
+    runtime: f64,
+    end: Option<End>,
+}
+
+impl Story {
+    fn add(&mut self, Record { stamp, event }: Record) {
+        self.runtime = stamp.runtime;
+        match &event {
+            Event::Step(step) => return self.add_step(step),
+            Event::Log(log) => return self.add_log(log),
+            Event::Skipped(skipped) => self.step = skipped.step,
+            Event::End(end) => self.end = Some(end.clone()),
+            Event::Start(start) => {
+                self.narrator.tell(&event);
+                (self.step, self.end) = (start.resumed_from.unwrap_or(0), None);
+                // The steps after the checkpoint are run again, and only that second time counts.
+                self.curves.values_mut().for_each(|curve| curve.cut_after(self.step));
+                let plan = &start.plan;
+                if start.resumed_from.is_some() {
+                    let text = format!("from the checkpoint, on {}", lines::count(plan.ranks as u64, "rank"));
+                    self.notes.push((self.step, "resumed".into(), text, false));
+                } else if plan.rows_cut > 0 || plan.rows_dropped > 0 {
+                    let text =
+                        format!("{} cut, {} dropped", lines::count(plan.rows_cut, "row"), plan.rows_dropped);
+                    self.notes.push((0, "data".into(), text, false));
+                }
+                return;
+            }
+            _ => {}
+        }
+        for line in self.narrator.tell(&event) {
+            // Routine saves must leave room for what goes wrong later.
+            let room = match line.tone {
+                Tone::Failure => usize::MAX,
+                Tone::Warning => MOST_NOTES,
+                _ => MOST_NOTES / 2,
+            };
+            if self.notes.len() < room {
+                self.notes.push((self.step, line.label, line.text, line.tone != Tone::Plain));
+            } else {
+                self.notes_left_out += 1;
+            }
+        }
+    }
+
+    fn add_step(&mut self, step: &Step) {
+        (self.step, self.loss) = (step.step, Some(step.loss));
+        self.tokens += step.tokens as f64;
+        self.seconds += step.seconds;
+        self.plot("loss", step.step, Some(step.loss));
+        self.plot("speed", step.step, Some(step.tokens as f64 / step.seconds));
+    }
+
+    fn add_log(&mut self, log: &Log) {
+        for key in ["eval_loss", "learning_rate", "grad_norm", "mean_token_accuracy"] {
+            self.plot(key, log.step, log.get(key));
+        }
+        let memory = log.peak_memory.iter().copied().max();
+        self.plot("memory", log.step, memory.map(|bytes| bytes as f64 / 1e9));
+        self.peak_memory = self.peak_memory.max(memory);
+        self.eval_loss = log.get("eval_loss").or(self.eval_loss);
+    }
+
+    fn plot(&mut self, curve: &'static str, step: u64, value: Option<f64>) {
+        if let Some(value) = value.filter(|value| value.is_finite()) {
+            self.curves.entry(curve).or_default().push(step, value);
+        }
+    }
+}

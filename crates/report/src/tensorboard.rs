@@ -1,0 +1,78 @@
+//! TensorBoard's event file, as transformers writes it: one for each start, under `OUTPUT_DIR/runs`.
+
+use std::fs::{self, File};
+use std::io::{self, BufWriter, Write};
+use std::path::PathBuf;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use crc::{CRC_32_ISCSI, Crc};
+
+use crate::Event;
+use crate::journal::format_time;
+use crate::link::{Link, Status};
+use crate::protobuf::{Message, message};
+use crate::reader::{Record, Run};
+
+static CRC_32C: Crc<u32> = Crc::<u32>::new(&CRC_32_ISCSI);
+
+/// Follows the run's last leg until it is over.
+pub(crate) fn write(run: &Run, link: &Link) -> Result<()> {
+    let leg = run.last();
+    let (time, host) = (leg.stamp.time, leg.start.sinks.machine.host.replace('/', "_"));
+    let dir = match std::env::var_os("TENSORBOARD_LOGGING_DIR").filter(|dir| !dir.is_empty()) {
+        Some(dir) => PathBuf::from(dir),
+        None => run.dir.join("runs").join(format!("{}_{host}", format_time(time, "%b%d_%H-%M-%S"))),
+    };
+    let path = dir.join(format!("events.out.tfevents.{}.{host}.{}.{}", time as u64, run.id(), leg.stamp.seq));
+    // A restart writes the same bytes over the old ones, so a TensorBoard that is reading notices nothing.
+    let opened = fs::create_dir_all(&dir)
+        .and_then(|()| File::options().write(true).create(true).truncate(false).open(&path));
+    let mut file = BufWriter::new(opened.with_context(|| format!("cannot write {}", path.display()))?);
+    write_record(&mut file, message().double(1, time).bytes(3, "brain.Event:2"))?;
+    let (mut records, mut over) = (leg.records(&run.dir), false);
+    loop {
+        while let Some(record) = records.next()? {
+            events(&record).into_iter().try_for_each(|event| write_record(&mut file, event))?;
+            if record.stamp.seq % 10_000 == 0 {
+                link.tell(Status::Progress(format!("TensorBoard up to event {}", record.stamp.seq)));
+            }
+        }
+        file.flush()?;
+        if over {
+            return Ok(());
+        }
+        over = link.nap(Duration::from_secs(1));
+    }
+}
+
+/// Field numbers are those of TensorFlow's `Event`, `Summary` and `TensorProto`.
+fn events(record: &Record) -> Vec<Message> {
+    let event = |step: u64, value| {
+        message().double(1, record.stamp.time).int(2, step as i64).bytes(5, message().bytes(1, value))
+    };
+    match &record.event {
+        Event::Start(start) => {
+            const STRING: i64 = 7;
+            let text = format!("{:#}", serde_json::Value::from(start.config.clone()));
+            let shape = message().bytes(2, message().int(1, 1));
+            let tensor = message().int(1, STRING).bytes(2, shape).bytes(8, text);
+            let plugin = message().bytes(1, message().bytes(1, "text"));
+            vec![event(0, message().bytes(1, "args/text_summary").bytes(8, tensor).bytes(9, plugin))]
+        }
+        Event::Log(log) => log
+            .charted()
+            .map(|(tag, x)| event(log.step, message().bytes(1, tag).float(2, x as f32)))
+            .collect(),
+        _ => Vec::new(),
+    }
+}
+
+/// A TFRecord: the length and the data, each followed by its masked checksum.
+fn write_record(file: &mut impl Write, event: Message) -> io::Result<()> {
+    for part in [&(event.as_ref().len() as u64).to_le_bytes(), event.as_ref()] {
+        file.write_all(part)?;
+        file.write_all(&CRC_32C.checksum(part).rotate_right(15).wrapping_add(0xa282_ead8).to_le_bytes())?;
+    }
+    Ok(())
+}

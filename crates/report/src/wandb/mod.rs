@@ -1,0 +1,54 @@
+//! Weights & Biases, spoken to directly: no SDK, no Python.
+//!
+//! `rows` turns events into what transformers would log. `online` and `offline` carry that to the server or
+//! to a file for `wandb sync`. The protocol is that of wandb 0.32.
+
+mod artifact;
+mod client;
+mod dialect;
+mod files;
+mod offline;
+mod online;
+mod place;
+mod rows;
+mod settings;
+mod snapshot;
+mod stream;
+mod system;
+mod target;
+
+use std::path::{Path, PathBuf};
+
+pub(crate) use offline::write_offline;
+pub(crate) use online::deliver;
+pub(crate) use settings::{Mode, Settings};
+pub(crate) use snapshot::stage;
+pub(crate) use system::{Machine, sample_system};
+pub use target::Address;
+pub(crate) use target::{Job, LogModel, Target, is_owed};
+
+/// The client version whose protocol this is. The server and its pages choose their behaviour by it.
+const PROTOCOL_VERSION: &str = "0.32.0";
+
+/// A path among what delivery keeps besides the journal. None of it is needed to send a run's history.
+fn state_path(output_dir: &Path, name: String) -> PathBuf {
+    output_dir.join("wandb-state").join(name)
+}
+
+/// The shell command that delivers a folder's run.
+pub(crate) fn sync_command(output_dir: &Path, target: &Target) -> String {
+    let server = match target.base_url.as_str() {
+        settings::HOSTED => String::new(),
+        url => format!("WANDB_BASE_URL={} ", quote(url)),
+    };
+    let dir = output_dir.to_string_lossy();
+    format!("{server}shardtune sync {}{}", if dir.starts_with('-') { "./" } else { "" }, quote(&dir))
+}
+
+fn quote(word: &str) -> String {
+    if word.chars().all(|c| c.is_ascii_alphanumeric() || "_-./:".contains(c)) {
+        word.into()
+    } else {
+        format!("'{}'", word.replace('\'', r"'\''"))
+    }
+}

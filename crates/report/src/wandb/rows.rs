@@ -1,0 +1,125 @@
+//! A run as transformers' callback would present it: config, history rows, summary and console.
+
+use serde_json::{Map, Value, json};
+
+use super::{PROTOCOL_VERSION, Target};
+use crate::lines::{Line, Narrator, Tone};
+use crate::number::{as_f64, number};
+use crate::reader::Record;
+use crate::{Event, Histogram, Start};
+
+pub(super) type Object = Map<String, Value>;
+
+pub(super) const X_AXIS: &str = "train/global_step";
+/// The closing entry's keys, which go to the summary alone and keep their names.
+const SUMMARY_ONLY: [&str; 5] =
+    ["train_runtime", "train_samples_per_second", "train_steps_per_second", "train_loss", "total_flos"];
+/// About 7 MB of JSON. A row may have 10 MiB; more histograms than this are left out.
+const MOST_BINS: usize = 250_000;
+
+pub(super) fn config(start: &Start) -> Object {
+    let mut config = start.config.clone();
+    config.insert("model/num_parameters".into(), start.plan.parameters.into());
+    config
+}
+
+/// The config's `_wandb` entry. Without `t` W&B's client cannot resume the run; `m` makes every metric's
+/// x axis the first entry (keys are the field numbers of its `MetricRecord`).
+pub(super) fn client_config() -> Value {
+    json!({
+        "cli_version": PROTOCOL_VERSION,
+        "t": {"5": PROTOCOL_VERSION},
+        "m": [{"1": X_AXIS, "6": [3], "7": []}, {"2": "*", "5": 1, "6": [1], "7": []}],
+    })
+}
+
+/// What one record adds to the run.
+#[derive(Default)]
+pub(super) struct Output {
+    pub(super) row: Option<Object>,
+    pub(super) console: Vec<Line>,
+}
+
+pub(super) fn is_stderr(line: &Line) -> bool {
+    line.tone != Tone::Plain
+}
+
+pub(super) struct Rows {
+    pub(super) summary: Object,
+    /// Of the last leg; 1 while it has no end, as for a job that was killed.
+    pub(super) exit_code: i32,
+    next_step: i64,
+    runtime_shift: f64,
+    histograms: Vec<Histogram>,
+    narrator: Option<Narrator>,
+}
+
+impl Rows {
+    /// The first row gets the `_step` `first_step`, and `runtime_shift` is added to every `_runtime`.
+    pub(super) fn new(target: &Target, summary: Object, first_step: i64, runtime_shift: f64) -> Self {
+        let narrator = target.console.then(Narrator::default);
+        Self { summary, exit_code: 1, next_step: first_step, runtime_shift, histograms: Vec::new(), narrator }
+    }
+
+    pub(super) fn feed(&mut self, Record { stamp, event }: Record) -> Output {
+        let runtime = stamp.runtime + self.runtime_shift;
+        let console = self.narrator.as_mut().map(|narrator| narrator.tell(&event)).unwrap_or_default();
+        let mut output = Output { row: None, console };
+        match event {
+            Event::Start(_) => (self.exit_code, self.histograms) = (1, Vec::new()),
+            Event::Histograms(histograms) => self.histograms.extend(histograms.tensors),
+            Event::Log(mut log) => {
+                let closing = log.metrics.extract_if(.., |(key, _)| SUMMARY_ONLY.contains(&key.as_str()));
+                self.summary.extend(closing.map(|(key, x)| (key, number(x))));
+                let mut row: Object = log.charted().map(|(key, x)| (key, number(x))).collect();
+                row.insert(X_AXIS.into(), log.step.into());
+                row.insert("_step".into(), self.next_step.into());
+                row.insert("_runtime".into(), runtime.into());
+                row.insert("_timestamp".into(), stamp.time.into());
+                self.next_step += 1;
+                self.summary.extend(row.clone());
+                self.set_runtime(runtime);
+                let mut bins = 0;
+                let fitting = self.histograms.drain(..).take_while(|tensor| {
+                    bins += tensor.counts.len();
+                    bins <= MOST_BINS
+                });
+                row.extend(fitting.filter_map(histogram));
+                output.row = Some(row);
+            }
+            Event::End(end) => {
+                self.exit_code = end.exit_code;
+                self.set_runtime(runtime);
+            }
+            _ => {}
+        }
+        output
+    }
+
+    fn set_runtime(&mut self, seconds: f64) {
+        self.summary.insert("_runtime".into(), seconds.into());
+        self.summary.insert("_wandb".into(), json!({"runtime": seconds as u64}));
+    }
+
+    /// The summary's finite numbers, for an artifact's metadata, which may have 100 keys.
+    pub(super) fn numbers(&self) -> Object {
+        let public =
+            self.summary.iter().filter(|(key, _)| !key.starts_with('_') && !key.starts_with("perf/"));
+        let finite = public.filter(|(_, value)| as_f64(value).is_some_and(f64::is_finite));
+        finite.take(90).map(|(key, value)| (key.clone(), value.clone())).collect()
+    }
+}
+
+/// As `wandb.watch` does, this leaves out a tensor with no finite element, and gives a constant one a
+/// single bin.
+fn histogram(Histogram { name, min, max, counts }: Histogram) -> Option<(String, Value)> {
+    let total = counts.iter().fold(0, |sum: u64, &count| sum.saturating_add(count));
+    if total == 0 || !(max - min).is_finite() {
+        return None;
+    }
+    let (min, max, counts) =
+        if min == max { (min - 0.5, max + 0.5, vec![total]) } else { (min, max, counts) };
+    let edges: Vec<_> =
+        (0..=counts.len()).map(|i| min + (max - min) * i as f64 / counts.len() as f64).collect();
+    Some((name, json!({"_type": "histogram", "values": counts, "bins": edges})))
+}

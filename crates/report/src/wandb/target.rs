@@ -1,0 +1,275 @@
+//! Which W&B run a journal's run belongs to, and what was asked for it.
+
+use std::fs;
+use std::path::PathBuf;
+
+use anyhow::{Context, Result, bail, ensure};
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
+
+use super::settings::is_same_server;
+use super::{Mode, Settings, quote, state_path};
+use crate::link::{Link, Status};
+use crate::reader::Run;
+
+/// A W&B run's place. Left unset, the entity is the key's own, the project is `huggingface`, and the id is
+/// the journal's.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Address {
+    pub entity: Option<String>,
+    pub project: Option<String>,
+    pub id: Option<String>,
+}
+
+impl Address {
+    pub(crate) fn check(&self) -> Result<()> {
+        let check = |what: &str, name: &Option<String>, forbidden: &str| {
+            let Some(name) = name else { return Ok(()) };
+            let is_fit = (1..=128).contains(&name.chars().count())
+                && !name.contains(|c: char| forbidden.contains(c) || c.is_control())
+                && !["", ".", ".."].contains(&name.trim());
+            ensure!(
+                is_fit,
+                "{name:?} cannot be a W&B {what}: use 1 to 128 characters, and none of {forbidden}"
+            );
+            Ok(())
+        };
+        check("entity (WANDB_ENTITY)", &self.entity, "/")?;
+        check("project (WANDB_PROJECT)", &self.project, "/\\#?%:")?;
+        check("run id (WANDB_RUN_ID)", &self.id, ":;,#?/'")?;
+        ensure!(self.id.iter().all(|id| id.trim() == id), "WANDB_RUN_ID must not begin or end with a space");
+        Ok(())
+    }
+
+    fn or(self, other: Self) -> Self {
+        Self {
+            entity: self.entity.or(other.entity),
+            project: self.project.or(other.project),
+            id: self.id.or(other.id),
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub(super) enum Resume {
+    Allow,
+    Must,
+    Never,
+    Auto,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub(crate) enum LogModel {
+    #[default]
+    False,
+    End,
+    Checkpoint,
+}
+
+/// The settings that belong to the run rather than to the machine that delivers it.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub(crate) struct Target {
+    /// Only ever compared: a journal must not be able to say where the key is sent.
+    pub(super) base_url: String,
+    pub(crate) offline: bool,
+    pub(super) address: Address,
+    pub(super) resume: Option<Resume>,
+    pub(super) name: Option<String>,
+    pub(super) notes: Option<String>,
+    pub(super) tags: Vec<String>,
+    pub(super) group: Option<String>,
+    pub(super) job_type: Option<String>,
+    pub(crate) log_model: LogModel,
+    pub(super) console: bool,
+}
+
+impl Target {
+    pub(crate) fn new(settings: &Settings, warnings: &mut Vec<String>) -> Result<Self> {
+        let text = |name| settings.get(name).map(String::from);
+        let resume = resume(settings)?;
+        let remembered = || {
+            let file: Value = serde_json::from_slice(&fs::read(auto_resume_path(settings)).ok()?).ok()?;
+            file["run_id"].as_str().map(String::from).filter(|_| resume == Some(Resume::Auto))
+        };
+        // transformers always names a project, so the settings files' own never applies.
+        let project = settings.var("WANDB_PROJECT").map(String::from);
+        let address =
+            Address { entity: text("WANDB_ENTITY"), project, id: text("WANDB_RUN_ID").or_else(remembered) };
+        address.check()?;
+        let tags = settings
+            .get("WANDB_TAGS")
+            .unwrap_or_default()
+            .split(',')
+            .map(str::trim)
+            .filter(|tag| !tag.is_empty());
+        if let Some(tag) = tags.clone().find(|tag| tag.chars().count() > 64) {
+            bail!("WANDB_TAGS has {tag:?}, but a tag has at most 64 characters");
+        }
+        let log_model = match settings.var("WANDB_LOG_MODEL").unwrap_or("false").to_lowercase().as_str() {
+            "false" => LogModel::False,
+            "end" => LogModel::End,
+            "checkpoint" => LogModel::Checkpoint,
+            other => {
+                warnings.push(format!(
+                    "WANDB_LOG_MODEL={other} means false, as in transformers: use end or checkpoint"
+                ));
+                LogModel::False
+            }
+        };
+        settings.http_timeout()?;
+        settings.finish_timeout()?;
+        Ok(Self {
+            base_url: settings.base_url()?,
+            offline: settings.mode()? == Mode::Offline,
+            address,
+            resume,
+            name: text("WANDB_NAME"),
+            notes: text("WANDB_NOTES"),
+            tags: tags.map(String::from).collect(),
+            group: text("WANDB_RUN_GROUP"),
+            job_type: text("WANDB_JOB_TYPE"),
+            log_model,
+            console: settings.get("WANDB_CONSOLE") != Some("off"),
+        })
+    }
+}
+
+fn resume(settings: &Settings) -> Result<Option<Resume>> {
+    let parse = |text: &str| {
+        serde_json::from_value(text.to_lowercase().into())
+            .ok()
+            .with_context(|| format!("WANDB_RESUME={text} is not known: use allow, must, never or auto"))
+    };
+    settings.get("WANDB_RESUME").map(parse).transpose()
+}
+
+fn auto_resume_path(settings: &Settings) -> PathBuf {
+    settings.wandb_dir().join("wandb-resume.json")
+}
+
+/// Where a run went. It keeps a later delivery, under another key or environment, to the same W&B run.
+#[derive(Serialize, Deserialize)]
+struct Receipt {
+    address: Address,
+    /// How many legs the run had then.
+    legs: usize,
+    complete: bool,
+}
+
+impl Receipt {
+    fn path(run: &Run) -> PathBuf {
+        state_path(&run.dir, format!("{}.json", run.id()))
+    }
+
+    fn read(run: &Run) -> Option<Self> {
+        serde_json::from_slice(&fs::read(Self::path(run)).ok()?).ok()
+    }
+}
+
+/// Whether `run` was meant for the server in `settings`, and is not known to have arrived whole.
+pub(crate) fn is_owed(run: &Run, settings: &Settings) -> bool {
+    let target = run.last().start.sinks.wandb.as_ref().filter(|target| !target.offline);
+    target.is_some_and(|target| settings.base_url().is_ok_and(|url| is_same_server(&url, &target.base_url)))
+        && !Receipt::read(run).is_some_and(|receipt| receipt.complete && receipt.legs == run.legs.len())
+}
+
+/// One run on its way to W&B.
+pub(crate) struct Job<'a> {
+    pub(super) run: &'a Run,
+    pub(super) settings: &'a Settings,
+    pub(super) link: &'a Link,
+    pub(crate) target: Target,
+}
+
+impl<'a> Job<'a> {
+    /// The target is the one that the run recorded last, or this environment's if it recorded none. Each
+    /// part of the address is the latest that was named, so a resume stays in the same W&B run unless told.
+    pub(crate) fn new(
+        run: &'a Run,
+        settings: &'a Settings,
+        chosen: &Address,
+        link: &'a Link,
+    ) -> Result<Self> {
+        let recorded = run.legs.iter().rev().find_map(|leg| leg.start.sinks.wandb.clone());
+        let mut target = match recorded {
+            Some(target) => Target { resume: resume(settings)?.or(target.resume), ..target },
+            None => {
+                let mut warnings = Vec::new();
+                let target = Target::new(settings, &mut warnings)?;
+                warnings.into_iter().for_each(|text| link.tell(Status::Warn(text)));
+                target
+            }
+        };
+        if settings.get("WANDB_BASE_URL").is_none()
+            && !is_same_server(&target.base_url, &settings.base_url()?)
+        {
+            bail!(
+                "this run was meant for another server: set WANDB_BASE_URL={} if you trust it",
+                quote(&target.base_url)
+            );
+        }
+        let receipt = Receipt::read(run);
+        for (i, leg) in run.legs.iter().enumerate() {
+            let asked = leg.start.sinks.wandb.as_ref().map(|target| &target.address);
+            let used =
+                receipt.as_ref().filter(|receipt| receipt.legs == i + 1).map(|receipt| &receipt.address);
+            for address in asked.into_iter().chain(used) {
+                target.address = address.clone().or(target.address);
+            }
+        }
+        target.address = chosen.clone().or(target.address);
+        target.address.check()?;
+        target.name = run.name().map(String::from).or(target.name);
+        Ok(Self { run, settings, link, target })
+    }
+
+    pub(super) fn project(&self) -> &str {
+        self.target.address.project.as_deref().unwrap_or("huggingface")
+    }
+
+    pub(super) fn id(&self) -> &str {
+        self.target.address.id.as_deref().unwrap_or(self.run.id())
+    }
+
+    pub(super) fn say(&self, text: String) {
+        if !self.settings.is_on("WANDB_SILENT") {
+            self.link.tell(Status::Say(text));
+        }
+    }
+
+    /// A folder that cannot be written to can still be delivered, so failure here is no error.
+    pub(super) fn write_receipt(&self, address: Address, complete: bool) {
+        let (path, receipt) =
+            (Receipt::path(self.run), Receipt { address, legs: self.run.legs.len(), complete });
+        let write = || -> Result<()> {
+            let dir = path.parent().context("the receipt has a folder")?;
+            fs::create_dir_all(dir)?;
+            let mut builder = tempfile::Builder::new();
+            let file =
+                builder.permissions(std::os::unix::fs::PermissionsExt::from_mode(0o666)).tempfile_in(dir)?;
+            serde_json::to_writer(&file, &receipt)?;
+            Ok(file.persist(&path).map(drop)?)
+        };
+        let _ = write();
+    }
+
+    /// `WANDB_RESUME=auto` keeps the id in a file until the run has succeeded.
+    pub(crate) fn remember_for_auto_resume(&self) -> Result<()> {
+        let path = auto_resume_path(self.settings);
+        if self.target.resume == Some(Resume::Auto) {
+            fs::create_dir_all(self.settings.wandb_dir())
+                .and_then(|()| fs::write(&path, json!({"run_id": self.id()}).to_string()))
+                .with_context(|| format!("cannot write {}", path.display()))?;
+        }
+        Ok(())
+    }
+
+    pub(crate) fn forget_auto_resume(&self) {
+        if self.target.resume == Some(Resume::Auto) {
+            let _ = fs::remove_file(auto_resume_path(self.settings));
+        }
+    }
+}
