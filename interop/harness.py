@@ -1,13 +1,14 @@
 """What the checks share: the binary under test, a way to run it, and a tally of verdicts."""
 
 import contextlib
+import json
 import os
 import random
 import shlex
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 BINARY = os.environ.get("SHARDTUNE_BIN", "shardtune")
@@ -29,6 +30,11 @@ def fresh_seed() -> int:
 def scratch() -> Iterator[Path]:
     with tempfile.TemporaryDirectory(prefix="shardtune-") as folder:
         yield Path(folder)
+
+
+def write_texts(path: Path, texts: Iterable[str]) -> Path:
+    path.write_text("".join(json.dumps({"text": text}) + "\n" for text in texts))
+    return path
 
 
 def run(

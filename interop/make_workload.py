@@ -19,10 +19,11 @@ from huggingface_hub import hf_hub_download, snapshot_download
 from transformers import OPTConfig, OPTModel
 
 
-def write_opt_350m(out: Path) -> None:
+def write_opt_350m(out: Path, layers: int = 24, width: int = 1024) -> None:
+    """The checks ask for fewer and narrower layers."""
     config = OPTConfig(
-        vocab_size=50272, hidden_size=1024, word_embed_proj_dim=512, ffn_dim=4096,
-        num_hidden_layers=24, num_attention_heads=16, do_layer_norm_before=False,
+        vocab_size=50272, hidden_size=width, word_embed_proj_dim=width // 2, ffn_dim=4 * width,
+        num_hidden_layers=layers, num_attention_heads=max(2, width // 64), do_layer_norm_before=False,
         dropout=0.1, architectures=["OPTForCausalLM"],
     )  # fmt: skip
     torch.manual_seed(0)

@@ -1,0 +1,108 @@
+"""The headline command runs word for word from an offline cache, and W&B has no hand in its weights.
+
+The cache is laid out like the real repositories; the model is OPT-350m in all but depth and width.
+"""
+
+import contextlib
+import hashlib
+import json
+import os
+import random
+import subprocess
+import sys
+import urllib.request
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers as hf
+
+from check_case import load, logged_steps
+from harness import BINARY, INTEROP, Tally, fresh_seed, run, scratch
+from make_workload import write_opt_350m, write_rows
+
+COMMAND = """launch --use_fsdp --fsdp_auto_wrap_policy TRANSFORMER_BASED_WRAP --num_processes 8 --num_machines 1
+    trl/examples/scripts/sft.py --model_name_or_path facebook/opt-350m --dataset_text_field text
+    --output_dir out --report_to wandb"""
+ROWS = 400  # seven steps of 64 rows an epoch, the last one short: three epochs log steps 10 and 20
+LOGGED = ["loss", "grad_norm", "learning_rate", "num_tokens", "mean_token_accuracy", "entropy", "epoch"]
+
+
+@contextlib.contextmanager
+def cached_repository(home: Path, folder: str) -> Iterator[Path]:
+    """Yields a snapshot to fill; its files then become links to blobs, as huggingface_hub keeps them."""
+    repository, commit = home / "hub" / folder, hashlib.sha1(folder.encode()).hexdigest()
+    snapshot = repository / "snapshots" / commit
+    for path in (snapshot, repository / "blobs", repository / "refs"):
+        path.mkdir(parents=True)
+    (repository / "refs" / "main").write_text(commit)
+    (snapshot / "README.md").write_text(f"A stand-in for {folder}.\n")
+    yield snapshot
+    for file in list(snapshot.iterdir()):
+        blob = file.rename(repository / "blobs" / hashlib.sha256(file.read_bytes()).hexdigest())
+        file.symlink_to(f"../../blobs/{blob.name}")
+
+
+def fill_cache(home: Path, rng: random.Random) -> None:
+    with cached_repository(home, "models--facebook--opt-350m") as model:
+        write_opt_350m(model, layers=2, width=32)
+    with cached_repository(home, "datasets--timdettmers--openassistant-guanaco") as data:
+        words = [1500] + [rng.randint(1, 12) for _ in range(ROWS - 1)]  # the first is cut at 1,024 tokens
+        write_rows(data / "openassistant_best_replies_train.jsonl", words, rng)
+        write_rows(data / "openassistant_best_replies_eval.jsonl", [10] * 200, rng)
+
+
+@contextlib.contextmanager
+def wandb_standin() -> Iterator[str]:
+    with subprocess.Popen([sys.executable, INTEROP / "wandb_standin.py"], stdout=subprocess.PIPE, text=True) as server:
+        try:
+            assert server.stdout
+            yield server.stdout.readline().strip()
+        finally:
+            server.kill()
+
+
+def launch(command: str, cwd: Path, home: Path, wandb_url: str) -> tuple[Path, str]:
+    env = {name: value for name, value in os.environ.items() if not name.startswith(("HF_", "WANDB_"))}
+    env |= {"HF_HOME": str(home), "HF_HUB_OFFLINE": "1", "WANDB_BASE_URL": wandb_url, "WANDB_API_KEY": "0" * 40}
+    cwd.mkdir()
+    return cwd / "out", run([BINARY, *command.split()], env, cwd)
+
+
+def check_wandb(state: dict[str, Any], out: Path, tally: Tally) -> None:
+    tally.expect(state["errors"] == [], f"the stand-in reports no error: {state['errors']}")
+    (charted,) = state["runs"].values()
+    tally.expect(charted["state"] == "finished", f"the run is finished: {charted['state']}")
+    want = [[entry["step"], *(entry[key] for key in LOGGED)] for entry in logged_steps(out)]
+    rows = [row for row in charted["history"] if "train/loss" in row]
+    got = [[row[f"train/{key}"] for key in ["global_step", *LOGGED]] for row in rows]
+    tally.expect([row[0] for row in want] == [10, 20], "steps 10 and 20 are logged")
+    tally.expect(got == want and charted["history_lines_changed"] == 0, "the stand-in holds each logged row once")
+
+
+def main() -> None:
+    hf.logging.disable_progress_bar()
+    tally = Tally()
+    with scratch() as folder, wandb_standin() as url:
+        home = folder / "home"
+        fill_cache(home, random.Random(fresh_seed()))
+        out, printed = launch(COMMAND, folder / "charted", home, url)
+        print(printed)
+        tally.expect("timdettmers/openassistant-guanaco" in printed, "the default data set is announced")
+        unreported, _ = launch(COMMAND.replace("wandb", "none"), folder / "unreported", home, url)
+        with urllib.request.urlopen(f"{url}/_state") as answer:
+            check_wandb(json.load(answer), out, tally)
+        weights = [(output / "model.safetensors").read_bytes() for output in (out, unreported)]
+        tally.expect(weights[0] == weights[1], "the weights are byte for byte those of --report_to none")
+
+        model, tokenizer = load(out, torch.float32), hf.AutoTokenizer.from_pretrained(out)
+        prompt = tokenizer("The loop", return_tensors="pt")
+        tally.expect(prompt.input_ids[0, 0].item() == 2, "the exported tokenizer opens a text with </s>")
+        generated = model.generate(**prompt, min_new_tokens=4, max_new_tokens=4)
+        tally.expect(generated.shape[1] == prompt.input_ids.shape[1] + 4, "the export loads and generates")
+    tally.exit()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,99 @@
+"""Real checkpoints from the Hub: SmolLM2 follows TRL's loss curve, and GPT-2 starts at transformers' loss."""
+
+import json
+import random
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers as hf
+from datasets import Dataset
+from huggingface_hub import snapshot_download
+from trl import SFTConfig, SFTTrainer
+
+from check_case import load, logged_steps, relative
+from harness import Tally, fresh_seed, scratch, sft, write_texts
+from make_case import encode, mean_loss
+from make_workload import write_rows
+
+SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+GPT2 = "openai-community/gpt2"
+# Two spaces before a digit are where transformers' GPT2Tokenizer departs from SmolLM2's tokenizer.json.
+AWKWARD = ["Sum:  12 +  30 = 42", "naïve café 数据 🙂\n\n\tend"]
+
+
+def make_texts(seed: int, folder: Path) -> list[str]:
+    """Fourteen rows, so that an epoch in steps of four ends on a short step."""
+    rng = random.Random(seed)
+    write_rows(folder / "prose.jsonl", [rng.randint(3, 20) for _ in range(12)], rng)
+    return [json.loads(line)["text"] for line in (folder / "prose.jsonl").read_text().splitlines()] + AWKWARD
+
+
+def train_with_trl(texts: list[str], flags: dict[str, Any], out: Path) -> list[dict[str, Any]]:
+    """Offline, so that transformers has to read the cache as shardtune's download left it."""
+    model = hf.AutoModelForCausalLM.from_pretrained(SMOLLM2, dtype=torch.float32, local_files_only=True)
+    tokenizer = hf.PreTrainedTokenizerFast.from_pretrained(SMOLLM2, local_files_only=True)
+    config = SFTConfig(
+        out, per_device_train_batch_size=4, use_cpu=True, gradient_checkpointing=False, disable_tqdm=True, **flags
+    )
+    trainer = SFTTrainer(model, config, train_dataset=Dataset.from_dict({"text": texts}), processing_class=tokenizer)
+    trainer.remove_callback(hf.PrinterCallback)
+    trainer.train()
+    return [entry for entry in trainer.state.log_history if "loss" in entry]
+
+
+def check_smollm2(texts: list[str], seed: int, folder: Path, tally: Tally) -> None:
+    flags = dict(num_train_epochs=2, learning_rate=5e-5, seed=seed, bf16=False, logging_steps=1, save_strategy="no")
+    out, data = folder / "smollm2", write_texts(folder / "train.jsonl", texts)
+    sft(num_processes=2, model_name_or_path=SMOLLM2, dataset_name=data, output_dir=out,
+        per_device_train_batch_size=2, **flags)  # fmt: skip
+    pairs = list(zip(logged_steps(out), train_with_trl(texts, flags, folder / "trl"), strict=True))
+    tally.expect(len(pairs) == 8, f"SmolLM2: two epochs take {len(pairs)} steps")
+    bounds = {"loss": 2e-4, "grad_norm": 2e-3, "learning_rate": 1e-6, "num_tokens": 0, "epoch": 1e-9}
+    for key, bound in bounds.items():
+        error = max(relative(ours[key], theirs[key]) for ours, theirs in pairs)
+        tally.expect(error <= bound, f"SmolLM2: {key} is within {error:.1e} of TRL's (bound {bound:.0e})")
+
+    load(out, torch.float32)
+    source = hf.PreTrainedTokenizerFast.from_pretrained(SMOLLM2, local_files_only=True)
+    exported, chat = hf.AutoTokenizer.from_pretrained(out), [{"role": "user", "content": AWKWARD[0]}]
+    tally.expect(exported(texts).input_ids == source(texts).input_ids, "SmolLM2: the export splits text as trained")
+    rendered = [tokenizer.apply_chat_template(chat, tokenize=False) for tokenizer in (exported, source)]
+    tally.expect(rendered[0] == rendered[1], "SmolLM2: the export keeps the chat template")
+
+
+def check_gpt2(texts: list[str], folder: Path, tally: Tally) -> None:
+    names = ["config.json", "generation_config.json", "model.safetensors", "tokenizer.json", "tokenizer_config.json"]
+    snapshot, model, out = Path(snapshot_download(GPT2, allow_patterns=names)), folder / "gpt2", folder / "gpt2-out"
+    model.mkdir()
+    for name in names[1:]:
+        (model / name).symlink_to(snapshot / name)
+    config = json.loads((snapshot / "config.json").read_text()) | dict(embd_pdrop=0, attn_pdrop=0, resid_pdrop=0)
+    (model / "config.json").write_text(json.dumps(config))
+    sft(num_processes=2, model_name_or_path=model, dataset_name=write_texts(folder / "train.jsonl", texts),
+        output_dir=out, per_device_train_batch_size=len(texts) // 2, max_length=48, max_steps=1, bf16=False,
+        logging_steps=1, save_strategy="no")  # fmt: skip
+
+    tokenizer = hf.AutoTokenizer.from_pretrained(model)
+    reference = hf.AutoModelForCausalLM.from_pretrained(model, dtype=torch.float64).eval()
+    with torch.no_grad():
+        want = mean_loss(reference, [encode(tokenizer, text) for text in texts]).item()
+    error = relative(logged_steps(out)[0]["loss"], want)
+    tally.expect(error <= 1e-5, f"GPT-2: the first loss is within {error:.1e} of transformers' (bound 1e-05)")
+    load(out, torch.float32)
+
+
+def main() -> None:
+    hf.logging.disable_progress_bar()
+    seed, tally = fresh_seed(), Tally()
+    with scratch() as folder:
+        texts = make_texts(seed, folder)
+        with tally.attempt("SmolLM2"):
+            check_smollm2(texts, seed, folder, tally)
+        with tally.attempt("GPT-2"):
+            check_gpt2(texts, folder, tally)
+    tally.exit()
+
+
+if __name__ == "__main__":
+    main()

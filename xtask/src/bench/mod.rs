@@ -1,0 +1,180 @@
+//! The benchmark. Machines differ and drift, so the trainers take turns, and what counts is their ratio.
+
+mod limit;
+mod table;
+mod trainer;
+
+use std::path::PathBuf;
+
+use anyhow::{Result, ensure};
+use clap::ValueEnum;
+
+use crate::tools::{Binary, Python, Workloads};
+use table::Row;
+use trainer::{Bench, Trainer};
+
+#[derive(clap::Args)]
+pub(crate) struct Options {
+    /// One short round against eager FSDP2 on SmolLM2, without memory; other options still apply
+    #[arg(long)]
+    quick: bool,
+    /// [default: both]
+    #[arg(long, value_delimiter = ',')]
+    models: Vec<Model>,
+    #[arg(long, value_delimiter = ',', default_value = "full")]
+    data: Vec<Data>,
+    #[arg(long, value_delimiter = ',', default_value = "bf16")]
+    precision: Vec<Precision>,
+    /// With no value, shardtune runs alone [default: all]
+    #[arg(long, value_delimiter = ',', num_args = 0..)]
+    peers: Option<Vec<Peer>>,
+    /// Ranks of shardtune and of FSDP2. Further counts are run by shardtune alone
+    #[arg(long, value_delimiter = ',', default_value = "2")]
+    ranks: Vec<usize>,
+    /// Rows in a step, over all ranks
+    #[arg(long, default_value_t = 4)]
+    batch: usize,
+    /// Steps of each run, the warm-up included [default: 5; quick: 3]
+    #[arg(long)]
+    steps: Option<usize>,
+    /// Steps that are not timed [default: 2; quick: 1]
+    #[arg(long)]
+    warmup: Option<usize>,
+    /// Turns that each trainer gets [default: 3; quick: 1]
+    #[arg(long)]
+    rounds: Option<usize>,
+    /// Leave out the extra run of each trainer that measures memory
+    #[arg(long)]
+    no_memory: bool,
+    #[command(flatten)]
+    binary: Binary,
+    #[command(flatten)]
+    workloads: Workloads,
+    /// More flags for shardtune
+    #[arg(last = true)]
+    flags: Vec<String>,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum Model {
+    #[value(name = "smollm2-135m", alias = "smollm2")]
+    Smollm2,
+    #[value(name = "opt-350m", alias = "opt")]
+    Opt,
+}
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+enum Data {
+    /// Every row has 512 tokens, so nobody pads
+    Full,
+    /// Rows of about 30 to 500 tokens
+    Ragged,
+}
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+enum Precision {
+    Bf16,
+    Fp32,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum Peer {
+    /// TRL's SFTTrainer in one process
+    Trl,
+    /// A bare PyTorch loop in one process
+    Torch,
+    TorchCompiled,
+    /// The bare loop under FSDP2
+    Fsdp2,
+    Fsdp2Compiled,
+}
+
+const MAX_LENGTH: usize = 512;
+
+/// What every trainer of one table is asked to do.
+struct Job {
+    model: PathBuf,
+    data: PathBuf,
+    precision: Precision,
+    batch: usize,
+    steps: usize,
+    warmup: usize,
+}
+
+fn name(value: impl ValueEnum) -> String {
+    value.to_possible_value().map(|value| value.get_name().to_owned()).unwrap_or_default()
+}
+
+pub(crate) fn run(options: &Options) -> Result<()> {
+    let chosen =
+        |given: Option<usize>, full, quick| given.unwrap_or(if options.quick { quick } else { full });
+    let (steps, warmup, rounds) =
+        (chosen(options.steps, 5, 3), chosen(options.warmup, 2, 1), chosen(options.rounds, 3, 1));
+    let batch = options.batch;
+    ensure!(warmup < steps && rounds > 0, "no step would be timed: see --steps, --warmup and --rounds");
+    for &ranks in &options.ranks {
+        ensure!(
+            batch > 0 && batch.is_multiple_of(ranks),
+            "--batch {batch} cannot be shared by {ranks} ranks"
+        );
+    }
+    let (python, binary) = (Python::pinned()?, options.binary.built()?);
+    let workloads = options.workloads.made(&python)?;
+    let bench = Bench { python, binary, flags: options.flags.clone() };
+
+    for &precision in &options.precision {
+        let peak = limit::peak_flops(precision);
+        for &model in options.models() {
+            for &data in &options.data {
+                let title = format!("{}, {} rows, {}", name(model), name(data), name(precision));
+                let (model, file) = (workloads.join(name(model)), workloads.join(name(data) + ".jsonl"));
+                let limit = match peak.filter(|_| data == Data::Full) {
+                    Some(peak) => Some(limit::Limit::new(peak, &model)?),
+                    None => None,
+                };
+                let job = Job { model, data: file, precision, batch, steps, warmup };
+                let rows = measure(&bench, &job, options, rounds)?;
+                println!("\n### {title}: {batch} rows a step, steps {} to {steps}, {rounds} x\n", warmup + 1);
+                print!("{}", table::render(&rows, limit));
+            }
+        }
+    }
+    Ok(())
+}
+
+fn measure(bench: &Bench, job: &Job, options: &Options, rounds: usize) -> Result<Vec<Row>> {
+    let mut rows: Vec<_> = options.trainers().map(Row::new).collect();
+    for round in 1..=rounds {
+        for row in &mut rows {
+            let timing = bench.time(row.trainer, job)?;
+            eprintln!("round {round}: {}: {:.1} tokens/s", row.trainer, timing.tokens_per_second);
+            row.timings.push(timing);
+        }
+    }
+    if !options.no_memory && !options.quick {
+        for row in &mut rows {
+            row.peak_megabytes = Some(bench.peak_megabytes(row.trainer, job)?);
+        }
+    }
+    Ok(rows)
+}
+
+impl Options {
+    fn models(&self) -> &[Model] {
+        match (self.models.is_empty(), self.quick) {
+            (false, _) => &self.models,
+            (true, true) => &[Model::Smollm2],
+            (true, false) => Model::value_variants(),
+        }
+    }
+
+    /// The first is the one that the others are compared with.
+    fn trainers(&self) -> impl Iterator<Item = Trainer> {
+        let default = if self.quick { &[Peer::Fsdp2] } else { Peer::value_variants() };
+        let peers = self.peers.as_deref().unwrap_or(default).iter().map(|&peer| match peer {
+            Peer::Fsdp2 | Peer::Fsdp2Compiled => Trainer::Peer { peer, ranks: self.ranks[0] },
+            _ => Trainer::Peer { peer, ranks: 1 },
+        });
+        self.ranks.iter().map(|&ranks| Trainer::Shardtune { ranks }).chain(peers)
+    }
+}

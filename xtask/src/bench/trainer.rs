@@ -1,0 +1,159 @@
+//! One run of one trainer.
+
+use std::net::TcpListener;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::time::{SystemTime, UNIX_EPOCH};
+use std::{fmt, fs};
+
+use anyhow::{Context, Result, ensure};
+use serde_json::Value;
+use tempfile::TempDir;
+
+use super::{Job, MAX_LENGTH, Peer, Precision, name};
+use crate::tools::{Python, cache, json_lines, output};
+
+#[derive(Clone, Copy)]
+pub(super) enum Trainer {
+    Shardtune { ranks: usize },
+    Peer { peer: Peer, ranks: usize },
+}
+
+impl fmt::Display for Trainer {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        let (name, ranks) = match *self {
+            Self::Shardtune { ranks } => ("shardtune".to_owned(), ranks),
+            Self::Peer { peer, ranks } => (name(peer), ranks),
+        };
+        write!(f, "{name}, {ranks} rank{}", if ranks == 1 { "" } else { "s" })
+    }
+}
+
+#[derive(Debug, PartialEq)]
+pub(super) struct Timing {
+    /// Real tokens, on all ranks, after the warm-up.
+    pub tokens_per_second: f64,
+    /// Seconds from the command's start to that of its first step.
+    pub start_up: f64,
+    /// Of shardtune's last step: they show a speed that was bought with wrong numbers.
+    pub loss_and_grad_norm: Option<(f64, f64)>,
+}
+
+pub(super) struct Bench {
+    pub python: Python,
+    pub binary: PathBuf,
+    pub flags: Vec<String>,
+}
+
+impl Bench {
+    pub(super) fn time(&self, trainer: Trainer, job: &Job) -> Result<Timing> {
+        let out = TempDir::new_in(cache()?)?;
+        let mut command = self.command(trainer, job, out.path())?;
+        let began = SystemTime::now().duration_since(UNIX_EPOCH)?.as_secs_f64();
+        let printed = output(&mut command)?;
+        if let Trainer::Shardtune { .. } = trainer {
+            return from_journal(&fs::read_to_string(out.path().join("events.jsonl"))?, began, job.warmup);
+        }
+        let result = json_lines(&printed).last().context("the peer printed no result")?;
+        Ok(Timing {
+            tokens_per_second: number(&result["tokens_per_second"])?,
+            start_up: number(&result["first_step_began"])? - began,
+            loss_and_grad_norm: None,
+        })
+    }
+
+    /// In a run of its own, since sampling slows it.
+    pub(super) fn peak_megabytes(&self, trainer: Trainer, job: &Job) -> Result<f64> {
+        let out = TempDir::new_in(cache()?)?;
+        let command = self.command(trainer, job, out.path())?;
+        let mut sampler = self.python.script("peak_memory.py");
+        sampler.arg(command.get_program()).args(command.get_args());
+        sampler.envs(command.get_envs().filter_map(|(name, value)| Some((name, value?))));
+        number(&json_lines(&output(&mut sampler)?).last().unwrap_or_default()["peak_mb"])
+    }
+
+    fn command(&self, trainer: Trainer, job: &Job, out: &Path) -> Result<Command> {
+        match trainer {
+            Trainer::Shardtune { ranks } => Ok(self.shardtune(ranks, job, out)),
+            Trainer::Peer { peer, ranks } => self.peer(peer, ranks, job),
+        }
+    }
+
+    fn shardtune(&self, ranks: usize, job: &Job, out: &Path) -> Command {
+        let mut command = Command::new(&self.binary);
+        command.args(["sft", "--logging_steps=1", "--save_strategy=no", "--report_to=none"]);
+        command.arg("--model_name_or_path").arg(&job.model).arg("--dataset_name").arg(&job.data);
+        command.arg("--output_dir").arg(out).args([
+            format!("--num_processes={ranks}"),
+            format!("--per_device_train_batch_size={}", job.batch / ranks),
+            format!("--max_length={MAX_LENGTH}"),
+            format!("--max_steps={}", job.steps),
+            format!("--bf16={}", job.precision == Precision::Bf16),
+        ]);
+        command.args(&self.flags);
+        command
+    }
+
+    fn peer(&self, peer: Peer, ranks: usize, job: &Job) -> Result<Command> {
+        let mut command = self.python.command();
+        if ranks > 1 {
+            let port = TcpListener::bind("127.0.0.1:0")?.local_addr()?.port();
+            command.args(["-m", "torch.distributed.run", "--master_addr=127.0.0.1"]);
+            command.args([format!("--master_port={port}"), format!("--nproc_per_node={ranks}")]);
+            // Left to itself, torchrun gives each rank one thread however many cores there are.
+            let threads = std::thread::available_parallelism()?.get() / ranks;
+            command.env("OMP_NUM_THREADS", threads.max(1).to_string());
+        }
+        command.args(["interop/peer_bench.py", if let Peer::Trl = peer { "trl" } else { "torch" }]);
+        command.arg(&job.model).arg(&job.data).args([
+            format!("--batch={}", job.batch / ranks),
+            format!("--max_length={MAX_LENGTH}"),
+            format!("--steps={}", job.steps),
+            format!("--warmup={}", job.warmup),
+        ]);
+        command.args((job.precision == Precision::Bf16).then_some("--bf16"));
+        command.args(matches!(peer, Peer::TorchCompiled | Peer::Fsdp2Compiled).then_some("--compile"));
+        Ok(command)
+    }
+}
+
+/// Times steps by the journal's clock, as the peers do by theirs, so that the gaps between steps count.
+fn from_journal(journal: &str, began: f64, warmup: usize) -> Result<Timing> {
+    let of_kind = |kind: &'static str| json_lines(journal).filter(move |event| event["event"] == kind);
+    let steps: Vec<Value> = of_kind("step").collect();
+    ensure!(steps.len() > warmup, "the journal holds only {} steps", steps.len());
+    let mut marks = vec![number(&steps[0]["time"])? - number(&steps[0]["seconds"])?];
+    for step in &steps {
+        marks.push(number(&step["time"])?);
+    }
+    let tokens: f64 = steps[warmup..].iter().map(|step| number(&step["tokens"])).sum::<Result<_>>()?;
+    let logs = of_kind("log").map(|log| log["metrics"].clone());
+    let last = logs.filter(|metrics| !metrics["grad_norm"].is_null()).last().unwrap_or_default();
+    Ok(Timing {
+        tokens_per_second: tokens / (marks[steps.len()] - marks[warmup]),
+        start_up: marks[0] - began,
+        loss_and_grad_norm: Some((number(&last["loss"])?, number(&last["grad_norm"])?)),
+    })
+}
+
+fn number(value: &Value) -> Result<f64> {
+    value.as_f64().with_context(|| format!("the run reported {value} in place of a finite number"))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_warm_up_is_left_out_and_the_gaps_between_steps_count() {
+        let journal = r#"{"event": "start", "time": 101}
+            {"event": "step", "time": 110, "seconds": 8, "tokens": 999}
+            {"event": "step", "time": 112, "seconds": 1, "tokens": 100}
+            {"event": "step", "time": 115, "seconds": 1, "tokens": 200}
+            {"event": "log", "metrics": {"loss": 2.5, "grad_norm": 0.5}}
+            {"event": "log", "metrics": {"train_loss": 3}}"#;
+        let expected =
+            Timing { tokens_per_second: 60.0, start_up: 2.0, loss_and_grad_norm: Some((2.5, 0.5)) };
+        assert_eq!(from_journal(journal, 100.0, 1).unwrap(), expected);
+    }
+}
