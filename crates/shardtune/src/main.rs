@@ -1,1 +1,104 @@
-fn main() {}
+//! The command line and the launcher. Nothing here knows any mathematics.
+//!
+//! ```text
+//! words ─► command (clap) ─► settings (+ files, judged by flags) ─► job ─► launcher ─► rank ─► train
+//! ```
+
+mod command;
+mod exit;
+mod flags;
+mod job;
+mod launcher;
+mod rank;
+mod request;
+mod script;
+mod settings;
+
+use std::io::{self, Write};
+use std::process::ExitCode;
+
+use anyhow::{Context, Result, anyhow};
+use clap::ArgMatches;
+use comm::Identity;
+
+use crate::exit::Failure;
+use crate::request::Request;
+
+fn main() -> ExitCode {
+    let ending = command::parse(command::program(), std::env::args_os());
+    if ending.as_ref().is_ok_and(|matches| matches.subcommand_name() == Some(command::RANK)) {
+        return rank::main();
+    }
+    match ending.and_then(|matches| dispatch(&matches)) {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(failure) => {
+            if failure.status != exit::PEER_LOST {
+                exit::tell("error", &failure.message);
+            }
+            failure.status.into()
+        }
+    }
+}
+
+fn dispatch(matches: &ArgMatches) -> Result<(), Failure> {
+    match matches.subcommand() {
+        Some(("launch", matches)) => launch(&Request::from_launch(matches)?),
+        Some(("sft", matches)) => sft(&Request::from_sft(matches)?),
+        Some(("plan", matches)) => Ok(plan(&Request::from_sft(matches)?, matches.get_flag("json"))?),
+        Some(("flags", matches)) if matches.get_flag("json") => Ok(print(format!("{:#}\n", flags::json()))?),
+        Some(("flags", _)) => Ok(print(flags::markdown())?),
+        Some(("completions", matches)) => Ok(completions(matches)?),
+        _ => unreachable!("clap takes no other command"),
+    }
+}
+
+/// Is one rank of the job if torchrun, srun or mpirun started it, and otherwise launches all of them.
+fn sft(request: &Request) -> Result<(), Failure> {
+    let identity = Identity::discover().map_err(Failure::usage)?;
+    let ranks = identity.world_size;
+    if ranks == 1 {
+        return launch(request);
+    }
+    if identity.local_size != ranks {
+        return Err(Failure::usage(anyhow!(
+            "the job has {ranks} ranks, {} of them here, but several machines are not supported yet",
+            identity.local_size
+        )));
+    }
+    if let Some(asked) = request.job.ranks.filter(|&asked| asked != ranks) {
+        return Err(Failure::usage(anyhow!(
+            "--num_processes is {asked}, but the launcher started {ranks} ranks"
+        )));
+    }
+    if identity.rank == 0 {
+        request.tell_notes();
+    }
+    Ok(rank::train(&request.job.options, identity)?)
+}
+
+fn launch(request: &Request) -> Result<(), Failure> {
+    request.tell_notes();
+    launcher::run(&request.settings, request.job.ranks.unwrap_or(1))
+}
+
+fn plan(request: &Request, _json: bool) -> Result<()> {
+    request.tell_notes();
+    anyhow::bail!("this build has no planner")
+}
+
+fn completions(matches: &ArgMatches) -> Result<()> {
+    let shell = *matches.get_one::<clap_complete::Shell>("shell").context("no shell is named")?;
+    let mut script = Vec::new();
+    clap_complete::generate(shell, &mut command::program(), "shardtune", &mut script);
+    print(script)
+}
+
+/// A closed pipe is not an error.
+fn print(text: impl AsRef<[u8]>) -> Result<()> {
+    match io::stdout().write_all(text.as_ref()) {
+        Err(error) if error.kind() != io::ErrorKind::BrokenPipe => {
+            Err(error).context("cannot write the output")
+        }
+        _ => Ok(()),
+    }
+}

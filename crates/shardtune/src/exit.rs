@@ -1,0 +1,42 @@
+//! How a command ends: its exit status and, unless it succeeded, the one message that says why.
+
+use std::io::{self, Write};
+
+pub(crate) const FAILED: u8 = 1;
+pub(crate) const USAGE: u8 = 2;
+pub(crate) const RANK_DIED: u8 = 3;
+/// Of a rank that stopped only because another one had.
+pub(crate) const PEER_LOST: u8 = 4;
+
+pub(crate) const HELP: &str = "\
+Exit status:
+  0      Done
+  1      The job failed; the message says why
+  2      The flags or a configuration file are at fault; nothing was started
+  3      A rank was killed or crashed
+  4      Under torchrun, srun or mpirun: this rank stopped because another had
+  128+N  Stopped by signal N";
+
+#[derive(Debug)]
+pub(crate) struct Failure {
+    pub(crate) status: u8,
+    pub(crate) message: String,
+}
+
+impl Failure {
+    pub(crate) fn usage(error: anyhow::Error) -> Self {
+        Self { status: USAGE, message: format!("{error:#}") }
+    }
+}
+
+impl From<anyhow::Error> for Failure {
+    fn from(error: anyhow::Error) -> Self {
+        let lost_peer = error.chain().any(|cause| cause.is::<comm::PeerLost>());
+        Self { status: if lost_peer { PEER_LOST } else { FAILED }, message: format!("{error:#}") }
+    }
+}
+
+/// In one write, so that the lines of several ranks do not mix. A closed stderr stops nothing.
+pub(crate) fn tell(label: &str, message: &str) {
+    let _ = io::stderr().write_all(format!("{label}: {message}\n").as_bytes());
+}

@@ -1,0 +1,104 @@
+//! The table as clap's arguments. Clap only cuts the line into flags and words; `Kind` types them.
+
+use clap::builder::{PossibleValue, StringValueParser, TypedValueParser};
+use clap::{Arg, ArgAction, ArgMatches, ValueHint};
+use serde_json::Value;
+
+use super::{Fate, Flag, Kind, table};
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Position {
+    /// A switch takes no word here, and a list takes one, so that neither swallows SCRIPT.
+    BeforeScript,
+    Anywhere,
+}
+
+pub(crate) fn arguments(position: Position) -> Vec<Arg> {
+    let mut arguments = Vec::new();
+    for section in table::SECTIONS.iter().flat_map(|sections| *sections) {
+        for flag in section.flags {
+            let mut argument = argument(flag, position).help_heading(section.title);
+            if let Some(negation) = flag.negation() {
+                argument = argument.overrides_with(&negation);
+                arguments.push(named(&negation, &[]).action(ArgAction::SetTrue).hide(true));
+            }
+            arguments.push(argument);
+        }
+    }
+    arguments
+}
+
+/// The flags that were on the command line, with their values as typed.
+pub(crate) fn given(matches: &ArgMatches) -> impl Iterator<Item = (&'static Flag, Value)> {
+    super::all().filter_map(|flag| {
+        if flag.negation().is_some_and(|negation| matches.get_flag(&negation)) {
+            return Some((flag, false.into()));
+        }
+        let mut words = matches.get_many::<String>(flag.name)?.map(String::as_str);
+        Some((flag, if words.len() == 1 { words.next().into() } else { words.collect() }))
+    })
+}
+
+fn argument(flag: &Flag, position: Position) -> Arg {
+    let argument = named(flag.name, flag.aliases)
+        .short(flag.short)
+        .help(help(flag))
+        .hide(flag.fate != Fate::Honoured)
+        .value_name(placeholder(flag.kind))
+        .allow_negative_numbers(true);
+    let bare = |argument: Arg| argument.num_args(0..=1).default_missing_value("true");
+    match (flag.kind, position) {
+        (Kind::Switch | Kind::Words, Position::BeforeScript) => bare(argument).require_equals(true),
+        (Kind::Switch | Kind::Bool, _) => bare(argument),
+        (Kind::Words, _) => bare(argument).num_args(0..),
+        (Kind::List, Position::Anywhere) => argument.num_args(1..),
+        (Kind::Choice(choices), _) => argument.value_parser(Offering(choices)),
+        (Kind::Text | Kind::Group(_), _) => argument.value_hint(ValueHint::AnyPath),
+        _ => argument,
+    }
+}
+
+fn named(name: &str, aliases: &[&str]) -> Arg {
+    let names = || std::iter::once(name).chain(aliases.iter().copied());
+    let dashed = names().filter(|name| name.contains('_')).map(|name| name.replace('_', "-"));
+    Arg::new(name.to_owned()).long(name.to_owned()).aliases(names().skip(1).map(str::to_owned).chain(dashed))
+}
+
+fn help(flag: &Flag) -> String {
+    match flag.default {
+        "" | "false" => flag.help.to_owned(),
+        default => format!("{} [default: {default}]", flag.help),
+    }
+}
+
+fn placeholder(kind: Kind) -> &'static str {
+    match kind {
+        Kind::Switch | Kind::Bool => "BOOL",
+        Kind::Integer(_) | Kind::Limit | Kind::Steps => "N",
+        Kind::Number | Kind::Fraction => "X",
+        Kind::Text | Kind::Secret => "TEXT",
+        Kind::Choice(_) | Kind::List | Kind::Words => "WORD",
+        Kind::Object | Kind::Mappings | Kind::Group(_) => "JSON",
+    }
+}
+
+/// Shows the choices in help and completions, but takes any word: the table words the refusal.
+#[derive(Clone)]
+struct Offering(&'static [&'static str]);
+
+impl TypedValueParser for Offering {
+    type Value = String;
+
+    fn parse_ref(
+        &self,
+        command: &clap::Command,
+        arg: Option<&Arg>,
+        word: &std::ffi::OsStr,
+    ) -> clap::error::Result<String> {
+        StringValueParser::new().parse_ref(command, arg, word)
+    }
+
+    fn possible_values(&self) -> Option<Box<dyn Iterator<Item = PossibleValue> + '_>> {
+        Some(Box::new(self.0.iter().map(PossibleValue::new)))
+    }
+}

@@ -1,0 +1,187 @@
+//! The types of flags' values. One parser serves the command line, where everything is text, and files.
+
+use anyhow::{Result, anyhow, bail};
+use serde_json::Value;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Kind {
+    /// A boolean that accelerate takes bare, so that SCRIPT may follow it.
+    Switch,
+    /// Bare, or with a value.
+    Bool,
+    /// At least this.
+    Integer(i64),
+    /// A positive integer, or `None`.
+    Limit,
+    /// 0 or more.
+    Number,
+    /// From 0 up to, but not including, 1.
+    Fraction,
+    /// A whole number of steps, or below 1 a share of the run.
+    Steps,
+    Text,
+    /// A value that may hold a key, and so is never kept or shown.
+    Secret,
+    /// Matched in any case.
+    Choice(&'static [&'static str]),
+    /// One or more words.
+    List,
+    /// A list that may also be a bare switch, which reads as the one word `true`.
+    Words,
+    /// A JSON object; in a file, a mapping.
+    Object,
+    /// A list of mappings, which only a file can give.
+    Mappings,
+    /// An object, or a file that holds one, whose keys are the flags that start with this prefix.
+    Group(&'static str),
+}
+
+impl Kind {
+    /// The error reads on from the flag's name and value.
+    pub(crate) fn parse(self, raw: &Value) -> Result<Value> {
+        let text = scalar(raw);
+        let text = text.as_deref();
+        let number =
+            text.and_then(|text| text.trim().parse::<f64>().ok()).filter(|number| number.is_finite());
+        let value = match self {
+            Self::Switch | Self::Bool => text.and_then(boolean).map(Value::from),
+            Self::Integer(least) => text.and_then(integer).filter(|&n| n >= least).map(Value::from),
+            Self::Limit if is_none(raw) => Some(Value::Null),
+            Self::Limit => text.and_then(integer).filter(|&n| n >= 1).map(Value::from),
+            Self::Number => number.filter(|&n| n >= 0.0).map(Value::from),
+            Self::Fraction => number.filter(|n| (0.0..1.0).contains(n)).map(Value::from),
+            Self::Steps => match text.and_then(integer) {
+                Some(count) => (count >= 0).then(|| count.into()),
+                None => number.filter(|n| (0.0..1.0).contains(n)).map(Value::from),
+            },
+            Self::Text => text.map(Value::from),
+            Self::Secret => Some(if says_nothing(raw) { Value::Null } else { "(hidden)".into() }),
+            Self::Choice(choices) => return choose(choices, raw),
+            Self::List | Self::Words => words(raw),
+            Self::Object | Self::Group(_) => match raw {
+                Value::String(text) => serde_json::from_str(text).ok().filter(Value::is_object),
+                _ => Some(raw.clone()).filter(Value::is_object),
+            },
+            Self::Mappings => {
+                raw.as_array().filter(|list| list.iter().all(Value::is_object)).cloned().map(Value::from)
+            }
+        };
+        value.ok_or_else(|| anyhow!("must be {}.", self.describe()))
+    }
+
+    pub(super) fn describe(self) -> String {
+        match self {
+            Self::Switch | Self::Bool => "true or false",
+            Self::Integer(i64::MIN) => "a whole number",
+            Self::Integer(least) => return format!("a whole number, {least} or more"),
+            Self::Limit => "a whole number, 1 or more, or None",
+            Self::Number => "a number, 0 or more",
+            Self::Fraction => "a number from 0 to below 1",
+            Self::Steps => "a whole number of steps, or a share of the run below 1",
+            Self::Text | Self::Secret => "text",
+            Self::Choice(choices) => return format!("one of {}", choices.join(", ")),
+            Self::List | Self::Words => "a list of words",
+            Self::Object | Self::Group(_) => r#"a JSON object, such as '{"key": 1}'"#,
+            Self::Mappings => "a list of mappings in a --config file",
+        }
+        .to_owned()
+    }
+}
+
+fn scalar(raw: &Value) -> Option<String> {
+    match raw {
+        Value::String(text) => Some(text.clone()),
+        Value::Bool(_) | Value::Number(_) => Some(raw.to_string()),
+        _ => None,
+    }
+}
+
+/// transformers' spellings, and YAML's `on` and `off`.
+pub(crate) fn boolean(text: &str) -> Option<bool> {
+    match text.to_lowercase().as_str() {
+        "true" | "t" | "yes" | "y" | "1" | "on" => Some(true),
+        "false" | "f" | "no" | "n" | "0" | "off" => Some(false),
+        _ => None,
+    }
+}
+
+/// Also takes `1e8` and `10.0`, as far as a float holds whole numbers exactly.
+fn integer(text: &str) -> Option<i64> {
+    let text = text.trim();
+    let whole = |number: &f64| number.fract() == 0.0 && number.abs() < 2f64.powi(53);
+    text.parse().ok().or_else(|| text.parse().ok().filter(whole).map(|number| number as i64))
+}
+
+fn is_none(raw: &Value) -> bool {
+    raw.is_null() || raw.as_str().is_some_and(|text| ["none", "null"].contains(&text.to_lowercase().as_str()))
+}
+
+/// Whether `raw` is one of the ways in which scripts and generated files leave a flag unused.
+pub(super) fn says_nothing(raw: &Value) -> bool {
+    match raw {
+        Value::Array(list) => list.iter().all(says_nothing),
+        Value::Object(map) => map.is_empty(),
+        _ => is_none(raw) || scalar(raw).is_some_and(|text| text.is_empty() || boolean(&text) == Some(false)),
+    }
+}
+
+fn choose(choices: &[&str], raw: &Value) -> Result<Value> {
+    let text = scalar(raw).unwrap_or_default();
+    // Python reads a bare `no` in YAML as false, and writes it back so.
+    let matches = |choice: &str| choice.eq_ignore_ascii_case(&text) || (choice == "no" && raw == false);
+    if let Some(choice) = choices.iter().find(|choice| matches(choice)) {
+        return Ok((*choice).into());
+    }
+    bail!("is refused: the choices are {}.", choices.join(", "))
+}
+
+fn words(raw: &Value) -> Option<Value> {
+    let items = raw.as_array().map_or(std::slice::from_ref(raw), Vec::as_slice);
+    let items = items.iter().map(scalar).collect::<Option<Vec<_>>>()?;
+    Some(items.iter().flat_map(|item| item.split([' ', ','])).filter(|word| !word.is_empty()).collect())
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn text_and_typed_values_agree() {
+        for (kind, spellings, value) in [
+            (Kind::Bool, json!(["True", "t", "YES", "1", 1, true]), json!(true)),
+            (Kind::Switch, json!(["False", "f", "no", "0", 0, false]), json!(false)),
+            (Kind::Integer(0), json!(["100", "1e2", 100, 100.0]), json!(100)),
+            (Kind::Number, json!(["2e-5", "0.00002", 2e-5]), json!(2e-5)),
+            (Kind::Steps, json!(["10", "10.0", 10]), json!(10)),
+            (Kind::Steps, json!([".25", 0.25]), json!(0.25)),
+            (Kind::Limit, json!(["None", "null", null]), json!(null)),
+            (Kind::Choice(&["no", "steps"]), json!(["NO", false]), json!("no")),
+            (Kind::List, json!(["a b", "a,b", ["a", "b"]]), json!(["a", "b"])),
+            (Kind::Object, json!([r#"{"a": 1}"#, {"a": 1}]), json!({"a": 1})),
+        ] {
+            for raw in spellings.as_array().unwrap() {
+                assert_eq!(kind.parse(raw).unwrap(), value, "{kind:?} {raw}");
+            }
+        }
+    }
+
+    #[test]
+    fn values_out_of_range_are_errors() {
+        for (kind, spellings) in [
+            (Kind::Bool, json!(["maybe", 2, []])),
+            (Kind::Integer(1), json!(["0", "1.5", "1e30", "", true])),
+            (Kind::Number, json!(["nan", "inf", "-1e-5"])),
+            (Kind::Fraction, json!([1, -0.1])),
+            (Kind::Steps, json!([1.5, -1])),
+            (Kind::Limit, json!([0])),
+            (Kind::Text, json!([["a"], {"a": 1}])),
+            (Kind::Object, json!(["[1]", "{'a': 1}"])),
+        ] {
+            for raw in spellings.as_array().unwrap() {
+                assert!(kind.parse(raw).is_err(), "{kind:?} {raw}");
+            }
+        }
+    }
+}

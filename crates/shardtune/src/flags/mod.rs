@@ -1,0 +1,142 @@
+//! The one table of flags: every flag of accelerate's launcher and of TRL's script, and ours.
+//!
+//! The parser, the help, the configuration files and `docs/flags.md` all come from it. To honour a flag
+//! that is refused today, change its line in `table/` and read it in `job.rs`.
+
+mod args;
+mod kind;
+mod manual;
+mod table;
+
+use anyhow::{Result, anyhow};
+use serde_json::Value;
+
+pub(crate) use args::{Position, arguments, given};
+pub(crate) use kind::{Kind, boolean};
+pub(crate) use manual::{json, markdown};
+
+pub(crate) struct Section {
+    title: &'static str,
+    flags: &'static [Flag],
+}
+
+#[derive(Clone, Copy)]
+pub(crate) struct Flag {
+    pub(crate) name: &'static str,
+    /// Older and other names.
+    aliases: &'static [&'static str],
+    short: Option<char>,
+    pub(crate) kind: Kind,
+    /// As it would be typed; empty if there is none.
+    default: &'static str,
+    pub(crate) fate: Fate,
+    /// What it does, why it has no effect, or why it is refused and what to do instead.
+    help: &'static str,
+    /// What to say about a value that the flag does not take.
+    remedy: &'static str,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Fate {
+    Honoured,
+    /// It cannot change the result.
+    Accepted,
+    /// An error, unless it is given its default value.
+    Refused,
+}
+
+pub(crate) fn all() -> impl Iterator<Item = &'static Flag> {
+    table::SECTIONS.iter().flat_map(|sections| *sections).flat_map(|section| section.flags)
+}
+
+/// The flag with this name or alias, written with dashes or underscores.
+pub(crate) fn find(name: &str) -> Option<&'static Flag> {
+    let name = name.replace('-', "_");
+    all().find(|flag| flag.names().any(|known| known == name))
+}
+
+/// The name of the flag that was probably meant by `name`.
+pub(crate) fn nearest(name: &str) -> Option<&'static str> {
+    closest(&name.replace('-', "_"), all().flat_map(Flag::names)).and_then(find).map(|flag| flag.name)
+}
+
+fn closest<'a>(word: &str, candidates: impl Iterator<Item = &'a str>) -> Option<&'a str> {
+    let word = word.to_lowercase();
+    let likeness = |candidate: &str| {
+        let candidate = candidate.to_lowercase();
+        let spelling = strsim::normalized_damerau_levenshtein(&word, &candidate);
+        // argparse takes abbreviations, so people write --model_name and --gradient_accumulation.
+        let is_part = word.len() >= 4 && candidate.contains(&word);
+        if is_part { 0.75 + spelling / 4.0 } else { spelling }
+    };
+    let scored =
+        candidates.map(|candidate| (likeness(candidate), candidate)).filter(|scored| scored.0 >= 0.5);
+    scored.reduce(|best, next| if next.0 > best.0 { next } else { best }).map(|scored| scored.1)
+}
+
+impl Flag {
+    fn names(&self) -> impl Iterator<Item = &'static str> {
+        std::iter::once(self.name).chain(self.aliases.iter().copied())
+    }
+
+    pub(crate) fn default_value(&self) -> Value {
+        if self.default.is_empty() {
+            return Value::Null;
+        }
+        self.kind.parse(&self.default.into()).expect("a test parses every default")
+    }
+
+    /// As in transformers, `--no_NAME` exists where the default is true.
+    fn negation(&self) -> Option<String> {
+        (self.default == "true").then(|| format!("no_{}", self.name))
+    }
+
+    /// The typed value of `raw`. The error reads on from the flag's name and value.
+    pub(crate) fn judge(&self, raw: &Value) -> Result<Value> {
+        let parsed = self.kind.parse(raw);
+        match (self.fate, parsed) {
+            (Fate::Refused, Ok(value)) if value == self.default_value() => Ok(value),
+            (Fate::Refused, _) if self.default.is_empty() && kind::says_nothing(raw) => Ok(Value::Null),
+            (Fate::Refused, _) => Err(anyhow!("is refused. {}", self.help)),
+            (_, Err(error)) if self.remedy.is_empty() => Err(error),
+            (_, Err(error)) => Err(anyhow!("{error} {}", self.remedy)),
+            (_, Ok(value)) => Ok(value),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::HashSet;
+
+    use super::*;
+
+    #[test]
+    fn the_table_is_sound() {
+        let mut names = HashSet::new();
+        for flag in all() {
+            assert!(flag.names().all(|name| names.insert(name)), "{} shares a name", flag.name);
+            assert!(
+                flag.default.is_empty() || flag.kind.parse(&flag.default.into()).is_ok(),
+                "{}",
+                flag.name
+            );
+            assert!(flag.help.ends_with('.'), "{}", flag.name);
+        }
+    }
+
+    #[test]
+    fn slips_and_abbreviations_find_their_flag() {
+        for (written, meant) in [
+            ("lerning-rate", "learning_rate"),
+            ("model_name", "model_name_or_path"),
+            ("gradient_accumulation", "gradient_accumulation_steps"),
+            ("max_seq_len", "max_length"),
+            ("Output_Dir", "output_dir"),
+            ("epochs", "num_train_epochs"),
+        ] {
+            assert_eq!(nearest(written), Some(meant));
+        }
+        assert_eq!(nearest("zzzzqqq"), None);
+    }
+}

@@ -1,0 +1,110 @@
+//! The flags of accelerate's launcher and the keys of its files, with the trainer's that say the same.
+
+use super::Kind::{Bool, Choice, Group, List, Number, Switch, Text, Words};
+use super::{COUNT, Flag, INTEGER, POSITIVE, Section, accepted, honoured, refused};
+
+pub(super) const SECTIONS: &[Section] = &[
+    Section { title: "Configuration files", flags: FILES },
+    Section { title: "Ranks and devices", flags: RANKS },
+    Section { title: "Sharding", flags: SHARDING },
+];
+
+#[rustfmt::skip]
+const FILES: &[Flag] = &[
+    honoured("config", Text, "", "A YAML file of flags, as TRL takes it. The command line wins."),
+    honoured("config_file", Text, "", "A file as `accelerate config` writes it. --config and the command line win."),
+    refused("accelerate_config", Text, "", "Give the path of that file to --config_file."),
+];
+
+const CUDA: &str = "GPUs are not supported yet; training runs on the CPU.";
+const MACHINES: &str = "Several machines are not supported yet; run all ranks on one.";
+const ONE_MACHINE: &str = "The ranks of one machine meet without a network.";
+const NO_PYTORCH: &str = "It tunes a part of PyTorch that has no counterpart here.";
+
+#[rustfmt::skip]
+const RANKS: &[Flag] = &[
+    honoured("num_processes", POSITIVE, "", "The number of ranks, each a process; 1 if unset."),
+    honoured("num_cpu_threads_per_process", POSITIVE, "", "Threads of each rank; its share of the cores if unset."),
+    honoured("device", Choice(&["auto", "cpu"]), "auto", "What to train on.").otherwise(CUDA),
+    honoured("use_cpu", Switch, "false", "The same as --device cpu.").also(&["cpu", "no_cuda"]),
+    honoured("ddp_timeout", POSITIVE, "1800", "Seconds that a rank waits for the others in one collective."),
+    honoured("module", Switch, "false", "SCRIPT is the name of a Python module.").short('m'),
+    refused("gpu_ids", List, "all", CUDA),
+    refused("num_machines", POSITIVE, "1", MACHINES),
+    refused("machine_rank", COUNT, "0", MACHINES),
+    refused("save_on_each_node", Bool, "false", MACHINES),
+    refused("mpirun_hostfile", Text, "", MACHINES),
+    accepted("main_process_ip", Text, "", ONE_MACHINE),
+    accepted("main_process_port", COUNT, "", ONE_MACHINE),
+    accepted("rdzv_backend", Text, "static", ONE_MACHINE),
+    accepted("rdzv_conf", Text, "", ONE_MACHINE),
+    accepted("same_network", Switch, "false", ONE_MACHINE),
+    accepted("ddp_backend", Text, "", ONE_MACHINE),
+    accepted("mpirun_config", Group("mpirun_"), "", ONE_MACHINE),
+    accepted("mpirun_ccl", Text, "", ONE_MACHINE),
+    accepted("local_rank", INTEGER, "-1", "A rank learns its number from the environment."),
+    accepted("monitor_interval", Number, "0.1", "The launcher hears of a rank's end at once."),
+    accepted("enable_cpu_affinity", Switch, "false", "Ranks keep the affinity of the command; use taskset."),
+    accepted("no_python", Switch, "false", "SCRIPT is only a name."),
+    accepted("compute_environment", Choice(&["LOCAL_MACHINE"]), "LOCAL_MACHINE", "The job runs on this machine."),
+    accepted("ddp_find_unused_parameters", Bool, "", NO_PYTORCH),
+    accepted("ddp_bucket_cap_mb", COUNT, "", NO_PYTORCH),
+    accepted("ddp_broadcast_buffers", Bool, "", NO_PYTORCH),
+    accepted("ddp_static_graph", Bool, "", NO_PYTORCH),
+    accepted("ignore_bias_buffers", Bool, "false", NO_PYTORCH),
+];
+
+const HYBRID: &str = "Hybrid sharding is not supported yet; use FULL_SHARD or SHARD_GRAD_OP.";
+const UNITS: &str = "The units of sharding are always the blocks, the embedding and the head.";
+const PREFETCH: &str = "Gathers are always prefetched.";
+const LOADING: &str = "Each rank always reads its own slice of the weights.";
+const OFFLOAD: &str = "On a CPU, everything is in host memory already.";
+const DATA_PARALLEL: &str = "Only data parallelism is supported; use --num_processes.";
+const UNUSED_AXIS: &str = "It matters only with context or sequence parallelism.";
+
+#[rustfmt::skip]
+const SHARDING: &[Flag] = &[
+    honoured("use_fsdp", Switch, "", "Shard the model over the ranks, which is the default; false replicates it."),
+    honoured("multi_gpu", Switch, "false", "Replicate the model on every rank, as NO_SHARD does."),
+    honoured("distributed_type", Choice(&["FSDP", "MULTI_GPU", "MULTI_CPU", "NO"]), "",
+        "How accelerate's files say --use_fsdp, --multi_gpu, or one process.")
+        .otherwise("Use FSDP, which shards as much as DeepSpeed's ZeRO 3."),
+    honoured("fsdp_sharding_strategy", Choice(&["FULL_SHARD", "SHARD_GRAD_OP", "NO_SHARD", "1", "2", "3"]),
+        "FULL_SHARD", "What is sharded. The numbers mean the names, in order.").otherwise(HYBRID),
+    honoured("fsdp_reshard_after_forward", Choice(&["true", "false", "FULL_SHARD", "SHARD_GRAD_OP", "NO_SHARD"]),
+        "true", "FSDP2's way to say it: true is FULL_SHARD and false is SHARD_GRAD_OP.").otherwise(HYBRID),
+    honoured("fsdp_version", Choice(&["1", "2"]), "1",
+        "Which of the two flags above wins where both are given: 1 the first, 2 the second."),
+    honoured("fsdp", Words, "",
+        "The trainer's way to say it: bare, or with full_shard, shard_grad_op, no_shard, auto_wrap, offload."),
+    honoured("fsdp_config", Group("fsdp_"), "", "The fsdp_* flags, in JSON or a file; the prefix is optional."),
+    honoured("fsdp_activation_checkpointing", Bool, "false", "True turns --activation_checkpointing on."),
+    accepted("fsdp_auto_wrap_policy", Choice(&["TRANSFORMER_BASED_WRAP", "SIZE_BASED_WRAP", "NO_WRAP"]), "", UNITS),
+    accepted("fsdp_transformer_layer_cls_to_wrap", List, "", UNITS),
+    accepted("fsdp_min_num_params", COUNT, "100000000", UNITS),
+    accepted("fsdp_use_orig_params", Bool, "true", UNITS),
+    accepted("fsdp_ignored_modules", List, "", UNITS),
+    accepted("fsdp_backward_prefetch", Text, "", PREFETCH).also(&["fsdp_backward_prefetch_policy"]),
+    accepted("fsdp_forward_prefetch", Bool, "false", PREFETCH),
+    accepted("fsdp_limit_all_gathers", Bool, "", PREFETCH),
+    accepted("fsdp_cpu_ram_efficient_loading", Bool, "true", LOADING),
+    accepted("fsdp_sync_module_states", Bool, "true", LOADING),
+    accepted("fsdp_state_dict_type", Choice(&["FULL_STATE_DICT", "SHARDED_STATE_DICT", "LOCAL_STATE_DICT"]), "",
+        "The final save always writes a whole model."),
+    accepted("fsdp_offload_params", Bool, "false", OFFLOAD).also(&["fsdp_cpu_offload"]),
+    accepted("fsdp_activation_checkpointing_offload", Bool, "false", OFFLOAD),
+    accepted("use_parallelism_config", Switch, "false", "The sizes below are always read."),
+    honoured("parallelism_config", Group("parallelism_config_"), "",
+        "The parallelism_config_* flags, in JSON or a file; the prefix is optional."),
+    honoured("parallelism_config_dp_shard_size", POSITIVE, "1", "If above 1, it must be the number of ranks."),
+    refused("parallelism_config_dp_replicate_size", POSITIVE, "1", HYBRID),
+    refused("parallelism_config_tp_size", POSITIVE, "1", DATA_PARALLEL),
+    refused("parallelism_config_cp_size", POSITIVE, "1", DATA_PARALLEL),
+    refused("parallelism_config_sp_size", POSITIVE, "1", DATA_PARALLEL),
+    accepted("parallelism_config_cp_backend", Text, "torch", UNUSED_AXIS),
+    accepted("parallelism_config_cp_comm_strategy", Text, "allgather", UNUSED_AXIS),
+    accepted("parallelism_config_sp_backend", Text, "deepspeed", UNUSED_AXIS),
+    accepted("parallelism_config_sp_seq_length", Text, "", UNUSED_AXIS),
+    accepted("parallelism_config_sp_seq_length_is_variable", Bool, "true", UNUSED_AXIS),
+    accepted("parallelism_config_sp_attn_implementation", Text, "sdpa", UNUSED_AXIS),
+];

@@ -1,0 +1,338 @@
+//! From settings to the job that they describe: every rule that involves more than one flag is here.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail, ensure};
+use data::{DataOptions, Sampling};
+use serde_json::{Map, Value, json};
+use train::options::{
+    Batch, Cadence, Device, Evaluation, Length, Logging, Model, Optimizer, Precision, Steps, Strategy,
+};
+use train::{Options, Schedule};
+
+use crate::flags::{self, Fate};
+use crate::settings::Settings;
+
+/// Each rank holds a file for every other one, and a process may commonly hold 1,024.
+const MOST_RANKS: usize = 256;
+const MOST_THREADS: usize = 4096;
+const MOST_ROWS_PER_STEP: usize = u32::MAX as usize;
+
+#[derive(Debug)]
+pub(crate) struct Job {
+    pub(crate) options: Options,
+    /// `None` if the user did not say.
+    pub(crate) ranks: Option<usize>,
+}
+
+impl Job {
+    pub(crate) fn new(settings: &Settings) -> Result<Self> {
+        let mut options = Options {
+            model: model(settings)?,
+            data: data(settings)?,
+            batch: batch(settings)?,
+            length: length(settings)?,
+            optimizer: optimizer(settings)?,
+            schedule: schedule(settings)?,
+            precision: precision(settings)?,
+            tf32: settings.get::<Option<bool>>("tf32")?.unwrap_or(false),
+            device: if settings.get("use_cpu")? { Device::Cpu } else { settings.get("device")? },
+            gpu_ids: None,
+            strategy: strategy(settings)?,
+            recompute: match settings.get("fsdp_activation_checkpointing")? {
+                true => Some(true),
+                false => settings.get("activation_checkpointing")?,
+            },
+            threads: at_most(settings, "num_cpu_threads_per_process", MOST_THREADS)?
+                .and_then(|n| n.try_into().ok()),
+            micro_batch_tokens: settings.get("micro_batch_tokens")?,
+            profile: settings.get("profile")?,
+            logging: Logging {
+                cadence: cadence(settings, "logging_strategy", "logging_steps")?,
+                first_step: settings.get("logging_first_step")?,
+                progress_bar: !settings.get("disable_tqdm")?,
+            },
+            evaluation: evaluation(settings)?,
+            save: cadence(settings, "save_strategy", "save_steps")?,
+            seed: settings.get("seed")?,
+            output_dir: output_dir(settings)?,
+            run_name: settings.get("run_name")?,
+            sinks: report::Sinks::new(&settings.get::<Vec<String>>("report_to")?)?,
+            collective_timeout: Duration::from_secs(settings.get::<u64>("ddp_timeout")?.min(u32::MAX.into())),
+            settings: settings.effective(),
+        };
+        record_what_was_decided(&mut options);
+        Ok(Self { options, ranks: ranks(settings)? })
+    }
+}
+
+/// What the user should know about flags that do less, or other, than they seem to.
+pub(crate) fn notes(settings: &Settings, options: &Options) -> Result<Vec<String>> {
+    let mut notes = Vec::new();
+    let is_changed = |flag: &&flags::Flag| {
+        ![flag.default_value(), json!(false), json!([]), json!({})].contains(&settings.value(flag))
+    };
+    let idle = flags::all().filter(|flag| flag.fate == Fate::Accepted).filter(is_changed);
+    let idle: Vec<_> = idle.map(|flag| format!("--{}", flag.name)).collect();
+    if !idle.is_empty() {
+        notes.push(format!("not needed here, and without effect: {}", idle.join(", ")));
+    }
+    let mixed: Option<String> = settings.get("mixed_precision")?;
+    match (mixed.as_deref(), settings.get("bf16")?) {
+        (Some("no"), true) if settings.layer("bf16").is_none() => {
+            notes.push("mixed_precision no leaves bf16 on, as in TRL; --bf16 false computes in fp32".into());
+        }
+        (Some("bf16"), false) => {
+            notes.push(
+                "mixed_precision bf16 wins over --bf16 false, as in TRL; add --mixed_precision no for fp32"
+                    .into(),
+            );
+        }
+        _ => {}
+    }
+    if options.save != Cadence::Never
+        && settings.layer("save_strategy").or(settings.layer("save_steps")).is_some()
+    {
+        notes.push("checkpoints are not supported yet; only the final model is written".into());
+    }
+    if settings.layer("eval_steps").is_some() && options.evaluation.cadence == Cadence::Never {
+        notes.push("--eval_steps has no effect without --eval_strategy steps".into());
+    }
+    if settings.layer("dataset_name").is_some() && !options.data.datasets.is_empty() {
+        notes.push("the datasets: list is used in place of --dataset_name, as in TRL".into());
+    }
+    Ok(notes)
+}
+
+/// Reports show what the run does where one flag overrode another.
+fn record_what_was_decided(options: &mut Options) {
+    let decided = [
+        ("bf16", json!(options.precision == Precision::Bf16)),
+        ("fsdp_sharding_strategy", json!(options.strategy)),
+        ("activation_checkpointing", json!(options.recompute)),
+        ("gradient_checkpointing", json!(options.recompute)),
+    ];
+    options.settings.extend(decided.map(|(name, value)| (name.to_owned(), value)));
+}
+
+fn model(settings: &Settings) -> Result<Model> {
+    let name: Option<String> = settings.get("model_name_or_path")?;
+    Ok(Model {
+        name_or_path: name
+            .filter(|name| !name.is_empty())
+            .context("--model_name_or_path is required: a folder, or a name on the Hub")?,
+        revision: settings.get("model_revision")?,
+        export_dtype: settings.get("dtype")?,
+    })
+}
+
+fn data(settings: &Settings) -> Result<DataOptions> {
+    let datasets = settings.get::<Option<Vec<_>>>("datasets")?.unwrap_or_default();
+    let dataset_name = settings.get::<Option<String>>("dataset_name")?.filter(|name| !name.is_empty());
+    ensure!(
+        dataset_name.is_some() || !datasets.is_empty(),
+        "--dataset_name is required: a file, a folder, or a name on the Hub"
+    );
+    Ok(DataOptions {
+        dataset_name: dataset_name.filter(|_| datasets.is_empty()),
+        dataset_config: settings.get("dataset_config")?,
+        dataset_train_split: settings.get("dataset_train_split")?,
+        dataset_test_split: settings.get("dataset_test_split")?,
+        datasets,
+        test_split_size: settings.get("test_split_size")?,
+        dataset_text_field: settings.get("dataset_text_field")?,
+        max_length: settings.get("max_length")?,
+        truncation_mode: settings.get("truncation_mode")?,
+        packing: settings.get("packing")?,
+        packing_strategy: settings.get("packing_strategy")?,
+        eval_packing: settings.get("eval_packing")?,
+        completion_only_loss: settings.get("completion_only_loss")?,
+        assistant_only_loss: settings.get("assistant_only_loss")?,
+        chat_template_path: settings.get("chat_template_path")?,
+        eos_token: settings.get("eos_token")?,
+        shuffle_dataset: settings.get("shuffle_dataset")?,
+        seed: settings.get("seed")?,
+        dataset_num_proc: at_most(settings, "dataset_num_proc", MOST_THREADS)?,
+        ..DataOptions::default()
+    })
+}
+
+fn batch(settings: &Settings) -> Result<Batch> {
+    let seed = settings.get::<Option<u64>>("data_seed")?.unwrap_or(settings.get("seed")?);
+    let batch = Batch {
+        per_device_train: settings.get("per_device_train_batch_size")?,
+        per_device_eval: settings.get::<usize>("per_device_eval_batch_size")?.min(MOST_ROWS_PER_STEP),
+        accumulation: settings.get("gradient_accumulation_steps")?,
+        drop_last: settings.get("dataloader_drop_last")?,
+        sampling: match settings.get::<String>("train_sampling_strategy")?.as_str() {
+            "sequential" => Sampling::Sequential,
+            _ => Sampling::Random { seed },
+        },
+    };
+    ensure!(
+        batch.per_device_train.saturating_mul(batch.accumulation) <= MOST_ROWS_PER_STEP,
+        "--per_device_train_batch_size times --gradient_accumulation_steps must be at most {MOST_ROWS_PER_STEP}"
+    );
+    Ok(batch)
+}
+
+fn length(settings: &Settings) -> Result<Length> {
+    Ok(match (settings.get::<i64>("max_steps")?, settings.get::<f64>("num_train_epochs")?) {
+        (steps @ 1.., _) => Length::Steps(steps.unsigned_abs()),
+        (_, epochs) if epochs > 0.0 => Length::Epochs(epochs),
+        _ => bail!("there is nothing to train: give --num_train_epochs or --max_steps a value above 0"),
+    })
+}
+
+fn optimizer(settings: &Settings) -> Result<Optimizer> {
+    let epsilon: f64 = settings.get("adam_epsilon")?;
+    ensure!(
+        epsilon as f32 > 0.0,
+        "--adam_epsilon must be above 0, or a weight with no gradient becomes 0 / 0"
+    );
+    Ok(Optimizer {
+        beta1: settings.get("adam_beta1")?,
+        beta2: settings.get("adam_beta2")?,
+        epsilon,
+        weight_decay: settings.get("weight_decay")?,
+        max_grad_norm: Some(settings.get("max_grad_norm")?).filter(|&norm| norm > 0.0),
+    })
+}
+
+fn schedule(settings: &Settings) -> Result<Schedule> {
+    let ratio: f64 = settings.get("warmup_ratio")?;
+    ensure!(
+        ratio <= 1.0,
+        "--warmup_ratio {ratio} must be at most 1; a number of steps goes in --warmup_steps"
+    );
+    let warmup = steps(settings, "warmup_steps")?.unwrap_or(Steps::Ratio(ratio));
+    let kwargs = settings.get::<Option<Map<String, Value>>>("lr_scheduler_kwargs")?.unwrap_or_default();
+    Schedule::new(
+        &settings.get::<String>("lr_scheduler_type")?,
+        settings.get("learning_rate")?,
+        warmup,
+        &kwargs,
+    )
+}
+
+fn precision(settings: &Settings) -> Result<Precision> {
+    let mixed: Option<String> = settings.get("mixed_precision")?;
+    Ok(if settings.get("bf16")? || mixed.as_deref() == Some("bf16") {
+        Precision::Bf16
+    } else {
+        Precision::Fp32
+    })
+}
+
+fn evaluation(settings: &Settings) -> Result<Evaluation> {
+    let interval = if steps(settings, "eval_steps")?.is_some() { "eval_steps" } else { "logging_steps" };
+    Ok(Evaluation {
+        cadence: cadence(settings, "eval_strategy", interval)?,
+        on_start: settings.get("eval_on_start")?,
+        delay: settings.get("eval_delay")?,
+    })
+}
+
+fn cadence(settings: &Settings, strategy: &str, interval: &str) -> Result<Cadence> {
+    Ok(match settings.get::<String>(strategy)?.as_str() {
+        "steps" => Cadence::Every(
+            steps(settings, interval)?
+                .with_context(|| format!("--{strategy} steps needs --{interval} above 0"))?,
+        ),
+        "epoch" => Cadence::EveryEpoch,
+        _ => Cadence::Never,
+    })
+}
+
+/// `None` if the flag is unset or 0.
+fn steps(settings: &Settings, name: &str) -> Result<Option<Steps>> {
+    let number = settings.get::<Option<f64>>(name)?.filter(|&number| number > 0.0);
+    Ok(number.map(|number| if number < 1.0 { Steps::Ratio(number) } else { Steps::Count(number as u64) }))
+}
+
+fn at_most(settings: &Settings, name: &str, most: usize) -> Result<Option<usize>> {
+    let number: Option<usize> = settings.get(name)?;
+    ensure!(number.is_none_or(|number| number <= most), "--{name} must be at most {most}");
+    Ok(number)
+}
+
+fn output_dir(settings: &Settings) -> Result<PathBuf> {
+    let path: PathBuf = settings.get("output_dir")?;
+    ensure!(!path.as_os_str().is_empty(), "--output_dir is empty");
+    // No shell expands the tilde in a file, or after `=`.
+    Ok(match (path.strip_prefix("~"), std::env::home_dir()) {
+        (Ok(rest), Some(home)) => home.join(rest),
+        _ => path,
+    })
+}
+
+fn ranks(settings: &Settings) -> Result<Option<usize>> {
+    let mut ranks = at_most(settings, "num_processes", MOST_RANKS)?;
+    // A file that says `distributed_type: NO` gets one process from accelerate, whatever number it holds.
+    let says_alone = settings.get::<Option<String>>("distributed_type")?.as_deref() == Some("NO");
+    let is_overruled = ["num_processes", "use_fsdp", "multi_gpu"]
+        .iter()
+        .any(|name| settings.layer(name) > settings.layer("distributed_type"));
+    if says_alone && !is_overruled {
+        ranks = None;
+    }
+    match (settings.get("parallelism_config_dp_shard_size")?, ranks) {
+        (1, ranks) => Ok(ranks),
+        (shards, _) if shards <= MOST_RANKS && ranks.is_none_or(|ranks| ranks == shards) => Ok(Some(shards)),
+        (shards, _) => bail!("--parallelism_config_dp_shard_size {shards} must equal --num_processes"),
+    }
+}
+
+/// There are many ways to say how to shard. The latest layer wins, and within it the latest of `claims`.
+fn strategy(settings: &Settings) -> Result<Strategy> {
+    let word = |name| settings.get::<String>(name).map(|word| named_strategy(&word));
+    let (trainer_shards, trainer_strategy) = fsdp_words(settings)?;
+    let distributed: Option<String> = settings.get("distributed_type")?;
+    let latest = |name, shards| Some((settings.layer(name)?, shards?));
+    let shards = [
+        latest("distributed_type", distributed.filter(|kind| kind != "NO").map(|kind| kind == "FSDP")),
+        latest("multi_gpu", settings.get::<bool>("multi_gpu")?.then_some(false)),
+        latest("use_fsdp", settings.get("use_fsdp")?),
+        latest("fsdp", trainer_shards.then_some(true)),
+    ];
+    let replicates = shards.into_iter().flatten().max().filter(|&(_, shards)| !shards);
+
+    let mut claims = vec![
+        ("fsdp", trainer_strategy),
+        ("fsdp_reshard_after_forward", word("fsdp_reshard_after_forward")?),
+        ("fsdp_sharding_strategy", word("fsdp_sharding_strategy")?),
+    ];
+    if settings.get::<String>("fsdp_version")? == "2" {
+        claims.swap(1, 2);
+    }
+    let claims = claims.into_iter().filter_map(|(name, strategy)| Some((settings.layer(name)?, strategy?)));
+    let claims = claims.chain(replicates.map(|(layer, _)| (layer, Strategy::NoShard)));
+    Ok(claims.max_by_key(|claim| claim.0).map_or(Strategy::FullShard, |claim| claim.1))
+}
+
+fn named_strategy(word: &str) -> Option<Strategy> {
+    match word.to_uppercase().as_str() {
+        "FULL_SHARD" | "1" | "TRUE" => Some(Strategy::FullShard),
+        "SHARD_GRAD_OP" | "2" | "FALSE" => Some(Strategy::ShardGradOp),
+        "NO_SHARD" | "3" => Some(Strategy::NoShard),
+        _ => None,
+    }
+}
+
+/// Whether `--fsdp` turns sharding on, and the strategy that it names.
+fn fsdp_words(settings: &Settings) -> Result<(bool, Option<Strategy>)> {
+    let (mut shards, mut strategy) = (false, None);
+    for word in settings.get::<Option<Vec<String>>>("fsdp")?.unwrap_or_default() {
+        let switch = flags::boolean(&word);
+        shards |= switch.unwrap_or(true);
+        match (switch, word.as_str(), named_strategy(&word)) {
+            (Some(_), ..) | (_, "auto_wrap" | "offload", _) => {}
+            (.., Some(named)) => ensure!(strategy.replace(named).is_none(), "--fsdp names two strategies"),
+            _ => bail!(
+                "--fsdp {word} is refused: it takes full_shard, shard_grad_op or no_shard, with auto_wrap and offload."
+            ),
+        }
+    }
+    Ok((shards, strategy))
+}

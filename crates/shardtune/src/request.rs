@@ -1,0 +1,67 @@
+//! A command line, checked from end to end before anything is started.
+
+use std::path::PathBuf;
+
+use anyhow::Result;
+use clap::ArgMatches;
+use serde_json::Value;
+
+use crate::exit::{self, Failure};
+use crate::flags::{self, Flag};
+use crate::job::{self, Job};
+use crate::settings::{Draft, Settings};
+use crate::{command, script};
+
+pub(crate) struct Request {
+    pub(crate) settings: Settings,
+    pub(crate) job: Job,
+    notes: Vec<String>,
+}
+
+impl Request {
+    pub(crate) fn from_sft(matches: &ArgMatches) -> Result<Self, Failure> {
+        Self::new(flags::given(matches).collect(), None, None).map_err(Failure::usage)
+    }
+
+    pub(crate) fn from_launch(matches: &ArgMatches) -> Result<Self, Failure> {
+        let words: Vec<&String> = matches.get_many("script").into_iter().flatten().collect();
+        let mut typed: Vec<_> = flags::given(matches).collect();
+        // Before its flags are read: those of another script would only give puzzling errors.
+        script::check(words[0], typed.iter().any(|(flag, _)| flag.name == "module"))
+            .map_err(Failure::usage)?;
+        typed.extend(flags::given(&command::parse(command::sft(), &words)?));
+        let default_file = hub::hf_home().join("accelerate/default_config.yaml");
+        Self::new(typed, Some(words[0]), Some(default_file)).map_err(Failure::usage)
+    }
+
+    pub(crate) fn tell_notes(&self) {
+        self.notes.iter().for_each(|note| exit::tell("note", note));
+    }
+
+    fn new(
+        typed: Vec<(&'static Flag, Value)>,
+        script: Option<&str>,
+        default_file: Option<PathBuf>,
+    ) -> Result<Self> {
+        let draft = Draft::gather(typed, default_file)?;
+        let mut settings = draft.judge()?;
+        set_environment(&draft.environment);
+        let mut notes = Vec::from_iter(draft.unnamed_file.map(|file| format!("using {}", file.display())));
+        notes.extend(script.into_iter().flat_map(|script| script::apply(script, &mut settings)));
+        let job = Job::new(&settings)?;
+        notes.extend(job::notes(&settings, &job.options)?);
+        Ok(Self { settings, job, notes })
+    }
+}
+
+/// For this process, which may be a rank itself, and for all that it spawns.
+#[allow(unsafe_code)]
+fn set_environment(variables: &[(String, String)]) {
+    for (name, value) in variables {
+        // SAFETY: the command line is read before any thread is started.
+        unsafe { std::env::set_var(name, value) };
+    }
+}
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,284 @@
+//! Command lines and files as people write them, and the options that they must give.
+
+use std::io::Write;
+
+use data::Sampling;
+use serde_json::json;
+use tempfile::NamedTempFile;
+use train::Options;
+use train::options::{Cadence, Device, ExportDtype, Length, Precision, Steps, Strategy};
+
+use super::*;
+
+const NEEDED: &str = "--model_name_or_path m --dataset_name d";
+
+/// `+` stands for a space inside a word.
+fn parse(line: &str) -> Result<Request, Failure> {
+    let words = line.split_whitespace().map(|word| word.replace('+', " "));
+    let matches =
+        command::program().try_get_matches_from(["shardtune".into()].into_iter().chain(words)).unwrap();
+    match matches.subcommand().unwrap() {
+        ("launch", matches) => Request::from_launch(matches),
+        (_, matches) => Request::from_sft(matches),
+    }
+}
+
+fn sft(flags: &str) -> Request {
+    parse(&format!("sft {NEEDED} {flags}")).unwrap()
+}
+
+fn options(flags: &str) -> Options {
+    sft(flags).job.options
+}
+
+fn error(flags: &str) -> String {
+    parse(&format!("sft {NEEDED} {flags}")).err().expect(flags).message
+}
+
+/// Runs `check` with the path of a file that holds `content`.
+fn with_file<T>(content: impl AsRef<[u8]>, check: impl FnOnce(&str) -> T) -> T {
+    let mut file = NamedTempFile::new().unwrap();
+    file.write_all(content.as_ref()).unwrap();
+    check(file.path().to_str().unwrap())
+}
+
+const ACCELERATE_FILE: &str = "\
+compute_environment: LOCAL_MACHINE
+debug: false
+deepspeed_config: {}
+distributed_type: FSDP
+downcast_bf16: 'no'
+dynamo_config:
+  dynamo_backend: INDUCTOR
+fsdp_config:
+  fsdp_auto_wrap_policy: TRANSFORMER_BASED_WRAP
+  fsdp_backward_prefetch_policy: BACKWARD_PRE
+  fsdp_offload_params: false
+  fsdp_sharding_strategy: 2
+  fsdp_state_dict_type: SHARDED_STATE_DICT
+  transformer_layer_cls_to_wrap: OPTDecoderLayer
+gpu_ids: all
+machine_rank: 0
+main_process_ip: null
+main_training_function: main
+megatron_lm_config: {}
+mixed_precision: no
+num_machines: 1
+num_processes: 6
+rdzv_backend: static
+same_network: true
+tpu_env: []
+tpu_use_cluster: false
+use_cpu: false
+";
+
+#[test]
+fn the_defaults_are_trls() {
+    let Job { options, ranks } = sft("").job;
+    assert_eq!((ranks, options.strategy, options.precision), (None, Strategy::FullShard, Precision::Bf16));
+    assert_eq!((options.length, options.schedule.rate(5, 10)), (Length::Epochs(3.0), 1e-5));
+    assert_eq!((options.batch.per_device_train, options.batch.sampling), (8, Sampling::Random { seed: 42 }));
+    assert_eq!(options.data, data::DataOptions { dataset_name: Some("d".into()), ..Default::default() });
+    assert_eq!((options.logging.cadence, options.recompute), (Cadence::Every(Steps::Count(10)), None));
+    assert!(sft("").notes.is_empty());
+}
+
+#[test]
+fn the_command_of_may_2024_is_understood() {
+    let request = with_file("", |none| {
+        parse(&format!(
+            "launch --config_file {none} --use_fsdp --fsdp_auto_wrap_policy TRANSFORMER_BASED_WRAP \
+             --num_processes 8 --num_machines 1 trl/examples/scripts/sft.py --model_name_or_path facebook/opt-350m \
+             --dataset_text_field text --output_dir out"
+        ))
+    });
+    let Request { job: Job { options, ranks }, notes, .. } = request.unwrap();
+    assert_eq!((ranks, options.strategy), (Some(8), Strategy::FullShard));
+    assert_eq!(options.data.dataset_name.unwrap(), "timdettmers/openassistant-guanaco");
+    assert!(notes[0].contains("openassistant-guanaco") && notes[1].ends_with("--fsdp_auto_wrap_policy"));
+}
+
+#[test]
+fn spellings_of_one_request_give_the_same_options() {
+    for spellings in [
+        &["--max_length 7", "--max-length=7", "--max_seq_length 7", "--max-seq-length 9 --max_length 7"][..],
+        &["--packing", "--packing True", "--packing=1", "--packing YES", "--packing f --packing"],
+        &["--bf16 False", "--bf16 0", "--no_bf16", "--bf16 --no-bf16"],
+        &["", "--bf16", "--no_bf16 --bf16", "--max_steps -1", "--fp16 false", "--lora_r 16", "--gpu_ids all"],
+        &["", "--resume_from_checkpoint None", "--deepspeed=", "--save_steps 500", "--fsdp_config="],
+        &["--eval_strategy steps --torch_dtype bfloat16", "--evaluation_strategy STEPS --dtype bfloat16"],
+        &["--gradient_checkpointing", "--activation_checkpointing t"],
+        &["--report_to wandb tensorboard", "--report_to wandb,tensorboard"],
+    ] {
+        for flags in &spellings[1..] {
+            assert_eq!(options(flags), options(spellings[0]), "{flags}");
+        }
+    }
+}
+
+#[test]
+fn flags_reach_their_options() {
+    assert_eq!(options("--max_length None").data.max_length, None);
+    assert_eq!(options("--max_steps 5 --num_train_epochs 2").length, Length::Steps(5));
+    assert_eq!(options("--max_grad_norm 0").optimizer.max_grad_norm, None);
+    assert_eq!(options("--seed 1 --data_seed 2").batch.sampling, Sampling::Random { seed: 2 });
+    assert_eq!(options("--train_sampling_strategy sequential").batch.sampling, Sampling::Sequential);
+    assert_eq!(options("--dtype auto").model.export_dtype, ExportDtype::Auto);
+    assert_eq!(options("--cpu").device, Device::Cpu);
+    assert_eq!(options("--fsdp_activation_checkpointing").recompute, Some(true));
+    assert_eq!(options("--gradient_checkpointing false").recompute, Some(false));
+    assert_eq!(options("--output_dir=~/out").output_dir, std::env::home_dir().unwrap().join("out"));
+    let warmup = |flags| options(flags).schedule.warmup_steps(100);
+    assert_eq!(
+        ["--warmup_ratio .1", "--warmup_steps .1", "--warmup_ratio .1 --warmup_steps 3"].map(warmup),
+        [10, 10, 3]
+    );
+    let evaluation = |flags| options(&format!("--eval_strategy steps {flags}")).evaluation.cadence;
+    assert_eq!(evaluation("--logging_steps 4"), Cadence::Every(Steps::Count(4)));
+    assert_eq!(evaluation("--eval_steps 0.5"), Cadence::Every(Steps::Ratio(0.5)));
+}
+
+#[test]
+fn precision_follows_trl_and_says_so() {
+    for (flags, precision, note) in [
+        ("--mixed_precision no", Precision::Bf16, "leaves bf16 on"),
+        ("--mixed_precision bf16 --bf16 false", Precision::Bf16, "wins over"),
+        ("--mixed_precision no --bf16 false", Precision::Fp32, ""),
+    ] {
+        let Request { job, notes, .. } = sft(flags);
+        assert_eq!((job.options.precision, notes.is_empty()), (precision, note.is_empty()));
+        assert_eq!(job.options.settings["bf16"], precision == Precision::Bf16);
+        assert!(notes.concat().contains(note));
+    }
+}
+
+#[test]
+fn every_way_to_name_a_strategy_works() {
+    for (flags, strategy) in [
+        ("--use_fsdp", Strategy::FullShard),
+        ("--multi_gpu", Strategy::NoShard),
+        ("--use_fsdp false", Strategy::NoShard),
+        ("--multi_gpu --fsdp", Strategy::FullShard),
+        ("--fsdp_sharding_strategy 3", Strategy::NoShard),
+        ("--fsdp shard_grad_op+auto_wrap", Strategy::ShardGradOp),
+        ("--fsdp_version 2 --fsdp_reshard_after_forward False", Strategy::ShardGradOp),
+        ("--fsdp_reshard_after_forward NO_SHARD", Strategy::NoShard),
+        ("--fsdp_reshard_after_forward true --fsdp_sharding_strategy SHARD_GRAD_OP", Strategy::ShardGradOp),
+        (
+            "--fsdp_reshard_after_forward true --fsdp_sharding_strategy 2 --fsdp_version 2",
+            Strategy::FullShard,
+        ),
+        (r#"--fsdp --fsdp_config {"reshard_after_forward":false,"cpu_offload":true}"#, Strategy::ShardGradOp),
+    ] {
+        assert_eq!(options(flags).strategy, strategy, "{flags}");
+    }
+    with_file("{\n\t\"fsdp_sharding_strategy\": \"NO_SHARD\"\n}", |path| {
+        assert_eq!(options(&format!("--fsdp --fsdp_config {path}")).strategy, Strategy::NoShard);
+    });
+}
+
+#[test]
+fn accelerates_files_are_read_and_the_command_line_wins() {
+    let job = |content: &str, flags: &str| {
+        let line = |path: &str| format!("launch --config_file {path} {flags} -m trl.scripts.sft {NEEDED}");
+        with_file(content, |path| parse(&line(path)))
+            .map(|request| (request.job.ranks, request.job.options.strategy))
+    };
+    assert_eq!(job(ACCELERATE_FILE, "").unwrap(), (Some(6), Strategy::ShardGradOp));
+    assert_eq!(job(ACCELERATE_FILE, "--num_processes 2 --multi_gpu").unwrap(), (Some(2), Strategy::NoShard));
+
+    let replicas = "distributed_type: MULTI_GPU\nnum_processes: 4\nmixed_precision: fp16";
+    assert!(job(replicas, "").unwrap_err().message.starts_with("mixed_precision: fp16 in /"));
+    assert_eq!(job(replicas, "--mixed_precision bf16").unwrap(), (Some(4), Strategy::NoShard));
+    assert_eq!(job(replicas, "--mixed_precision bf16 --use_fsdp").unwrap(), (Some(4), Strategy::FullShard));
+
+    let alone = "distributed_type: NO\nnum_processes: 8";
+    assert_eq!(job(alone, "").unwrap().0, None);
+    assert_eq!(job(alone, "--use_fsdp").unwrap().0, Some(8));
+    assert_eq!(job("parallelism_config:\n  parallelism_config_dp_shard_size: 3", "").unwrap().0, Some(3));
+}
+
+#[test]
+fn a_config_file_means_what_its_flags_mean_however_it_was_saved() {
+    let yaml = "# a comment\nlearning_rate: 1e-4\nmax_seq_length: null\neval_strategy: no\npacking: yes\n\
+                run_name: 2024\nlr_scheduler_type: cosine\nlr_scheduler_kwargs:\n  num_cycles: 2\n\
+                report_to: [tensorboard]\nseed: 1\nrdzv_conf:\n";
+    let expected = options(
+        r#"--learning_rate 1e-4 --max_length None --packing --run_name 2024 --lr_scheduler_type cosine
+           --lr_scheduler_kwargs {"num_cycles":2} --report_to tensorboard --seed 2"#,
+    );
+    let windows = format!("\u{feff}{}", yaml.replace('\n', "\r\n"));
+    let utf16 = windows.encode_utf16().flat_map(u16::to_le_bytes).collect();
+    for content in [yaml.into(), yaml.trim_end().into(), windows.into_bytes(), utf16] {
+        let mut options =
+            with_file::<Options>(content as Vec<u8>, |path| options(&format!("--seed 2 --config {path}")));
+        options.settings["config"] = json!(null);
+        assert_eq!(options, expected);
+    }
+}
+
+#[test]
+fn a_mixture_comes_from_a_config_file() {
+    let mixture = "datasets:\n  - path: a\n    split: small\n  - path: json\n    data_files: [b.jsonl]";
+    let data = with_file(mixture, |path| options(&format!("--config {path}")).data);
+    assert_eq!((data.dataset_name, data.datasets.len()), (None, 2));
+    assert_eq!(data.datasets[0].split.as_deref(), Some("small"));
+}
+
+#[test]
+fn faults_in_a_file_are_named() {
+    for (content, message) in [
+        ("lerning_rate: 1", "did you mean learning_rate?"),
+        ("fsdp_config:\n  shardng_strategy: 1", "did you mean fsdp_sharding_strategy?"),
+        ("max_length: 1\nmax_seq_length: 2", "max_length is given twice"),
+        ("seed: 1\nseed: 2", "cannot read"),
+        ("seed: [1", "cannot read"),
+        ("- seed", "`flag: value`"),
+        ("config: other.yaml", "config cannot be given"),
+        ("fsdp_config:\n  config: other.yaml", "config cannot be given"),
+        ("env:\n  A=B: c", "cannot be an environment variable"),
+        ("datasets:\n  - pth: a", "unknown field `pth`"),
+        ("distributed_type: DEEPSPEED", "Use FSDP"),
+    ] {
+        let error = with_file(content, |path| error(&format!("--config {path}")));
+        assert!(error.contains(message), "{error}");
+    }
+}
+
+#[test]
+fn refusals_give_the_flag_the_value_and_the_remedy() {
+    for (flags, message) in [
+        ("--fp16", "--fp16 true is refused. Use bf16"),
+        ("--mixed_precision fp16", "--mixed_precision fp16 is refused: the choices are no, bf16. Use bf16"),
+        ("--optim adafactor", "use --optim adamw_torch"),
+        ("--use_peft --lora_r 8", "2 flags cannot be used as given:\n  --use_peft true is refused. LoRA"),
+        ("--num_machines 2", "Several machines"),
+        ("--device cuda", "GPUs"),
+        ("--save_steps 10", "Checkpoints"),
+        ("--save_strategy epoch", "Checkpoints"),
+        ("--fsdp_sharding_strategy HYBRID_SHARD", "Hybrid"),
+        ("--fsdp hybrid_shard+auto_wrap", "--fsdp hybrid_shard is refused"),
+        ("--no_average_tokens_across_devices", "--average_tokens_across_devices false is refused"),
+        ("--learning_rate nan", "--learning_rate nan must be a number"),
+        ("--num_processes 0", "--num_processes 0 must be a whole number, 1 or more"),
+        ("--num_processes 100000", "at most 256"),
+        ("--logging_steps 0", "needs --logging_steps above 0"),
+        ("--num_train_epochs 0", "nothing to train"),
+        ("--warmup_ratio 100", "--warmup_steps"),
+        ("--adam_epsilon 0", "--adam_epsilon must be above 0"),
+        ("--report_to mlflow", "mlflow"),
+        ("--parallelism_config_dp_shard_size 2 --num_processes 3", "must equal --num_processes"),
+    ] {
+        assert!(error(flags).contains(message), "{}", error(flags));
+    }
+}
+
+#[test]
+fn secrets_go_nowhere() {
+    let Request { settings, job, notes } = sft("--hub_token hf_secret");
+    assert!(!format!("{settings:?} {job:?} {notes:?}").contains("hf_secret"));
+    assert!(
+        !error(r#"--aws_secret_access_key s3cret --model_init_kwargs {"token":"s3cret"}"#).contains("s3cret")
+    );
+    assert!(!with_file("hub_token: [s3cret", |path| error(&format!("--config {path}"))).contains("s3cret"));
+}

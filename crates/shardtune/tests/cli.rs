@@ -1,0 +1,94 @@
+//! The command line as a user meets it: help, errors, and exit statuses.
+
+mod common;
+
+use common::Sandbox;
+
+const USAGE: i32 = 2;
+
+#[test]
+fn the_page_of_flags_is_current() {
+    let table = Sandbox::new().shardtune("flags").succeeds().stdout;
+    assert!(
+        table == include_str!("../../../docs/flags.md"),
+        "run `cargo run -p shardtune flags > docs/flags.md`"
+    );
+}
+
+#[test]
+fn help_shows_what_is_honoured() {
+    let sandbox = Sandbox::new();
+    for line in ["sft --help", "launch -h", "launch sft.py --help", "plan --help"] {
+        let help = sandbox.shardtune(line).succeeds().stdout;
+        assert!(
+            help.contains("--learning_rate") && help.contains("2e-5") && !help.contains("megatron"),
+            "{help}"
+        );
+    }
+    assert!(sandbox.shardtune("--help").succeeds().stdout.contains("Exit status"));
+    assert_eq!(
+        sandbox.shardtune("--version").succeeds().stdout,
+        format!("shardtune {}\n", env!("CARGO_PKG_VERSION"))
+    );
+}
+
+#[test]
+fn completions_know_the_flags() {
+    for shell in ["bash", "zsh", "fish"] {
+        let script = Sandbox::new().shardtune("completions").words(shell).succeeds().stdout;
+        assert!(script.contains("lr_scheduler_type") && script.contains("cosine_with_restarts"), "{shell}");
+    }
+}
+
+#[test]
+fn an_unknown_flag_is_met_with_the_nearest() {
+    let sandbox = Sandbox::new();
+    for (line, message) in [
+        ("sft --lerning_rate 1", "unknown flag --lerning_rate; did you mean --learning_rate?"),
+        ("sft --torch-compil=true", "did you mean --torch_compile?"),
+        ("launch --num_process 2 sft.py", "did you mean --num_processes?"),
+        ("launch sft.py --model_name gpt2", "did you mean --model_name_or_path?"),
+        ("sft --zzzqqq", "--zzzqqq"),
+    ] {
+        sandbox.shardtune(line).run().failed(USAGE, message);
+    }
+}
+
+#[test]
+fn only_the_fine_tuning_script_is_launched() {
+    let sandbox = Sandbox::new();
+    for script in ["dpo.py --beta 0.1", "-m trl.scripts.dpo", "trl.scripts.sft"] {
+        sandbox.shardtune("launch --use_fsdp").words(script).run().failed(USAGE, "runs no Python");
+    }
+    sandbox.shardtune("launch --use_fsdp").run().failed(USAGE, "SCRIPT");
+}
+
+#[test]
+fn a_bad_request_starts_nothing() {
+    let sandbox = Sandbox::new();
+    sandbox.sft("opt", "--fp16").run().failed(USAGE, "bf16");
+    sandbox.sft("opt", "--config absent.yaml").run().failed(USAGE, "cannot open absent.yaml");
+    sandbox.shardtune("sft --dataset_name d").run().failed(USAGE, "--model_name_or_path is required");
+    sandbox
+        .shardtune("launch trl/scripts/sft.py --model_name_or_path m")
+        .run()
+        .failed(USAGE, "--dataset_name");
+    assert!(!sandbox.path("out").exists());
+}
+
+#[test]
+fn only_launch_reads_accelerates_default_file() {
+    let sandbox = Sandbox::new();
+    sandbox.write("hf/accelerate/default_config.yaml", "distributed_type: DEEPSPEED");
+    sandbox.shardtune("launch sft.py").run().failed(USAGE, "default_config.yaml");
+    for line in ["launch --cpu sft.py", "sft"] {
+        sandbox.shardtune(line).run().failed(USAGE, "--model_name_or_path is required");
+    }
+}
+
+#[test]
+fn a_config_file_sets_the_environment() {
+    let sandbox = Sandbox::new();
+    sandbox.write("job.yaml", "report_to: wandb\nenv:\n  WANDB_WATCH: everything");
+    sandbox.sft("opt", "--config job.yaml").run().failed(USAGE, "WANDB_WATCH=everything");
+}
