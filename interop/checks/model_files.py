@@ -27,7 +27,8 @@ def save_safetensors(model: Any, out: Path, shard_size: str) -> None:
 def save_bin(model: Any, out: Path, zipped: bool, shards: int) -> None:
     """With the tied head beside the embedding, as older checkpoints have it."""
     model.config.save_pretrained(out)
-    tensors, weight_map = list(model.state_dict().items()), {}
+    tensors = list(model.state_dict().items())
+    weight_map: dict[str, str] = {}
     for shard in range(shards):
         name = "pytorch_model.bin" if shards == 1 else f"pytorch_model-{shard + 1:05}-of-{shards:05}.bin"
         torch.save(dict(tensors[shard::shards]), out / name, _use_new_zipfile_serialization=zipped)
