@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 import transformers as hf
-from datasets import Dataset
+from datasets import Dataset, disable_progress_bars
 from huggingface_hub import snapshot_download
 from trl import SFTConfig, SFTTrainer
 
@@ -49,7 +49,7 @@ def check_smollm2(texts: list[str], seed: int, folder: Path, tally: Tally) -> No
         per_device_train_batch_size=2, **flags)  # fmt: skip
     pairs = list(zip(logged_steps(out), train_with_trl(texts, flags, folder / "trl"), strict=True))
     tally.expect(len(pairs) == 8, f"SmolLM2: two epochs take {len(pairs)} steps")
-    bounds = {"loss": 2e-4, "grad_norm": 2e-3, "learning_rate": 1e-6, "num_tokens": 0, "epoch": 1e-9}
+    bounds = {"loss": 2e-4, "entropy": 2e-4, "grad_norm": 2e-3, "learning_rate": 1e-6, "num_tokens": 0, "epoch": 1e-9}
     for key, bound in bounds.items():
         error = max(relative(ours[key], theirs[key]) for ours, theirs in pairs)
         tally.expect(error <= bound, f"SmolLM2: {key} is within {error:.1e} of TRL's (bound {bound:.0e})")
@@ -85,6 +85,7 @@ def check_gpt2(texts: list[str], folder: Path, tally: Tally) -> None:
 
 def main() -> None:
     hf.logging.disable_progress_bar()
+    disable_progress_bars()
     seed, tally = fresh_seed(), Tally()
     with scratch() as folder:
         texts = make_texts(seed, folder)
