@@ -1,17 +1,18 @@
 //! The commands and their arguments, as clap knows them.
 
 use std::ffi::OsString;
-use std::os::unix::process::CommandExt;
+use std::path::PathBuf;
 
-use anyhow::anyhow;
+use anyhow::{Context, anyhow};
 use clap::error::{ContextKind, ErrorKind};
 use clap::{Arg, ArgAction, ArgMatches, Command, value_parser};
 
 use crate::exit::{self, Failure};
 use crate::flags::{self, Position};
 
-/// The hidden command of a rank.
+/// The hidden commands, of the processes that shardtune starts for itself.
 pub(crate) const RANK: &str = "rank";
+pub(crate) const REPORTER: &str = "reporter";
 
 const EXAMPLE: &str = "\
 Example:
@@ -27,6 +28,12 @@ pub(crate) fn program() -> Command {
         Arg::new("script").value_names(["SCRIPT"]).num_args(1..).required(true).trailing_var_arg(true).help(
             "A name that ends in sft.py, then the trainer's flags. The file need not exist, and is not run",
         );
+    let show_rows = option("show_rows", "N", "Rows to show as the model sees them")
+        .alias("show-rows")
+        .value_parser(value_parser!(usize))
+        .default_value("3");
+    let words =
+        Arg::new("words").num_args(0..).allow_hyphen_values(true).value_parser(value_parser!(OsString));
     let shell = Arg::new("shell").required(true).value_parser(value_parser!(clap_complete::Shell));
     Command::new("shardtune")
         .version(env!("CARGO_PKG_VERSION"))
@@ -43,17 +50,45 @@ pub(crate) fn program() -> Command {
                 .arg(script),
             with_flags("plan", Position::Anywhere)
                 .about("Show what `sft` would do with these flags, without loading weights")
-                .arg(json.clone()),
+                .arg(json.clone())
+                .arg(show_rows),
+            sync(),
+            report(),
             Command::new("flags")
                 .about("List every flag, and whether it is honoured, accepted or refused")
                 .arg(json),
             Command::new("completions").about("Print a completion script for a shell").arg(shell),
             Command::new(RANK).hide(true),
+            Command::new(REPORTER).hide(true).arg(words),
         ])
 }
 
 pub(crate) fn sft() -> Command {
     with_flags("sft", Position::Anywhere).bin_name("shardtune sft").about("Fine-tune a model")
+}
+
+fn sync() -> Command {
+    Command::new("sync").about("Send W&B whatever it lacks of a run").args([
+        output_dir(),
+        option("entity", "NAME", "The team or user, in place of the run's own"),
+        option("project", "NAME", "The project, in place of the run's own"),
+        option("id", "ID", "W&B's id for the run, in place of the run's own"),
+    ])
+}
+
+fn report() -> Command {
+    let page = option("output", "FILE", "Where to write it [default: report.html in the first folder]");
+    Command::new("report")
+        .about("Write one self-contained HTML page about finished or running jobs")
+        .args([output_dir().num_args(1..), page.short('o').value_parser(value_parser!(PathBuf))])
+}
+
+fn output_dir() -> Arg {
+    Arg::new("OUTPUT_DIR").required(true).value_parser(value_parser!(PathBuf)).help("A job's output folder")
+}
+
+fn option(name: &'static str, placeholder: &'static str, help: &'static str) -> Arg {
+    Arg::new(name).long(name).value_name(placeholder).help(help)
 }
 
 fn with_flags(name: &'static str, position: Position) -> Command {
@@ -77,9 +112,10 @@ pub(crate) fn parse(
     })
 }
 
-/// Runs a hidden command of this very program, even if its file has been replaced since it started.
-pub(crate) fn again(name: &str) -> std::process::Command {
-    let mut command = std::process::Command::new("/proc/self/exe");
-    command.arg0("shardtune").arg(name);
-    command
+/// Runs a hidden command of this program.
+pub(crate) fn again(name: &str) -> anyhow::Result<std::process::Command> {
+    let mut command =
+        std::process::Command::new(std::env::current_exe().context("cannot find shardtune's own file")?);
+    command.arg(name);
+    Ok(command)
 }

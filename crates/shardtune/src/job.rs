@@ -71,7 +71,8 @@ impl Job {
 pub(crate) fn notes(settings: &Settings, options: &Options) -> Result<Vec<String>> {
     let mut notes = Vec::new();
     let is_changed = |flag: &&flags::Flag| {
-        ![flag.default_value(), json!(false), json!([]), json!({})].contains(&settings.value(flag))
+        let value = settings.value(flag);
+        value != flag.default_value() && !flags::says_nothing(&value)
     };
     let idle = flags::all().filter(|flag| flag.fate == Fate::Accepted).filter(is_changed);
     let idle: Vec<_> = idle.map(|flag| format!("--{}", flag.name)).collect();

@@ -90,7 +90,7 @@ impl Rank {
     fn start(identity: &Identity, orders: &[u8]) -> Result<Self> {
         let (socket, theirs) = UnixStream::pair()?;
         let process =
-            command::again(command::RANK).envs(identity.variables()).stdin(OwnedFd::from(theirs)).spawn()?;
+            command::again(command::RANK)?.envs(identity.variables()).stdin(OwnedFd::from(theirs)).spawn()?;
         let mut rank = Self { number: identity.rank, process, socket };
         // This fails only if the rank is dead already, and then its exit status says more.
         let _ = rank.socket.write_all(orders).and_then(|()| rank.socket.shutdown(Shutdown::Write));

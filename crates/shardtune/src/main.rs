@@ -14,12 +14,15 @@ mod request;
 mod script;
 mod settings;
 
+use std::ffi::OsString;
 use std::io::{self, Write};
+use std::path::PathBuf;
 use std::process::ExitCode;
 
 use anyhow::{Context, Result, anyhow};
 use clap::ArgMatches;
 use comm::Identity;
+use report::{End, Observers};
 
 use crate::exit::Failure;
 use crate::request::Request;
@@ -45,6 +48,11 @@ fn dispatch(matches: &ArgMatches) -> Result<(), Failure> {
         Some(("launch", matches)) => launch(&Request::from_launch(matches)?),
         Some(("sft", matches)) => sft(&Request::from_sft(matches)?),
         Some(("plan", matches)) => Ok(plan(&Request::from_sft(matches)?, matches.get_flag("json"))?),
+        Some(("sync", matches)) => Ok(sync(matches)?),
+        Some(("report", matches)) => Ok(write_page(matches)?),
+        Some((command::REPORTER, matches)) => {
+            Ok(report::reporter_main(&values::<OsString>(matches, "words"))?)
+        }
         Some(("flags", matches)) if matches.get_flag("json") => Ok(print(format!("{:#}\n", flags::json()))?),
         Some(("flags", _)) => Ok(print(flags::markdown())?),
         Some(("completions", matches)) => Ok(completions(matches)?),
@@ -70,15 +78,40 @@ fn sft(request: &Request) -> Result<(), Failure> {
             "--num_processes is {asked}, but the launcher started {ranks} ranks"
         )));
     }
-    if identity.rank == 0 {
-        request.tell_notes();
-    }
-    Ok(rank::train(&request.job.options, identity)?)
+    let is_first = identity.rank == 0;
+    let train = || Ok(rank::train(&request.job.options, identity)?);
+    if is_first { observed(request, train) } else { train() }
 }
 
 fn launch(request: &Request) -> Result<(), Failure> {
+    observed(request, || launcher::run(&request.settings, request.job.ranks.unwrap_or(1)))
+}
+
+/// Does `work` while the terminal and the sinks follow the journal, and then tells them how it ended.
+fn observed(request: &Request, work: impl FnOnce() -> Result<(), Failure>) -> Result<(), Failure> {
     request.tell_notes();
-    launcher::run(&request.settings, request.job.ranks.unwrap_or(1))
+    let options = &request.job.options;
+    let reporter = command::again(command::REPORTER)?;
+    let observers =
+        Observers::start(&options.output_dir, &options.sinks, reporter, options.logging.progress_bar);
+    let ending = work();
+    observers.finish(match &ending {
+        Ok(()) => End { exit_code: 0, reason: None },
+        Err(failure) => End { exit_code: failure.status.into(), reason: Some(failure.message.clone()) },
+    });
+    ending
+}
+
+fn sync(matches: &ArgMatches) -> Result<()> {
+    let [entity, project, id] = ["entity", "project", "id"].map(|name| matches.get_one(name).cloned());
+    report::sync(&values::<PathBuf>(matches, "OUTPUT_DIR")[0], &report::Address { entity, project, id })
+}
+
+fn write_page(matches: &ArgMatches) -> Result<()> {
+    let folders: Vec<PathBuf> = values(matches, "OUTPUT_DIR");
+    let page = matches.get_one("output").cloned().unwrap_or_else(|| folders[0].join("report.html"));
+    report::write_page(&folders, &page)?;
+    print(format!("{}\n", page.display()))
 }
 
 fn plan(request: &Request, _json: bool) -> Result<()> {
@@ -91,6 +124,10 @@ fn completions(matches: &ArgMatches) -> Result<()> {
     let mut script = Vec::new();
     clap_complete::generate(shell, &mut command::program(), "shardtune", &mut script);
     print(script)
+}
+
+fn values<T: Clone + Send + Sync + 'static>(matches: &ArgMatches, name: &str) -> Vec<T> {
+    matches.get_many(name).into_iter().flatten().cloned().collect()
 }
 
 /// A closed pipe is not an error.

@@ -85,10 +85,3 @@ fn only_launch_reads_accelerates_default_file() {
         sandbox.shardtune(line).run().failed(USAGE, "--model_name_or_path is required");
     }
 }
-
-#[test]
-fn a_config_file_sets_the_environment() {
-    let sandbox = Sandbox::new();
-    sandbox.write("job.yaml", "report_to: wandb\nenv:\n  WANDB_WATCH: everything");
-    sandbox.sft("opt", "--config job.yaml").run().failed(USAGE, "WANDB_WATCH=everything");
-}

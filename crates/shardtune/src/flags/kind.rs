@@ -117,7 +117,7 @@ fn is_none(raw: &Value) -> bool {
 }
 
 /// Whether `raw` is one of the ways in which scripts and generated files leave a flag unused.
-pub(super) fn says_nothing(raw: &Value) -> bool {
+pub(crate) fn says_nothing(raw: &Value) -> bool {
     match raw {
         Value::Array(list) => list.iter().all(says_nothing),
         Value::Object(map) => map.is_empty(),

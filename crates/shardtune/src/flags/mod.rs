@@ -12,7 +12,7 @@ use anyhow::{Result, anyhow};
 use serde_json::Value;
 
 pub(crate) use args::{Position, arguments, given};
-pub(crate) use kind::{Kind, boolean};
+pub(crate) use kind::{Kind, boolean, says_nothing};
 pub(crate) use manual::{json, markdown};
 
 pub(crate) struct Section {
@@ -96,7 +96,7 @@ impl Flag {
         let parsed = self.kind.parse(raw);
         match (self.fate, parsed) {
             (Fate::Refused, Ok(value)) if value == self.default_value() => Ok(value),
-            (Fate::Refused, _) if self.default.is_empty() && kind::says_nothing(raw) => Ok(Value::Null),
+            (Fate::Refused, _) if self.default.is_empty() && says_nothing(raw) => Ok(Value::Null),
             (Fate::Refused, _) => Err(anyhow!("is refused. {}", self.help)),
             (_, Err(error)) if self.remedy.is_empty() => Err(error),
             (_, Err(error)) => Err(anyhow!("{error} {}", self.remedy)),

@@ -1,0 +1,96 @@
+"""The table of flags lacks nothing that accelerate's launcher and TRL's script take, and has their defaults."""
+
+import argparse
+import dataclasses
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import trl
+from accelerate.commands.config.config_args import ClusterConfig
+from accelerate.commands.launch import launch_command_parser
+from trl.scripts.sft import make_parser
+
+from harness import BINARY, Tally, run, scratch
+
+# Flags that are unset in argparse, and get their real default later in accelerate or TRL.
+LATE_DEFAULTS = {
+    "bf16": True,
+    "disable_tqdm": False,
+    "gpu_ids": ["all"],
+    "gradient_accumulation_steps": 1,
+    "machine_rank": 0,
+    "main_training_function": "main",
+    "num_machines": 1,
+    "output_dir": "trainer_output",
+}
+# Several ranks are sharded unless told otherwise.
+OUR_DEFAULTS = {"use_fsdp": None}
+
+
+def options(parser: argparse.ArgumentParser) -> Iterator[argparse.Action]:
+    return (action for action in parser._actions if action.option_strings and action.dest != "help")
+
+
+def words(default: object) -> list[str]:
+    """One form for what the two sides write differently: None and false, 1 and 1.0, a word and its list."""
+    items = (
+        default if isinstance(default, list | tuple) else [] if default in (None, "") or default is False else [default]
+    )
+    spelled = [repr(float(item)) if type(item) in (int, float) else str(item).lower() for item in items]
+    return [] if spelled == ["false"] else spelled
+
+
+def check_parser(name: str, parser: argparse.ArgumentParser, table: dict[str, Any], tally: Tally) -> None:
+    actions = list(options(parser))
+    for action in actions:
+        for spelling in action.option_strings:
+            known = spelling[:2] + spelling[2:].replace("-", "_")
+            tally.expect(known in table, f"{name}'s {spelling} is in the table", quiet=True)
+        flag = table.get(f"--{action.dest}")
+        if flag is None or action.option_strings[0].startswith(("--no_", "--no-")):
+            continue
+        theirs = LATE_DEFAULTS.get(action.dest) if action.default is None else action.default
+        expected = OUR_DEFAULTS.get(action.dest, theirs)
+        claim = f"{name}'s --{action.dest} defaults to {expected!r}; the table has {flag['default']!r}"
+        tally.expect(words(flag["default"]) == words(expected), claim, quiet=True)
+    print(f"{name}: {len(actions)} flags")
+
+
+def check_files(table: dict[str, Any], tally: Tally) -> None:
+    for field in dataclasses.fields(ClusterConfig):
+        tally.expect(f"--{field.name}" in table, f"the key {field.name} is in the table", quiet=True)
+    case = Path("crates/shardtune/tests/fixtures/llama")
+    with scratch() as folder:
+        for name in ["fsdp1", "fsdp2", "multi_gpu", "single_gpu"]:
+            file = Path(trl.__file__).parent / "accelerate_configs" / f"{name}.yaml"
+            trainer = ["--model_name_or_path", str(case / "model"), "--dataset_name", str(case), "--max_steps", "1"]
+            with tally.attempt(file.name):
+                run(
+                    [
+                        BINARY,
+                        "launch",
+                        "--config_file",
+                        str(file),
+                        "sft.py",
+                        *trainer,
+                        "--output_dir",
+                        str(folder / name),
+                    ]
+                )
+                tally.expect((folder / name / "model.safetensors").is_file(), f"TRL's {file.name} trains")
+
+
+def main() -> None:
+    flags = json.loads(run([BINARY, "flags", "--json"]))
+    table = {spelling: flag for flag in flags for spelling in flag["spellings"]}
+    tally = Tally()
+    check_parser("accelerate", launch_command_parser(), table, tally)
+    check_parser("TRL", make_parser(), table, tally)
+    check_files(table, tally)
+    tally.exit()
+
+
+if __name__ == "__main__":
+    main()
