@@ -1,1 +1,28 @@
-//! The kernels crate.
+//! The operations that training needs from a device, and their CPU implementation.
+//!
+//! [`Backend`] is the contract. [`Plain`] defines each operation in a few readable loops, [`Cpu`] is the
+//! fast version, and [`conformance`] compares any back end with the definition.
+//! This crate knows nothing of models or ranks.
+
+mod arena;
+mod backend;
+pub mod conformance;
+mod cpu;
+mod dropout;
+mod host;
+mod operands;
+mod plain;
+pub mod profile;
+mod tensor;
+
+pub use arena::Arena;
+pub use backend::Backend;
+pub use cpu::{Cpu, Isa};
+pub use dropout::{Dropout, mix};
+pub use host::HostMemory;
+pub use operands::{
+    Activation, AdamW, Attention, Gradient, Norm, NormGradients, NormKind, Product, Qkv, RowGroups,
+    Sequences, TARGET_STATS,
+};
+pub use plain::Plain;
+pub use tensor::{ALIGNMENT, Dtype, Memory, Tensor};

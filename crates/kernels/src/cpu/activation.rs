@@ -1,0 +1,84 @@
+//! Activations, with or without a gate.
+
+use std::f32::consts::{FRAC_1_SQRT_2, PI};
+
+use anyhow::Result;
+
+use super::Cpu;
+use super::line::{line_of, times};
+use super::simd::{Vector, vectorised};
+use crate::host::Grid;
+use crate::{Activation, Tensor};
+
+pub(super) fn forward(cpu: &Cpu, f: Activation, x: &Tensor, up: Option<&Tensor>, out: &Tensor) -> Result<()> {
+    assert!(x.shape() == out.shape() && up.is_none_or(|up| up.shape() == x.shape()));
+    let (isa, shape, x, up, out) = (cpu.isa, x.shape(), Grid::of(x), up.map(Grid::of), Grid::of(out));
+    cpu.threads.each_block(shape, |rows, cols| {
+        vectorised!(isa, V => for row in rows {
+            let (x, up, out) = (x.line(row), line_of(up, row), out.line(row));
+            for col in cols.clone().step_by(V::LANES) {
+                out.store(col, times(value_and_slope::<V>(f, x.load(col)).0, up, col));
+            }
+        });
+    })
+}
+
+pub(super) fn backward(
+    cpu: &Cpu,
+    f: Activation,
+    x: &Tensor,
+    up: Option<&Tensor>,
+    d_out: &Tensor,
+) -> Result<()> {
+    assert!(x.shape() == d_out.shape() && up.is_none_or(|up| up.shape() == x.shape()));
+    let (isa, shape, x, up, d_out) = (cpu.isa, x.shape(), Grid::of(x), up.map(Grid::of), Grid::of(d_out));
+    cpu.threads.each_block(shape, |rows, cols| {
+        vectorised!(isa, V => for row in rows {
+            let (x, up, d_out) = (x.line(row), line_of(up, row), d_out.line(row));
+            for col in cols.clone().step_by(V::LANES) {
+                let ((value, slope), d) = (value_and_slope::<V>(f, x.load(col)), d_out.load::<V>(col));
+                let factor = times(V::splat(1.0), up, col);
+                x.store(col, d * factor * slope);
+                d_out.store(col, value * factor);
+                if let Some(up) = up {
+                    up.store(col, d * value);
+                }
+            }
+        });
+    })
+}
+
+/// Each activation is x · gate(x).
+#[inline(always)]
+fn value_and_slope<V: Vector>(f: Activation, x: V) -> (V, V) {
+    let (zero, one) = (V::zero(), V::splat(1.0));
+    let (gate, d_gate) = match f {
+        Activation::Relu => return (zero.max(x), x.if_above(zero, one, zero)),
+        Activation::Silu => sigmoid(x),
+        Activation::GeluTanh => {
+            // (1 + tanh u) / 2 = σ(2u)
+            let (c, square) = (2.0 * (2.0 / PI).sqrt(), x * x);
+            let (gate, slope) = sigmoid(x * square.polynomial([0.044715 * c, c]));
+            (gate, slope * square.polynomial([3.0 * 0.044715 * c, c]))
+        }
+        Activation::Gelu => {
+            // Half of erfc(|x| / √2), by Abramowitz and Stegun's 7.1.26: within 1e-7.
+            let bell = (x * x * V::splat(-0.5)).exp();
+            let t = one / x.max(zero - x).mul_add(V::splat(0.327_591_1 * FRAC_1_SQRT_2), one);
+            let series =
+                t.polynomial([1.061_405_4, -1.453_152_1, 1.421_413_8, -0.284_496_72, 0.254_829_6, 0.0]);
+            let tail = series * bell * V::splat(0.5);
+            (x.if_above(zero, one - tail, tail), bell * V::splat(1.0 / (2.0 * PI).sqrt()))
+        }
+    };
+    (x * gate, x.mul_add(d_gate, gate))
+}
+
+/// σ(x) and σ'(x).
+#[inline(always)]
+fn sigmoid<V: Vector>(x: V) -> (V, V) {
+    // The bound keeps σ clear of subnormal numbers, which are slow.
+    let one = V::splat(1.0);
+    let sigmoid = one / (one + V::splat(60.0).min(V::zero() - x).exp());
+    (sigmoid, sigmoid * (one - sigmoid))
+}

@@ -1,0 +1,174 @@
+//! The three moves of a product, which attention shares: prepare the left operand, pack the right, multiply.
+//!
+//! The unit of depth is a 32-bit word: two bf16 values where the CPU multiplies pairs, and else one fp32 value,
+//! to which bf16 is widened as it is packed.
+
+use std::ops::Range;
+
+use anyhow::Result;
+
+use super::{pack, tile};
+use crate::cpu::simd::{Isa, MAX_LANES, Vector, vectorised};
+use crate::cpu::threads::scratch;
+use crate::host::Grid;
+use crate::{Dtype, Tensor};
+
+/// A multiple of every instruction set's panel width. Packed panels can be cut at multiples of this.
+pub(in crate::cpu) const PANEL_MULTIPLE: usize = 64;
+
+#[derive(Clone, Copy)]
+pub(in crate::cpu) struct Engine {
+    isa: Isa,
+    pairs: bool,
+    panel_width: usize,
+}
+
+/// A matrix seen as lines (the output's rows or its columns) by depth (what is summed over).
+#[derive(Clone, Copy)]
+pub(in crate::cpu) struct Operand {
+    pub(in crate::cpu) grid: Grid,
+    /// Whether each row of the grid is a line. If not, each column is.
+    pub(in crate::cpu) depth_along_rows: bool,
+}
+
+/// `grid = scale · sums + bias + addend`
+#[derive(Clone, Copy)]
+pub(in crate::cpu) struct Output {
+    pub(in crate::cpu) grid: Grid,
+    pub(in crate::cpu) scale: f32,
+    pub(in crate::cpu) bias: Option<Grid>,
+    pub(in crate::cpu) addend: Option<Grid>,
+}
+
+/// A left operand with a row of words per line. An odd depth of pairs is followed by a zero.
+pub(in crate::cpu) struct Left {
+    pub(in crate::cpu) grid: Grid,
+    _packed: Option<Tensor>,
+}
+
+/// A packed right operand. Each row is one panel, laid out [word, line], with zeros past either end.
+pub(in crate::cpu) struct Panels(Tensor, Engine);
+
+impl Engine {
+    pub(in crate::cpu) fn new(isa: Isa, operands: Dtype) -> Self {
+        let (multiplies_pairs, panel_width) =
+            vectorised!(isa, V => (V::MULTIPLIES_PAIRS, V::LANES * V::TILE_VECTORS));
+        Self { isa, pairs: multiplies_pairs && operands == Dtype::Bf16, panel_width }
+    }
+
+    /// The dtype in which a left operand needs no packing.
+    pub(in crate::cpu) fn dtype(self) -> Dtype {
+        if self.pairs { Dtype::Bf16 } else { Dtype::F32 }
+    }
+
+    pub(super) fn elements_per_word(self) -> usize {
+        4 / self.dtype().bytes()
+    }
+
+    pub(super) fn words(self, depth: usize) -> usize {
+        depth.div_ceil(self.elements_per_word())
+    }
+
+    pub(in crate::cpu) fn left(self, operand: Operand) -> Result<Left> {
+        let (lines, depth) = (operand.lines(), operand.depth());
+        let whole_words = depth.is_multiple_of(self.elements_per_word());
+        if operand.depth_along_rows && operand.grid.dtype == self.dtype() && whole_words {
+            return Ok(Left { grid: operand.grid, _packed: None });
+        }
+        // An odd number of cache lines to a row, so that rows do not compete for the same cache sets.
+        let stride = (self.words(depth).div_ceil(MAX_LANES) | 1) * MAX_LANES * self.elements_per_word();
+        let packed = scratch(lines.next_multiple_of(MAX_LANES), stride, self.dtype())?;
+        let grid = Grid::of(&packed);
+        vectorised!(self.isa, V => if V::MULTIPLIES_PAIRS && self.pairs {
+            pack::rows::<V, true>(operand, grid);
+        } else {
+            pack::rows::<V, false>(operand, grid);
+        });
+        Ok(Left { grid: grid.part(0..lines, 0..depth), _packed: Some(packed) })
+    }
+
+    pub(in crate::cpu) fn right(self, operand: Operand) -> Result<Panels> {
+        let words = self.words(operand.depth()).next_multiple_of(MAX_LANES);
+        let packed = scratch(
+            operand.lines().next_multiple_of(MAX_LANES).div_ceil(self.panel_width),
+            words * self.panel_width,
+            Dtype::F32,
+        )?;
+        let grid = Grid::of(&packed);
+        vectorised!(self.isa, V => if V::MULTIPLIES_PAIRS && self.pairs {
+            pack::panels::<V, true>(operand, grid);
+        } else {
+            pack::panels::<V, false>(operand, grid);
+        });
+        Ok(Panels(packed, self))
+    }
+
+    /// Multiplies over `left`'s depth, for as many columns as `output` has. The sums start from the fp32 matrix
+    /// `carried`, which may be the output, or else from zero.
+    pub(in crate::cpu) fn multiply(self, left: Grid, panels: Grid, carried: Option<Grid>, output: Output) {
+        assert!(left.dtype == self.dtype());
+        let job = tile::Job { left, words: self.words(left.cols), panels, carried, output };
+        vectorised!(self.isa, V => if V::MULTIPLIES_PAIRS && self.pairs {
+            tile::multiply::<V, true>(&job);
+        } else {
+            tile::multiply::<V, false>(&job);
+        });
+    }
+}
+
+impl Panels {
+    pub(in crate::cpu) fn view(&self) -> Grid {
+        Grid::of(&self.0)
+    }
+
+    /// The panels from `line` on. It is a multiple of [`PANEL_MULTIPLE`].
+    pub(in crate::cpu) fn lines_from(&self, line: usize) -> Grid {
+        self.view().with_rows(line / self.1.panel_width..self.0.rows())
+    }
+
+    /// The words from `depth` on. It is even.
+    pub(in crate::cpu) fn depth_from(&self, depth: usize) -> Grid {
+        self.view().with_cols(self.1.words(depth) * self.1.panel_width..self.0.cols())
+    }
+}
+
+impl Operand {
+    pub(in crate::cpu) fn rows_of(grid: Grid) -> Self {
+        Self { grid, depth_along_rows: true }
+    }
+
+    pub(in crate::cpu) fn columns_of(grid: Grid) -> Self {
+        Self { grid, depth_along_rows: false }
+    }
+
+    #[inline(always)]
+    pub(super) fn lines(self) -> usize {
+        if self.depth_along_rows { self.grid.rows } else { self.grid.cols }
+    }
+
+    #[inline(always)]
+    pub(super) fn depth(self) -> usize {
+        if self.depth_along_rows { self.grid.cols } else { self.grid.rows }
+    }
+
+    pub(super) fn part(self, lines: Range<usize>, depth: Range<usize>) -> Self {
+        let grid =
+            if self.depth_along_rows { self.grid.part(lines, depth) } else { self.grid.part(depth, lines) };
+        Self { grid, ..self }
+    }
+}
+
+impl Output {
+    pub(in crate::cpu) fn plain(grid: Grid) -> Self {
+        Self { grid, scale: 1.0, bias: None, addend: None }
+    }
+
+    pub(super) fn part(self, rows: Range<usize>, cols: Range<usize>) -> Self {
+        Self {
+            grid: self.grid.part(rows.clone(), cols.clone()),
+            scale: self.scale,
+            bias: self.bias.map(|bias| bias.with_cols(cols.clone())),
+            addend: self.addend.map(|addend| addend.part(rows, cols)),
+        }
+    }
+}

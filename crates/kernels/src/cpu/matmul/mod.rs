@@ -1,0 +1,120 @@
+//! Matrix products, blocked for the caches.
+//!
+//! A block of the right operand is packed into panels and stays in L2. The left operand passes over it six rows
+//! at a time, read where it lies whenever its rows run along the depth. Bias, residual and rounding are applied
+//! to each tile as it leaves the registers.
+
+mod engine;
+mod pack;
+mod tile;
+
+use std::ops::Range;
+
+use anyhow::Result;
+pub(super) use engine::{Engine, Operand, Output, PANEL_MULTIPLE};
+use tile::TILE_ROWS;
+
+use super::Cpu;
+use super::threads::scratch;
+use crate::host::Grid;
+use crate::{Dtype, Product, Tensor};
+
+/// The deepest block, in words. Deeper blocks revisit the output less; wider ones, the left operand.
+const BLOCK_WORDS: usize = 512;
+/// How much of a left operand is packed at once: it should stay in the last-level cache.
+const LEFT_BLOCK_BYTES: usize = 4 << 20;
+/// The fewest rows over which packing the right operand is spread, however deep they are.
+const LEFT_BLOCK_MIN_ROWS: usize = 1020;
+/// Multiply-adds below which waking another thread costs more than it saves.
+const TASK_MIN_PRODUCTS: usize = 1 << 21;
+
+pub(super) fn matmul(cpu: &Cpu, product: Product, out: &Tensor) -> Result<()> {
+    let (m, n, k) = product.dimensions(out);
+    let engine = Engine::new(cpu.isa, product.a.dtype());
+    let left = Operand { grid: Grid::of(product.a), depth_along_rows: !product.transpose_a };
+    let right = Operand { grid: Grid::of(product.b), depth_along_rows: product.transpose_b };
+    let output = Output {
+        grid: Grid::of(out),
+        scale: product.scale,
+        bias: product.bias.map(Grid::of),
+        addend: product.addend.map(Grid::of),
+    };
+    let tasks = cpu.threads.count().min(m * n * k / TASK_MIN_PRODUCTS).max(1);
+    let (row_parts, col_parts) = split(tasks, m, n);
+    let block_bytes = cpu.right_block_bytes;
+    cpu.threads.try_each(tasks, &|task| {
+        let rows = share(m, TILE_ROWS, task / col_parts, row_parts);
+        let cols = share(n, PANEL_MULTIPLE, task % col_parts, col_parts);
+        if rows.is_empty() || cols.is_empty() {
+            return Ok(());
+        }
+        let (left, right) = (left.part(rows.clone(), 0..k), right.part(cols.clone(), 0..k));
+        by_left_blocks(engine, block_bytes, left, right, output.part(rows, cols))
+    })
+}
+
+/// Factors `tasks` into parts of the rows and of the columns, so that the largest task is as cheap as can be.
+fn split(tasks: usize, m: usize, n: usize) -> (usize, usize) {
+    // Fetching and packing one line of an operand takes as long as multiplying it by about this many others.
+    const PACKING_COST: usize = 16;
+    let cost = |&(row_parts, col_parts): &(usize, usize)| {
+        let rows = m.div_ceil(row_parts).next_multiple_of(TILE_ROWS);
+        let cols = n.div_ceil(col_parts).next_multiple_of(PANEL_MULTIPLE);
+        rows * cols + PACKING_COST * (rows + cols)
+    };
+    let factors =
+        (1..=tasks).filter(|parts| tasks.is_multiple_of(*parts)).map(|parts| (parts, tasks / parts));
+    factors.min_by_key(cost).unwrap_or((1, 1))
+}
+
+/// Part `index` of `0..len` cut into `parts` nearly equal ranges that start at multiples of `unit`.
+fn share(len: usize, unit: usize, index: usize, parts: usize) -> Range<usize> {
+    let bound = |index: usize| (len.div_ceil(unit) * index / parts * unit).min(len);
+    bound(index)..bound(index + 1)
+}
+
+/// `0..len` in as few such ranges as keep each near `most` or under it.
+fn blocks(len: usize, unit: usize, most: usize) -> impl Iterator<Item = Range<usize>> + Clone {
+    let parts = len.div_ceil(unit).div_ceil((most / unit).max(1));
+    (0..parts).map(move |index| share(len, unit, index, parts))
+}
+
+fn by_left_blocks(
+    engine: Engine,
+    block_bytes: usize,
+    left: Operand,
+    right: Operand,
+    output: Output,
+) -> Result<()> {
+    let (m, n, k) = (left.lines(), right.lines(), left.depth());
+    let most_rows = (LEFT_BLOCK_BYTES / (4 * engine.words(k))).max(LEFT_BLOCK_MIN_ROWS) * 5 / 4;
+    blocks(m, TILE_ROWS, most_rows).try_for_each(|rows| {
+        let left = engine.left(left.part(rows.clone(), 0..k))?;
+        by_right_blocks(engine, block_bytes, left.grid, right, output.part(rows, 0..n))
+    })
+}
+
+fn by_right_blocks(
+    engine: Engine,
+    block_bytes: usize,
+    left: Grid,
+    right: Operand,
+    output: Output,
+) -> Result<()> {
+    let (m, k) = (left.rows, right.depth());
+    let depths = blocks(k, PANEL_MULTIPLE, BLOCK_WORDS * engine.elements_per_word());
+    let deepest = depths.clone().map(|depth| depth.len()).max().unwrap_or(k);
+    for cols in blocks(right.lines(), PANEL_MULTIPLE, block_bytes / (4 * engine.words(deepest))) {
+        let last = output.part(0..m, cols.clone());
+        // Sums between depth blocks stay in fp32, and compact, whatever the output is.
+        let sums = (deepest < k).then(|| scratch(m, cols.len(), Dtype::F32)).transpose()?;
+        let sums = sums.as_ref().map(Grid::of);
+        for depth in depths.clone() {
+            let panels = engine.right(right.part(cols.clone(), depth.clone()))?;
+            let carried = sums.filter(|_| depth.start > 0);
+            let output = sums.filter(|_| depth.end < k).map_or(last, Output::plain);
+            engine.multiply(left.with_cols(depth), panels.view(), carried, output);
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,85 @@
+//! Counter-based dropout: a mask is a pure function of where it is applied, so nothing is stored for the
+//! backward pass and no choice of ranks, micro-batches or device can change it.
+
+use crate::Tensor;
+
+/// Dropout at one site of one layer. Kept elements are scaled by 1 / (1 - rate).
+#[derive(Clone, Copy, Debug)]
+pub struct Dropout<'a> {
+    /// In (0, 1).
+    pub rate: f32,
+    /// Names the layer and the site within it.
+    pub site: u64,
+    /// U32 [tokens, 2]: the low and high halves of a key that names the seed, step, row and position.
+    pub token_keys: &'a Tensor,
+}
+
+/// Folds `value` into `key`, with the finaliser of SplitMix64.
+pub const fn mix(key: u64, value: u64) -> u64 {
+    let mut x = (key ^ value).wrapping_add(0x9e37_79b9_7f4a_7c15).wrapping_add(key << 17);
+    x = (x ^ (x >> 30)).wrapping_mul(0xbf58_476d_1ce4_e5b9);
+    x = (x ^ (x >> 27)).wrapping_mul(0x94d0_49bb_1331_11eb);
+    x ^ (x >> 31)
+}
+
+/// The mask of one token at one site. In attention, each head has its own, over key positions.
+#[derive(Clone, Copy)]
+pub(crate) struct Mask {
+    key: [u32; 2],
+    threshold: u32,
+    scale: f32,
+}
+
+impl Mask {
+    /// `head` is 0 outside attention.
+    pub(crate) fn new(rate: f32, site: u64, token_key: &[u32], head: usize) -> Self {
+        let token_key = u64::from(token_key[0]) | u64::from(token_key[1]) << 32;
+        let key = mix(mix(token_key, site), head as u64);
+        Self {
+            key: [key as u32, (key >> 32) as u32],
+            threshold: (f64::from(rate) * 4_294_967_296.0) as u32,
+            scale: 1.0 / (1.0 - rate),
+        }
+    }
+
+    /// What `element` is multiplied by. Two 32-bit multiplications, so that it vectorises.
+    #[inline(always)]
+    pub(crate) fn factor(self, element: u32) -> f32 {
+        let mut x = element.wrapping_add(self.key[0]);
+        x = (x ^ (x >> 16)).wrapping_mul(0x21f0_aaad) ^ self.key[1];
+        x = (x ^ (x >> 15)).wrapping_mul(0x735a_2d97);
+        if x ^ (x >> 15) >= self.threshold { self.scale } else { 0.0 }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const SIDE: u32 = 1000;
+
+    fn dropped(rate: f32, site: u64, token: u32, element: u32) -> bool {
+        Mask::new(rate, site, &[token, 0], 0).factor(element) == 0.0
+    }
+
+    /// Asserts that `event` has probability `p` over a million token and element pairs, within five sigma.
+    fn assert_rate(p: f64, event: impl Fn(u32, u32) -> bool) {
+        let n = f64::from(SIDE * SIDE);
+        let seen = (0..SIDE * SIDE).filter(|i| event(i / SIDE, i % SIDE)).count() as f64 / n;
+        assert!((seen - p).abs() < 5.0 * (p * (1.0 - p) / n).sqrt(), "{seen} is not {p}");
+    }
+
+    #[test]
+    fn drops_at_the_given_rate() {
+        for rate in [0.01, 0.1, 0.5, 0.9] {
+            assert_rate(f64::from(rate), |token, element| dropped(rate, 3, token, element));
+        }
+    }
+
+    #[test]
+    fn neighbouring_elements_tokens_and_sites_are_independent() {
+        assert_rate(0.01, |t, e| dropped(0.1, 3, t, e) && dropped(0.1, 3, t, e + 1));
+        assert_rate(0.01, |t, e| dropped(0.1, 3, t, e) && dropped(0.1, 3, t + 1, e));
+        assert_rate(0.01, |t, e| dropped(0.1, 3, t, e) && dropped(0.1, 4, t, e));
+    }
+}

@@ -1,0 +1,34 @@
+//! Where the rank's main thread spends its time. Spans cost two clock reads, so they are always on.
+
+use std::cell::{Cell, RefCell};
+use std::collections::BTreeMap;
+use std::time::{Duration, Instant};
+
+thread_local! {
+    static TOTALS: RefCell<BTreeMap<&'static str, Duration>> = const { RefCell::new(BTreeMap::new()) };
+    static INSIDE_SPAN: Cell<bool> = const { Cell::new(false) };
+}
+
+#[must_use = "the span ends when this is dropped"]
+pub struct Span(Option<(&'static str, Instant)>);
+
+/// A span inside another counts as part of the outer one.
+pub fn span(name: &'static str) -> Span {
+    Span((!INSIDE_SPAN.replace(true)).then(|| (name, Instant::now())))
+}
+
+impl Drop for Span {
+    fn drop(&mut self) {
+        if let Some((name, start)) = self.0 {
+            TOTALS.with_borrow_mut(|totals| *totals.entry(name).or_default() += start.elapsed());
+            INSIDE_SPAN.set(false);
+        }
+    }
+}
+
+/// The time under each name since the last call, longest first.
+pub fn take() -> Vec<(&'static str, Duration)> {
+    let mut totals: Vec<_> = TOTALS.take().into_iter().collect();
+    totals.sort_by_key(|&(_, time)| std::cmp::Reverse(time));
+    totals
+}
