@@ -1,0 +1,46 @@
+//! A group of one, on any device.
+
+use std::rc::Rc;
+
+use anyhow::Result;
+use kernels::{Backend, Dtype, Gradient, Tensor};
+
+use crate::{Collectives, Pending};
+
+pub struct Alone(pub Rc<dyn Backend>);
+
+impl Collectives for Alone {
+    fn rank(&self) -> usize {
+        0
+    }
+
+    fn size(&self) -> usize {
+        1
+    }
+
+    fn allocate_shard(&self, len: usize, dtype: Dtype) -> Result<Tensor> {
+        self.0.allocate(1, len, dtype)
+    }
+
+    fn all_gather(&self, shard: &Tensor) -> Result<Pending<'_, Tensor>> {
+        let whole = shard.clone();
+        Ok(Pending::new(|| Ok(whole)))
+    }
+
+    fn allocate_unreduced(&self, len: usize) -> Result<Tensor> {
+        self.0.allocate(1, len, Dtype::F32)
+    }
+
+    fn reduce_scatter(&self, unreduced: Tensor, shard: Gradient) -> Result<Pending<'_, ()>> {
+        self.0.combine(&unreduced, None, shard.addend(), &shard.tensor)?;
+        Ok(Pending::new(|| Ok(())))
+    }
+
+    fn all_reduce(&self, _tensor: &Tensor) -> Result<()> {
+        Ok(())
+    }
+
+    fn exchange(&self, values: &[f64]) -> Result<Vec<Vec<f64>>> {
+        Ok(vec![values.to_vec()])
+    }
+}

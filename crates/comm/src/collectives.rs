@@ -1,0 +1,59 @@
+//! The one trait between sharding and a transport.
+
+use anyhow::Result;
+use kernels::{Dtype, Gradient, Tensor};
+
+/// A group of ranks that exchange tensors.
+///
+/// Every rank of the group makes the same calls, allocations included, in the same order and with the same
+/// sizes. A collective is ordered after the device work queued before it, and work queued after
+/// [`Pending::wait`] sees its result. Tensors are vectors.
+pub trait Collectives {
+    fn rank(&self) -> usize;
+
+    fn size(&self) -> usize;
+
+    /// Memory for a shard that [`all_gather`](Self::all_gather) will be given. It lasts as long as the group.
+    fn allocate_shard(&self, len: usize, dtype: Dtype) -> Result<Tensor>;
+
+    /// All ranks' shards, end to end and read-only. The result may be the shards themselves, so none may change
+    /// until every rank has dropped it and passed a later [`exchange`](Self::exchange).
+    fn all_gather(&self, shard: &Tensor) -> Result<Pending<'_, Tensor>>;
+
+    /// fp32 memory, of unspecified contents, that [`reduce_scatter`](Self::reduce_scatter) will be given.
+    /// `len` is a multiple of the group's size.
+    fn allocate_unreduced(&self, len: usize) -> Result<Tensor>;
+
+    /// Sums `unreduced` over the ranks, and gives each its part of the sum.
+    fn reduce_scatter(&self, unreduced: Tensor, shard: Gradient) -> Result<Pending<'_, ()>>;
+
+    /// Replaces an fp32 vector by its sum over the ranks.
+    fn all_reduce(&self, tensor: &Tensor) -> Result<()>;
+
+    /// Every rank's `values`, by rank. The host waits for all ranks, even with no values.
+    fn exchange(&self, values: &[f64]) -> Result<Vec<Vec<f64>>>;
+
+    /// Sums in rank order, so that all ranks get the same bits.
+    fn sum(&self, values: &[f64]) -> Result<Vec<f64>> {
+        let by_rank = self.exchange(values)?;
+        Ok((0..values.len()).map(|i| by_rank.iter().map(|values| values[i]).sum()).collect())
+    }
+
+    fn barrier(&self) -> Result<()> {
+        self.exchange(&[]).map(drop)
+    }
+}
+
+/// A collective that has started.
+#[must_use = "a collective is complete only once it has been waited for"]
+pub struct Pending<'a, T>(Box<dyn FnOnce() -> Result<T> + 'a>);
+
+impl<'a, T> Pending<'a, T> {
+    pub fn new(wait: impl FnOnce() -> Result<T> + 'a) -> Self {
+        Self(Box::new(wait))
+    }
+
+    pub fn wait(self) -> Result<T> {
+        self.0()
+    }
+}

@@ -1,0 +1,190 @@
+//! Collectives among the CPU ranks of one machine, over one `memfd`.
+//!
+//! All ranks allocate the same regions in the same order, each region with a part per rank. So the shards of a
+//! unit already lie end to end, and a gather copies nothing: it only waits until all are written. In a
+//! reduce-scatter each rank adds up its own part of every rank's buffer, in rank order.
+
+mod board;
+
+use std::cell::{Cell, RefCell};
+use std::fs::File;
+use std::rc::Rc;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use board::{Board, MAILBOX_VALUES, Operation, Ticket};
+use kernels::{Backend, Dtype, Gradient, HostMemory, Tensor, profile};
+use rustix::fs::{FallocateFlags, MemfdFlags, fallocate, memfd_create};
+
+use crate::{Collectives, Meeting, Pending};
+
+/// Regions start at multiples of the largest page size in use.
+const REGION_ALIGNMENT: usize = 64 << 10;
+/// Elements that each rank sums in one round of an all-reduce.
+const ALL_REDUCE_PART: usize = 1 << 18;
+
+pub struct SharedMemory {
+    device: Rc<dyn Backend>,
+    file: File,
+    board: Board,
+    next_offset: Cell<usize>,
+    /// Each [ranks, shard length].
+    shard_regions: RefCell<Vec<Tensor>>,
+    /// Oldest release first.
+    stages: RefCell<Vec<Stage>>,
+    all_reduce_shard: RefCell<Option<Tensor>>,
+}
+
+/// Every rank's buffer for one reduce-scatter at a time: [ranks, length].
+struct Stage {
+    region: Tensor,
+    /// `None` while it is lent out; afterwards, what to wait for before lending it again.
+    released: Option<Ticket>,
+}
+
+impl SharedMemory {
+    /// The file for a group of `size`, which one rank makes and hands to the rest.
+    pub fn create_file(size: usize) -> Result<File> {
+        let file =
+            File::from(memfd_create("shardtune", MemfdFlags::CLOEXEC).context("cannot make shared memory")?);
+        file.set_len(Board::bytes(size) as u64)?;
+        Ok(file)
+    }
+
+    /// `device` works in host memory. A rank that is absent from a collective for `timeout` fails the others.
+    pub fn join(
+        device: Rc<dyn Backend>,
+        file: File,
+        (rank, size): (usize, usize),
+        meeting: Rc<Meeting>,
+        timeout: Duration,
+    ) -> Result<Self> {
+        Ok(Self {
+            board: Board::open(&file, rank, size, meeting, timeout)?,
+            device,
+            file,
+            next_offset: Cell::new(Board::bytes(size)),
+            shard_regions: RefCell::default(),
+            stages: RefCell::default(),
+            all_reduce_shard: RefCell::default(),
+        })
+    }
+
+    /// A new region, [ranks, len]. A rank's row exists once that rank has called this.
+    fn allocate_region(&self, len: usize, dtype: Dtype) -> Result<Tensor> {
+        let (offset, row_bytes) =
+            (self.next_offset.get().next_multiple_of(REGION_ALIGNMENT), len * dtype.bytes());
+        self.next_offset.set(offset + self.size() * row_bytes);
+        let own_row = (offset + self.rank() * row_bytes) as u64;
+        rustix::io::retry_on_intr(|| {
+            fallocate(&self.file, FallocateFlags::empty(), own_row, row_bytes as u64)
+        })
+        .with_context(|| format!("cannot get {} MiB more of shared memory", row_bytes.div_ceil(1 << 20)))?;
+        let memory = HostMemory::shared(&self.file, offset as u64, self.size() * row_bytes)?;
+        Ok(Tensor::new(memory, self.size(), len, dtype))
+    }
+
+    fn own_row(&self, region: &Tensor) -> Tensor {
+        region.row_range(self.rank()..self.rank() + 1)
+    }
+
+    fn sum_rows(&self, parts: &Tensor, shard: &Gradient) -> Result<()> {
+        let _span = profile::span("reducing gradients");
+        let mut rows = (0..self.size()).map(|rank| parts.row_range(rank..rank + 1));
+        let mut total = if shard.accumulate { Some(shard.tensor.clone()) } else { rows.next() };
+        for row in rows {
+            self.device.combine(&row, None, total.as_ref(), &shard.tensor)?;
+            total = Some(shard.tensor.clone());
+        }
+        Ok(())
+    }
+}
+
+impl Collectives for SharedMemory {
+    fn rank(&self) -> usize {
+        self.board.rank
+    }
+
+    fn size(&self) -> usize {
+        self.board.size
+    }
+
+    fn allocate_shard(&self, len: usize, dtype: Dtype) -> Result<Tensor> {
+        let region = self.allocate_region(len, dtype)?;
+        let shard = self.own_row(&region);
+        self.shard_regions.borrow_mut().push(region);
+        Ok(shard)
+    }
+
+    fn all_gather(&self, shard: &Tensor) -> Result<Pending<'_, Tensor>> {
+        let regions = self.shard_regions.borrow();
+        let region = regions.iter().find(|region| self.own_row(region).address() == shard.address());
+        let whole = region.context("only a shard that the group allocated can be gathered")?;
+        let (whole, ticket) =
+            (whole.reshape(1, whole.len()), self.board.post(Operation::AllGather, shard.len()));
+        Ok(Pending::new(move || self.board.wait(ticket).map(|()| whole)))
+    }
+
+    fn allocate_unreduced(&self, len: usize) -> Result<Tensor> {
+        let mut stages = self.stages.borrow_mut();
+        let free = stages.iter_mut().find(|stage| stage.region.cols() == len && stage.released.is_some());
+        if let Some(stage) = free {
+            stage.released.take().map_or(Ok(()), |ticket| self.board.wait(ticket))?;
+            return Ok(self.own_row(&stage.region));
+        }
+        let region = self.allocate_region(len, Dtype::F32)?;
+        let own = self.own_row(&region);
+        stages.push(Stage { region, released: None });
+        Ok(own)
+    }
+
+    fn reduce_scatter(&self, unreduced: Tensor, shard: Gradient) -> Result<Pending<'_, ()>> {
+        let ticket = self.board.post(Operation::ReduceScatter, unreduced.len());
+        Ok(Pending::new(move || {
+            self.board.wait(ticket)?;
+            let mut stages = self.stages.borrow_mut();
+            let index =
+                stages.iter().position(|stage| self.own_row(&stage.region).address() == unreduced.address());
+            let Stage { region, .. } =
+                stages.remove(index.context("only a buffer that the group allocated can be reduced")?);
+            let len = shard.tensor.len();
+            self.sum_rows(&region.col_range(self.rank() * len..(self.rank() + 1) * len), &shard)?;
+            stages
+                .push(Stage { region, released: Some(self.board.post(Operation::Release, unreduced.len())) });
+            Ok(())
+        }))
+    }
+
+    /// In rounds of a reduce-scatter and a gather. No rank overwrites its shard too soon: it first waits for the
+    /// next round's reduce-scatter, which the others post only after they have read this round's gather.
+    fn all_reduce(&self, tensor: &Tensor) -> Result<()> {
+        let existing = self.all_reduce_shard.take();
+        let shard = existing.map_or_else(|| self.allocate_shard(ALL_REDUCE_PART, Dtype::F32), Ok)?;
+        let round = self.size() * ALL_REDUCE_PART;
+        for start in (0..tensor.len()).step_by(round) {
+            let (piece, unreduced) =
+                (tensor.col_range(start..tensor.len().min(start + round)), self.allocate_unreduced(round)?);
+            self.device.combine(&piece, None, None, &unreduced.col_range(0..piece.len()))?;
+            // The last round's parts are cut short, to what holds the piece.
+            let part = piece.len().div_ceil(self.size());
+            let sum = Gradient { tensor: shard.col_range(0..part), accumulate: false };
+            self.reduce_scatter(unreduced, sum)?.wait()?;
+            let sums = self.all_gather(&shard)?.wait()?;
+            for (rank, first) in (0..piece.len()).step_by(part).enumerate() {
+                let to = piece.col_range(first..piece.len().min(first + part));
+                let from = rank * ALL_REDUCE_PART;
+                self.device.combine(&sums.col_range(from..from + to.len()), None, None, &to)?;
+            }
+        }
+        self.all_reduce_shard.replace(Some(shard));
+        Ok(())
+    }
+
+    fn exchange(&self, values: &[f64]) -> Result<Vec<Vec<f64>>> {
+        let mut by_rank = vec![Vec::with_capacity(values.len()); self.size()];
+        for start in (0..values.len().max(1)).step_by(MAILBOX_VALUES) {
+            self.board.exchange(&values[start..values.len().min(start + MAILBOX_VALUES)], &mut by_rank)?;
+        }
+        Ok(by_rank)
+    }
+}
