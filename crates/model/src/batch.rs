@@ -1,0 +1,69 @@
+//! One micro-batch, on the device.
+
+use anyhow::Result;
+use kernels::{RowGroups, Sequences, Tensor, mix};
+
+use crate::Environment;
+
+/// Tokens that attend to each other. Positions count from 0.
+#[derive(Clone, Debug)]
+pub struct Sequence<'a> {
+    /// Not empty.
+    pub tokens: &'a [u32],
+    /// Positions, ascending, each with the token that it should predict.
+    pub targets: Vec<(u32, u32)>,
+    /// With a token's position, this decides its dropout masks. `None`, in all sequences, turns dropout off.
+    pub dropout_key: Option<u64>,
+}
+
+pub struct Batch {
+    pub(crate) sequences: Sequences,
+    pub(crate) tokens: Lookup,
+    pub(crate) positions: Lookup,
+    /// The tokens that have a target. Only these go through the head.
+    pub(crate) predictors: Lookup,
+    pub(crate) targets: Tensor,
+    pub(crate) token_keys: Option<Tensor>,
+}
+
+/// Row numbers, and their inverse for the backward pass.
+pub(crate) struct Lookup {
+    pub(crate) rows: Tensor,
+    pub(crate) groups: RowGroups,
+}
+
+impl Batch {
+    /// The sequences have at least one target among them. Lookups of `padding_token` get no gradient.
+    pub(crate) fn new(
+        environment: &Environment,
+        sequences: &[Sequence],
+        padding_token: Option<u32>,
+    ) -> Result<Self> {
+        let device = &*environment.device;
+        let (mut tokens, mut positions, mut predictors, mut targets, mut keys) =
+            (vec![], vec![], vec![], vec![], vec![]);
+        for sequence in sequences {
+            let (first, len) = (tokens.len() as u32, sequence.tokens.len() as u32);
+            tokens.extend(sequence.tokens);
+            positions.extend(0..len);
+            predictors.extend(sequence.targets.iter().map(|(position, _)| first + position));
+            targets.extend(sequence.targets.iter().map(|(_, token)| token));
+            if let Some(key) = sequence.dropout_key {
+                let halves = |key: u64| [key as u32, (key >> 32) as u32];
+                keys.extend((0..len).flat_map(|position| halves(mix(key, position.into()))));
+            }
+        }
+        let lookup = |rows: &[u32], skip| {
+            anyhow::Ok(Lookup { rows: device.indices(rows)?, groups: RowGroups::new(device, rows, skip)? })
+        };
+        let token_keys = (!keys.is_empty()).then(|| device.indices(&keys)).transpose()?;
+        Ok(Self {
+            sequences: Sequences::new(device, sequences.iter().map(|sequence| sequence.tokens.len()))?,
+            token_keys: token_keys.map(|keys| keys.reshape(tokens.len(), 2)),
+            tokens: lookup(&tokens, padding_token)?,
+            positions: lookup(&positions, None)?,
+            predictors: lookup(&predictors, None)?,
+            targets: device.indices(&targets)?,
+        })
+    }
+}

@@ -1,0 +1,80 @@
+//! What a layer works with: the device, the micro-batch, and the parameters that are lent to it.
+
+use std::rc::Rc;
+
+use anyhow::Result;
+use kernels::{Backend, Dropout, Dtype, Gradient, Tensor, mix};
+
+use crate::description::Positions;
+use crate::parameters::Handle;
+use crate::{Batch, Description};
+
+/// What stays the same for a whole run.
+pub struct Environment {
+    pub(crate) device: Rc<dyn Backend>,
+    pub(crate) compute: Dtype,
+    pub(crate) rotary_table: Option<Tensor>,
+}
+
+impl Environment {
+    /// No sequence will have more than `longest` tokens.
+    pub fn new(device: Rc<dyn Backend>, compute: Dtype, model: &Description, longest: usize) -> Result<Self> {
+        let mut rotary_table = None;
+        if let Positions::Rotary(rotary) = &model.positions {
+            let table = rotary_table.insert(device.allocate(longest, model.heads.dim, Dtype::F32)?);
+            device.write(&rotary.table(longest), table)?;
+        }
+        Ok(Self { device, compute, rotary_table })
+    }
+}
+
+#[derive(Clone, Copy)]
+pub struct Context<'a> {
+    pub environment: &'a Environment,
+    pub batch: &'a Batch,
+    /// Flat and of the compute type, by parameter. Those of the running unit must be present.
+    pub weights: &'a [Option<Tensor>],
+    /// Likewise in a backward pass, but for frozen parameters.
+    pub gradients: &'a [Option<Gradient>],
+}
+
+/// A place where dropout is applied.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct DropoutSite {
+    rate: f32,
+    key: u64,
+}
+
+impl DropoutSite {
+    /// `module` is a full name, so it tells both the layer and the site.
+    pub(crate) fn new(rate: f32, module: &str) -> Self {
+        Self { rate, key: module.bytes().fold(0, |key, byte| mix(key, byte.into())) }
+    }
+}
+
+impl<'a> Context<'a> {
+    pub(crate) fn device(self) -> &'a dyn Backend {
+        &*self.environment.device
+    }
+
+    pub(crate) fn compute(self) -> Dtype {
+        self.environment.compute
+    }
+
+    pub(crate) fn weight(self, handle: Handle) -> Tensor {
+        let flat = self.weights[handle.index].as_ref().expect("a unit runs only while its weights are lent");
+        flat.reshape(handle.rows, handle.cols)
+    }
+
+    /// `None` if the parameter is frozen.
+    pub(crate) fn gradient(self, handle: Handle) -> Option<Gradient> {
+        let flat = self.gradients[handle.index].as_ref()?;
+        Some(Gradient { tensor: flat.tensor.reshape(handle.rows, handle.cols), ..*flat })
+    }
+
+    /// `None` in evaluation, or at a rate of 0.
+    pub(crate) fn dropout(self, site: DropoutSite) -> Option<Dropout<'a>> {
+        let token_keys = self.batch.token_keys.as_ref().filter(|_| site.rate > 0.0)?;
+        Some(Dropout { rate: site.rate, site: site.key, token_keys })
+    }
+}

@@ -1,0 +1,115 @@
+//! The residual stream to the loss.
+//!
+//! Only tokens that have a target enter. Their logits exist one chunk at a time: each is scored, turned into its
+//! own gradient and sent back through the vocabulary before the next is made.
+
+use anyhow::Result;
+use kernels::{Dtype, TARGET_STATS, Tensor};
+
+use super::linear::{Destination, Linear};
+use super::norm::{self, Norm};
+use crate::parameters::{Handle, Scope};
+use crate::{Context, Description};
+
+/// Every chunk passes over the vocabulary's weights and their gradient once more, so chunks should not be small.
+const CHUNK_LOGITS: usize = 1 << 26;
+
+pub struct Head {
+    norm: Option<Norm>,
+    projection: Option<Linear>,
+    vocabulary: Linear,
+}
+
+struct Saved {
+    norm: Option<norm::Saved>,
+    normed: Tensor,
+}
+
+impl Head {
+    pub(crate) fn declare(mut scope: Scope, model: &Description, token_embedding: Handle) -> Self {
+        let Description { names, vocabulary, width, embedding_width, norms, .. } = *model;
+        let mut base = scope.within(names.base);
+        let norm = norms.before_head.then(|| Norm::declare(base.within(names.final_norm), norms, width));
+        let projection = (embedding_width != width)
+            .then(|| Linear::declare(base.within("project_out"), width, embedding_width, false, false));
+        let weight = if model.tied {
+            token_embedding
+        } else {
+            scope.within("lm_head").matrix("weight", vocabulary, embedding_width)
+        };
+        Self { norm, projection, vocabulary: Linear::sharing(weight) }
+    }
+
+    /// The most targets whose logits exist at once.
+    pub(crate) fn chunk_rows(&self) -> usize {
+        (CHUNK_LOGITS / self.vocabulary.outputs()).max(1)
+    }
+
+    /// [targets, [`TARGET_STATS`]], in the order of the batch's sequences.
+    pub fn evaluate(&self, cx: Context, x: &Tensor) -> Result<Tensor> {
+        let (hidden, _) = self.forward(cx, x)?;
+        self.score(cx, &hidden, None)
+    }
+
+    /// The same, and `d_x` of `loss_scale` times the summed loss.
+    pub fn train(&self, cx: Context, x: &Tensor, loss_scale: f32) -> Result<(Tensor, Tensor)> {
+        let (hidden, saved) = self.forward(cx, x)?;
+        let d_hidden = cx.device().allocate(hidden.rows(), self.vocabulary.inputs(), cx.compute())?;
+        let stats = self.score(cx, &hidden, Some((loss_scale, &d_hidden)))?;
+        let d_normed = match &self.projection {
+            Some(projection) => projection.backward(cx, &saved.normed, &d_hidden)?,
+            None => d_hidden,
+        };
+        if let Some((norm, saved)) = self.norm.as_ref().zip(saved.norm) {
+            norm.backward(cx, saved, &d_normed, Destination::replacing(&d_normed))?;
+        }
+        let d_x = cx.device().allocate_like(x, Dtype::F32)?;
+        cx.device().zero(&d_x)?;
+        cx.device().scatter_rows(&d_normed, &cx.batch.predictors.groups, &d_x)?;
+        Ok((stats, d_x))
+    }
+
+    fn forward(&self, cx: Context, x: &Tensor) -> Result<(Tensor, Saved)> {
+        let chosen = cx.device().allocate(cx.batch.targets.len(), x.cols(), Dtype::F32)?;
+        cx.device().gather_rows(x, &cx.batch.predictors.rows, None, &chosen)?;
+        let (normed, norm) = match &self.norm {
+            Some(norm) => {
+                norm.forward(cx, &chosen, cx.compute()).map(|(normed, saved)| (normed, Some(saved)))?
+            }
+            None => (cx.device().cast(&chosen, cx.compute())?, None),
+        };
+        let hidden = self
+            .projection
+            .as_ref()
+            .map_or_else(|| Ok(normed.clone()), |projection| projection.forward(cx, &normed))?;
+        Ok((hidden, Saved { norm, normed }))
+    }
+
+    /// `backward` is the loss's scale and where `d_hidden` goes.
+    fn score(&self, cx: Context, hidden: &Tensor, backward: Option<(f32, &Tensor)>) -> Result<Tensor> {
+        let targets = hidden.rows();
+        let stats = cx.device().allocate(targets, TARGET_STATS, Dtype::F32)?;
+        let even_chunk = targets.div_ceil(targets.div_ceil(self.chunk_rows()));
+        for start in (0..targets).step_by(even_chunk) {
+            let rows = start..targets.min(start + even_chunk);
+            let (hidden, targets) =
+                (hidden.row_range(rows.clone()), cx.batch.targets.col_range(rows.clone()));
+            let logits = self.vocabulary.forward(cx, &hidden)?;
+            cx.device().cross_entropy(
+                &logits,
+                &targets,
+                backward.map(|(scale, _)| scale),
+                &stats.row_range(rows.clone()),
+            )?;
+            if let Some((_, d_hidden)) = backward {
+                self.vocabulary.backward_input(
+                    cx,
+                    &logits,
+                    Destination::replacing(&d_hidden.row_range(rows)),
+                )?;
+                self.vocabulary.backward_parameters(cx, &hidden, &logits, start > 0)?;
+            }
+        }
+        Ok(stats)
+    }
+}

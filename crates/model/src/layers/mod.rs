@@ -1,0 +1,13 @@
+//! The layers. None asks which family it serves.
+
+mod attention;
+mod block;
+mod embedding;
+mod head;
+mod linear;
+mod mlp;
+mod norm;
+
+pub(crate) use block::Block;
+pub(crate) use embedding::Embedding;
+pub(crate) use head::Head;
