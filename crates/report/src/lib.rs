@@ -28,6 +28,8 @@ mod supervisor;
 mod sync;
 mod tensorboard;
 mod terminal;
+#[cfg(test)]
+mod tests;
 mod wandb;
 
 pub use event::{End, Event, Histogram, Histograms, Level, Log, Notice, Plan, Saved, Skipped, Start, Step};

@@ -17,7 +17,7 @@ use super::Settings;
 use super::settings::Credential;
 use crate::link::{Link, Status};
 
-const FIRST_BACK_OFF: Duration = Duration::from_secs(2);
+const FIRST_BACK_OFF: Duration = Duration::from_millis(if cfg!(test) { 5 } else { 2000 });
 const LONGEST_BACK_OFF: Duration = Duration::from_secs(60);
 /// The limit on one post to the file stream, and on a silence during an upload.
 const STREAM_TIMEOUT: Duration = Duration::from_secs(180);
@@ -229,13 +229,13 @@ impl<'a> Client<'a> {
     /// Repeats `attempt` with back-off, without limit: whoever waits for us decides when to give up. Even a
     /// lasting failure is tried once more when training is over, so an error means that it is.
     fn persist<T>(&self, what: &str, mut attempt: impl FnMut() -> Result<T, Failure>) -> Result<T> {
-        let mut back_off = FIRST_BACK_OFF;
+        let (mut back_off, mut troubled) = (FIRST_BACK_OFF, false);
         loop {
             let was_over = self.link.is_over();
             let failure = match attempt() {
                 Ok(value) => {
                     self.link.tell(Status::Progress(what.into()));
-                    if back_off > FIRST_BACK_OFF {
+                    if troubled {
                         self.link.tell(Status::Recovered);
                     }
                     return Ok(value);
@@ -257,13 +257,14 @@ impl<'a> Client<'a> {
                 continue;
             }
             self.link.tell(Status::Trouble(why));
+            troubled = true;
             let wait = back_off.mul_f64(1.0 + fastrand::f64() / 4.0).min(LONGEST_BACK_OFF);
             back_off = (back_off * 2).min(LONGEST_BACK_OFF);
             match failure.after {
                 Some(after) => thread::sleep(after.max(Duration::from_millis(100))),
                 None if was_over => thread::sleep(wait),
                 // The end of training cuts the wait short and starts the series again: time is now short.
-                None if self.link.nap(wait) => back_off = FIRST_BACK_OFF + Duration::from_millis(1),
+                None if self.link.nap(wait) => back_off = FIRST_BACK_OFF,
                 None => {}
             }
         }

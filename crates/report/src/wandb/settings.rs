@@ -39,8 +39,7 @@ impl Settings {
     }
 
     pub(crate) fn new(env: impl IntoIterator<Item = (String, String)>) -> Result<Self> {
-        let env = env.into_iter().filter(|(_, value)| !value.is_empty()).collect();
-        let mut settings = Self { env, files: HashMap::new() };
+        let mut settings = Self { env: env.into_iter().collect(), files: HashMap::new() };
         let global =
             settings.var("WANDB_CONFIG_DIR").map(PathBuf::from).or_else(|| settings.home(".config/wandb"));
         for path in global.into_iter().chain([settings.wandb_dir()]).map(|dir| dir.join("settings")) {
@@ -62,9 +61,9 @@ impl Settings {
         Ok(settings)
     }
 
-    /// An environment variable alone.
+    /// An environment variable alone. An empty one counts as unset.
     pub(crate) fn var(&self, name: &str) -> Option<&str> {
-        self.env.get(name).map(String::as_str)
+        self.env.get(name).map(String::as_str).filter(|value| !value.is_empty())
     }
 
     /// An environment variable, or else its key in the settings files.

@@ -1,0 +1,140 @@
+use std::fs;
+
+use serde_json::json;
+use tempfile::tempdir;
+
+use super::{log, record, start, train};
+use crate::journal::{FILE, is_being_written};
+use crate::reader::{Record, Run};
+use crate::{Event, Journal, Sinks, Start, Watch, number};
+
+fn read(run: &Run) -> Vec<Record> {
+    let mut records = run.records();
+    std::iter::from_fn(|| records.next().unwrap()).collect()
+}
+
+#[test]
+fn numbers_come_back_bit_for_bit_from_standard_json() {
+    let dir = tempdir().unwrap();
+    let values = [0.1 + 0.2, 5e-324, f64::MAX, f64::NAN, f64::INFINITY, f64::NEG_INFINITY];
+    record(dir.path(), start(Sinks::default()), 0, |journal| {
+        journal.append(log(1, &values.map(|x| ("x", x))))
+    });
+    let Event::Log(entry) = &read(&Run::all(dir.path()).unwrap()[0])[1].event else {
+        panic!("not a log entry")
+    };
+    assert_eq!(entry.metrics.iter().map(|(_, x)| x.to_bits()).collect::<Vec<_>>(), values.map(f64::to_bits));
+    for line in fs::read_to_string(dir.path().join(FILE)).unwrap().lines() {
+        assert_eq!(serde_json::from_str::<serde_json::Value>(line).unwrap()["version"], 1);
+    }
+}
+
+#[test]
+fn a_journal_torn_at_any_byte_opens_and_goes_on() {
+    let dir = tempdir().unwrap();
+    let path = dir.path().join(FILE);
+    record(dir.path(), start(Sinks::default()), 0, |journal| journal.append(Event::info("naïve ✓")));
+    let whole = fs::read(&path).unwrap();
+    let ends: Vec<_> = (0..whole.len()).filter(|&i| whole[i] == b'\n').collect();
+    for cut in ends[0]..whole.len() {
+        fs::write(&path, &whole[..cut]).unwrap();
+        let kept = ends.iter().filter(|&&end| end <= cut).count() as u64;
+        assert_eq!(read(&Run::all(dir.path()).unwrap()[0]).len() as u64, kept);
+        record(dir.path(), Start { resumed_from: Some(1), ..start(Sinks::default()) }, 0, |_| {});
+        let [run] = &Run::all(dir.path()).unwrap()[..] else { panic!("a resume began another run") };
+        assert!(read(run).iter().map(|record| record.stamp.seq).eq(0..kept + 2), "cut at {cut}");
+    }
+}
+
+#[test]
+fn a_follower_waits_for_the_rest_of_a_line() {
+    let dir = tempdir().unwrap();
+    let path = dir.path().join(FILE);
+    record(dir.path(), start(Sinks::default()), 0, |journal| train(journal, 1..=2));
+    let (whole, run) = (fs::read(&path).unwrap(), Run::all(dir.path()).unwrap().remove(0));
+    let (expected, mut follower, mut seen) = (read(&run), run.records(), Vec::new());
+    for length in 0..=whole.len() {
+        fs::write(&path, &whole[..length]).unwrap();
+        seen.extend(follower.next().unwrap());
+    }
+    assert_eq!(seen, expected);
+}
+
+#[test]
+fn an_editors_copy_reads_the_same() {
+    let dir = tempdir().unwrap();
+    record(dir.path(), start(Sinks::default()), 0, |journal| train(journal, 1..=2));
+    let expected = read(&Run::all(dir.path()).unwrap()[0]);
+    let text = fs::read_to_string(dir.path().join(FILE)).unwrap();
+    fs::write(dir.path().join(FILE), format!("\u{feff}{}", text.trim_end().replace('\n', "\r\n\r\n")))
+        .unwrap();
+    assert_eq!(read(&Run::all(dir.path()).unwrap()[0]), expected);
+}
+
+#[test]
+fn a_fresh_start_is_a_new_run_and_keeps_the_old() {
+    let dir = tempdir().unwrap();
+    for steps in [2, 3] {
+        record(dir.path(), start(Sinks::default()), 0, |journal| train(journal, 1..=steps));
+    }
+    let runs = Run::all(dir.path()).unwrap();
+    assert_eq!(runs.iter().map(|run| run.count_logs().unwrap()).collect::<Vec<_>>(), [2, 3]);
+    assert_eq!(runs[1].last().stamp.seq, 0);
+}
+
+#[test]
+fn one_job_at_a_time_has_a_folder() {
+    let dir = tempdir().unwrap();
+    let first = Journal::begin(dir.path(), Start::default()).unwrap();
+    assert!(is_being_written(dir.path()));
+    let refusal = Journal::begin(dir.path(), Start::default()).err().unwrap();
+    assert!(refusal.to_string().contains("another job"), "{refusal}");
+    drop(first);
+    assert!(!is_being_written(dir.path()));
+}
+
+#[test]
+fn a_full_disk_does_not_stop_training() {
+    let dir = tempdir().unwrap();
+    std::os::unix::fs::symlink("/dev/full", dir.path().join(FILE)).unwrap();
+    let mut journal = Journal::begin(dir.path(), Start::default()).expect("a write that fails is no error");
+    train(&mut journal, 1..=3);
+}
+
+#[test]
+fn tokens_are_masked() {
+    let dir = tempdir().unwrap();
+    let config = json!({"hub_token": "hf_secret", "max_grad_norm": number(f64::INFINITY)});
+    record(dir.path(), Start { config: config.as_object().unwrap().clone(), ..Start::default() }, 0, |_| {});
+    let text = fs::read_to_string(dir.path().join(FILE)).unwrap();
+    assert!(text.contains(r#"{"hub_token":"<HUB_TOKEN>","max_grad_norm":{"$float":"Infinity"}}"#), "{text}");
+}
+
+#[test]
+fn what_is_no_journal_of_ours_is_refused() {
+    let dir = tempdir().unwrap();
+    let refusal = || Run::all(dir.path()).unwrap_err().to_string();
+    assert!(refusal().contains("has no events.jsonl"));
+    for (text, words) in
+        [("\0\0 nonsense\n", "no start event"), (r#"{"event":"start","version":2}"#, "version 2")]
+    {
+        fs::write(dir.path().join(FILE), text).unwrap();
+        assert!(refusal().contains(words), "{}", refusal());
+    }
+}
+
+#[test]
+fn histograms_come_at_the_first_logged_step_and_then_every_hundred_passes() {
+    let watched = |logging_steps: u64, accumulation| {
+        let mut steps = Vec::new();
+        for step in (logging_steps..=300).step_by(logging_steps as usize) {
+            if Watch::due(step, steps.last().copied(), logging_steps, accumulation) {
+                steps.push(step);
+            }
+        }
+        steps
+    };
+    assert_eq!(watched(10, 1), [10, 100, 200, 300]);
+    assert_eq!(watched(30, 2), [30, 60, 120, 150, 210, 270, 300]);
+    assert_eq!(watched(150, 1), [150, 300]);
+}

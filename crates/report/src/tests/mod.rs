@@ -1,0 +1,51 @@
+//! Tests that span modules: a journal is written as training would write it, then read by a sink.
+
+mod files;
+mod journal;
+mod server;
+mod settings;
+mod sync;
+
+use std::path::Path;
+
+use anyhow::Result;
+
+use crate::wandb::Settings;
+use crate::{End, Event, Journal, Log, Plan, Sinks, Start, Step};
+
+type Env<'a> = &'a [(&'a str, &'a str)];
+
+fn settings(env: Env) -> Result<Settings> {
+    Settings::new(env.iter().map(|&(key, value)| (key.into(), value.into())))
+}
+
+fn sinks(report_to: &str, env: Env) -> Result<Sinks> {
+    Sinks::with_settings(&[report_to.into()], || settings(env))
+}
+
+fn start(sinks: Sinks) -> Start {
+    Start { plan: Plan { steps: 10, parameters: 7, ..Plan::default() }, sinks, ..Start::default() }
+}
+
+/// Records these steps, each with the loss 1 / step and a log entry.
+fn train(journal: &mut Journal, steps: std::ops::RangeInclusive<u64>) {
+    for step in steps {
+        let loss = 1.0 / step as f64;
+        journal.append(Event::Step(Step { step, epoch: 0.5, loss, tokens: 100, seconds: 0.5 }));
+        journal.append(log(step, &[("loss", loss), ("epoch", 0.5)]));
+    }
+}
+
+fn log(step: u64, metrics: &[(&str, f64)]) -> Event {
+    Event::Log(Log {
+        step,
+        metrics: metrics.iter().map(|&(key, x)| (key.into(), x)).collect(),
+        ..Log::default()
+    })
+}
+
+/// A whole leg of a run, which ends with `exit_code`.
+fn record(dir: &Path, start: Start, exit_code: i32, body: impl FnOnce(&mut Journal)) {
+    body(&mut Journal::begin(dir, start).unwrap());
+    Journal::close(dir, End { exit_code, reason: None }).unwrap();
+}
