@@ -1,0 +1,138 @@
+//! Each family trains as a float64 loop over transformers' own model does. The cases in `fixtures` come
+//! from `cargo xtask fixtures`, and are judged as `interop/check_case.py` judges fresh ones.
+
+mod common;
+
+use std::path::Path;
+
+use common::{Sandbox, fixture};
+use hub::{ModelFiles, Need, Weights};
+use serde_json::Value;
+
+/// Relative errors. PyTorch itself reaches about 1e-5 on one tensor in float32, and 0.15 in bfloat16
+/// (OPT, whose ReLUs flip). Only the float32 bounds catch a small mistake, such as a wrong epsilon.
+struct Bounds {
+    loss: f64,
+    grad_norm: f64,
+    /// The L2 error of final minus initial weights, over the L2 of the expected difference.
+    all_tensors: f64,
+    one_tensor: f64,
+}
+
+const FP32: Bounds = Bounds { loss: 1e-5, grad_norm: 1e-4, all_tensors: 1e-3, one_tensor: 5e-3 };
+const BF16: Bounds = Bounds { loss: 2e-3, grad_norm: 3e-2, all_tensors: 1.2e-1, one_tensor: 3e-1 };
+
+/// Every family runs fully sharded in both precisions, and in one of the other ways.
+macro_rules! families {
+    ($($family:ident: $ranks:literal, $flags:literal;)*) => {$(
+        mod $family {
+            #[test]
+            fn fp32() {
+                super::check(stringify!($family), 3, false, "");
+            }
+
+            #[test]
+            fn bf16() {
+                super::check(stringify!($family), 2, true, "");
+            }
+
+            #[test]
+            fn sharded_otherwise() {
+                super::check(stringify!($family), $ranks, false, $flags);
+            }
+        }
+    )*};
+}
+
+families! {
+    opt350: 8, "--fsdp_sharding_strategy FULL_SHARD";
+    opt: 1, "--activation_checkpointing true";
+    gpt2: 8, "--fsdp_sharding_strategy SHARD_GRAD_OP";
+    llama: 1, "";
+    llama3: 8, "--fsdp_sharding_strategy NO_SHARD";
+    mistral: 2, "--fsdp_sharding_strategy SHARD_GRAD_OP";
+    qwen2: 3, "--fsdp_sharding_strategy NO_SHARD";
+    qwen3: 2, "--activation_checkpointing true";
+}
+
+fn check(family: &str, ranks: usize, bf16: bool, flags: &str) {
+    let (sandbox, case) = (Sandbox::new(), fixture(family));
+    let expected: Value =
+        serde_json::from_slice(&std::fs::read(case.join("expected.json")).unwrap()).unwrap();
+    let bounds = if bf16 { &BF16 } else { &FP32 };
+    let case_flags = words(&expected["flags"]) + &words(&expected["batch_flags"][ranks.to_string()]);
+    sandbox.sft(family, &format!("{case_flags} --num_processes {ranks} --bf16 {bf16} {flags}")).succeeds();
+
+    let (log, steps) = (logged_steps(&sandbox, "out"), expected["steps"].as_array().unwrap());
+    assert_eq!(log.len(), steps.len());
+    for (got, want) in log.iter().zip(steps) {
+        let keys = ["step", "num_tokens", "learning_rate", "loss", "grad_norm"];
+        for (key, bound) in keys.into_iter().zip([0.0, 0.0, 1e-6, bounds.loss, bounds.grad_norm]) {
+            assert_near(&got[key], &want[key], bound, &format!("{key} of step {}", want["step"]));
+        }
+    }
+    check_update(&case, &sandbox.path("out"), &expected["zero_gradient"], bounds);
+
+    // A step on the export begins with its loss, in which a damaged config or tokenizer shows too.
+    let again = "--output_dir again --num_processes 1 --per_device_train_batch_size 24 --max_steps 1";
+    let again = sandbox.sft(family, &format!("{again} --logging_steps 1 --bf16 false"));
+    again.flag("model_name_or_path", sandbox.path("out")).succeeds();
+    assert_near(
+        &logged_steps(&sandbox, "again")[0]["loss"],
+        &expected["final_loss"],
+        bounds.loss,
+        "final loss",
+    );
+}
+
+fn check_update(case: &Path, output: &Path, zero_gradient: &Value, bounds: &Bounds) {
+    let folders = [&case.join("model"), &case.join("final"), output];
+    let [start, want, got] = folders.map(|dir| {
+        Weights::open(&ModelFiles::find(dir.to_str().unwrap(), None, Need::Weights).unwrap()).unwrap()
+    });
+    assert_eq!(got.names().collect::<Vec<_>>(), want.names().collect::<Vec<_>>());
+    let (mut all_errors, mut all_updates) = (0.0, 0.0);
+    for name in want.names() {
+        assert_eq!(got.shape(name), want.shape(name), "{name}");
+        let [start, want, got] = [&start, &want, &got].map(|weights| {
+            let mut values = vec![0.0; weights.shape(name).unwrap().iter().product()];
+            weights.read(name, 0, &mut values).unwrap();
+            values
+        });
+        // Where the true gradient is zero, Adam only amplifies rounding noise.
+        let [from, to] = [0, 1].map(|end| zero_gradient[name][end].as_u64().unwrap_or(0) as usize);
+        let distance = |other: &[f32]| {
+            let compared = (0..want.len()).filter(|at| !(from..to).contains(at));
+            compared.map(|at| f64::from(other[at] - want[at]).powi(2)).sum::<f64>().sqrt()
+        };
+        let (error, update) = (distance(&got), distance(&start));
+        assert!(error <= bounds.one_tensor * update, "the update of {name} is off by {:.1e}", error / update);
+        (all_errors, all_updates) = (error.hypot(all_errors), update.hypot(all_updates));
+    }
+    let error = all_errors / all_updates;
+    assert!(error <= bounds.all_tensors, "the whole update is off by {error:.1e}");
+}
+
+/// A JSON object as flags.
+fn words(flags: &Value) -> String {
+    let word =
+        |(name, value): (&String, &Value)| format!(" --{name} {}", value.to_string().trim_matches('"'));
+    flags.as_object().unwrap().iter().map(word).collect()
+}
+
+fn logged_steps(sandbox: &Sandbox, output: &str) -> Vec<Value> {
+    let state = sandbox.json(&format!("{output}/trainer_state.json"));
+    state["log_history"]
+        .as_array()
+        .unwrap()
+        .iter()
+        .filter(|entry| entry.get("loss").is_some())
+        .cloned()
+        .collect()
+}
+
+#[track_caller]
+fn assert_near(got: &Value, want: &Value, bound: f64, what: &str) {
+    let (got, want) = (got.as_f64().expect(what), want.as_f64().unwrap());
+    assert!((got - want).abs() <= bound * want.abs(), "{what} is {got}, not {want} within {bound:e}");
+}
