@@ -105,7 +105,9 @@ pub(crate) fn parse(
         // clap would not suggest a hidden flag, and most of the table is hidden.
         match (error.kind(), word.strip_prefix("--").and_then(flags::nearest)) {
             (ErrorKind::UnknownArgument, Some(near)) if flags::find(&word[2..]).is_none() => {
-                Failure::usage(anyhow!("unknown flag {word}; did you mean --{near}?"))
+                let negates = word.replace('-', "_") == format!("__no_{near}");
+                let value = if negates { " false" } else { "" };
+                Failure::usage(anyhow!("unknown flag {word}; did you mean --{near}{value}?"))
             }
             _ => error.exit(),
         }

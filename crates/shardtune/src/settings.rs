@@ -204,8 +204,13 @@ fn quote(flag: &Flag, raw: &Value, file: Option<&Path>) -> String {
 /// Reads YAML, and so JSON too.
 fn read_mapping(path: &Path) -> Result<Map<String, Value>> {
     let file = File::open(path).with_context(|| format!("cannot open {}", path.display()))?;
-    // A bare `no` stays a word until its flag says what it is. No snippet, since a line may hold a key.
-    let options = serde_saphyr::options! { strict_booleans: true, with_snippet: false };
+    // `no`, `007` and `.inf` stay words until their flag says what they are. A snippet could show a key.
+    let options = serde_saphyr::options! {
+        strict_booleans: true,
+        leading_zero_numbers_as_strings: true,
+        non_finite_float_policy: serde_saphyr::options::NonFiniteFloatPolicy::AsString,
+        with_snippet: false,
+    };
     match serde_saphyr::from_reader_with_options(file, options)
         .with_context(|| format!("cannot read {}", path.display()))?
     {

@@ -48,6 +48,7 @@ fn an_unknown_flag_is_met_with_the_nearest() {
         ("sft --torch-compil=true", "did you mean --torch_compile?"),
         ("launch --num_process 2 sft.py", "did you mean --num_processes?"),
         ("launch sft.py --model_name gpt2", "did you mean --model_name_or_path?"),
+        ("sft --no-packing", "did you mean --packing false?"),
         ("sft --zzzqqq", "--zzzqqq"),
     ] {
         sandbox.shardtune(line).run().failed(USAGE, message);

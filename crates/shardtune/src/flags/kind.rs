@@ -54,6 +54,8 @@ impl Kind {
                 Some(count) => (count >= 0).then(|| count.into()),
                 None => number.filter(|n| (0.0..1.0).contains(n)).map(Value::from),
             },
+            // `1e-4` and `1.10` have lost their spelling by now.
+            Self::Text if raw.is_f64() => bail!("was read as a number; put it in quotes."),
             Self::Text => text.map(Value::from),
             Self::Secret => Some(if says_nothing(raw) { Value::Null } else { "(hidden)".into() }),
             Self::Choice(choices) => return choose(choices, raw),

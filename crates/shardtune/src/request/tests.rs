@@ -201,10 +201,10 @@ fn accelerates_files_are_read_and_the_command_line_wins() {
 #[test]
 fn a_config_file_means_what_its_flags_mean_however_it_was_saved() {
     let yaml = "# a comment\nlearning_rate: 1e-4\nmax_seq_length: null\neval_strategy: no\npacking: yes\n\
-                run_name: 2024\nlr_scheduler_type: cosine\nlr_scheduler_kwargs:\n  num_cycles: 2\n\
+                run_name: 007\nlr_scheduler_type: cosine\nlr_scheduler_kwargs:\n  num_cycles: 2\n\
                 report_to: [tensorboard]\nseed: 1\nrdzv_conf:\n";
     let expected = options(
-        r#"--learning_rate 1e-4 --max_length None --packing --run_name 2024 --lr_scheduler_type cosine
+        r#"--learning_rate 1e-4 --max_length None --packing --run_name 007 --lr_scheduler_type cosine
            --lr_scheduler_kwargs {"num_cycles":2} --report_to tensorboard --seed 2"#,
     );
     let windows = format!("\u{feff}{}", yaml.replace('\n', "\r\n"));
@@ -233,6 +233,8 @@ fn faults_in_a_file_are_named() {
         ("max_length: 1\nmax_seq_length: 2", "max_length is given twice"),
         ("seed: 1\nseed: 2", "cannot read"),
         ("seed: [1", "cannot read"),
+        ("output_dir: 1e-4", "put it in quotes"),
+        ("learning_rate: .inf", "must be a number"),
         ("- seed", "`flag: value`"),
         ("config: other.yaml", "config cannot be given"),
         ("fsdp_config:\n  config: other.yaml", "config cannot be given"),
