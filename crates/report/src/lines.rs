@@ -138,9 +138,9 @@ pub(crate) fn plan(start: &Start) -> Vec<(String, String)> {
         count(plan.rows_cut, "row"),
         HumanCount(plan.rows_dropped)
     );
-    let mut steps = format!("{} of {}", HumanCount(plan.steps), count(plan.rows_per_step, "row"));
+    let mut steps = format!("{}, with {} in each", HumanCount(plan.steps), count(plan.rows_per_step, "row"));
     if let Some(step) = start.resumed_from {
-        steps += &format!(", resumed after step {step}");
+        steps += &format!("; resumed after step {step}");
     }
     let lines = [("model", model), ("ranks", ranks), ("data", data), ("steps", steps)];
     lines

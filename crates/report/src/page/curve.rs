@@ -2,7 +2,7 @@
 
 use serde::{Serialize, Serializer};
 
-const MOST_POINTS: usize = 1000;
+const MOST_POINTS: usize = 500;
 
 /// Consecutive values. Keeping their range means that no spike is averaged away.
 #[derive(Clone, Copy)]

@@ -7,8 +7,8 @@ const CHARTS = [
   ["eval_loss", "Evaluation loss"],
   ["learning_rate", "Learning rate"],
   ["grad_norm", "Gradient norm"],
-  ["speed", "Tokens per second"],
-  ["memory", "Peak memory of a rank, GB"],
+  ["speed", "Tokens per second", "from zero"],
+  ["memory", "Peak GB of a rank", "from zero"],
   ["mean_token_accuracy", "Token accuracy"],
 ];
 const MARGIN = { left: 50, right: 10, top: 8, bottom: 22 };
@@ -50,7 +50,7 @@ function ticks(low, high, count, finest = 0) {
 }
 
 // Each series is a run and its points, [step, mean, min, max].
-function draw(plot, tip, series, logarithmic) {
+function draw(plot, tip, series, logarithmic, fromZero) {
   const { width, height } = plot.getBoundingClientRect();
   const scale = logarithmic ? Math.log10 : (value) => value;
   const values = series.flatMap(([, points]) => points.flatMap((point) => point.slice(2).map(scale)));
@@ -59,8 +59,8 @@ function draw(plot, tip, series, logarithmic) {
   plot.onpointermove = null;
   if (finite.length === 0) return;
   let [low, high] = [finite.reduce((a, b) => Math.min(a, b)), finite.reduce((a, b) => Math.max(a, b))];
-  const room = Math.max((high - low) * 0.05, Math.abs(high) * 0.01) || 1;
-  [low, high] = [!logarithmic && low >= 0 ? Math.max(0, low - room) : low - room, high + room];
+  const room = Math.max((high - low) * 0.05, Math.abs(high) * (fromZero ? 0.1 : 0.01)) || 1;
+  [low, high] = [!logarithmic && (fromZero || (low >= 0 && low < room)) ? 0 : low - room, high + room];
   const lastStep = Math.max(1, ...series.map(([, points]) => points.at(-1)[0]));
   const [right, bottom] = [width - MARGIN.right, height - MARGIN.bottom];
   const x = (step) => MARGIN.left + (step / lastStep) * (right - MARGIN.left);
@@ -73,7 +73,7 @@ function draw(plot, tip, series, logarithmic) {
       svg("text", { x: MARGIN.left - 6, y: y(value) + 4, "text-anchor": "end" }, format(value)),
     );
   }
-  for (const step of ticks(0, lastStep, 5, 1)) {
+  for (const step of ticks(0, lastStep, width / 75, 1)) {
     plot.append(svg("text", { x: x(step), y: height - 4, "text-anchor": "middle" }, format(step)));
   }
   for (const [run, points] of series) {
@@ -110,11 +110,11 @@ function draw(plot, tip, series, logarithmic) {
 }
 
 // Adds a chart, and returns the function that draws it again.
-function addChart([key, title]) {
+function addChart([key, title, fromZero]) {
   const [plot, tip] = [svg("svg", { role: "img", "aria-label": title }), html("div", { className: "tip", hidden: true })];
   const log = html("input", { type: "checkbox" });
   const series = () => runs.filter((run) => run.shown && run.curves[key]?.length).map((run) => [run, run.curves[key]]);
-  const redraw = () => draw(plot, tip, series(), log.checked);
+  const redraw = () => draw(plot, tip, series(), log.checked, fromZero);
   const heading = html("h2", {}, title, html("label", { className: "faint" }, log, "log"));
   byId("charts").append(html("div", { className: "card" }, heading, plot, tip));
   log.onchange = redraw;

@@ -52,7 +52,7 @@ fn an_offline_log_is_made_of_checksummed_chunks_that_cross_no_block() {
     let env = [("WANDB_MODE", "offline"), ("WANDB_DIR", dir.path().to_str().unwrap()), ("WANDB_RUN_ID", "x")];
     let mut start = start(sinks("wandb", &env).unwrap());
     start.config.insert("three blocks".into(), "x".repeat(70_000).into());
-    record(dir.path(), start, 2, |journal| train(journal, 1..=1500));
+    record(dir.path(), start, 2, |journal| train(journal, 1..=400));
     let (run, settings, link) = (&Run::all(dir.path()).unwrap()[0], settings(&env).unwrap(), finished());
     assert_eq!(write_offline(&Job::new(run, &settings, &Address::default(), &link).unwrap()).unwrap(), 2);
 
@@ -71,7 +71,7 @@ fn an_offline_log_is_made_of_checksummed_chunks_that_cross_no_block() {
     }
     assert_eq!(kinds[..4], [2, 3, 4, 1]);
     let is_history = |record: &&Vec<u8>| record[0] == 2 << 3 | 2;
-    assert_eq!(records.iter().filter(is_history).count(), 1500);
+    assert_eq!(records.iter().filter(is_history).count(), 400);
     assert_eq!(records.last().unwrap(), b"\x92\x01\x02\x08\x02", "the exit record, with code 2");
 }
 

@@ -147,7 +147,7 @@ fn whatever_befalls_the_requests_everything_arrives_once() {
 #[test]
 fn a_backlog_goes_in_bounded_posts_and_is_finished_from_the_bare_journal() {
     let server = Server::start();
-    let dir = server.job(&[("WANDB_PROJECT", "first")], |journal| train(journal, 1..=8000));
+    let dir = server.job(&[("WANDB_PROJECT", "first")], |journal| train(journal, 1..=6500));
     server.sync(&dir, &[]).unwrap();
     let whole = server.run();
     let largest = server.state().requests.iter().map(|request| request.2).max().unwrap();

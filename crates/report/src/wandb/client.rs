@@ -19,6 +19,8 @@ use crate::link::{Link, Status};
 
 const FIRST_BACK_OFF: Duration = Duration::from_millis(if cfg!(test) { 5 } else { 2000 });
 const LONGEST_BACK_OFF: Duration = Duration::from_secs(60);
+/// Once training is over someone is waiting, and not for long.
+const LONGEST_LATE_BACK_OFF: Duration = Duration::from_secs(6);
 /// The limit on one post to the file stream, and on a silence during an upload.
 const STREAM_TIMEOUT: Duration = Duration::from_secs(180);
 const FINAL_STATUSES: [u16; 9] = [400, 401, 403, 404, 409, 410, 413, 422, 501];
@@ -262,7 +264,7 @@ impl<'a> Client<'a> {
             back_off = (back_off * 2).min(LONGEST_BACK_OFF);
             match failure.after {
                 Some(after) => thread::sleep(after.max(Duration::from_millis(100))),
-                None if was_over => thread::sleep(wait),
+                None if was_over => thread::sleep(wait.min(LONGEST_LATE_BACK_OFF)),
                 // The end of training cuts the wait short and starts the series again: time is now short.
                 None if self.link.nap(wait) => back_off = FIRST_BACK_OFF,
                 None => {}
