@@ -32,3 +32,12 @@ pub fn take() -> Vec<(&'static str, Duration)> {
     totals.sort_by_key(|&(_, time)| std::cmp::Reverse(time));
     totals
 }
+
+/// A line for each of `spans` and for what they leave of `seconds`.
+pub fn table(spans: &[(&str, Duration)], seconds: f64) -> String {
+    let spans = spans.iter().map(|&(name, time)| (name, time.as_secs_f64()));
+    let rest = (seconds - spans.clone().map(|(_, time)| time).sum::<f64>()).max(0.0);
+    let line =
+        |(name, time): (&str, f64)| format!("{:9.1} ms {:5.1}%  {name}", 1e3 * time, 100.0 * time / seconds);
+    spans.chain([("everything else", rest)]).map(line).collect::<Vec<_>>().join("\n")
+}

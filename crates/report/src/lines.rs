@@ -45,6 +45,14 @@ impl std::fmt::Display for Line {
     }
 }
 
+/// The lines with which a run begins.
+impl std::fmt::Display for crate::Plan {
+    fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
+        let start = Event::Start(Box::new(Start { plan: self.clone(), ..Start::default() }));
+        Narrator::default().tell(&start).iter().try_for_each(|line| writeln!(f, "{line}"))
+    }
+}
+
 #[derive(Default)]
 pub(crate) struct Narrator {
     steps: u64,

@@ -15,7 +15,7 @@ mod script;
 mod settings;
 
 use std::ffi::OsString;
-use std::io::{self, Write};
+use std::io::{self, IsTerminal, Write};
 use std::path::PathBuf;
 use std::process::ExitCode;
 
@@ -47,7 +47,7 @@ fn dispatch(matches: &ArgMatches) -> Result<(), Failure> {
     match matches.subcommand() {
         Some(("launch", matches)) => launch(&Request::from_launch(matches)?),
         Some(("sft", matches)) => sft(&Request::from_sft(matches)?),
-        Some(("plan", matches)) => Ok(plan(&Request::from_sft(matches)?, matches.get_flag("json"))?),
+        Some(("plan", matches)) => Ok(plan(&Request::from_sft(matches)?, matches)?),
         Some(("sync", matches)) => Ok(sync(matches)?),
         Some(("report", matches)) => Ok(write_page(matches)?),
         Some((command::REPORTER, matches)) => {
@@ -79,7 +79,7 @@ fn sft(request: &Request) -> Result<(), Failure> {
         )));
     }
     let is_first = identity.rank == 0;
-    let train = || Ok(rank::train(&request.job.options, identity)?);
+    let train = || Ok(train::run(&request.job.options, &identity)?);
     if is_first { observed(request, train) } else { train() }
 }
 
@@ -114,9 +114,14 @@ fn write_page(matches: &ArgMatches) -> Result<()> {
     print(format!("{}\n", page.display()))
 }
 
-fn plan(request: &Request, _json: bool) -> Result<()> {
+fn plan(request: &Request, matches: &ArgMatches) -> Result<()> {
     request.tell_notes();
-    anyhow::bail!("this build has no planner")
+    let (job, rows) = (&request.job, values(matches, "show_rows")[0]);
+    let preview = train::preview(&job.options, job.ranks.unwrap_or(1), rows)?;
+    if matches.get_flag("json") {
+        return print(serde_json::to_string(&preview)? + "\n");
+    }
+    print(preview.render(io::stdout().is_terminal() && std::env::var_os("NO_COLOR").is_none()))
 }
 
 fn completions(matches: &ArgMatches) -> Result<()> {

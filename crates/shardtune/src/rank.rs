@@ -35,11 +35,7 @@ fn run() -> Result<()> {
         serde_json::from_slice(&orders).context("this command is only for shardtune's launcher")?;
     // The signal above never comes if the launcher died before it was asked for.
     ensure!(std::os::unix::process::parent_id() == launcher, "the launcher has ended");
-    train(&Job::new(&settings)?.options, Identity::discover()?)
-}
-
-pub(crate) fn train(_options: &train::Options, _identity: Identity) -> Result<()> {
-    anyhow::bail!("this build has no training loop")
+    train::run(&Job::new(&settings)?.options, &Identity::discover()?)
 }
 
 fn tell_launcher(message: &str) {

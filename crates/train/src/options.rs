@@ -177,6 +177,11 @@ pub enum Cadence {
 }
 
 impl Cadence {
+    /// The steps from one time to the next, if that is how it is given.
+    pub fn interval(self, total_steps: u64) -> Option<u64> {
+        if let Self::Every(interval) = self { Some(interval.of(total_steps)) } else { None }
+    }
+
     /// Whether `step`, counted from 1, falls on the cadence. `ends_epoch` says that it is its epoch's last.
     pub fn is_due(self, step: u64, total_steps: u64, ends_epoch: bool) -> bool {
         match self {

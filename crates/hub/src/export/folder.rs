@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::fs;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 use serde_json::{Map, Value, json};
@@ -36,22 +36,31 @@ impl ExportSettings {
 
 type Roles = BTreeMap<String, SpecialToken>;
 
-/// Writes the configs, the tokenizer, its chat templates and the model card into `dir`.
+/// Writes the configs, the tokenizer, its chat templates and the model card into `dir`. Returns the
+/// files' paths inside it.
 pub fn write_model_folder(
     dir: &Path,
     files: &ModelFiles,
     tokenizer: &Tokenizer,
     settings: &ExportSettings,
-) -> Result<()> {
+) -> Result<Vec<PathBuf>> {
     let roles = roles(tokenizer, settings)?;
     let generation = generation_config(files, &roles, settings)?;
     create_dir(dir)?;
     write_atomically(&dir.join("tokenizer.json"), serde_json::to_vec(tokenizer.inner())?)?;
     write_json(&dir.join("tokenizer_config.json"), &tokenizer_config(tokenizer, &roles))?;
-    write_chat_templates(dir, tokenizer, settings)?;
+    let mut written = write_chat_templates(dir, tokenizer, settings)?;
     write_json(&dir.join("generation_config.json"), &generation)?;
     write_json(&dir.join("config.json"), &model_config(files, &roles, settings.dtype))?;
-    settings.card.as_ref().map_or(Ok(()), |card| card.write(dir, files))
+    written.extend(
+        ["tokenizer.json", "tokenizer_config.json", "generation_config.json", "config.json"]
+            .map(PathBuf::from),
+    );
+    if let Some(card) = &settings.card {
+        card.write(dir, files)?;
+        written.push("README.md".into());
+    }
+    Ok(written)
 }
 
 /// The special tokens as trained: EOS pads where nothing else does.
@@ -145,14 +154,14 @@ fn tokenizer_config(tokenizer: &Tokenizer, roles: &Roles) -> Value {
     config.into()
 }
 
-fn write_chat_templates(dir: &Path, tokenizer: &Tokenizer, settings: &ExportSettings) -> Result<()> {
+fn write_chat_templates(
+    dir: &Path,
+    tokenizer: &Tokenizer,
+    settings: &ExportSettings,
+) -> Result<Vec<PathBuf>> {
     let replaced = settings.chat_template.clone().map(|template| [("default".to_owned(), template)].into());
-    let mut templates = replaced.unwrap_or_else(|| tokenizer.chat_templates().clone());
-    let path = dir.join("chat_template.jinja");
-    match templates.remove("default") {
-        Some(template) => write_atomically(&path, template)?,
-        None => remove_if_present(&path)?,
-    }
+    let templates = replaced.unwrap_or_else(|| tokenizer.chat_templates().clone());
+    remove_if_present(&dir.join("chat_template.jinja"))?;
     let folder = dir.join(TEMPLATE_FOLDER);
     for stale in fs::read_dir(&folder).into_iter().flatten() {
         let path = stale?.path();
@@ -160,9 +169,15 @@ fn write_chat_templates(dir: &Path, tokenizer: &Tokenizer, settings: &ExportSett
             remove_if_present(&path)?;
         }
     }
+    let mut written = Vec::new();
     for (name, template) in templates {
-        create_dir(&folder)?;
-        write_atomically(&folder.join(format!("{name}.jinja")), template)?;
+        let mut file = PathBuf::from("chat_template.jinja");
+        if name != "default" {
+            create_dir(&folder)?;
+            file = Path::new(TEMPLATE_FOLDER).join(format!("{name}.jinja"));
+        }
+        write_atomically(&dir.join(&file), template)?;
+        written.push(file);
     }
-    Ok(())
+    Ok(written)
 }

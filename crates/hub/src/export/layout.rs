@@ -127,8 +127,11 @@ impl WeightLayout {
     }
 
     /// Gives the files their names, and removes those of an earlier export that was cut differently.
-    pub fn finish(&self, dir: &Path) -> Result<()> {
-        let index = dir.join(format!("{}.safetensors.index.json", self.stem));
+    /// Returns the names.
+    pub fn finish(&self, dir: &Path) -> Result<Vec<PathBuf>> {
+        let mut names: Vec<PathBuf> = self.shards.iter().map(|shard| (&shard.name).into()).collect();
+        let index_name = format!("{}.safetensors.index.json", self.stem);
+        let index = dir.join(&index_name);
         // Without its index, a mix of old and new shards cannot be loaded.
         remove_if_present(&index)?;
         for shard in &self.shards {
@@ -138,6 +141,7 @@ impl WeightLayout {
         }
         if self.shards.len() > 1 {
             write_json(&index, &self.index())?;
+            names.push(index_name.into());
         }
         for entry in fs::read_dir(dir)? {
             let name = entry?.file_name();
@@ -145,7 +149,8 @@ impl WeightLayout {
                 remove_if_present(&dir.join(name))?;
             }
         }
-        Ok(File::open(dir)?.sync_all()?)
+        File::open(dir)?.sync_all()?;
+        Ok(names)
     }
 
     /// Removes the files of an export that will not be finished.

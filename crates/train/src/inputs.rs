@@ -1,0 +1,41 @@
+//! The model's files and the tokenised data. One rank of each machine finds them, and tells the others.
+
+use anyhow::{Context, Result};
+use data::{Limits, Prepared, Split};
+use hub::{ModelFiles, Need, Tokenizer};
+use model::Description;
+use serde::{Deserialize, Serialize};
+
+use crate::Options;
+
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Inputs {
+    pub(crate) files: ModelFiles,
+    pub(crate) train: Prepared,
+    pub(crate) eval: Option<Prepared>,
+}
+
+impl Inputs {
+    /// Weights, which may take long to download, are fetched only once everything else has been found sound.
+    pub(crate) fn find(options: &Options, need: Need) -> Result<(Self, Tokenizer)> {
+        let find =
+            |need| ModelFiles::find(&options.model.name_or_path, options.model.revision.as_deref(), need);
+        let files = find(Need::Metadata)?;
+        let (model, tokenizer) = (describe(&files)?, Tokenizer::load(&files)?);
+        let limits = Limits { vocab_size: model.vocabulary(), max_positions: model.max_positions() };
+        let prepare = |split| data::prepare(&options.data, split, &tokenizer, limits);
+        let train = prepare(Split::Train)?;
+        let eval = options.evaluation.is_wanted().then(|| prepare(Split::Eval)).transpose()?;
+        let files = if need == Need::Metadata { files } else { find(need)? };
+        Ok((Self { files, train, eval }, tokenizer))
+    }
+
+    pub(crate) fn splits(&self) -> impl Iterator<Item = &Prepared> {
+        std::iter::once(&self.train).chain(&self.eval)
+    }
+}
+
+pub(crate) fn describe(files: &ModelFiles) -> Result<Description> {
+    Description::from_config(files.config())
+        .with_context(|| format!("in the config.json of {}", files.name()))
+}

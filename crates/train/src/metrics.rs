@@ -1,0 +1,130 @@
+//! What a run has measured so far, and the entries that TRL would log of it.
+
+use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value};
+
+/// One step, summed over all ranks.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Measured {
+    pub(crate) rows: u64,
+    pub(crate) tokens: u64,
+    pub(crate) targets: u64,
+    pub(crate) loss: f64,
+    pub(crate) grad_norm: f64,
+    pub(crate) rate: f64,
+    /// TRL averages accuracy and entropy within each of its passes, and then over the passes. These are the
+    /// number of passes, and the sums of their averages.
+    pub(crate) passes: u64,
+    pub(crate) accuracy: f64,
+    pub(crate) entropy: f64,
+}
+
+impl Measured {
+    pub(crate) fn is_finite(&self) -> bool {
+        self.loss.is_finite() && self.grad_norm.is_finite()
+    }
+
+    /// Whether the step changes the weights.
+    pub(crate) fn applies(&self) -> bool {
+        self.is_finite() && self.targets > 0
+    }
+}
+
+/// Sums over steps. One that was not applied counts only for its rows, tokens and time.
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+pub(crate) struct Tally {
+    pub(crate) steps: u64,
+    pub(crate) applied: u64,
+    pub(crate) rows: u64,
+    pub(crate) tokens: u64,
+    pub(crate) seconds: f64,
+    loss: f64,
+    passes: u64,
+    accuracy: f64,
+    entropy: f64,
+}
+
+impl Tally {
+    fn add(&mut self, step: &Measured, seconds: f64) {
+        self.steps += 1;
+        self.rows += step.rows;
+        self.tokens += step.tokens;
+        self.seconds += seconds;
+        if step.applies() {
+            self.applied += 1;
+            self.loss += step.loss;
+            self.passes += step.passes;
+            self.accuracy += step.accuracy;
+            self.entropy += step.entropy;
+        }
+    }
+
+    pub(crate) fn mean_loss(&self) -> f64 {
+        self.loss / self.applied as f64
+    }
+}
+
+/// All of a run's state besides its tensors. But for the times, it is the same on every rank.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub(crate) struct Progress {
+    pub(crate) run: Tally,
+    pub(crate) since_log: Tally,
+    pub(crate) epoch: f64,
+    pub(crate) skipped_in_a_row: u64,
+    pub(crate) last_watched: Option<u64>,
+    /// As `trainer_state.json` has it.
+    pub(crate) log_history: Vec<Map<String, Value>>,
+}
+
+impl Progress {
+    pub(crate) fn add(&mut self, step: &Measured, epoch: f64, seconds: f64) {
+        self.run.add(step, seconds);
+        self.since_log.add(step, seconds);
+        self.epoch = epoch;
+        self.skipped_in_a_row = if step.is_finite() { 0 } else { self.skipped_in_a_row + 1 };
+    }
+
+    /// Closes the steps since the last entry, of which `latest` is the last.
+    pub(crate) fn training_entry(&mut self, latest: &Measured) -> report::Log {
+        let steps = std::mem::take(&mut self.since_log);
+        let entry = self.entry([
+            ("loss", steps.mean_loss()),
+            ("grad_norm", latest.grad_norm),
+            ("learning_rate", latest.rate),
+            ("entropy", steps.entropy / steps.passes as f64),
+            ("num_tokens", self.run.tokens as f64),
+            ("mean_token_accuracy", steps.accuracy / steps.passes as f64),
+        ]);
+        self.remember(&entry);
+        let step_seconds = Some(steps.seconds / steps.steps as f64);
+        report::Log { tokens_per_second: Some(steps.tokens as f64 / steps.seconds), step_seconds, ..entry }
+    }
+
+    /// `seconds` is the time of the `steps` and `rows` that this process ran.
+    pub(crate) fn closing_entry(
+        &self,
+        (steps, rows, seconds): (u64, u64, f64),
+        total_flos: f64,
+    ) -> report::Log {
+        self.entry([
+            ("train_runtime", seconds),
+            ("train_samples_per_second", rows as f64 / seconds),
+            ("train_steps_per_second", steps as f64 / seconds),
+            ("total_flos", total_flos),
+            ("train_loss", self.run.mean_loss()),
+        ])
+    }
+
+    /// `metrics` at the present step and epoch.
+    pub(crate) fn entry<K: Into<String>>(&self, metrics: impl IntoIterator<Item = (K, f64)>) -> report::Log {
+        let named = metrics.into_iter().map(|(key, value)| (key.into(), value));
+        let metrics = named.chain([("epoch".to_owned(), self.epoch)]).collect();
+        report::Log { step: self.run.steps, metrics, ..report::Log::default() }
+    }
+
+    /// A value that is not finite becomes null: JSON has no other way to say it.
+    pub(crate) fn remember(&mut self, entry: &report::Log) {
+        let values = entry.metrics.iter().map(|(key, value)| (key.clone(), Value::from(*value)));
+        self.log_history.push(values.chain([("step".to_owned(), entry.step.into())]).collect());
+    }
+}

@@ -1,0 +1,85 @@
+//! Matches the tensors of a checkpoint with the decoder's parameters.
+
+use std::collections::HashSet;
+
+use anyhow::{Context, Result, ensure};
+use hub::{ModelFiles, Weights};
+use model::{Decoder, Parameter};
+
+const HEAD: &str = "lm_head.weight";
+/// Buffers that old versions of transformers saved with the weights.
+const BUFFERS: [&str; 3] = [".attn.bias", ".attn.masked_bias", ".rotary_emb.inv_freq"];
+
+pub(crate) struct StartingWeights {
+    weights: Weights,
+    /// By parameter.
+    stored_names: Vec<String>,
+}
+
+impl StartingWeights {
+    /// Fails unless every parameter is there, in its shape.
+    pub(crate) fn open(files: &ModelFiles, decoder: &Decoder) -> Result<Self> {
+        let weights = Weights::open(files)?;
+        let find = |(index, Parameter { name, shape, .. }): (usize, &Parameter)| {
+            // A checkpoint of the bare model lacks the first part of each name, and a tied one may keep either copy.
+            let bare = name.split_once('.').filter(|_| name != HEAD).map(|(_, rest)| rest);
+            let tied = (decoder.tied_parameter() == Some(index)).then_some(HEAD);
+            let mut spellings = [Some(name.as_str()), bare, tied].into_iter().flatten();
+            let (stored, stored_shape) = spellings
+                .find_map(|spelling| Some((spelling, weights.shape(spelling)?)))
+                .with_context(|| format!("its weights lack `{name}`"))?;
+            ensure!(stored_shape == shape, "`{stored}` has the shape {stored_shape:?}, not {shape:?}");
+            Ok(stored.to_owned())
+        };
+        let stored_names =
+            decoder.parameters.iter().enumerate().map(find).collect::<Result<_>>().with_context(|| {
+                format!("{} is not the causal language model that its config.json describes", files.name())
+            })?;
+        Ok(Self { weights, stored_names })
+    }
+
+    pub(crate) fn dtype(&self) -> hub::Dtype {
+        self.weights.stored_dtype()
+    }
+
+    pub(crate) fn read(&self, parameter: usize, first: usize, values: &mut [f32]) -> Result<()> {
+        self.weights.read(&self.stored_names[parameter], first, values)
+    }
+
+    /// Looks at what the decoder does not load: refuses a head that a tie would throw away, and returns a warning
+    /// about any other tensor.
+    pub(crate) fn check_unused(&self, decoder: &Decoder) -> Result<Option<String>> {
+        let used: HashSet<&str> = self.stored_names.iter().map(String::as_str).collect();
+        let is_unused =
+            |name: &&str| !used.contains(name) && !BUFFERS.iter().any(|buffer| name.ends_with(buffer));
+        let mut unused: Vec<&str> = self.weights.names().filter(is_unused).collect();
+        if let Some(tied) = decoder.tied_parameter().filter(|_| unused.contains(&HEAD)) {
+            ensure!(
+                self.head_equals(tied, &decoder.parameters[tied])?,
+                "config.json ties the head to the embedding, but the stored `{HEAD}` differs from it; \
+                 set \"tie_word_embeddings\": false there"
+            );
+            unused.retain(|&name| name != HEAD);
+        }
+        Ok(unused.first().map(|first| {
+            format!("The model's config has no use for {} stored tensor(s), such as `{first}`; the export leaves them out.", unused.len())
+        }))
+    }
+
+    fn head_equals(&self, index: usize, embedding: &Parameter) -> Result<bool> {
+        const CHUNK: usize = 1 << 18;
+        if self.weights.shape(HEAD) != Some(&embedding.shape) {
+            return Ok(false);
+        }
+        let (mut ours, mut heads) = (vec![0.0; CHUNK], vec![0.0; CHUNK]);
+        for first in (0..embedding.elements()).step_by(CHUNK) {
+            let len = CHUNK.min(embedding.elements() - first);
+            self.read(index, first, &mut ours[..len])?;
+            self.weights.read(HEAD, first, &mut heads[..len])?;
+            if ours.iter().zip(&heads).any(|(a, b)| a.to_bits() != b.to_bits()) {
+                return Ok(false);
+            }
+        }
+        Ok(true)
+    }
+}

@@ -1,0 +1,223 @@
+//! The training loop. Whatever it decides, it decides from values that all ranks share.
+
+use std::time::Instant;
+
+use anyhow::{Result, ensure};
+use data::Dataset;
+use fsdp::Update;
+use kernels::{mix, profile};
+use report::{Event, Journal, Watch};
+
+use crate::devices::Devices;
+use crate::engine::{Engine, Mode};
+use crate::export::Exporter;
+use crate::inputs::Inputs;
+use crate::metrics::{Measured, Progress};
+use crate::options::Cadence;
+use crate::steps::Step;
+use crate::{Options, evaluate, watch};
+
+/// Steps in a row with a loss or gradient that is not finite, after which the run is given up.
+const MAX_SKIPPED_IN_A_ROW: u64 = 5;
+
+pub(crate) struct Trainer<'a> {
+    pub(crate) options: &'a Options,
+    pub(crate) inputs: &'a Inputs,
+    pub(crate) devices: &'a Devices,
+    pub(crate) engine: Engine<'a>,
+    pub(crate) exporter: Exporter<'a>,
+    pub(crate) train_data: Dataset,
+    pub(crate) eval_data: Option<Dataset>,
+    /// On rank 0.
+    pub(crate) journal: Option<Journal>,
+    pub(crate) progress: Progress,
+}
+
+impl Trainer<'_> {
+    pub(crate) fn run(mut self) -> Result<()> {
+        let (started, before) = (Instant::now(), self.progress.run);
+        if self.options.evaluation.on_start && before.steps == 0 {
+            self.evaluate()?;
+        }
+        for step in self.engine.plan.steps.after(before.steps) {
+            let step_started = Instant::now();
+            let measured = self.compute_gradients(&step)?;
+            self.watch(&step)?;
+            if measured.applies() {
+                self.update(&measured)?;
+            }
+            self.record(&step, &measured, step_started)?;
+            if self.logs_after(&step) {
+                self.log(&measured)?;
+            }
+            if self.evaluates_after(&step) {
+                self.evaluate()?;
+            }
+        }
+        let after = self.progress.run;
+        ensure!(
+            after.applied > 0,
+            "no step could be applied, so there is no model to save; see the warnings above"
+        );
+        let done_here =
+            (after.steps - before.steps, after.rows - before.rows, started.elapsed().as_secs_f64());
+        self.emit(Event::Log(
+            self.progress.closing_entry(done_here, self.engine.plan.operations(after.tokens)),
+        ));
+        let files = self.exporter.export(&self.engine, &self.progress)?;
+        self.emit(Event::Saved(report::Saved {
+            step: after.steps,
+            epoch: self.progress.epoch,
+            checkpoint: None,
+            files,
+        }));
+        Ok(())
+    }
+
+    /// The loss is the sum over all ranks' targets, divided by their number.
+    fn compute_gradients(&self, step: &Step) -> Result<Measured> {
+        let row = |&row: &u32| self.train_data.row(row as usize);
+        let count_targets =
+            |rows: &[u32]| rows.iter().map(|index| row(index).target_count() as u64).sum::<u64>();
+        let targets = count_targets(&step.rows);
+        let loss_scale = 1.0 / targets.max(1) as f64;
+        let mode =
+            Mode::Train { loss_scale: loss_scale as f32, dropout_key: mix(self.options.seed, step.number) };
+        let scores = self.engine.run(&self.train_data, &step.rows, mode)?;
+
+        let (mut passes, mut accuracy, mut entropy) = (0, 0.0, 0.0);
+        for (rows, scores) in step.rows.chunks(step.rows_per_pass).zip(scores.chunks(step.rows_per_pass)) {
+            let targets = count_targets(rows) as f64;
+            if targets > 0.0 {
+                passes += 1;
+                accuracy += scores.iter().map(|row| row.hits).sum::<f64>() / targets;
+                entropy += scores.iter().map(|row| row.entropy).sum::<f64>() / targets;
+            }
+        }
+        let loss = scores.iter().map(|row| row.loss).sum::<f64>() * loss_scale;
+        let sums =
+            self.engine.world.sum(&[loss, self.engine.sharded.finish_gradients()?, accuracy, entropy])?;
+        Ok(Measured {
+            rows: step.rows.len() as u64,
+            tokens: step.rows.iter().map(|index| row(index).tokens().len() as u64).sum(),
+            targets,
+            loss: sums[0],
+            grad_norm: sums[1].sqrt(),
+            rate: self.options.schedule.rate(step.number - 1, self.engine.plan.steps.total),
+            passes,
+            accuracy: sums[2],
+            entropy: sums[3],
+        })
+    }
+
+    fn update(&self, measured: &Measured) -> Result<()> {
+        let optimizer = self.options.optimizer;
+        self.engine.sharded.update(Update {
+            count: self.progress.run.applied + 1,
+            rate: measured.rate,
+            beta1: optimizer.beta1,
+            beta2: optimizer.beta2,
+            epsilon: optimizer.epsilon,
+            weight_decay: optimizer.weight_decay,
+            clip: optimizer.max_grad_norm.map_or(1.0, |most| (most / (measured.grad_norm + 1e-6)).min(1.0)),
+        })
+    }
+
+    fn record(
+        &mut self,
+        &Step { number: step, epoch, .. }: &Step,
+        measured: &Measured,
+        started: Instant,
+    ) -> Result<()> {
+        let (&Measured { loss, grad_norm, tokens, .. }, seconds) =
+            (measured, started.elapsed().as_secs_f64());
+        self.progress.add(measured, epoch, seconds);
+        self.emit(Event::Step(report::Step { step, epoch, loss, tokens, seconds }));
+        if !measured.is_finite() {
+            self.emit(Event::Skipped(report::Skipped { step, loss, grad_norm }));
+        } else if measured.targets == 0 {
+            self.emit(Event::warning(format!("Step {step} was skipped: none of its rows has a target.")));
+        }
+        let spans = profile::take();
+        if self.options.profile && step == self.engine.plan.steps.total {
+            self.emit(Event::info(format!(
+                "Where rank 0 spent step {step}:\n{}",
+                profile::table(&spans, seconds)
+            )));
+        }
+        ensure!(
+            self.progress.skipped_in_a_row < MAX_SKIPPED_IN_A_ROW,
+            "the loss or its gradient was not finite in {MAX_SKIPPED_IN_A_ROW} steps in a row, up to step {step}; \
+             lower --learning_rate, or check the starting weights"
+        );
+        Ok(())
+    }
+
+    fn logs_after(&self, step: &Step) -> bool {
+        let logging = self.options.logging;
+        logging.cadence.is_due(step.number, self.engine.plan.steps.total, step.ends_epoch)
+            || logging.first_step && step.number == 1
+    }
+
+    fn log(&mut self, latest: &Measured) -> Result<()> {
+        let peaks = self.engine.world.exchange(&[self.devices.peak_bytes() as f64])?;
+        let entry = self.progress.training_entry(latest);
+        self.emit(Event::Log(report::Log {
+            peak_memory: peaks.iter().map(|peak| peak[0] as u64).collect(),
+            ..entry
+        }));
+        Ok(())
+    }
+
+    fn watch(&mut self, step: &Step) -> Result<()> {
+        let Some(watch) = self.options.sinks.watch().filter(|_| self.logs_after(step)) else { return Ok(()) };
+        let interval = self.options.logging.cadence.interval(self.engine.plan.steps.total).unwrap_or(1);
+        if Watch::due(
+            step.number,
+            self.progress.last_watched,
+            interval,
+            self.options.batch.accumulation as u64,
+        ) {
+            let tensors = watch::histograms(&self.engine, watch)?;
+            self.progress.last_watched = Some(step.number);
+            self.emit(Event::Histograms(report::Histograms { step: step.number, tensors }));
+        }
+        Ok(())
+    }
+
+    fn evaluates_after(&self, step: &Step) -> bool {
+        let (evaluation, total) = (self.options.evaluation, self.engine.plan.steps.total);
+        let due = evaluation.cadence.is_due(step.number, total, step.ends_epoch);
+        match evaluation.cadence {
+            Cadence::Never => false,
+            Cadence::Every(_) => (due || step.number == total) && step.number as f64 >= evaluation.delay,
+            Cadence::EveryEpoch => due && step.epoch >= evaluation.delay,
+        }
+    }
+
+    fn evaluate(&mut self) -> Result<()> {
+        let Some((dataset, prepared)) = self.eval_data.as_ref().zip(self.inputs.eval.as_ref()) else {
+            return Ok(());
+        };
+        let rows_per_batch = self.options.batch.per_device_eval.saturating_mul(self.engine.plan.ranks);
+        let metrics = evaluate::evaluate(
+            &self.engine,
+            dataset,
+            &prepared.sources,
+            rows_per_batch,
+            self.progress.run.tokens,
+        )?;
+        let entry = self.progress.entry(metrics);
+        self.progress.remember(&entry);
+        self.emit(Event::Log(entry));
+        // Its time is no part of the next step's profile.
+        profile::take();
+        Ok(())
+    }
+
+    fn emit(&mut self, event: Event) {
+        if let Some(journal) = &mut self.journal {
+            journal.append(event);
+        }
+    }
+}
