@@ -1,0 +1,159 @@
+//! The launcher's promises, on real jobs: one message for a failure, and no process left behind.
+
+mod common;
+
+use std::fs;
+
+use common::{Running, Sandbox, eventually, fixture};
+use rustix::process::{Pid, Signal, kill_process};
+
+const FAILED: i32 = 1;
+const USAGE: i32 = 2;
+const RANK_DIED: i32 = 3;
+const PEER_LOST: i32 = 4;
+
+const ENDLESS: &str = "--max_steps 100000000 --report_to tensorboard";
+
+/// Waits for the first step, and returns the ranks' process ids.
+fn once_training(sandbox: &Sandbox, job: &mut Running) -> Vec<u32> {
+    job.until("the first step", || {
+        let events = sandbox.events("out");
+        let has_stepped = events.iter().any(|event| event["event"] == "step");
+        has_stepped.then(|| serde_json::from_value(events[0]["rank_pids"].clone()).unwrap())
+    })
+}
+
+fn send(pid: u32, signal: Signal) {
+    kill_process(Pid::from_raw(pid as i32).unwrap(), signal).unwrap();
+}
+
+/// The live processes of the sandbox's commands, which are those that work in its folder.
+fn processes(sandbox: &Sandbox) -> usize {
+    let folder = sandbox.path("").canonicalize().unwrap();
+    let folders =
+        fs::read_dir("/proc").unwrap().flatten().flat_map(|entry| entry.path().join("cwd").read_link());
+    folders.filter(|cwd| *cwd == folder).count()
+}
+
+fn weights(sandbox: &Sandbox) -> Vec<u8> {
+    fs::read(sandbox.path("out/model.safetensors")).unwrap()
+}
+
+/// Starts one of three ranks as torchrun would. The folder's name keeps the tests' jobs apart.
+fn as_torchrun(sandbox: &Sandbox, rank: usize, flags: &str) -> Running {
+    let command = sandbox.sft("llama", flags).env("TORCHELASTIC_RUN_ID", sandbox.path(""));
+    let command = command.env("WORLD_SIZE", "3").env("LOCAL_WORLD_SIZE", "3");
+    command.env("RANK", rank.to_string()).env("LOCAL_RANK", rank.to_string()).spawn()
+}
+
+#[test]
+fn a_killed_rank_ends_the_job_with_one_message() {
+    for (rank, signal, name) in [(0, Signal::KILL, "SIGKILL"), (2, Signal::TERM, "SIGTERM")] {
+        let sandbox = Sandbox::new();
+        let mut job = sandbox.sft("opt", ENDLESS).words("--num_processes 3").spawn();
+        let pid = once_training(&sandbox, &mut job)[rank];
+        send(pid, signal);
+        let cause = format!("rank {rank} (pid {pid}) was killed by {name}");
+        let stderr = job.finish().failed(RANK_DIED, &cause).stderr;
+        assert_eq!(stderr.matches(&cause).count(), 1, "{stderr}");
+        assert_eq!(processes(&sandbox), 0);
+        let end = sandbox.events("out").pop().unwrap();
+        assert_eq!((&end["exit_code"], &end["reason"]), (&RANK_DIED.into(), &cause.into()));
+    }
+}
+
+#[test]
+fn nothing_outlives_a_killed_launcher() {
+    let sandbox = Sandbox::new();
+    let mut job = sandbox.sft("opt", ENDLESS).words("--num_processes 2").spawn();
+    once_training(&sandbox, &mut job);
+    job.until("the launcher, the ranks and the reporter run", || (processes(&sandbox) == 4).then_some(()));
+    send(job.pid(), Signal::KILL);
+    eventually("every process to end", || (processes(&sandbox) == 0).then_some(()));
+}
+
+#[test]
+fn a_signal_stops_the_job_and_is_its_status() {
+    for (signal, status, name) in [(Signal::INT, 130, "SIGINT"), (Signal::TERM, 143, "SIGTERM")] {
+        let sandbox = Sandbox::new();
+        let mut job = sandbox.sft("opt", ENDLESS).words("--num_processes 2").spawn();
+        once_training(&sandbox, &mut job);
+        send(job.pid(), signal);
+        job.finish().failed(status, &format!("stopped by {name}"));
+        assert_eq!(processes(&sandbox), 0);
+        assert_eq!(sandbox.events("out").last().unwrap()["exit_code"], status);
+    }
+}
+
+#[test]
+fn an_error_before_training_is_told_once() {
+    let sandbox = Sandbox::new();
+    for (flags, cause) in
+        [("--dataset_text_field story", "story"), ("--model_name_or_path ./absent", "absent")]
+    {
+        sandbox.sft("opt", flags).words("--num_processes 4").run().failed(FAILED, cause);
+        assert_eq!(processes(&sandbox), 0);
+    }
+}
+
+#[test]
+fn jobs_side_by_side_get_the_same_weights_however_they_were_started() {
+    let flags = "--max_steps 3 --per_device_train_batch_size 2";
+    let [native, launched, torchrun] = [(); 3].map(|()| Sandbox::new());
+    let mut jobs = vec![native.sft("llama", flags).words("--num_processes 3").spawn()];
+
+    launched.write("my_sft.py", "raise SystemExit(1)");
+    launched.write("fsdp.yaml", "distributed_type: FSDP\nnum_processes: 3");
+    let launch =
+        launched.shardtune("launch --config_file fsdp.yaml my_sft.py --output_dir out --max_length 48");
+    jobs.push(launch.on("llama").words(flags).spawn());
+    jobs.extend((0..3).map(|rank| as_torchrun(&torchrun, rank, flags)));
+
+    let said: Vec<_> = jobs.into_iter().map(|job| job.finish().with_status(0).stderr).collect();
+    assert!(said[1].contains("the code in my_sft.py is not run"), "{}", said[1]);
+    assert_eq!(said[3..], ["", ""]);
+    assert!(weights(&native) == weights(&launched) && weights(&native) == weights(&torchrun));
+}
+
+#[test]
+fn under_another_launcher_the_ranks_notice_a_death_themselves() {
+    let sandbox = Sandbox::new();
+    let [mut first, victim, last] = [0, 1, 2].map(|rank| as_torchrun(&sandbox, rank, ENDLESS));
+    assert_eq!(once_training(&sandbox, &mut first), [first.pid(), victim.pid(), last.pid()]);
+    drop(victim);
+    for survivor in [first, last] {
+        assert!(!survivor.finish().with_status(PEER_LOST).stderr.contains("error"));
+    }
+    assert!(sandbox.events("out").last().unwrap()["reason"].as_str().unwrap().contains("rank 1 "));
+}
+
+#[test]
+fn another_launcher_must_agree_with_the_flags() {
+    let sandbox = Sandbox::new();
+    as_torchrun(&sandbox, 0, "--num_processes 2").finish().failed(USAGE, "the launcher started 3 ranks");
+    sandbox.write("job.yaml", "env: {RANK: 0, WORLD_SIZE: 2, LOCAL_RANK: 0, LOCAL_WORLD_SIZE: 1}");
+    sandbox.sft("opt", "--config job.yaml").run().failed(USAGE, "several machines");
+}
+
+#[test]
+fn a_config_files_environment_reaches_the_ranks() {
+    let sandbox = Sandbox::new();
+    sandbox.write("job.yaml", "max_steps: 1\nnum_processes: 2\nenv:\n  SHARDTUNE_CACHE: elsewhere");
+    sandbox.sft("opt", "--config job.yaml").succeeds();
+    assert!(sandbox.path("elsewhere").is_dir());
+}
+
+#[test]
+fn a_plan_needs_no_weights_and_writes_no_output() {
+    let sandbox = Sandbox::new();
+    for name in ["config.json", "tokenizer.json", "tokenizer_config.json"] {
+        sandbox.write(&format!("model/{name}"), fs::read(fixture("llama").join("model").join(name)).unwrap());
+    }
+    let plan = |flags| {
+        sandbox.shardtune("plan").on("llama").words("--model_name_or_path model").words(flags).succeeds()
+    };
+    assert!(plan("--num_processes 2").stdout.contains("steps"));
+    let json: serde_json::Value = serde_json::from_str(&plan("--json").stdout).unwrap();
+    assert!(json["train"].is_object() && json["eval"].is_null(), "{json}");
+    assert!(!sandbox.path("trainer_output").exists());
+}
