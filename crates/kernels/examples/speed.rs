@@ -1,0 +1,103 @@
+//! GFLOP/s of the products and of attention on one core, at the shapes of the benchmark's models.
+//!
+//! `cargo run --release -p shardtune-kernels --example speed [fp32] [TOKENS]`
+
+use std::time::Instant;
+
+use anyhow::Result;
+use shardtune_kernels::{Attention, Backend, Cpu, Dtype, Isa, Product, Qkv, Sequences, Tensor, mix};
+
+/// Outputs and inputs of a linear layer.
+const LAYERS: [(usize, usize); 8] = [
+    (576, 576),
+    (192, 576),
+    (1536, 576),
+    (576, 1536),
+    (49152, 576),
+    (1024, 1024),
+    (4096, 1024),
+    (1024, 4096),
+];
+/// As in training, each product meets weights that are no longer in any cache.
+const WEIGHT_BYTES: usize = 64 << 20;
+
+fn main() -> Result<()> {
+    let words: Vec<String> = std::env::args().skip(1).collect();
+    let dtype = if words.iter().any(|word| word == "fp32") { Dtype::F32 } else { Dtype::Bf16 };
+    let tokens = words.iter().find_map(|word| word.parse().ok()).unwrap_or(1024);
+    let cpu = Cpu::new(Isa::choose()?, 1)?;
+    println!(
+        "{}, {dtype:?}, {tokens} tokens\n{:>14} {:>8} {:>8} {:>8}",
+        cpu.describe(),
+        "",
+        "forward",
+        "d_x",
+        "d_W"
+    );
+    for (outputs, inputs) in LAYERS {
+        linear(&cpu, dtype, tokens, outputs, inputs)?;
+    }
+    attention(&cpu, dtype, tokens)
+}
+
+fn random(cpu: &Cpu, rows: usize, cols: usize, dtype: Dtype) -> Result<Tensor> {
+    let values: Vec<f32> =
+        (0..rows * cols).map(|i| (mix(1, i as u64) % 2001) as f32 / 1000.0 - 1.0).collect();
+    let tensor = cpu.allocate(rows, cols, dtype)?;
+    cpu.write(&values, &tensor).map(|()| tensor)
+}
+
+/// The median of the calls that fit in a fifth of a second.
+fn gigaflops(operations: usize, mut run: impl FnMut(usize) -> Result<()>) -> Result<f64> {
+    let mut seconds = Vec::new();
+    while seconds.iter().sum::<f64>() < 0.2 {
+        let start = Instant::now();
+        run(seconds.len())?;
+        seconds.push(start.elapsed().as_secs_f64());
+    }
+    seconds.sort_by(f64::total_cmp);
+    Ok(operations as f64 / seconds[seconds.len() / 2] / 1e9)
+}
+
+fn linear(cpu: &Cpu, dtype: Dtype, tokens: usize, outputs: usize, inputs: usize) -> Result<()> {
+    let copies =
+        WEIGHT_BYTES.div_ceil(outputs * inputs * dtype.bytes()).min(WEIGHT_BYTES / (outputs * inputs)).max(1);
+    let (weights, d_weights) =
+        (random(cpu, copies * outputs, inputs, dtype)?, random(cpu, copies * outputs, inputs, Dtype::F32)?);
+    let copy =
+        |all: &Tensor, call: usize| all.row_range(call % copies * outputs..(call % copies + 1) * outputs);
+    let (x, d_y) = (random(cpu, tokens, inputs, dtype)?, random(cpu, tokens, outputs, dtype)?);
+    let (y, d_x) = (random(cpu, tokens, outputs, dtype)?, random(cpu, tokens, inputs, Dtype::F32)?);
+    let operations = 2 * tokens * outputs * inputs;
+    let speeds = [
+        gigaflops(operations, |call| {
+            cpu.matmul(Product { transpose_b: true, ..Product::new(&x, &copy(&weights, call)) }, &y)
+        })?,
+        gigaflops(operations, |call| cpu.matmul(Product::new(&d_y, &copy(&weights, call)), &d_x))?,
+        gigaflops(operations, |call| {
+            cpu.matmul(Product { transpose_a: true, ..Product::new(&d_y, &x) }, &copy(&d_weights, call))
+        })?,
+    ];
+    println!("{outputs:>7} x {inputs:<4} {:8.1} {:8.1} {:8.1}", speeds[0], speeds[1], speeds[2]);
+    Ok(())
+}
+
+/// Counts only the operations below the diagonal, and none that are made twice.
+fn attention(cpu: &Cpu, dtype: Dtype, tokens: usize) -> Result<()> {
+    let (length, head_dim) = (tokens.min(512), 64);
+    let sequences = &Sequences::new(cpu, vec![length; tokens / length])?;
+    for (heads, kv_heads) in [(9, 3), (16, 16)] {
+        let attention =
+            Attention { sequences, heads, kv_heads, head_dim, scale: 0.125, window: None, dropout: None };
+        let like = |heads| random(cpu, sequences.tokens(), heads * head_dim, dtype);
+        let qkv = || anyhow::Ok(Qkv { q: like(heads)?, k: like(kv_heads)?, v: like(kv_heads)? });
+        let (qkv, d_qkv, out, d_out) = (qkv()?, qkv()?, like(heads)?, like(heads)?);
+        let (stats, operations) = (cpu.allocate(out.rows(), heads, Dtype::F32)?, 2 * out.len() * length);
+        let forward = gigaflops(operations, |_| cpu.attention(attention, &qkv, &out, &stats))?;
+        let backward = gigaflops(2 * operations, |_| {
+            cpu.attention_backward(attention, &qkv, &out, &stats, &d_out, &d_qkv)
+        })?;
+        println!("{:>14} {forward:8.1} {backward:8.1}", format!("{heads}/{kv_heads} heads"));
+    }
+    Ok(())
+}
