@@ -35,11 +35,9 @@ def options(parser: argparse.ArgumentParser) -> Iterator[argparse.Action]:
 
 def words(default: object) -> list[str]:
     """One form for what the two sides write differently: None and false, 1 and 1.0, a word and its list."""
-    items = (
-        default if isinstance(default, list | tuple) else [] if default in (None, "") or default is False else [default]
-    )
+    items: list[Any] = list(default) if isinstance(default, list | tuple) else [default]
     spelled = [repr(float(item)) if type(item) in (int, float) else str(item).lower() for item in items]
-    return [] if spelled == ["false"] else spelled
+    return [] if items in ([None], [""]) or spelled == ["false"] else spelled
 
 
 def check_parser(name: str, parser: argparse.ArgumentParser, table: dict[str, Any], tally: Tally) -> None:
