@@ -5,12 +5,7 @@ The cache is laid out like the real repositories; the model is OPT-350m in all b
 
 import contextlib
 import hashlib
-import json
-import os
 import random
-import subprocess
-import sys
-import urllib.request
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -19,8 +14,9 @@ import torch
 import transformers as hf
 
 from check_case import load, logged_steps
-from harness import BINARY, INTEROP, Tally, fresh_seed, run, scratch
+from harness import BINARY, Tally, fresh_seed, run, scratch
 from make_workload import write_opt_350m, write_rows
+from wandb_rig import StandIn
 
 COMMAND = """launch --use_fsdp --fsdp_auto_wrap_policy TRANSFORMER_BASED_WRAP --num_processes 8 --num_machines 1
     trl/examples/scripts/sft.py --model_name_or_path facebook/opt-350m --dataset_text_field text
@@ -53,20 +49,9 @@ def fill_cache(home: Path, rng: random.Random) -> None:
         write_rows(data / "openassistant_best_replies_eval.jsonl", [10] * 200, rng)
 
 
-@contextlib.contextmanager
-def wandb_standin() -> Iterator[str]:
-    with subprocess.Popen([sys.executable, INTEROP / "wandb_standin.py"], stdout=subprocess.PIPE, text=True) as server:
-        try:
-            assert server.stdout
-            yield server.stdout.readline().strip()
-        finally:
-            server.kill()
-
-
-def launch(command: str, cwd: Path, home: Path, wandb_url: str) -> tuple[Path, str]:
-    env = {name: value for name, value in os.environ.items() if not name.startswith(("HF_", "WANDB_"))}
-    env |= {"HF_HOME": str(home), "HF_HUB_OFFLINE": "1", "WANDB_BASE_URL": wandb_url, "WANDB_API_KEY": "0" * 40}
+def launch(command: str, cwd: Path, server: StandIn) -> tuple[Path, str]:
     cwd.mkdir()
+    env = server.env | {"HF_HUB_CACHE": "", "HUGGINGFACE_HUB_CACHE": ""}
     return cwd / "out", run([BINARY, *command.split()], env, cwd)
 
 
@@ -84,15 +69,14 @@ def check_wandb(state: dict[str, Any], out: Path, tally: Tally) -> None:
 def main() -> None:
     hf.logging.disable_progress_bar()
     tally = Tally()
-    with scratch() as folder, wandb_standin() as url:
-        home = folder / "home"
-        fill_cache(home, random.Random(fresh_seed()))
-        out, printed = launch(COMMAND, folder / "charted", home, url)
+    with scratch() as folder:
+        server = StandIn(folder / "home")
+        fill_cache(Path(server.env["HF_HOME"]), random.Random(fresh_seed()))
+        out, printed = launch(COMMAND, folder / "charted", server)
         print(printed)
         tally.expect("timdettmers/openassistant-guanaco" in printed, "the default data set is announced")
-        unreported, _ = launch(COMMAND.replace("wandb", "none"), folder / "unreported", home, url)
-        with urllib.request.urlopen(f"{url}/_state") as answer:
-            check_wandb(json.load(answer), out, tally)
+        unreported, _ = launch(COMMAND.replace("wandb", "none"), folder / "unreported", server)
+        check_wandb(server.state(), out, tally)
         weights = [(output / "model.safetensors").read_bytes() for output in (out, unreported)]
         tally.expect(weights[0] == weights[1], "the weights are byte for byte those of --report_to none")
 

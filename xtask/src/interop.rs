@@ -13,11 +13,13 @@ pub(crate) fn run_checks(names: &[String], binary: &Binary) -> Result<()> {
         bail!("there is no check `{name}`; there are {}", known.join(", "));
     }
     let (binary, python) = (binary.built()?, Python::pinned()?);
+    let tokenized = tempfile::tempdir()?;
     let (mut summary, mut failed) = (String::new(), Vec::new());
     for name in if names.is_empty() { &known } else { names } {
         println!("== {name}");
         let began = Instant::now();
-        let outcome = run(python.script(&format!("checks/{name}.py")).env("SHARDTUNE_BIN", &binary));
+        let mut check = python.script(&format!("checks/{name}.py"));
+        let outcome = run(check.env("SHARDTUNE_BIN", &binary).env("SHARDTUNE_CACHE", tokenized.path()));
         let verdict = if outcome.is_ok() { "ok  " } else { "FAIL" };
         summary += &format!("\n{verdict} {name} ({} s)", began.elapsed().as_secs());
         if let Err(error) = outcome {

@@ -15,7 +15,7 @@ use trainer::{Bench, Trainer};
 
 #[derive(clap::Args)]
 pub(crate) struct Options {
-    /// One short round against eager FSDP2 on SmolLM2, without memory; other options still apply
+    /// One short round against eager FSDP2 on SmolLM2, for speed only; other options still apply
     #[arg(long)]
     quick: bool,
     /// [default: both]
@@ -43,9 +43,12 @@ pub(crate) struct Options {
     /// Turns that each trainer gets [default: 3; quick: 1]
     #[arg(long)]
     rounds: Option<usize>,
-    /// Leave out the extra run of each trainer that measures memory
+    /// Leave out the extra runs that measure memory and the cost of reporting
     #[arg(long)]
-    no_memory: bool,
+    speed_only: bool,
+    /// Hold both sides to AVX2
+    #[arg(long)]
+    avx2: bool,
     #[command(flatten)]
     binary: Binary,
     #[command(flatten)]
@@ -120,10 +123,10 @@ pub(crate) fn run(options: &Options) -> Result<()> {
     }
     let (python, binary) = (Python::pinned()?, options.binary.built()?);
     let workloads = options.workloads.made(&python)?;
-    let bench = Bench { python, binary, flags: options.flags.clone() };
+    let bench = Bench { python, binary, flags: options.flags.clone(), avx2: options.avx2 };
 
     for &precision in &options.precision {
-        let peak = limit::peak_flops(precision);
+        let peak = limit::peak_flops(precision).filter(|_| !options.avx2);
         for &model in options.models() {
             for &data in &options.data {
                 let title = format!("{}, {} rows, {}", name(model), name(data), name(precision));
@@ -136,6 +139,10 @@ pub(crate) fn run(options: &Options) -> Result<()> {
                 let rows = measure(&bench, &job, options, rounds)?;
                 println!("\n### {title}: {batch} rows a step, steps {} to {steps}, {rounds} x\n", warmup + 1);
                 print!("{}", table::render(&rows, limit));
+                if options.measures_costs() {
+                    let share = 100.0 * bench.reporter_share(options.ranks[0], &job)?;
+                    println!("Reporting each step to W&B takes {share:.2}% of the ranks' CPU time.");
+                }
             }
         }
     }
@@ -151,7 +158,7 @@ fn measure(bench: &Bench, job: &Job, options: &Options, rounds: usize) -> Result
             row.timings.push(timing);
         }
     }
-    if !options.no_memory && !options.quick {
+    if options.measures_costs() {
         for row in &mut rows {
             row.peak_megabytes = Some(bench.peak_megabytes(row.trainer, job)?);
         }
@@ -160,6 +167,10 @@ fn measure(bench: &Bench, job: &Job, options: &Options, rounds: usize) -> Result
 }
 
 impl Options {
+    fn measures_costs(&self) -> bool {
+        !self.speed_only && !self.quick
+    }
+
     fn models(&self) -> &[Model] {
         match (self.models.is_empty(), self.quick) {
             (false, _) => &self.models,

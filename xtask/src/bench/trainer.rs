@@ -13,6 +13,14 @@ use tempfile::TempDir;
 use super::{Job, MAX_LENGTH, Peer, Precision, name};
 use crate::tools::{Python, cache, json_lines, output};
 
+/// For shardtune, and for the three libraries that PyTorch computes with.
+const AVX2_ONLY: [(&str, &str); 4] = [
+    ("SHARDTUNE_CPU_ISA", "avx2"),
+    ("ATEN_CPU_CAPABILITY", "avx2"),
+    ("ONEDNN_MAX_CPU_ISA", "AVX2"),
+    ("MKL_ENABLE_INSTRUCTIONS", "AVX2"),
+];
+
 #[derive(Clone, Copy)]
 pub(super) enum Trainer {
     Shardtune { ranks: usize },
@@ -43,6 +51,7 @@ pub(super) struct Bench {
     pub python: Python,
     pub binary: PathBuf,
     pub flags: Vec<String>,
+    pub avx2: bool,
 }
 
 impl Bench {
@@ -62,21 +71,34 @@ impl Bench {
         })
     }
 
-    /// In a run of its own, since sampling slows it.
     pub(super) fn peak_megabytes(&self, trainer: Trainer, job: &Job) -> Result<f64> {
+        number(&self.watch("peak_memory.py", trainer, job)?["peak_mb"])
+    }
+
+    /// The CPU time of the process that reports every step to W&B, over that of the ranks.
+    pub(super) fn reporter_share(&self, ranks: usize, job: &Job) -> Result<f64> {
+        number(&self.watch("reporter_cost.py", Trainer::Shardtune { ranks }, job)?["share"])
+    }
+
+    /// What `script` finds by sampling a run, which is not timed since sampling slows it.
+    fn watch(&self, script: &str, trainer: Trainer, job: &Job) -> Result<Value> {
         let out = TempDir::new_in(cache()?)?;
         let command = self.command(trainer, job, out.path())?;
-        let mut sampler = self.python.script("peak_memory.py");
+        let mut sampler = self.python.script(script);
         sampler.arg(command.get_program()).args(command.get_args());
         sampler.envs(command.get_envs().filter_map(|(name, value)| Some((name, value?))));
-        number(&json_lines(&output(&mut sampler)?).last().unwrap_or_default()["peak_mb"])
+        Ok(json_lines(&output(&mut sampler)?).last().unwrap_or_default())
     }
 
     fn command(&self, trainer: Trainer, job: &Job, out: &Path) -> Result<Command> {
-        match trainer {
-            Trainer::Shardtune { ranks } => Ok(self.shardtune(ranks, job, out)),
-            Trainer::Peer { peer, ranks } => self.peer(peer, ranks, job),
+        let mut command = match trainer {
+            Trainer::Shardtune { ranks } => self.shardtune(ranks, job, out),
+            Trainer::Peer { peer, ranks } => self.peer(peer, ranks, job)?,
+        };
+        if self.avx2 {
+            command.envs(AVX2_ONLY);
         }
+        Ok(command)
     }
 
     fn shardtune(&self, ranks: usize, job: &Job, out: &Path) -> Command {
