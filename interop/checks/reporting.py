@@ -89,9 +89,12 @@ def beside_trl(folder: Path, tally: Tally) -> None:
 
     rows = [[(row["_step"], row["train/global_step"], theirs_only(row)) for row in x["history"]] for x in (a, b)]
     tally.expect(rows[0] == rows[1], f"TRL's {len(rows[1])} rows have the same steps and keys")
+    for mine, other in zip(*rows, strict=False):
+        tally.expect(mine == other, f"row {mine[:2]} and {other[:2]} differ in {mine[2] ^ other[2]}", quiet=True)
     tally.expect(np.allclose(charted_losses(a), charted_losses(b), rtol=1e-4), "... and losses")
     tally.expect(a["config"]["_wandb"]["m"] == b["config"]["_wandb"]["m"], "the x axis is the same")
-    tally.expect(theirs_only(a["summary"]) == set(b["summary"]), "the summary has the same keys")
+    odd = theirs_only(a["summary"]) ^ set(b["summary"])
+    tally.expect(not odd, f"the summary has the same keys; in one only: {sorted(odd)}")
     tally.expect(all(a[key] == b[key] for key in ["project", "displayName", "state"]), "so are project, name and state")
     model_keys = set(json.loads((FIXTURES / "llama/model/config.json").read_text())) - {"transformers_version"}
     wanted = (honoured_flags() | model_keys | {"model/num_parameters", "_name_or_path"}) & set(b["config"])

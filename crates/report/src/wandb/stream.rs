@@ -87,11 +87,9 @@ impl<'a> Stream<'a> {
         if let Some(code) = exit_code {
             (body["complete"], body["exitcode"]) = (true.into(), code.into());
         }
-        self.post(
-            if uploaded.is_empty() { "sending the exit code after" } else { "closing the run after" },
-            body,
-            false,
-        )
+        // An end sent ahead of stuck uploads is named like the post before it, so that it does not count as
+        // progress and prolong the wait for them.
+        self.post(if uploaded.is_empty() { "sending" } else { "closing the run after" }, body, false)
     }
 
     /// Reads on until the batch is full, which it says, or there is no more.
