@@ -7,7 +7,6 @@ import re
 import shutil
 import sys
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import transformers as hf
@@ -71,8 +70,9 @@ def honoured_flags() -> set[str]:
     return {name for row in rows for name in re.findall(r"`--(\w+)`", row.split("|")[1])}
 
 
-def theirs_only(keys: Any) -> set[str]:
-    return {key for key in keys if not key.startswith("perf/")}
+def theirs_only(keys: Json) -> set[str]:
+    """Without the keys that shardtune adds on purpose."""
+    return {key for key in keys if not key.startswith("perf/") and key != "eval/perplexity"}
 
 
 def beside_trl(folder: Path, tally: Tally) -> None:
@@ -100,7 +100,7 @@ def beside_trl(folder: Path, tally: Tally) -> None:
     wanted = (honoured_flags() | model_keys | {"model/num_parameters", "_name_or_path"}) & set(b["config"])
     missing = wanted - set(a["config"])
     tally.expect(not missing, f"the config has TRL's {len(wanted)} keys that are honoured; missing: {sorted(missing)}")
-    given = wanted & {*flags, "model/num_parameters", "hidden_size"}
+    given = wanted & {*flags, "model/num_parameters", "_name_or_path", "hidden_size"}
     differing = {
         key: (a["config"].get(key), b["config"][key]) for key in given if a["config"].get(key) != b["config"][key]
     }

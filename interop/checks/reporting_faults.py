@@ -1,8 +1,8 @@
 """No fault of W&B's, and no death of the reporter, changes a run, holds it up, or loses or repeats a row.
 
-reporting_faults.py [--all]
+reporting_faults.py [MODE...]
 
-By default each fault meets two random choices of requests and of time; --all tries every one.
+By default each fault meets two random choices of requests and of time; a fault that is named meets all twelve.
 """
 
 import contextlib
@@ -106,9 +106,9 @@ def problems(case: Case, folder: Path, weights: bytes, seed: int) -> tuple[list[
 def main() -> None:
     seed, tally = fresh_seed(), Tally()
     chance, places = random.Random(seed), list(itertools.product(KINDS, TIMES))
-    count = len(places) if sys.argv[1:] == ["--all"] else 2
-    cases = [Case(mode, *place, chance.random() < 0.5) for mode in MODES for place in chance.sample(places, count)]
-    with scratch() as folder, ThreadPoolExecutor(8) as pool:
+    modes, count = (sys.argv[1:], len(places)) if sys.argv[1:] else (MODES, 2)
+    cases = [Case(mode, *place, chance.random() < 0.5) for mode in modes for place in chance.sample(places, count)]
+    with scratch() as folder, ThreadPoolExecutor(12) as pool:
         Job(folder / "alone", StandIn(folder).env, FLAGS).finish()
         weights = (folder / "alone/model.safetensors").read_bytes()
         results = [pool.submit(problems, case, folder / str(i), weights, seed + i) for i, case in enumerate(cases)]

@@ -47,8 +47,15 @@ impl Settings {
     /// Every honoured or accepted flag that is safe to publish.
     pub(crate) fn effective(&self) -> Map<String, Value> {
         let shown =
-            |flag: &&Flag| flag.fate != Fate::Refused && !matches!(flag.kind, Kind::Secret | Kind::Group(_));
-        flags::all().filter(shown).map(|flag| (flag.name.to_owned(), self.value(flag))).collect()
+            || flags::all().filter(|flag| flag.fate != Fate::Refused && !matches!(flag.kind, Kind::Secret));
+        let value = |flag: &Flag| match flag.kind {
+            Kind::Group(prefix) => shown()
+                .filter(|member| member.name != flag.name)
+                .filter_map(|member| Some((member.name.strip_prefix(prefix)?, self.value(member))))
+                .collect(),
+            _ => self.value(flag),
+        };
+        shown().map(|flag| (flag.name.to_owned(), value(flag))).collect()
     }
 
     /// Gives a flag that nothing else has set the default of the script that was named.

@@ -19,6 +19,7 @@ const MOST_BINS: usize = 250_000;
 
 pub(super) fn config(start: &Start) -> Object {
     let mut config = start.config.clone();
+    config.insert("_name_or_path".into(), start.plan.model.as_str().into());
     config.insert("model/num_parameters".into(), start.plan.parameters.into());
     config
 }
