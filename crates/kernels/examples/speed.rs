@@ -1,6 +1,6 @@
 //! GFLOP/s of the products and of attention on one core, at the shapes of the benchmark's models.
 //!
-//! `cargo run --release -p shardtune-kernels --example speed [fp32] [TOKENS]`
+//! `cargo run --release -p shardtune-kernels --example speed [fp32] [attention] [TOKENS]`
 
 use std::time::Instant;
 
@@ -34,8 +34,8 @@ fn main() -> Result<()> {
         "d_x",
         "d_W"
     );
-    for (outputs, inputs) in LAYERS {
-        linear(&cpu, dtype, tokens, outputs, inputs)?;
+    if !words.iter().any(|word| word == "attention") {
+        LAYERS.into_iter().try_for_each(|(outputs, inputs)| linear(&cpu, dtype, tokens, outputs, inputs))?;
     }
     attention(&cpu, dtype, tokens)
 }
