@@ -89,15 +89,21 @@ impl Sharded {
         Ok(())
     }
 
-    /// Calls `write(parameter, first element, values)` on bounded chunks of `state`. Over all ranks, replicas
-    /// included, each element comes once.
+    /// Calls `write(parameter, first element, values)` on bounded chunks of `state`, for the parameters that are
+    /// `wanted`. Over all ranks, replicas included, each element comes once.
     pub fn save(
         &self,
         state: State,
+        wanted: impl Fn(usize) -> bool,
         mut write: impl FnMut(usize, usize, &[f32]) -> Result<()>,
     ) -> Result<()> {
         let replicas = &self.mesh.replicas;
-        for chunk in self.chunks(state).skip(replicas.rank()).step_by(replicas.size()) {
+        for chunk in self
+            .chunks(state)
+            .filter(|chunk| wanted(chunk.parameter))
+            .skip(replicas.rank())
+            .step_by(replicas.size())
+        {
             write(chunk.parameter, chunk.first, &self.device.read(&chunk.values)?)?;
         }
         Ok(())

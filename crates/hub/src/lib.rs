@@ -1,6 +1,7 @@
 //! Hugging Face's files: finding and downloading them, reading weights and tokenizers, and writing a
 //! folder that `from_pretrained` loads. Nothing here knows about training.
 
+mod checksum;
 mod disk;
 mod dtype;
 mod export;
@@ -11,9 +12,10 @@ mod tests;
 mod tokenizer;
 mod weights;
 
+pub use checksum::checksum_share;
 pub use disk::{free_space, write_atomically};
 pub use dtype::Dtype;
-pub use export::{ExportSettings, ModelCard, WeightLayout, WeightWriter, write_model_folder};
+pub use export::{ExportSettings, ModelCard, WeightLayout, WeightWriter, exported_files, write_model_folder};
 pub use model_files::{ModelFiles, Need};
 pub use repo::{DatasetRepo, hf_home};
 pub use tokenizer::{SpecialToken, Tokenizer};

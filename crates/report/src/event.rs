@@ -41,6 +41,9 @@ pub struct Start {
     pub run_name: Option<String>,
     /// The step of the checkpoint that this start goes on from.
     pub resumed_from: Option<u64>,
+    /// The id that the checkpoint's run first had, perhaps in another folder. W&B goes on under it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub continues: Option<String>,
     pub plan: Plan,
     /// The model's config overlaid by every flag, and `peft_config` if any. Use [`number()`] for a value
     /// that may be infinite. The journal masks the values of keys that end in `_token`.

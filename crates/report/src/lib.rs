@@ -33,7 +33,7 @@ mod tests;
 mod wandb;
 
 pub use event::{End, Event, Histogram, Histograms, Level, Log, Notice, Plan, Saved, Skipped, Start, Step};
-pub use journal::Journal;
+pub use journal::{Journal, files_in};
 pub use number::number;
 pub use observers::Observers;
 pub use page::write_page;

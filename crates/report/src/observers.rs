@@ -14,8 +14,8 @@ use crate::{End, Journal, Sinks, terminal};
 /// The terminal view and the reporter of the next run to begin in a folder.
 pub struct Observers {
     dir: PathBuf,
-    /// The journal's length before that run.
-    offset: u64,
+    /// The journal from where it ended before that run.
+    journal: Tail,
     screen: mpsc::Sender<Vec<Line>>,
     terminal: JoinHandle<()>,
     supervisor: Option<Supervisor>,
@@ -28,8 +28,7 @@ impl Observers {
     /// W&B's Stop button arrives at this process as SIGINT.
     pub fn start(output_dir: &Path, sinks: &Sinks, reporter: Command, progress_bar: bool) -> Self {
         let dir = output_dir.to_owned();
-        let offset = dir.join(FILE).metadata().map_or(0, |file| file.len());
-        let journal = || Tail::new(dir.join(FILE), offset);
+        let journal = || Tail::from_now(dir.join(FILE));
         let (screen, asides) = mpsc::channel();
         let terminal = thread::spawn({
             let (dir, journal) = (dir.clone(), journal());
@@ -40,13 +39,13 @@ impl Observers {
             }
         });
         let supervisor = sinks.any().then(|| Supervisor::start(&dir, journal(), reporter, screen.clone()));
-        Self { dir, offset, screen, terminal, supervisor }
+        Self { journal: journal(), dir, screen, terminal, supervisor }
     }
 
     /// Records how the run ended, and waits for the sinks while they make progress. The run's [`Journal`]
     /// must have been dropped, or its process be gone. Does nothing if no run began.
-    pub fn finish(self, end: End) {
-        let begun = Leg::next(&mut Tail::new(self.dir.join(FILE), self.offset)).ok().flatten();
+    pub fn finish(mut self, end: End) {
+        let begun = Leg::next(&mut self.journal).ok().flatten();
         // A journal that is still being written is another job's: ours was refused the folder.
         let ours = begun.filter(|_| !journal::is_being_written(&self.dir));
         if ours.is_some()

@@ -2,6 +2,7 @@
 
 use std::fs::File;
 use std::io::{self, BufRead, BufReader, Read, Seek, SeekFrom};
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
@@ -22,11 +23,20 @@ pub(crate) struct Tail {
     offset: u64,
     line: Vec<u8>,
     line_is_used: bool,
+    /// Whether to start again when another file takes the name.
+    follows_name: bool,
 }
 
 impl Tail {
     pub(crate) fn new(path: PathBuf, offset: u64) -> Self {
-        Self { path, file: None, offset, line: Vec::new(), line_is_used: false }
+        Self { path, file: None, offset, line: Vec::new(), line_is_used: false, follows_name: false }
+    }
+
+    /// What is appended from now on; or all of a new file, if a new run moves this one aside.
+    pub(crate) fn from_now(path: PathBuf) -> Self {
+        let at_end = |mut file: File| Ok((file.seek(SeekFrom::End(0))?, BufReader::new(file)));
+        let (offset, file) = File::open(&path).and_then(at_end).ok().unzip();
+        Self { follows_name: file.is_some(), file, ..Self::new(path, offset.unwrap_or(0)) }
     }
 
     /// The next line that `parse` makes something of, or `None` at the present end of the file. Other lines
@@ -61,7 +71,15 @@ impl Tail {
                 }
             },
         };
-        Ok(file.take(LONGEST_LINE - self.line.len() as u64).read_until(b'\n', &mut self.line)? > 0)
+        let grew = file.take(LONGEST_LINE - self.line.len() as u64).read_until(b'\n', &mut self.line)? > 0;
+        if !grew && self.follows_name {
+            let own = file.get_ref().metadata()?.ino();
+            if self.path.metadata().is_ok_and(|named| named.ino() != own) {
+                *self = Self::new(self.path.clone(), 0);
+                return self.read();
+            }
+        }
+        Ok(grew)
     }
 }
 

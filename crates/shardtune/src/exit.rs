@@ -7,6 +7,8 @@ pub(crate) const USAGE: u8 = 2;
 pub(crate) const RANK_DIED: u8 = 3;
 /// Of a rank that stopped only because another one had.
 pub(crate) const PEER_LOST: u8 = 4;
+/// Plus the number of the signal that stopped the job.
+pub(crate) const SIGNALLED: u8 = 128;
 
 pub(crate) const HELP: &str = "\
 Exit status:
@@ -15,7 +17,7 @@ Exit status:
   2      The flags or a configuration file are at fault; nothing was started
   3      A rank was killed or crashed
   4      Under torchrun, srun or mpirun: this rank stopped because another had
-  128+N  Stopped by signal N";
+  128+N  Stopped by signal N; once training has begun, after saving a checkpoint";
 
 #[derive(Debug)]
 pub(crate) struct Failure {
@@ -32,7 +34,12 @@ impl Failure {
 impl From<anyhow::Error> for Failure {
     fn from(error: anyhow::Error) -> Self {
         let lost_peer = error.chain().any(|cause| cause.is::<comm::PeerLost>());
-        Self { status: if lost_peer { PEER_LOST } else { FAILED }, message: format!("{error:#}") }
+        let status = match error.downcast_ref::<train::Stopped>() {
+            Some(stopped) => SIGNALLED + stopped.signal as u8,
+            None if lost_peer => PEER_LOST,
+            None => FAILED,
+        };
+        Self { status, message: format!("{error:#}") }
     }
 }
 

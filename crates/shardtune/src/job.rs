@@ -7,7 +7,8 @@ use anyhow::{Context, Result, bail, ensure};
 use data::{DataOptions, Sampling};
 use serde_json::{Map, Value, json};
 use train::options::{
-    Batch, Cadence, Device, Evaluation, Length, Logging, Model, Optimizer, Precision, Steps, Strategy,
+    Batch, BestModel, Cadence, Device, Evaluation, Length, Logging, Model, Optimizer, Precision, Resume,
+    Saving, Steps, Strategy,
 };
 use train::{Options, Schedule};
 
@@ -24,6 +25,7 @@ pub(crate) struct Job {
     pub(crate) options: Options,
     /// `None` if the user did not say.
     pub(crate) ranks: Option<usize>,
+    pub(crate) max_restarts: u64,
 }
 
 impl Job {
@@ -54,7 +56,7 @@ impl Job {
                 progress_bar: !settings.get("disable_tqdm")?,
             },
             evaluation: evaluation(settings)?,
-            save: cadence(settings, "save_strategy", "save_steps")?,
+            saving: saving(settings)?,
             seed: settings.get("seed")?,
             output_dir: output_dir(settings)?,
             run_name: settings.get("run_name")?,
@@ -63,7 +65,12 @@ impl Job {
             settings: settings.effective(),
         };
         record_what_was_decided(&mut options);
-        Ok(Self { options, ranks: ranks(settings)? })
+        let max_restarts = settings.get("max_restarts")?;
+        ensure!(
+            max_restarts == 0 || !options.saving.only_model,
+            "--max_restarts needs checkpoints that can be resumed; leave out --save_only_model"
+        );
+        Ok(Self { options, ranks: ranks(settings)?, max_restarts })
     }
 }
 
@@ -92,10 +99,16 @@ pub(crate) fn notes(settings: &Settings, options: &Options) -> Result<Vec<String
         }
         _ => {}
     }
-    if options.save != Cadence::Never
-        && settings.layer("save_strategy").or(settings.layer("save_steps")).is_some()
-    {
-        notes.push("checkpoints are not supported yet; only the final model is written".into());
+    if settings.layer("metric_for_best_model").is_some() && options.evaluation.cadence == Cadence::Never {
+        notes.push("--metric_for_best_model has no effect without --eval_strategy".into());
+    }
+    if settings.layer("greater_is_better").is_some() && options.saving.best.is_none() {
+        notes.push(
+            "--greater_is_better has no effect without --metric_for_best_model and --eval_strategy".into(),
+        );
+    }
+    if settings.layer("save_steps").is_some() && !matches!(options.saving.cadence, Cadence::Every(_)) {
+        notes.push("--save_steps has no effect without --save_strategy steps".into());
     }
     if settings.layer("eval_steps").is_some() && options.evaluation.cadence == Cadence::Never {
         notes.push("--eval_steps has no effect without --eval_strategy steps".into());
@@ -108,7 +121,10 @@ pub(crate) fn notes(settings: &Settings, options: &Options) -> Result<Vec<String
 
 /// Reports show what the run does where one flag overrode another.
 fn record_what_was_decided(options: &mut Options) {
+    let Resume { newest, path } = &options.saving.resume;
+    let resume = path.as_ref().map(|path| json!(path.to_string_lossy())).or(newest.then_some(json!(true)));
     let decided = [
+        ("resume_from_checkpoint", json!(resume)),
         ("bf16", json!(options.precision == Precision::Bf16)),
         ("fsdp_sharding_strategy", json!(options.strategy)),
         ("activation_checkpointing", json!(options.recompute)),
@@ -235,6 +251,44 @@ fn evaluation(settings: &Settings) -> Result<Evaluation> {
     })
 }
 
+fn saving(settings: &Settings) -> Result<Saving> {
+    let resume: Option<String> = settings.get("resume_from_checkpoint")?;
+    let resume = match resume.filter(|word| !flags::says_nothing(&json!(word))) {
+        None => Resume::default(),
+        Some(word) if flags::boolean(&word) == Some(true) => Resume { newest: true, path: None },
+        Some(path) => Resume { newest: false, path: Some(expand_home(path.into())) },
+    };
+    Ok(Saving {
+        cadence: cadence(settings, "save_strategy", "save_steps")?,
+        total_limit: settings.get::<Option<usize>>("save_total_limit")?.filter(|&limit| limit > 0),
+        only_model: settings.get("save_only_model")?,
+        best: best_model(settings)?,
+        resume,
+        overwrite: settings.get("overwrite_output_dir")?,
+    })
+}
+
+fn best_model(settings: &Settings) -> Result<Option<BestModel>> {
+    let (strategy, load_at_end): (String, bool) =
+        (settings.get("save_strategy")?, settings.get("load_best_model_at_end")?);
+    let always_saved = load_at_end || strategy == "best";
+    let flag = if load_at_end { "--load_best_model_at_end" } else { "--save_strategy best" };
+    let evaluates = evaluation(settings)?.cadence != Cadence::Never;
+    ensure!(evaluates || !always_saved, "{flag} needs --eval_strategy steps or epoch");
+    ensure!(strategy != "no" || !load_at_end, "{flag} needs checkpoints; give --save_strategy best");
+    let metric: Option<String> = settings.get("metric_for_best_model")?;
+    let Some(metric) = metric.or(always_saved.then(|| "loss".into())).filter(|_| evaluates) else {
+        return Ok(None);
+    };
+    let greater_is_better: Option<bool> = settings.get("greater_is_better")?;
+    Ok(Some(BestModel {
+        greater_is_better: greater_is_better.unwrap_or(metric.ends_with("accuracy")),
+        metric: format!("eval_{}", metric.strip_prefix("eval_").unwrap_or(&metric)),
+        always_saved,
+        load_at_end,
+    }))
+}
+
 fn cadence(settings: &Settings, strategy: &str, interval: &str) -> Result<Cadence> {
     Ok(match settings.get::<String>(strategy)?.as_str() {
         "steps" => Cadence::Every(
@@ -261,11 +315,15 @@ fn at_most(settings: &Settings, name: &str, most: usize) -> Result<Option<usize>
 fn output_dir(settings: &Settings) -> Result<PathBuf> {
     let path: PathBuf = settings.get("output_dir")?;
     ensure!(!path.as_os_str().is_empty(), "--output_dir is empty");
-    // No shell expands the tilde in a file, or after `=`.
-    Ok(match (path.strip_prefix("~"), std::env::home_dir()) {
+    Ok(expand_home(path))
+}
+
+/// No shell expands the tilde in a file, or after `=`.
+fn expand_home(path: PathBuf) -> PathBuf {
+    match (path.strip_prefix("~"), std::env::home_dir()) {
         (Ok(rest), Some(home)) => home.join(rest),
         _ => path,
-    })
+    }
 }
 
 fn ranks(settings: &Settings) -> Result<Option<usize>> {

@@ -1,115 +1,157 @@
 //! Starts a process for each rank, and watches them until all have finished or one has failed.
 //!
-//! A rank's standard input is a socket. The launcher writes its orders there, and the rank writes back
-//! why it failed, so that the user reads the first cause once instead of its echo from every rank.
+//! Ranks print nothing. Each leaves word on its [`Slate`] of where it is and why it failed, so that the user
+//! reads the first cause once instead of its echo from every rank.
 
-use std::io::{Read, Write};
-use std::net::Shutdown;
-use std::os::fd::OwnedFd;
-use std::os::unix::net::UnixStream;
 use std::os::unix::process::ExitStatusExt;
 use std::process::{Child, ExitStatus};
-use std::sync::mpsc::{self, Receiver};
 use std::time::{Duration, Instant, SystemTime};
 
 use anyhow::{Context, Result};
 use comm::Identity;
-use signal_hook::consts::{SIGCHLD, SIGINT, SIGKILL, SIGTERM, SIGUSR1};
-use signal_hook::iterator::Signals;
-use signal_hook::low_level::{emulate_default_handler, signal_name};
+use rustix::process::{Pid, Signal, kill_process};
+use signal_hook::consts::{SIGCHLD, SIGINT, SIGKILL};
+use signal_hook::low_level::signal_name;
 
 use crate::command;
-use crate::exit::{FAILED, Failure, PEER_LOST, RANK_DIED};
+use crate::exit::{self, FAILED, Failure, PEER_LOST, RANK_DIED, SIGNALLED};
 use crate::settings::Settings;
+use crate::signals::Listener;
+use crate::slate::{Orders, Slate};
 
 /// How long the rank that failed first may take to say why, once the others have noticed.
 const LAST_WORDS: Duration = Duration::from_secs(5);
+/// `timeout` and other wrappers deliver one Ctrl-C twice, and no finger is this quick.
+const SAME_KEYPRESS: Duration = Duration::from_millis(30);
 
-pub(crate) fn run(settings: &Settings, count: usize) -> Result<(), Failure> {
-    let signals = listen().context("cannot listen for signals")?;
-    let oom_kills_before = oom_kills();
-    // Containers that share a network can have equal process ids, so the time is in the name too.
-    let pid = std::process::id();
-    let job = format!("{pid} {:?}", SystemTime::now());
-    let orders = serde_json::to_vec(&(pid, settings)).context("cannot write the ranks' orders")?;
-    let start = |number| {
-        Rank::start(&Identity::on_one_machine(number, count, &job), &orders)
-            .with_context(|| format!("cannot start rank {number}"))
-    };
-    let mut ranks = (0..count).map(start).collect::<Result<Vec<_>>>()?;
-
-    let mut echo: Option<(Failure, Instant)> = None;
-    while !ranks.is_empty() {
-        let patience =
-            echo.as_ref().map_or(Duration::MAX, |(_, since)| LAST_WORDS.saturating_sub(since.elapsed()));
-        let Ok(signal) = signals.recv_timeout(patience) else { break };
-        // Ctrl-C reaches the ranks too, and their deaths are then no news.
-        if let Some(signal) = [signal].into_iter().chain(signals.try_iter()).find(|&signal| signal != SIGCHLD)
-        {
-            return Err(Failure {
-                status: 128 + signal as u8,
-                message: format!("stopped by {}", name(signal)),
-            });
-        }
-        for mut rank in std::mem::take(&mut ranks) {
-            match rank.process.try_wait().context("cannot watch the ranks")? {
-                None => ranks.push(rank),
-                Some(status) if status.success() => {}
-                Some(status) => match rank.failure(status, oom_kills_before) {
-                    failure if failure.status != PEER_LOST => return Err(failure),
-                    failure => drop(echo.get_or_insert((failure, Instant::now()))),
-                },
-            }
-        }
-    }
-    echo.map_or(Ok(()), |(failure, _)| Err(Failure { status: RANK_DIED, ..failure }))
+pub(crate) struct Launcher<'a> {
+    settings: &'a Settings,
+    count: usize,
+    listener: Listener,
+    /// Whether a rank has come as far as to load weights, so that the output folder is this job's.
+    has_begun: bool,
+    /// The first signal that asked the job to stop.
+    stop: Option<(i32, Instant)>,
 }
 
-/// Once the receiver is dropped, signals have their usual effect again. SIGHUP is left alone, for `nohup`.
-fn listen() -> Result<Receiver<i32>> {
-    let mut signals = Signals::new([SIGCHLD, SIGINT, SIGTERM, SIGUSR1])?;
-    let (sender, receiver) = mpsc::channel();
-    std::thread::Builder::new().spawn(move || {
-        for signal in signals.forever() {
-            if sender.send(signal).is_err() {
-                let _ = emulate_default_handler(signal);
+impl<'a> Launcher<'a> {
+    pub(crate) fn new(settings: &'a Settings, count: usize) -> Result<Self> {
+        let listener = Listener::new().context("cannot listen for signals")?;
+        Ok(Self { settings, count, listener, has_begun: false, stop: None })
+    }
+
+    /// Runs the job; if it has run before, from its last checkpoint. No rank outlives the call.
+    pub(crate) fn run(&mut self) -> Result<(), Failure> {
+        self.listener.catch(true);
+        let ending = self.start().map_err(Failure::from).and_then(|ranks| self.watch(ranks));
+        self.listener.catch(false);
+        ending
+    }
+
+    /// Bad flags, data or weights show before training, and would only show again.
+    pub(crate) fn may_restart_after(&self, failure: &Failure) -> bool {
+        self.stop.is_none() && (failure.status == RANK_DIED || failure.status == FAILED && self.has_begun)
+    }
+
+    fn start(&self) -> Result<Vec<Rank>> {
+        // Containers that share a network can have equal process ids, so the time is in the name too.
+        let launcher = std::process::id();
+        let job = format!("{launcher} {:?}", SystemTime::now());
+        let orders = Orders { launcher, restart: self.has_begun, settings: self.settings };
+        let start = |number| {
+            Rank::start(&Identity::on_one_machine(number, self.count, &job), &orders)
+                .with_context(|| format!("cannot start rank {number}"))
+        };
+        (0..self.count).map(start).collect()
+    }
+
+    fn watch(&mut self, mut ranks: Vec<Rank>) -> Result<(), Failure> {
+        let oom_kills_before = oom_kills();
+        let mut echo: Option<(Failure, Instant)> = None;
+        while !ranks.is_empty() {
+            let patience =
+                echo.as_ref().map_or(Duration::MAX, |(_, since)| LAST_WORDS.saturating_sub(since.elapsed()));
+            let Some(signals) = self.listener.wait(patience) else { break };
+            for signal in signals.into_iter().filter(|&signal| signal != SIGCHLD) {
+                self.pass_on(signal, &ranks)?;
+            }
+            self.has_begun |= ranks.iter().any(Rank::has_begun);
+            for mut rank in std::mem::take(&mut ranks) {
+                match (rank.process.try_wait().context("cannot watch the ranks")?, self.stop) {
+                    (None, _) => ranks.push(rank),
+                    (Some(status), _) if status.success() => {}
+                    (Some(status), Some((signal, _))) if status.signal() == Some(signal) => {
+                        return Err(stopped(signal, ""));
+                    }
+                    (Some(status), _) => match rank.failure(status, oom_kills_before) {
+                        failure if failure.status != PEER_LOST => return Err(failure),
+                        failure => drop(echo.get_or_insert((failure, Instant::now()))),
+                    },
+                }
             }
         }
-    })?;
-    Ok(receiver)
+        echo.map_or(Ok(()), |(failure, _)| Err(Failure { status: RANK_DIED, ..failure }))
+    }
+
+    /// A rank that is training saves and then stops; one that is not yet dies of the signal.
+    fn pass_on(&mut self, signal: i32, ranks: &[Rank]) -> Result<(), Failure> {
+        match self.stop {
+            Some((_, since)) if signal == SIGINT && since.elapsed() > SAME_KEYPRESS => {
+                return Err(stopped(signal, ", without waiting for a checkpoint"));
+            }
+            Some(_) => return Ok(()),
+            None => self.stop = Some((signal, Instant::now())),
+        }
+        for (rank, signal) in ranks.iter().zip(std::iter::repeat(Signal::from_named_raw(signal))) {
+            let _ = signal.map(|signal| kill_process(Pid::from_child(&rank.process), signal));
+        }
+        if ranks.iter().all(Rank::has_begun) {
+            // On a thread of its own, since the terminal may be blocked.
+            let note =
+                format!("{}: finishing this step and saving; Ctrl-C now ends the job at once", name(signal));
+            let _ = std::thread::Builder::new().spawn(move || exit::tell("note", &note));
+        }
+        Ok(())
+    }
+}
+
+fn stopped(signal: i32, how: &str) -> Failure {
+    Failure { status: SIGNALLED + signal as u8, message: format!("stopped by {}{how}", name(signal)) }
 }
 
 /// A running rank. Dropping it ends the process.
 struct Rank {
     number: usize,
     process: Child,
-    socket: UnixStream,
+    slate: Slate,
 }
 
 impl Rank {
-    fn start(identity: &Identity, orders: &[u8]) -> Result<Self> {
-        let (socket, theirs) = UnixStream::pair()?;
+    fn start(identity: &Identity, orders: &Orders<&Settings>) -> Result<Self> {
+        let slate = Slate::new(orders)?;
         let process =
-            command::again(command::RANK)?.envs(identity.variables()).stdin(OwnedFd::from(theirs)).spawn()?;
-        let mut rank = Self { number: identity.rank, process, socket };
-        // This fails only if the rank is dead already, and then its exit status says more.
-        let _ = rank.socket.write_all(orders).and_then(|()| rank.socket.shutdown(Shutdown::Write));
-        rank.socket.set_nonblocking(true)?;
-        Ok(rank)
+            command::again(command::RANK)?.envs(identity.variables()).stdin(slate.as_stdin()?).spawn()?;
+        Ok(Self { number: identity.rank, process, slate })
     }
 
-    fn failure(&mut self, status: ExitStatus, oom_kills_before: Option<u64>) -> Failure {
-        let mut words = Vec::new();
-        let _ = self.socket.read_to_end(&mut words);
-        let words = String::from_utf8_lossy(&words).trim().to_owned();
+    fn has_begun(&self) -> bool {
+        !self.slate.whereabouts().is_empty()
+    }
+
+    fn failure(&self, status: ExitStatus, oom_kills_before: Option<u64>) -> Failure {
+        let words = self.slate.last_words();
+        let place = if self.has_begun() { self.slate.whereabouts() } else { "before training".into() };
         let what = match (status.code().map(|code| code as u8), status.signal()) {
-            (Some(status @ (FAILED | PEER_LOST)), _) if !words.is_empty() => return Failure { status, message: words },
-            (_, Some(SIGKILL)) if oom_kills() > oom_kills_before => {
-                "was killed because memory ran out. Try a lower --micro_batch_tokens, or --activation_checkpointing".into()
+            (Some(status @ (FAILED | PEER_LOST | SIGNALLED..)), _) if !words.is_empty() => {
+                return Failure { status, message: words };
             }
-            (_, Some(signal)) => format!("was killed by {}", name(signal)),
-            _ if words.is_empty() => format!("crashed ({status})"),
-            _ => format!("crashed, which is a bug in shardtune: {words}"),
+            (_, Some(SIGKILL)) if oom_kills() > oom_kills_before => format!(
+                "was killed {place} because memory ran out. Try a lower --micro_batch_tokens, or \
+                 --activation_checkpointing"
+            ),
+            (_, Some(signal)) => format!("was killed by {} {place}", name(signal)),
+            _ if words.is_empty() => format!("crashed {place} ({status})"),
+            _ => format!("crashed {place}, which is a bug in shardtune: {words}"),
         };
         Failure {
             status: RANK_DIED,

@@ -13,6 +13,8 @@ mod rank;
 mod request;
 mod script;
 mod settings;
+mod signals;
+mod slate;
 
 use std::ffi::OsString;
 use std::io::{self, IsTerminal, Write};
@@ -25,6 +27,7 @@ use comm::Identity;
 use report::{End, Observers};
 
 use crate::exit::Failure;
+use crate::launcher::Launcher;
 use crate::request::Request;
 
 fn main() -> ExitCode {
@@ -35,7 +38,7 @@ fn main() -> ExitCode {
     match ending.and_then(|matches| dispatch(&matches)) {
         Ok(()) => ExitCode::SUCCESS,
         Err(failure) => {
-            if failure.status != exit::PEER_LOST {
+            if failure.status != exit::PEER_LOST && !failure.message.is_empty() {
                 exit::tell("error", &failure.message);
             }
             failure.status.into()
@@ -78,18 +81,44 @@ fn sft(request: &Request) -> Result<(), Failure> {
             "--num_processes is {asked}, but the launcher started {ranks} ranks"
         )));
     }
-    let is_first = identity.rank == 0;
-    let train = || Ok(train::run(&request.job.options, &identity)?);
-    if is_first { observed(request, train) } else { train() }
+    if request.job.max_restarts > 0 {
+        return Err(Failure::usage(anyhow!(
+            "--max_restarts is for shardtune's own launcher; have this one restart the job, and give \
+             --resume_from_checkpoint true"
+        )));
+    }
+    let train = || Ok(train::run(&request.job.options, &identity, &|_| {})?);
+    if identity.rank > 0 {
+        // All ranks stop together, and the first says so.
+        let hush = |failure: Failure| match failure.status {
+            status @ exit::SIGNALLED.. => Failure { status, message: String::new() },
+            _ => failure,
+        };
+        return train().map_err(hush);
+    }
+    request.tell_notes();
+    observed(request, train)
 }
 
+/// Starts the ranks, and up to `--max_restarts` times again.
 fn launch(request: &Request) -> Result<(), Failure> {
-    observed(request, || launcher::run(&request.settings, request.job.ranks.unwrap_or(1)))
+    request.tell_notes();
+    let (job, mut restarts) = (&request.job, 0);
+    let mut launcher = Launcher::new(&request.settings, job.ranks.unwrap_or(1))?;
+    loop {
+        match observed(request, || launcher.run()) {
+            Err(failure) if restarts < job.max_restarts && launcher.may_restart_after(&failure) => {
+                restarts += 1;
+                let restart = format!("restart {restarts} of {}", job.max_restarts);
+                exit::tell("warning", &format!("{}; starting again ({restart})", failure.message));
+            }
+            ending => return ending,
+        }
+    }
 }
 
 /// Does `work` while the terminal and the sinks follow the journal, and then tells them how it ended.
 fn observed(request: &Request, work: impl FnOnce() -> Result<(), Failure>) -> Result<(), Failure> {
-    request.tell_notes();
     let options = &request.job.options;
     let reporter = command::again(command::REPORTER)?;
     let observers =

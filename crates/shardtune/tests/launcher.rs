@@ -48,17 +48,20 @@ fn as_torchrun(sandbox: &Sandbox, rank: usize, flags: &str) -> Running {
 
 #[test]
 fn a_killed_rank_ends_the_job_with_one_message() {
-    for (rank, signal, name) in [(0, Signal::KILL, "SIGKILL"), (2, Signal::TERM, "SIGTERM")] {
+    for (rank, signal, name) in [(0, Signal::KILL, "SIGKILL"), (2, Signal::USR2, "SIGUSR2")] {
         let sandbox = Sandbox::new();
         let mut job = sandbox.sft("opt", ENDLESS).words("--num_processes 3").spawn();
         let pid = once_training(&sandbox, &mut job)[rank];
         send(pid, signal);
-        let cause = format!("rank {rank} (pid {pid}) was killed by {name}");
+        let cause = format!("rank {rank} (pid {pid}) was killed by {name} in step ");
         let stderr = job.finish().failed(RANK_DIED, &cause).stderr;
         assert_eq!(stderr.matches(&cause).count(), 1, "{stderr}");
         assert_eq!(processes(&sandbox), 0);
         let end = sandbox.events("out").pop().unwrap();
-        assert_eq!((&end["exit_code"], &end["reason"]), (&RANK_DIED.into(), &cause.into()));
+        assert!(
+            end["exit_code"] == RANK_DIED && end["reason"].as_str().unwrap().starts_with(&cause),
+            "{end}"
+        );
     }
 }
 

@@ -95,7 +95,10 @@ fn steps_that_are_not_finite_are_skipped_and_then_end_the_run() {
     // The first update throws the weights so far that every later step overflows.
     let finished = sandbox.sft("llama", "--num_processes 2 --max_steps 20 --learning_rate 1e30").run();
     assert!(
-        finished.failed(1, "not finite in 5 steps in a row, up to step 6").stderr.contains("skipped step 2")
+        finished
+            .failed(1, "in step 6: the loss or its gradient was not finite in 5 steps")
+            .stderr
+            .contains("skipped step 2")
     );
     let skipped: Vec<_> =
         sandbox.events("out").into_iter().filter(|event| event["event"] == "skipped").collect();

@@ -1,28 +1,31 @@
-//! The folder that `from_pretrained` loads. Each rank writes its own slices of the one weight file.
+//! The folder that `from_pretrained` loads: the final export, and the same part of every checkpoint.
+//!
+//! [`Exporter::weights_stem`] and [`Exporter::describe`] are all that knows which files such a folder has.
 
 use std::path::{Path, PathBuf};
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result};
 use fsdp::State;
-use hub::{ExportSettings, ModelCard, Tokenizer, WeightLayout};
+use hub::{ExportSettings, ModelCard, Tokenizer};
 use serde_json::json;
 
-use crate::Options;
 use crate::engine::Engine;
 use crate::inputs::Inputs;
 use crate::metrics::Progress;
 use crate::options::{Cadence, ExportDtype};
 use crate::plan::Plan;
+use crate::tensor_files::TensorFiles;
+use crate::together::on_first;
+use crate::{Options, checkpoint};
 
-/// Room for the tokenizer, the configs and the journal.
-const SMALL_FILE_BYTES: u64 = 32 << 20;
+/// It is written last, so at the top of the output folder it marks a finished run.
+pub(crate) const TRAINER_STATE: &str = "trainer_state.json";
 
 pub(crate) struct Exporter<'a> {
     options: &'a Options,
     inputs: &'a Inputs,
     plan: &'a Plan,
-    dtype: hub::Dtype,
-    weights: WeightLayout,
+    pub(crate) dtype: hub::Dtype,
     /// On rank 0, which writes all but the weights.
     tokenizer: Option<Tokenizer>,
 }
@@ -42,49 +45,55 @@ impl<'a> Exporter<'a> {
             ExportDtype::Bfloat16 => hub::Dtype::Bf16,
             ExportDtype::Float16 => hub::Dtype::F16,
         };
-        let tensors =
-            plan.decoder.parameters.iter().map(|parameter| (parameter.name.clone(), parameter.shape.clone()));
-        Self {
-            options,
-            inputs,
-            plan,
-            dtype,
-            weights: WeightLayout::new("model", tensors, dtype, &[]),
-            tokenizer,
-        }
+        Self { options, inputs, plan, dtype, tokenizer }
     }
 
-    pub(crate) fn check_room(&self) -> Result<()> {
-        let dir = &self.options.output_dir;
-        let (needed, free) = (self.weights.total_bytes() + SMALL_FILE_BYTES, hub::free_space(dir)?);
-        ensure!(
-            free >= needed,
-            "the model needs {} MiB in {}, which has {} MiB free; free some space or choose another --output_dir",
-            needed.div_ceil(1 << 20),
-            dir.display(),
-            free >> 20
-        );
-        Ok(())
+    /// The trainable parameters go into `STEM.safetensors`, under their own names.
+    pub(crate) fn weights_stem(&self) -> &'static str {
+        "model"
+    }
+
+    /// On rank 0: writes what belongs beside weights of type `dtype`, and returns the names of the files.
+    pub(crate) fn describe(
+        &self,
+        dir: &Path,
+        dtype: hub::Dtype,
+        card: Option<ModelCard>,
+        progress: &Progress,
+    ) -> Result<Vec<PathBuf>> {
+        let (data, tokenizer) = (&self.inputs.train, self.tokenizer.as_ref().context("this is not rank 0")?);
+        let settings = ExportSettings {
+            dtype,
+            extra_eos_ids: data.end_of_turn_id.into_iter().collect(),
+            chat_template: data.chat_template.clone(),
+            eos_token: data.eos_token.clone(),
+            card,
+        };
+        let mut files = hub::write_model_folder(dir, &self.inputs.files, tokenizer, &settings)?;
+        hub::write_atomically(&dir.join(TRAINER_STATE), format!("{:#}\n", self.trainer_state(progress)))?;
+        files.push(TRAINER_STATE.into());
+        Ok(files)
+    }
+
+    /// The room that the exported weights take.
+    pub(crate) fn bytes(&self) -> u64 {
+        self.weights().bytes()
     }
 
     /// All ranks call this. Rank 0 gets the names of the files.
     pub(crate) fn export(&self, engine: &Engine, progress: &Progress) -> Result<Vec<PathBuf>> {
         let dir = &self.options.output_dir;
-        write_tensors(engine, State::Weights, &self.weights, dir)
-            .inspect_err(|_| self.weights.discard(dir))?;
-        let Some(tokenizer) = &self.tokenizer else { return Ok(Vec::new()) };
-        let mut files = self.weights.finish(dir)?;
-        files.extend(hub::write_model_folder(dir, &self.inputs.files, tokenizer, &self.settings(progress))?);
-        hub::write_atomically(
-            &dir.join("trainer_state.json"),
-            format!("{:#}\n", self.trainer_state(progress)),
-        )?;
-        files.push("trainer_state.json".into());
-        Ok(files)
+        let weights = self.weights().write(engine, dir)?.files;
+        let rest =
+            on_first(engine.world, || self.describe(dir, self.dtype, Some(self.card(progress)), progress))?;
+        Ok([weights, rest].concat())
     }
 
-    fn settings(&self, progress: &Progress) -> ExportSettings {
-        let data = &self.inputs.train;
+    fn weights(&self) -> TensorFiles {
+        TensorFiles::new(self.plan, State::Weights, self.weights_stem(), self.dtype)
+    }
+
+    fn card(&self, progress: &Progress) -> ModelCard {
         let facts = [
             ("Steps", progress.run.steps.to_string()),
             ("Epochs", format!("{:.2}", progress.epoch)),
@@ -93,23 +102,18 @@ impl<'a> Exporter<'a> {
             ("Mean training loss", format!("{:.4}", progress.run.mean_loss())),
         ];
         let facts = facts.map(|(label, value)| (label.to_owned(), value)).to_vec();
-        ExportSettings {
-            dtype: self.dtype,
-            extra_eos_ids: data.end_of_turn_id.into_iter().collect(),
-            chat_template: data.chat_template.clone(),
-            eos_token: data.eos_token.clone(),
-            card: Some(ModelCard { dataset: data.sources.join(", "), facts }),
-        }
+        ModelCard { dataset: self.inputs.train.sources.join(", "), facts }
     }
 
     /// With the fields of transformers' `TrainerState`, so that its `load_from_json` reads it.
     fn trainer_state(&self, progress: &Progress) -> serde_json::Value {
         let (options, steps) = (self.options, self.plan.steps);
         let interval = |cadence: Cadence| cadence.interval(steps.total);
+        let best = progress.best.as_ref();
         json!({
-            "best_global_step": null,
-            "best_metric": null,
-            "best_model_checkpoint": null,
+            "best_global_step": best.map(|best| best.step),
+            "best_metric": best.map(|best| best.value),
+            "best_model_checkpoint": best.map(|best| checkpoint::path(options, best.step).display().to_string()),
             "epoch": progress.epoch,
             "eval_steps": interval(options.evaluation.cadence),
             "global_step": progress.run.steps,
@@ -118,21 +122,9 @@ impl<'a> Exporter<'a> {
             "max_steps": steps.total,
             "num_input_tokens_seen": progress.run.tokens,
             "num_train_epochs": steps.total.div_ceil(steps.per_epoch),
-            "save_steps": interval(options.save),
+            "save_steps": interval(options.saving.cadence),
             "total_flos": self.plan.operations(progress.run.tokens),
             "train_batch_size": options.batch.per_device_train,
         })
     }
-}
-
-/// Returns once every rank's slices are on the disk, under the layout's temporary names.
-fn write_tensors(engine: &Engine, state: State, layout: &WeightLayout, dir: &Path) -> Result<()> {
-    if engine.world.rank() == 0 {
-        layout.create(dir)?;
-    }
-    engine.world.barrier()?;
-    let writer = layout.writer(dir)?;
-    engine.sharded.save(state, |parameter, first, values| writer.write(parameter, first, values))?;
-    writer.sync()?;
-    engine.world.barrier()
 }

@@ -1,10 +1,11 @@
-//! The plan, the training loop and evaluation. Nothing here knows where its reports go.
+//! The plan, the training loop, evaluation and checkpoints. Nothing here knows where its reports go.
 //!
 //! ```text
 //! options ─► inputs ─► plan ─► trainer: steps ─► deal ─► engine ─► metrics ─► journal
-//!                                     └─► evaluate, export
+//!                                     └─► evaluate, checkpoint, export
 //! ```
 
+mod checkpoint;
 mod deal;
 mod devices;
 mod engine;
@@ -20,10 +21,15 @@ mod schedule;
 mod setup;
 mod starting_weights;
 mod steps;
+mod stop;
+mod tensor_files;
+mod together;
 mod trainer;
 mod watch;
+mod whereabouts;
 
 pub use options::Options;
 pub use preview::{Preview, preview};
 pub use schedule::Schedule;
 pub use setup::run;
+pub use stop::{STOP_SIGNALS, Stopped};

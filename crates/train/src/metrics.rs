@@ -17,6 +17,8 @@ pub(crate) struct Measured {
     pub(crate) passes: u64,
     pub(crate) accuracy: f64,
     pub(crate) entropy: f64,
+    /// Whether any rank had been asked to stop by then.
+    pub(crate) asked_to_stop: bool,
 }
 
 impl Measured {
@@ -64,7 +66,17 @@ impl Tally {
     }
 }
 
+/// The best checkpoint so far.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct Best {
+    pub(crate) step: u64,
+    pub(crate) metric: String,
+    pub(crate) greater_is_better: bool,
+    pub(crate) value: f64,
+}
+
 /// All of a run's state besides its tensors. But for the times, it is the same on every rank.
+/// Checkpoints hold it, so its fields are part of their format.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub(crate) struct Progress {
     pub(crate) run: Tally,
@@ -72,11 +84,30 @@ pub(crate) struct Progress {
     pub(crate) epoch: f64,
     pub(crate) skipped_in_a_row: u64,
     pub(crate) last_watched: Option<u64>,
-    /// As `trainer_state.json` has it.
+    pub(crate) best: Option<Best>,
+    /// As `trainer_state.json` has it, which is where a checkpoint keeps it.
+    #[serde(skip)]
     pub(crate) log_history: Vec<Map<String, Value>>,
 }
 
 impl Progress {
+    /// Whether a run can have counted this, so that counting on cannot overflow.
+    pub(crate) fn is_plausible(&self) -> bool {
+        let steps = self.run.steps;
+        let sums = [self.run, self.since_log].map(|tally| [tally.rows, tally.tokens, tally.passes]);
+        let (watched, best) =
+            (self.last_watched.unwrap_or(0), self.best.as_ref().map_or(0, |best| best.step));
+        let within_run = [
+            self.run.applied,
+            self.since_log.steps,
+            self.since_log.applied,
+            self.skipped_in_a_row,
+            watched,
+            best,
+        ];
+        sums.as_flattened().iter().all(|&sum| sum < 1 << 62) && within_run.iter().all(|&count| count <= steps)
+    }
+
     pub(crate) fn add(&mut self, step: &Measured, epoch: f64, seconds: f64) {
         self.run.add(step, seconds);
         self.since_log.add(step, seconds);

@@ -37,8 +37,7 @@ pub struct Options {
     pub profile: bool,
     pub logging: Logging,
     pub evaluation: Evaluation,
-    /// When checkpoints are due. The final model is written whatever this says.
-    pub save: Cadence,
+    pub saving: Saving,
     /// For dropout. The order of rows has its own seed, in [`Batch::sampling`].
     pub seed: u64,
     pub output_dir: PathBuf,
@@ -165,6 +164,37 @@ impl Evaluation {
     pub fn is_wanted(&self) -> bool {
         self.on_start || self.cadence != Cadence::Never
     }
+}
+
+/// Checkpoints. The final model is written whatever this says.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Saving {
+    pub cadence: Cadence,
+    /// At least 1.
+    pub total_limit: Option<usize>,
+    pub only_model: bool,
+    pub best: Option<BestModel>,
+    pub resume: Resume,
+    /// Whether an earlier run in the output folder is deleted, unless this one goes on with it.
+    pub overwrite: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct BestModel {
+    /// A key of an evaluation's entry, such as `eval_loss`.
+    pub metric: String,
+    pub greater_is_better: bool,
+    /// Whether a new best is saved even if no checkpoint is due. If not, only those that are due compete.
+    pub always_saved: bool,
+    pub load_at_end: bool,
+}
+
+/// The run goes on from the first of these that there is, and otherwise starts afresh.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Resume {
+    /// The newest sound checkpoint of the output folder.
+    pub newest: bool,
+    pub path: Option<PathBuf>,
 }
 
 /// How often something happens.

@@ -1,6 +1,6 @@
 //! A rank's way from its options to its first step.
 
-use std::fs::{self, File};
+use std::fs::File;
 use std::os::fd::AsFd;
 use std::rc::Rc;
 
@@ -13,61 +13,84 @@ use model::Environment;
 use report::{Event, Journal};
 
 use crate::Options;
+use crate::checkpoint::{self, Checkpoints};
 use crate::devices::Devices;
 use crate::engine::Engine;
 use crate::export::Exporter;
 use crate::inputs::Inputs;
-use crate::metrics::Progress;
 use crate::plan::Plan;
 use crate::starting_weights::StartingWeights;
+use crate::stop::StopRequests;
+use crate::together::on_first;
 use crate::trainer::Trainer;
+use crate::whereabouts::Whereabouts;
 
-/// Trains as one rank of a job, and returns once the model is saved.
-pub fn run(options: &Options, identity: &Identity) -> Result<()> {
+/// Trains as one rank of a job, and returns once the model is saved. A signal makes it fail with
+/// [`Stopped`](crate::Stopped).
+///
+/// From when the output folder is this run's, `announce` hears what the rank is busy with, as in "in step 7".
+pub fn run(options: &Options, identity: &Identity, announce: &dyn Fn(&str)) -> Result<()> {
+    let whereabouts = Whereabouts::new(announce);
+    set_up_and_train(options, identity, &whereabouts).map_err(|error| whereabouts.locate(error))
+}
+
+fn set_up_and_train(options: &Options, identity: &Identity, whereabouts: &Whereabouts) -> Result<()> {
     let meeting = Rc::new(Meeting::open(identity, options.collective_timeout)?);
+    let _lock = (identity.rank == 0).then(|| checkpoint::lock_folder(&options.output_dir)).transpose()?;
     let (inputs, tokenizer, shared) = share_inputs(options, identity, &meeting)?;
     let devices = Devices::open(options, identity, meeting, shared)?;
     let plan = Plan::new(options, &inputs, identity.world_size, devices.capacity)?;
     let weights = StartingWeights::open(&inputs.files, &plan.decoder)?;
     let exporter =
         Exporter::new(options, &inputs, &plan, weights.dtype(), tokenizer.filter(|_| identity.rank == 0));
+    let mut checkpoints = Checkpoints::new(options, &inputs, &plan, &exporter)?;
+    let origin = checkpoints.find_origin(&*devices.world)?;
 
     let pids = devices.world.exchange(&[std::process::id().into()])?;
-    let mut journal = None;
-    if identity.rank == 0 {
-        exporter.check_room()?;
+    let journal = on_first(&*devices.world, || {
         let unused = weights.check_unused(&plan.decoder)?;
+        let notices = checkpoints.prepare_folder(&origin)?;
         let start = report::Start {
             rank_pids: pids.iter().map(|pid| pid[0] as u32).collect(),
+            resumed_from: origin.step(),
+            continues: origin.run(),
             plan: plan.summary(options, &inputs, devices.device.describe()),
             ..start_event(options, &inputs)
         };
-        let journal = journal.insert(Journal::begin(&options.output_dir, start)?);
-        let warnings = inputs.splits().flat_map(|split| split.warnings.clone()).chain(unused);
-        warnings.for_each(|warning| journal.append(Event::warning(warning)));
-    }
+        let mut journal = Journal::begin(&options.output_dir, start)?;
+        checkpoints.run = origin.run().unwrap_or_else(|| journal.run().to_owned());
+        let warnings =
+            inputs.splits().flat_map(|split| &split.warnings).chain(&unused).chain(&origin.warnings);
+        warnings.map(Event::warning).chain(notices).for_each(|notice| journal.append(notice));
+        Ok(Some(journal))
+    })?;
 
+    whereabouts.enter("while loading the weights".into());
     let device = &devices.device;
     let sharded =
         Sharded::new(device.clone(), devices.mesh(options.strategy), plan.layout.clone(), plan.compute)?;
     sharded.load(
         State::Weights,
-        |_| true,
+        |parameter| origin.step().is_none() || !plan.decoder.parameters[parameter].trainable,
         |parameter, first, values| weights.read(parameter, first, values),
     )?;
     drop(weights);
     let environment =
         Environment::new(device.clone(), plan.compute, &plan.decoder.description, plan.longest_document)?;
+    let engine = Engine { plan: &plan, device: &**device, world: &*devices.world, environment, sharded };
     let trainer = Trainer {
+        progress: checkpoints.restore(origin, &engine)?,
         options,
         inputs: &inputs,
         devices: &devices,
-        engine: Engine { plan: &plan, device: &**device, world: &*devices.world, environment, sharded },
-        exporter,
+        engine,
+        exporter: &exporter,
+        checkpoints,
         train_data: Dataset::open(&inputs.train)?,
         eval_data: inputs.eval.as_ref().map(Dataset::open).transpose()?,
         journal,
-        progress: Progress::default(),
+        stop_requests: StopRequests::listen()?,
+        whereabouts,
     };
     kernels::profile::take();
     trainer.run()
@@ -87,9 +110,6 @@ fn share_inputs(
             files.pop().context("no shared memory was handed over")?.into(),
         ));
     }
-    let dir = &options.output_dir;
-    fs::create_dir_all(dir)
-        .with_context(|| format!("cannot make {}; choose another --output_dir", dir.display()))?;
     let ((inputs, tokenizer), shared) =
         (Inputs::find(options, Need::Weights)?, SharedMemory::create_file(identity.local_size)?);
     meeting.hand_out(&serde_json::to_vec(&inputs)?, &[shared.as_fd()])?;

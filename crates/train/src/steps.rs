@@ -9,7 +9,7 @@ use crate::options::{Batch, Length};
 pub(crate) struct Steps {
     rows: usize,
     /// Fewer than `rows` under `--dataloader_drop_last`.
-    rows_per_epoch: usize,
+    pub(crate) rows_per_epoch: usize,
     /// Rows in one of TRL's passes, over all ranks. They matter only to how epochs and accuracy are logged.
     rows_per_pass: usize,
     pub(crate) rows_per_step: usize,

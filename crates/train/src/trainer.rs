@@ -2,19 +2,23 @@
 
 use std::time::Instant;
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, bail, ensure};
 use data::Dataset;
 use fsdp::Update;
 use kernels::{mix, profile};
 use report::{Event, Journal, Watch};
 
+use crate::checkpoint::{self, Checkpoints, Contents};
 use crate::devices::Devices;
 use crate::engine::{Engine, Mode};
 use crate::export::Exporter;
 use crate::inputs::Inputs;
-use crate::metrics::{Measured, Progress};
+use crate::metrics::{Measured, Progress, Tally};
 use crate::options::Cadence;
 use crate::steps::Step;
+use crate::stop::{StopRequests, Stopped};
+use crate::together::on_first;
+use crate::whereabouts::Whereabouts;
 use crate::{Options, evaluate, watch};
 
 /// Steps in a row with a loss or gradient that is not finite, after which the run is given up.
@@ -25,12 +29,15 @@ pub(crate) struct Trainer<'a> {
     pub(crate) inputs: &'a Inputs,
     pub(crate) devices: &'a Devices,
     pub(crate) engine: Engine<'a>,
-    pub(crate) exporter: Exporter<'a>,
+    pub(crate) exporter: &'a Exporter<'a>,
+    pub(crate) checkpoints: Checkpoints<'a>,
     pub(crate) train_data: Dataset,
     pub(crate) eval_data: Option<Dataset>,
     /// On rank 0.
     pub(crate) journal: Option<Journal>,
     pub(crate) progress: Progress,
+    pub(crate) stop_requests: StopRequests,
+    pub(crate) whereabouts: &'a Whereabouts<'a>,
 }
 
 impl Trainer<'_> {
@@ -50,32 +57,25 @@ impl Trainer<'_> {
             if self.logs_after(&step) {
                 self.log(&measured)?;
             }
-            if self.evaluates_after(&step) {
+            let evaluates = self.evaluates_after(&step);
+            if evaluates {
                 self.evaluate()?;
             }
+            let due = self.checkpoints.due(&step, &mut self.progress);
+            if let Some(contents) = due {
+                self.save(contents)?;
+            }
+            // A request rides on the step's one sum; only after slow work is it worth asking again.
+            if measured.asked_to_stop || evaluates || due.is_some() {
+                self.stop_if_asked(due)?;
+            }
         }
-        let after = self.progress.run;
-        ensure!(
-            after.applied > 0,
-            "no step could be applied, so there is no model to save; see the warnings above"
-        );
-        let done_here =
-            (after.steps - before.steps, after.rows - before.rows, started.elapsed().as_secs_f64());
-        self.emit(Event::Log(
-            self.progress.closing_entry(done_here, self.engine.plan.operations(after.tokens)),
-        ));
-        let files = self.exporter.export(&self.engine, &self.progress)?;
-        self.emit(Event::Saved(report::Saved {
-            step: after.steps,
-            epoch: self.progress.epoch,
-            checkpoint: None,
-            files,
-        }));
-        Ok(())
+        self.finish(before, started)
     }
 
     /// The loss is the sum over all ranks' targets, divided by their number.
     fn compute_gradients(&self, step: &Step) -> Result<Measured> {
+        self.whereabouts.enter(format!("in step {}", step.number));
         let row = |&row: &u32| self.train_data.row(row as usize);
         let count_targets =
             |rows: &[u32]| rows.iter().map(|index| row(index).target_count() as u64).sum::<u64>();
@@ -95,8 +95,9 @@ impl Trainer<'_> {
             }
         }
         let loss = scores.iter().map(|row| row.loss).sum::<f64>() * loss_scale;
-        let sums =
-            self.engine.world.sum(&[loss, self.engine.sharded.finish_gradients()?, accuracy, entropy])?;
+        let squared_norm = self.engine.sharded.finish_gradients()?;
+        let asked_to_stop = self.stop_requests.reached_this_rank().into();
+        let sums = self.engine.world.sum(&[loss, squared_norm, accuracy, entropy, asked_to_stop])?;
         Ok(Measured {
             rows: step.rows.len() as u64,
             tokens: step.rows.iter().map(|index| row(index).tokens().len() as u64).sum(),
@@ -107,6 +108,7 @@ impl Trainer<'_> {
             passes,
             accuracy: sums[2],
             entropy: sums[3],
+            asked_to_stop: sums[4] > 0.0,
         })
     }
 
@@ -145,12 +147,16 @@ impl Trainer<'_> {
                 profile::table(&spans, seconds)
             )));
         }
-        ensure!(
-            self.progress.skipped_in_a_row < MAX_SKIPPED_IN_A_ROW,
-            "the loss or its gradient was not finite in {MAX_SKIPPED_IN_A_ROW} steps in a row, up to step {step}; \
-             lower --learning_rate, or check the starting weights"
-        );
-        Ok(())
+        if self.progress.skipped_in_a_row < MAX_SKIPPED_IN_A_ROW {
+            return Ok(());
+        }
+        // No rank ends the job before rank 0 has recorded the step.
+        on_first(self.engine.world, || {
+            bail!(
+                "the loss or its gradient was not finite in {MAX_SKIPPED_IN_A_ROW} steps in a row; lower \
+                 --learning_rate, or check the starting weights"
+            )
+        })
     }
 
     fn logs_after(&self, step: &Step) -> bool {
@@ -199,6 +205,7 @@ impl Trainer<'_> {
         let Some((dataset, prepared)) = self.eval_data.as_ref().zip(self.inputs.eval.as_ref()) else {
             return Ok(());
         };
+        self.whereabouts.enter(format!("in the evaluation after step {}", self.progress.run.steps));
         let rows_per_batch = self.options.batch.per_device_eval.saturating_mul(self.engine.plan.ranks);
         let metrics = evaluate::evaluate(
             &self.engine,
@@ -212,6 +219,44 @@ impl Trainer<'_> {
         self.emit(Event::Log(entry));
         // Its time is no part of the next step's profile.
         profile::take();
+        Ok(())
+    }
+
+    fn save(&mut self, contents: Contents) -> Result<()> {
+        self.whereabouts.enter(format!("while saving the checkpoint of step {}", self.progress.run.steps));
+        let emit = |event| self.journal.as_mut().map_or((), |journal| journal.append(event));
+        self.checkpoints.save(&self.engine, &self.progress, contents, emit)
+    }
+
+    /// Fails with [`Stopped`]. After the last step it is as quick to finish.
+    fn stop_if_asked(&mut self, saved: Option<Contents>) -> Result<()> {
+        let step = self.progress.run.steps;
+        let signal = self.stop_requests.agreed(self.engine.world)?;
+        let Some(signal) = signal.filter(|_| step < self.engine.plan.steps.total) else { return Ok(()) };
+        if saved != Some(Contents::Everything) {
+            self.save(Contents::Everything)?;
+        }
+        Err(Stopped { signal, step, checkpoint: checkpoint::path(self.options, step) }.into())
+    }
+
+    /// `before` is what had been done when this process `started` to train.
+    fn finish(mut self, before: Tally, started: Instant) -> Result<()> {
+        let (after, epoch) = (self.progress.run, self.progress.epoch);
+        self.whereabouts.enter(format!("while saving the model after step {}", after.steps));
+        ensure!(
+            after.applied > 0,
+            "no step could be applied, so there is no model to save; see the warnings above"
+        );
+        let done_here =
+            (after.steps - before.steps, after.rows - before.rows, started.elapsed().as_secs_f64());
+        self.emit(Event::Log(
+            self.progress.closing_entry(done_here, self.engine.plan.operations(after.tokens)),
+        ));
+        if let Some(notice) = self.checkpoints.load_best(&self.engine, &self.progress)? {
+            self.emit(notice);
+        }
+        let files = self.exporter.export(&self.engine, &self.progress)?;
+        self.emit(Event::Saved(report::Saved { step: after.steps, epoch, checkpoint: None, files }));
         Ok(())
     }
 

@@ -24,23 +24,32 @@ fn of_state(engine: &Engine, state: State, prefix: &str) -> Result<Vec<Histogram
     let mut ranges = vec![[f64::INFINITY, f64::NEG_INFINITY]; parameters.len()];
     let widen =
         |[min, max]: &mut [f64; 2], [low, high]: [f64; 2]| (*min, *max) = (min.min(low), max.max(high));
-    engine.sharded.save(state, |parameter, _, values| {
-        finite(values).for_each(|value| widen(&mut ranges[parameter], [value.into(); 2]));
-        Ok(())
-    })?;
+    engine.sharded.save(
+        state,
+        |_| true,
+        |parameter, _, values| {
+            finite(values).for_each(|value| widen(&mut ranges[parameter], [value.into(); 2]));
+            Ok(())
+        },
+    )?;
     for theirs in engine.world.exchange(ranges.as_flattened())? {
         ranges.iter_mut().zip(theirs.as_chunks().0).for_each(|(range, &theirs)| widen(range, theirs));
     }
 
     let mut counts = vec![[0.0; Watch::BINS]; parameters.len()];
-    engine.sharded.save(state, |parameter, _, values| {
-        // In fp32 and in this order, as `torch.histc` does, so that values at an edge fall the same way.
-        let [min, max] = ranges[parameter].map(|bound| bound as f32);
-        let bin =
-            |value: f32| (((value - min) * Watch::BINS as f32 / (max - min)) as usize).min(Watch::BINS - 1);
-        finite(values).for_each(|value| counts[parameter][bin(value)] += 1.0);
-        Ok(())
-    })?;
+    engine.sharded.save(
+        state,
+        |_| true,
+        |parameter, _, values| {
+            // In fp32 and in this order, as `torch.histc` does, so that values at an edge fall the same way.
+            let [min, max] = ranges[parameter].map(|bound| bound as f32);
+            let bin = |value: f32| {
+                (((value - min) * Watch::BINS as f32 / (max - min)) as usize).min(Watch::BINS - 1)
+            };
+            finite(values).for_each(|value| counts[parameter][bin(value)] += 1.0);
+            Ok(())
+        },
+    )?;
     let counts = engine.world.sum(counts.as_flattened())?;
 
     let each = parameters.iter().zip(ranges).zip(counts.chunks(Watch::BINS));

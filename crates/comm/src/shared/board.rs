@@ -11,7 +11,7 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicU32, AtomicU64};
 use std::time::{Duration, Instant};
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use kernels::{HostMemory, Memory, profile};
 use rustix::thread::futex;
 
@@ -117,10 +117,11 @@ impl Board {
                 // A peer may post and then end in good order, so its counter has the last word.
                 let alive = self.meeting.check();
                 if lead(desk.posted.load(Acquire)).is_none() {
-                    alive?;
+                    alive.with_context(|| format!("in {}", own()))?;
                     ensure!(
                         start.elapsed() < self.timeout,
-                        "rank {peer} did not reach {} within {:?}; if it is only slow, raise --ddp_timeout",
+                        "rank {} did not reach {} within {:?}; if it is only slow, raise --ddp_timeout",
+                        self.hindmost(ticket),
                         own(),
                         self.timeout
                     );
@@ -132,6 +133,12 @@ impl Board {
             }
         }
         Ok(())
+    }
+
+    /// The rank that is furthest behind `ticket`. The others that are late may only be waiting for it.
+    fn hindmost(&self, ticket: Ticket) -> usize {
+        let lead = |&rank: &usize| self.desks()[rank].posted.load(Acquire).wrapping_sub(ticket.number) as i32;
+        (0..self.size).min_by_key(lead).unwrap_or(self.rank)
     }
 
     /// Appends each rank's `values`, at most a mailbox of them, to its vector in `by_rank`.

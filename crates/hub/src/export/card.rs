@@ -8,7 +8,7 @@ use serde_json::Value;
 use crate::{ModelFiles, write_atomically};
 
 /// Cards with this tag, ours and TRL's, are the only ones that an export replaces.
-const GENERATED: &str = "generated_from_trainer";
+pub(super) const GENERATED: &str = "generated_from_trainer";
 
 /// What the card says of the run.
 #[derive(Clone, Debug, Default)]

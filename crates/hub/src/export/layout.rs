@@ -7,6 +7,8 @@
 use std::fs::{self, File, OpenOptions};
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
+use std::sync::atomic::AtomicU32;
+use std::sync::atomic::Ordering::Relaxed;
 
 use anyhow::{Context, Result, ensure};
 use half::slice::{HalfBitsSliceExt, HalfFloatSliceExt};
@@ -16,9 +18,9 @@ use rustix::fs::{FallocateFlags, fallocate};
 use rustix::io::Errno;
 use serde_json::{Map, Value, json};
 
-use crate::Dtype;
 use crate::disk::{create_dir, remove_if_present, write_json};
 use crate::dtype::CHUNK;
+use crate::{Dtype, checksum};
 
 /// transformers' own limit.
 const MAX_SHARD_BYTES: u64 = 50_000_000_000;
@@ -123,7 +125,16 @@ impl WeightLayout {
                 .open(&path)
                 .with_context(|| format!("cannot open {}", path.display()))
         };
-        Ok(WeightWriter { layout: self, files: self.shards.iter().map(open).collect::<Result<_>>()? })
+        let summed = |shard: &Shard| Ok(Summed { file: open(shard)?, bytes: shard.bytes(), share: 0.into() });
+        Ok(WeightWriter { layout: self, files: self.shards.iter().map(summed).collect::<Result<_>>()? })
+    }
+
+    /// Each file's name and CRC-32, given the XOR of all writers' [`WeightWriter::checksum_shares`].
+    pub fn checksums(&self, shares: &[u32]) -> Vec<(PathBuf, u32)> {
+        let whole = |(shard, share): (&Shard, &u32)| {
+            (shard.name.clone().into(), share ^ checksum::share(&shard.header, 0, shard.bytes()))
+        };
+        self.shards.iter().zip(shares).map(whole).collect()
     }
 
     /// Gives the files their names, and removes those of an earlier export that was cut differently.
@@ -209,7 +220,22 @@ impl Shard {
 #[derive(Debug)]
 pub struct WeightWriter<'a> {
     layout: &'a WeightLayout,
-    files: Vec<File>,
+    files: Vec<Summed>,
+}
+
+/// A file, and this writer's share of its checksum.
+#[derive(Debug)]
+struct Summed {
+    file: File,
+    bytes: u64,
+    share: AtomicU32,
+}
+
+impl Summed {
+    fn write_all_at(&self, piece: &[u8], at: u64) -> std::io::Result<()> {
+        self.share.fetch_xor(checksum::share(piece, at, self.bytes), Relaxed);
+        self.file.write_all_at(piece, at)
+    }
 }
 
 impl WeightWriter<'_> {
@@ -229,11 +255,19 @@ impl WeightWriter<'_> {
 
     /// Returns once what this rank wrote is on the disk.
     pub fn sync(&self) -> Result<()> {
-        self.files.iter().try_for_each(File::sync_data).context("cannot write the weights to the disk")
+        self.files
+            .iter()
+            .try_for_each(|summed| summed.file.sync_data())
+            .context("cannot write the weights to the disk")
+    }
+
+    /// For each file. They add up only if every element is written once.
+    pub fn checksum_shares(&self) -> Vec<u32> {
+        self.files.iter().map(|summed| summed.share.load(Relaxed)).collect()
     }
 }
 
-fn write_floats(file: &File, first_byte: u64, dtype: Dtype, values: &[f32]) -> Result<()> {
+fn write_floats(file: &Summed, first_byte: u64, dtype: Dtype, values: &[f32]) -> Result<()> {
     if dtype == Dtype::F32 {
         return Ok(file.write_all_at(bytemuck::cast_slice(values), first_byte)?);
     }

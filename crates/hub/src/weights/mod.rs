@@ -40,18 +40,23 @@ struct Stored {
 impl Weights {
     /// `files` must have been found with [`Need::Weights`](crate::Need::Weights).
     pub fn open(files: &ModelFiles) -> Result<Self> {
+        Self::open_files(files.name(), files.weights())
+    }
+
+    /// The tensors of all `paths` together. Errors call them the weights of `owner`.
+    pub fn open_files(owner: &str, paths: &[PathBuf]) -> Result<Self> {
         let mut weights = Self { files: Vec::new(), tensors: BTreeMap::new() };
-        for (index, path) in files.weights().iter().enumerate() {
+        for (index, path) in paths.iter().enumerate() {
             let file = disk::open(path)?;
             let is_safetensors = path.extension().is_some_and(|extension| extension == "safetensors");
             let tensors = if is_safetensors { safetensors::index(&file) } else { torch::index(&file) };
             for (name, stored) in tensors.with_context(|| format!("cannot read {}", path.display()))? {
-                ensure!(!weights.tensors.contains_key(&name), "{} holds `{name}` twice", files.name());
+                ensure!(!weights.tensors.contains_key(&name), "{owner} holds `{name}` twice");
                 weights.tensors.insert(name, (index, stored));
             }
             weights.files.push((path.clone(), file));
         }
-        ensure!(!weights.tensors.is_empty(), "the weights of {} hold no tensors", files.name());
+        ensure!(!weights.tensors.is_empty(), "the weights of {owner} hold no tensors");
         Ok(weights)
     }
 

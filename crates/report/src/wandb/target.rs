@@ -231,7 +231,10 @@ impl<'a> Job<'a> {
     }
 
     pub(super) fn id(&self) -> &str {
-        self.target.address.id.as_deref().unwrap_or(self.run.id())
+        // It becomes part of file names, and the journal may be a stranger's.
+        let is_id = |id: &&str| id.bytes().all(|byte| byte.is_ascii_alphanumeric());
+        let continued = self.run.legs[0].start.continues.as_deref().filter(is_id);
+        self.target.address.id.as_deref().or(continued).unwrap_or(self.run.id())
     }
 
     pub(super) fn say(&self, text: String) {

@@ -74,7 +74,7 @@ use_cpu: false
 
 #[test]
 fn the_defaults_are_trls() {
-    let Job { options, ranks } = sft("").job;
+    let Job { options, ranks, .. } = sft("").job;
     assert_eq!((ranks, options.strategy, options.precision), (None, Strategy::FullShard, Precision::Bf16));
     assert_eq!((options.length, options.schedule.rate(5, 10)), (Length::Epochs(3.0), 1e-5));
     assert_eq!((options.batch.per_device_train, options.batch.sampling), (8, Sampling::Random { seed: 42 }));
@@ -92,7 +92,7 @@ fn the_command_of_may_2024_is_understood() {
              --dataset_text_field text --output_dir out"
         ))
     });
-    let Request { job: Job { options, ranks }, notes, .. } = request.unwrap();
+    let Request { job: Job { options, ranks, .. }, notes, .. } = request.unwrap();
     assert_eq!((ranks, options.strategy), (Some(8), Strategy::FullShard));
     assert_eq!(options.data.dataset_name.unwrap(), "timdettmers/openassistant-guanaco");
     assert!(notes[0].contains("openassistant-guanaco") && notes[1].ends_with("--fsdp_auto_wrap_policy"));
@@ -256,8 +256,8 @@ fn refusals_give_the_flag_the_value_and_the_remedy() {
         ("--use_peft --lora_r 8", "2 flags cannot be used as given:\n  --use_peft true is refused. LoRA"),
         ("--num_machines 2", "Several machines"),
         ("--device cuda", "GPUs"),
-        ("--save_steps 10", "Checkpoints"),
-        ("--save_strategy epoch", "Checkpoints"),
+        ("--load_best_model_at_end", "--eval_strategy"),
+        ("--max_restarts 1 --save_only_model", "can be resumed"),
         ("--fsdp_sharding_strategy HYBRID_SHARD", "Hybrid"),
         ("--fsdp hybrid_shard+auto_wrap", "--fsdp hybrid_shard is refused"),
         ("--no_average_tokens_across_devices", "--average_tokens_across_devices false is refused"),

@@ -203,27 +203,27 @@ const LOGGING: &[Flag] = &[
     accepted("trackio_static_space_id", Text, "", TRACKIO),
 ];
 
-const CHECKPOINTS: &str =
-    "Checkpoints and resuming are not supported yet. Leave it out: the final model is always written.";
 const NO_PUSH: &str = "It matters only with --push_to_hub.";
 
 #[rustfmt::skip]
 const OUTPUT: &[Flag] = &[
     honoured("output_dir", Text, "trainer_output", "The folder that gets the model and the log."),
-    honoured("save_strategy", Choice(&["no", "steps"]), "steps", "With either value, only the final model is written.")
-        .otherwise(CHECKPOINTS),
-    accepted("overwrite_output_dir", Bool, "false", "A model in the output folder is always replaced."),
-    accepted("save_only_model", Bool, "false", "Only the model is written."),
-    refused("save_steps", Steps, "500", CHECKPOINTS),
-    refused("save_total_limit", COUNT, "", CHECKPOINTS),
-    refused("resume_from_checkpoint", Text, "", CHECKPOINTS),
-    refused("load_best_model_at_end", Bool, "false", CHECKPOINTS),
-    refused("metric_for_best_model", Text, "", CHECKPOINTS),
-    refused("greater_is_better", Bool, "", CHECKPOINTS),
-    refused("ignore_data_skip", Bool, "false", CHECKPOINTS),
-    refused("restore_callback_states_from_checkpoint", Bool, "false", CHECKPOINTS),
-    refused("enable_jit_checkpoint", Bool, "false", CHECKPOINTS),
-    refused("max_restarts", COUNT, "0", CHECKPOINTS),
+    honoured("overwrite_output_dir", Bool, "false",
+        "Delete an earlier run's files from the output folder, instead of moving them to a subfolder."),
+    honoured("save_strategy", Choice(&["no", "steps", "epoch", "best"]), "steps",
+        "When to write a checkpoint; best is after each evaluation that beats the earlier ones."),
+    honoured("save_steps", Steps, "500", "Steps between checkpoints. The last step gets one too."),
+    honoured("save_total_limit", COUNT, "", "Keep so many checkpoints; the newest and the best always stay."),
+    honoured("save_only_model", Bool, "false", "Leave the optimizer out of checkpoints, which then cannot be resumed."),
+    honoured("resume_from_checkpoint", Text, "",
+        "A checkpoint's folder; or true for the output folder's newest sound one, if it has any."),
+    honoured("load_best_model_at_end", Bool, "false", "Export the best checkpoint's weights instead of the last."),
+    honoured("metric_for_best_model", Text, "", "The evaluation's metric that says which is best; loss if unset."),
+    honoured("greater_is_better", Bool, "", "Whether that metric should rise; if unset, only an accuracy should."),
+    honoured("max_restarts", COUNT, "0", "How often a job that fails in training starts again from its last checkpoint."),
+    accepted("enable_jit_checkpoint", Bool, "false", "SIGTERM always saves a checkpoint."),
+    accepted("restore_callback_states_from_checkpoint", Bool, "false", "There are no callbacks."),
+    refused("ignore_data_skip", Bool, "false", "Leave it out: a resumed run finds its place in the data at no cost."),
     refused("save_safetensors", Bool, "true", "Leave it out: weights are always written as safetensors."),
     refused("push_to_hub", Bool, "false", "Upload the output folder afterwards, with `hf upload`."),
     accepted("hub_token", Secret, "", NO_PUSH),

@@ -1,0 +1,46 @@
+//! The signals that the launcher waits for: a rank's end, and requests to stop.
+
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::mpsc::{self, Receiver};
+use std::time::Duration;
+
+use anyhow::Result;
+use signal_hook::consts::SIGCHLD;
+use signal_hook::iterator::Signals;
+use signal_hook::low_level::emulate_default_handler;
+
+/// SIGHUP is left alone, for `nohup`.
+pub(crate) struct Listener {
+    caught: Receiver<i32>,
+    catches: Arc<AtomicBool>,
+}
+
+impl Listener {
+    pub(crate) fn new() -> Result<Self> {
+        let mut signals = Signals::new(train::STOP_SIGNALS.into_iter().chain([SIGCHLD]))?;
+        let (sender, caught) = mpsc::channel();
+        let listener = Self { caught, catches: Arc::default() };
+        let catches = listener.catches.clone();
+        std::thread::Builder::new().spawn(move || {
+            for signal in signals.forever() {
+                if !catches.load(Relaxed) || sender.send(signal).is_err() {
+                    let _ = emulate_default_handler(signal);
+                }
+            }
+        })?;
+        Ok(listener)
+    }
+
+    /// While they are not caught, signals have their usual effect.
+    pub(crate) fn catch(&self, catches: bool) {
+        self.catches.store(catches, Relaxed);
+    }
+
+    /// All that have come, once there is one; `None` if there is none within `patience`.
+    pub(crate) fn wait(&self, patience: Duration) -> Option<Vec<i32>> {
+        let first = self.caught.recv_timeout(patience).ok()?;
+        Some([first].into_iter().chain(self.caught.try_iter()).collect())
+    }
+}

@@ -1,0 +1,69 @@
+//! Which checkpoint is the best, by `--metric_for_best_model`.
+
+use anyhow::{Context, Result, ensure};
+use fsdp::State;
+
+use super::Checkpoints;
+use super::read::Sound;
+use crate::Options;
+use crate::engine::Engine;
+use crate::inputs::Inputs;
+use crate::metrics::{Best, Progress};
+use crate::options::BestModel;
+use crate::together::agree;
+
+/// Speeds are left out: they differ from rank to rank, and say nothing of the model.
+pub(super) fn check_metric(options: &Options, inputs: &Inputs) -> Result<()> {
+    let Some((best, eval)) = options.saving.best.as_ref().zip(inputs.eval.as_ref()) else { return Ok(()) };
+    let by_source =
+        eval.sources.iter().filter(|_| eval.sources.len() > 1).map(|source| format!("{source}_loss"));
+    let overall = ["loss", "perplexity", "entropy", "mean_token_accuracy"].map(str::to_owned);
+    let known: Vec<String> =
+        overall.into_iter().chain(by_source).map(|name| format!("eval_{name}")).collect();
+    ensure!(
+        known.contains(&best.metric),
+        "--metric_for_best_model {} is not measured; the choices are {}",
+        best.metric,
+        known.join(", ")
+    );
+    Ok(())
+}
+
+/// The present step, if it has just been evaluated and beats the best so far.
+pub(super) fn challenger(by: &BestModel, progress: &Progress) -> Option<Best> {
+    let step = progress.run.steps;
+    let latest = progress.log_history.last().filter(|entry| entry.get("step") == Some(&step.into()))?;
+    let value = latest.get(&by.metric)?.as_f64()?;
+    let beats = |best: &Best| if by.greater_is_better { value > best.value } else { value < best.value };
+    let best = Best { step, metric: by.metric.clone(), greater_is_better: by.greater_is_better, value };
+    progress.best.as_ref().is_none_or(beats).then_some(best)
+}
+
+impl Checkpoints<'_> {
+    /// All ranks call this. Under `--load_best_model_at_end` it puts the best weights in place of the last, and
+    /// returns a notice.
+    pub(crate) fn load_best(&self, engine: &Engine, progress: &Progress) -> Result<Option<report::Event>> {
+        if !self.options.saving.best.as_ref().is_some_and(|best| best.load_at_end) {
+            return Ok(None);
+        }
+        let Some(Best { step, metric, value, .. }) = &progress.best else {
+            return Ok(Some(report::Event::warning(
+                "No checkpoint was evaluated, so the last weights are exported.",
+            )));
+        };
+        let dir = self.path(*step);
+        if *step != progress.run.steps {
+            let sound = Sound::check(engine.world, &dir)?.with_context(|| {
+                format!(
+                    "cannot load the best checkpoint, {} (a resumed run will do without it)",
+                    dir.display()
+                )
+            });
+            agree(engine.world, sound)?.load(engine, State::Weights, self.exporter.weights_stem())?;
+        }
+        Ok(Some(report::Event::info(format!(
+            "The best model is that of {}, with {metric} {value:.4}.",
+            dir.display()
+        ))))
+    }
+}

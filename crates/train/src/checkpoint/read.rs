@@ -1,0 +1,151 @@
+//! Checks a checkpoint against its checksums, and loads it. Its files may be a stranger's.
+
+use std::fs::File;
+use std::path::{Component, Path, PathBuf};
+
+use anyhow::{Context, Result, ensure};
+use comm::Collectives;
+use fsdp::State;
+use hub::Weights;
+use model::Decoder;
+use serde::Deserialize;
+use serde_json::{Map, Value};
+
+use super::format::{self, CHECKSUMS, Checksum, Checksums, RECORD, Record, VERSION};
+use crate::engine::Engine;
+use crate::export::TRAINER_STATE;
+use crate::together::{agree, combine_checksums, compare};
+
+/// A file for each 50 GB of tensors, and a few small ones, stay far below this.
+const MOST_FILES: usize = 1000;
+
+/// A checkpoint of which every byte is as it was written.
+pub(super) struct Sound {
+    pub(super) dir: PathBuf,
+    checksums: Checksums,
+}
+
+impl Sound {
+    /// All ranks call this, and each reads its part of every file. The inner error, the same on all of them,
+    /// says what is wrong with the checkpoint.
+    pub(super) fn check(world: &dyn Collectives, dir: &Path) -> Result<Result<Self>> {
+        let sum_own_parts = |checksums: Checksums| {
+            let share = |(name, listed): (&PathBuf, &Checksum)| own_share(world, dir, name, listed.bytes);
+            Ok((checksums.iter().map(share).collect::<Result<Vec<_>>>()?, checksums))
+        };
+        let (shares, checksums) = match compare(world, list(dir).and_then(sum_own_parts))? {
+            Ok(summed) => summed,
+            Err(damage) => return Ok(Err(damage)),
+        };
+        let found = combine_checksums(world, &shares)?;
+        let matches = checksums.iter().zip(found).try_for_each(|((name, listed), found)| {
+            ensure!(found == listed.crc32, "{} is damaged: it does not match its checksum", name.display());
+            Ok(())
+        });
+        Ok(matches.map(|()| Self { dir: dir.to_owned(), checksums }))
+    }
+
+    pub(super) fn files(&self) -> impl Iterator<Item = &Path> {
+        self.checksums.keys().map(PathBuf::as_path).chain([Path::new(CHECKSUMS)])
+    }
+
+    pub(super) fn record(&self) -> Result<Record> {
+        #[derive(Deserialize)]
+        struct Versioned {
+            format_version: u64,
+        }
+        #[derive(Deserialize)]
+        struct TrainerState {
+            log_history: Vec<Map<String, Value>>,
+        }
+        let Versioned { format_version } = format::read_json(&self.dir, RECORD)?;
+        ensure!(
+            format_version <= VERSION.into(),
+            "it has format version {format_version}: use a newer shardtune"
+        );
+        let mut record: Record = format::read_json(&self.dir, RECORD)?;
+        // The id becomes part of file names and addresses.
+        let is_id =
+            (1..=64).contains(&record.run.len()) && record.run.bytes().all(|b| b.is_ascii_alphanumeric());
+        ensure!(is_id && record.progress.is_plausible(), "{RECORD} holds values that no run can have");
+        record.progress.log_history =
+            format::read_json::<TrainerState>(&self.dir, TRAINER_STATE)?.log_history;
+        Ok(record)
+    }
+
+    /// The tensors under a file stem, which must be exactly the decoder's trainable parameters.
+    pub(super) fn tensors(&self, stem: &str, decoder: &Decoder) -> Result<Weights> {
+        let has_stem = |name: &&PathBuf| {
+            let part = name.to_str().and_then(|name| name.strip_prefix(stem)?.strip_suffix(".safetensors"));
+            part.is_some_and(|part| part.is_empty() || part.starts_with('-'))
+        };
+        let paths: Vec<_> = self.checksums.keys().filter(has_stem).map(|name| self.dir.join(name)).collect();
+        ensure!(!paths.is_empty(), "the model has changed: the checkpoint has no {stem}.safetensors");
+        let tensors = Weights::open_files(&self.dir.to_string_lossy(), &paths)?;
+        let trainable = || decoder.parameters.iter().filter(|parameter| parameter.trainable);
+        for model::Parameter { name, shape, .. } in trainable() {
+            let saved =
+                tensors.shape(name).with_context(|| format!("the model has changed: `{name}` is new"))?;
+            ensure!(saved == shape, "the model has changed: `{name}` had the shape {saved:?}, not {shape:?}");
+        }
+        ensure!(
+            tensors.names().count() == trainable().count(),
+            "the model has changed: it has fewer trainable tensors than the checkpoint"
+        );
+        Ok(tensors)
+    }
+
+    /// All ranks call this, and each reads only its own slices.
+    pub(super) fn load(&self, engine: &Engine, state: State, stem: &str) -> Result<()> {
+        let parameters = &engine.plan.decoder.parameters;
+        // A gathered unit may be the shards themselves: nobody writes until all have stopped reading.
+        engine.world.barrier()?;
+        let loaded = self.tensors(stem, &engine.plan.decoder).and_then(|tensors| {
+            engine.sharded.load(
+                state,
+                |index| parameters[index].trainable,
+                |index, first, values| tensors.read(&parameters[index].name, first, values),
+            )
+        });
+        agree(engine.world, loaded)
+    }
+}
+
+/// Whether transformers' trainer wrote this folder.
+pub(super) fn is_trl_checkpoint(dir: &Path) -> bool {
+    let has = |name| dir.join(name).exists();
+    !has(CHECKSUMS) && !has(RECORD) && has(TRAINER_STATE) && has("training_args.bin")
+}
+
+fn list(dir: &Path) -> Result<Checksums> {
+    ensure!(dir.is_dir(), "there is no such folder");
+    ensure!(
+        !is_trl_checkpoint(dir),
+        "it is a checkpoint of TRL or transformers, whose optimizer state is not read here; to start a new run \
+         from its weights, give it as --model_name_or_path"
+    );
+    ensure!(
+        dir.join(CHECKSUMS).exists(),
+        "it has no {CHECKSUMS}, so it is not a whole checkpoint of shardtune; a folder that holds a model, or a \
+         checkpoint of TRL, can start a new run as --model_name_or_path"
+    );
+    let checksums: Checksums = format::read_json(dir, CHECKSUMS)?;
+    let stays_inside = |name: &PathBuf| name.components().all(|part| matches!(part, Component::Normal(_)));
+    ensure!(
+        checksums.len() <= MOST_FILES
+            && checksums.keys().all(stays_inside)
+            && [RECORD, TRAINER_STATE].iter().all(|name| checksums.contains_key(Path::new(name))),
+        "{CHECKSUMS} is damaged: it does not list the files of a checkpoint"
+    );
+    Ok(checksums)
+}
+
+fn own_share(world: &dyn Collectives, dir: &Path, name: &Path, listed_bytes: u64) -> Result<u32> {
+    let bytes = format::plain_file_bytes(dir, name)?;
+    ensure!(bytes == listed_bytes, "{} is damaged: it has {bytes} bytes, not {listed_bytes}", name.display());
+    let border = |rank: usize| bytes.min(bytes.div_ceil(world.size() as u64) * rank as u64);
+    let own = border(world.rank())..border(world.rank() + 1);
+    File::open(dir.join(name))
+        .and_then(|file| hub::checksum_share(&file, own, bytes))
+        .with_context(|| format!("cannot read {}", name.display()))
+}

@@ -1,0 +1,74 @@
+//! Signals that ask the job to save and stop. One that reaches any rank stops them all, after the same step.
+
+use std::fmt;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicUsize};
+
+use anyhow::Result;
+use comm::Collectives;
+use signal_hook::consts::{SIGINT, SIGTERM, SIGUSR1, SIGXFSZ};
+use signal_hook::flag;
+use signal_hook::low_level::signal_name;
+
+pub const STOP_SIGNALS: [i32; 3] = [SIGINT, SIGTERM, SIGUSR1];
+
+/// The error of a run that was asked to stop, and saved a checkpoint first.
+#[derive(Debug)]
+pub struct Stopped {
+    pub signal: i32,
+    pub step: u64,
+    pub checkpoint: PathBuf,
+}
+
+impl fmt::Display for Stopped {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        write!(
+            f,
+            "stopped by {} after step {}, which is saved in {}; to go on, run the same command with \
+             --resume_from_checkpoint true",
+            signal_name(self.signal).unwrap_or("a signal"),
+            self.step,
+            self.checkpoint.display()
+        )
+    }
+}
+
+impl std::error::Error for Stopped {}
+
+/// Before this exists and after it is dropped there is nothing to save, and a signal ends the process.
+pub(crate) struct StopRequests {
+    /// The latest signal, or 0.
+    signal: Arc<AtomicUsize>,
+    over: Arc<AtomicBool>,
+}
+
+impl StopRequests {
+    pub(crate) fn listen() -> Result<Self> {
+        let requests = Self { signal: Arc::default(), over: Arc::default() };
+        for signal in STOP_SIGNALS {
+            flag::register_conditional_default(signal, requests.over.clone())?;
+            flag::register_usize(signal, requests.signal.clone(), signal as usize)?;
+        }
+        // A file that outgrows `ulimit -f` then fails to be written, as on a full disk, and kills nobody.
+        flag::register(SIGXFSZ, Arc::default())?;
+        Ok(requests)
+    }
+
+    pub(crate) fn reached_this_rank(&self) -> bool {
+        self.signal.load(Relaxed) != 0
+    }
+
+    /// A collective: the signal that has reached any rank.
+    pub(crate) fn agreed(&self, world: &dyn Collectives) -> Result<Option<i32>> {
+        let by_rank = world.exchange(&[self.signal.load(Relaxed) as f64])?;
+        Ok(by_rank.iter().map(|signal| signal[0] as i32).find(|&signal| signal != 0))
+    }
+}
+
+impl Drop for StopRequests {
+    fn drop(&mut self) {
+        self.over.store(true, Relaxed);
+    }
+}
