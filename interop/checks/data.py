@@ -1,0 +1,268 @@
+"""Ids, labels, packing and order against TRL's, with SmolLM2's real tokenizer, and then a loss curve.
+
+Usage: data.py [rows] [files] [templates] [curve]
+"""
+
+import json
+import os
+import random
+import re
+import shutil
+import subprocess
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import datasets
+import torch
+import transformers
+import trl
+from huggingface_hub import snapshot_download
+from trl.chat_template_utils import get_training_chat_template
+from trl.scripts.utils import DatasetMixtureConfig, get_dataset
+
+from chats import Row, chat, say, text, tool_chat, write_rows
+from harness import BINARY, RunFailed, Tally, fresh_seed, scratch, sft
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+STOCK_TEMPLATES = Path(trl.__file__).parent / "chat_templates"
+# The stock templates of the families that we train. Others may be refused under assistant-only loss.
+OUR_TEMPLATES = re.compile(r"llama3.*|mistral(_v3)?|qwen2(?!.*_vl).*|qwen3(_v2|_instruct.*|_thinking.*)?|smollm2")
+CURVE_TOLERANCE = 1e-4
+
+# A row as both sides are compared: ids, labels, and the length of each document.
+Tokens = tuple[list[int], list[int], list[int]]
+
+
+def make_model(folder: Path) -> Path:
+    """A tiny Llama with the real tokenizer and template."""
+    real = Path(snapshot_download(MODEL, allow_patterns=["*.json"]))
+    config = transformers.AutoConfig.from_pretrained(real)
+    sizes = dict(hidden_size=32, intermediate_size=64, num_hidden_layers=2, num_attention_heads=4, head_dim=8)
+    config.update(sizes | dict(num_key_value_heads=2, initializer_range=0.2, dtype="float32"))
+    transformers.LlamaForCausalLM(config).save_pretrained(folder)
+    for name in ("tokenizer.json", "tokenizer_config.json"):
+        shutil.copyfile(real / name, folder / name)
+    return folder
+
+
+def load_tokenizer(model: Path) -> Any:
+    """The generic class splits text as tokenizer.json says; GPT2Tokenizer would drop its digit splitter."""
+    return transformers.TokenizersBackend.from_pretrained(model)
+
+
+def trainer(model: Path, rows: Any, **flags: Any) -> Any:
+    settings = dict(output_dir=str(model.parent / "trl"), use_cpu=True, bf16=False, disable_tqdm=True, report_to="none")
+    args = trl.SFTConfig(**settings, **flags)
+    return trl.SFTTrainer(str(model), args=args, train_dataset=rows, processing_class=load_tokenizer(model))
+
+
+def load(path: Path) -> Any:
+    return datasets.load_dataset("json", data_files=str(path), split="train", cache_dir=str(path.parent / "arrow"))
+
+
+def as_trained(ids: list[int], labels: list[int], lengths: list[int] | None = None) -> Tokens:
+    """No token predicts a document's first, so its label is immaterial."""
+    labels, start = list(labels), 0
+    for length in lengths or [len(ids)]:
+        labels[start] = -100
+        start += length
+    return ids, labels, lengths or [len(ids)]
+
+
+def theirs(model: Path, rows: Any, **flags: Any) -> list[Tokens]:
+    prepared = trainer(model, rows, **flags).train_dataset
+    return [as_trained(row["input_ids"], row["labels"], row.get("seq_lengths")) for row in prepared]
+
+
+def ours(model: Path, **flags: object) -> list[Tokens]:
+    words = [word for name, value in flags.items() for word in (f"--{name}", str(value))]
+    command = [BINARY, "plan", "--json", "--show_rows", "1000000", "--model_name_or_path", str(model), *words]
+    done = subprocess.run(command, text=True, capture_output=True, timeout=300)
+    if done.returncode != 0:
+        raise RunFailed(done.stderr.strip())
+    rows = json.loads(done.stdout)["train"]["rows"]
+    return [(row["input_ids"], row["labels"], [part["tokens"] for part in row["documents"]]) for row in rows]
+
+
+def compare(tally: Tally, what: str, got: list[Tokens], wanted: list[Tokens], quiet: bool = False) -> None:
+    for number, (a, b) in enumerate(zip(got, wanted, strict=False)):
+        for name, mine, other in zip(("ids", "labels", "documents"), a, b, strict=True):
+            if mine != other:
+                at = len(os.path.commonprefix([mine, other]))  # type: ignore[list-item]
+                tally.expect(False, f"{what}: row {number}, {name} from {at}: {mine[at:][:8]} for {other[at:][:8]}")
+                return
+    tally.expect(len(got) == len(wanted) > 0, f"{what}: {len(got)} rows, TRL has {len(wanted)}", quiet)
+
+
+def row_cases(rng: random.Random) -> Iterator[tuple[str, list[Row], list[dict[str, Any]]]]:
+    """A kind of row, rows of it, and the sets of flags to try them under."""
+    packings = [dict(packing=True, packing_strategy=name, max_length=96) for name in ("bfd", "bfd_split", "wrapped")]
+    shuffled = dict(shuffle_dataset=True, seed=rng.randrange(2**31))
+    cut: list[dict[str, Any]] = [{}, dict(max_length=48), dict(max_length=48, truncation_mode="keep_end")]
+    assistant = dict(assistant_only_loss=True)
+
+    texts = [{"text": text(rng, 60)} for _ in range(60)] + [{"text": ""}, {"text": "Ended<|im_end|>"}]
+    yield "text", texts, [*cut, dict(eos_token="<|endoftext|>"), shuffled]
+    # More than one group of a thousand rows.
+    yield "many texts", [{"text": text(rng, 50)} for _ in range(2100)], [*packings, packings[0] | shuffled]
+    pairs = [{"prompt": text(rng), "completion": text(rng)} for _ in range(80)]
+    yield "prompt and completion", pairs, [*cut, *packings, dict(completion_only_loss=False), cut[1] | shuffled]
+    chats = [chat(rng) for _ in range(80)]
+    masked = [flags | assistant for flags in cut + packings]
+    yield "messages", [{"messages": turns} for turns in chats], [{}, *masked, dict(max_length=None)]
+    split = [{"prompt": turns[:-1], "completion": turns[-1:]} for turns in chats]
+    yield "prompt as messages", split, [{}, assistant, assistant | dict(completion_only_loss=False), packings[0]]
+    shared = [{"conversations": [{"from": m["role"], "value": m["content"]} for m in turns]} for turns in chats]
+    yield "ShareGPT", shared, [{}]
+
+    ids = [[rng.randrange(49152) for _ in range(rng.randint(2, 120))] for _ in range(40)]
+    yield "input_ids", [{"input_ids": row} for row in ids], [cut[1], packings[1]]
+    labelled = [{"input_ids": row, "labels": [rng.choice([-100, one, 7]) for one in row]} for row in ids]
+    yield "input_ids with labels", labelled, [cut[1], packings[2]]
+    names = ("completion_mask", "assistant_masks")
+    with_masks = [{"input_ids": row} | {name: [rng.randint(0, 1) for _ in row] for name in names} for row in ids]
+    yield "input_ids with masks", with_masks, [{}, dict(completion_only_loss=True)]
+
+
+def check_rows(tally: Tally, rng: random.Random, model: Path) -> None:
+    for kind, rows, flag_sets in row_cases(rng):
+        path = write_rows(model.parent / f"{kind}.jsonl", rows)
+        for flags in flag_sets:
+            with tally.attempt(f"{kind} {flags}"):
+                got = ours(model, dataset_name=path, **flags)
+                compare(tally, f"{kind} {flags}", got, theirs(model, load(path), **flags))
+
+
+def check_files(tally: Tally, rng: random.Random, model: Path) -> None:
+    """Files as `datasets` writes them, folders as it reads them, and mixtures."""
+    folder = model.parent / "files"
+    (folder / "data").mkdir(parents=True)
+    template = dict(chat_template_path=str(STOCK_TEMPLATES / "qwen2_5.jinja"))
+    kinds = {
+        "text": [{"text": text(rng).replace("\r", ""), "id": number} for number in range(50)],
+        "tools": [tool_chat(rng) for _ in range(20)] + [{"messages": chat(rng), "tools": None}],
+    }
+    for kind, rows in kinds.items():
+        path = write_rows(folder / f"{kind}.jsonl", rows)
+        wanted, table = ours(model, dataset_name=path, **template), load(path)
+        for codec in ("snappy", "zstd", "gzip"):
+            table.to_parquet(folder / f"{kind}.parquet", compression=codec)
+            compare(tally, f"{kind}, {codec}", ours(model, dataset_name=folder / f"{kind}.parquet", **template), wanted)
+        if kind == "text":
+            table.to_csv(folder / "text.csv")
+            compare(tally, "text, CSV", ours(model, dataset_name=folder / "text.csv"), wanted)
+
+    for name in ("train-00000-of-00002", "train-00001-of-00002", "test-00000-of-00001"):
+        write_rows(folder / "data" / f"{name}.jsonl", [{"text": text(rng)} for _ in range(rng.randint(20, 40))])
+    for path in folder.glob("*.*"):
+        path.rename(model.parent / path.name)
+    loose = dict(path="json", data_files=str(model.parent / "text.jsonl"), columns=["text"])
+    mixtures: list[list[Row]] = [
+        [dict(path=str(folder), split="train[10%:-25%]+test[3:9]"), loose],
+        [dict(path=str(folder), fraction=0.7), loose | dict(fraction=rng.uniform(0.1, 2))],
+    ]
+    for entries in mixtures:
+        config = model.parent / "mixture.yaml"
+        config.write_text(json.dumps({"datasets": entries}))
+        mixed = get_dataset(DatasetMixtureConfig(datasets=list(entries)))["train"]
+        compare(tally, "a mixture", ours(model, config=config), theirs(model, mixed))
+
+
+def template_rows(rng: random.Random) -> list[Row]:
+    reasoned = [say("user", "Why?"), say("assistant", "So.", reasoning_content="Hm,\nwell.\n")]
+    inline = [say("user", "And?"), say("assistant", "<think>\nLet me see.\n</think>\n\nYes.")]
+    return [
+        *({"messages": chat(rng)} for _ in range(8)),
+        *(tool_chat(rng) for _ in range(6)),
+        {"messages": reasoned + inline + reasoned},
+        {"messages": [*chat(rng), say("user", text(rng))]},
+        {"messages": chat(rng), "chat_template_kwargs": {"enable_thinking": False, "date_string": "1 May"}},
+    ]
+
+
+def templated(tokenizer: Any, template: str, row: Row, masked: bool) -> Tokens | None:
+    """What TRL makes of a row, or None if the template refuses it."""
+    arguments = dict(tools=row.get("tools"), chat_template=template, **row.get("chat_template_kwargs", {}))
+    try:
+        out = tokenizer.apply_chat_template(row["messages"], return_assistant_tokens_mask=masked, **arguments)
+    except Exception:
+        return None
+    ids = out["input_ids"]
+    mask = out["assistant_masks"] if masked else [1] * len(ids)
+    labels = [one if bit else -100 for one, bit in zip(ids, mask, strict=True)]
+    return as_trained(ids, labels) if any(mask) else None
+
+
+def check_templates(tally: Tally, rng: random.Random, model: Path) -> None:
+    """Every template that TRL carries must render alike. Under assistant-only loss one with markers must give
+    their labels, and a stock one those of TRL's marked version, or else, outside our families, a refusal."""
+    tokenizer, rows, refused, rewritten = load_tokenizer(model), template_rows(rng), [], []
+    for path in sorted(STOCK_TEMPLATES.glob("*.jinja")):
+        tokenizer.chat_template = stock = path.read_text(encoding="utf-8")
+        try:
+            marked = stock if path.stem.endswith("_training") else get_training_chat_template(tokenizer, require_prefix_preservation=False) or stock
+        except ValueError:
+            marked = None
+        for masked, template in [(False, stock)] + [(True, marked)] * (marked is not None):
+            what = f"{path.stem}, assistant only" if masked else path.stem
+            wanted = [(row, tokens) for row in rows if (tokens := templated(tokenizer, template, row, masked))]
+            is_optional = masked and marked != stock and not OUR_TEMPLATES.fullmatch(path.stem)
+            if is_optional:
+                # Where TRL's version changes the text itself, the stock template's text is kept.
+                alike = [pair for pair in wanted if (templated(tokenizer, stock, pair[0], False) or [[]])[0] == pair[1][0]]
+                rewritten += [path.stem] * (alike != wanted)
+                wanted = alike
+            if not wanted:
+                continue
+            data = write_rows(model.parent / "chats.jsonl", [row for row, _ in wanted])
+            try:
+                got = ours(model, dataset_name=data, chat_template_path=path, assistant_only_loss=masked, max_length=None)
+                compare(tally, what, got, [tokens for _, tokens in wanted], quiet=True)
+            except RunFailed as error:
+                refused.append(path.stem)
+                tally.expect(is_optional and "for certain" in str(error), f"{what}: {error}", quiet=True)
+    print("Refused under assistant-only loss:", *refused)
+    print("TRL trains on other text than the stock template's:", *rewritten)
+
+
+def check_curve(tally: Tally, rng: random.Random, model: Path) -> None:
+    """Two ranks against one TRL process: shuffled, masked, and packed or not. Equal losses need an equal order."""
+    path = write_rows(model.parent / "curve.jsonl", [{"messages": chat(rng)} for _ in range(24)])
+    packings = [dict(packing=True, packing_strategy=name) for name in ("bfd", "wrapped")]
+    for number, extra in enumerate([dict(data_seed=rng.randrange(1000)), *packings]):
+        flags = dict(assistant_only_loss=True, max_length=192, learning_rate=3e-3, num_train_epochs=2, **extra)
+        flags |= dict(logging_steps=1, save_strategy="no", seed=rng.randrange(1000))
+        with tally.attempt(f"curve {extra}"):
+            reference = trainer(model, load(path), per_device_train_batch_size=4, **flags)
+            reference.remove_callback(transformers.PrinterCallback)
+            reference.train()
+            out = model.parent / f"curve{number}"
+            ranks = dict(num_processes=2, per_device_train_batch_size=2, bf16=False)
+            sft(model_name_or_path=model, dataset_name=path, output_dir=out, **ranks, **flags)
+            histories = json.loads((out / "trainer_state.json").read_text())["log_history"], reference.state.log_history
+            got, wanted = ([entry["loss"] for entry in history if "loss" in entry] for history in histories)
+            worst = max(abs(a - b) / b for a, b in zip(got, wanted, strict=True))
+            tally.expect(worst <= CURVE_TOLERANCE, f"curve {extra}: {len(got)} steps within {worst:.1e} of TRL's")
+
+
+def main() -> None:
+    checks = {"rows": check_rows, "files": check_files, "templates": check_templates, "curve": check_curve}
+    seed, tally = fresh_seed(), Tally()
+    torch.manual_seed(seed)
+    datasets.disable_progress_bars()
+    transformers.logging.disable_progress_bar()
+    transformers.logging.set_verbosity_error()
+    with scratch() as folder:
+        os.environ["SHARDTUNE_CACHE"] = str(folder / "cache")
+        datasets.config.HF_DATASETS_CACHE = folder / "arrow"
+        model = make_model(folder / "model")
+        for name in sys.argv[1:] or checks:
+            with tally.attempt(name):
+                checks[name](tally, random.Random(seed), model)
+    tally.exit()
+
+
+if __name__ == "__main__":
+    main()
