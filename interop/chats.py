@@ -1,13 +1,18 @@
-"""Made-up rows of every kind, for the data check and the data benchmark."""
+"""Made-up rows and a model for them, for the data check and the data benchmark."""
 
 import json
 import random
+import shutil
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+import transformers
+from huggingface_hub import snapshot_download
+
 Row = dict[str, Any]
 
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 WORDS = """the of and to in is that for it as was with be by on not he this are or his from at which but have an they
 you were her she there been one all we their has would when if so no will shard gradient rank weight Paris Tuesday
 don't it's WE'LL 3.14 2048 1,000,000 x86-64 café naïve Straße 数据 模型。 привет 🙂 (see [1]) "quoted" a/b foo_bar() ...
@@ -30,6 +35,18 @@ TOOLS = [
         },
     }
 ]
+
+
+def make_chat_model(folder: Path) -> Path:
+    """A tiny Llama with the real tokenizer and template."""
+    real = Path(snapshot_download(MODEL, allow_patterns=["*.json"]))
+    config = transformers.AutoConfig.from_pretrained(real)
+    sizes = dict(hidden_size=32, intermediate_size=64, num_hidden_layers=2, num_attention_heads=4, head_dim=8)
+    config.update(sizes | dict(num_key_value_heads=2, initializer_range=0.2, dtype="float32"))
+    transformers.LlamaForCausalLM(config).save_pretrained(folder)
+    for name in ("tokenizer.json", "tokenizer_config.json"):
+        shutil.copyfile(real / name, folder / name)
+    return folder
 
 
 def text(rng: random.Random, longest: int = 30) -> str:

@@ -4,28 +4,28 @@ Usage: data.py [rows] [files] [templates] [curve]
 """
 
 import json
+import logging
 import os
 import random
 import re
-import shutil
 import subprocess
 import sys
+import warnings
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import datasets
+import pyarrow.parquet
 import torch
 import transformers
 import trl
-from huggingface_hub import snapshot_download
-from trl.chat_template_utils import get_training_chat_template
+from trl.chat_template_utils import get_training_chat_template, has_generation_markers
 from trl.scripts.utils import DatasetMixtureConfig, get_dataset
 
-from chats import Row, chat, say, text, tool_chat, write_rows
+from chats import Row, chat, make_chat_model, say, text, tool_chat, write_rows
 from harness import BINARY, RunFailed, Tally, fresh_seed, scratch, sft
 
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 STOCK_TEMPLATES = Path(trl.__file__).parent / "chat_templates"
 # The stock templates of the families that we train. Others may be refused under assistant-only loss.
 OUR_TEMPLATES = re.compile(r"llama3.*|mistral(_v3)?|qwen2(?!.*_vl).*|qwen3(_v2|_instruct.*|_thinking.*)?|smollm2")
@@ -33,18 +33,6 @@ CURVE_TOLERANCE = 1e-4
 
 # A row as both sides are compared: ids, labels, and the length of each document.
 Tokens = tuple[list[int], list[int], list[int]]
-
-
-def make_model(folder: Path) -> Path:
-    """A tiny Llama with the real tokenizer and template."""
-    real = Path(snapshot_download(MODEL, allow_patterns=["*.json"]))
-    config = transformers.AutoConfig.from_pretrained(real)
-    sizes = dict(hidden_size=32, intermediate_size=64, num_hidden_layers=2, num_attention_heads=4, head_dim=8)
-    config.update(sizes | dict(num_key_value_heads=2, initializer_range=0.2, dtype="float32"))
-    transformers.LlamaForCausalLM(config).save_pretrained(folder)
-    for name in ("tokenizer.json", "tokenizer_config.json"):
-        shutil.copyfile(real / name, folder / name)
-    return folder
 
 
 def load_tokenizer(model: Path) -> Any:
@@ -148,7 +136,7 @@ def check_files(tally: Tally, rng: random.Random, model: Path) -> None:
         path = write_rows(folder / f"{kind}.jsonl", rows)
         wanted, table = ours(model, dataset_name=path, **template), load(path)
         for codec in ("snappy", "zstd", "gzip"):
-            table.to_parquet(folder / f"{kind}.parquet", compression=codec)
+            pyarrow.parquet.write_table(table.data.table, folder / f"{kind}.parquet", compression=codec)
             compare(tally, f"{kind}, {codec}", ours(model, dataset_name=folder / f"{kind}.parquet", **template), wanted)
         if kind == "text":
             table.to_csv(folder / "text.csv")
@@ -202,23 +190,32 @@ def check_templates(tally: Tally, rng: random.Random, model: Path) -> None:
     for path in sorted(STOCK_TEMPLATES.glob("*.jinja")):
         tokenizer.chat_template = stock = path.read_text(encoding="utf-8")
         try:
-            marked = stock if path.stem.endswith("_training") else get_training_chat_template(tokenizer, require_prefix_preservation=False) or stock
+            marked = (
+                stock
+                if has_generation_markers(stock)
+                else get_training_chat_template(tokenizer, require_prefix_preservation=False)
+            )
         except ValueError:
             marked = None
-        for masked, template in [(False, stock)] + [(True, marked)] * (marked is not None):
+        # With markers of its own, one comparison covers a template's text and its labels.
+        for masked, template in [(False, stock)] * (marked != stock) + [(True, marked)] * (marked is not None):
             what = f"{path.stem}, assistant only" if masked else path.stem
             wanted = [(row, tokens) for row in rows if (tokens := templated(tokenizer, template, row, masked))]
             is_optional = masked and marked != stock and not OUR_TEMPLATES.fullmatch(path.stem)
             if is_optional:
                 # Where TRL's version changes the text itself, the stock template's text is kept.
-                alike = [pair for pair in wanted if (templated(tokenizer, stock, pair[0], False) or [[]])[0] == pair[1][0]]
+                alike = [
+                    pair for pair in wanted if (templated(tokenizer, stock, pair[0], False) or [[]])[0] == pair[1][0]
+                ]
                 rewritten += [path.stem] * (alike != wanted)
                 wanted = alike
             if not wanted:
                 continue
             data = write_rows(model.parent / "chats.jsonl", [row for row, _ in wanted])
             try:
-                got = ours(model, dataset_name=data, chat_template_path=path, assistant_only_loss=masked, max_length=None)
+                got = ours(
+                    model, dataset_name=data, chat_template_path=path, assistant_only_loss=masked, max_length=None
+                )
                 compare(tally, what, got, [tokens for _, tokens in wanted], quiet=True)
             except RunFailed as error:
                 refused.append(path.stem)
@@ -254,10 +251,12 @@ def main() -> None:
     datasets.disable_progress_bars()
     transformers.logging.disable_progress_bar()
     transformers.logging.set_verbosity_error()
+    logging.getLogger("trl").setLevel(logging.ERROR)
+    warnings.simplefilter("ignore", FutureWarning)
     with scratch() as folder:
         os.environ["SHARDTUNE_CACHE"] = str(folder / "cache")
         datasets.config.HF_DATASETS_CACHE = folder / "arrow"
-        model = make_model(folder / "model")
+        model = make_chat_model(folder / "model")
         for name in sys.argv[1:] or checks:
             with tally.attempt(name):
                 checks[name](tally, random.Random(seed), model)

@@ -5,13 +5,12 @@
 //! surrounds them. We split there with a byte loop and remember what the tokenizer made of each piece. Any other
 //! tokenizer is given the whole text.
 
-use std::ops::Range;
-
 use aho_corasick::{AhoCorasick, MatchKind};
 use anyhow::{Result, anyhow};
-use foldhash::HashMap;
 use serde_json::{Value, json};
-use tokenizers::{AddedToken, ModelWrapper, Tokenizer};
+use tokenizers::{AddedToken, Model, ModelWrapper, Tokenizer};
+
+use crate::memo::{Key, Memo};
 
 /// The expressions of Llama 3 and of Qwen. GPT-2's is built into the byte-level step. In none does a match go on
 /// past a place that [`is_cut`] accepts, or look back over it.
@@ -19,11 +18,6 @@ const KNOWN_EXPRESSIONS: [&str; 2] = [
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+",
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+",
 ];
-
-/// A piece's bytes, then zeros, then its length.
-type Key = [u8; 32];
-/// Holds a language's common words in under 10 MB a thread.
-const MAX_REMEMBERED: usize = 100_000;
 
 /// Ids, and the bytes of the text that each stands for.
 #[derive(Debug, Default, PartialEq)]
@@ -37,14 +31,6 @@ impl Encoded {
         self.ids.push(id);
         self.offsets.push((start as u32, end as u32));
     }
-}
-
-/// What one thread has learnt of the tokenizer.
-#[derive(Default)]
-pub(crate) struct Memo {
-    pieces: HashMap<Key, Range<u32>>,
-    /// Id, start and end within the piece.
-    tokens: Vec<(u32, u8, u8)>,
 }
 
 pub(crate) struct Encoder<'a> {
@@ -131,30 +117,32 @@ impl<'a> Encoder<'a> {
     }
 
     fn encode_piece(&self, piece: &str, base: usize, memo: &mut Memo, out: &mut Encoded) -> Result<()> {
-        let mut key = Key::default();
-        let [bytes @ .., length] = &mut key;
-        let Some(bytes) = bytes.get_mut(..piece.len()) else {
-            return self.ask_tokenizer(piece, base, false, out);
-        };
-        bytes.copy_from_slice(piece.as_bytes());
-        *length = piece.len() as u8;
-
-        if let Some(known) = memo.pieces.get(&key) {
-            for &(id, start, end) in &memo.tokens[known.start as usize..known.end as usize] {
+        let Some(key) = Key::of(piece) else { return self.ask_tokenizer(piece, base, false, out) };
+        if let Some(tokens) = memo.get(key) {
+            for &(id, start, end) in tokens {
                 out.push(id, base + usize::from(start), base + usize::from(end));
             }
             return Ok(());
         }
-        if memo.pieces.len() == MAX_REMEMBERED {
-            memo.pieces.clear();
-            memo.tokens.clear();
-        }
-        let (first_new, first_remembered) = (out.ids.len(), memo.tokens.len() as u32);
-        self.ask_tokenizer(piece, base, false, out)?;
+        let first = out.ids.len();
+        self.learn(piece, base, out)?;
         let within = |offset: u32| (offset as usize - base) as u8;
-        let new = out.ids[first_new..].iter().zip(&out.offsets[first_new..]);
-        memo.tokens.extend(new.map(|(&id, &(start, end))| (id, within(start), within(end))));
-        memo.pieces.insert(key, first_remembered..memo.tokens.len() as u32);
+        let new = out.ids[first..].iter().zip(&out.offsets[first..]);
+        memo.insert(key, new.map(|(&id, &(start, end))| (id, within(start), within(end))));
+        Ok(())
+    }
+
+    /// Most new pieces are rare words, which need only the merges: the other steps leave them whole.
+    fn learn(&self, piece: &str, base: usize, out: &mut Encoded) -> Result<()> {
+        let word = piece.strip_prefix(' ').filter(|word| word.bytes().all(|byte| byte.is_ascii_alphabetic()));
+        let Some(word) = word else { return self.ask_tokenizer(piece, base, false, out) };
+        // The byte-level alphabet writes a space as a letter of two bytes.
+        for token in
+            self.tokenizer.get_model().tokenize(&format!("Ġ{word}")).map_err(|error| anyhow!(error))?
+        {
+            let (start, end) = token.offsets;
+            out.push(token.id, base + start.saturating_sub(1), base + end.saturating_sub(1));
+        }
         Ok(())
     }
 
@@ -220,5 +208,127 @@ fn steps(mut stage: Value, key: &str) -> Vec<Value> {
         Some(Value::Array(steps)) => steps,
         _ if stage.is_null() => Vec::new(),
         _ => vec![stage],
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+    use proptest::test_runner::{Config, RngSeed, TestRunner};
+    use tokenizers::pre_tokenizers::byte_level::ByteLevel;
+
+    use super::*;
+    use crate::memo::Table;
+
+    const FRAGMENTS: [&str; 30] = [
+        " ",
+        " ",
+        "  ",
+        "\n",
+        "\r\n",
+        "\t",
+        "\u{a0}",
+        "\u{3000}",
+        "a",
+        "s",
+        "ll",
+        "T",
+        "'",
+        "'s",
+        "1",
+        "234",
+        "²",
+        ".",
+        "-",
+        "<",
+        "é",
+        "e\u{301}",
+        "\u{301}",
+        "数",
+        "🙂",
+        "<s>",
+        "<s>a",
+        "s>",
+        "\u{1c}",
+        "astallasthatisalltall",
+    ];
+
+    /// Any two bytes merge, so a cut in the middle of a word shows in the ids.
+    fn tokenizer(normalizer: Value, splitters: Value, added: Value) -> Tokenizer {
+        let mut alphabet: Vec<char> = ByteLevel::alphabet().into_iter().collect();
+        alphabet.sort_unstable();
+        let used = |letter: &&char| "asltT'1234.-<ĠĊčĉÃ©eÌģÂ²ł".contains(**letter);
+        let pairs =
+            alphabet.iter().filter(used).flat_map(|a| alphabet.iter().filter(used).map(move |b| [*a, *b]));
+        let merges: Vec<[char; 2]> = pairs.collect();
+        let words = alphabet.iter().map(char::to_string).chain(merges.iter().map(String::from_iter));
+        let vocab: serde_json::Map<String, Value> =
+            words.zip(0..).map(|(word, id)| (word, id.into())).collect();
+        let text = |id: &str| json!({"Sequence": {"id": id, "type_id": 0}});
+        let description = json!({
+            "normalizer": normalizer,
+            "pre_tokenizer": {"type": "Sequence", "pretokenizers": splitters},
+            "post_processor": {
+                "type": "TemplateProcessing",
+                "single": [{"SpecialToken": {"id": "!", "type_id": 0}}, text("A")],
+                "pair": [text("A"), text("B")],
+                "special_tokens": {"!": {"id": "!", "ids": [0], "tokens": ["!"]}},
+            },
+            "added_tokens": added,
+            "model": {"type": "BPE", "vocab": vocab, "merges": merges},
+        });
+        description.to_string().parse().unwrap()
+    }
+
+    fn added(content: &str, normalized: bool, lstrip: bool) -> Value {
+        json!({
+            "id": 5000 + content.len(), "content": content, "normalized": normalized, "lstrip": lstrip,
+            "rstrip": false, "single_word": false, "special": true,
+        })
+    }
+
+    #[test]
+    fn every_tokenizer_gives_its_own_ids_and_offsets() {
+        let bytes = |use_regex: bool, add_prefix_space: bool| json!({"type": "ByteLevel", "add_prefix_space": add_prefix_space, "trim_offsets": true, "use_regex": use_regex});
+        let split = |expression: &str| {
+            let split = json!({"type": "Split", "pattern": {"Regex": expression}, "behavior": "Isolated", "invert": false});
+            json!([split, bytes(false, false)])
+        };
+        let (gpt2, nfc) = (json!([bytes(true, false)]), json!({"type": "NFC"}));
+        let digits = |each: bool| json!([{"type": "Digits", "individual_digits": each}, bytes(true, false)]);
+        let plain = json!([added("<s>", false, false), added("<s>a", false, false)]);
+        let two_rounds = json!([added("<s>", true, false), added("s>", false, false)]);
+        let cases = [
+            (true, tokenizer(Value::Null, gpt2.clone(), two_rounds.clone())),
+            (true, tokenizer(Value::Null, digits(true), plain.clone())),
+            (true, tokenizer(Value::Null, digits(false), json!([]))),
+            (true, tokenizer(Value::Null, split(KNOWN_EXPRESSIONS[0]), plain.clone())),
+            (true, tokenizer(nfc.clone(), split(KNOWN_EXPRESSIONS[1]), plain.clone())),
+            (false, tokenizer(nfc, gpt2.clone(), two_rounds)),
+            (false, tokenizer(Value::Null, split(r"\S+\s*"), plain.clone())),
+            (false, tokenizer(Value::Null, json!([bytes(true, true)]), plain)),
+            (false, tokenizer(Value::Null, gpt2, json!([added("<s>", false, true)]))),
+        ];
+        for (is_split, tokenizer) in cases {
+            let (encoder, common) =
+                (Encoder::new(&tokenizer, true).unwrap(), std::cell::RefCell::new(Table::default()));
+            assert_eq!(encoder.pieces.is_some(), is_split);
+            let texts = prop::collection::vec(prop::sample::select(&FRAGMENTS[..]), 0..24)
+                .prop_map(|all| all.concat());
+            let cases = if is_split { 300 } else { 20 };
+            let config =
+                Config { cases, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Config::default() };
+            let check = |(text, framed): (String, bool)| {
+                let mut expected = Encoded::default();
+                encoder.ask_tokenizer(&text, 0, framed, &mut expected).unwrap();
+                let mut own = Table::default();
+                let encoded =
+                    encoder.encode(&text, framed, &mut Memo { common: &common.borrow(), own: &mut own });
+                common.borrow_mut().absorb(&mut own);
+                prop_assert_eq!(encoded.unwrap(), expected);
+                Ok(())
+            };
+            TestRunner::new(config).run(&(texts, any::<bool>()), check).unwrap();
+        }
     }
 }

@@ -36,6 +36,7 @@ pub(crate) struct Ready {
     pub labels: Option<Vec<i64>>,
     pub completion_mask: Option<Vec<bool>>,
     pub assistant_masks: Option<Vec<bool>>,
+    pub is_padded: bool,
     pub seq_lengths: Option<Vec<u32>>,
     /// Whether the prompt and the completion are still beside the ids.
     pub has_prompt: bool,
@@ -144,6 +145,7 @@ impl Reader<'_> {
             labels: self.optional(Field::Labels, per_token)?,
             completion_mask: self.optional(Field::CompletionMask, mask)?,
             assistant_masks: self.optional(Field::AssistantMasks, mask)?,
+            is_padded: self.optional(Field::AttentionMask, per_token)?.is_some_and(|mask| mask.contains(&0)),
             seq_lengths: self.optional(Field::SeqLengths, |lengths| {
                 let lengths: Vec<u32> = typed(lengths)?;
                 let total: usize = lengths.iter().map(|&length| length as usize).sum();

@@ -17,10 +17,11 @@ pub(crate) enum Field {
     Labels,
     CompletionMask,
     AssistantMasks,
+    AttentionMask,
     SeqLengths,
 }
 
-const NAMES: [(Field, &str); 12] = [
+const NAMES: [(Field, &str); 13] = [
     (Field::Text, "text"),
     (Field::Prompt, "prompt"),
     (Field::Completion, "completion"),
@@ -32,6 +33,7 @@ const NAMES: [(Field, &str); 12] = [
     (Field::Labels, "labels"),
     (Field::CompletionMask, "completion_mask"),
     (Field::AssistantMasks, "assistant_masks"),
+    (Field::AttentionMask, "attention_mask"),
     (Field::SeqLengths, "seq_lengths"),
 ];
 

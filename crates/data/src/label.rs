@@ -8,8 +8,9 @@ use tokenizers::Tokenizer;
 
 use crate::chat::Template;
 use crate::convention::Convention;
-use crate::encode::{Encoder, Memo};
+use crate::encode::Encoder;
 use crate::example::{Chat, Example, Ready};
+use crate::memo::Memo;
 use crate::remarks::{Remark, Remarks};
 use crate::sequence::{Sequence, UNTRAINED};
 
@@ -76,10 +77,13 @@ impl<'a> Labeller<'a> {
     /// The token with which the template ends the assistant's last turn.
     pub(crate) fn end_of_turn(&self) -> Option<u32> {
         let ending = self.template(false).ok()?.turn_ending()?;
-        let ids = self.encoder.encode(&ending, false, &mut Memo::default()).ok()?.ids;
+        let encoding = self.tokenizer.encode(ending, false).ok()?;
         let is_visible =
             |&id: &u32| self.tokenizer.decode(&[id], false).is_ok_and(|text| !text.trim().is_empty());
-        ids.into_iter()
+        encoding
+            .get_ids()
+            .iter()
+            .copied()
             .rfind(is_visible)
             .filter(|id| self.tokenizer.get_added_tokens_decoder().contains_key(id))
     }
@@ -160,6 +164,7 @@ impl<'a> Labeller<'a> {
 
     fn ready(&self, ready: Ready, remarks: &mut Remarks) -> Result<Sequence> {
         let mut row = Sequence::new(ready.input_ids);
+        remarks.extend(ready.is_padded.then_some(Remark::Padded));
         let mut end = 0;
         for length in ready.seq_lengths.into_iter().flatten().filter(|&length| length > 0) {
             row.breaks.extend((end > 0).then_some(end));

@@ -15,6 +15,7 @@ mod encode;
 mod example;
 mod fields;
 mod label;
+mod memo;
 mod options;
 mod order;
 mod pack;

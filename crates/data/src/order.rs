@@ -101,3 +101,37 @@ fn seed_sequence(seed: u64) -> [u32; 8] {
     let mut emit = hasher(0x8b51_f9dd, 0x58f3_8ded);
     std::array::from_fn(|i| emit(pool[i % 4]))
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_epoch_is_torch_randperm_of_seed_plus_epoch() {
+        let order = |seed, epoch| epoch_order(10, Sampling::Random { seed }, epoch);
+        assert_eq!(order(42, 0), [2, 6, 1, 8, 4, 5, 0, 9, 3, 7]);
+        assert_eq!(order(42, 1), [8, 4, 9, 0, 5, 1, 6, 7, 2, 3]);
+        assert_eq!(order((1 << 32) + 7, 0), [5, 0, 3, 4, 1, 7, 9, 6, 8, 2]);
+        assert_eq!(epoch_order(3, Sampling::Sequential, 5), [0, 1, 2]);
+    }
+
+    #[test]
+    fn shuffling_is_numpy_permutation() {
+        assert_eq!(numpy_permutation(10, 42), [5, 6, 0, 7, 3, 2, 4, 9, 1, 8]);
+        assert_eq!(numpy_permutation(10, 0), [4, 6, 2, 7, 3, 5, 9, 0, 8, 1]);
+        assert_eq!(numpy_permutation(10, (1 << 40) + 5), [8, 1, 2, 5, 3, 0, 9, 7, 4, 6]);
+    }
+
+    #[test]
+    fn every_order_holds_each_row_once() {
+        for (rows, seed) in
+            (0..300).zip((0..).map(|step: u64| u64::MAX - step.wrapping_mul(0x9e37_79b9_7f4a_7c15)))
+        {
+            for mut order in [epoch_order(rows, Sampling::Random { seed }, 3), numpy_permutation(rows, seed)]
+            {
+                order.sort_unstable();
+                assert!(order.into_iter().eq(0..rows as u32));
+            }
+        }
+    }
+}

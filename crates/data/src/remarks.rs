@@ -14,6 +14,8 @@ pub(crate) enum Remark {
     PromptDiverges,
     UnusualRole,
     MaskUnused,
+    Padded,
+    TextFieldUnused,
 }
 
 /// Those of one row.
@@ -53,6 +55,14 @@ impl Tally {
                 Remark::UnusualRole => (
                     "A role is not system, user, assistant or tool",
                     "Templates may drop such a message or print its role as it is.",
+                ),
+                Remark::Padded => (
+                    "`attention_mask` marks padding",
+                    "It is not applied: the padding is read as text, and trained unless masked. Remove it.",
+                ),
+                Remark::TextFieldUnused => (
+                    "--dataset_text_field is not what is trained",
+                    "Their messages, prompt and completion, or ids are used instead.",
                 ),
                 Remark::MaskUnused => (
                     "`completion_mask` is not applied",

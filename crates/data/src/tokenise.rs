@@ -5,21 +5,21 @@
 
 use std::ops::{ControlFlow, Range};
 use std::sync::atomic::{AtomicUsize, Ordering};
-use std::sync::{Mutex, PoisonError, mpsc};
+use std::sync::{Mutex, MutexGuard, PoisonError, mpsc};
 use std::thread;
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Context, Result};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use rayon::prelude::*;
 use rayon::{ThreadPool, ThreadPoolBuilder};
 
 use crate::cache::Cache;
-use crate::encode::Memo;
 use crate::example::Example;
 use crate::fields::Schema;
 use crate::label::Labeller;
-use crate::read::{DataFile, Record};
-use crate::remarks::{Remarks, Tally};
+use crate::memo::{Memo, Table};
+use crate::read::{Body, DataFile, Record};
+use crate::remarks::{Remark, Remarks, Tally};
 use crate::store::{Words, Writer};
 
 /// Input for each thread in a batch: enough that waiting for the slowest thread costs little.
@@ -30,11 +30,14 @@ const ROW_OVERHEAD: usize = 256;
 /// Rows with their place: the file's index, and the record.
 type Batch = Vec<(usize, Record)>;
 
+/// The file's index, the record's number, and what became of it.
+type Converted = (usize, u64, Result<(Words, Remarks)>);
+
 pub(crate) struct Workers<'a> {
     labeller: &'a Labeller<'a>,
     pool: ThreadPool,
     /// One for each thread of the pool, so the locks are never contended.
-    memos: Vec<Mutex<Memo>>,
+    tables: Vec<Mutex<Table>>,
 }
 
 impl<'a> Workers<'a> {
@@ -43,7 +46,7 @@ impl<'a> Workers<'a> {
         let threads = threads.filter(|&threads| threads > 0).map_or(cores, |threads| threads.min(cores));
         // The template engine recurses, as deep as a template asks it to, up to its own limit.
         let pool = ThreadPoolBuilder::new().num_threads(threads).stack_size(32 << 20).build()?;
-        Ok(Self { labeller, pool, memos: (0..threads).map(|_| Mutex::default()).collect() })
+        Ok(Self { labeller, pool, tables: (0..threads).map(|_| Mutex::default()).collect() })
     }
 
     /// Writes the rows numbered `wanted`, counting on from one file to the next.
@@ -55,13 +58,18 @@ impl<'a> Workers<'a> {
         writer: &mut Writer,
         cache: &Cache,
     ) -> Result<Tally> {
-        let batch_bytes = BATCH_BYTES_PER_THREAD * self.memos.len();
+        let batch_bytes = BATCH_BYTES_PER_THREAD * self.tables.len();
         let (send_read, read) = mpsc::sync_channel(1);
         let (send_done, done) = mpsc::sync_channel(1);
         thread::scope(|scope| {
             let reader = scope.spawn(move || read_batches(files, schema, wanted, batch_bytes, &send_read));
             scope.spawn(move || {
-                read.into_iter().try_for_each(|batch| send_done.send(self.convert(batch, schema)).ok())
+                let mut common = Table::default();
+                read.into_iter().try_for_each(|batch| {
+                    send_done.send(self.convert(batch, schema, &common)).ok()?;
+                    (0..self.tables.len()).for_each(|thread| common.absorb(&mut self.table(thread)));
+                    Some(())
+                })
             });
             let write = || {
                 let mut tally = Tally::default();
@@ -74,33 +82,40 @@ impl<'a> Workers<'a> {
                 anyhow::Ok(tally)
             };
             // The writer's error is about an earlier row than the reader's.
-            let (written, read) = ({ write }(), reader.join());
+            let (written, read) = (write(), reader.join());
             let tally = written?;
-            read.map_err(|_| anyhow!("a data file is damaged, or uses a feature that cannot be read"))??;
+            read.unwrap_or_else(|panic| std::panic::resume_unwind(panic))?;
             Ok(tally)
         })
     }
 
+    fn table(&self, thread: usize) -> MutexGuard<'_, Table> {
+        self.tables[thread].lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
     /// Rows after the first that fails may be left out: each could cost a template's whole allowance.
-    fn convert(&self, batch: Batch, schema: &Schema) -> Vec<(usize, u64, Result<(Words, Remarks)>)> {
+    fn convert(&self, batch: Batch, schema: &Schema, common: &Table) -> Vec<Converted> {
         let first_failure = AtomicUsize::new(usize::MAX);
         let convert = |(index, (file, record)): (usize, (usize, Record))| {
             if index > first_failure.load(Ordering::Relaxed) {
                 return None;
             }
-            let memo = &self.memos[self.pool.current_thread_index().unwrap_or_default()];
-            let converted = (record.body.parse(schema))
-                .and_then(|fields| Example::new(fields, schema))
-                .and_then(|example| {
-                    self.labeller.label(example, &mut memo.lock().unwrap_or_else(PoisonError::into_inner))
-                })
-                .map(|(row, remarks)| (Words::from(&row), remarks));
+            let own = &mut self.table(self.pool.current_thread_index().unwrap_or_default());
+            let converted = self.convert_row(record.body, schema, &mut Memo { common, own });
             if converted.is_err() {
                 first_failure.fetch_min(index, Ordering::Relaxed);
             }
             Some((file, record.number, converted))
         };
         self.pool.install(|| batch.into_par_iter().with_max_len(16).enumerate().filter_map(convert).collect())
+    }
+
+    fn convert_row(&self, body: Body, schema: &Schema, memo: &mut Memo) -> Result<(Words, Remarks)> {
+        let example = Example::new(body.parse(schema)?, schema)?;
+        let lacks_named_field = schema.prefers_text() && !matches!(example, Example::Text(_));
+        let (row, mut remarks) = self.labeller.label(example, memo)?;
+        remarks.extend(lacks_named_field.then_some(Remark::TextFieldUnused));
+        Ok((Words::from(&row), remarks))
     }
 }
 

@@ -9,7 +9,7 @@ use std::path::PathBuf;
 use anyhow::{Result, ensure};
 use clap::ValueEnum;
 
-use crate::tools::{Binary, Python, Workloads};
+use crate::tools::{self, Binary, Python, Workloads};
 use table::Row;
 use trainer::{Bench, Trainer};
 
@@ -49,6 +49,9 @@ pub(crate) struct Options {
     /// Hold both sides to AVX2
     #[arg(long)]
     avx2: bool,
+    /// Time the preparation of this many chats against TRL's, in place of training
+    #[arg(long, value_name = "CHATS", num_args = 0..=1, default_missing_value = "100000")]
+    preparation: Option<usize>,
     #[command(flatten)]
     binary: Binary,
     #[command(flatten)]
@@ -122,6 +125,10 @@ pub(crate) fn run(options: &Options) -> Result<()> {
         );
     }
     let (python, binary) = (Python::pinned()?, options.binary.built()?);
+    if let Some(chats) = options.preparation {
+        let mut script = python.script("bench_data.py");
+        return tools::run(script.args(["--chats", &chats.to_string()]).env("SHARDTUNE_BIN", binary));
+    }
     let workloads = options.workloads.made(&python)?;
     let bench = Bench { python, binary, flags: options.flags.clone(), avx2: options.avx2 };
 

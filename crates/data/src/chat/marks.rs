@@ -20,6 +20,7 @@ static TAG: LazyLock<Regex> = LazyLock::new(|| {
 /// Starts every mark. It is drawn anew in each process, so that no row's text can pass for one.
 static MARK: LazyLock<String> = LazyLock::new(|| format!("\u{fdd0}{:016x}", RandomState::new().hash_one(0)));
 const ASSISTANT: char = 'a';
+const TOOL: char = 't';
 const OTHER: char = 'o';
 const END: char = 'e';
 
@@ -67,6 +68,7 @@ pub(super) fn install(jinja: &mut Environment) {
             None => String::new(),
             Some(_) if !is_start => format!("{}{END}", *MARK),
             Some("assistant") => format!("{}{ASSISTANT}", *MARK),
+            Some("tool" | "ipython") => format!("{}{TOOL}", *MARK),
             Some(_) => format!("{}{OTHER}", *MARK),
         }
     });
@@ -84,8 +86,10 @@ fn rewrite(template: &str, mut replace: impl FnMut(&str, &str) -> Option<String>
 /// A rendering with its marks taken out.
 pub(super) struct Marked {
     pub text: String,
-    /// The stretches of `text` that are the assistant's, in order. None is empty.
+    /// The stretches of `text` that are the assistant's, in order.
     pub spans: Vec<Range<usize>>,
+    /// The number of turns that wrote something for a tool's message.
+    pub tool_turns: usize,
     /// Where the last mark stood.
     pub last_mark: usize,
 }
@@ -95,17 +99,19 @@ impl Marked {
         let mut pieces = output.split(MARK.as_str());
         let mut text = String::with_capacity(output.len());
         text.push_str(pieces.next().unwrap_or_default());
-        let (mut spans, mut last_mark, mut is_open) = (Vec::<Range<usize>>::new(), 0, false);
+        let (mut spans, mut tool_turns, mut last_mark, mut kind) = (Vec::new(), 0, 0, None);
         for piece in pieces {
             let mut characters = piece.chars();
-            is_open = characters.next() == Some(ASSISTANT);
+            kind = characters.next();
             last_mark = text.len();
             text.push_str(characters.as_str());
-            if is_open && text.len() > last_mark {
-                spans.push(last_mark..text.len());
+            match kind {
+                Some(ASSISTANT) => spans.push(last_mark..text.len()),
+                Some(TOOL) if !characters.as_str().trim().is_empty() => tool_turns += 1,
+                _ => {}
             }
         }
-        ensure!(!is_open, "the template leaves its loop in the middle of an assistant turn");
-        Ok(Self { text, spans, last_mark })
+        ensure!(kind != Some(ASSISTANT), "the template leaves its loop in the middle of an assistant turn");
+        Ok(Self { text, spans, tool_turns, last_mark })
     }
 }

@@ -30,6 +30,7 @@ const REASONING_CONDITIONS: [&str; 2] =
 pub(crate) struct Template {
     jinja: Environment<'static>,
     spans: Spans,
+    eos: Option<String>,
 }
 
 /// How the assistant's text is found.
@@ -70,7 +71,8 @@ impl Template {
         }
         jinja.add_template_owned(PLAIN, marks::lower_generation_blocks(&source, false)).map_err(explain)?;
 
-        let mut template = Self { jinja, spans: Spans::NotWanted };
+        let mut template =
+            Self { jinja, spans: Spans::NotWanted, eos: special_tokens.get("eos_token").cloned() };
         if infers {
             template.start_inferring(&source).context(UNCERTAIN)?;
         } else if find_assistant {
@@ -130,6 +132,8 @@ impl Template {
             let holds_only_reply =
                 PROBE.iter().all(|&turn| text[span.clone()].contains(turn) == (turn == reply));
             ensure!(holds_only_reply, "the template does not write each message in its own turn of its loop");
+            let is_ended = !text[span].trim_end().ends_with(reply);
+            ensure!(is_ended, "the template writes nothing that ends the assistant's turn");
         }
         self.spans = Spans::Inferred { cue };
         Ok(())
@@ -162,6 +166,20 @@ impl Template {
             "the template writes {} turns for {replies} assistant messages",
             marked.spans.len()
         );
+        // A tool's results may share a turn, but without any they were written as part of the assistant's.
+        let is_tool = |message: &Message| message["role"] == "tool" || message["role"] == "ipython";
+        let tool_runs =
+            chat.messages.chunk_by(|a, b| is_tool(a) == is_tool(b)).filter(|run| is_tool(&run[0]));
+        ensure!(
+            marked.tool_turns >= tool_runs.count(),
+            "the template gives a tool's result no turn of its own"
+        );
+        // Phi's templates close the conversation with EOS after the loop.
+        if let Some(last) =
+            marked.spans.last_mut().filter(|last| Some(&text[last.end..]) == self.eos.as_deref())
+        {
+            last.end = text.len();
+        }
         let cue = if chat.arguments.is_empty() { usual_cue } else { &self.cue(&chat.arguments)? };
         for turn in &mut marked.spans {
             let reply = text[turn.clone()].strip_prefix(cue).with_context(|| {

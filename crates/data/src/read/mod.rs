@@ -155,8 +155,9 @@ fn each_line(mut input: impl BufRead, sink: Sink, body: impl Fn(String) -> Body)
 }
 
 fn as_text(bytes: &[u8]) -> Result<&str> {
-    let text = str::from_utf8(bytes).ok().filter(|text| !text.contains('\0'));
-    text.context("this is not UTF-8 text; save the file as UTF-8")
+    let text = str::from_utf8(bytes).ok().context("this is not UTF-8 text; save the file as UTF-8")?;
+    ensure!(!text.contains('\0'), "a NUL byte, as in binary data or unmarked UTF-16; save the file as UTF-8");
+    Ok(text)
 }
 
 fn check_size(bytes: usize) -> Result<()> {

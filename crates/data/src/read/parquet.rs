@@ -1,6 +1,8 @@
 //! Parquet, a row at a time, decoding only the columns that training reads.
 
 use std::fs::File;
+use std::panic::{self, AssertUnwindSafe};
+use std::sync::Once;
 
 use anyhow::{Context, Result, bail, ensure};
 use indicatif::ProgressBar;
@@ -16,7 +18,28 @@ use crate::fields::{Field, Fields, Schema};
 /// Rows decoded at once. The library's 1,024 would hold gigabytes of long rows.
 const BATCH: usize = 64;
 
+thread_local! {
+    static IS_DECODING: std::cell::Cell<bool> = const { std::cell::Cell::new(false) };
+}
+
+/// The library panics on some damaged files. That becomes an error, and prints no panic.
 pub(super) fn read(file: File, schema: &Schema, progress: &ProgressBar, sink: Sink) -> Result<()> {
+    static QUIETEN: Once = Once::new();
+    QUIETEN.call_once(|| {
+        let report = panic::take_hook();
+        panic::set_hook(Box::new(move |panic| {
+            if !IS_DECODING.get() {
+                report(panic);
+            }
+        }));
+    });
+    IS_DECODING.set(true);
+    let outcome = panic::catch_unwind(AssertUnwindSafe(|| decode(file, schema, progress, sink)));
+    IS_DECODING.set(false);
+    outcome.unwrap_or_else(|_| bail!("the file is damaged, or has a type of column that cannot be read"))
+}
+
+fn decode(file: File, schema: &Schema, progress: &ProgressBar, sink: Sink) -> Result<()> {
     let (start, size) = (progress.position(), file.metadata()?.len());
     let reader = SerializedFileReader::new(file)
         .context("this is not a whole, uncompressed Parquet file; if it came by git, run `git lfs pull`")?;

@@ -1,6 +1,6 @@
 //! CSV and TSV. The header is the first line that names a field to train on, and it shows the delimiter.
 
-use std::io::{BufRead, Read};
+use std::io::{self, BufRead, Read};
 
 use anyhow::{Context, Result, bail, ensure};
 use csv::{ByteRecord, ReaderBuilder};
@@ -14,8 +14,7 @@ const DELIMITERS: [u8; 4] = *b",\t;|";
 const NO_DELIMITER: u8 = 0x1f;
 const MAX_TITLE_LINES: usize = 20;
 const MAX_HEAD_BYTES: u64 = 1 << 20;
-/// A row that is put after the file's last. An unclosed quote, which the parser accepts, swallows it.
-const LAST_ROW: &[u8] = b"\n\0\n";
+const QUOTING: &str = "Put text that starts with a quote inside quotes, and double each quote of its own";
 
 struct Header {
     /// The byte after it.
@@ -35,29 +34,23 @@ pub(super) fn read(mut input: impl BufRead, schema: &Schema, sink: Sink) -> Resu
     let header_line = 1 + newlines(&head[..header.end]);
 
     let meter = Meter::default();
-    let input = Metered { input: head[header.end..].chain(input).chain(LAST_ROW), meter: &meter };
-    let mut table = parser(header.delimiter).from_reader(UnixLines { input, after_cr: false });
+    let input = Metered { input: head[header.end..].chain(input).chain(&b"\n"[..]), meter: &meter };
+    let mut table = parser(header.delimiter).from_reader(Tidied::new(input, &header, header_line));
     let mut cells = ByteRecord::new();
-    loop {
-        let next_line = header_line + table.position().line();
-        table.read_byte_record(&mut cells).with_context(|| format!("line {next_line}"))?;
+    while table.read_byte_record(&mut cells)? {
         meter.row_bytes.set(0);
         let bytes = cells.as_slice();
-        if bytes == b"\0" {
-            return Ok(());
-        }
-        let is_unclosed = bytes.ends_with(LAST_ROW);
-        let lines = newlines(bytes) + u64::from(!is_unclosed);
-        let number = header_line + table.position().line() - 1 - lines;
-        ensure!(!is_unclosed, "line {number}: a quote is never closed; write a quote inside a cell twice");
+        // The parser counts from 1 on the header's line, and stands after the row's last line end.
+        let number = header_line + table.position().line() - 2 - newlines(bytes);
         if bytes.trim_ascii().is_empty() {
             continue;
         }
         let fields = header.row(&cells, schema).with_context(|| format!("line {number}"))?;
         if sink(Record { number, bytes: bytes.len(), body: Body::Parsed(fields) }).is_break() {
-            return Ok(());
+            break;
         }
     }
+    Ok(())
 }
 
 fn parser(delimiter: u8) -> ReaderBuilder {
@@ -124,24 +117,84 @@ impl Header {
     }
 }
 
-/// Turns CRLF and CR into LF, inside quoted cells too: a file's line ends must not change its tokens.
-struct UnixLines<R> {
+/// Readies a table's bytes for the parser, which accepts any use of quotes and would let a stray one swallow
+/// rows. Line ends become LF, inside cells too, since how a file was saved must not change its tokens.
+struct Tidied<R> {
     input: R,
-    after_cr: bool,
+    delimiter: u8,
+    /// Whether the header has a space after each delimiter, so that such a space is no part of a cell.
+    is_spaced: bool,
+    place: Place,
+    previous: u8,
+    line: u64,
+    cell_line: u64,
 }
 
-impl<R: Read> Read for UnixLines<R> {
-    fn read(&mut self, buffer: &mut [u8]) -> std::io::Result<usize> {
+#[derive(Clone, Copy, PartialEq)]
+enum Place {
+    CellStart,
+    Bare,
+    Quoted,
+    AfterQuote,
+}
+
+impl<R> Tidied<R> {
+    fn new(input: R, header: &Header, line: u64) -> Self {
+        let is_spaced =
+            header.names[1..].iter().all(|name| name.starts_with(' ')) && !header.names[0].starts_with(' ');
+        Self {
+            input,
+            delimiter: header.delimiter,
+            is_spaced,
+            place: Place::Bare,
+            previous: 0,
+            line,
+            cell_line: line,
+        }
+    }
+
+    /// What the parser is to see of `byte`.
+    fn step(&mut self, byte: u8) -> io::Result<Option<u8>> {
+        let previous = std::mem::replace(&mut self.previous, byte);
+        let is_padding = self.is_spaced && self.place == Place::CellStart && previous == self.delimiter;
+        if (previous, byte) == (b'\r', b'\n') || is_padding && byte == b' ' {
+            return Ok(None);
+        }
+        let byte = if byte == b'\r' { b'\n' } else { byte };
+        self.line += u64::from(byte == b'\n');
+        self.place = match (self.place, byte) {
+            (Place::Quoted, b'"') => Place::AfterQuote,
+            (Place::Quoted, _) | (Place::CellStart | Place::AfterQuote, b'"') => Place::Quoted,
+            _ if byte == b'\n' || byte == self.delimiter => {
+                self.cell_line = self.line;
+                Place::CellStart
+            }
+            (Place::AfterQuote, _) => {
+                return Err(self.fault(format!("a cell goes on after its closing quote. {QUOTING}")));
+            }
+            _ => Place::Bare,
+        };
+        Ok(Some(byte))
+    }
+
+    fn fault(&self, cause: impl std::fmt::Display) -> io::Error {
+        io::Error::other(format!("line {}: {cause}", self.cell_line))
+    }
+}
+
+impl<R: Read> Read for Tidied<R> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         loop {
-            let count = self.input.read(buffer)?;
+            let count = self.input.read(buffer).map_err(|error| self.fault(error))?;
+            if count == 0 && self.place == Place::Quoted {
+                return Err(self.fault(format!("a quote is never closed. {QUOTING}")));
+            }
             let mut kept = 0;
             for index in 0..count {
-                let byte = buffer[index];
-                if byte != b'\n' || !self.after_cr {
-                    buffer[kept] = if byte == b'\r' { b'\n' } else { byte };
+                if let Some(byte) = self.step(buffer[index])? {
+                    buffer[kept] = byte;
                     kept += 1;
                 }
-                self.after_cr = byte == b'\r';
             }
             if kept > 0 || count == 0 {
                 return Ok(kept);

@@ -251,6 +251,11 @@ impl Tree {
             |name: &&str| Format::of(name).is_some_and(|found| format.is_none_or(|format| found == format));
         let names: Vec<&str> =
             self.names.iter().filter_map(|name| name.strip_prefix(&prefix)).filter(is_data).collect();
+        ensure!(
+            !names.iter().any(|name| name.rsplit('/').next() == Some("state.json"))
+                || !self.names.iter().any(|name| name.ends_with(".arrow")),
+            "it was written by `save_to_disk`, as Arrow; write each split with `to_parquet` instead"
+        );
         ensure!(!names.is_empty(), "it holds no data file; their names end in {}", Format::EXTENSIONS);
 
         let chosen = match entry.data_files.as_ref().map(by_split).transpose()?.or(config.splits) {

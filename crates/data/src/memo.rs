@@ -1,0 +1,84 @@
+//! What the tokenizer made of short pieces of text.
+//!
+//! While a batch is tokenised, all threads read one table without locking, and each notes new pieces in a table of
+//! its own. Between batches those are moved into the common one, so a piece is learnt about once however many
+//! threads there are.
+
+use std::ops::Range;
+
+use foldhash::HashMap;
+
+/// Enough for all but the rarest words of a language, in about 30 MB. A full table starts anew.
+const CAPACITY: usize = 450_000;
+
+/// A piece's bytes, then zeros, then its length.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub(crate) struct Key(u128, u128);
+
+impl Key {
+    /// `None` for a piece so long that it would hardly recur.
+    #[inline]
+    pub(crate) fn of(piece: &str) -> Option<Self> {
+        let mut key = [0; 32];
+        let [bytes @ .., length] = &mut key;
+        bytes.get_mut(..piece.len())?.copy_from_slice(piece.as_bytes());
+        *length = piece.len() as u8;
+        let [low, high] = bytemuck::cast(key);
+        Some(Self(low, high))
+    }
+}
+
+/// An id, and where it starts and ends within its piece.
+pub(crate) type Token = (u32, u8, u8);
+
+#[derive(Default)]
+pub(crate) struct Table {
+    pieces: HashMap<Key, Range<u32>>,
+    tokens: Vec<Token>,
+}
+
+impl Table {
+    #[inline]
+    fn get(&self, key: Key) -> Option<&[Token]> {
+        self.pieces.get(&key).map(|range| &self.tokens[range.start as usize..range.end as usize])
+    }
+
+    fn insert(&mut self, key: Key, tokens: impl IntoIterator<Item = Token>) {
+        if self.pieces.len() == CAPACITY {
+            self.clear();
+        }
+        let start = self.tokens.len() as u32;
+        self.tokens.extend(tokens);
+        self.pieces.insert(key, start..self.tokens.len() as u32);
+    }
+
+    fn clear(&mut self) {
+        self.pieces.clear();
+        self.tokens.clear();
+    }
+
+    /// Takes over all that `other` knows.
+    pub(crate) fn absorb(&mut self, other: &mut Self) {
+        for (&key, range) in &other.pieces {
+            self.insert(key, other.tokens[range.start as usize..range.end as usize].iter().copied());
+        }
+        other.clear();
+    }
+}
+
+/// One thread's view.
+pub(crate) struct Memo<'a> {
+    pub common: &'a Table,
+    pub own: &'a mut Table,
+}
+
+impl Memo<'_> {
+    #[inline]
+    pub(crate) fn get(&self, key: Key) -> Option<&[Token]> {
+        self.common.get(key).or_else(|| self.own.get(key))
+    }
+
+    pub(crate) fn insert(&mut self, key: Key, tokens: impl IntoIterator<Item = Token>) {
+        self.own.insert(key, tokens);
+    }
+}

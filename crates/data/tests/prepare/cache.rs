@@ -1,0 +1,85 @@
+//! The cache, and the fingerprint that a resumed run checks.
+
+use std::fs::{self, File};
+use std::os::unix::fs::MetadataExt;
+
+use serde_json::{Value, json};
+
+use crate::Case;
+
+fn extensions(case: &Case) -> Vec<String> {
+    let paths = fs::read_dir(case.path("cache/data")).unwrap().map(|entry| entry.unwrap().path());
+    let mut found: Vec<String> =
+        paths.map(|path| path.extension().unwrap().to_str().unwrap().to_owned()).collect();
+    found.sort();
+    found
+}
+
+#[test]
+fn a_second_start_reuses_the_file_and_another_length_the_tokens() {
+    let case = Case::new();
+    let rows = [json!({"text": "<s>one two"})];
+    let first = case.prepare(&case.rows(&rows, json!({})));
+    let inode = first.path.metadata().unwrap().ino();
+    assert_eq!(case.prepare(&case.rows(&rows, json!({"dataset_num_proc": 1}))), first);
+    assert_eq!(first.path.metadata().unwrap().ino(), inode);
+    assert_ne!(case.prepare(&case.rows(&rows, json!({"max_length": 4}))).fingerprint, first.fingerprint);
+    assert_eq!(extensions(&case), ["rows", "rows", "tokens"]);
+}
+
+#[test]
+fn an_edit_that_keeps_size_and_time_is_seen() {
+    let case = Case::new();
+    let options = case.rows(&[json!({"text": "one"})], json!({}));
+    let modified = case.path("rows.jsonl").metadata().unwrap().modified().unwrap();
+    assert_eq!(case.texts(&case.prepare(&options)), ["one"]);
+    case.rows(&[json!({"text": "two"})], json!({}));
+    File::options().write(true).open(case.path("rows.jsonl")).unwrap().set_modified(modified).unwrap();
+    assert_eq!(case.texts(&case.prepare(&options)), ["two"]);
+}
+
+#[test]
+fn the_fingerprint_follows_tokens_labels_and_order_alone() {
+    let case = Case::new();
+    let of = |rows: &[Value], options| case.prepare(&case.rows(rows, options)).fingerprint;
+    let rows = ["ab", "cd", "ef"].map(|text| json!({"text": text}));
+    let plain = of(&rows, json!({}));
+    let elsewhere = json!({"dataset_name": case.write("moved.txt", "ab\ncd\nef"), "max_length": 99});
+    assert_eq!(case.prepare(&elsewhere).fingerprint, plain);
+    assert_ne!(of(&rows, json!({"shuffle_dataset": true})), plain);
+    assert_ne!(
+        of(&[json!({"prompt": "a", "completion": "b"}), rows[1].clone(), rows[2].clone()], json!({})),
+        plain
+    );
+}
+
+#[test]
+fn jobs_that_start_together_agree_and_keep_the_order_across_batches() {
+    let case = Case::new();
+    let texts: Vec<String> = (0..6000).map(|number| number.to_string()).collect();
+    let options = json!({"dataset_name": case.write("many.txt", texts.join("\n")), "dataset_num_proc": 2});
+    let [a, b] = std::thread::scope(|scope| {
+        [(); 2].map(|()| scope.spawn(|| case.prepare(&options))).map(|job| job.join().unwrap())
+    });
+    assert_eq!(a, b);
+    assert_eq!(case.texts(&a), texts);
+    assert_eq!(extensions(&case), ["rows", "tokens"]);
+}
+
+#[test]
+fn a_damaged_file_is_made_again_and_a_failure_leaves_none() {
+    let case = Case::new();
+    case.refuses(&case.rows(&[json!({"text": "one"}), json!({})], json!({})), "line 2");
+    assert_eq!(extensions(&case), [""; 0]);
+    let options = case.rows(&[json!({"text": "one"})], json!({}));
+    let first = case.prepare(&options);
+    File::options().write(true).open(&first.path).unwrap().set_len(40).unwrap();
+    assert_eq!(case.texts(&case.prepare(&options)), ["one"]);
+}
+
+#[test]
+fn an_unwritable_folder_has_a_remedy() {
+    let case = Case::new();
+    let options = case.rows(&[json!({"text": "one"})], json!({"cache_dir": case.write("a-file", "")}));
+    case.refuses(&options, "set SHARDTUNE_CACHE to a writable folder");
+}

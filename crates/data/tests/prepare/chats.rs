@@ -1,0 +1,204 @@
+//! Chat templates and assistant-only masks. Expected renderings are those of Python's Jinja under transformers.
+
+use proptest::prelude::*;
+use proptest::test_runner::TestRunner;
+use serde_json::{Value, json};
+
+use crate::{Case, TEMPLATE, assert_warns, seeded};
+
+fn chat(turns: &[(&str, &str)]) -> Value {
+    json!({"messages": turns.iter().map(|(role, content)| json!({"role": role, "content": content})).collect::<Value>()})
+}
+
+fn two_exchanges() -> Value {
+    chat(&[("user", "q"), ("assistant", "a"), ("user", "r"), ("assistant", "b")])
+}
+
+impl Case {
+    fn templated(&self, template: &str, row: Value, assistant_only_loss: bool) -> Value {
+        let path = self.write("template.jinja", template);
+        self.rows(&[row], json!({"chat_template_path": path, "assistant_only_loss": assistant_only_loss}))
+    }
+}
+
+#[test]
+fn templates_render_as_in_python() {
+    let case = Case::new();
+    let row = json!({
+        "messages": [{"role": "user", "content": "\u{1c} a-b-c ", "name": null, "reasoning": "hm"}],
+        "tools": r#"[{"z": "<é>", "a": [1, 2.0, 1e-7, 1e16, null, true, {}]}]"#,
+        "chat_template_kwargs": {"mood": "calm", "tiny": 0.00001},
+    });
+    for (template, expected) in [
+        ("{{ tools[0] | tojson }}", r#"{"z": "<é>", "a": [1, 2.0, 1e-07, 1e+16, null, true, {}]}"#),
+        ("{{ {'b': [1], 'a': {} } | tojson(indent=1) }}", "{\n \"b\": [\n  1\n ],\n \"a\": {}\n}"),
+        (
+            "{{ {'b': '🙂', 'a': 1} | tojson(ensure_ascii=true, sort_keys=true, separators=(',', ':')) }}",
+            r#"{"a":1,"b":"\ud83d\ude42"}"#,
+        ),
+        (
+            "{{ mood }} {{ tiny }} {{ tiny | string }} {{ none }} {{ [true, 'x'] }}",
+            "calm 1e-05 1e-05 None [True, 'x']",
+        ),
+        (
+            "{{ messages[0].content | trim }}.{{ messages[0].content.strip().rsplit('-', 1) }}",
+            "a-b-c.['a-b', 'c']",
+        ),
+        ("{{ 'a=b'.partition('=')[2] }}{{ 'xy'.removeprefix('x') }}{{ 'éa'.index('a') }}", "by1"),
+        ("{{ 'name' in messages[0] }} {{ messages[0].reasoning_content }} {{ eos_token }}", "False hm </s>"),
+        ("{{ none is iterable }} {{ 'a' is sequence }} {{ documents is none }}", "False True True"),
+        ("{{ strftime_now('%Y-%m-%d') | length }}", "10"),
+        ("\r\n  {% for i in [1, 2] %}\r\n{{ i }}{% break %}\r\n  {% endfor %}\r\n.\r\n", "\n1."),
+        ("{% set x = 1 %}a {%- generation -%} b{% set x = 2 %}\n{% endgeneration %}\n{{ x }}", "ab1"),
+    ] {
+        let options = case.templated(&format!("<s>{template}"), row.clone(), false);
+        assert_eq!(case.shown(&options), [format!("<s>⟦{expected}⟧")], "{template}");
+    }
+}
+
+#[test]
+fn a_template_can_neither_read_files_nor_run_on() {
+    let case = Case::new();
+    let secret = case.write("secret.txt", "secret");
+    for (template, message) in [
+        (format!("{{% include '{secret}' %}}"), "syntax error"),
+        ("{% for a in range(99999) %}{% for b in range(99999) %}{{ ('x' * 64000) | length }}{% endfor %}{% endfor %}".into(), "runs too long"),
+        ("{% set n = namespace(s='x') %}{% for a in range(99) %}{% set n.s = n.s + n.s %}{% endfor %}".into(), "runs too long"),
+        ("{% macro f() %}{{ f() }}{% endmacro %}{{ f() }}".into(), "recursion"),
+        ("{% set n = namespace() %}{% set n.me = n %}{{ n | tojson }}".into(), "the chat template fails"),
+        ("\n{{ raise_exception('Roles must alternate') }}".into(), "line 1: the chat template fails at its line 2: Roles must"),
+    ] {
+        case.refuses(&case.templated(&template, two_exchanges(), false), message);
+    }
+}
+
+#[test]
+fn the_assistant_is_found_in_templates_of_many_styles() {
+    let case = Case::new();
+    for (template, expected) in [
+        (
+            "{% for m in messages %}{% if m.role == 'user' %}[{{ m.content }}]{% else %} {{ m.content }}</s>{% endif %}{% endfor %}",
+            "[q]⟦ a</s>⟧[r]⟦ b</s>⟧",
+        ),
+        (
+            "{%- for m in messages -%}\n  {{ m.role[0] }}:{{ m.content }}<end>{{ 'a:' if loop.last and add_generation_prompt }}\n{%- endfor -%}",
+            "u:q<end>a:⟦a<end>⟧u:r<end>a:⟦b<end>⟧",
+        ),
+        (
+            "{% for m in messages %}<{{ m.role[0] }}>{{ m.content }}<end>{% endfor %}{{ '<a>' if add_generation_prompt else eos_token }}",
+            "<u>q<end><a>⟦a<end>⟧<u>r<end><a>⟦b<end></s>⟧",
+        ),
+        (
+            "{% for m in messages %}{{ m.content }}{{ '->' if m.role == 'user' else '<end>' }}{% endfor %}",
+            "q->⟦a<end>⟧r->⟦b<end>⟧",
+        ),
+        (
+            "{% for m in messages %}>{% if m.role == 'user' %}{{ m.content }}{% else %}{% generation %}{{ m.content }}<end>{% endgeneration %}.{% endif %}{% endfor %}",
+            ">q>⟦a<end>⟧.>r>⟦b<end>⟧.",
+        ),
+    ] {
+        assert_eq!(case.shown(&case.templated(template, two_exchanges(), true)), [expected], "{template}");
+    }
+}
+
+#[test]
+fn earlier_turns_keep_their_reasoning_when_they_are_trained() {
+    let case = Case::new();
+    let template = "{% set ns = namespace(last_query_index=messages | length - 2) %}{% for m in messages %}{{ m.role[0] }}:\
+        {% if m.role == 'assistant' %}{% if loop.index0 > ns.last_query_index %}\
+        {% if loop.last or (not loop.last and reasoning_content) %}(think){% endif %}{% endif %}{% endif %}\
+        {{ m.content }}<end>{% endfor %}{{ 'a:' if add_generation_prompt }}";
+    let shown = |masked| case.shown(&case.templated(template, two_exchanges(), masked));
+    assert_eq!(shown(false), ["u⟦:q<end>a:a<end>u:r<end>a:(think)b<end>⟧"]);
+    assert_eq!(shown(true), ["u:q<end>a:⟦(think)a<end>⟧u:r<end>a:⟦(think)b<end>⟧"]);
+}
+
+#[test]
+fn uncertain_spans_are_refused() {
+    let case = Case::new();
+    let with_tool = chat(&[("user", "q"), ("assistant", "call"), ("tool", "result"), ("assistant", "a")]);
+    for (template, message) in [
+        ("{{ messages | map(attribute='content') | join('<end>') }}", "writes 0 turns for 2"),
+        ("{% for m in messages %}{{ m.content }}{% endfor %}", "nothing that ends the assistant's turn"),
+        (
+            "{% filter trim %}{% for m in messages %} {{ m.content }}<end>{% endfor %}{% endfilter %}",
+            "reworks",
+        ),
+        (
+            "{% for m in messages %}{{ m.content }}<end>{% endfor %}{{ '>' if add_generation_prompt }}",
+            "does not begin with",
+        ),
+        (
+            "{% for m in messages %}{% if m.role == 'assistant' %}{{ loop.previtem.content }}{{ m.content }}<end>{% endif %}{% endfor %}",
+            "each message in its own turn",
+        ),
+        (
+            "{% for m in messages %}{% if m.role != 'tool' %}{{ m.content }}<end>{% endif %}\
+             {% if not loop.last and loop.nextitem.role == 'tool' %}{{ loop.nextitem.content }}{% endif %}{% endfor %}",
+            "a tool's result no turn of its own",
+        ),
+    ] {
+        let options = case.templated(template, with_tool.clone(), true);
+        case.refuses(&options, message);
+        case.refuses(&options, "Put {% generation %}");
+    }
+    case.refuses(&case.templated(TEMPLATE, chat(&[("user", "q")]), true), "finds no turn of the assistant's");
+}
+
+#[test]
+fn an_untrained_end_of_turn_is_warned_of() {
+    let case = Case::new();
+    let template =
+        "{% for m in messages %}>{% generation %}{{ m.content }}{% endgeneration %}<end>{% endfor %}";
+    let prepared = case.prepare(&case.templated(template, two_exchanges(), true));
+    assert_warns(&prepared, "The end token <end> is never a target");
+    assert_eq!(prepared.chat_template.as_deref(), Some(template));
+}
+
+#[test]
+fn templates_come_from_the_model_by_name_or_from_another_model() {
+    let named =
+        json!([{"name": "default", "template": "<s>plain"}, {"name": "tool_use", "template": "<s>tools"}]);
+    let (case, bare) = (Case::with_config(json!({"chat_template": named})), Case::with_config(json!({})));
+    let with_tools = |tools| json!({"messages": two_exchanges()["messages"], "tools": tools});
+    let rows = [with_tools(json!([])), with_tools(json!([{}]))];
+    assert_eq!(case.shown(&case.rows(&rows, json!({}))), ["<s>⟦plain⟧", "<s>⟦tools⟧"]);
+    bare.refuses(&bare.rows(&rows, json!({})), "the model has no chat template");
+    assert_eq!(
+        bare.shown(&bare.rows(&rows[..1], json!({"chat_template_path": case.path("model")}))),
+        ["<s>⟦plain⟧"]
+    );
+    let foreign = Case::with_config(json!({"chat_template": "<pad>", "pad_token": "<pad>"}));
+    bare.refuses(
+        &bare.rows(&rows, json!({"chat_template_path": foreign.path("model")})),
+        "needs the token \"<pad>\"",
+    );
+}
+
+/// Whatever a message holds, the template's own words included, the mask is the assistant's turns and no more.
+#[test]
+fn the_mask_is_exactly_the_assistants_turns() {
+    let case = Case::new();
+    let words = ["<turn>", "<end>", "assistant:", "user:", "\n", " ", "é", "x", "{{ m }}", "\u{fdd0}a"];
+    let content =
+        prop::collection::vec(prop::sample::select(words.to_vec()), 0..6).prop_map(|words| words.concat());
+    let turn = (prop::sample::select(vec!["system", "user", "assistant", "tool"]), content);
+    let check = |chats: Vec<Vec<(&str, String)>>| {
+        let (mut rows, mut expected) = (Vec::new(), Vec::new());
+        for turns in &chats {
+            let turns: Vec<_> =
+                turns.iter().map(|(role, text)| (*role, &**text)).chain([("assistant", "")]).collect();
+            let show = |&(role, text): &(&str, &str)| match role {
+                "assistant" => format!("<turn>assistant:⟦{text}<end>\n⟧"),
+                _ => format!("<turn>{role}:{text}<end>\n"),
+            };
+            expected.push(turns.iter().map(show).collect::<String>());
+            rows.push(chat(&turns));
+        }
+        prop_assert_eq!(case.shown(&case.rows(&rows, json!({"assistant_only_loss": true}))), expected);
+        Ok(())
+    };
+    TestRunner::new(seeded(12))
+        .run(&prop::collection::vec(prop::collection::vec(turn, 0..6), 1..30), check)
+        .unwrap();
+}
