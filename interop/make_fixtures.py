@@ -3,11 +3,14 @@
 make_fixtures.py REPOSITORY
 """
 
+import json
 import shutil
 import sys
 from collections import OrderedDict
 from pathlib import Path
 
+import pyarrow
+import pyarrow.parquet
 import torch
 import transformers as hf
 
@@ -45,8 +48,23 @@ def write_torch_files(out: Path) -> None:
     torch.save({"model": state, "epoch": 1}, out / "nested.bin")
 
 
+def write_data_files(out: Path) -> None:
+    """The same three texts in the binary forms, as other programs write them."""
+    out.mkdir(parents=True, exist_ok=True)
+    texts = ["green stone, 42", "the café; don't", 'a "layer" of 数据']
+    pyarrow.parquet.write_table(pyarrow.table({"id": [1, 2, 3], "text": texts}), out / "texts.parquet")
+    lines = {
+        "texts.jsonl.gz": [json.dumps({"text": text}) for text in texts],
+        "texts.csv.zst": ["text", *('"' + text.replace('"', '""') + '"' for text in texts)],
+    }
+    for name, content in lines.items():
+        with pyarrow.output_stream(out / name) as compressed:
+            compressed.write("\n".join(content).encode())
+
+
 if __name__ == "__main__":
     hf.logging.disable_progress_bar()
     crates = Path(sys.argv[1]) / "crates"
     write_parity_cases(crates / "shardtune" / "tests" / "fixtures")
+    write_data_files(crates / "shardtune" / "tests" / "fixtures" / "data")
     write_torch_files(crates / "hub" / "src" / "tests" / "fixtures")

@@ -1,6 +1,6 @@
-"""Ids, labels, packing and order against TRL's, with SmolLM2's real tokenizer, and then a loss curve.
+"""Ids, labels, packing and order against TRL's, with SmolLM2's real tokenizer, and then losses.
 
-Usage: data.py [rows] [files] [templates] [curve]
+Usage: data.py [rows] [files] [templates] [curve] [evaluation]
 """
 
 import json
@@ -30,6 +30,7 @@ STOCK_TEMPLATES = Path(trl.__file__).parent / "chat_templates"
 # The stock templates of the families that we train. Others may be refused under assistant-only loss.
 OUR_TEMPLATES = re.compile(r"llama3.*|mistral(_v3)?|qwen2(?!.*_vl).*|qwen3(_v2|_instruct.*|_thinking.*)?|smollm2")
 CURVE_TOLERANCE = 1e-4
+EVALUATION_TOLERANCE = 1e-5
 
 # A row as both sides are compared: ids, labels, and the length of each document.
 Tokens = tuple[list[int], list[int], list[int]]
@@ -72,6 +73,10 @@ def ours(model: Path, **flags: object) -> list[Tokens]:
         raise RunFailed(done.stderr.strip())
     rows = json.loads(done.stdout)["train"]["rows"]
     return [(row["input_ids"], row["labels"], [part["tokens"] for part in row["documents"]]) for row in rows]
+
+
+def log_history(out: Path) -> Any:
+    return json.loads((out / "trainer_state.json").read_text())["log_history"]
 
 
 def compare(tally: Tally, what: str, got: list[Tokens], wanted: list[Tokens], quiet: bool = False) -> None:
@@ -238,14 +243,39 @@ def check_curve(tally: Tally, rng: random.Random, model: Path) -> None:
             out = model.parent / f"curve{number}"
             ranks = dict(num_processes=2, per_device_train_batch_size=2, bf16=False)
             sft(model_name_or_path=model, dataset_name=path, output_dir=out, **ranks, **flags)
-            histories = json.loads((out / "trainer_state.json").read_text())["log_history"], reference.state.log_history
+            histories = log_history(out), reference.state.log_history
             got, wanted = ([entry["loss"] for entry in history if "loss" in entry] for history in histories)
             worst = max(abs(a - b) / b for a, b in zip(got, wanted, strict=True))
             tally.expect(worst <= CURVE_TOLERANCE, f"curve {extra}: {len(got)} steps within {worst:.1e} of TRL's")
 
 
+def check_evaluation(tally: Tally, rng: random.Random, model: Path) -> None:
+    """Seven rows of unequal length have one loss, the mean over their targets, on any number of ranks."""
+    folder = model.parent / "splits"
+    folder.mkdir()
+    write_rows(folder / "train.jsonl", [{"messages": chat(rng)}])
+    test = write_rows(folder / "test.jsonl", [{"messages": chat(rng)} for _ in range(7)])
+    weights, total, targets = transformers.AutoModelForCausalLM.from_pretrained(model), 0.0, 0
+    for ids, labels, _ in theirs(model, load(test), assistant_only_loss=True):
+        count = sum(label != -100 for label in labels)
+        total += weights(torch.tensor([ids]), labels=torch.tensor([labels])).loss.item() * count
+        targets += count
+    for ranks in (1, 2, 8):
+        out = model.parent / f"evaluation{ranks}"
+        flags = dict(eval_strategy="epoch", eval_on_start=True, max_steps=1, bf16=False, assistant_only_loss=True)
+        sft(model_name_or_path=model, dataset_name=folder, output_dir=out, num_processes=ranks, **flags)
+        error = abs(log_history(out)[0]["eval_loss"] * targets / total - 1)
+        tally.expect(error <= EVALUATION_TOLERANCE, f"eval_loss on {ranks} ranks is within {error:.1e} of PyTorch's")
+
+
 def main() -> None:
-    checks = {"rows": check_rows, "files": check_files, "templates": check_templates, "curve": check_curve}
+    checks = {
+        "rows": check_rows,
+        "files": check_files,
+        "templates": check_templates,
+        "curve": check_curve,
+        "evaluation": check_evaluation,
+    }
     seed, tally = fresh_seed(), Tally()
     torch.manual_seed(seed)
     datasets.disable_progress_bars()

@@ -81,7 +81,10 @@ pub fn prepare(
     let what = if split == Split::Train { "training" } else { "evaluation" };
     check(&summary.arranged.statistics, limits)
         .with_context(|| format!("the {what} data, {}", sources.join(", ")))?;
-    warnings.extend(summary.warnings(&convention, tokenizer));
+    warnings.extend(summary.warnings(split, &convention, tokenizer));
+    if split == Split::Eval {
+        warnings.iter_mut().for_each(|warning| warning.insert_str(0, "Evaluation data: "));
+    }
     Ok(Prepared {
         path,
         fingerprint: summary.fingerprint,
@@ -210,7 +213,7 @@ fn check(statistics: &Statistics, limits: Limits) -> Result<()> {
 }
 
 impl Summary {
-    fn warnings(&self, convention: &Convention, tokenizer: &Tokenizer) -> Vec<String> {
+    fn warnings(&self, split: Split, convention: &Convention, tokenizer: &Tokenizer) -> Vec<String> {
         let mut warnings: Vec<String> = self.remarks.warnings().collect();
         let Statistics { rows_read, rows_cut, rows_dropped, rows_without_targets, .. } =
             self.arranged.statistics;
@@ -226,6 +229,9 @@ impl Summary {
             warnings.push(format!(
                 "No target is left in {rows} of {rows_read}: kept, but training nothing.{raise}"
             ));
+        }
+        if split == Split::Eval {
+            return warnings;
         }
         if !self.arranged.trains_end {
             let end = self.end_of_turn_id.and_then(|id| tokenizer.inner().id_to_token(id));

@@ -89,12 +89,16 @@ pub(crate) fn resolve(
     Ok(sources)
 }
 
+/// A Hub name, or the last part of a path: it goes into the keys of metrics and into the model card.
 fn name_of(entry: &SourceOptions) -> String {
     let base = match &entry.data_files {
         Some(DataFiles::One(pattern)) if named_format(&entry.path).is_some() => pattern,
         _ => &entry.path,
     };
-    entry.name.as_ref().map_or_else(|| base.clone(), |config| format!("{base}:{config}"))
+    let path = Path::new(base);
+    let last = path.file_name().filter(|_| path.exists() || *base != entry.path);
+    let base = last.map_or(base.into(), |last| last.to_string_lossy());
+    entry.name.as_ref().map_or_else(|| base.to_string(), |config| format!("{base}:{config}"))
 }
 
 /// `datasets` takes the name of a format in place of a path, with the files in `data_files`.
