@@ -138,6 +138,13 @@ impl Line {
         unsafe { self.start.write_bytes(0, self.len * self.element_bytes()) }
     }
 
+    /// The same line, with its dtype stated so that loops over it need not ask.
+    #[inline(always)]
+    pub(super) fn typed(self, bf16: bool) -> Self {
+        assert!(self.bf16 == bf16);
+        Self { bf16, ..self }
+    }
+
     /// Negative infinity if the line is empty.
     #[inline(always)]
     pub(super) fn largest<V: Vector>(self) -> f32 {

@@ -16,11 +16,14 @@ use crate::{Dtype, Tensor};
 /// A multiple of every instruction set's panel width. Packed panels can be cut at multiples of this.
 pub(in crate::cpu) const PANEL_MULTIPLE: usize = 64;
 
+/// Products of no more rows than this, such as attention's, find their operands in the cache.
+const CACHED_ROWS: usize = 128;
+
 #[derive(Clone, Copy)]
 pub(in crate::cpu) struct Engine {
     isa: Isa,
     pairs: bool,
-    panel_width: usize,
+    pub(in crate::cpu) panel_width: usize,
 }
 
 /// A matrix seen as lines (the output's rows or its columns) by depth (what is summed over).
@@ -87,27 +90,36 @@ impl Engine {
         Ok(Left { grid: grid.part(0..lines, 0..depth), _packed: Some(packed) })
     }
 
+    /// Room for a right operand, with unspecified contents.
+    pub(in crate::cpu) fn panels(self, lines: usize, depth: usize) -> Result<Panels> {
+        let (lines, words) =
+            (lines.next_multiple_of(MAX_LANES), self.words(depth).next_multiple_of(MAX_LANES));
+        Ok(Panels(scratch(lines.div_ceil(self.panel_width), words * self.panel_width, Dtype::F32)?, self))
+    }
+
     pub(in crate::cpu) fn right(self, operand: Operand) -> Result<Panels> {
-        let words = self.words(operand.depth()).next_multiple_of(MAX_LANES);
-        let packed = scratch(
-            operand.lines().next_multiple_of(MAX_LANES).div_ceil(self.panel_width),
-            words * self.panel_width,
-            Dtype::F32,
-        )?;
-        let grid = Grid::of(&packed);
+        let panels = self.panels(operand.lines(), operand.depth())?;
+        let grid = panels.view();
         vectorised!(self.isa, V => if V::MULTIPLIES_PAIRS && self.pairs {
             pack::panels::<V, true>(operand, grid);
         } else {
             pack::panels::<V, false>(operand, grid);
         });
-        Ok(Panels(packed, self))
+        Ok(panels)
     }
 
     /// Multiplies over `left`'s depth, for as many columns as `output` has. The sums start from the fp32 matrix
     /// `carried`, which may be the output, or else from zero.
     pub(in crate::cpu) fn multiply(self, left: Grid, panels: Grid, carried: Option<Grid>, output: Output) {
         assert!(left.dtype == self.dtype());
-        let job = tile::Job { left, words: self.words(left.cols), panels, carried, output };
+        let job = tile::Job {
+            left,
+            words: self.words(left.cols),
+            panels,
+            carried,
+            output,
+            streaming: left.rows > CACHED_ROWS,
+        };
         vectorised!(self.isa, V => if V::MULTIPLIES_PAIRS && self.pairs {
             tile::multiply::<V, true>(&job);
         } else {
@@ -121,14 +133,11 @@ impl Panels {
         Grid::of(&self.0)
     }
 
-    /// The panels from `line` on. It is a multiple of [`PANEL_MULTIPLE`].
-    pub(in crate::cpu) fn lines_from(&self, line: usize) -> Grid {
-        self.view().with_rows(line / self.1.panel_width..self.0.rows())
-    }
-
-    /// The words from `depth` on. It is even.
-    pub(in crate::cpu) fn depth_from(&self, depth: usize) -> Grid {
-        self.view().with_cols(self.1.words(depth) * self.1.panel_width..self.0.cols())
+    /// The panels from `line`, which starts one, and their words from `depth`, which is even.
+    pub(in crate::cpu) fn starting_at(&self, line: usize, depth: usize) -> Grid {
+        let Self(packed, engine) = self;
+        let first_word = engine.words(depth) * engine.panel_width;
+        self.view().part(line / engine.panel_width..packed.rows(), first_word..packed.cols())
     }
 }
 

@@ -12,7 +12,7 @@ use std::ops::Range;
 
 use anyhow::Result;
 pub(super) use engine::{Engine, Operand, Output, PANEL_MULTIPLE};
-use tile::TILE_ROWS;
+pub(super) use tile::{TILE_ROWS, whole_tile};
 
 use super::Cpu;
 use super::threads::scratch;

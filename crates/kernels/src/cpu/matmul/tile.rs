@@ -8,7 +8,7 @@ use crate::cpu::line::{line_of, plus};
 use crate::cpu::simd::{Vector, prefetch};
 use crate::host::Grid;
 
-pub(super) const TILE_ROWS: usize = 6;
+pub(in crate::cpu) const TILE_ROWS: usize = 6;
 const CACHE_LINE_WORDS: usize = 16;
 
 pub(super) struct Job {
@@ -17,6 +17,8 @@ pub(super) struct Job {
     pub(super) panels: Grid,
     pub(super) carried: Option<Grid>,
     pub(super) output: Output,
+    /// Whether the left operand and the output are too large to be in the core's caches already.
+    pub(super) streaming: bool,
 }
 
 #[inline(always)]
@@ -24,6 +26,8 @@ pub(super) fn multiply<V: Vector, const PAIRS: bool>(job: &Job) {
     let (Grid { rows, cols, .. }, width) = (job.output.grid, V::LANES * V::TILE_VECTORS);
     assert!(job.left.rows == rows && cols <= job.panels.rows * width && job.words * width <= job.panels.cols);
     assert!(job.carried.is_none_or(|sums| (sums.rows, sums.cols, sums.dtype) == (rows, cols, Dtype::F32)));
+    assert!(job.output.addend.is_none_or(|addend| (addend.rows, addend.cols) == (rows, cols)));
+    assert!(job.output.bias.is_none_or(|bias| (bias.rows, bias.cols) == (1, cols)));
     for row in (0..rows).step_by(TILE_ROWS) {
         for col in (0..cols).step_by(width) {
             match (cols - col).min(width).div_ceil(V::LANES) {
@@ -41,36 +45,85 @@ pub(super) fn multiply<V: Vector, const PAIRS: bool>(job: &Job) {
 fn tile<V: Vector, const PAIRS: bool, const VECTORS: usize>(job: &Job, row: usize, col: usize) {
     let Output { grid: out, scale, bias, addend } = job.output;
     let rows = (out.rows - row).min(TILE_ROWS);
-    let whole = rows == TILE_ROWS && col + VECTORS * V::LANES <= out.cols;
-    // These arrive while the sums are worked out.
-    prefetch_tile(Some(out), row, col, VECTORS * V::LANES);
-    prefetch_tile(addend, row, col, VECTORS * V::LANES);
-    prefetch_tile(job.carried, row, col, VECTORS * V::LANES);
+    if job.streaming {
+        // These arrive while the sums are worked out.
+        prefetch_tile(Some(out), row, col, VECTORS * V::LANES);
+        prefetch_tile(addend, row, col, VECTORS * V::LANES);
+        prefetch_tile(job.carried, row, col, VECTORS * V::LANES);
+    }
+    let panel = job.panels.pointer(col / (V::LANES * V::TILE_VECTORS), 0).cast();
+    // SAFETY: `multiply` checked that the panel exists and is `words` deep.
+    let mut sums = unsafe {
+        sums::<V, PAIRS, VECTORS>(job.left.with_rows(row..row + rows), panel, job.words, job.streaming)
+    };
 
-    let sums = sums::<V, PAIRS, VECTORS>(job, row, rows, col);
-
-    if whole && scale == 1.0 && bias.is_none() && addend.is_none() {
+    if rows < TILE_ROWS || col + VECTORS * V::LANES > out.cols {
+        return store_edge::<V, VECTORS>(job, row, col, sums);
+    }
+    // SAFETY: the whole tile lies in the output, and `multiply` checked the shapes of the others against that.
+    unsafe {
+        add_tile(&mut sums, job.carried, row, col, 1);
+        if scale != 1.0 {
+            for sum in sums.as_flattened_mut() {
+                *sum = *sum * V::splat(scale);
+            }
+        }
+        add_tile(&mut sums, bias, 0, col, 0);
+        add_tile(&mut sums, addend, row, col, 1);
+        let corner = out.pointer(row, col);
         for i in 0..TILE_ROWS {
             for j in 0..VECTORS {
-                let (mut value, col) = (sums[i][j], col + j * V::LANES);
-                // SAFETY: the whole tile lies in the output, and `carried` is fp32 of the same shape.
-                unsafe {
-                    if let Some(carried) = job.carried {
-                        value = value + V::load(carried.pointer(row + i, 0).cast::<f32>().add(col));
+                match out.dtype {
+                    Dtype::Bf16 => {
+                        sums[i][j].store_bf16(corner.cast::<u16>().add(i * out.stride + j * V::LANES))
                     }
-                    match out.dtype {
-                        Dtype::Bf16 => value.store_bf16(out.pointer(row + i, 0).cast::<u16>().add(col)),
-                        _ => value.store(out.pointer(row + i, 0).cast::<f32>().add(col)),
-                    }
+                    _ => sums[i][j].store(corner.cast::<f32>().add(i * out.stride + j * V::LANES)),
                 }
             }
         }
-        return;
     }
-    // A copy, so that only this path indexes the sums with a variable and the loop above keeps them in registers.
-    let sums = std::hint::black_box(sums);
-    let bias = line_of(bias, 0);
-    for i in 0..rows {
+}
+
+/// Adds the tile of `grid` at `row` and `col`. With a `row_step` of 0, that is one row for all.
+///
+/// # Safety
+/// The tile lies in the grid.
+#[inline(always)]
+unsafe fn add_tile<V: Vector, const VECTORS: usize>(
+    sums: &mut [[V; VECTORS]; TILE_ROWS],
+    grid: Option<Grid>,
+    row: usize,
+    col: usize,
+    row_step: usize,
+) {
+    let Some(grid) = grid else { return };
+    let (corner, stride) = (grid.pointer(row, col), row_step * grid.stride);
+    for i in 0..TILE_ROWS {
+        for j in 0..VECTORS {
+            // SAFETY: the caller's promise.
+            sums[i][j] = sums[i][j]
+                + unsafe {
+                    match grid.dtype {
+                        Dtype::Bf16 => V::load_bf16(corner.cast::<u16>().add(i * stride + j * V::LANES)),
+                        _ => V::load(corner.cast::<f32>().add(i * stride + j * V::LANES)),
+                    }
+                };
+        }
+    }
+}
+
+/// For a tile that overhangs the output.
+#[inline(always)]
+fn store_edge<V: Vector, const VECTORS: usize>(
+    job: &Job,
+    row: usize,
+    col: usize,
+    sums: [[V; VECTORS]; TILE_ROWS],
+) {
+    let Output { grid: out, scale, bias, addend } = job.output;
+    // A copy, so that only this path indexes the sums with a variable and the others keep them in registers.
+    let (sums, bias) = (std::hint::black_box(sums), line_of(bias, 0));
+    for i in 0..(out.rows - row).min(TILE_ROWS) {
         let (carried, addend, out) =
             (line_of(job.carried, row + i), line_of(addend, row + i), out.line(row + i));
         for j in 0..VECTORS {
@@ -91,38 +144,57 @@ fn prefetch_tile(grid: Option<Grid>, row: usize, col: usize, cols: usize) {
     }
 }
 
-/// Rows past the last repeat it, and are never stored.
+/// Up to six rows of a left operand by one whole panel, for a caller that finishes the tile itself. Only the
+/// first `V::TILE_VECTORS` of each row count.
 #[inline(always)]
-fn sums<V: Vector, const PAIRS: bool, const VECTORS: usize>(
-    job: &Job,
-    row: usize,
-    rows: usize,
-    col: usize,
+pub(in crate::cpu) fn whole_tile<V: Vector, const PAIRS: bool>(
+    left: Grid,
+    panels: Grid,
+    panel: usize,
+) -> [[V; 4]; TILE_ROWS] {
+    let words = (left.cols * left.dtype.bytes()).div_ceil(4);
+    assert!(left.rows > 0 && panel < panels.rows && words * V::LANES * V::TILE_VECTORS <= panels.cols);
+    // SAFETY: checked just above.
+    unsafe { sums::<V, PAIRS, 4>(left, panels.pointer(panel, 0).cast(), words, false) }
+}
+
+/// Rows past `left`'s last repeat it. If `streaming`, the six rows after these are fetched meanwhile.
+///
+/// # Safety
+/// `left` has a row, and it and the panel are `words` deep.
+#[inline(always)]
+unsafe fn sums<V: Vector, const PAIRS: bool, const VECTORS: usize>(
+    left: Grid,
+    panel: *const f32,
+    words: usize,
+    streaming: bool,
 ) -> [[V; VECTORS]; TILE_ROWS] {
-    let width = V::LANES * V::TILE_VECTORS;
-    let mut left = [std::ptr::null::<f32>(); TILE_ROWS];
+    let (width, vectors) = (V::LANES * V::TILE_VECTORS, VECTORS.min(V::TILE_VECTORS));
+    let mut rows = [std::ptr::null::<f32>(); TILE_ROWS];
     for i in 0..TILE_ROWS {
-        left[i] = job.left.pointer(row + i.min(rows - 1), 0).cast();
+        rows[i] = left.pointer(i.min(left.rows - 1), 0).cast();
     }
-    let next_rows = TILE_ROWS * job.left.stride * job.left.dtype.bytes();
-    let panel = job.panels.pointer(col / width, 0).cast::<f32>();
+    let next_rows = TILE_ROWS * left.stride * left.dtype.bytes();
     let mut sums = [[V::zero(); VECTORS]; TILE_ROWS];
     let mut word = 0;
-    while word < job.words {
-        for i in 0..TILE_ROWS {
-            prefetch(left[i].wrapping_add(word).cast::<u8>().wrapping_add(next_rows));
+    while word < words {
+        let mut end = words;
+        if streaming {
+            end = words.min(word + CACHE_LINE_WORDS);
+            for i in 0..TILE_ROWS {
+                prefetch(rows[i].wrapping_add(word).cast::<u8>().wrapping_add(next_rows));
+            }
         }
-        let line_end = job.words.min(word + CACHE_LINE_WORDS);
-        while word < line_end {
+        while word < end {
             let mut right = [V::zero(); VECTORS];
-            for j in 0..VECTORS {
-                // SAFETY: `multiply` checked that the panel exists and is `words` deep.
+            for j in 0..vectors {
+                // SAFETY: the caller's promise.
                 right[j] = unsafe { V::load(panel.add(word * width + j * V::LANES)) };
             }
             for i in 0..TILE_ROWS {
-                // SAFETY: a left operand's rows hold whole words.
-                let a = V::splat(unsafe { left[i].add(word).read_unaligned() });
-                for j in 0..VECTORS {
+                // SAFETY: the caller's promise.
+                let a = V::splat(unsafe { rows[i].add(word).read_unaligned() });
+                for j in 0..vectors {
                     sums[i][j] = if PAIRS {
                         sums[i][j].add_pair_products(a, right[j])
                     } else {

@@ -139,6 +139,11 @@ pub(super) trait Vector:
         unreachable!("pairs are packed only for an instruction set that multiplies them")
     }
 
+    /// Like [`Self::pair`], for values that must first be rounded to bf16.
+    fn round_and_pair(self, _second: Self) -> Self {
+        unreachable!("pairs are packed only for an instruction set that multiplies them")
+    }
+
     /// self + a.first · b.first + a.second · b.second
     fn add_pair_products(self, _a: Self, _b: Self) -> Self {
         unreachable!("pairs are packed only for an instruction set that multiplies them")

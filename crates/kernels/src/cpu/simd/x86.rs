@@ -115,6 +115,13 @@ impl<const BF16: bool> Vector for Avx512<BF16> {
             let first = _mm512_castsi512_ps(_mm512_srli_epi32::<16>(_mm512_castps_si512(self.0)));
             Self(_mm512_or_ps(first, second.0))
         }
+        fn round_and_pair(self, second: Self) -> Self {
+            let halves = transmute::<__m512bh, __m512i>(_mm512_cvtne2ps_pbh(second.0, self.0));
+            // Lane i takes halves i and 16 + i.
+            let lanes = _mm512_setr_epi32(0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15);
+            let order = _mm512_add_epi32(_mm512_mullo_epi32(lanes, _mm512_set1_epi32(0x1_0001)), _mm512_set1_epi32(16 << 16));
+            Self(_mm512_castsi512_ps(_mm512_permutexvar_epi16(order, halves)))
+        }
         fn add_pair_products(self, a: Self, b: Self) -> Self {
             Self(_mm512_dpbf16_ps(self.0, transmute::<__m512, __m512bh>(a.0), transmute::<__m512, __m512bh>(b.0)))
         }

@@ -1,0 +1,233 @@
+//! With P the softmax and m the dropout factors:
+//!
+//! ```text
+//! dS = P · (m · dO Vᵀ - dO·O) · scale      dQ = dS K      dKᵀ = Qᵀ dS      dVᵀ = dOᵀ (P · m)
+//! ```
+//!
+//! P and dS are made a tile at a time and written straight into the layouts that the three products read.
+//! The key and value gradients are summed transposed, so that neither P nor dS has to be.
+
+use std::ops::Range;
+
+use anyhow::Result;
+
+use super::{Setup, Task, hide, pieces, score_scratch};
+use crate::Dtype;
+use crate::cpu::elementwise::{Masks, combine_rows};
+use crate::cpu::line::{Line, mask_factors};
+use crate::cpu::matmul::{Engine, Operand, Output, TILE_ROWS, whole_tile};
+use crate::cpu::simd::{Vector, prefetch, vectorised};
+use crate::dropout::Mask;
+use crate::host::Grid;
+
+/// Queries whose part of the key and value gradients is added at once: the depth of those two products.
+const BLOCK: usize = 32 * TILE_ROWS;
+
+/// One tile's height of queries, against the panels of `keys`.
+struct Strip {
+    /// The first token of the sequence.
+    origin: usize,
+    head: usize,
+    queries: Range<usize>,
+    keys: Range<usize>,
+    /// Left operands and the panels that they meet: Q with K, and dO with V.
+    operands: [(Grid, Grid); 2],
+    out: Grid,
+    d_out: Grid,
+    /// dS, with a column per key of `keys`.
+    d_s_rows: Grid,
+    /// P · m and dS as right operands, from the strip's depth on.
+    panels: [Grid; 2],
+}
+
+/// What all tiles of one query share.
+#[derive(Clone, Default)]
+struct Query {
+    visible: Range<usize>,
+    log_total: f32,
+    /// dO·O
+    expected: f32,
+    mask: Option<Mask>,
+}
+
+impl Setup {
+    pub(super) fn backward(&self, task: &Task, d_out: Grid, [d_q, d_k, d_v]: [Grid; 3]) -> Result<()> {
+        let (engine, len, [q, k, v]) = (self.engine, task.tokens.len(), self.qkv);
+        let (k, v) = (self.head(k, task, task.kv_head), self.head(v, task, task.kv_head));
+        let (keys_by_dim, values_by_dim) =
+            (engine.right(Operand::rows_of(k))?, engine.right(Operand::rows_of(v))?);
+        let keys_by_token = engine.right(Operand::columns_of(k))?;
+        let d_s_rows = score_scratch(TILE_ROWS, len, engine.dtype())?;
+        let panels = [engine.panels(len, BLOCK)?, engine.panels(len, BLOCK)?];
+        let sums =
+            [score_scratch(self.head_dim, len, Dtype::F32)?, score_scratch(self.head_dim, len, Dtype::F32)?];
+        let sums = sums.each_ref().map(Grid::of);
+        sums.iter().for_each(|sum| (0..sum.rows).for_each(|row| sum.line(row).fill_zero()));
+
+        for head in self.query_heads(task) {
+            let [q, out, d_out, d_q] = [q, self.out, d_out, d_q].map(|grid| self.head(grid, task, head));
+            let transposed = [engine.left(Operand::columns_of(d_out))?, engine.left(Operand::columns_of(q))?];
+            let (q_rows, d_out_rows) =
+                (engine.left(Operand::rows_of(q))?, engine.left(Operand::rows_of(d_out))?);
+            for block in pieces(0..len, BLOCK) {
+                let first_key = self.first_panel_key(block.start);
+                for queries in pieces(block.clone(), TILE_ROWS) {
+                    let own = |grid: Grid| grid.with_rows(queries.clone());
+                    let strip = Strip {
+                        origin: task.tokens.start,
+                        head,
+                        queries: queries.clone(),
+                        keys: first_key..queries.end,
+                        operands: [
+                            (own(q_rows.grid), keys_by_dim.view()),
+                            (own(d_out_rows.grid), values_by_dim.view()),
+                        ],
+                        out: own(out),
+                        d_out: own(d_out),
+                        d_s_rows: Grid::of(&d_s_rows),
+                        panels: panels
+                            .each_ref()
+                            .map(|panels| panels.starting_at(0, queries.start - block.start)),
+                    };
+                    vectorised!(self.isa, V => if V::MULTIPLIES_PAIRS && engine.dtype() == Dtype::Bf16 {
+                        self.score_gradients::<V, true>(&strip);
+                    } else {
+                        self.score_gradients::<V, false>(&strip);
+                    });
+                    let d_s = strip.d_s_rows.part(0..queries.len(), 0..strip.keys.len());
+                    engine.multiply(
+                        d_s,
+                        keys_by_token.starting_at(0, first_key),
+                        None,
+                        Output::plain(own(d_q)),
+                    );
+                }
+                for key in (first_key..block.end).step_by(engine.panel_width) {
+                    // Strips that end before the panel have not written it.
+                    let skipped = key.saturating_sub(block.start) / TILE_ROWS * TILE_ROWS;
+                    for ((left, right), sum) in transposed.iter().zip(&panels).zip(sums) {
+                        let (left, sum) = (
+                            left.grid.with_cols(block.start + skipped..block.end),
+                            sum.with_cols(key..key + engine.panel_width),
+                        );
+                        engine.multiply(left, right.starting_at(key, skipped), Some(sum), Output::plain(sum));
+                    }
+                }
+            }
+        }
+        for (sum, to) in sums.into_iter().zip([d_v, d_k]) {
+            let by_token =
+                Engine::new(self.isa, Dtype::F32).left(Operand::columns_of(sum.with_cols(0..len)))?;
+            combine_rows(self.isa, by_token.grid, self.head(to, task, task.kv_head));
+        }
+        Ok(())
+    }
+
+    /// Rows past the strip's last see no key.
+    #[inline(always)]
+    fn queries<V: Vector>(&self, strip: &Strip) -> [Query; TILE_ROWS] {
+        let mut queries: [Query; TILE_ROWS] = Default::default();
+        for (row, position) in strip.queries.clone().enumerate() {
+            let (out, d_out, mut expected) = (strip.out.line(row), strip.d_out.line(row), V::zero());
+            for col in out.columns::<V>() {
+                // Nothing else reads the output, so the next strip's rows are still far away.
+                prefetch(strip.out.pointer(row + TILE_ROWS, col));
+                expected = out.load::<V>(col).mul_add(d_out.load(col), expected);
+            }
+            let token = strip.origin + position;
+            queries[row] = Query {
+                visible: self.visible(position),
+                log_total: self.stats.row(token)[strip.head],
+                expected: expected.sum(),
+                mask: Masks::at(self.masks, token, strip.head),
+            };
+        }
+        queries
+    }
+
+    #[inline(always)]
+    fn score_gradients<V: Vector, const PAIRS: bool>(&self, strip: &Strip) {
+        let (queries, width) = (self.queries::<V>(strip), V::LANES * V::TILE_VECTORS);
+        let [(q, keys), (d_out, values)] = strip.operands;
+        let all_see = queries[TILE_ROWS - 1].visible.start
+            ..queries[0].visible.end.min(queries[TILE_ROWS - 1].visible.end);
+        for key in strip.keys.clone().step_by(width) {
+            let (panel, col) = (key / width, key - strip.keys.start);
+            let products =
+                [whole_tile::<V, PAIRS>(q, keys, panel), whole_tile::<V, PAIRS>(d_out, values, panel)];
+            let [p_panel, d_s_panel] =
+                [strip.panels[0].line(panel).typed(false), strip.panels[1].line(panel).typed(false)];
+            let plain = self.masks.is_none() && all_see.start <= key && key + width <= all_see.end;
+            for row in (0..TILE_ROWS).step_by(2) {
+                let tile_rows = TileRows {
+                    d_s: [
+                        strip.d_s_rows.line(row).typed(PAIRS).part(col..col + width),
+                        strip.d_s_rows.line(row + 1).typed(PAIRS).part(col..col + width),
+                    ],
+                    panels: if PAIRS {
+                        [
+                            p_panel.part(row / 2 * width..(row / 2 + 1) * width),
+                            d_s_panel.part(row / 2 * width..(row / 2 + 1) * width),
+                        ]
+                    } else {
+                        [
+                            p_panel.part(row * width..(row + 2) * width),
+                            d_s_panel.part(row * width..(row + 2) * width),
+                        ]
+                    },
+                };
+                if plain {
+                    self.two_rows::<V, PAIRS, true>(&queries, &products, row, key, tile_rows);
+                } else {
+                    self.two_rows::<V, PAIRS, false>(&queries, &products, row, key, tile_rows);
+                }
+            }
+        }
+    }
+
+    /// Finishes rows `row` and `row + 1` of the tile at `key`. A `PLAIN` tile has no dropout and hides no key.
+    #[inline(always)]
+    fn two_rows<V: Vector, const PAIRS: bool, const PLAIN: bool>(
+        &self,
+        queries: &[Query; TILE_ROWS],
+        [scores, d_p]: &[[[V; 4]; TILE_ROWS]; 2],
+        row: usize,
+        key: usize,
+        to: TileRows,
+    ) {
+        let (scale, width) = (V::splat(self.scale), V::LANES * V::TILE_VECTORS);
+        for vector in 0..V::TILE_VECTORS {
+            let (col, mut kept, mut d_s) = (vector * V::LANES, [V::zero(); 2], [V::zero(); 2]);
+            for i in 0..2 {
+                let (query, mut d_p) = (&queries[row + i], d_p[row + i][vector]);
+                let p = scores[row + i][vector].mul_add(scale, V::splat(-query.log_total)).exp();
+                kept[i] = p;
+                if !PLAIN && let Some(mask) = query.mask {
+                    let factors = mask_factors::<V>(mask, key + col);
+                    (kept[i], d_p) = (p * factors, d_p * factors);
+                }
+                d_s[i] = p * scale * (d_p - V::splat(query.expected));
+                if !PLAIN {
+                    kept[i] = hide(kept[i], key + col, &query.visible, V::zero());
+                    d_s[i] = hide(d_s[i], key + col, &query.visible, V::zero());
+                }
+                to.d_s[i].store(col, d_s[i]);
+            }
+            for (panel, [first, second]) in [(to.panels[0], kept), (to.panels[1], d_s)] {
+                if PAIRS {
+                    panel.store(col, first.round_and_pair(second));
+                } else {
+                    panel.store(col, first);
+                    panel.store(width + col, second);
+                }
+            }
+        }
+    }
+}
+
+/// Where two rows of a tile go: dS as rows, and their words in the panels of P · m and of dS.
+#[derive(Clone, Copy)]
+struct TileRows {
+    d_s: [Line; 2],
+    panels: [Line; 2],
+}

@@ -1,0 +1,119 @@
+//! O = dropout(softmax(scale · Q Kᵀ)) V, a strip of queries at a time.
+
+use std::ops::Range;
+
+use anyhow::Result;
+
+use super::{Setup, Task, hide, pieces, score_scratch};
+use crate::Dtype;
+use crate::cpu::elementwise::Masks;
+use crate::cpu::line::mask_factors;
+use crate::cpu::matmul::{Operand, Output, TILE_ROWS};
+use crate::cpu::simd::{MAX_LANES, Vector, vectorised};
+use crate::cpu::threads::scratch;
+use crate::host::Grid;
+
+/// Queries scored at once: few, so that little above the diagonal is computed and the scores stay in L1.
+const STRIP: usize = 2 * TILE_ROWS;
+
+/// Its matrices have a row per query, and a column per key from `first_key` to the end of a vector.
+struct Strip {
+    /// The first token of the sequence.
+    origin: usize,
+    head: usize,
+    queries: Range<usize>,
+    first_key: usize,
+    scores: Grid,
+    /// The softmax's numerators.
+    weights: Grid,
+}
+
+impl Setup {
+    pub(super) fn forward(&self, task: &Task) -> Result<()> {
+        let (engine, len, [q, k, v]) = (self.engine, task.tokens.len(), self.qkv);
+        let keys_by_dim = engine.right(Operand::rows_of(self.head(k, task, task.kv_head)))?;
+        let values = engine.right(Operand::columns_of(self.head(v, task, task.kv_head)))?;
+        let buffers = [score_scratch(STRIP, len, Dtype::F32)?, score_scratch(STRIP, len, engine.dtype())?];
+        let sums = scratch(STRIP, self.head_dim, Dtype::F32)?;
+        for head in self.query_heads(task) {
+            let (q, out) =
+                (engine.left(Operand::rows_of(self.head(q, task, head)))?, self.head(self.out, task, head));
+            for queries in pieces(0..len, STRIP) {
+                let (rows, first_key) = (0..queries.len(), self.first_panel_key(queries.start));
+                let keys = queries.end - first_key;
+                let [scores, weights] = buffers
+                    .each_ref()
+                    .map(|b| Grid::of(b).part(rows.clone(), 0..keys.next_multiple_of(MAX_LANES)));
+                let (q, out, sums) = (
+                    q.grid.with_rows(queries.clone()),
+                    out.with_rows(queries.clone()),
+                    Grid::of(&sums).with_rows(rows),
+                );
+                let strip = Strip { origin: task.tokens.start, head, queries, first_key, scores, weights };
+
+                engine.multiply(q, keys_by_dim.starting_at(first_key, 0), None, Output::plain(scores));
+                let totals = vectorised!(self.isa, V => if weights.dtype == Dtype::Bf16 {
+                    self.exponentiate::<V, true>(&strip)
+                } else {
+                    self.exponentiate::<V, false>(&strip)
+                });
+                engine.multiply(
+                    weights.with_cols(0..keys),
+                    values.starting_at(0, first_key),
+                    None,
+                    Output::plain(sums),
+                );
+                vectorised!(self.isa, V => divide_rows::<V>(sums, &totals, out));
+            }
+        }
+        Ok(())
+    }
+
+    /// Writes the strip's weights and log-sum-exps, and returns the softmax's denominators.
+    #[inline(always)]
+    fn exponentiate<V: Vector, const BF16: bool>(&self, strip: &Strip) -> [f32; STRIP] {
+        // A pass at a time over all rows: their reductions are independent, so they overlap.
+        let (mut shifts, mut totals, lowest) = ([0.0; STRIP], [0.0; STRIP], V::splat(f32::NEG_INFINITY));
+        for (row, query) in strip.queries.clone().enumerate() {
+            let (scores, visible) = (strip.scores.line(row).typed(false), self.visible(query));
+            let (start, end) = (visible.start - strip.first_key, visible.end - strip.first_key);
+            for col in
+                (0..start).step_by(V::LANES).chain((end - end % V::LANES..scores.len()).step_by(V::LANES))
+            {
+                scores.store(col, hide(scores.load(col), col, &(start..end), lowest));
+            }
+            shifts[row] = scores.largest::<V>() * self.scale;
+        }
+        for (row, query) in strip.queries.clone().enumerate() {
+            let (scores, weights) =
+                (strip.scores.line(row).typed(false), strip.weights.line(row).typed(BF16));
+            let (mask, mut sum) = (Masks::at(self.masks, strip.origin + query, strip.head), V::zero());
+            for col in scores.columns::<V>() {
+                let weight =
+                    scores.load::<V>(col).mul_add(V::splat(self.scale), V::splat(-shifts[row])).exp();
+                sum = sum + weight;
+                let kept = if let Some(mask) = mask {
+                    weight * mask_factors(mask, strip.first_key + col)
+                } else {
+                    weight
+                };
+                weights.store(col, kept);
+            }
+            totals[row] = sum.sum();
+        }
+        for (row, query) in strip.queries.clone().enumerate() {
+            self.stats.row_mut::<f32>(strip.origin + query)[strip.head] = shifts[row] + totals[row].ln();
+        }
+        totals
+    }
+}
+
+#[inline(always)]
+fn divide_rows<V: Vector>(sums: Grid, totals: &[f32], out: Grid) {
+    for (row, total) in totals[..out.rows].iter().enumerate() {
+        let (sums, out) = (sums.line(row), out.line(row));
+        for col in out.columns::<V>() {
+            out.store(col, sums.load::<V>(col) * V::splat(1.0 / total));
+        }
+    }
+}

@@ -1,0 +1,129 @@
+//! Causal attention over unpadded sequences.
+//!
+//! A task is one key and value head of one sequence, packed once for all the query heads that share it. Queries
+//! go by in strips, each scored against only the keys that it can see, so nothing of length² is ever held.
+//! The backward pass scores again and recovers the softmax from its log-sum-exp.
+
+mod backward;
+mod forward;
+
+use std::ops::Range;
+
+use anyhow::Result;
+
+use super::Cpu;
+use super::elementwise::Masks;
+use super::matmul::{Engine, PANEL_MULTIPLE};
+use super::simd::{Isa, MAX_LANES, Vector};
+use super::threads::scratch;
+use crate::host::Grid;
+use crate::{Attention, Dtype, Qkv, Tensor};
+
+/// What all tasks share.
+struct Setup {
+    isa: Isa,
+    engine: Engine,
+    head_dim: usize,
+    /// Query heads per key and value head.
+    group: usize,
+    scale: f32,
+    window: usize,
+    masks: Option<Masks>,
+    qkv: [Grid; 3],
+    out: Grid,
+    stats: Grid,
+}
+
+#[derive(Clone)]
+struct Task {
+    tokens: Range<usize>,
+    kv_head: usize,
+}
+
+fn grids(qkv: &Qkv) -> [Grid; 3] {
+    [&qkv.q, &qkv.k, &qkv.v].map(Grid::of)
+}
+
+pub(super) fn forward(
+    cpu: &Cpu,
+    attention: Attention,
+    qkv: &Qkv,
+    out: &Tensor,
+    stats: &Tensor,
+) -> Result<()> {
+    let (setup, tasks) = plan(cpu, attention, qkv, out, stats);
+    cpu.threads.try_each(tasks.len(), &|index| setup.forward(&tasks[index]))
+}
+
+pub(super) fn backward(
+    cpu: &Cpu,
+    attention: Attention,
+    qkv: &Qkv,
+    (out, stats): (&Tensor, &Tensor),
+    d_out: &Tensor,
+    d_qkv: &Qkv,
+) -> Result<()> {
+    let ((setup, tasks), d_out, d_qkv) =
+        (plan(cpu, attention, qkv, out, stats), Grid::of(d_out), grids(d_qkv));
+    cpu.threads.try_each(tasks.len(), &|index| setup.backward(&tasks[index], d_out, d_qkv))
+}
+
+/// Tasks come longest first, so that threads finish together.
+fn plan(cpu: &Cpu, attention: Attention, qkv: &Qkv, out: &Tensor, stats: &Tensor) -> (Setup, Vec<Task>) {
+    let heads_of = |tokens: Range<usize>| {
+        (0..attention.kv_heads).map(move |kv_head| Task { tokens: tokens.clone(), kv_head })
+    };
+    let mut tasks: Vec<Task> = attention.sequences.ranges().flat_map(heads_of).collect();
+    tasks.sort_by_key(|task| std::cmp::Reverse(task.tokens.len()));
+    let setup = Setup {
+        isa: cpu.isa,
+        engine: Engine::new(cpu.isa, qkv.q.dtype()),
+        head_dim: attention.head_dim,
+        group: attention.heads / attention.kv_heads,
+        scale: attention.scale,
+        window: attention.window.unwrap_or(usize::MAX),
+        masks: attention.dropout.map(Masks::of),
+        qkv: grids(qkv),
+        out: Grid::of(out),
+        stats: Grid::of(stats),
+    };
+    (setup, tasks)
+}
+
+fn pieces(range: Range<usize>, size: usize) -> impl Iterator<Item = Range<usize>> {
+    range.clone().step_by(size).map(move |start| start..range.end.min(start + size))
+}
+
+/// Scratch for `rows` queries against whole panels of `len` keys, with rows that do not compete for cache sets.
+fn score_scratch(rows: usize, len: usize, dtype: Dtype) -> Result<Tensor> {
+    scratch(rows, len.next_multiple_of(PANEL_MULTIPLE) + 2 * MAX_LANES, dtype)
+}
+
+impl Setup {
+    fn head(&self, grid: Grid, task: &Task, head: usize) -> Grid {
+        grid.part(task.tokens.clone(), head * self.head_dim..(head + 1) * self.head_dim)
+    }
+
+    fn query_heads(&self, task: &Task) -> Range<usize> {
+        task.kv_head * self.group..(task.kv_head + 1) * self.group
+    }
+
+    /// The keys that `query` sees.
+    #[inline(always)]
+    fn visible(&self, query: usize) -> Range<usize> {
+        (query + 1).saturating_sub(self.window)..query + 1
+    }
+
+    /// The start of the panel that holds the first key that `query` sees.
+    fn first_panel_key(&self, query: usize) -> usize {
+        self.visible(query).start / PANEL_MULTIPLE * PANEL_MULTIPLE
+    }
+}
+
+/// `value` in the lanes whose keys, counted from `first_key`, are `visible`, and `hidden` in the others.
+#[inline(always)]
+fn hide<V: Vector>(value: V, first_key: usize, visible: &Range<usize>, hidden: V) -> V {
+    let (keys, start, end) =
+        (V::counting_from(first_key), visible.start as i32 as f32, visible.end as i32 as f32);
+    V::splat(start).if_above(keys, hidden, V::splat(end).if_above(keys, value, hidden))
+}
