@@ -74,10 +74,11 @@ impl<'a> Pass<'a> {
         Ok(result)
     }
 
-    /// Units are visited in reverse, from the last. When the visit to unit 0 returns, the pass is complete.
+    /// Units are visited in reverse, from the last. The visit to the lowest that trains completes the pass.
     pub fn backward<T>(&mut self, unit: usize, compute: impl FnOnce(Lent) -> Result<T>) -> Result<T> {
         let layout = &self.sharded.layout;
-        self.gather(unit, unit.checked_sub(1))?;
+        let is_final = layout.flats.iter().all(|flat| !flat.trainable || flat.unit >= unit);
+        self.gather(unit, (!is_final).then(|| unit - 1))?;
         if layout.tied && unit + 1 == layout.units {
             self.open_gradients(0)?;
         }
@@ -86,7 +87,7 @@ impl<'a> Pass<'a> {
         self.release(unit);
         let started = self.start_reduction(unit)?;
         let earlier = std::mem::replace(&mut self.reducing, started);
-        earlier.into_iter().chain(self.reducing.take_if(|_| unit == 0)).try_for_each(Pending::wait)?;
+        earlier.into_iter().chain(self.reducing.take_if(|_| is_final)).try_for_each(Pending::wait)?;
         Ok(result)
     }
 

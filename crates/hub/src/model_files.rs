@@ -27,6 +27,9 @@ const WEIGHTS: [&str; 4] = [
     "pytorch_model.bin.index.json",
 ];
 
+const ADAPTER_WEIGHTS: [&str; 2] = ["adapter_model.safetensors", "adapter_model.bin"];
+pub(crate) const ADAPTER_CONFIG: &str = "adapter_config.json";
+
 /// How much of a model to find.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Need {
@@ -59,11 +62,25 @@ impl ModelFiles {
         need: Need,
     ) -> Result<Self> {
         let source = Source::open(settings, name, revision)?;
-        if !source.has("config.json") && source.has("adapter_config.json") {
-            bail!("{name} holds a PEFT adapter, not a model: merge it into its base model first");
+        if !source.has("config.json") && source.has(ADAPTER_CONFIG) {
+            bail!(
+                "{name} holds a PEFT adapter, not a model: give it to --adapter_name_or_path, or \
+                 `shardtune merge` it into its base model first"
+            );
         }
-        ensure!(source.has("config.json"), source.lacks(name, "config.json"));
-        let config: Map<String, Value> = read_json(&source.fetch("config.json")?)?;
+        Self::gather(&source, name, "config.json", (need == Need::Weights).then_some(&WEIGHTS))
+    }
+
+    /// Finds a PEFT adapter, with its weights. Its config is `adapter_config.json`.
+    pub fn find_adapter(name_or_path: &str) -> Result<Self> {
+        let source = Source::open(&Settings::from_env(), name_or_path, None)?;
+        Self::gather(&source, name_or_path, ADAPTER_CONFIG, Some(&ADAPTER_WEIGHTS))
+    }
+
+    /// Of `weights`, the first that is there is taken.
+    fn gather(source: &Source, name: &str, config: &str, weights: Option<&[&str]>) -> Result<Self> {
+        ensure!(source.has(config), source.lacks(name, config));
+        let config: Map<String, Value> = read_json(&source.fetch(config)?)?;
 
         let vocabulary: &[&str] =
             if source.has("tokenizer.json") { &["tokenizer.json"] } else { &["vocab.json", "merges.txt"] };
@@ -75,8 +92,8 @@ impl ModelFiles {
         {
             metadata.insert(file.to_owned(), source.fetch(file)?);
         }
-        let weights = if need == Need::Weights { source.fetch_weights(name)? } else { Vec::new() };
-        if let Source::Hub(repo) = &source {
+        let weights = weights.map_or(Ok(Vec::new()), |choices| source.fetch_weights(name, choices))?;
+        if let Source::Hub(repo) = source {
             repo.remember_revision();
         }
         let from_hub = matches!(source, Source::Hub(_));
@@ -91,6 +108,17 @@ impl ModelFiles {
     /// The contents of `config.json`: always an object.
     pub fn config(&self) -> &Value {
         &self.config
+    }
+
+    pub fn has_tokenizer(&self) -> bool {
+        self.metadata.contains_key("tokenizer.json")
+    }
+
+    /// The tokens that end generation, according to `generation_config.json`.
+    pub fn generation_eos_ids(&self) -> Result<Vec<u32>> {
+        let ids = self.object("generation_config.json")?.remove("eos_token_id").unwrap_or_default();
+        let ids = ids.as_array().map_or(std::slice::from_ref(&ids), Vec::as_slice);
+        Ok(ids.iter().filter_map(|id| id.as_u64()?.try_into().ok()).collect())
     }
 
     pub(crate) fn hub_name(&self) -> Option<&str> {
@@ -167,14 +195,14 @@ impl Source {
         }
     }
 
-    fn fetch_weights(&self, name: &str) -> Result<Vec<PathBuf>> {
+    fn fetch_weights(&self, name: &str, choices: &[&str]) -> Result<Vec<PathBuf>> {
         #[derive(Deserialize)]
         struct Index {
             weight_map: BTreeMap<String, String>,
         }
 
-        let Some(file) = WEIGHTS.into_iter().find(|file| self.has(file)) else {
-            bail!(self.lacks(name, "weights (model.safetensors or pytorch_model.bin, whole or in shards)"));
+        let Some(file) = choices.iter().find(|file| self.has(file)) else {
+            bail!(self.lacks(name, &format!("weights (none of {})", choices.join(", "))));
         };
         let path = self.fetch(file)?;
         if !file.ends_with(".index.json") {

@@ -57,6 +57,12 @@ impl Arena {
         }
     }
 
+    pub(crate) fn in_use(&self) -> usize {
+        let of_segment =
+            |segment: &Rc<Segment>| segment.memory.bytes() - segment.free.borrow().values().sum::<usize>();
+        self.segments.borrow().iter().map(of_segment).sum()
+    }
+
     /// Bytes that have been in use at some time.
     pub fn high_water(&self) -> usize {
         self.segments.borrow().iter().map(|segment| segment.high_water.get()).sum()

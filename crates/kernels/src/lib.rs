@@ -9,6 +9,7 @@ mod backend;
 pub mod conformance;
 mod cpu;
 mod dropout;
+mod dry;
 mod host;
 mod operands;
 mod plain;
@@ -19,6 +20,7 @@ pub use arena::Arena;
 pub use backend::Backend;
 pub use cpu::{Cpu, Isa};
 pub use dropout::{Dropout, mix};
+pub use dry::Dry;
 pub use host::HostMemory;
 pub use operands::{
     Activation, AdamW, Attention, Gradient, Norm, NormGradients, NormKind, Product, Qkv, RowGroups,

@@ -24,6 +24,7 @@ pub struct Batch {
     pub(crate) predictors: Lookup,
     pub(crate) targets: Tensor,
     pub(crate) token_keys: Option<Tensor>,
+    pub(crate) predictor_keys: Option<Tensor>,
 }
 
 /// Row numbers, and their inverse for the backward pass.
@@ -50,16 +51,23 @@ impl Batch {
             targets.extend(sequence.targets.iter().map(|(_, token)| token));
             if let Some(key) = sequence.dropout_key {
                 let halves = |key: u64| [key as u32, (key >> 32) as u32];
-                keys.extend((0..len).flat_map(|position| halves(mix(key, position.into()))));
+                keys.extend((0..len).map(|position| halves(mix(key, position.into()))));
             }
         }
         let lookup = |rows: &[u32], skip| {
             anyhow::Ok(Lookup { rows: device.indices(rows)?, groups: RowGroups::new(device, rows, skip)? })
         };
-        let token_keys = (!keys.is_empty()).then(|| device.indices(&keys)).transpose()?;
+        let upload = |keys: &[[u32; 2]]| {
+            (!keys.is_empty())
+                .then(|| anyhow::Ok(device.indices(keys.as_flattened())?.reshape(keys.len(), 2)))
+                .transpose()
+        };
+        let predictor_keys: Vec<_> =
+            predictors.iter().filter_map(|&row| keys.get(row as usize).copied()).collect();
         Ok(Self {
             sequences: Sequences::new(device, sequences.iter().map(|sequence| sequence.tokens.len()))?,
-            token_keys: token_keys.map(|keys| keys.reshape(tokens.len(), 2)),
+            token_keys: upload(&keys)?,
+            predictor_keys: upload(&predictor_keys)?,
             tokens: lookup(&tokens, padding_token)?,
             positions: lookup(&positions, None)?,
             predictors: lookup(&predictors, None)?,

@@ -95,6 +95,7 @@ impl<'a> Config<'a> {
     pub(crate) fn refuse(self, key: &str, remedy: &str) -> Result<()> {
         let off = |value: &Value| match value {
             Value::Object(entries) => entries.is_empty(),
+            Value::Array(items) => items.is_empty(),
             other => *other == false || other.as_f64() == Some(0.0),
         };
         ensure!(self.raw(key).is_none_or(off), "`{key}` is set, and is not implemented; {remedy}");

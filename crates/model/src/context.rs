@@ -43,12 +43,18 @@ pub struct Context<'a> {
 pub(crate) struct DropoutSite {
     rate: f32,
     key: u64,
+    /// Whether its rows are only the tokens that have a target.
+    on_predictors: bool,
 }
 
 impl DropoutSite {
     /// `module` is a full name, so it tells both the layer and the site.
     pub(crate) fn new(rate: f32, module: &str) -> Self {
-        Self { rate, key: module.bytes().fold(0, |key, byte| mix(key, byte.into())) }
+        Self { rate, key: module.bytes().fold(0, |key, byte| mix(key, byte.into())), on_predictors: false }
+    }
+
+    pub(crate) fn on_predictors(self) -> Self {
+        Self { on_predictors: true, ..self }
     }
 }
 
@@ -74,7 +80,8 @@ impl<'a> Context<'a> {
 
     /// `None` in evaluation, or at a rate of 0.
     pub(crate) fn dropout(self, site: DropoutSite) -> Option<Dropout<'a>> {
-        let token_keys = self.batch.token_keys.as_ref().filter(|_| site.rate > 0.0)?;
+        let keys = if site.on_predictors { &self.batch.predictor_keys } else { &self.batch.token_keys };
+        let token_keys = keys.as_ref().filter(|_| site.rate > 0.0)?;
         Some(Dropout { rate: site.rate, site: site.key, token_keys })
     }
 }

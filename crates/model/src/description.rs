@@ -31,6 +31,11 @@ impl Description {
         self.vocabulary
     }
 
+    /// Bytes of the rotary table for sequences of up to `longest` tokens.
+    pub fn rotary_bytes(&self, longest: usize) -> usize {
+        if let Positions::Rotary(_) = self.positions { 4 * longest * self.heads.dim } else { 0 }
+    }
+
     /// The longest sequence that a learned position table covers.
     pub fn max_positions(&self) -> Option<usize> {
         match self.positions {

@@ -14,11 +14,18 @@ mod decoder;
 mod description;
 mod families;
 mod layers;
+mod lora;
 mod parameters;
+mod rehearsal;
 mod rotary;
 
 pub use batch::{Batch, Sequence};
 pub use context::{Context, Environment};
 pub use decoder::Decoder;
 pub use description::Description;
+pub use lora::{Adapter, Origin};
 pub use parameters::Parameter;
+pub use rehearsal::Footprint;
+
+/// The name of the head's weight in every family. Where it is tied, no parameter has this name.
+pub const HEAD_WEIGHT: &str = "lm_head.weight";

@@ -1,5 +1,7 @@
 //! Each parameter is declared once; loading, sharding, the optimizer and the export all walk the list.
 
+use crate::lora::{Adapter, AdapterShape, Selection};
+
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Parameter {
     /// As transformers names it.
@@ -9,6 +11,19 @@ pub struct Parameter {
     /// The embedding is unit 0, the blocks follow, and the head is last.
     pub unit: usize,
     pub trainable: bool,
+    pub(crate) role: Role,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Role {
+    /// Rows that are looked up.
+    Table,
+    /// The weight of a linear layer before the head.
+    Projection,
+    Head,
+    /// A bias or a norm's weight.
+    Vector,
+    Adapter,
 }
 
 impl Parameter {
@@ -18,7 +33,12 @@ impl Parameter {
 
     /// Matrices decay. Vectors are biases and norm weights, which do not.
     pub fn decays(&self) -> bool {
-        self.shape.len() > 1
+        self.role != Role::Vector
+    }
+
+    /// Whether the starting model holds it: all but an adapter's matrices.
+    pub fn is_of_base(&self) -> bool {
+        self.role != Role::Adapter
     }
 }
 
@@ -28,36 +48,57 @@ pub(crate) struct Handle {
     pub(crate) index: usize,
     pub(crate) rows: usize,
     pub(crate) cols: usize,
+    pub(crate) trainable: bool,
+}
+
+/// What the layers have declared so far.
+#[derive(Default)]
+pub(crate) struct Registry {
+    /// With none, everything trains.
+    pub(crate) lora: Option<Selection>,
+    pub(crate) parameters: Vec<Parameter>,
+    pub(crate) adapters: Vec<Adapter>,
+}
+
+impl Registry {
+    pub(crate) fn scope(&mut self, unit: usize, prefix: String) -> Scope<'_> {
+        Scope { registry: self, unit, prefix }
+    }
 }
 
 /// Declares one unit's parameters under a module's name.
 pub(crate) struct Scope<'a> {
-    pub(crate) parameters: &'a mut Vec<Parameter>,
-    pub(crate) unit: usize,
+    pub(crate) registry: &'a mut Registry,
+    unit: usize,
     /// Empty, or ending in a dot.
     pub(crate) prefix: String,
 }
 
 impl Scope<'_> {
     pub(crate) fn within(&mut self, module: &str) -> Scope<'_> {
-        Scope { parameters: self.parameters, unit: self.unit, prefix: format!("{}{module}.", self.prefix) }
+        self.registry.scope(self.unit, format!("{}{module}.", self.prefix))
     }
 
     pub(crate) fn vector(&mut self, name: &str, len: usize) -> Handle {
-        Handle { index: self.declare(name, vec![len]), rows: 1, cols: len }
+        self.declare(name, Role::Vector, 1, len)
     }
 
-    pub(crate) fn matrix(&mut self, name: &str, rows: usize, cols: usize) -> Handle {
-        Handle { index: self.declare(name, vec![rows, cols]), rows, cols }
+    /// The module's `weight`.
+    pub(crate) fn matrix(&mut self, role: Role, rows: usize, cols: usize) -> Handle {
+        self.declare("weight", role, rows, cols)
     }
 
-    fn declare(&mut self, name: &str, shape: Vec<usize>) -> usize {
-        self.parameters.push(Parameter {
-            name: format!("{}{name}", self.prefix),
-            shape,
-            unit: self.unit,
-            trainable: true,
-        });
-        self.parameters.len() - 1
+    pub(crate) fn adapter_for(&self, weight: Handle) -> Option<AdapterShape> {
+        self.registry.lora.as_ref()?.adapters.get(&self.registry.parameters[weight.index].name).copied()
+    }
+
+    fn declare(&mut self, name: &str, role: Role, rows: usize, cols: usize) -> Handle {
+        let (name, Registry { lora, parameters, .. }) =
+            (format!("{}{name}", self.prefix), &mut *self.registry);
+        let trainable =
+            role == Role::Adapter || lora.as_ref().is_none_or(|lora| lora.trained.contains(&name));
+        let shape = if role == Role::Vector { vec![cols] } else { vec![rows, cols] };
+        parameters.push(Parameter { name, shape, unit: self.unit, trainable, role });
+        Handle { index: parameters.len() - 1, rows, cols, trainable }
     }
 }

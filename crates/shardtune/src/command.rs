@@ -51,7 +51,9 @@ pub(crate) fn program() -> Command {
             with_flags("plan", Position::Anywhere)
                 .about("Show what `sft` would do with these flags, without loading weights")
                 .arg(json.clone())
-                .arg(show_rows),
+                .arg(show_rows)
+                .arg(rank_memory()),
+            merge(),
             sync(),
             report(),
             Command::new("flags")
@@ -65,6 +67,35 @@ pub(crate) fn program() -> Command {
 
 pub(crate) fn sft() -> Command {
     with_flags("sft", Position::Anywhere).bin_name("shardtune sft").about("Fine-tune a model")
+}
+
+fn rank_memory() -> Arg {
+    let bytes =
+        |text: &str| anyhow::Ok(serde_json::from_value::<usize>(flags::Kind::Size.parse(&text.into())?)?);
+    option(
+        "rank_memory",
+        "SIZE",
+        "Plan for other hardware: GPUs with so much each, such as 80GB, or CPU ranks with --device cpu",
+    )
+    .alias("rank-memory")
+    .value_parser(bytes)
+}
+
+fn merge() -> Command {
+    Command::new("merge").about("Fold a LoRA adapter into its base, and write a plain model").args([
+        Arg::new("ADAPTER")
+            .required(true)
+            .help("The adapter, ours or PEFT's: a folder, or a name on the Hub"),
+        option("output_dir", "DIR", "The folder that gets the model")
+            .alias("output-dir")
+            .required(true)
+            .value_parser(value_parser!(PathBuf)),
+        option("model_name_or_path", "MODEL", "The base model, in place of the one that the adapter names")
+            .alias("model-name-or-path"),
+        option("dtype", "TYPE", "The type of the weights; auto keeps the base model's")
+            .value_parser(["float32", "bfloat16", "float16", "auto"])
+            .default_value("float32"),
+    ])
 }
 
 fn sync() -> Command {

@@ -13,6 +13,7 @@ use train::options::{
 use train::{Options, Schedule};
 
 use crate::flags::{self, Fate};
+use crate::lora;
 use crate::settings::Settings;
 
 /// Each rank holds a file for every other one, and a process may commonly hold 1,024.
@@ -32,6 +33,7 @@ impl Job {
     pub(crate) fn new(settings: &Settings) -> Result<Self> {
         let mut options = Options {
             model: model(settings)?,
+            lora: lora::options(settings)?,
             data: data(settings)?,
             batch: batch(settings)?,
             length: length(settings)?,
@@ -49,6 +51,7 @@ impl Job {
             threads: at_most(settings, "num_cpu_threads_per_process", MOST_THREADS)?
                 .and_then(|n| n.try_into().ok()),
             micro_batch_tokens: settings.get("micro_batch_tokens")?,
+            max_memory: settings.get("max_memory")?,
             profile: settings.get("profile")?,
             logging: Logging {
                 cadence: cadence(settings, "logging_strategy", "logging_steps")?,
@@ -110,6 +113,7 @@ pub(crate) fn notes(settings: &Settings, options: &Options) -> Result<Vec<String
     if settings.layer("save_steps").is_some() && !matches!(options.saving.cadence, Cadence::Every(_)) {
         notes.push("--save_steps has no effect without --save_strategy steps".into());
     }
+    notes.extend(lora::note(settings, options));
     if settings.layer("eval_steps").is_some() && options.evaluation.cadence == Cadence::Never {
         notes.push("--eval_steps has no effect without --eval_strategy steps".into());
     }

@@ -9,6 +9,7 @@ mod exit;
 mod flags;
 mod job;
 mod launcher;
+mod lora;
 mod rank;
 mod request;
 mod script;
@@ -51,6 +52,7 @@ fn dispatch(matches: &ArgMatches) -> Result<(), Failure> {
         Some(("launch", matches)) => launch(&Request::from_launch(matches)?),
         Some(("sft", matches)) => sft(&Request::from_sft(matches)?),
         Some(("plan", matches)) => Ok(plan(&Request::from_sft(matches)?, matches)?),
+        Some(("merge", matches)) => Ok(merge(matches)?),
         Some(("sync", matches)) => Ok(sync(matches)?),
         Some(("report", matches)) => Ok(write_page(matches)?),
         Some((command::REPORTER, matches)) => {
@@ -131,6 +133,17 @@ fn observed(request: &Request, work: impl FnOnce() -> Result<(), Failure>) -> Re
     ending
 }
 
+fn merge(matches: &ArgMatches) -> Result<()> {
+    let merge = train::Merge {
+        adapter: values::<String>(matches, "ADAPTER").remove(0),
+        base: matches.get_one("model_name_or_path").cloned(),
+        dtype: serde_json::from_value(values::<String>(matches, "dtype").remove(0).into())?,
+        output_dir: values(matches, "output_dir").remove(0),
+    };
+    let base = merge.run()?;
+    print(format!("Merged {} with {base} into {}\n", merge.adapter, merge.output_dir.display()))
+}
+
 fn sync(matches: &ArgMatches) -> Result<()> {
     let [entity, project, id] = ["entity", "project", "id"].map(|name| matches.get_one(name).cloned());
     report::sync(&values::<PathBuf>(matches, "OUTPUT_DIR")[0], &report::Address { entity, project, id })
@@ -146,7 +159,8 @@ fn write_page(matches: &ArgMatches) -> Result<()> {
 fn plan(request: &Request, matches: &ArgMatches) -> Result<()> {
     request.tell_notes();
     let (job, rows) = (&request.job, values(matches, "show_rows")[0]);
-    let preview = train::preview(&job.options, job.ranks.unwrap_or(1), rows)?;
+    let preview =
+        train::preview(&job.options, job.ranks.unwrap_or(1), matches.get_one("rank_memory").copied(), rows)?;
     if matches.get_flag("json") {
         return print(serde_json::to_string(&preview)? + "\n");
     }

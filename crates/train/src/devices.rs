@@ -36,12 +36,7 @@ impl Devices {
             let place = (identity.rank, identity.world_size);
             Rc::new(SharedMemory::join(device.clone(), shared, place, meeting, options.collective_timeout)?)
         };
-        let mut capacity = cpu_capacity(options, identity.local_size)?;
-        // Every rank must make the same plan, so each takes the least that any has.
-        for theirs in world.exchange(&[capacity.bytes as f64, capacity.ample_tokens as f64])? {
-            capacity.bytes = capacity.bytes.min(theirs[0] as usize);
-            capacity.ample_tokens = capacity.ample_tokens.min(theirs[1] as usize);
-        }
+        let capacity = Capacity::cpu(options, identity.local_size)?.agreed(&*world)?;
         Ok(Self { device, world, capacity })
     }
 
@@ -56,11 +51,4 @@ impl Devices {
     pub(crate) fn peak_bytes(&self) -> usize {
         memory::peak_resident_bytes().unwrap_or_else(|| self.device.peak_bytes())
     }
-}
-
-/// What each of a machine's `local_ranks` has.
-pub(crate) fn cpu_capacity(options: &Options, local_ranks: usize) -> Result<Capacity> {
-    // Past some thousand tokens a thread, packing weights and reducing gradients are a percent or two of the work.
-    let ample_tokens = 2048 * options.threads_per_rank(local_ranks).min(4);
-    Ok(Capacity { bytes: memory::host_bytes()? / local_ranks, ample_tokens })
 }

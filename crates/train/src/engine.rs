@@ -3,7 +3,7 @@
 use anyhow::Result;
 use comm::Collectives;
 use data::Dataset;
-use fsdp::{Lent, Pass, Purpose, Sharded};
+use fsdp::{Lent, Purpose, Sharded};
 use kernels::{Backend, TARGET_STATS, Tensor, mix};
 use model::{Batch, Context, Environment, Sequence};
 
@@ -43,7 +43,7 @@ impl Engine<'_> {
         let lengths: Vec<usize> = documents.iter().map(|document| document.inputs.len()).collect();
         let mut queued = Vec::new();
         for (round, lists) in
-            deal::deal(&lengths, self.world.size(), self.plan.micro_batch_tokens).iter().enumerate()
+            deal::deal(&lengths, self.world.size(), self.plan.fit.micro_batch_tokens).iter().enumerate()
         {
             let own: Vec<&Document> =
                 lists[self.world.rank()].iter().map(|&index| &documents[index]).collect();
@@ -83,36 +83,36 @@ impl Engine<'_> {
 
     fn train(&self, batch: &Batch, loss_scale: f32, accumulate: bool) -> Result<Tensor> {
         let (decoder, mut pass) = (&self.plan.decoder, self.sharded.pass(Purpose::Training { accumulate }));
-        let mut x = self.embed(&mut pass, batch)?;
-        let mut kept = Vec::new();
+        let (mut x, embedded) =
+            pass.forward(0, |lent| decoder.embedding.forward(self.context(batch, lent)))?;
+        // The backward pass ends at the lowest unit that trains, so those below it keep nothing.
+        let (lowest, mut kept) = (decoder.lowest_trainable_unit(), Vec::new());
         for (index, block) in decoder.blocks.iter().enumerate() {
-            let recompute = index < self.plan.recomputed_blocks;
+            let recompute = index < self.plan.fit.recomputed_blocks;
             let (y, saved) =
                 pass.forward(index + 1, |lent| block.forward(self.context(batch, lent), &x, recompute))?;
-            kept.push(saved);
+            kept.extend((index + 1 >= lowest).then_some((index + 1, block, saved)));
             x = y;
         }
         let (stats, d_x) = pass.backward(decoder.units() - 1, move |lent| {
             decoder.head.train(self.context(batch, lent), &x, loss_scale)
         })?;
-        for (index, (block, saved)) in decoder.blocks.iter().zip(kept).enumerate().rev() {
-            pass.backward(index + 1, |lent| block.backward(self.context(batch, lent), saved, &d_x))?;
+        for (unit, block, saved) in kept.into_iter().rev() {
+            pass.backward(unit, |lent| block.backward(self.context(batch, lent), saved, &d_x))?;
         }
-        pass.backward(0, |lent| decoder.embedding.backward(self.context(batch, lent), d_x))?;
+        if lowest == 0 {
+            pass.backward(0, |lent| decoder.embedding.backward(self.context(batch, lent), embedded, d_x))?;
+        }
         Ok(stats)
     }
 
     fn evaluate(&self, batch: &Batch) -> Result<Tensor> {
         let (decoder, mut pass) = (&self.plan.decoder, self.sharded.pass(Purpose::Evaluation));
-        let mut x = self.embed(&mut pass, batch)?;
+        let (mut x, _) = pass.forward(0, |lent| decoder.embedding.forward(self.context(batch, lent)))?;
         for (index, block) in decoder.blocks.iter().enumerate() {
             (x, _) = pass.forward(index + 1, |lent| block.forward(self.context(batch, lent), &x, true))?;
         }
         pass.forward(decoder.units() - 1, |lent| decoder.head.evaluate(self.context(batch, lent), &x))
-    }
-
-    fn embed(&self, pass: &mut Pass, batch: &Batch) -> Result<Tensor> {
-        pass.forward(0, |lent| self.plan.decoder.embedding.forward(self.context(batch, lent)))
     }
 
     fn context<'a>(&'a self, batch: &'a Batch, Lent { weights, gradients }: Lent<'a>) -> Context<'a> {

@@ -12,7 +12,7 @@ use serde_json::json;
 use crate::engine::Engine;
 use crate::inputs::Inputs;
 use crate::metrics::Progress;
-use crate::options::{Cadence, ExportDtype};
+use crate::options::Cadence;
 use crate::plan::Plan;
 use crate::tensor_files::TensorFiles;
 use crate::together::on_first;
@@ -39,18 +39,12 @@ impl<'a> Exporter<'a> {
         stored: hub::Dtype,
         tokenizer: Option<Tokenizer>,
     ) -> Self {
-        let dtype = match options.model.export_dtype {
-            ExportDtype::Auto => stored,
-            ExportDtype::Float32 => hub::Dtype::F32,
-            ExportDtype::Bfloat16 => hub::Dtype::Bf16,
-            ExportDtype::Float16 => hub::Dtype::F16,
-        };
-        Self { options, inputs, plan, dtype, tokenizer }
+        Self { options, inputs, plan, dtype: options.model.export_dtype.or_stored(stored), tokenizer }
     }
 
-    /// The trainable parameters go into `STEM.safetensors`, under their own names.
+    /// The trainable parameters go into `STEM.safetensors`.
     pub(crate) fn weights_stem(&self) -> &'static str {
-        "model"
+        if self.plan.decoder.adapter_config.is_some() { "adapter_model" } else { "model" }
     }
 
     /// On rank 0: writes what belongs beside weights of type `dtype`, and returns the names of the files.
@@ -68,6 +62,7 @@ impl<'a> Exporter<'a> {
             chat_template: data.chat_template.clone(),
             eos_token: data.eos_token.clone(),
             card,
+            adapter: self.plan.decoder.adapter_config.clone(),
         };
         let mut files = hub::write_model_folder(dir, &self.inputs.files, tokenizer, &settings)?;
         hub::write_atomically(&dir.join(TRAINER_STATE), format!("{:#}\n", self.trainer_state(progress)))?;

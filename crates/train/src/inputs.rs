@@ -3,14 +3,16 @@
 use anyhow::{Context, Result};
 use data::{Limits, Prepared, Split};
 use hub::{ModelFiles, Need, Tokenizer};
-use model::Description;
+use model::{Decoder, Description};
 use serde::{Deserialize, Serialize};
 
-use crate::Options;
+use crate::{Options, adapter};
 
 #[derive(Serialize, Deserialize)]
 pub(crate) struct Inputs {
     pub(crate) files: ModelFiles,
+    /// The adapter to go on training.
+    pub(crate) adapter: Option<ModelFiles>,
     pub(crate) train: Prepared,
     pub(crate) eval: Option<Prepared>,
 }
@@ -22,16 +24,31 @@ impl Inputs {
             |need| ModelFiles::find(&options.model.name_or_path, options.model.revision.as_deref(), need);
         let files = find(Need::Metadata)?;
         let (model, tokenizer) = (describe(&files)?, Tokenizer::load(&files)?);
+        let adapter = options.lora.as_ref().and_then(|lora| lora.adapter.as_deref());
+        let adapter = adapter.map(ModelFiles::find_adapter).transpose()?;
+        // Tokenising may take long, so a mistake in the adapter's settings is found first.
+        decoder(options, &files, adapter.as_ref())?;
         let limits = Limits { vocab_size: model.vocabulary(), max_positions: model.max_positions() };
         let prepare = |split| data::prepare(&options.data, split, &tokenizer, limits);
         let train = prepare(Split::Train)?;
         let eval = options.evaluation.is_wanted().then(|| prepare(Split::Eval)).transpose()?;
         let files = if need == Need::Metadata { files } else { find(need)? };
-        Ok((Self { files, train, eval }, tokenizer))
+        Ok((Self { files, adapter, train, eval }, tokenizer))
     }
 
     pub(crate) fn splits(&self) -> impl Iterator<Item = &Prepared> {
         std::iter::once(&self.train).chain(&self.eval)
+    }
+}
+
+pub(crate) fn decoder(
+    options: &Options,
+    files: &ModelFiles,
+    adapter: Option<&ModelFiles>,
+) -> Result<Decoder> {
+    match &options.lora {
+        Some(lora) => adapter::decoder(describe(files)?, lora, adapter),
+        None => Ok(Decoder::new(describe(files)?)),
     }
 }
 

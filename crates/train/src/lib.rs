@@ -5,6 +5,7 @@
 //!                                     └─► evaluate, checkpoint, export
 //! ```
 
+mod adapter;
 mod checkpoint;
 mod deal;
 mod devices;
@@ -13,6 +14,7 @@ mod evaluate;
 mod export;
 mod inputs;
 mod memory;
+mod merge;
 mod metrics;
 pub mod options;
 mod plan;
@@ -28,6 +30,7 @@ mod trainer;
 mod watch;
 mod whereabouts;
 
+pub use merge::Merge;
 pub use options::Options;
 pub use preview::{Preview, preview};
 pub use schedule::Schedule;

@@ -1,7 +1,7 @@
 //! What the user asked for, typed and already checked by the command line. Every rank has the same.
 
 use std::num::NonZeroUsize;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use data::{DataOptions, Sampling};
@@ -14,6 +14,8 @@ use crate::Schedule;
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Options {
     pub model: Model,
+    /// `None` tunes every weight.
+    pub lora: Option<Lora>,
     pub data: DataOptions,
     pub batch: Batch,
     pub length: Length,
@@ -33,6 +35,8 @@ pub struct Options {
     pub threads: Option<NonZeroUsize>,
     /// The most tokens in one micro-batch; `None` leaves it to the plan.
     pub micro_batch_tokens: Option<usize>,
+    /// Bytes that the plan may count on, if fewer than there are: of a machine for CPU ranks, or of each GPU.
+    pub max_memory: Option<usize>,
     /// Whether to measure where a step's time goes.
     pub profile: bool,
     pub logging: Logging,
@@ -51,6 +55,12 @@ pub struct Options {
 }
 
 impl Options {
+    /// The model, and the adapter if there is one to go on from: what a run must never replace.
+    pub(crate) fn starting_points(&self) -> impl Iterator<Item = &Path> {
+        let adapter = self.lora.as_ref().and_then(|lora| lora.adapter.as_ref());
+        [&self.model.name_or_path].into_iter().chain(adapter).map(Path::new)
+    }
+
     /// Unless a number was asked for, the `local_ranks` of a machine share the cores that the affinity
     /// mask and the cgroup's quota allow.
     pub fn threads_per_rank(&self, local_ranks: usize) -> usize {
@@ -68,6 +78,22 @@ pub struct Model {
     pub export_dtype: ExportDtype,
 }
 
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Lora {
+    /// An adapter to go on training: a folder, or a repository on the Hub.
+    pub adapter: Option<String>,
+    /// For a new adapter all that the flags say; for one that exists, only what the user gave.
+    pub fields: Vec<LoraField>,
+}
+
+/// A field of PEFT's `LoraConfig`, and the flag that set it.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct LoraField {
+    pub flag: String,
+    pub name: String,
+    pub value: Value,
+}
+
 /// `--dtype`: the type of the exported weights. Master weights are always fp32.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
@@ -77,6 +103,18 @@ pub enum ExportDtype {
     Float32,
     Bfloat16,
     Float16,
+}
+
+impl ExportDtype {
+    /// `stored` is the type of the starting weights.
+    pub(crate) fn or_stored(self, stored: hub::Dtype) -> hub::Dtype {
+        match self {
+            Self::Auto => stored,
+            Self::Float32 => hub::Dtype::F32,
+            Self::Bfloat16 => hub::Dtype::Bf16,
+            Self::Float16 => hub::Dtype::F16,
+        }
+    }
 }
 
 /// Every size is at least 1.

@@ -1,15 +1,18 @@
 //! Everything that is decided before a weight is loaded. Every rank makes the same plan.
 
-use anyhow::Result;
-use fsdp::{Layout, Spec};
+use anyhow::{Result, ensure};
+use fsdp::Layout;
 use kernels::Dtype;
 use model::{Decoder, Parameter};
 
 use crate::Options;
 use crate::inputs::{self, Inputs};
-use crate::memory::{self, Capacity};
-use crate::options::{Precision, Strategy};
+use crate::memory::{self, Capacity, Fit, Hardware, Job, Tokens, size};
+use crate::options::Precision;
 use crate::steps::Steps;
+
+/// Far above any real model, and small enough that no count of bytes overflows.
+const MOST_PARAMETERS: usize = 1 << 44;
 
 pub(crate) struct Plan {
     pub(crate) decoder: Decoder,
@@ -18,39 +21,48 @@ pub(crate) struct Plan {
     pub(crate) compute: Dtype,
     pub(crate) steps: Steps,
     pub(crate) longest_document: usize,
-    pub(crate) micro_batch_tokens: usize,
-    /// The first so many blocks keep only their input, and run again in the backward pass.
-    pub(crate) recomputed_blocks: usize,
+    pub(crate) capacity: Capacity,
+    pub(crate) fit: Fit,
 }
 
 impl Plan {
+    /// Fails if the job cannot be made to fit in `capacity`.
     pub(crate) fn new(options: &Options, inputs: &Inputs, ranks: usize, capacity: Capacity) -> Result<Self> {
-        let decoder = Decoder::new(inputs::describe(&inputs.files)?);
-        let spec = |p: &Parameter| Spec {
-            unit: p.unit,
-            len: p.elements(),
-            trainable: p.trainable,
-            decays: p.decays(),
-        };
-        let specs: Vec<Spec> = decoder.parameters.iter().map(spec).collect();
-        let shards = if options.strategy == Strategy::NoShard { 1 } else { ranks };
-        let layout = Layout::new(&specs, decoder.units(), decoder.tied_parameter().is_some(), shards);
+        let decoder = inputs::decoder(options, &inputs.files, inputs.adapter.as_ref())?;
+        let parameters: usize = decoder.parameters.iter().map(Parameter::elements).sum();
+        ensure!(parameters <= MOST_PARAMETERS, "the model has {parameters} parameters; see its config.json");
+        let steps = Steps::new(inputs.train.statistics.rows, ranks, options.batch, options.length)?;
         let compute = if options.precision == Precision::Bf16 { Dtype::Bf16 } else { Dtype::F32 };
-        let recompute = options.recompute.unwrap_or(false);
+        let job = Job {
+            decoder: &decoder,
+            compute,
+            strategy: options.strategy,
+            ranks,
+            capacity,
+            offload: false,
+            train: Tokens::new(&inputs.train.statistics, steps.rows_per_step, ranks),
+            eval: inputs.eval.as_ref().map(|eval| Tokens::new(&eval.statistics, usize::MAX, ranks)),
+            micro_batch_tokens: options.micro_batch_tokens,
+            recompute: options.recompute,
+        };
+        let (layout, fit) = (job.layout(), job.fit()?);
         let longest_document =
             inputs.splits().map(|split| split.statistics.longest_document).fold(1, usize::max);
-        let fitted = || {
-            memory::micro_batch_tokens(&decoder, &layout, (compute, recompute), capacity, longest_document)
-        };
-        Ok(Self {
-            steps: Steps::new(inputs.train.statistics.rows, ranks, options.batch, options.length)?,
-            micro_batch_tokens: options.micro_batch_tokens.unwrap_or_else(fitted),
-            recomputed_blocks: if recompute { decoder.blocks.len() } else { 0 },
-            decoder,
-            layout,
-            ranks,
-            compute,
-            longest_document,
+        Ok(Self { decoder, layout, ranks, compute, steps, longest_document, capacity, fit })
+    }
+
+    /// A plan counts on the whole machine, so that it repeats. This says if others hold too much of it now.
+    pub(crate) fn shortage(&self, local_ranks: usize) -> Option<String> {
+        let usage = self.fit.usage;
+        let on_host = if self.capacity.hardware == Hardware::Gpu { usage.offloaded } else { usage.total() };
+        let (needed, available) = (on_host * local_ranks, memory::available_bytes()?);
+        (needed > available).then(|| {
+            format!(
+                "The plan needs {} of this machine's memory, and {} is free now. If the run is killed, stop other \
+                 programs or set --max_memory.",
+                size(needed),
+                size(available)
+            )
         })
     }
 
@@ -63,14 +75,16 @@ impl Plan {
     pub(crate) fn summary(&self, options: &Options, inputs: &Inputs, device: String) -> report::Plan {
         let (parameters, data) = (&self.decoder.parameters, &inputs.train.statistics);
         let count = |parameter: &Parameter| parameter.elements() as u64;
-        let recomputed = match self.recomputed_blocks {
+        let recomputed = match self.fit.recomputed_blocks {
             0 => String::new(),
             blocks => format!(", {blocks} of {} blocks recomputed", self.decoder.blocks.len()),
         };
-        let mut details = vec![(
-            "micro-batch".to_owned(),
-            format!("up to {} tokens a rank{recomputed}", self.micro_batch_tokens),
-        )];
+        let Fit { micro_batch_tokens, usage, .. } = self.fit;
+        let details = [
+            ("micro-batch", format!("up to {micro_batch_tokens} tokens a rank{recomputed}")),
+            ("memory", format!("{} of {} a rank: {usage}", size(usage.total()), size(self.capacity.bytes))),
+        ];
+        let mut details = details.map(|(label, text)| (label.to_owned(), text)).to_vec();
         details.extend(inputs.eval.iter().map(|eval| ("evaluation".to_owned(), eval.statistics.to_string())));
         report::Plan {
             model: options.model.name_or_path.clone(),

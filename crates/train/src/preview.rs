@@ -3,32 +3,70 @@
 use std::fmt::Write;
 
 use anyhow::Result;
-use hub::Need;
+use hub::{Dtype, Need};
 use serde::Serialize;
 
+use crate::Options;
+use crate::checkpoint::Checkpoints;
+use crate::export::Exporter;
 use crate::inputs::Inputs;
+use crate::memory::{Capacity, Fit, Hardware, size};
+use crate::options::Device;
 use crate::plan::Plan;
-use crate::{Options, devices};
 
 #[derive(Serialize)]
 pub struct Preview {
     plan: report::Plan,
+    memory: Memory,
+    /// The most that the output folder will hold.
+    disk_bytes: u64,
     train: data::Preview,
     eval: Option<data::Preview>,
     warnings: Vec<String>,
 }
 
-/// Plans for `ranks` on this machine, and shows `rows` rows of each split.
-pub fn preview(options: &Options, ranks: usize, rows: usize) -> Result<Preview> {
+/// In bytes on each rank.
+#[derive(Serialize)]
+struct Memory {
+    total: usize,
+    capacity: usize,
+    #[serde(flatten)]
+    fit: Fit,
+}
+
+/// Plans for `ranks` here, or elsewhere with `rank_memory` bytes each, and shows `rows` rows of each split.
+pub fn preview(options: &Options, ranks: usize, rank_memory: Option<usize>, rows: usize) -> Result<Preview> {
     let (inputs, tokenizer) = Inputs::find(options, Need::Metadata)?;
-    let plan = Plan::new(options, &inputs, ranks, devices::cpu_capacity(options, ranks)?)?;
+    let capacity = match (rank_memory, options.device) {
+        (Some(bytes), Device::Cpu) => Capacity::cpu_with(options, ranks, bytes.saturating_mul(ranks)),
+        (Some(bytes), _) => Capacity::gpu(options, bytes),
+        (None, _) => Capacity::cpu(options, ranks)?,
+    };
+    let plan = Plan::new(options, &inputs, ranks, capacity)?;
+    let device = if capacity.hardware == Hardware::Gpu { "GPU" } else { "CPU" };
+    let mut summary = plan.summary(options, &inputs, device.to_owned());
+    let (disk_bytes, checkpoints) = disk(options, &inputs, &plan)?;
+    let room = format!("{} for the export and {checkpoints} checkpoint(s)", size(disk_bytes as usize));
+    summary.details.push(("disk".to_owned(), room));
     let show = |split| data::Preview::new(split, &tokenizer, rows);
     Ok(Preview {
-        plan: plan.summary(options, &inputs, "CPU".to_owned()),
+        plan: summary,
+        disk_bytes,
+        memory: Memory { total: plan.fit.usage.total(), capacity: capacity.bytes, fit: plan.fit },
         train: show(&inputs.train)?,
         eval: inputs.eval.as_ref().map(show).transpose()?,
         warnings: inputs.splits().flat_map(|split| split.warnings.clone()).collect(),
     })
+}
+
+/// The bytes, and the number of checkpoints in them.
+fn disk(options: &Options, inputs: &Inputs, plan: &Plan) -> Result<(u64, u64)> {
+    let declared = ["dtype", "torch_dtype"].iter().find_map(|key| inputs.files.config()[key].as_str());
+    let stored = [Dtype::F16, Dtype::Bf16].into_iter().find(|dtype| Some(dtype.name()) == declared);
+    let exporter = Exporter::new(options, inputs, plan, stored.unwrap_or(Dtype::F32), None);
+    let checkpoints = Checkpoints::new(options, inputs, plan, &exporter)?;
+    let count = checkpoints.most_at_once(0, 0);
+    Ok((checkpoints.disk_bytes(count), count))
 }
 
 impl Preview {

@@ -40,7 +40,7 @@ fn set_up_and_train(options: &Options, identity: &Identity, whereabouts: &Wherea
     let (inputs, tokenizer, shared) = share_inputs(options, identity, &meeting)?;
     let devices = Devices::open(options, identity, meeting, shared)?;
     let plan = Plan::new(options, &inputs, identity.world_size, devices.capacity)?;
-    let weights = StartingWeights::open(&inputs.files, &plan.decoder)?;
+    let weights = StartingWeights::open(&inputs.files, inputs.adapter.as_ref(), &plan.decoder, options.seed)?;
     let exporter =
         Exporter::new(options, &inputs, &plan, weights.dtype(), tokenizer.filter(|_| identity.rank == 0));
     let mut checkpoints = Checkpoints::new(options, &inputs, &plan, &exporter)?;
@@ -48,7 +48,8 @@ fn set_up_and_train(options: &Options, identity: &Identity, whereabouts: &Wherea
 
     let pids = devices.world.exchange(&[std::process::id().into()])?;
     let journal = on_first(&*devices.world, || {
-        let unused = weights.check_unused(&plan.decoder)?;
+        let unused = weights.check_unused()?;
+        let shortage = plan.shortage(identity.local_size);
         let notices = checkpoints.prepare_folder(&origin)?;
         let start = report::Start {
             rank_pids: pids.iter().map(|pid| pid[0] as u32).collect(),
@@ -59,8 +60,12 @@ fn set_up_and_train(options: &Options, identity: &Identity, whereabouts: &Wherea
         };
         let mut journal = Journal::begin(&options.output_dir, start)?;
         checkpoints.run = origin.run().unwrap_or_else(|| journal.run().to_owned());
-        let warnings =
-            inputs.splits().flat_map(|split| &split.warnings).chain(&unused).chain(&origin.warnings);
+        let warnings = inputs
+            .splits()
+            .flat_map(|split| &split.warnings)
+            .chain(&unused)
+            .chain(&shortage)
+            .chain(&origin.warnings);
         warnings.map(Event::warning).chain(notices).for_each(|notice| journal.append(notice));
         Ok(Some(journal))
     })?;

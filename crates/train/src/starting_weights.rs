@@ -1,26 +1,38 @@
-//! Matches the tensors of a checkpoint with the decoder's parameters.
+//! Matches the tensors of a model, and of its adapter, with the decoder's parameters.
 
 use std::collections::HashSet;
 
 use anyhow::{Context, Result, ensure};
 use hub::{ModelFiles, Weights};
-use model::{Decoder, Parameter};
+use model::{Decoder, HEAD_WEIGHT as HEAD, Parameter};
 
-const HEAD: &str = "lm_head.weight";
+use crate::adapter::StoredAdapter;
+
 /// Buffers that old versions of transformers saved with the weights.
 const BUFFERS: [&str; 3] = [".attn.bias", ".attn.masked_bias", ".rotary_emb.inv_freq"];
 
-pub(crate) struct StartingWeights {
+pub(crate) struct StartingWeights<'a> {
+    decoder: &'a Decoder,
     weights: Weights,
-    /// By parameter.
-    stored_names: Vec<String>,
+    /// By parameter; an adapter's matrices have none.
+    stored_names: Vec<Option<String>>,
+    adapter: Option<StoredAdapter>,
+    seed: u64,
 }
 
-impl StartingWeights {
-    /// Fails unless every parameter is there, in its shape.
-    pub(crate) fn open(files: &ModelFiles, decoder: &Decoder) -> Result<Self> {
+impl<'a> StartingWeights<'a> {
+    /// Fails unless every parameter is there, in its shape. With no `adapter`, the decoder's are drawn from `seed`.
+    pub(crate) fn open(
+        files: &ModelFiles,
+        adapter: Option<&ModelFiles>,
+        decoder: &'a Decoder,
+        seed: u64,
+    ) -> Result<Self> {
         let weights = Weights::open(files)?;
-        let find = |(index, Parameter { name, shape, .. }): (usize, &Parameter)| {
+        let find = |(index, parameter @ Parameter { name, shape, .. }): (usize, &Parameter)| {
+            if !parameter.is_of_base() {
+                return Ok(None);
+            }
             // A checkpoint of the bare model lacks the first part of each name, and a tied one may keep either copy.
             let bare = name.split_once('.').filter(|_| name != HEAD).map(|(_, rest)| rest);
             let tied = (decoder.tied_parameter() == Some(index)).then_some(HEAD);
@@ -29,13 +41,14 @@ impl StartingWeights {
                 .find_map(|spelling| Some((spelling, weights.shape(spelling)?)))
                 .with_context(|| format!("its weights lack `{name}`"))?;
             ensure!(stored_shape == shape, "`{stored}` has the shape {stored_shape:?}, not {shape:?}");
-            Ok(stored.to_owned())
+            Ok(Some(stored.to_owned()))
         };
         let stored_names =
             decoder.parameters.iter().enumerate().map(find).collect::<Result<_>>().with_context(|| {
                 format!("{} is not the causal language model that its config.json describes", files.name())
             })?;
-        Ok(Self { weights, stored_names })
+        let adapter = adapter.map(|files| StoredAdapter::open(files, decoder)).transpose()?;
+        Ok(Self { decoder, weights, stored_names, adapter, seed })
     }
 
     pub(crate) fn dtype(&self) -> hub::Dtype {
@@ -43,19 +56,28 @@ impl StartingWeights {
     }
 
     pub(crate) fn read(&self, parameter: usize, first: usize, values: &mut [f32]) -> Result<()> {
-        self.weights.read(&self.stored_names[parameter], first, values)
+        let adapted = self.adapter.as_ref().and_then(|adapter| adapter.read(parameter, first, values));
+        adapted.unwrap_or_else(|| self.read_untrained(parameter, first, values))
+    }
+
+    fn read_untrained(&self, parameter: usize, first: usize, values: &mut [f32]) -> Result<()> {
+        match &self.stored_names[parameter] {
+            Some(name) => self.weights.read(name, first, values)?,
+            None => self.decoder.parameters[parameter].draw(self.seed, first, values),
+        }
+        Ok(())
     }
 
     /// Looks at what the decoder does not load: refuses a head that a tie would throw away, and returns a warning
     /// about any other tensor.
-    pub(crate) fn check_unused(&self, decoder: &Decoder) -> Result<Option<String>> {
-        let used: HashSet<&str> = self.stored_names.iter().map(String::as_str).collect();
+    pub(crate) fn check_unused(&self) -> Result<Option<String>> {
+        let used: HashSet<&str> = self.stored_names.iter().flatten().map(String::as_str).collect();
         let is_unused =
             |name: &&str| !used.contains(name) && !BUFFERS.iter().any(|buffer| name.ends_with(buffer));
         let mut unused: Vec<&str> = self.weights.names().filter(is_unused).collect();
-        if let Some(tied) = decoder.tied_parameter().filter(|_| unused.contains(&HEAD)) {
+        if let Some(tied) = self.decoder.tied_parameter().filter(|_| unused.contains(&HEAD)) {
             ensure!(
-                self.head_equals(tied, &decoder.parameters[tied])?,
+                self.head_equals(tied, &self.decoder.parameters[tied])?,
                 "config.json ties the head to the embedding, but the stored `{HEAD}` differs from it; \
                  set \"tie_word_embeddings\": false there"
             );
@@ -74,7 +96,7 @@ impl StartingWeights {
         let (mut ours, mut heads) = (vec![0.0; CHUNK], vec![0.0; CHUNK]);
         for first in (0..embedding.elements()).step_by(CHUNK) {
             let len = CHUNK.min(embedding.elements() - first);
-            self.read(index, first, &mut ours[..len])?;
+            self.read_untrained(index, first, &mut ours[..len])?;
             self.weights.read(HEAD, first, &mut heads[..len])?;
             if ours.iter().zip(&heads).any(|(a, b)| a.to_bits() != b.to_bits()) {
                 return Ok(false);

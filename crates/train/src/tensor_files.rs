@@ -14,8 +14,8 @@ use crate::together::{agree, combine_checksums, on_first};
 pub(crate) struct TensorFiles {
     state: State,
     layout: WeightLayout,
-    /// The parameter that each of the layout's tensors is, in rising order.
-    parameters: Vec<usize>,
+    /// For each parameter, the layout's tensors that hold it.
+    places: Vec<Vec<usize>>,
 }
 
 #[derive(Default)]
@@ -27,10 +27,11 @@ pub(crate) struct Written {
 
 impl TensorFiles {
     pub(crate) fn new(plan: &Plan, state: State, stem: &str, dtype: Dtype) -> Self {
-        let all = &plan.decoder.parameters;
-        let parameters: Vec<usize> = (0..all.len()).filter(|&index| all[index].trainable).collect();
-        let tensors = parameters.iter().map(|&index| (all[index].name.clone(), all[index].shape.clone()));
-        Self { state, layout: WeightLayout::new(stem, tensors, dtype, &[]), parameters }
+        let (parameters, saved) = (&plan.decoder.parameters, plan.decoder.saved_tensors());
+        let mut places = vec![Vec::new(); parameters.len()];
+        saved.iter().enumerate().for_each(|(place, &(_, index))| places[index].push(place));
+        let tensors = saved.into_iter().map(|(name, index)| (name, parameters[index].shape.clone()));
+        Self { state, layout: WeightLayout::new(stem, tensors, dtype, &[]), places }
     }
 
     pub(crate) fn bytes(&self) -> u64 {
@@ -54,9 +55,9 @@ impl TensorFiles {
         let writer = self.layout.writer(dir)?;
         engine.sharded.save(
             self.state,
-            |parameter| self.parameters.binary_search(&parameter).is_ok(),
+            |parameter| !self.places[parameter].is_empty(),
             |parameter, first, values| {
-                writer.write(self.parameters.partition_point(|&other| other < parameter), first, values)
+                self.places[parameter].iter().try_for_each(|&place| writer.write(place, first, values))
             },
         )?;
         writer.sync()?;

@@ -20,7 +20,7 @@ pub struct ModelCard {
 }
 
 impl ModelCard {
-    pub(super) fn write(&self, dir: &Path, files: &ModelFiles) -> Result<()> {
+    pub(super) fn write(&self, dir: &Path, files: &ModelFiles, is_adapter: bool) -> Result<()> {
         let path = dir.join("README.md");
         if path.exists() && !std::fs::read_to_string(&path).is_ok_and(|text| text.contains(GENERATED)) {
             return Ok(());
@@ -33,12 +33,14 @@ impl ModelCard {
         let row = |(label, value)| format!("| {} | {} |\n", plain(label), plain(value));
         let rows: String = sources.into_iter().chain(facts).map(row).collect();
         let version = env!("CARGO_PKG_VERSION");
+        let (library, what) =
+            if is_adapter { ("peft", "LoRA adapter") } else { ("transformers", "language model") };
         write_atomically(
             &path,
             format!(
-                "---\n{base}library_name: transformers\npipeline_tag: text-generation\n\
+                "---\n{base}library_name: {library}\npipeline_tag: text-generation\n\
                  tags: [{GENERATED}, sft, shardtune]\n---\n\n\
-                 # A fine-tuned language model\n\n\
+                 # A fine-tuned {what}\n\n\
                  Trained by supervised fine-tuning with shardtune {version}.\n\n\
                  | | |\n|---|---|\n{rows}\n\
                  ```python\nfrom transformers import pipeline\n\n\

@@ -9,7 +9,7 @@ use serde_json::{Map, Value, json};
 
 use super::ModelCard;
 use crate::disk::{create_dir, remove_if_present, write_json};
-use crate::model_files::TEMPLATE_FOLDER;
+use crate::model_files::{ADAPTER_CONFIG, TEMPLATE_FOLDER};
 use crate::{Dtype, ModelFiles, SpecialToken, Tokenizer, write_atomically};
 
 /// How the trained model differs from the one that it started as.
@@ -25,12 +25,21 @@ pub struct ExportSettings {
     pub eos_token: Option<String>,
     /// `None` leaves out `README.md`, as a checkpoint does.
     pub card: Option<ModelCard>,
+    /// For an adapter, PEFT's config, which takes the place of the model's.
+    pub adapter: Option<Value>,
 }
 
 impl ExportSettings {
     /// No change but the type, and no card.
     pub fn new(dtype: Dtype) -> Self {
-        Self { dtype, extra_eos_ids: Vec::new(), chat_template: None, eos_token: None, card: None }
+        Self {
+            dtype,
+            extra_eos_ids: Vec::new(),
+            chat_template: None,
+            eos_token: None,
+            card: None,
+            adapter: None,
+        }
     }
 }
 
@@ -51,16 +60,33 @@ pub fn write_model_folder(
     write_json(&dir.join("tokenizer_config.json"), &tokenizer_config(tokenizer, &roles))?;
     let mut written = write_chat_templates(dir, tokenizer, settings)?;
     write_json(&dir.join("generation_config.json"), &generation)?;
-    write_json(&dir.join("config.json"), &model_config(files, &roles, settings.dtype))?;
+    let (config_name, config) = match &settings.adapter {
+        Some(adapter) => (ADAPTER_CONFIG, adapter_config(files, adapter)?),
+        None => ("config.json", model_config(files, &roles, settings.dtype)),
+    };
+    write_json(&dir.join(config_name), &config)?;
     written.extend(
-        ["tokenizer.json", "tokenizer_config.json", "generation_config.json", "config.json"]
-            .map(PathBuf::from),
+        ["tokenizer.json", "tokenizer_config.json", "generation_config.json", config_name].map(PathBuf::from),
     );
     if let Some(card) = &settings.card {
-        card.write(dir, files)?;
+        card.write(dir, files, settings.adapter.is_some())?;
         written.push("README.md".into());
     }
     Ok(written)
+}
+
+/// A local base model is named by its absolute path, so that the adapter loads from any working directory.
+fn adapter_config(base: &ModelFiles, fields: &Value) -> Result<Value> {
+    let mut config = fields.clone();
+    config["peft_type"] = "LORA".into();
+    config["task_type"] = "CAUSAL_LM".into();
+    config["bias"] = "none".into();
+    config["inference_mode"] = true.into();
+    config["base_model_name_or_path"] = match base.hub_name() {
+        Some(name) => name.into(),
+        None => std::path::absolute(base.name())?.to_string_lossy().into(),
+    };
+    Ok(config)
 }
 
 /// The special tokens as trained: EOS pads where nothing else does.

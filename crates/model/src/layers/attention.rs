@@ -4,7 +4,7 @@ use anyhow::Result;
 use kernels::{Dtype, Qkv, Tensor};
 
 use super::block::Branch;
-use super::linear::{Destination, Linear};
+use super::linear::{self, Destination, Linear};
 use super::norm::{self, Norm};
 use crate::context::DropoutSite;
 use crate::description::{AttentionSpan, Heads, QkvNames};
@@ -23,11 +23,12 @@ pub(super) struct Attention {
 }
 
 pub(super) struct Saved {
-    x: Tensor,
+    projections: [linear::Saved; 3],
     head_norms: Vec<norm::Saved>,
     qkv: Qkv,
     mixed: Tensor,
     stats: Tensor,
+    output: linear::Saved,
 }
 
 impl Attention {
@@ -76,7 +77,8 @@ impl Branch for Attention {
 
     fn forward(&self, cx: Context, x: Tensor, y: Destination) -> Result<Saved> {
         let [query, key, value] = &self.projections;
-        let mut qkv = Qkv { q: query.forward(cx, &x)?, k: key.forward(cx, &x)?, v: value.forward(cx, &x)? };
+        let (q, k, v) = (query.forward(cx, &x)?, key.forward(cx, &x)?, value.forward(cx, &x)?);
+        let (mut qkv, projections) = (Qkv { q: q.0, k: k.0, v: v.0 }, [q.1, k.1, v.1]);
         let mut head_norms = Vec::new();
         for (norm, heads) in self.head_norms.iter().flatten().zip([&mut qkv.q, &mut qkv.k]) {
             let (normed, saved) = norm.forward(cx, heads, cx.compute())?;
@@ -87,13 +89,13 @@ impl Branch for Attention {
         let mixed = cx.device().allocate_like(&qkv.q, cx.compute())?;
         let stats = cx.device().allocate(x.rows(), self.heads.query, Dtype::F32)?;
         cx.device().attention(self.operation(cx), &qkv, &mixed, &stats)?;
-        self.output.forward_into(cx, &mixed, y)?;
-        Ok(Saved { x, head_norms, qkv, mixed, stats })
+        let output = self.output.forward_into(cx, &mixed, y)?;
+        Ok(Saved { projections, head_norms, qkv, mixed, stats, output })
     }
 
-    fn backward(&self, cx: Context, saved: Saved, d_y: &Tensor, d_x: Destination) -> Result<()> {
-        let Saved { x, head_norms, qkv, mixed, stats } = saved;
-        let d_mixed = self.output.backward(cx, &mixed, d_y)?;
+    fn backward(&self, cx: Context, saved: Saved, d_y: &Tensor, mut d_x: Destination) -> Result<()> {
+        let Saved { projections, head_norms, qkv, mixed, stats, output } = saved;
+        let d_mixed = self.output.backward(cx, output, d_y)?;
         let like = |tensor| cx.device().allocate_like(tensor, cx.compute());
         let d_qkv = Qkv { q: like(&qkv.q)?, k: like(&qkv.k)?, v: like(&qkv.v)? };
         cx.device().attention_backward(self.operation(cx), &qkv, &mixed, &stats, &d_mixed, &d_qkv)?;
@@ -103,9 +105,12 @@ impl Branch for Attention {
         {
             norm.backward(cx, saved, d_heads, Destination::replacing(d_heads))?;
         }
-        let [query, key, value] = &self.projections;
-        query.backward_into(cx, &x, &d_qkv.q, d_x)?;
-        key.backward_into(cx, &x, &d_qkv.k, Destination::adding_to(d_x.tensor))?;
-        value.backward_into(cx, &x, &d_qkv.v, Destination::adding_to(d_x.tensor))
+        for ((layer, saved), d_output) in
+            self.projections.iter().zip(projections).zip([d_qkv.q, d_qkv.k, d_qkv.v])
+        {
+            layer.backward_into(cx, saved, &d_output, d_x)?;
+            d_x = Destination::adding_to(d_x.tensor);
+        }
+        Ok(())
     }
 }

@@ -3,10 +3,10 @@
 use anyhow::Result;
 use kernels::{Dtype, Gradient, Tensor};
 
-use super::linear::{Destination, Linear};
+use super::linear::{self, Destination, Linear};
 use crate::context::DropoutSite;
 use crate::description::Positions;
-use crate::parameters::{Handle, Scope};
+use crate::parameters::{Handle, Role, Scope};
 use crate::{Context, Description};
 
 pub struct Embedding {
@@ -19,13 +19,16 @@ pub struct Embedding {
     dropout: DropoutSite,
 }
 
+/// What the projection keeps, if there is one.
+pub struct Saved(Option<linear::Saved>);
+
 impl Embedding {
     pub(crate) fn declare(mut scope: Scope, model: &Description) -> Self {
         let Description { names, vocabulary, width, embedding_width, tied, .. } = *model;
-        let tokens = scope.within(names.tokens).matrix("weight", vocabulary, embedding_width);
+        let tokens = scope.within(names.tokens).matrix(Role::Table, vocabulary, embedding_width);
         let positions = match model.positions {
             Positions::Learned { count, offset } => {
-                Some((scope.within(names.positions).matrix("weight", count + offset, width), offset))
+                Some((scope.within(names.positions).matrix(Role::Table, count + offset, width), offset))
             }
             Positions::Rotary(_) => None,
         };
@@ -47,13 +50,14 @@ impl Embedding {
         Ok(found)
     }
 
-    pub fn forward(&self, cx: Context) -> Result<Tensor> {
-        let x = match &self.projection {
-            None => self.look_up(cx, Dtype::F32)?,
+    pub fn forward(&self, cx: Context) -> Result<(Tensor, Saved)> {
+        let (x, saved) = match &self.projection {
+            None => (self.look_up(cx, Dtype::F32)?, None),
             Some(projection) => {
                 let x = cx.device().allocate(cx.batch.tokens.rows.len(), self.width, Dtype::F32)?;
-                projection.forward_into(cx, &self.look_up(cx, cx.compute())?, Destination::replacing(&x))?;
-                x
+                let found = self.look_up(cx, cx.compute())?;
+                let saved = projection.forward_into(cx, &found, Destination::replacing(&x))?;
+                (x, Some(saved))
             }
         };
         if let Some((table, offset)) = self.positions {
@@ -67,10 +71,10 @@ impl Embedding {
         if let Some(dropout) = cx.dropout(self.dropout) {
             cx.device().combine(&x, Some(dropout), None, &x)?;
         }
-        Ok(x)
+        Ok((x, Saved(saved)))
     }
 
-    pub fn backward(&self, cx: Context, d_x: Tensor) -> Result<()> {
+    pub fn backward(&self, cx: Context, saved: Saved, d_x: Tensor) -> Result<()> {
         if let Some(dropout) = cx.dropout(self.dropout) {
             cx.device().combine(&d_x, Some(dropout), None, &d_x)?;
         }
@@ -80,13 +84,11 @@ impl Embedding {
             let d_table = ready_to_add(cx, d_table)?.row_range(offset..table.rows);
             cx.device().scatter_rows(&d_x, &cx.batch.positions.groups, &d_table)?;
         }
-        let d_found = match &self.projection {
+        let d_found = match self.projection.as_ref().zip(saved.0) {
             None => d_x,
-            Some(projection) => projection.backward(
-                cx,
-                &self.look_up(cx, cx.compute())?,
-                &cx.device().cast(&d_x, cx.compute())?,
-            )?,
+            Some((projection, saved)) => {
+                projection.backward(cx, saved, &cx.device().cast(&d_x, cx.compute())?)?
+            }
         };
         if let Some(d_table) = cx.gradient(self.tokens) {
             // A tied head has written every row already.

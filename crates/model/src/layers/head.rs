@@ -6,9 +6,9 @@
 use anyhow::Result;
 use kernels::{Dtype, TARGET_STATS, Tensor};
 
-use super::linear::{Destination, Linear};
+use super::linear::{self, Destination, Linear};
 use super::norm::{self, Norm};
-use crate::parameters::{Handle, Scope};
+use crate::parameters::{Handle, Role, Scope};
 use crate::{Context, Description};
 
 /// Every chunk passes over the vocabulary's weights and their gradient once more, so chunks should not be small.
@@ -22,7 +22,7 @@ pub struct Head {
 
 struct Saved {
     norm: Option<norm::Saved>,
-    normed: Tensor,
+    projection: Option<linear::Saved>,
 }
 
 impl Head {
@@ -30,18 +30,19 @@ impl Head {
         let Description { names, vocabulary, width, embedding_width, norms, .. } = *model;
         let mut base = scope.within(names.base);
         let norm = norms.before_head.then(|| Norm::declare(base.within(names.final_norm), norms, width));
-        let projection = (embedding_width != width)
-            .then(|| Linear::declare(base.within("project_out"), width, embedding_width, false, false));
+        let projection = (embedding_width != width).then(|| {
+            Linear::declare(base.within("project_out"), width, embedding_width, false, false).on_predictors()
+        });
         let weight = if model.tied {
             token_embedding
         } else {
-            scope.within("lm_head").matrix("weight", vocabulary, embedding_width)
+            scope.within("lm_head").matrix(Role::Head, vocabulary, embedding_width)
         };
         Self { norm, projection, vocabulary: Linear::sharing(weight) }
     }
 
     /// The most targets whose logits exist at once.
-    pub(crate) fn chunk_rows(&self) -> usize {
+    fn chunk_rows(&self) -> usize {
         (CHUNK_LOGITS / self.vocabulary.outputs()).max(1)
     }
 
@@ -56,8 +57,8 @@ impl Head {
         let (hidden, saved) = self.forward(cx, x)?;
         let d_hidden = cx.device().allocate(hidden.rows(), self.vocabulary.inputs(), cx.compute())?;
         let stats = self.score(cx, &hidden, Some((loss_scale, &d_hidden)))?;
-        let d_normed = match &self.projection {
-            Some(projection) => projection.backward(cx, &saved.normed, &d_hidden)?,
+        let d_normed = match self.projection.as_ref().zip(saved.projection) {
+            Some((projection, saved)) => projection.backward(cx, saved, &d_hidden)?,
             None => d_hidden,
         };
         if let Some((norm, saved)) = self.norm.as_ref().zip(saved.norm) {
@@ -78,11 +79,11 @@ impl Head {
             }
             None => (cx.device().cast(&chosen, cx.compute())?, None),
         };
-        let hidden = self
-            .projection
-            .as_ref()
-            .map_or_else(|| Ok(normed.clone()), |projection| projection.forward(cx, &normed))?;
-        Ok((hidden, Saved { norm, normed }))
+        let Some(projection) = &self.projection else {
+            return Ok((normed, Saved { norm, projection: None }));
+        };
+        let (hidden, saved) = projection.forward(cx, &normed)?;
+        Ok((hidden, Saved { norm, projection: Some(saved) }))
     }
 
     /// `backward` is the loss's scale and where `d_hidden` goes.
@@ -94,7 +95,7 @@ impl Head {
             let rows = start..targets.min(start + even_chunk);
             let (hidden, targets) =
                 (hidden.row_range(rows.clone()), cx.batch.targets.col_range(rows.clone()));
-            let logits = self.vocabulary.forward(cx, &hidden)?;
+            let (logits, saved) = self.vocabulary.forward(cx, &hidden)?;
             cx.device().cross_entropy(
                 &logits,
                 &targets,
@@ -102,12 +103,12 @@ impl Head {
                 &stats.row_range(rows.clone()),
             )?;
             if let Some((_, d_hidden)) = backward {
-                self.vocabulary.backward_input(
+                let halfway = self.vocabulary.backward_input(
                     cx,
                     &logits,
                     Destination::replacing(&d_hidden.row_range(rows)),
                 )?;
-                self.vocabulary.backward_parameters(cx, &hidden, &logits, start > 0)?;
+                self.vocabulary.backward_parameters(cx, saved, halfway, start > 0)?;
             }
         }
         Ok(stats)

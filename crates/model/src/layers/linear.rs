@@ -1,12 +1,13 @@
-//! y = x Wᵀ + b
+//! y = x Wᵀ + b, and an adapter's part if the layer has one.
 
 use std::ops::Range;
 
 use anyhow::Result;
 use kernels::{Gradient, Product, Tensor};
 
+use super::adapter::Adapter;
 use crate::Context;
-use crate::parameters::{Handle, Scope};
+use crate::parameters::{Handle, Role, Scope};
 
 /// Where a result goes: `tensor = result + addend`. The two may be the same tensor.
 #[derive(Clone, Copy)]
@@ -33,6 +34,20 @@ pub(super) struct Linear {
     input_major: bool,
     /// This layer's share of the weight's outputs: all of them, unless the weight is fused.
     outputs: Range<usize>,
+    adapter: Option<Adapter>,
+}
+
+/// A frozen layer keeps nothing.
+pub(super) struct Saved {
+    /// A caller that can make it again may take it, and put it back before the parameters' gradients are due.
+    pub(super) x: Option<Tensor>,
+    narrow: Option<Tensor>,
+}
+
+/// What the gradient of the input leaves for those of the parameters.
+pub(super) struct Halfway<'a> {
+    d_y: &'a Tensor,
+    d_narrow: Option<Tensor>,
 }
 
 impl Linear {
@@ -44,17 +59,28 @@ impl Linear {
         input_major: bool,
     ) -> Self {
         let (rows, cols) = if input_major { (inputs, outputs) } else { (outputs, inputs) };
-        let weight = scope.matrix("weight", rows, cols);
-        Self { weight, bias: biased.then(|| scope.vector("bias", outputs)), input_major, outputs: 0..outputs }
+        let weight = scope.matrix(Role::Projection, rows, cols);
+        let bias = biased.then(|| scope.vector("bias", outputs));
+        let adapter = Adapter::declare(&mut scope, weight, input_major);
+        Self { weight, bias, input_major, outputs: 0..outputs, adapter }
     }
 
     /// Over an [out, in] weight that another layer declared.
     pub(super) fn sharing(weight: Handle) -> Self {
-        Self { weight, bias: None, input_major: false, outputs: 0..weight.rows }
+        Self { weight, bias: None, input_major: false, outputs: 0..weight.rows, adapter: None }
     }
 
     pub(super) fn part(&self, outputs: Range<usize>) -> Self {
-        Self { outputs, ..self.clone() }
+        let mut part = Self { outputs: outputs.clone(), ..self.clone() };
+        if let Some(adapter) = &mut part.adapter {
+            adapter.outputs = outputs;
+        }
+        part
+    }
+
+    /// For a layer of the head, whose rows are only the tokens that have a target.
+    pub(super) fn on_predictors(self) -> Self {
+        Self { adapter: self.adapter.map(Adapter::on_predictors), ..self }
     }
 
     pub(super) fn inputs(&self) -> usize {
@@ -74,62 +100,79 @@ impl Linear {
     }
 
     /// The output is of the compute type.
-    pub(super) fn forward(&self, cx: Context, x: &Tensor) -> Result<Tensor> {
+    pub(super) fn forward(&self, cx: Context, x: &Tensor) -> Result<(Tensor, Saved)> {
         let y = cx.device().allocate(x.rows(), self.outputs(), cx.compute())?;
-        self.forward_into(cx, x, Destination::replacing(&y))?;
-        Ok(y)
+        let saved = self.forward_into(cx, x, Destination::replacing(&y))?;
+        Ok((y, saved))
     }
 
-    pub(super) fn forward_into(&self, cx: Context, x: &Tensor, y: Destination) -> Result<()> {
+    pub(super) fn forward_into(&self, cx: Context, x: &Tensor, y: Destination) -> Result<Saved> {
+        let narrow = self.adapter.as_ref().map(|adapter| adapter.forward(cx, x, y)).transpose()?;
         let weight = self.own_part(&cx.weight(self.weight));
         let bias = self.bias.map(|bias| cx.weight(bias).col_range(self.outputs.clone()));
         let product = Product {
             transpose_b: !self.input_major,
             bias: bias.as_ref(),
-            addend: y.addend,
+            addend: self.after_adapter(y),
             ..Product::new(x, &weight)
         };
-        cx.device().matmul(product, y.tensor)
+        cx.device().matmul(product, y.tensor)?;
+        Ok(Saved { x: (self.weight.trainable || narrow.is_some()).then(|| x.clone()), narrow })
+    }
+
+    /// What the weight's product is added to.
+    fn after_adapter<'a>(&self, destination: Destination<'a>) -> Option<&'a Tensor> {
+        if self.adapter.is_some() { Some(destination.tensor) } else { destination.addend }
     }
 
     /// Returns `d_x` in the compute type.
-    pub(super) fn backward(&self, cx: Context, x: &Tensor, d_y: &Tensor) -> Result<Tensor> {
-        let d_x = cx.device().allocate_like(x, cx.compute())?;
-        self.backward_into(cx, x, d_y, Destination::replacing(&d_x))?;
+    pub(super) fn backward(&self, cx: Context, saved: Saved, d_y: &Tensor) -> Result<Tensor> {
+        let d_x = cx.device().allocate(d_y.rows(), self.inputs(), cx.compute())?;
+        self.backward_into(cx, saved, d_y, Destination::replacing(&d_x))?;
         Ok(d_x)
     }
 
     pub(super) fn backward_into(
         &self,
         cx: Context,
-        x: &Tensor,
+        saved: Saved,
         d_y: &Tensor,
         d_x: Destination,
     ) -> Result<()> {
-        self.backward_input(cx, d_y, d_x)?;
-        self.backward_parameters(cx, x, d_y, false)
+        self.backward_parameters(cx, saved, self.backward_input(cx, d_y, d_x)?, false)
     }
 
     /// d_x = d_y W
-    pub(super) fn backward_input(&self, cx: Context, d_y: &Tensor, d_x: Destination) -> Result<()> {
-        let weight = self.own_part(&cx.weight(self.weight));
-        let product =
-            Product { transpose_b: self.input_major, addend: d_x.addend, ..Product::new(d_y, &weight) };
-        cx.device().matmul(product, d_x.tensor)
+    pub(super) fn backward_input<'a>(
+        &self,
+        cx: Context,
+        d_y: &'a Tensor,
+        d_x: Destination,
+    ) -> Result<Halfway<'a>> {
+        let d_narrow =
+            self.adapter.as_ref().map(|adapter| adapter.backward_input(cx, d_y, d_x)).transpose()?;
+        let (weight, addend) = (self.own_part(&cx.weight(self.weight)), self.after_adapter(d_x));
+        let product = Product { transpose_b: self.input_major, addend, ..Product::new(d_y, &weight) };
+        cx.device().matmul(product, d_x.tensor)?;
+        Ok(Halfway { d_y, d_narrow })
     }
 
     /// d_W = d_yᵀ x and d_b = Σ d_y. `again` says that this micro-batch has already written them once.
     pub(super) fn backward_parameters(
         &self,
         cx: Context,
-        x: &Tensor,
-        d_y: &Tensor,
+        Saved { x, narrow }: Saved,
+        Halfway { d_y, d_narrow }: Halfway,
         again: bool,
     ) -> Result<()> {
+        let x = || x.as_ref().expect("a layer that learns keeps its input");
+        if let (Some(adapter), Some(narrow), Some(d_narrow)) = (&self.adapter, narrow, d_narrow) {
+            adapter.backward_parameters(cx, [x(), &narrow], [d_y, &d_narrow])?;
+        }
         if let Some(whole) = cx.gradient(self.weight) {
             let d_weight =
                 Gradient { tensor: self.own_part(&whole.tensor), accumulate: whole.accumulate || again };
-            let product = if self.input_major { Product::new(x, d_y) } else { Product::new(d_y, x) };
+            let product = if self.input_major { Product::new(x(), d_y) } else { Product::new(d_y, x()) };
             cx.device().matmul(
                 Product { transpose_a: true, addend: d_weight.addend(), ..product },
                 &d_weight.tensor,

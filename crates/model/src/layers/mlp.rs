@@ -4,7 +4,7 @@ use anyhow::Result;
 use kernels::{Activation, Tensor};
 
 use super::block::Branch;
-use super::linear::{Destination, Linear};
+use super::linear::{self, Destination, Linear};
 use crate::parameters::Scope;
 use crate::{Context, Description};
 
@@ -17,9 +17,9 @@ pub(super) struct Mlp {
 
 /// The activation's output, the largest tensor of a block, is made again in the backward pass instead.
 pub(super) struct Saved {
-    x: Tensor,
-    input: Tensor,
-    up: Option<Tensor>,
+    input: (Tensor, linear::Saved),
+    up: Option<(Tensor, linear::Saved)>,
+    output: linear::Saved,
 }
 
 impl Mlp {
@@ -43,28 +43,25 @@ impl Branch for Mlp {
     fn forward(&self, cx: Context, x: Tensor, y: Destination) -> Result<Saved> {
         let input = self.input.forward(cx, &x)?;
         let up = self.up.as_ref().map(|up| up.forward(cx, &x)).transpose()?;
-        let hidden = cx.device().allocate_like(&input, cx.compute())?;
-        cx.device().activate(self.activation, &input, up.as_ref(), &hidden)?;
-        self.output.forward_into(cx, &hidden, y)?;
-        Ok(Saved { x, input, up })
+        let hidden = cx.device().allocate_like(&input.0, cx.compute())?;
+        cx.device().activate(self.activation, &input.0, up.as_ref().map(|up| &up.0), &hidden)?;
+        let mut output = self.output.forward_into(cx, &hidden, y)?;
+        output.x = None;
+        Ok(Saved { input, up, output })
     }
 
-    fn backward(
-        &self,
-        cx: Context,
-        Saved { x, input, up }: Saved,
-        d_y: &Tensor,
-        d_x: Destination,
-    ) -> Result<()> {
-        let d_hidden = cx.device().allocate_like(&input, cx.compute())?;
-        self.output.backward_input(cx, d_y, Destination::replacing(&d_hidden))?;
-        cx.device().activate_backward(self.activation, &input, up.as_ref(), &d_hidden)?;
-        let (hidden, d_input, d_up) = (d_hidden, input, up);
-        self.output.backward_parameters(cx, &hidden, d_y, false)?;
-        if let Some((up, d_up)) = self.up.as_ref().zip(d_up) {
-            up.backward_into(cx, &x, &d_up, d_x)?;
-            return self.input.backward_into(cx, &x, &d_input, Destination::adding_to(d_x.tensor));
+    fn backward(&self, cx: Context, saved: Saved, d_y: &Tensor, mut d_x: Destination) -> Result<()> {
+        let Saved { input, up, mut output } = saved;
+        let d_hidden = cx.device().allocate_like(&input.0, cx.compute())?;
+        let halfway = self.output.backward_input(cx, d_y, Destination::replacing(&d_hidden))?;
+        cx.device().activate_backward(self.activation, &input.0, up.as_ref().map(|up| &up.0), &d_hidden)?;
+        // In place, that made the activation's output again, and turned its inputs into their gradients.
+        output.x = Some(d_hidden);
+        self.output.backward_parameters(cx, output, halfway, false)?;
+        for (layer, (d_output, saved)) in self.up.as_ref().zip(up).into_iter().chain([(&self.input, input)]) {
+            layer.backward_into(cx, saved, &d_output, d_x)?;
+            d_x = Destination::adding_to(d_x.tensor);
         }
-        self.input.backward_into(cx, &x, &d_input, d_x)
+        Ok(())
     }
 }

@@ -1,5 +1,6 @@
 //! The layers. None asks which family it serves.
 
+mod adapter;
 mod attention;
 mod block;
 mod embedding;

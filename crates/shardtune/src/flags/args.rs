@@ -76,6 +76,7 @@ fn placeholder(kind: Kind) -> &'static str {
         Kind::Switch | Kind::Bool => "BOOL",
         Kind::Integer(_) | Kind::Limit | Kind::Steps => "N",
         Kind::Number | Kind::Fraction => "X",
+        Kind::Size => "SIZE",
         Kind::Text | Kind::Secret => "TEXT",
         Kind::Choice(_) | Kind::List | Kind::Words => "WORD",
         Kind::Object | Kind::Mappings | Kind::Group(_) => "JSON",

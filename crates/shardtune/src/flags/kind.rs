@@ -1,6 +1,7 @@
 //! The types of flags' values. One parser serves the command line, where everything is text, and files.
 
 use anyhow::{Result, anyhow, bail};
+use bytesize::ByteSize;
 use serde_json::Value;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -19,6 +20,8 @@ pub(crate) enum Kind {
     Fraction,
     /// A whole number of steps, or below 1 a share of the run.
     Steps,
+    /// Bytes, written with a unit.
+    Size,
     Text,
     /// A value that may hold a key, and so is never kept or shown.
     Secret,
@@ -54,6 +57,11 @@ impl Kind {
                 Some(count) => (count >= 0).then(|| count.into()),
                 None => number.filter(|n| (0.0..1.0).contains(n)).map(Value::from),
             },
+            // A smaller one has surely lost its unit.
+            Self::Size => text
+                .and_then(|text| text.parse::<ByteSize>().ok())
+                .filter(|&size| size >= ByteSize::mb(1))
+                .map(|size| size.0.into()),
             // `1e-4` and `1.10` have lost their spelling by now.
             Self::Text if raw.is_f64() => bail!("was read as a number; put it in quotes."),
             Self::Text => text.map(Value::from),
@@ -80,6 +88,7 @@ impl Kind {
             Self::Number => "a number, 0 or more",
             Self::Fraction => "a number from 0 to below 1",
             Self::Steps => "a whole number of steps, or a share of the run below 1",
+            Self::Size => "a size of at least 1MB, such as 16GB or 80GiB",
             Self::Text | Self::Secret => "text",
             Self::Choice(choices) => return format!("one of {}", choices.join(", ")),
             Self::List | Self::Words => "a list of words",
@@ -158,6 +167,7 @@ mod tests {
             (Kind::Number, json!(["2e-5", "0.00002", 2e-5]), json!(2e-5)),
             (Kind::Steps, json!(["10", "10.0", 10]), json!(10)),
             (Kind::Steps, json!([".25", 0.25]), json!(0.25)),
+            (Kind::Size, json!(["1.5GB", "1500 mb", "1.5G", 1_500_000_000]), json!(1_500_000_000)),
             (Kind::Limit, json!(["None", "null", null]), json!(null)),
             (Kind::Choice(&["no", "steps"]), json!(["NO", false]), json!("no")),
             (Kind::List, json!(["a b", "a,b", ["a", "b"]]), json!(["a", "b"])),
@@ -178,6 +188,7 @@ mod tests {
             (Kind::Fraction, json!([1, -0.1])),
             (Kind::Steps, json!([1.5, -1])),
             (Kind::Limit, json!([0])),
+            (Kind::Size, json!([24, "-1GB", "lots"])),
             (Kind::Text, json!([["a"], {"a": 1}])),
             (Kind::Object, json!(["[1]", "{'a': 1}"])),
         ] {

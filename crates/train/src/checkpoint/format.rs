@@ -24,7 +24,7 @@ pub(super) const MOMENTS: [(State, &str); 2] =
     [(State::FirstMoments, "exp_avg"), (State::SecondMoments, "exp_avg_sq")];
 
 /// Flags that a resumed run may change, though it then leaves the path of an unbroken one.
-const STEERING_FLAGS: [&str; 18] = [
+const STEERING_FLAGS: [&str; 19] = [
     "model_name_or_path",
     "model_revision",
     "num_train_epochs",
@@ -43,6 +43,7 @@ const STEERING_FLAGS: [&str; 18] = [
     "bf16",
     "lora_alpha",
     "lora_dropout",
+    "use_rslora",
 ];
 
 /// Every other file of the folder, by its path inside it.

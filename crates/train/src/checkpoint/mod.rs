@@ -164,7 +164,7 @@ impl<'a> Checkpoints<'a> {
         let is_spared = |step: u64| {
             step == progress.run.steps
                 || progress.best.as_ref().is_some_and(|best| best.step == step)
-                || prepare::is_same(&self.path(step), self.options.model.name_or_path.as_ref())
+                || self.options.starting_points().any(|start| prepare::is_same(&self.path(step), start))
         };
         let doomed = steps.iter().filter(|&&step| !is_spared(step)).take(steps.len().saturating_sub(limit));
         doomed.into_iter().try_for_each(|&step| folder::remove(dir, &folder::name(step)))

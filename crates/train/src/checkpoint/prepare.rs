@@ -109,15 +109,17 @@ impl Checkpoints<'_> {
     }
 
     fn check_spares_starting_model(&self, entries: &[String]) -> Result<()> {
-        let (dir, model) = (&self.options.output_dir, Path::new(&self.options.model.name_or_path));
-        let holds_model = |name: &String| {
-            is_same(&dir.join(name), model) || name.ends_with("config.json") && is_same(dir, model)
-        };
-        ensure!(
-            !entries.iter().any(holds_model),
-            "the starting model, {}, is among the files that this run would replace; choose another --output_dir",
-            model.display()
-        );
+        let dir = &self.options.output_dir;
+        for model in self.options.starting_points() {
+            let holds_model = |name: &String| {
+                is_same(&dir.join(name), model) || name.ends_with("config.json") && is_same(dir, model)
+            };
+            ensure!(
+                !entries.iter().any(holds_model),
+                "the starting model, {}, is among the files that this run would replace; choose another --output_dir",
+                model.display()
+            );
+        }
         Ok(())
     }
 
@@ -135,10 +137,9 @@ impl Checkpoints<'_> {
         self.publish(step, &files)
     }
 
-    /// Refuses a volume on which a checkpoint could not be replaced by the next, and warns of one that will fill.
-    fn check_room(&self, origin: &Origin) -> Result<Option<Event>> {
-        let (dir, saving) = (&self.options.output_dir, &self.options.saving);
-        let (done, steps) = (origin.step().unwrap_or(0), self.plan.steps);
+    /// The most new checkpoints that exist at once, from step `done` on, beside those `present`.
+    pub(crate) fn most_at_once(&self, done: u64, present: usize) -> u64 {
+        let (saving, steps) = (&self.options.saving, self.plan.steps);
         let every = |interval: u64| steps.total.div_ceil(interval) - done / interval;
         let to_come = match saving.cadence {
             _ if done == steps.total => 0,
@@ -147,13 +148,21 @@ impl Checkpoints<'_> {
             Cadence::Never => saving.best.as_ref().is_some_and(|best| best.always_saved).into(),
         };
         // An old one goes only once the new one is whole.
-        let present = self.own_checkpoints(|_| true)?.len();
         let kept = saving.total_limit.map(|limit| limit.max(1 + usize::from(saving.best.is_some())));
-        let at_once = to_come.min(kept.map_or(u64::MAX, |kept| kept.saturating_sub(present) as u64 + 1));
+        to_come.min(kept.map_or(u64::MAX, |kept| kept.saturating_sub(present) as u64 + 1))
+    }
 
+    /// The room that the export and `count` checkpoints take.
+    pub(crate) fn disk_bytes(&self, count: u64) -> u64 {
         let each: u64 = self.tensor_files(self.usual_contents()).iter().map(|files| files.bytes()).sum();
-        let needed =
-            |count: u64| each.saturating_mul(count).saturating_add(self.exporter.bytes() + SMALL_FILE_BYTES);
+        each.saturating_mul(count).saturating_add(self.exporter.bytes() + SMALL_FILE_BYTES)
+    }
+
+    /// Refuses a volume on which a checkpoint could not be replaced by the next, and warns of one that will fill.
+    fn check_room(&self, origin: &Origin) -> Result<Option<Event>> {
+        let (dir, present) = (&self.options.output_dir, self.own_checkpoints(|_| true)?.len());
+        let at_once = self.most_at_once(origin.step().unwrap_or(0), present);
+        let needed = |count| self.disk_bytes(count);
         let free = hub::free_space(dir)?;
         let shortage = |count: u64| {
             let mebibytes = needed(count).div_ceil(1 << 20);

@@ -1,5 +1,6 @@
 //! Checks a checkpoint against its checksums, and loads it. Its files may be a stranger's.
 
+use std::collections::HashMap;
 use std::fs::File;
 use std::path::{Component, Path, PathBuf};
 
@@ -82,14 +83,15 @@ impl Sound {
         let paths: Vec<_> = self.checksums.keys().filter(has_stem).map(|name| self.dir.join(name)).collect();
         ensure!(!paths.is_empty(), "the model has changed: the checkpoint has no {stem}.safetensors");
         let tensors = Weights::open_files(&self.dir.to_string_lossy(), &paths)?;
-        let trainable = || decoder.parameters.iter().filter(|parameter| parameter.trainable);
-        for model::Parameter { name, shape, .. } in trainable() {
+        let expected = decoder.saved_tensors();
+        for (name, index) in &expected {
+            let shape = &decoder.parameters[*index].shape;
             let saved =
                 tensors.shape(name).with_context(|| format!("the model has changed: `{name}` is new"))?;
             ensure!(saved == shape, "the model has changed: `{name}` had the shape {saved:?}, not {shape:?}");
         }
         ensure!(
-            tensors.names().count() == trainable().count(),
+            tensors.names().count() == expected.len(),
             "the model has changed: it has fewer trainable tensors than the checkpoint"
         );
         Ok(tensors)
@@ -97,14 +99,15 @@ impl Sound {
 
     /// All ranks call this, and each reads only its own slices.
     pub(super) fn load(&self, engine: &Engine, state: State, stem: &str) -> Result<()> {
-        let parameters = &engine.plan.decoder.parameters;
+        let names: HashMap<usize, String> =
+            engine.plan.decoder.saved_tensors().into_iter().map(|(name, index)| (index, name)).collect();
         // A gathered unit may be the shards themselves: nobody writes until all have stopped reading.
         engine.world.barrier()?;
         let loaded = self.tensors(stem, &engine.plan.decoder).and_then(|tensors| {
             engine.sharded.load(
                 state,
-                |index| parameters[index].trainable,
-                |index, first, values| tensors.read(&parameters[index].name, first, values),
+                |index| names.contains_key(&index),
+                |index, first, values| tensors.read(&names[&index], first, values),
             )
         });
         agree(engine.world, loaded)

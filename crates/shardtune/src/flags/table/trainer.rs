@@ -2,13 +2,14 @@
 
 use train::Schedule;
 
-use super::Kind::{Bool, Choice, Fraction, Limit, List, Mappings, Number, Object, Secret, Steps, Text};
+use super::Kind::{Bool, Choice, Fraction, Limit, List, Mappings, Number, Object, Secret, Size, Steps, Text};
 use super::{COUNT, Flag, INTEGER, Kind, POSITIVE, Section, accepted, honoured, refused};
 
 pub(super) const SECTIONS: &[Section] = &[
     Section { title: "Model", flags: MODEL },
     Section { title: "Data", flags: DATA },
     Section { title: "Training", flags: TRAINING },
+    Section { title: "LoRA", flags: LORA },
     Section { title: "Precision and memory", flags: PRECISION },
     Section { title: "Evaluation", flags: EVALUATION },
     Section { title: "Logging", flags: LOGGING },
@@ -105,7 +106,7 @@ const TRAINING: &[Flag] = &[
     honoured("adam_epsilon", Number, "1e-8", "AdamW's epsilon."),
     honoured("weight_decay", Number, "0", "The decay of everything but biases and norm weights."),
     honoured("max_grad_norm", Number, "1", "The limit of the gradient's global norm; 0 turns clipping off."),
-    honoured("seed", COUNT, "42", "The seed of dropout and of the order of rows."),
+    honoured("seed", COUNT, "42", "The seed of dropout, of a new adapter and of the order of rows."),
     accepted("loss_type", Choice(&["nll", "chunked_nll"]), "nll", "The loss is always computed in chunks.")
         .otherwise(PLAIN_LOSS),
     accepted("do_train", Bool, "false", "The command always trains."),
@@ -118,6 +119,20 @@ const TRAINING: &[Flag] = &[
     refused("accelerator_config", Object, "", "Set the batch with --per_device_train_batch_size instead."),
 ];
 
+#[rustfmt::skip]
+const LORA: &[Flag] = &[
+    honoured("use_peft", Bool, "false", "Freeze the model and train a LoRA adapter."),
+    honoured("adapter_name_or_path", Text, "",
+        "An adapter to go on training, with its own settings: a folder, or a name on the Hub. It implies --use_peft."),
+    honoured("lora_r", POSITIVE, "16", "The rank of each adapter."),
+    honoured("lora_alpha", Number, "32", "An adapter's output is multiplied by this over the rank."),
+    honoured("lora_dropout", Fraction, "0.05", "Dropout on each adapter's input."),
+    honoured("lora_target_modules", List, "",
+        "The layers to adapt: names, one regular expression, or all-linear; the queries and values if unset."),
+    honoured("lora_modules_to_save", List, "", "Modules that train whole, and are saved with the adapter."),
+    honoured("use_rslora", Bool, "false", "Divide --lora_alpha by the square root of the rank instead."),
+];
+
 const USE_BF16: &str = "Use bf16, which needs no loss scaling: --bf16 true, or --mixed_precision bf16.";
 const OWN_KERNELS: &str = "shardtune has its own fused kernels, and compiles nothing.";
 
@@ -127,10 +142,12 @@ const PRECISION: &[Flag] = &[
     honoured("mixed_precision", Choice(&["no", "bf16"]), "",
         "bf16 turns --bf16 on. As in TRL, no does not turn it off.").otherwise(USE_BF16),
     honoured("activation_checkpointing", Bool, "",
-        "Recompute each block's activations in the backward pass, to save memory.")
+        "Recompute each block's activations in the backward pass, to save memory; as few as must be if unset.")
         .also(&["gradient_checkpointing"]),
     honoured("micro_batch_tokens", POSITIVE, "",
         "The most tokens that a rank computes at once. It changes memory and speed, not the step."),
+    honoured("max_memory", Size, "",
+        "Plan for no more memory than this, such as 16GB: in all on a machine's CPU, or on each GPU."),
     accepted("tf32", Bool, "", "A CPU has no TF32."),
     accepted("activation_checkpointing_kwargs", Object, "", "Recomputation gives the same numbers either way.")
         .also(&["gradient_checkpointing_kwargs"]),

@@ -1,28 +1,21 @@
 //! The flags of features that shardtune does not have.
 
-use super::Kind::{Bool, Fraction, List, Number, Object, Secret, Switch, Text};
-use super::{Flag, INTEGER, POSITIVE, Section, accepted, refused};
+use super::Kind::{Bool, List, Number, Object, Secret, Switch, Text};
+use super::{Flag, INTEGER, Section, accepted, refused};
 
 pub(super) const SECTIONS: &[Section] = &[
-    Section { title: "Adapters and quantisation", flags: ADAPTERS },
+    Section { title: "Other adapters, and quantisation", flags: ADAPTERS },
     Section { title: "Other engines", flags: ENGINES },
     Section { title: "Other platforms", flags: PLATFORMS },
 ];
 
-const LORA: &str = "LoRA is not supported yet; leave it out to tune all weights.";
-const QUANTISED: &str = "Quantised models are not supported; shard over more ranks to save memory.";
+const QUANTISED: &str =
+    "Quantised models are not supported; use --use_peft, or shard over more ranks, to save memory.";
 
 #[rustfmt::skip]
 const ADAPTERS: &[Flag] = &[
-    refused("use_peft", Bool, "false", LORA),
-    refused("lora_r", POSITIVE, "16", LORA),
-    refused("lora_alpha", Number, "32", LORA),
-    refused("lora_dropout", Fraction, "0.05", LORA),
-    refused("lora_target_modules", List, "", LORA),
-    refused("lora_target_parameters", List, "", LORA),
-    refused("lora_modules_to_save", List, "", LORA),
-    refused("lora_task_type", Text, "CAUSAL_LM", LORA),
-    refused("use_rslora", Bool, "false", LORA),
+    refused("lora_target_parameters", List, "", "Name the layers with --lora_target_modules."),
+    refused("lora_task_type", Text, "CAUSAL_LM", "Only causal language models can be trained."),
     refused("use_dora", Bool, "false", "DoRA is not supported; leave it out."),
     refused("load_in_8bit", Bool, "false", QUANTISED),
     refused("load_in_4bit", Bool, "false", QUANTISED),

@@ -1,0 +1,78 @@
+//! The adapter that a run trains: a new one made from the flags, or one that exists, ours or PEFT's.
+
+use anyhow::{Context, Result, ensure};
+use hub::{ModelFiles, Weights};
+use model::{Decoder, Description, Origin};
+use serde_json::Value;
+
+use crate::options::Lora;
+
+/// `existing` is the adapter that `lora` names, if it names one.
+pub(crate) fn decoder(model: Description, lora: &Lora, existing: Option<&ModelFiles>) -> Result<Decoder> {
+    let given = lora.fields.iter().map(|field| (field.name.clone(), field.value.clone()));
+    let Some(existing) = existing else {
+        let mut config: Value = given.collect();
+        config["ensure_weight_tying"] = true.into();
+        return Decoder::with_lora(model, &config, Origin::Flags);
+    };
+    let stored = stored_decoder(model.clone(), existing)?;
+    let mut config = existing.config().clone();
+    // The flags that made an adapter may be repeated, but only its dropout can change.
+    for field in &lora.fields {
+        let own = std::mem::replace(&mut config[&field.name], field.value.clone());
+        let is_same =
+            |asked: Decoder| asked.parameters == stored.parameters && asked.adapters == stored.adapters;
+        ensure!(
+            Decoder::with_lora(model.clone(), &config, Origin::File).is_ok_and(is_same),
+            "--{} {} is not what the adapter {} has, {own}; leave the flag out",
+            field.flag,
+            field.value,
+            existing.name()
+        );
+    }
+    Decoder::with_lora(model, &config, Origin::File)
+}
+
+pub(crate) fn stored_decoder(model: Description, adapter: &ModelFiles) -> Result<Decoder> {
+    Decoder::with_lora(model, adapter.config(), Origin::File)
+        .with_context(|| format!("in the adapter_config.json of {}", adapter.name()))
+}
+
+/// The tensors of an adapter that exists.
+pub(crate) struct StoredAdapter {
+    weights: Weights,
+    /// By parameter; a frozen one has none.
+    names: Vec<Option<String>>,
+}
+
+impl StoredAdapter {
+    /// Fails unless it holds the decoder's trainable parameters, in their shapes, and nothing else.
+    pub(crate) fn open(files: &ModelFiles, decoder: &Decoder) -> Result<Self> {
+        let mut adapter =
+            Self { weights: Weights::open(files)?, names: vec![None; decoder.parameters.len()] };
+        adapter.match_tensors(decoder).with_context(|| {
+            format!(
+                "the adapter {} does not suit this model; name the one that it was trained on",
+                files.name()
+            )
+        })?;
+        Ok(adapter)
+    }
+
+    fn match_tensors(&mut self, decoder: &Decoder) -> Result<()> {
+        let tensors = decoder.saved_tensors();
+        for (name, index) in &tensors {
+            let shape = &decoder.parameters[*index].shape;
+            let stored = self.weights.shape(name).with_context(|| format!("it lacks `{name}`"))?;
+            ensure!(stored == shape, "its `{name}` has the shape {stored:?}, not {shape:?}");
+            self.names[*index].get_or_insert_with(|| name.clone());
+        }
+        let stray = self.weights.names().find(|stored| tensors.iter().all(|(name, _)| name != stored));
+        stray.map_or(Ok(()), |name| Err(anyhow::anyhow!("its `{name}` has no place in the model")))
+    }
+
+    /// `None` if the parameter is frozen.
+    pub(crate) fn read(&self, parameter: usize, first: usize, values: &mut [f32]) -> Option<Result<()>> {
+        Some(self.weights.read(self.names[parameter].as_ref()?, first, values))
+    }
+}
