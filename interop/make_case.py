@@ -27,6 +27,34 @@ import transformers as hf
 FAMILIES = ["opt350", "opt", "gpt2", "llama", "llama3", "mistral", "qwen2", "qwen3"]
 ROWS = 24
 
+YARN = dict(rope_type="yarn", rope_theta=500.0, factor=4.0, original_max_position_embeddings=32)
+WINDOW = dict(use_sliding_window=True, sliding_window=7)
+ALTERNATING = ["sliding_attention", "full_attention"]
+# A family, and fields of its config that change the mathematics.
+VARIANTS: dict[str, tuple[str, dict[str, Any]]] = {
+    "linear": ("llama", dict(rope_parameters=dict(rope_type="linear", rope_theta=500.0, factor=4.0))),
+    "yarn": ("qwen2", dict(rope_parameters=YARN)),
+    "yarn-betas": ("qwen3", dict(rope_parameters=YARN | dict(beta_fast=3.0, beta_slow=0.2, truncate=False))),
+    "yarn-mscale": ("llama", dict(rope_parameters=YARN | dict(mscale=2.0, mscale_all_dim=0.5))),
+    "yarn-factor": ("llama", dict(rope_parameters=YARN | dict(attention_factor=0.8))),
+    "llama-attention-bias": ("llama", dict(attention_bias=True, hidden_act="gelu")),
+    "llama-mlp-bias": ("llama", dict(mlp_bias=True, hidden_act="relu", head_dim=12)),
+    "llama-pad-in-rows": ("llama", dict(pad_token_id=1, hidden_act="gelu_pytorch_tanh")),
+    "llama-tied-pad-in-rows": ("llama3", dict(pad_token_id=1, num_key_value_heads=1)),
+    "mistral-no-window": ("mistral", dict(sliding_window=None, tie_word_embeddings=True)),
+    "mistral-layer-types": ("mistral", dict(layer_types=ALTERNATING, head_dim=12)),
+    "qwen2-late-window": ("qwen2", WINDOW | dict(max_window_layers=1, layer_types=None)),
+    "qwen3-layer-types": ("qwen3", WINDOW | dict(layer_types=ALTERNATING)),
+    "qwen3-bias-untied": ("qwen3", dict(attention_bias=True, tie_word_embeddings=False)),
+    "gpt2-unscaled": ("gpt2", dict(scale_attn_weights=False, activation_function="gelu_fast")),
+    "gpt2-scaled-by-depth": ("gpt2", dict(scale_attn_by_inverse_layer_idx=True, activation_function="swish")),
+    "gpt2-untied": ("gpt2", dict(tie_word_embeddings=False, layer_norm_epsilon=1e-2, n_inner=None)),
+    "opt-no-bias": ("opt", dict(enable_bias=False, activation_function="gelu")),
+    "opt-plain-norms": ("opt", dict(layer_norm_elementwise_affine=False, pad_token_id=2)),
+    "opt-no-final-norm": ("opt", dict(_remove_final_layer_norm=True, word_embed_proj_dim=24)),
+    "opt350-untied": ("opt350", dict(tie_word_embeddings=False, layer_norm_elementwise_affine=False)),
+}
+
 # Far from the defaults on purpose: a flag that is ignored or misapplied must show.
 FLAGS: dict[str, Any] = {
     "dataset_text_field": "text",
@@ -159,15 +187,19 @@ def learning_rate(flags: dict[str, Any], done: int) -> float:
     return peak * (1 + math.cos(math.pi * (done - warmup) / (total - warmup))) / 2
 
 
+def trainable(model: Any) -> list[torch.Tensor]:
+    return [p for p in model.parameters() if p.requires_grad]
+
+
 def gradients(model: Any, rows: list[list[int]]) -> tuple[float, tuple[torch.Tensor, ...], float]:
     loss = mean_loss(model, rows)
-    grads = torch.autograd.grad(loss, list(model.parameters()))
+    grads = torch.autograd.grad(loss, trainable(model))
     return loss.item(), grads, math.sqrt(sum(g.square().sum().item() for g in grads))
 
 
 def train(model: Any, rows: list[list[int]], flags: dict[str, Any]) -> list[dict[str, float]]:
     """Clipped AdamW, written out. Returns the log, one entry a step."""
-    params = list(model.parameters())
+    params = trainable(model)
     moments = [(torch.zeros_like(p), torch.zeros_like(p)) for p in params]
     b1, b2, log = flags["adam_beta1"], flags["adam_beta2"], []
     for step in range(1, flags["max_steps"] + 1):
@@ -195,13 +227,19 @@ def zero_gradient_ranges(model: Any) -> dict[str, list[int]]:
     return {name: span for name, _ in model.named_parameters() if name.endswith(suffix)}
 
 
-def make_case(family: str, seed: int, odd: bool, out: Path, dtype: torch.dtype = torch.float32) -> dict[str, Any]:
-    """Returns what expected.json holds. `dtype` is the type that the starting weights are stored in."""
+def make_case(name: str, seed: int, odd: bool, out: Path, dtype: torch.dtype = torch.float32) -> dict[str, Any]:
+    """Returns what expected.json holds. `name` is a family or a variant; the starting weights are `dtype`."""
+    family, changes = VARIANTS.get(name, (name, {}))
     texts = make_texts(random.Random(seed))
     vocab = 331 if odd else 352
     tokenizer = make_tokenizer(family, texts, vocab - 6)  # spare rows, as in real OPT and Qwen
     texts[texts.index(min(texts, key=len))] += tokenizer.eos_token  # must not get a second EOS
-    model = make_model(make_config(family, vocab, odd, tokenizer), seed, dtype)
+    config = make_config(family, vocab, odd, tokenizer)
+    if changes:  # through a file, since a field can change the class that transformers picks
+        (out / "model").mkdir(parents=True, exist_ok=True)
+        (out / "model" / "config.json").write_text(json.dumps(config.to_dict() | changes))
+        config = hf.AutoConfig.from_pretrained(out / "model")
+    model = make_model(config, seed, dtype)
     model.save_pretrained(out / "model")
     tokenizer.save_pretrained(out / "model")
     lines = [json.dumps({"text": text}, ensure_ascii=False) + "\n" for text in texts]
@@ -237,7 +275,7 @@ def make_case(family: str, seed: int, odd: bool, out: Path, dtype: torch.dtype =
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--family", required=True, choices=FAMILIES)
+    parser.add_argument("--family", required=True, choices=[*FAMILIES, *VARIANTS])
     parser.add_argument("--out", required=True, type=Path)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--odd", action="store_true", help="vocabulary and widths that are no multiple of 16")

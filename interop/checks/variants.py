@@ -1,0 +1,32 @@
+"""Each config field that changes the mathematics, rotary scaling included, trains as it does in transformers.
+
+variants.py [VARIANT...]
+"""
+
+import sys
+
+import torch
+import transformers as hf
+
+from check_case import Case
+from harness import Tally, fresh_seed, scratch, sft
+from make_case import VARIANTS, make_case
+
+
+def main() -> None:
+    hf.logging.disable_progress_bar()
+    torch.set_num_threads(1)
+    seed, tally = fresh_seed(), Tally()
+    for name in sys.argv[1:] or VARIANTS:
+        with scratch() as folder, tally.attempt(name):
+            expected = make_case(name, seed + list(VARIANTS).index(name), True, folder / "case")
+            flags = expected["flags"] | expected["batch_flags"][2]
+            inputs = dict(model_name_or_path=folder / "case" / "model", dataset_name=folder / "case")
+            sft(num_processes=2, output_dir=folder / "out", **inputs, **flags)
+            worst = Case(folder / "case").judge(folder / "out", bf16=False)[-1]
+            tally.expect(worst.share <= 1, f"{name:24} {str(worst)[5:]}")
+    tally.exit()
+
+
+if __name__ == "__main__":
+    main()
