@@ -79,7 +79,7 @@ class Job:
     def events(self, kind: str) -> list[Json]:
         journal = self.output / "events.jsonl"
         lines = journal.read_text().split("\n")[:-1] if journal.exists() else []
-        return [event for event in map(json.loads, lines) if event["event"] == kind]
+        return [json.loads(line) for line in lines if line.startswith(f'{{"event":"{kind}"')]
 
     def until(self, what: str, look: Callable[[], Any]) -> None:
         deadline = time.monotonic() + 120

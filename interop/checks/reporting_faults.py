@@ -25,7 +25,7 @@ MODES = ["hang", "slow", "down", "drop", "garbage", "500", "429", "401"]
 KINDS = [None, "graphql", "file_stream", "upload"]
 TIMES = ["start", "middle", "end"]
 STEPS = 150
-FLAGS = tiny_flags(max_steps=STEPS, num_processes=2, num_cpu_threads_per_process=1)
+FLAGS = tiny_flags(max_steps=STEPS, num_processes=2, num_cpu_threads_per_process=1, save_strategy="no")
 
 
 class Case(NamedTuple):
@@ -64,7 +64,7 @@ def train(case: Case, server: StandIn, folder: Path, chance: random.Random) -> t
             if case.when == "middle":
                 server.fault(case.mode, only=case.only)
         if case.when == "end":
-            job.until("the last step", lambda: len(job.events("step")) == STEPS)
+            job.until("a save", lambda: job.events("saved"))
             server.fault(case.mode, only=case.only)
     printed = job.finish()
     return job, printed, time.time() - job.events("saved")[-1]["time"]
