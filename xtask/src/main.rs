@@ -2,6 +2,7 @@
 
 mod bench;
 mod interop;
+mod soak;
 mod tools;
 
 use std::process::ExitCode;
@@ -32,6 +33,8 @@ enum Task {
     },
     /// Time shardtune and its PyTorch peers in turns.
     Bench(Box<bench::Options>),
+    /// Kill a tiny job at random, again and again, and compare its end with an unbroken one's.
+    Soak(soak::Options),
     /// Write anew the fixtures that `cargo test` holds.
     Fixtures,
     /// Run ruff and mypy on interop/.
@@ -58,6 +61,7 @@ impl Task {
                 run(check.arg(workloads.made(&python)?).env("SHARDTUNE_BIN", binary.built()?))
             }
             Self::Bench(options) => bench::run(&options),
+            Self::Soak(options) => soak::run(&options),
             Self::Fixtures => run(Python::pinned()?.script("make_fixtures.py").arg(repository())),
             Self::LintPython => {
                 let python = Python::pinned()?;

@@ -4,8 +4,9 @@ mod common;
 
 use std::fs;
 
+use common::saved::send;
 use common::{Running, Sandbox, eventually, fixture};
-use rustix::process::{Pid, Signal, kill_process};
+use rustix::process::Signal;
 
 const FAILED: i32 = 1;
 const USAGE: i32 = 2;
@@ -13,19 +14,6 @@ const RANK_DIED: i32 = 3;
 const PEER_LOST: i32 = 4;
 
 const ENDLESS: &str = "--max_steps 100000000 --report_to tensorboard";
-
-/// Waits for the first step, and returns the ranks' process ids.
-fn once_training(sandbox: &Sandbox, job: &mut Running) -> Vec<u32> {
-    job.until("the first step", || {
-        let events = sandbox.events("out");
-        let has_stepped = events.iter().any(|event| event["event"] == "step");
-        has_stepped.then(|| serde_json::from_value(events[0]["rank_pids"].clone()).unwrap())
-    })
-}
-
-fn send(pid: u32, signal: Signal) {
-    kill_process(Pid::from_raw(pid as i32).unwrap(), signal).unwrap();
-}
 
 /// The live processes of the sandbox's commands, which are those that work in its folder.
 fn processes(sandbox: &Sandbox) -> usize {
@@ -39,11 +27,9 @@ fn weights(sandbox: &Sandbox) -> Vec<u8> {
     fs::read(sandbox.path("out/model.safetensors")).unwrap()
 }
 
-/// Starts one of three ranks as torchrun would. The folder's name keeps the tests' jobs apart.
+/// Starts one of three ranks.
 fn as_torchrun(sandbox: &Sandbox, rank: usize, flags: &str) -> Running {
-    let command = sandbox.sft("llama", flags).env("TORCHELASTIC_RUN_ID", sandbox.path(""));
-    let command = command.env("WORLD_SIZE", "3").env("LOCAL_WORLD_SIZE", "3");
-    command.env("RANK", rank.to_string()).env("LOCAL_RANK", rank.to_string()).spawn()
+    sandbox.sft("llama", flags).into_rank(rank, 3, sandbox).spawn()
 }
 
 #[test]
@@ -51,7 +37,7 @@ fn a_killed_rank_ends_the_job_with_one_message() {
     for (rank, signal, name) in [(0, Signal::KILL, "SIGKILL"), (2, Signal::USR2, "SIGUSR2")] {
         let sandbox = Sandbox::new();
         let mut job = sandbox.sft("opt", ENDLESS).words("--num_processes 3").spawn();
-        let pid = once_training(&sandbox, &mut job)[rank];
+        let pid = sandbox.once_past(&mut job, 1, 0)[rank];
         send(pid, signal);
         let cause = format!("rank {rank} (pid {pid}) was killed by {name} in step ");
         let stderr = job.finish().failed(RANK_DIED, &cause).stderr;
@@ -69,7 +55,7 @@ fn a_killed_rank_ends_the_job_with_one_message() {
 fn nothing_outlives_a_killed_launcher() {
     let sandbox = Sandbox::new();
     let mut job = sandbox.sft("opt", ENDLESS).words("--num_processes 2").spawn();
-    once_training(&sandbox, &mut job);
+    sandbox.once_past(&mut job, 1, 0);
     job.until("the launcher, the ranks and the reporter run", || (processes(&sandbox) == 4).then_some(()));
     send(job.pid(), Signal::KILL);
     eventually("every process to end", || (processes(&sandbox) == 0).then_some(()));
@@ -80,7 +66,7 @@ fn a_signal_stops_the_job_and_is_its_status() {
     for (signal, status, name) in [(Signal::INT, 130, "SIGINT"), (Signal::TERM, 143, "SIGTERM")] {
         let sandbox = Sandbox::new();
         let mut job = sandbox.sft("opt", ENDLESS).words("--num_processes 2").spawn();
-        once_training(&sandbox, &mut job);
+        sandbox.once_past(&mut job, 1, 0);
         send(job.pid(), signal);
         job.finish().failed(status, &format!("stopped by {name}"));
         assert_eq!(processes(&sandbox), 0);
@@ -122,7 +108,7 @@ fn jobs_side_by_side_get_the_same_weights_however_they_were_started() {
 fn under_another_launcher_the_ranks_notice_a_death_themselves() {
     let sandbox = Sandbox::new();
     let [mut first, victim, last] = [0, 1, 2].map(|rank| as_torchrun(&sandbox, rank, ENDLESS));
-    assert_eq!(once_training(&sandbox, &mut first), [first.pid(), victim.pid(), last.pid()]);
+    assert_eq!(sandbox.once_past(&mut first, 1, 0), [first.pid(), victim.pid(), last.pid()]);
     drop(victim);
     for survivor in [first, last] {
         assert!(!survivor.finish().with_status(PEER_LOST).stderr.contains("error"));

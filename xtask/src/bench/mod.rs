@@ -1,5 +1,6 @@
 //! The benchmark. Machines differ and drift, so the trainers take turns, and what counts is their ratio.
 
+mod checkpoints;
 mod limit;
 mod table;
 mod trainer;
@@ -46,6 +47,9 @@ pub(crate) struct Options {
     /// Leave out the extra runs that measure memory and the cost of reporting
     #[arg(long)]
     speed_only: bool,
+    /// Measure only what saving and resuming OPT-350m cost, on the first of --ranks
+    #[arg(long)]
+    checkpoints: bool,
     /// Hold both sides to AVX2
     #[arg(long)]
     avx2: bool,
@@ -130,6 +134,9 @@ pub(crate) fn run(options: &Options) -> Result<()> {
         return tools::run(script.args(["--chats", &chats.to_string()]).env("SHARDTUNE_BIN", binary));
     }
     let workloads = options.workloads.made(&python)?;
+    if options.checkpoints {
+        return checkpoints::run(&binary, &workloads, options.ranks[0], &options.flags);
+    }
     let bench = Bench { python, binary, flags: options.flags.clone(), avx2: options.avx2 };
 
     for &precision in &options.precision {

@@ -2,6 +2,8 @@
 
 #![allow(dead_code, reason = "each test file uses its own part")]
 
+pub(crate) mod saved;
+
 use std::ffi::OsStr;
 use std::fs::{self, File};
 use std::path::{Path, PathBuf};
@@ -84,6 +86,14 @@ impl Shardtune {
     pub(crate) fn env(mut self, name: &str, value: impl AsRef<OsStr>) -> Self {
         self.0.env(name, value);
         self
+    }
+
+    /// As torchrun would start it. The sandbox's name keeps the tests' jobs apart.
+    pub(crate) fn into_rank(self, rank: usize, ranks: usize, sandbox: &Sandbox) -> Self {
+        let (rank, ranks) = (rank.to_string(), ranks.to_string());
+        let command =
+            self.env("TORCHELASTIC_RUN_ID", sandbox.path("")).env("RANK", &rank).env("LOCAL_RANK", rank);
+        command.env("WORLD_SIZE", &ranks).env("LOCAL_WORLD_SIZE", ranks)
     }
 
     pub(crate) fn spawn(mut self) -> Running {

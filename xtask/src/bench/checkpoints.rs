@@ -1,0 +1,70 @@
+//! What saving and resuming cost: each rank's peak memory, and time beside a plain synced write.
+
+use std::fs::{self, File};
+use std::io::Write;
+use std::path::Path;
+use std::process::Command;
+use std::time::Instant;
+
+use anyhow::{Context, Result};
+use serde_json::Value;
+use tempfile::TempDir;
+
+use crate::tools::{cache, json_lines, output};
+
+/// Rows this short need next to no activations, which leaves a save nothing to hide behind.
+const FLAGS: &str = "sft --max_length=8 --per_device_train_batch_size=1 --max_steps=2 --logging_steps=1";
+
+pub(super) fn run(binary: &Path, workloads: &Path, ranks: usize, flags: &[String]) -> Result<()> {
+    let scratch = TempDir::new_in(cache()?)?;
+    let train = |out: &str, saving: &str| -> Result<Vec<Value>> {
+        let mut command = Command::new(binary);
+        command.current_dir(&scratch).args(FLAGS.split(' ')).args(saving.split(' ')).args(flags);
+        command.arg("--model_name_or_path").arg(workloads.join("opt-350m"));
+        command.arg("--dataset_name").arg(workloads.join("full.jsonl"));
+        output(command.args([format!("--output_dir={out}"), format!("--num_processes={ranks}")]))?;
+        Ok(json_lines(&fs::read_to_string(scratch.path().join(out).join("events.jsonl"))?).collect())
+    };
+    let plain = train("plain", "--save_strategy=no")?;
+    let parameters = plain[0]["plan"]["trainable_parameters"].as_u64().context("the journal has no plan")?;
+    let bytes = 3 * 4 * parameters;
+    let write_before = synced_write(&scratch.path().join("before"), bytes)?;
+    let saved = train("saved", "--save_steps=1")?;
+    let write_after = synced_write(&scratch.path().join("after"), bytes)?;
+    let resumed = train("resumed", "--save_strategy=no --resume_from_checkpoint=saved/checkpoint-1")?;
+
+    println!("\n### opt-350m, checkpoints of {} MiB from {ranks} rank(s)\n", bytes >> 20);
+    println!("| run | peak MiB of each rank | largest rise |\n|---|---|---|");
+    for (name, events) in [("no checkpoints", &plain), ("saving", &saved), ("resuming", &resumed)] {
+        let rises = peaks(events)?.into_iter().zip(peaks(&plain)?).map(|(peak, plain)| peak / plain - 1.0);
+        let listed: Vec<_> = peaks(events)?.iter().map(|peak| format!("{:.0}", peak / 1048576.0)).collect();
+        println!("| {name} | {} | {:+.1}% |", listed.join(", "), 100.0 * rises.fold(f64::MIN, f64::max));
+    }
+    let (saves, writes) = (save_seconds(&saved), [write_before, write_after]);
+    let mean = |times: &[f64]| times.iter().sum::<f64>() / times.len() as f64;
+    let ratio = mean(&saves) / mean(&writes);
+    println!("\nSaves took {saves:.2?} s, and plain synced writes {writes:.2?} s: a ratio of {ratio:.2}.");
+    Ok(())
+}
+
+/// Of the last step's entry, which follows the first save or the resume.
+fn peaks(events: &[Value]) -> Result<Vec<f64>> {
+    let peaks = events.iter().rev().find_map(|event| event["peak_memory"].as_array());
+    Ok(peaks.context("no peak was logged")?.iter().filter_map(Value::as_f64).collect())
+}
+
+/// A save begins at the event before the one that announces it.
+fn save_seconds(events: &[Value]) -> Vec<f64> {
+    let saves = events.windows(2).filter(|pair| pair[1]["checkpoint"].is_string());
+    saves.filter_map(|pair| Some(pair[1]["time"].as_f64()? - pair[0]["time"].as_f64()?)).collect()
+}
+
+/// Seconds to write one file from start to end and sync it. The file stays, since freeing it is work for the disk.
+fn synced_write(path: &Path, bytes: u64) -> Result<f64> {
+    let mut piece = vec![0; 1 << 20];
+    fastrand::fill(&mut piece);
+    let (start, mut file) = (Instant::now(), File::create(path)?);
+    (0..bytes.div_ceil(piece.len() as u64)).try_for_each(|_| file.write_all(&piece))?;
+    file.sync_all()?;
+    Ok(start.elapsed().as_secs_f64())
+}
