@@ -23,7 +23,7 @@ pub(crate) struct Line {
     pub(crate) text: String,
 }
 
-pub(crate) const MARGIN: usize = 9;
+pub(crate) const MARGIN: usize = 11;
 const LONGEST: usize = 10_000;
 
 impl Line {

@@ -131,7 +131,7 @@ impl Duty {
             match inbox.recv_timeout(TICK) {
                 Ok(Message::Status(Status::Done(undelivered))) => return undelivered,
                 Ok(Message::Status(status)) => self.hear(status),
-                Ok(Message::Exited) => self.bury("died"),
+                Ok(Message::Exited) => self.bury("died or hung"),
                 Ok(Message::Over) => (self.over, self.next_start) = (Some(Instant::now()), Instant::now()),
                 Ok(Message::Abandon) => return None,
                 Err(_) if self.heard.elapsed() > LONGEST_SILENCE => {

@@ -106,7 +106,8 @@ fn write_run(job: &Job, dir: &Path) -> Result<i32> {
 
 fn run_record(job: &Job) -> Message {
     let (target, leg) = (&job.target, job.run.last());
-    let joins_another = target.address.id.is_some() && !matches!(target.resume, None | Some(Resume::Never));
+    let is_asked_to = target.address.id.is_some() && !matches!(target.resume, None | Some(Resume::Never));
+    let joins_another = is_asked_to || job.run.legs[0].start.continues.is_some();
     let goes_on = job.run.legs.iter().filter(|leg| leg.start.sinks.wandb.is_some()).count() > 1;
     let mut config = rows::config(&leg.start);
     if !joins_another {
