@@ -234,7 +234,7 @@ def check_curve(tally: Tally, rng: random.Random, model: Path) -> None:
     path = write_rows(model.parent / "curve.jsonl", [{"messages": chat(rng)} for _ in range(24)])
     packings = [dict(packing=True, packing_strategy=name) for name in ("bfd", "wrapped")]
     for number, extra in enumerate([dict(data_seed=rng.randrange(1000)), *packings]):
-        flags = dict(assistant_only_loss=True, max_length=192, learning_rate=3e-3, num_train_epochs=2, **extra)
+        flags = dict(assistant_only_loss=True, max_length=192, learning_rate=1e-3, num_train_epochs=2, **extra)
         flags |= dict(logging_steps=1, save_strategy="no", seed=rng.randrange(1000))
         with tally.attempt(f"curve {extra}"):
             reference = trainer(model, load(path), per_device_train_batch_size=4, **flags)

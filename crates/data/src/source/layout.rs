@@ -15,13 +15,16 @@ const KEYWORDS: [(&str, &[&str]); 3] = [
 ];
 const METADATA: [&str; 4] = ["config.json", "dataset_info.json", "dataset_infos.json", "dataset_dict.json"];
 
+/// The splits that a file belongs to, from its whole name, its folder and its own name.
+type Rule = fn(&str, &str, &str) -> Vec<String>;
+
 /// The first rule that finds any file decides: `data/SPLIT-00000-of-00001.*`, a keyword in a folder's name, a
 /// keyword in a file's name, and last, everything as `train`.
 pub(super) fn splits(names: &[&str]) -> Splits {
     static SHARD: LazyLock<Regex> = LazyLock::new(|| {
         Regex::new(r"^data/([A-Za-z0-9_.]+)-[0-9]{5}-of-[0-9]{5}[^/]*$").expect("the pattern is valid")
     });
-    let rules: [fn(&str, &str, &str) -> Vec<String>; 4] = [
+    let rules: [Rule; 4] = [
         |name, _, _| SHARD.captures(name).map(|found| found[1].to_owned()).into_iter().collect(),
         |_, folder, _| named_in(folder),
         |_, _, file| named_in(file),
