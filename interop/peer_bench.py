@@ -86,11 +86,13 @@ def run_torch(args: argparse.Namespace, model: Any, tokenizer: Any, texts: list[
         with torch.autocast(device.type, torch.bfloat16, enabled=args.bf16 and WORLD == 1):
             loss = model(**batch, labels=labels, use_cache=False).loss
         loss.backward()
-        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        norm = torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
         optimizer.zero_grad()
         tokens += sum(map(len, encoded))
         marks.append((now(), tokens))
+    if RANK == 0:
+        print(json.dumps({"loss": loss.item(), "grad_norm": norm.item()}))
     if WORLD > 1:
         dist.destroy_process_group()
     return marks

@@ -1,6 +1,7 @@
 //! The project's chores, as `cargo xtask COMMAND`.
 
 mod bench;
+mod gpu;
 mod interop;
 mod soak;
 mod tools;
@@ -35,6 +36,10 @@ enum Task {
     Bench(Box<bench::Options>),
     /// Kill a tiny job at random, again and again, and compare its end with an unbroken one's.
     Soak(soak::Options),
+    /// Check the GPU back end on simulated GPUs, or with `-- sft FLAGS` run shardtune on eight of them.
+    GpuSim(gpu::Simulation),
+    /// Check the GPU kernels with the real NVRTC, and the attention graphs with the real cuDNN.
+    GpuOffline,
     /// Write anew the fixtures that `cargo test` holds.
     Fixtures,
     /// Run ruff and mypy on interop/.
@@ -62,6 +67,8 @@ impl Task {
             }
             Self::Bench(options) => bench::run(&options),
             Self::Soak(options) => soak::run(&options),
+            Self::GpuSim(simulation) => simulation.run(),
+            Self::GpuOffline => gpu::check_with_real_libraries(),
             Self::Fixtures => run(Python::pinned()?.script("make_fixtures.py").arg(repository())),
             Self::LintPython => {
                 let python = Python::pinned()?;

@@ -57,28 +57,26 @@ impl Binary {
             ensure!(path.is_file(), "there is no file {}", path.display());
             return Ok(absolute(path)?);
         }
-        let mut cargo = Command::new(env::var_os("CARGO").unwrap_or("cargo".into()));
-        cargo.args([
-            "build",
-            "--release",
-            "--package",
-            "shardtune",
-            "--message-format=json-render-diagnostics",
-        ]);
-        // Build scripts watch some of the variables that cargo set for xtask, and would run anew.
-        for (name, _) in env::vars_os() {
-            if name
-                .to_str()
-                .is_some_and(|name| name.starts_with("CARGO_PKG_") || name.starts_with("CARGO_MANIFEST_"))
-            {
-                cargo.env_remove(name);
-            }
-        }
-        let messages = output(cargo.current_dir(repository()).stderr(Stdio::inherit()))?;
-        let path =
-            json_lines(&messages).find_map(|message| message["executable"].as_str().map(PathBuf::from));
-        path.context("cargo built no executable")
+        executable(&["--release", "--package", "shardtune"])
     }
+}
+
+/// Has cargo build the one executable that `target` names.
+pub(crate) fn executable(target: &[&str]) -> Result<PathBuf> {
+    let mut cargo = Command::new(env::var_os("CARGO").unwrap_or("cargo".into()));
+    cargo.args(["build", "--message-format=json-render-diagnostics"]).args(target);
+    // Build scripts watch some of the variables that cargo set for xtask, and would run anew.
+    for (name, _) in env::vars_os() {
+        if name
+            .to_str()
+            .is_some_and(|name| name.starts_with("CARGO_PKG_") || name.starts_with("CARGO_MANIFEST_"))
+        {
+            cargo.env_remove(name);
+        }
+    }
+    let messages = output(cargo.current_dir(repository()).stderr(Stdio::inherit()))?;
+    let path = json_lines(&messages).find_map(|message| message["executable"].as_str().map(PathBuf::from));
+    path.context("cargo built no executable")
 }
 
 pub(crate) struct Python(PathBuf);

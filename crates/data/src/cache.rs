@@ -18,19 +18,23 @@ const PARTIAL: &str = ".partial";
 /// A partial file that has not grown for this long was left by a job that was killed.
 const ABANDONED: Duration = Duration::from_secs(24 * 3600);
 
+/// The folder of all of shardtune's caches.
+pub fn cache_root() -> Option<PathBuf> {
+    let variable = |name| std::env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from);
+    variable(FOLDER_VARIABLE)
+        .or_else(|| Some(variable("XDG_CACHE_HOME")?.join("shardtune")))
+        .or_else(|| Some(std::env::home_dir()?.join(".cache/shardtune")))
+}
+
 pub(crate) struct Cache {
     folder: PathBuf,
 }
 
 impl Cache {
     pub(crate) fn new(chosen: Option<&Path>) -> Result<Self> {
-        let variable = |name| std::env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from);
-        let root = (chosen.map(Path::to_owned).or_else(|| variable(FOLDER_VARIABLE)))
-            .or_else(|| Some(variable("XDG_CACHE_HOME")?.join("shardtune")))
-            .or_else(|| Some(std::env::home_dir()?.join(".cache/shardtune")))
-            .with_context(|| {
-                format!("there is no home folder to keep tokenised data in; set {FOLDER_VARIABLE}")
-            })?;
+        let root = chosen.map(Path::to_owned).or_else(cache_root).with_context(|| {
+            format!("there is no home folder to keep tokenised data in; set {FOLDER_VARIABLE}")
+        })?;
         Ok(Self { folder: std::path::absolute(root.join("data"))? })
     }
 

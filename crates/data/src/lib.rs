@@ -29,6 +29,7 @@ mod statistics;
 mod store;
 mod tokenise;
 
+pub use cache::cache_root;
 pub use options::{DataFiles, DataOptions, Limits, Packing, SourceOptions, Split, Truncation};
 pub use order::{Sampling, epoch_order};
 pub use prepare::{Prepared, prepare};

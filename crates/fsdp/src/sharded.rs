@@ -59,9 +59,11 @@ impl Sharded {
             if !flat.trainable {
                 return Ok(Shard { compute, training: None });
             }
-            let vector = || device.allocate(1, flat.shard_len, Dtype::F32);
+            let (gradient, vector) = (device.allocate(1, flat.shard_len, Dtype::F32)?, || {
+                device.allocate_optimizer_state(flat.shard_len)
+            });
             let master = if compute.dtype() == Dtype::F32 { compute.clone() } else { vector()? };
-            let training = Training { master, gradient: vector()?, moments: [vector()?, vector()?] };
+            let training = Training { master, gradient, moments: [vector()?, vector()?] };
             training.moments.iter().try_for_each(|moment| device.zero(moment))?;
             Ok(Shard { compute, training: Some(training) })
         };

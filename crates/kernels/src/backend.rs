@@ -113,6 +113,11 @@ pub trait Backend {
         copy: Option<&Tensor>,
     ) -> Result<()>;
 
+    /// An fp32 vector that a step touches only in [`adamw`](Self::adamw), so a device may keep it in slower memory.
+    fn allocate_optimizer_state(&self, len: usize) -> Result<Tensor> {
+        self.allocate(1, len, Dtype::F32)
+    }
+
     /// A tensor with the shape of `other`.
     fn allocate_like(&self, other: &Tensor, dtype: Dtype) -> Result<Tensor> {
         self.allocate(other.rows(), other.cols(), dtype)

@@ -5,7 +5,7 @@
 
 use std::cell::Cell;
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 
 use crate::{
     Activation, AdamW, Attention, Backend, Dropout, Dtype, Gradient, Norm, NormGradients, NormKind, Plain,
@@ -14,7 +14,7 @@ use crate::{
 
 /// Largest error allowed, as a share of the result's largest element. fp32: sums of up to a few thousand terms,
 /// each rounded to 2⁻²⁴. bf16: one rounding to 2⁻⁸ on each side, and attention's of its probabilities.
-const FP32_TOLERANCE: f32 = 5e-6;
+pub const FP32_TOLERANCE: f32 = 5e-6;
 const BF16_TOLERANCE: f32 = 1.2e-2;
 
 type Case = fn(&Bench) -> Result<Vec<Tensor>>;
@@ -35,14 +35,20 @@ const CASES: [(&str, Case); 11] = [
 
 /// The outcome of every case with operands of `dtype`, by name. A failure does not stop the rest.
 pub fn check(device: &dyn Backend, dtype: Dtype) -> Vec<(&'static str, Result<()>)> {
-    CASES.iter().map(|&(name, case)| (name, compare(device, dtype, case))).collect()
+    names().map(|name| (name, check_one(device, dtype, name, FP32_TOLERANCE))).collect()
 }
 
-fn compare(device: &dyn Backend, dtype: Dtype, case: Case) -> Result<()> {
+pub fn names() -> impl Iterator<Item = &'static str> {
+    CASES.iter().map(|&(name, _)| name)
+}
+
+/// One of [`names`], for a device whose fp32 results have a precision of their own.
+pub fn check_one(device: &dyn Backend, dtype: Dtype, name: &str, fp32_tolerance: f32) -> Result<()> {
+    let (_, case) = CASES.iter().find(|case| case.0 == name).context("there is no such case")?;
     let plain = Plain::default();
     let run = |device| case(&Bench { device, dtype, draws: Cell::new(0) });
     for (number, (got, want)) in run(device)?.iter().zip(run(&plain)?).enumerate() {
-        let tolerance = if want.dtype() == Dtype::F32 { FP32_TOLERANCE } else { BF16_TOLERANCE };
+        let tolerance = if want.dtype() == Dtype::F32 { fp32_tolerance } else { BF16_TOLERANCE };
         let (got, want) = (device.read(got)?, plain.read(&want)?);
         let bound = tolerance * want.iter().fold(0.0, |largest, x| x.abs().max(largest));
         for (i, (got, want)) in got.iter().zip(&want).enumerate() {
@@ -213,11 +219,13 @@ fn rotary(bench: &Bench) -> Result<Vec<Tensor>> {
 
 fn attention(bench: &Bench, dropout_rate: Option<f32>) -> Result<Vec<Tensor>> {
     let (device, dtype, mut results) = (bench.device, bench.dtype, Vec::new());
-    let cases: [(&[usize], _, _, _, _); 4] = [
+    let cases: [(&[usize], _, _, _, _); 6] = [
         (&[1, 2, 37], 6, 2, 14, None),
         (&[203, 64], 2, 1, 64, None),
         (&[5, 230], 2, 2, 10, Some(11)),
         (&[150], 1, 1, 80, Some(70)),
+        (&[40, 1, 17, 9, 2], 4, 2, 128, None),
+        (&[3; 131], 2, 1, 8, None),
     ];
     for (lengths, heads, kv_heads, head_dim, window) in cases {
         let sequences = &Sequences::new(device, lengths.iter().copied())?;

@@ -54,6 +54,7 @@ pub(crate) fn program() -> Command {
                 .arg(show_rows)
                 .arg(rank_memory()),
             merge(),
+            crate::doctor::command(),
             sync(),
             report(),
             Command::new("flags")

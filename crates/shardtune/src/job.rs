@@ -42,7 +42,8 @@ impl Job {
             precision: precision(settings)?,
             tf32: settings.get::<Option<bool>>("tf32")?.unwrap_or(false),
             device: if settings.get("use_cpu")? { Device::Cpu } else { settings.get("device")? },
-            gpu_ids: None,
+            gpu_ids: gpu_ids(settings)?,
+            offload: offload(settings)?,
             strategy: strategy(settings)?,
             recompute: match settings.get("fsdp_activation_checkpointing")? {
                 true => Some(true),
@@ -337,14 +338,36 @@ fn ranks(settings: &Settings) -> Result<Option<usize>> {
     let is_overruled = ["num_processes", "use_fsdp", "multi_gpu"]
         .iter()
         .any(|name| settings.layer(name) > settings.layer("distributed_type"));
-    if says_alone && !is_overruled {
+    let alone = says_alone && !is_overruled;
+    if alone {
         ranks = None;
     }
     match (settings.get("parallelism_config_dp_shard_size")?, ranks) {
-        (1, ranks) => Ok(ranks),
+        (1, ranks) => Ok(if alone { Some(1) } else { ranks }),
         (shards, _) if shards <= MOST_RANKS && ranks.is_none_or(|ranks| ranks == shards) => Ok(Some(shards)),
         (shards, _) => bail!("--parallelism_config_dp_shard_size {shards} must equal --num_processes"),
     }
+}
+
+fn gpu_ids(settings: &Settings) -> Result<Option<Vec<usize>>> {
+    let words = settings.get::<Option<Vec<String>>>("gpu_ids")?.unwrap_or_default();
+    if words.is_empty() || words == ["all"] {
+        return Ok(None);
+    }
+    let mut ids = Vec::new();
+    for word in words {
+        let Ok(id) = word.trim_matches(['[', ']']).parse() else {
+            bail!("--gpu_ids takes `all` or numbers such as 0,2, not {word}");
+        };
+        ensure!(!ids.contains(&id), "--gpu_ids names GPU {id} twice");
+        ids.push(id);
+    }
+    Ok(Some(ids))
+}
+
+fn offload(settings: &Settings) -> Result<bool> {
+    let words = settings.get::<Option<Vec<String>>>("fsdp")?.unwrap_or_default();
+    Ok(settings.get("fsdp_offload_params")? || words.iter().any(|word| word == "offload"))
 }
 
 /// There are many ways to say how to shard. The latest layer wins, and within it the latest of `claims`.

@@ -5,6 +5,7 @@
 //! ```
 
 mod command;
+mod doctor;
 mod exit;
 mod flags;
 mod job;
@@ -26,6 +27,7 @@ use anyhow::{Context, Result, anyhow};
 use clap::ArgMatches;
 use comm::Identity;
 use report::{End, Observers};
+use train::Gpus;
 
 use crate::exit::Failure;
 use crate::launcher::Launcher;
@@ -53,6 +55,7 @@ fn dispatch(matches: &ArgMatches) -> Result<(), Failure> {
         Some(("sft", matches)) => sft(&Request::from_sft(matches)?),
         Some(("plan", matches)) => Ok(plan(&Request::from_sft(matches)?, matches)?),
         Some(("merge", matches)) => Ok(merge(matches)?),
+        Some((doctor::NAME, matches)) => Ok(doctor::run(matches)?),
         Some(("sync", matches)) => Ok(sync(matches)?),
         Some(("report", matches)) => Ok(write_page(matches)?),
         Some((command::REPORTER, matches)) => {
@@ -106,7 +109,7 @@ fn sft(request: &Request) -> Result<(), Failure> {
 fn launch(request: &Request) -> Result<(), Failure> {
     request.tell_notes();
     let (job, mut restarts) = (&request.job, 0);
-    let mut launcher = Launcher::new(&request.settings, job.ranks.unwrap_or(1))?;
+    let mut launcher = Launcher::new(&request.settings, Gpus::of(&job.options)?.ranks(job.ranks)?)?;
     loop {
         match observed(request, || launcher.run()) {
             Err(failure) if restarts < job.max_restarts && launcher.may_restart_after(&failure) => {
@@ -159,8 +162,7 @@ fn write_page(matches: &ArgMatches) -> Result<()> {
 fn plan(request: &Request, matches: &ArgMatches) -> Result<()> {
     request.tell_notes();
     let (job, rows) = (&request.job, values(matches, "show_rows")[0]);
-    let preview =
-        train::preview(&job.options, job.ranks.unwrap_or(1), matches.get_one("rank_memory").copied(), rows)?;
+    let preview = train::preview(&job.options, job.ranks, matches.get_one("rank_memory").copied(), rows)?;
     if matches.get_flag("json") {
         return print(serde_json::to_string(&preview)? + "\n");
     }

@@ -21,6 +21,8 @@ pub(crate) fn main() -> ExitCode {
     };
     let hooks_slate = slate.clone();
     std::panic::set_hook(Box::new(move |panic| hooks_slate.set_last_words(&panic.to_string())));
+    let watchdogs_slate = slate.clone();
+    train::on_abort(move |message| watchdogs_slate.set_last_words(message));
     match run(&slate, &orders).map_err(Failure::from) {
         Ok(()) => ExitCode::SUCCESS,
         Err(failure) => {

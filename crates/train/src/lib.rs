@@ -12,6 +12,7 @@ mod devices;
 mod engine;
 mod evaluate;
 mod export;
+mod gpus;
 mod inputs;
 mod memory;
 mod merge;
@@ -30,6 +31,8 @@ mod trainer;
 mod watch;
 mod whereabouts;
 
+pub use devices::on_abort;
+pub use gpus::{Gpus, kernel_cache};
 pub use merge::Merge;
 pub use options::Options;
 pub use preview::{Preview, preview};

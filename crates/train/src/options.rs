@@ -28,6 +28,8 @@ pub struct Options {
     pub device: Device,
     /// `None` means every visible GPU.
     pub gpu_ids: Option<Vec<usize>>,
+    /// Whether master weights and moments lie in host memory when a GPU trains.
+    pub offload: bool,
     pub strategy: Strategy,
     /// Whether activations are recomputed in the backward pass; `None` leaves it to the plan.
     pub recompute: Option<bool>,

@@ -28,7 +28,11 @@ pub(crate) struct Plan {
 impl Plan {
     /// Fails if the job cannot be made to fit in `capacity`.
     pub(crate) fn new(options: &Options, inputs: &Inputs, ranks: usize, capacity: Capacity) -> Result<Self> {
-        let decoder = inputs::decoder(options, &inputs.files, inputs.adapter.as_ref())?;
+        let mut decoder = inputs::decoder(options, &inputs.files, inputs.adapter.as_ref())?;
+        if capacity.hardware == Hardware::Gpu {
+            // A GPU's products outrun its memory so far that a chunk needs thousands of rows.
+            decoder.head.allow_logits(capacity.bytes / 128);
+        }
         let parameters: usize = decoder.parameters.iter().map(Parameter::elements).sum();
         ensure!(parameters <= MOST_PARAMETERS, "the model has {parameters} parameters; see its config.json");
         let steps = Steps::new(inputs.train.statistics.rows, ranks, options.batch, options.length)?;
@@ -39,7 +43,7 @@ impl Plan {
             strategy: options.strategy,
             ranks,
             capacity,
-            offload: false,
+            offload: options.offload,
             train: Tokens::new(&inputs.train.statistics, steps.rows_per_step, ranks),
             eval: inputs.eval.as_ref().map(|eval| Tokens::new(&eval.statistics, usize::MAX, ranks)),
             micro_batch_tokens: options.micro_batch_tokens,

@@ -9,6 +9,7 @@ use serde::Serialize;
 use crate::Options;
 use crate::checkpoint::Checkpoints;
 use crate::export::Exporter;
+use crate::gpus::Gpus;
 use crate::inputs::Inputs;
 use crate::memory::{Capacity, Fit, Hardware, size};
 use crate::options::Device;
@@ -35,7 +36,15 @@ struct Memory {
 }
 
 /// Plans for `ranks` here, or elsewhere with `rank_memory` bytes each, and shows `rows` rows of each split.
-pub fn preview(options: &Options, ranks: usize, rank_memory: Option<usize>, rows: usize) -> Result<Preview> {
+pub fn preview(
+    options: &Options,
+    ranks: Option<usize>,
+    rank_memory: Option<usize>,
+    rows: usize,
+) -> Result<Preview> {
+    let cards = if rank_memory.is_none() { Gpus::of(options)?.cards().to_vec() } else { Vec::new() };
+    let ranks = ranks.unwrap_or(cards.len().max(1));
+    let rank_memory = rank_memory.or(cards.iter().take(ranks).map(|card| card.total_bytes).min());
     let (inputs, tokenizer) = Inputs::find(options, Need::Metadata)?;
     let capacity = match (rank_memory, options.device) {
         (Some(bytes), Device::Cpu) => Capacity::cpu_with(options, ranks, bytes.saturating_mul(ranks)),

@@ -17,6 +17,7 @@ use crate::checkpoint::{self, Checkpoints};
 use crate::devices::Devices;
 use crate::engine::Engine;
 use crate::export::Exporter;
+use crate::gpus::Gpus;
 use crate::inputs::Inputs;
 use crate::plan::Plan;
 use crate::starting_weights::StartingWeights;
@@ -35,10 +36,11 @@ pub fn run(options: &Options, identity: &Identity, announce: &dyn Fn(&str)) -> R
 }
 
 fn set_up_and_train(options: &Options, identity: &Identity, whereabouts: &Whereabouts) -> Result<()> {
+    let card = Gpus::of(options)?.take(identity.local_rank, identity.local_size)?;
     let meeting = Rc::new(Meeting::open(identity, options.collective_timeout)?);
     let _lock = (identity.rank == 0).then(|| checkpoint::lock_folder(&options.output_dir)).transpose()?;
     let (inputs, tokenizer, shared) = share_inputs(options, identity, &meeting)?;
-    let devices = Devices::open(options, identity, meeting, shared)?;
+    let devices = Devices::open(options, identity, card, meeting, shared)?;
     let plan = Plan::new(options, &inputs, identity.world_size, devices.capacity)?;
     let weights = StartingWeights::open(&inputs.files, inputs.adapter.as_ref(), &plan.decoder, options.seed)?;
     let exporter =
@@ -71,6 +73,7 @@ fn set_up_and_train(options: &Options, identity: &Identity, whereabouts: &Wherea
     })?;
 
     whereabouts.enter("while loading the weights".into());
+    devices.reserve(plan.fit.usage.total())?;
     let device = &devices.device;
     let sharded =
         Sharded::new(device.clone(), devices.mesh(options.strategy), plan.layout.clone(), plan.compute)?;
@@ -98,7 +101,8 @@ fn set_up_and_train(options: &Options, identity: &Identity, whereabouts: &Wherea
         whereabouts,
     };
     kernels::profile::take();
-    trainer.run()
+    trainer.run()?;
+    devices.close()
 }
 
 /// Local rank 0 downloads and tokenises, outside any collective's deadline. It alone gets the tokenizer.

@@ -140,6 +140,7 @@ impl Trainer<'_> {
         } else if measured.targets == 0 {
             self.emit(Event::warning(format!("Step {step} was skipped: none of its rows has a target.")));
         }
+        self.devices.take_notices().into_iter().for_each(|notice| self.emit(Event::warning(notice)));
         let spans = profile::take();
         if self.options.profile && step == self.engine.plan.steps.total {
             self.emit(Event::info(format!(

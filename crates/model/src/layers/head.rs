@@ -18,6 +18,7 @@ pub struct Head {
     norm: Option<Norm>,
     projection: Option<Linear>,
     vocabulary: Linear,
+    chunk_logits: usize,
 }
 
 struct Saved {
@@ -38,12 +39,17 @@ impl Head {
         } else {
             scope.within("lm_head").matrix(Role::Head, vocabulary, embedding_width)
         };
-        Self { norm, projection, vocabulary: Linear::sharing(weight) }
+        Self { norm, projection, vocabulary: Linear::sharing(weight), chunk_logits: CHUNK_LOGITS }
+    }
+
+    /// Lets chunks grow to so many logits.
+    pub fn allow_logits(&mut self, logits: usize) {
+        self.chunk_logits = logits.max(CHUNK_LOGITS);
     }
 
     /// The most targets whose logits exist at once.
     fn chunk_rows(&self) -> usize {
-        (CHUNK_LOGITS / self.vocabulary.outputs()).max(1)
+        (self.chunk_logits / self.vocabulary.outputs()).max(1)
     }
 
     /// [targets, [`TARGET_STATS`]], in the order of the batch's sequences.

@@ -193,7 +193,7 @@ fn accelerates_files_are_read_and_the_command_line_wins() {
     assert_eq!(job(replicas, "--mixed_precision bf16 --use_fsdp").unwrap(), (Some(4), Strategy::FullShard));
 
     let alone = "distributed_type: NO\nnum_processes: 8";
-    assert_eq!(job(alone, "").unwrap().0, None);
+    assert_eq!(job(alone, "").unwrap().0, Some(1));
     assert_eq!(job(alone, "--use_fsdp").unwrap().0, Some(8));
     assert_eq!(job("parallelism_config:\n  parallelism_config_dp_shard_size: 3", "").unwrap().0, Some(3));
 }
@@ -256,7 +256,9 @@ fn refusals_give_the_flag_the_value_and_the_remedy() {
         ("--use_dora --load_in_4bit", "2 flags cannot be used as given:\n  --use_dora true is refused. DoRA"),
         ("--max_memory 24", "such as 16GB"),
         ("--num_machines 2", "Several machines"),
-        ("--device cuda", "GPUs"),
+        ("--device tpu", "auto, cpu, cuda"),
+        ("--gpu_ids 0,first", "numbers such as 0,2"),
+        ("--gpu_ids 1,1", "twice"),
         ("--load_best_model_at_end", "--eval_strategy"),
         ("--max_restarts 1 --save_only_model", "can be resumed"),
         ("--fsdp_sharding_strategy HYBRID_SHARD", "Hybrid"),

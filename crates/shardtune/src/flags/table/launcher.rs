@@ -16,20 +16,19 @@ const FILES: &[Flag] = &[
     refused("accelerate_config", Text, "", "Give the path of that file to --config_file."),
 ];
 
-const CUDA: &str = "GPUs are not supported yet; training runs on the CPU.";
 const MACHINES: &str = "Several machines are not supported yet; run all ranks on one.";
 const ONE_MACHINE: &str = "The ranks of one machine meet without a network.";
 const NO_PYTORCH: &str = "It tunes a part of PyTorch that has no counterpart here.";
 
 #[rustfmt::skip]
 const RANKS: &[Flag] = &[
-    honoured("num_processes", POSITIVE, "", "The number of ranks, each a process; 1 if unset."),
+    honoured("num_processes", POSITIVE, "", "The number of ranks, each a process; if unset, one for each GPU, or 1."),
     honoured("num_cpu_threads_per_process", POSITIVE, "", "Threads of each rank; its share of the cores if unset."),
-    honoured("device", Choice(&["auto", "cpu"]), "auto", "What to train on.").otherwise(CUDA),
+    honoured("device", Choice(&["auto", "cpu", "cuda"]), "auto", "What to train on; auto takes the GPUs if there are any."),
     honoured("use_cpu", Switch, "false", "The same as --device cpu.").also(&["cpu", "no_cuda"]),
     honoured("ddp_timeout", POSITIVE, "1800", "Seconds that a rank waits for the others in one collective."),
     honoured("module", Switch, "false", "SCRIPT is the name of a Python module.").short('m'),
-    refused("gpu_ids", List, "all", CUDA),
+    honoured("gpu_ids", List, "all", "The GPUs to use, numbered among those that CUDA_VISIBLE_DEVICES leaves."),
     refused("num_machines", POSITIVE, "1", MACHINES),
     refused("machine_rank", COUNT, "0", MACHINES),
     refused("save_on_each_node", Bool, "false", MACHINES),
@@ -58,7 +57,6 @@ const HYBRID: &str = "Hybrid sharding is not supported yet; use FULL_SHARD or SH
 const UNITS: &str = "The units of sharding are always the blocks, the embedding and the head.";
 const PREFETCH: &str = "Gathers are always prefetched.";
 const LOADING: &str = "Each rank always reads its own slice of the weights.";
-const OFFLOAD: &str = "On a CPU, everything is in host memory already.";
 const DATA_PARALLEL: &str = "Only data parallelism is supported; use --num_processes.";
 const UNUSED_AXIS: &str = "It matters only with context or sequence parallelism.";
 
@@ -91,8 +89,9 @@ const SHARDING: &[Flag] = &[
     accepted("fsdp_sync_module_states", Bool, "true", LOADING),
     accepted("fsdp_state_dict_type", Choice(&["FULL_STATE_DICT", "SHARDED_STATE_DICT", "LOCAL_STATE_DICT"]), "",
         "The final save always writes a whole model."),
-    accepted("fsdp_offload_params", Bool, "false", OFFLOAD).also(&["fsdp_cpu_offload"]),
-    accepted("fsdp_activation_checkpointing_offload", Bool, "false", OFFLOAD),
+    honoured("fsdp_offload_params", Bool, "false", "On GPUs, keep master weights and moments in host memory.")
+        .also(&["fsdp_cpu_offload"]),
+    accepted("fsdp_activation_checkpointing_offload", Bool, "false", "Activations stay on the device, or are recomputed."),
     accepted("use_parallelism_config", Switch, "false", "The sizes below are always read."),
     honoured("parallelism_config", Group("parallelism_config_"), "",
         "The parallelism_config_* flags, in JSON or a file; the prefix is optional."),

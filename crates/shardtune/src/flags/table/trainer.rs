@@ -148,10 +148,10 @@ const PRECISION: &[Flag] = &[
         "The most tokens that a rank computes at once. It changes memory and speed, not the step."),
     honoured("max_memory", Size, "",
         "Plan for no more memory than this, such as 16GB: in all on a machine's CPU, or on each GPU."),
-    accepted("tf32", Bool, "", "A CPU has no TF32."),
+    honoured("tf32", Bool, "", "On GPUs, round the operands of fp32 products to TF32."),
     accepted("activation_checkpointing_kwargs", Object, "", "Recomputation gives the same numbers either way.")
         .also(&["gradient_checkpointing_kwargs"]),
-    accepted("activation_offloading", Bool, "false", "On a CPU, activations are in host memory already."),
+    accepted("activation_offloading", Bool, "false", "Activations stay on the device, or are recomputed."),
     accepted("auto_find_batch_size", Bool, "false", "A step is cut into micro-batches, whatever its size."),
     accepted("torch_empty_cache_steps", POSITIVE, "", "There is no PyTorch cache to empty."),
     accepted("torch_compile", Bool, "false", OWN_KERNELS),

@@ -1,0 +1,36 @@
+//! Runs the back end's own code on the real NVRTC and cuDNN, with no GPU, for `interop/gpu/`.
+//!
+//! ```text
+//! offline names
+//! offline kernels CAPABILITY
+//! offline attention CAPABILITY PROPERTIES SLOTS LENGTH HEADS KV_HEADS HEAD_DIM WINDOW DROPOUT    (0 for none)
+//! ```
+
+use std::ffi::CString;
+
+use anyhow::{Result, bail};
+use shardtune_cuda::offline::{self, Shape};
+
+fn main() -> Result<()> {
+    let words: Vec<String> = std::env::args().skip(1).collect();
+    match words.iter().map(String::as_str).collect::<Vec<_>>()[..] {
+        ["names"] => println!("{}", offline::kernel_names().join("\n")),
+        ["kernels", capability] => print!("{}", offline::compile_kernels(capability.parse()?)?),
+        ["attention", capability, properties, slots, length, heads, kv_heads, head_dim, window, dropout] => {
+            let shape = Shape {
+                slots: slots.parse()?,
+                length: length.parse()?,
+                heads: heads.parse()?,
+                kv_heads: kv_heads.parse()?,
+                head_dim: head_dim.parse()?,
+                scale: 0.125,
+                window: Some(window.parse()?).filter(|&window| window > 0),
+                dropout: Some(dropout.parse()?).filter(|&rate| rate > 0.0),
+                padded: Shape::needs_padding(capability.parse()?, head_dim.parse()?),
+            };
+            offline::plan_attention(&CString::new(properties)?, shape)?;
+        }
+        _ => bail!("the usage is at the top of examples/offline.rs"),
+    }
+    Ok(())
+}

@@ -1,0 +1,212 @@
+// Runs a kernel: its blocks in turn, and each thread of a block as a fibre.
+//
+// A thread runs until it must wait, and a warp until none of its threads can go on. So a missing barrier lets one
+// thread or warp get as far ahead of the others as it ever could.
+#undef _FORTIFY_SOURCE // Its longjmp refuses to change stacks.
+#include <dlfcn.h>
+#include <link.h>
+#include <setjmp.h>
+#include <sys/mman.h>
+#include <ucontext.h>
+#include <unistd.h>
+
+#include <algorithm>
+
+#include "memory.h"
+#include "simulator.h"
+// Last, since its macros hide CUDA's keywords.
+#include "device.h"
+
+using namespace sim;
+
+struct CUfunc_st {
+    std::string name;
+    const Entry *entry;
+};
+
+Index threadIdx, blockIdx, gridDim;
+
+namespace {
+
+constexpr unsigned WARP = 32, MOST_THREADS = 1024;
+constexpr size_t STACK_BYTES = 64 << 10, MOST_ARGUMENTS = 32, ARGUMENT_BYTES = 64;
+
+struct Barrier {
+    unsigned arrived, generation;
+};
+
+struct Fibre {
+    jmp_buf place;
+    bool started, finished;
+    // What it waits for, if anything.
+    const Barrier *barrier;
+    unsigned generation, shuffles;
+};
+
+// Arguments and stacks are the only host memory that a kernel may touch, besides its own shared memory.
+struct {
+    alignas(16) char arguments[MOST_ARGUMENTS][ARGUMENT_BYTES];
+    void *pointers[MOST_ARGUMENTS];
+    alignas(16) char stacks[MOST_THREADS][STACK_BYTES];
+} own;
+
+Fibre fibres[MOST_THREADS];
+jmp_buf scheduler;
+const Entry *kernel;
+unsigned block_threads;
+Barrier block_barrier, warp_barriers[MOST_THREADS / WARP];
+// Shuffles alternate between the two, so that one barrier for each is enough.
+float shuffled[2][MOST_THREADS];
+std::vector<std::pair<const char *, const char *>> segments;
+
+__attribute__((noinline)) void yield() {
+    if (!_setjmp(fibres[threadIdx.x].place)) _longjmp(scheduler, 1);
+}
+
+void run_threads() {
+    for (;;) {
+        kernel->call(own.pointers);
+        fibres[threadIdx.x].finished = true;
+        yield();
+    }
+}
+
+__attribute__((noinline)) void resume(unsigned thread) {
+    threadIdx.x = thread;
+    if (_setjmp(scheduler)) return;
+    if (std::exchange(fibres[thread].started, true)) _longjmp(fibres[thread].place, 1);
+    ucontext_t start;
+    getcontext(&start);
+    start.uc_stack = {own.stacks[thread], 0, STACK_BYTES};
+    makecontext(&start, run_threads, 0);
+    setcontext(&start);
+}
+
+void wait(Barrier &barrier, unsigned threads) {
+    if (++barrier.arrived == threads) {
+        barrier = {0, barrier.generation + 1};
+        return;
+    }
+    fibres[threadIdx.x].barrier = &barrier;
+    fibres[threadIdx.x].generation = barrier.generation;
+    yield();
+}
+
+// Returns whether any thread ran.
+bool run_warp(unsigned first) {
+    bool any = false;
+    for (bool moved = true; std::exchange(moved, false);) {
+        for (unsigned thread = first; thread < first + WARP; thread++) {
+            Fibre &fibre = fibres[thread];
+            if (fibre.finished || (fibre.barrier && fibre.barrier->generation == fibre.generation)) continue;
+            fibre.barrier = nullptr;
+            resume(thread);
+            any = moved = true;
+        }
+    }
+    return any;
+}
+
+void run_block() {
+    for (unsigned thread = 0; thread < block_threads; thread++) fibres[thread].finished = false, fibres[thread].shuffles = 0;
+    for (bool moved = true; std::exchange(moved, false);) {
+        for (unsigned first = 0; first < block_threads; first += WARP) moved |= run_warp(first);
+    }
+    bool all = std::all_of(fibres, fibres + block_threads, [](const Fibre &fibre) { return fibre.finished; });
+    REQUIRE(all, "some threads of block %u wait at a barrier that others never reach", blockIdx.x);
+}
+
+inline void check(const char *address, size_t bytes) {
+    size_t offset = offset_of(address);
+    if (offset < SPACE) {
+        if (!(shadow[offset] & shadow[offset + bytes - 1])) check_access(address, bytes);
+        return;
+    }
+    if (size_t(address - reinterpret_cast<char *>(&own)) < sizeof own) return;
+    for (const Index *index : {&threadIdx, &blockIdx, &gridDim}) {
+        if (address == reinterpret_cast<const char *>(index)) return;
+    }
+    for (auto [begin, end] : segments) {
+        if (begin <= address && address < end) return;
+    }
+    check_access(address, bytes);
+}
+
+} // namespace
+
+extern "C" {
+
+void __syncthreads() { wait(block_barrier, block_threads); }
+
+void __syncwarp() { wait(warp_barriers[threadIdx.x / WARP], WARP); }
+
+float __shfl_xor_sync(unsigned lanes, float value, int distance) {
+    REQUIRE(lanes == ~0u && unsigned(distance) < WARP, "only shuffles of a whole warp are simulated");
+    unsigned thread = threadIdx.x;
+    float *values = shuffled[fibres[thread].shuffles++ % 2];
+    values[thread] = value;
+    __syncwarp();
+    return values[thread ^ distance];
+}
+
+// The compiler calls these before each access.
+#define CHECKS(bytes)                                                                                                  \
+    void __asan_load##bytes##_noabort(const char *address) { check(address, bytes); }                                  \
+    void __asan_store##bytes##_noabort(const char *address) { check(address, bytes); }
+CHECKS(1) CHECKS(2) CHECKS(4) CHECKS(8) CHECKS(16)
+void __asan_loadN_noabort(const char *address, size_t bytes) { check(address, bytes); }
+void __asan_storeN_noabort(const char *address, size_t bytes) { check(address, bytes); }
+void __asan_handle_no_return() {}
+void __ubsan_handle_type_mismatch_v1_abort(void *, void *address) { fail("%p is misaligned", address); }
+}
+
+CUresult cuModuleLoadData(CUmodule *module, const void *image) {
+    current_gpu();
+    uint64_t bytes;
+    memcpy(&bytes, image, sizeof bytes);
+    int file = memfd_create("kernels", MFD_CLOEXEC);
+    REQUIRE(write(file, static_cast<const char *>(image) + sizeof bytes, bytes) == ssize_t(bytes), "cannot write");
+    std::string path = "/proc/self/fd/" + std::to_string(file);
+    void *library = dlopen(path.c_str(), RTLD_NOW);
+    REQUIRE(library, "%s", dlerror());
+    // Its constants and its shared memory lie in its segments.
+    auto note_segments = [](dl_phdr_info *info, size_t, void *wanted) {
+        for (int i = 0; *static_cast<std::string *>(wanted) == info->dlpi_name && i < info->dlpi_phnum; i++) {
+            const char *begin = reinterpret_cast<const char *>(info->dlpi_addr + info->dlpi_phdr[i].p_vaddr);
+            if (info->dlpi_phdr[i].p_type == PT_LOAD) segments.emplace_back(begin, begin + info->dlpi_phdr[i].p_memsz);
+        }
+        return 0;
+    };
+    dl_iterate_phdr(note_segments, &path);
+    *module = static_cast<CUmodule>(library);
+    return CUDA_SUCCESS;
+}
+
+CUresult cuModuleGetFunction(CUfunction *function, CUmodule module, const char *name) {
+    auto entry = static_cast<const Entry *>(dlsym(module, ("entry_" + std::string(name)).c_str()));
+    *function = new CUfunc_st{name, entry};
+    return entry ? CUDA_SUCCESS : CUDA_ERROR_NOT_FOUND;
+}
+
+CUresult cuLaunchKernel(CUfunction function, unsigned grid_x, unsigned grid_y, unsigned grid_z, unsigned block_x,
+                        unsigned block_y, unsigned block_z, unsigned shared_bytes, CUstream stream, void **arguments,
+                        void **extra) {
+    if (grid_x == 0 || grid_x >= 1u << 31 || block_x == 0 || block_x > MOST_THREADS) return CUDA_ERROR_INVALID_VALUE;
+    REQUIRE(grid_y * grid_z * block_y * block_z == 1 && block_x % WARP == 0 && !shared_bytes && !extra,
+            "only whole warps in one dimension, with static shared memory, are simulated");
+    std::vector<std::string> copies;
+    for (size_t i = 0; i < function->entry->count; i++) {
+        REQUIRE(i < MOST_ARGUMENTS && function->entry->sizes[i] <= ARGUMENT_BYTES, "the arguments are too large");
+        copies.emplace_back(static_cast<char *>(arguments[i]), function->entry->sizes[i]);
+    }
+    enqueue(stream, function->name.c_str(), [=] {
+        trace(function->name);
+        for (size_t i = 0; i < copies.size(); i++) own.pointers[i] = memcpy(own.arguments[i], copies[i].data(), copies[i].size());
+        kernel = function->entry;
+        block_threads = block_x;
+        gridDim.x = grid_x;
+        // Last to first, since nothing may count on the order of blocks.
+        for (blockIdx.x = grid_x; blockIdx.x-- > 0;) run_block();
+    });
+    return CUDA_SUCCESS;
+}

@@ -1,0 +1,38 @@
+//! NVIDIA's five libraries, as tables of functions.
+//!
+//! Types and constants are cudarc's, and each signature is checked against cudarc's while compiling. The functions
+//! themselves come from the very files that [`find`] chose, all at once: cudarc's own loader would prefer whichever
+//! toolkit is installed system-wide, and would panic in mid-run at a missing symbol.
+
+mod find;
+mod tables;
+
+use std::ffi::{CStr, c_char};
+use std::mem::MaybeUninit;
+
+use anyhow::Result;
+
+pub use find::Origin;
+pub(crate) use find::{Loaded, Toolkit, driver, nccl, toolkit};
+pub(crate) use tables::{CublasLt, Cudnn, Driver, Nccl, Nvrtc};
+
+/// The value that `call` writes through its argument.
+///
+/// # Safety
+/// If `call` succeeds, it must have written a valid value.
+pub(crate) unsafe fn written<T>(call: impl FnOnce(*mut T) -> Result<()>) -> Result<T> {
+    let mut value = MaybeUninit::uninit();
+    call(value.as_mut_ptr())?;
+    // SAFETY: the caller's promise.
+    Ok(unsafe { value.assume_init() })
+}
+
+/// # Safety
+/// `pointer` is null or points to a C string.
+pub(crate) unsafe fn text(pointer: *const c_char) -> String {
+    if pointer.is_null() {
+        return String::new();
+    }
+    // SAFETY: the caller's promise.
+    unsafe { CStr::from_ptr(pointer) }.to_string_lossy().into_owned()
+}

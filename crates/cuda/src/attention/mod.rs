@@ -1,0 +1,231 @@
+//! Attention: cuDNN's where it will serve, and else our plain kernels.
+
+mod descriptor;
+mod fused;
+mod graph;
+
+use std::cell::RefCell;
+use std::rc::Rc;
+
+use anyhow::{Result, bail, ensure};
+use cudarc::cudnn::sys::cudnnHandle_t;
+use kernels::{Attention, Backend, Dtype, Qkv, Tensor};
+
+pub(crate) use descriptor::Target;
+pub(crate) use fused::Plans;
+pub use fused::Shape;
+use graph::Role;
+
+use crate::Gpu;
+use crate::api::{Cudnn, Loaded, written};
+use crate::launch::{Argument, GROUP, WARP, launch};
+use crate::stream::Stream;
+
+/// A plan takes about a second to compile, so counts and lengths are rounded up to powers of two, from these.
+const FEWEST_SLOTS: usize = 4;
+const SHORTEST_LENGTH: usize = 128;
+/// Where scratch is padded, one call takes no more slots than make this many positions.
+const MOST_PADDED_POSITIONS: usize = 1 << 14;
+/// Scratch has room for a last tile that sticks out.
+const TILE: usize = 128;
+
+pub(crate) struct Fused {
+    cudnn: &'static Loaded<Cudnn>,
+    /// Never destroyed: that waits for the GPU.
+    handle: cudnnHandle_t,
+    /// `None` where cuDNN refuses.
+    plans: RefCell<Vec<(Shape, Option<Rc<Plans>>)>>,
+}
+
+impl Fused {
+    pub(crate) fn new(cudnn: &'static Loaded<Cudnn>, stream: Stream) -> Result<Self> {
+        // SAFETY: the first call writes the handle that the second is given.
+        let handle = unsafe {
+            let handle = written(|handle| cudnn.api.cudnnCreate(handle))?;
+            cudnn.api.cudnnSetStream(handle, stream.raw.cast()).map(|()| handle)?
+        };
+        Ok(Self { cudnn, handle, plans: RefCell::default() })
+    }
+}
+
+impl Shape {
+    /// The front end's rule: the kernels of sm_8x and sm_12x, and heads that 16 does not divide, go wrong with
+    /// packed statistics, though cuDNN plans them without complaint.
+    pub fn needs_padding(capability: usize, head_dim: usize) -> bool {
+        !(90..120).contains(&capability) || !head_dim.is_multiple_of(16)
+    }
+
+    fn of(attention: Attention, capability: usize) -> Self {
+        let Attention { sequences, heads, kv_heads, head_dim, scale, window, dropout } = attention;
+        let longest = sequences.ranges().map(|sequence| sequence.len()).max().unwrap_or(0);
+        let (length, padded) =
+            (longest.next_power_of_two().max(SHORTEST_LENGTH), Self::needs_padding(capability, head_dim));
+        let slots = (sequences.starts().len() - 1).next_power_of_two().max(FEWEST_SLOTS);
+        let slots = if padded { slots.min(MOST_PADDED_POSITIONS.div_ceil(length)) } else { slots };
+        let (window, dropout) =
+            (window.filter(|&window| window < length), dropout.map(|dropout| dropout.rate));
+        Self { slots, length, heads, kv_heads, head_dim, scale, window, dropout, padded }
+    }
+
+    /// Limits that the front end enforces and that cuDNN's planner may not.
+    fn ensure_supported(self, capability: usize, version: usize) -> Result<()> {
+        let (head_dim, widest) = (self.head_dim, if capability / 10 == 9 { 256 } else { 128 });
+        ensure!(head_dim.is_multiple_of(8) && head_dim <= widest, "it takes no heads of size {head_dim}");
+        if !(90..120).contains(&capability) && version < 91801 {
+            bail!("packed rows on sm_{capability} need cuDNN 9.18.1 or later");
+        }
+        Ok(())
+    }
+}
+
+/// The tensors of one call. The last two are given only in the backward pass.
+#[derive(Clone, Copy)]
+pub(crate) struct Operands<'a> {
+    pub(crate) qkv: &'a Qkv,
+    pub(crate) out: &'a Tensor,
+    pub(crate) stats: &'a Tensor,
+    pub(crate) gradients: Option<(&'a Tensor, &'a Qkv)>,
+}
+
+impl Gpu {
+    pub(crate) fn attend(&self, attention: Attention, operands: Operands) -> Result<()> {
+        let shape = Shape::of(attention, self.card.capability);
+        match self.plans(shape, operands.out.dtype()) {
+            Some((handle, plans)) => self.attend_fused(attention, operands, shape, handle, &plans),
+            None => self.attend_plainly(attention, operands),
+        }
+    }
+
+    fn plans(&self, shape: Shape, dtype: Dtype) -> Option<(cudnnHandle_t, Rc<Plans>)> {
+        let Fused { cudnn, handle, plans } = self.fused.as_ref()?;
+        let refused = |reason: &str| {
+            self.notice(format!("attention runs on a slow plain kernel, not cuDNN's: {reason}"))
+        };
+        if dtype != Dtype::Bf16 {
+            refused("it needs --bf16");
+            return None;
+        }
+        let mut plans = plans.borrow_mut();
+        let index = plans.iter().position(|(known, _)| *known == shape).unwrap_or_else(|| {
+            let supported = shape.ensure_supported(self.card.capability, cudnn.version);
+            let new = supported.and_then(|()| Plans::new(&cudnn.api, Target::Handle(*handle), shape));
+            plans.push((shape, new.inspect_err(|error| refused(&format!("{error:#}"))).ok().map(Rc::new)));
+            plans.len() - 1
+        });
+        Some((*handle, plans[index].1.clone()?))
+    }
+
+    fn attend_fused(
+        &self,
+        attention: Attention,
+        operands: Operands,
+        shape: Shape,
+        handle: cudnnHandle_t,
+        plans: &Plans,
+    ) -> Result<()> {
+        let (Shape { slots, length, heads, kv_heads, head_dim, padded, .. }, sequences) =
+            (shape, attention.sequences);
+        let Operands { qkv, out, stats, gradients } = operands;
+        let (count, bytes) =
+            (sequences.starts().len() - 1, |bytes: usize| self.allocate(1, bytes.div_ceil(4), Dtype::U32));
+        let (lengths, seed, counter) = (&bytes(4 * slots)?, &bytes(8)?, &bytes(8)?);
+        let offsets = || bytes(8 * (slots + 1));
+        let (q_offsets, kv_offsets, stats_offsets) = (&offsets()?, &offsets()?, &offsets()?);
+        let padded_stats = padded.then(|| self.allocate(slots * heads, length, Dtype::F32)).transpose()?;
+        let mut given = vec![
+            (Role::Q, &qkv.q),
+            (Role::K, &qkv.k),
+            (Role::V, &qkv.v),
+            (Role::Out, out),
+            (Role::Stats, padded_stats.as_ref().unwrap_or(stats)),
+            (Role::Lengths, lengths),
+            (Role::QOffsets, q_offsets),
+            (Role::KvOffsets, kv_offsets),
+            (Role::StatsOffsets, stats_offsets),
+            (Role::Seed, seed),
+            (Role::Counter, counter),
+        ];
+        if let Some((d_out, Qkv { q, k, v })) = gradients {
+            given.extend([(Role::DOut, d_out), (Role::DQ, q), (Role::DK, k), (Role::DV, v)]);
+        }
+        let (graph, backward) =
+            if gradients.is_some() { (&plans.backward, true) } else { (&plans.forward, false) };
+        let scratch_tokens = if padded { slots * length } else { sequences.tokens() + TILE };
+        for first in (0..count).step_by(slots) {
+            let filled = slots.min(count - first);
+            let starts = &sequences.starts_on_device().col_range(first..first + filled + 1);
+            let move_stats = |wanted: bool| {
+                let Some(padded) = padded_stats.as_ref().filter(|_| wanted) else { return Ok(()) };
+                launch!(
+                    self,
+                    move_stats[padded.len()](starts, filled, slots, heads, length, stats, padded, backward)
+                )
+            };
+            launch!(
+                self,
+                describe_slots[slots + 1](
+                    starts,
+                    filled,
+                    slots,
+                    heads,
+                    kv_heads,
+                    head_dim,
+                    attention.dropout,
+                    lengths,
+                    q_offsets,
+                    kv_offsets,
+                    stats_offsets,
+                    seed,
+                    counter,
+                )
+            )?;
+            move_stats(backward)?;
+            graph.run(handle, &given, scratch_tokens, bytes)?;
+            move_stats(!backward)?;
+        }
+        Ok(())
+    }
+
+    fn attend_plainly(&self, attention: Attention, operands: Operands) -> Result<()> {
+        let Attention { sequences, heads, kv_heads, head_dim, scale, window, dropout } = attention;
+        let (Operands { qkv: Qkv { q, k, v }, out, stats, gradients }, tokens) =
+            (operands, sequences.tokens());
+        ensure!(
+            head_dim <= WARP * GROUP,
+            "heads wider than {} cannot run on a GPU; pass --device cpu",
+            WARP * GROUP
+        );
+        let (starts, count) = (sequences.starts_on_device().address(), sequences.starts().len() - 1);
+        let fields = [
+            starts,
+            count,
+            tokens,
+            heads,
+            kv_heads,
+            head_dim,
+            window.unwrap_or(tokens),
+            scale.to_bits() as usize,
+        ];
+        let (shape, by_query, by_key) = (
+            Argument::of_words(fields.map(|field| field as u64)),
+            tokens * heads * WARP,
+            tokens * kv_heads * WARP,
+        );
+        let Some((d_out, d_qkv)) = gradients else {
+            return launch!(self, attention_forward[by_query](shape, dropout, q, k, v, out, stats));
+        };
+        let expected = &self.allocate_like(stats, Dtype::F32)?;
+        launch!(
+            self,
+            attention_backward_queries[by_query](
+                shape, dropout, q, k, v, out, stats, d_out, expected, &d_qkv.q
+            )
+        )?;
+        launch!(
+            self,
+            attention_backward_keys[by_key](
+                shape, dropout, q, k, v, stats, d_out, expected, &d_qkv.k, &d_qkv.v
+            )
+        )
+    }
+}

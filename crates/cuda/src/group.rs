@@ -1,0 +1,220 @@
+//! Collectives through NCCL, one process for each GPU.
+//!
+//! ```text
+//! compute stream:        ... writes the operands ─┬─ other work ... ─┬─ uses the result ...
+//! communication stream:                           └─► collective ────┘
+//!                                               start            Pending::wait
+//! ```
+//!
+//! Both arrows are events, so the host waits for neither.
+
+use std::cell::Cell;
+use std::ffi::c_int;
+use std::rc::Rc;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use comm::{Collectives, Pending};
+use cudarc::nccl::sys::ncclRedOp_t::ncclSum;
+use cudarc::nccl::sys::{cudaStream_t, ncclComm_t, ncclDataType_t, ncclUniqueId};
+use kernels::{Backend, Dtype, Gradient, Tensor};
+
+use crate::Gpu;
+use crate::api::{self, Nccl, written};
+use crate::memory::pointer;
+use crate::stream::{Event, Stream};
+use crate::watchdog::Watchdog;
+
+#[derive(Clone, Copy)]
+pub struct GroupSettings {
+    /// What gradients are rounded to for a reduce-scatter.
+    pub reduced_as: Dtype,
+    /// This rank's number in the whole job, for messages.
+    pub job_rank: usize,
+    /// How long one collective may take.
+    pub timeout: Duration,
+    /// Gets the message with which the watchdog ends the process.
+    pub last_words: fn(&str),
+}
+
+pub struct Group {
+    watchdog: Watchdog,
+    gpu: Rc<Gpu>,
+    nccl: &'static Nccl,
+    /// Null once the group is left, which NCCL refuses.
+    comm: Cell<ncclComm_t>,
+    rank: usize,
+    size: usize,
+    reduced_as: Dtype,
+}
+
+/// Lets ranks that share a GPU form a group, slowly: NCCL takes each for a machine of its own, and uses loopback.
+/// It is for testing, and must be called before NCCL, or any other C library, has work to do.
+pub fn allow_shared_gpus(rank: usize) {
+    let host = format!("shardtune-rank-{rank}");
+    for (name, value) in [("NCCL_HOSTID", &*host), ("NCCL_NET", "Socket"), ("NCCL_SOCKET_IFNAME", "lo")] {
+        // SAFETY: Rust's own readers take a lock, and no C library is at work on another thread yet.
+        unsafe { std::env::set_var(name, value) };
+    }
+}
+
+impl Group {
+    /// One member makes a group's id, and all must be given it. That member must stay alive until all have joined.
+    pub fn new_id(gpu: &Gpu) -> Result<Vec<u8>> {
+        let nccl = &api::nccl(gpu.toolkit)?.api;
+        // SAFETY: the call writes the id.
+        let id = unsafe { written(|id| nccl.ncclGetUniqueId(id)) }?;
+        Ok(bytemuck::cast_slice(&id.internal).to_vec())
+    }
+
+    /// Returns once all `size` members have called it.
+    pub fn join(
+        gpu: Rc<Gpu>,
+        id: &[u8],
+        (rank, size): (usize, usize),
+        settings: GroupSettings,
+    ) -> Result<Self> {
+        let nccl = &api::nccl(gpu.toolkit)?.api;
+        let id = ncclUniqueId {
+            internal: bytemuck::cast_slice(id).try_into().context("the group's id is damaged")?,
+        };
+        let watchdog = Watchdog::start(gpu.context, nccl, settings)?;
+        // SAFETY: the call writes the communicator.
+        let join =
+            || unsafe { written(|comm| nccl.ncclCommInitRank(comm, size as c_int, id, rank as c_int)) };
+        let comm = watchdog.call("joining the group", join)?;
+        Ok(Self { watchdog, gpu, nccl, comm: Cell::new(comm), rank, size, reduced_as: settings.reduced_as })
+    }
+
+    /// Ends a job that went well; all members call it. After a failure the group is just dropped, since this may
+    /// wait for the others.
+    pub fn leave(&self) -> Result<()> {
+        self.barrier()?;
+        self.watchdog.forget_finished();
+        // SAFETY: no collective is left, and nothing uses the communicator again.
+        self.watchdog.call("leaving the group", || unsafe { self.nccl.ncclCommDestroy(self.comm.take()) })
+    }
+
+    /// Queues a collective behind the compute stream's work so far. `tensors` are all that it touches.
+    fn start(
+        &self,
+        name: &'static str,
+        tensors: &[&Tensor],
+        queue: impl FnOnce(cudaStream_t) -> Result<()>,
+    ) -> Result<InFlight> {
+        let (compute, stream) = (self.gpu.compute, self.gpu.communication);
+        stream.follow(&compute.mark()?)?;
+        let done = self
+            .watchdog
+            .queue(name, self.comm.get(), || queue(stream.raw.cast()).and_then(|()| stream.mark()))?;
+        Ok(InFlight { compute, done: Some(done), _tensors: tensors.iter().copied().cloned().collect() })
+    }
+
+    fn gather(&self, name: &'static str, part: &Tensor) -> Result<(Tensor, InFlight)> {
+        let whole = self.gpu.allocate(1, self.size * part.len(), part.dtype())?;
+        // SAFETY: `whole` has room for every member's part.
+        let flight = self.start(name, &[part, &whole], |stream| unsafe {
+            self.nccl.ncclAllGather(
+                pointer(part),
+                pointer(&whole),
+                part.len(),
+                wire_type(part),
+                self.comm.get(),
+                stream,
+            )
+        })?;
+        Ok((whole, flight))
+    }
+}
+
+fn wire_type(tensor: &Tensor) -> ncclDataType_t {
+    match tensor.dtype() {
+        Dtype::F32 => ncclDataType_t::ncclFloat32,
+        Dtype::Bf16 => ncclDataType_t::ncclBfloat16,
+        Dtype::U32 => ncclDataType_t::ncclUint32,
+    }
+}
+
+/// Keeps a collective's memory from being handed out again until the compute stream is behind the collective.
+struct InFlight {
+    compute: Stream,
+    done: Option<Arc<Event>>,
+    _tensors: Vec<Tensor>,
+}
+
+impl InFlight {
+    fn land(&mut self) -> Result<()> {
+        self.done.take().map_or(Ok(()), |done| self.compute.follow(&done))
+    }
+}
+
+impl Drop for InFlight {
+    fn drop(&mut self) {
+        _ = self.land();
+    }
+}
+
+impl Collectives for Group {
+    fn rank(&self) -> usize {
+        self.rank
+    }
+
+    fn size(&self) -> usize {
+        self.size
+    }
+
+    fn allocate_shard(&self, len: usize, dtype: Dtype) -> Result<Tensor> {
+        self.gpu.allocate(1, len, dtype)
+    }
+
+    fn all_gather(&self, shard: &Tensor) -> Result<Pending<'_, Tensor>> {
+        let (whole, mut flight) = self.gather("an all-gather of weights", shard)?;
+        Ok(Pending::new(move || flight.land().map(|()| whole)))
+    }
+
+    fn allocate_unreduced(&self, len: usize) -> Result<Tensor> {
+        self.gpu.allocate(1, len, Dtype::F32)
+    }
+
+    fn reduce_scatter(&self, unreduced: Tensor, shard: Gradient) -> Result<Pending<'_, ()>> {
+        let (sent, len) = (self.gpu.cast(&unreduced, self.reduced_as)?, shard.tensor.len());
+        assert_eq!(sent.len(), self.size * len);
+        let sum = sent.col_range(self.rank * len..(self.rank + 1) * len);
+        // SAFETY: NCCL works in place when the result is this member's own part of what is sent.
+        let mut flight = self.start("a reduce-scatter of gradients", &[&sent], |stream| unsafe {
+            self.nccl.ncclReduceScatter(
+                pointer(&sent),
+                pointer(&sum),
+                len,
+                wire_type(&sent),
+                ncclSum,
+                self.comm.get(),
+                stream,
+            )
+        })?;
+        Ok(Pending::new(move || {
+            flight.land().and_then(|()| self.gpu.combine(&sum, None, shard.addend(), &shard.tensor))
+        }))
+    }
+
+    fn all_reduce(&self, tensor: &Tensor) -> Result<()> {
+        let (data, len) = (pointer(tensor), tensor.len());
+        // SAFETY: NCCL works in place when both pointers are the same.
+        let queue = |stream| unsafe {
+            self.nccl.ncclAllReduce(data, data, len, wire_type(tensor), ncclSum, self.comm.get(), stream)
+        };
+        self.start("an all-reduce of gradients", &[tensor], queue)?.land()
+    }
+
+    fn exchange(&self, values: &[f64]) -> Result<Vec<Vec<f64>>> {
+        // One value more, since a collective of nothing would wait for nobody.
+        let sent = [values, &[0.0]].concat();
+        let (all, mut flight) =
+            self.gather("an exchange of scalars", &self.gpu.indices(bytemuck::cast_slice(&sent))?)?;
+        let mut received = vec![0.0; self.size * sent.len()];
+        flight.land()?;
+        self.gpu.download(&all, bytemuck::cast_slice_mut(&mut received))?;
+        Ok(received.chunks(sent.len()).map(|theirs| theirs[..values.len()].to_vec()).collect())
+    }
+}

@@ -1,0 +1,26 @@
+//! NVIDIA GPUs: a [`Backend`](kernels::Backend) and [`Collectives`](comm::Collectives). Nothing here knows about models.
+//!
+//! No CUDA is needed to build it: the libraries are loaded when a GPU is first wanted. Products go to cuBLASLt,
+//! attention to cuDNN, and the rest to the kernels in `kernels/`, which NVRTC compiles. A [`Gpu`] queues all of that
+//! on one stream, and a [`Group`] queues collectives on a second. `simulator/` stands in for the libraries in tests.
+#![expect(unsafe_code, reason = "this crate is the device's edge")]
+
+mod api;
+mod attention;
+mod compile;
+mod gpu;
+mod group;
+mod launch;
+mod machine;
+mod matmul;
+mod memory;
+pub mod offline;
+mod self_check;
+mod stream;
+mod watchdog;
+
+pub use api::Origin;
+pub use gpu::{Gpu, Settings};
+pub use group::{Group, GroupSettings, allow_shared_gpus};
+pub use machine::{Card, cards, libraries};
+pub use self_check::self_check;

@@ -1,0 +1,220 @@
+//! Device memory, pinned host memory, and copies between the two.
+//!
+//! Tensors are pieces of a few large blocks, and a piece is handed out again as soon as it is dropped. That is safe
+//! for work on the compute stream. Whatever uses a tensor on another stream must keep it until the compute stream
+//! has waited for that work.
+
+use std::cell::RefCell;
+use std::collections::VecDeque;
+use std::ffi::c_void;
+use std::rc::Rc;
+
+use anyhow::{Context as _, Result};
+use cudarc::driver::sys::{CU_MEMHOSTALLOC_DEVICEMAP, CUstream};
+use kernels::{Arena, Dtype, Memory, Tensor};
+use libloading::os::unix::Library;
+
+use crate::api::written;
+use crate::stream::{Context, Event, Stream};
+
+/// The least that is taken when what was reserved has no room.
+const GROWTH_BYTES: usize = 64 << 20;
+const SLAB_BYTES: usize = 4 << 20;
+/// The host waits only when it is this many slabs of uploads ahead of the GPU.
+const SLABS: usize = 4;
+
+pub(crate) fn bytes_of(tensor: &Tensor) -> usize {
+    assert!(tensor.is_contiguous(), "{tensor:?} is not contiguous");
+    tensor.len() * tensor.dtype().bytes()
+}
+
+pub(crate) fn pointer(tensor: &Tensor) -> *mut c_void {
+    std::ptr::without_provenance_mut(tensor.address())
+}
+
+/// Memory from the driver: on the GPU, or pinned on the host, where the GPU reaches it at the same address.
+struct Block {
+    stream: Stream,
+    address: usize,
+    bytes: usize,
+    pinned: bool,
+}
+
+impl Block {
+    fn on_device(context: Context, stream: Stream, bytes: usize) -> Result<Self> {
+        // SAFETY: the call writes the address.
+        let address = unsafe { written(|address| stream.driver.cuMemAlloc_v2(address, bytes)) };
+        let address = address.with_context(|| {
+            format!(
+                "the GPU has {} MiB free, and {} MiB more are needed; stop other programs that use it, or use more \
+                 ranks or a lower --max_memory",
+                context.free_bytes().unwrap_or(0) >> 20,
+                bytes.div_ceil(1 << 20)
+            )
+        })?;
+        Ok(Self { stream, address: address as usize, bytes, pinned: false })
+    }
+
+    fn pinned(stream: Stream, bytes: usize) -> Result<Self> {
+        // SAFETY: the call writes the address.
+        let address =
+            unsafe { written(|to| stream.driver.cuMemHostAlloc(to, bytes, CU_MEMHOSTALLOC_DEVICEMAP)) };
+        let address = address.with_context(|| format!("cannot pin {} MiB of host memory", bytes >> 20))?;
+        Ok(Self { stream, address: address.expose_provenance(), bytes, pinned: true })
+    }
+
+    fn host_pointer(&self, offset: usize) -> *mut u8 {
+        std::ptr::with_exposed_provenance_mut(self.address + offset)
+    }
+}
+
+// SAFETY: it never claims to be host memory, since only the GPU's streams know when pinned memory may be read.
+unsafe impl Memory for Block {
+    fn address(&self) -> usize {
+        self.address
+    }
+
+    fn bytes(&self) -> usize {
+        self.bytes
+    }
+
+    fn on_host(&self) -> bool {
+        false
+    }
+}
+
+impl Drop for Block {
+    fn drop(&mut self) {
+        // After a failed collective the stream may never end, and freeing would wait for it. The process is about
+        // to end then, which frees everything.
+        if self.stream.mark().and_then(|end| end.has_passed()).unwrap_or(false) {
+            let driver = self.stream.driver;
+            // SAFETY: nothing that is queued uses the block, and no tensor of it is left.
+            _ = unsafe {
+                match self.pinned {
+                    true => driver.cuMemFreeHost(self.host_pointer(0).cast()),
+                    false => driver.cuMemFree_v2(self.address as u64),
+                }
+            };
+        }
+    }
+}
+
+/// Tells the simulator's driver which bytes belong to a live tensor, in stream order, so that it can check every
+/// access against tensors and not just against blocks. No real driver has this function.
+type Annotate = unsafe extern "C" fn(address: usize, bytes: usize, live: bool, stream: CUstream);
+
+struct Annotated {
+    tensor: Tensor,
+    bytes: usize,
+    annotate: Annotate,
+    stream: Stream,
+}
+
+impl Annotated {
+    fn tell(&self, live: bool) {
+        // SAFETY: the range lies within a block of this driver.
+        unsafe { (self.annotate)(self.tensor.address(), self.bytes, live, self.stream.raw) }
+    }
+}
+
+// SAFETY: it is not host memory.
+unsafe impl Memory for Annotated {
+    fn address(&self) -> usize {
+        self.tensor.address()
+    }
+
+    fn bytes(&self) -> usize {
+        self.bytes
+    }
+
+    fn on_host(&self) -> bool {
+        false
+    }
+}
+
+impl Drop for Annotated {
+    fn drop(&mut self) {
+        self.tell(false);
+    }
+}
+
+pub(crate) struct Allocator {
+    pub(crate) arena: Arena,
+    stream: Stream,
+    annotate: Option<Annotate>,
+    /// The first is being filled.
+    slabs: RefCell<VecDeque<Slab>>,
+}
+
+/// Pinned memory in which uploads wait for their turn.
+struct Slab {
+    block: Block,
+    used: usize,
+    /// Passes when the GPU has read all of it.
+    read: Option<Event>,
+}
+
+impl Allocator {
+    pub(crate) fn new(context: Context, stream: Stream, driver: &Library) -> Result<Self> {
+        let slab = |_| Ok(Slab { block: Block::pinned(stream, SLAB_BYTES)?, used: 0, read: None });
+        Ok(Self {
+            arena: Arena::new(move |bytes| {
+                Ok(Rc::new(Block::on_device(context, stream, bytes.max(GROWTH_BYTES))?))
+            }),
+            stream,
+            // SAFETY: where it exists, it has this type.
+            annotate: unsafe { driver.get::<Annotate>("simulatorAnnotate") }.ok().map(|symbol| *symbol),
+            slabs: RefCell::new((0..SLABS).map(slab).collect::<Result<_>>()?),
+        })
+    }
+
+    pub(crate) fn allocate(&self, rows: usize, cols: usize, dtype: Dtype) -> Result<Tensor> {
+        let Some(annotate) = self.annotate else { return self.arena.allocate(rows, cols, dtype) };
+        // One element more, so that dead bytes always lie between two tensors.
+        let tensor = self.arena.allocate(1, rows * cols + 1, dtype)?;
+        let memory = Annotated { tensor, bytes: rows * cols * dtype.bytes(), annotate, stream: self.stream };
+        memory.tell(true);
+        Ok(Tensor::new(Rc::new(memory), rows, cols, dtype))
+    }
+
+    pub(crate) fn allocate_pinned(&self, len: usize) -> Result<Tensor> {
+        let block = Block::pinned(self.stream, len * Dtype::F32.bytes())?;
+        Ok(Tensor::new(Rc::new(block), 1, len, Dtype::F32))
+    }
+
+    /// A copy from ordinary memory might wait for the whole stream, so the bytes go through a slab.
+    pub(crate) fn upload(&self, bytes: &[u8], to: &Tensor) -> Result<()> {
+        assert_eq!(bytes.len(), bytes_of(to));
+        let (mut slabs, stream) = (self.slabs.borrow_mut(), self.stream);
+        for (part, address) in bytes.chunks(SLAB_BYTES).zip((to.address() as u64..).step_by(SLAB_BYTES)) {
+            if slabs[0].used + part.len() > SLAB_BYTES {
+                slabs[0].read = Some(stream.mark()?);
+                slabs.rotate_left(1);
+                slabs[0].read.take().map_or(Ok(()), |read| read.wait())?;
+                slabs[0].used = 0;
+            }
+            let staged = slabs[0].block.host_pointer(slabs[0].used);
+            slabs[0].used += part.len().next_multiple_of(kernels::ALIGNMENT);
+            // SAFETY: the slab has room for the part, no queued copy reads that room, and `to` is as long as `bytes`.
+            unsafe {
+                staged.copy_from_nonoverlapping(part.as_ptr(), part.len());
+                stream.driver.cuMemcpyAsync(address, staged.addr() as u64, part.len(), stream.raw)?;
+            }
+        }
+        Ok(())
+    }
+
+    pub(crate) fn download(&self, from: &Tensor, bytes: &mut [u8]) -> Result<()> {
+        assert_eq!(bytes.len(), bytes_of(from));
+        let (to, stream) = (bytes.as_mut_ptr().expose_provenance() as u64, self.stream);
+        // SAFETY: both sides have this many bytes, and the copy has ended when the stream has.
+        unsafe { stream.driver.cuMemcpyAsync(to, from.address() as u64, bytes.len(), stream.raw) }?;
+        stream.finish()
+    }
+
+    pub(crate) fn zero(&self, out: &Tensor) -> Result<()> {
+        // SAFETY: the tensor covers this many bytes.
+        unsafe { self.stream.driver.cuMemsetD8Async(out.address() as u64, 0, bytes_of(out), self.stream.raw) }
+    }
+}

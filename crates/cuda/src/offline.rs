@@ -1,0 +1,26 @@
+//! What the real NVRTC and cuDNN can be asked with no GPU. `examples/offline.rs` asks it for the checks.
+
+use std::ffi::CStr;
+
+use anyhow::Result;
+
+pub use crate::attention::Shape;
+use crate::attention::{Plans, Target};
+use crate::{api, compile};
+
+/// Any driver will do, since none is used.
+const NEWEST_DRIVER: usize = usize::MAX;
+
+pub fn kernel_names() -> Vec<&'static str> {
+    compile::kernel_names().collect()
+}
+
+/// The assembler's report of each kernel's registers and spills.
+pub fn compile_kernels(capability: usize) -> Result<String> {
+    Ok(compile::compile(&api::toolkit(NEWEST_DRIVER)?.nvrtc.api, capability)?.1)
+}
+
+/// Plans the forward and the backward pass for the GPU that `properties`, in cuDNN's JSON, describes.
+pub fn plan_attention(properties: &CStr, shape: Shape) -> Result<()> {
+    Plans::new(&api::toolkit(NEWEST_DRIVER)?.cudnn.api, Target::Described(properties), shape).map(drop)
+}

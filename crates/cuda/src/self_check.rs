@@ -1,0 +1,115 @@
+//! Compares every operation on a GPU with its plain definition on the CPU.
+
+use std::path::PathBuf;
+
+use anyhow::{Result, ensure};
+use kernels::conformance::{self, FP32_TOLERANCE};
+use kernels::{Attention, Backend, Dropout, Dtype, Qkv, Sequences, Tensor, mix};
+
+use crate::{Card, Gpu, Settings};
+
+const PRODUCTS: &str = "matrix products";
+/// Tensor cores cut their fp32 sums short instead of rounding them, so over a thousand terms the errors add up.
+const TENSOR_CORE_TOLERANCE: f32 = 3e-5;
+/// Each operand is rounded to 2⁻¹¹.
+const TF32_TOLERANCE: f32 = 2e-3;
+/// As a share of the largest element: the probabilities, their gradients and the result are each rounded to 2⁻⁸.
+const BF16_TOLERANCE: f32 = 2e-2;
+
+/// Tells `report` each outcome as it comes. A failed case does not stop the rest.
+pub fn self_check(
+    card: &Card,
+    cache: Option<PathBuf>,
+    report: &mut dyn FnMut(&str, Result<()>),
+) -> Result<()> {
+    let settings = Settings { cache, ..Settings::default() };
+    let plain = Gpu::open(card, Settings { plain_attention: true, ..settings.clone() })?;
+    for (dtype, label) in [(Dtype::F32, "fp32"), (Dtype::Bf16, "bf16")] {
+        for name in conformance::names() {
+            let tolerance =
+                if (dtype, name) == (Dtype::Bf16, PRODUCTS) { TENSOR_CORE_TOLERANCE } else { FP32_TOLERANCE };
+            report(&format!("{name} in {label}"), conformance::check_one(&plain, dtype, name, tolerance));
+        }
+    }
+    let fast = Gpu::open(card, Settings { tf32: true, ..settings })?;
+    report("matrix products in TF32", conformance::check_one(&fast, Dtype::F32, PRODUCTS, TF32_TOLERANCE));
+    report("cuDNN's attention with dropout", fused_dropout(&fast).and_then(|()| used_cudnn(&fast)));
+    let outcome = conformance::check_one(&fast, Dtype::Bf16, "attention", FP32_TOLERANCE);
+    report("cuDNN's attention", outcome.and_then(|()| used_cudnn(&fast)));
+    Ok(())
+}
+
+/// Some cases have heads that only the plain kernel takes. Any other refusal would hide cuDNN from the check.
+fn used_cudnn(gpu: &Gpu) -> Result<()> {
+    let unexpected: Vec<_> = gpu
+        .take_notices()
+        .into_iter()
+        .filter(|notice| notice.contains("cuDNN") && !notice.contains("heads of size"))
+        .collect();
+    ensure!(unexpected.is_empty(), "{}", unexpected.join("; "));
+    Ok(())
+}
+
+/// cuDNN draws its own masks. With the identity for values, the output is the probabilities after dropout, which
+/// shows the mask, and from which every gradient follows.
+fn fused_dropout(gpu: &Gpu) -> Result<()> {
+    const SIDE: usize = 64;
+    const HEADS: usize = 2;
+    const TOKENS: usize = 2 * SIDE;
+    const WIDTH: usize = HEADS * SIDE;
+    let (rate, scale) = (0.25, 0.125);
+    let filled = |value: &dyn Fn(usize) -> f32| {
+        let tensor = gpu.allocate(TOKENS, WIDTH, Dtype::Bf16)?;
+        gpu.write(&(0..TOKENS * WIDTH).map(value).collect::<Vec<_>>(), &tensor).map(|()| tensor)
+    };
+    let random = |seed| filled(&|i| (mix(seed, i as u64) >> 40) as f32 / (1 << 23) as f32 - 1.0);
+    let blank = || filled(&|_| f32::NAN);
+    let qkv = Qkv { q: random(1)?, k: random(2)?, v: filled(&|i| f32::from(i / WIDTH % SIDE == i % SIDE))? };
+    let (whole, dropped, d_out) = (blank()?, blank()?, random(3)?);
+    let (d_qkv, stats) =
+        (Qkv { q: blank()?, k: blank()?, v: blank()? }, gpu.allocate(TOKENS, HEADS, Dtype::F32)?);
+    let (sequences, token_keys) =
+        (&Sequences::new(gpu, [SIDE; 2])?, &gpu.indices(&[7; 2 * TOKENS])?.reshape(TOKENS, 2));
+    let plain = Attention {
+        sequences,
+        heads: HEADS,
+        kv_heads: HEADS,
+        head_dim: SIDE,
+        scale,
+        window: None,
+        dropout: None,
+    };
+    let attention = Attention { dropout: Some(Dropout { rate, site: 1, token_keys }), ..plain };
+    gpu.attention(plain, &qkv, &whole, &stats)?;
+    gpu.attention(attention, &qkv, &dropped, &stats)?;
+    gpu.attention_backward(attention, &qkv, &dropped, &stats, &d_out, &d_qkv)?;
+
+    let (q, k, p, kept, d_out) =
+        (gpu.read(&qkv.q)?, gpu.read(&qkv.k)?, gpu.read(&whole)?, gpu.read(&dropped)?, gpu.read(&d_out)?);
+    let nonzero = |values: &[f32]| values.iter().filter(|&&value| value != 0.0).count() as f32;
+    let seen_rate = 1.0 - nonzero(&kept) / nonzero(&p);
+    // Five standard deviations of 8,320 draws.
+    ensure!((seen_rate - rate).abs() < 0.025, "a share of {seen_rate} was dropped, not {rate}");
+
+    // An index names a square, a row and a column. `at` moves within the square.
+    let row_of = |i: usize| i / WIDTH % SIDE;
+    let at = |i: usize, row: usize, col: usize| i - row_of(i) * WIDTH - i % SIDE + row * WIDTH + col;
+    let sum = |term: &dyn Fn(usize) -> f32| (0..SIDE).map(term).sum::<f32>();
+    let expected = |i| sum(&|j| kept[at(i, row_of(i), j)] * d_out[at(i, row_of(i), j)]);
+    let d_scores: Vec<f32> =
+        (0..p.len()).map(|i| (kept[i] * d_out[i] - p[i] * expected(i)) * scale).collect();
+    let transposed_product =
+        |a: &[f32], b: &[f32], i| sum(&|j| a[at(i, j, row_of(i))] * b[at(i, j, i % SIDE)]);
+    let agrees = |name, got: &Tensor, want: &dyn Fn(usize) -> f32| {
+        let want: Vec<f32> = (0..p.len()).map(want).collect();
+        let bound = BF16_TOLERANCE * want.iter().fold(0.0, |largest, x| x.abs().max(largest));
+        for (i, (got, want)) in gpu.read(got)?.iter().zip(want).enumerate() {
+            ensure!((got - want).abs() <= bound, "{name}, element {i}: {got}, expected {want}");
+        }
+        Ok(())
+    };
+    agrees("the output", &dropped, &|i| if kept[i] == 0.0 { 0.0 } else { p[i] / (1.0 - rate) })?;
+    agrees("d_v", &d_qkv.v, &|i| transposed_product(&kept, &d_out, i))?;
+    agrees("d_k", &d_qkv.k, &|i| transposed_product(&d_scores, &q, i))?;
+    agrees("d_q", &d_qkv.q, &|i| sum(&|j| d_scores[at(i, row_of(i), j)] * k[at(i, j, i % SIDE)]))
+}

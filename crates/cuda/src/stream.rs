@@ -1,0 +1,115 @@
+//! A GPU's context, its streams, and the events that order them.
+
+use std::ffi::c_int;
+
+use anyhow::Result;
+use cudarc::driver::sys::{CUcontext, CUevent, CUevent_flags, CUresult, CUstream, CUstream_flags};
+
+use crate::Card;
+use crate::api::{Driver, written};
+
+/// A GPU's primary context, which is the one that NVIDIA's libraries use. It lasts as long as the process.
+#[derive(Clone, Copy)]
+pub(crate) struct Context {
+    pub(crate) driver: &'static Driver,
+    raw: CUcontext,
+}
+
+// SAFETY: a context may be current on any number of threads.
+unsafe impl Send for Context {}
+
+impl Context {
+    pub(crate) fn open(driver: &'static Driver, card: &Card) -> Result<Self> {
+        // SAFETY: the call writes the context.
+        let raw = unsafe { written(|context| driver.cuDevicePrimaryCtxRetain(context, card.device)) }?;
+        let context = Self { driver, raw };
+        context.enter().map(|()| context)
+    }
+
+    /// Makes this the calling thread's GPU.
+    pub(crate) fn enter(self) -> Result<()> {
+        // SAFETY: the context is never released.
+        unsafe { self.driver.cuCtxSetCurrent(self.raw) }
+    }
+
+    pub(crate) fn free_bytes(self) -> Result<usize> {
+        // SAFETY: the call writes both numbers.
+        unsafe { written(|free| self.driver.cuMemGetInfo_v2(free, &mut 0)) }
+    }
+
+    /// An `urgent` stream's blocks are scheduled before other streams'.
+    pub(crate) fn stream(self, urgent: bool) -> Result<Stream> {
+        let (driver, mut least, mut greatest) = (self.driver, 0, 0);
+        // SAFETY: the calls write through the pointers that they are given.
+        let raw = unsafe {
+            driver.cuCtxGetStreamPriorityRange(&mut least, &mut greatest)?;
+            let (flags, priority) =
+                (CUstream_flags::CU_STREAM_NON_BLOCKING, if urgent { greatest } else { least });
+            written(|stream| driver.cuStreamCreateWithPriority(stream, flags as u32, priority))?
+        };
+        Ok(Stream { driver, raw })
+    }
+}
+
+/// Work that runs in the order it was queued. A stream lasts as long as the process.
+#[derive(Clone, Copy)]
+pub(crate) struct Stream {
+    pub(crate) driver: &'static Driver,
+    pub(crate) raw: CUstream,
+}
+
+impl Stream {
+    /// Marks the end of what has been queued so far.
+    pub(crate) fn mark(self) -> Result<Event> {
+        let (driver, flags) = (self.driver, CUevent_flags::CU_EVENT_DISABLE_TIMING);
+        // SAFETY: the first call writes the event that the second is given.
+        unsafe {
+            let event = Event { driver, raw: written(|event| driver.cuEventCreate(event, flags as u32))? };
+            driver.cuEventRecord(event.raw, self.raw).map(|()| event)
+        }
+    }
+
+    /// Holds back later work until `event`. The host does not wait.
+    pub(crate) fn follow(self, event: &Event) -> Result<()> {
+        // SAFETY: both handles are alive.
+        unsafe { self.driver.cuStreamWaitEvent(self.raw, event.raw, 0) }
+    }
+
+    pub(crate) fn finish(self) -> Result<()> {
+        // SAFETY: the stream is alive.
+        unsafe { self.driver.cuStreamSynchronize(self.raw) }
+    }
+}
+
+pub(crate) struct Event {
+    driver: &'static Driver,
+    raw: CUevent,
+}
+
+// SAFETY: the driver's calls are thread-safe, and an event is recorded only once, before it is shared.
+unsafe impl Send for Event {}
+// SAFETY: as above.
+unsafe impl Sync for Event {}
+
+impl Event {
+    pub(crate) fn has_passed(&self) -> Result<bool> {
+        // SAFETY: the event is alive.
+        match unsafe { (self.driver.cuEventQuery)(self.raw) } {
+            status if status == CUresult::CUDA_ERROR_NOT_READY as c_int => Ok(false),
+            status => self.driver.check("cuEventQuery", status).map(|()| true),
+        }
+    }
+
+    /// The host waits.
+    pub(crate) fn wait(&self) -> Result<()> {
+        // SAFETY: the event is alive.
+        unsafe { self.driver.cuEventSynchronize(self.raw) }
+    }
+}
+
+impl Drop for Event {
+    fn drop(&mut self) {
+        // SAFETY: the driver keeps an event that is still waited for until it has passed.
+        _ = unsafe { self.driver.cuEventDestroy_v2(self.raw) };
+    }
+}

@@ -1,0 +1,108 @@
+//! Checks each collective's result, and times it.
+
+use std::fs::File;
+use std::os::fd::AsFd;
+use std::rc::Rc;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, ensure};
+use comm::{Collectives, Identity, Meeting, SharedMemory};
+use cuda::{Card, Gpu, Group, GroupSettings};
+use kernels::{Backend, Cpu, Dtype, Gradient, Isa, Tensor};
+
+use super::Verdicts;
+
+const TIMEOUT: Duration = Duration::from_secs(120);
+/// Elements of a whole buffer: 64 MiB, about a block of a small model.
+const WHOLE: usize = 1 << 24;
+/// Each collective is repeated for about this long.
+const MEASURED_SECONDS: f64 = 0.2;
+
+/// All ranks call it, and the first prints.
+pub(super) fn check(identity: &Identity, card: Option<&Card>, verdicts: &mut Verdicts) -> Result<()> {
+    let (meeting, place) = (Rc::new(Meeting::open(identity, TIMEOUT)?), (identity.rank, identity.world_size));
+    let Some(card) = card else {
+        let file = if identity.rank == 0 {
+            let file = SharedMemory::create_file(identity.world_size)?;
+            meeting.hand_out(&[], &[file.as_fd()]).map(|()| file)?
+        } else {
+            File::from(meeting.receive()?.1.pop().context("no shared memory was handed over")?)
+        };
+        let cpu = Rc::new(Cpu::new(Isa::choose()?, 1)?);
+        return measure(&*cpu, &SharedMemory::join(cpu.clone(), file, place, meeting, TIMEOUT)?, verdicts);
+    };
+    let gpu =
+        Rc::new(Gpu::open(card, cuda::Settings { cache: train::kernel_cache(), ..Default::default() })?);
+    let id = if identity.rank == 0 {
+        Group::new_id(&gpu).and_then(|id| meeting.hand_out(&id, &[]).map(|()| id))?
+    } else {
+        meeting.receive()?.0
+    };
+    let last_words = |message: &str| crate::exit::tell("error", message);
+    let settings =
+        GroupSettings { reduced_as: Dtype::F32, job_rank: identity.rank, timeout: TIMEOUT, last_words };
+    let group = Group::join(gpu.clone(), &id, place, settings)?;
+    measure(&*gpu, &group, verdicts)?;
+    group.leave()
+}
+
+fn measure(device: &dyn Backend, group: &dyn Collectives, verdicts: &mut Verdicts) -> Result<()> {
+    let (rank, size) = (group.rank(), group.size());
+    let part = WHOLE / size;
+    // Small whole numbers, whose sums are exact in any order.
+    let value = |rank: usize, i: usize| (i % 251 + rank) as f32;
+    let total = |i: usize| (size * (i % 251) + size * (size - 1) / 2) as f32;
+    let fill = |tensor: &Tensor| {
+        device.write(&(0..tensor.len()).map(|i| value(rank, i)).collect::<Vec<_>>(), tensor)
+    };
+    // `passes` is how often each element crosses a link, but for the rank's own part.
+    let mut run = |name: &str,
+                   passes: usize,
+                   collective: &dyn Fn() -> Result<Tensor>,
+                   expected: &dyn Fn(usize) -> f32| {
+        let began = Instant::now();
+        let result = device.read(&collective()?)?;
+        let wrong = result.iter().enumerate().filter(|&(i, &got)| got != expected(i)).count();
+        let [wrong, seconds] = group.sum(&[wrong as f64, began.elapsed().as_secs_f64()])?[..] else {
+            unreachable!()
+        };
+        let (repeats, began) = ((MEASURED_SECONDS * size as f64 / seconds) as usize + 2, Instant::now());
+        (0..repeats).try_for_each(|_| collective().map(drop))?;
+        group.barrier()?;
+        let rate = (repeats * passes * 4 * part * (size - 1)) as f64 / began.elapsed().as_secs_f64();
+        let outcome = || {
+            ensure!(wrong == 0.0, "{wrong} elements are wrong");
+            Ok(format!("{:.2} GB/s for each rank", rate / 1e9))
+        };
+        if rank == 0 {
+            verdicts.tell(&format!("{name} on {size} ranks"), outcome());
+        }
+        anyhow::Ok(())
+    };
+
+    let (shard, whole) =
+        (group.allocate_shard(part, Dtype::F32)?, device.allocate(1, size * part, Dtype::F32)?);
+    let copy = device.allocate_like(&whole, Dtype::F32)?;
+    fill(&shard).and_then(|()| fill(&whole))?;
+    // Each includes one local copy: a gather in shared memory moves nothing until it is read.
+    let gather =
+        || device.combine(&group.all_gather(&shard)?.wait()?, None, None, &copy).map(|()| copy.clone());
+    run("all-gather", 1, &gather, &|i| value(i / part, i % part))?;
+    let scatter = || {
+        let (unreduced, sum) = (group.allocate_unreduced(whole.len())?, copy.col_range(0..part));
+        device.combine(&whole, None, None, &unreduced)?;
+        group
+            .reduce_scatter(unreduced, Gradient { tensor: sum.clone(), accumulate: false })?
+            .wait()
+            .map(|()| sum)
+    };
+    run("reduce-scatter", 1, &scatter, &|i| total(rank * part + i))?;
+    let reduce = || {
+        device
+            .combine(&whole, None, None, &copy)
+            .and_then(|()| group.all_reduce(&copy))
+            .map(|()| copy.clone())
+    };
+    run("all-reduce", 2, &reduce, &total)?;
+    group.barrier()
+}

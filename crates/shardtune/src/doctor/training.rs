@@ -1,0 +1,99 @@
+//! Trains a tiny random Llama, and compares its losses with those of one CPU rank in fp32.
+
+use std::fs::{self, File};
+use std::path::Path;
+use std::process::Stdio;
+
+use anyhow::{Context, Result, ensure};
+use serde_json::{Map, Value, json};
+
+use super::{Running, Verdicts};
+use crate::command;
+
+const WORDS: usize = 64;
+/// One head of a size that cuDNN takes.
+const WIDTH: usize = 64;
+const FLAGS: &str = "--max_steps 4 --learning_rate 1e-3 --logging_steps 1 --per_device_train_batch_size 12 \
+                     --save_strategy no --report_to none --model_name_or_path . --dataset_name rows.jsonl";
+
+pub(super) fn check(device: &str, ranks: usize, verdicts: &mut Verdicts) -> Result<()> {
+    let folder = tempfile::tempdir()?;
+    write_inputs(folder.path())?;
+    let expected = losses(folder.path(), "cpu", 1, false)?;
+    ensure!(expected.last() < expected.first(), "the loss on the CPU does not fall: {expected:?}");
+    // The bounds of the parity cases.
+    for (bf16, label, bound) in [(false, "fp32", 1e-5), (true, "bf16", 2e-3)] {
+        let outcome = losses(folder.path(), device, ranks, bf16).and_then(|losses| {
+            let close = losses.len() == expected.len()
+                && losses.iter().zip(&expected).all(|(a, b)| (a - b).abs() <= bound * b);
+            ensure!(close, "the losses are {losses:?}, and on one CPU rank {expected:?}");
+            Ok(format!("the loss falls from {:.4} to {:.4}", losses[0], losses[losses.len() - 1]))
+        });
+        verdicts
+            .tell(&format!("training in {label} with --device {device} --num_processes {ranks}"), outcome);
+    }
+    Ok(())
+}
+
+/// Every step takes all rows, so the rank count does not change the numbers.
+fn losses(folder: &Path, device: &str, ranks: usize, bf16: bool) -> Result<Vec<f64>> {
+    let (output, log) = (tempfile::tempdir_in(folder)?, folder.join("log"));
+    let mut sft = command::again("sft")?;
+    sft.current_dir(folder).env("SHARDTUNE_CACHE", folder.join("cache")).args(FLAGS.split(' '));
+    sft.args(["--device", device, "--num_processes", &ranks.to_string(), "--bf16", &bf16.to_string()]);
+    sft.arg("--output_dir").arg(output.path()).stdout(Stdio::null()).stderr(File::create(&log)?);
+    Running::finish(vec![Running::start(&mut sft)?]).with_context(|| {
+        let said = fs::read_to_string(&log).unwrap_or_default();
+        said[said.find("error: ").unwrap_or(0)..].trim().to_owned()
+    })?;
+    let state: Value = serde_json::from_slice(&fs::read(output.path().join("trainer_state.json"))?)?;
+    Ok(state["log_history"]
+        .as_array()
+        .into_iter()
+        .flatten()
+        .filter_map(|entry| entry["loss"].as_f64())
+        .collect())
+}
+
+fn write_inputs(folder: &Path) -> Result<()> {
+    let word = |number: usize| format!("w{}", number % WORDS);
+    let config = json!({
+        "model_type": "llama", "vocab_size": WORDS, "hidden_size": WIDTH, "intermediate_size": WIDTH,
+        "num_hidden_layers": 1, "num_attention_heads": 1, "tie_word_embeddings": true,
+    });
+    let vocabulary: Map<_, _> = (0..WORDS).map(|number| (word(number), number.into())).collect();
+    let tokenizer = json!({
+        "version": "1.0", "added_tokens": [], "pre_tokenizer": {"type": "Whitespace"},
+        "model": {"type": "WordLevel", "vocab": vocabulary, "unk_token": word(0)},
+    });
+    let special = json!({"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": word(0)});
+    for (name, contents) in [("config", config), ("tokenizer", tokenizer), ("tokenizer_config", special)] {
+        fs::write(folder.join(name).with_extension("json"), contents.to_string())?;
+    }
+    let row = |first: usize| json!({"text": (first..3 * first + 5).map(word).collect::<Vec<_>>().join(" ")});
+    fs::write(
+        folder.join("rows.jsonl"),
+        (1..=12).map(|first| format!("{}\n", row(first))).collect::<String>(),
+    )?;
+    Ok(fs::write(folder.join("model.safetensors"), weights())?)
+}
+
+fn weights() -> Vec<u8> {
+    let matrices = "self_attn.q_proj self_attn.k_proj self_attn.v_proj self_attn.o_proj mlp.gate_proj mlp.up_proj mlp.down_proj";
+    let mut tensors = vec![("embed_tokens".to_owned(), vec![WORDS, WIDTH]), ("norm".to_owned(), vec![WIDTH])];
+    tensors.extend(matrices.split(' ').map(|name| (format!("layers.0.{name}"), vec![WIDTH, WIDTH])));
+    tensors
+        .extend(["input", "post_attention"].map(|name| (format!("layers.0.{name}_layernorm"), vec![WIDTH])));
+    let (mut header, mut data) = (Map::new(), Vec::new());
+    for (name, shape) in tensors {
+        let (start, mean) = (data.len(), if shape.len() == 1 { 1.0 } else { 0.0 });
+        for i in 0..shape.iter().product::<usize>() {
+            let uniform = (kernels::mix(start as u64, i as u64) >> 40) as f32 / (1 << 23) as f32 - 1.0;
+            data.extend((mean + 0.1 * uniform).to_le_bytes());
+        }
+        let entry = json!({"dtype": "F32", "shape": shape, "data_offsets": [start, data.len()]});
+        header.insert(format!("model.{name}.weight"), entry);
+    }
+    let header = Value::from(header).to_string();
+    [&(header.len() as u64).to_le_bytes(), header.as_bytes(), &data].concat()
+}

@@ -1,0 +1,78 @@
+//! Which GPUs a job takes, and which of them a rank opens.
+
+use std::path::PathBuf;
+
+use anyhow::{Context, Result, ensure};
+use cuda::Card;
+
+use crate::Options;
+use crate::options::Device;
+
+/// Set to 1, it lets ranks share GPUs. That is slow, and only for testing.
+const SHARING_SWITCH: &str = "SHARDTUNE_SHARE_GPUS";
+
+/// The GPUs that the job may use on this machine; none means the CPU.
+pub struct Gpus(Vec<Card>);
+
+impl Gpus {
+    pub fn choose(device: Device, ids: Option<&[usize]>) -> Result<Self> {
+        if device == Device::Cpu {
+            return Ok(Self(Vec::new()));
+        }
+        let visible = cuda::cards()?;
+        ensure!(
+            !visible.is_empty() || (device == Device::Auto && ids.is_none()),
+            "{} needs an NVIDIA GPU, and none is visible; check `nvidia-smi` and CUDA_VISIBLE_DEVICES, or pass --device cpu",
+            if ids.is_some() { "--gpu_ids" } else { "--device cuda" }
+        );
+        let Some(ids) = ids else { return Ok(Self(visible)) };
+        let card = |&id: &usize| {
+            let last = visible.len() - 1;
+            visible
+                .get(id)
+                .cloned()
+                .with_context(|| format!("--gpu_ids names GPU {id}, but the visible ones are 0 to {last}"))
+        };
+        ids.iter().map(card).collect::<Result<_>>().map(Self)
+    }
+
+    pub fn of(options: &Options) -> Result<Self> {
+        Self::choose(options.device, options.gpu_ids.as_deref())
+    }
+
+    pub fn cards(&self) -> &[Card] {
+        &self.0
+    }
+
+    /// The ranks to start on this machine: those `asked` for, or one for each GPU. Fails if they could not run.
+    pub fn ranks(&self, asked: Option<usize>) -> Result<usize> {
+        let (gpus, ranks) = (self.0.len(), asked.unwrap_or(self.0.len().max(1)));
+        ensure!(
+            gpus == 0 || ranks <= gpus || std::env::var_os(SHARING_SWITCH).is_some_and(|value| value == "1"),
+            "{ranks} ranks need {ranks} GPUs, but only {gpus} can be used here; lower --num_processes, or pass --device cpu"
+        );
+        self.0.iter().take(ranks).try_for_each(|card| card.ensure_usable(ranks > 1))?;
+        Ok(ranks)
+    }
+
+    /// The GPU of one of this machine's `local_ranks`, with as much of its memory as is that rank's share.
+    /// A rank calls it before any other work.
+    pub fn take(&self, local_rank: usize, local_ranks: usize) -> Result<Option<Card>> {
+        let gpus = self.0.len();
+        if gpus == 0 {
+            return Ok(None);
+        }
+        let sharers = self.ranks(Some(local_ranks))?.div_ceil(gpus);
+        if sharers > 1 {
+            cuda::allow_shared_gpus(local_rank);
+        }
+        let mut card = self.0[local_rank % gpus].clone();
+        card.total_bytes /= sharers;
+        Ok(Some(card))
+    }
+}
+
+/// Where compiled kernels are kept.
+pub fn kernel_cache() -> Option<PathBuf> {
+    data::cache_root().map(|root| root.join("kernels"))
+}

@@ -1,0 +1,236 @@
+"""The GPU back end trains correctly on simulated GPUs (crates/cuda/simulator), and fails cleanly.
+
+    simulated.py [--quick] [PART...]
+
+`cargo xtask gpu-sim` builds the simulator and runs this.
+"""
+
+import argparse
+import functools
+import itertools
+import json
+import os
+import shutil
+import subprocess
+import tempfile
+from collections.abc import Callable, Iterable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import torch
+import transformers as hf
+
+from check_case import Case, logged_steps, relative
+from harness import BINARY, INTEROP, Tally, fresh_seed, scratch, sft_command
+from make_case import FAMILIES, make_case
+
+SIMULATOR = Path(os.environ["SHARDTUNE_SIMULATOR"])
+KERNELS = INTEROP.parent / "crates/cuda/kernels"
+LIBRARY_CALLS = {"cuBLASLt", "cuBLASLt TF32", "cuDNN", "ncclAllGather", "ncclReduceScatter", "ncclAllReduce"}
+PLAIN_NOTICE = "slow plain kernel, not cuDNN's"
+
+
+@dataclass
+class Run:
+    """A parity case, trained with some flags and variables changed."""
+
+    family: str = "qwen3"
+    odd: bool = False
+    ranks: int = 1
+    bf16: bool = False
+    flags: Mapping[str, object] = field(default_factory=dict)
+    env: Mapping[str, str] = field(default_factory=dict)
+
+    def __str__(self) -> str:
+        changes = [f"--{name} {value}" for name, value in self.flags.items()] + [*map("=".join, self.env.items())]
+        setting = f"{self.family}{'-odd' * self.odd} on {self.ranks} in {'bf16' if self.bf16 else 'fp32'}"
+        return " ".join([setting, *changes])
+
+
+@dataclass
+class Ended:
+    status: int
+    said: str
+    output: Path
+    trace: list[str]
+
+    def count(self, prefix: str) -> int:
+        return sum(line.startswith(prefix) for line in self.trace)
+
+    def __str__(self) -> str:
+        return f"status {self.status}: {self.said.strip()[-400:]}"
+
+
+class Suite:
+    def __init__(self, folder: Path, quick: bool) -> None:
+        self.folder, self.quick, self.seed, self.tally = folder, quick, fresh_seed(), Tally()
+        self.case = functools.cache(self.new_case)
+
+    def new_case(self, family: str, odd: bool) -> Case:
+        folder = self.folder / f"{family}-{odd}"
+        make_case(family, self.seed + 2 * FAMILIES.index(family) + odd, odd, folder)
+        return Case(folder)
+
+    def start(self, command: Callable[[Path], list[str]], env: Mapping[str, str]) -> Ended:
+        folder = Path(tempfile.mkdtemp(dir=self.folder))
+        trace = folder / "trace"
+        trace.touch()
+        machine = {"LD_LIBRARY_PATH": SIMULATOR, "GPU_SIM_TRACE": trace, "SHARDTUNE_CACHE": self.folder / "cache"}
+        inherited = {name: value for name, value in os.environ.items() if name != "CUDA_VISIBLE_DEVICES"}
+        variables = inherited | {name: str(value) for name, value in machine.items()} | dict(env)
+        done = subprocess.run(command(folder / "out"), env=variables, capture_output=True, text=True, timeout=900)
+        return Ended(done.returncode, done.stdout + done.stderr, folder / "out", trace.read_text().splitlines())
+
+    def train(self, run: Run) -> Ended:
+        case = self.case(run.family, run.odd)
+        flags = case.expected["flags"] | case.expected["batch_flags"][str(run.ranks)]
+        flags |= {"model_name_or_path": case.folder / "model", "dataset_name": case.folder, "save_strategy": "no"}
+        flags |= {"num_processes": run.ranks, "bf16": run.bf16, "device": "cuda"} | dict(run.flags)
+        given = {name: value for name, value in flags.items() if value is not None}
+        return self.start(lambda output: sft_command(output_dir=output, **given), run.env)
+
+    def verdict(self, run: Run, ended: Ended, loosely: bool = False) -> tuple[bool, str]:
+        if ended.status != 0:
+            return False, str(ended)
+        worst = self.case(run.family, run.odd).judge(ended.output, run.bf16 or loosely)[-1]
+        return worst.share <= 1, str(worst)[5:]
+
+    def expect_parity(self, runs: Iterable[Run], loosely: bool = False) -> list[Ended]:
+        """Makes and judges cases while others are being trained."""
+        with ThreadPoolExecutor(2) as pool:
+            started = [(run, pool.submit(self.train, run)) for run in runs if self.case(run.family, run.odd)]
+            for run, ended in started:
+                with self.tally.attempt(str(run)):
+                    passed, detail = self.verdict(run, ended.result(), loosely)
+                    self.tally.expect(passed, f"{run}: {detail}")
+        return [ended.result() for _, ended in started]
+
+    def expect_error(self, run: Run, *words: str) -> None:
+        ended = self.train(run)
+        clean = ended.status in (1, 2) and all(word in ended.said for word in words) and "panicked" not in ended.said
+        self.tally.expect(clean, f"{run}: {ended.said.strip().splitlines()[-1] if clean else ended}")
+
+
+def kernels(suite: Suite) -> None:
+    """`doctor` passes, and on its way runs every kernel and library call."""
+    ended = suite.start(lambda _: [BINARY, "doctor"], {"GPU_SIM_COUNT": "2"})
+    failures = [line for line in ended.said.splitlines() if not line.startswith("ok")]
+    suite.tally.expect(ended.status == 0, f"doctor, {ended.said.count('ok  ')} checks: {' '.join(failures)}")
+    lines = (line for source in KERNELS.iterdir() for line in source.read_text().splitlines())
+    names = {line.split()[1].partition("(")[0] for line in lines if line.startswith("KERNEL ")}
+    missed = (names | LIBRARY_CALLS) - set(ended.trace)
+    suite.tally.expect(len(names) > 0 and not missed, f"of {len(names)} kernels it misses {missed or 'none'}")
+
+
+def parity(suite: Suite) -> None:
+    settings = list(itertools.product([False, True], [1, 2], [False, True]))
+    runs = [[Run(family, *setting) for setting in settings] for family in FAMILIES]
+    # The quick part gives each family one of the settings, and the seed says which.
+    few = [each[(suite.seed + index) % len(settings)] for index, each in enumerate(runs)]
+    suite.expect_parity(few if suite.quick else itertools.chain(*runs))
+
+
+def settings(suite: Suite) -> None:
+    """Flags and machines that take another path through the back end."""
+    hopper, ampere, refused, fp32, offloaded, default = suite.expect_parity([
+        Run("mistral", bf16=True),
+        Run("mistral", bf16=True, env={"GPU_SIM_CAPABILITY": "80"}),
+        Run(bf16=True, env={"GPU_SIM_FAULT": "cudnn-refuses"}),
+        Run(ranks=2, flags={"fsdp_sharding_strategy": "NO_SHARD", "profile": True}),
+        Run(ranks=2, bf16=True, flags={"fsdp_offload_params": True, "activation_checkpointing": True}),
+        Run(ranks=2, flags={"num_processes": None, "device": "auto", "gpu_ids": "5,3"}),
+    ])  # fmt: skip
+    expect = suite.tally.expect
+    expect(all(e.count("cuDNN") and PLAIN_NOTICE not in e.said for e in (hopper, ampere)), "bf16 attention is cuDNN's")
+    expect(all(ended.said.count(PLAIN_NOTICE) == 1 for ended in (refused, fp32)), "the plain kernel is announced once")
+    expect(hopper.count("cuDNN plan") <= 4, f"ragged steps compile {hopper.count('cuDNN plan')} plans")
+    expect(hopper.count("device block") == 2, "device memory is taken twice: on opening the GPU, and for the plan")
+    expect(offloaded.count("NVRTC") == 0, "compiled kernels come from the cache")
+    expect(offloaded.count("pinned block") > 2 * hopper.count("pinned block"), "offloaded state is pinned")
+    expect("Simulated GPU 5" in default.said and "ncclAllGather" in default.trace, "auto takes the GPUs named")
+    (tf32,) = suite.expect_parity([Run(flags={"tf32": True})], loosely=True)
+    expect("cuBLASLt TF32" in tf32.trace and "cuBLASLt" not in tf32.trace, "--tf32 reaches every product")
+    if not suite.quick:
+        suite.expect_parity([
+            Run("gpt2", True, 3, flags={"fsdp_sharding_strategy": "SHARD_GRAD_OP", "micro_batch_tokens": 100}),
+            Run("opt350", True, 2, flags={"fsdp_offload_params": True}),
+            Run(ranks=8, bf16=True),
+            Run(ranks=2, env={"CUDA_VISIBLE_DEVICES": "6", "SHARDTUNE_SHARE_GPUS": "1"}),
+        ])  # fmt: skip
+
+
+def dropout(suite: Suite) -> None:
+    """With the CPU's masks the numbers are the CPU's, within the fp32 bounds; other masks move them by percents."""
+    model = shutil.copytree(suite.case("gpt2", True).folder / "model", suite.folder / "with-dropout")
+    config = json.loads((model / "config.json").read_text())
+    (model / "config.json").write_text(json.dumps(config | {"resid_pdrop": 0.2, "embd_pdrop": 0.1, "attn_pdrop": 0.1}))
+
+    def steps(ranks: int, **flags: object) -> list[dict[str, float]]:
+        return logged_steps(suite.train(Run("gpt2", True, ranks, flags={"model_name_or_path": model} | flags)).output)
+
+    cpu, gpu, reseeded = steps(1, device="cpu"), steps(2), steps(1, device="cpu", seed=7)
+    for key, bound in (("loss", 1e-5), ("grad_norm", 1e-4)):
+        same, other = (max(relative(a[key], b[key]) for a, b in zip(x, cpu, strict=True)) for x in (gpu, reseeded))
+        claim = f"with dropout, {key} is within {same:.1e} of the CPU's, and with other masks {other:.1e} away"
+        suite.tally.expect(same <= bound < other, claim)
+
+
+def sabotage(suite: Suite) -> None:
+    """The suite notices what it exists to notice."""
+    for fault in ("compute-skips-waits", "collectives-skip-waits", "swapped-transpose"):
+        run = Run("llama", ranks=2, flags={"ddp_timeout": 20}, env={"GPU_SIM_FAULT": fault})
+        passed, detail = suite.verdict(run, suite.train(run))
+        suite.tally.expect(not passed, f"{fault} fails the case: {' '.join(detail.split())[-200:]}")
+
+
+def failures(suite: Suite) -> None:
+    stalled = Run(ranks=2, flags={"ddp_timeout": 20}, env={"GPU_SIM_FAULT": "collective-stalls"})
+    suite.expect_error(stalled, "rank ", "waited 20 s in a reduce-scatter")
+    suite.expect_error(Run(ranks=2, env={"GPU_SIM_FAULT": "collective-fails"}), "rank 1", "in a reduce-scatter")
+    suite.expect_error(Run(ranks=3, env={"CUDA_VISIBLE_DEVICES": "2,4"}), "3 ranks need 3 GPUs")
+    suite.expect_error(Run(flags={"gpu_ids": 8}), "--gpu_ids names GPU 8")
+    suite.expect_error(Run(env={"GPU_SIM_MEBIBYTES": "1000"}), "does not fit")
+    for nothing in ({"GPU_SIM_COUNT": "0"}, {"CUDA_VISIBLE_DEVICES": ""}):
+        suite.expect_error(Run(env=nothing), "--device cuda needs an NVIDIA GPU")
+    (on_cpu,) = suite.expect_parity([Run(flags={"device": "auto"}, env={"GPU_SIM_COUNT": "0"})])
+    suite.tally.expect(not on_cpu.trace, "auto trains on the CPU where there is no GPU")
+
+    # A GPU that is there but cannot be used is never passed over.
+    auto = {"device": "auto"}
+    suite.expect_error(Run(flags=auto, env={"GPU_SIM_CAPABILITY": "75"}), "older than Ampere")
+    suite.expect_error(Run(flags=auto, env={"GPU_SIM_FAULT": "old-driver"}), "update it")
+    suite.expect_error(Run(flags=auto, env={"GPU_SIM_FAULT": "old-cudnn"}), "9.10.2 or later", "pip install")
+    libraries = {path.name for path in SIMULATOR.glob("*.so.*")}
+    for missing in sorted(libraries - {"libcuda.so.1"}):
+        folder = suite.folder / f"without-{missing}"
+        folder.mkdir()
+        for name in libraries - {missing}:
+            (folder / name).symlink_to(SIMULATOR / name)
+        nowhere = dict.fromkeys(["LD_LIBRARY_PATH", "VIRTUAL_ENV", "CONDA_PREFIX", "CUDA_HOME"], str(folder))
+        suite.expect_error(Run(ranks=2, flags=auto, env=nowhere), f"{missing} is not in", "pip install")
+
+
+PARTS = {part.__name__: part for part in (kernels, parity, settings, dropout, sabotage, failures)}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("parts", nargs="*", default=list(PARTS), metavar="PART", help=", ".join(PARTS))
+    parser.add_argument("--quick", action="store_true")
+    args = parser.parse_args()
+    if unknown := set(args.parts) - set(PARTS):
+        parser.error(f"there is no part {unknown.pop()}; there are {', '.join(PARTS)}")
+    hf.logging.disable_progress_bar()
+    torch.set_num_threads(1)
+    with scratch() as folder:
+        suite = Suite(folder, args.quick)
+        for name in args.parts:
+            print(f"== {name}", flush=True)
+            with suite.tally.attempt(name):
+                PARTS[name](suite)
+    suite.tally.exit()
+
+
+if __name__ == "__main__":
+    main()
