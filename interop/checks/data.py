@@ -1,6 +1,6 @@
 """Ids, labels, packing and order against TRL's, with SmolLM2's real tokenizer, and then losses.
 
-Usage: data.py [rows] [files] [templates] [curve] [evaluation]
+Usage: data.py [rows] [files] [templates] [spans] [curve] [evaluation]
 """
 
 import json
@@ -83,7 +83,7 @@ def compare(tally: Tally, what: str, got: list[Tokens], wanted: list[Tokens], qu
     for number, (a, b) in enumerate(zip(got, wanted, strict=False)):
         for name, mine, other in zip(("ids", "labels", "documents"), a, b, strict=True):
             if mine != other:
-                at = len(os.path.commonprefix([mine, other]))  # type: ignore[list-item]
+                at = len(os.path.commonprefix([mine, other]))
                 tally.expect(False, f"{what}: row {number}, {name} from {at}: {mine[at:][:8]} for {other[at:][:8]}")
                 return
     tally.expect(len(got) == len(wanted) > 0, f"{what}: {len(got)} rows, TRL has {len(wanted)}", quiet)
@@ -188,54 +188,59 @@ def templated(tokenizer: Any, template: str, row: Row, masked: bool) -> Tokens |
     return as_trained(ids, labels) if any(mask) else None
 
 
+def compare_templated(tally: Tally, model: Path, path: Path, masked: bool, wanted: list[tuple[Row, Tokens]]) -> None:
+    if wanted:
+        data = write_rows(model.parent / "chats.jsonl", [row for row, _ in wanted])
+        got = ours(model, dataset_name=data, chat_template_path=path, assistant_only_loss=masked, max_length=None)
+        compare(tally, path.stem, got, [tokens for _, tokens in wanted], quiet=True)
+
+
 def check_templates(tally: Tally, rng: random.Random, model: Path) -> None:
-    """Every template that TRL carries must render alike. Under assistant-only loss one with markers must give
-    their labels, and a stock one those of TRL's marked version, or else, outside our families, a refusal."""
-    tokenizer, rows, refused, rewritten = load_tokenizer(model), template_rows(rng), [], []
+    """Every template that TRL carries renders alike, and one with markers gives the same labels."""
+    tokenizer, rows = load_tokenizer(model), template_rows(rng)
+    for path in sorted(STOCK_TEMPLATES.glob("*.jinja")):
+        template = path.read_text(encoding="utf-8")
+        masked = has_generation_markers(template)
+        wanted = [(row, tokens) for row in rows if (tokens := templated(tokenizer, template, row, masked))]
+        with tally.attempt(path.stem):
+            compare_templated(tally, model, path, masked, wanted)
+
+
+def check_spans(tally: Tally, rng: random.Random, model: Path) -> None:
+    """A template without markers gives the labels of TRL's marked version or, outside our families, a refusal."""
+    tokenizer, rows = load_tokenizer(model), template_rows(rng)
     for path in sorted(STOCK_TEMPLATES.glob("*.jinja")):
         tokenizer.chat_template = stock = path.read_text(encoding="utf-8")
+        if has_generation_markers(stock):
+            continue
         try:
-            marked = (
-                stock
-                if has_generation_markers(stock)
-                else get_training_chat_template(tokenizer, require_prefix_preservation=False)
-            )
+            marked = get_training_chat_template(tokenizer, require_prefix_preservation=False)
         except ValueError:
-            marked = None
-        # With markers of its own, one comparison covers a template's text and its labels.
-        for masked, template in [(False, stock)] * (marked != stock) + [(True, marked)] * (marked is not None):
-            what = f"{path.stem}, assistant only" if masked else path.stem
-            wanted = [(row, tokens) for row in rows if (tokens := templated(tokenizer, template, row, masked))]
-            is_optional = masked and marked != stock and not OUR_TEMPLATES.fullmatch(path.stem)
-            if is_optional:
-                # Where TRL's version changes the text itself, the stock template's text is kept.
-                alike = [
-                    pair for pair in wanted if (templated(tokenizer, stock, pair[0], False) or [[]])[0] == pair[1][0]
-                ]
-                rewritten += [path.stem] * (alike != wanted)
-                wanted = alike
-            if not wanted:
-                continue
-            data = write_rows(model.parent / "chats.jsonl", [row for row, _ in wanted])
+            continue
+        wanted = [(row, tokens) for row in rows if (tokens := templated(tokenizer, marked, row, True))]
+        if OUR_TEMPLATES.fullmatch(path.stem):
+            tally.expect(bool(wanted), f"TRL takes some row under {path.stem}", quiet=True)
+            with tally.attempt(path.stem):
+                compare_templated(tally, model, path, True, wanted)
+            continue
+        # Where TRL's version changes the text itself, there is nothing to compare.
+        wanted = [pair for pair in wanted if (templated(tokenizer, stock, pair[0], False) or [[]])[0] == pair[1][0]]
+        plain = [(row, tokens) for row, tokens in wanted if list(row) == ["messages"]]
+        for kind, some in [("with tools", wanted), ("without tools", plain)]:
             try:
-                got = ours(
-                    model, dataset_name=data, chat_template_path=path, assistant_only_loss=masked, max_length=None
-                )
-                compare(tally, what, got, [tokens for _, tokens in wanted], quiet=True)
+                compare_templated(tally, model, path, True, some)
+                break
             except RunFailed as error:
-                refused.append(path.stem)
-                tally.expect(is_optional and "for certain" in str(error), f"{what}: {error}", quiet=True)
-    print("Refused under assistant-only loss:", *refused)
-    print("TRL trains on other text than the stock template's:", *rewritten)
+                tally.expect("for certain" in str(error), f"{path.stem}, {kind}: {error}", quiet=True)
 
 
 def check_curve(tally: Tally, rng: random.Random, model: Path) -> None:
     """Two ranks against one TRL process: shuffled, masked, and packed or not. Equal losses need an equal order."""
     path = write_rows(model.parent / "curve.jsonl", [{"messages": chat(rng)} for _ in range(24)])
-    packings = [dict(packing=True, packing_strategy=name) for name in ("bfd", "wrapped")]
-    for number, extra in enumerate([dict(data_seed=rng.randrange(1000)), *packings]):
-        flags = dict(assistant_only_loss=True, max_length=192, learning_rate=1e-3, num_train_epochs=2, **extra)
-        flags |= dict(logging_steps=1, save_strategy="no", seed=rng.randrange(1000))
+    packings: list[Row] = [dict(packing=True, packing_strategy=name) for name in ("bfd", "wrapped")]
+    for number, extra in enumerate([{"data_seed": rng.randrange(1000)}, *packings]):
+        flags: Row = dict(assistant_only_loss=True, max_length=192, learning_rate=1e-3, num_train_epochs=2)
+        flags |= extra | dict(logging_steps=1, save_strategy="no", seed=rng.randrange(1000))
         with tally.attempt(f"curve {extra}"):
             reference = trainer(model, load(path), per_device_train_batch_size=4, **flags)
             reference.remove_callback(transformers.PrinterCallback)
@@ -273,6 +278,7 @@ def main() -> None:
         "rows": check_rows,
         "files": check_files,
         "templates": check_templates,
+        "spans": check_spans,
         "curve": check_curve,
         "evaluation": check_evaluation,
     }
