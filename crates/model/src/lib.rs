@@ -18,6 +18,8 @@ mod lora;
 mod parameters;
 mod rehearsal;
 mod rotary;
+#[cfg(test)]
+mod tests;
 
 pub use batch::{Batch, Sequence};
 pub use context::{Context, Environment};

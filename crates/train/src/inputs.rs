@@ -18,11 +18,9 @@ pub(crate) struct Inputs {
 }
 
 impl Inputs {
-    /// Weights, which may take long to download, are fetched only once everything else has been found sound.
-    pub(crate) fn find(options: &Options, need: Need) -> Result<(Self, Tokenizer)> {
-        let find =
-            |need| ModelFiles::find(&options.model.name_or_path, options.model.revision.as_deref(), need);
-        let files = find(Need::Metadata)?;
+    /// All but the model's weights.
+    pub(crate) fn find(options: &Options) -> Result<(Self, Tokenizer)> {
+        let files = find_model(options, Need::Metadata)?;
         let (model, tokenizer) = (describe(&files)?, Tokenizer::load(&files)?);
         let adapter = options.lora.as_ref().and_then(|lora| lora.adapter.as_deref());
         let adapter = adapter.map(ModelFiles::find_adapter).transpose()?;
@@ -32,13 +30,21 @@ impl Inputs {
         let prepare = |split| data::prepare(&options.data, split, &tokenizer, limits);
         let train = prepare(Split::Train)?;
         let eval = options.evaluation.is_wanted().then(|| prepare(Split::Eval)).transpose()?;
-        let files = if need == Need::Metadata { files } else { find(need)? };
         Ok((Self { files, adapter, train, eval }, tokenizer))
+    }
+
+    pub(crate) fn fetch_weights(&mut self, options: &Options) -> Result<()> {
+        self.files = find_model(options, Need::Weights)?;
+        Ok(())
     }
 
     pub(crate) fn splits(&self) -> impl Iterator<Item = &Prepared> {
         std::iter::once(&self.train).chain(&self.eval)
     }
+}
+
+fn find_model(options: &Options, need: Need) -> Result<ModelFiles> {
+    ModelFiles::find(&options.model.name_or_path, options.model.revision.as_deref(), need)
 }
 
 pub(crate) fn decoder(

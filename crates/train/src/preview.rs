@@ -3,7 +3,7 @@
 use std::fmt::Write;
 
 use anyhow::Result;
-use hub::{Dtype, Need};
+use hub::Dtype;
 use serde::Serialize;
 
 use crate::Options;
@@ -45,7 +45,7 @@ pub fn preview(
     let cards = if rank_memory.is_none() { Gpus::of(options)?.cards().to_vec() } else { Vec::new() };
     let ranks = ranks.unwrap_or(cards.len().max(1));
     let rank_memory = rank_memory.or(cards.iter().take(ranks).map(|card| card.total_bytes).min());
-    let (inputs, tokenizer) = Inputs::find(options, Need::Metadata)?;
+    let (inputs, tokenizer) = Inputs::find(options)?;
     let capacity = match (rank_memory, options.device) {
         (Some(bytes), Device::Cpu) => Capacity::cpu_with(options, ranks, bytes.saturating_mul(ranks)),
         (Some(bytes), _) => Capacity::gpu(options, bytes),

@@ -6,9 +6,10 @@ use std::rc::Rc;
 
 use anyhow::{Context, Result};
 use comm::{Identity, Meeting, SharedMemory};
+use cuda::Card;
 use data::Dataset;
 use fsdp::{Sharded, State};
-use hub::{Need, Tokenizer};
+use hub::Tokenizer;
 use model::Environment;
 use report::{Event, Journal};
 
@@ -19,6 +20,7 @@ use crate::engine::Engine;
 use crate::export::Exporter;
 use crate::gpus::Gpus;
 use crate::inputs::Inputs;
+use crate::memory::Capacity;
 use crate::plan::Plan;
 use crate::starting_weights::StartingWeights;
 use crate::stop::StopRequests;
@@ -39,7 +41,7 @@ fn set_up_and_train(options: &Options, identity: &Identity, whereabouts: &Wherea
     let card = Gpus::of(options)?.take(identity.local_rank, identity.local_size)?;
     let meeting = Rc::new(Meeting::open(identity, options.collective_timeout)?);
     let _lock = (identity.rank == 0).then(|| checkpoint::lock_folder(&options.output_dir)).transpose()?;
-    let (inputs, tokenizer, shared) = share_inputs(options, identity, &meeting)?;
+    let (inputs, tokenizer, shared) = share_inputs(options, identity, card.as_ref(), &meeting)?;
     let devices = Devices::open(options, identity, card, meeting, shared)?;
     let plan = Plan::new(options, &inputs, identity.world_size, devices.capacity)?;
     let weights = StartingWeights::open(&inputs.files, inputs.adapter.as_ref(), &plan.decoder, options.seed)?;
@@ -109,6 +111,7 @@ fn set_up_and_train(options: &Options, identity: &Identity, whereabouts: &Wherea
 fn share_inputs(
     options: &Options,
     identity: &Identity,
+    card: Option<&Card>,
     meeting: &Meeting,
 ) -> Result<(Inputs, Option<Tokenizer>, File)> {
     if identity.local_rank > 0 {
@@ -119,8 +122,15 @@ fn share_inputs(
             files.pop().context("no shared memory was handed over")?.into(),
         ));
     }
-    let ((inputs, tokenizer), shared) =
-        (Inputs::find(options, Need::Weights)?, SharedMemory::create_file(identity.local_size)?);
+    let (mut inputs, tokenizer) = Inputs::find(options)?;
+    // Weights may take long to download, so a job that cannot fit even here is refused first.
+    let here = match card {
+        Some(card) => Capacity::gpu(options, card.total_bytes),
+        None => Capacity::cpu(options, identity.local_size)?,
+    };
+    Plan::new(options, &inputs, identity.world_size, here)?;
+    inputs.fetch_weights(options)?;
+    let shared = SharedMemory::create_file(identity.local_size)?;
     meeting.hand_out(&serde_json::to_vec(&inputs)?, &[shared.as_fd()])?;
     Ok((inputs, Some(tokenizer), shared))
 }

@@ -18,9 +18,11 @@ use crate::config::Config;
 type Describe = fn(Config) -> Result<Description>;
 
 /// By `model_type`.
-const FAMILIES: [(&str, Describe); 6] = [
+const FAMILIES: [(&str, Describe); 7] = [
     ("gpt2", gpt2::describe),
     ("llama", llama::describe),
+    // What transformers calls a Mistral with `layer_types`, once it has loaded one.
+    ("ministral", mistral::describe),
     ("mistral", mistral::describe),
     ("opt", opt::describe),
     ("qwen2", qwen2::describe),

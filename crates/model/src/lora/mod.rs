@@ -4,6 +4,8 @@
 
 mod selection;
 mod settings;
+#[cfg(test)]
+mod tests;
 
 use kernels::mix;
 pub(crate) use selection::{AdapterShape, Selection};

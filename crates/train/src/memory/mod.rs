@@ -2,6 +2,8 @@
 
 mod fit;
 mod host;
+#[cfg(test)]
+mod tests;
 mod usage;
 
 use anyhow::Result;
