@@ -15,17 +15,20 @@ The loop is float64, except that transformers computes RMSNorm and the rotary an
 """
 
 import argparse
+import contextlib
 import json
 import math
 import random
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 import transformers as hf
 
 FAMILIES = ["opt350", "opt", "gpt2", "llama", "llama3", "mistral", "qwen2", "qwen3"]
 ROWS = 24
+T = TypeVar("T")
 
 YARN = dict(rope_type="yarn", rope_theta=500.0, factor=4.0, original_max_position_embeddings=32)
 WINDOW = dict(use_sliding_window=True, sliding_window=7)
@@ -215,6 +218,25 @@ def train(model: Any, rows: list[list[int]], flags: dict[str, Any]) -> list[dict
                 p -= lr * (m / (1 - b1**step)) / ((v / (1 - b2**step)).sqrt() + flags["adam_epsilon"])
         log.append(dict(step=step, loss=loss, grad_norm=norm, learning_rate=lr, num_tokens=step * sum(map(len, rows))))
     return log
+
+
+class NearKink(Exception):
+    """A ReLU's input is so near zero that float32 may put it on the other side."""
+
+
+def clear_of_kinks(make: Callable[[int], T], seed: int) -> T:
+    """Calls `make` with `seed`, and with later ones until no ReLU in its training is within rounding of zero.
+    One that flips moves the gradient norm by about 1e-4, in any float32 trainer."""
+
+    def look(module: torch.nn.Module, inputs: tuple[torch.Tensor, ...]) -> None:
+        if isinstance(module, torch.nn.ReLU) and inputs[0].requires_grad and inputs[0].abs().min() < 1e-6:
+            raise NearKink
+
+    with torch.nn.modules.module.register_module_forward_pre_hook(look):
+        while True:
+            with contextlib.suppress(NearKink):
+                return make(seed)
+            seed += 1000
 
 
 def zero_gradient_ranges(model: Any) -> dict[str, list[int]]:

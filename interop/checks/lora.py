@@ -9,6 +9,7 @@ import json
 import math
 import sys
 import warnings
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +20,7 @@ from safetensors.torch import load_file
 
 from check_case import BOUNDS, load, logged_steps, relative
 from harness import BINARY, Tally, fresh_seed, run, scratch, sft, sft_command
-from make_case import FAMILIES, gradients, make_case, mean_loss, train
+from make_case import FAMILIES, clear_of_kinks, gradients, make_case, mean_loss, train
 
 ALL: dict[str, Any] = dict(target_modules="all-linear")
 TIED: dict[str, Any] = dict(modules_to_save=["lm_head"], ensure_weight_tying=True)
@@ -63,15 +64,18 @@ class Reference:
     def __init__(self, name: str, seed: int, folder: Path) -> None:
         family, fields = CASES[name]
         self.folder, self.base, self.case = folder, folder / "model", make_case(family, seed, True, folder)
+        clear_of_kinks(partial(self.train, fields), seed)
+
+    def train(self, fields: dict[str, Any], seed: int) -> None:
         torch.manual_seed(seed)
         # B starts at random too, so that the first step already depends on all of the adapter.
         config = peft.LoraConfig(task_type="CAUSAL_LM", r=5, lora_alpha=3, init_lora_weights=False, **fields)
         model = peft.get_peft_model(load(self.base, torch.float32), config)
-        model.save_pretrained(folder / "start")
+        model.save_pretrained(self.folder / "start")
         model, self.rows = model.double().eval(), self.case["input_ids"]
         self.flags = self.case["flags"] | dict(max_grad_norm=round(0.85 * gradients(model, self.rows)[2], 4))
         self.log = train(model, self.rows, self.flags)
-        model.save_pretrained(folder / "end")
+        model.save_pretrained(self.folder / "end")
 
     def inputs(self, ranks: int) -> dict[str, Any]:
         (self.folder / "test.jsonl").write_bytes((self.folder / "train.jsonl").read_bytes())

@@ -7,6 +7,7 @@ import itertools
 import shutil
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -15,7 +16,7 @@ import transformers as hf
 
 from check_case import Case, Worst
 from harness import Tally, fresh_seed, scratch, sft
-from make_case import FAMILIES, make_case
+from make_case import FAMILIES, clear_of_kinks, make_case
 
 RANKS = [1, 2, 3, 8]
 STRATEGIES = ["FULL_SHARD", "SHARD_GRAD_OP", "NO_SHARD"]
@@ -67,7 +68,8 @@ def main() -> None:
     with scratch() as folder:
         for family, odd in itertools.product(sys.argv[1:] or FAMILIES, [False, True]):
             name = f"{family}-odd" if odd else family
-            make_case(family, seed + 2 * FAMILIES.index(family) + odd, odd, folder / name)
+            make = partial(make_case, family, odd=odd, out=folder / name)
+            clear_of_kinks(make, seed + 2 * FAMILIES.index(family) + odd)
             check(Case(folder / name), name, folder / "outputs", tally)
     tally.exit()
 

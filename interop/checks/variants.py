@@ -4,13 +4,14 @@ variants.py [VARIANT...]
 """
 
 import sys
+from functools import partial
 
 import torch
 import transformers as hf
 
 from check_case import Case
 from harness import Tally, fresh_seed, scratch, sft
-from make_case import VARIANTS, make_case
+from make_case import VARIANTS, clear_of_kinks, make_case
 
 
 def main() -> None:
@@ -19,7 +20,8 @@ def main() -> None:
     seed, tally = fresh_seed(), Tally()
     for name in sys.argv[1:] or VARIANTS:
         with scratch() as folder, tally.attempt(name):
-            expected = make_case(name, seed + list(VARIANTS).index(name), True, folder / "case")
+            make = partial(make_case, name, odd=True, out=folder / "case")
+            expected = clear_of_kinks(make, seed + list(VARIANTS).index(name))
             flags = expected["flags"] | expected["batch_flags"][2]
             inputs = dict(model_name_or_path=folder / "case" / "model", dataset_name=folder / "case")
             sft(num_processes=2, output_dir=folder / "out", **inputs, **flags)

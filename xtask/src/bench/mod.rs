@@ -56,6 +56,12 @@ pub(crate) struct Options {
     /// Time the preparation of this many chats against TRL's, in place of training
     #[arg(long, value_name = "CHATS", num_args = 0..=1, default_missing_value = "100000")]
     preparation: Option<usize>,
+    /// Train rank-16 adapters on all linear layers; the peer is PEFT in the bare loop
+    #[arg(long)]
+    lora: bool,
+    /// Measure memory against the plan, in place of speed [default: all parts]
+    #[arg(long, value_name = "PARTS", value_delimiter = ',', num_args = 0.., value_parser = MEMORY_PARTS)]
+    memory: Option<Vec<String>>,
     #[command(flatten)]
     binary: Binary,
     #[command(flatten)]
@@ -100,6 +106,7 @@ enum Peer {
 }
 
 const MAX_LENGTH: usize = 512;
+const MEMORY_PARTS: [&str; 4] = ["plan", "growth", "cap", "large"];
 
 /// What every trainer of one table is asked to do.
 struct Job {
@@ -137,13 +144,23 @@ pub(crate) fn run(options: &Options) -> Result<()> {
     if options.checkpoints {
         return checkpoints::run(&binary, &workloads, options.ranks[0], &options.flags);
     }
-    let bench = Bench { python, binary, flags: options.flags.clone(), avx2: options.avx2 };
+    if let Some(parts) = &options.memory {
+        let mut script = python.script("bench_memory.py");
+        script.arg(workloads).args(
+            MEMORY_PARTS.iter().filter(|&part| parts.is_empty() || parts.iter().any(|given| given == part)),
+        );
+        script.arg("--models").args(options.models().iter().map(|&model| name(model)));
+        return tools::run(script.env("SHARDTUNE_BIN", binary));
+    }
+    let bench =
+        Bench { python, binary, flags: options.flags.clone(), avx2: options.avx2, lora: options.lora };
 
     for &precision in &options.precision {
-        let peak = limit::peak_flops(precision).filter(|_| !options.avx2);
+        let peak = limit::peak_flops(precision).filter(|_| !options.avx2 && !options.lora);
         for &model in options.models() {
             for &data in &options.data {
-                let title = format!("{}, {} rows, {}", name(model), name(data), name(precision));
+                let lora = if options.lora { ", LoRA" } else { "" };
+                let title = format!("{}, {} rows, {}{lora}", name(model), name(data), name(precision));
                 let (model, file) = (workloads.join(name(model)), workloads.join(name(data) + ".jsonl"));
                 let limit = match peak.filter(|_| data == Data::Full) {
                     Some(peak) => Some(limit::Limit::new(peak, &model)?),
@@ -195,7 +212,11 @@ impl Options {
 
     /// The first is the one that the others are compared with.
     fn trainers(&self) -> impl Iterator<Item = Trainer> {
-        let default = if self.quick { &[Peer::Fsdp2] } else { Peer::value_variants() };
+        let default = match (self.lora, self.quick) {
+            (true, _) => &[Peer::Torch],
+            (false, true) => &[Peer::Fsdp2],
+            (false, false) => Peer::value_variants(),
+        };
         let peers = self.peers.as_deref().unwrap_or(default).iter().map(|&peer| match peer {
             Peer::Fsdp2 | Peer::Fsdp2Compiled => Trainer::Peer { peer, ranks: self.ranks[0] },
             _ => Trainer::Peer { peer, ranks: 1 },

@@ -52,6 +52,7 @@ pub(super) struct Bench {
     pub binary: PathBuf,
     pub flags: Vec<String>,
     pub avx2: bool,
+    pub lora: bool,
 }
 
 impl Bench {
@@ -112,6 +113,9 @@ impl Bench {
             format!("--max_steps={}", job.steps),
             format!("--bf16={}", job.precision == Precision::Bf16),
         ]);
+        if self.lora {
+            command.args(["--use_peft", "--lora_target_modules=all-linear"]);
+        }
         command.args(&self.flags);
         command
     }
@@ -135,6 +139,7 @@ impl Bench {
         ]);
         command.args((job.precision == Precision::Bf16).then_some("--bf16"));
         command.args(matches!(peer, Peer::TorchCompiled | Peer::Fsdp2Compiled).then_some("--compile"));
+        command.args(self.lora.then_some("--lora"));
         Ok(command)
     }
 }
