@@ -34,6 +34,7 @@ class Setting(NamedTuple):
 def train(case: Case, setting: Setting, output: Path) -> Path:
     flags = case.expected["flags"] | case.expected["batch_flags"][str(setting.ranks)] | {"bf16": setting.bf16}
     sft(
+        save_strategy="no",
         num_processes=setting.ranks,
         fsdp_sharding_strategy=setting.strategy,
         model_name_or_path=case.folder / "model",

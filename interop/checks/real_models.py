@@ -34,7 +34,7 @@ def train_with_trl(texts: list[str], flags: dict[str, Any], out: Path) -> list[d
     model = hf.AutoModelForCausalLM.from_pretrained(SMOLLM2, dtype=torch.float32, local_files_only=True)
     tokenizer = hf.PreTrainedTokenizerFast.from_pretrained(SMOLLM2, local_files_only=True)
     config = SFTConfig(
-        out, per_device_train_batch_size=4, use_cpu=True, gradient_checkpointing=False, disable_tqdm=True, **flags
+        out, per_device_train_batch_size=4, use_cpu=True, activation_checkpointing=False, disable_tqdm=True, **flags
     )
     trainer = SFTTrainer(model, config, train_dataset=Dataset.from_dict({"text": texts}), processing_class=tokenizer)
     trainer.remove_callback(hf.PrinterCallback)
