@@ -51,6 +51,11 @@ impl Sinks {
         Ok(sinks)
     }
 
+    /// Has W&B show the command line of the launcher `pid`, which the user typed, and not this rank's.
+    pub fn launched_by(&mut self, pid: u32) {
+        self.machine.take_command_of(pid);
+    }
+
     /// The histograms that `WANDB_WATCH` asks for, if the run reports to W&B.
     pub fn watch(&self) -> Option<Watch> {
         self.watch

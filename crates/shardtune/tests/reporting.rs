@@ -80,6 +80,8 @@ fn a_reported_run_has_the_weights_of_an_unreported_one() {
     assert!(server.column("perf/peak_memory_gb/rank_1")[0].as_f64().unwrap() > 0.0);
     assert_eq!(server.column("gradients/model.norm.weight")[0]["values"].as_array().unwrap().len(), 64);
     assert!(sandbox.path("out/runs").is_dir());
+    let metadata: Value = serde_json::from_slice(&server.state().uploads["wandb-metadata.json"]).unwrap();
+    assert_eq!(metadata["args"][0], "sft", "the command that was typed, not a rank's");
 
     server.sft(&sandbox, "--num_processes 2 --report_to none --output_dir alone").succeeds();
     assert!(weights(&sandbox, "out") == weights(&sandbox, "alone"));

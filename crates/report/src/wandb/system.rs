@@ -38,17 +38,23 @@ pub(crate) struct Machine {
 impl Machine {
     pub(crate) fn this() -> Self {
         let uname = rustix::system::uname();
-        let mut args = std::env::args_os().map(|arg| arg.to_string_lossy().into_owned());
-        Self {
+        let mut machine = Self {
             host: uname.nodename().to_string_lossy().into(),
             os: [uname.sysname(), uname.release(), uname.machine()]
                 .map(|part| part.to_string_lossy())
                 .join("-"),
             cpu_count: cpu_count(),
             memory: (field(&read("/proc/meminfo"), "MemTotal:") * 1024.0) as u64,
-            program: args.next().unwrap_or_default(),
-            args: mask_tokens(args),
-        }
+            ..Self::default()
+        };
+        machine.take_command_of(std::process::id());
+        machine
+    }
+
+    pub(crate) fn take_command_of(&mut self, pid: u32) {
+        let line = read(&format!("/proc/{pid}/cmdline"));
+        let mut words = line.split_terminator('\0').map(String::from);
+        (self.program, self.args) = (words.next().unwrap_or_default(), mask_tokens(words));
     }
 }
 
@@ -224,7 +230,7 @@ fn network_bytes() -> [f64; 2] {
 }
 
 fn read(path: &str) -> String {
-    fs::read_to_string(path).unwrap_or_default()
+    String::from_utf8_lossy(&fs::read(path).unwrap_or_default()).into_owned()
 }
 
 /// The number after `name` in a file of `Name: 123 kB` lines; 0 if there is none.
