@@ -7,14 +7,14 @@
 use std::fs::{self, File, OpenOptions};
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
-use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicU32, AtomicU64};
 
 use anyhow::{Context, Result, ensure};
 use half::slice::{HalfBitsSliceExt, HalfFloatSliceExt};
 use half::{bf16, f16};
 use indicatif::DecimalBytes;
-use rustix::fs::{FallocateFlags, fallocate};
+use rustix::fs::{Advice, FallocateFlags, fadvise, fallocate};
 use rustix::io::Errno;
 use serde_json::{Map, Value, json};
 
@@ -24,6 +24,9 @@ use crate::{Dtype, checksum};
 
 /// transformers' own limit.
 const MAX_SHARD_BYTES: u64 = 50_000_000_000;
+/// A writer flushes and drops the file's pages each time it has written this much. Left alone, the page cache
+/// would grow by as much as the optimizer takes, and finding those pages costs more than writing them.
+const CACHED_BYTES: u64 = 32 << 20;
 
 /// The place of every tensor in the files of an export.
 #[derive(Debug)]
@@ -125,7 +128,9 @@ impl WeightLayout {
                 .open(&path)
                 .with_context(|| format!("cannot open {}", path.display()))
         };
-        let summed = |shard: &Shard| Ok(Summed { file: open(shard)?, bytes: shard.bytes(), share: 0.into() });
+        let summed = |shard: &Shard| {
+            Ok(Summed { file: open(shard)?, bytes: shard.bytes(), share: 0.into(), written: 0.into() })
+        };
         Ok(WeightWriter { layout: self, files: self.shards.iter().map(summed).collect::<Result<_>>()? })
     }
 
@@ -229,12 +234,20 @@ struct Summed {
     file: File,
     bytes: u64,
     share: AtomicU32,
+    written: AtomicU64,
 }
 
 impl Summed {
     fn write_all_at(&self, piece: &[u8], at: u64) -> std::io::Result<()> {
         self.share.fetch_xor(checksum::share(piece, at, self.bytes), Relaxed);
-        self.file.write_all_at(piece, at)
+        self.file.write_all_at(piece, at)?;
+        let before = self.written.fetch_add(piece.len() as u64, Relaxed);
+        if before % CACHED_BYTES + piece.len() as u64 >= CACHED_BYTES {
+            self.file.sync_data()?;
+            // It is only advice, and the data is safe either way.
+            let _ = fadvise(&self.file, 0, None, Advice::DontNeed);
+        }
+        Ok(())
     }
 }
 

@@ -19,7 +19,11 @@ impl Checkpoints<'_> {
     /// Returns what the user should be told.
     pub(crate) fn prepare_folder(&self, origin: &Origin) -> Result<Vec<Event>> {
         let dir = &self.options.output_dir;
-        let is_here = |sound: &Sound| is_same(&sound.dir.join(".."), dir);
+        // It may be a link in this folder, or be reached through one elsewhere.
+        let is_here = |sound: &Sound| {
+            is_same(&sound.dir.join(".."), dir)
+                || sound.dir.parent().is_some_and(|parent| is_same(parent, dir))
+        };
         let mut notices =
             Vec::from_iter(match origin.checkpoint.as_ref().filter(|(sound, _)| is_here(sound)) {
                 Some((_, record)) => self.clear_after(record.progress.run.steps)?,

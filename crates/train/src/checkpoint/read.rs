@@ -21,6 +21,7 @@ use crate::together::{agree, combine_checksums, compare};
 const MOST_FILES: usize = 1000;
 
 /// A checkpoint of which every byte is as it was written.
+#[derive(Clone)]
 pub(super) struct Sound {
     pub(super) dir: PathBuf,
     checksums: Checksums,

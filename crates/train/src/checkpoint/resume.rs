@@ -9,8 +9,8 @@ use super::format::{Contents, Record};
 use super::read::Sound;
 use super::{Checkpoints, folder};
 use crate::engine::Engine;
-use crate::metrics::Progress;
-use crate::together::{agree, broadcast, on_first};
+use crate::metrics::{Best, Progress};
+use crate::together::{agree, broadcast, compare, on_first};
 
 const ONLY_MODEL: &str = "it was written with --save_only_model, so it has no optimizer state; to start a new \
                           run from its weights, give it as --model_name_or_path";
@@ -53,22 +53,17 @@ impl Checkpoints<'_> {
         let changes = self.check_fits(sound, record).with_context(|| cannot_resume(&sound.dir));
         origin.warnings.extend(agree(world, changes)?);
 
-        let (progress, wanted) = (&mut record.progress, self.options.saving.best.as_ref());
-        progress.best.take_if(|best| {
-            wanted
-                .is_none_or(|by| (&by.metric, by.greater_is_better) != (&best.metric, best.greater_is_better))
-        });
-        if let Some(best) = &progress.best {
-            let beside = sound.dir.with_file_name(folder::name(best.step));
-            let dir = if best.step == progress.run.steps { &sound.dir } else { &beside };
-            match Sound::check(world, dir)? {
-                Ok(sound) => origin.best = Some(sound),
+        let wanted = self.options.saving.best.as_ref();
+        let is_wanted = |best: &Best| {
+            wanted.is_some_and(|by| {
+                (&by.metric, by.greater_is_better) == (&best.metric, best.greater_is_better)
+            })
+        };
+        if let Some(best) = record.progress.best.take().filter(is_wanted) {
+            match find_best(world, sound, record, best.step)? {
+                Ok(found) => (origin.best, record.progress.best) = (Some(found), Some(best)),
                 Err(why) => {
-                    origin.warnings.push(format!(
-                        "The best checkpoint so far, {}, is out of the running: {why:#}.",
-                        dir.display()
-                    ));
-                    progress.best = None;
+                    origin.warnings.push(format!("The search for the best model starts anew: {why:#}."))
                 }
             }
         }
@@ -132,6 +127,19 @@ impl Checkpoints<'_> {
         );
         Ok(changes)
     }
+}
+
+/// The checkpoint of `step`, which lies beside the one that is `resumed`.
+fn find_best(world: &dyn Collectives, resumed: &Sound, record: &Record, step: u64) -> Result<Result<Sound>> {
+    if step == record.progress.run.steps {
+        return Ok(Ok(resumed.clone()));
+    }
+    let dir = resumed.dir.with_file_name(folder::name(step));
+    let found = Sound::check(world, &dir)?.and_then(|sound| {
+        ensure!(folder::is_of_run(&dir, &record.run), "it is another run's");
+        Ok(sound)
+    });
+    compare(world, found.with_context(|| format!("the best so far was {}", dir.display())))
 }
 
 fn cannot_resume(dir: &Path) -> String {
