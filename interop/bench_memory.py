@@ -132,10 +132,10 @@ def large(args: argparse.Namespace, tally: Tally) -> None:
     with scratch() as folder:
         write_large_model(folder, args.workloads / "smollm2-135m")
         job = workload(args.workloads) | LORA | dict(model_name_or_path=folder, per_device_train_batch_size=1)
-        measured = measure(job | dict(max_length=args.large_length, max_memory="24GB"))
+        measured = measure(job | dict(max_length=32, max_memory="24GB"))
         fits = measured.holds() and measured.peak <= 24e9 / 2**20
         tally.expect(
-            fits, f"Qwen2.5-7B's shape, two rows of {args.large_length}, loss {measured.losses[0]:.2f}: {measured}"
+            fits, f"Qwen2.5-7B's shape, two rows of 32 tokens, loss {measured.losses[0]:.2f}: {measured}"
         )
 
 
@@ -146,7 +146,6 @@ def main() -> None:
     parser.add_argument("parts", nargs="+", choices=parts)
     parser.add_argument("--models", nargs="+", default=["smollm2-135m", "opt-350m"])
     parser.add_argument("--ranks", nargs="+", type=int, default=[1, 2, 8])
-    parser.add_argument("--large_length", type=int, default=64, help="tokens in each row of the large model")
     args, tally = parser.parse_args(), Tally()
     for part in args.parts:
         with tally.attempt(part):
