@@ -71,6 +71,13 @@ def build_mock_driver(folder: Path) -> None:
     run(["cc", "-shared", "-fPIC", str(mock), "others.c", "-o", "libcuda.so.1"], cwd=folder)
 
 
+def check_libraries(tool: str, tally: Tally) -> None:
+    with tally.attempt("finding the libraries"):
+        paths = run([tool, "libraries"], {"PATH": str(Path(sys.executable).parent)}).splitlines()
+        found = len(paths) == 4 and all(Path(path).is_relative_to(WHEELS) for path in paths)
+        tally.expect(found, f"Python's wheels are found and have every function: {[Path(p).name for p in paths]}")
+
+
 def check_kernels(tool: str, env: dict[str, str], tally: Tally) -> None:
     names = sorted(run([tool, "names"]).split())
     for capability in (80, 90, 100):
@@ -82,7 +89,7 @@ def check_kernels(tool: str, env: dict[str, str], tally: Tally) -> None:
             most = max(map(int, re.findall(r"Used (\d+) registers", log)))
             tally.expect(
                 sorted(name for name, *_ in found) == names and not spilled and "warning" not in log,
-                f"sm_{capability}: {len(found)} of {len(names)} kernels compile without a warning, with at most {most} "
+                f"sm_{capability}: {len(found)} of {len(names)} kernels compile with at most {most} "
                 f"registers; stack or spills in {spilled or 'none'}",
             )
 
@@ -105,6 +112,7 @@ def check_attention(tool: str, env: dict[str, str], tally: Tally) -> None:
 
 def main() -> None:
     tally = Tally()
+    check_libraries(sys.argv[1], tally)
     with scratch() as folder:
         build_mock_driver(folder)
         path = os.pathsep.join(map(str, [folder, WHEELS / "cu13/lib", WHEELS / "cudnn/lib"]))

@@ -22,7 +22,7 @@ import torch
 import transformers as hf
 
 from check_case import Case, logged_steps, relative
-from harness import BINARY, INTEROP, Tally, fresh_seed, scratch, sft_command
+from harness import BINARY, INTEROP, RunFailed, Tally, fresh_seed, scratch, sft_command
 from make_case import FAMILIES, make_case
 
 SIMULATOR = Path(os.environ["SHARDTUNE_SIMULATOR"])
@@ -43,7 +43,8 @@ class Run:
     env: Mapping[str, str] = field(default_factory=dict)
 
     def __str__(self) -> str:
-        changes = [f"--{name} {value}" for name, value in self.flags.items()] + [*map("=".join, self.env.items())]
+        changes = [f"--{name} {value}" for name, value in self.flags.items()]
+        changes += [f"{name}={value}" for name, value in self.env.items() if not value.startswith("/")]
         setting = f"{self.family}{'-odd' * self.odd} on {self.ranks} in {'bf16' if self.bf16 else 'fp32'}"
         return " ".join([setting, *changes])
 
@@ -161,7 +162,7 @@ def settings(suite: Suite) -> None:
 
 
 def dropout(suite: Suite) -> None:
-    """With the CPU's masks the numbers are the CPU's, within the fp32 bounds; other masks move them by percents."""
+    """With the CPU's masks the numbers are the CPU's, within the fp32 bounds; other masks move them far more."""
     model = shutil.copytree(suite.case("gpt2", True).folder / "model", suite.folder / "with-dropout")
     config = json.loads((model / "config.json").read_text())
     (model / "config.json").write_text(json.dumps(config | {"resid_pdrop": 0.2, "embd_pdrop": 0.1, "attn_pdrop": 0.1}))
@@ -176,6 +177,26 @@ def dropout(suite: Suite) -> None:
         suite.tally.expect(same <= bound < other, claim)
 
 
+def features(suite: Suite) -> None:
+    """Adapters, evaluation and resuming give on GPUs what they give on the CPU."""
+    rows = suite.case("llama", False).folder / "train.jsonl"
+    flags = {"use_peft": True, "lora_target_modules": "all-linear", "lora_dropout": 0.1, "max_steps": 4}
+    flags |= {"dataset_name": rows, "test_split_size": 4, "eval_strategy": "steps", "eval_steps": 4}
+    flags |= {"save_strategy": "steps", "save_steps": 2, "fsdp_offload_params": True}
+    cpu, gpu = (suite.train(Run("llama", ranks=2, flags=flags | {"device": device})) for device in ("cpu", "cuda"))
+    resumed = suite.train(Run("llama", flags=flags | {"resume_from_checkpoint": gpu.output / "checkpoint-2"}))
+
+    def numbers(ended: Ended) -> list[float]:
+        if ended.status != 0:
+            raise RunFailed(str(ended))
+        log = json.loads((ended.output / "trainer_state.json").read_text())["log_history"]
+        return [entry[key] for entry in log for key in ("loss", "grad_norm", "eval_loss") if key in entry]
+
+    for name, ended in (("LoRA with evaluation on 2 GPUs", gpu), ("its checkpoint, resumed on 1,", resumed)):
+        error = max(itertools.starmap(relative, zip(numbers(ended), numbers(cpu), strict=True)))
+        suite.tally.expect(error <= 1e-5, f"{name} is within {error:.1e} of the CPU")
+
+
 def sabotage(suite: Suite) -> None:
     """The suite notices what it exists to notice."""
     for fault in ("compute-skips-waits", "collectives-skip-waits", "swapped-transpose"):
@@ -185,8 +206,8 @@ def sabotage(suite: Suite) -> None:
 
 
 def failures(suite: Suite) -> None:
-    stalled = Run(ranks=2, flags={"ddp_timeout": 20}, env={"GPU_SIM_FAULT": "collective-stalls"})
-    suite.expect_error(stalled, "rank ", "waited 20 s in a reduce-scatter")
+    stalled = Run(ranks=2, flags={"ddp_timeout": 10}, env={"GPU_SIM_FAULT": "collective-stalls"})
+    suite.expect_error(stalled, "rank ", "waited 10 s in a reduce-scatter")
     suite.expect_error(Run(ranks=2, env={"GPU_SIM_FAULT": "collective-fails"}), "rank 1", "in a reduce-scatter")
     suite.expect_error(Run(ranks=3, env={"CUDA_VISIBLE_DEVICES": "2,4"}), "3 ranks need 3 GPUs")
     suite.expect_error(Run(flags={"gpu_ids": 8}), "--gpu_ids names GPU 8")
@@ -211,7 +232,7 @@ def failures(suite: Suite) -> None:
         suite.expect_error(Run(ranks=2, flags=auto, env=nowhere), f"{missing} is not in", "pip install")
 
 
-PARTS = {part.__name__: part for part in (kernels, parity, settings, dropout, sabotage, failures)}
+PARTS = {part.__name__: part for part in (kernels, parity, settings, dropout, features, sabotage, failures)}
 
 
 def main() -> None:

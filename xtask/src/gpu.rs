@@ -68,7 +68,17 @@ fn simulator(python: &Python) -> Result<PathBuf> {
         tempfile::tempdir_in(cache()?)?,
     );
     let mut compiler = Command::new("g++");
-    compiler.args(["-std=c++20", "-O2", "-fopenmp-simd", "-shared", "-fPIC", "-Wall", "-Wextra", "-Werror"]);
+    compiler.args([
+        "-std=c++20",
+        "-O2",
+        "-fopenmp-simd",
+        "-shared",
+        "-fPIC",
+        "-fno-semantic-interposition",
+        "-Wall",
+        "-Wextra",
+        "-Werror",
+    ]);
     for package in ["cu13", "cudnn", "nccl"] {
         compiler.arg("-isystem").arg(Path::new(wheels.trim()).join(package).join("include"));
     }

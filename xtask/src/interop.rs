@@ -19,6 +19,8 @@ pub(crate) fn run_checks(names: &[String], binary: &Binary) -> Result<()> {
         println!("== {name}");
         let began = Instant::now();
         let mut check = python.script(&format!("checks/{name}.py"));
+        // The checks compare CPUs, with more ranks than a machine has GPUs.
+        check.env("CUDA_VISIBLE_DEVICES", "");
         let outcome = run(check.env("SHARDTUNE_BIN", &binary).env("SHARDTUNE_CACHE", tokenized.path()));
         let verdict = if outcome.is_ok() { "ok  " } else { "FAIL" };
         summary += &format!("\n{verdict} {name} ({} s)", began.elapsed().as_secs());

@@ -105,6 +105,7 @@ impl Soak {
     fn command(&self, out: &str) -> Command {
         let mut command = Command::new(&self.binary);
         command.current_dir(&self.dir).env("SHARDTUNE_CACHE", self.dir.join("cache")).stdin(Stdio::null());
+        command.env("CUDA_VISIBLE_DEVICES", "");
         command.args(FLAGS.split_whitespace()).args([
             "--output_dir",
             out,

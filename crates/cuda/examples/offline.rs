@@ -1,6 +1,7 @@
 //! Runs the back end's own code on the real NVRTC and cuDNN, with no GPU, for `interop/gpu/`.
 //!
 //! ```text
+//! offline libraries
 //! offline names
 //! offline kernels CAPABILITY
 //! offline attention CAPABILITY PROPERTIES SLOTS LENGTH HEADS KV_HEADS HEAD_DIM WINDOW DROPOUT    (0 for none)
@@ -14,6 +15,7 @@ use shardtune_cuda::offline::{self, Shape};
 fn main() -> Result<()> {
     let words: Vec<String> = std::env::args().skip(1).collect();
     match words.iter().map(String::as_str).collect::<Vec<_>>()[..] {
+        ["libraries"] => offline::libraries()?.iter().for_each(|found| println!("{}", found.path.display())),
         ["names"] => println!("{}", offline::kernel_names().join("\n")),
         ["kernels", capability] => print!("{}", offline::compile_kernels(capability.parse()?)?),
         ["attention", capability, properties, slots, length, heads, kv_heads, head_dim, window, dropout] => {

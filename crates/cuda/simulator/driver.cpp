@@ -180,7 +180,10 @@ CUresult cuStreamSynchronize(CUstream stream) {
 }
 
 CUresult cuStreamWaitEvent(CUstream stream, CUevent event, unsigned) {
-    if (!fault(stream->urgent ? "collectives-skip-waits" : "compute-skips-waits")) append(stream, {"a wait", {}, *event});
+    // These faults spare the exchanges that set a job up, so that training itself must show them.
+    static int waits;
+    bool skipped = ++waits > 24 && fault(stream->urgent ? "collectives-skip-waits" : "compute-skips-waits");
+    if (!skipped) append(stream, {"a wait", {}, *event});
     return CUDA_SUCCESS;
 }
 

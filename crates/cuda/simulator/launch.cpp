@@ -29,7 +29,8 @@ Index threadIdx, blockIdx, gridDim;
 namespace {
 
 constexpr unsigned WARP = 32, MOST_THREADS = 1024;
-constexpr size_t STACK_BYTES = 64 << 10, MOST_ARGUMENTS = 32, ARGUMENT_BYTES = 64;
+// Not a power of two, or all stacks would compete for the same few lines of the cache.
+constexpr size_t STACK_BYTES = (32 << 10) + 448, MOST_ARGUMENTS = 32, ARGUMENT_BYTES = 64;
 
 struct Barrier {
     unsigned arrived, generation;

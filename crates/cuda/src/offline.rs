@@ -6,10 +6,16 @@ use anyhow::Result;
 
 pub use crate::attention::Shape;
 use crate::attention::{Plans, Target};
-use crate::{api, compile};
+use crate::{Origin, api, compile};
 
 /// Any driver will do, since none is used.
 const NEWEST_DRIVER: usize = usize::MAX;
+
+/// All but the driver, each with every function that we call.
+pub fn libraries() -> Result<[&'static Origin; 4]> {
+    let toolkit = api::toolkit(NEWEST_DRIVER)?;
+    Ok([&toolkit.nvrtc.origin, &toolkit.cublas.origin, &toolkit.cudnn.origin, &api::nccl(toolkit)?.origin])
+}
 
 pub fn kernel_names() -> Vec<&'static str> {
     compile::kernel_names().collect()

@@ -229,3 +229,42 @@ impl Gpu {
         )
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use kernels::{Plain, Sequences, mix};
+
+    use super::*;
+
+    #[test]
+    fn ragged_batches_fit_a_few_shapes() {
+        for capability in [80, 90] {
+            let mut shapes = Vec::new();
+            for batch in 0..500 {
+                let lengths: Vec<_> =
+                    (0..=mix(batch, 0) % 32).map(|i| 1 + mix(batch, i + 1) as usize % 2048).collect();
+                let sequences = &Sequences::new(&Plain::default(), lengths.clone()).unwrap();
+                let attention = Attention {
+                    sequences,
+                    heads: 4,
+                    kv_heads: 2,
+                    head_dim: 64,
+                    scale: 1.0,
+                    window: None,
+                    dropout: None,
+                };
+                let shape = Shape::of(attention, capability);
+                assert!(lengths.iter().all(|&length| length <= shape.length));
+                assert!(if shape.padded {
+                    shape.slots * shape.length <= MOST_PADDED_POSITIONS
+                } else {
+                    lengths.len() <= shape.slots
+                });
+                if !shapes.contains(&shape) {
+                    shapes.push(shape);
+                }
+            }
+            assert!(shapes.len() <= 12, "{} shapes", shapes.len());
+        }
+    }
+}

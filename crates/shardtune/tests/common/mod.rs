@@ -54,6 +54,7 @@ impl Sandbox {
         command.current_dir(self.0.path()).env_clear().stdin(Stdio::null());
         command.env("HOME", self.0.path()).env("HF_HOME", self.path("hf")).env("HF_HUB_OFFLINE", "1");
         // Should a test forget its own server, nothing listens on the discard port.
+        command.env("CUDA_VISIBLE_DEVICES", "");
         command.env("WANDB_BASE_URL", "http://127.0.0.1:9");
         Shardtune(command).words(line)
     }
