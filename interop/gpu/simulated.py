@@ -125,11 +125,12 @@ def kernels(suite: Suite) -> None:
 
 
 def parity(suite: Suite) -> None:
-    settings = list(itertools.product([False, True], [1, 2], [False, True]))
-    runs = [[Run(family, *setting) for setting in settings] for family in FAMILIES]
-    # The quick part gives each family one of the settings, and the seed says which.
-    few = [each[(suite.seed + index) % len(settings)] for index, each in enumerate(runs)]
-    suite.expect_parity(few if suite.quick else itertools.chain(*runs))
+    if suite.quick:
+        # The seed chooses the families, so that all get their turn.
+        first, second = (FAMILIES[(suite.seed + offset) % len(FAMILIES)] for offset in (0, 3))
+        suite.expect_parity([Run(first, False, 2, True), Run(second, True, 2, False)])
+    else:
+        suite.expect_parity(itertools.starmap(Run, itertools.product(FAMILIES, [False, True], [1, 2], [False, True])))
 
 
 def settings(suite: Suite) -> None:
@@ -152,13 +153,12 @@ def settings(suite: Suite) -> None:
     expect("Simulated GPU 5" in default.said and "ncclAllGather" in default.trace, "auto takes the GPUs named")
     (tf32,) = suite.expect_parity([Run(flags={"tf32": True})], loosely=True)
     expect("cuBLASLt TF32" in tf32.trace and "cuBLASLt" not in tf32.trace, "--tf32 reaches every product")
-    if not suite.quick:
-        suite.expect_parity([
-            Run("gpt2", True, 3, flags={"fsdp_sharding_strategy": "SHARD_GRAD_OP", "micro_batch_tokens": 100}),
-            Run("opt350", True, 2, flags={"fsdp_offload_params": True}),
-            Run(ranks=8, bf16=True),
-            Run(ranks=2, env={"CUDA_VISIBLE_DEVICES": "6", "SHARDTUNE_SHARE_GPUS": "1"}),
-        ])  # fmt: skip
+    suite.expect_parity([
+        Run("gpt2", True, 3, flags={"fsdp_sharding_strategy": "SHARD_GRAD_OP", "micro_batch_tokens": 100}),
+        Run("opt350", True, 2, flags={"fsdp_offload_params": True}),
+        Run(ranks=8, bf16=True),
+        Run(ranks=2, env={"CUDA_VISIBLE_DEVICES": "6", "SHARDTUNE_SHARE_GPUS": "1"}),
+    ])  # fmt: skip
 
 
 def dropout(suite: Suite) -> None:
@@ -233,11 +233,12 @@ def failures(suite: Suite) -> None:
 
 
 PARTS = {part.__name__: part for part in (kernels, parity, settings, dropout, features, sabotage, failures)}
+QUICK_PARTS = ["kernels", "parity", "sabotage", "failures"]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("parts", nargs="*", default=list(PARTS), metavar="PART", help=", ".join(PARTS))
+    parser.add_argument("parts", nargs="*", metavar="PART", help=", ".join(PARTS))
     parser.add_argument("--quick", action="store_true")
     args = parser.parse_args()
     if unknown := set(args.parts) - set(PARTS):
@@ -246,7 +247,7 @@ def main() -> None:
     torch.set_num_threads(1)
     with scratch() as folder:
         suite = Suite(folder, args.quick)
-        for name in args.parts:
+        for name in args.parts or (QUICK_PARTS if args.quick else PARTS):
             print(f"== {name}", flush=True)
             with suite.tally.attempt(name):
                 PARTS[name](suite)
