@@ -1,7 +1,9 @@
 //! The one trait between sharding and a transport.
 
-use anyhow::Result;
-use kernels::{Dtype, Gradient, Tensor};
+use std::fmt;
+
+use anyhow::{Result, ensure};
+use kernels::{Backend, Dtype, Gradient, Tensor, profile};
 
 /// A group of ranks that exchange tensors.
 ///
@@ -56,4 +58,57 @@ impl<'a, T> Pending<'a, T> {
     pub fn wait(self) -> Result<T> {
         self.0()
     }
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Operation {
+    AllGather,
+    ReduceScatter,
+    /// This rank has read its part of a reduce-scatter, and the peers may reuse their buffers.
+    Release,
+    Exchange,
+}
+
+/// An operation and its length in one number, which ranks compare.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) struct Step(pub(crate) u64);
+
+impl Step {
+    pub(crate) fn new(operation: Operation, len: usize) -> Self {
+        Self(4 * len as u64 + operation as u64)
+    }
+
+    pub(crate) fn operation(self) -> Operation {
+        [Operation::AllGather, Operation::ReduceScatter, Operation::Release, Operation::Exchange]
+            [self.0 as usize % 4]
+    }
+
+    pub(crate) fn ensure_same(self, rank: usize, peer: usize, theirs: Self) -> Result<()> {
+        ensure!(self == theirs, "rank {rank} is in {self} while rank {peer} is in {theirs}");
+        Ok(())
+    }
+}
+
+impl fmt::Display for Step {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let name = match self.operation() {
+            Operation::AllGather => "an all-gather",
+            Operation::ReduceScatter => "a reduce-scatter",
+            Operation::Release => "the end of a reduce-scatter",
+            Operation::Exchange => "an exchange",
+        };
+        write!(f, "{name} of {} values", self.0 / 4)
+    }
+}
+
+/// Adds up `parts`, [ranks, length], in rank order.
+pub(crate) fn sum_rows(device: &dyn Backend, parts: &Tensor, shard: &Gradient) -> Result<()> {
+    let _span = profile::span("reducing gradients");
+    let mut rows = (0..parts.rows()).map(|rank| parts.row_range(rank..rank + 1));
+    let mut total = if shard.accumulate { Some(shard.tensor.clone()) } else { rows.next() };
+    for row in rows {
+        device.combine(&row, None, total.as_ref(), &shard.tensor)?;
+        total = Some(shard.tensor.clone());
+    }
+    Ok(())
 }

@@ -12,6 +12,16 @@ pub struct Identity {
     pub local_size: usize,
     /// Equal among the job's ranks on this machine, and different from any other live job's.
     pub job: String,
+    pub starter: Starter,
+}
+
+/// The kind of program that started a rank.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Starter {
+    /// Our launcher, or torchrun. Any variables of MPI's are inherited, and describe something else.
+    Plain,
+    /// mpirun or srun.
+    KnowsMpi,
 }
 
 /// The environment variables through which one kind of launcher speaks.
@@ -20,16 +30,19 @@ struct Convention {
     numbers: [&'static str; 4],
     /// Together, those that are set name the job.
     job: &'static [&'static str],
+    starter: Starter,
 }
 
 const OURS: Convention = Convention {
     numbers: ["SHARDTUNE_RANK", "SHARDTUNE_WORLD_SIZE", "SHARDTUNE_LOCAL_RANK", "SHARDTUNE_LOCAL_SIZE"],
     job: &["SHARDTUNE_JOB"],
+    starter: Starter::Plain,
 };
 
 const SLURM: Convention = Convention {
     numbers: ["SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_LOCALID", "SLURM_STEP_TASKS_PER_NODE"],
     job: &["SLURM_JOB_ID", "SLURM_STEP_ID"],
+    starter: Starter::KnowsMpi,
 };
 
 /// Innermost first: `srun` may start `mpirun` or `torchrun`, whose children inherit its variables.
@@ -38,6 +51,7 @@ const CONVENTIONS: [Convention; 6] = [
     Convention {
         numbers: ["RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE"],
         job: &["MASTER_ADDR", "MASTER_PORT", "TORCHELASTIC_RUN_ID", "TORCHELASTIC_RESTART_COUNT"],
+        starter: Starter::Plain,
     },
     Convention {
         numbers: [
@@ -47,6 +61,7 @@ const CONVENTIONS: [Convention; 6] = [
             "OMPI_COMM_WORLD_LOCAL_SIZE",
         ],
         job: &["PMIX_NAMESPACE", "OMPI_MCA_ess_base_jobid"],
+        starter: Starter::KnowsMpi,
     },
     Convention {
         numbers: [
@@ -56,8 +71,13 @@ const CONVENTIONS: [Convention; 6] = [
             "MV2_COMM_WORLD_LOCAL_SIZE",
         ],
         job: &["MPIRUN_ID"],
+        starter: Starter::KnowsMpi,
     },
-    Convention { numbers: ["PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID", "MPI_LOCALNRANKS"], job: &[] },
+    Convention {
+        numbers: ["PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID", "MPI_LOCALNRANKS"],
+        job: &[],
+        starter: Starter::KnowsMpi,
+    },
     SLURM,
 ];
 
@@ -68,7 +88,21 @@ impl Identity {
     }
 
     pub fn on_one_machine(rank: usize, world_size: usize, job: &str) -> Self {
-        Self { rank, world_size, local_rank: rank, local_size: world_size, job: job.to_owned() }
+        Self::on_machine((0, 1), (rank, world_size), job)
+    }
+
+    /// Where every machine has the same number of ranks. Each pair is a number and how many there are.
+    pub fn on_machine(
+        (machine, machines): (usize, usize),
+        (local_rank, local_size): (usize, usize),
+        job: &str,
+    ) -> Self {
+        let (rank, world_size) = (machine * local_size + local_rank, machines * local_size);
+        Self { rank, world_size, local_rank, local_size, job: job.to_owned(), starter: Starter::Plain }
+    }
+
+    pub fn spans_machines(&self) -> bool {
+        self.local_size < self.world_size
     }
 
     /// Reads the environment. A process that no launcher started is [`Identity::alone`].
@@ -121,7 +155,7 @@ impl Identity {
             // MPICH names no job, but one proxy process starts all the ranks of a machine.
             job = format!("children of {}", std::os::unix::process::parent_id());
         }
-        Ok(Self { rank, world_size, local_rank, local_size, job })
+        Ok(Self { rank, world_size, local_rank, local_size, job, starter: convention.starter })
     }
 }
 

@@ -41,6 +41,7 @@ impl std::error::Error for PeerLost {}
 /// One rank's ties to the others on its machine. To them, dropping it is the same as dying.
 #[derive(Debug)]
 pub struct Meeting {
+    is_host: bool,
     /// The host's sockets to local ranks 1, 2, ..., or a guest's one socket to the host.
     sockets: Vec<UnixStream>,
     /// The reading ends, by local rank.
@@ -60,7 +61,13 @@ impl Meeting {
             Identity { local_rank: 0, .. } => host(identity, reader.into(), deadline)?,
             _ => visit(identity, reader.into(), deadline)?,
         };
-        Ok(Self { sockets, lifelines, own_lifeline, lost: OnceLock::new() })
+        Ok(Self {
+            is_host: identity.local_rank == 0,
+            sockets,
+            lifelines,
+            own_lifeline,
+            lost: OnceLock::new(),
+        })
     }
 
     /// On local rank 0: gives `message` and `files` to every other rank's [`Meeting::receive`].
@@ -82,6 +89,20 @@ impl Meeting {
             self.check()?;
         }
         receive(socket).map_err(|error| self.blame(error, 0))
+    }
+
+    /// Every rank's `message`, by local rank. All ranks of this machine call it.
+    pub(crate) fn gather(&self, message: &[u8]) -> Result<Vec<Vec<u8>>> {
+        if !self.is_host {
+            send(&self.sockets[0], message, &[]).map_err(|error| self.blame(error, 0))?;
+            return Ok(serde_json::from_slice(&self.receive()?.0)?);
+        }
+        let mut all = vec![message.to_vec()];
+        for (socket, local_rank) in self.sockets.iter().zip(1..) {
+            all.push(receive(socket).map_err(|error| self.blame(error, local_rank))?.0);
+        }
+        self.hand_out(&serde_json::to_vec(&all)?, &[])?;
+        Ok(all)
     }
 
     /// Fails if a rank of this machine has ended. It costs one system call and never waits.

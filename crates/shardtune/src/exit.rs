@@ -15,7 +15,7 @@ Exit status:
   0      Done
   1      The job failed; the message says why
   2      The flags or a configuration file are at fault; nothing was started
-  3      A rank was killed or crashed
+  3      A rank was killed or crashed, or another machine was lost
   4      Under torchrun, srun or mpirun: this rank stopped because another had
   128+N  Stopped by signal N; once training has begun, after saving a checkpoint";
 
@@ -37,6 +37,7 @@ impl From<anyhow::Error> for Failure {
         let status = match error.downcast_ref::<train::Stopped>() {
             Some(stopped) => SIGNALLED + stopped.signal as u8,
             None if lost_peer => PEER_LOST,
+            None if error.downcast_ref::<comm::Fault>().is_some_and(|fault| fault.is_loss) => RANK_DIED,
             None => FAILED,
         };
         Self { status, message: format!("{error:#}") }

@@ -14,18 +14,16 @@ use train::{Options, Schedule};
 
 use crate::flags::{self, Fate};
 use crate::lora;
+use crate::placement::{self, Placement};
 use crate::settings::Settings;
 
-/// Each rank holds a file for every other one, and a process may commonly hold 1,024.
-const MOST_RANKS: usize = 256;
 const MOST_THREADS: usize = 4096;
 const MOST_ROWS_PER_STEP: usize = u32::MAX as usize;
 
 #[derive(Debug)]
 pub(crate) struct Job {
     pub(crate) options: Options,
-    /// `None` if the user did not say.
-    pub(crate) ranks: Option<usize>,
+    pub(crate) placement: Placement,
     pub(crate) max_restarts: u64,
 }
 
@@ -44,7 +42,8 @@ impl Job {
             device: if settings.get("use_cpu")? { Device::Cpu } else { settings.get("device")? },
             gpu_ids: gpu_ids(settings)?,
             offload: offload(settings)?,
-            strategy: strategy(settings)?,
+            strategy: placement::with_sizes(settings, strategy(settings)?)?,
+            cluster: placement::cluster(settings)?,
             recompute: match settings.get("fsdp_activation_checkpointing")? {
                 true => Some(true),
                 false => settings.get("activation_checkpointing")?,
@@ -74,7 +73,7 @@ impl Job {
             max_restarts == 0 || !options.saving.only_model,
             "--max_restarts needs checkpoints that can be resumed; leave out --save_only_model"
         );
-        Ok(Self { options, ranks: ranks(settings)?, max_restarts })
+        Ok(Self { options, placement: Placement::new(settings)?, max_restarts })
     }
 }
 
@@ -331,24 +330,6 @@ fn expand_home(path: PathBuf) -> PathBuf {
     }
 }
 
-fn ranks(settings: &Settings) -> Result<Option<usize>> {
-    let mut ranks = at_most(settings, "num_processes", MOST_RANKS)?;
-    // A file that says `distributed_type: NO` gets one process from accelerate, whatever number it holds.
-    let says_alone = settings.get::<Option<String>>("distributed_type")?.as_deref() == Some("NO");
-    let is_overruled = ["num_processes", "use_fsdp", "multi_gpu"]
-        .iter()
-        .any(|name| settings.layer(name) > settings.layer("distributed_type"));
-    let alone = says_alone && !is_overruled;
-    if alone {
-        ranks = None;
-    }
-    match (settings.get("parallelism_config_dp_shard_size")?, ranks) {
-        (1, ranks) => Ok(if alone { Some(1) } else { ranks }),
-        (shards, _) if shards <= MOST_RANKS && ranks.is_none_or(|ranks| ranks == shards) => Ok(Some(shards)),
-        (shards, _) => bail!("--parallelism_config_dp_shard_size {shards} must equal --num_processes"),
-    }
-}
-
 fn gpu_ids(settings: &Settings) -> Result<Option<Vec<usize>>> {
     let words = settings.get::<Option<Vec<String>>>("gpu_ids")?.unwrap_or_default();
     if words.is_empty() || words == ["all"] {
@@ -402,6 +383,8 @@ fn named_strategy(word: &str) -> Option<Strategy> {
         "FULL_SHARD" | "1" | "TRUE" => Some(Strategy::FullShard),
         "SHARD_GRAD_OP" | "2" | "FALSE" => Some(Strategy::ShardGradOp),
         "NO_SHARD" | "3" => Some(Strategy::NoShard),
+        "HYBRID_SHARD" | "4" => Some(Strategy::HybridShard),
+        "HYBRID_SHARD_ZERO2" | "5" => Some(Strategy::HybridShardZero2),
         _ => None,
     }
 }
@@ -416,7 +399,8 @@ fn fsdp_words(settings: &Settings) -> Result<(bool, Option<Strategy>)> {
             (Some(_), ..) | (_, "auto_wrap" | "offload", _) => {}
             (.., Some(named)) => ensure!(strategy.replace(named).is_none(), "--fsdp names two strategies"),
             _ => bail!(
-                "--fsdp {word} is refused: it takes full_shard, shard_grad_op or no_shard, with auto_wrap and offload."
+                "--fsdp {word} is refused: it takes full_shard, shard_grad_op, no_shard, hybrid_shard or \
+                 hybrid_shard_zero2, with auto_wrap and offload."
             ),
         }
     }

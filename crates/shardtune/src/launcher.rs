@@ -26,6 +26,9 @@ const SAME_KEYPRESS: Duration = Duration::from_millis(30);
 
 pub(crate) struct Launcher<'a> {
     settings: &'a Settings,
+    /// Which this is, of how many.
+    machine: (usize, usize),
+    /// The ranks on it.
     count: usize,
     listener: Listener,
     /// Whether a rank has come as far as to load weights, so that the output folder is this job's.
@@ -35,9 +38,9 @@ pub(crate) struct Launcher<'a> {
 }
 
 impl<'a> Launcher<'a> {
-    pub(crate) fn new(settings: &'a Settings, count: usize) -> Result<Self> {
+    pub(crate) fn new(settings: &'a Settings, machine: (usize, usize), count: usize) -> Result<Self> {
         let listener = Listener::new().context("cannot listen for signals")?;
-        Ok(Self { settings, count, listener, has_begun: false, stop: None })
+        Ok(Self { settings, machine, count, listener, has_begun: false, stop: None })
     }
 
     /// Runs the job; if it has run before, from its last checkpoint. No rank outlives the call.
@@ -59,7 +62,7 @@ impl<'a> Launcher<'a> {
         let job = format!("{launcher} {:?}", SystemTime::now());
         let orders = Orders { launcher, restart: self.has_begun, settings: self.settings };
         let start = |number| {
-            Rank::start(&Identity::on_one_machine(number, self.count, &job), &orders)
+            Rank::start(&Identity::on_machine(self.machine, (number, self.count), &job), &orders)
                 .with_context(|| format!("cannot start rank {number}"))
         };
         (0..self.count).map(start).collect()
@@ -142,7 +145,7 @@ impl Rank {
         let words = self.slate.last_words();
         let place = if self.has_begun() { self.slate.whereabouts() } else { "before training".into() };
         let what = match (status.code().map(|code| code as u8), status.signal()) {
-            (Some(status @ (FAILED | PEER_LOST | SIGNALLED..)), _) if !words.is_empty() => {
+            (Some(status @ (FAILED | RANK_DIED | PEER_LOST | SIGNALLED..)), _) if !words.is_empty() => {
                 return Failure { status, message: words };
             }
             (_, Some(SIGKILL)) if oom_kills() > oom_kills_before => format!(

@@ -11,6 +11,7 @@ mod flags;
 mod job;
 mod launcher;
 mod lora;
+mod placement;
 mod rank;
 mod request;
 mod script;
@@ -71,21 +72,10 @@ fn dispatch(matches: &ArgMatches) -> Result<(), Failure> {
 /// Is one rank of the job if torchrun, srun or mpirun started it, and otherwise launches all of them.
 fn sft(request: &Request) -> Result<(), Failure> {
     let identity = Identity::discover().map_err(Failure::usage)?;
-    let ranks = identity.world_size;
-    if ranks == 1 {
+    if identity.world_size == 1 {
         return launch(request);
     }
-    if identity.local_size != ranks {
-        return Err(Failure::usage(anyhow!(
-            "the job has {ranks} ranks, {} of them here, but several machines are not supported yet",
-            identity.local_size
-        )));
-    }
-    if let Some(asked) = request.job.ranks.filter(|&asked| asked != ranks) {
-        return Err(Failure::usage(anyhow!(
-            "--num_processes is {asked}, but the launcher started {ranks} ranks"
-        )));
-    }
+    request.job.placement.check_against(&identity, &request.job.options.cluster).map_err(Failure::usage)?;
     if request.job.max_restarts > 0 {
         return Err(Failure::usage(anyhow!(
             "--max_restarts is for shardtune's own launcher; have this one restart the job, and give \
@@ -109,9 +99,12 @@ fn sft(request: &Request) -> Result<(), Failure> {
 fn launch(request: &Request) -> Result<(), Failure> {
     request.tell_notes();
     let (job, mut restarts) = (&request.job, 0);
-    let mut launcher = Launcher::new(&request.settings, Gpus::of(&job.options)?.ranks(job.ranks)?)?;
+    let machine = job.placement.machine(&job.options.cluster).map_err(Failure::usage)?;
+    let ranks = Gpus::of(&job.options)?.ranks(job.placement.local_ranks())?;
+    let mut launcher = Launcher::new(&request.settings, machine, ranks)?;
     loop {
-        match observed(request, || launcher.run()) {
+        // Other machines see the same journal, and would report everything again.
+        match if machine.0 == 0 { observed(request, || launcher.run()) } else { launcher.run() } {
             Err(failure) if restarts < job.max_restarts && launcher.may_restart_after(&failure) => {
                 restarts += 1;
                 let restart = format!("restart {restarts} of {}", job.max_restarts);
@@ -162,7 +155,8 @@ fn write_page(matches: &ArgMatches) -> Result<()> {
 fn plan(request: &Request, matches: &ArgMatches) -> Result<()> {
     request.tell_notes();
     let (job, rows) = (&request.job, values(matches, "show_rows")[0]);
-    let preview = train::preview(&job.options, job.ranks, matches.get_one("rank_memory").copied(), rows)?;
+    let ranks = (job.placement.local_ranks(), job.placement.machines);
+    let preview = train::preview(&job.options, ranks, matches.get_one("rank_memory").copied(), rows)?;
     if matches.get_flag("json") {
         return print(serde_json::to_string(&preview)? + "\n");
     }

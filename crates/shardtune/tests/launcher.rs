@@ -121,7 +121,7 @@ fn another_launcher_must_agree_with_the_flags() {
     let sandbox = Sandbox::new();
     as_torchrun(&sandbox, 0, "--num_processes 2").finish().failed(USAGE, "the launcher started 3 ranks");
     sandbox.write("job.yaml", "env: {RANK: 0, WORLD_SIZE: 2, LOCAL_RANK: 0, LOCAL_WORLD_SIZE: 1}");
-    sandbox.sft("opt", "--config job.yaml").run().failed(USAGE, "several machines");
+    sandbox.sft("opt", "--config job.yaml").run().failed(USAGE, "--main_process_ip or MASTER_ADDR");
 }
 
 #[test]

@@ -55,6 +55,17 @@ families! {
     qwen3: 2, "--activation_checkpointing true";
 }
 
+#[test]
+fn hybrid_sharding() {
+    let sizes = |replicas, shards| {
+        format!(
+            "--parallelism_config_dp_replicate_size {replicas} --parallelism_config_dp_shard_size {shards}"
+        )
+    };
+    check("llama", 8, false, &sizes(2, 4));
+    check("opt350", 4, true, &format!("{} --fsdp_sharding_strategy HYBRID_SHARD_ZERO2", sizes(2, 2)));
+}
+
 fn check(family: &str, ranks: usize, bf16: bool, flags: &str) {
     let (sandbox, case) = (Sandbox::new(), fixture(family));
     let expected: Value =

@@ -7,6 +7,7 @@
 
 mod adapter;
 mod checkpoint;
+mod cluster;
 mod deal;
 mod devices;
 mod engine;

@@ -31,6 +31,7 @@ pub struct Options {
     /// Whether master weights and moments lie in host memory when a GPU trains.
     pub offload: bool,
     pub strategy: Strategy,
+    pub cluster: Cluster,
     /// Whether activations are recomputed in the backward pass; `None` leaves it to the plan.
     pub recompute: Option<bool>,
     /// Threads of each rank; `None` leaves it to [`Options::threads_per_rank`].
@@ -57,6 +58,11 @@ pub struct Options {
 }
 
 impl Options {
+    /// Among how many of `ranks` the model is cut, with `local_ranks` on each machine.
+    pub(crate) fn shards(&self, ranks: usize, local_ranks: usize) -> usize {
+        self.strategy.shards(ranks, self.cluster.hybrid_shards.unwrap_or(local_ranks))
+    }
+
     /// The model, and the adapter if there is one to go on from: what a run must never replace.
     pub(crate) fn starting_points(&self) -> impl Iterator<Item = &Path> {
         let adapter = self.lora.as_ref().and_then(|lora| lora.adapter.as_ref());
@@ -181,6 +187,34 @@ pub enum Strategy {
     ShardGradOp,
     /// Every rank holds everything.
     NoShard,
+    /// As `FullShard` within groups of ranks, each of which holds a replica.
+    HybridShard,
+    /// As `ShardGradOp` within such groups.
+    HybridShardZero2,
+}
+
+impl Strategy {
+    pub fn reshards_after_forward(self) -> bool {
+        matches!(self, Self::FullShard | Self::HybridShard)
+    }
+
+    /// Among how many of `ranks` the model is cut, where a hybrid strategy has groups of `hybrid_shards`.
+    pub(crate) fn shards(self, ranks: usize, hybrid_shards: usize) -> usize {
+        match self {
+            Self::FullShard | Self::ShardGradOp => ranks,
+            Self::NoShard => 1,
+            Self::HybridShard | Self::HybridShardZero2 => hybrid_shards,
+        }
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Cluster {
+    /// `--main_process_ip` and `--main_process_port`; `None` leaves it to the launcher's variables.
+    pub main_address: Option<String>,
+    pub main_port: Option<u16>,
+    /// The size of a group under a hybrid strategy; `None` makes each machine a group.
+    pub hybrid_shards: Option<usize>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]

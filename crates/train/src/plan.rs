@@ -27,7 +27,12 @@ pub(crate) struct Plan {
 
 impl Plan {
     /// Fails if the job cannot be made to fit in `capacity`.
-    pub(crate) fn new(options: &Options, inputs: &Inputs, ranks: usize, capacity: Capacity) -> Result<Self> {
+    pub(crate) fn new(
+        options: &Options,
+        inputs: &Inputs,
+        (ranks, local_ranks): (usize, usize),
+        capacity: Capacity,
+    ) -> Result<Self> {
         let mut decoder = inputs::decoder(options, &inputs.files, inputs.adapter.as_ref())?;
         if capacity.hardware == Hardware::Gpu {
             // A GPU's products outrun its memory so far that a chunk needs thousands of rows.
@@ -42,6 +47,7 @@ impl Plan {
             compute,
             strategy: options.strategy,
             ranks,
+            hybrid_shards: options.shards(ranks, local_ranks),
             capacity,
             offload: options.offload,
             train: Tokens::new(&inputs.train.statistics, steps.rows_per_step, ranks),
@@ -89,6 +95,10 @@ impl Plan {
             ("memory", format!("{} of {} a rank: {usage}", size(usage.total()), size(self.capacity.bytes))),
         ];
         let mut details = details.map(|(label, text)| (label.to_owned(), text)).to_vec();
+        let (shards, replicas) = (self.layout.shards, self.ranks / self.layout.shards);
+        if shards > 1 && replicas > 1 {
+            details.push(("groups".to_owned(), format!("{replicas} replicas of {shards} shards")));
+        }
         details.extend(inputs.eval.iter().map(|eval| ("evaluation".to_owned(), eval.statistics.to_string())));
         report::Plan {
             model: options.model.name_or_path.clone(),

@@ -35,15 +35,15 @@ struct Memory {
     fit: Fit,
 }
 
-/// Plans for `ranks` here, or elsewhere with `rank_memory` bytes each, and shows `rows` rows of each split.
+/// Plans for `local_ranks` on each of `machines` like this one, or elsewhere with `rank_memory` bytes each, and shows `rows` rows of each split.
 pub fn preview(
     options: &Options,
-    ranks: Option<usize>,
+    (local_ranks, machines): (Option<usize>, usize),
     rank_memory: Option<usize>,
     rows: usize,
 ) -> Result<Preview> {
     let cards = if rank_memory.is_none() { Gpus::of(options)?.cards().to_vec() } else { Vec::new() };
-    let ranks = ranks.unwrap_or(cards.len().max(1));
+    let ranks = local_ranks.unwrap_or(cards.len().max(1));
     let rank_memory = rank_memory.or(cards.iter().take(ranks).map(|card| card.total_bytes).min());
     let (inputs, tokenizer) = Inputs::find(options)?;
     let capacity = match (rank_memory, options.device) {
@@ -51,7 +51,7 @@ pub fn preview(
         (Some(bytes), _) => Capacity::gpu(options, bytes),
         (None, _) => Capacity::cpu(options, ranks)?,
     };
-    let plan = Plan::new(options, &inputs, ranks, capacity)?;
+    let plan = Plan::new(options, &inputs, (ranks * machines, ranks), capacity)?;
     let device = if capacity.hardware == Hardware::Gpu { "GPU" } else { "CPU" };
     let mut summary = plan.summary(options, &inputs, device.to_owned());
     let (disk_bytes, checkpoints) = disk(options, &inputs, &plan)?;

@@ -1,11 +1,7 @@
 //! A rank's way from its options to its first step.
 
-use std::fs::File;
-use std::os::fd::AsFd;
-use std::rc::Rc;
-
-use anyhow::{Context, Result};
-use comm::{Identity, Meeting, SharedMemory};
+use anyhow::Result;
+use comm::{Identity, Peers};
 use cuda::Card;
 use data::Dataset;
 use fsdp::{Sharded, State};
@@ -13,7 +9,6 @@ use hub::Tokenizer;
 use model::Environment;
 use report::{Event, Journal};
 
-use crate::Options;
 use crate::checkpoint::{self, Checkpoints};
 use crate::devices::Devices;
 use crate::engine::Engine;
@@ -23,10 +18,11 @@ use crate::inputs::Inputs;
 use crate::memory::Capacity;
 use crate::plan::Plan;
 use crate::starting_weights::StartingWeights;
-use crate::stop::StopRequests;
+use crate::stop::{StopRequests, Stopped};
 use crate::together::on_first;
 use crate::trainer::Trainer;
 use crate::whereabouts::Whereabouts;
+use crate::{Options, cluster};
 
 /// Trains as one rank of a job, and returns once the model is saved. A signal makes it fail with
 /// [`Stopped`](crate::Stopped).
@@ -34,16 +30,32 @@ use crate::whereabouts::Whereabouts;
 /// From when the output folder is this run's, `announce` hears what the rank is busy with, as in "in step 7".
 pub fn run(options: &Options, identity: &Identity, announce: &dyn Fn(&str)) -> Result<()> {
     let whereabouts = Whereabouts::new(announce);
-    set_up_and_train(options, identity, &whereabouts).map_err(|error| whereabouts.locate(error))
+    let card = Gpus::of(options)?.take(identity.local_rank, identity.local_size)?;
+    let peers = cluster::join(options, identity, card.is_some())?;
+    match set_up_and_train(options, &peers, card, &whereabouts) {
+        Err(error) if !error.is::<Stopped>() => Err(peers.fail(whereabouts.locate(error))),
+        // What was to be saved is saved, so a failure to part in good order changes nothing.
+        ending => {
+            _ = peers.finish();
+            ending
+        }
+    }
 }
 
-fn set_up_and_train(options: &Options, identity: &Identity, whereabouts: &Whereabouts) -> Result<()> {
-    let card = Gpus::of(options)?.take(identity.local_rank, identity.local_size)?;
-    let meeting = Rc::new(Meeting::open(identity, options.collective_timeout)?);
+fn set_up_and_train(
+    options: &Options,
+    peers: &Peers,
+    card: Option<Card>,
+    whereabouts: &Whereabouts,
+) -> Result<()> {
+    let identity = peers.identity();
     let _lock = (identity.rank == 0).then(|| checkpoint::lock_folder(&options.output_dir)).transpose()?;
-    let (inputs, tokenizer, shared) = share_inputs(options, identity, card.as_ref(), &meeting)?;
-    let devices = Devices::open(options, identity, card, meeting, shared)?;
-    let plan = Plan::new(options, &inputs, identity.world_size, devices.capacity)?;
+    cluster::check_folder(options, peers)?;
+    let (inputs, tokenizer) = share_inputs(options, peers, card.as_ref())?;
+    cluster::compare_inputs(options, &inputs, peers)?;
+    let devices = Devices::open(options, peers, card)?;
+    let plan = Plan::new(options, &inputs, (identity.world_size, identity.local_size), devices.capacity)?;
+    let mesh = devices.mesh(options, peers, plan.layout.shards)?;
     let weights = StartingWeights::open(&inputs.files, inputs.adapter.as_ref(), &plan.decoder, options.seed)?;
     let exporter =
         Exporter::new(options, &inputs, &plan, weights.dtype(), tokenizer.filter(|_| identity.rank == 0));
@@ -55,8 +67,9 @@ fn set_up_and_train(options: &Options, identity: &Identity, whereabouts: &Wherea
         let unused = weights.check_unused()?;
         let shortage = plan.shortage(identity.local_size);
         let notices = checkpoints.prepare_folder(&origin)?;
+        let own_pids = pids.iter().zip(peers.machines()).filter(|(_, machine)| **machine == 0);
         let start = report::Start {
-            rank_pids: pids.iter().map(|pid| pid[0] as u32).collect(),
+            rank_pids: own_pids.map(|(pid, _)| pid[0] as u32).collect(),
             resumed_from: origin.step(),
             continues: origin.run(),
             plan: plan.summary(options, &inputs, devices.device.describe()),
@@ -77,8 +90,7 @@ fn set_up_and_train(options: &Options, identity: &Identity, whereabouts: &Wherea
     whereabouts.enter("while loading the weights".into());
     devices.reserve(plan.fit.usage.total())?;
     let device = &devices.device;
-    let sharded =
-        Sharded::new(device.clone(), devices.mesh(options.strategy), plan.layout.clone(), plan.compute)?;
+    let sharded = Sharded::new(device.clone(), mesh, plan.layout.clone(), plan.compute)?;
     sharded.load(
         State::Weights,
         |parameter| origin.step().is_none() || !plan.decoder.parameters[parameter].trainable,
@@ -110,29 +122,23 @@ fn set_up_and_train(options: &Options, identity: &Identity, whereabouts: &Wherea
 /// Local rank 0 downloads and tokenises, outside any collective's deadline. It alone gets the tokenizer.
 fn share_inputs(
     options: &Options,
-    identity: &Identity,
+    peers: &Peers,
     card: Option<&Card>,
-    meeting: &Meeting,
-) -> Result<(Inputs, Option<Tokenizer>, File)> {
-    if identity.local_rank > 0 {
-        let (message, mut files) = meeting.receive()?;
-        return Ok((
-            serde_json::from_slice(&message)?,
-            None,
-            files.pop().context("no shared memory was handed over")?.into(),
-        ));
-    }
-    let (mut inputs, tokenizer) = Inputs::find(options)?;
-    // Weights may take long to download, so a job that cannot fit even here is refused first.
-    let here = match card {
-        Some(card) => Capacity::gpu(options, card.total_bytes),
-        None => Capacity::cpu(options, identity.local_size)?,
-    };
-    Plan::new(options, &inputs, identity.world_size, here)?;
-    inputs.fetch_weights(options)?;
-    let shared = SharedMemory::create_file(identity.local_size)?;
-    meeting.hand_out(&serde_json::to_vec(&inputs)?, &[shared.as_fd()])?;
-    Ok((inputs, Some(tokenizer), shared))
+) -> Result<(Inputs, Option<Tokenizer>)> {
+    let (&Identity { world_size, local_size, .. }, mut tokenizer) = (peers.identity(), None);
+    let inputs = peers.on_each_machine(|| {
+        let (mut inputs, found) = Inputs::find(options)?;
+        tokenizer = Some(found);
+        // Weights may take long to download, so a job that cannot fit even here is refused first.
+        let here = match card {
+            Some(card) => Capacity::gpu(options, card.total_bytes),
+            None => Capacity::cpu(options, local_size)?,
+        };
+        Plan::new(options, &inputs, (world_size, local_size), here)?;
+        inputs.fetch_weights(options)?;
+        Ok(inputs)
+    })?;
+    Ok((inputs, tokenizer))
 }
 
 fn start_event(options: &Options, inputs: &Inputs) -> report::Start {

@@ -11,11 +11,12 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicU32, AtomicU64};
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, ensure};
 use kernels::{HostMemory, Memory, profile};
 use rustix::thread::futex;
 
 use crate::Meeting;
+use crate::collectives::{Operation, Step};
 
 /// Posts whose description is kept. A rank is never this far ahead of one that still has to compare.
 const HISTORY: usize = 64;
@@ -31,33 +32,21 @@ struct Desk {
     mailboxes: [[AtomicU64; MAILBOX_VALUES]; 2],
 }
 
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Operation {
-    AllGather,
-    ReduceScatter,
-    /// This rank has read its part of a reduce-scatter, and the peers may reuse their buffers.
-    Release,
-    Exchange,
-}
-
 #[derive(Clone, Copy)]
 pub(super) struct Ticket {
     number: u32,
-    description: u64,
+    step: Step,
 }
 
 pub(super) struct Board {
     memory: Rc<dyn Memory>,
     pub(super) rank: usize,
     pub(super) size: usize,
+    /// Their ranks in the job.
+    pub(super) members: Vec<usize>,
     meeting: Rc<Meeting>,
     timeout: Duration,
     exchanges: Cell<usize>,
-}
-
-fn describe(description: u64) -> String {
-    let name = ["an all-gather", "a reduce-scatter", "the end of a reduce-scatter", "an exchange"];
-    format!("{} of {} values", name[description as usize % 4], description / 4)
 }
 
 impl Board {
@@ -74,7 +63,15 @@ impl Board {
         timeout: Duration,
     ) -> Result<Self> {
         let memory = HostMemory::shared(file, 0, Self::bytes(size))?;
-        Ok(Self { memory, rank, size, meeting, timeout, exchanges: Cell::new(0) })
+        Ok(Self {
+            memory,
+            rank,
+            size,
+            members: (0..size).collect(),
+            meeting,
+            timeout,
+            exchanges: Cell::new(0),
+        })
     }
 
     fn desks(&self) -> &[Desk] {
@@ -88,11 +85,9 @@ impl Board {
     /// Publishes everything that this rank has written so far.
     pub(super) fn post(&self, operation: Operation, len: usize) -> Ticket {
         let desk = &self.desks()[self.rank];
-        let ticket = Ticket {
-            number: desk.posted.load(Relaxed).wrapping_add(1),
-            description: 4 * len as u64 + operation as u64,
-        };
-        desk.descriptions[ticket.number as usize % HISTORY].store(ticket.description, Relaxed);
+        let ticket =
+            Ticket { number: desk.posted.load(Relaxed).wrapping_add(1), step: Step::new(operation, len) };
+        desk.descriptions[ticket.number as usize % HISTORY].store(ticket.step.0, Relaxed);
         desk.posted.store(ticket.number, Release);
         // It cannot fail on a valid address, and a sleeper looks again after its nap in any case.
         _ = futex::wake(&desk.posted, futex::Flags::empty(), i32::MAX as u32);
@@ -102,7 +97,6 @@ impl Board {
     /// Returns once every rank has posted `ticket`'s operation.
     pub(super) fn wait(&self, ticket: Ticket) -> Result<()> {
         let (_span, start) = (profile::span("waiting for other ranks"), Instant::now());
-        let own = || describe(ticket.description);
         for (peer, desk) in self.desks().iter().enumerate() {
             // The counter wraps, so compare by distance.
             let lead = |posted: u32| usize::try_from(posted.wrapping_sub(ticket.number) as i32).ok();
@@ -117,19 +111,19 @@ impl Board {
                 // A peer may post and then end in good order, so its counter has the last word.
                 let alive = self.meeting.check();
                 if lead(desk.posted.load(Acquire)).is_none() {
-                    alive.with_context(|| format!("in {}", own()))?;
+                    alive.with_context(|| format!("in {}", ticket.step))?;
                     ensure!(
                         start.elapsed() < self.timeout,
                         "rank {} did not reach {} within {:?}; if it is only slow, raise --ddp_timeout",
-                        self.hindmost(ticket),
-                        own(),
+                        self.members[self.hindmost(ticket)],
+                        ticket.step,
                         self.timeout
                     );
                 }
             }
             let theirs = desk.descriptions[ticket.number as usize % HISTORY].load(Acquire);
-            if theirs != ticket.description && lead(desk.posted.load(Acquire)) < Some(HISTORY - 1) {
-                bail!("rank {} is in {} while rank {peer} is in {}", self.rank, own(), describe(theirs));
+            if lead(desk.posted.load(Acquire)) < Some(HISTORY - 1) {
+                ticket.step.ensure_same(self.members[self.rank], self.members[peer], Step(theirs))?;
             }
         }
         Ok(())

@@ -12,10 +12,11 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use board::{Board, MAILBOX_VALUES, Operation, Ticket};
-use kernels::{Backend, Dtype, Gradient, HostMemory, Tensor, profile};
+use board::{Board, MAILBOX_VALUES, Ticket};
+use kernels::{Backend, Dtype, Gradient, HostMemory, Tensor};
 use rustix::fs::{FallocateFlags, MemfdFlags, fallocate, memfd_create};
 
+use crate::collectives::{Operation, sum_rows};
 use crate::{Collectives, Meeting, Pending};
 
 /// Regions start at multiples of the largest page size in use.
@@ -70,6 +71,12 @@ impl SharedMemory {
         })
     }
 
+    /// For a group that is part of a job: its members' ranks there, by which messages then name them.
+    pub(crate) fn among(mut self, members: &[usize]) -> Self {
+        self.board.members = members.to_vec();
+        self
+    }
+
     /// A new region, [ranks, len]. A rank's row exists once that rank has called this.
     fn allocate_region(&self, len: usize, dtype: Dtype) -> Result<Tensor> {
         let (offset, row_bytes) =
@@ -86,17 +93,6 @@ impl SharedMemory {
 
     fn own_row(&self, region: &Tensor) -> Tensor {
         region.row_range(self.rank()..self.rank() + 1)
-    }
-
-    fn sum_rows(&self, parts: &Tensor, shard: &Gradient) -> Result<()> {
-        let _span = profile::span("reducing gradients");
-        let mut rows = (0..self.size()).map(|rank| parts.row_range(rank..rank + 1));
-        let mut total = if shard.accumulate { Some(shard.tensor.clone()) } else { rows.next() };
-        for row in rows {
-            self.device.combine(&row, None, total.as_ref(), &shard.tensor)?;
-            total = Some(shard.tensor.clone());
-        }
-        Ok(())
     }
 }
 
@@ -148,7 +144,7 @@ impl Collectives for SharedMemory {
             let Stage { region, .. } =
                 stages.remove(index.context("only a buffer that the group allocated can be reduced")?);
             let len = shard.tensor.len();
-            self.sum_rows(&region.col_range(self.rank() * len..(self.rank() + 1) * len), &shard)?;
+            sum_rows(&*self.device, &region.col_range(self.rank() * len..(self.rank() + 1) * len), &shard)?;
             stages
                 .push(Stage { region, released: Some(self.board.post(Operation::Release, unreduced.len())) });
             Ok(())

@@ -160,6 +160,14 @@ fn every_way_to_name_a_strategy_works() {
         ("--use_fsdp false", Strategy::NoShard),
         ("--multi_gpu --fsdp", Strategy::FullShard),
         ("--fsdp_sharding_strategy 3", Strategy::NoShard),
+        ("--fsdp_sharding_strategy 4", Strategy::HybridShard),
+        ("--fsdp hybrid_shard_zero2+auto_wrap", Strategy::HybridShardZero2),
+        ("--parallelism_config_dp_replicate_size 2", Strategy::NoShard),
+        (r#"--parallelism_config {"dp_replicate_size":2,"dp_shard_size":3}"#, Strategy::HybridShard),
+        (
+            r#"--fsdp shard_grad_op --parallelism_config {"dp_replicate_size":2,"dp_shard_size":3}"#,
+            Strategy::HybridShardZero2,
+        ),
         ("--fsdp shard_grad_op+auto_wrap", Strategy::ShardGradOp),
         ("--fsdp_version 2 --fsdp_reshard_after_forward False", Strategy::ShardGradOp),
         ("--fsdp_reshard_after_forward NO_SHARD", Strategy::NoShard),
@@ -182,7 +190,7 @@ fn accelerates_files_are_read_and_the_command_line_wins() {
     let job = |content: &str, flags: &str| {
         let line = |path: &str| format!("launch --config_file {path} {flags} -m trl.scripts.sft {NEEDED}");
         with_file(content, |path| parse(&line(path)))
-            .map(|request| (request.job.ranks, request.job.options.strategy))
+            .map(|request| (request.job.placement.ranks, request.job.options.strategy))
     };
     assert_eq!(job(ACCELERATE_FILE, "").unwrap(), (Some(6), Strategy::ShardGradOp));
     assert_eq!(job(ACCELERATE_FILE, "--num_processes 2 --multi_gpu").unwrap(), (Some(2), Strategy::NoShard));
@@ -255,14 +263,17 @@ fn refusals_give_the_flag_the_value_and_the_remedy() {
         ("--optim adafactor", "use --optim adamw_torch"),
         ("--use_dora --load_in_4bit", "2 flags cannot be used as given:\n  --use_dora true is refused. DoRA"),
         ("--max_memory 24", "such as 16GB"),
-        ("--num_machines 2", "Several machines"),
+        ("--num_machines 2 --num_processes 3", "a multiple of --num_machines 2"),
+        ("--num_machines 2 --machine_rank 2", "count from 0"),
+        ("--num_machines 2 --main_process_port 0", "from 1 to 65535"),
+        ("--main_process_port 65536", "from 1 to 65535"),
         ("--device tpu", "auto, cpu, cuda"),
         ("--gpu_ids 0,first", "numbers such as 0,2"),
         ("--gpu_ids 1,1", "twice"),
         ("--load_best_model_at_end", "--eval_strategy"),
         ("--max_restarts 1 --save_only_model", "can be resumed"),
-        ("--fsdp_sharding_strategy HYBRID_SHARD", "Hybrid"),
-        ("--fsdp hybrid_shard+auto_wrap", "--fsdp hybrid_shard is refused"),
+        ("--multi_gpu --parallelism_config {\"dp_replicate_size\":2,\"dp_shard_size\":2}", "says not to"),
+        ("--fsdp hybrid+auto_wrap", "--fsdp hybrid is refused"),
         ("--no_average_tokens_across_devices", "--average_tokens_across_devices false is refused"),
         ("--learning_rate nan", "--learning_rate nan must be a number"),
         ("--num_processes 0", "--num_processes 0 must be a whole number, 1 or more"),

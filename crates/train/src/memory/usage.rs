@@ -32,6 +32,8 @@ pub(crate) struct Job<'a> {
     pub(crate) compute: Dtype,
     pub(crate) strategy: Strategy,
     pub(crate) ranks: usize,
+    /// The ranks in a group, if the strategy is a hybrid.
+    pub(crate) hybrid_shards: usize,
     pub(crate) capacity: Capacity,
     /// Whether master weights and moments lie in host memory, beside a GPU.
     pub(crate) offload: bool,
@@ -101,7 +103,7 @@ impl Job<'_> {
     }
 
     fn shards(&self) -> usize {
-        if self.strategy == Strategy::NoShard { 1 } else { self.ranks }
+        self.strategy.shards(self.ranks, self.hybrid_shards)
     }
 
     /// The longest document that is computed, in training or in evaluation.
@@ -149,8 +151,9 @@ impl Job<'_> {
         }
         let units = 0..self.decoder.units();
         let trainable: Vec<usize> = units.clone().map(|unit| layout.unit_len(unit, true)).collect();
-        if self.capacity.hardware != Hardware::Gpu {
-            // A gather copies nothing. Buffers for gradients are kept by length, and neighbours need one each.
+        if matches!(self.capacity.hardware, Hardware::Cpu { local_ranks, .. } if local_ranks.is_multiple_of(self.shards()))
+        {
+            // In shared memory a gather copies nothing. Buffers for gradients are kept by length, and neighbours need one each.
             let mut lengths = trainable.clone();
             lengths.sort_unstable();
             lengths.dedup();
@@ -165,9 +168,13 @@ impl Job<'_> {
         };
         let whole: Vec<usize> = units.map(|unit| trainable[unit] + layout.unit_len(unit, false)).collect();
         let weights =
-            if self.strategy == Strategy::FullShard { in_flight(&whole) } else { whole.iter().sum() };
-        // Gradients are made in fp32, and travel in the compute type.
-        let travelling = if self.compute == Dtype::F32 { 0 } else { self.compute.bytes() };
+            if self.strategy.reshards_after_forward() { in_flight(&whole) } else { whole.iter().sum() };
+        // Gradients are made in fp32, and NCCL sends them in the compute type. MPI receives them into a second buffer.
+        let travelling = match (self.capacity.hardware, self.compute) {
+            (Hardware::Gpu, Dtype::F32) => 0,
+            (Hardware::Gpu, compute) => compute.bytes(),
+            (Hardware::Cpu { .. }, _) => 4,
+        };
         weights * self.compute.bytes() + in_flight(&trainable) * (4 + travelling)
     }
 

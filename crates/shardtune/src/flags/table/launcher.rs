@@ -16,31 +16,31 @@ const FILES: &[Flag] = &[
     refused("accelerate_config", Text, "", "Give the path of that file to --config_file."),
 ];
 
-const MACHINES: &str = "Several machines are not supported yet; run all ranks on one.";
-const ONE_MACHINE: &str = "The ranks of one machine meet without a network.";
+const RENDEZVOUS: &str = "Machines always meet at --main_process_ip.";
+const TRANSPORT: &str = "GPUs always use NCCL, and CPUs shared memory or MPI.";
 const NO_PYTORCH: &str = "It tunes a part of PyTorch that has no counterpart here.";
 
 #[rustfmt::skip]
 const RANKS: &[Flag] = &[
-    honoured("num_processes", POSITIVE, "", "The number of ranks, each a process; if unset, one for each GPU, or 1."),
+    honoured("num_processes", POSITIVE, "", "The number of ranks on all machines, each a process; if unset, one for each GPU, or 1 a machine."),
     honoured("num_cpu_threads_per_process", POSITIVE, "", "Threads of each rank; its share of the cores if unset."),
     honoured("device", Choice(&["auto", "cpu", "cuda"]), "auto", "What to train on; auto takes the GPUs if there are any."),
     honoured("use_cpu", Switch, "false", "The same as --device cpu.").also(&["cpu", "no_cuda"]),
     honoured("ddp_timeout", POSITIVE, "1800", "Seconds that a rank waits for the others in one collective."),
     honoured("module", Switch, "false", "SCRIPT is the name of a Python module.").short('m'),
     honoured("gpu_ids", List, "all", "The GPUs to use, numbered among those that CUDA_VISIBLE_DEVICES leaves."),
-    refused("num_machines", POSITIVE, "1", MACHINES),
-    refused("machine_rank", COUNT, "0", MACHINES),
-    refused("save_on_each_node", Bool, "false", MACHINES),
-    refused("mpirun_hostfile", Text, "", MACHINES),
-    accepted("main_process_ip", Text, "", ONE_MACHINE),
-    accepted("main_process_port", COUNT, "", ONE_MACHINE),
-    accepted("rdzv_backend", Text, "static", ONE_MACHINE),
-    accepted("rdzv_conf", Text, "", ONE_MACHINE),
-    accepted("same_network", Switch, "false", ONE_MACHINE),
-    accepted("ddp_backend", Text, "", ONE_MACHINE),
-    accepted("mpirun_config", Group("mpirun_"), "", ONE_MACHINE),
-    accepted("mpirun_ccl", Text, "", ONE_MACHINE),
+    honoured("num_machines", POSITIVE, "1", "The machines of the job. Each runs this command, with as many ranks."),
+    honoured("machine_rank", COUNT, "", "Which of them this is, from 0."),
+    honoured("main_process_ip", Text, "", "The address of machine 0; if unset, MASTER_ADDR or Slurm's first node."),
+    honoured("main_process_port", COUNT, "", "Where machines meet; if unset, MASTER_PORT, one for the Slurm job, or 29500."),
+    refused("save_on_each_node", Bool, "false", "Each rank writes its own part, so --output_dir must be a shared folder."),
+    refused("mpirun_hostfile", Text, "", "Give it to mpirun itself: mpirun -hostfile FILE shardtune sft FLAGS."),
+    accepted("rdzv_backend", Text, "static", RENDEZVOUS),
+    accepted("rdzv_conf", Text, "", RENDEZVOUS),
+    accepted("same_network", Switch, "false", RENDEZVOUS),
+    accepted("ddp_backend", Text, "", TRANSPORT),
+    accepted("mpirun_config", Group("mpirun_"), "", TRANSPORT),
+    accepted("mpirun_ccl", Text, "", TRANSPORT),
     accepted("local_rank", INTEGER, "-1", "A rank learns its number from the environment."),
     accepted("monitor_interval", Number, "0.1", "The launcher hears of a rank's end at once."),
     accepted("enable_cpu_affinity", Switch, "false", "Ranks keep the affinity of the command; use taskset."),
@@ -53,7 +53,6 @@ const RANKS: &[Flag] = &[
     accepted("ignore_bias_buffers", Bool, "false", NO_PYTORCH),
 ];
 
-const HYBRID: &str = "Hybrid sharding is not supported yet; use FULL_SHARD or SHARD_GRAD_OP.";
 const UNITS: &str = "The units of sharding are always the blocks, the embedding and the head.";
 const PREFETCH: &str = "Gathers are always prefetched.";
 const LOADING: &str = "Each rank always reads its own slice of the weights.";
@@ -67,14 +66,16 @@ const SHARDING: &[Flag] = &[
     honoured("distributed_type", Choice(&["FSDP", "MULTI_GPU", "MULTI_CPU", "NO"]), "",
         "How accelerate's files say --use_fsdp, --multi_gpu, or one process.")
         .otherwise("Use FSDP, which shards as much as DeepSpeed's ZeRO 3."),
-    honoured("fsdp_sharding_strategy", Choice(&["FULL_SHARD", "SHARD_GRAD_OP", "NO_SHARD", "1", "2", "3"]),
-        "FULL_SHARD", "What is sharded. The numbers mean the names, in order.").otherwise(HYBRID),
-    honoured("fsdp_reshard_after_forward", Choice(&["true", "false", "FULL_SHARD", "SHARD_GRAD_OP", "NO_SHARD"]),
-        "true", "FSDP2's way to say it: true is FULL_SHARD and false is SHARD_GRAD_OP.").otherwise(HYBRID),
+    honoured("fsdp_sharding_strategy",
+        Choice(&["FULL_SHARD", "SHARD_GRAD_OP", "NO_SHARD", "HYBRID_SHARD", "HYBRID_SHARD_ZERO2", "1", "2", "3", "4", "5"]),
+        "FULL_SHARD", "What is sharded; the hybrids shard within each machine. The numbers mean the names, in order."),
+    honoured("fsdp_reshard_after_forward",
+        Choice(&["true", "false", "FULL_SHARD", "SHARD_GRAD_OP", "NO_SHARD", "HYBRID_SHARD", "HYBRID_SHARD_ZERO2"]),
+        "true", "FSDP2's way to say it: true is FULL_SHARD and false is SHARD_GRAD_OP."),
     honoured("fsdp_version", Choice(&["1", "2"]), "1",
         "Which of the two flags above wins where both are given: 1 the first, 2 the second."),
     honoured("fsdp", Words, "",
-        "The trainer's way to say it: bare, or with full_shard, shard_grad_op, no_shard, auto_wrap, offload."),
+        "The trainer's way to say it: bare, or with a strategy in lower case, auto_wrap and offload."),
     honoured("fsdp_config", Group("fsdp_"), "", "The fsdp_* flags, in JSON or a file; the prefix is optional."),
     honoured("fsdp_activation_checkpointing", Bool, "false", "True turns --activation_checkpointing on."),
     accepted("fsdp_auto_wrap_policy", Choice(&["TRANSFORMER_BASED_WRAP", "SIZE_BASED_WRAP", "NO_WRAP"]), "", UNITS),
@@ -95,8 +96,9 @@ const SHARDING: &[Flag] = &[
     accepted("use_parallelism_config", Switch, "false", "The sizes below are always read."),
     honoured("parallelism_config", Group("parallelism_config_"), "",
         "The parallelism_config_* flags, in JSON or a file; the prefix is optional."),
-    honoured("parallelism_config_dp_shard_size", POSITIVE, "1", "If above 1, it must be the number of ranks."),
-    refused("parallelism_config_dp_replicate_size", POSITIVE, "1", HYBRID),
+    honoured("parallelism_config_dp_shard_size", POSITIVE, "1", "If above 1, the ranks that share one copy of the model."),
+    honoured("parallelism_config_dp_replicate_size", POSITIVE, "1",
+        "If above 1, the number of copies. The two sizes multiply to the number of ranks."),
     refused("parallelism_config_tp_size", POSITIVE, "1", DATA_PARALLEL),
     refused("parallelism_config_cp_size", POSITIVE, "1", DATA_PARALLEL),
     refused("parallelism_config_sp_size", POSITIVE, "1", DATA_PARALLEL),

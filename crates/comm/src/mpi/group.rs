@@ -1,0 +1,103 @@
+//! One group of ranks over MPI.
+//!
+//! MPI only moves bytes. Sums are made here, in rank order, so a job gives the same bits on one machine as on
+//! several, whatever algorithm MPI picks; and replicas cannot drift apart. It sends no more than MPI's own
+//! reductions would.
+
+use std::rc::Rc;
+
+use anyhow::{Context, Result};
+use kernels::{Backend, Dtype, Gradient, Tensor};
+
+use super::library::Transfer;
+use super::{Mpi, Order};
+use crate::collectives::{Operation, Step, sum_rows};
+use crate::{Collectives, Pending};
+
+/// Elements that all ranks together sum in one round of an all-reduce.
+const ALL_REDUCE_ROUND: usize = 1 << 22;
+
+pub(super) struct Group {
+    pub(super) mpi: Rc<Mpi>,
+    pub(super) device: Rc<dyn Backend>,
+    /// Among this rank's groups.
+    pub(super) number: usize,
+    pub(super) rank: usize,
+    pub(super) size: usize,
+}
+
+impl Group {
+    /// Gives [ranks, part]: from each rank all that it sent, or in a reduce-scatter this rank's part of that.
+    fn transfer(&self, step: Step, sent: &Tensor) -> Result<Pending<'_, Tensor>> {
+        assert!(sent.on_host() && sent.is_contiguous());
+        let scatters = step.operation() == Operation::ReduceScatter;
+        let part = if scatters { sent.len() / self.size } else { sent.len() };
+        let received = self.device.allocate(self.size, part, sent.dtype())?;
+        let halves = (part * sent.dtype().bytes() / 2).try_into().ok();
+        let halves = halves.with_context(|| format!("{step} is too large for MPI; shard over more ranks"))?;
+        let transfer =
+            Transfer { step, scatters, sent: sent.address(), received: received.address(), halves };
+        let order = Order::Transfer { group: self.number, transfer };
+        let ticket = self.mpi.queue(order, vec![sent.clone(), received.clone()]);
+        Ok(Pending::new(move || self.mpi.wait(ticket, step).map(|()| received)))
+    }
+}
+
+impl Collectives for Group {
+    fn rank(&self) -> usize {
+        self.rank
+    }
+
+    fn size(&self) -> usize {
+        self.size
+    }
+
+    fn allocate_shard(&self, len: usize, dtype: Dtype) -> Result<Tensor> {
+        self.device.allocate(1, len, dtype)
+    }
+
+    fn all_gather(&self, shard: &Tensor) -> Result<Pending<'_, Tensor>> {
+        let shards = self.transfer(Step::new(Operation::AllGather, shard.len()), shard)?;
+        Ok(Pending::new(|| shards.wait().map(|shards| shards.reshape(1, shards.len()))))
+    }
+
+    fn allocate_unreduced(&self, len: usize) -> Result<Tensor> {
+        self.device.allocate(1, len, Dtype::F32)
+    }
+
+    fn reduce_scatter(&self, unreduced: Tensor, shard: Gradient) -> Result<Pending<'_, ()>> {
+        let parts = self.transfer(Step::new(Operation::ReduceScatter, unreduced.len()), &unreduced)?;
+        Ok(Pending::new(move || sum_rows(&*self.device, &parts.wait()?, &shard)))
+    }
+
+    fn all_reduce(&self, tensor: &Tensor) -> Result<()> {
+        for start in (0..tensor.len()).step_by(ALL_REDUCE_ROUND) {
+            let piece = tensor.col_range(start..tensor.len().min(start + ALL_REDUCE_ROUND));
+            let part = piece.len().div_ceil(self.size);
+            let (padded, sum) =
+                (self.allocate_unreduced(self.size * part)?, self.allocate_shard(part, Dtype::F32)?);
+            self.device.combine(&piece, None, None, &padded.col_range(0..piece.len()))?;
+            self.reduce_scatter(padded, Gradient { tensor: sum.clone(), accumulate: false })?.wait()?;
+            self.device.combine(
+                &self.all_gather(&sum)?.wait()?.col_range(0..piece.len()),
+                None,
+                None,
+                &piece,
+            )?;
+        }
+        Ok(())
+    }
+
+    fn exchange(&self, values: &[f64]) -> Result<Vec<Vec<f64>>> {
+        let step = Step::new(Operation::Exchange, values.len());
+        if values.is_empty() {
+            let transfer = Transfer { step, scatters: false, sent: 0, received: 0, halves: 0 };
+            let ticket = self.mpi.queue(Order::Transfer { group: self.number, transfer }, Vec::new());
+            return self.mpi.wait(ticket, step).map(|()| vec![Vec::new(); self.size]);
+        }
+        let all = self.transfer(step, &self.device.indices(bytemuck::cast_slice(values))?)?.wait()?;
+        let mut received = vec![0.0; self.size * values.len()];
+        self.device.download(&all, bytemuck::cast_slice_mut(&mut received))?;
+        Ok(received.chunks(values.len()).map(Vec::from).collect())
+    }
+}

@@ -1,0 +1,205 @@
+//! Collectives among CPU ranks on several machines, through MPI.
+//!
+//! One thread makes all calls, in the order in which they were queued. So transfers go on while the rank computes,
+//! and the rank can give up on a call that would never return.
+
+mod group;
+mod library;
+mod pmi;
+
+use std::cell::{Cell, RefCell};
+use std::collections::VecDeque;
+use std::fmt::Display;
+use std::os::unix::net::UnixStream;
+use std::rc::Rc;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender};
+use std::thread;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, bail, ensure};
+use kernels::{Backend, Tensor, profile};
+use library::{Library, Status, Transfer};
+
+use crate::identity::Starter;
+use crate::rendezvous::Link;
+use crate::{Address, Collectives, Identity, Partition};
+
+/// How often a waiting rank looks whether the job has ended elsewhere.
+const NAP: Duration = Duration::from_millis(100);
+const IDLE_PROGRESS: Duration = Duration::from_millis(5);
+
+enum Order {
+    Split(Vec<usize>),
+    Transfer { group: usize, transfer: Transfer },
+    Finish,
+}
+
+pub(crate) struct Mpi {
+    rank: usize,
+    link: Arc<Link>,
+    timeout: Duration,
+    status: Arc<Status>,
+    orders: Sender<Order>,
+    /// One for the start, and one for each order.
+    outcomes: Receiver<Result<()>>,
+    /// The tensors of each order whose outcome has not been read, oldest first.
+    lent: RefCell<VecDeque<Vec<Tensor>>>,
+    outcomes_read: Cell<usize>,
+    groups: Cell<usize>,
+}
+
+/// Whether the program that started this rank will answer MPI itself, as far as one can tell beforehand.
+fn starter_answers(identity: &Identity, is_mpich: bool) -> bool {
+    let offers = |name| std::env::var_os(name).is_some();
+    identity.starter == Starter::KnowsMpi && (!is_mpich || offers("PMI_FD") || offers("PMI_PORT"))
+}
+
+/// MPICH, and those that descend from it and kept its way of starting. Cray's did not.
+fn is_mpich(description: &str) -> bool {
+    ["MPICH", "MVAPICH", "Intel"].iter().any(|name| description.starts_with(name))
+}
+
+/// Fails if this MPI cannot be started.
+pub(crate) fn check(identity: &Identity, address: &Address) -> Result<()> {
+    let description = library::description();
+    if is_mpich(&description) || starter_answers(identity, false) {
+        return Ok(());
+    }
+    let (Identity { world_size, local_size, .. }, Address { host, port, .. }) = (identity, address);
+    let others: String =
+        (1..world_size.div_ceil(*local_size)).map(|n| format!(",HOST_{n}:{local_size}")).collect();
+    bail!(
+        "this build uses {description}, which only its own mpirun can start on several machines. Build with MPICH, \
+         or run this once, with the same FLAGS but no --machine_rank: mpirun -np {world_size} --host \
+         {host}:{local_size}{others} --bind-to none shardtune sft --main_process_ip {host} --main_process_port {port} FLAGS"
+    )
+}
+
+impl Mpi {
+    /// All ranks call it, once. `machines` is by rank.
+    pub(crate) fn start(
+        identity: &Identity,
+        machines: &[usize],
+        link: Arc<Link>,
+        timeout: Duration,
+    ) -> Result<Rc<Self>> {
+        let (&Identity { rank, world_size, .. }, status) = (identity, Arc::<Status>::default());
+        let ((orders, queue), (report, outcomes)) = (mpsc::channel(), mpsc::channel());
+        if !starter_answers(identity, is_mpich(&library::description())) {
+            let ((ours, theirs), link, report) = (UnixStream::pair()?, link.clone(), report.clone());
+            library::introduce_launcher(theirs, rank, world_size);
+            let server = pmi::Server::new(machines, move |pairs| link.gather(pairs, timeout));
+            thread::Builder::new().name("pmi".into()).spawn(move || {
+                if let Err(error) = server.serve(&ours) {
+                    _ = report.send(Err(error));
+                    // MPICH answers a closed socket by aborting, before the rank has said why.
+                    std::mem::forget(ours);
+                }
+            })?;
+        }
+        let shared = status.clone();
+        thread::Builder::new().name("mpi".into()).spawn(move || {
+            let last =
+                Library::start(rank, world_size, shared).and_then(|library| obey(library, &queue, &report));
+            _ = report.send(last);
+        })?;
+        let lent = RefCell::new([Vec::new()].into());
+        let mpi = Self {
+            rank,
+            link,
+            timeout,
+            status,
+            orders,
+            outcomes,
+            lent,
+            outcomes_read: 0.into(),
+            groups: 0.into(),
+        };
+        mpi.wait(1, "the start of MPI")?;
+        Ok(Rc::new(mpi))
+    }
+
+    /// All ranks call it, with the same partition.
+    pub(crate) fn group(
+        self: &Rc<Self>,
+        device: Rc<dyn Backend>,
+        partition: &Partition,
+    ) -> Result<Rc<dyn Collectives>> {
+        let members = partition.group_of(self.rank).to_vec();
+        self.wait(self.queue(Order::Split(members), Vec::new()), "the forming of a group")?;
+        let (number, (rank, size)) =
+            (self.groups.replace(self.groups.get() + 1), partition.place_of(self.rank));
+        Ok(Rc::new(group::Group { mpi: self.clone(), device, number, rank, size }))
+    }
+
+    pub(crate) fn finish(&self) -> Result<()> {
+        self.wait(self.queue(Order::Finish, Vec::new()), "the end of MPI")
+    }
+
+    /// `tensors` are kept until the order is done. Returns what to [`wait`](Self::wait) for.
+    fn queue(&self, order: Order, tensors: Vec<Tensor>) -> usize {
+        let mut lent = self.lent.borrow_mut();
+        lent.push_back(tensors);
+        // If the thread has ended, its last outcome says why.
+        _ = self.orders.send(order);
+        self.outcomes_read.get() + lent.len()
+    }
+
+    fn wait(&self, ticket: usize, what: impl Display) -> Result<()> {
+        let (_span, start) = (profile::span("waiting for other ranks"), Instant::now());
+        while self.outcomes_read.get() < ticket {
+            match self.outcomes.recv_timeout(NAP) {
+                Ok(outcome) => {
+                    outcome.with_context(|| format!("in {what}"))?;
+                    self.lent.borrow_mut().pop_front();
+                    self.outcomes_read.set(self.outcomes_read.get() + 1);
+                }
+                Err(RecvTimeoutError::Disconnected) => bail!("MPI has ended before {what}"),
+                Err(RecvTimeoutError::Timeout) => {
+                    self.link.check().with_context(|| format!("in {what}"))?;
+                    ensure!(start.elapsed() < self.timeout, self.stall(&what));
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn stall(&self, what: &impl Display) -> String {
+        let stall = match self.status.awaited.load(Relaxed).checked_sub(1) {
+            Some(rank) => format!("rank {rank} did not reach {what}"),
+            None => format!("{what} did not finish"),
+        };
+        format!("{stall} within {:?}; if it is only slow, raise --ddp_timeout", self.timeout)
+    }
+}
+
+impl Drop for Mpi {
+    /// After a failure, a transfer may never end. Its memory is then never freed.
+    fn drop(&mut self) {
+        self.status.halt.store(true, Relaxed);
+        std::mem::forget(self.lent.take());
+        // The thread's last outcome says that it has left the library, which exiting is about to unload.
+        self.orders = mpsc::channel().0;
+        while self.outcomes.recv_timeout(NAP).is_ok_and(|outcome| outcome.is_ok()) {}
+    }
+}
+
+/// Reports on each order but the last, whose outcome it returns.
+fn obey(mut library: Library, orders: &Receiver<Order>, report: &Sender<Result<()>>) -> Result<()> {
+    loop {
+        _ = report.send(Ok(()));
+        let order = loop {
+            match orders.recv_timeout(IDLE_PROGRESS) {
+                Err(RecvTimeoutError::Timeout) => library.make_progress(),
+                order => break order?,
+            }
+        };
+        match order {
+            Order::Split(members) => library.split(members)?,
+            Order::Transfer { group, transfer } => library.transfer(group, &transfer)?,
+            Order::Finish => return library.finish(),
+        }
+    }
+}

@@ -1,0 +1,38 @@
+//! What stands in for `mpi/` in a build without the `mpi` feature: a refusal.
+
+use std::rc::Rc;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Error, Result, anyhow};
+use kernels::Backend;
+
+use crate::rendezvous::Link;
+use crate::{Address, Collectives, Identity, Partition};
+
+fn refusal() -> Error {
+    anyhow!(
+        "CPUs on several machines need MPI, and this build has none. Install one (on Debian: apt install \
+         libmpich-dev libclang-dev), and build with `--features mpi`"
+    )
+}
+
+pub(crate) fn check(_: &Identity, _: &Address) -> Result<()> {
+    Err(refusal())
+}
+
+pub(crate) enum Mpi {}
+
+impl Mpi {
+    pub(crate) fn start(_: &Identity, _machines: &[usize], _: Arc<Link>, _: Duration) -> Result<Rc<Self>> {
+        Err(refusal())
+    }
+
+    pub(crate) fn group(&self, _: Rc<dyn Backend>, _: &Partition) -> Result<Rc<dyn Collectives>> {
+        match *self {}
+    }
+
+    pub(crate) fn finish(&self) -> Result<()> {
+        match *self {}
+    }
+}

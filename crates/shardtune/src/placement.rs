@@ -1,0 +1,129 @@
+//! How many ranks a job has, on which machines, and in what groups they share the model.
+
+use anyhow::{Context, Result, bail, ensure};
+use comm::{Address, Identity};
+use train::options::{Cluster, Strategy};
+
+use crate::settings::Settings;
+
+/// On one machine, each rank holds a file for every other one, and a process may commonly hold 1,024.
+const MOST_LOCAL_RANKS: usize = 256;
+const MOST_MACHINES: usize = 4096;
+const REPLICAS: &str = "parallelism_config_dp_replicate_size";
+const SHARDS: &str = "parallelism_config_dp_shard_size";
+
+#[derive(Debug)]
+pub(crate) struct Placement {
+    /// On all machines together; `None` if the user did not say.
+    pub(crate) ranks: Option<usize>,
+    pub(crate) machines: usize,
+    /// `--machine_rank`.
+    machine: Option<usize>,
+}
+
+impl Placement {
+    pub(crate) fn new(settings: &Settings) -> Result<Self> {
+        let (machines, machine): (usize, Option<usize>) =
+            (settings.get("num_machines")?, settings.get("machine_rank")?);
+        ensure!(machines <= MOST_MACHINES, "--num_machines must be at most {MOST_MACHINES}");
+        if let Some(machine) = machine.filter(|&machine| machine >= machines) {
+            bail!("--machine_rank {machine} must be below --num_machines {machines}: machines count from 0");
+        }
+        let (ranks, most) = (ranks(settings, machines)?, MOST_LOCAL_RANKS * machines);
+        if let Some(ranks) = ranks {
+            ensure!(
+                ranks <= most,
+                "--num_processes must be at most {most}, which is {MOST_LOCAL_RANKS} for each of --num_machines"
+            );
+            ensure!(
+                ranks.is_multiple_of(machines),
+                "--num_processes {ranks} counts the ranks of all machines, so it must be a multiple of \
+                 --num_machines {machines}"
+            );
+        }
+        Ok(Self { ranks, machines, machine })
+    }
+
+    pub(crate) fn local_ranks(&self) -> Option<usize> {
+        self.ranks.map(|ranks| ranks / self.machines)
+    }
+
+    /// For our launcher: this machine's number, and how many there are.
+    pub(crate) fn machine(&self, cluster: &Cluster) -> Result<(usize, usize)> {
+        if self.machines == 1 {
+            return Ok((0, 1));
+        }
+        Address::find(cluster.main_address.as_deref(), cluster.main_port)?;
+        let last = self.machines - 1;
+        let machine = self
+            .machine
+            .with_context(|| format!("each machine needs its own --machine_rank, from 0 to {last}"))?;
+        Ok((machine, self.machines))
+    }
+
+    /// Fails unless the flags describe the job that another launcher has started.
+    pub(crate) fn check_against(&self, identity: &Identity, cluster: &Cluster) -> Result<()> {
+        let ranks = identity.world_size;
+        if let Some(asked) = self.ranks.filter(|&asked| asked != ranks) {
+            bail!("--num_processes is {asked}, but the launcher started {ranks} ranks");
+        }
+        ensure!(
+            self.machines == 1 || self.machines * identity.local_size == ranks,
+            "--num_machines is {}, but the launcher started {} of its {ranks} ranks here",
+            self.machines,
+            identity.local_size
+        );
+        ensure!(
+            self.machine.unwrap_or(0) == 0,
+            "--machine_rank is for `shardtune launch`; here another launcher has numbered the ranks"
+        );
+        if identity.spans_machines() {
+            Address::find(cluster.main_address.as_deref(), cluster.main_port)?;
+        }
+        Ok(())
+    }
+}
+
+fn ranks(settings: &Settings, machines: usize) -> Result<Option<usize>> {
+    // A file that says `distributed_type: NO` gets one process from accelerate, whatever number it holds.
+    let says_alone = settings.get::<Option<String>>("distributed_type")?.as_deref() == Some("NO");
+    let is_overruled = ["num_processes", "use_fsdp", "multi_gpu"]
+        .iter()
+        .any(|name| settings.layer(name) > settings.layer("distributed_type"));
+    let alone = says_alone && !is_overruled && machines == 1;
+    let asked = settings.get::<Option<usize>>("num_processes")?.filter(|_| !alone);
+    let (replicas, shards): (usize, usize) = (settings.get(REPLICAS)?, settings.get(SHARDS)?);
+    match replicas.saturating_mul(shards) {
+        1 => Ok(if alone { Some(1) } else { asked }),
+        ranks if asked.is_none_or(|asked| asked == ranks) => Ok(Some(ranks)),
+        _ => bail!("--{REPLICAS} {replicas} times --{SHARDS} {shards} must equal --num_processes"),
+    }
+}
+
+pub(crate) fn cluster(settings: &Settings) -> Result<Cluster> {
+    let port = |port: u64| {
+        let fitting = u16::try_from(port).ok().filter(|&port| port > 0);
+        fitting.with_context(|| format!("--main_process_port {port} must be from 1 to 65535"))
+    };
+    // accelerate takes 0 for any free port, which only the ranks of one machine could find.
+    let is_alone = settings.get::<usize>("num_machines")? == 1;
+    let given = settings.get::<Option<u64>>("main_process_port")?.filter(|&port| port > 0 || !is_alone);
+    Ok(Cluster {
+        main_address: settings.get::<Option<String>>("main_process_ip")?.filter(|host| !host.is_empty()),
+        main_port: given.map(port).transpose()?,
+        hybrid_shards: Some(settings.get(SHARDS)?).filter(|&shards| shards > 1),
+    })
+}
+
+/// What FSDP2's two sizes make of the strategy that the other flags name.
+pub(crate) fn with_sizes(settings: &Settings, named: Strategy) -> Result<Strategy> {
+    Ok(match (settings.get::<usize>(REPLICAS)?, settings.get::<usize>(SHARDS)?, named) {
+        (1, ..) => named,
+        (_, 1, _) => Strategy::NoShard,
+        (_, shards, Strategy::NoShard) => {
+            bail!("--{SHARDS} {shards} shards the model, but another flag says not to")
+        }
+        _ if named.reshards_after_forward() => Strategy::HybridShard,
+        _ => Strategy::HybridShardZero2,
+    })
+}
