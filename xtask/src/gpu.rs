@@ -51,7 +51,7 @@ pub(crate) fn check_with_real_libraries() -> Result<()> {
 }
 
 /// The folder that holds it. It is built once for each state of its sources.
-fn simulator(python: &Python) -> Result<PathBuf> {
+pub(crate) fn simulator(python: &Python) -> Result<PathBuf> {
     let files = fs::read_dir(repository().join("crates/cuda/simulator"))?;
     let mut files = files.map(|file| Ok(file?.path())).collect::<Result<Vec<_>>>()?;
     files.sort();

@@ -1,6 +1,7 @@
 //! The project's chores, as `cargo xtask COMMAND`.
 
 mod bench;
+mod cluster;
 mod gpu;
 mod interop;
 mod soak;
@@ -40,6 +41,8 @@ enum Task {
     GpuSim(gpu::Simulation),
     /// Check the GPU kernels with the real NVRTC, and the attention graphs with the real cuDNN.
     GpuOffline,
+    /// Run jobs on two hosts, made as network namespaces, over MPICH and on simulated GPUs. It needs root.
+    Cluster(cluster::Options),
     /// Write anew the fixtures that `cargo test` holds.
     Fixtures,
     /// Run ruff and mypy on interop/.
@@ -69,6 +72,7 @@ impl Task {
             Self::Soak(options) => soak::run(&options),
             Self::GpuSim(simulation) => simulation.run(),
             Self::GpuOffline => gpu::check_with_real_libraries(),
+            Self::Cluster(options) => cluster::check(&options),
             Self::Fixtures => run(Python::pinned()?.script("make_fixtures.py").arg(repository())),
             Self::LintPython => {
                 let python = Python::pinned()?;

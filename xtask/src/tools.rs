@@ -46,18 +46,22 @@ fn words(command: &Command) -> String {
 
 #[derive(clap::Args)]
 pub(crate) struct Binary {
-    /// The shardtune to use [default: a release build of this tree]
+    /// The shardtune to use [default: a build of this tree]
     #[arg(long, value_name = "PATH")]
     binary: Option<PathBuf>,
 }
 
 impl Binary {
     pub(crate) fn built(&self) -> Result<PathBuf> {
+        self.given_or_built(&["--release"])
+    }
+
+    pub(crate) fn given_or_built(&self, cargo_flags: &[&str]) -> Result<PathBuf> {
         if let Some(path) = &self.binary {
             ensure!(path.is_file(), "there is no file {}", path.display());
             return Ok(absolute(path)?);
         }
-        executable(&["--release", "--package", "shardtune"])
+        executable(&[cargo_flags, &["--package", "shardtune"]].concat())
     }
 }
 

@@ -19,7 +19,7 @@ pub struct Layout {
     pub(crate) flats: Vec<Flat>,
     pub(crate) parameters: usize,
     pub(crate) units: usize,
-    pub(crate) shards: usize,
+    pub shards: usize,
     /// Whether the last unit also uses the first one's parameters.
     pub(crate) tied: bool,
 }
