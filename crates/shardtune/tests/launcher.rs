@@ -146,3 +146,14 @@ fn a_plan_needs_no_weights_and_writes_no_output() {
     assert!(json["train"].is_object() && json["eval"].is_null(), "{json}");
     assert!(!sandbox.path("trainer_output").exists());
 }
+
+#[test]
+fn several_machines_need_an_address_a_number_and_a_transport() {
+    let sandbox = Sandbox::new();
+    let run = |flags| sandbox.sft("opt", "--num_machines 2 --ddp_timeout 1").words(flags).run();
+    run("--machine_rank 1").failed(USAGE, "--main_process_ip");
+    run("--main_process_ip 127.0.0.1").failed(USAGE, "its own --machine_rank, from 0 to 1");
+    // Nothing listens on the discard port.
+    let unanswered = run("--main_process_ip 127.0.0.1 --main_process_port 9 --machine_rank 1");
+    unanswered.failed(FAILED, if cfg!(feature = "mpi") { "cannot reach rank 0" } else { "--features mpi" });
+}

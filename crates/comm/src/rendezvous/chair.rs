@@ -38,10 +38,10 @@ pub(super) fn preside(listener: TcpListener, terms: &Terms) {
         Ok(()) => relay(&mut members).err(),
         Err(error) => Some(Fault { rank: None, is_loss: false, text: format!("{error:#}") }),
     };
-    // When the culprit has heard, it ends, and its launcher may then end rank 0 and this thread with it.
-    let culprit = ending.as_ref().and_then(|fault| fault.rank).filter(|&rank| rank > 0);
-    let culprit = culprit.map(|rank| members.remove(rank));
-    members.splice(1.min(members.len())..1.min(members.len()), culprit);
+    // The culprit hears last but one: it then ends, and its launcher may end rank 0 and this thread with it.
+    if let Some(Fault { rank: Some(culprit @ 1..), .. }) = ending {
+        members.swap(1, culprit);
+    }
     announce(&members, &ending.map_or(Message::Done, Message::Ended));
 }
 
