@@ -53,7 +53,14 @@ class Host:
     def ip(self, words: str) -> str:
         return run(["ip", "-n", self.name, *words.split()])
 
+    def wait_for_link(self) -> None:
+        """The kernel takes up to a second to see a carrier, and until then MPI passes the link over."""
+        deadline = time.monotonic() + PATIENCE
+        while "state UP" not in self.ip(f"link show {LINK}") and time.monotonic() < deadline:
+            time.sleep(0.05)
+
     def start(self, command: Sequence[str], env: Mapping[str, str], cwd: Path | None = None) -> Process:
+        self.wait_for_link()
         # The hosts share a kernel, so MPI's transport would find a way round the link unless it is told not to.
         own = {"UCX_TLS": "tcp,self", "UCX_NET_DEVICES": LINK, "NCCL_HOSTID": self.name}
         return Process(["ip", "netns", "exec", self.name, *command], os.environ | own | dict(env), cwd)
