@@ -16,7 +16,7 @@ import signal
 import subprocess
 import sys
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple, TextIO
@@ -180,12 +180,13 @@ class Session:
         self.say(f"\n{workload.name}, bf16, {workload.rows} rows of {workload.length} tokens a step")
         self.say(f"{'':28}{'tokens/s':>10}{'ours / this':>13}{'of peak':>9}{'loss':>9}{'grad norm':>11}")
         ours = float("nan")
-        for trainer, measure in {
+        trainers: dict[str, Callable[[], dict[str, float]]] = {
             "shardtune": lambda: self.time_ours(workload, folder, 1),
             "PyTorch, eager": lambda: self.time_pytorch(workload, folder),
             "PyTorch, compiled": lambda: self.time_pytorch(workload, folder, "--compile"),
             "shardtune, 8 times the rows": lambda: self.time_ours(workload, folder, 8),
-        }.items():
+        }
+        for trainer, measure in trainers.items():
             with self.attempt(trainer):
                 result = measure()
                 speed = result["tokens_per_second"]
