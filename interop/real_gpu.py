@@ -90,6 +90,9 @@ class Session:
             except subprocess.TimeoutExpired:
                 os.killpg(process.pid, signal.SIGKILL)
                 said = f"{process.communicate()[0]}\nstopped after {seconds:.0f} s"
+            except KeyboardInterrupt:
+                os.killpg(process.pid, signal.SIGKILL)
+                raise
         if process.returncode != 0:
             raise RunFailed(f"status {process.returncode}\n{said[-6000:]}")
         return said

@@ -182,7 +182,7 @@ def features(suite: Suite) -> None:
     rows = suite.case("llama", False).folder / "train.jsonl"
     flags = {"use_peft": True, "lora_target_modules": "all-linear", "lora_dropout": 0.1, "max_steps": 4}
     flags |= {"dataset_name": rows, "test_split_size": 4, "eval_strategy": "steps", "eval_steps": 4}
-    flags |= {"save_strategy": "steps", "save_steps": 2, "fsdp_offload_params": True}
+    flags |= {"save_strategy": "steps", "save_steps": 2, "max_length": 12, "fsdp_offload_params": True}
     cpu, gpu = (suite.train(Run("llama", ranks=2, flags=flags | {"device": device})) for device in ("cpu", "cuda"))
     resumed = suite.train(Run("llama", flags=flags | {"resume_from_checkpoint": gpu.output / "checkpoint-2"}))
 
