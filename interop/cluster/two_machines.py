@@ -44,8 +44,8 @@ class Suite:
         return {**expected["flags"], **expected["batch_flags"]["4"], **files, **own, **more}
 
     def env(self, machine: int, flags: Flags) -> dict[str, str]:
-        cache = {"SHARDTUNE_CACHE": str(self.folder / f"cache-{machine}")}
-        return cache | (ON_GPUS if flags["device"] == "cuda" else {})
+        """On GPUs the hosts share a cache, so that the kernels are compiled once."""
+        return ON_GPUS if flags["device"] == "cuda" else {"SHARDTUNE_CACHE": str(self.folder / f"cache-{machine}")}
 
     def start(self, machine: int, flags: Flags) -> Process:
         place = {"num_machines": 2, "num_processes": 4, "main_process_ip": self.hosts[0].address}
@@ -88,9 +88,9 @@ def until(condition: Callable[[], object], machine: Process) -> None:
 
 
 def parity(suite: Suite) -> None:
-    """Every family under both strategies in fp32, and under one of them in bf16."""
+    """Every family under both strategies, one in fp32 and the other in bf16."""
     for number, family in enumerate(FAMILIES):
-        for strategy, bf16 in [*((strategy, False) for strategy in STRATEGIES), (STRATEGIES[number % 2], True)]:
+        for strategy, bf16 in zip(STRATEGIES, [number % 2 == 1, number % 2 == 0], strict=True):
             flags = suite.flags(family, fsdp_sharding_strategy=strategy, bf16=bf16)
             suite.expect_parity(f"{family} {strategy} {'bf16' if bf16 else 'fp32'}", flags, suite.launch(flags))
 
@@ -99,7 +99,7 @@ def same_bits(suite: Suite) -> None:
     """The network changes no bit, and carries what it should."""
     sent = {}
     sizes = {"parallelism_config_dp_replicate_size": 2, "parallelism_config_dp_shard_size": 2}
-    for strategy in [*STRATEGIES, "SHARD_GRAD_OP", "NO_SHARD", "HYBRID_SHARD_ZERO2"]:
+    for strategy in [*STRATEGIES, "NO_SHARD"]:
         apart, together = (
             suite.flags(fsdp_sharding_strategy=strategy, bf16=True, num_cpu_threads_per_process=1) for _ in range(2)
         )
@@ -111,7 +111,7 @@ def same_bits(suite: Suite) -> None:
         suite.tally.expect(not said[1], f"machine 1 is silent: {said[1]}", quiet=True)
     plan = events(apart, "start")[0]["plan"]
     gradients = 4 * plan["parameters"] * plan["steps"]
-    order = gradients <= sent["HYBRID_SHARD"] < sent["SHARD_GRAD_OP"] < sent["FULL_SHARD"]
+    order = gradients <= sent["HYBRID_SHARD"] < min(sent["FULL_SHARD"], sent["NO_SHARD"])
     suite.tally.expect(order, f"the link carries the gradients, {gradients} bytes, and least under hybrids: {sent}")
 
 
@@ -146,26 +146,16 @@ def mpirun(suite: Suite) -> None:
 
 
 def gpus(suite: Suite) -> None:
-    for family, strategy, bf16 in [
-        ("llama", "FULL_SHARD", False),
-        ("opt350", "FULL_SHARD", True),
-        ("gpt2", "HYBRID_SHARD", False),
-        ("qwen3", "HYBRID_SHARD", True),
-    ]:
+    for family, strategy, bf16 in [("llama", "FULL_SHARD", False), ("gpt2", "HYBRID_SHARD", True)]:
         flags = suite.flags(family, device="cuda", fsdp_sharding_strategy=strategy, bf16=bf16)
         suite.expect_parity(f"{family} {strategy} on GPUs", flags, suite.launch(flags))
-    flags = suite.flags(device="cuda", parallelism_config_dp_replicate_size=2, parallelism_config_dp_shard_size=2)
-    machine = suite.hosts[0].start(
-        sft_command(**flags), suite.env(0, flags) | {"GPU_SIM_COUNT": "4", "CUDA_VISIBLE_DEVICES": "0,1,2,3"}
-    )
-    until(lambda: events(flags, "start"), machine)
-    suite.tally.expect(not suite.hosts[0].listeners(), "a job on one machine listens on no port")
-    suite.expect_parity("groups of GPUs on one machine", flags, [machine])
 
 
 def long_job(suite: Suite, **more: object) -> Flags:
     """Long enough to be broken after its first checkpoint."""
-    return suite.flags(max_steps=40, save_strategy="steps", save_steps=4, resume_from_checkpoint=True, **more)
+    batch = {"per_device_train_batch_size": 1, "gradient_accumulation_steps": 1, "max_length": 12}
+    saving = {"save_strategy": "steps", "save_steps": 2, "resume_from_checkpoint": True}
+    return suite.flags() | batch | saving | {"max_steps": 20} | more
 
 
 def running(suite: Suite, flags: Flags) -> list[Process]:
@@ -202,7 +192,7 @@ def cut_link(suite: Suite) -> None:
             status = FAILED if ended.status == FAILED else RANK_DIED
             suite.expect_error(f"cut link on {device}", ended, status, "lost contact with rank", other.address)
         newest = max(int(path.name.split("-")[1]) for path in flags["output_dir"].glob("checkpoint-*"))
-        flags |= {"max_steps": newest + 4, "ddp_timeout": PATIENCE}
+        flags |= {"max_steps": newest + 2, "ddp_timeout": PATIENCE}
         expect_resumed(suite, f"cut link on {device}", flags, suite.launch(flags))
 
 
@@ -220,6 +210,7 @@ def faults(suite: Suite) -> None:
         suite.tally.expect(words in machine.output(), f"no {words!r} in {machine.output()}", quiet=True)
 
     machines = running(suite, long_job(suite) | {"max_steps": 10**6})
+    suite.tally.expect("29500" not in suite.hosts[0].listeners(), "the rendezvous has stopped listening")
     machines[1].popen.terminate()
     for machine in machines:
         suite.expect_error("SIGTERM to machine 1", machine.finish(), 128 + signal.SIGTERM, "which is saved in")

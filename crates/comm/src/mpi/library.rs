@@ -29,6 +29,8 @@ pub(super) struct Status {
     pub(super) awaited: AtomicUsize,
     /// The process is about to exit, which unloads the libraries.
     pub(super) halt: AtomicBool,
+    /// MPI has taken `pmi` for its launcher.
+    pub(super) started_by_us: AtomicBool,
 }
 
 /// Buffers that stay valid, and untouched, until the transfer is over.
@@ -193,7 +195,12 @@ impl Library {
         unsafe { MPI_Iprobe(RSMPI_ANY_SOURCE, RSMPI_ANY_TAG, RSMPI_COMM_WORLD, &mut 0, RSMPI_STATUS_IGNORE) };
     }
 
+    /// Only a launcher needs to hear of it. MPICH 4.0 over TCP can spin for ever here, flushing to a rank that has
+    /// stopped answering.
     pub(super) fn finish(self) -> Result<()> {
+        if self.status.started_by_us.load(Relaxed) {
+            return Ok(());
+        }
         // SAFETY: no transfer is under way, and the library is not called again.
         check(unsafe { MPI_Finalize() })
     }

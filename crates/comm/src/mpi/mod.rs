@@ -50,12 +50,6 @@ pub(crate) struct Mpi {
     groups: Cell<usize>,
 }
 
-/// Whether the program that started this rank will answer MPI itself, as far as one can tell beforehand.
-fn starter_answers(identity: &Identity, is_mpich: bool) -> bool {
-    let offers = |name| std::env::var_os(name).is_some();
-    identity.starter == Starter::KnowsMpi && (!is_mpich || offers("PMI_FD") || offers("PMI_PORT"))
-}
-
 /// MPICH, and those that descend from it and kept its way of starting. Cray's did not.
 fn is_mpich(description: &str) -> bool {
     ["MPICH", "MVAPICH", "Intel"].iter().any(|name| description.starts_with(name))
@@ -64,7 +58,7 @@ fn is_mpich(description: &str) -> bool {
 /// Fails if this MPI cannot be started.
 pub(crate) fn check(identity: &Identity, address: &Address) -> Result<()> {
     let description = library::description();
-    if is_mpich(&description) || starter_answers(identity, false) {
+    if is_mpich(&description) || identity.starter == Starter::KnowsMpi {
         return Ok(());
     }
     let (Identity { world_size, local_size, .. }, Address { host, port, .. }) = (identity, address);
@@ -87,10 +81,14 @@ impl Mpi {
     ) -> Result<Rc<Self>> {
         let (&Identity { rank, world_size, .. }, status) = (identity, Arc::<Status>::default());
         let ((orders, queue), (report, outcomes)) = (mpsc::channel(), mpsc::channel());
-        if !starter_answers(identity, is_mpich(&library::description())) {
+        if is_mpich(&library::description()) {
             let ((ours, theirs), link, report) = (UnixStream::pair()?, link.clone(), report.clone());
             library::introduce_launcher(theirs, rank, world_size);
-            let server = pmi::Server::new(machines, move |pairs| link.gather(pairs, timeout));
+            let status = status.clone();
+            let server = pmi::Server::new(machines, move |pairs| {
+                status.started_by_us.store(true, Relaxed);
+                link.gather(pairs, timeout)
+            });
             thread::Builder::new().name("pmi".into()).spawn(move || {
                 if let Err(error) = server.serve(&ours) {
                     _ = report.send(Err(error));
@@ -134,7 +132,9 @@ impl Mpi {
         Ok(Rc::new(group::Group { mpi: self.clone(), device, number, rank, size }))
     }
 
+    /// All ranks call it. Each goes on serving the others until none needs anything.
     pub(crate) fn finish(&self) -> Result<()> {
+        self.link.gather(&(), self.timeout)?;
         self.wait(self.queue(Order::Finish, Vec::new()), "the end of MPI")
     }
 

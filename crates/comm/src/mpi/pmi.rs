@@ -1,4 +1,4 @@
-//! Lets MPICH start without `mpirun`, by answering what it would ask of one.
+//! Lets MPICH start under any launcher, by answering what it would ask of `mpirun`.
 //!
 //! MPICH and its descendants ask in lines of `name=value` words, the PMI-1 protocol, on the socket that `PMI_FD`
 //! names. Each rank puts its addresses under some keys, waits at a barrier, and gets the others'. Here a thread of
