@@ -15,7 +15,9 @@ mod weights;
 pub use checksum::checksum_share;
 pub use disk::{free_space, write_atomically};
 pub use dtype::Dtype;
-pub use export::{ExportSettings, ModelCard, WeightLayout, WeightWriter, exported_files, write_model_folder};
+pub use export::{
+    ExportSettings, ModelCard, WeightLayout, WeightWriter, exported_files, replaced_files, write_model_folder,
+};
 pub use model_files::{ModelFiles, Need};
 pub use repo::{DatasetRepo, hf_home};
 pub use tokenizer::{SpecialToken, Tokenizer};

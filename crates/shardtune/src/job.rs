@@ -105,6 +105,9 @@ pub(crate) fn notes(settings: &Settings, options: &Options) -> Result<Vec<String
     if settings.layer("metric_for_best_model").is_some() && options.evaluation.cadence == Cadence::Never {
         notes.push("--metric_for_best_model has no effect without --eval_strategy".into());
     }
+    if settings.layer("test_split_size").is_some() && !options.evaluation.is_wanted() {
+        notes.push("--test_split_size holds rows out of training, but without --eval_strategy nothing evaluates them".into());
+    }
     if settings.layer("greater_is_better").is_some() && options.saving.best.is_none() {
         notes.push(
             "--greater_is_better has no effect without --metric_for_best_model and --eval_strategy".into(),

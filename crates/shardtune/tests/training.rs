@@ -108,15 +108,19 @@ fn steps_that_are_not_finite_are_skipped_and_then_end_the_run() {
     );
     assert!(!sandbox.path("out/model.safetensors").exists());
 
-    let weights = |out: &str, steps: &str| {
-        sandbox
-            .sft("llama", "--learning_rate 1e30")
-            .flag("output_dir", out)
-            .flag("max_steps", steps)
-            .succeeds();
-        fs::read(sandbox.path(out).join("model.safetensors")).unwrap()
-    };
-    assert!(weights("one", "1") == weights("three", "3"), "a skipped step changed the weights");
+    let weights = |out: &str| fs::read(sandbox.path(out).join("model.safetensors")).unwrap();
+    sandbox.sft("llama", "--learning_rate 1e30 --max_steps 1 --output_dir one").succeeds();
+    sandbox
+        .sft("llama", "--learning_rate 1e30 --max_steps 3 --output_dir three")
+        .run()
+        .failed(1, "last 2 steps");
+    assert!(weights("one") == weights("three"), "a skipped step changed the weights");
+
+    sandbox
+        .sft("llama", "--learning_rate 1e39 --max_steps 1 --output_dir infinite")
+        .run()
+        .failed(1, "not finite");
+    assert!(!sandbox.path("infinite/model.safetensors").exists());
 }
 
 #[test]

@@ -253,11 +253,21 @@ impl Trainer<'_> {
         self.emit(Event::Log(
             self.progress.closing_entry(done_here, self.engine.plan.operations(after.tokens)),
         ));
-        if let Some(notice) = self.checkpoints.load_best(&self.engine, &self.progress)? {
+        let notice = self.checkpoints.load_best(&self.engine, &self.progress)?;
+        let loaded_best =
+            notice.is_some() && self.progress.best.as_ref().is_some_and(|best| best.step < after.steps);
+        if let Some(notice) = notice {
             self.emit(notice);
         }
         let files = self.exporter.export(&self.engine, &self.progress)?;
         self.emit(Event::Saved(report::Saved { step: after.steps, epoch, checkpoint: None, files }));
+        // One skipped step may be down to its rows. Several are down to the weights, which an earlier best replaces.
+        let skipped = self.progress.skipped_in_a_row;
+        ensure!(
+            skipped < 2 || loaded_best,
+            "the model was saved, but it seems to have diverged: its last {skipped} steps were not finite; \
+             lower --learning_rate"
+        );
         Ok(())
     }
 

@@ -9,7 +9,7 @@ use std::fs::File;
 use std::rc::Rc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicU32, AtomicU64};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use kernels::{HostMemory, Memory, profile};
@@ -96,7 +96,9 @@ impl Board {
 
     /// Returns once every rank has posted `ticket`'s operation.
     pub(super) fn wait(&self, ticket: Ticket) -> Result<()> {
-        let (_span, start) = (profile::span("waiting for other ranks"), Instant::now());
+        let _span = profile::span("waiting for other ranks");
+        // Counted in naps and not by the clock, which runs on while a job is suspended.
+        let mut waited = Duration::ZERO;
         for (peer, desk) in self.desks().iter().enumerate() {
             // The counter wraps, so compare by distance.
             let lead = |posted: u32| usize::try_from(posted.wrapping_sub(ticket.number) as i32).ok();
@@ -108,12 +110,13 @@ impl Board {
                 if futex::wait(&desk.posted, futex::Flags::empty(), posted, Some(&NAP)).is_ok() {
                     continue;
                 }
+                waited += Duration::from_nanos(NAP.tv_nsec as u64);
                 // A peer may post and then end in good order, so its counter has the last word.
                 let alive = self.meeting.check();
                 if lead(desk.posted.load(Acquire)).is_none() {
                     alive.with_context(|| format!("in {}", ticket.step))?;
                     ensure!(
-                        start.elapsed() < self.timeout,
+                        waited < self.timeout,
                         "rank {} did not reach {} within {:?}; if it is only slow, raise --ddp_timeout",
                         self.members[self.hindmost(ticket)],
                         ticket.step,

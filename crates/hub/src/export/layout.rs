@@ -281,6 +281,9 @@ impl WeightWriter<'_> {
 }
 
 fn write_floats(file: &Summed, first_byte: u64, dtype: Dtype, values: &[f32]) -> Result<()> {
+    // A fold, unlike `all`, vectorises.
+    let finite = values.iter().fold(true, |finite, value| finite & value.is_finite());
+    ensure!(finite, "it holds values that are not finite; if training made them, lower --learning_rate");
     if dtype == Dtype::F32 {
         return Ok(file.write_all_at(bytemuck::cast_slice(values), first_byte)?);
     }

@@ -78,6 +78,9 @@ pub(super) struct Record {
 #[derive(Clone, Serialize, Deserialize)]
 pub(super) struct Recipe {
     data_fingerprint: String,
+    /// Of the evaluation data, by which the best checkpoint was chosen.
+    #[serde(default)]
+    pub(super) eval_fingerprint: Option<String>,
     rows_per_step: usize,
     rows_per_epoch: usize,
     /// `None` for the order of the file.
@@ -90,6 +93,7 @@ impl Recipe {
         let flag = |name: &&str| Some(((*name).to_owned(), options.settings.get(*name)?.clone()));
         Self {
             data_fingerprint: inputs.train.fingerprint.clone(),
+            eval_fingerprint: inputs.eval.as_ref().map(|eval| eval.fingerprint.clone()),
             rows_per_step: plan.steps.rows_per_step,
             rows_per_epoch: plan.steps.rows_per_epoch,
             shuffle_seed: match options.batch.sampling {

@@ -50,7 +50,13 @@ impl Checkpoints<'_> {
     fn clear_after(&self, step: u64) -> Result<Option<Event>> {
         let dir = &self.options.output_dir;
         let mut entries = self.own_checkpoints(|later| later > step)?;
-        if step < self.plan.steps.total && dir.join(TRAINER_STATE).exists() {
+        // Only an export of this very step would be written again as it is.
+        let is_rewritten = |state: &[u8]| {
+            step == self.plan.steps.total
+                && serde_json::from_slice::<serde_json::Value>(state)
+                    .is_ok_and(|state| state["global_step"] == step)
+        };
+        if fs::read(dir.join(TRAINER_STATE)).is_ok_and(|state| !is_rewritten(&state)) {
             entries.extend(self.export_entries()?);
         }
         if entries.is_empty() {
@@ -75,6 +81,13 @@ impl Checkpoints<'_> {
                 dir.display()
             );
         }
+        let in_the_way = hub::replaced_files(&folder::names(dir)?);
+        ensure!(
+            !export.is_empty() || in_the_way.is_empty(),
+            "{} holds no model, yet saving one there would replace {}; move that away or choose another --output_dir",
+            dir.display(),
+            in_the_way.join(", ")
+        );
         // After a job that saved nothing, the journal just goes on.
         if checkpoints.is_empty() && export.is_empty() && !overwrite && !resumes {
             return Ok(None);

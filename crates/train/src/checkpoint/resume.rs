@@ -60,7 +60,13 @@ impl Checkpoints<'_> {
             })
         };
         if let Some(best) = record.progress.best.take().filter(is_wanted) {
-            match find_best(world, sound, record, best.step)? {
+            let judged_on = &record.recipe.eval_fingerprint;
+            let found = if judged_on.is_some() && *judged_on != self.recipe.eval_fingerprint {
+                Err(anyhow!("the evaluation data has changed"))
+            } else {
+                find_best(world, sound, record, best.step)?
+            };
+            match found {
                 Ok(found) => (origin.best, record.progress.best) = (Some(found), Some(best)),
                 Err(why) => {
                     origin.warnings.push(format!("The search for the best model starts anew: {why:#}."))
@@ -129,12 +135,16 @@ impl Checkpoints<'_> {
     }
 }
 
-/// The checkpoint of `step`, which lies beside the one that is `resumed`.
+/// The checkpoint of `step`, which lies beside the one that is `resumed`, or beside what that is a link to.
 fn find_best(world: &dyn Collectives, resumed: &Sound, record: &Record, step: u64) -> Result<Result<Sound>> {
     if step == record.progress.run.steps {
         return Ok(Ok(resumed.clone()));
     }
-    let dir = resumed.dir.with_file_name(folder::name(step));
+    let beside = |dir: &Path| dir.with_file_name(folder::name(step));
+    let dir = match resumed.dir.canonicalize() {
+        Ok(target) if !beside(&resumed.dir).exists() => beside(&target),
+        _ => beside(&resumed.dir),
+    };
     let found = Sound::check(world, &dir)?.and_then(|sound| {
         ensure!(folder::is_of_run(&dir, &record.run), "it is another run's");
         Ok(sound)
