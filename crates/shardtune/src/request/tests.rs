@@ -9,6 +9,7 @@ use train::Options;
 use train::options::{Cadence, Device, ExportDtype, Length, Precision, Steps, Strategy};
 
 use super::*;
+use crate::placement::Placement;
 
 const NEEDED: &str = "--model_name_or_path m --dataset_name d";
 
@@ -74,7 +75,7 @@ use_cpu: false
 
 #[test]
 fn the_defaults_are_trls() {
-    let Job { options, ranks, .. } = sft("").job;
+    let Job { options, placement: Placement { ranks, .. }, .. } = sft("").job;
     assert_eq!((ranks, options.strategy, options.precision), (None, Strategy::FullShard, Precision::Bf16));
     assert_eq!((options.length, options.schedule.rate(5, 10)), (Length::Epochs(3.0), 1e-5));
     assert_eq!((options.batch.per_device_train, options.batch.sampling), (8, Sampling::Random { seed: 42 }));
@@ -92,7 +93,8 @@ fn the_command_of_may_2024_is_understood() {
              --dataset_text_field text --output_dir out"
         ))
     });
-    let Request { job: Job { options, ranks, .. }, notes, .. } = request.unwrap();
+    let Request { job: Job { options, placement: Placement { ranks, .. }, .. }, notes, .. } =
+        request.unwrap();
     assert_eq!((ranks, options.strategy), (Some(8), Strategy::FullShard));
     assert_eq!(options.data.dataset_name.unwrap(), "timdettmers/openassistant-guanaco");
     assert!(notes[0].contains("openassistant-guanaco") && notes[1].ends_with("--fsdp_auto_wrap_policy"));

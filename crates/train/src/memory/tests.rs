@@ -21,6 +21,7 @@ fn job(decoder: &Decoder, ranks: usize, bytes: usize) -> Job<'_> {
         compute: Dtype::Bf16,
         strategy: Strategy::FullShard,
         ranks,
+        hybrid_shards: ranks,
         capacity: Capacity { bytes, ample_tokens: 16384, hardware: Hardware::Gpu },
         offload: false,
         train: Tokens { longest: 4096, in_all: 8 * 4096, uniform: false },
