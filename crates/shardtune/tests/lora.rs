@@ -136,7 +136,8 @@ fn a_killed_run_resumes_to_the_same_bits_from_checkpoints_without_the_base() {
 fn mistakes_are_refused_and_lose_nothing() {
     let sandbox = Sandbox::new();
     let job = |flags: &str| sandbox.sft("llama", "--max_steps 1 --output_dir next").words(flags);
-    job("--use_peft --output_dir out").succeeds();
+    job("--use_peft --output_dir out --model_revision main").succeeds();
+    assert_eq!(sandbox.json("out/adapter_config.json")["revision"], "main");
     let trained = adapter(&sandbox, "out");
     for (flags, message) in [
         ("--use_peft --lora_target_modules q_proj fc1", "fc1 matches no layer"),

@@ -56,13 +56,18 @@ impl<'a> Exporter<'a> {
         progress: &Progress,
     ) -> Result<Vec<PathBuf>> {
         let (data, tokenizer) = (&self.inputs.train, self.tokenizer.as_ref().context("this is not rank 0")?);
+        let mut adapter = self.plan.decoder.adapter_config.clone();
+        if let Some(config) = &mut adapter {
+            // A merge must find the same base.
+            config["revision"] = json!(self.options.model.revision);
+        }
         let settings = ExportSettings {
             dtype,
             extra_eos_ids: data.end_of_turn_id.into_iter().collect(),
             chat_template: data.chat_template.clone(),
             eos_token: data.eos_token.clone(),
             card,
-            adapter: self.plan.decoder.adapter_config.clone(),
+            adapter,
         };
         let mut files = hub::write_model_folder(dir, &self.inputs.files, tokenizer, &settings)?;
         hub::write_atomically(&dir.join(TRAINER_STATE), format!("{:#}\n", self.trainer_state(progress)))?;

@@ -73,14 +73,13 @@ impl Tokens {
     /// For `rows` at a time, over `ranks`.
     pub(crate) fn new(data: &Statistics, rows: usize, ranks: usize) -> Self {
         let longest = data.longest_document.saturating_sub(1).max(1);
+        let several_in_a_row = data.longest_document < data.longest_row;
+        let uniform = !several_in_a_row && data.targets == (data.rows * longest) as u64;
         // The documents of packed rows are dealt singly, and one more may land on a rank.
-        let spill = if data.longest_document < data.longest_row { longest } else { 0 };
+        let is_packed = several_in_a_row || data.rows + data.rows_dropped != data.rows_read;
+        let spill = if is_packed && !uniform { longest } else { 0 };
         let in_all = rows.min(data.rows).div_ceil(ranks) * data.longest_row.saturating_sub(1) + spill;
-        Self {
-            longest,
-            in_all: in_all.min(data.tokens as usize).max(longest),
-            uniform: spill == 0 && data.targets == (data.rows * longest) as u64,
-        }
+        Self { longest, in_all: in_all.min(data.tokens as usize).max(longest), uniform }
     }
 
     /// The most in one micro-batch. A document that is over the budget runs alone.
