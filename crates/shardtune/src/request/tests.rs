@@ -10,7 +10,6 @@ use train::options::{Cadence, Device, ExportDtype, Length, Precision, Steps, Str
 
 use super::*;
 use crate::placement::Placement;
-use crate::placement::Placement;
 
 const NEEDED: &str = "--model_name_or_path m --dataset_name d";
 
