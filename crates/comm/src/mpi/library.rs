@@ -6,9 +6,9 @@ use std::mem::MaybeUninit;
 use std::os::fd::IntoRawFd;
 use std::os::unix::net::UnixStream;
 use std::ptr::{self, with_exposed_provenance, with_exposed_provenance_mut};
-use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicBool, AtomicUsize};
+use std::sync::{Arc, Mutex, PoisonError};
 use std::thread;
 use std::time::{Duration, Instant};
 
@@ -25,8 +25,8 @@ const LONGEST_NAP: Duration = Duration::from_millis(2);
 /// What the rank's own thread can see of MPI's, and tell it.
 #[derive(Default)]
 pub(super) struct Status {
-    /// One more than the job's rank that has yet to reach the current collective, or 0.
-    pub(super) awaited: AtomicUsize,
+    /// The job's ranks that have yet to reach the current collective.
+    pub(super) awaited: Mutex<Vec<usize>>,
     /// The process is about to exit, which unloads the libraries.
     pub(super) halt: AtomicBool,
     /// MPI has taken `pmi` for its launcher.
@@ -140,7 +140,7 @@ impl Library {
                 start(sent, halves, RSMPI_UINT16_T, received, halves, RSMPI_UINT16_T, comm, request)
             })
         }?;
-        self.wait(request, SHORTEST_NAP)
+        self.wait(vec![(None, request)], SHORTEST_NAP)
     }
 
     /// Each member tells every other what it is about to do. MPI itself would neither name a rank that is absent nor
@@ -160,13 +160,9 @@ impl Library {
                     written(|request| MPI_Isend(own, 1, RSMPI_UINT64_T, peer, 0, *comm, request))?,
                 ]
             };
-            requests.extend(both.map(|request| (rank, request)));
+            requests.extend(both.map(|request| (Some(rank), request)));
         }
-        for (rank, request) in requests {
-            self.status.awaited.store(rank + 1, Relaxed);
-            self.wait(request, LONGEST_NAP)?;
-        }
-        self.status.awaited.store(0, Relaxed);
+        self.wait(requests, LONGEST_NAP)?;
         let steps = std::mem::ManuallyDrop::into_inner(steps);
         members
             .iter()
@@ -174,15 +170,24 @@ impl Library {
             .try_for_each(|(&peer, theirs)| step.ensure_same(self.rank, peer, Step(theirs)))
     }
 
-    /// Naps grow with the wait, so a short one stays short and a long one costs little.
-    fn wait(&self, mut request: MPI_Request, longest_nap: Duration) -> Result<()> {
+    /// Each request may name the rank that it waits for. Naps grow with the wait, so a short one stays short and a
+    /// long one costs little.
+    fn wait(&self, mut requests: Vec<(Option<usize>, MPI_Request)>, longest_nap: Duration) -> Result<()> {
         let start = Instant::now();
         loop {
-            for _ in 0..TESTS_PER_NAP {
-                // SAFETY: the request is live until a test succeeds, and the call writes the flag.
-                if unsafe { written(|done| MPI_Test(&mut request, done, RSMPI_STATUS_IGNORE)) }? != 0 {
-                    return Ok(());
+            for _ in 0..TESTS_PER_NAP.div_ceil(requests.len().max(1)) {
+                for index in (0..requests.len()).rev() {
+                    let request = &mut requests[index].1;
+                    // SAFETY: the request is live until a test succeeds, and the call writes the flag.
+                    if unsafe { written(|done| MPI_Test(request, done, RSMPI_STATUS_IGNORE)) }? != 0 {
+                        requests.remove(index);
+                    }
                 }
+            }
+            let absent = requests.iter().filter_map(|(rank, _)| *rank).collect();
+            *self.status.awaited.lock().unwrap_or_else(PoisonError::into_inner) = absent;
+            if requests.is_empty() {
+                return Ok(());
             }
             thread::sleep((start.elapsed() / 8).clamp(SHORTEST_NAP, longest_nap));
             ensure!(!self.status.halt.load(Relaxed), "the rank is ending");

@@ -12,9 +12,9 @@ use std::collections::VecDeque;
 use std::fmt::Display;
 use std::os::unix::net::UnixStream;
 use std::rc::Rc;
-use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender};
+use std::sync::{Arc, PoisonError};
 use std::thread;
 use std::time::{Duration, Instant};
 
@@ -167,9 +167,14 @@ impl Mpi {
     }
 
     fn stall(&self, what: &impl Display) -> String {
-        let stall = match self.status.awaited.load(Relaxed).checked_sub(1) {
-            Some(rank) => format!("rank {rank} did not reach {what}"),
-            None => format!("{what} did not finish"),
+        // All are named, since some may only be waiting for the one that is stuck.
+        let awaited = self.status.awaited.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut ranks: Vec<_> = awaited.iter().map(usize::to_string).collect();
+        ranks.dedup();
+        let stall = match &ranks[..] {
+            [] => format!("{what} did not finish"),
+            [rank] => format!("rank {rank} did not reach {what}"),
+            _ => format!("ranks {} did not reach {what}", ranks.join(", ")),
         };
         format!("{stall} within {:?}; if it is only slow, raise --ddp_timeout", self.timeout)
     }
