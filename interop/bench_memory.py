@@ -134,9 +134,7 @@ def large(args: argparse.Namespace, tally: Tally) -> None:
         job = workload(args.workloads) | LORA | dict(model_name_or_path=folder, per_device_train_batch_size=1)
         measured = measure(job | dict(max_length=32, max_memory="24GB"))
         fits = measured.holds() and measured.peak <= 24e9 / 2**20
-        tally.expect(
-            fits, f"Qwen2.5-7B's shape, two rows of 32 tokens, loss {measured.losses[0]:.2f}: {measured}"
-        )
+        tally.expect(fits, f"Qwen2.5-7B's shape, two rows of 32 tokens, loss {measured.losses[0]:.2f}: {measured}")
 
 
 def main() -> None:
