@@ -43,6 +43,8 @@ enum Task {
     GpuOffline,
     /// Run jobs on two hosts, made as network namespaces, over MPICH and on simulated GPUs. It needs root.
     Cluster(cluster::Options),
+    /// Install with cargo and with pip, and train with each outside the checkout.
+    Installs,
     /// Write anew the fixtures that `cargo test` holds.
     Fixtures,
     /// Run ruff and mypy on interop/.
@@ -73,6 +75,10 @@ impl Task {
             Self::GpuSim(simulation) => simulation.run(),
             Self::GpuOffline => gpu::check_with_real_libraries(),
             Self::Cluster(options) => cluster::check(&options),
+            Self::Installs => {
+                let python = Python::pinned()?;
+                run(python.script("installs.py").env("SHARDTUNE_SIMULATOR", gpu::simulator(&python)?))
+            }
             Self::Fixtures => run(Python::pinned()?.script("make_fixtures.py").arg(repository())),
             Self::LintPython => {
                 let python = Python::pinned()?;

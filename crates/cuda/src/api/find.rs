@@ -160,10 +160,16 @@ fn find<T>(file: &str, load: fn(&'static Library) -> Result<T>) -> Result<(&'sta
     Ok((library, load(library).with_context(|| format!("{} cannot be used", path.display()))?))
 }
 
-/// Every `nvidia/*/lib` that the active Python could import.
+/// Those of the environment that pip put this program in, which need not be active, and then the active one's.
 fn wheel_folders() -> Vec<PathBuf> {
-    let python =
+    let own = env::current_exe().ok().map(|program| program.with_file_name("python3"));
+    let active =
         env::var_os("VIRTUAL_ENV").map_or("python3".into(), |root| Path::new(&root).join("bin/python"));
+    own.into_iter().chain([active]).flat_map(importable_by).collect()
+}
+
+/// Every `nvidia/*/lib` that `python` could import; none if there is no such Python.
+fn importable_by(python: PathBuf) -> Vec<PathBuf> {
     let listing = Command::new(python).args(["-c", "import sys; print(*sys.path, sep='\\n')"]).output();
     let listing = listing.map(|output| output.stdout).unwrap_or_default();
     let roots = listing.split(|&byte| byte == b'\n').map(|line| Path::new(std::ffi::OsStr::from_bytes(line)));
