@@ -81,6 +81,8 @@ SPLITS = {1: (6, 4), 2: (4, 3), 3: (4, 2), 4: (3, 2), 8: (3, 1)}
 WORDS = """the a of and to in shard rank gather scatter weight gradient step token layer loss
 river stone green quickly under seven carries don't we'll It's 7 42 2048 3.14 naïve café 数据 🙂""".split()
 
+PROMPT = "the river carries seven green stones, don't we"
+
 
 def make_texts(rng: random.Random) -> list[str]:
     lengths = [1, 2, 60, 70] + [rng.randint(3, 30) for _ in range(ROWS - 4)]  # 60, 70: truncated
@@ -180,6 +182,12 @@ def mean_loss(model: Any, rows: list[list[int]]) -> torch.Tensor:
         logits = model(input_ids=row[None], use_cache=False).logits[0]
         total = total + torch.nn.functional.cross_entropy(logits[:-1], row[1:], reduction="sum")
     return total / sum(len(row) - 1 for row in rows)
+
+
+def greedy(model: Any, prompt: list[int], count: int) -> dict[str, Any]:
+    ids = torch.tensor([prompt])
+    text = model.generate(input_ids=ids, attention_mask=torch.ones_like(ids), max_new_tokens=count, do_sample=False)
+    return dict(max_new_tokens=count, prompt_tokens=prompt, tokens=text[0, len(prompt) :].tolist())
 
 
 def learning_rate(flags: dict[str, Any], done: int) -> float:

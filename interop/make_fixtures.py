@@ -15,7 +15,7 @@ import torch
 import transformers as hf
 
 from check_case import load
-from make_case import FAMILIES, make_case
+from make_case import FAMILIES, PROMPT, greedy, make_case
 
 
 def write_parity_cases(out: Path) -> None:
@@ -26,6 +26,13 @@ def write_parity_cases(out: Path) -> None:
         make_case(family, seed, True, case, torch.float16 if family.startswith(("opt", "gpt")) else torch.bfloat16)
         load(case / "final", torch.float32).save_pretrained(case / "final")
         (case / "final" / "generation_config.json").unlink()
+        write_completion(case)
+
+
+def write_completion(case: Path) -> None:
+    prompt = hf.AutoTokenizer.from_pretrained(case / "model")(PROMPT).input_ids
+    completion = dict(prompt=PROMPT) | greedy(load(case / "model", torch.float32), prompt, 24)
+    (case / "greedy.json").write_text(json.dumps(completion) + "\n")
 
 
 def write_torch_files(out: Path) -> None:

@@ -10,7 +10,7 @@ use crate::chat::Template;
 use crate::convention::Convention;
 use crate::encode::Encoder;
 use crate::example::{Chat, Example, Ready};
-use crate::memo::Memo;
+use crate::memo::{Memo, Table};
 use crate::remarks::{Remark, Remarks};
 use crate::sequence::{Sequence, UNTRAINED};
 
@@ -57,21 +57,40 @@ impl<'a> Labeller<'a> {
             }
         };
         ensure!(!row.tokens.is_empty(), "the row has no tokens; remove it");
-        let vocab_size = self.convention.vocab_size;
-        let labels = row.labels.iter().filter(|&&label| label != UNTRAINED);
-        if let Some(&id) = row.tokens.iter().chain(labels).find(|&&id| id as usize >= vocab_size) {
-            let token =
-                self.tokenizer.id_to_token(id).map(|token| format!(" ({token:?})")).unwrap_or_default();
-            bail!(
-                "the token id {id}{token} is outside the model's vocabulary of {vocab_size}; the data or the \
-                 tokenizer was made for another model"
-            );
-        }
+        self.ensure_in_vocabulary(
+            row.tokens.iter().chain(row.labels.iter().filter(|&&label| label != UNTRAINED)),
+        )?;
         // Where BOS is also EOS, an empty text is two of them and nothing more.
         if matches!(row.tokens[..], [first, second, _, ..] if first == second && Some(first) == self.bos) {
             remarks.push(Remark::DoubledBos);
         }
         Ok((row, remarks))
+    }
+
+    pub(crate) fn ensure_in_vocabulary<'t>(&self, ids: impl IntoIterator<Item = &'t u32>) -> Result<()> {
+        let vocab_size = self.convention.vocab_size;
+        let Some(&id) = ids.into_iter().find(|&&id| id as usize >= vocab_size) else { return Ok(()) };
+        let token = self.tokenizer.id_to_token(id).map(|token| format!(" ({token:?})")).unwrap_or_default();
+        bail!(
+            "the token id {id}{token} is outside the model's vocabulary of {vocab_size}; the data or the \
+             tokenizer was made for another model"
+        )
+    }
+
+    /// The ids of a text that is to be continued.
+    pub(crate) fn opening_of_text(&self, text: &str) -> Result<Vec<u32>> {
+        self.ids_of_one(text, true)
+    }
+
+    /// The ids of a conversation, and of the cue for the assistant's next turn.
+    pub(crate) fn opening_of_reply(&self, chat: &Chat) -> Result<Vec<u32>> {
+        let text = self.template(!chat.tools.is_empty())?.render_prompt(chat, chat.messages.len())?;
+        self.ids_of_one(&text, false)
+    }
+
+    fn ids_of_one(&self, text: &str, add_special_tokens: bool) -> Result<Vec<u32>> {
+        let mut memo = Memo { common: &Table::default(), own: &mut Table::default() };
+        Ok(self.encoder.encode(text, add_special_tokens, &mut memo)?.ids)
     }
 
     /// The token with which the template ends the assistant's last turn.

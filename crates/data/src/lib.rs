@@ -21,6 +21,7 @@ mod order;
 mod pack;
 mod prepare;
 mod preview;
+mod prompt;
 mod read;
 mod remarks;
 mod sequence;
@@ -34,5 +35,6 @@ pub use options::{DataFiles, DataOptions, Limits, Packing, SourceOptions, Split,
 pub use order::{Sampling, epoch_order};
 pub use prepare::{Prepared, prepare};
 pub use preview::{DocumentPreview, Piece, Preview, RowPreview};
+pub use prompt::Prompt;
 pub use statistics::{Bucket, Statistics};
 pub use store::{Dataset, Row};

@@ -44,6 +44,7 @@ pub enum Need {
 pub struct ModelFiles {
     name: String,
     from_hub: bool,
+    is_adapter: bool,
     config: Value,
     metadata: BTreeMap<String, PathBuf>,
     weights: Vec<PathBuf>,
@@ -77,9 +78,19 @@ impl ModelFiles {
         Self::gather(&source, name_or_path, ADAPTER_CONFIG, Some(&ADAPTER_WEIGHTS))
     }
 
+    /// Finds whichever the place holds, with its weights. As in transformers, an adapter comes first.
+    pub fn find_model_or_adapter(name_or_path: &str) -> Result<Self> {
+        let source = Source::open(&Settings::from_env(), name_or_path, None)?;
+        if source.has(ADAPTER_CONFIG) {
+            return Self::gather(&source, name_or_path, ADAPTER_CONFIG, Some(&ADAPTER_WEIGHTS));
+        }
+        Self::gather(&source, name_or_path, "config.json", Some(&WEIGHTS))
+    }
+
     /// Of `weights`, the first that is there is taken.
     fn gather(source: &Source, name: &str, config: &str, weights: Option<&[&str]>) -> Result<Self> {
         ensure!(source.has(config), source.lacks(name, config));
+        let is_adapter = config == ADAPTER_CONFIG;
         let config: Map<String, Value> = read_json(&source.fetch(config)?)?;
 
         let vocabulary: &[&str] =
@@ -97,7 +108,7 @@ impl ModelFiles {
             repo.remember_revision();
         }
         let from_hub = matches!(source, Source::Hub(_));
-        Ok(Self { name: name.to_owned(), from_hub, config: config.into(), metadata, weights })
+        Ok(Self { name: name.to_owned(), from_hub, is_adapter, config: config.into(), metadata, weights })
     }
 
     /// The folder or Hub name, as it was given.
@@ -108,6 +119,10 @@ impl ModelFiles {
     /// The contents of `config.json`: always an object.
     pub fn config(&self) -> &Value {
         &self.config
+    }
+
+    pub fn is_adapter(&self) -> bool {
+        self.is_adapter
     }
 
     pub fn has_tokenizer(&self) -> bool {

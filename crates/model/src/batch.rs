@@ -4,6 +4,7 @@ use anyhow::Result;
 use kernels::{RowGroups, Sequences, Tensor, mix};
 
 use crate::Environment;
+use crate::cache::KeyValueCache;
 
 /// Tokens that attend to each other. Positions count from 0.
 #[derive(Clone, Debug)]
@@ -25,6 +26,8 @@ pub struct Batch {
     pub(crate) targets: Tensor,
     pub(crate) token_keys: Option<Tensor>,
     pub(crate) predictor_keys: Option<Tensor>,
+    /// While text is generated.
+    pub(crate) cache: Option<KeyValueCache>,
 }
 
 /// Row numbers, and their inverse for the backward pass.
@@ -72,6 +75,7 @@ impl Batch {
             positions: lookup(&positions, None)?,
             predictors: lookup(&predictors, None)?,
             targets: device.indices(&targets)?,
+            cache: None,
         })
     }
 }

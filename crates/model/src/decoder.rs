@@ -39,11 +39,11 @@ impl Decoder {
     fn declare(description: Description, mut registry: Registry) -> Self {
         let (model, names) = (&description, description.names);
         let embedding = Embedding::declare(registry.scope(0, format!("{}.", names.base)), model);
-        let block = |(index, &span)| {
+        let block = |index| {
             let prefix = format!("{}.{}.{index}.", names.base, names.blocks);
-            Block::declare(registry.scope(index + 1, prefix), model, span)
+            Block::declare(registry.scope(index + 1, prefix), model, index)
         };
-        let blocks: Vec<_> = model.attention.iter().enumerate().map(block).collect();
+        let blocks: Vec<_> = (0..model.attention.len()).map(block).collect();
         let head = Head::declare(registry.scope(blocks.len() + 1, String::new()), model, embedding.tokens);
         let Registry { lora, parameters, adapters } = registry;
         let adapter_config = lora.map(|lora| lora.config);

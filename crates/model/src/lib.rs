@@ -8,8 +8,10 @@
 //! what enters a product is of the compute type. `d_x` is the gradient of `x`.
 
 mod batch;
+mod cache;
 mod config;
 mod context;
+mod continuation;
 mod decoder;
 mod description;
 mod families;
@@ -23,6 +25,7 @@ mod tests;
 
 pub use batch::{Batch, Sequence};
 pub use context::{Context, Environment};
+pub use continuation::Continuation;
 pub use decoder::Decoder;
 pub use description::Description;
 pub use lora::{Adapter, Origin};

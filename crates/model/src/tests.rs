@@ -1,9 +1,11 @@
 //! Configs as they are published, and what is made of them. The mathematics is checked by the parity cases.
 
-use kernels::Dtype;
+use std::rc::Rc;
+
+use kernels::{Backend, Cpu, Dtype, Isa, mix};
 use serde_json::{Value, json};
 
-use crate::{Decoder, Description, Origin, Parameter};
+use crate::{Continuation, Decoder, Description, Environment, Origin, Parameter};
 
 fn with(mut config: Value, changes: Value) -> Value {
     config.as_object_mut().unwrap().extend(changes.as_object().unwrap().clone());
@@ -257,4 +259,34 @@ fn memory_is_linear_in_the_tokens_and_holds_one_chunk_of_logits() {
     };
     assert!(total(49152, 16384) <= 4 * total(49152, 4096));
     assert!(total(1 << 20, 16384) <= total(49152, 16384) * 21 / 20);
+}
+
+#[test]
+fn the_cache_gives_the_logits_of_the_whole_text() {
+    let small = json!({"vocab_size": 100, "hidden_size": 32, "ffn_dim": 48, "word_embed_proj_dim": 16});
+    for config in [
+        tiny("qwen3"),
+        with(tiny("mistral"), json!({"sliding_window": 4})),
+        with(opt_350m(), with(small, json!({"num_hidden_layers": 2, "num_attention_heads": 4}))),
+        json!({"model_type": "gpt2", "vocab_size": 100, "n_embd": 30, "n_head": 3, "n_layer": 2}),
+    ] {
+        let (decoder, tokens) = (Decoder::new(describe(&config)), [5, 9, 77, 3, 41, 9, 12, 60, 2]);
+        let device = Rc::new(Cpu::new(Isa::choose().unwrap(), 1).unwrap());
+        let random = |(parameter, key): (&Parameter, u64)| {
+            let value = |element| (mix(key, element) % 2001) as f32 / 2000.0 - 0.5;
+            let tensor = device.allocate(1, parameter.elements(), Dtype::F32).unwrap();
+            device.write(&Vec::from_iter((0..tensor.len() as u64).map(value)), &tensor).unwrap();
+            tensor
+        };
+        let weights: Vec<_> = decoder.parameters.iter().zip(0..).map(random).collect();
+        let environment = Environment::new(device.clone(), Dtype::F32, &decoder.description, 9).unwrap();
+        let fresh = || Continuation::new(&decoder, &environment, weights.clone(), 9).unwrap();
+        let mut cached = fresh();
+        cached.feed(&tokens[..2]).unwrap();
+        for end in 3..=tokens.len() {
+            let (got, want) =
+                (cached.feed(&tokens[end - 1..end]).unwrap(), fresh().feed(&tokens[..end]).unwrap());
+            assert!(got.iter().zip(&want).all(|(a, b)| (a - b).abs() < 1e-5), "{config} at {end}");
+        }
+    }
 }

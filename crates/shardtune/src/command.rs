@@ -23,13 +23,12 @@ const MORE_FLAGS: &str = "Dashes and underscores are the same in a flag's name. 
                           flags of accelerate and TRL that have no effect here or are refused.";
 
 pub(crate) fn program() -> Command {
-    let json = Arg::new("json").long("json").action(ArgAction::SetTrue).help("Print JSON, for scripts");
+    let json = switch("json", "Print JSON, for scripts");
     let script =
         Arg::new("script").value_names(["SCRIPT"]).num_args(1..).required(true).trailing_var_arg(true).help(
             "A name that ends in sft.py, then the trainer's flags. The file need not exist, and is not run",
         );
     let show_rows = option("show_rows", "N", "Rows to show as the model sees them")
-        .alias("show-rows")
         .value_parser(value_parser!(usize))
         .default_value("3");
     let words =
@@ -53,6 +52,7 @@ pub(crate) fn program() -> Command {
                 .arg(json.clone())
                 .arg(show_rows)
                 .arg(rank_memory()),
+            crate::generate::command(),
             merge(),
             crate::doctor::command(),
             sync(),
@@ -78,7 +78,6 @@ fn rank_memory() -> Arg {
         "SIZE",
         "Plan for other hardware: GPUs with so much each, such as 80GB, or CPU ranks with --device cpu",
     )
-    .alias("rank-memory")
     .value_parser(bytes)
 }
 
@@ -88,11 +87,9 @@ fn merge() -> Command {
             .required(true)
             .help("The adapter, ours or PEFT's: a folder, or a name on the Hub"),
         option("output_dir", "DIR", "The folder that gets the model")
-            .alias("output-dir")
             .required(true)
             .value_parser(value_parser!(PathBuf)),
-        option("model_name_or_path", "MODEL", "The base model, in place of the one that the adapter names")
-            .alias("model-name-or-path"),
+        option("model_name_or_path", "MODEL", "The base model, in place of the one that the adapter names"),
         option("dtype", "TYPE", "The type of the weights; auto keeps the base model's")
             .value_parser(["float32", "bfloat16", "float16", "auto"])
             .default_value("float32"),
@@ -119,8 +116,18 @@ fn output_dir() -> Arg {
     Arg::new("OUTPUT_DIR").required(true).value_parser(value_parser!(PathBuf)).help("A job's output folder")
 }
 
-fn option(name: &'static str, placeholder: &'static str, help: &'static str) -> Arg {
-    Arg::new(name).long(name).value_name(placeholder).help(help)
+/// Its name may be written with dashes too.
+pub(crate) fn option(name: &'static str, placeholder: &'static str, help: &'static str) -> Arg {
+    let dashed = name.contains('_').then(|| name.replace('_', "-"));
+    Arg::new(name).long(name).aliases(dashed).value_name(placeholder).help(help)
+}
+
+pub(crate) fn device(help: &'static str) -> Arg {
+    option("device", "DEVICE", help).value_parser(["auto", "cpu", "cuda"]).default_value("auto")
+}
+
+pub(crate) fn switch(name: &'static str, help: &'static str) -> Arg {
+    Arg::new(name).long(name).action(ArgAction::SetTrue).help(help)
 }
 
 fn with_flags(name: &'static str, position: Position) -> Command {
@@ -152,4 +159,42 @@ pub(crate) fn again(name: &str) -> anyhow::Result<std::process::Command> {
         std::process::Command::new(std::env::current_exe().context("cannot find shardtune's own file")?);
     command.arg(name);
     Ok(command)
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::BTreeSet;
+
+    use super::*;
+
+    /// Each spelling in the table that is not refused, and then each command with the flags that are its own.
+    fn offered() -> BTreeSet<String> {
+        let table = flags::json();
+        let working = table.as_array().unwrap().iter().filter(|flag| flag["fate"] != "refused");
+        let spellings = working.flat_map(|flag| flag["spellings"].as_array().unwrap());
+        let mut lines: BTreeSet<_> = spellings.map(|word| word.as_str().unwrap().to_owned()).collect();
+        let of_table: Vec<Arg> = flags::arguments(Position::Anywhere).into_iter().collect();
+        for command in program().get_subcommands().filter(|command| !command.is_hide_set()) {
+            let name = command.get_name();
+            let takes_table = ["sft", "launch", "plan"].contains(&name);
+            let is_own = |arg: &&Arg| {
+                !(arg.is_hide_set() || takes_table && of_table.iter().any(|a| a.get_id() == arg.get_id()))
+            };
+            let own = command.get_arguments().filter(is_own).filter_map(Arg::get_long);
+            lines.extend(own.map(|long| format!("{name} --{long}")).chain([name.to_owned()]));
+        }
+        lines
+    }
+
+    #[test]
+    fn what_a_release_offered_is_still_offered() {
+        let pinned = include_str!("../tests/fixtures/offered.txt").lines().map(str::to_owned).collect();
+        let offered = offered();
+        let lines = |from: &BTreeSet<String>, without| {
+            from.difference(without).cloned().collect::<Vec<_>>().join("\n")
+        };
+        let (gone, new) = (lines(&pinned, &offered), lines(&offered, &pinned));
+        assert!(gone.is_empty(), "users' commands would break without:\n{gone}");
+        assert!(new.is_empty(), "add these to tests/fixtures/offered.txt:\n{new}\n");
+    }
 }

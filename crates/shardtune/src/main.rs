@@ -8,6 +8,7 @@ mod command;
 mod doctor;
 mod exit;
 mod flags;
+mod generate;
 mod job;
 mod launcher;
 mod lora;
@@ -55,6 +56,7 @@ fn dispatch(matches: &ArgMatches) -> Result<(), Failure> {
         Some(("launch", matches)) => launch(&Request::from_launch(matches)?),
         Some(("sft", matches)) => sft(&Request::from_sft(matches)?),
         Some(("plan", matches)) => Ok(plan(&Request::from_sft(matches)?, matches)?),
+        Some((generate::NAME, matches)) => Ok(generate::run(matches)?),
         Some(("merge", matches)) => Ok(merge(matches)?),
         Some((doctor::NAME, matches)) => Ok(doctor::run(matches)?),
         Some(("sync", matches)) => Ok(sync(matches)?),

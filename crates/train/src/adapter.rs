@@ -1,7 +1,7 @@
 //! The adapter that a run trains: a new one made from the flags, or one that exists, ours or PEFT's.
 
 use anyhow::{Context, Result, ensure};
-use hub::{ModelFiles, Weights};
+use hub::{ModelFiles, Need, Weights};
 use model::{Decoder, Description, Origin};
 use serde_json::Value;
 
@@ -36,6 +36,18 @@ pub(crate) fn decoder(model: Description, lora: &Lora, existing: Option<&ModelFi
 pub(crate) fn stored_decoder(model: Description, adapter: &ModelFiles) -> Result<Decoder> {
     Decoder::with_lora(model, adapter.config(), Origin::File)
         .with_context(|| format!("in the adapter_config.json of {}", adapter.name()))
+}
+
+/// The model that the user has `named`, or else the one that the adapter names.
+pub(crate) fn find_base(adapter: &ModelFiles, named: Option<&str>, need: Need) -> Result<ModelFiles> {
+    if let Some(name) = named {
+        return ModelFiles::find(name, None, need);
+    }
+    let field = |key: &str| adapter.config()[key].as_str().filter(|text| !text.is_empty());
+    let found = field("base_model_name_or_path").context("it names none");
+    found.and_then(|name| ModelFiles::find(name, field("revision"), need)).with_context(|| {
+        format!("cannot find the base model of {}; name it with --model_name_or_path", adapter.name())
+    })
 }
 
 /// The tensors of an adapter that exists.

@@ -33,9 +33,9 @@ impl Merge {
             "{} holds a model or an adapter already; choose another --output_dir",
             dir.display()
         );
-        let decoder =
-            adapter::stored_decoder(inputs::describe(&self.find_base(&adapter, Need::Metadata)?)?, &adapter)?;
-        let base = self.find_base(&adapter, Need::Weights)?;
+        let find_base = |need| adapter::find_base(&adapter, self.base.as_deref(), need);
+        let decoder = adapter::stored_decoder(inputs::describe(&find_base(Need::Metadata)?)?, &adapter)?;
+        let base = find_base(Need::Weights)?;
         let weights = StartingWeights::open(&base, Some(&adapter), &decoder, 0)?;
         weights.check_unused()?;
         // An adapter's folder has the tokenizer and the template that it was trained with.
@@ -52,17 +52,6 @@ impl Merge {
         layout.finish(dir)?;
         hub::write_model_folder(dir, &base, &tokenizer, &settings)?;
         Ok(base.name().to_owned())
-    }
-
-    fn find_base(&self, adapter: &ModelFiles, need: Need) -> Result<ModelFiles> {
-        if let Some(name) = &self.base {
-            return ModelFiles::find(name, None, need);
-        }
-        let field = |key: &str| adapter.config()[key].as_str().filter(|text| !text.is_empty());
-        let found = field("base_model_name_or_path").context("it names none");
-        found.and_then(|name| ModelFiles::find(name, field("revision"), need)).with_context(|| {
-            format!("cannot find the base model of {}; name it with --model_name_or_path", self.adapter)
-        })
     }
 }
 

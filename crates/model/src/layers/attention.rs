@@ -12,6 +12,7 @@ use crate::parameters::Scope;
 use crate::{Context, Description};
 
 pub(super) struct Attention {
+    block: usize,
     /// Queries, keys and values.
     projections: [Linear; 3],
     /// On the queries and the keys.
@@ -32,7 +33,7 @@ pub(super) struct Saved {
 }
 
 impl Attention {
-    pub(super) fn declare(scope: &mut Scope, model: &Description, span: AttentionSpan) -> Self {
+    pub(super) fn declare(scope: &mut Scope, model: &Description, block: usize) -> Self {
         let Description { names, width, heads, biases, norms, .. } = *model;
         let (q, kv) = (heads.query * heads.dim, heads.key_value * heads.dim);
         let mut linear = |name, inputs, outputs, biased| {
@@ -51,7 +52,7 @@ impl Attention {
         let head_norms =
             norms.on_queries_and_keys.then(|| ["self_attn.q_norm", "self_attn.k_norm"].map(head_norm));
         let dropout = DropoutSite::new(model.dropout.attention, &scope.within("probabilities").prefix);
-        Self { projections, head_norms, heads, span, dropout, output }
+        Self { block, projections, head_norms, heads, span: model.attention[block], dropout, output }
     }
 
     fn operation<'a>(&self, cx: Context<'a>) -> kernels::Attention<'a> {
@@ -88,7 +89,10 @@ impl Branch for Attention {
         rotate(cx, &qkv, false)?;
         let mixed = cx.device().allocate_like(&qkv.q, cx.compute())?;
         let stats = cx.device().allocate(x.rows(), self.heads.query, Dtype::F32)?;
-        cx.device().attention(self.operation(cx), &qkv, &mixed, &stats)?;
+        match &cx.batch.cache {
+            None => cx.device().attention(self.operation(cx), &qkv, &mixed, &stats)?,
+            Some(cache) => cache.attend(cx, self.block, self.operation(cx), &qkv, [&mixed, &stats])?,
+        }
         let output = self.output.forward_into(cx, &mixed, y)?;
         Ok(Saved { projections, head_norms, qkv, mixed, stats, output })
     }

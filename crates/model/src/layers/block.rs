@@ -8,7 +8,6 @@ use super::linear::Destination;
 use super::mlp::Mlp;
 use super::norm::{self, Norm};
 use crate::context::DropoutSite;
-use crate::description::AttentionSpan;
 use crate::parameters::Scope;
 use crate::{Context, Description};
 
@@ -26,8 +25,8 @@ enum Kept {
 }
 
 impl Block {
-    pub(crate) fn declare(mut scope: Scope, model: &Description, span: AttentionSpan) -> Self {
-        let attention = Attention::declare(&mut scope, model, span);
+    pub(crate) fn declare(mut scope: Scope, model: &Description, index: usize) -> Self {
+        let attention = Attention::declare(&mut scope, model, index);
         let attention = Residual::declare(scope.within(model.names.attention_norm), model, attention);
         let mlp = Mlp::declare(&mut scope, model);
         Self { attention, mlp: Residual::declare(scope.within(model.names.mlp_norm), model, mlp) }

@@ -52,6 +52,14 @@ impl Head {
         (self.chunk_logits / self.vocabulary.outputs()).max(1)
     }
 
+    /// fp32 [targets, vocabulary], all at once.
+    pub(crate) fn logits(&self, cx: Context, x: &Tensor) -> Result<Tensor> {
+        let (hidden, _) = self.forward(cx, x)?;
+        let logits = cx.device().allocate(hidden.rows(), self.vocabulary.outputs(), Dtype::F32)?;
+        self.vocabulary.forward_into(cx, &hidden, Destination::replacing(&logits))?;
+        Ok(logits)
+    }
+
     /// [targets, [`TARGET_STATS`]], in the order of the batch's sequences.
     pub fn evaluate(&self, cx: Context, x: &Tensor) -> Result<Tensor> {
         let (hidden, _) = self.forward(cx, x)?;

@@ -15,7 +15,8 @@ use kernels::{Backend, Cpu, Dtype, Isa, conformance};
 use train::Gpus;
 use train::options::Device;
 
-use crate::{command, print};
+use crate::command::{self, device, option};
+use crate::print;
 
 pub(crate) const NAME: &str = "doctor";
 /// For one part. The longest takes some seconds on a GPU, and a minute or two on a simulated one.
@@ -24,20 +25,17 @@ const PATIENCE: Duration = Duration::from_secs(600);
 const TOLD: i32 = 5;
 
 pub(crate) fn command() -> clap::Command {
-    let option = |name: &'static str| Arg::new(name).long(name);
     clap::Command::new(NAME)
         .about("Show this machine's CPU, GPUs and libraries, and check that they work")
         .args([
-            option("device")
-                .value_parser(["auto", "cpu", "cuda"])
-                .default_value("auto")
-                .help("What to check"),
-            option("num_processes")
-                .alias("num-processes")
-                .value_name("N")
-                .value_parser(value_parser!(u8).range(1..))
-                .help("Ranks to check together [default: one for each GPU, or 2 on the CPU]"),
-            option("part").hide(true),
+            device("What to check"),
+            option(
+                "num_processes",
+                "N",
+                "Ranks to check together [default: one for each GPU, or 2 on the CPU]",
+            )
+            .value_parser(value_parser!(u8).range(1..)),
+            Arg::new("part").long("part").hide(true),
         ])
 }
 

@@ -16,7 +16,7 @@ use tempfile::TempDir;
 /// Only a hang takes this long, even on a busy machine.
 const PATIENCE: Duration = Duration::from_secs(120);
 
-/// The folder of a family's tiny parity case: `model/`, `train.jsonl`, `expected.json` and `final/`.
+/// The folder of a family's tiny parity case: `model/`, `train.jsonl`, `expected.json`, `greedy.json` and `final/`.
 pub(crate) fn fixture(family: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/fixtures").join(family)
 }
@@ -75,6 +75,11 @@ impl Shardtune {
 
     pub(crate) fn flag(mut self, name: &str, value: impl AsRef<OsStr>) -> Self {
         self.0.arg(format!("--{name}")).arg(value);
+        self
+    }
+
+    pub(crate) fn argument(mut self, word: impl AsRef<OsStr>) -> Self {
+        self.0.arg(word);
         self
     }
 

@@ -6,7 +6,7 @@ use std::path::Path;
 use anyhow::{Context, Result};
 
 /// The machine's memory, or its container's limit: never what happens to be free, so that a plan repeats.
-pub(super) fn total_bytes() -> Result<usize> {
+pub(crate) fn total_bytes() -> Result<usize> {
     let total =
         kibibyte_field("/proc/meminfo", "MemTotal:").context("cannot read MemTotal in /proc/meminfo")?;
     let groups = read_to_string("/proc/self/cgroup").unwrap_or_default();

@@ -9,7 +9,7 @@ mod usage;
 use anyhow::Result;
 use comm::Collectives;
 pub(crate) use fit::Fit;
-pub(crate) use host::{available_bytes, peak_resident_bytes};
+pub(crate) use host::{available_bytes, peak_resident_bytes, total_bytes};
 pub(crate) use usage::{Job, Tokens, Usage};
 
 use crate::Options;

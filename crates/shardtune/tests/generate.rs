@@ -1,0 +1,102 @@
+//! `shardtune generate` on the parity cases' models, and on what training leaves.
+
+mod common;
+
+use std::fs;
+use std::path::Path;
+
+use common::{Sandbox, Shardtune, fixture};
+use serde_json::{Value, json};
+
+const FAMILIES: [&str; 8] = ["opt350", "opt", "gpt2", "llama", "llama3", "mistral", "qwen2", "qwen3"];
+const TEMPLATE: &str = "{% for m in messages %}{{ m.role[0] }}: {{ m.content }}{{ eos_token }}{% endfor %}\
+                        {% if add_generation_prompt %}a:{% endif %}";
+const CHATS: [(&str, &str); 3] = [("river", "green stone"), ("seven", "42 café"), ("loss", "数据 🙂")];
+
+fn generate(sandbox: &Sandbox, model: &Path, prompt: &str, flags: &str) -> Shardtune {
+    sandbox.shardtune("generate").flag("prompt", prompt).words(flags).argument(model)
+}
+
+fn completion(sandbox: &Sandbox, model: &Path, prompt: &str, flags: &str) -> Value {
+    serde_json::from_str(&generate(sandbox, model, prompt, flags).words("--json").succeeds().stdout).unwrap()
+}
+
+#[test]
+fn greedy_tokens_are_those_of_transformers() {
+    let sandbox = Sandbox::new();
+    for family in FAMILIES {
+        let want: Value =
+            serde_json::from_slice(&fs::read(fixture(family).join("greedy.json")).unwrap()).unwrap();
+        let (model, prompt) = (fixture(family).join("model"), want["prompt"].as_str().unwrap());
+        let got =
+            completion(&sandbox, &model, prompt, &format!("--max_new_tokens {}", want["max_new_tokens"]));
+        assert_eq!(
+            [&got["prompt_tokens"], &got["tokens"]],
+            [&want["prompt_tokens"], &want["tokens"]],
+            "{family}"
+        );
+    }
+}
+
+#[test]
+fn an_overfitted_model_checkpoint_or_adapter_repeats_its_answers_and_stops() {
+    let sandbox = Sandbox::new();
+    let chat = |(question, answer)| {
+        let turns =
+            [json!({"role": "user", "content": question}), json!({"role": "assistant", "content": answer})];
+        format!("{}\n", json!({"messages": turns}))
+    };
+    sandbox.write("chats.jsonl", CHATS.map(chat).concat());
+    sandbox.write("template.jinja", TEMPLATE);
+    let flags = "--dataset_name chats.jsonl --chat_template_path template.jinja --assistant_only_loss \
+                 --max_steps 80 --learning_rate 0.01";
+    sandbox.sft("qwen3", flags).succeeds();
+    let lora =
+        "--output_dir adapter --use_peft --lora_target_modules all-linear --lora_modules_to_save lm_head";
+    sandbox.sft("llama", flags).words(lora).succeeds();
+    for (model, flags) in [("out", ""), ("out/checkpoint-80", "--bf16"), ("adapter", "")] {
+        for (question, answer) in CHATS {
+            let printed = generate(&sandbox, Path::new(model), question, flags).succeeds();
+            assert_eq!((printed.stdout, printed.stderr), (format!(" {answer}\n"), String::new()), "{model}");
+        }
+    }
+    let prompt_length = |flags| {
+        completion(&sandbox, Path::new("out"), "river", flags)["prompt_tokens"].as_array().unwrap().len()
+    };
+    assert!(
+        prompt_length("--raw") < prompt_length("") && prompt_length("") < prompt_length("--system stone")
+    );
+}
+
+#[test]
+fn samples_depend_on_the_seed_alone() {
+    let (sandbox, model) = (Sandbox::new(), fixture("llama").join("model"));
+    let sample = |flags| completion(&sandbox, &model, "the river", &format!("--max_new_tokens 12 {flags}"));
+    assert_eq!(sample("--top_p 0.9 --seed 1"), sample("--top-p 0.9 --seed 1 --temperature 1"));
+    assert_ne!(sample("--top_p 0.9 --seed 1"), sample("--top_p 0.9 --seed 2"));
+    assert_eq!(sample("--top_k 1"), sample(""));
+}
+
+#[test]
+fn a_table_of_positions_ends_the_text() {
+    let (sandbox, model) = (Sandbox::new(), fixture("gpt2").join("model"));
+    let got = completion(&sandbox, &model, &"7".repeat(126), "");
+    assert_eq!((got["tokens"].as_array().unwrap().len(), &got["ending"]), (2, &json!("last_position")));
+    generate(&sandbox, &model, &"7".repeat(128), "").run().failed(1, "the model 128 positions");
+}
+
+#[test]
+fn a_request_that_cannot_be_met_is_refused_by_name() {
+    let (sandbox, model) = (Sandbox::new(), fixture("qwen2").join("model"));
+    for (prompt, flags, message) in [
+        ("", "", "the prompt has no tokens"),
+        ("a", "--system b", "--system needs a chat template"),
+        ("a", "--temperature NaN", "--temperature must be"),
+        ("a", "--top_p 0", "--top_p must be"),
+        ("a", "--model_name_or_path other", "takes no --model_name_or_path"),
+        ("a", "--max_new_tokens 18446744073709551615", "fewer --max_new_tokens"),
+        ("a", "--device cuda", "needs an NVIDIA GPU"),
+    ] {
+        generate(&sandbox, &model, prompt, flags).run().failed(1, message);
+    }
+}

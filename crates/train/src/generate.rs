@@ -1,0 +1,180 @@
+//! Completes a prompt on one device, to see what a fine-tune has learnt.
+
+use std::rc::Rc;
+
+use anyhow::{Context, Result, anyhow, ensure};
+use bytesize::ByteSize;
+use cuda::{Gpu, Settings};
+use data::Prompt;
+use hub::{ModelFiles, Need, Tokenizer};
+use kernels::{Backend, Cpu, Dtype, Isa, Tensor};
+use model::{Continuation, Decoder, Environment, Parameter};
+use serde::Serialize;
+
+use crate::options::Device;
+use crate::starting_weights::StartingWeights;
+use crate::{Gpus, Sampler, adapter, inputs, kernel_cache, memory};
+
+/// Elements of a weight that are read at once.
+const CHUNK: usize = 1 << 22;
+
+#[derive(Clone, Debug)]
+pub struct Generate {
+    /// A model or an adapter: a folder, or a repository on the Hub.
+    pub model: String,
+    /// In place of the model that an adapter names.
+    pub base: Option<String>,
+    pub prompt: Prompt,
+    pub max_new_tokens: usize,
+    pub sampler: Sampler,
+    pub device: Device,
+    pub bf16: bool,
+}
+
+#[derive(Debug, Serialize)]
+pub struct Completion {
+    pub prompt_tokens: Vec<u32>,
+    /// With the end token, if one came.
+    pub tokens: Vec<u32>,
+    /// Without special tokens.
+    pub text: String,
+    pub ending: Ending,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Ending {
+    EndToken,
+    MaxNewTokens,
+    /// The model's table of positions has no more.
+    LastPosition,
+}
+
+impl Generate {
+    /// `show` gets the text piece by piece, as it is made.
+    pub fn run(&self, show: impl FnMut(&str) -> Result<()>) -> Result<Completion> {
+        self.sampler.check()?;
+        let source = Source::find(self)?;
+        let tokenizer = source.tokenizer()?;
+        let model = &source.decoder.description;
+        let prompt = self.prompt.tokens(&tokenizer, model.vocabulary())?;
+        let (length, positions) = (prompt.len(), model.max_positions().unwrap_or(usize::MAX));
+        ensure!(
+            length < positions,
+            "the prompt has {length} tokens and the model {positions} positions; shorten it"
+        );
+        let longest = length.saturating_add(self.max_new_tokens).min(positions);
+
+        let compute = if self.bf16 { Dtype::Bf16 } else { Dtype::F32 };
+        let device = open_device(self.device, source.decoder.bytes_to_generate(compute, longest))?;
+        let weights = source.load(&*device, compute)?;
+        let environment = Environment::new(device, compute, model, longest)?;
+        let continuation = Continuation::new(&source.decoder, &environment, weights, longest)?;
+        self.complete(continuation, (&tokenizer, &source.end_tokens(&tokenizer)?), (prompt, longest), show)
+    }
+
+    fn complete(
+        &self,
+        mut continuation: Continuation,
+        (tokenizer, end_tokens): (&Tokenizer, &[u32]),
+        (prompt_tokens, longest): (Vec<u32>, usize),
+        mut show: impl FnMut(&str) -> Result<()>,
+    ) -> Result<Completion> {
+        let mut stream = tokenizer.inner().decode_stream(true);
+        let mut decode =
+            |token| stream.step(token).map_err(|error| anyhow!("cannot decode a token: {error}"));
+        // Whether a first word has a space before it depends on what it follows.
+        prompt_tokens.iter().try_for_each(|&token| decode(token).map(drop))?;
+
+        let is_cut = longest - prompt_tokens.len() < self.max_new_tokens;
+        let mut ending = if is_cut { Ending::LastPosition } else { Ending::MaxNewTokens };
+        let (mut tokens, mut text) = (Vec::new(), String::new());
+        for position in prompt_tokens.len()..longest {
+            let unseen = tokens.last().map_or(&prompt_tokens[..], std::slice::from_ref);
+            let token = self.sampler.choose(&continuation.feed(unseen)?, position)?;
+            tokens.push(token);
+            if end_tokens.contains(&token) {
+                ending = Ending::EndToken;
+                break;
+            }
+            let piece = decode(token)?.unwrap_or_default();
+            show(&piece)?;
+            text += &piece;
+        }
+        Ok(Completion { prompt_tokens, tokens, text, ending })
+    }
+}
+
+/// A model, or an adapter with its base.
+struct Source {
+    decoder: Decoder,
+    base: ModelFiles,
+    adapter: Option<ModelFiles>,
+}
+
+impl Source {
+    fn find(Generate { model, base, .. }: &Generate) -> Result<Self> {
+        let files = ModelFiles::find_model_or_adapter(model)?;
+        if !files.is_adapter() {
+            ensure!(base.is_none(), "{model} is a whole model, so it takes no --model_name_or_path");
+            return Ok(Self { decoder: Decoder::new(inputs::describe(&files)?), base: files, adapter: None });
+        }
+        let base = adapter::find_base(&files, base.as_deref(), Need::Weights)?;
+        let decoder = adapter::stored_decoder(inputs::describe(&base)?, &files)?;
+        Ok(Self { decoder, base, adapter: Some(files) })
+    }
+
+    /// An adapter's folder has the tokenizer and the template that it was trained with.
+    fn tokenizer(&self) -> Result<Tokenizer> {
+        Tokenizer::load(self.adapter.as_ref().filter(|adapter| adapter.has_tokenizer()).unwrap_or(&self.base))
+    }
+
+    fn end_tokens(&self, tokenizer: &Tokenizer) -> Result<Vec<u32>> {
+        let mut tokens = Vec::from_iter(tokenizer.eos().map(|token| token.id));
+        for files in self.adapter.iter().chain([&self.base]) {
+            tokens.extend(files.generation_eos_ids()?);
+        }
+        Ok(tokens)
+    }
+
+    fn load(&self, device: &dyn Backend, compute: Dtype) -> Result<Vec<Tensor>> {
+        let weights = StartingWeights::open(&self.base, self.adapter.as_ref(), &self.decoder, 0)?;
+        weights.check_unused()?;
+        let mut values = vec![0.0; CHUNK];
+        let load = |(index, parameter): (usize, &Parameter)| {
+            let tensor = device.allocate(1, parameter.elements(), compute)?;
+            for first in (0..tensor.len()).step_by(CHUNK) {
+                let part = tensor.col_range(first..tensor.len().min(first + CHUNK));
+                weights.read(index, first, &mut values[..part.len()])?;
+                device.write(&values[..part.len()], &part)?;
+            }
+            Ok(tensor)
+        };
+        self.decoder.parameters.iter().enumerate().map(load).collect()
+    }
+}
+
+/// The first GPU, or all cores. It must have `needed` bytes.
+fn open_device(device: Device, needed: usize) -> Result<Rc<dyn Backend>> {
+    let card = Gpus::choose(device, None)?.take(0, 1)?;
+    let total = card.as_ref().map_or_else(memory::total_bytes, |card| Ok(card.total_bytes))?;
+    let [shown_needed, shown_total] = [needed, total].map(|bytes| ByteSize(bytes as u64));
+    ensure!(
+        needed <= total,
+        "the weights and the cache need {shown_needed}, and the device has {shown_total}; give --bf16, fewer \
+         --max_new_tokens or another --device"
+    );
+    let Some(card) = card else {
+        let cores = std::thread::available_parallelism().context("cannot count the cores")?;
+        return Ok(Rc::new(Cpu::new(Isa::choose()?, cores.get())?));
+    };
+    // Only the prompt goes through the attention kernel, once: not worth compiling cuDNN's plan for.
+    let settings = Settings {
+        tf32: false,
+        offload: false,
+        profile: false,
+        plain_attention: true,
+        cache: kernel_cache(),
+    };
+    Ok(Rc::new(Gpu::open(&card, settings)?))
+}
