@@ -61,7 +61,7 @@ def check_files(table: dict[str, Any], tally: Tally) -> None:
         tally.expect(f"--{field.name}" in table, f"the key {field.name} is in the table", quiet=True)
     case = Path("crates/shardtune/tests/fixtures/llama")
     with scratch() as folder:
-        for name in ["fsdp1", "fsdp2", "multi_gpu", "single_gpu"]:
+        for name in ["fsdp1", "fsdp2", "multi_gpu", "single_gpu", "zero1", "zero2", "zero3"]:
             file = Path(trl.__file__).parent / "accelerate_configs" / f"{name}.yaml"
             trainer = ["--model_name_or_path", str(case / "model"), "--dataset_name", str(case), "--max_steps", "1"]
             with tally.attempt(file.name):

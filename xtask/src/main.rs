@@ -2,6 +2,7 @@
 
 mod bench;
 mod cluster;
+mod fuzz;
 mod gpu;
 mod interop;
 mod soak;
@@ -43,6 +44,8 @@ enum Task {
     GpuOffline,
     /// Run jobs on two hosts, made as network namespaces, over MPICH and on simulated GPUs. It needs root.
     Cluster(cluster::Options),
+    /// Fuzz the readers. It needs cargo-fuzz.
+    Fuzz(fuzz::Options),
     /// Install with cargo and with pip, and train with each outside the checkout.
     Installs,
     /// Write anew the fixtures that `cargo test` holds.
@@ -75,6 +78,7 @@ impl Task {
             Self::GpuSim(simulation) => simulation.run(),
             Self::GpuOffline => gpu::check_with_real_libraries(),
             Self::Cluster(options) => cluster::check(&options),
+            Self::Fuzz(options) => fuzz::run_targets(&options),
             Self::Installs => {
                 let python = Python::pinned()?;
                 run(python.script("installs.py").env("SHARDTUNE_SIMULATOR", gpu::simulator(&python)?))

@@ -87,10 +87,12 @@ impl Narrator {
             }
             Event::Saved(saved) => {
                 let dir = std::path::Path::new(self.output_dir.as_deref().unwrap_or_default());
+                let is_adapter = saved.files.iter().any(|file| file.ends_with("adapter_config.json"));
+                let export = if is_adapter { "the adapter" } else { "the model" };
                 let text = match (&saved.checkpoint, &self.output_dir) {
                     (Some(checkpoint), _) => dir.join(checkpoint).display().to_string(),
-                    (None, Some(dir)) => format!("the model, in {dir}"),
-                    (None, None) => "the model".into(),
+                    (None, Some(dir)) => format!("{export}, in {dir}"),
+                    (None, None) => export.into(),
                 };
                 (Tone::Plain, "saved", text)
             }
@@ -118,7 +120,7 @@ impl Narrator {
         show("loss", "loss", short);
         show("mean_token_accuracy", "acc", |x| format!("{:4.1}%", 100.0 * x));
         show("grad_norm", "grad", |x| format!("{:6}", short(x)));
-        show("learning_rate", "lr", |x| format!("{x:.2e}"));
+        show("learning_rate", "lr", |x| if x == 0.0 { format!("{x:<7}") } else { format!("{x:.2e}") });
         parts.extend(log.tokens_per_second.map(speed));
         let left = self.steps.saturating_sub(log.step);
         parts.extend(

@@ -148,6 +148,9 @@ pub(crate) fn parse(
                 let value = if negates { " false" } else { "" };
                 Failure::usage(anyhow!("unknown flag {word}; did you mean --{near}{value}?"))
             }
+            (ErrorKind::UnknownArgument, None) if word.starts_with("--") => {
+                Failure::usage(anyhow!("unknown flag {word}; --help and `shardtune flags` list the flags"))
+            }
             _ => error.exit(),
         }
     })

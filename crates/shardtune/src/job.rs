@@ -1,4 +1,4 @@
-//! From settings to the job that they describe: every rule that involves more than one flag is here.
+//! From settings to the job that they describe, with the rules that involve more than one flag.
 
 use std::path::PathBuf;
 use std::time::Duration;
@@ -8,14 +8,14 @@ use data::{DataOptions, Sampling};
 use serde_json::{Map, Value, json};
 use train::options::{
     Batch, BestModel, Cadence, Device, Evaluation, Length, Logging, Model, Optimizer, Precision, Resume,
-    Saving, Steps, Strategy,
+    Saving, Steps,
 };
 use train::{Options, Schedule};
 
-use crate::flags::{self, Fate};
-use crate::lora;
+use crate::deepspeed::Zero;
 use crate::placement::{self, Placement};
 use crate::settings::Settings;
+use crate::{flags, lora, sharding};
 
 const MOST_THREADS: usize = 4096;
 const MOST_ROWS_PER_STEP: usize = u32::MAX as usize;
@@ -41,8 +41,8 @@ impl Job {
             tf32: settings.get::<Option<bool>>("tf32")?.unwrap_or(false),
             device: if settings.get("use_cpu")? { Device::Cpu } else { settings.get("device")? },
             gpu_ids: gpu_ids(settings)?,
-            offload: offload(settings)?,
-            strategy: placement::with_sizes(settings, strategy(settings)?)?,
+            offload: sharding::offload(settings)?,
+            strategy: placement::with_sizes(settings, sharding::strategy(settings)?)?,
             cluster: placement::cluster(settings)?,
             recompute: match settings.get("fsdp_activation_checkpointing")? {
                 true => Some(true),
@@ -77,55 +77,6 @@ impl Job {
     }
 }
 
-/// What the user should know about flags that do less, or other, than they seem to.
-pub(crate) fn notes(settings: &Settings, options: &Options) -> Result<Vec<String>> {
-    let mut notes = Vec::new();
-    let is_changed = |flag: &&flags::Flag| {
-        let value = settings.value(flag);
-        value != flag.default_value() && !flags::says_nothing(&value)
-    };
-    let idle = flags::all().filter(|flag| flag.fate == Fate::Accepted).filter(is_changed);
-    let idle: Vec<_> = idle.map(|flag| format!("--{}", flag.name)).collect();
-    if !idle.is_empty() {
-        notes.push(format!("not needed here, and without effect: {}", idle.join(", ")));
-    }
-    let mixed: Option<String> = settings.get("mixed_precision")?;
-    match (mixed.as_deref(), settings.get("bf16")?) {
-        (Some("no"), true) if settings.layer("bf16").is_none() => {
-            notes.push("mixed_precision no leaves bf16 on, as in TRL; --bf16 false computes in fp32".into());
-        }
-        (Some("bf16"), false) => {
-            notes.push(
-                "mixed_precision bf16 wins over --bf16 false, as in TRL; add --mixed_precision no for fp32"
-                    .into(),
-            );
-        }
-        _ => {}
-    }
-    if settings.layer("metric_for_best_model").is_some() && options.evaluation.cadence == Cadence::Never {
-        notes.push("--metric_for_best_model has no effect without --eval_strategy".into());
-    }
-    if settings.layer("test_split_size").is_some() && !options.evaluation.is_wanted() {
-        notes.push("--test_split_size holds rows out of training, but without --eval_strategy nothing evaluates them".into());
-    }
-    if settings.layer("greater_is_better").is_some() && options.saving.best.is_none() {
-        notes.push(
-            "--greater_is_better has no effect without --metric_for_best_model and --eval_strategy".into(),
-        );
-    }
-    if settings.layer("save_steps").is_some() && !matches!(options.saving.cadence, Cadence::Every(_)) {
-        notes.push("--save_steps has no effect without --save_strategy steps".into());
-    }
-    notes.extend(lora::note(settings, options));
-    if settings.layer("eval_steps").is_some() && options.evaluation.cadence == Cadence::Never {
-        notes.push("--eval_steps has no effect without --eval_strategy steps".into());
-    }
-    if settings.layer("dataset_name").is_some() && !options.data.datasets.is_empty() {
-        notes.push("the datasets: list is used in place of --dataset_name, as in TRL".into());
-    }
-    Ok(notes)
-}
-
 /// Reports show what the run does where one flag overrode another.
 fn record_what_was_decided(options: &mut Options) {
     let Resume { newest, path } = &options.saving.resume;
@@ -133,6 +84,7 @@ fn record_what_was_decided(options: &mut Options) {
     let decided = [
         ("resume_from_checkpoint", json!(resume)),
         ("bf16", json!(options.precision == Precision::Bf16)),
+        ("max_grad_norm", json!(options.optimizer.max_grad_norm.unwrap_or(0.0))),
         ("fsdp_sharding_strategy", json!(options.strategy)),
         ("activation_checkpointing", json!(options.recompute)),
         ("gradient_checkpointing", json!(options.recompute)),
@@ -215,12 +167,16 @@ fn optimizer(settings: &Settings) -> Result<Optimizer> {
         epsilon as f32 > 0.0,
         "--adam_epsilon must be above 0, or a weight with no gradient becomes 0 / 0"
     );
+    let max_grad_norm = match Zero::asked_for(settings)?.and_then(|zero| zero.clipping) {
+        Some(clipping) => clipping,
+        None => settings.get("max_grad_norm")?,
+    };
     Ok(Optimizer {
         beta1: settings.get("adam_beta1")?,
         beta2: settings.get("adam_beta2")?,
         epsilon,
         weight_decay: settings.get("weight_decay")?,
-        max_grad_norm: Some(settings.get("max_grad_norm")?).filter(|&norm| norm > 0.0),
+        max_grad_norm: Some(max_grad_norm).filter(|&norm| norm > 0.0),
     })
 }
 
@@ -347,65 +303,4 @@ fn gpu_ids(settings: &Settings) -> Result<Option<Vec<usize>>> {
         ids.push(id);
     }
     Ok(Some(ids))
-}
-
-fn offload(settings: &Settings) -> Result<bool> {
-    let words = settings.get::<Option<Vec<String>>>("fsdp")?.unwrap_or_default();
-    Ok(settings.get("fsdp_offload_params")? || words.iter().any(|word| word == "offload"))
-}
-
-/// There are many ways to say how to shard. The latest layer wins, and within it the latest of `claims`.
-fn strategy(settings: &Settings) -> Result<Strategy> {
-    let word = |name| settings.get::<String>(name).map(|word| named_strategy(&word));
-    let (trainer_shards, trainer_strategy) = fsdp_words(settings)?;
-    let distributed: Option<String> = settings.get("distributed_type")?;
-    let latest = |name, shards| Some((settings.layer(name)?, shards?));
-    let shards = [
-        latest("distributed_type", distributed.filter(|kind| kind != "NO").map(|kind| kind == "FSDP")),
-        latest("multi_gpu", settings.get::<bool>("multi_gpu")?.then_some(false)),
-        latest("use_fsdp", settings.get("use_fsdp")?),
-        latest("fsdp", trainer_shards.then_some(true)),
-    ];
-    let replicates = shards.into_iter().flatten().max().filter(|&(_, shards)| !shards);
-
-    let mut claims = vec![
-        ("fsdp", trainer_strategy),
-        ("fsdp_reshard_after_forward", word("fsdp_reshard_after_forward")?),
-        ("fsdp_sharding_strategy", word("fsdp_sharding_strategy")?),
-    ];
-    if settings.get::<String>("fsdp_version")? == "2" {
-        claims.swap(1, 2);
-    }
-    let claims = claims.into_iter().filter_map(|(name, strategy)| Some((settings.layer(name)?, strategy?)));
-    let claims = claims.chain(replicates.map(|(layer, _)| (layer, Strategy::NoShard)));
-    Ok(claims.max_by_key(|claim| claim.0).map_or(Strategy::FullShard, |claim| claim.1))
-}
-
-fn named_strategy(word: &str) -> Option<Strategy> {
-    match word.to_uppercase().as_str() {
-        "FULL_SHARD" | "1" | "TRUE" => Some(Strategy::FullShard),
-        "SHARD_GRAD_OP" | "2" | "FALSE" => Some(Strategy::ShardGradOp),
-        "NO_SHARD" | "3" => Some(Strategy::NoShard),
-        "HYBRID_SHARD" | "4" => Some(Strategy::HybridShard),
-        "HYBRID_SHARD_ZERO2" | "5" => Some(Strategy::HybridShardZero2),
-        _ => None,
-    }
-}
-
-/// Whether `--fsdp` turns sharding on, and the strategy that it names.
-fn fsdp_words(settings: &Settings) -> Result<(bool, Option<Strategy>)> {
-    let (mut shards, mut strategy) = (false, None);
-    for word in settings.get::<Option<Vec<String>>>("fsdp")?.unwrap_or_default() {
-        let switch = flags::boolean(&word);
-        shards |= switch.unwrap_or(true);
-        match (switch, word.as_str(), named_strategy(&word)) {
-            (Some(_), ..) | (_, "auto_wrap" | "offload", _) => {}
-            (.., Some(named)) => ensure!(strategy.replace(named).is_none(), "--fsdp names two strategies"),
-            _ => bail!(
-                "--fsdp {word} is refused: it takes full_shard, shard_grad_op, no_shard, hybrid_shard or \
-                 hybrid_shard_zero2, with auto_wrap and offload."
-            ),
-        }
-    }
-    Ok((shards, strategy))
 }

@@ -87,7 +87,7 @@ impl Placement {
 fn ranks(settings: &Settings, machines: usize) -> Result<Option<usize>> {
     // A file that says `distributed_type: NO` gets one process from accelerate, whatever number it holds.
     let says_alone = settings.get::<Option<String>>("distributed_type")?.as_deref() == Some("NO");
-    let is_overruled = ["num_processes", "use_fsdp", "multi_gpu"]
+    let is_overruled = ["num_processes", "use_fsdp", "multi_gpu", "use_deepspeed"]
         .iter()
         .any(|name| settings.layer(name) > settings.layer("distributed_type"));
     let alone = says_alone && !is_overruled && machines == 1;

@@ -8,9 +8,9 @@ use serde_json::Value;
 
 use crate::exit::{self, Failure};
 use crate::flags::{self, Flag};
-use crate::job::{self, Job};
+use crate::job::Job;
 use crate::settings::{Draft, Settings};
-use crate::{command, script};
+use crate::{command, notes, script};
 
 pub(crate) struct Request {
     pub(crate) settings: Settings,
@@ -49,9 +49,18 @@ impl Request {
         let mut notes = Vec::from_iter(draft.unnamed_file.map(|file| format!("using {}", file.display())));
         notes.extend(script.into_iter().flat_map(|script| script::apply(script, &mut settings)));
         let job = Job::new(&settings)?;
-        notes.extend(job::notes(&settings, &job.options)?);
+        notes.extend(notes::about(&settings, &job.options)?);
         Ok(Self { settings, job, notes })
     }
+}
+
+/// What `shardtune sft` makes of these words. It prints nothing, and sets no variable.
+pub fn options_of(words: &[&str]) -> Result<train::Options> {
+    let matches = command::sft().no_binary_name(true).try_get_matches_from(words)?;
+    let settings = Draft::gather(flags::given(&matches).collect(), None)?.judge()?;
+    let options = Job::new(&settings)?.options;
+    notes::about(&settings, &options)?;
+    Ok(options)
 }
 
 /// For this process, which may be a rank itself, and for all that it spawns.

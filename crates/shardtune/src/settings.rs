@@ -12,6 +12,7 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
+use crate::deepspeed;
 use crate::flags::{self, Fate, Flag, Kind};
 
 /// Where a value came from. A later layer wins.
@@ -169,7 +170,7 @@ impl Draft {
         file: Option<&Path>,
     ) -> Result<()> {
         // Groups go first, so that a flag given by itself wins over the same key in its group.
-        values.sort_by_key(|(flag, _)| !matches!(flag.kind, Kind::Group(_)));
+        values.sort_by_key(|(flag, _)| !matches!(flag.kind, Kind::Group(_)) && flag.name != deepspeed::GROUP);
         for (flag, raw) in values {
             match (flag.kind, raw) {
                 (Kind::Group(_), Value::String(text)) if text.is_empty() => {}
@@ -179,6 +180,12 @@ impl Draft {
                 }
                 (Kind::Group(prefix), raw) if let Ok(Value::Object(keys)) = flag.kind.parse(&raw) => {
                     self.add_mapping(keys, prefix, layer, file)?;
+                }
+                (kind, raw)
+                    if flag.name == deepspeed::GROUP
+                        && let Ok(Value::Object(keys)) = kind.parse(&raw) =>
+                {
+                    self.add_mapping(deepspeed::decided(keys), "", layer, file)?;
                 }
                 (_, raw) if self.entries.get(flag.name).is_none_or(|entry| entry.layer <= layer) => {
                     self.entries.insert(flag.name, Entry { raw, layer, file: file.map(Path::to_owned) });

@@ -47,7 +47,7 @@ fn an_unknown_flag_is_met_with_the_nearest() {
         ("sft --lerning_rate 1", "unknown flag --lerning_rate; did you mean --learning_rate?"),
         ("sft --torch-compil=true", "did you mean --torch_compile?"),
         ("launch --num_process 2 sft.py", "did you mean --num_processes?"),
-        ("launch sft.py --model_name gpt2", "did you mean --model_name_or_path?"),
+        ("launch sft.py --model gpt2", "did you mean --model_name_or_path?"),
         ("sft --no-packing", "did you mean --packing false?"),
         ("sft --zzzqqq", "--zzzqqq"),
     ] {
@@ -80,7 +80,7 @@ fn a_bad_request_starts_nothing() {
 #[test]
 fn only_launch_reads_accelerates_default_file() {
     let sandbox = Sandbox::new();
-    sandbox.write("hf/accelerate/default_config.yaml", "distributed_type: DEEPSPEED");
+    sandbox.write("hf/accelerate/default_config.yaml", "distributed_type: MEGATRON_LM");
     sandbox.shardtune("launch sft.py").run().failed(USAGE, "default_config.yaml");
     for line in ["launch --cpu sft.py", "sft"] {
         sandbox.shardtune(line).run().failed(USAGE, "--model_name_or_path is required");

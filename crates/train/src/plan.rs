@@ -95,6 +95,10 @@ impl Plan {
             ("memory", format!("{} of {} a rank: {usage}", size(usage.total()), size(self.capacity.bytes))),
         ];
         let mut details = details.map(|(label, text)| (label.to_owned(), text)).to_vec();
+        if options.data.packing {
+            let packed = format!("{} rows into {}", data.rows_read - data.rows_dropped, data.rows);
+            details.push(("packing".to_owned(), packed));
+        }
         let (shards, replicas) = (self.layout.shards, self.ranks / self.layout.shards);
         if shards > 1 && replicas > 1 {
             details.push(("groups".to_owned(), format!("{replicas} replicas of {shards} shards")));

@@ -116,9 +116,9 @@ pub(crate) fn boolean(text: &str) -> Option<bool> {
     }
 }
 
-/// Also takes `1e8` and `10.0`, as far as a float holds whole numbers exactly.
+/// Also takes Python's `20_000`, and `1e8` and `10.0` as far as a float holds whole numbers exactly.
 fn integer(text: &str) -> Option<i64> {
-    let text = text.trim();
+    let text = text.trim().replace('_', "");
     let whole = |number: &f64| number.fract() == 0.0 && number.abs() < 2f64.powi(53);
     text.parse().ok().or_else(|| text.parse().ok().filter(whole).map(|number| number as i64))
 }
@@ -163,7 +163,7 @@ mod tests {
         for (kind, spellings, value) in [
             (Kind::Bool, json!(["True", "t", "YES", "1", 1, true]), json!(true)),
             (Kind::Switch, json!(["False", "f", "no", "0", 0, false]), json!(false)),
-            (Kind::Integer(0), json!(["100", "1e2", 100, 100.0]), json!(100)),
+            (Kind::Integer(0), json!(["100", "1_00", "1e2", 100, 100.0]), json!(100)),
             (Kind::Number, json!(["2e-5", "0.00002", 2e-5]), json!(2e-5)),
             (Kind::Steps, json!(["10", "10.0", 10]), json!(10)),
             (Kind::Steps, json!([".25", 0.25]), json!(0.25)),

@@ -55,22 +55,20 @@ pub(crate) fn find(name: &str) -> Option<&'static Flag> {
     all().find(|flag| flag.names().any(|known| known == name))
 }
 
-/// The name of the flag that was probably meant by `name`.
+/// The name of the flag that was probably meant by `name`. One that does something is the likelier.
 pub(crate) fn nearest(name: &str) -> Option<&'static str> {
-    closest(&name.replace('-', "_"), all().flat_map(Flag::names)).and_then(find).map(|flag| flag.name)
-}
-
-fn closest<'a>(word: &str, candidates: impl Iterator<Item = &'a str>) -> Option<&'a str> {
-    let word = word.to_lowercase();
-    let likeness = |candidate: &str| {
-        let candidate = candidate.to_lowercase();
-        let spelling = strsim::normalized_damerau_levenshtein(&word, &candidate);
-        // argparse takes abbreviations, so people write --model_name and --gradient_accumulation.
+    // Comparing takes time in proportion to the word's length, and no name is near this.
+    let word = name.chars().take(100).collect::<String>().replace('-', "_").to_lowercase();
+    let likeness = |flag: &Flag, candidate: &str| {
+        let spelling = strsim::normalized_damerau_levenshtein(&word, candidate);
+        // argparse takes abbreviations, so people write --gradient_accumulation.
         let is_part = word.len() >= 4 && candidate.contains(&word);
-        if is_part { 0.75 + spelling / 4.0 } else { spelling }
+        let doubt = if flag.fate == Fate::Honoured { 0.0 } else { 0.1 };
+        (if is_part { 0.75 + spelling / 4.0 } else { spelling }) - doubt
     };
+    let scored = all().flat_map(|flag| flag.names().map(move |name| (flag, name)));
     let scored =
-        candidates.map(|candidate| (likeness(candidate), candidate)).filter(|scored| scored.0 >= 0.5);
+        scored.map(|(flag, name)| (likeness(flag, name), flag.name)).filter(|scored| scored.0 >= 0.5);
     scored.reduce(|best, next| if next.0 > best.0 { next } else { best }).map(|scored| scored.1)
 }
 
@@ -129,7 +127,8 @@ mod tests {
     fn slips_and_abbreviations_find_their_flag() {
         for (written, meant) in [
             ("lerning-rate", "learning_rate"),
-            ("model_name", "model_name_or_path"),
+            ("model", "model_name_or_path"),
+            ("train_batch_size", "per_device_train_batch_size"),
             ("gradient_accumulation", "gradient_accumulation_steps"),
             ("max_seq_len", "max_length"),
             ("Output_Dir", "output_dir"),

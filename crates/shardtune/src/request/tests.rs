@@ -109,6 +109,7 @@ fn spellings_of_one_request_give_the_same_options() {
         &["", "--bf16", "--no_bf16 --bf16", "--max_steps -1", "--fp16 false", "--lora_r 16", "--gpu_ids all"],
         &["", "--resume_from_checkpoint None", "--deepspeed=", "--save_steps 500", "--fsdp_config="],
         &["--eval_strategy steps --torch_dtype bfloat16", "--evaluation_strategy STEPS --dtype bfloat16"],
+        &["--per_device_train_batch_size 2 --max_steps 20000", "--batch_size 2 --max_steps 20_000"],
         &["--gradient_checkpointing", "--activation_checkpointing t"],
         &["--report_to wandb tensorboard", "--report_to wandb,tensorboard"],
     ] {
@@ -209,6 +210,28 @@ fn accelerates_files_are_read_and_the_command_line_wins() {
 }
 
 #[test]
+fn deepspeeds_settings_become_fsdps() {
+    let job = |keys: &str, flags: &str| {
+        let file = format!("distributed_type: DEEPSPEED\nsame_network: true\ndeepspeed_config: {{{keys}}}");
+        let Request { job, notes, .. } =
+            with_file(file, |path| sft(&format!("--config_file {path} {flags}")));
+        let Options { strategy, offload, optimizer, batch, .. } = job.options;
+        (strategy, offload, optimizer.max_grad_norm, batch.accumulation, notes.len())
+    };
+    let automatic = "zero_stage: 3, zero3_init_flag: true, deepspeed_multinode_launcher: standard, \
+                     offload_param_device: none, gradient_accumulation_steps: auto, gradient_clipping: auto";
+    assert_eq!(job(automatic, ""), (Strategy::FullShard, false, Some(1.0), 1, 1));
+    let set = "zero_stage: 1, offload_optimizer_device: cpu, gradient_accumulation_steps: 4, gradient_clipping: 0.5";
+    assert_eq!(job(set, ""), (Strategy::ShardGradOp, true, Some(0.5), 4, 1));
+    let overruling = "--zero_stage 0 --max_grad_norm 2 --gradient_accumulation_steps 3";
+    assert_eq!(job(set, overruling), (Strategy::NoShard, true, Some(2.0), 3, 1));
+    assert_eq!(job(set, "--use_fsdp"), (Strategy::FullShard, false, Some(1.0), 4, 0));
+
+    assert_eq!(options("--use_deepspeed").strategy, Strategy::ShardGradOp);
+    assert_eq!(sft("--zero_stage 2").notes, ["--zero_stage has no effect without --use_deepspeed"]);
+}
+
+#[test]
 fn a_config_file_means_what_its_flags_mean_however_it_was_saved() {
     let yaml = "# a comment\nlearning_rate: 1e-4\nmax_seq_length: null\neval_strategy: no\npacking: yes\n\
                 run_name: 007\nlr_scheduler_type: cosine\nlr_scheduler_kwargs:\n  num_cycles: 2\n\
@@ -250,7 +273,9 @@ fn faults_in_a_file_are_named() {
         ("fsdp_config:\n  config: other.yaml", "config cannot be given"),
         ("env:\n  A=B: c", "cannot be an environment variable"),
         ("datasets:\n  - pth: a", "unknown field `pth`"),
-        ("distributed_type: DEEPSPEED", "Use FSDP"),
+        ("distributed_type: MEGATRON_LM", "Use FSDP"),
+        ("deepspeed_config:\n  deepspeed_config_file: zero.json", "--use_deepspeed --zero_stage N"),
+        ("deepspeed_config:\n  offload_param_device: nvme", "none, cpu"),
     ] {
         let error = with_file(content, |path| error(&format!("--config {path}")));
         assert!(error.contains(message), "{error}");

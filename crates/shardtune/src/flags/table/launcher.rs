@@ -1,12 +1,14 @@
 //! The flags of accelerate's launcher and the keys of its files, with the trainer's that say the same.
 
-use super::Kind::{Bool, Choice, Group, List, Number, Switch, Text, Words};
+use super::Kind::{Bool, Choice, Group, List, Number, Object, Switch, Text, Words};
+use super::unsupported::OWN_COMMAND;
 use super::{COUNT, Flag, INTEGER, POSITIVE, Section, accepted, honoured, refused};
 
 pub(super) const SECTIONS: &[Section] = &[
     Section { title: "Configuration files", flags: FILES },
     Section { title: "Ranks and devices", flags: RANKS },
     Section { title: "Sharding", flags: SHARDING },
+    Section { title: "DeepSpeed's settings, carried out by FSDP", flags: DEEPSPEED },
 ];
 
 #[rustfmt::skip]
@@ -63,9 +65,9 @@ const UNUSED_AXIS: &str = "It matters only with context or sequence parallelism.
 const SHARDING: &[Flag] = &[
     honoured("use_fsdp", Switch, "", "Shard the model over the ranks, which is the default; false replicates it."),
     honoured("multi_gpu", Switch, "false", "Replicate the model on every rank, as NO_SHARD does."),
-    honoured("distributed_type", Choice(&["FSDP", "MULTI_GPU", "MULTI_CPU", "NO"]), "",
-        "How accelerate's files say --use_fsdp, --multi_gpu, or one process.")
-        .otherwise("Use FSDP, which shards as much as DeepSpeed's ZeRO 3."),
+    honoured("distributed_type", Choice(&["FSDP", "DEEPSPEED", "MULTI_GPU", "MULTI_CPU", "NO"]), "",
+        "How accelerate's files say --use_fsdp, --use_deepspeed, --multi_gpu, or one process.")
+        .otherwise("Use FSDP."),
     honoured("fsdp_sharding_strategy",
         Choice(&["FULL_SHARD", "SHARD_GRAD_OP", "NO_SHARD", "HYBRID_SHARD", "HYBRID_SHARD_ZERO2", "1", "2", "3", "4", "5"]),
         "FULL_SHARD", "What is sharded; the hybrids shard within each machine. The numbers mean the names, in order."),
@@ -108,4 +110,20 @@ const SHARDING: &[Flag] = &[
     accepted("parallelism_config_sp_seq_length", Text, "", UNUSED_AXIS),
     accepted("parallelism_config_sp_seq_length_is_variable", Bool, "true", UNUSED_AXIS),
     accepted("parallelism_config_sp_attn_implementation", Text, "sdpa", UNUSED_AXIS),
+];
+
+const OFFLOAD: &str = "cpu is --fsdp_offload_params.";
+
+#[rustfmt::skip]
+const DEEPSPEED: &[Flag] = &[
+    honoured("use_deepspeed", Switch, "false", "Shard as --zero_stage says."),
+    honoured("deepspeed_config", Object, "", "How accelerate's files hold the flags of this section.")
+        .otherwise("DeepSpeed's own files are not read; give the stage as --use_deepspeed --zero_stage N."),
+    honoured("zero_stage", Choice(&["0", "1", "2", "3"]), "", "0 is NO_SHARD, 3 is FULL_SHARD, and the rest, or none, SHARD_GRAD_OP."),
+    honoured("offload_optimizer_device", Choice(&["none", "cpu"]), "", OFFLOAD),
+    honoured("offload_param_device", Choice(&["none", "cpu"]), "", OFFLOAD),
+    honoured("gradient_clipping", Number, "", "--max_grad_norm, where that is not given."),
+    accepted("zero3_init_flag", Bool, "", LOADING),
+    accepted("zero3_save_16bit_model", Bool, "", "The final save always writes a whole model, of the type in --dtype."),
+    accepted("deepspeed_multinode_launcher", Choice(&["standard", "nossh"]), "", OWN_COMMAND).otherwise(OWN_COMMAND),
 ];

@@ -20,17 +20,19 @@ const CADENCE: Kind = Choice(&["no", "steps", "epoch"]);
 
 #[rustfmt::skip]
 const MODEL: &[Flag] = &[
-    honoured("model_name_or_path", Text, "", "The model to start from: a folder, or a name on the Hub."),
+    honoured("model_name_or_path", Text, "", "The model to start from: a folder, or a name on the Hub.")
+        .also(&["model_name"]),
     honoured("model_revision", Text, "", "The branch, tag or commit of a model on the Hub."),
     honoured("dtype", Choice(&["float32", "bfloat16", "float16", "auto"]), "float32",
         "The type of the exported weights; auto keeps the starting model's. Master weights are always fp32.")
         .also(&["torch_dtype"]),
     accepted("attn_implementation", Text, "", "Attention is always exact and tiled."),
     accepted("trust_remote_code", Bool, "false", "A model's code is never run; an unknown family is an error."),
+    accepted("use_auth_token", Bool, "", "The token of HF_TOKEN or `hf auth login` is always used."),
     refused("model_init_kwargs", Object, "",
         "Use --model_revision and --dtype, or edit config.json in a copy of the model."),
     refused("use_cache", Bool, "false", "Set use_cache in the exported config.json instead."),
-    refused("pad_token", Text, "", "Nothing is padded. To export one, set it in tokenizer_config.json."),
+    refused("pad_token", Text, "", "Leave it out: nothing is padded. To export one, set it in tokenizer_config.json."),
     refused("router_aux_loss_coef", Number, "", "Mixtures of experts are not supported."),
 ];
 
@@ -42,14 +44,14 @@ const NO_LOADER: &str = "Ranks read their rows straight from the tokenised file.
 #[rustfmt::skip]
 const DATA: &[Flag] = &[
     honoured("dataset_name", Text, "", "The data: a file, a folder, or a name on the Hub."),
-    honoured("dataset_config", Text, "", "The data set's configuration."),
+    honoured("dataset_config", Text, "", "The data set's configuration.").also(&["dataset_config_name"]),
     honoured("dataset_train_split", Text, "train", "The split to train on.").also(&["dataset_train_name"]),
     honoured("dataset_test_split", Text, "test", "The split to evaluate on.").also(&["dataset_test_name"]),
     honoured("datasets", Mappings, "", "A mixture of data sets, listed in a --config file."),
     honoured("test_split_size", Number, "", "The share of the rows, or their number, held out for evaluation."),
     honoured("dataset_text_field", Text, "text", "The field that holds a row's text."),
     honoured("max_length", Limit, "1024", "Longer rows are cut to this many tokens; None cuts nothing.")
-        .also(&["max_seq_length"]),
+        .also(&["max_seq_length", "seq_length"]),
     honoured("truncation_mode", Choice(&["keep_start", "keep_end"]), "keep_start",
         "Which end of a long row is kept."),
     honoured("packing", Bool, "false", "Join short rows into rows of --max_length."),
@@ -77,6 +79,8 @@ const DATA: &[Flag] = &[
     accepted("dataloader_multiprocessing_context", Text, "", NO_LOADER),
     accepted("dataloader_in_order", Bool, "true", NO_LOADER),
     accepted("dataset_batch_size", POSITIVE, "", NO_LOADER),
+    accepted("num_of_sequences", POSITIVE, "", NO_LOADER),
+    accepted("chars_per_token", Number, "", NO_LOADER),
     accepted("remove_unused_columns", Bool, "true", "Other fields of a row are never read."),
     refused("dataset_streaming", Bool, "false", STREAMING),
     refused("streaming", Bool, "false", STREAMING),
@@ -90,7 +94,8 @@ const PLAIN_LOSS: &str = "Leave it out: the loss is plain cross-entropy over the
 
 #[rustfmt::skip]
 const TRAINING: &[Flag] = &[
-    honoured("per_device_train_batch_size", POSITIVE, "8", "Rows of a step, for each rank and accumulation."),
+    honoured("per_device_train_batch_size", POSITIVE, "8", "Rows of a step, for each rank and accumulation.")
+        .also(&["batch_size"]),
     honoured("gradient_accumulation_steps", POSITIVE, "1", "Batches that make one step."),
     honoured("num_train_epochs", Number, "3", "Passes over the data."),
     honoured("max_steps", INTEGER, "-1", "If positive, the number of steps, in place of --num_train_epochs."),
@@ -151,6 +156,7 @@ const PRECISION: &[Flag] = &[
     honoured("tf32", Bool, "", "On GPUs, round the operands of fp32 products to TF32."),
     accepted("activation_checkpointing_kwargs", Object, "", "Recomputation gives the same numbers either way.")
         .also(&["gradient_checkpointing_kwargs"]),
+    accepted("gradient_checkpointing_use_reentrant", Bool, "false", "Recomputation gives the same numbers either way."),
     accepted("activation_offloading", Bool, "false", "Activations stay on the device, or are recomputed."),
     accepted("auto_find_batch_size", Bool, "false", "A step is cut into micro-batches, whatever its size."),
     accepted("torch_empty_cache_steps", POSITIVE, "", "There is no PyTorch cache to empty."),
@@ -195,7 +201,7 @@ const TRACKIO: &str = "Only Trackio reads it. W&B's project is WANDB_PROJECT.";
 
 #[rustfmt::skip]
 const LOGGING: &[Flag] = &[
-    honoured("report_to", List, "none", "Where to report: wandb, tensorboard, both, or none."),
+    honoured("report_to", List, "none", "Where to report: wandb, tensorboard, both, or none.").also(&["log_with"]),
     honoured("run_name", Text, "", "The run's name in reports."),
     honoured("logging_strategy", CADENCE, "steps", "When to log."),
     honoured("logging_steps", Steps, "10", "Steps between logs; below 1, a share of the run."),
@@ -205,6 +211,9 @@ const LOGGING: &[Flag] = &[
     accepted("logging_dir", Text, "", "TensorBoard's files go under --output_dir."),
     accepted("logging_nan_inf_filter", Bool, "true", "A step that is not finite is skipped, and the run says so."),
     accepted("include_num_input_tokens_seen", Kind::Words, "no", "num_tokens is always logged."),
+    accepted("include_tokens_per_second", Bool, "false", "Tokens a second are always logged."),
+    refused("wandb_project", Text, "", "Set the variable WANDB_PROJECT instead."),
+    refused("wandb_entity", Text, "", "Set the variable WANDB_ENTITY instead."),
     accepted("log_level", Text, "passive", ONE_LOG),
     accepted("log_level_replica", Text, "warning", ONE_LOG),
     accepted("log_on_each_node", Bool, "true", ONE_LOG),
@@ -242,7 +251,7 @@ const OUTPUT: &[Flag] = &[
     accepted("restore_callback_states_from_checkpoint", Bool, "false", "There are no callbacks."),
     refused("ignore_data_skip", Bool, "false", "Leave it out: a resumed run finds its place in the data at no cost."),
     refused("save_safetensors", Bool, "true", "Leave it out: weights are always written as safetensors."),
-    refused("push_to_hub", Bool, "false", "Upload the output folder afterwards, with `hf upload`."),
+    refused("push_to_hub", Bool, "false", "Leave it out, and upload the output folder afterwards with `hf upload`."),
     accepted("hub_token", Secret, "", NO_PUSH),
     accepted("hub_model_id", Text, "", NO_PUSH),
     accepted("hub_private_repo", Bool, "", NO_PUSH),

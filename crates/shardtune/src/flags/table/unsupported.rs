@@ -9,8 +9,7 @@ pub(super) const SECTIONS: &[Section] = &[
     Section { title: "Other platforms", flags: PLATFORMS },
 ];
 
-const QUANTISED: &str =
-    "Quantised models are not supported; use --use_peft, or shard over more ranks, to save memory.";
+const QUANTISED: &str = "Leave it out: quantised models are not supported. Under LoRA the base is sharded in bf16, 2 bytes a weight.";
 
 #[rustfmt::skip]
 const ADAPTERS: &[Flag] = &[
@@ -25,29 +24,22 @@ const ADAPTERS: &[Flag] = &[
 ];
 
 const DEEPSPEED: &str =
-    "DeepSpeed is not used. --use_fsdp shards as ZeRO 3 does, and SHARD_GRAD_OP as ZeRO 2.";
+    "DeepSpeed's own files are not read. Leave it out, and give the stage as --use_deepspeed --zero_stage N.";
+const NVME: &str = "Nothing is offloaded to disk; leave it out, and offload to cpu.";
+pub(super) const OWN_COMMAND: &str = "Each machine runs the command itself, with its --machine_rank.";
 const MEGATRON: &str = "Megatron-LM is not used; shard with --use_fsdp.";
 const FP8: &str = "fp8 is not supported; use --bf16 true.";
 
 #[rustfmt::skip]
 const ENGINES: &[Flag] = &[
     refused("deepspeed", Text, "", DEEPSPEED),
-    refused("deepspeed_config", Object, "", DEEPSPEED),
-    refused("use_deepspeed", Switch, "false", DEEPSPEED),
     refused("deepspeed_config_file", Text, "", DEEPSPEED),
-    refused("zero_stage", INTEGER, "", DEEPSPEED),
-    refused("offload_optimizer_device", Text, "", DEEPSPEED),
-    refused("offload_param_device", Text, "", DEEPSPEED),
-    refused("offload_optimizer_nvme_path", Text, "", DEEPSPEED),
-    refused("offload_param_nvme_path", Text, "", DEEPSPEED),
-    refused("zero3_init_flag", Text, "", DEEPSPEED),
-    refused("zero3_save_16bit_model", Text, "", DEEPSPEED),
-    refused("deepspeed_hostfile", Text, "", DEEPSPEED),
-    refused("deepspeed_exclusion_filter", Text, "", DEEPSPEED),
-    refused("deepspeed_inclusion_filter", Text, "", DEEPSPEED),
-    refused("deepspeed_multinode_launcher", Text, "", DEEPSPEED),
-    refused("deepspeed_moe_layer_cls_names", Text, "", DEEPSPEED),
-    refused("gradient_clipping", Text, "", "Only DeepSpeed reads it; use --max_grad_norm."),
+    refused("offload_optimizer_nvme_path", Text, "", NVME),
+    refused("offload_param_nvme_path", Text, "", NVME),
+    refused("deepspeed_hostfile", Text, "", OWN_COMMAND),
+    refused("deepspeed_exclusion_filter", Text, "", OWN_COMMAND),
+    refused("deepspeed_inclusion_filter", Text, "", OWN_COMMAND),
+    refused("deepspeed_moe_layer_cls_names", Text, "", "Mixtures of experts are not supported."),
     refused("megatron_lm_config", Object, "", MEGATRON),
     refused("use_megatron_lm", Switch, "false", MEGATRON),
     refused("megatron_lm_tp_degree", INTEGER, "1", MEGATRON),

@@ -1,0 +1,193 @@
+//! The command line and the launcher. Nothing here knows any mathematics.
+//!
+//! ```text
+//! words ─► command (clap) ─► settings (+ files, judged by flags) ─► job ─► launcher ─► rank ─► train
+//! ```
+
+mod command;
+mod deepspeed;
+mod doctor;
+mod exit;
+mod flags;
+mod generate;
+mod job;
+mod launcher;
+mod lora;
+mod notes;
+mod placement;
+mod rank;
+mod request;
+mod script;
+mod settings;
+mod sharding;
+mod signals;
+mod slate;
+
+use std::ffi::OsString;
+use std::io::{self, IsTerminal, Write};
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use anyhow::{Context, Result, anyhow};
+use clap::ArgMatches;
+use comm::Identity;
+use report::{End, Observers};
+use train::Gpus;
+
+use crate::exit::Failure;
+use crate::launcher::Launcher;
+use crate::request::Request;
+#[doc(hidden)]
+pub use crate::request::options_of;
+
+/// The whole program. It is in a library only so that the fuzz targets can reach its readers.
+pub fn main() -> ExitCode {
+    let ending = command::parse(command::program(), std::env::args_os());
+    if ending.as_ref().is_ok_and(|matches| matches.subcommand_name() == Some(command::RANK)) {
+        return rank::main();
+    }
+    match ending.and_then(|matches| dispatch(&matches)) {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(failure) => {
+            if failure.status != exit::PEER_LOST && !failure.message.is_empty() {
+                exit::tell("error", &failure.message);
+            }
+            failure.status.into()
+        }
+    }
+}
+
+fn dispatch(matches: &ArgMatches) -> Result<(), Failure> {
+    match matches.subcommand() {
+        Some(("launch", matches)) => launch(&Request::from_launch(matches)?),
+        Some(("sft", matches)) => sft(&Request::from_sft(matches)?),
+        Some(("plan", matches)) => Ok(plan(&Request::from_sft(matches)?, matches)?),
+        Some((generate::NAME, matches)) => Ok(generate::run(matches)?),
+        Some(("merge", matches)) => Ok(merge(matches)?),
+        Some((doctor::NAME, matches)) => Ok(doctor::run(matches)?),
+        Some(("sync", matches)) => Ok(sync(matches)?),
+        Some(("report", matches)) => Ok(write_page(matches)?),
+        Some((command::REPORTER, matches)) => {
+            Ok(report::reporter_main(&values::<OsString>(matches, "words"))?)
+        }
+        Some(("flags", matches)) if matches.get_flag("json") => Ok(print(format!("{:#}\n", flags::json()))?),
+        Some(("flags", _)) => Ok(print(flags::markdown())?),
+        Some(("completions", matches)) => Ok(completions(matches)?),
+        _ => unreachable!("clap takes no other command"),
+    }
+}
+
+/// Is one rank of the job if torchrun, srun or mpirun started it, and otherwise launches all of them.
+fn sft(request: &Request) -> Result<(), Failure> {
+    let identity = Identity::discover().map_err(Failure::usage)?;
+    if identity.world_size == 1 {
+        return launch(request);
+    }
+    request.job.placement.check_against(&identity, &request.job.options.cluster).map_err(Failure::usage)?;
+    if request.job.max_restarts > 0 {
+        return Err(Failure::usage(anyhow!(
+            "--max_restarts is for shardtune's own launcher; have this one restart the job, and give \
+             --resume_from_checkpoint true"
+        )));
+    }
+    let train = || Ok(train::run(&request.job.options, &identity, &|_| {})?);
+    if identity.rank > 0 {
+        // All ranks stop together, and the first says so.
+        let hush = |failure: Failure| match failure.status {
+            status @ exit::SIGNALLED.. => Failure { status, message: String::new() },
+            _ => failure,
+        };
+        return train().map_err(hush);
+    }
+    request.tell_notes();
+    observed(request, train)
+}
+
+/// Starts the ranks, and up to `--max_restarts` times again.
+fn launch(request: &Request) -> Result<(), Failure> {
+    request.tell_notes();
+    let (job, mut restarts) = (&request.job, 0);
+    let machine = job.placement.machine(&job.options.cluster).map_err(Failure::usage)?;
+    let ranks = Gpus::of(&job.options)?.ranks(job.placement.local_ranks())?;
+    let mut launcher = Launcher::new(&request.settings, machine, ranks)?;
+    loop {
+        // Other machines see the same journal, and would report everything again.
+        match if machine.0 == 0 { observed(request, || launcher.run()) } else { launcher.run() } {
+            Err(failure) if restarts < job.max_restarts && launcher.may_restart_after(&failure) => {
+                restarts += 1;
+                let restart = format!("restart {restarts} of {}", job.max_restarts);
+                exit::tell("warning", &format!("{}; starting again ({restart})", failure.message));
+            }
+            ending => return ending,
+        }
+    }
+}
+
+/// Does `work` while the terminal and the sinks follow the journal, and then tells them how it ended.
+fn observed(request: &Request, work: impl FnOnce() -> Result<(), Failure>) -> Result<(), Failure> {
+    let options = &request.job.options;
+    let reporter = command::again(command::REPORTER)?;
+    let observers =
+        Observers::start(&options.output_dir, &options.sinks, reporter, options.logging.progress_bar);
+    let ending = work();
+    observers.finish(match &ending {
+        Ok(()) => End { exit_code: 0, reason: None },
+        Err(failure) => End { exit_code: failure.status.into(), reason: Some(failure.message.clone()) },
+    });
+    ending
+}
+
+fn merge(matches: &ArgMatches) -> Result<()> {
+    let merge = train::Merge {
+        adapter: values::<String>(matches, "ADAPTER").remove(0),
+        base: matches.get_one("model_name_or_path").cloned(),
+        dtype: serde_json::from_value(values::<String>(matches, "dtype").remove(0).into())?,
+        output_dir: values(matches, "output_dir").remove(0),
+    };
+    let base = merge.run()?;
+    print(format!("Merged {} with {base} into {}\n", merge.adapter, merge.output_dir.display()))
+}
+
+fn sync(matches: &ArgMatches) -> Result<()> {
+    let [entity, project, id] = ["entity", "project", "id"].map(|name| matches.get_one(name).cloned());
+    report::sync(&values::<PathBuf>(matches, "OUTPUT_DIR")[0], &report::Address { entity, project, id })
+}
+
+fn write_page(matches: &ArgMatches) -> Result<()> {
+    let folders: Vec<PathBuf> = values(matches, "OUTPUT_DIR");
+    let page = matches.get_one("output").cloned().unwrap_or_else(|| folders[0].join("report.html"));
+    report::write_page(&folders, &page)?;
+    print(format!("{}\n", page.display()))
+}
+
+fn plan(request: &Request, matches: &ArgMatches) -> Result<()> {
+    request.tell_notes();
+    let (job, rows) = (&request.job, values(matches, "show_rows")[0]);
+    let ranks = (job.placement.local_ranks(), job.placement.machines);
+    let preview = train::preview(&job.options, ranks, matches.get_one("rank_memory").copied(), rows)?;
+    if matches.get_flag("json") {
+        return print(serde_json::to_string(&preview)? + "\n");
+    }
+    print(preview.render(io::stdout().is_terminal() && std::env::var_os("NO_COLOR").is_none()))
+}
+
+fn completions(matches: &ArgMatches) -> Result<()> {
+    let shell = *matches.get_one::<clap_complete::Shell>("shell").context("no shell is named")?;
+    let mut script = Vec::new();
+    clap_complete::generate(shell, &mut command::program(), "shardtune", &mut script);
+    print(script)
+}
+
+fn values<T: Clone + Send + Sync + 'static>(matches: &ArgMatches, name: &str) -> Vec<T> {
+    matches.get_many(name).into_iter().flatten().cloned().collect()
+}
+
+/// A closed pipe is not an error.
+fn print(text: impl AsRef<[u8]>) -> Result<()> {
+    match io::stdout().write_all(text.as_ref()) {
+        Err(error) if error.kind() != io::ErrorKind::BrokenPipe => {
+            Err(error).context("cannot write the output")
+        }
+        _ => Ok(()),
+    }
+}

@@ -1,0 +1,138 @@
+//! Feeds a reader with libFuzzer's bytes. Any error is a right answer; a panic, a hang or a large allocation is not.
+//!
+//! `SHARDTUNE_FUZZ` names the target. An input is a file's name, a line feed and its content, so that real
+//! files can be seeds. It takes the place of that file in a small job that is otherwise sound.
+
+#![no_main]
+
+use std::path::Path;
+use std::sync::LazyLock;
+use std::{env, fs};
+
+use comm::Identity;
+use serde_json::{Map, json};
+
+static TARGET: LazyLock<String> =
+    LazyLock::new(|| env::var("SHARDTUNE_FUZZ").expect("run this with `cargo xtask fuzz`"));
+
+const JOB: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../crates/shardtune/tests/fixtures/format-1");
+const FLAGS: &str = "--model_name_or_path model --dataset_name train.jsonl --output_dir out --device cpu \
+    --per_device_train_batch_size 2 --bf16 false --max_steps 3 --logging_steps 1 --save_strategy no \
+    --max_memory 1GB --num_cpu_threads_per_process 1 --dataset_num_proc 1";
+const TEMPLATE: &str =
+    "{% for m in messages %}{{ m.role }} {{ m.content }} {{ m.tool_calls | tojson }}</s>{% endfor %}";
+
+libfuzzer_sys::fuzz_target!(|input: &[u8]| {
+    let Some(end) = input.iter().position(|&byte| byte == b'\n') else { return };
+    let (Ok(name), content) = (str::from_utf8(&input[..end]), &input[end + 1..]) else { return };
+    if *TARGET == "rendezvous" {
+        return rendezvous(content);
+    }
+    let folder = tempfile::tempdir().unwrap();
+    env::set_current_dir(&folder).unwrap();
+    match TARGET.as_str() {
+        "checkpoint" => checkpoint(name, content),
+        "flags" => flags(name, content),
+        "journal" => journal(content),
+        "model" => model(name, content),
+        "rows" => rows(name, content),
+        other => panic!("there is no target {other}"),
+    }
+});
+
+/// The checksums are made to fit, since a stranger can do the same.
+fn checkpoint(name: &str, content: &[u8]) {
+    lay_out_job();
+    let mut checksums = Map::new();
+    copy_model("saved");
+    for file in fs::read_dir("saved").unwrap().map(|file| file.unwrap().file_name().into_string().unwrap()) {
+        let path = Path::new("saved").join(&file);
+        if file == name {
+            fs::write(&path, content).unwrap();
+        }
+        let bytes = fs::read(path).unwrap();
+        checksums.insert(file, json!({"bytes": bytes.len(), "crc32": crc32fast::hash(&bytes)}));
+    }
+    if name != "checksums.json" {
+        checksums.remove("checksums.json");
+        fs::write("saved/checksums.json", json!(checksums).to_string()).unwrap();
+    }
+    train("--resume_from_checkpoint saved");
+}
+
+/// Here the first line is a command line, which may name the content as `file`.
+fn flags(line: &str, content: &[u8]) {
+    // No path may lead out of the folder.
+    if !line.contains('/') && !content.contains(&b'/') {
+        fs::write("file", content).unwrap();
+        _ = shardtune::options_of(&line.split(' ').collect::<Vec<_>>());
+    }
+}
+
+fn journal(content: &[u8]) {
+    fs::write("events.jsonl", content).unwrap();
+    _ = report::write_page(&[".".into()], "page.html".as_ref());
+}
+
+/// The tokenizer's own file is left alone: its reader is the `tokenizers` crate.
+fn model(name: &str, content: &[u8]) {
+    let files = ["config.json", "generation_config.json", "tokenizer_config.json", "special_tokens_map.json"];
+    let weights = ["model.safetensors", "model.safetensors.index.json", "pytorch_model.bin"];
+    if files.contains(&name) || weights.contains(&name) {
+        lay_out_job();
+        if weights.contains(&name) {
+            fs::rename("model/model.safetensors", "model/shard.safetensors").unwrap();
+        }
+        fs::write(Path::new("model").join(name), content).unwrap();
+        train("");
+    }
+}
+
+fn rendezvous(bytes: &[u8]) {
+    if let Ok(Some((_, length))) = comm::wire::parse(bytes, 1 << 16) {
+        assert!(comm::wire::parse(&bytes[..length - 1], 1 << 16).unwrap().is_none());
+    }
+}
+
+/// The length of the content chooses the flags.
+fn rows(name: &str, content: &[u8]) {
+    if !["rows.jsonl", "rows.json", "rows.csv", "rows.tsv", "rows.txt"].contains(&name) {
+        return;
+    }
+    lay_out_job();
+    fs::write(name, content).unwrap();
+    fs::write("model/chat_template.jinja", TEMPLATE).unwrap();
+    let more = [
+        "--max_length None",
+        "--assistant_only_loss",
+        "--max_length 8 --packing",
+        "--max_length 8 --packing --packing_strategy bfd_split",
+        "--max_length 8 --packing --packing_strategy wrapped",
+        "--max_length 4 --truncation_mode keep_end",
+    ];
+    let options = options(&format!("--dataset_name {name} {}", more[content.len() % more.len()]));
+    _ = train::preview(&options, (None, 1), None, 3).map(|preview| preview.render(false));
+}
+
+fn lay_out_job() {
+    copy_model("model");
+    fs::copy(Path::new(JOB).join("train.jsonl"), "train.jsonl").unwrap();
+}
+
+fn copy_model(to: &str) {
+    fs::create_dir(to).unwrap();
+    for file in fs::read_dir(Path::new(JOB).join("out/checkpoint-2")).unwrap().map(Result::unwrap) {
+        fs::copy(file.path(), Path::new(to).join(file.file_name())).unwrap();
+    }
+}
+
+fn options(more: &str) -> train::Options {
+    let words: Vec<_> = FLAGS.split_whitespace().chain(more.split_whitespace()).collect();
+    let mut options = shardtune::options_of(&words).unwrap();
+    options.data.cache_dir = Some("cache".into());
+    options
+}
+
+fn train(more: &str) {
+    _ = train::run(&options(more), &Identity::alone(), &|_| {});
+}

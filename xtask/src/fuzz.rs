@@ -1,0 +1,133 @@
+//! Runs the fuzz targets under caps on memory and time, from seeds that are the tests' own files.
+
+use std::fs;
+use std::path::Path;
+use std::process::Command;
+
+use anyhow::{Context, Result, ensure};
+
+use crate::tools::{cache, repository, run};
+
+const TARGETS: [&str; 6] = ["checkpoint", "flags", "journal", "model", "rendezvous", "rows"];
+const JOB: &str = "crates/shardtune/tests/fixtures/format-1/out";
+
+#[derive(clap::Args)]
+pub(crate) struct Options {
+    /// [default: all]
+    #[arg(value_parser = TARGETS)]
+    targets: Vec<String>,
+    /// For each target
+    #[arg(long, default_value_t = 600)]
+    seconds: u64,
+}
+
+pub(crate) fn run_targets(options: &Options) -> Result<()> {
+    let mut failed = Vec::new();
+    for target in
+        TARGETS.iter().filter(|&t| options.targets.is_empty() || options.targets.iter().any(|o| o == t))
+    {
+        let corpus = cache()?.join("fuzz").join(target);
+        fs::create_dir_all(&corpus)?;
+        for (index, seed) in seeds(target)?.iter().enumerate() {
+            fs::write(corpus.join(format!("seed-{index}")), seed)?;
+        }
+        let mut fuzzer = Command::new("cargo");
+        // With no sanitizer, stable Rust will do. Overflow checks are on.
+        fuzzer
+            .args(["fuzz", "run", "--sanitizer=none", "--codegen-units=16", "readers"])
+            .arg(&corpus)
+            .arg("--");
+        fuzzer.args(["-rss_limit_mb=2048", "-malloc_limit_mb=1024", "-timeout=20", "-max_len=16384"]);
+        fuzzer.arg(format!("-max_total_time={}", options.seconds));
+        fuzzer.arg(format!("-artifact_prefix={}-", corpus.display()));
+        fuzzer.arg(format!("-dict={}", repository().join("fuzz/words.dict").display()));
+        // Jobs sync their files, which costs nothing in memory.
+        fuzzer.env("SHARDTUNE_FUZZ", target).env("TMPDIR", "/dev/shm").env("HF_HUB_OFFLINE", "1");
+        if let Err(error) = run(fuzzer.current_dir(repository())) {
+            eprintln!("{error:#}");
+            failed.push(*target);
+        }
+    }
+    ensure!(failed.is_empty(), "{} failed; this needs `cargo install cargo-fuzz` and g++", failed.join(", "));
+    Ok(())
+}
+
+/// Each is a first line, which for most targets is a file's name, and then the content.
+fn seeds(target: &str) -> Result<Vec<Vec<u8>>> {
+    let named = |name: &str, content: &[u8]| [name.as_bytes(), b"\n", content].concat();
+    let file = |name: &str, path: &Path| {
+        let content = fs::read(repository().join(path)).with_context(|| path.display().to_string())?;
+        anyhow::Ok(named(name, &content))
+    };
+    let saved = |name: &&str| file(name, &Path::new(JOB).join("checkpoint-2").join(name));
+    let written =
+        |seeds: &[(&str, &str)]| seeds.iter().map(|(name, text)| named(name, text.as_bytes())).collect();
+    Ok(match target {
+        "checkpoint" => {
+            ["checksums.json", "shardtune_state.json", "trainer_state.json", "exp_avg.safetensors"]
+                .iter()
+                .map(saved)
+                .collect::<Result<_>>()?
+        }
+        "flags" => written(FLAGS),
+        "journal" => vec![file("", &Path::new(JOB).join("events.jsonl"))?],
+        "model" => {
+            let own = ["config.json", "generation_config.json", "tokenizer_config.json", "model.safetensors"];
+            let pickles = ["legacy", "nested", "protocol4", "zip"].map(|name| {
+                file("pytorch_model.bin", format!("crates/hub/src/tests/fixtures/{name}.bin").as_ref())
+            });
+            let configs = ["opt", "gpt2", "mistral", "qwen3"].map(|family| {
+                file(
+                    "config.json",
+                    format!("crates/shardtune/tests/fixtures/{family}/model/config.json").as_ref(),
+                )
+            });
+            let index =
+                named("model.safetensors.index.json", br#"{"weight_map": {"a": "shard.safetensors"}}"#);
+            own.iter().map(saved).chain(pickles).chain(configs).chain([Ok(index)]).collect::<Result<_>>()?
+        }
+        "rendezvous" => {
+            let frame =
+                |json: &&str| [b"shardtun", &(json.len() as u32).to_le_bytes()[..], json.as_bytes()].concat();
+            MESSAGES.iter().map(|json| named("", &frame(json))).collect()
+        }
+        _ => written(ROWS),
+    })
+}
+
+const FLAGS: &[(&str, &str)] = &[
+    (
+        "--config file --max_length=7 --no-bf16 --fsdp full_shard auto_wrap --max_memory 1GB --gpu_ids 0,1",
+        "model_name_or_path: m\ndatasets:\n  - path: json\n    data_files: [a]\nlr_scheduler_type: polynomial\n\
+         lr_scheduler_kwargs: {power: 2}\nwarmup_steps: 0.1\neval_strategy: steps\nenv:\n  A: b\n",
+    ),
+    (
+        "--model_name_or_path m --dataset_name d --config_file file --use_peft --lora_r 4 --lora_target_modules q.*",
+        "distributed_type: DEEPSPEED\nnum_processes: 4\nnum_machines: 2\ndeepspeed_config:\n  zero_stage: 3\n\
+         fsdp_config:\n  fsdp_version: 2\nparallelism_config: {dp_shard_size: 2, dp_replicate_size: 2}\n",
+    ),
+];
+
+const MESSAGES: &[&str] = &[
+    r#"{"Hello":{"version":"1","world_size":4,"rank":3,"facts":[]}}"#,
+    r#"{"Shared":[1,{"a":[null,"b"]}]}"#,
+    r#"{"Failed":"why"}"#,
+    r#""Done""#,
+];
+
+const ROWS: &[(&str, &str)] = &[
+    ("rows.jsonl", "{\"text\": \"the tide\"}\n{\"prompt\": \"boats\", \"completion\": \" wait\"}\n"),
+    ("rows.jsonl", r#"{"input_ids": [2, 3, 4], "labels": [-100, 3, 4], "completion_mask": [0, 1, 1]}"#),
+    (
+        "rows.jsonl",
+        r#"{"conversations": [{"from": "human", "value": "in"}, {"from": "gpt", "value": "out"}]}"#,
+    ),
+    (
+        "rows.json",
+        r#"[{"messages": [{"role": "user", "content": "in"}, {"role": "assistant", "content": "out",
+            "tool_calls": [{"arguments": {"a": 1.0}}]}], "tools": [], "chat_template_kwargs": {}}]"#,
+    ),
+    ("rows.csv", "A title\r\nid;Text\r\n1;\"the \"\"tide\"\"\nout\"\r\n"),
+    ("rows.tsv", "prompt\tcompletion\nthe tide\t comes in\n"),
+    ("rows.txt", "\u{feff}the tide\n\nboats wait"),
+];
