@@ -20,13 +20,12 @@ LATE_DEFAULTS = {
     "disable_tqdm": False,
     "gpu_ids": ["all"],
     "gradient_accumulation_steps": 1,
-    "machine_rank": 0,
     "main_training_function": "main",
     "num_machines": 1,
     "output_dir": "trainer_output",
 }
-# Several ranks are sharded unless told otherwise.
-OUR_DEFAULTS = {"use_fsdp": None}
+# Several ranks are sharded unless told otherwise, and each of several machines must say which it is.
+OUR_DEFAULTS = {"use_fsdp": None, "machine_rank": None}
 
 
 def options(parser: argparse.ArgumentParser) -> Iterator[argparse.Action]:

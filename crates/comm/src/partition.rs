@@ -25,7 +25,7 @@ impl Partition {
             .map(|groups| Self { groups })
     }
 
-    pub fn group_of(&self, rank: usize) -> &[usize] {
+    pub(crate) fn group_of(&self, rank: usize) -> &[usize] {
         self.groups.iter().find(|group| group.contains(&rank)).expect("every rank is in a group")
     }
 

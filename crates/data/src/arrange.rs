@@ -40,19 +40,8 @@ pub(crate) struct Arranged {
 
 impl Arrangement {
     pub(crate) fn new(options: &DataOptions, split: Split) -> Result<Self> {
+        options.check()?;
         let packs = options.eval_packing.filter(|_| split == Split::Eval).unwrap_or(options.packing);
-        ensure!(
-            options.max_length.is_none_or(|length| length >= 2),
-            "--max_length must be at least 2, or None"
-        );
-        ensure!(
-            !packs || options.max_length.is_some(),
-            "--packing fills rows of --max_length, which cannot be None"
-        );
-        ensure!(
-            options.test_split_size.is_none_or(|size| size > 0.0 && (size < 1.0 || size.fract() == 0.0)),
-            "--test_split_size must be a share between 0 and 1, or a number of rows"
-        );
         Ok(Self {
             split,
             max_length: options.max_length,

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::path::PathBuf;
 
+use anyhow::{Result, ensure};
 use serde::{Deserialize, Serialize};
 
 /// Where rows come from and how they become tokens.
@@ -40,6 +41,22 @@ pub struct DataOptions {
     pub dataset_num_proc: Option<usize>,
     /// Where tokenised data is kept; `None` means `$SHARDTUNE_CACHE`, or else the user's cache folder.
     pub cache_dir: Option<PathBuf>,
+}
+
+impl DataOptions {
+    /// Refuses what no data could make right.
+    pub fn check(&self) -> Result<()> {
+        ensure!(self.max_length.is_none_or(|length| length >= 2), "--max_length must be at least 2, or None");
+        ensure!(
+            self.max_length.is_some() || !(self.packing || self.eval_packing == Some(true)),
+            "--packing fills rows of --max_length, which cannot be None"
+        );
+        ensure!(
+            self.test_split_size.is_none_or(|size| size > 0.0 && (size < 1.0 || size.fract() == 0.0)),
+            "--test_split_size must be a share between 0 and 1, or a number of rows"
+        );
+        Ok(())
+    }
 }
 
 impl Default for DataOptions {

@@ -50,15 +50,10 @@ pub(crate) fn open(path: &Path) -> Result<File> {
 
 /// The text of a file, less any byte-order mark.
 pub(crate) fn read_text(path: &Path) -> Result<String> {
-    let mut file = open(path)?;
-    let size = file.metadata()?.len();
-    ensure!(
-        size <= MAX_TEXT_BYTES,
-        "{} has {size} bytes, over the limit of {MAX_TEXT_BYTES}",
-        path.display()
-    );
-    let mut text = String::new();
-    file.read_to_string(&mut text).with_context(|| format!("cannot read {} as UTF-8", path.display()))?;
+    let (mut file, mut text) = (open(path)?.take(MAX_TEXT_BYTES + 1), String::new());
+    let read = file.read_to_string(&mut text);
+    ensure!(file.limit() > 0, "{} is over the limit of {} MiB", path.display(), MAX_TEXT_BYTES >> 20);
+    read.with_context(|| format!("cannot read {} as UTF-8", path.display()))?;
     if text.starts_with('\u{feff}') {
         text.remove(0);
     }

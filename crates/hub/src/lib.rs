@@ -5,6 +5,7 @@ mod checksum;
 mod disk;
 mod dtype;
 mod export;
+mod guard;
 mod model_files;
 mod repo;
 #[cfg(test)]
@@ -18,6 +19,7 @@ pub use dtype::Dtype;
 pub use export::{
     ExportSettings, ModelCard, WeightLayout, WeightWriter, exported_files, replaced_files, write_model_folder,
 };
+pub use guard::unless_it_panics;
 pub use model_files::{ModelFiles, Need};
 pub use repo::{DatasetRepo, hf_home};
 pub use tokenizer::{SpecialToken, Tokenizer};

@@ -45,7 +45,7 @@ pub struct Start {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub continues: Option<String>,
     pub plan: Plan,
-    /// The model's config overlaid by every flag, and `peft_config` if any. Use [`number()`] for a value
+    /// The model's config overlaid by every flag, and `peft_config` if any. Use `number` for a value
     /// that may be infinite. The journal masks the values of keys that end in `_token`.
     pub config: Map<String, Value>,
     pub sinks: Sinks,

@@ -30,6 +30,13 @@ pub(crate) struct Stamp {
     pub(crate) runtime: f64,
 }
 
+impl Stamp {
+    /// The id becomes part of file names, and the next record's number is one more.
+    pub(crate) fn is_sound(&self) -> bool {
+        self.run.bytes().all(|byte| byte.is_ascii_alphanumeric()) && self.seq < 1 << 53
+    }
+}
+
 #[derive(Serialize)]
 struct Line<'a> {
     #[serde(flatten)]
@@ -92,9 +99,10 @@ impl Journal {
 
     /// Records `event`. It cannot fail: training goes on without a journal, after one warning.
     pub fn append(&mut self, event: Event) {
-        if let (true, Event::Saved(saved)) = (self.stages_checkpoints, &event) {
-            wandb::stage(&self.dir, &self.next, saved);
-        }
+        let given_up = match &event {
+            Event::Saved(saved) if self.stages_checkpoints => wandb::stage(&self.dir, &self.next, saved),
+            _ => 0,
+        };
         self.next.time = now();
         self.next.runtime = ((self.next.time - self.origin) * 1e6).round() / 1e6;
         let written = self.write(&event);
@@ -109,6 +117,11 @@ impl Journal {
                 let path = path.display();
                 writeln!(io::stderr(), "warning: cannot write {path}: {error}; training goes on unreported")
             });
+        }
+        if given_up > 0 {
+            self.append(Event::warning(format!(
+                "The disk is nearly full, so {given_up} earlier checkpoint(s) no longer wait for their upload to W&B."
+            )));
         }
     }
 
@@ -190,7 +203,8 @@ fn last_stamp(file: &File) -> io::Result<Option<Stamp>> {
         let mut tail = vec![0; length.min(window) as usize];
         let offset = length - tail.len() as u64;
         file.read_exact_at(&mut tail, offset)?;
-        let found = tail.rsplit(|&byte| byte == b'\n').find_map(|line| serde_json::from_slice(line).ok());
+        let mut stamps = tail.rsplit(|&byte| byte == b'\n').flat_map(serde_json::from_slice::<Stamp>);
+        let found = stamps.find(Stamp::is_sound);
         if found.is_some() || offset == 0 {
             return Ok(found);
         }

@@ -1,7 +1,7 @@
 //! What a run says about itself, and everything that listens.
 //!
-//! Training appends [`Event`]s to a [`Journal`] and knows nothing else of this crate. The terminal, W&B,
-//! TensorBoard and the HTML page all read that file, so none of them can delay or change a step.
+//! Training appends [`Event`]s to a [`Journal`] and calls no sink. The terminal, W&B, TensorBoard and the
+//! HTML page all read that file, so none of them can delay or change a step.
 //!
 //! ```text
 //! training ─► events.jsonl ─┬─► terminal thread                        (Observers)
@@ -34,7 +34,7 @@ mod wandb;
 
 pub use event::{End, Event, Histogram, Histograms, Level, Log, Notice, Plan, Saved, Skipped, Start, Step};
 pub use journal::{Journal, files_in};
-pub use number::number;
+use number::number;
 pub use observers::Observers;
 pub use page::write_page;
 pub use reporter::reporter_main;

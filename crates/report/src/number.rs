@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 pub(crate) const TAG: &str = "$float";
 
 /// `x` as a JSON value from which it can be recovered, finite or not.
-pub fn number(x: f64) -> Value {
+pub(crate) fn number(x: f64) -> Value {
     match x {
         f64::INFINITY => json!({TAG: "Infinity"}),
         f64::NEG_INFINITY => json!({TAG: "-Infinity"}),

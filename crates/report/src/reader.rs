@@ -117,10 +117,8 @@ impl Record {
             "end" => body(line, Event::End),
             _ => None,
         }?;
-        // The id becomes part of file names.
-        run.bytes()
-            .all(|byte| byte.is_ascii_alphanumeric())
-            .then_some(Self { stamp: Stamp { version, run, seq, time, runtime }, event })
+        let stamp = Stamp { version, run, seq, time, runtime };
+        stamp.is_sound().then_some(Self { stamp, event })
     }
 }
 

@@ -20,6 +20,9 @@ pub struct Sinks {
 }
 
 impl Sinks {
+    /// What `--report_to` takes.
+    pub const NAMES: &[&str] = &["wandb", "tensorboard", "all", "none"];
+
     /// Checks the names given to `--report_to` and, if W&B is among them, its settings. A missing key is no
     /// error: the reporter says so, and the run goes on.
     pub fn new(report_to: &[String]) -> Result<Self> {
@@ -38,7 +41,7 @@ impl Sinks {
                 "tensorboard" => sinks.tensorboard = true,
                 "all" => (wandb, sinks.tensorboard) = (true, true),
                 "none" | "" => {}
-                _ => bail!("--report_to {name:?} is not supported: use wandb, tensorboard, both, or none"),
+                _ => bail!("--report_to {name:?} is not supported: use one of {}", Self::NAMES.join(", ")),
             }
         }
         if wandb {
@@ -51,9 +54,9 @@ impl Sinks {
         Ok(sinks)
     }
 
-    /// Has W&B show the command line of the launcher `pid`, which the user typed, and not this rank's.
-    pub fn launched_by(&mut self, pid: u32) {
-        self.machine.take_command_of(pid);
+    /// Has W&B show the command line of `pid`, less the values of the flags whose names are secret.
+    pub fn show_command_of(&mut self, pid: u32, is_secret: fn(&str) -> bool) {
+        self.machine.take_command_of(pid, is_secret);
     }
 
     /// The histograms that `WANDB_WATCH` asks for, if the run reports to W&B.

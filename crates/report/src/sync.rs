@@ -24,6 +24,7 @@ pub fn sync(output_dir: &Path, address: &Address) -> Result<()> {
 }
 
 pub(crate) fn sync_with(output_dir: &Path, address: &Address, settings: &Settings) -> Result<()> {
+    let settings = &settings.distrusting(output_dir)?;
     ensure!(settings.mode()? != Mode::Disabled, "W&B is disabled: set WANDB_MODE=online to send this run");
     address.check()?;
     let running = journal::is_being_written(output_dir);

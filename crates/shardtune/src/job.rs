@@ -39,7 +39,7 @@ impl Job {
             schedule: schedule(settings)?,
             precision: precision(settings)?,
             tf32: settings.get::<Option<bool>>("tf32")?.unwrap_or(false),
-            device: if settings.get("use_cpu")? { Device::Cpu } else { settings.get("device")? },
+            device: device(settings)?,
             gpu_ids: gpu_ids(settings)?,
             offload: sharding::offload(settings)?,
             strategy: placement::with_sizes(settings, sharding::strategy(settings)?)?,
@@ -67,6 +67,8 @@ impl Job {
             collective_timeout: Duration::from_secs(settings.get::<u64>("ddp_timeout")?.min(u32::MAX.into())),
             settings: settings.effective(),
         };
+        options.data.check()?;
+        options.sinks.show_command_of(std::process::id(), flags::is_secret);
         record_what_was_decided(&mut options);
         let max_restarts = settings.get("max_restarts")?;
         ensure!(
@@ -101,6 +103,17 @@ fn model(settings: &Settings) -> Result<Model> {
         revision: settings.get("model_revision")?,
         export_dtype: settings.get("dtype")?,
     })
+}
+
+/// Of `--use_cpu` and `--device`, the one in the later layer wins.
+fn device(settings: &Settings) -> Result<Device> {
+    let (named, cpu, layer) =
+        (settings.get("device")?, settings.get::<bool>("use_cpu")?, settings.layer("use_cpu"));
+    ensure!(
+        !(cpu && named == Device::Cuda && settings.layer("device") == layer),
+        "--use_cpu and --device cuda contradict each other; leave one out"
+    );
+    Ok(if cpu && layer >= settings.layer("device") { Device::Cpu } else { named })
 }
 
 fn data(settings: &Settings) -> Result<DataOptions> {

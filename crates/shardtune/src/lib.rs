@@ -144,7 +144,8 @@ fn merge(matches: &ArgMatches) -> Result<()> {
         dtype: serde_json::from_value(values::<String>(matches, "dtype").remove(0).into())?,
         output_dir: values(matches, "output_dir").remove(0),
     };
-    let base = merge.run()?;
+    let (base, warning) = merge.run()?;
+    warning.iter().for_each(|warning| exit::tell("warning", warning));
     print(format!("Merged {} with {base} into {}\n", merge.adapter, merge.output_dir.display()))
 }
 
@@ -155,7 +156,10 @@ fn sync(matches: &ArgMatches) -> Result<()> {
 
 fn write_page(matches: &ArgMatches) -> Result<()> {
     let folders: Vec<PathBuf> = values(matches, "OUTPUT_DIR");
-    let page = matches.get_one("output").cloned().unwrap_or_else(|| folders[0].join("report.html"));
+    let (named, usual) = (matches.get_one::<PathBuf>("output"), folders[0].join("report.html"));
+    // The folder may be a stranger's.
+    anyhow::ensure!(named.is_some() || !usual.is_symlink(), "{} is a link; give --output", usual.display());
+    let page = named.cloned().unwrap_or(usual);
     report::write_page(&folders, &page)?;
     print(format!("{}\n", page.display()))
 }

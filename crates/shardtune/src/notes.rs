@@ -1,8 +1,9 @@
 //! What the user should know about flags that do less, or other, than they seem to.
 
 use anyhow::Result;
+use data::Truncation;
 use train::Options;
-use train::options::Cadence;
+use train::options::{Cadence, Device};
 
 use crate::flags::{self, Fate};
 use crate::settings::{Layer, Settings};
@@ -34,27 +35,38 @@ pub(crate) fn about(settings: &Settings, options: &Options) -> Result<Vec<String
         }
         _ => {}
     }
-    if settings.layer("metric_for_best_model").is_some() && options.evaluation.cadence == Cadence::Never {
-        notes.push("--metric_for_best_model has no effect without --eval_strategy".into());
-    }
-    if settings.layer("test_split_size").is_some() && !options.evaluation.is_wanted() {
-        notes.push("--test_split_size holds rows out of training, but without --eval_strategy nothing evaluates them".into());
-    }
-    if settings.layer("greater_is_better").is_some() && options.saving.best.is_none() {
-        notes.push(
-            "--greater_is_better has no effect without --metric_for_best_model and --eval_strategy".into(),
-        );
-    }
-    if settings.layer("save_steps").is_some() && !matches!(options.saving.cadence, Cadence::Every(_)) {
-        notes.push("--save_steps has no effect without --save_strategy steps".into());
-    }
+    notes.extend(outweighed(settings, options)?);
     notes.extend(deepspeed::note(settings, options)?);
     notes.extend(lora::note(settings, options));
-    if settings.layer("eval_steps").is_some() && options.evaluation.cadence == Cadence::Never {
-        notes.push("--eval_steps has no effect without --eval_strategy steps".into());
+    if settings.layer("test_split_size").is_some() && !options.evaluation.is_wanted() {
+        notes.push("--test_split_size holds rows out of training, but without --eval_strategy nothing evaluates them".into());
     }
     if settings.layer("dataset_name").is_some() && !options.data.datasets.is_empty() {
         notes.push("the datasets: list is used in place of --dataset_name, as in TRL".into());
     }
     Ok(notes)
+}
+
+/// Flags that are honoured, but that others leave with nothing to do.
+fn outweighed(settings: &Settings, options: &Options) -> Result<Vec<String>> {
+    let Options { evaluation, saving, data, .. } = options;
+    let by_steps = |cadence: &Cadence| matches!(cadence, Cadence::Every(_));
+    let is_constant = settings.get::<String>("lr_scheduler_type")? == "constant";
+    let (warmup_steps, warmup_ratio) =
+        (settings.get::<f64>("warmup_steps")? > 0.0, settings.get::<f64>("warmup_ratio")? > 0.0);
+    let no_warmup = "under --lr_scheduler_type constant; use constant_with_warmup";
+    let rules = [
+        ("metric_for_best_model", evaluation.cadence == Cadence::Never, "without --eval_strategy"),
+        ("greater_is_better", saving.best.is_none(), "without --metric_for_best_model and --eval_strategy"),
+        ("save_steps", !by_steps(&saving.cadence), "without --save_strategy steps"),
+        ("eval_steps", !by_steps(&evaluation.cadence), "without --eval_strategy steps"),
+        ("warmup_steps", warmup_steps && is_constant, no_warmup),
+        ("warmup_ratio", warmup_ratio && is_constant, no_warmup),
+        ("warmup_ratio", warmup_ratio && warmup_steps && !is_constant, "beside --warmup_steps"),
+        ("packing_strategy", !data.packing && data.eval_packing != Some(true), "without --packing"),
+        ("truncation_mode", data.packing && data.truncation_mode == Truncation::KeepEnd, "on packed rows"),
+        ("gpu_ids", options.gpu_ids.is_some() && options.device == Device::Cpu, "on the CPU"),
+    ];
+    let broken = rules.into_iter().filter(|&(flag, is_idle, _)| is_idle && settings.layer(flag).is_some());
+    Ok(broken.map(|(flag, _, why)| format!("--{flag} has no effect {why}")).collect())
 }

@@ -96,7 +96,10 @@ fn ranks(settings: &Settings, machines: usize) -> Result<Option<usize>> {
     match replicas.saturating_mul(shards) {
         1 => Ok(if alone { Some(1) } else { asked }),
         ranks if asked.is_none_or(|asked| asked == ranks) => Ok(Some(ranks)),
-        _ => bail!("--{REPLICAS} {replicas} times --{SHARDS} {shards} must equal --num_processes"),
+        _ => bail!(
+            "--{REPLICAS} {replicas} times --{SHARDS} {shards} must equal --num_processes, which is {}",
+            asked.unwrap_or(1)
+        ),
     }
 }
 
@@ -118,11 +121,11 @@ pub(crate) fn cluster(settings: &Settings) -> Result<Cluster> {
 /// What FSDP2's two sizes make of the strategy that the other flags name.
 pub(crate) fn with_sizes(settings: &Settings, named: Strategy) -> Result<Strategy> {
     Ok(match (settings.get::<usize>(REPLICAS)?, settings.get::<usize>(SHARDS)?, named) {
-        (1, ..) => named,
-        (_, 1, _) => Strategy::NoShard,
-        (_, shards, Strategy::NoShard) => {
+        (_, shards @ 2.., Strategy::NoShard) => {
             bail!("--{SHARDS} {shards} shards the model, but another flag says not to")
         }
+        (1, ..) => named,
+        (_, 1, _) => Strategy::NoShard,
         _ if named.reshards_after_forward() => Strategy::HybridShard,
         _ => Strategy::HybridShardZero2,
     })

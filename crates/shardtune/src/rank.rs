@@ -37,7 +37,7 @@ fn run(slate: &Slate, orders: &Orders) -> Result<()> {
     // That signal never comes if the launcher died before it was asked for.
     ensure!(std::os::unix::process::parent_id() == orders.launcher, "the launcher has ended");
     let mut options = Job::new(&orders.settings)?.options;
-    options.sinks.launched_by(orders.launcher);
+    options.sinks.show_command_of(orders.launcher, crate::flags::is_secret);
     options.saving.resume.newest |= orders.restart;
     train::run(&options, &Identity::discover()?, &|place| slate.set_whereabouts(place))
 }

@@ -15,6 +15,8 @@ use serde_json::{Map, Value};
 use crate::deepspeed;
 use crate::flags::{self, Fate, Flag, Kind};
 
+const MOST_UNKNOWN_KEYS: usize = 10;
+
 /// Where a value came from. A later layer wins.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub(crate) enum Layer {
@@ -69,6 +71,8 @@ impl Settings {
 #[derive(Default)]
 pub(crate) struct Draft {
     entries: BTreeMap<&'static str, Entry>,
+    /// A complaint for each key that names no flag.
+    unknown: Vec<String>,
     /// The `env:` of `--config`.
     pub(crate) environment: Vec<(String, String)>,
     /// The default configuration, if it was read.
@@ -110,7 +114,7 @@ impl Draft {
 
     /// Types every value. The error has a line for each flag at fault.
     pub(crate) fn judge(&self) -> Result<Settings> {
-        let (mut given, mut faults) = (BTreeMap::new(), Vec::new());
+        let (mut given, mut faults) = (BTreeMap::new(), self.unknown.clone());
         for (flag, entry) in flags::all().filter_map(|flag| Some((flag, self.entries.get(flag.name)?))) {
             match flag.judge(&entry.raw) {
                 Ok(value) => drop(given.insert(flag.name.to_owned(), (value, entry.layer))),
@@ -146,8 +150,12 @@ impl Draft {
         for (key, raw) in keys {
             let name = format!("{prefix}{}", key.strip_prefix(prefix).unwrap_or(&key));
             let Some(flag) = flags::find(&name) else {
-                let hint = flags::nearest(&name).map(|near| format!("; did you mean {near}?"));
-                bail!("unknown key {key:?} {place}{}", hint.unwrap_or_default());
+                // A file that is no configuration at all has thousands, and each hint takes a search.
+                ensure!(self.unknown.len() < MOST_UNKNOWN_KEYS, "{}\n  and more", self.unknown.join("\n  "));
+                let hint = flags::nearest(&name)
+                    .map_or("leave it out".into(), |near| format!("did you mean {near}?"));
+                self.unknown.push(format!("unknown key {key:?} {place}; {hint}"));
+                continue;
             };
             let nests = matches!(flag.kind, Kind::Group(_)) && !prefix.is_empty();
             let comes_late =
@@ -200,7 +208,7 @@ impl Draft {
 /// A flag and its value, as the user wrote them.
 fn quote(flag: &Flag, raw: &Value, file: Option<&Path>) -> String {
     let value = match raw {
-        _ if flag.kind == Kind::Secret => String::new(),
+        _ if flags::is_secret(flag.name) => String::new(),
         // A nested object may be long, and may hold a token.
         Value::Object(_) => String::new(),
         Value::String(text) if text.starts_with('{') => String::new(),

@@ -172,3 +172,15 @@ fn the_terminal_and_the_page_tell_the_run() {
     assert!(fs::read_to_string(sandbox.path("out/report.html")).unwrap().contains(r#""name":"first""#));
     sandbox.shardtune("report nowhere").run().failed(1, "has no events.jsonl");
 }
+
+#[test]
+fn no_secret_flag_reaches_the_journal_and_no_page_goes_through_a_link() {
+    let sandbox = Sandbox::new();
+    sandbox.sft("llama", "--max_steps 1 --env KEY=s3cret --commands=s3cret --hub-token s3cret").succeeds();
+    let journal = String::from_utf8(sandbox.bytes("out/events.jsonl")).unwrap();
+    assert!(journal.contains("--hub-token") && !journal.contains("s3cret"));
+
+    std::os::unix::fs::symlink("../mine", sandbox.path("out/report.html")).unwrap();
+    sandbox.shardtune("report out").run().failed(1, "is a link");
+    assert!(!sandbox.path("mine").exists());
+}

@@ -72,3 +72,24 @@ fn rows_held_out_for_nothing_are_mentioned() {
     let finished = Sandbox::new().sft("llama", "--max_steps 1 --test_split_size 0.5").succeeds();
     assert!(finished.stderr.contains("nothing evaluates them"), "{}", finished.stderr);
 }
+
+#[test]
+fn weights_of_a_refused_type_cost_no_earlier_run() {
+    let sandbox = Sandbox::with_dropout();
+    sandbox.job("--max_steps 1").succeeds();
+    let mut weights = sandbox.bytes("model/model.safetensors");
+    let dtype = weights.windows(3).position(|window| window == b"F16").unwrap();
+    weights[dtype] = b'I';
+    sandbox.write("model/model.safetensors", weights);
+    sandbox.job("--overwrite_output_dir").run().failed(1, "stored as I16");
+    assert_eq!(sandbox.checkpoints("out"), [1]);
+}
+
+#[test]
+fn a_checkpoint_under_a_later_number_is_left_where_it_is() {
+    let sandbox = Sandbox::with_dropout();
+    sandbox.job("--max_steps 2").succeeds();
+    fs::rename(sandbox.path("out/checkpoint-2"), sandbox.path("out/checkpoint-99")).unwrap();
+    sandbox.job("--resume_from_checkpoint out/checkpoint-99").run().failed(1, "rename it to checkpoint-2");
+    assert_eq!(sandbox.checkpoints("out"), [99]);
+}

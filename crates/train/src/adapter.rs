@@ -68,6 +68,7 @@ impl StoredAdapter {
                 files.name()
             )
         })?;
+        adapter.weights.names().try_for_each(|name| adapter.weights.check(name))?;
         Ok(adapter)
     }
 

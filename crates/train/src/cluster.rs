@@ -19,7 +19,7 @@ const OWN_FLAGS: &[&str] = &[
     "machine_rank", "num_machines", "num_processes", "local_rank", "main_process_ip", "main_process_port", "rdzv_conf",
     "device", "use_cpu", "gpu_ids", "num_cpu_threads_per_process", "dataset_num_proc", "max_memory",
     "config", "config_file", "model_name_or_path", "dataset_name", "datasets", "chat_template_path", "output_dir",
-    "report_to", "run_name", "logging_dir", "log_dir", "disable_tqdm",
+    "adapter_name_or_path", "report_to", "run_name", "logging_dir", "log_dir", "disable_tqdm",
 ];
 /// Elements compared at each end of each tensor. Reading a model whole would take as long as loading it.
 const SAMPLE: usize = 256;

@@ -1,6 +1,7 @@
 //! The rank's device, and the groups through which it reaches the other ranks.
 
 use std::cell::RefCell;
+use std::io::{self, Write};
 use std::rc::Rc;
 use std::sync::OnceLock;
 
@@ -28,7 +29,7 @@ pub fn on_abort(hook: impl Fn(&str) + Send + Sync + 'static) {
 pub(crate) fn last_words(message: &str) {
     match ABORT_HOOK.get() {
         Some(hook) => hook(message),
-        None => eprintln!("error: {message}"),
+        None => _ = writeln!(io::stderr(), "error: {message}"),
     }
 }
 

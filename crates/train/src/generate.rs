@@ -3,7 +3,6 @@
 use std::rc::Rc;
 
 use anyhow::{Context, Result, anyhow, ensure};
-use bytesize::ByteSize;
 use cuda::{Gpu, Settings};
 use data::Prompt;
 use hub::{ModelFiles, Need, Tokenizer};
@@ -158,7 +157,7 @@ impl Source {
 fn open_device(device: Device, needed: usize) -> Result<Rc<dyn Backend>> {
     let card = Gpus::choose(device, None)?.take(0, 1)?;
     let total = card.as_ref().map_or_else(memory::total_bytes, |card| Ok(card.total_bytes))?;
-    let [shown_needed, shown_total] = [needed, total].map(|bytes| ByteSize(bytes as u64));
+    let [shown_needed, shown_total] = [needed, total].map(memory::size);
     ensure!(
         needed <= total,
         "the weights and the cache need {shown_needed}, and the device has {shown_total}; give --bf16, fewer \

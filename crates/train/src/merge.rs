@@ -25,19 +25,21 @@ pub struct Merge {
 }
 
 impl Merge {
-    /// Returns the name of the base model.
-    pub fn run(&self) -> Result<String> {
+    /// Returns the name of the base model, and a warning if some of its tensors were left out.
+    pub fn run(&self) -> Result<(String, Option<String>)> {
         let (adapter, dir) = (ModelFiles::find_adapter(&self.adapter)?, &self.output_dir);
+        let entries = std::fs::read_dir(dir).into_iter().flatten().flatten();
+        let names: Vec<String> = entries.map(|entry| entry.file_name().to_string_lossy().into()).collect();
         ensure!(
-            !["config.json", "adapter_config.json"].iter().any(|config| dir.join(config).exists()),
-            "{} holds a model or an adapter already; choose another --output_dir",
+            hub::replaced_files(&names).is_empty() && hub::exported_files(dir, &names).is_empty(),
+            "{} holds a model or an adapter already, or files of one; choose another --output_dir",
             dir.display()
         );
         let find_base = |need| adapter::find_base(&adapter, self.base.as_deref(), need);
         let decoder = adapter::stored_decoder(inputs::describe(&find_base(Need::Metadata)?)?, &adapter)?;
         let base = find_base(Need::Weights)?;
         let weights = StartingWeights::open(&base, Some(&adapter), &decoder, 0)?;
-        weights.check_unused()?;
+        let warning = weights.check_unused()?;
         // An adapter's folder has the tokenizer and the template that it was trained with.
         let tokenizer = Tokenizer::load(if adapter.has_tokenizer() { &adapter } else { &base })?;
         let dtype = self.dtype.or_stored(weights.dtype());
@@ -45,13 +47,12 @@ impl Merge {
             ExportSettings { extra_eos_ids: adapter.generation_eos_ids()?, ..ExportSettings::new(dtype) };
 
         let tensors = decoder.parameters.iter().filter(|parameter| parameter.is_of_base());
-        let layout =
-            WeightLayout::new("model", tensors.map(|p| (p.name.clone(), p.shape.clone())), dtype, &[]);
+        let layout = WeightLayout::new("model", tensors.map(|p| (p.name.clone(), p.shape.clone())), dtype);
         layout.create(dir)?;
         write_merged(&decoder, &weights, &layout.writer(dir)?).inspect_err(|_| layout.discard(dir))?;
         layout.finish(dir)?;
         hub::write_model_folder(dir, &base, &tokenizer, &settings)?;
-        Ok(base.name().to_owned())
+        Ok((base.name().to_owned(), warning))
     }
 }
 

@@ -71,7 +71,7 @@ impl Options {
 
     /// Unless a number was asked for, the `local_ranks` of a machine share the cores that the affinity
     /// mask and the cgroup's quota allow.
-    pub fn threads_per_rank(&self, local_ranks: usize) -> usize {
+    pub(crate) fn threads_per_rank(&self, local_ranks: usize) -> usize {
         let cores = || std::thread::available_parallelism().map_or(1, usize::from);
         self.threads.map_or_else(|| (cores() / local_ranks).max(1), usize::from)
     }
@@ -144,7 +144,7 @@ pub enum Length {
 }
 
 impl Length {
-    pub fn total_steps(self, steps_per_epoch: u64) -> u64 {
+    pub(crate) fn total_steps(self, steps_per_epoch: u64) -> u64 {
         match self {
             Self::Epochs(epochs) => (epochs * steps_per_epoch as f64).ceil() as u64,
             Self::Steps(steps) => steps,
@@ -282,12 +282,12 @@ pub enum Cadence {
 
 impl Cadence {
     /// The steps from one time to the next, if that is how it is given.
-    pub fn interval(self, total_steps: u64) -> Option<u64> {
+    pub(crate) fn interval(self, total_steps: u64) -> Option<u64> {
         if let Self::Every(interval) = self { Some(interval.of(total_steps)) } else { None }
     }
 
     /// Whether `step`, counted from 1, falls on the cadence. `ends_epoch` says that it is its epoch's last.
-    pub fn is_due(self, step: u64, total_steps: u64, ends_epoch: bool) -> bool {
+    pub(crate) fn is_due(self, step: u64, total_steps: u64, ends_epoch: bool) -> bool {
         match self {
             Self::Never => false,
             Self::Every(interval) => step.is_multiple_of(interval.of(total_steps)),

@@ -84,11 +84,6 @@ impl Schedule {
         Ok(Self { peak, warmup, shape })
     }
 
-    /// `--learning_rate`.
-    pub fn peak(&self) -> f64 {
-        self.peak
-    }
-
     pub fn warmup_steps(&self, total_steps: u64) -> u64 {
         self.warmup.of(total_steps)
     }

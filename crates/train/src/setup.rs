@@ -73,7 +73,7 @@ fn set_up_and_train(
             resumed_from: origin.step(),
             continues: origin.run(),
             plan: plan.summary(options, &inputs, devices.device.describe()),
-            ..start_event(options, &inputs)
+            ..start_event(options, &inputs, &plan)
         };
         let mut journal = Journal::begin(&options.output_dir, start)?;
         checkpoints.run = origin.run().unwrap_or_else(|| journal.run().to_owned());
@@ -129,7 +129,8 @@ fn share_inputs(
     let inputs = peers.on_each_machine(|| {
         let (mut inputs, found) = Inputs::find(options)?;
         tokenizer = Some(found);
-        // Weights may take long to download, so a job that cannot fit even here is refused first.
+        // Weights may take long to download, so a job that cannot work even here is refused first.
+        checkpoint::check_metric(options, &inputs)?;
         let here = match card {
             Some(card) => Capacity::gpu(options, card.total_bytes),
             None => Capacity::cpu(options, local_size)?,
@@ -141,9 +142,12 @@ fn share_inputs(
     Ok((inputs, tokenizer))
 }
 
-fn start_event(options: &Options, inputs: &Inputs) -> report::Start {
+fn start_event(options: &Options, inputs: &Inputs, plan: &Plan) -> report::Start {
     let mut config = inputs.files.config().as_object().cloned().unwrap_or_default();
     config.extend(options.settings.clone());
+    if let Some(adapter) = &plan.decoder.adapter_config {
+        config.insert("peft_config".into(), serde_json::json!({"default": adapter}));
+    }
     report::Start {
         run_name: options.run_name.clone(),
         config,

@@ -43,10 +43,11 @@ impl<'a> StartingWeights<'a> {
             ensure!(stored_shape == shape, "`{stored}` has the shape {stored_shape:?}, not {shape:?}");
             Ok(Some(stored.to_owned()))
         };
-        let stored_names =
+        let stored_names: Vec<_> =
             decoder.parameters.iter().enumerate().map(find).collect::<Result<_>>().with_context(|| {
                 format!("{} is not the causal language model that its config.json describes", files.name())
             })?;
+        stored_names.iter().flatten().try_for_each(|name| weights.check(name))?;
         let adapter = adapter.map(|files| StoredAdapter::open(files, decoder)).transpose()?;
         Ok(Self { decoder, weights, stored_names, adapter, seed })
     }

@@ -31,7 +31,7 @@ impl TensorFiles {
         let mut places = vec![Vec::new(); parameters.len()];
         saved.iter().enumerate().for_each(|(place, &(_, index))| places[index].push(place));
         let tensors = saved.into_iter().map(|(name, index)| (name, parameters[index].shape.clone()));
-        Self { state, layout: WeightLayout::new(stem, tensors, dtype, &[]), places }
+        Self { state, layout: WeightLayout::new(stem, tensors, dtype), places }
     }
 
     pub(crate) fn bytes(&self) -> u64 {

@@ -10,12 +10,18 @@ use anyhow::{Context, Result};
 use serde_json::Value;
 use tempfile::TempDir;
 
+use super::table::median;
 use crate::tools::{cache, json_lines, output};
 
 /// Rows this short need next to no activations, which leaves a save nothing to hide behind.
 const FLAGS: &str = "sft --max_length=8 --per_device_train_batch_size=1 --max_steps=2 --logging_steps=1";
 
-pub(super) fn run(binary: &Path, workloads: &Path, ranks: usize, flags: &[String]) -> Result<()> {
+pub(super) fn run(
+    binary: &Path,
+    workloads: &Path,
+    (ranks, rounds): (usize, usize),
+    flags: &[String],
+) -> Result<()> {
     let scratch = TempDir::new_in(cache()?)?;
     let train = |out: &str, saving: &str| -> Result<Vec<Value>> {
         let mut command = Command::new(binary);
@@ -28,9 +34,17 @@ pub(super) fn run(binary: &Path, workloads: &Path, ranks: usize, flags: &[String
     let plain = train("plain", "--save_strategy=no")?;
     let parameters = plain[0]["plan"]["trainable_parameters"].as_u64().context("the journal has no plan")?;
     let bytes = 3 * 4 * parameters;
-    let write_before = synced_write(&scratch.path().join("before"), bytes)?;
-    let saved = train("saved", "--save_steps=1")?;
-    let write_after = synced_write(&scratch.path().join("after"), bytes)?;
+    let (mut saves, mut writes, mut saved) = (Vec::new(), Vec::new(), Vec::new());
+    for _ in 0..rounds {
+        // Freeing blocks is work for the disk too, which must be over before anything is timed.
+        _ = fs::remove_dir_all(scratch.path().join("saved"));
+        output(&mut Command::new("sync"))?;
+        saved = train("saved", "--save_steps=1")?;
+        saves.extend(save_seconds(&saved));
+        for name in ["saved/a", "saved/b"] {
+            writes.push(synced_write(&scratch.path().join(name), bytes)?);
+        }
+    }
     let resumed = train("resumed", "--save_strategy=no --resume_from_checkpoint=saved/checkpoint-1")?;
 
     println!("\n### opt-350m, checkpoints of {} MiB from {ranks} rank(s)\n", bytes >> 20);
@@ -40,10 +54,12 @@ pub(super) fn run(binary: &Path, workloads: &Path, ranks: usize, flags: &[String
         let listed: Vec<_> = peaks(events)?.iter().map(|peak| format!("{:.0}", peak / 1048576.0)).collect();
         println!("| {name} | {} | {:+.1}% |", listed.join(", "), 100.0 * rises.fold(f64::MIN, f64::max));
     }
-    let (saves, writes) = (save_seconds(&saved), [write_before, write_after]);
-    let mean = |times: &[f64]| times.iter().sum::<f64>() / times.len() as f64;
-    let ratio = mean(&saves) / mean(&writes);
-    println!("\nSaves took {saves:.2?} s, and plain synced writes {writes:.2?} s: a ratio of {ratio:.2}.");
+    saves.sort_by(f64::total_cmp);
+    writes.sort_by(f64::total_cmp);
+    let ratio = median(&saves) / median(&writes);
+    println!(
+        "\nSaves took {saves:.2?} s, and plain synced writes {writes:.2?} s. The medians' ratio is {ratio:.2}."
+    );
     Ok(())
 }
 
@@ -59,7 +75,7 @@ fn save_seconds(events: &[Value]) -> Vec<f64> {
     saves.filter_map(|pair| Some(pair[1]["time"].as_f64()? - pair[0]["time"].as_f64()?)).collect()
 }
 
-/// Seconds to write one file from start to end and sync it. The file stays, since freeing it is work for the disk.
+/// Seconds to write one file from start to end and sync it.
 fn synced_write(path: &Path, bytes: u64) -> Result<f64> {
     let mut piece = vec![0; 1 << 20];
     fastrand::fill(&mut piece);

@@ -142,7 +142,7 @@ pub(crate) fn run(options: &Options) -> Result<()> {
     }
     let workloads = options.workloads.made(&python)?;
     if options.checkpoints {
-        return checkpoints::run(&binary, &workloads, options.ranks[0], &options.flags);
+        return checkpoints::run(&binary, &workloads, (options.ranks[0], rounds), &options.flags);
     }
     if let Some(parts) = &options.memory {
         let mut script = python.script("bench_memory.py");

@@ -64,6 +64,6 @@ pub(super) fn render(rows: &[Row], limit: Option<Limit>) -> String {
     text
 }
 
-fn median(sorted: &[f64]) -> f64 {
+pub(super) fn median(sorted: &[f64]) -> f64 {
     (sorted[(sorted.len() - 1) / 2] + sorted[sorted.len() / 2]) / 2.0
 }

@@ -1,5 +1,6 @@
 //! The Jinja environment of transformers: its globals and filters, and Python's ways with text and numbers.
 
+use std::collections::BTreeSet;
 use std::fmt::Write;
 
 use anyhow::{Context, Result};
@@ -29,7 +30,7 @@ pub(super) fn environment() -> Result<Environment<'static>> {
     });
     jinja.add_filter("string", |value: &Value| float(value).map_or_else(|| value.to_string(), float_repr));
     jinja.add_filter("trim", |value: &Value, set: Option<&str>| {
-        value.to_string().trim_matches(|character| is_stripped(character, set)).to_owned()
+        value.to_string().trim_matches(stripped_by(set)).to_owned()
     });
     jinja.add_filter("tojson", tojson);
     for name in ["iterable", "sequence"] {
@@ -59,10 +60,13 @@ fn invalid(message: impl Into<String>) -> Error {
 }
 
 /// Whether `str.strip(set)` removes a character. Python counts four ASCII separators as space.
-fn is_stripped(character: char, set: Option<&str>) -> bool {
-    set.map_or(character.is_whitespace() || ('\x1c'..='\x1f').contains(&character), |set| {
-        set.contains(character)
-    })
+fn stripped_by(set: Option<&str>) -> impl Fn(char) -> bool {
+    // A template may make both the text and the set very long, and is not charged for searching.
+    let set: Option<BTreeSet<char>> = set.map(|set| set.chars().collect());
+    move |character| match &set {
+        Some(set) => set.contains(&character),
+        None => character.is_whitespace() || ('\x1c'..='\x1f').contains(&character),
+    }
 }
 
 /// The string methods that `minijinja_contrib` lacks, or has with Rust's idea of space.
@@ -71,7 +75,7 @@ fn method(state: &mut State, value: &Value, name: &str, arguments: &[Value]) -> 
     Ok(match (text, name) {
         (Some(text), "strip" | "lstrip" | "rstrip") => {
             let (set,): (Option<&str>,) = from_args(arguments)?;
-            let stripped = |character| is_stripped(character, set);
+            let stripped = &stripped_by(set);
             let text = if name == "rstrip" { text } else { text.trim_start_matches(stripped) };
             if name == "lstrip" { text } else { text.trim_end_matches(stripped) }.into()
         }

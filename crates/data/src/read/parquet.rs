@@ -1,8 +1,6 @@
 //! Parquet, a row at a time, decoding only the columns that training reads.
 
 use std::fs::File;
-use std::panic::{self, AssertUnwindSafe};
-use std::sync::Once;
 
 use anyhow::{Context, Result, bail, ensure};
 use indicatif::ProgressBar;
@@ -18,25 +16,9 @@ use crate::fields::{Field, Fields, Schema};
 /// Rows decoded at once. The library's 1,024 would hold gigabytes of long rows.
 const BATCH: usize = 64;
 
-thread_local! {
-    static IS_DECODING: std::cell::Cell<bool> = const { std::cell::Cell::new(false) };
-}
-
-/// The library panics on some damaged files. That becomes an error, and prints no panic.
 pub(super) fn read(file: File, schema: &Schema, progress: &ProgressBar, sink: Sink) -> Result<()> {
-    static QUIETEN: Once = Once::new();
-    QUIETEN.call_once(|| {
-        let report = panic::take_hook();
-        panic::set_hook(Box::new(move |panic| {
-            if !IS_DECODING.get() {
-                report(panic);
-            }
-        }));
-    });
-    IS_DECODING.set(true);
-    let outcome = panic::catch_unwind(AssertUnwindSafe(|| decode(file, schema, progress, sink)));
-    IS_DECODING.set(false);
-    outcome.unwrap_or_else(|_| bail!("the file is damaged, or has a type of column that cannot be read"))
+    hub::unless_it_panics(|| decode(file, schema, progress, sink))
+        .context("the file is damaged, or has a type of column that cannot be read")?
 }
 
 fn decode(file: File, schema: &Schema, progress: &ProgressBar, sink: Sink) -> Result<()> {
@@ -51,6 +33,15 @@ fn decode(file: File, schema: &Schema, progress: &ProgressBar, sink: Sink) -> Re
         Field::make_example(|wanted| fields.iter().any(|&(field, _)| field == wanted)),
         schema.missing(&names)
     );
+
+    // A list of a billion equal values takes a few bytes, so the rows' mean size is checked before any is decoded.
+    for group in reader.metadata().row_groups() {
+        for chunk in group.columns() {
+            if fields.iter().any(|&(_, index)| chunk.column_path().parts()[0] == names[index]) {
+                check_size(usize::try_from(chunk.num_values() / group.num_rows().max(1))?.saturating_mul(4))?;
+            }
+        }
+    }
 
     let projection = Type::group_type_builder(metadata.schema().name())
         .with_fields(fields.iter().map(|&(_, index)| columns[index].clone()).collect())

@@ -1,5 +1,6 @@
 //! The configurations and splits that a data set declares in the YAML at the top of its `README.md`.
 
+use std::io::Read;
 use std::path::Path;
 
 use anyhow::{Context, Result, bail};
@@ -85,7 +86,10 @@ pub(super) fn config(readme: Option<&Path>, name: Option<&str>, wants_default: b
 }
 
 fn read(readme: &Path) -> Result<Vec<Declared>> {
-    let bytes = std::fs::read(readme)?;
+    /// The header is at the start; the largest published ones have a few megabytes.
+    const MOST_BYTES: u64 = 64 << 20;
+    let mut bytes = Vec::new();
+    std::fs::File::open(readme)?.take(MOST_BYTES).read_to_end(&mut bytes)?;
     let text = String::from_utf8_lossy(&bytes);
     let mut lines = text.trim_start_matches('\u{feff}').trim_start().lines();
     if lines.next().map(str::trim_end) != Some("---") {

@@ -54,26 +54,18 @@ struct Shard {
 }
 
 impl WeightLayout {
-    /// Lays out `STEM.safetensors`, or past 50 GB its shards and index. `tensors` are names and shapes;
-    /// `metadata` joins `format: pt` in each header.
-    pub fn new(
-        stem: &str,
-        tensors: impl IntoIterator<Item = (String, Vec<usize>)>,
-        dtype: Dtype,
-        metadata: &[(&str, &str)],
-    ) -> Self {
-        Self::with_shard_limit(stem, tensors, dtype, metadata, MAX_SHARD_BYTES)
+    /// Lays out `STEM.safetensors`, or past 50 GB its shards and index. `tensors` are names and shapes.
+    pub fn new(stem: &str, tensors: impl IntoIterator<Item = (String, Vec<usize>)>, dtype: Dtype) -> Self {
+        Self::with_shard_limit(stem, tensors, dtype, MAX_SHARD_BYTES)
     }
 
     pub(crate) fn with_shard_limit(
         stem: &str,
         tensors: impl IntoIterator<Item = (String, Vec<usize>)>,
         dtype: Dtype,
-        metadata: &[(&str, &str)],
         max_shard_bytes: u64,
     ) -> Self {
-        let metadata: Value = [("format", "pt")].iter().chain(metadata).copied().collect();
-        let empty_shard = || (Map::from_iter([("__metadata__".to_owned(), metadata.clone())]), 0);
+        let empty_shard = || (Map::from_iter([("__metadata__".to_owned(), json!({"format": "pt"}))]), 0);
         let type_name = match dtype {
             Dtype::F32 => "F32",
             Dtype::F16 => "F16",

@@ -1,7 +1,7 @@
 //! The requests made of the Hub, and what its refusals mean.
 
 use std::fs::File;
-use std::io::{self, IsTerminal};
+use std::io::{self, IsTerminal, Write};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -200,7 +200,7 @@ fn agent(patience: Duration) -> Agent {
 fn progress_bar(remote: &RemoteFile) -> Result<ProgressBar> {
     let size = remote.size.unwrap_or(0);
     if !io::stderr().is_terminal() && size >= 10_000_000 {
-        eprintln!("Downloading {} ({})", remote.name, DecimalBytes(size));
+        _ = writeln!(io::stderr(), "Downloading {} ({})", remote.name, DecimalBytes(size));
     }
     let style = "{msg} {wide_bar} {decimal_bytes}/{decimal_total_bytes} {decimal_bytes_per_sec} {eta}";
     Ok(ProgressBar::new(size)

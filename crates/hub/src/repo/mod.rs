@@ -7,6 +7,7 @@ mod cache;
 mod client;
 mod settings;
 
+use std::io::{self, Write};
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, bail, ensure};
@@ -103,7 +104,7 @@ impl Repo {
             (Ok((client, listing)), _) => (listing.commit, listing.files, Ok(client)),
             (Err(reason), Some(commit)) => {
                 if !settings.offline {
-                    eprintln!("Using the cached copy of {name}: {reason}");
+                    _ = writeln!(io::stderr(), "Using the cached copy of {name}: {reason}");
                 }
                 let files = cache.files(&commit)?;
                 (commit, files, Err(reason))

@@ -46,14 +46,13 @@ fn assert_holds_the_tensors(dir: &Path, dtype: Dtype) {
 #[test]
 fn slices_written_by_ranks_make_a_valid_file() {
     for dtype in [Dtype::F32, Dtype::F16, Dtype::Bf16] {
-        let (dir, layout) =
-            (folder(&[("notes", "")]), WeightLayout::new("model", tensors(), dtype, &[("step", "3")]));
+        let (dir, layout) = (folder(&[("notes", "")]), WeightLayout::new("model", tensors(), dtype));
         export(&layout, dir.path());
         assert_holds_the_tensors(dir.path(), dtype);
         let bytes = fs::read(dir.path().join("model.safetensors")).unwrap();
         assert_eq!(bytes.len() as u64, layout.total_bytes());
         let (_, header) = safetensors::SafeTensors::read_metadata(&bytes).unwrap();
-        assert_eq!(json!(header.metadata()), json!({"format": "pt", "step": "3"}));
+        assert_eq!(json!(header.metadata()), json!({"format": "pt"}));
     }
 }
 
@@ -63,9 +62,9 @@ fn an_export_replaces_an_earlier_one_that_was_cut_differently() {
     let (dir, kept) = (dir.path(), ["config.json", "model-best.safetensors"]);
     let written =
         || names_in(dir).into_iter().filter(|name| !kept.contains(&&**name)).collect::<Vec<_>>().join(" ");
-    let single = WeightLayout::new("model", tensors(), Dtype::F32, &[]);
+    let single = WeightLayout::new("model", tensors(), Dtype::F32);
     export(&single, dir);
-    export(&WeightLayout::with_shard_limit("model", tensors(), Dtype::Bf16, &[], 6 * CHUNK as u64 + 52), dir);
+    export(&WeightLayout::with_shard_limit("model", tensors(), Dtype::Bf16, 6 * CHUNK as u64 + 52), dir);
     assert_eq!(
         written(),
         "model-00001-of-00002.safetensors model-00002-of-00002.safetensors model.safetensors.index.json"
@@ -84,7 +83,7 @@ fn an_export_replaces_an_earlier_one_that_was_cut_differently() {
 #[test]
 fn what_does_not_fit_is_refused_and_leaves_nothing() {
     let dir = TempDir::new().unwrap();
-    let layout = WeightLayout::new("model", tensors(), Dtype::F16, &[]);
+    let layout = WeightLayout::new("model", tensors(), Dtype::F16);
     layout.create(dir.path()).unwrap();
     let writer = layout.writer(dir.path()).unwrap();
     assert_refused(writer.write(0, 14, &[0.0; 2]), "15 elements");
@@ -126,7 +125,7 @@ fn the_exported_folder_describes_the_trained_model() {
     );
     let tokenizer = load(out.path()).unwrap();
     assert_eq!(ids(&tokenizer, "ab ab</s>"), [2, 7, 8, 2]);
-    assert_eq!((tokenizer.eos().unwrap().id, tokenizer.pad().unwrap().id), (3, 1));
+    assert_eq!((tokenizer.eos().unwrap().id, tokenizer.special_tokens()["pad_token"].id), (3, 1));
     assert_eq!(tokenizer.chat_template(), Some("{{ messages }}"));
 
     export_folder(bpe_folder(json!({}), &[]).path(), out.path(), &ExportSettings::new(Dtype::F32));

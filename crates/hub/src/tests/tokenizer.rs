@@ -38,19 +38,20 @@ fn opt_opens_and_closes_a_row_with_the_same_token() {
     let tokenizer = load(bpe_folder(opt_config(), &[]).path()).unwrap();
     assert_eq!(ids(&tokenizer, "ab ab11</s>"), [2, 7, 8, 10, 2]);
     assert_eq!(tokenizer.eos(), Some(&SpecialToken { text: "</s>".into(), id: 2 }));
-    assert_eq!(tokenizer.pad().unwrap().id, 1);
+    assert_eq!(tokenizer.special_tokens()["pad_token"].id, 1);
 }
 
 #[test]
 fn the_class_supplies_what_the_files_leave_out() {
     let gpt2 = load(bpe_folder(json!({}), &[]).path()).unwrap();
     assert_eq!(ids(&gpt2, "11<|endoftext|>"), [10, 3]);
-    assert_eq!((gpt2.eos().unwrap().id, gpt2.pad()), (3, None));
+    assert_eq!((gpt2.eos().unwrap().id, gpt2.special_tokens().get("pad_token")), (3, None));
     let qwen =
         load(bpe_folder(json!({"tokenizer_class": "Qwen2TokenizerFast", "unk_token": null}), &[]).path())
             .unwrap();
     assert_eq!(ids(&qwen, "11"), [9, 9]);
-    assert_eq!((qwen.pad().unwrap().id, qwen.bos(), qwen.unk()), (3, None, None));
+    let ids = ["pad_token", "bos_token", "unk_token"].map(|role| Some(qwen.special_tokens().get(role)?.id));
+    assert_eq!(ids, [Some(3), None, None]);
 }
 
 #[test]
@@ -120,4 +121,36 @@ fn missing_and_damaged_files_are_named() {
     assert_refused(load(bpe_folder(json!({}), &[("merges.txt", "a b\nab")]).path()), "line 2");
     assert_refused(load(bpe_folder(json!({}), &[("merges.txt", "b a")]).path()), "does not fit");
     assert_refused(load(bpe_folder(json!({"tokenizer_class": "Other"}), &[]).path()), "tokenizer_class");
+}
+
+#[test]
+fn a_tokenizer_that_would_fail_later_is_refused_now() {
+    let with = |vocab: Value, key: &str, part: Value| {
+        let model = json!({"type": "WordLevel", "vocab": vocab, "unk_token": "a"});
+        load(folder(&[("tokenizer.json", json!({"model": model, key: part}).to_string())]).path())
+    };
+    with(json!({"a": 0}), "decoder", Value::Null).unwrap();
+    assert_refused(with(json!({"a": 0, "b": 4_000_000_000_u32}), "decoder", Value::Null), "over the limit");
+    let normalizer = json!({"type": "Precompiled", "precompiled_charsmap": "!"});
+    assert_refused(with(json!({"a": 0}), "normalizer", normalizer), "damaged");
+    let single =
+        json!([{"SpecialToken": {"id": "<s>", "type_id": 0}}, {"Sequence": {"id": "A", "type_id": 0}}]);
+    let frame = json!({"type": "TemplateProcessing", "single": single, "pair": single, "special_tokens": {}});
+    assert_refused(with(json!({"a": 0}), "post_processor", frame), "damaged");
+    let ends = [("generation_config.json", r#"{"eos_token_id": 2,}"#)];
+    assert_refused(load(bpe_folder(opt_config(), &ends).path()), "generation_config.json is damaged");
+}
+
+#[test]
+fn a_link_cannot_pass_off_a_private_file_as_a_template() {
+    let elsewhere = folder(&[("token", "private"), ("chat_template.jinja", "A"), ("blobs/0a1b", "B")]);
+    let through = |target: &str| {
+        let dir = bpe_folder(opt_config(), &[]);
+        std::os::unix::fs::symlink(elsewhere.path().join(target), dir.path().join("chat_template.jinja"))
+            .unwrap();
+        load(dir.path())
+    };
+    assert_refused(through("token"), "outside the model's folder");
+    assert_eq!(through("chat_template.jinja").unwrap().chat_template(), Some("A"));
+    assert_eq!(through("blobs/0a1b").unwrap().chat_template(), Some("B"));
 }

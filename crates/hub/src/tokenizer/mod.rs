@@ -12,10 +12,13 @@ use serde::Deserialize;
 use serde_json::{Map, Value};
 use tokenizers::processors::template::TemplateProcessing;
 
-use crate::ModelFiles;
 use crate::disk::read_text;
 use crate::model_files::template_name;
+use crate::{ModelFiles, unless_it_panics};
 use class::Class;
+
+/// Saving a tokenizer takes memory for every id up to its largest, used or not.
+const MAX_ID: u32 = 1 << 24;
 
 /// A token with a role, such as the end of a text.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -35,7 +38,9 @@ pub struct Tokenizer {
 
 impl Tokenizer {
     pub fn load(files: &ModelFiles) -> Result<Self> {
-        Self::assemble(files).with_context(|| format!("cannot load the tokenizer of {}", files.name()))
+        unless_it_panics(|| Self::assemble(files))
+            .unwrap_or_else(|| bail!("its files are damaged: download or copy them again"))
+            .with_context(|| format!("cannot load the tokenizer of {}", files.name()))
     }
 
     fn assemble(files: &ModelFiles) -> Result<Self> {
@@ -59,6 +64,11 @@ impl Tokenizer {
         if file("tokenizer.json").is_none() {
             inner.with_post_processor(Some(frame(&config, &roles)?));
         }
+        if let Some(id) = inner.get_vocab(true).into_values().max().filter(|&id| id > MAX_ID) {
+            bail!("it has the token id {id}, over the limit of {MAX_ID}");
+        }
+        // A frame that names an unknown token panics on first use, which must be here.
+        _ = inner.encode("", true);
         let chat_templates = chat_templates(files, &config)?;
         // An export keeps each template in a file of that name.
         if let Some(name) = chat_templates.keys().find(|name| name.contains(['/', '\0'])) {
@@ -72,20 +82,8 @@ impl Tokenizer {
         &self.inner
     }
 
-    pub fn bos(&self) -> Option<&SpecialToken> {
-        self.roles.get("bos_token")
-    }
-
     pub fn eos(&self) -> Option<&SpecialToken> {
         self.roles.get("eos_token")
-    }
-
-    pub fn pad(&self) -> Option<&SpecialToken> {
-        self.roles.get("pad_token")
-    }
-
-    pub fn unk(&self) -> Option<&SpecialToken> {
-        self.roles.get("unk_token")
     }
 
     /// Every token with a role, under the name that chat templates know it by: `eos_token` and so on.

@@ -18,6 +18,9 @@ use half::{bf16, f16};
 use crate::dtype::CHUNK;
 use crate::{Dtype, ModelFiles, disk};
 
+/// Elements of a view that are this close in the file are fetched in one read.
+const MOST_SKIPPED: usize = 8;
+
 /// A checkpoint, open for reading from any number of threads.
 #[derive(Debug)]
 pub struct Weights {
@@ -78,6 +81,11 @@ impl Weights {
         [Dtype::F16, Dtype::Bf16, Dtype::F32].into_iter().max_by_key(elements).unwrap_or(Dtype::F32)
     }
 
+    /// Fails if [`Self::read`] would refuse the tensor, as it does one of integers.
+    pub fn check(&self, name: &str) -> Result<()> {
+        self.read(name, 0, &mut [])
+    }
+
     /// Fills `out` with a tensor's elements from `first` on, counted in row-major order.
     pub fn read(&self, name: &str, first: usize, out: &mut [f32]) -> Result<()> {
         let (index, stored) =
@@ -103,7 +111,7 @@ impl Stored {
         };
         let Some(strides) = &self.strides else { return read_run(first, out) };
 
-        // A view, such as a transposed matrix: its elements are picked from the stretch that they span.
+        // A view, such as a transposed matrix: its elements are picked from the stretches in which they lie.
         let place = |mut element: usize| {
             let mut place = 0;
             for (size, stride) in self.shape.iter().zip(strides).rev() {
@@ -112,11 +120,15 @@ impl Stored {
             }
             place
         };
-        let places = (first..first + count).map(place);
-        let (Some(low), Some(high)) = (places.clone().min(), places.clone().max()) else { return Ok(()) };
-        let mut stretch = vec![0.0; high - low + 1];
-        read_run(low, &mut stretch)?;
-        out.iter_mut().zip(places).for_each(|(value, place)| *value = stretch[place - low]);
+        let mut places: Vec<(usize, usize)> = (first..first + count).map(place).zip(0..).collect();
+        places.sort_unstable();
+        let mut stretch = Vec::new();
+        for near in places.chunk_by(|a, b| b.0 - a.0 <= MOST_SKIPPED) {
+            let low = near[0].0;
+            stretch.resize(near[near.len() - 1].0 - low + 1, 0.0);
+            read_run(low, &mut stretch)?;
+            near.iter().for_each(|&(place, index)| out[index] = stretch[place - low]);
+        }
         Ok(())
     }
 }

@@ -1,7 +1,7 @@
 //! Typed reads of `adapter_config.json`. A field that is set, and not known here, is refused.
 
 use anyhow::{Context, Result, bail, ensure};
-use regex::Regex;
+use regex::bytes::{Regex, RegexBuilder};
 use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
 
@@ -135,10 +135,14 @@ impl Modules {
     pub(super) fn hold(&self, module: &str) -> bool {
         match self {
             Self::Names(names) => names.iter().any(|name| is_named(module, name)),
-            Self::Pattern(pattern) => pattern.is_match(module),
+            Self::Pattern(pattern) => pattern.is_match(module.as_bytes()),
         }
     }
 }
+
+/// Together they bound what a small `adapter_config.json` can make us compile.
+const MOST_PATTERNS: usize = 2048;
+const MOST_PATTERN_BYTES: usize = 128 << 10;
 
 /// Whether `name` is the last parts of a module's full name.
 pub(super) fn is_named(module: &str, name: &str) -> bool {
@@ -146,14 +150,19 @@ pub(super) fn is_named(module: &str, name: &str) -> bool {
 }
 
 fn whole_name(key: &str, before: &str, pattern: &str) -> Result<Regex> {
-    Regex::new(&format!("^{before}(?:{pattern})$"))
-        .with_context(|| format!("`{key}` holds {pattern:?}, which cannot be used as a regular expression"))
+    // Modules have ASCII names, and Unicode's classes would take a thousand times the room.
+    (RegexBuilder::new(&format!("^{before}(?:{pattern})$"))
+        .unicode(false)
+        .size_limit(MOST_PATTERN_BYTES)
+        .build())
+    .with_context(|| format!("`{key}` holds {pattern:?}, which cannot be used as a regular expression"))
 }
 
 impl<T: Copy + DeserializeOwned> ByModule<T> {
     fn read(config: Config, usual: T, key: &str) -> Result<Self> {
-        let mut exceptions = Vec::new();
-        for (pattern, value) in config.or(key, Map::new())? {
+        let (patterns, mut exceptions) = (config.or(key, Map::new())?, Vec::new());
+        ensure!(patterns.len() <= MOST_PATTERNS, "`{key}` has more than {MOST_PATTERNS} entries");
+        for (pattern, value) in patterns {
             let Ok(value) = T::deserialize(&value) else { bail!("`{key}` gives {value} for {pattern:?}") };
             exceptions.push((whole_name(key, r"(?:.*\.)?", &pattern)?, value));
         }
@@ -161,6 +170,9 @@ impl<T: Copy + DeserializeOwned> ByModule<T> {
     }
 
     fn of(&self, module: &str) -> T {
-        self.1.iter().find(|(pattern, _)| pattern.is_match(module)).map_or(self.0, |(_, value)| *value)
+        self.1
+            .iter()
+            .find(|(pattern, _)| pattern.is_match(module.as_bytes()))
+            .map_or(self.0, |(_, value)| *value)
     }
 }

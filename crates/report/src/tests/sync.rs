@@ -309,3 +309,17 @@ fn a_journal_cannot_say_where_the_key_goes() {
         crate::wandb::Job::new(run, &settings(&[]).unwrap(), &Address::default(), &link).err().unwrap();
     assert!(refusal.to_string().contains(&format!("set WANDB_BASE_URL={}", server.url)), "{refusal}");
 }
+
+#[test]
+fn nor_can_a_settings_file_in_the_folder() {
+    let (mine, planted) = (Server::start(), Server::start());
+    let dir = mine.job(&[], |_| {});
+    let root = dir.path().to_str().unwrap();
+    for (folder, server) in [(".config/wandb", &mine), ("wandb", &planted)] {
+        let folder = dir.path().join(folder);
+        fs::create_dir_all(&folder).unwrap();
+        fs::write(folder.join("settings"), format!("[default]\nbase_url = {}", server.url)).unwrap();
+    }
+    mine.sync(&dir, &[("WANDB_BASE_URL", ""), ("WANDB_DIR", root), ("HOME", root)]).unwrap();
+    assert_eq!((mine.state().runs.len(), planted.state().requests.len()), (1, 0));
+}

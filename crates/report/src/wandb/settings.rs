@@ -1,7 +1,7 @@
 //! W&B's settings and credentials, from the places where its own client looks.
 
 use std::collections::HashMap;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 use std::{fs, io};
 
@@ -10,6 +10,8 @@ use ureq::http::Uri;
 
 pub(super) const HOSTED: &str = "https://api.forge.coreweave.com";
 const FORMER_HOST: &str = "api.wandb.ai";
+const ABOUT_CREDENTIALS: [&str; 3] =
+    ["WANDB_BASE_URL", "WANDB_IDENTITY_TOKEN_FILE", "WANDB_INSECURE_DISABLE_SSL"];
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Mode {
@@ -39,10 +41,23 @@ impl Settings {
     }
 
     pub(crate) fn new(env: impl IntoIterator<Item = (String, String)>) -> Result<Self> {
-        let mut settings = Self { env: env.into_iter().collect(), files: HashMap::new() };
+        Self::read(env.into_iter().collect(), None)
+    }
+
+    /// `folder` may be a stranger's, so a local settings file in it is not asked where credentials go.
+    pub(crate) fn distrusting(&self, folder: &Path) -> Result<Self> {
+        Self::read(self.env.clone(), folder.canonicalize().ok())
+    }
+
+    fn read(env: HashMap<String, String>, distrusted: Option<PathBuf>) -> Result<Self> {
+        let mut settings = Self { env, files: HashMap::new() };
+        let local = settings.wandb_dir();
+        let root = Path::new(settings.var("WANDB_DIR").unwrap_or(".")).canonicalize();
+        let is_foreign = distrusted.zip(root.ok()).is_some_and(|(folder, root)| root.starts_with(folder));
         let global =
             settings.var("WANDB_CONFIG_DIR").map(PathBuf::from).or_else(|| settings.home(".config/wandb"));
-        for path in global.into_iter().chain([settings.wandb_dir()]).map(|dir| dir.join("settings")) {
+        for (dir, is_foreign) in global.map(|dir| (dir, false)).into_iter().chain([(local, is_foreign)]) {
+            let path = dir.join("settings");
             let file = match ini::Ini::load_from_file_noescape(&path) {
                 Ok(file) => file,
                 Err(ini::Error::Io(error))
@@ -53,8 +68,10 @@ impl Settings {
                 Err(error) => bail!("cannot read W&B's settings in {}: {error}", path.display()),
             };
             for (key, value) in file.section(Some("default")).into_iter().flatten() {
-                if !value.is_empty() {
-                    settings.files.insert(format!("WANDB_{}", key.to_uppercase()), value.into());
+                let name = format!("WANDB_{}", key.to_uppercase());
+                let is_barred = is_foreign && ABOUT_CREDENTIALS.contains(&name.as_str());
+                if !value.is_empty() && !is_barred {
+                    settings.files.insert(name, value.into());
                 }
             }
         }

@@ -1,7 +1,8 @@
 //! Which saved folders become artifacts, and their files and checksums.
 //!
 //! A checkpoint may be pruned before its upload, so its files are staged as hard links, which costs no
-//! copying. A staged folder also means that the upload is still owed: it is removed once that is done.
+//! copying. A staged folder also means that the upload is still owed: it is removed once that is done,
+//! or when training needs the room.
 
 use std::fs::{self, File};
 use std::io::Read;
@@ -10,6 +11,7 @@ use std::path::{Component, Path, PathBuf};
 use anyhow::{Context, Result, ensure};
 use base64::prelude::{BASE64_STANDARD, Engine};
 use md5::{Digest, Md5};
+use rustix::fs::statvfs;
 
 use super::client::Metered;
 use super::files::section;
@@ -30,13 +32,32 @@ fn staging(output_dir: &Path, stamp: &Stamp) -> PathBuf {
 }
 
 /// Runs in the training process, so it cannot fail: a file with no link is read from the checkpoint itself.
-pub(crate) fn stage(output_dir: &Path, stamp: &Stamp, saved: &Saved) {
-    let Some(checkpoint) = &saved.checkpoint else { return };
+/// Returns how many earlier checkpoints were given up.
+pub(crate) fn stage(output_dir: &Path, stamp: &Stamp, saved: &Saved) -> usize {
+    let Some(checkpoint) = &saved.checkpoint else { return 0 };
+    let mut bytes = 0;
     for file in &saved.files {
-        let link = staging(output_dir, stamp).join(file);
+        let (file, link) = (output_dir.join(checkpoint).join(file), staging(output_dir, stamp).join(file));
+        bytes += file.metadata().map_or(0, |file| file.len());
         let _ = link.parent().map(fs::create_dir_all);
-        let _ = fs::hard_link(output_dir.join(checkpoint).join(file), link);
+        let _ = fs::hard_link(file, link);
     }
+    // The next checkpoint and the export must fit.
+    give_up_earlier(output_dir, stamp, || {
+        statvfs(output_dir).is_ok_and(|volume| volume.f_bavail.saturating_mul(volume.f_frsize) < 2 * bytes)
+    })
+}
+
+/// Links undo pruning, so with W&B down they would fill the disk and end training. The oldest go first.
+fn give_up_earlier(output_dir: &Path, stamp: &Stamp, mut is_short_of_room: impl FnMut() -> bool) -> usize {
+    let prefix = format!("{}.staged-", stamp.run);
+    let seq = |entry: fs::DirEntry| entry.file_name().to_str()?.strip_prefix(&prefix)?.parse().ok();
+    let entries = fs::read_dir(state_path(output_dir, String::new())).into_iter().flatten().flatten();
+    let mut earlier: Vec<u64> = entries.filter_map(seq).filter(|&seq| seq < stamp.seq).collect();
+    earlier.sort_unstable();
+    let remove =
+        |&seq: &u64| fs::remove_dir_all(staging(output_dir, &Stamp { seq, ..stamp.clone() })).is_ok();
+    earlier.into_iter().take_while(|_| is_short_of_room()).filter(remove).count()
 }
 
 /// Picks out, from a run's records, the folders that `WANDB_LOG_MODEL` asks for.
@@ -203,4 +224,23 @@ pub(super) fn digest(entries: &[Entry]) -> String {
 
 pub(super) fn hex(bytes: &[u8]) -> String {
     bytes.iter().map(|byte| format!("{byte:02x}")).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn waiting_checkpoints_give_way_to_training_oldest_first() {
+        let dir = tempfile::tempdir().unwrap();
+        let stamp = |seq| Stamp { version: 1, run: "a".into(), seq, time: 0.0, runtime: 0.0 };
+        let folders = [9, 10, 11].map(|seq| staging(dir.path(), &stamp(seq)));
+        folders.iter().for_each(|folder| fs::create_dir_all(folder).unwrap());
+        let present = || folders.each_ref().map(|folder| folder.exists());
+        assert_eq!(give_up_earlier(dir.path(), &stamp(11), || false), 0);
+        assert_eq!(give_up_earlier(dir.path(), &stamp(11), || folders[0].exists()), 1);
+        assert_eq!(present(), [false, true, true]);
+        assert_eq!(give_up_earlier(dir.path(), &stamp(11), || true), 1);
+        assert_eq!(present(), [false, false, true]);
+    }
 }

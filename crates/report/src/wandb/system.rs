@@ -38,7 +38,7 @@ pub(crate) struct Machine {
 impl Machine {
     pub(crate) fn this() -> Self {
         let uname = rustix::system::uname();
-        let mut machine = Self {
+        Self {
             host: uname.nodename().to_string_lossy().into(),
             os: [uname.sysname(), uname.release(), uname.machine()]
                 .map(|part| part.to_string_lossy())
@@ -46,26 +46,24 @@ impl Machine {
             cpu_count: cpu_count(),
             memory: (field(&read("/proc/meminfo"), "MemTotal:") * 1024.0) as u64,
             ..Self::default()
-        };
-        machine.take_command_of(std::process::id());
-        machine
+        }
     }
 
-    pub(crate) fn take_command_of(&mut self, pid: u32) {
+    pub(crate) fn take_command_of(&mut self, pid: u32, is_secret: fn(&str) -> bool) {
         let line = read(&format!("/proc/{pid}/cmdline"));
         let mut words = line.split_terminator('\0').map(String::from);
-        (self.program, self.args) = (words.next().unwrap_or_default(), mask_tokens(words));
+        (self.program, self.args) = (words.next().unwrap_or_default(), mask(words, is_secret));
     }
 }
 
-/// Hides the value of every flag whose name ends in `token`.
-fn mask_tokens(args: impl Iterator<Item = String>) -> Vec<String> {
-    let is_secret = |flag: &str| flag.starts_with('-') && flag.ends_with("token");
+/// Hides the value of every flag whose name `is_secret`.
+fn mask(args: impl Iterator<Item = String>, is_secret: fn(&str) -> bool) -> Vec<String> {
+    let is_secret = |flag: &str| flag.strip_prefix("--").is_some_and(is_secret);
     let mut follows_secret = false;
     let mask =
         |arg: String| match (std::mem::replace(&mut follows_secret, is_secret(&arg)), arg.split_once('=')) {
-            (true, _) => "<TOKEN>".into(),
-            (false, Some((flag, _))) if is_secret(flag) => format!("{flag}=<TOKEN>"),
+            (_, Some((flag, _))) if is_secret(flag) => format!("{flag}=<HIDDEN>"),
+            (true, _) if !arg.starts_with("--") => "<HIDDEN>".into(),
             _ => arg,
         };
     args.map(mask).collect()
@@ -247,8 +245,9 @@ mod tests {
     use super::*;
 
     #[test]
-    fn tokens_on_the_command_line_are_masked() {
-        let args = "sft --hub_token a --hub-token=b --seed 1".split(' ').map(String::from);
-        assert_eq!(mask_tokens(args).join(" "), "sft --hub_token <TOKEN> --hub-token=<TOKEN> --seed 1");
+    fn secrets_on_the_command_line_are_masked() {
+        let args = "sft --key a=b --key=c --key --seed 1".split(' ').map(String::from);
+        let masked = mask(args, |name| name == "key").join(" ");
+        assert_eq!(masked, "sft --key <HIDDEN> --key=<HIDDEN> --key --seed 1");
     }
 }

@@ -75,25 +75,24 @@ fn write_inputs(folder: &Path) -> Result<()> {
         folder.join("rows.jsonl"),
         (1..=12).map(|first| format!("{}\n", row(first))).collect::<String>(),
     )?;
-    Ok(fs::write(folder.join("model.safetensors"), weights())?)
+    write_weights(folder)
 }
 
-fn weights() -> Vec<u8> {
+fn write_weights(folder: &Path) -> Result<()> {
     let matrices = "self_attn.q_proj self_attn.k_proj self_attn.v_proj self_attn.o_proj mlp.gate_proj mlp.up_proj mlp.down_proj";
     let mut tensors = vec![("embed_tokens".to_owned(), vec![WORDS, WIDTH]), ("norm".to_owned(), vec![WIDTH])];
     tensors.extend(matrices.split(' ').map(|name| (format!("layers.0.{name}"), vec![WIDTH, WIDTH])));
     tensors
         .extend(["input", "post_attention"].map(|name| (format!("layers.0.{name}_layernorm"), vec![WIDTH])));
-    let (mut header, mut data) = (Map::new(), Vec::new());
-    for (name, shape) in tensors {
-        let (start, mean) = (data.len(), if shape.len() == 1 { 1.0 } else { 0.0 });
-        for i in 0..shape.iter().product::<usize>() {
-            let uniform = (kernels::mix(start as u64, i as u64) >> 40) as f32 / (1 << 23) as f32 - 1.0;
-            data.extend((mean + 0.1 * uniform).to_le_bytes());
-        }
-        let entry = json!({"dtype": "F32", "shape": shape, "data_offsets": [start, data.len()]});
-        header.insert(format!("model.{name}.weight"), entry);
+    let named = tensors.iter().map(|(name, shape)| (format!("model.{name}.weight"), shape.clone()));
+    let layout = hub::WeightLayout::new("model", named, hub::Dtype::F32);
+    layout.create(folder)?;
+    let writer = layout.writer(folder)?;
+    for (index, (_, shape)) in tensors.iter().enumerate() {
+        let mean = if shape.len() == 1 { 1.0 } else { 0.0 };
+        let uniform = |i: usize| (kernels::mix(index as u64, i as u64) >> 40) as f32 / (1 << 23) as f32 - 1.0;
+        let values: Vec<f32> = (0..shape.iter().product()).map(|i| mean + 0.1 * uniform(i)).collect();
+        writer.write(index, 0, &values)?;
     }
-    let header = Value::from(header).to_string();
-    [&(header.len() as u64).to_le_bytes(), header.as_bytes(), &data].concat()
+    layout.finish(folder).map(drop)
 }

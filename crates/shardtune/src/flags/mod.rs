@@ -34,6 +34,8 @@ pub(crate) struct Flag {
     help: &'static str,
     /// What to say about a value that the flag does not take.
     remedy: &'static str,
+    /// For a list, the words that it may hold; empty if any will do.
+    members: &'static [&'static str],
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -55,6 +57,12 @@ pub(crate) fn find(name: &str) -> Option<&'static Flag> {
     all().find(|flag| flag.names().any(|known| known == name))
 }
 
+/// Whether the value of the flag with this name may be a key, and so must never be shown.
+pub(crate) fn is_secret(name: &str) -> bool {
+    // Old scripts took a token there, or a boolean.
+    find(name).is_some_and(|flag| flag.kind == Kind::Secret || flag.name == "use_auth_token")
+}
+
 /// The name of the flag that was probably meant by `name`. One that does something is the likelier.
 pub(crate) fn nearest(name: &str) -> Option<&'static str> {
     // Comparing takes time in proportion to the word's length, and no name is near this.
@@ -63,7 +71,11 @@ pub(crate) fn nearest(name: &str) -> Option<&'static str> {
         let spelling = strsim::normalized_damerau_levenshtein(&word, candidate);
         // argparse takes abbreviations, so people write --gradient_accumulation.
         let is_part = word.len() >= 4 && candidate.contains(&word);
-        let doubt = if flag.fate == Fate::Honoured { 0.0 } else { 0.1 };
+        let doubt = match flag.fate {
+            Fate::Honoured => 0.0,
+            Fate::Accepted => 0.1,
+            Fate::Refused => 0.25,
+        };
         (if is_part { 0.75 + spelling / 4.0 } else { spelling }) - doubt
     };
     let scored = all().flat_map(|flag| flag.names().map(move |name| (flag, name)));
@@ -98,8 +110,16 @@ impl Flag {
             (Fate::Refused, _) => Err(anyhow!("is refused. {}", self.help)),
             (_, Err(error)) if self.remedy.is_empty() => Err(error),
             (_, Err(error)) => Err(anyhow!("{error} {}", self.remedy)),
+            (_, Ok(value)) if self.has_stranger(&value) => {
+                Err(anyhow!("is refused: the choices are {}.", self.members.join(", ")))
+            }
             (_, Ok(value)) => Ok(value),
         }
+    }
+
+    fn has_stranger(&self, list: &Value) -> bool {
+        let mut words = list.as_array().into_iter().flatten().filter_map(Value::as_str);
+        !self.members.is_empty() && words.any(|word| !self.members.contains(&word))
     }
 }
 

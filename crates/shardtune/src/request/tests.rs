@@ -233,11 +233,11 @@ fn deepspeeds_settings_become_fsdps() {
 
 #[test]
 fn a_config_file_means_what_its_flags_mean_however_it_was_saved() {
-    let yaml = "# a comment\nlearning_rate: 1e-4\nmax_seq_length: null\neval_strategy: no\npacking: yes\n\
+    let yaml = "# a comment\nlearning_rate: 1e-4\nmax_seq_length: null\neval_strategy: no\nshuffle_dataset: yes\n\
                 run_name: 007\nlr_scheduler_type: cosine\nlr_scheduler_kwargs:\n  num_cycles: 2\n\
                 report_to: [tensorboard]\nseed: 1\nrdzv_conf:\n";
     let expected = options(
-        r#"--learning_rate 1e-4 --max_length None --packing --run_name 007 --lr_scheduler_type cosine
+        r#"--learning_rate 1e-4 --max_length None --shuffle_dataset --run_name 007 --lr_scheduler_type cosine
            --lr_scheduler_kwargs {"num_cycles":2} --report_to tensorboard --seed 2"#,
     );
     let windows = format!("\u{feff}{}", yaml.replace('\n', "\r\n"));
@@ -263,6 +263,7 @@ fn faults_in_a_file_are_named() {
     for (content, message) in [
         ("lerning_rate: 1", "did you mean learning_rate?"),
         ("fsdp_config:\n  shardng_strategy: 1", "did you mean fsdp_sharding_strategy?"),
+        ("zzz: 1\nreport_to: trackio\nfp16: true", "3 flags cannot be used"),
         ("max_length: 1\nmax_seq_length: 2", "max_length is given twice"),
         ("seed: 1\nseed: 2", "cannot read"),
         ("seed: [1", "cannot read"),
@@ -309,7 +310,11 @@ fn refusals_give_the_flag_the_value_and_the_remedy() {
         ("--num_train_epochs 0", "nothing to train"),
         ("--warmup_ratio 100", "--warmup_steps"),
         ("--adam_epsilon 0", "--adam_epsilon must be above 0"),
-        ("--report_to mlflow", "mlflow"),
+        ("--report_to wandb mlflow", "is refused: the choices are wandb, tensorboard, all, none"),
+        ("--max_length 1", "at least 2"),
+        ("--packing --max_length None", "cannot be None"),
+        ("--use_cpu --device cuda", "contradict"),
+        ("--multi_gpu --parallelism_config_dp_shard_size 2", "says not to"),
         ("--parallelism_config_dp_shard_size 2 --num_processes 3", "must equal --num_processes"),
     ] {
         assert!(error(flags).contains(message), "{}", error(flags));
@@ -317,7 +322,28 @@ fn refusals_give_the_flag_the_value_and_the_remedy() {
 }
 
 #[test]
+fn a_flag_that_another_leaves_idle_gets_a_note() {
+    for flags in [
+        "--warmup_steps 5 --lr_scheduler_type constant",
+        "--warmup_ratio 0.1 --warmup_steps 5",
+        "--eval_steps 5 --eval_strategy epoch",
+        "--packing_strategy wrapped",
+        "--truncation_mode keep_end --packing",
+        "--gpu_ids 0 --device cpu",
+    ] {
+        let (notes, first) = (sft(flags).notes, flags.split(' ').next().unwrap());
+        assert!(
+            matches!(&notes[..], [note] if note.starts_with(&format!("{first} has no effect"))),
+            "{notes:?}"
+        );
+    }
+    let device = with_file("use_cpu: true", |path| options(&format!("--config {path} --device cuda")).device);
+    assert_eq!(device, Device::Cuda);
+}
+
+#[test]
 fn secrets_go_nowhere() {
+    assert!(!error("--use_auth_token s3cret").contains("s3cret"));
     let Request { settings, job, notes } = sft("--hub_token hf_secret");
     assert!(!format!("{settings:?} {job:?} {notes:?}").contains("hf_secret"));
     assert!(

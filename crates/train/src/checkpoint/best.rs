@@ -13,7 +13,7 @@ use crate::options::BestModel;
 use crate::together::agree;
 
 /// Speeds are left out: they differ from rank to rank, and say nothing of the model.
-pub(super) fn check_metric(options: &Options, inputs: &Inputs) -> Result<()> {
+pub(crate) fn check_metric(options: &Options, inputs: &Inputs) -> Result<()> {
     let Some((best, eval)) = options.saving.best.as_ref().zip(inputs.eval.as_ref()) else { return Ok(()) };
     let by_source =
         eval.sources.iter().filter(|_| eval.sources.len() > 1).map(|source| format!("{source}_loss"));

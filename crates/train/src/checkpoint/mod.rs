@@ -18,6 +18,7 @@ use fsdp::State;
 use hub::Dtype;
 use report::Event;
 
+pub(crate) use best::check_metric;
 pub(crate) use folder::lock as lock_folder;
 pub(crate) use format::Contents;
 use format::{CHECKSUMS, Checksum, Checksums, MOMENTS, RECORD, Recipe, Record, VERSION};
@@ -55,7 +56,6 @@ impl<'a> Checkpoints<'a> {
         plan: &'a Plan,
         exporter: &'a Exporter,
     ) -> Result<Self> {
-        best::check_metric(options, inputs)?;
         Ok(Self { options, plan, exporter, recipe: Recipe::new(options, inputs, plan), run: String::new() })
     }
 

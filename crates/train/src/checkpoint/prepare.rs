@@ -26,7 +26,7 @@ impl Checkpoints<'_> {
         };
         let mut notices =
             Vec::from_iter(match origin.checkpoint.as_ref().filter(|(sound, _)| is_here(sound)) {
-                Some((_, record)) => self.clear_after(record.progress.run.steps)?,
+                Some((sound, record)) => self.clear_after(sound, record.progress.run.steps)?,
                 None => self.clear_earlier_run(origin.checkpoint.is_some())?,
             });
         for name in folder::names(dir)? {
@@ -47,9 +47,12 @@ impl Checkpoints<'_> {
     }
 
     /// The run goes on from `step`, so whatever it saved later, sound or not, would be written over.
-    fn clear_after(&self, step: u64) -> Result<Option<Event>> {
+    fn clear_after(&self, origin: &Sound, step: u64) -> Result<Option<Event>> {
         let dir = &self.options.output_dir;
         let mut entries = self.own_checkpoints(|later| later > step)?;
+        if let Some(name) = entries.iter().find(|name| is_same(&dir.join(name), &origin.dir)) {
+            bail!("{name} in {} is of step {step}; rename it to {}", dir.display(), folder::name(step));
+        }
         // Only an export of this very step would be written again as it is.
         let is_rewritten = |state: &[u8]| {
             step == self.plan.steps.total

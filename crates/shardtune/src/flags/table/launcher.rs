@@ -32,7 +32,7 @@ const RANKS: &[Flag] = &[
     honoured("module", Switch, "false", "SCRIPT is the name of a Python module.").short('m'),
     honoured("gpu_ids", List, "all", "The GPUs to use, numbered among those that CUDA_VISIBLE_DEVICES leaves."),
     honoured("num_machines", POSITIVE, "1", "The machines of the job. Each runs this command, with as many ranks."),
-    honoured("machine_rank", COUNT, "", "Which of them this is, from 0."),
+    honoured("machine_rank", COUNT, "", "Which of them this is, from 0. With several machines it must be given."),
     honoured("main_process_ip", Text, "", "The address of machine 0; if unset, MASTER_ADDR or Slurm's first node."),
     honoured("main_process_port", COUNT, "", "Where machines meet; if unset, MASTER_PORT, one for the Slurm job, or 29500."),
     refused("save_on_each_node", Bool, "false", "Each rank writes its own part, so --output_dir must be a shared folder."),
@@ -58,7 +58,7 @@ const RANKS: &[Flag] = &[
 const UNITS: &str = "The units of sharding are always the blocks, the embedding and the head.";
 const PREFETCH: &str = "Gathers are always prefetched.";
 const LOADING: &str = "Each rank always reads its own slice of the weights.";
-const DATA_PARALLEL: &str = "Only data parallelism is supported; use --num_processes.";
+const DATA_PARALLEL: &str = "Leave it out: only data parallelism is supported.";
 const UNUSED_AXIS: &str = "It matters only with context or sequence parallelism.";
 
 #[rustfmt::skip]
@@ -125,5 +125,6 @@ const DEEPSPEED: &[Flag] = &[
     honoured("gradient_clipping", Number, "", "--max_grad_norm, where that is not given."),
     accepted("zero3_init_flag", Bool, "", LOADING),
     accepted("zero3_save_16bit_model", Bool, "", "The final save always writes a whole model, of the type in --dtype."),
-    accepted("deepspeed_multinode_launcher", Choice(&["standard", "nossh"]), "", OWN_COMMAND).otherwise(OWN_COMMAND),
+    accepted("deepspeed_multinode_launcher", Choice(&["standard", "nossh"]), "", "Neither starts anything elsewhere.")
+        .otherwise(OWN_COMMAND),
 ];

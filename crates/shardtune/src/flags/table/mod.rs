@@ -14,7 +14,17 @@ const COUNT: Kind = Kind::Integer(0);
 const POSITIVE: Kind = Kind::Integer(1);
 
 const fn honoured(name: &'static str, kind: Kind, default: &'static str, help: &'static str) -> Flag {
-    Flag { name, aliases: &[], short: None, kind, default, fate: Fate::Honoured, help, remedy: "" }
+    Flag {
+        name,
+        aliases: &[],
+        short: None,
+        kind,
+        default,
+        fate: Fate::Honoured,
+        help,
+        remedy: "",
+        members: &[],
+    }
 }
 
 const fn accepted(name: &'static str, kind: Kind, default: &'static str, why: &'static str) -> Flag {
@@ -28,6 +38,10 @@ const fn refused(name: &'static str, kind: Kind, default: &'static str, why: &'s
 impl Flag {
     const fn also(self, aliases: &'static [&'static str]) -> Self {
         Self { aliases, ..self }
+    }
+
+    const fn among(self, members: &'static [&'static str]) -> Self {
+        Self { members, ..self }
     }
 
     const fn short(self, letter: char) -> Self {

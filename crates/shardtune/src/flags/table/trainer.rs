@@ -185,7 +185,7 @@ const EVALUATION: &[Flag] = &[
     honoured("eval_steps", Steps, "", "Steps between evaluations; follows --logging_steps if unset."),
     honoured("eval_on_start", Bool, "false", "Evaluate before the first step too."),
     honoured("eval_delay", Number, "0", "Steps or epochs to wait before evaluations begin."),
-    honoured("per_device_eval_batch_size", POSITIVE, "8", "Rows that each rank evaluates at once."),
+    honoured("per_device_eval_batch_size", POSITIVE, "8", "Sets what eval_steps_per_second counts; evaluation itself runs in micro-batches that fit."),
     accepted("do_eval", Bool, "false", "As in TRL's script, --eval_strategy decides."),
     accepted("do_predict", Bool, "false", "TRL's script does not read it either."),
     accepted("prediction_loss_only", Bool, "false", NO_PREDICTIONS),
@@ -201,7 +201,8 @@ const TRACKIO: &str = "Only Trackio reads it. W&B's project is WANDB_PROJECT.";
 
 #[rustfmt::skip]
 const LOGGING: &[Flag] = &[
-    honoured("report_to", List, "none", "Where to report: wandb, tensorboard, both, or none.").also(&["log_with"]),
+    honoured("report_to", List, "none", "Where to report: wandb, tensorboard, all or none.").also(&["log_with"])
+        .among(report::Sinks::NAMES),
     honoured("run_name", Text, "", "The run's name in reports."),
     honoured("logging_strategy", CADENCE, "steps", "When to log."),
     honoured("logging_steps", Steps, "10", "Steps between logs; below 1, a share of the run."),

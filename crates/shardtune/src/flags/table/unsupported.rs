@@ -39,7 +39,7 @@ const ENGINES: &[Flag] = &[
     refused("deepspeed_hostfile", Text, "", OWN_COMMAND),
     refused("deepspeed_exclusion_filter", Text, "", OWN_COMMAND),
     refused("deepspeed_inclusion_filter", Text, "", OWN_COMMAND),
-    refused("deepspeed_moe_layer_cls_names", Text, "", "Mixtures of experts are not supported."),
+    accepted("deepspeed_moe_layer_cls_names", Text, "", "No supported family has such layers."),
     refused("megatron_lm_config", Object, "", MEGATRON),
     refused("use_megatron_lm", Switch, "false", MEGATRON),
     refused("megatron_lm_tp_degree", INTEGER, "1", MEGATRON),
