@@ -82,4 +82,4 @@ class Tally:
 
     def exit(self) -> None:
         print(f"{self.passed} passed, {self.failed} failed")
-        sys.exit(self.failed > 0 or self.passed == 0)
+        sys.exit(1 if self.failed > 0 or self.passed == 0 else 0)
