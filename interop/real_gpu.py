@@ -18,6 +18,7 @@ import sys
 import time
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple, TextIO
 
@@ -26,7 +27,7 @@ import transformers as hf
 
 from check_case import Case, logged_steps
 from harness import INTEROP, RunFailed, scratch, write_texts
-from make_case import FAMILIES, WORDS, make_case, make_tokenizer
+from make_case import FAMILIES, WORDS, clear_of_kinks, make_case, make_tokenizer
 
 # Dense bf16 TFLOP/s, from NVIDIA's data sheets, by the first of these that the GPU's name contains.
 PEAKS = {"H100 PCIe": 756, "H100 NVL": 835, "H200 NVL": 835, "H100": 989, "H200": 989, "A100": 312}
@@ -115,7 +116,7 @@ class Session:
             for seed, (family, odd) in enumerate(itertools.product(FAMILIES, [False, True])):
                 name = f"{family}-odd" if odd else family
                 with self.attempt(f"making {name}"):
-                    make_case(family, seed, odd, self.folder / name)
+                    clear_of_kinks(partial(make_case, family, odd=odd, out=self.folder / name), seed)
                     case = Case(self.folder / name)
                     for ranks, bf16 in itertools.product(
                         [1, 2] if name in ("qwen3", "gpt2-odd") else [1], [False, True]

@@ -23,7 +23,7 @@ import transformers as hf
 
 from check_case import Case, logged_steps, relative
 from harness import BINARY, INTEROP, RunFailed, Tally, fresh_seed, scratch, sft_command
-from make_case import FAMILIES, make_case
+from make_case import FAMILIES, clear_of_kinks, make_case
 
 SIMULATOR = Path(os.environ["SHARDTUNE_SIMULATOR"])
 KERNELS = INTEROP.parent / "crates/cuda/kernels"
@@ -70,7 +70,8 @@ class Suite:
 
     def new_case(self, family: str, odd: bool) -> Case:
         folder = self.folder / f"{family}-{odd}"
-        make_case(family, self.seed + 2 * FAMILIES.index(family) + odd, odd, folder)
+        make = functools.partial(make_case, family, odd=odd, out=folder)
+        clear_of_kinks(make, self.seed + 2 * FAMILIES.index(family) + odd)
         return Case(folder)
 
     def start(self, command: Callable[[Path], list[str]], env: Mapping[str, str]) -> Ended:
