@@ -205,6 +205,9 @@ pub struct Saved {
     pub checkpoint: Option<PathBuf>,
     /// Relative to that folder.
     pub files: Vec<PathBuf>,
+    /// For the export: the step whose weights it holds, which under `--load_best_model_at_end` may be an earlier one.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub weights_step: Option<u64>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]

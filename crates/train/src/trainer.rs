@@ -265,7 +265,15 @@ impl Trainer<'_> {
             self.emit(notice);
         }
         let files = self.exporter.export(&self.engine, &self.progress)?;
-        self.emit(Event::Saved(report::Saved { step: after.steps, epoch, checkpoint: None, files }));
+        let best_step = self.progress.best.as_ref().map(|best| best.step).filter(|_| loaded_best);
+        let weights_step = Some(best_step.unwrap_or(after.steps));
+        self.emit(Event::Saved(report::Saved {
+            step: after.steps,
+            epoch,
+            checkpoint: None,
+            files,
+            weights_step,
+        }));
         // One skipped step may be down to its rows. Several are down to the weights, which an earlier best replaces.
         let skipped = self.progress.skipped_in_a_row;
         ensure!(

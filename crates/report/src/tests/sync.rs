@@ -44,6 +44,7 @@ fn save(dir: &Path, journal: &mut Journal, checkpoint: Option<&str>, weights: &[
         epoch: 1.0,
         checkpoint: checkpoint.map(Into::into),
         files,
+        ..Saved::default()
     }));
 }
 

@@ -21,6 +21,11 @@ pub(crate) fn fixture(family: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/fixtures").join(family)
 }
 
+/// `SHARDTUNE_BIN` names another binary to test, such as a release build.
+pub(crate) fn binary() -> PathBuf {
+    std::env::var_os("SHARDTUNE_BIN").map_or(env!("CARGO_BIN_EXE_shardtune").into(), PathBuf::from)
+}
+
 /// A folder that is a command's home, caches and working directory, so that no test sees the user's.
 pub(crate) struct Sandbox(TempDir);
 
@@ -50,7 +55,7 @@ impl Sandbox {
 
     /// `shardtune` and the words of `line`. It is offline, and its `HF_HOME` is the folder `hf`.
     pub(crate) fn shardtune(&self, line: &str) -> Shardtune {
-        let mut command = Command::new(env!("CARGO_BIN_EXE_shardtune"));
+        let mut command = Command::new(binary());
         command.current_dir(self.0.path()).env_clear().stdin(Stdio::null());
         command.env("HOME", self.0.path()).env("HF_HOME", self.path("hf")).env("HF_HUB_OFFLINE", "1");
         // Should a test forget its own server, nothing listens on the discard port.

@@ -92,7 +92,8 @@ impl<'a> Checkpoints<'a> {
                 let files = self.complete(&partial, written, progress, contents)?;
                 self.publish(step, &files)?.into_iter().for_each(&mut emit);
                 let checkpoint = Some(folder::name(step).into());
-                emit(Event::Saved(report::Saved { step, epoch: progress.epoch, checkpoint, files }));
+                let epoch = progress.epoch;
+                emit(Event::Saved(report::Saved { step, epoch, checkpoint, files, weights_step: None }));
                 if let Err(error) = self.prune(progress) {
                     emit(Event::warning(format!("An old checkpoint stays: {error:#}.")));
                 }
