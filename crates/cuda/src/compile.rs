@@ -68,18 +68,23 @@ fn digest(value: impl Hash) -> u64 {
     hasher.finish()
 }
 
-/// The file ends in a digest of the code, because the driver trusts what it is given.
+/// A file ends in this, because the driver trusts what it is given. The name counts, so that the code for one
+/// GPU or source does not pass for another's.
+fn checksum(path: &Path, code: &[u8]) -> [u8; 8] {
+    digest((path.file_name(), code)).to_le_bytes()
+}
+
 fn read(path: &Path) -> Option<Vec<u8>> {
     let file = fs::read(path).ok()?;
     let (code, stored) = file.split_last_chunk()?;
-    (digest(code) == u64::from_le_bytes(*stored)).then(|| code.to_vec())
+    (checksum(path, code) == *stored).then(|| code.to_vec())
 }
 
 fn write(path: &Path, code: &[u8]) -> Result<()> {
     let folder = path.parent().context("the cache is not a folder")?;
     fs::create_dir_all(folder)?;
     let mut file = tempfile::NamedTempFile::new_in(folder)?;
-    file.write_all(&[code, &digest(code).to_le_bytes()].concat())?;
+    file.write_all(&[code, &checksum(path, code)].concat())?;
     file.persist(path)?;
     Ok(())
 }
@@ -99,5 +104,20 @@ mod tests {
             fs::write(&path, &whole[..len]).unwrap();
             assert_eq!(read(&path), None);
         }
+        for at in 0..whole.len() {
+            let mut damaged = whole.clone();
+            damaged[at] ^= 1;
+            fs::write(&path, damaged).unwrap();
+            assert_eq!(read(&path), None);
+        }
+    }
+
+    #[test]
+    fn a_cache_file_under_another_name_is_not_used() {
+        let folder = tempfile::tempdir().unwrap();
+        let [ours, theirs] = ["sm_80.cubin", "sm_90.cubin"].map(|name| folder.path().join(name));
+        write(&theirs, b"machine code").unwrap();
+        fs::rename(theirs, &ours).unwrap();
+        assert_eq!(read(&ours), None);
     }
 }
