@@ -10,7 +10,7 @@ use hub::Tokenizer;
 use serde::{Deserialize, Serialize};
 
 use crate::arrange::{Arranged, Arrangement, Tokenised};
-use crate::cache::{self, Cache};
+use crate::cache::{self, Cache, Lease};
 use crate::convention::Convention;
 use crate::label::Labeller;
 use crate::options::{DataOptions, Limits, Split};
@@ -23,6 +23,8 @@ use crate::store::Writer;
 use crate::tokenise::{Workers, count_rows};
 
 /// One split, tokenised. One process of a machine makes it and sends it to the others.
+///
+/// The value that [`prepare`] returned keeps the file in the cache, so it must live until they have opened it.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Prepared {
     /// The file that [`Dataset::open`](crate::Dataset::open) maps.
@@ -40,6 +42,20 @@ pub struct Prepared {
     pub eos_token: Option<String>,
     /// The token that ends an assistant's turn, if there were chats: generation must stop at it.
     pub end_of_turn_id: Option<u32>,
+    #[serde(skip)]
+    _hold: Hold,
+}
+
+/// Keeps a [`Prepared`]'s file from eviction. It is no part of the value, so a copy that was sent is equal.
+#[derive(Clone, Debug, Default)]
+struct Hold {
+    _lease: Option<Lease>,
+}
+
+impl PartialEq for Hold {
+    fn eq(&self, _: &Self) -> bool {
+        true
+    }
 }
 
 /// The note in a file of the second pass.
@@ -74,7 +90,16 @@ pub fn prepare(
         inputs.iter().map(|input| (input.index, input.key(), input.part.slice, input.source.fraction));
     let key = (described.collect::<Vec<_>>(), &convention, arrangement);
     let build = Build { inputs: &inputs, convention: &convention, arrangement, tokenizer, cache: &cache };
-    let (path, rows) = cache.get("rows", &key, |writer| build.run(options.dataset_num_proc, writer))?;
+    let mut has_grown = false;
+    let (path, rows) = cache.get("rows", &key, |writer| {
+        has_grown = true;
+        build.run(options.dataset_num_proc, writer)
+    })?;
+    // A start that adds nothing evicts nothing, or one split could push the other out every time.
+    if has_grown {
+        cache.evict();
+    }
+    warnings.extend(cache.warnings());
     let summary: Summary = rows.note()?;
 
     let sources: Vec<String> = sources.iter().map(|source| source.name.clone()).collect();
@@ -94,6 +119,7 @@ pub fn prepare(
         chat_template: convention.templates.get("default").filter(|_| convention.replaces_template).cloned(),
         eos_token: convention.token("eos_token").filter(|_| convention.replaces_eos).map(str::to_owned),
         end_of_turn_id: summary.end_of_turn_id,
+        _hold: Hold { _lease: Some(rows.lease().clone()) },
     })
 }
 
@@ -134,10 +160,17 @@ impl Build<'_> {
     fn run(&self, threads: Option<usize>, writer: &mut Writer) -> Result<Summary> {
         let labeller = Labeller::new(self.convention, self.tokenizer.inner())?;
         let workers = Workers::new(&labeller, threads)?;
+        let wanted_rows = self.wanted_rows()?;
+        for (input, wanted) in self.inputs.iter().zip(&wanted_rows) {
+            self.cache.reserve("tokens", &self.tokens_key(input, wanted))?;
+        }
+        // A cache that is over its limit may have filled the disk.
+        self.cache.evict();
+
         let (mut parts, mut remarks) = (Vec::new(), Tally::default());
-        for (input, wanted) in self.inputs.iter().zip(self.wanted_rows()?) {
+        for (input, wanted) in self.inputs.iter().zip(&wanted_rows) {
             let files = &input.part.files;
-            let (_, rows) = self.cache.get("tokens", &(input.key(), &wanted, self.convention), |writer| {
+            let (_, rows) = self.cache.get("tokens", &self.tokens_key(input, wanted), |writer| {
                 let tally =
                     workers.tokenise(files, &input.source.schema, wanted.clone(), writer, self.cache)?;
                 let name = &input.source.name;
@@ -156,6 +189,10 @@ impl Build<'_> {
         let arranged = self.arrangement.write(&parts, chosen, &end_tokens, writer);
         let arranged = arranged.with_context(|| self.cache.unwritable())?;
         Ok(Summary { fingerprint: writer.fingerprint(), arranged, remarks, end_of_turn_id })
+    }
+
+    fn tokens_key(&self, input: &Input, wanted: &Range<usize>) -> impl Serialize {
+        (input.key(), wanted, self.convention)
     }
 
     /// The rows to take from each input. Rows are counted first only if a slice or a fraction needs that.

@@ -7,13 +7,12 @@
 //!                                 [token ids] [document starts] [a bit for each trained token] [labels, if its own]
 //! index   u64 for each row: the word at which it starts
 //! note    JSON that describes the contents
-//! tail    u64 each: words in rows, row count, bytes in note, MAGIC
+//! tail    u64 each: words in rows, row count, bytes in note, MAGIC; then the cache's checksum
 //! ```
 
 use std::fs::File;
 use std::io::{BufWriter, Read, Seek, Write};
 use std::ops::Range;
-use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
 use bytemuck::{cast_slice, pod_read_unaligned};
@@ -23,17 +22,20 @@ use serde::de::DeserializeOwned;
 use xxhash_rust::xxh3::Xxh3Default;
 
 use crate::Prepared;
+use crate::cache::{Lease, checksum};
 use crate::sequence::{Sequence, UNTRAINED};
 
-const MAGIC: u64 = u64::from_le_bytes(*b"stunero1");
+const MAGIC: u64 = u64::from_le_bytes(*b"stunero2");
 const HEADER_WORDS: usize = 5;
-const TAIL_BYTES: usize = 32;
+const COUNTS_BYTES: usize = size_of::<[u64; 4]>();
+const TAIL_BYTES: usize = COUNTS_BYTES + checksum::BYTES;
 
 /// Tokenised rows. Every process that opens the same file shares its memory.
 pub struct Dataset {
     map: Mmap,
     index: Range<usize>,
     note: Range<usize>,
+    lease: Lease,
 }
 
 /// One row of a [`Dataset`].
@@ -48,24 +50,30 @@ pub struct Row<'a> {
 }
 
 impl Dataset {
+    /// Maps the file. [`prepare`](crate::prepare) has verified its checksum for the whole machine.
     pub fn open(prepared: &Prepared) -> Result<Self> {
         let path = &prepared.path;
-        Self::open_file(path).with_context(|| format!("cannot open the tokenised data {}", path.display()))
+        let dataset = Lease::open(path).map_err(anyhow::Error::from).and_then(Self::map);
+        dataset.with_context(|| format!("cannot open the tokenised data {}; start again", path.display()))
     }
 
-    pub(crate) fn open_file(path: &Path) -> Result<Self> {
-        let file = File::open(path)?;
+    pub(crate) fn map(lease: Lease) -> Result<Self> {
         // SAFETY: a cache file gets its name when it is whole, and is never written again.
         #[allow(unsafe_code)]
-        let map = unsafe { Mmap::map(&file)? };
+        let map = unsafe { Mmap::map(lease.file())? };
         let tail = map.len().checked_sub(TAIL_BYTES).context("the file is cut short")?;
-        let [words, rows, note_bytes, magic] = pod_read_unaligned::<[u64; 4]>(&map[tail..]).map(u128::from);
+        let counts: [u64; 4] = pod_read_unaligned(&map[tail..][..COUNTS_BYTES]);
+        let [words, rows, note_bytes, magic] = counts.map(u128::from);
         ensure!(
             magic == MAGIC.into() && 4 * words + 8 * rows + note_bytes == tail as u128,
             "the file is damaged"
         );
         let index = 4 * words as usize..tail - note_bytes as usize;
-        Ok(Self { note: index.end..tail, index, map })
+        Ok(Self { note: index.end..tail, index, map, lease })
+    }
+
+    pub(crate) fn lease(&self) -> &Lease {
+        &self.lease
     }
 
     pub fn len(&self) -> usize {
@@ -167,7 +175,7 @@ impl From<&Sequence> for Words {
 
 /// Writes a [`Dataset`]'s file in constant memory.
 pub(crate) struct Writer {
-    out: BufWriter<File>,
+    out: BufWriter<checksum::Writer<File>>,
     /// The index waits in a nameless file until the rows are done.
     index: BufWriter<File>,
     words: u64,
@@ -176,7 +184,7 @@ pub(crate) struct Writer {
 }
 
 impl Writer {
-    pub(crate) fn new(out: File, scratch: File) -> Self {
+    pub(crate) fn new(out: checksum::Writer<File>, scratch: File) -> Self {
         let (out, index) = (BufWriter::with_capacity(1 << 20, out), BufWriter::new(scratch));
         Self { out, index, words: 0, rows: 0, digest: Xxh3Default::new() }
     }
@@ -215,6 +223,6 @@ impl Writer {
         let note = serde_json::to_vec(note)?;
         self.out.write_all(&note)?;
         self.out.write_all(cast_slice(&[self.words, self.rows as u64, note.len() as u64, MAGIC]))?;
-        self.out.into_inner()?.sync_data()
+        self.out.into_inner()?.finish()?.sync_data()
     }
 }

@@ -5,7 +5,7 @@ use std::os::unix::fs::MetadataExt;
 
 use serde_json::{Value, json};
 
-use crate::Case;
+use crate::{Case, assert_warns};
 
 fn extensions(case: &Case) -> Vec<String> {
     let paths = fs::read_dir(case.path("cache/data")).unwrap().map(|entry| entry.unwrap().path());
@@ -75,6 +75,37 @@ fn a_damaged_file_is_made_again_and_a_failure_leaves_none() {
     let first = case.prepare(&options);
     File::options().write(true).open(&first.path).unwrap().set_len(40).unwrap();
     assert_eq!(case.texts(&case.prepare(&options)), ["one"]);
+}
+
+#[test]
+fn a_flipped_bit_anywhere_in_a_file_of_either_pass_is_found() {
+    let case = Case::new();
+    let options = case.rows(&[json!({"text": "one"}), json!({"text": "two"})], json!({}));
+    let first = case.prepare(&options);
+    for entry in Vec::from_iter(fs::read_dir(case.path("cache/data")).unwrap()) {
+        let path = entry.unwrap().path();
+        let sound = fs::read(&path).unwrap();
+        // Every field of the rows, the index and the tail is at least four bytes long.
+        for at in (0..sound.len()).step_by(4) {
+            // The tokens are read only when the rows are missing.
+            fs::remove_file(&first.path).unwrap();
+            let mut damaged = sound.clone();
+            damaged[at] ^= 1;
+            fs::write(&path, damaged).unwrap();
+            let again = case.prepare(&options);
+            assert_warns(&again, &format!("{} is damaged", path.display()));
+            assert_eq!(again.fingerprint, first.fingerprint);
+            assert!(fs::read(&path).unwrap() == sound, "byte {at}");
+        }
+    }
+}
+
+#[test]
+fn the_fingerprint_is_the_one_that_released_checkpoints_record() {
+    let case = Case::new();
+    let rows = [json!({"input_ids": [5, 6, 7]}), json!({"input_ids": [8, 9], "labels": [-100, 4]})];
+    let prepared = case.prepare(&case.rows(&rows, json!({"shuffle_dataset": true})));
+    assert_eq!(prepared.fingerprint, "b569fdc5f901208538250b7e6cf04a52");
 }
 
 #[test]

@@ -1,0 +1,61 @@
+//! The last bytes of a cache file: an XXH3 hash of the file's name and of every byte before them.
+//!
+//! The name is hashed so that a sound file does not pass under another key.
+
+use std::fs::File;
+use std::io::{self, BufReader, Read, Write};
+use std::path::Path;
+
+use xxhash_rust::xxh3::Xxh3Default;
+
+pub(crate) const BYTES: usize = size_of::<u128>();
+
+/// Hashes all that it passes on.
+pub(crate) struct Writer<W> {
+    out: W,
+    hasher: Xxh3Default,
+}
+
+impl<W: Write> Writer<W> {
+    /// `path` is where the file will lie when it is whole.
+    pub(crate) fn new(out: W, path: &Path) -> Self {
+        let mut hasher = Xxh3Default::new();
+        hasher.update(path.file_name().unwrap_or_default().as_encoded_bytes());
+        Self { out, hasher }
+    }
+
+    /// Appends the checksum.
+    pub(crate) fn finish(mut self) -> io::Result<W> {
+        self.out.write_all(&self.checksum())?;
+        Ok(self.out)
+    }
+
+    fn checksum(&self) -> [u8; BYTES] {
+        self.hasher.digest128().to_ne_bytes()
+    }
+}
+
+impl<W: Write> Write for Writer<W> {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        let count = self.out.write(bytes)?;
+        self.hasher.update(&bytes[..count]);
+        Ok(count)
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        self.out.flush()
+    }
+}
+
+/// Checks a file that was just opened. It is read, because mapped pages would count as resident memory.
+pub(crate) fn verify(mut file: &File, path: &Path) -> io::Result<()> {
+    let covered = file.metadata()?.len().saturating_sub(BYTES as u64);
+    let mut found = Writer::new(io::sink(), path);
+    io::copy(&mut BufReader::with_capacity(1 << 17, file.take(covered)), &mut found)?;
+    let mut stored = [0; BYTES];
+    file.read_exact(&mut stored)?;
+    if stored != found.checksum() {
+        return Err(io::Error::other("it does not match its checksum"));
+    }
+    Ok(())
+}
