@@ -36,5 +36,6 @@ pub use order::{Sampling, epoch_order};
 pub use prepare::{Prepared, prepare};
 pub use preview::{DocumentPreview, Piece, Preview, RowPreview};
 pub use prompt::Prompt;
+pub use source::ListRunFiles;
 pub use statistics::{Bucket, Statistics};
 pub use store::{Dataset, Row};

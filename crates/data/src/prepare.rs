@@ -17,7 +17,7 @@ use crate::options::{DataOptions, Limits, Split};
 use crate::preview::count;
 use crate::read::DataFile;
 use crate::remarks::{Remark, Tally};
-use crate::source::{self, Part, Source};
+use crate::source::{self, ListRunFiles, Part, Source};
 use crate::statistics::Statistics;
 use crate::store::Writer;
 use crate::tokenise::{Workers, count_rows};
@@ -36,6 +36,8 @@ pub struct Prepared {
     pub warnings: Vec<String>,
     /// A name for each data set of the mixture; no two are the same.
     pub sources: Vec<String>,
+    /// The files that the rows were read from.
+    pub files: Vec<PathBuf>,
     /// The template that replaced the model's own, for the export.
     pub chat_template: Option<String>,
     /// The token that replaced the tokenizer's EOS, for the export.
@@ -73,12 +75,13 @@ pub fn prepare(
     split: Split,
     tokenizer: &Tokenizer,
     limits: Limits,
+    list_run_files: ListRunFiles,
 ) -> Result<Prepared> {
     let arrangement = Arrangement::new(options, split)?;
     let convention = Convention::new(options, tokenizer, limits.vocab_size)?;
     let cache = Cache::new(options.cache_dir.as_deref())?;
     let mut warnings = Vec::new();
-    let sources = source::resolve(options, split, &mut warnings)?;
+    let sources = source::resolve(options, split, list_run_files, &mut warnings)?;
 
     let mut inputs = Vec::new();
     for (index, source) in sources.iter().enumerate() {
@@ -102,6 +105,7 @@ pub fn prepare(
     warnings.extend(cache.warnings());
     let summary: Summary = rows.note()?;
 
+    let files = inputs.iter().flat_map(|input| &input.part.files).map(|file| file.path.clone()).collect();
     let sources: Vec<String> = sources.iter().map(|source| source.name.clone()).collect();
     let what = if split == Split::Train { "training" } else { "evaluation" };
     check(&summary.arranged.statistics, limits)
@@ -116,6 +120,7 @@ pub fn prepare(
         statistics: summary.arranged.statistics,
         warnings,
         sources,
+        files,
         chat_template: convention.templates.get("default").filter(|_| convention.replaces_template).cloned(),
         eos_token: convention.token("eos_token").filter(|_| convention.replaces_eos).map(str::to_owned),
         end_of_turn_id: summary.end_of_turn_id,

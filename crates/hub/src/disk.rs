@@ -82,8 +82,9 @@ pub(crate) fn remove_if_present(path: &Path) -> Result<()> {
 }
 
 /// Whether `name`, joined to a folder, names something inside that folder.
-pub(crate) fn stays_inside(name: &str) -> bool {
-    !name.is_empty() && Path::new(name).components().all(|part| matches!(part, Component::Normal(_)))
+pub fn stays_inside(name: impl AsRef<Path>) -> bool {
+    let name = name.as_ref();
+    !name.as_os_str().is_empty() && name.components().all(|part| matches!(part, Component::Normal(_)))
 }
 
 /// Where links take `path`, if that is outside `folder`. A Hub cache's snapshots are links into its blobs, which

@@ -1,5 +1,6 @@
 //! The floating-point types that weights are stored in.
 
+use half::{bf16, f16};
 use serde::{Deserialize, Serialize};
 
 /// How a weight is stored in a file. In memory it is always `f32`.
@@ -16,6 +17,15 @@ impl Dtype {
         match self {
             Self::F32 => 4,
             Self::F16 | Self::Bf16 => 2,
+        }
+    }
+
+    /// The value as a file of this type holds it.
+    pub fn round(self, value: f32) -> f32 {
+        match self {
+            Self::F32 => value,
+            Self::F16 => f16::from_f32(value).to_f32(),
+            Self::Bf16 => bf16::from_f32(value).to_f32(),
         }
     }
 

@@ -14,14 +14,14 @@ mod tokenizer;
 mod weights;
 
 pub use checksum::checksum_share;
-pub use disk::{free_space, leads_outside, write_atomically};
+pub use disk::{free_space, leads_outside, stays_inside, write_atomically};
 pub use dtype::Dtype;
 pub use export::{
-    ExportSettings, ModelCard, WeightLayout, WeightWriter, exported_files, own_exported_files,
-    replaced_files, write_model_folder,
+    ExportSettings, ModelCard, WeightLayout, WeightWriter, is_model_file, is_weights_file, trainer_output,
+    write_model_folder,
 };
 pub use guard::unless_it_panics;
-pub use model_files::{ModelFiles, Need};
+pub use model_files::{ADAPTER_CONFIG, ModelFiles, Need};
 pub use repo::{DatasetRepo, hf_home};
 pub use tokenizer::{SpecialToken, Tokenizer};
 pub use weights::Weights;

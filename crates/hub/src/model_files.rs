@@ -28,7 +28,7 @@ const WEIGHTS: [&str; 4] = [
 ];
 
 const ADAPTER_WEIGHTS: [&str; 2] = ["adapter_model.safetensors", "adapter_model.bin"];
-pub(crate) const ADAPTER_CONFIG: &str = "adapter_config.json";
+pub const ADAPTER_CONFIG: &str = "adapter_config.json";
 
 /// How much of a model to find.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -46,8 +46,12 @@ pub struct ModelFiles {
     from_hub: bool,
     is_adapter: bool,
     config: Value,
+    /// Held, since every save needs it and the folder may be gone by then.
+    generation_config: Map<String, Value>,
     metadata: BTreeMap<String, PathBuf>,
     weights: Vec<PathBuf>,
+    /// The files that are neither of those: the config, and the index of sharded weights.
+    other_paths: Vec<PathBuf>,
 }
 
 impl ModelFiles {
@@ -91,7 +95,8 @@ impl ModelFiles {
     fn gather(source: &Source, name: &str, config: &str, weights: Option<&[&str]>) -> Result<Self> {
         ensure!(source.has(config), source.lacks(name, config));
         let is_adapter = config == ADAPTER_CONFIG;
-        let config: Map<String, Value> = read_json(&source.fetch(config)?)?;
+        let config_path = source.fetch(config)?;
+        let config: Map<String, Value> = read_json(&config_path)?;
 
         let vocabulary: &[&str] =
             if source.has("tokenizer.json") { &["tokenizer.json"] } else { &["vocab.json", "merges.txt"] };
@@ -103,21 +108,44 @@ impl ModelFiles {
         {
             metadata.insert(file.to_owned(), source.fetch(file)?);
         }
-        // Only the first save needs it, which is too late to find it damaged.
-        if let Some(path) = metadata.get("generation_config.json") {
-            read_json::<Map<String, Value>>(path)?;
-        }
-        let weights = weights.map_or(Ok(Vec::new()), |choices| source.fetch_weights(name, choices))?;
+        let generation_config =
+            metadata.get("generation_config.json").map_or(Ok(Map::new()), |path| read_json(path))?;
+        let (index, weights) =
+            weights.map_or(Ok((None, Vec::new())), |choices| source.fetch_weights(name, choices))?;
         if let Source::Hub(repo) = source {
             repo.remember_revision();
         }
-        let from_hub = matches!(source, Source::Hub(_));
-        Ok(Self { name: name.to_owned(), from_hub, is_adapter, config: config.into(), metadata, weights })
+        Ok(Self {
+            name: name.to_owned(),
+            from_hub: matches!(source, Source::Hub(_)),
+            is_adapter,
+            config: config.into(),
+            generation_config,
+            metadata,
+            weights,
+            other_paths: index.into_iter().chain([config_path]).collect(),
+        })
     }
 
     /// The folder or Hub name, as it was given.
     pub fn name(&self) -> &str {
         &self.name
+    }
+
+    /// The Hub name, or the last part of the folder's. It may be published, while a path may hold a user's name.
+    pub fn public_name(&self) -> &str {
+        let folder = Path::new(&self.name).file_name().and_then(|name| name.to_str());
+        self.hub_name().or(folder).unwrap_or(&self.name)
+    }
+
+    /// Every file that is read.
+    pub fn paths(&self) -> impl Iterator<Item = &Path> {
+        self.other_paths.iter().chain(self.metadata.values()).chain(&self.weights).map(PathBuf::as_path)
+    }
+
+    /// The size of the tokenizer's files and the generation config, which every saved folder repeats.
+    pub fn metadata_bytes(&self) -> u64 {
+        self.metadata.values().filter_map(|path| path.metadata().ok()).map(|file| file.len()).sum()
     }
 
     /// The contents of `config.json`: always an object.
@@ -134,13 +162,17 @@ impl ModelFiles {
     }
 
     /// The tokens that end generation, according to `generation_config.json`.
-    pub fn generation_eos_ids(&self) -> Result<Vec<u32>> {
-        let ids = self.object("generation_config.json")?.remove("eos_token_id").unwrap_or_default();
-        let ids = ids.as_array().map_or(std::slice::from_ref(&ids), Vec::as_slice);
-        Ok(ids.iter().filter_map(|id| id.as_u64()?.try_into().ok()).collect())
+    pub fn generation_eos_ids(&self) -> Vec<u32> {
+        let ids = self.generation_config.get("eos_token_id").unwrap_or(&Value::Null);
+        let ids = ids.as_array().map_or(std::slice::from_ref(ids), Vec::as_slice);
+        ids.iter().filter_map(|id| id.as_u64()?.try_into().ok()).collect()
     }
 
-    pub(crate) fn hub_name(&self) -> Option<&str> {
+    pub(crate) fn generation_config(&self) -> &Map<String, Value> {
+        &self.generation_config
+    }
+
+    pub fn hub_name(&self) -> Option<&str> {
         self.from_hub.then_some(&self.name)
     }
 
@@ -223,7 +255,8 @@ impl Source {
         }
     }
 
-    fn fetch_weights(&self, name: &str, choices: &[&str]) -> Result<Vec<PathBuf>> {
+    /// The index, if there is one, and the files that hold tensors.
+    fn fetch_weights(&self, name: &str, choices: &[&str]) -> Result<(Option<PathBuf>, Vec<PathBuf>)> {
         #[derive(Deserialize)]
         struct Index {
             weight_map: BTreeMap<String, String>,
@@ -234,10 +267,10 @@ impl Source {
         };
         let path = self.fetch(file)?;
         if !file.ends_with(".index.json") {
-            return Ok(vec![path]);
+            return Ok((None, vec![path]));
         }
         let shards: BTreeSet<String> = read_json::<Index>(&path)?.weight_map.into_values().collect();
-        shards.iter().map(|shard| self.fetch(shard)).collect()
+        Ok((Some(path), shards.iter().map(|shard| self.fetch(shard)).collect::<Result<_>>()?))
     }
 
     fn lacks(&self, name: &str, what: &str) -> String {

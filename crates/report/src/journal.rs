@@ -160,22 +160,6 @@ impl Journal {
     }
 }
 
-/// The names of what the journal and its readers have put into `output_dir`.
-pub fn files_in(output_dir: &Path) -> Vec<String> {
-    let inside = |dir: PathBuf| fs::read_dir(dir).into_iter().flatten().flatten();
-    let is_tensorboards = |run: fs::DirEntry| {
-        let is_events =
-            |file: fs::DirEntry| file.file_name().to_string_lossy().starts_with("events.out.tfevents.");
-        run.path().is_dir() && inside(run.path()).all(is_events)
-    };
-    let is_ours = |name: &&str| {
-        let path = output_dir.join(name);
-        path.exists() && (*name != "runs" || path.is_dir() && inside(path).all(is_tensorboards))
-    };
-    let names = if is_ours(&FILE) { &["wandb-state", "runs", "report.html", FILE][..] } else { &[] };
-    names.iter().copied().filter(is_ours).map(str::to_owned).collect()
-}
-
 /// Whether a job is training into `output_dir` now.
 pub(crate) fn is_being_written(output_dir: &Path) -> bool {
     File::open(output_dir.join(FILE))

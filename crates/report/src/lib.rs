@@ -14,6 +14,7 @@
 
 mod delivery;
 mod event;
+mod files;
 mod journal;
 mod lines;
 mod link;
@@ -34,7 +35,8 @@ mod trackio;
 mod wandb;
 
 pub use event::{End, Event, Histogram, Histograms, Level, Log, Notice, Plan, Saved, Skipped, Start, Step};
-pub use journal::{Journal, files_in};
+pub use files::{bytes_for, check_journal, files_in, is_offline_run, last_export};
+pub use journal::Journal;
 use number::number;
 pub use observers::Observers;
 pub use page::write_page;

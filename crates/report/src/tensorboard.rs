@@ -2,7 +2,7 @@
 
 use std::fs::{self, File};
 use std::io::{self, BufWriter, Write};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Context, Result};
@@ -12,19 +12,26 @@ use crate::Event;
 use crate::journal::format_time;
 use crate::link::{Link, Status};
 use crate::protobuf::{Message, message};
-use crate::reader::{Record, Run};
+use crate::reader::{Leg, Record, Run};
 
 static CRC_32C: Crc<u32> = Crc::<u32>::new(&CRC_32_ISCSI);
+
+/// Where a leg's event file lies in the output folder.
+pub(crate) fn event_file(leg: &Leg) -> (PathBuf, String) {
+    let (stamp, host) = (&leg.stamp, leg.start.sinks.machine.host.replace('/', "_"));
+    let folder = Path::new("runs").join(format!("{}_{host}", format_time(stamp.time, "%b%d_%H-%M-%S")));
+    (folder, format!("events.out.tfevents.{}.{host}.{}.{}", stamp.time as u64, stamp.run, stamp.seq))
+}
 
 /// Follows the run's last leg until it is over.
 pub(crate) fn write(run: &Run, link: &Link) -> Result<()> {
     let leg = run.last();
-    let (time, host) = (leg.stamp.time, leg.start.sinks.machine.host.replace('/', "_"));
+    let (time, (folder, name)) = (leg.stamp.time, event_file(leg));
     let dir = match std::env::var_os("TENSORBOARD_LOGGING_DIR").filter(|dir| !dir.is_empty()) {
         Some(dir) => PathBuf::from(dir),
-        None => run.dir.join("runs").join(format!("{}_{host}", format_time(time, "%b%d_%H-%M-%S"))),
+        None => run.dir.join(folder),
     };
-    let path = dir.join(format!("events.out.tfevents.{}.{host}.{}.{}", time as u64, run.id(), leg.stamp.seq));
+    let path = dir.join(name);
     // A restart writes the same bytes over the old ones, so a TensorBoard that is reading notices nothing.
     let opened = fs::create_dir_all(&dir)
         .and_then(|()| File::options().write(true).create(true).truncate(false).open(&path));

@@ -92,10 +92,15 @@ fn merge() -> Command {
             .required(true)
             .value_parser(value_parser!(PathBuf)),
         option("model_name_or_path", "MODEL", "The base model, in place of the one that the adapter names"),
+        allow_different_base(),
         option("dtype", "TYPE", "The type of the weights; auto keeps the base model's")
             .value_parser(["float32", "bfloat16", "float16", "auto"])
             .default_value("float32"),
     ])
+}
+
+pub(crate) fn allow_different_base() -> Arg {
+    switch("allow_different_base", "Take a base model other than the one that the adapter was trained on")
 }
 
 fn sync() -> Command {

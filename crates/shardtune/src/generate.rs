@@ -7,7 +7,7 @@ use clap::{Arg, ArgMatches, Command, value_parser};
 use data::Prompt;
 use train::{Ending, Generate, Sampler};
 
-use crate::command::{device, option, switch};
+use crate::command::{allow_different_base, device, option, switch};
 use crate::{exit, print};
 
 pub(crate) const NAME: &str = "generate";
@@ -33,6 +33,7 @@ pub(crate) fn command() -> Command {
         number("top_p", "Sample among the likeliest tokens that have this probability together"),
         option("seed", "N", "Decides the samples").value_parser(value_parser!(u64)).default_value("42"),
         option("model_name_or_path", "MODEL", "An adapter's base model, in place of the one that it names"),
+        allow_different_base(),
         device("auto takes a GPU if there is one"),
         switch("bf16", "Compute in bf16, in half the memory"),
         switch("json", "Print the tokens, the text and the ending as JSON, for scripts"),
@@ -72,6 +73,7 @@ fn request(matches: &ArgMatches) -> Result<Generate> {
     Ok(Generate {
         model: text("MODEL").unwrap_or_default(),
         base: text("model_name_or_path"),
+        allow_different_base: matches.get_flag("allow_different_base"),
         prompt: Prompt {
             text: text("prompt").unwrap_or_default(),
             system: text("system"),

@@ -31,7 +31,7 @@ pub(crate) struct Launcher<'a> {
     /// The ranks on it.
     count: usize,
     listener: Listener,
-    /// Whether a rank has come as far as to load weights, so that the output folder is this job's.
+    /// Whether a rank has come as far as to train, so that the output folder is this job's.
     has_begun: bool,
     /// The first signal that asked the job to stop.
     stop: Option<(i32, Instant)>,

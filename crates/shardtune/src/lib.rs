@@ -33,7 +33,7 @@ use anyhow::{Context, Result, anyhow};
 use clap::ArgMatches;
 use comm::Identity;
 use report::{End, Observers};
-use train::Gpus;
+use train::{Gpus, Options, Outcome};
 
 use crate::exit::Failure;
 use crate::launcher::Launcher;
@@ -92,7 +92,7 @@ fn sft(request: &Request) -> Result<(), Failure> {
              --resume_from_checkpoint true"
         )));
     }
-    let train = || Ok(train::run(&request.job.options, &identity, &|_| {})?);
+    let train = || Ok(train(&request.job.options, &identity, &|_| {})?);
     if identity.rank > 0 {
         // All ranks stop together, and the first says so.
         let hush = |failure: Failure| match failure.status {
@@ -103,6 +103,14 @@ fn sft(request: &Request) -> Result<(), Failure> {
     }
     request.tell_notes();
     uploaded(request.upload.as_ref(), || observed(request, train))
+}
+
+/// Does one rank's part of the job.
+fn train(options: &Options, identity: &Identity, announce: &dyn Fn(&str)) -> Result<()> {
+    match train::run(options, identity, announce)? {
+        Outcome::WasComplete(message) if identity.rank == 0 => print(message + "\n"),
+        _ => Ok(()),
+    }
 }
 
 fn launch(request: &Request) -> Result<(), Failure> {
@@ -163,11 +171,13 @@ fn merge(matches: &ArgMatches) -> Result<()> {
     let merge = train::Merge {
         adapter: values::<String>(matches, "ADAPTER").remove(0),
         base: matches.get_one("model_name_or_path").cloned(),
+        allow_different_base: matches.get_flag("allow_different_base"),
         dtype: serde_json::from_value(values::<String>(matches, "dtype").remove(0).into())?,
         output_dir: values(matches, "output_dir").remove(0),
     };
-    let (base, warning) = merge.run()?;
-    warning.iter().for_each(|warning| exit::tell("warning", warning));
+    let train::Merged { base, notes, warnings } = merge.run()?;
+    notes.iter().for_each(|note| exit::tell("note", note));
+    warnings.iter().for_each(|warning| exit::tell("warning", warning));
     print(format!("Merged {} with {base} into {}\n", merge.adapter, merge.output_dir.display()))
 }
 

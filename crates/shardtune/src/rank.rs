@@ -39,5 +39,5 @@ fn run(slate: &Slate, orders: &Orders) -> Result<()> {
     let mut options = Job::new(&orders.settings)?.options;
     options.sinks.show_command_of(orders.launcher, crate::flags::is_secret);
     options.saving.resume.newest |= orders.restart;
-    train::run(&options, &Identity::discover()?, &|place| slate.set_whereabouts(place))
+    crate::train(&options, &Identity::discover()?, &|place| slate.set_whereabouts(place))
 }

@@ -11,7 +11,6 @@ use signal_hook::consts::SIGCHLD;
 use signal_hook::iterator::Signals;
 use signal_hook::low_level::emulate_default_handler;
 
-/// SIGHUP is left alone, for `nohup`.
 pub(crate) struct Listener {
     caught: Receiver<i32>,
     catches: Arc<AtomicBool>,
@@ -19,7 +18,7 @@ pub(crate) struct Listener {
 
 impl Listener {
     pub(crate) fn new() -> Result<Self> {
-        let mut signals = Signals::new(train::STOP_SIGNALS.into_iter().chain([SIGCHLD]))?;
+        let mut signals = Signals::new(train::stop_signals().into_iter().chain([SIGCHLD]))?;
         let (sender, caught) = mpsc::channel();
         let listener = Self { caught, catches: Arc::default() };
         let catches = listener.catches.clone();

@@ -52,7 +52,7 @@ impl Slate {
         read().context("this command is only for shardtune's launcher")
     }
 
-    /// Empty until the rank loads weights.
+    /// Empty until the rank trains.
     pub(crate) fn whereabouts(&self) -> String {
         self.read(WHEREABOUTS)
     }

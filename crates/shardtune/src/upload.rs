@@ -63,11 +63,12 @@ impl Upload {
         let stage_and_send = || {
             // The journal and the checkpoints stay here, so `hf` gets a folder of links to the rest.
             let stage = tempfile::tempdir()?;
-            link(
-                &self.output_dir,
-                &hub::own_exported_files(&self.output_dir, &names(&self.output_dir)?),
-                stage.path(),
-            )?;
+            // File by file, since `hf` does not enter a linked folder.
+            for file in train::exported_files(&self.output_dir)? {
+                let link = stage.path().join(&file);
+                fs::create_dir_all(link.parent().unwrap_or(stage.path()))?;
+                symlink(self.output_dir.join(file), link)?;
+            }
             self.send(stage.path())
         };
         stage_and_send().with_context(|| {
@@ -103,22 +104,4 @@ impl Upload {
 fn end_with_this_process(child: &mut Command) {
     // SAFETY: one system call, which takes no lock and allocates nothing.
     unsafe { child.pre_exec(|| Ok(set_parent_process_death_signal(Some(Signal::TERM))?)) };
-}
-
-fn names(dir: &Path) -> Result<Vec<String>> {
-    fs::read_dir(dir)?.map(|entry| Ok(entry?.file_name().to_string_lossy().into_owned())).collect()
-}
-
-/// File by file, since `hf` does not enter a linked folder.
-fn link(from: &Path, entries: &[String], to: &Path) -> Result<()> {
-    for name in entries {
-        let (from, to) = (from.join(name), to.join(name));
-        if from.symlink_metadata()?.is_dir() {
-            fs::create_dir(&to)?;
-            link(&from, &names(&from)?, &to)?;
-        } else {
-            symlink(from, to)?;
-        }
-    }
-    Ok(())
 }

@@ -1,11 +1,15 @@
 //! The adapter that a run trains: a new one made from the flags, or one that exists, ours or PEFT's.
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use hub::{ModelFiles, Need, Weights};
 use model::{Decoder, Description, Origin};
 use serde_json::Value;
 
-use crate::options::Lora;
+use crate::identity::BaseIdentity;
+use crate::options::{Lora, LoraField};
+
+/// How `merge` and `generate` can be made to take another base.
+pub(crate) const IF_MEANT: &str = ", or give --allow_different_base if this one is meant";
 
 /// `existing` is the adapter that `lora` names, if it names one.
 pub(crate) fn decoder(model: Description, lora: &Lora, existing: Option<&ModelFiles>) -> Result<Decoder> {
@@ -20,10 +24,9 @@ pub(crate) fn decoder(model: Description, lora: &Lora, existing: Option<&ModelFi
     // The flags that made an adapter may be repeated, but only its dropout can change.
     for field in &lora.fields {
         let own = std::mem::replace(&mut config[&field.name], field.value.clone());
-        let is_same =
-            |asked: Decoder| asked.parameters == stored.parameters && asked.adapters == stored.adapters;
         ensure!(
-            Decoder::with_lora(model.clone(), &config, Origin::File).is_ok_and(is_same),
+            Decoder::with_lora(model.clone(), &config, Origin::File)
+                .is_ok_and(|asked| is_same(&asked, &stored)),
             "--{} {} is not what the adapter {} has, {own}; leave the flag out",
             field.flag,
             field.value,
@@ -31,6 +34,44 @@ pub(crate) fn decoder(model: Description, lora: &Lora, existing: Option<&ModelFi
         );
     }
     Decoder::with_lora(model, &config, Origin::File)
+}
+
+/// Whether the same tensors mean the same model to both.
+fn is_same(a: &Decoder, b: &Decoder) -> bool {
+    a.parameters == b.parameters && a.adapters == b.adapters
+}
+
+/// Fails unless `decoder` reads tensors as they were meant under the `saved` adapter config.
+pub(crate) fn check_unchanged(decoder: &Decoder, lora: &Lora, saved: &Value) -> Result<()> {
+    let earlier = Decoder::with_lora(decoder.description.clone(), saved, Origin::File);
+    if earlier.is_ok_and(|earlier| is_same(decoder, &earlier)) {
+        return Ok(());
+    }
+    let config = decoder.adapter_config.as_ref().unwrap_or(&Value::Null);
+    let change = |LoraField { flag, name, .. }: &LoraField| {
+        let (was, now) = (&saved[name], &config[name]);
+        (was != now && name != "lora_dropout").then(|| format!("--{flag} from {was} to {now}"))
+    };
+    let mut changes: Vec<String> = lora.fields.iter().filter_map(change).collect();
+    if changes.is_empty() {
+        changes.push("the adapter's config (see --adapter_name_or_path)".into());
+    }
+    bail!("the model has changed, so the saved adapter would mean something else: {}", changes.join(", "))
+}
+
+/// Fails if `base`, whose identity is `found`, is not what the adapter has `recorded`. `remedy` is a further way out.
+pub(crate) fn check_base(
+    (adapter, recorded): (&ModelFiles, Option<&BaseIdentity>),
+    (base, found): (&ModelFiles, &BaseIdentity),
+    remedy: &str,
+) -> Result<()> {
+    recorded.map_or(Ok(()), |recorded| found.check(base.name(), recorded)).map_err(|difference| {
+        anyhow!(
+            "cannot use the adapter {}: {difference}\nName the model that it was trained on with \
+             --model_name_or_path{remedy}. If a rerun has replaced that model, look in previous-N/.",
+            adapter.name()
+        )
+    })
 }
 
 pub(crate) fn stored_decoder(model: Description, adapter: &ModelFiles) -> Result<Decoder> {
@@ -81,7 +122,11 @@ impl StoredAdapter {
             self.names[*index].get_or_insert_with(|| name.clone());
         }
         let stray = self.weights.names().find(|stored| tensors.iter().all(|(name, _)| name != stored));
-        stray.map_or(Ok(()), |name| Err(anyhow::anyhow!("its `{name}` has no place in the model")))
+        stray.map_or(Ok(()), |name| Err(anyhow!("its `{name}` has no place in the model")))
+    }
+
+    pub(crate) fn base(&self) -> Option<BaseIdentity> {
+        BaseIdentity::recorded_in(&self.weights)
     }
 
     /// `None` if the parameter is frozen.

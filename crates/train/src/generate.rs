@@ -10,6 +10,7 @@ use kernels::{Backend, Cpu, Dtype, Isa, Tensor};
 use model::{Continuation, Decoder, Environment, Parameter};
 use serde::Serialize;
 
+use crate::identity::{BaseIdentity, WeightsHash};
 use crate::options::Device;
 use crate::starting_weights::StartingWeights;
 use crate::{Gpus, Sampler, adapter, inputs, kernel_cache, memory};
@@ -23,6 +24,8 @@ pub struct Generate {
     pub model: String,
     /// In place of the model that an adapter names.
     pub base: Option<String>,
+    /// Whether that may differ from the model that the adapter was trained on.
+    pub allow_different_base: bool,
     pub prompt: Prompt,
     pub max_new_tokens: usize,
     pub sampler: Sampler,
@@ -66,10 +69,10 @@ impl Generate {
 
         let compute = if self.bf16 { Dtype::Bf16 } else { Dtype::F32 };
         let device = open_device(self.device, source.decoder.bytes_to_generate(compute, longest))?;
-        let weights = source.load(&*device, compute)?;
+        let weights = source.load(&*device, compute, self.allow_different_base)?;
         let environment = Environment::new(device, compute, model, longest)?;
         let continuation = Continuation::new(&source.decoder, &environment, weights, longest)?;
-        self.complete(continuation, (&tokenizer, &source.end_tokens(&tokenizer)?), (prompt, longest), show)
+        self.complete(continuation, (&tokenizer, &source.end_tokens(&tokenizer)), (prompt, longest), show)
     }
 
     fn complete(
@@ -112,10 +115,11 @@ struct Source {
 }
 
 impl Source {
-    fn find(Generate { model, base, .. }: &Generate) -> Result<Self> {
+    fn find(Generate { model, base, allow_different_base, .. }: &Generate) -> Result<Self> {
         let files = ModelFiles::find_model_or_adapter(model)?;
         if !files.is_adapter() {
             ensure!(base.is_none(), "{model} is a whole model, so it takes no --model_name_or_path");
+            ensure!(!allow_different_base, "{model} is a whole model, so it takes no --allow_different_base");
             return Ok(Self { decoder: Decoder::new(inputs::describe(&files)?), base: files, adapter: None });
         }
         let base = adapter::find_base(&files, base.as_deref(), Need::Weights)?;
@@ -128,28 +132,38 @@ impl Source {
         Tokenizer::load(self.adapter.as_ref().filter(|adapter| adapter.has_tokenizer()).unwrap_or(&self.base))
     }
 
-    fn end_tokens(&self, tokenizer: &Tokenizer) -> Result<Vec<u32>> {
+    fn end_tokens(&self, tokenizer: &Tokenizer) -> Vec<u32> {
         let mut tokens = Vec::from_iter(tokenizer.eos().map(|token| token.id));
         for files in self.adapter.iter().chain([&self.base]) {
-            tokens.extend(files.generation_eos_ids()?);
+            tokens.extend(files.generation_eos_ids());
         }
-        Ok(tokens)
+        tokens
     }
 
-    fn load(&self, device: &dyn Backend, compute: Dtype) -> Result<Vec<Tensor>> {
+    fn load(&self, device: &dyn Backend, compute: Dtype, any_base: bool) -> Result<Vec<Tensor>> {
         let weights = StartingWeights::open(&self.base, self.adapter.as_ref(), &self.decoder, 0)?;
         weights.check_unused()?;
-        let mut values = vec![0.0; CHUNK];
+        let recorded = weights.adapters_base().filter(|_| !any_base);
+        let check = |found: BaseIdentity| match &self.adapter {
+            Some(files) => {
+                adapter::check_base((files, recorded.as_ref()), (&self.base, &found), adapter::IF_MEANT)
+            }
+            None => Ok(()),
+        };
+        check(BaseIdentity::of_config(self.base.config()))?;
+        let (mut values, mut hash) = (vec![0.0; CHUNK], WeightsHash::default());
         let load = |(index, parameter): (usize, &Parameter)| {
             let tensor = device.allocate(1, parameter.elements(), compute)?;
             for first in (0..tensor.len()).step_by(CHUNK) {
                 let part = tensor.col_range(first..tensor.len().min(first + CHUNK));
-                weights.read(index, first, &mut values[..part.len()])?;
+                weights.read(index, first, &mut values[..part.len()], &mut hash)?;
                 device.write(&values[..part.len()], &part)?;
             }
             Ok(tensor)
         };
-        self.decoder.parameters.iter().enumerate().map(load).collect()
+        let tensors = self.decoder.parameters.iter().enumerate().map(load).collect::<Result<_>>()?;
+        check(BaseIdentity::new(self.base.config(), hash))?;
+        Ok(tensors)
     }
 }
 

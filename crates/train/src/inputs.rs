@@ -6,6 +6,7 @@ use hub::{ModelFiles, Need, Tokenizer};
 use model::{Decoder, Description};
 use serde::{Deserialize, Serialize};
 
+use crate::output::Owned;
 use crate::{Options, adapter};
 
 #[derive(Serialize, Deserialize)]
@@ -27,7 +28,7 @@ impl Inputs {
         // Tokenising may take long, so a mistake in the adapter's settings is found first.
         decoder(options, &files, adapter.as_ref())?;
         let limits = Limits { vocab_size: model.vocabulary(), max_positions: model.max_positions() };
-        let prepare = |split| data::prepare(&options.data, split, &tokenizer, limits);
+        let prepare = |split| data::prepare(&options.data, split, &tokenizer, limits, Owned::entries);
         let train = prepare(Split::Train)?;
         let eval = options.evaluation.is_wanted().then(|| prepare(Split::Eval)).transpose()?;
         Ok((Self { files, adapter, train, eval }, tokenizer))

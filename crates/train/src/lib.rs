@@ -2,26 +2,33 @@
 //!
 //! ```text
 //! options ─► inputs ─► plan ─► trainer: steps ─► deal ─► engine ─► metrics ─► journal
-//!                                     └─► evaluate, checkpoint, export
+//!                                     └─► evaluate, checkpoint, finish ─► export
 //! ```
 
 mod adapter;
 mod checkpoint;
+mod checksums;
 mod cluster;
 mod deal;
 mod devices;
 mod engine;
 mod evaluate;
 mod export;
+mod finish;
 mod generate;
 mod gpus;
+mod identity;
 mod inputs;
+mod job;
+mod log_history;
 mod memory;
 mod merge;
 mod metrics;
 pub mod options;
+mod output;
 mod plan;
 mod preview;
+mod recipe;
 mod sampler;
 mod schedule;
 mod setup;
@@ -37,10 +44,11 @@ mod whereabouts;
 pub use devices::on_abort;
 pub use generate::{Completion, Ending, Generate};
 pub use gpus::{Gpus, kernel_cache};
-pub use merge::Merge;
+pub use merge::{Merge, Merged};
 pub use options::Options;
+pub use output::exported_files;
 pub use preview::{Preview, preview};
 pub use sampler::Sampler;
 pub use schedule::Schedule;
-pub use setup::run;
-pub use stop::{STOP_SIGNALS, Stopped};
+pub use setup::{Outcome, run};
+pub use stop::{Stopped, stop_signals};

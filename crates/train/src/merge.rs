@@ -1,13 +1,17 @@
 //! Folds an adapter into its base, W + scale · B A, and writes a plain model. It holds some rows of one tensor.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use hub::{ExportSettings, ModelFiles, Need, Tokenizer, WeightLayout, WeightWriter};
 use kernels::{Backend, Cpu, Dtype, Isa, Product, Tensor};
 use model::{Adapter, Decoder};
 
+use crate::checksums::Written;
+use crate::export::{ExportRecord, Rounding};
+use crate::identity::{Base, BaseIdentity, WeightsHash};
 use crate::options::ExportDtype;
+use crate::output::{self, moves};
 use crate::starting_weights::StartingWeights;
 use crate::{adapter, inputs};
 
@@ -20,55 +24,121 @@ pub struct Merge {
     pub adapter: String,
     /// In place of the model that the adapter names.
     pub base: Option<String>,
+    /// Whether that may differ from the model that the adapter was trained on.
+    pub allow_different_base: bool,
     pub dtype: ExportDtype,
     pub output_dir: PathBuf,
 }
 
+pub struct Merged {
+    /// The name of the base model.
+    pub base: String,
+    pub notes: Vec<String>,
+    pub warnings: Vec<String>,
+}
+
 impl Merge {
-    /// Returns the name of the base model, and a warning if some of its tensors were left out.
-    pub fn run(&self) -> Result<(String, Option<String>)> {
+    /// The model appears whole or not at all, and a merge that was killed can be run again.
+    pub fn run(&self) -> Result<Merged> {
         let (adapter, dir) = (ModelFiles::find_adapter(&self.adapter)?, &self.output_dir);
-        let entries = std::fs::read_dir(dir).into_iter().flatten().flatten();
-        let names: Vec<String> = entries.map(|entry| entry.file_name().to_string_lossy().into()).collect();
-        ensure!(
-            hub::replaced_files(&names).is_empty() && hub::exported_files(dir, &names).is_empty(),
-            "{} holds a model or an adapter already, or files of one; choose another --output_dir",
-            dir.display()
-        );
-        let find_base = |need| adapter::find_base(&adapter, self.base.as_deref(), need);
-        let decoder = adapter::stored_decoder(inputs::describe(&find_base(Need::Metadata)?)?, &adapter)?;
+        let (had_folder, had_lock) = (dir.exists(), dir.join(output::LOCK).exists());
+        let _lock = output::lock(dir)?;
+        let merged = self.run_in_locked_folder(&adapter);
+        // What cannot be removed does no harm.
+        let _ = output::remove_partial(&dir.join(moves::PARTIAL_EXPORT));
+        let _ = (!had_lock).then(|| std::fs::remove_file(dir.join(output::LOCK)));
+        let _ = (!had_folder).then(|| std::fs::remove_dir(dir));
+        merged
+    }
+
+    fn run_in_locked_folder(&self, adapter: &ModelFiles) -> Result<Merged> {
+        let (dir, partial) = (&self.output_dir, self.output_dir.join(moves::PARTIAL_EXPORT));
+        let is_taken = || {
+            format!(
+                "{} holds a model or an adapter already, or files of one; choose another --output_dir",
+                dir.display()
+            )
+        };
+        // A merge that was killed while it moved its files into place is complete now, and may be this one.
+        let recovered = moves::recover(dir)?.then(|| ExportRecord::read(dir)).flatten();
+        let is_needed = |name: &String| hub::is_model_file(name) || name == ExportRecord::FILE;
+        ensure!(recovered.is_some() || !output::names(dir)?.iter().any(is_needed), is_taken());
+
+        output::remove_partial(&partial).with_context(|| format!("cannot remove {}", partial.display()))?;
+        let (record, mut merged) = self.write(adapter, &partial)?;
+        if let Some(recovered) = recovered {
+            ensure!(recovered.files == record.files, is_taken());
+        } else if let Some(aside) = moves::publish_export(dir, &record)? {
+            merged.warnings.push(moves::displaced(&aside));
+        }
+        Ok(merged)
+    }
+
+    /// Writes the whole model into the new folder `dir`.
+    fn write(&self, adapter: &ModelFiles, dir: &Path) -> Result<(ExportRecord, Merged)> {
+        let find_base = |need| adapter::find_base(adapter, self.base.as_deref(), need);
+        let decoder = adapter::stored_decoder(inputs::describe(&find_base(Need::Metadata)?)?, adapter)?;
         let base = find_base(Need::Weights)?;
-        let weights = StartingWeights::open(&base, Some(&adapter), &decoder, 0)?;
-        let warning = weights.check_unused()?;
+        let weights = StartingWeights::open(&base, Some(adapter), &decoder, 0)?;
+        let recorded = weights.adapters_base().filter(|_| !self.allow_different_base);
+        let check = |found: &BaseIdentity| {
+            adapter::check_base((adapter, recorded.as_ref()), (&base, found), adapter::IF_MEANT)
+        };
+        check(&BaseIdentity::of_config(base.config()))?;
+        let warnings = Vec::from_iter(weights.check_unused()?);
         // An adapter's folder has the tokenizer and the template that it was trained with.
-        let tokenizer = Tokenizer::load(if adapter.has_tokenizer() { &adapter } else { &base })?;
+        let tokenizer = Tokenizer::load(if adapter.has_tokenizer() { adapter } else { &base })?;
         let dtype = self.dtype.or_stored(weights.dtype());
         let settings =
-            ExportSettings { extra_eos_ids: adapter.generation_eos_ids()?, ..ExportSettings::new(dtype) };
+            ExportSettings { extra_eos_ids: adapter.generation_eos_ids(), ..ExportSettings::new(dtype) };
 
         let tensors = decoder.parameters.iter().filter(|parameter| parameter.is_of_base());
-        let layout = WeightLayout::new("model", tensors.map(|p| (p.name.clone(), p.shape.clone())), dtype);
+        let layout =
+            WeightLayout::new("model", tensors.map(|p| (p.name.clone(), p.shape.clone())), dtype, &[]);
         layout.create(dir)?;
-        write_merged(&decoder, &weights, &layout.writer(dir)?).inspect_err(|_| layout.discard(dir))?;
-        layout.finish(dir)?;
-        hub::write_model_folder(dir, &base, &tokenizer, &settings)?;
-        Ok((base.name().to_owned(), warning))
+        let writer = layout.writer(dir)?;
+        let mut rounding = (dtype != hub::Dtype::F32).then(|| Rounding::new(dtype));
+        let identity =
+            BaseIdentity::new(base.config(), write_merged(&decoder, &weights, &writer, rounding.as_mut())?);
+        check(&identity)?;
+        let mut written =
+            Written { files: layout.finish(dir)?, crcs: layout.checksums(&writer.checksum_shares()) };
+        written.files.extend(hub::write_model_folder(dir, &base, &tokenizer, &settings)?);
+        let record = ExportRecord::new(Base::new(&base, identity), None, written.checksums(dir)?);
+        record.write(dir)?;
+
+        let mut merged = Merged { base: base.name().to_owned(), notes: Vec::new(), warnings };
+        match rounding {
+            Some(rounding) if rounding.is_much() => {
+                merged.warnings.push(format!("{rounding}. Keep the adapter, or merge with --dtype float32."))
+            }
+            Some(rounding) => merged.notes.push(format!("{rounding}.")),
+            None => {}
+        }
+        Ok((record, merged))
     }
 }
 
-fn write_merged(decoder: &Decoder, weights: &StartingWeights, writer: &WeightWriter) -> Result<()> {
+/// Returns the hash of the base's weights.
+fn write_merged(
+    decoder: &Decoder,
+    weights: &StartingWeights,
+    writer: &WeightWriter,
+    mut rounding: Option<&mut Rounding>,
+) -> Result<WeightsHash> {
+    let mut hash = WeightsHash::default();
     let cpu = Cpu::new(Isa::choose()?, std::thread::available_parallelism()?.get())?;
-    let load = |index: usize, first_row: usize, rows: usize| {
+    let mut load = |index: usize, first_row: usize, rows: usize| {
         let cols = *decoder.parameters[index].shape.last().context("a parameter has no shape")?;
         let (mut values, tensor) = (vec![0.0; rows * cols], cpu.allocate(rows, cols, Dtype::F32)?);
-        weights.read(index, first_row * cols, &mut values)?;
+        weights.read(index, first_row * cols, &mut values, &mut hash)?;
         cpu.write(&values, &tensor)?;
         anyhow::Ok(tensor)
     };
-    let whole = |index: usize| load(index, 0, decoder.parameters[index].shape[0]);
     let of_base = decoder.parameters.iter().enumerate().filter(|(_, parameter)| parameter.is_of_base());
     for (place, (index, parameter)) in of_base.enumerate() {
         let adapter = decoder.adapters.iter().find(|adapter| adapter.weight == index);
+        let mut whole = |index: usize| load(index, 0, decoder.parameters[index].shape[0]);
         let factors = adapter
             .map(|adapter| anyhow::Ok((adapter, [whole(adapter.a)?, whole(adapter.b)?])))
             .transpose()?;
@@ -79,10 +149,17 @@ fn write_merged(decoder: &Decoder, weights: &StartingWeights, writer: &WeightWri
             if let Some((adapter, matrices)) = &factors {
                 add_change(&cpu, adapter, matrices, first_row, &part)?;
             }
-            writer.write(place, first_row * cols, &cpu.read(&part)?)?;
+            let merged = cpu.read(&part)?;
+            if let Some(rounding) = &mut rounding {
+                let mut before = vec![0.0; merged.len()];
+                weights.read_untrained(index, first_row * cols, &mut before)?;
+                rounding.add(&before, &merged);
+            }
+            writer.write(place, first_row * cols, &merged)?;
         }
     }
-    writer.sync()
+    writer.sync()?;
+    Ok(hash)
 }
 
 /// `part` is a weight's rows from `first_row` on.

@@ -1,7 +1,9 @@
 //! What a run has measured so far, and the entries that TRL would log of it.
 
 use serde::{Deserialize, Serialize};
-use serde_json::{Map, Value};
+use serde_json::Value;
+
+use crate::log_history::LogHistory;
 
 /// One step, summed over all ranks.
 #[derive(Clone, Copy, Debug)]
@@ -89,7 +91,7 @@ pub(crate) struct Progress {
     pub(crate) best: Option<Best>,
     /// As `trainer_state.json` has it, which is where a checkpoint keeps it.
     #[serde(skip)]
-    pub(crate) log_history: Vec<Map<String, Value>>,
+    pub(crate) log_history: LogHistory,
 }
 
 impl Progress {
@@ -133,12 +135,14 @@ impl Progress {
         report::Log { tokens_per_second: Some(steps.tokens as f64 / steps.seconds), step_seconds, ..entry }
     }
 
-    /// `seconds` is the time of the `steps` and `rows` that this process ran.
-    pub(crate) fn closing_entry(
-        &self,
-        (steps, rows, seconds): (u64, u64, f64),
-        total_flos: f64,
-    ) -> report::Log {
+    /// `before` is what had been done when this process began to train, `seconds` ago.
+    pub(crate) fn closing_entry(&self, before: &Tally, seconds: f64, total_flos: f64) -> report::Log {
+        let run = &self.run;
+        // A process that ran no step has no speed of its own.
+        let (steps, rows, seconds) = match run.steps - before.steps {
+            0 => (run.steps, run.rows, run.seconds),
+            steps => (steps, run.rows - before.rows, seconds),
+        };
         self.entry([
             ("train_runtime", seconds),
             ("train_samples_per_second", rows as f64 / seconds),

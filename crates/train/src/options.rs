@@ -1,7 +1,7 @@
 //! What the user asked for, typed and already checked by the command line. Every rank has the same.
 
 use std::num::NonZeroUsize;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::time::Duration;
 
 use data::{DataOptions, Sampling};
@@ -61,12 +61,6 @@ impl Options {
     /// Among how many of `ranks` the model is cut, with `local_ranks` on each machine.
     pub(crate) fn shards(&self, ranks: usize, local_ranks: usize) -> usize {
         self.strategy.shards(ranks, self.cluster.hybrid_shards.unwrap_or(local_ranks))
-    }
-
-    /// The model, and the adapter if there is one to go on from: what a run must never replace.
-    pub(crate) fn starting_points(&self) -> impl Iterator<Item = &Path> {
-        let adapter = self.lora.as_ref().and_then(|lora| lora.adapter.as_ref());
-        [&self.model.name_or_path].into_iter().chain(adapter).map(Path::new)
     }
 
     /// Unless a number was asked for, the `local_ranks` of a machine share the cores that the affinity
@@ -264,6 +258,12 @@ pub struct Saving {
     pub resume: Resume,
     /// Whether an earlier run in the output folder is deleted, unless this one goes on with it.
     pub overwrite: bool,
+}
+
+impl Saving {
+    pub(crate) fn loads_best(&self) -> bool {
+        self.best.as_ref().is_some_and(|best| best.load_at_end)
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

@@ -13,6 +13,7 @@ use crate::gpus::Gpus;
 use crate::inputs::Inputs;
 use crate::memory::{Capacity, Fit, Hardware, size};
 use crate::options::Device;
+use crate::output::Room;
 use crate::plan::Plan;
 
 #[derive(Serialize)]
@@ -55,7 +56,8 @@ pub fn preview(
     let device = if capacity.hardware == Hardware::Gpu { "GPU" } else { "CPU" };
     let mut summary = plan.summary(options, &inputs, device.to_owned());
     let (disk_bytes, checkpoints) = disk(options, &inputs, &plan)?;
-    let room = format!("{} for the export and {checkpoints} checkpoint(s)", size(disk_bytes as usize));
+    let room =
+        format!("{} for the export, {checkpoints} checkpoint(s) and the logs", size(disk_bytes as usize));
     summary.details.push(("disk".to_owned(), room));
     let show = |split| data::Preview::new(split, &tokenizer, rows);
     Ok(Preview {
@@ -77,9 +79,8 @@ fn disk(options: &Options, inputs: &Inputs, plan: &Plan) -> Result<(u64, u64)> {
     let declared = ["dtype", "torch_dtype"].iter().find_map(|key| inputs.files.config()[key].as_str());
     let stored = [Dtype::F16, Dtype::Bf16].into_iter().find(|dtype| Some(dtype.name()) == declared);
     let exporter = Exporter::new(options, inputs, plan, stored.unwrap_or(Dtype::F32), None);
-    let checkpoints = Checkpoints::new(options, inputs, plan, &exporter)?;
-    let count = checkpoints.most_at_once(0, 0);
-    Ok((checkpoints.disk_bytes(count), count))
+    let (count, bytes) = Room::new(&Checkpoints { options, plan, exporter: &exporter }, 0, 0).most;
+    Ok((bytes, count))
 }
 
 impl Preview {

@@ -4,31 +4,41 @@ use anyhow::Result;
 use comm::{Identity, Peers};
 use cuda::Card;
 use data::Dataset;
-use fsdp::{Sharded, State};
+use fsdp::Sharded;
 use hub::Tokenizer;
 use model::Environment;
 use report::{Event, Journal};
 
-use crate::checkpoint::{self, Checkpoints};
+use crate::checkpoint::{self, Checkpoints, Kind, Pruner};
 use crate::devices::Devices;
 use crate::engine::Engine;
 use crate::export::Exporter;
 use crate::gpus::Gpus;
+use crate::identity::BaseIdentity;
 use crate::inputs::Inputs;
+use crate::job::Job;
 use crate::memory::Capacity;
+use crate::output::{self, Claim, InputFiles};
 use crate::plan::Plan;
+use crate::recipe::{Provenance, Recipe};
 use crate::starting_weights::StartingWeights;
 use crate::stop::{StopRequests, Stopped};
-use crate::together::on_first;
+use crate::together::{agree, on_first};
 use crate::trainer::Trainer;
 use crate::whereabouts::Whereabouts;
 use crate::{Options, cluster};
+
+pub enum Outcome {
+    Trained,
+    /// The output folder holds this job's result already. The text tells the user so.
+    WasComplete(String),
+}
 
 /// Trains as one rank of a job, and returns once the model is saved. A signal makes it fail with
 /// [`Stopped`](crate::Stopped).
 ///
 /// From when the output folder is this run's, `announce` hears what the rank is busy with, as in "in step 7".
-pub fn run(options: &Options, identity: &Identity, announce: &dyn Fn(&str)) -> Result<()> {
+pub fn run(options: &Options, identity: &Identity, announce: &dyn Fn(&str)) -> Result<Outcome> {
     let whereabouts = Whereabouts::new(announce);
     let card = Gpus::take(options.device, options.gpu_ids.as_deref(), identity)?;
     let peers = cluster::join(options, identity, card.is_some())?;
@@ -42,82 +52,104 @@ pub fn run(options: &Options, identity: &Identity, announce: &dyn Fn(&str)) -> R
     }
 }
 
+/// Whatever can refuse the job comes before the claim on the output folder is carried out.
 fn set_up_and_train(
     options: &Options,
     peers: &Peers,
     card: Option<Card>,
     whereabouts: &Whereabouts,
-) -> Result<()> {
-    let identity = peers.identity();
-    let _lock = (identity.rank == 0).then(|| checkpoint::lock_folder(&options.output_dir)).transpose()?;
+) -> Result<Outcome> {
+    let (identity, dir) = (peers.identity(), &options.output_dir);
+    let _lock = (identity.rank == 0).then(|| output::lock(dir)).transpose()?;
+    if identity.rank == 0 {
+        output::moves::recover(dir)?;
+    }
     cluster::check_folder(options, peers)?;
     let (inputs, tokenizer) = share_inputs(options, peers, card.as_ref())?;
     cluster::compare_inputs(options, &inputs, peers)?;
     let devices = Devices::open(options, peers, card)?;
+    let (world, device) = (&*devices.world, &devices.device);
     let plan = Plan::new(options, &inputs, (identity.world_size, identity.local_size), devices.capacity)?;
     let mesh = devices.mesh(options, peers, plan.layout.shards)?;
     let weights = StartingWeights::open(&inputs.files, inputs.adapter.as_ref(), &plan.decoder, options.seed)?;
+    let job = Job { options, inputs: &inputs, plan: &plan, weights: &weights, world };
+    let recipe = Recipe::new(options, &inputs, &plan);
+    if let Some(message) = job.is_complete(&recipe)? {
+        drop(mesh);
+        devices.close()?;
+        return Ok(Outcome::WasComplete(message));
+    }
+
     let exporter =
         Exporter::new(options, &inputs, &plan, weights.dtype(), tokenizer.filter(|_| identity.rank == 0));
-    let mut checkpoints = Checkpoints::new(options, &inputs, &plan, &exporter)?;
-    let origin = checkpoints.find_origin(&*devices.world)?;
+    let checkpoints = Checkpoints { options, plan: &plan, exporter: &exporter };
+    let origin = checkpoints.find_origin(world, &inputs.files, &recipe)?;
+    let input_files = InputFiles::new(options, &inputs);
+    // Loading takes long, so the claim is tried first. It is made anew afterwards, on the folder as it is then.
+    let warnings = on_first(world, || {
+        job.check_base(&origin, BaseIdentity::of_config(inputs.files.config()))?;
+        Claim::new(&checkpoints, &origin, &input_files)?;
+        Ok([weights.check_unused()?, plan.shortage(identity.local_size)])
+    })?;
 
-    let pids = devices.world.exchange(&[std::process::id().into()])?;
-    let journal = on_first(&*devices.world, || {
-        let unused = weights.check_unused()?;
-        let shortage = plan.shortage(identity.local_size);
-        let notices = checkpoints.prepare_folder(&origin)?;
+    devices.reserve(plan.fit.usage.gpu_tensors())?;
+    let shards = mesh.shards.clone();
+    let sharded = Sharded::new(device.clone(), mesh, plan.layout.clone(), plan.compute)?;
+    let base = job.load_base(&origin, &recipe, &sharded, &*shards)?;
+    drop(shards);
+    let environment =
+        Environment::new(device.clone(), plan.compute, &plan.decoder.description, plan.longest_document)?;
+    let engine = Engine { plan: &plan, device: &**device, world, environment, sharded };
+    let progress = checkpoints.restore(&origin, &engine)?;
+    let open_data =
+        || Ok((Dataset::open(&inputs.train)?, inputs.eval.as_ref().map(Dataset::open).transpose()?));
+    let (train_data, eval_data) = agree(world, open_data())?;
+    let stop_requests = StopRequests::listen()?;
+
+    let pids = world.exchange(&[std::process::id().into()])?;
+    let (journal, run, pruner) = on_first(world, || {
+        let notices = Claim::new(&checkpoints, &origin, &input_files)?.carry_out()?;
         let own_pids = pids.iter().zip(peers.machines()).filter(|(_, machine)| **machine == 0);
         let start = report::Start {
             rank_pids: own_pids.map(|(pid, _)| pid[0] as u32).collect(),
             resumed_from: origin.step(),
             continues: origin.run(),
-            plan: plan.summary(options, &inputs, devices.device.describe()),
+            plan: plan.summary(options, &inputs, device.describe()),
             ..start_event(options, &inputs, &plan)
         };
-        let mut journal = Journal::begin(&options.output_dir, start)?;
-        checkpoints.run = origin.run().unwrap_or_else(|| journal.run().to_owned());
-        let warnings = inputs
-            .splits()
-            .flat_map(|split| &split.warnings)
-            .chain(&unused)
-            .chain(&shortage)
-            .chain(&origin.warnings);
+        let mut journal = Journal::begin(dir, start)?;
+        let of_data = inputs.splits().flat_map(|split| &split.warnings);
+        let warnings = of_data.chain(warnings.iter().flatten()).chain(&origin.warnings);
         let remarks = plan.too_short(options).into_iter().map(Event::info);
         warnings.map(Event::warning).chain(remarks).chain(notices).for_each(|notice| journal.append(notice));
-        Ok(Some(journal))
+        let run = origin.run().unwrap_or_else(|| journal.run().to_owned());
+        let pruner = Pruner::new(options, &run, &input_files)?;
+        Ok((Some(journal), run, pruner))
     })?;
 
-    whereabouts.enter("while loading the weights".into());
-    devices.reserve(plan.fit.usage.gpu_tensors())?;
-    let device = &devices.device;
-    let sharded = Sharded::new(device.clone(), mesh, plan.layout.clone(), plan.compute)?;
-    sharded.load(
-        State::Weights,
-        |parameter| origin.step().is_none() || !plan.decoder.parameters[parameter].trainable,
-        |parameter, first, values| weights.read(parameter, first, values),
-    )?;
-    drop(weights);
-    let environment =
-        Environment::new(device.clone(), plan.compute, &plan.decoder.description, plan.longest_document)?;
-    let engine = Engine { plan: &plan, device: &**device, world: &*devices.world, environment, sharded };
     let trainer = Trainer {
-        progress: checkpoints.restore(origin, &engine)?,
         options,
         inputs: &inputs,
         devices: &devices,
         engine,
-        exporter: &exporter,
-        checkpoints,
-        train_data: Dataset::open(&inputs.train)?,
-        eval_data: inputs.eval.as_ref().map(Dataset::open).transpose()?,
+        starting_weights: &weights,
+        input_files: &input_files,
+        provenance: Provenance { run, base, recipe },
+        checkpoints: &checkpoints,
+        newest: origin.step_in(dir).map(|step| (step, Kind::RESUMABLE)),
+        pruner,
+        train_data,
+        eval_data,
         journal,
-        stop_requests: StopRequests::listen()?,
+        progress,
+        stop_requests,
         whereabouts,
     };
+    drop(origin);
     kernels::profile::take();
     trainer.run()?;
-    devices.close()
+    devices.close()?;
+    Ok(Outcome::Trained)
 }
 
 /// Local rank 0 downloads and tokenises, outside any collective's deadline. It alone gets the tokenizer.

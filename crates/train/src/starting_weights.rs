@@ -3,13 +3,18 @@
 use std::collections::HashSet;
 
 use anyhow::{Context, Result, ensure};
+use comm::Collectives;
 use hub::{ModelFiles, Weights};
 use model::{Decoder, HEAD_WEIGHT as HEAD, Parameter};
 
 use crate::adapter::StoredAdapter;
+use crate::identity::{BaseIdentity, WeightsHash};
+use crate::together::agree;
 
 /// Buffers that old versions of transformers saved with the weights.
 const BUFFERS: [&str; 3] = [".attn.bias", ".attn.masked_bias", ".rotary_emb.inv_freq"];
+/// Elements that are read at once.
+const CHUNK: usize = 1 << 18;
 
 pub(crate) struct StartingWeights<'a> {
     decoder: &'a Decoder,
@@ -56,12 +61,49 @@ impl<'a> StartingWeights<'a> {
         self.weights.stored_dtype()
     }
 
-    pub(crate) fn read(&self, parameter: usize, first: usize, values: &mut [f32]) -> Result<()> {
-        let adapted = self.adapter.as_ref().and_then(|adapter| adapter.read(parameter, first, values));
-        adapted.unwrap_or_else(|| self.read_untrained(parameter, first, values))
+    /// What the adapter, if there is one, says of the base that it was trained on.
+    pub(crate) fn adapters_base(&self) -> Option<BaseIdentity> {
+        self.adapter.as_ref()?.base()
     }
 
-    fn read_untrained(&self, parameter: usize, first: usize, values: &mut [f32]) -> Result<()> {
+    /// Reads the elements from `first` on. The base's go into `hash`, even where the adapter replaces them.
+    pub(crate) fn read(
+        &self,
+        parameter: usize,
+        first: usize,
+        values: &mut [f32],
+        hash: &mut WeightsHash,
+    ) -> Result<()> {
+        self.read_untrained(parameter, first, values)?;
+        self.add_to_hash(parameter, first, values, hash)?;
+        self.adapter.as_ref().and_then(|adapter| adapter.read(parameter, first, values)).unwrap_or(Ok(()))
+    }
+
+    fn add_to_hash(&self, index: usize, first: usize, values: &[f32], hash: &mut WeightsHash) -> Result<()> {
+        let Some(stored_name) = &self.stored_names[index] else { return Ok(()) };
+        let parameter = &self.decoder.parameters[index];
+        let read = |first, block: &mut [f32]| self.weights.read(stored_name, first, block);
+        hash.add((&parameter.name, parameter.elements()), first, values, read)
+    }
+
+    /// The hash of the whole base, for a job that loads none of it. All ranks call this, and share the work.
+    pub(crate) fn hash(&self, world: &dyn Collectives) -> Result<WeightsHash> {
+        let of_base =
+            self.decoder.parameters.iter().enumerate().filter(|(_, parameter)| parameter.is_of_base());
+        let chunks = of_base.flat_map(|(index, parameter)| {
+            let len = parameter.elements();
+            (0..len).step_by(CHUNK).map(move |first| (index, first, CHUNK.min(len - first)))
+        });
+        let (mut hash, mut values) = (WeightsHash::default(), vec![0.0; CHUNK]);
+        let mut own_chunks = chunks.skip(world.rank()).step_by(world.size());
+        let read = own_chunks
+            .try_for_each(|(index, first, len)| self.read(index, first, &mut values[..len], &mut hash));
+        agree(world, read)?;
+        hash.sum(world)
+    }
+
+    /// The elements from `first` on, as they would be with no stored adapter.
+    pub(crate) fn read_untrained(&self, parameter: usize, first: usize, values: &mut [f32]) -> Result<()> {
         match &self.stored_names[parameter] {
             Some(name) => self.weights.read(name, first, values)?,
             None => self.decoder.parameters[parameter].draw(self.seed, first, values),
@@ -90,7 +132,6 @@ impl<'a> StartingWeights<'a> {
     }
 
     fn head_equals(&self, index: usize, embedding: &Parameter) -> Result<bool> {
-        const CHUNK: usize = 1 << 18;
         if self.weights.shape(HEAD) != Some(&embedding.shape) {
             return Ok(false);
         }

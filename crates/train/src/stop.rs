@@ -8,11 +8,23 @@ use std::sync::atomic::{AtomicBool, AtomicUsize};
 
 use anyhow::Result;
 use comm::Collectives;
-use signal_hook::consts::{SIGINT, SIGTERM, SIGUSR1, SIGXFSZ};
+use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM, SIGUSR1, SIGXFSZ};
 use signal_hook::flag;
 use signal_hook::low_level::signal_name;
 
-pub const STOP_SIGNALS: [i32; 3] = [SIGINT, SIGTERM, SIGUSR1];
+/// SIGHUP is among them unless this process ignores it, as under `nohup`.
+pub fn stop_signals() -> Vec<i32> {
+    let hangup = (!is_ignored(SIGHUP)).then_some(SIGHUP);
+    [SIGINT, SIGTERM, SIGUSR1].into_iter().chain(hangup).collect()
+}
+
+fn is_ignored(signal: i32) -> bool {
+    let status = std::fs::read_to_string("/proc/self/status").unwrap_or_default();
+    let mask = status.lines().find_map(|line| line.strip_prefix("SigIgn:"));
+    // Bit N - 1 stands for signal N.
+    mask.and_then(|mask| u64::from_str_radix(mask.trim(), 16).ok())
+        .is_some_and(|mask| mask >> (signal - 1) & 1 == 1)
+}
 
 /// The error of a run that was asked to stop, and saved a checkpoint first.
 #[derive(Debug)]
@@ -47,7 +59,7 @@ pub(crate) struct StopRequests {
 impl StopRequests {
     pub(crate) fn listen() -> Result<Self> {
         let requests = Self { signal: Arc::default(), over: Arc::default() };
-        for signal in STOP_SIGNALS {
+        for signal in stop_signals() {
             flag::register_conditional_default(signal, requests.over.clone())?;
             flag::register_usize(signal, requests.signal.clone(), signal as usize)?;
         }

@@ -1,12 +1,14 @@
 //! Safetensors files of the trainable parameters, which all ranks fill at once, each with its own slices.
 
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use anyhow::Result;
 use fsdp::State;
 use hub::{Dtype, WeightLayout};
 
+use crate::checksums::Written;
 use crate::engine::Engine;
+use crate::identity::BaseIdentity;
 use crate::plan::Plan;
 use crate::together::{agree, combine_checksums, on_first};
 
@@ -18,36 +20,36 @@ pub(crate) struct TensorFiles {
     places: Vec<Vec<usize>>,
 }
 
-#[derive(Default)]
-pub(crate) struct Written {
-    pub(crate) files: Vec<PathBuf>,
-    /// Of the safetensors files among them, summed while they were written.
-    pub(crate) checksums: Vec<(PathBuf, u32)>,
-}
-
 impl TensorFiles {
-    pub(crate) fn new(plan: &Plan, state: State, stem: &str, dtype: Dtype) -> Self {
+    /// An adapter's weights record their `base`, without which they mean nothing.
+    pub(crate) fn new(
+        plan: &Plan,
+        state: State,
+        stem: &str,
+        dtype: Dtype,
+        base: Option<&BaseIdentity>,
+    ) -> Self {
         let (parameters, saved) = (&plan.decoder.parameters, plan.decoder.saved_tensors());
         let mut places = vec![Vec::new(); parameters.len()];
         saved.iter().enumerate().for_each(|(place, &(_, index))| places[index].push(place));
         let tensors = saved.into_iter().map(|(name, index)| (name, parameters[index].shape.clone()));
-        Self { state, layout: WeightLayout::new(stem, tensors, dtype), places }
+        let is_adapter = state == State::Weights && plan.decoder.adapter_config.is_some();
+        let metadata = base.filter(|_| is_adapter).map(BaseIdentity::metadata).unwrap_or_default();
+        Self { state, layout: WeightLayout::new(stem, tensors, dtype, &metadata), places }
     }
 
     pub(crate) fn bytes(&self) -> u64 {
         self.layout.total_bytes()
     }
 
-    /// All ranks call this, and it returns once the files are on the disk. Only rank 0 gets the list.
-    pub(crate) fn write(&self, engine: &Engine, dir: &Path) -> Result<Written> {
+    /// All ranks call this, and it returns once the files are on the disk. Rank 0 adds them to `written`.
+    pub(crate) fn write(&self, engine: &Engine, dir: &Path, written: &mut Written) -> Result<()> {
         let world = engine.world;
-        let fill_and_finish = || {
-            on_first(world, || self.layout.create(dir))?;
-            let shares = agree(world, self.fill(engine, dir))?;
-            let checksums = self.layout.checksums(&combine_checksums(world, &shares)?);
-            on_first(world, || Ok(Written { files: self.layout.finish(dir)?, checksums }))
-        };
-        fill_and_finish().inspect_err(|_| self.layout.discard(dir))
+        on_first(world, || self.layout.create(dir))?;
+        let shares = agree(world, self.fill(engine, dir))?;
+        written.crcs.extend(self.layout.checksums(&combine_checksums(world, &shares)?));
+        written.files.extend(on_first(world, || self.layout.finish(dir))?);
+        Ok(())
     }
 
     /// Returns this rank's share of each file's checksum.

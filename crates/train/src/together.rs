@@ -1,5 +1,7 @@
 //! Makes what happened on one rank known to all. Ranks may be on different machines, so only collectives serve.
 
+use std::fmt;
+
 use anyhow::{Result, anyhow};
 use comm::{Collectives, PeerLost};
 use serde::Serialize;
@@ -26,10 +28,27 @@ pub(crate) fn compare<T>(world: &dyn Collectives, outcome: Result<T>) -> Result<
     Ok(Err(anyhow!(broadcast(world, failed, &cause)?)))
 }
 
-/// Fails on every rank if it failed on any. Only rank 0 gets the cause, so that it is told once.
+/// A failure that all ranks know of. They are still in step, and so can go on together.
+#[derive(Debug)]
+pub(crate) struct SharedFailure(String);
+
+impl fmt::Display for SharedFailure {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.write_str(&self.0)
+    }
+}
+
+/// Fails on every rank, with a [`SharedFailure`], if it failed on any. The others defer to rank 0, so that the cause
+/// is told once.
 pub(crate) fn agree<T>(world: &dyn Collectives, outcome: Result<T>) -> Result<T> {
-    let echo = |cause| if world.rank() == 0 { cause } else { PeerLost { local_rank: 0 }.into() };
-    compare(world, outcome)?.map_err(echo)
+    compare(world, outcome)?.map_err(|cause| {
+        let failure = SharedFailure(format!("{cause:#}"));
+        if world.rank() == 0 {
+            anyhow!(failure)
+        } else {
+            anyhow!(PeerLost { local_rank: 0 }).context(failure)
+        }
+    })
 }
 
 /// Rank 0 does `work` while the others wait, and all fail if it does.

@@ -2,19 +2,21 @@
 
 use std::time::Instant;
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Result, bail};
 use data::Dataset;
 use fsdp::Update;
 use kernels::{mix, profile};
 use report::{Event, Journal, Watch};
 
-use crate::checkpoint::{self, Checkpoints, Contents};
+use crate::checkpoint::{Checkpoints, Kind, Pruner};
 use crate::devices::Devices;
 use crate::engine::{Engine, Mode};
-use crate::export::Exporter;
 use crate::inputs::Inputs;
-use crate::metrics::{Measured, Progress, Tally};
+use crate::metrics::{Measured, Progress};
 use crate::options::Cadence;
+use crate::output::InputFiles;
+use crate::recipe::Provenance;
+use crate::starting_weights::StartingWeights;
 use crate::steps::Step;
 use crate::stop::{StopRequests, Stopped};
 use crate::together::on_first;
@@ -29,8 +31,14 @@ pub(crate) struct Trainer<'a> {
     pub(crate) inputs: &'a Inputs,
     pub(crate) devices: &'a Devices,
     pub(crate) engine: Engine<'a>,
-    pub(crate) exporter: &'a Exporter<'a>,
-    pub(crate) checkpoints: Checkpoints<'a>,
+    pub(crate) starting_weights: &'a StartingWeights<'a>,
+    pub(crate) input_files: &'a InputFiles,
+    pub(crate) provenance: Provenance,
+    pub(crate) checkpoints: &'a Checkpoints<'a>,
+    /// The step and the kind of the newest checkpoint in the output folder.
+    pub(crate) newest: Option<(u64, Kind)>,
+    /// On rank 0, if there is a limit.
+    pub(crate) pruner: Option<Pruner<'a>>,
     pub(crate) train_data: Dataset,
     pub(crate) eval_data: Option<Dataset>,
     /// On rank 0.
@@ -47,6 +55,7 @@ impl Trainer<'_> {
             self.evaluate()?;
         }
         for step in self.engine.plan.steps.after(before.steps) {
+            self.whereabouts.enter(format!("in step {}", step.number));
             let step_started = Instant::now();
             let measured = self.compute_gradients(&step)?;
             self.watch(&step)?;
@@ -54,6 +63,10 @@ impl Trainer<'_> {
                 self.update(&measured)?;
             }
             self.record(&step, &measured, step_started)?;
+            // Only a finite step shows that the newest checkpoint is a sound replacement for older ones.
+            if measured.applies() {
+                self.prune();
+            }
             if self.logs_after(&step) {
                 self.log(&measured)?;
             }
@@ -62,20 +75,19 @@ impl Trainer<'_> {
                 self.evaluate()?;
             }
             let due = self.checkpoints.due(&step, &mut self.progress);
-            if let Some(contents) = due {
-                self.save(contents)?;
+            if let Some(kind) = due {
+                self.save(kind)?;
             }
             // A request rides on the step's one sum; only after slow work is it worth asking again.
             if measured.asked_to_stop || evaluates || due.is_some() {
-                self.stop_if_asked(due)?;
+                self.stop_if_asked()?;
             }
         }
-        self.finish(before, started)
+        self.finish(&before, started)
     }
 
     /// The loss is the sum over all ranks' targets, divided by their number.
-    fn compute_gradients(&self, step: &Step) -> Result<Measured> {
-        self.whereabouts.enter(format!("in step {}", step.number));
+    pub(crate) fn compute_gradients(&self, step: &Step) -> Result<Measured> {
         let row = |&row: &u32| self.train_data.row(row as usize);
         let count_targets =
             |rows: &[u32]| rows.iter().map(|index| row(index).target_count() as u64).sum::<u64>();
@@ -228,63 +240,45 @@ impl Trainer<'_> {
         Ok(())
     }
 
-    fn save(&mut self, contents: Contents) -> Result<()> {
-        self.whereabouts.enter(format!("while saving the checkpoint of step {}", self.progress.run.steps));
-        let emit = |event| self.journal.as_mut().map_or((), |journal| journal.append(event));
-        self.checkpoints.save(&self.engine, &self.progress, contents, emit)
-    }
-
-    /// Fails with [`Stopped`]. After the last step it is as quick to finish.
-    fn stop_if_asked(&mut self, saved: Option<Contents>) -> Result<()> {
+    pub(crate) fn save(&mut self, kind: Kind) -> Result<()> {
         let step = self.progress.run.steps;
-        let signal = self.stop_requests.agreed(self.engine.world)?;
-        let Some(signal) = signal.filter(|_| step < self.engine.plan.steps.total) else { return Ok(()) };
-        if saved != Some(Contents::Everything) {
-            self.save(Contents::Everything)?;
+        self.whereabouts.enter(format!("while saving the checkpoint of step {step}"));
+        let events = self.checkpoints.save(&self.engine, &self.provenance, &self.progress, kind)?;
+        events.into_iter().for_each(|event| self.emit(event));
+        self.newest = Some((step, kind));
+        if let Some(pruner) = &mut self.pruner {
+            pruner.add(step);
         }
-        Err(Stopped { signal, step, checkpoint: checkpoint::path(self.options, step) }.into())
-    }
-
-    /// `before` is what had been done when this process `started` to train.
-    fn finish(mut self, before: Tally, started: Instant) -> Result<()> {
-        let (after, epoch) = (self.progress.run, self.progress.epoch);
-        self.whereabouts.enter(format!("while saving the model after step {}", after.steps));
-        ensure!(
-            after.applied > 0,
-            "no step could be applied, so there is no model to save; see the warnings above"
-        );
-        let done_here =
-            (after.steps - before.steps, after.rows - before.rows, started.elapsed().as_secs_f64());
-        self.emit(Event::Log(
-            self.progress.closing_entry(done_here, self.engine.plan.operations(after.tokens)),
-        ));
-        let notice = self.checkpoints.load_best(&self.engine, &self.progress)?;
-        let loaded_best =
-            notice.is_some() && self.progress.best.as_ref().is_some_and(|best| best.step < after.steps);
-        if let Some(notice) = notice {
-            self.emit(notice);
-        }
-        let files = self.exporter.export(&self.engine, &self.progress)?;
-        let best_step = self.progress.best.as_ref().map(|best| best.step).filter(|_| loaded_best);
-        let weights_step = Some(best_step.unwrap_or(after.steps));
-        self.emit(Event::Saved(report::Saved {
-            step: after.steps,
-            epoch,
-            checkpoint: None,
-            files,
-            weights_step,
-        }));
-        // One skipped step may be down to its rows. Several are down to the weights, which an earlier best replaces.
-        let skipped = self.progress.skipped_in_a_row;
-        ensure!(
-            skipped < 2 || loaded_best,
-            "the model was saved, but it seems to have diverged: its last {skipped} steps were not finite; \
-             lower --learning_rate"
-        );
         Ok(())
     }
 
-    fn emit(&mut self, event: Event) {
+    /// What has been saved of the present step.
+    pub(crate) fn saved(&self) -> Option<Kind> {
+        self.newest.filter(|&(step, _)| step == self.progress.run.steps).map(|(_, kind)| kind)
+    }
+
+    pub(crate) fn prune(&mut self) {
+        let warnings = self.pruner.as_mut().map(|pruner| pruner.prune(&self.progress));
+        warnings.into_iter().flatten().for_each(|warning| self.emit(warning));
+    }
+
+    /// Fails with [`Stopped`]. After the last step it is as quick to finish.
+    fn stop_if_asked(&mut self) -> Result<()> {
+        let step = self.progress.run.steps;
+        let signal = self.stop_requests.agreed(self.engine.world)?;
+        let Some(signal) = signal.filter(|_| step < self.engine.plan.steps.total) else { return Ok(()) };
+        if self.saved() != Some(Kind::RESUMABLE) {
+            self.save(Kind::RESUMABLE)?;
+        }
+        if self.progress.skipped_in_a_row == 0 {
+            self.prune();
+        }
+        // The first rank to end takes the others with it.
+        self.engine.world.barrier()?;
+        Err(Stopped { signal, step, checkpoint: self.checkpoints.path(step) }.into())
+    }
+
+    pub(crate) fn emit(&mut self, event: Event) {
         if let Some(journal) = &mut self.journal {
             journal.append(event);
         }

@@ -11,9 +11,8 @@ mod tests;
 
 use std::cell::RefCell;
 use std::collections::BTreeMap;
-use std::fs::{self, File, Permissions};
+use std::fs::{self, File};
 use std::io::{ErrorKind, Read};
-use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
@@ -150,12 +149,9 @@ impl Cache {
         build: impl FnOnce(&mut Writer) -> Result<Note>,
     ) -> Result<Dataset> {
         let stem = path.file_stem().unwrap_or_default().display();
-        let partial = tempfile::Builder::new()
-            .prefix(&format!("{stem}."))
-            .suffix(".partial")
-            // The umask decides who shares the file.
-            .permissions(Permissions::from_mode(0o666))
-            .tempfile_in(&self.folder);
+        // Only its owner can read a temporary file, which suits a copy of data that may be private.
+        let partial =
+            tempfile::Builder::new().prefix(&format!("{stem}.")).suffix(".partial").tempfile_in(&self.folder);
         let (file, partial) = partial.with_context(|| self.unwritable())?.into_parts();
         let lease = Lease::new(file.try_clone()?);
         let scratch = tempfile::tempfile_in(&self.folder).with_context(|| self.unwritable())?;

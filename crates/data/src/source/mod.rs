@@ -2,6 +2,7 @@
 
 mod card;
 mod layout;
+mod run_files;
 mod slice;
 mod tree;
 
@@ -11,6 +12,8 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, bail, ensure};
 use glob::{MatchOptions, Pattern};
 
+pub use self::run_files::ListRunFiles;
+use self::run_files::RunFiles;
 pub(crate) use self::slice::Slice;
 use self::tree::Tree;
 use crate::fields::Schema;
@@ -37,6 +40,7 @@ pub(crate) struct Part {
 pub(crate) fn resolve(
     options: &DataOptions,
     split: Split,
+    list_run_files: ListRunFiles,
     warnings: &mut Vec<String>,
 ) -> Result<Vec<Source>> {
     let single;
@@ -72,13 +76,15 @@ pub(crate) fn resolve(
 
     let has_own_split = split == Split::Eval && options.test_split_size.is_none();
     let mut sources: Vec<Source> = Vec::new();
+    let mut run_files = RunFiles::new(list_run_files);
     for entry in entries {
         let split = if has_own_split {
             &options.dataset_test_split
         } else {
             entry.split.as_deref().unwrap_or("train")
         };
-        let parts = parts(entry, split, warnings).with_context(|| format!("the data set {}", entry.path))?;
+        let parts = parts(entry, split, &mut run_files, warnings)
+            .with_context(|| format!("the data set {}", entry.path))?;
         let mut name = name_of(entry);
         if sources.iter().any(|source| source.name == name) {
             name = format!("{name}#{}", sources.len() + 1);
@@ -106,19 +112,24 @@ fn named_format(path: &str) -> Option<Format> {
     ["json", "csv", "parquet", "text"].contains(&path).then(|| Format::of(path)).flatten()
 }
 
-fn parts(entry: &SourceOptions, expression: &str, warnings: &mut Vec<String>) -> Result<Vec<Part>> {
+fn parts(
+    entry: &SourceOptions,
+    expression: &str,
+    run_files: &mut RunFiles,
+    warnings: &mut Vec<String>,
+) -> Result<Vec<Part>> {
     let terms = slice::parse(expression)?;
     let format = named_format(&entry.path).filter(|_| entry.data_files.is_some() || entry.data_dir.is_some());
     let path =
         Path::new(if format.is_some() { entry.data_dir.as_deref().unwrap_or(".") } else { &entry.path });
     let mut tree = None;
     let mut files = |split: &str| match (format, &entry.data_files) {
-        (Some(format), Some(patterns)) => globbed(path, patterns, format, split),
+        (Some(format), Some(patterns)) => globbed(path, patterns, format, split, run_files),
         _ if path.is_file() => single_file(entry, split),
         _ => {
             let tree = match &mut tree {
                 Some(tree) => tree,
-                none => none.insert(Tree::open(path)?),
+                none => none.insert(Tree::open(path, run_files)?),
             };
             let data_dir = entry.data_dir.as_deref().filter(|_| format.is_none());
             let files = tree.split(entry, data_dir, format, split, warnings);
@@ -152,7 +163,13 @@ fn single_file(entry: &SourceOptions, split: &str) -> Result<Vec<DataFile>> {
 }
 
 /// The user's own patterns, which may point anywhere.
-fn globbed(folder: &Path, patterns: &DataFiles, format: Format, split: &str) -> Result<Vec<DataFile>> {
+fn globbed(
+    folder: &Path,
+    patterns: &DataFiles,
+    format: Format,
+    split: &str,
+    run_files: &mut RunFiles,
+) -> Result<Vec<DataFile>> {
     let mut files = Vec::new();
     for pattern in choose(&by_split(patterns)?, split)? {
         let literal = folder.join(pattern);
@@ -160,7 +177,10 @@ fn globbed(folder: &Path, patterns: &DataFiles, format: Format, split: &str) -> 
             vec![literal]
         } else {
             let pattern = Path::new(&Pattern::escape(&folder.to_string_lossy())).join(pattern);
-            glob::glob_with(&pattern.to_string_lossy(), MATCHING)?.collect::<Result<_, _>>()?
+            let mut paths: Vec<PathBuf> =
+                glob::glob_with(&pattern.to_string_lossy(), MATCHING)?.collect::<Result<_, _>>()?;
+            paths.retain(|path| !run_files.holds(path, usize::MAX));
+            paths
         };
         let before = files.len();
         for path in paths.into_iter().filter(|path| path.is_file()) {

@@ -8,7 +8,7 @@ use glob::Pattern;
 use hub::DatasetRepo;
 use walkdir::WalkDir;
 
-use super::{MATCHING, by_split, card, choose, layout};
+use super::{MATCHING, RunFiles, by_split, card, choose, layout};
 use crate::options::SourceOptions;
 use crate::read::{DataFile, Format};
 
@@ -22,7 +22,7 @@ pub(super) struct Tree {
 }
 
 impl Tree {
-    pub(super) fn open(root: &Path) -> Result<Self> {
+    pub(super) fn open(root: &Path, run_files: &mut RunFiles) -> Result<Self> {
         if !root.is_dir() {
             let name = root.to_string_lossy();
             let is_local =
@@ -37,9 +37,12 @@ impl Tree {
             });
         }
         let (mut names, mut not_entered) = (Vec::new(), Vec::new());
-        let is_visible = |entry: &walkdir::DirEntry| !entry.file_name().as_encoded_bytes().starts_with(b".");
+        let may_be_data = |entry: &walkdir::DirEntry| {
+            let is_hidden = entry.file_name().as_encoded_bytes().starts_with(b".");
+            !is_hidden && !run_files.holds(entry.path(), entry.depth())
+        };
         let mut walk =
-            WalkDir::new(root).min_depth(1).follow_links(true).into_iter().filter_entry(is_visible);
+            WalkDir::new(root).min_depth(1).follow_links(true).into_iter().filter_entry(may_be_data);
         while let Some(entry) = walk.next().transpose()? {
             let name = entry.path().strip_prefix(root)?.to_string_lossy().into_owned();
             if entry.file_type().is_file() {

@@ -79,7 +79,8 @@ impl Case {
     fn try_prepare(&self, options: &Value, split: Split, limits: Limits) -> Result<Prepared, String> {
         let mut options: DataOptions = serde_json::from_value(options.clone()).unwrap();
         options.cache_dir.get_or_insert(self.path("cache"));
-        prepare(&options, split, &self.tokenizer, limits).map_err(|error| format!("{error:#}"))
+        prepare(&options, split, &self.tokenizer, limits, |_| Vec::new())
+            .map_err(|error| format!("{error:#}"))
     }
 
     #[track_caller]

@@ -5,14 +5,17 @@ use std::path::Path;
 use anyhow::Result;
 use serde_json::Value;
 
-use crate::{ModelFiles, write_atomically};
+use crate::write_atomically;
 
-/// Cards with this tag, ours and TRL's, are the only ones that an export replaces.
-pub(super) const GENERATED: &str = "generated_from_trainer";
+/// The tag of a card that a trainer wrote, be it shardtune or TRL.
+const GENERATED: &str = "generated_from_trainer";
 
 /// What the card says of the run.
 #[derive(Clone, Debug, Default)]
 pub struct ModelCard {
+    /// A name on the Hub, or a folder's.
+    pub base_model: String,
+    pub base_is_on_hub: bool,
     /// The data set's name or path.
     pub dataset: String,
     /// Rows of its table: a label, such as `Steps`, and a value.
@@ -20,20 +23,20 @@ pub struct ModelCard {
 }
 
 impl ModelCard {
-    pub(super) fn write(&self, dir: &Path, files: &ModelFiles, is_adapter: bool) -> Result<()> {
-        let path = dir.join("README.md");
-        if path.exists() && !std::fs::read_to_string(&path).is_ok_and(|text| text.contains(GENERATED)) {
-            return Ok(());
-        }
+    pub const FILE: &str = "README.md";
+
+    /// Whether the card in `dir` comes from a trainer, though a person may have added to it.
+    pub fn is_generated(dir: &Path) -> bool {
+        std::fs::read_to_string(dir.join(Self::FILE)).is_ok_and(|text| text.contains(GENERATED))
+    }
+
+    pub(super) fn write(&self, dir: &Path, is_adapter: bool) -> Result<()> {
         // The Hub refuses a card whose base model is a local path. A JSON string is a YAML string.
-        let base =
-            files.hub_name().map(|name| format!("base_model: {}\n", Value::from(name))).unwrap_or_default();
-        // A card gets published, and a path may hold a user's name.
-        let folder = Path::new(files.name()).file_name().and_then(|name| name.to_str());
-        let sources = [
-            ("Base model", files.hub_name().or(folder).unwrap_or(files.name())),
-            ("Data", self.dataset.as_str()),
-        ];
+        let base = match self.base_is_on_hub {
+            true => format!("base_model: {}\n", Value::from(self.base_model.as_str())),
+            false => String::new(),
+        };
+        let sources = [("Base model", self.base_model.as_str()), ("Data", self.dataset.as_str())];
         let facts = self.facts.iter().map(|(label, value)| (label.as_str(), value.as_str()));
         let row = |(label, value)| format!("| {} | {} |\n", plain(label), plain(value));
         let rows: String = sources.into_iter().chain(facts).map(row).collect();
@@ -41,7 +44,7 @@ impl ModelCard {
         let (library, what) =
             if is_adapter { ("peft", "LoRA adapter") } else { ("transformers", "language model") };
         write_atomically(
-            &path,
+            &dir.join(Self::FILE),
             format!(
                 "---\n{base}library_name: {library}\npipeline_tag: text-generation\n\
                  tags: [{GENERATED}, sft, shardtune]\n---\n\n\

@@ -1,14 +1,13 @@
 //! Everything in an export but the weights. transformers 4 and 5 both load these files.
 
 use std::collections::BTreeMap;
-use std::fs;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 use serde_json::{Map, Value, json};
 
 use super::ModelCard;
-use crate::disk::{create_dir, remove_if_present, write_json};
+use crate::disk::{create_dir, write_json};
 use crate::model_files::{ADAPTER_CONFIG, TEMPLATE_FOLDER};
 use crate::{Dtype, ModelFiles, SpecialToken, Tokenizer, write_atomically};
 
@@ -45,8 +44,8 @@ impl ExportSettings {
 
 type Roles = BTreeMap<String, SpecialToken>;
 
-/// Writes the configs, the tokenizer, its chat templates and the model card into `dir`. Returns the
-/// files' paths inside it.
+/// Writes the configs, the tokenizer, its chat templates and the model card into `dir`, which holds no earlier
+/// model. Returns the files' paths inside it. Nothing is read from the disk.
 pub fn write_model_folder(
     dir: &Path,
     files: &ModelFiles,
@@ -54,7 +53,7 @@ pub fn write_model_folder(
     settings: &ExportSettings,
 ) -> Result<Vec<PathBuf>> {
     let roles = roles(tokenizer, settings)?;
-    let generation = generation_config(files, &roles, settings)?;
+    let generation = generation_config(files, &roles, settings);
     create_dir(dir)?;
     write_atomically(&dir.join("tokenizer.json"), serde_json::to_vec(tokenizer.inner())?)?;
     write_json(&dir.join("tokenizer_config.json"), &tokenizer_config(tokenizer, &roles))?;
@@ -69,8 +68,8 @@ pub fn write_model_folder(
         ["tokenizer.json", "tokenizer_config.json", "generation_config.json", config_name].map(PathBuf::from),
     );
     if let Some(card) = &settings.card {
-        card.write(dir, files, settings.adapter.is_some())?;
-        written.push("README.md".into());
+        card.write(dir, settings.adapter.is_some())?;
+        written.push(ModelCard::FILE.into());
     }
     Ok(written)
 }
@@ -116,8 +115,8 @@ fn model_config(files: &ModelFiles, roles: &Roles, dtype: Dtype) -> Value {
     config
 }
 
-fn generation_config(files: &ModelFiles, roles: &Roles, settings: &ExportSettings) -> Result<Value> {
-    let mut config = Value::from(files.object("generation_config.json")?);
+fn generation_config(files: &ModelFiles, roles: &Roles, settings: &ExportSettings) -> Value {
+    let mut config = Value::from(files.generation_config().clone());
     for key in ["bos_token_id", "eos_token_id", "pad_token_id"] {
         if config[key].is_null() && !files.config()[key].is_null() {
             config[key] = files.config()[key].clone();
@@ -128,7 +127,7 @@ fn generation_config(files: &ModelFiles, roles: &Roles, settings: &ExportSetting
         // With this mark, transformers 4 would prefer config.json's settings, `use_cache: false` among them.
         config.shift_remove("_from_model_config");
     }
-    Ok(config)
+    config
 }
 
 /// Makes a config's ids those of the tokenizer, as far as the embedding has them. Whatever ended a text
@@ -187,19 +186,11 @@ fn write_chat_templates(
 ) -> Result<Vec<PathBuf>> {
     let replaced = settings.chat_template.clone().map(|template| [("default".to_owned(), template)].into());
     let templates = replaced.unwrap_or_else(|| tokenizer.chat_templates().clone());
-    remove_if_present(&dir.join("chat_template.jinja"))?;
-    let folder = dir.join(TEMPLATE_FOLDER);
-    for stale in fs::read_dir(&folder).into_iter().flatten() {
-        let path = stale?.path();
-        if path.extension().is_some_and(|extension| extension == "jinja") {
-            remove_if_present(&path)?;
-        }
-    }
     let mut written = Vec::new();
     for (name, template) in templates {
         let mut file = PathBuf::from("chat_template.jinja");
         if name != "default" {
-            create_dir(&folder)?;
+            create_dir(&dir.join(TEMPLATE_FOLDER))?;
             file = Path::new(TEMPLATE_FOLDER).join(format!("{name}.jinja"));
         }
         write_atomically(&dir.join(&file), template)?;

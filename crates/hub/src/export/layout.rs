@@ -2,9 +2,9 @@
 //!
 //! Every rank works out the same [`WeightLayout`]. Then, with a barrier between the steps: one rank
 //! calls `create`; each rank writes its slices through a `writer` and syncs it; one rank calls `finish`.
-//! Until then the files have temporary names, and an earlier export in the folder stays whole.
+//! The folder must be a new one that nobody reads yet, since the files are not whole until then.
 
-use std::fs::{self, File, OpenOptions};
+use std::fs::{File, OpenOptions};
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::Ordering::Relaxed;
@@ -18,7 +18,7 @@ use rustix::fs::{Advice, FallocateFlags, fadvise, fallocate};
 use rustix::io::Errno;
 use serde_json::{Map, Value, json};
 
-use crate::disk::{create_dir, remove_if_present, write_json};
+use crate::disk::{create_dir, write_json};
 use crate::dtype::CHUNK;
 use crate::{Dtype, checksum};
 
@@ -54,18 +54,26 @@ struct Shard {
 }
 
 impl WeightLayout {
-    /// Lays out `STEM.safetensors`, or past 50 GB its shards and index. `tensors` are names and shapes.
-    pub fn new(stem: &str, tensors: impl IntoIterator<Item = (String, Vec<usize>)>, dtype: Dtype) -> Self {
-        Self::with_shard_limit(stem, tensors, dtype, MAX_SHARD_BYTES)
+    /// Lays out `STEM.safetensors`, or past 50 GB its shards and index. `tensors` are names and shapes, and
+    /// `metadata` goes into each file's header.
+    pub fn new(
+        stem: &str,
+        tensors: impl IntoIterator<Item = (String, Vec<usize>)>,
+        dtype: Dtype,
+        metadata: &[(&str, &str)],
+    ) -> Self {
+        Self::with_shard_limit(stem, tensors, dtype, metadata, MAX_SHARD_BYTES)
     }
 
     pub(crate) fn with_shard_limit(
         stem: &str,
         tensors: impl IntoIterator<Item = (String, Vec<usize>)>,
         dtype: Dtype,
+        metadata: &[(&str, &str)],
         max_shard_bytes: u64,
     ) -> Self {
-        let empty_shard = || (Map::from_iter([("__metadata__".to_owned(), json!({"format": "pt"}))]), 0);
+        let metadata: Value = [("format", "pt")].iter().chain(metadata).copied().collect();
+        let empty_shard = || (Map::from_iter([("__metadata__".to_owned(), metadata.clone())]), 0);
         let type_name = match dtype {
             Dtype::F32 => "F32",
             Dtype::F16 => "F16",
@@ -102,11 +110,7 @@ impl WeightLayout {
     /// Makes the files, and reserves their room so that a full volume shows now and not half way.
     pub fn create(&self, dir: &Path) -> Result<()> {
         create_dir(dir)?;
-        let created = self.shards.iter().try_for_each(|shard| shard.create(dir));
-        if created.is_err() {
-            self.discard(dir);
-        }
-        created.with_context(|| {
+        self.shards.iter().try_for_each(|shard| shard.create(dir)).with_context(|| {
             format!("cannot write {} to {}", DecimalBytes(self.total_bytes()), dir.display())
         })
     }
@@ -114,7 +118,7 @@ impl WeightLayout {
     /// Opens the files that [`Self::create`] made.
     pub fn writer(&self, dir: &Path) -> Result<WeightWriter<'_>> {
         let open = |shard: &Shard| {
-            let path = shard.temporary(dir);
+            let path = dir.join(&shard.name);
             OpenOptions::new()
                 .write(true)
                 .open(&path)
@@ -134,38 +138,15 @@ impl WeightLayout {
         self.shards.iter().zip(shares).map(whole).collect()
     }
 
-    /// Gives the files their names, and removes those of an earlier export that was cut differently.
-    /// Returns the names.
+    /// Writes the index, if there are shards. Returns the names of all files.
     pub fn finish(&self, dir: &Path) -> Result<Vec<PathBuf>> {
         let mut names: Vec<PathBuf> = self.shards.iter().map(|shard| (&shard.name).into()).collect();
-        let index_name = format!("{}.safetensors.index.json", self.stem);
-        let index = dir.join(&index_name);
-        // Without its index, a mix of old and new shards cannot be loaded.
-        remove_if_present(&index)?;
-        for shard in &self.shards {
-            let path = dir.join(&shard.name);
-            fs::rename(shard.temporary(dir), &path)
-                .with_context(|| format!("cannot write {}", path.display()))?;
-        }
         if self.shards.len() > 1 {
-            write_json(&index, &self.index())?;
+            let index_name = format!("{}.safetensors.index.json", self.stem);
+            write_json(&dir.join(&index_name), &self.index())?;
             names.push(index_name.into());
         }
-        for entry in fs::read_dir(dir)? {
-            let name = entry?.file_name();
-            if name.to_str().is_some_and(|name| self.is_stale(name)) {
-                remove_if_present(&dir.join(name))?;
-            }
-        }
-        File::open(dir)?.sync_all()?;
         Ok(names)
-    }
-
-    /// Removes the files of an export that will not be finished.
-    pub fn discard(&self, dir: &Path) {
-        for shard in &self.shards {
-            let _ = fs::remove_file(shard.temporary(dir));
-        }
     }
 
     fn index(&self) -> Value {
@@ -173,13 +154,6 @@ impl WeightLayout {
         let files =
             self.tensors.iter().map(|tensor| (tensor.name.as_str(), self.shards[tensor.shard].name.as_str()));
         json!({"metadata": {"total_size": total_size}, "weight_map": files.collect::<Value>()})
-    }
-
-    fn is_stale(&self, name: &str) -> bool {
-        let part = name.strip_prefix(&self.stem).and_then(|rest| rest.strip_suffix(".safetensors"));
-        let pattern = part.map(|part| part.replace(|c: char| c.is_ascii_digit(), "0"));
-        matches!(pattern.as_deref(), Some("" | "-00000-of-00000"))
-            && self.shards.iter().all(|s| s.name != name)
     }
 }
 
@@ -195,14 +169,8 @@ impl Shard {
         self.header.len() as u64 + self.data_bytes
     }
 
-    fn temporary(&self, dir: &Path) -> PathBuf {
-        dir.join(format!(".{}.partial", self.name))
-    }
-
     fn create(&self, dir: &Path) -> Result<()> {
-        let path = self.temporary(dir);
-        remove_if_present(&path)?;
-        let file = File::create_new(path)?;
+        let file = File::create_new(dir.join(&self.name))?;
         match fallocate(&file, FallocateFlags::empty(), 0, self.bytes()) {
             // Many network file systems cannot reserve room.
             Err(Errno::OPNOTSUPP | Errno::NOSYS) => file.set_len(self.bytes())?,

@@ -6,7 +6,7 @@ mod pickle;
 mod safetensors;
 mod torch;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashMap};
 use std::fs::File;
 use std::os::unix::fs::FileExt;
 use std::path::PathBuf;
@@ -27,6 +27,7 @@ pub struct Weights {
     files: Vec<(PathBuf, File)>,
     /// Each tensor with the index of its file.
     tensors: BTreeMap<String, (usize, Stored)>,
+    metadata: HashMap<String, String>,
 }
 
 /// Where a tensor lies. Its format's reader has checked that all of it is inside the file.
@@ -48,11 +49,15 @@ impl Weights {
 
     /// The tensors of all `paths` together. Errors call them the weights of `owner`.
     pub fn open_files(owner: &str, paths: &[PathBuf]) -> Result<Self> {
-        let mut weights = Self { files: Vec::new(), tensors: BTreeMap::new() };
+        let mut weights = Self { files: Vec::new(), tensors: BTreeMap::new(), metadata: HashMap::new() };
         for (index, path) in paths.iter().enumerate() {
             let file = disk::open(path)?;
             let is_safetensors = path.extension().is_some_and(|extension| extension == "safetensors");
-            let tensors = if is_safetensors { safetensors::index(&file) } else { torch::index(&file) };
+            let tensors = if is_safetensors {
+                safetensors::index(&file, &mut weights.metadata)
+            } else {
+                torch::index(&file)
+            };
             for (name, stored) in tensors.with_context(|| format!("cannot read {}", path.display()))? {
                 ensure!(!weights.tensors.contains_key(&name), "{owner} holds `{name}` twice");
                 weights.tensors.insert(name, (index, stored));
@@ -66,6 +71,11 @@ impl Weights {
     /// The tensors' names as stored, sorted.
     pub fn names(&self) -> impl Iterator<Item = &str> {
         self.tensors.keys().map(String::as_str)
+    }
+
+    /// An entry of a safetensors header's `__metadata__`.
+    pub fn metadata(&self, key: &str) -> Option<&str> {
+        self.metadata.get(key).map(String::as_str)
     }
 
     pub fn shape(&self, name: &str) -> Option<&[usize]> {

@@ -1,5 +1,6 @@
 //! The header of a safetensors file: its length in eight bytes, then JSON that places each tensor.
 
+use std::collections::HashMap;
 use std::fs::File;
 use std::os::unix::fs::FileExt;
 
@@ -12,7 +13,8 @@ use crate::Dtype;
 /// The format's own limit.
 const MAX_HEADER_BYTES: u64 = 100_000_000;
 
-pub(super) fn index(file: &File) -> Result<Vec<(String, Stored)>> {
+/// The header's free-form `__metadata__` is added to `metadata`.
+pub(super) fn index(file: &File, metadata: &mut HashMap<String, String>) -> Result<Vec<(String, Stored)>> {
     let file_len = file.metadata()?.len();
     let mut header_len = [0; 8];
     file.read_exact_at(&mut header_len, 0).context(CUT_SHORT)?;
@@ -23,6 +25,7 @@ pub(super) fn index(file: &File) -> Result<Vec<(String, Stored)>> {
     let header: Metadata = serde_json::from_slice(&header).context("its header is damaged")?;
     let data_start = 8 + header_len;
     ensure!(header.data_len() as u64 == file_len - data_start, CUT_SHORT);
+    metadata.extend(header.metadata().clone().unwrap_or_default());
 
     let tensors = header.tensors().into_iter().map(|(name, info)| {
         let dtype = match info.dtype {

@@ -30,9 +30,12 @@ pub(crate) use target::{Job, LogModel, Target, is_owed};
 /// The client version whose protocol this is. The server and its pages choose their behaviour by it.
 const PROTOCOL_VERSION: &str = "0.32.0";
 
-/// A path among what delivery keeps besides the journal. None of it is needed to send a run's history.
+/// What delivery keeps besides the journal. None of it is needed to send a run's history.
+pub(crate) const STATE_FOLDER: &str = "wandb-state";
+
+/// `name` begins with a run's id and a dot.
 fn state_path(output_dir: &Path, name: String) -> PathBuf {
-    output_dir.join("wandb-state").join(name)
+    output_dir.join(STATE_FOLDER).join(name)
 }
 
 /// The shell command that delivers a folder's run.

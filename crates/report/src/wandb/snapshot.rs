@@ -50,6 +50,9 @@ pub(crate) fn stage(output_dir: &Path, stamp: &Stamp, saved: &Saved) -> usize {
 
 /// Links undo pruning, so with W&B down they would fill the disk and end training. The oldest go first.
 fn give_up_earlier(output_dir: &Path, stamp: &Stamp, mut is_short_of_room: impl FnMut() -> bool) -> usize {
+    if !is_short_of_room() {
+        return 0;
+    }
     let prefix = format!("{}.staged-", stamp.run);
     let seq = |entry: fs::DirEntry| entry.file_name().to_str()?.strip_prefix(&prefix)?.parse().ok();
     let entries = fs::read_dir(state_path(output_dir, String::new())).into_iter().flatten().flatten();

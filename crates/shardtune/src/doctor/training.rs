@@ -85,7 +85,7 @@ fn write_weights(folder: &Path) -> Result<()> {
     tensors
         .extend(["input", "post_attention"].map(|name| (format!("layers.0.{name}_layernorm"), vec![WIDTH])));
     let named = tensors.iter().map(|(name, shape)| (format!("model.{name}.weight"), shape.clone()));
-    let layout = hub::WeightLayout::new("model", named, hub::Dtype::F32);
+    let layout = hub::WeightLayout::new("model", named, hub::Dtype::F32, &[]);
     layout.create(folder)?;
     let writer = layout.writer(folder)?;
     for (index, (_, shape)) in tensors.iter().enumerate() {

@@ -1,6 +1,7 @@
 //! Which checkpoint is the best, by `--metric_for_best_model`.
 
 use anyhow::{Context, Result, ensure};
+use comm::Collectives;
 use fsdp::State;
 
 use super::Checkpoints;
@@ -40,30 +41,22 @@ pub(super) fn challenger(by: &BestModel, progress: &Progress) -> Option<Best> {
 }
 
 impl Checkpoints<'_> {
-    /// All ranks call this. Under `--load_best_model_at_end` it puts the best weights in place of the last, and
-    /// returns a notice.
-    pub(crate) fn load_best(&self, engine: &Engine, progress: &Progress) -> Result<Option<report::Event>> {
-        if !self.options.saving.best.as_ref().is_some_and(|best| best.load_at_end) {
-            return Ok(None);
-        }
-        let Some(Best { step, metric, value, .. }) = &progress.best else {
-            return Ok(Some(report::Event::warning(
-                "No checkpoint was evaluated, so the last weights are exported.",
-            )));
-        };
-        let dir = self.path(*step);
-        if *step != progress.run.steps {
-            let sound = Sound::check(engine.world, &dir)?.with_context(|| {
-                format!(
-                    "cannot load the best checkpoint, {} (a resumed run will do without it)",
-                    dir.display()
-                )
-            });
-            agree(engine.world, sound)?.load(engine, State::Weights, self.exporter.weights_stem())?;
-        }
-        Ok(Some(report::Event::info(format!(
-            "The best model is that of {}, with {metric} {value:.4}.",
-            dir.display()
-        ))))
+    /// The checkpoint whose weights `--load_best_model_at_end` exports.
+    pub(crate) fn best_to_export<'a>(&self, progress: &'a Progress) -> Option<&'a Best> {
+        progress.best.as_ref().filter(|_| self.options.saving.loads_best())
+    }
+
+    /// All ranks call this.
+    pub(crate) fn check_best(&self, world: &dyn Collectives, best: &Best) -> Result<Sound> {
+        let dir = self.path(best.step);
+        let sound = Sound::check(world, &dir)?.with_context(|| {
+            format!("cannot load the best checkpoint, {} (a resumed run will do without it)", dir.display())
+        });
+        agree(world, sound)
+    }
+
+    /// All ranks call this. It puts the checkpoint's weights in place of the present ones.
+    pub(crate) fn load_weights(&self, engine: &Engine, checkpoint: &Sound) -> Result<()> {
+        checkpoint.load(engine, State::Weights, self.exporter.weights_stem())
     }
 }

@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 use std::fs::File;
-use std::path::{Component, Path, PathBuf};
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use comm::Collectives;
@@ -10,11 +10,12 @@ use fsdp::State;
 use hub::Weights;
 use model::Decoder;
 use serde::Deserialize;
-use serde_json::{Map, Value};
 
-use super::format::{self, CHECKSUMS, Checksum, Checksums, RECORD, Record, VERSION};
+use super::format::{CHECKSUMS, RECORD, Record, VERSION};
+use crate::checksums::{Checksum, Checksums, plain_file_bytes, read_json};
 use crate::engine::Engine;
 use crate::export::TRAINER_STATE;
+use crate::log_history::Entry;
 use crate::together::{agree, combine_checksums, compare};
 
 /// A file for each 50 GB of tensors, and a few small ones, stay far below this.
@@ -22,8 +23,8 @@ const MOST_FILES: usize = 1000;
 
 /// A checkpoint of which every byte is as it was written.
 #[derive(Clone)]
-pub(super) struct Sound {
-    pub(super) dir: PathBuf,
+pub(crate) struct Sound {
+    pub(crate) dir: PathBuf,
     checksums: Checksums,
 }
 
@@ -47,7 +48,7 @@ impl Sound {
         Ok(matches.map(|()| Self { dir: dir.to_owned(), checksums }))
     }
 
-    pub(super) fn files(&self) -> impl Iterator<Item = &Path> {
+    pub(crate) fn files(&self) -> impl Iterator<Item = &Path> {
         self.checksums.keys().map(PathBuf::as_path).chain([Path::new(CHECKSUMS)])
     }
 
@@ -58,20 +59,20 @@ impl Sound {
         }
         #[derive(Deserialize)]
         struct TrainerState {
-            log_history: Vec<Map<String, Value>>,
+            log_history: Vec<Entry>,
         }
-        let Versioned { format_version } = format::read_json(&self.dir, RECORD)?;
+        let Versioned { format_version } = read_json(&self.dir, RECORD)?;
         ensure!(
             format_version <= VERSION.into(),
             "it has format version {format_version}: use a newer shardtune"
         );
-        let mut record: Record = format::read_json(&self.dir, RECORD)?;
+        let mut record: Record = read_json(&self.dir, RECORD)?;
         // The id becomes part of file names and addresses.
         let is_id =
             (1..=64).contains(&record.run.len()) && record.run.bytes().all(|b| b.is_ascii_alphanumeric());
         ensure!(is_id && record.progress.is_plausible(), "{RECORD} holds values that no run can have");
-        record.progress.log_history =
-            format::read_json::<TrainerState>(&self.dir, TRAINER_STATE)?.log_history;
+        let TrainerState { log_history } = read_json(&self.dir, TRAINER_STATE)?;
+        log_history.into_iter().for_each(|entry| record.progress.log_history.push(entry));
         Ok(record)
     }
 
@@ -82,7 +83,10 @@ impl Sound {
             part.is_some_and(|part| part.is_empty() || part.starts_with('-'))
         };
         let paths: Vec<_> = self.checksums.keys().filter(has_stem).map(|name| self.dir.join(name)).collect();
-        ensure!(!paths.is_empty(), "the model has changed: the checkpoint has no {stem}.safetensors");
+        ensure!(
+            !paths.is_empty(),
+            "the model has changed: the checkpoint has no {stem}.safetensors (see --use_peft)"
+        );
         let tensors = Weights::open_files(&self.dir.to_string_lossy(), &paths)?;
         let expected = decoder.saved_tensors();
         for (name, index) in &expected {
@@ -116,7 +120,7 @@ impl Sound {
 }
 
 /// Whether transformers' trainer wrote this folder.
-pub(super) fn is_trl_checkpoint(dir: &Path) -> bool {
+fn is_trl_checkpoint(dir: &Path) -> bool {
     let has = |name| dir.join(name).exists();
     !has(CHECKSUMS) && !has(RECORD) && has(TRAINER_STATE) && has("training_args.bin")
 }
@@ -133,11 +137,10 @@ fn list(dir: &Path) -> Result<Checksums> {
         "it has no {CHECKSUMS}, so it is not a whole checkpoint of shardtune; a folder that holds a model, or a \
          checkpoint of TRL, can start a new run as --model_name_or_path"
     );
-    let checksums: Checksums = format::read_json(dir, CHECKSUMS)?;
-    let stays_inside = |name: &PathBuf| name.components().all(|part| matches!(part, Component::Normal(_)));
+    let checksums: Checksums = read_json(dir, CHECKSUMS)?;
     ensure!(
         checksums.len() <= MOST_FILES
-            && checksums.keys().all(stays_inside)
+            && checksums.keys().all(hub::stays_inside)
             && [RECORD, TRAINER_STATE].iter().all(|name| checksums.contains_key(Path::new(name))),
         "{CHECKSUMS} is damaged: it does not list the files of a checkpoint"
     );
@@ -145,7 +148,7 @@ fn list(dir: &Path) -> Result<Checksums> {
 }
 
 fn own_share(world: &dyn Collectives, dir: &Path, name: &Path, listed_bytes: u64) -> Result<u32> {
-    let bytes = format::plain_file_bytes(dir, name)?;
+    let bytes = plain_file_bytes(dir, name)?;
     ensure!(bytes == listed_bytes, "{} is damaged: it has {bytes} bytes, not {listed_bytes}", name.display());
     let border = |rank: usize| bytes.min(bytes.div_ceil(world.size() as u64) * rank as u64);
     let own = border(world.rank())..border(world.rank() + 1);

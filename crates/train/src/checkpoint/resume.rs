@@ -4,23 +4,30 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow, ensure};
 use comm::Collectives;
+use hub::{ADAPTER_CONFIG, ModelFiles};
 
+use super::Checkpoints;
 use super::format::{Contents, Record};
 use super::read::Sound;
-use super::{Checkpoints, folder};
+use crate::adapter;
+use crate::checksums::read_json;
 use crate::engine::Engine;
+use crate::identity::{Base, BaseIdentity};
 use crate::metrics::{Best, Progress};
+use crate::options::Cadence;
+use crate::output::{Owned, checkpoints, is_same};
+use crate::recipe::{BASE_FLAGS, LENGTH_FLAGS, Recipe, STEERING_FLAGS};
 use crate::together::{agree, broadcast, compare, on_first};
 
-const ONLY_MODEL: &str = "it was written with --save_only_model, so it has no optimizer state; to start a new \
-                          run from its weights, give it as --model_name_or_path";
+const ONLY_MODEL: &str = "it holds only the model, as under --save_only_model, so it has no optimizer state; to \
+                          start a new run from its weights, give it as --model_name_or_path";
 
 /// Where a job starts: from a checkpoint, or else from the starting model.
 #[derive(Default)]
 pub(crate) struct Origin {
-    pub(super) checkpoint: Option<(Sound, Record)>,
+    checkpoint: Option<(Sound, Record)>,
     /// The checkpoint that the record names as the best, if it is still there.
-    pub(super) best: Option<Sound>,
+    best: Option<Sound>,
     pub(crate) warnings: Vec<String>,
 }
 
@@ -32,11 +39,63 @@ impl Origin {
     pub(crate) fn run(&self) -> Option<String> {
         self.checkpoint.as_ref().map(|(_, record)| record.run.clone())
     }
+
+    pub(crate) fn dir(&self) -> Option<&Path> {
+        self.checkpoint.as_ref().map(|(sound, _)| sound.dir.as_path())
+    }
+
+    /// The step that the run goes on from, if its checkpoint is in `output_dir`.
+    pub(crate) fn step_in(&self, output_dir: &Path) -> Option<u64> {
+        let dir = self.dir()?;
+        // The checkpoint may be a link in that folder, or be reached through one elsewhere.
+        let parents = [dir.join(".."), Path::new(".").join(dir.parent()?)];
+        self.step().filter(|_| parents.iter().any(|parent| is_same(parent, output_dir)))
+    }
+
+    /// The best checkpoint so far, with its step.
+    pub(crate) fn best(&self) -> Option<(u64, &Sound)> {
+        let (_, record) = self.checkpoint.as_ref()?;
+        Some((record.progress.best.as_ref()?.step, self.best.as_ref()?))
+    }
+
+    /// The checkpoints that the job reads.
+    pub(crate) fn checkpoints(&self) -> impl Iterator<Item = &Sound> {
+        self.checkpoint.iter().map(|(sound, _)| sound).chain(&self.best)
+    }
+
+    /// Whether the job must read the weights of the model in `files`. Fine-tuning in full goes on without them,
+    /// but a model under another name has to prove that it is the same.
+    pub(crate) fn needs_base_weights(&self, files: &ModelFiles, recipe: &Recipe, is_lora: bool) -> bool {
+        let Some((_, record)) = self.checkpoint.as_ref().filter(|_| !is_lora) else { return true };
+        let can_tell = record.base.as_ref().is_some_and(|base| base.identity.weights_hash.is_some());
+        let is_own_checkpoint = checkpoints::is_of_run(files.name().as_ref(), &record.run);
+        can_tell && recipe.flags.renames_base(&record.recipe.flags) && !is_own_checkpoint
+    }
+
+    /// The run's base, given that the model in `files` has the identity `found`. Fails if that is another model.
+    pub(crate) fn base(&self, files: &ModelFiles, found: BaseIdentity) -> Result<Base> {
+        let Some((sound, Record { base: Some(recorded), .. })) = &self.checkpoint else {
+            return Ok(Base::new(files, found));
+        };
+        found.check(files.name(), &recorded.identity).map_err(|difference| {
+            anyhow!(
+                "{}: {difference}\nName the model that the run began from with --model_name_or_path, or start afresh \
+                 in another --output_dir.",
+                cannot_resume(&sound.dir)
+            )
+        })?;
+        Ok(if found.weights_hash.is_some() { Base::new(files, found) } else { recorded.clone() })
+    }
 }
 
 impl Checkpoints<'_> {
     /// All ranks call this. It changes no file.
-    pub(crate) fn find_origin(&self, world: &dyn Collectives) -> Result<Origin> {
+    pub(crate) fn find_origin(
+        &self,
+        world: &dyn Collectives,
+        files: &ModelFiles,
+        recipe: &Recipe,
+    ) -> Result<Origin> {
         let (resume, mut origin) = (&self.options.saving.resume, Origin::default());
         if resume.newest {
             origin.checkpoint = self.find_newest(world, &mut origin.warnings)?;
@@ -49,8 +108,14 @@ impl Checkpoints<'_> {
             });
             origin.checkpoint = Some(agree(world, read.with_context(|| cannot_resume(dir)))?);
         }
+        if let Some((sound, Record { base: base @ None, .. })) = &mut origin.checkpoint {
+            // With no record of the base, a whole model still has the base's config.
+            let config = read_json(&sound.dir, "config.json").ok();
+            *base = config.map(|config| Base::new(files, BaseIdentity::of_config(&config)));
+        }
+        agree(world, origin.base(files, BaseIdentity::of_config(files.config())))?;
         let Some((sound, record)) = &mut origin.checkpoint else { return Ok(origin) };
-        let changes = self.check_fits(sound, record).with_context(|| cannot_resume(&sound.dir));
+        let changes = self.check_fits(sound, record, recipe).with_context(|| cannot_resume(&sound.dir));
         origin.warnings.extend(agree(world, changes)?);
 
         let wanted = self.options.saving.best.as_ref();
@@ -61,7 +126,7 @@ impl Checkpoints<'_> {
         };
         if let Some(best) = record.progress.best.take().filter(is_wanted) {
             let judged_on = &record.recipe.eval_fingerprint;
-            let found = if judged_on.is_some() && *judged_on != self.recipe.eval_fingerprint {
+            let found = if judged_on.is_some() && *judged_on != recipe.eval_fingerprint {
                 Err(anyhow!("the evaluation data has changed"))
             } else {
                 find_best(world, sound, record, best.step)?
@@ -76,11 +141,11 @@ impl Checkpoints<'_> {
         Ok(origin)
     }
 
-    /// All ranks call this, once the output folder is prepared.
-    pub(crate) fn restore(&self, origin: Origin, engine: &Engine) -> Result<Progress> {
-        let Some((sound, record)) = origin.checkpoint else { return Ok(Progress::default()) };
+    /// All ranks call this.
+    pub(crate) fn restore(&self, origin: &Origin, engine: &Engine) -> Result<Progress> {
+        let Some((sound, record)) = &origin.checkpoint else { return Ok(Progress::default()) };
         self.states().try_for_each(|(state, stem)| sound.load(engine, state, stem))?;
-        Ok(record.progress)
+        Ok(record.progress.clone())
     }
 
     fn find_newest(
@@ -89,7 +154,7 @@ impl Checkpoints<'_> {
         warnings: &mut Vec<String>,
     ) -> Result<Option<(Sound, Record)>> {
         let output = &self.options.output_dir;
-        let steps = broadcast(world, 0, &on_first(world, || folder::steps(output))?)?;
+        let steps = broadcast(world, 0, &on_first(world, || checkpoints::steps(output))?)?;
         let mut passed_over: Vec<(PathBuf, anyhow::Error)> = Vec::new();
         for dir in steps.iter().rev().map(|&step| self.path(step)) {
             let sound = match Sound::check(world, &dir)? {
@@ -112,6 +177,11 @@ impl Checkpoints<'_> {
         if passed_over.is_empty() || self.options.saving.resume.path.is_some() {
             return Ok(None);
         }
+        // Even a job that saves no checkpoints may have kept its fp32 weights in one.
+        let has_finished = || on_first(world, || Ok(Owned::survey(output)?.has_finished_run()));
+        if self.options.saving.cadence == Cadence::Never && broadcast(world, 0, &has_finished()?)? {
+            return Ok(None);
+        }
         let reasons: String =
             passed_over.iter().map(|(dir, why)| format!("\n  {}: {why:#}", dir.display())).collect();
         let refusal = anyhow!(
@@ -123,15 +193,32 @@ impl Checkpoints<'_> {
     }
 
     /// Returns a warning about flags that have changed.
-    fn check_fits(&self, sound: &Sound, record: &Record) -> Result<Option<String>> {
-        self.states().try_for_each(|(_, stem)| sound.tensors(stem, &self.plan.decoder).map(drop))?;
-        let changes = self.recipe.check_follows(&record.recipe)?;
+    fn check_fits(&self, sound: &Sound, record: &Record, recipe: &Recipe) -> Result<Option<String>> {
+        let decoder = &self.plan.decoder;
+        let has_adapter = sound.files().any(|file| file == Path::new(ADAPTER_CONFIG));
+        if let Some(lora) = self.options.lora.as_ref().filter(|_| has_adapter) {
+            adapter::check_unchanged(decoder, lora, &read_json(&sound.dir, ADAPTER_CONFIG)?)?;
+        }
+        self.states().try_for_each(|(_, stem)| sound.tensors(stem, decoder).map(drop))?;
+        recipe.check_same_rows(&record.recipe)?;
         let (done, total) = (record.progress.run.steps, self.plan.steps.total);
         ensure!(
             done <= total,
             "it is at step {done}, past this run's last, {total}; raise --max_steps or --num_train_epochs"
         );
-        Ok(changes)
+        let changes =
+            |groups: &[&[&str]]| recipe.flags.changes_since(&record.recipe.flags, groups).join(", ");
+        // A base whose weights are on record is judged by them, and not by its name.
+        let knows_base = record.base.as_ref().is_some_and(|base| base.identity.weights_hash.is_some());
+        let base_flags = if knows_base { &[] } else { BASE_FLAGS };
+        let too_late = changes(&[base_flags, STEERING_FLAGS]);
+        ensure!(
+            done < total || too_late.is_empty(),
+            "it is at the run's last step, so these changes can no longer take effect: {too_late}. To start afresh, \
+             choose another --output_dir, or give --overwrite_output_dir in place of --resume_from_checkpoint"
+        );
+        let changes = changes(&[base_flags, LENGTH_FLAGS, STEERING_FLAGS]);
+        Ok((!changes.is_empty()).then(|| format!("Changed since the checkpoint: {changes}.")))
     }
 }
 
@@ -140,13 +227,13 @@ fn find_best(world: &dyn Collectives, resumed: &Sound, record: &Record, step: u6
     if step == record.progress.run.steps {
         return Ok(Ok(resumed.clone()));
     }
-    let beside = |dir: &Path| dir.with_file_name(folder::name(step));
+    let beside = |dir: &Path| dir.with_file_name(checkpoints::name(step));
     let dir = match resumed.dir.canonicalize() {
         Ok(target) if !beside(&resumed.dir).exists() => beside(&target),
         _ => beside(&resumed.dir),
     };
     let found = Sound::check(world, &dir)?.and_then(|sound| {
-        ensure!(folder::is_of_run(&dir, &record.run), "it is another run's");
+        ensure!(checkpoints::is_of_run(&dir, &record.run), "it is another run's");
         Ok(sound)
     });
     compare(world, found.with_context(|| format!("the best so far was {}", dir.display())))

@@ -2,23 +2,33 @@
 //!
 //! [`Exporter::weights_stem`] and [`Exporter::describe`] are all that knows which files such a folder has.
 
+mod record;
+mod rounding;
+
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 use fsdp::State;
 use hub::{ExportSettings, ModelCard, Tokenizer};
+use report::Event;
 use serde_json::json;
 
+pub(crate) use record::{ExportRecord, Listing};
+pub(crate) use rounding::Rounding;
+
+use crate::Options;
+use crate::checksums::Written;
 use crate::engine::Engine;
+use crate::identity::{Base, BaseIdentity};
 use crate::inputs::Inputs;
 use crate::metrics::Progress;
 use crate::options::Cadence;
+use crate::output::{self, FinishedRun, checkpoints, moves};
 use crate::plan::Plan;
+use crate::recipe::Provenance;
 use crate::tensor_files::TensorFiles;
 use crate::together::on_first;
-use crate::{Options, checkpoint};
 
-/// It is written last, so at the top of the output folder it marks a finished run.
 pub(crate) const TRAINER_STATE: &str = "trainer_state.json";
 
 pub(crate) struct Exporter<'a> {
@@ -26,6 +36,8 @@ pub(crate) struct Exporter<'a> {
     inputs: &'a Inputs,
     plan: &'a Plan,
     pub(crate) dtype: hub::Dtype,
+    /// Measured at the start, since the files may be gone later.
+    small_file_bytes: u64,
     /// On rank 0, which writes all but the weights.
     tokenizer: Option<Tokenizer>,
 }
@@ -39,7 +51,8 @@ impl<'a> Exporter<'a> {
         stored: hub::Dtype,
         tokenizer: Option<Tokenizer>,
     ) -> Self {
-        Self { options, inputs, plan, dtype: options.model.export_dtype.or_stored(stored), tokenizer }
+        let dtype = options.model.export_dtype.or_stored(stored);
+        Self { options, inputs, plan, dtype, small_file_bytes: inputs.files.metadata_bytes(), tokenizer }
     }
 
     /// The trainable parameters go into `STEM.safetensors`.
@@ -70,30 +83,53 @@ impl<'a> Exporter<'a> {
             adapter,
         };
         let mut files = hub::write_model_folder(dir, &self.inputs.files, tokenizer, &settings)?;
-        hub::write_atomically(&dir.join(TRAINER_STATE), format!("{:#}\n", self.trainer_state(progress)))?;
+        hub::write_atomically(&dir.join(TRAINER_STATE), self.trainer_state(progress))?;
         files.push(TRAINER_STATE.into());
         Ok(files)
     }
 
-    /// The room that the exported weights take.
+    /// The room that the export takes, but for its log.
     pub(crate) fn bytes(&self) -> u64 {
-        self.weights().bytes()
+        self.weights(None).bytes() + self.small_file_bytes
     }
 
-    /// All ranks call this. Rank 0 gets the names of the files.
-    pub(crate) fn export(&self, engine: &Engine, progress: &Progress) -> Result<Vec<PathBuf>> {
+    /// The room that the tokenizer's files take in each folder.
+    pub(crate) fn small_file_bytes(&self) -> u64 {
+        self.small_file_bytes
+    }
+
+    /// All ranks call this. Rank 0 gets the names of the files, and any warning.
+    pub(crate) fn export(
+        &self,
+        engine: &Engine,
+        Provenance { base, recipe, .. }: &Provenance,
+        progress: &Progress,
+    ) -> Result<(Vec<PathBuf>, Option<Event>)> {
         let dir = &self.options.output_dir;
-        let weights = self.weights().write(engine, dir)?.files;
-        let rest =
-            on_first(engine.world, || self.describe(dir, self.dtype, Some(self.card(progress)), progress))?;
-        Ok([weights, rest].concat())
+        let partial = dir.join(moves::PARTIAL_EXPORT);
+        let export = || {
+            let mut written = Written::default();
+            self.weights(Some(&base.identity)).write(engine, &partial, &mut written)?;
+            on_first(engine.world, || {
+                // A README that is there now is a person's.
+                let has_card = dir.join(ModelCard::FILE).symlink_metadata().is_ok();
+                let card = (!has_card).then(|| self.card(base, progress));
+                written.files.extend(self.describe(&partial, self.dtype, card, progress)?);
+                let run = FinishedRun::new(self.options, progress.run.steps, recipe);
+                let record = ExportRecord::new(base.clone(), Some(run), written.checksums(&partial)?);
+                record.write(&partial)?;
+                let aside = moves::publish_export(dir, &record)?;
+                Ok((written.files, aside.map(|aside| Event::warning(moves::displaced(&aside)))))
+            })
+        };
+        export().inspect_err(|_| drop((engine.world.rank() == 0).then(|| output::remove_partial(&partial))))
     }
 
-    fn weights(&self) -> TensorFiles {
-        TensorFiles::new(self.plan, State::Weights, self.weights_stem(), self.dtype)
+    fn weights(&self, base: Option<&BaseIdentity>) -> TensorFiles {
+        TensorFiles::new(self.plan, State::Weights, self.weights_stem(), self.dtype, base)
     }
 
-    fn card(&self, progress: &Progress) -> ModelCard {
+    fn card(&self, base: &Base, progress: &Progress) -> ModelCard {
         let facts = [
             ("Steps", progress.run.steps.to_string()),
             ("Epochs", format!("{:.2}", progress.epoch)),
@@ -102,22 +138,23 @@ impl<'a> Exporter<'a> {
             ("Mean training loss", format!("{:.4}", progress.run.mean_loss())),
         ];
         let facts = facts.map(|(label, value)| (label.to_owned(), value)).to_vec();
-        ModelCard { dataset: self.inputs.train.sources.join(", "), facts }
+        let dataset = self.inputs.train.sources.join(", ");
+        ModelCard { base_model: base.name.clone(), base_is_on_hub: base.on_hub, dataset, facts }
     }
 
     /// With the fields of transformers' `TrainerState`, so that its `load_from_json` reads it.
-    fn trainer_state(&self, progress: &Progress) -> serde_json::Value {
+    fn trainer_state(&self, progress: &Progress) -> String {
         let (options, steps) = (self.options, self.plan.steps);
         let interval = |cadence: Cadence| cadence.interval(steps.total);
         let best = progress.best.as_ref();
-        json!({
+        let path = |step| checkpoints::path(&options.output_dir, step).display().to_string();
+        progress.log_history.trainer_state(&json!({
             "best_global_step": best.map(|best| best.step),
             "best_metric": best.map(|best| best.value),
-            "best_model_checkpoint": best.map(|best| checkpoint::path(options, best.step).display().to_string()),
+            "best_model_checkpoint": best.map(|best| path(best.step)),
             "epoch": progress.epoch,
             "eval_steps": interval(options.evaluation.cadence),
             "global_step": progress.run.steps,
-            "log_history": progress.log_history,
             "logging_steps": interval(options.logging.cadence),
             "max_steps": steps.total,
             "num_input_tokens_seen": progress.run.tokens,
@@ -125,6 +162,6 @@ impl<'a> Exporter<'a> {
             "save_steps": interval(options.saving.cadence),
             "total_flos": self.plan.operations(progress.run.tokens),
             "train_batch_size": options.batch.per_device_train,
-        })
+        }))
     }
 }

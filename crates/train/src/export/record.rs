@@ -1,0 +1,113 @@
+//! The record that lies beside an exported model: which files are the model's, and what it was made from.
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+
+use anyhow::Result;
+use serde::{Deserialize, Serialize};
+
+use super::TRAINER_STATE;
+use crate::checksums::{Checksum, Checksums, read_json, write_json};
+use crate::identity::Base;
+use crate::output::FinishedRun;
+
+const VERSION: u32 = 1;
+
+#[derive(Serialize, Deserialize)]
+pub(crate) struct ExportRecord {
+    format_version: u32,
+    /// `None` if the record was made from the journal.
+    pub(crate) base: Option<Base>,
+    /// `None` for a merged model.
+    pub(crate) run: Option<FinishedRun>,
+    pub(crate) files: Listing,
+}
+
+/// Files by their paths inside a folder. Those that only the journal lists have no checksum.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Listing(BTreeMap<PathBuf, Option<Checksum>>);
+
+impl ExportRecord {
+    pub(crate) const FILE: &str = "shardtune_export.json";
+
+    pub(crate) fn new(base: Base, run: Option<FinishedRun>, checksums: Checksums) -> Self {
+        let files = Listing(checksums.into_iter().map(|(path, checksum)| (path, Some(checksum))).collect());
+        Self { format_version: VERSION, base: Some(base), run, files }
+    }
+
+    pub(crate) fn write(&self, dir: &Path) -> Result<()> {
+        write_json(dir, Self::FILE, self)
+    }
+
+    pub(crate) fn read(dir: &Path) -> Option<Self> {
+        read_json::<Self>(dir, Self::FILE).ok().filter(|record| record.format_version <= VERSION)
+    }
+
+    /// The record in `dir`, or else what the journal says of the model there.
+    pub(crate) fn find(dir: &Path) -> Option<Self> {
+        #[derive(Deserialize)]
+        struct TrainerState {
+            global_step: u64,
+        }
+        Self::read(dir).or_else(|| {
+            // The journal also lists exports that have been moved away since.
+            let TrainerState { global_step } = read_json(dir, TRAINER_STATE).ok()?;
+            let (start, saved) = report::last_export(dir).filter(|(_, saved)| saved.step == global_step)?;
+            let files = Listing(saved.files.into_iter().map(|path| (path, None)).collect());
+            let run = Some(FinishedRun::from_journal(dir, saved.step, &start));
+            Some(Self { format_version: VERSION, base: None, run, files })
+        })
+    }
+
+    /// All files, in the order in which they take their places. A model cannot be loaded before its weights have come,
+    /// `trainer_state.json` tells people that a run is over, and the record tells shardtune.
+    pub(crate) fn paths(&self) -> Vec<PathBuf> {
+        let mut paths: Vec<PathBuf> = self.files.iter().map(|(path, _)| path.clone()).collect();
+        paths.sort_by_key(|path| (path == Path::new(TRAINER_STATE), is_weights(path)));
+        paths.push(Self::FILE.into());
+        paths
+    }
+
+    /// Whether the model is still there. Its card may be gone, and its configs may have been edited.
+    pub(crate) fn is_whole(&self, dir: &Path) -> bool {
+        self.files.iter().all(|(path, checksum)| match checksum {
+            Some(checksum) if is_weights(path) => checksum.has_size_of(&dir.join(path)),
+            _ => path == Path::new(hub::ModelCard::FILE) || dir.join(path).exists(),
+        })
+    }
+
+    /// Those of the export's files that are among `paths`, its record included.
+    pub(crate) fn listing_of(&self, paths: &[PathBuf]) -> Listing {
+        Listing(paths.iter().map(|path| (path.clone(), self.files.0.get(path).copied().flatten())).collect())
+    }
+}
+
+fn is_weights(path: &Path) -> bool {
+    path.to_str().is_some_and(hub::is_weights_file)
+}
+
+impl Listing {
+    /// The list may be a stranger's, and must name nothing outside its folder.
+    fn iter(&self) -> impl Iterator<Item = (&PathBuf, &Option<Checksum>)> {
+        let is_exported = |path: &Path| {
+            let name = path.iter().next().unwrap_or_default().to_string_lossy();
+            hub::is_model_file(&name)
+                || [TRAINER_STATE, hub::ModelCard::FILE, ExportRecord::FILE].contains(&&*name)
+        };
+        self.0.iter().filter(move |(path, _)| hub::stays_inside(path) && is_exported(path))
+    }
+
+    pub(crate) fn holds(&self, path: &Path) -> bool {
+        self.0.contains_key(path)
+    }
+
+    /// The files in `dir` that are as they were written, as far as can be told. Each is read whole.
+    pub(crate) fn unchanged(&self, dir: &Path) -> Vec<PathBuf> {
+        let is_unchanged = |(path, checksum): &(&PathBuf, &Option<Checksum>)| {
+            let file = dir.join(path);
+            let is_inside = hub::leads_outside(&file, dir).is_ok_and(|target| target.is_none());
+            is_inside && file.is_file() && checksum.is_none_or(|checksum| checksum.matches(&file))
+        };
+        self.iter().filter(is_unchanged).map(|(path, _)| path.clone()).collect()
+    }
+}

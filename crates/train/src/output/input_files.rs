@@ -1,0 +1,85 @@
+//! The job's inputs, and every name on the way to them. Moving or deleting any such name would take an input away.
+
+use std::collections::HashMap;
+use std::ffi::OsString;
+use std::fs::Metadata;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Component, Path, PathBuf};
+
+use crate::Options;
+use crate::inputs::Inputs;
+
+/// The kernel's own limit.
+const MOST_LINKS: usize = 40;
+
+/// A device and an inode. Unlike a path, it is the same through every link and mount.
+type FileId = (u64, u64);
+
+fn id(file: &Metadata) -> FileId {
+    (file.dev(), file.ino())
+}
+
+/// Each value says which input it is, as in "the starting model, base".
+#[derive(Clone, Default)]
+pub(crate) struct InputFiles {
+    /// By a folder and a name in it.
+    names: HashMap<(FileId, OsString), String>,
+    files: HashMap<FileId, String>,
+}
+
+impl InputFiles {
+    pub(crate) fn new(options: &Options, inputs: &Inputs) -> Self {
+        let mut files = Self::default();
+        files.add(inputs.files.paths(), &format!("the starting model, {}", inputs.files.name()));
+        if let Some(adapter) = &inputs.adapter {
+            files.add(adapter.paths(), &format!("the starting adapter, {}", adapter.name()));
+        }
+        for path in inputs.splits().flat_map(|split| &split.files) {
+            files.add([path], &format!("the data file, {}", path.display()));
+        }
+        if let Some(path) = &options.data.chat_template_path {
+            files.add([path], &format!("the chat template, {}", Path::new(path).display()));
+        }
+        files
+    }
+
+    pub(super) fn add(&mut self, paths: impl IntoIterator<Item = impl AsRef<Path>>, input: &str) {
+        for path in paths {
+            let (path, mut links_left) = (path.as_ref(), MOST_LINKS);
+            if let Ok(file) = path.metadata() {
+                self.files.insert(id(&file), input.to_owned());
+                self.walk(PathBuf::from("."), path, input, &mut links_left);
+            }
+        }
+    }
+
+    /// Follows `path` from the folder `at` as the kernel would, and returns where it ends, by a way without links.
+    fn walk(&mut self, mut at: PathBuf, path: &Path, input: &str, links_left: &mut usize) -> Option<PathBuf> {
+        for part in path.components() {
+            if let Component::Normal(name) = part {
+                self.names
+                    .entry((id(&at.metadata().ok()?), name.to_owned()))
+                    .or_insert_with(|| input.to_owned());
+            }
+            at = match at.join(part).read_link() {
+                Ok(target) => {
+                    *links_left = links_left.checked_sub(1)?;
+                    self.walk(at, &target, input, links_left)?
+                }
+                Err(_) => at.join(part),
+            };
+        }
+        Some(at)
+    }
+
+    /// An input that would be lost if `path` went.
+    pub(crate) fn reached_through(&self, path: &Path) -> Option<&str> {
+        let folder = id(&Path::new(".").join(path.parent()?).metadata().ok()?);
+        self.names.get(&(folder, path.file_name()?.to_owned())).map(String::as_str)
+    }
+
+    /// An input that would change if `path` were written to.
+    pub(super) fn stored_in(&self, path: &Path) -> Option<&str> {
+        self.files.get(&id(&path.metadata().ok()?)).map(String::as_str)
+    }
+}

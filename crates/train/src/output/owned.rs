@@ -1,0 +1,70 @@
+//! What runs have recorded as their own in a folder.
+
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result};
+use hub::ModelCard;
+
+use super::{checkpoints, is_present, moves};
+use crate::export::{ExportRecord, TRAINER_STATE};
+
+pub(crate) struct Owned {
+    /// The steps of shardtune's checkpoints, in rising order.
+    pub(super) checkpoints: Vec<u64>,
+    pub(super) export: Option<ExportRecord>,
+    /// Those of the export's files that are still there, its record included.
+    pub(super) export_files: Vec<PathBuf>,
+    /// Hidden folders that a killed job left half written.
+    pub(super) partials: Vec<PathBuf>,
+}
+
+impl Owned {
+    pub(crate) fn survey(dir: &Path) -> Result<Self> {
+        let mut checkpoints = checkpoints::steps(dir)?;
+        checkpoints.retain(|&step| checkpoints::is_ours(&checkpoints::path(dir, step)));
+        let export = ExportRecord::find(dir);
+        let mut export_files = export.as_ref().map(ExportRecord::paths).unwrap_or_default();
+        // A card that a person has written anew describes their project, and not this model.
+        let is_persons = |file: &PathBuf| file == Path::new(ModelCard::FILE) && !ModelCard::is_generated(dir);
+        export_files.retain(|file| is_present(&dir.join(file)) && !is_persons(file));
+        let is_partial = |name: &String| {
+            checkpoints::is_partial(name)
+                || [moves::PARTIAL_EXPORT, moves::PARTIAL_PREVIOUS].contains(&name.as_str())
+        };
+        let partials = super::names(dir)?.into_iter().filter(is_partial).map(PathBuf::from).collect();
+        Ok(Self { checkpoints, export, export_files, partials })
+    }
+
+    /// Whether a run came to its end here, whatever has become of its model since.
+    pub(crate) fn has_finished_run(&self) -> bool {
+        let is_of_run = self.export.as_ref().is_some_and(|export| export.run.is_some());
+        is_of_run && self.export_files.iter().any(|file| file == Path::new(TRAINER_STATE))
+    }
+
+    /// The entries of `dir` that shardtune wrote, which are therefore no training data.
+    pub(crate) fn entries(dir: &Path) -> Vec<PathBuf> {
+        let Ok(owned) = Self::survey(dir) else { return Vec::new() };
+        let checkpoints = owned.checkpoints.iter().map(|&step| checkpoints::name(step).into());
+        let mut entries: Vec<PathBuf> =
+            checkpoints.chain(owned.export_files).chain(report::files_in(dir)).collect();
+        entries.extend(
+            super::names(dir)
+                .unwrap_or_default()
+                .into_iter()
+                .map(PathBuf::from)
+                .filter(|name| report::is_offline_run(&dir.join(name))),
+        );
+        if dir.join(super::LOCK).exists() {
+            let previous = moves::previous_folders(dir).unwrap_or_default();
+            entries.extend(previous.iter().filter_map(|folder| folder.file_name()).map(PathBuf::from));
+        }
+        entries
+    }
+}
+
+/// The files of the model that shardtune saved in `dir`, without its record of them.
+pub fn exported_files(dir: &Path) -> Result<Vec<PathBuf>> {
+    let Owned { export, export_files, .. } = Owned::survey(dir)?;
+    let export = export.with_context(|| format!("{} holds no model that shardtune saved", dir.display()))?;
+    Ok(export_files.into_iter().filter(|file| export.files.holds(file)).collect())
+}
