@@ -41,6 +41,12 @@ const OURS: Convention = Convention {
     starter: Starter::Plain,
 };
 
+const TORCH: Convention = Convention {
+    numbers: ["RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE"],
+    job: &["MASTER_ADDR", "MASTER_PORT", "TORCHELASTIC_RUN_ID", "TORCHELASTIC_RESTART_COUNT"],
+    starter: Starter::Plain,
+};
+
 const SLURM: Convention = Convention {
     numbers: ["SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_LOCALID", "SLURM_STEP_TASKS_PER_NODE"],
     job: &["SLURM_JOB_ID", "SLURM_STEP_ID"],
@@ -50,11 +56,7 @@ const SLURM: Convention = Convention {
 /// Innermost first: `srun` may start `mpirun` or `torchrun`, whose children inherit its variables.
 const CONVENTIONS: [Convention; 6] = [
     OURS,
-    Convention {
-        numbers: ["RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE"],
-        job: &["MASTER_ADDR", "MASTER_PORT", "TORCHELASTIC_RUN_ID", "TORCHELASTIC_RESTART_COUNT"],
-        starter: Starter::Plain,
-    },
+    TORCH,
     Convention {
         numbers: [
             "OMPI_COMM_WORLD_RANK",
@@ -123,7 +125,9 @@ impl Identity {
         // WORLD_SIZE for a launcher to read. Neither makes this process a rank.
         let spoken =
             |convention: &&Convention| convention.numbers[..3].iter().all(|name| get(name).is_some());
-        let Some(convention) = CONVENTIONS.iter().find(spoken) else { return Ok(Self::alone()) };
+        let is_copy = |convention: &&Convention| convention.numbers == TORCH.numbers && copies_slurm(&get);
+        let mut launchers = CONVENTIONS.iter().filter(|convention| !is_copy(convention));
+        let Some(convention) = launchers.find(spoken) else { return Ok(Self::alone()) };
         let slurm = convention.numbers == SLURM.numbers;
         if slurm && get("SLURM_PTY_PORT").is_some() {
             // The shell of `srun --pty`: its sibling tasks do not run what is typed into it.
@@ -160,6 +164,18 @@ impl Identity {
         }
         Ok(Self { rank, world_size, local_rank, local_size, job, starter: convention.starter })
     }
+}
+
+/// Whether PyTorch's variables only repeat Slurm's, as enroot's hook makes them in NVIDIA's containers.
+///
+/// The hook gives no local size, names no step, and also runs for a batch script or a shell. Slurm's own variables
+/// tell all of that.
+fn copies_slurm(get: impl Fn(&str) -> Option<String>) -> bool {
+    let same = |copy, original| get(copy) == get(original);
+    get("LOCAL_WORLD_SIZE").is_none()
+        && same("RANK", "SLURM_PROCID")
+        && same("LOCAL_RANK", "SLURM_LOCALID")
+        && (same("WORLD_SIZE", "SLURM_NTASKS") || same("WORLD_SIZE", "SLURM_STEP_NUM_TASKS"))
 }
 
 /// The process at the other end of an inherited socket. Unlike the parent, it is the same behind a wrapper script.
@@ -224,6 +240,28 @@ mod tests {
         for variables in ["", "SLURM_PROCID=0 SLURM_NTASKS=8 SLURM_LOCALID=0", "RANK=0 WORLD_SIZE=2", &pty] {
             assert_eq!(discover(variables).unwrap(), Identity::alone());
         }
+    }
+
+    #[test]
+    fn enroots_copies_of_slurms_variables_change_nothing() {
+        let copies = "RANK=5 WORLD_SIZE=11 LOCAL_RANK=1 MASTER_ADDR=n1 MASTER_PORT=61007";
+        let batch_script = "SLURM_JOB_ID=7 SLURM_PROCID=5 SLURM_NTASKS=11 SLURM_LOCALID=1";
+        let step = format!("{batch_script} {SRUN} SLURM_STEP_ID=2");
+        let shell = format!("{step} SLURM_PTY_PORT=4000");
+        let mpirun = format!("{batch_script} PMI_RANK=2 PMI_SIZE=4 MPI_LOCALRANKID=0 MPI_LOCALNRANKS=2");
+        for variables in [batch_script, &step, &shell, &mpirun] {
+            assert_eq!(discover(&format!("{copies} {variables}")).unwrap(), discover(variables).unwrap());
+        }
+    }
+
+    #[test]
+    fn slurms_count_is_not_lent_to_other_ranks() {
+        for own in ["RANK=6 WORLD_SIZE=11 LOCAL_RANK=1", "RANK=5 WORLD_SIZE=22 LOCAL_RANK=1"] {
+            let error = discover(&format!("{own} {SRUN}")).unwrap_err();
+            assert!(error.to_string().contains("LOCAL_WORLD_SIZE is not"));
+        }
+        let torchrun = discover(&format!("RANK=5 WORLD_SIZE=11 LOCAL_RANK=1 LOCAL_WORLD_SIZE=2 {SRUN}"));
+        assert_eq!(torchrun.unwrap().local_size, 2);
     }
 
     #[test]

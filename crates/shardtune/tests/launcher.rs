@@ -117,6 +117,29 @@ fn under_another_launcher_the_ranks_notice_a_death_themselves() {
 }
 
 #[test]
+fn srun_in_nvidias_containers_starts_a_job() {
+    // enroot gives both steps of this job the same address and port, so only Slurm's step tells them apart.
+    let steps = [(); 2].map(|()| Sandbox::new());
+    let job = std::process::id();
+    let task = |step: usize, rank: usize| {
+        let variables = format!(
+            "SLURM_JOB_ID={job} SLURM_STEP_ID={step} SLURM_NTASKS=2 SLURM_STEP_NUM_TASKS=2 SLURM_NODEID=0 \
+             SLURM_STEP_TASKS_PER_NODE=2 SLURM_PROCID={rank} SLURM_LOCALID={rank} \
+             RANK={rank} LOCAL_RANK={rank} WORLD_SIZE=2 MASTER_ADDR=localhost MASTER_PORT=61007"
+        );
+        let pairs = variables.split_whitespace().filter_map(|pair| pair.split_once('='));
+        let command = steps[step].sft("opt", "--max_steps 1");
+        pairs.fold(command, |command, (name, value)| command.env(name, value)).spawn()
+    };
+    for task in [task(0, 0), task(1, 0), task(1, 1), task(0, 1)] {
+        task.finish().with_status(0);
+    }
+    for step in &steps {
+        assert_eq!(step.events("out")[0]["rank_pids"].as_array().unwrap().len(), 2);
+    }
+}
+
+#[test]
 fn another_launcher_must_agree_with_the_flags() {
     let sandbox = Sandbox::new();
     as_torchrun(&sandbox, 0, "--num_processes 2").finish().failed(USAGE, "the launcher started 3 ranks");
