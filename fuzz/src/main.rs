@@ -9,7 +9,7 @@ use std::path::Path;
 use std::sync::LazyLock;
 use std::{env, fs};
 
-use comm::Identity;
+use comm::{Identity, Secret, Verifier};
 use serde_json::{Map, json};
 
 static TARGET: LazyLock<String> =
@@ -88,9 +88,14 @@ fn model(name: &str, content: &[u8]) {
     }
 }
 
-fn rendezvous(bytes: &[u8]) {
-    if let Ok(Some((_, length))) = comm::wire::parse(bytes, 1 << 16) {
+/// The bytes are all that a stranger says. They cannot hold a proof of a secret that is drawn afterwards.
+fn rendezvous(mut bytes: &[u8]) {
+    let mut verifier = Verifier::new(&Secret::random(), None);
+    while let Ok(Some((message, length))) = comm::wire::parse(bytes, 1 << 16) {
         assert!(comm::wire::parse(&bytes[..length - 1], 1 << 16).unwrap().is_none());
+        _ = verifier.hear(&message);
+        assert!(!verifier.is_satisfied());
+        bytes = &bytes[length..];
     }
 }
 

@@ -226,7 +226,12 @@ def differences(suite: Suite) -> None:
     flags = suite.flags()
     first, second = suite.launch(flags, {"learning_rate": 0.5})
     suite.expect_error("other flags", second.finish(), FAILED, "turned this machine away", "--learning_rate")
+    places = [line.split()[3] for line in suite.hosts[0].listeners().splitlines()]
+    suite.tally.expect(places == [f"{suite.hosts[0].address}:29500"], f"it listens on the named address: {places}")
+    modes = [path.stat().st_mode & 0o777 for path in flags["output_dir"].glob(".rendezvous*")]
+    suite.tally.expect(modes == [0o600], "its secret is its owner's alone")
     suite.expect_parity("and then the right ones", flags, [first, suite.start(1, flags)])
+    suite.tally.expect(not list(flags["output_dir"].glob(".rendezvous*")), "the secret is gone", quiet=True)
 
     data, model = suite.folder / "other.jsonl", suite.folder / "other-model"
     data.write_text("".join(flags["dataset_name"].read_text().splitlines(keepends=True)[1:]))

@@ -17,5 +17,5 @@ pub use identity::{Identity, Starter};
 pub use meeting::{Meeting, PeerLost};
 pub use partition::Partition;
 pub use peers::{Peers, Rendezvous};
-pub use rendezvous::{Address, Fact, Fault, wire};
+pub use rendezvous::{Address, Fact, Fault, Secret, Verifier, remove_stale_secrets, wire};
 pub use shared::SharedMemory;

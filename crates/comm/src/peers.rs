@@ -3,6 +3,7 @@
 use std::cell::OnceCell;
 use std::fs::File;
 use std::os::fd::AsFd;
+use std::path::PathBuf;
 use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
@@ -19,6 +20,8 @@ use crate::{Address, Collectives, Fact, Fault, Identity, Meeting, Partition, Pee
 /// What a job on several machines needs to know.
 pub struct Rendezvous {
     pub address: Address,
+    /// A folder that all machines share. Rank 0 makes it, and keeps the job's secret there until all ranks have come.
+    pub folder: PathBuf,
     /// A rank whose facts are not rank 0's is turned away.
     pub facts: Vec<Fact>,
     pub warn: fn(&str),
@@ -64,14 +67,19 @@ impl Peers {
 
     fn link_up(
         &mut self,
-        Rendezvous { address, facts, needs_mpi, warn, last_words }: Rendezvous,
+        Rendezvous { mut address, folder, facts, needs_mpi, warn, last_words }: Rendezvous,
     ) -> Result<()> {
         if needs_mpi {
             mpi::check(&self.identity, &address)?;
         }
         // Host names prove nothing, since containers may share one. A machine is the ranks that have met on it.
         let host: usize = self.on_each_machine(|| Ok(self.identity.rank))?;
-        let terms = Terms { world_size: self.identity.world_size, facts, patience: self.timeout, warn };
+        if host > 0 {
+            // Launchers pass one environment to all machines.
+            address.listen_ip = None;
+        }
+        let terms =
+            Terms { world_size: self.identity.world_size, facts, folder, patience: self.timeout, warn };
         let link = Link::open(&address, &self.identity, &terms, move |fault| abandon(&fault, last_words))?;
         let mut seen = Vec::new();
         let mut number = |host| {

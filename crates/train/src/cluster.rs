@@ -1,12 +1,9 @@
 //! What a job on several machines makes sure of before its first step: that all were asked for the same, have the
 //! same model and data, and write to the same folder.
 
-use std::fs::{self, File};
 use std::io::Write;
-use std::path::Path;
-use std::time::{Duration, Instant, SystemTime};
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Result, bail};
 use comm::{Address, Fact, Identity, Peers, Rendezvous};
 use hub::{ModelFiles, Weights};
 
@@ -23,12 +20,12 @@ const OWN_FLAGS: &[&str] = &[
 ];
 /// Elements compared at each end of each tensor. Reading a model whole would take as long as loading it.
 const SAMPLE: usize = 256;
-const PROBE: &str = ".shared-folder-probe";
-/// How long a network file system may take to show a new file.
-const FOLDER_PATIENCE: Duration = Duration::from_secs(60);
 
-/// Returns once all ranks of the job have called it.
+/// Returns once all ranks of the job have called it. A machine that does not share the output folder cannot join.
 pub(crate) fn join(options: &Options, identity: &Identity, on_gpu: bool) -> Result<Peers> {
+    if identity.rank == 0 {
+        comm::remove_stale_secrets(&options.output_dir);
+    }
     Peers::join(identity, options.collective_timeout, || {
         let flags = options.settings.iter().filter(|(name, _)| !OWN_FLAGS.contains(&name.as_str()));
         let mut facts: Vec<_> = flags.map(|(name, value)| Fact::new(format!("--{name}"), value)).collect();
@@ -42,50 +39,13 @@ pub(crate) fn join(options: &Options, identity: &Identity, on_gpu: bool) -> Resu
         ]);
         Ok(Rendezvous {
             address: Address::find(options.cluster.main_address.as_deref(), options.cluster.main_port)?,
+            folder: options.output_dir.clone(),
             facts,
             needs_mpi: !on_gpu,
             warn: |warning| _ = std::io::stderr().write_all(format!("warning: {warning}\n").as_bytes()),
             last_words: devices::last_words,
         })
     })
-}
-
-/// All ranks call it, once rank 0 has made the output folder and before any slow work.
-pub(crate) fn check_folder(options: &Options, peers: &Peers) -> Result<()> {
-    if !peers.identity().spans_machines() {
-        return Ok(());
-    }
-    let (dir, is_first) = (&options.output_dir, peers.identity().rank == 0);
-    let (probe, token) = (dir.join(PROBE), format!("{} {:?}", std::process::id(), SystemTime::now()));
-    let write =
-        || File::create(&probe).and_then(|mut file| file.write_all(token.as_bytes()).and(file.sync_all()));
-    is_first.then(write).transpose().with_context(|| format!("cannot write to {}", dir.display()))?;
-    let patience = FOLDER_PATIENCE.min(options.collective_timeout / 2);
-    let seen = (peers.of_each_machine(|| Ok(token.clone())))
-        .and_then(|tokens| peers.of_each_machine(|| Ok(shows(&probe, &tokens[0], patience))));
-    is_first.then(|| fs::remove_file(&probe));
-    match seen?.iter().position(|seen| !seen) {
-        Some(machine) => bail!(
-            "--output_dir {} is not shared: machine {machine} cannot open for writing a file that machine 0 made there. \
-             Every rank writes its own part of the model, so choose a folder that all machines mount",
-            dir.display()
-        ),
-        None => Ok(()),
-    }
-}
-
-fn shows(probe: &Path, token: &str, patience: Duration) -> bool {
-    let start = Instant::now();
-    loop {
-        // Opening the folder makes NFS forget that it found no such file.
-        _ = probe.parent().map(fs::read_dir);
-        let text = File::options().read(true).write(true).open(probe).and_then(std::io::read_to_string);
-        let shows = text.is_ok_and(|text| text == token);
-        if shows || start.elapsed() > patience {
-            return shows;
-        }
-        std::thread::sleep(Duration::from_millis(100));
-    }
 }
 
 /// All ranks call it. It waits for as long as the slowest machine takes to prepare its inputs.

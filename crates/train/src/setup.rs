@@ -64,7 +64,6 @@ fn set_up_and_train(
     if identity.rank == 0 {
         output::moves::recover(dir)?;
     }
-    cluster::check_folder(options, peers)?;
     let (inputs, tokenizer) = share_inputs(options, peers, card.as_ref())?;
     cluster::compare_inputs(options, &inputs, peers)?;
     let devices = Devices::open(options, peers, card)?;

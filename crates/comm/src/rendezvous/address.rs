@@ -1,10 +1,12 @@
 //! Where the ranks of several machines meet: from the flags, or else from the launcher's variables.
 
 use std::fmt;
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, TcpListener};
+use std::net::IpAddr;
 
 use anyhow::{Context, Result};
 
+/// A variable, and not a flag, so that a cluster's administrator can set it once for all jobs.
+pub(super) const LISTEN_IP: &str = "SHARDTUNE_LISTEN_IP";
 const USUAL_PORT: u16 = 29500;
 /// Slurm's jobs get a port each from these, which lie below those that the kernel gives to clients.
 const SLURM_PORTS: std::ops::Range<u64> = 20000..29000;
@@ -16,6 +18,8 @@ pub struct Address {
     pub(crate) port: u16,
     /// If torchrun's store holds the port: the key under which rank 0 publishes another.
     pub(super) store_key: Option<String>,
+    /// On rank 0's machine: the address that stands in for `host`, if the user named one.
+    pub(crate) listen_ip: Option<IpAddr>,
 }
 
 impl fmt::Display for Address {
@@ -58,27 +62,15 @@ impl Address {
         // The store outlives a restart, whose ranks must not read the port of those before them.
         let attempt =
             ["TORCHELASTIC_RUN_ID", "TORCHELASTIC_RESTART_COUNT"].map(|name| get(name).unwrap_or_default());
+        let parse_ip = |text: String| {
+            let ip = text.trim_matches(['[', ']']).parse().ok();
+            ip.with_context(|| format!("{LISTEN_IP} is {text:?}; give an IP address, or 0.0.0.0 for all"))
+        };
         Ok(Self {
+            listen_ip: get(LISTEN_IP).map(parse_ip).transpose()?,
             host: host.trim_matches(['[', ']']).to_owned(),
             port,
             store_key: is_taken.then(|| format!("/shardtune/{}", attempt.join("/"))),
-        })
-    }
-
-    /// On the given address alone if it is this machine's. A name may mean loopback here and another address
-    /// elsewhere, and an address may be a router's, so for those it listens on all.
-    pub(super) fn listen(&self) -> Result<TcpListener> {
-        let port = if self.store_key.is_some() { 0 } else { self.port };
-        let everywhere = [IpAddr::from(Ipv6Addr::UNSPECIFIED), Ipv4Addr::UNSPECIFIED.into()];
-        let mut outcome = Err(std::io::ErrorKind::AddrNotAvailable.into());
-        for ip in self.host.parse().into_iter().chain(everywhere) {
-            outcome = TcpListener::bind((ip, port));
-            if !outcome.as_ref().is_err_and(|error| error.kind() != std::io::ErrorKind::AddrInUse) {
-                break;
-            }
-        }
-        outcome.with_context(|| {
-            format!("rank 0 cannot listen on port {port}; choose another --main_process_port")
         })
     }
 }
@@ -128,6 +120,13 @@ mod tests {
         };
         assert!(key(None, 0).is_some() && key(None, 0) != key(None, 1));
         assert_eq!([key(Some(1234), 0), key(Some(1235), 0)], [key(None, 0), None]);
+    }
+
+    #[test]
+    fn the_address_to_listen_on_is_an_ip_address() {
+        let listen_ip = |text| find(Some("head"), None, &format!("{LISTEN_IP}={text}")).map(|a| a.listen_ip);
+        assert_eq!(listen_ip("[::]").unwrap(), "::".parse().ok());
+        assert!(listen_ip("eth0").unwrap_err().to_string().starts_with("SHARDTUNE_LISTEN_IP is \"eth0\""));
     }
 
     #[test]

@@ -5,14 +5,25 @@ use std::net::{SocketAddr, TcpStream, ToSocketAddrs};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Error, Result, anyhow, bail};
 
-use super::wire::{Connection, FROM_CHAIR, Message, frame, printable};
-use super::{Address, REMINDER, Terms, VERSION, chair, store};
+use super::handshake::{self, Transcript};
+use super::lobby::Entrance;
+use super::secret::{self, SecretFile, SecretId};
+use super::wire::{Connection, FROM_CHAIR, FROM_RANK, Message, frame, printable};
+use super::{Address, BETWEEN_TRIES, REMINDER, Secret, Terms, VERSION, chair, listen, store};
 use crate::Identity;
 
 const ONE_TRY: Duration = Duration::from_secs(3);
-const BETWEEN_TRIES: Duration = Duration::from_millis(200);
+/// How long a network file system may take to show a new file.
+const FOLDER_PATIENCE: Duration = Duration::from_secs(60);
+
+/// What came of one call to the chair.
+enum Outcome {
+    Answer(Message),
+    /// The secret that the chair named cannot be read here, or not yet.
+    NoSecret(SecretId, io::Error),
+}
 
 /// Returns once all ranks have been admitted.
 pub(super) fn arrive(address: &Address, identity: &Identity, terms: &Terms) -> Result<Connection> {
@@ -24,15 +35,23 @@ pub(super) fn arrive(address: &Address, identity: &Identity, terms: &Terms) -> R
         facts: terms.facts.clone(),
     });
     let (start, mut reminded) = (Instant::now(), identity.local_rank > 0);
+    let folder_patience = FOLDER_PATIENCE.min(terms.patience / 2);
+    let mut awaited: Option<(SecretId, Instant)> = None;
     loop {
         let stream = own_chair.map_or_else(|| call_chair(address), TcpStream::connect);
-        let error = match stream.and_then(|stream| greet(stream, &hello, terms)) {
-            Ok((connection, Message::Welcome)) => return Ok(connection),
-            Ok((_, Message::Refused(reason))) => {
-                bail!("the job at {address} turned this machine away: {}", printable(&reason))
+        let error = match stream.and_then(|stream| greet(stream, &hello, address, terms)) {
+            Ok((connection, Outcome::Answer(Message::Welcome))) => return Ok(connection),
+            Ok((_, Outcome::Answer(answer))) => return Err(rejection(answer, address)),
+            Ok((connection, Outcome::NoSecret(id, error))) => {
+                // A chair that has restarted has a new file, which gets its own time to show.
+                awaited.take_if(|(earlier, _)| *earlier != id);
+                let (_, since) = awaited.get_or_insert((id, Instant::now()));
+                if since.elapsed() >= folder_patience || start.elapsed() >= terms.patience {
+                    _ = connection.send(&frame(&Message::NoSecret));
+                    return Err(unshared_folder(&error, address, terms));
+                }
+                io::Error::other(format!("its secret cannot be read in {}: {error}", terms.folder.display()))
             }
-            Ok((_, Message::Ended(fault))) => bail!(printable(&fault.text)),
-            Ok(_) => bail!("the job at {address} spoke out of turn"),
             Err(error) => error,
         };
         if error.kind() == ErrorKind::InvalidData {
@@ -41,7 +60,7 @@ pub(super) fn arrive(address: &Address, identity: &Identity, terms: &Terms) -> R
         if start.elapsed() >= terms.patience {
             bail!(
                 "cannot reach rank 0 at {address} within {:?} (--ddp_timeout): {error}. Check that it was \
-                 started, its address, and the firewall",
+                 started, that it listens on this address, and the firewall",
                 terms.patience
             );
         }
@@ -52,9 +71,38 @@ pub(super) fn arrive(address: &Address, identity: &Identity, terms: &Terms) -> R
     }
 }
 
+fn rejection(answer: Message, address: &Address) -> Error {
+    match answer {
+        Message::Refused(reason) => {
+            anyhow!("the job at {address} turned this machine away: {}", printable(&reason))
+        }
+        Message::Ended(fault) => anyhow!(printable(&fault.text)),
+        _ => anyhow!("the job at {address} spoke out of turn"),
+    }
+}
+
+fn unshared_folder(error: &io::Error, address: &Address, terms: &Terms) -> Error {
+    anyhow!(
+        "--output_dir {} is not shared: this machine cannot open for writing a file that the job at {address} made \
+         there: {error}. Every rank writes its own part of the model, so choose a folder that all machines mount, and \
+         run them as one user. If another job has that port, choose another --main_process_port",
+        terms.folder.display()
+    )
+}
+
+/// Returns where rank 0 itself reaches the chair.
 fn open_chair(address: &Address, terms: &Terms) -> Result<SocketAddr> {
-    let listener = address.listen()?;
-    let (place, terms) = (listener.local_addr()?, terms.clone());
+    let listeners = listen::open(address, terms)?;
+    let place = listeners[0].local_addr()?;
+    let folder = terms.folder.display();
+    let secret_file = std::fs::create_dir_all(&terms.folder)
+        .and_then(|()| SecretFile::create(&terms.folder))
+        .with_context(|| format!("cannot write to {folder}; choose another --output_dir"))?;
+    if !secret_file.is_private() {
+        (terms.warn)(&format!(
+            "the file system of {folder} keeps no file private, so whoever can read that folder can join this job"
+        ));
+    }
     if let Some(key) = &address.store_key {
         (connect(&address.host, address.port)
             .and_then(|stream| store::publish_port(stream, key, place.port())))
@@ -62,15 +110,20 @@ fn open_chair(address: &Address, terms: &Terms) -> Result<SocketAddr> {
             format!("cannot use torchrun's store at {address}; give a free --main_process_port")
         })?;
     }
-    thread::Builder::new().name("rendezvous".into()).spawn(move || chair::preside(listener, &terms))?;
+    let published_port = address.store_key.is_some().then_some(place.port());
+    let (entrance, terms) = (Entrance { listeners, secret_file, published_port }, terms.clone());
+    thread::Builder::new().name("rendezvous".into()).spawn(move || chair::preside(entrance, &terms))?;
     Ok(place)
 }
 
 fn call_chair(address: &Address) -> io::Result<TcpStream> {
-    let stream = connect(&address.host, address.port)?;
-    match &address.store_key {
-        Some(key) => connect(&address.host, store::read_port(stream, key)?),
-        None => Ok(stream),
+    let port = match &address.store_key {
+        Some(key) => store::read_port(connect(&address.host, address.port)?, key)?,
+        None => address.port,
+    };
+    match address.listen_ip {
+        Some(ip) => connect(&ip.to_string(), port),
+        None => connect(&address.host, port),
     }
 }
 
@@ -89,15 +142,47 @@ fn connect(host: &str, port: u16) -> io::Result<TcpStream> {
     Ok(stream)
 }
 
-fn greet(stream: TcpStream, hello: &[u8], terms: &Terms) -> io::Result<(Connection, Message)> {
-    // The chair's patience began earlier, so a real one has answered by then.
-    let deadline = Instant::now() + terms.patience + ONE_TRY;
-    let mut connection = Connection::new(stream, FROM_CHAIR, terms.silence())?;
-    connection.send(hello)?;
+/// `hello` is sent only to a chair that has proved the secret.
+fn greet(
+    stream: TcpStream,
+    hello: &[u8],
+    address: &Address,
+    terms: &Terms,
+) -> io::Result<(Connection, Outcome)> {
+    let invalid = |text| io::Error::new(ErrorKind::InvalidData, text);
+    let published_port = address.store_key.is_some().then_some(stream.peer_addr()?.port());
+    let mut connection = Connection::new(stream, FROM_RANK, terms.silence())?;
+    let rank_nonce = secret::random();
+    connection.send(&frame(&Message::Knock(rank_nonce)))?;
+    let challenge = receive(&mut connection, terms.silence()).map_err(|error| match error.kind() {
+        ErrorKind::UnexpectedEof => {
+            io::Error::other("it hung up at once, as an older version of shardtune does")
+        }
+        _ => error,
+    })?;
+    let Message::Challenge { secret: id, nonce: chair_nonce, proof } = challenge else {
+        return Err(invalid("it does not ask for the job's secret"));
+    };
+    let secret = match Secret::read(&terms.folder, id) {
+        Ok(secret) => secret,
+        Err(error) => return Ok((connection, Outcome::NoSecret(id, error))),
+    };
+    let transcript = Transcript { rank_nonce, chair_nonce, published_port };
+    let own_proof = handshake::respond(&secret, &transcript, &proof)
+        .ok_or_else(|| invalid("it cannot prove the job's secret"))?;
+    connection.send(&[&frame(&Message::Proof(own_proof)), hello].concat())?;
+    connection.limit = FROM_CHAIR;
+    // The chair's patience began earlier, so it has answered by then.
+    let answer = receive(&mut connection, terms.patience + ONE_TRY)?;
+    Ok((connection, Outcome::Answer(answer)))
+}
+
+fn receive(connection: &mut Connection, patience: Duration) -> io::Result<Message> {
+    let deadline = Instant::now() + patience;
     loop {
         if let Some(answer) = connection.take()? {
             connection.stream.set_read_timeout(None)?;
-            return Ok((connection, answer));
+            return Ok(answer);
         }
         let left = deadline.checked_duration_since(Instant::now()).filter(|left| !left.is_zero());
         connection.stream.set_read_timeout(Some(left.ok_or(ErrorKind::TimedOut)?))?;

@@ -4,7 +4,8 @@
 //!
 //! ```text
 //! rank                       chair
-//!  Hello ───────────────────► Refused, or Welcome once all are there; the port is then closed
+//!  Knock ───────────────────► Challenge; see `handshake`
+//!  Proof, Hello ────────────► Refused, or Welcome once all are there; the port is then closed
 //!  Share(value) ────────────► Shared(all values), any number of times
 //!  Done ────────────────────► Done, once all are
 //!  Failed, or a lost socket ► Ended(fault), to all
@@ -13,6 +14,10 @@
 mod address;
 mod arrive;
 mod chair;
+mod handshake;
+mod listen;
+mod lobby;
+mod secret;
 mod store;
 #[cfg(test)]
 mod tests;
@@ -21,6 +26,7 @@ pub mod wire;
 use std::fmt;
 use std::io::{self, ErrorKind, Write};
 use std::net::{Shutdown, TcpStream};
+use std::path::PathBuf;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender};
@@ -30,6 +36,8 @@ use std::time::Duration;
 
 pub use address::Address;
 use anyhow::{Result, bail, ensure};
+pub use handshake::Verifier;
+pub use secret::{Secret, remove_stale_secrets};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use wire::{Connection, Message, frame, printable};
@@ -39,6 +47,8 @@ use crate::Identity;
 const VERSION: &str = env!("CARGO_PKG_VERSION");
 /// After this long at the rendezvous, a machine says what it is waiting for.
 const REMINDER: Duration = Duration::from_secs(30);
+/// How long a rank waits before it calls again, or looks a name up again.
+const BETWEEN_TRIES: Duration = Duration::from_millis(200);
 /// How long a failing rank waits to hear whose fault came first, and how long one that has heard may take to end.
 const LAST_WORDS: Duration = Duration::from_secs(3);
 
@@ -102,6 +112,8 @@ impl std::error::Error for Fault {}
 pub(crate) struct Terms {
     pub(crate) world_size: usize,
     pub(crate) facts: Vec<Fact>,
+    /// Where the secret lies.
+    pub(crate) folder: PathBuf,
     pub(crate) patience: Duration,
     pub(crate) warn: fn(&str),
 }

@@ -12,6 +12,8 @@ use rustix::net::sockopt;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
+use super::handshake::{Nonce, Proof};
+use super::secret::SecretId;
 use super::{Fact, Fault};
 
 const MAGIC: &[u8; 8] = b"shardtun";
@@ -24,7 +26,17 @@ const LONGEST_TEXT: usize = 4096;
 
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
 pub enum Message {
-    /// A rank's first words. Its form must not change, so that any two versions can tell that they differ.
+    /// A rank's first words. From here to `Refused` the forms must not change, so that any two versions can tell
+    /// that they differ.
+    Knock(Nonce),
+    Challenge {
+        secret: SecretId,
+        nonce: Nonce,
+        proof: Proof,
+    },
+    Proof(Proof),
+    /// In place of a proof: the rank has given up waiting for the secret's file.
+    NoSecret,
     Hello {
         version: String,
         world_size: usize,
@@ -70,7 +82,8 @@ pub(super) fn printable(text: &str) -> String {
 pub(super) struct Connection {
     pub(super) stream: TcpStream,
     unread: Vec<u8>,
-    limit: usize,
+    /// The longest message that is taken.
+    pub(super) limit: usize,
 }
 
 impl Connection {

@@ -1,0 +1,139 @@
+//! How a rank and the chair prove to each other that they know the job's secret, without sending it.
+//!
+//! ```text
+//! rank                                 chair
+//!  Knock(nonce) ──────────────────────►
+//!              ◄────────────────────── Challenge(which secret, nonce, the chair's proof)
+//!  Proof(the rank's proof) ───────────►
+//! ```
+//!
+//! A proof is an HMAC-SHA256 of the sender's role and both nonces. It is worthless on another connection, or when
+//! sent back. A stranger sees only random bytes.
+
+use anyhow::{Result, bail};
+use ring::hmac;
+
+use super::secret::{Secret, random};
+use super::wire::Message;
+
+pub(super) type Nonce = [u8; 16];
+pub(super) type Proof = [u8; 32];
+
+#[derive(Clone, Copy)]
+enum Role {
+    Rank,
+    Chair,
+}
+
+/// What both proofs cover.
+#[derive(Clone, Copy)]
+pub(super) struct Transcript {
+    pub(super) rank_nonce: Nonce,
+    pub(super) chair_nonce: Nonce,
+    /// The port, if it came from torchrun's store. Anyone may write there, and could otherwise name a port of their
+    /// own and pass the handshake on. Any other port is left out, since a router may map it.
+    pub(super) published_port: Option<u16>,
+}
+
+impl Transcript {
+    fn bytes(&self, role: Role) -> Vec<u8> {
+        let port = self.published_port.unwrap_or(0).to_le_bytes();
+        [&[role as u8][..], &self.rank_nonce, &self.chair_nonce, &port].concat()
+    }
+
+    fn sign(&self, secret: &Secret, role: Role) -> Proof {
+        let tag = hmac::sign(&secret.key(), &self.bytes(role));
+        tag.as_ref().try_into().expect("SHA-256 gives 32 bytes")
+    }
+
+    fn verify(&self, secret: &Secret, role: Role, proof: &Proof) -> bool {
+        hmac::verify(&secret.key(), &self.bytes(role), proof).is_ok()
+    }
+}
+
+/// The rank's side: its proof, if the chair's holds.
+pub(super) fn respond(secret: &Secret, transcript: &Transcript, chairs_proof: &Proof) -> Option<Proof> {
+    transcript.verify(secret, Role::Chair, chairs_proof).then(|| transcript.sign(secret, Role::Rank))
+}
+
+/// The chair's side of one connection.
+pub struct Verifier {
+    secret: Secret,
+    published_port: Option<u16>,
+    stage: Stage,
+}
+
+enum Stage {
+    New,
+    Challenged(Transcript),
+    Satisfied,
+}
+
+impl Verifier {
+    pub fn new(secret: &Secret, published_port: Option<u16>) -> Self {
+        Self { secret: secret.clone(), published_port, stage: Stage::New }
+    }
+
+    /// The reply to the caller's next message, if one is due. After an error the caller must be dropped.
+    pub fn hear(&mut self, message: &Message) -> Result<Option<Message>> {
+        match (&self.stage, message) {
+            (Stage::New, &Message::Knock(rank_nonce)) => {
+                let nonce = random();
+                let transcript =
+                    Transcript { rank_nonce, chair_nonce: nonce, published_port: self.published_port };
+                let proof = transcript.sign(&self.secret, Role::Chair);
+                self.stage = Stage::Challenged(transcript);
+                Ok(Some(Message::Challenge { secret: self.secret.id(), nonce, proof }))
+            }
+            (Stage::Challenged(transcript), Message::Proof(proof))
+                if transcript.verify(&self.secret, Role::Rank, proof) =>
+            {
+                self.stage = Stage::Satisfied;
+                Ok(None)
+            }
+            _ => bail!("the caller did not prove the secret"),
+        }
+    }
+
+    /// Whether the caller has proved the secret.
+    pub fn is_satisfied(&self) -> bool {
+        matches!(self.stage, Stage::Satisfied)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// A verifier after the same knock each time, with the rank's view and the chair's proof.
+    fn challenged(secret: &Secret) -> (Verifier, Transcript, Proof) {
+        let (mut verifier, rank_nonce) = (Verifier::new(secret, Some(4000)), [1; 16]);
+        let Ok(Some(Message::Challenge { nonce, proof, .. })) = verifier.hear(&Message::Knock(rank_nonce))
+        else {
+            panic!("no challenge")
+        };
+        (verifier, Transcript { rank_nonce, chair_nonce: nonce, published_port: Some(4000) }, proof)
+    }
+
+    #[test]
+    fn a_ranks_proof_holds_on_its_own_connection_only() {
+        let secret = Secret::random();
+        let (mut first, transcript, chairs) = challenged(&secret);
+        let recorded = respond(&secret, &transcript, &chairs).unwrap();
+        assert!(first.hear(&Message::Proof(recorded)).is_ok() && first.is_satisfied());
+
+        let (mut second, transcript, reflected) = challenged(&secret);
+        for proof in [recorded, reflected, transcript.sign(&Secret::random(), Role::Rank)] {
+            assert!(second.hear(&Message::Proof(proof)).is_err() && !second.is_satisfied());
+        }
+    }
+
+    #[test]
+    fn a_chairs_proof_holds_for_one_secret_knock_and_port() {
+        let secret = Secret::random();
+        let (_, transcript, proof) = challenged(&secret);
+        assert!(respond(&Secret::random(), &transcript, &proof).is_none());
+        assert!(respond(&secret, &Transcript { rank_nonce: [2; 16], ..transcript }, &proof).is_none());
+        assert!(respond(&secret, &Transcript { published_port: Some(4001), ..transcript }, &proof).is_none());
+    }
+}

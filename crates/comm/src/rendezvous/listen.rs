@@ -1,0 +1,131 @@
+//! Where rank 0 listens: on the address that was named, and on no other.
+
+use std::io::{self, ErrorKind};
+use std::net::{IpAddr, SocketAddr, TcpListener, ToSocketAddrs};
+use std::thread;
+use std::time::Instant;
+
+use anyhow::{Context, Result, bail, ensure};
+
+use super::address::LISTEN_IP;
+use super::{Address, BETWEEN_TRIES, REMINDER, Terms};
+
+/// At least one listener. All have the same port.
+pub(super) fn open(address: &Address, terms: &Terms) -> Result<Vec<TcpListener>> {
+    let port = if address.store_key.is_some() { 0 } else { address.port };
+    let Some(ip) = address.listen_ip else {
+        return bind_host(&address.host, look_up(&address.host, terms)?, port);
+    };
+    let listeners = bind_own(vec![(ip, port).into()], port)?;
+    ensure!(!listeners.is_empty(), "{LISTEN_IP} is {ip}, which is not this machine's address; {}", remedy());
+    Ok(listeners)
+}
+
+/// A sentence for a user whose machines do not come.
+pub(super) fn describe(listeners: &[TcpListener]) -> io::Result<String> {
+    let places = listeners.iter().map(TcpListener::local_addr).collect::<io::Result<Vec<_>>>()?;
+    let list = places.iter().map(SocketAddr::to_string).collect::<Vec<_>>().join(" and ");
+    if places.iter().all(|place| place.ip().is_unspecified()) {
+        return Ok(format!("Rank 0 listens on {list}"));
+    }
+    Ok(format!("Rank 0 listens only on {list}; if the other machines call another address, {}", remedy()))
+}
+
+fn remedy() -> String {
+    format!(
+        "give machine 0 its own address on their network as --main_process_ip, or set {LISTEN_IP}=0.0.0.0 to listen \
+         on all"
+    )
+}
+
+/// It tries until its patience ends, since a scheduler may register the name only once rank 0 runs.
+fn look_up(host: &str, terms: &Terms) -> Result<Vec<SocketAddr>> {
+    let (start, mut reminded) = (Instant::now(), false);
+    loop {
+        let complaint = match (host, 0).to_socket_addrs() {
+            Ok(places) => return Ok(places.collect()),
+            Err(error) => {
+                format!("rank 0 cannot find the address of {host}: {error}. Correct the name, {}", remedy())
+            }
+        };
+        ensure!(start.elapsed() < terms.patience, complaint);
+        if start.elapsed() > REMINDER && !std::mem::replace(&mut reminded, true) {
+            (terms.warn)(&complaint);
+        }
+        thread::sleep(BETWEEN_TRIES);
+    }
+}
+
+/// `places` are what `host` means here. The other machines may know any one of them.
+fn bind_host(host: &str, places: Vec<SocketAddr>, port: u16) -> Result<Vec<TcpListener>> {
+    let listeners = bind_own(places, port)?;
+    let ips = listeners.iter().map(|listener| Ok(listener.local_addr()?.ip())).collect::<Result<Vec<_>>>()?;
+    let Some(first) = ips.first() else {
+        bail!(
+            "rank 0 cannot listen on {host}, which is not an address of this machine, as behind NAT; {}",
+            remedy()
+        );
+    };
+    // Debian's /etc/hosts gives a machine's own name 127.0.1.1, while the other machines get its real address.
+    let is_deliberate = host.parse::<IpAddr>().is_ok() || host.to_lowercase().contains("localhost");
+    ensure!(
+        is_deliberate || !ips.iter().all(is_local),
+        "{host} means {first} on machine 0 (see /etc/hosts), where no other machine can reach it; {}",
+        remedy()
+    );
+    Ok(listeners)
+}
+
+/// Whether other machines cannot call it by name.
+fn is_local(ip: &IpAddr) -> bool {
+    ip.is_loopback() || matches!(ip, IpAddr::V6(ip) if ip.is_unicast_link_local())
+}
+
+/// Passes over those of `places` that are not this machine's.
+fn bind_own(mut places: Vec<SocketAddr>, mut port: u16) -> Result<Vec<TcpListener>> {
+    places.sort();
+    places.dedup();
+    let mut listeners = Vec::new();
+    for mut place in places {
+        place.set_port(port);
+        match TcpListener::bind(place) {
+            Ok(listener) => {
+                port = listener.local_addr()?.port();
+                listeners.push(listener);
+            }
+            Err(error) if matches!(error.kind(), ErrorKind::AddrInUse | ErrorKind::PermissionDenied) => {
+                return Err(error).context(format!(
+                    "rank 0 cannot listen on port {port}; choose another --main_process_port"
+                ));
+            }
+            Err(_) => {}
+        }
+    }
+    Ok(listeners)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Reserved for documentation, so it is no machine's own.
+    const FOREIGN: &str = "203.0.113.1";
+
+    fn bound(host: &str, ips: &[&str]) -> Result<Vec<SocketAddr>> {
+        let places = ips.iter().map(|ip| SocketAddr::new(ip.parse().unwrap(), 0)).collect();
+        Ok(bind_host(host, places, 0)?.iter().map(|listener| listener.local_addr().unwrap()).collect())
+    }
+
+    #[test]
+    fn each_own_address_of_a_name_is_bound_on_one_port() {
+        let places = bound("localhost", &["127.0.0.1", FOREIGN, "127.0.0.2", "127.0.0.1"]).unwrap();
+        assert_eq!(places, [[127, 0, 0, 1], [127, 0, 0, 2]].map(|ip| (ip, places[0].port()).into()));
+    }
+
+    #[test]
+    fn a_machines_name_that_means_loopback_is_refused() {
+        let error = bound("node0", &["127.0.1.1", FOREIGN]).unwrap_err().to_string();
+        assert!(error.starts_with("node0 means 127.0.1.1") && error.contains(LISTEN_IP), "{error}");
+        assert!(bound("127.0.1.1", &["127.0.1.1"]).is_ok());
+    }
+}
