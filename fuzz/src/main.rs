@@ -71,7 +71,7 @@ fn flags(line: &str, content: &[u8]) {
 
 fn journal(content: &[u8]) {
     fs::write("events.jsonl", content).unwrap();
-    _ = report::write_page(&[".".into()], "page.html".as_ref());
+    _ = report::write_page(&[".".into()], Some("page.html".as_ref()));
 }
 
 /// The tokenizer's own file is left alone: its reader is the `tokenizers` crate.

@@ -188,11 +188,7 @@ fn sync(matches: &ArgMatches) -> Result<()> {
 
 fn write_page(matches: &ArgMatches) -> Result<()> {
     let folders: Vec<PathBuf> = values(matches, "OUTPUT_DIR");
-    let (named, usual) = (matches.get_one::<PathBuf>("output"), folders[0].join("report.html"));
-    // The folder may be a stranger's.
-    anyhow::ensure!(named.is_some() || !usual.is_symlink(), "{} is a link; give --output", usual.display());
-    let page = named.cloned().unwrap_or(usual);
-    report::write_page(&folders, &page)?;
+    let page = report::write_page(&folders, matches.get_one("output").map(PathBuf::as_path))?;
     print(format!("{}\n", page.display()))
 }
 

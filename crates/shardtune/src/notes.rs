@@ -15,13 +15,17 @@ pub(crate) fn about(settings: &Settings, options: &Options) -> Result<Vec<String
     let is_changed = |flag: &&flags::Flag| {
         let (value, is_chosen) =
             (settings.value(flag), settings.layer(flag.name) > Some(Layer::AccelerateFile));
-        is_chosen && value != flag.default_value() && !flags::says_nothing(&value)
+        let is_turned_off = flag.default_value() == true && value == false;
+        is_chosen && value != flag.default_value() && (is_turned_off || !flags::says_nothing(&value))
     };
+    let unmet = unmet(settings, options)?;
     let idle = flags::all().filter(|flag| flag.fate == Fate::Accepted).filter(is_changed);
+    let idle = idle.filter(|flag| unmet.iter().all(|(name, _)| *name != flag.name));
     let idle: Vec<_> = idle.map(flags::Flag::spellings).collect();
     if !idle.is_empty() {
         notes.push(format!("not needed here, and without effect: {}", idle.join(", ")));
     }
+    notes.extend(unmet.iter().map(|(flag, what)| format!("--{flag} {what}")));
     let mixed: Option<String> = settings.get("mixed_precision")?;
     match (mixed.as_deref(), settings.get("bf16")?) {
         (Some("no"), true) if settings.layer("bf16").is_none() => {
@@ -42,6 +46,9 @@ pub(crate) fn about(settings: &Settings, options: &Options) -> Result<Vec<String
     notes.extend(options.sinks.trackio().map(|report::Trackio { project, folder }| {
         format!("Trackio's project {project:?} is written to {folder} and to no Space or server; `trackio show` opens it")
     }));
+    if is_in_sweep() && !reports_to(settings, "wandb")? {
+        notes.push("WANDB_SWEEP_ID is set, but without --report_to wandb the sweep gets no results".into());
+    }
     if settings.layer("test_split_size").is_some() && !options.evaluation.is_wanted() {
         notes.push("--test_split_size holds rows out of training, but without --eval_strategy nothing evaluates them".into());
     }
@@ -58,6 +65,61 @@ pub(crate) fn without_gpus(settings: &Settings, options: &Options) -> Result<Opt
     Ok((names_gpus && options.device == Device::Auto).then_some(
         "the job is set up for GPUs, but none is visible, so it runs on the CPU; --device cuda forbids that",
     ))
+}
+
+fn is_in_sweep() -> bool {
+    std::env::var_os("WANDB_SWEEP_ID").is_some_and(|id| !id.is_empty())
+}
+
+/// For the sinks that `all` stands for.
+fn reports_to(settings: &Settings, sink: &str) -> Result<bool> {
+    Ok(settings.get::<Vec<String>>("report_to")?.iter().any(|name| name == sink || name == "all"))
+}
+
+/// Accepted flags whose value asks for something that does not happen, each with what happens instead.
+fn unmet(settings: &Settings, options: &Options) -> Result<Vec<(&'static str, &'static str)>> {
+    let is = |flag: &str, value: bool| anyhow::Ok(settings.get::<Option<bool>>(flag)? == Some(value));
+    let evaluates = options.evaluation.is_wanted();
+    let pushes_checkpoints = is("push_to_hub", true)? && settings.get::<String>("hub_strategy")? != "end";
+    let rules = [
+        (
+            "do_eval",
+            is("do_eval", true)? && !evaluates,
+            "evaluates nothing, as in TRL; add --eval_strategy steps or epoch",
+        ),
+        (
+            "do_eval",
+            is("do_eval", false)? && evaluates,
+            "false does not stop evaluation, as in TRL; leave out --eval_strategy and --eval_on_start",
+        ),
+        (
+            "do_predict",
+            is("do_predict", true)?,
+            "predicts nothing, as in TRL; `shardtune generate` runs a model",
+        ),
+        (
+            "hub_strategy",
+            pushes_checkpoints,
+            "uploads no checkpoint: only the finished model goes to the Hub",
+        ),
+        (
+            "logging_dir",
+            reports_to(settings, "tensorboard")?,
+            "does not move TensorBoard's files; the variable TENSORBOARD_LOGGING_DIR does",
+        ),
+        (
+            "use_auth_token",
+            is("use_auth_token", false)?,
+            "false does not hold back the token of HF_TOKEN or `hf auth login`",
+        ),
+        (
+            "use_parallelism_config",
+            is("use_parallelism_config", false)?,
+            "false does not turn the --parallelism_config_* sizes off; leave them out",
+        ),
+    ];
+    let given = rules.into_iter().filter(|&(flag, is_unmet, _)| is_unmet && settings.layer(flag).is_some());
+    Ok(given.map(|(flag, _, what)| (flag, what)).collect())
 }
 
 /// Flags that are honoured, but that others leave with nothing to do.

@@ -117,10 +117,11 @@ pub(crate) fn ranks_per_batch(settings: &Settings) -> Result<usize> {
 
 pub(crate) fn note(settings: &Settings) -> Result<Option<String>> {
     let sharing = ranks_per_batch(settings)?;
+    let flag = if settings.get::<usize>(CONTEXT)? > 1 { CONTEXT } else { SEQUENCE };
     Ok((sharing > 1).then(|| {
         format!(
-            "as with context or sequence parallelism, {sharing} ranks share each batch; but its rows are not cut, \
-             so each row must fit on one rank"
+            "--{flag} {sharing} splits no row, so each row must fit on one rank; {sharing} ranks count as one \
+             device and share its batch, which divides the rows of a step by {sharing}"
         )
     }))
 }

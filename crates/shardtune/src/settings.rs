@@ -47,7 +47,7 @@ impl Settings {
         self.given.get(flag.name).map_or_else(|| flag.default_value(), |given| given.0.clone())
     }
 
-    /// Every honoured or accepted flag that is safe to publish.
+    /// Every flag that is not refused and is safe to publish.
     pub(crate) fn effective(&self) -> Map<String, Value> {
         let shown =
             || flags::all().filter(|flag| flag.fate != Fate::Refused && !matches!(flag.kind, Kind::Secret));

@@ -91,3 +91,76 @@ fn only_launch_reads_accelerates_default_file() {
         sandbox.shardtune(line).run().failed(USAGE, "--model_name_or_path is required");
     }
 }
+
+#[test]
+fn do_train_false_is_refused() {
+    let sandbox = Sandbox::new();
+    sandbox.write("job.yaml", "do_train: false");
+    for flags in ["--do_train false", "--do_train=False --do_eval", "--config job.yaml"] {
+        sandbox
+            .sft("llama", "--max_steps 1")
+            .words(flags)
+            .run()
+            .failed(USAGE, "no evaluation without training");
+    }
+    assert!(!sandbox.path("out").exists());
+    for flags in ["", "--do_train", "--do_train true --config job.yaml"] {
+        let sandbox = Sandbox::new();
+        sandbox.write("job.yaml", "do_train: false");
+        sandbox.sft("llama", "--max_steps 1").words(flags).succeeds();
+        assert!(sandbox.path("out/model.safetensors").exists(), "{flags}");
+    }
+}
+
+#[test]
+fn an_accepted_flag_says_what_it_leaves_undone() {
+    let notes = |flags| Sandbox::new().shardtune("plan").on("llama").words(flags).succeeds().stderr;
+    for (flags, note) in [
+        ("--do_eval", "--do_eval evaluates nothing"),
+        ("--do_eval false --eval_strategy epoch --test_split_size 2", "does not stop evaluation"),
+        ("--do_predict", "--do_predict predicts nothing"),
+        ("--logging_dir logs --report_to tensorboard", "TENSORBOARD_LOGGING_DIR"),
+        ("--use_auth_token false", "does not hold back the token"),
+        ("--use_parallelism_config false", "does not turn"),
+        ("--logging_nan_inf_filter false", "without effect: --logging_nan_inf_filter"),
+    ] {
+        let said = notes(flags);
+        assert!(said.contains(note) && said.matches("note: ").count() == 1, "{flags}: {said}");
+    }
+    assert!(!notes("--do_eval false --do_predict false").contains("note: "));
+}
+
+#[test]
+fn context_and_sequence_parallelism_say_that_they_split_no_row() {
+    let sandbox = Sandbox::new();
+    let table = sandbox.shardtune("flags --json").succeeds().stdout;
+    let table: Vec<serde_json::Value> = serde_json::from_str(&table).unwrap();
+    let help = sandbox.shardtune("sft --help").succeeds().stdout;
+    for name in ["parallelism_config_cp_size", "parallelism_config_sp_size"] {
+        assert_eq!(table.iter().find(|flag| flag["name"] == name).unwrap()["fate"], "partial");
+        assert!(
+            help.split_once(name)
+                .unwrap()
+                .1
+                .trim_start_matches(" <N>")
+                .trim_start()
+                .starts_with("No row is split")
+        );
+        let plan = sandbox.shardtune("plan --num_processes 2").on("llama").flag(name, "2").succeeds();
+        assert!(plan.stderr.contains(&format!("--{name} 2 splits no row")), "{plan:?}");
+        assert!(plan.stdout.contains("with 8 rows in each"), "{plan:?}");
+    }
+}
+
+#[test]
+fn a_list_may_be_written_as_a_sweep_writes_it() {
+    let sandbox = Sandbox::new();
+    sandbox
+        .sft("llama", "--max_steps 1 --use_peft=True")
+        .argument("--lora_target_modules=['k_proj', 'o_proj']")
+        .succeeds();
+    assert_eq!(
+        sandbox.events("out")[0]["config"]["lora_target_modules"],
+        serde_json::json!(["k_proj", "o_proj"])
+    );
+}

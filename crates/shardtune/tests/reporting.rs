@@ -6,6 +6,7 @@ mod common;
 mod server;
 
 use std::fs;
+use std::os::unix::fs::symlink;
 
 use common::{Running, Sandbox, Shardtune, eventually};
 use rustix::process::{Pid, Signal, kill_process};
@@ -189,7 +190,151 @@ fn no_secret_flag_reaches_the_journal_and_no_page_goes_through_a_link() {
     let journal = String::from_utf8(sandbox.bytes("out/events.jsonl")).unwrap();
     assert!(journal.contains("--hub-token") && !journal.contains("s3cret"));
 
-    std::os::unix::fs::symlink("../mine", sandbox.path("out/report.html")).unwrap();
+    symlink("../mine", sandbox.path("out/report.html")).unwrap();
     sandbox.shardtune("report out").run().failed(1, "is a link");
     assert!(!sandbox.path("mine").exists());
+}
+
+/// The page's figure called `name` for the run in `out`: its name, value and caption.
+fn figure(sandbox: &Sandbox, name: &str) -> Value {
+    sandbox.shardtune("report out").succeeds();
+    let page = fs::read_to_string(sandbox.path("out/report.html")).unwrap();
+    let data = page.split_once(r#"id="data">"#).unwrap().1.split_once("</script>").unwrap().0;
+    let runs: Value = serde_json::from_str(data).unwrap();
+    runs[0]["figures"].as_array().unwrap().iter().find(|figure| figure[0] == name).unwrap().clone()
+}
+
+/// A logged metric, as the page writes it.
+fn logged(sandbox: &Sandbox, step: u64, key: &str) -> String {
+    let logs = sandbox.events_of("out", "log");
+    let value = logs.iter().filter(|log| log["step"] == step).find_map(|log| log["metrics"][key].as_f64());
+    format!("{:.4}", value.unwrap())
+}
+
+#[test]
+fn the_page_shows_the_mean_loss_of_the_last_logging_window() {
+    let sandbox = Sandbox::new();
+    sandbox.sft("llama", "--max_steps 6 --logging_steps 3 --per_device_train_batch_size 2").succeeds();
+    assert_eq!(figure(&sandbox, "loss"), json!(["loss", logged(&sandbox, 6, "loss"), "mean of steps 4–6"]));
+}
+
+#[test]
+fn the_page_shows_the_evaluation_of_the_exported_weights() {
+    let sandbox = Sandbox::new();
+    let flags = "--max_steps 4 --learning_rate 1e-3 --test_split_size 2 --eval_strategy steps --eval_steps 2 \
+                 --load_best_model_at_end --metric_for_best_model perplexity --greater_is_better";
+    sandbox.sft("llama", flags).succeeds();
+    let expected = json!(["eval loss", logged(&sandbox, 2, "eval_loss"), "exported, step 2"]);
+    assert_eq!(figure(&sandbox, "eval loss"), expected);
+
+    let mut events = sandbox.events("out");
+    events.iter_mut().for_each(|event| drop(event.as_object_mut().unwrap().remove("weights_step")));
+    sandbox.write("out/events.jsonl", events.iter().map(|event| format!("{event}\n")).collect::<String>());
+    assert_eq!(figure(&sandbox, "eval loss"), expected, "a journal without weights_step");
+}
+
+#[test]
+fn the_page_does_not_replace_a_users_file() {
+    let sandbox = Sandbox::new();
+    sandbox.sft("llama", "--max_steps 1").succeeds();
+    sandbox.write("out/report.html", "mine");
+    sandbox.shardtune("report out").run().failed(1, "give --output");
+    sandbox.shardtune("report out --output out/report.html").run().failed(1, "is not a page");
+    assert_eq!(sandbox.bytes("out/report.html"), b"mine");
+
+    sandbox.write("out/report.html", "");
+    sandbox.shardtune("report out --output out/report.html").succeeds();
+    sandbox.shardtune("report out").succeeds();
+}
+
+#[test]
+fn the_page_replaces_no_journal_under_any_name() {
+    let sandbox = Sandbox::new();
+    sandbox.sft("llama", "--max_steps 1").succeeds();
+    let journal = sandbox.bytes("out/events.jsonl");
+    symlink("out/events.jsonl", sandbox.path("soft.html")).unwrap();
+    fs::hard_link(sandbox.path("out/events.jsonl"), sandbox.path("hard.html")).unwrap();
+    sandbox.write("kept.jsonl", &journal);
+    for name in ["out/events.jsonl", "soft.html", "hard.html", "kept.jsonl"] {
+        sandbox.shardtune("report out --output").words(name).run().failed(1, "give --output another name");
+        assert!(sandbox.bytes(name) == journal, "{name}");
+    }
+    symlink("events.jsonl", sandbox.path("broken.html")).unwrap();
+    sandbox.shardtune("report out --output broken.html").run().failed(1, "is a broken link");
+}
+
+#[test]
+fn a_new_page_takes_the_old_ones_place_in_one_step() {
+    let sandbox = Sandbox::new();
+    sandbox.sft("llama", "--max_steps 1").succeeds();
+    sandbox.shardtune("report out").succeeds();
+    let old = [sandbox.bytes("out/report.html"), b"<!-- old -->".into()].concat();
+    sandbox.write("site/page.html", &old);
+    symlink("site/page.html", sandbox.path("link.html")).unwrap();
+    let reader = fs::File::open(sandbox.path("site/page.html")).unwrap();
+    sandbox.shardtune("report out --output link.html").succeeds();
+    assert!(std::io::read_to_string(reader).unwrap().as_bytes() == old, "the page was written in place");
+    assert!(sandbox.bytes("site/page.html") == sandbox.bytes("out/report.html"));
+    assert_eq!(sandbox.names("site"), ["page.html"]);
+}
+
+/// A job as `wandb agent` starts it.
+fn trial(server: &Server, sandbox: &Sandbox) -> Shardtune {
+    let parameters = "wandb_version: 1\n\nlearning_rate:\n  value: 1.0e-05\nfsdp_sharding_strategy:\n  value: 2\n\
+                      hub_token:\n  value: s3cret\n";
+    sandbox.write("config-trial.yaml", parameters);
+    let job = server.sft(sandbox, "--learning_rate=1e-05 --fsdp_sharding_strategy=2 --hub_token=s3cret");
+    let job = job.env("WANDB_SWEEP_ID", "sweep7").env("WANDB_SWEEP_PARAM_PATH", "config-trial.yaml");
+    job.env("WANDB_ENTITY", "team").env("WANDB_PROJECT", "tuning").env("WANDB_RUN_ID", "trial")
+}
+
+#[test]
+fn an_agents_run_is_in_its_sweep_with_the_sweeps_values() {
+    let (sandbox, server) = (Sandbox::new(), Server::start());
+    server.state().runs.insert("tuning/trial".into(), json!({"config": "{}"}));
+    trial(&server, &sandbox).env("WANDB_RESUME", "never").succeeds();
+    server.holds_the_journal(&sandbox);
+    let run = server.run();
+    assert_eq!(run["sweep"], "sweep7");
+    assert_eq!(embedded(&run["config"])["fsdp_sharding_strategy"]["value"], 2);
+    assert!(!String::from_utf8(sandbox.bytes("out/events.jsonl")).unwrap().contains("s3cret"));
+}
+
+#[test]
+fn an_offline_run_keeps_its_sweep_for_either_sync() {
+    let (sandbox, server) = (Sandbox::new(), Server::start());
+    trial(&server, &sandbox).env("WANDB_MODE", "offline").succeeds();
+    let field = b"\x62\x06sweep7";
+    let log = sandbox.bytes("wandb/latest-run/run-trial.wandb");
+    assert!(log.windows(field.len()).any(|bytes| bytes == field), "field 12 of the run's record");
+
+    fs::remove_file(sandbox.path("config-trial.yaml")).unwrap();
+    server.attach(sandbox.shardtune("sync out")).succeeds();
+    let run = server.run();
+    assert_eq!(run["sweep"], "sweep7");
+    assert_eq!(embedded(&run["config"])["fsdp_sharding_strategy"]["value"], 2);
+}
+
+#[test]
+fn a_sweep_that_lacks_its_reports_or_its_file_is_said() {
+    let (sandbox, server) = (Sandbox::new(), Server::start());
+    let said = trial(&server, &sandbox).words("--report_to none").succeeds().stderr;
+    assert!(said.contains("without --report_to wandb the sweep gets no results"), "{said}");
+    let said = trial(&server, &sandbox).env("WANDB_SWEEP_PARAM_PATH", "absent.yaml").succeeds().stderr;
+    assert!(said.contains("cannot read WANDB_SWEEP_PARAM_PATH=absent.yaml"), "{said}");
+}
+
+#[test]
+fn the_user_is_named_in_headers_and_not_in_the_journal() {
+    let (sandbox, server) = (Sandbox::new(), Server::start());
+    let user = ["zoë", "zoe@example.invalid"];
+    for command in [server.sft(&sandbox, ""), server.attach(sandbox.shardtune("sync out"))] {
+        command.env("WANDB_USERNAME", user[0]).env("WANDB_USER_EMAIL", user[1]).succeeds();
+        let users = std::mem::take(&mut server.state().users);
+        assert!(
+            !users.is_empty() && users.iter().all(|sent| *sent == user.map(|text| Some(text.into()))),
+            "{users:?}"
+        );
+    }
+    assert!(!String::from_utf8(sandbox.bytes("out/events.jsonl")).unwrap().contains(user[1]));
 }

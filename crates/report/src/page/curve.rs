@@ -41,10 +41,6 @@ impl Curve {
             self.halvings += 1;
         }
     }
-
-    pub(super) fn cut_after(&mut self, step: u64) {
-        self.points.retain(|point| point.last_step <= step);
-    }
 }
 
 /// A list of `[step, mean, min, max]`.

@@ -4,26 +4,30 @@
 //! value into the document as text.
 
 mod curve;
+mod file;
+mod losses;
 
 use std::collections::BTreeMap;
-use std::fs;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use indicatif::DecimalBytes;
 use serde_json::{Value, json};
 
 use self::curve::Curve;
+use self::losses::Losses;
 use crate::journal::{self, format_time};
-use crate::lines::{self, Narrator, Tone, duration, short, speed};
+use crate::lines::{self, Narrator, Tone, duration, speed};
 use crate::reader::{Record, Run};
 use crate::{End, Event, Log, Step};
 
 const MOST_NOTES: usize = 200;
+const TITLE: &str = "<title>shardtune report</title>";
 
-/// Writes the last run of each of `output_dirs`, finished or not, to the page at `path`.
-pub fn write_page(output_dirs: &[PathBuf], path: &Path) -> Result<()> {
-    ensure!(!path.ends_with(journal::FILE), "{} is a journal: give the page another name", path.display());
+/// Writes the last run of each of `output_dirs`, finished or not, to one page, and returns its path. That is
+/// `output`, or else `report.html` in the first folder.
+pub fn write_page(output_dirs: &[PathBuf], output: Option<&Path>) -> Result<PathBuf> {
+    let path = file::choose(output_dirs, output)?;
     let runs = output_dirs.iter().map(|dir| describe(dir)).collect::<Result<Vec<_>>>()?;
     // Without `<`, no text can end the script element that holds it.
     let data = json!(runs).to_string().replace('<', "\\u003c");
@@ -33,13 +37,22 @@ pub fn write_page(output_dirs: &[PathBuf], path: &Path) -> Result<()> {
         script = include_str!("page.js"),
         data = data
     );
-    fs::write(path, page).with_context(|| format!("cannot write {}", path.display()))
+    file::write(&path, &page).with_context(|| format!("cannot write {}", path.display()))?;
+    Ok(path)
+}
+
+/// Whether `path` is a page that shardtune wrote, and not a link to one. Every release's pages begin alike,
+/// up to the end of the title.
+pub(crate) fn is_page(path: &Path) -> bool {
+    let head = include_str!("page.html").split_inclusive(TITLE).next().expect("the template is not empty");
+    !path.is_symlink() && file::begins_with(path, head)
 }
 
 fn describe(output_dir: &Path) -> Result<Value> {
     let running = journal::is_being_written(output_dir);
     let run = Run::all(output_dir)?.pop().expect("a journal has a run");
-    let (mut records, mut story) = (run.records(), Story::default());
+    let resumes = run.legs[1..].iter().map(|leg| (leg.stamp.seq, leg.start.resumed_from.unwrap_or(0)));
+    let (mut records, mut story) = (run.records(), Story { resumes: resumes.collect(), ..Story::default() });
     while let Some(record) = records.next()? {
         story.add(record);
     }
@@ -50,13 +63,15 @@ fn describe(output_dir: &Path) -> Result<Value> {
         None if running => "running".into(),
         None => "cut off".to_owned(),
     };
+    let (loss, loss_caption) = story.losses.training().unzip();
+    let (eval_loss, eval_caption) = story.losses.evaluation().unzip();
     let figures = [
-        ("step", Some(format!("{}/{}", story.step, start.plan.steps))),
-        ("loss", story.loss.map(short)),
-        ("eval loss", story.eval_loss.map(short)),
-        ("speed", (story.seconds > 0.0).then(|| speed(story.tokens / story.seconds))),
-        ("peak memory", story.peak_memory.map(|bytes| DecimalBytes(bytes).to_string())),
-        ("time", Some(duration(story.runtime))),
+        ("step", Some(format!("{}/{}", story.step, start.plan.steps)), None),
+        ("loss", loss, loss_caption),
+        ("eval loss", eval_loss, eval_caption),
+        ("speed", (story.seconds > 0.0).then(|| speed(story.tokens / story.seconds)), None),
+        ("peak memory", story.peak_memory.map(|bytes| DecimalBytes(bytes).to_string()), None),
+        ("time", Some(duration(story.runtime)), None),
     ];
     Ok(json!({
         "name": run.name().map_or_else(|| output_dir.display().to_string(), String::from),
@@ -75,14 +90,15 @@ fn describe(output_dir: &Path) -> Result<Value> {
 /// What the page keeps of a run.
 #[derive(Default)]
 struct Story {
+    /// For each resume, the `seq` of its start and the step of its checkpoint.
+    resumes: Vec<(u64, u64)>,
     curves: BTreeMap<&'static str, Curve>,
     /// Each is a step, a label, a text, and whether it is a warning.
     notes: Vec<(u64, String, String, bool)>,
     notes_left_out: u64,
     narrator: Narrator,
     step: u64,
-    loss: Option<f64>,
-    eval_loss: Option<f64>,
+    losses: Losses,
     tokens: f64,
     seconds: f64,
     peak_memory: Option<u64>,
@@ -93,16 +109,18 @@ struct Story {
 impl Story {
     fn add(&mut self, Record { stamp, event }: Record) {
         self.runtime = stamp.runtime;
+        let counts = !self.is_undone(stamp.seq, &event);
+        if counts {
+            self.losses.add(&event);
+        }
         match &event {
-            Event::Step(step) => return self.add_step(step),
-            Event::Log(log) => return self.add_log(log),
+            Event::Step(step) => return self.add_step(step, counts),
+            Event::Log(log) => return self.add_log(log, counts),
             Event::Skipped(skipped) => self.step = skipped.step,
             Event::End(end) => self.end = Some(end.clone()),
             Event::Start(start) => {
                 self.narrator.tell(&event);
                 (self.step, self.end) = (start.resumed_from.unwrap_or(0), None);
-                // The steps after the checkpoint are run again, and only that second time counts.
-                self.curves.values_mut().for_each(|curve| curve.cut_after(self.step));
                 let plan = &start.plan;
                 if start.resumed_from.is_some() {
                     let text = format!("from the checkpoint, on {}", lines::count(plan.ranks as u64, "rank"));
@@ -131,22 +149,36 @@ impl Story {
         }
     }
 
-    fn add_step(&mut self, step: &Step) {
-        (self.step, self.loss) = (step.step, Some(step.loss));
-        self.tokens += step.tokens as f64;
-        self.seconds += step.seconds;
-        self.plot("loss", step.step, Some(step.loss));
-        self.plot("speed", step.step, Some(step.tokens as f64 / step.seconds));
+    /// A resume runs the steps after its checkpoint again, and only that second time counts.
+    fn is_undone(&self, seq: u64, event: &Event) -> bool {
+        let step = match event {
+            Event::Start(_) => return false,
+            Event::Step(step) => step.step,
+            Event::Log(log) => log.step,
+            _ => self.step,
+        };
+        self.resumes.iter().any(|&(start, checkpoint)| seq < start && step > checkpoint)
     }
 
-    fn add_log(&mut self, log: &Log) {
-        for key in ["eval_loss", "learning_rate", "grad_norm", "mean_token_accuracy"] {
-            self.plot(key, log.step, log.get(key));
+    fn add_step(&mut self, step: &Step, counts: bool) {
+        self.step = step.step;
+        self.tokens += step.tokens as f64;
+        self.seconds += step.seconds;
+        if counts {
+            self.plot("loss", step.step, Some(step.loss));
+            self.plot("speed", step.step, Some(step.tokens as f64 / step.seconds));
         }
+    }
+
+    fn add_log(&mut self, log: &Log, counts: bool) {
         let memory = log.peak_memory.iter().copied().max();
-        self.plot("memory", log.step, memory.map(|bytes| bytes as f64 / 1e9));
         self.peak_memory = self.peak_memory.max(memory);
-        self.eval_loss = log.get("eval_loss").or(self.eval_loss);
+        if counts {
+            for key in ["eval_loss", "learning_rate", "grad_norm", "mean_token_accuracy"] {
+                self.plot(key, log.step, log.get(key));
+            }
+            self.plot("memory", log.step, memory.map(|bytes| bytes as f64 / 1e9));
+        }
     }
 
     fn plot(&mut self, curve: &'static str, step: u64, value: Option<f64>) {

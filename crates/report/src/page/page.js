@@ -32,6 +32,15 @@ function svg(tag, attributes, ...children) {
 
 const swatch = (run) => html("span", { className: "swatch", style: `background: ${run.colour}` });
 
+// Long names and paths may break after a separator, before they must break in the middle of a word.
+function breakable(text) {
+  const element = html("span", {});
+  for (const part of text.split(/(?<=[/_,])/)) element.append(part, html("wbr", {}));
+  return element;
+}
+
+const caption = (text) => (text ? html("small", {}, breakable(text)) : "");
+
 function format(x) {
   const size = Math.abs(x);
   if (size !== 0 && (size < 1e-3 || size >= 1e9)) return Number(x.toPrecision(4)).toExponential();
@@ -133,34 +142,52 @@ function showRuns(redraws) {
       redraws.forEach((redraw) => redraw());
     };
     const isWell = ["finished", "running"].includes(run.state);
+    const folder = caption(run.folder === run.name ? "" : run.folder);
     const cells = [
-      html("td", {}, html("label", { title: run.folder }, box, run.name)),
+      html("td", {}, html("label", {}, box, html("span", {}, breakable(run.name), folder))),
       html("td", { className: isWell ? "" : "warning" }, run.state),
-      ...columns.map((i) => html("td", {}, run.figures[i][1] ?? "")),
+      ...columns.map((i) => html("td", {}, run.figures[i][1] ?? "–", caption(run.figures[i][2]))),
       html("td", { className: "faint" }, run.began),
     ];
+    // A narrow page has no row of titles, so each cell shows its own.
+    cells.forEach((cell, i) => (cell.dataset.title = titles[i]));
     byId("runs").append(html("tr", {}, ...cells));
   }
 }
 
-// A row for each key of the runs' maps; one cell where all runs agree.
+// A text for each run: side by side where there is room, and else one below the other.
+function byRun(texts) {
+  const values = texts.map((text, i) => html("div", { title: runs[i].name }, swatch(runs[i]), breakable(text)));
+  return html("div", { className: "values" }, ...values);
+}
+
+// The row that says which run has which colour and place, if the rows differ at all.
+function legend(rows) {
+  if (!rows.some((row) => row.className === "differs")) return [];
+  return [html("tr", { className: "faint" }, html("th", {}), html("td", {}, byRun(runs.map((run) => run.name))))];
+}
+
+// A row for each key of the runs' maps; one value where all runs agree.
 function compare(maps) {
   const text = (value) => (typeof value === "string" ? value : (value?.$float ?? JSON.stringify(value) ?? ""));
   return [...new Set(maps.flatMap((map) => [...map.keys()]))].map((key) => {
     const values = maps.map((map) => text(map.get(key)));
     const differs = new Set(values).size > 1;
-    const cells = differs
-      ? values.map((value, i) => html("td", {}, swatch(runs[i]), value))
-      : [html("td", { colSpan: runs.length }, values[0])];
-    return html("tr", { className: differs ? "differs" : "" }, html("th", {}, key), ...cells);
+    const cell = html("td", {}, differs ? byRun(values) : breakable(values[0]));
+    return html("tr", { className: differs ? "differs" : "" }, html("th", {}, breakable(key)), cell);
   });
+}
+
+function showPlan() {
+  const rows = compare(runs.map((run) => new Map(run.plan)));
+  byId("plan").append(...legend(rows), ...rows);
 }
 
 function showSettings() {
   const rows = compare(runs.map((run) => new Map(Object.entries(run.config))));
   const name = (row) => row.firstChild.textContent;
   rows.sort((a, b) => b.className.length - a.className.length || name(a).localeCompare(name(b)));
-  byId("settings").append(...rows);
+  byId("settings").append(...legend(rows), ...rows);
   byId("filter").oninput = ({ target }) => {
     for (const row of rows) row.hidden = !row.textContent.toLowerCase().includes(target.value.toLowerCase());
   };
@@ -172,7 +199,7 @@ function showNotes() {
     for (const [step, label, text, isWarning] of [...run.notes, ...leftOut]) {
       const className = isWarning ? "warning" : "";
       const when = html("th", {}, runs.length > 1 ? swatch(run) : "", step === null ? "" : `step ${step}`);
-      byId("notes").append(html("tr", {}, when, html("th", { className }, label), html("td", { className }, text)));
+      byId("notes").append(html("tr", {}, when, html("th", { className }, label), html("td", { className }, breakable(text))));
     }
   }
   if (!byId("notes").hasChildNodes()) {
@@ -182,6 +209,8 @@ function showNotes() {
 
 document.title = `${runs.map((run) => run.name).join(", ")} · shardtune report`;
 showRuns(CHARTS.filter(([key]) => runs.some((run) => run.curves[key]?.length)).map(addChart));
-byId("plan").append(...compare(runs.map((run) => new Map(run.plan))));
+byId("tables").classList.toggle("columns", runs.length === 1);
+byId("tables").style.setProperty("--runs", runs.length);
+showPlan();
 showNotes();
 showSettings();

@@ -4,14 +4,12 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use crc::{CRC_32_ISO_HDLC, Crc};
-use serde_json::{Value, json};
 use tempfile::tempdir;
 
 use super::{finished, record, settings, sinks, start, train};
-use crate::lines::Narrator;
 use crate::reader::Run;
 use crate::wandb::{Job, write_offline};
-use crate::{Address, Event, Journal, Sinks, Skipped, Start, tensorboard, write_page};
+use crate::{Address, tensorboard};
 
 fn only_entry(dir: &Path) -> PathBuf {
     let entries: Vec<_> = fs::read_dir(dir).unwrap().map(|entry| entry.unwrap().path()).collect();
@@ -66,43 +64,4 @@ fn an_offline_log_is_made_of_checksummed_chunks_that_cross_no_block() {
     let is_history = |record: &&Vec<u8>| record[0] == 2 << 3 | 2;
     assert_eq!(records.iter().filter(is_history).count(), 400);
     assert_eq!(records.last().unwrap(), b"\x92\x01\x02\x08\x02", "the exit record, with code 2");
-}
-
-fn page_data(dirs: &[&Path]) -> (String, Value) {
-    let path = dirs[0].join("report.html");
-    write_page(&dirs.iter().map(PathBuf::from).collect::<Vec<_>>(), &path).unwrap();
-    let page = fs::read_to_string(path).unwrap();
-    let data = page.split_once(r#"id="data">"#).unwrap().1.split_once("</script>").unwrap().0;
-    let data = serde_json::from_str(data).unwrap();
-    (page, data)
-}
-
-#[test]
-fn the_page_tells_of_a_resumed_run_beside_a_running_one() {
-    let (resumed, running) = (tempdir().unwrap(), tempdir().unwrap());
-    record(resumed.path(), start(Sinks::default()), 137, |journal| train(journal, 1..=3));
-    record(resumed.path(), Start { resumed_from: Some(2), ..start(Sinks::default()) }, 0, |journal| {
-        journal.append(Event::Skipped(Skipped { step: 3, loss: f64::NAN, grad_norm: 1.0 }));
-        train(journal, 4..=4);
-    });
-    let _journal = Journal::begin(running.path(), Start::default()).unwrap();
-    let (_, data) = page_data(&[resumed.path(), running.path()]);
-    assert_eq!([&data[0]["state"], &data[1]["state"]], ["finished", "running"]);
-    assert_eq!(
-        data[0]["curves"]["loss"],
-        json!([[1, 1.0, 1.0, 1.0], [2, 0.5, 0.5, 0.5], [4, 0.25, 0.25, 0.25]])
-    );
-    let labels: Vec<_> = data[0]["notes"].as_array().unwrap().iter().map(|note| &note[1]).collect();
-    assert_eq!(labels, ["ended", "resumed", "warning"]);
-}
-
-#[test]
-fn names_stay_text_in_the_page_and_the_terminal() {
-    let dir = tempdir().unwrap();
-    let name = "</script><!--<img src=x>\x1b[2J{data}";
-    record(dir.path(), Start { run_name: Some(name.into()), ..Start::default() }, 0, |_| {});
-    let (page, data) = page_data(&[dir.path()]);
-    assert_eq!(data[0]["name"], name);
-    assert!(!page.contains("<img") && !page.contains("innerHTML"));
-    assert!(!Narrator::default().tell(&Event::info(name))[0].text.contains('\x1b'));
 }

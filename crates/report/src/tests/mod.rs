@@ -2,6 +2,7 @@
 
 mod files;
 mod journal;
+mod page;
 mod server;
 mod settings;
 mod sync;

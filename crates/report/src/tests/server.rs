@@ -31,6 +31,8 @@ pub(crate) struct State {
     pub(crate) uploads: BTreeMap<String, Vec<u8>>,
     /// The path, Authorization header and body size of each request.
     pub(crate) requests: Vec<(String, Option<String>, usize)>,
+    /// The user's name and email address in the headers of each GraphQL request.
+    pub(crate) users: Vec<[Option<String>; 2]>,
     /// For the next requests, and then for all others.
     pub(crate) fates: VecDeque<Fate>,
     pub(crate) outage: Option<Fate>,
@@ -91,6 +93,9 @@ fn serve(mut socket: &TcpStream, state: &Mutex<State>) -> Option<()> {
     let path = head[0].split(' ').nth(1)?;
     let mut state = state.lock().unwrap();
     state.requests.push((path.into(), header("authorization: "), body.len()));
+    if path == "/graphql" {
+        state.users.push(["x-wandb-username: ", "x-wandb-user-email: "].map(header));
+    }
     let fate = state.fates.pop_front().or(state.outage).unwrap_or(Fate::Served);
     let (status, reply) = match fate {
         Fate::Served | Fate::Dropped => (200, state.apply(path, body)),
@@ -150,8 +155,10 @@ impl State {
                 json!({"bucket": run.map(|run| {
                     let lines = |name| run[name].as_array().cloned().unwrap_or_default();
                     let history = lines("wandb-history.jsonl");
+                    // A run that a sweep has made, and no client has opened, has no host.
+                    let client = if run["host"].is_null() { "{}" } else { r#"{"t": {}}"# };
                     json!({
-                        "config": run["config"], "wandbConfig": r#"{"t": {}}"#,
+                        "config": run["config"], "wandbConfig": client,
                         "summaryMetrics": run["wandb-summary.json"][0],
                         "historyTail": json!(history.last().as_slice()).to_string(), "historyLineCount": history.len(),
                         "eventsLineCount": lines("wandb-events.jsonl").len(), "logLineCount": lines("output.log").len(),

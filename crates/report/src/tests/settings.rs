@@ -17,6 +17,9 @@ fn bad_settings_are_refused_by_name() {
         ("WANDB_RUN_ID", ".."),
         ("WANDB_RUN_ID", " a"),
         ("WANDB_RESUME", "yes"),
+        ("WANDB_SWEEP_ID", "team/project/abc"),
+        ("WANDB_USERNAME", "a\r\nX: y"),
+        ("WANDB_USER_EMAIL", "a\nsecret"),
         ("WANDB_TAGS", &"x".repeat(65)),
         ("WANDB_BASE_URL", "example.invalid"),
         ("WANDB_BASE_URL", "https://me:secret@example.invalid"),
@@ -35,7 +38,8 @@ fn the_environment_beats_the_local_file_which_beats_the_global() {
     let root = dir.path().to_str().unwrap();
     fs::create_dir_all(dir.path().join(".config/wandb")).unwrap();
     fs::create_dir(dir.path().join("wandb")).unwrap();
-    let global = "[default]\nentity = global\nmode = offline\nbase_url = http://global\nproject = unused\n";
+    let global =
+        "[default]\nentity = global\nmode = offline\nbase_url = http://global\nproject = in-sweeps\n";
     fs::write(dir.path().join(".config/wandb/settings"), global).unwrap();
     fs::write(
         dir.path().join("wandb/settings"),
@@ -46,6 +50,8 @@ fn the_environment_beats_the_local_file_which_beats_the_global() {
     let target = json!(sinks("wandb", &env).unwrap().wandb);
     assert_eq!(target["address"], json!({"entity": "local", "project": null, "id": null}));
     assert_eq!((&target["offline"], &target["base_url"]), (&json!(true), &json!("http://env")));
+    let in_sweep = sinks("wandb", &[env[0], env[1], ("WANDB_SWEEP_ID", "abc")]).unwrap();
+    assert_eq!(json!(in_sweep.wandb)["address"]["project"], "in-sweeps");
 }
 
 #[test]

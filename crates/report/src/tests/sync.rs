@@ -324,3 +324,19 @@ fn nor_can_a_settings_file_in_the_folder() {
     mine.sync(&dir, &[("WANDB_BASE_URL", ""), ("WANDB_DIR", root), ("HOME", root)]).unwrap();
     assert_eq!((mine.state().runs.len(), planted.state().requests.len()), (1, 0));
 }
+
+#[test]
+fn a_resume_stays_in_its_sweep_and_a_copy_elsewhere_does_not() {
+    let server = Server::start();
+    let agent = [("WANDB_SWEEP_ID", "abc"), ("WANDB_PROJECT", "tuning"), ("WANDB_RUN_ID", "trial")];
+    let dir = server.job(&agent, |journal| train(journal, 1..=2));
+    let resume = Start { resumed_from: Some(2), ..server.start_event(&[]) };
+    record(dir.path(), resume, 0, |journal| train(journal, 3..=3));
+    server.sync(&dir, &[]).unwrap();
+    assert_eq!(server.run()["sweep"], "abc");
+
+    let elsewhere = Address { project: Some("other".into()), ..Address::default() };
+    sync_with(dir.path(), &elsewhere, &settings(&server.env(&[])).unwrap()).unwrap();
+    server.sync(&dir, &[]).unwrap();
+    assert!(server.state().runs["other/trial"]["sweep"].is_null());
+}

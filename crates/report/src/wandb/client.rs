@@ -14,7 +14,7 @@ use ureq::tls::{RootCerts, TlsConfig};
 use ureq::{Agent, Body, SendBody};
 
 use super::Settings;
-use super::settings::Credential;
+use super::settings::{Credential, User};
 use crate::link::{Link, Status};
 
 const FIRST_BACK_OFF: Duration = Duration::from_millis(if cfg!(test) { 5 } else { 2000 });
@@ -88,6 +88,7 @@ pub(super) struct Client<'a> {
     pub(super) link: &'a Link,
     agent: Agent,
     credential: Credential,
+    user: User,
     /// What an identity token was exchanged for, and until when it may be used.
     access_token: Mutex<Option<(String, Instant)>>,
     graphql_timeout: Duration,
@@ -114,6 +115,7 @@ impl<'a> Client<'a> {
             .timeout_per_write(Some(STREAM_TIMEOUT));
         Ok(Self {
             credential: settings.credential(&base_url)?,
+            user: settings.user()?,
             base_url,
             link,
             agent: config.build().new_agent(),
@@ -128,8 +130,11 @@ impl<'a> Client<'a> {
         let body = json!({"query": query, "variables": variables, "operationName": name}).to_string();
         let url = format!("{}/graphql", self.base_url);
         let retried = |status| is_retried(status) || status == 409 && name == Some("UpsertBucket");
+        let user = [("X-WANDB-USERNAME", &self.user.name), ("X-WANDB-USER-EMAIL", &self.user.email)];
+        let headers: Vec<_> =
+            user.into_iter().filter_map(|(name, text)| Some((name, text.as_deref()?))).collect();
         self.persist(what, || {
-            let (_, reply) = self.post(&url, &body, self.graphql_timeout, retried)?;
+            let (_, reply) = self.post(&url, &headers, &body, self.graphql_timeout, retried)?;
             if let Some(message) = first_error(&reply) {
                 return Err(Failure::lasting(message));
             }
@@ -142,7 +147,7 @@ impl<'a> Client<'a> {
     pub(super) fn stream(&self, what: &str, run_path: &str, body: &Value) -> Result<(Value, Duration)> {
         let (url, body) = (format!("{}/files/{run_path}/file_stream", self.base_url), body.to_string());
         self.persist(what, || {
-            let (headers, reply) = self.post(&url, &body, STREAM_TIMEOUT, is_retried)?;
+            let (headers, reply) = self.post(&url, &[], &body, STREAM_TIMEOUT, is_retried)?;
             if let Some(message) = first_error(&reply) {
                 return Err(Failure::passing(message));
             }
@@ -185,11 +190,15 @@ impl<'a> Client<'a> {
     fn post(
         &self,
         url: &str,
+        headers: &[(&str, &str)],
         body: &str,
         timeout: Duration,
         retried: impl Fn(u16) -> bool,
     ) -> Result<(HeaderMap, Value), Failure> {
         let request = self.agent.post(url).config().timeout_global(Some(timeout)).build();
+        // A name need not be ASCII, and only bytes may make such a header.
+        let request =
+            headers.iter().fold(request, |request, &(name, text)| request.header(name, text.as_bytes()));
         let response = request
             .header("Authorization", self.authorization()?)
             .content_type("application/json")

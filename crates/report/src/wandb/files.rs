@@ -8,11 +8,10 @@ use anyhow::Result;
 use serde_json::json;
 
 use super::client::{Client, Slot};
-use super::dialect;
 use super::place::Place;
 use super::rows::{Object, Rows};
+use super::{Job, dialect};
 use crate::journal::format_time;
-use crate::reader::Run;
 
 pub(super) const METADATA: &str = "wandb-metadata.json";
 pub(super) const CONFIG: &str = "config.yaml";
@@ -22,15 +21,21 @@ pub(super) const CONSOLE: &str = "output.log";
 const CREATE: &str = "mutation CreateRunFiles($input: CreateRunFilesInput!) {
   createRunFiles(input: $input) { uploadHeaders files { name uploadUrl } } }";
 
-pub(super) fn metadata(run: &Run) -> String {
-    let (leg, machine) = (run.last(), &run.last().start.sinks.machine);
-    let metadata = json!({
+pub(super) fn metadata(job: &Job) -> Result<String> {
+    let (leg, user) = (job.run.last(), job.settings.user()?);
+    let machine = &leg.start.sinks.machine;
+    let mut metadata = json!({
         "os": machine.os, "host": machine.host, "program": machine.program, "args": machine.args,
         "startedAt": format_time(leg.stamp.time, "%Y-%m-%dT%H:%M:%S%.6fZ"),
         "cpu_count": machine.cpu_count, "memory": {"total": machine.memory.to_string()},
         "shardtune": env!("CARGO_PKG_VERSION"),
     });
-    format!("{metadata:#}")
+    for (key, text) in [("username", user.name), ("email", user.email)] {
+        if let Some(text) = text {
+            metadata[key] = text.into();
+        }
+    }
+    Ok(format!("{metadata:#}"))
 }
 
 /// YAML with one line of JSON for each key.

@@ -53,7 +53,7 @@ fn write_run(job: &Job, dir: &Path) -> Result<i32> {
     log.write(RUN, run_record(job))?;
     log.write(METRIC, message().bytes(1, X_AXIS).bytes(6, message().int(3, 1)))?;
     log.write(METRIC, message().bytes(2, "*").bytes(4, X_AXIS).bytes(6, message().int(1, 1)))?;
-    fs::write(dir.join("files").join(files::METADATA), files::metadata(job.run))?;
+    fs::write(dir.join("files").join(files::METADATA), files::metadata(job)?)?;
     log.write(FILES, message().bytes(1, message().bytes(1, files::METADATA)))?;
 
     let (mut records, mut samples, mut snapshots) =
@@ -109,7 +109,7 @@ fn run_record(job: &Job) -> Message {
     let is_asked_to = target.address.id.is_some() && !matches!(target.resume, None | Some(Resume::Never));
     let joins_another = is_asked_to || job.run.legs[0].start.continues.is_some();
     let goes_on = job.run.legs.iter().filter(|leg| leg.start.sinks.wandb.is_some()).count() > 1;
-    let mut config = leg.start.reported_config();
+    let mut config = job.config();
     if !joins_another {
         // With this, `shardtune sync` after `wandb sync` finds its rows there.
         config.insert(STRETCHES_KEY.into(), json!([Stretch::first(job.run.id())]));
@@ -124,6 +124,7 @@ fn run_record(job: &Job) -> Message {
         .each(8, &target.name)
         .each(9, &target.notes)
         .each(10, &target.tags)
+        .each(12, &target.sweep)
         .bytes(13, &leg.start.sinks.machine.host)
         .bytes(17, timestamp(leg.stamp.time))
         .int(24, i64::from(joins_another || goes_on))

@@ -50,7 +50,7 @@ fn upload(job: &Job, client: &Client, place: &Place, will_end: bool) -> Result<V
     let (mut records, mut rows, mut snapshots) = (job.run.records(), place.rows(job), Snapshots::new(job));
     let mut console = BufWriter::new(tempfile::tempfile().context("cannot make a temporary file")?);
     // One failure must not keep the other uploads from being tried.
-    let mut outcome = files::upload_text(client, place, files::METADATA, &files::metadata(job.run));
+    let mut outcome = files::upload_text(client, place, files::METADATA, &files::metadata(job)?);
     let mut over = job.link.is_over();
     loop {
         while let Some(record) = records.next()? {

@@ -102,13 +102,11 @@ impl Place {
         }
 
         let own = [("_wandb".into(), rows::client_config()), (STRETCHES_KEY.into(), json!(stretches))];
-        config.extend(
-            start.reported_config().into_iter().chain(own).map(|(key, value)| (key, json!({"value": value}))),
-        );
+        config.extend(job.config().into_iter().chain(own).map(|(key, value)| (key, json!({"value": value}))));
         let mut input = object(json!({
             "id": found["id"], "name": job.id(), "modelName": job.project(), "entityName": target.address.entity,
             "displayName": target.name, "notes": target.notes, "groupName": target.group, "jobType": target.job_type,
-            "tags": Some(&target.tags).filter(|tags| !tags.is_empty()),
+            "sweep": target.sweep, "tags": Some(&target.tags).filter(|tags| !tags.is_empty()),
             "host": start.sinks.machine.host, "jobProgram": start.sinks.machine.program,
             "config": dialect::object_to_string(&config),
         }));

@@ -7,7 +7,8 @@ use anyhow::{Context, Result, bail, ensure};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use super::settings::is_same_server;
+use super::rows::Object;
+use super::settings::{is_same_server, sweep};
 use super::{Mode, Settings, quote, state_path};
 use crate::link::{Link, Status};
 use crate::reader::Run;
@@ -48,6 +49,11 @@ impl Address {
             id: self.id.or(other.id),
         }
     }
+
+    /// Whether `other` has each part that this one names.
+    fn agrees_with(&self, other: &Self) -> bool {
+        self.clone().or(other.clone()) == *other
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -82,6 +88,11 @@ pub(crate) struct Target {
     pub(super) tags: Vec<String>,
     pub(super) group: Option<String>,
     pub(super) job_type: Option<String>,
+    /// The id of the sweep that the run is in.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(super) sweep: Option<String>,
+    #[serde(skip_serializing_if = "Object::is_empty")]
+    sweep_parameters: Object,
     pub(crate) log_model: LogModel,
     pub(super) console: bool,
 }
@@ -94,8 +105,16 @@ impl Target {
             let file: Value = serde_json::from_slice(&fs::read(auto_resume_path(settings)).ok()?).ok()?;
             file["run_id"].as_str().map(String::from).filter(|_| resume == Some(Resume::Auto))
         };
-        // transformers always names a project, so the settings files' own never applies.
-        let project = settings.var("WANDB_PROJECT").map(String::from);
+        let sweep = text("WANDB_SWEEP_ID");
+        ensure!(
+            sweep.iter().all(|id| id.trim() == id && !id.contains('/')),
+            "WANDB_SWEEP_ID must be the sweep's id alone, with no space around it: its entity and project go in \
+             WANDB_ENTITY and WANDB_PROJECT"
+        );
+        // transformers always names a project, which wins over the settings files' own except in a sweep.
+        let project =
+            if sweep.is_some() { settings.get("WANDB_PROJECT") } else { settings.var("WANDB_PROJECT") };
+        let project = project.map(String::from);
         let address =
             Address { entity: text("WANDB_ENTITY"), project, id: text("WANDB_RUN_ID").or_else(remembered) };
         address.check()?;
@@ -121,6 +140,7 @@ impl Target {
         };
         settings.http_timeout()?;
         settings.finish_timeout()?;
+        settings.user()?;
         Ok(Self {
             base_url: settings.base_url()?,
             offline: settings.mode()? == Mode::Offline,
@@ -131,6 +151,8 @@ impl Target {
             tags: tags.map(String::from).collect(),
             group: text("WANDB_RUN_GROUP"),
             job_type: text("WANDB_JOB_TYPE"),
+            sweep,
+            sweep_parameters: sweep::parameters(settings, warnings),
             log_model,
             console: settings.get("WANDB_CONSOLE") != Some("off"),
         })
@@ -211,6 +233,8 @@ impl<'a> Job<'a> {
                 quote(&target.base_url)
             );
         }
+        let earlier = run.legs.iter().rev().filter_map(|leg| leg.start.sinks.wandb.as_ref());
+        let swept = earlier.chain([&target]).find(|target| target.sweep.is_some()).cloned();
         let receipt = Receipt::read(run);
         for (i, leg) in run.legs.iter().enumerate() {
             let asked = leg.start.sinks.wandb.as_ref().map(|target| &target.address);
@@ -222,6 +246,9 @@ impl<'a> Job<'a> {
         }
         target.address = chosen.clone().or(target.address);
         target.address.check()?;
+        // A resume stays in the sweep. A copy that is sent elsewhere is no trial of it, and may not find it.
+        target.sweep =
+            swept.filter(|swept| swept.address.agrees_with(&target.address)).and_then(|swept| swept.sweep);
         target.name = run.name().map(String::from).or(target.name);
         Ok(Self { run, settings, link, target })
     }
@@ -235,6 +262,14 @@ impl<'a> Job<'a> {
         let is_id = |id: &&str| id.bytes().all(|byte| byte.is_ascii_alphanumeric());
         let continued = self.run.legs[0].start.continues.as_deref().filter(is_id);
         self.target.address.id.as_deref().or(continued).unwrap_or(self.run.id())
+    }
+
+    /// As in W&B's client, a sweep's values win. Its search looks for them in the runs' configs, and would not
+    /// know `2` again as `SHARD_GRAD_OP`.
+    pub(super) fn config(&self) -> Object {
+        let mut config = self.run.last().start.reported_config();
+        config.extend(self.target.sweep_parameters.clone());
+        config
     }
 
     pub(super) fn say(&self, text: String) {

@@ -43,7 +43,7 @@ fn argument(flag: &Flag, position: Position) -> Arg {
     let argument = named(flag.name, flag.aliases)
         .short(flag.short)
         .help(help(flag))
-        .hide(flag.fate != Fate::Honoured)
+        .hide(matches!(flag.fate, Fate::Accepted | Fate::Refused))
         .value_name(placeholder(flag.kind))
         .allow_negative_numbers(true);
     let bare = |argument: Arg| argument.num_args(0..=1).default_missing_value("true");

@@ -147,6 +147,10 @@ fn choose(choices: &[&str], raw: &Value) -> Result<Value> {
 }
 
 fn words(raw: &Value) -> Option<Value> {
+    // `wandb agent` writes a list as Python prints it. The quote tells that from a regular expression.
+    if let Some(list) = raw.as_str().filter(|text| text.starts_with("['") && text.ends_with("']")) {
+        return words(&serde_saphyr::from_str(list).ok()?);
+    }
     let items = raw.as_array().map_or(std::slice::from_ref(raw), Vec::as_slice);
     let items = items.iter().map(scalar).collect::<Option<Vec<_>>>()?;
     Some(items.iter().flat_map(|item| item.split([' ', ','])).filter(|word| !word.is_empty()).collect())
@@ -170,7 +174,7 @@ mod tests {
             (Kind::Size, json!(["1.5GB", "1500 mb", "1.5G", 1_500_000_000]), json!(1_500_000_000)),
             (Kind::Limit, json!(["None", "null", null]), json!(null)),
             (Kind::Choice(&["no", "steps"]), json!(["NO", false]), json!("no")),
-            (Kind::List, json!(["a b", "a,b", ["a", "b"]]), json!(["a", "b"])),
+            (Kind::List, json!(["a b", "a,b", "['a', 'b']", ["a", "b"]]), json!(["a", "b"])),
             (Kind::Object, json!([r#"{"a": 1}"#, {"a": 1}]), json!({"a": 1})),
         ] {
             for raw in spellings.as_array().unwrap() {

@@ -16,7 +16,8 @@ syntax and the configuration files.
 | Fate | Meaning |
 |---|---|
 | honoured | It does what it does under accelerate and TRL, or what is said here. |
-| accepted | It cannot change the result, so it does nothing. The run lists such flags in one line. |
+| partial | It does only the part that is said here, and not the work that it is named for. The run says so. |
+| accepted | It cannot change the result, so it does nothing. The run lists such flags in one line, and gives a line of its own to one that asks for work that is not done. |
 | refused | It is an error that says what to do instead, unless it is given its default value. |
 ";
 
@@ -47,7 +48,8 @@ fn row(flags: &[Flag]) -> String {
         let _ = write!(notes, " Takes `{}`.", choices.join("`, `"));
     }
     if !flag.remedy.is_empty() {
-        let _ = write!(notes, " Other values are refused. {}", flag.remedy);
+        let refused = if flag.needs_true { "`false` is" } else { "Other values are" };
+        let _ = write!(notes, " {refused} refused. {}", flag.remedy);
     }
     format!("| {} | {default}| {} | {notes} |\n", names.join(", "), flag.fate.word())
 }
@@ -73,6 +75,7 @@ impl Fate {
     fn word(self) -> &'static str {
         match self {
             Self::Honoured => "honoured",
+            Self::Partial => "partial",
             Self::Accepted => "accepted",
             Self::Refused => "refused",
         }

@@ -36,11 +36,15 @@ pub(crate) struct Flag {
     remedy: &'static str,
     /// For a list, the words that it may hold; empty if any will do.
     members: &'static [&'static str],
+    /// For a boolean, whether it is refused if it is given as false.
+    needs_true: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Fate {
     Honoured,
+    /// It changes the result, but does not do the work that it is named for.
+    Partial,
     /// It cannot change the result.
     Accepted,
     /// An error, unless it is given its default value.
@@ -77,7 +81,7 @@ pub(crate) fn nearest(name: &str) -> Option<&'static str> {
         if word.len() >= 4 && candidate.contains(&word) { 0.75 + spelling / 4.0 } else { spelling }
     };
     let doubt = |flag: &Flag| match flag.fate {
-        Fate::Honoured => 0.0,
+        Fate::Honoured | Fate::Partial => 0.0,
         Fate::Accepted => 0.1,
         Fate::Refused => 0.25,
     };
@@ -117,10 +121,13 @@ impl Flag {
             (Fate::Refused, Ok(value)) if value == self.default_value() => Ok(value),
             (Fate::Refused, _) if self.default.is_empty() && says_nothing(raw) => Ok(Value::Null),
             (Fate::Refused, _) => Err(anyhow!("is refused. {}", self.help)),
-            (_, Err(error)) if self.remedy.is_empty() => Err(error),
+            (_, Err(error)) if self.remedy.is_empty() || self.needs_true => Err(error),
             (_, Err(error)) => Err(anyhow!("{error} {}", self.remedy)),
             (_, Ok(value)) if self.has_stranger(&value) => {
                 Err(anyhow!("is refused: give --{} any of {}.", self.name, self.members.join(", ")))
+            }
+            (_, Ok(value)) if self.needs_true && value == false => {
+                Err(anyhow!("is refused. {}", self.remedy))
             }
             (_, Ok(value)) => Ok(value),
         }

@@ -357,6 +357,13 @@ fn a_flag_that_another_leaves_idle_gets_a_note() {
 }
 
 #[test]
+fn a_hub_strategy_that_asks_for_checkpoints_gets_a_note() {
+    let has_note = |flags: &str| sft(flags).notes.concat().contains("uploads no checkpoint");
+    assert!(has_note("--push_to_hub --hub_strategy every_save"));
+    assert!(!has_note("--push_to_hub --hub_strategy end") && !has_note("--push_to_hub"));
+}
+
+#[test]
 fn secrets_go_nowhere() {
     assert!(!error("--use_auth_token s3cret").contains("s3cret"));
     let Request { settings, job, notes, .. } = sft("--push_to_hub --hub_token hf_secret");

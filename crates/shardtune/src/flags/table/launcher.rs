@@ -2,7 +2,7 @@
 
 use super::Kind::{Bool, Choice, Group, List, Number, Object, Switch, Text, Words};
 use super::unsupported::OWN_COMMAND;
-use super::{COUNT, Flag, INTEGER, POSITIVE, Section, accepted, honoured, refused};
+use super::{COUNT, Flag, INTEGER, POSITIVE, Section, accepted, honoured, partial, refused};
 
 pub(super) const SECTIONS: &[Section] = &[
     Section { title: "Configuration files", flags: FILES },
@@ -58,7 +58,8 @@ const RANKS: &[Flag] = &[
 const UNITS: &str = "The units of sharding are always the blocks, the embedding and the head.";
 const PREFETCH: &str = "Gathers are always prefetched.";
 const LOADING: &str = "Each rank always reads its own slice of the weights.";
-const ONE_BATCH: &str = "So many ranks count as one device and share its batch. They get whole rows.";
+const ONE_BATCH: &str = "No row is split, so a long row must still fit on one rank. \
+                         This many ranks count as one device and share its batch, which divides the rows of a step by as much.";
 const WHOLE_ROWS: &str = "A row is never cut over ranks.";
 
 #[rustfmt::skip]
@@ -102,8 +103,8 @@ const SHARDING: &[Flag] = &[
     honoured("parallelism_config_dp_replicate_size", POSITIVE, "1",
         "If above 1, the number of copies. Given either of these two, all sizes multiply to the number of ranks."),
     refused("parallelism_config_tp_size", POSITIVE, "1", "Leave it out: a layer is always computed on one rank."),
-    honoured("parallelism_config_cp_size", POSITIVE, "1", ONE_BATCH),
-    honoured("parallelism_config_sp_size", POSITIVE, "1", ONE_BATCH),
+    partial("parallelism_config_cp_size", POSITIVE, "1", ONE_BATCH),
+    partial("parallelism_config_sp_size", POSITIVE, "1", ONE_BATCH),
     accepted("parallelism_config_cp_backend", Text, "torch", WHOLE_ROWS),
     accepted("parallelism_config_cp_comm_strategy", Text, "allgather", WHOLE_ROWS),
     accepted("parallelism_config_sp_backend", Text, "deepspeed", WHOLE_ROWS),

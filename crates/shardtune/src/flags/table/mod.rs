@@ -24,7 +24,12 @@ const fn honoured(name: &'static str, kind: Kind, default: &'static str, help: &
         help,
         remedy: "",
         members: &[],
+        needs_true: false,
     }
+}
+
+const fn partial(name: &'static str, kind: Kind, default: &'static str, help: &'static str) -> Flag {
+    Flag { fate: Fate::Partial, ..honoured(name, kind, default, help) }
 }
 
 const fn accepted(name: &'static str, kind: Kind, default: &'static str, why: &'static str) -> Flag {
@@ -46,6 +51,10 @@ impl Flag {
 
     const fn short(self, letter: char) -> Self {
         Self { short: Some(letter), ..self }
+    }
+
+    const fn never_false(self, remedy: &'static str) -> Self {
+        Self { needs_true: true, remedy, ..self }
     }
 
     const fn otherwise(self, remedy: &'static str) -> Self {

@@ -114,7 +114,8 @@ const TRAINING: &[Flag] = &[
     honoured("seed", COUNT, "42", "The seed of dropout, of a new adapter and of the order of rows."),
     accepted("loss_type", Choice(&["nll", "chunked_nll"]), "nll", "The loss is always computed in chunks.")
         .otherwise(PLAIN_LOSS),
-    accepted("do_train", Bool, "false", "The command always trains."),
+    accepted("do_train", Bool, "", "The command always trains.")
+        .never_false("There is no evaluation without training; leave it out to train, or run `shardtune plan` to check a job."),
     accepted("full_determinism", Bool, "false", "On the CPU the same command always gives the same bits."),
     refused("optim_args", Text, "", ONLY_ADAMW),
     refused("optim_target_modules", Text, "", ONLY_ADAMW),
@@ -187,8 +188,8 @@ const EVALUATION: &[Flag] = &[
     honoured("eval_on_start", Bool, "false", "Evaluate before the first step too."),
     honoured("eval_delay", Number, "0", "Steps or epochs to wait before evaluations begin."),
     honoured("per_device_eval_batch_size", POSITIVE, "8", "Sets what eval_steps_per_second counts; evaluation itself runs in micro-batches that fit."),
-    accepted("do_eval", Bool, "false", "As in TRL's script, --eval_strategy decides."),
-    accepted("do_predict", Bool, "false", "TRL's script does not read it either."),
+    accepted("do_eval", Bool, "false", "As in TRL's script, it turns evaluation neither on nor off; --eval_strategy does."),
+    accepted("do_predict", Bool, "false", "As in TRL's script, nothing is predicted; `shardtune generate` runs a model."),
     accepted("prediction_loss_only", Bool, "false", NO_PREDICTIONS),
     accepted("eval_accumulation_steps", COUNT, "", NO_PREDICTIONS),
     accepted("eval_do_concat_batches", Bool, "true", NO_PREDICTIONS),

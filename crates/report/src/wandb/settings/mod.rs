@@ -1,5 +1,7 @@
 //! W&B's settings and credentials, from the places where its own client looks.
 
+pub(super) mod sweep;
+
 use std::collections::HashMap;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
@@ -10,8 +12,14 @@ use ureq::http::Uri;
 
 pub(super) const HOSTED: &str = "https://api.forge.coreweave.com";
 const FORMER_HOST: &str = "api.wandb.ai";
-const ABOUT_CREDENTIALS: [&str; 3] =
-    ["WANDB_BASE_URL", "WANDB_IDENTITY_TOKEN_FILE", "WANDB_INSECURE_DISABLE_SSL"];
+const ABOUT_CREDENTIALS: [&str; 6] = [
+    "WANDB_BASE_URL",
+    "WANDB_IDENTITY_TOKEN_FILE",
+    "WANDB_INSECURE_DISABLE_SSL",
+    "WANDB_USERNAME",
+    "WANDB_USER_EMAIL",
+    "WANDB_EMAIL",
+];
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Mode {
@@ -24,6 +32,13 @@ pub(super) enum Credential {
     Key(String),
     /// A file with a JWT, which the server exchanges for an access token.
     IdentityToken(PathBuf),
+}
+
+/// The member of the team to whom a service account's run is credited. Like the key, it belongs to whoever
+/// delivers the run, and is not recorded.
+pub(super) struct User {
+    pub(super) name: Option<String>,
+    pub(super) email: Option<String>,
 }
 
 /// Not `Debug`: it holds the key.
@@ -157,6 +172,20 @@ impl Settings {
             seconds.with_context(|| format!("{name}={text} is not a number of seconds"))?,
         );
         Ok(Some(time).filter(|time| !time.is_zero()))
+    }
+
+    pub(super) fn user(&self) -> Result<User> {
+        let text = |name: &str| {
+            let text = self.get(name).map(str::trim).filter(|text| !text.is_empty());
+            let is_plain = text.is_none_or(|text| !text.contains(char::is_control));
+            ensure!(
+                is_plain,
+                "{name} has a control character, which a header cannot hold: give one line of text"
+            );
+            Ok(text.map(String::from))
+        };
+        // The settings files call it `email`.
+        Ok(User { name: text("WANDB_USERNAME")?, email: text("WANDB_USER_EMAIL")?.or(text("WANDB_EMAIL")?) })
     }
 
     pub(super) fn credential(&self, base_url: &str) -> Result<Credential> {

@@ -1,0 +1,61 @@
+//! Where the page goes, and what it may replace there.
+
+use std::fs::{self, File, Permissions};
+use std::io::{self, Read, Write};
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, ensure};
+
+use super::is_page;
+use crate::journal;
+
+/// `output` if it was given, and otherwise the default path. Fails if what lies there must be kept.
+pub(super) fn choose(output_dirs: &[PathBuf], output: Option<&Path>) -> Result<PathBuf> {
+    if let Some(path) = output {
+        let (name, target) = (path.display(), path.canonicalize().unwrap_or_else(|_| path.into()));
+        let is_journal = path.ends_with(journal::FILE) || target.ends_with(journal::FILE);
+        ensure!(!is_journal, "{name} is a journal: give --output another name");
+        ensure!(path.exists() || !path.is_symlink(), "{name} is a broken link: give --output another name");
+        // Nothing is lost in a pipe, or in an empty file such as `mktemp` makes.
+        let has_content = path.metadata().is_ok_and(|file| file.is_file() && file.len() > 0);
+        ensure!(
+            !has_content || is_page(&target),
+            "{name} is not a page that shardtune wrote: remove it, or give --output another name"
+        );
+        return Ok(path.into());
+    }
+    let path = output_dirs.first().context("give a run's --output_dir")?.join("report.html");
+    let name = path.display();
+    // The folder may be a stranger's, so a link in it is not followed.
+    ensure!(!path.is_symlink(), "{name} is a link; give --output");
+    ensure!(!path.exists() || is_page(&path), "{name} is not a page that shardtune wrote; give --output");
+    Ok(path)
+}
+
+/// Only a regular file is opened, because opening a pipe would wait for its writer.
+pub(super) fn begins_with(path: &Path, text: &str) -> bool {
+    let mut head = vec![0; text.len()];
+    path.is_file()
+        && File::open(path).and_then(|mut file| file.read_exact(&mut head)).is_ok()
+        && head == text.as_bytes()
+}
+
+/// A reader sees the whole old page or the whole new one.
+pub(super) fn write(path: &Path, page: &str) -> io::Result<()> {
+    let old = path.metadata().ok();
+    // A rename would put a file in the place of a pipe or a device, such as /dev/stdout.
+    if old.as_ref().is_some_and(|old| !old.is_file()) {
+        return fs::write(path, page);
+    }
+    let target = if old.is_some() { path.canonicalize()? } else { std::path::absolute(path)? };
+    let dir = target.parent().ok_or(io::ErrorKind::IsADirectory)?;
+    let mut file = tempfile::Builder::new().permissions(Permissions::from_mode(0o666)).tempfile_in(dir)?;
+    if let Some(old) = old {
+        file.as_file().set_permissions(old.permissions())?;
+    }
+    file.write_all(page.as_bytes())?;
+    file.as_file().sync_all()?;
+    file.persist(target)?;
+    Ok(())
+}
