@@ -60,7 +60,7 @@ fn slices_written_by_ranks_make_a_valid_file() {
 
 #[test]
 fn weights_past_the_limit_get_shards_and_an_index() {
-    let dir = folder(&[]);
+    let dir = folder(&[] as &[(&str, &str)]);
     let dir = dir.path();
     export(&WeightLayout::with_shard_limit("model", tensors(), Dtype::Bf16, &[], 6 * CHUNK as u64 + 52), dir);
     assert_eq!(

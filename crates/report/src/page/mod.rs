@@ -187,9 +187,3 @@ impl Story {
         }
     }
 }
-
-/// Whether `path` holds a page that shardtune wrote.
-pub(crate) fn is_page(path: &Path) -> bool {
-    path.is_file()
-        && std::fs::read_to_string(path).is_ok_and(|text| text.contains("<title>shardtune report</title>"))
-}
