@@ -4,6 +4,7 @@ mod common;
 
 use std::fs;
 
+use common::saved::assert_close;
 use common::{Sandbox, fixture};
 use serde_json::json;
 
@@ -11,16 +12,6 @@ const RESUME: &str = "--resume_from_checkpoint true";
 /// At this rate the metrics go both up and down.
 const EVALUATED: &str = "--test_split_size 4 --eval_strategy steps --eval_steps 1 --max_steps 12 \
                          --learning_rate 3e-2 --lr_scheduler_type constant";
-
-fn step_losses(sandbox: &Sandbox, folder: &str) -> Vec<f64> {
-    sandbox.events_of(folder, "step").iter().map(|step| step["loss"].as_f64().unwrap()).collect()
-}
-
-#[track_caller]
-fn assert_close(got: &[f64], want: &[f64]) {
-    let close = got.iter().zip(want).all(|(got, want)| (got - want).abs() <= 1e-5);
-    assert!(close && got.len() == want.len() && !got.is_empty(), "{got:?} is not {want:?}");
-}
 
 #[test]
 fn a_resumed_run_ends_on_the_same_bits_and_the_same_log() {
@@ -33,7 +24,7 @@ fn a_resumed_run_ends_on_the_same_bits_and_the_same_log() {
         let resume = format!("--resume_from_checkpoint out/checkpoint-{step} --output_dir from-{step}");
         assert_eq!(sandbox.job(flags).words(&resume).succeeds().stderr, "");
         sandbox.assert_same_end("out", &format!("from-{step}"));
-        assert_eq!(step_losses(&sandbox, &format!("from-{step}")), step_losses(&sandbox, "out")[step..]);
+        assert_eq!(sandbox.step_losses(&format!("from-{step}")), sandbox.step_losses("out")[step..]);
     }
 }
 
@@ -50,7 +41,7 @@ fn a_checkpoint_of_two_ranks_resumes_on_one_three_and_five_under_any_strategy() 
             "{data} --num_processes {ranks} --per_device_train_batch_size {rows} --fsdp_sharding_strategy {strategy} \
              --resume_from_checkpoint out/checkpoint-3 --output_dir {out}"
         ));
-        assert_close(&step_losses(&sandbox, &out), &step_losses(&sandbox, "out")[3..]);
+        assert_close(&sandbox.step_losses(&out), &sandbox.step_losses("out")[3..]);
         // Their checksums hold for the first two ranks in turn.
         job(&format!(
             "{data} --per_device_train_batch_size 15 --resume_from_checkpoint {out}/checkpoint-6 --output_dir back-{out}"
@@ -70,13 +61,14 @@ fn what_would_change_a_steps_rows_is_refused_by_name_and_the_rest_is_told() {
         ("--gradient_accumulation_steps 2", "the global batch has changed"),
         ("--dataloader_drop_last", "from 24 rows to 20"),
         ("--data_seed 1", "the order of the data has changed"),
-        ("--max_steps 3", "past this run's last"),
+        ("--max_steps 3", "this job would end after step 3"),
+        ("--max_steps 3 --resume_from_checkpoint out/checkpoint-4 --output_dir next", "past this run's last"),
         ("--resume_from_checkpoint absent", "cannot resume from absent: there is no such folder"),
         ("--resume_from_checkpoint model", "--model_name_or_path"),
     ] {
         resume(flags).run().failed(1, cause);
     }
-    resume("").on("opt").run().failed(1, "the model has changed");
+    resume("").on("opt").run().failed(1, "its base model differs");
     assert_eq!(sandbox.names("out"), before);
 
     let said = resume("--learning_rate 0.5 --max_steps 5").succeeds().stderr;
@@ -106,11 +98,7 @@ fn a_checkpoint_of_only_the_model_starts_a_run_but_resumes_none() {
     assert!(sandbox.bytes("out/checkpoint-2/model.safetensors") == sandbox.bytes("out/model.safetensors"));
     assert!(!sandbox.path("out/checkpoint-2/exp_avg.safetensors").exists());
     for from in ["true", "out/checkpoint-2"] {
-        sandbox
-            .job("")
-            .flag("resume_from_checkpoint", from)
-            .run()
-            .failed(1, "written with --save_only_model");
+        sandbox.job("").flag("resume_from_checkpoint", from).run().failed(1, "it holds only the model");
     }
     sandbox.job("--model_name_or_path out/checkpoint-2 --output_dir next --max_steps 1").succeeds();
 }
@@ -245,20 +233,21 @@ fn two_live_jobs_cannot_share_a_folder() {
     assert_eq!(sandbox.events_of("out", "end").len(), 0);
 }
 
-/// The folder was written once, by this command with `--max_steps 4 --save_steps 2`, and is never written anew.
 #[test]
-fn a_checkpoint_and_a_journal_of_format_version_1_resume() {
-    let (sandbox, case) = (Sandbox::new(), fixture("format-1"));
-    sandbox.copy_in(&case.join("out"), "out");
-    let flags = "sft --output_dir out --model_name_or_path out/checkpoint-2 --per_device_train_batch_size 2 \
-                 --bf16 false --learning_rate 0.05 --logging_steps 1 --max_steps 4 --resume_from_checkpoint true";
-    let written = step_losses(&sandbox, "out");
-    sandbox.shardtune(flags).flag("dataset_name", case.join("train.jsonl")).succeeds();
-    assert_close(&step_losses(&sandbox, "out")[4..], &written[2..]);
-    let events = sandbox.events("out");
-    assert!(
-        events.iter().zip(0..).all(|(event, seq)| event["seq"] == seq && event["run"] == events[0]["run"])
-    );
-    assert_eq!(sandbox.json("out/trainer_state.json")["log_history"].as_array().unwrap().len(), 4);
-    sandbox.shardtune("report out").succeeds();
+fn the_plan_counts_the_log_in_every_checkpoint() {
+    let sandbox = Sandbox::with_bases();
+    let flags = "--use_peft --lora_r 1 --per_device_train_batch_size 1 --max_length 8 --logging_steps 1";
+    let planned = |flags: &str| {
+        let printed = sandbox.shardtune("plan --json").on("llama").words(flags).succeeds().stdout;
+        serde_json::from_str::<serde_json::Value>(&printed).unwrap()["disk_bytes"].as_f64().unwrap()
+    };
+    sandbox.tune(flags).words("--max_steps 100 --save_steps 100").succeeds();
+    let entry_bytes = sandbox.bytes("out/trainer_state.json").len() as f64 / 100.0;
+
+    // Checkpoint k of 120 holds 500 k entries.
+    let history = entry_bytes * 500.0 * (120.0 * 121.0 / 2.0);
+    let long = format!("{flags} --max_steps 60000");
+    let ratio = planned(&long) / history;
+    assert!((1.0..1.5).contains(&ratio), "{ratio}");
+    assert!(planned(&format!("{long} --save_total_limit 2")) < history / 4.0);
 }

@@ -123,7 +123,7 @@ fn a_killed_run_resumes_to_the_same_bits_from_checkpoints_without_the_base() {
     );
 
     let flags = format!("{flags} --max_steps {} --resume_from_checkpoint true", step + 3);
-    sandbox.job(&flags).words("--lora_r 4").run().failed(1, "had the shape");
+    sandbox.job(&flags).words("--lora_r 4").run().failed(1, "--lora_r from 3 to 4");
     sandbox.job(&flags).succeeds();
     assert_eq!(sandbox.events_of("out", "start").last().unwrap()["resumed_from"], step);
     sandbox.job(&flags).words("--output_dir unbroken").succeeds();

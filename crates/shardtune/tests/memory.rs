@@ -75,7 +75,7 @@ fn a_plan_for_other_hardware_needs_only_the_config() {
     assert_eq!(number(&memory["usage"]["moments"]), parameters);
     assert_eq!(number(&planned["disk_bytes"]) / parameters, 4 + 12);
     let smaller = plan(&sandbox, &format!("{flags} --save_strategy no --dtype auto"));
-    assert_eq!(number(&smaller["disk_bytes"]) / parameters, 2);
+    assert_eq!(number(&smaller["disk_bytes"]) / parameters, 2 + 4, "the fp32 weights may have to be kept");
     let one = sandbox.shardtune("plan").on("llama").words(flags).words("--num_processes 1 --max_length 48");
     one.run().failed(1, "--num_processes 2\n");
 }

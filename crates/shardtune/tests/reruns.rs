@@ -24,24 +24,12 @@ fn resuming_to_an_earlier_end_keeps_the_later_model() {
     sandbox.sft("llama", "--max_steps 2").succeeds();
     sandbox.sft("llama", "--max_steps 6 --resume_from_checkpoint true --save_strategy no").succeeds();
     let later = fs::read(sandbox.path("out/model.safetensors")).unwrap();
-    sandbox.sft("llama", "--max_steps 2 --resume_from_checkpoint true").succeeds();
+    sandbox
+        .sft("llama", "--max_steps 2 --resume_from_checkpoint true")
+        .run()
+        .failed(1, "complete after step 6");
+    sandbox.sft("llama", "--max_steps 2 --resume_from_checkpoint out/checkpoint-2").succeeds();
     assert!(fs::read(sandbox.path("out/previous-2/model.safetensors")).unwrap() == later);
-}
-
-#[test]
-fn files_that_belong_to_no_run_are_not_replaced() {
-    let sandbox = Sandbox::new();
-    sandbox.write("out/config.json", "mine");
-    sandbox.sft("llama", "--max_steps 1 --overwrite_output_dir").run().failed(1, "would replace config.json");
-    assert_eq!(fs::read_to_string(sandbox.path("out/config.json")).unwrap(), "mine");
-
-    sandbox.write("out/pytorch_model.bin", "an older model");
-    sandbox.sft("llama", "--max_steps 1").succeeds();
-    assert!(
-        ["config.json", "pytorch_model.bin"]
-            .iter()
-            .all(|name| sandbox.path("out/previous-1").join(name).exists())
-    );
 }
 
 #[test]

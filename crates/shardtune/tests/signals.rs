@@ -11,13 +11,15 @@ use std::time::Duration;
 
 use common::saved::send;
 use common::{Sandbox, Shardtune, eventually};
-use rustix::process::Signal;
+use rustix::process::{Pid, Signal, kill_process_group};
 use serde_json::{Value, json};
 use server::{Fate, KEY, Server};
 
 /// The rate does not depend on the length, so a test can end the run wherever it likes.
 const ENDLESS: &str = "--max_steps 100000000 --lr_scheduler_type constant --save_steps 100000000";
 const RESUME: &str = "--resume_from_checkpoint true";
+/// The tests themselves may run under `nohup`.
+const HEEDING_SIGHUP: &[&str] = &["env", "--default-signal=HUP"];
 
 fn last_step(sandbox: &Sandbox) -> u64 {
     sandbox.events_of("out", "step").last().map_or(0, |step| step["step"].as_u64().unwrap())
@@ -46,9 +48,12 @@ fn each_signal_to_the_launcher_or_to_one_rank_saves_and_stops() {
         (Signal::INT, None, "SIGINT"),
         (Signal::USR1, None, "SIGUSR1"),
         (Signal::TERM, Some(1), "SIGTERM"),
+        (Signal::HUP, None, "SIGHUP"),
+        (Signal::HUP, Some(0), "SIGHUP"),
     ];
     for ((signal, rank, name), start) in signals.into_iter().zip(1..) {
-        let mut job = sandbox.job(ENDLESS).words(RESUME).words("--save_strategy no --max_restarts 1").spawn();
+        let job = sandbox.job(ENDLESS).words(RESUME).words("--save_strategy no --max_restarts 1");
+        let mut job = job.under(HEEDING_SIGHUP).spawn();
         let ranks = sandbox.once_past(&mut job, start, 0);
         send(rank.map_or(job.pid(), |rank: usize| ranks[rank]), signal);
         let (finished, step) = (job.finish(), last_step(&sandbox));
@@ -58,6 +63,28 @@ fn each_signal_to_the_launcher_or_to_one_rank_saves_and_stops() {
     }
     assert_eq!(sandbox.events_of("out", "step").len() as u64, last_step(&sandbox), "a step was run twice");
     assert_goes_on_unbroken(&sandbox, "");
+}
+
+#[test]
+fn a_terminal_that_closes_leaves_a_checkpoint() {
+    let sandbox = Sandbox::with_dropout();
+    // Every process of the job gets the signal, and can no longer print.
+    let wrapper = [HEEDING_SIGHUP, &["setsid", "sh", "-c", r#"exec "$@" >/dev/full 2>&1"#, "sh"]].concat();
+    let mut job = sandbox.job(ENDLESS).words("--report_to tensorboard").under(&wrapper).spawn();
+    sandbox.once_past(&mut job, 1, 0);
+    kill_process_group(Pid::from_raw(job.pid() as i32).unwrap(), Signal::HUP).unwrap();
+    job.finish().with_status(129);
+    assert_eq!(sandbox.checkpoints("out"), [last_step(&sandbox)]);
+}
+
+#[test]
+fn under_nohup_a_hangup_changes_nothing() {
+    let sandbox = Sandbox::with_dropout();
+    let mut job = sandbox.job(ENDLESS).under(&["nohup"]).spawn();
+    let ranks = sandbox.once_past(&mut job, 1, 0);
+    ranks.into_iter().chain([job.pid()]).for_each(|pid| send(pid, Signal::HUP));
+    sandbox.once_past(&mut job, 1, last_step(&sandbox) + 5);
+    assert!(sandbox.checkpoints("out").is_empty());
 }
 
 #[test]

@@ -107,14 +107,24 @@ fn steps_that_are_not_finite_are_skipped_and_then_end_the_run() {
         [2, 3, 4, 5, 6]
     );
     assert!(!sandbox.path("out/model.safetensors").exists());
+}
 
-    let weights = |out: &str| fs::read(sandbox.path(out).join("model.safetensors")).unwrap();
-    sandbox.sft("llama", "--learning_rate 1e30 --max_steps 1 --output_dir one").succeeds();
-    sandbox
-        .sft("llama", "--learning_rate 1e30 --max_steps 3 --output_dir three")
-        .run()
-        .failed(1, "last 2 steps");
-    assert!(weights("one") == weights("three"), "a skipped step changed the weights");
+#[test]
+fn a_run_that_ends_diverged_exports_nothing_and_keeps_its_checkpoints() {
+    let sandbox = Sandbox::new();
+    for (steps, symptom) in [
+        (1, "after its last step the loss or its gradient is not finite"),
+        (2, "its last step was not finite"),
+        (3, "its last 2 steps were not finite"),
+    ] {
+        let flags =
+            format!("--learning_rate 1e30 --num_processes 2 --max_steps {steps} --output_dir {steps}");
+        let said = sandbox.sft("llama", &flags).run().failed(1, symptom).stderr;
+        assert!(said.contains(&format!("the last weights are in {steps}/checkpoint-{steps}")), "{said}");
+        assert!(!sandbox.path(&format!("{steps}/model.safetensors")).exists());
+    }
+    let weights = |steps: u64| sandbox.bytes(&format!("{steps}/checkpoint-{steps}/model.safetensors"));
+    assert!(weights(1) == weights(3), "a skipped step changed the weights");
 
     sandbox
         .sft("llama", "--learning_rate 1e39 --max_steps 1 --output_dir infinite")

@@ -2,6 +2,7 @@
 
 #![allow(dead_code, reason = "each test file uses its own part")]
 
+pub(crate) mod interrupt;
 pub(crate) mod saved;
 
 use std::ffi::OsStr;
@@ -105,6 +106,15 @@ impl Shardtune {
         let command =
             self.env("TORCHELASTIC_RUN_ID", sandbox.path("")).env("RANK", &rank).env("LOCAL_RANK", rank);
         command.env("WORLD_SIZE", &ranks).env("LOCAL_WORLD_SIZE", ranks)
+    }
+
+    /// Runs it as the last arguments of another command, such as `nohup`.
+    pub(crate) fn under(self, wrapper: &[&str]) -> Self {
+        let mut command = Command::new(wrapper[0]);
+        command.args(&wrapper[1..]).arg(self.0.get_program()).args(self.0.get_args());
+        command.current_dir(self.0.get_current_dir().unwrap()).env_clear().stdin(Stdio::null());
+        command.envs(self.0.get_envs().map(|(name, value)| (name, value.unwrap())));
+        Self(command).env("PATH", std::env::var_os("PATH").unwrap())
     }
 
     pub(crate) fn spawn(mut self) -> Running {

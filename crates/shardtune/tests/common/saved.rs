@@ -1,6 +1,8 @@
 //! What the tests of checkpoints and signals look at in an output folder.
 
+use std::collections::BTreeMap;
 use std::fs;
+use std::os::unix::fs::MetadataExt;
 
 use rustix::process::{Pid, Signal, kill_process};
 use serde_json::{Value, json};
@@ -11,7 +13,24 @@ use super::{Running, Sandbox, Shardtune, fixture};
 const JOB: &str = "--model_name_or_path model --num_processes 2 --per_device_train_batch_size 5 --max_steps 8 \
                    --save_steps 2 --logging_steps 3 --learning_rate 3e-3";
 
+/// Contents, by path inside a folder.
+pub(crate) type Files = BTreeMap<String, Vec<u8>>;
+
 impl Sandbox {
+    /// Holds the tiny Llama in `base`, and in `other` the same with other weights.
+    pub(crate) fn with_bases() -> Self {
+        let sandbox = Self::new();
+        ["base", "other"].iter().for_each(|name| sandbox.copy_in(&fixture("llama").join("model"), name));
+        sandbox.copy_in(&fixture("llama").join("final/model.safetensors"), "other/model.safetensors");
+        sandbox
+    }
+
+    /// Two steps of `base` into `out`, saved after each.
+    pub(crate) fn tune(&self, flags: &str) -> Shardtune {
+        self.sft("llama", "--model_name_or_path base --max_steps 2 --save_steps 1 --learning_rate 3e-3")
+            .words(flags)
+    }
+
     /// Holds the tiny GPT-2 in `model`, with dropout on.
     pub(crate) fn with_dropout() -> Self {
         let sandbox = Self::new();
@@ -52,6 +71,64 @@ impl Sandbox {
             entries.map(|entry| entry.unwrap().file_name().into_string().unwrap()).collect();
         names.sort();
         names
+    }
+
+    pub(crate) fn rename(&self, from: &str, to: &str) {
+        fs::rename(self.path(from), self.path(to)).expect(from);
+    }
+
+    /// Every file below a folder, but for its lock.
+    pub(crate) fn files(&self, folder: &str) -> Files {
+        let mut files = Files::new();
+        for name in self.names(folder).into_iter().filter(|name| name != ".lock") {
+            let path = format!("{folder}/{name}");
+            if self.path(&path).is_dir() {
+                files.extend(
+                    self.files(&path).into_iter().map(|(below, bytes)| (format!("{name}/{below}"), bytes)),
+                );
+            } else {
+                files.insert(name, self.bytes(&path));
+            }
+        }
+        files
+    }
+
+    /// Asserts that `act` leaves each file below `folder` as it is, does not write it anew, and adds none.
+    #[track_caller]
+    pub(crate) fn assert_untouched<T>(&self, folder: &str, act: impl FnOnce() -> T) -> T {
+        let look = || -> BTreeMap<_, _> {
+            let stamp = |(name, bytes): (String, Vec<u8>)| {
+                let file = self.path(folder).join(&name).metadata().unwrap();
+                (name, (crc32fast::hash(&bytes), file.ino(), file.modified().unwrap()))
+            };
+            self.files(folder).into_iter().map(stamp).collect()
+        };
+        let (before, outcome) = (look(), act());
+        assert_eq!(look(), before);
+        outcome
+    }
+
+    /// `folder`, and each `previous-N` in it.
+    pub(crate) fn with_previous(&self, folder: &str) -> Vec<String> {
+        let previous = self.names(folder).into_iter().filter(|name| name.starts_with("previous-"));
+        previous.map(|name| format!("{folder}/{name}")).chain([folder.to_owned()]).collect()
+    }
+
+    /// The model at the top of `folder`, with its `trainer_state.json`, which tells it from that of any other run.
+    pub(crate) fn model(&self, folder: &str) -> Files {
+        let starts = ["model.", "adapter_", "config.", "generation_config.", "tokenizer", "trainer_state."];
+        let mut names = self.names(folder);
+        names.retain(|name| starts.iter().any(|start| name.starts_with(start)));
+        names.into_iter().map(|name| (name.clone(), self.bytes(&format!("{folder}/{name}")))).collect()
+    }
+
+    /// Whether `model` is whole in `folder` or in one of its `previous-N`.
+    pub(crate) fn still_holds(&self, folder: &str, model: &Files) -> bool {
+        self.with_previous(folder).iter().any(|folder| self.model(folder) == *model)
+    }
+
+    pub(crate) fn step_losses(&self, folder: &str) -> Vec<f64> {
+        self.events_of(folder, "step").iter().map(|step| step["loss"].as_f64().unwrap()).collect()
     }
 
     /// The N of each `checkpoint-N`, in rising order.
@@ -101,4 +178,10 @@ impl Sandbox {
 
 pub(crate) fn send(pid: u32, signal: Signal) {
     kill_process(Pid::from_raw(pid as i32).unwrap(), signal).unwrap();
+}
+
+#[track_caller]
+pub(crate) fn assert_close(got: &[f64], want: &[f64]) {
+    let close = got.iter().zip(want).all(|(got, want)| (got - want).abs() <= 1e-5);
+    assert!(close && got.len() == want.len() && !got.is_empty(), "{got:?} is not {want:?}");
 }

@@ -62,9 +62,10 @@ impl Owned {
     }
 }
 
-/// The files of the model that shardtune saved in `dir`, without its record of them.
+/// The files of the model that shardtune saved in `dir`, without the records of its run, which name local paths.
 pub fn exported_files(dir: &Path) -> Result<Vec<PathBuf>> {
     let Owned { export, export_files, .. } = Owned::survey(dir)?;
     let export = export.with_context(|| format!("{} holds no model that shardtune saved", dir.display()))?;
-    Ok(export_files.into_iter().filter(|file| export.files.holds(file)).collect())
+    let is_of_model = |file: &PathBuf| export.files.holds(file) && file != Path::new(TRAINER_STATE);
+    Ok(export_files.into_iter().filter(is_of_model).collect())
 }

@@ -24,6 +24,8 @@ pub(crate) struct Room {
     /// The same if every checkpoint replaced the one before it, and nothing were logged.
     least: (u64, u64),
     contents: Contents,
+    /// Whether the bytes include fp32 weights beside a 16-bit export.
+    has_spare: bool,
 }
 
 impl Room {
@@ -55,15 +57,17 @@ impl Room {
             most: (at_once, bytes(at_once).saturating_add(logs)),
             least: (fewest, bytes(fewest)),
             contents: kind.contents,
+            has_spare: spare > 0,
         }
     }
 
     /// Refuses a volume on which a checkpoint could not be replaced by the next, and warns of one that will fill.
     pub(super) fn check(&self, dir: &Path, free: u64) -> Result<Option<Event>> {
         let shortage = |(count, bytes): (u64, u64)| {
+            let model = if self.has_spare { "the model (in fp32 too)" } else { "the model" };
             let what = match count {
-                0 => "the model needs".into(),
-                _ => format!("the model and {count} checkpoint(s) need"),
+                0 => format!("{model} needs"),
+                _ => format!("{model} and {count} checkpoint(s) need"),
             };
             format!(
                 "{what} {} MiB in {}, which has {} MiB free",

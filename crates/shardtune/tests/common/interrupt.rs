@@ -1,0 +1,51 @@
+//! Kills or pauses a job at a chosen change to the file system, which no timing could hit twice.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::sync::LazyLock;
+
+use rustix::process::Signal;
+
+use super::saved::send;
+use super::{Finished, Sandbox, Shardtune};
+
+static LIBRARY: LazyLock<PathBuf> = LazyLock::new(|| {
+    let (source, folder) = (Path::new(env!("CARGO_MANIFEST_DIR")), Path::new(env!("CARGO_TARGET_TMPDIR")));
+    // Another test binary may be loading the library meanwhile.
+    let partial = folder.join(format!("interrupt-{}.so", std::process::id()));
+    let mut compiler = Command::new("cc");
+    compiler.args(["-shared", "-fPIC", "-o"]).arg(&partial).arg(source.join("tests/common/interrupt.c"));
+    assert!(compiler.arg("-ldl").status().unwrap().success());
+    fs::rename(partial, folder.join("interrupt.so")).unwrap();
+    folder.join("interrupt.so")
+});
+
+impl Shardtune {
+    fn interrupted(self, signal: Signal, path: &str, call: usize) -> Self {
+        let command = self.env("LD_PRELOAD", &*LIBRARY).env("INTERRUPT_SIGNAL", signal.as_raw().to_string());
+        command.env("INTERRUPT_PATH", path).env("INTERRUPT_CALL", call.to_string())
+    }
+
+    /// Kills each process just before its change number `call`, from 1, if it makes so many.
+    pub(crate) fn killed_at(self, call: usize) -> Self {
+        self.interrupted(Signal::KILL, "", call)
+    }
+
+    /// Runs a job into `out`, and does `act` while it is about to publish `checkpoint-1`.
+    pub(crate) fn run_and_after_step_1(self, sandbox: &Sandbox, act: impl FnOnce()) -> Finished {
+        let mut job = self.interrupted(Signal::STOP, "out/checkpoint-1", 1).spawn();
+        let first = sandbox.once_past(&mut job, 1, 0)[0];
+        let is_stopped = || fs::read_to_string(format!("/proc/{first}/stat")).unwrap().contains(") T ");
+        job.until("the pause", || is_stopped().then_some(()));
+        act();
+        send(first, Signal::CONT);
+        job.finish()
+    }
+}
+
+impl Finished {
+    pub(crate) fn was_killed(&self) -> bool {
+        matches!(self.status, None | Some(3))
+    }
+}

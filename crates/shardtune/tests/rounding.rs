@@ -1,0 +1,80 @@
+//! A 16-bit export says how much of the update it loses, and the fp32 result is kept when that is much.
+
+mod common;
+
+use common::Sandbox;
+use hub::{Dtype, Weights};
+
+fn weights(sandbox: &Sandbox, folder: &str) -> (Dtype, Vec<f32>) {
+    let weights = Weights::open_files(folder, &[sandbox.path(folder).join("model.safetensors")]).unwrap();
+    let mut names: Vec<&str> = weights.names().collect();
+    names.sort_unstable();
+    let read = |name| {
+        let mut values = vec![0.0; weights.shape(name).unwrap().iter().product()];
+        weights.read(name, 0, &mut values).unwrap();
+        values
+    };
+    (weights.stored_dtype(), names.into_iter().flat_map(read).collect())
+}
+
+/// What the files show: ‖rounded − exact‖ / ‖exact − base‖, and the share of changed weights that are the base's again.
+fn finding(sandbox: &Sandbox, exact: &str, rounded: &str) -> String {
+    let [base, exact, rounded] = ["base", exact, rounded].map(|folder| weights(sandbox, folder));
+    assert_eq!([base.0, exact.0, rounded.0], [Dtype::Bf16, Dtype::F32, Dtype::Bf16]);
+    let distance =
+        |a: &[f32], b: &[f32]| a.iter().zip(b).map(|(a, b)| f64::from(a - b).powi(2)).sum::<f64>().sqrt();
+    let changed = |a: &[f32]| a.iter().zip(&base.1).filter(|(a, base)| a != base).count() as f64;
+    format!(
+        "bfloat16 rounds away {:.1}% of the update, and leaves {:.1}% of the trained weights unchanged",
+        100.0 * distance(&rounded.1, &exact.1) / distance(&exact.1, &base.1),
+        100.0 * (1.0 - changed(&rounded.1) / changed(&exact.1))
+    )
+}
+
+#[test]
+fn a_small_update_is_kept_in_fp32() {
+    for flags in ["--save_strategy no --num_processes 3", "--save_only_model --save_total_limit 1", ""] {
+        let sandbox = Sandbox::with_bases();
+        let said = sandbox.tune("--dtype auto --learning_rate 2e-5").words(flags).succeeds().stderr;
+        let finding = finding(&sandbox, "out/checkpoint-2", "out");
+        assert!(
+            said.contains(&format!("{finding}. The fp32 weights are in out/checkpoint-2.")),
+            "{finding}: {said}"
+        );
+    }
+}
+
+#[test]
+fn the_best_weights_are_kept_in_fp32() {
+    let sandbox = Sandbox::with_bases();
+    let flags = "--dtype auto --learning_rate 2e-5 --save_only_model --save_total_limit 1 --test_split_size 4 \
+                 --eval_strategy steps --eval_steps 1 --load_best_model_at_end --greater_is_better true --bf16 false";
+    let said = sandbox.tune(flags).succeeds().stderr;
+    let finding = finding(&sandbox, "out/checkpoint-1", "out");
+    assert!(
+        said.contains(&format!("{finding}. The fp32 weights are in out/checkpoint-1.")),
+        "{finding}: {said}"
+    );
+}
+
+#[test]
+fn a_large_update_needs_no_second_copy() {
+    let sandbox = Sandbox::with_bases();
+    let job = |flags: &str| sandbox.tune("--learning_rate 3e-2 --save_strategy no").words(flags).succeeds();
+    assert!(!job("--output_dir exact").stdout.contains("rounds away"));
+    let printed = job("--dtype auto").stdout;
+    assert!(printed.contains(&finding(&sandbox, "exact", "out")), "{printed}");
+    assert!(sandbox.checkpoints("out").is_empty());
+}
+
+#[test]
+fn a_merge_says_what_its_type_loses() {
+    let sandbox = Sandbox::with_bases();
+    sandbox.tune("--use_peft --learning_rate 1e-4").succeeds();
+    sandbox.shardtune("merge out --output_dir exact").succeeds();
+    let said = sandbox.shardtune("merge out --output_dir rounded --dtype auto").succeeds().stderr;
+    assert!(
+        said.contains(&finding(&sandbox, "exact", "rounded")) && said.contains("--dtype float32"),
+        "{said}"
+    );
+}
