@@ -6,6 +6,7 @@ use std::fs;
 
 use common::saved::assert_close;
 use common::{Sandbox, fixture};
+use rustix::fs::inotify;
 use serde_json::json;
 
 const RESUME: &str = "--resume_from_checkpoint true";
@@ -250,4 +251,20 @@ fn the_plan_counts_the_log_in_every_checkpoint() {
     let ratio = planned(&long) / history;
     assert!((1.0..1.5).contains(&ratio), "{ratio}");
     assert!(planned(&format!("{long} --save_total_limit 2")) < history / 4.0);
+}
+
+#[test]
+fn a_save_looks_into_no_earlier_checkpoint() {
+    for limit in ["", "--save_total_limit 100"] {
+        let sandbox = Sandbox::with_bases();
+        let watcher = inotify::init(inotify::CreateFlags::NONBLOCK).unwrap();
+        // The watch follows the folder to its final name.
+        let watch = || {
+            let first = sandbox.path("out/.checkpoint-1.partial");
+            inotify::add_watch(&watcher, first, inotify::WatchFlags::OPEN).unwrap();
+        };
+        sandbox.tune("--max_steps 5").words(limit).run_and_after_step_1(&sandbox, watch).with_status(0);
+        let unread = rustix::io::read(&watcher, &mut [0; 4096]);
+        assert_eq!(unread, Err(rustix::io::Errno::AGAIN), "checkpoint-1 was opened");
+    }
 }

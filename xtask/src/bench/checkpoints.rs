@@ -11,7 +11,7 @@ use serde_json::Value;
 use tempfile::TempDir;
 
 use super::table::median;
-use crate::tools::{cache, json_lines, output};
+use crate::tools::{cache, json_lines, output, repository};
 
 /// Rows this short need next to no activations, which leaves a save nothing to hide behind.
 const FLAGS: &str = "sft --max_length=8 --per_device_train_batch_size=1 --max_steps=2 --logging_steps=1";
@@ -59,6 +59,33 @@ pub(super) fn run(
     let ratio = median(&saves) / median(&writes);
     println!(
         "\nSaves took {saves:.2?} s, and plain synced writes {writes:.2?} s. The medians' ratio is {ratio:.2}."
+    );
+    Ok(())
+}
+
+/// Saves a tiny model after each step, and compares the last saves with the first.
+pub(super) fn run_many(binary: &Path, ranks: usize) -> Result<()> {
+    const STEPS: usize = 2000;
+    let (scratch, case) =
+        (TempDir::new_in(cache()?)?, repository().join("crates/shardtune/tests/fixtures/format-1"));
+    let mut command = Command::new(binary);
+    command.current_dir(&scratch).args(FLAGS.split(' ')).args(["--output_dir=out", "--save_steps=1"]);
+    command.arg("--model_name_or_path").arg(case.join("out/checkpoint-2"));
+    command.arg("--dataset_name").arg(case.join("train.jsonl"));
+    output(command.args([format!("--max_steps={STEPS}"), format!("--num_processes={ranks}")]))?;
+
+    let events: Vec<Value> =
+        json_lines(&fs::read_to_string(scratch.path().join("out/events.jsonl"))?).collect();
+    let saves = save_seconds(&events);
+    let [first, last] = [&saves[..STEPS / 10], &saves[STEPS - STEPS / 10..]].map(|saves| {
+        let mut sorted = saves.to_vec();
+        sorted.sort_by(f64::total_cmp);
+        1e3 * median(&sorted)
+    });
+    println!(
+        "Of {STEPS} saves of a tiny model, the first tenth took {first:.1} ms each and the last tenth {last:.1} ms. \
+         The medians' ratio is {:.2}.",
+        last / first
     );
     Ok(())
 }

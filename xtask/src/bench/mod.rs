@@ -47,7 +47,7 @@ pub(crate) struct Options {
     /// Leave out the extra runs that measure memory and the cost of reporting
     #[arg(long)]
     speed_only: bool,
-    /// Measure only what saving and resuming OPT-350m cost, on the first of --ranks
+    /// Measure only what saving and resuming cost, on the first of --ranks
     #[arg(long)]
     checkpoints: bool,
     /// Hold both sides to AVX2
@@ -148,6 +148,7 @@ pub(crate) fn run(options: &Options) -> Result<()> {
     }
     let workloads = options.workloads.made(&python)?;
     if options.checkpoints {
+        checkpoints::run_many(&binary, options.ranks[0])?;
         return checkpoints::run(&binary, &workloads, (options.ranks[0], rounds), &options.flags);
     }
     if let Some(parts) = &options.memory {
