@@ -172,7 +172,10 @@ impl Identity {
 /// tell all of that.
 fn copies_slurm(get: impl Fn(&str) -> Option<String>) -> bool {
     let same = |copy, original| get(copy) == get(original);
-    get("LOCAL_WORLD_SIZE").is_none()
+    // The tasks of a step must not each be taken for a job of their own.
+    let lacks_counts = get("SLURM_STEP_ID").is_some() && get("SLURM_STEP_NUM_TASKS").is_none();
+    !lacks_counts
+        && get("LOCAL_WORLD_SIZE").is_none()
         && same("RANK", "SLURM_PROCID")
         && same("LOCAL_RANK", "SLURM_LOCALID")
         && (same("WORLD_SIZE", "SLURM_NTASKS") || same("WORLD_SIZE", "SLURM_STEP_NUM_TASKS"))
@@ -260,6 +263,8 @@ mod tests {
             let error = discover(&format!("{own} {SRUN}")).unwrap_err();
             assert!(error.to_string().contains("LOCAL_WORLD_SIZE is not"));
         }
+        let copies = "RANK=5 WORLD_SIZE=11 LOCAL_RANK=1 SLURM_PROCID=5 SLURM_NTASKS=11 SLURM_LOCALID=1";
+        assert!(discover(&format!("{copies} SLURM_STEP_ID=2")).is_err());
         let torchrun = discover(&format!("RANK=5 WORLD_SIZE=11 LOCAL_RANK=1 LOCAL_WORLD_SIZE=2 {SRUN}"));
         assert_eq!(torchrun.unwrap().local_size, 2);
     }

@@ -9,7 +9,7 @@ use encoding_rs_io::DecodeReaderBytesBuilder;
 use hub::{ModelFiles, Need, Tokenizer};
 use serde::Serialize;
 
-use crate::chat::CLOCK_VARIABLE;
+use crate::chat::TemplateTime;
 use crate::options::DataOptions;
 
 /// All that decides an example's tokens and labels, besides the example.
@@ -24,7 +24,8 @@ pub(crate) struct Convention {
     pub completion_only_loss: Option<bool>,
     pub assistant_only_loss: bool,
     pub vocab_size: usize,
-    clock: Option<String>,
+    /// If a template prints the time.
+    pub time: Option<TemplateTime>,
 }
 
 impl Convention {
@@ -60,8 +61,7 @@ impl Convention {
             completion_only_loss: options.completion_only_loss,
             assistant_only_loss: options.assistant_only_loss,
             vocab_size,
-            // The time itself is left out of the key, so that a run resumed tomorrow finds today's tokens.
-            clock: std::env::var(CLOCK_VARIABLE).ok().filter(|_| reads_clock),
+            time: reads_clock.then(|| TemplateTime::choose(options.template_time)).transpose()?,
         })
     }
 

@@ -117,14 +117,15 @@ impl<'a> Labeller<'a> {
     }
 
     fn template(&self, has_tools: bool) -> Result<&Template> {
-        let Convention { templates, special_tokens, assistant_only_loss, .. } = self.convention;
+        let Convention { templates, special_tokens, assistant_only_loss, time, .. } = self.convention;
         let for_tools = templates.get("tool_use").filter(|_| has_tools);
         let source = for_tools.or(templates.get("default")).context(
             "the row is a chat, but the model has no chat template; give one with --chat_template_path, or tune \
              the model's instruct version",
         )?;
         let compile = || {
-            Template::new(source, special_tokens, *assistant_only_loss).map_err(|error| format!("{error:#}"))
+            Template::new(source, special_tokens, *assistant_only_loss, *time)
+                .map_err(|error| format!("{error:#}"))
         };
         self.templates[usize::from(for_tools.is_some())]
             .get_or_init(compile)

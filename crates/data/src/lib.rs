@@ -31,6 +31,7 @@ mod store;
 mod tokenise;
 
 pub use cache::cache_root;
+pub use chat::TemplateTime;
 pub use options::{DataFiles, DataOptions, Limits, Packing, SourceOptions, Split, Truncation};
 pub use order::{Sampling, epoch_order};
 pub use prepare::{Prepared, prepare};

@@ -32,6 +32,8 @@ pub struct DataOptions {
     pub assistant_only_loss: bool,
     /// A Jinja file, or a model whose template is borrowed.
     pub chat_template_path: Option<String>,
+    /// The time that the template printed when the run began. `None` for a new run.
+    pub template_time: Option<crate::TemplateTime>,
     pub eos_token: Option<String>,
     /// Shuffles the rows once, before packing and again after it.
     pub shuffle_dataset: bool,
@@ -77,6 +79,7 @@ impl Default for DataOptions {
             completion_only_loss: None,
             assistant_only_loss: false,
             chat_template_path: None,
+            template_time: None,
             eos_token: None,
             shuffle_dataset: false,
             seed: 42,

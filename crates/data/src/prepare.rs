@@ -11,6 +11,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::arrange::{Arranged, Arrangement, Tokenised};
 use crate::cache::{self, Cache, Lease};
+use crate::chat::TemplateTime;
 use crate::convention::Convention;
 use crate::label::Labeller;
 use crate::options::{DataOptions, Limits, Split};
@@ -40,6 +41,8 @@ pub struct Prepared {
     pub files: Vec<PathBuf>,
     /// The template that replaced the model's own, for the export.
     pub chat_template: Option<String>,
+    /// The time that the template printed, if it asks for one.
+    pub template_time: Option<TemplateTime>,
     /// The token that replaced the tokenizer's EOS, for the export.
     pub eos_token: Option<String>,
     /// The token that ends an assistant's turn, if there were chats: generation must stop at it.
@@ -122,6 +125,7 @@ pub fn prepare(
         sources,
         files,
         chat_template: convention.templates.get("default").filter(|_| convention.replaces_template).cloned(),
+        template_time: convention.time,
         eos_token: convention.token("eos_token").filter(|_| convention.replaces_eos).map(str::to_owned),
         end_of_turn_id: summary.end_of_turn_id,
         _hold: Hold { _lease: Some(rows.lease().clone()) },

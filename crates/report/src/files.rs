@@ -60,8 +60,9 @@ pub fn files_in(output_dir: &Path) -> Vec<PathBuf> {
     files
 }
 
-/// Whether this is the folder of an offline W&B run, which may lie anywhere.
+/// Whether this is the folder of an offline W&B run, which may lie anywhere, or a link to one, as `latest-run` is.
 pub fn is_offline_run(folder: &Path) -> bool {
+    let folder = &folder.read_link().map_or(folder.to_owned(), |target| folder.with_file_name(target));
     let name = folder.file_name().unwrap_or_default().to_string_lossy();
     let id = name.strip_prefix("offline-run-").and_then(|rest| rest.split_once('-')).map(|(_time, id)| id);
     id.is_some_and(|id| folder.join(format!("run-{id}.wandb")).is_file())
@@ -79,6 +80,11 @@ pub fn last_export(output_dir: &Path) -> Option<(Start, Saved)> {
         }
     }
     export
+}
+
+/// When the journal's last run began, in Unix seconds.
+pub fn began(output_dir: &Path) -> Option<f64> {
+    Some(Run::all(output_dir).ok()?.pop()?.legs[0].stamp.time)
 }
 
 /// About how many bytes the journal and TensorBoard take for so many steps, log entries and saves.

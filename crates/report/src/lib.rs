@@ -35,7 +35,7 @@ mod trackio;
 mod wandb;
 
 pub use event::{End, Event, Histogram, Histograms, Level, Log, Notice, Plan, Saved, Skipped, Start, Step};
-pub use files::{bytes_for, check_journal, files_in, is_offline_run, last_export};
+pub use files::{began, bytes_for, check_journal, files_in, is_offline_run, last_export};
 pub use journal::Journal;
 use number::number;
 pub use observers::Observers;

@@ -1,9 +1,12 @@
 //! Where a run is reported to, as `--report_to` and the environment ask.
 
+use std::path::Path;
+
 use anyhow::{Result, bail};
 use serde::{Deserialize, Serialize};
 
 use crate::Trackio;
+use crate::reader::Run;
 use crate::wandb::{LogModel, Machine, Mode, Settings, Target};
 
 /// The sinks of one run; by default none. It holds no secret, and is recorded in the start event, so that
@@ -65,6 +68,13 @@ impl Sinks {
     /// Has W&B show the command line of `pid`, less the values of the flags whose names are secret.
     pub fn show_command_of(&mut self, pid: u32, is_secret: fn(&str) -> bool) {
         self.machine.take_command_of(pid, is_secret);
+    }
+
+    /// Whether this job is a sweep's trial, and the last run in `output_dir` is not that trial.
+    pub fn is_another_trial_than(&self, output_dir: &Path) -> bool {
+        let Some(trial) = self.wandb.as_ref().and_then(Target::trial) else { return false };
+        let Some(run) = Run::all(output_dir).ok().and_then(|mut runs| runs.pop()) else { return false };
+        !run.legs.iter().any(|leg| leg.start.sinks.wandb.as_ref().and_then(Target::trial) == Some(trial))
     }
 
     /// The histograms that `WANDB_WATCH` asks for, if the run reports to W&B.

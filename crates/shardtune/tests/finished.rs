@@ -86,3 +86,50 @@ fn a_model_that_has_gone_is_exported_again_but_not_under_other_flags() {
     sandbox.tune(RESUME).succeeds();
     assert!(sandbox.bytes("out/model.safetensors") == weights);
 }
+
+#[test]
+fn other_spellings_of_the_same_job_are_that_job() {
+    let sandbox = Sandbox::with_bases();
+    sandbox.write("chat.jinja", "{{ messages[0].content }}");
+    let flags = "--test_split_size 4 --eval_strategy steps --logging_steps 2 --load_best_model_at_end \
+                 --chat_template_path chat.jinja";
+    let job = |more: &str| sandbox.tune(RESUME).words(flags).words(more);
+    job("").succeeds();
+    fs::remove_file(sandbox.path("out/trainer_state.json")).unwrap();
+    for same in [
+        "--metric_for_best_model loss",
+        "--eval_steps 2",
+        "--chat_template_path ./chat.jinja",
+        "--lora_alpha 3",
+    ] {
+        assert!(sandbox.assert_untouched("out", || job(same).succeeds()).stdout.contains("is complete"));
+    }
+    job("--logging_steps 1").run().failed(1, "--eval_steps from 2 to 1");
+    sandbox.write("chat.jinja", "{{ messages[1].content }}");
+    job("").run().failed(1, "--chat_template_path from");
+}
+
+#[test]
+fn a_second_stage_is_not_complete_once_the_first_has_been_trained_anew() {
+    for (first, second, cause) in [
+        ("--use_peft", "--adapter_name_or_path out", "--adapter_name_or_path from"),
+        ("", "--model_name_or_path out", "differs from out in weights"),
+    ] {
+        let sandbox = Sandbox::with_bases();
+        let second = || sandbox.tune(RESUME).words(second).words("--output_dir second");
+        sandbox.tune(first).succeeds();
+        second().succeeds();
+        assert!(second().succeeds().stdout.contains("is complete"));
+        sandbox.tune(first).words("--learning_rate 1e-3").succeeds();
+        sandbox.assert_untouched("second", || second().run()).failed(1, cause);
+    }
+}
+
+#[test]
+fn a_run_without_checkpoints_is_not_said_to_go_on() {
+    let sandbox = Sandbox::with_bases();
+    let job = |flags: &str| sandbox.tune(RESUME).words("--save_strategy no").words(flags);
+    job("").succeeds();
+    job("--learning_rate 0.5").run().failed(1, "start a run from out in another --output_dir");
+    assert!(job("--max_steps 3").succeeds().stderr.contains("this job starts afresh"));
+}

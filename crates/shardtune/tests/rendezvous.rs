@@ -142,6 +142,13 @@ fn a_name_that_means_loopback_is_refused_with_a_remedy() {
 }
 
 #[test]
+fn a_folder_that_cannot_be_made_keeps_no_machine_waiting() {
+    let cluster = Cluster::new();
+    cluster.sandbox.write("file", "");
+    cluster.machine(1, "--output_dir file/out").run().failed(FAILED, "cannot write to file/out");
+}
+
+#[test]
 fn machine_0_may_listen_elsewhere_than_its_name_says() {
     let cluster = Cluster::new();
     let start = |number, flags, listen_ip| {

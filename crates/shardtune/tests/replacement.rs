@@ -141,3 +141,25 @@ fn a_killed_merge_leaves_no_model_that_loads_wrongly_and_can_be_run_again() {
         assert!(sandbox.files(&folder) == sandbox.files("whole"), "killed at {call}");
     }
 }
+
+#[test]
+fn a_model_is_not_deleted_for_room_that_would_not_be_enough() {
+    let sandbox = Sandbox::with_bases();
+    sandbox.tune("").succeeds();
+    let first = sandbox.model("out");
+    let fills_any_disk =
+        "--overwrite_output_dir --max_steps 10000000000000 --save_steps 1000 --learning_rate 1e30";
+    assert!(sandbox.tune(fills_any_disk).run().failed(1, "not finite").stderr.contains("The disk will fill"));
+    assert!(sandbox.still_holds("out", &first));
+}
+
+#[test]
+fn a_kill_during_a_16_bit_export_is_finished_from_the_fp32_weights() {
+    let sandbox = Sandbox::with_bases();
+    let job = || sandbox.tune(RESUME).words("--save_strategy no --dtype auto --learning_rate 2e-5");
+    job().words("--output_dir unbroken").succeeds();
+    job().killed_before(".export.whole").run().with_status(3);
+    job().succeeds();
+    sandbox.assert_same_end("out", "unbroken");
+    assert_eq!(sandbox.step_losses("out").len(), 2);
+}

@@ -301,6 +301,19 @@ fn an_agents_run_is_in_its_sweep_with_the_sweeps_values() {
 }
 
 #[test]
+fn a_trial_goes_on_from_its_own_checkpoints_and_from_no_others() {
+    let (sandbox, server) = (Sandbox::new(), Server::start());
+    let further = "--resume_from_checkpoint true --max_steps 5";
+    trial(&server, &sandbox).succeeds();
+    let next = trial(&server, &sandbox).words(further).env("WANDB_RUN_ID", "next");
+    sandbox.assert_untouched("out", || next.run()).failed(1, "not this trial of the sweep");
+    trial(&server, &sandbox).words(further).succeeds();
+
+    server.sft(&sandbox, further).words("--max_steps 6 --fsdp_sharding_strategy 2").succeeds();
+    assert_eq!(embedded(&server.run()["config"])["fsdp_sharding_strategy"]["value"], 2, "outside the agent");
+}
+
+#[test]
 fn an_offline_run_keeps_its_sweep_for_either_sync() {
     let (sandbox, server) = (Sandbox::new(), Server::start());
     trial(&server, &sandbox).env("WANDB_MODE", "offline").succeeds();

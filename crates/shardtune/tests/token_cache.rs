@@ -183,3 +183,21 @@ fn a_bad_limit_is_refused_by_name() {
         plan(&sandbox, 40).env(LIMIT, value).run().failed(1, &message);
     }
 }
+
+#[test]
+fn a_template_that_prints_the_date_resumes_on_another_day_with_another_cache() {
+    let sandbox = Sandbox::with_bases();
+    sandbox.write("base/chat_template.jinja", "{{ strftime_now('%A') }} {{ messages[-1].content }}");
+    sandbox.write("chats.jsonl", r#"{"messages": [{"role": "assistant", "content": "the tide"}]}"#);
+    // These zones are 26 hours apart.
+    let job = |zone: &str, flags: &str| {
+        let job = sandbox.tune("--dataset_name chats.jsonl --resume_from_checkpoint true").words(flags);
+        job.env("TZ", zone).env("SHARDTUNE_CACHE", sandbox.path(zone)).succeeds()
+    };
+    job("WEST+12", "");
+    job("WEST+12", "--output_dir unsaved --save_strategy no");
+    job("EAST-14", "--max_steps 3");
+    assert!(job("EAST-14", "--output_dir unsaved --save_strategy no").stdout.contains("is complete"));
+    job("EAST-14", "--output_dir next-day");
+    assert_ne!(sandbox.step_losses("out")[0], sandbox.step_losses("next-day")[0]);
+}

@@ -119,3 +119,23 @@ fn runs_inside_the_data_folder_are_not_read_as_data() {
         assert_eq!(sandbox.events_of(out, "start").pop().unwrap()["plan"]["rows"], 24, "{out} {flags}");
     }
 }
+
+#[test]
+fn offline_runs_of_wandb_are_not_read_as_data() {
+    let sandbox = Sandbox::with_bases();
+    sandbox.copy_in(&fixture("llama").join("train.jsonl"), "data/rows.jsonl");
+    for _ in 0..2 {
+        let job = sandbox.tune("--dataset_name data --report_to wandb");
+        job.env("WANDB_MODE", "offline").env("WANDB_DIR", "data").succeeds();
+    }
+    assert!(sandbox.path("data/wandb/latest-run").exists());
+}
+
+#[test]
+fn a_model_that_lends_its_template_is_spared() {
+    let sandbox = Sandbox::with_bases();
+    sandbox.write("base/chat_template.jinja", "{{ messages[0].content }}");
+    sandbox.tune("").succeeds();
+    let job = sandbox.tune("--chat_template_path out").words(OVERWRITE);
+    sandbox.assert_untouched("out", || job.run()).failed(1, "the chat template, out, needs");
+}

@@ -20,7 +20,7 @@ pub(crate) struct Checksum {
 
 impl Checksum {
     /// The file is read unless its CRC is `known`.
-    fn of(path: &Path, known: Option<u32>) -> io::Result<Self> {
+    pub(crate) fn of(path: &Path, known: Option<u32>) -> io::Result<Self> {
         let file = File::open(path)?;
         let bytes = file.metadata()?.len();
         let crc32 = known.map_or_else(|| hub::checksum_share(&file, 0..bytes, bytes), Ok)?;

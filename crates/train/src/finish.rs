@@ -69,7 +69,8 @@ impl Trainer<'_> {
             skipped => format!("its last {skipped} steps were not finite"),
         };
         let diverged = anyhow!(
-            "the run seems to have diverged, so no model was exported: {symptom}; lower --learning_rate"
+            "the run seems to have diverged, so no model was exported: {symptom}; {}",
+            self.remedy_for_divergence()
         );
         agree(self.engine.world, Err(diverged))
     }

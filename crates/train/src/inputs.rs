@@ -1,12 +1,19 @@
 //! The model's files and the tokenised data. One rank of each machine finds them, and tells the others.
 
+use std::collections::BTreeSet;
+use std::path::Path;
+
 use anyhow::{Context, Result};
-use data::{Limits, Prepared, Split};
+use data::{DataOptions, Limits, Prepared, Split, TemplateTime};
 use hub::{ModelFiles, Need, Tokenizer};
 use model::{Decoder, Description};
 use serde::{Deserialize, Serialize};
+use xxhash_rust::xxh3::xxh3_64;
 
-use crate::output::Owned;
+use crate::checkpoint::{RECORD, Record};
+use crate::checksums::{Checksum, read_json};
+use crate::export::ExportRecord;
+use crate::output::{Owned, checkpoints};
 use crate::{Options, adapter};
 
 #[derive(Serialize, Deserialize)]
@@ -14,6 +21,8 @@ pub(crate) struct Inputs {
     pub(crate) files: ModelFiles,
     /// The adapter to go on training.
     pub(crate) adapter: Option<ModelFiles>,
+    /// A hash of its files as they were at the start.
+    pub(crate) adapter_hash: Option<String>,
     pub(crate) train: Prepared,
     pub(crate) eval: Option<Prepared>,
 }
@@ -28,10 +37,12 @@ impl Inputs {
         // Tokenising may take long, so a mistake in the adapter's settings is found first.
         decoder(options, &files, adapter.as_ref())?;
         let limits = Limits { vocab_size: model.vocabulary(), max_positions: model.max_positions() };
-        let prepare = |split| data::prepare(&options.data, split, &tokenizer, limits, Owned::entries);
+        let data = DataOptions { template_time: resumed_template_time(options), ..options.data.clone() };
+        let prepare = |split| data::prepare(&data, split, &tokenizer, limits, Owned::entries);
         let train = prepare(Split::Train)?;
         let eval = options.evaluation.is_wanted().then(|| prepare(Split::Eval)).transpose()?;
-        Ok((Self { files, adapter, train, eval }, tokenizer))
+        let adapter_hash = adapter.as_ref().map(hash_files).transpose()?;
+        Ok((Self { files, adapter, adapter_hash, train, eval }, tokenizer))
     }
 
     pub(crate) fn fetch_weights(&mut self, options: &Options) -> Result<()> {
@@ -42,6 +53,32 @@ impl Inputs {
     pub(crate) fn splits(&self) -> impl Iterator<Item = &Prepared> {
         std::iter::once(&self.train).chain(&self.eval)
     }
+}
+
+/// The time that the chat template printed in the run that this job resumes. The checkpoint is verified later.
+fn resumed_template_time(options: &Options) -> Option<TemplateTime> {
+    let (dir, resume) = (&options.output_dir, &options.saving.resume);
+    let steps = if resume.newest { checkpoints::steps(dir).unwrap_or_default() } else { Vec::new() };
+    let mut candidates =
+        steps.iter().rev().map(|&step| checkpoints::path(dir, step)).chain(resume.path.clone());
+    let Some((record, checkpoint)) =
+        candidates.find_map(|path| Some((read_json::<Record>(&path, RECORD).ok()?, path)))
+    else {
+        return resume.newest.then(|| ExportRecord::read(dir)?.run?.template_time()).flatten();
+    };
+    // The format does not require the time. The day on which the run began is then the best guess.
+    let guess = || TemplateTime::start_of_day(report::began(&checkpoint.join(".."))? as i64).ok();
+    record.recipe.template_time.or_else(guess)
+}
+
+fn hash_files(files: &ModelFiles) -> Result<String> {
+    let crc = |path: &Path| {
+        Checksum::of(path, None)
+            .map(|checksum| checksum.crc32)
+            .with_context(|| format!("cannot read {}", path.display()))
+    };
+    let crcs = files.paths().map(crc).collect::<Result<BTreeSet<u32>>>()?;
+    Ok(format!("{:016x}", xxh3_64(bytemuck::cast_slice(&Vec::from_iter(crcs)))))
 }
 
 fn find_model(options: &Options, need: Need) -> Result<ModelFiles> {

@@ -7,7 +7,7 @@ use fsdp::{Sharded, State};
 use crate::checkpoint::Origin;
 use crate::identity::{Base, BaseIdentity, WeightsHash};
 use crate::inputs::Inputs;
-use crate::output::Finished;
+use crate::output::{Finished, Owned};
 use crate::plan::Plan;
 use crate::recipe::Recipe;
 use crate::starting_weights::StartingWeights;
@@ -27,17 +27,36 @@ impl Job<'_> {
     pub(crate) fn is_complete(&self, recipe: &Recipe) -> Result<Option<String>> {
         let (options, world, files, total) =
             (self.options, self.world, &self.inputs.files, self.plan.steps.total);
-        let found = on_first(world, || Finished::find(options, total))?;
+        let found = on_first(world, || {
+            self.check_is_same_trial()?;
+            Finished::find(options, total)
+        })?;
         let Some(finished) = broadcast(world, 0, &found)? else { return Ok(None) };
-        let message =
-            agree(world, finished.explain(options, finished.check_is_this_job(options, total, recipe)))?;
+        let message = agree(
+            world,
+            finished.explain(options, finished.check_is_this_job(options, self.inputs, total, recipe)),
+        )?;
         let base = if broadcast(world, 0, &finished.needs_base_weights(options, files))? {
             BaseIdentity::new(files.config(), self.weights.hash(world)?)
         } else {
             BaseIdentity::of_config(files.config())
         };
         agree(world, finished.explain(options, finished.check_base(files, &base)))?;
-        Ok(Some(message))
+        Ok(finished.is_whole.then_some(message))
+    }
+
+    /// A trial that went on from another's weights would report them as the result of its own values.
+    fn check_is_same_trial(&self) -> Result<()> {
+        let (options, dir) = (self.options, &self.options.output_dir);
+        ensure!(
+            !(options.saving.resume.newest
+                && options.sinks.is_another_trial_than(dir)
+                && Owned::survey(dir)?.has_saved()),
+            "{} holds a run that is not this trial of the sweep; give each trial its own --output_dir, or leave out \
+             --resume_from_checkpoint",
+            dir.display()
+        );
+        Ok(())
     }
 
     /// All ranks call this. It loads the starting weights, unless the checkpoint has all of them, and returns the run's base.

@@ -1,7 +1,7 @@
 //! What decides a run's result besides its base model, as checkpoints and exports record it.
 
 use anyhow::{Result, ensure};
-use data::Sampling;
+use data::{Sampling, TemplateTime};
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
@@ -49,6 +49,10 @@ impl Flags {
         Self(settings.clone())
     }
 
+    pub(crate) fn set(&mut self, name: &str, value: impl Into<Value>) {
+        self.0.insert(name.to_owned(), value.into());
+    }
+
     pub(crate) fn renames_base(&self, earlier: &Self) -> bool {
         !self.changes_since(earlier, &[BASE_FLAGS]).is_empty()
     }
@@ -78,6 +82,9 @@ pub(crate) struct Recipe {
     /// Of the evaluation data, by which the best checkpoint was chosen.
     #[serde(default)]
     pub(crate) eval_fingerprint: Option<String>,
+    /// What the chat template printed as the present time, if it asked.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) template_time: Option<TemplateTime>,
     rows_per_step: usize,
     rows_per_epoch: usize,
     /// `None` for the order of the file.
@@ -90,6 +97,7 @@ impl Recipe {
         Self {
             data_fingerprint: inputs.train.fingerprint.clone(),
             eval_fingerprint: inputs.eval.as_ref().map(|eval| eval.fingerprint.clone()),
+            template_time: inputs.train.template_time,
             rows_per_step: plan.steps.rows_per_step,
             rows_per_epoch: plan.steps.rows_per_epoch,
             shuffle_seed: match options.batch.sampling {
@@ -102,10 +110,16 @@ impl Recipe {
 
     /// Refuses whatever would put other rows into a step.
     pub(crate) fn check_same_rows(&self, saved: &Self) -> Result<()> {
+        let date = match self.template_time.filter(|&time| Some(time) != saved.template_time) {
+            Some(_) => {
+                ". The chat template prints the date: set SOURCE_DATE_EPOCH to when the data was first tokenised"
+            }
+            None => "",
+        };
         ensure!(
             self.data_fingerprint == saved.data_fingerprint,
             "the training data has changed: its rows, the tokenizer, or a flag that shapes them, such as \
-             --dataset_name, --max_length or --packing"
+             --dataset_name, --max_length or --packing{date}"
         );
         ensure!(
             self.rows_per_step == saved.rows_per_step,

@@ -9,7 +9,7 @@ use hub::Tokenizer;
 use model::Environment;
 use report::{Event, Journal};
 
-use crate::checkpoint::{self, Checkpoints, Kind, Pruner};
+use crate::checkpoint::{self, Checkpoints, Pruner};
 use crate::devices::Devices;
 use crate::engine::Engine;
 use crate::export::Exporter;
@@ -135,7 +135,8 @@ fn set_up_and_train(
         input_files: &input_files,
         provenance: Provenance { run, base, recipe },
         checkpoints: &checkpoints,
-        newest: origin.step_in(dir).map(|step| (step, Kind::RESUMABLE)),
+        newest: origin.saved_in(dir),
+        last_sound: None,
         pruner,
         train_data,
         eval_data,

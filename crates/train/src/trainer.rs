@@ -37,6 +37,8 @@ pub(crate) struct Trainer<'a> {
     pub(crate) checkpoints: &'a Checkpoints<'a>,
     /// The step and the kind of the newest checkpoint in the output folder.
     pub(crate) newest: Option<(u64, Kind)>,
+    /// The step of the newest checkpoint that can be resumed, and that a finite step has followed.
+    pub(crate) last_sound: Option<u64>,
     /// On rank 0, if there is a limit.
     pub(crate) pruner: Option<Pruner<'a>>,
     pub(crate) train_data: Dataset,
@@ -65,6 +67,8 @@ impl Trainer<'_> {
             self.record(&step, &measured, step_started)?;
             // Only a finite step shows that the newest checkpoint is a sound replacement for older ones.
             if measured.applies() {
+                let resumable = self.newest.filter(|&(_, kind)| kind == Kind::RESUMABLE);
+                self.last_sound = resumable.map(|(step, _)| step).or(self.last_sound);
                 self.prune();
             }
             if self.logs_after(&step) {
@@ -171,10 +175,21 @@ impl Trainer<'_> {
         // No rank ends the job before rank 0 has recorded the step.
         on_first(self.engine.world, || {
             bail!(
-                "the loss or its gradient was not finite in {MAX_SKIPPED_IN_A_ROW} steps in a row; lower \
-                 --learning_rate, or check the starting weights"
+                "the loss or its gradient was not finite in {MAX_SKIPPED_IN_A_ROW} steps in a row; check the starting \
+                 weights, or {}",
+                self.remedy_for_divergence()
             )
         })
+    }
+
+    /// The newest checkpoint may hold diverged weights, so resuming from that would not help.
+    pub(crate) fn remedy_for_divergence(&self) -> String {
+        match self.last_sound.map(|step| self.checkpoints.path(step)) {
+            Some(path) => {
+                format!("lower --learning_rate and go back with --resume_from_checkpoint {}", path.display())
+            }
+            None => "lower --learning_rate and start afresh in another --output_dir".to_owned(),
+        }
     }
 
     fn logs_after(&self, step: &Step) -> bool {

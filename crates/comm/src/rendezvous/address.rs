@@ -15,6 +15,8 @@ const SLURM_PORTS: std::ops::Range<u64> = 20000..29000;
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Address {
     pub(crate) host: String,
+    /// Whether the user named the host, and not the launcher.
+    pub(super) is_from_flag: bool,
     pub(crate) port: u16,
     /// If torchrun's store holds the port: the key under which rank 0 publishes another.
     pub(super) store_key: Option<String>,
@@ -39,6 +41,7 @@ impl Address {
         port: Option<u16>,
         get: impl Fn(&str) -> Option<String>,
     ) -> Result<Self> {
+        let is_from_flag = host.is_some();
         let nodes = || get("SLURM_STEP_NODELIST").or_else(|| get("SLURM_JOB_NODELIST"));
         let host = (host.map(str::to_owned).or_else(|| get("MASTER_ADDR")))
             .or_else(|| nodes().map(|nodes| first_node(&nodes)))
@@ -69,6 +72,7 @@ impl Address {
         Ok(Self {
             listen_ip: get(LISTEN_IP).map(parse_ip).transpose()?,
             host: host.trim_matches(['[', ']']).to_owned(),
+            is_from_flag,
             port,
             store_key: is_taken.then(|| format!("/shardtune/{}", attempt.join("/"))),
         })

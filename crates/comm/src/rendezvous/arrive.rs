@@ -27,6 +27,10 @@ enum Outcome {
 
 /// Returns once all ranks have been admitted.
 pub(super) fn arrive(address: &Address, identity: &Identity, terms: &Terms) -> Result<Connection> {
+    // Rank 0 would fail so too, and leave this machine waiting for it.
+    (std::fs::create_dir_all(&terms.folder)).with_context(|| {
+        format!("cannot write to {}; choose another --output_dir", terms.folder.display())
+    })?;
     let own_chair = (identity.rank == 0).then(|| open_chair(address, terms)).transpose()?;
     let hello = frame(&Message::Hello {
         version: VERSION.into(),
@@ -95,8 +99,7 @@ fn open_chair(address: &Address, terms: &Terms) -> Result<SocketAddr> {
     let listeners = listen::open(address, terms)?;
     let place = listeners[0].local_addr()?;
     let folder = terms.folder.display();
-    let secret_file = std::fs::create_dir_all(&terms.folder)
-        .and_then(|()| SecretFile::create(&terms.folder))
+    let secret_file = SecretFile::create(&terms.folder)
         .with_context(|| format!("cannot write to {folder}; choose another --output_dir"))?;
     if !secret_file.is_private() {
         (terms.warn)(&format!(

@@ -1,21 +1,22 @@
-//! Where rank 0 listens: on the address that was named, and on no other.
+//! Where rank 0 listens: on the address that was named.
 
 use std::io::{self, ErrorKind};
-use std::net::{IpAddr, SocketAddr, TcpListener, ToSocketAddrs};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener, ToSocketAddrs};
 use std::thread;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, ensure};
 
 use super::address::LISTEN_IP;
 use super::{Address, BETWEEN_TRIES, REMINDER, Terms};
 
+/// How long a name may still mean the machine that rank 0 ran on before a restart.
+const STALE_NAME: Duration = Duration::from_secs(60);
+
 /// At least one listener. All have the same port.
 pub(super) fn open(address: &Address, terms: &Terms) -> Result<Vec<TcpListener>> {
     let port = if address.store_key.is_some() { 0 } else { address.port };
-    let Some(ip) = address.listen_ip else {
-        return bind_host(&address.host, look_up(&address.host, terms)?, port);
-    };
+    let Some(ip) = address.listen_ip else { return open_host(address, port, terms) };
     let listeners = bind_own(vec![(ip, port).into()], port)?;
     ensure!(!listeners.is_empty(), "{LISTEN_IP} is {ip}, which is not this machine's address; {}", remedy());
     Ok(listeners)
@@ -56,24 +57,50 @@ fn look_up(host: &str, terms: &Terms) -> Result<Vec<SocketAddr>> {
     }
 }
 
-/// `places` are what `host` means here. The other machines may know any one of them.
-fn bind_host(host: &str, places: Vec<SocketAddr>, port: u16) -> Result<Vec<TcpListener>> {
-    let listeners = bind_own(places, port)?;
-    let ips = listeners.iter().map(|listener| Ok(listener.local_addr()?.ip())).collect::<Result<Vec<_>>>()?;
-    let Some(first) = ips.first() else {
-        bail!(
+/// The other machines may know any one of the addresses that the host has here.
+fn open_host(address: &Address, port: u16, terms: &Terms) -> Result<Vec<TcpListener>> {
+    let (host, start) = (&address.host, Instant::now());
+    let is_name = host.parse::<IpAddr>().is_err();
+    let listeners = loop {
+        let listeners = bind_own(look_up(host, terms)?, port)?;
+        if !listeners.is_empty() {
+            break listeners;
+        }
+        ensure!(
+            is_name && start.elapsed() < STALE_NAME.min(terms.patience),
             "rank 0 cannot listen on {host}, which is not an address of this machine, as behind NAT; {}",
             remedy()
         );
+        thread::sleep(BETWEEN_TRIES);
     };
-    // Debian's /etc/hosts gives a machine's own name 127.0.1.1, while the other machines get its real address.
+    let ips = listeners.iter().map(|listener| Ok(listener.local_addr()?.ip())).collect::<Result<Vec<_>>>()?;
+    let Some(all) = widen(host, address.is_from_flag, &ips)? else { return Ok(listeners) };
+    (terms.warn)(&format!(
+        "{host} means {} on machine 0, so rank 0 listens on all its addresses; set {LISTEN_IP} to choose one",
+        ips[0]
+    ));
+    drop(listeners);
+    Ok(vec![TcpListener::bind((all, port))?])
+}
+
+/// Debian's /etc/hosts gives a machine's own name 127.0.1.1, while the other machines get its real address. A user who
+/// gave that name can give the address. A launcher's name stands for the machine, so this returns the wildcard.
+fn widen(host: &str, is_from_flag: bool, ips: &[IpAddr]) -> Result<Option<IpAddr>> {
     let is_deliberate = host.parse::<IpAddr>().is_ok() || host.to_lowercase().contains("localhost");
+    if is_deliberate || !ips.iter().all(is_local) {
+        return Ok(None);
+    }
     ensure!(
-        is_deliberate || !ips.iter().all(is_local),
-        "{host} means {first} on machine 0 (see /etc/hosts), where no other machine can reach it; {}",
+        !is_from_flag,
+        "{host} means {} on machine 0 (see /etc/hosts), where no other machine can reach it; {}",
+        ips[0],
         remedy()
     );
-    Ok(listeners)
+    Ok(Some(if ips.iter().any(IpAddr::is_ipv4) {
+        Ipv4Addr::UNSPECIFIED.into()
+    } else {
+        Ipv6Addr::UNSPECIFIED.into()
+    }))
 }
 
 /// Whether other machines cannot call it by name.
@@ -111,21 +138,25 @@ mod tests {
     /// Reserved for documentation, so it is no machine's own.
     const FOREIGN: &str = "203.0.113.1";
 
-    fn bound(host: &str, ips: &[&str]) -> Result<Vec<SocketAddr>> {
-        let places = ips.iter().map(|ip| SocketAddr::new(ip.parse().unwrap(), 0)).collect();
-        Ok(bind_host(host, places, 0)?.iter().map(|listener| listener.local_addr().unwrap()).collect())
-    }
-
     #[test]
     fn each_own_address_of_a_name_is_bound_on_one_port() {
-        let places = bound("localhost", &["127.0.0.1", FOREIGN, "127.0.0.2", "127.0.0.1"]).unwrap();
-        assert_eq!(places, [[127, 0, 0, 1], [127, 0, 0, 2]].map(|ip| (ip, places[0].port()).into()));
+        let places = ["127.0.0.1", FOREIGN, "127.0.0.2", "127.0.0.1"]
+            .map(|ip| SocketAddr::new(ip.parse().unwrap(), 0));
+        let listeners = bind_own(places.to_vec(), 0).unwrap();
+        let bound: Vec<_> = listeners.iter().map(|listener| listener.local_addr().unwrap()).collect();
+        assert_eq!(bound, [[127, 0, 0, 1], [127, 0, 0, 2]].map(|ip| (ip, bound[0].port()).into()));
     }
 
     #[test]
-    fn a_machines_name_that_means_loopback_is_refused() {
-        let error = bound("node0", &["127.0.1.1", FOREIGN]).unwrap_err().to_string();
+    fn only_a_launchers_name_that_means_loopback_is_widened() {
+        let [loopback, real] = ["127.0.1.1", FOREIGN].map(|ip| ip.parse().unwrap());
+        let error = widen("node0", true, &[loopback]).unwrap_err().to_string();
         assert!(error.starts_with("node0 means 127.0.1.1") && error.contains(LISTEN_IP), "{error}");
-        assert!(bound("127.0.1.1", &["127.0.1.1"]).is_ok());
+        assert_eq!(widen("node0", false, &[loopback]).unwrap(), Some(Ipv4Addr::UNSPECIFIED.into()));
+        for (host, ips) in
+            [("127.0.1.1", &[loopback][..]), ("localhost", &[loopback]), ("node0", &[loopback, real])]
+        {
+            assert_eq!(widen(host, false, ips).unwrap(), None);
+        }
     }
 }

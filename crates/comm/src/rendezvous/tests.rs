@@ -25,7 +25,8 @@ impl Venue {
 
     fn at(listener: &TcpListener) -> Self {
         let port = listener.local_addr().unwrap().port();
-        let address = Address { host: "127.0.0.1".into(), port, store_key: None, listen_ip: None };
+        let address =
+            Address { host: "127.0.0.1".into(), is_from_flag: true, port, store_key: None, listen_ip: None };
         Self { address, folder: TempDir::new().unwrap() }
     }
 

@@ -1,5 +1,6 @@
 //! Chat templates: a conversation to text, exactly as transformers renders it, and the assistant's part of it.
 
+mod clock;
 mod marks;
 mod python;
 
@@ -11,8 +12,8 @@ use minijinja::value::Serde;
 use minijinja::{Environment, ErrorKind, Value};
 use serde_json::Map;
 
+pub use self::clock::TemplateTime;
 use self::marks::Marked;
-pub(crate) use self::python::CLOCK_VARIABLE;
 use crate::example::{Chat, Message};
 use crate::read::MAX_ROW_BYTES;
 
@@ -56,8 +57,9 @@ impl Template {
         source: &str,
         special_tokens: &BTreeMap<String, String>,
         find_assistant: bool,
+        time: Option<TemplateTime>,
     ) -> Result<Self> {
-        let mut jinja = python::environment()?;
+        let mut jinja = python::environment(time)?;
         marks::install(&mut jinja);
         for (name, token) in special_tokens {
             jinja.add_global(name.clone(), token.clone());

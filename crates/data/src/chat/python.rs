@@ -3,22 +3,20 @@
 use std::collections::BTreeSet;
 use std::fmt::Write;
 
-use anyhow::{Context, Result};
-use jiff::tz::TimeZone;
-use jiff::{Timestamp, ZonedDateTime};
+use anyhow::Result;
 use minijinja::syntax::SyntaxConfig;
 use minijinja::value::{Kwargs, Tuple, ValueKind, from_args};
 use minijinja::{AutoEscape, Environment, Error, ErrorKind, State, Value};
+
+use super::TemplateTime;
 
 /// Bounds one rendering: a unit is an instruction, or 64 bytes made. A stock template spends about 50 a message.
 const FUEL: u64 = 10_000_000;
 /// As deep as a row can nest, with room for what a template wraps around it.
 const MAX_JSON_DEPTH: usize = 160;
-/// Fixes the time that templates see, in seconds since 1970.
-pub(crate) const CLOCK_VARIABLE: &str = "SOURCE_DATE_EPOCH";
 
 /// An environment with no loader, so that a template can name no file.
-pub(super) fn environment() -> Result<Environment<'static>> {
+pub(super) fn environment(time: Option<TemplateTime>) -> Result<Environment<'static>> {
     let mut jinja = Environment::new();
     jinja.set_syntax(SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).build()?);
     jinja.set_auto_escape_callback(|_| AutoEscape::None);
@@ -40,19 +38,12 @@ pub(super) fn environment() -> Result<Environment<'static>> {
         });
     }
     jinja.add_function("raise_exception", |message: &Value| Err::<Value, _>(invalid(message.to_string())));
-    let now = now()?;
-    jinja.add_function("strftime_now", move |format: &str| {
-        jiff::fmt::strtime::format(format, &now).map_err(|error| invalid(error.to_string()))
-    });
+    if let Some(now) = time.map(TemplateTime::zoned).transpose()? {
+        jinja.add_function("strftime_now", move |format: &str| {
+            jiff::fmt::strtime::format(format, &now).map_err(|error| invalid(error.to_string()))
+        });
+    }
     Ok(jinja)
-}
-
-fn now() -> Result<ZonedDateTime> {
-    let Ok(seconds) = std::env::var(CLOCK_VARIABLE) else { return Ok(ZonedDateTime::now()) };
-    let time = seconds.parse().ok().and_then(|seconds| Timestamp::from_second(seconds).ok());
-    Ok(time
-        .with_context(|| format!("{CLOCK_VARIABLE}={seconds} is not a number of seconds"))?
-        .to_zoned_datetime(TimeZone::UTC))
 }
 
 fn invalid(message: impl Into<String>) -> Error {

@@ -12,8 +12,10 @@ pub(super) type Figure = (String, String);
 pub(super) struct Losses {
     /// The steps of the last logging window and those after it. A skipped step has no loss.
     recent: VecDeque<(u64, Option<f64>)>,
-    /// How many of them the last log entry covers.
+    /// How many of them are in that window.
     logged: usize,
+    /// How many steps the last log entry covers.
+    last_entry: usize,
     evaluations: BTreeMap<u64, f64>,
     /// The step that a notice has called the best.
     best: Option<u64>,
@@ -45,8 +47,10 @@ impl Losses {
 
     fn add_log(&mut self, log: &Log) {
         if log.get("loss").is_some() {
-            self.recent.drain(..self.logged);
-            self.logged = self.recent.len();
+            // The run's end may cut an entry short, so the window is the longer of the last two.
+            let entry = self.recent.len() - self.logged;
+            self.logged = entry.max(std::mem::replace(&mut self.last_entry, entry));
+            self.recent.drain(..self.recent.len() - self.logged);
         }
         if let Some(loss) = log.get("eval_loss") {
             self.evaluations.insert(log.step, loss);
@@ -66,8 +70,8 @@ impl Losses {
         }
     }
 
-    /// The mean over one logging window that ends at the last step, so it is the last log entry's loss if
-    /// that step was logged. The few steps after an entry would by themselves be as noisy as a single one.
+    /// The mean over one logging window that ends at the last step.
+    /// The few steps after an entry would by themselves be as noisy as a single one.
     pub(super) fn training(&self) -> Option<Figure> {
         let unlogged = self.recent.len() - self.logged;
         let window = self.recent.range(self.recent.len() - self.logged.max(unlogged)..);

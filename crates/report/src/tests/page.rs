@@ -56,6 +56,7 @@ fn the_loss_is_the_mean_of_one_logging_window_up_to_the_last_step() {
     for (last, logged, expected) in [
         (8, &[4, 8][..], "6.5000: mean of steps 5–8"),
         (9, &[4, 8], "7.5000: mean of steps 6–9"),
+        (9, &[4, 8, 9], "7.5000: mean of steps 6–9"),
         (3, &[], "2.0000: mean of steps 1–3"),
         (4, &[1], "3.0000: mean of steps 2–4"),
         (2, &[1, 2], "2.0000: step 2"),

@@ -157,6 +157,11 @@ impl Target {
             console: settings.get("WANDB_CONSOLE") != Some("off"),
         })
     }
+
+    /// The id that a sweep's agent gave the run.
+    pub(crate) fn trial(&self) -> Option<&str> {
+        self.address.id.as_deref().filter(|_| self.sweep.is_some())
+    }
 }
 
 fn resume(settings: &Settings) -> Result<Option<Resume>> {
@@ -247,8 +252,8 @@ impl<'a> Job<'a> {
         target.address = chosen.clone().or(target.address);
         target.address.check()?;
         // A resume stays in the sweep. A copy that is sent elsewhere is no trial of it, and may not find it.
-        target.sweep =
-            swept.filter(|swept| swept.address.agrees_with(&target.address)).and_then(|swept| swept.sweep);
+        let swept = swept.filter(|swept| swept.address.agrees_with(&target.address)).unwrap_or_default();
+        (target.sweep, target.sweep_parameters) = (swept.sweep, swept.sweep_parameters);
         target.name = run.name().map(String::from).or(target.name);
         Ok(Self { run, settings, link, target })
     }

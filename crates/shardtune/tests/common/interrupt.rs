@@ -32,6 +32,11 @@ impl Shardtune {
         self.interrupted(Signal::KILL, "", call)
     }
 
+    /// Kills the process that is about to make a name which contains `path`.
+    pub(crate) fn killed_before(self, path: &str) -> Self {
+        self.interrupted(Signal::KILL, path, 1)
+    }
+
     /// Runs a job into `out`, and does `act` while it is about to publish `checkpoint-1`.
     pub(crate) fn run_and_after_step_1(self, sandbox: &Sandbox, act: impl FnOnce()) -> Finished {
         let mut job = self.interrupted(Signal::STOP, "out/checkpoint-1", 1).spawn();

@@ -29,7 +29,7 @@ pub(crate) struct Record<P = Progress> {
     pub(super) format_version: u32,
     /// The journal's id for the run when it first began. Every resume keeps it.
     pub(crate) run: String,
-    pub(super) contents: Contents,
+    pub(crate) contents: Contents,
     /// The format does not require it.
     #[serde(default)]
     pub(super) base: Option<Base>,

@@ -131,14 +131,14 @@ impl Checkpoints<'_> {
     }
 
     fn tensor_files(&self, Kind { contents, dtype }: Kind, base: Option<&BaseIdentity>) -> Vec<TensorFiles> {
-        let count = if contents == Contents::Everything { usize::MAX } else { 1 };
         let files = |(state, stem)| TensorFiles::new(self.plan, state, stem, dtype, base);
-        self.states().take(count).map(files).collect()
+        self.states(contents).map(files).collect()
     }
 
     /// What is kept for each element, the weights first, each with the stem of its file.
-    fn states(&self) -> impl Iterator<Item = (State, &'static str)> {
-        [(State::Weights, self.exporter.weights_stem())].into_iter().chain(MOMENTS)
+    fn states(&self, contents: Contents) -> impl Iterator<Item = (State, &'static str)> {
+        let moments = (contents == Contents::Everything).then_some(MOMENTS).into_iter().flatten();
+        [(State::Weights, self.exporter.weights_stem())].into_iter().chain(moments)
     }
 
     /// Where the checkpoint of `step` lies.

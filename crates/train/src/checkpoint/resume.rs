@@ -4,11 +4,11 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow, ensure};
 use comm::Collectives;
-use hub::{ADAPTER_CONFIG, ModelFiles};
+use hub::{ADAPTER_CONFIG, Dtype, ModelFiles};
 
-use super::Checkpoints;
 use super::format::{Contents, Record};
 use super::read::Sound;
+use super::{Checkpoints, Kind};
 use crate::adapter;
 use crate::checksums::read_json;
 use crate::engine::Engine;
@@ -34,6 +34,12 @@ pub(crate) struct Origin {
 impl Origin {
     pub(crate) fn step(&self) -> Option<u64> {
         self.checkpoint.as_ref().map(|(_, record)| record.progress.run.steps)
+    }
+
+    /// The step and the kind of the checkpoint, if it is in `output_dir`.
+    pub(crate) fn saved_in(&self, output_dir: &Path) -> Option<(u64, Kind)> {
+        let (_, record) = self.checkpoint.as_ref()?;
+        Some((self.step_in(output_dir)?, Kind { contents: record.contents, dtype: Dtype::F32 }))
     }
 
     pub(crate) fn run(&self) -> Option<String> {
@@ -103,7 +109,7 @@ impl Checkpoints<'_> {
         if let (None, Some(dir)) = (&origin.checkpoint, &resume.path) {
             let read = Sound::check(world, dir)?.and_then(|sound| {
                 let record = sound.record()?;
-                ensure!(record.contents == Contents::Everything, ONLY_MODEL);
+                ensure!(self.suffices(&sound, &record), ONLY_MODEL);
                 Ok((sound, record))
             });
             origin.checkpoint = Some(agree(world, read.with_context(|| cannot_resume(dir)))?);
@@ -144,8 +150,16 @@ impl Checkpoints<'_> {
     /// All ranks call this.
     pub(crate) fn restore(&self, origin: &Origin, engine: &Engine) -> Result<Progress> {
         let Some((sound, record)) = &origin.checkpoint else { return Ok(Progress::default()) };
-        self.states().try_for_each(|(state, stem)| sound.load(engine, state, stem))?;
+        self.states(record.contents).try_for_each(|(state, stem)| sound.load(engine, state, stem))?;
         Ok(record.progress.clone())
+    }
+
+    /// With no step left to run, the fp32 weights are all that a job needs.
+    fn suffices(&self, sound: &Sound, record: &Record) -> bool {
+        let weights = || sound.tensors(self.exporter.weights_stem(), &self.plan.decoder);
+        record.contents == Contents::Everything
+            || record.progress.run.steps == self.plan.steps.total
+                && weights().is_ok_and(|weights| weights.stored_dtype() == Dtype::F32)
     }
 
     fn find_newest(
@@ -165,7 +179,7 @@ impl Checkpoints<'_> {
                 }
             };
             let record = agree(world, sound.record().with_context(|| cannot_resume(&dir)))?;
-            if record.contents == Contents::Everything {
+            if self.suffices(&sound, &record) {
                 warnings.extend(
                     passed_over.iter().map(|(dir, why)| format!("Passed over {}: {why:#}.", dir.display())),
                 );
@@ -174,12 +188,15 @@ impl Checkpoints<'_> {
             passed_over.push((dir, anyhow!(ONLY_MODEL)));
         }
         // A restart that was given a path falls back on it.
-        if passed_over.is_empty() || self.options.saving.resume.path.is_some() {
+        if self.options.saving.resume.path.is_some() {
             return Ok(None);
         }
+        let has_finished =
+            broadcast(world, 0, &on_first(world, || Ok(Owned::survey(output)?.has_finished_run()))?)?;
         // Even a job that saves no checkpoints may have kept its fp32 weights in one.
-        let has_finished = || on_first(world, || Ok(Owned::survey(output)?.has_finished_run()));
-        if self.options.saving.cadence == Cadence::Never && broadcast(world, 0, &has_finished()?)? {
+        if passed_over.is_empty() || has_finished && self.options.saving.cadence == Cadence::Never {
+            let warning = "The finished run left no checkpoint to go on from, so this job starts afresh.";
+            warnings.extend(has_finished.then(|| warning.to_owned()));
             return Ok(None);
         }
         let reasons: String =
@@ -199,7 +216,7 @@ impl Checkpoints<'_> {
         if let Some(lora) = self.options.lora.as_ref().filter(|_| has_adapter) {
             adapter::check_unchanged(decoder, lora, &read_json(&sound.dir, ADAPTER_CONFIG)?)?;
         }
-        self.states().try_for_each(|(_, stem)| sound.tensors(stem, decoder).map(drop))?;
+        self.states(record.contents).try_for_each(|(_, stem)| sound.tensors(stem, decoder).map(drop))?;
         recipe.check_same_rows(&record.recipe)?;
         let (done, total) = (record.progress.run.steps, self.plan.steps.total);
         ensure!(

@@ -115,7 +115,7 @@ impl<'a> Exporter<'a> {
                 let has_card = dir.join(ModelCard::FILE).symlink_metadata().is_ok();
                 let card = (!has_card).then(|| self.card(base, progress));
                 written.files.extend(self.describe(&partial, self.dtype, card, progress)?);
-                let run = FinishedRun::new(self.options, progress.run.steps, recipe);
+                let run = FinishedRun::new(self.options, self.inputs, progress.run.steps, recipe);
                 let record = ExportRecord::new(base.clone(), Some(run), written.checksums(&partial)?);
                 record.write(&partial)?;
                 let aside = moves::publish_export(dir, &record)?;

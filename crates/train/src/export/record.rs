@@ -68,11 +68,14 @@ impl ExportRecord {
         paths
     }
 
-    /// Whether the model is still there. Its card may be gone, and its configs may have been edited.
+    /// Whether the model is still there. Its card and its log may be gone, and its configs may have been edited.
     pub(crate) fn is_whole(&self, dir: &Path) -> bool {
         self.files.iter().all(|(path, checksum)| match checksum {
             Some(checksum) if is_weights(path) => checksum.has_size_of(&dir.join(path)),
-            _ => path == Path::new(hub::ModelCard::FILE) || dir.join(path).exists(),
+            _ => {
+                [hub::ModelCard::FILE, TRAINER_STATE].map(Path::new).contains(&path.as_path())
+                    || dir.join(path).exists()
+            }
         })
     }
 

@@ -159,11 +159,16 @@ impl<'a> Claim<'a> {
             deleted.extend(under(&leaving.reports));
         }
         let free = hub::free_space(dir)?;
-        self.model_waits = !self.overwrites || free + freed_bytes(dir, &deleted) >= room.most.1;
-        if let Some(model) = leaving.own_model.as_ref().filter(|_| !self.model_waits) {
+        let mut available = free + freed_bytes(dir, &deleted);
+        if let Some(model) = leaving.own_model.as_ref().filter(|_| self.overwrites && available < room.most.1)
+        {
             deleted.extend(model.unchanged(dir));
+            let without_model = free + freed_bytes(dir, &deleted);
+            if room.fits_better(available, without_model) {
+                (self.model_waits, available) = (false, without_model);
+            }
         }
-        self.room_warning = room.check(dir, free + freed_bytes(dir, &deleted))?;
+        self.room_warning = room.check(dir, available)?;
         Ok(())
     }
 
@@ -235,7 +240,8 @@ impl<'a> Claim<'a> {
                 );
             }
             Some(aside) => {
-                if overwritten::delete_overwritten(dir, &self.inputs)?.contains(&aside) {
+                let kept = overwritten::delete_overwritten(dir, &self.inputs)?;
+                if kept.contains(&aside) {
                     text += &format!(
                         ", but for those that had been edited, which are now in {}",
                         aside.display()

@@ -3,14 +3,17 @@
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
+use data::TemplateTime;
 use hub::ModelFiles;
 use serde::{Deserialize, Serialize};
+use xxhash_rust::xxh3::xxh3_64;
 
 use super::{Owned, checkpoints, is_same};
 use crate::Options;
-use crate::checkpoint::{RECORD, Record};
+use crate::checkpoint::{Contents, RECORD, Record};
 use crate::checksums::read_json;
 use crate::identity::BaseIdentity;
+use crate::inputs::Inputs;
 use crate::recipe::{BASE_FLAGS, Flags, LENGTH_FLAGS, Recipe, STEERING_FLAGS};
 
 /// Flags that decide the model, or what is measured of it, beside those of the recipe.
@@ -44,6 +47,10 @@ const DATA_FLAGS: &[&str] = &[
     "max_length",
     "truncation_mode",
     "packing",
+    "packing_strategy",
+    "shuffle_dataset",
+    "train_sampling_strategy",
+    "dataloader_drop_last",
     "completion_only_loss",
     "assistant_only_loss",
     "data_seed",
@@ -67,26 +74,61 @@ pub(crate) struct FinishedRun {
     steps: u64,
     recipe: Option<Recipe>,
     flags: Flags,
+    /// Whether the flags are as they were typed, and not [`resolved`].
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    is_from_journal: bool,
+}
+
+/// The job's flags, with one value for all spellings that mean the same, and a hash in place of a path.
+fn resolved(options: &Options, inputs: &Inputs, total_steps: u64) -> Flags {
+    let groups = [BASE_FLAGS, LENGTH_FLAGS, STEERING_FLAGS, RESULT_FLAGS, TOKEN_FLAGS, OBSERVING_FLAGS];
+    let (mut flags, best) = (Flags::pick(&options.settings, &groups), options.saving.best.as_ref());
+    let template = inputs.train.chat_template.as_ref();
+    flags.set("chat_template_path", template.map(|text| format!("hash {:016x}", xxh3_64(text.as_bytes()))));
+    flags.set("adapter_name_or_path", inputs.adapter_hash.as_ref().map(|hash| format!("hash {hash}")));
+    flags.set("metric_for_best_model", best.map(|best| best.metric.clone()));
+    flags.set("greater_is_better", best.map(|best| best.greater_is_better));
+    flags.set("eval_steps", options.evaluation.cadence.interval(total_steps));
+    if options.lora.is_none() {
+        groups.concat().iter().filter(|name| name.contains("lora")).for_each(|name| flags.set(name, ()));
+    }
+    flags
 }
 
 impl FinishedRun {
-    pub(crate) fn new(options: &Options, steps: u64, recipe: &Recipe) -> Self {
-        let groups = [BASE_FLAGS, LENGTH_FLAGS, STEERING_FLAGS, RESULT_FLAGS, TOKEN_FLAGS, OBSERVING_FLAGS];
-        Self { steps, recipe: Some(recipe.clone()), flags: Flags::pick(&options.settings, &groups) }
+    pub(crate) fn new(options: &Options, inputs: &Inputs, steps: u64, recipe: &Recipe) -> Self {
+        Self {
+            steps,
+            recipe: Some(recipe.clone()),
+            flags: resolved(options, inputs, steps),
+            is_from_journal: false,
+        }
+    }
+
+    pub(crate) fn template_time(&self) -> Option<TemplateTime> {
+        self.recipe.as_ref()?.template_time
     }
 
     pub(crate) fn from_journal(dir: &Path, steps: u64, start: &report::Start) -> Self {
         let last: Option<Record> = read_json(&checkpoints::path(dir, steps), RECORD).ok();
         let groups = [BASE_FLAGS, LENGTH_FLAGS, STEERING_FLAGS, RESULT_FLAGS, DATA_FLAGS, OBSERVING_FLAGS];
-        Self { steps, recipe: last.map(|record| record.recipe), flags: Flags::pick(&start.config, &groups) }
+        Self {
+            steps,
+            recipe: last.map(|record| record.recipe),
+            flags: Flags::pick(&start.config, &groups),
+            is_from_journal: true,
+        }
     }
 }
 
-/// A run whose model is whole in the output folder, and to which this job would add no step.
+/// A run that came to its end in the output folder, and to which this job would add no step.
 #[derive(Serialize, Deserialize)]
 pub(crate) struct Finished {
     run: FinishedRun,
     base: Option<BaseIdentity>,
+    /// If not, the job may export the model again.
+    pub(crate) is_whole: bool,
+    can_be_extended: bool,
 }
 
 impl Finished {
@@ -97,22 +139,25 @@ impl Finished {
             return Ok(None);
         }
         let Owned { export, checkpoints, .. } = Owned::survey(dir)?;
-        let Some(export) = export.filter(|export| export.is_whole(dir)) else { return Ok(None) };
+        let Some(export) = export else { return Ok(None) };
+        let is_whole = export.is_whole(dir);
         let Some(run) = export.run else { return Ok(None) };
         let last = checkpoints::path(dir, run.steps);
         let resumes_the_end = resume.newest || resume.path.as_ref().is_some_and(|path| is_same(path, &last));
         let has_gone_on = checkpoints.last().is_some_and(|&step| step > run.steps);
         let is_finished = resumes_the_end && total_steps <= run.steps && !has_gone_on;
-        Ok(is_finished.then(|| Self { run, base: export.base.map(|base| base.identity) }))
+        let can_be_extended =
+            read_json(&last, RECORD).is_ok_and(|record: Record| record.contents == Contents::Everything);
+        let base = export.base.map(|base| base.identity);
+        Ok(is_finished.then_some(Self { run, base, is_whole, can_be_extended }))
     }
 
-    /// Whether the weights of the model in `files` have a say in whether this job is that run. The rule is a resume's.
+    /// Whether the weights of the model in `files` have a say in whether this job is that run.
     pub(crate) fn needs_base_weights(&self, options: &Options, files: &ModelFiles) -> bool {
         let model = Path::new(files.name());
         let is_own_checkpoint =
             checkpoints::is_ours(model) && is_same(&model.join(".."), &options.output_dir);
-        let is_renamed = Flags::all(&options.settings).renames_base(&self.run.flags) && !is_own_checkpoint;
-        self.knows_base() && (options.lora.is_some() || is_renamed)
+        self.knows_base() && !is_own_checkpoint
     }
 
     fn knows_base(&self) -> bool {
@@ -127,10 +172,16 @@ impl Finished {
     pub(crate) fn check_is_this_job(
         &self,
         options: &Options,
+        inputs: &Inputs,
         total_steps: u64,
         recipe: &Recipe,
     ) -> Result<String> {
-        let (run, now) = (&self.run, Flags::all(&options.settings));
+        let run = &self.run;
+        let now = if run.is_from_journal {
+            Flags::all(&options.settings)
+        } else {
+            resolved(options, inputs, run.steps)
+        };
         let mut groups = vec![STEERING_FLAGS, RESULT_FLAGS, TOKEN_FLAGS];
         groups.extend((!self.knows_base()).then_some(BASE_FLAGS));
         groups.extend(run.recipe.is_none().then_some(DATA_FLAGS));
@@ -156,12 +207,16 @@ impl Finished {
 
     /// Adds to a difference between the job and the run what the user can do about it.
     pub(crate) fn explain<T>(&self, options: &Options, outcome: Result<T>) -> Result<T> {
+        let dir = options.output_dir.display();
+        let further = if self.can_be_extended {
+            "raise --max_steps or --num_train_epochs".to_owned()
+        } else {
+            format!("start a run from {dir} in another --output_dir")
+        };
         outcome.with_context(|| {
             format!(
-                "the run in {} is complete after step {}, so a change can no longer take effect. To start afresh, leave \
-                 out --resume_from_checkpoint or choose another --output_dir; to train it further, raise --max_steps or \
-                 --num_train_epochs. What differs",
-                options.output_dir.display(),
+                "the run in {dir} is complete after step {}, so a change can no longer take effect. To start afresh, leave \
+                 out --resume_from_checkpoint or choose another --output_dir; to train it further, {further}. What differs",
                 self.run.steps
             )
         })

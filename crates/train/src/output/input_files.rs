@@ -6,6 +6,8 @@ use std::fs::Metadata;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Component, Path, PathBuf};
 
+use hub::{ModelFiles, Need};
+
 use crate::Options;
 use crate::inputs::Inputs;
 
@@ -38,7 +40,13 @@ impl InputFiles {
             files.add([path], &format!("the data file, {}", path.display()));
         }
         if let Some(path) = &options.data.chat_template_path {
-            files.add([path], &format!("the chat template, {}", Path::new(path).display()));
+            let input = format!("the chat template, {path}");
+            files.add([path], &input);
+            if let Some(Ok(lender)) =
+                Path::new(path).is_dir().then(|| ModelFiles::find(path, None, Need::Metadata))
+            {
+                files.add(lender.paths(), &input);
+            }
         }
         files
     }

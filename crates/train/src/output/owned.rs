@@ -35,6 +35,10 @@ impl Owned {
         Ok(Self { checkpoints, export, export_files, partials })
     }
 
+    pub(crate) fn has_saved(&self) -> bool {
+        !self.checkpoints.is_empty() || self.export.is_some()
+    }
+
     /// Whether a run came to its end here, whatever has become of its model since.
     pub(crate) fn has_finished_run(&self) -> bool {
         let is_of_run = self.export.as_ref().is_some_and(|export| export.run.is_some());

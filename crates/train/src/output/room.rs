@@ -61,6 +61,11 @@ impl Room {
         }
     }
 
+    /// Whether `more` free bytes turn a refusal or a warning of [`check`](Self::check) into something better.
+    pub(super) fn fits_better(&self, free: u64, more: u64) -> bool {
+        [self.least.1, self.most.1].iter().any(|&needed| free < needed && needed <= more)
+    }
+
     /// Refuses a volume on which a checkpoint could not be replaced by the next, and warns of one that will fill.
     pub(super) fn check(&self, dir: &Path, free: u64) -> Result<Option<Event>> {
         let shortage = |(count, bytes): (u64, u64)| {
