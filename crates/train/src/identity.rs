@@ -10,7 +10,7 @@ use comm::Collectives;
 use hub::{ModelFiles, Weights};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
-use xxhash_rust::xxh3::xxh3_128;
+use twox_hash::XxHash3_128;
 
 /// Fields that change when a model is saved again, and that have no bearing on what its weights compute.
 const INCIDENTAL_FIELDS: [&str; 9] = [
@@ -61,7 +61,7 @@ impl BaseIdentity {
         }
         config.sort_all_objects();
         make_numbers_floats(&mut config);
-        Self { config_hash: hex(xxh3_128(config.to_string().as_bytes())), weights_hash: None }
+        Self { config_hash: hex(XxHash3_128::oneshot(config.to_string().as_bytes())), weights_hash: None }
     }
 
     /// `hash` must cover every element once.
@@ -144,9 +144,9 @@ impl WeightsHash {
     }
 
     fn add_block(&mut self, name: &str, start: usize, block: &[f32]) {
-        let contents = xxh3_128(bytemuck::cast_slice(block));
+        let contents = XxHash3_128::oneshot(bytemuck::cast_slice(block));
         let term = [name.as_bytes(), &(start as u64).to_le_bytes(), &contents.to_le_bytes()].concat();
-        self.0 = self.0.wrapping_add(xxh3_128(&term));
+        self.0 = self.0.wrapping_add(XxHash3_128::oneshot(&term));
     }
 
     /// Each rank's hash, by rank. All ranks of the group call it.

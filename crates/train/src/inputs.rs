@@ -8,7 +8,7 @@ use data::{DataOptions, Limits, Prepared, Split, TemplateTime};
 use hub::{ModelFiles, Need, Tokenizer};
 use model::{Decoder, Description};
 use serde::{Deserialize, Serialize};
-use xxhash_rust::xxh3::xxh3_64;
+use twox_hash::XxHash3_64;
 
 use crate::checkpoint::{RECORD, Record};
 use crate::checksums::{Checksum, read_json};
@@ -78,7 +78,7 @@ fn hash_files(files: &ModelFiles) -> Result<String> {
             .with_context(|| format!("cannot read {}", path.display()))
     };
     let crcs = files.paths().map(crc).collect::<Result<BTreeSet<u32>>>()?;
-    Ok(format!("{:016x}", xxh3_64(bytemuck::cast_slice(&Vec::from_iter(crcs)))))
+    Ok(format!("{:016x}", XxHash3_64::oneshot(bytemuck::cast_slice(&Vec::from_iter(crcs)))))
 }
 
 fn find_model(options: &Options, need: Need) -> Result<ModelFiles> {

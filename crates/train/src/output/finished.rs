@@ -6,7 +6,7 @@ use anyhow::{Context, Result, ensure};
 use data::TemplateTime;
 use hub::ModelFiles;
 use serde::{Deserialize, Serialize};
-use xxhash_rust::xxh3::xxh3_64;
+use twox_hash::XxHash3_64;
 
 use super::{Owned, checkpoints, is_same};
 use crate::Options;
@@ -84,7 +84,10 @@ fn resolved(options: &Options, inputs: &Inputs, total_steps: u64) -> Flags {
     let groups = [BASE_FLAGS, LENGTH_FLAGS, STEERING_FLAGS, RESULT_FLAGS, TOKEN_FLAGS, OBSERVING_FLAGS];
     let (mut flags, best) = (Flags::pick(&options.settings, &groups), options.saving.best.as_ref());
     let template = inputs.train.chat_template.as_ref();
-    flags.set("chat_template_path", template.map(|text| format!("hash {:016x}", xxh3_64(text.as_bytes()))));
+    flags.set(
+        "chat_template_path",
+        template.map(|text| format!("hash {:016x}", XxHash3_64::oneshot(text.as_bytes()))),
+    );
     flags.set("adapter_name_or_path", inputs.adapter_hash.as_ref().map(|hash| format!("hash {hash}")));
     flags.set("metric_for_best_model", best.map(|best| best.metric.clone()));
     flags.set("greater_is_better", best.map(|best| best.greater_is_better));
