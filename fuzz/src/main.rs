@@ -33,6 +33,7 @@ libfuzzer_sys::fuzz_target!(|input: &[u8]| {
     match TARGET.as_str() {
         "checkpoint" => checkpoint(name, content),
         "flags" => flags(name, content),
+        "folder" => output_folder(name, content),
         "journal" => journal(content),
         "model" => model(name, content),
         "rows" => rows(name, content),
@@ -67,6 +68,28 @@ fn flags(line: &str, content: &[u8]) {
         fs::write("file", content).unwrap();
         _ = shardtune::options_of(&line.split(' ').collect::<Vec<_>>());
     }
+}
+
+/// The records by which a job moves and deletes files. Whatever they say, the starting model must stay.
+fn output_folder(name: &str, content: &[u8]) {
+    let records = [
+        "shardtune_export.json",
+        ".export.whole/shardtune_export.json",
+        "previous-1/.moving.json",
+        "previous-1/.overwritten.json",
+    ];
+    if !records.contains(&name) {
+        return;
+    }
+    lay_out_job();
+    copy_model("out");
+    let path = Path::new("out").join(name);
+    fs::create_dir_all(path.parent().unwrap()).unwrap();
+    fs::write(path, content).unwrap();
+    let files = || fs::read_dir("model").unwrap().count();
+    let before = files();
+    train(["", "--overwrite_output_dir", "--resume_from_checkpoint true"][content.len() % 3]);
+    assert_eq!(files(), before);
 }
 
 fn journal(content: &[u8]) {

@@ -65,7 +65,7 @@ def main() -> None:
         refused = subprocess.run([*command, "--hub_token", "hf_wrong"], env=env, capture_output=True)
         tally.expect(refused.returncode == 1 and not out.exists(), "a wrong token stops the job before it starts")
         said = run([*command, "--hub_token", TOKEN], env)
-        kept_back = {"events.jsonl", "trainer_state.json"}
+        kept_back = {"events.jsonl", "shardtune_export.json", "trainer_state.json"}
         export = {file.name: file.read_bytes() for file in out.iterdir() if file.is_file()}
         export = {name: content for name, content in export.items() if name not in kept_back and name[0] != "."}
         tally.expect(committed == export and "model.safetensors" in export, f"the Hub has {sorted(committed)}")

@@ -8,7 +8,7 @@ use anyhow::{Context, Result, ensure};
 
 use crate::tools::{cache, repository, run};
 
-const TARGETS: [&str; 6] = ["checkpoint", "flags", "journal", "model", "rendezvous", "rows"];
+const TARGETS: [&str; 7] = ["checkpoint", "flags", "folder", "journal", "model", "rendezvous", "rows"];
 const JOB: &str = "crates/shardtune/tests/fixtures/format-1/out";
 
 #[derive(clap::Args)]
@@ -48,7 +48,11 @@ pub(crate) fn run_targets(options: &Options) -> Result<()> {
             failed.push(*target);
         }
     }
-    ensure!(failed.is_empty(), "{} failed; this needs `cargo install cargo-fuzz` and g++", failed.join(", "));
+    ensure!(
+        failed.is_empty(),
+        "{} failed; this needs `cargo install --locked cargo-fuzz` and g++",
+        failed.join(", ")
+    );
     Ok(())
 }
 
@@ -70,6 +74,20 @@ fn seeds(target: &str) -> Result<Vec<Vec<u8>>> {
                 .collect::<Result<_>>()?
         }
         "flags" => written(FLAGS),
+        "folder" => {
+            let files = r#"{"model.safetensors": {"bytes": 3312, "crc32": 1}, "config.json": null, "tokenizer.json": null,
+                "tokenizer_config.json": null, "generation_config.json": null, "trainer_state.json": null,
+                "../model/config.json": null}"#;
+            let record = format!(
+                r#"{{"format_version": 1, "base": null, "run": {{"steps": 3, "flags": {{}}}}, "files": {files}}}"#
+            );
+            written(&[
+                ("shardtune_export.json", &record),
+                (".export.whole/shardtune_export.json", &record),
+                ("previous-1/.overwritten.json", files),
+                ("previous-1/.moving.json", r#"["config.json", "../model/config.json"]"#),
+            ])
+        }
         "journal" => vec![file("", &Path::new(JOB).join("events.jsonl"))?],
         "model" => {
             let own = ["config.json", "generation_config.json", "tokenizer_config.json", "model.safetensors"];
