@@ -12,7 +12,6 @@ use crate::{Event, Saved, Sinks, Start, page, tensorboard, wandb};
 
 /// Every journal begins so.
 const FIRST_BYTES: &[u8] = br#"{"event":"start","rank_pids":"#;
-const PAGE: &str = "report.html";
 
 /// Fails unless a run may append to the journal in `output_dir`, or begin one there. Returns its path.
 pub fn check_journal(output_dir: &Path) -> Result<PathBuf> {
@@ -55,7 +54,7 @@ pub fn files_in(output_dir: &Path) -> Vec<PathBuf> {
     for (folder, name) in runs.iter().flat_map(|run| &run.legs).map(tensorboard::event_file) {
         files.extend(Some(folder.join(name)).filter(|file| output_dir.join(file).is_file()));
     }
-    files.extend(page::is_page(&output_dir.join(PAGE)).then(|| PAGE.into()));
+    files.extend(page::is_page(&output_dir.join(page::FILE)).then(|| page::FILE.into()));
     files.push(FILE.into());
     files
 }
@@ -70,7 +69,7 @@ pub fn is_offline_run(folder: &Path) -> bool {
 
 /// The last export that the journal's last run announced, and the start that led to it.
 pub fn last_export(output_dir: &Path) -> Option<(Start, Saved)> {
-    let mut records = Run::all(output_dir).ok()?.pop()?.records();
+    let mut records = Run::newest(output_dir).ok()?.records();
     let (mut start, mut export) = (Start::default(), None);
     while let Some(record) = records.next().ok()? {
         match record.event {
@@ -84,7 +83,7 @@ pub fn last_export(output_dir: &Path) -> Option<(Start, Saved)> {
 
 /// When the journal's last run began, in Unix seconds.
 pub fn began(output_dir: &Path) -> Option<f64> {
-    Some(Run::all(output_dir).ok()?.pop()?.legs[0].stamp.time)
+    Some(Run::newest(output_dir).ok()?.legs[0].stamp.time)
 }
 
 /// About how many bytes the journal and TensorBoard take for so many steps, log entries and saves.

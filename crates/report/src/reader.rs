@@ -205,6 +205,10 @@ impl Run {
         Ok(runs)
     }
 
+    pub(crate) fn newest(output_dir: &Path) -> Result<Self> {
+        Ok(Self::all(output_dir)?.pop().expect("a journal has a run"))
+    }
+
     pub(crate) fn find(output_dir: &Path, id: &str) -> Result<Self> {
         Self::all(output_dir)?.into_iter().rfind(|run| run.id() == id).context("the run has left its journal")
     }

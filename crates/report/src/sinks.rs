@@ -73,7 +73,7 @@ impl Sinks {
     /// Whether this job is a sweep's trial, and the last run in `output_dir` is not that trial.
     pub fn is_another_trial_than(&self, output_dir: &Path) -> bool {
         let Some(trial) = self.wandb.as_ref().and_then(Target::trial) else { return false };
-        let Some(run) = Run::all(output_dir).ok().and_then(|mut runs| runs.pop()) else { return false };
+        let Ok(run) = Run::newest(output_dir) else { return false };
         !run.legs.iter().any(|leg| leg.start.sinks.wandb.as_ref().and_then(Target::trial) == Some(trial))
     }
 

@@ -31,16 +31,18 @@ fn finding(sandbox: &Sandbox, exact: &str, rounded: &str) -> String {
     )
 }
 
+#[track_caller]
+fn assert_kept(sandbox: &Sandbox, said: &str, checkpoint: &str) {
+    let finding = finding(sandbox, checkpoint, "out");
+    assert!(said.contains(&format!("{finding}. The fp32 weights are in {checkpoint}.")), "{finding}: {said}");
+}
+
 #[test]
 fn a_small_update_is_kept_in_fp32() {
     for flags in ["--save_strategy no --num_processes 3", "--save_only_model --save_total_limit 1", ""] {
         let sandbox = Sandbox::with_bases();
         let said = sandbox.tune("--dtype auto --learning_rate 2e-5").words(flags).succeeds().stderr;
-        let finding = finding(&sandbox, "out/checkpoint-2", "out");
-        assert!(
-            said.contains(&format!("{finding}. The fp32 weights are in out/checkpoint-2.")),
-            "{finding}: {said}"
-        );
+        assert_kept(&sandbox, &said, "out/checkpoint-2");
     }
 }
 
@@ -50,11 +52,7 @@ fn the_best_weights_are_kept_in_fp32() {
     let flags = "--dtype auto --learning_rate 2e-5 --save_only_model --save_total_limit 1 --test_split_size 4 \
                  --eval_strategy steps --eval_steps 1 --load_best_model_at_end --greater_is_better true --bf16 false";
     let said = sandbox.tune(flags).succeeds().stderr;
-    let finding = finding(&sandbox, "out/checkpoint-1", "out");
-    assert!(
-        said.contains(&format!("{finding}. The fp32 weights are in out/checkpoint-1.")),
-        "{finding}: {said}"
-    );
+    assert_kept(&sandbox, &said, "out/checkpoint-1");
 }
 
 #[test]

@@ -66,9 +66,11 @@ fn resumed_template_time(options: &Options) -> Option<TemplateTime> {
     else {
         return resume.newest.then(|| ExportRecord::read(dir)?.run?.template_time()).flatten();
     };
-    // The format does not require the time. The day on which the run began is then the best guess.
-    let guess = || TemplateTime::start_of_day(report::began(&checkpoint.join(".."))? as i64).ok();
-    record.recipe.template_time.or_else(guess)
+    if record.base.is_some() {
+        return record.recipe.template_time;
+    }
+    // A record without a base is from before either was kept. The day on which the run began is the best guess.
+    TemplateTime::start_of_day(report::began(&checkpoint.join(".."))? as i64).ok()
 }
 
 fn hash_files(files: &ModelFiles) -> Result<String> {

@@ -23,7 +23,8 @@ pub(crate) struct Job<'a> {
 }
 
 impl Job<'_> {
-    /// All ranks call this. It returns what to tell the user, if the run that this job resumes is over. Fails if the job wants another result.
+    /// All ranks call this. It returns what to tell the user, if the run that this job resumes is over.
+    /// Fails if the job wants another result.
     pub(crate) fn is_complete(&self, recipe: &Recipe) -> Result<Option<String>> {
         let (options, world, files, total) =
             (self.options, self.world, &self.inputs.files, self.plan.steps.total);
@@ -59,7 +60,8 @@ impl Job<'_> {
         Ok(())
     }
 
-    /// All ranks call this. It loads the starting weights, unless the checkpoint has all of them, and returns the run's base.
+    /// All ranks call this. It loads the starting weights, unless the checkpoint has all of them, and returns
+    /// the run's base.
     pub(crate) fn load_base(
         &self,
         origin: &Origin,

@@ -142,6 +142,7 @@ fn write_merged(
         let factors = adapter
             .map(|adapter| anyhow::Ok((adapter, [whole(adapter.a)?, whole(adapter.b)?])))
             .transpose()?;
+        let mut rounding = rounding.as_deref_mut().filter(|_| adapter.is_some() || parameter.trainable);
         let cols = parameter.shape[parameter.shape.len() - 1];
         let (rows, at_once) = (parameter.elements() / cols, CHUNK.div_ceil(cols));
         for first_row in (0..rows).step_by(at_once) {

@@ -32,8 +32,8 @@ pub fn is_model_file(name: &str) -> bool {
 }
 
 /// Whether this is a file of weights, a shard, or the shards' index.
-pub fn is_weights_file(name: &str) -> bool {
-    let pattern = name.replace(|c: char| c.is_ascii_digit(), "0");
+pub fn is_weights_file(name: impl AsRef<Path>) -> bool {
+    let pattern = name.as_ref().to_string_lossy().replace(|c: char| c.is_ascii_digit(), "0");
     let rest = ["model", "adapter_model", "pytorch_model"].iter().find_map(|stem| pattern.strip_prefix(stem));
     let ending = rest.map(|rest| rest.trim_start_matches("-00000-of-00000").trim_end_matches(".index.json"));
     matches!(ending, Some(".safetensors" | ".bin"))
@@ -41,7 +41,7 @@ pub fn is_weights_file(name: &str) -> bool {
 
 /// Those of the `names` in `dir` that make up a model saved by TRL or transformers' trainer, if there is one.
 pub fn trainer_output(dir: &Path, names: &[String]) -> Vec<String> {
-    if !names.iter().any(|name| name == TRAINING_ARGS) || !names.iter().any(|name| is_weights_file(name)) {
+    if !names.iter().any(|name| name == TRAINING_ARGS) || !names.iter().any(is_weights_file) {
         return Vec::new();
     }
     let belongs = |name: &&String| {

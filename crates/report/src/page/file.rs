@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 
-use super::is_page;
+use super::{FILE, is_page};
 use crate::journal;
 
 /// `output` if it was given, and otherwise the default path. Fails if what lies there must be kept.
@@ -25,7 +25,7 @@ pub(super) fn choose(output_dirs: &[PathBuf], output: Option<&Path>) -> Result<P
         );
         return Ok(path.into());
     }
-    let path = output_dirs.first().context("give a run's --output_dir")?.join("report.html");
+    let path = output_dirs.first().context("give a run's --output_dir")?.join(FILE);
     let name = path.display();
     // The folder may be a stranger's, so a link in it is not followed.
     ensure!(!path.is_symlink(), "{name} is a link; give --output");

@@ -21,6 +21,7 @@ use crate::lines::{self, Narrator, Tone, duration, speed};
 use crate::reader::{Record, Run};
 use crate::{End, Event, Log, Step};
 
+pub(crate) const FILE: &str = "report.html";
 const MOST_NOTES: usize = 200;
 const TITLE: &str = "<title>shardtune report</title>";
 
@@ -50,7 +51,7 @@ pub(crate) fn is_page(path: &Path) -> bool {
 
 fn describe(output_dir: &Path) -> Result<Value> {
     let running = journal::is_being_written(output_dir);
-    let run = Run::all(output_dir)?.pop().expect("a journal has a run");
+    let run = Run::newest(output_dir)?;
     let resumes = run.legs[1..].iter().map(|leg| (leg.stamp.seq, leg.start.resumed_from.unwrap_or(0)));
     let (mut records, mut story) = (run.records(), Story { resumes: resumes.collect(), ..Story::default() });
     while let Some(record) = records.next()? {

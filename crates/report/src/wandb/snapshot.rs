@@ -94,7 +94,7 @@ impl<'a> Snapshots<'a> {
         let Some(saved) = self.export.take().filter(|_| self.job.target.log_model != LogModel::False) else {
             return Ok(None);
         };
-        if Run::all(&self.job.run.dir)?.last().is_some_and(|last| last.id() != self.job.run.id()) {
+        if Run::newest(&self.job.run.dir)?.id() != self.job.run.id() {
             let text = format!(
                 "the model of run {} is not uploaded: a later run has used its folder",
                 self.job.id()

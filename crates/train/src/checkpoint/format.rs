@@ -32,7 +32,14 @@ pub(crate) struct Record<P = Progress> {
     pub(crate) contents: Contents,
     /// The format does not require it.
     #[serde(default)]
-    pub(super) base: Option<Base>,
+    pub(crate) base: Option<Base>,
     pub(crate) recipe: Recipe,
     pub(crate) progress: P,
+}
+
+impl Record {
+    /// Whether the base's weights are on record. If so, they decide whether a model is the base, and its name does not.
+    pub(super) fn knows_base(&self) -> bool {
+        self.base.as_ref().is_some_and(|base| base.identity.weights_hash.is_some())
+    }
 }

@@ -73,9 +73,8 @@ impl Origin {
     /// but a model under another name has to prove that it is the same.
     pub(crate) fn needs_base_weights(&self, files: &ModelFiles, recipe: &Recipe, is_lora: bool) -> bool {
         let Some((_, record)) = self.checkpoint.as_ref().filter(|_| !is_lora) else { return true };
-        let can_tell = record.base.as_ref().is_some_and(|base| base.identity.weights_hash.is_some());
         let is_own_checkpoint = checkpoints::is_of_run(files.name().as_ref(), &record.run);
-        can_tell && recipe.flags.renames_base(&record.recipe.flags) && !is_own_checkpoint
+        record.knows_base() && recipe.flags.renames_base(&record.recipe.flags) && !is_own_checkpoint
     }
 
     /// The run's base, given that the model in `files` has the identity `found`. Fails if that is another model.
@@ -225,9 +224,7 @@ impl Checkpoints<'_> {
         );
         let changes =
             |groups: &[&[&str]]| recipe.flags.changes_since(&record.recipe.flags, groups).join(", ");
-        // A base whose weights are on record is judged by them, and not by its name.
-        let knows_base = record.base.as_ref().is_some_and(|base| base.identity.weights_hash.is_some());
-        let base_flags = if knows_base { &[] } else { BASE_FLAGS };
+        let base_flags = if record.knows_base() { &[] } else { BASE_FLAGS };
         let too_late = changes(&[base_flags, STEERING_FLAGS]);
         ensure!(
             done < total || too_late.is_empty(),

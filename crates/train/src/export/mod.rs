@@ -112,7 +112,7 @@ impl<'a> Exporter<'a> {
             self.weights(Some(&base.identity)).write(engine, &partial, &mut written)?;
             on_first(engine.world, || {
                 // A README that is there now is a person's.
-                let has_card = dir.join(ModelCard::FILE).symlink_metadata().is_ok();
+                let has_card = output::is_present(&dir.join(ModelCard::FILE));
                 let card = (!has_card).then(|| self.card(base, progress));
                 written.files.extend(self.describe(&partial, self.dtype, card, progress)?);
                 let run = FinishedRun::new(self.options, self.inputs, progress.run.steps, recipe);

@@ -63,7 +63,7 @@ impl ExportRecord {
     /// `trainer_state.json` tells people that a run is over, and the record tells shardtune.
     pub(crate) fn paths(&self) -> Vec<PathBuf> {
         let mut paths: Vec<PathBuf> = self.files.iter().map(|(path, _)| path.clone()).collect();
-        paths.sort_by_key(|path| (path == Path::new(TRAINER_STATE), is_weights(path)));
+        paths.sort_by_key(|path| (path == Path::new(TRAINER_STATE), hub::is_weights_file(path)));
         paths.push(Self::FILE.into());
         paths
     }
@@ -71,7 +71,7 @@ impl ExportRecord {
     /// Whether the model is still there. Its card and its log may be gone, and its configs may have been edited.
     pub(crate) fn is_whole(&self, dir: &Path) -> bool {
         self.files.iter().all(|(path, checksum)| match checksum {
-            Some(checksum) if is_weights(path) => checksum.has_size_of(&dir.join(path)),
+            Some(checksum) if hub::is_weights_file(path) => checksum.has_size_of(&dir.join(path)),
             _ => {
                 [hub::ModelCard::FILE, TRAINER_STATE].map(Path::new).contains(&path.as_path())
                     || dir.join(path).exists()
@@ -83,10 +83,6 @@ impl ExportRecord {
     pub(crate) fn listing_of(&self, paths: &[PathBuf]) -> Listing {
         Listing(paths.iter().map(|path| (path.clone(), self.files.0.get(path).copied().flatten())).collect())
     }
-}
-
-fn is_weights(path: &Path) -> bool {
-    path.to_str().is_some_and(hub::is_weights_file)
 }
 
 impl Listing {

@@ -37,7 +37,11 @@ pub(super) fn is_partial(name: &str) -> bool {
 
 /// The N of each `checkpoint-N`, whoever wrote it, in rising order.
 pub(crate) fn steps(dir: &Path) -> Result<Vec<u64>> {
-    super::numbers(dir, "checkpoint")
+    Ok(steps_among(&super::names(dir)?))
+}
+
+pub(super) fn steps_among(names: &[String]) -> Vec<u64> {
+    super::numbers(names, "checkpoint")
 }
 
 /// Whether shardtune wrote this checkpoint, which may be damaged by now.

@@ -91,15 +91,15 @@ impl<'a> Claim<'a> {
                 checkpoints::name(newest)
             );
         }
-        let Owned { mut checkpoints, export, export_files, partials } = owned;
+        let Owned { names, mut checkpoints, export, export_files, partials } = owned;
         // Whatever a resumed run saved later, sound or not, would be written over.
         checkpoints.retain(|&step| Some(step) > self.resumed_here);
         let own_model = export.map(|export| export.listing_of(&export_files));
         let mut model = match own_model {
             Some(_) => export_files,
-            None => hub::trainer_output(dir, &super::names(dir)?).into_iter().map(PathBuf::from).collect(),
+            None => hub::trainer_output(dir, &names).into_iter().map(PathBuf::from).collect(),
         };
-        model.sort_by_key(|file| !file.to_str().is_some_and(hub::is_weights_file));
+        model.sort_by_key(|file| !hub::is_weights_file(file));
         // After a job that saved nothing, the journal just goes on.
         let is_new_run =
             !checkpoints.is_empty() || !model.is_empty() || self.overwrites || self.origin.step().is_some();

@@ -73,10 +73,8 @@ const OBSERVING_FLAGS: &[&str] = &[
 pub(crate) struct FinishedRun {
     steps: u64,
     recipe: Option<Recipe>,
+    /// They are [`resolved`], unless they come from the journal.
     flags: Flags,
-    /// Whether the flags are as they were typed, and not [`resolved`].
-    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
-    is_from_journal: bool,
 }
 
 /// The job's flags, with one value for all spellings that mean the same, and a hash in place of a path.
@@ -100,12 +98,7 @@ fn resolved(options: &Options, inputs: &Inputs, total_steps: u64) -> Flags {
 
 impl FinishedRun {
     pub(crate) fn new(options: &Options, inputs: &Inputs, steps: u64, recipe: &Recipe) -> Self {
-        Self {
-            steps,
-            recipe: Some(recipe.clone()),
-            flags: resolved(options, inputs, steps),
-            is_from_journal: false,
-        }
+        Self { steps, recipe: Some(recipe.clone()), flags: resolved(options, inputs, steps) }
     }
 
     pub(crate) fn template_time(&self) -> Option<TemplateTime> {
@@ -115,12 +108,7 @@ impl FinishedRun {
     pub(crate) fn from_journal(dir: &Path, steps: u64, start: &report::Start) -> Self {
         let last: Option<Record> = read_json(&checkpoints::path(dir, steps), RECORD).ok();
         let groups = [BASE_FLAGS, LENGTH_FLAGS, STEERING_FLAGS, RESULT_FLAGS, DATA_FLAGS, OBSERVING_FLAGS];
-        Self {
-            steps,
-            recipe: last.map(|record| record.recipe),
-            flags: Flags::pick(&start.config, &groups),
-            is_from_journal: true,
-        }
+        Self { steps, recipe: last.map(|record| record.recipe), flags: Flags::pick(&start.config, &groups) }
     }
 }
 
@@ -128,6 +116,7 @@ impl FinishedRun {
 #[derive(Serialize, Deserialize)]
 pub(crate) struct Finished {
     run: FinishedRun,
+    /// `None` if the run is known only from the journal.
     base: Option<BaseIdentity>,
     /// If not, the job may export the model again.
     pub(crate) is_whole: bool,
@@ -180,7 +169,7 @@ impl Finished {
         recipe: &Recipe,
     ) -> Result<String> {
         let run = &self.run;
-        let now = if run.is_from_journal {
+        let now = if self.base.is_none() {
             Flags::all(&options.settings)
         } else {
             resolved(options, inputs, run.steps)

@@ -2,24 +2,16 @@
 
 use std::collections::HashMap;
 use std::ffi::OsString;
-use std::fs::Metadata;
-use std::os::unix::fs::MetadataExt;
 use std::path::{Component, Path, PathBuf};
 
 use hub::{ModelFiles, Need};
 
+use super::{FileId, file_id};
 use crate::Options;
 use crate::inputs::Inputs;
 
 /// The kernel's own limit.
 const MOST_LINKS: usize = 40;
-
-/// A device and an inode. Unlike a path, it is the same through every link and mount.
-type FileId = (u64, u64);
-
-fn id(file: &Metadata) -> FileId {
-    (file.dev(), file.ino())
-}
 
 /// Each value says which input it is, as in "the starting model, base".
 #[derive(Clone, Default)]
@@ -55,7 +47,7 @@ impl InputFiles {
         for path in paths {
             let (path, mut links_left) = (path.as_ref(), MOST_LINKS);
             if let Ok(file) = path.metadata() {
-                self.files.insert(id(&file), input.to_owned());
+                self.files.insert(file_id(&file), input.to_owned());
                 self.walk(PathBuf::from("."), path, input, &mut links_left);
             }
         }
@@ -66,7 +58,7 @@ impl InputFiles {
         for part in path.components() {
             if let Component::Normal(name) = part {
                 self.names
-                    .entry((id(&at.metadata().ok()?), name.to_owned()))
+                    .entry((file_id(&at.metadata().ok()?), name.to_owned()))
                     .or_insert_with(|| input.to_owned());
             }
             at = match at.join(part).read_link() {
@@ -82,12 +74,12 @@ impl InputFiles {
 
     /// An input that would be lost if `path` went.
     pub(crate) fn reached_through(&self, path: &Path) -> Option<&str> {
-        let folder = id(&Path::new(".").join(path.parent()?).metadata().ok()?);
+        let folder = file_id(&Path::new(".").join(path.parent()?).metadata().ok()?);
         self.names.get(&(folder, path.file_name()?.to_owned())).map(String::as_str)
     }
 
     /// An input that would change if `path` were written to.
     pub(super) fn stored_in(&self, path: &Path) -> Option<&str> {
-        self.files.get(&id(&path.metadata().ok()?)).map(String::as_str)
+        self.files.get(&file_id(&path.metadata().ok()?)).map(String::as_str)
     }
 }

@@ -13,8 +13,9 @@ mod overwritten;
 mod owned;
 mod room;
 
-use std::fs::{self, File, TryLockError};
+use std::fs::{self, File, Metadata, TryLockError};
 use std::io::{self, ErrorKind};
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
@@ -59,19 +60,26 @@ pub(crate) fn names(dir: &Path) -> Result<Vec<String>> {
     Ok(names)
 }
 
-/// The N of each `PREFIX-N` in a folder, in rising order.
-fn numbers(dir: &Path, prefix: &str) -> Result<Vec<u64>> {
+/// The N of each `PREFIX-N` among `names`, in rising order.
+fn numbers(names: &[String], prefix: &str) -> Vec<u64> {
     let number = |name: &String| {
         let digits = name.strip_prefix(prefix)?.strip_prefix('-')?;
         digits.parse().ok().filter(|number: &u64| number.to_string() == digits)
     };
-    let mut numbers: Vec<u64> = names(dir)?.iter().filter_map(number).collect();
+    let mut numbers: Vec<u64> = names.iter().filter_map(number).collect();
     numbers.sort_unstable();
-    Ok(numbers)
+    numbers
+}
+
+/// A device and an inode. Unlike a path, it is the same through every link and mount.
+type FileId = (u64, u64);
+
+fn file_id(file: &Metadata) -> FileId {
+    (file.dev(), file.ino())
 }
 
 /// Unlike `Path::exists`, this counts a link that leads nowhere.
-fn is_present(path: &Path) -> bool {
+pub(crate) fn is_present(path: &Path) -> bool {
     path.symlink_metadata().is_ok()
 }
 

@@ -4,12 +4,11 @@
 //! be done again, so [`recover`] completes a move that was cut short.
 
 use std::fs;
-use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 
-use super::{is_folder, is_present, overwritten, remove_empty_parents, remove_partial, sync_folder};
+use super::{file_id, is_folder, is_present, overwritten, remove_empty_parents, remove_partial, sync_folder};
 use crate::checksums::{read_json, write_json};
 use crate::export::{ExportRecord, Listing};
 
@@ -24,7 +23,11 @@ const WHOLE_EXPORT: &str = ".export.whole";
 
 /// Each `previous-N` in `dir`, the oldest first.
 pub(super) fn previous_folders(dir: &Path) -> Result<Vec<PathBuf>> {
-    Ok(super::numbers(dir, "previous")?.into_iter().map(|number| previous(dir, number)).collect())
+    Ok(previous_numbers(dir)?.into_iter().map(|number| previous(dir, number)).collect())
+}
+
+fn previous_numbers(dir: &Path) -> Result<Vec<u64>> {
+    Ok(super::numbers(&super::names(dir)?, "previous"))
 }
 
 fn previous(dir: &Path, number: u64) -> PathBuf {
@@ -35,7 +38,7 @@ fn previous(dir: &Path, number: u64) -> PathBuf {
 ///
 /// Files are linked there before any of them loses its old name, so a model is always whole in one of the two places.
 pub(crate) fn set_aside(dir: &Path, entries: &[PathBuf], overwritten: Option<&Listing>) -> Result<PathBuf> {
-    let last = super::numbers(dir, "previous")?.pop().unwrap_or(0);
+    let last = previous_numbers(dir)?.pop().unwrap_or(0);
     let (partial, aside) = (dir.join(PARTIAL_PREVIOUS), previous(dir, last.saturating_add(1)));
     let prepare = || {
         remove_partial(&partial)?;
@@ -78,7 +81,7 @@ fn finish_setting_aside(dir: &Path, aside: &Path) -> Result<()> {
 }
 
 fn is_same_file(a: &Path, b: &Path) -> bool {
-    let id = |path: &Path| path.symlink_metadata().ok().map(|file| (file.dev(), file.ino()));
+    let id = |path: &Path| path.symlink_metadata().ok().map(|file| file_id(&file));
     id(a).is_some() && id(a) == id(b)
 }
 

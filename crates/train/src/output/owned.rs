@@ -9,6 +9,8 @@ use super::{checkpoints, is_present, moves};
 use crate::export::{ExportRecord, TRAINER_STATE};
 
 pub(crate) struct Owned {
+    /// All names in the folder, whoever made them.
+    pub(super) names: Vec<String>,
     /// The steps of shardtune's checkpoints, in rising order.
     pub(super) checkpoints: Vec<u64>,
     pub(super) export: Option<ExportRecord>,
@@ -20,19 +22,20 @@ pub(crate) struct Owned {
 
 impl Owned {
     pub(crate) fn survey(dir: &Path) -> Result<Self> {
-        let mut checkpoints = checkpoints::steps(dir)?;
+        let names = super::names(dir)?;
+        let mut checkpoints = checkpoints::steps_among(&names);
         checkpoints.retain(|&step| checkpoints::is_ours(&checkpoints::path(dir, step)));
         let export = ExportRecord::find(dir);
         let mut export_files = export.as_ref().map(ExportRecord::paths).unwrap_or_default();
         // A card that a person has written anew describes their project, and not this model.
         let is_persons = |file: &PathBuf| file == Path::new(ModelCard::FILE) && !ModelCard::is_generated(dir);
         export_files.retain(|file| is_present(&dir.join(file)) && !is_persons(file));
-        let is_partial = |name: &String| {
+        let is_partial = |name: &&String| {
             checkpoints::is_partial(name)
                 || [moves::PARTIAL_EXPORT, moves::PARTIAL_PREVIOUS].contains(&name.as_str())
         };
-        let partials = super::names(dir)?.into_iter().filter(is_partial).map(PathBuf::from).collect();
-        Ok(Self { checkpoints, export, export_files, partials })
+        let partials = names.iter().filter(is_partial).map(PathBuf::from).collect();
+        Ok(Self { names, checkpoints, export, export_files, partials })
     }
 
     pub(crate) fn has_saved(&self) -> bool {
@@ -51,13 +54,8 @@ impl Owned {
         let checkpoints = owned.checkpoints.iter().map(|&step| checkpoints::name(step).into());
         let mut entries: Vec<PathBuf> =
             checkpoints.chain(owned.export_files).chain(report::files_in(dir)).collect();
-        entries.extend(
-            super::names(dir)
-                .unwrap_or_default()
-                .into_iter()
-                .map(PathBuf::from)
-                .filter(|name| report::is_offline_run(&dir.join(name))),
-        );
+        let is_offline_run = |name: &&String| report::is_offline_run(&dir.join(name));
+        entries.extend(owned.names.iter().filter(is_offline_run).map(PathBuf::from));
         if dir.join(super::LOCK).exists() {
             let previous = moves::previous_folders(dir).unwrap_or_default();
             entries.extend(previous.iter().filter_map(|folder| folder.file_name()).map(PathBuf::from));
