@@ -71,7 +71,7 @@ def main() -> None:
             name = install.__name__
             with tally.attempt(name):
                 install(folder / name, env)
-                command = sft_command(model_name_or_path="case/model", dataset_name="case", **flags)
+                command = sft_command(model_name_or_path="case/model", dataset_name="case/train.jsonl", **flags)
                 command[0] = str(folder / name / "bin/shardtune")
                 run([*command, "--output_dir", f"{name}-out"], {"HOME": str(folder)}, folder)
                 worst = Case(folder / "case").judge(folder / f"{name}-out", bf16=False)[-1]

@@ -8,7 +8,7 @@ CASE/expected.json  trainer flags, token ids, and each step's loss, grad norm an
 CASE/final/         the expected final weights, as a float64 checkpoint
 
 Every optimizer step takes all 24 rows, so neither the shuffle nor the split over ranks can
-change the numbers. Run a trainer with --model_name_or_path CASE/model --dataset_name CASE,
+change the numbers. Run a trainer with --model_name_or_path CASE/model --dataset_name CASE/train.jsonl,
 expected.json's "flags", and its "batch_flags" for the number of ranks; then run check_case.py.
 
 The loop is float64, except that transformers computes RMSNorm and the rotary angles in float32.
@@ -313,7 +313,10 @@ def main() -> None:
     hf.logging.disable_progress_bar()
     case = make_case(args.family, args.seed, args.odd, args.out)
     flags = dict(
-        model_name_or_path=args.out / "model", dataset_name=args.out, **case["flags"], **case["batch_flags"][1]
+        model_name_or_path=args.out / "model",
+        dataset_name=args.out / "train.jsonl",
+        **case["flags"],
+        **case["batch_flags"][1],
     )
     print(" ".join(f"--{name} {value}" for name, value in flags.items()))  # the flags for one rank
 

@@ -108,7 +108,11 @@ class Session:
     def train_case(self, case: Case, ranks: int, bf16: bool) -> Path:
         output = case.folder.with_name(f"{case.folder.name}-{ranks}-{bf16}")
         flags = case.expected["flags"] | case.expected["batch_flags"][str(ranks)]
-        flags |= {"model_name_or_path": case.folder / "model", "dataset_name": case.folder, "output_dir": output}
+        flags |= {
+            "model_name_or_path": case.folder / "model",
+            "dataset_name": case.folder / "train.jsonl",
+            "output_dir": output,
+        }
         self.sft(flags | {"num_processes": ranks, "bf16": bf16}, 0.1)
         return output
 

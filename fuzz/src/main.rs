@@ -21,6 +21,7 @@ const FLAGS: &str = "--model_name_or_path model --dataset_name train.jsonl --out
     --max_memory 1GB --num_cpu_threads_per_process 1 --dataset_num_proc 1";
 const TEMPLATE: &str =
     "{% for m in messages %}{{ m.role }} {{ m.content }} {{ m.tool_calls | tojson }}</s>{% endfor %}";
+const CHAT: &str = r#"{"tools": [{"name": "tide"}], "messages": [{"role": "user", "content": "é 1"}, {"role": "assistant", "thinking": "hm", "tool_calls": [{"name": "tide", "arguments": {"at": 1.5}}]}, {"role": "tool", "content": [1]}, {"role": "assistant", "content": "in"}]}"#;
 
 libfuzzer_sys::fuzz_target!(|input: &[u8]| {
     let Some(end) = input.iter().position(|&byte| byte == b'\n') else { return };
@@ -32,11 +33,13 @@ libfuzzer_sys::fuzz_target!(|input: &[u8]| {
     env::set_current_dir(&folder).unwrap();
     match TARGET.as_str() {
         "checkpoint" => checkpoint(name, content),
+        "files" => data_files(name, content),
         "flags" => flags(name, content),
         "folder" => output_folder(name, content),
         "journal" => journal(content),
         "model" => model(name, content),
         "rows" => rows(name, content),
+        "template" => template(name, content),
         other => panic!("there is no target {other}"),
     }
 });
@@ -137,21 +140,66 @@ fn rows(name: &str, content: &[u8]) {
         "--max_length 8 --packing --packing_strategy bfd_split",
         "--max_length 8 --packing --packing_strategy wrapped",
         "--max_length 4 --truncation_mode keep_end",
+        "--prompt_template {{prompt}} --completion_template {{completion}}",
     ];
-    let options = options(&format!("--dataset_name {name} {}", more[content.len() % more.len()]));
-    _ = train::preview(&options, (None, 1), None, 3).map(|preview| preview.render(false));
+    plan(&options(&format!("--dataset_name {name} {}", more[content.len() % more.len()])));
+}
+
+/// A folder's card or record beside rows that it may name, or else one file in a binary format.
+fn data_files(name: &str, content: &[u8]) {
+    let describes_rows = ["README.md", "state.json"].contains(&name);
+    let formats = ["arrow", "parquet", "zip", "tar", "txt.xz", "txt.bz2", "txt.lz4"];
+    if !describes_rows && !name.strip_prefix("rows.").is_some_and(|format| formats.contains(&format)) {
+        return;
+    }
+    lay_out_job();
+    fs::create_dir("data").unwrap();
+    fs::write(Path::new("data").join(name), content).unwrap();
+    if describes_rows {
+        fs::write("data/train.csv", "id,text\n1,the tide\n2,\"boats\nwait\"\n").unwrap();
+        fs::write("data/test.json", r#"{"rows": [{"text": "the tide"}]}"#).unwrap();
+    }
+    plan(&options(if name == "rows.tar" {
+        "--dataset_name data --dataset_text_field txt"
+    } else {
+        "--dataset_name data"
+    }));
+}
+
+/// A chat template or a row template, on a chat with all that one can hold.
+fn template(name: &str, content: &[u8]) {
+    let Ok(source) = str::from_utf8(content) else { return };
+    lay_out_job();
+    fs::write("chat.jsonl", CHAT).unwrap();
+    let mut options = options("--dataset_name chat.jsonl --allow_lost_content");
+    options.data.assistant_only_loss = content.len().is_multiple_of(2);
+    fs::write("model/chat_template.jinja", if name == "row" { TEMPLATE } else { source }).unwrap();
+    if name == "row" {
+        options.data.prompt_template = Some(source.to_owned());
+        options.data.completion_template = Some(source.to_owned());
+    }
+    plan(&options);
+}
+
+fn plan(options: &train::Options) {
+    _ = train::preview(options, (None, 1), None, 3).map(|preview| preview.render(Default::default()));
 }
 
 fn lay_out_job() {
     copy_model("model");
-    fs::copy(Path::new(JOB).join("train.jsonl"), "train.jsonl").unwrap();
+    copy(&Path::new(JOB).join("train.jsonl"), "train.jsonl".as_ref());
 }
 
 fn copy_model(to: &str) {
     fs::create_dir(to).unwrap();
     for file in fs::read_dir(Path::new(JOB).join("out/checkpoint-2")).unwrap().map(Result::unwrap) {
-        fs::copy(file.path(), Path::new(to).join(file.file_name())).unwrap();
+        copy(&file.path(), &Path::new(to).join(file.file_name()));
     }
+}
+
+/// libFuzzer's timer would interrupt `fs::copy`.
+fn copy(from: &Path, to: &Path) {
+    fs::write(to, fs::read(from).unwrap()).unwrap();
 }
 
 fn options(more: &str) -> train::Options {

@@ -1,6 +1,6 @@
 """Ids, labels, packing and order against TRL's, with SmolLM2's real tokenizer, and then losses.
 
-Usage: data.py [rows] [files] [templates] [spans] [curve] [evaluation]
+Usage: data.py [rows] [files] [templates] [curve] [evaluation]
 """
 
 import json
@@ -20,15 +20,17 @@ import pyarrow.parquet
 import torch
 import transformers
 import trl
-from trl.chat_template_utils import get_training_chat_template, has_generation_markers
+from trl.chat_template_utils import get_training_chat_template
 from trl.scripts.utils import DatasetMixtureConfig, get_dataset
 
 from chats import Row, chat, make_chat_model, say, text, tool_chat, write_rows
 from harness import BINARY, RunFailed, Tally, fresh_seed, scratch, sft
 
 STOCK_TEMPLATES = Path(trl.__file__).parent / "chat_templates"
-# The stock templates of the families that we train. Others may be refused under assistant-only loss.
-OUR_TEMPLATES = re.compile(r"llama3.*|mistral(_v3)?|qwen2(?!.*_vl).*|qwen3(_v2|_instruct.*|_thinking.*)?|smollm2")
+# The stock templates of the families that we train. templates.py has all the others, as text.
+OUR_TEMPLATES = re.compile(
+    r"llama3(_\d|_1_v2)?|mistral(_v3)?|qwen2(_5)?(_base|_v2)?|qwen3(_v2|_instruct_2507(_v2)?|_thinking_2507)?|smollm2"
+)
 CURVE_TOLERANCE = 1e-4
 EVALUATION_TOLERANCE = 1e-5
 
@@ -188,50 +190,21 @@ def templated(tokenizer: Any, template: str, row: Row, masked: bool) -> Tokens |
     return as_trained(ids, labels) if any(mask) else None
 
 
-def compare_templated(tally: Tally, model: Path, path: Path, masked: bool, wanted: list[tuple[Row, Tokens]]) -> None:
-    if wanted:
-        data = write_rows(model.parent / "chats.jsonl", [row for row, _ in wanted])
-        got = ours(model, dataset_name=data, chat_template_path=path, assistant_only_loss=masked, max_length=None)
-        compare(tally, path.stem, got, [tokens for _, tokens in wanted], quiet=True)
-
-
 def check_templates(tally: Tally, rng: random.Random, model: Path) -> None:
-    """Every template that TRL carries renders alike, and one with markers gives the same labels."""
+    """A stock template gives TRL's ids, and under assistant-only loss the labels of TRL's version with markers."""
     tokenizer, rows = load_tokenizer(model), template_rows(rng)
     for path in sorted(STOCK_TEMPLATES.glob("*.jinja")):
-        template = path.read_text(encoding="utf-8")
-        masked = has_generation_markers(template)
-        wanted = [(row, tokens) for row in rows if (tokens := templated(tokenizer, template, row, masked))]
-        with tally.attempt(path.stem):
-            compare_templated(tally, model, path, masked, wanted)
-
-
-def check_spans(tally: Tally, rng: random.Random, model: Path) -> None:
-    """A template without markers gives the labels of TRL's marked version or, outside our families, a refusal."""
-    tokenizer, rows = load_tokenizer(model), template_rows(rng)
-    for path in sorted(STOCK_TEMPLATES.glob("*.jinja")):
+        if not OUR_TEMPLATES.fullmatch(path.stem):
+            continue
         tokenizer.chat_template = stock = path.read_text(encoding="utf-8")
-        if has_generation_markers(stock):
-            continue
-        try:
-            marked = get_training_chat_template(tokenizer, require_prefix_preservation=False)
-        except ValueError:
-            continue
-        wanted = [(row, tokens) for row in rows if (tokens := templated(tokenizer, marked, row, True))]
-        if OUR_TEMPLATES.fullmatch(path.stem):
-            tally.expect(bool(wanted), f"TRL takes some row under {path.stem}", quiet=True)
+        marked = get_training_chat_template(tokenizer, require_prefix_preservation=False)
+        for template, masked in [(stock, False), (marked, True)]:
+            wanted = [(row, tokens) for row in rows if (tokens := templated(tokenizer, template, row, masked))]
+            data = write_rows(model.parent / "chats.jsonl", [row for row, _ in wanted])
+            flags = dict(assistant_only_loss=masked, allow_lost_content=True, max_length=None)
             with tally.attempt(path.stem):
-                compare_templated(tally, model, path, True, wanted)
-            continue
-        # Where TRL's version changes the text itself, there is nothing to compare.
-        wanted = [pair for pair in wanted if (templated(tokenizer, stock, pair[0], False) or [[]])[0] == pair[1][0]]
-        plain = [(row, tokens) for row, tokens in wanted if list(row) == ["messages"]]
-        for kind, some in [("with tools", wanted), ("without tools", plain)]:
-            try:
-                compare_templated(tally, model, path, True, some)
-                break
-            except RunFailed as error:
-                tally.expect("for certain" in str(error), f"{path.stem}, {kind}: {error}", quiet=True)
+                got = ours(model, dataset_name=data, chat_template_path=path, **flags)
+                compare(tally, f"{path.stem} {flags}", got, [tokens for _, tokens in wanted], quiet=True)
 
 
 def check_curve(tally: Tally, rng: random.Random, model: Path) -> None:
@@ -278,7 +251,6 @@ def main() -> None:
         "rows": check_rows,
         "files": check_files,
         "templates": check_templates,
-        "spans": check_spans,
         "curve": check_curve,
         "evaluation": check_evaluation,
     }

@@ -62,7 +62,14 @@ def check_files(table: dict[str, Any], tally: Tally) -> None:
     with scratch() as folder:
         for name in ["fsdp1", "fsdp2", "multi_gpu", "single_gpu", "zero1", "zero2", "zero3"]:
             file = Path(trl.__file__).parent / "accelerate_configs" / f"{name}.yaml"
-            trainer = ["--model_name_or_path", str(case / "model"), "--dataset_name", str(case), "--max_steps", "1"]
+            trainer = [
+                "--model_name_or_path",
+                str(case / "model"),
+                "--dataset_name",
+                str(case / "train.jsonl"),
+                "--max_steps",
+                "1",
+            ]
             with tally.attempt(file.name):
                 run(
                     [

@@ -1,12 +1,13 @@
 """LoRA trains as PEFT does, PEFT loads what we save, and a merged model is the adapted one.
 
-lora.py [CASE...]
+lora.py [CASE...] [added-tokens]
 
 The reference is make_case.py's float64 loop over PEFT's own model, from an adapter that PEFT saved.
 """
 
 import json
 import math
+import shutil
 import sys
 import warnings
 from functools import partial
@@ -17,6 +18,7 @@ import peft
 import torch
 import transformers as hf
 from safetensors.torch import load_file
+from trl import clone_chat_template
 
 from check_case import BOUNDS, load, logged_steps, relative
 from harness import BINARY, Tally, fresh_seed, run, scratch, sft, sft_command
@@ -24,6 +26,12 @@ from make_case import FAMILIES, clear_of_kinks, gradients, make_case, mean_loss,
 
 ALL: dict[str, Any] = dict(target_modules="all-linear")
 TIED: dict[str, Any] = dict(modules_to_save=["lm_head"], ensure_weight_tying=True)
+ON_TABLES: dict[str, Any] = dict(target_modules=["q_proj", "embed_tokens", "lm_head"])
+ROWS = [1, 2, 3, 270, 300]
+# The vocabulary of the cases whose names begin with "resized".
+RESIZED = 400
+# These part a tied head from the embedding.
+PARTING = ("on-tied-tables", "on-tied-head", "resized-saved")
 # A family, and fields of LoraConfig.
 CASES: dict[str, tuple[str, dict[str, Any]]] = {family: (family, ALL) for family in FAMILIES} | {
     "default-targets": ("opt350", dict(use_rslora=True)),
@@ -32,6 +40,14 @@ CASES: dict[str, tuple[str, dict[str, Any]]] = {family: (family, ALL) for family
     "saved-modules": ("llama", ALL | dict(modules_to_save=["embed_tokens", "lm_head", "norm", "down_proj"])),
     "last-block": ("mistral", dict(target_modules=["o_proj", "up_proj", "absent"], layers_to_transform=[1])),
     "head-only": ("opt350", dict(target_modules=["project_out"])),
+    "token-rows": ("llama", ALL | dict(trainable_token_indices=dict(embed_tokens=ROWS, lm_head=ROWS))),
+    "tied-token-rows": ("opt350", dict(trainable_token_indices=ROWS)),
+    "on-tables": ("mistral", ON_TABLES),
+    "on-tied-tables": ("opt350", ON_TABLES),
+    "on-tied-head": ("gpt2", dict(target_modules=["c_attn", "lm_head"])),
+    "resized-saved": ("llama3", dict(modules_to_save=["embed_tokens", "lm_head"])),
+    "resized-rows": ("qwen3", dict(trainable_token_indices=[*ROWS, RESIZED - 1])),
+    "resized-by-trl": ("llama", dict(trainable_token_indices=dict(embed_tokens=ROWS), modules_to_save=["lm_head"])),
     "patterns": (
         "qwen2",
         dict(
@@ -48,14 +64,27 @@ def tensors(folder: Path) -> dict[str, torch.Tensor]:
     return {name: tensor.double() for name, tensor in load_file(folder / "adapter_model.safetensors").items()}
 
 
-def adapted(base: Path, adapter: Path) -> Any:
-    """As users load one; it must hold every tensor that PEFT expects, and no other."""
+def load_base(base: Path, vocabulary: int | None) -> Any:
+    model = load(base, torch.float32)
+    model.resize_token_embeddings(vocabulary)
+    return model
+
+
+def adapted(base: Path, adapter: Path, vocabulary: int | None = None) -> Any:
+    """As users load one; it must hold every tensor that PEFT trains, and besides them only tables that PEFT knows."""
     with warnings.catch_warnings():
         warnings.filterwarnings("error", message=".*(missing adapter keys|Unexpected keyword|fan_in_fan_out|tying)")
-        model = peft.PeftModel.from_pretrained(load(base, torch.float32), adapter)
-    expected = peft.get_peft_model_state_dict(model, save_embedding_layers=False).keys()
-    assert tensors(adapter).keys() == expected, tensors(adapter).keys() ^ expected
+        if "lm_head.lora_A" in " ".join(tensors(adapter)) or vocabulary:
+            # PEFT says these of its own adapters too: of a tie that is parted, and of GPT-2's one plain linear layer.
+            warnings.filterwarnings("ignore", message=".*(a tied layer is part of|fan_in_fan_out is set to True)")
+        model = peft.PeftModel.from_pretrained(load_base(base, vocabulary), adapter)
+    stored, trained = tensors(adapter).keys(), trained_names(model)
+    assert trained <= stored <= trained | model.state_dict().keys(), stored ^ trained
     return model.double().eval()
+
+
+def trained_names(model: Any) -> set[str]:
+    return set(peft.get_peft_model_state_dict(model, save_embedding_layers=False))
 
 
 class Reference:
@@ -64,13 +93,15 @@ class Reference:
     def __init__(self, name: str, seed: int, folder: Path) -> None:
         family, fields = CASES[name]
         self.folder, self.base, self.case = folder, folder / "model", make_case(family, seed, True, folder)
+        self.vocabulary = RESIZED if name.startswith("resized") else None
         clear_of_kinks(partial(self.train, fields), seed)
 
     def train(self, fields: dict[str, Any], seed: int) -> None:
         torch.manual_seed(seed)
         # B starts at random too, so that the first step already depends on all of the adapter.
         config = peft.LoraConfig(task_type="CAUSAL_LM", r=5, lora_alpha=3, init_lora_weights=False, **fields)
-        model = peft.get_peft_model(load(self.base, torch.float32), config)
+        model = peft.get_peft_model(load_base(self.base, self.vocabulary), config)
+        self.trained = trained_names(model)
         model.save_pretrained(self.folder / "start")
         model, self.rows = model.double().eval(), self.case["input_ids"]
         self.flags = self.case["flags"] | dict(max_grad_norm=round(0.85 * gradients(model, self.rows)[2], 4))
@@ -78,26 +109,29 @@ class Reference:
         model.save_pretrained(self.folder / "end")
 
     def inputs(self, ranks: int) -> dict[str, Any]:
-        (self.folder / "test.jsonl").write_bytes((self.folder / "train.jsonl").read_bytes())
-        inputs = dict(model_name_or_path=self.base, dataset_name=self.folder, eval_strategy="steps", eval_steps=8)
+        rows = self.folder / "train.jsonl"
+        inputs = dict(model_name_or_path=self.base, dataset_name=rows, eval_dataset_name=rows, eval_steps=8)
         return dict(self.flags | self.case["batch_flags"][ranks] | inputs, num_processes=ranks)
 
     def errors(self, output: Path) -> dict[str, float]:
         steps = list(zip(logged_steps(output), self.log, strict=True))
         errors = {key: max(relative(got[key], want[key]) for got, want in steps) for key in ("loss", "grad_norm")}
         start, end, got = map(tensors, (self.folder / "start", self.folder / "end", output))
-        norms = [((got[name] - end[name]).norm().item(), (end[name] - start[name]).norm().item()) for name in end]
+        norms = [((got[key] - end[key]).norm().item(), (end[key] - start[key]).norm().item()) for key in self.trained]
         errors["update, one tensor"] = max(error / update for error, update in norms)
         errors["update, all tensors"] = math.hypot(*(n[0] for n in norms)) / math.hypot(*(n[1] for n in norms))
         return errors
 
 
+def last_eval_loss(output: Path) -> float:
+    history = json.loads((output / "trainer_state.json").read_text())["log_history"]
+    return float([entry["eval_loss"] for entry in history if "eval_loss" in entry][-1])
+
+
 @torch.no_grad()
 def check_output(reference: Reference, output: Path, name: str, tally: Tally) -> None:
-    model = adapted(reference.base, output)
-    history = json.loads((output / "trainer_state.json").read_text())["log_history"]
-    ours = [entry["eval_loss"] for entry in history if "eval_loss" in entry][-1]
-    error = abs(ours - mean_loss(model, reference.rows).item())
+    model = adapted(reference.base, output, reference.vocabulary)
+    error = abs(last_eval_loss(output) - mean_loss(model, reference.rows).item())
     tally.expect(error <= 1e-5, f"{name}: PEFT finds our eval_loss within {error:.1e}")
 
     run([BINARY, "merge", str(output), "--output_dir", str(output / "merged")])
@@ -105,7 +139,8 @@ def check_output(reference: Reference, output: Path, name: str, tally: Tally) ->
     error = (merged(input_ids=ids).logits - model(input_ids=ids).logits).abs().max().item()
     tally.expect(error <= 1e-5, f"{name}: merged and unmerged logits agree within {error:.1e}")
     is_tied = merged.lm_head.weight is merged.get_input_embeddings().weight
-    tally.expect(is_tied == load(reference.base).config.tie_word_embeddings, f"{name}: the tie stays", quiet=True)
+    stays_tied = load(reference.base).config.tie_word_embeddings and not name.startswith(PARTING)
+    tally.expect(is_tied == stays_tied, f"{name}: the merged model is tied as PEFT's is", quiet=True)
 
 
 def check_training(reference: Reference, name: str, tally: Tally) -> None:
@@ -126,10 +161,40 @@ def check_new_adapter(reference: Reference, name: str, tally: Tally) -> None:
     command = sft_command(use_peft=True, lora_r=5, lora_dropout=0.2, output_dir=output, **reference.inputs(2))
     for field in fields.keys() & {"target_modules", "modules_to_save"}:
         command += [f"--lora_{field}", *([fields[field]] if isinstance(fields[field], str) else fields[field])]
+    if "trainable_token_indices" in fields:
+        command += ["--lora_trainable_token_indices", *map(str, ROWS)]
     run(command + ["--use_rslora"] * ("use_rslora" in fields))
     shapes = [{key: value.shape for key, value in tensors(at).items()} for at in (output, reference.folder / "start")]
-    tally.expect(shapes[0] == shapes[1], f"{name}: a new adapter has PEFT's {len(shapes[1])} tensors")
+    expected = {key: shapes[1][key] for key in reference.trained}
+    tally.expect(shapes[0] == expected, f"{name}: a new adapter has PEFT's {len(expected)} tensors")
     check_output(reference, output, f"{name}, new", tally)
+
+
+def check_added_tokens(family: str, seed: int, folder: Path, tally: Tally) -> None:
+    """A borrowed template gives TRL's vocabulary, and the usual loaders take what is saved with it."""
+    make_case(family, seed, True, folder)
+    base, lender = folder / "model", hf.AutoTokenizer.from_pretrained(folder / "model")
+    lender.add_tokens([f"<unused{number}>" for number in range(8)])  # more than the model has spare rows
+    lender.add_special_tokens({"eos_token": "<|end|>", "additional_special_tokens": ["<|turn|>"]})
+    lender.chat_template = "{% for m in messages %}<|turn|>{{ m.role }} {{ m.content }}<|end|>{% endfor %}"
+    shutil.copytree(base, folder / "lender")
+    lender.save_pretrained(folder / "lender")
+    chat = [{"role": "user", "content": "green river"}, {"role": "assistant", "content": "seven stone"}]
+    (folder / "chat.jsonl").write_text(json.dumps({"messages": chat}))
+    _, theirs, _ = clone_chat_template(load(base), hf.AutoTokenizer.from_pretrained(base), str(folder / "lender"))
+    rows = [theirs.apply_chat_template(chat)["input_ids"]]
+
+    for name, loader in (("full", hf.AutoModelForCausalLM), ("adapter", peft.AutoPeftModelForCausalLM)):
+        output = folder / name
+        sft(model_name_or_path=base, dataset_name=folder / "chat.jsonl", chat_template_path=folder / "lender",
+            output_dir=output, use_peft=name == "adapter", bf16=False, learning_rate=1e-2, max_steps=3,
+            dataset_test_split="train", eval_strategy="steps", eval_steps=3)  # fmt: skip
+        ours = hf.AutoTokenizer.from_pretrained(output)
+        is_same = ours.get_vocab() == theirs.get_vocab() and ours.eos_token_id == theirs.eos_token_id
+        tally.expect(is_same, f"{family}, {name}: the vocabulary and EOS are TRL's")
+        model = loader.from_pretrained(output, dtype=torch.float32).double().eval()
+        error = abs(last_eval_loss(output) - mean_loss(model, rows).item())
+        tally.expect(error <= 1e-5, f"{family}, {name}: {loader.__name__} finds our eval_loss within {error:.1e}")
 
 
 def main() -> None:
@@ -137,12 +202,16 @@ def main() -> None:
     torch.set_num_threads(1)
     warnings.simplefilter("ignore")
     seed, tally = fresh_seed(), Tally()
-    for name in sys.argv[1:] or CASES:
+    for name in [name for name in sys.argv[1:] or CASES if name != "added-tokens"]:
         with scratch() as folder, tally.attempt(name):
             reference = Reference(name, seed + list(CASES).index(name), folder)
             check_training(reference, name, tally)
-            if name not in ("last-block", "patterns"):  # these have fields that no flag sets
+            if not name.startswith(("last-block", "patterns", "resized")):  # these have fields that no flag sets
                 check_new_adapter(reference, name, tally)
+    if not sys.argv[1:] or "added-tokens" in sys.argv:
+        for family in ("llama", "qwen3"):
+            with scratch() as folder, tally.attempt(f"{family}, added tokens"):
+                check_added_tokens(family, seed, folder, tally)
     tally.exit()
 
 

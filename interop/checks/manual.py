@@ -41,6 +41,7 @@ def furnish(folder: Path, env: dict[str, str]) -> None:
     for name in ("rows.jsonl", "timdettmers/openassistant-guanaco/train.jsonl"):
         shutil.copy(FIXTURES / "llama/train.jsonl", folder / name)
     shutil.copy(folder / "examples/lighthouse/train.jsonl", folder / "chats.jsonl")
+    (folder / "quiz.csv").write_text("question,hint,right answer\nIs the tide in?,Look at the boats.,Not yet.\n")
     (folder / "job.yaml").write_text(f"model_name_or_path: {MODELS[0]}\ndataset_name: rows.jsonl\noutput_dir: job\n")
     run([BINARY, "sft", "--config", "examples/lighthouse.yaml"], env, folder)
     shutil.copytree(folder / "out", folder / "other-out")

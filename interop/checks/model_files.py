@@ -56,7 +56,7 @@ def check_weights(case: Path, form: str, stored: str, exported: str, folder: Pat
     shutil.copytree(case / "model", source, ignore=shutil.ignore_patterns("*.safetensors"))
     model = load(case / "model", getattr(torch, stored))
     FORMATS[form](model, source)
-    pass_through(source, case, out, exported)
+    pass_through(source, case / "train.jsonl", out, exported)
     got = hf.AutoModelForCausalLM.from_pretrained(out, dtype="auto").state_dict()
     want = model.to(getattr(torch, exported)).state_dict()
     same = got.keys() == want.keys() and all(got[k].dtype == want[k].dtype and got[k].equal(want[k]) for k in want)
@@ -72,6 +72,12 @@ def check_tokenizer(source: Path, name: str, folder: Path, tally: Tally) -> None
     tally.expect(dict(ours(TEXTS)) == dict(theirs(TEXTS)), f"{name}: the export gives the same ids")
     tally.expect(ours.batch_decode(rows) == theirs.batch_decode(rows), f"{name}: and decodes them alike")
     tally.expect(ours.special_tokens_map == theirs.special_tokens_map, f"{name}: with the same special tokens")
+    carried = all((folder / "out" / f).read_bytes() == (source / f).read_bytes() for f in ("vocab.json", "merges.txt"))
+    tally.expect(carried, f"{name}: and has the source's vocabulary files")
+    # A reader of those files alone finds the same tokens.
+    (folder / "out" / "tokenizer.json").unlink()
+    legacy = type(theirs).from_pretrained(folder / "out")
+    tally.expect(legacy.get_vocab() == ours.get_vocab(), f"{name}: which agree with tokenizer.json")
 
 
 def main() -> None:

@@ -38,7 +38,7 @@ def train(case: Case, setting: Setting, output: Path) -> Path:
         num_processes=setting.ranks,
         fsdp_sharding_strategy=setting.strategy,
         model_name_or_path=case.folder / "model",
-        dataset_name=case.folder,
+        dataset_name=case.folder / "train.jsonl",
         output_dir=output,
         **flags,
     )

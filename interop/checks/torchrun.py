@@ -16,7 +16,12 @@ def free_port() -> int:
 
 
 def main() -> None:
-    flags = {"model_name_or_path": CASE / "model", "dataset_name": CASE, "max_length": 48, "max_steps": 3}
+    flags = {
+        "model_name_or_path": CASE / "model",
+        "dataset_name": CASE / "train.jsonl",
+        "max_length": 48,
+        "max_steps": 3,
+    }
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--no-python", f"--nproc_per_node={RANKS}"]
     torchrun += ["--master_addr=127.0.0.1", f"--master_port={free_port()}"]
     tally = Tally()

@@ -23,7 +23,7 @@ def main() -> None:
             make = partial(make_case, name, odd=True, out=folder / "case")
             expected = clear_of_kinks(make, seed + list(VARIANTS).index(name))
             flags = expected["flags"] | expected["batch_flags"][2]
-            inputs = dict(model_name_or_path=folder / "case" / "model", dataset_name=folder / "case")
+            inputs = dict(model_name_or_path=folder / "case" / "model", dataset_name=folder / "case" / "train.jsonl")
             sft(num_processes=2, output_dir=folder / "out", **inputs, **flags)
             worst = Case(folder / "case").judge(folder / "out", bf16=False)[-1]
             tally.expect(worst.share <= 1, f"{name:24} {str(worst)[5:]}")

@@ -87,7 +87,11 @@ class Suite:
     def train(self, run: Run) -> Ended:
         case = self.case(run.family, run.odd)
         flags = case.expected["flags"] | case.expected["batch_flags"][str(run.ranks)]
-        flags |= {"model_name_or_path": case.folder / "model", "dataset_name": case.folder, "save_strategy": "no"}
+        flags |= {
+            "model_name_or_path": case.folder / "model",
+            "dataset_name": case.folder / "train.jsonl",
+            "save_strategy": "no",
+        }
         flags |= {"num_processes": run.ranks, "bf16": run.bf16, "device": "cuda"} | dict(run.flags)
         given = {name: value for name, value in flags.items() if value is not None}
         return self.start(lambda output: sft_command(output_dir=output, **given), run.env)
@@ -199,8 +203,16 @@ def features(suite: Suite) -> None:
         log = json.loads((ended.output / "trainer_state.json").read_text())["log_history"]
         return [entry[key] for entry in log for key in ("loss", "grad_norm", "eval_loss") if key in entry]
 
-    for name, ended in (("LoRA with evaluation on 2 GPUs", gpu), ("its checkpoint, resumed on 1,", resumed)):
-        error = max(itertools.starmap(relative, zip(numbers(ended), numbers(cpu), strict=True)))
+    pairs = {"LoRA with evaluation on 2 GPUs": [cpu, gpu], "its checkpoint, resumed on 1,": [cpu, resumed]}
+    on_tables: dict[str, dict[str, object]] = {
+        "LoRA with trainable token rows": {"lora_trainable_token_indices": "1,2,5"},
+        "LoRA on the embedding and the head": {"lora_target_modules": "embed_tokens,lm_head"},
+    }
+    for name, more in on_tables.items():
+        more = more | {"use_peft": True, "max_steps": 2, "dataset_name": rows, "max_length": 12}
+        pairs[name] = [suite.train(Run("llama", flags=more | {"device": device})) for device in ("cpu", "cuda")]
+    for name, (wanted, ended) in pairs.items():
+        error = max(itertools.starmap(relative, zip(numbers(ended), numbers(wanted), strict=True)))
         suite.tally.expect(error <= 1e-5, f"{name} is within {error:.1e} of the CPU")
 
 

@@ -6,9 +6,10 @@ use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
 
-use crate::tools::{cache, repository, run};
+use crate::tools::{Python, cache, repository, run};
 
-const TARGETS: [&str; 7] = ["checkpoint", "flags", "folder", "journal", "model", "rendezvous", "rows"];
+const TARGETS: [&str; 9] =
+    ["checkpoint", "files", "flags", "folder", "journal", "model", "rendezvous", "rows", "template"];
 const JOB: &str = "crates/shardtune/tests/fixtures/format-1/out";
 
 #[derive(clap::Args)]
@@ -30,6 +31,9 @@ pub(crate) fn run_targets(options: &Options) -> Result<()> {
         fs::create_dir_all(&corpus)?;
         for (index, seed) in seeds(target)?.iter().enumerate() {
             fs::write(corpus.join(format!("seed-{index}")), seed)?;
+        }
+        if *target == "files" {
+            run(Python::pinned()?.script("fuzz_seeds.py").arg(&corpus))?;
         }
         let mut fuzzer = Command::new("cargo");
         // With no sanitizer, stable Rust will do. Overflow checks are on.
@@ -73,6 +77,7 @@ fn seeds(target: &str) -> Result<Vec<Vec<u8>>> {
                 .map(saved)
                 .collect::<Result<_>>()?
         }
+        "files" => written(CARDS),
         "flags" => written(FLAGS),
         "folder" => {
             let files = r#"{"model.safetensors": {"bytes": 3312, "crc32": 1}, "config.json": null, "tokenizer.json": null,
@@ -109,9 +114,35 @@ fn seeds(target: &str) -> Result<Vec<Vec<u8>>> {
                 |json: &&str| [b"shardtun", &(json.len() as u32).to_le_bytes()[..], json.as_bytes()].concat();
             MESSAGES.iter().map(|json| named("", &frame(json))).collect()
         }
+        "template" => written(TEMPLATES),
         _ => written(ROWS),
     })
 }
+
+const CARDS: &[(&str, &str)] = &[
+    (
+        "README.md",
+        "---\nconfigs:\n- config_name: a\n  default: true\n  data_files:\n  - split: train\n    path: ['*.csv']\n  sep: ','\n  \
+         names: [id, text]\n  skiprows: 1\n  encoding: latin1\ndataset_info:\n  splits:\n  - {name: train, num_examples: 2}\n---\n",
+    ),
+    ("README.md", "---\nconfigs:\n- config_name: a\n  data_files: test.json\n  field: rows\n---\n"),
+    ("state.json", r#"{"_data_files": [{"filename": "train.csv"}], "_split": null}"#),
+];
+
+const TEMPLATES: &[(&str, &str)] = &[
+    (
+        "chat",
+        "{{ tools | tojson(indent=2) }}{% for m in messages %}{{ m.role | title ~ ':' }}{{ m.content | string | indent(2) }}\
+         {% for c in m.tool_calls %}{{ '%s %5.1f' % (c.name, c.arguments.at) }}{% endfor %}</s>{% endfor %}\
+         {{ 'Assistant:' if add_generation_prompt }}",
+    ),
+    (
+        "chat",
+        "{% macro f(x) %}{{ '{:>4}'.format(x[1:3]).strip().split(' ', 1) | safe + '<' }}{% endmacro %}\
+         {% for m in messages %}{{ f(m.role) }}{% generation %}{{ m.content | wordwrap(3) }}{% endgeneration %}{% endfor %}",
+    ),
+    ("row", r#"{{ messages[0].content }}\n{{ row["tools"] | map(attribute='name') | join(', ') }}"#),
+];
 
 const FLAGS: &[(&str, &str)] = &[
     (
@@ -143,7 +174,17 @@ const ROWS: &[(&str, &str)] = &[
     (
         "rows.json",
         r#"[{"messages": [{"role": "user", "content": "in"}, {"role": "assistant", "content": "out",
-            "tool_calls": [{"arguments": {"a": 1.0}}]}], "tools": [], "chat_template_kwargs": {}}]"#,
+            "tool_calls": [{"name": "f", "arguments": {"a": 1.0}}]}], "tools": [], "chat_template_kwargs": {}}]"#,
+    ),
+    (
+        "rows.json",
+        r#"[{"system": "s", "conversations": [{"from": "human", "value": [{"type": "text", "text": "in"}], "weight": 0},
+            {"from": "function_call", "value": "{\"name\": \"f\"}"}, {"from": "observation", "value": {"a": 1}},
+            {"from": "gpt", "value": "<think>hm</think>out"}]}]"#,
+    ),
+    (
+        "rows.jsonl",
+        r#"{"instruction": "in", "input": "a", "output": "out", "history": [["q", "r"]], "label": true}"#,
     ),
     ("rows.csv", "A title\r\nid;Text\r\n1;\"the \"\"tide\"\"\nout\"\r\n"),
     ("rows.tsv", "prompt\tcompletion\nthe tide\t comes in\n"),

@@ -22,6 +22,8 @@ pub(crate) struct Arrangement {
     /// The size of the held-out part, and the seed that chooses it.
     hold_out: Option<(f64, u64)>,
     shuffle: Option<u64>,
+    /// How many tokenised rows a stream takes, if not all.
+    pub first_rows: Option<usize>,
 }
 
 /// The tokenised rows of one part of a source.
@@ -50,6 +52,7 @@ impl Arrangement {
             hold_out: options.test_split_size.map(|size| (size, options.seed)),
             // The order of evaluation rows changes nothing that is reported.
             shuffle: (options.shuffle_dataset && split == Split::Train).then_some(options.seed),
+            first_rows: None,
         })
     }
 
@@ -83,7 +86,7 @@ impl Arrangement {
     ) -> std::io::Result<Arranged> {
         let mut starts = vec![0];
         parts.iter().for_each(|part| starts.push(starts[starts.len() - 1] + part.rows.len()));
-        let total = chosen.as_ref().map_or(starts[parts.len()], Vec::len);
+        let total = chosen.as_ref().map_or(self.first_rows.unwrap_or(starts[parts.len()]), Vec::len);
         let rows = (0..total).map(|position| {
             let index = chosen.as_ref().map_or(position, |rows| rows[position] as usize);
             let part = starts.partition_point(|&start| start <= index) - 1;
@@ -105,22 +108,26 @@ impl Arrangement {
         Ok(out.found)
     }
 
+    /// The tokens of `row` that are kept without packing, and whether the row itself is.
+    fn cut(&self, row: Row) -> (Range<usize>, bool) {
+        let length = row.tokens().len();
+        let kept = self.max_length.map_or(length, |limit| length.min(limit));
+        let range = if self.truncation == Truncation::KeepEnd { length - kept..length } else { 0..kept };
+        // TRL keeps a row whose only label is its first, which trains nothing; so must we, to keep its order.
+        let stays = self.max_length.is_none() || range.clone().any(|position| row.label(position).is_some());
+        (range, stays)
+    }
+
     fn truncate<'a>(&self, rows: impl Iterator<Item = Input<'a>>, out: &mut Output) -> std::io::Result<()> {
         for input in rows {
-            let length = input.row.tokens().len();
-            let kept = self.max_length.map_or(length, |limit| length.min(limit));
-            let row = input.slice(if self.truncation == Truncation::KeepEnd {
-                length - kept..length
-            } else {
-                0..kept
-            });
+            let (range, stays) = self.cut(input.row);
             let statistics = &mut out.found.statistics;
-            statistics.count_read(length, kept);
-            // TRL keeps a row whose only label is its first, which trains nothing; so must we, to keep its order.
-            if self.max_length.is_some() && !row.has_label() {
+            statistics.count_read(input.row.tokens().len(), range.len());
+            if !stays {
                 statistics.rows_dropped += 1;
                 continue;
             }
+            let row = input.slice(range);
             statistics.rows_without_targets += usize::from(row.target_count() == 0);
             out.push(row)?;
         }
@@ -154,6 +161,59 @@ impl Arrangement {
             }
         }
         Ok(())
+    }
+}
+
+/// Finds how many of a stream's tokenised rows give the training rows that a run needs.
+pub(crate) struct Counter {
+    arrangement: Arrangement,
+    needed: usize,
+    taken: usize,
+    made: usize,
+    /// The lengths of the rows that are taken, but whose group is not yet whole.
+    group: Vec<usize>,
+}
+
+impl Counter {
+    pub(crate) fn new(arrangement: Arrangement, needed: usize) -> Self {
+        Self { arrangement, needed: needed.max(1), taken: 0, made: 0, group: Vec::new() }
+    }
+
+    pub(crate) fn add(&mut self, rows: &Dataset) {
+        for index in 0..rows.len() {
+            if self.has_enough() {
+                return;
+            }
+            self.taken += 1;
+            let (Some(strategy), Some(capacity)) = (self.arrangement.packing, self.arrangement.max_length)
+            else {
+                self.made += usize::from(self.arrangement.cut(rows.row(index)).1);
+                continue;
+            };
+            // Only a whole group packs as it does among all rows.
+            self.group.push(rows.row(index).tokens().len());
+            if self.group.len() == pack::GROUP {
+                self.made += pack::plan(&std::mem::take(&mut self.group), capacity, strategy).len();
+            }
+        }
+    }
+
+    pub(crate) fn has_enough(&self) -> bool {
+        self.made >= self.needed
+    }
+
+    /// `None` if the stream ended first.
+    pub(crate) fn rows_taken(&self) -> Option<usize> {
+        self.has_enough().then_some(self.taken)
+    }
+
+    /// How many rows to tokenise next. Where rows are dropped or packed the number doubles, so that a file is
+    /// read only a few times.
+    pub(crate) fn rows_to_read(&self) -> usize {
+        match self.arrangement.packing {
+            None => (self.needed - self.made).max(self.taken - self.made),
+            Some(_) => (2 * self.taken + 1).next_multiple_of(pack::GROUP) - self.taken,
+        }
     }
 }
 

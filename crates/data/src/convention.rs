@@ -4,13 +4,16 @@ use std::collections::BTreeMap;
 use std::io::Read;
 use std::path::Path;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, ensure};
 use encoding_rs_io::DecodeReaderBytesBuilder;
 use hub::{ModelFiles, Need, Tokenizer};
 use serde::Serialize;
 
 use crate::chat::TemplateTime;
 use crate::options::DataOptions;
+
+/// TRL rounds a vocabulary that a borrowed template has grown up to a multiple of this.
+const VOCABULARY_MULTIPLE: usize = 64;
 
 /// All that decides an example's tokens and labels, besides the example.
 #[derive(Serialize)]
@@ -23,6 +26,7 @@ pub(crate) struct Convention {
     pub replaces_eos: bool,
     pub completion_only_loss: Option<bool>,
     pub assistant_only_loss: bool,
+    pub allow_lost_content: bool,
     pub vocab_size: usize,
     /// If a template prints the time.
     pub time: Option<TemplateTime>,
@@ -32,9 +36,8 @@ impl Convention {
     pub(crate) fn new(options: &DataOptions, tokenizer: &Tokenizer, vocab_size: usize) -> Result<Self> {
         let (mut templates, mut eos) = (tokenizer.chat_templates().clone(), None);
         if let Some(path) = &options.chat_template_path {
-            let template;
-            (template, eos) =
-                borrow_template(path, tokenizer).with_context(|| format!("--chat_template_path {path}"))?;
+            let (template, lender) = borrow_template(path)?;
+            eos = lender.and_then(|lender| Some(lender.eos()?.text.clone()));
             templates = [("default".into(), template)].into();
         }
         eos = options.eos_token.clone().or(eos);
@@ -44,7 +47,8 @@ impl Convention {
         if let Some(eos) = &eos {
             ensure!(
                 tokenizer.inner().token_to_id(eos).is_some(),
-                "--eos_token {eos:?} is not a token of the model's vocabulary; name one that is"
+                "--eos_token {eos:?} is not a token of the model's vocabulary; name one that is, or add it \
+                 with --additional_special_tokens"
             );
             special_tokens.insert("eos_token".into(), eos.clone());
         }
@@ -60,6 +64,7 @@ impl Convention {
             replaces_eos: eos.is_some(),
             completion_only_loss: options.completion_only_loss,
             assistant_only_loss: options.assistant_only_loss,
+            allow_lost_content: options.allow_lost_content,
             vocab_size,
             time: reads_clock.then(|| TemplateTime::choose(options.template_time)).transpose()?,
         })
@@ -70,8 +75,36 @@ impl Convention {
     }
 }
 
-/// A template from a file, or from another model together with that model's EOS.
-fn borrow_template(path: &str, ours: &Tokenizer) -> Result<(String, Option<String>)> {
+/// Adds the tokens that `--chat_template_path` and `--additional_special_tokens` bring, for a model whose embedding
+/// has `vocab_size` rows. The new tokens take the next free ids, which may lie past those rows.
+pub fn add_tokens(options: &DataOptions, tokenizer: &mut Tokenizer, vocab_size: usize) -> Result<()> {
+    let borrowed = options.chat_template_path.as_deref().map(borrow_template).transpose()?;
+    let lender = borrowed
+        .and_then(|(template, lender)| lender.filter(|lender| needs_new_token(&template, lender, tokenizer)));
+    if let Some(lender) = &lender {
+        tokenizer.borrow_tokens(lender)?;
+    }
+    tokenizer.add_special_tokens(&options.additional_special_tokens)?;
+    if lender.is_some() && tokenizer.id_count() > vocab_size {
+        tokenizer.pad_to_multiple_of(VOCABULARY_MULTIPLE)?;
+    }
+    Ok(())
+}
+
+/// Whether the lender's template, or its EOS, has a token that `ours` lacks.
+fn needs_new_token(template: &str, lender: &Tokenizer, ours: &Tokenizer) -> bool {
+    let added = lender.inner().get_added_tokens_decoder().into_values().map(|token| token.content);
+    let used = added.filter(|token| template.contains(token) && !token.trim().is_empty());
+    used.chain(lender.eos().map(|token| token.text.clone()))
+        .any(|token| ours.inner().token_to_id(&token).is_none())
+}
+
+/// A template from a file, or from another model together with that model's tokenizer.
+fn borrow_template(path: &str) -> Result<(String, Option<Tokenizer>)> {
+    read_template(path).with_context(|| format!("--chat_template_path {path}"))
+}
+
+fn read_template(path: &str) -> Result<(String, Option<Tokenizer>)> {
     if Path::new(path).is_file() {
         ensure!(
             !path.ends_with(".json"),
@@ -86,15 +119,6 @@ fn borrow_template(path: &str, ours: &Tokenizer) -> Result<(String, Option<Strin
     }
     ensure!(!path.ends_with(".jinja") && !path.ends_with(".j2"), "there is no such file");
     let theirs = Tokenizer::load(&ModelFiles::find(path, None, Need::Metadata)?)?;
-    let template = theirs.chat_template().context("that model has no chat template")?;
-    let eos = theirs.eos().map(|token| token.text.clone());
-    let added = theirs.inner().get_added_tokens_decoder().into_values().map(|token| token.content);
-    let used = added.filter(|token| template.contains(token) && !token.trim().is_empty()).chain(eos.clone());
-    if let Some(token) = used.filter(|token| ours.inner().token_to_id(token).is_none()).min() {
-        bail!(
-            "its template needs the token {token:?}, which this model lacks, and the vocabulary is never grown. \
-             Use a template written with this model's tokens"
-        );
-    }
-    Ok((template.to_owned(), eos))
+    let template = theirs.chat_template().context("that model has no chat template")?.to_owned();
+    Ok((template, Some(theirs)))
 }

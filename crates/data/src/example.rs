@@ -1,10 +1,11 @@
 //! A row's fields as one of the kinds of example, checked.
 
-use anyhow::{Context, Result, anyhow, bail, ensure};
-use serde::de::DeserializeOwned;
+use anyhow::{Result, bail, ensure};
 use serde_json::{Map, Value};
 
 use crate::fields::{Field, Fields, Schema};
+use crate::rows::values::{text, typed, unexpected};
+use crate::rows::{self, instruction, meaning};
 
 pub(crate) type Message = Map<String, Value>;
 
@@ -14,20 +15,27 @@ pub(crate) enum Example {
         prompt: String,
         completion: String,
     },
-    /// `prompt_messages` is the number of messages that came as a prompt, if the row had one.
-    Chat {
-        chat: Chat,
-        prompt_messages: Option<usize>,
-    },
+    Chat(Chat, Trained),
+    /// A chat that was made from columns. A model with no chat template gets it in Alpaca's prompt.
+    Instruction(Chat, Trained),
     Ready(Ready),
 }
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub(crate) struct Chat {
     pub messages: Vec<Message>,
     pub tools: Vec<Map<String, Value>>,
     /// Further variables for the template.
     pub arguments: Map<String, Value>,
+}
+
+/// What a chat's shape says should be trained. Flags and weights narrow it.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Trained {
+    All,
+    /// What follows this many messages, which came as a prompt.
+    After(usize),
+    Replies,
 }
 
 /// A row that the user has tokenised.
@@ -54,184 +62,128 @@ const NOT_VARIABLES: [&str; 7] = [
 ];
 
 impl Example {
-    /// `fields` must make an example. When they make several, the order of choice is TRL's.
-    pub(crate) fn new(fields: Fields, schema: &Schema) -> Result<Self> {
-        let mut row = Reader { fields, schema };
-        let has = |field| row.fields.has(field);
-        let has_prompt = has(Field::Prompt) && has(Field::Completion);
-        let chat_field = [Field::Messages, Field::Conversations].into_iter().find(|&field| has(field));
-        if has(Field::InputIds) {
-            return row.ready(has_prompt).map(Self::Ready);
+    /// Takes what it uses out of `row`. When that makes several kinds, the order of choice is TRL's.
+    pub(crate) fn new(row: &mut Fields, schema: &Schema) -> Result<Self> {
+        let has_prompt = row.has(Field::Prompt) && row.has(Field::Completion);
+        if row.has(Field::Text) && schema.prefers_text && !row.has(Field::InputIds) {
+            return named_field(row);
         }
-        if has(Field::Text) && schema.prefers_text() {
+        let chat_field = [Field::Messages, Field::Conversations].into_iter().find(|&field| row.has(field));
+        let is_text =
+            schema.templates.is_none() && row.has(Field::Text) && !has_prompt && chat_field.is_none();
+        meaning::refuse_media(row, is_text)?;
+        meaning::refuse_bad_reply(row)?;
+        if let Some(templates) = &schema.templates {
+            let turns = templates.render(row)?;
+            let (chat, added) = chat(row, turns)?;
+            return Ok(Self::Instruction(chat, Trained::After(added + 1)));
+        }
+        meaning::refuse_preference(row)?;
+        if row.has(Field::InputIds) {
+            return ready(row, has_prompt).map(Self::Ready);
+        }
+        if is_text {
             return row.required(Field::Text, text).map(Self::Text);
         }
         if has_prompt {
-            return row.completion();
+            return completion(row);
         }
-        match chat_field {
-            Some(field) => {
-                let messages = row.required(field, messages)?;
-                Ok(Self::Chat { chat: row.chat(messages)?, prompt_messages: None })
-            }
-            None => row.required(Field::Text, text).map(Self::Text),
+        if let Some(field) = chat_field {
+            let turns = row.required(field, rows::messages)?;
+            return Ok(Self::Chat(chat(row, turns)?.0, Trained::All));
         }
+        ensure!(row.has_column(Field::Instruction) && row.has(Field::Output), row.emptiness());
+        let turns = instruction::messages(row)?;
+        let has_history = turns.len() > 2;
+        let (chat, added) = chat(row, turns)?;
+        Ok(Self::Instruction(chat, if has_history { Trained::Replies } else { Trained::After(added + 1) }))
     }
 }
 
-/// Takes values out of a row, and names the field in any complaint.
-struct Reader<'a> {
-    fields: Fields,
-    schema: &'a Schema,
+/// The field of `--dataset_text_field`, which holds a text or a whole chat.
+fn named_field(row: &mut Fields) -> Result<Example> {
+    if !holds_messages(row, Field::Text) {
+        return row.required(Field::Text, text).map(Example::Text);
+    }
+    meaning::refuse_media(row, false)?;
+    meaning::refuse_bad_reply(row)?;
+    let turns = row.required(Field::Text, rows::messages)?;
+    ensure!(
+        !row.has(Field::Prompt) || !turns.iter().all(rows::is_reply),
+        "the field of --dataset_text_field holds replies without their question, which is in `prompt`; make the \
+         turns with --prompt_template and --completion_template"
+    );
+    Ok(Example::Chat(chat(row, turns)?.0, Trained::All))
 }
 
-impl Reader<'_> {
-    fn optional<T>(&mut self, field: Field, convert: impl FnOnce(Value) -> Result<T>) -> Result<Option<T>> {
-        self.fields
-            .take(field)
-            .map(convert)
-            .transpose()
-            .with_context(|| format!("field `{}`", self.schema.name(field)))
-    }
-
-    fn required<T>(&mut self, field: Field, convert: impl FnOnce(Value) -> Result<T>) -> Result<T> {
-        self.optional(field, convert)?
-            .with_context(|| format!("field `{}` is missing", self.schema.name(field)))
-    }
-
-    fn completion(mut self) -> Result<Example> {
-        let prompt = self.required(Field::Prompt, Ok)?;
-        if !prompt.is_array() {
-            let prompt = text(prompt).context("field `prompt`")?;
-            return Ok(Example::Completion { prompt, completion: self.required(Field::Completion, text)? });
-        }
-        let mut turns = messages(prompt).context("field `prompt`")?;
-        let prompt_messages = Some(turns.len());
-        turns.extend(self.required(Field::Completion, messages)?);
-        Ok(Example::Chat { chat: self.chat(turns)?, prompt_messages })
-    }
-
-    fn chat(&mut self, messages: Vec<Message>) -> Result<Chat> {
-        let tools =
-            self.optional(Field::Tools, |tools| if tools == "" { Ok(Vec::new()) } else { typed(tools) })?;
-        let arguments = self.optional(Field::TemplateArguments, |arguments| {
-            let arguments: Map<String, Value> = typed(arguments)?;
-            if let Some(name) = NOT_VARIABLES.iter().find(|&&name| arguments.contains_key(name)) {
-                bail!("`{name}` cannot be set for a row; remove it");
-            }
-            Ok(arguments)
-        })?;
-        Ok(Chat { messages, tools: tools.unwrap_or_default(), arguments: arguments.unwrap_or_default() })
-    }
-
-    fn ready(mut self, has_prompt: bool) -> Result<Ready> {
-        let input_ids: Vec<u32> = self.required(Field::InputIds, typed)?;
-        let per_token = |value| {
-            let entries: Vec<Value> = typed(value)?;
-            ensure!(
-                entries.len() == input_ids.len(),
-                "{} entries for {} ids",
-                entries.len(),
-                input_ids.len()
-            );
-            let integer = |entry: &Value| entry.as_i64().or(entry.as_bool().map(i64::from));
-            entries
-                .iter()
-                .map(|entry| integer(entry).ok_or_else(|| unexpected(entry, "an integer")))
-                .collect()
-        };
-        let mask = |value| per_token(value).map(|bits: Vec<i64>| bits.iter().map(|&bit| bit != 0).collect());
-        Ok(Ready {
-            labels: self.optional(Field::Labels, per_token)?,
-            completion_mask: self.optional(Field::CompletionMask, mask)?,
-            assistant_masks: self.optional(Field::AssistantMasks, mask)?,
-            is_padded: self.optional(Field::AttentionMask, per_token)?.is_some_and(|mask| mask.contains(&0)),
-            seq_lengths: self.optional(Field::SeqLengths, |lengths| {
-                let lengths: Vec<u32> = typed(lengths)?;
-                let total: usize = lengths.iter().map(|&length| length as usize).sum();
-                ensure!(
-                    total == input_ids.len(),
-                    "the lengths add up to {total}, for {} ids",
-                    input_ids.len()
-                );
-                Ok(lengths)
-            })?,
-            has_prompt,
-            input_ids,
-        })
-    }
-}
-
-fn text(value: Value) -> Result<String> {
-    match value {
-        Value::String(text) => Ok(text),
-        other => Err(unexpected(&other, "text")),
-    }
-}
-
-/// A list or an object, which a table's cell holds as JSON text.
-fn structured(value: Value) -> Result<Value> {
-    match value {
-        Value::String(text) => {
-            serde_json::from_str(&text).context("found text that is not a list or object in JSON")
-        }
-        other => Ok(other),
-    }
-}
-
-fn typed<T: DeserializeOwned>(value: Value) -> Result<T> {
-    serde_json::from_value(structured(value)?).map_err(|error| anyhow!("{:.200}", error.to_string()))
-}
-
-fn messages(value: Value) -> Result<Vec<Message>> {
-    match structured(value)? {
-        Value::Array(turns) if turns.is_empty() => bail!("the list of messages is empty; remove the row"),
-        Value::Array(turns) => (turns.into_iter().zip(1..))
-            .map(|(turn, number)| message(turn).with_context(|| format!("message {number}")))
-            .collect(),
-        other => Err(unexpected(&other, "a list of messages")),
-    }
-}
-
-/// A message as transformers hands it to a template.
-fn message(value: Value) -> Result<Message> {
-    let Value::Object(mut message) = value else {
-        return Err(unexpected(&value, r#"{"role": ..., "content": ...}"#));
+/// Whether a field is a list, or a table's cell with a list of messages in JSON.
+fn holds_messages(row: &Fields, field: Field) -> bool {
+    let is_written_out = |text: &str| {
+        text.trim_start().starts_with('[')
+            && serde_json::from_str(text).is_ok_and(|list| rows::is_messages(&list))
     };
-    message.retain(|_, value| !value.is_null());
-    if let Some(speaker) = message.shift_remove("from") {
-        let role = match speaker.as_str() {
-            Some("human") => "user".into(),
-            Some("gpt") => "assistant".into(),
-            _ => speaker,
-        };
-        message.insert("role".into(), role);
-    }
-    if let Some(content) = message.shift_remove("value") {
-        message.insert("content".into(), content);
-    }
-    ensure!(message.get("role").is_some_and(Value::is_string), "`role` is missing, or is not text");
-    // Templates know a turn's reasoning under several names.
-    let reasoning =
-        ["reasoning_content", "thinking", "reasoning"].iter().find_map(|&name| message.get(name)).cloned();
-    match message.get("content") {
-        Some(Value::String(_) | Value::Array(_) | Value::Object(_)) => {}
-        Some(other) => return Err(unexpected(other, "text").context("`content`")),
-        None => ensure!(reasoning.is_some() || message.contains_key("tool_calls"), "`content` is missing"),
-    }
-    if let Some(reasoning) = reasoning {
-        message.entry("thinking").or_insert_with(|| reasoning.clone());
-        message.insert("reasoning_content".into(), reasoning);
-    }
-    Ok(message)
+    let mut values = row.peek(field).filter_map(|(_, value)| value);
+    values.any(|value| value.is_array() || value.as_str().is_some_and(is_written_out))
 }
 
-fn unexpected(value: &Value, expected: &str) -> anyhow::Error {
-    let found = match value {
-        Value::Array(_) => "a list".into(),
-        Value::Object(_) => "an object".into(),
-        Value::String(_) => "text".into(),
-        scalar => scalar.to_string(),
+fn completion(row: &mut Fields) -> Result<Example> {
+    if !holds_messages(row, Field::Prompt) {
+        let prompt = row.required(Field::Prompt, text)?;
+        return Ok(Example::Completion { prompt, completion: row.required(Field::Completion, text)? });
+    }
+    let mut turns = row.required(Field::Prompt, rows::messages)?;
+    let prompt_messages = turns.len();
+    turns.extend(row.required(Field::Completion, rows::messages)?);
+    meaning::refuse_unanswered(&turns[prompt_messages..])?;
+    let (chat, added) = chat(row, turns)?;
+    Ok(Example::Chat(chat, Trained::After(added + prompt_messages)))
+}
+
+/// The chat of `messages` and the fields around them, and the number of messages that were put before those.
+fn chat(row: &mut Fields, mut messages: Vec<Message>) -> Result<(Chat, usize)> {
+    meaning::refuse_unanswered(&messages)?;
+    let given = messages.len();
+    // A chat's own system message comes before the column's, as in LlamaFactory.
+    if !rows::is_system(&messages[0]) {
+        messages.splice(..0, row.optional(Field::System, rows::system_message)?.flatten());
+    }
+    let mut tools = row.optional(Field::Tools, rows::tools)?.unwrap_or_default();
+    if tools.is_empty() {
+        let functions = row.optional(Field::Functions, rows::tools)?.unwrap_or_default();
+        tools = functions.into_iter().map(rows::wrapped).collect();
+    }
+    let arguments = row.optional(Field::TemplateArguments, |arguments| {
+        let arguments: Map<String, Value> = typed(arguments)?;
+        if let Some(name) = NOT_VARIABLES.iter().find(|&&name| arguments.contains_key(name)) {
+            bail!("`{name}` cannot be set for a row; remove it");
+        }
+        Ok(arguments)
+    })?;
+    let added = messages.len() - given;
+    Ok((Chat { messages, tools, arguments: arguments.unwrap_or_default() }, added))
+}
+
+fn ready(row: &mut Fields, has_prompt: bool) -> Result<Ready> {
+    let input_ids: Vec<u32> = row.required(Field::InputIds, typed)?;
+    let per_token = |value| {
+        let entries: Vec<Value> = typed(value)?;
+        ensure!(entries.len() == input_ids.len(), "{} entries for {} ids", entries.len(), input_ids.len());
+        let integer = |entry: &Value| entry.as_i64().or(entry.as_bool().map(i64::from));
+        entries.iter().map(|entry| integer(entry).ok_or_else(|| unexpected(entry, "an integer"))).collect()
     };
-    anyhow!("expected {expected}, found {found}")
+    let mask = |value| per_token(value).map(|bits: Vec<i64>| bits.iter().map(|&bit| bit != 0).collect());
+    Ok(Ready {
+        labels: row.optional(Field::Labels, per_token)?,
+        completion_mask: row.optional(Field::CompletionMask, mask)?,
+        assistant_masks: row.optional(Field::AssistantMasks, mask)?,
+        is_padded: row.optional(Field::AttentionMask, per_token)?.is_some_and(|mask| mask.contains(&0)),
+        seq_lengths: row.optional(Field::SeqLengths, |lengths| {
+            let lengths: Vec<u32> = typed(lengths)?;
+            let total: usize = lengths.iter().map(|&length| length as usize).sum();
+            ensure!(total == input_ids.len(), "the lengths add up to {total}, for {} ids", input_ids.len());
+            Ok(lengths)
+        })?,
+        has_prompt,
+        input_ids,
+    })
 }

@@ -1,18 +1,18 @@
 //! An example to its tokens and labels, as TRL's trainer makes them.
 
-use std::ops::Range;
 use std::sync::OnceLock;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use tokenizers::Tokenizer;
 
-use crate::chat::Template;
 use crate::convention::Convention;
 use crate::encode::Encoder;
-use crate::example::{Chat, Example, Ready};
+use crate::example::{Chat, Example, Ready, Trained};
 use crate::memo::{Memo, Table};
 use crate::remarks::{Remark, Remarks};
+use crate::rows::{self, Renderer, instruction, role};
 use crate::sequence::{Sequence, UNTRAINED};
+use crate::turn_mask::TurnMask;
 
 /// Hugging Face's label for a token that is not trained.
 pub(crate) const IGNORE_INDEX: i64 = -100;
@@ -22,23 +22,43 @@ pub(crate) struct Labeller<'a> {
     convention: &'a Convention,
     tokenizer: &'a Tokenizer,
     encoder: Encoder<'a>,
+    /// For rows whose turns are masked one by one. It is made on first use, as the others are.
+    encoder_with_offsets: OnceLock<Result<Encoder<'a>, String>>,
     bos: Option<u32>,
-    /// For chats without tools and with them. Compiled on first use, since text rows need neither.
-    templates: [OnceLock<Result<Template, String>>; 2],
+    /// For chats without tools and with them, and in each without and with the assistant's turns found.
+    renderers: [[OnceLock<Result<Renderer, String>>; 2]; 2],
+    /// What the template writes after a user's text, up to the first space.
+    after_question: OnceLock<Option<String>>,
 }
 
 impl<'a> Labeller<'a> {
     pub(crate) fn new(convention: &'a Convention, tokenizer: &'a Tokenizer) -> Result<Self> {
-        let encoder = Encoder::new(tokenizer, convention.assistant_only_loss)?;
-        let bos = convention.token("bos_token").and_then(|token| tokenizer.token_to_id(token));
-        Ok(Self { convention, tokenizer, encoder, bos, templates: Default::default() })
+        Ok(Self {
+            convention,
+            tokenizer,
+            encoder: Encoder::new(tokenizer, convention.assistant_only_loss)?,
+            encoder_with_offsets: OnceLock::new(),
+            bos: convention.token("bos_token").and_then(|token| tokenizer.token_to_id(token)),
+            renderers: Default::default(),
+            after_question: OnceLock::new(),
+        })
     }
 
     pub(crate) fn label(&self, example: Example, memo: &mut Memo) -> Result<(Sequence, Remarks)> {
         let mut remarks = Remarks::default();
         let row = match example {
-            Example::Chat { chat, prompt_messages } => {
-                self.chat(&chat, prompt_messages, memo, &mut remarks)?
+            Example::Chat(chat, trained) => {
+                self.ensure_template()?;
+                self.chat(chat, trained, memo, &mut remarks)?
+            }
+            Example::Instruction(mut chat, trained) => {
+                if self.convention.templates.is_empty() {
+                    self.eos()?;
+                    remarks.push(Remark::AlpacaPrompt);
+                } else {
+                    instruction::join_inputs(&mut chat);
+                }
+                self.chat(chat, trained, memo, &mut remarks)?
             }
             Example::Ready(ready) => self.ready(ready, &mut remarks)?,
             _ if self.convention.assistant_only_loss => {
@@ -48,6 +68,7 @@ impl<'a> Labeller<'a> {
             }
             Example::Text(text) => Sequence::new(self.encoder.encode(&self.ended(text)?, true, memo)?.ids),
             Example::Completion { prompt, completion } => {
+                remarks.extend(self.is_raw(&prompt).then_some(Remark::RawPrompt));
                 let text = prompt.clone() + &self.ended(completion)?;
                 let mut row = Sequence::new(self.encoder.encode(&text, true, memo)?.ids);
                 self.mask_prompt(&mut row, &mut remarks, || {
@@ -83,9 +104,26 @@ impl<'a> Labeller<'a> {
     }
 
     /// The ids of a conversation, and of the cue for the assistant's next turn.
-    pub(crate) fn opening_of_reply(&self, chat: &Chat) -> Result<Vec<u32>> {
-        let text = self.template(!chat.tools.is_empty())?.render_prompt(chat, chat.messages.len())?;
-        self.ids_of_one(&text, false)
+    pub(crate) fn opening_of_reply(&self, chat: Chat) -> Result<Vec<u32>> {
+        self.ids_of_one(&self.render_prompt(chat)?, false)
+    }
+
+    fn render_prompt(&self, mut chat: Chat) -> Result<String> {
+        self.ensure_template()?;
+        let renderer = self.renderer(false, false)?;
+        renderer.adapt(&mut chat)?;
+        renderer.template.render_prompt(&chat, chat.messages.len())
+    }
+
+    /// Whether the model has a chat template, and `prompt` was not written with it.
+    fn is_raw(&self, prompt: &str) -> bool {
+        const QUESTION: &str = "A question";
+        let after_question = self.after_question.get_or_init(|| {
+            let text =
+                self.render_prompt(Chat { messages: vec![rows::say("user", QUESTION)], ..Chat::default() });
+            Some(text.ok()?.rsplit_once(QUESTION)?.1.split_whitespace().next()?.to_owned())
+        });
+        after_question.as_ref().is_some_and(|mark| !prompt.contains(mark))
     }
 
     fn ids_of_one(&self, text: &str, add_special_tokens: bool) -> Result<Vec<u32>> {
@@ -95,7 +133,7 @@ impl<'a> Labeller<'a> {
 
     /// The token with which the template ends the assistant's last turn.
     pub(crate) fn end_of_turn(&self) -> Option<u32> {
-        let ending = self.template(false).ok()?.turn_ending()?;
+        let ending = self.renderer(false, false).ok()?.template.turn_ending()?;
         let encoding = self.tokenizer.encode(ending, false).ok()?;
         let is_visible =
             |&id: &u32| self.tokenizer.decode(&[id], false).is_ok_and(|text| !text.trim().is_empty());
@@ -107,58 +145,90 @@ impl<'a> Labeller<'a> {
             .filter(|id| self.tokenizer.get_added_tokens_decoder().contains_key(id))
     }
 
+    /// The template that a model without one is given for instructions.
+    pub(crate) fn alpaca_template(&self) -> String {
+        let first = self.ids_of_one("a", true).ok().and_then(|ids| ids.first().copied());
+        instruction::template(self.bos.is_some() && first == self.bos)
+    }
+
+    fn eos(&self) -> Result<&str> {
+        self.convention.token("eos_token").context("the tokenizer has no end token; give --eos_token")
+    }
+
     fn ended(&self, mut text: String) -> Result<String> {
-        let eos =
-            self.convention.token("eos_token").context("the tokenizer has no end token; give --eos_token")?;
+        let eos = self.eos()?;
         if !text.ends_with(eos) {
             text.push_str(eos);
         }
         Ok(text)
     }
 
-    fn template(&self, has_tools: bool) -> Result<&Template> {
-        let Convention { templates, special_tokens, assistant_only_loss, time, .. } = self.convention;
-        let for_tools = templates.get("tool_use").filter(|_| has_tools);
-        let source = for_tools.or(templates.get("default")).context(
+    fn ensure_template(&self) -> Result<()> {
+        ensure!(
+            !self.convention.templates.is_empty(),
             "the row is a chat, but the model has no chat template; give one with --chat_template_path, or tune \
-             the model's instruct version",
-        )?;
-        let compile = || {
-            Template::new(source, special_tokens, *assistant_only_loss, *time)
-                .map_err(|error| format!("{error:#}"))
-        };
-        self.templates[usize::from(for_tools.is_some())]
-            .get_or_init(compile)
-            .as_ref()
-            .map_err(|error| anyhow!("{error}"))
+             the model's instruct version"
+        );
+        Ok(())
+    }
+
+    fn renderer(&self, has_tools: bool, find_assistant: bool) -> Result<&Renderer> {
+        let templates = &self.convention.templates;
+        let for_tools = templates.get("tool_use").filter(|_| has_tools);
+        once(&self.renderers[usize::from(for_tools.is_some())][usize::from(find_assistant)], || {
+            let source = match for_tools.or(templates.get("default")) {
+                Some(source) => source,
+                None if templates.is_empty() => &self.alpaca_template(),
+                None => bail!(
+                    "none of the model's chat templates is named `default`; give one with --chat_template_path"
+                ),
+            };
+            Renderer::new(source, self.convention, find_assistant)
+        })
     }
 
     fn chat(
         &self,
-        chat: &Chat,
-        prompt: Option<usize>,
+        mut chat: Chat,
+        trained: Trained,
         memo: &mut Memo,
         remarks: &mut Remarks,
     ) -> Result<Sequence> {
         remarks.push(Remark::Chat);
-        if chat.messages.iter().any(|message| !USUAL_ROLES.iter().any(|&role| message["role"] == role)) {
+        if chat.messages.iter().any(|message| !USUAL_ROLES.contains(&role(message))) {
             remarks.push(Remark::UnusualRole);
         }
-        let template = self.template(!chat.tools.is_empty())?;
-        let rendered = template.render(chat)?;
-        let encoded = self.encoder.encode(&rendered.text, false, memo)?;
+        let masks_prompts =
+            trained == Trained::Replies && self.convention.completion_only_loss != Some(false);
+        remarks.extend(masks_prompts.then_some(Remark::PromptMasked));
+        let turns = TurnMask::new(&chat, self.convention.assistant_only_loss || masks_prompts, remarks)?;
+        let why = match (self.convention.assistant_only_loss || turns.is_none(), masks_prompts) {
+            (false, false) => Some("a message of weight 0 is masked as under --assistant_only_loss"),
+            (false, true) => Some("the replies in `history` are trained as under --assistant_only_loss"),
+            (true, _) => None,
+        };
+        let explain = |error: anyhow::Error| match why {
+            Some(why) if format!("{error:#}").contains("--assistant_only_loss") => error.context(why),
+            _ => error,
+        };
+        let renderer = self.renderer(!chat.tools.is_empty(), turns.is_some()).map_err(explain)?;
+        renderer.adapt(&mut chat)?;
+        let rendered = renderer.render(&chat, remarks).map_err(explain)?;
+
+        let encoder = match turns {
+            Some(_) if !self.convention.assistant_only_loss => {
+                once(&self.encoder_with_offsets, || Encoder::new(self.tokenizer, true))?
+            }
+            _ => &self.encoder,
+        };
+        let encoded = encoder.encode(&rendered.text, false, memo)?;
         let mut row = Sequence::new(encoded.ids);
-        if let Some(spans) = rendered.assistant {
-            row.mask(overlapping(&encoded.offsets, &spans));
-            ensure!(
-                row.has_label(),
-                "--assistant_only_loss finds no turn of the assistant's here; remove the row"
-            );
+        if let Some((turns, spans)) = turns.zip(rendered.assistant) {
+            turns.apply(&mut row, &encoded.offsets, spans, (renderer, &chat))?;
         }
-        if let Some(messages) = prompt {
-            let prompt_ids =
-                || Ok(self.encoder.encode(&template.render_prompt(chat, messages)?, false, memo)?.ids);
-            self.mask_prompt(&mut row, remarks, prompt_ids)?;
+        if let Trained::After(messages) = trained {
+            let prompt = || renderer.template.render_prompt(&chat, messages);
+            self.mask_prompt(&mut row, remarks, || Ok(encoder.encode(&prompt()?, false, memo)?.ids))?;
         }
         Ok(row)
     }
@@ -218,12 +288,8 @@ impl<'a> Labeller<'a> {
     }
 }
 
-/// For each token, whether any of its bytes lie in one of the ordered `spans`.
-fn overlapping(offsets: &[(u32, u32)], mut spans: &[Range<usize>]) -> impl Iterator<Item = bool> {
-    offsets.iter().map(move |&(start, end)| {
-        while spans.first().is_some_and(|span| span.end <= start as usize) {
-            spans = &spans[1..];
-        }
-        spans.first().is_some_and(|span| end as usize > span.start)
-    })
+/// Makes a value on first use, and gives every later caller the same value or the same error.
+fn once<T>(cell: &OnceLock<Result<T, String>>, make: impl FnOnce() -> Result<T>) -> Result<&T> {
+    let made = cell.get_or_init(|| make().map_err(|error| format!("{error:#}")));
+    made.as_ref().map_err(|error| anyhow!("{error}"))
 }

@@ -3,8 +3,8 @@
 //! [`prepare`] turns [`DataOptions`] into a cached file, which every rank maps as a [`Dataset`]:
 //!
 //! ```text
-//! source ─► read ─► example ─► label (chat, encode) ─► store ─► arrange (pack) ─► store
-//! └────────────────────── tokenise ──────────────────────────┘
+//! source ─► read ─► example ─► label (rows, chat, encode) ─► store ─► arrange (pack) ─► store
+//! └───────────────────────── tokenise ─────────────────────────────┘
 //! ```
 
 mod arrange;
@@ -24,18 +24,21 @@ mod preview;
 mod prompt;
 mod read;
 mod remarks;
+mod rows;
 mod sequence;
 mod source;
 mod statistics;
 mod store;
 mod tokenise;
+mod turn_mask;
 
 pub use cache::cache_root;
 pub use chat::TemplateTime;
+pub use convention::add_tokens;
 pub use options::{DataFiles, DataOptions, Limits, Packing, SourceOptions, Split, Truncation};
 pub use order::{Sampling, epoch_order};
-pub use prepare::{Prepared, prepare};
-pub use preview::{DocumentPreview, Piece, Preview, RowPreview};
+pub use prepare::{Prepared, check_apart, prepare};
+pub use preview::{DocumentPreview, Piece, Preview, RowPreview, Style};
 pub use prompt::Prompt;
 pub use source::ListRunFiles;
 pub use statistics::{Bucket, Statistics};

@@ -13,6 +13,13 @@ pub struct DataOptions {
     /// A file, a folder or a Hub data set.
     pub dataset_name: Option<String>,
     pub dataset_config: Option<String>,
+    /// Patterns that choose the training files inside `dataset_name`.
+    pub data_files: Option<Vec<String>>,
+    /// Evaluation data of its own: a file, a folder or a Hub data set.
+    pub eval_dataset_name: Option<String>,
+    pub dataset_streaming: bool,
+    /// Under `dataset_streaming`, the number of training rows, after packing, that `--max_steps` will take.
+    pub rows_needed: Option<usize>,
     pub dataset_train_split: String,
     pub dataset_test_split: String,
     /// A mixture, in place of `dataset_name`.
@@ -20,6 +27,12 @@ pub struct DataOptions {
     /// The share of the rows (below 1) or their number (1 or more) that is held out for evaluation.
     pub test_split_size: Option<f64>,
     pub dataset_text_field: String,
+    /// Jinja over a row's fields, which makes the user's turn.
+    pub prompt_template: Option<String>,
+    /// Jinja over a row's fields, which makes the reply.
+    pub completion_template: Option<String>,
+    /// Trains chats of which the chat template leaves something out.
+    pub allow_lost_content: bool,
     /// `None` turns truncation off.
     pub max_length: Option<usize>,
     pub truncation_mode: Truncation,
@@ -35,6 +48,8 @@ pub struct DataOptions {
     /// The time that the template printed when the run began. `None` for a new run.
     pub template_time: Option<crate::TemplateTime>,
     pub eos_token: Option<String>,
+    /// Special tokens that are added to the vocabulary.
+    pub additional_special_tokens: Vec<String>,
     /// Shuffles the rows once, before packing and again after it.
     pub shuffle_dataset: bool,
     /// The run's `--seed`, for `shuffle_dataset` and `test_split_size`.
@@ -57,6 +72,14 @@ impl DataOptions {
             self.test_split_size.is_none_or(|size| size > 0.0 && (size < 1.0 || size.fract() == 0.0)),
             "--test_split_size must be a share between 0 and 1, or a number of rows"
         );
+        ensure!(
+            self.prompt_template.is_some() == self.completion_template.is_some(),
+            "--prompt_template and --completion_template make a user's turn and its reply; give both"
+        );
+        ensure!(
+            self.prompt_template.is_none() || self.dataset_text_field == "text",
+            "--prompt_template and --dataset_text_field each say what a row trains; leave one out"
+        );
         Ok(())
     }
 }
@@ -66,11 +89,18 @@ impl Default for DataOptions {
         Self {
             dataset_name: None,
             dataset_config: None,
+            data_files: None,
+            eval_dataset_name: None,
+            dataset_streaming: false,
+            rows_needed: None,
             dataset_train_split: "train".into(),
             dataset_test_split: "test".into(),
             datasets: Vec::new(),
             test_split_size: None,
             dataset_text_field: "text".into(),
+            prompt_template: None,
+            completion_template: None,
+            allow_lost_content: false,
             max_length: Some(1024),
             truncation_mode: Truncation::KeepStart,
             packing: false,
@@ -81,6 +111,7 @@ impl Default for DataOptions {
             chat_template_path: None,
             template_time: None,
             eos_token: None,
+            additional_special_tokens: Vec::new(),
             shuffle_dataset: false,
             seed: 42,
             dataset_num_proc: None,

@@ -2,26 +2,29 @@
 //!
 //! Both passes are cached, so another `max_length`, packing or hold-out does not tokenise again.
 
-use std::ops::Range;
+mod input;
+mod stream;
+
+use std::collections::HashSet;
 use std::path::PathBuf;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use hub::Tokenizer;
 use serde::{Deserialize, Serialize};
 
-use crate::arrange::{Arranged, Arrangement, Tokenised};
-use crate::cache::{self, Cache, Lease};
+use self::input::{Input, Tokeniser, wanted_rows};
+use crate::arrange::{Arranged, Arrangement, Counter, Tokenised};
+use crate::cache::{Cache, Lease};
 use crate::chat::TemplateTime;
 use crate::convention::Convention;
 use crate::label::Labeller;
 use crate::options::{DataOptions, Limits, Split};
 use crate::preview::count;
-use crate::read::DataFile;
 use crate::remarks::{Remark, Tally};
-use crate::source::{self, ListRunFiles, Part, Source};
+use crate::source::{self, ListRunFiles, Source};
 use crate::statistics::Statistics;
 use crate::store::Writer;
-use crate::tokenise::{Workers, count_rows};
+use crate::tokenise::Workers;
 
 /// One split, tokenised. One process of a machine makes it and sends it to the others.
 ///
@@ -32,15 +35,21 @@ pub struct Prepared {
     pub path: PathBuf,
     /// A hash of the rows' tokens, labels, documents and order: not of where they came from.
     pub fingerprint: String,
+    /// Whether these are only the first rows of a stream, of which a longer run would take more.
+    pub is_partial: bool,
     pub statistics: Statistics,
     /// Whole sentences, for the user.
     pub warnings: Vec<String>,
+    /// Whole sentences for the plan, on what was read and what was not.
+    pub notes: Vec<String>,
     /// A name for each data set of the mixture; no two are the same.
     pub sources: Vec<String>,
     /// The files that the rows were read from.
     pub files: Vec<PathBuf>,
-    /// The template that replaced the model's own, for the export.
+    /// The template that replaced the model's own or stood in for it, for the export.
     pub chat_template: Option<String>,
+    /// False if there were chats, and else true if prompts were trained without the model's chat template.
+    pub raw_prompts: Option<bool>,
     /// The time that the template printed, if it asks for one.
     pub template_time: Option<TemplateTime>,
     /// The token that replaced the tokenizer's EOS, for the export.
@@ -70,6 +79,8 @@ struct Summary {
     arranged: Arranged,
     remarks: Tally,
     end_of_turn_id: Option<u32>,
+    /// If rows were written with it.
+    alpaca_template: Option<String>,
 }
 
 /// Finds, checks and tokenises one split, or takes it from the cache.
@@ -80,26 +91,37 @@ pub fn prepare(
     limits: Limits,
     list_run_files: ListRunFiles,
 ) -> Result<Prepared> {
-    let arrangement = Arrangement::new(options, split)?;
+    let mut arrangement = Arrangement::new(options, split)?;
     let convention = Convention::new(options, tokenizer, limits.vocab_size)?;
     let cache = Cache::new(options.cache_dir.as_deref())?;
     let mut warnings = Vec::new();
     let sources = source::resolve(options, split, list_run_files, &mut warnings)?;
 
-    let mut inputs = Vec::new();
-    for (index, source) in sources.iter().enumerate() {
-        for part in &source.parts {
-            inputs.push(Input { index, source, part, contents: contents(&part.files)? });
+    let build =
+        Build { convention: &convention, tokenizer, cache: &cache, threads: options.dataset_num_proc };
+    let streams = options.dataset_streaming && split == Split::Train;
+    let obstacle = stream::obstacle(options, &sources).filter(|_| streams);
+    let inputs = match options.rows_needed.filter(|_| streams && obstacle.is_none()) {
+        None => Input::all(&sources, &mut warnings)?,
+        Some(rows_needed) => {
+            let (labeller, mut counter) = (build.labeller()?, Counter::new(arrangement, rows_needed));
+            let inputs = stream::inputs(&sources, &mut counter, &build.tokeniser(&labeller)?, &mut warnings)?;
+            arrangement.first_rows = counter.rows_taken();
+            inputs
         }
-    }
-    let described =
-        inputs.iter().map(|input| (input.index, input.key(), input.part.slice, input.source.fraction));
+    };
+    sources.iter().for_each(Source::remember_revision);
+    let mut notes: Vec<String> = sources.iter().flat_map(Source::notes).collect();
+    notes.extend(
+        obstacle.map(|what| format!("--dataset_streaming fetched every file, since {what} needs all rows.")),
+    );
+
+    let described = inputs.iter().map(|input| (input.index, input.key(), input.slice, input.source.fraction));
     let key = (described.collect::<Vec<_>>(), &convention, arrangement);
-    let build = Build { inputs: &inputs, convention: &convention, arrangement, tokenizer, cache: &cache };
     let mut has_grown = false;
     let (path, rows) = cache.get("rows", &key, |writer| {
         has_grown = true;
-        build.run(options.dataset_num_proc, writer)
+        build.run(&inputs, arrangement, writer)
     })?;
     // A start that adds nothing evicts nothing, or one split could push the other out every time.
     if has_grown {
@@ -107,8 +129,13 @@ pub fn prepare(
     }
     warnings.extend(cache.warnings());
     let summary: Summary = rows.note()?;
+    notes.extend(summary.remarks.notes());
+    let has_chats = summary.remarks.has(Remark::Chat);
+    let borrowed_template = convention.templates.get("default").filter(|_| convention.replaces_template);
 
-    let files = inputs.iter().flat_map(|input| &input.part.files).map(|file| file.path.clone()).collect();
+    let mut files =
+        Vec::from_iter(inputs.iter().flat_map(|input| &input.files).map(|file| file.path.clone()));
+    files.dedup();
     let sources: Vec<String> = sources.iter().map(|source| source.name.clone()).collect();
     let what = if split == Split::Train { "training" } else { "evaluation" };
     check(&summary.arranged.statistics, limits)
@@ -120,11 +147,14 @@ pub fn prepare(
     Ok(Prepared {
         path,
         fingerprint: summary.fingerprint,
+        is_partial: arrangement.first_rows.is_some(),
         statistics: summary.arranged.statistics,
         warnings,
+        notes,
         sources,
         files,
-        chat_template: convention.templates.get("default").filter(|_| convention.replaces_template).cloned(),
+        chat_template: borrowed_template.cloned().or(summary.alpaca_template),
+        raw_prompts: (has_chats || summary.remarks.has(Remark::RawPrompt)).then_some(!has_chats),
         template_time: convention.time,
         eos_token: convention.token("eos_token").filter(|_| convention.replaces_eos).map(str::to_owned),
         end_of_turn_id: summary.end_of_turn_id,
@@ -132,60 +162,57 @@ pub fn prepare(
     })
 }
 
-/// One part of one source.
-struct Input<'a> {
-    /// The source's place in the mixture.
-    index: usize,
-    source: &'a Source,
-    part: &'a Part,
-    /// A hash of each file.
-    contents: Vec<String>,
-}
-
-impl Input<'_> {
-    /// Names belong to the key because warnings quote them.
-    fn key(&self) -> impl Serialize {
-        let files: Vec<_> = self.part.files.iter().map(|file| (&file.name, file.format)).collect();
-        (files, &self.contents, &self.source.schema)
+/// Refuses evaluation files that are trained on too, unless the flags say so or choose other rows of them.
+pub fn check_apart(options: &DataOptions, train: &Prepared, eval: &Prepared) -> Result<()> {
+    let DataOptions { dataset_train_split, dataset_test_split, .. } = options;
+    let is_meant = options.test_split_size.is_some()
+        || !options.datasets.is_empty()
+        || dataset_train_split.split('+').any(|term| term.contains('[') || term.trim() == dataset_test_split)
+        || dataset_test_split.contains('[')
+        || options.eval_dataset_name == options.dataset_name;
+    let trained: HashSet<&PathBuf> = train.files.iter().collect();
+    match eval.files.iter().find(|file| trained.contains(file)) {
+        Some(file) if !is_meant => bail!(
+            "{} is in both the training and the evaluation data; choose the training files with --data_files PATTERN...",
+            file.display()
+        ),
+        _ => Ok(()),
     }
 }
 
-fn contents(files: &[DataFile]) -> Result<Vec<String>> {
-    files
-        .iter()
-        .map(|file| cache::digest(&file.path).with_context(|| format!("cannot read {}", file.name)))
-        .collect()
-}
-
 struct Build<'a> {
-    inputs: &'a [Input<'a>],
     convention: &'a Convention,
-    arrangement: Arrangement,
     tokenizer: &'a Tokenizer,
     cache: &'a Cache,
+    threads: Option<usize>,
 }
 
-impl Build<'_> {
-    fn run(&self, threads: Option<usize>, writer: &mut Writer) -> Result<Summary> {
-        let labeller = Labeller::new(self.convention, self.tokenizer.inner())?;
-        let workers = Workers::new(&labeller, threads)?;
-        let wanted_rows = self.wanted_rows()?;
-        for (input, wanted) in self.inputs.iter().zip(&wanted_rows) {
-            self.cache.reserve("tokens", &self.tokens_key(input, wanted))?;
+impl<'a> Build<'a> {
+    fn labeller(&self) -> Result<Labeller<'a>> {
+        Labeller::new(self.convention, self.tokenizer.inner())
+    }
+
+    fn tokeniser<'b>(&'b self, labeller: &'b Labeller<'b>) -> Result<Tokeniser<'b>> {
+        Ok(Tokeniser {
+            workers: Workers::new(labeller, self.threads)?,
+            convention: self.convention,
+            cache: self.cache,
+        })
+    }
+
+    fn run(&self, inputs: &[Input], arrangement: Arrangement, writer: &mut Writer) -> Result<Summary> {
+        let labeller = self.labeller()?;
+        let tokeniser = self.tokeniser(&labeller)?;
+        let wanted_rows = wanted_rows(inputs)?;
+        for (input, wanted) in inputs.iter().zip(&wanted_rows) {
+            tokeniser.reserve(input, wanted)?;
         }
         // A cache that is over its limit may have filled the disk.
         self.cache.evict();
 
         let (mut parts, mut remarks) = (Vec::new(), Tally::default());
-        for (input, wanted) in self.inputs.iter().zip(&wanted_rows) {
-            let files = &input.part.files;
-            let (_, rows) = self.cache.get("tokens", &self.tokens_key(input, wanted), |writer| {
-                let tally =
-                    workers.tokenise(files, &input.source.schema, wanted.clone(), writer, self.cache)?;
-                let name = &input.source.name;
-                ensure!(contents(files)? == input.contents, "{name} changed while it was read; start again");
-                Ok(tally)
-            })?;
+        for (input, wanted) in inputs.iter().zip(&wanted_rows) {
+            let rows = tokeniser.rows(input, wanted)?;
             remarks.merge(rows.note()?);
             parts.push(Tokenised { source: input.index, rows });
         }
@@ -194,46 +221,11 @@ impl Build<'_> {
         let eos =
             self.convention.token("eos_token").and_then(|token| self.tokenizer.inner().token_to_id(token));
         let end_tokens: Vec<u32> = end_of_turn_id.into_iter().chain(eos).collect();
-        let chosen = self.arrangement.choose(parts.iter().map(|part| part.rows.len()).sum())?;
-        let arranged = self.arrangement.write(&parts, chosen, &end_tokens, writer);
+        let chosen = arrangement.choose(parts.iter().map(|part| part.rows.len()).sum())?;
+        let arranged = arrangement.write(&parts, chosen, &end_tokens, writer);
         let arranged = arranged.with_context(|| self.cache.unwritable())?;
-        Ok(Summary { fingerprint: writer.fingerprint(), arranged, remarks, end_of_turn_id })
-    }
-
-    fn tokens_key(&self, input: &Input, wanted: &Range<usize>) -> impl Serialize {
-        (input.key(), wanted, self.convention)
-    }
-
-    /// The rows to take from each input. Rows are counted first only if a slice or a fraction needs that.
-    fn wanted_rows(&self) -> Result<Vec<Range<usize>>> {
-        let mut ranges = Vec::new();
-        for Input { source, part, .. } in self.inputs {
-            ranges.push(match part.slice.without_count().filter(|_| source.fraction.is_none()) {
-                Some(range) => range,
-                None => part.slice.of(count_rows(&part.files, &source.schema)?),
-            });
-        }
-        // Each source's fraction and rows. The mixture is the largest that repeats no row.
-        let mut shares: Vec<(f64, usize)> = Vec::new();
-        for (input, range) in self.inputs.iter().zip(&ranges) {
-            let Some(fraction) = input.source.fraction else { return Ok(ranges) };
-            shares.resize(input.index + 1, (fraction, 0));
-            shares[input.index].1 += range.len();
-        }
-        let sum: f64 = shares.iter().map(|(fraction, _)| fraction).sum();
-        let sizes = shares
-            .iter()
-            .filter(|(fraction, _)| *fraction > 0.0)
-            .map(|&(fraction, rows)| rows as f64 / (fraction / sum));
-        let total = sizes.fold(f64::INFINITY, f64::min);
-        let mut quotas: Vec<usize> =
-            shares.iter().map(|(fraction, _)| (fraction / sum * total).round_ties_even() as usize).collect();
-        for (input, range) in self.inputs.iter().zip(&mut ranges) {
-            let taken = range.len().min(quotas[input.index]);
-            quotas[input.index] -= taken;
-            range.end = range.start + taken;
-        }
-        Ok(ranges)
+        let alpaca_template = remarks.has(Remark::AlpacaPrompt).then(|| labeller.alpaca_template());
+        Ok(Summary { fingerprint: writer.fingerprint(), arranged, remarks, end_of_turn_id, alpaca_template })
     }
 }
 

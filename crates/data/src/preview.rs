@@ -13,7 +13,7 @@ use crate::statistics::Statistics;
 use crate::store::{Dataset, Row};
 
 const BAR_WIDTH: usize = 40;
-/// A longer piece is shown as its two ends, which is where masks go wrong.
+/// Unless rows are shown whole, a longer piece is shown as its two ends, which is where masks go wrong.
 const PIECE_CHARACTERS: usize = 240;
 
 /// Serialises for scripts; [`Preview::render`] is for people.
@@ -23,6 +23,7 @@ pub struct Preview {
     pub fingerprint: String,
     pub statistics: Statistics,
     pub warnings: Vec<String>,
+    pub notes: Vec<String>,
     pub end_of_turn_id: Option<u32>,
     pub rows: Vec<RowPreview>,
 }
@@ -49,31 +50,40 @@ pub struct Piece {
     pub trained: bool,
 }
 
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Style {
+    pub colour: bool,
+    /// Leaves nothing out of long texts.
+    pub whole_rows: bool,
+}
+
 impl Preview {
     /// Shows the first `rows` rows, or all if there are fewer.
     pub fn new(prepared: &Prepared, tokenizer: &Tokenizer, rows: usize) -> Result<Self> {
         let dataset = Dataset::open(prepared)?;
         let rows = (0..rows.min(dataset.len())).map(|index| RowPreview::new(dataset.row(index), tokenizer));
-        let Prepared { sources, fingerprint, statistics, warnings, end_of_turn_id, .. } = prepared.clone();
+        let Prepared { sources, fingerprint, statistics, warnings, notes, end_of_turn_id, .. } =
+            prepared.clone();
         Ok(Self {
             sources,
             fingerprint,
             statistics,
             warnings,
+            notes,
             end_of_turn_id,
             rows: rows.collect::<Result<_>>()?,
         })
     }
 
-    /// Counts, the histogram and the rows, but not the warnings. Trained text stands between ⟦ and ⟧, and with
+    /// Counts, the histogram and the rows, but not the notes or the warnings. Trained text stands between ⟦ and ⟧, and with
     /// `colour` is green as well.
-    pub fn render(&self, colour: bool) -> String {
+    pub fn render(&self, style: Style) -> String {
         let mut out = String::new();
-        self.write(&mut out, colour).expect("writing to a string cannot fail");
+        self.write(&mut out, style).expect("writing to a string cannot fail");
         out
     }
 
-    fn write(&self, out: &mut String, colour: bool) -> fmt::Result {
+    fn write(&self, out: &mut String, Style { colour, whole_rows }: Style) -> fmt::Result {
         writeln!(out, "{}\n\nTokens in a row, before cutting:", self.statistics)?;
         let buckets = &self.statistics.lengths;
         let tallest = buckets.iter().map(|bucket| bucket.rows).max().unwrap_or(1);
@@ -104,7 +114,7 @@ impl Preview {
                 out.push_str("\n  > ");
                 for (piece, number) in document.pieces.iter().zip(1..) {
                     let (open, close) = if piece.trained { (open, close) } else { ("", "") };
-                    write!(out, "{open}{}{close}", printable(&piece.text))?;
+                    write!(out, "{open}{}{close}", printable(&piece.text, whole_rows))?;
                     if piece.text.ends_with('\n') && number < document.pieces.len() {
                         out.push_str("\n    ");
                     }
@@ -142,8 +152,8 @@ impl RowPreview {
     }
 }
 
-/// Shortens `text`, shows its line ends, and keeps its control characters from the terminal.
-fn printable(text: &str) -> String {
+/// Shortens `text` unless it is wanted `whole`, shows its line ends, and keeps its control characters from the terminal.
+fn printable(text: &str, whole: bool) -> String {
     let characters: Vec<char> = text.chars().collect();
     let show = |characters: &[char]| -> String {
         let one = |&character: &char| match character {
@@ -154,10 +164,14 @@ fn printable(text: &str) -> String {
         characters.iter().map(one).collect()
     };
     let shown = match characters.len().saturating_sub(PIECE_CHARACTERS) {
-        0..=40 => show(&characters),
+        hidden if whole || hidden <= 40 => show(&characters),
         hidden => {
             let (start, rest) = characters.split_at(PIECE_CHARACTERS / 2);
-            format!("{} [… {hidden} more characters …] {}", show(start), show(&rest[hidden..]))
+            format!(
+                "{} [… {hidden} more characters; --show_rows N shows rows whole …] {}",
+                show(start),
+                show(&rest[hidden..])
+            )
         }
     };
     shown.strip_suffix("\n    ").map(str::to_owned).unwrap_or(shown)

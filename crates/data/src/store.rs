@@ -87,8 +87,7 @@ impl Dataset {
     /// # Panics
     /// If `index` is not below [`Self::len`].
     pub fn row(&self, index: usize) -> Row<'_> {
-        let start: u64 = pod_read_unaligned(&self.map[self.index.clone()][8 * index..][..8]);
-        let words: &[u32] = cast_slice(&self.map[4 * start as usize..self.index.start]);
+        let words = self.words_from(index);
         let (header, rest) = words.split_at(HEADER_WORDS);
         let length = header[0] as usize;
         let (tokens, rest) = rest.split_at(length);
@@ -96,6 +95,27 @@ impl Dataset {
         let (trained, rest) = rest.split_at(length.div_ceil(32));
         let labels = if header[4] == 0 { tokens } else { &rest[..length] };
         Row { tokens, breaks, trained, labels, target_count: header[2], source: header[3] }
+    }
+
+    /// The [`Prepared::fingerprint`] of the first `rows` rows alone, in the order of the file.
+    ///
+    /// # Panics
+    /// If `rows` is above [`Self::len`].
+    pub fn fingerprint_of_first(&self, rows: usize) -> String {
+        let mut digest = Xxh3Default::new();
+        for index in 0..rows {
+            let (words, row) = (self.words_from(index), self.row(index));
+            let own_labels = if words[4] == 0 { 0 } else { row.labels.len() };
+            let length = HEADER_WORDS + row.tokens.len() + row.breaks.len() + row.trained.len() + own_labels;
+            digest.update(cast_slice(&words[..length]));
+        }
+        format!("{:032x}", digest.digest128())
+    }
+
+    /// The words of a row, and of all that lie after it.
+    fn words_from(&self, index: usize) -> &[u32] {
+        let start: u64 = pod_read_unaligned(&self.map[self.index.clone()][8 * index..][..8]);
+        cast_slice(&self.map[4 * start as usize..self.index.start])
     }
 
     pub(crate) fn note<T: DeserializeOwned>(&self) -> Result<T> {

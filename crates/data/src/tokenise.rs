@@ -15,7 +15,7 @@ use rayon::{ThreadPool, ThreadPoolBuilder};
 
 use crate::cache::Cache;
 use crate::example::Example;
-use crate::fields::Schema;
+use crate::fields::{Field, Schema};
 use crate::label::Labeller;
 use crate::memo::{Memo, Table};
 use crate::read::{Body, DataFile, Record};
@@ -31,7 +31,14 @@ const ROW_OVERHEAD: usize = 256;
 type Batch = Vec<(usize, Record)>;
 
 /// The file's index, the record's number, and what became of it.
-type Converted = (usize, u64, Result<(Words, Remarks)>);
+type Converted = (usize, u64, Result<Tokenised>);
+
+struct Tokenised {
+    words: Words,
+    remarks: Remarks,
+    /// The names of the row's fields that were not read.
+    unread: Vec<String>,
+}
 
 pub(crate) struct Workers<'a> {
     labeller: &'a Labeller<'a>,
@@ -75,9 +82,10 @@ impl<'a> Workers<'a> {
                 let mut tally = Tally::default();
                 for (file, number, converted) in done.into_iter().flatten() {
                     let place = || files[file].place(number);
-                    let (words, remarks) = converted.with_context(place)?;
+                    let Tokenised { words, remarks, unread } = converted.with_context(place)?;
                     writer.push(&words).with_context(|| cache.unwritable())?;
                     remarks.into_iter().for_each(|remark| tally.add(remark, 1, place));
+                    tally.add_unread(unread);
                 }
                 anyhow::Ok(tally)
             };
@@ -110,12 +118,13 @@ impl<'a> Workers<'a> {
         self.pool.install(|| batch.into_par_iter().with_max_len(16).enumerate().filter_map(convert).collect())
     }
 
-    fn convert_row(&self, body: Body, schema: &Schema, memo: &mut Memo) -> Result<(Words, Remarks)> {
-        let example = Example::new(body.parse(schema)?, schema)?;
-        let lacks_named_field = schema.prefers_text() && !matches!(example, Example::Text(_));
-        let (row, mut remarks) = self.labeller.label(example, memo)?;
+    fn convert_row(&self, body: Body, schema: &Schema, memo: &mut Memo) -> Result<Tokenised> {
+        let mut fields = body.parse(schema)?;
+        let lacks_named_field =
+            schema.prefers_text && (!fields.has(Field::Text) || fields.has(Field::InputIds));
+        let (row, mut remarks) = self.labeller.label(Example::new(&mut fields, schema)?, memo)?;
         remarks.extend(lacks_named_field.then_some(Remark::TextFieldUnused));
-        Ok((Words::from(&row), remarks))
+        Ok(Tokenised { words: Words::from(&row), remarks, unread: fields.unread() })
     }
 }
 

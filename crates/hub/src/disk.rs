@@ -48,14 +48,21 @@ pub(crate) fn open(path: &Path) -> Result<File> {
     Ok(file)
 }
 
-/// The text of a file, less any byte-order mark.
-pub(crate) fn read_text(path: &Path) -> Result<String> {
-    let (file, mut text) = (open(path)?, String::new());
+/// All of a config or of a tokenizer's file.
+pub(crate) fn read_bytes(path: &Path) -> Result<Vec<u8>> {
+    let (file, mut contents) = (open(path)?, Vec::new());
     let bytes = file.metadata()?.len();
     ensure!(bytes <= MAX_TEXT_BYTES, "{} is over the limit of {} MiB", path.display(), MAX_TEXT_BYTES >> 20);
     // A device has no length, and no end.
-    let read = file.take(MAX_TEXT_BYTES).read_to_string(&mut text);
-    read.with_context(|| format!("cannot read {} as UTF-8", path.display()))?;
+    let read = file.take(MAX_TEXT_BYTES).read_to_end(&mut contents);
+    read.with_context(|| format!("cannot read {}", path.display()))?;
+    Ok(contents)
+}
+
+/// The text of a file, less any byte-order mark.
+pub(crate) fn read_text(path: &Path) -> Result<String> {
+    let text = String::from_utf8(read_bytes(path)?);
+    let mut text = text.with_context(|| format!("cannot read {} as UTF-8", path.display()))?;
     if text.starts_with('\u{feff}') {
         text.remove(0);
     }
@@ -72,13 +79,6 @@ pub(crate) fn write_json(path: &Path, value: &impl serde::Serialize) -> Result<(
 
 pub(crate) fn create_dir(dir: &Path) -> Result<()> {
     fs::create_dir_all(dir).with_context(|| format!("cannot create the folder {}", dir.display()))
-}
-
-pub(crate) fn remove_if_present(path: &Path) -> Result<()> {
-    match fs::remove_file(path) {
-        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
-        outcome => outcome.with_context(|| format!("cannot remove {}", path.display())),
-    }
 }
 
 /// Whether `name`, joined to a folder, names something inside that folder.

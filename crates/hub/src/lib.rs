@@ -22,6 +22,6 @@ pub use export::{
 };
 pub use guard::unless_it_panics;
 pub use model_files::{ADAPTER_CONFIG, ModelFiles, Need};
-pub use repo::{DatasetRepo, hf_home};
-pub use tokenizer::{SpecialToken, Tokenizer};
+pub use repo::{DatasetRepo, Destination, hf_home};
+pub use tokenizer::{SpecialToken, Tokenizer, is_tokenizer_companion};
 pub use weights::Weights;

@@ -10,6 +10,7 @@ use serde_json::{Map, Value};
 
 use crate::disk::{leads_outside, read_json, stays_inside};
 use crate::repo::{Kind, Repo, Settings};
+use crate::tokenizer::is_copied;
 
 const OPTIONAL: [&str; 5] = [
     "generation_config.json",
@@ -19,6 +20,8 @@ const OPTIONAL: [&str; 5] = [
     "chat_template.jinja",
 ];
 pub(crate) const TEMPLATE_FOLDER: &str = "additional_chat_templates";
+/// Our own key in `generation_config.json`, which travels with a model where the export's record does not.
+pub(crate) const RAW_PROMPTS: &str = "shardtune_raw_prompts";
 /// In transformers' order of preference.
 const WEIGHTS: [&str; 4] = [
     "model.safetensors",
@@ -49,6 +52,8 @@ pub struct ModelFiles {
     /// Held, since every save needs it and the folder may be gone by then.
     generation_config: Map<String, Value>,
     metadata: BTreeMap<String, PathBuf>,
+    /// The tokenizer's files that go into an export as they are, by name.
+    copied: BTreeMap<String, PathBuf>,
     weights: Vec<PathBuf>,
     /// The files that are neither of those: the config, and the index of sharded weights.
     other_paths: Vec<PathBuf>,
@@ -108,6 +113,10 @@ impl ModelFiles {
         {
             metadata.insert(file.to_owned(), source.fetch(file)?);
         }
+        let mut copied = BTreeMap::new();
+        for file in source.names().iter().filter(|file| is_copied(file)) {
+            copied.insert(file.clone(), source.fetch(file)?);
+        }
         let generation_config =
             metadata.get("generation_config.json").map_or(Ok(Map::new()), |path| read_json(path))?;
         let (index, weights) =
@@ -122,6 +131,7 @@ impl ModelFiles {
             config: config.into(),
             generation_config,
             metadata,
+            copied,
             weights,
             other_paths: index.into_iter().chain([config_path]).collect(),
         })
@@ -138,14 +148,15 @@ impl ModelFiles {
         self.hub_name().or(folder).unwrap_or(&self.name)
     }
 
-    /// Every file that is read.
+    /// Every file that decides what the model computes.
     pub fn paths(&self) -> impl Iterator<Item = &Path> {
         self.other_paths.iter().chain(self.metadata.values()).chain(&self.weights).map(PathBuf::as_path)
     }
 
     /// The size of the tokenizer's files and the generation config, which every saved folder repeats.
     pub fn metadata_bytes(&self) -> u64 {
-        self.metadata.values().filter_map(|path| path.metadata().ok()).map(|file| file.len()).sum()
+        let paths: BTreeSet<_> = self.metadata.values().chain(self.copied.values()).collect();
+        paths.iter().filter_map(|path| path.metadata().ok()).map(|file| file.len()).sum()
     }
 
     /// The contents of `config.json`: always an object.
@@ -168,6 +179,11 @@ impl ModelFiles {
         ids.iter().filter_map(|id| id.as_u64()?.try_into().ok()).collect()
     }
 
+    /// Whether the model was tuned on prompts that were not put into its chat template.
+    pub fn takes_raw_prompts(&self) -> bool {
+        self.generation_config.get(RAW_PROMPTS).is_some_and(|is_raw| is_raw == true)
+    }
+
     pub(crate) fn generation_config(&self) -> &Map<String, Value> {
         &self.generation_config
     }
@@ -179,6 +195,10 @@ impl ModelFiles {
     /// The config and tokenizer files that the model has, by name.
     pub(crate) fn metadata(&self) -> &BTreeMap<String, PathBuf> {
         &self.metadata
+    }
+
+    pub(crate) fn copied(&self) -> &BTreeMap<String, PathBuf> {
+        &self.copied
     }
 
     /// The object in an optional JSON file; empty if the model has no such file.

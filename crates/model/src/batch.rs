@@ -20,6 +20,9 @@ pub struct Sequence<'a> {
 pub struct Batch {
     pub(crate) sequences: Sequences,
     pub(crate) tokens: Lookup,
+    /// The same tokens on the host, for the lookups that adapters of the embedding derive from them.
+    pub(crate) token_ids: Vec<u32>,
+    padding_token: Option<u32>,
     pub(crate) positions: Lookup,
     /// The tokens that have a target. Only these go through the head.
     pub(crate) predictors: Lookup,
@@ -75,7 +78,14 @@ impl Batch {
             positions: lookup(&positions, None)?,
             predictors: lookup(&predictors, None)?,
             targets: device.indices(&targets)?,
+            token_ids: tokens,
+            padding_token,
             cache: None,
         })
+    }
+
+    /// Each token, or `None` where its lookup gets no gradient.
+    pub(crate) fn tokens_with_gradient(&self) -> impl Iterator<Item = Option<u32>> {
+        self.token_ids.iter().map(|&token| Some(token).filter(|&token| Some(token) != self.padding_token))
     }
 }

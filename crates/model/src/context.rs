@@ -78,6 +78,14 @@ impl<'a> Context<'a> {
         Some(Gradient { tensor: flat.tensor.reshape(handle.rows, handle.cols), ..*flat })
     }
 
+    /// The gradient's tensor, zeroed unless it accumulates.
+    pub(crate) fn ready_to_add(self, gradient: Gradient) -> Result<Tensor> {
+        if !gradient.accumulate {
+            self.device().zero(&gradient.tensor)?;
+        }
+        Ok(gradient.tensor)
+    }
+
     /// `None` in evaluation, or at a rate of 0.
     pub(crate) fn dropout(self, site: DropoutSite) -> Option<Dropout<'a>> {
         let keys = if site.on_predictors { &self.batch.predictor_keys } else { &self.batch.token_keys };

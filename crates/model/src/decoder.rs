@@ -4,18 +4,18 @@ use anyhow::Result;
 use serde_json::Value;
 
 use crate::layers::{Block, Embedding, Head};
-use crate::lora::{Adapter, Origin, Selection};
+use crate::lora::{Adapter, Origin, PEFT_PREFIX, Selection, TokenRows};
 use crate::parameters::{Registry, Role};
 use crate::{Batch, Description, Environment, HEAD_WEIGHT, Parameter, Sequence};
-
-/// What PEFT puts before the names of an adapter's tensors.
-const PEFT_PREFIX: &str = "base_model.model.";
 
 /// Unit 0 is the embedding, block i is unit i + 1, and the head is the last.
 pub struct Decoder {
     pub description: Description,
     pub parameters: Vec<Parameter>,
     pub adapters: Vec<Adapter>,
+    pub token_rows: Vec<TokenRows>,
+    /// Frozen [vocabulary tables](Self::vocabulary_tables) that are saved with the adapter, since the base has others.
+    pub saved_tables: Vec<usize>,
     /// Under LoRA, what `adapter_config.json` should say.
     pub adapter_config: Option<Value>,
     pub embedding: Embedding,
@@ -30,10 +30,10 @@ impl Decoder {
     }
 
     /// Frozen, but for what `config`, an object with the fields of PEFT's `LoraConfig`, adds or names.
+    /// If that treats a tied head and embedding differently, the head becomes a parameter of its own.
     pub fn with_lora(description: Description, config: &Value, origin: Origin) -> Result<Self> {
-        let base = Self::new(description);
-        let lora = Some(Selection::new(&base, config, origin)?);
-        Ok(Self::declare(base.description, Registry { lora, ..Registry::default() }))
+        let (lora, description) = Selection::new(description, config, origin)?;
+        Ok(Self::declare(description, Registry { lora: Some(lora), ..Registry::default() }))
     }
 
     fn declare(description: Description, mut registry: Registry) -> Self {
@@ -44,10 +44,21 @@ impl Decoder {
             Block::declare(registry.scope(index + 1, prefix), model, index)
         };
         let blocks: Vec<_> = (0..model.attention.len()).map(block).collect();
-        let head = Head::declare(registry.scope(blocks.len() + 1, String::new()), model, embedding.tokens);
-        let Registry { lora, parameters, adapters } = registry;
+        let head = Head::declare(registry.scope(blocks.len() + 1, String::new()), model, &embedding);
+        let Registry { lora, parameters, adapters, token_rows } = registry;
         let adapter_config = lora.map(|lora| lora.config);
-        Self { description, parameters, adapters, adapter_config, embedding, blocks, head }
+        let saved_tables = Vec::new();
+        Self {
+            description,
+            parameters,
+            adapters,
+            token_rows,
+            saved_tables,
+            adapter_config,
+            embedding,
+            blocks,
+            head,
+        }
     }
 
     pub fn units(&self) -> usize {
@@ -64,7 +75,31 @@ impl Decoder {
         self.description.tied.then_some(self.embedding.tokens.index)
     }
 
-    /// The tensors of the file that a run leaves, each with its parameter: a whole model, or PEFT's adapter.
+    /// The parameters that have a row for each token: the embedding, and then the head unless it is tied.
+    pub fn vocabulary_tables(&self) -> impl Iterator<Item = usize> + use<> {
+        let head = self.parameters.iter().position(|parameter| parameter.role == Role::Head);
+        std::iter::once(self.embedding.tokens.index).chain(head)
+    }
+
+    pub fn adapter_of(&self, weight: usize) -> Option<&Adapter> {
+        self.adapters.iter().find(|adapter| adapter.weight == weight)
+    }
+
+    pub fn token_rows_of(&self, table: usize) -> Option<&TokenRows> {
+        self.token_rows.iter().find(|rows| rows.table == table)
+    }
+
+    /// PEFT's name for a vocabulary table, inside the layer that wraps its module.
+    pub fn peft_name(&self, index: usize) -> String {
+        let wrapper = match (self.adapter_of(index), self.token_rows_of(index)) {
+            (Some(_), _) => "base_layer.",
+            (_, Some(_)) => "token_adapter.base_layer.",
+            _ => "",
+        };
+        format!("{PEFT_PREFIX}{}.{wrapper}weight", self.parameters[index].module())
+    }
+
+    /// The trained tensors of the file that a run leaves, each with its parameter: a whole model, or PEFT's adapter.
     pub fn saved_tensors(&self) -> Vec<(String, usize)> {
         let trainable = self.parameters.iter().zip(0..).filter(|(parameter, _)| parameter.trainable);
         let named = trainable.map(|(parameter, index)| (parameter.name.as_str(), index));

@@ -31,6 +31,21 @@ impl Description {
         self.vocabulary
     }
 
+    /// The same model with so many rows in its embedding and its head.
+    pub fn with_vocabulary(self, vocabulary: usize) -> Self {
+        Self { vocabulary, ..self }
+    }
+
+    /// Whether the head's weight is the token embedding.
+    pub fn is_tied(&self) -> bool {
+        self.tied
+    }
+
+    /// The embedding row that lookups give no gradient, and that transformers starts at zero.
+    pub fn padding_token(&self) -> Option<u32> {
+        self.padding_token
+    }
+
     /// The number of query heads, and the width of each.
     pub fn query_heads(&self) -> (usize, usize) {
         (self.heads.query, self.heads.dim)

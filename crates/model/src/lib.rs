@@ -28,7 +28,7 @@ pub use context::{Context, Environment};
 pub use continuation::Continuation;
 pub use decoder::Decoder;
 pub use description::Description;
-pub use lora::{Adapter, Origin};
+pub use lora::{Adapter, Origin, PEFT_PREFIX, TokenRows};
 pub use parameters::Parameter;
 pub use rehearsal::Footprint;
 

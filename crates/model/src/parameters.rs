@@ -1,6 +1,6 @@
 //! Each parameter is declared once; loading, sharding, the optimizer and the export all walk the list.
 
-use crate::lora::{Adapter, AdapterShape, Selection};
+use crate::lora::{Adapter, AdapterShape, Selection, TokenRows};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Parameter {
@@ -31,6 +31,11 @@ impl Parameter {
         self.shape.iter().product()
     }
 
+    /// The name of the module that holds it.
+    pub fn module(&self) -> &str {
+        self.name.rsplit_once('.').map_or("", |(module, _)| module)
+    }
+
     /// Matrices decay. Vectors are biases and norm weights, which do not.
     pub fn decays(&self) -> bool {
         self.role != Role::Vector
@@ -58,6 +63,7 @@ pub(crate) struct Registry {
     pub(crate) lora: Option<Selection>,
     pub(crate) parameters: Vec<Parameter>,
     pub(crate) adapters: Vec<Adapter>,
+    pub(crate) token_rows: Vec<TokenRows>,
 }
 
 impl Registry {
@@ -86,6 +92,20 @@ impl Scope<'_> {
     /// The module's `weight`.
     pub(crate) fn matrix(&mut self, role: Role, rows: usize, cols: usize) -> Handle {
         self.declare("weight", role, rows, cols)
+    }
+
+    /// A matrix of an adapter that is no module's `weight`.
+    pub(crate) fn adapter_matrix(&mut self, name: &str, rows: usize, cols: usize) -> Handle {
+        self.declare(name, Role::Adapter, rows, cols)
+    }
+
+    pub(crate) fn trainable_tokens_of(&self, table: Handle) -> Option<Vec<u32>> {
+        self.registry
+            .lora
+            .as_ref()?
+            .trainable_tokens
+            .get(&self.registry.parameters[table.index].name)
+            .cloned()
     }
 
     pub(crate) fn adapter_for(&self, weight: Handle) -> Option<AdapterShape> {

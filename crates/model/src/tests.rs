@@ -200,12 +200,19 @@ fn adapters_that_cannot_be_trained_are_refused_by_name() {
         (json!({"target_modules": ["proj"]}), "proj matches no layer"),
         (json!({"target_modules": "q_pro."}), "match no linear layer"),
         (json!({"target_modules": "(q"}), "regular expression"),
-        (json!({"target_modules": ["lm_head"]}), "`lm_head` cannot have an adapter"),
-        (json!({"target_modules": ["embed_tokens"]}), "embed_tokens` cannot have an adapter"),
+        (json!({"target_modules": ["lm_head"], "trainable_token_indices": [3]}), "PEFT cannot combine"),
+        (json!({"target_modules": ["embed_tokens"], "trainable_token_indices": [3]}), "as well"),
+        (json!({"trainable_token_indices": [100]}), "100 is outside"),
+        (json!({"trainable_token_indices": [3, 3]}), "listed twice"),
+        (json!({"trainable_token_indices": [-1]}), "`trainable_token_indices`"),
+        (json!({"trainable_token_indices": {"q_proj": [3]}}), "names `q_proj`"),
         (json!({"target_modules": ["norm"]}), "`model.norm` cannot have an adapter"),
         (json!({"modules_to_save": ["score"]}), "score matches no module"),
         (json!({"modules_to_save": ["self_attn"]}), "no linear layer that is frozen"),
-        (json!({"modules_to_save": ["lm_head"]}), "`ensure_weight_tying`"),
+        (
+            json!({"modules_to_save": ["embed_tokens"], "ensure_weight_tying": true, "target_modules": ["lm_head"]}),
+            "which trains whole",
+        ),
         (json!({"r": 0}), "rank is 0"),
         (json!({"rank_pattern": {"v_proj": 1 << 20}}), "rank is 1048576"),
         (json!({"lora_alpha": 0}), "`lora_alpha`"),
@@ -219,6 +226,37 @@ fn adapters_that_cannot_be_trained_are_refused_by_name() {
     ] {
         assert_refused(adapt(&tied(tiny("llama")), lora), words);
     }
+}
+
+#[test]
+fn a_tie_is_parted_only_where_the_head_and_the_embedding_differ() {
+    for (lora, is_tied) in [
+        (json!({"trainable_token_indices": [3]}), true),
+        (json!({"trainable_token_indices": {"embed_tokens": [3], "lm_head": [3]}}), true),
+        (json!({"trainable_token_indices": {"embed_tokens": [3], "lm_head": [4]}}), false),
+        (json!({"modules_to_save": ["lm_head"], "ensure_weight_tying": true}), true),
+        (json!({"modules_to_save": ["lm_head"]}), false),
+        (json!({"target_modules": ["lm_head"], "ensure_weight_tying": true}), false),
+    ] {
+        assert_eq!(
+            adapt(&tied(tiny("llama")), lora.clone()).unwrap().description.is_tied(),
+            is_tied,
+            "{lora}"
+        );
+    }
+}
+
+#[test]
+fn a_new_adapter_of_the_embedding_is_zero_and_standard_normal() {
+    let decoder = adapt(&smollm2(), json!({"r": 16, "target_modules": ["embed_tokens"]})).unwrap();
+    let [a, b] = [decoder.adapters[0].a, decoder.adapters[0].b].map(|index| {
+        let mut values = vec![f32::NAN; decoder.parameters[index].elements()];
+        decoder.parameters[index].draw(1, 0, &mut values);
+        values
+    });
+    let moment = |power| b.iter().map(|value| value.powi(power)).sum::<f32>() / b.len() as f32;
+    assert!(a.iter().all(|&value| value == 0.0));
+    assert!(moment(1).abs() < 0.05 && (moment(2) - 1.0).abs() < 0.05 && (moment(4) - 3.0).abs() < 0.4);
 }
 
 #[test]

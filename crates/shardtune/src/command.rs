@@ -30,9 +30,9 @@ pub(crate) fn program() -> Command {
         Arg::new("script").value_names(["SCRIPT"]).num_args(1..).required(true).trailing_var_arg(true).help(
             "A name that ends in sft.py, then the trainer's flags. The file need not exist, and is not run",
         );
-    let show_rows = option("show_rows", "N", "Rows to show as the model sees them")
-        .value_parser(value_parser!(usize))
-        .default_value("3");
+    let show_rows =
+        option("show_rows", "N", "Rows to show whole, as the model sees them [default: 3, shortened]")
+            .value_parser(value_parser!(usize));
     let words =
         Arg::new("words").num_args(0..).allow_hyphen_values(true).value_parser(value_parser!(OsString));
     let shell = Arg::new("shell").required(true).value_parser(value_parser!(clap_complete::Shell));

@@ -24,6 +24,8 @@ pub(crate) fn command() -> Command {
             .required(true),
         option("system", "TEXT", "A system message before it").allow_hyphen_values(true),
         switch("raw", "Continue the text as it is, without the chat template").conflicts_with("system"),
+        switch("chat", "Use the chat template, even if the model was tuned on prompts without it")
+            .conflicts_with("raw"),
         count("max_new_tokens", "Stop after so many tokens").default_value("256"),
         number(
             "temperature",
@@ -77,7 +79,7 @@ fn request(matches: &ArgMatches) -> Result<Generate> {
         prompt: Prompt {
             text: text("prompt").unwrap_or_default(),
             system: text("system"),
-            raw: matches.get_flag("raw"),
+            raw: (matches.get_flag("raw") || matches.get_flag("chat")).then(|| matches.get_flag("raw")),
         },
         max_new_tokens: count("max_new_tokens").unwrap_or_default(),
         sampler: Sampler {

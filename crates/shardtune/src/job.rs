@@ -132,11 +132,19 @@ fn data(settings: &Settings) -> Result<DataOptions> {
     Ok(DataOptions {
         dataset_name: dataset_name.filter(|_| datasets.is_empty()),
         dataset_config: settings.get("dataset_config")?,
+        data_files: settings.get("data_files")?,
+        eval_dataset_name: settings
+            .get::<Option<String>>("eval_dataset_name")?
+            .filter(|name| !name.is_empty()),
+        dataset_streaming: settings.get("dataset_streaming")?,
         dataset_train_split: settings.get("dataset_train_split")?,
         dataset_test_split: settings.get("dataset_test_split")?,
         datasets,
         test_split_size: settings.get("test_split_size")?,
         dataset_text_field: settings.get("dataset_text_field")?,
+        prompt_template: settings.get("prompt_template")?,
+        completion_template: settings.get("completion_template")?,
+        allow_lost_content: settings.get("allow_lost_content")?,
         max_length: settings.get("max_length")?,
         truncation_mode: settings.get("truncation_mode")?,
         packing: settings.get("packing")?,
@@ -146,6 +154,9 @@ fn data(settings: &Settings) -> Result<DataOptions> {
         assistant_only_loss: settings.get("assistant_only_loss")?,
         chat_template_path: settings.get("chat_template_path")?,
         eos_token: settings.get("eos_token")?,
+        additional_special_tokens: settings
+            .get::<Option<_>>("additional_special_tokens")?
+            .unwrap_or_default(),
         shuffle_dataset: settings.get("shuffle_dataset")?,
         seed: settings.get("seed")?,
         dataset_num_proc: at_most(settings, "dataset_num_proc", MOST_THREADS)?,
@@ -155,6 +166,8 @@ fn data(settings: &Settings) -> Result<DataOptions> {
 
 fn batch(settings: &Settings) -> Result<Batch> {
     let seed = settings.get::<Option<u64>>("data_seed")?.unwrap_or(settings.get("seed")?);
+    // A stream is read in order, as in TRL.
+    let is_stream = settings.get("dataset_streaming")? && matches!(length(settings)?, Length::Steps(_));
     let batch = Batch {
         per_device_train: settings.get("per_device_train_batch_size")?,
         per_device_eval: settings.get::<usize>("per_device_eval_batch_size")?.min(MOST_ROWS_PER_STEP),
@@ -163,6 +176,7 @@ fn batch(settings: &Settings) -> Result<Batch> {
         drop_last: settings.get("dataloader_drop_last")?,
         sampling: match settings.get::<String>("train_sampling_strategy")?.as_str() {
             "sequential" => Sampling::Sequential,
+            _ if is_stream => Sampling::Sequential,
             _ => Sampling::Random { seed },
         },
     };
@@ -227,8 +241,14 @@ fn precision(settings: &Settings) -> Result<Precision> {
 
 fn evaluation(settings: &Settings) -> Result<Evaluation> {
     let interval = if steps(settings, "eval_steps")?.is_some() { "eval_steps" } else { "logging_steps" };
+    // Whoever names evaluation data wants it evaluated.
+    let is_implied = settings.layer("eval_strategy").is_none() && data(settings)?.eval_dataset_name.is_some();
     Ok(Evaluation {
-        cadence: cadence(settings, "eval_strategy", interval)?,
+        cadence: match (is_implied, steps(settings, "eval_steps")?) {
+            (true, Some(steps)) => Cadence::Every(steps),
+            (true, None) => Cadence::EveryEpoch,
+            (false, _) => cadence(settings, "eval_strategy", interval)?,
+        },
         on_start: settings.get("eval_on_start")?,
         delay: settings.get("eval_delay")?,
     })

@@ -194,13 +194,15 @@ fn write_page(matches: &ArgMatches) -> Result<()> {
 
 fn plan(request: &Request, matches: &ArgMatches) -> Result<()> {
     request.tell_notes();
-    let (job, rows) = (&request.job, values(matches, "show_rows")[0]);
+    let (job, asked_rows) = (&request.job, matches.get_one::<usize>("show_rows").copied());
+    let rows = asked_rows.unwrap_or(3);
     let ranks = (job.placement.local_ranks(), job.placement.machines);
     let preview = train::preview(&job.options, ranks, matches.get_one("rank_memory").copied(), rows)?;
     if matches.get_flag("json") {
         return print(serde_json::to_string(&preview)? + "\n");
     }
-    print(preview.render(io::stdout().is_terminal() && std::env::var_os("NO_COLOR").is_none()))
+    let colour = io::stdout().is_terminal() && std::env::var_os("NO_COLOR").is_none();
+    print(preview.render(data::Style { colour, whole_rows: asked_rows.is_some() }))
 }
 
 fn completions(matches: &ArgMatches) -> Result<()> {

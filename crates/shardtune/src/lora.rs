@@ -1,6 +1,8 @@
 //! From TRL's LoRA flags to the fields of PEFT's config.
 
-use anyhow::{Result, ensure};
+use std::collections::BTreeSet;
+
+use anyhow::{Context, Result, ensure};
 use serde_json::Value;
 use train::Options;
 use train::options::{Lora, LoraField};
@@ -16,6 +18,8 @@ const FIELDS: [(&str, &str); 6] = [
     ("lora_modules_to_save", "modules_to_save"),
     ("use_rslora", "use_rslora"),
 ];
+
+const TOKENS_FLAG: &str = "lora_trainable_token_indices";
 
 pub(crate) fn options(settings: &Settings) -> Result<Option<Lora>> {
     let adapter = settings.get::<Option<String>>("adapter_name_or_path")?.filter(|name| !name.is_empty());
@@ -47,7 +51,23 @@ pub(crate) fn options(settings: &Settings) -> Result<Option<Lora>> {
         };
         fields.push(LoraField { flag: flag.to_owned(), name: name.to_owned(), value });
     }
-    Ok(Some(Lora { adapter, fields }))
+    Ok(Some(Lora { adapter, fields, trainable_tokens: trainable_tokens(settings)? }))
+}
+
+/// `None` for `auto`.
+fn trainable_tokens(settings: &Settings) -> Result<Option<Vec<u32>>> {
+    let words = settings.get::<Option<Vec<String>>>(TOKENS_FLAG)?.unwrap_or_default();
+    match &words[..] {
+        [word] if word.eq_ignore_ascii_case("auto") => return Ok(None),
+        [word] if word.eq_ignore_ascii_case("none") => return Ok(Some(Vec::new())),
+        _ => {}
+    }
+    let id = |word: &String| {
+        let id = word.parse().ok();
+        id.with_context(|| format!("--{TOKENS_FLAG} takes auto, none or token ids, and {word} is no id"))
+    };
+    let ids = words.iter().map(id).collect::<Result<BTreeSet<u32>>>()?;
+    Ok(Some(ids.into_iter().collect()))
 }
 
 fn is_name(word: &Value) -> bool {
@@ -55,7 +75,7 @@ fn is_name(word: &Value) -> bool {
 }
 
 pub(crate) fn note(settings: &Settings, options: &Options) -> Option<String> {
-    let (flag, _) =
-        FIELDS.into_iter().find(|(flag, _)| options.lora.is_none() && settings.layer(flag).is_some())?;
+    let mut flags = FIELDS.into_iter().map(|(flag, _)| flag).chain([TOKENS_FLAG]);
+    let flag = flags.find(|flag| options.lora.is_none() && settings.layer(flag).is_some())?;
     Some(format!("--{flag} has no effect without --use_peft: every weight is tuned"))
 }

@@ -135,6 +135,7 @@ fn outweighed(settings: &Settings, options: &Options) -> Result<Vec<String>> {
         ("greater_is_better", saving.best.is_none(), "without --metric_for_best_model and --eval_strategy"),
         ("save_steps", !by_steps(&saving.cadence), "without --save_strategy steps"),
         ("eval_steps", !by_steps(&evaluation.cadence), "without --eval_strategy steps"),
+        ("eval_dataset_name", !evaluation.is_wanted(), "under --eval_strategy no"),
         ("warmup_steps", warmup_steps && is_constant, no_warmup),
         ("warmup_ratio", warmup_ratio && is_constant, no_warmup),
         ("warmup_ratio", warmup_ratio && warmup_steps && !is_constant, "beside --warmup_steps"),

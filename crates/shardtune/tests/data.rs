@@ -146,3 +146,51 @@ fn the_plan_tells_rows_from_packs() {
     let said = sandbox.shardtune("plan").on("opt").words(flags).succeeds().stdout;
     assert!(said.contains("5 rows in 3 packs, 20 tokens") && said.contains("with 2 packs in each"), "{said}");
 }
+
+#[test]
+fn a_stream_trains_as_all_files_in_order_and_resumes_with_more_steps() {
+    let sandbox = Sandbox::new();
+    let shard = |shard: u32, first: u32| {
+        let rows = (0..3).map(|row| json!({"input_ids": [first, 40 + shard, 50 + row]}));
+        sandbox.write(&format!("data/train-{shard}.jsonl"), lines(rows));
+    };
+    (0..4).for_each(|number| shard(number, 30));
+    let job = |flags: &str| {
+        let common = "--dataset_name data --per_device_train_batch_size 2 --lr_scheduler_type constant";
+        sandbox.sft("llama", common).words(flags)
+    };
+    job("--output_dir whole --max_steps 4 --train_sampling_strategy sequential").succeeds();
+
+    sandbox.write("data/train-3.jsonl", "never read");
+    job("--dataset_streaming --max_steps 2").succeeds();
+    let resume =
+        |steps: u32| job(&format!("--dataset_streaming --resume_from_checkpoint true --max_steps {steps}"));
+    shard(0, 31);
+    resume(4).run().failed(1, "the training data has changed");
+    shard(0, 30);
+    resume(4).succeeds();
+    let weights = |out: &str| fs::read(sandbox.path(&format!("{out}/model.safetensors"))).unwrap();
+    assert!(weights("out") == weights("whole"));
+    assert!(
+        sandbox.events("out").iter().any(|event| event.to_string().contains("Changed since the checkpoint"))
+    );
+    resume(3).run().failed(1, "reads fewer rows than the run had");
+}
+
+#[test]
+fn the_plan_names_the_files_and_evaluation_may_have_its_own() {
+    let sandbox = Sandbox::new();
+    sandbox.write("data/rows.jsonl", lines([json!({"text": TEXTS[0]})]));
+    sandbox.write("data/LICENSE.txt", "Free.");
+    sandbox.write("data/requirements.txt", "trl");
+    sandbox.write("held.txt", TEXTS.join("\n"));
+    let flags = "--dataset_name data --eval_dataset_name held.txt --eval_strategy epoch";
+    let said = sandbox.shardtune("plan").on("llama").words(flags).succeeds().stdout;
+    let said = Vec::from_iter(said.split_whitespace()).join(" ");
+    let (training, evaluation) = said.split_once("evaluation 3 rows").expect(&said);
+    let files = "source Read 1 file of data: rows.jsonl. Not read, as not data: 2 files (LICENSE.txt, requirements.txt).";
+    assert!(training.contains(files), "{said}");
+    assert!(evaluation.contains("Read 1 file of held.txt"), "{said}");
+    let trained = sandbox.sft("llama", "--dataset_name data").succeeds();
+    assert!((trained.stdout + &trained.stderr).contains("2 files (LICENSE.txt, requirements.txt)"));
+}

@@ -69,6 +69,44 @@ fn an_overfitted_model_checkpoint_or_adapter_repeats_its_answers_and_stops() {
 }
 
 #[test]
+fn a_model_is_prompted_as_it_was_trained() {
+    let sandbox = Sandbox::new();
+    sandbox.write("template.jinja", TEMPLATE);
+    let prompt = |model: &str, flags: &str| {
+        completion(&sandbox, Path::new(model), "river", &format!("--max_new_tokens 1 {flags}"))["prompt_tokens"].clone()
+    };
+    let tune = |row: Value, output: &str, flags: &str| {
+        sandbox.write("rows.jsonl", row.to_string());
+        sandbox
+            .sft("llama", &format!("--dataset_name rows.jsonl --max_steps 1 --output_dir {output} {flags}"))
+            .succeeds();
+    };
+    let pair = json!({"prompt": "river", "completion": " stone"});
+    tune(pair.clone(), "raw", "--chat_template_path template.jinja");
+    tune(pair, "adapter", "--chat_template_path template.jinja --use_peft");
+    sandbox.shardtune("merge").words("adapter --output_dir merged").succeeds();
+    let (raw, chat) = (prompt("raw", "--raw"), prompt("raw", "--chat"));
+    assert_ne!(raw, chat);
+    for model in ["raw", "raw/checkpoint-1", "adapter", "merged"] {
+        assert_eq!(prompt(model, ""), raw, "{model}");
+    }
+
+    tune(json!({"instruction": "river", "output": "stone"}), "chats", "--model_name_or_path raw");
+    assert_eq!(prompt("chats", ""), chat);
+    let eos = sandbox.json("raw/tokenizer_config.json")["eos_token"].as_str().unwrap().to_owned();
+    let rendered = json!({"prompt": format!("u: river{eos}a:"), "completion": " stone"});
+    tune(rendered, "rendered", "--chat_template_path template.jinja");
+    assert_eq!(prompt("rendered", ""), chat);
+
+    tune(json!({"instruction": "river", "output": "stone"}), "alpaca", "--max_length None");
+    let planned =
+        sandbox.shardtune("plan --json").on("llama").words("--dataset_name rows.jsonl").succeeds().stdout;
+    let row = &serde_json::from_str::<Value>(&planned).unwrap()["train"]["rows"][0];
+    let untrained = row["labels"].as_array().unwrap().iter().take_while(|&label| label == -100).count();
+    assert_eq!(prompt("alpaca", ""), json!(row["input_ids"].as_array().unwrap()[..untrained]));
+}
+
+#[test]
 fn samples_depend_on_the_seed_alone() {
     let (sandbox, model) = (Sandbox::new(), fixture("llama").join("model"));
     let sample = |flags| completion(&sandbox, &model, "the river", &format!("--max_new_tokens 12 {flags}"));
@@ -91,6 +129,7 @@ fn a_request_that_cannot_be_met_is_refused_by_name() {
     for (prompt, flags, message) in [
         ("", "", "the prompt has no tokens"),
         ("a", "--system b", "--system needs a chat template"),
+        ("a", "--chat", "--chat needs a chat template"),
         ("a", "--temperature NaN", "--temperature must be"),
         ("a", "--top_p 0", "--top_p must be"),
         ("a", "--model_name_or_path other", "takes no --model_name_or_path"),

@@ -1,72 +1,131 @@
-//! `--push_to_hub`, with a script in place of `hf`. `cargo xtask interop upload` has the real one.
+//! `--push_to_hub`, to a Hub on loopback. `cargo xtask interop upload` compares the bytes with huggingface_hub's.
 
 mod common;
+#[path = "../../hub/src/tests/server.rs"]
+mod server;
 
-use std::fs::{self, Permissions};
-use std::os::unix::fs::PermissionsExt;
+use std::fs;
 
-use common::{Finished, Sandbox, eventually};
+use common::saved::send;
+use common::{Sandbox, Shardtune};
+use rustix::process::Signal;
+use serde_json::{Value, json};
+use server::{ALWAYS, NAME, Server, TOKEN, Trouble, etag};
 
 const FAILED: i32 = 1;
 
-/// `hf` notes its token, its words and the files that it is given, and then runs `ending`.
-fn push(sandbox: &Sandbox, flags: &str, ending: &str) -> Finished {
-    let script = r#"#!/bin/sh
-echo "$HF_TOKEN $*" >> calls
-shift $(($# - 2))
-ls "$1" >> calls
-"#;
-    sandbox.write("bin/hf", format!("{script}{ending}\n"));
-    fs::set_permissions(sandbox.path("bin/hf"), Permissions::from_mode(0o755)).unwrap();
-    let path = format!("{}:/usr/bin:/bin", sandbox.path("bin").display());
-    sandbox
-        .sft("opt", &format!("--max_steps 1 --push_to_hub {flags}"))
-        .env("PATH", path)
-        .env("TMPDIR", sandbox.path(""))
-        .run()
+/// After the answers in `first`, it takes the weights by Xet and the rest in the commit itself.
+fn hub(first: &[(&'static str, usize, Trouble)]) -> Server {
+    let hub = Server::start([].into());
+    first.iter().for_each(|(path, times, trouble)| hub.trouble(path, *times, trouble.clone()));
+    for (path, answer) in [
+        ("/repos/create", json!({"url": format!("{}/{NAME}", hub.endpoint)})),
+        ("/whoami-v2", json!({"name": "owner"})),
+        ("/revision/", json!({"sha": "a", "private": true})),
+        ("/branch/", json!({})),
+        ("/preupload/", json!({"files": [{"path": "model.safetensors", "uploadMode": "lfs"}]})),
+        ("/objects/batch", json!({"transfer": "xet"})),
+        (
+            "/xet-write-token/",
+            json!({"accessToken": "for_xet", "exp": 4_000_000_000_u64, "casUrl": hub.endpoint}),
+        ),
+        ("/v1/xorbs/", json!({"was_inserted": true})),
+        ("/v2/shards", json!({"type": "result"})),
+        ("/commit/", json!({})),
+    ] {
+        hub.trouble(path, ALWAYS, Trouble::Json(200, answer));
+    }
+    hub.trouble("", ALWAYS, Trouble::Json(404, json!({})));
+    hub
+}
+
+fn push(sandbox: &Sandbox, hub: &Server, flags: &str) -> Shardtune {
+    let command = sandbox.sft("opt", &format!("--max_steps 1 --push_to_hub --hub_token {TOKEN} {flags}"));
+    command.env("HF_HUB_OFFLINE", "0").env("HF_ENDPOINT", &hub.endpoint)
+}
+
+/// The lines of JSON in the last request to `path`.
+fn sent(hub: &Server, path: &str) -> Vec<Value> {
+    let body = hub.requests(path).pop().expect(path).body;
+    serde_json::Deserializer::from_slice(&body).into_iter().map(Result::unwrap).collect()
 }
 
 #[test]
 fn the_export_is_uploaded_and_nothing_else() {
     let sandbox = Sandbox::new();
-    let flags = "--hub_model_id=-odd/name --hub_private_repo true --hub_revision b --hub_token hf_secret";
+    let no_branch = Trouble::Status(404, "x-error-code: RevisionNotFound");
+    let hub = hub(&[("/revision/", 1, no_branch), ("/commit/", 1, Trouble::Status(429, "retry-after: 0"))]);
     sandbox.write("out/training_args.bin", "of another trainer");
-    let run = push(&sandbox, flags, "").with_status(0);
-    let calls = fs::read_to_string(sandbox.path("calls")).unwrap();
-    let call = "hf_secret upload --commit-message=End of training --private --revision=b -- -odd/name /";
-    let (calls, mut files): (Vec<_>, Vec<_>) = calls.lines().partition(|line| line.starts_with(call));
+    let flags = format!("--hub_model_id {NAME} --hub_private_repo true --hub_revision b");
+    let run = push(&sandbox, &hub, &flags).succeeds();
+    let made = json!({"type": "model", "organization": "owner", "name": "name", "visibility": "private"});
+    assert_eq!(sent(&hub, "/repos/create"), [made]);
+    assert_eq!(hub.requests("/owner/name/branch/b").len(), 1);
+
+    let commit = sent(&hub, "/owner/name/commit/b");
+    let mut files: Vec<_> = commit.iter().filter_map(|line| line["value"]["path"].as_str()).collect();
     files.sort_unstable();
-    assert_eq!(calls.len(), 2);
     let export =
         "README.md config.json generation_config.json model.safetensors tokenizer.json tokenizer_config.json";
     assert_eq!(files.join(" "), export);
+    let weights = commit.iter().find(|line| line["key"] == "lfsFile").unwrap();
+    assert_eq!(weights["value"]["oid"], etag("model.safetensors", &sandbox.bytes("out/model.safetensors")));
+    assert_eq!(hub.requests("/v1/xorbs/")[0].headers["authorization"], "Bearer for_xet");
+
+    assert!(run.stdout.contains("/owner/name/tree/b"), "{}", run.stdout);
     assert!(fs::read_to_string(sandbox.path("out/README.md")).unwrap().contains("| Base model | model |"));
     let journal = fs::read_to_string(sandbox.path("out/events.jsonl")).unwrap();
-    assert!(![run.stdout, run.stderr, journal].concat().contains("hf_secret"));
+    assert!(![run.stdout, run.stderr, journal].concat().contains(TOKEN));
+}
+
+#[test]
+fn a_repository_that_exists_is_used_and_visibility_is_left_to_its_owner() {
+    for status in [409, 403] {
+        let hub = hub(&[("/repos/create", ALWAYS, Trouble::Json(status, json!({})))]);
+        push(&Sandbox::new(), &hub, "--hub_model_id None").succeeds();
+        assert_eq!(
+            sent(&hub, "/repos/create"),
+            [json!({"type": "model", "organization": null, "name": "out"})]
+        );
+        assert_eq!(hub.requests("/api/models/owner/out/commit/main").len(), 1);
+    }
 }
 
 #[test]
 fn an_upload_that_cannot_work_starts_nothing() {
     let sandbox = Sandbox::new();
-    let without_hf = sandbox.sft("opt", "--push_to_hub").env("PATH", sandbox.path("bin"));
-    without_hf.run().failed(FAILED, "pip install huggingface_hub");
-    push(&sandbox, "--hub_model_id None", "exit 1").failed(FAILED, "`hf upload` to out failed");
-    push(&sandbox, "--hub_strategy checkpoint", "").failed(2, "--hub_strategy end");
+    for (path, trouble, reason) in [
+        ("", Trouble::Status(401, "x-error-message: Invalid credentials"), "Invalid credentials"),
+        ("/preupload/", Trouble::Json(403, json!({"error": "A token for reading"})), "A token for reading"),
+        ("/revision/", Trouble::Json(200, json!({"sha": "a", "private": false})), "exists and is public"),
+        ("/objects/batch", Trouble::Json(200, json!({"transfer": "basic"})), "by Xet"),
+    ] {
+        let hub = hub(&[(path, ALWAYS, trouble)]);
+        push(&sandbox, &hub, "--hub_private_repo true").run().failed(FAILED, reason);
+    }
+    push(&sandbox, &hub(&[]), "--hub_model_id a/b/c").run().failed(FAILED, "not a Hub name");
+    push(&sandbox, &hub(&[]), "").env("HF_HUB_OFFLINE", "1").run().failed(FAILED, "HF_HUB_OFFLINE");
+    push(&sandbox, &hub(&[]), "--hub_strategy checkpoint").run().failed(2, "--hub_strategy end");
     assert!(!sandbox.path("out").exists());
 }
 
 #[test]
 fn a_failed_upload_keeps_the_model() {
-    let sandbox = Sandbox::new();
-    push(&sandbox, "", "test ! -e out").failed(FAILED, "but it was not uploaded");
-    assert!(sandbox.path("out/model.safetensors").exists());
+    for (path, reason) in [("/commit/", "Over the quota"), ("/v1/xorbs/", "Xet")] {
+        let sandbox = Sandbox::new();
+        let hub = hub(&[(path, ALWAYS, Trouble::Status(400, "x-error-message: Over the quota"))]);
+        let said = push(&sandbox, &hub, "").run().with_status(FAILED).stderr;
+        assert!(said.contains("but it was not uploaded") && said.contains(reason), "{said}");
+        assert!(sandbox.path("out/model.safetensors").exists());
+    }
 }
 
 #[test]
-fn a_killed_job_takes_its_upload_along() {
-    let sandbox = Sandbox::new();
-    let kills_the_job =
-        "trap 'touch ended; exit' TERM; kill -KILL $PPID; for _ in $(seq 600); do sleep 0.1; done";
-    assert_eq!(push(&sandbox, "", kills_the_job).status, None);
-    eventually("hf to end", || sandbox.path("ended").exists().then_some(()));
+fn a_job_that_is_stopped_during_its_upload_publishes_nothing() {
+    let (sandbox, hub) = (Sandbox::new(), hub(&[("/v1/xorbs/", ALWAYS, Trouble::Silence)]));
+    let mut job = push(&sandbox, &hub, "").spawn();
+    job.until("the transfer", || hub.requests("/v1/xorbs/").pop());
+    send(job.pid(), Signal::INT);
+    assert_eq!(job.finish().status, None);
+    assert!(hub.requests("/commit/").is_empty());
 }

@@ -1,25 +1,51 @@
 //! The adapter that a run trains: a new one made from the flags, or one that exists, ours or PEFT's.
 
+use std::collections::BTreeSet;
+
 use anyhow::{Context, Result, anyhow, bail, ensure};
-use hub::{ModelFiles, Need, Weights};
+use hub::{ModelFiles, Need};
 use model::{Decoder, Description, Origin};
 use serde_json::Value;
 
 use crate::identity::BaseIdentity;
 use crate::options::{Lora, LoraField};
+use crate::stored_adapter::StoredAdapter;
 
 /// How `merge` and `generate` can be made to take another base.
 pub(crate) const IF_MEANT: &str = ", or give --allow_different_base if this one is meant";
 
-/// `existing` is the adapter that `lora` names, if it names one.
-pub(crate) fn decoder(model: Description, lora: &Lora, existing: Option<&ModelFiles>) -> Result<Decoder> {
-    let given = lora.fields.iter().map(|field| (field.name.clone(), field.value.clone()));
-    let Some(existing) = existing else {
-        let mut config: Value = given.collect();
-        config["ensure_weight_tying"] = true.into();
-        return Decoder::with_lora(model, &config, Origin::Flags);
-    };
-    let stored = stored_decoder(model.clone(), existing)?;
+/// The field of PEFT's config that lists the tokens whose rows train.
+pub(crate) const TRAINABLE_TOKENS: &str = "trainable_token_indices";
+
+/// A new adapter, made from the flags and from a value for [`TRAINABLE_TOKENS`].
+pub(crate) fn new_decoder(model: Description, lora: &Lora, trainable_tokens: &Value) -> Result<Decoder> {
+    let mut config: Value =
+        lora.fields.iter().map(|field| (field.name.clone(), field.value.clone())).collect();
+    config["ensure_weight_tying"] = true.into();
+    // Older releases of PEFT do not know the field.
+    if !trainable_tokens.is_null() {
+        config[TRAINABLE_TOKENS] = trainable_tokens.clone();
+    }
+    Decoder::with_lora(model, &config, Origin::Flags)
+}
+
+/// The `existing` adapter, to be trained further on the model `base`.
+pub(crate) fn continued_decoder(base: Description, lora: &Lora, existing: &ModelFiles) -> Result<Decoder> {
+    let (stored, base_size) = (stored_decoder(base.clone(), existing)?, base.vocabulary());
+    let (model, name) = (base.with_vocabulary(stored.description.vocabulary()), existing.name());
+    ensure!(
+        model.is_tied() == stored.description.is_tied() || existing.config()["ensure_weight_tying"] != true,
+        "the head and the embedding of {name} share one adapter (`ensure_weight_tying`), which cannot be trained \
+         further; merge it, and train a new adapter on the result"
+    );
+    let own_ids = trainable_tokens(&stored);
+    // Added tokens have rows without being listed.
+    let is_repeated =
+        |ids: &Vec<u32>| own_ids.iter().filter(|&id| ids.contains(id) || (*id as usize) < base_size).eq(ids);
+    ensure!(
+        lora.trainable_tokens.as_ref().is_none_or(is_repeated),
+        "--lora_trainable_token_indices is not what the adapter {name} has, {own_ids:?}; leave the flag out"
+    );
     let mut config = existing.config().clone();
     // The flags that made an adapter may be repeated, but only its dropout can change.
     for field in &lora.fields {
@@ -27,18 +53,30 @@ pub(crate) fn decoder(model: Description, lora: &Lora, existing: Option<&ModelFi
         ensure!(
             Decoder::with_lora(model.clone(), &config, Origin::File)
                 .is_ok_and(|asked| is_same(&asked, &stored)),
-            "--{} {} is not what the adapter {} has, {own}; leave the flag out",
+            "--{} {} is not what the adapter {name} has, {own}; leave the flag out",
             field.flag,
-            field.value,
-            existing.name()
+            field.value
         );
     }
     Decoder::with_lora(model, &config, Origin::File)
 }
 
+/// The tokens that have a trainable row in the embedding or the head, ascending.
+pub(crate) fn trainable_tokens(decoder: &Decoder) -> Vec<u32> {
+    let ids: BTreeSet<u32> = decoder.token_rows.iter().flat_map(|rows| rows.ids.iter().copied()).collect();
+    ids.into_iter().collect()
+}
+
+/// The tokens that an adapter's config lists as trainable, in any module.
+pub(crate) fn listed_tokens(config: &Value) -> BTreeSet<u64> {
+    let listed = &config[TRAINABLE_TOKENS];
+    let lists = listed.as_object().map_or(vec![listed], |by_module| by_module.values().collect());
+    lists.into_iter().filter_map(Value::as_array).flatten().filter_map(Value::as_u64).collect()
+}
+
 /// Whether the same tensors mean the same model to both.
 fn is_same(a: &Decoder, b: &Decoder) -> bool {
-    a.parameters == b.parameters && a.adapters == b.adapters
+    a.parameters == b.parameters && a.adapters == b.adapters && a.token_rows == b.token_rows
 }
 
 /// Fails unless `decoder` reads tensors as they were meant under the `saved` adapter config.
@@ -53,6 +91,10 @@ pub(crate) fn check_unchanged(decoder: &Decoder, lora: &Lora, saved: &Value) -> 
         (was != now && name != "lora_dropout").then(|| format!("--{flag} from {was} to {now}"))
     };
     let mut changes: Vec<String> = lora.fields.iter().filter_map(change).collect();
+    let (was, now) = (&saved[TRAINABLE_TOKENS], &config[TRAINABLE_TOKENS]);
+    if was != now {
+        changes.push(format!("--lora_trainable_token_indices or the added tokens, from {was} to {now}"));
+    }
     if changes.is_empty() {
         changes.push("the adapter's config (see --adapter_name_or_path)".into());
     }
@@ -74,8 +116,10 @@ pub(crate) fn check_base(
     })
 }
 
-pub(crate) fn stored_decoder(model: Description, adapter: &ModelFiles) -> Result<Decoder> {
-    Decoder::with_lora(model, adapter.config(), Origin::File)
+/// The adapter on the model `base`, with the vocabulary that it was trained with.
+pub(crate) fn stored_decoder(base: Description, adapter: &ModelFiles) -> Result<Decoder> {
+    let vocabulary = StoredAdapter::vocabulary(adapter, &base)?;
+    Decoder::with_lora(base.with_vocabulary(vocabulary), adapter.config(), Origin::File)
         .with_context(|| format!("in the adapter_config.json of {}", adapter.name()))
 }
 
@@ -89,48 +133,4 @@ pub(crate) fn find_base(adapter: &ModelFiles, named: Option<&str>, need: Need) -
     found.and_then(|name| ModelFiles::find(name, field("revision"), need)).with_context(|| {
         format!("cannot find the base model of {}; name it with --model_name_or_path", adapter.name())
     })
-}
-
-/// The tensors of an adapter that exists.
-pub(crate) struct StoredAdapter {
-    weights: Weights,
-    /// By parameter; a frozen one has none.
-    names: Vec<Option<String>>,
-}
-
-impl StoredAdapter {
-    /// Fails unless it holds the decoder's trainable parameters, in their shapes, and nothing else.
-    pub(crate) fn open(files: &ModelFiles, decoder: &Decoder) -> Result<Self> {
-        let mut adapter =
-            Self { weights: Weights::open(files)?, names: vec![None; decoder.parameters.len()] };
-        adapter.match_tensors(decoder).with_context(|| {
-            format!(
-                "the adapter {} does not suit this model; name the one that it was trained on",
-                files.name()
-            )
-        })?;
-        adapter.weights.names().try_for_each(|name| adapter.weights.check(name))?;
-        Ok(adapter)
-    }
-
-    fn match_tensors(&mut self, decoder: &Decoder) -> Result<()> {
-        let tensors = decoder.saved_tensors();
-        for (name, index) in &tensors {
-            let shape = &decoder.parameters[*index].shape;
-            let stored = self.weights.shape(name).with_context(|| format!("it lacks `{name}`"))?;
-            ensure!(stored == shape, "its `{name}` has the shape {stored:?}, not {shape:?}");
-            self.names[*index].get_or_insert_with(|| name.clone());
-        }
-        let stray = self.weights.names().find(|stored| tensors.iter().all(|(name, _)| name != stored));
-        stray.map_or(Ok(()), |name| Err(anyhow!("its `{name}` has no place in the model")))
-    }
-
-    pub(crate) fn base(&self) -> Option<BaseIdentity> {
-        BaseIdentity::recorded_in(&self.weights)
-    }
-
-    /// `None` if the parameter is frozen.
-    pub(crate) fn read(&self, parameter: usize, first: usize, values: &mut [f32]) -> Option<Result<()>> {
-        Some(self.weights.read(self.names[parameter].as_ref()?, first, values))
-    }
 }

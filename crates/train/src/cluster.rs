@@ -62,6 +62,7 @@ pub(crate) fn compare_inputs(options: &Options, inputs: &Inputs, peers: &Peers) 
             Fact::new("the model's config.json", inputs.files.config()),
             Fact::new("the model's weights", &sample(&inputs.files)?),
             Fact::new("the adapter", &adapter.transpose()?),
+            Fact::new("the added and trainable tokens", &inputs.vocabulary),
             Fact::new("whether it resumes (--max_restarts)", &options.saving.resume.newest),
         ])
     })?;

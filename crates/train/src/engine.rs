@@ -9,6 +9,7 @@ use model::{Batch, Context, Environment, Sequence};
 
 use crate::deal::{self, Document};
 use crate::plan::Plan;
+use crate::starting_weights::StartingWeights;
 
 pub(crate) struct Engine<'a> {
     pub(crate) plan: &'a Plan,
@@ -16,6 +17,7 @@ pub(crate) struct Engine<'a> {
     pub(crate) world: &'a dyn Collectives,
     pub(crate) environment: Environment,
     pub(crate) sharded: Sharded,
+    pub(crate) starting_weights: &'a StartingWeights<'a>,
 }
 
 #[derive(Clone, Copy)]

@@ -115,7 +115,7 @@ impl Trainer<'_> {
             return Ok(());
         }
         let base = &self.provenance.base.identity;
-        let finding = match Rounding::measure(&self.engine, dtype, self.starting_weights, base)? {
+        let finding = match Rounding::measure(&self.engine, dtype, base)? {
             Some(rounding) if !rounding.is_much() => {
                 self.emit(Event::info(format!("The export's {rounding}.")));
                 return Ok(());

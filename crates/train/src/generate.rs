@@ -59,7 +59,8 @@ impl Generate {
         let source = Source::find(self)?;
         let tokenizer = source.tokenizer()?;
         let model = &source.decoder.description;
-        let prompt = self.prompt.tokens(&tokenizer, model.vocabulary())?;
+        let was_trained_raw = source.adapter.as_ref().unwrap_or(&source.base).takes_raw_prompts();
+        let prompt = self.prompt.tokens(&tokenizer, model.vocabulary(), was_trained_raw)?;
         let (length, positions) = (prompt.len(), model.max_positions().unwrap_or(usize::MAX));
         ensure!(
             length < positions,

@@ -1,20 +1,22 @@
 //! The model's files and the tokenised data. One rank of each machine finds them, and tells the others.
 
 use std::collections::BTreeSet;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 use data::{DataOptions, Limits, Prepared, Split, TemplateTime};
-use hub::{ModelFiles, Need, Tokenizer};
+use hub::{ADAPTER_CONFIG, ModelFiles, Need, Tokenizer};
 use model::{Decoder, Description};
 use serde::{Deserialize, Serialize};
+use serde_json::Value;
 use twox_hash::XxHash3_64;
 
 use crate::checkpoint::{RECORD, Record};
 use crate::checksums::{Checksum, read_json};
 use crate::export::ExportRecord;
 use crate::output::{Owned, checkpoints};
-use crate::{Options, adapter};
+use crate::vocabulary::Vocabulary;
+use crate::{Options, steps};
 
 #[derive(Serialize, Deserialize)]
 pub(crate) struct Inputs {
@@ -23,31 +25,52 @@ pub(crate) struct Inputs {
     pub(crate) adapter: Option<ModelFiles>,
     /// A hash of its files as they were at the start.
     pub(crate) adapter_hash: Option<String>,
+    pub(crate) vocabulary: Vocabulary,
     pub(crate) train: Prepared,
     pub(crate) eval: Option<Prepared>,
 }
 
 impl Inputs {
-    /// All but the model's weights.
-    pub(crate) fn find(options: &Options) -> Result<(Self, Tokenizer)> {
+    /// All but the model's weights, for a job of `ranks`.
+    pub(crate) fn find(options: &Options, ranks: usize) -> Result<(Self, Tokenizer)> {
         let files = find_model(options, Need::Metadata)?;
-        let (model, tokenizer) = (describe(&files)?, Tokenizer::load(&files)?);
+        let (model, mut tokenizer) = (describe(&files)?, Tokenizer::load(&files)?);
         let adapter = options.lora.as_ref().and_then(|lora| lora.adapter.as_deref());
         let adapter = adapter.map(ModelFiles::find_adapter).transpose()?;
         // Tokenising may take long, so a mistake in the adapter's settings is found first.
-        decoder(options, &files, adapter.as_ref())?;
-        let limits = Limits { vocab_size: model.vocabulary(), max_positions: model.max_positions() };
-        let data = DataOptions { template_time: resumed_template_time(options), ..options.data.clone() };
+        let resumed = resumed_adapter_config(options);
+        let vocabulary =
+            Vocabulary::new(options, (&files, adapter.as_ref()), &mut tokenizer, resumed.as_ref())?;
+        let limits = Limits { vocab_size: vocabulary.size, max_positions: model.max_positions() };
+        let data = DataOptions {
+            template_time: resumed_template_time(options),
+            rows_needed: steps::rows_streamed(options, ranks),
+            ..options.data.clone()
+        };
         let prepare = |split| data::prepare(&data, split, &tokenizer, limits, Owned::entries);
         let train = prepare(Split::Train)?;
         let eval = options.evaluation.is_wanted().then(|| prepare(Split::Eval)).transpose()?;
+        eval.iter().try_for_each(|eval| data::check_apart(&data, &train, eval))?;
         let adapter_hash = adapter.as_ref().map(hash_files).transpose()?;
-        Ok((Self { files, adapter, adapter_hash, train, eval }, tokenizer))
+        let mut inputs = Self { files, adapter, adapter_hash, vocabulary, train, eval };
+        // Weights in a folder cost no download, so even a plan can look at them. It also works without any.
+        if inputs.vocabulary.awaits_weights && inputs.files.hub_name().is_none() {
+            _ = inputs.fetch_weights(options, &tokenizer);
+        }
+        Ok((inputs, tokenizer))
     }
 
-    pub(crate) fn fetch_weights(&mut self, options: &Options) -> Result<()> {
+    /// Also makes the choices that depend on them.
+    pub(crate) fn fetch_weights(&mut self, options: &Options, tokenizer: &Tokenizer) -> Result<()> {
         self.files = find_model(options, Need::Weights)?;
+        if self.vocabulary.awaits_weights {
+            self.vocabulary.add_untrained(options, &self.files, tokenizer, &self.train)?;
+        }
         Ok(())
+    }
+
+    pub(crate) fn decoder(&self, options: &Options) -> Result<Decoder> {
+        self.vocabulary.decoder(options, &self.files, self.adapter.as_ref())
     }
 
     pub(crate) fn splits(&self) -> impl Iterator<Item = &Prepared> {
@@ -55,14 +78,23 @@ impl Inputs {
     }
 }
 
-/// The time that the chat template printed in the run that this job resumes. The checkpoint is verified later.
-fn resumed_template_time(options: &Options) -> Option<TemplateTime> {
+/// The checkpoints that this job may go on from, the likeliest first. The one that it takes is verified later.
+fn resume_candidates(options: &Options) -> impl Iterator<Item = PathBuf> {
     let (dir, resume) = (&options.output_dir, &options.saving.resume);
     let steps = if resume.newest { checkpoints::steps(dir).unwrap_or_default() } else { Vec::new() };
-    let mut candidates =
-        steps.iter().rev().map(|&step| checkpoints::path(dir, step)).chain(resume.path.clone());
+    steps.into_iter().rev().map(|step| checkpoints::path(dir, step)).chain(resume.path.clone())
+}
+
+fn resumed_adapter_config(options: &Options) -> Option<Value> {
+    let mut ours = resume_candidates(options).filter(|path| checkpoints::is_ours(path));
+    ours.find_map(|path| read_json(&path, ADAPTER_CONFIG).ok())
+}
+
+/// The time that the chat template printed in the run that this job resumes.
+fn resumed_template_time(options: &Options) -> Option<TemplateTime> {
+    let (dir, resume) = (&options.output_dir, &options.saving.resume);
     let Some((record, checkpoint)) =
-        candidates.find_map(|path| Some((read_json::<Record>(&path, RECORD).ok()?, path)))
+        resume_candidates(options).find_map(|path| Some((read_json::<Record>(&path, RECORD).ok()?, path)))
     else {
         return resume.newest.then(|| ExportRecord::read(dir)?.run?.template_time()).flatten();
     };
@@ -85,17 +117,6 @@ fn hash_files(files: &ModelFiles) -> Result<String> {
 
 fn find_model(options: &Options, need: Need) -> Result<ModelFiles> {
     ModelFiles::find(&options.model.name_or_path, options.model.revision.as_deref(), need)
-}
-
-pub(crate) fn decoder(
-    options: &Options,
-    files: &ModelFiles,
-    adapter: Option<&ModelFiles>,
-) -> Result<Decoder> {
-    match &options.lora {
-        Some(lora) => adapter::decoder(describe(files)?, lora, adapter),
-        None => Ok(Decoder::new(describe(files)?)),
-    }
 }
 
 pub(crate) fn describe(files: &ModelFiles) -> Result<Description> {

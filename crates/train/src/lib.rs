@@ -35,9 +35,12 @@ mod setup;
 mod starting_weights;
 mod steps;
 mod stop;
+mod stored_adapter;
 mod tensor_files;
 mod together;
 mod trainer;
+mod untrained_tokens;
+mod vocabulary;
 mod watch;
 mod whereabouts;
 

@@ -8,7 +8,7 @@ use kernels::{Backend, Cpu, Dtype, Isa, Product, Tensor};
 use model::{Adapter, Decoder};
 
 use crate::checksums::Written;
-use crate::export::{ExportRecord, Rounding};
+use crate::export::{self, ExportRecord, Rounding};
 use crate::identity::{Base, BaseIdentity, WeightsHash};
 use crate::options::ExportDtype;
 use crate::output::{self, moves};
@@ -61,7 +61,9 @@ impl Merge {
         };
         // A merge that was killed while it moved its files into place is complete now, and may be this one.
         let recovered = moves::recover(dir)?.then(|| ExportRecord::read(dir)).flatten();
-        let is_needed = |name: &String| hub::is_model_file(name) || name == ExportRecord::FILE;
+        let is_needed = |name: &String| {
+            hub::is_model_file(name) || hub::is_tokenizer_companion(name) || name == ExportRecord::FILE
+        };
         ensure!(recovered.is_some() || !output::names(dir)?.iter().any(is_needed), is_taken());
 
         output::remove_partial(&partial).with_context(|| format!("cannot remove {}", partial.display()))?;
@@ -87,10 +89,14 @@ impl Merge {
         check(&BaseIdentity::of_config(base.config()))?;
         let warnings = Vec::from_iter(weights.check_unused()?);
         // An adapter's folder has the tokenizer and the template that it was trained with.
-        let tokenizer = Tokenizer::load(if adapter.has_tokenizer() { adapter } else { &base })?;
+        let mut tokenizer = Tokenizer::load(if adapter.has_tokenizer() { adapter } else { &base })?;
+        tokenizer.inherit_companions(&base);
         let dtype = self.dtype.or_stored(weights.dtype());
-        let settings =
-            ExportSettings { extra_eos_ids: adapter.generation_eos_ids(), ..ExportSettings::new(dtype) };
+        let settings = ExportSettings {
+            extra_eos_ids: adapter.generation_eos_ids(),
+            raw_prompts: Some(adapter.takes_raw_prompts()),
+            ..export::settings(&base, &decoder, dtype)?
+        };
 
         let tensors = decoder.parameters.iter().filter(|parameter| parameter.is_of_base());
         let layout =
@@ -137,18 +143,26 @@ fn write_merged(
     };
     let of_base = decoder.parameters.iter().enumerate().filter(|(_, parameter)| parameter.is_of_base());
     for (place, (index, parameter)) in of_base.enumerate() {
-        let adapter = decoder.adapters.iter().find(|adapter| adapter.weight == index);
+        let adapter = decoder.adapter_of(index);
         let mut whole = |index: usize| load(index, 0, decoder.parameters[index].shape[0]);
         let factors = adapter
             .map(|adapter| anyhow::Ok((adapter, [whole(adapter.a)?, whole(adapter.b)?])))
             .transpose()?;
-        let mut rounding = rounding.as_deref_mut().filter(|_| adapter.is_some() || parameter.trainable);
+        let token_rows = decoder
+            .token_rows_of(index)
+            .map(|rows| anyhow::Ok((&rows.ids, whole(rows.rows)?)))
+            .transpose()?;
+        let is_trained = adapter.is_some() || token_rows.is_some() || parameter.trainable;
+        let mut rounding = rounding.as_deref_mut().filter(|_| is_trained);
         let cols = parameter.shape[parameter.shape.len() - 1];
         let (rows, at_once) = (parameter.elements() / cols, CHUNK.div_ceil(cols));
         for first_row in (0..rows).step_by(at_once) {
             let part = load(index, first_row, at_once.min(rows - first_row))?;
             if let Some((adapter, matrices)) = &factors {
                 add_change(&cpu, adapter, matrices, first_row, &part)?;
+            }
+            if let Some((ids, rows)) = &token_rows {
+                replace_rows(&cpu, ids, rows, first_row, &part)?;
             }
             let merged = cpu.read(&part)?;
             if let Some(rounding) = &mut rounding {
@@ -161,6 +175,16 @@ fn write_merged(
     }
     writer.sync()?;
     Ok(hash)
+}
+
+/// Puts each of `rows` in the place of its token. `part` is a table's rows from `first_row` on.
+fn replace_rows(cpu: &Cpu, ids: &[u32], rows: &Tensor, first_row: usize, part: &Tensor) -> Result<()> {
+    for (row, &id) in ids.iter().enumerate() {
+        if let Some(place) = (id as usize).checked_sub(first_row).filter(|&place| place < part.rows()) {
+            cpu.combine(&rows.row_range(row..row + 1), None, None, &part.row_range(place..place + 1))?;
+        }
+    }
+    Ok(())
 }
 
 /// `part` is a weight's rows from `first_row` on.

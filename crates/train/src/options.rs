@@ -86,6 +86,8 @@ pub struct Lora {
     pub adapter: Option<String>,
     /// For a new adapter all that the flags say; for one that exists, only what the user gave.
     pub fields: Vec<LoraField>,
+    /// The tokens whose rows train, ascending. `None` leaves the choice to the weights, or to what the run goes on from.
+    pub trainable_tokens: Option<Vec<u32>>,
 }
 
 /// A field of PEFT's `LoraConfig`, and the flag that set it.

@@ -6,7 +6,7 @@ use kernels::Dtype;
 use model::{Decoder, Parameter};
 
 use crate::Options;
-use crate::inputs::{self, Inputs};
+use crate::inputs::Inputs;
 use crate::memory::{self, Capacity, Fit, Hardware, Job, Tokens, size};
 use crate::options::Precision;
 use crate::steps::Steps;
@@ -33,7 +33,7 @@ impl Plan {
         (ranks, local_ranks): (usize, usize),
         capacity: Capacity,
     ) -> Result<Self> {
-        let mut decoder = inputs::decoder(options, &inputs.files, inputs.adapter.as_ref())?;
+        let mut decoder = inputs.decoder(options)?;
         if capacity.hardware == Hardware::Gpu {
             let (head_dim, widest) = (decoder.description.query_heads().1, cuda::WIDEST_HEAD);
             ensure!(head_dim <= widest, "heads wider than {widest} cannot run on a GPU; pass --device cpu");
@@ -119,7 +119,12 @@ impl Plan {
         if shards > 1 && replicas > 1 {
             details.push(("groups".to_owned(), format!("{replicas} replicas of {shards} shards")));
         }
-        details.extend(inputs.eval.iter().map(|eval| ("evaluation".to_owned(), eval.statistics.to_string())));
+        details.extend(inputs.vocabulary.details());
+        details.push(("source".to_owned(), inputs.train.notes.join("\n")));
+        if let Some(eval) = &inputs.eval {
+            details
+                .push(("evaluation".to_owned(), format!("{}\n{}", eval.statistics, eval.notes.join("\n"))));
+        }
         report::Plan {
             model: options.model.name_or_path.clone(),
             parameters: parameters.iter().map(count).sum(),

@@ -46,7 +46,7 @@ pub fn preview(
     let cards = if rank_memory.is_none() { Gpus::of(options)?.cards().to_vec() } else { Vec::new() };
     let ranks = local_ranks.unwrap_or(cards.len().max(1));
     let rank_memory = rank_memory.or(cards.iter().take(ranks).map(|card| card.total_bytes).min());
-    let (inputs, tokenizer) = Inputs::find(options)?;
+    let (inputs, tokenizer) = Inputs::find(options, ranks * machines)?;
     let capacity = match (rank_memory, options.device) {
         (Some(bytes), Device::Cpu) => Capacity::cpu_with(options, ranks, bytes.saturating_mul(ranks)),
         (Some(bytes), _) => Capacity::gpu(options, bytes),
@@ -84,10 +84,10 @@ fn disk(options: &Options, inputs: &Inputs, plan: &Plan) -> Result<(u64, u64)> {
 }
 
 impl Preview {
-    pub fn render(&self, colour: bool) -> String {
-        let mut text = format!("{}\nTraining data\n{}", self.plan, self.train.render(colour));
+    pub fn render(&self, style: data::Style) -> String {
+        let mut text = format!("{}\nTraining data\n{}", self.plan, self.train.render(style));
         if let Some(eval) = &self.eval {
-            _ = write!(text, "\nEvaluation data\n{}", eval.render(colour));
+            _ = write!(text, "\nEvaluation data\n{}", eval.render(style));
         }
         self.warnings.iter().for_each(|warning| _ = writeln!(text, "warning: {warning}"));
         text

@@ -1,7 +1,7 @@
 //! What decides a run's result besides its base model, as checkpoints and exports record it.
 
 use anyhow::{Result, ensure};
-use data::{Sampling, TemplateTime};
+use data::{Dataset, Prepared, Sampling, TemplateTime};
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
@@ -79,6 +79,12 @@ impl Flags {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct Recipe {
     data_fingerprint: String,
+    /// The number of rows in that fingerprint, if they are only the first of a stream.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    streamed_rows: Option<usize>,
+    /// This job's rows, among which an earlier job's stream is looked for.
+    #[serde(skip)]
+    data: Option<Prepared>,
     /// Of the evaluation data, by which the best checkpoint was chosen.
     #[serde(default)]
     pub(crate) eval_fingerprint: Option<String>,
@@ -96,6 +102,8 @@ impl Recipe {
     pub(crate) fn new(options: &Options, inputs: &Inputs, plan: &Plan) -> Self {
         Self {
             data_fingerprint: inputs.train.fingerprint.clone(),
+            streamed_rows: inputs.train.is_partial.then_some(inputs.train.statistics.rows),
+            data: Some(inputs.train.clone()),
             eval_fingerprint: inputs.eval.as_ref().map(|eval| eval.fingerprint.clone()),
             template_time: inputs.train.template_time,
             rows_per_step: plan.steps.rows_per_step,
@@ -108,6 +116,13 @@ impl Recipe {
         }
     }
 
+    /// Whether the rows start with all that `saved` took from a stream. Its steps never went past those.
+    fn extends_stream(&self, saved: &Self) -> Result<bool> {
+        let (Some(rows), Some(data)) = (saved.streamed_rows, &self.data) else { return Ok(false) };
+        let dataset = Dataset::open(data)?;
+        Ok(rows <= dataset.len() && dataset.fingerprint_of_first(rows) == saved.data_fingerprint)
+    }
+
     /// Refuses whatever would put other rows into a step.
     pub(crate) fn check_same_rows(&self, saved: &Self) -> Result<()> {
         let date = match self.template_time.filter(|&time| Some(time) != saved.template_time) {
@@ -116,8 +131,17 @@ impl Recipe {
             }
             None => "",
         };
+        let extends_stream = self.extends_stream(saved)?;
+        let is_same = extends_stream || self.data_fingerprint == saved.data_fingerprint;
+        let is_shorter_stream =
+            self.streamed_rows.is_some_and(|rows| rows < saved.streamed_rows.unwrap_or(saved.rows_per_epoch));
         ensure!(
-            self.data_fingerprint == saved.data_fingerprint,
+            is_same || !is_shorter_stream,
+            "--dataset_streaming now reads fewer rows than the run had, so it cannot tell whether they are the same; \
+             give the run's own data, batch size and --max_steps, or more steps"
+        );
+        ensure!(
+            is_same,
             "the training data has changed: its rows, the tokenizer, or a flag that shapes them, such as \
              --dataset_name, --max_length or --packing{date}"
         );
@@ -130,7 +154,7 @@ impl Recipe {
             self.rows_per_step
         );
         ensure!(
-            self.rows_per_epoch == saved.rows_per_epoch,
+            extends_stream || self.rows_per_epoch == saved.rows_per_epoch,
             "an epoch has changed from {} rows to {}, through what --dataloader_drop_last drops",
             saved.rows_per_epoch,
             self.rows_per_epoch

@@ -98,7 +98,8 @@ fn set_up_and_train(
     drop(shards);
     let environment =
         Environment::new(device.clone(), plan.compute, &plan.decoder.description, plan.longest_document)?;
-    let engine = Engine { plan: &plan, device: &**device, world, environment, sharded };
+    let engine =
+        Engine { plan: &plan, device: &**device, world, environment, sharded, starting_weights: &weights };
     let progress = checkpoints.restore(&origin, &engine)?;
     let open_data =
         || Ok((Dataset::open(&inputs.train)?, inputs.eval.as_ref().map(Dataset::open).transpose()?));
@@ -131,7 +132,6 @@ fn set_up_and_train(
         inputs: &inputs,
         devices: &devices,
         engine,
-        starting_weights: &weights,
         input_files: &input_files,
         provenance: Provenance { run, base, recipe },
         checkpoints: &checkpoints,
@@ -160,8 +160,8 @@ fn share_inputs(
 ) -> Result<(Inputs, Option<Tokenizer>)> {
     let (&Identity { world_size, local_size, .. }, mut tokenizer) = (peers.identity(), None);
     let inputs = peers.on_each_machine(|| {
-        let (mut inputs, found) = Inputs::find(options)?;
-        tokenizer = Some(found);
+        let (mut inputs, found) = Inputs::find(options, world_size)?;
+        let tokenizer = tokenizer.insert(found);
         // Weights may take long to download, so a job that cannot work even here is refused first.
         checkpoint::check_metric(options, &inputs)?;
         let here = match card {
@@ -169,7 +169,7 @@ fn share_inputs(
             None => Capacity::cpu(options, local_size)?,
         };
         Plan::new(options, &inputs, (world_size, local_size), here)?;
-        inputs.fetch_weights(options)?;
+        inputs.fetch_weights(options, tokenizer)?;
         Ok(inputs)
     })?;
     Ok((inputs, tokenizer))

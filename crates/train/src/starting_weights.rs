@@ -1,14 +1,18 @@
 //! Matches the tensors of a model, and of its adapter, with the decoder's parameters.
+//!
+//! The decoder may have another vocabulary than the stored model, and a head of its own where that has a tied one.
 
-use std::collections::HashSet;
+use std::cell::OnceCell;
+use std::collections::{HashMap, HashSet};
 
 use anyhow::{Context, Result, ensure};
 use comm::Collectives;
 use hub::{ModelFiles, Weights};
-use model::{Decoder, HEAD_WEIGHT as HEAD, Parameter};
+use model::{Decoder, HEAD_WEIGHT as HEAD, Parameter, TokenRows};
 
-use crate::adapter::StoredAdapter;
 use crate::identity::{BaseIdentity, WeightsHash};
+use crate::inputs;
+use crate::stored_adapter::StoredAdapter;
 use crate::together::agree;
 
 /// Buffers that old versions of transformers saved with the weights.
@@ -20,9 +24,36 @@ pub(crate) struct StartingWeights<'a> {
     decoder: &'a Decoder,
     weights: Weights,
     /// By parameter; an adapter's matrices have none.
-    stored_names: Vec<Option<String>>,
+    sources: Vec<Option<Source>>,
+    /// The stored name of the embedding, if the model's config ties the head to it.
+    tied: Option<String>,
     adapter: Option<StoredAdapter>,
     seed: u64,
+}
+
+/// The stored tensor that a parameter starts as.
+struct Source {
+    name: String,
+    /// Its elements. A resized table has more or fewer.
+    len: usize,
+    /// False for a head that starts as a copy of the embedding, which the hash counts once.
+    is_hashed: bool,
+    /// What each added row of a table starts as, once one is asked for.
+    mean_row: OnceCell<Vec<f32>>,
+}
+
+/// The name under which `weights` hold a parameter of the model `base`.
+fn stored_name<'a>(weights: &Weights, base: &'a Decoder, index: usize) -> Result<&'a str> {
+    let Parameter { name, shape, .. } = &base.parameters[index];
+    // A checkpoint of the bare model lacks the first part of each name, and a tied one may keep either copy.
+    let bare = name.split_once('.').filter(|_| name != HEAD).map(|(_, rest)| rest);
+    let tied = (base.tied_parameter() == Some(index)).then_some(HEAD);
+    let mut spellings = [Some(name.as_str()), bare, tied].into_iter().flatten();
+    let (stored, stored_shape) = spellings
+        .find_map(|spelling| Some((spelling, weights.shape(spelling)?)))
+        .with_context(|| format!("its weights lack `{name}`"))?;
+    ensure!(stored_shape == shape, "`{stored}` has the shape {stored_shape:?}, not {shape:?}");
+    Ok(stored)
 }
 
 impl<'a> StartingWeights<'a> {
@@ -33,28 +64,25 @@ impl<'a> StartingWeights<'a> {
         decoder: &'a Decoder,
         seed: u64,
     ) -> Result<Self> {
-        let weights = Weights::open(files)?;
-        let find = |(index, parameter @ Parameter { name, shape, .. }): (usize, &Parameter)| {
-            if !parameter.is_of_base() {
-                return Ok(None);
-            }
-            // A checkpoint of the bare model lacks the first part of each name, and a tied one may keep either copy.
-            let bare = name.split_once('.').filter(|_| name != HEAD).map(|(_, rest)| rest);
-            let tied = (decoder.tied_parameter() == Some(index)).then_some(HEAD);
-            let mut spellings = [Some(name.as_str()), bare, tied].into_iter().flatten();
-            let (stored, stored_shape) = spellings
-                .find_map(|spelling| Some((spelling, weights.shape(spelling)?)))
-                .with_context(|| format!("its weights lack `{name}`"))?;
-            ensure!(stored_shape == shape, "`{stored}` has the shape {stored_shape:?}, not {shape:?}");
-            Ok(Some(stored.to_owned()))
+        let (weights, base) = (Weights::open(files)?, Decoder::new(inputs::describe(files)?));
+        let names = (0..base.parameters.len()).map(|index| stored_name(&weights, &base, index));
+        let names: Vec<&str> = names.collect::<Result<_>>().with_context(|| {
+            format!("{} is not the causal language model that its config.json describes", files.name())
+        })?;
+        names.iter().try_for_each(|name| weights.check(name))?;
+
+        let in_base: HashMap<&str, usize> =
+            base.parameters.iter().map(|p| p.name.as_str()).zip(0..).collect();
+        let source = |parameter: &Parameter| {
+            let own = in_base.get(parameter.name.as_str()).copied();
+            let index = own.or(base.tied_parameter().filter(|_| parameter.name == HEAD))?;
+            let (name, len) = (names[index].to_owned(), base.parameters[index].elements());
+            Some(Source { name, len, is_hashed: own.is_some(), mean_row: OnceCell::new() })
         };
-        let stored_names: Vec<_> =
-            decoder.parameters.iter().enumerate().map(find).collect::<Result<_>>().with_context(|| {
-                format!("{} is not the causal language model that its config.json describes", files.name())
-            })?;
-        stored_names.iter().flatten().try_for_each(|name| weights.check(name))?;
-        let adapter = adapter.map(|files| StoredAdapter::open(files, decoder)).transpose()?;
-        Ok(Self { decoder, weights, stored_names, adapter, seed })
+        let sources = decoder.parameters.iter().map(source).collect();
+        let tied = base.tied_parameter().map(|index| names[index].to_owned());
+        let adapter = adapter.map(|files| StoredAdapter::open(files, decoder, tied.is_some())).transpose()?;
+        Ok(Self { decoder, weights, sources, tied, adapter, seed })
     }
 
     pub(crate) fn dtype(&self) -> hub::Dtype {
@@ -66,7 +94,7 @@ impl<'a> StartingWeights<'a> {
         self.adapter.as_ref()?.base()
     }
 
-    /// Reads the elements from `first` on. The base's go into `hash`, even where the adapter replaces them.
+    /// Reads the elements from `first` on, as the layers need them. The base's go into `hash`, even where the adapter replaces them.
     pub(crate) fn read(
         &self,
         parameter: usize,
@@ -76,14 +104,40 @@ impl<'a> StartingWeights<'a> {
     ) -> Result<()> {
         self.read_untrained(parameter, first, values)?;
         self.add_to_hash(parameter, first, values, hash)?;
-        self.adapter.as_ref().and_then(|adapter| adapter.read(parameter, first, values)).unwrap_or(Ok(()))
+        self.overlay_adapter(parameter, first, values)?;
+        if let Some(token_rows) = self.decoder.token_rows_of(parameter) {
+            token_rows.clear(self.decoder.parameters[parameter].shape[1], first, values);
+        }
+        Ok(())
+    }
+
+    /// Reads a frozen table as it is saved: with its own rows for the tokens that have trainable ones.
+    pub(crate) fn read_table(&self, table: usize, first: usize, values: &mut [f32]) -> Result<()> {
+        self.read_untrained(table, first, values)?;
+        self.overlay_adapter(table, first, values)
+    }
+
+    fn overlay_adapter(&self, parameter: usize, first: usize, values: &mut [f32]) -> Result<()> {
+        self.adapter.as_ref().map_or(Ok(()), |adapter| adapter.read(parameter, first, values))
     }
 
     fn add_to_hash(&self, index: usize, first: usize, values: &[f32], hash: &mut WeightsHash) -> Result<()> {
-        let Some(stored_name) = &self.stored_names[index] else { return Ok(()) };
+        let Some(source) = self.sources[index].as_ref().filter(|source| source.is_hashed) else {
+            return Ok(());
+        };
         let parameter = &self.decoder.parameters[index];
-        let read = |first, block: &mut [f32]| self.weights.read(stored_name, first, block);
-        hash.add((&parameter.name, parameter.elements()), first, values, read)
+        let read = |first, block: &mut [f32]| self.weights.read(&source.name, first, block);
+        let (tensor, end) = ((parameter.name.as_str(), source.len), first + values.len());
+        hash.add(tensor, first, &values[..end.min(source.len).saturating_sub(first)], read)?;
+        // No rank loads the rows that a smaller vocabulary has dropped, so the one with the last row hashes them.
+        if end == parameter.elements() {
+            for start in (end..source.len).step_by(CHUNK) {
+                let mut dropped = vec![0.0; CHUNK.min(source.len - start)];
+                read(start, &mut dropped)?;
+                hash.add(tensor, start, &dropped, read)?;
+            }
+        }
+        Ok(())
     }
 
     /// The hash of the whole base, for a job that loads none of it. All ranks call this, and share the work.
@@ -104,23 +158,66 @@ impl<'a> StartingWeights<'a> {
 
     /// The elements from `first` on, as they would be with no stored adapter.
     pub(crate) fn read_untrained(&self, parameter: usize, first: usize, values: &mut [f32]) -> Result<()> {
-        match &self.stored_names[parameter] {
-            Some(name) => self.weights.read(name, first, values)?,
-            None => self.decoder.parameters[parameter].draw(self.seed, first, values),
+        if let Some(source) = &self.sources[parameter] {
+            let (stored, added) = values.split_at_mut(source.len.saturating_sub(first).min(values.len()));
+            self.weights.read(&source.name, first.min(source.len), stored)?;
+            if !added.is_empty() {
+                let mean = self.mean_row(source, self.decoder.parameters[parameter].shape[1])?;
+                let repeated = mean.iter().cycle().skip((first + stored.len()) % mean.len());
+                added.iter_mut().zip(repeated).for_each(|(value, mean)| *value = *mean);
+            }
+        } else if let Some(token_rows) = self.decoder.token_rows.iter().find(|rows| rows.rows == parameter) {
+            self.read_token_rows(token_rows, first, values)?;
+        } else {
+            self.decoder.parameters[parameter].draw(self.seed, first, values);
         }
         Ok(())
+    }
+
+    /// Trainable rows start as the rows that they replace.
+    fn read_token_rows(
+        &self,
+        token_rows: &TokenRows,
+        mut first: usize,
+        mut values: &mut [f32],
+    ) -> Result<()> {
+        let width = self.decoder.parameters[token_rows.table].shape[1];
+        while !values.is_empty() {
+            let (id, col) = (token_rows.ids[first / width] as usize, first % width);
+            let (in_row, rest) = values.split_at_mut(values.len().min(width - col));
+            self.read_untrained(token_rows.table, id * width + col, in_row)?;
+            (first, values) = (first + in_row.len(), rest);
+        }
+        Ok(())
+    }
+
+    /// Each rank that needs it sums the whole table in one order, so it has the same bits on any number of ranks.
+    fn mean_row<'s>(&self, table: &'s Source, width: usize) -> Result<&'s [f32]> {
+        if let Some(mean) = table.mean_row.get() {
+            return Ok(mean);
+        }
+        let (mut sums, mut buffer) = (vec![0.0; width], vec![0.0; CHUNK.next_multiple_of(width)]);
+        for first in (0..table.len).step_by(buffer.len()) {
+            let len = buffer.len().min(table.len - first);
+            self.weights.read(&table.name, first, &mut buffer[..len])?;
+            for row in buffer[..len].chunks(width) {
+                sums.iter_mut().zip(row).for_each(|(sum, &value)| *sum += f64::from(value));
+            }
+        }
+        let rows = (table.len / width) as f64;
+        Ok(table.mean_row.get_or_init(|| sums.iter().map(|sum| (sum / rows) as f32).collect()))
     }
 
     /// Looks at what the decoder does not load: refuses a head that a tie would throw away, and returns a warning
     /// about any other tensor.
     pub(crate) fn check_unused(&self) -> Result<Option<String>> {
-        let used: HashSet<&str> = self.stored_names.iter().flatten().map(String::as_str).collect();
+        let used: HashSet<&str> = self.sources.iter().flatten().map(|source| source.name.as_str()).collect();
         let is_unused =
             |name: &&str| !used.contains(name) && !BUFFERS.iter().any(|buffer| name.ends_with(buffer));
         let mut unused: Vec<&str> = self.weights.names().filter(is_unused).collect();
-        if let Some(tied) = self.decoder.tied_parameter().filter(|_| unused.contains(&HEAD)) {
+        if let Some(tied) = self.tied.as_ref().filter(|_| unused.contains(&HEAD)) {
             ensure!(
-                self.head_equals(tied, &self.decoder.parameters[tied])?,
+                self.head_equals(tied)?,
                 "config.json ties the head to the embedding, but the stored `{HEAD}` differs from it; \
                  set \"tie_word_embeddings\": false there"
             );
@@ -131,14 +228,16 @@ impl<'a> StartingWeights<'a> {
         }))
     }
 
-    fn head_equals(&self, index: usize, embedding: &Parameter) -> Result<bool> {
-        if self.weights.shape(HEAD) != Some(&embedding.shape) {
+    fn head_equals(&self, embedding: &str) -> Result<bool> {
+        let shape = self.weights.shape(embedding);
+        if self.weights.shape(HEAD) != shape {
             return Ok(false);
         }
+        let elements: usize = shape.unwrap_or_default().iter().product();
         let (mut ours, mut heads) = (vec![0.0; CHUNK], vec![0.0; CHUNK]);
-        for first in (0..embedding.elements()).step_by(CHUNK) {
-            let len = CHUNK.min(embedding.elements() - first);
-            self.read_untrained(index, first, &mut ours[..len])?;
+        for first in (0..elements).step_by(CHUNK) {
+            let len = CHUNK.min(elements - first);
+            self.weights.read(embedding, first, &mut ours[..len])?;
             self.weights.read(HEAD, first, &mut heads[..len])?;
             if ours.iter().zip(&heads).any(|(a, b)| a.to_bits() != b.to_bits()) {
                 return Ok(false);

@@ -3,6 +3,7 @@
 use anyhow::{Result, ensure};
 use data::{Sampling, epoch_order};
 
+use crate::Options;
 use crate::options::{Batch, Length};
 
 #[derive(Clone, Copy, Debug)]
@@ -27,6 +28,13 @@ pub(crate) struct Step {
     /// Epochs done after this step.
     pub(crate) epoch: f64,
     pub(crate) ends_epoch: bool,
+}
+
+/// The rows that `--max_steps` takes from a stream. `None` if all of the data is needed.
+pub(crate) fn rows_streamed(options: &Options, ranks: usize) -> Option<usize> {
+    let Length::Steps(steps) = options.length else { return None };
+    let rows_per_step = options.batch.train_rows(ranks).saturating_mul(options.batch.accumulation);
+    options.data.dataset_streaming.then(|| rows_per_step.saturating_mul(steps as usize))
 }
 
 impl Steps {

@@ -4,13 +4,16 @@ use std::path::Path;
 
 use anyhow::Result;
 use fsdp::State;
-use hub::{Dtype, WeightLayout};
+use hub::{Dtype, WeightLayout, WeightWriter};
 
 use crate::checksums::Written;
 use crate::engine::Engine;
 use crate::identity::BaseIdentity;
 use crate::plan::Plan;
 use crate::together::{agree, combine_checksums, on_first};
+
+/// Elements of a frozen table that are copied at once.
+const CHUNK: usize = 1 << 18;
 
 /// One value for each trainable element: a file, or for a very large model several.
 pub(crate) struct TensorFiles {
@@ -29,7 +32,12 @@ impl TensorFiles {
         dtype: Dtype,
         base: Option<&BaseIdentity>,
     ) -> Self {
-        let (parameters, saved) = (&plan.decoder.parameters, plan.decoder.saved_tensors());
+        let (parameters, mut saved) = (&plan.decoder.parameters, plan.decoder.saved_tensors());
+        if state == State::Weights {
+            saved.extend(
+                plan.decoder.saved_tables.iter().map(|&table| (plan.decoder.peft_name(table), table)),
+            );
+        }
         let mut places = vec![Vec::new(); parameters.len()];
         saved.iter().enumerate().for_each(|(place, &(_, index))| places[index].push(place));
         let tensors = saved.into_iter().map(|(name, index)| (name, parameters[index].shape.clone()));
@@ -57,12 +65,28 @@ impl TensorFiles {
         let writer = self.layout.writer(dir)?;
         engine.sharded.save(
             self.state,
-            |parameter| !self.places[parameter].is_empty(),
+            |parameter| engine.plan.decoder.parameters[parameter].trainable,
             |parameter, first, values| {
                 self.places[parameter].iter().try_for_each(|&place| writer.write(place, first, values))
             },
         )?;
+        self.copy_frozen_tables(engine, &writer)?;
         writer.sync()?;
         Ok(writer.checksum_shares())
+    }
+
+    /// The ranks take turns. They read the starting weights, since the shards hold a frozen table rounded.
+    fn copy_frozen_tables(&self, engine: &Engine, writer: &WeightWriter) -> Result<()> {
+        let (decoder, world) = (&engine.plan.decoder, engine.world);
+        for &table in &decoder.saved_tables {
+            let Some(&place) = self.places[table].first() else { continue };
+            let len = decoder.parameters[table].elements();
+            for first in (0..len).step_by(CHUNK).skip(world.rank()).step_by(world.size()) {
+                let mut values = vec![0.0; CHUNK.min(len - first)];
+                engine.starting_weights.read_table(table, first, &mut values)?;
+                writer.write(place, first, &values)?;
+            }
+        }
+        Ok(())
     }
 }

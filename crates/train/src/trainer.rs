@@ -16,7 +16,6 @@ use crate::metrics::{Measured, Progress};
 use crate::options::Cadence;
 use crate::output::InputFiles;
 use crate::recipe::Provenance;
-use crate::starting_weights::StartingWeights;
 use crate::steps::Step;
 use crate::stop::{StopRequests, Stopped};
 use crate::together::on_first;
@@ -31,7 +30,6 @@ pub(crate) struct Trainer<'a> {
     pub(crate) inputs: &'a Inputs,
     pub(crate) devices: &'a Devices,
     pub(crate) engine: Engine<'a>,
-    pub(crate) starting_weights: &'a StartingWeights<'a>,
     pub(crate) input_files: &'a InputFiles,
     pub(crate) provenance: Provenance,
     pub(crate) checkpoints: &'a Checkpoints<'a>,

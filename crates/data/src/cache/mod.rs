@@ -25,7 +25,7 @@ use crate::store::{Dataset, Writer};
 
 const FOLDER_VARIABLE: &str = "SHARDTUNE_CACHE";
 /// Raise this with any change to the tokens, labels or layout that the same input gives.
-const REVISION: u32 = 2;
+const REVISION: u32 = 3;
 /// The start of every name, by which eviction tells even a damaged file from the user's own.
 const PREFIX: &str = "shardtune-";
 

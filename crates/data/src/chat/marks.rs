@@ -1,7 +1,4 @@
-//! Rewrites a template so that its output shows where the assistant speaks, and reads those marks back.
-//!
-//! A template with `{% generation %}` blocks gets a mark at both ends of each. One without gets a mark at both
-//! ends of each turn of its loop over the messages.
+//! Marks in a template's output that show where the assistant speaks, and how they are read back.
 
 use std::hash::{BuildHasher, RandomState};
 use std::ops::Range;
@@ -9,78 +6,52 @@ use std::sync::LazyLock;
 
 use anyhow::{Result, ensure};
 use minijinja::{Environment, Value};
-use regex::{Captures, Regex};
 
-/// A block tag: its whitespace controls, its keyword, and what follows the keyword.
-static TAG: LazyLock<Regex> = LazyLock::new(|| {
-    Regex::new(r"(?s)\{#.*?#\}|\{%([-+]?)\s*(generation|endgeneration|for|endfor)\b(.*?)([-+]?)%\}")
-        .expect("the pattern is valid")
-});
+/// What gets a mark at both ends.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Marks {
+    None,
+    /// Each `{% generation %}` block.
+    Generation,
+    /// Each turn of an outermost loop over messages that writes straight to the output.
+    Turns,
+    /// The same in macros and captured blocks too, where the template sees the marks and may be changed by them.
+    CapturedTurns,
+}
 
-/// Starts every mark. It is drawn anew in each process, so that no row's text can pass for one.
+/// Starts every mark. It is drawn anew in each process, so that no row's text can pass for one. It is short
+/// enough for the engine to hold a mark without allocating.
 static MARK: LazyLock<String> = LazyLock::new(|| format!("\u{fdd0}{:016x}", RandomState::new().hash_one(0)));
 const ASSISTANT: char = 'a';
 const TOOL: char = 't';
 const OTHER: char = 'o';
 const END: char = 'e';
 
-pub(super) fn has_generation_blocks(template: &str) -> bool {
-    TAG.captures_iter(template).any(|tag| tag.get(2).is_some_and(|keyword| keyword.as_str() == "generation"))
+/// The template text that goes before and after a `{% generation %}` block.
+pub(super) fn around_generation(marks: Marks) -> [String; 2] {
+    [ASSISTANT, END]
+        .map(|kind| if marks == Marks::Generation { format!("{}{kind}", *MARK) } else { String::new() })
 }
 
-/// Turns `{% generation %}`, which only transformers knows, into a plain scope, with marks or without.
-pub(super) fn lower_generation_blocks(template: &str, marked: bool) -> String {
-    let mark = |kind| if marked { format!("{}{kind}", *MARK) } else { String::new() };
-    rewrite(template, |keyword, _| match keyword {
-        "generation" => Some(format!("with %}}{}{{% if true", mark(ASSISTANT))),
-        "endgeneration" => Some(format!("endif %}}{}{{% endwith", mark(END))),
-        _ => None,
-    })
+/// The template text that marks one end of a loop's turn, if `variable` holds a message.
+pub(super) fn of_turn(variable: &str, is_start: bool) -> String {
+    format!("{{{{ {variable}|_turn({is_start}) }}}}")
 }
 
-/// Marks the turns of every outermost loop. Only those over messages will print their marks.
-pub(super) fn mark_turns(template: &str) -> String {
-    // An empty block keeps the tag's whitespace control facing the text that it faced.
-    const NOTHING: &str = "if true %}{% endif";
-    let mut open_loops: Vec<Option<String>> = Vec::new();
-    rewrite(template, |keyword, rest| match keyword {
-        "for" => {
-            let mut words = rest.split_whitespace();
-            let item = words.next().filter(|_| open_loops.is_empty() && words.next() == Some("in"));
-            let item =
-                item.filter(|item| item.chars().all(|letter| letter.is_alphanumeric() || letter == '_'));
-            open_loops.push(item.map(str::to_owned));
-            item.map(|item| format!("for{rest} %}}{{{{ shardtune_turn({item}, true) }}}}{{% {NOTHING}"))
-        }
-        "endfor" => {
-            let item = open_loops.pop().flatten();
-            item.map(|item| format!("{NOTHING} %}}{{{{ shardtune_turn({item}, false) }}}}{{% endfor"))
-        }
-        _ => None,
-    })
-}
-
-/// Gives templates rewritten by [`mark_turns`] the function that they call.
+/// Gives templates the filter that [`of_turn`] calls.
 pub(super) fn install(jinja: &mut Environment) {
-    jinja.add_function("shardtune_turn", |item: &Value, is_start: bool| {
+    let [assistant, tool, other, end] =
+        [ASSISTANT, TOOL, OTHER, END].map(|kind| Value::from(format!("{}{kind}", *MARK)));
+    jinja.add_filter("_turn", move |item: &Value, is_start: bool| {
         let role = item.get_attr("role").unwrap_or_default();
         match role.as_str() {
-            None => String::new(),
-            Some(_) if !is_start => format!("{}{END}", *MARK),
-            Some("assistant") => format!("{}{ASSISTANT}", *MARK),
-            Some("tool" | "ipython") => format!("{}{TOOL}", *MARK),
-            Some(_) => format!("{}{OTHER}", *MARK),
+            None => Value::from(""),
+            Some(_) if !is_start => end.clone(),
+            Some("assistant") => assistant.clone(),
+            Some("tool" | "ipython") => tool.clone(),
+            Some(_) => other.clone(),
         }
     });
-}
-
-/// Replaces the inside of each tag for which `replace(keyword, rest)` has something.
-fn rewrite(template: &str, mut replace: impl FnMut(&str, &str) -> Option<String>) -> String {
-    let rewritten = TAG.replace_all(template, |tag: &Captures| {
-        let inside = tag.get(2).and_then(|keyword| replace(keyword.as_str(), &tag[3]));
-        inside.map_or_else(|| tag[0].to_owned(), |inside| format!("{{%{} {inside} {}%}}", &tag[1], &tag[4]))
-    });
-    rewritten.into_owned()
 }
 
 /// A rendering with its marks taken out.

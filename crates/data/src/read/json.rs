@@ -1,33 +1,43 @@
-//! JSON: a row on each line, an array of rows, or indented rows one after another.
+//! JSON: a row on each line, an array of rows, indented rows one after another, or an object around the array.
 
 use std::borrow::Cow;
 use std::fmt;
-use std::io::BufRead;
+use std::io::{BufRead, Read};
 use std::ops::ControlFlow;
 use std::sync::LazyLock;
 
-use anyhow::{Context, Result, anyhow, bail, ensure};
+use anyhow::{Result, anyhow, ensure};
 use regex::{Captures, Regex};
 use serde::Deserializer as _;
-use serde::de::{Error as _, MapAccess, SeqAccess, Visitor};
+use serde::de::{DeserializeSeed, Error as _, IgnoredAny, MapAccess, SeqAccess, Visitor};
+use serde_json::Deserializer;
 use serde_json::value::RawValue;
-use serde_json::{Deserializer, Value};
 
-use super::{Body, Meter, Metered, Record, Sink, each_line, newlines};
+use super::text::each_line;
+use super::{Body, Meter, Metered, Record, Sink, newlines};
 use crate::fields::{Fields, Schema};
 
-pub(super) fn read(mut input: impl BufRead, sink: Sink) -> Result<()> {
-    let start = input.fill_buf()?.trim_ascii_start();
+/// Enough to see past any blank lines before the first row.
+const HEAD_BYTES: u64 = 4096;
+
+/// With a `field`, the rows are that member of the file's one object.
+pub(super) fn read(mut input: impl BufRead, field: Option<&str>, sink: Sink) -> Result<()> {
+    // The decoder's first read may give only three bytes.
+    let mut head = Vec::new();
+    input.by_ref().take(HEAD_BYTES).read_to_end(&mut head)?;
+    let (start, input) = (head.trim_ascii_start(), head.chain(input));
     let is_array = start.starts_with(b"[");
     let is_indented = start.starts_with(b"{\n") || start.starts_with(b"{\r");
-    if !is_array && !is_indented {
+    if !is_array && !is_indented && field.is_none() {
         return each_line(input, sink, Body::Json);
     }
 
     let meter = Meter::default();
     let mut json = Deserializer::from_reader(Metered { input, meter: &meter });
     let mut rows = Rows { meter: &meter, sink, stopped: false };
-    let outcome = if is_array {
+    let outcome = if let Some(field) = field {
+        json.deserialize_map(Around { field, rows: &mut rows }).and_then(|()| json.end())
+    } else if is_array {
         json.deserialize_seq(&mut rows).and_then(|()| json.end())
     } else {
         json.into_iter().try_for_each(|row| rows.take(row?))
@@ -78,6 +88,44 @@ impl<'de> Visitor<'de> for &mut Rows<'_> {
     }
 }
 
+impl<'de> DeserializeSeed<'de> for &mut Rows<'_> {
+    type Value = ();
+
+    fn deserialize<D: serde::Deserializer<'de>>(self, json: D) -> Result<(), D::Error> {
+        json.deserialize_seq(self)
+    }
+}
+
+/// The object around the rows.
+struct Around<'a, 'b> {
+    field: &'a str,
+    rows: &'a mut Rows<'b>,
+}
+
+impl<'de> Visitor<'de> for Around<'_, '_> {
+    type Value = ();
+
+    fn expecting(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        write!(formatter, "an object with the member `{}`, which the card names as `field`", self.field)
+    }
+
+    fn visit_map<A: MapAccess<'de>>(self, mut object: A) -> Result<(), A::Error> {
+        let (meter, mut is_found) = (self.rows.meter, false);
+        while let Some(name) = object.next_key::<String>()? {
+            if name == self.field {
+                is_found = true;
+                object.next_value_seed(&mut *self.rows)?;
+            } else {
+                meter.is_skipping.set(true);
+                object.next_value::<IgnoredAny>()?;
+                meter.is_skipping.set(false);
+            }
+            meter.row_bytes.set(0);
+        }
+        if is_found { Ok(()) } else { Err(A::Error::invalid_value(serde::de::Unexpected::Map, &self)) }
+    }
+}
+
 /// Parses the fields of one row that training reads; the others need only be well formed.
 pub(super) fn parse(text: &str, schema: &Schema) -> Result<Fields> {
     if text.trim_start().starts_with('"') {
@@ -92,18 +140,10 @@ pub(super) fn parse(text: &str, schema: &Schema) -> Result<Fields> {
             members(&without_nan).map_err(|_| explain(&error))?
         }
     };
-    let names: Vec<&str> = members.iter().map(|(name, _)| name.as_str()).collect();
-    let mut fields = Fields::default();
-    for (field, index) in schema.locate(&names)? {
-        let value: Value = serde_json::from_str(members[index].1.get())
-            .map_err(|error| explain(&error))
-            .with_context(|| format!("field `{}`", names[index]))?;
-        fields.set(field, value);
-    }
-    if !fields.is_example() {
-        bail!(schema.missing(&names));
-    }
-    Ok(fields)
+    let (names, values): (Vec<String>, Vec<&RawValue>) = members.into_iter().unzip();
+    let columns = schema.locate(names)?;
+    let value = |index: usize| serde_json::from_str(values[index].get()).map_err(|error| explain(&error));
+    columns.row(columns.indices().map(value))
 }
 
 /// An object's members in the order written, unparsed.

@@ -2,7 +2,7 @@
 
 use std::fs::File;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, bail};
 use indicatif::ProgressBar;
 use parquet::basic::ConvertedType;
 use parquet::file::reader::{FileReader, SerializedFileReader};
@@ -11,7 +11,7 @@ use parquet::schema::types::Type;
 use serde_json::{Map, Value};
 
 use super::{Body, Record, Sink, as_text, check_size};
-use crate::fields::{Field, Fields, Schema};
+use crate::fields::Schema;
 
 /// Rows decoded at once. The library's 1,024 would hold gigabytes of long rows.
 const BATCH: usize = 64;
@@ -26,36 +26,29 @@ fn decode(file: File, schema: &Schema, progress: &ProgressBar, sink: Sink) -> Re
     let reader = SerializedFileReader::new(file)
         .context("this is not a whole, uncompressed Parquet file; if it came by git, run `git lfs pull`")?;
     let metadata = reader.metadata().file_metadata();
-    let columns = metadata.schema().get_fields();
-    let names: Vec<&str> = columns.iter().map(|column| column.name()).collect();
-    let fields = schema.locate(&names)?;
-    ensure!(
-        Field::make_example(|wanted| fields.iter().any(|&(field, _)| field == wanted)),
-        schema.missing(&names)
-    );
+    let kinds = metadata.schema().get_fields();
+    let columns = schema.locate(Vec::from_iter(kinds.iter().map(|kind| kind.name().to_owned())))?;
+    columns.check()?;
 
     // A list of a billion equal values takes a few bytes, so the rows' mean size is checked before any is decoded.
     for group in reader.metadata().row_groups() {
         for chunk in group.columns() {
-            if fields.iter().any(|&(_, index)| chunk.column_path().parts()[0] == names[index]) {
+            if columns.indices().any(|index| chunk.column_path().parts()[0] == kinds[index].name()) {
                 check_size(usize::try_from(chunk.num_values() / group.num_rows().max(1))?.saturating_mul(4))?;
             }
         }
     }
 
     let projection = Type::group_type_builder(metadata.schema().name())
-        .with_fields(fields.iter().map(|&(_, index)| columns[index].clone()).collect())
+        .with_fields(columns.indices().map(|index| kinds[index].clone()).collect())
         .build()?;
     for (row, number) in reader.get_row_iter(Some(projection))?.with_batch_size(BATCH).zip(1..) {
         let convert = || {
-            let (mut parsed, mut bytes) = (Fields::default(), 0);
-            for ((name, cell), &(field, index)) in row?.get_column_iter().zip(&fields) {
-                let value =
-                    to_json(cell, &columns[index], &mut bytes).with_context(|| format!("field `{name}`"))?;
-                parsed.set(field, value);
-            }
-            ensure!(parsed.is_example(), schema.missing(&names));
-            Ok(Record { number, bytes, body: Body::Parsed(parsed) })
+            let (row, mut bytes) = (row?, 0);
+            let cells = row.get_column_iter().zip(columns.indices());
+            let fields =
+                columns.row(cells.map(|((_, cell), index)| to_json(cell, &kinds[index], &mut bytes)))?;
+            anyhow::Ok(Record { number, bytes, body: Body::Parsed(fields) })
         };
         if sink(convert().with_context(|| format!("row {number}"))?).is_break() {
             break;

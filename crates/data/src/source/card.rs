@@ -1,105 +1,189 @@
-//! The configurations and splits that a data set declares in the YAML at the top of its `README.md`.
+//! What a data set declares in the YAML at the top of its `README.md`, or in `.huggingface.yaml`.
 
-use std::io::Read;
-use std::path::Path;
+use std::collections::BTreeMap;
 
 use anyhow::{Context, Result, bail};
 use serde::Deserialize;
+use serde::de::DeserializeOwned;
+use serde_json::{Map, Value};
+use serde_saphyr::DuplicateKeyPolicy;
 
-use super::{Splits, by_split};
+use super::Splits;
+use super::patterns::by_split;
+use super::tree::Tree;
 use crate::options::DataFiles;
+use crate::read::{Settings, is_true};
+
+#[derive(Default)]
+pub(super) struct Card {
+    configs: Vec<(String, Map<String, Value>)>,
+    infos: Vec<Info>,
+}
 
 #[derive(Default)]
 pub(super) struct Config {
     pub data_dir: Option<String>,
     /// `None` leaves the splits to the files' names.
     pub splits: Option<Splits>,
+    pub settings: Settings,
+    /// The number of rows in each split, where the card gives it.
+    pub rows: BTreeMap<String, usize>,
 }
 
 #[derive(Deserialize)]
-struct Card {
-    configs: Option<Vec<Entry>>,
+struct Configs {
+    configs: Option<Vec<Value>>,
+}
+
+#[derive(Deserialize)]
+struct Infos {
+    dataset_info: Option<OneOrMany>,
 }
 
 #[derive(Deserialize)]
 #[serde(untagged)]
-enum Entry {
-    Declared(Declared),
-    /// Old cards list bare names, which only their loading script understood.
-    Name(#[expect(dead_code, reason = "only its type matters")] String),
+enum OneOrMany {
+    Many(Vec<Info>),
+    One(Info),
 }
 
 #[derive(Deserialize)]
-struct Declared {
-    config_name: serde_json::Value,
+struct Info {
+    config_name: Option<Value>,
     #[serde(default)]
-    default: bool,
-    data_dir: Option<String>,
-    data_files: Option<Files>,
+    splits: Vec<SplitInfo>,
 }
 
 #[derive(Deserialize)]
-#[serde(untagged)]
-enum Files {
-    BySplit(Vec<SplitFiles>),
-    Plain(DataFiles),
+struct SplitInfo {
+    name: Value,
+    num_examples: Option<usize>,
 }
 
-#[derive(Deserialize)]
-struct SplitFiles {
-    split: String,
-    path: DataFiles,
+impl Card {
+    pub(super) fn read(tree: &Tree) -> Result<Self> {
+        let mut card = Self::default();
+        for name in ["README.md", ".huggingface.yaml"].into_iter().filter(|name| tree.has(name)) {
+            let text = tree.text(name)?;
+            let yaml = if name == "README.md" { front_matter(&text) } else { text };
+            card.update(&yaml).with_context(|| format!("the YAML in {name}"))?;
+        }
+        Ok(card)
+    }
+
+    fn update(&mut self, yaml: &str) -> Result<()> {
+        // Row counts only serve as a check, so a card that garbles them is still of use.
+        match parse::<Infos>(yaml).ok().and_then(|card| card.dataset_info) {
+            Some(OneOrMany::Many(infos)) => self.infos = infos,
+            Some(OneOrMany::One(info)) => self.infos = vec![info],
+            None => {}
+        }
+        if !yaml.contains("configs") {
+            return Ok(());
+        }
+        let Some(entries) = parse::<Configs>(yaml)?.configs else { return Ok(()) };
+        self.configs.clear();
+        for entry in entries {
+            // Old cards list bare names, which only their loading script understood.
+            let Value::Object(config) = entry else { continue };
+            let name = text(config.get("config_name").context("a configuration has no `config_name`")?);
+            self.configs.retain(|(earlier, _)| *earlier != name);
+            self.configs.push((name, config));
+        }
+        Ok(())
+    }
+
+    pub(super) fn declares(&self, name: &str) -> bool {
+        self.configs.iter().any(|(declared, _)| declared == name)
+    }
+
+    /// The configuration called `name`, or else the default one, without which it fails if `needs_default`.
+    pub(super) fn config(&self, name: Option<&str>, needs_default: bool) -> Result<Config> {
+        let names = || Vec::from_iter(self.configs.iter().map(|(name, _)| name.as_str())).join(", ");
+        let name = match name.or_else(|| self.default_name()) {
+            None | Some("default") if self.configs.is_empty() => {
+                return Ok(Config { rows: self.rows("default"), ..Config::default() });
+            }
+            None if needs_default => bail!("choose a configuration with --dataset_config: {}", names()),
+            None => return Ok(Config::default()),
+            Some(name) if self.configs.is_empty() => {
+                bail!("it declares no configurations, so not `{name}`; leave that out")
+            }
+            Some(name) => name,
+        };
+        let (_, config) = (self.configs.iter().find(|(declared, _)| declared == name))
+            .with_context(|| format!("it has no configuration `{name}`, only: {}", names()))?;
+        let given = |key| config.get(key).filter(|value| !value.is_null());
+        let splits = given("data_files").map(splits).transpose();
+        Ok(Config {
+            data_dir: given("data_dir").map(text),
+            splits: splits.with_context(|| format!("`data_files` of the card's configuration `{name}`"))?,
+            settings: Settings::new(config)?,
+            rows: self.rows(name),
+        })
+    }
+
+    fn default_name(&self) -> Option<&str> {
+        let is_default = |(name, config): &&(String, Map<_, _>)| {
+            self.configs.len() == 1 || name == "default" || config.get("default").is_some_and(is_true)
+        };
+        match (&Vec::from_iter(self.configs.iter().filter(is_default))[..], &self.infos[..]) {
+            ([(name, _)], _) => Some(name),
+            ([], [info]) => {
+                self.configs.iter().map(|(name, _)| name.as_str()).find(|name| *name == info.name())
+            }
+            _ => None,
+        }
+    }
+
+    fn rows(&self, config: &str) -> BTreeMap<String, usize> {
+        let splits = self.infos.iter().filter(|info| info.name() == config).flat_map(|info| &info.splits);
+        splits.filter_map(|split| Some((text(&split.name), split.num_examples?))).collect()
+    }
 }
 
-impl Declared {
-    /// A name such as 2023 is a number to YAML.
+impl Info {
     fn name(&self) -> String {
-        self.config_name.as_str().map_or_else(|| self.config_name.to_string(), str::to_owned)
+        self.config_name.as_ref().map_or("default".into(), text)
     }
 }
 
-/// The configuration called `name`, or else, if `wants_default`, the default one.
-pub(super) fn config(readme: Option<&Path>, name: Option<&str>, wants_default: bool) -> Result<Config> {
-    let mut configs =
-        readme.map(read).transpose().context("the YAML at the top of README.md")?.unwrap_or_default();
-    let names: Vec<String> = configs.iter().map(Declared::name).collect();
-    let index = match name {
-        None | Some("default") if configs.is_empty() => return Ok(Config::default()),
-        None if !wants_default => return Ok(Config::default()),
-        Some(name) if configs.is_empty() => {
-            bail!("it declares no configurations, so not `{name}`; leave that out")
-        }
-        Some(name) => (names.iter().position(|declared| declared == name))
-            .with_context(|| format!("it has no configuration `{name}`, only: {}", names.join(", ")))?,
-        None => (0..names.len())
-            .find(|&index| names.len() == 1 || names[index] == "default" || configs[index].default)
-            .with_context(|| format!("choose a configuration with --dataset_config: {}", names.join(", ")))?,
+fn front_matter(readme: &str) -> String {
+    let lines: Vec<&str> = readme.trim_start_matches('\u{feff}').trim_start().lines().collect();
+    let is_fence = |line: &&str| line.trim_end() == "---";
+    match lines.split_first() {
+        Some((first, rest)) if is_fence(first) => rest.split(is_fence).next().unwrap_or_default().join("\n"),
+        _ => String::new(),
+    }
+}
+
+/// As PyYAML reads it: `n` is a name, a repeated key is no error, and a card may have thousands of configurations.
+fn parse<T: DeserializeOwned>(yaml: &str) -> Result<T> {
+    let options = serde_saphyr::options! {
+        budget: serde_saphyr::budget! { max_events: 8_000_000, max_nodes: 4_000_000, enforce_alias_anchor_ratio: false },
+        duplicate_keys: DuplicateKeyPolicy::LastWins,
+        strict_booleans: true,
     };
-    let Declared { data_dir, data_files, .. } = configs.swap_remove(index);
-    let files = data_files.map(|files| match files {
-        Files::Plain(files) => files,
-        Files::BySplit(splits) => {
-            DataFiles::BySplit(splits.into_iter().map(|files| (files.split, files.path)).collect())
-        }
-    });
-    Ok(Config { data_dir, splits: files.as_ref().map(by_split).transpose()? })
+    Ok(serde_saphyr::from_str_with_options(yaml, options)?)
 }
 
-fn read(readme: &Path) -> Result<Vec<Declared>> {
-    /// The header is at the start; the largest published ones have a few megabytes.
-    const MOST_BYTES: u64 = 64 << 20;
-    let mut bytes = Vec::new();
-    std::fs::File::open(readme)?.take(MOST_BYTES).read_to_end(&mut bytes)?;
-    let text = String::from_utf8_lossy(&bytes);
-    let mut lines = text.trim_start_matches('\u{feff}').trim_start().lines();
-    if lines.next().map(str::trim_end) != Some("---") {
-        return Ok(Vec::new());
+/// A name such as 2023 is a number to YAML.
+fn text(value: &Value) -> String {
+    value.as_str().map_or_else(|| value.to_string(), str::to_owned)
+}
+
+fn splits(files: &Value) -> Result<Splits> {
+    let Some(entries) = files.as_array().filter(|entries| entries.iter().any(Value::is_object)) else {
+        return by_split(&DataFiles::deserialize(files)?);
+    };
+    let mut splits = BTreeMap::new();
+    for entry in entries {
+        let (Some(split), Some(path)) = (entry.get("split"), entry.get("path")) else {
+            bail!("each entry needs a `split` and a `path`")
+        };
+        if splits.insert(text(split), DataFiles::deserialize(path)?).is_some() {
+            bail!("the split {split} is there twice");
+        }
     }
-    let yaml: Vec<&str> = lines.take_while(|line| line.trim_end() != "---").collect();
-    if !yaml.iter().any(|line| line.starts_with("configs")) {
-        return Ok(Vec::new());
-    }
-    let entries = serde_saphyr::from_str::<Card>(&yaml.join("\n"))?.configs.unwrap_or_default();
-    let declared = |entry| if let Entry::Declared(config) = entry { Some(config) } else { None };
-    Ok(entries.into_iter().filter_map(declared).collect())
+    by_split(&DataFiles::BySplit(splits))
 }

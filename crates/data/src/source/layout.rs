@@ -1,11 +1,13 @@
-//! Splits from the names of files, by the rules of the `datasets` library.
+//! Splits from the names of files, by the rules of the `datasets` library, less its silences.
 
-use std::cmp::Reverse;
+use std::collections::{BTreeMap, HashSet};
 use std::sync::LazyLock;
 
+use anyhow::{Result, bail, ensure};
 use regex::Regex;
 
-use super::Splits;
+use super::kind::{Kind, stem_and_extension};
+use super::{Splits, some_of};
 use crate::read::Format;
 
 const KEYWORDS: [(&str, &[&str]); 3] = [
@@ -13,7 +15,6 @@ const KEYWORDS: [(&str, &[&str]); 3] = [
     ("validation", &["validation", "valid", "dev", "val"]),
     ("test", &["test", "testing", "eval", "evaluation"]),
 ];
-const METADATA: [&str; 4] = ["config.json", "dataset_info.json", "dataset_infos.json", "dataset_dict.json"];
 
 /// The splits that a file belongs to, from its whole name, its folder and its own name.
 type Rule = fn(&str, &str, &str) -> Vec<String>;
@@ -34,12 +35,8 @@ pub(super) fn splits(names: &[&str]) -> Splits {
         let mut splits = Splits::new();
         for &name in names {
             let (folder, file) = name.rsplit_once('/').unwrap_or(("", name));
-            let is_hidden = name.split('/').any(|part| part.starts_with('.'))
-                || folder.split('/').any(|part| part.starts_with("__"));
-            if !is_hidden && !METADATA.contains(&file) {
-                for split in rule(name, folder, file) {
-                    splits.entry(split).or_default().push(name.to_owned());
-                }
+            for split in rule(name, folder, file) {
+                splits.entry(split).or_default().push(name.to_owned());
             }
         }
         splits
@@ -57,16 +54,69 @@ fn named_in(text: &str) -> Vec<String> {
     KEYWORDS.iter().filter(|(_, keywords)| is_named(keywords)).map(|&(split, _)| split.to_owned()).collect()
 }
 
-/// The files of the commonest format, so that neither `notes.txt` nor a second copy as CSV is trained on.
-pub(super) fn one_format(names: &[String], warnings: &mut Vec<String>) -> Vec<String> {
-    let count = |format| names.iter().filter(|name| Format::of(name) == Some(format)).count();
-    let formats = [Format::Parquet, Format::Json, Format::Table, Format::Text];
-    let commonest = formats.into_iter().min_by_key(|&format| Reverse(count(format)));
-    let (kept, others): (Vec<_>, Vec<_>) =
-        names.iter().cloned().partition(|name| Format::of(name) == commonest);
-    if let [first, rest @ ..] = &others[..] {
-        let more = if rest.is_empty() { String::new() } else { format!(" and {} more", rest.len()) };
-        warnings.push(format!("A split has one format, here that of {}. Left out: {first}{more}.", kept[0]));
+/// Refuses the files that `datasets` would drop because others have a split's name.
+pub(super) fn check_all_placed(names: &[&str], splits: &Splits) -> Result<()> {
+    let placed: HashSet<&str> = splits.values().flatten().map(String::as_str).collect();
+    let unplaced: Vec<&str> = names.iter().copied().filter(|name| !placed.contains(name)).collect();
+    if let (false, Some((split, files))) = (unplaced.is_empty(), splits.first_key_value()) {
+        bail!(
+            "the name of {} puts it in the split `{split}`, which leaves in no split: {}",
+            files[0],
+            some_of(&unplaced)
+        );
     }
-    kept
+    Ok(())
+}
+
+/// The files to read among those of `split`, which must be in no other and of one format.
+pub(super) fn files(splits: &Splits, split: &str, warnings: &mut Vec<String>) -> Result<Vec<String>> {
+    for (other, files) in splits.iter().filter(|(other, _)| *other != split) {
+        if let Some(name) = files.iter().find(|name| splits[split].binary_search(name).is_ok()) {
+            bail!("the name of {name} puts it in both the splits `{split}` and `{other}`");
+        }
+    }
+    one_format(&splits[split], warnings)
+}
+
+/// Leaves out what repeats another file's name in another format or compression. Any other mix is refused.
+pub(super) fn one_format(names: &[String], warnings: &mut Vec<String>) -> Result<Vec<String>> {
+    fn stem(name: &str) -> &str {
+        stem_and_extension(name).0
+    }
+    let mut stems: BTreeMap<Format, HashSet<&str>> = BTreeMap::new();
+    for name in names {
+        if let Kind::Rows(format) = Kind::of(name) {
+            stems.entry(format).or_default().insert(stem(name));
+        }
+    }
+    let commonest = stems.iter().max_by_key(|&(&format, stems)| (stems.len(), std::cmp::Reverse(format)));
+    let (mut kept, mut copies, mut seen) = (Vec::new(), Vec::new(), HashSet::new());
+    for name in names {
+        let kind = Kind::of(name);
+        let is_commonest = commonest.is_some_and(|(&format, _)| kind == Kind::Rows(format));
+        // `a.jsonl.zip` has the stem `a.jsonl`.
+        let has_twin = commonest.is_some_and(|(_, stems)| {
+            stems.contains(stem(name)) || kind == Kind::Zip && stems.contains(stem(stem(name)))
+        });
+        match kind {
+            // With no whole file beside them, they are parts.
+            Kind::Suffixed(_) if commonest.is_none() => kept.push(name.clone()),
+            Kind::Suffixed(_) => {
+                bail!("the end of its name does not tell whether {name} is part of the data")
+            }
+            _ if is_commonest && seen.insert(stem(name)) => kept.push(name.clone()),
+            _ if has_twin => copies.push(name.as_str()),
+            Kind::Zip => kept.push(name.clone()),
+            _ => {
+                ensure!(kind.format().is_some(), "{name}: {}", kind.why_not_read());
+                let usual =
+                    names.iter().find(|name| Kind::of(name).format() == commonest.map(|(&format, _)| format));
+                bail!("{} and {name} both look like data, but differ in format", usual.unwrap_or(name));
+            }
+        }
+    }
+    if !copies.is_empty() {
+        warnings.push(format!("Left out as copies of files in another format: {}.", some_of(&copies)));
+    }
+    Ok(kept)
 }

@@ -1,26 +1,38 @@
 //! From the user's name for some data to the files of one split.
 
 mod card;
+mod files;
+mod folder;
+mod kind;
 mod layout;
+mod patterns;
+mod request;
 mod run_files;
+mod saved;
 mod slice;
 mod tree;
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, bail, ensure};
-use glob::{MatchOptions, Pattern};
+use anyhow::{Context, Result, ensure};
+use glob::Pattern;
 
+use self::files::Files;
+use self::folder::{Folder, mention_links};
+use self::kind::{file_name, is_side_file};
+use self::patterns::{MATCHING, by_split, has_wildcard};
+use self::request::Request;
 pub use self::run_files::ListRunFiles;
 use self::run_files::RunFiles;
 pub(crate) use self::slice::Slice;
 use self::tree::Tree;
 use crate::fields::Schema;
-use crate::options::{DataFiles, DataOptions, SourceOptions, Split};
-use crate::read::{DataFile, Format};
+use crate::options::{DataOptions, Split};
+use crate::read::DataFile;
 
-const HOLD_OUT: &str = "To evaluate on a share of the training rows, give --test_split_size";
+/// Patterns, or file names, for each split.
+type Splits = BTreeMap<String, Vec<String>>;
 
 /// One data set of a mixture, or the only one.
 pub(crate) struct Source {
@@ -29,149 +41,105 @@ pub(crate) struct Source {
     pub fraction: Option<f64>,
     /// One for each term of a split such as `train[:10%]+test`.
     pub parts: Vec<Part>,
+    files: Files,
 }
 
 pub(crate) struct Part {
-    pub files: Vec<DataFile>,
+    /// Its files in the order of their rows, for [`Source::fetch`].
+    pub names: Vec<String>,
     pub slice: Slice,
+    /// The number of rows before slicing, if the card gives it.
+    pub declared_rows: Option<usize>,
 }
 
-/// Finds, and downloads, the files that `split` is made from.
+impl Source {
+    /// Downloads the file if need be. A zip archive gives the data files in it.
+    pub(crate) fn fetch(&self, name: &str, warnings: &mut Vec<String>) -> Result<Vec<DataFile>> {
+        let chosen = self.parts.iter().flat_map(|part| &part.names).map(String::as_str);
+        self.files.fetch(name, chosen, warnings).with_context(|| format!("the data set {}", self.name))
+    }
+
+    /// Call this once the files are fetched, so that a job without the Hub finds this revision.
+    pub(crate) fn remember_revision(&self) {
+        self.files.tree.iter().for_each(Tree::remember_revision);
+    }
+
+    /// Sentences that name the files fetched so far, and count the others.
+    pub(crate) fn notes(&self) -> Vec<String> {
+        let chosen = self.parts.iter().flat_map(|part| &part.names).map(String::as_str);
+        self.files.notes(&self.name, &chosen.collect())
+    }
+}
+
+/// Chooses the files that `split` is made from, and fetches none of them.
 pub(crate) fn resolve(
     options: &DataOptions,
     split: Split,
     list_run_files: ListRunFiles,
     warnings: &mut Vec<String>,
 ) -> Result<Vec<Source>> {
-    let single;
-    let entries = match (&options.dataset_name, &options.datasets[..]) {
-        (None, []) => bail!("no data is named; give --dataset_name a file, a folder or a Hub data set"),
-        (Some(name), []) => {
-            let (name, path) = (options.dataset_config.clone(), name.clone());
-            single = [SourceOptions {
-                path,
-                name,
-                split: Some(options.dataset_train_split.clone()),
-                ..Default::default()
-            }];
-            &single[..]
-        }
-        (name, entries) => {
-            if name.is_some() || options.dataset_config.is_some() {
-                warnings.push(
-                    "--dataset_name and --dataset_config are not used, since `datasets:` is given".into(),
-                );
-            }
-            entries
-        }
-    };
-    let fractions: Vec<f64> = entries.iter().filter_map(|entry| entry.fraction).collect();
-    ensure!(
-        fractions.is_empty()
-            || fractions.len() == entries.len()
-                && fractions.iter().all(|fraction| (0.0..f64::INFINITY).contains(fraction))
-                && fractions.iter().sum::<f64>() > 0.0,
-        "give `fraction` to every entry of `datasets:` or to none; none may be negative, and one must be positive"
-    );
-
-    let has_own_split = split == Split::Eval && options.test_split_size.is_none();
     let mut sources: Vec<Source> = Vec::new();
     let mut run_files = RunFiles::new(list_run_files);
-    for entry in entries {
-        let split = if has_own_split {
-            &options.dataset_test_split
-        } else {
-            entry.split.as_deref().unwrap_or("train")
-        };
-        let parts = parts(entry, split, &mut run_files, warnings)
+    for request in Request::all(options, split, warnings)? {
+        let entry = &request.entry;
+        let (parts, files) = parts(&request, &mut run_files, warnings)
             .with_context(|| format!("the data set {}", entry.path))?;
-        let mut name = name_of(entry);
+        let mut name = request.name();
         if sources.iter().any(|source| source.name == name) {
             name = format!("{name}#{}", sources.len() + 1);
         }
-        let schema = Schema::new(&options.dataset_text_field, entry.columns.clone());
-        sources.push(Source { name, schema, fraction: entry.fraction.filter(|_| !has_own_split), parts });
+        let schema = Schema::new(options, entry.columns.clone().or_else(|| files.settings.columns.clone()))?;
+        sources.push(Source { name, schema, fraction: entry.fraction, parts, files });
     }
     Ok(sources)
 }
 
-/// A Hub name, or the last part of a path: it goes into the keys of metrics and into the model card.
-fn name_of(entry: &SourceOptions) -> String {
-    let base = match &entry.data_files {
-        Some(DataFiles::One(pattern)) if named_format(&entry.path).is_some() => pattern,
-        _ => &entry.path,
-    };
-    let path = Path::new(base);
-    let last = path.file_name().filter(|_| path.exists() || *base != entry.path);
-    let base = last.map_or(base.into(), |last| last.to_string_lossy());
-    entry.name.as_ref().map_or_else(|| base.to_string(), |config| format!("{base}:{config}"))
-}
-
-/// `datasets` takes the name of a format in place of a path, with the files in `data_files`.
-fn named_format(path: &str) -> Option<Format> {
-    ["json", "csv", "parquet", "text"].contains(&path).then(|| Format::of(path)).flatten()
-}
-
 fn parts(
-    entry: &SourceOptions,
-    expression: &str,
+    request: &Request,
     run_files: &mut RunFiles,
     warnings: &mut Vec<String>,
-) -> Result<Vec<Part>> {
-    let terms = slice::parse(expression)?;
-    let format = named_format(&entry.path).filter(|_| entry.data_files.is_some() || entry.data_dir.is_some());
+) -> Result<(Vec<Part>, Files)> {
+    let (entry, format) = (&request.entry, request.format());
+    let terms = slice::parse(entry.split.as_deref().unwrap_or("train"))?;
     let path =
         Path::new(if format.is_some() { entry.data_dir.as_deref().unwrap_or(".") } else { &entry.path });
-    let mut tree = None;
-    let mut files = |split: &str| match (format, &entry.data_files) {
-        (Some(format), Some(patterns)) => globbed(path, patterns, format, split, run_files),
-        _ if path.is_file() => single_file(entry, split),
-        _ => {
-            let tree = match &mut tree {
-                Some(tree) => tree,
-                none => none.insert(Tree::open(path, run_files)?),
-            };
-            let data_dir = entry.data_dir.as_deref().filter(|_| format.is_none());
-            let files = tree.split(entry, data_dir, format, split, warnings);
-            if tree.not_entered.is_empty() {
-                return files;
-            }
-            let remark = format!(
-                "Links to folders outside the data set are not entered: {}",
-                tree.not_entered.join(", ")
-            );
-            warnings.push(format!("{remark}."));
-            files.context(remark)
+    let (mut parts, mut files) = (Vec::new(), Files { format, ..Files::default() });
+    if let (Some(_), Some(patterns)) = (format, &entry.data_files) {
+        let splits = by_split(patterns)?;
+        for (split, slice) in terms {
+            let passed_over = &mut files.account.get_mut().passed_over;
+            let names =
+                globbed(path, request.choose(&splits, split)?.1, request.eval_path, run_files, passed_over)?;
+            parts.push(Part { names, slice, declared_rows: None });
         }
-    };
-    terms.into_iter().map(|(split, slice)| Ok(Part { files: files(split)?, slice })).collect()
-}
-
-fn single_file(entry: &SourceOptions, split: &str) -> Result<Vec<DataFile>> {
-    ensure!(
-        entry.name.is_none() && entry.data_dir.is_none() && entry.data_files.is_none(),
-        "a single file has no configurations, `data_dir` or `data_files`"
-    );
-    ensure!(
-        split == "train",
-        "a single file is the split `train`, and there is no `{split}`. Name a folder that holds train.jsonl and \
-         test.jsonl. {HOLD_OUT}"
-    );
-    let format =
-        Format::of(&entry.path).with_context(|| format!("its name must end in {}", Format::EXTENSIONS))?;
-    Ok(vec![DataFile { name: entry.path.clone(), path: entry.path.clone().into(), format }])
+    } else if path.is_file() {
+        for (split, slice) in terms {
+            request.check_single_file(split)?;
+            parts.push(Part { names: vec![path.display().to_string()], slice, declared_rows: None });
+        }
+    } else {
+        let (folder, settings) = Folder::open(path, request, run_files)?;
+        let part = |(split, slice)| {
+            let (split, names) = folder.files(split, warnings)?;
+            Ok(Part { names, slice, declared_rows: folder.declared_rows.get(&split).copied() })
+        };
+        let found = terms.into_iter().map(part).collect();
+        parts = mention_links(&folder.tree, found, warnings)?;
+        (files.tree, files.settings) = (Some(folder.tree), settings.into());
+    }
+    Ok((parts, files))
 }
 
 /// The user's own patterns, which may point anywhere.
 fn globbed(
     folder: &Path,
-    patterns: &DataFiles,
-    format: Format,
-    split: &str,
+    patterns: &[String],
+    eval_path: Option<&Path>,
     run_files: &mut RunFiles,
-) -> Result<Vec<DataFile>> {
-    let mut files = Vec::new();
-    for pattern in choose(&by_split(patterns)?, split)? {
+    passed_over: &mut Vec<String>,
+) -> Result<Vec<String>> {
+    let (mut names, withheld) = (Vec::new(), eval_path.and_then(|path| path.canonicalize().ok()));
+    for pattern in patterns {
         let literal = folder.join(pattern);
         let paths: Vec<PathBuf> = if literal.is_file() {
             vec![literal]
@@ -182,45 +150,31 @@ fn globbed(
             paths.retain(|path| !run_files.holds(path, usize::MAX));
             paths
         };
-        let before = files.len();
+        let before = names.len();
         for path in paths.into_iter().filter(|path| path.is_file()) {
-            files.push(DataFile {
-                name: path.strip_prefix(".").unwrap_or(&path).display().to_string(),
-                path,
-                format,
-            });
+            let name = path.strip_prefix(".").unwrap_or(&path).display().to_string();
+            let describes_data = is_side_file(&name) || file_name(&name) == "README.md";
+            let is_withheld = withheld
+                .as_ref()
+                .is_some_and(|withheld| path.canonicalize().is_ok_and(|path| path.starts_with(withheld)));
+            if describes_data && has_wildcard(file_name(pattern)) || is_withheld && has_wildcard(pattern) {
+                passed_over.push(name);
+            } else {
+                names.push(name);
+            }
         }
-        ensure!(files.len() > before, "no file matches `{pattern}` of `data_files`");
+        ensure!(names.len() > before, "no file matches `{pattern}` of `data_files`");
     }
-    Ok(files)
+    Ok(names)
 }
 
-const MATCHING: MatchOptions =
-    MatchOptions { case_sensitive: true, require_literal_separator: true, require_literal_leading_dot: true };
-
-/// Patterns, or file names, for each split.
-type Splits = BTreeMap<String, Vec<String>>;
-
-fn by_split(files: &DataFiles) -> Result<Splits> {
-    let patterns = |files: &DataFiles| match files {
-        DataFiles::One(pattern) => Ok(vec![pattern.clone()]),
-        DataFiles::Many(patterns) => Ok(patterns.clone()),
-        DataFiles::BySplit(_) => bail!("a split in `data_files` takes a pattern or a list of them"),
+/// A few names in full, and of many the first ones and the last.
+fn some_of(names: &[&str]) -> String {
+    const MOST: usize = 6;
+    let shown = match names {
+        [first, second, .., last] if names.len() > MOST => vec![*first, *second, "...", *last],
+        _ => names.to_vec(),
     };
-    match files {
-        DataFiles::BySplit(splits) => {
-            splits.iter().map(|(split, files)| Ok((split.clone(), patterns(files)?))).collect()
-        }
-        files => Ok([("train".into(), patterns(files)?)].into()),
-    }
-}
-
-fn choose<'a>(splits: &'a Splits, split: &str) -> Result<&'a [String]> {
-    splits.get(split).map(Vec::as_slice).with_context(|| {
-        let names: Vec<&str> = splits.keys().map(String::as_str).collect();
-        format!(
-            "it has no split `{split}`, only: {}. Choose with --dataset_train_split or --dataset_test_split. {HOLD_OUT}",
-            names.join(", ")
-        )
-    })
+    // A stranger's file name must not reach the terminal as a control sequence.
+    shown.join(", ").replace(char::is_control, "?")
 }

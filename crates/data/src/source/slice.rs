@@ -43,6 +43,11 @@ fn term(text: &str) -> Option<(&str, Slice)> {
 }
 
 impl Slice {
+    pub(crate) fn rows(range: Range<usize>) -> Self {
+        let bound = |rows| i64::try_from(rows).ok().map(Bound::Rows);
+        Self { start: bound(range.start), end: bound(range.end) }
+    }
+
     /// The rows, if they can be told without counting the split's; the range may then run past its end.
     pub(crate) fn without_count(self) -> Option<Range<usize>> {
         let rows = |bound, default| match bound {

@@ -1,16 +1,15 @@
-//! The files of a folder or of a Hub repository. A card's patterns are matched against this list, and so cannot
-//! name a file outside it.
+//! The files of a folder or of a Hub repository. Only a listed name is fetched, so a card cannot name a file outside.
 
+use std::fs::File;
+use std::io::Read;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
-use glob::Pattern;
 use hub::DatasetRepo;
 use walkdir::WalkDir;
 
-use super::{MATCHING, RunFiles, by_split, card, choose, layout};
-use crate::options::SourceOptions;
-use crate::read::{DataFile, Format};
+use super::RunFiles;
+use super::kind::Kind;
 
 pub(super) struct Tree {
     root: PathBuf,
@@ -22,27 +21,33 @@ pub(super) struct Tree {
 }
 
 impl Tree {
+    /// Hidden folders, such as `.git`, are not listed.
     pub(super) fn open(root: &Path, run_files: &mut RunFiles) -> Result<Self> {
-        if !root.is_dir() {
-            let name = root.to_string_lossy();
-            let is_local =
-                name.starts_with(['/', '.', '~']) || name.contains('.') && Format::of(&name).is_some();
-            ensure!(!is_local, "there is no such file or folder");
-            let repo = DatasetRepo::open(&name, None)?;
-            return Ok(Self {
-                root: root.into(),
-                names: repo.files().to_vec(),
-                repo: Some(repo),
-                not_entered: Vec::new(),
-            });
+        let mut tree = Self { root: root.into(), repo: None, names: Vec::new(), not_entered: Vec::new() };
+        if root.is_dir() {
+            tree.list(run_files, false)?;
+            return Ok(tree);
         }
-        let (mut names, mut not_entered) = (Vec::new(), Vec::new());
-        let may_be_data = |entry: &walkdir::DirEntry| {
-            let is_hidden = entry.file_name().as_encoded_bytes().starts_with(b".");
-            !is_hidden && !run_files.holds(entry.path(), entry.depth())
+        let name = root.to_string_lossy();
+        let is_file_name = matches!(Kind::of(&name), Kind::Rows(_) | Kind::Zip) && !name.ends_with(".xml");
+        let is_local = name.starts_with(['/', '.', '~']) || is_file_name;
+        ensure!(!is_local, "there is no such file or folder");
+        let repo = DatasetRepo::open(&name, None)?;
+        Ok(Self { names: repo.files().to_vec(), repo: Some(repo), ..tree })
+    }
+
+    pub(super) fn enter_hidden_folders(&mut self, run_files: &mut RunFiles) -> Result<()> {
+        if self.repo.is_some() { Ok(()) } else { self.list(run_files, true) }
+    }
+
+    fn list(&mut self, run_files: &mut RunFiles, with_hidden: bool) -> Result<()> {
+        let (root, mut names, mut not_entered) = (&self.root, Vec::new(), Vec::new());
+        let is_listed = |entry: &walkdir::DirEntry| {
+            let is_hidden =
+                entry.file_type().is_dir() && entry.file_name().as_encoded_bytes().starts_with(b".");
+            (with_hidden || !is_hidden) && !run_files.holds(entry.path(), entry.depth())
         };
-        let mut walk =
-            WalkDir::new(root).min_depth(1).follow_links(true).into_iter().filter_entry(may_be_data);
+        let mut walk = WalkDir::new(root).min_depth(1).follow_links(true).into_iter().filter_entry(is_listed);
         while let Some(entry) = walk.next().transpose()? {
             let name = entry.path().strip_prefix(root)?.to_string_lossy().into_owned();
             if entry.file_type().is_file() {
@@ -56,10 +61,25 @@ impl Tree {
             }
         }
         names.sort();
-        Ok(Self { root: root.into(), repo: None, names, not_entered })
+        (self.names, self.not_entered) = (names, not_entered);
+        Ok(())
     }
 
-    fn fetch(&self, name: &str) -> Result<PathBuf> {
+    pub(super) fn names(&self) -> &[String] {
+        &self.names
+    }
+
+    pub(super) fn has(&self, name: &str) -> bool {
+        self.names.binary_search_by(|listed| listed.as_str().cmp(name)).is_ok()
+    }
+
+    /// How the user knows the file `name`.
+    pub(super) fn full_name(&self, name: &str) -> String {
+        self.root.join(name).display().to_string()
+    }
+
+    pub(super) fn fetch(&self, name: &str) -> Result<PathBuf> {
+        ensure!(self.has(name), "{name} is missing");
         if let Some(repo) = &self.repo {
             return repo.fetch(name);
         }
@@ -75,67 +95,28 @@ impl Tree {
         Ok(path)
     }
 
-    pub(super) fn split(
-        &self,
-        entry: &SourceOptions,
-        data_dir: Option<&str>,
-        format: Option<Format>,
-        split: &str,
-        warnings: &mut Vec<String>,
-    ) -> Result<Vec<DataFile>> {
-        let card =
-            self.names.iter().find(|name| *name == "README.md").map(|name| self.fetch(name)).transpose()?;
-        let config = card::config(
-            card.as_deref(),
-            entry.name.as_deref(),
-            entry.data_files.is_none() && data_dir.is_none(),
-        )?;
-        let data_dir = data_dir.or(config.data_dir.as_deref()).unwrap_or_default();
-        let prefix = match data_dir.trim_start_matches("./").trim_end_matches('/') {
-            "" | "." => String::new(),
-            folder => format!("{folder}/"),
-        };
-        let is_data =
-            |name: &&str| Format::of(name).is_some_and(|found| format.is_none_or(|format| found == format));
-        let names: Vec<&str> =
-            self.names.iter().filter_map(|name| name.strip_prefix(&prefix)).filter(is_data).collect();
-        ensure!(
-            !names.iter().any(|name| name.rsplit('/').next() == Some("state.json"))
-                || !self.names.iter().any(|name| name.ends_with(".arrow")),
-            "it was written by `save_to_disk`, as Arrow; write each split with `to_parquet` instead"
-        );
-        ensure!(!names.is_empty(), "it holds no data file; their names end in {}", Format::EXTENSIONS);
-
-        let chosen = match entry.data_files.as_ref().map(by_split).transpose()?.or(config.splits) {
-            Some(splits) => matching(&names, choose(&splits, split)?)?,
-            None => layout::one_format(choose(&layout::splits(&names), split)?, warnings),
-        };
-        let file = |name: String| {
-            let format = Format::of(&name).context("a chosen file has no known format")?;
-            let name = format!("{prefix}{name}");
-            Ok(DataFile {
-                path: self.fetch(&name)?,
-                name: self.root.join(name).display().to_string(),
-                format,
-            })
-        };
-        chosen.into_iter().map(file).collect()
+    /// The start of a file that describes the data.
+    pub(super) fn text(&self, name: &str) -> Result<String> {
+        /// The largest published cards have a few megabytes.
+        const MOST_BYTES: u64 = 64 << 20;
+        let (path, mut bytes) = (self.fetch(name)?, Vec::new());
+        let read = File::open(path).and_then(|file| file.take(MOST_BYTES).read_to_end(&mut bytes));
+        read.with_context(|| format!("cannot read {name}"))?;
+        Ok(String::from_utf8_lossy(&bytes).into_owned())
     }
-}
 
-fn matching(names: &[&str], patterns: &[String]) -> Result<Vec<String>> {
-    let mut chosen: Vec<String> = Vec::new();
-    for text in patterns {
-        let text = text.trim_start_matches("./");
-        let pattern = Pattern::new(text).with_context(|| format!("the file pattern `{text}`"))?;
-        let before = chosen.len();
-        let found = names.iter().filter(|&&name| name == text || pattern.matches_with(name, MATCHING));
-        chosen.extend(found.map(|&name| name.to_owned()));
-        ensure!(
-            chosen.len() > before,
-            "no data file matches `{text}`; their names end in {}",
-            Format::EXTENSIONS
-        );
+    /// The Python file that would say what the data is. Its name does not tell, since data sets are renamed.
+    pub(super) fn loading_script(&self) -> Option<&str> {
+        let has_builder = |name: &&String| {
+            let is_builder =
+                |code: String| ["BasedBuilder", "DatasetBuilder"].iter().any(|class| code.contains(class));
+            self.text(name).is_ok_and(is_builder)
+        };
+        let mut scripts = self.names.iter().filter(|name| name.ends_with(".py") && !name.contains('/'));
+        scripts.find(has_builder).map(String::as_str)
     }
-    Ok(chosen)
+
+    pub(super) fn remember_revision(&self) {
+        self.repo.iter().for_each(DatasetRepo::remember_revision);
+    }
 }

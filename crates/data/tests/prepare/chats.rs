@@ -4,7 +4,7 @@ use proptest::prelude::*;
 use proptest::test_runner::TestRunner;
 use serde_json::{Value, json};
 
-use crate::{Case, TEMPLATE, assert_warns, seeded};
+use crate::{Case, assert_warns, seeded};
 
 fn chat(turns: &[(&str, &str)]) -> Value {
     json!({"messages": turns.iter().map(|(role, content)| json!({"role": role, "content": content})).collect::<Value>()})
@@ -17,7 +17,9 @@ fn two_exchanges() -> Value {
 impl Case {
     fn templated(&self, template: &str, row: Value, assistant_only_loss: bool) -> Value {
         let path = self.write("template.jinja", template);
-        self.rows(&[row], json!({"chat_template_path": path, "assistant_only_loss": assistant_only_loss}))
+        // These templates write only what their test needs.
+        let options = json!({"chat_template_path": path, "assistant_only_loss": assistant_only_loss, "allow_lost_content": true});
+        self.rows(&[row], options)
     }
 }
 
@@ -25,7 +27,7 @@ impl Case {
 fn templates_render_as_in_python() {
     let case = Case::new();
     let row = json!({
-        "messages": [{"role": "user", "content": "\u{1c} a-b-c ", "name": null, "reasoning": "hm"}],
+        "messages": [{"role": "user", "content": "\u{1c} a-b-c ", "name": null, "reasoning": "hm"}, {"role": "assistant", "content": "a"}],
         "tools": r#"[{"z": "<é>", "a": [1, 2.0, 1e-7, 1e16, null, true, {}]}]"#,
         "chat_template_kwargs": {"mood": "calm", "tiny": 0.00001},
     });
@@ -64,6 +66,11 @@ fn a_template_can_neither_read_files_nor_run_on() {
         (format!("{{% include '{secret}' %}}"), "syntax error"),
         ("{% for a in range(99999) %}{% for b in range(99999) %}{{ ('x' * 64000) | length }}{% endfor %}{% endfor %}".into(), "runs too long"),
         ("{% set n = namespace(s='x') %}{% for a in range(99) %}{% set n.s = n.s + n.s %}{% endfor %}".into(), "runs too long"),
+        ("{{ 'x'.center(10 ** 12) }}".into(), "runs too long"),
+        ("{{ ('\\n' * 999) | indent('x' * 999999, blank=true) }}".into(), "runs too long"),
+        ("{{ range(999) | join('x' * 999999) }}".into(), "runs too long"),
+        (format!("{{{{ 1{} }}}}", " - 1".repeat(200)), "nested too deeply"),
+        ("{% for a in [1] %}{% with %}{% continue %}{% endwith %}{% endfor %}".into(), "cannot leave a block"),
         ("{% macro f() %}{{ f() }}{% endmacro %}{{ f() }}".into(), "recursion"),
         ("{% set n = namespace() %}{% set n.me = n %}{{ n | tojson }}".into(), "the chat template fails"),
         ("\n{{ raise_exception('Roles must alternate') }}".into(), "line 1: the chat template fails at its line 2: Roles must"),
@@ -92,6 +99,31 @@ fn the_assistant_is_found_in_templates_of_many_styles() {
             "{% for m in messages %}{{ m.content }}{{ '->' if m.role == 'user' else '<end>' }}{% endfor %}",
             "q->⟦a<end>⟧r->⟦b<end>⟧",
         ),
+        // A macro's loop over the messages gives a value, and another writes the turns.
+        (
+            "{% macro last(ms) %}{% for m in ms %}{% if loop.last %}{{ loop.index0 }}{% endif %}{% endfor %}{% endmacro %}\
+             {{ last(messages) | int }}{% for m in messages %}>{{ m.content }}<end>{% endfor %}{{ '>' if add_generation_prompt }}",
+            "3>q<end>>⟦a<end>⟧>r<end>>⟦b<end>⟧",
+        ),
+        (
+            "{% macro all() %}{% for m in messages %}>{{ m.content }}<end>{% endfor %}{% endmacro %}{{ all() }}{{ '>' if add_generation_prompt }}",
+            ">q<end>>⟦a<end>⟧>r<end>>⟦b<end>⟧",
+        ),
+        (
+            "{% for m in messages %}>{{ m.content }}<end>{% continue %}{% endfor %}.{{ '>' if add_generation_prompt }}",
+            ">q<end>>⟦a<end>⟧>r<end>>⟦b<end>⟧.",
+        ),
+        // The user's turn writes the cue, and chooses its reasoning tag.
+        (
+            "{% for m in messages %}{{ m.content }}{{ '<end>' if m.role == 'assistant' }}\
+             {% if m.role == 'user' and not loop.last %}<a></think>{% endif %}{% endfor %}{{ '<a><think>' if add_generation_prompt }}",
+            "q<a></think>⟦a<end>⟧r<a></think>⟦b<end>⟧",
+        ),
+        // Only the next speaker's token ends a turn.
+        (
+            "{% for m in messages %}<|{{ m.role[0] }}|>{{ m.content }}{% endfor %}{{ '<|a|>' if add_generation_prompt }}",
+            "<|u|>q<|a|>⟦a<|u|>⟧r<|a|>⟦b<|u|>⟧",
+        ),
         (
             "{% for m in messages %}>{% if m.role == 'user' %}{{ m.content }}{% else %}{% generation %}{{ m.content }}<end>{% endgeneration %}.{% endif %}{% endfor %}",
             ">q>⟦a<end>⟧.>r>⟦b<end>⟧.",
@@ -111,6 +143,78 @@ fn earlier_turns_keep_their_reasoning_when_they_are_trained() {
     let shown = |masked| case.shown(&case.templated(template, two_exchanges(), masked));
     assert_eq!(shown(false), ["u⟦:q<end>a:a<end>u:r<end>a:(think)b<end>⟧"]);
     assert_eq!(shown(true), ["u:q<end>a:⟦(think)a<end>⟧u:r<end>a:⟦(think)b<end>⟧"]);
+}
+
+#[test]
+fn a_cue_that_opens_the_reasoning_is_not_trained() {
+    let case = Case::new();
+    let row =
+        chat(&[("user", "q"), ("assistant", "a"), ("user", "r"), ("assistant", "<think>\nhm</think>b")]);
+    let shown = |turn: &str| {
+        let template = format!(
+            "{{% set ns = namespace(last_query_index=messages | length - 2) %}}{{% for m in messages %}}{{{{ m.role[0] }}}}:\
+             {{% set content = m.content %}}{turn}{{{{ content }}}}<end>{{% endfor %}}{{{{ 'a:<think>\\n' if add_generation_prompt }}}}"
+        );
+        case.shown(&case.templated(&template, row.clone(), true))
+    };
+    assert_eq!(shown(""), ["u:q<end>a:⟦a<end>⟧u:r<end>a:<think>\n⟦hm</think>b<end>⟧"]);
+    let as_qwen = "{% if m.role == 'assistant' and loop.index0 > ns.last_query_index and '</think>' not in content %}\
+        {{ '<think>\\n\\n</think>' }}{% endif %}";
+    assert_eq!(
+        shown(as_qwen),
+        ["u:q<end>a:<think>\n\n⟦</think>a<end>⟧u:r<end>a:<think>\n⟦hm</think>b<end>⟧"]
+    );
+}
+
+#[test]
+fn reasoning_that_deepseek_r1_drops_is_kept_when_it_is_trained() {
+    let case = Case::new();
+    let template = "{% for m in messages %}{{ m.role[0] }}:{% set content = m.content %}\
+        {% if '</think>' in content %}{% set content = content.split('</think>')[-1] %}{% endif %}\
+        {{ content }}<end>{% endfor %}{{ 'a:<think>\\n' if add_generation_prompt }}";
+    let row = json!({"messages": [{"role": "user", "content": "q"}, {"role": "assistant", "content": "a", "reasoning": "hm"}]});
+    let options =
+        json!({"chat_template_path": case.write("template.jinja", template), "assistant_only_loss": true});
+    assert_eq!(case.shown(&case.rows(&[row], options)), ["u:q<end>a:<think>\n⟦hm\n</think>\n\na<end>⟧"]);
+}
+
+#[test]
+fn results_are_never_trained_wherever_they_are_written() {
+    let case = Case::new();
+    let row = chat(&[("user", "q"), ("assistant", "call"), ("tool", "result"), ("assistant", "a")]);
+    for (template, expected) in [
+        // The reply closes the results, and has no header.
+        (
+            "{% for m in messages %}{% if m.role == 'assistant' %}{{ ']' if loop.previtem.role == 'tool' else 'a:' }}\
+             {{ m.content }}<end>{% else %}{{ '[' if m.role == 'tool' }}{{ m.content }}{% endif %}{% endfor %}\
+             {{ ']' if messages[-1].role == 'tool' else 'a:' if add_generation_prompt }}",
+            "qa:⟦call<end>⟧[result]⟦a<end>⟧",
+        ),
+        (
+            "{% for m in messages if m.role != 'tool' %}{{ m.content }}{% if m.content == 'call' %}\
+             <|tool_response>{{ messages[2].content }}<tool_response|>{% else %}<end>{% endif %}{% endfor %}",
+            "q<end>⟦call<|tool_response>⟧result<tool_response|>⟦a<end>⟧",
+        ),
+        (
+            "{% set ns = namespace(all=[]) %}{% for m in messages %}\
+             {% set ns.all = ns.all + [dict(m, role='user') if m.role == 'tool' else m] %}{% endfor %}\
+             {% for m in ns.all %}{{ m.content }}<end>{% endfor %}",
+            "q<end>⟦call<end>⟧result<end>⟦a<end>⟧",
+        ),
+    ] {
+        assert_eq!(case.shown(&case.templated(template, row.clone(), true)), [expected], "{template}");
+    }
+}
+
+#[test]
+fn templates_that_need_parts_or_tools_are_probed_with_them() {
+    let case = Case::new();
+    let say = |role, text| json!({"role": role, "content": [{"type": "text", "text": text}]});
+    let tool = json!({"type": "function", "function": {"name": "tide"}});
+    let row = json!({"messages": [say("user", "q"), say("assistant", "a")], "tools": [tool]});
+    let template = "{% for tool in tools %}{{ tool.function.name }}:{% endfor %}\
+        {% for m in messages %}{{ m.content[0].text }}<end>{% endfor %}";
+    assert_eq!(case.shown(&case.templated(template, row, true)), ["tide:q<end>⟦a<end>⟧"]);
 }
 
 #[test]
@@ -142,7 +246,8 @@ fn uncertain_spans_are_refused() {
         case.refuses(&options, message);
         case.refuses(&options, "Put {% generation %}");
     }
-    case.refuses(&case.templated(TEMPLATE, chat(&[("user", "q")]), true), "finds no turn of the assistant's");
+    let never_marks = "{% if false %}{% generation %}{% endgeneration %}{% endif %}{{ messages }}";
+    case.refuses(&case.templated(never_marks, two_exchanges(), true), "finds no turn of the assistant's");
 }
 
 #[test]
@@ -162,16 +267,19 @@ fn templates_come_from_the_model_by_name_or_from_another_model() {
     let (case, bare) = (Case::with_config(json!({"chat_template": named})), Case::with_config(json!({})));
     let with_tools = |tools| json!({"messages": two_exchanges()["messages"], "tools": tools});
     let rows = [with_tools(json!([])), with_tools(json!([{}]))];
-    assert_eq!(case.shown(&case.rows(&rows, json!({}))), ["<s>⟦plain⟧", "<s>⟦tools⟧"]);
+    assert_eq!(
+        case.shown(&case.rows(&rows, json!({"allow_lost_content": true}))),
+        ["<s>⟦plain⟧", "<s>⟦tools⟧"]
+    );
     bare.refuses(&bare.rows(&rows, json!({})), "the model has no chat template");
     assert_eq!(
-        bare.shown(&bare.rows(&rows[..1], json!({"chat_template_path": case.path("model")}))),
+        bare.shown(
+            &bare.rows(
+                &rows[..1],
+                json!({"chat_template_path": case.path("model"), "allow_lost_content": true})
+            )
+        ),
         ["<s>⟦plain⟧"]
-    );
-    let foreign = Case::with_config(json!({"chat_template": "<pad>", "pad_token": "<pad>"}));
-    bare.refuses(
-        &bare.rows(&rows, json!({"chat_template_path": foreign.path("model")})),
-        "needs the token \"<pad>\"",
     );
 }
 

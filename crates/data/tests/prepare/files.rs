@@ -17,7 +17,7 @@ const JSON_LINES: &str =
 
 impl Case {
     #[track_caller]
-    fn read(&self, name: &str, content: impl AsRef<[u8]>) -> Vec<String> {
+    pub(crate) fn read(&self, name: &str, content: impl AsRef<[u8]>) -> Vec<String> {
         self.texts(&self.prepare(&json!({"dataset_name": self.write(name, content)})))
     }
 }
@@ -68,9 +68,9 @@ fn every_text_format_reads_the_same_however_it_was_saved() {
 #[test]
 fn a_table_holds_prompts_or_messages_too() {
     let case = Case::new();
-    let table = "Prompt,Completion,messages\nq,a,\n,,\"[{\"\"role\"\": \"\"user\"\", \"\"content\"\": \"\"hi\"\"}]\"\n";
+    let table = "Prompt,Completion,messages\nq,a,\n,,\"[{\"\"role\"\": \"\"assistant\"\", \"\"content\"\": \"\"hi\"\"}]\"\n";
     let options = json!({"dataset_name": case.write("a.csv", table)});
-    assert_eq!(case.shown(&options), ["<s>q⟦a</s>⟧", "<turn>⟦user:hi<end>\n⟧"]);
+    assert_eq!(case.shown(&options), ["<s>q⟦a</s>⟧", "<turn>⟦assistant:hi<end>\n⟧"]);
 }
 
 #[test]
@@ -79,7 +79,7 @@ fn a_broken_file_is_refused_at_its_line() {
     let deep = format!("{{\"messages\": {}{}}}", "[".repeat(200), "]".repeat(200));
     let utf16_unmarked: Vec<u8> = "one\n".encode_utf16().flat_map(u16::to_le_bytes).collect();
     let cut_gzip = gzip(JSON_LINES.as_bytes());
-    let cases: [(&str, &[u8], &str); 19] = [
+    let cases: [(&str, &[u8], &str); 20] = [
         ("a.jsonl", b"{\"text\": \"a\"}\r\n\r\n{\"text\": \"b\"\r\n", "line 3: invalid JSON at column 12"),
         ("a.jsonl", b"{\"text\": \"a\"}{\"text\": \"b\"}", "line 1: invalid JSON at column 14: trailing"),
         ("a.jsonl", b"{\"text\": \"a\"}\n{\"text\": \"caf\xe9\"}", "line 2: this is not UTF-8"),
@@ -106,7 +106,8 @@ fn a_broken_file_is_refused_at_its_line() {
         ("a.txt", &utf16_unmarked, "line 1: a NUL byte"),
         ("a.jsonl.gz", &cut_gzip[..cut_gzip.len() - 12], ""),
         ("a.parquet", b"version https://git-lfs.github.com/spec/v1", "this is not a whole"),
-        ("a.xlsx", b"PK", "its name must end in .jsonl"),
+        ("a.xlsx", b"PK", "it is in a spreadsheet format"),
+        ("a.data", b"", "its name must end in .jsonl"),
     ];
     for (name, content, message) in cases {
         case.refuses(&json!({"dataset_name": case.write(name, content)}), &format!("{name}: {message}"));
@@ -182,4 +183,12 @@ fn damage_to_any_byte_of_a_parquet_file_gives_rows_or_an_error_that_names_it() {
         }
     }
     assert!(refused > whole.len() / 10);
+}
+
+#[test]
+fn blank_lines_may_come_before_an_array_or_an_indented_row() {
+    let case = Case::new();
+    for text in ["\n\n    [\n{\"text\": \"a\"}]", "  \n{\n\"text\": \"a\"\n}"] {
+        assert_eq!(case.read("a.json", text), ["a"]);
+    }
 }

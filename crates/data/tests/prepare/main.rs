@@ -1,11 +1,18 @@
 //! `prepare` as its callers use it, on files in a scratch folder and a tokenizer with a token for each byte.
 
 mod cache;
+mod cards;
 mod chats;
+mod containers;
 mod files;
+mod forms;
+mod jinja;
+mod layouts;
 mod packing;
 mod rows;
+mod shapes;
 mod sources;
+mod streams;
 
 use std::fs;
 use std::path::PathBuf;
@@ -92,6 +99,27 @@ impl Case {
     fn refuses(&self, options: &Value, message: &str) {
         let error = self.try_prepare(options, Split::Train, LIMITS).unwrap_err();
         assert!(error.contains(message), "no {message:?} in: {error}");
+    }
+
+    #[track_caller]
+    fn refuses_evaluation(&self, options: &Value, message: &str) {
+        let error = self.try_prepare(options, Split::Eval, LIMITS).unwrap_err();
+        assert!(error.contains(message), "no {message:?} in: {error}");
+    }
+
+    /// A folder in which each file has one row: its own name.
+    fn folder(&self, folder: &str, names: &str) -> Value {
+        for name in names.split_whitespace() {
+            let content =
+                if name.ends_with(".txt") { name.to_owned() } else { json!({"text": name}).to_string() };
+            self.write(&format!("{folder}/{name}"), content);
+        }
+        json!({"dataset_name": self.path(folder)})
+    }
+
+    #[track_caller]
+    fn names(&self, options: &Value, split: Split) -> String {
+        self.texts(&self.try_prepare(options, split, LIMITS).unwrap()).join(" ")
     }
 
     /// Each row's text, with the trained part in ⟦brackets⟧ and `|` between documents.

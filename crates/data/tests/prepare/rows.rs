@@ -1,7 +1,7 @@
 //! The kinds of row, truncation, warnings and errors.
 
 use serde_json::json;
-use shardtune_data::{Dataset, Limits, Preview, Split};
+use shardtune_data::{Dataset, Limits, Preview, Split, Style};
 
 use crate::{Case, LIMITS, assert_warns};
 
@@ -163,7 +163,20 @@ fn the_preview_marks_trained_text_and_keeps_control_characters_from_the_terminal
     let case = Case::new();
     let prepared =
         case.prepare(&case.rows(&[json!({"prompt": "\u{1b}[2Jq\n", "completion": "a"})], json!({})));
-    let shown = Preview::new(&prepared, &case.tokenizer, 3).unwrap().render(false);
+    let shown = Preview::new(&prepared, &case.tokenizer, 3).unwrap().render(Style::default());
     assert!(shown.contains(&format!("1-16  {}  1\n", "█".repeat(40))), "{shown}");
     assert!(shown.ends_with("Row 1: 9 tokens, 2 trained\n  > <s>\\u{1b}[2Jq\\n\n    ⟦a</s>⟧\n"), "{shown}");
+}
+
+#[test]
+fn the_preview_shortens_a_long_row_unless_it_is_wanted_whole() {
+    let (case, text) = (Case::new(), format!("{0}middle{0}", "x".repeat(200)));
+    let prepared = case.prepare(&case.rows(&[json!({"text": text})], json!({})));
+    let preview = Preview::new(&prepared, &case.tokenizer, 1).unwrap();
+    assert!(
+        preview
+            .render(Style::default())
+            .contains("[… 170 more characters; --show_rows N shows rows whole …]")
+    );
+    assert!(preview.render(Style { whole_rows: true, colour: false }).contains(&text));
 }

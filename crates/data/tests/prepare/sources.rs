@@ -1,59 +1,9 @@
-//! Folders, cards, split expressions and mixtures.
+//! Links, split expressions, mixtures, and evaluation data of its own.
 
-use serde_json::{Value, json};
+use serde_json::json;
 use shardtune_data::{Dataset, Split};
 
 use crate::{Case, LIMITS, assert_warns};
-
-impl Case {
-    /// A folder in which each file has one row: its own name.
-    fn folder(&self, folder: &str, names: &str) -> Value {
-        for name in names.split_whitespace() {
-            let content =
-                if name.ends_with(".txt") { name.to_owned() } else { json!({"text": name}).to_string() };
-            self.write(&format!("{folder}/{name}"), content);
-        }
-        json!({"dataset_name": self.path(folder)})
-    }
-
-    #[track_caller]
-    fn names(&self, options: &Value, split: Split) -> String {
-        self.texts(&self.try_prepare(options, split, LIMITS).unwrap()).join(" ")
-    }
-}
-
-#[test]
-fn splits_are_found_by_words_in_names() {
-    let case = Case::new();
-    for (number, (train, test, others)) in [
-        ("best_replies_train.jsonl", "best_replies_eval.jsonl", "contest.jsonl strained.jsonl dev.jsonl"),
-        (
-            "Train1.JSONL train-2.json",
-            "sub/my.testing.jsonl",
-            ".train.jsonl __cache/train.jsonl .git/train.jsonl",
-        ),
-        ("training/a.jsonl training/test.jsonl", "x_test/b.jsonl", "train.jsonl"),
-        (
-            "data/train-00000-of-00002.jsonl data/train-00001-of-00002-ab.jsonl",
-            "data/test-00000-of-00001.jsonl",
-            "train/a.jsonl",
-        ),
-    ]
-    .into_iter()
-    .enumerate()
-    {
-        let options = case.folder(&number.to_string(), &[train, test, others].join(" "));
-        assert_eq!(
-            (&*case.names(&options, Split::Train), &*case.names(&options, Split::Eval)),
-            (train, test)
-        );
-    }
-    let unnamed = case.folder("unnamed", "a.jsonl b.json notes.txt dataset_info.json");
-    assert_eq!(case.names(&unnamed, Split::Train), "a.jsonl b.json");
-    assert_warns(&case.prepare(&unnamed), "Left out: notes.txt");
-    let error = case.try_prepare(&unnamed, Split::Eval, LIMITS).unwrap_err();
-    assert!(error.contains("no split `test`, only: train") && error.contains("--test_split_size"), "{error}");
-}
 
 #[test]
 fn links_may_not_lead_out_of_the_folder() {
@@ -79,33 +29,11 @@ fn links_may_not_lead_out_of_the_folder() {
 }
 
 #[test]
-fn a_card_declares_configurations_and_splits() {
-    let case = Case::new();
-    let mut options = case.folder("set", "en/a.jsonl en/b.jsonl en/c.jsonl 2023/train.jsonl train.jsonl");
-    case.write("outside.jsonl", "{\"text\": \"secret\"}");
-    let card = "---\nlicense: mit\nconfigs:\n- config_name: en\n  data_files:\n  - split: train\n    path: [en/b*, en/a.jsonl]\n  \
-        - split: test\n    path: '**/c.*'\n- config_name: 2023\n  data_dir: '2023'\n\
-        - config_name: escape\n  data_files: ../outside.jsonl\n---\n# A data set\n";
-    case.write("set/README.md", card.replace('\n', "\r\n"));
-    case.refuses(&options, "choose a configuration with --dataset_config: en, 2023, escape");
-    options["dataset_config"] = "en".into();
-    assert_eq!(case.names(&options, Split::Train), "en/b.jsonl en/a.jsonl");
-    assert_eq!(case.names(&options, Split::Eval), "en/c.jsonl");
-    options["dataset_config"] = "2023".into();
-    assert_eq!(case.names(&options, Split::Train), "2023/train.jsonl");
-    options["dataset_config"] = "escape".into();
-    case.refuses(&options, "no data file matches `../outside.jsonl`");
-    options["dataset_config"] = "fr".into();
-    case.refuses(&options, "no configuration `fr`");
-}
-
-#[test]
 fn missing_data_is_named() {
     let case = Case::new();
     case.refuses(&json!({}), "give --dataset_name");
     case.refuses(&json!({"dataset_name": "train.jsonl"}), "train.jsonl: there is no such file or folder");
-    case.refuses(&case.folder("saved", "train/state.json train/data.arrow"), "`to_parquet`");
-    case.refuses(&case.folder("pictures", "a.png"), "holds no data file");
+    case.refuses(&case.folder("prose", "a.md LICENSE.txt"), "holds no data file");
     case.refuses(
         &json!({"datasets": [{"path": "json", "data_files": case.path("*.jsonl")}]}),
         "no file matches",
@@ -151,4 +79,46 @@ fn a_mixture_takes_each_source_by_its_fraction() {
         .map(|row| (dataset.row(row).source(), dataset.row(row).documents().count()))
         .collect();
     assert_eq!((rows, prepared.sources.len()), (vec![(0, 2), (1, 3)], 2));
+}
+
+#[test]
+fn evaluation_data_may_be_a_file_or_folder_of_its_own() {
+    let case = Case::new();
+    case.folder("only", "val.jsonl");
+    case.folder("several", "train.jsonl dev.jsonl test.jsonl");
+    let options = |name: &str, split: &str| {
+        let train = case.path("several/train.jsonl");
+        json!({"dataset_name": train, "eval_dataset_name": case.path(name), "dataset_test_split": split})
+    };
+    for (name, split, rows) in [
+        ("several/dev.jsonl", "test", "dev.jsonl"),
+        ("only", "test", "val.jsonl"),
+        ("several", "test", "test.jsonl"),
+        ("several", "validation", "dev.jsonl"),
+    ] {
+        assert_eq!(case.names(&options(name, split), Split::Eval), rows);
+        assert_eq!(case.names(&options(name, split), Split::Train), "train.jsonl");
+    }
+    case.refuses_evaluation(&options("only", "train"), "no split `train`, only: validation");
+    case.refuses_evaluation(&options("only/val.jsonl", "validation"), "Leave out --dataset_test_split");
+    case.folder("unclear", "train.jsonl dev.jsonl");
+    case.refuses_evaluation(&options("unclear", "test"), "no split `test`, only: train, validation");
+    case.refuses_evaluation(
+        &json!({"dataset_name": case.path("only/val.jsonl")}),
+        "give --eval_dataset_name",
+    );
+    let mut both = options("only", "test");
+    both["test_split_size"] = 0.5.into();
+    case.refuses(&both, "--eval_dataset_name and --test_split_size each say");
+}
+
+#[test]
+fn evaluation_data_in_the_training_folder_is_not_trained_on() {
+    let case = Case::new();
+    let mut options = case.folder("set", "a.jsonl held/b.jsonl");
+    for (name, patterns) in [("set/held/b.jsonl", json!(null)), ("set/held", json!(["**/*.jsonl"]))] {
+        (options["eval_dataset_name"], options["data_files"]) = (json!(case.path(name)), patterns);
+        assert_eq!(case.names(&options, Split::Train), "a.jsonl");
+        assert_eq!(case.names(&options, Split::Eval), "held/b.jsonl");
+    }
 }

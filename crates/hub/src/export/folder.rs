@@ -8,7 +8,7 @@ use serde_json::{Map, Value, json};
 
 use super::ModelCard;
 use crate::disk::{create_dir, write_json};
-use crate::model_files::{ADAPTER_CONFIG, TEMPLATE_FOLDER};
+use crate::model_files::{ADAPTER_CONFIG, RAW_PROMPTS, TEMPLATE_FOLDER};
 use crate::{Dtype, ModelFiles, SpecialToken, Tokenizer, write_atomically};
 
 /// How the trained model differs from the one that it started as.
@@ -20,8 +20,14 @@ pub struct ExportSettings {
     pub extra_eos_ids: Vec<u32>,
     /// Replaces the model's templates.
     pub chat_template: Option<String>,
+    /// Whether prompts were trained without the chat template. `None` keeps what the model says.
+    pub raw_prompts: Option<bool>,
     /// Replaces the tokenizer's EOS; it must be in the vocabulary.
     pub eos_token: Option<String>,
+    /// The rows of the embedding, if they are no longer as the config says.
+    pub vocab_size: Option<usize>,
+    /// Whether the head, which was tied to the embedding, has become a tensor of its own.
+    pub unties_head: bool,
     /// `None` leaves out `README.md`, as a checkpoint does.
     pub card: Option<ModelCard>,
     /// For an adapter, PEFT's config, which takes the place of the model's.
@@ -35,7 +41,10 @@ impl ExportSettings {
             dtype,
             extra_eos_ids: Vec::new(),
             chat_template: None,
+            raw_prompts: None,
             eos_token: None,
+            vocab_size: None,
+            unties_head: false,
             card: None,
             adapter: None,
         }
@@ -58,10 +67,14 @@ pub fn write_model_folder(
     write_atomically(&dir.join("tokenizer.json"), serde_json::to_vec(tokenizer.inner())?)?;
     write_json(&dir.join("tokenizer_config.json"), &tokenizer_config(tokenizer, &roles))?;
     let mut written = write_chat_templates(dir, tokenizer, settings)?;
+    for (name, contents) in tokenizer.companions(&roles, settings.chat_template.is_some()) {
+        write_atomically(&dir.join(name), contents)?;
+        written.push(name.into());
+    }
     write_json(&dir.join("generation_config.json"), &generation)?;
     let (config_name, config) = match &settings.adapter {
         Some(adapter) => (ADAPTER_CONFIG, adapter_config(files, adapter)?),
-        None => ("config.json", model_config(files, &roles, settings.dtype)),
+        None => ("config.json", model_config(files, &roles, settings)),
     };
     write_json(&dir.join(config_name), &config)?;
     written.extend(
@@ -101,12 +114,18 @@ fn roles(tokenizer: &Tokenizer, settings: &ExportSettings) -> Result<Roles> {
     Ok(roles)
 }
 
-fn model_config(files: &ModelFiles, roles: &Roles, dtype: Dtype) -> Value {
+fn model_config(files: &ModelFiles, roles: &Roles, settings: &ExportSettings) -> Value {
     let mut config = files.config().clone();
-    config["dtype"] = dtype.name().into();
-    config["torch_dtype"] = dtype.name().into();
+    config["dtype"] = settings.dtype.name().into();
+    config["torch_dtype"] = settings.dtype.name().into();
     config["use_cache"] = false.into();
-    align_token_ids(&mut config, files, roles, &[]);
+    if let Some(size) = settings.vocab_size {
+        config["vocab_size"] = size.into();
+    }
+    if settings.unties_head {
+        config["tie_word_embeddings"] = false.into();
+    }
+    align_token_ids(&mut config, embedding_rows(files, settings), roles, &[]);
     if let Some(config) = config.as_object_mut() {
         // The first is a path on this machine; the second names code that the export does not hold.
         config.shift_remove("_name_or_path");
@@ -122,18 +141,26 @@ fn generation_config(files: &ModelFiles, roles: &Roles, settings: &ExportSetting
             config[key] = files.config()[key].clone();
         }
     }
-    align_token_ids(&mut config, files, roles, &settings.extra_eos_ids);
+    align_token_ids(&mut config, embedding_rows(files, settings), roles, &settings.extra_eos_ids);
     if let Some(config) = config.as_object_mut() {
         // With this mark, transformers 4 would prefer config.json's settings, `use_cache: false` among them.
         config.shift_remove("_from_model_config");
+        match settings.raw_prompts {
+            Some(true) => config.insert(RAW_PROMPTS.into(), true.into()),
+            Some(false) => config.shift_remove(RAW_PROMPTS),
+            None => None,
+        };
     }
     config
 }
 
-/// Makes a config's ids those of the tokenizer, as far as the embedding has them. Whatever ended a text
+fn embedding_rows(files: &ModelFiles, settings: &ExportSettings) -> u64 {
+    settings.vocab_size.map(|size| size as u64).or(files.config()["vocab_size"].as_u64()).unwrap_or(u64::MAX)
+}
+
+/// Makes a config's ids those of the tokenizer, as far as the embedding has `rows` for them. Whatever ended a text
 /// before still does.
-fn align_token_ids(config: &mut Value, files: &ModelFiles, roles: &Roles, extra_eos_ids: &[u32]) {
-    let rows = files.config()["vocab_size"].as_u64().unwrap_or(u64::MAX);
+fn align_token_ids(config: &mut Value, rows: u64, roles: &Roles, extra_eos_ids: &[u32]) {
     let id = |role: &str| roles.get(role).map(|token| token.id).filter(|&id| u64::from(id) < rows);
     for role in ["bos_token", "pad_token"] {
         if let Some(id) = id(role) {
@@ -172,7 +199,7 @@ fn tokenizer_config(tokenizer: &Tokenizer, roles: &Roles) -> Value {
         tokenizer.config().iter().filter(|(key, value)| KEPT.contains(&key.as_str()) && !value.is_f64());
     config
         .extend(kept.filter(|(_, value)| !value.is_null()).map(|(key, value)| (key.clone(), value.clone())));
-    config.extend(roles.iter().map(|(role, token)| (role.clone(), token.text.as_str().into())));
+    config.extend(tokenizer.special_tokens_map(roles));
     // With this list present, the token files of an older model in the same folder are not read.
     let added: BTreeMap<_, _> = tokenizer.inner().get_added_tokens_decoder().into_iter().collect();
     config.insert("added_tokens_decoder".into(), json!(added));

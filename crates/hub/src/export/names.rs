@@ -3,6 +3,7 @@
 use std::path::Path;
 
 use super::ModelCard;
+use crate::is_tokenizer_companion;
 use crate::model_files::TEMPLATE_FOLDER;
 
 const CONFIGS: [&str; 7] = [
@@ -16,15 +17,8 @@ const CONFIGS: [&str; 7] = [
 ];
 /// The record that transformers' trainer leaves with each model.
 const TRAINING_ARGS: &str = "training_args.bin";
-/// What else that trainer writes.
-const OF_TRANSFORMERS: [&str; 6] = [
-    "added_tokens.json",
-    "merges.txt",
-    "special_tokens_map.json",
-    "trainer_state.json",
-    TRAINING_ARGS,
-    "vocab.json",
-];
+/// What else that trainer writes, besides the tokenizer's files.
+const OF_TRANSFORMERS: [&str; 2] = ["trainer_state.json", TRAINING_ARGS];
 
 /// Whether an export beside this file would replace it, or be loaded together with it.
 pub fn is_model_file(name: &str) -> bool {
@@ -46,7 +40,10 @@ pub fn trainer_output(dir: &Path, names: &[String]) -> Vec<String> {
     }
     let belongs = |name: &&String| {
         let is_card = *name == ModelCard::FILE && ModelCard::is_generated(dir);
-        is_model_file(name) || OF_TRANSFORMERS.contains(&name.as_str()) || is_card
+        is_model_file(name)
+            || is_tokenizer_companion(name)
+            || OF_TRANSFORMERS.contains(&name.as_str())
+            || is_card
     };
     names.iter().filter(belongs).cloned().collect()
 }

@@ -4,20 +4,24 @@
 //! models--owner--name/refs/main             the commit that the branch was last seen at
 //!                     blobs/ETAG            a file's bytes, shared by all revisions
 //!                     snapshots/COMMIT/...  the files by name: links to blobs, or plain files
+//!                     trees/COMMIT.json     huggingface_hub's: all files of a commit
 //!                     listings/COMMIT.json  ours alone: the names of all files of a data set
+//!                     checked/ETAG          ours alone: the size and time of a blob that had its hash
+//!                     incomplete/ETAG.*     ours alone: unfinished downloads
 //! ```
 
-use std::fs::{self, File, OpenOptions};
+use std::fs;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
+use serde_json::Value;
 
 use super::Kind;
-use crate::disk::{create_dir, read_json, remove_if_present, stays_inside, write_atomically, write_json};
+use crate::disk::{create_dir, read_json, stays_inside, write_atomically, write_json};
 
 pub(super) struct Cache {
-    dir: PathBuf,
-    locks: PathBuf,
+    pub dir: PathBuf,
+    pub locks: PathBuf,
 }
 
 impl Cache {
@@ -48,13 +52,17 @@ impl Cache {
     /// Does its best, like [`Self::set_commit`].
     pub(super) fn save_listing(&self, commit: &str, files: &[String]) {
         let path = self.listing(commit);
-        if !path.exists() {
+        if read_json::<Vec<String>>(&path).ok().as_deref() != Some(files) {
             let _ = create_parent(&path).and_then(|()| write_json(&path, &files));
         }
     }
 
     pub(super) fn saved_listing(&self, commit: &str) -> Option<Vec<String>> {
-        read_json(&self.listing(commit)).ok()
+        let theirs = || {
+            let tree: Value = read_json(&self.dir.join("trees").join(format!("{commit}.json"))).ok()?;
+            Some(tree["files"].as_object()?.keys().cloned().collect())
+        };
+        theirs().or_else(|| read_json(&self.listing(commit)).ok())
     }
 
     fn listing(&self, commit: &str) -> PathBuf {
@@ -77,49 +85,8 @@ impl Cache {
         }
         Ok(files)
     }
-
-    /// Puts `file` into a snapshot. Unless its blob is there, `complete` appends the rest of it to what
-    /// an earlier attempt left. The lock is the one that `huggingface_hub` takes.
-    pub(super) fn store(
-        &self,
-        commit: &str,
-        file: &str,
-        etag: &str,
-        complete: impl FnOnce(&mut File) -> Result<()>,
-    ) -> Result<()> {
-        let blobs = self.dir.join("blobs");
-        create_dir(&blobs)?;
-        create_dir(&self.locks)?;
-        let lock = append_to(&self.locks.join(format!("{etag}.lock")))?;
-        lock.lock().context("cannot lock the cache")?;
-
-        let blob = blobs.join(etag);
-        if !blob.is_file() {
-            let incomplete = blobs.join(format!("{etag}.incomplete"));
-            let mut part = append_to(&incomplete)?;
-            complete(&mut part)?;
-            part.sync_all()?;
-            fs::rename(incomplete, &blob)?;
-        }
-        let link = self.snapshot(commit).join(file);
-        if !link.is_file() {
-            create_parent(&link)?;
-            remove_if_present(&link)?;
-            let up = "../".repeat(Path::new(file).components().count() + 1);
-            std::os::unix::fs::symlink(format!("{up}blobs/{etag}"), &link)
-                .with_context(|| format!("cannot make the link {}", link.display()))?;
-        }
-        Ok(())
-    }
 }
 
-fn create_parent(path: &Path) -> Result<()> {
+pub(super) fn create_parent(path: &Path) -> Result<()> {
     path.parent().map_or(Ok(()), create_dir)
-}
-
-fn append_to(path: &Path) -> Result<File> {
-    let file = OpenOptions::new().create(true).append(true).open(path);
-    file.with_context(|| {
-        format!("cannot write {}: set HF_HOME to a folder that you can write", path.display())
-    })
 }

@@ -1,218 +1,180 @@
-//! The requests made of the Hub, and what its refusals mean.
+//! One request to the Hub: where the token may go, and what a refusal means.
 
-use std::fs::File;
-use std::io::{self, IsTerminal, Write};
-use std::sync::Arc;
+use std::io::Read;
+use std::sync::Once;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use anyhow::{Context, Result, anyhow, bail, ensure};
-use indicatif::{DecimalBytes, ProgressBar, ProgressStyle};
-use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
-use serde::Deserialize;
-use ureq::config::RedirectAuthHeaders;
-use ureq::http::Response;
-use ureq::tls::{RootCerts, TlsConfig};
-use ureq::typestate::WithoutBody;
-use ureq::{Agent, Body, RequestBuilder};
+use anyhow::{Context, Result};
+use reqwest::blocking::{RequestBuilder, Response};
+use reqwest::header::{AUTHORIZATION, HeaderMap, HeaderValue};
+use reqwest::{Method, StatusCode, Url};
+use serde::de::DeserializeOwned;
+use serde_json::Value;
 
-use super::{Kind, Settings, is_repo_name};
+use super::retry::{Cause, Failure, asked_wait};
+use super::{Settings, say};
 
-const SEGMENT: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'_').remove(b'.');
-const PATH: &AsciiSet = &SEGMENT.remove(b'/');
-/// With a copy in the cache, a Hub that is slower than this is not waited for.
-const PATIENCE_WHEN_CACHED: Duration = Duration::from_secs(10);
-const MAX_LISTING_BYTES: u64 = 64 << 20;
-/// Attempts in a row that may add no byte to a download.
-const FRUITLESS_ATTEMPTS: u32 = 3;
+const MAX_ANSWER_BYTES: u64 = 256 << 20;
+const MAX_REDIRECTS: usize = 10;
 
 pub(super) struct Client {
-    agent: Agent,
+    http: reqwest::blocking::Client,
+    endpoint: Url,
     token: Option<String>,
-    endpoint: String,
-    /// The repository's path on the Hub's site.
-    page: String,
-}
-
-pub(super) struct Listing {
-    pub commit: String,
-    pub files: Vec<String>,
-}
-
-pub(super) struct RemoteFile {
-    name: String,
-    url: String,
-    size: Option<u64>,
-    pub etag: String,
+    /// The Hub has refused the token, and has answered without it.
+    is_anonymous: AtomicBool,
 }
 
 impl Client {
-    pub(super) fn connect(
-        settings: &Settings,
-        kind: Kind,
-        name: &str,
-        revision: &str,
-        is_cached: bool,
-    ) -> Result<(Self, Listing)> {
-        #[derive(Deserialize)]
-        struct Info {
-            id: Option<String>,
-            sha: String,
-            siblings: Vec<Sibling>,
-        }
-        #[derive(Deserialize)]
-        struct Sibling {
-            rfilename: String,
-        }
-
-        let page =
-            |name: &str| if kind == Kind::Dataset { format!("datasets/{name}") } else { name.to_owned() };
-        let mut client = Self {
-            agent: agent(settings.patience),
-            token: settings.token.clone(),
-            endpoint: settings.endpoint.trim_end_matches('/').to_owned(),
-            page: page(name),
-        };
-        let revision = utf8_percent_encode(revision, SEGMENT);
-        let url = format!("{}/api/{}/{name}/revision/{revision}", client.endpoint, kind.plural());
-        let request =
-            client.agent.get(url).config().timeout_global(is_cached.then_some(PATIENCE_WHEN_CACHED));
-        let mut response = client.send(request.build())?;
-        let body = response.body_mut().with_config().limit(MAX_LISTING_BYTES).read_to_vec()?;
-        let info: Info = serde_json::from_slice(&body).context("the Hub's answer is not a list of files")?;
-        ensure!(is_hash(&info.sha), "the Hub's answer names no commit");
-        if let Some(renamed) = info.id.filter(|id| is_repo_name(id)) {
-            client.page = page(&renamed);
-        }
-        let files = info.siblings.into_iter().map(|sibling| sibling.rfilename).collect();
-        Ok((client, Listing { commit: info.sha, files }))
+    /// The Hub may stay silent for `patience`, before an answer or within it.
+    pub(super) fn new(settings: &Settings, patience: Duration) -> Result<Self> {
+        let endpoint = Url::parse(&settings.endpoint)
+            .ok()
+            .filter(|url| ["http", "https"].contains(&url.scheme()))
+            .context("HF_ENDPOINT is not an address such as https://huggingface.co")?;
+        let proxy = net::proxy_from_env()?;
+        let http = net::client(patience, |builder| builder.proxy(proxy.clone()))?;
+        Ok(Self { http, endpoint, token: settings.token.clone(), is_anonymous: AtomicBool::new(false) })
     }
 
-    /// Asks for a file's hash and size. For a large file the Hub gives them with its redirect to storage.
-    pub(super) fn locate(&self, commit: &str, name: &str) -> Result<RemoteFile> {
-        let url =
-            format!("{}/{}/resolve/{commit}/{}", self.endpoint, self.page, utf8_percent_encode(name, PATH));
-        let mut response = self.send(self.agent.head(&url).config().max_redirects(0).build())?;
-        if response.status().is_redirection() && header(&response, "x-linked-etag").is_none() {
-            response = self.send(self.agent.head(&url))?;
+    /// The address of `path` on the Hub, and below it of `last`, which is one segment even if it has a `/`.
+    pub(super) fn url(&self, path: &str, last: Option<&str>) -> Url {
+        let mut url = self.endpoint.clone();
+        if let Ok(mut segments) = url.path_segments_mut() {
+            segments.pop_if_empty().extend(path.split('/').chain(last));
         }
-        let etag = header(&response, "x-linked-etag").or(header(&response, "etag")).unwrap_or_default();
-        let etag = etag.trim_start_matches("W/").trim_matches('"');
-        ensure!(is_hash(etag), "the Hub gave no usable ETag");
-        let own_length = header(&response, "content-length").filter(|_| response.status().is_success());
-        let size = header(&response, "x-linked-size").or(own_length).and_then(|size| size.parse().ok());
-        Ok(RemoteFile { name: name.to_owned(), url, size, etag: etag.to_owned() })
-    }
-
-    /// Appends to `part` what it lacks of the file, and takes a broken connection up where it stopped.
-    pub(super) fn download(&self, remote: &RemoteFile, part: &mut File) -> Result<()> {
-        let progress = progress_bar(remote)?;
-        let (mut furthest, mut fruitless) = (part.metadata()?.len(), 0);
-        let outcome = loop {
-            let Err(error) = self.append_rest(remote, part, &progress) else { break Ok(()) };
-            let reached = part.metadata()?.len();
-            fruitless = if reached > furthest { 0 } else { fruitless + 1 };
-            furthest = furthest.max(reached);
-            if fruitless == FRUITLESS_ATTEMPTS {
-                break Err(error);
-            }
-            std::thread::sleep(Duration::from_millis(500) * fruitless);
-        };
-        progress.finish_and_clear();
-        outcome
-    }
-
-    fn append_rest(&self, remote: &RemoteFile, part: &mut File, progress: &ProgressBar) -> Result<()> {
-        let have = part.metadata()?.len();
-        let mut request = self.agent.get(&remote.url);
-        if have > 0 && remote.size.is_some_and(|size| have < size) {
-            request = request.header("Range", format!("bytes={have}-"));
-        }
-        let response = self.send(request)?;
-        if response.status() != 206 {
-            part.set_len(0)?;
-        }
-        progress.set_position(part.metadata()?.len());
-        let mut body = io::BufReader::with_capacity(1 << 20, response.into_body().into_reader());
-        io::copy(&mut body, &mut progress.wrap_write(&mut *part))?;
-        let got = part.metadata()?.len();
-        match remote.size {
-            Some(size) if size != got => bail!("the Hub sent {got} bytes of {size}"),
-            _ => Ok(()),
-        }
-    }
-
-    fn send(&self, mut request: RequestBuilder<WithoutBody>) -> Result<Response<Body>> {
-        if let Some(token) = &self.token {
-            request = request.header("Authorization", format!("Bearer {token}"));
-        }
-        let response = request.call().map_err(|error| anyhow!("cannot reach {} ({error})", self.site()))?;
-        let status = response.status();
-        if !status.is_client_error() && !status.is_server_error() {
-            return Ok(response);
-        }
-        let log_in = match self.token {
-            Some(_) => "check that your token may read it",
-            None => "set HF_TOKEN or run `hf auth login`",
-        };
-        match (header(&response, "x-error-code"), status.as_u16()) {
-            (Some("GatedRepo"), _) => {
-                bail!("it is gated: ask for access at {}/{}, then {log_in}", self.site(), self.page)
-            }
-            (Some("RevisionNotFound"), _) => bail!("the Hub has no such revision"),
-            (Some("EntryNotFound"), _) => bail!("the Hub has no such file"),
-            (_, 401 | 403 | 404) => {
-                bail!(
-                    "the Hub does not have it or refuses it ({status}): check the name; if it is private, {log_in}"
-                )
-            }
-            _ => bail!("{} answered {status}", self.site()),
-        }
+        url
     }
 
     /// The endpoint, less any password in it.
-    fn site(&self) -> &str {
-        self.endpoint.rsplit('@').next().unwrap_or_default()
+    pub(super) fn site(&self) -> String {
+        self.endpoint.origin().ascii_serialization() + self.endpoint.path().trim_end_matches('/')
+    }
+
+    pub(super) fn is_hub(&self, url: &Url) -> bool {
+        let is_upgrade = (self.endpoint.scheme(), url.scheme()) == ("http", "https") && url.port().is_none();
+        url.origin() == self.endpoint.origin() || is_upgrade && url.host() == self.endpoint.host()
+    }
+
+    /// A `GET` or a `HEAD`, from byte `first` on. If the token is refused it is tried without, since a public
+    /// repository needs none.
+    pub(super) fn read(&self, method: &Method, url: &Url, first: u64) -> Result<Response, Failure> {
+        static TOLD: Once = Once::new();
+        let range = |request: RequestBuilder| match first {
+            0 => request,
+            _ => request.header("range", format!("bytes={first}-")),
+        };
+        let token = self.token.as_deref().filter(|_| !self.is_anonymous.load(Relaxed));
+        match self.send(method, url, token, range) {
+            Err(refusal) if token.is_some() && refusal.has_status(&[401]) => {
+                let answer = self.send(method, url, None, range);
+                let response =
+                    answer.map_err(
+                        |other| if matches!(other.cause, Cause::Refused(_)) { refusal } else { other },
+                    )?;
+                self.is_anonymous.store(true, Relaxed);
+                TOLD.call_once(|| {
+                    say("Going on without your Hub token, which is refused: `hf auth login` renews it")
+                });
+                Ok(response)
+            }
+            outcome => outcome,
+        }
+    }
+
+    pub(super) fn post(&self, url: &Url, media_type: &str, body: &Value) -> Result<Response, Failure> {
+        self.send(&Method::POST, url, self.token.as_deref(), |request| {
+            request.header("accept", media_type).header("content-type", media_type).body(body.to_string())
+        })
+    }
+
+    /// Follows redirects, except the one with which a `HEAD` gets a large file's hash.
+    fn send(
+        &self,
+        method: &Method,
+        url: &Url,
+        token: Option<&str>,
+        complete: impl Fn(RequestBuilder) -> RequestBuilder,
+    ) -> Result<Response, Failure> {
+        let mut url = url.clone();
+        for _ in 0..MAX_REDIRECTS {
+            let mut request = complete(self.http.request(method.clone(), url.clone()));
+            if let Some(token) = token.filter(|_| self.is_hub(&url)) {
+                let value = HeaderValue::from_str(&format!("Bearer {token}"))
+                    .map_err(|_| Failure::lasting("the Hub token holds a character that no token has"))?;
+                request = request.headers(HeaderMap::from_iter([(AUTHORIZATION, value)]));
+            }
+            let host = url.origin().ascii_serialization();
+            let response =
+                request.send().map_err(|error| Failure::broken(&format!("cannot reach {host}"), &error))?;
+            let (status, headers) = (response.status(), response.headers());
+            let has_hash = method == Method::HEAD && headers.contains_key("x-linked-etag");
+            if status.is_success() || status.is_redirection() && has_hash {
+                return Ok(response);
+            }
+            let next = net::header(headers, "location").filter(|_| status.is_redirection());
+            match next.and_then(|next| url.join(next).ok()) {
+                Some(next) => url = next,
+                None if self.is_hub(&url) => return Err(self.refusal(response)),
+                // The address of a large file is signed for a while, and the next try gets a new one.
+                None => {
+                    return Err(Failure {
+                        cause: Cause::Busy(asked_wait(headers)),
+                        why: format!("{host} answered {status}"),
+                    });
+                }
+            }
+        }
+        Err(Failure::lasting(format!("{} redirects without end", self.site())))
+    }
+
+    fn refusal(&self, response: Response) -> Failure {
+        let (status, headers) = (response.status(), response.headers().clone());
+        let body: Value = json(response).unwrap_or_default();
+        let message = headers.get("x-error-message").map(|text| String::from_utf8_lossy(text.as_bytes()));
+        let message = message.as_deref().or(body["error"].as_str());
+        Failure {
+            cause: Cause::of_status(status, asked_wait(&headers)),
+            why: self.explain(status, net::header(&headers, "x-error-code"), message),
+        }
+    }
+
+    /// The status, the Hub's own words, and the remedy.
+    pub(super) fn explain(&self, status: StatusCode, code: Option<&str>, message: Option<&str>) -> String {
+        let log_in = match (&self.token, status.as_u16()) {
+            (None, _) => "set HF_TOKEN or run `hf auth login`",
+            (Some(_), 401) => "your token may have expired: set HF_TOKEN anew or run `hf auth login`",
+            (Some(_), _) => "check what your token is allowed to do",
+        };
+        let remedy = match (code, status.as_u16()) {
+            (Some("GatedRepo"), _) => format!("; it is gated: ask for access on its page; {log_in}"),
+            (Some("RevisionNotFound"), _) => "; the Hub has no such revision".to_owned(),
+            (Some("EntryNotFound"), _) => "; the Hub has no such file".to_owned(),
+            (_, 401 | 403) if self.token.is_some() => format!("; {log_in}"),
+            (_, 401 | 403 | 404) => format!("; check the name; if it needs a login, {log_in}"),
+            (_, 429) if self.token.is_none() => "; the limit is higher with HF_TOKEN".to_owned(),
+            _ => String::new(),
+        };
+        let message = message.map(|text| format!(": \"{}\"", self.printable(text))).unwrap_or_default();
+        format!("{} answered {status}{message}{remedy}", self.site())
+    }
+
+    /// A server's text, fit for a terminal and a log.
+    pub(super) fn printable(&self, text: &str) -> String {
+        let text = self.token.as_ref().map_or(text.to_owned(), |token| text.replace(token, "<token>"));
+        text.chars().take(1000).map(|c| if c.is_control() { ' ' } else { c }).collect()
     }
 }
 
-fn agent(patience: Duration) -> Agent {
-    #[allow(
-        deprecated,
-        reason = "ring has no post-quantum key exchange, but builds minutes sooner than AWS-LC"
-    )]
-    let tls = TlsConfig::builder()
-        .root_certs(RootCerts::PlatformVerifier)
-        .unversioned_rustls_crypto_provider(Arc::new(rustls::crypto::ring::default_provider()));
-    Agent::config_builder()
-        .tls_config(tls.build())
-        .user_agent(concat!("shardtune/", env!("CARGO_PKG_VERSION")))
-        .http_status_as_error(false)
-        // The token must not follow a redirect to the storage servers.
-        .redirect_auth_headers(RedirectAuthHeaders::SameHost)
-        .timeout_resolve(Some(patience))
-        .timeout_connect(Some(patience))
-        .timeout_per_read(Some(patience))
-        .build()
-        .new_agent()
-}
-
-/// A bar on a terminal; elsewhere one line, and that only for a file that takes a while.
-fn progress_bar(remote: &RemoteFile) -> Result<ProgressBar> {
-    let size = remote.size.unwrap_or(0);
-    if !io::stderr().is_terminal() && size >= 10_000_000 {
-        _ = writeln!(io::stderr(), "Downloading {} ({})", remote.name, DecimalBytes(size));
-    }
-    let style = "{msg} {wide_bar} {decimal_bytes}/{decimal_total_bytes} {decimal_bytes_per_sec} {eta}";
-    Ok(ProgressBar::new(size)
-        .with_style(ProgressStyle::with_template(style)?)
-        .with_message(remote.name.clone()))
-}
-
-fn header<'a>(response: &'a Response<Body>, name: &str) -> Option<&'a str> {
-    response.headers().get(name)?.to_str().ok()
-}
-
-/// Commits and ETags become names in the cache.
-fn is_hash(text: &str) -> bool {
-    !text.is_empty() && text.chars().all(|c| c.is_ascii_alphanumeric() || c == '-')
+pub(super) fn json<T: DeserializeOwned>(response: Response) -> Result<T, Failure> {
+    let mut body = Vec::new();
+    let read = response.take(MAX_ANSWER_BYTES).read_to_end(&mut body);
+    read.map_err(|error| Failure::broken("the Hub's answer broke off", &error))?;
+    serde_json::from_slice(&body).map_err(|error| Failure {
+        // An answer of no stated length shows in no other way that it was cut.
+        cause: if error.is_eof() { Cause::Cut } else { Cause::Lasting },
+        why: "the answer is not one that the Hub gives: check HF_ENDPOINT and any proxy".to_owned(),
+    })
 }

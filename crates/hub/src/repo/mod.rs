@@ -1,22 +1,40 @@
 //! One revision of a Hub repository, served from the standard cache and downloaded into it.
 //!
-//! This needs three requests of the Hub's API: a listing, a `HEAD` and a `GET`. The `hf-hub` crate would
-//! bring an async runtime and a second HTTP stack for them.
+//! The `hf-hub` crate makes the commit of an upload, with its Xet transfer. The other requests are made here,
+//! since that crate hides the `RateLimit` header, drops the hashes of large files from a listing, sends the token
+//! to any host that a page links to, and cannot ask without a saved token.
 
+mod blobs;
 mod cache;
 mod client;
+mod download;
+mod hash;
+mod listing;
+mod retry;
 mod settings;
+mod upload;
 
+use std::collections::BTreeMap;
+use std::fmt::Display;
 use std::io::{self, Write};
 use std::path::PathBuf;
+use std::time::Duration;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 
 use crate::disk::stays_inside;
+use crate::export::is_weights_file;
 use cache::Cache;
 use client::Client;
+use download::Download;
+use listing::{Blob, Listing};
+use retry::Fallback;
 pub(crate) use settings::Settings;
 pub use settings::hf_home;
+pub use upload::Destination;
+
+/// With a copy in the cache, a Hub that is silent for longer than this is not waited for.
+const PATIENCE_WHEN_CACHED: Duration = Duration::from_secs(10);
 
 /// A data set on the Hub.
 pub struct DatasetRepo(Repo);
@@ -30,10 +48,11 @@ impl DatasetRepo {
     pub(crate) fn open_with(settings: &Settings, name: &str, revision: Option<&str>) -> Result<Self> {
         let mut repo = Repo::open(settings, Kind::Dataset, name, revision)?;
         // Judged by its files alone, a download that was cut short would pass for a smaller data set.
-        match repo.client {
-            Ok(_) => repo.cache.save_listing(&repo.commit, &repo.files),
-            Err(_) => repo.files = repo.cache.saved_listing(&repo.commit).unwrap_or(repo.files),
+        match repo.why_offline {
+            None => repo.cache.save_listing(&repo.commit, &repo.files),
+            Some(_) => repo.files = repo.cache.saved_listing(&repo.commit).unwrap_or(repo.files),
         }
+        repo.files.sort();
         Ok(Self(repo))
     }
 
@@ -44,9 +63,12 @@ impl DatasetRepo {
 
     /// The local path of a file, downloaded if need be.
     pub fn fetch(&self, name: &str) -> Result<PathBuf> {
-        let path = self.0.fetch(name)?;
+        self.0.fetch(name)
+    }
+
+    /// Makes this the revision that is used without the Hub. Call it once the needed files are fetched.
+    pub fn remember_revision(&self) {
         self.0.remember_revision();
-        Ok(path)
     }
 }
 
@@ -71,6 +93,14 @@ impl Kind {
             Self::Dataset => "datasets",
         }
     }
+
+    /// A repository's path on the Hub's site.
+    fn page(self, name: &str) -> String {
+        match self {
+            Self::Model => name.to_owned(),
+            Self::Dataset => format!("datasets/{name}"),
+        }
+    }
 }
 
 pub(crate) struct Repo {
@@ -79,7 +109,11 @@ pub(crate) struct Repo {
     commit: String,
     files: Vec<String>,
     cache: Cache,
-    /// The way to the Hub, or why there is none.
+    page: String,
+    /// The hashes and sizes that came with the listing.
+    blobs: BTreeMap<String, Option<Blob>>,
+    why_offline: Option<String>,
+    /// The way to the Hub, or why there is none. It is kept when the listing fails, for files that are not cached.
     client: Result<Client, String>,
 }
 
@@ -95,19 +129,35 @@ impl Repo {
         let cache = Cache::new(&settings.cache, kind, name);
         let cached = cache.commit(&revision);
 
-        let online = match settings.offline {
-            true => Err("HF_HUB_OFFLINE is set; unset it to download".to_owned()),
-            false => Client::connect(settings, kind, name, &revision, cached.is_some())
-                .map_err(|error| format!("{error:#}")),
+        let held = cached.as_ref().map(|commit| cache.files(commit)).transpose()?.unwrap_or_default();
+        // With an index of shards or a listing in the cache, whatever is missing is asked for by name.
+        let fallback = match (&cached, kind) {
+            (None, _) => Fallback::Nothing,
+            (Some(_), Kind::Model) if held.iter().any(is_weights_file) => Fallback::Enough,
+            (Some(commit), Kind::Dataset) if cache.saved_listing(commit).is_some() => Fallback::Enough,
+            (Some(_), _) => Fallback::Part,
         };
-        let (commit, mut files, client) = match (online, cached) {
-            (Ok((client, listing)), _) => (listing.commit, listing.files, Ok(client)),
+        let connect = |patience| match settings.offline {
+            true => Err("HF_HUB_OFFLINE is set; unset it to download".to_owned()),
+            false => Client::new(settings, patience).map_err(|error| format!("{error:#}")),
+        };
+        let list = |client: &Result<Client, String>| {
+            client.as_ref()?.list(kind, name, &revision, fallback).map_err(|error| format!("{error:#}"))
+        };
+        let client = connect(settings.patience);
+        let listing = match cached {
+            Some(_) => list(&connect(settings.patience.min(PATIENCE_WHEN_CACHED))),
+            None => list(&client),
+        };
+        let (page, commit, mut files, blobs, why_offline) = match (listing, cached) {
+            (Ok(Listing { name, commit, files }), _) => {
+                (kind.page(&name), commit, files.keys().cloned().collect(), files, None)
+            }
             (Err(reason), Some(commit)) => {
                 if !settings.offline {
-                    _ = writeln!(io::stderr(), "Using the cached copy of {name}: {reason}");
+                    say(format!("Using the cached copy of {name}: {reason}"));
                 }
-                let files = cache.files(&commit)?;
-                (commit, files, Err(reason))
+                (kind.page(name), commit, held, BTreeMap::new(), Some(reason))
             }
             (Err(reason), None) => bail!(
                 "the {noun} `{name}` is not a folder, and its revision `{revision}` is not in the cache at {}: {reason}",
@@ -115,7 +165,7 @@ impl Repo {
             ),
         };
         files.sort();
-        Ok(Self { name: name.to_owned(), revision, commit, files, cache, client })
+        Ok(Self { name: name.to_owned(), revision, commit, files, cache, page, blobs, why_offline, client })
     }
 
     pub(crate) fn files(&self) -> &[String] {
@@ -124,32 +174,37 @@ impl Repo {
 
     /// Why the listing holds only what is cached, if it does.
     pub(crate) fn why_offline(&self) -> Option<&str> {
-        self.client.as_ref().err().map(String::as_str)
+        self.why_offline.as_deref()
     }
 
     pub(crate) fn fetch(&self, file: &str) -> Result<PathBuf> {
         ensure!(stays_inside(file), "{} names a file outside itself: `{file}`", self.name);
         let path = self.cache.snapshot(&self.commit).join(file);
-        if path.is_file() {
+        let listed = self.blobs.get(file).and_then(Option::as_ref);
+        let is_there = path.is_file();
+        if is_there && !self.cache.is_damaged(&path, listed.map(|blob| blob.etag.as_str()))? {
             return Ok(path);
         }
-        match &self.client {
-            Err(reason) => bail!("{file} of {} is not in the cache: {reason}", self.name),
-            Ok(client) => {
-                let download = || {
-                    let remote = client.locate(&self.commit, file)?;
-                    self.cache.store(&self.commit, file, &remote.etag, |blob| client.download(&remote, blob))
-                };
-                download().with_context(|| format!("cannot download {file} of {}", self.name))?;
-                Ok(path)
-            }
+        let state = if is_there { "in the cache does not match its hash" } else { "is not in the cache" };
+        let state = format!("{file} of {} {state}", self.name);
+        let client = self.client.as_ref().map_err(|reason| anyhow!("{state}: {reason}"))?;
+        if is_there {
+            say(format!("{state}, so it is downloaded again"));
         }
+        let download = || {
+            let url = client.url(&format!("{}/resolve/{}/{file}", self.page, self.commit), None);
+            let blob = &listed.cloned().map_or_else(|| client.locate(&url), Ok)?;
+            let download = Download { client, name: file, url, blob };
+            self.cache.store(&self.commit, file, &blob.etag, |part| download.complete(part))
+        };
+        download().with_context(|| format!("cannot download {file} of {}", self.name))?;
+        Ok(path)
     }
 
     /// Points the revision's name at this commit for offline use. Callers do so only once their files
     /// are there, so that a download cut short does not hide an older, complete snapshot.
     pub(crate) fn remember_revision(&self) {
-        if self.client.is_ok() {
+        if self.why_offline.is_none() {
             self.cache.set_commit(&self.revision, &self.commit);
         }
     }
@@ -163,4 +218,8 @@ fn is_repo_name(name: &str) -> bool {
             && part.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c))
     };
     name.split('/').count() <= 2 && name.split('/').all(is_part)
+}
+
+fn say(line: impl Display) {
+    _ = writeln!(io::stderr(), "{line}");
 }

@@ -3,6 +3,7 @@ use std::fs;
 use anyhow::Result;
 
 use super::fake_hub::{FakeHub, NAME, TOKEN};
+use super::server::{ALWAYS, Trouble};
 use super::{assert_refused, find, folder};
 use crate::repo::Settings;
 use crate::{DatasetRepo, ModelFiles, Need};
@@ -10,7 +11,7 @@ use crate::{DatasetRepo, ModelFiles, Need};
 const MODEL: &[(&str, &str)] = &[
     ("config.json", r#"{"model_type": "llama"}"#),
     ("tokenizer.json", "tokenizer"),
-    ("vocab.json", "not needed beside tokenizer.json"),
+    ("vocab.json", "needed for the export"),
     ("model.safetensors", "0123456789"),
     ("pytorch_model.bin", "not needed beside safetensors"),
     ("onnx/model.onnx", "never needed"),
@@ -18,10 +19,6 @@ const MODEL: &[(&str, &str)] = &[
 
 fn find_on(settings: &Settings, need: Need) -> Result<ModelFiles> {
     ModelFiles::find_with(settings, NAME, None, need)
-}
-
-fn offline(hub: &FakeHub) -> Settings {
-    Settings { offline: true, ..hub.settings() }
 }
 
 fn downloaded(hub: &FakeHub) -> Vec<String> {
@@ -32,7 +29,7 @@ fn downloaded(hub: &FakeHub) -> Vec<String> {
 fn only_the_needed_files_are_downloaded_and_each_once() {
     let hub = FakeHub::with(MODEL);
     find_on(&hub.settings(), Need::Metadata).unwrap();
-    assert_eq!(downloaded(&hub), ["config.json", "tokenizer.json"]);
+    assert_eq!(downloaded(&hub), ["config.json", "tokenizer.json", "vocab.json"]);
     let files = find_on(&hub.settings(), Need::Weights).unwrap();
     assert_eq!(downloaded(&hub), ["model.safetensors"]);
     assert_eq!(files.config()["model_type"], "llama");
@@ -54,8 +51,8 @@ fn a_new_commit_costs_only_the_files_that_changed() {
     hub.state().files.insert("config.json".into(), r#"{"model_type": "qwen3"}"#.into());
     find_on(&hub.settings(), Need::Weights).unwrap();
     assert_eq!(downloaded(&hub), ["config.json"]);
-    assert_eq!(find_on(&offline(&hub), Need::Weights).unwrap().config()["model_type"], "qwen3");
-    let old = ModelFiles::find_with(&offline(&hub), NAME, Some(&"a".repeat(40)), Need::Weights).unwrap();
+    assert_eq!(find_on(&hub.offline(), Need::Weights).unwrap().config()["model_type"], "qwen3");
+    let old = ModelFiles::find_with(&hub.offline(), NAME, Some(&"a".repeat(40)), Need::Weights).unwrap();
     assert_eq!(old.config()["model_type"], "llama");
 }
 
@@ -66,19 +63,19 @@ fn the_cache_serves_when_the_hub_is_down() {
     hub.state().down = true;
     assert_eq!(find_on(&hub.settings(), Need::Metadata).unwrap(), online);
     assert_refused(find_on(&hub.settings(), Need::Weights), "cannot reach");
-    assert_refused(find_on(&offline(&hub), Need::Weights), "HF_HUB_OFFLINE");
+    assert_refused(find_on(&hub.offline(), Need::Weights), "HF_HUB_OFFLINE");
 }
 
 #[test]
 fn an_offline_cache_may_hold_plain_files() {
     let hub = FakeHub::with(&[]);
-    assert_refused(find_on(&offline(&hub), Need::Metadata), "HF_HUB_OFFLINE");
+    assert_refused(find_on(&hub.offline(), Need::Metadata), "HF_HUB_OFFLINE");
     let cache = folder(&[
         ("models--owner--name/refs/main", "c0ffee\n"),
         ("models--owner--name/snapshots/c0ffee/config.json", "{}"),
         ("models--owner--name/snapshots/c0ffee/pytorch_model.bin", ""),
     ]);
-    let files = find_on(&Settings { cache: cache.path().into(), ..offline(&hub) }, Need::Weights).unwrap();
+    let files = find_on(&Settings { cache: cache.path().into(), ..hub.offline() }, Need::Weights).unwrap();
     assert!(files.weights()[0].ends_with("c0ffee/pytorch_model.bin"));
 }
 
@@ -87,7 +84,7 @@ fn a_broken_download_goes_on_where_it_stopped() {
     let hub = FakeHub::with(MODEL);
     find_on(&hub.settings(), Need::Metadata).unwrap();
     downloaded(&hub);
-    hub.state().cut_after = Some(4);
+    hub.trouble("/storage/", ALWAYS, Trouble::Cut(4));
     let files = find_on(&hub.settings(), Need::Weights).unwrap();
     assert_eq!(fs::read_to_string(&files.weights()[0]).unwrap(), "0123456789");
     assert_eq!(hub.state().downloads.iter().map(|(_, first)| *first).collect::<Vec<_>>(), [0, 4, 8]);
@@ -99,9 +96,9 @@ fn a_failed_download_leaves_the_older_snapshot_in_use() {
     let before = find_on(&hub.settings(), Need::Weights).unwrap();
     hub.state().commit = "b".repeat(40);
     hub.state().files.insert("model.safetensors".into(), "newer".into());
-    hub.state().cut_after = Some(0);
+    hub.trouble("/storage/", ALWAYS, Trouble::Cut(0));
     assert_refused(find_on(&hub.settings(), Need::Weights), "cannot download model.safetensors");
-    assert_eq!(find_on(&offline(&hub), Need::Weights).unwrap(), before);
+    assert_eq!(find_on(&hub.offline(), Need::Weights).unwrap(), before);
 }
 
 #[test]
@@ -130,7 +127,7 @@ fn names_and_revisions_are_checked() {
     }
     let online = find(NAME, Some("refs/pr/1")).unwrap();
     assert_eq!(
-        ModelFiles::find_with(&offline(&hub), NAME, Some("refs/pr/1"), Need::Metadata).unwrap(),
+        ModelFiles::find_with(&hub.offline(), NAME, Some("refs/pr/1"), Need::Metadata).unwrap(),
         online
     );
 }
@@ -140,12 +137,24 @@ fn a_data_set_that_is_half_cached_does_not_pass_for_whole() {
     let hub = FakeHub::with(&[("data/train 0.jsonl", "first"), ("data/train 1.jsonl", "second")]);
     let online = DatasetRepo::open_with(&hub.settings(), NAME, None).unwrap();
     assert_eq!(fs::read_to_string(online.fetch("data/train 0.jsonl").unwrap()).unwrap(), "first");
+    online.remember_revision();
     assert_refused(online.fetch("../refs/main"), "outside itself");
 
-    let cached = DatasetRepo::open_with(&offline(&hub), NAME, None).unwrap();
+    let cached = DatasetRepo::open_with(&hub.offline(), NAME, None).unwrap();
     assert_eq!(cached.files(), online.files());
     assert_eq!(fs::read_to_string(cached.fetch("data/train 0.jsonl").unwrap()).unwrap(), "first");
     assert_refused(cached.fetch("data/train 1.jsonl"), "not in the cache");
+}
+
+#[test]
+fn nor_does_one_that_huggingface_hub_has_half_cached() {
+    let cache = folder(&[
+        ("datasets--owner--name/refs/main", "c0ffee"),
+        ("datasets--owner--name/snapshots/c0ffee/a.csv", ""),
+        ("datasets--owner--name/trees/c0ffee.json", r#"{"files": {"b.csv": {}, "a.csv": {}}}"#),
+    ]);
+    let settings = Settings { cache: cache.path().into(), ..FakeHub::with(&[]).offline() };
+    assert_eq!(DatasetRepo::open_with(&settings, NAME, None).unwrap().files(), ["a.csv", "b.csv"]);
 }
 
 #[test]

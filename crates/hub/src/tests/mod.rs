@@ -1,7 +1,9 @@
 mod export;
 mod fake_hub;
 mod finding;
+mod server;
 mod tokenizer;
+mod transfers;
 mod weights;
 
 use std::fmt::Debug;

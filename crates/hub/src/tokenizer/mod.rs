@@ -2,6 +2,8 @@
 //! `tokenizer.json` always decides how text is split.
 
 mod class;
+mod companions;
+mod grow;
 mod special;
 
 use std::collections::BTreeMap;
@@ -16,6 +18,9 @@ use crate::disk::read_text;
 use crate::model_files::template_name;
 use crate::{ModelFiles, unless_it_panics};
 use class::Class;
+use companions::Companions;
+pub(crate) use companions::is_copied;
+pub use companions::is_tokenizer_companion;
 
 /// Saving a tokenizer takes memory for every id up to its largest, used or not.
 const MAX_ID: u32 = 1 << 24;
@@ -33,6 +38,9 @@ pub struct Tokenizer {
     config: Map<String, Value>,
     roles: BTreeMap<String, SpecialToken>,
     chat_templates: BTreeMap<String, String>,
+    /// The special tokens that the files list apart from the roles.
+    additional_special_tokens: Vec<String>,
+    companions: Companions,
     fingerprint: String,
 }
 
@@ -74,7 +82,9 @@ impl Tokenizer {
         if let Some(name) = chat_templates.keys().find(|name| name.contains(['/', '\0'])) {
             bail!("a chat template cannot be named {name:?}");
         }
-        Ok(Self { inner, config, roles, chat_templates, fingerprint: fingerprint(files, class)? })
+        let additional_special_tokens = special::additional(&config).map(|token| token.content).collect();
+        let (companions, fingerprint) = (Companions::read(files)?, fingerprint(files, class)?);
+        Ok(Self { inner, config, roles, chat_templates, additional_special_tokens, companions, fingerprint })
     }
 
     /// Neither pads nor truncates. Encoding with `add_special_tokens` adds the model's BOS, if it has one.
@@ -168,5 +178,9 @@ fn fingerprint(files: &ModelFiles, class: Class) -> Result<String> {
         hash.update(format!("\n{file} {}\n", text.len()).as_bytes());
         hash.update(text.as_bytes());
     }
-    Ok(hash.finish().as_ref().iter().map(|byte| format!("{byte:02x}")).collect())
+    Ok(hex(hash.finish()))
+}
+
+pub(crate) fn hex(hash: digest::Digest) -> String {
+    hash.as_ref().iter().map(|byte| format!("{byte:02x}")).collect()
 }

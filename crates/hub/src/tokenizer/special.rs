@@ -33,9 +33,7 @@ pub(super) fn register(
     for (role, value) in config.iter().filter(|(key, _)| key.ends_with("_token")).chain(named_extras) {
         roles.extend(token(value, true).map(|token| (role.clone(), token.special(true))));
     }
-    let lists = ["additional_special_tokens", "extra_special_tokens"].map(|key| config.get(key)?.as_array());
-    let extras: Vec<_> =
-        lists.into_iter().flatten().flatten().filter_map(|value| token(value, true)).collect();
+    let extras: Vec<_> = additional(config).collect();
 
     let is_special =
         |text: &str| roles.iter().map(|(_, token)| token).chain(&extras).any(|t| t.content == text);
@@ -62,6 +60,12 @@ pub(super) fn register(
         Some((role, SpecialToken { id: tokenizer.token_to_id(&token.content)?, text: token.content }))
     };
     Ok(roles.into_iter().filter_map(with_id).collect())
+}
+
+/// The special tokens that have no role.
+pub(super) fn additional(config: &Map<String, Value>) -> impl Iterator<Item = AddedToken> {
+    let lists = ["additional_special_tokens", "extra_special_tokens"].map(|key| config.get(key)?.as_array());
+    lists.into_iter().flatten().flatten().filter_map(|value| token(value, true))
 }
 
 /// The added tokens whose ids the files state.

@@ -19,6 +19,8 @@ pub(super) struct Adapter {
     b: Handle,
     scale: f32,
     dropout: DropoutSite,
+    /// The dropout keys of the input's rows, if those are only some of the batch's.
+    pub(super) chunk_keys: Option<Tensor>,
     /// This layer's share of B's rows: all of them, unless the weight is fused.
     pub(super) outputs: Range<usize>,
 }
@@ -33,17 +35,23 @@ impl Adapter {
         let b = scope.within("lora_B").matrix(Role::Adapter, outputs, rank);
         let declared = lora::Adapter { weight: weight.index, a: a.index, b: b.index, scale, input_major };
         scope.registry.adapters.push(declared);
-        Some(Self { a, b, scale, dropout: DropoutSite::new(dropout, &scope.prefix), outputs: 0..outputs })
+        let dropout = DropoutSite::new(dropout, &scope.prefix);
+        Some(Self { a, b, scale, dropout, chunk_keys: None, outputs: 0..outputs })
     }
 
     pub(super) fn on_predictors(self) -> Self {
         Self { dropout: self.dropout.on_predictors(), ..self }
     }
 
+    fn dropout<'a>(&'a self, cx: Context<'a>) -> Option<Dropout<'a>> {
+        let dropout = cx.dropout(self.dropout)?;
+        Some(Dropout { token_keys: self.chunk_keys.as_ref().unwrap_or(dropout.token_keys), ..dropout })
+    }
+
     /// Returns `narrow` = dropout(x) Aᵀ, [tokens, rank].
     pub(super) fn forward(&self, cx: Context, x: &Tensor, y: Destination) -> Result<Tensor> {
         let narrow = cx.device().allocate(x.rows(), self.a.rows, cx.compute())?;
-        let (dropped, a, b) = (dropped(cx, x, cx.dropout(self.dropout))?, cx.weight(self.a), self.own_b(cx));
+        let (dropped, a, b) = (dropped(cx, x, self.dropout(cx))?, cx.weight(self.a), self.own_b(cx));
         cx.device().matmul(Product { transpose_b: true, ..Product::new(&dropped, &a) }, &narrow)?;
         let widen =
             Product { transpose_b: true, scale: self.scale, addend: y.addend, ..Product::new(&narrow, &b) };
@@ -56,7 +64,7 @@ impl Adapter {
         let (d_narrow, a) = (cx.device().allocate(d_y.rows(), self.a.rows, cx.compute())?, cx.weight(self.a));
         cx.device().matmul(Product { scale: self.scale, ..Product::new(d_y, &self.own_b(cx)) }, &d_narrow)?;
         let widen = Product::new(&d_narrow, &a);
-        if let Some(dropout) = cx.dropout(self.dropout) {
+        if let Some(dropout) = self.dropout(cx) {
             let d_dropped = cx.device().allocate_like(d_x.tensor, cx.compute())?;
             cx.device().matmul(widen, &d_dropped)?;
             cx.device().combine(&d_dropped, Some(dropout), d_x.addend, d_x.tensor)?;
@@ -66,19 +74,24 @@ impl Adapter {
         Ok(d_narrow)
     }
 
-    /// d_A = d_narrowᵀ dropout(x) and d_B = scale · d_yᵀ narrow.
+    /// d_A = d_narrowᵀ dropout(x) and d_B = scale · d_yᵀ narrow. `again` says that this micro-batch has already
+    /// written them once.
     pub(super) fn backward_parameters(
         &self,
         cx: Context,
         [x, narrow]: [&Tensor; 2],
         [d_y, d_narrow]: [&Tensor; 2],
+        again: bool,
     ) -> Result<()> {
         let [d_a, d_b] =
             [self.a, self.b].map(|matrix| cx.gradient(matrix).expect("an adapter always trains"));
         // The parts of a fused weight share A, and come in order.
-        let d_a = Gradient { accumulate: d_a.accumulate || self.outputs.start > 0, ..d_a };
-        let d_b = Gradient { tensor: d_b.tensor.row_range(self.outputs.clone()), ..d_b };
-        let dropped = dropped(cx, x, cx.dropout(self.dropout))?;
+        let d_a = Gradient { accumulate: d_a.accumulate || again || self.outputs.start > 0, ..d_a };
+        let d_b = Gradient {
+            tensor: d_b.tensor.row_range(self.outputs.clone()),
+            accumulate: d_b.accumulate || again,
+        };
+        let dropped = dropped(cx, x, self.dropout(cx))?;
         for (left, right, scale, to) in [(d_narrow, &dropped, 1.0, d_a), (d_y, narrow, self.scale, d_b)] {
             let product =
                 Product { transpose_a: true, scale, addend: to.addend(), ..Product::new(left, right) };

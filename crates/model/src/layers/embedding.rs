@@ -1,9 +1,11 @@
 //! Tokens to the residual stream: dropout(project(table[token]) + positions[position]).
 
 use anyhow::Result;
-use kernels::{Dtype, Gradient, Tensor};
+use kernels::{Dtype, Tensor};
 
+use super::embedding_adapter::EmbeddingAdapter;
 use super::linear::{self, Destination, Linear};
+use super::token_rows::TokenRows;
 use crate::context::DropoutSite;
 use crate::description::Positions;
 use crate::parameters::{Handle, Role, Scope};
@@ -11,6 +13,8 @@ use crate::{Context, Description};
 
 pub struct Embedding {
     pub(crate) tokens: Handle,
+    adapter: Option<EmbeddingAdapter>,
+    pub(super) token_rows: Option<TokenRows>,
     tied: bool,
     projection: Option<Linear>,
     /// The learned table, and the row of position 0.
@@ -19,13 +23,19 @@ pub struct Embedding {
     dropout: DropoutSite,
 }
 
-/// What the projection keeps, if there is one.
-pub struct Saved(Option<linear::Saved>);
+/// What the adapter and the projection keep, if there are any.
+pub struct Saved {
+    narrow: Option<Tensor>,
+    projection: Option<linear::Saved>,
+}
 
 impl Embedding {
     pub(crate) fn declare(mut scope: Scope, model: &Description) -> Self {
         let Description { names, vocabulary, width, embedding_width, tied, .. } = *model;
-        let tokens = scope.within(names.tokens).matrix(Role::Table, vocabulary, embedding_width);
+        let mut module = scope.within(names.tokens);
+        let tokens = module.matrix(Role::Table, vocabulary, embedding_width);
+        let adapter = EmbeddingAdapter::declare(&mut module, tokens);
+        let token_rows = TokenRows::declare(&mut module, tokens);
         let positions = match model.positions {
             Positions::Learned { count, offset } => {
                 Some((scope.within(names.positions).matrix(Role::Table, count + offset, width), offset))
@@ -36,6 +46,8 @@ impl Embedding {
             .then(|| Linear::declare(scope.within("project_in"), embedding_width, width, false, false));
         Self {
             tokens,
+            adapter,
+            token_rows,
             tied,
             projection,
             positions,
@@ -44,20 +56,28 @@ impl Embedding {
         }
     }
 
-    fn look_up(&self, cx: Context, dtype: Dtype) -> Result<Tensor> {
+    /// Also returns what the adapter keeps.
+    fn look_up(&self, cx: Context, dtype: Dtype) -> Result<(Tensor, Option<Tensor>)> {
         let found = cx.device().allocate(cx.batch.tokens.rows.len(), self.tokens.cols, dtype)?;
         cx.device().gather_rows(&cx.weight(self.tokens), &cx.batch.tokens.rows, None, &found)?;
-        Ok(found)
+        if let Some(token_rows) = &self.token_rows {
+            token_rows.look_up(cx, &found)?;
+        }
+        let narrow = self.adapter.as_ref().map(|adapter| adapter.forward(cx, &found)).transpose()?;
+        Ok((found, narrow))
     }
 
     pub fn forward(&self, cx: Context) -> Result<(Tensor, Saved)> {
         let (x, saved) = match &self.projection {
-            None => (self.look_up(cx, Dtype::F32)?, None),
+            None => {
+                let (x, narrow) = self.look_up(cx, Dtype::F32)?;
+                (x, Saved { narrow, projection: None })
+            }
             Some(projection) => {
                 let x = cx.device().allocate(cx.batch.tokens.rows.len(), self.width, Dtype::F32)?;
-                let found = self.look_up(cx, cx.compute())?;
+                let (found, narrow) = self.look_up(cx, cx.compute())?;
                 let saved = projection.forward_into(cx, &found, Destination::replacing(&x))?;
-                (x, Some(saved))
+                (x, Saved { narrow, projection: Some(saved) })
             }
         };
         if let Some((table, offset)) = self.positions {
@@ -71,7 +91,7 @@ impl Embedding {
         if let Some(dropout) = cx.dropout(self.dropout) {
             cx.device().combine(&x, Some(dropout), None, &x)?;
         }
-        Ok((x, Saved(saved)))
+        Ok((x, saved))
     }
 
     pub fn backward(&self, cx: Context, saved: Saved, d_x: Tensor) -> Result<()> {
@@ -81,10 +101,10 @@ impl Embedding {
         if let Some((table, offset)) = self.positions
             && let Some(d_table) = cx.gradient(table)
         {
-            let d_table = ready_to_add(cx, d_table)?.row_range(offset..table.rows);
+            let d_table = cx.ready_to_add(d_table)?.row_range(offset..table.rows);
             cx.device().scatter_rows(&d_x, &cx.batch.positions.groups, &d_table)?;
         }
-        let d_found = match self.projection.as_ref().zip(saved.0) {
+        let d_found = match self.projection.as_ref().zip(saved.projection) {
             None => d_x,
             Some((projection, saved)) => {
                 projection.backward(cx, saved, &cx.device().cast(&d_x, cx.compute())?)?
@@ -92,16 +112,15 @@ impl Embedding {
         };
         if let Some(d_table) = cx.gradient(self.tokens) {
             // A tied head has written every row already.
-            let d_table = if self.tied { d_table.tensor } else { ready_to_add(cx, d_table)? };
+            let d_table = if self.tied { d_table.tensor } else { cx.ready_to_add(d_table)? };
             cx.device().scatter_rows(&d_found, &cx.batch.tokens.groups, &d_table)?;
+        }
+        if let Some(token_rows) = &self.token_rows {
+            token_rows.look_up_backward(cx, &d_found, self.tied)?;
+        }
+        if let Some((adapter, narrow)) = self.adapter.as_ref().zip(saved.narrow) {
+            adapter.backward(cx, &narrow, &d_found)?;
         }
         Ok(())
     }
-}
-
-fn ready_to_add(cx: Context, gradient: Gradient) -> Result<Tensor> {
-    if !gradient.accumulate {
-        cx.device().zero(&gradient.tensor)?;
-    }
-    Ok(gradient.tensor)
 }

@@ -6,9 +6,11 @@
 use anyhow::Result;
 use kernels::{Dtype, TARGET_STATS, Tensor};
 
+use super::Embedding;
 use super::linear::{self, Destination, Linear};
 use super::norm::{self, Norm};
-use crate::parameters::{Handle, Role, Scope};
+use super::token_rows::TokenRows;
+use crate::parameters::{Role, Scope};
 use crate::{Context, Description};
 
 /// Every chunk passes over the vocabulary's weights and their gradient once more, so chunks should not be small.
@@ -18,7 +20,8 @@ pub struct Head {
     norm: Option<Norm>,
     projection: Option<Linear>,
     vocabulary: Linear,
-    chunk_logits: usize,
+    token_rows: Option<TokenRows>,
+    pub(crate) chunk_logits: usize,
 }
 
 struct Saved {
@@ -27,19 +30,22 @@ struct Saved {
 }
 
 impl Head {
-    pub(crate) fn declare(mut scope: Scope, model: &Description, token_embedding: Handle) -> Self {
+    pub(crate) fn declare(mut scope: Scope, model: &Description, embedding: &Embedding) -> Self {
         let Description { names, vocabulary, width, embedding_width, norms, .. } = *model;
         let mut base = scope.within(names.base);
         let norm = norms.before_head.then(|| Norm::declare(base.within(names.final_norm), norms, width));
         let projection = (embedding_width != width).then(|| {
             Linear::declare(base.within("project_out"), width, embedding_width, false, false).on_predictors()
         });
-        let weight = if model.tied {
-            token_embedding
+        let mut module = scope.within("lm_head");
+        let (weight, token_rows) = if model.tied {
+            (embedding.tokens, embedding.token_rows.clone())
         } else {
-            scope.within("lm_head").matrix(Role::Head, vocabulary, embedding_width)
+            let weight = module.matrix(Role::Head, vocabulary, embedding_width);
+            (weight, TokenRows::declare(&mut module, weight))
         };
-        Self { norm, projection, vocabulary: Linear::sharing(weight), chunk_logits: CHUNK_LOGITS }
+        let vocabulary = Linear::over(&mut module, weight).on_predictors();
+        Self { norm, projection, vocabulary, token_rows, chunk_logits: CHUNK_LOGITS }
     }
 
     /// Lets chunks grow to so many logits.
@@ -57,6 +63,9 @@ impl Head {
         let (hidden, _) = self.forward(cx, x)?;
         let logits = cx.device().allocate(hidden.rows(), self.vocabulary.outputs(), Dtype::F32)?;
         self.vocabulary.forward_into(cx, &hidden, Destination::replacing(&logits))?;
+        if let Some(token_rows) = &self.token_rows {
+            token_rows.write_logits(cx, &hidden, &logits)?;
+        }
         Ok(logits)
     }
 
@@ -109,7 +118,11 @@ impl Head {
             let rows = start..targets.min(start + even_chunk);
             let (hidden, targets) =
                 (hidden.row_range(rows.clone()), cx.batch.targets.col_range(rows.clone()));
-            let (logits, saved) = self.vocabulary.forward(cx, &hidden)?;
+            let vocabulary = self.vocabulary.for_chunk(cx, rows.clone());
+            let (logits, saved) = vocabulary.forward(cx, &hidden)?;
+            if let Some(token_rows) = &self.token_rows {
+                token_rows.write_logits(cx, &hidden, &logits)?;
+            }
             cx.device().cross_entropy(
                 &logits,
                 &targets,
@@ -117,12 +130,12 @@ impl Head {
                 &stats.row_range(rows.clone()),
             )?;
             if let Some((_, d_hidden)) = backward {
-                let halfway = self.vocabulary.backward_input(
-                    cx,
-                    &logits,
-                    Destination::replacing(&d_hidden.row_range(rows)),
-                )?;
-                self.vocabulary.backward_parameters(cx, saved, halfway, start > 0)?;
+                let d_hidden = d_hidden.row_range(rows);
+                let halfway = vocabulary.backward_input(cx, &logits, Destination::replacing(&d_hidden))?;
+                vocabulary.backward_parameters(cx, saved, halfway, start > 0)?;
+                if let Some(token_rows) = &self.token_rows {
+                    token_rows.logits_backward(cx, [&hidden, &d_hidden], &logits, start > 0)?;
+                }
             }
         }
         Ok(stats)

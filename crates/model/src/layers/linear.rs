@@ -65,9 +65,10 @@ impl Linear {
         Self { weight, bias, input_major, outputs: 0..outputs, adapter }
     }
 
-    /// Over an [out, in] weight that another layer declared.
-    pub(super) fn sharing(weight: Handle) -> Self {
-        Self { weight, bias: None, input_major: false, outputs: 0..weight.rows, adapter: None }
+    /// Over an [out, in] weight that is declared already.
+    pub(super) fn over(scope: &mut Scope, weight: Handle) -> Self {
+        let adapter = Adapter::declare(scope, weight, false);
+        Self { weight, bias: None, input_major: false, outputs: 0..weight.rows, adapter }
     }
 
     pub(super) fn part(&self, outputs: Range<usize>) -> Self {
@@ -81,6 +82,15 @@ impl Linear {
     /// For a layer of the head, whose rows are only the tokens that have a target.
     pub(super) fn on_predictors(self) -> Self {
         Self { adapter: self.adapter.map(Adapter::on_predictors), ..self }
+    }
+
+    /// Such a layer, for an input that holds only these `rows` of the tokens that have a target.
+    pub(super) fn for_chunk(&self, cx: Context, rows: Range<usize>) -> Self {
+        let mut layer = self.clone();
+        if let Some(adapter) = &mut layer.adapter {
+            adapter.chunk_keys = cx.batch.predictor_keys.as_ref().map(|keys| keys.row_range(rows));
+        }
+        layer
     }
 
     pub(super) fn inputs(&self) -> usize {
@@ -167,7 +177,7 @@ impl Linear {
     ) -> Result<()> {
         let x = || x.as_ref().expect("a layer that learns keeps its input");
         if let (Some(adapter), Some(narrow), Some(d_narrow)) = (&self.adapter, narrow, d_narrow) {
-            adapter.backward_parameters(cx, [x(), &narrow], [d_y, &d_narrow])?;
+            adapter.backward_parameters(cx, [x(), &narrow], [d_y, &d_narrow], again)?;
         }
         if let Some(whole) = cx.gradient(self.weight) {
             let d_weight =

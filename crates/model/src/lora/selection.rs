@@ -1,17 +1,16 @@
-//! Which modules get an adapter, and which train whole, by PEFT's rules for names.
+//! Which modules get an adapter, which train whole and which rows train, by PEFT's rules for names.
 
 use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::{Result, ensure};
 use serde_json::{Value, json};
 
-use super::Origin;
-use super::settings::{Modules, Settings, Targets, is_named};
+use super::settings::{Modules, Settings, Targets, is_named, is_within};
+use super::tie::Tie;
+use super::{HEAD, Origin};
 use crate::description::QkvNames;
 use crate::parameters::Role;
-use crate::{Decoder, HEAD_WEIGHT, Parameter};
-
-const HEAD: &str = "lm_head";
+use crate::{Decoder, Description, HEAD_WEIGHT, Parameter};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) struct AdapterShape {
@@ -25,74 +24,82 @@ pub(crate) struct Selection {
     pub(crate) adapters: BTreeMap<String, AdapterShape>,
     /// The parameters of the base that are not frozen.
     pub(crate) trained: BTreeSet<String>,
+    /// The tokens whose rows train, by the name of a frozen table.
+    pub(crate) trainable_tokens: BTreeMap<String, Vec<u32>>,
     /// The config to save: the one given, with nothing left to defaults.
     pub(crate) config: Value,
 }
 
 impl Selection {
-    /// `base` has no adapters.
-    pub(crate) fn new(base: &Decoder, config: &Value, origin: Origin) -> Result<Self> {
-        let (settings, mut config) = (Settings::new(config)?, config.clone());
-        let targets = match &settings.targets {
-            Targets::Given(targets) => targets,
-            implied => {
-                let names = implied_names(base, implied);
-                config["target_modules"] = json!(names);
-                &Modules::Names(names)
-            }
-        };
-        let mut selection = Self { adapters: BTreeMap::new(), trained: BTreeSet::new(), config };
-        if origin == Origin::Flags {
-            refuse_unmatched(base, targets, &settings.saved)?;
+    /// Also returns the model to which it applies: `model`, but perhaps no longer tied.
+    pub(crate) fn new(model: Description, config: &Value, origin: Origin) -> Result<(Self, Description)> {
+        let (mut base, mut settings, mut config) =
+            (Decoder::new(model), Settings::new(config)?, config.clone());
+        if !matches!(settings.targets, Targets::Given(_)) {
+            let names = implied_names(&base, &settings.targets);
+            config["target_modules"] = json!(names);
+            settings.targets = Targets::Given(Modules::Names(names));
         }
-        selection.choose_trained(base, &settings)?;
-        selection.choose_adapters(base, targets, &settings)?;
-        selection.config["fan_in_fan_out"] = base.description.names.input_major.into();
-        Ok(selection)
+        if origin == Origin::Flags {
+            refuse_unmatched(&base, &settings)?;
+        }
+        let tie = match base.tied_parameter() {
+            Some(embedding) => Tie::of(base.parameters[embedding].module(), &settings, origin)?,
+            None => Tie::Kept,
+        };
+        if tie != Tie::Kept {
+            base = Decoder::new(Description { tied: false, ..base.description });
+        }
+        config["fan_in_fan_out"] = base.description.names.input_major.into();
+        let (adapters, trained, trainable_tokens) = Default::default();
+        let mut selection = Self { adapters, trained, trainable_tokens, config };
+        selection.choose_trained(&base, &settings);
+        selection.choose_adapters(&base, &settings, tie)?;
+        selection.choose_tokens(&base, &settings)?;
+        Ok((selection, base.description))
     }
 
-    fn choose_trained(&mut self, base: &Decoder, settings: &Settings) -> Result<()> {
-        let is_saved = |name: &str| settings.saved.iter().any(|saved| is_within(name, saved));
+    fn choose_trained(&mut self, base: &Decoder, settings: &Settings) {
+        let is_saved = |name: &str| settings.saves(name);
         self.trained.extend(base.parameters.iter().map(|p| p.name.clone()).filter(|name| is_saved(name)));
         let tied = base.tied_parameter().map(|index| &base.parameters[index].name);
         let tied = tied.filter(|name| is_saved(name) || is_saved(HEAD_WEIGHT));
         self.config["ensure_weight_tying"] = tied.is_some().into();
-        let Some(tied) = tied else { return Ok(()) };
-        ensure!(
-            settings.keeps_tie,
-            "`modules_to_save` parts the head from the embedding, which this model ties, since \
-             `ensure_weight_tying` is not set; only adapters that keep the tie can be used"
-        );
+        let Some(tied) = tied else { return };
         self.trained.insert(tied.clone());
         // PEFT restores the tie only if it finds a name that it knows, and it does not know every embedding's.
         if !is_saved(HEAD_WEIGHT) {
             self.config["modules_to_save"] = json!([&settings.saved[..], &[HEAD.to_owned()]].concat());
         }
-        Ok(())
     }
 
-    fn choose_adapters(&mut self, base: &Decoder, targets: &Modules, settings: &Settings) -> Result<()> {
-        let is_chosen = |module: &str| {
-            targets.hold(module) && !settings.excluded.as_ref().is_some_and(|excluded| excluded.hold(module))
-        };
+    fn choose_adapters(&mut self, base: &Decoder, settings: &Settings, tie: Tie) -> Result<()> {
         let in_chosen_block = |Parameter { unit, .. }: &Parameter| {
             settings.blocks.is_empty()
                 || (1..=base.blocks.len()).contains(unit) && settings.blocks.contains(&(unit - 1))
         };
-        let refusal = |module| {
-            format!(
-                "`{module}` cannot have an adapter: only the linear layers before the head can ({}). \
-                 --lora_modules_to_save trains a module whole",
-                linear_names(base).join(", ")
-            )
-        };
-        ensure!(base.tied_parameter().is_none() || !is_chosen(HEAD), refusal(HEAD));
-        for parameter in base.parameters.iter().filter(|p| !self.trained.contains(&p.name)) {
-            let module = module_of(parameter);
-            if parameter.name.ends_with(".weight") && is_chosen(module) && in_chosen_block(parameter) {
-                ensure!(parameter.role == Role::Projection, refusal(module));
-                self.adapters.insert(parameter.name.clone(), settings.shape_of(module)?);
+        let tables: Vec<usize> = base.vocabulary_tables().collect();
+        let frozen = base.parameters.iter().enumerate().filter(|(_, p)| !self.trained.contains(&p.name));
+        for (index, parameter) in frozen.filter(|(_, p)| p.name.ends_with(".weight") && in_chosen_block(p)) {
+            let (module, is_table) = (parameter.module(), tables.contains(&index));
+            if !(settings.targets(module) || is_table && tie == Tie::PartedWithBothAdapted) {
+                continue;
             }
+            ensure!(
+                is_table || parameter.role == Role::Projection,
+                "`{module}` cannot have an adapter: only {}, {HEAD} and the linear layers can ({}). \
+                 --lora_modules_to_save trains a module whole",
+                base.description.names.tokens,
+                linear_names(base).join(", ")
+            );
+            let shape = settings.shape_of(module)?;
+            // The embedding's adapter is indexed by element, in 32 bits.
+            ensure!(
+                parameter.role != Role::Table || shape.rank * parameter.shape[0] < u32::MAX as usize,
+                "the LoRA rank {} is too high for `{module}`",
+                shape.rank
+            );
+            self.adapters.insert(parameter.name.clone(), shape);
         }
         ensure!(
             !self.adapters.is_empty(),
@@ -101,24 +108,37 @@ impl Selection {
         );
         Ok(())
     }
-}
 
-fn module_of(parameter: &Parameter) -> &str {
-    parameter.name.rsplit_once('.').map_or("", |(module, _)| module)
+    fn choose_tokens(&mut self, base: &Decoder, settings: &Settings) -> Result<()> {
+        let tables: Vec<&Parameter> = base.vocabulary_tables().map(|index| &base.parameters[index]).collect();
+        let tokens = settings.trainable_tokens(tables[0].module())?;
+        for (table, ids) in tables.into_iter().zip(tokens).filter(|(_, ids)| !ids.is_empty()) {
+            ensure!(
+                !self.trained.contains(&table.name) && !self.adapters.contains_key(&table.name),
+                "`{}` trains whole or has an adapter, so it cannot have `trainable_token_indices` as well",
+                table.module()
+            );
+            let (vocabulary, mut seen) = (table.shape[0], BTreeSet::new());
+            for &id in ids {
+                ensure!(
+                    (id as usize) < vocabulary,
+                    "the trainable token {id} is outside the model's vocabulary of {vocabulary}"
+                );
+                ensure!(seen.insert(id), "the trainable token {id} is listed twice");
+            }
+            self.trainable_tokens.insert(table.name.clone(), ids.to_vec());
+        }
+        Ok(())
+    }
 }
 
 fn last_part(module: &str) -> String {
     module.rsplit('.').next().unwrap_or(module).to_owned()
 }
 
-/// Whether a parameter lies anywhere inside a module that is called `name`.
-fn is_within(parameter: &str, name: &str) -> bool {
-    parameter.match_indices('.').any(|(end, _)| is_named(&parameter[..end], name))
-}
-
 fn linear_names(base: &Decoder) -> Vec<String> {
     let linear = base.parameters.iter().filter(|parameter| parameter.role == Role::Projection);
-    let names: BTreeSet<String> = linear.map(|parameter| last_part(module_of(parameter))).collect();
+    let names: BTreeSet<String> = linear.map(|parameter| last_part(parameter.module())).collect();
     names.into_iter().collect()
 }
 
@@ -130,17 +150,17 @@ fn implied_names(base: &Decoder, targets: &Targets) -> Vec<String> {
     }
 }
 
-fn refuse_unmatched(base: &Decoder, targets: &Modules, saved: &[String]) -> Result<()> {
-    if let Modules::Names(names) = targets {
+fn refuse_unmatched(base: &Decoder, settings: &Settings) -> Result<()> {
+    if let Targets::Given(Modules::Names(names)) = &settings.targets {
         for name in names {
             ensure!(
-                name == HEAD || base.parameters.iter().any(|parameter| is_named(module_of(parameter), name)),
+                name == HEAD || base.parameters.iter().any(|parameter| is_named(parameter.module(), name)),
                 "--lora_target_modules {name} matches no layer; this model has {}, and all-linear alone means them all",
                 linear_names(base).join(", ")
             );
         }
     }
-    for name in saved {
+    for name in &settings.saved {
         ensure!(
             name == HEAD || base.parameters.iter().any(|parameter| is_within(&parameter.name, name)),
             "--lora_modules_to_save {name} matches no module with weights, such as {} or {HEAD}",

@@ -1,17 +1,19 @@
 //! Typed reads of `adapter_config.json`. A field that is set, and not known here, is refused.
 
+use std::collections::BTreeMap;
+
 use anyhow::{Context, Result, bail, ensure};
 use regex::bytes::{Regex, RegexBuilder};
 use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
 
-use super::AdapterShape;
+use super::{AdapterShape, HEAD};
 use crate::config::Config;
 
 const MAX_RANK: usize = 1 << 14;
 
 /// Fields that are read, and then those that cannot change the mathematics by themselves.
-const KNOWN: [&str; 26] = [
+const KNOWN: [&str; 27] = [
     "peft_type",
     "task_type",
     "r",
@@ -24,6 +26,7 @@ const KNOWN: [&str; 26] = [
     "rank_pattern",
     "alpha_pattern",
     "modules_to_save",
+    "trainable_token_indices",
     "ensure_weight_tying",
     "bias",
     "init_lora_weights",
@@ -42,11 +45,12 @@ const KNOWN: [&str; 26] = [
 
 pub(super) struct Settings {
     pub(super) targets: Targets,
-    pub(super) excluded: Option<Modules>,
+    excluded: Option<Modules>,
     /// If not empty, a list of targets applies to these blocks only.
     pub(super) blocks: Vec<usize>,
     pub(super) saved: Vec<String>,
     pub(super) keeps_tie: bool,
+    tokens: Tokens,
     rank: ByModule<usize>,
     alpha: ByModule<f64>,
     dropout: f32,
@@ -67,6 +71,13 @@ pub(super) enum Modules {
     Pattern(Regex),
 }
 
+/// `trainable_token_indices`
+enum Tokens {
+    OfEmbedding(Vec<u32>),
+    /// By the end of a module's name.
+    ByModule(BTreeMap<String, Vec<u32>>),
+}
+
 /// A value, and the patterns of modules that have another. The first that matches wins.
 struct ByModule<T>(T, Vec<(Regex, T)>);
 
@@ -82,8 +93,15 @@ impl Settings {
             Some(Value::Number(_)) => vec![config.or("layers_to_transform", 0)?],
             _ => config.or("layers_to_transform", Vec::new())?,
         };
+        let tokens = match config.raw("trainable_token_indices") {
+            Some(Value::Object(_)) => {
+                Tokens::ByModule(config.or("trainable_token_indices", BTreeMap::new())?)
+            }
+            _ => Tokens::OfEmbedding(config.or("trainable_token_indices", Vec::new())?),
+        };
         Ok(Self {
             targets,
+            tokens,
             excluded: Modules::read(config, "exclude_modules")?,
             blocks,
             saved: config.or("modules_to_save", Vec::new())?,
@@ -93,6 +111,35 @@ impl Settings {
             dropout: config.rate("lora_dropout", 0.0)?,
             rank_stabilised: config.or("use_rslora", false)?,
         })
+    }
+
+    /// Whether the targets name a module, and it is not excluded. Implied targets must have been spelt out.
+    pub(super) fn targets(&self, module: &str) -> bool {
+        matches!(&self.targets, Targets::Given(targets) if targets.hold(module))
+            && !self.excluded.as_ref().is_some_and(|excluded| excluded.hold(module))
+    }
+
+    /// Whether a parameter lies in a module that trains whole.
+    pub(super) fn saves(&self, parameter: &str) -> bool {
+        self.saved.iter().any(|saved| is_within(parameter, saved))
+    }
+
+    /// The tokens whose rows train in the module `embedding`, and in the head.
+    pub(super) fn trainable_tokens(&self, embedding: &str) -> Result<[&[u32]; 2]> {
+        let by_module = match &self.tokens {
+            Tokens::OfEmbedding(ids) => return Ok([ids, &[]]),
+            Tokens::ByModule(by_module) => by_module,
+        };
+        let mut tokens: [&[u32]; 2] = [&[], &[]];
+        for (name, ids) in by_module {
+            let Some(table) = [embedding, HEAD].iter().position(|module| is_named(module, name)) else {
+                bail!(
+                    "`trainable_token_indices` names `{name}`, which is neither `{embedding}` nor `{HEAD}`"
+                );
+            };
+            tokens[table] = ids;
+        }
+        Ok(tokens)
     }
 
     pub(super) fn shape_of(&self, module: &str) -> Result<AdapterShape> {
@@ -147,6 +194,11 @@ const MOST_PATTERN_BYTES: usize = 128 << 10;
 /// Whether `name` is the last parts of a module's full name.
 pub(super) fn is_named(module: &str, name: &str) -> bool {
     module.strip_suffix(name).is_some_and(|rest| rest.is_empty() || rest.ends_with('.'))
+}
+
+/// Whether a parameter lies anywhere inside a module that is called `name`.
+pub(super) fn is_within(parameter: &str, name: &str) -> bool {
+    parameter.match_indices('.').any(|(end, _)| is_named(&parameter[..end], name))
 }
 
 fn whole_name(key: &str, before: &str, pattern: &str) -> Result<Regex> {

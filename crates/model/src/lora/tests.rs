@@ -37,19 +37,33 @@ fn train(decoder: &Decoder, values: &[Vec<f32>], dropout_key: Option<u64>) -> (f
 #[test]
 fn gradients_under_dropout_are_the_slopes_of_the_loss() {
     const STEP: f32 = 1e-2;
-    for (family, embedding_width) in [("opt", 6), ("gpt2", 8), ("llama", 8)] {
+    let on_tables = json!({"target_modules": ["embed_tokens", "lm_head", "q_proj"]});
+    for (family, embedding_width, fields) in [
+        ("opt", 6, json!({})),
+        ("gpt2", 8, json!({})),
+        ("llama", 8, json!({})),
+        ("opt", 6, on_tables.clone()),
+        ("llama", 8, on_tables),
+        ("opt", 6, json!({"trainable_token_indices": [9, 2, 3]})),
+        ("llama", 8, json!({"trainable_token_indices": {"embed_tokens": [7, 3], "lm_head": [9, 10, 2]}})),
+    ] {
         let config = json!({
             "model_type": family, "vocab_size": 11, "hidden_size": 8, "word_embed_proj_dim": embedding_width,
             "num_hidden_layers": 1, "num_attention_heads": 2, "ffn_dim": 12, "intermediate_size": 12,
             "activation_function": "gelu", "dropout": 0, "embd_pdrop": 0, "attn_pdrop": 0, "resid_pdrop": 0,
         });
-        let lora = json!({"r": 3, "lora_alpha": 2, "lora_dropout": 0.4, "target_modules": "all-linear"});
-        let decoder =
+        let mut lora = json!({"r": 3, "lora_alpha": 2, "lora_dropout": 0.4, "target_modules": "all-linear"});
+        lora.as_object_mut().unwrap().extend(fields.as_object().unwrap().clone());
+        let mut decoder =
             Decoder::with_lora(Description::from_config(&config).unwrap(), &lora, Origin::Flags).unwrap();
         let noise = |key, len| (0..len as u64).map(|i| (mix(key, i) % 1000) as f32 / 1e3 - 0.5).collect();
-        let values: Vec<Vec<f32>> =
+        let mut values: Vec<Vec<f32>> =
             decoder.parameters.iter().zip(0..).map(|(p, key)| noise(key, p.elements())).collect();
+        decoder.token_rows.iter().for_each(|rows| rows.clear(embedding_width, 0, &mut values[rows.table]));
+        let (in_one_chunk, _) = train(&decoder, &values, Some(1));
+        decoder.head.chunk_logits = 2 * 11;
         let (loss, gradients) = train(&decoder, &values, Some(1));
+        assert!((loss - in_one_chunk).abs() < 1e-5, "{family}: the masks depend on the chunks");
         assert!((loss - train(&decoder, &values, None).0).abs() > 1e-3, "{family} dropped nothing");
 
         for (index, gradient) in gradients.iter().enumerate().filter_map(|(i, g)| Some((i, g.as_ref()?))) {

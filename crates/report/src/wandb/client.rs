@@ -1,17 +1,18 @@
 //! Requests to W&B, each repeated until it succeeds or can be seen never to.
 
 use std::io::Read;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Mutex, PoisonError};
 use std::time::{Duration, Instant};
 use std::{fs, io, thread};
 
 use anyhow::{Result, anyhow};
 use base64::prelude::{BASE64_STANDARD, Engine};
+use net::number;
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
+use reqwest::Url;
+use reqwest::blocking::{Body, RequestBuilder, Response};
+use reqwest::header::HeaderMap;
 use serde_json::{Value, json};
-use ureq::http::{HeaderMap, Response};
-use ureq::tls::{RootCerts, TlsConfig};
-use ureq::{Agent, Body, SendBody};
 
 use super::Settings;
 use super::settings::{Credential, User};
@@ -23,6 +24,8 @@ const LONGEST_BACK_OFF: Duration = Duration::from_secs(60);
 const LONGEST_LATE_BACK_OFF: Duration = Duration::from_secs(6);
 /// The limit on one post to the file stream, and on a silence during an upload.
 const STREAM_TIMEOUT: Duration = Duration::from_secs(180);
+/// An upload is given the time that it would take at this many bytes a second.
+const SLOWEST_UPLOAD: u64 = 16 << 10;
 const FINAL_STATUSES: [u16; 9] = [400, 401, 403, 404, 409, 410, 413, 422, 501];
 
 struct Failure {
@@ -42,26 +45,10 @@ impl Failure {
     }
 }
 
-impl From<ureq::Error> for Failure {
-    fn from(error: ureq::Error) -> Self {
-        use ureq::Error::{BadUri, Http, Io, Rustls, Timeout, Tls};
-        let is_certificate = |error: &io::Error| {
-            matches!(
-                error.get_ref().and_then(|e| e.downcast_ref()),
-                Some(rustls::Error::InvalidCertificate(_))
-            )
-        };
-        match error {
-            Io(error) if is_certificate(&error) => {
-                Self::lasting(format!("{error}; SSL_CERT_FILE names the authorities to trust"))
-            }
-            Io(error) => Self::passing(error.to_string()),
-            Timeout(_) => Self::passing("the server does not answer"),
-            // An upload's address is a secret of sorts, and this message would quote it.
-            BadUri(_) => Self::lasting("the address is malformed"),
-            Http(_) | Rustls(_) | Tls(_) => Self::lasting(error.to_string()),
-            _ => Self::passing(error.to_string()),
-        }
+impl<E: std::error::Error + 'static> From<E> for Failure {
+    fn from(error: E) -> Self {
+        let fault = net::Fault::of(&error);
+        Self { why: fault.why, retry: !fault.is_lasting, after: None }
     }
 }
 
@@ -86,7 +73,7 @@ impl Slot {
 pub(super) struct Client<'a> {
     pub(super) base_url: String,
     pub(super) link: &'a Link,
-    agent: Agent,
+    http: reqwest::blocking::Client,
     credential: Credential,
     user: User,
     /// What an identity token was exchanged for, and until when it may be used.
@@ -95,30 +82,25 @@ pub(super) struct Client<'a> {
 }
 
 impl<'a> Client<'a> {
-    #[allow(deprecated, reason = "ring has no post-quantum key exchange, but builds far sooner than AWS-LC")]
     pub(super) fn new(settings: &Settings, link: &'a Link) -> Result<Self> {
         let base_url = settings.base_url()?;
-        let tls = TlsConfig::builder()
-            .root_certs(RootCerts::PlatformVerifier)
-            .unversioned_rustls_crypto_provider(Arc::new(rustls::crypto::ring::default_provider()))
-            .disable_verification(settings.is_on("WANDB_INSECURE_DISABLE_SSL"));
-        let is_local =
-            matches!(base_url.parse::<ureq::http::Uri>()?.host(), Some("127.0.0.1" | "localhost" | "[::1]"));
-        let config = Agent::config_builder()
-            .tls_config(tls.build())
-            .proxy(ureq::Proxy::try_from_env().filter(|_| !is_local))
-            .user_agent(concat!("shardtune/", env!("CARGO_PKG_VERSION")))
-            .http_status_as_error(false)
-            .max_redirects(0)
-            .timeout_connect(Some(Duration::from_secs(30)))
-            .timeout_per_read(Some(STREAM_TIMEOUT))
-            .timeout_per_write(Some(STREAM_TIMEOUT));
+        let is_local = matches!(Url::parse(&base_url)?.host_str(), Some("127.0.0.1" | "localhost" | "[::1]"));
+        let proxy = (!is_local).then(net::proxy_from_env).transpose()?;
+        let http = net::client(STREAM_TIMEOUT, |builder| {
+            let builder = builder
+                .tls_danger_accept_invalid_certs(settings.is_on("WANDB_INSECURE_DISABLE_SSL"))
+                .connect_timeout(Duration::from_secs(30));
+            match proxy.clone() {
+                Some(proxy) => builder.proxy(proxy),
+                None => builder.no_proxy(),
+            }
+        })?;
         Ok(Self {
             credential: settings.credential(&base_url)?,
             user: settings.user()?,
             base_url,
             link,
-            agent: config.build().new_agent(),
+            http,
             access_token: Mutex::new(None),
             graphql_timeout: settings.http_timeout()?,
         })
@@ -174,9 +156,9 @@ impl<'a> Client<'a> {
         };
         self.persist(what, || {
             let request =
-                slot.headers.iter().fold(self.agent.put(&url), |request, (k, v)| request.header(k, v));
-            let mut body = Metered::new(open(), what, self.link);
-            let response = request.header("Content-Length", size).send(SendBody::from_reader(&mut body))?;
+                slot.headers.iter().fold(self.http.put(&url), |request, (k, v)| request.header(k, v));
+            let request = request.timeout(STREAM_TIMEOUT + Duration::from_secs(size / SLOWEST_UPLOAD));
+            let response = send_from(request, Metered::new(open(), what, self.link), size)?;
             let (headers, reply) =
                 accept(response, |status| status == 429 || status >= 500 && status != 501)?;
             // Object stores answer an upload with nothing; a page of text comes from something in between.
@@ -195,14 +177,15 @@ impl<'a> Client<'a> {
         timeout: Duration,
         retried: impl Fn(u16) -> bool,
     ) -> Result<(HeaderMap, Value), Failure> {
-        let request = self.agent.post(url).config().timeout_global(Some(timeout)).build();
+        let request = self.http.post(url).timeout(timeout);
         // A name need not be ASCII, and only bytes may make such a header.
         let request =
             headers.iter().fold(request, |request, &(name, text)| request.header(name, text.as_bytes()));
         let response = request
             .header("Authorization", self.authorization()?)
-            .content_type("application/json")
-            .send(body)?;
+            .header("Content-Type", "application/json")
+            .body(body.to_owned())
+            .send()?;
         if response.status() == 401 {
             let remedy = "check WANDB_API_KEY, or the entry in ~/.netrc";
             return Err(Failure::lasting(format!(
@@ -228,8 +211,8 @@ impl<'a> Client<'a> {
         let jwt = fs::read_to_string(path)
             .map_err(|e| Failure::lasting(format!("cannot read {}: {e}", path.display())))?;
         let form = [("grant_type", "urn:ietf:params:oauth:grant-type:jwt-bearer"), ("assertion", jwt.trim())];
-        let request = self.agent.post(format!("{}/oidc/token", self.base_url));
-        let reply = parse(&accept(request.send_form(form)?, is_retried)?.1)?;
+        let request = self.http.post(format!("{}/oidc/token", self.base_url));
+        let reply = parse(&accept(request.form(&form).send()?, is_retried)?.1)?;
         let token = reply["access_token"]
             .as_str()
             .ok_or_else(|| Failure::passing("the reply holds no access token"))?;
@@ -286,18 +269,31 @@ fn is_retried(status: u16) -> bool {
     status >= 400 && !FINAL_STATUSES.contains(&status)
 }
 
+/// A request's body must own its reader, so one that borrows reaches it through a pipe.
+fn send_from(request: RequestBuilder, mut body: impl Read, size: u64) -> Result<Response, Failure> {
+    let (outlet, mut inlet) = io::pipe()?;
+    let sending = thread::Builder::new().spawn(move || request.body(Body::sized(outlet, size)).send())?;
+    let copied = io::copy(&mut body, &mut inlet);
+    drop(inlet);
+    let sent = sending.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic));
+    match copied {
+        Err(error) if error.kind() != io::ErrorKind::BrokenPipe => Err(error.into()),
+        _ => Ok(sent?),
+    }
+}
+
 /// The headers and body of a successful reply.
-fn accept(response: Response<Body>, retried: impl Fn(u16) -> bool) -> Result<(HeaderMap, Vec<u8>), Failure> {
-    let (head, mut body) = response.into_parts();
-    let body = body.with_config().limit(64 << 20).read_to_vec();
-    if head.status.is_success() {
-        return Ok((head.headers, body?));
+fn accept(response: Response, retried: impl Fn(u16) -> bool) -> Result<(HeaderMap, Vec<u8>), Failure> {
+    let (status, headers, mut body) = (response.status(), response.headers().clone(), Vec::new());
+    let body = response.take(64 << 20).read_to_end(&mut body).map(|_| body);
+    if status.is_success() {
+        return Ok((headers, body?));
     }
     let message = body.ok().and_then(|body| first_error(&serde_json::from_slice(&body).ok()?));
     Err(Failure {
-        why: format!("HTTP {}{}", head.status, message.map(|text| format!(": {text}")).unwrap_or_default()),
-        retry: retried(head.status.as_u16()),
-        after: retry_after(&head.headers),
+        why: format!("HTTP {status}{}", message.map(|text| format!(": {text}")).unwrap_or_default()),
+        retry: retried(status.as_u16()),
+        after: net::retry_after(&headers),
     })
 }
 
@@ -313,18 +309,6 @@ fn first_error(reply: &Value) -> Option<String> {
     Some(
         error["message"].as_str().map_or_else(|| error.to_string(), String::from).chars().take(500).collect(),
     )
-}
-
-/// It is given in seconds or as a date.
-fn retry_after(headers: &HeaderMap) -> Option<Duration> {
-    number(headers, "retry-after").map(Duration::from_secs_f64).or_else(|| {
-        let date = jiff::fmt::rfc2822::parse(headers.get("retry-after")?.to_str().ok()?).ok()?;
-        jiff::Timestamp::now().duration_until(date.timestamp()).try_into().ok()
-    })
-}
-
-fn number(headers: &HeaderMap, name: &str) -> Option<f64> {
-    headers.get(name)?.to_str().ok()?.trim().parse().ok().filter(|x| (0.0..1e9).contains(x))
 }
 
 /// `name` as one segment of a URL's path.

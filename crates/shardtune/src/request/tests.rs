@@ -341,6 +341,7 @@ fn a_flag_that_another_leaves_idle_gets_a_note() {
         "--warmup_steps 5 --lr_scheduler_type constant",
         "--warmup_ratio 0.1 --warmup_steps 5",
         "--eval_steps 5 --eval_strategy epoch",
+        "--eval_dataset_name held.jsonl --eval_strategy no",
         "--packing_strategy wrapped",
         "--truncation_mode keep_end --packing",
         "--gpu_ids 0 --device cpu",
@@ -354,6 +355,15 @@ fn a_flag_that_another_leaves_idle_gets_a_note() {
     }
     let device = with_file("use_cpu: true", |path| options(&format!("--config {path} --device cuda")).device);
     assert_eq!(device, Device::Cuda);
+}
+
+#[test]
+fn naming_evaluation_data_turns_evaluation_on() {
+    use train::options::{Cadence, Steps};
+    let cadence =
+        |flags: &str| options(&format!("--eval_dataset_name held.jsonl {flags}")).evaluation.cadence;
+    assert_eq!(cadence(""), Cadence::EveryEpoch);
+    assert_eq!(cadence("--eval_steps 5"), Cadence::Every(Steps::Count(5)));
 }
 
 #[test]

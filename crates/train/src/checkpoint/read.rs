@@ -76,7 +76,7 @@ impl Sound {
         Ok(record)
     }
 
-    /// The tensors under a file stem, which must be exactly the decoder's trainable parameters.
+    /// The tensors under a file stem, which must be exactly the decoder's trainable parameters and any saved tables.
     pub(super) fn tensors(&self, stem: &str, decoder: &Decoder) -> Result<Weights> {
         let has_stem = |name: &&PathBuf| {
             let part = name.to_str().and_then(|name| name.strip_prefix(stem)?.strip_suffix(".safetensors"));
@@ -95,9 +95,11 @@ impl Sound {
                 tensors.shape(name).with_context(|| format!("the model has changed: `{name}` is new"))?;
             ensure!(saved == shape, "the model has changed: `{name}` had the shape {saved:?}, not {shape:?}");
         }
+        let tables =
+            decoder.saved_tables.iter().filter(|&&table| tensors.shape(&decoder.peft_name(table)).is_some());
         ensure!(
-            tensors.names().count() == expected.len(),
-            "the model has changed: it has fewer trainable tensors than the checkpoint"
+            tensors.names().count() == expected.len() + tables.count(),
+            "the model has changed: it has fewer tensors to save than the checkpoint"
         );
         Ok(tensors)
     }

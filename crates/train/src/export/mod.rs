@@ -9,7 +9,8 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 use fsdp::State;
-use hub::{ExportSettings, ModelCard, Tokenizer};
+use hub::{ExportSettings, ModelCard, ModelFiles, Tokenizer};
+use model::Decoder;
 use report::Event;
 use serde_json::json;
 
@@ -20,7 +21,7 @@ use crate::Options;
 use crate::checksums::Written;
 use crate::engine::Engine;
 use crate::identity::{Base, BaseIdentity};
-use crate::inputs::Inputs;
+use crate::inputs::{self, Inputs};
 use crate::metrics::Progress;
 use crate::options::Cadence;
 use crate::output::{self, FinishedRun, checkpoints, moves};
@@ -30,6 +31,16 @@ use crate::tensor_files::TensorFiles;
 use crate::together::on_first;
 
 pub(crate) const TRAINER_STATE: &str = "trainer_state.json";
+
+/// How a model that is saved in `dtype` differs from its `base`, as far as the `decoder` tells.
+pub(crate) fn settings(base: &ModelFiles, decoder: &Decoder, dtype: hub::Dtype) -> Result<ExportSettings> {
+    let (before, after) = (inputs::describe(base)?, &decoder.description);
+    Ok(ExportSettings {
+        vocab_size: Some(after.vocabulary()).filter(|&size| size != before.vocabulary()),
+        unties_head: before.is_tied() && !after.is_tied(),
+        ..ExportSettings::new(dtype)
+    })
+}
 
 pub(crate) struct Exporter<'a> {
     options: &'a Options,
@@ -74,18 +85,29 @@ impl<'a> Exporter<'a> {
             // A merge must find the same base.
             config["revision"] = json!(self.options.model.revision);
         }
+        let continued = self.inputs.adapter.as_ref();
         let settings = ExportSettings {
-            dtype,
-            extra_eos_ids: data.end_of_turn_id.into_iter().collect(),
+            extra_eos_ids: continued
+                .into_iter()
+                .flat_map(ModelFiles::generation_eos_ids)
+                .chain(data.end_of_turn_id)
+                .collect(),
             chat_template: data.chat_template.clone(),
+            raw_prompts: data.raw_prompts.or(continued.map(ModelFiles::takes_raw_prompts)),
             eos_token: data.eos_token.clone(),
             card,
             adapter,
+            ..settings(&self.inputs.files, &self.plan.decoder, dtype)?
         };
         let mut files = hub::write_model_folder(dir, &self.inputs.files, tokenizer, &settings)?;
         hub::write_atomically(&dir.join(TRAINER_STATE), self.trainer_state(progress))?;
         files.push(TRAINER_STATE.into());
         Ok(files)
+    }
+
+    /// On rank 0: the files that the export may have beside `tokenizer.json`.
+    pub(crate) fn tokenizer_companions(&self) -> Vec<&str> {
+        self.tokenizer.iter().flat_map(Tokenizer::companion_names).collect()
     }
 
     /// The room that the export takes, but for its log.

@@ -91,6 +91,7 @@ impl Listing {
         let is_exported = |path: &Path| {
             let name = path.iter().next().unwrap_or_default().to_string_lossy();
             hub::is_model_file(&name)
+                || hub::is_tokenizer_companion(&name)
                 || [TRAINER_STATE, hub::ModelCard::FILE, ExportRecord::FILE].contains(&&*name)
         };
         self.0.iter().filter(move |(path, _)| hub::stays_inside(path) && is_exported(path))

@@ -8,7 +8,6 @@ use hub::Dtype;
 
 use crate::engine::Engine;
 use crate::identity::{BaseIdentity, WeightsHash};
-use crate::starting_weights::StartingWeights;
 use crate::together::compare;
 
 /// Above this share, the fp32 weights are worth keeping.
@@ -44,18 +43,13 @@ impl Rounding {
     }
 
     /// All ranks call this. It reads the starting weights again, and gives `None` if they are no longer the `base`'s.
-    pub(crate) fn measure(
-        engine: &Engine,
-        dtype: Dtype,
-        start: &StartingWeights,
-        base: &BaseIdentity,
-    ) -> Result<Option<Self>> {
+    pub(crate) fn measure(engine: &Engine, dtype: Dtype, base: &BaseIdentity) -> Result<Option<Self>> {
         let (decoder, world) = (&engine.plan.decoder, engine.world);
         let (mut rounding, mut hash, mut before) = (Self::new(dtype), WeightsHash::default(), Vec::new());
         let is_trained = |parameter: usize| decoder.parameters[parameter].trainable;
         let read = engine.sharded.save(State::Weights, is_trained, |parameter, first, after| {
             before.resize(after.len(), 0.0);
-            start.read(parameter, first, &mut before, &mut hash)?;
+            engine.starting_weights.read(parameter, first, &mut before, &mut hash)?;
             rounding.add(&before, after);
             Ok(())
         });

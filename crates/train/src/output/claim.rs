@@ -74,7 +74,7 @@ impl<'a> Claim<'a> {
             bail!("{input}, is where this run would keep its journal; choose another --output_dir");
         }
         claim.leaving = claim.choose_leaving(owned)?;
-        claim.check_nothing_is_in_the_way()?;
+        claim.check_nothing_is_in_the_way(&checkpoints.exporter.tokenizer_companions())?;
         claim.check_spares_inputs()?;
         claim.check_room(&Room::new(checkpoints, origin.step().unwrap_or(0), staying))?;
         Ok(claim)
@@ -108,9 +108,12 @@ impl<'a> Claim<'a> {
         Ok(Leaving { checkpoints, reports, model, own_model, partials })
     }
 
-    fn check_nothing_is_in_the_way(&self) -> Result<()> {
-        let is_needed =
-            |name: &str| hub::is_model_file(name) || [TRAINER_STATE, ExportRecord::FILE].contains(&name);
+    fn check_nothing_is_in_the_way(&self, companions: &[&str]) -> Result<()> {
+        let is_needed = |name: &str| {
+            hub::is_model_file(name)
+                || companions.contains(&name)
+                || [TRAINER_STATE, ExportRecord::FILE].contains(&name)
+        };
         let leaves = |file: &PathBuf| self.leaving.model.iter().any(|entry| file.starts_with(entry));
         let mut names = super::names(self.dir)?;
         names.retain(|name| is_needed(name) && !files_under(self.dir, name.as_ref()).iter().all(leaves));

@@ -8,7 +8,7 @@ use std::time::Duration;
 use std::{fs, io};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
-use ureq::http::Uri;
+use reqwest::Url;
 
 pub(super) const HOSTED: &str = "https://api.forge.coreweave.com";
 const FORMER_HOST: &str = "api.wandb.ai";
@@ -134,15 +134,12 @@ impl Settings {
     pub(super) fn base_url(&self) -> Result<String> {
         let url = self.get("WANDB_BASE_URL").unwrap_or(HOSTED).trim().trim_end_matches('/');
         ensure!(!url.contains('@'), "WANDB_BASE_URL must hold no password: use WANDB_API_KEY or netrc");
-        let uri = url.parse::<Uri>().ok().filter(|uri| matches!(uri.scheme_str(), Some("http" | "https")));
+        let uri = Url::parse(url).ok().filter(|uri| matches!(uri.scheme(), "http" | "https"));
         let uri = uri.with_context(|| format!("WANDB_BASE_URL={url} is not an address such as {HOSTED}"))?;
         if url == "https://forge.coreweave.com/api/wandb" {
             return Ok(HOSTED.into());
         }
-        ensure!(
-            uri.scheme_str() == Some("https") || !is_hosted(url),
-            "WANDB_BASE_URL={url} is not secure: use https"
-        );
+        ensure!(uri.scheme() == "https" || !is_hosted(url), "WANDB_BASE_URL={url} is not secure: use https");
         Ok(url.into())
     }
 

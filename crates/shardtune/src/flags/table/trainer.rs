@@ -36,8 +36,6 @@ const MODEL: &[Flag] = &[
     refused("router_aux_loss_coef", Number, "", "Mixtures of experts are not supported."),
 ];
 
-const STREAMING: &str =
-    "Leave it out: data is tokenised once into a file on disk, so it need not fit in memory.";
 const NO_PADDING: &str = "No padding is ever computed.";
 const NO_LOADER: &str = "Ranks read their rows straight from the tokenised file.";
 
@@ -47,9 +45,19 @@ const DATA: &[Flag] = &[
     honoured("dataset_config", Text, "", "The data set's configuration.").also(&["dataset_config_name"]),
     honoured("dataset_train_split", Text, "train", "The split to train on.").also(&["dataset_train_name"]),
     honoured("dataset_test_split", Text, "test", "The split to evaluate on.").also(&["dataset_test_name"]),
+    honoured("data_files", List, "", "Patterns that choose the training files in a folder or a Hub data set."),
+    honoured("eval_dataset_name", Text, "",
+        "Evaluation data of its own: a file, a folder, or a name on the Hub. It implies evaluation after each epoch."),
+    honoured("dataset_streaming", Bool, "false",
+        "With --max_steps, take the rows in order and fetch only the files that the run needs.")
+        .also(&["streaming"]),
     honoured("datasets", Mappings, "", "A mixture of data sets, listed in a --config file."),
     honoured("test_split_size", Number, "", "The share of the rows, or their number, held out for evaluation."),
     honoured("dataset_text_field", Text, "text", "The field that holds a row's text."),
+    honoured("prompt_template", Text, "", "Jinja over a row's fields that makes the user's turn, such as '{{ question }}'."),
+    honoured("completion_template", Text, "", "Jinja over a row's fields that makes the reply, such as '{{ answer }}'."),
+    honoured("allow_lost_content", Bool, "false",
+        "Train chats of which the chat template leaves out a text, a call or a tool, as TRL does."),
     honoured("max_length", Limit, "1024", "Longer rows are cut to this many tokens; None cuts nothing.")
         .also(&["max_seq_length", "seq_length"]),
     honoured("truncation_mode", Choice(&["keep_start", "keep_end"]), "keep_start",
@@ -62,6 +70,7 @@ const DATA: &[Flag] = &[
     honoured("assistant_only_loss", Bool, "false", "Train on the assistant's turns only."),
     honoured("chat_template_path", Text, "", "A Jinja file, or a model whose chat template is borrowed."),
     honoured("eos_token", Text, "", "The token that ends a row, in place of the tokenizer's."),
+    honoured("additional_special_tokens", List, "", "Special tokens to add to the vocabulary."),
     honoured("shuffle_dataset", Bool, "false", "Shuffle the rows once, before packing."),
     honoured("train_sampling_strategy", Choice(&["random", "sequential"]), "random",
         "The order in which an epoch walks the rows.")
@@ -81,9 +90,7 @@ const DATA: &[Flag] = &[
     accepted("dataset_batch_size", POSITIVE, "", NO_LOADER),
     accepted("num_of_sequences", POSITIVE, "", NO_LOADER),
     accepted("chars_per_token", Number, "", NO_LOADER),
-    accepted("remove_unused_columns", Bool, "true", "Other fields of a row are never read."),
-    refused("dataset_streaming", Bool, "false", STREAMING),
-    refused("streaming", Bool, "false", STREAMING),
+    accepted("remove_unused_columns", Bool, "true", "The plan lists the fields of a row that are not read."),
     refused("group_by_length", Bool, "false", "Leave it out: nothing is padded, so it would gain nothing."),
     refused("dataset_kwargs", Object, "", "Leave it out: rows with an input_ids field are used as they are."),
     refused("label_names", List, "", "Leave it out: ready labels are read from the field named labels."),
@@ -137,6 +144,8 @@ const LORA: &[Flag] = &[
         "The layers to adapt: names, one regular expression, or all-linear; the queries and values if unset.")
         .also(&["target_modules"]),
     honoured("lora_modules_to_save", List, "", "Modules that train whole, and are saved with the adapter."),
+    honoured("lora_trainable_token_indices", List, "auto",
+        "Tokens whose rows of the embedding and the head train too: auto for those that the model cannot tell apart, none, or ids."),
     honoured("use_rslora", Bool, "false", "Divide --lora_alpha by the square root of the rank instead."),
 ];
 
@@ -256,7 +265,7 @@ const OUTPUT: &[Flag] = &[
     accepted("restore_callback_states_from_checkpoint", Bool, "false", "There are no callbacks."),
     refused("ignore_data_skip", Bool, "false", "Leave it out: a resumed run finds its place in the data at no cost."),
     refused("save_safetensors", Bool, "true", "Leave it out: weights are always written as safetensors."),
-    honoured("push_to_hub", Bool, "false", "Upload the finished model to the Hub, with Hugging Face's program hf."),
+    honoured("push_to_hub", Bool, "false", "Upload the finished model to the Hub."),
     honoured("hub_model_id", Text, "", "The repository to upload to; the output folder's name if unset."),
     honoured("hub_revision", Text, "", "The branch to upload to."),
     honoured("hub_private_repo", Bool, "", "Make the repository private, if it is new."),

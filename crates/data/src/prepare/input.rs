@@ -1,0 +1,152 @@
+//! The files whose rows go into a split, and the first pass over them.
+
+use std::ops::Range;
+
+use anyhow::{Context, Result, ensure};
+use serde::Serialize;
+
+use crate::cache::{self, Cache};
+use crate::convention::Convention;
+use crate::preview::count;
+use crate::read::{DataFile, Format};
+use crate::source::{Slice, Source};
+use crate::store::Dataset;
+use crate::tokenise::{Workers, count_rows};
+
+/// Some rows of one source.
+#[derive(Clone)]
+pub(super) struct Input<'a> {
+    /// The source's place in the mixture.
+    pub index: usize,
+    pub source: &'a Source,
+    pub files: Vec<DataFile>,
+    /// A hash of each file.
+    pub contents: Vec<String>,
+    pub slice: Slice,
+    /// The number of rows in the files, if the card gives it.
+    pub declared_rows: Option<usize>,
+}
+
+impl<'a> Input<'a> {
+    /// All rows of `files`.
+    pub(super) fn new(index: usize, source: &'a Source, files: Vec<DataFile>) -> Result<Self> {
+        Ok(Self {
+            index,
+            source,
+            contents: contents(&files)?,
+            files,
+            slice: Slice::default(),
+            declared_rows: None,
+        })
+    }
+
+    /// One for each part of each source, with all of its files fetched.
+    pub(super) fn all(sources: &'a [Source], warnings: &mut Vec<String>) -> Result<Vec<Self>> {
+        let mut inputs = Vec::new();
+        for (index, source) in sources.iter().enumerate() {
+            for part in &source.parts {
+                let mut files = Vec::new();
+                for name in &part.names {
+                    files.extend(source.fetch(name, warnings)?);
+                }
+                let (slice, declared_rows) = (part.slice, part.declared_rows);
+                inputs.push(Self { slice, declared_rows, ..Self::new(index, source, files)? });
+            }
+        }
+        Ok(inputs)
+    }
+
+    /// Names belong to the key because warnings quote them.
+    pub(super) fn key(&self) -> impl Serialize {
+        let files: Vec<_> =
+            self.files.iter().map(|file| (&file.name, file.format, &*file.settings)).collect();
+        (files, &self.contents, &self.source.schema, self.declared_rows)
+    }
+
+    /// Notices a copy that lacks some shards. Plain text is exempt, since a card counts its blank lines.
+    fn check_whole(&self, rows: usize) -> Result<()> {
+        let declared = self.declared_rows.unwrap_or_default();
+        ensure!(
+            rows >= declared || self.files.iter().any(|file| file.format == Format::Text),
+            "the card of {} declares {} in this split, but its files hold {rows}. Fetch the rest, or take the files \
+             as they are with --data_files PATTERN...",
+            self.source.name,
+            count(declared, "row"),
+        );
+        Ok(())
+    }
+}
+
+/// The members of an archive are hashed as one.
+fn contents(files: &[DataFile]) -> Result<Vec<String>> {
+    let digest =
+        |file: &DataFile| cache::digest(&file.path).with_context(|| format!("cannot read {}", file.name));
+    files.chunk_by(|one, next| one.path == next.path).map(|same| digest(&same[0])).collect()
+}
+
+/// The rows to take from each input. Rows are counted first only if a slice or a fraction needs that.
+pub(super) fn wanted_rows(inputs: &[Input]) -> Result<Vec<Range<usize>>> {
+    let mut ranges = Vec::new();
+    for Input { source, files, slice, .. } in inputs {
+        ranges.push(match slice.without_count().filter(|_| source.fraction.is_none()) {
+            Some(range) => range,
+            None => slice.of(count_rows(files, &source.schema)?),
+        });
+    }
+    // Each source's fraction and rows. The mixture is the largest that repeats no row.
+    let mut shares: Vec<(f64, usize)> = Vec::new();
+    for (input, range) in inputs.iter().zip(&ranges) {
+        let Some(fraction) = input.source.fraction else { return Ok(ranges) };
+        shares.resize(input.index + 1, (fraction, 0));
+        shares[input.index].1 += range.len();
+    }
+    let sum: f64 = shares.iter().map(|(fraction, _)| fraction).sum();
+    let sizes = shares
+        .iter()
+        .filter(|(fraction, _)| *fraction > 0.0)
+        .map(|&(fraction, rows)| rows as f64 / (fraction / sum));
+    let total = sizes.fold(f64::INFINITY, f64::min);
+    let mut quotas: Vec<usize> =
+        shares.iter().map(|(fraction, _)| (fraction / sum * total).round_ties_even() as usize).collect();
+    for (input, range) in inputs.iter().zip(&mut ranges) {
+        let taken = range.len().min(quotas[input.index]);
+        quotas[input.index] -= taken;
+        range.end = range.start + taken;
+    }
+    Ok(ranges)
+}
+
+pub(super) struct Tokeniser<'a> {
+    pub workers: Workers<'a>,
+    pub convention: &'a Convention,
+    pub cache: &'a Cache,
+}
+
+impl Tokeniser<'_> {
+    /// Keeps what [`Self::rows`] will take from the cache from eviction.
+    pub(super) fn reserve(&self, input: &Input, wanted: &Range<usize>) -> Result<()> {
+        self.cache.reserve("tokens", &self.key(input, wanted))
+    }
+
+    /// The rows numbered `wanted`, as far as there are any. The note is a [`Tally`](crate::remarks::Tally).
+    pub(super) fn rows(&self, input: &Input, wanted: &Range<usize>) -> Result<Dataset> {
+        let Input { source, files, .. } = input;
+        let (_, rows) = self.cache.get("tokens", &self.key(input, wanted), |writer| {
+            let tally = self.workers.tokenise(files, &source.schema, wanted.clone(), writer, self.cache)?;
+            ensure!(
+                contents(files)? == input.contents,
+                "{} changed while it was read; start again",
+                source.name
+            );
+            if *wanted == (0..usize::MAX) {
+                input.check_whole(writer.rows())?;
+            }
+            Ok(tally)
+        })?;
+        Ok(rows)
+    }
+
+    fn key(&self, input: &Input, wanted: &Range<usize>) -> impl Serialize {
+        (input.key(), wanted, self.convention)
+    }
+}

@@ -1,0 +1,64 @@
+//! `--dataset_streaming` with `--max_steps`: files are fetched and tokenised in order until the run has its rows.
+
+use anyhow::Result;
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+
+use super::input::{Input, Tokeniser};
+use crate::arrange::Counter;
+use crate::options::DataOptions;
+use crate::source::{Slice, Source};
+use crate::tokenise::count_rows;
+
+/// What keeps the first rows from being known before all are read.
+pub(super) fn obstacle(options: &DataOptions, sources: &[Source]) -> Option<&'static str> {
+    let mut parts = sources.iter().flat_map(|source| &source.parts);
+    let obstacles = [
+        (options.rows_needed.is_none(), "a run without --max_steps"),
+        (options.test_split_size.is_some(), "--test_split_size"),
+        (options.shuffle_dataset, "--shuffle_dataset"),
+        (sources.iter().any(|source| source.fraction.is_some()), "a mixture's `fraction`"),
+        (parts.any(|part| part.slice.without_count().is_none()), "a slice by percent or from the end"),
+    ];
+    obstacles.into_iter().find_map(|(applies, obstacle)| applies.then_some(obstacle))
+}
+
+/// Stretches of the first files, which hold the rows that `counter` asks for, or else all that there are.
+pub(super) fn inputs<'a>(
+    sources: &'a [Source],
+    counter: &mut Counter,
+    tokeniser: &Tokeniser,
+    warnings: &mut Vec<String>,
+) -> Result<Vec<Input<'a>>> {
+    // Each stretch is a cached file that stays open, and a split may have thousands of shards.
+    let maximum = getrlimit(Resource::Nofile).maximum;
+    _ = setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum });
+
+    let mut inputs = Vec::new();
+    for (index, source) in sources.iter().enumerate() {
+        for part in &source.parts {
+            // The slice's rows, counted from the start of the present file.
+            let mut wanted = part.slice.without_count().unwrap_or_default();
+            for name in &part.names {
+                if wanted.is_empty() || counter.has_enough() {
+                    break;
+                }
+                let file = Input::new(index, source, source.fetch(name, warnings)?)?;
+                let mut next = match wanted.start {
+                    0 => 0,
+                    start => start.min(count_rows(&file.files, &source.schema)?),
+                };
+                let mut has_ended = next < wanted.start;
+                while !has_ended && next < wanted.end && !counter.has_enough() {
+                    let stretch = next..wanted.end.min(next.saturating_add(counter.rows_to_read()));
+                    let input = Input { slice: Slice::rows(stretch.clone()), ..file.clone() };
+                    let rows = tokeniser.rows(&input, &stretch)?;
+                    counter.add(&rows);
+                    (next, has_ended) = (next + rows.len(), rows.len() < stretch.len());
+                    inputs.push(input);
+                }
+                wanted = wanted.start.saturating_sub(next)..wanted.end - next;
+            }
+        }
+    }
+    Ok(inputs)
+}

@@ -1,0 +1,160 @@
+//! From a chosen name to files on this machine, with an account of what was read and what was not.
+
+use std::cell::RefCell;
+use std::collections::{HashMap, HashSet};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use anyhow::{Context, Result, ensure};
+
+use super::kind::{Kind, data_among, file_name, looks_like_data};
+use super::patterns::hidden_parts;
+use super::tree::Tree;
+use super::{layout, some_of};
+use crate::preview::count;
+use crate::read::{DataFile, Format, Member, Settings};
+
+/// The files of one source.
+#[derive(Default)]
+pub(super) struct Files {
+    /// Without one, names are paths.
+    pub tree: Option<Tree>,
+    /// The format of every file, whatever its name.
+    pub format: Option<Format>,
+    pub settings: Arc<Settings>,
+    pub account: RefCell<Account>,
+}
+
+#[derive(Default)]
+pub(super) struct Account {
+    fetched: Vec<String>,
+    /// Files that were seen and left out, though no tree lists them.
+    pub passed_over: Vec<String>,
+}
+
+impl Files {
+    /// The file `name`, downloaded if need be, or the data files in it if it is a zip archive. It is one of those `chosen`.
+    pub(super) fn fetch<'a>(
+        &self,
+        name: &str,
+        chosen: impl Iterator<Item = &'a str>,
+        warnings: &mut Vec<String>,
+    ) -> Result<Vec<DataFile>> {
+        let (full_name, path) = match &self.tree {
+            Some(tree) => (tree.full_name(name), tree.fetch(name)?),
+            None => (name.to_owned(), PathBuf::from(name)),
+        };
+        self.account.borrow_mut().fetched.push(name.to_owned());
+        let members = match Kind::of(name) {
+            Kind::Zip => {
+                let members = self.members(name, &path, warnings).with_context(|| full_name.clone())?;
+                check_beside(members.iter().map(|(inner, _)| inner.as_str()), chosen)
+                    .with_context(|| full_name.clone())?;
+                members
+            }
+            _ => vec![(String::new(), None)],
+        };
+        let file = |(inner, member): (String, Option<Member>)| {
+            let name = if member.is_some() { format!("{full_name}/{inner}") } else { full_name.clone() };
+            let kind = Kind::of(&name);
+            let format =
+                self.format.or(kind.format()).with_context(|| format!("{name}: {}", kind.why_not_read()))?;
+            Ok(DataFile { name, path: path.clone(), member, format, settings: self.settings.clone() })
+        };
+        members.into_iter().map(file).collect()
+    }
+
+    /// In the order in which `datasets` walks an archive: a folder's files, and then its folders.
+    fn members(
+        &self,
+        name: &str,
+        path: &Path,
+        warnings: &mut Vec<String>,
+    ) -> Result<Vec<(String, Option<Member>)>> {
+        let mut members: HashMap<String, Member> = Member::all(path)?.into_iter().collect();
+        let mut names: Vec<&str> = members.keys().map(String::as_str).collect();
+        names.sort_by_cached_key(|name| {
+            let (folder, file) = name.rsplit_once('/').unwrap_or(("", name));
+            (Vec::from_iter(folder.split('/')), file)
+        });
+        let visible =
+            names.iter().copied().filter(|name| hidden_parts(name.trim_start_matches("./")) == (0, 0));
+        let data = data_among(&Vec::from_iter(visible))?;
+        ensure!(!data.is_empty(), "it holds no data file; their names end in {}", Format::EXTENSIONS);
+        let splits = layout::splits(&data);
+        let named = Vec::from_iter(splits.keys().map(String::as_str)).join(", ");
+        ensure!(
+            splits.len() == 1,
+            "an archive is read whole, but its files are named for several splits ({named}); unpack it"
+        );
+        ensure!(
+            self.tree.is_none() || named == "train" || layout::splits(&[name]).contains_key(&named),
+            "its files are named for the split `{named}`, and the archive is not; rename it, or unpack it"
+        );
+        let data = layout::check_all_placed(&data, &splits)
+            .and_then(|()| layout::one_format(&splits[&named], warnings))
+            .map_err(|error| anyhow::anyhow!("{error}. Unpack it to choose among its files"))?;
+
+        let chosen = data.into_iter().map(|inner| (inner.clone(), members.remove(&inner))).collect();
+        let mut others: Vec<String> = members.keys().map(|inner| format!("{name}/{inner}")).collect();
+        others.sort();
+        self.account.borrow_mut().passed_over.extend(others);
+        Ok(chosen)
+    }
+
+    /// Sentences on the files of `source`, of which its split has those `chosen`.
+    pub(super) fn notes(&self, source: &str, chosen: &HashSet<&str>) -> Vec<String> {
+        let account = self.account.borrow();
+        let read: Vec<&str> = account.fetched.iter().map(String::as_str).collect();
+        let distinct: HashSet<&str> = read.iter().copied().collect();
+        let mut notes = Vec::new();
+        if !read.is_empty() {
+            let repeats = if distinct.len() < read.len() { ", some more than once" } else { "" };
+            notes.push(format!(
+                "Read {} of {source}{repeats}: {}.",
+                count(distinct.len(), "file"),
+                some_of(&read)
+            ));
+        }
+        if distinct.len() < chosen.len() {
+            let files = count(chosen.len() - distinct.len(), "file");
+            notes.push(format!("Not fetched, since the run ends before them: {files} of {source}."));
+        }
+        let listed = self.tree.iter().flat_map(Tree::names).chain(&account.passed_over);
+        let (data, others): (Vec<&str>, Vec<&str>) = listed
+            .map(String::as_str)
+            .filter(|name| !chosen.contains(name))
+            .partition(|name| looks_like_data(name) && hidden_parts(name) == (0, 0));
+        for (names, why) in [(data, "outside this split"), (others, "not data")] {
+            if !names.is_empty() {
+                notes.push(format!(
+                    "Not read, as {why}: {} ({}).",
+                    count(names.len(), "file"),
+                    some_of(&names)
+                ));
+            }
+        }
+        notes
+    }
+}
+
+/// Refuses an archive whose `members` were unpacked into the `chosen` files, or are another kind of thing than those.
+fn check_beside<'a, 'b>(
+    members: impl Iterator<Item = &'a str>,
+    chosen: impl Iterator<Item = &'b str>,
+) -> Result<()> {
+    const REMEDY: &str = "Choose between the archive and the other files with --data_files PATTERN...";
+    let loose: HashMap<&str, Format> =
+        chosen.filter_map(|name| Some((file_name(name), Kind::of(name).format()?))).collect();
+    for member in members {
+        ensure!(
+            !loose.contains_key(file_name(member)),
+            "its {member} also lies unpacked beside it. {REMEDY}"
+        );
+        ensure!(
+            loose.is_empty() || loose.values().any(|&format| Some(format) == Kind::of(member).format()),
+            "its {member} differs in format from the files beside it. {REMEDY}"
+        );
+    }
+    Ok(())
+}

@@ -1,0 +1,200 @@
+//! Chooses the files of a split in a folder or a Hub repository.
+
+use std::collections::{BTreeMap, HashSet};
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, anyhow, bail, ensure};
+
+use super::card::{Card, Config};
+use super::kind::{Kind, data_among, file_name};
+use super::patterns::{by_split, has_wildcard, hidden_parts, join, matching};
+use super::tree::Tree;
+use super::{Request, RunFiles, Splits, layout, saved};
+use crate::read::{Compression, Format, Settings};
+
+pub(super) struct Folder<'a> {
+    request: &'a Request<'a>,
+    pub(super) tree: Tree,
+    /// Where patterns start, and where names are searched for splits.
+    data_dir: String,
+    rule: Rule,
+    /// The file or folder inside this one that is the evaluation data.
+    withheld: Option<PathBuf>,
+    /// The number of rows that the card gives for each split.
+    pub(super) declared_rows: BTreeMap<String, usize>,
+}
+
+/// What says which files make up a split.
+enum Rule {
+    UserPatterns(Splits),
+    CardPatterns(Splits),
+    Saved(Splits),
+    Names,
+}
+
+impl<'a> Folder<'a> {
+    pub(super) fn open(
+        root: &Path,
+        request: &'a Request,
+        run_files: &mut RunFiles,
+    ) -> Result<(Self, Settings)> {
+        let (entry, mut tree) = (&request.entry, Tree::open(root, run_files)?);
+        let card = Card::read(&tree)?;
+        let name = entry.name.as_deref().or(request.preferred_config.filter(|name| card.declares(name)));
+        // Beside the name of a format, `data_dir` is the root itself.
+        let data_dir = entry.data_dir.as_deref().filter(|_| request.format().is_none());
+        let is_narrowed = entry.data_files.is_some() || data_dir.is_some();
+        let needs_default = !is_narrowed && request.training_patterns.is_empty();
+        let mut config = card.config(name, needs_default)?;
+        if is_narrowed {
+            let splits = config.splits.filter(|_| name.is_some());
+            config = Config { splits, settings: config.settings, ..Config::default() };
+        }
+        let data_dir = join("", data_dir.or(config.data_dir.as_deref()).unwrap_or_default());
+
+        let rule = if let Some(patterns) = &entry.data_files {
+            Rule::UserPatterns(by_split(patterns)?)
+        } else if let Some(splits) = config.splits {
+            Rule::CardPatterns(splits)
+        } else if let Some(splits) = saved::splits(&tree, &data_dir)? {
+            Rule::Saved(splits)
+        } else {
+            if let Some(script) =
+                tree.loading_script().filter(|_| needs_default && request.format().is_none())
+            {
+                bail!(
+                    "its loading script, {script}, says what the data is, and is never run. If the rows are in its \
+                     files as they are: {}",
+                    request.way_to_choose
+                );
+            }
+            Rule::Names
+        };
+        let names_hidden_part = |path: &String| hidden_parts(&join(&data_dir, path)).0 > 0;
+        let is_hidden = match &rule {
+            Rule::UserPatterns(splits) | Rule::CardPatterns(splits) => {
+                splits.values().flatten().any(names_hidden_part)
+            }
+            _ => names_hidden_part(&String::new()),
+        };
+        if is_hidden {
+            tree.enter_hidden_folders(run_files)?;
+        }
+        let withheld = request.eval_path.and_then(|path| inside(path, root));
+        Ok((Self { request, tree, data_dir, rule, withheld, declared_rows: config.rows }, config.settings))
+    }
+
+    /// The name under which `split` was found, and its files in the order of their rows.
+    pub(super) fn files(&self, split: &str, warnings: &mut Vec<String>) -> Result<(String, Vec<String>)> {
+        let mut taken = HashSet::new();
+        for pattern in self.request.training_patterns {
+            taken.extend(matching(self.tree.names(), &join("", pattern))?);
+        }
+        let (split, files) = match &self.rule {
+            Rule::Names => return self.by_names(split, &taken, warnings),
+            Rule::Saved(splits) => {
+                self.request.choose(splits, split).map(|(split, files)| (split, files.to_vec()))?
+            }
+            Rule::UserPatterns(splits) | Rule::CardPatterns(splits) => {
+                let (split, patterns) = self.request.choose(splits, split)?;
+                (split, self.by_patterns(patterns)?)
+            }
+        };
+        if let Some(name) = files.iter().find(|name| taken.contains(name.as_str())) {
+            bail!(
+                "{name} is in the split `{split}`, and --data_files has it trained on; narrow the patterns"
+            );
+        }
+        Ok((split.to_owned(), files))
+    }
+
+    fn is_withheld(&self, name: &str) -> bool {
+        let names = [name, Compression::split(name).0];
+        self.withheld
+            .as_ref()
+            .is_some_and(|withheld| names.iter().any(|name| Path::new(name).starts_with(withheld)))
+    }
+
+    fn by_patterns(&self, patterns: &[String]) -> Result<Vec<String>> {
+        let no_match = |pattern: &str| {
+            anyhow!(
+                "no data file matches `{pattern}`, which starts at the data set's folder; their names end in {}",
+                Format::EXTENSIONS
+            )
+        };
+        let mut files = Vec::new();
+        for pattern in patterns {
+            let mut found = matching(self.tree.names(), &join(&self.data_dir, pattern))?;
+            found.retain(|name| !(has_wildcard(pattern) && self.is_withheld(name)));
+            if has_wildcard(file_name(pattern)) {
+                found = data_among(&found)?;
+            }
+            // `datasets` lets some of a card's patterns match nothing.
+            if found.is_empty() && !(has_wildcard(pattern) && matches!(self.rule, Rule::CardPatterns(_))) {
+                return Err(no_match(pattern));
+            }
+            files.extend(found.into_iter().map(str::to_owned));
+        }
+        ensure!(!files.is_empty(), no_match(&patterns.join("`, `")));
+        // Nothing is downloaded before the refusal.
+        for name in &files {
+            let kind = Kind::of(name);
+            ensure!(kind.format().is_some() || kind == Kind::Zip, "{name}: {}", kind.why_not_read());
+        }
+        Ok(files)
+    }
+
+    fn by_names(
+        &self,
+        split: &str,
+        taken: &HashSet<&str>,
+        warnings: &mut Vec<String>,
+    ) -> Result<(String, Vec<String>)> {
+        let prefix = if self.data_dir.is_empty() { String::new() } else { format!("{}/", self.data_dir) };
+        let is_wanted = |name: &&str| {
+            let kind = Kind::of(name);
+            hidden_parts(name) == (0, 0)
+                && self
+                    .request
+                    .format()
+                    .is_none_or(|format| kind.format() == Some(format) || kind == Kind::Zip)
+        };
+        let stale = saved::stale_shards(&self.tree)?;
+        let is_free = |name: &&String| {
+            !taken.contains(name.as_str()) && !self.is_withheld(name) && !stale.contains(name)
+        };
+        let free = self.tree.names().iter().filter(is_free);
+        let names: Vec<&str> = free.filter_map(|name| name.strip_prefix(&prefix)).filter(is_wanted).collect();
+        let with_remedy = |error: anyhow::Error| anyhow!("{error}. {}", self.request.way_to_choose);
+
+        let names = data_among(&names).map_err(with_remedy)?;
+        let mut splits = layout::splits(&names);
+        if taken.is_empty() {
+            ensure!(!names.is_empty(), "it holds no data file; their names end in {}", Format::EXTENSIONS);
+            layout::check_all_placed(&names, &splits).map_err(with_remedy)?;
+        } else {
+            // The patterns have said which files are `train`, and have left out the rest on purpose.
+            splits.insert("train".into(), Vec::new());
+        }
+        let (split, _) = self.request.choose(&splits, split)?;
+        let files = layout::files(&splits, split, warnings).map_err(with_remedy)?;
+        Ok((split.to_owned(), files.iter().map(|name| format!("{prefix}{name}")).collect()))
+    }
+}
+
+/// The way from `folder` to `path`, if that lies below it.
+fn inside(path: &Path, folder: &Path) -> Option<PathBuf> {
+    let (path, folder) = (path.canonicalize().ok()?, folder.canonicalize().ok()?);
+    path.strip_prefix(&folder).ok().filter(|_| path != folder).map(Path::to_owned)
+}
+
+/// Adds to `outcome` that the tree has links which were not followed.
+pub(super) fn mention_links<T>(tree: &Tree, outcome: Result<T>, warnings: &mut Vec<String>) -> Result<T> {
+    if tree.not_entered.is_empty() {
+        return outcome;
+    }
+    let remark =
+        format!("Links to folders outside the data set are not entered: {}", tree.not_entered.join(", "));
+    warnings.push(format!("{remark}."));
+    outcome.context(remark)
+}

@@ -1,0 +1,178 @@
+//! How a file's bytes get into a cache that other processes and machines write at the same time.
+//!
+//! Soundness rests on no lock, since on Lustre and GPFS `flock` may succeed for every machine. Each download
+//! has a file of its own, which is checked and then renamed. The lock only spares a second download.
+
+use std::fs::{self, File, OpenOptions, Permissions, TryLockError};
+use std::io;
+use std::os::unix::fs::{MetadataExt, PermissionsExt, symlink};
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result};
+use indicatif::DecimalBytes;
+use tempfile::NamedTempFile;
+
+use super::cache::{Cache, create_parent};
+use super::retry::LONGEST_WAIT;
+use super::{hash, say};
+use crate::disk::create_dir;
+
+impl Cache {
+    /// Whether a snapshot's file is a link to a blob that does not have its hash. That is `listed`, or else the
+    /// blob's name. A plain file is left to whoever put it there.
+    pub(super) fn is_damaged(&self, path: &Path, listed: Option<&str>) -> Result<bool> {
+        let target = fs::read_link(path).unwrap_or_default();
+        let is_blob = target.parent().is_some_and(|folder| folder.ends_with("blobs"));
+        match listed.or(target.file_name().and_then(|name| name.to_str())) {
+            Some(etag) if is_blob => Ok(!self.is_sound(path, etag)?),
+            _ => Ok(false),
+        }
+    }
+
+    /// Reads the file only if it has changed since it last passed.
+    fn is_sound(&self, path: &Path, etag: &str) -> Result<bool> {
+        let check = || {
+            let file = File::open(path)?;
+            let stamp = stamp(&file)?;
+            if fs::read_to_string(self.stamp_path(etag)).is_ok_and(|passed| passed == stamp) {
+                return Ok(true);
+            }
+            if let size @ 1_000_000_000.. = file.metadata()?.len() {
+                say(format!("Checking {} ({})", path.display(), DecimalBytes(size)));
+            }
+            let is_sound = hash::matches(&file, etag)?;
+            if is_sound {
+                self.note_passed(etag, &stamp);
+            }
+            io::Result::Ok(is_sound)
+        };
+        check().with_context(|| format!("cannot read {}", path.display()))
+    }
+
+    fn stamp_path(&self, etag: &str) -> PathBuf {
+        self.dir.join("checked").join(etag)
+    }
+
+    /// Does its best: without a whole note, the blob is only read once more.
+    fn note_passed(&self, etag: &str, stamp: &str) {
+        let path = self.stamp_path(etag);
+        let _ = create_parent(&path).map(|()| fs::write(path, stamp));
+    }
+
+    /// Puts `file` into a snapshot. Unless its blob is there and sound, `complete` appends the rest of it to
+    /// what an earlier attempt left, and checks it.
+    pub(super) fn store(
+        &self,
+        commit: &str,
+        file: &str,
+        etag: &str,
+        complete: impl FnOnce(&File) -> Result<()>,
+    ) -> Result<()> {
+        let (blob, path) = (self.dir.join("blobs").join(etag), self.snapshot(commit).join(file));
+        let parts = Parts { dir: self.dir.join("incomplete"), prefix: format!("{etag}.") };
+        create_dir(&parts.dir).context("set HF_HOME to a folder that you can write")?;
+        create_parent(&blob)?;
+        let _lock = self.lock(etag, file);
+        let is_stored = || anyhow::Ok(path.is_file() && !self.is_damaged(&path, Some(etag))?);
+        let has_blob = || anyhow::Ok(blob.is_file() && self.is_sound(&blob, etag)?);
+        if is_stored()? {
+            return Ok(());
+        }
+        let target = format!("{}blobs/{etag}", "../".repeat(Path::new(file).components().count() + 1));
+        let make_link = || tempfile::Builder::new().make_in(&parts.dir, |name| symlink(&target, name));
+        // Where there are no links, the snapshot holds the bytes themselves.
+        let has_links = make_link().is_ok();
+        let place = if has_links { &blob } else { &path };
+
+        let sound_blob = has_blob()?.then(|| blob.clone());
+        if !has_links || sound_blob.is_none() {
+            let part = parts.begin(sound_blob)?;
+            let name = part.path().to_owned();
+            let write = || {
+                complete(part.as_file())?;
+                part.as_file().sync_all()?;
+                create_parent(place)?;
+                self.note_passed(etag, &stamp(&part.persist(place)?)?);
+                anyhow::Ok(())
+            };
+            // Another machine that finished first has removed this one's part.
+            if let Err(error) = write()
+                && !(is_stored()? || has_links && has_blob()?)
+            {
+                if name.metadata().is_ok_and(|part| part.len() == 0) {
+                    let _ = fs::remove_file(name);
+                }
+                return Err(error);
+            }
+        }
+        if has_links {
+            create_parent(&path)?;
+            make_link()?
+                .persist(&path)
+                .with_context(|| format!("cannot make the link {}", path.display()))?;
+        }
+        parts.remove(|_| true);
+        Ok(())
+    }
+
+    /// The lock that `huggingface_hub` takes, if the file system has locks.
+    fn lock(&self, etag: &str, file: &str) -> Option<File> {
+        create_dir(&self.locks).ok()?;
+        let lock = OpenOptions::new()
+            .create(true)
+            .append(true)
+            .open(self.locks.join(format!("{etag}.lock")))
+            .ok()?;
+        if let Err(TryLockError::WouldBlock) = lock.try_lock() {
+            say(format!("Waiting for another process, which is downloading {file}"));
+            lock.lock().ok()?;
+        }
+        Some(lock)
+    }
+}
+
+fn stamp(file: &File) -> io::Result<String> {
+    let file = file.metadata()?;
+    Ok(format!("{} {}.{:09}\n", file.len(), file.mtime(), file.mtime_nsec()))
+}
+
+/// The unfinished downloads of one blob.
+struct Parts {
+    dir: PathBuf,
+    prefix: String,
+}
+
+impl Parts {
+    /// A new part, which outlives a failure. It is a copy of `source`, or else of the longest part so far. That one
+    /// cannot be taken over, since another machine may still write to it.
+    fn begin(&self, source: Option<PathBuf>) -> Result<NamedTempFile> {
+        let longest = || self.all().into_iter().max_by_key(|(_, part)| part.len()).map(|(path, _)| path);
+        let source = source.or_else(longest).and_then(|path| File::open(path).ok());
+        // The source is open, so it can still be read.
+        self.remove(|part| {
+            part.modified().is_ok_and(|time| time.elapsed().is_ok_and(|idle| idle > LONGEST_WAIT))
+        });
+        let part = tempfile::Builder::new()
+            .prefix(&self.prefix)
+            .permissions(Permissions::from_mode(0o666))
+            .append(true)
+            .disable_cleanup(true)
+            .tempfile_in(&self.dir)
+            .context("set HF_HOME to a folder that you can write")?;
+        // What a failed copy leaves is still a beginning.
+        let _ = source.map(|mut source| io::copy(&mut source, &mut part.as_file()));
+        Ok(part)
+    }
+
+    fn all(&self) -> Vec<(PathBuf, fs::Metadata)> {
+        let entries = fs::read_dir(&self.dir).into_iter().flatten().flatten();
+        let parts = entries.filter(|entry| entry.file_name().to_string_lossy().starts_with(&self.prefix));
+        parts.filter_map(|entry| Some((entry.path(), entry.metadata().ok()?))).collect()
+    }
+
+    fn remove(&self, is_useless: impl Fn(&fs::Metadata) -> bool) {
+        for (path, _) in self.all().iter().filter(|(_, part)| is_useless(part)) {
+            let _ = fs::remove_file(path);
+        }
+    }
+}
