@@ -7,12 +7,13 @@ use std::time::{Duration, Instant};
 use crate::lines::{Line, Tone};
 use crate::link::Status;
 use crate::reader::Run;
+use crate::stall::Stall;
 
 pub(crate) struct Delivery {
-    /// Hashes of the work done and the words said, which a restarted reporter will repeat.
-    seen: HashSet<u64>,
+    /// Hashes of the words said, which a restarted reporter will repeat.
+    said: HashSet<u64>,
     hasher: RandomState,
-    advanced: Instant,
+    stall: Stall,
     rows: u64,
     trouble: Option<String>,
 }
@@ -20,9 +21,9 @@ pub(crate) struct Delivery {
 impl Delivery {
     pub(crate) fn new() -> Self {
         Self {
-            seen: HashSet::new(),
+            said: HashSet::new(),
             hasher: RandomState::new(),
-            advanced: Instant::now(),
+            stall: Stall::new(Instant::now()),
             rows: 0,
             trouble: None,
         }
@@ -31,7 +32,7 @@ impl Delivery {
     /// Takes note of `status`, and returns what the user should read of it.
     pub(crate) fn note(&mut self, status: Status) -> Vec<Line> {
         match status {
-            Status::Progress(work) if self.is_new(&work) => self.advanced = Instant::now(),
+            Status::Progress(work) => self.stall.work_done(&work, Instant::now()),
             Status::Rows(rows) => self.rows = rows,
             Status::Say(text) if self.is_new(&text) => return Line::split(Tone::Aside, "wandb", &text),
             Status::Warn(text) if self.is_new(&text) => return Line::split(Tone::Warning, "warning", &text),
@@ -48,11 +49,16 @@ impl Delivery {
     }
 
     fn is_new(&mut self, text: &str) -> bool {
-        self.seen.insert(self.hasher.hash_one(text))
+        self.said.insert(self.hasher.hash_one(text))
+    }
+
+    pub(crate) fn reporter_died(&mut self, cause: String) {
+        self.stall.reporter_died(Instant::now());
+        self.trouble = Some(cause);
     }
 
     pub(crate) fn idle(&self) -> Duration {
-        self.advanced.elapsed()
+        self.stall.length(Instant::now())
     }
 
     /// Why nothing has arrived for `waited`.

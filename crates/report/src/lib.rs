@@ -25,6 +25,7 @@ mod protobuf;
 mod reader;
 mod reporter;
 mod sinks;
+mod stall;
 mod supervisor;
 mod sync;
 mod tensorboard;

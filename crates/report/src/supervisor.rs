@@ -193,7 +193,7 @@ impl Duty {
         self.next_start = Instant::now() + if self.over.is_some() { TICK } else { self.pause };
         self.pause = (self.pause * 2).min(Duration::from_secs(10));
         self.show(Status::Warn(format!("the reporter process {fate}; starting it again")));
-        self.delivery.note(Status::Trouble(format!("the reporter process {fate}")));
+        self.delivery.reporter_died(format!("the reporter process {fate}"));
     }
 
     fn kill_reporter(&mut self) {
