@@ -17,8 +17,8 @@ pub use checksum::checksum_share;
 pub use disk::{free_space, leads_outside, stays_inside, write_atomically};
 pub use dtype::Dtype;
 pub use export::{
-    ExportSettings, ModelCard, WeightLayout, WeightWriter, is_model_file, is_weights_file, trainer_output,
-    write_model_folder,
+    ExportSettings, ModelCard, WeightLayout, WeightWriter, is_model_file, is_model_or_tokenizer_file,
+    is_weights_file, trainer_output, write_model_folder,
 };
 pub use guard::unless_it_panics;
 pub use model_files::{ADAPTER_CONFIG, ModelFiles, Need};

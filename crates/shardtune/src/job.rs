@@ -133,9 +133,7 @@ fn data(settings: &Settings) -> Result<DataOptions> {
         dataset_name: dataset_name.filter(|_| datasets.is_empty()),
         dataset_config: settings.get("dataset_config")?,
         data_files: settings.get("data_files")?,
-        eval_dataset_name: settings
-            .get::<Option<String>>("eval_dataset_name")?
-            .filter(|name| !name.is_empty()),
+        eval_dataset_name: eval_dataset_name(settings)?,
         dataset_streaming: settings.get("dataset_streaming")?,
         dataset_train_split: settings.get("dataset_train_split")?,
         dataset_test_split: settings.get("dataset_test_split")?,
@@ -162,6 +160,10 @@ fn data(settings: &Settings) -> Result<DataOptions> {
         dataset_num_proc: at_most(settings, "dataset_num_proc", MOST_THREADS)?,
         ..DataOptions::default()
     })
+}
+
+fn eval_dataset_name(settings: &Settings) -> Result<Option<String>> {
+    Ok(settings.get::<Option<String>>("eval_dataset_name")?.filter(|name| !name.is_empty()))
 }
 
 fn batch(settings: &Settings) -> Result<Batch> {
@@ -240,11 +242,12 @@ fn precision(settings: &Settings) -> Result<Precision> {
 }
 
 fn evaluation(settings: &Settings) -> Result<Evaluation> {
-    let interval = if steps(settings, "eval_steps")?.is_some() { "eval_steps" } else { "logging_steps" };
+    let eval_steps = steps(settings, "eval_steps")?;
+    let interval = if eval_steps.is_some() { "eval_steps" } else { "logging_steps" };
     // Whoever names evaluation data wants it evaluated.
-    let is_implied = settings.layer("eval_strategy").is_none() && data(settings)?.eval_dataset_name.is_some();
+    let is_implied = settings.layer("eval_strategy").is_none() && eval_dataset_name(settings)?.is_some();
     Ok(Evaluation {
-        cadence: match (is_implied, steps(settings, "eval_steps")?) {
+        cadence: match (is_implied, eval_steps) {
             (true, Some(steps)) => Cadence::Every(steps),
             (true, None) => Cadence::EveryEpoch,
             (false, _) => cadence(settings, "eval_strategy", interval)?,

@@ -61,9 +61,7 @@ impl Merge {
         };
         // A merge that was killed while it moved its files into place is complete now, and may be this one.
         let recovered = moves::recover(dir)?.then(|| ExportRecord::read(dir)).flatten();
-        let is_needed = |name: &String| {
-            hub::is_model_file(name) || hub::is_tokenizer_companion(name) || name == ExportRecord::FILE
-        };
+        let is_needed = |name: &String| hub::is_model_or_tokenizer_file(name) || name == ExportRecord::FILE;
         ensure!(recovered.is_some() || !output::names(dir)?.iter().any(is_needed), is_taken());
 
         output::remove_partial(&partial).with_context(|| format!("cannot remove {}", partial.display()))?;

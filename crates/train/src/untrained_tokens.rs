@@ -55,9 +55,8 @@ pub(crate) fn find(
     let limit = ALIKE * ALIKE * typical_squared_distance(&compared, width);
 
     // Unseen tokens gather among the added ones, and in the spare rows at the end.
-    let mut added = Vec::from_iter(tokenizer.inner().get_added_tokens_decoder().into_keys());
-    added.retain(|&id| (id as usize) < vocabulary);
-    added.sort_unstable();
+    let added = tokenizer.added_tokens().map(|(id, _)| id);
+    let added: Vec<u32> = added.filter(|&id| (id as usize) < vocabulary).collect();
     for ids in [&added[..], suspects, &[vocabulary as u32 - 1]] {
         for at in spread(ids.len(), COMPARED) {
             compared.push(read(ids[at])?);

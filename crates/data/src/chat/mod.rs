@@ -24,7 +24,7 @@ pub use self::clock::TemplateTime;
 use self::infer::Inference;
 use self::marks::{Marked, Marks};
 use self::probe::Needs;
-pub(crate) use self::python::environment;
+pub(crate) use self::python::{ascii_escaped, environment};
 use self::source::Source;
 use self::translate::translate;
 use crate::example::Chat;

@@ -81,9 +81,7 @@ fn string_literal(literal: &str) -> Result<String, Error> {
         code if code.starts_with(['U', 'N']) => {
             let character = u32::from_str_radix(&code[1..], 16).ok().and_then(char::from_u32);
             is_readable &= character.is_some();
-            let mut units = [0; 2];
-            let units = character.unwrap_or_default().encode_utf16(&mut units);
-            units.iter().map(|unit| format!("\\u{unit:04x}")).collect()
+            python::unicode_escape(character.unwrap_or_default())
         }
         _ => escape[0].to_owned(),
     });

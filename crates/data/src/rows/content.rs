@@ -13,6 +13,7 @@ use serde_json::{Map, Value, json};
 use super::message::{self, calls, calls_mut, is_reply, is_result, reasoning, role, split_reasoning};
 use super::tools::{function, function_mut, parameters};
 use super::values::json_text;
+use crate::chat::ascii_escaped;
 use crate::example::{Chat, Message};
 
 /// A template that reorders more texts than this, as by sorting, is checked by a set of its words, to stay linear.
@@ -199,15 +200,6 @@ fn words(text: &str) -> impl Iterator<Item = &str> {
 
 fn require(is_there: bool, loss: Loss) -> Result<(), Loss> {
     if is_there { Ok(()) } else { Err(loss) }
-}
-
-/// A word as `tojson(ensure_ascii=true)` writes it.
-fn ascii_escaped(word: &str) -> String {
-    let unit = |unit: u16| match u8::try_from(unit) {
-        Ok(byte) if byte.is_ascii() => char::from(byte).to_string(),
-        _ => format!("\\u{unit:04x}"),
-    };
-    word.encode_utf16().map(unit).collect()
 }
 
 /// The same chat with a unique word in place of each text, and of each name of a tool or a call.

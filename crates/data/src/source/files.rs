@@ -8,7 +8,7 @@ use std::sync::Arc;
 use anyhow::{Context, Result, ensure};
 
 use super::kind::{Kind, data_among, file_name, looks_like_data};
-use super::patterns::hidden_parts;
+use super::patterns::is_visible;
 use super::tree::Tree;
 use super::{layout, some_of};
 use crate::preview::count;
@@ -77,8 +77,7 @@ impl Files {
             let (folder, file) = name.rsplit_once('/').unwrap_or(("", name));
             (Vec::from_iter(folder.split('/')), file)
         });
-        let visible =
-            names.iter().copied().filter(|name| hidden_parts(name.trim_start_matches("./")) == (0, 0));
+        let visible = names.iter().copied().filter(|name| is_visible(name.trim_start_matches("./")));
         let data = data_among(&Vec::from_iter(visible))?;
         ensure!(!data.is_empty(), "it holds no data file; their names end in {}", Format::EXTENSIONS);
         let splits = layout::splits(&data);
@@ -124,7 +123,7 @@ impl Files {
         let (data, others): (Vec<&str>, Vec<&str>) = listed
             .map(String::as_str)
             .filter(|name| !chosen.contains(name))
-            .partition(|name| looks_like_data(name) && hidden_parts(name) == (0, 0));
+            .partition(|name| looks_like_data(name) && is_visible(name));
         for (names, why) in [(data, "outside this split"), (others, "not data")] {
             if !names.is_empty() {
                 notes.push(format!(

@@ -7,7 +7,7 @@ use anyhow::{Context, Result, anyhow, bail, ensure};
 
 use super::card::{Card, Config};
 use super::kind::{Kind, data_among, file_name};
-use super::patterns::{by_split, has_wildcard, hidden_parts, join, matching};
+use super::patterns::{by_split, has_wildcard, hidden_parts, is_visible, join, matching};
 use super::tree::Tree;
 use super::{Request, RunFiles, Splits, layout, saved};
 use crate::read::{Compression, Format, Settings};
@@ -153,7 +153,7 @@ impl<'a> Folder<'a> {
         let prefix = if self.data_dir.is_empty() { String::new() } else { format!("{}/", self.data_dir) };
         let is_wanted = |name: &&str| {
             let kind = Kind::of(name);
-            hidden_parts(name) == (0, 0)
+            is_visible(name)
                 && self
                     .request
                     .format()

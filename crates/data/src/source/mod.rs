@@ -55,8 +55,7 @@ pub(crate) struct Part {
 impl Source {
     /// Downloads the file if need be. A zip archive gives the data files in it.
     pub(crate) fn fetch(&self, name: &str, warnings: &mut Vec<String>) -> Result<Vec<DataFile>> {
-        let chosen = self.parts.iter().flat_map(|part| &part.names).map(String::as_str);
-        self.files.fetch(name, chosen, warnings).with_context(|| format!("the data set {}", self.name))
+        self.files.fetch(name, self.chosen(), warnings).with_context(|| format!("the data set {}", self.name))
     }
 
     /// Call this once the files are fetched, so that a job without the Hub finds this revision.
@@ -66,8 +65,12 @@ impl Source {
 
     /// Sentences that name the files fetched so far, and count the others.
     pub(crate) fn notes(&self) -> Vec<String> {
-        let chosen = self.parts.iter().flat_map(|part| &part.names).map(String::as_str);
-        self.files.notes(&self.name, &chosen.collect())
+        self.files.notes(&self.name, &self.chosen().collect())
+    }
+
+    /// The files of all its parts.
+    fn chosen(&self) -> impl Iterator<Item = &str> {
+        self.parts.iter().flat_map(|part| &part.names).map(String::as_str)
     }
 }
 

@@ -47,6 +47,10 @@ pub(super) fn hidden_parts(path: &str) -> (usize, usize) {
     (count(path, "."), count(folder, "__"))
 }
 
+pub(super) fn is_visible(path: &str) -> bool {
+    hidden_parts(path) == (0, 0)
+}
+
 /// The names that `text` matches. Only a pattern that spells out a hidden part finds it.
 pub(super) fn matching<'a>(names: &'a [String], text: &str) -> Result<Vec<&'a str>> {
     if let Ok(index) = names.binary_search_by(|name| name.as_str().cmp(text)) {

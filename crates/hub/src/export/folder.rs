@@ -201,7 +201,7 @@ fn tokenizer_config(tokenizer: &Tokenizer, roles: &Roles) -> Value {
         .extend(kept.filter(|(_, value)| !value.is_null()).map(|(key, value)| (key.clone(), value.clone())));
     config.extend(tokenizer.special_tokens_map(roles));
     // With this list present, the token files of an older model in the same folder are not read.
-    let added: BTreeMap<_, _> = tokenizer.inner().get_added_tokens_decoder().into_iter().collect();
+    let added: BTreeMap<_, _> = tokenizer.added_tokens().collect();
     config.insert("added_tokens_decoder".into(), json!(added));
     config.into()
 }

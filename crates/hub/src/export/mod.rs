@@ -8,4 +8,4 @@ mod names;
 pub use card::ModelCard;
 pub use folder::{ExportSettings, write_model_folder};
 pub use layout::{WeightLayout, WeightWriter};
-pub use names::{is_model_file, is_weights_file, trainer_output};
+pub use names::{is_model_file, is_model_or_tokenizer_file, is_weights_file, trainer_output};

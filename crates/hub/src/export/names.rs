@@ -25,6 +25,11 @@ pub fn is_model_file(name: &str) -> bool {
     CONFIGS.contains(&name) || is_weights_file(name)
 }
 
+/// Whether a saved model or its tokenizer may have a file of this name.
+pub fn is_model_or_tokenizer_file(name: &str) -> bool {
+    is_model_file(name) || is_tokenizer_companion(name)
+}
+
 /// Whether this is a file of weights, a shard, or the shards' index.
 pub fn is_weights_file(name: impl AsRef<Path>) -> bool {
     let pattern = name.as_ref().to_string_lossy().replace(|c: char| c.is_ascii_digit(), "0");
@@ -40,10 +45,7 @@ pub fn trainer_output(dir: &Path, names: &[String]) -> Vec<String> {
     }
     let belongs = |name: &&String| {
         let is_card = *name == ModelCard::FILE && ModelCard::is_generated(dir);
-        is_model_file(name)
-            || is_tokenizer_companion(name)
-            || OF_TRANSFORMERS.contains(&name.as_str())
-            || is_card
+        is_model_or_tokenizer_file(name) || OF_TRANSFORMERS.contains(&name.as_str()) || is_card
     };
     names.iter().filter(belongs).cloned().collect()
 }

@@ -89,9 +89,8 @@ impl Tokenizer {
             |object: Map<String, Value>| Cow::from(format!("{:#}\n", Value::from(object)).into_bytes());
 
         // A vocabulary file lacks the tokens that were added after it was made.
-        let added: BTreeMap<_, _> = self.inner.get_added_tokens_decoder().into_iter().collect();
-        let added: Map<String, Value> = added
-            .into_iter()
+        let added: Map<String, Value> = self
+            .added_tokens()
             .filter(|(_, token)| self.inner.get_model().token_to_id(&token.content).is_none())
             .map(|(id, token)| (token.content, id.into()))
             .collect();

@@ -16,7 +16,7 @@ impl Tokenizer {
     }
 
     /// In the order of their ids.
-    fn added_tokens(&self) -> impl Iterator<Item = (u32, AddedToken)> + use<> {
+    pub fn added_tokens(&self) -> impl Iterator<Item = (u32, AddedToken)> + use<> {
         BTreeMap::from_iter(self.inner.get_added_tokens_decoder()).into_iter()
     }
 

@@ -90,8 +90,7 @@ impl Listing {
     fn iter(&self) -> impl Iterator<Item = (&PathBuf, &Option<Checksum>)> {
         let is_exported = |path: &Path| {
             let name = path.iter().next().unwrap_or_default().to_string_lossy();
-            hub::is_model_file(&name)
-                || hub::is_tokenizer_companion(&name)
+            hub::is_model_or_tokenizer_file(&name)
                 || [TRAINER_STATE, hub::ModelCard::FILE, ExportRecord::FILE].contains(&&*name)
         };
         self.0.iter().filter(move |(path, _)| hub::stays_inside(path) && is_exported(path))

@@ -80,7 +80,7 @@ pub(super) fn own_and_added_files(checkpoint: &Path) -> (Vec<PathBuf>, Vec<PathB
 fn has_a_checkpoints_name(file: &Path) -> bool {
     let name = file.iter().next().unwrap_or_default().to_string_lossy();
     let is_state = [RECORD, CHECKSUMS, crate::export::TRAINER_STATE].contains(&&*name);
-    is_state || name.starts_with("exp_avg") || hub::is_model_file(&name) || hub::is_tokenizer_companion(&name)
+    is_state || name.starts_with("exp_avg") || hub::is_model_or_tokenizer_file(&name)
 }
 
 /// Deletes one of our checkpoints. Files that someone has added to it stay where they are.

@@ -1,7 +1,5 @@
 //! `tojson`, which transformers makes Python's `json.dumps`.
 
-use std::fmt::Write;
-
 use minijinja::{State, Value};
 
 use super::types::{self, Type};
@@ -42,7 +40,7 @@ impl Style<'_> {
             return Err(invalid("tojson: the value is nested too deeply"));
         }
         match Type::of(value) {
-            Type::Str => self.write_string(json, types::string(value)?)?,
+            Type::Str => self.write_string(json, types::string(value)?),
             Type::List | Type::Tuple | Type::Dict => self.write_container(json, value, depth)?,
             _ => json.push_str(&scalar(value)?),
         }
@@ -84,19 +82,28 @@ impl Style<'_> {
         }
     }
 
-    fn write_string(&self, json: &mut String, text: &str) -> std::fmt::Result {
-        for character in serde_json::Value::from(text).to_string().chars() {
-            if self.ensure_ascii && character > '~' {
-                character
-                    .encode_utf16(&mut [0; 2])
-                    .iter()
-                    .try_for_each(|unit| write!(json, "\\u{unit:04x}"))?;
-            } else {
-                json.push(character);
-            }
-        }
-        Ok(())
+    fn write_string(&self, json: &mut String, text: &str) {
+        let quoted = serde_json::Value::from(text).to_string();
+        json.push_str(&if self.ensure_ascii { ascii_escaped(&quoted) } else { quoted });
     }
+}
+
+/// Escapes the characters that only `ensure_ascii` does.
+pub(crate) fn ascii_escaped(text: &str) -> String {
+    let mut escaped = String::with_capacity(text.len());
+    for character in text.chars() {
+        if character > '~' {
+            escaped.push_str(&unicode_escape(character));
+        } else {
+            escaped.push(character);
+        }
+    }
+    escaped
+}
+
+/// `\uXXXX` for each of its UTF-16 units.
+pub(in crate::chat) fn unicode_escape(character: char) -> String {
+    character.encode_utf16(&mut [0; 2]).iter().map(|unit| format!("\\u{unit:04x}")).collect()
 }
 
 fn scalar(value: &Value) -> Result<String> {

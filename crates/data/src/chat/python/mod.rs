@@ -17,6 +17,8 @@ use minijinja::syntax::SyntaxConfig;
 use minijinja::value::{Kwargs, Rest, ValueOrKwargs};
 use minijinja::{AutoEscape, Environment, Error, ErrorKind, State, Value, functions};
 
+pub(crate) use self::json::ascii_escaped;
+pub(super) use self::json::unicode_escape;
 pub(super) use self::methods::is_method_name;
 use super::TemplateTime;
 
