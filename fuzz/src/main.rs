@@ -181,7 +181,7 @@ fn template(name: &str, content: &[u8]) {
     plan(&options);
 }
 
-fn plan(options: &train::Options) {
+fn plan(options: &config::Options) {
     _ = train::preview(options, (None, 1), None, 3).map(|preview| preview.render(Default::default()));
 }
 
@@ -202,7 +202,7 @@ fn copy(from: &Path, to: &Path) {
     fs::write(to, fs::read(from).unwrap()).unwrap();
 }
 
-fn options(more: &str) -> train::Options {
+fn options(more: &str) -> config::Options {
     let words: Vec<_> = FLAGS.split_whitespace().chain(more.split_whitespace()).collect();
     let mut options = shardtune::options_of(&words).unwrap();
     options.data.cache_dir = Some("cache".into());

@@ -7,7 +7,7 @@ const ALIGNED_ELEMENTS: usize = kernels::ALIGNMENT / 2;
 
 /// One parameter. Its index in the list given to [`Layout::new`] names it everywhere else.
 #[derive(Clone, Copy, Debug)]
-pub struct Spec {
+pub struct ParamInfo {
     pub unit: usize,
     pub len: usize,
     pub trainable: bool,
@@ -16,7 +16,7 @@ pub struct Spec {
 
 #[derive(Clone, Debug)]
 pub struct Layout {
-    pub(crate) flats: Vec<Flat>,
+    pub(crate) flats: Vec<FlatParam>,
     pub(crate) parameters: usize,
     pub(crate) units: usize,
     pub shards: usize,
@@ -26,7 +26,7 @@ pub struct Layout {
 
 /// A unit's trainable parameters, or its frozen ones.
 #[derive(Clone, Debug)]
-pub(crate) struct Flat {
+pub(crate) struct FlatParam {
     pub(crate) unit: usize,
     pub(crate) trainable: bool,
     pub(crate) slots: Vec<Slot>,
@@ -51,7 +51,7 @@ pub(crate) struct Slice {
 }
 
 impl Layout {
-    pub fn new(specs: &[Spec], units: usize, tied: bool, shards: usize) -> Self {
+    pub fn new(specs: &[ParamInfo], units: usize, tied: bool, shards: usize) -> Self {
         let mut order: Vec<usize> = (0..specs.len()).collect();
         // Those that decay lie together, so that the optimizer sees few runs.
         order.sort_by_key(|&i| (specs[i].unit, specs[i].trainable, !specs[i].decays));
@@ -61,14 +61,14 @@ impl Layout {
         let flat = |members: &[usize]| {
             let mut end = 0_usize;
             let slot = |&parameter: &usize| {
-                let (Spec { len, decays, .. }, start) =
+                let (ParamInfo { len, decays, .. }, start) =
                     (specs[parameter], end.next_multiple_of(ALIGNED_ELEMENTS));
                 end = start + len;
                 Slot { parameter, range: start..end, decays }
             };
-            let (slots, Spec { unit, trainable, .. }) =
+            let (slots, ParamInfo { unit, trainable, .. }) =
                 (members.iter().map(slot).collect(), specs[members[0]]);
-            Flat {
+            FlatParam {
                 unit,
                 trainable,
                 slots,
@@ -96,7 +96,7 @@ impl Layout {
     }
 }
 
-impl Flat {
+impl FlatParam {
     pub(crate) fn slices(&self, shard: usize) -> impl Iterator<Item = Slice> + '_ {
         let (start, end) = (shard * self.shard_len, (shard + 1) * self.shard_len);
         self.slots.iter().filter_map(move |Slot { parameter, range, decays }| {
@@ -139,7 +139,7 @@ mod tests {
             specs in prop::collection::vec((0..3usize, 1..700usize, any::<bool>(), any::<bool>()), 1..12),
             shards in 1..10usize,
         ) {
-            let specs: Vec<_> = specs.into_iter().map(|(unit, len, trainable, decays)| Spec { unit, len, trainable, decays }).collect();
+            let specs: Vec<_> = specs.into_iter().map(|(unit, len, trainable, decays)| ParamInfo { unit, len, trainable, decays }).collect();
             let mut covered = vec![0; specs.len()];
             for flat in &Layout::new(&specs, 3, false, shards).flats {
                 for shard in 0..shards {

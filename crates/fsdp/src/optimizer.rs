@@ -5,7 +5,7 @@ use std::ops::Range;
 use anyhow::Result;
 use kernels::{AdamW, Dtype, Tensor};
 
-use crate::Sharded;
+use crate::ShardedParams;
 use crate::sharded::Training;
 
 /// The settings of one optimizer step.
@@ -22,7 +22,7 @@ pub struct Update {
     pub clip: f64,
 }
 
-impl Sharded {
+impl ShardedParams {
     /// After a step's last pass: sums the gradients over the replicas, and returns this rank's part of their
     /// squared norm. The parts of all ranks add up to the whole.
     pub fn finish_gradients(&self) -> Result<f64> {

@@ -15,7 +15,7 @@ use anyhow::Result;
 use comm::Pending;
 use kernels::{Gradient, Tensor};
 
-use crate::Sharded;
+use crate::ShardedParams;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Purpose {
@@ -28,14 +28,14 @@ pub enum Purpose {
 
 /// Flat views, by parameter, of what is gathered now. They must not be kept past the visit.
 #[derive(Clone, Copy)]
-pub struct Lent<'a> {
+pub struct Gathered<'a> {
     pub weights: &'a [Option<Tensor>],
     /// A backward visit must write each of its unit's gradients. Frozen parameters have none.
     pub gradients: &'a [Option<Gradient>],
 }
 
 pub struct Pass<'a> {
-    sharded: &'a Sharded,
+    sharded: &'a ShardedParams,
     purpose: Purpose,
     weights: Vec<Option<Tensor>>,
     gradients: Vec<Option<Gradient>>,
@@ -45,7 +45,7 @@ pub struct Pass<'a> {
     reducing: Option<Pending<'a, ()>>,
 }
 
-impl Sharded {
+impl ShardedParams {
     pub fn pass(&self, purpose: Purpose) -> Pass<'_> {
         Pass {
             sharded: self,
@@ -61,10 +61,10 @@ impl Sharded {
 
 impl<'a> Pass<'a> {
     /// Units are visited in order, from 0.
-    pub fn forward<T>(&mut self, unit: usize, compute: impl FnOnce(Lent) -> Result<T>) -> Result<T> {
-        let Sharded { layout, mesh, .. } = self.sharded;
+    pub fn forward<T>(&mut self, unit: usize, compute: impl FnOnce(Gathered) -> Result<T>) -> Result<T> {
+        let ShardedParams { layout, mesh, .. } = self.sharded;
         self.gather(unit, Some(unit + 1))?;
-        let result = compute(Lent { weights: &self.weights, gradients: &self.gradients })?;
+        let result = compute(Gathered { weights: &self.weights, gradients: &self.gradients })?;
         // The unit before the last is needed again so soon that it would be gathered at once.
         let needed_again =
             self.purpose != Purpose::Evaluation && (!mesh.reshard_after_forward || unit + 2 == layout.units);
@@ -75,7 +75,7 @@ impl<'a> Pass<'a> {
     }
 
     /// Units are visited in reverse, from the last. The visit to the lowest that trains completes the pass.
-    pub fn backward<T>(&mut self, unit: usize, compute: impl FnOnce(Lent) -> Result<T>) -> Result<T> {
+    pub fn backward<T>(&mut self, unit: usize, compute: impl FnOnce(Gathered) -> Result<T>) -> Result<T> {
         let layout = &self.sharded.layout;
         let is_final = layout.flats.iter().all(|flat| !flat.trainable || flat.unit >= unit);
         self.gather(unit, (!is_final).then(|| unit - 1))?;
@@ -83,7 +83,7 @@ impl<'a> Pass<'a> {
             self.open_gradients(0)?;
         }
         self.open_gradients(unit)?;
-        let result = compute(Lent { weights: &self.weights, gradients: &self.gradients })?;
+        let result = compute(Gathered { weights: &self.weights, gradients: &self.gradients })?;
         self.release(unit);
         let started = self.start_reduction(unit)?;
         let earlier = std::mem::replace(&mut self.reducing, started);
@@ -97,7 +97,7 @@ impl<'a> Pass<'a> {
     }
 
     fn gather(&mut self, unit: usize, next: Option<usize>) -> Result<()> {
-        let Sharded { layout, mesh, shards, .. } = self.sharded;
+        let ShardedParams { layout, mesh, shards, .. } = self.sharded;
         for index in self.flats(unit).chain(next.map_or(0..0, |next| self.flats(next))) {
             let present = self.weights[layout.flats[index].slots[0].parameter].is_some();
             if !present && !self.gathering.contains_key(&index) {
@@ -126,7 +126,7 @@ impl<'a> Pass<'a> {
     }
 
     fn open_gradients(&mut self, unit: usize) -> Result<()> {
-        let Sharded { layout, mesh, .. } = self.sharded;
+        let ShardedParams { layout, mesh, .. } = self.sharded;
         for index in self.flats(unit) {
             let flat = &layout.flats[index];
             let unopened = self.gradients[flat.slots[0].parameter].is_none();

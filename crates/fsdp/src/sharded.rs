@@ -7,7 +7,7 @@ use comm::Collectives;
 use kernels::{Backend, Dtype, Tensor};
 
 use crate::Layout;
-use crate::layout::Flat;
+use crate::layout::FlatParam;
 
 /// Elements that pass through the host at once when loading or saving.
 const CHUNK: usize = 1 << 18;
@@ -24,13 +24,13 @@ pub struct Mesh {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum State {
     Weights,
-    /// Valid from [`Sharded::finish_gradients`] until the next pass.
+    /// Valid from [`ShardedParams::finish_gradients`] until the next pass.
     Gradients,
     FirstMoments,
     SecondMoments,
 }
 
-pub struct Sharded {
+pub struct ShardedParams {
     pub(crate) device: Rc<dyn Backend>,
     pub(crate) mesh: Mesh,
     pub(crate) layout: Layout,
@@ -50,11 +50,11 @@ pub(crate) struct Training {
     pub(crate) moments: [Tensor; 2],
 }
 
-impl Sharded {
+impl ShardedParams {
     /// The moments start at zero, and the weights await [`Self::load`].
     pub fn new(device: Rc<dyn Backend>, mesh: Mesh, layout: Layout, compute: Dtype) -> Result<Self> {
         assert_eq!(layout.shards, mesh.shards.size());
-        let shard = |flat: &Flat| -> Result<Shard> {
+        let shard = |flat: &FlatParam| -> Result<Shard> {
             let compute = mesh.shards.allocate_shard(flat.shard_len, compute)?;
             if !flat.trainable {
                 return Ok(Shard { compute, training: None });

@@ -3,8 +3,8 @@
 use anyhow::Result;
 use kernels::{RowGroups, Sequences, Tensor, mix};
 
-use crate::Environment;
-use crate::cache::KeyValueCache;
+use crate::Runtime;
+use crate::kv_cache::KvCache;
 
 /// Tokens that attend to each other. Positions count from 0.
 #[derive(Clone, Debug)]
@@ -30,7 +30,7 @@ pub struct Batch {
     pub(crate) token_keys: Option<Tensor>,
     pub(crate) predictor_keys: Option<Tensor>,
     /// While text is generated.
-    pub(crate) cache: Option<KeyValueCache>,
+    pub(crate) cache: Option<KvCache>,
 }
 
 /// Row numbers, and their inverse for the backward pass.
@@ -41,12 +41,8 @@ pub(crate) struct Lookup {
 
 impl Batch {
     /// The sequences have at least one target among them. Lookups of `padding_token` get no gradient.
-    pub(crate) fn new(
-        environment: &Environment,
-        sequences: &[Sequence],
-        padding_token: Option<u32>,
-    ) -> Result<Self> {
-        let device = &*environment.device;
+    pub(crate) fn new(runtime: &Runtime, sequences: &[Sequence], padding_token: Option<u32>) -> Result<Self> {
+        let device = &*runtime.device;
         let (mut tokens, mut positions, mut predictors, mut targets, mut keys) =
             (vec![], vec![], vec![], vec![], vec![]);
         for sequence in sequences {

@@ -5,32 +5,32 @@ use std::rc::Rc;
 use anyhow::Result;
 use kernels::{Backend, Dropout, Dtype, Gradient, Tensor, mix};
 
-use crate::description::Positions;
-use crate::parameters::Handle;
-use crate::{Batch, Description};
+use crate::params::ParamRef;
+use crate::spec::Positions;
+use crate::{Batch, ModelSpec};
 
 /// What stays the same for a whole run.
-pub struct Environment {
+pub struct Runtime {
     pub(crate) device: Rc<dyn Backend>,
     pub(crate) compute: Dtype,
-    pub(crate) rotary_table: Option<Tensor>,
+    pub(crate) rope_table: Option<Tensor>,
 }
 
-impl Environment {
+impl Runtime {
     /// No sequence will have more than `longest` tokens.
-    pub fn new(device: Rc<dyn Backend>, compute: Dtype, model: &Description, longest: usize) -> Result<Self> {
-        let mut rotary_table = None;
-        if let Positions::Rotary(rotary) = &model.positions {
-            let table = rotary_table.insert(device.allocate(longest, model.heads.dim, Dtype::F32)?);
-            device.write(&rotary.table(longest), table)?;
+    pub fn new(device: Rc<dyn Backend>, compute: Dtype, model: &ModelSpec, longest: usize) -> Result<Self> {
+        let mut rope_table = None;
+        if let Positions::Rope(rope) = &model.positions {
+            let table = rope_table.insert(device.allocate(longest, model.heads.dim, Dtype::F32)?);
+            device.write(&rope.table(longest), table)?;
         }
-        Ok(Self { device, compute, rotary_table })
+        Ok(Self { device, compute, rope_table })
     }
 }
 
 #[derive(Clone, Copy)]
 pub struct Context<'a> {
-    pub environment: &'a Environment,
+    pub runtime: &'a Runtime,
     pub batch: &'a Batch,
     /// Flat and of the compute type, by parameter. Those of the running unit must be present.
     pub weights: &'a [Option<Tensor>],
@@ -60,20 +60,20 @@ impl DropoutSite {
 
 impl<'a> Context<'a> {
     pub(crate) fn device(self) -> &'a dyn Backend {
-        &*self.environment.device
+        &*self.runtime.device
     }
 
     pub(crate) fn compute(self) -> Dtype {
-        self.environment.compute
+        self.runtime.compute
     }
 
-    pub(crate) fn weight(self, handle: Handle) -> Tensor {
+    pub(crate) fn weight(self, handle: ParamRef) -> Tensor {
         let flat = self.weights[handle.index].as_ref().expect("a unit runs only while its weights are lent");
         flat.reshape(handle.rows, handle.cols)
     }
 
     /// `None` if the parameter is frozen.
-    pub(crate) fn gradient(self, handle: Handle) -> Option<Gradient> {
+    pub(crate) fn gradient(self, handle: ParamRef) -> Option<Gradient> {
         let flat = self.gradients[handle.index].as_ref()?;
         Some(Gradient { tensor: flat.tensor.reshape(handle.rows, handle.cols), ..*flat })
     }

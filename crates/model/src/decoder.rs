@@ -4,13 +4,13 @@ use anyhow::Result;
 use serde_json::Value;
 
 use crate::layers::{Block, Embedding, Head};
-use crate::lora::{Adapter, Origin, PEFT_PREFIX, Selection, TokenRows};
-use crate::parameters::{Registry, Role};
-use crate::{Batch, Description, Environment, HEAD_WEIGHT, Parameter, Sequence};
+use crate::lora::{Adapter, LoraSource, PEFT_PREFIX, Selection, TokenRows};
+use crate::params::{Registry, Role};
+use crate::{Batch, HEAD_WEIGHT, ModelSpec, Parameter, Runtime, Sequence};
 
 /// Unit 0 is the embedding, block i is unit i + 1, and the head is the last.
 pub struct Decoder {
-    pub description: Description,
+    pub spec: ModelSpec,
     pub parameters: Vec<Parameter>,
     pub adapters: Vec<Adapter>,
     pub token_rows: Vec<TokenRows>,
@@ -25,19 +25,19 @@ pub struct Decoder {
 
 impl Decoder {
     /// Every parameter trains.
-    pub fn new(description: Description) -> Self {
-        Self::declare(description, Registry::default())
+    pub fn new(spec: ModelSpec) -> Self {
+        Self::declare(spec, Registry::default())
     }
 
     /// Frozen, but for what `config`, an object with the fields of PEFT's `LoraConfig`, adds or names.
     /// If that treats a tied head and embedding differently, the head becomes a parameter of its own.
-    pub fn with_lora(description: Description, config: &Value, origin: Origin) -> Result<Self> {
-        let (lora, description) = Selection::new(description, config, origin)?;
-        Ok(Self::declare(description, Registry { lora: Some(lora), ..Registry::default() }))
+    pub fn with_lora(spec: ModelSpec, config: &Value, origin: LoraSource) -> Result<Self> {
+        let (lora, spec) = Selection::new(spec, config, origin)?;
+        Ok(Self::declare(spec, Registry { lora: Some(lora), ..Registry::default() }))
     }
 
-    fn declare(description: Description, mut registry: Registry) -> Self {
-        let (model, names) = (&description, description.names);
+    fn declare(spec: ModelSpec, mut registry: Registry) -> Self {
+        let (model, names) = (&spec, spec.names);
         let embedding = Embedding::declare(registry.scope(0, format!("{}.", names.base)), model);
         let block = |index| {
             let prefix = format!("{}.{}.{index}.", names.base, names.blocks);
@@ -48,17 +48,7 @@ impl Decoder {
         let Registry { lora, parameters, adapters, token_rows } = registry;
         let adapter_config = lora.map(|lora| lora.config);
         let saved_tables = Vec::new();
-        Self {
-            description,
-            parameters,
-            adapters,
-            token_rows,
-            saved_tables,
-            adapter_config,
-            embedding,
-            blocks,
-            head,
-        }
+        Self { spec, parameters, adapters, token_rows, saved_tables, adapter_config, embedding, blocks, head }
     }
 
     pub fn units(&self) -> usize {
@@ -72,7 +62,7 @@ impl Decoder {
 
     /// The token embedding's parameter, if the head uses it too.
     pub fn tied_parameter(&self) -> Option<usize> {
-        self.description.tied.then_some(self.embedding.tokens.index)
+        self.spec.tied.then_some(self.embedding.tokens.index)
     }
 
     /// The parameters that have a row for each token: the embedding, and then the head unless it is tied.
@@ -122,7 +112,7 @@ impl Decoder {
     }
 
     /// The sequences have at least one target among them.
-    pub fn batch(&self, environment: &Environment, sequences: &[Sequence]) -> Result<Batch> {
-        Batch::new(environment, sequences, self.description.padding_token)
+    pub fn batch(&self, runtime: &Runtime, sequences: &[Sequence]) -> Result<Batch> {
+        Batch::new(runtime, sequences, self.spec.padding_token)
     }
 }

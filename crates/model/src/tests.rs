@@ -5,15 +5,15 @@ use std::rc::Rc;
 use kernels::{Backend, Cpu, Dtype, Isa, mix};
 use serde_json::{Value, json};
 
-use crate::{Continuation, Decoder, Description, Environment, Origin, Parameter};
+use crate::{DecodeSession, Decoder, LoraSource, ModelSpec, Parameter, Runtime};
 
 fn with(mut config: Value, changes: Value) -> Value {
     config.as_object_mut().unwrap().extend(changes.as_object().unwrap().clone());
     config
 }
 
-fn describe(config: &Value) -> Description {
-    Description::from_config(config).unwrap()
+fn describe(config: &Value) -> ModelSpec {
+    ModelSpec::from_config(config).unwrap()
 }
 
 fn count(decoder: &Decoder) -> usize {
@@ -47,7 +47,7 @@ fn smollm2() -> Value {
 }
 
 fn adapt(config: &Value, lora: Value) -> anyhow::Result<Decoder> {
-    Decoder::with_lora(describe(config), &lora, Origin::Flags)
+    Decoder::with_lora(describe(config), &lora, LoraSource::Flags)
 }
 
 #[track_caller]
@@ -154,7 +154,7 @@ fn what_is_not_implemented_or_not_possible_is_refused_by_name() {
         ("gpt2", json!({"add_cross_attention": true}), "`add_cross_attention`"),
         ("gpt2", json!({"pruned_heads": {"0": [1]}}), "`pruned_heads`"),
     ] {
-        assert_refused(Description::from_config(&with(tiny(family), changes)), words);
+        assert_refused(ModelSpec::from_config(&with(tiny(family), changes)), words);
     }
 }
 
@@ -238,11 +238,7 @@ fn a_tie_is_parted_only_where_the_head_and_the_embedding_differ() {
         (json!({"modules_to_save": ["lm_head"]}), false),
         (json!({"target_modules": ["lm_head"], "ensure_weight_tying": true}), false),
     ] {
-        assert_eq!(
-            adapt(&tied(tiny("llama")), lora.clone()).unwrap().description.is_tied(),
-            is_tied,
-            "{lora}"
-        );
+        assert_eq!(adapt(&tied(tiny("llama")), lora.clone()).unwrap().spec.is_tied(), is_tied, "{lora}");
     }
 }
 
@@ -317,8 +313,8 @@ fn the_cache_gives_the_logits_of_the_whole_text() {
             tensor
         };
         let weights: Vec<_> = decoder.parameters.iter().zip(0..).map(random).collect();
-        let environment = Environment::new(device.clone(), Dtype::F32, &decoder.description, 9).unwrap();
-        let fresh = || Continuation::new(&decoder, &environment, weights.clone(), 9).unwrap();
+        let runtime = Runtime::new(device.clone(), Dtype::F32, &decoder.spec, 9).unwrap();
+        let fresh = || DecodeSession::new(&decoder, &runtime, weights.clone(), 9).unwrap();
         let mut cached = fresh();
         cached.feed(&tokens[..2]).unwrap();
         for end in 3..=tokens.len() {

@@ -1,9 +1,9 @@
 //! accelerate's DeepSpeed settings, in FSDP's terms. ZeRO and FSDP shard the same things and compute the same step.
 
 use anyhow::Result;
+use config::Options;
+use config::options::Strategy;
 use serde_json::{Map, Value, json};
-use train::Options;
-use train::options::Strategy;
 
 use crate::settings::{Layer, Settings};
 

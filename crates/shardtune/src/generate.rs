@@ -5,7 +5,7 @@ use std::io::{self, Write};
 use anyhow::Result;
 use clap::{Arg, ArgMatches, Command, value_parser};
 use data::Prompt;
-use train::{Ending, Generate, Sampler};
+use infer::{Ending, Generate, Sampler};
 
 use crate::command::{allow_different_base, device, option, switch};
 use crate::{exit, print};

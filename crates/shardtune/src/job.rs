@@ -4,14 +4,14 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
-use data::{DataOptions, Sampling};
-use report::{Sinks, Trackio};
-use serde_json::{Map, Value, json};
-use train::options::{
+use config::options::{
     Batch, BestModel, Cadence, Device, Evaluation, Length, Logging, Model, Optimizer, Precision, Resume,
     Saving, Steps,
 };
-use train::{Options, Schedule};
+use config::{LrSchedule, Options};
+use data::{DataOptions, Sampling};
+use report::{Sinks, Trackio};
+use serde_json::{Map, Value, json};
 
 use crate::deepspeed::Zero;
 use crate::placement::{self, Placement};
@@ -216,7 +216,7 @@ fn optimizer(settings: &Settings) -> Result<Optimizer> {
     })
 }
 
-fn schedule(settings: &Settings) -> Result<Schedule> {
+fn schedule(settings: &Settings) -> Result<LrSchedule> {
     let ratio: f64 = settings.get("warmup_ratio")?;
     ensure!(
         ratio <= 1.0,
@@ -224,7 +224,7 @@ fn schedule(settings: &Settings) -> Result<Schedule> {
     );
     let warmup = steps(settings, "warmup_steps")?.unwrap_or(Steps::Ratio(ratio));
     let kwargs = settings.get::<Option<Map<String, Value>>>("lr_scheduler_kwargs")?.unwrap_or_default();
-    Schedule::new(
+    LrSchedule::new(
         &settings.get::<String>("lr_scheduler_type")?,
         settings.get("learning_rate")?,
         warmup,

@@ -32,15 +32,17 @@ use std::process::ExitCode;
 use anyhow::{Context, Result, anyhow};
 use clap::ArgMatches;
 use comm::Identity;
+use config::Options;
 use report::{End, Observers};
-use train::{Gpus, Options, Outcome};
+use train::{Gpus, Outcome};
 
 use crate::exit::Failure;
 use crate::launcher::Launcher;
 use crate::request::Request;
+use crate::upload::Upload;
+
 #[doc(hidden)]
 pub use crate::request::options_of;
-use crate::upload::Upload;
 
 /// The whole program. It is in a library only so that the fuzz targets can reach its readers.
 pub fn main() -> ExitCode {
@@ -168,14 +170,14 @@ fn observed(request: &Request, work: impl FnOnce() -> Result<(), Failure>) -> Re
 }
 
 fn merge(matches: &ArgMatches) -> Result<()> {
-    let merge = train::Merge {
+    let merge = infer::Merge {
         adapter: values::<String>(matches, "ADAPTER").remove(0),
         base: matches.get_one("model_name_or_path").cloned(),
         allow_different_base: matches.get_flag("allow_different_base"),
         dtype: serde_json::from_value(values::<String>(matches, "dtype").remove(0).into())?,
         output_dir: values(matches, "output_dir").remove(0),
     };
-    let train::Merged { base, notes, warnings } = merge.run()?;
+    let infer::Merged { base, notes, warnings } = merge.run()?;
     notes.iter().for_each(|note| exit::tell("note", note));
     warnings.iter().for_each(|warning| exit::tell("warning", warning));
     print(format!("Merged {} with {base} into {}\n", merge.adapter, merge.output_dir.display()))

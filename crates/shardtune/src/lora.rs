@@ -3,9 +3,9 @@
 use std::collections::BTreeSet;
 
 use anyhow::{Context, Result, ensure};
+use config::Options;
+use config::options::{Lora, LoraField};
 use serde_json::Value;
-use train::Options;
-use train::options::{Lora, LoraField};
 
 use crate::settings::Settings;
 

@@ -1,9 +1,9 @@
 //! What the user should know about flags that do less, or other, than they seem to.
 
 use anyhow::Result;
+use config::Options;
+use config::options::{Cadence, Device};
 use data::Truncation;
-use train::Options;
-use train::options::{Cadence, Device};
 
 use crate::flags::{self, Fate};
 use crate::settings::{Layer, Settings};

@@ -2,7 +2,7 @@
 
 use anyhow::{Context, Result, bail, ensure};
 use comm::{Address, Identity};
-use train::options::{Cluster, Strategy};
+use config::options::{Cluster, Strategy};
 
 use crate::settings::Settings;
 

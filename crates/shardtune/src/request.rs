@@ -59,7 +59,7 @@ impl Request {
 }
 
 /// What `shardtune sft` makes of these words. It prints nothing, and sets no variable.
-pub fn options_of(words: &[&str]) -> Result<train::Options> {
+pub fn options_of(words: &[&str]) -> Result<config::Options> {
     let matches = command::sft().no_binary_name(true).try_get_matches_from(words)?;
     let settings = Draft::gather(flags::given(&matches).collect(), None)?.judge()?;
     let options = Job::new(&settings)?.options;

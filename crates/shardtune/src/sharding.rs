@@ -1,7 +1,7 @@
 //! The strategy that the flags of accelerate, the trainer and DeepSpeed name between them.
 
 use anyhow::{Result, bail, ensure};
-use train::options::Strategy;
+use config::options::Strategy;
 
 use crate::deepspeed::Zero;
 use crate::flags;

@@ -3,8 +3,8 @@
 use anyhow::Result;
 use kernels::NormKind;
 
-use crate::config::Config;
-use crate::description::*;
+use crate::families::config::Config;
+use crate::spec::*;
 
 const NAMES: Names = Names {
     base: "transformer",
@@ -22,23 +22,23 @@ const NAMES: Names = Names {
     input_major: true,
 };
 
-pub(super) fn describe(config: Config) -> Result<Description> {
+pub(super) fn describe(config: Config) -> Result<ModelSpec> {
     // transformers also takes the other families' names for these, and lets them win.
     let either = |common, own| if config.has(common) { common } else { own };
-    let width = config.size(either("hidden_size", "n_embd"), 768)?;
+    let hidden_size = config.size(either("hidden_size", "n_embd"), 768)?;
     let head_count = config.size(either("num_attention_heads", "n_head"), 12)?;
-    let heads = Heads::new(width, head_count, head_count, None)?;
+    let heads = Heads::new(hidden_size, head_count, head_count, None)?;
     let scale = if config.or("scale_attn_weights", true)? { heads.usual_scale() } else { 1.0 };
     let by_depth = config.or("scale_attn_by_inverse_layer_idx", false)?;
     let span = |depth: usize| AttentionSpan {
         scale: if by_depth { scale / depth as f32 } else { scale },
         window: None,
     };
-    Ok(Description {
+    Ok(ModelSpec {
         names: &NAMES,
-        vocabulary: config.size("vocab_size", 50257)?,
-        width,
-        embedding_width: width,
+        vocab_size: config.size("vocab_size", 50257)?,
+        hidden_size,
+        embedding_size: hidden_size,
         tied: config.or("tie_word_embeddings", true)?,
         padding_token: None,
         positions: Positions::Learned {
@@ -47,7 +47,7 @@ pub(super) fn describe(config: Config) -> Result<Description> {
         },
         heads,
         attention: (1..=config.layers(either("num_hidden_layers", "n_layer"), 12)?).map(span).collect(),
-        mlp_width: config.size("n_inner", 4 * width)?,
+        intermediate_size: config.size("n_inner", 4 * hidden_size)?,
         activation: config.activation("activation_function", "gelu_new")?,
         norms: Norms {
             kind: NormKind::Layer,

@@ -3,9 +3,9 @@
 use anyhow::{Result, bail, ensure};
 use kernels::NormKind;
 
-use crate::config::Config;
-use crate::description::*;
-use crate::rotary::Rotary;
+use crate::families::config::Config;
+use crate::rope::Rope;
+use crate::spec::*;
 
 const NAMES: Names = Names {
     base: "model",
@@ -25,45 +25,54 @@ const NAMES: Names = Names {
 
 /// The values of absent fields, where the families disagree.
 pub(super) struct Defaults {
-    pub(super) vocabulary: usize,
-    pub(super) mlp_width: usize,
+    pub(super) vocab_size: usize,
+    pub(super) intermediate_size: usize,
     pub(super) max_positions: usize,
     pub(super) kv_heads: Option<usize>,
     pub(super) head_dim: Option<usize>,
 }
 
-pub(super) const DEFAULTS: Defaults =
-    Defaults { vocabulary: 32000, mlp_width: 11008, max_positions: 2048, kv_heads: None, head_dim: None };
+pub(super) const DEFAULTS: Defaults = Defaults {
+    vocab_size: 32000,
+    intermediate_size: 11008,
+    max_positions: 2048,
+    kv_heads: None,
+    head_dim: None,
+};
 
-pub(super) fn describe(config: Config) -> Result<Description> {
+pub(super) fn describe(config: Config) -> Result<ModelSpec> {
     let biases = Biases {
         mlp: config.or("mlp_bias", false)?,
         ..Biases::everywhere(config.or("attention_bias", false)?)
     };
-    Ok(Description { biases, ..base(config, DEFAULTS)? })
+    Ok(ModelSpec { biases, ..base(config, DEFAULTS)? })
 }
 
 /// With no biases and no window.
-pub(super) fn base(config: Config, defaults: Defaults) -> Result<Description> {
-    let (vocabulary, width) =
-        (config.size("vocab_size", defaults.vocabulary)?, config.size("hidden_size", 4096)?);
+pub(super) fn base(config: Config, defaults: Defaults) -> Result<ModelSpec> {
+    let (vocab_size, hidden_size) =
+        (config.size("vocab_size", defaults.vocab_size)?, config.size("hidden_size", 4096)?);
     let query_heads = config.size("num_attention_heads", 32)?;
     let kv_heads = config.nullable_size("num_key_value_heads", defaults.kv_heads)?.unwrap_or(query_heads);
-    let heads =
-        Heads::new(width, query_heads, kv_heads, config.optional_size("head_dim")?.or(defaults.head_dim))?;
+    let heads = Heads::new(
+        hidden_size,
+        query_heads,
+        kv_heads,
+        config.optional_size("head_dim")?.or(defaults.head_dim),
+    )?;
     let max_positions = config.or("max_position_embeddings", defaults.max_positions)?;
     let span = AttentionSpan { scale: heads.usual_scale(), window: None };
-    Ok(Description {
+    Ok(ModelSpec {
         names: &NAMES,
-        vocabulary,
-        width,
-        embedding_width: width,
+        vocab_size,
+        hidden_size,
+        embedding_size: hidden_size,
         tied: config.or("tie_word_embeddings", false)?,
-        padding_token: config.padding_token(vocabulary, None)?,
-        positions: Positions::Rotary(Rotary::from_config(config, heads.dim, max_positions)?),
+        padding_token: config.padding_token(vocab_size, None)?,
+        positions: Positions::Rope(Rope::from_config(config, heads.dim, max_positions)?),
         heads,
         attention: vec![span; config.layers("num_hidden_layers", 32)?],
-        mlp_width: config.size("intermediate_size", defaults.mlp_width)?,
+        intermediate_size: config.size("intermediate_size", defaults.intermediate_size)?,
         activation: config.activation("hidden_act", "silu")?,
         norms: Norms {
             kind: NormKind::Rms,

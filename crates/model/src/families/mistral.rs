@@ -3,13 +3,13 @@
 use anyhow::Result;
 
 use super::llama::{self, Defaults};
-use crate::Description;
-use crate::config::Config;
+use crate::ModelSpec;
+use crate::families::config::Config;
 
 const DEFAULTS: Defaults =
-    Defaults { mlp_width: 14336, max_positions: 131_072, kv_heads: Some(8), ..llama::DEFAULTS };
+    Defaults { intermediate_size: 14336, max_positions: 131_072, kv_heads: Some(8), ..llama::DEFAULTS };
 
-pub(super) fn describe(config: Config) -> Result<Description> {
+pub(super) fn describe(config: Config) -> Result<ModelSpec> {
     let mut model = llama::base(config, DEFAULTS)?;
     llama::set_windows(config, &mut model.attention, config.nullable_size("sliding_window", Some(4096))?, 0)?;
     Ok(model)

@@ -2,6 +2,7 @@
 //!
 //! The defaults in these files are those of transformers' config classes.
 
+pub(crate) mod config;
 mod gpt2;
 mod llama;
 mod mistral;
@@ -12,10 +13,10 @@ mod qwen3;
 use anyhow::{Context, Result, ensure};
 use serde_json::Value;
 
-use crate::Description;
-use crate::config::Config;
+use crate::ModelSpec;
+use crate::families::config::Config;
 
-type Describe = fn(Config) -> Result<Description>;
+type Describe = fn(Config) -> Result<ModelSpec>;
 
 /// By `model_type`.
 const FAMILIES: [(&str, Describe); 7] = [
@@ -29,7 +30,7 @@ const FAMILIES: [(&str, Describe); 7] = [
     ("qwen3", qwen3::describe),
 ];
 
-impl Description {
+impl ModelSpec {
     /// Reads a `config.json` of transformers 4 or 5.
     pub fn from_config(config: &Value) -> Result<Self> {
         let (config, known) = (Config(config), FAMILIES.map(|(name, _)| name).join(", "));

@@ -3,8 +3,8 @@
 use anyhow::Result;
 use kernels::NormKind;
 
-use crate::config::Config;
-use crate::description::*;
+use crate::families::config::Config;
+use crate::spec::*;
 
 const NAMES: Names = Names {
     base: "model.decoder",
@@ -22,24 +22,24 @@ const NAMES: Names = Names {
     input_major: false,
 };
 
-pub(super) fn describe(config: Config) -> Result<Description> {
+pub(super) fn describe(config: Config) -> Result<ModelSpec> {
     config.refuse("layerdrop", "set it to 0")?;
-    let (vocabulary, width) = (config.size("vocab_size", 50272)?, config.size("hidden_size", 768)?);
+    let (vocab_size, hidden_size) = (config.size("vocab_size", 50272)?, config.size("hidden_size", 768)?);
     let head_count = config.size("num_attention_heads", 12)?;
-    let heads = Heads::new(width, head_count, head_count, None)?;
+    let heads = Heads::new(hidden_size, head_count, head_count, None)?;
     let norm_before = config.or("do_layer_norm_before", true)?;
     let span = AttentionSpan { scale: heads.usual_scale(), window: None };
-    Ok(Description {
+    Ok(ModelSpec {
         names: &NAMES,
-        vocabulary,
-        width,
-        embedding_width: config.size("word_embed_proj_dim", width)?,
+        vocab_size,
+        hidden_size,
+        embedding_size: config.size("word_embed_proj_dim", hidden_size)?,
         tied: config.or("tie_word_embeddings", true)?,
-        padding_token: config.padding_token(vocabulary, Some(1))?,
+        padding_token: config.padding_token(vocab_size, Some(1))?,
         positions: Positions::Learned { count: config.size("max_position_embeddings", 2048)?, offset: 2 },
         heads,
         attention: vec![span; config.layers("num_hidden_layers", 12)?],
-        mlp_width: config.size("ffn_dim", 3072)?,
+        intermediate_size: config.size("ffn_dim", 3072)?,
         activation: config.activation("activation_function", "relu")?,
         norms: Norms {
             kind: NormKind::Layer,

@@ -3,22 +3,22 @@
 use anyhow::Result;
 
 use super::llama::{self, Defaults};
-use crate::config::Config;
-use crate::description::{Biases, Description};
+use crate::families::config::Config;
+use crate::spec::{Biases, ModelSpec};
 
 pub(super) const DEFAULTS: Defaults = Defaults {
-    vocabulary: 151_936,
-    mlp_width: 22016,
+    vocab_size: 151_936,
+    intermediate_size: 22016,
     max_positions: 32768,
     kv_heads: Some(32),
     head_dim: None,
 };
 
-pub(super) fn describe(config: Config) -> Result<Description> {
-    Ok(Description { biases: Biases { qkv: true, ..Biases::default() }, ..base(config, DEFAULTS)? })
+pub(super) fn describe(config: Config) -> Result<ModelSpec> {
+    Ok(ModelSpec { biases: Biases { qkv: true, ..Biases::default() }, ..base(config, DEFAULTS)? })
 }
 
-pub(super) fn base(config: Config, defaults: Defaults) -> Result<Description> {
+pub(super) fn base(config: Config, defaults: Defaults) -> Result<ModelSpec> {
     let mut model = llama::base(config, defaults)?;
     let window = if config.or("use_sliding_window", false)? {
         config.nullable_size("sliding_window", Some(4096))?

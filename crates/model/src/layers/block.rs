@@ -3,13 +3,13 @@
 use anyhow::Result;
 use kernels::{Dtype, Tensor};
 
-use super::attention::Attention;
 use super::linear::Destination;
-use super::mlp::Mlp;
 use super::norm::{self, Norm};
 use crate::context::DropoutSite;
-use crate::parameters::Scope;
-use crate::{Context, Description};
+use crate::mixers::attention::Attention;
+use crate::mixers::mlp::Mlp;
+use crate::params::Scope;
+use crate::{Context, ModelSpec};
 
 pub struct Block {
     attention: Residual<Attention>,
@@ -25,7 +25,7 @@ enum Kept {
 }
 
 impl Block {
-    pub(crate) fn declare(mut scope: Scope, model: &Description, index: usize) -> Self {
+    pub(crate) fn declare(mut scope: Scope, model: &ModelSpec, index: usize) -> Self {
         let attention = Attention::declare(&mut scope, model, index);
         let attention = Residual::declare(scope.within(model.names.attention_norm), model, attention);
         let mlp = Mlp::declare(&mut scope, model);
@@ -60,7 +60,7 @@ impl Block {
 }
 
 /// `x` and `d_y` are of the compute type.
-pub(super) trait Branch {
+pub(crate) trait Branch {
     type Saved;
 
     fn forward(&self, cx: Context, x: Tensor, y: Destination) -> Result<Self::Saved>;
@@ -83,9 +83,9 @@ struct ResidualSaved<B: Branch> {
 }
 
 impl<B: Branch> Residual<B> {
-    fn declare(norm_scope: Scope, model: &Description, branch: B) -> Self {
+    fn declare(norm_scope: Scope, model: &ModelSpec, branch: B) -> Self {
         let dropout = DropoutSite::new(model.dropout.residual, &norm_scope.prefix);
-        let norm = Norm::declare(norm_scope, model.norms, model.width);
+        let norm = Norm::declare(norm_scope, model.norms, model.hidden_size);
         Self { branch, norm, norm_after: model.norms.after_residual, dropout }
     }
 

@@ -3,47 +3,47 @@
 use anyhow::Result;
 use kernels::{Dtype, Tensor};
 
-use super::embedding_adapter::EmbeddingAdapter;
 use super::linear::{self, Destination, Linear};
-use super::token_rows::TokenRows;
+use super::lora_embedding::LoraEmbedding;
+use super::trainable_tokens::TokenRows;
 use crate::context::DropoutSite;
-use crate::description::Positions;
-use crate::parameters::{Handle, Role, Scope};
-use crate::{Context, Description};
+use crate::params::{ParamRef, Role, Scope};
+use crate::spec::Positions;
+use crate::{Context, ModelSpec};
 
 pub struct Embedding {
-    pub(crate) tokens: Handle,
-    adapter: Option<EmbeddingAdapter>,
-    pub(super) token_rows: Option<TokenRows>,
+    pub(crate) tokens: ParamRef,
+    adapter: Option<LoraEmbedding>,
+    pub(crate) token_rows: Option<TokenRows>,
     tied: bool,
     projection: Option<Linear>,
     /// The learned table, and the row of position 0.
-    positions: Option<(Handle, usize)>,
-    width: usize,
+    positions: Option<(ParamRef, usize)>,
+    hidden_size: usize,
     dropout: DropoutSite,
 }
 
 /// What the adapter and the projection keep, if there are any.
 pub struct Saved {
-    narrow: Option<Tensor>,
+    lora_hidden: Option<Tensor>,
     projection: Option<linear::Saved>,
 }
 
 impl Embedding {
-    pub(crate) fn declare(mut scope: Scope, model: &Description) -> Self {
-        let Description { names, vocabulary, width, embedding_width, tied, .. } = *model;
+    pub(crate) fn declare(mut scope: Scope, model: &ModelSpec) -> Self {
+        let ModelSpec { names, vocab_size, hidden_size, embedding_size, tied, .. } = *model;
         let mut module = scope.within(names.tokens);
-        let tokens = module.matrix(Role::Table, vocabulary, embedding_width);
-        let adapter = EmbeddingAdapter::declare(&mut module, tokens);
+        let tokens = module.matrix(Role::Table, vocab_size, embedding_size);
+        let adapter = LoraEmbedding::declare(&mut module, tokens);
         let token_rows = TokenRows::declare(&mut module, tokens);
         let positions = match model.positions {
             Positions::Learned { count, offset } => {
-                Some((scope.within(names.positions).matrix(Role::Table, count + offset, width), offset))
+                Some((scope.within(names.positions).matrix(Role::Table, count + offset, hidden_size), offset))
             }
-            Positions::Rotary(_) => None,
+            Positions::Rope(_) => None,
         };
-        let projection = (embedding_width != width)
-            .then(|| Linear::declare(scope.within("project_in"), embedding_width, width, false, false));
+        let projection = (embedding_size != hidden_size)
+            .then(|| Linear::declare(scope.within("project_in"), embedding_size, hidden_size, false, false));
         Self {
             tokens,
             adapter,
@@ -51,7 +51,7 @@ impl Embedding {
             tied,
             projection,
             positions,
-            width,
+            hidden_size,
             dropout: DropoutSite::new(model.dropout.embedding, &scope.prefix),
         }
     }
@@ -63,21 +63,21 @@ impl Embedding {
         if let Some(token_rows) = &self.token_rows {
             token_rows.look_up(cx, &found)?;
         }
-        let narrow = self.adapter.as_ref().map(|adapter| adapter.forward(cx, &found)).transpose()?;
-        Ok((found, narrow))
+        let lora_hidden = self.adapter.as_ref().map(|adapter| adapter.forward(cx, &found)).transpose()?;
+        Ok((found, lora_hidden))
     }
 
     pub fn forward(&self, cx: Context) -> Result<(Tensor, Saved)> {
         let (x, saved) = match &self.projection {
             None => {
-                let (x, narrow) = self.look_up(cx, Dtype::F32)?;
-                (x, Saved { narrow, projection: None })
+                let (x, lora_hidden) = self.look_up(cx, Dtype::F32)?;
+                (x, Saved { lora_hidden, projection: None })
             }
             Some(projection) => {
-                let x = cx.device().allocate(cx.batch.tokens.rows.len(), self.width, Dtype::F32)?;
-                let (found, narrow) = self.look_up(cx, cx.compute())?;
+                let x = cx.device().allocate(cx.batch.tokens.rows.len(), self.hidden_size, Dtype::F32)?;
+                let (found, lora_hidden) = self.look_up(cx, cx.compute())?;
                 let saved = projection.forward_into(cx, &found, Destination::replacing(&x))?;
-                (x, Saved { narrow, projection: Some(saved) })
+                (x, Saved { lora_hidden, projection: Some(saved) })
             }
         };
         if let Some((table, offset)) = self.positions {
@@ -118,8 +118,8 @@ impl Embedding {
         if let Some(token_rows) = &self.token_rows {
             token_rows.look_up_backward(cx, &d_found, self.tied)?;
         }
-        if let Some((adapter, narrow)) = self.adapter.as_ref().zip(saved.narrow) {
-            adapter.backward(cx, &narrow, &d_found)?;
+        if let Some((adapter, lora_hidden)) = self.adapter.as_ref().zip(saved.lora_hidden) {
+            adapter.backward(cx, &lora_hidden, &d_found)?;
         }
         Ok(())
     }

@@ -9,9 +9,9 @@ use kernels::{Dtype, TARGET_STATS, Tensor};
 use super::Embedding;
 use super::linear::{self, Destination, Linear};
 use super::norm::{self, Norm};
-use super::token_rows::TokenRows;
-use crate::parameters::{Role, Scope};
-use crate::{Context, Description};
+use super::trainable_tokens::TokenRows;
+use crate::params::{Role, Scope};
+use crate::{Context, ModelSpec};
 
 /// Every chunk passes over the vocabulary's weights and their gradient once more, so chunks should not be small.
 const CHUNK_LOGITS: usize = 1 << 26;
@@ -30,18 +30,20 @@ struct Saved {
 }
 
 impl Head {
-    pub(crate) fn declare(mut scope: Scope, model: &Description, embedding: &Embedding) -> Self {
-        let Description { names, vocabulary, width, embedding_width, norms, .. } = *model;
+    pub(crate) fn declare(mut scope: Scope, model: &ModelSpec, embedding: &Embedding) -> Self {
+        let ModelSpec { names, vocab_size, hidden_size, embedding_size, norms, .. } = *model;
         let mut base = scope.within(names.base);
-        let norm = norms.before_head.then(|| Norm::declare(base.within(names.final_norm), norms, width));
-        let projection = (embedding_width != width).then(|| {
-            Linear::declare(base.within("project_out"), width, embedding_width, false, false).on_predictors()
+        let norm =
+            norms.before_head.then(|| Norm::declare(base.within(names.final_norm), norms, hidden_size));
+        let projection = (embedding_size != hidden_size).then(|| {
+            Linear::declare(base.within("project_out"), hidden_size, embedding_size, false, false)
+                .on_predictors()
         });
         let mut module = scope.within("lm_head");
         let (weight, token_rows) = if model.tied {
             (embedding.tokens, embedding.token_rows.clone())
         } else {
-            let weight = module.matrix(Role::Head, vocabulary, embedding_width);
+            let weight = module.matrix(Role::Head, vocab_size, embedding_size);
             (weight, TokenRows::declare(&mut module, weight))
         };
         let vocabulary = Linear::over(&mut module, weight).on_predictors();
@@ -131,8 +133,8 @@ impl Head {
             )?;
             if let Some((_, d_hidden)) = backward {
                 let d_hidden = d_hidden.row_range(rows);
-                let halfway = vocabulary.backward_input(cx, &logits, Destination::replacing(&d_hidden))?;
-                vocabulary.backward_parameters(cx, saved, halfway, start > 0)?;
+                let pending = vocabulary.backward_input(cx, &logits, Destination::replacing(&d_hidden))?;
+                vocabulary.backward_parameters(cx, saved, pending, start > 0)?;
                 if let Some(token_rows) = &self.token_rows {
                     token_rows.logits_backward(cx, [&hidden, &d_hidden], &logits, start > 0)?;
                 }

@@ -5,53 +5,53 @@ use std::ops::Range;
 use anyhow::Result;
 use kernels::{Gradient, Product, Tensor};
 
-use super::adapter::Adapter;
+use super::lora_linear::LoraLinear;
 use crate::Context;
-use crate::parameters::{Handle, Role, Scope};
+use crate::params::{ParamRef, Role, Scope};
 
 /// Where a result goes: `tensor = result + addend`. The two may be the same tensor.
 #[derive(Clone, Copy)]
-pub(super) struct Destination<'a> {
-    pub(super) tensor: &'a Tensor,
-    pub(super) addend: Option<&'a Tensor>,
+pub(crate) struct Destination<'a> {
+    pub(crate) tensor: &'a Tensor,
+    pub(crate) addend: Option<&'a Tensor>,
 }
 
 impl<'a> Destination<'a> {
-    pub(super) fn replacing(tensor: &'a Tensor) -> Self {
+    pub(crate) fn replacing(tensor: &'a Tensor) -> Self {
         Self { tensor, addend: None }
     }
 
-    pub(super) fn adding_to(tensor: &'a Tensor) -> Self {
+    pub(crate) fn adding_to(tensor: &'a Tensor) -> Self {
         Self { tensor, addend: Some(tensor) }
     }
 }
 
 #[derive(Clone)]
-pub(super) struct Linear {
-    weight: Handle,
-    bias: Option<Handle>,
+pub(crate) struct Linear {
+    weight: ParamRef,
+    bias: Option<ParamRef>,
     /// Whether the weight is stored [in, out].
     input_major: bool,
     /// This layer's share of the weight's outputs: all of them, unless the weight is fused.
     outputs: Range<usize>,
-    adapter: Option<Adapter>,
+    adapter: Option<LoraLinear>,
 }
 
 /// A frozen layer keeps nothing.
-pub(super) struct Saved {
+pub(crate) struct Saved {
     /// A caller that can make it again may take it, and put it back before the parameters' gradients are due.
-    pub(super) x: Option<Tensor>,
-    narrow: Option<Tensor>,
+    pub(crate) x: Option<Tensor>,
+    lora_hidden: Option<Tensor>,
 }
 
 /// What the gradient of the input leaves for those of the parameters.
-pub(super) struct Halfway<'a> {
+pub(crate) struct PendingWeightGrad<'a> {
     d_y: &'a Tensor,
-    d_narrow: Option<Tensor>,
+    d_lora_hidden: Option<Tensor>,
 }
 
 impl Linear {
-    pub(super) fn declare(
+    pub(crate) fn declare(
         mut scope: Scope,
         inputs: usize,
         outputs: usize,
@@ -61,17 +61,17 @@ impl Linear {
         let (rows, cols) = if input_major { (inputs, outputs) } else { (outputs, inputs) };
         let weight = scope.matrix(Role::Projection, rows, cols);
         let bias = biased.then(|| scope.vector("bias", outputs));
-        let adapter = Adapter::declare(&mut scope, weight, input_major);
+        let adapter = LoraLinear::declare(&mut scope, weight, input_major);
         Self { weight, bias, input_major, outputs: 0..outputs, adapter }
     }
 
     /// Over an [out, in] weight that is declared already.
-    pub(super) fn over(scope: &mut Scope, weight: Handle) -> Self {
-        let adapter = Adapter::declare(scope, weight, false);
+    pub(crate) fn over(scope: &mut Scope, weight: ParamRef) -> Self {
+        let adapter = LoraLinear::declare(scope, weight, false);
         Self { weight, bias: None, input_major: false, outputs: 0..weight.rows, adapter }
     }
 
-    pub(super) fn part(&self, outputs: Range<usize>) -> Self {
+    pub(crate) fn part(&self, outputs: Range<usize>) -> Self {
         let mut part = Self { outputs: outputs.clone(), ..self.clone() };
         if let Some(adapter) = &mut part.adapter {
             adapter.outputs = outputs;
@@ -80,12 +80,12 @@ impl Linear {
     }
 
     /// For a layer of the head, whose rows are only the tokens that have a target.
-    pub(super) fn on_predictors(self) -> Self {
-        Self { adapter: self.adapter.map(Adapter::on_predictors), ..self }
+    pub(crate) fn on_predictors(self) -> Self {
+        Self { adapter: self.adapter.map(LoraLinear::on_predictors), ..self }
     }
 
     /// Such a layer, for an input that holds only these `rows` of the tokens that have a target.
-    pub(super) fn for_chunk(&self, cx: Context, rows: Range<usize>) -> Self {
+    pub(crate) fn for_chunk(&self, cx: Context, rows: Range<usize>) -> Self {
         let mut layer = self.clone();
         if let Some(adapter) = &mut layer.adapter {
             adapter.chunk_keys = cx.batch.predictor_keys.as_ref().map(|keys| keys.row_range(rows));
@@ -93,11 +93,11 @@ impl Linear {
         layer
     }
 
-    pub(super) fn inputs(&self) -> usize {
+    pub(crate) fn inputs(&self) -> usize {
         if self.input_major { self.weight.rows } else { self.weight.cols }
     }
 
-    pub(super) fn outputs(&self) -> usize {
+    pub(crate) fn outputs(&self) -> usize {
         self.outputs.len()
     }
 
@@ -110,14 +110,14 @@ impl Linear {
     }
 
     /// The output is of the compute type.
-    pub(super) fn forward(&self, cx: Context, x: &Tensor) -> Result<(Tensor, Saved)> {
+    pub(crate) fn forward(&self, cx: Context, x: &Tensor) -> Result<(Tensor, Saved)> {
         let y = cx.device().allocate(x.rows(), self.outputs(), cx.compute())?;
         let saved = self.forward_into(cx, x, Destination::replacing(&y))?;
         Ok((y, saved))
     }
 
-    pub(super) fn forward_into(&self, cx: Context, x: &Tensor, y: Destination) -> Result<Saved> {
-        let narrow = self.adapter.as_ref().map(|adapter| adapter.forward(cx, x, y)).transpose()?;
+    pub(crate) fn forward_into(&self, cx: Context, x: &Tensor, y: Destination) -> Result<Saved> {
+        let lora_hidden = self.adapter.as_ref().map(|adapter| adapter.forward(cx, x, y)).transpose()?;
         let weight = self.own_part(&cx.weight(self.weight));
         let bias = self.bias.map(|bias| cx.weight(bias).col_range(self.outputs.clone()));
         let product = Product {
@@ -127,7 +127,7 @@ impl Linear {
             ..Product::new(x, &weight)
         };
         cx.device().matmul(product, y.tensor)?;
-        Ok(Saved { x: (self.weight.trainable || narrow.is_some()).then(|| x.clone()), narrow })
+        Ok(Saved { x: (self.weight.trainable || lora_hidden.is_some()).then(|| x.clone()), lora_hidden })
     }
 
     /// What the weight's product is added to.
@@ -136,13 +136,13 @@ impl Linear {
     }
 
     /// Returns `d_x` in the compute type.
-    pub(super) fn backward(&self, cx: Context, saved: Saved, d_y: &Tensor) -> Result<Tensor> {
+    pub(crate) fn backward(&self, cx: Context, saved: Saved, d_y: &Tensor) -> Result<Tensor> {
         let d_x = cx.device().allocate(d_y.rows(), self.inputs(), cx.compute())?;
         self.backward_into(cx, saved, d_y, Destination::replacing(&d_x))?;
         Ok(d_x)
     }
 
-    pub(super) fn backward_into(
+    pub(crate) fn backward_into(
         &self,
         cx: Context,
         saved: Saved,
@@ -153,31 +153,33 @@ impl Linear {
     }
 
     /// d_x = d_y W
-    pub(super) fn backward_input<'a>(
+    pub(crate) fn backward_input<'a>(
         &self,
         cx: Context,
         d_y: &'a Tensor,
         d_x: Destination,
-    ) -> Result<Halfway<'a>> {
-        let d_narrow =
+    ) -> Result<PendingWeightGrad<'a>> {
+        let d_lora_hidden =
             self.adapter.as_ref().map(|adapter| adapter.backward_input(cx, d_y, d_x)).transpose()?;
         let (weight, addend) = (self.own_part(&cx.weight(self.weight)), self.after_adapter(d_x));
         let product = Product { transpose_b: self.input_major, addend, ..Product::new(d_y, &weight) };
         cx.device().matmul(product, d_x.tensor)?;
-        Ok(Halfway { d_y, d_narrow })
+        Ok(PendingWeightGrad { d_y, d_lora_hidden })
     }
 
     /// d_W = d_yᵀ x and d_b = Σ d_y. `again` says that this micro-batch has already written them once.
-    pub(super) fn backward_parameters(
+    pub(crate) fn backward_parameters(
         &self,
         cx: Context,
-        Saved { x, narrow }: Saved,
-        Halfway { d_y, d_narrow }: Halfway,
+        Saved { x, lora_hidden }: Saved,
+        PendingWeightGrad { d_y, d_lora_hidden }: PendingWeightGrad,
         again: bool,
     ) -> Result<()> {
         let x = || x.as_ref().expect("a layer that learns keeps its input");
-        if let (Some(adapter), Some(narrow), Some(d_narrow)) = (&self.adapter, narrow, d_narrow) {
-            adapter.backward_parameters(cx, [x(), &narrow], [d_y, &d_narrow], again)?;
+        if let (Some(adapter), Some(lora_hidden), Some(d_lora_hidden)) =
+            (&self.adapter, lora_hidden, d_lora_hidden)
+        {
+            adapter.backward_parameters(cx, [x(), &lora_hidden], [d_y, &d_lora_hidden], again)?;
         }
         if let Some(whole) = cx.gradient(self.weight) {
             let d_weight =

@@ -1,15 +1,13 @@
 //! The layers. None asks which family it serves.
 
-mod adapter;
-mod attention;
-mod block;
+pub(crate) mod block;
 mod embedding;
-mod embedding_adapter;
 mod head;
-mod linear;
-mod mlp;
-mod norm;
-mod token_rows;
+pub(crate) mod linear;
+mod lora_embedding;
+mod lora_linear;
+pub(crate) mod norm;
+mod trainable_tokens;
 
 pub(crate) use block::Block;
 pub(crate) use embedding::Embedding;

@@ -5,25 +5,25 @@ use kernels::{Dtype, NormGradients, NormKind, Tensor};
 
 use super::linear::Destination;
 use crate::Context;
-use crate::description::Norms;
-use crate::parameters::{Handle, Scope};
+use crate::params::{ParamRef, Scope};
+use crate::spec::Norms;
 
-pub(super) struct Norm {
+pub(crate) struct Norm {
     kind: NormKind,
     epsilon: f32,
     /// Each run of this many elements is normalised by itself.
     width: usize,
-    weight: Option<Handle>,
-    bias: Option<Handle>,
+    weight: Option<ParamRef>,
+    bias: Option<ParamRef>,
 }
 
-pub(super) struct Saved {
+pub(crate) struct Saved {
     x: Tensor,
     stats: Tensor,
 }
 
 impl Norm {
-    pub(super) fn declare(
+    pub(crate) fn declare(
         mut scope: Scope,
         Norms { kind, epsilon, affine, .. }: Norms,
         width: usize,
@@ -47,7 +47,7 @@ impl Norm {
         })
     }
 
-    pub(super) fn forward(&self, cx: Context, x: &Tensor, dtype: Dtype) -> Result<(Tensor, Saved)> {
+    pub(crate) fn forward(&self, cx: Context, x: &Tensor, dtype: Dtype) -> Result<(Tensor, Saved)> {
         let (y, x) = (cx.device().allocate_like(x, dtype)?, self.by_width(x));
         let stats = cx.device().allocate(x.rows(), 2, Dtype::F32)?;
         self.with_weights(cx, |norm| cx.device().norm(norm, &x, &self.by_width(&y), &stats))?;
@@ -55,7 +55,7 @@ impl Norm {
     }
 
     /// `d_x` may be `d_y`.
-    pub(super) fn backward(&self, cx: Context, saved: Saved, d_y: &Tensor, d_x: Destination) -> Result<()> {
+    pub(crate) fn backward(&self, cx: Context, saved: Saved, d_y: &Tensor, d_x: Destination) -> Result<()> {
         let [d_weight, d_bias] = [self.weight, self.bias].map(|handle| cx.gradient(handle?));
         let addend = d_x.addend.map(|addend| self.by_width(addend));
         let to = NormGradients {

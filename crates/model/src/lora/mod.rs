@@ -2,8 +2,8 @@
 //!
 //! An adapter is described by PEFT's `adapter_config.json`, whether it comes from a file or from flags.
 
+mod config;
 mod selection;
-mod settings;
 #[cfg(test)]
 mod tests;
 mod tie;
@@ -55,7 +55,7 @@ impl TokenRows {
 
 /// Where an adapter's config comes from.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Origin {
+pub enum LoraSource {
     /// Every name in it must match a module.
     Flags,
     /// PEFT lets a list hold names that match nothing, and published adapters do.

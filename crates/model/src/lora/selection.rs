@@ -5,12 +5,12 @@ use std::collections::{BTreeMap, BTreeSet};
 use anyhow::{Result, ensure};
 use serde_json::{Value, json};
 
-use super::settings::{Modules, Settings, Targets, is_named, is_within};
+use super::config::{LoraConfig, Modules, Targets, is_named, is_within};
 use super::tie::Tie;
-use super::{HEAD, Origin};
-use crate::description::QkvNames;
-use crate::parameters::Role;
-use crate::{Decoder, Description, HEAD_WEIGHT, Parameter};
+use super::{HEAD, LoraSource};
+use crate::params::Role;
+use crate::spec::QkvNames;
+use crate::{Decoder, HEAD_WEIGHT, ModelSpec, Parameter};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) struct AdapterShape {
@@ -32,15 +32,15 @@ pub(crate) struct Selection {
 
 impl Selection {
     /// Also returns the model to which it applies: `model`, but perhaps no longer tied.
-    pub(crate) fn new(model: Description, config: &Value, origin: Origin) -> Result<(Self, Description)> {
+    pub(crate) fn new(model: ModelSpec, config: &Value, origin: LoraSource) -> Result<(Self, ModelSpec)> {
         let (mut base, mut settings, mut config) =
-            (Decoder::new(model), Settings::new(config)?, config.clone());
+            (Decoder::new(model), LoraConfig::new(config)?, config.clone());
         if !matches!(settings.targets, Targets::Given(_)) {
             let names = implied_names(&base, &settings.targets);
             config["target_modules"] = json!(names);
             settings.targets = Targets::Given(Modules::Names(names));
         }
-        if origin == Origin::Flags {
+        if origin == LoraSource::Flags {
             refuse_unmatched(&base, &settings)?;
         }
         let tie = match base.tied_parameter() {
@@ -48,18 +48,18 @@ impl Selection {
             None => Tie::Kept,
         };
         if tie != Tie::Kept {
-            base = Decoder::new(Description { tied: false, ..base.description });
+            base = Decoder::new(ModelSpec { tied: false, ..base.spec });
         }
-        config["fan_in_fan_out"] = base.description.names.input_major.into();
+        config["fan_in_fan_out"] = base.spec.names.input_major.into();
         let (adapters, trained, trainable_tokens) = Default::default();
         let mut selection = Self { adapters, trained, trainable_tokens, config };
         selection.choose_trained(&base, &settings);
         selection.choose_adapters(&base, &settings, tie)?;
         selection.choose_tokens(&base, &settings)?;
-        Ok((selection, base.description))
+        Ok((selection, base.spec))
     }
 
-    fn choose_trained(&mut self, base: &Decoder, settings: &Settings) {
+    fn choose_trained(&mut self, base: &Decoder, settings: &LoraConfig) {
         let is_saved = |name: &str| settings.saves(name);
         self.trained.extend(base.parameters.iter().map(|p| p.name.clone()).filter(|name| is_saved(name)));
         let tied = base.tied_parameter().map(|index| &base.parameters[index].name);
@@ -73,7 +73,7 @@ impl Selection {
         }
     }
 
-    fn choose_adapters(&mut self, base: &Decoder, settings: &Settings, tie: Tie) -> Result<()> {
+    fn choose_adapters(&mut self, base: &Decoder, settings: &LoraConfig, tie: Tie) -> Result<()> {
         let in_chosen_block = |Parameter { unit, .. }: &Parameter| {
             settings.blocks.is_empty()
                 || (1..=base.blocks.len()).contains(unit) && settings.blocks.contains(&(unit - 1))
@@ -89,7 +89,7 @@ impl Selection {
                 is_table || parameter.role == Role::Projection,
                 "`{module}` cannot have an adapter: only {}, {HEAD} and the linear layers can ({}). \
                  --lora_modules_to_save trains a module whole",
-                base.description.names.tokens,
+                base.spec.names.tokens,
                 linear_names(base).join(", ")
             );
             let shape = settings.shape_of(module)?;
@@ -109,7 +109,7 @@ impl Selection {
         Ok(())
     }
 
-    fn choose_tokens(&mut self, base: &Decoder, settings: &Settings) -> Result<()> {
+    fn choose_tokens(&mut self, base: &Decoder, settings: &LoraConfig) -> Result<()> {
         let tables: Vec<&Parameter> = base.vocabulary_tables().map(|index| &base.parameters[index]).collect();
         let tokens = settings.trainable_tokens(tables[0].module())?;
         for (table, ids) in tables.into_iter().zip(tokens).filter(|(_, ids)| !ids.is_empty()) {
@@ -143,14 +143,14 @@ fn linear_names(base: &Decoder) -> Vec<String> {
 }
 
 fn implied_names(base: &Decoder, targets: &Targets) -> Vec<String> {
-    match (targets, &base.description.names.qkv) {
+    match (targets, &base.spec.names.qkv) {
         (Targets::AllLinear, _) => linear_names(base),
         (_, QkvNames::Separate([query, _, value])) => vec![last_part(query), last_part(value)],
         (_, QkvNames::Fused(name)) => vec![last_part(name)],
     }
 }
 
-fn refuse_unmatched(base: &Decoder, settings: &Settings) -> Result<()> {
+fn refuse_unmatched(base: &Decoder, settings: &LoraConfig) -> Result<()> {
     if let Targets::Given(Modules::Names(names)) = &settings.targets {
         for name in names {
             ensure!(
@@ -164,7 +164,7 @@ fn refuse_unmatched(base: &Decoder, settings: &Settings) -> Result<()> {
         ensure!(
             name == HEAD || base.parameters.iter().any(|parameter| is_within(&parameter.name, name)),
             "--lora_modules_to_save {name} matches no module with weights, such as {} or {HEAD}",
-            base.description.names.tokens
+            base.spec.names.tokens
         );
     }
     Ok(())

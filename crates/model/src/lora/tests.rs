@@ -5,12 +5,12 @@ use std::rc::Rc;
 use kernels::{Backend, Cpu, Dtype, Gradient, Isa, TARGET_STATS, mix};
 use serde_json::json;
 
-use crate::{Context, Decoder, Description, Environment, Origin, Sequence};
+use crate::{Context, Decoder, LoraSource, ModelSpec, Runtime, Sequence};
 
 /// The summed loss, and the gradient of each trainable parameter.
 fn train(decoder: &Decoder, values: &[Vec<f32>], dropout_key: Option<u64>) -> (f64, Vec<Option<Vec<f32>>>) {
     let device = Rc::new(Cpu::new(Isa::choose().unwrap(), 1).unwrap());
-    let environment = Environment::new(device.clone(), Dtype::F32, &decoder.description, 8).unwrap();
+    let runtime = Runtime::new(device.clone(), Dtype::F32, &decoder.spec, 8).unwrap();
     let upload = |values: &Vec<f32>| {
         let tensor = device.allocate(1, values.len(), Dtype::F32).unwrap();
         device.write(values, &tensor).unwrap();
@@ -22,8 +22,8 @@ fn train(decoder: &Decoder, values: &[Vec<f32>], dropout_key: Option<u64>) -> (f
         decoder.parameters.iter().zip(values).map(|(p, values)| p.trainable.then(|| stale(values))).collect();
     let sequence =
         Sequence { tokens: &[3, 5, 7, 2, 9, 4], targets: vec![(1, 7), (3, 9), (5, 2)], dropout_key };
-    let batch = decoder.batch(&environment, &[sequence]).unwrap();
-    let cx = Context { environment: &environment, batch: &batch, weights: &weights, gradients: &gradients };
+    let batch = decoder.batch(&runtime, &[sequence]).unwrap();
+    let cx = Context { runtime: &runtime, batch: &batch, weights: &weights, gradients: &gradients };
 
     let (x, embedded) = decoder.embedding.forward(cx).unwrap();
     let (x, kept) = decoder.blocks[0].forward(cx, &x, false).unwrap();
@@ -38,7 +38,7 @@ fn train(decoder: &Decoder, values: &[Vec<f32>], dropout_key: Option<u64>) -> (f
 fn gradients_under_dropout_are_the_slopes_of_the_loss() {
     const STEP: f32 = 1e-2;
     let on_tables = json!({"target_modules": ["embed_tokens", "lm_head", "q_proj"]});
-    for (family, embedding_width, fields) in [
+    for (family, embedding_size, fields) in [
         ("opt", 6, json!({})),
         ("gpt2", 8, json!({})),
         ("llama", 8, json!({})),
@@ -48,18 +48,18 @@ fn gradients_under_dropout_are_the_slopes_of_the_loss() {
         ("llama", 8, json!({"trainable_token_indices": {"embed_tokens": [7, 3], "lm_head": [9, 10, 2]}})),
     ] {
         let config = json!({
-            "model_type": family, "vocab_size": 11, "hidden_size": 8, "word_embed_proj_dim": embedding_width,
+            "model_type": family, "vocab_size": 11, "hidden_size": 8, "word_embed_proj_dim": embedding_size,
             "num_hidden_layers": 1, "num_attention_heads": 2, "ffn_dim": 12, "intermediate_size": 12,
             "activation_function": "gelu", "dropout": 0, "embd_pdrop": 0, "attn_pdrop": 0, "resid_pdrop": 0,
         });
         let mut lora = json!({"r": 3, "lora_alpha": 2, "lora_dropout": 0.4, "target_modules": "all-linear"});
         lora.as_object_mut().unwrap().extend(fields.as_object().unwrap().clone());
         let mut decoder =
-            Decoder::with_lora(Description::from_config(&config).unwrap(), &lora, Origin::Flags).unwrap();
+            Decoder::with_lora(ModelSpec::from_config(&config).unwrap(), &lora, LoraSource::Flags).unwrap();
         let noise = |key, len| (0..len as u64).map(|i| (mix(key, i) % 1000) as f32 / 1e3 - 0.5).collect();
         let mut values: Vec<Vec<f32>> =
             decoder.parameters.iter().zip(0..).map(|(p, key)| noise(key, p.elements())).collect();
-        decoder.token_rows.iter().for_each(|rows| rows.clear(embedding_width, 0, &mut values[rows.table]));
+        decoder.token_rows.iter().for_each(|rows| rows.clear(embedding_size, 0, &mut values[rows.table]));
         let (in_one_chunk, _) = train(&decoder, &values, Some(1));
         decoder.head.chunk_logits = 2 * 11;
         let (loss, gradients) = train(&decoder, &values, Some(1));

@@ -2,8 +2,8 @@
 
 use anyhow::{Result, ensure};
 
-use super::settings::Settings;
-use super::{HEAD, Origin};
+use super::config::LoraConfig;
+use super::{HEAD, LoraSource};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Tie {
@@ -17,7 +17,7 @@ pub(super) enum Tie {
 
 impl Tie {
     /// As PEFT decides it. `embedding` is the name of that module.
-    pub(super) fn of(embedding: &str, settings: &Settings, origin: Origin) -> Result<Self> {
+    pub(super) fn of(embedding: &str, settings: &LoraConfig, origin: LoraSource) -> Result<Self> {
         let modules = [embedding, HEAD];
         let saved = modules.map(|module| settings.saves(&format!("{module}.weight")));
         let adapted =
@@ -47,7 +47,7 @@ impl Tie {
             });
         }
         // From flags, the tie is asked for only on behalf of saved modules. TRL gives each target its own adapter.
-        if is_adapted && settings.keeps_tie && origin == Origin::File {
+        if is_adapted && settings.keeps_tie && origin == LoraSource::File {
             return Ok(Self::PartedWithBothAdapted);
         }
         Ok(if is_saved || is_adapted || !head_ids.is_empty() { Self::Parted } else { Self::Kept })

@@ -11,9 +11,9 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, bail, ensure};
 use clap::{Arg, ArgMatches, value_parser};
 use comm::Identity;
+use config::options::Device;
 use kernels::{Backend, Cpu, Dtype, Isa, conformance};
 use train::Gpus;
-use train::options::Device;
 
 use crate::command::{self, device, option};
 use crate::print;

@@ -2,11 +2,11 @@
 
 use std::io::Write;
 
+use config::Options;
+use config::options::{Cadence, Device, ExportDtype, Length, Precision, Steps, Strategy};
 use data::Sampling;
 use serde_json::json;
 use tempfile::NamedTempFile;
-use train::Options;
-use train::options::{Cadence, Device, ExportDtype, Length, Precision, Steps, Strategy};
 
 use super::*;
 use crate::placement::Placement;
@@ -359,7 +359,7 @@ fn a_flag_that_another_leaves_idle_gets_a_note() {
 
 #[test]
 fn naming_evaluation_data_turns_evaluation_on() {
-    use train::options::{Cadence, Steps};
+    use config::options::{Cadence, Steps};
     let cadence =
         |flags: &str| options(&format!("--eval_dataset_name held.jsonl {flags}")).evaluation.cadence;
     assert_eq!(cadence(""), Cadence::EveryEpoch);

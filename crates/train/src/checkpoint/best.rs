@@ -2,16 +2,16 @@
 
 use anyhow::{Context, Result, ensure};
 use comm::Collectives;
+use config::Options;
+use config::options::BestModel;
 use fsdp::State;
 
 use super::Checkpoints;
-use super::read::Sound;
-use crate::Options;
+use super::read::VerifiedCheckpoint;
+use crate::distributed::consensus::agree;
 use crate::engine::Engine;
-use crate::inputs::Inputs;
 use crate::metrics::{Best, Progress};
-use crate::options::BestModel;
-use crate::together::agree;
+use crate::setup::inputs::Inputs;
 
 /// Speeds are left out: they differ from rank to rank, and say nothing of the model.
 pub(crate) fn check_metric(options: &Options, inputs: &Inputs) -> Result<()> {
@@ -47,16 +47,16 @@ impl Checkpoints<'_> {
     }
 
     /// All ranks call this.
-    pub(crate) fn check_best(&self, world: &dyn Collectives, best: &Best) -> Result<Sound> {
+    pub(crate) fn check_best(&self, world: &dyn Collectives, best: &Best) -> Result<VerifiedCheckpoint> {
         let dir = self.path(best.step);
-        let sound = Sound::check(world, &dir)?.with_context(|| {
+        let sound = VerifiedCheckpoint::check(world, &dir)?.with_context(|| {
             format!("cannot load the best checkpoint, {} (a resumed run will do without it)", dir.display())
         });
         agree(world, sound)
     }
 
     /// All ranks call this. It puts the checkpoint's weights in place of the present ones.
-    pub(crate) fn load_weights(&self, engine: &Engine, checkpoint: &Sound) -> Result<()> {
+    pub(crate) fn load_weights(&self, engine: &Engine, checkpoint: &VerifiedCheckpoint) -> Result<()> {
         checkpoint.load(engine, State::Weights, self.exporter.weights_stem())
     }
 }

@@ -3,9 +3,9 @@
 use fsdp::State;
 use serde::{Deserialize, Serialize};
 
-use crate::identity::Base;
+use crate::checkpoint::recipe::Recipe;
 use crate::metrics::Progress;
-use crate::recipe::Recipe;
+use crate::weights::identity::Base;
 
 pub(super) const VERSION: u32 = 1;
 /// Lists every other file of the folder.

@@ -7,35 +7,36 @@ mod best;
 mod format;
 mod prune;
 mod read;
+pub(crate) mod recipe;
 mod resume;
 
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
+use config::Options;
+use config::options::Cadence;
+use format::{MOMENTS, VERSION};
 use fsdp::State;
 use hub::Dtype;
 use report::Event;
 
-pub(crate) use best::check_metric;
-pub(crate) use format::{CHECKSUMS, Contents, RECORD, Record};
-use format::{MOMENTS, VERSION};
-pub(crate) use prune::Pruner;
-pub(crate) use read::Sound;
-pub(crate) use resume::Origin;
-
-use crate::Options;
-use crate::checksums::{Written, write_json};
+use crate::checkpoint::recipe::Provenance;
+use crate::distributed::consensus::on_rank0;
 use crate::engine::Engine;
 use crate::export::Exporter;
-use crate::identity::BaseIdentity;
+use crate::export::tensor_files::TensorFiles;
 use crate::metrics::Progress;
-use crate::options::Cadence;
+use crate::output::checksums::{Written, write_json};
 use crate::output::{self, checkpoints};
 use crate::plan::Plan;
-use crate::recipe::Provenance;
-use crate::steps::Step;
-use crate::tensor_files::TensorFiles;
-use crate::together::on_first;
+use crate::plan::steps::Step;
+use crate::weights::identity::BaseIdentity;
+
+pub(crate) use best::check_metric;
+pub(crate) use format::{CHECKSUMS, Contents, RECORD, Record};
+pub(crate) use prune::Pruner;
+pub(crate) use read::VerifiedCheckpoint;
+pub(crate) use resume::ResumeFrom;
 
 pub(crate) struct Checkpoints<'a> {
     pub(crate) options: &'a Options,
@@ -45,12 +46,12 @@ pub(crate) struct Checkpoints<'a> {
 
 /// What a checkpoint holds, and the type of its weights.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct Kind {
+pub(crate) struct CheckpointKind {
     pub(crate) contents: Contents,
     pub(crate) dtype: Dtype,
 }
 
-impl Kind {
+impl CheckpointKind {
     /// The model's file holds the master weights themselves, which saves writing them twice.
     pub(crate) const RESUMABLE: Self = Self { contents: Contents::Everything, dtype: Dtype::F32 };
     pub(crate) const FP32_MODEL: Self = Self { contents: Contents::Model, dtype: Dtype::F32 };
@@ -58,7 +59,7 @@ impl Kind {
 
 impl Checkpoints<'_> {
     /// What is to be saved after `step` and its evaluation. If that will be the best checkpoint, `progress` says so.
-    pub(crate) fn due(&self, step: &Step, progress: &mut Progress) -> Option<Kind> {
+    pub(crate) fn due(&self, step: &Step, progress: &mut Progress) -> Option<CheckpointKind> {
         let (saving, total) = (&self.options.saving, self.plan.steps.total);
         let mut is_due = saving.cadence.is_due(step.number, total, step.ends_epoch)
             || saving.cadence != Cadence::Never && step.number == total;
@@ -69,15 +70,15 @@ impl Checkpoints<'_> {
         is_due.then(|| self.usual_kind())
     }
 
-    pub(crate) fn usual_kind(&self) -> Kind {
+    pub(crate) fn usual_kind(&self) -> CheckpointKind {
         let saving = &self.options.saving;
         if !saving.only_model {
-            Kind::RESUMABLE
+            CheckpointKind::RESUMABLE
         } else if saving.loads_best() {
             // Any of them may become the result, of which nothing must be rounded away yet.
-            Kind::FP32_MODEL
+            CheckpointKind::FP32_MODEL
         } else {
-            Kind { contents: Contents::Model, dtype: self.exporter.dtype }
+            CheckpointKind { contents: Contents::Model, dtype: self.exporter.dtype }
         }
     }
 
@@ -87,7 +88,7 @@ impl Checkpoints<'_> {
         engine: &Engine,
         provenance: &Provenance,
         progress: &Progress,
-        kind: Kind,
+        kind: CheckpointKind,
     ) -> Result<Vec<Event>> {
         let (dir, step) = (&self.options.output_dir, progress.run.steps);
         let partial = checkpoints::partial_path(dir, step);
@@ -96,7 +97,7 @@ impl Checkpoints<'_> {
             for files in self.tensor_files(kind, Some(&provenance.base.identity)) {
                 files.write(engine, &partial, &mut written)?;
             }
-            on_first(engine.world, || {
+            on_rank0(engine.world, || {
                 let files = self.complete(&partial, written, provenance, progress, kind)?;
                 let notice = checkpoints::publish(dir, step, &files, &provenance.run)?;
                 let (epoch, checkpoint) = (progress.epoch, Some(checkpoints::name(step).into()));
@@ -114,7 +115,7 @@ impl Checkpoints<'_> {
         mut written: Written,
         Provenance { run, base, recipe }: &Provenance,
         progress: &Progress,
-        Kind { contents, dtype }: Kind,
+        CheckpointKind { contents, dtype }: CheckpointKind,
     ) -> Result<Vec<PathBuf>> {
         written.files.extend(self.exporter.describe(dir, dtype, None, progress)?);
         let (run, base, recipe) = (run.clone(), Some(base.clone()), recipe.clone());
@@ -126,11 +127,15 @@ impl Checkpoints<'_> {
     }
 
     /// The room that one checkpoint's tensors take.
-    pub(crate) fn tensor_bytes(&self, kind: Kind) -> u64 {
+    pub(crate) fn tensor_bytes(&self, kind: CheckpointKind) -> u64 {
         self.tensor_files(kind, None).iter().map(TensorFiles::bytes).sum()
     }
 
-    fn tensor_files(&self, Kind { contents, dtype }: Kind, base: Option<&BaseIdentity>) -> Vec<TensorFiles> {
+    fn tensor_files(
+        &self,
+        CheckpointKind { contents, dtype }: CheckpointKind,
+        base: Option<&BaseIdentity>,
+    ) -> Vec<TensorFiles> {
         let files = |(state, stem)| TensorFiles::new(self.plan, state, stem, dtype, base);
         self.states(contents).map(files).collect()
     }

@@ -4,9 +4,9 @@ use std::collections::VecDeque;
 use std::path::Path;
 
 use anyhow::Result;
+use config::Options;
 use report::Event;
 
-use crate::Options;
 use crate::metrics::Progress;
 use crate::output::{InputFiles, checkpoints};
 

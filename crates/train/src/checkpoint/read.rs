@@ -12,23 +12,23 @@ use model::Decoder;
 use serde::Deserialize;
 
 use super::format::{CHECKSUMS, RECORD, Record, VERSION};
-use crate::checksums::{Checksum, Checksums, plain_file_bytes, read_json};
+use crate::distributed::consensus::{agree, combine_checksums, compare};
 use crate::engine::Engine;
 use crate::export::TRAINER_STATE;
-use crate::log_history::Entry;
-use crate::together::{agree, combine_checksums, compare};
+use crate::metrics::log_history::Entry;
+use crate::output::checksums::{Checksum, Checksums, plain_file_bytes, read_json};
 
 /// A file for each 50 GB of tensors, and a few small ones, stay far below this.
 const MOST_FILES: usize = 1000;
 
 /// A checkpoint of which every byte is as it was written.
 #[derive(Clone)]
-pub(crate) struct Sound {
+pub(crate) struct VerifiedCheckpoint {
     pub(crate) dir: PathBuf,
     checksums: Checksums,
 }
 
-impl Sound {
+impl VerifiedCheckpoint {
     /// All ranks call this, and each reads its part of every file. The inner error, the same on all of them,
     /// says what is wrong with the checkpoint.
     pub(super) fn check(world: &dyn Collectives, dir: &Path) -> Result<Result<Self>> {

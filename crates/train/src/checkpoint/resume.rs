@@ -4,42 +4,42 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow, ensure};
 use comm::Collectives;
+use config::options::Cadence;
 use hub::{ADAPTER_CONFIG, Dtype, ModelFiles};
 
 use super::format::{Contents, Record};
-use super::read::Sound;
-use super::{Checkpoints, Kind};
-use crate::adapter;
-use crate::checksums::read_json;
+use super::read::VerifiedCheckpoint;
+use super::{CheckpointKind, Checkpoints};
+use crate::checkpoint::recipe::{BASE_FLAGS, LENGTH_FLAGS, Recipe, STEERING_FLAGS};
+use crate::distributed::consensus::{agree, broadcast, compare, on_rank0};
 use crate::engine::Engine;
-use crate::identity::{Base, BaseIdentity};
 use crate::metrics::{Best, Progress};
-use crate::options::Cadence;
+use crate::output::checksums::read_json;
 use crate::output::{Owned, checkpoints, is_same};
-use crate::recipe::{BASE_FLAGS, LENGTH_FLAGS, Recipe, STEERING_FLAGS};
-use crate::together::{agree, broadcast, compare, on_first};
+use crate::weights::adapter;
+use crate::weights::identity::{Base, BaseIdentity};
 
 const ONLY_MODEL: &str = "it holds only the model, as under --save_only_model, so it has no optimizer state; to \
                           start a new run from its weights, give it as --model_name_or_path";
 
 /// Where a job starts: from a checkpoint, or else from the starting model.
 #[derive(Default)]
-pub(crate) struct Origin {
-    checkpoint: Option<(Sound, Record)>,
+pub(crate) struct ResumeFrom {
+    checkpoint: Option<(VerifiedCheckpoint, Record)>,
     /// The checkpoint that the record names as the best, if it is still there.
-    best: Option<Sound>,
+    best: Option<VerifiedCheckpoint>,
     pub(crate) warnings: Vec<String>,
 }
 
-impl Origin {
+impl ResumeFrom {
     pub(crate) fn step(&self) -> Option<u64> {
         self.checkpoint.as_ref().map(|(_, record)| record.progress.run.steps)
     }
 
     /// The step and the kind of the checkpoint, if it is in `output_dir`.
-    pub(crate) fn saved_in(&self, output_dir: &Path) -> Option<(u64, Kind)> {
+    pub(crate) fn saved_in(&self, output_dir: &Path) -> Option<(u64, CheckpointKind)> {
         let (_, record) = self.checkpoint.as_ref()?;
-        Some((self.step_in(output_dir)?, Kind { contents: record.contents, dtype: Dtype::F32 }))
+        Some((self.step_in(output_dir)?, CheckpointKind { contents: record.contents, dtype: Dtype::F32 }))
     }
 
     pub(crate) fn run(&self) -> Option<String> {
@@ -59,13 +59,13 @@ impl Origin {
     }
 
     /// The best checkpoint so far, with its step.
-    pub(crate) fn best(&self) -> Option<(u64, &Sound)> {
+    pub(crate) fn best(&self) -> Option<(u64, &VerifiedCheckpoint)> {
         let (_, record) = self.checkpoint.as_ref()?;
         Some((record.progress.best.as_ref()?.step, self.best.as_ref()?))
     }
 
     /// The checkpoints that the job reads.
-    pub(crate) fn checkpoints(&self) -> impl Iterator<Item = &Sound> {
+    pub(crate) fn checkpoints(&self) -> impl Iterator<Item = &VerifiedCheckpoint> {
         self.checkpoint.iter().map(|(sound, _)| sound).chain(&self.best)
     }
 
@@ -100,13 +100,13 @@ impl Checkpoints<'_> {
         world: &dyn Collectives,
         files: &ModelFiles,
         recipe: &Recipe,
-    ) -> Result<Origin> {
-        let (resume, mut origin) = (&self.options.saving.resume, Origin::default());
+    ) -> Result<ResumeFrom> {
+        let (resume, mut origin) = (&self.options.saving.resume, ResumeFrom::default());
         if resume.newest {
             origin.checkpoint = self.find_newest(world, &mut origin.warnings)?;
         }
         if let (None, Some(dir)) = (&origin.checkpoint, &resume.path) {
-            let read = Sound::check(world, dir)?.and_then(|sound| {
+            let read = VerifiedCheckpoint::check(world, dir)?.and_then(|sound| {
                 let record = sound.record()?;
                 ensure!(self.suffices(&sound, &record), ONLY_MODEL);
                 Ok((sound, record))
@@ -147,14 +147,14 @@ impl Checkpoints<'_> {
     }
 
     /// All ranks call this.
-    pub(crate) fn restore(&self, origin: &Origin, engine: &Engine) -> Result<Progress> {
+    pub(crate) fn restore(&self, origin: &ResumeFrom, engine: &Engine) -> Result<Progress> {
         let Some((sound, record)) = &origin.checkpoint else { return Ok(Progress::default()) };
         self.states(record.contents).try_for_each(|(state, stem)| sound.load(engine, state, stem))?;
         Ok(record.progress.clone())
     }
 
     /// With no step left to run, the fp32 weights are all that a job needs.
-    fn suffices(&self, sound: &Sound, record: &Record) -> bool {
+    fn suffices(&self, sound: &VerifiedCheckpoint, record: &Record) -> bool {
         let weights = || sound.tensors(self.exporter.weights_stem(), &self.plan.decoder);
         record.contents == Contents::Everything
             || record.progress.run.steps == self.plan.steps.total
@@ -165,12 +165,12 @@ impl Checkpoints<'_> {
         &self,
         world: &dyn Collectives,
         warnings: &mut Vec<String>,
-    ) -> Result<Option<(Sound, Record)>> {
+    ) -> Result<Option<(VerifiedCheckpoint, Record)>> {
         let output = &self.options.output_dir;
-        let steps = broadcast(world, 0, &on_first(world, || checkpoints::steps(output))?)?;
+        let steps = broadcast(world, 0, &on_rank0(world, || checkpoints::steps(output))?)?;
         let mut passed_over: Vec<(PathBuf, anyhow::Error)> = Vec::new();
         for dir in steps.iter().rev().map(|&step| self.path(step)) {
-            let sound = match Sound::check(world, &dir)? {
+            let sound = match VerifiedCheckpoint::check(world, &dir)? {
                 Ok(sound) => sound,
                 Err(damage) => {
                     passed_over.push((dir, damage));
@@ -191,7 +191,7 @@ impl Checkpoints<'_> {
             return Ok(None);
         }
         let has_finished =
-            broadcast(world, 0, &on_first(world, || Ok(Owned::survey(output)?.has_finished_run()))?)?;
+            broadcast(world, 0, &on_rank0(world, || Ok(Owned::survey(output)?.has_finished_run()))?)?;
         // Even a job that saves no checkpoints may have kept its fp32 weights in one.
         if passed_over.is_empty() || has_finished && self.options.saving.cadence == Cadence::Never {
             let warning = "The finished run left no checkpoint to go on from, so this job starts afresh.";
@@ -209,7 +209,12 @@ impl Checkpoints<'_> {
     }
 
     /// Returns a warning about flags that have changed.
-    fn check_fits(&self, sound: &Sound, record: &Record, recipe: &Recipe) -> Result<Option<String>> {
+    fn check_fits(
+        &self,
+        sound: &VerifiedCheckpoint,
+        record: &Record,
+        recipe: &Recipe,
+    ) -> Result<Option<String>> {
         let decoder = &self.plan.decoder;
         let has_adapter = sound.files().any(|file| file == Path::new(ADAPTER_CONFIG));
         if let Some(lora) = self.options.lora.as_ref().filter(|_| has_adapter) {
@@ -237,7 +242,12 @@ impl Checkpoints<'_> {
 }
 
 /// The checkpoint of `step`, which lies beside the one that is `resumed`, or beside what that is a link to.
-fn find_best(world: &dyn Collectives, resumed: &Sound, record: &Record, step: u64) -> Result<Result<Sound>> {
+fn find_best(
+    world: &dyn Collectives,
+    resumed: &VerifiedCheckpoint,
+    record: &Record,
+    step: u64,
+) -> Result<Result<VerifiedCheckpoint>> {
     if step == record.progress.run.steps {
         return Ok(Ok(resumed.clone()));
     }
@@ -246,7 +256,7 @@ fn find_best(world: &dyn Collectives, resumed: &Sound, record: &Record, step: u6
         Ok(target) if !beside(&resumed.dir).exists() => beside(&target),
         _ => beside(&resumed.dir),
     };
-    let found = Sound::check(world, &dir)?.and_then(|sound| {
+    let found = VerifiedCheckpoint::check(world, &dir)?.and_then(|sound| {
         ensure!(checkpoints::is_of_run(&dir, &record.run), "it is another run's");
         Ok(sound)
     });

@@ -4,39 +4,41 @@
 
 mod record;
 mod rounding;
+pub(crate) mod tensor_files;
 
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
+use config::Options;
+use config::options::Cadence;
 use fsdp::State;
 use hub::{ExportSettings, ModelCard, ModelFiles, Tokenizer};
 use model::Decoder;
 use report::Event;
 use serde_json::json;
 
-pub(crate) use record::{ExportRecord, Listing};
-pub(crate) use rounding::Rounding;
-
-use crate::Options;
-use crate::checksums::Written;
+use crate::checkpoint::recipe::Provenance;
+use crate::distributed::consensus::on_rank0;
 use crate::engine::Engine;
-use crate::identity::{Base, BaseIdentity};
-use crate::inputs::{self, Inputs};
+use crate::export::tensor_files::TensorFiles;
 use crate::metrics::Progress;
-use crate::options::Cadence;
+use crate::output::checksums::Written;
 use crate::output::{self, FinishedRun, checkpoints, moves};
 use crate::plan::Plan;
-use crate::recipe::Provenance;
-use crate::tensor_files::TensorFiles;
-use crate::together::on_first;
+use crate::setup::inputs::Inputs;
+use crate::weights::identity::{Base, BaseIdentity};
+use crate::weights::read_spec;
+
+pub use record::{ExportRecord, Listing};
+pub use rounding::Rounding;
 
 pub(crate) const TRAINER_STATE: &str = "trainer_state.json";
 
 /// How a model that is saved in `dtype` differs from its `base`, as far as the `decoder` tells.
-pub(crate) fn settings(base: &ModelFiles, decoder: &Decoder, dtype: hub::Dtype) -> Result<ExportSettings> {
-    let (before, after) = (inputs::describe(base)?, &decoder.description);
+pub fn settings(base: &ModelFiles, decoder: &Decoder, dtype: hub::Dtype) -> Result<ExportSettings> {
+    let (before, after) = (read_spec(base)?, &decoder.spec);
     Ok(ExportSettings {
-        vocab_size: Some(after.vocabulary()).filter(|&size| size != before.vocabulary()),
+        vocab_size: Some(after.vocab_size()).filter(|&size| size != before.vocab_size()),
         unties_head: before.is_tied() && !after.is_tied(),
         ..ExportSettings::new(dtype)
     })
@@ -132,7 +134,7 @@ impl<'a> Exporter<'a> {
         let export = || {
             let mut written = Written::default();
             self.weights(Some(&base.identity)).write(engine, &partial, &mut written)?;
-            on_first(engine.world, || {
+            on_rank0(engine.world, || {
                 // A README that is there now is a person's.
                 let has_card = output::is_present(&dir.join(ModelCard::FILE));
                 let card = (!has_card).then(|| self.card(base, progress));

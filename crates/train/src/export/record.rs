@@ -7,39 +7,39 @@ use anyhow::Result;
 use serde::{Deserialize, Serialize};
 
 use super::TRAINER_STATE;
-use crate::checksums::{Checksum, Checksums, read_json, write_json};
-use crate::identity::Base;
 use crate::output::FinishedRun;
+use crate::output::checksums::{Checksum, Checksums, read_json, write_json};
+use crate::weights::identity::Base;
 
 const VERSION: u32 = 1;
 
 #[derive(Serialize, Deserialize)]
-pub(crate) struct ExportRecord {
+pub struct ExportRecord {
     format_version: u32,
     /// `None` if the record was made from the journal.
     pub(crate) base: Option<Base>,
     /// `None` for a merged model.
     pub(crate) run: Option<FinishedRun>,
-    pub(crate) files: Listing,
+    pub files: Listing,
 }
 
 /// Files by their paths inside a folder. Those that only the journal lists have no checksum.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub(crate) struct Listing(BTreeMap<PathBuf, Option<Checksum>>);
+pub struct Listing(BTreeMap<PathBuf, Option<Checksum>>);
 
 impl ExportRecord {
-    pub(crate) const FILE: &str = "shardtune_export.json";
+    pub const FILE: &str = "shardtune_export.json";
 
-    pub(crate) fn new(base: Base, run: Option<FinishedRun>, checksums: Checksums) -> Self {
+    pub fn new(base: Base, run: Option<FinishedRun>, checksums: Checksums) -> Self {
         let files = Listing(checksums.into_iter().map(|(path, checksum)| (path, Some(checksum))).collect());
         Self { format_version: VERSION, base: Some(base), run, files }
     }
 
-    pub(crate) fn write(&self, dir: &Path) -> Result<()> {
+    pub fn write(&self, dir: &Path) -> Result<()> {
         write_json(dir, Self::FILE, self)
     }
 
-    pub(crate) fn read(dir: &Path) -> Option<Self> {
+    pub fn read(dir: &Path) -> Option<Self> {
         read_json::<Self>(dir, Self::FILE).ok().filter(|record| record.format_version <= VERSION)
     }
 

@@ -6,16 +6,16 @@ use comm::Collectives;
 use fsdp::State;
 use hub::Dtype;
 
+use crate::distributed::consensus::compare;
 use crate::engine::Engine;
-use crate::identity::{BaseIdentity, WeightsHash};
-use crate::together::compare;
+use crate::weights::identity::{BaseIdentity, WeightsHash};
 
 /// Above this share, the fp32 weights are worth keeping.
 const MUCH: f64 = 0.1;
 
 /// Sums over the weights w, which began as w₀.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Rounding {
+pub struct Rounding {
     dtype: Dtype,
     /// Σ (w − w₀)²
     update: f64,
@@ -28,11 +28,11 @@ pub(crate) struct Rounding {
 }
 
 impl Rounding {
-    pub(crate) fn new(dtype: Dtype) -> Self {
+    pub fn new(dtype: Dtype) -> Self {
         Self { dtype, update: 0.0, error: 0.0, changed: 0.0, reverted: 0.0 }
     }
 
-    pub(crate) fn add(&mut self, before: &[f32], after: &[f32]) {
+    pub fn add(&mut self, before: &[f32], after: &[f32]) {
         for (&before, &after) in before.iter().zip(after).filter(|(before, after)| before != after) {
             let rounded = self.dtype.round(after);
             self.update += f64::from(after - before).powi(2);
@@ -49,7 +49,7 @@ impl Rounding {
         let is_trained = |parameter: usize| decoder.parameters[parameter].trainable;
         let read = engine.sharded.save(State::Weights, is_trained, |parameter, first, after| {
             before.resize(after.len(), 0.0);
-            engine.starting_weights.read(parameter, first, &mut before, &mut hash)?;
+            engine.initial_weights.read(parameter, first, &mut before, &mut hash)?;
             rounding.add(&before, after);
             Ok(())
         });
@@ -70,7 +70,7 @@ impl Rounding {
         if self.update > 0.0 { (self.error / self.update).sqrt() } else { 0.0 }
     }
 
-    pub(crate) fn is_much(&self) -> bool {
+    pub fn is_much(&self) -> bool {
         self.share_lost() > MUCH
     }
 }

@@ -8,8 +8,8 @@ use report::Event;
 use serde::Deserialize;
 
 use super::{files_under, is_folder, is_present, moves, remove_partial};
-use crate::checkpoint::{CHECKSUMS, RECORD, Sound};
-use crate::checksums::{Checksums, read_json};
+use crate::checkpoint::{CHECKSUMS, RECORD, VerifiedCheckpoint};
+use crate::output::checksums::{Checksums, read_json};
 
 pub(crate) fn name(step: u64) -> String {
     format!("checkpoint-{step}")
@@ -117,7 +117,7 @@ pub(crate) fn publish(dir: &Path, step: u64, files: &[PathBuf], run: &str) -> Re
 
 /// Makes a checkpoint from another folder the partial one of `step`: of links if it can, else of copies.
 /// Returns its files.
-pub(super) fn stage_copy(dir: &Path, step: u64, source: &Sound) -> Result<Vec<PathBuf>> {
+pub(super) fn stage_copy(dir: &Path, step: u64, source: &VerifiedCheckpoint) -> Result<Vec<PathBuf>> {
     let partial = partial_path(dir, step);
     let files: Vec<PathBuf> = source.files().map(Path::to_owned).collect();
     for name in &files {

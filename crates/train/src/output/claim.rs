@@ -8,12 +8,12 @@ use report::Event;
 
 use super::room::{Room, freed_bytes};
 use super::{InputFiles, Owned, checkpoints, files_under, is_same, moves, overwritten, remove_partial};
-use crate::checkpoint::{Checkpoints, Origin};
+use crate::checkpoint::{Checkpoints, ResumeFrom};
 use crate::export::{ExportRecord, Listing, TRAINER_STATE};
 
 pub(crate) struct Claim<'a> {
     dir: &'a Path,
-    origin: &'a Origin,
+    origin: &'a ResumeFrom,
     inputs: InputFiles,
     /// The step that the run goes on from, if its checkpoint is in this folder.
     resumed_here: Option<u64>,
@@ -47,7 +47,7 @@ impl Leaving {
 impl<'a> Claim<'a> {
     pub(crate) fn new(
         checkpoints: &Checkpoints<'a>,
-        origin: &'a Origin,
+        origin: &'a ResumeFrom,
         inputs: &InputFiles,
     ) -> Result<Self> {
         let dir = &checkpoints.options.output_dir;

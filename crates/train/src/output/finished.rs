@@ -3,18 +3,18 @@
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
+use config::Options;
 use data::TemplateTime;
 use hub::ModelFiles;
 use serde::{Deserialize, Serialize};
 use twox_hash::XxHash3_64;
 
 use super::{Owned, checkpoints, is_same};
-use crate::Options;
+use crate::checkpoint::recipe::{BASE_FLAGS, Flags, LENGTH_FLAGS, Recipe, STEERING_FLAGS};
 use crate::checkpoint::{Contents, RECORD, Record};
-use crate::checksums::read_json;
-use crate::identity::BaseIdentity;
-use crate::inputs::Inputs;
-use crate::recipe::{BASE_FLAGS, Flags, LENGTH_FLAGS, Recipe, STEERING_FLAGS};
+use crate::output::checksums::read_json;
+use crate::setup::inputs::Inputs;
+use crate::weights::identity::BaseIdentity;
 
 /// Flags that decide the model, or what is measured of it, beside those of the recipe.
 const RESULT_FLAGS: &[&str] = &[
@@ -76,7 +76,7 @@ const OBSERVING_FLAGS: &[&str] = &[
 
 /// The part of an export's record that tells of its run.
 #[derive(Clone, Serialize, Deserialize)]
-pub(crate) struct FinishedRun {
+pub struct FinishedRun {
     steps: u64,
     recipe: Option<Recipe>,
     /// They are [`resolved`], unless they come from the journal.

@@ -4,11 +4,11 @@ use std::collections::HashMap;
 use std::ffi::OsString;
 use std::path::{Component, Path, PathBuf};
 
+use config::Options;
 use hub::{ModelFiles, Need};
 
 use super::{FileId, file_id};
-use crate::Options;
-use crate::inputs::Inputs;
+use crate::setup::inputs::Inputs;
 
 /// The kernel's own limit.
 const MOST_LINKS: usize = 40;

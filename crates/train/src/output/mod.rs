@@ -5,10 +5,11 @@
 //! - Whenever the job is killed, each model is whole in one folder, or the next job makes it so ([`moves`]).
 
 pub(crate) mod checkpoints;
+pub mod checksums;
 mod claim;
 mod finished;
 mod input_files;
-pub(crate) mod moves;
+pub mod moves;
 mod overwritten;
 mod owned;
 mod room;
@@ -29,12 +30,12 @@ pub(crate) use owned::Owned;
 pub use owned::exported_files;
 pub(crate) use room::Room;
 
-pub(crate) const LOCK: &str = ".lock";
+pub const LOCK: &str = ".lock";
 /// The ranks of a job that was just killed may take this long to let go.
 const LOCK_PATIENCE: Duration = Duration::from_secs(2);
 
 /// Makes the folder, and keeps other jobs out of it until the file is closed.
-pub(crate) fn lock(dir: &Path) -> Result<File> {
+pub fn lock(dir: &Path) -> Result<File> {
     let file = fs::create_dir_all(dir)
         .and_then(|()| File::options().append(true).create(true).open(dir.join(LOCK)))
         .with_context(|| format!("cannot write to {}; choose another --output_dir", dir.display()))?;
@@ -52,7 +53,7 @@ pub(crate) fn lock(dir: &Path) -> Result<File> {
 }
 
 /// The names in a folder, sorted. One that is not UTF-8 is none of ours.
-pub(crate) fn names(dir: &Path) -> Result<Vec<String>> {
+pub fn names(dir: &Path) -> Result<Vec<String>> {
     let entries = fs::read_dir(dir).and_then(Iterator::collect::<io::Result<Vec<_>>>);
     let entries = entries.with_context(|| format!("cannot list {}", dir.display()))?;
     let mut names: Vec<_> = entries.iter().filter_map(|entry| entry.file_name().into_string().ok()).collect();
@@ -120,7 +121,7 @@ fn remove_empty_parents(dir: &Path, entry: &Path) {
 }
 
 /// Removes a hidden folder in which something was being written.
-pub(crate) fn remove_partial(path: &Path) -> io::Result<()> {
+pub fn remove_partial(path: &Path) -> io::Result<()> {
     match fs::remove_dir_all(path) {
         Err(error) if error.kind() == ErrorKind::NotFound => Ok(()),
         outcome => outcome,

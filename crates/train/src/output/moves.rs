@@ -9,15 +9,15 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result};
 
 use super::{file_id, is_folder, is_present, overwritten, remove_empty_parents, remove_partial, sync_folder};
-use crate::checksums::{read_json, write_json};
 use crate::export::{ExportRecord, Listing};
+use crate::output::checksums::{read_json, write_json};
 
 /// Becomes `previous-N`.
 pub(super) const PARTIAL_PREVIOUS: &str = ".previous.partial";
 /// Lists, in `previous-N`, the entries that may not have left the output folder yet.
 const MOVING: &str = ".moving.json";
 /// Holds the export while it is written.
-pub(crate) const PARTIAL_EXPORT: &str = ".export.partial";
+pub const PARTIAL_EXPORT: &str = ".export.partial";
 /// Holds the export from when it is whole until its last file has moved out.
 const WHOLE_EXPORT: &str = ".export.whole";
 
@@ -87,13 +87,13 @@ fn is_same_file(a: &Path, b: &Path) -> bool {
 
 /// Moves the export that is whole in [`PARTIAL_EXPORT`] to the top of `dir`. Returns where the files went that had
 /// taken its names meanwhile, if any had.
-pub(crate) fn publish_export(dir: &Path, record: &ExportRecord) -> Result<Option<PathBuf>> {
+pub fn publish_export(dir: &Path, record: &ExportRecord) -> Result<Option<PathBuf>> {
     super::publish(&dir.join(PARTIAL_EXPORT), &record.paths(), &dir.join(WHOLE_EXPORT))?;
     finish_export(dir)
 }
 
 /// What to tell the user of the folder that [`publish_export`] returned.
-pub(crate) fn displaced(aside: &Path) -> String {
+pub fn displaced(aside: &Path) -> String {
     format!("Files had appeared under the model's names. They are now in {}.", aside.display())
 }
 
@@ -121,7 +121,7 @@ fn finish_export(dir: &Path) -> Result<Option<PathBuf>> {
 
 /// Completes the moves that a job had decided on when it was killed. Returns whether an export was among them.
 /// The folder must be locked.
-pub(crate) fn recover(dir: &Path) -> Result<bool> {
+pub fn recover(dir: &Path) -> Result<bool> {
     if let Some(aside) =
         previous_folders(dir)?.pop().filter(|aside| is_folder(aside) && aside.join(MOVING).exists())
     {

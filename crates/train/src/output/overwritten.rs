@@ -7,8 +7,8 @@ use anyhow::Result;
 
 use super::moves::previous_folders;
 use super::{InputFiles, is_folder};
-use crate::checksums::{read_json, write_json};
 use crate::export::Listing;
+use crate::output::checksums::{read_json, write_json};
 
 const LIST: &str = ".overwritten.json";
 

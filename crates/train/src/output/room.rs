@@ -5,12 +5,12 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Result, ensure};
+use config::options::Cadence;
 use hub::Dtype;
 use report::Event;
 
-use crate::checkpoint::{Checkpoints, Contents, Kind};
-use crate::log_history::LogHistory;
-use crate::options::Cadence;
+use crate::checkpoint::{CheckpointKind, Checkpoints, Contents};
+use crate::metrics::log_history::LogHistory;
 
 /// What is kept free for small files in any case.
 const MARGIN_BYTES: u64 = 32 << 20;
@@ -47,7 +47,7 @@ impl Room {
         let each = checkpoints.tensor_bytes(kind) + exporter.small_file_bytes() + RECORD_BYTES;
         // Beside a 16-bit export, the fp32 weights may have to be kept.
         let ends_in_fp32 = exporter.dtype == Dtype::F32 || interval.is_some() && kind.dtype == Dtype::F32;
-        let spare = if ends_in_fp32 { 0 } else { checkpoints.tensor_bytes(Kind::FP32_MODEL) };
+        let spare = if ends_in_fp32 { 0 } else { checkpoints.tensor_bytes(CheckpointKind::FP32_MODEL) };
         let bytes =
             |count: u64| each.saturating_mul(count).saturating_add(exporter.bytes() + spare + MARGIN_BYTES);
 

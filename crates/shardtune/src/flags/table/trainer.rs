@@ -1,6 +1,6 @@
 //! The flags of TRL's script, and ours that belong with them.
 
-use train::Schedule;
+use config::LrSchedule;
 
 use super::Kind::{Bool, Choice, Fraction, Limit, List, Mappings, Number, Object, Secret, Size, Steps, Text};
 use super::{COUNT, Flag, INTEGER, Kind, POSITIVE, Section, accepted, honoured, refused};
@@ -107,7 +107,7 @@ const TRAINING: &[Flag] = &[
     honoured("num_train_epochs", Number, "3", "Passes over the data."),
     honoured("max_steps", INTEGER, "-1", "If positive, the number of steps, in place of --num_train_epochs."),
     honoured("learning_rate", Number, "2e-5", "The peak learning rate."),
-    honoured("lr_scheduler_type", Choice(Schedule::NAMES), "linear", "How the rate changes over the run."),
+    honoured("lr_scheduler_type", Choice(LrSchedule::NAMES), "linear", "How the rate changes over the run."),
     honoured("lr_scheduler_kwargs", Object, "", "The schedule's arguments, under transformers' names."),
     honoured("warmup_steps", Steps, "0", "Steps of warm-up; below 1, a share of the run."),
     honoured("warmup_ratio", Number, "0", "Warm-up as a share of the run, if --warmup_steps is 0."),

@@ -1,0 +1,349 @@
+//! What the user asked for, typed and already checked by the command line. Every rank has the same.
+
+use std::num::NonZeroUsize;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use data::{DataOptions, Sampling};
+use report::Sinks;
+use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value};
+
+use crate::LrSchedule;
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Options {
+    pub model: Model,
+    /// `None` tunes every weight.
+    pub lora: Option<Lora>,
+    pub data: DataOptions,
+    pub batch: Batch,
+    pub length: Length,
+    pub optimizer: Optimizer,
+    /// The learning rate, step by step.
+    pub schedule: LrSchedule,
+    pub precision: Precision,
+    /// Whether fp32 products may use a GPU's TF32 units.
+    pub tf32: bool,
+    pub device: Device,
+    /// `None` means every visible GPU.
+    pub gpu_ids: Option<Vec<usize>>,
+    /// Whether master weights and moments lie in host memory when a GPU trains.
+    pub offload: bool,
+    pub strategy: Strategy,
+    pub cluster: Cluster,
+    /// Whether activations are recomputed in the backward pass; `None` leaves it to the plan.
+    pub recompute: Option<bool>,
+    /// Threads of each rank; `None` leaves it to [`Options::threads_per_rank`].
+    pub threads: Option<NonZeroUsize>,
+    /// The most tokens in one micro-batch; `None` leaves it to the plan.
+    pub micro_batch_tokens: Option<usize>,
+    /// Bytes that the plan may count on, if fewer than there are: of a machine for CPU ranks, or of each GPU.
+    pub max_memory: Option<usize>,
+    /// Whether to measure where a step's time goes.
+    pub profile: bool,
+    pub logging: Logging,
+    pub evaluation: Evaluation,
+    pub saving: Saving,
+    /// For dropout. The order of rows has its own seed, in [`Batch::sampling`].
+    pub seed: u64,
+    pub output_dir: PathBuf,
+    pub run_name: Option<String>,
+    /// `--report_to`.
+    pub sinks: Sinks,
+    /// `--ddp_timeout`: how long a rank waits for the others in one collective.
+    pub collective_timeout: Duration,
+    /// The effective value of every honoured or accepted flag under its TRL name, without secrets.
+    pub settings: Map<String, Value>,
+}
+
+impl Options {
+    /// Among how many of `ranks` the model is cut, with `local_ranks` on each machine.
+    pub fn shards(&self, ranks: usize, local_ranks: usize) -> usize {
+        self.strategy.shards(ranks, self.cluster.hybrid_shards.unwrap_or(local_ranks))
+    }
+
+    /// Unless a number was asked for, the `local_ranks` of a machine share the cores that the affinity
+    /// mask and the cgroup's quota allow.
+    pub fn threads_per_rank(&self, local_ranks: usize) -> usize {
+        let cores = || std::thread::available_parallelism().map_or(1, usize::from);
+        self.threads.map_or_else(|| (cores() / local_ranks).max(1), usize::from)
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Model {
+    /// A folder, or a repository on the Hub.
+    pub name_or_path: String,
+    /// `None` means `main`.
+    pub revision: Option<String>,
+    pub export_dtype: ExportDtype,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Lora {
+    /// An adapter to go on training: a folder, or a repository on the Hub.
+    pub adapter: Option<String>,
+    /// For a new adapter all that the flags say; for one that exists, only what the user gave.
+    pub fields: Vec<LoraField>,
+    /// The tokens whose rows train, ascending. `None` leaves the choice to the weights, or to what the run goes on from.
+    pub trainable_tokens: Option<Vec<u32>>,
+}
+
+/// A field of PEFT's `LoraConfig`, and the flag that set it.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct LoraField {
+    pub flag: String,
+    pub name: String,
+    pub value: Value,
+}
+
+/// `--dtype`: the type of the exported weights. Master weights are always fp32.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum ExportDtype {
+    /// The type that the starting model is stored in.
+    Auto,
+    Float32,
+    Bfloat16,
+    Float16,
+}
+
+impl ExportDtype {
+    /// `stored` is the type of the starting weights.
+    pub fn or_stored(self, stored: hub::Dtype) -> hub::Dtype {
+        match self {
+            Self::Auto => stored,
+            Self::Float32 => hub::Dtype::F32,
+            Self::Bfloat16 => hub::Dtype::Bf16,
+            Self::Float16 => hub::Dtype::F16,
+        }
+    }
+}
+
+/// Every size is at least 1.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Batch {
+    pub per_device_train: usize,
+    pub per_device_eval: usize,
+    pub accumulation: usize,
+    /// How many ranks count as one device: the size of context or sequence parallelism.
+    pub ranks_per_batch: usize,
+    pub drop_last: bool,
+    /// Holds `--data_seed`, or else `--seed`.
+    pub sampling: Sampling,
+}
+
+impl Batch {
+    /// Rows in one of TRL's training passes, over all `ranks`.
+    pub fn train_rows(self, ranks: usize) -> usize {
+        self.per_device_train.saturating_mul(ranks / self.ranks_per_batch)
+    }
+
+    pub fn eval_rows(self, ranks: usize) -> usize {
+        self.per_device_eval.saturating_mul(ranks / self.ranks_per_batch)
+    }
+}
+
+/// How long to train. Either number is above 0.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Length {
+    Epochs(f64),
+    Steps(u64),
+}
+
+impl Length {
+    pub fn total_steps(self, steps_per_epoch: u64) -> u64 {
+        match self {
+            Self::Epochs(epochs) => (epochs * steps_per_epoch as f64).ceil() as u64,
+            Self::Steps(steps) => steps,
+        }
+    }
+}
+
+/// AdamW and clipping.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Optimizer {
+    pub beta1: f64,
+    pub beta2: f64,
+    pub epsilon: f64,
+    pub weight_decay: f64,
+    /// `None` turns clipping off.
+    pub max_grad_norm: Option<f64>,
+}
+
+/// The type that products are computed in.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Precision {
+    Fp32,
+    Bf16,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Device {
+    Auto,
+    Cpu,
+    Cuda,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "SCREAMING_SNAKE_CASE")]
+pub enum Strategy {
+    /// Weights, gradients and moments are sharded, and weights are gathered for each pass.
+    FullShard,
+    /// The same, but weights stay gathered from the forward pass to the backward pass.
+    ShardGradOp,
+    /// Every rank holds everything.
+    NoShard,
+    /// As `FullShard` within groups of ranks, each of which holds a replica.
+    HybridShard,
+    /// As `ShardGradOp` within such groups.
+    HybridShardZero2,
+}
+
+impl Strategy {
+    pub fn reshards_after_forward(self) -> bool {
+        matches!(self, Self::FullShard | Self::HybridShard)
+    }
+
+    /// Among how many of `ranks` the model is cut, where a hybrid strategy has groups of `hybrid_shards`.
+    pub fn shards(self, ranks: usize, hybrid_shards: usize) -> usize {
+        match self {
+            Self::FullShard | Self::ShardGradOp => ranks,
+            Self::NoShard => 1,
+            Self::HybridShard | Self::HybridShardZero2 => hybrid_shards,
+        }
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Cluster {
+    /// `--main_process_ip` and `--main_process_port`; `None` leaves it to the launcher's variables.
+    pub main_address: Option<String>,
+    pub main_port: Option<u16>,
+    /// The size of a group under a hybrid strategy; `None` makes each machine a group.
+    pub hybrid_shards: Option<usize>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Logging {
+    pub cadence: Cadence,
+    pub first_step: bool,
+    /// Whether a terminal gets a progress bar; `--disable_tqdm` gives it plain lines.
+    pub progress_bar: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Evaluation {
+    pub cadence: Cadence,
+    pub on_start: bool,
+    /// The cadence is silent until this many of its own units, steps or epochs, are done.
+    pub delay: f64,
+}
+
+impl Evaluation {
+    /// Whether the run needs evaluation data at all.
+    pub fn is_wanted(&self) -> bool {
+        self.on_start || self.cadence != Cadence::Never
+    }
+}
+
+/// Checkpoints. The final model is written whatever this says.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Saving {
+    pub cadence: Cadence,
+    /// At least 1.
+    pub total_limit: Option<usize>,
+    pub only_model: bool,
+    pub best: Option<BestModel>,
+    pub resume: Resume,
+    /// Whether an earlier run in the output folder is deleted, unless this one goes on with it.
+    pub overwrite: bool,
+}
+
+impl Saving {
+    pub fn loads_best(&self) -> bool {
+        self.best.as_ref().is_some_and(|best| best.load_at_end)
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct BestModel {
+    /// A key of an evaluation's entry, such as `eval_loss`.
+    pub metric: String,
+    pub greater_is_better: bool,
+    /// Whether a new best is saved even if no checkpoint is due. If not, only those that are due compete.
+    pub always_saved: bool,
+    pub load_at_end: bool,
+}
+
+/// The run goes on from the first of these that there is, and otherwise starts afresh.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Resume {
+    /// The newest sound checkpoint of the output folder.
+    pub newest: bool,
+    pub path: Option<PathBuf>,
+}
+
+/// How often something happens.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Cadence {
+    Never,
+    /// The number is above 0.
+    Every(Steps),
+    EveryEpoch,
+}
+
+impl Cadence {
+    /// The steps from one time to the next, if that is how it is given.
+    pub fn interval(self, total_steps: u64) -> Option<u64> {
+        if let Self::Every(interval) = self { Some(interval.of(total_steps)) } else { None }
+    }
+
+    /// Whether `step`, counted from 1, falls on the cadence. `ends_epoch` says that it is its epoch's last.
+    pub fn is_due(self, step: u64, total_steps: u64, ends_epoch: bool) -> bool {
+        match self {
+            Self::Never => false,
+            Self::Every(interval) => step.is_multiple_of(interval.of(total_steps)),
+            // transformers closes an epoch that the end of the run cuts short, too.
+            Self::EveryEpoch => ends_epoch || step == total_steps,
+        }
+    }
+}
+
+/// A number of steps, given outright or as a share of the run.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Steps {
+    Count(u64),
+    Ratio(f64),
+}
+
+impl Steps {
+    pub fn of(self, total_steps: u64) -> u64 {
+        match self {
+            Self::Count(count) => count,
+            Self::Ratio(ratio) => (ratio * total_steps as f64).ceil() as u64,
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn cadences_fall_where_transformers_puts_them() {
+        let due =
+            |cadence: Cadence| (1..=10).filter(|&s| cadence.is_due(s, 10, s % 4 == 0)).collect::<Vec<_>>();
+        assert_eq!(due(Cadence::Every(Steps::Count(4))), [4, 8]);
+        assert_eq!(due(Cadence::Every(Steps::Ratio(0.25))), [3, 6, 9]);
+        assert_eq!(due(Cadence::EveryEpoch), [4, 8, 10]);
+        assert!(due(Cadence::Never).is_empty());
+    }
+
+    #[test]
+    fn a_fraction_of_an_epoch_rounds_up() {
+        assert_eq!([Length::Epochs(1.5), Length::Steps(2)].map(|length| length.total_steps(7)), [11, 2]);
+    }
+}

@@ -1,0 +1,92 @@
+//! Safetensors files of the trainable parameters, which all ranks fill at once, each with its own slices.
+
+use std::path::Path;
+
+use anyhow::Result;
+use fsdp::State;
+use hub::{Dtype, WeightLayout, WeightWriter};
+
+use crate::distributed::consensus::{agree, combine_checksums, on_rank0};
+use crate::engine::Engine;
+use crate::output::checksums::Written;
+use crate::plan::Plan;
+use crate::weights::identity::BaseIdentity;
+
+/// Elements of a frozen table that are copied at once.
+const CHUNK: usize = 1 << 18;
+
+/// One value for each trainable element: a file, or for a very large model several.
+pub(crate) struct TensorFiles {
+    state: State,
+    layout: WeightLayout,
+    /// For each parameter, the layout's tensors that hold it.
+    places: Vec<Vec<usize>>,
+}
+
+impl TensorFiles {
+    /// An adapter's weights record their `base`, without which they mean nothing.
+    pub(crate) fn new(
+        plan: &Plan,
+        state: State,
+        stem: &str,
+        dtype: Dtype,
+        base: Option<&BaseIdentity>,
+    ) -> Self {
+        let (parameters, mut saved) = (&plan.decoder.parameters, plan.decoder.saved_tensors());
+        if state == State::Weights {
+            saved.extend(
+                plan.decoder.saved_tables.iter().map(|&table| (plan.decoder.peft_name(table), table)),
+            );
+        }
+        let mut places = vec![Vec::new(); parameters.len()];
+        saved.iter().enumerate().for_each(|(place, &(_, index))| places[index].push(place));
+        let tensors = saved.into_iter().map(|(name, index)| (name, parameters[index].shape.clone()));
+        let is_adapter = state == State::Weights && plan.decoder.adapter_config.is_some();
+        let metadata = base.filter(|_| is_adapter).map(BaseIdentity::metadata).unwrap_or_default();
+        Self { state, layout: WeightLayout::new(stem, tensors, dtype, &metadata), places }
+    }
+
+    pub(crate) fn bytes(&self) -> u64 {
+        self.layout.total_bytes()
+    }
+
+    /// All ranks call this, and it returns once the files are on the disk. Rank 0 adds them to `written`.
+    pub(crate) fn write(&self, engine: &Engine, dir: &Path, written: &mut Written) -> Result<()> {
+        let world = engine.world;
+        on_rank0(world, || self.layout.create(dir))?;
+        let shares = agree(world, self.fill(engine, dir))?;
+        written.crcs.extend(self.layout.checksums(&combine_checksums(world, &shares)?));
+        written.files.extend(on_rank0(world, || self.layout.finish(dir))?);
+        Ok(())
+    }
+
+    /// Returns this rank's share of each file's checksum.
+    fn fill(&self, engine: &Engine, dir: &Path) -> Result<Vec<u32>> {
+        let writer = self.layout.writer(dir)?;
+        engine.sharded.save(
+            self.state,
+            |parameter| engine.plan.decoder.parameters[parameter].trainable,
+            |parameter, first, values| {
+                self.places[parameter].iter().try_for_each(|&place| writer.write(place, first, values))
+            },
+        )?;
+        self.copy_frozen_tables(engine, &writer)?;
+        writer.sync()?;
+        Ok(writer.checksum_shares())
+    }
+
+    /// The ranks take turns. They read the starting weights, since the shards hold a frozen table rounded.
+    fn copy_frozen_tables(&self, engine: &Engine, writer: &WeightWriter) -> Result<()> {
+        let (decoder, world) = (&engine.plan.decoder, engine.world);
+        for &table in &decoder.saved_tables {
+            let Some(&place) = self.places[table].first() else { continue };
+            let len = decoder.parameters[table].elements();
+            for first in (0..len).step_by(CHUNK).skip(world.rank()).step_by(world.size()) {
+                let mut values = vec![0.0; CHUNK.min(len - first)];
+                engine.initial_weights.read_table(table, first, &mut values)?;
+                writer.write(place, first, &values)?;
+            }
+        }
+        Ok(())
+    }
+}

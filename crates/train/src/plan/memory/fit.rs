@@ -1,0 +1,161 @@
+//! Cuts a job until it fits: smaller micro-batches first, which cost little, and then as few recomputed blocks as
+//! it takes. If nothing fits, finds what would.
+
+use std::ops::RangeInclusive;
+
+use anyhow::{Result, bail};
+use config::options::Strategy;
+use kernels::Dtype;
+use model::{Decoder, LoraSource};
+use serde::Serialize;
+
+use super::{Capacity, Hardware, Tokens, USABLE, Usage, Workload, size};
+
+/// No remedy asks for more.
+const MOST_RANKS: usize = 1024;
+/// Nor for rows shorter than this.
+const SHORTEST_ROWS: usize = 16;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+pub(crate) struct Fit {
+    pub(crate) micro_batch_tokens: usize,
+    /// The first so many blocks keep only their input, and run again in the backward pass.
+    pub(crate) recomputed_blocks: usize,
+    /// Bytes on each rank.
+    pub(crate) usage: Usage,
+}
+
+impl Workload<'_> {
+    pub(crate) fn fit(&self) -> Result<Fit> {
+        let (budgets, blocks) = self.choices();
+        let fits = |budget, blocks| Ok(self.usage(budget, blocks)?.total() <= self.capacity.usable_bytes());
+        let Some(recomputed_blocks) = least(blocks.clone(), |blocks| fits(*budgets.start(), blocks))? else {
+            bail!(self.refusal()?);
+        };
+        // Where blocks are recomputed only to fit, the room left is less than one block's.
+        let (smallest, ample) = budgets.into_inner();
+        let cut = least(0..=ample - smallest, |cut| fits(ample - cut, recomputed_blocks))?;
+        let micro_batch_tokens = cut.map_or(smallest, |cut| ample - cut);
+        Ok(Fit {
+            micro_batch_tokens,
+            recomputed_blocks,
+            usage: self.usage(micro_batch_tokens, recomputed_blocks)?,
+        })
+    }
+
+    /// The micro-batch budgets and the numbers of recomputed blocks that the flags leave open.
+    fn choices(&self) -> (RangeInclusive<usize>, RangeInclusive<usize>) {
+        let (shortest, blocks) = (self.train.longest, self.decoder.blocks.len());
+        let budgets = match self.micro_batch_tokens {
+            Some(tokens) => tokens..=tokens,
+            None => shortest..=self.capacity.ample_tokens.max(shortest),
+        };
+        let blocks = match self.recompute {
+            Some(true) => blocks..=blocks,
+            Some(false) => 0..=0,
+            None => 0..=blocks,
+        };
+        (budgets, blocks)
+    }
+
+    fn least_usage(&self) -> Result<Usage> {
+        let (budgets, blocks) = self.choices();
+        self.usage(*budgets.start(), *blocks.end())
+    }
+
+    fn can_fit(&self) -> Result<bool> {
+        Ok(self.least_usage()?.total() <= self.capacity.usable_bytes())
+    }
+
+    fn refusal(&self) -> Result<String> {
+        let (usage, capacity) = (self.least_usage()?, self.capacity);
+        let memory = if capacity.hardware == Hardware::Gpu { "on each GPU" } else { "on the machine" };
+        let mut remedies = self.remedies()?;
+        // Rounded up by more than the last digit shown.
+        let needed = (usage.total() as f64 / USABLE) as usize * capacity.sharers();
+        let digit = 10_usize.pow(needed.ilog10() / 3 * 3) / 10;
+        remedies.push(format!("{} of memory {memory}, and no lower --max_memory", size(needed + digit)));
+        Ok(format!(
+            "the job does not fit in memory. A rank needs at least {} and may use {} of its {}\n  {}\n\
+             It would fit with any one of:\n  {}",
+            size(usage.total()),
+            size(capacity.usable_bytes()),
+            size(capacity.bytes),
+            usage.to_string().replace('\n', "\n  "),
+            remedies.join("\n  ")
+        ))
+    }
+
+    /// Each has been tried, and is enough by itself.
+    fn remedies(&self) -> Result<Vec<String>> {
+        let all_linear = serde_json::json!({"r": 16, "target_modules": "all-linear"});
+        let adapted = Decoder::with_lora(self.decoder.spec.clone(), &all_linear, LoraSource::Flags)?;
+        let full_tuning = self.decoder.adapters.is_empty();
+        let changes = [
+            ("--micro_batch_tokens left out", Self { micro_batch_tokens: None, ..*self }),
+            ("--activation_checkpointing left out", Self { recompute: None, ..*self }),
+            ("--fsdp_sharding_strategy FULL_SHARD", Self { strategy: Strategy::FullShard, ..*self }),
+            ("--fsdp_offload_params true", Self { offload: true, ..*self }),
+            ("--bf16 true", Self { compute: Dtype::Bf16, ..*self }),
+            ("--use_peft", Workload { decoder: if full_tuning { &adapted } else { self.decoder }, ..*self }),
+        ];
+        let mut remedies = Vec::new();
+        for (flags, changed) in changes {
+            remedies.extend(changed.can_fit()?.then(|| flags.to_owned()));
+        }
+        let unfixed = Self { micro_batch_tokens: None, recompute: None, ..*self };
+        if self.micro_batch_tokens.is_some()
+            && self.recompute.is_some()
+            && remedies.is_empty()
+            && unfixed.can_fit()?
+        {
+            remedies.push("both --micro_batch_tokens and --activation_checkpointing left out".to_owned());
+        }
+        remedies.extend(self.ranks_that_fit()?.map(|ranks| format!("--num_processes {ranks}")));
+        remedies.extend(self.length_that_fits()?.map(|length| format!("--max_length {length}")));
+        Ok(remedies)
+    }
+
+    /// Each further GPU brings its memory. On a CPU, each further rank takes from the same memory.
+    fn ranks_that_fit(&self) -> Result<Option<usize>> {
+        let Hardware::Cpu { local_ranks, threads } = self.capacity.hardware else {
+            return least(self.ranks..=MOST_RANKS, |ranks| Self { ranks, ..*self }.can_fit());
+        };
+        let machines = self.ranks / local_ranks;
+        let with_fewer = |fewer: usize| {
+            let left = local_ranks - fewer;
+            let hardware =
+                Hardware::Cpu { local_ranks: left, threads: (threads * local_ranks).div_ceil(left) };
+            let capacity =
+                Capacity { bytes: self.capacity.bytes * local_ranks / left, hardware, ..self.capacity };
+            Self { ranks: machines * left, capacity, ..*self }
+        };
+        Ok(least(0..=local_ranks - 1, |fewer| with_fewer(fewer).can_fit())?
+            .map(|fewer| with_fewer(fewer).ranks))
+    }
+
+    fn length_that_fits(&self) -> Result<Option<usize>> {
+        let longest = self.longest();
+        let shorter_by = |by: usize| {
+            let cut = |tokens: Tokens| Tokens { longest: tokens.longest.min(longest - by), ..tokens };
+            Self { train: cut(self.train), eval: self.eval.map(cut), ..*self }.can_fit()
+        };
+        Ok(least(0..=longest.saturating_sub(SHORTEST_ROWS), shorter_by)?.map(|by| longest - by))
+    }
+}
+
+/// The least number in `range` that `holds` is true of, given that it is then true of all above.
+fn least(range: RangeInclusive<usize>, holds: impl Fn(usize) -> Result<bool>) -> Result<Option<usize>> {
+    let (mut fails, mut passes) = range.into_inner();
+    if holds(fails)? {
+        return Ok(Some(fails));
+    }
+    if passes <= fails || !holds(passes)? {
+        return Ok(None);
+    }
+    while passes - fails > 1 {
+        let middle = fails.midpoint(passes);
+        if holds(middle)? { passes = middle } else { fails = middle }
+    }
+    Ok(Some(passes))
+}

@@ -1,0 +1,95 @@
+//! The memory plan: what a rank has, what a job needs of it, and how the job is cut until it fits.
+
+mod fit;
+mod host;
+#[cfg(test)]
+mod tests;
+mod usage;
+
+use anyhow::Result;
+use comm::Collectives;
+use config::Options;
+
+pub(crate) use fit::Fit;
+pub use host::total_bytes;
+pub(crate) use host::{available_bytes, peak_resident_bytes};
+pub(crate) use usage::{Tokens, Usage, Workload};
+
+/// The share of the memory that a plan may fill. The rest is for the system, and for the plan's own error.
+const USABLE: f64 = 0.9;
+
+/// What one rank has to work with.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Capacity {
+    pub(crate) bytes: usize,
+    /// A micro-batch of more tokens than this runs no faster.
+    pub(crate) ample_tokens: usize,
+    pub(crate) hardware: Hardware,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Hardware {
+    /// `local_ranks` share a machine's memory, each with so many threads.
+    Cpu {
+        local_ranks: usize,
+        threads: usize,
+    },
+    Gpu,
+}
+
+impl Capacity {
+    /// Of each of this machine's `local_ranks`.
+    pub(crate) fn cpu(options: &Options, local_ranks: usize) -> Result<Self> {
+        Ok(Self::cpu_with(options, local_ranks, host::total_bytes()?))
+    }
+
+    pub(crate) fn cpu_with(options: &Options, local_ranks: usize, machine_bytes: usize) -> Self {
+        let threads = options.threads_per_rank(local_ranks);
+        Self {
+            bytes: capped(options, machine_bytes) / local_ranks,
+            // Past some thousand tokens a thread, packing weights and reducing gradients are a percent or two.
+            ample_tokens: 2048 * threads.min(4),
+            hardware: Hardware::Cpu { local_ranks, threads },
+        }
+    }
+
+    pub(crate) fn gpu(options: &Options, device_bytes: usize) -> Self {
+        Self { bytes: capped(options, device_bytes), ample_tokens: 16384, hardware: Hardware::Gpu }
+    }
+
+    /// Every rank must make the same plan, so all take the capacity of the one with the least memory.
+    pub(crate) fn agreed(self, world: &dyn Collectives) -> Result<Self> {
+        let (local_ranks, threads) = match self.hardware {
+            Hardware::Cpu { local_ranks, threads } => (local_ranks, threads),
+            Hardware::Gpu => (1, 0),
+        };
+        let own = [self.bytes, self.ample_tokens, local_ranks, threads];
+        let all = world.exchange(&own.map(|number| number as f64))?;
+        let least = all.iter().map(|theirs| std::array::from_fn(|i| theirs[i] as usize)).min();
+        let [bytes, ample_tokens, local_ranks, threads] = least.unwrap_or(own);
+        let hardware = if self.hardware == Hardware::Gpu {
+            Hardware::Gpu
+        } else {
+            Hardware::Cpu { local_ranks, threads }
+        };
+        Ok(Self { bytes, ample_tokens, hardware })
+    }
+
+    /// Ranks that draw on one memory.
+    pub(crate) fn sharers(self) -> usize {
+        if let Hardware::Cpu { local_ranks, .. } = self.hardware { local_ranks } else { 1 }
+    }
+
+    pub(crate) fn usable_bytes(self) -> usize {
+        (self.bytes as f64 * USABLE) as usize
+    }
+}
+
+fn capped(options: &Options, bytes: usize) -> usize {
+    options.max_memory.map_or(bytes, |most| most.min(bytes))
+}
+
+/// For people, in the decimal units in which hardware is sold.
+pub fn size(bytes: usize) -> String {
+    bytesize::ByteSize(bytes as u64).display().si().to_string()
+}

@@ -1,0 +1,103 @@
+//! Plans for Llama 2 7B, on hardware that need not be here.
+
+use config::options::Strategy;
+use kernels::Dtype;
+use model::{Decoder, LoraSource, ModelSpec};
+use serde_json::json;
+
+use super::{Capacity, Hardware, Tokens, Workload};
+
+const GB: usize = 1_000_000_000;
+const PARAMETERS: usize = 6_738_415_616;
+
+fn llama() -> ModelSpec {
+    ModelSpec::from_config(&json!({"model_type": "llama"})).unwrap()
+}
+
+/// Eight rows of up to 4,096 tokens for each GPU.
+fn workload(decoder: &Decoder, ranks: usize, bytes: usize) -> Workload<'_> {
+    Workload {
+        decoder,
+        compute: Dtype::Bf16,
+        strategy: Strategy::FullShard,
+        ranks,
+        hybrid_shards: ranks,
+        capacity: Capacity { bytes, ample_tokens: 16384, hardware: Hardware::Gpu },
+        offload: false,
+        train: Tokens { longest: 4096, in_all: 8 * 4096, uniform: false },
+        eval: None,
+        micro_batch_tokens: None,
+        recompute: None,
+    }
+}
+
+#[test]
+fn state_is_eighteen_bytes_a_trained_parameter_and_two_a_frozen_one() {
+    let state = |workload: Workload| {
+        let usage = workload.fit().unwrap().usage;
+        [usage.weights, usage.gradients, usage.moments, usage.offloaded].map(|bytes| bytes * 8 / PARAMETERS)
+    };
+    let (full, lora) =
+        (Decoder::new(llama()), Decoder::with_lora(llama(), &json!({}), LoraSource::Flags).unwrap());
+    assert_eq!(state(workload(&full, 8, 80 * GB)), [6, 4, 8, 0]);
+    assert_eq!(state(Workload { compute: Dtype::F32, ..workload(&full, 8, 80 * GB) }), [4, 4, 8, 0]);
+    assert_eq!(state(Workload { offload: true, ..workload(&full, 8, 80 * GB) }), [2, 4, 0, 12]);
+    assert_eq!(state(workload(&lora, 8, 80 * GB)), [2, 0, 0, 0]);
+    assert_eq!(state(Workload { strategy: Strategy::NoShard, ..workload(&lora, 8, 80 * GB) }), [16, 0, 0, 0]);
+}
+
+#[test]
+fn micro_batches_are_cut_first_and_then_as_few_blocks_as_must_be_are_recomputed() {
+    let decoder = Decoder::new(llama());
+    let [roomy, cut, tight] = [200, 80, 32].map(|gigabytes| {
+        let workload = workload(&decoder, 8, gigabytes * GB);
+        let (fit, usable) = (workload.fit().unwrap(), workload.capacity.usable_bytes());
+        assert!(fit.usage.total() <= usable);
+        if let Some(fewer) = fit.recomputed_blocks.checked_sub(1) {
+            assert!(workload.usage(4096, fewer).unwrap().total() > usable);
+        }
+        (fit.micro_batch_tokens, fit.recomputed_blocks)
+    });
+    assert_eq!(roomy, (16384, 0));
+    assert!(matches!(cut, (4097..16384, 0)), "{cut:?}");
+    assert!(matches!(tight, (4096..4600, 1..32)), "{tight:?}");
+}
+
+#[test]
+fn a_flag_wins_and_the_plan_fits_around_it() {
+    let decoder = Decoder::new(llama());
+    let fit = Workload { micro_batch_tokens: Some(20000), ..workload(&decoder, 8, 80 * GB) }.fit().unwrap();
+    assert!(matches!((fit.micro_batch_tokens, fit.recomputed_blocks), (20000, 1..32)), "{fit:?}");
+    let fit = Workload { recompute: Some(true), ..workload(&decoder, 8, 200 * GB) }.fit().unwrap();
+    assert_eq!((fit.micro_batch_tokens, fit.recomputed_blocks), (16384, 32));
+    let refusal =
+        Workload { recompute: Some(false), ..workload(&decoder, 8, 32 * GB) }.fit().unwrap_err().to_string();
+    assert!(
+        refusal.contains("--activation_checkpointing left out") && refusal.contains("--max_length"),
+        "{refusal}"
+    );
+}
+
+#[test]
+fn a_refusal_names_the_fewest_ranks_that_fit_and_nothing_that_would_not() {
+    let decoder = Decoder::new(llama());
+    let refusal = workload(&decoder, 1, 24 * GB).fit().unwrap_err().to_string();
+    let ranks = refusal.lines().find_map(|line| line.trim().strip_prefix("--num_processes ")).unwrap();
+    let ranks: usize = ranks.parse().unwrap();
+    assert!(
+        workload(&decoder, ranks, 24 * GB).fit().is_ok()
+            && workload(&decoder, ranks - 1, 24 * GB).fit().is_err()
+    );
+    assert!(
+        refusal.contains("--use_peft") && !refusal.contains("--max_length") && !refusal.contains("offload"),
+        "{refusal}"
+    );
+}
+
+#[test]
+fn on_a_cpu_the_remedy_is_fewer_ranks() {
+    let (decoder, hardware) = (Decoder::new(llama()), Hardware::Cpu { local_ranks: 8, threads: 1 });
+    let capacity = Capacity { bytes: 150 * GB / 8, ample_tokens: 2048, hardware };
+    let refusal = Workload { capacity, ..workload(&decoder, 8, 0) }.fit().unwrap_err().to_string();
+    assert!(refusal.contains("--num_processes 2\n"), "{refusal}");
+}

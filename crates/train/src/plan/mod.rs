@@ -1,0 +1,149 @@
+//! Everything that is decided before a weight is loaded. Every rank makes the same plan.
+
+pub(crate) mod memory;
+pub(crate) mod steps;
+
+use anyhow::{Result, ensure};
+use config::Options;
+use config::options::Precision;
+use fsdp::Layout;
+use kernels::Dtype;
+use model::{Decoder, Parameter};
+
+use crate::plan::memory::{Capacity, Fit, Hardware, Tokens, Workload, size};
+use crate::plan::steps::Steps;
+use crate::setup::inputs::Inputs;
+
+/// Far above any real model, and small enough that no count of bytes overflows.
+const MOST_PARAMETERS: usize = 1 << 44;
+
+pub(crate) struct Plan {
+    pub(crate) decoder: Decoder,
+    pub(crate) layout: Layout,
+    pub(crate) ranks: usize,
+    pub(crate) compute: Dtype,
+    pub(crate) steps: Steps,
+    pub(crate) longest_document: usize,
+    pub(crate) capacity: Capacity,
+    pub(crate) fit: Fit,
+}
+
+impl Plan {
+    /// Fails if the job cannot be made to fit in `capacity`.
+    pub(crate) fn new(
+        options: &Options,
+        inputs: &Inputs,
+        (ranks, local_ranks): (usize, usize),
+        capacity: Capacity,
+    ) -> Result<Self> {
+        let mut decoder = inputs.decoder(options)?;
+        if capacity.hardware == Hardware::Gpu {
+            let (head_dim, widest) = (decoder.spec.query_heads().1, cuda::WIDEST_HEAD);
+            ensure!(head_dim <= widest, "heads wider than {widest} cannot run on a GPU; pass --device cpu");
+            // A GPU's products outrun its memory so far that a chunk needs thousands of rows.
+            decoder.head.allow_logits(capacity.bytes / 128);
+        }
+        let parameters: usize = decoder.parameters.iter().map(Parameter::elements).sum();
+        ensure!(parameters <= MOST_PARAMETERS, "the model has {parameters} parameters; see its config.json");
+        let steps = Steps::new(inputs.train.statistics.rows, ranks, options.batch, options.length)?;
+        let compute = if options.precision == Precision::Bf16 { Dtype::Bf16 } else { Dtype::F32 };
+        let workload = Workload {
+            decoder: &decoder,
+            compute,
+            strategy: options.strategy,
+            ranks,
+            hybrid_shards: options.shards(ranks, local_ranks),
+            capacity,
+            offload: options.offload,
+            train: Tokens::new(&inputs.train.statistics, steps.rows_per_step, ranks),
+            eval: inputs.eval.as_ref().map(|eval| Tokens::new(&eval.statistics, usize::MAX, ranks)),
+            micro_batch_tokens: options.micro_batch_tokens,
+            recompute: options.recompute,
+        };
+        let (layout, fit) = (workload.layout(), workload.fit()?);
+        let longest_document =
+            inputs.splits().map(|split| split.statistics.longest_document).fold(1, usize::max);
+        Ok(Self { decoder, layout, ranks, compute, steps, longest_document, capacity, fit })
+    }
+
+    /// A plan counts on the whole machine, so that it repeats. This says if others hold too much of it now.
+    pub(crate) fn shortage(&self, local_ranks: usize) -> Option<String> {
+        let usage = self.fit.usage;
+        let on_host = if self.capacity.hardware == Hardware::Gpu { usage.offloaded } else { usage.total() };
+        let (needed, available) = (on_host * local_ranks, memory::available_bytes()?);
+        (needed > available).then(|| {
+            format!(
+                "The plan needs {} of this machine's memory, and {} is free now. If the run is killed, stop other \
+                 programs or set --max_memory.",
+                size(needed),
+                size(available)
+            )
+        })
+    }
+
+    /// What a run is too short for, which its flags alone do not show.
+    pub(crate) fn too_short(&self, options: &Options) -> Vec<String> {
+        let (total, mut remarks) = (self.steps.total, Vec::new());
+        if options.schedule.ends_in_warmup(total) {
+            remarks.push(format!(
+                "The run ends after step {total}, within its warm-up, so --learning_rate is never reached."
+            ));
+        }
+        if let Some(interval) = options.logging.cadence.interval(total).filter(|&interval| interval > total)
+            && !options.logging.first_step
+        {
+            remarks.push(format!(
+                "The run ends after step {total}, so --logging_steps {interval} logs no step."
+            ));
+        }
+        remarks
+    }
+
+    /// Floating-point operations for `tokens`, as transformers estimates them.
+    pub(crate) fn operations(&self, tokens: u64) -> f64 {
+        6.0 * tokens as f64 * self.decoder.parameters_outside_tables() as f64
+    }
+
+    /// The plan as people read it.
+    pub(crate) fn summary(&self, options: &Options, inputs: &Inputs, device: String) -> report::Plan {
+        let (parameters, data) = (&self.decoder.parameters, &inputs.train.statistics);
+        let count = |parameter: &Parameter| parameter.elements() as u64;
+        let recomputed = match self.fit.recomputed_blocks {
+            0 => String::new(),
+            blocks => format!(", {blocks} of {} blocks recomputed", self.decoder.blocks.len()),
+        };
+        let Fit { micro_batch_tokens, usage, .. } = self.fit;
+        let details = [
+            ("micro-batch", format!("up to {micro_batch_tokens} tokens a rank{recomputed}")),
+            ("memory", format!("{} of {} a rank\n{usage}", size(usage.total()), size(self.capacity.bytes))),
+        ];
+        let mut details = details.map(|(label, text)| (label.to_owned(), text)).to_vec();
+        let (shards, replicas) = (self.layout.shards, self.ranks / self.layout.shards);
+        if shards > 1 && replicas > 1 {
+            details.push(("groups".to_owned(), format!("{replicas} replicas of {shards} shards")));
+        }
+        details.extend(inputs.vocabulary.details());
+        details.push(("source".to_owned(), inputs.train.notes.join("\n")));
+        if let Some(eval) = &inputs.eval {
+            details
+                .push(("evaluation".to_owned(), format!("{}\n{}", eval.statistics, eval.notes.join("\n"))));
+        }
+        report::Plan {
+            model: options.model.name_or_path.clone(),
+            parameters: parameters.iter().map(count).sum(),
+            trainable_parameters: parameters.iter().filter(|parameter| parameter.trainable).map(count).sum(),
+            ranks: self.ranks,
+            strategy: serde_json::json!(options.strategy).as_str().unwrap_or_default().to_owned(),
+            device,
+            precision: if self.compute == Dtype::Bf16 { "bf16" } else { "fp32" }.to_owned(),
+            steps: self.steps.total,
+            rows_per_step: self.steps.rows_per_step.min(data.rows) as u64,
+            rows: data.rows as u64,
+            tokens: data.tokens,
+            rows_cut: data.rows_cut as u64,
+            rows_dropped: data.rows_dropped as u64,
+            packed_from: options.data.packing.then(|| (data.rows_read - data.rows_dropped) as u64),
+            details,
+        }
+    }
+}

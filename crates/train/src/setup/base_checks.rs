@@ -1,0 +1,102 @@
+//! Whether a job is the run that it claims to go on with: the same base model, and for a finished run the same result.
+
+use anyhow::{Context, Result, ensure};
+use comm::Collectives;
+use config::Options;
+use fsdp::{ShardedParams, State};
+
+use crate::checkpoint::ResumeFrom;
+use crate::checkpoint::recipe::Recipe;
+use crate::distributed::consensus::{agree, broadcast, on_rank0};
+use crate::output::{Finished, Owned};
+use crate::plan::Plan;
+use crate::setup::inputs::Inputs;
+use crate::weights::adapter;
+use crate::weights::identity::{Base, BaseIdentity, WeightsHash};
+use crate::weights::initial::InitialWeights;
+
+pub(crate) struct BaseChecks<'a> {
+    pub(crate) options: &'a Options,
+    pub(crate) inputs: &'a Inputs,
+    pub(crate) plan: &'a Plan,
+    pub(crate) weights: &'a InitialWeights<'a>,
+    pub(crate) world: &'a dyn Collectives,
+}
+
+impl BaseChecks<'_> {
+    /// All ranks call this. It returns what to tell the user, if the run that this job resumes is over.
+    /// Fails if the job wants another result.
+    pub(crate) fn is_complete(&self, recipe: &Recipe) -> Result<Option<String>> {
+        let (options, world, files, total) =
+            (self.options, self.world, &self.inputs.files, self.plan.steps.total);
+        let found = on_rank0(world, || {
+            self.check_is_same_trial()?;
+            Finished::find(options, total)
+        })?;
+        let Some(finished) = broadcast(world, 0, &found)? else { return Ok(None) };
+        let message = agree(
+            world,
+            finished.explain(options, finished.check_is_this_job(options, self.inputs, total, recipe)),
+        )?;
+        let base = if broadcast(world, 0, &finished.needs_base_weights(options, files))? {
+            BaseIdentity::new(files.config(), self.weights.hash(world)?)
+        } else {
+            BaseIdentity::of_config(files.config())
+        };
+        agree(world, finished.explain(options, finished.check_base(files, &base)))?;
+        Ok(finished.is_whole.then_some(message))
+    }
+
+    /// A trial that went on from another's weights would report them as the result of its own values.
+    fn check_is_same_trial(&self) -> Result<()> {
+        let (options, dir) = (self.options, &self.options.output_dir);
+        ensure!(
+            !(options.saving.resume.newest
+                && options.sinks.is_another_trial_than(dir)
+                && Owned::survey(dir)?.has_saved()),
+            "{} holds a run that is not this trial of the sweep; give each trial its own --output_dir, or leave out \
+             --resume_from_checkpoint",
+            dir.display()
+        );
+        Ok(())
+    }
+
+    /// All ranks call this. It loads the starting weights, unless the checkpoint has all of them, and returns
+    /// the run's base.
+    pub(crate) fn load_base(
+        &self,
+        origin: &ResumeFrom,
+        recipe: &Recipe,
+        sharded: &ShardedParams,
+        shards: &dyn Collectives,
+    ) -> Result<Base> {
+        let (world, files) = (self.world, &self.inputs.files);
+        if !broadcast(world, 0, &origin.needs_base_weights(files, recipe, self.options.lora.is_some()))? {
+            return origin.base(files, BaseIdentity::of_config(files.config()));
+        }
+        let mut hash = WeightsHash::default();
+        let read =
+            |parameter, first, values: &mut [f32]| self.weights.read(parameter, first, values, &mut hash);
+        agree(world, sharded.load(State::Weights, |_| true, read).context("while loading the weights"))?;
+        let hash = hash.sum(shards)?;
+        let is_shared = hash.is_shared(world)?;
+        let check = || {
+            ensure!(
+                is_shared,
+                "the ranks have read different weights from {}; give all machines the same files",
+                files.name()
+            );
+            self.check_base(origin, BaseIdentity::new(files.config(), hash))
+        };
+        agree(world, check())
+    }
+
+    /// Fails unless the starting adapter and the checkpoint were both trained on the model that was `found`.
+    pub(crate) fn check_base(&self, origin: &ResumeFrom, found: BaseIdentity) -> Result<Base> {
+        let files = &self.inputs.files;
+        if let Some(adapter) = &self.inputs.adapter {
+            adapter::check_base((adapter, self.weights.adapters_base().as_ref()), (files, &found), "")?;
+        }
+        origin.base(files, found)
+    }
+}

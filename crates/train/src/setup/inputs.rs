@@ -1,0 +1,122 @@
+//! The model's files and the tokenised data. One rank of each machine finds them, and tells the others.
+
+use std::collections::BTreeSet;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result};
+use config::Options;
+use data::{DataOptions, Limits, Prepared, Split, TemplateTime};
+use hub::{ADAPTER_CONFIG, ModelFiles, Need, Tokenizer};
+use model::Decoder;
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+use twox_hash::XxHash3_64;
+
+use crate::checkpoint::{RECORD, Record};
+use crate::export::ExportRecord;
+use crate::output::checksums::{Checksum, read_json};
+use crate::output::{Owned, checkpoints};
+use crate::plan::steps;
+use crate::setup::vocabulary::Vocabulary;
+use crate::weights::read_spec;
+
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Inputs {
+    pub(crate) files: ModelFiles,
+    /// The adapter to go on training.
+    pub(crate) adapter: Option<ModelFiles>,
+    /// A hash of its files as they were at the start.
+    pub(crate) adapter_hash: Option<String>,
+    pub(crate) vocabulary: Vocabulary,
+    pub(crate) train: Prepared,
+    pub(crate) eval: Option<Prepared>,
+}
+
+impl Inputs {
+    /// All but the model's weights, for a job of `ranks`.
+    pub(crate) fn find(options: &Options, ranks: usize) -> Result<(Self, Tokenizer)> {
+        let files = find_model(options, Need::Metadata)?;
+        let (model, mut tokenizer) = (read_spec(&files)?, Tokenizer::load(&files)?);
+        let adapter = options.lora.as_ref().and_then(|lora| lora.adapter.as_deref());
+        let adapter = adapter.map(ModelFiles::find_adapter).transpose()?;
+        // Tokenising may take long, so a mistake in the adapter's settings is found first.
+        let resumed = resumed_adapter_config(options);
+        let vocabulary =
+            Vocabulary::new(options, (&files, adapter.as_ref()), &mut tokenizer, resumed.as_ref())?;
+        let limits = Limits { vocab_size: vocabulary.size, max_positions: model.max_positions() };
+        let data = DataOptions {
+            template_time: resumed_template_time(options),
+            rows_needed: steps::rows_streamed(options, ranks),
+            ..options.data.clone()
+        };
+        let prepare = |split| data::prepare(&data, split, &tokenizer, limits, Owned::entries);
+        let train = prepare(Split::Train)?;
+        let eval = options.evaluation.is_wanted().then(|| prepare(Split::Eval)).transpose()?;
+        eval.iter().try_for_each(|eval| data::check_apart(&data, &train, eval))?;
+        let adapter_hash = adapter.as_ref().map(hash_files).transpose()?;
+        let mut inputs = Self { files, adapter, adapter_hash, vocabulary, train, eval };
+        // Weights in a folder cost no download, so even a plan can look at them. It also works without any.
+        if inputs.vocabulary.awaits_weights && inputs.files.hub_name().is_none() {
+            _ = inputs.fetch_weights(options, &tokenizer);
+        }
+        Ok((inputs, tokenizer))
+    }
+
+    /// Also makes the choices that depend on them.
+    pub(crate) fn fetch_weights(&mut self, options: &Options, tokenizer: &Tokenizer) -> Result<()> {
+        self.files = find_model(options, Need::Weights)?;
+        if self.vocabulary.awaits_weights {
+            self.vocabulary.add_untrained(options, &self.files, tokenizer, &self.train)?;
+        }
+        Ok(())
+    }
+
+    pub(crate) fn decoder(&self, options: &Options) -> Result<Decoder> {
+        self.vocabulary.decoder(options, &self.files, self.adapter.as_ref())
+    }
+
+    pub(crate) fn splits(&self) -> impl Iterator<Item = &Prepared> {
+        std::iter::once(&self.train).chain(&self.eval)
+    }
+}
+
+/// The checkpoints that this job may go on from, the likeliest first. The one that it takes is verified later.
+fn resume_candidates(options: &Options) -> impl Iterator<Item = PathBuf> {
+    let (dir, resume) = (&options.output_dir, &options.saving.resume);
+    let steps = if resume.newest { checkpoints::steps(dir).unwrap_or_default() } else { Vec::new() };
+    steps.into_iter().rev().map(|step| checkpoints::path(dir, step)).chain(resume.path.clone())
+}
+
+fn resumed_adapter_config(options: &Options) -> Option<Value> {
+    let mut ours = resume_candidates(options).filter(|path| checkpoints::is_ours(path));
+    ours.find_map(|path| read_json(&path, ADAPTER_CONFIG).ok())
+}
+
+/// The time that the chat template printed in the run that this job resumes.
+fn resumed_template_time(options: &Options) -> Option<TemplateTime> {
+    let (dir, resume) = (&options.output_dir, &options.saving.resume);
+    let Some((record, checkpoint)) =
+        resume_candidates(options).find_map(|path| Some((read_json::<Record>(&path, RECORD).ok()?, path)))
+    else {
+        return resume.newest.then(|| ExportRecord::read(dir)?.run?.template_time()).flatten();
+    };
+    if record.base.is_some() {
+        return record.recipe.template_time;
+    }
+    // A record without a base is from before either was kept. The day on which the run began is the best guess.
+    TemplateTime::start_of_day(report::began(&checkpoint.join(".."))? as i64).ok()
+}
+
+fn hash_files(files: &ModelFiles) -> Result<String> {
+    let crc = |path: &Path| {
+        Checksum::of(path, None)
+            .map(|checksum| checksum.crc32)
+            .with_context(|| format!("cannot read {}", path.display()))
+    };
+    let crcs = files.paths().map(crc).collect::<Result<BTreeSet<u32>>>()?;
+    Ok(format!("{:016x}", XxHash3_64::oneshot(bytemuck::cast_slice(&Vec::from_iter(crcs)))))
+}
+
+fn find_model(options: &Options, need: Need) -> Result<ModelFiles> {
+    ModelFiles::find(&options.model.name_or_path, options.model.revision.as_deref(), need)
+}

@@ -1,0 +1,191 @@
+//! A rank's way from its options to its first step.
+
+mod base_checks;
+pub(crate) mod inputs;
+pub(crate) mod preview;
+mod untrained_tokens;
+pub(crate) mod vocabulary;
+
+use anyhow::Result;
+use comm::{Identity, Peers};
+use config::Options;
+use cuda::Card;
+use data::Dataset;
+use fsdp::ShardedParams;
+use hub::Tokenizer;
+use model::Runtime;
+use report::{Event, Journal};
+
+use crate::checkpoint::recipe::{Provenance, Recipe};
+use crate::checkpoint::{self, Checkpoints, Pruner};
+use crate::distributed::cluster;
+use crate::distributed::consensus::{agree, on_rank0};
+use crate::distributed::devices::Devices;
+use crate::distributed::gpus::Gpus;
+use crate::distributed::stop::{StopRequests, Stopped};
+use crate::engine::Engine;
+use crate::export::Exporter;
+use crate::output::{self, Claim, InputFiles};
+use crate::plan::Plan;
+use crate::plan::memory::Capacity;
+use crate::setup::base_checks::BaseChecks;
+use crate::setup::inputs::Inputs;
+use crate::trainer::Trainer;
+use crate::trainer::phase::Phase;
+use crate::weights::identity::BaseIdentity;
+use crate::weights::initial::InitialWeights;
+
+pub enum Outcome {
+    Trained,
+    /// The output folder holds this job's result already. The text tells the user so.
+    WasComplete(String),
+}
+
+/// Trains as one rank of a job, and returns once the model is saved. A signal makes it fail with
+/// [`Stopped`](crate::distributed::stop::Stopped).
+///
+/// From when the output folder is this run's, `announce` hears what the rank is busy with, as in "in step 7".
+pub fn run(options: &Options, identity: &Identity, announce: &dyn Fn(&str)) -> Result<Outcome> {
+    let phase = Phase::new(announce);
+    let card = Gpus::take(options.device, options.gpu_ids.as_deref(), identity)?;
+    let peers = cluster::join(options, identity, card.is_some())?;
+    match set_up_and_train(options, &peers, card, &phase) {
+        Err(error) if !error.is::<Stopped>() => Err(peers.fail(phase.locate(error))),
+        // What was to be saved is saved, so a failure to part in good order changes nothing.
+        ending => {
+            _ = peers.finish();
+            ending
+        }
+    }
+}
+
+/// Whatever can refuse the job comes before the claim on the output folder is carried out.
+fn set_up_and_train(options: &Options, peers: &Peers, card: Option<Card>, phase: &Phase) -> Result<Outcome> {
+    let (identity, dir) = (peers.identity(), &options.output_dir);
+    let _lock = (identity.rank == 0).then(|| output::lock(dir)).transpose()?;
+    if identity.rank == 0 {
+        output::moves::recover(dir)?;
+    }
+    let (inputs, tokenizer) = share_inputs(options, peers, card.as_ref())?;
+    cluster::compare_inputs(options, &inputs, peers)?;
+    let devices = Devices::open(options, peers, card)?;
+    let (world, device) = (&*devices.world, &devices.device);
+    let plan = Plan::new(options, &inputs, (identity.world_size, identity.local_size), devices.capacity)?;
+    let mesh = devices.mesh(options, peers, plan.layout.shards)?;
+    let weights = InitialWeights::open(&inputs.files, inputs.adapter.as_ref(), &plan.decoder, options.seed)?;
+    let base_checks = BaseChecks { options, inputs: &inputs, plan: &plan, weights: &weights, world };
+    let recipe = Recipe::new(options, &inputs, &plan);
+    if let Some(message) = base_checks.is_complete(&recipe)? {
+        drop(mesh);
+        devices.close()?;
+        return Ok(Outcome::WasComplete(message));
+    }
+
+    let exporter =
+        Exporter::new(options, &inputs, &plan, weights.dtype(), tokenizer.filter(|_| identity.rank == 0));
+    let checkpoints = Checkpoints { options, plan: &plan, exporter: &exporter };
+    let origin = checkpoints.find_origin(world, &inputs.files, &recipe)?;
+    let input_files = InputFiles::new(options, &inputs);
+    // Loading takes long, so the claim is tried first. It is made anew afterwards, on the folder as it is then.
+    let warnings = on_rank0(world, || {
+        base_checks.check_base(&origin, BaseIdentity::of_config(inputs.files.config()))?;
+        Claim::new(&checkpoints, &origin, &input_files)?;
+        Ok([weights.check_unused()?, plan.shortage(identity.local_size)])
+    })?;
+
+    devices.reserve(plan.fit.usage.gpu_tensors())?;
+    let shards = mesh.shards.clone();
+    let sharded = ShardedParams::new(device.clone(), mesh, plan.layout.clone(), plan.compute)?;
+    let base = base_checks.load_base(&origin, &recipe, &sharded, &*shards)?;
+    drop(shards);
+    let runtime = Runtime::new(device.clone(), plan.compute, &plan.decoder.spec, plan.longest_document)?;
+    let engine =
+        Engine { plan: &plan, device: &**device, world, runtime, sharded, initial_weights: &weights };
+    let progress = checkpoints.restore(&origin, &engine)?;
+    let open_data =
+        || Ok((Dataset::open(&inputs.train)?, inputs.eval.as_ref().map(Dataset::open).transpose()?));
+    let (train_data, eval_data) = agree(world, open_data())?;
+    let stop_requests = StopRequests::listen()?;
+
+    let pids = world.exchange(&[std::process::id().into()])?;
+    let (journal, run, pruner) = on_rank0(world, || {
+        let notices = Claim::new(&checkpoints, &origin, &input_files)?.carry_out()?;
+        let own_pids = pids.iter().zip(peers.machines()).filter(|(_, machine)| **machine == 0);
+        let start = report::Start {
+            rank_pids: own_pids.map(|(pid, _)| pid[0] as u32).collect(),
+            resumed_from: origin.step(),
+            continues: origin.run(),
+            plan: plan.summary(options, &inputs, device.describe()),
+            ..start_event(options, &inputs, &plan)
+        };
+        let mut journal = Journal::begin(dir, start)?;
+        let of_data = inputs.splits().flat_map(|split| &split.warnings);
+        let warnings = of_data.chain(warnings.iter().flatten()).chain(&origin.warnings);
+        let remarks = plan.too_short(options).into_iter().map(Event::info);
+        warnings.map(Event::warning).chain(remarks).chain(notices).for_each(|notice| journal.append(notice));
+        let run = origin.run().unwrap_or_else(|| journal.run().to_owned());
+        let pruner = Pruner::new(options, &run, &input_files)?;
+        Ok((Some(journal), run, pruner))
+    })?;
+
+    let trainer = Trainer {
+        options,
+        inputs: &inputs,
+        devices: &devices,
+        engine,
+        input_files: &input_files,
+        provenance: Provenance { run, base, recipe },
+        checkpoints: &checkpoints,
+        newest: origin.saved_in(dir),
+        last_sound: None,
+        pruner,
+        train_data,
+        eval_data,
+        journal,
+        progress,
+        stop_requests,
+        phase,
+    };
+    drop(origin);
+    kernels::profile::take();
+    trainer.run()?;
+    devices.close()?;
+    Ok(Outcome::Trained)
+}
+
+/// Local rank 0 downloads and tokenises, outside any collective's deadline. It alone gets the tokenizer.
+fn share_inputs(
+    options: &Options,
+    peers: &Peers,
+    card: Option<&Card>,
+) -> Result<(Inputs, Option<Tokenizer>)> {
+    let (&Identity { world_size, local_size, .. }, mut tokenizer) = (peers.identity(), None);
+    let inputs = peers.on_each_machine(|| {
+        let (mut inputs, found) = Inputs::find(options, world_size)?;
+        let tokenizer = tokenizer.insert(found);
+        // Weights may take long to download, so a job that cannot work even here is refused first.
+        checkpoint::check_metric(options, &inputs)?;
+        let here = match card {
+            Some(card) => Capacity::gpu(options, card.total_bytes),
+            None => Capacity::cpu(options, local_size)?,
+        };
+        Plan::new(options, &inputs, (world_size, local_size), here)?;
+        inputs.fetch_weights(options, tokenizer)?;
+        Ok(inputs)
+    })?;
+    Ok((inputs, tokenizer))
+}
+
+fn start_event(options: &Options, inputs: &Inputs, plan: &Plan) -> report::Start {
+    let mut config = inputs.files.config().as_object().cloned().unwrap_or_default();
+    config.extend(options.settings.clone());
+    if let Some(adapter) = &plan.decoder.adapter_config {
+        config.insert("peft_config".into(), serde_json::json!({"default": adapter}));
+    }
+    report::Start {
+        run_name: options.run_name.clone(),
+        config,
+        sinks: options.sinks.clone(),
+        ..report::Start::default()
+    }
+}

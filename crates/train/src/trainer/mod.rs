@@ -1,0 +1,304 @@
+//! The training loop. Whatever it decides, it decides from values that all ranks share.
+
+mod evaluate;
+mod finish;
+mod histograms;
+pub(crate) mod phase;
+
+use std::time::Instant;
+
+use anyhow::{Result, bail};
+use config::Options;
+use config::options::Cadence;
+use data::Dataset;
+use fsdp::Update;
+use kernels::{mix, profile};
+use report::{Event, Journal, Watch};
+
+use crate::checkpoint::recipe::Provenance;
+use crate::checkpoint::{CheckpointKind, Checkpoints, Pruner};
+use crate::distributed::consensus::on_rank0;
+use crate::distributed::devices::Devices;
+use crate::distributed::stop::{StopRequests, Stopped};
+use crate::engine::{Engine, Mode};
+use crate::metrics::{Progress, StepResult};
+use crate::output::InputFiles;
+use crate::plan::steps::Step;
+use crate::setup::inputs::Inputs;
+use crate::trainer::phase::Phase;
+
+/// Steps in a row with a loss or gradient that is not finite, after which the run is given up.
+const MAX_SKIPPED_IN_A_ROW: u64 = 5;
+
+pub(crate) struct Trainer<'a> {
+    pub(crate) options: &'a Options,
+    pub(crate) inputs: &'a Inputs,
+    pub(crate) devices: &'a Devices,
+    pub(crate) engine: Engine<'a>,
+    pub(crate) input_files: &'a InputFiles,
+    pub(crate) provenance: Provenance,
+    pub(crate) checkpoints: &'a Checkpoints<'a>,
+    /// The step and the kind of the newest checkpoint in the output folder.
+    pub(crate) newest: Option<(u64, CheckpointKind)>,
+    /// The step of the newest checkpoint that can be resumed, and that a finite step has followed.
+    pub(crate) last_sound: Option<u64>,
+    /// On rank 0, if there is a limit.
+    pub(crate) pruner: Option<Pruner<'a>>,
+    pub(crate) train_data: Dataset,
+    pub(crate) eval_data: Option<Dataset>,
+    /// On rank 0.
+    pub(crate) journal: Option<Journal>,
+    pub(crate) progress: Progress,
+    pub(crate) stop_requests: StopRequests,
+    pub(crate) phase: &'a Phase<'a>,
+}
+
+impl Trainer<'_> {
+    pub(crate) fn run(mut self) -> Result<()> {
+        let (started, before) = (Instant::now(), self.progress.run);
+        if self.options.evaluation.on_start && before.steps == 0 {
+            self.evaluate()?;
+        }
+        for step in self.engine.plan.steps.after(before.steps) {
+            self.phase.enter(format!("in step {}", step.number));
+            let step_started = Instant::now();
+            let measured = self.compute_gradients(&step)?;
+            self.watch(&step)?;
+            if measured.applies() {
+                self.update(&measured)?;
+            }
+            self.record(&step, &measured, step_started)?;
+            // Only a finite step shows that the newest checkpoint is a sound replacement for older ones.
+            if measured.applies() {
+                let resumable = self.newest.filter(|&(_, kind)| kind == CheckpointKind::RESUMABLE);
+                self.last_sound = resumable.map(|(step, _)| step).or(self.last_sound);
+                self.prune();
+            }
+            if self.logs_after(&step) {
+                self.log(&measured)?;
+            }
+            let evaluates = self.evaluates_after(&step);
+            if evaluates {
+                self.evaluate()?;
+            }
+            let due = self.checkpoints.due(&step, &mut self.progress);
+            if let Some(kind) = due {
+                self.save(kind)?;
+            }
+            // A request rides on the step's one sum; only after slow work is it worth asking again.
+            if measured.asked_to_stop || evaluates || due.is_some() {
+                self.stop_if_asked()?;
+            }
+        }
+        self.finish(&before, started)
+    }
+
+    /// The loss is the sum over all ranks' targets, divided by their number.
+    pub(crate) fn compute_gradients(&self, step: &Step) -> Result<StepResult> {
+        let row = |&row: &u32| self.train_data.row(row as usize);
+        let count_targets =
+            |rows: &[u32]| rows.iter().map(|index| row(index).target_count() as u64).sum::<u64>();
+        let targets = count_targets(&step.rows);
+        let loss_scale = 1.0 / targets.max(1) as f64;
+        let mode =
+            Mode::Train { loss_scale: loss_scale as f32, dropout_key: mix(self.options.seed, step.number) };
+        let scores = self.engine.run(&self.train_data, &step.rows, mode)?;
+
+        let (mut passes, mut accuracy, mut entropy) = (0, 0.0, 0.0);
+        for (rows, scores) in step.rows.chunks(step.rows_per_pass).zip(scores.chunks(step.rows_per_pass)) {
+            let targets = count_targets(rows) as f64;
+            if targets > 0.0 {
+                passes += 1;
+                accuracy += scores.iter().map(|row| row.hits).sum::<f64>() / targets;
+                entropy += scores.iter().map(|row| row.entropy).sum::<f64>() / targets;
+            }
+        }
+        let loss = scores.iter().map(|row| row.loss).sum::<f64>() * loss_scale;
+        let squared_norm = self.engine.sharded.finish_gradients()?;
+        let asked_to_stop = self.stop_requests.reached_this_rank().into();
+        let has_notices = self.devices.has_notices().into();
+        let sums =
+            self.engine.world.sum(&[loss, squared_norm, accuracy, entropy, asked_to_stop, has_notices])?;
+        Ok(StepResult {
+            rows: step.rows.len() as u64,
+            tokens: step.rows.iter().map(|index| row(index).tokens().len() as u64).sum(),
+            targets,
+            loss: sums[0],
+            grad_norm: sums[1].sqrt(),
+            rate: self.options.schedule.rate(step.number - 1, self.engine.plan.steps.total),
+            passes,
+            accuracy: sums[2],
+            entropy: sums[3],
+            asked_to_stop: sums[4] > 0.0,
+            has_notices: sums[5] > 0.0,
+        })
+    }
+
+    fn update(&self, measured: &StepResult) -> Result<()> {
+        let optimizer = self.options.optimizer;
+        self.engine.sharded.update(Update {
+            count: self.progress.run.applied + 1,
+            rate: measured.rate,
+            beta1: optimizer.beta1,
+            beta2: optimizer.beta2,
+            epsilon: optimizer.epsilon,
+            weight_decay: optimizer.weight_decay,
+            clip: optimizer.max_grad_norm.map_or(1.0, |most| (most / (measured.grad_norm + 1e-6)).min(1.0)),
+        })
+    }
+
+    fn record(
+        &mut self,
+        &Step { number: step, epoch, .. }: &Step,
+        measured: &StepResult,
+        started: Instant,
+    ) -> Result<()> {
+        let (&StepResult { loss, grad_norm, tokens, .. }, seconds) =
+            (measured, started.elapsed().as_secs_f64());
+        self.progress.add(measured, epoch, seconds);
+        self.emit(Event::Step(report::Step { step, epoch, loss, tokens, seconds }));
+        if !measured.is_finite() {
+            self.emit(Event::Skipped(report::Skipped { step, loss, grad_norm }));
+        } else if measured.targets == 0 {
+            self.emit(Event::warning(format!("Step {step} was skipped: none of its rows has a target.")));
+        }
+        if measured.has_notices {
+            self.devices.share_notices()?.into_iter().for_each(|notice| self.emit(Event::warning(notice)));
+        }
+        let spans = profile::take();
+        if self.options.profile && step == self.engine.plan.steps.total {
+            self.emit(Event::info(format!(
+                "Where rank 0 spent step {step}:\n{}",
+                profile::table(&spans, seconds)
+            )));
+        }
+        if self.progress.skipped_in_a_row < MAX_SKIPPED_IN_A_ROW {
+            return Ok(());
+        }
+        // No rank ends the job before rank 0 has recorded the step.
+        on_rank0(self.engine.world, || {
+            bail!(
+                "the loss or its gradient was not finite in {MAX_SKIPPED_IN_A_ROW} steps in a row; check the starting \
+                 weights, or {}",
+                self.remedy_for_divergence()
+            )
+        })
+    }
+
+    /// The newest checkpoint may hold diverged weights, so resuming from that would not help.
+    pub(crate) fn remedy_for_divergence(&self) -> String {
+        match self.last_sound.map(|step| self.checkpoints.path(step)) {
+            Some(path) => {
+                format!("lower --learning_rate and go back with --resume_from_checkpoint {}", path.display())
+            }
+            None => "lower --learning_rate and start afresh in another --output_dir".to_owned(),
+        }
+    }
+
+    fn logs_after(&self, step: &Step) -> bool {
+        let logging = self.options.logging;
+        logging.cadence.is_due(step.number, self.engine.plan.steps.total, step.ends_epoch)
+            || logging.first_step && step.number == 1
+    }
+
+    fn log(&mut self, latest: &StepResult) -> Result<()> {
+        let peaks = self.engine.world.exchange(&[self.devices.peak_bytes() as f64])?;
+        let entry = self.progress.training_entry(latest);
+        self.emit(Event::Log(report::Log {
+            peak_memory: peaks.iter().map(|peak| peak[0] as u64).collect(),
+            ..entry
+        }));
+        Ok(())
+    }
+
+    fn watch(&mut self, step: &Step) -> Result<()> {
+        let Some(watch) = self.options.sinks.watch().filter(|_| self.logs_after(step)) else { return Ok(()) };
+        let interval = self.options.logging.cadence.interval(self.engine.plan.steps.total).unwrap_or(1);
+        if Watch::due(
+            step.number,
+            self.progress.last_watched,
+            interval,
+            self.options.batch.accumulation as u64,
+        ) {
+            let tensors = histograms::histograms(&self.engine, watch)?;
+            self.progress.last_watched = Some(step.number);
+            self.emit(Event::Histograms(report::Histograms { step: step.number, tensors }));
+        }
+        Ok(())
+    }
+
+    fn evaluates_after(&self, step: &Step) -> bool {
+        let (evaluation, total) = (self.options.evaluation, self.engine.plan.steps.total);
+        let due = evaluation.cadence.is_due(step.number, total, step.ends_epoch);
+        match evaluation.cadence {
+            Cadence::Never => false,
+            Cadence::Every(_) => (due || step.number == total) && step.number as f64 >= evaluation.delay,
+            Cadence::EveryEpoch => due && step.epoch >= evaluation.delay,
+        }
+    }
+
+    fn evaluate(&mut self) -> Result<()> {
+        let Some((dataset, prepared)) = self.eval_data.as_ref().zip(self.inputs.eval.as_ref()) else {
+            return Ok(());
+        };
+        self.phase.enter(format!("in the evaluation after step {}", self.progress.run.steps));
+        let rows_per_batch = self.options.batch.eval_rows(self.engine.plan.ranks);
+        let metrics = evaluate::evaluate(
+            &self.engine,
+            dataset,
+            &prepared.sources,
+            rows_per_batch,
+            self.progress.run.tokens,
+        )?;
+        let entry = self.progress.entry(metrics);
+        self.progress.remember(&entry);
+        self.emit(Event::Log(entry));
+        // Its time is no part of the next step's profile.
+        profile::take();
+        Ok(())
+    }
+
+    pub(crate) fn save(&mut self, kind: CheckpointKind) -> Result<()> {
+        let step = self.progress.run.steps;
+        self.phase.enter(format!("while saving the checkpoint of step {step}"));
+        let events = self.checkpoints.save(&self.engine, &self.provenance, &self.progress, kind)?;
+        events.into_iter().for_each(|event| self.emit(event));
+        self.newest = Some((step, kind));
+        if let Some(pruner) = &mut self.pruner {
+            pruner.add(step);
+        }
+        Ok(())
+    }
+
+    /// What has been saved of the present step.
+    pub(crate) fn saved(&self) -> Option<CheckpointKind> {
+        self.newest.filter(|&(step, _)| step == self.progress.run.steps).map(|(_, kind)| kind)
+    }
+
+    pub(crate) fn prune(&mut self) {
+        let warnings = self.pruner.as_mut().map(|pruner| pruner.prune(&self.progress));
+        warnings.into_iter().flatten().for_each(|warning| self.emit(warning));
+    }
+
+    /// Fails with [`Stopped`]. After the last step it is as quick to finish.
+    fn stop_if_asked(&mut self) -> Result<()> {
+        let step = self.progress.run.steps;
+        let signal = self.stop_requests.agreed(self.engine.world)?;
+        let Some(signal) = signal.filter(|_| step < self.engine.plan.steps.total) else { return Ok(()) };
+        if self.saved() != Some(CheckpointKind::RESUMABLE) {
+            self.save(CheckpointKind::RESUMABLE)?;
+        }
+        if self.progress.skipped_in_a_row == 0 {
+            self.prune();
+        }
+        // The first rank to end takes the others with it.
+        self.engine.world.barrier()?;
+        Err(Stopped { signal, step, checkpoint: self.checkpoints.path(step) }.into())
+    }
+
+    pub(crate) fn emit(&mut self, event: Event) {
+        if let Some(journal) = &mut self.journal {
+            journal.append(event);
+        }
+    }
+}

@@ -1,0 +1,29 @@
+//! What a rank is busy with, so that the message about its failure, or its death, can say so.
+
+use std::cell::RefCell;
+
+use crate::distributed::stop::Stopped;
+
+pub(crate) struct Phase<'a> {
+    latest: RefCell<Option<String>>,
+    announce: &'a dyn Fn(&str),
+}
+
+impl<'a> Phase<'a> {
+    pub(crate) fn new(announce: &'a dyn Fn(&str)) -> Self {
+        Self { latest: RefCell::default(), announce }
+    }
+
+    /// `place` reads on from "it failed".
+    pub(crate) fn enter(&self, place: String) {
+        (self.announce)(&place);
+        self.latest.replace(Some(place));
+    }
+
+    pub(crate) fn locate(&self, error: anyhow::Error) -> anyhow::Error {
+        match self.latest.take() {
+            Some(place) if !error.is::<Stopped>() => error.context(place),
+            _ => error,
+        }
+    }
+}

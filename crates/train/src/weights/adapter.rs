@@ -1,0 +1,136 @@
+//! The adapter that a run trains: a new one made from the flags, or one that exists, ours or PEFT's.
+
+use std::collections::BTreeSet;
+
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use config::options::{Lora, LoraField};
+use hub::{ModelFiles, Need};
+use model::{Decoder, LoraSource, ModelSpec};
+use serde_json::Value;
+
+use crate::weights::identity::BaseIdentity;
+use crate::weights::stored_adapter::StoredAdapter;
+
+/// How `merge` and `generate` can be made to take another base.
+pub const IF_MEANT: &str = ", or give --allow_different_base if this one is meant";
+
+/// The field of PEFT's config that lists the tokens whose rows train.
+pub(crate) const TRAINABLE_TOKENS: &str = "trainable_token_indices";
+
+/// A new adapter, made from the flags and from a value for [`TRAINABLE_TOKENS`].
+pub(crate) fn new_decoder(model: ModelSpec, lora: &Lora, trainable_tokens: &Value) -> Result<Decoder> {
+    let mut config: Value =
+        lora.fields.iter().map(|field| (field.name.clone(), field.value.clone())).collect();
+    config["ensure_weight_tying"] = true.into();
+    // Older releases of PEFT do not know the field.
+    if !trainable_tokens.is_null() {
+        config[TRAINABLE_TOKENS] = trainable_tokens.clone();
+    }
+    Decoder::with_lora(model, &config, LoraSource::Flags)
+}
+
+/// The `existing` adapter, to be trained further on the model `base`.
+pub(crate) fn continued_decoder(base: ModelSpec, lora: &Lora, existing: &ModelFiles) -> Result<Decoder> {
+    let (stored, base_size) = (stored_decoder(base.clone(), existing)?, base.vocab_size());
+    let (model, name) = (base.with_vocab_size(stored.spec.vocab_size()), existing.name());
+    ensure!(
+        model.is_tied() == stored.spec.is_tied() || existing.config()["ensure_weight_tying"] != true,
+        "the head and the embedding of {name} share one adapter (`ensure_weight_tying`), which cannot be trained \
+         further; merge it, and train a new adapter on the result"
+    );
+    let own_ids = trainable_tokens(&stored);
+    // Added tokens have rows without being listed.
+    let is_repeated =
+        |ids: &Vec<u32>| own_ids.iter().filter(|&id| ids.contains(id) || (*id as usize) < base_size).eq(ids);
+    ensure!(
+        lora.trainable_tokens.as_ref().is_none_or(is_repeated),
+        "--lora_trainable_token_indices is not what the adapter {name} has, {own_ids:?}; leave the flag out"
+    );
+    let mut config = existing.config().clone();
+    // The flags that made an adapter may be repeated, but only its dropout can change.
+    for field in &lora.fields {
+        let own = std::mem::replace(&mut config[&field.name], field.value.clone());
+        ensure!(
+            Decoder::with_lora(model.clone(), &config, LoraSource::File)
+                .is_ok_and(|asked| is_same(&asked, &stored)),
+            "--{} {} is not what the adapter {name} has, {own}; leave the flag out",
+            field.flag,
+            field.value
+        );
+    }
+    Decoder::with_lora(model, &config, LoraSource::File)
+}
+
+/// The tokens that have a trainable row in the embedding or the head, ascending.
+pub(crate) fn trainable_tokens(decoder: &Decoder) -> Vec<u32> {
+    let ids: BTreeSet<u32> = decoder.token_rows.iter().flat_map(|rows| rows.ids.iter().copied()).collect();
+    ids.into_iter().collect()
+}
+
+/// The tokens that an adapter's config lists as trainable, in any module.
+pub(crate) fn listed_tokens(config: &Value) -> BTreeSet<u64> {
+    let listed = &config[TRAINABLE_TOKENS];
+    let lists = listed.as_object().map_or(vec![listed], |by_module| by_module.values().collect());
+    lists.into_iter().filter_map(Value::as_array).flatten().filter_map(Value::as_u64).collect()
+}
+
+/// Whether the same tensors mean the same model to both.
+fn is_same(a: &Decoder, b: &Decoder) -> bool {
+    a.parameters == b.parameters && a.adapters == b.adapters && a.token_rows == b.token_rows
+}
+
+/// Fails unless `decoder` reads tensors as they were meant under the `saved` adapter config.
+pub(crate) fn check_unchanged(decoder: &Decoder, lora: &Lora, saved: &Value) -> Result<()> {
+    let earlier = Decoder::with_lora(decoder.spec.clone(), saved, LoraSource::File);
+    if earlier.is_ok_and(|earlier| is_same(decoder, &earlier)) {
+        return Ok(());
+    }
+    let config = decoder.adapter_config.as_ref().unwrap_or(&Value::Null);
+    let change = |LoraField { flag, name, .. }: &LoraField| {
+        let (was, now) = (&saved[name], &config[name]);
+        (was != now && name != "lora_dropout").then(|| format!("--{flag} from {was} to {now}"))
+    };
+    let mut changes: Vec<String> = lora.fields.iter().filter_map(change).collect();
+    let (was, now) = (&saved[TRAINABLE_TOKENS], &config[TRAINABLE_TOKENS]);
+    if was != now {
+        changes.push(format!("--lora_trainable_token_indices or the added tokens, from {was} to {now}"));
+    }
+    if changes.is_empty() {
+        changes.push("the adapter's config (see --adapter_name_or_path)".into());
+    }
+    bail!("the model has changed, so the saved adapter would mean something else: {}", changes.join(", "))
+}
+
+/// Fails if `base`, whose identity is `found`, is not what the adapter has `recorded`. `remedy` is a further way out.
+pub fn check_base(
+    (adapter, recorded): (&ModelFiles, Option<&BaseIdentity>),
+    (base, found): (&ModelFiles, &BaseIdentity),
+    remedy: &str,
+) -> Result<()> {
+    recorded.map_or(Ok(()), |recorded| found.check(base.name(), recorded)).map_err(|difference| {
+        anyhow!(
+            "cannot use the adapter {}: {difference}\nName the model that it was trained on with \
+             --model_name_or_path{remedy}. If a rerun has replaced that model, look in previous-N/.",
+            adapter.name()
+        )
+    })
+}
+
+/// The adapter on the model `base`, with the vocabulary that it was trained with.
+pub fn stored_decoder(base: ModelSpec, adapter: &ModelFiles) -> Result<Decoder> {
+    let vocabulary = StoredAdapter::vocabulary(adapter, &base)?;
+    Decoder::with_lora(base.with_vocab_size(vocabulary), adapter.config(), LoraSource::File)
+        .with_context(|| format!("in the adapter_config.json of {}", adapter.name()))
+}
+
+/// The model that the user has `named`, or else the one that the adapter names.
+pub fn find_base(adapter: &ModelFiles, named: Option<&str>, need: Need) -> Result<ModelFiles> {
+    if let Some(name) = named {
+        return ModelFiles::find(name, None, need);
+    }
+    let field = |key: &str| adapter.config()[key].as_str().filter(|text| !text.is_empty());
+    let found = field("base_model_name_or_path").context("it names none");
+    found.and_then(|name| ModelFiles::find(name, field("revision"), need)).with_context(|| {
+        format!("cannot find the base model of {}; name it with --model_name_or_path", adapter.name())
+    })
+}
