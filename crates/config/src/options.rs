@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use data::{DataOptions, Sampling};
-use report::Sinks;
+use report::SinkConfig;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
@@ -50,7 +50,7 @@ pub struct Options {
     pub output_dir: PathBuf,
     pub run_name: Option<String>,
     /// `--report_to`.
-    pub sinks: Sinks,
+    pub sinks: SinkConfig,
     /// `--ddp_timeout`: how long a rank waits for the others in one collective.
     pub collective_timeout: Duration,
     /// The effective value of every honoured or accepted flag under its TRL name, without secrets.

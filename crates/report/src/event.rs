@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
-use crate::{Sinks, number};
+use crate::{SinkConfig, number};
 
 #[derive(Clone, Debug, PartialEq, Serialize)]
 #[serde(tag = "event", rename_all = "snake_case")]
@@ -42,13 +42,13 @@ pub struct Start {
     /// The step of the checkpoint that this start goes on from.
     pub resumed_from: Option<u64>,
     /// The id that the checkpoint's run first had, perhaps in another folder. W&B goes on under it.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub continues: Option<String>,
-    pub plan: Plan,
+    #[serde(rename = "continues", skip_serializing_if = "Option::is_none")]
+    pub original_run_id: Option<String>,
+    pub plan: PlanSummary,
     /// The model's config overlaid by every flag, and `peft_config` if any. Use `number` for a value
     /// that may be infinite. The journal masks the values of keys that end in `_token`.
     pub config: Map<String, Value>,
-    pub sinks: Sinks,
+    pub sinks: SinkConfig,
 }
 
 impl Start {
@@ -64,7 +64,7 @@ impl Start {
 /// The plan, as far as people want to read it.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
-pub struct Plan {
+pub struct PlanSummary {
     /// The name or path, as given.
     pub model: String,
     pub parameters: u64,
@@ -79,7 +79,8 @@ pub struct Plan {
     /// Rows and tokens of one epoch, after cutting and dropping.
     pub rows: u64,
     pub tokens: u64,
-    pub rows_cut: u64,
+    #[serde(rename = "rows_cut")]
+    pub rows_truncated: u64,
     pub rows_dropped: u64,
     /// If `rows` counts packs, the rows that they were made of.
     #[serde(default, skip_serializing_if = "Option::is_none")]

@@ -8,7 +8,7 @@ use anyhow::{Context, Result, ensure};
 
 use crate::journal::FILE;
 use crate::reader::Run;
-use crate::{Event, Saved, Sinks, Start, page, tensorboard, wandb};
+use crate::{Event, Saved, SinkConfig, Start, page, tensorboard, wandb};
 
 /// Every journal begins so.
 const FIRST_BYTES: &[u8] = br#"{"event":"start","rank_pids":"#;
@@ -39,7 +39,7 @@ fn is_journal(path: &Path) -> bool {
 }
 
 /// The journal and what its runs' sinks wrote, as paths inside `output_dir`. The journal comes last.
-pub fn files_in(output_dir: &Path) -> Vec<PathBuf> {
+pub fn written_files(output_dir: &Path) -> Vec<PathBuf> {
     if !is_journal(&output_dir.join(FILE)) {
         return Vec::new();
     }
@@ -82,12 +82,12 @@ pub fn last_export(output_dir: &Path) -> Option<(Start, Saved)> {
 }
 
 /// When the journal's last run began, in Unix seconds.
-pub fn began(output_dir: &Path) -> Option<f64> {
+pub fn run_start_time(output_dir: &Path) -> Option<f64> {
     Some(Run::newest(output_dir).ok()?.legs[0].stamp.time)
 }
 
 /// About how many bytes the journal and TensorBoard take for so many steps, log entries and saves.
-pub fn bytes_for(sinks: &Sinks, ranks: usize, [steps, entries, saves]: [f64; 3]) -> f64 {
+pub fn estimate_bytes(sinks: &SinkConfig, ranks: usize, [steps, entries, saves]: [f64; 3]) -> f64 {
     // An entry has each rank's peak memory.
     let journal_entry = 512 + 12 * ranks;
     let tensorboard_entry = if sinks.tensorboard { 640 + 72 * ranks } else { 0 };

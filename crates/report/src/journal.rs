@@ -79,7 +79,7 @@ impl Journal {
     }
 
     /// The id of the run that is being recorded.
-    pub fn run(&self) -> &str {
+    pub fn run_id(&self) -> &str {
         &self.next.run
     }
 

@@ -35,14 +35,16 @@ mod tests;
 mod trackio;
 mod wandb;
 
-pub use event::{End, Event, Histogram, Histograms, Level, Log, Notice, Plan, Saved, Skipped, Start, Step};
-pub use files::{began, bytes_for, check_journal, files_in, is_offline_run, last_export};
+pub use event::{
+    End, Event, Histogram, Histograms, Level, Log, Notice, PlanSummary, Saved, Skipped, Start, Step,
+};
+pub use files::{check_journal, estimate_bytes, is_offline_run, last_export, run_start_time, written_files};
 pub use journal::Journal;
 use number::number;
 pub use observers::Observers;
 pub use page::write_page;
 pub use reporter::reporter_main;
-pub use sinks::{Sinks, Watch};
+pub use sinks::{SinkConfig, Watch};
 pub use sync::sync;
-pub use trackio::Trackio;
-pub use wandb::Address;
+pub use trackio::TrackioConfig;
+pub use wandb::WandbRunPath;

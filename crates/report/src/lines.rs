@@ -46,7 +46,7 @@ impl std::fmt::Display for Line {
 }
 
 /// The lines with which a run begins.
-impl std::fmt::Display for crate::Plan {
+impl std::fmt::Display for crate::PlanSummary {
     fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
         let start = Event::Start(Box::new(Start { plan: self.clone(), ..Start::default() }));
         Narrator::default().tell(&start).iter().try_for_each(|line| writeln!(f, "{line}"))
@@ -148,7 +148,7 @@ pub(crate) fn plan(start: &Start) -> Vec<(String, String)> {
     let data = format!(
         "{rows}, {}; {} cut, {} dropped",
         count(plan.tokens, "token"),
-        count(plan.rows_cut, "row"),
+        count(plan.rows_truncated, "row"),
         HumanCount(plan.rows_dropped)
     );
     let mut steps = format!("{}, with {} in each", HumanCount(plan.steps), count(plan.rows_per_step, unit));

@@ -9,7 +9,7 @@ use crate::journal::{self, FILE};
 use crate::lines::{Line, Tone};
 use crate::reader::{Leg, Tail};
 use crate::supervisor::Supervisor;
-use crate::{End, Journal, Sinks, terminal};
+use crate::{End, Journal, SinkConfig, terminal};
 
 /// The terminal view and the reporter of the next run to begin in a folder.
 pub struct Observers {
@@ -26,7 +26,7 @@ impl Observers {
     ///
     /// `reporter` runs a program that hands the arguments added here to [`reporter_main`](crate::reporter_main).
     /// W&B's Stop button arrives at this process as SIGINT.
-    pub fn start(output_dir: &Path, sinks: &Sinks, reporter: Command, progress_bar: bool) -> Self {
+    pub fn start(output_dir: &Path, sinks: &SinkConfig, reporter: Command, progress_bar: bool) -> Self {
         let dir = output_dir.to_owned();
         let journal = || Tail::from_now(dir.join(FILE));
         let (screen, asides) = mpsc::channel();

@@ -13,7 +13,7 @@ use rustix::process::{Signal, getppid, set_parent_process_death_signal};
 use crate::link::{Link, Status};
 use crate::reader::Run;
 use crate::tensorboard;
-use crate::wandb::{self, Address, Job, Settings};
+use crate::wandb::{self, Job, Settings, WandbRunPath};
 
 /// Runs the reporter, given the arguments that [`Observers`](crate::Observers) added to its command.
 pub fn reporter_main(args: &[OsString]) -> Result<()> {
@@ -83,7 +83,7 @@ pub fn reporter_main(args: &[OsString]) -> Result<()> {
 
 fn report_to_wandb(run: &Run, link: &Link) -> Result<()> {
     let settings = Settings::load()?;
-    let job = Job::new(run, &settings, &Address::default(), link)?;
+    let job = Job::new(run, &settings, &WandbRunPath::default(), link)?;
     job.remember_for_auto_resume()?;
     let exit_code =
         if job.target.offline { wandb::write_offline(&job)? } else { wandb::deliver(&job, true)? };

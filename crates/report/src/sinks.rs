@@ -5,7 +5,7 @@ use std::path::Path;
 use anyhow::{Result, bail};
 use serde::{Deserialize, Serialize};
 
-use crate::Trackio;
+use crate::TrackioConfig;
 use crate::reader::Run;
 use crate::wandb::{LogModel, Machine, Mode, Settings, Target};
 
@@ -13,11 +13,11 @@ use crate::wandb::{LogModel, Machine, Mode, Settings, Target};
 /// the run can be delivered later from the journal alone.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
-pub struct Sinks {
+pub struct SinkConfig {
     pub(crate) wandb: Option<Target>,
     pub(crate) tensorboard: bool,
     #[serde(skip_serializing_if = "Option::is_none")]
-    pub(crate) trackio: Option<Trackio>,
+    pub(crate) trackio: Option<TrackioConfig>,
     watch: Option<Watch>,
     pub(crate) machine: Machine,
     /// About settings that are understood but have no effect. The journal turns them into notices.
@@ -25,19 +25,19 @@ pub struct Sinks {
     pub(crate) warnings: Vec<String>,
 }
 
-impl Sinks {
+impl SinkConfig {
     /// What `--report_to` takes.
     pub const NAMES: &[&str] = &["wandb", "tensorboard", "trackio", "all", "none"];
 
     /// Checks the names given to `--report_to` and the settings of those sinks. A missing W&B key is no
     /// error: the reporter says so, and the run goes on.
-    pub fn new(report_to: &[String], trackio: &Trackio) -> Result<Self> {
+    pub fn new(report_to: &[String], trackio: &TrackioConfig) -> Result<Self> {
         Self::with_settings(report_to, trackio, Settings::load)
     }
 
     pub(crate) fn with_settings(
         report_to: &[String],
-        trackio: &Trackio,
+        trackio: &TrackioConfig,
         settings: impl FnOnce() -> Result<Settings>,
     ) -> Result<Self> {
         let mut sinks = Self { machine: Machine::this(), ..Self::default() };
@@ -66,12 +66,12 @@ impl Sinks {
     }
 
     /// Has W&B show the command line of `pid`, less the values of the flags whose names are secret.
-    pub fn show_command_of(&mut self, pid: u32, is_secret: fn(&str) -> bool) {
+    pub fn record_command_line(&mut self, pid: u32, is_secret: fn(&str) -> bool) {
         self.machine.take_command_of(pid, is_secret);
     }
 
     /// Whether this job is a sweep's trial, and the last run in `output_dir` is not that trial.
-    pub fn is_another_trial_than(&self, output_dir: &Path) -> bool {
+    pub fn is_other_sweep_trial(&self, output_dir: &Path) -> bool {
         let Some(trial) = self.wandb.as_ref().and_then(Target::trial) else { return false };
         let Ok(run) = Run::newest(output_dir) else { return false };
         !run.legs.iter().any(|leg| leg.start.sinks.wandb.as_ref().and_then(Target::trial) == Some(trial))
@@ -82,7 +82,7 @@ impl Sinks {
         self.watch
     }
 
-    pub fn trackio(&self) -> Option<&Trackio> {
+    pub fn trackio(&self) -> Option<&TrackioConfig> {
         self.trackio.as_ref()
     }
 
@@ -107,7 +107,7 @@ impl Watch {
     /// Whether the logged step `step` gets histograms, given the last step that had them. The first does,
     /// and then, as under transformers, one in every max(100, `logging_steps`) passes; a step is
     /// `accumulation` passes.
-    pub fn due(step: u64, last: Option<u64>, logging_steps: u64, accumulation: u64) -> bool {
+    pub fn is_due(step: u64, last: Option<u64>, logging_steps: u64, accumulation: u64) -> bool {
         let period = |step: u64| step * accumulation / logging_steps.max(100);
         last.is_none_or(|last| period(step) > period(last))
     }

@@ -11,7 +11,7 @@ use crate::delivery::Delivery;
 use crate::lines::{Line, Tone};
 use crate::link::{Link, Status};
 use crate::reader::Run;
-use crate::wandb::{self, Address, Job, Mode, Settings};
+use crate::wandb::{self, Job, Mode, Settings, WandbRunPath};
 use crate::{journal, terminal};
 
 /// The longest wait without progress. Someone asked for this delivery, so it gets longer than training's.
@@ -19,11 +19,11 @@ const PATIENCE: Duration = Duration::from_secs(45);
 
 /// Sends the last run in `output_dir`, and any earlier one there that was meant for W&B and did not arrive
 /// whole. What is set in `address` replaces what the last run recorded.
-pub fn sync(output_dir: &Path, address: &Address) -> Result<()> {
+pub fn sync(output_dir: &Path, address: &WandbRunPath) -> Result<()> {
     sync_with(output_dir, address, &Settings::load()?)
 }
 
-pub(crate) fn sync_with(output_dir: &Path, address: &Address, settings: &Settings) -> Result<()> {
+pub(crate) fn sync_with(output_dir: &Path, address: &WandbRunPath, settings: &Settings) -> Result<()> {
     let settings = &settings.distrusting(output_dir)?;
     ensure!(settings.mode()? != Mode::Disabled, "W&B is disabled: set WANDB_MODE=online to send this run");
     address.check()?;
@@ -32,12 +32,12 @@ pub(crate) fn sync_with(output_dir: &Path, address: &Address, settings: &Setting
     let (last, earlier) = runs.split_last().expect("a journal has a run");
     let mut outcome = Ok(());
     for run in earlier.iter().filter(|run| wandb::is_owed(run, settings)) {
-        outcome = outcome.and(send(run, &Address::default(), settings, false));
+        outcome = outcome.and(send(run, &WandbRunPath::default(), settings, false));
     }
     send(last, address, settings, running).and(outcome)
 }
 
-fn send(run: &Run, address: &Address, settings: &Settings, running: bool) -> Result<()> {
+fn send(run: &Run, address: &WandbRunPath, settings: &Settings, running: bool) -> Result<()> {
     let (sender, statuses) = mpsc::channel();
     let link = Link::new(move |status| drop(sender.send(status)));
     link.set_over();

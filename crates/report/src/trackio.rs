@@ -27,13 +27,13 @@ const LONGEST_PROJECT: usize = 200;
 
 /// Where a run goes in Trackio.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct Trackio {
+pub struct TrackioConfig {
     pub project: String,
     /// Trackio's own folder, which holds its databases and its inbox.
     pub folder: String,
 }
 
-impl Trackio {
+impl TrackioConfig {
     pub fn new(project: String, hf_home: &Path) -> Self {
         let named = env::var_os("TRACKIO_DIR").filter(|folder| !folder.is_empty());
         let folder = named.map_or_else(|| hf_home.join("trackio"), PathBuf::from);
@@ -106,7 +106,7 @@ struct Rows<'a> {
 impl<'a> Rows<'a> {
     fn new(project: &'a str, run: &'a Run) -> Self {
         let first = &run.legs[0];
-        let id = first.start.continues.as_deref().unwrap_or(run.id());
+        let id = first.start.original_run_id.as_deref().unwrap_or(run.id());
         // Trackio would list the run once under each name, so a resume cannot rename it.
         let name = first.start.run_name.as_deref().filter(|name| !name.is_empty()).unwrap_or(id);
         Self { project, id, name, created: first.stamp.time, config: None }

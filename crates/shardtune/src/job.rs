@@ -10,7 +10,7 @@ use config::options::{
 };
 use config::{LrSchedule, Options};
 use data::{DataOptions, Sampling};
-use report::{Sinks, Trackio};
+use report::{SinkConfig, TrackioConfig};
 use serde_json::{Map, Value, json};
 
 use crate::deepspeed::Zero;
@@ -69,7 +69,7 @@ impl Job {
             settings: settings.effective(),
         };
         options.data.check()?;
-        options.sinks.show_command_of(std::process::id(), flags::is_secret);
+        options.sinks.record_command_line(std::process::id(), flags::is_secret);
         record_what_was_decided(&mut options);
         let max_restarts = settings.get("max_restarts")?;
         ensure!(
@@ -95,9 +95,9 @@ fn record_what_was_decided(options: &mut Options) {
     options.settings.extend(decided.map(|(name, value)| (name.to_owned(), value)));
 }
 
-fn sinks(settings: &Settings) -> Result<Sinks> {
-    let trackio = Trackio::new(settings.get("project")?, &hub::hf_home());
-    Sinks::new(&settings.get::<Vec<String>>("report_to")?, &trackio)
+fn sinks(settings: &Settings) -> Result<SinkConfig> {
+    let trackio = TrackioConfig::new(settings.get("project")?, &hub::hf_home());
+    SinkConfig::new(&settings.get::<Vec<String>>("report_to")?, &trackio)
 }
 
 fn model(settings: &Settings) -> Result<Model> {

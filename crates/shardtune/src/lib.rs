@@ -185,7 +185,7 @@ fn merge(matches: &ArgMatches) -> Result<()> {
 
 fn sync(matches: &ArgMatches) -> Result<()> {
     let [entity, project, id] = ["entity", "project", "id"].map(|name| matches.get_one(name).cloned());
-    report::sync(&values::<PathBuf>(matches, "OUTPUT_DIR")[0], &report::Address { entity, project, id })
+    report::sync(&values::<PathBuf>(matches, "OUTPUT_DIR")[0], &report::WandbRunPath { entity, project, id })
 }
 
 fn write_page(matches: &ArgMatches) -> Result<()> {

@@ -43,7 +43,7 @@ pub(crate) fn about(settings: &Settings, options: &Options) -> Result<Vec<String
     notes.extend(deepspeed::note(settings, options)?);
     notes.extend(lora::note(settings, options));
     notes.extend(placement::note(settings)?);
-    notes.extend(options.sinks.trackio().map(|report::Trackio { project, folder }| {
+    notes.extend(options.sinks.trackio().map(|report::TrackioConfig { project, folder }| {
         format!("Trackio's project {project:?} is written to {folder} and to no Space or server; `trackio show` opens it")
     }));
     if is_in_sweep() && !reports_to(settings, "wandb")? {

@@ -11,7 +11,7 @@ use std::os::unix::fs::symlink;
 use common::{Running, Sandbox, Shardtune, eventually};
 use rustix::process::{Pid, Signal, kill_process};
 use serde_json::{Value, json};
-use server::{Fate, KEY, Server, embedded};
+use server::{Handling, KEY, Server, embedded};
 
 /// Longer than any test lets it run.
 const ENDLESS: &str = "--max_steps 100000000 --num_processes 2";
@@ -91,10 +91,12 @@ fn a_reported_run_has_the_weights_of_an_unreported_one() {
 
 #[test]
 fn what_a_refusing_or_hanging_server_missed_is_counted_and_sent_by_sync() {
-    for (fate, why) in [(Fate::Status(401), "rejected the API key"), (Fate::Hung, "WANDB_FINISH_TIMEOUT")] {
+    for (handling, why) in
+        [(Handling::Status(401), "rejected the API key"), (Handling::Hung, "WANDB_FINISH_TIMEOUT")]
+    {
         let (sandbox, server) = (Sandbox::new(), Server::start());
-        server.state().outage = Some(fate);
-        let limit = if fate == Fate::Hung { "0.5" } else { "0" };
+        server.state().outage = Some(handling);
+        let limit = if handling == Handling::Hung { "0.5" } else { "0" };
         let said = server.sft(&sandbox, "").env("WANDB_FINISH_TIMEOUT", limit).succeeds().stderr;
         for words in ["5 of 5 log entries are undelivered", why, "shardtune sync out"] {
             assert!(said.contains(words) && !said.contains(KEY), "{said}");

@@ -13,7 +13,7 @@ use common::saved::send;
 use common::{Sandbox, Shardtune, eventually};
 use rustix::process::{Pid, Signal, kill_process_group};
 use serde_json::{Value, json};
-use server::{Fate, KEY, Server};
+use server::{Handling, KEY, Server};
 
 /// The rate does not depend on the length, so a test can end the run wherever it likes.
 const ENDLESS: &str = "--max_steps 100000000 --lr_scheduler_type constant --save_steps 100000000";
@@ -216,7 +216,7 @@ fn the_stop_button_saves_and_the_wandb_run_goes_on_in_any_folder() {
 #[test]
 fn every_checkpoint_is_uploaded_even_if_it_is_pruned_first() {
     let (sandbox, server) = (Sandbox::with_dropout(), Server::start());
-    server.state().outage = Some(Fate::Status(503));
+    server.state().outage = Some(Handling::Status(503));
     let job = reported(&server, sandbox.job("--max_steps 6 --save_total_limit 1"));
     let mut job = job.env("WANDB_LOG_MODEL", "checkpoint").spawn();
     job.until("the export", || sandbox.path("out/trainer_state.json").exists().then_some(()));

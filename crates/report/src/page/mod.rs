@@ -126,9 +126,12 @@ impl Story {
                 if start.resumed_from.is_some() {
                     let text = format!("from the checkpoint, on {}", lines::count(plan.ranks as u64, "rank"));
                     self.notes.push((self.step, "resumed".into(), text, false));
-                } else if plan.rows_cut > 0 || plan.rows_dropped > 0 {
-                    let text =
-                        format!("{} cut, {} dropped", lines::count(plan.rows_cut, "row"), plan.rows_dropped);
+                } else if plan.rows_truncated > 0 || plan.rows_dropped > 0 {
+                    let text = format!(
+                        "{} cut, {} dropped",
+                        lines::count(plan.rows_truncated, "row"),
+                        plan.rows_dropped
+                    );
                     self.notes.push((0, "data".into(), text, false));
                 }
                 return;

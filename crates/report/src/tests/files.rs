@@ -9,7 +9,7 @@ use tempfile::tempdir;
 use super::{finished, record, settings, sinks, start, train};
 use crate::reader::Run;
 use crate::wandb::{Job, write_offline};
-use crate::{Address, tensorboard};
+use crate::{WandbRunPath, tensorboard};
 
 fn only_entry(dir: &Path) -> PathBuf {
     let entries: Vec<_> = fs::read_dir(dir).unwrap().map(|entry| entry.unwrap().path()).collect();
@@ -45,7 +45,10 @@ fn an_offline_log_is_made_of_checksummed_chunks_that_cross_no_block() {
     start.config.insert("three blocks".into(), "x".repeat(70_000).into());
     record(dir.path(), start, 2, |journal| train(journal, 1..=400));
     let (run, settings, link) = (&Run::all(dir.path()).unwrap()[0], settings(&env).unwrap(), finished());
-    assert_eq!(write_offline(&Job::new(run, &settings, &Address::default(), &link).unwrap()).unwrap(), 2);
+    assert_eq!(
+        write_offline(&Job::new(run, &settings, &WandbRunPath::default(), &link).unwrap()).unwrap(),
+        2
+    );
 
     let file = fs::read(dir.path().join("wandb/latest-run/run-x.wandb")).unwrap();
     let (mut records, mut kinds) = (Vec::<Vec<u8>>::new(), Vec::new());

@@ -6,7 +6,7 @@ use tempfile::tempdir;
 use super::{log, record, start, train};
 use crate::journal::{FILE, is_being_written};
 use crate::reader::{Record, Run};
-use crate::{Event, Journal, Sinks, Start, Watch, number};
+use crate::{Event, Journal, SinkConfig, Start, Watch, number};
 
 fn read(run: &Run) -> Vec<Record> {
     let mut records = run.records();
@@ -17,7 +17,7 @@ fn read(run: &Run) -> Vec<Record> {
 fn numbers_come_back_bit_for_bit_from_standard_json() {
     let dir = tempdir().unwrap();
     let values = [0.1 + 0.2, 5e-324, f64::MAX, f64::NAN, f64::INFINITY, f64::NEG_INFINITY];
-    record(dir.path(), start(Sinks::default()), 0, |journal| {
+    record(dir.path(), start(SinkConfig::default()), 0, |journal| {
         journal.append(log(1, &values.map(|x| ("x", x))))
     });
     let Event::Log(entry) = &read(&Run::all(dir.path()).unwrap()[0])[1].event else {
@@ -33,14 +33,14 @@ fn numbers_come_back_bit_for_bit_from_standard_json() {
 fn a_journal_torn_at_any_byte_opens_and_goes_on() {
     let dir = tempdir().unwrap();
     let path = dir.path().join(FILE);
-    record(dir.path(), start(Sinks::default()), 0, |journal| journal.append(Event::info("naïve ✓")));
+    record(dir.path(), start(SinkConfig::default()), 0, |journal| journal.append(Event::info("naïve ✓")));
     let whole = fs::read(&path).unwrap();
     let ends: Vec<_> = (0..whole.len()).filter(|&i| whole[i] == b'\n').collect();
     for cut in ends[0]..whole.len() {
         fs::write(&path, &whole[..cut]).unwrap();
         let kept = ends.iter().filter(|&&end| end <= cut).count() as u64;
         assert_eq!(read(&Run::all(dir.path()).unwrap()[0]).len() as u64, kept);
-        record(dir.path(), Start { resumed_from: Some(1), ..start(Sinks::default()) }, 0, |_| {});
+        record(dir.path(), Start { resumed_from: Some(1), ..start(SinkConfig::default()) }, 0, |_| {});
         let [run] = &Run::all(dir.path()).unwrap()[..] else { panic!("a resume began another run") };
         assert!(read(run).iter().map(|record| record.stamp.seq).eq(0..kept + 2), "cut at {cut}");
     }
@@ -50,7 +50,7 @@ fn a_journal_torn_at_any_byte_opens_and_goes_on() {
 fn a_follower_waits_for_the_rest_of_a_line() {
     let dir = tempdir().unwrap();
     let path = dir.path().join(FILE);
-    record(dir.path(), start(Sinks::default()), 0, |journal| train(journal, 1..=2));
+    record(dir.path(), start(SinkConfig::default()), 0, |journal| train(journal, 1..=2));
     let (whole, run) = (fs::read(&path).unwrap(), Run::all(dir.path()).unwrap().remove(0));
     let (expected, mut follower, mut seen) = (read(&run), run.records(), Vec::new());
     for length in 0..=whole.len() {
@@ -63,7 +63,7 @@ fn a_follower_waits_for_the_rest_of_a_line() {
 #[test]
 fn an_editors_copy_reads_the_same() {
     let dir = tempdir().unwrap();
-    record(dir.path(), start(Sinks::default()), 0, |journal| train(journal, 1..=2));
+    record(dir.path(), start(SinkConfig::default()), 0, |journal| train(journal, 1..=2));
     let expected = read(&Run::all(dir.path()).unwrap()[0]);
     let text = fs::read_to_string(dir.path().join(FILE)).unwrap();
     fs::write(dir.path().join(FILE), format!("\u{feff}{}", text.trim_end().replace('\n', "\r\n\r\n")))
@@ -75,7 +75,7 @@ fn an_editors_copy_reads_the_same() {
 fn a_fresh_start_is_a_new_run_and_keeps_the_old() {
     let dir = tempdir().unwrap();
     for steps in [2, 3] {
-        record(dir.path(), start(Sinks::default()), 0, |journal| train(journal, 1..=steps));
+        record(dir.path(), start(SinkConfig::default()), 0, |journal| train(journal, 1..=steps));
     }
     let runs = Run::all(dir.path()).unwrap();
     assert_eq!(runs.iter().map(|run| run.count_logs().unwrap()).collect::<Vec<_>>(), [2, 3]);
@@ -128,7 +128,7 @@ fn histograms_come_at_the_first_logged_step_and_then_every_hundred_passes() {
     let watched = |logging_steps: u64, accumulation| {
         let mut steps = Vec::new();
         for step in (logging_steps..=300).step_by(logging_steps as usize) {
-            if Watch::due(step, steps.last().copied(), logging_steps, accumulation) {
+            if Watch::is_due(step, steps.last().copied(), logging_steps, accumulation) {
                 steps.push(step);
             }
         }

@@ -14,7 +14,7 @@ use anyhow::Result;
 
 use crate::link::Link;
 use crate::wandb::Settings;
-use crate::{End, Event, Journal, Log, Plan, Sinks, Start, Step, Trackio};
+use crate::{End, Event, Journal, Log, PlanSummary, SinkConfig, Start, Step, TrackioConfig};
 
 type Env<'a> = &'a [(&'a str, &'a str)];
 
@@ -22,12 +22,16 @@ fn settings(env: Env) -> Result<Settings> {
     Settings::new(env.iter().map(|&(key, value)| (key.into(), value.into())))
 }
 
-fn sinks(report_to: &str, env: Env) -> Result<Sinks> {
-    Sinks::with_settings(&[report_to.into()], &Trackio::default(), || settings(env))
+fn sinks(report_to: &str, env: Env) -> Result<SinkConfig> {
+    SinkConfig::with_settings(&[report_to.into()], &TrackioConfig::default(), || settings(env))
 }
 
-fn start(sinks: Sinks) -> Start {
-    Start { plan: Plan { steps: 10, parameters: 7, ..Plan::default() }, sinks, ..Start::default() }
+fn start(sinks: SinkConfig) -> Start {
+    Start {
+        plan: PlanSummary { steps: 10, parameters: 7, ..PlanSummary::default() },
+        sinks,
+        ..Start::default()
+    }
 }
 
 /// Records these steps, each with the loss 1 / step and a log entry.

@@ -10,7 +10,7 @@ use tempfile::tempdir;
 use super::{log, record, start, train};
 use crate::lines::Narrator;
 use crate::page::is_page;
-use crate::{Event, Journal, Saved, Sinks, Skipped, Start, Step, write_page};
+use crate::{Event, Journal, Saved, SinkConfig, Skipped, Start, Step, write_page};
 
 fn page_data(dirs: &[&Path]) -> (String, Value) {
     let path = write_page(&dirs.iter().map(PathBuf::from).collect::<Vec<_>>(), None).unwrap();
@@ -130,8 +130,8 @@ fn a_page_of_any_release_is_known_by_its_head() {
 #[test]
 fn the_page_tells_of_a_resumed_run_beside_a_running_one() {
     let (resumed, running) = (tempdir().unwrap(), tempdir().unwrap());
-    record(resumed.path(), start(Sinks::default()), 137, |journal| train(journal, 1..=3));
-    record(resumed.path(), Start { resumed_from: Some(2), ..start(Sinks::default()) }, 0, |journal| {
+    record(resumed.path(), start(SinkConfig::default()), 137, |journal| train(journal, 1..=3));
+    record(resumed.path(), Start { resumed_from: Some(2), ..start(SinkConfig::default()) }, 0, |journal| {
         journal.append(Event::Skipped(Skipped { step: 3, loss: f64::NAN, grad_norm: 1.0 }));
         train(journal, 4..=4);
     });

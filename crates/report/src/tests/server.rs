@@ -13,7 +13,7 @@ pub(crate) const KEY: &str = "0123456789abcdef0123456789abcdef01234567";
 
 /// What becomes of one request.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(crate) enum Fate {
+pub(crate) enum Handling {
     Served,
     /// Applied, but not answered.
     Dropped,
@@ -34,8 +34,8 @@ pub(crate) struct State {
     /// The user's name and email address in the headers of each GraphQL request.
     pub(crate) users: Vec<[Option<String>; 2]>,
     /// For the next requests, and then for all others.
-    pub(crate) fates: VecDeque<Fate>,
-    pub(crate) outage: Option<Fate>,
+    pub(crate) script: VecDeque<Handling>,
+    pub(crate) outage: Option<Handling>,
     pub(crate) stopped: bool,
 }
 
@@ -96,14 +96,14 @@ fn serve(mut socket: &TcpStream, state: &Mutex<State>) -> Option<()> {
     if path == "/graphql" {
         state.users.push(["x-wandb-username: ", "x-wandb-user-email: "].map(header));
     }
-    let fate = state.fates.pop_front().or(state.outage).unwrap_or(Fate::Served);
-    let (status, reply) = match fate {
-        Fate::Served | Fate::Dropped => (200, state.apply(path, body)),
-        Fate::Garbage => (200, "<html>".into()),
-        Fate::Status(status) => {
+    let handling = state.script.pop_front().or(state.outage).unwrap_or(Handling::Served);
+    let (status, reply) = match handling {
+        Handling::Served | Handling::Dropped => (200, state.apply(path, body)),
+        Handling::Garbage => (200, "<html>".into()),
+        Handling::Status(status) => {
             (status, json!({"errors": [{"message": format!("not for {KEY}")}]}).to_string())
         }
-        Fate::Hung => {
+        Handling::Hung => {
             drop(state);
             return reader.read_to_end(&mut Vec::new()).ok().map(drop);
         }
@@ -112,7 +112,8 @@ fn serve(mut socket: &TcpStream, state: &Mutex<State>) -> Option<()> {
         "HTTP/1.1 {status} X\r\nConnection: close\r\nETag: \"tag\"\r\nContent-Length: {}",
         reply.len()
     );
-    (fate != Fate::Dropped).then(|| socket.write_all(format!("{head}\r\n\r\n{reply}").as_bytes()).ok())?
+    (handling != Handling::Dropped)
+        .then(|| socket.write_all(format!("{head}\r\n\r\n{reply}").as_bytes()).ok())?
 }
 
 impl State {

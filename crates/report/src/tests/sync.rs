@@ -6,11 +6,11 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 use serde_json::{Value, json};
 use tempfile::{TempDir, tempdir};
 
-use super::server::{Fate, KEY, Server, embedded};
+use super::server::{Handling, KEY, Server, embedded};
 use super::{Env, log, record, settings, sinks, start, train};
 use crate::journal::FILE;
 use crate::sync::sync_with;
-use crate::{Address, Event, Histogram, Histograms, Journal, Saved, Sinks, Start};
+use crate::{Event, Histogram, Histograms, Journal, Saved, SinkConfig, Start, WandbRunPath};
 
 impl Server {
     fn env<'a>(&'a self, more: Env<'a>) -> Vec<(&'a str, &'a str)> {
@@ -28,7 +28,7 @@ impl Server {
     }
 
     fn sync(&self, dir: impl AsRef<Path>, env: Env) -> Result<()> {
-        sync_with(dir.as_ref(), &Address::default(), &settings(&self.env(env))?)
+        sync_with(dir.as_ref(), &WandbRunPath::default(), &settings(&self.env(env))?)
     }
 }
 
@@ -120,17 +120,17 @@ fn histograms_and_non_finite_numbers_are_in_wandbs_own_forms() {
 
 #[test]
 fn whatever_befalls_the_requests_everything_arrives_once() {
-    use Fate::{Dropped, Garbage, Hung, Served, Status};
+    use Handling::{Dropped, Garbage, Hung, Served, Status};
     for seed in 0..12 {
         let (server, dir, mut random) = (Server::start(), tempdir().unwrap(), fastrand::Rng::with_seed(seed));
         record(dir.path(), server.start_event(&[("WANDB_LOG_MODEL", "end")]), 3, |journal| {
             train(journal, 1..=5);
             save(dir.path(), journal, None, b"weights");
         });
-        let fates =
+        let script =
             [Served, Served, Served, Served, Served, Dropped, Garbage, Status(500), Status(429), Status(401)];
-        let later = (0..40).map(|_| random.choice(fates).unwrap());
-        server.state().fates = (seed == 0).then_some(Hung).into_iter().chain(later).collect();
+        let later = (0..40).map(|_| random.choice(script).unwrap());
+        server.state().script = (seed == 0).then_some(Hung).into_iter().chain(later).collect();
         while let Err(error) = server.sync(&dir, &[("WANDB_HTTP_TIMEOUT", "1")]) {
             assert!(error.to_string().contains("401") && !error.to_string().contains(KEY), "{error}");
         }
@@ -167,7 +167,7 @@ fn a_backlog_goes_in_bounded_posts_and_is_finished_from_the_bare_journal() {
 #[test]
 fn a_run_made_with_no_sink_is_sent_and_stays_where_it_went() {
     let (server, dir) = (Server::start(), tempdir().unwrap());
-    let mut journal = Journal::begin(dir.path(), start(Sinks::default())).unwrap();
+    let mut journal = Journal::begin(dir.path(), start(SinkConfig::default())).unwrap();
     train(&mut journal, 1..=2);
     server.sync(&dir, &[("WANDB_PROJECT", "first")]).unwrap();
     assert_eq!(server.run()["exitcode"], Value::Null, "a running job is left open");
@@ -221,7 +221,7 @@ fn jobs_that_share_a_run_id_take_turns_in_any_order() {
 fn an_earlier_run_in_the_folder_is_sent_only_if_it_was_meant_to_be() {
     let server = Server::start();
     let dir = server.job(&[], |journal| train(journal, 1..=2));
-    for start in [start(Sinks::default()), server.start_event(&[])] {
+    for start in [start(SinkConfig::default()), server.start_event(&[])] {
         record(dir.path(), start, 0, |journal| train(journal, 1..=2));
     }
     server.sync(&dir, &[]).unwrap();
@@ -307,7 +307,7 @@ fn a_journal_cannot_say_where_the_key_goes() {
     let dir = server.job(&[], |_| {});
     let (run, link) = (&crate::reader::Run::all(dir.path()).unwrap()[0], crate::link::Link::new(drop));
     let refusal =
-        crate::wandb::Job::new(run, &settings(&[]).unwrap(), &Address::default(), &link).err().unwrap();
+        crate::wandb::Job::new(run, &settings(&[]).unwrap(), &WandbRunPath::default(), &link).err().unwrap();
     assert!(refusal.to_string().contains(&format!("set WANDB_BASE_URL={}", server.url)), "{refusal}");
 }
 
@@ -335,7 +335,7 @@ fn a_resume_stays_in_its_sweep_and_a_copy_elsewhere_does_not() {
     server.sync(&dir, &[]).unwrap();
     assert_eq!(server.run()["sweep"], "abc");
 
-    let elsewhere = Address { project: Some("other".into()), ..Address::default() };
+    let elsewhere = WandbRunPath { project: Some("other".into()), ..WandbRunPath::default() };
     sync_with(dir.path(), &elsewhere, &settings(&server.env(&[])).unwrap()).unwrap();
     server.sync(&dir, &[]).unwrap();
     assert!(server.state().runs["other/trial"]["sweep"].is_null());

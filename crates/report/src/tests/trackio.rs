@@ -8,10 +8,10 @@ use tempfile::tempdir;
 
 use super::{finished, log, record, start, train};
 use crate::reader::Run;
-use crate::{Sinks, Start, Trackio};
+use crate::{SinkConfig, Start, TrackioConfig};
 
-fn trackio(project: &str, folder: &Path) -> Trackio {
-    Trackio { project: project.into(), folder: folder.to_str().unwrap().into() }
+fn trackio(project: &str, folder: &Path) -> TrackioConfig {
+    TrackioConfig { project: project.into(), folder: folder.to_str().unwrap().into() }
 }
 
 /// The rows of each file, in the order in which Trackio reads them; like Trackio, it empties the inbox.
@@ -28,7 +28,7 @@ fn delivered(dir: &Path) -> Vec<Vec<Value>> {
 #[test]
 fn a_backlog_goes_in_bounded_files_and_a_restart_repeats_the_same_rows() {
     let dir = tempdir().unwrap();
-    record(dir.path(), start(Sinks::default()), 0, |journal| train(journal, 1..=2001));
+    record(dir.path(), start(SinkConfig::default()), 0, |journal| train(journal, 1..=2001));
     let files = delivered(dir.path());
     assert_eq!(files.iter().map(Vec::len).collect::<Vec<_>>(), [1000, 1000, 1]);
     assert!(files.iter().flatten().map(|row| row["step"].as_u64().unwrap()).eq(1..=2001));
@@ -38,9 +38,10 @@ fn a_backlog_goes_in_bounded_files_and_a_restart_repeats_the_same_rows() {
 #[test]
 fn a_resumed_run_keeps_its_id_and_each_start_brings_its_config() {
     let dir = tempdir().unwrap();
-    let moved = Start { continues: Some("first".into()), ..start(Sinks::default()) };
+    let moved = Start { original_run_id: Some("first".into()), ..start(SinkConfig::default()) };
     record(dir.path(), moved, 137, |journal| train(journal, 1..=2));
-    let renamed = Start { resumed_from: Some(1), run_name: Some("later".into()), ..start(Sinks::default()) };
+    let renamed =
+        Start { resumed_from: Some(1), run_name: Some("later".into()), ..start(SinkConfig::default()) };
     record(dir.path(), renamed, 0, |journal| {
         journal.append(log(2, &[("eval_loss", f64::NAN), ("grad_norm", f64::INFINITY), ("train_loss", 1.0)]));
     });
@@ -57,7 +58,9 @@ fn a_resumed_run_keeps_its_id_and_each_start_brings_its_config() {
 fn a_project_that_trackio_would_drop_or_choke_on_is_refused() {
     for project in ["", &"x".repeat(201), "registry-models"] {
         let trackio = trackio(project, Path::new("unused"));
-        assert!(Sinks::new(&["trackio".into()], &trackio).unwrap_err().to_string().contains("--project"));
-        assert!(Sinks::new(&["tensorboard".into()], &trackio).is_ok());
+        assert!(
+            SinkConfig::new(&["trackio".into()], &trackio).unwrap_err().to_string().contains("--project")
+        );
+        assert!(SinkConfig::new(&["tensorboard".into()], &trackio).is_ok());
     }
 }

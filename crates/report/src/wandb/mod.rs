@@ -24,7 +24,7 @@ pub(crate) use online::deliver;
 pub(crate) use settings::{Mode, Settings};
 pub(crate) use snapshot::stage;
 pub(crate) use system::{Machine, sample_system};
-pub use target::Address;
+pub use target::WandbRunPath;
 pub(crate) use target::{Job, LogModel, Target, is_owed};
 
 /// The client version whose protocol this is. The server and its pages choose their behaviour by it.

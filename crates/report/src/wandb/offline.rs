@@ -107,7 +107,7 @@ fn write_run(job: &Job, dir: &Path) -> Result<i32> {
 fn run_record(job: &Job) -> Message {
     let (target, leg) = (&job.target, job.run.last());
     let is_asked_to = target.address.id.is_some() && !matches!(target.resume, None | Some(Resume::Never));
-    let joins_another = is_asked_to || job.run.legs[0].start.continues.is_some();
+    let joins_another = is_asked_to || job.run.legs[0].start.original_run_id.is_some();
     let goes_on = job.run.legs.iter().filter(|leg| leg.start.sinks.wandb.is_some()).count() > 1;
     let mut config = job.config();
     if !joins_another {

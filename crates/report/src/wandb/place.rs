@@ -12,7 +12,7 @@ use serde_json::{Value, json};
 use super::client::{Client, segment};
 use super::rows::{self, Object};
 use super::target::Resume;
-use super::{Address, Job, dialect};
+use super::{Job, WandbRunPath, dialect};
 
 pub(super) const STRETCHES_KEY: &str = "_shardtune";
 
@@ -125,8 +125,8 @@ impl Place {
         }))
     }
 
-    pub(super) fn address(&self) -> Address {
-        Address {
+    pub(super) fn address(&self) -> WandbRunPath {
+        WandbRunPath {
             entity: Some(self.entity.clone()),
             project: Some(self.project.clone()),
             id: Some(self.id.clone()),

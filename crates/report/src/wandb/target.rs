@@ -16,13 +16,13 @@ use crate::reader::Run;
 /// A W&B run's place. Left unset, the entity is the key's own, the project is `huggingface`, and the id is
 /// the journal's.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct Address {
+pub struct WandbRunPath {
     pub entity: Option<String>,
     pub project: Option<String>,
     pub id: Option<String>,
 }
 
-impl Address {
+impl WandbRunPath {
     pub(crate) fn check(&self) -> Result<()> {
         let check = |what: &str, name: &Option<String>, forbidden: &str| {
             let Some(name) = name else { return Ok(()) };
@@ -81,7 +81,7 @@ pub(crate) struct Target {
     /// Only ever compared: a journal must not be able to say where the key is sent.
     pub(super) base_url: String,
     pub(crate) offline: bool,
-    pub(super) address: Address,
+    pub(super) address: WandbRunPath,
     pub(super) resume: Option<Resume>,
     pub(super) name: Option<String>,
     pub(super) notes: Option<String>,
@@ -115,8 +115,11 @@ impl Target {
         let project =
             if sweep.is_some() { settings.get("WANDB_PROJECT") } else { settings.var("WANDB_PROJECT") };
         let project = project.map(String::from);
-        let address =
-            Address { entity: text("WANDB_ENTITY"), project, id: text("WANDB_RUN_ID").or_else(remembered) };
+        let address = WandbRunPath {
+            entity: text("WANDB_ENTITY"),
+            project,
+            id: text("WANDB_RUN_ID").or_else(remembered),
+        };
         address.check()?;
         let tags = settings
             .get("WANDB_TAGS")
@@ -180,7 +183,7 @@ fn auto_resume_path(settings: &Settings) -> PathBuf {
 /// Where a run went. It keeps a later delivery, under another key or environment, to the same W&B run.
 #[derive(Serialize, Deserialize)]
 struct Receipt {
-    address: Address,
+    address: WandbRunPath,
     /// How many legs the run had then.
     legs: usize,
     complete: bool,
@@ -217,7 +220,7 @@ impl<'a> Job<'a> {
     pub(crate) fn new(
         run: &'a Run,
         settings: &'a Settings,
-        chosen: &Address,
+        chosen: &WandbRunPath,
         link: &'a Link,
     ) -> Result<Self> {
         let recorded = run.legs.iter().rev().find_map(|leg| leg.start.sinks.wandb.clone());
@@ -265,7 +268,7 @@ impl<'a> Job<'a> {
     pub(super) fn id(&self) -> &str {
         // It becomes part of file names, and the journal may be a stranger's.
         let is_id = |id: &&str| id.bytes().all(|byte| byte.is_ascii_alphanumeric());
-        let continued = self.run.legs[0].start.continues.as_deref().filter(is_id);
+        let continued = self.run.legs[0].start.original_run_id.as_deref().filter(is_id);
         self.target.address.id.as_deref().or(continued).unwrap_or(self.run.id())
     }
 
@@ -284,7 +287,7 @@ impl<'a> Job<'a> {
     }
 
     /// A folder that cannot be written to can still be delivered, so failure here is no error.
-    pub(super) fn write_receipt(&self, address: Address, complete: bool) {
+    pub(super) fn write_receipt(&self, address: WandbRunPath, complete: bool) {
         let (path, receipt) =
             (Receipt::path(self.run), Receipt { address, legs: self.run.legs.len(), complete });
         let write = || -> Result<()> {

@@ -104,7 +104,7 @@ impl<'a> Claim<'a> {
         let is_new_run =
             !checkpoints.is_empty() || !model.is_empty() || self.overwrites || self.origin.step().is_some();
         let reports =
-            if is_new_run && self.resumed_here.is_none() { report::files_in(dir) } else { Vec::new() };
+            if is_new_run && self.resumed_here.is_none() { report::written_files(dir) } else { Vec::new() };
         Ok(Leaving { checkpoints, reports, model, own_model, partials })
     }
 

@@ -53,7 +53,7 @@ impl Owned {
         let Ok(owned) = Self::survey(dir) else { return Vec::new() };
         let checkpoints = owned.checkpoints.iter().map(|&step| checkpoints::name(step).into());
         let mut entries: Vec<PathBuf> =
-            checkpoints.chain(owned.export_files).chain(report::files_in(dir)).collect();
+            checkpoints.chain(owned.export_files).chain(report::written_files(dir)).collect();
         let is_offline_run = |name: &&String| report::is_offline_run(&dir.join(name));
         entries.extend(owned.names.iter().filter(is_offline_run).map(PathBuf::from));
         if dir.join(super::LOCK).exists() {

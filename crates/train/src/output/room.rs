@@ -119,7 +119,11 @@ fn log_bytes(checkpoints: &Checkpoints, done: u64, [saves, kept]: [u64; 2]) -> f
     let history = (steps_in_checkpoints + total) * (logs * log_bytes + evaluations * evaluation_bytes);
     let steps = total - done as f64;
     history
-        + report::bytes_for(&options.sinks, plan.ranks, [steps, steps * (logs + evaluations), saves as f64])
+        + report::estimate_bytes(
+            &options.sinks,
+            plan.ranks,
+            [steps, steps * (logs + evaluations), saves as f64],
+        )
 }
 
 /// The bytes that deleting these files of `dir` frees. A file with a link elsewhere frees none.

@@ -105,7 +105,7 @@ impl Plan {
     }
 
     /// The plan as people read it.
-    pub(crate) fn summary(&self, options: &Options, inputs: &Inputs, device: String) -> report::Plan {
+    pub(crate) fn summary(&self, options: &Options, inputs: &Inputs, device: String) -> report::PlanSummary {
         let (parameters, data) = (&self.decoder.parameters, &inputs.train.statistics);
         let count = |parameter: &Parameter| parameter.elements() as u64;
         let recomputed = match self.fit.recomputed_blocks {
@@ -128,7 +128,7 @@ impl Plan {
             details
                 .push(("evaluation".to_owned(), format!("{}\n{}", eval.statistics, eval.notes.join("\n"))));
         }
-        report::Plan {
+        report::PlanSummary {
             model: options.model.name_or_path.clone(),
             parameters: parameters.iter().map(count).sum(),
             trainable_parameters: parameters.iter().filter(|parameter| parameter.trainable).map(count).sum(),
@@ -140,7 +140,7 @@ impl Plan {
             rows_per_step: self.steps.rows_per_step.min(data.rows) as u64,
             rows: data.rows as u64,
             tokens: data.tokens,
-            rows_cut: data.rows_cut as u64,
+            rows_truncated: data.rows_cut as u64,
             rows_dropped: data.rows_dropped as u64,
             packed_from: options.data.packing.then(|| (data.rows_read - data.rows_dropped) as u64),
             details,

@@ -52,7 +52,7 @@ impl BaseChecks<'_> {
         let (options, dir) = (self.options, &self.options.output_dir);
         ensure!(
             !(options.saving.resume.newest
-                && options.sinks.is_another_trial_than(dir)
+                && options.sinks.is_other_sweep_trial(dir)
                 && Owned::survey(dir)?.has_saved()),
             "{} holds a run that is not this trial of the sweep; give each trial its own --output_dir, or leave out \
              --resume_from_checkpoint",

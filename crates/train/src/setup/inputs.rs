@@ -104,7 +104,7 @@ fn resumed_template_time(options: &Options) -> Option<TemplateTime> {
         return record.recipe.template_time;
     }
     // A record without a base is from before either was kept. The day on which the run began is the best guess.
-    TemplateTime::start_of_day(report::began(&checkpoint.join(".."))? as i64).ok()
+    TemplateTime::start_of_day(report::run_start_time(&checkpoint.join(".."))? as i64).ok()
 }
 
 fn hash_files(files: &ModelFiles) -> Result<String> {

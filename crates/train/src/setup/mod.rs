@@ -114,7 +114,7 @@ fn set_up_and_train(options: &Options, peers: &Peers, card: Option<Card>, phase:
         let start = report::Start {
             rank_pids: own_pids.map(|(pid, _)| pid[0] as u32).collect(),
             resumed_from: origin.step(),
-            continues: origin.run(),
+            original_run_id: origin.run(),
             plan: plan.summary(options, &inputs, device.describe()),
             ..start_event(options, &inputs, &plan)
         };
@@ -123,7 +123,7 @@ fn set_up_and_train(options: &Options, peers: &Peers, card: Option<Card>, phase:
         let warnings = of_data.chain(warnings.iter().flatten()).chain(&origin.warnings);
         let remarks = plan.too_short(options).into_iter().map(Event::info);
         warnings.map(Event::warning).chain(remarks).chain(notices).for_each(|notice| journal.append(notice));
-        let run = origin.run().unwrap_or_else(|| journal.run().to_owned());
+        let run = origin.run().unwrap_or_else(|| journal.run_id().to_owned());
         let pruner = Pruner::new(options, &run, &input_files)?;
         Ok((Some(journal), run, pruner))
     })?;

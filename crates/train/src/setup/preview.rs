@@ -18,7 +18,7 @@ use crate::setup::inputs::Inputs;
 
 #[derive(Serialize)]
 pub struct Preview {
-    plan: report::Plan,
+    plan: report::PlanSummary,
     memory: Memory,
     /// The most that the output folder will hold.
     disk_bytes: u64,

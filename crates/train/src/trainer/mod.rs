@@ -214,7 +214,7 @@ impl Trainer<'_> {
     fn watch(&mut self, step: &Step) -> Result<()> {
         let Some(watch) = self.options.sinks.watch().filter(|_| self.logs_after(step)) else { return Ok(()) };
         let interval = self.options.logging.cadence.interval(self.engine.plan.steps.total).unwrap_or(1);
-        if Watch::due(
+        if Watch::is_due(
             step.number,
             self.progress.last_watched,
             interval,

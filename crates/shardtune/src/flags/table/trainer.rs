@@ -214,7 +214,7 @@ const TRACKIO: &str = "Trackio's logs stay on this machine, and `trackio sync` s
 const LOGGING: &[Flag] = &[
     honoured("report_to", List, "none", "Where to report: wandb, tensorboard, trackio, all (the first two) or none.")
         .also(&["log_with"])
-        .among(report::Sinks::NAMES),
+        .among(report::SinkConfig::NAMES),
     honoured("run_name", Text, "", "The run's name in reports."),
     honoured("project", Text, "huggingface", "Trackio's project. W&B's is the variable WANDB_PROJECT.")
         .also(&["trackio_project"]),
