@@ -31,8 +31,8 @@ impl SinkConfig {
 
     /// Checks the names given to `--report_to` and the settings of those sinks. A missing W&B key is no
     /// error: the reporter says so, and the run goes on.
-    pub fn new(report_to: &[String], trackio: &TrackioConfig) -> Result<Self> {
-        Self::with_settings(report_to, trackio, Settings::load)
+    pub fn new(report_to: &[String], project: &str, hf_home: &Path) -> Result<Self> {
+        Self::with_settings(report_to, &TrackioConfig::new(project.into(), hf_home), Settings::load)
     }
 
     pub(crate) fn with_settings(
@@ -82,8 +82,8 @@ impl SinkConfig {
         self.watch
     }
 
-    pub fn trackio(&self) -> Option<&TrackioConfig> {
-        self.trackio.as_ref()
+    pub fn trackio(&self) -> Option<TrackioConfig> {
+        self.trackio.clone()
     }
 
     pub(crate) fn any(&self) -> bool {

@@ -34,7 +34,7 @@ pub struct TrackioConfig {
 }
 
 impl TrackioConfig {
-    pub fn new(project: String, hf_home: &Path) -> Self {
+    pub(crate) fn new(project: String, hf_home: &Path) -> Self {
         let named = env::var_os("TRACKIO_DIR").filter(|folder| !folder.is_empty());
         let folder = named.map_or_else(|| hf_home.join("trackio"), PathBuf::from);
         Self { project, folder: folder.to_string_lossy().into_owned() }

@@ -10,7 +10,7 @@ use config::options::{
 };
 use config::{LrSchedule, Options};
 use data::{DataOptions, Sampling};
-use report::{SinkConfig, TrackioConfig};
+use report::SinkConfig;
 use serde_json::{Map, Value, json};
 
 use crate::deepspeed::Zero;
@@ -96,8 +96,8 @@ fn record_what_was_decided(options: &mut Options) {
 }
 
 fn sinks(settings: &Settings) -> Result<SinkConfig> {
-    let trackio = TrackioConfig::new(settings.get("project")?, &hub::hf_home());
-    SinkConfig::new(&settings.get::<Vec<String>>("report_to")?, &trackio)
+    let project: String = settings.get("project")?;
+    SinkConfig::new(&settings.get::<Vec<String>>("report_to")?, &project, &hub::hf_home())
 }
 
 fn model(settings: &Settings) -> Result<Model> {

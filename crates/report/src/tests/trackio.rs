@@ -57,10 +57,8 @@ fn a_resumed_run_keeps_its_id_and_each_start_brings_its_config() {
 #[test]
 fn a_project_that_trackio_would_drop_or_choke_on_is_refused() {
     for project in ["", &"x".repeat(201), "registry-models"] {
-        let trackio = trackio(project, Path::new("unused"));
-        assert!(
-            SinkConfig::new(&["trackio".into()], &trackio).unwrap_err().to_string().contains("--project")
-        );
-        assert!(SinkConfig::new(&["tensorboard".into()], &trackio).is_ok());
+        let configure = |sink: &str| SinkConfig::new(&[sink.into()], project, Path::new("unused"));
+        assert!(configure("trackio").unwrap_err().to_string().contains("--project"));
+        assert!(configure("tensorboard").is_ok());
     }
 }
