@@ -12,39 +12,24 @@
 //! Whatever a sink sends is a function of the journal alone. A sink that starts again therefore replays it,
 //! and repeats or skips exactly what it sent before.
 
-mod delivery;
-mod event;
-mod files;
 mod journal;
-mod lines;
-mod link;
-mod number;
-mod observers;
+mod output_files;
 mod page;
+mod process;
 mod protobuf;
-mod reader;
-mod reporter;
 mod sinks;
-mod stall;
-mod supervisor;
-mod sync;
-mod tensorboard;
-mod terminal;
 #[cfg(test)]
 mod tests;
-mod trackio;
-mod wandb;
+mod text;
 
-pub use event::{
-    End, Event, Histogram, Histograms, Level, Log, Notice, PlanSummary, Saved, Skipped, Start, Step,
+pub use journal::{
+    End, Event, Histogram, Histograms, Journal, Level, Log, Notice, PlanSummary, Saved, Skipped, Start, Step,
 };
-pub use files::{check_journal, estimate_bytes, is_offline_run, last_export, run_start_time, written_files};
-pub use journal::Journal;
-use number::number;
-pub use observers::Observers;
+pub use output_files::{
+    check_journal, estimate_bytes, is_offline_run, last_export, run_start_time, written_files,
+};
 pub use page::write_page;
-pub use reporter::reporter_main;
+pub use process::{Observers, reporter_main, sync};
+pub use sinks::trackio::TrackioConfig;
+pub use sinks::wandb::WandbRunPath;
 pub use sinks::{SinkConfig, Watch};
-pub use sync::sync;
-pub use trackio::TrackioConfig;
-pub use wandb::WandbRunPath;

@@ -2,8 +2,8 @@
 
 use std::collections::{BTreeMap, VecDeque};
 
-use crate::lines::short;
-use crate::{Event, Log};
+use crate::journal::{Event, Log};
+use crate::text::format_float;
 
 /// A value, and a caption that says what it is.
 pub(super) type Figure = (String, String);
@@ -79,7 +79,7 @@ impl Losses {
         let losses = window.clone().filter_map(|&(_, loss)| loss);
         let (applied, sum) = (losses.clone().count(), losses.sum::<f64>());
         let steps = if first == last { format!("step {last}") } else { format!("steps {first}–{last}") };
-        let mean = short(sum / applied as f64);
+        let mean = format_float(sum / applied as f64);
         Some(match (applied, window.len() - applied) {
             (0, _) => ("none".into(), format!("{steps} skipped")),
             (1, 0) => (mean, steps),
@@ -92,9 +92,9 @@ impl Losses {
     pub(super) fn evaluation(&self) -> Option<Figure> {
         let (latest, latest_loss) = self.evaluations.last_key_value()?;
         let Some(step) = self.exported else {
-            return Some((short(*latest_loss), format!("step {latest}, not exported")));
+            return Some((format_float(*latest_loss), format!("step {latest}, not exported")));
         };
-        let loss = self.evaluations.get(&step).map_or("none recorded".into(), |&loss| short(loss));
+        let loss = self.evaluations.get(&step).map_or("none recorded".into(), |&loss| format_float(loss));
         Some((loss, format!("exported, step {step}")))
     }
 }

@@ -4,8 +4,8 @@
 //! value into the document as text.
 
 mod curve;
-mod file;
 mod losses;
+mod output;
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
@@ -16,10 +16,8 @@ use serde_json::{Value, json};
 
 use self::curve::Curve;
 use self::losses::Losses;
-use crate::journal::{self, format_time};
-use crate::lines::{self, Narrator, Tone, duration, speed};
-use crate::reader::{Record, Run};
-use crate::{End, Event, Log, Step};
+use crate::journal::{self, End, Event, Log, Record, Run, Step, format_time};
+use crate::text::{self, EventFormatter, LineKind, format_duration, format_speed};
 
 pub(crate) const FILE: &str = "report.html";
 const MOST_NOTES: usize = 200;
@@ -28,7 +26,7 @@ const TITLE: &str = "<title>shardtune report</title>";
 /// Writes the last run of each of `output_dirs`, finished or not, to one page, and returns its path. That is
 /// `output`, or else `report.html` in the first folder.
 pub fn write_page(output_dirs: &[PathBuf], output: Option<&Path>) -> Result<PathBuf> {
-    let path = file::choose(output_dirs, output)?;
+    let path = output::choose(output_dirs, output)?;
     let runs = output_dirs.iter().map(|dir| describe(dir)).collect::<Result<Vec<_>>>()?;
     // Without `<`, no text can end the script element that holds it.
     let data = json!(runs).to_string().replace('<', "\\u003c");
@@ -38,7 +36,7 @@ pub fn write_page(output_dirs: &[PathBuf], output: Option<&Path>) -> Result<Path
         script = include_str!("page.js"),
         data = data
     );
-    file::write(&path, &page).with_context(|| format!("cannot write {}", path.display()))?;
+    output::write(&path, &page).with_context(|| format!("cannot write {}", path.display()))?;
     Ok(path)
 }
 
@@ -46,58 +44,60 @@ pub fn write_page(output_dirs: &[PathBuf], output: Option<&Path>) -> Result<Path
 /// up to the end of the title.
 pub(crate) fn is_page(path: &Path) -> bool {
     let head = include_str!("page.html").split_inclusive(TITLE).next().expect("the template is not empty");
-    !path.is_symlink() && file::begins_with(path, head)
+    !path.is_symlink() && output::begins_with(path, head)
 }
 
 fn describe(output_dir: &Path) -> Result<Value> {
     let running = journal::is_being_written(output_dir);
     let run = Run::newest(output_dir)?;
-    let resumes = run.legs[1..].iter().map(|leg| (leg.stamp.seq, leg.start.resumed_from.unwrap_or(0)));
-    let (mut records, mut story) = (run.records(), Story { resumes: resumes.collect(), ..Story::default() });
+    let resumes =
+        run.attempts[1..].iter().map(|attempt| (attempt.header.seq, attempt.start.resumed_from.unwrap_or(0)));
+    let (mut records, mut summary) =
+        (run.records(), RunSummary { resumes: resumes.collect(), ..RunSummary::default() });
     while let Some(record) = records.next()? {
-        story.add(record);
+        summary.add(record);
     }
     let start = &run.last().start;
-    let state = match &story.end {
+    let state = match &summary.end {
         Some(End { exit_code: 0, .. }) => "finished".into(),
         Some(End { exit_code, .. }) => format!("ended with code {exit_code}"),
         None if running => "running".into(),
         None => "cut off".to_owned(),
     };
-    let (loss, loss_caption) = story.losses.training().unzip();
-    let (eval_loss, eval_caption) = story.losses.evaluation().unzip();
+    let (loss, loss_caption) = summary.losses.training().unzip();
+    let (eval_loss, eval_caption) = summary.losses.evaluation().unzip();
     let figures = [
-        ("step", Some(format!("{}/{}", story.step, start.plan.steps)), None),
+        ("step", Some(format!("{}/{}", summary.step, start.plan.steps)), None),
         ("loss", loss, loss_caption),
         ("eval loss", eval_loss, eval_caption),
-        ("speed", (story.seconds > 0.0).then(|| speed(story.tokens / story.seconds)), None),
-        ("peak memory", story.peak_memory.map(|bytes| DecimalBytes(bytes).to_string()), None),
-        ("time", Some(duration(story.runtime)), None),
+        ("speed", (summary.seconds > 0.0).then(|| format_speed(summary.tokens / summary.seconds)), None),
+        ("peak memory", summary.peak_memory.map(|bytes| DecimalBytes(bytes).to_string()), None),
+        ("time", Some(format_duration(summary.runtime)), None),
     ];
     Ok(json!({
         "name": run.name().map_or_else(|| output_dir.display().to_string(), String::from),
         "folder": output_dir.display().to_string(),
-        "began": format_time(run.legs[0].stamp.time, "%Y-%m-%d %H:%M UTC"),
+        "began": format_time(run.attempts[0].header.time, "%Y-%m-%d %H:%M UTC"),
         "state": state,
         "figures": figures,
-        "plan": lines::plan(start),
+        "plan": text::plan(start),
         "config": start.config,
-        "notes": story.notes,
-        "notesLeftOut": story.notes_left_out,
-        "curves": story.curves,
+        "notes": summary.notes,
+        "notesLeftOut": summary.notes_left_out,
+        "curves": summary.curves,
     }))
 }
 
 /// What the page keeps of a run.
 #[derive(Default)]
-struct Story {
+struct RunSummary {
     /// For each resume, the `seq` of its start and the step of its checkpoint.
     resumes: Vec<(u64, u64)>,
     curves: BTreeMap<&'static str, Curve>,
     /// Each is a step, a label, a text, and whether it is a warning.
     notes: Vec<(u64, String, String, bool)>,
     notes_left_out: u64,
-    narrator: Narrator,
+    formatter: EventFormatter,
     step: u64,
     losses: Losses,
     tokens: f64,
@@ -107,10 +107,10 @@ struct Story {
     end: Option<End>,
 }
 
-impl Story {
-    fn add(&mut self, Record { stamp, event }: Record) {
-        self.runtime = stamp.runtime;
-        let counts = !self.is_undone(stamp.seq, &event);
+impl RunSummary {
+    fn add(&mut self, Record { header, event }: Record) {
+        self.runtime = header.runtime;
+        let counts = !self.is_undone(header.seq, &event);
         if counts {
             self.losses.add(&event);
         }
@@ -120,16 +120,17 @@ impl Story {
             Event::Skipped(skipped) => self.step = skipped.step,
             Event::End(end) => self.end = Some(end.clone()),
             Event::Start(start) => {
-                self.narrator.tell(&event);
+                self.formatter.format(&event);
                 (self.step, self.end) = (start.resumed_from.unwrap_or(0), None);
                 let plan = &start.plan;
                 if start.resumed_from.is_some() {
-                    let text = format!("from the checkpoint, on {}", lines::count(plan.ranks as u64, "rank"));
+                    let text =
+                        format!("from the checkpoint, on {}", text::format_count(plan.ranks as u64, "rank"));
                     self.notes.push((self.step, "resumed".into(), text, false));
                 } else if plan.rows_truncated > 0 || plan.rows_dropped > 0 {
                     let text = format!(
                         "{} cut, {} dropped",
-                        lines::count(plan.rows_truncated, "row"),
+                        text::format_count(plan.rows_truncated, "row"),
                         plan.rows_dropped
                     );
                     self.notes.push((0, "data".into(), text, false));
@@ -138,15 +139,15 @@ impl Story {
             }
             _ => {}
         }
-        for line in self.narrator.tell(&event) {
+        for line in self.formatter.format(&event) {
             // Routine saves must leave room for what goes wrong later.
-            let room = match line.tone {
-                Tone::Failure => usize::MAX,
-                Tone::Warning => MOST_NOTES,
+            let room = match line.kind {
+                LineKind::Error => usize::MAX,
+                LineKind::Warning => MOST_NOTES,
                 _ => MOST_NOTES / 2,
             };
             if self.notes.len() < room {
-                self.notes.push((self.step, line.label, line.text, line.tone != Tone::Plain));
+                self.notes.push((self.step, line.label, line.text, line.kind != LineKind::Output));
             } else {
                 self.notes_left_out += 1;
             }

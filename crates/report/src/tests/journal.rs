@@ -4,9 +4,8 @@ use serde_json::json;
 use tempfile::tempdir;
 
 use super::{log, record, start, train};
-use crate::journal::{FILE, is_being_written};
-use crate::reader::{Record, Run};
-use crate::{Event, Journal, SinkConfig, Start, Watch, number};
+use crate::journal::{FILE, Record, Run, float, is_being_written};
+use crate::{Event, Journal, SinkConfig, Start, Watch};
 
 fn read(run: &Run) -> Vec<Record> {
     let mut records = run.records();
@@ -42,7 +41,7 @@ fn a_journal_torn_at_any_byte_opens_and_goes_on() {
         assert_eq!(read(&Run::all(dir.path()).unwrap()[0]).len() as u64, kept);
         record(dir.path(), Start { resumed_from: Some(1), ..start(SinkConfig::default()) }, 0, |_| {});
         let [run] = &Run::all(dir.path()).unwrap()[..] else { panic!("a resume began another run") };
-        assert!(read(run).iter().map(|record| record.stamp.seq).eq(0..kept + 2), "cut at {cut}");
+        assert!(read(run).iter().map(|record| record.header.seq).eq(0..kept + 2), "cut at {cut}");
     }
 }
 
@@ -79,7 +78,7 @@ fn a_fresh_start_is_a_new_run_and_keeps_the_old() {
     }
     let runs = Run::all(dir.path()).unwrap();
     assert_eq!(runs.iter().map(|run| run.count_logs().unwrap()).collect::<Vec<_>>(), [2, 3]);
-    assert_eq!(runs[1].last().stamp.seq, 0);
+    assert_eq!(runs[1].last().header.seq, 0);
 }
 
 #[test]
@@ -104,7 +103,7 @@ fn a_full_disk_does_not_stop_training() {
 #[test]
 fn tokens_are_masked() {
     let dir = tempdir().unwrap();
-    let config = json!({"hub_token": "hf_secret", "max_grad_norm": number(f64::INFINITY)});
+    let config = json!({"hub_token": "hf_secret", "max_grad_norm": float::to_json(f64::INFINITY)});
     record(dir.path(), Start { config: config.as_object().unwrap().clone(), ..Start::default() }, 0, |_| {});
     let text = fs::read_to_string(dir.path().join(FILE)).unwrap();
     assert!(text.contains(r#"{"hub_token":"<HUB_TOKEN>","max_grad_norm":{"$float":"Infinity"}}"#), "{text}");

@@ -1,6 +1,6 @@
 //! Tests that span modules: a journal is written as training would write it, then read by a sink.
 
-mod files;
+mod file_sinks;
 mod journal;
 mod page;
 mod server;
@@ -12,14 +12,14 @@ use std::path::Path;
 
 use anyhow::Result;
 
-use crate::link::Link;
-use crate::wandb::Settings;
+use crate::sinks::context::SinkContext;
+use crate::sinks::wandb::WandbSettings;
 use crate::{End, Event, Journal, Log, PlanSummary, SinkConfig, Start, Step, TrackioConfig};
 
 type Env<'a> = &'a [(&'a str, &'a str)];
 
-fn settings(env: Env) -> Result<Settings> {
-    Settings::new(env.iter().map(|&(key, value)| (key.into(), value.into())))
+fn settings(env: Env) -> Result<WandbSettings> {
+    WandbSettings::new(env.iter().map(|&(key, value)| (key.into(), value.into())))
 }
 
 fn sinks(report_to: &str, env: Env) -> Result<SinkConfig> {
@@ -57,8 +57,8 @@ fn record(dir: &Path, start: Start, exit_code: i32, body: impl FnOnce(&mut Journ
     Journal::close(dir, End { exit_code, reason: None }).unwrap();
 }
 
-fn finished() -> Link {
-    let link = Link::new(drop);
-    link.set_over();
-    link
+fn finished() -> SinkContext {
+    let ctx = SinkContext::new(drop);
+    ctx.set_ended();
+    ctx
 }

@@ -8,8 +8,8 @@ use serde_json::{Value, json};
 use tempfile::tempdir;
 
 use super::{log, record, start, train};
-use crate::lines::Narrator;
 use crate::page::is_page;
+use crate::text::EventFormatter;
 use crate::{Event, Journal, Saved, SinkConfig, Skipped, Start, Step, write_page};
 
 fn page_data(dirs: &[&Path]) -> (String, Value) {
@@ -21,9 +21,9 @@ fn page_data(dirs: &[&Path]) -> (String, Value) {
 }
 
 /// A figure and its caption, for a run whose legs each have the step that they resume from, and events.
-fn figure(name: &str, legs: &[(Option<u64>, &[Event])]) -> String {
+fn figure(name: &str, attempts: &[(Option<u64>, &[Event])]) -> String {
     let dir = tempdir().unwrap();
-    for &(resumed_from, events) in legs {
+    for &(resumed_from, events) in attempts {
         record(dir.path(), Start { resumed_from, ..Start::default() }, 0, |journal| {
             events.iter().cloned().for_each(|event| journal.append(event));
         });
@@ -154,5 +154,5 @@ fn names_stay_text_in_the_page_and_the_terminal() {
     let (page, data) = page_data(&[dir.path()]);
     assert_eq!(data[0]["name"], name);
     assert!(!page.contains("<img") && !page.contains("innerHTML"));
-    assert!(!Narrator::default().tell(&Event::info(name))[0].text.contains('\x1b'));
+    assert!(!EventFormatter::default().format(&Event::info(name))[0].text.contains('\x1b'));
 }

@@ -9,7 +9,7 @@ use tempfile::{TempDir, tempdir};
 use super::server::{Handling, KEY, Server, embedded};
 use super::{Env, log, record, settings, sinks, start, train};
 use crate::journal::FILE;
-use crate::sync::sync_with;
+use crate::process::sync::sync_with;
 use crate::{Event, Histogram, Histograms, Journal, Saved, SinkConfig, Start, WandbRunPath};
 
 impl Server {
@@ -305,9 +305,12 @@ fn credentials_come_from_netrc_or_an_identity_token() {
 fn a_journal_cannot_say_where_the_key_goes() {
     let server = Server::start();
     let dir = server.job(&[], |_| {});
-    let (run, link) = (&crate::reader::Run::all(dir.path()).unwrap()[0], crate::link::Link::new(drop));
+    let (run, link) =
+        (&crate::journal::Run::all(dir.path()).unwrap()[0], crate::sinks::context::SinkContext::new(drop));
     let refusal =
-        crate::wandb::Job::new(run, &settings(&[]).unwrap(), &WandbRunPath::default(), &link).err().unwrap();
+        crate::sinks::wandb::Delivery::new(run, &settings(&[]).unwrap(), &WandbRunPath::default(), &link)
+            .err()
+            .unwrap();
     assert!(refusal.to_string().contains(&format!("set WANDB_BASE_URL={}", server.url)), "{refusal}");
 }
 

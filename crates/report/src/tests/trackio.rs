@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 use tempfile::tempdir;
 
 use super::{finished, log, record, start, train};
-use crate::reader::Run;
+use crate::journal::Run;
 use crate::{SinkConfig, Start, TrackioConfig};
 
 fn trackio(project: &str, folder: &Path) -> TrackioConfig {

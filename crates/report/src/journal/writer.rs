@@ -1,0 +1,216 @@
+//! The journal, `OUTPUT_DIR/events.jsonl`: one record a line, only ever appended to.
+//!
+//! Its writer holds a lock on it, which keeps a second job out of the folder and tells readers that the
+//! run is alive.
+
+use std::fs::{self, File, TryLockError};
+use std::io::{self, Write};
+use std::os::unix::fs::FileExt;
+use std::path::{Path, PathBuf};
+use std::thread;
+use std::time::{Duration, SystemTime};
+
+use anyhow::{Context, Result, bail};
+use serde::{Deserialize, Serialize};
+
+use crate::journal::{End, Event, Start};
+use crate::sinks::wandb;
+
+pub(crate) const FILE: &str = "events.jsonl";
+pub(crate) const VERSION: u32 = 1;
+
+/// What every line holds besides its event.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Header {
+    pub(crate) version: u32,
+    pub(crate) run: String,
+    pub(crate) seq: u64,
+    /// Unix seconds.
+    pub(crate) time: f64,
+    /// Seconds since the run began, less the pauses before its resumes.
+    pub(crate) runtime: f64,
+}
+
+impl Header {
+    /// The id becomes part of file names, and the next record's number is one more.
+    pub(crate) fn is_valid(&self) -> bool {
+        self.run.bytes().all(|byte| byte.is_ascii_alphanumeric()) && self.seq < 1 << 53
+    }
+}
+
+#[derive(Serialize)]
+struct Line<'a> {
+    #[serde(flatten)]
+    event: &'a Event,
+    #[serde(flatten)]
+    header: &'a Header,
+}
+
+pub struct Journal {
+    dir: PathBuf,
+    file: File,
+    next: Header,
+    /// The time at which `runtime` would have been 0.
+    origin: f64,
+    stages_checkpoints: bool,
+    /// The last write failed, and may have left part of a line.
+    torn: bool,
+    warned: bool,
+}
+
+impl Journal {
+    /// Opens the journal in `output_dir` and records `start`. A start that resumes goes on with the
+    /// journal's last run; any other begins a new one.
+    pub fn begin(output_dir: &Path, mut start: Start) -> Result<Self> {
+        let mut journal = Self::open(output_dir)?;
+        if let Some(last) = last_header(&journal.file)?.filter(|_| start.resumed_from.is_some()) {
+            journal.origin -= last.runtime;
+            journal.follow(last);
+        }
+        for (key, value) in &mut start.config {
+            if key.ends_with("_token") {
+                *value = format!("<{}>", key.to_uppercase()).into();
+            }
+        }
+        journal.stages_checkpoints = start.sinks.uploads_checkpoints();
+        let warnings = std::mem::take(&mut start.sinks.warnings);
+        journal.append(Event::Start(Box::new(start)));
+        warnings.into_iter().for_each(|text| journal.append(Event::warning(text)));
+        Ok(journal)
+    }
+
+    /// The id of the run that is being recorded.
+    pub fn run_id(&self) -> &str {
+        &self.next.run
+    }
+
+    /// Appends `end` to the journal's last run. Fails if that run's writer is still alive.
+    pub(crate) fn close(output_dir: &Path, end: End) -> Result<()> {
+        let mut journal = Self::open(output_dir)?;
+        let last = last_header(&journal.file)?.context("the journal is empty")?;
+        journal.origin = last.time - last.runtime;
+        journal.follow(last);
+        journal.append(Event::End(end));
+        Ok(())
+    }
+
+    fn follow(&mut self, last: Header) {
+        self.next = Header { seq: last.seq + 1, version: VERSION, ..last };
+    }
+
+    /// Records `event`. It cannot fail: training goes on without a journal, after one warning.
+    pub fn append(&mut self, event: Event) {
+        let given_up = match &event {
+            Event::Saved(saved) if self.stages_checkpoints => wandb::stage(&self.dir, &self.next, saved),
+            _ => 0,
+        };
+        self.next.time = now();
+        self.next.runtime = ((self.next.time - self.origin) * 1e6).round() / 1e6;
+        let written = self.write(&event);
+        self.next.seq += 1;
+        self.torn = written.is_err();
+        if let Err(error) = written
+            && !std::mem::replace(&mut self.warned, true)
+        {
+            let path = self.dir.join(FILE);
+            // On a thread of its own, since the terminal may be blocked.
+            let _ = thread::Builder::new().spawn(move || {
+                let path = path.display();
+                writeln!(io::stderr(), "warning: cannot write {path}: {error}; training goes on unreported")
+            });
+        }
+        if given_up > 0 {
+            self.append(Event::warning(format!(
+                "The disk is nearly full, so {given_up} earlier checkpoint(s) no longer wait for their upload to W&B."
+            )));
+        }
+    }
+
+    fn write(&mut self, event: &Event) -> io::Result<()> {
+        let mut line = if self.torn { vec![b'\n'] } else { Vec::new() };
+        serde_json::to_writer(&mut line, &Line { event, header: &self.next })?;
+        line.push(b'\n');
+        self.file.write_all(&line)
+    }
+
+    fn open(dir: &Path) -> Result<Self> {
+        let path = dir.join(FILE);
+        let file = fs::create_dir_all(dir)
+            .and_then(|()| open_for_append(&path))
+            .with_context(|| format!("cannot write {}", path.display()))?;
+        // A reader that asks whether the run is alive holds the lock for an instant.
+        let mut tries = 0;
+        while let Err(TryLockError::WouldBlock) = file.try_lock() {
+            tries += 1;
+            if tries == 50 {
+                bail!("another job is training into {}: give this one its own --output_dir", dir.display());
+            }
+            thread::sleep(Duration::from_millis(20));
+        }
+        end_partial_line(&file).with_context(|| format!("cannot write {}", path.display()))?;
+        let next = Header { version: VERSION, run: random_id(8), seq: 0, time: 0.0, runtime: 0.0 };
+        Ok(Self {
+            dir: dir.into(),
+            file,
+            next,
+            origin: now(),
+            stages_checkpoints: false,
+            torn: false,
+            warned: false,
+        })
+    }
+}
+
+/// Whether a job is training into `output_dir` now.
+pub(crate) fn is_being_written(output_dir: &Path) -> bool {
+    File::open(output_dir.join(FILE))
+        .is_ok_and(|file| matches!(file.try_lock_shared(), Err(TryLockError::WouldBlock)))
+}
+
+pub(crate) fn open_for_append(path: &Path) -> io::Result<File> {
+    File::options().read(true).append(true).create(true).open(path)
+}
+
+/// Ends a last line that a crash cut short, so that it does not spoil the next.
+pub(crate) fn end_partial_line(mut file: &File) -> io::Result<()> {
+    let mut last = [b'\n'];
+    if let Some(offset) = file.metadata()?.len().checked_sub(1) {
+        file.read_exact_at(&mut last, offset)?;
+    }
+    if last == [b'\n'] { Ok(()) } else { file.write_all(b"\n") }
+}
+
+/// The stamp of the last whole record, found without reading a long journal from its start.
+fn last_header(file: &File) -> io::Result<Option<Header>> {
+    let length = file.metadata()?.len();
+    let mut window = 1 << 16;
+    loop {
+        let mut tail = vec![0; length.min(window) as usize];
+        let offset = length - tail.len() as u64;
+        file.read_exact_at(&mut tail, offset)?;
+        let mut headers = tail.rsplit(|&byte| byte == b'\n').flat_map(serde_json::from_slice::<Header>);
+        let found = headers.find(Header::is_valid);
+        if found.is_some() || offset == 0 {
+            return Ok(found);
+        }
+        window *= 4;
+    }
+}
+
+/// Unix seconds, to the microsecond.
+pub(crate) fn now() -> f64 {
+    SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_micros() as f64 / 1e6
+}
+
+/// Unix seconds as a date in UTC, in `strftime`'s notation.
+pub(crate) fn format_time(time: f64, format: &str) -> String {
+    jiff::Timestamp::from_microsecond((time * 1e6).round() as i64)
+        .unwrap_or_default()
+        .strftime(format)
+        .to_string()
+}
+
+/// An id in W&B's alphabet.
+pub(crate) fn random_id(length: usize) -> String {
+    (0..length).map(|_| fastrand::digit(36)).collect()
+}

@@ -1,0 +1,95 @@
+//! What reporting has put into an output folder. A file counts by its contents or by the journal, never by its name.
+
+use std::fs::{self, File};
+use std::io::Read;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, ensure};
+
+use crate::journal::{Event, FILE, Run, Saved, Start};
+use crate::page;
+use crate::sinks::{SinkConfig, tensorboard, wandb};
+
+/// Every journal begins so.
+const FIRST_BYTES: &[u8] = br#"{"event":"start","rank_pids":"#;
+
+/// Fails unless a run may append to the journal in `output_dir`, or begin one there. Returns its path.
+pub fn check_journal(output_dir: &Path) -> Result<PathBuf> {
+    let path = output_dir.join(FILE);
+    if path.symlink_metadata().is_ok() {
+        ensure!(
+            is_journal(&path),
+            "{} is not a journal of shardtune, which needs that name; move it away or choose another --output_dir",
+            path.display()
+        );
+        File::options()
+            .append(true)
+            .open(&path)
+            .with_context(|| format!("cannot write {}", path.display()))?;
+    }
+    Ok(path)
+}
+
+/// A kill or a full disk can cut the first line anywhere.
+fn is_journal(path: &Path) -> bool {
+    let mut first = Vec::new();
+    let read = |file: File| file.take(FIRST_BYTES.len() as u64).read_to_end(&mut first);
+    let is_read = path.is_file() && File::open(path).and_then(read).is_ok();
+    is_read && FIRST_BYTES.starts_with(&first) && !(first.is_empty() && path.is_symlink())
+}
+
+/// The journal and what its runs' sinks wrote, as paths inside `output_dir`. The journal comes last.
+pub fn written_files(output_dir: &Path) -> Vec<PathBuf> {
+    if !is_journal(&output_dir.join(FILE)) {
+        return Vec::new();
+    }
+    let runs = Run::all(output_dir).unwrap_or_default();
+    let mut files = Vec::new();
+    for entry in fs::read_dir(output_dir.join(wandb::STATE_FOLDER)).into_iter().flatten().flatten() {
+        let name = entry.file_name().to_string_lossy().into_owned();
+        if name.split_once('.').is_some_and(|(id, _)| runs.iter().any(|run| run.id() == id)) {
+            files.push(Path::new(wandb::STATE_FOLDER).join(name));
+        }
+    }
+    for (folder, name) in runs.iter().flat_map(|run| &run.attempts).map(tensorboard::event_file) {
+        files.extend(Some(folder.join(name)).filter(|file| output_dir.join(file).is_file()));
+    }
+    files.extend(page::is_page(&output_dir.join(page::FILE)).then(|| page::FILE.into()));
+    files.push(FILE.into());
+    files
+}
+
+/// Whether this is the folder of an offline W&B run, which may lie anywhere, or a link to one, as `latest-run` is.
+pub fn is_offline_run(folder: &Path) -> bool {
+    let folder = &folder.read_link().map_or(folder.to_owned(), |target| folder.with_file_name(target));
+    let name = folder.file_name().unwrap_or_default().to_string_lossy();
+    let id = name.strip_prefix("offline-run-").and_then(|rest| rest.split_once('-')).map(|(_time, id)| id);
+    id.is_some_and(|id| folder.join(format!("run-{id}.wandb")).is_file())
+}
+
+/// The last export that the journal's last run announced, and the start that led to it.
+pub fn last_export(output_dir: &Path) -> Option<(Start, Saved)> {
+    let mut records = Run::newest(output_dir).ok()?.records();
+    let (mut start, mut export) = (Start::default(), None);
+    while let Some(record) = records.next().ok()? {
+        match record.event {
+            Event::Start(next) => start = *next,
+            Event::Saved(saved) if saved.checkpoint.is_none() => export = Some((start.clone(), saved)),
+            _ => {}
+        }
+    }
+    export
+}
+
+/// When the journal's last run began, in Unix seconds.
+pub fn run_start_time(output_dir: &Path) -> Option<f64> {
+    Some(Run::newest(output_dir).ok()?.attempts[0].header.time)
+}
+
+/// About how many bytes the journal and TensorBoard take for so many steps, log entries and saves.
+pub fn estimate_bytes(sinks: &SinkConfig, ranks: usize, [steps, entries, saves]: [f64; 3]) -> f64 {
+    // An entry has each rank's peak memory.
+    let journal_entry = 512 + 12 * ranks;
+    let tensorboard_entry = if sinks.tensorboard { 640 + 72 * ranks } else { 0 };
+    224.0 * steps + (journal_entry + tensorboard_entry) as f64 * entries + 448.0 * saves
+}

@@ -1,0 +1,138 @@
+//! The terminal view. It follows the journal on a thread of its own, so a blocked terminal stalls no step.
+
+use std::collections::VecDeque;
+use std::io::{self, Write};
+use std::path::Path;
+use std::sync::mpsc::{Receiver, RecvTimeoutError};
+use std::time::{Duration, Instant};
+
+use anyhow::Result;
+use console::Style;
+use indicatif::{ProgressBar, ProgressDrawTarget, ProgressStyle};
+
+use crate::journal::{Attempt, Event, JsonlTail, Step};
+use crate::text::{EventFormatter, Line, LineKind, MARGIN, format_duration, format_float, format_speed};
+
+const REFRESH: Duration = Duration::from_millis(100);
+/// Without a bar, the longest silence before a step gets a line of its own.
+const LONGEST_SILENCE: Duration = Duration::from_secs(30);
+/// Speed and time left are means over this many steps.
+const RECENT_STEPS: usize = 20;
+
+/// Shows the next run in `journal`, and the `asides` as they come, until their channel closes.
+pub(crate) fn follow(
+    output_dir: &Path,
+    mut journal: JsonlTail,
+    status_lines: Receiver<Vec<Line>>,
+    wants_bar: bool,
+) -> Result<()> {
+    let (mut view, mut records) = (View::new(wants_bar), None);
+    loop {
+        let received = status_lines.recv_timeout(REFRESH);
+        if records.is_none() {
+            records = Attempt::next(&mut journal)?.map(|attempt| attempt.records(output_dir));
+        }
+        while let Some(record) = records.as_mut().map_or(Ok(None), |records| records.next())? {
+            view.show(&record.event);
+        }
+        match received {
+            Ok(lines) => view.print(&lines),
+            Err(RecvTimeoutError::Timeout) => {}
+            Err(RecvTimeoutError::Disconnected) => break,
+        }
+    }
+    view.bar.finish_and_clear();
+    Ok(())
+}
+
+struct View {
+    formatter: EventFormatter,
+    wants_bar: bool,
+    bar: ProgressBar,
+    recent: VecDeque<Step>,
+    printed: Instant,
+}
+
+impl View {
+    fn new(wants_bar: bool) -> Self {
+        Self {
+            formatter: EventFormatter::default(),
+            wants_bar,
+            bar: ProgressBar::hidden(),
+            recent: VecDeque::new(),
+            printed: Instant::now(),
+        }
+    }
+
+    fn show(&mut self, event: &Event) {
+        let mut lines = self.formatter.format(event);
+        // The command itself says why it failed.
+        lines.retain(|line| line.kind != LineKind::Error);
+        self.print(&lines);
+        match event {
+            Event::Start(start) => {
+                let template =
+                    format!("{:>MARGIN$}  {{prefix}} {{bar:24.cyan/dim}} {{wide_msg}}", "training");
+                let style = ProgressStyle::with_template(&template).expect("the template is well formed");
+                let step = start.resumed_from.unwrap_or(0);
+                let target = if self.wants_bar {
+                    ProgressDrawTarget::stderr_with_hz(10)
+                } else {
+                    ProgressDrawTarget::hidden()
+                };
+                self.bar = ProgressBar::with_draw_target(Some(start.plan.steps), target)
+                    .with_style(style.progress_chars("━╸─"))
+                    .with_position(step)
+                    .with_prefix(self.formatter.position(step));
+                self.bar.tick();
+            }
+            Event::Step(step) => self.advance(step),
+            Event::Log(log) if log.is_final() => self.bar.finish_and_clear(),
+            Event::End(_) => self.bar.finish_and_clear(),
+            _ => {}
+        }
+    }
+
+    fn advance(&mut self, step: &Step) {
+        if self.recent.len() == RECENT_STEPS {
+            self.recent.pop_front();
+        }
+        self.recent.push_back(step.clone());
+        let seconds: f64 = self.recent.iter().map(|step| step.seconds).sum();
+        let tokens: u64 = self.recent.iter().map(|step| step.tokens).sum();
+        let steps_left = self.bar.length().unwrap_or(0).saturating_sub(step.step);
+        let left = format_duration(seconds / self.recent.len() as f64 * steps_left as f64);
+        let status = format!(
+            "loss {}  {}  {left} left",
+            format_float(step.loss),
+            format_speed(tokens as f64 / seconds)
+        );
+        let position = self.formatter.position(step.step);
+        if self.bar.is_hidden() && self.printed.elapsed() > LONGEST_SILENCE {
+            self.print(&Line::from_text(LineKind::Output, "training", &format!("{position}  {status}")));
+        }
+        self.bar.update(|state| state.set_pos(step.step));
+        self.bar.set_prefix(position);
+        self.bar.set_message(status);
+    }
+
+    fn print(&mut self, lines: &[Line]) {
+        if !lines.is_empty() {
+            self.printed = Instant::now();
+            self.bar.suspend(|| print(lines));
+        }
+    }
+}
+
+/// Prints the run's own lines to stdout and the rest to stderr. A closed pipe is no error.
+pub(crate) fn print(lines: &[Line]) {
+    for Line { kind, label, text } in lines {
+        let bold = Style::new().bold();
+        let (style, out): (_, &mut dyn Write) = match kind {
+            LineKind::Output => (bold.cyan(), &mut io::stdout()),
+            LineKind::Status => (bold.magenta().for_stderr(), &mut io::stderr()),
+            LineKind::Warning | LineKind::Error => (bold.yellow().for_stderr(), &mut io::stderr()),
+        };
+        let _ = out.write_all(format!("{:>MARGIN$}  {text}\n", style.apply_to(label)).as_bytes());
+    }
+}

@@ -1,0 +1,121 @@
+//! A run as transformers' callback would present it: config, history rows, summary and console.
+
+use serde_json::{Map, Value, json};
+
+use super::PROTOCOL_VERSION;
+use super::delivery::InitArgs;
+use crate::journal::{Event, Histogram, Record, float};
+use crate::text::{EventFormatter, Line, LineKind};
+
+pub(super) type Object = Map<String, Value>;
+
+pub(super) const X_AXIS: &str = "train/global_step";
+/// About 7 MB of JSON. A row may have 10 MiB; more histograms than this are left out.
+const MOST_BINS: usize = 250_000;
+
+/// The config's `_wandb` entry. Without `t` W&B's client cannot resume the run; `m` makes every metric's
+/// x axis the first entry (keys are the field numbers of its `MetricRecord`).
+pub(super) fn client_config() -> Value {
+    json!({
+        "cli_version": PROTOCOL_VERSION,
+        "t": {"5": PROTOCOL_VERSION},
+        "m": [{"1": X_AXIS, "6": [3], "7": []}, {"2": "*", "5": 1, "6": [1], "7": []}],
+    })
+}
+
+/// What one record adds to the run.
+#[derive(Default)]
+pub(super) struct HistoryUpdate {
+    pub(super) row: Option<Object>,
+    pub(super) console: Vec<Line>,
+}
+
+pub(super) fn is_stderr(line: &Line) -> bool {
+    line.kind != LineKind::Output
+}
+
+pub(super) struct History {
+    pub(super) summary: Object,
+    /// Of the last leg; 1 while it has no end, as for a job that was killed.
+    pub(super) exit_code: i32,
+    next_step: i64,
+    runtime_shift: f64,
+    histograms: Vec<Histogram>,
+    formatter: Option<EventFormatter>,
+}
+
+impl History {
+    /// The first row gets the `_step` `first_step`, and `runtime_shift` is added to every `_runtime`.
+    pub(super) fn new(args: &InitArgs, summary: Object, first_step: i64, runtime_shift: f64) -> Self {
+        let formatter = args.console.then(EventFormatter::default);
+        Self {
+            summary,
+            exit_code: 1,
+            next_step: first_step,
+            runtime_shift,
+            histograms: Vec::new(),
+            formatter,
+        }
+    }
+
+    pub(super) fn feed(&mut self, Record { header, event }: Record) -> HistoryUpdate {
+        let runtime = header.runtime + self.runtime_shift;
+        let console = self.formatter.as_mut().map(|formatter| formatter.format(&event)).unwrap_or_default();
+        let mut output = HistoryUpdate { row: None, console };
+        match event {
+            Event::Start(_) => (self.exit_code, self.histograms) = (1, Vec::new()),
+            Event::Histograms(histograms) => self.histograms.extend(histograms.tensors),
+            Event::Log(mut log) => {
+                self.summary.extend(log.take_totals().into_iter().map(|(key, x)| (key, float::to_json(x))));
+                let mut row: Object = log.logger_metrics().map(|(key, x)| (key, float::to_json(x))).collect();
+                row.insert(X_AXIS.into(), log.step.into());
+                row.insert("_step".into(), self.next_step.into());
+                row.insert("_runtime".into(), runtime.into());
+                row.insert("_timestamp".into(), header.time.into());
+                self.next_step += 1;
+                self.summary.extend(row.clone());
+                self.set_runtime(runtime);
+                let mut bins = 0;
+                let fitting = self.histograms.drain(..).take_while(|tensor| {
+                    bins += tensor.counts.len();
+                    bins <= MOST_BINS
+                });
+                row.extend(fitting.filter_map(histogram));
+                output.row = Some(row);
+            }
+            Event::End(end) => {
+                self.exit_code = end.exit_code;
+                self.set_runtime(runtime);
+            }
+            _ => {}
+        }
+        output
+    }
+
+    fn set_runtime(&mut self, seconds: f64) {
+        self.summary.insert("_runtime".into(), seconds.into());
+        self.summary.insert("_wandb".into(), json!({"runtime": seconds as u64}));
+    }
+
+    /// The summary's finite numbers, for an artifact's metadata, which may have 100 keys.
+    pub(super) fn numbers(&self) -> Object {
+        let public =
+            self.summary.iter().filter(|(key, _)| !key.starts_with('_') && !key.starts_with("perf/"));
+        let finite = public.filter(|(_, value)| float::from_json(value).is_some_and(f64::is_finite));
+        finite.take(90).map(|(key, value)| (key.clone(), value.clone())).collect()
+    }
+}
+
+/// As `wandb.watch` does, this leaves out a tensor with no finite element, and gives a constant one a
+/// single bin.
+fn histogram(Histogram { name, min, max, counts }: Histogram) -> Option<(String, Value)> {
+    let total = counts.iter().fold(0, |sum: u64, &count| sum.saturating_add(count));
+    if total == 0 || !(max - min).is_finite() {
+        return None;
+    }
+    let (min, max, counts) =
+        if min == max { (min - 0.5, max + 0.5, vec![total]) } else { (min, max, counts) };
+    let edges: Vec<_> =
+        (0..=counts.len()).map(|i| min + (max - min) * i as f64 / counts.len() as f64).collect();
+    Some((name, json!({"_type": "histogram", "values": counts, "bins": edges})))
+}

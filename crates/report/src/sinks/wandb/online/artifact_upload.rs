@@ -1,0 +1,168 @@
+//! Uploads one version of the model artifact. The server knows a version by its digest, so doing this twice
+//! stores it once.
+
+use anyhow::{Context, Result};
+use base64::prelude::{BASE64_STANDARD, Engine};
+use md5::{Digest, Md5};
+use serde_json::{Value, json};
+
+use super::client::{Client, UploadUrl};
+use super::remote_run::RemoteRun;
+use super::run_files::section;
+use crate::journal::random_id;
+use crate::sinks::wandb::artifact::{self, ManifestEntry, ModelArtifact, hex};
+use crate::sinks::wandb::delivery::Delivery;
+use crate::sinks::wandb::history::Object;
+use crate::sinks::wandb::python_json;
+
+pub(in crate::sinks::wandb) const STORAGE_POLICY: &str = "wandb-storage-policy-v1";
+
+const CREATE: &str = "mutation CreateArtifact($input: CreateArtifactInput!) {
+  createArtifact(input: $input) { artifact { id state artifactSequence { latestArtifact { id } } } } }";
+
+const CREATE_MANIFEST: &str = "mutation CreateArtifactManifest($input: CreateArtifactManifestInput!) {
+  createArtifactManifest(input: $input) { artifactManifest { id file { uploadUrl uploadHeaders } } } }";
+
+const CREATE_FILES: &str = "mutation CreateArtifactFiles($input: CreateArtifactFilesInput!) {
+  createArtifactFiles(input: $input) { files { edges { node { uploadUrl uploadHeaders storagePath artifact { id }
+    uploadMultipartUrls { uploadID uploadUrlParts { partNumber uploadUrl } } } } } } }";
+
+const JOIN_PARTS: &str =
+    "mutation CompleteMultipartUploadArtifact($input: CompleteMultipartUploadArtifactInput!) {
+  completeMultipartUploadArtifact(input: $input) { digest } }";
+
+const COMMIT: &str = "mutation CommitArtifact($input: CommitArtifactInput!) {
+  commitArtifact(input: $input) { artifact { id } } }";
+
+pub(in crate::sinks::wandb) fn upload(
+    delivery: &Delivery,
+    client: &Client,
+    remote: &RemoteRun,
+    snapshot: &ModelArtifact,
+) -> Result<()> {
+    let (entries, label) = (snapshot.entries(delivery.ctx)?, snapshot.label());
+    let aliases = snapshot.aliases.iter().map(String::as_str).chain(["latest"]);
+    let aliases: Vec<_> =
+        aliases.map(|alias| json!({"artifactCollectionName": snapshot.collection, "alias": alias})).collect();
+    let input = remote.input(json!({
+        "artifactTypeName": "model", "artifactCollectionName": snapshot.collection, "aliases": aliases,
+        "digest": artifact::digest(&entries), "digestAlgorithm": "MANIFEST_MD5", "enableDigestDeduplication": true,
+        "clientID": random_id(128), "sequenceClientID": random_id(128),
+        "metadata": python_json::object_to_string(&snapshot.metadata), "historyStep": snapshot.history_step,
+    }));
+    let artifact = client.graphql(&format!("announcing {label}"), CREATE, input)?["artifact"].take();
+    if artifact["state"] != "COMMITTED" {
+        Upload { client, remote, label: &label, artifact }.send(&entries)?;
+    }
+    snapshot.release();
+    if snapshot.metadata.contains_key("final_model") {
+        delivery.say(format!("the model is the artifact {}:final_model", snapshot.collection));
+    }
+    Ok(())
+}
+
+struct Upload<'a> {
+    client: &'a Client<'a>,
+    remote: &'a RemoteRun,
+    label: &'a str,
+    artifact: Value,
+}
+
+impl Upload<'_> {
+    fn send(&self, entries: &[ManifestEntry]) -> Result<()> {
+        let manifest_id = self.manifest("opening", "")?["id"].take();
+        let mut contents = Object::new();
+        for entry in entries {
+            let birth = self.file(entry, &manifest_id)?;
+            contents.insert(
+                entry.name.clone(),
+                json!({"digest": entry.digest, "size": entry.size, "birthArtifactID": birth}),
+            );
+        }
+        let manifest = json!({
+            "version": 1, "storagePolicy": STORAGE_POLICY, "storagePolicyConfig": {"storageLayout": "V2"},
+            "contents": contents,
+        })
+        .to_string();
+        let file = self.manifest("closing", &BASE64_STANDARD.encode(Md5::digest(&manifest)))?["file"].take();
+        if let Some(destination) = UploadUrl::new(&file["uploadUrl"], &file["uploadHeaders"]) {
+            let what = format!("uploading the manifest of {}", self.label);
+            self.client.put(&what, &destination, manifest.len() as u64, || manifest.as_bytes())?;
+        }
+        let input = json!({"input": {"artifactID": self.artifact["id"]}});
+        self.client.graphql(&format!("committing {}", self.label), COMMIT, input).map(drop)
+    }
+
+    fn manifest(&self, verb: &str, digest: &str) -> Result<Value> {
+        let input = self.remote.input(json!({
+            "artifactID": self.artifact["id"], "baseArtifactID": self.artifact["artifactSequence"]["latestArtifact"]["id"],
+            "name": "wandb_manifest.json", "digest": digest, "type": "FULL",
+        }));
+        let what = format!("{verb} the manifest of {}", self.label);
+        Ok(self.client.graphql(&what, CREATE_MANIFEST, input)?["artifactManifest"].take())
+    }
+
+    /// Returns the id of the artifact that first stored this content. Each file is announced just before its
+    /// upload, since a signed address expires.
+    fn file(&self, entry: &ManifestEntry, manifest_id: &Value) -> Result<Value> {
+        let name = format!("{} of {}", entry.name, self.label);
+        let mut spec = json!({
+            "artifactID": self.artifact["id"], "artifactManifestID": manifest_id, "name": entry.name, "md5": entry.digest,
+        });
+        if !entry.parts.is_empty() {
+            let parts = entry
+                .parts
+                .iter()
+                .zip(1..)
+                .map(|(md5, number)| json!({"partNumber": number, "hexMD5": hex(md5)}));
+            spec["uploadPartsInput"] = parts.collect();
+        }
+        let input = json!({"input": {"artifactFiles": [spec], "storageLayout": "V2"}});
+        let made = self.client.graphql(&format!("announcing {name}"), CREATE_FILES, input)?;
+        let node =
+            made.pointer("/files/edges/0/node").with_context(|| format!("W&B gave no address for {name}"))?;
+        if let Some(destination) = UploadUrl::new(&node["uploadUrl"], &node["uploadHeaders"]) {
+            match node["uploadMultipartUrls"]["uploadUrlParts"].as_array().filter(|urls| !urls.is_empty()) {
+                Some(urls) => self.parts(entry, &name, node, &destination, urls)?,
+                None => {
+                    drop(self.client.put(&format!("uploading {name}"), &destination, entry.size, || {
+                        section(&entry.file, 0, entry.size)
+                    })?)
+                }
+            }
+        }
+        Ok(node["artifact"]["id"].clone())
+    }
+
+    fn parts(
+        &self,
+        entry: &ManifestEntry,
+        name: &str,
+        node: &Value,
+        whole: &UploadUrl,
+        urls: &[Value],
+    ) -> Result<()> {
+        let content_type = whole.headers.iter().filter(|(key, _)| key.eq_ignore_ascii_case("content-type"));
+        let mut completed = Vec::new();
+        for (md5, number) in entry.parts.iter().zip(1..) {
+            let what = format!("uploading part {number} of {name}");
+            let url =
+                urls.iter().find(|url| url["partNumber"] == number).and_then(|url| url["uploadUrl"].as_str());
+            let headers =
+                content_type.clone().cloned().chain([("Content-MD5".into(), BASE64_STANDARD.encode(md5))]);
+            let destination = UploadUrl {
+                url: url.with_context(|| format!("{what}: W&B gave no address"))?.into(),
+                headers: headers.collect(),
+            };
+            let offset = (number - 1) * entry.part_size;
+            let size = entry.part_size.min(entry.size - offset);
+            let etag = self.client.put(&what, &destination, size, || section(&entry.file, offset, size))?;
+            completed.push(json!({"partNumber": number, "hexMD5": etag.with_context(|| format!("{what}: the reply has no ETag"))?}));
+        }
+        let input = json!({"input": {
+            "completeMultipartAction": "Complete", "completedParts": completed, "artifactID": self.artifact["id"],
+            "storagePath": node["storagePath"], "uploadID": node["uploadMultipartUrls"]["uploadID"],
+        }});
+        self.client.graphql(&format!("joining the parts of {name}"), JOIN_PARTS, input).map(drop)
+    }
+}

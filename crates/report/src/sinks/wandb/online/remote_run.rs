@@ -1,0 +1,188 @@
+//! Finds or makes the W&B run, and works out which of our lines it has already.
+//!
+//! A stream is a numbered list of lines, and writing a line again replaces it. So nothing is duplicated as
+//! long as each of our lines always gets the same number. A W&B run may hold other jobs' lines too, so where
+//! ours begin is written into the run's own config, in the request that creates or resumes it. The server
+//! alone thus knows what is delivered, and any machine with the journal can carry on.
+
+use anyhow::{Context, Result, ensure};
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
+
+use super::client::{Client, escape_path_segment};
+use crate::sinks::wandb::delivery::{Delivery, Resume, WandbRunPath};
+use crate::sinks::wandb::history::{self, Object};
+use crate::sinks::wandb::python_json;
+
+pub(in crate::sinks::wandb) const SEGMENTS_KEY: &str = "_shardtune";
+
+const FIND: &str = "query RunResumeStatus($project: String, $entity: String, $name: String!) {
+  model(name: $project, entityName: $entity) { bucket(name: $name, missingOk: true) {
+    id config summaryMetrics historyLineCount eventsLineCount logLineCount historyTail eventsTail
+    wandbConfig(keys: [\"t\"]) } } }";
+
+const UPSERT: &str = "mutation UpsertBucket($input: UpsertBucketInput!) {
+  upsertBucket(input: $input) { bucket { id name displayName project { name entity { name } } } } }";
+
+/// A number for each stream: history, system metrics, console.
+pub(in crate::sinks::wandb) type LineCounts = [u64; 3];
+
+/// Consecutive lines that come from one journal's run. It ends where the next begins.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub(in crate::sinks::wandb) struct Segment {
+    pub(in crate::sinks::wandb) run: String,
+    /// Where it begins in the W&B run,
+    pub(in crate::sinks::wandb) at: LineCounts,
+    /// and with which of that journal's lines.
+    pub(in crate::sinks::wandb) from: LineCounts,
+    /// The `_step` of its first row, and the `_runtime` that the W&B run had before the journal's.
+    pub(in crate::sinks::wandb) step: i64,
+    pub(in crate::sinks::wandb) runtime: f64,
+}
+
+impl Segment {
+    pub(in crate::sinks::wandb) fn first(run: &str) -> Self {
+        Self { run: run.into(), ..Self::default() }
+    }
+}
+
+pub(in crate::sinks::wandb) struct RemoteRun {
+    pub(in crate::sinks::wandb) entity: String,
+    pub(in crate::sinks::wandb) project: String,
+    pub(in crate::sinks::wandb) id: String,
+    pub(in crate::sinks::wandb) name: String,
+    /// As the server holds it: each value inside `{"value": ...}`.
+    pub(in crate::sinks::wandb) config: Object,
+    pub(in crate::sinks::wandb) summary: Object,
+    pub(in crate::sinks::wandb) segment: Segment,
+    /// How many of our lines the server has.
+    pub(in crate::sinks::wandb) delivered: LineCounts,
+}
+
+impl RemoteRun {
+    /// `None` if the run is `finished`, the server has its rows, and another job has gone on after them.
+    pub(in crate::sinks::wandb) fn open(
+        delivery: &Delivery,
+        client: &Client,
+        finished: bool,
+    ) -> Result<Option<Self>> {
+        let (args, start) = (&delivery.args, &delivery.run.last().start);
+        let variables =
+            json!({"project": delivery.project(), "entity": args.address.entity, "name": delivery.id()});
+        let found = client.graphql("looking for the run", FIND, variables)?["bucket"].take();
+        let exists = python_json::parse(&found["wandbConfig"]).get("t").is_some();
+        let mut config = object(python_json::parse(&found["config"]));
+        let recorded = config.get(SEGMENTS_KEY).and_then(|entry| Vec::deserialize(&entry["value"]).ok());
+        let mut segments: Vec<Segment> = recorded.unwrap_or_default();
+        let counts = ["historyLineCount", "eventsLineCount", "logLineCount"]
+            .map(|key| found[key].as_u64().unwrap_or(0));
+        let summary = object(python_json::parse(&found["summaryMetrics"]));
+
+        let ours = segments.iter().rposition(|segment| segment.run == delivery.run.id());
+        let delivered = ours.map_or([0; 3], |i| {
+            let (Segment { at, from, .. }, end) =
+                (&segments[i], segments.get(i + 1).map_or(counts, |next| next.at));
+            std::array::from_fn(|stream| from[stream].saturating_add(end[stream].saturating_sub(at[stream])))
+        });
+        if ours.is_none() {
+            let run = format!("{}/{}", delivery.project(), delivery.id());
+            ensure!(
+                exists || args.resume != Some(Resume::Must),
+                "WANDB_RESUME=must, but there is no run {run}: use allow"
+            );
+            ensure!(
+                !exists || args.resume != Some(Resume::Never),
+                "WANDB_RESUME=never, but the run {run} exists: use allow, or another id"
+            );
+        }
+        if ours.is_none_or(|i| i + 1 < segments.len()) {
+            if ours.is_some() && finished && delivered[0] >= delivery.run.count_logs()? {
+                return Ok(None);
+            }
+            let [row, sample] = ["historyTail", "eventsTail"].map(|key| last_line(&found[key]));
+            let step = row["_step"].as_i64().map_or(counts[0] as i64, |step| step.saturating_add(1));
+            let runtimes = [row.get("_runtime"), sample.get("_runtime"), summary.get("_runtime")];
+            let runtime = runtimes.into_iter().filter_map(|seconds| seconds?.as_f64()).fold(0.0, f64::max);
+            segments.push(Segment {
+                run: delivery.run.id().into(),
+                at: counts,
+                from: delivered,
+                step,
+                runtime,
+            });
+        }
+
+        let own = [("_wandb".into(), history::client_config()), (SEGMENTS_KEY.into(), json!(segments))];
+        config.extend(
+            delivery.config().into_iter().chain(own).map(|(key, value)| (key, json!({"value": value}))),
+        );
+        let mut input = object(json!({
+            "id": found["id"], "name": delivery.id(), "modelName": delivery.project(), "entityName": args.address.entity,
+            "displayName": args.name, "notes": args.notes, "groupName": args.group, "jobType": args.job_type,
+            "sweep": args.sweep, "tags": Some(&args.tags).filter(|tags| !tags.is_empty()),
+            "host": start.sinks.machine.host, "jobProgram": start.sinks.machine.program,
+            "config": python_json::object_to_string(&config),
+        }));
+        input.retain(|_, value| !value.is_null());
+        let made = client.graphql("opening the run", UPSERT, json!({"input": input}))?;
+        let field = |path| made.pointer(path).and_then(Value::as_str).map(String::from);
+        Ok(Some(Self {
+            entity: field("/bucket/project/entity/name").context("W&B did not open the run")?,
+            project: field("/bucket/project/name").context("W&B did not open the run")?,
+            id: delivery.id().into(),
+            name: field("/bucket/displayName").unwrap_or_else(|| delivery.id().into()),
+            config,
+            summary,
+            segment: segments.pop().expect("the last stretch is ours"),
+            delivered,
+        }))
+    }
+
+    pub(in crate::sinks::wandb) fn address(&self) -> WandbRunPath {
+        WandbRunPath {
+            entity: Some(self.entity.clone()),
+            project: Some(self.project.clone()),
+            id: Some(self.id.clone()),
+        }
+    }
+
+    pub(in crate::sinks::wandb) fn stream_path(&self) -> String {
+        [&self.entity, &self.project, &self.id].map(|name| escape_path_segment(name)).join("/")
+    }
+
+    pub(in crate::sinks::wandb) fn page_path(&self) -> String {
+        format!(
+            "{}/{}/runs/{}",
+            escape_path_segment(&self.entity),
+            escape_path_segment(&self.project),
+            escape_path_segment(&self.id)
+        )
+    }
+
+    /// The run's rows, numbered as they are on the server.
+    pub(in crate::sinks::wandb) fn history(&self, delivery: &Delivery) -> history::History {
+        let first_step = self.segment.step - self.segment.from[0] as i64;
+        history::History::new(&delivery.args, self.summary.clone(), first_step, self.segment.runtime)
+    }
+
+    /// A mutation's variables: `fields`, and the names of the run.
+    pub(in crate::sinks::wandb) fn input(&self, fields: Value) -> Value {
+        let mut input =
+            object(json!({"entityName": self.entity, "projectName": self.project, "runName": self.id}));
+        input.extend(object(fields).into_iter().filter(|(_, value)| !value.is_null()));
+        json!({"input": input})
+    }
+}
+
+/// A tail is a string that holds a list of strings, each holding a row.
+fn last_line(tail: &Value) -> Value {
+    python_json::parse(tail)
+        .as_array()
+        .and_then(|lines| lines.last())
+        .map(python_json::parse)
+        .unwrap_or_default()
+}
+
+fn object(value: Value) -> Object {
+    if let Value::Object(object) = value { object } else { Object::new() }
+}

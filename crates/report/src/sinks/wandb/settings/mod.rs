@@ -1,0 +1,229 @@
+//! W&B's settings and credentials, from the places where its own client looks.
+
+pub(super) mod sweep;
+
+use std::collections::HashMap;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+use std::{fs, io};
+
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use reqwest::Url;
+
+pub(super) const HOSTED: &str = "https://api.forge.coreweave.com";
+const FORMER_HOST: &str = "api.wandb.ai";
+const ABOUT_CREDENTIALS: [&str; 6] = [
+    "WANDB_BASE_URL",
+    "WANDB_IDENTITY_TOKEN_FILE",
+    "WANDB_INSECURE_DISABLE_SSL",
+    "WANDB_USERNAME",
+    "WANDB_USER_EMAIL",
+    "WANDB_EMAIL",
+];
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Mode {
+    Online,
+    Offline,
+    Disabled,
+}
+
+pub(super) enum Credential {
+    Key(String),
+    /// A file with a JWT, which the server exchanges for an access token.
+    IdentityToken(PathBuf),
+}
+
+/// The member of the team to whom a service account's run is credited. Like the key, it belongs to whoever
+/// delivers the run, and is not recorded.
+pub(super) struct User {
+    pub(super) name: Option<String>,
+    pub(super) email: Option<String>,
+}
+
+/// Not `Debug`: it holds the key.
+#[derive(Clone)]
+pub(crate) struct WandbSettings {
+    env: HashMap<String, String>,
+    /// The settings files' keys, under their variables' names.
+    files: HashMap<String, String>,
+}
+
+impl WandbSettings {
+    pub(crate) fn load() -> Result<Self> {
+        let vars = std::env::vars_os();
+        Self::new(vars.filter_map(|(key, value)| Some((key.into_string().ok()?, value.into_string().ok()?))))
+    }
+
+    pub(crate) fn new(env: impl IntoIterator<Item = (String, String)>) -> Result<Self> {
+        Self::read(env.into_iter().collect(), None)
+    }
+
+    /// `folder` may be a stranger's, so a local settings file in it is not asked where credentials go.
+    pub(crate) fn distrusting(&self, folder: &Path) -> Result<Self> {
+        Self::read(self.env.clone(), folder.canonicalize().ok())
+    }
+
+    fn read(env: HashMap<String, String>, distrusted: Option<PathBuf>) -> Result<Self> {
+        let mut settings = Self { env, files: HashMap::new() };
+        let local = settings.wandb_dir();
+        let root = Path::new(settings.var("WANDB_DIR").unwrap_or(".")).canonicalize();
+        let is_foreign = distrusted.zip(root.ok()).is_some_and(|(folder, root)| root.starts_with(folder));
+        let global =
+            settings.var("WANDB_CONFIG_DIR").map(PathBuf::from).or_else(|| settings.home(".config/wandb"));
+        for (dir, is_foreign) in global.map(|dir| (dir, false)).into_iter().chain([(local, is_foreign)]) {
+            let path = dir.join("settings");
+            let file = match ini::Ini::load_from_file_noescape(&path) {
+                Ok(file) => file,
+                Err(ini::Error::Io(error))
+                    if matches!(error.kind(), io::ErrorKind::NotFound | io::ErrorKind::NotADirectory) =>
+                {
+                    continue;
+                }
+                Err(error) => bail!("cannot read W&B's settings in {}: {error}", path.display()),
+            };
+            for (key, value) in file.section(Some("default")).into_iter().flatten() {
+                let name = format!("WANDB_{}", key.to_uppercase());
+                let is_barred = is_foreign && ABOUT_CREDENTIALS.contains(&name.as_str());
+                if !value.is_empty() && !is_barred {
+                    settings.files.insert(name, value.into());
+                }
+            }
+        }
+        Ok(settings)
+    }
+
+    /// An environment variable alone. An empty one counts as unset.
+    pub(crate) fn var(&self, name: &str) -> Option<&str> {
+        self.env.get(name).map(String::as_str).filter(|value| !value.is_empty())
+    }
+
+    /// An environment variable, or else its key in the settings files.
+    pub(super) fn get(&self, name: &str) -> Option<&str> {
+        self.var(name).or_else(|| self.files.get(name).map(String::as_str))
+    }
+
+    pub(super) fn is_on(&self, name: &str) -> bool {
+        self.get(name).is_some_and(|value| {
+            ["true", "t", "1", "yes", "y", "on"].contains(&value.to_lowercase().as_str())
+        })
+    }
+
+    fn home(&self, path: &str) -> Option<PathBuf> {
+        self.var("HOME").map(|home| PathBuf::from(home).join(path))
+    }
+
+    /// Where offline runs and the local settings file are.
+    pub(super) fn wandb_dir(&self) -> PathBuf {
+        let root = PathBuf::from(self.var("WANDB_DIR").unwrap_or_default());
+        root.join(if root.join(".wandb").is_dir() { ".wandb" } else { "wandb" })
+    }
+
+    pub(crate) fn mode(&self) -> Result<Mode> {
+        Ok(match self.get("WANDB_MODE").unwrap_or("online") {
+            "online" | "run" => Mode::Online,
+            "offline" | "dryrun" => Mode::Offline,
+            "disabled" => Mode::Disabled,
+            "shared" => {
+                bail!("WANDB_MODE=shared is not supported: one process reports for all ranks, so use online")
+            }
+            other => bail!("WANDB_MODE={other} is not known: use online, offline or disabled"),
+        })
+    }
+
+    pub(super) fn base_url(&self) -> Result<String> {
+        let url = self.get("WANDB_BASE_URL").unwrap_or(HOSTED).trim().trim_end_matches('/');
+        ensure!(!url.contains('@'), "WANDB_BASE_URL must hold no password: use WANDB_API_KEY or netrc");
+        let uri = Url::parse(url).ok().filter(|uri| matches!(uri.scheme(), "http" | "https"));
+        let uri = uri.with_context(|| format!("WANDB_BASE_URL={url} is not an address such as {HOSTED}"))?;
+        if url == "https://forge.coreweave.com/api/wandb" {
+            return Ok(HOSTED.into());
+        }
+        ensure!(uri.scheme() == "https" || !is_hosted(url), "WANDB_BASE_URL={url} is not secure: use https");
+        Ok(url.into())
+    }
+
+    /// The base of the links that people open.
+    pub(super) fn app_url(&self, base_url: &str) -> String {
+        match self.get("WANDB_APP_URL") {
+            Some(url) => url.trim_end_matches('/').into(),
+            None if is_hosted(base_url) => "https://forge.coreweave.com/wandb".into(),
+            None => base_url.replacen("://api.", "://app.", 1),
+        }
+    }
+
+    /// The limit on one GraphQL request.
+    pub(super) fn http_timeout(&self) -> Result<Duration> {
+        Ok(self.seconds("WANDB_HTTP_TIMEOUT")?.unwrap_or(Duration::from_secs(30)))
+    }
+
+    /// The limit on the whole wait after training, progress or not.
+    pub(crate) fn finish_timeout(&self) -> Result<Option<Duration>> {
+        self.seconds("WANDB_FINISH_TIMEOUT")
+    }
+
+    fn seconds(&self, name: &str) -> Result<Option<Duration>> {
+        let Some(text) = self.get(name) else { return Ok(None) };
+        let seconds = text.trim().parse().ok().filter(|seconds| (0.0..1e9).contains(seconds));
+        let time = Duration::from_secs_f64(
+            seconds.with_context(|| format!("{name}={text} is not a number of seconds"))?,
+        );
+        Ok(Some(time).filter(|time| !time.is_zero()))
+    }
+
+    pub(super) fn user(&self) -> Result<User> {
+        let text = |name: &str| {
+            let text = self.get(name).map(str::trim).filter(|text| !text.is_empty());
+            let is_plain = text.is_none_or(|text| !text.contains(char::is_control));
+            ensure!(
+                is_plain,
+                "{name} has a control character, which a header cannot hold: give one line of text"
+            );
+            Ok(text.map(String::from))
+        };
+        // The settings files call it `email`.
+        Ok(User { name: text("WANDB_USERNAME")?, email: text("WANDB_USER_EMAIL")?.or(text("WANDB_EMAIL")?) })
+    }
+
+    pub(super) fn credential(&self, base_url: &str) -> Result<Credential> {
+        match (self.var("WANDB_API_KEY"), self.get("WANDB_IDENTITY_TOKEN_FILE")) {
+            (Some(_), Some(_)) => {
+                bail!("both WANDB_API_KEY and WANDB_IDENTITY_TOKEN_FILE are set: unset one")
+            }
+            (Some(key), None) => return Ok(Credential::Key(key.trim().into())),
+            (None, Some(path)) => return Ok(Credential::IdentityToken(path.into())),
+            (None, None) => {}
+        }
+        let host = authority(base_url);
+        let missing = || {
+            format!(
+                "no API key for {host}: set WANDB_API_KEY, or add the key to ~/.netrc as `wandb login` does"
+            )
+        };
+        let homes =
+            || [".netrc", "_netrc"].into_iter().filter_map(|name| self.home(name)).find(|path| path.exists());
+        let path = self.var("NETRC").map(PathBuf::from).or_else(homes).with_context(missing)?;
+        let text =
+            fs::read(&path).with_context(|| format!("{}; cannot read {}", missing(), path.display()))?;
+        // The parser's own message would quote the file, and so perhaps a password.
+        let netrc: netrc::Netrc = (String::from_utf8_lossy(&text).trim_start_matches('\u{feff}').parse())
+            .map_err(|_| anyhow!("{}; {} is not a well-formed netrc file", missing(), path.display()))?;
+        let entry =
+            netrc.hosts.get(host).or_else(|| netrc.hosts.get(FORMER_HOST).filter(|_| base_url == HOSTED));
+        let key = entry.map(|entry| entry.password.clone()).filter(|key| !key.is_empty());
+        key.map(Credential::Key).with_context(missing)
+    }
+}
+
+/// The host, with its port.
+fn authority(url: &str) -> &str {
+    url.split('/').nth(2).unwrap_or_default()
+}
+
+fn is_hosted(url: &str) -> bool {
+    [authority(HOSTED), FORMER_HOST].contains(&authority(url))
+}
+
+pub(super) fn is_same_server(a: &str, b: &str) -> bool {
+    a == b || is_hosted(a) && is_hosted(b)
+}

@@ -1,0 +1,203 @@
+//! Events in words, the same for the terminal and for W&B's console.
+
+use std::time::Duration;
+
+use indicatif::{DecimalBytes, HumanCount};
+
+use crate::journal::{Event, Level, Log, Start};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum LineKind {
+    Output,
+    /// About reporting itself, not about training.
+    Status,
+    Warning,
+    Error,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct Line {
+    pub(crate) kind: LineKind,
+    /// A word for the margin.
+    pub(crate) label: String,
+    pub(crate) text: String,
+}
+
+pub(crate) const MARGIN: usize = 11;
+const LONGEST: usize = 10_000;
+
+impl Line {
+    /// One line for each of `text`'s. Control characters are dropped, so that a name cannot steer a terminal.
+    pub(crate) fn from_text(kind: LineKind, label: &str, text: &str) -> Vec<Self> {
+        let clean =
+            |text: &str| text.chars().take(LONGEST).map(|c| if c.is_control() { ' ' } else { c }).collect();
+        let labels = std::iter::once(label).chain(std::iter::repeat(""));
+        labels
+            .zip(text.lines())
+            .map(|(label, text)| Self { kind, label: clean(label), text: clean(text) })
+            .collect()
+    }
+}
+
+impl std::fmt::Display for Line {
+    fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
+        write!(f, "{:>MARGIN$}  {}", self.label, self.text)
+    }
+}
+
+/// The lines with which a run begins.
+impl std::fmt::Display for crate::PlanSummary {
+    fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
+        let start = Event::Start(Box::new(Start { plan: self.clone(), ..Start::default() }));
+        EventFormatter::default().format(&start).iter().try_for_each(|line| writeln!(f, "{line}"))
+    }
+}
+
+#[derive(Default)]
+pub(crate) struct EventFormatter {
+    steps: u64,
+    output_dir: Option<String>,
+}
+
+impl EventFormatter {
+    pub(crate) fn format(&mut self, event: &Event) -> Vec<Line> {
+        let (kind, label, text) = match event {
+            Event::Start(start) => {
+                self.steps = start.plan.steps;
+                self.output_dir = start.config.get("output_dir").and_then(|dir| dir.as_str()).map(Into::into);
+                return plan(start)
+                    .iter()
+                    .flat_map(|(label, text)| Line::from_text(LineKind::Output, label, text))
+                    .collect();
+            }
+            Event::Log(log) if log.is_final() => (LineKind::Output, "trained", closing(log)),
+            Event::Log(log) if log.get("loss").is_some() => (LineKind::Output, "step", self.entry(log)),
+            Event::Log(log) => (LineKind::Output, "eval", self.entry(log)),
+            Event::Notice(notice) if notice.level == Level::Info => {
+                (LineKind::Output, "note", notice.text.clone())
+            }
+            Event::Notice(notice) => (LineKind::Warning, "warning", notice.text.clone()),
+            Event::Skipped(s) => {
+                let (step, loss, norm) = (s.step, format_float(s.loss), format_float(s.grad_norm));
+                (
+                    LineKind::Warning,
+                    "warning",
+                    format!("skipped step {step}, which is not finite: loss {loss}, gradient norm {norm}"),
+                )
+            }
+            Event::Saved(saved) => {
+                let dir = std::path::Path::new(self.output_dir.as_deref().unwrap_or_default());
+                let is_adapter = saved.files.iter().any(|file| file.ends_with("adapter_config.json"));
+                let export = if is_adapter { "the adapter" } else { "the model" };
+                let text = match (&saved.checkpoint, &self.output_dir) {
+                    (Some(checkpoint), _) => dir.join(checkpoint).display().to_string(),
+                    (None, Some(dir)) => format!("{export}, in {dir}"),
+                    (None, None) => export.into(),
+                };
+                (LineKind::Output, "saved", text)
+            }
+            Event::End(end) if end.exit_code != 0 => {
+                let reason = end.reason.as_deref().unwrap_or("no reason was recorded");
+                (LineKind::Error, "ended", format!("with exit code {}: {reason}", end.exit_code))
+            }
+            Event::Step(_) | Event::Histograms(_) | Event::End(_) => return Vec::new(),
+        };
+        Line::from_text(kind, label, &text)
+    }
+
+    /// `step/total`, always of one width.
+    pub(crate) fn position(&self, step: u64) -> String {
+        format!("{step:>width$}/{}", self.steps, width = self.steps.to_string().len())
+    }
+
+    fn entry(&self, log: &Log) -> String {
+        let mut parts = vec![self.position(log.step)];
+        let mut show = |key: &str, name: &str, format: fn(f64) -> String| {
+            let value = log.get(key).or_else(|| log.get(&format!("eval_{key}")));
+            parts.extend(value.map(|x| format!("{name} {}", format(x))));
+        };
+        show("epoch", "epoch", |x| format!("{x:.2}"));
+        show("loss", "loss", format_float);
+        show("mean_token_accuracy", "acc", |x| format!("{:4.1}%", 100.0 * x));
+        show("grad_norm", "grad", |x| format!("{:6}", format_float(x)));
+        show("learning_rate", "lr", |x| if x == 0.0 { format!("{x:<7}") } else { format!("{x:.2e}") });
+        parts.extend(log.tokens_per_second.map(format_speed));
+        let left = self.steps.saturating_sub(log.step);
+        parts.extend(
+            log.step_seconds
+                .filter(|_| left > 0)
+                .map(|s| format!("{} left", format_duration(s * left as f64))),
+        );
+        parts.extend(
+            log.peak_memory.iter().max().filter(|_| left == 0).map(|&b| format!("peak {}", DecimalBytes(b))),
+        );
+        parts.join("  ")
+    }
+}
+
+/// The plan as labelled lines.
+pub(crate) fn plan(start: &Start) -> Vec<(String, String)> {
+    let plan = &start.plan;
+    let mut model = format!("{}, {}", plan.model, format_count(plan.parameters, "parameter"));
+    if ![0, plan.parameters].contains(&plan.trainable_parameters) {
+        model += &format!(" ({} trained)", HumanCount(plan.trainable_parameters));
+    }
+    let ranks = format!("{} on {}, {}, {}", plan.ranks, plan.device, plan.strategy, plan.precision);
+    let (rows, unit) = match plan.packed_from {
+        Some(rows) => {
+            (format!("{} in {}", format_count(rows, "row"), format_count(plan.rows, "pack")), "pack")
+        }
+        None => (format_count(plan.rows, "row"), "row"),
+    };
+    let data = format!(
+        "{rows}, {}; {} cut, {} dropped",
+        format_count(plan.tokens, "token"),
+        format_count(plan.rows_truncated, "row"),
+        HumanCount(plan.rows_dropped)
+    );
+    let mut steps =
+        format!("{}, with {} in each", HumanCount(plan.steps), format_count(plan.rows_per_step, unit));
+    if let Some(step) = start.resumed_from {
+        steps += &format!("; resumed after step {step}");
+    }
+    let lines = [("model", model), ("ranks", ranks), ("data", data), ("steps", steps)];
+    lines
+        .into_iter()
+        .map(|(label, text)| (label.to_owned(), text))
+        .chain(plan.details.iter().cloned())
+        .collect()
+}
+
+fn closing(log: &Log) -> String {
+    let time = format_duration(log.get("train_runtime").unwrap_or_default());
+    let loss = log.get("train_loss").map(|x| format!(", mean loss {}", format_float(x))).unwrap_or_default();
+    format!("to step {} in {time}{loss}", log.step)
+}
+
+pub(crate) fn format_count(n: u64, noun: &str) -> String {
+    format!("{} {noun}{}", HumanCount(n), if n == 1 { "" } else { "s" })
+}
+
+/// About five significant digits.
+pub(crate) fn format_float(x: f64) -> String {
+    match x.abs() {
+        0.0 | 0.01..10.0 => format!("{x:.4}"),
+        10.0..100.0 => format!("{x:.3}"),
+        100.0..1e4 => format!("{x:.1}"),
+        _ => format!("{x:.2e}"),
+    }
+}
+
+pub(crate) fn format_speed(tokens_per_second: f64) -> String {
+    format!("{} tok/s", HumanCount(tokens_per_second.round() as u64))
+}
+
+pub(crate) fn format_duration(seconds: f64) -> String {
+    let whole = Duration::try_from_secs_f64(seconds.round()).unwrap_or_default().as_secs();
+    match whole {
+        0..10 if seconds >= 0.0 => format!("{seconds:.1}s"),
+        0..60 => format!("{whole}s"),
+        60..3600 => format!("{}m{:02}s", whole / 60, whole % 60),
+        _ => format!("{}h{:02}m", whole / 3600, whole / 60 % 60),
+    }
+}
