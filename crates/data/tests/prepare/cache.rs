@@ -4,6 +4,7 @@ use std::fs::{self, File};
 use std::os::unix::fs::MetadataExt;
 
 use serde_json::{Value, json};
+use shardtune_data::Dataset;
 
 use crate::{Case, assert_warns};
 
@@ -106,6 +107,31 @@ fn the_fingerprint_is_the_one_that_released_checkpoints_record() {
     let rows = [json!({"input_ids": [5, 6, 7]}), json!({"input_ids": [8, 9], "labels": [-100, 4]})];
     let prepared = case.prepare(&case.rows(&rows, json!({"shuffle_dataset": true})));
     assert_eq!(prepared.fingerprint, "b569fdc5f901208538250b7e6cf04a52");
+}
+
+/// XXH3 takes other paths above 240 bytes, above its 256-byte buffer and above its 1,024-byte block.
+#[test]
+fn the_fingerprint_of_long_data_is_the_one_that_released_checkpoints_record() {
+    let case = Case::new();
+    let fingerprint = |lengths: &[usize]| {
+        let row = |&length: &usize| json!({"input_ids": Vec::from_iter((0..length).map(|at| at * 7 % 256))});
+        let prepared = case.prepare(&case.rows(&Vec::from_iter(lengths.iter().map(row)), json!({})));
+        let dataset = Dataset::open(&prepared).unwrap();
+        assert_eq!(dataset.fingerprint_of_first(lengths.len()), prepared.fingerprint);
+        prepared.fingerprint
+    };
+    // The rows take 248, 1,024, 1,028, 2,048 and 28,036 bytes.
+    let lengths: [&[usize]; 5] = [&[55], &[243], &[244], &[243, 243], &Vec::from_iter((2..700).step_by(35))];
+    assert_eq!(
+        lengths.map(fingerprint),
+        [
+            "c93196465cbd33272c4ea1f1a2bc9d42",
+            "c7b901194918646a345904025c02eee1",
+            "16ac19198ba9f7b4cdf48f45addf3b28",
+            "21ce83ecea3447e1efb65642fd9da8d9",
+            "f47ac247433fefd2c9180b984cd4c969"
+        ]
+    );
 }
 
 #[test]
