@@ -177,7 +177,7 @@ pub enum Split {
 
 /// What the model can take.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Limits {
+pub struct ModelLimits {
     pub vocab_size: usize,
     /// The size of a learned position table, if the model has one.
     pub max_positions: Option<usize>,

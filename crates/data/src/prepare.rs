@@ -18,12 +18,12 @@ use crate::cache::{Cache, Lease};
 use crate::chat::TemplateTime;
 use crate::convention::Convention;
 use crate::label::Labeller;
-use crate::options::{DataOptions, Limits, Split};
+use crate::options::{DataOptions, ModelLimits, Split};
 use crate::preview::count;
 use crate::remarks::{Remark, Tally};
 use crate::source::{self, ListRunFiles, Source};
 use crate::statistics::Statistics;
-use crate::store::Writer;
+use crate::store::{Dataset, Writer};
 use crate::tokenise::Workers;
 
 /// One split, tokenised. One process of a machine makes it and sends it to the others.
@@ -31,7 +31,7 @@ use crate::tokenise::Workers;
 /// The value that [`prepare`] returned keeps the file in the cache, so it must live until they have opened it.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Prepared {
-    /// The file that [`Dataset::open`](crate::Dataset::open) maps.
+    /// The file that [`Self::open`] maps.
     pub path: PathBuf,
     /// A hash of the rows' tokens, labels, documents and order: not of where they came from.
     pub fingerprint: String,
@@ -58,6 +58,15 @@ pub struct Prepared {
     pub end_of_turn_id: Option<u32>,
     #[serde(skip)]
     _hold: Hold,
+}
+
+impl Prepared {
+    /// Maps the file. [`prepare`] has verified its checksum for the whole machine.
+    pub fn open(&self) -> Result<Dataset> {
+        let dataset = Lease::open(&self.path).map_err(anyhow::Error::from).and_then(Dataset::map);
+        dataset
+            .with_context(|| format!("cannot open the tokenised data {}; start again", self.path.display()))
+    }
 }
 
 /// Keeps a [`Prepared`]'s file from eviction. It is no part of the value, so a copy that was sent is equal.
@@ -88,7 +97,7 @@ pub fn prepare(
     options: &DataOptions,
     split: Split,
     tokenizer: &Tokenizer,
-    limits: Limits,
+    limits: ModelLimits,
     list_run_files: ListRunFiles,
 ) -> Result<Prepared> {
     let mut arrangement = Arrangement::new(options, split)?;
@@ -163,7 +172,7 @@ pub fn prepare(
 }
 
 /// Refuses evaluation files that are trained on too, unless the flags say so or choose other rows of them.
-pub fn check_apart(options: &DataOptions, train: &Prepared, eval: &Prepared) -> Result<()> {
+pub fn check_no_overlap(options: &DataOptions, train: &Prepared, eval: &Prepared) -> Result<()> {
     let DataOptions { dataset_train_split, dataset_test_split, .. } = options;
     let is_meant = options.test_split_size.is_some()
         || !options.datasets.is_empty()
@@ -229,14 +238,14 @@ impl<'a> Build<'a> {
     }
 }
 
-fn check(statistics: &Statistics, limits: Limits) -> Result<()> {
-    let Statistics { rows_read, rows_cut, longest_document, .. } = *statistics;
+fn check(statistics: &Statistics, limits: ModelLimits) -> Result<()> {
+    let Statistics { rows_read, rows_truncated, longest_document, .. } = *statistics;
     ensure!(rows_read > 0, "there are no rows");
-    let remedy = match rows_cut {
+    let remedy = match rows_truncated {
         0 => "Each row is masked throughout, or is one token long".into(),
         _ => format!(
             "--max_length cuts {}; raise it, up to {}",
-            count(rows_cut, "row"),
+            count(rows_truncated, "row"),
             statistics.longest_read
         ),
     };
@@ -253,9 +262,9 @@ fn check(statistics: &Statistics, limits: Limits) -> Result<()> {
 impl Summary {
     fn warnings(&self, split: Split, convention: &Convention, tokenizer: &Tokenizer) -> Vec<String> {
         let mut warnings: Vec<String> = self.remarks.warnings().collect();
-        let Statistics { rows_read, rows_cut, rows_dropped, rows_without_targets, .. } =
+        let Statistics { rows_read, rows_truncated, rows_dropped, rows_without_targets, .. } =
             self.arranged.statistics;
-        let raise = if rows_cut > 0 { " Raise --max_length." } else { "" };
+        let raise = if rows_truncated > 0 { " Raise --max_length." } else { "" };
         if rows_dropped > 0 {
             warnings.push(format!(
                 "No target is left in {} of {rows_read}: dropped.{raise}",
@@ -274,7 +283,8 @@ impl Summary {
         if !self.arranged.trains_end {
             let end = self.end_of_turn_id.and_then(|id| tokenizer.inner().id_to_token(id));
             let end = end.as_deref().or(convention.token("eos_token")).map(|token| format!(" {token}"));
-            let advice = if rows_cut > 0 { raise } else { " Check the template, the masks and --eos_token." };
+            let advice =
+                if rows_truncated > 0 { raise } else { " Check the template, the masks and --eos_token." };
             let end = end.unwrap_or_default();
             warnings.push(format!(
                 "The end token{end} is never a target, so the model will not learn to stop.{advice}"

@@ -10,7 +10,7 @@ use serde::Serialize;
 use crate::label::IGNORE_INDEX;
 use crate::prepare::Prepared;
 use crate::statistics::Statistics;
-use crate::store::{Dataset, Row};
+use crate::store::Row;
 
 const BAR_WIDTH: usize = 40;
 /// Unless rows are shown whole, a longer piece is shown as its two ends, which is where masks go wrong.
@@ -41,17 +41,17 @@ pub struct RowPreview {
 pub struct DocumentPreview {
     pub tokens: usize,
     /// The text, cut wherever training starts or stops.
-    pub pieces: Vec<Piece>,
+    pub pieces: Vec<TextSpan>,
 }
 
 #[derive(Debug, Serialize)]
-pub struct Piece {
+pub struct TextSpan {
     pub text: String,
     pub trained: bool,
 }
 
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Style {
+pub struct PreviewStyle {
     pub colour: bool,
     /// Leaves nothing out of long texts.
     pub whole_rows: bool,
@@ -60,7 +60,7 @@ pub struct Style {
 impl Preview {
     /// Shows the first `rows` rows, or all if there are fewer.
     pub fn new(prepared: &Prepared, tokenizer: &Tokenizer, rows: usize) -> Result<Self> {
-        let dataset = Dataset::open(prepared)?;
+        let dataset = prepared.open()?;
         let rows = (0..rows.min(dataset.len())).map(|index| RowPreview::new(dataset.row(index), tokenizer));
         let Prepared { sources, fingerprint, statistics, warnings, notes, end_of_turn_id, .. } =
             prepared.clone();
@@ -77,13 +77,13 @@ impl Preview {
 
     /// Counts, the histogram and the rows, but not the notes or the warnings. Trained text stands between ⟦ and ⟧, and with
     /// `colour` is green as well.
-    pub fn render(&self, style: Style) -> String {
+    pub fn render(&self, style: PreviewStyle) -> String {
         let mut out = String::new();
         self.write(&mut out, style).expect("writing to a string cannot fail");
         out
     }
 
-    fn write(&self, out: &mut String, Style { colour, whole_rows }: Style) -> fmt::Result {
+    fn write(&self, out: &mut String, PreviewStyle { colour, whole_rows }: PreviewStyle) -> fmt::Result {
         writeln!(out, "{}\n\nTokens in a row, before cutting:", self.statistics)?;
         let buckets = &self.statistics.lengths;
         let tallest = buckets.iter().map(|bucket| bucket.rows).max().unwrap_or(1);
@@ -143,7 +143,7 @@ impl RowPreview {
                     Some(text) => text.to_owned(),
                     None => decode(&tokens[start..end])?,
                 };
-                pieces.push(Piece { text, trained: run[0] != IGNORE_INDEX });
+                pieces.push(TextSpan { text, trained: run[0] != IGNORE_INDEX });
                 start = end;
             }
             documents.push(DocumentPreview { tokens: document.len(), pieces });
@@ -189,10 +189,10 @@ impl fmt::Display for Statistics {
             out,
             ", {} tokens, {share:.1}% trained; {} cut",
             HumanCount(self.tokens),
-            HumanCount(self.rows_cut as u64)
+            HumanCount(self.rows_truncated as u64)
         )?;
-        if self.rows_cut > 0 {
-            write!(out, " by {} in all", count(self.tokens_cut as usize, "token"))?;
+        if self.rows_truncated > 0 {
+            write!(out, " by {} in all", count(self.tokens_truncated as usize, "token"))?;
         }
         write!(out, ", {} dropped", HumanCount(self.rows_dropped as u64))
     }

@@ -9,8 +9,10 @@ pub struct Statistics {
     /// The user's rows, before any was dropped or packed.
     pub rows_read: usize,
     /// Those that lost tokens to `max_length`, and the tokens lost.
-    pub rows_cut: usize,
-    pub tokens_cut: u64,
+    #[serde(rename = "rows_cut")]
+    pub rows_truncated: usize,
+    #[serde(rename = "tokens_cut")]
+    pub tokens_truncated: u64,
     /// Those left with no label, and taken out.
     pub rows_dropped: usize,
     /// Those that train nothing but stay, as they do in TRL: in a packed row, say.
@@ -39,8 +41,8 @@ const SHORTEST: usize = 16;
 impl Statistics {
     pub(crate) fn count_read(&mut self, length: usize, kept: usize) {
         self.rows_read += 1;
-        self.rows_cut += usize::from(kept < length);
-        self.tokens_cut += (length - kept) as u64;
+        self.rows_truncated += usize::from(kept < length);
+        self.tokens_truncated += (length - kept) as u64;
         self.longest_read = self.longest_read.max(length);
         let bucket = length.div_ceil(SHORTEST).next_power_of_two().ilog2() as usize;
         while self.lengths.len() <= bucket {

@@ -21,7 +21,6 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 use xxhash_rust::xxh3::Xxh3Default;
 
-use crate::Prepared;
 use crate::cache::{Lease, checksum};
 use crate::sequence::{Sequence, UNTRAINED};
 
@@ -50,13 +49,6 @@ pub struct Row<'a> {
 }
 
 impl Dataset {
-    /// Maps the file. [`prepare`](crate::prepare) has verified its checksum for the whole machine.
-    pub fn open(prepared: &Prepared) -> Result<Self> {
-        let path = &prepared.path;
-        let dataset = Lease::open(path).map_err(anyhow::Error::from).and_then(Self::map);
-        dataset.with_context(|| format!("cannot open the tokenised data {}; start again", path.display()))
-    }
-
     pub(crate) fn map(lease: Lease) -> Result<Self> {
         // SAFETY: a cache file gets its name when it is whole, and is never written again.
         #[allow(unsafe_code)]
@@ -97,7 +89,7 @@ impl Dataset {
         Row { tokens, breaks, trained, labels, target_count: header[2], source: header[3] }
     }
 
-    /// The [`Prepared::fingerprint`] of the first `rows` rows alone, in the order of the file.
+    /// The [fingerprint](crate::Prepared::fingerprint) of the first `rows` rows alone, in the order of the file.
     ///
     /// # Panics
     /// If `rows` is above [`Self::len`].
@@ -149,7 +141,7 @@ impl<'a> Row<'a> {
         self.target_count as usize
     }
 
-    /// An index into [`Prepared::sources`]. A packed training row has that of its first document; evaluation
+    /// An index into [`sources`](crate::Prepared::sources). A packed training row has that of its first document; evaluation
     /// rows never mix sources.
     pub fn source(&self) -> usize {
         self.source as usize

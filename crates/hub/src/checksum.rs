@@ -13,7 +13,7 @@ use crc32fast::Hasher;
 const PIECE: usize = 1 << 20;
 
 /// The share of the bytes in `range` of a file that has `file_bytes` in all.
-pub fn checksum_share(file: &File, range: Range<u64>, file_bytes: u64) -> io::Result<u32> {
+pub fn partial_crc32(file: &File, range: Range<u64>, file_bytes: u64) -> io::Result<u32> {
     let (mut buffer, mut sum) = (vec![0; PIECE], 0);
     for at in range.clone().step_by(PIECE) {
         let piece = &mut buffer[..(range.end - at).min(PIECE as u64) as usize];

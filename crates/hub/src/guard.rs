@@ -9,7 +9,7 @@ thread_local! {
 }
 
 /// `None` if `work` panics. Whatever it had borrowed is then fit only to be dropped.
-pub fn unless_it_panics<T>(work: impl FnOnce() -> T) -> Option<T> {
+pub fn catch_panic<T>(work: impl FnOnce() -> T) -> Option<T> {
     static QUIETEN: Once = Once::new();
     QUIETEN.call_once(|| {
         let report = panic::take_hook();

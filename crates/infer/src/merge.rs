@@ -105,7 +105,7 @@ impl Merge {
             BaseIdentity::new(base.config(), write_merged(&decoder, &weights, &writer, rounding.as_mut())?);
         check(&identity)?;
         let mut written =
-            Written { files: layout.finish(dir)?, crcs: layout.checksums(&writer.checksum_shares()) };
+            Written { files: layout.finish(dir)?, crcs: layout.checksums(&writer.partial_crc32s()) };
         written.files.extend(hub::write_model_folder(dir, &base, &tokenizer, &settings)?);
         let record = ExportRecord::new(Base::new(&base, identity), None, written.checksums(dir)?);
         record.write(dir)?;

@@ -30,7 +30,7 @@ pub fn client(
 }
 
 /// Why a request got no answer, or only part of one.
-pub struct Fault {
+pub struct RequestFailure {
     /// It holds no address, since that may be signed or have a password.
     pub why: String,
     pub timed_out: bool,
@@ -38,7 +38,7 @@ pub struct Fault {
     pub is_lasting: bool,
 }
 
-impl Fault {
+impl RequestFailure {
     pub fn of(error: &(dyn Error + 'static)) -> Self {
         let (mut root, mut timed_out, mut is_lasting) = (error, false, false);
         for error in std::iter::successors(Some(error), |error| cause(*error)) {

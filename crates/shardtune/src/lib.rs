@@ -204,7 +204,7 @@ fn plan(request: &Request, matches: &ArgMatches) -> Result<()> {
         return print(serde_json::to_string(&preview)? + "\n");
     }
     let colour = io::stdout().is_terminal() && std::env::var_os("NO_COLOR").is_none();
-    print(preview.render(data::Style { colour, whole_rows: asked_rows.is_some() }))
+    print(preview.render(data::PreviewStyle { colour, whole_rows: asked_rows.is_some() }))
 }
 
 fn completions(matches: &ArgMatches) -> Result<()> {

@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
-use hub::Destination;
+use hub::UploadRepo;
 
 use crate::flags;
 use crate::settings::Settings;
@@ -69,8 +69,8 @@ impl Upload {
         Ok(format!("Uploaded to {address}\n"))
     }
 
-    fn prepare(&self) -> Result<Destination> {
-        Destination::prepare(
+    fn prepare(&self) -> Result<UploadRepo> {
+        UploadRepo::prepare(
             &self.repository,
             self.revision.as_deref(),
             self.is_private,

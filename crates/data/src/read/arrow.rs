@@ -19,7 +19,7 @@ use crate::fields::Schema;
 const END_OF_STREAM: [u8; 8] = [0xff, 0xff, 0xff, 0xff, 0, 0, 0, 0];
 
 pub(super) fn read(file: File, schema: &Schema, progress: &ProgressBar, sink: Sink) -> Result<()> {
-    hub::unless_it_panics(|| decode(&file, schema, progress, sink)).context("the file is damaged")?
+    hub::catch_panic(|| decode(&file, schema, progress, sink)).context("the file is damaged")?
 }
 
 fn open(mut file: &File, columns: Option<Vec<usize>>) -> Result<Box<dyn RecordBatchReader + '_>> {

@@ -17,7 +17,7 @@ use crate::fields::Schema;
 const BATCH: usize = 64;
 
 pub(super) fn read(file: File, schema: &Schema, progress: &ProgressBar, sink: Sink) -> Result<()> {
-    hub::unless_it_panics(|| decode(file, schema, progress, sink))
+    hub::catch_panic(|| decode(file, schema, progress, sink))
         .context("the file is damaged, or has a type of column that cannot be read")?
 }
 

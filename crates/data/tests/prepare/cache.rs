@@ -4,7 +4,6 @@ use std::fs::{self, File};
 use std::os::unix::fs::MetadataExt;
 
 use serde_json::{Value, json};
-use shardtune_data::Dataset;
 
 use crate::{Case, assert_warns};
 
@@ -116,7 +115,7 @@ fn the_fingerprint_of_long_data_is_the_one_that_released_checkpoints_record() {
     let fingerprint = |lengths: &[usize]| {
         let row = |&length: &usize| json!({"input_ids": Vec::from_iter((0..length).map(|at| at * 7 % 256))});
         let prepared = case.prepare(&case.rows(&Vec::from_iter(lengths.iter().map(row)), json!({})));
-        let dataset = Dataset::open(&prepared).unwrap();
+        let dataset = prepared.open().unwrap();
         assert_eq!(dataset.fingerprint_of_first(lengths.len()), prepared.fingerprint);
         prepared.fingerprint
     };

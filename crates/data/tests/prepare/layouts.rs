@@ -174,7 +174,7 @@ fn evaluation_files_are_never_trained_on_by_accident() {
     let check = |options: serde_json::Value| {
         let [train, eval] =
             [Split::Train, Split::Eval].map(|split| case.try_prepare(&options, split, LIMITS).unwrap());
-        shardtune_data::check_apart(&serde_json::from_value(options).unwrap(), &train, &eval)
+        shardtune_data::check_no_overlap(&serde_json::from_value(options).unwrap(), &train, &eval)
     };
     assert!(
         check(json!({"dataset_name": folder})).unwrap_err().to_string().contains("in both the training and")

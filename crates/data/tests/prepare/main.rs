@@ -20,14 +20,14 @@ use std::path::PathBuf;
 use hub::{ModelFiles, Need, Tokenizer};
 use proptest::test_runner::{Config, RngSeed};
 use serde_json::{Value, json};
-use shardtune_data::{DataOptions, Limits, Prepared, Preview, Split, prepare};
+use shardtune_data::{DataOptions, ModelLimits, Prepared, Preview, Split, prepare};
 use tempfile::TempDir;
 use tokenizers::pre_tokenizers::byte_level::ByteLevel;
 
 const TEMPLATE: &str = "{% for m in messages %}<turn>{{ m.role }}:{{ m.content }}<end>\n{% endfor %}\
     {% if add_generation_prompt %}<turn>assistant:{% endif %}";
 const SPECIAL: [&str; 4] = ["<s>", "</s>", "<turn>", "<end>"];
-const LIMITS: Limits = Limits { vocab_size: 260, max_positions: None };
+const LIMITS: ModelLimits = ModelLimits { vocab_size: 260, max_positions: None };
 
 fn seeded(cases: u32) -> Config {
     Config { cases, rng_seed: RngSeed::Fixed(5), failure_persistence: None, ..Config::default() }
@@ -83,7 +83,7 @@ impl Case {
         options
     }
 
-    fn try_prepare(&self, options: &Value, split: Split, limits: Limits) -> Result<Prepared, String> {
+    fn try_prepare(&self, options: &Value, split: Split, limits: ModelLimits) -> Result<Prepared, String> {
         let mut options: DataOptions = serde_json::from_value(options.clone()).unwrap();
         options.cache_dir.get_or_insert(self.path("cache"));
         prepare(&options, split, &self.tokenizer, limits, |_| Vec::new())
@@ -124,7 +124,7 @@ impl Case {
 
     /// Each row's text, with the trained part in ⟦brackets⟧ and `|` between documents.
     fn show(&self, prepared: &Prepared) -> Vec<String> {
-        let piece = |piece: &shardtune_data::Piece| match piece.trained {
+        let piece = |piece: &shardtune_data::TextSpan| match piece.trained {
             true => format!("⟦{}⟧", piece.text),
             false => piece.text.clone(),
         };

@@ -3,7 +3,7 @@
 use proptest::prelude::*;
 use proptest::test_runner::TestRunner;
 use serde_json::{Value, json};
-use shardtune_data::{Dataset, Split};
+use shardtune_data::Split;
 
 use crate::{Case, LIMITS, seeded};
 
@@ -31,7 +31,7 @@ fn rows_are_packed_a_thousand_at_a_time() {
     let case = Case::new();
     let rows = vec![json!({"input_ids": [1, 2]}); 1001];
     for strategy in ["bfd", "wrapped"] {
-        let dataset = Dataset::open(&case.prepare(&case.rows(&rows, packed(strategy, 1500)))).unwrap();
+        let dataset = case.prepare(&case.rows(&rows, packed(strategy, 1500))).open().unwrap();
         assert_eq!(
             (0..dataset.len()).map(|row| dataset.row(row).tokens().len()).collect::<Vec<_>>(),
             [1500, 500, 2]
@@ -81,7 +81,7 @@ fn packing_keeps_every_token_with_its_label() {
         let mut options = packed(strategy, capacity);
         options["shuffle_dataset"] = shuffle.into();
         let prepared = case.prepare(&case.rows(&rows, options));
-        let dataset = Dataset::open(&prepared).unwrap();
+        let dataset = prepared.open().unwrap();
         let (mut seen, mut targets) = (Vec::new(), 0);
         for row in (0..dataset.len()).map(|index| dataset.row(index)) {
             prop_assert!(row.tokens().len() <= capacity);

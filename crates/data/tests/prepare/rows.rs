@@ -1,7 +1,7 @@
 //! The kinds of row, truncation, warnings and errors.
 
 use serde_json::json;
-use shardtune_data::{Dataset, Limits, Preview, Split, Style};
+use shardtune_data::{ModelLimits, Preview, PreviewStyle, Split};
 
 use crate::{Case, LIMITS, assert_warns};
 
@@ -46,7 +46,7 @@ fn options_choose_the_field_the_mask_and_the_end() {
 fn ready_ids_keep_their_own_labels_masks_and_documents() {
     let case = Case::new();
     let own = [json!({"input_ids": [1, 2, 3, 4, 5], "labels": [1, 9, 3, -100, 8], "seq_lengths": [2, 3]})];
-    let dataset = Dataset::open(&case.prepare(&case.rows(&own, json!({})))).unwrap();
+    let dataset = case.prepare(&case.rows(&own, json!({}))).open().unwrap();
     let row = dataset.row(0);
     assert_eq!([0, 1, 2, 3, 4].map(|position| row.label(position)), [None, Some(9), None, None, Some(8)]);
     assert_eq!((row.documents().collect::<Vec<_>>(), row.target_count()), (vec![0..2, 2..5], 2));
@@ -143,7 +143,7 @@ fn a_broken_row_is_named_by_line_and_field() {
 #[test]
 fn a_learned_position_table_bounds_documents_not_packed_rows() {
     let case = Case::new();
-    let limits = Limits { max_positions: Some(8), ..LIMITS };
+    let limits = ModelLimits { max_positions: Some(8), ..LIMITS };
     let attempt = |text: &str, options| {
         case.try_prepare(
             &case.rows(&[json!({"text": text}), json!({"text": text})], options),
@@ -163,7 +163,7 @@ fn the_preview_marks_trained_text_and_keeps_control_characters_from_the_terminal
     let case = Case::new();
     let prepared =
         case.prepare(&case.rows(&[json!({"prompt": "\u{1b}[2Jq\n", "completion": "a"})], json!({})));
-    let shown = Preview::new(&prepared, &case.tokenizer, 3).unwrap().render(Style::default());
+    let shown = Preview::new(&prepared, &case.tokenizer, 3).unwrap().render(PreviewStyle::default());
     assert!(shown.contains(&format!("1-16  {}  1\n", "█".repeat(40))), "{shown}");
     assert!(shown.ends_with("Row 1: 9 tokens, 2 trained\n  > <s>\\u{1b}[2Jq\\n\n    ⟦a</s>⟧\n"), "{shown}");
 }
@@ -175,8 +175,8 @@ fn the_preview_shortens_a_long_row_unless_it_is_wanted_whole() {
     let preview = Preview::new(&prepared, &case.tokenizer, 1).unwrap();
     assert!(
         preview
-            .render(Style::default())
+            .render(PreviewStyle::default())
             .contains("[… 170 more characters; --show_rows N shows rows whole …]")
     );
-    assert!(preview.render(Style { whole_rows: true, colour: false }).contains(&text));
+    assert!(preview.render(PreviewStyle { whole_rows: true, colour: false }).contains(&text));
 }

@@ -1,7 +1,7 @@
 //! Links, split expressions, mixtures, and evaluation data of its own.
 
 use serde_json::json;
-use shardtune_data::{Dataset, Split};
+use shardtune_data::Split;
 
 use crate::{Case, LIMITS, assert_warns};
 
@@ -74,7 +74,7 @@ fn a_mixture_takes_each_source_by_its_fraction() {
 
     options["packing"] = true.into();
     let prepared = case.try_prepare(&options, Split::Eval, LIMITS).unwrap();
-    let dataset = Dataset::open(&prepared).unwrap();
+    let dataset = prepared.open().unwrap();
     let rows: Vec<_> = (0..dataset.len())
         .map(|row| (dataset.row(row).source(), dataset.row(row).documents().count()))
         .collect();

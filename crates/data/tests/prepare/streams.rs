@@ -2,7 +2,7 @@
 
 use proptest::prelude::*;
 use serde_json::{Value, json};
-use shardtune_data::{Dataset, Prepared};
+use shardtune_data::Prepared;
 
 use crate::{Case, seeded};
 
@@ -27,7 +27,7 @@ fn shards(case: &Case, sizes: &[usize]) -> Value {
 
 #[track_caller]
 fn assert_starts(all: &Prepared, first: &Prepared) {
-    assert_eq!(Dataset::open(all).unwrap().fingerprint_of_first(first.statistics.rows), first.fingerprint);
+    assert_eq!(all.open().unwrap().fingerprint_of_first(first.statistics.rows), first.fingerprint);
 }
 
 proptest! {
@@ -71,7 +71,7 @@ fn only_the_files_that_the_run_needs_are_fetched() {
 
     let mixture = json!({"datasets": [{"path": case.path("set/train-1.jsonl")}, {"path": case.path("set")}]});
     let prepared = case.prepare(&streamed(&mixture, 5));
-    assert_eq!((prepared.files.len(), Dataset::open(&prepared).unwrap().row(4).source()), (2, 1));
+    assert_eq!((prepared.files.len(), prepared.open().unwrap().row(4).source()), (2, 1));
 }
 
 #[test]

@@ -130,7 +130,7 @@ impl WeightLayout {
         Ok(WeightWriter { layout: self, files: self.shards.iter().map(summed).collect::<Result<_>>()? })
     }
 
-    /// Each file's name and CRC-32, given the XOR of all writers' [`WeightWriter::checksum_shares`].
+    /// Each file's name and CRC-32, given the XOR of all writers' [`WeightWriter::partial_crc32s`].
     pub fn checksums(&self, shares: &[u32]) -> Vec<(PathBuf, u32)> {
         let whole = |(shard, share): (&Shard, &u32)| {
             (shard.name.clone().into(), share ^ checksum::share(&shard.header, 0, shard.bytes()))
@@ -235,7 +235,7 @@ impl WeightWriter<'_> {
     }
 
     /// For each file. They add up only if every element is written once.
-    pub fn checksum_shares(&self) -> Vec<u32> {
+    pub fn partial_crc32s(&self) -> Vec<u32> {
         self.files.iter().map(|summed| summed.share.load(Relaxed)).collect()
     }
 }

@@ -31,7 +31,7 @@ use listing::{Blob, Listing};
 use retry::Fallback;
 pub(crate) use settings::Settings;
 pub use settings::hf_home;
-pub use upload::Destination;
+pub use upload::UploadRepo;
 
 /// With a copy in the cache, a Hub that is silent for longer than this is not waited for.
 const PATIENCE_WHEN_CACHED: Duration = Duration::from_secs(10);

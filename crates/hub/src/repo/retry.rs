@@ -50,7 +50,7 @@ impl Failure {
 
     /// Of a connection. `what` begins the message.
     pub(super) fn broken(what: &str, error: &(dyn Error + 'static)) -> Self {
-        let fault = net::Fault::of(error);
+        let fault = net::RequestFailure::of(error);
         let never_connected = error.downcast_ref().is_some_and(reqwest::Error::is_connect);
         let cause = match fault {
             _ if fault.is_lasting => Cause::Lasting,

@@ -21,14 +21,14 @@ const LFS_JSON: &str = "application/vnd.git-lfs+json";
 const COMMIT_PATIENCE: u32 = 10;
 
 /// Not `Debug`, since it holds the token.
-pub struct Destination {
+pub struct UploadRepo {
     settings: Settings,
     /// `owner/name`.
     name: String,
     branch: String,
 }
 
-impl Destination {
+impl UploadRepo {
     /// Makes the repository and the branch unless they exist, and sees that weights can be sent there.
     /// A `name` without an owner is the token's.
     pub fn prepare(name: &str, branch: Option<&str>, is_private: bool, token: Option<&str>) -> Result<Self> {

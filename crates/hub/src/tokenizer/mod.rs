@@ -16,7 +16,7 @@ use tokenizers::processors::template::TemplateProcessing;
 
 use crate::disk::read_text;
 use crate::model_files::template_name;
-use crate::{ModelFiles, unless_it_panics};
+use crate::{ModelFiles, catch_panic};
 use class::Class;
 use companions::Companions;
 pub(crate) use companions::is_copied;
@@ -46,7 +46,7 @@ pub struct Tokenizer {
 
 impl Tokenizer {
     pub fn load(files: &ModelFiles) -> Result<Self> {
-        unless_it_panics(|| Self::assemble(files))
+        catch_panic(|| Self::assemble(files))
             .unwrap_or_else(|| bail!("its files are damaged: download or copy them again"))
             .with_context(|| format!("cannot load the tokenizer of {}", files.name()))
     }

@@ -155,6 +155,6 @@ fn own_share(world: &dyn Collectives, dir: &Path, name: &Path, listed_bytes: u64
     let border = |rank: usize| bytes.min(bytes.div_ceil(world.size() as u64) * rank as u64);
     let own = border(world.rank())..border(world.rank() + 1);
     File::open(dir.join(name))
-        .and_then(|file| hub::checksum_share(&file, own, bytes))
+        .and_then(|file| hub::partial_crc32(&file, own, bytes))
         .with_context(|| format!("cannot read {}", name.display()))
 }

@@ -2,7 +2,7 @@
 
 use anyhow::{Result, ensure};
 use config::Options;
-use data::{Dataset, Prepared, Sampling, TemplateTime};
+use data::{Prepared, Sampling, TemplateTime};
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
@@ -119,7 +119,7 @@ impl Recipe {
     /// Whether the rows start with all that `saved` took from a stream. Its steps never went past those.
     fn extends_stream(&self, saved: &Self) -> Result<bool> {
         let (Some(rows), Some(data)) = (saved.streamed_rows, &self.data) else { return Ok(false) };
-        let dataset = Dataset::open(data)?;
+        let dataset = data.open()?;
         Ok(rows <= dataset.len() && dataset.fingerprint_of_first(rows) == saved.data_fingerprint)
     }
 

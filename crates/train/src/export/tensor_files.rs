@@ -72,7 +72,7 @@ impl TensorFiles {
         )?;
         self.copy_frozen_tables(engine, &writer)?;
         writer.sync()?;
-        Ok(writer.checksum_shares())
+        Ok(writer.partial_crc32s())
     }
 
     /// The ranks take turns. They read the starting weights, since the shards hold a frozen table rounded.

@@ -23,7 +23,7 @@ impl Checksum {
     pub(crate) fn of(path: &Path, known: Option<u32>) -> io::Result<Self> {
         let file = File::open(path)?;
         let bytes = file.metadata()?.len();
-        let crc32 = known.map_or_else(|| hub::checksum_share(&file, 0..bytes, bytes), Ok)?;
+        let crc32 = known.map_or_else(|| hub::partial_crc32(&file, 0..bytes, bytes), Ok)?;
         Ok(Self { bytes, crc32 })
     }
 

@@ -140,7 +140,7 @@ impl Plan {
             rows_per_step: self.steps.rows_per_step.min(data.rows) as u64,
             rows: data.rows as u64,
             tokens: data.tokens,
-            rows_truncated: data.rows_cut as u64,
+            rows_truncated: data.rows_truncated as u64,
             rows_dropped: data.rows_dropped as u64,
             packed_from: options.data.packing.then(|| (data.rows_read - data.rows_dropped) as u64),
             details,

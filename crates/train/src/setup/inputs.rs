@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 use config::Options;
-use data::{DataOptions, Limits, Prepared, Split, TemplateTime};
+use data::{DataOptions, ModelLimits, Prepared, Split, TemplateTime};
 use hub::{ADAPTER_CONFIG, ModelFiles, Need, Tokenizer};
 use model::Decoder;
 use serde::{Deserialize, Serialize};
@@ -43,7 +43,7 @@ impl Inputs {
         let resumed = resumed_adapter_config(options);
         let vocabulary =
             Vocabulary::new(options, (&files, adapter.as_ref()), &mut tokenizer, resumed.as_ref())?;
-        let limits = Limits { vocab_size: vocabulary.size, max_positions: model.max_positions() };
+        let limits = ModelLimits { vocab_size: vocabulary.size, max_positions: model.max_positions() };
         let data = DataOptions {
             template_time: resumed_template_time(options),
             rows_needed: steps::rows_streamed(options, ranks),
@@ -52,7 +52,7 @@ impl Inputs {
         let prepare = |split| data::prepare(&data, split, &tokenizer, limits, Owned::entries);
         let train = prepare(Split::Train)?;
         let eval = options.evaluation.is_wanted().then(|| prepare(Split::Eval)).transpose()?;
-        eval.iter().try_for_each(|eval| data::check_apart(&data, &train, eval))?;
+        eval.iter().try_for_each(|eval| data::check_no_overlap(&data, &train, eval))?;
         let adapter_hash = adapter.as_ref().map(hash_files).transpose()?;
         let mut inputs = Self { files, adapter, adapter_hash, vocabulary, train, eval };
         // Weights in a folder cost no download, so even a plan can look at them. It also works without any.

@@ -10,7 +10,7 @@ use anyhow::Result;
 use comm::{Identity, Peers};
 use config::Options;
 use cuda::Card;
-use data::Dataset;
+use data::Prepared;
 use fsdp::ShardedParams;
 use hub::Tokenizer;
 use model::Runtime;
@@ -102,8 +102,7 @@ fn set_up_and_train(options: &Options, peers: &Peers, card: Option<Card>, phase:
     let engine =
         Engine { plan: &plan, device: &**device, world, runtime, sharded, initial_weights: &weights };
     let progress = checkpoints.restore(&origin, &engine)?;
-    let open_data =
-        || Ok((Dataset::open(&inputs.train)?, inputs.eval.as_ref().map(Dataset::open).transpose()?));
+    let open_data = || Ok((inputs.train.open()?, inputs.eval.as_ref().map(Prepared::open).transpose()?));
     let (train_data, eval_data) = agree(world, open_data())?;
     let stop_requests = StopRequests::listen()?;
 

@@ -84,7 +84,7 @@ fn disk(options: &Options, inputs: &Inputs, plan: &Plan) -> Result<(u64, u64)> {
 }
 
 impl Preview {
-    pub fn render(&self, style: data::Style) -> String {
+    pub fn render(&self, style: data::PreviewStyle) -> String {
         let mut text = format!("{}\nTraining data\n{}", self.plan, self.train.render(style));
         if let Some(eval) = &self.eval {
             _ = write!(text, "\nEvaluation data\n{}", eval.render(style));

@@ -6,7 +6,7 @@ use std::ops::Range;
 use anyhow::{Context, Result, ensure};
 use config::Options;
 use config::options::Lora;
-use data::{Dataset, Prepared};
+use data::Prepared;
 use hub::{ModelFiles, Tokenizer};
 use model::{Decoder, ModelSpec};
 use serde::{Deserialize, Serialize};
@@ -131,7 +131,7 @@ impl Vocabulary {
             tables.retain(|&table| decoder.parameters[table].name == model::HEAD_WEIGHT);
         }
         let weights = InitialWeights::open(files, None, &decoder, options.seed)?;
-        let suspects = untrained_tokens::suspects(&Dataset::open(train)?, tokenizer, self.size);
+        let suspects = untrained_tokens::suspects(&train.open()?, tokenizer, self.size);
         let mut ids: BTreeSet<u32> = self.new_tokens().collect();
         for &table in &tables {
             ids.extend(untrained_tokens::find((&decoder, &weights), table, &suspects, tokenizer)?);

@@ -46,7 +46,7 @@ impl RequestError {
 
 impl<E: std::error::Error + 'static> From<E> for RequestError {
     fn from(error: E) -> Self {
-        let fault = net::Fault::of(&error);
+        let fault = net::RequestFailure::of(&error);
         Self { why: fault.why, retry: !fault.is_lasting, after: None }
     }
 }
