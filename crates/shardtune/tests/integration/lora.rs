@@ -1,14 +1,13 @@
 //! Adapters from start to merge. `interop/checks/lora.py` compares their numbers and files with PEFT's.
 
-mod common;
-
 use std::collections::BTreeMap;
 
-use common::saved::send;
-use common::{Sandbox, fixture};
 use hub::{ModelFiles, Weights};
 use rustix::process::Signal;
 use serde_json::json;
+
+use crate::common::saved::send;
+use crate::common::{Sandbox, fixture};
 
 const LORA: &str = "--use_peft --lora_r 3 --lora_dropout 0.2 --lora_target_modules all-linear";
 /// Every step takes all 24 rows, which are evaluated too, before the first step and after the last.

@@ -1,9 +1,8 @@
 //! Whatever builds on a base model knows it by its config and its weights, and not by its name.
 
-mod common;
-
-use common::{Finished, Sandbox};
 use serde_json::{Value, json};
+
+use crate::common::{Finished, Sandbox};
 
 const RESUME: &str = "--resume_from_checkpoint true";
 const MERGE: &str = "merge adapter --output_dir merged";

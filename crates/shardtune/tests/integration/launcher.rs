@@ -1,12 +1,11 @@
 //! The launcher's promises, on real jobs: one message for a failure, and no process left behind.
 
-mod common;
-
 use std::fs;
 
-use common::saved::send;
-use common::{Running, Sandbox, eventually, fixture};
 use rustix::process::Signal;
+
+use crate::common::saved::send;
+use crate::common::{Running, Sandbox, eventually, fixture};
 
 const FAILED: i32 = 1;
 const USAGE: i32 = 2;

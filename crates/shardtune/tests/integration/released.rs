@@ -3,16 +3,11 @@
 //! The folders of `fixtures/format-1` were written once, by [`JOB`], and are never written anew. `out` is what a kill
 //! after step 2 would leave, beside the whole journal. `full` and `lora` are finished runs from `out/checkpoint-2`.
 
-mod common;
-#[path = "../../report/src/tests/server.rs"]
-#[allow(dead_code, reason = "the report crate's own tests use the rest")]
-mod server;
-
 use std::fs;
 
-use common::saved::assert_close;
-use common::{Sandbox, Shardtune, fixture};
-use server::{KEY, Server};
+use crate::common::saved::assert_close;
+use crate::common::{Sandbox, Shardtune, fixture};
+use crate::wandb_server::{KEY, Server};
 
 const JOB: &str = "sft --model_name_or_path model --dataset_name train.jsonl --per_device_train_batch_size 2 \
                    --bf16 false --learning_rate 0.05 --logging_steps 1 --max_steps 4 --resume_from_checkpoint true";

@@ -1,11 +1,10 @@
 //! What a step means: the same numbers however it is cut up, and no update from a broken one.
 
-mod common;
-
 use std::fs;
 
-use common::{Sandbox, fixture};
 use serde_json::{Value, json};
+
+use crate::common::{Sandbox, fixture};
 
 /// Copies a fixture's model to `model`, with some fields of its config changed.
 fn model_with(sandbox: &Sandbox, family: &str, changes: Value) {

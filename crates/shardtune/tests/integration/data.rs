@@ -1,11 +1,10 @@
 //! Data from the file to the weights, the evaluation and the export.
 
-mod common;
-
 use std::fs;
 
-use common::{Sandbox, fixture};
 use serde_json::{Value, json};
+
+use crate::common::{Sandbox, fixture};
 
 const TEXTS: [&str; 3] = ["green stone, 42", "the café; don't", "a \"layer\" of 数据"];
 

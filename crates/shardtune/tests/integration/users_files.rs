@@ -1,12 +1,11 @@
 //! A job touches only what a run has recorded as its own, and never an input.
 
-mod common;
-
 use std::fs;
 use std::os::unix::fs::symlink;
 
-use common::{Sandbox, fixture};
 use serde_json::json;
+
+use crate::common::{Sandbox, fixture};
 
 const OVERWRITE: &str = "--overwrite_output_dir";
 

@@ -1,7 +1,5 @@
 //! The one way in which tests drive the real binary.
 
-#![allow(dead_code, reason = "each test file uses its own part")]
-
 pub(crate) mod interrupt;
 pub(crate) mod saved;
 

@@ -1,19 +1,15 @@
 //! Signals, dead and stuck ranks, restarts, and the W&B run that goes on through them.
 
-mod common;
-#[path = "../../report/src/tests/server.rs"]
-#[allow(dead_code, reason = "the report crate's own tests use the rest")]
-mod server;
-
 use std::fs::{self, File};
 use std::thread::sleep;
 use std::time::Duration;
 
-use common::saved::send;
-use common::{Sandbox, Shardtune, eventually};
 use rustix::process::{Pid, Signal, kill_process_group};
 use serde_json::{Value, json};
-use server::{Handling, KEY, Server};
+
+use crate::common::saved::send;
+use crate::common::{Sandbox, Shardtune, eventually};
+use crate::wandb_server::{Handling, KEY, Server};
 
 /// The rate does not depend on the length, so a test can end the run wherever it likes.
 const ENDLESS: &str = "--max_steps 100000000 --lr_scheduler_type constant --save_steps 100000000";

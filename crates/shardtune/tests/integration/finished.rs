@@ -1,11 +1,10 @@
 //! A job that resumes a finished run touches nothing.
 
-mod common;
-
 use std::fs;
 
-use common::Sandbox;
 use serde_json::json;
+
+use crate::common::Sandbox;
 
 const RESUME: &str = "--resume_from_checkpoint true";
 /// The loss falls and a greater one counts as better, so the first step is the best.

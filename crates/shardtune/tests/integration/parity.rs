@@ -1,13 +1,12 @@
 //! Each family trains as a float64 loop over transformers' own model does. The cases in `fixtures` come
 //! from `cargo xtask fixtures`, and are judged as `interop/check_case.py` judges fresh ones.
 
-mod common;
-
 use std::path::Path;
 
-use common::{Sandbox, fixture};
 use hub::{ModelFiles, Need, Weights};
 use serde_json::Value;
+
+use crate::common::{Sandbox, fixture};
 
 /// Relative errors. PyTorch itself reaches about 1e-5 on one tensor in float32, and 0.15 in bfloat16
 /// (OPT, whose ReLUs flip). Only the float32 bounds catch a small mistake, such as a wrong epsilon.

@@ -1,11 +1,9 @@
 //! The cache of tokenised data: damage is repaired, and the size limit spares what is in use or is not the cache's.
 
-mod common;
-
 use std::fs::{self, File};
 use std::time::{Duration, SystemTime};
 
-use common::{Sandbox, Shardtune};
+use crate::common::{Sandbox, Shardtune};
 
 const LIMIT: &str = "SHARDTUNE_CACHE_LIMIT";
 const FOLDER: &str = ".cache/shardtune/data";

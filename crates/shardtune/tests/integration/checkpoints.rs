@@ -1,13 +1,12 @@
 //! Saving, resuming, the best model, and running a command twice.
 
-mod common;
-
 use std::fs;
 
-use common::saved::assert_close;
-use common::{Sandbox, fixture};
 use rustix::fs::inotify;
 use serde_json::json;
+
+use crate::common::saved::assert_close;
+use crate::common::{Sandbox, fixture};
 
 const RESUME: &str = "--resume_from_checkpoint true";
 /// At this rate the metrics go both up and down.

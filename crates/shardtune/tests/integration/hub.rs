@@ -1,17 +1,14 @@
 //! A model and a data set from a Hub on loopback that misbehaves.
 
-mod common;
-#[path = "../../hub/src/tests/server.rs"]
-mod server;
-
 use std::fs;
 use std::path::PathBuf;
 use std::process::Command;
 
-use common::saved::send;
-use common::{Sandbox, Shardtune, fixture};
 use rustix::process::Signal;
-use server::{ALWAYS, NAME, Server, TOKEN, Trouble, etag};
+
+use crate::common::saved::send;
+use crate::common::{Sandbox, Shardtune, fixture};
+use crate::hub_server::{ALWAYS, NAME, Server, TOKEN, Trouble, etag};
 
 const FAILED: i32 = 1;
 const WEIGHTS: &str = "/storage/model.safetensors";
@@ -56,7 +53,7 @@ fn sound_files(sandbox: &Sandbox, hub: &Server) -> usize {
 fn with_file_system(command: Shardtune, sandbox: &Sandbox) -> Shardtune {
     let library = sandbox.path("file_system.so");
     if !library.exists() {
-        let source = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/file_system.c");
+        let source = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/integration/common/file_system.c");
         assert!(
             Command::new("cc")
                 .args(["-shared", "-fPIC", source, "-o"])

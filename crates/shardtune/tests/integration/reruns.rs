@@ -1,10 +1,8 @@
 //! A second job in a used folder loses nothing, and trusts no comparison that no longer holds.
 
-mod common;
-
 use std::fs;
 
-use common::{Sandbox, fixture};
+use crate::common::{Sandbox, fixture};
 
 /// The loss falls and a greater one counts as better, so the first step is the best.
 const BEST: &str = "--eval_strategy steps --eval_steps 1 --save_steps 1 --load_best_model_at_end \

@@ -1,9 +1,8 @@
 //! A 16-bit export says how much of the update it loses, and the fp32 result is kept when that is much.
 
-mod common;
-
-use common::Sandbox;
 use hub::{Dtype, Weights};
+
+use crate::common::Sandbox;
 
 fn weights(sandbox: &Sandbox, folder: &str) -> (Dtype, Vec<f32>) {
     let weights = Weights::open_files(folder, &[sandbox.path(folder).join("model.safetensors")]).unwrap();

@@ -1,8 +1,6 @@
 //! Choosing a device, and `doctor`, on a machine where no GPU is visible. `cargo xtask gpu-sim` has the rest.
 
-mod common;
-
-use common::Sandbox;
+use crate::common::Sandbox;
 
 const FAILED: i32 = 1;
 

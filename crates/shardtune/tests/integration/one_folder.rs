@@ -1,13 +1,12 @@
 //! Random runs, reruns, changed flags, refusals and kills over one output folder.
 
-mod common;
-
-use common::saved::Files;
-use common::{Sandbox, Shardtune};
 use proptest::prelude::*;
 use proptest::sample::select;
 use proptest::test_runner::RngSeed;
 use serde_json::Value;
+
+use crate::common::saved::Files;
+use crate::common::{Sandbox, Shardtune};
 
 const BASES: [&str; 2] = ["base", "other"];
 const OVERWRITE: &str = "--overwrite_output_dir";

@@ -1,14 +1,13 @@
 //! Untrained and added tokens, adapters on the embedding and the head, and the tokenizer's other files.
 //! `interop/checks/lora.py` compares the same with PEFT.
 
-mod common;
-
 use std::collections::BTreeMap;
 
-use common::saved::assert_close;
-use common::{Sandbox, Shardtune, fixture};
 use hub::{Dtype, ModelFiles, Need, Tokenizer, WeightLayout, Weights};
 use serde_json::{Value, json};
+
+use crate::common::saved::assert_close;
+use crate::common::{Sandbox, Shardtune, fixture};
 
 const EMBEDDING: &str = "model.embed_tokens.weight";
 const HEAD: &str = "lm_head.weight";

@@ -1,12 +1,11 @@
 //! Damaged checkpoints, strangers' checkpoints and full disks: a clear message, and no good checkpoint lost.
 
-mod common;
-
 use std::fs;
 
-use common::Sandbox;
 use rustix::process::{Pid, Resource, Rlimit, prlimit};
 use serde_json::{Value, json};
+
+use crate::common::Sandbox;
 
 const RESUME: &str = "--resume_from_checkpoint true";
 

@@ -1,16 +1,13 @@
 //! `--push_to_hub`, to a Hub on loopback. `cargo xtask interop upload` compares the bytes with huggingface_hub's.
 
-mod common;
-#[path = "../../hub/src/tests/server.rs"]
-mod server;
-
 use std::fs;
 
-use common::saved::send;
-use common::{Sandbox, Shardtune};
 use rustix::process::Signal;
 use serde_json::{Value, json};
-use server::{ALWAYS, NAME, Server, TOKEN, Trouble, etag};
+
+use crate::common::saved::send;
+use crate::common::{Sandbox, Shardtune};
+use crate::hub_server::{ALWAYS, NAME, Server, TOKEN, Trouble, etag};
 
 const FAILED: i32 = 1;
 

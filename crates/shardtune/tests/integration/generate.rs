@@ -1,12 +1,11 @@
 //! `shardtune generate` on the parity cases' models, and on what training leaves.
 
-mod common;
-
 use std::fs;
 use std::path::Path;
 
-use common::{Sandbox, Shardtune, fixture};
 use serde_json::{Value, json};
+
+use crate::common::{Sandbox, Shardtune, fixture};
 
 const FAMILIES: [&str; 8] = ["opt350", "opt", "gpt2", "llama", "llama3", "mistral", "qwen2", "qwen3"];
 const TEMPLATE: &str = "{% for m in messages %}{{ m.role[0] }}: {{ m.content }}{{ eos_token }}{% endfor %}\

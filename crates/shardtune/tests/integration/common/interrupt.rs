@@ -12,10 +12,13 @@ use super::{Finished, Sandbox, Shardtune};
 
 static LIBRARY: LazyLock<PathBuf> = LazyLock::new(|| {
     let (source, folder) = (Path::new(env!("CARGO_MANIFEST_DIR")), Path::new(env!("CARGO_TARGET_TMPDIR")));
-    // Another test binary may be loading the library meanwhile.
+    // Another test process may be loading the library meanwhile.
     let partial = folder.join(format!("interrupt-{}.so", std::process::id()));
     let mut compiler = Command::new("cc");
-    compiler.args(["-shared", "-fPIC", "-o"]).arg(&partial).arg(source.join("tests/common/interrupt.c"));
+    compiler
+        .args(["-shared", "-fPIC", "-o"])
+        .arg(&partial)
+        .arg(source.join("tests/integration/common/interrupt.c"));
     assert!(compiler.arg("-ldl").status().unwrap().success());
     fs::rename(partial, folder.join("interrupt.so")).unwrap();
     folder.join("interrupt.so")

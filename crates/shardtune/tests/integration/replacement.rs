@@ -1,11 +1,9 @@
 //! Nothing goes before its replacement is safe: not on a full volume, not in a failed export, and not in a kill.
 
-mod common;
-
 use std::fs;
 use std::process::Command;
 
-use common::Sandbox;
+use crate::common::Sandbox;
 
 const RESUME: &str = "--resume_from_checkpoint true";
 

@@ -1,17 +1,13 @@
 //! The real binary beside a W&B server that behaves, refuses or hangs, and a reporter that is killed.
 
-mod common;
-#[path = "../../report/src/tests/server.rs"]
-#[allow(dead_code, reason = "the report crate's own tests use the rest")]
-mod server;
-
 use std::fs;
 use std::os::unix::fs::symlink;
 
-use common::{Running, Sandbox, Shardtune, eventually};
 use rustix::process::{Pid, Signal, kill_process};
 use serde_json::{Value, json};
-use server::{Handling, KEY, Server, embedded};
+
+use crate::common::{Running, Sandbox, Shardtune, eventually};
+use crate::wandb_server::{Handling, KEY, Server, embedded};
 
 /// Longer than any test lets it run.
 const ENDLESS: &str = "--max_steps 100000000 --num_processes 2";

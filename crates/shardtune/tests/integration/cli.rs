@@ -1,8 +1,6 @@
 //! The command line as a user meets it: help, errors, and exit statuses.
 
-mod common;
-
-use common::Sandbox;
+use crate::common::Sandbox;
 
 const USAGE: i32 = 2;
 
@@ -10,7 +8,7 @@ const USAGE: i32 = 2;
 fn the_page_of_flags_is_current() {
     let table = Sandbox::new().shardtune("flags").succeeds().stdout;
     assert!(
-        table == include_str!("../../../docs/flags.md"),
+        table == include_str!("../../../../docs/flags.md"),
         "run `cargo run -p shardtune flags > docs/flags.md`"
     );
 }

@@ -3,8 +3,6 @@
 //! CPUs would need the `mpi` feature, so the machines have mock GPUs, which can be listed but not opened. The job's
 //! data is absent: a machine that complains of that has been through the rendezvous.
 
-mod common;
-
 use std::fs;
 use std::io::{Read, Write};
 use std::net::{Shutdown, TcpListener, TcpStream};
@@ -13,7 +11,7 @@ use std::path::PathBuf;
 use std::process::Command;
 use std::thread;
 
-use common::{Running, Sandbox, Shardtune, eventually};
+use crate::common::{Running, Sandbox, Shardtune, eventually};
 
 const FAILED: i32 = 1;
 
@@ -83,7 +81,7 @@ fn free_port() -> u16 {
 
 /// One library stands for all of NVIDIA's. Every function that [`MOCK_GPUS`] leaves out fails.
 fn build_mock_gpus(sandbox: &Sandbox) {
-    let tables = include_str!("../../cuda/src/api/tables.rs");
+    let tables = include_str!("../../../cuda/src/api/tables.rs");
     let names = tables.lines().filter_map(|line| Some(line.trim().split_once('(')?.0));
     let is_function = |name: &&str| ["cu", "nccl", "nvrtc"].iter().any(|prefix| name.starts_with(prefix));
     let left_out = names.filter(is_function).filter(|name| !MOCK_GPUS.contains(&format!(" {name}(")));
