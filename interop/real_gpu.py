@@ -25,9 +25,9 @@ from typing import Any, NamedTuple, TextIO
 import torch
 import transformers as hf
 
-from check_case import Case, logged_steps
-from harness import INTEROP, RunFailed, scratch, write_texts
-from make_case import FAMILIES, WORDS, clear_of_kinks, make_case, make_tokenizer
+from reference.check_case import Case, logged_steps
+from reference.make_case import FAMILIES, WORDS, clear_of_kinks, make_case, make_tokenizer
+from support.harness import INTEROP, RunFailed, scratch, write_texts
 
 # Dense bf16 TFLOP/s, from NVIDIA's data sheets, by the first of these that the GPU's name contains.
 PEAKS = {"H100 PCIe": 756, "H100 NVL": 835, "H200 NVL": 835, "H100": 989, "H200": 989, "A100": 312}
@@ -177,7 +177,7 @@ class Session:
         return logged_steps(output)[-1] | {"tokens_per_second": tokens / seconds}
 
     def time_pytorch(self, workload: Workload, folder: Path, *more: str) -> dict[str, float]:
-        command = [sys.executable, str(INTEROP / "peer_bench.py"), "torch", str(folder), str(folder / "rows.jsonl")]
+        command = [sys.executable, str(INTEROP / "bench/peer.py"), "torch", str(folder), str(folder / "rows.jsonl")]
         flags = {"batch": workload.rows, "max_length": workload.length, "steps": workload.steps, "warmup": WARM_UP}
         said = self.run([*command, "--bf16", *more, *(f"--{name}={value}" for name, value in flags.items())], 0.25)
         objects = [json.loads(line) for line in said.splitlines() if line.startswith('{"')]

@@ -11,7 +11,7 @@ import transformers as hf
 import trl
 from safetensors.torch import load_file
 
-from harness import INTEROP, Tally, scratch, sft, sft_command
+from support.harness import INTEROP, Tally, scratch, sft, sft_command
 
 CASE = INTEROP.parent / "crates/shardtune/tests/fixtures/llama"
 # One step holds all 24 rows, so their order cannot matter.

@@ -23,8 +23,8 @@ import trl
 from trl.chat_template_utils import get_training_chat_template
 from trl.scripts.utils import DatasetMixtureConfig, get_dataset
 
-from chats import Row, chat, make_chat_model, say, text, tool_chat, write_rows
-from harness import BINARY, RunFailed, Tally, fresh_seed, scratch, sft
+from support.chats import Row, chat, make_chat_model, say, text, tool_chat, write_rows
+from support.harness import BINARY, RunFailed, Tally, fresh_seed, scratch, sft
 
 STOCK_TEMPLATES = Path(trl.__file__).parent / "chat_templates"
 # The stock templates of the families that we train. templates.py has all the others, as text.

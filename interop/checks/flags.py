@@ -12,7 +12,7 @@ from accelerate.commands.config.config_args import ClusterConfig
 from accelerate.commands.launch import launch_command_parser
 from trl.scripts.sft import make_parser
 
-from harness import BINARY, Tally, run, scratch
+from support.harness import BINARY, Tally, run, scratch
 
 # Flags that are unset in argparse, and get their real default later in accelerate or TRL.
 LATE_DEFAULTS = {

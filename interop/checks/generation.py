@@ -8,9 +8,9 @@ import peft
 import torch
 import transformers as hf
 
-from check_case import load
-from harness import BINARY, Tally, fresh_seed, run, scratch
-from make_case import FAMILIES, PROMPT, greedy, make_case
+from reference.check_case import load
+from reference.make_case import FAMILIES, PROMPT, greedy, make_case
+from support.harness import BINARY, Tally, fresh_seed, run, scratch
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 

@@ -13,10 +13,10 @@ from typing import Any
 import torch
 import transformers as hf
 
-from check_case import load, logged_steps
-from harness import BINARY, Tally, fresh_seed, run, scratch
-from make_workload import write_opt_350m, write_rows
-from wandb_rig import StandIn
+from bench.workloads import write_opt_350m, write_rows
+from reference.check_case import load, logged_steps
+from standins.wandb.rig import StandIn
+from support.harness import BINARY, Tally, fresh_seed, run, scratch
 
 COMMAND = """launch --use_fsdp --fsdp_auto_wrap_policy TRANSFORMER_BASED_WRAP --num_processes 8 --num_machines 1
     trl/examples/scripts/sft.py --model_name_or_path facebook/opt-350m --dataset_text_field text

@@ -30,7 +30,7 @@ import pyarrow
 import pyarrow.parquet
 from datasets.data_files import DataFilesDict, get_data_patterns
 
-from harness import BINARY, INTEROP, Tally, fresh_seed, scratch
+from support.harness import BINARY, INTEROP, Tally, fresh_seed, scratch
 
 MODEL = INTEROP.parent / "crates/shardtune/tests/fixtures/qwen3/model"
 # Extensions whose files make one split together.

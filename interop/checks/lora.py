@@ -20,9 +20,9 @@ import transformers as hf
 from safetensors.torch import load_file
 from trl import clone_chat_template
 
-from check_case import BOUNDS, load, logged_steps, relative
-from harness import BINARY, Tally, fresh_seed, run, scratch, sft, sft_command
-from make_case import FAMILIES, clear_of_kinks, gradients, make_case, mean_loss, train
+from reference.check_case import BOUNDS, load, logged_steps, relative
+from reference.make_case import FAMILIES, clear_of_kinks, gradients, make_case, mean_loss, train
+from support.harness import BINARY, Tally, fresh_seed, run, scratch, sft, sft_command
 
 ALL: dict[str, Any] = dict(target_modules="all-linear")
 TIED: dict[str, Any] = dict(modules_to_save=["lm_head"], ensure_weight_tying=True)

@@ -8,8 +8,8 @@ import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
-from harness import BINARY, INTEROP, Tally, run, scratch
-from wandb_rig import FIXTURES, StandIn
+from standins.wandb.rig import FIXTURES, StandIn
+from support.harness import BINARY, INTEROP, Tally, run, scratch
 
 REPOSITORY = INTEROP.parent
 MODELS = ["HuggingFaceTB/SmolLM2-135M-Instruct", "facebook/opt-350m", "Qwen/Qwen2.5-1.5B", "Qwen/Qwen2.5-7B"]

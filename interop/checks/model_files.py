@@ -11,10 +11,10 @@ from typing import Any
 import torch
 import transformers as hf
 
-from check_case import load, logged_steps
-from harness import Tally, fresh_seed, scratch, sft, write_texts
-from make_case import make_case
-from make_workload import write_opt_350m
+from bench.workloads import write_opt_350m
+from reference.check_case import load, logged_steps
+from reference.make_case import make_case
+from support.harness import Tally, fresh_seed, scratch, sft, write_texts
 
 DTYPES = ["float32", "float16", "bfloat16"]
 TEXTS = ["Hello  world,  42 2048!\n\n", " It's nai\u0308ve 数据 🙂", "a</s>b<pad> <|endoftext|> c", "\t\r\n x"]

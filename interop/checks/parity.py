@@ -14,9 +14,9 @@ from typing import NamedTuple
 import torch
 import transformers as hf
 
-from check_case import Case, Worst
-from harness import Tally, fresh_seed, scratch, sft
-from make_case import FAMILIES, clear_of_kinks, make_case
+from reference.check_case import Case, Worst
+from reference.make_case import FAMILIES, clear_of_kinks, make_case
+from support.harness import Tally, fresh_seed, scratch, sft
 
 RANKS = [1, 2, 3, 8]
 STRATEGIES = ["FULL_SHARD", "SHARD_GRAD_OP", "NO_SHARD"]

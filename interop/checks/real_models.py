@@ -11,10 +11,10 @@ from datasets import Dataset, disable_progress_bars
 from huggingface_hub import snapshot_download
 from trl import SFTConfig, SFTTrainer
 
-from check_case import load, logged_steps, relative
-from harness import Tally, fresh_seed, scratch, sft, write_texts
-from make_case import encode, mean_loss
-from make_workload import write_rows
+from bench.workloads import write_rows
+from reference.check_case import load, logged_steps, relative
+from reference.make_case import encode, mean_loss
+from support.harness import Tally, fresh_seed, scratch, sft, write_texts
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GPT2 = "openai-community/gpt2"

@@ -12,9 +12,9 @@ import numpy as np
 import transformers as hf
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from harness import BINARY, Tally, run, scratch, sft_command
-from wandb_rig import FIXTURES, Job, StandIn, tiny_flags
-from wandb_standin import Json
+from standins.wandb.rig import FIXTURES, Job, StandIn, tiny_flags
+from standins.wandb.server import Json
+from support.harness import BINARY, Tally, run, scratch, sft_command
 
 
 def losses(job: Job) -> list[tuple[int, float]]:

@@ -18,8 +18,8 @@ from typing import NamedTuple
 
 import psutil
 
-from harness import BINARY, Tally, fresh_seed, scratch
-from wandb_rig import KEY, Job, StandIn, paused, tiny_flags
+from standins.wandb.rig import KEY, Job, StandIn, paused, tiny_flags
+from support.harness import BINARY, Tally, fresh_seed, scratch
 
 MODES = ["hang", "slow", "down", "drop", "garbage", "500", "429", "401"]
 KINDS = [None, "graphql", "file_stream", "upload"]

@@ -21,8 +21,8 @@ import tokenizers
 import transformers
 from transformers.utils import chat_template_utils
 
-from harness import BINARY, RunFailed, Tally, scratch
-from template_chats import ASSISTANTS, CHATS, SENTINEL, Row, as_json, forms
+from support.harness import BINARY, RunFailed, Tally, scratch
+from support.template_chats import ASSISTANTS, CHATS, SENTINEL, Row, as_json, forms
 
 TOKENS = {"bos_token": "<s>", "eos_token": "</s>"}
 SPELLINGS = [*(bytes([byte]) for byte in range(256)), *(token.encode() for token in TOKENS.values())]

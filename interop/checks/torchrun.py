@@ -4,7 +4,7 @@ import socket
 import sys
 from pathlib import Path
 
-from harness import Tally, run, scratch, sft, sft_command
+from support.harness import Tally, run, scratch, sft, sft_command
 
 CASE = Path("crates/shardtune/tests/fixtures/llama")
 RANKS = 3

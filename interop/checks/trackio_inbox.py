@@ -8,9 +8,9 @@ from pathlib import Path
 
 import numpy as np
 
-from harness import Tally, run, scratch, sft_command
-from wandb_rig import FIXTURES, tiny_flags
-from wandb_standin import Json
+from standins.wandb.rig import FIXTURES, tiny_flags
+from standins.wandb.server import Json
+from support.harness import Tally, run, scratch, sft_command
 
 # Trackio fixes its folder when it is imported, so each look needs a process of its own.
 READ = """import json, sys

@@ -11,7 +11,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from typing import Any
 
-from harness import Tally, run, scratch, sft_command
+from support.harness import Tally, run, scratch, sft_command
 
 CASE = Path("crates/shardtune/tests/fixtures/llama")
 BASE = {file.name: file.read_bytes() for file in (CASE / "model").iterdir()}

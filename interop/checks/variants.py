@@ -9,9 +9,9 @@ from functools import partial
 import torch
 import transformers as hf
 
-from check_case import Case
-from harness import Tally, fresh_seed, scratch, sft
-from make_case import VARIANTS, clear_of_kinks, make_case
+from reference.check_case import Case
+from reference.make_case import VARIANTS, clear_of_kinks, make_case
+from support.harness import Tally, fresh_seed, scratch, sft
 
 
 def main() -> None:

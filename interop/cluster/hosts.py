@@ -10,7 +10,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from harness import RunFailed, run
+from support.harness import RunFailed, run
 
 LINK = "link0"
 # Only a hang takes this long, even on a busy machine.

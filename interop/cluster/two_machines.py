@@ -16,11 +16,11 @@ from typing import Any
 
 import torch
 import transformers as hf
-from hosts import LINK, PATIENCE, Ended, Host, Process, two_hosts
 
-from check_case import Case
-from harness import RunFailed, Tally, scratch, sft, sft_command
-from make_case import FAMILIES
+from cluster.hosts import LINK, PATIENCE, Ended, Host, Process, two_hosts
+from reference.check_case import Case
+from reference.make_case import FAMILIES
+from support.harness import RunFailed, Tally, scratch, sft, sft_command
 
 FIXTURES = Path("crates/shardtune/tests/fixtures").absolute()
 STRATEGIES = ["FULL_SHARD", "HYBRID_SHARD"]

@@ -16,7 +16,7 @@ from typing import NamedTuple
 
 import nvidia
 
-from harness import Tally, run, scratch
+from support.harness import Tally, run, scratch
 
 HERE = Path(__file__).parent
 WHEELS = Path(next(iter(nvidia.__path__)))

@@ -21,9 +21,9 @@ from pathlib import Path
 import torch
 import transformers as hf
 
-from check_case import Case, logged_steps, relative
-from harness import BINARY, INTEROP, RunFailed, Tally, fresh_seed, scratch, sft_command
-from make_case import FAMILIES, clear_of_kinks, make_case
+from reference.check_case import Case, logged_steps, relative
+from reference.make_case import FAMILIES, clear_of_kinks, make_case
+from support.harness import BINARY, INTEROP, RunFailed, Tally, fresh_seed, scratch, sft_command
 
 SIMULATOR = Path(os.environ["SHARDTUNE_SIMULATOR"])
 KERNELS = INTEROP.parent / "crates/cuda/kernels"

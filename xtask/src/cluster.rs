@@ -18,7 +18,7 @@ pub(crate) fn check(options: &Options) -> Result<()> {
     let binary = options.binary.given_or_built(&["--features", "mpi"]);
     let binary = binary.context("on Debian, this needs the packages mpich, libmpich-dev and libclang-dev")?;
     let python = Python::pinned()?;
-    let mut suite = python.script("cluster/two_machines.py");
+    let mut suite = python.module("cluster.two_machines");
     run(suite
         .args(&options.parts)
         .env("SHARDTUNE_BIN", binary)

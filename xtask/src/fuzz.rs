@@ -33,7 +33,7 @@ pub(crate) fn run_targets(options: &Options) -> Result<()> {
             fs::write(corpus.join(format!("seed-{index}")), seed)?;
         }
         if *target == "files" {
-            run(Python::pinned()?.script("fuzz_seeds.py").arg(&corpus))?;
+            run(Python::pinned()?.module("reference.fuzz_seeds").arg(&corpus))?;
         }
         let mut fuzzer = Command::new("cargo");
         // With no sanitizer, stable Rust will do. Overflow checks are on.

@@ -35,7 +35,7 @@ impl Simulation {
         let (binary, python) = (self.binary.built()?, Python::pinned()?);
         let simulator = simulator(&python)?;
         if self.words.is_empty() {
-            let mut suite = python.script("gpu/simulated.py");
+            let mut suite = python.module("gpu.simulated");
             suite.args(self.quick.then_some("--quick")).args(self.parts);
             return run(suite.env("SHARDTUNE_BIN", binary).env("SHARDTUNE_SIMULATOR", simulator));
         }
@@ -47,7 +47,7 @@ impl Simulation {
 
 pub(crate) fn check_with_real_libraries() -> Result<()> {
     let tool = executable(&["--package", "shardtune-cuda", "--example", "offline"])?;
-    run(Python::pinned()?.script("gpu/offline.py").arg(tool))
+    run(Python::pinned()?.module("gpu.offline").arg(tool))
 }
 
 /// The folder that holds it. It is built once for each state of its sources.

@@ -21,7 +21,7 @@ pub(crate) fn run_checks(names: &[String], binary: &Binary) -> Result<()> {
     let tokenized = tempfile::tempdir()?;
     let run = |name: &String| {
         let began = Instant::now();
-        let mut check = python.script(&format!("checks/{name}.py"));
+        let mut check = python.module(&format!("checks.{name}"));
         // The checks compare CPUs, with more ranks than a machine has GPUs. PyTorch's idle threads would spin.
         check.env("CUDA_VISIBLE_DEVICES", "").env("OMP_NUM_THREADS", "1");
         let output = check.env("SHARDTUNE_BIN", &binary).env("SHARDTUNE_CACHE", tokenized.path()).output();
@@ -62,6 +62,7 @@ fn known_checks() -> Result<Vec<String>> {
     for entry in fs::read_dir(repository().join("interop/checks"))? {
         names.extend(entry?.file_name().to_string_lossy().strip_suffix(".py").map(str::to_owned));
     }
+    names.retain(|name| name != "__init__");
     names.sort();
     Ok(names)
 }

@@ -70,7 +70,7 @@ impl Task {
             Self::Interop { names, binary } => interop::run_checks(&names, &binary),
             Self::FullSize { binary, workloads } => {
                 let python = Python::pinned()?;
-                let mut check = python.script("full_size.py");
+                let mut check = python.module("checks.standalone.full_size");
                 run(check.arg(workloads.made(&python)?).env("SHARDTUNE_BIN", binary.built()?))
             }
             Self::Bench(options) => bench::run(&options),
@@ -81,9 +81,11 @@ impl Task {
             Self::Fuzz(options) => fuzz::run_targets(&options),
             Self::Installs => {
                 let python = Python::pinned()?;
-                run(python.script("installs.py").env("SHARDTUNE_SIMULATOR", gpu::simulator(&python)?))
+                run(python
+                    .module("checks.standalone.installs")
+                    .env("SHARDTUNE_SIMULATOR", gpu::simulator(&python)?))
             }
-            Self::Fixtures => run(Python::pinned()?.script("make_fixtures.py").arg(repository())),
+            Self::Fixtures => run(Python::pinned()?.module("reference.make_fixtures").arg(repository())),
             Self::LintPython => {
                 let python = Python::pinned()?;
                 ["ruff format --check", "ruff check", "mypy ."].into_iter().try_for_each(|linter| {

@@ -110,10 +110,10 @@ impl Python {
         command
     }
 
-    /// `name` is a path inside `interop`.
-    pub(crate) fn script(&self, name: &str) -> Command {
+    /// Runs a module of `interop`, such as `checks.parity`.
+    pub(crate) fn module(&self, name: &str) -> Command {
         let mut command = self.command();
-        command.arg(repository().join("interop").join(name));
+        command.args(["-m", name]);
         command
     }
 }
@@ -134,7 +134,7 @@ impl Workloads {
         // The script writes this file last.
         if !dir.join("ragged.jsonl").exists() {
             eprintln!("Making the workloads in {}", dir.display());
-            run(python.script("make_workload.py").arg(&dir))?;
+            run(python.module("bench.workloads").arg(&dir))?;
         }
         Ok(dir)
     }

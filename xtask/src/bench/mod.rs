@@ -140,11 +140,11 @@ pub(crate) fn run(options: &Options) -> Result<()> {
     }
     let (python, binary) = (Python::pinned()?, options.binary.built()?);
     if let Some(chats) = options.preparation {
-        let mut script = python.script("bench_data.py");
+        let mut script = python.module("bench.preparation");
         return tools::run(script.args(["--chats", &chats.to_string()]).env("SHARDTUNE_BIN", binary));
     }
     if options.journals {
-        return tools::run(python.script("bench_journals.py").env("SHARDTUNE_BIN", binary));
+        return tools::run(python.module("bench.journals").env("SHARDTUNE_BIN", binary));
     }
     let workloads = options.workloads.made(&python)?;
     if options.checkpoints {
@@ -152,7 +152,7 @@ pub(crate) fn run(options: &Options) -> Result<()> {
         return checkpoints::run(&binary, &workloads, (options.ranks[0], rounds), &options.flags);
     }
     if let Some(parts) = &options.memory {
-        let mut script = python.script("bench_memory.py");
+        let mut script = python.module("bench.memory");
         script.arg(workloads).args(
             MEMORY_PARTS.iter().filter(|&part| parts.is_empty() || parts.iter().any(|given| given == part)),
         );

@@ -73,19 +73,19 @@ impl Bench {
     }
 
     pub(super) fn peak_megabytes(&self, trainer: Trainer, job: &Job) -> Result<f64> {
-        number(&self.watch("peak_memory.py", trainer, job)?["peak_mb"])
+        number(&self.watch("bench.peak_memory", trainer, job)?["peak_mb"])
     }
 
     /// The CPU time of the process that reports every step to W&B, over that of the ranks.
     pub(super) fn reporter_share(&self, ranks: usize, job: &Job) -> Result<f64> {
-        number(&self.watch("reporter_cost.py", Trainer::Shardtune { ranks }, job)?["share"])
+        number(&self.watch("bench.reporter_cost", Trainer::Shardtune { ranks }, job)?["share"])
     }
 
     /// What `script` finds by sampling a run, which is not timed since sampling slows it.
     fn watch(&self, script: &str, trainer: Trainer, job: &Job) -> Result<Value> {
         let out = TempDir::new_in(cache()?)?;
         let command = self.command(trainer, job, out.path())?;
-        let mut sampler = self.python.script(script);
+        let mut sampler = self.python.module(script);
         sampler.arg(command.get_program()).args(command.get_args());
         sampler.envs(command.get_envs().filter_map(|(name, value)| Some((name, value?))));
         Ok(json_lines(&output(&mut sampler)?).last().unwrap_or_default())
@@ -130,7 +130,7 @@ impl Bench {
             let threads = std::thread::available_parallelism()?.get() / ranks;
             command.env("OMP_NUM_THREADS", threads.max(1).to_string());
         }
-        command.args(["interop/peer_bench.py", if let Peer::Trl = peer { "trl" } else { "torch" }]);
+        command.args(["-m", "bench.peer", if let Peer::Trl = peer { "trl" } else { "torch" }]);
         command.arg(&job.model).arg(&job.data).args([
             format!("--batch={}", job.batch / ranks),
             format!("--max_length={MAX_LENGTH}"),

@@ -17,7 +17,7 @@ import time
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from harness import INTEROP, Tally, run, scratch, sft_command, write_texts
+from support.harness import INTEROP, Tally, run, scratch, sft_command, write_texts
 
 LORA: dict[str, Any] = dict(use_peft=True, lora_target_modules="all-linear")
 QWEN_7B = dict(
@@ -45,7 +45,7 @@ def measure(job: dict[str, Any]) -> Measured:
     with scratch() as out:
         command = sft_command(output_dir=out, **job)
         plan = json.loads(run([command[0], "plan", "--json", *command[2:]]).splitlines()[-1])["memory"]
-        printed = run([sys.executable, str(INTEROP / "peak_memory.py"), *command], timeout=3600)
+        printed = run([sys.executable, str(INTEROP / "bench/peak_memory.py"), *command], timeout=3600)
         history = json.loads((out / "trainer_state.json").read_text())["log_history"]
     return Measured(
         plan["total"] * job["num_processes"] / 2**20,

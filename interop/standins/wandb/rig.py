@@ -12,8 +12,8 @@ from typing import Any
 
 import psutil
 
-from harness import BINARY, INTEROP, RunFailed, run, sft_command
-from wandb_standin import Handler, Json, Server, Service
+from standins.wandb.server import Handler, Json, Server, Service
+from support.harness import BINARY, INTEROP, RunFailed, run, sft_command
 
 KEY = "7" * 40
 FIXTURES = INTEROP.parent / "crates/shardtune/tests/fixtures"

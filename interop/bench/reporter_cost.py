@@ -10,8 +10,8 @@ import time
 
 import psutil
 
-from harness import scratch
-from wandb_rig import StandIn
+from standins.wandb.rig import StandIn
+from support.harness import scratch
 
 with scratch() as home:
     server = StandIn(home)

@@ -13,8 +13,8 @@ from typing import Any
 
 import psutil
 
-from harness import BINARY, RunFailed, run, scratch, sft_command
-from wandb_rig import StandIn, tiny_flags
+from standins.wandb.rig import StandIn, tiny_flags
+from support.harness import BINARY, RunFailed, run, scratch, sft_command
 
 Event = dict[str, Any]
 

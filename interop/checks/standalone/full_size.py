@@ -11,8 +11,8 @@ from pathlib import Path
 import torch
 import transformers as hf
 
-from check_case import load, logged_steps
-from harness import INTEROP, Tally, run, scratch, sft_command
+from reference.check_case import load, logged_steps
+from support.harness import INTEROP, Tally, run, scratch, sft_command
 
 LIMIT_MB = 24 * 10**9 >> 20
 
@@ -24,7 +24,7 @@ def main() -> None:
     with scratch() as out:
         command = sft_command(num_processes=8, model_name_or_path=source, dataset_name=workloads / "ragged.jsonl",
                               output_dir=out, max_steps=2, logging_steps=1, save_strategy="no")  # fmt: skip
-        printed = run([sys.executable, str(INTEROP / "peak_memory.py"), *command], timeout=3600)
+        printed = run([sys.executable, str(INTEROP / "bench/peak_memory.py"), *command], timeout=3600)
         print(printed)
         peak = json.loads(printed.splitlines()[-1])["peak_mb"]
         tally.expect(peak <= LIMIT_MB, f"all processes together took at most {peak} MiB (limit {LIMIT_MB})")

@@ -19,7 +19,7 @@ from typing import Any
 import torch
 import transformers as hf
 
-from make_case import encode, mean_loss
+from reference.make_case import encode, mean_loss
 
 # Relative errors: (float32 bound, bfloat16 bound). PyTorch itself reaches about 1e-5 on one
 # tensor in float32, and 0.15 in bfloat16 (OPT, whose ReLUs flip). Only the float32 bounds are

@@ -13,9 +13,9 @@ from pathlib import Path
 
 import transformers as hf
 
-from check_case import Case
-from harness import INTEROP, RunFailed, Tally, run, scratch, sft_command
-from make_case import make_case
+from reference.check_case import Case
+from reference.make_case import make_case
+from support.harness import INTEROP, RunFailed, Tally, run, scratch, sft_command
 
 REPOSITORY = INTEROP.parent.resolve()
 BUILD_SECONDS = 3600

@@ -14,8 +14,8 @@ import pyarrow.parquet
 import torch
 import transformers as hf
 
-from check_case import load
-from make_case import FAMILIES, PROMPT, greedy, make_case
+from reference.check_case import load
+from reference.make_case import FAMILIES, PROMPT, greedy, make_case
 
 
 def write_parity_cases(out: Path) -> None:

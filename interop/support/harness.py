@@ -12,7 +12,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 BINARY = os.environ.get("SHARDTUNE_BIN", "shardtune")
-INTEROP = Path(__file__).parent
+INTEROP = Path(__file__).resolve().parents[1]
 
 
 class RunFailed(Exception):

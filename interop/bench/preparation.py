@@ -20,8 +20,8 @@ import psutil
 import transformers
 import trl
 
-from chats import Row, make_chat_model, say, write_rows
-from harness import BINARY, scratch
+from support.chats import Row, make_chat_model, say, write_rows
+from support.harness import BINARY, scratch
 
 # More than real English has, and with a heavier tail, since a tokenizer that remembers words gains from few.
 DISTINCT_WORDS = 300_000

@@ -1,0 +1,1 @@
+"""Each module here is one check of `cargo xtask interop`."""

@@ -1,0 +1,1 @@
+"""Checks that have an xtask command of their own."""

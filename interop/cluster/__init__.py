@@ -1,0 +1,1 @@
+"""Jobs on two hosts, which are network namespaces of one machine."""

@@ -1,0 +1,1 @@
+"""Checks of the GPU back end that need no GPU."""

@@ -1,0 +1,1 @@
+"""Local stand-ins for the servers that shardtune talks to."""

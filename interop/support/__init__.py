@@ -1,0 +1,1 @@
+"""What the other folders share: running the binary, sampling, and synthetic inputs."""
