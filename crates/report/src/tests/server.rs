@@ -1,5 +1,5 @@
 //! Just enough of W&B's server, on loopback, for tests that need no Python. It stores what it is sent;
-//! `interop/wandb_standin.py` is the one that judges the protocol.
+//! `interop/standins/wandb` is the one that judges the protocol.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::io::{BufRead, BufReader, Read, Write};

@@ -5,7 +5,7 @@ use std::fs;
 use rustix::fs::inotify;
 use serde_json::json;
 
-use crate::common::saved::assert_close;
+use crate::common::output::assert_close;
 use crate::common::{Sandbox, fixture};
 
 const RESUME: &str = "--resume_from_checkpoint true";

@@ -6,7 +6,7 @@ use std::process::Command;
 
 use rustix::process::Signal;
 
-use crate::common::saved::send;
+use crate::common::output::send;
 use crate::common::{Sandbox, Shardtune, fixture};
 use crate::hub_server::{ALWAYS, NAME, Server, TOKEN, Trouble, etag};
 

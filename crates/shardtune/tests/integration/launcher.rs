@@ -4,7 +4,7 @@ use std::fs;
 
 use rustix::process::Signal;
 
-use crate::common::saved::send;
+use crate::common::output::send;
 use crate::common::{Running, Sandbox, eventually, fixture};
 
 const FAILED: i32 = 1;

@@ -6,7 +6,7 @@ use hub::{ModelFiles, Weights};
 use rustix::process::Signal;
 use serde_json::json;
 
-use crate::common::saved::send;
+use crate::common::output::send;
 use crate::common::{Sandbox, fixture};
 
 const LORA: &str = "--use_peft --lora_r 3 --lora_dropout 0.2 --lora_target_modules all-linear";

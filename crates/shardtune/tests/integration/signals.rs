@@ -7,7 +7,7 @@ use std::time::Duration;
 use rustix::process::{Pid, Signal, kill_process_group};
 use serde_json::{Value, json};
 
-use crate::common::saved::send;
+use crate::common::output::send;
 use crate::common::{Sandbox, Shardtune, eventually};
 use crate::wandb_server::{Handling, KEY, Server};
 

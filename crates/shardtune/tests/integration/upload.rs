@@ -5,7 +5,7 @@ use std::fs;
 use rustix::process::Signal;
 use serde_json::{Value, json};
 
-use crate::common::saved::send;
+use crate::common::output::send;
 use crate::common::{Sandbox, Shardtune};
 use crate::hub_server::{ALWAYS, NAME, Server, TOKEN, Trouble, etag};
 

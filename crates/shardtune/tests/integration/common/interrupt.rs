@@ -7,7 +7,7 @@ use std::sync::LazyLock;
 
 use rustix::process::Signal;
 
-use super::saved::send;
+use super::output::send;
 use super::{Finished, Sandbox, Shardtune};
 
 static LIBRARY: LazyLock<PathBuf> = LazyLock::new(|| {

@@ -1,7 +1,7 @@
 //! The one way in which tests drive the real binary.
 
 pub(crate) mod interrupt;
-pub(crate) mod saved;
+pub(crate) mod output;
 
 use std::ffi::OsStr;
 use std::fs::{self, File};

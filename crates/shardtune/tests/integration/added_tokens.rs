@@ -6,7 +6,7 @@ use std::collections::BTreeMap;
 use hub::{Dtype, ModelFiles, Need, Tokenizer, WeightLayout, Weights};
 use serde_json::{Value, json};
 
-use crate::common::saved::assert_close;
+use crate::common::output::assert_close;
 use crate::common::{Sandbox, Shardtune, fixture};
 
 const EMBEDDING: &str = "model.embed_tokens.weight";

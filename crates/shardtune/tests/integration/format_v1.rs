@@ -5,7 +5,7 @@
 
 use std::fs;
 
-use crate::common::saved::assert_close;
+use crate::common::output::assert_close;
 use crate::common::{Sandbox, Shardtune, fixture};
 use crate::wandb_server::{KEY, Server};
 

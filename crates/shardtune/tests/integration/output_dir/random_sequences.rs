@@ -5,7 +5,7 @@ use proptest::sample::select;
 use proptest::test_runner::RngSeed;
 use serde_json::Value;
 
-use crate::common::saved::Files;
+use crate::common::output::Files;
 use crate::common::{Sandbox, Shardtune};
 
 const BASES: [&str; 2] = ["base", "other"];
