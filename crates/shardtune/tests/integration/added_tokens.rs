@@ -7,40 +7,41 @@ use hub::{Dtype, ModelFiles, Need, Tokenizer, WeightLayout, Weights};
 use serde_json::{Value, json};
 
 use crate::common::output::assert_close;
-use crate::common::{Sandbox, Shardtune, fixture};
+use crate::common::{Sandbox, TestCommand, fixture};
 
 const EMBEDDING: &str = "model.embed_tokens.weight";
 const HEAD: &str = "lm_head.weight";
-/// The tokens of the tiny Llamas. The tables of `base` are cut to as many rows.
-const ROWS: usize = 325;
-const WIDTH: usize = 60;
+/// The tiny Llamas' tokenizers have this many tokens. The embedding and head of `base` are shrunk to match.
+const VOCAB_SIZE: usize = 325;
+const HIDDEN_SIZE: usize = 60;
 const TEMPLATE: &str = "{% for m in messages %}{{ '<|im_start|>' + m.role + '\n' + m.content + '<|im_end|>\n' }}\
                         {% endfor %}{% if add_generation_prompt %}{{ '<|im_start|>assistant\n' }}{% endif %}";
 const CHAT_TOKENS: [&str; 3] = ["<|im_start|>", "<|im_end|>", "<|spare|>"];
 const LORA: &str = "--use_peft --lora_target_modules all-linear";
 
-/// Shapes and values, by name.
+/// Each tensor's shape and values, by its name.
 type Tensors = BTreeMap<String, (Vec<usize>, Vec<f32>)>;
 
 impl Sandbox {
-    /// Holds a tiny model in `base`, one chat, and in `lender` a model that has a template and its tokens.
+    /// Returns a sandbox with a tiny model in `base`, one chat, and a model with a template and its tokens in `instruct`.
     fn with_chat(family: &str) -> Self {
         let sandbox = Self::new();
-        ["base", "lender"].iter().for_each(|name| sandbox.copy_in(&fixture(family).join("model"), name));
-        sandbox.resize(ROWS, 0.0);
+        ["base", "instruct"].iter().for_each(|name| sandbox.copy_in(&fixture(family).join("model"), name));
+        sandbox.resize(VOCAB_SIZE, 0.0);
         sandbox.write("t.jinja", TEMPLATE);
-        sandbox.write("lender/chat_template.jinja", TEMPLATE);
-        sandbox.list_chat_tokens("lender");
+        sandbox.write("instruct/chat_template.jinja", TEMPLATE);
+        sandbox.list_chat_tokens("instruct");
         let chat = json!({"messages": [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Ahoy"}]});
         sandbox.write("rows.jsonl", chat.to_string());
         sandbox
     }
 
-    /// The same, but `base` has the tokens too, with rows that are all `value`, and a head that can be sure.
+    /// Like [`Self::with_chat`], but `base` has the template's tokens too, with embedding rows filled with `value`.
+    /// Its final norm is scaled up, so that the logits can become confident.
     fn with_untrained_rows(family: &str, value: f32) -> Self {
         let sandbox = Self::with_chat(family);
         sandbox.list_chat_tokens("base");
-        sandbox.resize(ROWS + 3, value);
+        sandbox.resize(VOCAB_SIZE + 3, value);
         let mut tensors = sandbox.tensors("base/model");
         tensors.get_mut("model.norm.weight").unwrap().1.iter_mut().for_each(|weight| *weight *= 4.0);
         sandbox.write_tensors("base", "model", &tensors);
@@ -58,14 +59,14 @@ impl Sandbox {
             tensors.iter_mut().filter(|(name, _)| [EMBEDDING, HEAD].contains(&name.as_str()))
         {
             shape[0] = rows;
-            values.resize(shape[0] * WIDTH, value);
+            values.resize(shape[0] * HIDDEN_SIZE, value);
         }
         self.write_tensors("base", "model", &tensors);
         self.edit_json("base/config.json", |config| config["vocab_size"] = json!(rows));
     }
 
-    /// One step on the chat, into `out`, with an evaluation before and after.
-    fn chat(&self, flags: &str) -> Shardtune {
+    /// Returns a job of one step on the chat, into `out`, with an evaluation before and after.
+    fn chat(&self, flags: &str) -> TestCommand {
         self.shardtune(
             "sft --model_name_or_path base --dataset_name rows.jsonl --output_dir out --bf16 false --max_steps 1 \
              --learning_rate 5e-3 --dataset_test_split train --eval_strategy steps --eval_steps 1000 --eval_on_start",
@@ -132,7 +133,7 @@ impl Sandbox {
 
     /// Asserts that the adapter `out`, merged or trained further with `flags`, begins at the loss where it ended.
     #[track_caller]
-    fn assert_adapter_carries_on(&self, flags: &str) {
+    fn assert_adapter_merges_and_trains_further(&self, flags: &str) {
         self.shardtune("merge out --output_dir merged").succeeds();
         self.chat("--model_name_or_path merged --output_dir of-merged").succeeds();
         self.chat(flags)
@@ -163,8 +164,8 @@ fn an_adapter_learns_an_end_token_whose_rows_were_blank() {
         };
         (run.stdout + &run.stderr, [1, 2, 3].map(sample))
     };
-    let (said, replies) = reply("out", "");
-    assert!(said.contains("trained for <|im_start|> (325), <|im_end|> (326)"), "{said}");
+    let (printed, replies) = reply("out", "");
+    assert!(printed.contains("trained for <|im_start|> (325), <|im_end|> (326)"), "{printed}");
     assert_eq!(replies, ["Ahoy"; 3]);
     assert_eq!(sandbox.trainable_tokens("out"), json!({"embed_tokens": [325, 326], "lm_head": [325, 326]}));
     assert_ne!(reply("frozen", "--lora_trainable_token_indices none").1, ["Ahoy"; 3]);
@@ -178,7 +179,7 @@ fn rows_that_are_alike_train_the_same_on_any_ranks_and_ordinary_rows_do_not() {
     sandbox.chat(&job).words("--num_processes 3 --output_dir three").succeeds();
     assert_eq!(sandbox.trainable_tokens("three"), json!({"embed_tokens": [325, 326]}));
     assert_close(&sandbox.eval_losses("three"), &sandbox.eval_losses("out"));
-    sandbox.assert_adapter_carries_on(&job);
+    sandbox.assert_adapter_merges_and_trains_further(&job);
     let plan =
         sandbox.shardtune("plan --model_name_or_path base --dataset_name rows.jsonl").words(&job).succeeds();
     assert!(plan.stdout.contains("trained for <|im_start|>"), "{}", plan.stdout);
@@ -202,11 +203,11 @@ fn a_run_resumes_with_the_token_rows_that_it_began_with() {
 }
 
 #[test]
-fn a_borrowed_template_grows_the_vocabulary_as_in_trl_from_the_mean_row() {
+fn another_models_template_grows_the_vocabulary_as_in_trl_from_the_mean_row() {
     let sandbox = Sandbox::with_chat("llama");
     for (out, ranks) in [("out", 1), ("three", 3)] {
         let flags = format!(
-            "--chat_template_path lender --learning_rate 0 --output_dir {out} --num_processes {ranks}"
+            "--chat_template_path instruct --learning_rate 0 --output_dir {out} --num_processes {ranks}"
         );
         sandbox.chat(&flags).succeeds();
     }
@@ -218,10 +219,10 @@ fn a_borrowed_template_grows_the_vocabulary_as_in_trl_from_the_mean_row() {
     assert_eq!(sandbox.json("out/config.json")["vocab_size"], 384);
     assert_eq!(sandbox.json("out/generation_config.json")["eos_token_id"], json!([2, 326]));
     for table in [EMBEDDING, HEAD] {
-        let (old, new) = grown[table].1.split_at(ROWS * WIDTH);
-        let mean = |col: usize| old.iter().skip(col).step_by(WIDTH).sum::<f32>() / ROWS as f32;
-        assert!(old == base[table].1 && new.len() == 59 * WIDTH);
-        assert!(new.iter().enumerate().all(|(at, value)| (value - mean(at % WIDTH)).abs() < 1e-6));
+        let (old, new) = grown[table].1.split_at(VOCAB_SIZE * HIDDEN_SIZE);
+        let mean = |col: usize| old.iter().skip(col).step_by(HIDDEN_SIZE).sum::<f32>() / VOCAB_SIZE as f32;
+        assert!(old == base[table].1 && new.len() == 59 * HIDDEN_SIZE);
+        assert!(new.iter().enumerate().all(|(at, value)| (value - mean(at % HIDDEN_SIZE)).abs() < 1e-6));
     }
     assert!(grown == sandbox.tensors("three/model"));
 
@@ -234,16 +235,16 @@ fn a_borrowed_template_grows_the_vocabulary_as_in_trl_from_the_mean_row() {
 #[test]
 fn spare_rows_are_used_first_and_a_template_that_needs_no_token_adds_none() {
     let sandbox = Sandbox::with_chat("llama3");
-    sandbox.resize(ROWS + 5, 0.0);
-    sandbox.chat("--chat_template_path lender").succeeds();
+    sandbox.resize(VOCAB_SIZE + 5, 0.0);
+    sandbox.chat("--chat_template_path instruct").succeeds();
     sandbox.write(
-        "lender/chat_template.jinja",
+        "instruct/chat_template.jinja",
         "{% for m in messages %}{{ m.content + eos_token }}{% endfor %}",
     );
-    sandbox.chat("--chat_template_path lender --output_dir same").succeeds();
-    for (out, tokens) in [("out", ROWS + 3), ("same", ROWS)] {
+    sandbox.chat("--chat_template_path instruct --output_dir same").succeeds();
+    for (out, tokens) in [("out", VOCAB_SIZE + 3), ("same", VOCAB_SIZE)] {
         assert_eq!(sandbox.tokenizer(out).id_count(), tokens);
-        assert_eq!(sandbox.json(&format!("{out}/config.json"))["vocab_size"], ROWS + 5);
+        assert_eq!(sandbox.json(&format!("{out}/config.json"))["vocab_size"], VOCAB_SIZE + 5);
     }
 }
 
@@ -268,7 +269,7 @@ fn a_grown_model_resumes_to_the_same_bits() {
 }
 
 #[test]
-fn adapters_with_added_tokens_or_on_the_tables_merge_and_train_further() {
+fn adapters_with_added_tokens_or_on_the_embeddings_merge_and_train_further() {
     let added = "--chat_template_path t.jinja --additional_special_tokens <|im_start|> <|im_end|>";
     for (family, flags, is_tied) in [
         ("llama", "", false),
@@ -280,11 +281,11 @@ fn adapters_with_added_tokens_or_on_the_tables_merge_and_train_further() {
         let sandbox = Sandbox::with_chat(family);
         sandbox.chat(added).words("--use_peft --num_processes 3").words(flags).succeeds();
         // The adapter's own tokenizer brings the tokens.
-        sandbox.assert_adapter_carries_on("--chat_template_path t.jinja");
+        sandbox.assert_adapter_merges_and_trains_further("--chat_template_path t.jinja");
         let config = sandbox.json("merged/config.json");
         assert_eq!(
             [&config["vocab_size"], &config["tie_word_embeddings"]],
-            [&json!(ROWS + 2), &json!(is_tied)]
+            [&json!(VOCAB_SIZE + 2), &json!(is_tied)]
         );
     }
 }
@@ -295,9 +296,9 @@ fn pefts_adapter_on_the_head_merges() {
     sandbox.write_peft_adapter(
         json!({"target_modules": ["q_proj", "lm_head"]}),
         &[
-            ("lm_head.base_layer.weight", [ROWS, WIDTH], 1.0),
-            ("lm_head.lora_A.weight", [1, WIDTH], 0.5),
-            ("lm_head.lora_B.weight", [ROWS, 1], 0.25),
+            ("lm_head.base_layer.weight", [VOCAB_SIZE, HIDDEN_SIZE], 1.0),
+            ("lm_head.lora_A.weight", [1, HIDDEN_SIZE], 0.5),
+            ("lm_head.lora_B.weight", [VOCAB_SIZE, 1], 0.25),
         ],
     );
     sandbox.shardtune("merge adapter --output_dir merged").succeeds();
@@ -308,18 +309,22 @@ fn pefts_adapter_on_the_head_merges() {
 
 #[test]
 fn pefts_adapter_with_a_resized_vocabulary_merges() {
-    for (family, rows) in [("llama", ROWS + 1), ("llama3", ROWS + 1), ("llama", ROWS - 100)] {
+    for (family, rows) in [("llama", VOCAB_SIZE + 1), ("llama3", VOCAB_SIZE + 1), ("llama", VOCAB_SIZE - 100)]
+    {
         let sandbox = Sandbox::with_chat(family);
-        let mut tensors = vec![(EMBEDDING, [rows, WIDTH], 1.0), (HEAD, [rows, WIDTH], 2.0)];
-        tensors.push(("lm_head.modules_to_save.weight", [rows, WIDTH], 2.0));
-        tensors.push(("lm_head.original_module.weight", [rows, WIDTH], 3.0));
+        let mut tensors = vec![(EMBEDDING, [rows, HIDDEN_SIZE], 1.0), (HEAD, [rows, HIDDEN_SIZE], 2.0)];
+        tensors.push(("lm_head.modules_to_save.weight", [rows, HIDDEN_SIZE], 2.0));
+        tensors.push(("lm_head.original_module.weight", [rows, HIDDEN_SIZE], 3.0));
         sandbox.write_peft_adapter(
             json!({"target_modules": ["q_proj"], "modules_to_save": ["embed_tokens", "lm_head"]}),
             &tensors,
         );
         sandbox.shardtune("merge adapter --output_dir merged").succeeds();
         let (merged, config) = (sandbox.tensors("merged/model"), sandbox.json("merged/config.json"));
-        assert!(merged[EMBEDDING].1 == vec![1.0; rows * WIDTH] && merged[HEAD].1 == vec![2.0; rows * WIDTH]);
+        assert!(
+            merged[EMBEDDING].1 == vec![1.0; rows * HIDDEN_SIZE]
+                && merged[HEAD].1 == vec![2.0; rows * HIDDEN_SIZE]
+        );
         assert_eq!([&config["vocab_size"], &config["tie_word_embeddings"]], [&json!(rows), &json!(false)]);
 
         sandbox.chat("--chat_template_path t.jinja").succeeds();
@@ -330,12 +335,12 @@ fn pefts_adapter_with_a_resized_vocabulary_merges() {
 }
 
 #[test]
-fn an_adapter_goes_on_with_its_own_tokens_end_and_template() {
+fn an_adapter_trains_further_with_its_own_tokens_end_and_template() {
     let sandbox = Sandbox::with_chat("llama");
     let flags =
         "--use_peft --additional_special_tokens <end> Hi --eos_token <end> --lora_trainable_token_indices 5";
     sandbox.chat("--chat_template_path t.jinja").words(flags).succeeds();
-    sandbox.assert_adapter_carries_on("--lora_trainable_token_indices 5");
+    sandbox.assert_adapter_merges_and_trains_further("--lora_trainable_token_indices 5");
     for file in ["generation_config.json", "tokenizer_config.json", "tokenizer.json"] {
         assert_eq!(sandbox.json(&format!("further/{file}")), sandbox.json(&format!("out/{file}")), "{file}");
     }
@@ -344,7 +349,7 @@ fn an_adapter_goes_on_with_its_own_tokens_end_and_template() {
 #[test]
 fn tokens_that_could_not_be_learnt_are_refused() {
     let sandbox = Sandbox::with_chat("llama3");
-    let job = |flags: &str| sandbox.chat("--use_peft --chat_template_path lender").words(flags);
+    let job = |flags: &str| sandbox.chat("--use_peft --chat_template_path instruct").words(flags);
     job("--chat_template_path t.jinja --output_dir plain").succeeds();
     for (flags, status, message) in [
         ("--lora_trainable_token_indices none", 1, "could not be learnt"),
@@ -377,7 +382,7 @@ fn the_tokenizers_other_files_go_into_every_saved_folder_and_agree_with_it() {
             sandbox.bytes(&file("tokenizer.model")) == model
                 && sandbox.bytes(&file("o200k.tiktoken")) == model
         );
-        assert_eq!(sandbox.json(&file("added_tokens.json")), json!({"<|im_end|>": ROWS}));
+        assert_eq!(sandbox.json(&file("added_tokens.json")), json!({"<|im_end|>": VOCAB_SIZE}));
         assert_eq!(sandbox.json(&file("special_tokens_map.json"))["eos_token"], "<|im_end|>");
         assert!(!sandbox.path(&file("tekken.json")).exists());
     }

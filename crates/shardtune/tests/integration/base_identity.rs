@@ -1,14 +1,14 @@
-//! Whatever builds on a base model knows it by its config and its weights, and not by its name.
+//! Adapters and checkpoints identify their base model by its config and weights, and not by its name.
 
 use serde_json::{Value, json};
 
-use crate::common::{Finished, Sandbox};
+use crate::common::{CommandOutput, Sandbox};
 
 const RESUME: &str = "--resume_from_checkpoint true";
 const MERGE: &str = "merge adapter --output_dir merged";
 const GENERATE: &str = "generate adapter --prompt the --raw --max_new_tokens 2";
 
-/// The hashes of the config and of the weights.
+/// Returns the hashes of the config and of the weights.
 fn base_of(sandbox: &Sandbox, folder: &str) -> [Value; 2] {
     let base = sandbox.json(&format!("{folder}/shardtune_export.json"))["base"].take();
     ["config_hash", "weights_hash"].map(|key| base[key].clone())
@@ -26,12 +26,12 @@ fn change_the_config(sandbox: &Sandbox) {
 }
 
 #[track_caller]
-fn assert_refused_with_both_identities(finished: Finished, part: &str) {
-    let said = finished.failed(1, &format!(" in {part}\n")).stderr;
-    let identity = |label: &str| said.split_once(label).unwrap().1.lines().next().unwrap().trim();
+fn assert_refused_with_both_identities(finished: CommandOutput, part: &str) {
+    let stderr = finished.failed(1, &format!(" in {part}\n")).stderr;
+    let identity = |label: &str| stderr.split_once(label).unwrap().1.lines().next().unwrap().trim();
     assert!(
         identity("found:").starts_with("config ") && identity("trained on:") != identity("found:"),
-        "{said}"
+        "{stderr}"
     );
 }
 
@@ -111,7 +111,7 @@ fn a_resume_is_refused_once_what_it_uses_of_the_base_has_changed() {
 }
 
 #[test]
-fn a_run_in_full_goes_on_from_its_own_weights_and_keeps_naming_its_base() {
+fn a_full_fine_tune_resumes_from_its_own_weights_and_keeps_naming_its_base() {
     let sandbox = Sandbox::with_bases();
     sandbox.tune("").succeeds();
     let base = base_of(&sandbox, "out");
@@ -163,6 +163,6 @@ fn flags_that_change_what_an_adapter_means_are_refused_on_resume() {
 fn tf32_may_change_on_resume_with_a_warning() {
     let sandbox = Sandbox::with_bases();
     sandbox.tune("").succeeds();
-    let said = sandbox.tune(RESUME).words("--max_steps 3 --tf32 true").succeeds().stderr;
-    assert!(said.contains("Changed since the checkpoint") && said.contains("--tf32 from"), "{said}");
+    let stderr = sandbox.tune(RESUME).words("--max_steps 3 --tf32 true").succeeds().stderr;
+    assert!(stderr.contains("Changed since the checkpoint") && stderr.contains("--tf32 from"), "{stderr}");
 }

@@ -9,7 +9,7 @@ use crate::common::output::assert_close;
 use crate::common::{Sandbox, fixture};
 
 const RESUME: &str = "--resume_from_checkpoint true";
-/// At this rate the metrics go both up and down.
+/// At this learning rate the metrics go both up and down.
 const EVALUATED: &str = "--test_split_size 4 --eval_strategy steps --eval_steps 1 --max_steps 12 \
                          --learning_rate 3e-2 --lr_scheduler_type constant";
 
@@ -23,7 +23,7 @@ fn a_resumed_run_ends_on_the_same_bits_and_the_same_log() {
     for step in [4, 6, 8] {
         let resume = format!("--resume_from_checkpoint out/checkpoint-{step} --output_dir from-{step}");
         assert_eq!(sandbox.job(flags).words(&resume).succeeds().stderr, "");
-        sandbox.assert_same_end("out", &format!("from-{step}"));
+        sandbox.assert_same_result("out", &format!("from-{step}"));
         assert_eq!(sandbox.step_losses(&format!("from-{step}")), sandbox.step_losses("out")[step..]);
     }
 }
@@ -42,7 +42,7 @@ fn a_checkpoint_of_two_ranks_resumes_on_one_three_and_five_under_any_strategy() 
              --resume_from_checkpoint out/checkpoint-3 --output_dir {out}"
         ));
         assert_close(&sandbox.step_losses(&out), &sandbox.step_losses("out")[3..]);
-        // Their checksums hold for the first two ranks in turn.
+        // The checkpoint that these ranks wrote resumes on two ranks again.
         job(&format!(
             "{data} --per_device_train_batch_size 15 --resume_from_checkpoint {out}/checkpoint-6 --output_dir back-{out}"
         ));
@@ -50,7 +50,7 @@ fn a_checkpoint_of_two_ranks_resumes_on_one_three_and_five_under_any_strategy() 
 }
 
 #[test]
-fn what_would_change_a_steps_rows_is_refused_by_name_and_the_rest_is_told() {
+fn resume_refuses_flags_that_change_the_batches_and_warns_of_other_changes() {
     let sandbox = Sandbox::with_dropout();
     sandbox.job("--max_steps 4").succeeds();
     let before = sandbox.names("out");
@@ -68,16 +68,16 @@ fn what_would_change_a_steps_rows_is_refused_by_name_and_the_rest_is_told() {
     ] {
         resume(flags).run().failed(1, cause);
     }
-    resume("").on("opt").run().failed(1, "its base model differs");
+    resume("").on_case("opt").run().failed(1, "its base model differs");
     assert_eq!(sandbox.names("out"), before);
 
-    let said = resume("--learning_rate 0.5 --max_steps 5").succeeds().stderr;
-    assert!(said.contains("--max_steps from 4 to 5, --learning_rate from 0.003 to 0.5"), "{said}");
+    let stderr = resume("--learning_rate 0.5 --max_steps 5").succeeds().stderr;
+    assert!(stderr.contains("--max_steps from 4 to 5, --learning_rate from 0.003 to 0.5"), "{stderr}");
     assert_eq!(sandbox.json("out/previous-1/trainer_state.json")["global_step"], 4);
 }
 
 #[test]
-fn cadences_and_the_limit_choose_the_checkpoints() {
+fn save_steps_and_save_total_limit_choose_the_checkpoints() {
     let sandbox = Sandbox::with_dropout();
     for (flags, steps) in [
         ("--save_steps 3", &[3, 6, 8][..]),
@@ -104,7 +104,7 @@ fn a_checkpoint_of_only_the_model_starts_a_run_but_resumes_none() {
 }
 
 #[test]
-fn the_best_checkpoint_is_spared_and_exported_even_after_a_resume_elsewhere() {
+fn the_best_checkpoint_is_kept_and_exported_even_after_a_resume_elsewhere() {
     let sandbox = Sandbox::with_dropout();
     // The highest loss comes early, so that the best is far from the last.
     let job = |flags: &str| {
@@ -130,7 +130,7 @@ fn the_best_checkpoint_is_spared_and_exported_even_after_a_resume_elsewhere() {
     assert!(sandbox.bytes("out/model.safetensors") == sandbox.bytes(&format!("{folder}/model.safetensors")));
 
     job("--resume_from_checkpoint out/checkpoint-10 --output_dir moved --save_total_limit 1");
-    sandbox.assert_same_end("out", "moved");
+    sandbox.assert_same_result("out", "moved");
     assert_eq!(sandbox.checkpoints("moved"), [step, 12]);
 
     fs::remove_dir_all(sandbox.path(&folder)).unwrap();
@@ -177,7 +177,7 @@ fn running_a_command_twice_loses_nothing() {
     job("--model_name_or_path out/checkpoint-2").run().failed(1, "the starting model");
     job(RESUME).succeeds();
     assert_eq!(sandbox.names("out"), all);
-    sandbox.assert_same_end("out", "out/previous-1");
+    sandbox.assert_same_result("out", "out/previous-1");
 
     fs::remove_file(sandbox.path("out/trainer_state.json")).unwrap();
     job("")
@@ -198,7 +198,7 @@ fn going_back_to_an_earlier_checkpoint_sets_the_later_ones_aside() {
         [sandbox.checkpoints("out"), sandbox.checkpoints("out/previous-1")],
         [vec![2, 4, 5, 8], vec![6, 8]]
     );
-    sandbox.assert_same_end("out", "out/previous-1");
+    sandbox.assert_same_result("out", "out/previous-1");
 }
 
 #[test]
@@ -226,10 +226,10 @@ fn trls_checkpoints_start_a_run_and_are_never_resumed_pruned_or_lost() {
 fn two_live_jobs_cannot_share_a_folder() {
     let sandbox = Sandbox::with_dropout();
     let mut first = sandbox.job("--max_steps 100000000 --save_total_limit 1").spawn();
-    sandbox.once_past(&mut first, 1, 2);
+    sandbox.wait_past_step(&mut first, 1, 2);
     sandbox.job("--overwrite_output_dir").run().failed(1, "another job is training into out");
     let done = sandbox.events_of("out", "step").len() as u64;
-    sandbox.once_past(&mut first, 1, done);
+    sandbox.wait_past_step(&mut first, 1, done);
     assert_eq!(sandbox.events_of("out", "end").len(), 0);
 }
 
@@ -238,7 +238,7 @@ fn the_plan_counts_the_log_in_every_checkpoint() {
     let sandbox = Sandbox::with_bases();
     let flags = "--use_peft --lora_r 1 --per_device_train_batch_size 1 --max_length 8 --logging_steps 1";
     let planned = |flags: &str| {
-        let printed = sandbox.shardtune("plan --json").on("llama").words(flags).succeeds().stdout;
+        let printed = sandbox.shardtune("plan --json").on_case("llama").words(flags).succeeds().stdout;
         serde_json::from_str::<serde_json::Value>(&printed).unwrap()["disk_bytes"].as_f64().unwrap()
     };
     sandbox.tune(flags).words("--max_steps 100 --save_steps 100").succeeds();
@@ -253,7 +253,7 @@ fn the_plan_counts_the_log_in_every_checkpoint() {
 }
 
 #[test]
-fn a_save_looks_into_no_earlier_checkpoint() {
+fn a_save_opens_no_earlier_checkpoint() {
     for limit in ["", "--save_total_limit 100"] {
         let sandbox = Sandbox::with_bases();
         let watcher = inotify::init(inotify::CreateFlags::NONBLOCK).unwrap();
@@ -262,7 +262,7 @@ fn a_save_looks_into_no_earlier_checkpoint() {
             let first = sandbox.path("out/.checkpoint-1.partial");
             inotify::add_watch(&watcher, first, inotify::WatchFlags::OPEN).unwrap();
         };
-        sandbox.tune("--max_steps 5").words(limit).run_and_after_step_1(&sandbox, watch).with_status(0);
+        sandbox.tune("--max_steps 5").words(limit).run_pausing_after_step_1(&sandbox, watch).with_status(0);
         let unread = rustix::io::read(&watcher, &mut [0; 4096]);
         assert_eq!(unread, Err(rustix::io::Errno::AGAIN), "checkpoint-1 was opened");
     }

@@ -39,7 +39,7 @@ fn completions_know_the_flags() {
 }
 
 #[test]
-fn an_unknown_flag_is_met_with_the_nearest() {
+fn an_unknown_flag_suggests_the_nearest_spelling() {
     let sandbox = Sandbox::new();
     for (line, message) in [
         ("sft --lerning_rate 1", "unknown flag --lerning_rate; did you mean --learning_rate?"),
@@ -111,8 +111,8 @@ fn do_train_false_is_refused() {
 }
 
 #[test]
-fn an_accepted_flag_says_what_it_leaves_undone() {
-    let notes = |flags| Sandbox::new().shardtune("plan").on("llama").words(flags).succeeds().stderr;
+fn a_flag_without_effect_prints_a_note() {
+    let notes = |flags| Sandbox::new().shardtune("plan").on_case("llama").words(flags).succeeds().stderr;
     for (flags, note) in [
         ("--do_eval", "--do_eval evaluates nothing"),
         ("--do_eval false --eval_strategy epoch --test_split_size 2", "does not stop evaluation"),
@@ -122,8 +122,8 @@ fn an_accepted_flag_says_what_it_leaves_undone() {
         ("--use_parallelism_config false", "does not turn"),
         ("--logging_nan_inf_filter false", "without effect: --logging_nan_inf_filter"),
     ] {
-        let said = notes(flags);
-        assert!(said.contains(note) && said.matches("note: ").count() == 1, "{flags}: {said}");
+        let stderr = notes(flags);
+        assert!(stderr.contains(note) && stderr.matches("note: ").count() == 1, "{flags}: {stderr}");
     }
     assert!(!notes("--do_eval false --do_predict false").contains("note: "));
 }
@@ -144,7 +144,7 @@ fn context_and_sequence_parallelism_say_that_they_split_no_row() {
                 .trim_start()
                 .starts_with("No row is split")
         );
-        let plan = sandbox.shardtune("plan --num_processes 2").on("llama").flag(name, "2").succeeds();
+        let plan = sandbox.shardtune("plan --num_processes 2").on_case("llama").flag(name, "2").succeeds();
         assert!(plan.stderr.contains(&format!("--{name} 2 splits no row")), "{plan:?}");
         assert!(plan.stdout.contains("with 8 rows in each"), "{plan:?}");
     }

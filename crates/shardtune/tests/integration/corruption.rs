@@ -1,4 +1,4 @@
-//! Damaged checkpoints, strangers' checkpoints and full disks: a clear message, and no good checkpoint lost.
+//! A damaged or forged checkpoint and a full disk each give a clear message, and lose no intact checkpoint.
 
 use std::fs;
 
@@ -34,7 +34,7 @@ fn every_file_has_its_standard_checksum_and_a_flipped_bit_in_any_is_found() {
         if name != "checksums.json" {
             assert_eq!(checksums[name], json!({"bytes": bytes.len(), "crc32": crc32fast::hash(&bytes)}));
         }
-        // The first byte, the last, and one between: each is another rank's to check.
+        // The first, middle and last bytes are each checked by a different rank.
         flip_a_bit(&sandbox, &path, |len| (len - 1) * (place % 3) / 2);
         let resume = sandbox.job("--num_processes 3 --resume_from_checkpoint out/checkpoint-2");
         resume.run().failed(1, &format!("cannot resume from out/checkpoint-2: {name} is damaged"));
@@ -43,12 +43,12 @@ fn every_file_has_its_standard_checksum_and_a_flipped_bit_in_any_is_found() {
 }
 
 #[test]
-fn the_newest_sound_checkpoint_is_taken_and_the_damaged_ones_are_named_and_kept() {
+fn the_newest_intact_checkpoint_is_resumed_and_the_damaged_ones_are_named_and_kept() {
     let sandbox = Sandbox::with_dropout();
-    sandbox.job("--output_dir unbroken").words(RESUME).succeeds();
+    sandbox.job("--output_dir uninterrupted").words(RESUME).succeeds();
     for step in [2, 4, 6, 8] {
         sandbox.copy_in(
-            &sandbox.path(&format!("unbroken/checkpoint-{step}")),
+            &sandbox.path(&format!("uninterrupted/checkpoint-{step}")),
             &format!("out/checkpoint-{step}"),
         );
     }
@@ -56,22 +56,22 @@ fn the_newest_sound_checkpoint_is_taken_and_the_damaged_ones_are_named_and_kept(
     sandbox.write(moments, &sandbox.bytes(moments)[..1000]);
     flip_a_bit(&sandbox, "out/checkpoint-6/model.safetensors", |len| len - 5);
     fs::remove_file(sandbox.path("out/checkpoint-4/tokenizer.json")).unwrap();
-    sandbox.write("out/.checkpoint-9.partial/.model.safetensors.partial", "cut short");
+    sandbox.write("out/.checkpoint-9.partial/.model.safetensors.partial", "truncated");
 
     flip_a_bit(&sandbox, "out/checkpoint-2/shardtune_state.json", |len| len / 2);
     sandbox.job(RESUME).run().failed(1, "no checkpoint in out can be resumed");
     assert_eq!(sandbox.checkpoints("out"), [2, 4, 6, 8]);
     flip_a_bit(&sandbox, "out/checkpoint-2/shardtune_state.json", |len| len / 2);
 
-    let said = sandbox.job(RESUME).succeeds().stderr;
+    let stderr = sandbox.job(RESUME).succeeds().stderr;
     for damage in [
         "checkpoint-8: exp_avg.safetensors is damaged: it has 1000 bytes",
         "checkpoint-6: model.safetensors is damaged: it does not match its checksum",
         "checkpoint-4: cannot read tokenizer.json",
     ] {
-        assert!(said.contains(&format!("Passed over out/{damage}")), "{said}");
+        assert!(stderr.contains(&format!("Passed over out/{damage}")), "{stderr}");
     }
-    sandbox.assert_same_end("out", "unbroken");
+    sandbox.assert_same_result("out", "uninterrupted");
     assert_eq!(sandbox.checkpoints("out/previous-1"), [4, 6, 8]);
     assert!(!sandbox.path("out/.checkpoint-9.partial").exists());
 }
@@ -83,10 +83,10 @@ fn a_failed_write_names_its_cause_and_keeps_the_earlier_checkpoint() {
         let sandbox = Sandbox::with_dropout();
         let flags = "--max_steps 100000000 --save_total_limit 1 --lr_scheduler_type constant";
         let mut job = sandbox.job(flags).spawn();
-        let pid = Pid::from_raw(sandbox.once_past(&mut job, 1, 2)[rank] as i32);
+        let pid = Pid::from_raw(sandbox.wait_past_step(&mut job, 1, 2)[rank] as i32);
         prlimit(pid, Resource::Fsize, Rlimit { current: Some(200_000), maximum: Some(200_000) }).unwrap();
-        let said = job.finish().failed(1, "while saving the checkpoint of step").stderr;
-        assert!(said.contains("cannot write") && said.contains("File too large"), "{said}");
+        let stderr = job.finish().failed(1, "while saving the checkpoint of step").stderr;
+        assert!(stderr.contains("cannot write") && stderr.contains("File too large"), "{stderr}");
         assert!(!sandbox.names("out").iter().any(|name| name.ends_with(".partial")));
         let [kept] = sandbox.checkpoints("out")[..] else { panic!("{:?}", sandbox.names("out")) };
         sandbox.job(flags).words(RESUME).flag("max_steps", (kept + 1).to_string()).succeeds();
@@ -98,7 +98,7 @@ fn a_failed_write_names_its_cause_and_keeps_the_earlier_checkpoint() {
 fn a_run_that_would_fill_the_disk_says_so_before_its_first_step() {
     let sandbox = Sandbox::with_dropout();
     let mut job = sandbox.job("--max_steps 10000000000000 --save_steps 1000").spawn();
-    sandbox.once_past(&mut job, 1, 0);
+    sandbox.wait_past_step(&mut job, 1, 0);
     let notice = sandbox.events("out").remove(1);
     assert!(notice["text"].as_str().unwrap().contains("and 10000000000 checkpoint(s) need"), "{notice}");
 }

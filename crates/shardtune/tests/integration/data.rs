@@ -12,7 +12,7 @@ fn lines(rows: impl IntoIterator<Item = Value>) -> String {
     rows.into_iter().map(|row| format!("{row}\n")).collect()
 }
 
-/// The log entry of an evaluation of the untrained model.
+/// Returns the log entry of an evaluation of the untrained model.
 fn evaluation(sandbox: &Sandbox, family: &str, out: &str, flags: &str) -> Value {
     let once = "--max_steps 1 --bf16 false --eval_on_start --eval_strategy epoch --save_strategy no";
     sandbox.sft(family, once).flag("output_dir", out).words(flags).succeeds();
@@ -103,7 +103,7 @@ fn the_export_carries_the_template_and_stops_at_its_end_of_turn() {
     let turns = json!([{"from": "human", "value": "green?"}, {"from": "gpt", "value": "stone"}]);
     sandbox.write("chats.jsonl", lines([json!({"conversations": turns})]));
     let flags = "--dataset_name chats.jsonl --chat_template_path chat.jinja --assistant_only_loss";
-    let plan = sandbox.shardtune("plan").on("llama").words(flags).succeeds().stdout;
+    let plan = sandbox.shardtune("plan").on_case("llama").words(flags).succeeds().stdout;
     assert!(plan.contains("assistant:⟦ stone<unk>\\n"), "{plan}");
 
     sandbox.sft("llama", flags).words("--max_steps 1 --save_strategy no").succeeds();
@@ -123,27 +123,30 @@ fn plan_and_sft_give_the_same_warnings() {
     ];
     sandbox.write("rows.jsonl", lines(rows));
     let flags = "--dataset_name rows.jsonl --max_length 16";
-    let plan = sandbox.shardtune("plan --json").on("llama").words(flags).succeeds().stdout;
+    let plan = sandbox.shardtune("plan --json").on_case("llama").words(flags).succeeds().stdout;
     let warnings = serde_json::from_str::<Value>(&plan).unwrap()["warnings"].take();
     let run = sandbox.sft("llama", flags).words("--max_steps 1 --save_strategy no").succeeds();
-    let said = run.stdout + &run.stderr;
+    let printed = run.stdout + &run.stderr;
     for (index, start) in
         ["BOS is doubled in 1 row", "No target is left in 1 row", "The end token </s> is never"]
             .iter()
             .enumerate()
     {
         let warning = warnings[index].as_str().unwrap();
-        assert!(warning.starts_with(start) && said.contains(warning), "{warning}\n{said}");
+        assert!(warning.starts_with(start) && printed.contains(warning), "{warning}\n{printed}");
     }
 }
 
 #[test]
-fn the_plan_tells_rows_from_packs() {
+fn the_plan_counts_rows_and_packs_separately() {
     let sandbox = Sandbox::new();
     sandbox.write("rows.jsonl", "{\"input_ids\": [5, 6, 7, 8]}\n".repeat(5));
     let flags = "--dataset_name rows.jsonl --packing --max_length 8 --per_device_train_batch_size 2";
-    let said = sandbox.shardtune("plan").on("opt").words(flags).succeeds().stdout;
-    assert!(said.contains("5 rows in 3 packs, 20 tokens") && said.contains("with 2 packs in each"), "{said}");
+    let printed = sandbox.shardtune("plan").on_case("opt").words(flags).succeeds().stdout;
+    assert!(
+        printed.contains("5 rows in 3 packs, 20 tokens") && printed.contains("with 2 packs in each"),
+        "{printed}"
+    );
 }
 
 #[test]
@@ -184,12 +187,12 @@ fn the_plan_names_the_files_and_evaluation_may_have_its_own() {
     sandbox.write("data/requirements.txt", "trl");
     sandbox.write("held.txt", TEXTS.join("\n"));
     let flags = "--dataset_name data --eval_dataset_name held.txt --eval_strategy epoch";
-    let said = sandbox.shardtune("plan").on("llama").words(flags).succeeds().stdout;
-    let said = Vec::from_iter(said.split_whitespace()).join(" ");
-    let (training, evaluation) = said.split_once("evaluation 3 rows").expect(&said);
+    let printed = sandbox.shardtune("plan").on_case("llama").words(flags).succeeds().stdout;
+    let printed = Vec::from_iter(printed.split_whitespace()).join(" ");
+    let (training, evaluation) = printed.split_once("evaluation 3 rows").expect(&printed);
     let files = "source Read 1 file of data: rows.jsonl. Not read, as not data: 2 files (LICENSE.txt, requirements.txt).";
-    assert!(training.contains(files), "{said}");
-    assert!(evaluation.contains("Read 1 file of held.txt"), "{said}");
+    assert!(training.contains(files), "{printed}");
+    assert!(evaluation.contains("Read 1 file of held.txt"), "{printed}");
     let trained = sandbox.sft("llama", "--dataset_name data").succeeds();
     assert!((trained.stdout + &trained.stderr).contains("2 files (LICENSE.txt, requirements.txt)"));
 }

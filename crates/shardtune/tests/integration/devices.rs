@@ -13,7 +13,7 @@ fn asking_for_a_gpu_that_is_not_there_starts_nothing() {
 }
 
 #[test]
-fn a_job_for_gpus_says_when_it_falls_to_the_cpu() {
+fn a_job_for_gpus_warns_when_it_falls_back_to_the_cpu() {
     let says = |flags: &str| {
         let run = Sandbox::new().sft("opt", &format!("--max_steps 1 --multi_gpu {flags}")).succeeds();
         run.stderr.contains("none is visible, so it runs on the CPU")

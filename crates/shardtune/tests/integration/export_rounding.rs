@@ -16,8 +16,9 @@ fn weights(sandbox: &Sandbox, folder: &str) -> (Dtype, Vec<f32>) {
     (weights.stored_dtype(), names.into_iter().flat_map(read).collect())
 }
 
-/// What the files show: ‖rounded − exact‖ / ‖exact − base‖, and the share of changed weights that are the base's again.
-fn finding(sandbox: &Sandbox, exact: &str, rounded: &str) -> String {
+/// Returns the expected message, computed from the files. It holds ‖rounded − exact‖ / ‖exact − base‖, and the
+/// share of the changed weights that round back to the base's.
+fn loss_report(sandbox: &Sandbox, exact: &str, rounded: &str) -> String {
     let [base, exact, rounded] = ["base", exact, rounded].map(|folder| weights(sandbox, folder));
     assert_eq!([base.0, exact.0, rounded.0], [Dtype::Bf16, Dtype::F32, Dtype::Bf16]);
     let distance =
@@ -31,17 +32,20 @@ fn finding(sandbox: &Sandbox, exact: &str, rounded: &str) -> String {
 }
 
 #[track_caller]
-fn assert_kept(sandbox: &Sandbox, said: &str, checkpoint: &str) {
-    let finding = finding(sandbox, checkpoint, "out");
-    assert!(said.contains(&format!("{finding}. The fp32 weights are in {checkpoint}.")), "{finding}: {said}");
+fn assert_kept(sandbox: &Sandbox, stderr: &str, checkpoint: &str) {
+    let loss_report = loss_report(sandbox, checkpoint, "out");
+    assert!(
+        stderr.contains(&format!("{loss_report}. The fp32 weights are in {checkpoint}.")),
+        "{loss_report}: {stderr}"
+    );
 }
 
 #[test]
 fn a_small_update_is_kept_in_fp32() {
     for flags in ["--save_strategy no --num_processes 3", "--save_only_model --save_total_limit 1", ""] {
         let sandbox = Sandbox::with_bases();
-        let said = sandbox.tune("--dtype auto --learning_rate 2e-5").words(flags).succeeds().stderr;
-        assert_kept(&sandbox, &said, "out/checkpoint-2");
+        let stderr = sandbox.tune("--dtype auto --learning_rate 2e-5").words(flags).succeeds().stderr;
+        assert_kept(&sandbox, &stderr, "out/checkpoint-2");
     }
 }
 
@@ -50,8 +54,8 @@ fn the_best_weights_are_kept_in_fp32() {
     let sandbox = Sandbox::with_bases();
     let flags = "--dtype auto --learning_rate 2e-5 --save_only_model --save_total_limit 1 --test_split_size 4 \
                  --eval_strategy steps --eval_steps 1 --load_best_model_at_end --greater_is_better true --bf16 false";
-    let said = sandbox.tune(flags).succeeds().stderr;
-    assert_kept(&sandbox, &said, "out/checkpoint-1");
+    let stderr = sandbox.tune(flags).succeeds().stderr;
+    assert_kept(&sandbox, &stderr, "out/checkpoint-1");
 }
 
 #[test]
@@ -60,7 +64,7 @@ fn a_large_update_needs_no_second_copy() {
     let job = |flags: &str| sandbox.tune("--learning_rate 3e-2 --save_strategy no").words(flags).succeeds();
     assert!(!job("--output_dir exact").stdout.contains("rounds away"));
     let printed = job("--dtype auto").stdout;
-    assert!(printed.contains(&finding(&sandbox, "exact", "out")), "{printed}");
+    assert!(printed.contains(&loss_report(&sandbox, "exact", "out")), "{printed}");
     assert!(sandbox.checkpoints("out").is_empty());
 }
 
@@ -69,9 +73,9 @@ fn a_merge_says_what_its_type_loses() {
     let sandbox = Sandbox::with_bases();
     sandbox.tune("--use_peft --learning_rate 1e-4").succeeds();
     sandbox.shardtune("merge out --output_dir exact").succeeds();
-    let said = sandbox.shardtune("merge out --output_dir rounded --dtype auto").succeeds().stderr;
+    let stderr = sandbox.shardtune("merge out --output_dir rounded --dtype auto").succeeds().stderr;
     assert!(
-        said.contains(&finding(&sandbox, "exact", "rounded")) && said.contains("--dtype float32"),
-        "{said}"
+        stderr.contains(&loss_report(&sandbox, "exact", "rounded")) && stderr.contains("--dtype float32"),
+        "{stderr}"
     );
 }

@@ -6,7 +6,7 @@
 use std::fs;
 
 use crate::common::output::assert_close;
-use crate::common::{Sandbox, Shardtune, fixture};
+use crate::common::{Sandbox, TestCommand, fixture};
 use crate::wandb_server::{KEY, Server};
 
 const JOB: &str = "sft --model_name_or_path model --dataset_name train.jsonl --per_device_train_batch_size 2 \
@@ -14,14 +14,14 @@ const JOB: &str = "sft --model_name_or_path model --dataset_name train.jsonl --p
 const FULL: &str = "--output_dir full --save_steps 4";
 const LORA: &str = "--output_dir lora --save_steps 2 --use_peft --lora_r 2";
 
-fn released() -> Sandbox {
+fn format_v1_runs() -> Sandbox {
     let sandbox = Sandbox::new();
     sandbox.copy_in(&fixture("format-1"), ".");
     sandbox.copy_in(&sandbox.path("out/checkpoint-2"), "model");
     sandbox
 }
 
-fn job(sandbox: &Sandbox, flags: &str) -> Shardtune {
+fn job(sandbox: &Sandbox, flags: &str) -> TestCommand {
     sandbox.shardtune(JOB).words(flags)
 }
 
@@ -47,7 +47,7 @@ fn assert_reports_and_syncs(sandbox: &Sandbox, folder: &str) {
 
 #[test]
 fn an_unfinished_run_resumes_to_the_same_losses() {
-    let sandbox = released();
+    let sandbox = format_v1_runs();
     for name in sandbox.model("lora").keys() {
         fs::remove_file(sandbox.path("lora").join(name)).unwrap();
     }
@@ -65,7 +65,7 @@ fn an_unfinished_run_resumes_to_the_same_losses() {
 
 #[test]
 fn a_finished_run_is_complete_and_can_be_extended() {
-    let sandbox = released();
+    let sandbox = format_v1_runs();
     for (folder, flags) in [("full", FULL), ("lora", LORA)] {
         assert_reports_and_syncs(&sandbox, folder);
         let model = sandbox.model(folder);
@@ -86,18 +86,18 @@ fn a_finished_run_is_complete_and_can_be_extended() {
 
 #[test]
 fn a_fresh_job_knows_a_finished_runs_files_from_its_journal() {
-    let sandbox = released();
+    let sandbox = format_v1_runs();
     let fresh = |flags: &str| job(&sandbox, flags).words("--resume_from_checkpoint false");
     let files = sandbox.files("full");
     fresh(FULL).succeeds();
     assert!(sandbox.files("full/previous-1") == files);
     fresh(LORA).words("--overwrite_output_dir").succeeds();
-    assert_eq!(sandbox.with_previous("lora"), ["lora"]);
+    assert_eq!(sandbox.folder_and_previous("lora"), ["lora"]);
 }
 
 #[test]
 fn an_adapter_without_a_record_of_its_base_merges_generates_and_trains_on() {
-    let sandbox = released();
+    let sandbox = format_v1_runs();
     for line in ["merge lora --output_dir merged", "generate lora --prompt the --max_new_tokens 2"] {
         sandbox.shardtune(line).words("--model_name_or_path model").succeeds();
     }

@@ -5,14 +5,14 @@ use std::path::Path;
 
 use serde_json::{Value, json};
 
-use crate::common::{Sandbox, Shardtune, fixture};
+use crate::common::{Sandbox, TestCommand, fixture};
 
 const FAMILIES: [&str; 8] = ["opt350", "opt", "gpt2", "llama", "llama3", "mistral", "qwen2", "qwen3"];
 const TEMPLATE: &str = "{% for m in messages %}{{ m.role[0] }}: {{ m.content }}{{ eos_token }}{% endfor %}\
                         {% if add_generation_prompt %}a:{% endif %}";
 const CHATS: [(&str, &str); 3] = [("river", "green stone"), ("seven", "42 café"), ("loss", "数据 🙂")];
 
-fn generate(sandbox: &Sandbox, model: &Path, prompt: &str, flags: &str) -> Shardtune {
+fn generate(sandbox: &Sandbox, model: &Path, prompt: &str, flags: &str) -> TestCommand {
     sandbox.shardtune("generate").flag("prompt", prompt).words(flags).argument(model)
 }
 
@@ -98,8 +98,12 @@ fn a_model_is_prompted_as_it_was_trained() {
     assert_eq!(prompt("rendered", ""), chat);
 
     tune(json!({"instruction": "river", "output": "stone"}), "alpaca", "--max_length None");
-    let planned =
-        sandbox.shardtune("plan --json").on("llama").words("--dataset_name rows.jsonl").succeeds().stdout;
+    let planned = sandbox
+        .shardtune("plan --json")
+        .on_case("llama")
+        .words("--dataset_name rows.jsonl")
+        .succeeds()
+        .stdout;
     let row = &serde_json::from_str::<Value>(&planned).unwrap()["train"]["rows"][0];
     let untrained = row["labels"].as_array().unwrap().iter().take_while(|&label| label == -100).count();
     assert_eq!(prompt("alpaca", ""), json!(row["input_ids"].as_array().unwrap()[..untrained]));
@@ -115,7 +119,7 @@ fn samples_depend_on_the_seed_alone() {
 }
 
 #[test]
-fn a_table_of_positions_ends_the_text() {
+fn generation_stops_at_the_last_learned_position() {
     let (sandbox, model) = (Sandbox::new(), fixture("gpt2").join("model"));
     let got = completion(&sandbox, &model, &"7".repeat(126), "");
     assert_eq!((got["tokens"].as_array().unwrap().len(), &got["ending"]), (2, &json!("last_position")));

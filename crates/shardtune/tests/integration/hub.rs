@@ -6,14 +6,14 @@ use std::process::Command;
 
 use rustix::process::Signal;
 
-use crate::common::output::send;
-use crate::common::{Sandbox, Shardtune, fixture};
+use crate::common::output::send_signal;
+use crate::common::{Sandbox, TestCommand, fixture};
 use crate::hub_server::{ALWAYS, NAME, Server, TOKEN, Trouble, etag};
 
 const FAILED: i32 = 1;
 const WEIGHTS: &str = "/storage/model.safetensors";
 
-/// The model's files and the rows, listed two to a page.
+/// Starts a Hub that holds the model's files and the rows, and lists them two to a page.
 fn hub() -> Server {
     let model = fs::read_dir(fixture("llama").join("model")).unwrap().map(|entry| entry.unwrap().path());
     let files = model.chain([fixture("llama").join("train.jsonl")]);
@@ -24,7 +24,7 @@ fn hub() -> Server {
     hub
 }
 
-fn sft(sandbox: &Sandbox, hub: &Server) -> Shardtune {
+fn sft(sandbox: &Sandbox, hub: &Server) -> TestCommand {
     let flags = format!("--max_steps 1 --model_name_or_path {NAME} --dataset_name {NAME}");
     let command = sandbox.sft("llama", &flags).env("HF_HUB_OFFLINE", "0").env("HF_ENDPOINT", &hub.endpoint);
     command.words("--num_processes 1")
@@ -36,9 +36,9 @@ fn entries(sandbox: &Sandbox, folder: &str) -> Vec<PathBuf> {
     folders.iter().flat_map(fs::read_dir).flatten().map(|entry| entry.unwrap().path()).collect()
 }
 
-/// Every file that has a name has the Hub's bytes. Returns how many the snapshots hold.
+/// Asserts that every complete file in the cache has the Hub's bytes. Returns how many the snapshots hold.
 #[track_caller]
-fn sound_files(sandbox: &Sandbox, hub: &Server) -> usize {
+fn verified_files(sandbox: &Sandbox, hub: &Server) -> usize {
     let files = &hub.state().files;
     let name = |path: &PathBuf| path.file_name().unwrap().to_str().unwrap().to_owned();
     for blob in entries(sandbox, "blobs") {
@@ -50,7 +50,7 @@ fn sound_files(sandbox: &Sandbox, hub: &Server) -> usize {
     snapshots.len()
 }
 
-fn with_file_system(command: Shardtune, sandbox: &Sandbox) -> Shardtune {
+fn with_file_system(command: TestCommand, sandbox: &Sandbox) -> TestCommand {
     let library = sandbox.path("file_system.so");
     if !library.exists() {
         let source = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/integration/common/file_system.c");
@@ -67,7 +67,7 @@ fn with_file_system(command: Shardtune, sandbox: &Sandbox) -> Shardtune {
 }
 
 #[test]
-fn every_kind_of_trouble_at_once_changes_nothing_in_the_model() {
+fn every_kind_of_fault_at_once_changes_nothing_in_the_model() {
     let (sandbox, hub) = (Sandbox::new(), hub());
     sandbox.write("hf/token", "hf_expired\n");
     hub.trouble("/revision/", 1, Trouble::Status(429, "ratelimit: \"api\";r=0;t=0"));
@@ -77,10 +77,10 @@ fn every_kind_of_trouble_at_once_changes_nothing_in_the_model() {
     hub.trouble(WEIGHTS, 2, Trouble::Cut(1000));
     hub.trouble(WEIGHTS, 1, Trouble::WrongBytes);
     hub.trouble(WEIGHTS, 1, Trouble::Status(500, "retry-after: 0"));
-    let said = sft(&sandbox, &hub).succeeds().stderr;
-    assert!(said.contains("Waiting 1.0 s") && said.contains("without your Hub token"), "{said}");
-    assert!(!said.contains("hf_expired"));
-    assert_eq!((sound_files(&sandbox, &hub), entries(&sandbox, "incomplete")), (6, vec![]));
+    let stderr = sft(&sandbox, &hub).succeeds().stderr;
+    assert!(stderr.contains("Waiting 1.0 s") && stderr.contains("without your Hub token"), "{stderr}");
+    assert!(!stderr.contains("hf_expired"));
+    assert_eq!((verified_files(&sandbox, &hub), entries(&sandbox, "incomplete")), (6, vec![]));
 
     sandbox.sft("llama", "--max_steps 1 --num_processes 1 --output_dir local").succeeds();
     sft(&sandbox, &hub).env("HF_HUB_OFFLINE", "1").words("--output_dir offline").succeeds();
@@ -89,7 +89,7 @@ fn every_kind_of_trouble_at_once_changes_nothing_in_the_model() {
 }
 
 #[test]
-fn lasting_trouble_ends_with_the_hubs_reason_and_a_sound_cache() {
+fn a_lasting_fault_fails_with_the_hubs_reason_and_an_intact_cache() {
     let (sandbox, hub) = (Sandbox::new(), hub());
     for (path, trouble, reason) in [
         ("/tree/", Trouble::Status(429, "retry-after: 0\r\nx-error-message: Slow down"), "Slow down"),
@@ -98,15 +98,15 @@ fn lasting_trouble_ends_with_the_hubs_reason_and_a_sound_cache() {
     ] {
         hub.trouble(path, ALWAYS, trouble);
         let run = sft(&sandbox, &hub).env("HF_TOKEN", TOKEN).run().failed(FAILED, reason);
-        assert!(!run.stderr.contains(TOKEN) && sound_files(&sandbox, &hub) < 6);
+        assert!(!run.stderr.contains(TOKEN) && verified_files(&sandbox, &hub) < 6);
         hub.recover();
     }
     sft(&sandbox, &hub).succeeds();
-    assert_eq!(sound_files(&sandbox, &hub), 6);
+    assert_eq!(verified_files(&sandbox, &hub), 6);
 }
 
 #[test]
-fn ctrl_c_stops_a_wait_and_a_download_which_then_goes_on() {
+fn ctrl_c_stops_a_wait_and_a_download_which_then_resumes() {
     let (sandbox, hub) = (Sandbox::new(), hub());
     hub.trouble(WEIGHTS, 1, Trouble::Status(429, "retry-after: 600"));
     hub.trouble(WEIGHTS, 1, Trouble::Stall(1000));
@@ -114,13 +114,13 @@ fn ctrl_c_stops_a_wait_and_a_download_which_then_goes_on() {
         let mut job = sft(&sandbox, &hub).env("HF_HUB_DOWNLOAD_TIMEOUT", "600").spawn();
         let has_part =
             || entries(&sandbox, "incomplete").iter().flat_map(fs::metadata).any(|part| part.len() == bytes);
-        job.until("the trouble", || (hub.requests(WEIGHTS).len() == requests && has_part()).then_some(()));
-        send(job.pid(), Signal::INT);
+        job.wait_for("the fault", || (hub.requests(WEIGHTS).len() == requests && has_part()).then_some(()));
+        send_signal(job.pid(), Signal::INT);
         job.finish().with_status(130);
     }
     sft(&sandbox, &hub).succeeds();
     assert_eq!(hub.state().downloads.last().unwrap(), &("model.safetensors".to_owned(), 1000));
-    assert_eq!((sound_files(&sandbox, &hub), entries(&sandbox, "incomplete")), (6, vec![]));
+    assert_eq!((verified_files(&sandbox, &hub), entries(&sandbox, "incomplete")), (6, vec![]));
 }
 
 #[test]
@@ -129,7 +129,7 @@ fn two_jobs_share_a_cache_whose_locks_exclude_nobody() {
     hub.trouble(WEIGHTS, 1, Trouble::Cut(1000));
     hub.trouble(WEIGHTS, 1, Trouble::Status(429, "retry-after: 600"));
     let mut first = with_file_system(sft(&sandbox, &hub), &sandbox).spawn();
-    first.until("its pause", || (hub.requests(WEIGHTS).len() == 2).then_some(()));
+    first.wait_for("its pause", || (hub.requests(WEIGHTS).len() == 2).then_some(()));
     // These two overtake it, and each other.
     hub.trouble(WEIGHTS, ALWAYS, Trouble::Cut(2000));
     let others =
@@ -137,7 +137,7 @@ fn two_jobs_share_a_cache_whose_locks_exclude_nobody() {
     for job in others {
         job.finish().with_status(0);
     }
-    assert_eq!(sound_files(&sandbox, &hub), 6);
+    assert_eq!(verified_files(&sandbox, &hub), 6);
 }
 
 #[test]
@@ -151,7 +151,7 @@ fn a_cache_needs_neither_locks_nor_links() {
     };
     plan("0");
     plan("1");
-    assert_eq!((sound_files(&sandbox, &hub), entries(&sandbox, "blobs")), (5, vec![]));
+    assert_eq!((verified_files(&sandbox, &hub), entries(&sandbox, "blobs")), (5, vec![]));
 }
 
 #[test]

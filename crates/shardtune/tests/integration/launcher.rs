@@ -1,11 +1,11 @@
-//! The launcher's promises, on real jobs: one message for a failure, and no process left behind.
+//! The launcher prints one message for a failure, and leaves no process behind.
 
 use std::fs;
 
 use rustix::process::Signal;
 
-use crate::common::output::send;
-use crate::common::{Running, Sandbox, eventually, fixture};
+use crate::common::output::send_signal;
+use crate::common::{RunningCommand, Sandbox, fixture, wait_for};
 
 const FAILED: i32 = 1;
 const USAGE: i32 = 2;
@@ -14,7 +14,7 @@ const PEER_LOST: i32 = 4;
 
 const ENDLESS: &str = "--max_steps 100000000 --report_to tensorboard";
 
-/// The live processes of the sandbox's commands, which are those that work in its folder.
+/// Counts the live processes of the sandbox's commands, which are those that work in its folder.
 fn processes(sandbox: &Sandbox) -> usize {
     let folder = sandbox.path("").canonicalize().unwrap();
     let folders =
@@ -27,7 +27,7 @@ fn weights(sandbox: &Sandbox) -> Vec<u8> {
 }
 
 /// Starts one of three ranks.
-fn as_torchrun(sandbox: &Sandbox, rank: usize, flags: &str) -> Running {
+fn as_torchrun(sandbox: &Sandbox, rank: usize, flags: &str) -> RunningCommand {
     sandbox.sft("llama", flags).into_rank(rank, 3, sandbox).spawn()
 }
 
@@ -36,8 +36,8 @@ fn a_killed_rank_ends_the_job_with_one_message() {
     for (rank, signal, name) in [(0, Signal::KILL, "SIGKILL"), (2, Signal::USR2, "SIGUSR2")] {
         let sandbox = Sandbox::new();
         let mut job = sandbox.sft("opt", ENDLESS).words("--num_processes 3").spawn();
-        let pid = sandbox.once_past(&mut job, 1, 0)[rank];
-        send(pid, signal);
+        let pid = sandbox.wait_past_step(&mut job, 1, 0)[rank];
+        send_signal(pid, signal);
         let cause = format!("rank {rank} (pid {pid}) was killed by {name} in step ");
         let stderr = job.finish().failed(RANK_DIED, &cause).stderr;
         assert_eq!(stderr.matches(&cause).count(), 1, "{stderr}");
@@ -54,10 +54,10 @@ fn a_killed_rank_ends_the_job_with_one_message() {
 fn nothing_outlives_a_killed_launcher() {
     let sandbox = Sandbox::new();
     let mut job = sandbox.sft("opt", ENDLESS).words("--num_processes 2").spawn();
-    sandbox.once_past(&mut job, 1, 0);
-    job.until("the launcher, the ranks and the reporter run", || (processes(&sandbox) == 4).then_some(()));
-    send(job.pid(), Signal::KILL);
-    eventually("every process to end", || (processes(&sandbox) == 0).then_some(()));
+    sandbox.wait_past_step(&mut job, 1, 0);
+    job.wait_for("the launcher, the ranks and the reporter run", || (processes(&sandbox) == 4).then_some(()));
+    send_signal(job.pid(), Signal::KILL);
+    wait_for("every process to end", || (processes(&sandbox) == 0).then_some(()));
 }
 
 #[test]
@@ -65,8 +65,8 @@ fn a_signal_stops_the_job_and_is_its_status() {
     for (signal, status, name) in [(Signal::INT, 130, "SIGINT"), (Signal::TERM, 143, "SIGTERM")] {
         let sandbox = Sandbox::new();
         let mut job = sandbox.sft("opt", ENDLESS).words("--num_processes 2").spawn();
-        sandbox.once_past(&mut job, 1, 0);
-        send(job.pid(), signal);
+        sandbox.wait_past_step(&mut job, 1, 0);
+        send_signal(job.pid(), signal);
         job.finish().failed(status, &format!("stopped by {name}"));
         assert_eq!(processes(&sandbox), 0);
         assert_eq!(sandbox.events("out").last().unwrap()["exit_code"], status);
@@ -74,7 +74,7 @@ fn a_signal_stops_the_job_and_is_its_status() {
 }
 
 #[test]
-fn an_error_before_training_is_told_once() {
+fn an_error_before_training_is_printed_once() {
     let sandbox = Sandbox::new();
     for (flags, cause) in
         [("--dataset_text_field story", "story"), ("--model_name_or_path ./absent", "absent")]
@@ -94,12 +94,12 @@ fn jobs_side_by_side_get_the_same_weights_however_they_were_started() {
     launched.write("fsdp.yaml", "distributed_type: FSDP\nnum_processes: 3");
     let launch =
         launched.shardtune("launch --config_file fsdp.yaml my_sft.py --output_dir out --max_length 48");
-    jobs.push(launch.on("llama").words(flags).spawn());
+    jobs.push(launch.on_case("llama").words(flags).spawn());
     jobs.extend((0..3).map(|rank| as_torchrun(&torchrun, rank, flags)));
 
-    let said: Vec<_> = jobs.into_iter().map(|job| job.finish().with_status(0).stderr).collect();
-    assert!(said[1].contains("the code in my_sft.py is not run"), "{}", said[1]);
-    assert_eq!(said[3..], ["", ""]);
+    let stderr: Vec<_> = jobs.into_iter().map(|job| job.finish().with_status(0).stderr).collect();
+    assert!(stderr[1].contains("the code in my_sft.py is not run"), "{}", stderr[1]);
+    assert_eq!(stderr[3..], ["", ""]);
     assert!(weights(&native) == weights(&launched) && weights(&native) == weights(&torchrun));
 }
 
@@ -107,7 +107,7 @@ fn jobs_side_by_side_get_the_same_weights_however_they_were_started() {
 fn under_another_launcher_the_ranks_notice_a_death_themselves() {
     let sandbox = Sandbox::new();
     let [mut first, victim, last] = [0, 1, 2].map(|rank| as_torchrun(&sandbox, rank, ENDLESS));
-    assert_eq!(sandbox.once_past(&mut first, 1, 0), [first.pid(), victim.pid(), last.pid()]);
+    assert_eq!(sandbox.wait_past_step(&mut first, 1, 0), [first.pid(), victim.pid(), last.pid()]);
     drop(victim);
     for survivor in [first, last] {
         assert!(!survivor.finish().with_status(PEER_LOST).stderr.contains("error"));
@@ -161,7 +161,7 @@ fn a_plan_needs_no_weights_and_writes_no_output() {
         sandbox.write(&format!("model/{name}"), fs::read(fixture("llama").join("model").join(name)).unwrap());
     }
     let plan = |flags| {
-        sandbox.shardtune("plan").on("llama").words("--model_name_or_path model").words(flags).succeeds()
+        sandbox.shardtune("plan").on_case("llama").words("--model_name_or_path model").words(flags).succeeds()
     };
     assert!(plan("--num_processes 2").stdout.contains("steps"));
     let json: serde_json::Value = serde_json::from_str(&plan("--json").stdout).unwrap();

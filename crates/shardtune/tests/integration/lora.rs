@@ -6,7 +6,7 @@ use hub::{ModelFiles, Weights};
 use rustix::process::Signal;
 use serde_json::json;
 
-use crate::common::output::send;
+use crate::common::output::send_signal;
 use crate::common::{Sandbox, fixture};
 
 const LORA: &str = "--use_peft --lora_r 3 --lora_dropout 0.2 --lora_target_modules all-linear";
@@ -48,8 +48,8 @@ fn an_adapter_trains_alike_on_any_ranks_and_strategy() {
             ]
             .concat()
         };
-        let alone = train("alone", "");
-        assert!(alone.len() == 8 && alone[7] < alone[6], "{alone:?}");
+        let one_rank = train("one_rank", "");
+        assert!(one_rank.len() == 8 && one_rank[7] < one_rank[6], "{one_rank:?}");
         for strategy in
             ["FULL_SHARD", "SHARD_GRAD_OP --micro_batch_tokens 60", "NO_SHARD --gradient_checkpointing"]
         {
@@ -58,7 +58,7 @@ fn an_adapter_trains_alike_on_any_ranks_and_strategy() {
             );
             train(&strategy[..4], &flags)
                 .into_iter()
-                .zip(&alone)
+                .zip(&one_rank)
                 .for_each(|(got, &want)| assert_near(got, want));
         }
     }
@@ -79,7 +79,7 @@ fn a_new_adapter_has_the_same_bits_on_any_ranks_and_others_under_another_seed() 
 }
 
 #[test]
-fn merging_and_going_on_both_begin_where_training_ended() {
+fn merging_and_further_training_both_begin_where_training_ended() {
     for (family, flags, is_tied) in [
         ("gpt2", "--lora_modules_to_save wte", true),
         ("opt350", "--use_rslora", true),
@@ -107,7 +107,7 @@ fn a_killed_run_resumes_to_the_same_bits_from_checkpoints_without_the_base() {
     let flags =
         format!("{LORA} --lora_modules_to_save lm_head --lr_scheduler_type constant --save_total_limit 2");
     let mut job = sandbox.job(&flags).words("--max_steps 100000000").spawn();
-    send(sandbox.once_past(&mut job, 1, 4)[1], Signal::KILL);
+    send_signal(sandbox.wait_past_step(&mut job, 1, 4)[1], Signal::KILL);
     job.finish().with_status(3);
 
     let step = *sandbox.checkpoints("out").last().unwrap();
@@ -125,10 +125,10 @@ fn a_killed_run_resumes_to_the_same_bits_from_checkpoints_without_the_base() {
     sandbox.job(&flags).words("--lora_r 4").run().failed(1, "--lora_r from 3 to 4");
     sandbox.job(&flags).succeeds();
     assert_eq!(sandbox.events_of("out", "start").last().unwrap()["resumed_from"], step);
-    sandbox.job(&flags).words("--output_dir unbroken").succeeds();
-    let [resumed, unbroken] =
-        ["out", "unbroken"].map(|out| sandbox.bytes(&format!("{out}/adapter_model.safetensors")));
-    assert!(resumed == unbroken);
+    sandbox.job(&flags).words("--output_dir uninterrupted").succeeds();
+    let [resumed, uninterrupted] =
+        ["out", "uninterrupted"].map(|out| sandbox.bytes(&format!("{out}/adapter_model.safetensors")));
+    assert!(resumed == uninterrupted);
 }
 
 #[test]
@@ -148,7 +148,7 @@ fn mistakes_are_refused_and_lose_nothing() {
         job(flags).run().failed(1, message);
     }
     job("--adapter_name_or_path out --use_peft false").run().failed(2, "cannot go with");
-    job("--adapter_name_or_path out").on("mistral").run().failed(1, "does not suit this model");
+    job("--adapter_name_or_path out").on_case("mistral").run().failed(1, "does not suit this model");
     assert!(job("--lora_r 8").succeeds().stderr.contains("no effect without --use_peft"));
 
     let merge = |flags: &str| sandbox.shardtune("merge out --output_dir merged").words(flags);

@@ -9,7 +9,7 @@ const JOB: &str = "--max_length 48 --per_device_train_batch_size 12 --num_proces
 
 fn plan(sandbox: &Sandbox, flags: &str) -> Value {
     serde_json::from_str(
-        &sandbox.shardtune("plan --json").on("llama").words(JOB).words(flags).succeeds().stdout,
+        &sandbox.shardtune("plan --json").on_case("llama").words(JOB).words(flags).succeeds().stdout,
     )
     .unwrap()
 }
@@ -19,7 +19,7 @@ fn number(value: &Value) -> u64 {
 }
 
 #[test]
-fn under_a_cap_the_same_command_fits_itself_and_gives_the_same_losses() {
+fn under_max_memory_the_plan_shrinks_to_fit_and_gives_the_same_losses() {
     let sandbox = Sandbox::new();
     let train = |out: &str, flags: &str| {
         sandbox.sft("llama", &format!("{JOB} --output_dir {out} {flags}")).succeeds();
@@ -27,18 +27,18 @@ fn under_a_cap_the_same_command_fits_itself_and_gives_the_same_losses() {
             sandbox.events_of(out, "step").iter().map(|step| step["loss"].as_f64().unwrap()).collect();
         (losses, sandbox.events_of(out, "start")[0]["plan"]["details"].to_string())
     };
-    // The least cap in which the job fits with these flags: two ranks may fill nine tenths of it.
+    // This is the smallest limit that the job fits with these flags, since two ranks may fill nine tenths of it.
     let cap =
         |flags| format!("--max_memory {}", number(&plan(&sandbox, flags)["memory"]["total"]) * 20 / 9 + 100);
     let (plain, _) = train("plain", "");
-    let (cut, cut_plan) = train("cut", &cap("--micro_batch_tokens 100"));
-    assert!(cut_plan.contains("up to 100 tokens") && !cut_plan.contains("recomputed"), "{cut_plan}");
+    let (split, split_plan) = train("split", &cap("--micro_batch_tokens 100"));
+    assert!(split_plan.contains("up to 100 tokens") && !split_plan.contains("recomputed"), "{split_plan}");
     let (least, least_plan) = train("least", &cap("--micro_batch_tokens 1 --activation_checkpointing"));
     assert!(
         least_plan.contains("up to 47 tokens") && least_plan.contains("blocks recomputed"),
         "{least_plan}"
     );
-    for losses in [cut, least] {
+    for losses in [split, least] {
         assert!(
             losses.len() == 3 && losses.iter().zip(&plain).all(|(a, b)| (a - b).abs() <= 1e-5 * b),
             "{losses:?}"
@@ -75,7 +75,8 @@ fn a_plan_for_other_hardware_needs_only_the_config() {
     assert_eq!(number(&planned["disk_bytes"]) / parameters, 4 + 12);
     let smaller = plan(&sandbox, &format!("{flags} --save_strategy no --dtype auto"));
     assert_eq!(number(&smaller["disk_bytes"]) / parameters, 2 + 4, "the fp32 weights may have to be kept");
-    let one = sandbox.shardtune("plan").on("llama").words(flags).words("--num_processes 1 --max_length 48");
+    let one =
+        sandbox.shardtune("plan").on_case("llama").words(flags).words("--num_processes 1 --max_length 48");
     one.run().failed(1, "--num_processes 2\n");
 }
 

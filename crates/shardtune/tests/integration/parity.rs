@@ -1,5 +1,5 @@
 //! Each family trains as a float64 loop over transformers' own model does. The cases in `fixtures` come
-//! from `cargo xtask fixtures`, and are judged as `interop/check_case.py` judges fresh ones.
+//! from `cargo xtask fixtures`, and are judged as `interop/reference/check_case.py` judges fresh ones.
 
 use std::path::Path;
 
@@ -8,7 +8,7 @@ use serde_json::Value;
 
 use crate::common::{Sandbox, fixture};
 
-/// Relative errors. PyTorch itself reaches about 1e-5 on one tensor in float32, and 0.15 in bfloat16
+/// Bounds on relative errors. PyTorch itself reaches about 1e-5 on one tensor in float32, and 0.15 in bfloat16
 /// (OPT, whose ReLUs flip). Only the float32 bounds catch a small mistake, such as a wrong epsilon.
 struct Bounds {
     loss: f64,
@@ -132,7 +132,7 @@ fn check_update(case: &Path, output: &Path, zero_gradient: &Value, bounds: &Boun
     assert!(error <= bounds.all_tensors, "the whole update is off by {error:.1e}");
 }
 
-/// A JSON object as flags.
+/// Writes a JSON object as flags.
 fn words(flags: &Value) -> String {
     let word =
         |(name, value): (&String, &Value)| format!(" --{name} {}", value.to_string().trim_matches('"'));

@@ -1,4 +1,4 @@
-//! Who can join a job on several machines. Each machine is a launcher here, and they meet over loopback.
+//! Who can join a job on several machines. Each machine is a launcher here, and the rendezvous is on loopback.
 //!
 //! CPUs would need the `mpi` feature, so the machines have mock GPUs, which can be listed but not opened. The job's
 //! data is absent: a machine that complains of that has been through the rendezvous.
@@ -11,7 +11,7 @@ use std::path::PathBuf;
 use std::process::Command;
 use std::thread;
 
-use crate::common::{Running, Sandbox, Shardtune, eventually};
+use crate::common::{RunningCommand, Sandbox, TestCommand, wait_for};
 
 const FAILED: i32 = 1;
 
@@ -41,8 +41,8 @@ impl Cluster {
         Self { sandbox, port: free_port() }
     }
 
-    /// One of two machines. The words of `flags` win.
-    fn machine(&self, number: usize, flags: &str) -> Shardtune {
+    /// Returns the command of one of two machines. `flags` override its defaults.
+    fn machine(&self, number: usize, flags: &str) -> TestCommand {
         let job =
             "--device cuda --dataset_name ./absent.jsonl --num_machines 2 --num_processes 2 --ddp_timeout 30";
         let place =
@@ -51,14 +51,14 @@ impl Cluster {
         command.env("LD_LIBRARY_PATH", self.sandbox.path("lib")).env("CUDA_VISIBLE_DEVICES", "0,1")
     }
 
-    /// Machine 0, once it listens.
-    fn first_machine(&self) -> Running {
+    /// Starts machine 0, and waits until it listens.
+    fn first_machine(&self) -> RunningCommand {
         let mut first = self.machine(0, "").spawn();
-        first.until("it listens", || self.call("127.0.0.1"));
+        first.wait_for("it listens", || self.connect("127.0.0.1"));
         first
     }
 
-    fn call(&self, ip: &str) -> Option<TcpStream> {
+    fn connect(&self, ip: &str) -> Option<TcpStream> {
         TcpStream::connect((ip, self.port)).ok()
     }
 
@@ -68,7 +68,7 @@ impl Cluster {
         entries.filter(is_secret).map(|entry| entry.path()).collect()
     }
 
-    /// A whole secret that is not among `known`.
+    /// Returns a completely written secret that is not among `known`.
     fn new_secret(&self, known: &[PathBuf]) -> Option<PathBuf> {
         let is_whole = |path: &PathBuf| fs::metadata(path).is_ok_and(|metadata| metadata.len() == 32);
         self.secrets().into_iter().filter(is_whole).find(|path| !known.contains(path))
@@ -99,7 +99,7 @@ fn frame(json: &str) -> Vec<u8> {
     [b"shardtun", &(json.len() as u32).to_le_bytes()[..], json.as_bytes()].concat()
 }
 
-/// Returns all that passed.
+/// Copies one direction of a connection, and returns the bytes.
 fn forward(mut from: &TcpStream, mut to: &TcpStream) -> Vec<u8> {
     let (mut passed, mut piece) = (Vec::new(), [0; 4096]);
     while let Ok(count @ 1..) = from.read(&mut piece) {
@@ -111,7 +111,7 @@ fn forward(mut from: &TcpStream, mut to: &TcpStream) -> Vec<u8> {
 }
 
 #[track_caller]
-fn assert_met(machines: [Running; 2]) {
+fn assert_rendezvous_completed(machines: [RunningCommand; 2]) {
     for machine in machines {
         machine.finish().failed(FAILED, "absent.jsonl");
     }
@@ -121,8 +121,8 @@ fn assert_met(machines: [Running; 2]) {
 fn only_the_named_address_is_bound() {
     let cluster = Cluster::new();
     let first = cluster.first_machine();
-    assert!(cluster.call("127.0.0.2").is_none());
-    assert_met([first, cluster.machine(1, "").spawn()]);
+    assert!(cluster.connect("127.0.0.2").is_none());
+    assert_rendezvous_completed([first, cluster.machine(1, "").spawn()]);
 }
 
 #[test]
@@ -155,47 +155,47 @@ fn machine_0_may_listen_elsewhere_than_its_name_says() {
     };
     // Machine 0's second rank follows the variable, and machine 1 ignores it.
     let second = start(1, "--main_process_ip 127.0.0.2", "127.0.0.3");
-    assert_met([start(0, "--main_process_ip 127.0.1.1", "127.0.0.2"), second]);
+    assert_rendezvous_completed([start(0, "--main_process_ip 127.0.1.1", "127.0.0.2"), second]);
 }
 
 #[test]
-fn a_stranger_learns_nothing_and_ends_nothing() {
+fn a_client_without_the_secret_learns_nothing_and_does_not_end_the_job() {
     let cluster = Cluster::new();
     let first = cluster.first_machine();
-    let _silent = cluster.call("127.0.0.1").unwrap();
-    cluster.call("127.0.0.1").unwrap().write_all(b"GET / HTTP/1.1\r\n\r\n").unwrap();
+    let _silent = cluster.connect("127.0.0.1").unwrap();
+    cluster.connect("127.0.0.1").unwrap().write_all(b"GET / HTTP/1.1\r\n\r\n").unwrap();
     let version = env!("CARGO_PKG_VERSION");
     let hello = format!(r#"{{"Hello":{{"version":"{version}","world_size":2,"rank":1,"facts":[]}}}}"#);
-    let (mut stranger, mut answer) = (cluster.call("127.0.0.1").unwrap(), Vec::new());
+    let (mut stranger, mut answer) = (cluster.connect("127.0.0.1").unwrap(), Vec::new());
     stranger.write_all(&frame(&hello)).unwrap();
     stranger.read_to_end(&mut answer).unwrap();
     let answer = String::from_utf8_lossy(&answer);
     assert!(!answer.contains("--") && answer.contains("it proved no secret"), "{answer}");
-    assert_met([first, cluster.machine(1, "").spawn()]);
+    assert_rendezvous_completed([first, cluster.machine(1, "").spawn()]);
 }
 
 #[test]
-fn a_rank_tells_nothing_to_a_program_that_holds_the_port() {
+fn a_rank_sends_no_flags_to_a_program_that_holds_the_port() {
     let cluster = Cluster::new();
     let server = TcpListener::bind(("127.0.0.1", cluster.port)).unwrap();
     server.set_nonblocking(true).unwrap();
     let mut second = cluster.machine(1, "").spawn();
-    let (mut stream, _) = second.until("it calls", || server.accept().ok());
-    let mut said = Vec::new();
+    let (mut stream, _) = second.wait_for("it connects", || server.accept().ok());
+    let mut received = Vec::new();
     stream.write_all(&frame(r#""Welcome""#)).unwrap();
     stream.shutdown(Shutdown::Write).unwrap();
-    stream.read_to_end(&mut said).unwrap();
-    assert!(!String::from_utf8_lossy(&said).contains("--"));
+    stream.read_to_end(&mut received).unwrap();
+    assert!(!String::from_utf8_lossy(&received).contains("--"));
     second.finish().failed(FAILED, "another program listens");
 }
 
 #[test]
-fn the_secret_is_private_and_goes_once_all_have_come() {
+fn the_secret_is_private_and_is_deleted_once_all_ranks_have_joined() {
     let cluster = Cluster::new();
     let mut first = cluster.first_machine();
-    let secret = first.until("it writes a secret", || cluster.new_secret(&[]));
+    let secret = first.wait_for("it writes a secret", || cluster.new_secret(&[]));
     assert_eq!(fs::symlink_metadata(secret).unwrap().permissions().mode(), 0o100600);
-    assert_met([first, cluster.machine(1, "").spawn()]);
+    assert_rendezvous_completed([first, cluster.machine(1, "").spawn()]);
     assert!(cluster.secrets().is_empty());
 }
 
@@ -203,16 +203,16 @@ fn the_secret_is_private_and_goes_once_all_have_come() {
 fn the_secret_is_neither_sent_nor_printed() {
     let cluster = Cluster::new();
     let mut first = cluster.first_machine();
-    let secret = fs::read(first.until("it writes a secret", || cluster.new_secret(&[]))).unwrap();
+    let secret = fs::read(first.wait_for("it writes a secret", || cluster.new_secret(&[]))).unwrap();
     let proxy = TcpListener::bind("127.0.0.1:0").unwrap();
     proxy.set_nonblocking(true).unwrap();
     let port = proxy.local_addr().unwrap().port();
     let mut second = cluster.machine(1, &format!("--main_process_port {port}")).spawn();
-    let (rank, chair) =
-        (second.until("it calls", || proxy.accept().ok()).0, cluster.call("127.0.0.1").unwrap());
+    let (rank, server) =
+        (second.wait_for("it connects", || proxy.accept().ok()).0, cluster.connect("127.0.0.1").unwrap());
     let mut seen = thread::scope(|scope| {
-        let sent = scope.spawn(|| forward(&rank, &chair));
-        [forward(&chair, &rank), sent.join().unwrap()].concat()
+        let sent = scope.spawn(|| forward(&rank, &server));
+        [forward(&server, &rank), sent.join().unwrap()].concat()
     });
     for machine in [first, second] {
         let finished = machine.finish().failed(FAILED, "absent.jsonl");
@@ -230,17 +230,17 @@ fn the_secret_is_neither_sent_nor_printed() {
 fn a_killed_jobs_secret_is_cleared_and_a_live_jobs_is_not() {
     let cluster = Cluster::new();
     let mut live = cluster.first_machine();
-    let lives = live.until("it writes a secret", || cluster.new_secret(&[]));
+    let lives = live.wait_for("it writes a secret", || cluster.new_secret(&[]));
     let start_another = || cluster.machine(0, "").flag("main_process_port", free_port().to_string()).spawn();
 
     let mut killed = start_another();
-    let stale = killed.until("it writes a secret", || cluster.new_secret(std::slice::from_ref(&lives)));
+    let stale = killed.wait_for("it writes a secret", || cluster.new_secret(std::slice::from_ref(&lives)));
     drop(killed);
-    eventually("its rank to end", || fs::File::open(&stale).unwrap().try_lock().ok());
+    wait_for("its rank to end", || fs::File::open(&stale).unwrap().try_lock().ok());
     let mut next = start_another();
-    next.until("it writes a secret", || cluster.new_secret(&[lives.clone(), stale.clone()]));
+    next.wait_for("it writes a secret", || cluster.new_secret(&[lives.clone(), stale.clone()]));
     assert!(!stale.exists());
-    assert_met([live, cluster.machine(1, "").spawn()]);
+    assert_rendezvous_completed([live, cluster.machine(1, "").spawn()]);
 }
 
 #[test]

@@ -1,4 +1,4 @@
-//! Signals, dead and stuck ranks, restarts, and the W&B run that goes on through them.
+//! Signals, dead and stuck ranks, restarts, and the W&B run that continues through them.
 
 use std::fs::{self, File};
 use std::thread::sleep;
@@ -7,30 +7,30 @@ use std::time::Duration;
 use rustix::process::{Pid, Signal, kill_process_group};
 use serde_json::{Value, json};
 
-use crate::common::output::send;
-use crate::common::{Sandbox, Shardtune, eventually};
+use crate::common::output::send_signal;
+use crate::common::{Sandbox, TestCommand, wait_for};
 use crate::wandb_server::{Handling, KEY, Server};
 
-/// The rate does not depend on the length, so a test can end the run wherever it likes.
+/// The learning rate does not depend on the length, so a test can end the run wherever it likes.
 const ENDLESS: &str = "--max_steps 100000000 --lr_scheduler_type constant --save_steps 100000000";
 const RESUME: &str = "--resume_from_checkpoint true";
 /// The tests themselves may run under `nohup`.
-const HEEDING_SIGHUP: &[&str] = &["env", "--default-signal=HUP"];
+const WITH_DEFAULT_SIGHUP: &[&str] = &["env", "--default-signal=HUP"];
 
 fn last_step(sandbox: &Sandbox) -> u64 {
     sandbox.events_of("out", "step").last().map_or(0, |step| step["step"].as_u64().unwrap())
 }
 
-/// Runs the job in `out` two steps further, and asserts that it ends as an unbroken one does.
+/// Runs the job in `out` two steps further, and asserts that it ends as an uninterrupted one does.
 #[track_caller]
-fn assert_goes_on_unbroken(sandbox: &Sandbox, flags: &str) {
+fn assert_resumes_to_the_same_result(sandbox: &Sandbox, flags: &str) {
     let flags = format!("{ENDLESS} {RESUME} {flags} --max_steps {}", last_step(sandbox) + 2);
     sandbox.job(&flags).succeeds();
-    sandbox.job(&flags).words("--output_dir unbroken").succeeds();
-    sandbox.assert_same_end("out", "unbroken");
+    sandbox.job(&flags).words("--output_dir uninterrupted").succeeds();
+    sandbox.assert_same_result("out", "uninterrupted");
 }
 
-fn reported(server: &Server, job: Shardtune) -> Shardtune {
+fn reported(server: &Server, job: TestCommand) -> TestCommand {
     job.words("--report_to wandb --logging_steps 1")
         .env("WANDB_BASE_URL", &server.url)
         .env("WANDB_API_KEY", KEY)
@@ -49,25 +49,26 @@ fn each_signal_to_the_launcher_or_to_one_rank_saves_and_stops() {
     ];
     for ((signal, rank, name), start) in signals.into_iter().zip(1..) {
         let job = sandbox.job(ENDLESS).words(RESUME).words("--save_strategy no --max_restarts 1");
-        let mut job = job.under(HEEDING_SIGHUP).spawn();
-        let ranks = sandbox.once_past(&mut job, start, 0);
-        send(rank.map_or(job.pid(), |rank: usize| ranks[rank]), signal);
+        let mut job = job.under(WITH_DEFAULT_SIGHUP).spawn();
+        let ranks = sandbox.wait_past_step(&mut job, start, 0);
+        send_signal(rank.map_or(job.pid(), |rank: usize| ranks[rank]), signal);
         let (finished, step) = (job.finish(), last_step(&sandbox));
         let message = format!("stopped by {name} after step {step}, which is saved in out/checkpoint-{step}");
         finished.failed(128 + signal.as_raw(), &message);
         assert_eq!(sandbox.checkpoints("out").len(), start);
     }
     assert_eq!(sandbox.events_of("out", "step").len() as u64, last_step(&sandbox), "a step was run twice");
-    assert_goes_on_unbroken(&sandbox, "");
+    assert_resumes_to_the_same_result(&sandbox, "");
 }
 
 #[test]
 fn a_terminal_that_closes_leaves_a_checkpoint() {
     let sandbox = Sandbox::with_dropout();
     // Every process of the job gets the signal, and can no longer print.
-    let wrapper = [HEEDING_SIGHUP, &["setsid", "sh", "-c", r#"exec "$@" >/dev/full 2>&1"#, "sh"]].concat();
+    let wrapper =
+        [WITH_DEFAULT_SIGHUP, &["setsid", "sh", "-c", r#"exec "$@" >/dev/full 2>&1"#, "sh"]].concat();
     let mut job = sandbox.job(ENDLESS).words("--report_to tensorboard").under(&wrapper).spawn();
-    sandbox.once_past(&mut job, 1, 0);
+    sandbox.wait_past_step(&mut job, 1, 0);
     kill_process_group(Pid::from_raw(job.pid() as i32).unwrap(), Signal::HUP).unwrap();
     job.finish().with_status(129);
     assert_eq!(sandbox.checkpoints("out"), [last_step(&sandbox)]);
@@ -77,9 +78,9 @@ fn a_terminal_that_closes_leaves_a_checkpoint() {
 fn under_nohup_a_hangup_changes_nothing() {
     let sandbox = Sandbox::with_dropout();
     let mut job = sandbox.job(ENDLESS).under(&["nohup"]).spawn();
-    let ranks = sandbox.once_past(&mut job, 1, 0);
-    ranks.into_iter().chain([job.pid()]).for_each(|pid| send(pid, Signal::HUP));
-    sandbox.once_past(&mut job, 1, last_step(&sandbox) + 5);
+    let ranks = sandbox.wait_past_step(&mut job, 1, 0);
+    ranks.into_iter().chain([job.pid()]).for_each(|pid| send_signal(pid, Signal::HUP));
+    sandbox.wait_past_step(&mut job, 1, last_step(&sandbox) + 5);
     assert!(sandbox.checkpoints("out").is_empty());
 }
 
@@ -87,25 +88,25 @@ fn under_nohup_a_hangup_changes_nothing() {
 fn a_stop_saves_everything_even_where_only_the_model_was_due() {
     let (sandbox, flags) = (Sandbox::with_dropout(), "--save_steps 1 --save_only_model --save_total_limit 1");
     let mut job = sandbox.job(ENDLESS).words(flags).spawn();
-    sandbox.once_past(&mut job, 1, 1);
-    send(job.pid(), Signal::TERM);
+    sandbox.wait_past_step(&mut job, 1, 1);
+    send_signal(job.pid(), Signal::TERM);
     job.finish().with_status(143);
     assert_eq!(
         sandbox.names("out"),
         [".lock", &format!("checkpoint-{}", last_step(&sandbox)), "events.jsonl"]
     );
-    assert_goes_on_unbroken(&sandbox, flags);
+    assert_resumes_to_the_same_result(&sandbox, flags);
 }
 
 #[test]
 fn a_second_ctrl_c_ends_the_job_at_once() {
     let sandbox = Sandbox::with_dropout();
     let mut job = sandbox.job(ENDLESS).spawn();
-    let ranks = sandbox.once_past(&mut job, 1, 0);
-    // With a rank frozen, the first can never be carried out.
-    send(ranks[1], Signal::STOP);
+    let ranks = sandbox.wait_past_step(&mut job, 1, 0);
+    // With a rank frozen, the first Ctrl-C can never be carried out.
+    send_signal(ranks[1], Signal::STOP);
     for _ in 0..2 {
-        send(job.pid(), Signal::INT);
+        send_signal(job.pid(), Signal::INT);
         sleep(Duration::from_millis(1000));
     }
     job.finish().failed(130, "without waiting for a checkpoint");
@@ -116,20 +117,20 @@ fn a_second_ctrl_c_ends_the_job_at_once() {
 fn under_another_launcher_all_ranks_stop_and_one_says_so() {
     let sandbox = Sandbox::with_dropout();
     let [mut first, second] = [0, 1].map(|rank| sandbox.job(ENDLESS).into_rank(rank, 2, &sandbox).spawn());
-    sandbox.once_past(&mut first, 1, 0);
-    send(second.pid(), Signal::USR1);
+    sandbox.wait_past_step(&mut first, 1, 0);
+    send_signal(second.pid(), Signal::USR1);
     first.finish().failed(138, "stopped by SIGUSR1 after step");
     assert_eq!(second.finish().with_status(138).stderr, "");
-    assert_goes_on_unbroken(&sandbox, "");
+    assert_resumes_to_the_same_result(&sandbox, "");
 }
 
 #[test]
 fn a_stuck_rank_is_named_with_the_step_and_the_operation() {
     let sandbox = Sandbox::with_dropout();
     let mut job = sandbox.job(ENDLESS).words("--num_processes 4 --ddp_timeout 5").spawn();
-    send(sandbox.once_past(&mut job, 1, 0)[2], Signal::STOP);
-    let said = job.finish().failed(1, "rank 2 did not reach ").stderr;
-    assert!(said.contains("error: in step ") && said.contains("--ddp_timeout"), "{said}");
+    send_signal(sandbox.wait_past_step(&mut job, 1, 0)[2], Signal::STOP);
+    let stderr = job.finish().failed(1, "rank 2 did not reach ").stderr;
+    assert!(stderr.contains("error: in step ") && stderr.contains("--ddp_timeout"), "{stderr}");
 }
 
 #[test]
@@ -137,10 +138,10 @@ fn ranks_in_different_collectives_end_the_job() {
     let sandbox = Sandbox::with_dropout();
     let job = |rank, flags| sandbox.job(ENDLESS).words(flags).into_rank(rank, 2, &sandbox).spawn();
     let jobs = [job(0, "--logging_steps 2"), job(1, "--logging_steps 9")];
-    let said = jobs.map(|job| job.finish().stderr).concat();
+    let stderr = jobs.map(|job| job.finish().stderr).concat();
     assert!(
-        said.contains("in step 2: rank 0 is in an exchange of 1 values while rank 1 is in an all-gather"),
-        "{said}"
+        stderr.contains("in step 2: rank 0 is in an exchange of 1 values while rank 1 is in an all-gather"),
+        "{stderr}"
     );
 }
 
@@ -157,10 +158,10 @@ fn slow_preparation_of_the_data_is_no_stall_and_a_signal_ends_it_at_once() {
     };
     let locks: Vec<File> = sandbox.names("cache/data").iter().map(hold).collect();
     let [patient, stopped] = ["--ddp_timeout 3", "--output_dir stopped"].map(|flags| job(flags).spawn());
-    eventually("both to start", || {
+    wait_for("both to start", || {
         (sandbox.path("out/.lock").exists() && sandbox.path("stopped/.lock").exists()).then_some(())
     });
-    send(stopped.pid(), Signal::TERM);
+    send_signal(stopped.pid(), Signal::TERM);
     stopped.finish().failed(143, "stopped by SIGTERM");
     sleep(Duration::from_secs(4));
     assert_eq!(sandbox.events("out").len(), 0);
@@ -169,26 +170,26 @@ fn slow_preparation_of_the_data_is_no_stall_and_a_signal_ends_it_at_once() {
 }
 
 #[test]
-fn restarts_go_on_from_the_last_checkpoint_until_they_are_used_up() {
+fn restarts_resume_from_the_last_checkpoint_until_they_are_used_up() {
     let sandbox = Sandbox::with_dropout();
     let mut job =
         sandbox.job(ENDLESS).words("--save_steps 2 --max_restarts 2 --overwrite_output_dir").spawn();
     for start in 1..=3 {
-        let ranks = sandbox.once_past(&mut job, start, last_step(&sandbox) + 2);
-        send(ranks[start % 2], Signal::KILL);
+        let ranks = sandbox.wait_past_step(&mut job, start, last_step(&sandbox) + 2);
+        send_signal(ranks[start % 2], Signal::KILL);
     }
-    let said = job.finish().failed(3, "rank 1 ").stderr;
-    assert!(said.contains("(restart 1 of 2)") && said.contains("(restart 2 of 2)"), "{said}");
+    let stderr = job.finish().failed(3, "rank 1 ").stderr;
+    assert!(stderr.contains("(restart 1 of 2)") && stderr.contains("(restart 2 of 2)"), "{stderr}");
     let starts = sandbox.events_of("out", "start");
     assert!(starts[1]["resumed_from"].as_u64() >= Some(2) && starts[2]["resumed_from"].as_u64() >= Some(4));
-    assert_goes_on_unbroken(&sandbox, "");
+    assert_resumes_to_the_same_result(&sandbox, "");
 
     let bad_input = sandbox.job("--max_restarts 5 --dataset_text_field absent").run().failed(1, "absent");
     assert!(!bad_input.stderr.contains("restart"));
 }
 
 #[test]
-fn the_stop_button_saves_and_the_wandb_run_goes_on_in_any_folder() {
+fn the_stop_button_saves_and_the_wandb_run_resumes_in_any_folder() {
     let (sandbox, server) = (Sandbox::with_dropout(), Server::start());
     server.state().stopped = true;
     reported(&server, sandbox.job(ENDLESS)).run().failed(130, "which is saved in");
@@ -215,7 +216,7 @@ fn every_checkpoint_is_uploaded_even_if_it_is_pruned_first() {
     server.state().outage = Some(Handling::Status(503));
     let job = reported(&server, sandbox.job("--max_steps 6 --save_total_limit 1"));
     let mut job = job.env("WANDB_LOG_MODEL", "checkpoint").spawn();
-    job.until("the export", || sandbox.path("out/trainer_state.json").exists().then_some(()));
+    job.wait_for("the export", || sandbox.path("out/trainer_state.json").exists().then_some(()));
     assert_eq!(sandbox.checkpoints("out"), [6]);
     server.state().outage = None;
     job.finish().with_status(0);

@@ -1,18 +1,18 @@
-//! The cache of tokenised data: damage is repaired, and the size limit spares what is in use or is not the cache's.
+//! The cache of tokenised data: damage is repaired, and the size limit keeps what is in use or is not the cache's.
 
 use std::fs::{self, File};
 use std::time::{Duration, SystemTime};
 
-use crate::common::{Sandbox, Shardtune};
+use crate::common::{Sandbox, TestCommand};
 
 const LIMIT: &str = "SHARDTUNE_CACHE_LIMIT";
 const FOLDER: &str = ".cache/shardtune/data";
 const HASH: &str = "0123456789abcdef0123456789abcdef";
 
 /// Writes the data set `id`, and plans a run on it. All ids of two digits take the same room in the cache.
-fn plan(sandbox: &Sandbox, id: u32) -> Shardtune {
+fn plan(sandbox: &Sandbox, id: u32) -> TestCommand {
     sandbox.write(&format!("{id}.jsonl"), format!("{{\"input_ids\": {:?}}}\n", [id; 40]).repeat(20));
-    sandbox.shardtune("plan").on("gpt2").flag("dataset_name", format!("{id}.jsonl"))
+    sandbox.shardtune("plan").on_case("gpt2").flag("dataset_name", format!("{id}.jsonl"))
 }
 
 fn cached(sandbox: &Sandbox) -> Vec<String> {
@@ -21,7 +21,7 @@ fn cached(sandbox: &Sandbox) -> Vec<String> {
 }
 
 /// Runs `command`, and returns the files of rows and of tokens that it adds.
-fn added_by(sandbox: &Sandbox, command: Shardtune) -> [String; 2] {
+fn added_by(sandbox: &Sandbox, command: TestCommand) -> [String; 2] {
     let before = cached(sandbox);
     command.succeeds();
     let mut added = cached(sandbox);
@@ -47,29 +47,29 @@ fn size(sandbox: &Sandbox, names: &[String]) -> usize {
 fn zeroed_bytes_in_a_file_of_either_pass_do_not_change_the_weights() {
     let sandbox = Sandbox::with_dropout();
     let job = |out: &str| sandbox.job("--max_steps 3 --save_strategy no").flag("output_dir", out);
-    let [rows, tokens] = added_by(&sandbox, job("sound"));
+    let [rows, tokens] = added_by(&sandbox, job("intact"));
     for (out, name) in [("rows", &rows), ("tokens", &tokens)] {
         let mut bytes = sandbox.bytes(name);
         bytes[..2048].fill(0);
         // The tokens are read only when the rows are missing.
         fs::remove_file(sandbox.path(&rows)).unwrap();
         sandbox.write(name, bytes);
-        let said = job(out).succeeds().stderr;
-        assert!(said.contains(&format!("{name} is damaged")) && said.contains("rebuilt"), "{said}");
-        sandbox.assert_same_end(out, "sound");
+        let stderr = job(out).succeeds().stderr;
+        assert!(stderr.contains(&format!("{name} is damaged")) && stderr.contains("rebuilt"), "{stderr}");
+        sandbox.assert_same_result(out, "intact");
     }
     assert!(!job("again").succeeds().stderr.contains("damaged"));
 }
 
 #[test]
-fn a_sound_file_under_another_name_is_rebuilt() {
+fn an_intact_file_under_another_name_is_rebuilt() {
     let sandbox = Sandbox::new();
     let [[ours, _], [theirs, _]] = [40, 41].map(|id| added_by(&sandbox, plan(&sandbox, id)));
-    let sound = sandbox.bytes(&ours);
+    let intact = sandbox.bytes(&ours);
     sandbox.write(&ours, sandbox.bytes(&theirs));
-    let said = plan(&sandbox, 40).succeeds().stdout;
-    assert!(said.contains("is damaged"), "{said}");
-    assert!(sandbox.bytes(&ours) == sound);
+    let stdout = plan(&sandbox, 40).succeeds().stdout;
+    assert!(stdout.contains("is damaged"), "{stdout}");
+    assert!(sandbox.bytes(&ours) == intact);
 }
 
 #[test]
@@ -154,7 +154,7 @@ fn what_a_starting_job_uses_stays_until_the_job_is_over() {
         "sft --config both.yaml --eval_strategy epoch --num_processes 2 --max_steps 1 --output_dir out";
     let mut job = command(flags).spawn();
     let mut appear = |kind: &str, count: usize, known: &[String]| {
-        job.until(kind, || {
+        job.wait_for(kind, || {
             let mut names = cached(&sandbox);
             names.retain(|name| name.ends_with(kind) && !known.contains(name));
             (names.len() == count).then_some(names)

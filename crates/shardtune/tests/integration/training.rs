@@ -1,4 +1,5 @@
-//! What a step means: the same numbers however it is cut up, and no update from a broken one.
+//! A step gives the same numbers however it is split over ranks and micro-batches, and one that is not
+//! finite changes no weight.
 
 use std::fs;
 
@@ -38,18 +39,18 @@ fn dropout_does_not_depend_on_ranks_micro_batches_or_recomputation() {
         ("gpt2", json!({"embd_pdrop": 0.1, "attn_pdrop": 0.2, "resid_pdrop": 0.1})),
         ("opt350", json!({"dropout": 0.1, "attention_dropout": 0.1})),
     ];
-    for (family, rates) in everywhere {
+    for (family, probabilities) in everywhere {
         let sandbox = Sandbox::new();
-        // Nine rows a step, so that each epoch ends on a short one.
+        // A step has nine rows, so that each epoch ends on a short one.
         let losses =
             |out, flags| logged(&sandbox, family, out, &format!("--num_train_epochs 2 {flags}"), "loss");
         model_with(&sandbox, family, json!({}));
         let without = losses("without", "--per_device_train_batch_size 9");
-        model_with(&sandbox, family, rates);
+        model_with(&sandbox, family, probabilities);
         let alone = losses("alone", "--per_device_train_batch_size 9");
         assert_close(&losses("three", "--per_device_train_batch_size 3 --num_processes 3"), &alone, 1e-5);
-        let cut_up = "--per_device_train_batch_size 9 --micro_batch_tokens 50 --gradient_checkpointing";
-        assert_close(&losses("cut", cut_up), &alone, 1e-5);
+        let split = "--per_device_train_batch_size 9 --micro_batch_tokens 50 --gradient_checkpointing";
+        assert_close(&losses("split", split), &alone, 1e-5);
         let reseeded = losses("reseeded", "--per_device_train_batch_size 9 --seed 1 --data_seed 42");
         for other in [without, reseeded] {
             assert!((other[0] - alone[0]).abs() > 1e-4, "{other:?} and {alone:?} have the same masks");
@@ -118,8 +119,8 @@ fn a_run_that_ends_diverged_exports_nothing_and_keeps_its_checkpoints() {
     ] {
         let flags =
             format!("--learning_rate 1e30 --num_processes 2 --max_steps {steps} --output_dir {steps}");
-        let said = sandbox.sft("llama", &flags).run().failed(1, symptom).stderr;
-        assert!(said.contains(&format!("the last weights are in {steps}/checkpoint-{steps}")), "{said}");
+        let stderr = sandbox.sft("llama", &flags).run().failed(1, symptom).stderr;
+        assert!(stderr.contains(&format!("the last weights are in {steps}/checkpoint-{steps}")), "{stderr}");
         assert!(!sandbox.path(&format!("{steps}/model.safetensors")).exists());
     }
     // The warm-up's first step changes nothing.
@@ -162,12 +163,15 @@ fn an_output_folder_that_cannot_be_made_is_refused() {
 }
 
 #[test]
-fn a_run_says_what_it_is_too_short_for() {
-    let remarks = |flags: &str| {
-        let said = Sandbox::new().sft("opt", &format!("--max_steps 2 {flags}")).succeeds().stdout;
-        ["is never reached", "logs no step"].map(|remark| said.contains(remark))
+fn a_run_too_short_for_its_warmup_or_logging_warns() {
+    let warnings = |flags: &str| {
+        let stdout = Sandbox::new().sft("opt", &format!("--max_steps 2 {flags}")).succeeds().stdout;
+        ["is never reached", "logs no step"].map(|warning| stdout.contains(warning))
     };
-    assert_eq!(remarks("--warmup_steps 2 --logging_steps 3"), [true, true]);
-    assert_eq!(remarks("--warmup_steps 1 --logging_steps 2"), [false, false]);
-    assert_eq!(remarks("--warmup_steps 9 --lr_scheduler_type constant --logging_first_step"), [false, false]);
+    assert_eq!(warnings("--warmup_steps 2 --logging_steps 3"), [true, true]);
+    assert_eq!(warnings("--warmup_steps 1 --logging_steps 2"), [false, false]);
+    assert_eq!(
+        warnings("--warmup_steps 9 --lr_scheduler_type constant --logging_first_step"),
+        [false, false]
+    );
 }

@@ -5,8 +5,8 @@ use std::fs;
 use rustix::process::Signal;
 use serde_json::{Value, json};
 
-use crate::common::output::send;
-use crate::common::{Sandbox, Shardtune};
+use crate::common::output::send_signal;
+use crate::common::{Sandbox, TestCommand};
 use crate::hub_server::{ALWAYS, NAME, Server, TOKEN, Trouble, etag};
 
 const FAILED: i32 = 1;
@@ -36,7 +36,7 @@ fn hub(first: &[(&'static str, usize, Trouble)]) -> Server {
     hub
 }
 
-fn push(sandbox: &Sandbox, hub: &Server, flags: &str) -> Shardtune {
+fn push(sandbox: &Sandbox, hub: &Server, flags: &str) -> TestCommand {
     let command = sandbox.sft("opt", &format!("--max_steps 1 --push_to_hub --hub_token {TOKEN} {flags}"));
     command.env("HF_HUB_OFFLINE", "0").env("HF_ENDPOINT", &hub.endpoint)
 }
@@ -111,8 +111,8 @@ fn a_failed_upload_keeps_the_model() {
     for (path, reason) in [("/commit/", "Over the quota"), ("/v1/xorbs/", "Xet")] {
         let sandbox = Sandbox::new();
         let hub = hub(&[(path, ALWAYS, Trouble::Status(400, "x-error-message: Over the quota"))]);
-        let said = push(&sandbox, &hub, "").run().with_status(FAILED).stderr;
-        assert!(said.contains("but it was not uploaded") && said.contains(reason), "{said}");
+        let stderr = push(&sandbox, &hub, "").run().with_status(FAILED).stderr;
+        assert!(stderr.contains("but it was not uploaded") && stderr.contains(reason), "{stderr}");
         assert!(sandbox.path("out/model.safetensors").exists());
     }
 }
@@ -121,8 +121,8 @@ fn a_failed_upload_keeps_the_model() {
 fn a_job_that_is_stopped_during_its_upload_publishes_nothing() {
     let (sandbox, hub) = (Sandbox::new(), hub(&[("/v1/xorbs/", ALWAYS, Trouble::Silence)]));
     let mut job = push(&sandbox, &hub, "").spawn();
-    job.until("the transfer", || hub.requests("/v1/xorbs/").pop());
-    send(job.pid(), Signal::INT);
+    job.wait_for("the transfer", || hub.requests("/v1/xorbs/").pop());
+    send_signal(job.pid(), Signal::INT);
     assert_eq!(job.finish().status, None);
     assert!(hub.requests("/commit/").is_empty());
 }

@@ -7,8 +7,8 @@ use std::sync::LazyLock;
 
 use rustix::process::Signal;
 
-use super::output::send;
-use super::{Finished, Sandbox, Shardtune};
+use super::output::send_signal;
+use super::{CommandOutput, Sandbox, TestCommand};
 
 static LIBRARY: LazyLock<PathBuf> = LazyLock::new(|| {
     let (source, folder) = (Path::new(env!("CARGO_MANIFEST_DIR")), Path::new(env!("CARGO_TARGET_TMPDIR")));
@@ -24,13 +24,13 @@ static LIBRARY: LazyLock<PathBuf> = LazyLock::new(|| {
     folder.join("interrupt.so")
 });
 
-impl Shardtune {
+impl TestCommand {
     fn interrupted(self, signal: Signal, path: &str, call: usize) -> Self {
         let command = self.env("LD_PRELOAD", &*LIBRARY).env("INTERRUPT_SIGNAL", signal.as_raw().to_string());
         command.env("INTERRUPT_PATH", path).env("INTERRUPT_CALL", call.to_string())
     }
 
-    /// Kills each process just before its change number `call`, from 1, if it makes so many.
+    /// Kills each process just before its `call`-th change to the file system, counted from 1.
     pub(crate) fn killed_at(self, call: usize) -> Self {
         self.interrupted(Signal::KILL, "", call)
     }
@@ -41,18 +41,18 @@ impl Shardtune {
     }
 
     /// Runs a job into `out`, and does `act` while it is about to publish `checkpoint-1`.
-    pub(crate) fn run_and_after_step_1(self, sandbox: &Sandbox, act: impl FnOnce()) -> Finished {
+    pub(crate) fn run_pausing_after_step_1(self, sandbox: &Sandbox, act: impl FnOnce()) -> CommandOutput {
         let mut job = self.interrupted(Signal::STOP, "out/checkpoint-1", 1).spawn();
-        let first = sandbox.once_past(&mut job, 1, 0)[0];
+        let first = sandbox.wait_past_step(&mut job, 1, 0)[0];
         let is_stopped = || fs::read_to_string(format!("/proc/{first}/stat")).unwrap().contains(") T ");
-        job.until("the pause", || is_stopped().then_some(()));
+        job.wait_for("the pause", || is_stopped().then_some(()));
         act();
-        send(first, Signal::CONT);
+        send_signal(first, Signal::CONT);
         job.finish()
     }
 }
 
-impl Finished {
+impl CommandOutput {
     pub(crate) fn was_killed(&self) -> bool {
         matches!(self.status, None | Some(3))
     }

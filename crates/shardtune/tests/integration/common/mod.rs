@@ -1,4 +1,4 @@
-//! The one way in which tests drive the real binary.
+//! Runs the real binary in a sandbox. Every test drives it through these helpers.
 
 pub(crate) mod interrupt;
 pub(crate) mod output;
@@ -13,11 +13,12 @@ use serde_json::Value;
 use tempfile::TempDir;
 
 /// Only a hang takes this long, even on a busy machine.
-const PATIENCE: Duration = Duration::from_secs(120);
+const TIMEOUT: Duration = Duration::from_secs(120);
 
-/// The folder of a family's tiny parity case: `model/`, `train.jsonl`, `expected.json`, `greedy.json` and `final/`.
-pub(crate) fn fixture(family: &str) -> PathBuf {
-    Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/fixtures").join(family)
+/// Returns a folder of `tests/fixtures`. A parity case holds `model/`, `train.jsonl`, `expected.json`, `greedy.json`
+/// and `final/`.
+pub(crate) fn fixture(name: &str) -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/fixtures").join(name)
 }
 
 /// `SHARDTUNE_BIN` names another binary to test, such as a release build.
@@ -46,32 +47,32 @@ impl Sandbox {
         serde_json::from_slice(&fs::read(self.path(name)).expect(name)).expect(name)
     }
 
-    /// The whole events in the journal of the output folder `name`, so far.
+    /// Returns the complete events that the journal of the output folder `name` holds so far.
     pub(crate) fn events(&self, name: &str) -> Vec<Value> {
         let journal = fs::read_to_string(self.path(name).join("events.jsonl")).unwrap_or_default();
         journal.lines().filter_map(|line| serde_json::from_str(line).ok()).collect()
     }
 
-    /// `shardtune` and the words of `line`. It is offline, and its `HF_HOME` is the folder `hf`.
-    pub(crate) fn shardtune(&self, line: &str) -> Shardtune {
+    /// Returns the command `shardtune LINE`. It is offline, and its `HF_HOME` is the folder `hf`.
+    pub(crate) fn shardtune(&self, line: &str) -> TestCommand {
         let mut command = Command::new(binary());
         command.current_dir(self.0.path()).env_clear().stdin(Stdio::null());
         command.env("HOME", self.0.path()).env("HF_HOME", self.path("hf")).env("HF_HUB_OFFLINE", "1");
-        // Should a test forget its own server, nothing listens on the discard port.
         command.env("CUDA_VISIBLE_DEVICES", "");
+        // Should a test forget its own server, nothing listens on the discard port.
         command.env("WANDB_BASE_URL", "http://127.0.0.1:9");
-        Shardtune(command).words(line)
+        TestCommand(command).words(line)
     }
 
-    /// `shardtune sft` on a family's fixture, into the folder `out`. The words of `flags` win.
-    pub(crate) fn sft(&self, family: &str, flags: &str) -> Shardtune {
-        self.shardtune("sft --output_dir out --max_length 48").on(family).words(flags)
+    /// Returns `shardtune sft` on a parity case, into the folder `out`. `flags` override these defaults.
+    pub(crate) fn sft(&self, family: &str, flags: &str) -> TestCommand {
+        self.shardtune("sft --output_dir out --max_length 48").on_case(family).words(flags)
     }
 }
 
-pub(crate) struct Shardtune(Command);
+pub(crate) struct TestCommand(Command);
 
-impl Shardtune {
+impl TestCommand {
     pub(crate) fn words(mut self, line: &str) -> Self {
         self.0.args(line.split_whitespace());
         self
@@ -87,8 +88,8 @@ impl Shardtune {
         self
     }
 
-    /// Names the model and the data of a family's fixture.
-    pub(crate) fn on(self, family: &str) -> Self {
+    /// Adds the flags that name a parity case's model and data.
+    pub(crate) fn on_case(self, family: &str) -> Self {
         let case = fixture(family);
         self.flag("model_name_or_path", case.join("model")).flag("dataset_name", case.join("train.jsonl"))
     }
@@ -98,7 +99,7 @@ impl Shardtune {
         self
     }
 
-    /// As torchrun would start it. The sandbox's name keeps the tests' jobs apart.
+    /// Sets the variables that torchrun gives a rank. The sandbox's name keeps the tests' jobs apart.
     pub(crate) fn into_rank(self, rank: usize, ranks: usize, sandbox: &Sandbox) -> Self {
         let (rank, ranks) = (rank.to_string(), ranks.to_string());
         let command =
@@ -115,48 +116,48 @@ impl Shardtune {
         Self(command).env("PATH", std::env::var_os("PATH").unwrap())
     }
 
-    pub(crate) fn spawn(mut self) -> Running {
+    pub(crate) fn spawn(mut self) -> RunningCommand {
         let output = TempDir::new().unwrap();
         let file = |name| File::create(output.path().join(name)).unwrap();
         let process = self.0.stdout(file("stdout")).stderr(file("stderr")).spawn().unwrap();
-        Running { process, output }
+        RunningCommand { process, output }
     }
 
-    pub(crate) fn run(self) -> Finished {
+    pub(crate) fn run(self) -> CommandOutput {
         self.spawn().finish()
     }
 
     #[track_caller]
-    pub(crate) fn succeeds(self) -> Finished {
+    pub(crate) fn succeeds(self) -> CommandOutput {
         self.run().with_status(0)
     }
 }
 
 /// Dropping it kills the command, so that a failed test leaves nothing running.
-pub(crate) struct Running {
+pub(crate) struct RunningCommand {
     process: Child,
     output: TempDir,
 }
 
-impl Running {
+impl RunningCommand {
     pub(crate) fn pid(&self) -> u32 {
         self.process.id()
     }
 
-    /// Waits until `look` finds something, for as long as the command runs.
+    /// Waits until `poll` returns a value. It panics if the command ends first.
     #[track_caller]
-    pub(crate) fn until<T>(&mut self, what: &str, mut look: impl FnMut() -> Option<T>) -> T {
-        eventually(what, || {
+    pub(crate) fn wait_for<T>(&mut self, what: &str, mut poll: impl FnMut() -> Option<T>) -> T {
+        wait_for(what, || {
             let ended = self.process.try_wait().unwrap();
-            let found = look();
+            let found = poll();
             assert!(found.is_some() || ended.is_none(), "it ended before {what}:\n{}", self.read("stderr"));
             found
         })
     }
 
-    pub(crate) fn finish(mut self) -> Finished {
-        let status = eventually("the command to end", || self.process.try_wait().unwrap());
-        Finished { status: status.code(), stdout: self.read("stdout"), stderr: self.read("stderr") }
+    pub(crate) fn finish(mut self) -> CommandOutput {
+        let status = wait_for("the command to end", || self.process.try_wait().unwrap());
+        CommandOutput { status: status.code(), stdout: self.read("stdout"), stderr: self.read("stderr") }
     }
 
     fn read(&self, stream: &str) -> String {
@@ -164,7 +165,7 @@ impl Running {
     }
 }
 
-impl Drop for Running {
+impl Drop for RunningCommand {
     fn drop(&mut self) {
         let _ = self.process.kill();
         let _ = self.process.wait();
@@ -172,14 +173,14 @@ impl Drop for Running {
 }
 
 #[derive(Debug)]
-pub(crate) struct Finished {
-    /// `None` if a signal killed it.
+pub(crate) struct CommandOutput {
+    /// The status is `None` if a signal killed the command.
     pub(crate) status: Option<i32>,
     pub(crate) stdout: String,
     pub(crate) stderr: String,
 }
 
-impl Finished {
+impl CommandOutput {
     #[track_caller]
     pub(crate) fn with_status(self, status: i32) -> Self {
         assert_eq!(self.status, Some(status), "{}{}", self.stdout, self.stderr);
@@ -200,13 +201,13 @@ impl Finished {
 }
 
 #[track_caller]
-pub(crate) fn eventually<T>(what: &str, mut look: impl FnMut() -> Option<T>) -> T {
+pub(crate) fn wait_for<T>(what: &str, mut poll: impl FnMut() -> Option<T>) -> T {
     let start = Instant::now();
     loop {
-        if let Some(found) = look() {
+        if let Some(found) = poll() {
             return found;
         }
-        assert!(start.elapsed() < PATIENCE, "gave up waiting for {what}");
+        assert!(start.elapsed() < TIMEOUT, "gave up waiting for {what}");
         std::thread::sleep(Duration::from_millis(10));
     }
 }

@@ -1,4 +1,4 @@
-//! What the tests of checkpoints and signals look at in an output folder.
+//! Prepares jobs that save checkpoints, and reads what they leave in an output folder.
 
 use std::collections::BTreeMap;
 use std::fs;
@@ -7,17 +7,17 @@ use std::os::unix::fs::MetadataExt;
 use rustix::process::{Pid, Signal, kill_process};
 use serde_json::{Value, json};
 
-use super::{Running, Sandbox, Shardtune, fixture};
+use super::{RunningCommand, Sandbox, TestCommand, fixture};
 
-/// Ten rows a step, so that each epoch of 24 ends on a short one.
+/// A step has ten rows, so that each epoch of 24 ends on a short one.
 const JOB: &str = "--model_name_or_path model --num_processes 2 --per_device_train_batch_size 5 --max_steps 8 \
                    --save_steps 2 --logging_steps 3 --learning_rate 3e-3";
 
-/// Contents, by path inside a folder.
+/// Each file's content, by its path inside a folder.
 pub(crate) type Files = BTreeMap<String, Vec<u8>>;
 
 impl Sandbox {
-    /// Holds the tiny Llama in `base`, and in `other` the same with other weights.
+    /// Returns a sandbox with the tiny Llama in `base`, and the same model with other weights in `other`.
     pub(crate) fn with_bases() -> Self {
         let sandbox = Self::new();
         ["base", "other"].iter().for_each(|name| sandbox.copy_in(&fixture("llama").join("model"), name));
@@ -25,24 +25,24 @@ impl Sandbox {
         sandbox
     }
 
-    /// Two steps of `base` into `out`, saved after each.
-    pub(crate) fn tune(&self, flags: &str) -> Shardtune {
+    /// Returns a job that trains `base` for two steps into `out`, and saves after each.
+    pub(crate) fn tune(&self, flags: &str) -> TestCommand {
         self.sft("llama", "--model_name_or_path base --max_steps 2 --save_steps 1 --learning_rate 3e-3")
             .words(flags)
     }
 
-    /// Holds the tiny GPT-2 in `model`, with dropout on.
+    /// Returns a sandbox with the tiny GPT-2 in `model`, with dropout on.
     pub(crate) fn with_dropout() -> Self {
         let sandbox = Self::new();
         sandbox.copy_in(&fixture("gpt2").join("model"), "model");
         sandbox.edit_json("model/config.json", |config| {
-            ["embd_pdrop", "attn_pdrop", "resid_pdrop"].iter().for_each(|rate| config[rate] = json!(0.1));
+            ["embd_pdrop", "attn_pdrop", "resid_pdrop"].iter().for_each(|name| config[name] = json!(0.1));
         });
         sandbox
     }
 
-    /// Eight steps of that model on two ranks into `out`, saved after every second.
-    pub(crate) fn job(&self, flags: &str) -> Shardtune {
+    /// Returns a job that trains `model` for eight steps on two ranks into `out`, and saves after every second step.
+    pub(crate) fn job(&self, flags: &str) -> TestCommand {
         self.sft("gpt2", JOB).words(flags)
     }
 
@@ -77,7 +77,7 @@ impl Sandbox {
         fs::rename(self.path(from), self.path(to)).expect(from);
     }
 
-    /// Every file below a folder, but for its lock.
+    /// Reads every file below a folder, except its lock.
     pub(crate) fn files(&self, folder: &str) -> Files {
         let mut files = Files::new();
         for name in self.names(folder).into_iter().filter(|name| name != ".lock") {
@@ -96,25 +96,25 @@ impl Sandbox {
     /// Asserts that `act` leaves each file below `folder` as it is, does not write it anew, and adds none.
     #[track_caller]
     pub(crate) fn assert_untouched<T>(&self, folder: &str, act: impl FnOnce() -> T) -> T {
-        let look = || -> BTreeMap<_, _> {
+        let snapshot = || -> BTreeMap<_, _> {
             let stamp = |(name, bytes): (String, Vec<u8>)| {
                 let file = self.path(folder).join(&name).metadata().unwrap();
                 (name, (crc32fast::hash(&bytes), file.ino(), file.modified().unwrap()))
             };
             self.files(folder).into_iter().map(stamp).collect()
         };
-        let (before, outcome) = (look(), act());
-        assert_eq!(look(), before);
+        let (before, outcome) = (snapshot(), act());
+        assert_eq!(snapshot(), before);
         outcome
     }
 
-    /// `folder`, and each `previous-N` in it.
-    pub(crate) fn with_previous(&self, folder: &str) -> Vec<String> {
+    /// Lists each `previous-N` in `folder`, and then `folder` itself.
+    pub(crate) fn folder_and_previous(&self, folder: &str) -> Vec<String> {
         let previous = self.names(folder).into_iter().filter(|name| name.starts_with("previous-"));
         previous.map(|name| format!("{folder}/{name}")).chain([folder.to_owned()]).collect()
     }
 
-    /// The model at the top of `folder`, with its `trainer_state.json`, which tells it from that of any other run.
+    /// Reads the model at the top of `folder`, with its `trainer_state.json`, which differs from run to run.
     pub(crate) fn model(&self, folder: &str) -> Files {
         let starts = ["model.", "adapter_", "config.", "generation_config.", "tokenizer", "trainer_state."];
         let mut names = self.names(folder);
@@ -122,16 +122,16 @@ impl Sandbox {
         names.into_iter().map(|name| (name.clone(), self.bytes(&format!("{folder}/{name}")))).collect()
     }
 
-    /// Whether `model` is whole in `folder` or in one of its `previous-N`.
-    pub(crate) fn still_holds(&self, folder: &str, model: &Files) -> bool {
-        self.with_previous(folder).iter().any(|folder| self.model(folder) == *model)
+    /// Returns whether `model` is complete in `folder` or in one of its `previous-N`.
+    pub(crate) fn holds_model(&self, folder: &str, model: &Files) -> bool {
+        self.folder_and_previous(folder).iter().any(|folder| self.model(folder) == *model)
     }
 
     pub(crate) fn step_losses(&self, folder: &str) -> Vec<f64> {
         self.events_of(folder, "step").iter().map(|step| step["loss"].as_f64().unwrap()).collect()
     }
 
-    /// The N of each `checkpoint-N`, in rising order.
+    /// Returns the N of each `checkpoint-N`, in rising order.
     pub(crate) fn checkpoints(&self, folder: &str) -> Vec<u64> {
         let step = |name: &String| name.strip_prefix("checkpoint-")?.parse().ok();
         let mut steps: Vec<u64> = self.names(folder).iter().filter_map(step).collect();
@@ -145,7 +145,7 @@ impl Sandbox {
 
     /// Asserts that two finished runs have the same weights, and the same log but for its times.
     #[track_caller]
-    pub(crate) fn assert_same_end(&self, a: &str, b: &str) {
+    pub(crate) fn assert_same_result(&self, a: &str, b: &str) {
         let end = |folder: &str| {
             let mut history = self.json(&format!("{folder}/trainer_state.json"))["log_history"].take();
             for entry in history.as_array_mut().unwrap() {
@@ -161,9 +161,9 @@ impl Sandbox {
         assert!(a.1 == b.1, "the weights differ");
     }
 
-    /// Waits until start number `start`, from 1, has done a step past `step`. Returns its ranks' process ids.
-    pub(crate) fn once_past(&self, job: &mut Running, start: usize, step: u64) -> Vec<u32> {
-        job.until("a step", || {
+    /// Waits until the job's `start`-th start, counted from 1, is past `step`. Returns its ranks' process ids.
+    pub(crate) fn wait_past_step(&self, job: &mut RunningCommand, start: usize, step: u64) -> Vec<u32> {
+        job.wait_for("a step", || {
             let events = self.events("out");
             let (at, event) =
                 events.iter().enumerate().filter(|(_, event)| event["event"] == "start").nth(start - 1)?;
@@ -176,7 +176,7 @@ impl Sandbox {
     }
 }
 
-pub(crate) fn send(pid: u32, signal: Signal) {
+pub(crate) fn send_signal(pid: u32, signal: Signal) {
     kill_process(Pid::from_raw(pid as i32).unwrap(), signal).unwrap();
 }
 

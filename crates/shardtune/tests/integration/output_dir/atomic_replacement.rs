@@ -1,4 +1,4 @@
-//! Nothing goes before its replacement is safe: not on a full volume, not in a failed export, and not in a kill.
+//! Nothing is deleted before its replacement is safe, even on a full volume, in a failed export or in a kill.
 
 use std::fs;
 use std::process::Command;
@@ -42,9 +42,9 @@ fn an_overwritten_model_outlasts_a_run_that_fails() {
     sandbox.tune("").succeeds();
     let first = sandbox.model("out");
     sandbox.tune("--overwrite_output_dir --learning_rate 1e30 --max_steps 9").run().failed(1, "not finite");
-    assert!(sandbox.still_holds("out", &first));
+    assert!(sandbox.holds_model("out", &first));
     sandbox.tune("--overwrite_output_dir").succeeds();
-    assert_eq!(sandbox.with_previous("out"), ["out"]);
+    assert_eq!(sandbox.folder_and_previous("out"), ["out"]);
 }
 
 #[test]
@@ -54,7 +54,7 @@ fn a_save_needs_nothing_of_the_inputs_folders() {
         sandbox.write("base/chat_template.jinja", "{{ messages[0].content }}");
         let job = || sandbox.tune(method).words("--num_processes 2");
         job().words("--output_dir undisturbed").succeeds();
-        job().run_and_after_step_1(&sandbox, || sandbox.rename("base", "moved")).with_status(0);
+        job().run_pausing_after_step_1(&sandbox, || sandbox.rename("base", "moved")).with_status(0);
         let [mut got, mut want] = ["out", "undisturbed"].map(|folder| sandbox.model(folder));
         [&mut got, &mut want].iter_mut().for_each(|model| drop(model.remove("trainer_state.json")));
         assert!(got == want && sandbox.path("out/chat_template.jinja").exists());
@@ -69,13 +69,13 @@ fn a_failed_export_leaves_a_checkpoint_to_finish_from() {
     let flags = "--num_processes 2 --max_steps 3 --save_strategy best --test_split_size 4 --eval_strategy steps \
                  --eval_steps 1 --metric_for_best_model loss --greater_is_better true";
     let block_the_export = || sandbox.write("out/.export.partial", "no folder");
-    let finished = sandbox.tune(flags).run_and_after_step_1(&sandbox, block_the_export);
+    let finished = sandbox.tune(flags).run_pausing_after_step_1(&sandbox, block_the_export);
     finished.failed(1, "the last weights are in out/checkpoint-3");
 
     fs::remove_file(sandbox.path("out/.export.partial")).unwrap();
     sandbox.tune(flags).words(RESUME).succeeds();
-    sandbox.tune(flags).words("--output_dir unbroken").succeeds();
-    sandbox.assert_same_end("out", "unbroken");
+    sandbox.tune(flags).words("--output_dir uninterrupted").succeeds();
+    sandbox.assert_same_result("out", "uninterrupted");
     assert_eq!(sandbox.step_losses("out").len(), 3);
 }
 
@@ -99,7 +99,7 @@ fn a_kill_at_any_change_to_the_folder_loses_no_model() {
                 break;
             }
             let is_replaced = overwrites && sandbox.path("out/adapter_model.safetensors").exists();
-            assert!(is_replaced || sandbox.still_holds("out", &first), "{flags}, killed at {call}");
+            assert!(is_replaced || sandbox.holds_model("out", &first), "{flags}, killed at {call}");
 
             // A checkpoint of the new run is resumed, as the refusal advises.
             let retry = job(flags).run();
@@ -108,7 +108,7 @@ fn a_kill_at_any_change_to_the_folder_loses_no_model() {
                 job(flags).words(RESUME).succeeds();
             }
             assert!(
-                sandbox.still_holds("out", &first) != overwrites,
+                sandbox.holds_model("out", &first) != overwrites,
                 "{flags}, killed at {call}, and run again"
             );
             let files = sandbox.files("out");
@@ -148,16 +148,16 @@ fn a_model_is_not_deleted_for_room_that_would_not_be_enough() {
     let fills_any_disk =
         "--overwrite_output_dir --max_steps 10000000000000 --save_steps 1000 --learning_rate 1e30";
     assert!(sandbox.tune(fills_any_disk).run().failed(1, "not finite").stderr.contains("The disk will fill"));
-    assert!(sandbox.still_holds("out", &first));
+    assert!(sandbox.holds_model("out", &first));
 }
 
 #[test]
 fn a_kill_during_a_16_bit_export_is_finished_from_the_fp32_weights() {
     let sandbox = Sandbox::with_bases();
     let job = || sandbox.tune(RESUME).words("--save_strategy no --dtype auto --learning_rate 2e-5");
-    job().words("--output_dir unbroken").succeeds();
+    job().words("--output_dir uninterrupted").succeeds();
     job().killed_before(".export.whole").run().with_status(3);
     job().succeeds();
-    sandbox.assert_same_end("out", "unbroken");
+    sandbox.assert_same_result("out", "uninterrupted");
     assert_eq!(sandbox.step_losses("out").len(), 2);
 }

@@ -53,8 +53,8 @@ fn a_change_that_can_no_longer_take_effect_is_refused() {
         ("--max_steps 1", "this job would end after step 1"),
         ("--weight_decay 0.1 --resume_from_checkpoint out/checkpoint-2", "--weight_decay from"),
     ] {
-        let said = sandbox.assert_untouched("out", || job(flags).run()).failed(1, cause).stderr;
-        assert!(said.contains("To start afresh"), "{said}");
+        let stderr = sandbox.assert_untouched("out", || job(flags).run()).failed(1, cause).stderr;
+        assert!(stderr.contains("To start afresh"), "{stderr}");
     }
     let printed = sandbox.assert_untouched("out", || job("--logging_steps 7").succeeds()).stdout;
     assert!(printed.contains("no effect now: --logging_steps from"), "{printed}");
@@ -69,9 +69,9 @@ fn more_steps_extend_a_finished_run_and_keep_its_model() {
     sandbox.edit_json("out/config.json", |config| config["note"] = json!("mine"));
     let first = sandbox.model("out");
     job("--max_steps 4");
-    job("--max_steps 4 --output_dir unbroken");
+    job("--max_steps 4 --output_dir uninterrupted");
     assert!(sandbox.model("out/previous-1") == first);
-    sandbox.assert_same_end("out", "unbroken");
+    sandbox.assert_same_result("out", "uninterrupted");
 }
 
 #[test]
@@ -125,7 +125,7 @@ fn a_second_stage_is_not_complete_once_the_first_has_been_trained_anew() {
 }
 
 #[test]
-fn a_run_without_checkpoints_is_not_said_to_go_on() {
+fn a_run_without_checkpoints_is_not_reported_as_resumed() {
     let sandbox = Sandbox::with_bases();
     let job = |flags: &str| sandbox.tune(RESUME).words("--save_strategy no").words(flags);
     job("").succeeds();

@@ -6,7 +6,7 @@ use proptest::test_runner::RngSeed;
 use serde_json::Value;
 
 use crate::common::output::Files;
-use crate::common::{Sandbox, Shardtune};
+use crate::common::{Sandbox, TestCommand};
 
 const BASES: [&str; 2] = ["base", "other"];
 const OVERWRITE: &str = "--overwrite_output_dir";
@@ -51,7 +51,7 @@ enum Action {
         start: &'static str,
         flags: &'static str,
     },
-    /// For all later jobs.
+    /// The flags are added to all later jobs.
     Change(&'static str),
     /// The two bases trade folders.
     SwapBases,
@@ -69,14 +69,14 @@ fn action() -> impl Strategy<Value = Action> {
     ]
 }
 
-/// What a run's folder tells of its base. The first step's loss does not depend on any record.
+/// The base model that a run's folder was trained from. The first step's loss does not depend on any record.
 #[derive(Clone, Debug)]
-struct Base {
+struct BaseIdentity {
     first_loss: f64,
     weights_hash: Value,
 }
 
-impl Base {
+impl BaseIdentity {
     fn of(sandbox: &Sandbox, folder: &str) -> Self {
         let json = |name: &str| sandbox.json(&format!("{folder}/{name}"));
         Self {
@@ -90,29 +90,29 @@ impl Base {
     }
 }
 
-struct Finished {
+struct FinishedModel {
     files: Files,
     /// Whether a job with `--overwrite_output_dir` was accepted while this was the folder's model.
     is_overwritten: bool,
 }
 
-struct Folder {
+struct OutputDir {
     sandbox: Sandbox,
-    /// As they lie in [`BASES`] now.
-    bases: [Base; 2],
+    /// The models that the folders of [`BASES`] hold now.
+    bases: [BaseIdentity; 2],
     flags: String,
-    models: Vec<Finished>,
+    models: Vec<FinishedModel>,
     users_files: Vec<&'static str>,
-    /// After a kill, even a job that is refused completes the move that was cut short.
+    /// After a kill, even a job that is refused completes the move that was interrupted.
     was_killed: bool,
 }
 
-fn job(sandbox: &Sandbox, flags: &str) -> Shardtune {
+fn job(sandbox: &Sandbox, flags: &str) -> TestCommand {
     sandbox.tune("--bf16 false --logging_steps 1").words(flags)
 }
 
-impl Folder {
-    fn new(bases: [Base; 2]) -> Self {
+impl OutputDir {
+    fn new(bases: [BaseIdentity; 2]) -> Self {
         let sandbox = Sandbox::with_bases();
         sandbox.write("out/notes.txt", "mine");
         Self {
@@ -165,16 +165,16 @@ impl Folder {
             self.models.iter_mut().for_each(|model| model.is_overwritten |= model.files == at_top);
         }
         if status == Some(0) {
-            self.models.push(Finished { files: self.sandbox.model("out"), is_overwritten: false });
+            self.models.push(FinishedModel { files: self.sandbox.model("out"), is_overwritten: false });
         }
         if status == Some(0) && self.sandbox.path("out/adapter_config.json").exists() {
-            // An adapter goes on only with its own base, so that is the one which this job named.
+            // An adapter resumes only with its own base, so that is the one which this job named.
             let named = self
                 .flags
                 .split_whitespace()
                 .rev()
                 .find_map(|word| BASES.iter().position(|base| *base == word));
-            assert!(Base::of(&self.sandbox, "out").is(&self.bases[named.unwrap_or(0)]));
+            assert!(BaseIdentity::of(&self.sandbox, "out").is(&self.bases[named.unwrap_or(0)]));
         }
     }
 
@@ -186,12 +186,12 @@ impl Folder {
                 .all(|name| sandbox.path(folder).join(name).exists())
         };
         self.models.retain(|model| {
-            let is_there = sandbox.still_holds("out", &model.files);
+            let is_there = sandbox.holds_model("out", &model.files);
             assert!(is_there || model.is_overwritten && is_export("out"), "a finished model is lost");
             is_there
         });
 
-        let folders = sandbox.with_previous("out");
+        let folders = sandbox.folder_and_previous("out");
         for name in &self.users_files {
             let is_in = |folder: &str| {
                 std::fs::read(sandbox.path(folder).join(name)).is_ok_and(|bytes| bytes == b"mine")
@@ -203,7 +203,7 @@ impl Folder {
             );
         }
         for folder in folders.iter().filter(|folder| is_export(folder)) {
-            let base = Base::of(sandbox, folder);
+            let base = BaseIdentity::of(sandbox, folder);
             assert!(self.bases.iter().any(|known| known.is(&base)), "{folder} names another base: {base:?}");
         }
     }
@@ -214,7 +214,7 @@ fn no_finished_model_and_no_users_file_is_lost_and_every_export_names_its_base()
     let sandbox = Sandbox::with_bases();
     let bases = BASES.map(|base| {
         job(&sandbox, "").flag("model_name_or_path", base).succeeds();
-        Base::of(&sandbox, "out")
+        BaseIdentity::of(&sandbox, "out")
     });
     assert!(
         (bases[0].first_loss - bases[1].first_loss).abs() > 0.01
@@ -232,7 +232,7 @@ fn no_finished_model_and_no_users_file_is_lost_and_every_export_names_its_base()
         ..ProptestConfig::default()
     };
     proptest!(config, |(actions in prop::collection::vec(action(), 8..20))| {
-        let mut folder = Folder::new(bases.clone());
+        let mut folder = OutputDir::new(bases.clone());
         for action in &actions {
             folder.act(action);
             folder.check();

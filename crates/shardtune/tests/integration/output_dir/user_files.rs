@@ -71,7 +71,7 @@ fn a_model_of_trl_is_moved_and_never_deleted() {
 }
 
 #[test]
-fn a_base_that_is_linked_into_the_output_folder_is_spared() {
+fn a_base_that_is_linked_into_the_output_folder_is_not_overwritten() {
     let sandbox = Sandbox::with_bases();
     sandbox.tune("").succeeds();
     for (links, target) in
@@ -94,7 +94,7 @@ fn a_base_that_is_linked_into_the_output_folder_is_spared() {
 }
 
 #[test]
-fn pruning_spares_a_checkpoint_that_is_an_input() {
+fn pruning_keeps_a_checkpoint_that_is_an_input() {
     let sandbox = Sandbox::with_bases();
     sandbox.tune("").succeeds();
     let flags = "--resume_from_checkpoint true --max_steps 4 --save_total_limit 1";
@@ -131,7 +131,7 @@ fn offline_runs_of_wandb_are_not_read_as_data() {
 }
 
 #[test]
-fn a_model_that_lends_its_template_is_spared() {
+fn a_model_that_supplies_the_chat_template_is_not_overwritten() {
     let sandbox = Sandbox::with_bases();
     sandbox.write("base/chat_template.jinja", "{{ messages[0].content }}");
     sandbox.tune("").succeeds();
