@@ -5,9 +5,8 @@ use std::path::Path;
 
 use serde_json::{Value, json};
 
-use crate::common::{Sandbox, TestCommand, fixture};
+use crate::common::{Sandbox, TestCommand, fixture, parity_cases};
 
-const FAMILIES: [&str; 8] = ["opt350", "opt", "gpt2", "llama", "llama3", "mistral", "qwen2", "qwen3"];
 const TEMPLATE: &str = "{% for m in messages %}{{ m.role[0] }}: {{ m.content }}{{ eos_token }}{% endfor %}\
                         {% if add_generation_prompt %}a:{% endif %}";
 const CHATS: [(&str, &str); 3] = [("river", "green stone"), ("seven", "42 café"), ("loss", "数据 🙂")];
@@ -23,7 +22,7 @@ fn completion(sandbox: &Sandbox, model: &Path, prompt: &str, flags: &str) -> Val
 #[test]
 fn greedy_tokens_are_those_of_transformers() {
     let sandbox = Sandbox::new();
-    for family in FAMILIES {
+    for family in &parity_cases() {
         let want: Value =
             serde_json::from_slice(&fs::read(fixture(family).join("greedy.json")).unwrap()).unwrap();
         let (model, prompt) = (fixture(family).join("model"), want["prompt"].as_str().unwrap());

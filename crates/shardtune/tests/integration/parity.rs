@@ -6,7 +6,7 @@ use std::path::Path;
 use hub::{ModelFiles, Need, Weights};
 use serde_json::Value;
 
-use crate::common::{Sandbox, fixture};
+use crate::common::{Sandbox, fixture, parity_cases};
 
 /// Bounds on relative errors. PyTorch itself reaches about 1e-5 on one tensor in float32, and 0.15 in bfloat16
 /// (OPT, whose ReLUs flip). Only the float32 bounds catch a small mistake, such as a wrong epsilon.
@@ -21,37 +21,37 @@ struct Bounds {
 const FP32: Bounds = Bounds { loss: 1e-5, grad_norm: 1e-4, all_tensors: 1e-3, one_tensor: 5e-3 };
 const BF16: Bounds = Bounds { loss: 2e-3, grad_norm: 3e-2, all_tensors: 1.2e-1, one_tensor: 3e-1 };
 
-/// Every family runs fully sharded in both precisions, and in one of the other ways.
-macro_rules! families {
-    ($($family:ident: $ranks:literal, $flags:literal;)*) => {$(
-        mod $family {
-            #[test]
-            fn fp32() {
-                super::check(stringify!($family), 3, false, "");
-            }
+/// Rank counts and flags. The cases take these in turn, in the order of their names.
+const OTHER_SHARDINGS: [(usize, &str); 8] = [
+    (8, "--fsdp_sharding_strategy SHARD_GRAD_OP"),
+    (1, ""),
+    (8, "--fsdp_sharding_strategy NO_SHARD"),
+    (2, "--fsdp_sharding_strategy SHARD_GRAD_OP"),
+    (1, "--activation_checkpointing true"),
+    (8, "--fsdp_sharding_strategy FULL_SHARD"),
+    (3, "--fsdp_sharding_strategy NO_SHARD"),
+    (2, "--activation_checkpointing true"),
+];
 
-            #[test]
-            fn bf16() {
-                super::check(stringify!($family), 2, true, "");
-            }
-
-            #[test]
-            fn sharded_otherwise() {
-                super::check(stringify!($family), $ranks, false, $flags);
-            }
-        }
-    )*};
+#[test]
+fn every_case_in_fp32() {
+    for case in parity_cases() {
+        check(&case, 3, false, "");
+    }
 }
 
-families! {
-    opt350: 8, "--fsdp_sharding_strategy FULL_SHARD";
-    opt: 1, "--activation_checkpointing true";
-    gpt2: 8, "--fsdp_sharding_strategy SHARD_GRAD_OP";
-    llama: 1, "";
-    llama3: 8, "--fsdp_sharding_strategy NO_SHARD";
-    mistral: 2, "--fsdp_sharding_strategy SHARD_GRAD_OP";
-    qwen2: 3, "--fsdp_sharding_strategy NO_SHARD";
-    qwen3: 2, "--activation_checkpointing true";
+#[test]
+fn every_case_in_bf16() {
+    for case in parity_cases() {
+        check(&case, 2, true, "");
+    }
+}
+
+#[test]
+fn every_case_under_another_sharding() {
+    for (case, &(ranks, flags)) in parity_cases().iter().zip(OTHER_SHARDINGS.iter().cycle()) {
+        check(case, ranks, false, flags);
+    }
 }
 
 #[test]
@@ -75,6 +75,8 @@ fn context_and_sequence_parallelism() {
 }
 
 fn check(family: &str, ranks: usize, bf16: bool, flags: &str) {
+    // A failed test shows this line, which names the case.
+    println!("{family} on {ranks} rank(s), --bf16 {bf16} {flags}");
     let (sandbox, case) = (Sandbox::new(), fixture(family));
     let expected: Value =
         serde_json::from_slice(&std::fs::read(case.join("expected.json")).unwrap()).unwrap();

@@ -21,6 +21,18 @@ pub(crate) fn fixture(name: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/fixtures").join(name)
 }
 
+/// Lists the parity cases, which are the fixtures that have an `expected.json`. `SHARDTUNE_CASE` chooses one.
+pub(crate) fn parity_cases() -> Vec<String> {
+    let chosen = std::env::var("SHARDTUNE_CASE").ok();
+    let entries = fs::read_dir(fixture("")).unwrap();
+    let mut names: Vec<_> = entries.map(|entry| entry.unwrap().file_name().into_string().unwrap()).collect();
+    names.retain(|name| fixture(name).join("expected.json").is_file());
+    names.retain(|name| chosen.as_ref().is_none_or(|chosen| chosen == name));
+    names.sort();
+    assert!(!names.is_empty(), "there is no parity case, or none that SHARDTUNE_CASE names");
+    names
+}
+
 /// `SHARDTUNE_BIN` names another binary to test, such as a release build.
 pub(crate) fn binary() -> PathBuf {
     std::env::var_os("SHARDTUNE_BIN").map_or(env!("CARGO_BIN_EXE_shardtune").into(), PathBuf::from)
