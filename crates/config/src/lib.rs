@@ -1,7 +1,9 @@
 //! What the user asked for, typed and checked.
 
-mod lr_schedule;
+pub mod compat;
+pub mod flags;
+pub mod layering;
 pub mod options;
+pub mod validate;
 
-pub use lr_schedule::LrSchedule;
-pub use options::Options;
+pub use options::{LrSchedule, Options};

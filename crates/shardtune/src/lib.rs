@@ -4,25 +4,10 @@
 //! words ─► command (clap) ─► settings (+ files, judged by flags) ─► job ─► launcher ─► rank ─► train
 //! ```
 
-mod command;
-mod deepspeed;
-mod doctor;
+mod commands;
 mod exit;
-mod flags;
-mod generate;
-mod job;
-mod launcher;
-mod lora;
-mod notes;
-mod placement;
-mod rank;
+mod launch;
 mod request;
-mod script;
-mod settings;
-mod sharding;
-mod signals;
-mod slate;
-mod upload;
 
 use std::ffi::OsString;
 use std::io::{self, IsTerminal, Write};
@@ -33,21 +18,25 @@ use anyhow::{Context, Result, anyhow};
 use clap::ArgMatches;
 use comm::Identity;
 use config::Options;
+use config::flags;
+use config::validate::notes;
 use report::{End, Observers};
 use train::{Gpus, Outcome};
 
+use crate::commands::{doctor, generate};
 use crate::exit::Failure;
-use crate::launcher::Launcher;
+use crate::launch::launcher::Launcher;
+use crate::launch::rank;
+use crate::launch::upload::Upload;
 use crate::request::Request;
-use crate::upload::Upload;
 
 #[doc(hidden)]
 pub use crate::request::options_of;
 
 /// The whole program. It is in a library only so that the fuzz targets can reach its readers.
 pub fn main() -> ExitCode {
-    let ending = command::parse(command::program(), std::env::args_os());
-    if ending.as_ref().is_ok_and(|matches| matches.subcommand_name() == Some(command::RANK)) {
+    let ending = commands::parse(commands::program(), std::env::args_os());
+    if ending.as_ref().is_ok_and(|matches| matches.subcommand_name() == Some(commands::RANK)) {
         return rank::main();
     }
     match ending.and_then(|matches| dispatch(&matches)) {
@@ -71,7 +60,7 @@ fn dispatch(matches: &ArgMatches) -> Result<(), Failure> {
         Some((doctor::NAME, matches)) => Ok(doctor::run(matches)?),
         Some(("sync", matches)) => Ok(sync(matches)?),
         Some(("report", matches)) => Ok(write_page(matches)?),
-        Some((command::REPORTER, matches)) => {
+        Some((commands::REPORTER, matches)) => {
             Ok(report::reporter_main(&values::<OsString>(matches, "words"))?)
         }
         Some(("flags", matches)) if matches.get_flag("json") => Ok(print(format!("{:#}\n", flags::json()))?),
@@ -158,7 +147,7 @@ fn uploaded(upload: Option<&Upload>, work: impl FnOnce() -> Result<(), Failure>)
 /// Does `work` while the terminal and the sinks follow the journal, and then tells them how it ended.
 fn observed(request: &Request, work: impl FnOnce() -> Result<(), Failure>) -> Result<(), Failure> {
     let options = &request.job.options;
-    let reporter = command::again(command::REPORTER)?;
+    let reporter = commands::again(commands::REPORTER)?;
     let observers =
         Observers::start(&options.output_dir, &options.sinks, reporter, options.logging.progress_bar);
     let ending = work();
@@ -210,7 +199,7 @@ fn plan(request: &Request, matches: &ArgMatches) -> Result<()> {
 fn completions(matches: &ArgMatches) -> Result<()> {
     let shell = *matches.get_one::<clap_complete::Shell>("shell").context("no shell is named")?;
     let mut script = Vec::new();
-    clap_complete::generate(shell, &mut command::program(), "shardtune", &mut script);
+    clap_complete::generate(shell, &mut commands::program(), "shardtune", &mut script);
     print(script)
 }
 

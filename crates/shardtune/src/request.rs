@@ -6,12 +6,14 @@ use anyhow::Result;
 use clap::ArgMatches;
 use serde_json::Value;
 
+use crate::commands;
 use crate::exit::{self, Failure};
-use crate::flags::{self, Flag};
-use crate::job::Job;
-use crate::settings::{Draft, Settings};
-use crate::upload::Upload;
-use crate::{command, notes, script};
+use crate::launch::upload::Upload;
+use config::compat::script;
+use config::flags::{self, Flag};
+use config::layering::{Draft, Settings};
+use config::validate::Job;
+use config::validate::notes;
 
 pub(crate) struct Request {
     pub(crate) settings: Settings,
@@ -31,7 +33,7 @@ impl Request {
         // Before its flags are read: those of another script would only give puzzling errors.
         script::check(words[0], typed.iter().any(|(flag, _)| flag.name == "module"))
             .map_err(Failure::usage)?;
-        typed.extend(flags::given(&command::parse(command::sft(), &words)?));
+        typed.extend(flags::given(&commands::parse(commands::sft(), &words)?));
         let default_file = hub::hf_home().join("accelerate/default_config.yaml");
         Self::new(typed, Some(words[0]), Some(default_file)).map_err(Failure::usage)
     }
@@ -60,7 +62,7 @@ impl Request {
 
 /// What `shardtune sft` makes of these words. It prints nothing, and sets no variable.
 pub fn options_of(words: &[&str]) -> Result<config::Options> {
-    let matches = command::sft().no_binary_name(true).try_get_matches_from(words)?;
+    let matches = commands::sft().no_binary_name(true).try_get_matches_from(words)?;
     let settings = Draft::gather(flags::given(&matches).collect(), None)?.judge()?;
     let options = Job::new(&settings)?.options;
     notes::about(&settings, &options)?;

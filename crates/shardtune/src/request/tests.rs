@@ -9,7 +9,7 @@ use serde_json::json;
 use tempfile::NamedTempFile;
 
 use super::*;
-use crate::placement::Placement;
+use config::validate::placement::Placement;
 
 const NEEDED: &str = "--model_name_or_path m --dataset_name d";
 
@@ -17,7 +17,7 @@ const NEEDED: &str = "--model_name_or_path m --dataset_name d";
 fn parse(line: &str) -> Result<Request, Failure> {
     let words = line.split_whitespace().map(|word| word.replace('+', " "));
     let matches =
-        command::program().try_get_matches_from(["shardtune".into()].into_iter().chain(words)).unwrap();
+        commands::program().try_get_matches_from(["shardtune".into()].into_iter().chain(words)).unwrap();
     match matches.subcommand().unwrap() {
         ("launch", matches) => Request::from_launch(matches),
         (_, matches) => Request::from_sft(matches),

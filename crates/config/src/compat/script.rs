@@ -4,14 +4,14 @@ use std::path::Path;
 
 use anyhow::{Result, ensure};
 
-use crate::settings::Settings;
+use crate::layering::Settings;
 
 const MODULE: &str = "trl.scripts.sft";
 const OLD_SCRIPT: &str = "examples/scripts/sft.py";
 const OLD_DATASET: &str = "timdettmers/openassistant-guanaco";
 
 /// Refuses a script whose work is not ours.
-pub(crate) fn check(script: &str, is_module: bool) -> Result<()> {
+pub fn check(script: &str, is_module: bool) -> Result<()> {
     ensure!(
         if is_module { script == MODULE } else { script.ends_with("sft.py") },
         "cannot launch {script:?}: shardtune runs no Python, and only does the work of TRL's supervised \
@@ -21,7 +21,7 @@ pub(crate) fn check(script: &str, is_module: bool) -> Result<()> {
 }
 
 /// Brings in the script's own defaults, and returns what the user should know about it.
-pub(crate) fn apply(script: &str, settings: &mut Settings) -> Vec<String> {
+pub fn apply(script: &str, settings: &mut Settings) -> Vec<String> {
     let mut notes = Vec::new();
     let path = Path::new(script);
     if path.is_file() {

@@ -21,7 +21,7 @@ syntax and the configuration files.
 | refused | It is an error that says what to do instead, unless it is given its default value. |
 ";
 
-pub(crate) fn markdown() -> String {
+pub fn markdown() -> String {
     let mut page = INTRODUCTION.to_owned();
     for section in table::SECTIONS.iter().flat_map(|sections| *sections) {
         let _ =
@@ -54,7 +54,7 @@ fn row(flags: &[Flag]) -> String {
     format!("| {} | {default}| {} | {notes} |\n", names.join(", "), flag.fate.word())
 }
 
-pub(crate) fn json() -> Value {
+pub fn json() -> Value {
     let entry = |flag: &Flag| {
         let short = flag.short.map(|short| format!("-{short}"));
         let spellings =

@@ -1,29 +1,29 @@
 //! accelerate's DeepSpeed settings, in FSDP's terms. ZeRO and FSDP shard the same things and compute the same step.
 
+use crate::Options;
+use crate::options::Strategy;
 use anyhow::Result;
-use config::Options;
-use config::options::Strategy;
 use serde_json::{Map, Value, json};
 
-use crate::settings::{Layer, Settings};
+use crate::layering::{Layer, Settings};
 
 /// The key of accelerate's files under which the others stand.
-pub(crate) const GROUP: &str = "deepspeed_config";
+pub const GROUP: &str = "deepspeed_config";
 const SETTINGS: [&str; 4] =
     ["zero_stage", "offload_optimizer_device", "offload_param_device", "gradient_clipping"];
 
-pub(crate) struct Zero {
+pub struct Zero {
     /// Where the stage was decided.
-    pub(crate) layer: Layer,
-    pub(crate) strategy: Strategy,
-    pub(crate) offloads: bool,
+    pub layer: Layer,
+    pub strategy: Strategy,
+    pub offloads: bool,
     /// `None` where `--max_grad_norm` decides.
-    pub(crate) clipping: Option<f64>,
+    pub clipping: Option<f64>,
 }
 
 impl Zero {
     /// `None` unless DeepSpeed is named, and no later layer names another engine.
-    pub(crate) fn asked_for(settings: &Settings) -> Result<Option<Self>> {
+    pub fn asked_for(settings: &Settings) -> Result<Option<Self>> {
         let layer_if = |name, holds: bool| settings.layer(name).filter(|_| holds);
         let layer_if_on =
             |name| anyhow::Ok(layer_if(name, settings.get::<Option<bool>>(name)? == Some(true)));
@@ -50,12 +50,12 @@ impl Zero {
 }
 
 /// `auto` leaves a setting to the trainer's own flag, as if the key were not there.
-pub(crate) fn decided(mut keys: Map<String, Value>) -> Map<String, Value> {
+pub fn decided(mut keys: Map<String, Value>) -> Map<String, Value> {
     keys.retain(|key, value| value != "auto" && !(key == "gradient_clipping" && value == "none"));
     keys
 }
 
-pub(crate) fn note(settings: &Settings, options: &Options) -> Result<Option<String>> {
+pub fn note(settings: &Settings, options: &Options) -> Result<Option<String>> {
     if Zero::asked_for(settings)?.is_some() {
         let strategy = json!(options.strategy);
         let strategy = strategy.as_str().unwrap_or_default();

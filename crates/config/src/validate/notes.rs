@@ -1,15 +1,16 @@
 //! What the user should know about flags that do less, or other, than they seem to.
 
+use crate::Options;
+use crate::options::{Cadence, Device};
 use anyhow::Result;
-use config::Options;
-use config::options::{Cadence, Device};
 use data::Truncation;
 
+use crate::compat::{deepspeed, peft};
 use crate::flags::{self, Fate};
-use crate::settings::{Layer, Settings};
-use crate::{deepspeed, lora, placement};
+use crate::layering::{Layer, Settings};
+use crate::validate::placement;
 
-pub(crate) fn about(settings: &Settings, options: &Options) -> Result<Vec<String>> {
+pub fn about(settings: &Settings, options: &Options) -> Result<Vec<String>> {
     let mut notes = Vec::new();
     // `accelerate config` writes many such keys that nobody chose.
     let is_changed = |flag: &&flags::Flag| {
@@ -41,7 +42,7 @@ pub(crate) fn about(settings: &Settings, options: &Options) -> Result<Vec<String
     }
     notes.extend(outweighed(settings, options)?);
     notes.extend(deepspeed::note(settings, options)?);
-    notes.extend(lora::note(settings, options));
+    notes.extend(peft::note(settings, options));
     notes.extend(placement::note(settings)?);
     notes.extend(options.sinks.trackio().map(|report::TrackioConfig { project, folder }| {
         format!("Trackio's project {project:?} is written to {folder} and to no Space or server; `trackio show` opens it")
@@ -59,7 +60,7 @@ pub(crate) fn about(settings: &Settings, options: &Options) -> Result<Vec<String
 }
 
 /// For a machine on which no GPU is visible.
-pub(crate) fn without_gpus(settings: &Settings, options: &Options) -> Result<Option<&'static str>> {
+pub fn without_gpus(settings: &Settings, options: &Options) -> Result<Option<&'static str>> {
     let kind: Option<String> = settings.get("distributed_type")?;
     let names_gpus = settings.get("multi_gpu")? || kind.as_deref() == Some("MULTI_GPU");
     Ok((names_gpus && options.device == Device::Auto).then_some(

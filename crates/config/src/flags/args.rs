@@ -7,13 +7,13 @@ use serde_json::Value;
 use super::{Fate, Flag, Kind, table};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Position {
+pub enum Position {
     /// A switch takes no word here, and a list takes one, so that neither swallows SCRIPT.
     BeforeScript,
     Anywhere,
 }
 
-pub(crate) fn arguments(position: Position) -> Vec<Arg> {
+pub fn arguments(position: Position) -> Vec<Arg> {
     let mut arguments = Vec::new();
     for section in table::SECTIONS.iter().flat_map(|sections| *sections) {
         for flag in section.flags {
@@ -29,7 +29,7 @@ pub(crate) fn arguments(position: Position) -> Vec<Arg> {
 }
 
 /// The flags that were on the command line, with their values as typed.
-pub(crate) fn given(matches: &ArgMatches) -> impl Iterator<Item = (&'static Flag, Value)> {
+pub fn given(matches: &ArgMatches) -> impl Iterator<Item = (&'static Flag, Value)> {
     super::all().filter_map(|flag| {
         if flag.negation().is_some_and(|negation| matches.get_flag(&negation)) {
             return Some((flag, false.into()));

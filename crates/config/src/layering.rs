@@ -12,14 +12,14 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
-use crate::deepspeed;
+use crate::compat::deepspeed;
 use crate::flags::{self, Fate, Flag, Kind};
 
 const MOST_UNKNOWN_KEYS: usize = 10;
 
 /// Where a value came from. A later layer wins.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub(crate) enum Layer {
+pub enum Layer {
     Script,
     AccelerateFile,
     TrainerFile,
@@ -28,27 +28,27 @@ pub(crate) enum Layer {
 
 /// The flags that were given, each with a value of its type that the table allows.
 #[derive(Debug, Serialize, Deserialize)]
-pub(crate) struct Settings {
+pub struct Settings {
     given: BTreeMap<String, (Value, Layer)>,
 }
 
 impl Settings {
-    pub(crate) fn get<T: DeserializeOwned>(&self, name: &str) -> Result<T> {
+    pub fn get<T: DeserializeOwned>(&self, name: &str) -> Result<T> {
         let flag = flags::find(name).with_context(|| format!("--{name} is not in the table"))?;
         serde_json::from_value(self.value(flag)).with_context(|| format!("--{name}"))
     }
 
     /// `None` if the flag was not given.
-    pub(crate) fn layer(&self, name: &str) -> Option<Layer> {
+    pub fn layer(&self, name: &str) -> Option<Layer> {
         self.given.get(name).map(|given| given.1)
     }
 
-    pub(crate) fn value(&self, flag: &Flag) -> Value {
+    pub fn value(&self, flag: &Flag) -> Value {
         self.given.get(flag.name).map_or_else(|| flag.default_value(), |given| given.0.clone())
     }
 
     /// Every flag that is not refused and is safe to publish.
-    pub(crate) fn effective(&self) -> Map<String, Value> {
+    pub fn effective(&self) -> Map<String, Value> {
         let shown =
             || flags::all().filter(|flag| flag.fate != Fate::Refused && !matches!(flag.kind, Kind::Secret));
         let value = |flag: &Flag| match flag.kind {
@@ -62,21 +62,21 @@ impl Settings {
     }
 
     /// Gives a flag that nothing else has set the default of the script that was named.
-    pub(crate) fn set_script_default(&mut self, name: &str, value: &str) {
+    pub fn set_script_default(&mut self, name: &str, value: &str) {
         self.given.insert(name.to_owned(), (value.into(), Layer::Script));
     }
 }
 
 /// Settings while they are being gathered.
 #[derive(Default)]
-pub(crate) struct Draft {
+pub struct Draft {
     entries: BTreeMap<&'static str, Entry>,
     /// A complaint for each key that names no flag.
     unknown: Vec<String>,
     /// The `env:` of `--config`.
-    pub(crate) environment: Vec<(String, String)>,
+    pub environment: Vec<(String, String)>,
     /// The default configuration, if it was read.
-    pub(crate) unnamed_file: Option<PathBuf>,
+    pub unnamed_file: Option<PathBuf>,
 }
 
 struct Entry {
@@ -88,7 +88,7 @@ struct Entry {
 impl Draft {
     /// Takes the flags of the command line and reads the files that they name. `default_file` stands in
     /// for `--config_file`.
-    pub(crate) fn gather(typed: Vec<(&'static Flag, Value)>, default_file: Option<PathBuf>) -> Result<Self> {
+    pub fn gather(typed: Vec<(&'static Flag, Value)>, default_file: Option<PathBuf>) -> Result<Self> {
         let mut draft = Self::default();
         draft.add(typed, Layer::CommandLine, None)?;
         if let Some(path) = draft.path("config") {
@@ -113,7 +113,7 @@ impl Draft {
     }
 
     /// Types every value. The error has a line for each flag at fault.
-    pub(crate) fn judge(&self) -> Result<Settings> {
+    pub fn judge(&self) -> Result<Settings> {
         let (mut given, mut faults) = (BTreeMap::new(), self.unknown.clone());
         for (flag, entry) in flags::all().filter_map(|flag| Some((flag, self.entries.get(flag.name)?))) {
             match flag.judge(&entry.raw) {
@@ -131,7 +131,7 @@ impl Draft {
     }
 
     /// As it was written. This is the only way to a secret, which [`Settings`] does not hold.
-    pub(crate) fn text(&self, name: &str) -> Option<&str> {
+    pub fn text(&self, name: &str) -> Option<&str> {
         self.entries.get(name)?.raw.as_str()
     }
 

@@ -1,38 +1,42 @@
 //! From settings to the job that they describe, with the rules that involve more than one flag.
 
+pub mod notes;
+pub mod placement;
+
 use std::path::PathBuf;
 use std::time::Duration;
 
-use anyhow::{Context, Result, bail, ensure};
-use config::options::{
+use crate::options::{
     Batch, BestModel, Cadence, Device, Evaluation, Length, Logging, Model, Optimizer, Precision, Resume,
     Saving, Steps,
 };
-use config::{LrSchedule, Options};
+use crate::{LrSchedule, Options};
+use anyhow::{Context, Result, bail, ensure};
 use data::{DataOptions, Sampling};
 use report::SinkConfig;
 use serde_json::{Map, Value, json};
 
-use crate::deepspeed::Zero;
-use crate::placement::{self, Placement};
-use crate::settings::Settings;
-use crate::{flags, lora, sharding};
+use crate::compat::deepspeed::Zero;
+use crate::compat::{accelerate, peft};
+use crate::flags;
+use crate::layering::Settings;
+use placement::Placement;
 
 const MOST_THREADS: usize = 4096;
 const MOST_ROWS_PER_STEP: usize = u32::MAX as usize;
 
 #[derive(Debug)]
-pub(crate) struct Job {
-    pub(crate) options: Options,
-    pub(crate) placement: Placement,
-    pub(crate) max_restarts: u64,
+pub struct Job {
+    pub options: Options,
+    pub placement: Placement,
+    pub max_restarts: u64,
 }
 
 impl Job {
-    pub(crate) fn new(settings: &Settings) -> Result<Self> {
+    pub fn new(settings: &Settings) -> Result<Self> {
         let mut options = Options {
             model: model(settings)?,
-            lora: lora::options(settings)?,
+            lora: peft::options(settings)?,
             data: data(settings)?,
             batch: batch(settings)?,
             length: length(settings)?,
@@ -42,8 +46,8 @@ impl Job {
             tf32: settings.get::<Option<bool>>("tf32")?.unwrap_or(false),
             device: device(settings)?,
             gpu_ids: gpu_ids(settings)?,
-            offload: sharding::offload(settings)?,
-            strategy: placement::with_sizes(settings, sharding::strategy(settings)?)?,
+            offload: accelerate::offload(settings)?,
+            strategy: placement::with_sizes(settings, accelerate::strategy(settings)?)?,
             cluster: placement::cluster(settings)?,
             recompute: match settings.get("fsdp_activation_checkpointing")? {
                 true => Some(true),

@@ -1,6 +1,6 @@
 //! The flags of TRL's script, and ours that belong with them.
 
-use config::LrSchedule;
+use crate::LrSchedule;
 
 use super::Kind::{Bool, Choice, Fraction, Limit, List, Mappings, Number, Object, Secret, Size, Steps, Text};
 use super::{COUNT, Flag, INTEGER, Kind, POSITIVE, Section, accepted, honoured, refused};

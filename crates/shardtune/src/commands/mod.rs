@@ -1,5 +1,8 @@
 //! The commands and their arguments, as clap knows them.
 
+pub(crate) mod doctor;
+pub(crate) mod generate;
+
 use std::ffi::OsString;
 use std::path::PathBuf;
 
@@ -8,7 +11,7 @@ use clap::error::{ContextKind, ErrorKind};
 use clap::{Arg, ArgAction, ArgMatches, Command, value_parser};
 
 use crate::exit::{self, Failure};
-use crate::flags::{self, Position};
+use config::flags::{self, Position};
 
 /// The hidden commands, of the processes that shardtune starts for itself.
 pub(crate) const RANK: &str = "rank";
@@ -54,9 +57,9 @@ pub(crate) fn program() -> Command {
                 .arg(json.clone())
                 .arg(show_rows)
                 .arg(rank_memory()),
-            crate::generate::command(),
+            generate::command(),
             merge(),
-            crate::doctor::command(),
+            doctor::command(),
             sync(),
             report(),
             Command::new("flags")
@@ -240,7 +243,7 @@ mod tests {
 
     #[test]
     fn what_a_release_offered_is_still_offered() {
-        let pinned = include_str!("../tests/fixtures/offered.txt").lines().map(str::to_owned).collect();
+        let pinned = include_str!("../../tests/fixtures/offered.txt").lines().map(str::to_owned).collect();
         let offered = offered();
         let lines = |from: &BTreeSet<String>, without| {
             from.difference(without).cloned().collect::<Vec<_>>().join("\n")

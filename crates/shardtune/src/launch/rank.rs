@@ -8,8 +8,8 @@ use comm::Identity;
 use rustix::process::{Signal, set_parent_process_death_signal};
 
 use crate::exit::{self, Failure};
-use crate::job::Job;
-use crate::slate::{Orders, Slate};
+use crate::launch::control_file::{Orders, Slate};
+use config::validate::Job;
 
 pub(crate) fn main() -> ExitCode {
     let (slate, orders) = match Slate::from_stdin() {
@@ -37,7 +37,7 @@ fn run(slate: &Slate, orders: &Orders) -> Result<()> {
     // That signal never comes if the launcher died before it was asked for.
     ensure!(std::os::unix::process::parent_id() == orders.launcher, "the launcher has ended");
     let mut options = Job::new(&orders.settings)?.options;
-    options.sinks.record_command_line(orders.launcher, crate::flags::is_secret);
+    options.sinks.record_command_line(orders.launcher, config::flags::is_secret);
     options.saving.resume.newest |= orders.restart;
     crate::train(&options, &Identity::discover()?, &|place| slate.set_whereabouts(place))
 }

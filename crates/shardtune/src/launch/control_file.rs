@@ -13,7 +13,7 @@ use anyhow::{Context, Result};
 use rustix::fs::{MemfdFlags, memfd_create};
 use serde::{Deserialize, Serialize};
 
-use crate::settings::Settings;
+use config::layering::Settings;
 
 const WHEREABOUTS: Range<usize> = 0..128;
 const LAST_WORDS: Range<usize> = WHEREABOUTS.end..16 << 10;

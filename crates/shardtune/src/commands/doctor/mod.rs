@@ -15,7 +15,7 @@ use config::options::Device;
 use kernels::{Backend, Cpu, Dtype, Isa, conformance};
 use train::Gpus;
 
-use crate::command::{self, device, option};
+use crate::commands::{self, device, option};
 use crate::print;
 
 pub(crate) const NAME: &str = "doctor";
@@ -60,7 +60,7 @@ impl Verdicts {
     fn delegate(&mut self, part: &str, device: &str, ranks: usize) {
         let job = format!("doctor-{}", std::process::id());
         let start = |rank| {
-            let mut command = command::again(NAME)?;
+            let mut command = commands::again(NAME)?;
             command.args(["--part", part, "--device", device]);
             Running::start(command.envs(Identity::on_one_machine(rank, ranks, &job).variables()))
         };

@@ -1,5 +1,7 @@
 //! What the user asked for, typed and already checked by the command line. Every rank has the same.
 
+mod lr_schedule;
+
 use std::num::NonZeroUsize;
 use std::path::PathBuf;
 use std::time::Duration;
@@ -9,7 +11,7 @@ use report::SinkConfig;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
-use crate::LrSchedule;
+pub use lr_schedule::LrSchedule;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Options {

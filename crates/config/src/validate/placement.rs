@@ -1,10 +1,10 @@
 //! How many ranks a job has, on which machines, and in what groups they share the model.
 
+use crate::options::{Cluster, Strategy};
 use anyhow::{Context, Result, bail, ensure};
 use comm::{Address, Identity};
-use config::options::{Cluster, Strategy};
 
-use crate::settings::Settings;
+use crate::layering::Settings;
 
 /// On one machine, each rank holds a file for every other one, and a process may commonly hold 1,024.
 const MOST_LOCAL_RANKS: usize = 256;
@@ -15,16 +15,16 @@ const CONTEXT: &str = "parallelism_config_cp_size";
 const SEQUENCE: &str = "parallelism_config_sp_size";
 
 #[derive(Debug)]
-pub(crate) struct Placement {
+pub struct Placement {
     /// On all machines together; `None` if the user did not say.
-    pub(crate) ranks: Option<usize>,
-    pub(crate) machines: usize,
+    pub ranks: Option<usize>,
+    pub machines: usize,
     /// `--machine_rank`.
     machine: Option<usize>,
 }
 
 impl Placement {
-    pub(crate) fn new(settings: &Settings) -> Result<Self> {
+    pub fn new(settings: &Settings) -> Result<Self> {
         let (machines, machine): (usize, Option<usize>) =
             (settings.get("num_machines")?, settings.get("machine_rank")?);
         ensure!(machines <= MOST_MACHINES, "--num_machines must be at most {MOST_MACHINES}");
@@ -46,12 +46,12 @@ impl Placement {
         Ok(Self { ranks, machines, machine })
     }
 
-    pub(crate) fn local_ranks(&self) -> Option<usize> {
+    pub fn local_ranks(&self) -> Option<usize> {
         self.ranks.map(|ranks| ranks / self.machines)
     }
 
     /// For our launcher: this machine's number, and how many there are.
-    pub(crate) fn machine(&self, cluster: &Cluster) -> Result<(usize, usize)> {
+    pub fn machine(&self, cluster: &Cluster) -> Result<(usize, usize)> {
         if self.machines == 1 {
             return Ok((0, 1));
         }
@@ -64,7 +64,7 @@ impl Placement {
     }
 
     /// Fails unless the flags describe the job that another launcher has started.
-    pub(crate) fn check_against(&self, identity: &Identity, cluster: &Cluster) -> Result<()> {
+    pub fn check_against(&self, identity: &Identity, cluster: &Cluster) -> Result<()> {
         let ranks = identity.world_size;
         if let Some(asked) = self.ranks.filter(|&asked| asked != ranks) {
             bail!("the flags make --num_processes {asked}, but the launcher started {ranks} ranks");
@@ -109,13 +109,13 @@ fn ranks(settings: &Settings, machines: usize) -> Result<Option<usize>> {
 
 /// Context and sequence parallelism cut each row of one batch over several ranks. The step has the same
 /// result if those ranks get whole rows of that batch instead.
-pub(crate) fn ranks_per_batch(settings: &Settings) -> Result<usize> {
+pub fn ranks_per_batch(settings: &Settings) -> Result<usize> {
     let (context, sequence): (usize, usize) = (settings.get(CONTEXT)?, settings.get(SEQUENCE)?);
     ensure!(context == 1 || sequence == 1, "--{CONTEXT} and --{SEQUENCE} exclude each other; leave one out");
     Ok(context * sequence)
 }
 
-pub(crate) fn note(settings: &Settings) -> Result<Option<String>> {
+pub fn note(settings: &Settings) -> Result<Option<String>> {
     let sharing = ranks_per_batch(settings)?;
     let flag = if settings.get::<usize>(CONTEXT)? > 1 { CONTEXT } else { SEQUENCE };
     Ok((sharing > 1).then(|| {
@@ -126,7 +126,7 @@ pub(crate) fn note(settings: &Settings) -> Result<Option<String>> {
     }))
 }
 
-pub(crate) fn cluster(settings: &Settings) -> Result<Cluster> {
+pub fn cluster(settings: &Settings) -> Result<Cluster> {
     let port = |port: u64| {
         let fitting = u16::try_from(port).ok().filter(|&port| port > 0);
         fitting.with_context(|| format!("--main_process_port {port} must be from 1 to 65535"))
@@ -149,7 +149,7 @@ fn ranks_per_copy(settings: &Settings) -> Result<Option<usize>> {
 }
 
 /// What FSDP2's sizes make of the strategy that the other flags name.
-pub(crate) fn with_sizes(settings: &Settings, named: Strategy) -> Result<Strategy> {
+pub fn with_sizes(settings: &Settings, named: Strategy) -> Result<Strategy> {
     Ok(match (settings.get::<usize>(REPLICAS)?, settings.get::<usize>(SHARDS)?, named) {
         (_, shards @ 2.., Strategy::NoShard) => {
             bail!("--{SHARDS} {shards} shards the model, but another flag says not to")

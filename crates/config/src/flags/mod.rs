@@ -11,25 +11,25 @@ mod table;
 use anyhow::{Result, anyhow};
 use serde_json::Value;
 
-pub(crate) use args::{Position, arguments, given};
-pub(crate) use kind::{Kind, boolean, says_nothing};
-pub(crate) use manual::{json, markdown};
+pub use args::{Position, arguments, given};
+pub use kind::{Kind, boolean, says_nothing};
+pub use manual::{json, markdown};
 
-pub(crate) struct Section {
+pub struct Section {
     title: &'static str,
     flags: &'static [Flag],
 }
 
 #[derive(Clone, Copy)]
-pub(crate) struct Flag {
-    pub(crate) name: &'static str,
+pub struct Flag {
+    pub name: &'static str,
     /// Older and other names.
     aliases: &'static [&'static str],
     short: Option<char>,
-    pub(crate) kind: Kind,
+    pub kind: Kind,
     /// As it would be typed; empty if there is none.
     default: &'static str,
-    pub(crate) fate: Fate,
+    pub fate: Fate,
     /// What it does, why it has no effect, or why it is refused and what to do instead.
     help: &'static str,
     /// What to say about a value that the flag does not take.
@@ -41,7 +41,7 @@ pub(crate) struct Flag {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Fate {
+pub enum Fate {
     Honoured,
     /// It changes the result, but does not do the work that it is named for.
     Partial,
@@ -51,24 +51,24 @@ pub(crate) enum Fate {
     Refused,
 }
 
-pub(crate) fn all() -> impl Iterator<Item = &'static Flag> {
+pub fn all() -> impl Iterator<Item = &'static Flag> {
     table::SECTIONS.iter().flat_map(|sections| *sections).flat_map(|section| section.flags)
 }
 
 /// The flag with this name or alias, written with dashes or underscores.
-pub(crate) fn find(name: &str) -> Option<&'static Flag> {
+pub fn find(name: &str) -> Option<&'static Flag> {
     let name = name.replace('-', "_");
     all().find(|flag| flag.names().any(|known| known == name))
 }
 
 /// Whether the value of the flag with this name may be a key, and so must never be shown.
-pub(crate) fn is_secret(name: &str) -> bool {
+pub fn is_secret(name: &str) -> bool {
     // Old scripts took a token there, or a boolean.
     find(name).is_some_and(|flag| flag.kind == Kind::Secret || flag.name == "use_auth_token")
 }
 
 /// The name of the flag that was probably meant by `name`. One that does something is the likelier.
-pub(crate) fn nearest(name: &str) -> Option<&'static str> {
+pub fn nearest(name: &str) -> Option<&'static str> {
     // Comparing takes time in proportion to the word's length, and no name is near this.
     let word = name.chars().take(100).collect::<String>().replace('-', "_").to_lowercase();
     // Other trainers' names for it. To leave one of them out would change the result.
@@ -98,11 +98,11 @@ impl Flag {
     }
 
     /// Each way to write it, since the parser does not say which one was typed.
-    pub(crate) fn spellings(&self) -> String {
+    pub fn spellings(&self) -> String {
         self.names().map(|name| format!("--{name}")).collect::<Vec<_>>().join(" or ")
     }
 
-    pub(crate) fn default_value(&self) -> Value {
+    pub fn default_value(&self) -> Value {
         if self.default.is_empty() {
             return Value::Null;
         }
@@ -115,7 +115,7 @@ impl Flag {
     }
 
     /// The typed value of `raw`. The error reads on from the flag's name and value.
-    pub(crate) fn judge(&self, raw: &Value) -> Result<Value> {
+    pub fn judge(&self, raw: &Value) -> Result<Value> {
         let parsed = self.kind.parse(raw);
         match (self.fate, parsed) {
             (Fate::Refused, Ok(value)) if value == self.default_value() => Ok(value),

@@ -5,7 +5,7 @@ use bytesize::ByteSize;
 use serde_json::Value;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(crate) enum Kind {
+pub enum Kind {
     /// A boolean that accelerate takes bare, so that SCRIPT may follow it.
     Switch,
     /// Bare, or with a value.
@@ -41,7 +41,7 @@ pub(crate) enum Kind {
 
 impl Kind {
     /// The error reads on from the flag's name and value.
-    pub(crate) fn parse(self, raw: &Value) -> Result<Value> {
+    pub fn parse(self, raw: &Value) -> Result<Value> {
         let text = scalar(raw);
         let text = text.as_deref();
         let number =
@@ -108,7 +108,7 @@ fn scalar(raw: &Value) -> Option<String> {
 }
 
 /// transformers' spellings, and YAML's `on` and `off`.
-pub(crate) fn boolean(text: &str) -> Option<bool> {
+pub fn boolean(text: &str) -> Option<bool> {
     match text.to_lowercase().as_str() {
         "true" | "t" | "yes" | "y" | "1" | "on" => Some(true),
         "false" | "f" | "no" | "n" | "0" | "off" => Some(false),
@@ -128,7 +128,7 @@ fn is_none(raw: &Value) -> bool {
 }
 
 /// Whether `raw` is one of the ways in which scripts and generated files leave a flag unused.
-pub(crate) fn says_nothing(raw: &Value) -> bool {
+pub fn says_nothing(raw: &Value) -> bool {
     match raw {
         Value::Array(list) => list.iter().all(says_nothing),
         Value::Object(map) => map.is_empty(),

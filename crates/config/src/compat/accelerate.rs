@@ -1,20 +1,20 @@
 //! The strategy that the flags of accelerate, the trainer and DeepSpeed name between them.
 
+use crate::options::Strategy;
 use anyhow::{Result, bail, ensure};
-use config::options::Strategy;
 
-use crate::deepspeed::Zero;
+use crate::compat::deepspeed::Zero;
 use crate::flags;
-use crate::settings::Settings;
+use crate::layering::Settings;
 
-pub(crate) fn offload(settings: &Settings) -> Result<bool> {
+pub fn offload(settings: &Settings) -> Result<bool> {
     let words = settings.get::<Option<Vec<String>>>("fsdp")?.unwrap_or_default();
     let by_deepspeed = Zero::asked_for(settings)?.is_some_and(|zero| zero.offloads);
     Ok(by_deepspeed || settings.get("fsdp_offload_params")? || words.iter().any(|word| word == "offload"))
 }
 
 /// There are many ways to say how to shard. The latest layer wins, and within it the latest of `claims`.
-pub(crate) fn strategy(settings: &Settings) -> Result<Strategy> {
+pub fn strategy(settings: &Settings) -> Result<Strategy> {
     let word = |name| settings.get::<String>(name).map(|word| named_strategy(&word));
     let (trainer_shards, trainer_strategy) = fsdp_words(settings)?;
     let distributed: Option<String> = settings.get("distributed_type")?;

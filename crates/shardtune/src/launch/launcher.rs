@@ -13,11 +13,11 @@ use rustix::process::{Pid, Signal, kill_process};
 use signal_hook::consts::{SIGCHLD, SIGINT, SIGKILL};
 use signal_hook::low_level::signal_name;
 
-use crate::command;
+use crate::commands;
 use crate::exit::{self, FAILED, Failure, PEER_LOST, RANK_DIED, SIGNALLED};
-use crate::settings::Settings;
-use crate::signals::Listener;
-use crate::slate::{Orders, Slate};
+use crate::launch::control_file::{Orders, Slate};
+use crate::launch::signals::Listener;
+use config::layering::Settings;
 
 /// How long the rank that failed first may take to say why, once the others have noticed.
 const LAST_WORDS: Duration = Duration::from_secs(5);
@@ -133,7 +133,7 @@ impl Rank {
     fn start(identity: &Identity, orders: &Orders<&Settings>) -> Result<Self> {
         let slate = Slate::new(orders)?;
         let process =
-            command::again(command::RANK)?.envs(identity.variables()).stdin(slate.as_stdin()?).spawn()?;
+            commands::again(commands::RANK)?.envs(identity.variables()).stdin(slate.as_stdin()?).spawn()?;
         Ok(Self { number: identity.rank, process, slate })
     }
 

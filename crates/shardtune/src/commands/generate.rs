@@ -7,7 +7,7 @@ use clap::{Arg, ArgMatches, Command, value_parser};
 use data::Prompt;
 use infer::{Ending, Generate, Sampler};
 
-use crate::command::{allow_different_base, device, option, switch};
+use crate::commands::{allow_different_base, device, option, switch};
 use crate::{exit, print};
 
 pub(crate) const NAME: &str = "generate";

@@ -2,12 +2,12 @@
 
 use std::collections::BTreeSet;
 
+use crate::Options;
+use crate::options::{Lora, LoraField};
 use anyhow::{Context, Result, ensure};
-use config::Options;
-use config::options::{Lora, LoraField};
 use serde_json::Value;
 
-use crate::settings::Settings;
+use crate::layering::Settings;
 
 /// Each flag with its field.
 const FIELDS: [(&str, &str); 6] = [
@@ -21,7 +21,7 @@ const FIELDS: [(&str, &str); 6] = [
 
 const TOKENS_FLAG: &str = "lora_trainable_token_indices";
 
-pub(crate) fn options(settings: &Settings) -> Result<Option<Lora>> {
+pub fn options(settings: &Settings) -> Result<Option<Lora>> {
     let adapter = settings.get::<Option<String>>("adapter_name_or_path")?.filter(|name| !name.is_empty());
     if !settings.get::<bool>("use_peft")? {
         if adapter.is_none() {
@@ -74,7 +74,7 @@ fn is_name(word: &Value) -> bool {
     word.as_str().is_some_and(|word| word.chars().all(|c| c.is_alphanumeric() || "_.".contains(c)))
 }
 
-pub(crate) fn note(settings: &Settings, options: &Options) -> Option<String> {
+pub fn note(settings: &Settings, options: &Options) -> Option<String> {
     let mut flags = FIELDS.into_iter().map(|(flag, _)| flag).chain([TOKENS_FLAG]);
     let flag = flags.find(|flag| options.lora.is_none() && settings.layer(flag).is_some())?;
     Some(format!("--{flag} has no effect without --use_peft: every weight is tuned"))

@@ -5,8 +5,8 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, ensure};
 use hub::UploadRepo;
 
-use crate::flags;
-use crate::settings::Settings;
+use config::flags;
+use config::layering::Settings;
 
 /// Not `Debug`, since it holds the token.
 pub(crate) struct Upload {

@@ -8,7 +8,7 @@ use anyhow::{Context, Result, ensure};
 use serde_json::{Map, Value, json};
 
 use super::{Running, Verdicts};
-use crate::command;
+use crate::commands;
 
 const WORDS: usize = 64;
 /// One head of a size that cuDNN takes.
@@ -38,7 +38,7 @@ pub(super) fn check(device: &str, ranks: usize, verdicts: &mut Verdicts) -> Resu
 /// Every step takes all rows, so the rank count does not change the numbers.
 fn losses(folder: &Path, device: &str, ranks: usize, bf16: bool) -> Result<Vec<f64>> {
     let (output, log) = (tempfile::tempdir_in(folder)?, folder.join("log"));
-    let mut sft = command::again("sft")?;
+    let mut sft = commands::again("sft")?;
     sft.current_dir(folder).env("SHARDTUNE_CACHE", folder.join("cache")).args(FLAGS.split(' '));
     sft.args(["--device", device, "--num_processes", &ranks.to_string(), "--bf16", &bf16.to_string()]);
     sft.arg("--output_dir").arg(output.path()).stdout(Stdio::null()).stderr(File::create(&log)?);
