@@ -1,4 +1,4 @@
-//! What a run says about itself, and everything that listens.
+//! The journal of a run, and everything that reads it.
 //!
 //! Training appends [`Event`]s to a [`Journal`] and calls no sink. The terminal, the loggers and the
 //! HTML page all read that file, so none of them can delay or change a step.
@@ -9,13 +9,23 @@
 //!                           └─► later, anywhere: sync, write_page
 //! ```
 //!
-//! Whatever a sink sends is a function of the journal alone. A sink that starts again therefore replays it,
-//! and repeats or skips exactly what it sent before.
+//! Each module imports only those above it in this table.
+//!
+//! | Module | Its job |
+//! |---|---|
+//! | `procfs` | Facts about the machine |
+//! | `journal` | The events, their format on disk, the writer and the readers |
+//! | `text` | Events as lines of text |
+//! | `sinks` | The `Sink` trait, its registry, and a file or folder for each sink. **A new sink goes here.** |
+//! | `process` | The reporter process that runs the sinks, its supervisor, and `shardtune sync` |
+//! | `page` | `shardtune report` |
+//! | `output_files` | What training may ask about reporting's files in an output folder |
 
 mod journal;
 mod output_files;
 mod page;
 mod process;
+mod procfs;
 mod protobuf;
 mod sinks;
 #[cfg(test)]
@@ -23,7 +33,8 @@ mod tests;
 mod text;
 
 pub use journal::{
-    End, Event, Histogram, Histograms, Journal, Level, Log, Notice, PlanSummary, Saved, Skipped, Start, Step,
+    End, Event, Histogram, Histograms, Journal, Level, Log, Notice, PlanSummary, Saved, SinkConfig, Skipped,
+    Start, Step, Watch,
 };
 pub use output_files::{
     check_journal, estimate_bytes, is_offline_run, last_export, run_start_time, written_files,
@@ -32,4 +43,3 @@ pub use page::write_page;
 pub use process::{Observers, reporter_main, sync};
 pub use sinks::trackio::TrackioConfig;
 pub use sinks::wandb::WandbRunPath;
-pub use sinks::{SinkConfig, Watch};

@@ -1,21 +1,21 @@
 //! What reporting has put into an output folder. A file counts by its contents or by the journal, never by its name.
 
-use std::fs::{self, File};
+use std::fs::File;
 use std::io::Read;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 
-use crate::journal::{Event, FILE, Run, Saved, Start};
+use crate::journal::{Event, JOURNAL_FILE, Run, Saved, SinkConfig, Start};
 use crate::page;
-use crate::sinks::{SinkConfig, tensorboard, wandb};
+use crate::sinks::REGISTRY;
 
 /// Every journal begins so.
 const FIRST_BYTES: &[u8] = br#"{"event":"start","rank_pids":"#;
 
 /// Fails unless a run may append to the journal in `output_dir`, or begin one there. Returns its path.
 pub fn check_journal(output_dir: &Path) -> Result<PathBuf> {
-    let path = output_dir.join(FILE);
+    let path = output_dir.join(JOURNAL_FILE);
     if path.symlink_metadata().is_ok() {
         ensure!(
             is_journal(&path),
@@ -40,22 +40,14 @@ fn is_journal(path: &Path) -> bool {
 
 /// The journal and what its runs' sinks wrote, as paths inside `output_dir`. The journal comes last.
 pub fn written_files(output_dir: &Path) -> Vec<PathBuf> {
-    if !is_journal(&output_dir.join(FILE)) {
+    if !is_journal(&output_dir.join(JOURNAL_FILE)) {
         return Vec::new();
     }
     let runs = Run::all(output_dir).unwrap_or_default();
-    let mut files = Vec::new();
-    for entry in fs::read_dir(output_dir.join(wandb::STATE_FOLDER)).into_iter().flatten().flatten() {
-        let name = entry.file_name().to_string_lossy().into_owned();
-        if name.split_once('.').is_some_and(|(id, _)| runs.iter().any(|run| run.id() == id)) {
-            files.push(Path::new(wandb::STATE_FOLDER).join(name));
-        }
-    }
-    for (folder, name) in runs.iter().flat_map(|run| &run.attempts).map(tensorboard::event_file) {
-        files.extend(Some(folder.join(name)).filter(|file| output_dir.join(file).is_file()));
-    }
-    files.extend(page::is_page(&output_dir.join(page::FILE)).then(|| page::FILE.into()));
-    files.push(FILE.into());
+    let mut files: Vec<_> =
+        REGISTRY.iter().flat_map(|(_, sink)| sink.written_files(output_dir, &runs)).collect();
+    files.extend(page::is_page(&output_dir.join(page::PAGE_FILE)).then(|| page::PAGE_FILE.into()));
+    files.push(JOURNAL_FILE.into());
     files
 }
 
@@ -86,10 +78,10 @@ pub fn run_start_time(output_dir: &Path) -> Option<f64> {
     Some(Run::newest(output_dir).ok()?.attempts[0].header.time)
 }
 
-/// About how many bytes the journal and TensorBoard take for so many steps, log entries and saves.
+/// About how many bytes the journal and the sinks add to the output folder for so many steps, log entries and saves.
 pub fn estimate_bytes(sinks: &SinkConfig, ranks: usize, [steps, entries, saves]: [f64; 3]) -> f64 {
-    // An entry has each rank's peak memory.
-    let journal_entry = 512 + 12 * ranks;
-    let tensorboard_entry = if sinks.tensorboard { 640 + 72 * ranks } else { 0 };
-    224.0 * steps + (journal_entry + tensorboard_entry) as f64 * entries + 448.0 * saves
+    // A log entry holds each rank's peak memory.
+    let in_journal = 512 + 12 * ranks;
+    let in_sinks: usize = sinks.enabled_sinks().map(|sink| sink.bytes_per_log_entry(ranks)).sum();
+    224.0 * steps + (in_journal + in_sinks) as f64 * entries + 448.0 * saves
 }

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use indicatif::{DecimalBytes, HumanCount};
 
-use crate::journal::{Event, Level, Log, Start};
+use crate::journal::{Event, Level, Log, PlanSummary, Start};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum LineKind {
@@ -46,7 +46,7 @@ impl std::fmt::Display for Line {
 }
 
 /// The lines with which a run begins.
-impl std::fmt::Display for crate::PlanSummary {
+impl std::fmt::Display for PlanSummary {
     fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
         let start = Event::Start(Box::new(Start { plan: self.clone(), ..Start::default() }));
         EventFormatter::default().format(&start).iter().try_for_each(|line| writeln!(f, "{line}"))
@@ -176,6 +176,14 @@ fn closing(log: &Log) -> String {
 
 pub(crate) fn format_count(n: u64, noun: &str) -> String {
     format!("{} {noun}{}", HumanCount(n), if n == 1 { "" } else { "s" })
+}
+
+pub(crate) fn shell_quote(word: &str) -> String {
+    if word.chars().all(|c| c.is_ascii_alphanumeric() || "_-./:".contains(c)) {
+        word.into()
+    } else {
+        format!("'{}'", word.replace('\'', r"'\''"))
+    }
 }
 
 /// About five significant digits.

@@ -1,15 +1,27 @@
-//! The journal: its events, its writer and its readers.
+//! The journal, `OUTPUT_DIR/events.jsonl`: an append-only file with one record on each line.
+//!
+//! `docs/journal.md` describes the format. Its keys are fixed, so a renamed field needs `serde(rename)`.
 
 mod event;
 pub(crate) mod float;
+mod host;
 mod reader;
+mod record;
+mod sink_config;
+mod staging;
+mod tail;
+mod time;
 mod writer;
 
 pub use event::{
     End, Event, Histogram, Histograms, Level, Log, Notice, PlanSummary, Saved, Skipped, Start, Step,
 };
-pub(crate) use reader::{Attempt, JsonlTail, Record, RecordReader, Run};
+pub(crate) use host::HostInfo;
+pub(crate) use reader::{Attempt, RecordReader, Run};
+pub(crate) use record::{JOURNAL_FILE, Record, random_id};
+pub use sink_config::{SinkConfig, Watch};
+pub(crate) use staging::{STATE_DIR, staging_dir};
+pub(crate) use tail::JsonlTail;
+pub(crate) use time::{format_time, now};
 pub use writer::Journal;
-pub(crate) use writer::{
-    FILE, Header, VERSION, end_partial_line, format_time, is_being_written, now, open_for_append, random_id,
-};
+pub(crate) use writer::{end_partial_line, is_being_written, open_for_append};

@@ -1,127 +1,15 @@
 //! Reads a journal, finished or still growing, in constant memory.
 
-use std::fs::File;
-use std::io::{self, BufRead, BufReader, Read, Seek, SeekFrom};
-use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use serde::Deserialize;
-use serde::de::DeserializeOwned;
 
-use crate::journal::{Event, FILE, Header, Start, VERSION};
+use super::event::{Event, Start};
+use super::record::{Header, JOURNAL_FILE, Record, VERSION};
+use super::tail::JsonlTail;
 
-/// Longer lines are not ours, and are passed over in pieces.
-const LONGEST_LINE: u64 = 64 << 20;
-
-/// Follows a file of JSON objects, one a line, that need not exist yet.
-pub(crate) struct JsonlTail {
-    path: PathBuf,
-    file: Option<BufReader<File>>,
-    /// Where `line` begins in the file.
-    offset: u64,
-    line: Vec<u8>,
-    line_is_used: bool,
-    /// Whether to start again when another file takes the name.
-    follows_name: bool,
-}
-
-impl JsonlTail {
-    pub(crate) fn new(path: PathBuf, offset: u64) -> Self {
-        Self { path, file: None, offset, line: Vec::new(), line_is_used: false, follows_name: false }
-    }
-
-    /// What is appended from now on; or all of a new file, if a new run moves this one aside.
-    pub(crate) fn from_now(path: PathBuf) -> Self {
-        let at_end = |mut file: File| Ok((file.seek(SeekFrom::End(0))?, BufReader::new(file)));
-        let (offset, file) = File::open(&path).and_then(at_end).ok().unzip();
-        Self { follows_name: file.is_some(), file, ..Self::new(path, offset.unwrap_or(0)) }
-    }
-
-    /// The next line that `parse` makes something of, or `None` at the present end of the file. Other lines
-    /// are passed over, except an unfinished last one, which is tried again when it has grown.
-    pub(crate) fn next<T>(&mut self, mut parse: impl FnMut(&str) -> Option<T>) -> Result<Option<T>> {
-        while self.read().with_context(|| format!("cannot read {}", self.path.display()))? {
-            let parsed =
-                str::from_utf8(&self.line).ok().and_then(|line| parse(line.trim_start_matches('\u{feff}')));
-            self.line_is_used =
-                parsed.is_some() || self.line.ends_with(b"\n") || self.line.len() as u64 >= LONGEST_LINE;
-            if parsed.is_some() {
-                return Ok(parsed);
-            }
-        }
-        Ok(None)
-    }
-
-    /// Reads more into `line`; false if there is no more.
-    fn read(&mut self) -> io::Result<bool> {
-        if std::mem::take(&mut self.line_is_used) {
-            self.offset += self.line.len() as u64;
-            self.line.clear();
-        }
-        let file = match &mut self.file {
-            Some(file) => file,
-            None => match File::open(&self.path) {
-                Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(false),
-                opened => {
-                    let mut file = opened?;
-                    file.seek(SeekFrom::Start(self.offset))?;
-                    self.file.insert(BufReader::with_capacity(1 << 16, file))
-                }
-            },
-        };
-        let grew = file.take(LONGEST_LINE - self.line.len() as u64).read_until(b'\n', &mut self.line)? > 0;
-        if !grew && self.follows_name {
-            let own = file.get_ref().metadata()?.ino();
-            if self.path.metadata().is_ok_and(|named| named.ino() != own) {
-                *self = Self::new(self.path.clone(), 0);
-                return self.read();
-            }
-        }
-        Ok(grew)
-    }
-}
-
-#[derive(Clone, Debug, PartialEq)]
-pub(crate) struct Record {
-    pub(crate) header: Header,
-    pub(crate) event: Event,
-}
-
-impl Record {
-    /// Two passes, one for the stamp and one for the event, are several times quicker than the buffering
-    /// behind serde's tagged enums.
-    fn parse(line: &str) -> Option<Self> {
-        #[derive(Deserialize)]
-        struct Head<'a> {
-            event: &'a str,
-            version: u32,
-            run: String,
-            seq: u64,
-            time: f64,
-            runtime: f64,
-        }
-        fn body<T: DeserializeOwned>(line: &str, kind: fn(T) -> Event) -> Option<Event> {
-            serde_json::from_str(line).ok().map(kind)
-        }
-        let Head { event, version, run, seq, time, runtime } = serde_json::from_str(line).ok()?;
-        let event = match event {
-            "start" => body(line, Event::Start),
-            "step" => body(line, Event::Step),
-            "log" => body(line, Event::Log),
-            "histograms" => body(line, Event::Histograms),
-            "notice" => body(line, Event::Notice),
-            "skipped" => body(line, Event::Skipped),
-            "saved" => body(line, Event::Saved),
-            "end" => body(line, Event::End),
-            _ => None,
-        }?;
-        let header = Header { version, run, seq, time, runtime };
-        header.is_valid().then_some(Self { header, event })
-    }
-}
-
-/// The records of one run.
+/// Reads the records of one run.
 pub(crate) struct RecordReader {
     tail: JsonlTail,
     run: String,
@@ -165,20 +53,19 @@ impl Attempt {
                 _ => None,
             }
         })?;
-        let newer = |version| {
-            anyhow::anyhow!("{} has format version {version}: use a newer shardtune", journal.path.display())
-        };
-        Ok(found.transpose().map_err(newer)?.map(|(header, start)| Self {
-            offset: journal.offset,
-            header,
-            start,
-        }))
+        match found {
+            None => Ok(None),
+            Some(Ok((header, start))) => Ok(Some(Self { offset: journal.offset(), header, start })),
+            Some(Err(version)) => {
+                bail!("{} has format version {version}: use a newer shardtune", journal.path().display())
+            }
+        }
     }
 
-    /// The run's records from this leg's start on.
+    /// The run's records, from this attempt's start event on.
     pub(crate) fn records(&self, output_dir: &Path) -> RecordReader {
         RecordReader {
-            tail: JsonlTail::new(output_dir.join(FILE), self.offset),
+            tail: JsonlTail::new(output_dir.join(JOURNAL_FILE), self.offset),
             run: self.header.run.clone(),
         }
     }
@@ -194,8 +81,12 @@ pub(crate) struct Run {
 impl Run {
     /// The runs in a folder's journal, oldest first; at least one.
     pub(crate) fn all(output_dir: &Path) -> Result<Vec<Self>> {
-        let mut journal = JsonlTail::new(output_dir.join(FILE), 0);
-        ensure!(journal.path.is_file(), "{} has no {FILE}: give a run's --output_dir", output_dir.display());
+        let mut journal = JsonlTail::new(output_dir.join(JOURNAL_FILE), 0);
+        ensure!(
+            journal.path().is_file(),
+            "{} has no {JOURNAL_FILE}: give a run's --output_dir",
+            output_dir.display()
+        );
         let mut runs: Vec<Self> = Vec::new();
         while let Some(attempt) = Attempt::next(&mut journal)? {
             match runs.last_mut() {
@@ -203,7 +94,7 @@ impl Run {
                 _ => runs.push(Self { dir: output_dir.into(), attempts: vec![attempt] }),
             }
         }
-        ensure!(!runs.is_empty(), "{} has no start event: no run has begun there", journal.path.display());
+        ensure!(!runs.is_empty(), "{} has no start event: no run has begun there", journal.path().display());
         Ok(runs)
     }
 
@@ -219,7 +110,7 @@ impl Run {
         &self.attempts[0].header.run
     }
 
-    pub(crate) fn last(&self) -> &Attempt {
+    pub(crate) fn last_attempt(&self) -> &Attempt {
         &self.attempts[self.attempts.len() - 1]
     }
 

@@ -1,42 +1,22 @@
-//! The journal, `OUTPUT_DIR/events.jsonl`: one record a line, only ever appended to.
+//! Appends to the journal.
 //!
-//! Its writer holds a lock on it, which keeps a second job out of the folder and tells readers that the
-//! run is alive.
+//! The writer holds a lock on the file. That keeps a second job out of the folder, and tells readers that the run
+//! is alive.
 
 use std::fs::{self, File, TryLockError};
 use std::io::{self, Write};
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 use std::thread;
-use std::time::{Duration, SystemTime};
+use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
-use serde::{Deserialize, Serialize};
+use serde::Serialize;
 
-use crate::journal::{End, Event, Start};
-use crate::sinks::wandb;
-
-pub(crate) const FILE: &str = "events.jsonl";
-pub(crate) const VERSION: u32 = 1;
-
-/// What every line holds besides its event.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub(crate) struct Header {
-    pub(crate) version: u32,
-    pub(crate) run: String,
-    pub(crate) seq: u64,
-    /// Unix seconds.
-    pub(crate) time: f64,
-    /// Seconds since the run began, less the pauses before its resumes.
-    pub(crate) runtime: f64,
-}
-
-impl Header {
-    /// The id becomes part of file names, and the next record's number is one more.
-    pub(crate) fn is_valid(&self) -> bool {
-        self.run.bytes().all(|byte| byte.is_ascii_alphanumeric()) && self.seq < 1 << 53
-    }
-}
+use super::event::{End, Event, Start};
+use super::record::{Header, JOURNAL_FILE, VERSION, random_id};
+use super::staging;
+use super::time::now;
 
 #[derive(Serialize)]
 struct Line<'a> {
@@ -72,7 +52,7 @@ impl Journal {
                 *value = format!("<{}>", key.to_uppercase()).into();
             }
         }
-        journal.stages_checkpoints = start.sinks.uploads_checkpoints();
+        journal.stages_checkpoints = start.sinks.stage_checkpoints;
         let warnings = std::mem::take(&mut start.sinks.warnings);
         journal.append(Event::Start(Box::new(start)));
         warnings.into_iter().for_each(|text| journal.append(Event::warning(text)));
@@ -101,7 +81,7 @@ impl Journal {
     /// Records `event`. It cannot fail: training goes on without a journal, after one warning.
     pub fn append(&mut self, event: Event) {
         let given_up = match &event {
-            Event::Saved(saved) if self.stages_checkpoints => wandb::stage(&self.dir, &self.next, saved),
+            Event::Saved(saved) if self.stages_checkpoints => staging::stage(&self.dir, &self.next, saved),
             _ => 0,
         };
         self.next.time = now();
@@ -112,7 +92,7 @@ impl Journal {
         if let Err(error) = written
             && !std::mem::replace(&mut self.warned, true)
         {
-            let path = self.dir.join(FILE);
+            let path = self.dir.join(JOURNAL_FILE);
             // On a thread of its own, since the terminal may be blocked.
             let _ = thread::Builder::new().spawn(move || {
                 let path = path.display();
@@ -134,7 +114,7 @@ impl Journal {
     }
 
     fn open(dir: &Path) -> Result<Self> {
-        let path = dir.join(FILE);
+        let path = dir.join(JOURNAL_FILE);
         let file = fs::create_dir_all(dir)
             .and_then(|()| open_for_append(&path))
             .with_context(|| format!("cannot write {}", path.display()))?;
@@ -163,7 +143,7 @@ impl Journal {
 
 /// Whether a job is training into `output_dir` now.
 pub(crate) fn is_being_written(output_dir: &Path) -> bool {
-    File::open(output_dir.join(FILE))
+    File::open(output_dir.join(JOURNAL_FILE))
         .is_ok_and(|file| matches!(file.try_lock_shared(), Err(TryLockError::WouldBlock)))
 }
 
@@ -195,22 +175,4 @@ fn last_header(file: &File) -> io::Result<Option<Header>> {
         }
         window *= 4;
     }
-}
-
-/// Unix seconds, to the microsecond.
-pub(crate) fn now() -> f64 {
-    SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_micros() as f64 / 1e6
-}
-
-/// Unix seconds as a date in UTC, in `strftime`'s notation.
-pub(crate) fn format_time(time: f64, format: &str) -> String {
-    jiff::Timestamp::from_microsecond((time * 1e6).round() as i64)
-        .unwrap_or_default()
-        .strftime(format)
-        .to_string()
-}
-
-/// An id in W&B's alphabet.
-pub(crate) fn random_id(length: usize) -> String {
-    (0..length).map(|_| fastrand::digit(36)).collect()
 }

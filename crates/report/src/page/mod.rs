@@ -16,12 +16,11 @@ use serde_json::{Value, json};
 
 use self::curve::Curve;
 use self::losses::Losses;
+pub(crate) use self::output::{PAGE_FILE, is_page};
 use crate::journal::{self, End, Event, Log, Record, Run, Step, format_time};
 use crate::text::{self, EventFormatter, LineKind, format_duration, format_speed};
 
-pub(crate) const FILE: &str = "report.html";
 const MOST_NOTES: usize = 200;
-const TITLE: &str = "<title>shardtune report</title>";
 
 /// Writes the last run of each of `output_dirs`, finished or not, to one page, and returns its path. That is
 /// `output`, or else `report.html` in the first folder.
@@ -40,13 +39,6 @@ pub fn write_page(output_dirs: &[PathBuf], output: Option<&Path>) -> Result<Path
     Ok(path)
 }
 
-/// Whether `path` is a page that shardtune wrote, and not a link to one. Every release's pages begin alike,
-/// up to the end of the title.
-pub(crate) fn is_page(path: &Path) -> bool {
-    let head = include_str!("page.html").split_inclusive(TITLE).next().expect("the template is not empty");
-    !path.is_symlink() && output::begins_with(path, head)
-}
-
 fn describe(output_dir: &Path) -> Result<Value> {
     let running = journal::is_being_written(output_dir);
     let run = Run::newest(output_dir)?;
@@ -57,7 +49,7 @@ fn describe(output_dir: &Path) -> Result<Value> {
     while let Some(record) = records.next()? {
         summary.add(record);
     }
-    let start = &run.last().start;
+    let start = &run.last_attempt().start;
     let state = match &summary.end {
         Some(End { exit_code: 0, .. }) => "finished".into(),
         Some(End { exit_code, .. }) => format!("ended with code {exit_code}"),

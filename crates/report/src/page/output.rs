@@ -7,14 +7,16 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 
-use super::{FILE, is_page};
-use crate::journal;
+use crate::journal::JOURNAL_FILE;
+
+pub(crate) const PAGE_FILE: &str = "report.html";
+const TITLE: &str = "<title>shardtune report</title>";
 
 /// `output` if it was given, and otherwise the default path. Fails if what lies there must be kept.
 pub(super) fn choose(output_dirs: &[PathBuf], output: Option<&Path>) -> Result<PathBuf> {
     if let Some(path) = output {
         let (name, target) = (path.display(), path.canonicalize().unwrap_or_else(|_| path.into()));
-        let is_journal = path.ends_with(journal::FILE) || target.ends_with(journal::FILE);
+        let is_journal = path.ends_with(JOURNAL_FILE) || target.ends_with(JOURNAL_FILE);
         ensure!(!is_journal, "{name} is a journal: give --output another name");
         ensure!(path.exists() || !path.is_symlink(), "{name} is a broken link: give --output another name");
         // Nothing is lost in a pipe, or in an empty file such as `mktemp` makes.
@@ -25,7 +27,7 @@ pub(super) fn choose(output_dirs: &[PathBuf], output: Option<&Path>) -> Result<P
         );
         return Ok(path.into());
     }
-    let path = output_dirs.first().context("give a run's --output_dir")?.join(FILE);
+    let path = output_dirs.first().context("give a run's --output_dir")?.join(PAGE_FILE);
     let name = path.display();
     // The folder may be a stranger's, so a link in it is not followed.
     ensure!(!path.is_symlink(), "{name} is a link; give --output");
@@ -33,8 +35,16 @@ pub(super) fn choose(output_dirs: &[PathBuf], output: Option<&Path>) -> Result<P
     Ok(path)
 }
 
-/// Only a regular file is opened, because opening a pipe would wait for its writer.
-pub(super) fn begins_with(path: &Path, text: &str) -> bool {
+/// Whether `path` is a page that shardtune wrote, and not a link to one.
+///
+/// The pages of all releases must be the same up to the end of the title.
+pub(crate) fn is_page(path: &Path) -> bool {
+    let head = include_str!("page.html").split_inclusive(TITLE).next().expect("the template is not empty");
+    !path.is_symlink() && begins_with(path, head)
+}
+
+/// This opens only a regular file, because opening a pipe would wait for its writer.
+fn begins_with(path: &Path, text: &str) -> bool {
     let mut head = vec![0; text.len()];
     path.is_file()
         && File::open(path).and_then(|mut file| file.read_exact(&mut head)).is_ok()

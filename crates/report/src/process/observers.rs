@@ -6,8 +6,8 @@ use std::sync::mpsc;
 use std::thread::{self, JoinHandle};
 
 use super::supervisor::Supervisor;
-use crate::journal::{self, Attempt, End, FILE, Journal, JsonlTail};
-use crate::sinks::{SinkConfig, terminal};
+use crate::journal::{self, Attempt, End, JOURNAL_FILE, Journal, JsonlTail, SinkConfig};
+use crate::sinks::terminal;
 use crate::text::{Line, LineKind};
 
 /// The terminal view and the reporter of the next run to begin in a folder.
@@ -27,7 +27,7 @@ impl Observers {
     /// W&B's Stop button arrives at this process as SIGINT.
     pub fn start(output_dir: &Path, sinks: &SinkConfig, reporter: Command, progress_bar: bool) -> Self {
         let dir = output_dir.to_owned();
-        let journal = || JsonlTail::from_now(dir.join(FILE));
+        let journal = || JsonlTail::from_now(dir.join(JOURNAL_FILE));
         let (screen, status_lines) = mpsc::channel();
         let terminal = thread::spawn({
             let (dir, journal) = (dir.clone(), journal());
@@ -37,7 +37,11 @@ impl Observers {
                 }
             }
         });
-        let supervisor = sinks.any().then(|| Supervisor::start(&dir, journal(), reporter, screen.clone()));
+        let supervisor = sinks
+            .enabled_sinks()
+            .next()
+            .is_some()
+            .then(|| Supervisor::start(&dir, journal(), reporter, screen.clone()));
         Self { journal: journal(), dir, screen, terminal, supervisor }
     }
 

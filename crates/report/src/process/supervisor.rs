@@ -15,7 +15,7 @@ use rustix::process::{Signal, getpid, kill_process};
 use super::tracker::StatusTracker;
 use crate::journal::{Attempt, JsonlTail, Run};
 use crate::sinks::context::Status;
-use crate::sinks::wandb::{self, WandbSettings};
+use crate::sinks::wandb::{self, InitArgs, WandbSettings};
 use crate::text::{Line, LineKind};
 
 /// After training, the longest wait without progress.
@@ -146,7 +146,7 @@ impl Monitor {
             if limit.is_some_and(|limit| waited >= limit) {
                 return Some("WANDB_FINISH_TIMEOUT has passed".into());
             }
-            if waited > Duration::from_secs(2) && self.attempt.start.sinks.wandb.is_some() {
+            if waited > Duration::from_secs(2) && self.attempt.start.sinks.is_enabled(wandb::NAME) {
                 self.show(Status::Info("training is over; waiting while the rest is delivered".into()));
             }
         }
@@ -213,9 +213,10 @@ impl Monitor {
     }
 
     fn explain(&self, why: &str) {
-        let text = match (&self.attempt.start.sinks.wandb, Run::find(&self.dir, &self.attempt.header.run)) {
-            (Some(target), Ok(run)) if !target.offline => {
-                let command = wandb::sync_command(&self.dir, target);
+        let wandb_args = InitArgs::recorded_in(&self.attempt.start.sinks);
+        let text = match (wandb_args, Run::find(&self.dir, &self.attempt.header.run)) {
+            (Some(args), Ok(run)) if !args.offline => {
+                let command = wandb::sync_command(&self.dir, &args);
                 format!(
                     "{}\nNothing is lost. To send the rest, run:\n{command}",
                     self.tracker.shortfall(&run, why)

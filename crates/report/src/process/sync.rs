@@ -27,7 +27,7 @@ pub fn sync(output_dir: &Path, address: &WandbRunPath) -> Result<()> {
 pub(crate) fn sync_with(output_dir: &Path, address: &WandbRunPath, settings: &WandbSettings) -> Result<()> {
     let settings = &settings.distrusting(output_dir)?;
     ensure!(settings.mode()? != Mode::Disabled, "W&B is disabled: set WANDB_MODE=online to send this run");
-    address.check()?;
+    address.validate()?;
     let running = journal::is_being_written(output_dir);
     let runs = Run::all(output_dir)?;
     let (last, earlier) = runs.split_last().expect("a journal has a run");
@@ -47,7 +47,7 @@ fn send(run: &Run, address: &WandbRunPath, settings: &WandbSettings, running: bo
         let (run, address, settings) = (run.clone(), address.clone(), settings.clone());
         move || {
             let outcome = Delivery::new(&run, &settings, &address, &ctx)
-                .and_then(|delivery| wandb::deliver(&delivery, !running));
+                .and_then(|delivery| wandb::send_online(&delivery, !running));
             ctx.send(Status::Done(outcome.err().map(|error| format!("{error:#}"))));
         }
     });

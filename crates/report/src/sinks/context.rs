@@ -1,59 +1,62 @@
-//! What passes between the sinks and whoever waits for them: the observers, or `sync`.
+//! The channel between running sinks and whoever waits for them: the supervisor, or `shardtune sync`.
 
-use std::sync::{Condvar, Mutex, PoisonError};
+use std::sync::{Arc, Condvar, Mutex, PoisonError};
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
+/// A message from a sink or from the reporter process.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) enum Status {
-    /// The reporter process still runs.
+    /// The reporter process is still running.
     Heartbeat,
-    /// A piece of work is done. It is named, so that doing it again does not pass for progress.
+    /// A piece of work is done. It has a name, so that repeating it does not count as progress.
     Progress(String),
-    /// How many of the run's log entries W&B holds.
+    /// W&B holds this many of the run's log entries.
     RowsDelivered(u64),
+    /// A message about W&B for the user.
     Info(String),
     Warning(String),
-    /// A request failed and will be repeated.
+    /// A request failed for this reason, and will be retried.
     Retrying(String),
+    /// The request that was being retried has succeeded.
     Recovered,
     /// Someone pressed Stop on the run's page.
     StopRequested,
-    /// Every sink has finished; with the reason if W&B does not have everything.
+    /// Every sink has finished. If something is undelivered, this holds the reason.
     Done(Option<String>),
 }
 
+/// Carries statuses out of a sink, and the end of the run into it. Clones share both.
+#[derive(Clone)]
 pub(crate) struct SinkContext {
-    send: Box<dyn Fn(Status) + Send + Sync>,
-    ended: Mutex<bool>,
-    changed: Condvar,
+    on_status: Arc<dyn Fn(Status) + Send + Sync>,
+    ended: Arc<(Mutex<bool>, Condvar)>,
 }
 
 impl SinkContext {
-    pub(crate) fn new(send: impl Fn(Status) + Send + Sync + 'static) -> Self {
-        Self { send: Box::new(send), ended: Mutex::new(false), changed: Condvar::new() }
+    pub(crate) fn new(on_status: impl Fn(Status) + Send + Sync + 'static) -> Self {
+        Self { on_status: Arc::new(on_status), ended: Arc::default() }
     }
 
     pub(crate) fn send(&self, status: Status) {
-        (self.send)(status);
+        (self.on_status)(status);
     }
 
-    /// Says that the journal will not grow any more.
+    /// Announces that the journal will not grow any more.
     pub(crate) fn set_ended(&self) {
-        *self.ended.lock().unwrap_or_else(PoisonError::into_inner) = true;
-        self.changed.notify_all();
+        let (ended, changed) = &*self.ended;
+        *ended.lock().unwrap_or_else(PoisonError::into_inner) = true;
+        changed.notify_all();
     }
 
-    /// Sleeps for `time`, or until the run is over, and says whether it is. A reader that finds the end of
-    /// the journal after a true answer has seen everything.
-    pub(crate) fn wait_for_end(&self, time: Duration) -> bool {
-        let ended = self.ended.lock().unwrap_or_else(PoisonError::into_inner);
-        *self
-            .changed
-            .wait_timeout_while(ended, time, |ended| !*ended)
-            .unwrap_or_else(PoisonError::into_inner)
-            .0
+    /// Sleeps until the run ends or `timeout` passes, and returns whether the run has ended.
+    ///
+    /// A reader that reaches the end of the journal after this has returned true has seen every record.
+    pub(crate) fn wait_for_end(&self, timeout: Duration) -> bool {
+        let (ended, changed) = &*self.ended;
+        let ended = ended.lock().unwrap_or_else(PoisonError::into_inner);
+        *changed.wait_timeout_while(ended, timeout, |ended| !*ended).unwrap_or_else(PoisonError::into_inner).0
     }
 
     pub(crate) fn has_ended(&self) -> bool {

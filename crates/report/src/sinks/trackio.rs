@@ -1,88 +1,107 @@
-//! Trackio's inbox: files of JSON lines that its dashboard moves into its database, and then deletes.
+//! Trackio, through its inbox: files of JSON lines that its dashboard moves into its database and then deletes.
 //!
-//! Trackio takes each `log_id` once, so a reporter that starts again just writes the whole run again.
+//! Trackio takes each `log_id` once, so a restarted reporter simply writes the whole run again.
 
+use std::ffi::OsStr;
+use std::fs;
 use std::io::Write;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
-use std::{env, fs};
 
 use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
 use tempfile::NamedTempFile;
 
-use crate::journal::{Event, Record, Run, float, format_time};
-use crate::sinks::context::{SinkContext, Status};
+use super::context::{SinkContext, Status};
+use super::sink::{Outcome, Sink, SinkOptions};
+use crate::journal::{Event, Record, Run, SinkConfig, float, format_time};
+
+pub(super) const NAME: &str = "trackio";
 
 const INBOX_VERSION: u32 = 1;
-/// How often the dashboard looks into its inbox.
-const PERIOD: Duration = Duration::from_secs(15);
-const MOST_ROWS_IN_A_FILE: usize = 1000;
-/// A project is a file name to Trackio, and one that it cannot open holds up its whole inbox.
-const LONGEST_PROJECT: usize = 200;
+/// The dashboard polls its inbox this often.
+const WRITE_INTERVAL: Duration = Duration::from_secs(15);
+const MAX_ROWS_PER_FILE: usize = 1000;
+/// Trackio uses the project as a file name, and one that it cannot open blocks its whole inbox.
+const MAX_PROJECT_BYTES: usize = 200;
+
+pub(crate) struct Trackio;
+
+impl Sink for Trackio {
+    fn configure(&self, options: &SinkOptions, config: &mut SinkConfig) -> Result<()> {
+        let project = options.project;
+        ensure!(
+            (1..=MAX_PROJECT_BYTES).contains(&project.len()),
+            "--project must be a name of 1 to {MAX_PROJECT_BYTES} bytes"
+        );
+        ensure!(
+            !project.starts_with("registry-"),
+            "--project must not begin with `registry-`, which Trackio keeps for itself"
+        );
+        let folder = options.env.get(OsStr::new("TRACKIO_DIR")).filter(|folder| !folder.is_empty());
+        let folder = folder.map_or_else(|| options.hf_home.join("trackio"), PathBuf::from);
+        config
+            .enable(NAME, TrackioConfig { project: project.into(), folder: folder.to_string_lossy().into() });
+        Ok(())
+    }
+
+    fn follow(&self, run: &Run, ctx: &SinkContext) -> Result<Outcome> {
+        let config =
+            run.last_attempt().start.sinks.trackio().context("the journal names no Trackio project")?;
+        write_run(&config, run, ctx).context("Trackio's copy of the run is incomplete")?;
+        Ok(Outcome::Delivered)
+    }
+}
 
 /// Where a run goes in Trackio.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct TrackioConfig {
     pub project: String,
     /// Trackio's own folder, which holds its databases and its inbox.
     pub folder: String,
 }
 
-impl TrackioConfig {
-    pub(crate) fn new(project: String, hf_home: &Path) -> Self {
-        let named = env::var_os("TRACKIO_DIR").filter(|folder| !folder.is_empty());
-        let folder = named.map_or_else(|| hf_home.join("trackio"), PathBuf::from);
-        Self { project, folder: folder.to_string_lossy().into_owned() }
+impl SinkConfig {
+    pub fn trackio(&self) -> Option<TrackioConfig> {
+        self.settings(NAME)
     }
+}
 
-    pub(crate) fn check(&self) -> Result<()> {
-        ensure!(
-            (1..=LONGEST_PROJECT).contains(&self.project.len()),
-            "--project must be a name of 1 to {LONGEST_PROJECT} bytes"
-        );
-        ensure!(
-            !self.project.starts_with("registry-"),
-            "--project must not begin with `registry-`, which Trackio keeps for itself"
-        );
-        Ok(())
-    }
-
-    /// Follows the run until it is over. It begins with the first leg, whose reporter may have been killed.
-    pub(crate) fn write(&self, run: &Run, ctx: &SinkContext) -> Result<()> {
-        let mut rows = Rows::new(&self.project, run);
-        let (mut records, mut ended) = (run.records(), false);
-        loop {
-            let mut waiting = Vec::new();
-            while waiting.len() < MOST_ROWS_IN_A_FILE
-                && let Some(record) = records.next()?
-            {
-                waiting.extend(rows.feed(record));
+/// Writes every attempt of the run, because the reporter of an earlier one may have been killed.
+fn write_run(config: &TrackioConfig, run: &Run, ctx: &SinkContext) -> Result<()> {
+    let mut builder = RowBuilder::new(&config.project, run);
+    let (mut records, mut ended) = (run.records(), false);
+    loop {
+        let mut batch = Vec::new();
+        while batch.len() < MAX_ROWS_PER_FILE
+            && let Some(record) = records.next()?
+        {
+            batch.extend(builder.feed(record));
+        }
+        if let Some((first, last)) = batch.first().zip(batch.last()) {
+            // A name always has the same content, so the dashboard never deletes rows that it has not read.
+            let name = format!("shardtune-{}-{:012}-{:012}.jsonl", run.id(), first.seq, last.seq);
+            write_to_inbox(config, &name, &batch)
+                .with_context(|| format!("cannot write in {}", config.folder))?;
+            ctx.send(Status::Progress(format!("Trackio up to event {}", last.seq)));
+        }
+        if batch.len() < MAX_ROWS_PER_FILE {
+            if ended {
+                return Ok(());
             }
-            if let [first, .., last] | [first @ last] = &waiting[..] {
-                // One name has one content, so the dashboard never deletes rows that it has not read.
-                let name = format!("shardtune-{}-{:012}-{:012}.jsonl", run.id(), first.seq, last.seq);
-                self.post(&name, &waiting).with_context(|| format!("cannot write in {}", self.folder))?;
-                ctx.send(Status::Progress(format!("Trackio up to event {}", last.seq)));
-            }
-            if waiting.len() < MOST_ROWS_IN_A_FILE {
-                if ended {
-                    return Ok(());
-                }
-                ended = ctx.wait_for_end(PERIOD);
-            }
+            ended = ctx.wait_for_end(WRITE_INTERVAL);
         }
     }
+}
 
-    fn post(&self, name: &str, rows: &[Row]) -> Result<()> {
-        let inbox = Path::new(&self.folder).join("inbox");
-        fs::create_dir_all(&inbox)?;
-        let mut file = NamedTempFile::new_in(&inbox)?;
-        file.write_all(rows.iter().map(|row| row.line.as_str()).collect::<String>().as_bytes())?;
-        file.persist(inbox.join(name))?;
-        Ok(())
-    }
+fn write_to_inbox(config: &TrackioConfig, name: &str, rows: &[Row]) -> Result<()> {
+    let inbox = Path::new(&config.folder).join("inbox");
+    fs::create_dir_all(&inbox)?;
+    let mut file = NamedTempFile::new_in(&inbox)?;
+    file.write_all(rows.iter().map(|row| row.line.as_str()).collect::<String>().as_bytes())?;
+    file.persist(inbox.join(name))?;
+    Ok(())
 }
 
 struct Row {
@@ -90,17 +109,17 @@ struct Row {
     line: String,
 }
 
-/// Turns events into what transformers' callback would log.
-struct Rows<'a> {
+/// Turns events into the rows that transformers' `TrackioCallback` would log.
+struct RowBuilder<'a> {
     project: &'a str,
     id: &'a str,
     name: &'a str,
     created: f64,
-    /// Of the last start, until a row has carried it.
+    /// The config of the last start event, until a row has carried it.
     config: Option<Map<String, Value>>,
 }
 
-impl<'a> Rows<'a> {
+impl<'a> RowBuilder<'a> {
     fn new(project: &'a str, run: &'a Run) -> Self {
         let first = &run.attempts[0];
         let id = first.start.original_run_id.as_deref().unwrap_or(run.id());
@@ -113,8 +132,8 @@ impl<'a> Rows<'a> {
         let mut log = match event {
             Event::Log(log) => log,
             Event::Start(start) => {
-                let settings = start.logger_config().into_iter().map(|(key, x)| (key, untagged(x)));
-                self.config = Some(settings.chain([("_Created".into(), time(self.created))]).collect());
+                let config = start.logger_config().into_iter().map(|(key, x)| (key, untagged(x)));
+                self.config = Some(config.chain([("_Created".into(), timestamp(self.created))]).collect());
                 return None;
             }
             _ => return None,
@@ -131,7 +150,7 @@ impl<'a> Rows<'a> {
             "run_id": self.id,
             "log_id": format!("{}-{}", header.run, header.seq),
             "step": log.step,
-            "timestamp": time(header.time),
+            "timestamp": timestamp(header.time),
             "metrics": metrics,
             "config": self.config.take(),
         });
@@ -139,11 +158,11 @@ impl<'a> Rows<'a> {
     }
 }
 
-/// Trackio writes NaN and the infinities as the bare strings that the journal wraps.
+/// Trackio writes NaN and the infinities as plain strings, without the journal's `$float` wrapper.
 fn untagged(value: Value) -> Value {
     value.get(float::TAG).cloned().unwrap_or(value)
 }
 
-fn time(seconds: f64) -> Value {
+fn timestamp(seconds: f64) -> Value {
     format_time(seconds, "%Y-%m-%dT%H:%M:%S%.6f+00:00").into()
 }

@@ -9,7 +9,8 @@ use tempfile::tempdir;
 use super::{finished, record, settings, sinks, start, train};
 use crate::WandbRunPath;
 use crate::journal::Run;
-use crate::sinks::tensorboard;
+use crate::sinks::sink::Sink;
+use crate::sinks::tensorboard::TensorBoard;
 use crate::sinks::wandb::{Delivery, write_offline};
 
 fn only_entry(dir: &Path) -> PathBuf {
@@ -27,14 +28,14 @@ fn a_restart_completes_tensorboards_file_with_the_same_bytes() {
     let dir = tempdir().unwrap();
     record(dir.path(), start(sinks("tensorboard", &[]).unwrap()), 0, |journal| train(journal, 1..=4));
     let run = &Run::all(dir.path()).unwrap()[0];
-    tensorboard::write(run, &finished()).unwrap();
+    TensorBoard.follow(run, &finished()).unwrap();
     let path = only_entry(&only_entry(&dir.path().join("runs")));
     let whole = fs::read(&path).unwrap();
     // The first record's length, 24, and that length's masked checksum, as in every TensorBoard file.
     assert_eq!(whole[..12], *b"\x18\0\0\0\0\0\0\0\xa3\x7f\x4b\x22");
     assert_eq!(occurrences(&whole, &[&b"train/loss\x15"[..], &0.25_f32.to_le_bytes()].concat()), 1);
     fs::write(&path, &whole[..whole.len() / 2]).unwrap();
-    tensorboard::write(run, &finished()).unwrap();
+    TensorBoard.follow(run, &finished()).unwrap();
     assert_eq!(fs::read(&path).unwrap(), whole);
 }
 

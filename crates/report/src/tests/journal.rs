@@ -4,7 +4,7 @@ use serde_json::json;
 use tempfile::tempdir;
 
 use super::{log, record, start, train};
-use crate::journal::{FILE, Record, Run, float, is_being_written};
+use crate::journal::{JOURNAL_FILE, Record, Run, float, is_being_written};
 use crate::{Event, Journal, SinkConfig, Start, Watch};
 
 fn read(run: &Run) -> Vec<Record> {
@@ -23,7 +23,7 @@ fn numbers_come_back_bit_for_bit_from_standard_json() {
         panic!("not a log entry")
     };
     assert_eq!(entry.metrics.iter().map(|(_, x)| x.to_bits()).collect::<Vec<_>>(), values.map(f64::to_bits));
-    for line in fs::read_to_string(dir.path().join(FILE)).unwrap().lines() {
+    for line in fs::read_to_string(dir.path().join(JOURNAL_FILE)).unwrap().lines() {
         assert_eq!(serde_json::from_str::<serde_json::Value>(line).unwrap()["version"], 1);
     }
 }
@@ -31,7 +31,7 @@ fn numbers_come_back_bit_for_bit_from_standard_json() {
 #[test]
 fn a_journal_torn_at_any_byte_opens_and_goes_on() {
     let dir = tempdir().unwrap();
-    let path = dir.path().join(FILE);
+    let path = dir.path().join(JOURNAL_FILE);
     record(dir.path(), start(SinkConfig::default()), 0, |journal| journal.append(Event::info("naïve ✓")));
     let whole = fs::read(&path).unwrap();
     let ends: Vec<_> = (0..whole.len()).filter(|&i| whole[i] == b'\n').collect();
@@ -48,7 +48,7 @@ fn a_journal_torn_at_any_byte_opens_and_goes_on() {
 #[test]
 fn a_follower_waits_for_the_rest_of_a_line() {
     let dir = tempdir().unwrap();
-    let path = dir.path().join(FILE);
+    let path = dir.path().join(JOURNAL_FILE);
     record(dir.path(), start(SinkConfig::default()), 0, |journal| train(journal, 1..=2));
     let (whole, run) = (fs::read(&path).unwrap(), Run::all(dir.path()).unwrap().remove(0));
     let (expected, mut follower, mut seen) = (read(&run), run.records(), Vec::new());
@@ -64,9 +64,12 @@ fn an_editors_copy_reads_the_same() {
     let dir = tempdir().unwrap();
     record(dir.path(), start(SinkConfig::default()), 0, |journal| train(journal, 1..=2));
     let expected = read(&Run::all(dir.path()).unwrap()[0]);
-    let text = fs::read_to_string(dir.path().join(FILE)).unwrap();
-    fs::write(dir.path().join(FILE), format!("\u{feff}{}", text.trim_end().replace('\n', "\r\n\r\n")))
-        .unwrap();
+    let text = fs::read_to_string(dir.path().join(JOURNAL_FILE)).unwrap();
+    fs::write(
+        dir.path().join(JOURNAL_FILE),
+        format!("\u{feff}{}", text.trim_end().replace('\n', "\r\n\r\n")),
+    )
+    .unwrap();
     assert_eq!(read(&Run::all(dir.path()).unwrap()[0]), expected);
 }
 
@@ -78,7 +81,7 @@ fn a_fresh_start_is_a_new_run_and_keeps_the_old() {
     }
     let runs = Run::all(dir.path()).unwrap();
     assert_eq!(runs.iter().map(|run| run.count_logs().unwrap()).collect::<Vec<_>>(), [2, 3]);
-    assert_eq!(runs[1].last().header.seq, 0);
+    assert_eq!(runs[1].last_attempt().header.seq, 0);
 }
 
 #[test]
@@ -95,7 +98,7 @@ fn one_job_at_a_time_has_a_folder() {
 #[test]
 fn a_full_disk_does_not_stop_training() {
     let dir = tempdir().unwrap();
-    std::os::unix::fs::symlink("/dev/full", dir.path().join(FILE)).unwrap();
+    std::os::unix::fs::symlink("/dev/full", dir.path().join(JOURNAL_FILE)).unwrap();
     let mut journal = Journal::begin(dir.path(), Start::default()).expect("a write that fails is no error");
     train(&mut journal, 1..=3);
 }
@@ -105,7 +108,7 @@ fn tokens_are_masked() {
     let dir = tempdir().unwrap();
     let config = json!({"hub_token": "hf_secret", "max_grad_norm": float::to_json(f64::INFINITY)});
     record(dir.path(), Start { config: config.as_object().unwrap().clone(), ..Start::default() }, 0, |_| {});
-    let text = fs::read_to_string(dir.path().join(FILE)).unwrap();
+    let text = fs::read_to_string(dir.path().join(JOURNAL_FILE)).unwrap();
     assert!(text.contains(r#"{"hub_token":"<HUB_TOKEN>","max_grad_norm":{"$float":"Infinity"}}"#), "{text}");
 }
 
@@ -117,7 +120,7 @@ fn what_is_no_journal_of_ours_is_refused() {
     for (text, words) in
         [("\0\0 nonsense\n", "no start event"), (r#"{"event":"start","version":2}"#, "version 2")]
     {
-        fs::write(dir.path().join(FILE), text).unwrap();
+        fs::write(dir.path().join(JOURNAL_FILE), text).unwrap();
         assert!(refusal().contains(words), "{}", refusal());
     }
 }

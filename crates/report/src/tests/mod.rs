@@ -13,8 +13,9 @@ use std::path::Path;
 use anyhow::Result;
 
 use crate::sinks::context::SinkContext;
+use crate::sinks::sink::SinkOptions;
 use crate::sinks::wandb::WandbSettings;
-use crate::{End, Event, Journal, Log, PlanSummary, SinkConfig, Start, Step, TrackioConfig};
+use crate::{End, Event, Journal, Log, PlanSummary, SinkConfig, Start, Step};
 
 type Env<'a> = &'a [(&'a str, &'a str)];
 
@@ -23,7 +24,9 @@ fn settings(env: Env) -> Result<WandbSettings> {
 }
 
 fn sinks(report_to: &str, env: Env) -> Result<SinkConfig> {
-    SinkConfig::with_settings(&[report_to.into()], &TrackioConfig::default(), || settings(env))
+    let env = env.iter().map(|&(key, value)| (key.into(), value.into())).collect();
+    let options = SinkOptions { project: "tuning", hf_home: Path::new("unused"), env };
+    SinkConfig::with_options(&[report_to.into()], &options)
 }
 
 fn start(sinks: SinkConfig) -> Start {

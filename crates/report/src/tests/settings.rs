@@ -47,11 +47,11 @@ fn the_environment_beats_the_local_file_which_beats_the_global() {
     )
     .unwrap();
     let env = [("HOME", root), ("WANDB_DIR", root), ("WANDB_BASE_URL", "http://env/")];
-    let target = json!(sinks("wandb", &env).unwrap().wandb);
+    let target = &json!(sinks("wandb", &env).unwrap())["wandb"];
     assert_eq!(target["address"], json!({"entity": "local", "project": null, "id": null}));
     assert_eq!((&target["offline"], &target["base_url"]), (&json!(true), &json!("http://env")));
     let in_sweep = sinks("wandb", &[env[0], env[1], ("WANDB_SWEEP_ID", "abc")]).unwrap();
-    assert_eq!(json!(in_sweep.wandb)["address"]["project"], "in-sweeps");
+    assert_eq!(json!(in_sweep)["wandb"]["address"]["project"], "in-sweeps");
 }
 
 #[test]
@@ -61,7 +61,7 @@ fn auto_resume_takes_the_remembered_id() {
     fs::write(dir.path().join("wandb/wandb-resume.json"), r#"{"run_id": "earlier"}"#).unwrap();
     for (resume, id) in [("auto", json!("earlier")), ("allow", json!(null))] {
         let sinks = sinks("wandb", &[("WANDB_DIR", dir.path().to_str().unwrap()), ("WANDB_RESUME", resume)]);
-        assert_eq!(json!(sinks.unwrap().wandb)["address"]["id"], id);
+        assert_eq!(json!(sinks.unwrap())["wandb"]["address"]["id"], id);
     }
 }
 
@@ -70,10 +70,10 @@ fn nothing_is_watched_or_uploaded_unless_asked_for() {
     let env = [("WANDB_WATCH", "gradients"), ("WANDB_LOG_MODEL", "checkpoint"), ("WANDB_MODE", "disabled")];
     let asked = sinks("wandb", &env[..2]).unwrap();
     assert_eq!(asked.watch(), Some(Watch { gradients: true, parameters: false }));
-    assert!(asked.uploads_checkpoints());
+    assert!(asked.stage_checkpoints);
     let misspelt = sinks("wandb", &[("WANDB_WATCH", "true"), ("WANDB_LOG_MODEL", "true")]).unwrap();
     assert_eq!(misspelt.warnings.len(), 2);
     for sinks in [sinks("none", &env[..2]).unwrap(), sinks("wandb", &env).unwrap(), misspelt] {
-        assert!(sinks.watch().is_none() && !sinks.uploads_checkpoints());
+        assert!(sinks.watch().is_none() && !sinks.stage_checkpoints);
     }
 }

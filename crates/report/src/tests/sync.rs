@@ -8,7 +8,7 @@ use tempfile::{TempDir, tempdir};
 
 use super::server::{Handling, KEY, Server, embedded};
 use super::{Env, log, record, settings, sinks, start, train};
-use crate::journal::FILE;
+use crate::journal::JOURNAL_FILE;
 use crate::process::sync::sync_with;
 use crate::{Event, Histogram, Histograms, Journal, Saved, SinkConfig, Start, WandbRunPath};
 
@@ -159,7 +159,7 @@ fn a_backlog_goes_in_bounded_posts_and_is_finished_from_the_bare_journal() {
         run["output.log"].as_array_mut().unwrap().truncate(77);
     }
     let elsewhere = tempdir().unwrap();
-    fs::copy(dir.path().join(FILE), elsewhere.path().join(FILE)).unwrap();
+    fs::copy(dir.path().join(JOURNAL_FILE), elsewhere.path().join(JOURNAL_FILE)).unwrap();
     server.sync(&elsewhere, &[("WANDB_PROJECT", "second")]).unwrap();
     assert!(server.run() == whole);
 }

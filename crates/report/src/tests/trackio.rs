@@ -6,17 +6,20 @@ use std::path::Path;
 use serde_json::{Value, json};
 use tempfile::tempdir;
 
-use super::{finished, log, record, start, train};
+use super::{finished, log, record, sinks, start, train};
 use crate::journal::Run;
-use crate::{SinkConfig, Start, TrackioConfig};
+use crate::sinks::sink::Sink;
+use crate::sinks::trackio::Trackio;
+use crate::{SinkConfig, Start};
 
-fn trackio(project: &str, folder: &Path) -> TrackioConfig {
-    TrackioConfig { project: project.into(), folder: folder.to_str().unwrap().into() }
+/// The start of a run whose Trackio folder is `dir`.
+fn start_in(dir: &Path) -> Start {
+    start(sinks("trackio", &[("TRACKIO_DIR", dir.to_str().unwrap())]).unwrap())
 }
 
-/// The rows of each file, in the order in which Trackio reads them; like Trackio, it empties the inbox.
+/// Runs the sink, and returns the rows of each file in Trackio's order. Like Trackio, this empties the inbox.
 fn delivered(dir: &Path) -> Vec<Vec<Value>> {
-    trackio("tuning", dir).write(&Run::all(dir).unwrap()[0], &finished()).unwrap();
+    Trackio.follow(&Run::all(dir).unwrap()[0], &finished()).unwrap();
     let mut paths: Vec<_> =
         fs::read_dir(dir.join("inbox")).unwrap().map(|entry| entry.unwrap().path()).collect();
     paths.sort();
@@ -28,7 +31,7 @@ fn delivered(dir: &Path) -> Vec<Vec<Value>> {
 #[test]
 fn a_backlog_goes_in_bounded_files_and_a_restart_repeats_the_same_rows() {
     let dir = tempdir().unwrap();
-    record(dir.path(), start(SinkConfig::default()), 0, |journal| train(journal, 1..=2001));
+    record(dir.path(), start_in(dir.path()), 0, |journal| train(journal, 1..=2001));
     let files = delivered(dir.path());
     assert_eq!(files.iter().map(Vec::len).collect::<Vec<_>>(), [1000, 1000, 1]);
     assert!(files.iter().flatten().map(|row| row["step"].as_u64().unwrap()).eq(1..=2001));
@@ -38,10 +41,9 @@ fn a_backlog_goes_in_bounded_files_and_a_restart_repeats_the_same_rows() {
 #[test]
 fn a_resumed_run_keeps_its_id_and_each_start_brings_its_config() {
     let dir = tempdir().unwrap();
-    let moved = Start { original_run_id: Some("first".into()), ..start(SinkConfig::default()) };
+    let moved = Start { original_run_id: Some("first".into()), ..start_in(dir.path()) };
     record(dir.path(), moved, 137, |journal| train(journal, 1..=2));
-    let renamed =
-        Start { resumed_from: Some(1), run_name: Some("later".into()), ..start(SinkConfig::default()) };
+    let renamed = Start { resumed_from: Some(1), run_name: Some("later".into()), ..start_in(dir.path()) };
     record(dir.path(), renamed, 0, |journal| {
         journal.append(log(2, &[("eval_loss", f64::NAN), ("grad_norm", f64::INFINITY), ("train_loss", 1.0)]));
     });

@@ -1,4 +1,4 @@
-//! TensorBoard's event file, as transformers writes it: one for each start, under `OUTPUT_DIR/runs`.
+//! TensorBoard's event files, as transformers writes them: one for each attempt, under `OUTPUT_DIR/runs`.
 
 use std::fs::{self, File};
 use std::io::{self, BufWriter, Write};
@@ -8,22 +8,48 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use crc::{CRC_32_ISCSI, Crc};
 
-use crate::journal::{Attempt, Event, Record, Run, format_time};
+use super::context::{SinkContext, Status};
+use super::sink::{Outcome, Sink, SinkOptions};
+use crate::journal::{Attempt, Event, Record, Run, SinkConfig, format_time};
 use crate::protobuf::{Message, message};
-use crate::sinks::context::{SinkContext, Status};
+
+pub(super) const NAME: &str = "tensorboard";
 
 static CRC_32C: Crc<u32> = Crc::<u32>::new(&CRC_32_ISCSI);
 
-/// Where a leg's event file lies in the output folder.
-pub(crate) fn event_file(attempt: &Attempt) -> (PathBuf, String) {
+pub(crate) struct TensorBoard;
+
+impl Sink for TensorBoard {
+    fn configure(&self, _: &SinkOptions, config: &mut SinkConfig) -> Result<()> {
+        config.enable(NAME, true);
+        Ok(())
+    }
+
+    fn follow(&self, run: &Run, ctx: &SinkContext) -> Result<Outcome> {
+        write_last_attempt(run, ctx).context("TensorBoard's file is incomplete")?;
+        Ok(Outcome::Delivered)
+    }
+
+    fn written_files(&self, output_dir: &Path, runs: &[Run]) -> Vec<PathBuf> {
+        let files = runs.iter().flat_map(|run| &run.attempts).map(event_file);
+        files.map(|(folder, name)| folder.join(name)).filter(|file| output_dir.join(file).is_file()).collect()
+    }
+
+    fn bytes_per_log_entry(&self, ranks: usize) -> usize {
+        // Each rank adds a scalar for its peak memory.
+        640 + 72 * ranks
+    }
+}
+
+/// The folder of an attempt's event file, relative to the output folder, and the file's name.
+fn event_file(attempt: &Attempt) -> (PathBuf, String) {
     let (header, host) = (&attempt.header, attempt.start.sinks.machine.host.replace('/', "_"));
     let folder = Path::new("runs").join(format!("{}_{host}", format_time(header.time, "%b%d_%H-%M-%S")));
     (folder, format!("events.out.tfevents.{}.{host}.{}.{}", header.time as u64, header.run, header.seq))
 }
 
-/// Follows the run's last leg until it is over.
-pub(crate) fn write(run: &Run, ctx: &SinkContext) -> Result<()> {
-    let attempt = run.last();
+fn write_last_attempt(run: &Run, ctx: &SinkContext) -> Result<()> {
+    let attempt = run.last_attempt();
     let (time, (folder, name)) = (attempt.header.time, event_file(attempt));
     let dir = match std::env::var_os("TENSORBOARD_LOGGING_DIR").filter(|dir| !dir.is_empty()) {
         Some(dir) => PathBuf::from(dir),

@@ -1,8 +1,4 @@
-//! Which saved folders become artifacts, and their files and checksums.
-//!
-//! A checkpoint may be pruned before its upload, so its files are staged as hard links, which costs no
-//! copying. A staged folder also means that the upload is still owed: it is removed once that is done,
-//! or when training needs the room.
+//! Model artifacts: which saved folders become one, and their files and checksums.
 
 use std::fs::{self, File};
 use std::io::Read;
@@ -11,56 +7,21 @@ use std::path::{Component, Path, PathBuf};
 use anyhow::{Context, Result, ensure};
 use base64::prelude::{BASE64_STANDARD, Engine};
 use md5::{Digest, Md5};
-use rustix::fs::statvfs;
 
-use super::delivery::{Delivery, LogModel};
-use super::history::{History, Object};
-use super::online::client::ProgressReader;
-use super::online::run_files::section;
-use super::state_path;
-use crate::journal::{Event, Header, Record, Run, Saved};
+use super::delivery::Delivery;
+use super::history::History;
+use super::init_args::LogModel;
+use super::python_json::Object;
+use super::readers::{ProgressReader, section};
+use crate::journal::{Event, Record, Run, Saved, staging_dir};
 use crate::sinks::context::{SinkContext, Status};
+
+pub(super) const STORAGE_POLICY: &str = "wandb-storage-policy-v1";
 
 /// Files from this size up are uploaded in parts.
 const MULTIPART_FROM: u64 = if cfg!(test) { 3000 } else { 2 << 30 };
 const SMALLEST_PART: u64 = if cfg!(test) { 1024 } else { 100 << 20 };
 const MOST_PARTS: u64 = 10_000;
-
-fn staging(output_dir: &Path, header: &Header) -> PathBuf {
-    state_path(output_dir, format!("{}.staged-{}", header.run, header.seq))
-}
-
-/// Runs in the training process, so it cannot fail: a file with no link is read from the checkpoint itself.
-/// Returns how many earlier checkpoints were given up.
-pub(crate) fn stage(output_dir: &Path, header: &Header, saved: &Saved) -> usize {
-    let Some(checkpoint) = &saved.checkpoint else { return 0 };
-    let mut bytes = 0;
-    for file in &saved.files {
-        let (file, ctx) = (output_dir.join(checkpoint).join(file), staging(output_dir, header).join(file));
-        bytes += file.metadata().map_or(0, |file| file.len());
-        let _ = ctx.parent().map(fs::create_dir_all);
-        let _ = fs::hard_link(file, ctx);
-    }
-    // The next checkpoint and the export must fit.
-    give_up_earlier(output_dir, header, || {
-        statvfs(output_dir).is_ok_and(|volume| volume.f_bavail.saturating_mul(volume.f_frsize) < 2 * bytes)
-    })
-}
-
-/// Links undo pruning, so with W&B down they would fill the disk and end training. The oldest go first.
-fn give_up_earlier(output_dir: &Path, header: &Header, mut is_short_of_room: impl FnMut() -> bool) -> usize {
-    if !is_short_of_room() {
-        return 0;
-    }
-    let prefix = format!("{}.staged-", header.run);
-    let seq = |entry: fs::DirEntry| entry.file_name().to_str()?.strip_prefix(&prefix)?.parse().ok();
-    let entries = fs::read_dir(state_path(output_dir, String::new())).into_iter().flatten().flatten();
-    let mut earlier: Vec<u64> = entries.filter_map(seq).filter(|&seq| seq < header.seq).collect();
-    earlier.sort_unstable();
-    let remove =
-        |&seq: &u64| fs::remove_dir_all(staging(output_dir, &Header { seq, ..header.clone() })).is_ok();
-    earlier.into_iter().take_while(|_| is_short_of_room()).filter(remove).count()
-}
 
 /// Picks out, from a run's records, the folders that `WANDB_LOG_MODEL` asks for.
 pub(super) struct ArtifactCollector<'a> {
@@ -80,7 +41,7 @@ impl<'a> ArtifactCollector<'a> {
             self.export = Some(saved.clone());
             return None;
         }
-        let staged = staging(&self.delivery.run.dir, &record.header);
+        let staged = staging_dir(&self.delivery.run.dir, &record.header);
         (self.delivery.args.log_model == LogModel::Checkpoint && staged.is_dir()).then(|| {
             let epoch = (saved.epoch * 100.0).round() / 100.0;
             let aliases = vec![format!("epoch_{epoch:?}"), format!("checkpoint_global_step_{}", saved.step)];
@@ -114,7 +75,7 @@ impl<'a> ArtifactCollector<'a> {
         aliases: Vec<String>,
         history: &History,
     ) -> ModelArtifact {
-        let (run, start) = (self.delivery.run, &self.delivery.run.last().start);
+        let (run, start) = (self.delivery.run, &self.delivery.run.last_attempt().start);
         let output_dir = start.config.get("output_dir").and_then(|dir| dir.as_str());
         let name = run.name().filter(|&name| Some(name) != output_dir).unwrap_or(self.delivery.id());
         let allowed = |c: char| if c.is_ascii_alphanumeric() || "_.-".contains(c) { c } else { '-' };
@@ -233,23 +194,4 @@ pub(super) fn digest(entries: &[ManifestEntry]) -> String {
 
 pub(super) fn hex(bytes: &[u8]) -> String {
     bytes.iter().map(|byte| format!("{byte:02x}")).collect()
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn waiting_checkpoints_give_way_to_training_oldest_first() {
-        let dir = tempfile::tempdir().unwrap();
-        let header = |seq| Header { version: 1, run: "a".into(), seq, time: 0.0, runtime: 0.0 };
-        let folders = [9, 10, 11].map(|seq| staging(dir.path(), &header(seq)));
-        folders.iter().for_each(|folder| fs::create_dir_all(folder).unwrap());
-        let present = || folders.each_ref().map(|folder| folder.exists());
-        assert_eq!(give_up_earlier(dir.path(), &header(11), || false), 0);
-        assert_eq!(give_up_earlier(dir.path(), &header(11), || folders[0].exists()), 1);
-        assert_eq!(present(), [false, true, true]);
-        assert_eq!(give_up_earlier(dir.path(), &header(11), || true), 1);
-        assert_eq!(present(), [false, false, true]);
-    }
 }

@@ -1,13 +1,14 @@
 //! A run as transformers' callback would present it: config, history rows, summary and console.
 
-use serde_json::{Map, Value, json};
+use serde_json::{Value, json};
 
-use super::PROTOCOL_VERSION;
-use super::delivery::InitArgs;
+use super::init_args::InitArgs;
+use super::python_json::Object;
 use crate::journal::{Event, Histogram, Record, float};
 use crate::text::{EventFormatter, Line, LineKind};
 
-pub(super) type Object = Map<String, Value>;
+/// The version of the wandb client whose protocol this is. The server and its pages choose their behaviour by it.
+const PROTOCOL_VERSION: &str = "0.32.0";
 
 pub(super) const X_AXIS: &str = "train/global_step";
 /// About 7 MB of JSON. A row may have 10 MiB; more histograms than this are left out.

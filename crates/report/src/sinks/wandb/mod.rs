@@ -1,39 +1,118 @@
-//! Weights & Biases, spoken to directly: no SDK, no Python.
+//! Weights & Biases, over the protocol of wandb 0.32, with no SDK and no Python.
 //!
-//! `rows` turns events into what transformers would log. `online` and `offline` carry that to the server or
-//! to a file for `wandb sync`. The protocol is that of wandb 0.32.
+//! `history` turns events into what transformers' `WandbCallback` would log. `online` sends that to the server, and
+//! `offline` writes it to a file for `wandb sync`.
 
 mod artifact;
 mod delivery;
 mod history;
+mod init_args;
 mod offline;
 mod online;
 mod python_json;
+mod readers;
+mod run_files;
+mod run_path;
+mod segment;
 mod settings;
+mod sync_state;
 mod system;
 
+use std::fs;
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
-pub(crate) use artifact::stage;
-pub use delivery::WandbRunPath;
-pub(crate) use delivery::{Delivery, InitArgs, LogModel, needs_sync};
-pub(crate) use offline::write_offline;
-pub(crate) use online::deliver;
-pub(crate) use settings::{Mode, WandbSettings};
-pub(crate) use system::{HostInfo, sample_system};
+use anyhow::Result;
 
-/// The client version whose protocol this is. The server and its pages choose their behaviour by it.
-const PROTOCOL_VERSION: &str = "0.32.0";
+pub(crate) use self::delivery::Delivery;
+use self::init_args::LogModel;
+pub(crate) use self::init_args::{InitArgs, NAME};
+pub(crate) use self::offline::write_offline;
+pub(crate) use self::online::send_online;
+pub use self::run_path::WandbRunPath;
+pub(crate) use self::settings::{Mode, WandbSettings};
+pub(crate) use self::sync_state::needs_sync;
+use super::context::{SinkContext, Status};
+use super::sink::{Outcome, Sink, SinkOptions};
+use crate::journal::{Run, STATE_DIR, SinkConfig, Watch};
+use crate::text::shell_quote;
 
-/// What delivery keeps besides the journal. None of it is needed to send a run's history.
-pub(crate) const STATE_FOLDER: &str = "wandb-state";
+pub(super) struct Wandb;
 
-/// `name` begins with a run's id and a dot.
-fn state_path(output_dir: &Path, name: String) -> PathBuf {
-    output_dir.join(STATE_FOLDER).join(name)
+impl Sink for Wandb {
+    /// A missing API key is no error here: the reporter warns of it, and training continues.
+    fn configure(&self, options: &SinkOptions, config: &mut SinkConfig) -> Result<()> {
+        let settings = WandbSettings::new(options.env.clone())?;
+        if settings.mode()? != Mode::Disabled {
+            let args = InitArgs::new(&settings, &mut config.warnings)?;
+            config.watch = parse_watch(&settings, &mut config.warnings);
+            config.stage_checkpoints = args.log_model == LogModel::Checkpoint;
+            config.enable(NAME, args);
+        }
+        Ok(())
+    }
+
+    fn follow(&self, run: &Run, ctx: &SinkContext) -> Result<Outcome> {
+        system::start_sampling(run, ctx);
+        let Err(error) = deliver(run, ctx) else { return Ok(Outcome::Delivered) };
+        if !ctx.has_ended() {
+            ctx.send(Status::Warning(format!(
+                "W&B: {error:#}\nTraining goes on; `shardtune sync` can send the run later."
+            )));
+            // The closing warning counts the run's log entries, so it must wait for the last of them.
+            ctx.wait_for_end(Duration::MAX);
+        }
+        Ok(Outcome::Undelivered(format!("{error:#}")))
+    }
+
+    fn written_files(&self, output_dir: &Path, runs: &[Run]) -> Vec<PathBuf> {
+        let entries = fs::read_dir(output_dir.join(STATE_DIR)).into_iter().flatten().flatten();
+        entries
+            .map(|entry| entry.file_name().to_string_lossy().into_owned())
+            .filter(|name| name.split_once('.').is_some_and(|(id, _)| runs.iter().any(|run| run.id() == id)))
+            .map(|name| Path::new(STATE_DIR).join(name))
+            .collect()
+    }
 }
 
-/// The shell command that delivers a folder's run.
+fn deliver(run: &Run, ctx: &SinkContext) -> Result<()> {
+    let settings = WandbSettings::load()?;
+    let delivery = Delivery::new(run, &settings, &WandbRunPath::default(), ctx)?;
+    delivery.write_auto_resume_file()?;
+    let exit_code =
+        if delivery.args.offline { write_offline(&delivery)? } else { send_online(&delivery, true)? };
+    if exit_code == 0 {
+        delivery.remove_auto_resume_file();
+    }
+    Ok(())
+}
+
+fn parse_watch(settings: &WandbSettings, warnings: &mut Vec<String>) -> Option<Watch> {
+    let text = settings.var("WANDB_WATCH")?;
+    let (gradients, parameters) = match text.to_lowercase().as_str() {
+        "gradients" => (true, false),
+        "parameters" => (false, true),
+        "all" => (true, true),
+        "false" => return None,
+        _ => {
+            warnings.push(format!("WANDB_WATCH={text} means false: use gradients, parameters or all"));
+            return None;
+        }
+    };
+    Some(Watch { gradients, parameters })
+}
+
+impl SinkConfig {
+    /// Whether this job is a trial of a W&B sweep, and the last run in `output_dir` is not that trial.
+    pub fn is_other_sweep_trial(&self, output_dir: &Path) -> bool {
+        let trial_id = |config: &Self| InitArgs::recorded_in(config)?.sweep_trial_id();
+        let Some(id) = trial_id(self) else { return false };
+        let Ok(run) = Run::newest(output_dir) else { return false };
+        !run.attempts.iter().any(|attempt| trial_id(&attempt.start.sinks).as_ref() == Some(&id))
+    }
+}
+
+/// The shell command that delivers the run in `output_dir`.
 pub(crate) fn sync_command(output_dir: &Path, args: &InitArgs) -> String {
     let server = match args.base_url.as_str() {
         settings::HOSTED => String::new(),
@@ -41,12 +120,4 @@ pub(crate) fn sync_command(output_dir: &Path, args: &InitArgs) -> String {
     };
     let dir = output_dir.to_string_lossy();
     format!("{server}shardtune sync {}{}", if dir.starts_with('-') { "./" } else { "" }, shell_quote(&dir))
-}
-
-fn shell_quote(word: &str) -> String {
-    if word.chars().all(|c| c.is_ascii_alphanumeric() || "_-./:".contains(c)) {
-        word.into()
-    } else {
-        format!("'{}'", word.replace('\'', r"'\''"))
-    }
 }

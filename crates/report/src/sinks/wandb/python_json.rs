@@ -6,7 +6,9 @@ use serde_json::{Map, Value};
 
 use crate::journal::float;
 
-pub(super) fn object_to_string(object: &Map<String, Value>) -> String {
+pub(super) type Object = Map<String, Value>;
+
+pub(super) fn object_to_string(object: &Object) -> String {
     let mut text = String::new();
     write_object(&mut text, object);
     text
@@ -36,7 +38,7 @@ fn write_value(text: &mut String, value: &Value) {
     }
 }
 
-fn write_object(text: &mut String, object: &Map<String, Value>) {
+fn write_object(text: &mut String, object: &Object) {
     text.push('{');
     for (i, (key, value)) in object.iter().enumerate() {
         text.push_str(if i > 0 { "," } else { "" });

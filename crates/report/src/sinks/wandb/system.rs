@@ -1,11 +1,11 @@
-//! The machine: its description, and the system metrics under W&B's names.
+//! System metrics, under W&B's names.
 //!
 //! Samples go to a file beside the journal, so that they too can be delivered late, and only once.
 
 use std::fs;
 use std::io::Write;
 use std::path::{Path, PathBuf};
-use std::sync::mpsc::Sender;
+use std::sync::mpsc;
 use std::thread;
 use std::time::{Duration, Instant};
 
@@ -14,58 +14,12 @@ use nvml_wrapper::Nvml;
 use nvml_wrapper::enum_wrappers::device::{Clock, TemperatureSensor};
 use serde::{Deserialize, Serialize};
 
-use super::state_path;
-use crate::journal::{JsonlTail, Run, end_partial_line, float, now, open_for_append};
+use crate::journal::{JsonlTail, Run, STATE_DIR, end_partial_line, float, now, open_for_append};
+use crate::procfs::{cpu_count, cpu_seconds, field, network_bytes, read};
 use crate::sinks::context::{SinkContext, Status};
 
 const INTERVAL: Duration = Duration::from_secs(15);
 const MIB: f64 = (1 << 20) as f64;
-
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-#[serde(default)]
-pub(crate) struct HostInfo {
-    pub(crate) host: String,
-    pub(super) os: String,
-    pub(super) cpu_count: usize,
-    /// Bytes.
-    pub(super) memory: u64,
-    pub(super) program: String,
-    pub(super) args: Vec<String>,
-}
-
-impl HostInfo {
-    pub(crate) fn this() -> Self {
-        let uname = rustix::system::uname();
-        Self {
-            host: uname.nodename().to_string_lossy().into(),
-            os: [uname.sysname(), uname.release(), uname.machine()]
-                .map(|part| part.to_string_lossy())
-                .join("-"),
-            cpu_count: cpu_count(),
-            memory: (field(&read("/proc/meminfo"), "MemTotal:") * 1024.0) as u64,
-            ..Self::default()
-        }
-    }
-
-    pub(crate) fn record_command_line(&mut self, pid: u32, is_secret: fn(&str) -> bool) {
-        let line = read(&format!("/proc/{pid}/cmdline"));
-        let mut words = line.split_terminator('\0').map(String::from);
-        (self.program, self.args) = (words.next().unwrap_or_default(), mask(words, is_secret));
-    }
-}
-
-/// Hides the value of every flag whose name `is_secret`.
-fn mask(args: impl Iterator<Item = String>, is_secret: fn(&str) -> bool) -> Vec<String> {
-    let is_secret = |flag: &str| flag.strip_prefix("--").is_some_and(is_secret);
-    let mut follows_secret = false;
-    let mask =
-        |arg: String| match (std::mem::replace(&mut follows_secret, is_secret(&arg)), arg.split_once('=')) {
-            (_, Some((flag, _))) if is_secret(flag) => format!("{flag}=<HIDDEN>"),
-            (true, _) if !arg.starts_with("--") => "<HIDDEN>".into(),
-            _ => arg,
-        };
-    args.map(mask).collect()
-}
 
 #[derive(Serialize, Deserialize)]
 pub(super) struct Sample {
@@ -79,11 +33,7 @@ pub(super) struct SampleReader(JsonlTail);
 
 impl SampleReader {
     pub(super) fn new(run: &Run) -> Self {
-        Self(JsonlTail::new(Self::path(run), 0))
-    }
-
-    fn path(run: &Run) -> PathBuf {
-        state_path(&run.dir, format!("{}.system.jsonl", run.id()))
+        Self(JsonlTail::new(samples_file(run), 0))
     }
 
     pub(super) fn next(&mut self) -> Result<Option<Sample>> {
@@ -91,32 +41,44 @@ impl SampleReader {
     }
 }
 
-/// Samples until the run is over. `first` is dropped once the first sample is on disk.
-pub(crate) fn sample_system(run: &Run, ctx: &SinkContext, first: Sender<()>) {
-    let (attempt, path, mut first) = (run.last(), SampleReader::path(run), Some(first));
-    let mut sample = || -> Result<()> {
-        path.parent().map(fs::create_dir_all).transpose()?;
-        let mut file = open_for_append(&path)?;
-        end_partial_line(&file)?;
-        let mut monitor = SystemMonitor::new(&attempt.start.rank_pids, &run.dir);
-        // The use of the CPU is a difference between two readings.
-        thread::sleep(Duration::from_millis(50));
-        loop {
-            let (metrics, time) = (monitor.read(), now());
-            let sample =
-                Sample { time, runtime: attempt.header.runtime + time - attempt.header.time, metrics };
-            file.write_all(format!("{}\n", serde_json::to_string(&sample)?).as_bytes())?;
-            first.take();
-            if ctx.wait_for_end(INTERVAL) {
-                return Ok(());
-            }
+fn samples_file(run: &Run) -> PathBuf {
+    run.dir.join(STATE_DIR).join(format!("{}.system.jsonl", run.id()))
+}
+
+/// Samples until the run ends, on a thread that is never joined, because a GPU's driver can hang.
+///
+/// This waits up to a second for the first sample, so that even the shortest run has one.
+pub(super) fn start_sampling(run: &Run, ctx: &SinkContext) {
+    let (sampled, first_sample) = mpsc::channel();
+    let (run, ctx) = (run.clone(), ctx.clone());
+    thread::spawn(move || {
+        if let Err(error) = write_samples(&run, &ctx, || _ = sampled.send(())) {
+            let path = samples_file(&run);
+            ctx.send(Status::Warning(format!(
+                "no more system metrics: cannot write {}: {error}",
+                path.display()
+            )));
         }
-    };
-    if let Err(error) = sample() {
-        ctx.send(Status::Warning(format!(
-            "no more system metrics: cannot write {}: {error}",
-            path.display()
-        )));
+    });
+    let _ = first_sample.recv_timeout(Duration::from_secs(1));
+}
+
+fn write_samples(run: &Run, ctx: &SinkContext, on_sample: impl Fn()) -> Result<()> {
+    let attempt = run.last_attempt();
+    fs::create_dir_all(run.dir.join(STATE_DIR))?;
+    let mut file = open_for_append(&samples_file(run))?;
+    end_partial_line(&file)?;
+    let mut monitor = SystemMonitor::new(&attempt.start.rank_pids, &run.dir);
+    // CPU utilisation is a difference between two readings.
+    thread::sleep(Duration::from_millis(50));
+    loop {
+        let (metrics, time) = (monitor.read(), now());
+        let sample = Sample { time, runtime: attempt.header.runtime + time - attempt.header.time, metrics };
+        file.write_all(format!("{}\n", serde_json::to_string(&sample)?).as_bytes())?;
+        on_sample();
+        if ctx.wait_for_end(INTERVAL) {
+            return Ok(());
+        }
     }
 }
 
@@ -207,49 +169,4 @@ fn gpu_metrics(nvml: &Nvml) -> Vec<(String, f64)> {
         metrics.extend(readings.into_iter().filter_map(|(key, x)| Some((format!("gpu.{index}.{key}"), x?))));
     }
     metrics
-}
-
-fn cpu_count() -> usize {
-    thread::available_parallelism().map_or(1, usize::from)
-}
-
-fn cpu_seconds(pids: &[u32]) -> f64 {
-    // utime and stime are the 12th and 13th fields after the command's name, which may hold anything.
-    let ticks = |pid| {
-        numbers(read(&format!("/proc/{pid}/stat")).rsplit(')').next().unwrap_or_default())
-            .skip(11)
-            .take(2)
-            .sum::<f64>()
-    };
-    pids.iter().map(ticks).sum::<f64>() / rustix::param::clock_ticks_per_second() as f64
-}
-
-fn network_bytes() -> [f64; 2] {
-    let table = read("/proc/net/dev");
-    [0, 8].map(|column| table.lines().filter_map(|line| numbers(line.split_once(':')?.1).nth(column)).sum())
-}
-
-fn read(path: &str) -> String {
-    String::from_utf8_lossy(&fs::read(path).unwrap_or_default()).into_owned()
-}
-
-/// The number after `name` in a file of `Name: 123 kB` lines; 0 if there is none.
-fn field(text: &str, name: &str) -> f64 {
-    text.lines().find_map(|line| numbers(line.strip_prefix(name)?).next()).unwrap_or(0.0)
-}
-
-fn numbers(text: &str) -> impl Iterator<Item = f64> {
-    text.split_whitespace().map(|word| word.parse().unwrap_or(0.0))
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn secrets_on_the_command_line_are_masked() {
-        let args = "sft --key a=b --key=c --key --seed 1".split(' ').map(String::from);
-        let masked = mask(args, |name| name == "key").join(" ");
-        assert_eq!(masked, "sft --key <HIDDEN> --key=<HIDDEN> --key --seed 1");
-    }
 }

@@ -8,14 +8,11 @@ use serde_json::{Value, json};
 
 use super::client::{Client, UploadUrl};
 use super::remote_run::RemoteRun;
-use super::run_files::section;
 use crate::journal::random_id;
-use crate::sinks::wandb::artifact::{self, ManifestEntry, ModelArtifact, hex};
+use crate::sinks::wandb::artifact::{self, ManifestEntry, ModelArtifact, STORAGE_POLICY, hex};
 use crate::sinks::wandb::delivery::Delivery;
-use crate::sinks::wandb::history::Object;
-use crate::sinks::wandb::python_json;
-
-pub(in crate::sinks::wandb) const STORAGE_POLICY: &str = "wandb-storage-policy-v1";
+use crate::sinks::wandb::python_json::{self, Object};
+use crate::sinks::wandb::readers::section;
 
 const CREATE: &str = "mutation CreateArtifact($input: CreateArtifactInput!) {
   createArtifact(input: $input) { artifact { id state artifactSequence { latestArtifact { id } } } } }";
@@ -34,7 +31,7 @@ const JOIN_PARTS: &str =
 const COMMIT: &str = "mutation CommitArtifact($input: CommitArtifactInput!) {
   commitArtifact(input: $input) { artifact { id } } }";
 
-pub(in crate::sinks::wandb) fn upload(
+pub(super) fn upload_artifact(
     delivery: &Delivery,
     client: &Client,
     remote: &RemoteRun,
@@ -44,7 +41,7 @@ pub(in crate::sinks::wandb) fn upload(
     let aliases = snapshot.aliases.iter().map(String::as_str).chain(["latest"]);
     let aliases: Vec<_> =
         aliases.map(|alias| json!({"artifactCollectionName": snapshot.collection, "alias": alias})).collect();
-    let input = remote.input(json!({
+    let input = remote.variables(json!({
         "artifactTypeName": "model", "artifactCollectionName": snapshot.collection, "aliases": aliases,
         "digest": artifact::digest(&entries), "digestAlgorithm": "MANIFEST_MD5", "enableDigestDeduplication": true,
         "clientID": random_id(128), "sequenceClientID": random_id(128),
@@ -56,7 +53,7 @@ pub(in crate::sinks::wandb) fn upload(
     }
     snapshot.release();
     if snapshot.metadata.contains_key("final_model") {
-        delivery.say(format!("the model is the artifact {}:final_model", snapshot.collection));
+        delivery.info(format!("the model is the artifact {}:final_model", snapshot.collection));
     }
     Ok(())
 }
@@ -94,7 +91,7 @@ impl Upload<'_> {
     }
 
     fn manifest(&self, verb: &str, digest: &str) -> Result<Value> {
-        let input = self.remote.input(json!({
+        let input = self.remote.variables(json!({
             "artifactID": self.artifact["id"], "baseArtifactID": self.artifact["artifactSequence"]["latestArtifact"]["id"],
             "name": "wandb_manifest.json", "digest": digest, "type": "FULL",
         }));

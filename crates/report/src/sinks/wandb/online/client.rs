@@ -15,7 +15,9 @@ use reqwest::header::HeaderMap;
 use serde_json::{Value, json};
 
 use crate::sinks::context::{SinkContext, Status};
-use crate::sinks::wandb::settings::{Credential, User, WandbSettings};
+use crate::sinks::wandb::readers::ProgressReader;
+use crate::sinks::wandb::settings::WandbSettings;
+use crate::sinks::wandb::settings::credentials::{Credential, User};
 
 const FIRST_BACK_OFF: Duration = Duration::from_millis(if cfg!(test) { 5 } else { 2000 });
 const LONGEST_BACK_OFF: Duration = Duration::from_secs(60);
@@ -52,14 +54,14 @@ impl<E: std::error::Error + 'static> From<E> for RequestError {
 }
 
 /// An address that the server has signed for one upload.
-pub(in crate::sinks::wandb) struct UploadUrl {
-    pub(in crate::sinks::wandb) url: String,
-    pub(in crate::sinks::wandb) headers: Vec<(String, String)>,
+pub(super) struct UploadUrl {
+    pub(super) url: String,
+    pub(super) headers: Vec<(String, String)>,
 }
 
 impl UploadUrl {
     /// From a reply's URL and its list of `Name:value`. No URL means that the file is there already.
-    pub(in crate::sinks::wandb) fn new(url: &Value, headers: &Value) -> Option<Self> {
+    pub(super) fn new(url: &Value, headers: &Value) -> Option<Self> {
         let pairs =
             headers.as_array().into_iter().flatten().filter_map(|header| header.as_str()?.split_once(':'));
         Some(Self {
@@ -69,9 +71,9 @@ impl UploadUrl {
     }
 }
 
-pub(in crate::sinks::wandb) struct Client<'a> {
-    pub(in crate::sinks::wandb) base_url: String,
-    pub(in crate::sinks::wandb) ctx: &'a SinkContext,
+pub(super) struct Client<'a> {
+    pub(super) base_url: String,
+    pub(super) ctx: &'a SinkContext,
     http: reqwest::blocking::Client,
     credential: Credential,
     user: User,
@@ -81,7 +83,7 @@ pub(in crate::sinks::wandb) struct Client<'a> {
 }
 
 impl<'a> Client<'a> {
-    pub(in crate::sinks::wandb) fn new(settings: &WandbSettings, ctx: &'a SinkContext) -> Result<Self> {
+    pub(super) fn new(settings: &WandbSettings, ctx: &'a SinkContext) -> Result<Self> {
         let base_url = settings.base_url()?;
         let is_local = matches!(Url::parse(&base_url)?.host_str(), Some("127.0.0.1" | "localhost" | "[::1]"));
         let proxy = (!is_local).then(net::proxy_from_env).transpose()?;
@@ -106,12 +108,7 @@ impl<'a> Client<'a> {
     }
 
     /// Runs a query or mutation with one top-level field, and returns that field. `what` names the work.
-    pub(in crate::sinks::wandb) fn graphql(
-        &self,
-        what: &str,
-        query: &str,
-        variables: Value,
-    ) -> Result<Value> {
+    pub(super) fn graphql(&self, what: &str, query: &str, variables: Value) -> Result<Value> {
         let name = query.split([' ', '(']).nth(1);
         let body = json!({"query": query, "variables": variables, "operationName": name}).to_string();
         let url = format!("{}/graphql", self.base_url);
@@ -130,12 +127,7 @@ impl<'a> Client<'a> {
     }
 
     /// Posts to a run's file stream. Returns the reply, and the pause that the server's rate limit asks for.
-    pub(in crate::sinks::wandb) fn stream(
-        &self,
-        what: &str,
-        run_path: &str,
-        body: &Value,
-    ) -> Result<(Value, Duration)> {
+    pub(super) fn stream(&self, what: &str, run_path: &str, body: &Value) -> Result<(Value, Duration)> {
         let (url, body) = (format!("{}/files/{run_path}/file_stream", self.base_url), body.to_string());
         self.persist(what, || {
             let (headers, reply) = self.post(&url, &[], &body, STREAM_TIMEOUT, is_retried)?;
@@ -151,7 +143,7 @@ impl<'a> Client<'a> {
 
     /// Uploads `size` bytes from a reader that `open` makes afresh for each try, and returns the ETag.
     /// The key is not sent: the address is another party's.
-    pub(in crate::sinks::wandb) fn put<R: Read>(
+    pub(super) fn put<R: Read>(
         &self,
         what: &str,
         destination: &UploadUrl,
@@ -321,32 +313,7 @@ fn first_error(reply: &Value) -> Option<String> {
 }
 
 /// `name` as one segment of a URL's path.
-pub(in crate::sinks::wandb) fn escape_path_segment(name: &str) -> String {
+pub(super) fn escape_path_segment(name: &str) -> String {
     const RESERVED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'_').remove(b'.').remove(b'~');
     utf8_percent_encode(name, RESERVED).to_string()
-}
-
-/// A reader whose every MiB counts as progress, so that a long upload or checksum is waited for.
-pub(in crate::sinks::wandb) struct ProgressReader<'a, R> {
-    inner: R,
-    what: &'a str,
-    ctx: &'a SinkContext,
-    bytes: u64,
-}
-
-impl<'a, R> ProgressReader<'a, R> {
-    pub(in crate::sinks::wandb) fn new(inner: R, what: &'a str, ctx: &'a SinkContext) -> Self {
-        Self { inner, what, ctx, bytes: 0 }
-    }
-}
-
-impl<R: Read> Read for ProgressReader<'_, R> {
-    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        let (count, before) = (self.inner.read(buffer)?, self.bytes >> 20);
-        self.bytes += count as u64;
-        if self.bytes >> 20 > before && self.ctx.has_ended() {
-            self.ctx.send(Status::Progress(format!("{}, MiB {}", self.what, self.bytes >> 20)));
-        }
-        Ok(count)
-    }
 }

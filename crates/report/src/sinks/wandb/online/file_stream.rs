@@ -7,12 +7,13 @@ use anyhow::Result;
 use serde_json::{Value, json};
 
 use super::client::Client;
-use super::remote_run::{LineCounts, RemoteRun};
+use super::remote_run::RemoteRun;
 use crate::journal::{RecordReader, float, format_time};
 use crate::sinks::context::Status;
 use crate::sinks::wandb::delivery::Delivery;
-use crate::sinks::wandb::history::{History, Object, is_stderr};
-use crate::sinks::wandb::python_json;
+use crate::sinks::wandb::history::{History, is_stderr};
+use crate::sinks::wandb::python_json::{self, Object};
+use crate::sinks::wandb::segment::LineCounts;
 use crate::sinks::wandb::system::SampleReader;
 
 const FILES: [&str; 3] = ["wandb-history.jsonl", "wandb-events.jsonl", "output.log"];
@@ -25,12 +26,12 @@ const POST_BYTES: usize = 1 << 20;
 const INTERVAL: Duration = Duration::from_secs(15);
 const HEARTBEAT: Duration = Duration::from_secs(30);
 
-pub(in crate::sinks::wandb) struct FileStream<'a> {
+pub(super) struct FileStream<'a> {
     client: &'a Client<'a>,
     remote: &'a RemoteRun,
     records: RecordReader,
     samples: SampleReader,
-    pub(in crate::sinks::wandb) history: History,
+    pub(super) history: History,
     /// Our lines read so far, delivered or not, and of those the ones that wait for the next post.
     read: LineCounts,
     batch: [Vec<String>; 3],
@@ -41,11 +42,7 @@ pub(in crate::sinks::wandb) struct FileStream<'a> {
 }
 
 impl<'a> FileStream<'a> {
-    pub(in crate::sinks::wandb) fn new(
-        delivery: &Delivery,
-        client: &'a Client,
-        remote: &'a RemoteRun,
-    ) -> Self {
+    pub(super) fn new(delivery: &Delivery, client: &'a Client, remote: &'a RemoteRun) -> Self {
         Self {
             client,
             remote,
@@ -61,7 +58,7 @@ impl<'a> FileStream<'a> {
     }
 
     /// Sends lines as the journal grows, until the run is over and all are sent.
-    pub(in crate::sinks::wandb) fn follow(&mut self) -> Result<()> {
+    pub(super) fn follow(&mut self) -> Result<()> {
         let mut ended = self.client.ctx.has_ended();
         loop {
             let had_no_row = self.read[HISTORY] <= self.remote.delivered[HISTORY];
@@ -85,7 +82,7 @@ impl<'a> FileStream<'a> {
     }
 
     /// Tells the server which run files were uploaded and, given an exit code, that the run has ended.
-    pub(in crate::sinks::wandb) fn close(&mut self, uploaded: &[&str], exit_code: Option<i32>) -> Result<()> {
+    pub(super) fn close(&mut self, uploaded: &[&str], exit_code: Option<i32>) -> Result<()> {
         let mut body = json!({"uploaded": uploaded});
         if let Some(code) = exit_code {
             (body["complete"], body["exitcode"]) = (true.into(), code.into());
@@ -154,8 +151,8 @@ impl<'a> FileStream<'a> {
         }
         for (stream, lines) in std::mem::take(&mut self.batch).into_iter().enumerate() {
             if !lines.is_empty() {
-                let offset =
-                    segment.at[stream] + (self.read[stream] - lines.len() as u64 - segment.from[stream]);
+                let offset = segment.remote_start[stream]
+                    + (self.read[stream] - lines.len() as u64 - segment.local_start[stream]);
                 body["files"][FILES[stream]] = json!({"offset": offset, "content": lines});
             }
         }

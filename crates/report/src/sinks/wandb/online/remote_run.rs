@@ -1,20 +1,19 @@
-//! Finds or makes the W&B run, and works out which of our lines it has already.
+//! Creates or resumes the run on the server, and works out which of our lines it already has.
 //!
-//! A stream is a numbered list of lines, and writing a line again replaces it. So nothing is duplicated as
-//! long as each of our lines always gets the same number. A W&B run may hold other jobs' lines too, so where
-//! ours begin is written into the run's own config, in the request that creates or resumes it. The server
-//! alone thus knows what is delivered, and any machine with the journal can carry on.
+//! A stream is a numbered list of lines, and writing a line again replaces it. Nothing is duplicated as long as each
+//! of our lines always gets the same number. The request that opens the run therefore also records our [`Segment`].
 
 use anyhow::{Context, Result, ensure};
-use serde::{Deserialize, Serialize};
+use serde::Deserialize;
 use serde_json::{Value, json};
 
 use super::client::{Client, escape_path_segment};
-use crate::sinks::wandb::delivery::{Delivery, Resume, WandbRunPath};
-use crate::sinks::wandb::history::{self, Object};
-use crate::sinks::wandb::python_json;
-
-pub(in crate::sinks::wandb) const SEGMENTS_KEY: &str = "_shardtune";
+use crate::sinks::wandb::delivery::Delivery;
+use crate::sinks::wandb::history::{self, History};
+use crate::sinks::wandb::init_args::Resume;
+use crate::sinks::wandb::python_json::{self, Object};
+use crate::sinks::wandb::run_path::WandbRunPath;
+use crate::sinks::wandb::segment::{LineCounts, SEGMENTS_KEY, Segment};
 
 const FIND: &str = "query RunResumeStatus($project: String, $entity: String, $name: String!) {
   model(name: $project, entityName: $entity) { bucket(name: $name, missingOk: true) {
@@ -24,51 +23,25 @@ const FIND: &str = "query RunResumeStatus($project: String, $entity: String, $na
 const UPSERT: &str = "mutation UpsertBucket($input: UpsertBucketInput!) {
   upsertBucket(input: $input) { bucket { id name displayName project { name entity { name } } } } }";
 
-/// A number for each stream: history, system metrics, console.
-pub(in crate::sinks::wandb) type LineCounts = [u64; 3];
-
-/// Consecutive lines that come from one journal's run. It ends where the next begins.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub(in crate::sinks::wandb) struct Segment {
-    pub(in crate::sinks::wandb) run: String,
-    /// Where it begins in the W&B run,
-    pub(in crate::sinks::wandb) at: LineCounts,
-    /// and with which of that journal's lines.
-    pub(in crate::sinks::wandb) from: LineCounts,
-    /// The `_step` of its first row, and the `_runtime` that the W&B run had before the journal's.
-    pub(in crate::sinks::wandb) step: i64,
-    pub(in crate::sinks::wandb) runtime: f64,
-}
-
-impl Segment {
-    pub(in crate::sinks::wandb) fn first(run: &str) -> Self {
-        Self { run: run.into(), ..Self::default() }
-    }
-}
-
-pub(in crate::sinks::wandb) struct RemoteRun {
-    pub(in crate::sinks::wandb) entity: String,
-    pub(in crate::sinks::wandb) project: String,
-    pub(in crate::sinks::wandb) id: String,
-    pub(in crate::sinks::wandb) name: String,
+pub(super) struct RemoteRun {
+    pub(super) entity: String,
+    pub(super) project: String,
+    pub(super) id: String,
+    pub(super) name: String,
     /// As the server holds it: each value inside `{"value": ...}`.
-    pub(in crate::sinks::wandb) config: Object,
-    pub(in crate::sinks::wandb) summary: Object,
-    pub(in crate::sinks::wandb) segment: Segment,
+    pub(super) config: Object,
+    pub(super) summary: Object,
+    pub(super) segment: Segment,
     /// How many of our lines the server has.
-    pub(in crate::sinks::wandb) delivered: LineCounts,
+    pub(super) delivered: LineCounts,
 }
 
 impl RemoteRun {
     /// `None` if the run is `finished`, the server has its rows, and another job has gone on after them.
-    pub(in crate::sinks::wandb) fn open(
-        delivery: &Delivery,
-        client: &Client,
-        finished: bool,
-    ) -> Result<Option<Self>> {
-        let (args, start) = (&delivery.args, &delivery.run.last().start);
+    pub(super) fn open(delivery: &Delivery, client: &Client, finished: bool) -> Result<Option<Self>> {
+        let (args, start) = (&delivery.args, &delivery.run.last_attempt().start);
         let variables =
-            json!({"project": delivery.project(), "entity": args.address.entity, "name": delivery.id()});
+            json!({"project": delivery.project(), "entity": args.path.entity, "name": delivery.id()});
         let found = client.graphql("looking for the run", FIND, variables)?["bucket"].take();
         let exists = python_json::parse(&found["wandbConfig"]).get("t").is_some();
         let mut config = object(python_json::parse(&found["config"]));
@@ -80,9 +53,10 @@ impl RemoteRun {
 
         let ours = segments.iter().rposition(|segment| segment.run == delivery.run.id());
         let delivered = ours.map_or([0; 3], |i| {
-            let (Segment { at, from, .. }, end) =
-                (&segments[i], segments.get(i + 1).map_or(counts, |next| next.at));
-            std::array::from_fn(|stream| from[stream].saturating_add(end[stream].saturating_sub(at[stream])))
+            let Segment { remote_start, local_start, .. } = segments[i];
+            let remote_end = segments.get(i + 1).map_or(counts, |next| next.remote_start);
+            let length = |stream: usize| remote_end[stream].saturating_sub(remote_start[stream]);
+            std::array::from_fn(|stream| local_start[stream].saturating_add(length(stream)))
         });
         if ours.is_none() {
             let run = format!("{}/{}", delivery.project(), delivery.id());
@@ -105,8 +79,8 @@ impl RemoteRun {
             let runtime = runtimes.into_iter().filter_map(|seconds| seconds?.as_f64()).fold(0.0, f64::max);
             segments.push(Segment {
                 run: delivery.run.id().into(),
-                at: counts,
-                from: delivered,
+                remote_start: counts,
+                local_start: delivered,
                 step,
                 runtime,
             });
@@ -117,7 +91,7 @@ impl RemoteRun {
             delivery.config().into_iter().chain(own).map(|(key, value)| (key, json!({"value": value}))),
         );
         let mut input = object(json!({
-            "id": found["id"], "name": delivery.id(), "modelName": delivery.project(), "entityName": args.address.entity,
+            "id": found["id"], "name": delivery.id(), "modelName": delivery.project(), "entityName": args.path.entity,
             "displayName": args.name, "notes": args.notes, "groupName": args.group, "jobType": args.job_type,
             "sweep": args.sweep, "tags": Some(&args.tags).filter(|tags| !tags.is_empty()),
             "host": start.sinks.machine.host, "jobProgram": start.sinks.machine.program,
@@ -138,7 +112,7 @@ impl RemoteRun {
         }))
     }
 
-    pub(in crate::sinks::wandb) fn address(&self) -> WandbRunPath {
+    pub(super) fn path(&self) -> WandbRunPath {
         WandbRunPath {
             entity: Some(self.entity.clone()),
             project: Some(self.project.clone()),
@@ -146,11 +120,11 @@ impl RemoteRun {
         }
     }
 
-    pub(in crate::sinks::wandb) fn stream_path(&self) -> String {
+    pub(super) fn stream_path(&self) -> String {
         [&self.entity, &self.project, &self.id].map(|name| escape_path_segment(name)).join("/")
     }
 
-    pub(in crate::sinks::wandb) fn page_path(&self) -> String {
+    pub(super) fn page_path(&self) -> String {
         format!(
             "{}/{}/runs/{}",
             escape_path_segment(&self.entity),
@@ -160,13 +134,13 @@ impl RemoteRun {
     }
 
     /// The run's rows, numbered as they are on the server.
-    pub(in crate::sinks::wandb) fn history(&self, delivery: &Delivery) -> history::History {
-        let first_step = self.segment.step - self.segment.from[0] as i64;
-        history::History::new(&delivery.args, self.summary.clone(), first_step, self.segment.runtime)
+    pub(super) fn history(&self, delivery: &Delivery) -> History {
+        let first_step = self.segment.step - self.segment.local_start[0] as i64;
+        History::new(&delivery.args, self.summary.clone(), first_step, self.segment.runtime)
     }
 
     /// A mutation's variables: `fields`, and the names of the run.
-    pub(in crate::sinks::wandb) fn input(&self, fields: Value) -> Value {
+    pub(super) fn variables(&self, fields: Value) -> Value {
         let mut input =
             object(json!({"entityName": self.entity, "projectName": self.project, "runName": self.id}));
         input.extend(object(fields).into_iter().filter(|(_, value)| !value.is_null()));

@@ -1,13 +1,15 @@
-//! W&B's settings and credentials, from the places where its own client looks.
+//! W&B's settings, from the environment variables and files where its own client looks.
 
+pub(super) mod credentials;
 pub(super) mod sweep;
 
 use std::collections::HashMap;
+use std::ffi::OsString;
+use std::io;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
-use std::{fs, io};
 
-use anyhow::{Context, Result, anyhow, bail, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use reqwest::Url;
 
 pub(super) const HOSTED: &str = "https://api.forge.coreweave.com";
@@ -28,19 +30,6 @@ pub(crate) enum Mode {
     Disabled,
 }
 
-pub(super) enum Credential {
-    Key(String),
-    /// A file with a JWT, which the server exchanges for an access token.
-    IdentityToken(PathBuf),
-}
-
-/// The member of the team to whom a service account's run is credited. Like the key, it belongs to whoever
-/// delivers the run, and is not recorded.
-pub(super) struct User {
-    pub(super) name: Option<String>,
-    pub(super) email: Option<String>,
-}
-
 /// Not `Debug`: it holds the key.
 #[derive(Clone)]
 pub(crate) struct WandbSettings {
@@ -51,12 +40,14 @@ pub(crate) struct WandbSettings {
 
 impl WandbSettings {
     pub(crate) fn load() -> Result<Self> {
-        let vars = std::env::vars_os();
-        Self::new(vars.filter_map(|(key, value)| Some((key.into_string().ok()?, value.into_string().ok()?))))
+        Self::new(std::env::vars_os())
     }
 
-    pub(crate) fn new(env: impl IntoIterator<Item = (String, String)>) -> Result<Self> {
-        Self::read(env.into_iter().collect(), None)
+    /// Variables that are not UTF-8 count as unset.
+    pub(crate) fn new(env: impl IntoIterator<Item = (OsString, OsString)>) -> Result<Self> {
+        let to_utf8 =
+            |(key, value): (OsString, OsString)| key.into_string().ok().zip(value.into_string().ok());
+        Self::read(env.into_iter().filter_map(to_utf8).collect(), None)
     }
 
     /// `folder` may be a stranger's, so a local settings file in it is not asked where credentials go.
@@ -119,6 +110,10 @@ impl WandbSettings {
         root.join(if root.join(".wandb").is_dir() { ".wandb" } else { "wandb" })
     }
 
+    pub(super) fn auto_resume_file(&self) -> PathBuf {
+        self.wandb_dir().join("wandb-resume.json")
+    }
+
     pub(crate) fn mode(&self) -> Result<Mode> {
         Ok(match self.get("WANDB_MODE").unwrap_or("online") {
             "online" | "run" => Mode::Online,
@@ -169,49 +164,6 @@ impl WandbSettings {
             seconds.with_context(|| format!("{name}={text} is not a number of seconds"))?,
         );
         Ok(Some(time).filter(|time| !time.is_zero()))
-    }
-
-    pub(super) fn user(&self) -> Result<User> {
-        let text = |name: &str| {
-            let text = self.get(name).map(str::trim).filter(|text| !text.is_empty());
-            let is_plain = text.is_none_or(|text| !text.contains(char::is_control));
-            ensure!(
-                is_plain,
-                "{name} has a control character, which a header cannot hold: give one line of text"
-            );
-            Ok(text.map(String::from))
-        };
-        // The settings files call it `email`.
-        Ok(User { name: text("WANDB_USERNAME")?, email: text("WANDB_USER_EMAIL")?.or(text("WANDB_EMAIL")?) })
-    }
-
-    pub(super) fn credential(&self, base_url: &str) -> Result<Credential> {
-        match (self.var("WANDB_API_KEY"), self.get("WANDB_IDENTITY_TOKEN_FILE")) {
-            (Some(_), Some(_)) => {
-                bail!("both WANDB_API_KEY and WANDB_IDENTITY_TOKEN_FILE are set: unset one")
-            }
-            (Some(key), None) => return Ok(Credential::Key(key.trim().into())),
-            (None, Some(path)) => return Ok(Credential::IdentityToken(path.into())),
-            (None, None) => {}
-        }
-        let host = authority(base_url);
-        let missing = || {
-            format!(
-                "no API key for {host}: set WANDB_API_KEY, or add the key to ~/.netrc as `wandb login` does"
-            )
-        };
-        let homes =
-            || [".netrc", "_netrc"].into_iter().filter_map(|name| self.home(name)).find(|path| path.exists());
-        let path = self.var("NETRC").map(PathBuf::from).or_else(homes).with_context(missing)?;
-        let text =
-            fs::read(&path).with_context(|| format!("{}; cannot read {}", missing(), path.display()))?;
-        // The parser's own message would quote the file, and so perhaps a password.
-        let netrc: netrc::Netrc = (String::from_utf8_lossy(&text).trim_start_matches('\u{feff}').parse())
-            .map_err(|_| anyhow!("{}; {} is not a well-formed netrc file", missing(), path.display()))?;
-        let entry =
-            netrc.hosts.get(host).or_else(|| netrc.hosts.get(FORMER_HOST).filter(|_| base_url == HOSTED));
-        let key = entry.map(|entry| entry.password.clone()).filter(|key| !key.is_empty());
-        key.map(Credential::Key).with_context(missing)
     }
 }
 

@@ -6,7 +6,7 @@ use anyhow::{Context, Result};
 use serde_json::Value;
 
 use super::WandbSettings;
-use crate::sinks::wandb::history::Object;
+use crate::sinks::wandb::python_json::Object;
 
 /// The parameters in the file that `WANDB_SWEEP_PARAM_PATH` names. They only label the run, whose flags
 /// come from the command line, so a file that cannot be read is no reason not to train.

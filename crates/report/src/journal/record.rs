@@ -1,0 +1,72 @@
+//! One line of the journal: an event, and the header fields that every line has.
+
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+use super::event::Event;
+
+pub(crate) const JOURNAL_FILE: &str = "events.jsonl";
+pub(crate) const VERSION: u32 = 1;
+
+/// What every line holds besides its event.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Header {
+    pub(crate) version: u32,
+    pub(crate) run: String,
+    pub(crate) seq: u64,
+    /// Unix seconds.
+    pub(crate) time: f64,
+    /// Seconds since the run began, less the pauses before its resumes.
+    pub(crate) runtime: f64,
+}
+
+impl Header {
+    /// The id becomes part of file names, and the next record's number is one more.
+    pub(crate) fn is_valid(&self) -> bool {
+        self.run.bytes().all(|byte| byte.is_ascii_alphanumeric()) && self.seq < 1 << 53
+    }
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct Record {
+    pub(crate) header: Header,
+    pub(crate) event: Event,
+}
+
+impl Record {
+    /// Two passes, one for the stamp and one for the event, are several times quicker than the buffering
+    /// behind serde's tagged enums.
+    pub(super) fn parse(line: &str) -> Option<Self> {
+        #[derive(Deserialize)]
+        struct Head<'a> {
+            event: &'a str,
+            version: u32,
+            run: String,
+            seq: u64,
+            time: f64,
+            runtime: f64,
+        }
+        fn body<T: DeserializeOwned>(line: &str, kind: fn(T) -> Event) -> Option<Event> {
+            serde_json::from_str(line).ok().map(kind)
+        }
+        let Head { event, version, run, seq, time, runtime } = serde_json::from_str(line).ok()?;
+        let event = match event {
+            "start" => body(line, Event::Start),
+            "step" => body(line, Event::Step),
+            "log" => body(line, Event::Log),
+            "histograms" => body(line, Event::Histograms),
+            "notice" => body(line, Event::Notice),
+            "skipped" => body(line, Event::Skipped),
+            "saved" => body(line, Event::Saved),
+            "end" => body(line, Event::End),
+            _ => None,
+        }?;
+        let header = Header { version, run, seq, time, runtime };
+        header.is_valid().then_some(Self { header, event })
+    }
+}
+
+/// An id in W&B's alphabet.
+pub(crate) fn random_id(length: usize) -> String {
+    (0..length).map(|_| fastrand::digit(36)).collect()
+}

@@ -1,0 +1,88 @@
+//! Follows a JSON Lines file as it grows, like `tail -f`.
+
+use std::fs::File;
+use std::io::{self, BufRead, BufReader, Read, Seek, SeekFrom};
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result};
+
+/// Longer lines are not ours, and are passed over in pieces.
+const LONGEST_LINE: u64 = 64 << 20;
+
+/// Follows a file of JSON objects, one a line, that need not exist yet.
+pub(crate) struct JsonlTail {
+    path: PathBuf,
+    file: Option<BufReader<File>>,
+    /// Where `line` begins in the file.
+    offset: u64,
+    line: Vec<u8>,
+    line_is_used: bool,
+    /// Whether to start again when another file takes the name.
+    follows_name: bool,
+}
+
+impl JsonlTail {
+    pub(crate) fn new(path: PathBuf, offset: u64) -> Self {
+        Self { path, file: None, offset, line: Vec::new(), line_is_used: false, follows_name: false }
+    }
+
+    /// What is appended from now on; or all of a new file, if a new run moves this one aside.
+    pub(crate) fn from_now(path: PathBuf) -> Self {
+        let at_end = |mut file: File| Ok((file.seek(SeekFrom::End(0))?, BufReader::new(file)));
+        let (offset, file) = File::open(&path).and_then(at_end).ok().unzip();
+        Self { follows_name: file.is_some(), file, ..Self::new(path, offset.unwrap_or(0)) }
+    }
+
+    pub(crate) fn path(&self) -> &Path {
+        &self.path
+    }
+
+    /// The offset in the file of the line that [`next`](Self::next) returned last.
+    pub(crate) fn offset(&self) -> u64 {
+        self.offset
+    }
+
+    /// The next line that `parse` makes something of, or `None` at the present end of the file. Other lines
+    /// are passed over, except an unfinished last one, which is tried again when it has grown.
+    pub(crate) fn next<T>(&mut self, mut parse: impl FnMut(&str) -> Option<T>) -> Result<Option<T>> {
+        while self.read().with_context(|| format!("cannot read {}", self.path.display()))? {
+            let parsed =
+                str::from_utf8(&self.line).ok().and_then(|line| parse(line.trim_start_matches('\u{feff}')));
+            self.line_is_used =
+                parsed.is_some() || self.line.ends_with(b"\n") || self.line.len() as u64 >= LONGEST_LINE;
+            if parsed.is_some() {
+                return Ok(parsed);
+            }
+        }
+        Ok(None)
+    }
+
+    /// Reads more into `line`; false if there is no more.
+    fn read(&mut self) -> io::Result<bool> {
+        if std::mem::take(&mut self.line_is_used) {
+            self.offset += self.line.len() as u64;
+            self.line.clear();
+        }
+        let file = match &mut self.file {
+            Some(file) => file,
+            None => match File::open(&self.path) {
+                Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(false),
+                opened => {
+                    let mut file = opened?;
+                    file.seek(SeekFrom::Start(self.offset))?;
+                    self.file.insert(BufReader::with_capacity(1 << 16, file))
+                }
+            },
+        };
+        let grew = file.take(LONGEST_LINE - self.line.len() as u64).read_until(b'\n', &mut self.line)? > 0;
+        if !grew && self.follows_name {
+            let own = file.get_ref().metadata()?.ino();
+            if self.path.metadata().is_ok_and(|named| named.ino() != own) {
+                *self = Self::new(self.path.clone(), 0);
+                return self.read();
+            }
+        }
+        Ok(grew)
+    }
+}
