@@ -26,7 +26,7 @@ mod output_files;
 mod page;
 mod process;
 mod procfs;
-mod protobuf;
+
 mod sinks;
 #[cfg(test)]
 mod tests;

@@ -37,6 +37,10 @@ impl Line {
             .map(|(label, text)| Self { kind, label: clean(label), text: clean(text) })
             .collect()
     }
+
+    pub(crate) fn is_stderr(&self) -> bool {
+        self.kind != LineKind::Output
+    }
 }
 
 impl std::fmt::Display for Line {

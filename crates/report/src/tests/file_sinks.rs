@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use crc::{CRC_32_ISO_HDLC, Crc};
 use tempfile::tempdir;
 
-use super::{finished, record, settings, sinks, start, train};
+use super::{finished, log, record, settings, sinks, start, train};
 use crate::WandbRunPath;
 use crate::journal::Run;
 use crate::sinks::sink::Sink;
@@ -40,6 +40,18 @@ fn a_restart_completes_tensorboards_file_with_the_same_bytes() {
 }
 
 #[test]
+fn tensorboard_gets_a_scalar_of_zero_at_step_zero() {
+    let dir = tempdir().unwrap();
+    record(dir.path(), start(sinks("tensorboard", &[]).unwrap()), 0, |journal| {
+        journal.append(log(0, &[("learning_rate", 0.0)]));
+    });
+    TensorBoard.follow(&Run::all(dir.path()).unwrap()[0], &finished()).unwrap();
+    let file = fs::read(only_entry(&only_entry(&dir.path().join("runs")))).unwrap();
+    // 0x15 is the key of `simple_value`. Without that field, TensorBoard would not see a scalar.
+    assert_eq!(occurrences(&file, b"train/learning_rate\x15\0\0\0\0"), 1);
+}
+
+#[test]
 fn an_offline_log_is_made_of_checksummed_chunks_that_cross_no_block() {
     let dir = tempdir().unwrap();
     let env = [("WANDB_MODE", "offline"), ("WANDB_DIR", dir.path().to_str().unwrap()), ("WANDB_RUN_ID", "x")];
@@ -68,5 +80,7 @@ fn an_offline_log_is_made_of_checksummed_chunks_that_cross_no_block() {
     assert_eq!(kinds[..4], [2, 3, 4, 1]);
     let is_history = |record: &&Vec<u8>| record[0] == 2 << 3 | 2;
     assert_eq!(records.iter().filter(is_history).count(), 400);
+    let first_row = records.iter().find(is_history).unwrap();
+    assert!(first_row.ends_with(b"\x12\0"), "step 0 is an empty HistoryStep, and not a missing one");
     assert_eq!(records.last().unwrap(), b"\x92\x01\x02\x08\x02", "the exit record, with code 2");
 }

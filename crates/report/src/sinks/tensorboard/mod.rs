@@ -1,5 +1,7 @@
 //! TensorBoard's event files, as transformers writes them: one for each attempt, under `OUTPUT_DIR/runs`.
 
+mod proto;
+
 use std::fs::{self, File};
 use std::io::{self, BufWriter, Write};
 use std::path::{Path, PathBuf};
@@ -7,11 +9,11 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use crc::{CRC_32_ISCSI, Crc};
+use prost::Message;
 
 use super::context::{SinkContext, Status};
 use super::sink::{Outcome, Sink, SinkOptions};
 use crate::journal::{Attempt, Event, Record, Run, SinkConfig, format_time};
-use crate::protobuf::{Message, message};
 
 pub(super) const NAME: &str = "tensorboard";
 
@@ -60,11 +62,12 @@ fn write_last_attempt(run: &Run, ctx: &SinkContext) -> Result<()> {
     let opened = fs::create_dir_all(&dir)
         .and_then(|()| File::options().write(true).create(true).truncate(false).open(&path));
     let mut file = BufWriter::new(opened.with_context(|| format!("cannot write {}", path.display()))?);
-    write_record(&mut file, message().double(1, time).bytes(3, "brain.Event:2"))?;
+    let version = proto::What::FileVersion("brain.Event:2".into());
+    write_tfrecord(&mut file, &proto::Event { wall_time: time, step: 0, what: Some(version) })?;
     let (mut records, mut ended) = (attempt.records(&run.dir), false);
     loop {
         while let Some(record) = records.next()? {
-            events(&record).into_iter().try_for_each(|event| write_record(&mut file, event))?;
+            to_events(&record).iter().try_for_each(|event| write_tfrecord(&mut file, event))?;
             if record.header.seq % 10_000 == 0 {
                 ctx.send(Status::Progress(format!("TensorBoard up to event {}", record.header.seq)));
             }
@@ -77,31 +80,45 @@ fn write_last_attempt(run: &Run, ctx: &SinkContext) -> Result<()> {
     }
 }
 
-/// Field numbers are those of TensorFlow's `Event`, `Summary` and `TensorProto`.
-fn events(record: &Record) -> Vec<Message> {
-    let event = |step: u64, value| {
-        message().double(1, record.header.time).int(2, step as i64).bytes(5, message().bytes(1, value))
+fn to_events(record: &Record) -> Vec<proto::Event> {
+    let event = |step: u64, value| proto::Event {
+        wall_time: record.header.time,
+        step: step as i64,
+        what: Some(proto::What::Summary(proto::Summary { value: vec![value] })),
     };
     match &record.event {
         Event::Start(start) => {
-            const STRING: i64 = 7;
-            let text = format!("{:#}", serde_json::Value::from(start.config.clone()));
-            let shape = message().bytes(2, message().int(1, 1));
-            let tensor = message().int(1, STRING).bytes(2, shape).bytes(8, text);
-            let plugin = message().bytes(1, message().bytes(1, "text"));
-            vec![event(0, message().bytes(1, "args/text_summary").bytes(8, tensor).bytes(9, plugin))]
+            let config = serde_json::Value::from(start.config.clone());
+            vec![event(0, text("args/text_summary", format!("{config:#}")))]
         }
-        Event::Log(log) => log
-            .logger_metrics()
-            .map(|(tag, x)| event(log.step, message().bytes(1, tag).float(2, x as f32)))
-            .collect(),
+        Event::Log(log) => log.logger_metrics().map(|(tag, x)| event(log.step, scalar(tag, x))).collect(),
         _ => Vec::new(),
     }
 }
 
-/// A TFRecord: the length and the data, each followed by its masked checksum.
-fn write_record(file: &mut impl Write, event: Message) -> io::Result<()> {
-    for part in [&(event.as_ref().len() as u64).to_le_bytes(), event.as_ref()] {
+fn scalar(tag: String, x: f64) -> proto::SummaryValue {
+    proto::SummaryValue { tag, value: Some(proto::Value::Simple(x as f32)), metadata: None }
+}
+
+/// TensorBoard's text plugin reads a tensor that holds one string.
+fn text(tag: &str, text: String) -> proto::SummaryValue {
+    let tensor = proto::TensorProto {
+        dtype: proto::DT_STRING,
+        tensor_shape: Some(proto::TensorShapeProto { dim: vec![proto::Dim { size: 1 }] }),
+        string_val: vec![text],
+    };
+    let plugin_data = Some(proto::PluginData { plugin_name: "text".into() });
+    proto::SummaryValue {
+        tag: tag.into(),
+        value: Some(proto::Value::Tensor(tensor)),
+        metadata: Some(proto::SummaryMetadata { plugin_data }),
+    }
+}
+
+/// A TFRecord is the length and then the data, each followed by its masked checksum.
+fn write_tfrecord(file: &mut impl Write, event: &proto::Event) -> io::Result<()> {
+    let data = event.encode_to_vec();
+    for part in [&(data.len() as u64).to_le_bytes(), data.as_slice()] {
         file.write_all(part)?;
         file.write_all(&CRC_32C.checksum(part).rotate_right(15).wrapping_add(0xa282_ead8).to_le_bytes())?;
     }

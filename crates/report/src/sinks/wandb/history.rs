@@ -5,7 +5,7 @@ use serde_json::{Value, json};
 use super::init_args::InitArgs;
 use super::python_json::Object;
 use crate::journal::{Event, Histogram, Record, float};
-use crate::text::{EventFormatter, Line, LineKind};
+use crate::text::{EventFormatter, Line};
 
 /// The version of the wandb client whose protocol this is. The server and its pages choose their behaviour by it.
 const PROTOCOL_VERSION: &str = "0.32.0";
@@ -29,10 +29,6 @@ pub(super) fn client_config() -> Value {
 pub(super) struct HistoryUpdate {
     pub(super) row: Option<Object>,
     pub(super) console: Vec<Line>,
-}
-
-pub(super) fn is_stderr(line: &Line) -> bool {
-    line.kind != LineKind::Output
 }
 
 pub(super) struct History {

@@ -1,7 +1,6 @@
-//! `WANDB_MODE=offline`: a run folder that W&B's own `wandb sync` uploads. Each leg of a run gets its own.
-//!
-//! Field numbers are those of `Record` in wandb's `wandb_internal.proto`.
+//! `WANDB_MODE=offline`: a run folder for each attempt, which W&B's own `wandb sync` uploads.
 
+mod proto;
 mod record_log;
 
 use std::fs::{self, File};
@@ -12,33 +11,23 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use serde_json::json;
 
+use self::proto::Record;
 use self::record_log::RecordLog;
 use super::artifact::{self, ArtifactCollector, ModelArtifact, STORAGE_POLICY};
 use super::delivery::Delivery;
-use super::history::{History, X_AXIS, is_stderr};
+use super::history::{History, X_AXIS};
 use super::init_args::{NAME, Resume};
 use super::python_json::{self, Object};
 use super::run_files;
 use super::segment::{SEGMENTS_KEY, Segment};
-use super::system::SampleReader;
+use super::system::{Sample, SampleReader};
 use crate::journal::{float, format_time, random_id};
-use crate::protobuf::{Message, message};
 use crate::sinks::context::Status;
-use crate::text::shell_quote;
+use crate::text::{Line, shell_quote};
 
-const HISTORY: u32 = 2;
-const SUMMARY: u32 = 3;
-const FILES: u32 = 6;
-const STATS: u32 = 7;
-const ARTIFACT: u32 = 8;
-const METRIC: u32 = 12;
-const OUTPUT_RAW: u32 = 13;
-const RUN: u32 = 17;
-const EXIT: u32 = 18;
-
-/// Follows the run's last leg until it is over, and returns its exit code. A restart writes it all again.
+/// Follows the run's last attempt until it ends, and returns its exit code. A restarted reporter writes it all again.
 pub(crate) fn write_offline(delivery: &Delivery) -> Result<i32> {
-    // Legs that begin within one second must still differ.
+    // The attempt's index keeps the folders of two attempts apart if they start within one second.
     let time = delivery.run.last_attempt().header.time + (delivery.run.attempts.len() - 1) as f64;
     let name = format!("offline-run-{}-{}", format_time(time, "%Y%m%d_%H%M%S"), delivery.id());
     let root = delivery.settings.wandb_dir();
@@ -52,58 +41,47 @@ pub(crate) fn write_offline(delivery: &Delivery) -> Result<i32> {
 
 fn write_run(delivery: &Delivery, dir: &Path) -> Result<i32> {
     let attempt = delivery.run.last_attempt();
-    let mut log =
-        RecordLog::new(BufWriter::new(File::create(dir.join(format!("run-{}.wandb", delivery.id())))?))?;
-    log.write(encode(RUN, run_record(delivery)).as_ref())?;
-    log.write(encode(METRIC, message().bytes(1, X_AXIS).bytes(6, message().int(3, 1))).as_ref())?;
-    log.write(
-        encode(METRIC, message().bytes(2, "*").bytes(4, X_AXIS).bytes(6, message().int(1, 1))).as_ref(),
-    )?;
+    let file = File::create(dir.join(format!("run-{}.wandb", delivery.id())))?;
+    let mut log = RecordLog::new(BufWriter::new(file))?;
+    log.write(run_record(delivery))?;
+    for record in x_axis_records() {
+        log.write(record)?;
+    }
     fs::write(dir.join("files").join(run_files::METADATA), run_files::metadata(delivery)?)?;
-    log.write(encode(FILES, message().bytes(1, message().bytes(1, run_files::METADATA))).as_ref())?;
+    let files = vec![proto::FilesItem { path: run_files::METADATA.into() }];
+    log.write(Record::Files(proto::FilesRecord { files }))?;
 
-    let (mut records, mut samples, mut collector) = (
-        attempt.records(&delivery.run.dir),
-        SampleReader::new(delivery.run),
-        ArtifactCollector::new(delivery),
-    );
+    let mut records = attempt.records(&delivery.run.dir);
+    let mut samples = SampleReader::new(delivery.run);
+    let mut artifacts = ArtifactCollector::new(delivery);
     let mut history = History::new(&delivery.args, Object::new(), 0, -attempt.header.runtime);
     let mut ended = false;
     loop {
         let summary_before = history.summary.clone();
         while let Some(sample) = samples.next()? {
             if sample.time >= attempt.header.time {
-                let metrics = sample.metrics.into_iter().map(|(key, x)| (key, float::to_json(x))).collect();
-                log.write(
-                    encode(STATS, message().bytes(2, timestamp(sample.time)).each(3, items(&metrics)))
-                        .as_ref(),
-                )?;
+                log.write(stats_record(sample))?;
             }
         }
         while let Some(record) = records.next()? {
-            if let Some(checkpoint) = collector.observe(&record, &history) {
-                log.write(encode(ARTIFACT, artifact_record(delivery, &checkpoint)?).as_ref())?;
+            if let Some(checkpoint) = artifacts.observe(&record, &history) {
+                log.write(artifact_record(delivery, &checkpoint)?)?;
             }
             let (time, seq) = (record.header.time, record.header.seq);
-            let output = history.feed(record);
-            if let Some(row) = output.row {
-                let step = message().int(1, row["_step"].as_i64().unwrap_or(0));
-                log.write(encode(HISTORY, message().each(1, items(&row)).bytes(2, step)).as_ref())?;
+            let update = history.feed(record);
+            if let Some(row) = update.row {
+                log.write(history_record(&row))?;
             }
-            for line in output.console {
-                let stream = message().int(1, i64::from(!is_stderr(&line)));
-                log.write(
-                    encode(OUTPUT_RAW, stream.bytes(2, timestamp(time)).bytes(3, format!("{line}\n")))
-                        .as_ref(),
-                )?;
+            for line in update.console {
+                log.write(console_record(&line, time))?;
             }
             if seq % 10_000 == 0 {
                 delivery.ctx.send(Status::Progress(format!("writing up to event {seq}")));
             }
         }
-        // `wandb sync` does not work the summary out from the history.
+        // `wandb sync` does not derive the summary from the history.
         if history.summary != summary_before {
-            log.write(encode(SUMMARY, message().each(1, items(&history.summary))).as_ref())?;
+            log.write(Record::Summary(proto::Update { update: items(&history.summary) }))?;
         }
         log.flush()?;
         if ended {
@@ -111,71 +89,117 @@ fn write_run(delivery: &Delivery, dir: &Path) -> Result<i32> {
         }
         ended = delivery.ctx.wait_for_end(Duration::from_secs(2));
     }
-    if let Some(model) = collector.final_model(&history)? {
-        log.write(encode(ARTIFACT, artifact_record(delivery, &model)?).as_ref())?;
+    if let Some(model) = artifacts.final_model(&history)? {
+        log.write(artifact_record(delivery, &model)?)?;
     }
-    log.write(encode(EXIT, message().int(1, history.exit_code.into())).as_ref())?;
+    log.write(Record::Exit(proto::RunExitRecord { exit_code: history.exit_code }))?;
     log.flush()?;
     Ok(history.exit_code)
 }
 
-fn run_record(delivery: &Delivery) -> Message {
-    let (args, attempt) = (&delivery.args, delivery.run.last_attempt());
-    let is_asked_to = args.path.id.is_some() && !matches!(args.resume, None | Some(Resume::Never));
-    let joins_another = is_asked_to || delivery.run.attempts[0].start.original_run_id.is_some();
-    let goes_on =
-        delivery.run.attempts.iter().filter(|attempt| attempt.start.sinks.is_enabled(NAME)).count() > 1;
+fn run_record(delivery: &Delivery) -> Record {
+    let Delivery { run, args, .. } = delivery;
+    let attempt = run.last_attempt();
+    let asks_to_resume = args.path.id.is_some() && !matches!(args.resume, None | Some(Resume::Never));
+    let joins_another_run = asks_to_resume || run.attempts[0].start.original_run_id.is_some();
+    let is_later_attempt =
+        run.attempts.iter().filter(|attempt| attempt.start.sinks.is_enabled(NAME)).count() > 1;
     let mut config = delivery.config();
-    if !joins_another {
-        // With this, `shardtune sync` after `wandb sync` finds its rows there.
-        config.insert(SEGMENTS_KEY.into(), json!([Segment::first(delivery.run.id())]));
+    if !joins_another_run {
+        // This lets `shardtune sync` find the rows that `wandb sync` has already sent.
+        config.insert(SEGMENTS_KEY.into(), json!([Segment::first(run.id())]));
     }
-    message()
-        .bytes(1, delivery.id())
-        .each(2, &args.path.entity)
-        .bytes(3, delivery.project())
-        .bytes(4, message().each(1, items(&config)))
-        .each(6, &args.group)
-        .each(7, &args.job_type)
-        .each(8, &args.name)
-        .each(9, &args.notes)
-        .each(10, &args.tags)
-        .each(12, &args.sweep)
-        .bytes(13, &attempt.start.sinks.machine.host)
-        .bytes(17, timestamp(attempt.header.time))
-        .int(24, i64::from(joins_another || goes_on))
+    Record::Run(proto::RunRecord {
+        run_id: delivery.id().into(),
+        entity: args.path.entity.clone(),
+        project: delivery.project().into(),
+        config: Some(proto::Update { update: items(&config) }),
+        run_group: args.group.clone(),
+        job_type: args.job_type.clone(),
+        display_name: args.name.clone(),
+        notes: args.notes.clone(),
+        tags: args.tags.clone(),
+        sweep_id: args.sweep.clone(),
+        host: attempt.start.sinks.machine.host.clone(),
+        start_time: Some(timestamp(attempt.header.time)),
+        resume: joins_another_run || is_later_attempt,
+    })
 }
 
-/// The files stay where they are until `wandb sync` reads them.
-fn artifact_record(delivery: &Delivery, snapshot: &ModelArtifact) -> Result<Message> {
-    let entries = snapshot.entries(delivery.ctx)?;
-    let contents = entries.iter().map(|entry| {
-        let described = message().bytes(1, &entry.name).bytes(2, &entry.digest).int(4, entry.size as i64);
-        described.bytes(6, entry.path.as_os_str().as_encoded_bytes()).int(8, 1)
+/// The records of `define_metric(X_AXIS)` and `define_metric("*", step_metric=X_AXIS, step_sync=True)`.
+fn x_axis_records() -> [Record; 2] {
+    let axis = proto::MetricRecord {
+        name: X_AXIS.into(),
+        options: Some(proto::MetricOptions { defined: true, step_sync: false }),
+        ..Default::default()
+    };
+    let others = proto::MetricRecord {
+        glob_name: "*".into(),
+        step_metric: X_AXIS.into(),
+        options: Some(proto::MetricOptions { defined: false, step_sync: true }),
+        ..Default::default()
+    };
+    [axis, others].map(Record::Metric)
+}
+
+fn history_record(row: &Object) -> Record {
+    let step = proto::HistoryStep { num: row["_step"].as_i64().unwrap_or(0) };
+    Record::History(proto::HistoryRecord { item: items(row), step: Some(step) })
+}
+
+fn stats_record(sample: Sample) -> Record {
+    let metrics = sample.metrics.into_iter().map(|(key, x)| (key, float::to_json(x))).collect();
+    Record::Stats(proto::StatsRecord { timestamp: Some(timestamp(sample.time)), item: items(&metrics) })
+}
+
+fn console_record(line: &Line, time: f64) -> Record {
+    let output_type = if line.is_stderr() { proto::OutputType::Stderr } else { proto::OutputType::Stdout };
+    Record::OutputRaw(proto::OutputRawRecord {
+        output_type: output_type.into(),
+        timestamp: Some(timestamp(time)),
+        line: format!("{line}\n"),
+    })
+}
+
+/// The record names the files by their paths, so they must stay in place until `wandb sync` reads them.
+fn artifact_record(delivery: &Delivery, model: &ModelArtifact) -> Result<Record> {
+    let entries = model.entries(delivery.ctx)?;
+    let contents = entries.iter().map(|entry| proto::ArtifactManifestEntry {
+        path: entry.name.clone(),
+        digest: entry.digest.clone(),
+        size: entry.size as i64,
+        local_path: entry.path.as_os_str().as_encoded_bytes().into(),
+        skip_cache: true,
     });
-    Ok(message()
-        .bytes(1, delivery.id())
-        .bytes(2, delivery.project())
-        .each(3, &delivery.args.path.entity)
-        .bytes(4, "model")
-        .bytes(5, &snapshot.collection)
-        .bytes(6, artifact::digest(&entries))
-        .bytes(8, python_json::object_to_string(&snapshot.metadata))
-        .each(11, snapshot.aliases.iter().map(String::as_str).chain(["latest"]))
-        .bytes(12, message().int(1, 1).bytes(2, STORAGE_POLICY).each(4, contents))
-        .int(14, 1)
-        .bytes(15, random_id(128))
-        .bytes(16, random_id(128)))
+    let manifest = proto::ArtifactManifest {
+        version: 1,
+        storage_policy: STORAGE_POLICY.into(),
+        contents: contents.collect(),
+    };
+    Ok(Record::Artifact(proto::ArtifactRecord {
+        run_id: delivery.id().into(),
+        project: delivery.project().into(),
+        entity: delivery.args.path.entity.clone(),
+        r#type: "model".into(),
+        name: model.collection.clone(),
+        digest: artifact::digest(&entries),
+        metadata: python_json::object_to_string(&model.metadata),
+        aliases: model.aliases.iter().cloned().chain(["latest".into()]).collect(),
+        manifest: Some(manifest),
+        finalize: true,
+        client_id: random_id(128),
+        sequence_client_id: random_id(128),
+    }))
 }
 
-fn encode(field: u32, content: Message) -> Message {
-    message().bytes(field, content)
+fn items(object: &Object) -> Vec<proto::Item> {
+    let item = |(key, value): (&String, _)| proto::Item {
+        key: key.clone(),
+        value_json: python_json::to_string(value),
+    };
+    object.iter().map(item).collect()
 }
 
-fn items(object: &Object) -> impl Iterator<Item = Message> {
-    object.iter().map(|(key, value)| message().bytes(1, key).bytes(16, python_json::to_string(value)))
-}
-
-fn timestamp(time: f64) -> Message {
-    message().int(1, time as i64).int(2, (time.fract() * 1e9) as i64)
+fn timestamp(time: f64) -> proto::Timestamp {
+    proto::Timestamp { seconds: time as i64, nanos: (time.fract() * 1e9) as i32 }
 }

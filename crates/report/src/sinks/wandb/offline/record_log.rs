@@ -4,6 +4,8 @@ use std::io::{self, Write};
 
 use crc::{CRC_32_ISO_HDLC, Crc};
 
+use super::proto::Record;
+
 const FILE_HEADER: &[u8] = b":W&B\xE1\xBE\0";
 const BLOCK_BYTES: usize = 32_768;
 /// A chunk begins with its checksum (4 bytes), the length of its payload (2) and its type (1).
@@ -32,8 +34,10 @@ impl<W: Write> RecordLog<W> {
         Ok(Self { out, used: FILE_HEADER.len() })
     }
 
-    pub(super) fn write(&mut self, record: &[u8]) -> io::Result<()> {
-        let (mut rest, mut is_first) = (record, true);
+    pub(super) fn write(&mut self, record: Record) -> io::Result<()> {
+        let mut encoded = Vec::new();
+        record.encode(&mut encoded);
+        let (mut rest, mut is_first) = (encoded.as_slice(), true);
         while !rest.is_empty() {
             if BLOCK_BYTES - self.used < CHUNK_HEADER_BYTES {
                 self.out.write_all(&[0; CHUNK_HEADER_BYTES][..BLOCK_BYTES - self.used])?;

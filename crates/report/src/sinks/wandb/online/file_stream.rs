@@ -11,7 +11,7 @@ use super::remote_run::RemoteRun;
 use crate::journal::{RecordReader, float, format_time};
 use crate::sinks::context::Status;
 use crate::sinks::wandb::delivery::Delivery;
-use crate::sinks::wandb::history::{History, is_stderr};
+use crate::sinks::wandb::history::History;
 use crate::sinks::wandb::python_json::{self, Object};
 use crate::sinks::wandb::segment::LineCounts;
 use crate::sinks::wandb::system::SampleReader;
@@ -118,7 +118,7 @@ impl<'a> FileStream<'a> {
                     self.push(HISTORY, || python_json::object_to_string(&row));
                 }
                 for line in output.console {
-                    let stream = if is_stderr(&line) { "ERROR " } else { "" };
+                    let stream = if line.is_stderr() { "ERROR " } else { "" };
                     self.push(CONSOLE, || {
                         format!("{stream}{} {line}", format_time(time, "%Y-%m-%dT%H:%M:%S%.6f"),)
                     });
