@@ -1,4 +1,6 @@
-//! What reporting has put into an output folder. A file counts by its contents or by the journal, never by its name.
+//! What reporting has written into an output folder.
+//!
+//! A file is recognised by its contents or from the journal, and never by its name alone.
 
 use std::fs::File;
 use std::io::Read;
@@ -10,7 +12,7 @@ use crate::journal::{Event, JOURNAL_FILE, Run, Saved, SinkConfig, Start};
 use crate::page;
 use crate::sinks::REGISTRY;
 
-/// Every journal begins so.
+/// Every journal begins with these bytes.
 const FIRST_BYTES: &[u8] = br#"{"event":"start","rank_pids":"#;
 
 /// Fails unless a run may append to the journal in `output_dir`, or begin one there. Returns its path.
@@ -30,7 +32,7 @@ pub fn check_journal(output_dir: &Path) -> Result<PathBuf> {
     Ok(path)
 }
 
-/// A kill or a full disk can cut the first line anywhere.
+/// A kill or a full disk can truncate the first line anywhere, so any prefix of [`FIRST_BYTES`] counts.
 fn is_journal(path: &Path) -> bool {
     let mut first = Vec::new();
     let read = |file: File| file.take(FIRST_BYTES.len() as u64).read_to_end(&mut first);
@@ -51,7 +53,7 @@ pub fn written_files(output_dir: &Path) -> Vec<PathBuf> {
     files
 }
 
-/// Whether this is the folder of an offline W&B run, which may lie anywhere, or a link to one, as `latest-run` is.
+/// Whether `folder` is an offline W&B run, or a link to one such as `latest-run`.
 pub fn is_offline_run(folder: &Path) -> bool {
     let folder = &folder.read_link().map_or(folder.to_owned(), |target| folder.with_file_name(target));
     let name = folder.file_name().unwrap_or_default().to_string_lossy();
@@ -59,7 +61,7 @@ pub fn is_offline_run(folder: &Path) -> bool {
     id.is_some_and(|id| folder.join(format!("run-{id}.wandb")).is_file())
 }
 
-/// The last export that the journal's last run announced, and the start that led to it.
+/// The last export that the journal's last run recorded, and the start event of that attempt.
 pub fn last_export(output_dir: &Path) -> Option<(Start, Saved)> {
     let mut records = Run::newest(output_dir).ok()?.records();
     let (mut start, mut export) = (Start::default(), None);

@@ -1,4 +1,4 @@
-//! Events in words, the same for the terminal and for W&B's console.
+//! Events as lines of text, shared by the terminal, W&B's console and the HTML page.
 
 use std::time::Duration;
 
@@ -9,7 +9,7 @@ use crate::journal::{Event, Level, Log, PlanSummary, Start};
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum LineKind {
     Output,
-    /// About reporting itself, not about training.
+    /// The line is about reporting itself, and not about training.
     Status,
     Warning,
     Error,
@@ -18,19 +18,20 @@ pub(crate) enum LineKind {
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) struct Line {
     pub(crate) kind: LineKind,
-    /// A word for the margin.
+    /// A word for the left margin. Continuation lines have none.
     pub(crate) label: String,
     pub(crate) text: String,
 }
 
-pub(crate) const MARGIN: usize = 11;
-const LONGEST: usize = 10_000;
+pub(crate) const LABEL_WIDTH: usize = 11;
+const MAX_LINE_CHARS: usize = 10_000;
 
 impl Line {
-    /// One line for each of `text`'s. Control characters are dropped, so that a name cannot steer a terminal.
+    /// Splits `text` into lines. Control characters become spaces, so that a name cannot inject terminal escapes.
     pub(crate) fn from_text(kind: LineKind, label: &str, text: &str) -> Vec<Self> {
-        let clean =
-            |text: &str| text.chars().take(LONGEST).map(|c| if c.is_control() { ' ' } else { c }).collect();
+        let clean = |text: &str| {
+            text.chars().take(MAX_LINE_CHARS).map(|c| if c.is_control() { ' ' } else { c }).collect()
+        };
         let labels = std::iter::once(label).chain(std::iter::repeat(""));
         labels
             .zip(text.lines())
@@ -45,11 +46,11 @@ impl Line {
 
 impl std::fmt::Display for Line {
     fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
-        write!(f, "{:>MARGIN$}  {}", self.label, self.text)
+        write!(f, "{:>LABEL_WIDTH$}  {}", self.label, self.text)
     }
 }
 
-/// The lines with which a run begins.
+/// The plan is displayed as the lines with which a run begins.
 impl std::fmt::Display for PlanSummary {
     fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
         let start = Event::Start(Box::new(Start { plan: self.clone(), ..Start::default() }));
@@ -57,6 +58,7 @@ impl std::fmt::Display for PlanSummary {
     }
 }
 
+/// Turns events into lines. It must see the start event first, for the number of steps and the output folder.
 #[derive(Default)]
 pub(crate) struct EventFormatter {
     steps: u64,
@@ -74,20 +76,20 @@ impl EventFormatter {
                     .flat_map(|(label, text)| Line::from_text(LineKind::Output, label, text))
                     .collect();
             }
-            Event::Log(log) if log.is_final() => (LineKind::Output, "trained", closing(log)),
+            Event::Log(log) if log.is_final() => (LineKind::Output, "trained", final_entry(log)),
             Event::Log(log) if log.get("loss").is_some() => (LineKind::Output, "step", self.entry(log)),
             Event::Log(log) => (LineKind::Output, "eval", self.entry(log)),
             Event::Notice(notice) if notice.level == Level::Info => {
                 (LineKind::Output, "note", notice.text.clone())
             }
             Event::Notice(notice) => (LineKind::Warning, "warning", notice.text.clone()),
-            Event::Skipped(s) => {
-                let (step, loss, norm) = (s.step, format_float(s.loss), format_float(s.grad_norm));
-                (
-                    LineKind::Warning,
-                    "warning",
-                    format!("skipped step {step}, which is not finite: loss {loss}, gradient norm {norm}"),
-                )
+            Event::Skipped(skipped) => {
+                let (loss, norm) = (format_float(skipped.loss), format_float(skipped.grad_norm));
+                let text = format!(
+                    "skipped step {}, which is not finite: loss {loss}, gradient norm {norm}",
+                    skipped.step
+                );
+                (LineKind::Warning, "warning", text)
             }
             Event::Saved(saved) => {
                 let dir = std::path::Path::new(self.output_dir.as_deref().unwrap_or_default());
@@ -109,7 +111,7 @@ impl EventFormatter {
         Line::from_text(kind, label, &text)
     }
 
-    /// `step/total`, always of one width.
+    /// Formats `step/total`, padded to a constant width.
     pub(crate) fn position(&self, step: u64) -> String {
         format!("{step:>width$}/{}", self.steps, width = self.steps.to_string().len())
     }
@@ -127,14 +129,13 @@ impl EventFormatter {
         show("learning_rate", "lr", |x| if x == 0.0 { format!("{x:<7}") } else { format!("{x:.2e}") });
         parts.extend(log.tokens_per_second.map(format_speed));
         let left = self.steps.saturating_sub(log.step);
-        parts.extend(
-            log.step_seconds
-                .filter(|_| left > 0)
-                .map(|s| format!("{} left", format_duration(s * left as f64))),
-        );
-        parts.extend(
-            log.peak_memory.iter().max().filter(|_| left == 0).map(|&b| format!("peak {}", DecimalBytes(b))),
-        );
+        if left > 0 {
+            parts.extend(
+                log.step_seconds.map(|seconds| format!("{} left", format_duration(seconds * left as f64))),
+            );
+        } else {
+            parts.extend(log.peak_memory.iter().max().map(|&bytes| format!("peak {}", DecimalBytes(bytes))));
+        }
         parts.join("  ")
     }
 }
@@ -154,7 +155,7 @@ pub(crate) fn plan(start: &Start) -> Vec<(String, String)> {
         None => (format_count(plan.rows, "row"), "row"),
     };
     let data = format!(
-        "{rows}, {}; {} cut, {} dropped",
+        "{rows}, {}; {} truncated, {} dropped",
         format_count(plan.tokens, "token"),
         format_count(plan.rows_truncated, "row"),
         HumanCount(plan.rows_dropped)
@@ -172,7 +173,7 @@ pub(crate) fn plan(start: &Start) -> Vec<(String, String)> {
         .collect()
 }
 
-fn closing(log: &Log) -> String {
+fn final_entry(log: &Log) -> String {
     let time = format_duration(log.get("train_runtime").unwrap_or_default());
     let loss = log.get("train_loss").map(|x| format!(", mean loss {}", format_float(x))).unwrap_or_default();
     format!("to step {} in {time}{loss}", log.step)
@@ -190,7 +191,7 @@ pub(crate) fn shell_quote(word: &str) -> String {
     }
 }
 
-/// About five significant digits.
+/// Formats `x` with about five significant digits.
 pub(crate) fn format_float(x: f64) -> String {
     match x.abs() {
         0.0 | 0.01..10.0 => format!("{x:.4}"),

@@ -1,4 +1,4 @@
-//! The facts that a run records. `docs/journal.md` describes their form on disk.
+//! The events that a run records.
 
 use std::path::PathBuf;
 
@@ -11,7 +11,7 @@ use super::sink_config::SinkConfig;
 #[derive(Clone, Debug, PartialEq, Serialize)]
 #[serde(tag = "event", rename_all = "snake_case")]
 pub enum Event {
-    /// Written by [`Journal::begin`](crate::Journal::begin).
+    /// [`Journal::begin`](crate::Journal::begin) writes this.
     Start(Box<Start>),
     Step(Step),
     Log(Log),
@@ -19,7 +19,7 @@ pub enum Event {
     Notice(Notice),
     Skipped(Skipped),
     Saved(Saved),
-    /// Written by [`Observers::finish`](crate::Observers::finish), which outlives training.
+    /// [`Observers::finish`](crate::Observers::finish) writes this, because it outlives training.
     End(End),
 }
 
@@ -33,27 +33,28 @@ impl Event {
     }
 }
 
-/// Training begins, or goes on from a checkpoint.
+/// Training starts, or resumes from a checkpoint.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Start {
     pub rank_pids: Vec<u32>,
     /// `--run_name`, if it was given.
     pub run_name: Option<String>,
-    /// The step of the checkpoint that this start goes on from.
+    /// The step of the checkpoint that this attempt resumes from.
     pub resumed_from: Option<u64>,
-    /// The id that the checkpoint's run first had, perhaps in another folder. W&B goes on under it.
+    /// The id that the checkpoint's run first had, perhaps in another folder. W&B and Trackio keep using it.
     #[serde(rename = "continues", skip_serializing_if = "Option::is_none")]
     pub original_run_id: Option<String>,
     pub plan: PlanSummary,
-    /// The model's config overlaid by every flag, and `peft_config` if any. Use `number` for a value
-    /// that may be infinite. The journal masks the values of keys that end in `_token`.
+    /// The model's config, overlaid by every flag and by `peft_config` if there is one.
+    ///
+    /// The journal's writer masks the values of keys that end in `_token`.
     pub config: Map<String, Value>,
     pub sinks: SinkConfig,
 }
 
 impl Start {
-    /// The config as transformers hands it to a logger.
+    /// The config as transformers passes it to a logger.
     pub(crate) fn logger_config(&self) -> Map<String, Value> {
         let mut config = self.config.clone();
         config.insert("_name_or_path".into(), self.plan.model.as_str().into());
@@ -62,11 +63,11 @@ impl Start {
     }
 }
 
-/// The plan, as far as people want to read it.
+/// The parts of the plan that are shown to people.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct PlanSummary {
-    /// The name or path, as given.
+    /// The model's name or path, as the user gave it.
     pub model: String,
     pub parameters: u64,
     pub trainable_parameters: u64,
@@ -74,16 +75,16 @@ pub struct PlanSummary {
     pub strategy: String,
     pub device: String,
     pub precision: String,
-    /// Optimizer steps of the whole run, those before a resume included.
+    /// The optimizer steps of the whole run, including those before a resume.
     pub steps: u64,
     pub rows_per_step: u64,
-    /// Rows and tokens of one epoch, after cutting and dropping.
+    /// The rows and tokens of one epoch, after truncating and dropping.
     pub rows: u64,
     pub tokens: u64,
     #[serde(rename = "rows_cut")]
     pub rows_truncated: u64,
     pub rows_dropped: u64,
-    /// If `rows` counts packs, the rows that they were made of.
+    /// If `rows` counts packs, this is the number of rows in them.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub packed_from: Option<u64>,
     /// Further lines to show, each a label and its text.
@@ -97,24 +98,24 @@ pub struct Step {
     pub epoch: f64,
     #[serde(with = "float::scalar")]
     pub loss: f64,
-    /// Input tokens of this step, on all ranks.
+    /// The input tokens of this step, summed over the ranks.
     pub tokens: u64,
     pub seconds: f64,
 }
 
-/// One entry of TRL's `log_history`: of training, of an evaluation, or the closing one.
+/// One entry of TRL's `log_history`: a training entry, an evaluation, or the final entry.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Log {
     pub step: u64,
-    /// Under TRL's keys (`loss`, `eval_loss`, `train_runtime`, `epoch`), without `step`.
+    /// The metrics under TRL's keys (`loss`, `eval_loss`, `train_runtime`, `epoch`), without `step`.
     #[serde(with = "float::map")]
     pub metrics: Vec<(String, f64)>,
-    /// Over the steps since the last entry. In training entries only, like the next two.
+    /// The mean over the steps since the last entry. Only training entries have this field and the next two.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub tokens_per_second: Option<f64>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub step_seconds: Option<f64>,
-    /// Bytes, by rank.
+    /// The peak memory of each rank, in bytes.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub peak_memory: Vec<u64>,
 }
@@ -124,11 +125,12 @@ impl Log {
         self.metrics.iter().find(|(name, _)| name == key).map(|(_, x)| *x)
     }
 
+    /// Whether this is the entry with which training ends.
     pub(crate) fn is_final(&self) -> bool {
         self.get("train_runtime").is_some()
     }
 
-    /// Removes the closing entry's totals, which transformers charts in TensorBoard alone.
+    /// Removes and returns the final entry's totals, which transformers charts only in TensorBoard.
     pub(crate) fn take_totals(&mut self) -> Vec<(String, f64)> {
         const TOTALS: [&str; 5] = [
             "train_runtime",
@@ -142,21 +144,22 @@ impl Log {
 
     /// The metrics under the names that transformers gives them in its loggers, then our own.
     pub(crate) fn logger_metrics(&self) -> impl Iterator<Item = (String, f64)> {
-        let theirs =
+        let trainer =
             self.metrics.iter().filter(|(key, _)| key != "step").map(|(key, x)| match key.split_once('_') {
                 Some((section @ ("eval" | "test"), rest)) => (format!("{section}/{rest}"), *x),
                 _ => (format!("train/{key}"), *x),
             });
         let speed =
             [("perf/tokens_per_second", self.tokens_per_second), ("perf/step_seconds", self.step_seconds)];
+        let speed = speed.into_iter().filter_map(|(key, x)| Some((key.to_owned(), x?)));
         let memory = self.peak_memory.iter().enumerate();
-        theirs.chain(speed.into_iter().filter_map(|(key, x)| Some((key.to_owned(), x?)))).chain(
-            memory.map(|(rank, &bytes)| (format!("perf/peak_memory_gb/rank_{rank}"), bytes as f64 / 1e9)),
-        )
+        let memory =
+            memory.map(|(rank, &bytes)| (format!("perf/peak_memory_gb/rank_{rank}"), bytes as f64 / 1e9));
+        trainer.chain(speed).chain(memory)
     }
 }
 
-/// What `WANDB_WATCH` asked for. W&B gets it in the row of the next [`Log`], so append it before that.
+/// The histograms that `WANDB_WATCH` asks for. They join the W&B row of the next [`Log`], so append them before it.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Histograms {
     pub step: u64,
@@ -198,16 +201,16 @@ pub struct Skipped {
     pub grad_norm: f64,
 }
 
-/// A checkpoint or the final export is whole and in place. Append it before pruning older checkpoints.
+/// A checkpoint or the final export is complete and in place. Append this before pruning older checkpoints.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Saved {
     pub step: u64,
     pub epoch: f64,
-    /// The checkpoint's folder inside the output folder; `None` for the final export.
+    /// The checkpoint's folder inside the output folder, or `None` for the final export.
     pub checkpoint: Option<PathBuf>,
-    /// Relative to that folder.
+    /// The saved files, relative to that folder.
     pub files: Vec<PathBuf>,
-    /// For the export: the step whose weights it holds, which under `--load_best_model_at_end` may be an earlier one.
+    /// The step whose weights the export holds. With `--load_best_model_at_end` it may be an earlier one.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub weights_step: Option<u64>,
 }

@@ -1,5 +1,7 @@
-//! Numbers in JSON, which has no NaN or infinity: those are written `{"$float": "NaN"}`, with `Infinity`
-//! and `-Infinity` likewise. The submodules are for `#[serde(with)]`.
+//! Floats in JSON, which has no NaN or infinity.
+//!
+//! Those are written as `{"$float": "NaN"}`, and likewise with `Infinity` and `-Infinity`. The submodules are for
+//! `#[serde(with)]`.
 
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
 use serde_json::{Value, json};
@@ -41,7 +43,7 @@ pub(crate) mod scalar {
     }
 }
 
-/// Named numbers as a JSON object, in order.
+/// Named floats as a JSON object, in their order.
 pub(crate) mod map {
     use super::*;
 

@@ -10,7 +10,7 @@ pub(crate) struct HostInfo {
     pub(crate) host: String,
     pub(crate) os: String,
     pub(crate) cpu_count: usize,
-    /// Bytes.
+    /// The total memory, in bytes.
     pub(crate) memory: u64,
     pub(crate) program: String,
     pub(crate) args: Vec<String>,
@@ -41,13 +41,16 @@ impl HostInfo {
 fn mask(args: impl Iterator<Item = String>, is_secret: fn(&str) -> bool) -> Vec<String> {
     let is_secret = |flag: &str| flag.strip_prefix("--").is_some_and(is_secret);
     let mut follows_secret = false;
-    let mask =
-        |arg: String| match (std::mem::replace(&mut follows_secret, is_secret(&arg)), arg.split_once('=')) {
-            (_, Some((flag, _))) if is_secret(flag) => format!("{flag}=<HIDDEN>"),
-            (true, _) if !arg.starts_with("--") => "<HIDDEN>".into(),
+    let mut masked = Vec::new();
+    for arg in args {
+        let is_secret_value = std::mem::replace(&mut follows_secret, is_secret(&arg));
+        masked.push(match arg.split_once('=') {
+            Some((flag, _)) if is_secret(flag) => format!("{flag}=<HIDDEN>"),
+            _ if is_secret_value && !arg.starts_with("--") => "<HIDDEN>".into(),
             _ => arg,
-        };
-    args.map(mask).collect()
+        });
+    }
+    masked
 }
 
 #[cfg(test)]

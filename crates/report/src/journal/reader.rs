@@ -20,8 +20,8 @@ impl RecordReader {
         self.tail.next(|line| Record::parse(line).filter(|record| record.header.run == self.run))
     }
 
-    /// Like `next`, but quick to pass over most records whose event is not `kind`.
-    fn skim(&mut self, kind: &str) -> Result<Option<Record>> {
+    /// Like `next`, but skips most records whose event is not `kind` without parsing them.
+    fn next_mentioning(&mut self, kind: &str) -> Result<Option<Record>> {
         let quoted = format!("\"{kind}\"");
         self.tail.next(|line| {
             line.contains(&quoted).then(|| Record::parse(line))?.filter(|r| r.header.run == self.run)
@@ -29,7 +29,7 @@ impl RecordReader {
     }
 }
 
-/// A run from one start event to the next: a run that was resumed has several.
+/// The part of a run from one start event to the next. Each resume begins another attempt.
 #[derive(Clone, Debug)]
 pub(crate) struct Attempt {
     offset: u64,
@@ -38,7 +38,7 @@ pub(crate) struct Attempt {
 }
 
 impl Attempt {
-    /// The first leg that begins in the rest of `journal`.
+    /// Finds the next attempt that begins in `journal`.
     pub(crate) fn next(journal: &mut JsonlTail) -> Result<Option<Self>> {
         #[derive(Deserialize)]
         struct Versioned {
@@ -71,15 +71,17 @@ impl Attempt {
     }
 }
 
+/// One run in a journal, with all of its resumes.
 #[derive(Clone, Debug)]
 pub(crate) struct Run {
+    /// The output folder.
     pub(crate) dir: PathBuf,
-    /// Never empty.
+    /// A run has at least one attempt.
     pub(crate) attempts: Vec<Attempt>,
 }
 
 impl Run {
-    /// The runs in a folder's journal, oldest first; at least one.
+    /// The runs in a folder's journal, oldest first. It is an error if there is none.
     pub(crate) fn all(output_dir: &Path) -> Result<Vec<Self>> {
         let mut journal = JsonlTail::new(output_dir.join(JOURNAL_FILE), 0);
         ensure!(
@@ -103,7 +105,10 @@ impl Run {
     }
 
     pub(crate) fn find(output_dir: &Path, id: &str) -> Result<Self> {
-        Self::all(output_dir)?.into_iter().rfind(|run| run.id() == id).context("the run has left its journal")
+        Self::all(output_dir)?
+            .into_iter()
+            .rfind(|run| run.id() == id)
+            .context("the run is no longer in the journal")
     }
 
     pub(crate) fn id(&self) -> &str {
@@ -124,7 +129,7 @@ impl Run {
 
     pub(crate) fn count_logs(&self) -> Result<u64> {
         let (mut records, mut count) = (self.records(), 0);
-        while let Some(record) = records.skim("log")? {
+        while let Some(record) = records.next_mentioning("log")? {
             count += u64::from(matches!(record.event, Event::Log(_)));
         }
         Ok(count)

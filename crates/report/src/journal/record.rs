@@ -8,20 +8,20 @@ use super::event::Event;
 pub(crate) const JOURNAL_FILE: &str = "events.jsonl";
 pub(crate) const VERSION: u32 = 1;
 
-/// What every line holds besides its event.
+/// The fields that every line has besides its event.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Header {
     pub(crate) version: u32,
     pub(crate) run: String,
     pub(crate) seq: u64,
-    /// Unix seconds.
+    /// The time in Unix seconds.
     pub(crate) time: f64,
-    /// Seconds since the run began, less the pauses before its resumes.
+    /// The seconds since the run began, without the pauses before its resumes.
     pub(crate) runtime: f64,
 }
 
 impl Header {
-    /// The id becomes part of file names, and the next record's number is one more.
+    /// The id must be safe in a file name, and `seq` must leave room to count on.
     pub(crate) fn is_valid(&self) -> bool {
         self.run.bytes().all(|byte| byte.is_ascii_alphanumeric()) && self.seq < 1 << 53
     }
@@ -34,11 +34,11 @@ pub(crate) struct Record {
 }
 
 impl Record {
-    /// Two passes, one for the stamp and one for the event, are several times quicker than the buffering
+    /// This parses the line twice, for the header and for the event. That is several times faster than the buffering
     /// behind serde's tagged enums.
     pub(super) fn parse(line: &str) -> Option<Self> {
         #[derive(Deserialize)]
-        struct Head<'a> {
+        struct TaggedHeader<'a> {
             event: &'a str,
             version: u32,
             run: String,
@@ -49,7 +49,7 @@ impl Record {
         fn body<T: DeserializeOwned>(line: &str, kind: fn(T) -> Event) -> Option<Event> {
             serde_json::from_str(line).ok().map(kind)
         }
-        let Head { event, version, run, seq, time, runtime } = serde_json::from_str(line).ok()?;
+        let TaggedHeader { event, version, run, seq, time, runtime } = serde_json::from_str(line).ok()?;
         let event = match event {
             "start" => body(line, Event::Start),
             "step" => body(line, Event::Step),
@@ -66,7 +66,7 @@ impl Record {
     }
 }
 
-/// An id in W&B's alphabet.
+/// A random id in W&B's alphabet, which is digits and lower-case letters.
 pub(crate) fn random_id(length: usize) -> String {
     (0..length).map(|_| fastrand::digit(36)).collect()
 }

@@ -7,31 +7,38 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 
-/// Longer lines are not ours, and are passed over in pieces.
-const LONGEST_LINE: u64 = 64 << 20;
+/// shardtune never writes a longer line, so one is skipped in pieces of this size.
+const MAX_LINE_BYTES: u64 = 64 << 20;
 
-/// Follows a file of JSON objects, one a line, that need not exist yet.
+/// Reads a file line by line. The file need not exist yet.
 pub(crate) struct JsonlTail {
     path: PathBuf,
     file: Option<BufReader<File>>,
-    /// Where `line` begins in the file.
+    /// The offset of `line` in the file.
     offset: u64,
     line: Vec<u8>,
-    line_is_used: bool,
-    /// Whether to start again when another file takes the name.
-    follows_name: bool,
+    line_is_consumed: bool,
+    /// Whether to start again from the top when another file replaces this one at `path`.
+    reopens_if_replaced: bool,
 }
 
 impl JsonlTail {
     pub(crate) fn new(path: PathBuf, offset: u64) -> Self {
-        Self { path, file: None, offset, line: Vec::new(), line_is_used: false, follows_name: false }
+        Self {
+            path,
+            file: None,
+            offset,
+            line: Vec::new(),
+            line_is_consumed: false,
+            reopens_if_replaced: false,
+        }
     }
 
-    /// What is appended from now on; or all of a new file, if a new run moves this one aside.
-    pub(crate) fn from_now(path: PathBuf) -> Self {
+    /// Follows what is appended from now on. If a new run moves the file aside, this follows all of the new file.
+    pub(crate) fn from_end(path: PathBuf) -> Self {
         let at_end = |mut file: File| Ok((file.seek(SeekFrom::End(0))?, BufReader::new(file)));
         let (offset, file) = File::open(&path).and_then(at_end).ok().unzip();
-        Self { follows_name: file.is_some(), file, ..Self::new(path, offset.unwrap_or(0)) }
+        Self { reopens_if_replaced: file.is_some(), file, ..Self::new(path, offset.unwrap_or(0)) }
     }
 
     pub(crate) fn path(&self) -> &Path {
@@ -43,14 +50,15 @@ impl JsonlTail {
         self.offset
     }
 
-    /// The next line that `parse` makes something of, or `None` at the present end of the file. Other lines
-    /// are passed over, except an unfinished last one, which is tried again when it has grown.
+    /// Returns the next line that `parse` accepts, or `None` at the current end of the file.
+    ///
+    /// Other lines are skipped, except that an incomplete last line is tried again when it has grown.
     pub(crate) fn next<T>(&mut self, mut parse: impl FnMut(&str) -> Option<T>) -> Result<Option<T>> {
         while self.read().with_context(|| format!("cannot read {}", self.path.display()))? {
             let parsed =
                 str::from_utf8(&self.line).ok().and_then(|line| parse(line.trim_start_matches('\u{feff}')));
-            self.line_is_used =
-                parsed.is_some() || self.line.ends_with(b"\n") || self.line.len() as u64 >= LONGEST_LINE;
+            self.line_is_consumed =
+                parsed.is_some() || self.line.ends_with(b"\n") || self.line.len() as u64 >= MAX_LINE_BYTES;
             if parsed.is_some() {
                 return Ok(parsed);
             }
@@ -58,9 +66,9 @@ impl JsonlTail {
         Ok(None)
     }
 
-    /// Reads more into `line`; false if there is no more.
+    /// Reads more into `line`, and returns false if there is no more.
     fn read(&mut self) -> io::Result<bool> {
-        if std::mem::take(&mut self.line_is_used) {
+        if std::mem::take(&mut self.line_is_consumed) {
             self.offset += self.line.len() as u64;
             self.line.clear();
         }
@@ -75,10 +83,10 @@ impl JsonlTail {
                 }
             },
         };
-        let grew = file.take(LONGEST_LINE - self.line.len() as u64).read_until(b'\n', &mut self.line)? > 0;
-        if !grew && self.follows_name {
-            let own = file.get_ref().metadata()?.ino();
-            if self.path.metadata().is_ok_and(|named| named.ino() != own) {
+        let grew = file.take(MAX_LINE_BYTES - self.line.len() as u64).read_until(b'\n', &mut self.line)? > 0;
+        if !grew && self.reopens_if_replaced {
+            let inode = file.get_ref().metadata()?.ino();
+            if self.path.metadata().is_ok_and(|named| named.ino() != inode) {
                 *self = Self::new(self.path.clone(), 0);
                 return self.read();
             }

@@ -19,40 +19,43 @@ use super::staging;
 use super::time::now;
 
 #[derive(Serialize)]
-struct Line<'a> {
+struct JournalLine<'a> {
     #[serde(flatten)]
     event: &'a Event,
     #[serde(flatten)]
     header: &'a Header,
 }
 
+/// The one writer of an output folder's journal.
 pub struct Journal {
     dir: PathBuf,
     file: File,
+    /// The header of the next record.
     next: Header,
     /// The time at which `runtime` would have been 0.
-    origin: f64,
-    stages_checkpoints: bool,
-    /// The last write failed, and may have left part of a line.
-    torn: bool,
+    runtime_zero: f64,
+    stage_checkpoints: bool,
+    /// Whether the last write failed, and so may have left a partial line.
+    last_write_failed: bool,
     warned: bool,
 }
 
 impl Journal {
-    /// Opens the journal in `output_dir` and records `start`. A start that resumes goes on with the
-    /// journal's last run; any other begins a new one.
+    /// Opens the journal in `output_dir` and records `start`.
+    ///
+    /// A resume continues the journal's last run. Any other start begins a new run.
     pub fn begin(output_dir: &Path, mut start: Start) -> Result<Self> {
         let mut journal = Self::open(output_dir)?;
         if let Some(last) = last_header(&journal.file)?.filter(|_| start.resumed_from.is_some()) {
-            journal.origin -= last.runtime;
-            journal.follow(last);
+            journal.runtime_zero -= last.runtime;
+            journal.continue_after(last);
         }
         for (key, value) in &mut start.config {
             if key.ends_with("_token") {
                 *value = format!("<{}>", key.to_uppercase()).into();
             }
         }
-        journal.stages_checkpoints = start.sinks.stage_checkpoints;
+        journal.stage_checkpoints = start.sinks.stage_checkpoints;
         let warnings = std::mem::take(&mut start.sinks.warnings);
         journal.append(Event::Start(Box::new(start)));
         warnings.into_iter().for_each(|text| journal.append(Event::warning(text)));
@@ -68,47 +71,47 @@ impl Journal {
     pub(crate) fn close(output_dir: &Path, end: End) -> Result<()> {
         let mut journal = Self::open(output_dir)?;
         let last = last_header(&journal.file)?.context("the journal is empty")?;
-        journal.origin = last.time - last.runtime;
-        journal.follow(last);
+        journal.runtime_zero = last.time - last.runtime;
+        journal.continue_after(last);
         journal.append(Event::End(end));
         Ok(())
     }
 
-    fn follow(&mut self, last: Header) {
+    fn continue_after(&mut self, last: Header) {
         self.next = Header { seq: last.seq + 1, version: VERSION, ..last };
     }
 
-    /// Records `event`. It cannot fail: training goes on without a journal, after one warning.
+    /// Records `event`. This cannot fail: after one warning, training continues without a journal.
     pub fn append(&mut self, event: Event) {
-        let given_up = match &event {
-            Event::Saved(saved) if self.stages_checkpoints => staging::stage(&self.dir, &self.next, saved),
+        let evicted = match &event {
+            Event::Saved(saved) if self.stage_checkpoints => staging::stage(&self.dir, &self.next, saved),
             _ => 0,
         };
         self.next.time = now();
-        self.next.runtime = ((self.next.time - self.origin) * 1e6).round() / 1e6;
+        self.next.runtime = ((self.next.time - self.runtime_zero) * 1e6).round() / 1e6;
         let written = self.write(&event);
         self.next.seq += 1;
-        self.torn = written.is_err();
+        self.last_write_failed = written.is_err();
         if let Err(error) = written
             && !std::mem::replace(&mut self.warned, true)
         {
             let path = self.dir.join(JOURNAL_FILE);
-            // On a thread of its own, since the terminal may be blocked.
+            // The warning gets a thread of its own, since the terminal may be blocked.
             let _ = thread::Builder::new().spawn(move || {
                 let path = path.display();
                 writeln!(io::stderr(), "warning: cannot write {path}: {error}; training goes on unreported")
             });
         }
-        if given_up > 0 {
+        if evicted > 0 {
             self.append(Event::warning(format!(
-                "The disk is nearly full, so {given_up} earlier checkpoint(s) no longer wait for their upload to W&B."
+                "The disk is nearly full, so {evicted} earlier checkpoint(s) will not be uploaded to W&B."
             )));
         }
     }
 
     fn write(&mut self, event: &Event) -> io::Result<()> {
-        let mut line = if self.torn { vec![b'\n'] } else { Vec::new() };
-        serde_json::to_writer(&mut line, &Line { event, header: &self.next })?;
+        let mut line = if self.last_write_failed { vec![b'\n'] } else { Vec::new() };
+        serde_json::to_writer(&mut line, &JournalLine { event, header: &self.next })?;
         line.push(b'\n');
         self.file.write_all(&line)
     }
@@ -133,9 +136,9 @@ impl Journal {
             dir: dir.into(),
             file,
             next,
-            origin: now(),
-            stages_checkpoints: false,
-            torn: false,
+            runtime_zero: now(),
+            stage_checkpoints: false,
+            last_write_failed: false,
             warned: false,
         })
     }
@@ -151,7 +154,7 @@ pub(crate) fn open_for_append(path: &Path) -> io::Result<File> {
     File::options().read(true).append(true).create(true).open(path)
 }
 
-/// Ends a last line that a crash cut short, so that it does not spoil the next.
+/// Ends a last line that a crash left incomplete, so that it does not corrupt the next.
 pub(crate) fn end_partial_line(mut file: &File) -> io::Result<()> {
     let mut last = [b'\n'];
     if let Some(offset) = file.metadata()?.len().checked_sub(1) {
@@ -160,7 +163,7 @@ pub(crate) fn end_partial_line(mut file: &File) -> io::Result<()> {
     if last == [b'\n'] { Ok(()) } else { file.write_all(b"\n") }
 }
 
-/// The stamp of the last whole record, found without reading a long journal from its start.
+/// Finds the header of the last complete record, without reading a long journal from its start.
 fn last_header(file: &File) -> io::Result<Option<Header>> {
     let length = file.metadata()?.len();
     let mut window = 1 << 16;

@@ -1,10 +1,10 @@
-//! A series of any length, in a bounded number of points.
+//! A series of any length, downsampled to a bounded number of points.
 
 use serde::{Serialize, Serializer};
 
-const MOST_POINTS: usize = 500;
+const MAX_POINTS: usize = 500;
 
-/// Consecutive values. Keeping their range means that no spike is averaged away.
+/// A bucket of consecutive values. It keeps their range, so that no spike is averaged away.
 #[derive(Clone, Copy)]
 struct Point {
     last_step: u64,
@@ -15,7 +15,7 @@ struct Point {
 }
 
 impl Point {
-    fn join(self, next: Self) -> Self {
+    fn merge(self, next: Self) -> Self {
         let (min, max) = (self.min.min(next.min), self.max.max(next.max));
         Self { last_step: next.last_step, count: self.count + next.count, sum: self.sum + next.sum, min, max }
     }
@@ -24,7 +24,7 @@ impl Point {
 #[derive(Default)]
 pub(super) struct Curve {
     points: Vec<Point>,
-    /// A point holds up to 2 to this power values.
+    /// A point holds up to `2^halvings` values.
     halvings: u32,
 }
 
@@ -32,21 +32,21 @@ impl Curve {
     pub(super) fn push(&mut self, step: u64, value: f64) {
         let point = Point { last_step: step, count: 1, sum: value, min: value, max: value };
         match self.points.last_mut() {
-            Some(last) if last.count < 1 << self.halvings => *last = last.join(point),
+            Some(last) if last.count < 1 << self.halvings => *last = last.merge(point),
             _ => self.points.push(point),
         }
-        if self.points.len() > MOST_POINTS {
+        if self.points.len() > MAX_POINTS {
             self.points =
-                self.points.chunks(2).filter_map(|pair| pair.iter().copied().reduce(Point::join)).collect();
+                self.points.chunks(2).filter_map(|pair| pair.iter().copied().reduce(Point::merge)).collect();
             self.halvings += 1;
         }
     }
 }
 
-/// A list of `[step, mean, min, max]`.
+/// A curve is serialized as a list of `[step, mean, min, max]`.
 impl Serialize for Curve {
     fn serialize<S: Serializer>(&self, to: S) -> Result<S::Ok, S::Error> {
-        // Rounding here halves the page.
+        // Rounding halves the size of the page.
         let round = |x: f64| format!("{x:.5e}").parse().unwrap_or(x);
         to.collect_seq(
             self.points
@@ -64,8 +64,8 @@ mod tests {
     fn a_million_values_keep_their_mean_their_spike_and_their_end() {
         let mut curve = Curve::default();
         (1..=1_000_000).for_each(|step| curve.push(step, if step == 777_777 { 9.0 } else { 1.0 }));
-        assert!((MOST_POINTS / 2..=MOST_POINTS).contains(&curve.points.len()));
-        let all = curve.points.iter().copied().reduce(Point::join).unwrap();
+        assert!((MAX_POINTS / 2..=MAX_POINTS).contains(&curve.points.len()));
+        let all = curve.points.iter().copied().reduce(Point::merge).unwrap();
         assert_eq!(
             (all.last_step, all.count, all.sum, all.min, all.max),
             (1_000_000, 1_000_000, 1_000_008.0, 1.0, 9.0)

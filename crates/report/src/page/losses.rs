@@ -24,7 +24,7 @@ pub(super) struct Losses {
 }
 
 impl Losses {
-    /// Takes the run's events, without those of steps that a resume has undone.
+    /// Takes the run's events, except those of steps that a resume has rolled back.
     pub(super) fn add(&mut self, event: &Event) {
         match event {
             Event::Start(_) => (self.best, self.exported) = (None, None),
@@ -47,7 +47,7 @@ impl Losses {
 
     fn add_log(&mut self, log: &Log) {
         if log.get("loss").is_some() {
-            // The run's end may cut an entry short, so the window is the longer of the last two.
+            // The last entry of a run may cover fewer steps, so the window is the longer of the last two entries.
             let entry = self.recent.len() - self.logged;
             self.logged = entry.max(std::mem::replace(&mut self.last_entry, entry));
             self.recent.drain(..self.recent.len() - self.logged);
@@ -71,7 +71,8 @@ impl Losses {
     }
 
     /// The mean over one logging window that ends at the last step.
-    /// The few steps after an entry would by themselves be as noisy as a single one.
+    ///
+    /// The few steps after the last entry would by themselves be nearly as noisy as a single step.
     pub(super) fn training(&self) -> Option<Figure> {
         let unlogged = self.recent.len() - self.logged;
         let window = self.recent.range(self.recent.len() - self.logged.max(unlogged)..);
@@ -99,13 +100,14 @@ impl Losses {
     }
 }
 
-/// Such a step records a loss of 0, and only this warning says that it was not applied.
+/// The step that a warning says had no targets. Its step event has a loss of 0, and nothing else marks it as skipped.
 fn step_without_targets(notice: &str) -> Option<u64> {
     notice.strip_prefix("Step ")?.strip_suffix(" was skipped: none of its rows has a target.")?.parse().ok()
 }
 
-/// The step in the notice of `--load_best_model_at_end`, and its loss if that was the metric. A journal
-/// without `weights_step` has no other record of which weights were exported.
+/// The step in the notice of `--load_best_model_at_end`, and its loss if that was the metric.
+///
+/// A journal without `weights_step` has no other record of which weights were exported.
 fn best_model(notice: &str) -> Option<(u64, Option<f64>)> {
     let (folder, metric) = notice.strip_prefix("The best model is that of ")?.rsplit_once(", with eval_")?;
     let step = folder.rsplit_once("checkpoint-")?.1.parse().ok()?;

@@ -1,7 +1,7 @@
-//! `shardtune report`: one HTML file that needs nothing else, from one journal or several.
+//! `shardtune report`: one self-contained HTML file, from one journal or several.
 //!
-//! This side reduces each journal to a bounded amount of JSON; `page.js` draws it, and puts every name and
-//! value into the document as text.
+//! This module reduces each journal to a bounded amount of JSON. `page.js` draws it, and inserts every name and value
+//! into the document as text.
 
 mod curve;
 mod losses;
@@ -20,14 +20,15 @@ pub(crate) use self::output::{PAGE_FILE, is_page};
 use crate::journal::{self, End, Event, Log, Record, Run, Step, format_time};
 use crate::text::{self, EventFormatter, LineKind, format_duration, format_speed};
 
-const MOST_NOTES: usize = 200;
+const MAX_NOTES: usize = 200;
 
-/// Writes the last run of each of `output_dirs`, finished or not, to one page, and returns its path. That is
-/// `output`, or else `report.html` in the first folder.
+/// Writes the last run of each of `output_dirs`, finished or not, to one page, and returns its path.
+///
+/// The path is `output`, or else `report.html` in the first folder.
 pub fn write_page(output_dirs: &[PathBuf], output: Option<&Path>) -> Result<PathBuf> {
-    let path = output::choose(output_dirs, output)?;
-    let runs = output_dirs.iter().map(|dir| describe(dir)).collect::<Result<Vec<_>>>()?;
-    // Without `<`, no text can end the script element that holds it.
+    let path = output::choose_path(output_dirs, output)?;
+    let runs = output_dirs.iter().map(|dir| run_data(dir)).collect::<Result<Vec<_>>>()?;
+    // With `<` escaped, no text can close the script element that holds the data.
     let data = json!(runs).to_string().replace('<', "\\u003c");
     let page = format!(
         include_str!("page.html"),
@@ -39,7 +40,7 @@ pub fn write_page(output_dirs: &[PathBuf], output: Option<&Path>) -> Result<Path
     Ok(path)
 }
 
-fn describe(output_dir: &Path) -> Result<Value> {
+fn run_data(output_dir: &Path) -> Result<Value> {
     let running = journal::is_being_written(output_dir);
     let run = Run::newest(output_dir)?;
     let resumes =
@@ -54,7 +55,7 @@ fn describe(output_dir: &Path) -> Result<Value> {
         Some(End { exit_code: 0, .. }) => "finished".into(),
         Some(End { exit_code, .. }) => format!("ended with code {exit_code}"),
         None if running => "running".into(),
-        None => "cut off".to_owned(),
+        None => "crashed".to_owned(),
     };
     let (loss, loss_caption) = summary.losses.training().unzip();
     let (eval_loss, eval_caption) = summary.losses.evaluation().unzip();
@@ -83,7 +84,7 @@ fn describe(output_dir: &Path) -> Result<Value> {
 /// What the page keeps of a run.
 #[derive(Default)]
 struct RunSummary {
-    /// For each resume, the `seq` of its start and the step of its checkpoint.
+    /// Each resume, as the `seq` of its start event and the step of its checkpoint.
     resumes: Vec<(u64, u64)>,
     curves: BTreeMap<&'static str, Curve>,
     /// Each is a step, a label, a text, and whether it is a warning.
@@ -102,13 +103,13 @@ struct RunSummary {
 impl RunSummary {
     fn add(&mut self, Record { header, event }: Record) {
         self.runtime = header.runtime;
-        let counts = !self.is_undone(header.seq, &event);
-        if counts {
+        let is_kept = !self.is_rolled_back(header.seq, &event);
+        if is_kept {
             self.losses.add(&event);
         }
         match &event {
-            Event::Step(step) => return self.add_step(step, counts),
-            Event::Log(log) => return self.add_log(log, counts),
+            Event::Step(step) => return self.add_step(step, is_kept),
+            Event::Log(log) => return self.add_log(log, is_kept),
             Event::Skipped(skipped) => self.step = skipped.step,
             Event::End(end) => self.end = Some(end.clone()),
             Event::Start(start) => {
@@ -121,7 +122,7 @@ impl RunSummary {
                     self.notes.push((self.step, "resumed".into(), text, false));
                 } else if plan.rows_truncated > 0 || plan.rows_dropped > 0 {
                     let text = format!(
-                        "{} cut, {} dropped",
+                        "{} truncated, {} dropped",
                         text::format_count(plan.rows_truncated, "row"),
                         plan.rows_dropped
                     );
@@ -132,13 +133,13 @@ impl RunSummary {
             _ => {}
         }
         for line in self.formatter.format(&event) {
-            // Routine saves must leave room for what goes wrong later.
-            let room = match line.kind {
+            // Routine notes such as saves get half of the room, so that later warnings still fit.
+            let limit = match line.kind {
                 LineKind::Error => usize::MAX,
-                LineKind::Warning => MOST_NOTES,
-                _ => MOST_NOTES / 2,
+                LineKind::Warning => MAX_NOTES,
+                _ => MAX_NOTES / 2,
             };
-            if self.notes.len() < room {
+            if self.notes.len() < limit {
                 self.notes.push((self.step, line.label, line.text, line.kind != LineKind::Output));
             } else {
                 self.notes_left_out += 1;
@@ -147,7 +148,7 @@ impl RunSummary {
     }
 
     /// A resume runs the steps after its checkpoint again, and only that second time counts.
-    fn is_undone(&self, seq: u64, event: &Event) -> bool {
+    fn is_rolled_back(&self, seq: u64, event: &Event) -> bool {
         let step = match event {
             Event::Start(_) => return false,
             Event::Step(step) => step.step,
@@ -157,20 +158,20 @@ impl RunSummary {
         self.resumes.iter().any(|&(start, checkpoint)| seq < start && step > checkpoint)
     }
 
-    fn add_step(&mut self, step: &Step, counts: bool) {
+    fn add_step(&mut self, step: &Step, is_kept: bool) {
         self.step = step.step;
         self.tokens += step.tokens as f64;
         self.seconds += step.seconds;
-        if counts {
+        if is_kept {
             self.plot("loss", step.step, Some(step.loss));
             self.plot("speed", step.step, Some(step.tokens as f64 / step.seconds));
         }
     }
 
-    fn add_log(&mut self, log: &Log, counts: bool) {
+    fn add_log(&mut self, log: &Log, is_kept: bool) {
         let memory = log.peak_memory.iter().copied().max();
         self.peak_memory = self.peak_memory.max(memory);
-        if counts {
+        if is_kept {
             for key in ["eval_loss", "learning_rate", "grad_norm", "mean_token_accuracy"] {
                 self.plot(key, log.step, log.get(key));
             }

@@ -12,8 +12,8 @@ use crate::journal::JOURNAL_FILE;
 pub(crate) const PAGE_FILE: &str = "report.html";
 const TITLE: &str = "<title>shardtune report</title>";
 
-/// `output` if it was given, and otherwise the default path. Fails if what lies there must be kept.
-pub(super) fn choose(output_dirs: &[PathBuf], output: Option<&Path>) -> Result<PathBuf> {
+/// Returns `output`, or else the default path. It fails if a file there must not be replaced.
+pub(super) fn choose_path(output_dirs: &[PathBuf], output: Option<&Path>) -> Result<PathBuf> {
     if let Some(path) = output {
         let (name, target) = (path.display(), path.canonicalize().unwrap_or_else(|_| path.into()));
         let is_journal = path.ends_with(JOURNAL_FILE) || target.ends_with(JOURNAL_FILE);
@@ -29,7 +29,7 @@ pub(super) fn choose(output_dirs: &[PathBuf], output: Option<&Path>) -> Result<P
     }
     let path = output_dirs.first().context("give a run's --output_dir")?.join(PAGE_FILE);
     let name = path.display();
-    // The folder may be a stranger's, so a link in it is not followed.
+    // The folder is untrusted, so a link in it is not followed.
     ensure!(!path.is_symlink(), "{name} is a link; give --output");
     ensure!(!path.exists() || is_page(&path), "{name} is not a page that shardtune wrote; give --output");
     Ok(path)
@@ -51,7 +51,7 @@ fn begins_with(path: &Path, text: &str) -> bool {
         && head == text.as_bytes()
 }
 
-/// A reader sees the whole old page or the whole new one.
+/// Replaces the file atomically, so that a reader sees the whole old page or the whole new one.
 pub(super) fn write(path: &Path, page: &str) -> io::Result<()> {
     let old = path.metadata().ok();
     // A rename would put a file in the place of a pipe or a device, such as /dev/stdout.

@@ -49,7 +49,7 @@ function format(x) {
   return String(Number(x.toPrecision(5)));
 }
 
-// About `count` round numbers from `low` to `high`, at least `finest` apart.
+// Returns about `count` round numbers from `low` to `high`, at least `finest` apart.
 function ticks(low, high, count, finest = 0) {
   const rough = (high - low) / count;
   const power = 10 ** Math.floor(Math.log10(rough));
@@ -58,7 +58,7 @@ function ticks(low, high, count, finest = 0) {
   return Array.from({ length: Math.floor(high / gap) - first + 1 }, (_, i) => (first + i) * gap);
 }
 
-// Each series is a run and its points, [step, mean, min, max].
+// Draws one chart. Each series is a run and its points, and a point is [step, mean, min, max].
 function draw(plot, tip, series, logarithmic, fromZero) {
   const { width, height } = plot.getBoundingClientRect();
   const scale = logarithmic ? Math.log10 : (value) => value;
@@ -68,8 +68,8 @@ function draw(plot, tip, series, logarithmic, fromZero) {
   plot.onpointermove = null;
   if (finite.length === 0) return;
   let [low, high] = [finite.reduce((a, b) => Math.min(a, b)), finite.reduce((a, b) => Math.max(a, b))];
-  const room = Math.max((high - low) * 0.05, Math.abs(high) * (fromZero ? 0.1 : 0.01)) || 1;
-  [low, high] = [!logarithmic && (fromZero || (low >= 0 && low < room)) ? 0 : low - room, high + room];
+  const padding = Math.max((high - low) * 0.05, Math.abs(high) * (fromZero ? 0.1 : 0.01)) || 1;
+  [low, high] = [!logarithmic && (fromZero || (low >= 0 && low < padding)) ? 0 : low - padding, high + padding];
   const lastStep = Math.max(1, ...series.map(([, points]) => points.at(-1)[0]));
   const [right, bottom] = [width - MARGIN.right, height - MARGIN.bottom];
   const x = (step) => MARGIN.left + (step / lastStep) * (right - MARGIN.left);
@@ -141,11 +141,11 @@ function showRuns(redraws) {
       run.shown = box.checked;
       redraws.forEach((redraw) => redraw());
     };
-    const isWell = ["finished", "running"].includes(run.state);
+    const isHealthy = ["finished", "running"].includes(run.state);
     const folder = caption(run.folder === run.name ? "" : run.folder);
     const cells = [
       html("td", {}, html("label", {}, box, html("span", {}, breakable(run.name), folder))),
-      html("td", { className: isWell ? "" : "warning" }, run.state),
+      html("td", { className: isHealthy ? "" : "warning" }, run.state),
       ...columns.map((i) => html("td", {}, run.figures[i][1] ?? "–", caption(run.figures[i][2]))),
       html("td", { className: "faint" }, run.began),
     ];
@@ -155,19 +155,19 @@ function showRuns(redraws) {
   }
 }
 
-// A text for each run: side by side where there is room, and else one below the other.
+// Lays out one text for each run: side by side where there is room, and otherwise stacked.
 function byRun(texts) {
   const values = texts.map((text, i) => html("div", { title: runs[i].name }, swatch(runs[i]), breakable(text)));
   return html("div", { className: "values" }, ...values);
 }
 
-// The row that says which run has which colour and place, if the rows differ at all.
+// Returns the row that gives each run's colour and position. There is none if the runs agree on every row.
 function legend(rows) {
   if (!rows.some((row) => row.className === "differs")) return [];
   return [html("tr", { className: "faint" }, html("th", {}), html("td", {}, byRun(runs.map((run) => run.name))))];
 }
 
-// A row for each key of the runs' maps; one value where all runs agree.
+// Returns a table row for each key of the runs' maps. A row has a single value if all runs agree.
 function compare(maps) {
   const text = (value) => (typeof value === "string" ? value : (value?.$float ?? JSON.stringify(value) ?? ""));
   return [...new Set(maps.flatMap((map) => [...map.keys()]))].map((key) => {
@@ -203,7 +203,7 @@ function showNotes() {
     }
   }
   if (!byId("notes").hasChildNodes()) {
-    byId("notes").append(html("tr", {}, html("td", { className: "faint" }, "Nothing was cut, skipped or resumed.")));
+    byId("notes").append(html("tr", {}, html("td", { className: "faint" }, "Nothing was truncated, skipped or resumed.")));
   }
 }
 

@@ -1,4 +1,4 @@
-//! Everything that watches a run, started and finished around training.
+//! Starts the terminal view and the reporter before training, and waits for them after it.
 
 use std::path::{Path, PathBuf};
 use std::process::Command;
@@ -13,22 +13,22 @@ use crate::text::{Line, LineKind};
 /// The terminal view and the reporter of the next run to begin in a folder.
 pub struct Observers {
     dir: PathBuf,
-    /// The journal from where it ended before that run.
+    /// Reads the journal from where it ended before that run.
     journal: JsonlTail,
-    screen: mpsc::Sender<Vec<Line>>,
+    to_terminal: mpsc::Sender<Vec<Line>>,
     terminal: JoinHandle<()>,
     supervisor: Option<Supervisor>,
 }
 
 impl Observers {
-    /// For the launcher, or for rank 0 if it has another launcher; before training begins its journal.
+    /// Call this before training begins its journal: in shardtune's launcher, or in rank 0 under another launcher.
     ///
-    /// `reporter` runs a program that hands the arguments added here to [`reporter_main`](crate::reporter_main).
-    /// W&B's Stop button arrives at this process as SIGINT.
+    /// `reporter` must run a program that passes the arguments added here to [`reporter_main`](crate::reporter_main).
+    /// W&B's Stop button reaches this process as SIGINT.
     pub fn start(output_dir: &Path, sinks: &SinkConfig, reporter: Command, progress_bar: bool) -> Self {
         let dir = output_dir.to_owned();
-        let journal = || JsonlTail::from_now(dir.join(JOURNAL_FILE));
-        let (screen, status_lines) = mpsc::channel();
+        let journal = || JsonlTail::from_end(dir.join(JOURNAL_FILE));
+        let (to_terminal, status_lines) = mpsc::channel();
         let terminal = thread::spawn({
             let (dir, journal) = (dir.clone(), journal());
             move || {
@@ -41,25 +41,27 @@ impl Observers {
             .enabled_sinks()
             .next()
             .is_some()
-            .then(|| Supervisor::start(&dir, journal(), reporter, screen.clone()));
-        Self { journal: journal(), dir, screen, terminal, supervisor }
+            .then(|| Supervisor::start(&dir, journal(), reporter, to_terminal.clone()));
+        Self { journal: journal(), dir, to_terminal, terminal, supervisor }
     }
 
-    /// Records how the run ended, and waits for the sinks while they make progress. The run's [`Journal`]
-    /// must have been dropped, or its process be gone. Does nothing if no run began.
+    /// Records how the run ended, and waits for the sinks while they make progress. It does nothing if no run began.
+    ///
+    /// The run's [`Journal`] must have been dropped, or its process must have exited.
     pub fn finish(mut self, end: End) {
         let begun = Attempt::next(&mut self.journal).ok().flatten();
-        // A journal that is still being written is another job's: ours was refused the folder.
+        // A journal that is still being written belongs to another job, which kept ours out of the folder.
         let ours = begun.filter(|_| !journal::is_being_written(&self.dir));
         if ours.is_some()
             && let Err(error) = Journal::close(&self.dir, end)
         {
-            let _ = self.screen.send(Line::from_text(LineKind::Warning, "warning", &format!("{error:#}")));
+            let _ =
+                self.to_terminal.send(Line::from_text(LineKind::Warning, "warning", &format!("{error:#}")));
         }
         if let Some(supervisor) = self.supervisor.filter(|_| ours.is_some()) {
             supervisor.finish();
         }
-        drop(self.screen);
+        drop(self.to_terminal);
         let _ = self.terminal.join();
     }
 }

@@ -8,14 +8,14 @@ use std::hash::{BuildHasher, RandomState};
 use std::time::{Duration, Instant};
 
 /// After this many restarts without new work, repeated requests count as a stall, so that a crash loop ends.
-const EXCUSED_RESTARTS: u32 = 3;
+const FREE_RESTARTS: u32 = 3;
 
 pub(crate) struct StallTimer {
     since: Instant,
     hasher: RandomState,
     done: HashSet<u64>,
     done_by_this_reporter: HashSet<u64>,
-    /// When this reporter began the work that it is doing now.
+    /// When the current reporter began its current piece of work.
     work_began: Instant,
     restarts: u32,
 }
@@ -40,7 +40,7 @@ impl StallTimer {
         if self.done.insert(hash) {
             self.since = now;
             self.restarts = 0;
-        } else if self.restarts <= EXCUSED_RESTARTS {
+        } else if self.restarts <= FREE_RESTARTS {
             self.since += now - self.work_began;
         }
         self.work_began = now;
@@ -52,7 +52,7 @@ impl StallTimer {
         self.restarts += 1;
     }
 
-    pub(crate) fn length(&self, now: Instant) -> Duration {
+    pub(crate) fn elapsed(&self, now: Instant) -> Duration {
         now - self.since
     }
 }
@@ -72,7 +72,7 @@ mod tests {
                 work => stall.work_done(work, now),
             }
         }
-        stall.length(now).as_secs()
+        stall.elapsed(now).as_secs()
     }
 
     #[test]

@@ -1,6 +1,4 @@
 //! Keeps the reporter process alive during training, and bounds the wait for it afterwards.
-//!
-//! The reporter writes a [`Status`] a line to its stdout. Its stdin is closed when training is over.
 
 use std::io::{BufRead, BufReader};
 use std::os::unix::process::CommandExt;
@@ -18,132 +16,139 @@ use crate::sinks::context::Status;
 use crate::sinks::wandb::{self, InitArgs, WandbSettings};
 use crate::text::{Line, LineKind};
 
-/// After training, the longest wait without progress.
-const PATIENCE: Duration = Duration::from_secs(15);
-/// A reporter that says nothing for this long is hung, and is replaced.
-const LONGEST_SILENCE: Duration = Duration::from_secs(8);
+/// After training, the wait for the reporter ends when it has made no progress for this long.
+const STALL_TIMEOUT: Duration = Duration::from_secs(15);
+/// A reporter that sends nothing for this long is hung, and is replaced.
+const HEARTBEAT_TIMEOUT: Duration = Duration::from_secs(8);
 const TICK: Duration = Duration::from_millis(200);
 
-enum Message {
+/// What the supervisor's thread waits for.
+enum Input {
     Status(Status),
-    Exited,
-    Over,
-    Abandon,
+    ReporterExited,
+    TrainingEnded,
+    Abort,
 }
 
-/// Dropping it kills the reporter.
+/// Dropping the supervisor kills the reporter.
 pub(crate) struct Supervisor {
-    mailbox: Sender<Message>,
+    inputs: Sender<Input>,
     thread: Option<JoinHandle<()>>,
 }
 
 impl Supervisor {
-    /// Reports the next run to begin in `journal`.
+    /// Starts a reporter for the next run to begin in `journal`.
     pub(crate) fn start(
         dir: &Path,
         mut journal: JsonlTail,
         mut command: Command,
-        screen: Sender<Vec<Line>>,
+        to_terminal: Sender<Vec<Line>>,
     ) -> Self {
-        let (mailbox, inbox) = mpsc::channel();
-        let (dir, sender) = (dir.to_owned(), mailbox.clone());
+        let (inputs, receiver) = mpsc::channel();
+        let (dir, sender) = (dir.to_owned(), inputs.clone());
         let thread = thread::spawn(move || {
-            let Some((attempt, ended)) = await_start(&mut journal, &inbox) else { return };
+            let Some((attempt, ended)) = wait_for_start(&mut journal, &receiver) else { return };
             command.args([&attempt.header.run, &getpid().as_raw_nonzero().to_string()]);
             command.arg(Path::new(".").join(&dir));
-            // Its own process group keeps Ctrl-C from it: it must deliver the end of an interrupted run.
+            // A separate process group shields the reporter from Ctrl-C, so that it can deliver the end of an
+            // interrupted run.
             command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::null()).process_group(0);
             let now = Instant::now();
             let mut monitor = Monitor {
                 dir,
                 attempt,
                 command,
-                screen,
-                mailbox: sender,
+                to_terminal,
+                inputs: sender,
                 tracker: StatusTracker::new(),
                 reporter: None,
-                heard: now,
+                last_heard: now,
                 next_start: now,
-                pause: TICK,
+                restart_delay: TICK,
                 ended: ended.then_some(now),
-                stop_passed_on: false,
+                stop_forwarded: false,
             };
-            let undelivered = monitor.watch(&inbox);
+            let undelivered = monitor.run(&receiver);
             monitor.kill_reporter();
             if let Some(why) = undelivered {
-                monitor.explain(&why);
+                monitor.warn_undelivered(&why);
             }
         });
-        Self { mailbox, thread: Some(thread) }
+        Self { inputs, thread: Some(thread) }
     }
 
     pub(crate) fn finish(mut self) {
-        self.end(Message::Over);
+        self.end(Input::TrainingEnded);
     }
 
-    fn end(&mut self, how: Message) {
-        let _ = self.mailbox.send(how);
+    fn end(&mut self, input: Input) {
+        let _ = self.inputs.send(input);
         let _ = self.thread.take().map(JoinHandle::join);
     }
 }
 
 impl Drop for Supervisor {
     fn drop(&mut self) {
-        self.end(Message::Abandon);
+        self.end(Input::Abort);
     }
 }
 
-/// The leg to report, and whether it is over already.
-fn await_start(journal: &mut JsonlTail, inbox: &Receiver<Message>) -> Option<(Attempt, bool)> {
+/// Returns the attempt to report, and whether training has ended already.
+fn wait_for_start(journal: &mut JsonlTail, receiver: &Receiver<Input>) -> Option<(Attempt, bool)> {
     loop {
-        let message = inbox.recv_timeout(TICK / 4).ok();
-        match (message, Attempt::next(journal).ok()?) {
+        let input = receiver.recv_timeout(TICK / 4).ok();
+        match (input, Attempt::next(journal).ok()?) {
             (None, None) => {}
             (None, Some(attempt)) => return Some((attempt, false)),
-            (Some(Message::Over), Some(attempt)) => return Some((attempt, true)),
+            (Some(Input::TrainingEnded), Some(attempt)) => return Some((attempt, true)),
             _ => return None,
         }
     }
 }
 
+/// The state of the supervisor's thread.
 struct Monitor {
     dir: PathBuf,
     attempt: Attempt,
     command: Command,
-    screen: Sender<Vec<Line>>,
-    mailbox: Sender<Message>,
+    to_terminal: Sender<Vec<Line>>,
+    inputs: Sender<Input>,
     tracker: StatusTracker,
     reporter: Option<Child>,
-    heard: Instant,
+    last_heard: Instant,
     next_start: Instant,
-    /// Before the next restart; it grows, so that a reporter that always crashes costs training little.
-    pause: Duration,
+    /// The delay before the next restart. It doubles, so that a reporter that always crashes costs training little.
+    restart_delay: Duration,
+    /// When training ended.
     ended: Option<Instant>,
-    stop_passed_on: bool,
+    stop_forwarded: bool,
 }
 
 impl Monitor {
-    /// Returns when there is nothing more to wait for; with the reason, if something is undelivered.
-    fn watch(&mut self, inbox: &Receiver<Message>) -> Option<String> {
-        let limit = WandbSettings::load().and_then(|settings| settings.finish_timeout()).ok().flatten();
+    /// Returns when there is nothing more to wait for. If something is undelivered, it returns the reason.
+    fn run(&mut self, receiver: &Receiver<Input>) -> Option<String> {
+        let finish_timeout =
+            WandbSettings::load().and_then(|settings| settings.finish_timeout()).ok().flatten();
         loop {
-            self.tend_reporter();
-            match inbox.recv_timeout(TICK) {
-                Ok(Message::Status(Status::Done(undelivered))) => return undelivered,
-                Ok(Message::Status(status)) => self.hear(status),
-                Ok(Message::Exited) => self.bury("died or hung"),
-                Ok(Message::Over) => (self.ended, self.next_start) = (Some(Instant::now()), Instant::now()),
-                Ok(Message::Abandon) => return None,
-                Err(_) if self.heard.elapsed() > LONGEST_SILENCE => {
+            self.keep_reporter_running();
+            match receiver.recv_timeout(TICK) {
+                Ok(Input::Status(Status::Done(undelivered))) => return undelivered,
+                Ok(Input::Status(status)) => self.on_status(status),
+                Ok(Input::ReporterExited) => self.schedule_restart("died or hung"),
+                Ok(Input::TrainingEnded) => {
+                    (self.ended, self.next_start) = (Some(Instant::now()), Instant::now())
+                }
+                Ok(Input::Abort) => return None,
+                Err(_) if self.last_heard.elapsed() > HEARTBEAT_TIMEOUT => {
                     let _ = self.reporter.as_mut().map(Child::kill);
                 }
                 Err(_) => {}
             }
             let Some(waited) = self.ended.map(|ended| ended.elapsed()) else { continue };
-            if waited.min(self.tracker.idle()) >= PATIENCE {
-                return Some(self.tracker.stalled(PATIENCE));
+            if waited.min(self.tracker.stall_time()) >= STALL_TIMEOUT {
+                return Some(self.tracker.stall_reason(STALL_TIMEOUT));
             }
-            if limit.is_some_and(|limit| waited >= limit) {
+            if finish_timeout.is_some_and(|timeout| waited >= timeout) {
                 return Some("WANDB_FINISH_TIMEOUT has passed".into());
             }
             if waited > Duration::from_secs(2) && self.attempt.start.sinks.is_enabled(wandb::NAME) {
@@ -152,21 +157,21 @@ impl Monitor {
         }
     }
 
-    fn tend_reporter(&mut self) {
+    fn keep_reporter_running(&mut self) {
         if self.reporter.is_none() && Instant::now() >= self.next_start {
             match self.command.spawn() {
                 Ok(mut child) => {
-                    let (output, mailbox) = (child.stdout.take().map(BufReader::new), self.mailbox.clone());
+                    let (output, inputs) = (child.stdout.take().map(BufReader::new), self.inputs.clone());
                     thread::spawn(move || {
                         let lines = output.into_iter().flat_map(BufRead::lines).map_while(Result::ok);
                         for status in lines.filter_map(|line| serde_json::from_str(&line).ok()) {
-                            let _ = mailbox.send(Message::Status(status));
+                            let _ = inputs.send(Input::Status(status));
                         }
-                        let _ = mailbox.send(Message::Exited);
+                        let _ = inputs.send(Input::ReporterExited);
                     });
-                    (self.reporter, self.heard) = (Some(child), Instant::now());
+                    (self.reporter, self.last_heard) = (Some(child), Instant::now());
                 }
-                Err(error) => self.bury(&format!("cannot be started: {error}")),
+                Err(error) => self.schedule_restart(&format!("cannot be started: {error}")),
             }
         }
         if let (Some(child), Some(_)) = (&mut self.reporter, self.ended) {
@@ -174,15 +179,15 @@ impl Monitor {
         }
     }
 
-    fn hear(&mut self, status: Status) {
-        self.heard = Instant::now();
+    fn on_status(&mut self, status: Status) {
+        self.last_heard = Instant::now();
         if let Status::RowsDelivered(_) = status {
-            self.pause = TICK;
+            self.restart_delay = TICK;
         }
-        // Once only: a second interrupt would end the job without its checkpoint.
+        // The request is forwarded only once, because a second interrupt would end the job without its checkpoint.
         if status == Status::StopRequested
             && self.ended.is_none()
-            && !std::mem::replace(&mut self.stop_passed_on, true)
+            && !std::mem::replace(&mut self.stop_forwarded, true)
         {
             self.show(Status::Info("Stop was pressed on the run's page".into()));
             let _ = kill_process(getpid(), Signal::INT);
@@ -190,12 +195,12 @@ impl Monitor {
         self.show(status);
     }
 
-    fn bury(&mut self, fate: &str) {
+    fn schedule_restart(&mut self, cause: &str) {
         self.kill_reporter();
-        self.next_start = Instant::now() + if self.ended.is_some() { TICK } else { self.pause };
-        self.pause = (self.pause * 2).min(Duration::from_secs(10));
-        self.show(Status::Warning(format!("the reporter process {fate}; starting it again")));
-        self.tracker.reporter_died(format!("the reporter process {fate}"));
+        self.next_start = Instant::now() + if self.ended.is_some() { TICK } else { self.restart_delay };
+        self.restart_delay = (self.restart_delay * 2).min(Duration::from_secs(10));
+        self.show(Status::Warning(format!("the reporter process {cause}; starting it again")));
+        self.tracker.reporter_died(format!("the reporter process {cause}"));
     }
 
     fn kill_reporter(&mut self) {
@@ -206,24 +211,24 @@ impl Monitor {
     }
 
     fn show(&mut self, status: Status) {
-        let lines = self.tracker.note(status);
+        let lines = self.tracker.update(status);
         if !lines.is_empty() {
-            let _ = self.screen.send(lines);
+            let _ = self.to_terminal.send(lines);
         }
     }
 
-    fn explain(&self, why: &str) {
+    fn warn_undelivered(&self, why: &str) {
         let wandb_args = InitArgs::recorded_in(&self.attempt.start.sinks);
         let text = match (wandb_args, Run::find(&self.dir, &self.attempt.header.run)) {
             (Some(args), Ok(run)) if !args.offline => {
                 let command = wandb::sync_command(&self.dir, &args);
                 format!(
                     "{}\nNothing is lost. To send the rest, run:\n{command}",
-                    self.tracker.shortfall(&run, why)
+                    self.tracker.describe_undelivered(&run, why)
                 )
             }
             _ => format!("the run's report is incomplete: {why}"),
         };
-        let _ = self.screen.send(Line::from_text(LineKind::Warning, "warning", &text));
+        let _ = self.to_terminal.send(Line::from_text(LineKind::Warning, "warning", &text));
     }
 }

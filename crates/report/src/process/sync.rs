@@ -15,19 +15,21 @@ use crate::sinks::terminal;
 use crate::sinks::wandb::{self, Delivery, Mode, WandbRunPath, WandbSettings};
 use crate::text::{Line, LineKind};
 
-/// The longest wait without progress. Someone asked for this delivery, so it gets longer than training's.
-const PATIENCE: Duration = Duration::from_secs(45);
+/// The command gives up after this long without progress. It is longer than training's limit, since delivery is all
+/// that the user asked for.
+const STALL_TIMEOUT: Duration = Duration::from_secs(45);
 
-/// Sends the last run in `output_dir`, and any earlier one there that was meant for W&B and did not arrive
-/// whole. What is set in `address` replaces what the last run recorded.
-pub fn sync(output_dir: &Path, address: &WandbRunPath) -> Result<()> {
-    sync_with(output_dir, address, &WandbSettings::load()?)
+/// Sends the last run in `output_dir`, and any earlier one there that was meant for W&B and did not arrive completely.
+///
+/// What is set in `overrides` replaces what the last run recorded.
+pub fn sync(output_dir: &Path, overrides: &WandbRunPath) -> Result<()> {
+    sync_with(output_dir, overrides, &WandbSettings::load()?)
 }
 
-pub(crate) fn sync_with(output_dir: &Path, address: &WandbRunPath, settings: &WandbSettings) -> Result<()> {
-    let settings = &settings.distrusting(output_dir)?;
+pub(crate) fn sync_with(output_dir: &Path, overrides: &WandbRunPath, settings: &WandbSettings) -> Result<()> {
+    let settings = &settings.with_untrusted_dir(output_dir)?;
     ensure!(settings.mode()? != Mode::Disabled, "W&B is disabled: set WANDB_MODE=online to send this run");
-    address.validate()?;
+    overrides.validate()?;
     let running = journal::is_being_written(output_dir);
     let runs = Run::all(output_dir)?;
     let (last, earlier) = runs.split_last().expect("a journal has a run");
@@ -35,29 +37,29 @@ pub(crate) fn sync_with(output_dir: &Path, address: &WandbRunPath, settings: &Wa
     for run in earlier.iter().filter(|run| wandb::needs_sync(run, settings)) {
         outcome = outcome.and(send(run, &WandbRunPath::default(), settings, false));
     }
-    send(last, address, settings, running).and(outcome)
+    send(last, overrides, settings, running).and(outcome)
 }
 
-fn send(run: &Run, address: &WandbRunPath, settings: &WandbSettings, running: bool) -> Result<()> {
+fn send(run: &Run, overrides: &WandbRunPath, settings: &WandbSettings, running: bool) -> Result<()> {
     let (sender, statuses) = mpsc::channel();
     let ctx = SinkContext::new(move |status| drop(sender.send(status)));
     ctx.set_ended();
-    // Not joined: a request that hangs must not hold up the verdict.
+    // The thread is not joined, so that a request that hangs cannot keep the command from giving up.
     thread::spawn({
-        let (run, address, settings) = (run.clone(), address.clone(), settings.clone());
+        let (run, overrides, settings) = (run.clone(), overrides.clone(), settings.clone());
         move || {
-            let outcome = Delivery::new(&run, &settings, &address, &ctx)
+            let outcome = Delivery::new(&run, &settings, &overrides, &ctx)
                 .and_then(|delivery| wandb::send_online(&delivery, !running));
             ctx.send(Status::Done(outcome.err().map(|error| format!("{error:#}"))));
         }
     });
     let mut tracker = StatusTracker::new();
     loop {
-        match statuses.recv_timeout(PATIENCE.saturating_sub(tracker.idle())) {
+        match statuses.recv_timeout(STALL_TIMEOUT.saturating_sub(tracker.stall_time())) {
             Ok(Status::Done(None)) => break,
             Ok(Status::Done(Some(why))) => bail!("{why}"),
-            Ok(status) => terminal::print(&tracker.note(status)),
-            Err(_) => bail!("{}", tracker.shortfall(run, &tracker.stalled(PATIENCE))),
+            Ok(status) => terminal::print(&tracker.update(status)),
+            Err(_) => bail!("{}", tracker.describe_undelivered(run, &tracker.stall_reason(STALL_TIMEOUT))),
         }
     }
     let rest = if running { " so far; the job is still running" } else { "" };

@@ -1,4 +1,4 @@
-//! How far delivery has come, as told by [`Status`] messages, and what to say about it.
+//! Tracks the progress of delivery from [`Status`] messages, and decides which of them the user sees.
 
 use std::collections::HashSet;
 use std::hash::{BuildHasher, RandomState};
@@ -10,30 +10,30 @@ use crate::sinks::context::Status;
 use crate::text::{Line, LineKind};
 
 pub(crate) struct StatusTracker {
-    /// Hashes of the words said, which a restarted reporter will repeat.
-    said: HashSet<u64>,
+    /// The hashes of the messages already shown, because a restarted reporter repeats them.
+    shown: HashSet<u64>,
     hasher: RandomState,
     stall: StallTimer,
-    rows: u64,
-    trouble: Option<String>,
+    rows_delivered: u64,
+    last_error: Option<String>,
 }
 
 impl StatusTracker {
     pub(crate) fn new() -> Self {
         Self {
-            said: HashSet::new(),
+            shown: HashSet::new(),
             hasher: RandomState::new(),
             stall: StallTimer::new(Instant::now()),
-            rows: 0,
-            trouble: None,
+            rows_delivered: 0,
+            last_error: None,
         }
     }
 
-    /// Takes note of `status`, and returns what the user should read of it.
-    pub(crate) fn note(&mut self, status: Status) -> Vec<Line> {
+    /// Takes in `status`, and returns the lines to show for it.
+    pub(crate) fn update(&mut self, status: Status) -> Vec<Line> {
         match status {
             Status::Progress(work) => self.stall.work_done(&work, Instant::now()),
-            Status::RowsDelivered(rows) => self.rows = rows,
+            Status::RowsDelivered(rows_delivered) => self.rows_delivered = rows_delivered,
             Status::Info(text) if self.is_new(&text) => {
                 return Line::from_text(LineKind::Status, "wandb", &text);
             }
@@ -42,39 +42,39 @@ impl StatusTracker {
             }
             Status::Retrying(text) => {
                 let warning = Status::Warning(format!("W&B: {text}; trying again"));
-                if self.trouble.replace(text).is_none() {
-                    return self.note(warning);
+                if self.last_error.replace(text).is_none() {
+                    return self.update(warning);
                 }
             }
-            Status::Recovered => self.trouble = None,
+            Status::Recovered => self.last_error = None,
             _ => {}
         }
         Vec::new()
     }
 
     fn is_new(&mut self, text: &str) -> bool {
-        self.said.insert(self.hasher.hash_one(text))
+        self.shown.insert(self.hasher.hash_one(text))
     }
 
     pub(crate) fn reporter_died(&mut self, cause: String) {
         self.stall.reporter_died(Instant::now());
-        self.trouble = Some(cause);
+        self.last_error = Some(cause);
     }
 
-    pub(crate) fn idle(&self) -> Duration {
-        self.stall.length(Instant::now())
+    pub(crate) fn stall_time(&self) -> Duration {
+        self.stall.elapsed(Instant::now())
     }
 
-    /// Why nothing has arrived for `waited`.
-    pub(crate) fn stalled(&self, waited: Duration) -> String {
-        let cause = self.trouble.as_deref().unwrap_or("the server does not answer");
+    /// Explains why there has been no progress for `waited`.
+    pub(crate) fn stall_reason(&self, waited: Duration) -> String {
+        let cause = self.last_error.as_deref().unwrap_or("the server does not answer");
         format!("{cause} (no progress for {} s)", waited.as_secs())
     }
 
-    /// How much of `run` is undelivered, and why.
-    pub(crate) fn shortfall(&self, run: &Run, why: &str) -> String {
-        let total = run.count_logs().unwrap_or(self.rows);
-        match total.saturating_sub(self.rows) {
+    /// Says how much of `run` is undelivered, and why.
+    pub(crate) fn describe_undelivered(&self, run: &Run, why: &str) -> String {
+        let total = run.count_logs().unwrap_or(self.rows_delivered);
+        match total.saturating_sub(self.rows_delivered) {
             0 => format!(
                 "W&B has all {total} log entries, but some of the run's files or its end are undelivered: {why}"
             ),

@@ -41,6 +41,7 @@ pub(crate) struct SinkOptions<'a> {
     pub(crate) env: HashMap<OsString, OsString>,
 }
 
+/// How far a sink got by the end of the run.
 pub(crate) enum Outcome {
     Delivered,
     /// The server lacks part of the run for this reason, which the command's closing warning gives.

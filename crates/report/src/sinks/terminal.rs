@@ -11,15 +11,15 @@ use console::Style;
 use indicatif::{ProgressBar, ProgressDrawTarget, ProgressStyle};
 
 use crate::journal::{Attempt, Event, JsonlTail, Step};
-use crate::text::{EventFormatter, Line, LineKind, MARGIN, format_duration, format_float, format_speed};
+use crate::text::{EventFormatter, LABEL_WIDTH, Line, LineKind, format_duration, format_float, format_speed};
 
-const REFRESH: Duration = Duration::from_millis(100);
-/// Without a bar, the longest silence before a step gets a line of its own.
-const LONGEST_SILENCE: Duration = Duration::from_secs(30);
-/// Speed and time left are means over this many steps.
+const POLL_INTERVAL: Duration = Duration::from_millis(100);
+/// Without a progress bar, a step gets a line of its own after this long without output.
+const STEP_LINE_INTERVAL: Duration = Duration::from_secs(30);
+/// The speed and the time left are means over this many steps.
 const RECENT_STEPS: usize = 20;
 
-/// Shows the next run in `journal`, and the `asides` as they come, until their channel closes.
+/// Shows the next run in `journal`, and `status_lines` as they arrive, until their channel closes.
 pub(crate) fn follow(
     output_dir: &Path,
     mut journal: JsonlTail,
@@ -28,7 +28,7 @@ pub(crate) fn follow(
 ) -> Result<()> {
     let (mut view, mut records) = (View::new(wants_bar), None);
     loop {
-        let received = status_lines.recv_timeout(REFRESH);
+        let received = status_lines.recv_timeout(POLL_INTERVAL);
         if records.is_none() {
             records = Attempt::next(&mut journal)?.map(|attempt| attempt.records(output_dir));
         }
@@ -49,8 +49,8 @@ struct View {
     formatter: EventFormatter,
     wants_bar: bool,
     bar: ProgressBar,
-    recent: VecDeque<Step>,
-    printed: Instant,
+    recent_steps: VecDeque<Step>,
+    last_printed: Instant,
 }
 
 impl View {
@@ -59,8 +59,8 @@ impl View {
             formatter: EventFormatter::default(),
             wants_bar,
             bar: ProgressBar::hidden(),
-            recent: VecDeque::new(),
-            printed: Instant::now(),
+            recent_steps: VecDeque::new(),
+            last_printed: Instant::now(),
         }
     }
 
@@ -72,7 +72,7 @@ impl View {
         match event {
             Event::Start(start) => {
                 let template =
-                    format!("{:>MARGIN$}  {{prefix}} {{bar:24.cyan/dim}} {{wide_msg}}", "training");
+                    format!("{:>LABEL_WIDTH$}  {{prefix}} {{bar:24.cyan/dim}} {{wide_msg}}", "training");
                 let style = ProgressStyle::with_template(&template).expect("the template is well formed");
                 let step = start.resumed_from.unwrap_or(0);
                 let target = if self.wants_bar {
@@ -94,21 +94,21 @@ impl View {
     }
 
     fn advance(&mut self, step: &Step) {
-        if self.recent.len() == RECENT_STEPS {
-            self.recent.pop_front();
+        if self.recent_steps.len() == RECENT_STEPS {
+            self.recent_steps.pop_front();
         }
-        self.recent.push_back(step.clone());
-        let seconds: f64 = self.recent.iter().map(|step| step.seconds).sum();
-        let tokens: u64 = self.recent.iter().map(|step| step.tokens).sum();
+        self.recent_steps.push_back(step.clone());
+        let seconds: f64 = self.recent_steps.iter().map(|step| step.seconds).sum();
+        let tokens: u64 = self.recent_steps.iter().map(|step| step.tokens).sum();
         let steps_left = self.bar.length().unwrap_or(0).saturating_sub(step.step);
-        let left = format_duration(seconds / self.recent.len() as f64 * steps_left as f64);
+        let left = format_duration(seconds / self.recent_steps.len() as f64 * steps_left as f64);
         let status = format!(
             "loss {}  {}  {left} left",
             format_float(step.loss),
             format_speed(tokens as f64 / seconds)
         );
         let position = self.formatter.position(step.step);
-        if self.bar.is_hidden() && self.printed.elapsed() > LONGEST_SILENCE {
+        if self.bar.is_hidden() && self.last_printed.elapsed() > STEP_LINE_INTERVAL {
             self.print(&Line::from_text(LineKind::Output, "training", &format!("{position}  {status}")));
         }
         self.bar.update(|state| state.set_pos(step.step));
@@ -118,13 +118,13 @@ impl View {
 
     fn print(&mut self, lines: &[Line]) {
         if !lines.is_empty() {
-            self.printed = Instant::now();
+            self.last_printed = Instant::now();
             self.bar.suspend(|| print(lines));
         }
     }
 }
 
-/// Prints the run's own lines to stdout and the rest to stderr. A closed pipe is no error.
+/// Prints the run's own lines to stdout and the rest to stderr. A closed pipe is ignored.
 pub(crate) fn print(lines: &[Line]) {
     for Line { kind, label, text } in lines {
         let bold = Style::new().bold();
@@ -133,6 +133,6 @@ pub(crate) fn print(lines: &[Line]) {
             LineKind::Status => (bold.magenta().for_stderr(), &mut io::stderr()),
             LineKind::Warning | LineKind::Error => (bold.yellow().for_stderr(), &mut io::stderr()),
         };
-        let _ = out.write_all(format!("{:>MARGIN$}  {text}\n", style.apply_to(label)).as_bytes());
+        let _ = out.write_all(format!("{:>LABEL_WIDTH$}  {text}\n", style.apply_to(label)).as_bytes());
     }
 }

@@ -1,10 +1,12 @@
+//! The journal's writer and readers.
+
 use std::fs;
 
 use serde_json::json;
 use tempfile::tempdir;
 
-use super::{log, record, start, train};
-use crate::journal::{JOURNAL_FILE, Record, Run, float, is_being_written};
+use super::{log, record, sinks, start, train};
+use crate::journal::{HostInfo, JOURNAL_FILE, Record, Run, float, is_being_written};
 use crate::{Event, Journal, SinkConfig, Start, Watch};
 
 fn read(run: &Run) -> Vec<Record> {
@@ -29,19 +31,19 @@ fn numbers_come_back_bit_for_bit_from_standard_json() {
 }
 
 #[test]
-fn a_journal_torn_at_any_byte_opens_and_goes_on() {
+fn a_journal_truncated_at_any_byte_opens_and_resumes() {
     let dir = tempdir().unwrap();
     let path = dir.path().join(JOURNAL_FILE);
     record(dir.path(), start(SinkConfig::default()), 0, |journal| journal.append(Event::info("naïve ✓")));
     let whole = fs::read(&path).unwrap();
     let ends: Vec<_> = (0..whole.len()).filter(|&i| whole[i] == b'\n').collect();
-    for cut in ends[0]..whole.len() {
-        fs::write(&path, &whole[..cut]).unwrap();
-        let kept = ends.iter().filter(|&&end| end <= cut).count() as u64;
+    for length in ends[0]..whole.len() {
+        fs::write(&path, &whole[..length]).unwrap();
+        let kept = ends.iter().filter(|&&end| end <= length).count() as u64;
         assert_eq!(read(&Run::all(dir.path()).unwrap()[0]).len() as u64, kept);
         record(dir.path(), Start { resumed_from: Some(1), ..start(SinkConfig::default()) }, 0, |_| {});
         let [run] = &Run::all(dir.path()).unwrap()[..] else { panic!("a resume began another run") };
-        assert!(read(run).iter().map(|record| record.header.seq).eq(0..kept + 2), "cut at {cut}");
+        assert!(read(run).iter().map(|record| record.header.seq).eq(0..kept + 2), "truncated at {length}");
     }
 }
 
@@ -60,7 +62,7 @@ fn a_follower_waits_for_the_rest_of_a_line() {
 }
 
 #[test]
-fn an_editors_copy_reads_the_same() {
+fn a_bom_crlf_and_blank_lines_change_nothing() {
     let dir = tempdir().unwrap();
     record(dir.path(), start(SinkConfig::default()), 0, |journal| train(journal, 1..=2));
     let expected = read(&Run::all(dir.path()).unwrap()[0]);
@@ -85,7 +87,7 @@ fn a_fresh_start_is_a_new_run_and_keeps_the_old() {
 }
 
 #[test]
-fn one_job_at_a_time_has_a_folder() {
+fn a_second_job_cannot_open_the_journal() {
     let dir = tempdir().unwrap();
     let first = Journal::begin(dir.path(), Start::default()).unwrap();
     assert!(is_being_written(dir.path()));
@@ -104,6 +106,29 @@ fn a_full_disk_does_not_stop_training() {
 }
 
 #[test]
+fn the_sinks_keep_the_keys_and_order_of_version_1() {
+    let recorded = |report_to| {
+        let mut config =
+            sinks(report_to, &[("WANDB_BASE_URL", "http://127.0.0.1:1"), ("WANDB_WATCH", "all")]).unwrap();
+        config.machine = HostInfo::default();
+        let text = serde_json::to_string(&config).unwrap();
+        assert_eq!(serde_json::from_str::<SinkConfig>(&text).unwrap(), config);
+        text
+    };
+    let machine = r#""machine":{"host":"","os":"","cpu_count":0,"memory":0,"program":"","args":[]}}"#;
+    assert_eq!(recorded("none"), [r#"{"wandb":null,"tensorboard":false,"watch":null,"#, machine].concat());
+    let all = [
+        r#"{"wandb":{"base_url":"http://127.0.0.1:1","offline":false,"#,
+        r#""address":{"entity":null,"project":null,"id":null},"resume":null,"name":null,"notes":null,"#,
+        r#""tags":[],"group":null,"job_type":null,"log_model":"false","console":true},"tensorboard":true,"#,
+        r#""trackio":{"project":"tuning","folder":"unused/trackio"},"#,
+        r#""watch":{"gradients":true,"parameters":true},"#,
+        machine,
+    ];
+    assert_eq!(recorded("trackio,all"), all.concat());
+}
+
+#[test]
 fn tokens_are_masked() {
     let dir = tempdir().unwrap();
     let config = json!({"hub_token": "hf_secret", "max_grad_norm": float::to_json(f64::INFINITY)});
@@ -113,7 +138,7 @@ fn tokens_are_masked() {
 }
 
 #[test]
-fn what_is_no_journal_of_ours_is_refused() {
+fn a_missing_foreign_or_newer_journal_is_refused() {
     let dir = tempdir().unwrap();
     let refusal = || Run::all(dir.path()).unwrap_err().to_string();
     assert!(refusal().contains("has no events.jsonl"));

@@ -54,7 +54,7 @@ fn log(step: u64, metrics: &[(&str, f64)]) -> Event {
     })
 }
 
-/// A whole leg of a run, which ends with `exit_code`.
+/// Records a whole attempt, which ends with `exit_code`.
 fn record(dir: &Path, start: Start, exit_code: i32, body: impl FnOnce(&mut Journal)) {
     body(&mut Journal::begin(dir, start).unwrap());
     Journal::close(dir, End { exit_code, reason: None }).unwrap();

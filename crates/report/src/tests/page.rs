@@ -20,7 +20,7 @@ fn page_data(dirs: &[&Path]) -> (String, Value) {
     (page, data)
 }
 
-/// A figure and its caption, for a run whose legs each have the step that they resume from, and events.
+/// Returns a figure and its caption. Each attempt is the step that it resumes from, and its events.
 fn figure(name: &str, attempts: &[(Option<u64>, &[Event])]) -> String {
     let dir = tempdir().unwrap();
     for &(resumed_from, events) in attempts {
@@ -67,7 +67,7 @@ fn the_loss_is_the_mean_of_one_logging_window_up_to_the_last_step() {
 }
 
 #[test]
-fn skipped_and_undone_steps_are_no_part_of_the_loss() {
+fn skipped_and_rolled_back_steps_are_left_out_of_the_loss() {
     let skipped = vec![Event::Skipped(Skipped { step: 2, loss: 2.0, grad_norm: f64::NAN })];
     let empty = vec![Event::warning("Step 3 was skipped: none of its rows has a target.")];
     let events = [steps(1..=2, &[]), skipped.clone(), steps(3..=3, &[]), empty, steps(4..=5, &[5])].concat();
@@ -110,7 +110,7 @@ fn the_evaluation_is_that_of_the_exported_weights() {
 }
 
 #[test]
-fn a_page_of_any_release_is_known_by_its_head() {
+fn a_page_of_any_release_is_recognised_by_its_head() {
     let dir = tempdir().unwrap();
     let released = r#"<!doctype html>
 <html lang="en">
@@ -128,7 +128,7 @@ fn a_page_of_any_release_is_known_by_its_head() {
 }
 
 #[test]
-fn the_page_tells_of_a_resumed_run_beside_a_running_one() {
+fn the_page_shows_a_resumed_run_beside_a_running_one() {
     let (resumed, running) = (tempdir().unwrap(), tempdir().unwrap());
     record(resumed.path(), start(SinkConfig::default()), 137, |journal| train(journal, 1..=3));
     record(resumed.path(), Start { resumed_from: Some(2), ..start(SinkConfig::default()) }, 0, |journal| {

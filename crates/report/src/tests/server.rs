@@ -1,5 +1,6 @@
-//! Just enough of W&B's server, on loopback, for tests that need no Python. It stores what it is sent;
-//! `interop/standins/wandb` is the one that judges the protocol.
+//! A minimal W&B server on loopback, for tests that need no Python.
+//!
+//! It only stores what it is sent. The stand-in in `interop/standins/wandb` is the one that validates the protocol.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::io::{BufRead, BufReader, Read, Write};
@@ -11,11 +12,11 @@ use serde_json::{Value, json};
 
 pub(crate) const KEY: &str = "0123456789abcdef0123456789abcdef01234567";
 
-/// What becomes of one request.
+/// How the server handles one request.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum Handling {
     Served,
-    /// Applied, but not answered.
+    /// The request is applied, but not answered.
     Dropped,
     Garbage,
     Status(u16),
@@ -24,7 +25,7 @@ pub(crate) enum Handling {
 
 #[derive(Default)]
 pub(crate) struct State {
-    /// By `project/id`: the inputs of `upsertBucket`, each stream's lines, and `exitcode`.
+    /// The runs by `project/id`. Each has the inputs of `upsertBucket`, each stream's lines, and `exitcode`.
     pub(crate) runs: BTreeMap<String, Value>,
     /// The inputs of `createArtifact`, with their `state`.
     pub(crate) artifacts: Vec<Value>,
@@ -33,7 +34,7 @@ pub(crate) struct State {
     pub(crate) requests: Vec<(String, Option<String>, usize)>,
     /// The user's name and email address in the headers of each GraphQL request.
     pub(crate) users: Vec<[Option<String>; 2]>,
-    /// For the next requests, and then for all others.
+    /// How the next requests are handled. When it runs out, `outage` applies to all others.
     pub(crate) script: VecDeque<Handling>,
     pub(crate) outage: Option<Handling>,
     pub(crate) stopped: bool,
@@ -70,7 +71,7 @@ impl Server {
         runs.values().next().unwrap().clone()
     }
 
-    /// One key of each row of its history.
+    /// The value of `key` in each row of that run's history.
     pub(crate) fn column(&self, key: &str) -> Vec<Value> {
         let run = self.run();
         let lines = run["wandb-history.jsonl"].as_array().into_iter().flatten();
@@ -78,7 +79,7 @@ impl Server {
     }
 }
 
-/// The JSON that a string holds.
+/// Parses the JSON that a string holds.
 pub(crate) fn embedded(text: &Value) -> Value {
     serde_json::from_str(text.as_str().unwrap()).unwrap()
 }

@@ -1,3 +1,5 @@
+//! `--report_to`, and W&B's variables and settings files.
+
 use std::fs;
 
 use serde_json::json;
@@ -33,7 +35,7 @@ fn bad_settings_are_refused_by_name() {
 }
 
 #[test]
-fn the_environment_beats_the_local_file_which_beats_the_global() {
+fn the_environment_overrides_the_local_file_which_overrides_the_global() {
     let dir = tempdir().unwrap();
     let root = dir.path().to_str().unwrap();
     fs::create_dir_all(dir.path().join(".config/wandb")).unwrap();
@@ -47,9 +49,9 @@ fn the_environment_beats_the_local_file_which_beats_the_global() {
     )
     .unwrap();
     let env = [("HOME", root), ("WANDB_DIR", root), ("WANDB_BASE_URL", "http://env/")];
-    let target = &json!(sinks("wandb", &env).unwrap())["wandb"];
-    assert_eq!(target["address"], json!({"entity": "local", "project": null, "id": null}));
-    assert_eq!((&target["offline"], &target["base_url"]), (&json!(true), &json!("http://env")));
+    let args = &json!(sinks("wandb", &env).unwrap())["wandb"];
+    assert_eq!(args["address"], json!({"entity": "local", "project": null, "id": null}));
+    assert_eq!((&args["offline"], &args["base_url"]), (&json!(true), &json!("http://env")));
     let in_sweep = sinks("wandb", &[env[0], env[1], ("WANDB_SWEEP_ID", "abc")]).unwrap();
     assert_eq!(json!(in_sweep)["wandb"]["address"]["project"], "in-sweeps");
 }

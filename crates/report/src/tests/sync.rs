@@ -1,3 +1,5 @@
+//! `shardtune sync`, and with it all of online delivery, against the loopback server.
+
 use std::fs;
 use std::path::Path;
 
@@ -7,9 +9,10 @@ use serde_json::{Value, json};
 use tempfile::{TempDir, tempdir};
 
 use super::server::{Handling, KEY, Server, embedded};
-use super::{Env, log, record, settings, sinks, start, train};
-use crate::journal::JOURNAL_FILE;
+use super::{Env, finished, log, record, settings, sinks, start, train};
+use crate::journal::{JOURNAL_FILE, Run};
 use crate::process::sync::sync_with;
+use crate::sinks::wandb::Delivery;
 use crate::{Event, Histogram, Histograms, Journal, Saved, SinkConfig, Start, WandbRunPath};
 
 impl Server {
@@ -21,7 +24,7 @@ impl Server {
         start(sinks("wandb", &self.env(env)).unwrap())
     }
 
-    fn job(&self, env: Env, body: impl FnOnce(&mut Journal)) -> TempDir {
+    fn recorded_run(&self, env: Env, body: impl FnOnce(&mut Journal)) -> TempDir {
         let dir = tempdir().unwrap();
         record(dir.path(), self.start_event(env), 0, body);
         dir
@@ -52,7 +55,7 @@ fn save(dir: &Path, journal: &mut Journal, checkpoint: Option<&str>, weights: &[
 fn a_run_arrives_under_transformers_names() {
     let server = Server::start();
     let name = "a \"name\" } mutation {\r\nX: y";
-    let dir = server.job(
+    let dir = server.recorded_run(
         &[("WANDB_NAME", name), ("WANDB_TAGS", "a, <b>"), ("WANDB_PROJECT", "my project")],
         |journal| {
             train(journal, 1..=2);
@@ -101,7 +104,7 @@ fn histograms_and_non_finite_numbers_are_in_wandbs_own_forms() {
         tensor("flat", 1.0, 1.0, &[0, 5]),
         tensor("none", f64::INFINITY, 0.0, &[0, 0]),
     ];
-    let dir = server.job(&[], |journal| {
+    let dir = server.recorded_run(&[], |journal| {
         journal.append(Event::Histograms(Histograms { step: 1, tensors }));
         journal.append(log(1, &[("loss", f64::NAN), ("grad_norm", f64::INFINITY)]));
     });
@@ -119,7 +122,7 @@ fn histograms_and_non_finite_numbers_are_in_wandbs_own_forms() {
 }
 
 #[test]
-fn whatever_befalls_the_requests_everything_arrives_once() {
+fn everything_arrives_once_despite_random_request_failures() {
     use Handling::{Dropped, Garbage, Hung, Served, Status};
     for seed in 0..12 {
         let (server, dir, mut random) = (Server::start(), tempdir().unwrap(), fastrand::Rng::with_seed(seed));
@@ -148,7 +151,7 @@ fn whatever_befalls_the_requests_everything_arrives_once() {
 #[test]
 fn a_backlog_goes_in_bounded_posts_and_is_finished_from_the_bare_journal() {
     let server = Server::start();
-    let dir = server.job(&[("WANDB_PROJECT", "first")], |journal| train(journal, 1..=6500));
+    let dir = server.recorded_run(&[("WANDB_PROJECT", "first")], |journal| train(journal, 1..=6500));
     server.sync(&dir, &[]).unwrap();
     let whole = server.run();
     let largest = server.state().requests.iter().map(|request| request.2).max().unwrap();
@@ -179,12 +182,12 @@ fn a_run_made_with_no_sink_is_sent_and_stays_where_it_went() {
 }
 
 #[test]
-fn a_resume_goes_on_in_the_same_run() {
+fn a_resume_continues_the_same_run() {
     let server = Server::start();
-    let dir = server
-        .job(&[("WANDB_PROJECT", "p"), ("WANDB_RUN_ID", "mine"), ("WANDB_RESUME", "never")], |journal| {
-            train(journal, 1..=3)
-        });
+    let dir = server.recorded_run(
+        &[("WANDB_PROJECT", "p"), ("WANDB_RUN_ID", "mine"), ("WANDB_RESUME", "never")],
+        |journal| train(journal, 1..=3),
+    );
     server.sync(&dir, &[]).unwrap();
     record(dir.path(), Start { resumed_from: Some(2), ..server.start_event(&[]) }, 0, |journal| {
         train(journal, 3..=4)
@@ -192,13 +195,20 @@ fn a_resume_goes_on_in_the_same_run() {
     server.sync(&dir, &[]).unwrap();
     assert_eq!(server.column("train/global_step"), [1, 2, 3, 3, 4]);
     assert_eq!(server.column("_step"), [0, 1, 2, 3, 4]);
+
+    // Earlier releases wrote these keys, and later ones must read them.
+    let id = Run::newest(dir.path()).unwrap().id().to_owned();
+    let state = fs::read_to_string(dir.path().join(format!("wandb-state/{id}.json"))).unwrap();
+    assert_eq!(state, r#"{"address":{"entity":"team","project":"p","id":"mine"},"legs":2,"complete":true}"#);
+    let segment = json!({"run": id, "at": [0, 0, 0], "from": [0, 0, 0], "step": 0, "runtime": 0.0});
+    assert_eq!(embedded(&server.run()["config"])["_shardtune"]["value"], json!([segment]));
 }
 
 #[test]
 fn jobs_that_share_a_run_id_take_turns_in_any_order() {
     let server = Server::start();
     let env = |resume| [("WANDB_RUN_ID", "shared"), ("WANDB_RESUME", resume)];
-    let second = server.job(&env("must"), |journal| train(journal, 11..=12));
+    let second = server.recorded_run(&env("must"), |journal| train(journal, 11..=12));
     assert!(server.sync(&second, &[]).unwrap_err().to_string().contains("WANDB_RESUME=must"));
     assert!(server.state().runs.is_empty());
 
@@ -213,14 +223,14 @@ fn jobs_that_share_a_run_id_take_turns_in_any_order() {
     }
     assert_eq!(server.column("train/global_step"), [1, 2, 11, 12, 3]);
     assert_eq!(server.column("_step"), [0, 1, 2, 3, 4]);
-    let third = server.job(&env("never"), |_| {});
+    let third = server.recorded_run(&env("never"), |_| {});
     assert!(server.sync(&third, &[]).unwrap_err().to_string().contains("WANDB_RESUME=never"));
 }
 
 #[test]
 fn an_earlier_run_in_the_folder_is_sent_only_if_it_was_meant_to_be() {
     let server = Server::start();
-    let dir = server.job(&[], |journal| train(journal, 1..=2));
+    let dir = server.recorded_run(&[], |journal| train(journal, 1..=2));
     for start in [start(SinkConfig::default()), server.start_event(&[])] {
         record(dir.path(), start, 0, |journal| train(journal, 1..=2));
     }
@@ -256,18 +266,19 @@ fn a_pruned_checkpoint_is_still_uploaded_and_a_large_file_goes_in_parts() {
         [1, 2, 3, 4].map(|part| &state.uploads[&format!("1/model.safetensors/{part}")][..]).concat(),
         large
     );
-    assert_eq!(fs::read_dir(dir.path().join("wandb-state")).unwrap().count(), 1, "only the receipt stays");
+    assert_eq!(fs::read_dir(dir.path().join("wandb-state")).unwrap().count(), 1, "only the sync state stays");
 }
 
 #[test]
-fn no_weights_leave_unasked_and_no_file_from_outside_the_folder() {
+fn weights_are_uploaded_only_on_request_and_only_from_the_output_folder() {
     let (server, dir) = (Server::start(), tempdir().unwrap());
     record(dir.path(), server.start_event(&[]), 0, |journal| save(dir.path(), journal, None, b"weights"));
     server.sync(&dir, &[]).unwrap();
     let private = dir.path().join("config.json");
     for name in [private.clone(), "link".into()] {
         let saved = Saved { files: vec![name], ..Saved::default() };
-        let other = server.job(&[("WANDB_LOG_MODEL", "end")], |journal| journal.append(Event::Saved(saved)));
+        let other =
+            server.recorded_run(&[("WANDB_LOG_MODEL", "end")], |journal| journal.append(Event::Saved(saved)));
         std::os::unix::fs::symlink(&private, other.path().join("link")).unwrap();
         assert!(server.sync(&other, &[]).unwrap_err().to_string().contains("is not a file inside"));
     }
@@ -277,7 +288,7 @@ fn no_weights_leave_unasked_and_no_file_from_outside_the_folder() {
 #[test]
 fn credentials_come_from_netrc_or_an_identity_token() {
     let server = Server::start();
-    let dir = server.job(&[], |_| {});
+    let dir = server.recorded_run(&[], |_| {});
     let (home, token) = (dir.path().to_str().unwrap(), dir.path().join("jwt"));
     let keyless =
         [("WANDB_API_KEY", ""), ("HOME", home), ("WANDB_IDENTITY_TOKEN_FILE", token.to_str().unwrap())];
@@ -302,22 +313,18 @@ fn credentials_come_from_netrc_or_an_identity_token() {
 }
 
 #[test]
-fn a_journal_cannot_say_where_the_key_goes() {
+fn a_journal_cannot_redirect_the_api_key() {
     let server = Server::start();
-    let dir = server.job(&[], |_| {});
-    let (run, link) =
-        (&crate::journal::Run::all(dir.path()).unwrap()[0], crate::sinks::context::SinkContext::new(drop));
-    let refusal =
-        crate::sinks::wandb::Delivery::new(run, &settings(&[]).unwrap(), &WandbRunPath::default(), &link)
-            .err()
-            .unwrap();
+    let dir = server.recorded_run(&[], |_| {});
+    let (run, settings) = (Run::newest(dir.path()).unwrap(), settings(&[]).unwrap());
+    let refusal = Delivery::new(&run, &settings, &WandbRunPath::default(), &finished()).err().unwrap();
     assert!(refusal.to_string().contains(&format!("set WANDB_BASE_URL={}", server.url)), "{refusal}");
 }
 
 #[test]
-fn nor_can_a_settings_file_in_the_folder() {
+fn a_settings_file_in_the_output_folder_cannot_redirect_the_api_key() {
     let (mine, planted) = (Server::start(), Server::start());
-    let dir = mine.job(&[], |_| {});
+    let dir = mine.recorded_run(&[], |_| {});
     let root = dir.path().to_str().unwrap();
     for (folder, server) in [(".config/wandb", &mine), ("wandb", &planted)] {
         let folder = dir.path().join(folder);
@@ -332,7 +339,7 @@ fn nor_can_a_settings_file_in_the_folder() {
 fn a_resume_stays_in_its_sweep_and_a_copy_elsewhere_does_not() {
     let server = Server::start();
     let agent = [("WANDB_SWEEP_ID", "abc"), ("WANDB_PROJECT", "tuning"), ("WANDB_RUN_ID", "trial")];
-    let dir = server.job(&agent, |journal| train(journal, 1..=2));
+    let dir = server.recorded_run(&agent, |journal| train(journal, 1..=2));
     let resume = Start { resumed_from: Some(2), ..server.start_event(&[]) };
     record(dir.path(), resume, 0, |journal| train(journal, 3..=3));
     server.sync(&dir, &[]).unwrap();

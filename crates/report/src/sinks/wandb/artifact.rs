@@ -19,11 +19,11 @@ use crate::sinks::context::{SinkContext, Status};
 pub(super) const STORAGE_POLICY: &str = "wandb-storage-policy-v1";
 
 /// Files from this size up are uploaded in parts.
-const MULTIPART_FROM: u64 = if cfg!(test) { 3000 } else { 2 << 30 };
-const SMALLEST_PART: u64 = if cfg!(test) { 1024 } else { 100 << 20 };
-const MOST_PARTS: u64 = 10_000;
+const MULTIPART_THRESHOLD: u64 = if cfg!(test) { 3000 } else { 2 << 30 };
+const MIN_PART_BYTES: u64 = if cfg!(test) { 1024 } else { 100 << 20 };
+const MAX_PARTS: u64 = 10_000;
 
-/// Picks out, from a run's records, the folders that `WANDB_LOG_MODEL` asks for.
+/// Finds in a run's records the folders that `WANDB_LOG_MODEL` asks to upload.
 pub(super) struct ArtifactCollector<'a> {
     delivery: &'a Delivery<'a>,
     export: Option<Saved>,
@@ -34,7 +34,7 @@ impl<'a> ArtifactCollector<'a> {
         Self { delivery, export: None }
     }
 
-    /// The checkpoint that `record` announces, if it is owed.
+    /// Returns the checkpoint that `record` announces, if its upload is pending.
     pub(super) fn observe(&mut self, record: &Record, history: &History) -> Option<ModelArtifact> {
         let Event::Saved(saved) = &record.event else { return None };
         if saved.checkpoint.is_none() {
@@ -45,11 +45,11 @@ impl<'a> ArtifactCollector<'a> {
         (self.delivery.args.log_model == LogModel::Checkpoint && staged.is_dir()).then(|| {
             let epoch = (saved.epoch * 100.0).round() / 100.0;
             let aliases = vec![format!("epoch_{epoch:?}"), format!("checkpoint_global_step_{}", saved.step)];
-            self.snapshot(saved.clone(), Some(staged), aliases, history)
+            self.artifact(saved.clone(), Some(staged), aliases, history)
         })
     }
 
-    /// The export, once the run's records have all been observed.
+    /// Returns the export. Call this when all of the run's records have been observed.
     pub(super) fn final_model(&mut self, history: &History) -> Result<Option<ModelArtifact>> {
         let Some(saved) = self.export.take().filter(|_| self.delivery.args.log_model != LogModel::False)
         else {
@@ -63,12 +63,12 @@ impl<'a> ArtifactCollector<'a> {
             self.delivery.ctx.send(Status::Warning(text));
             return Ok(None);
         }
-        let mut snapshot = self.snapshot(saved, None, vec!["final_model".into()], history);
-        snapshot.metadata.insert("final_model".into(), true.into());
-        Ok(Some(snapshot))
+        let mut artifact = self.artifact(saved, None, vec!["final_model".into()], history);
+        artifact.metadata.insert("final_model".into(), true.into());
+        Ok(Some(artifact))
     }
 
-    fn snapshot(
+    fn artifact(
         &self,
         saved: Saved,
         staged: Option<PathBuf>,
@@ -79,7 +79,7 @@ impl<'a> ArtifactCollector<'a> {
         let output_dir = start.config.get("output_dir").and_then(|dir| dir.as_str());
         let name = run.name().filter(|&name| Some(name) != output_dir).unwrap_or(self.delivery.id());
         let allowed = |c: char| if c.is_ascii_alphanumeric() || "_.-".contains(c) { c } else { '-' };
-        let mut metadata = history.numbers();
+        let mut metadata = history.finite_summary();
         metadata.insert("model/num_parameters".into(), start.plan.parameters.into());
         ModelArtifact {
             collection: format!("model-{name}").chars().map(allowed).take(128).collect(),
@@ -121,10 +121,10 @@ impl ModelArtifact {
             let staged = self.staged.as_ref().map(|staged| staged.join(name)).filter(|path| path.exists());
             let path = staged.unwrap_or_else(|| folder.join(name));
             let real = path.canonicalize().with_context(|| format!("cannot read {}", path.display()))?;
-            // The journal may be a stranger's, and must not name a file of ours for upload.
-            let is_plain = name.components().all(|part| matches!(part, Component::Normal(_)));
+            // The journal is untrusted, so it must not be able to name a file outside the output folder.
+            let is_relative = name.components().all(|part| matches!(part, Component::Normal(_)));
             ensure!(
-                is_plain && real.starts_with(&root) && real.is_file(),
+                is_relative && real.starts_with(&root) && real.is_file(),
                 "{} is not a file inside {}",
                 path.display(),
                 root.display()
@@ -137,7 +137,7 @@ impl ModelArtifact {
         Ok(entries)
     }
 
-    pub(super) fn release(&self) {
+    pub(super) fn remove_staged_files(&self) {
         let _ = self.staged.as_ref().map(fs::remove_dir_all);
     }
 }
@@ -147,13 +147,13 @@ pub(super) type Checksum = [u8; 16];
 pub(super) struct ManifestEntry {
     pub(super) name: String,
     pub(super) path: PathBuf,
-    /// Kept open, so that what is uploaded is what was checksummed even if the name is replaced.
+    /// The file stays open, so that the upload matches the checksum even if the path is replaced.
     pub(super) file: File,
     pub(super) size: u64,
-    /// Base64 of the MD5.
+    /// The file's MD5, in base64.
     pub(super) digest: String,
     pub(super) part_size: u64,
-    /// Empty unless the file is large.
+    /// The MD5 of each part. It is empty unless the file is large.
     pub(super) parts: Vec<Checksum>,
 }
 
@@ -162,12 +162,12 @@ impl ManifestEntry {
         let file = File::open(&path)?;
         let size = file.metadata()?.len();
         let part_size =
-            SMALLEST_PART.max(size.div_ceil(MOST_PARTS).next_multiple_of(SMALLEST_PART.min(4096)));
+            MIN_PART_BYTES.max(size.div_ceil(MAX_PARTS).next_multiple_of(MIN_PART_BYTES.min(4096)));
         let (mut whole, mut parts, mut buffer) = (Md5::new(), Vec::new(), vec![0; 1 << 18]);
         let mut reader = ProgressReader::new(section(&file, 0, size), what, ctx);
         for _ in 0..size.div_ceil(part_size) {
             let (mut part, mut bytes) =
-                ((size >= MULTIPART_FROM).then(Md5::new), reader.by_ref().take(part_size));
+                ((size >= MULTIPART_THRESHOLD).then(Md5::new), reader.by_ref().take(part_size));
             while let count @ 1.. = bytes.read(&mut buffer)? {
                 part.iter_mut().chain([&mut whole]).for_each(|md5| md5.update(&buffer[..count]));
             }

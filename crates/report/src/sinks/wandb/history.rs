@@ -1,4 +1,4 @@
-//! A run as transformers' callback would present it: config, history rows, summary and console.
+//! A run as transformers' `WandbCallback` would log it: history rows, summary and console.
 
 use serde_json::{Value, json};
 
@@ -11,11 +11,13 @@ use crate::text::{EventFormatter, Line};
 const PROTOCOL_VERSION: &str = "0.32.0";
 
 pub(super) const X_AXIS: &str = "train/global_step";
-/// About 7 MB of JSON. A row may have 10 MiB; more histograms than this are left out.
-const MOST_BINS: usize = 250_000;
+/// This many bins are about 7 MB of JSON, and a row may have 10 MiB. Further histograms are left out.
+const MAX_BINS_PER_ROW: usize = 250_000;
 
-/// The config's `_wandb` entry. Without `t` W&B's client cannot resume the run; `m` makes every metric's
-/// x axis the first entry (keys are the field numbers of its `MetricRecord`).
+/// The config's `_wandb` entry.
+///
+/// W&B's client cannot resume a run without the telemetry `t`. The list `m` makes its first metric the x axis of all
+/// others; the keys there are the field numbers of `MetricRecord`.
 pub(super) fn client_config() -> Value {
     json!({
         "cli_version": PROTOCOL_VERSION,
@@ -33,7 +35,7 @@ pub(super) struct HistoryUpdate {
 
 pub(super) struct History {
     pub(super) summary: Object,
-    /// Of the last leg; 1 while it has no end, as for a job that was killed.
+    /// The exit code of the last attempt. It is 1 while that has no end event, as for a job that was killed.
     pub(super) exit_code: i32,
     next_step: i64,
     runtime_shift: f64,
@@ -58,7 +60,7 @@ impl History {
     pub(super) fn feed(&mut self, Record { header, event }: Record) -> HistoryUpdate {
         let runtime = header.runtime + self.runtime_shift;
         let console = self.formatter.as_mut().map(|formatter| formatter.format(&event)).unwrap_or_default();
-        let mut output = HistoryUpdate { row: None, console };
+        let mut update = HistoryUpdate { row: None, console };
         match event {
             Event::Start(_) => (self.exit_code, self.histograms) = (1, Vec::new()),
             Event::Histograms(histograms) => self.histograms.extend(histograms.tensors),
@@ -75,10 +77,10 @@ impl History {
                 let mut bins = 0;
                 let fitting = self.histograms.drain(..).take_while(|tensor| {
                     bins += tensor.counts.len();
-                    bins <= MOST_BINS
+                    bins <= MAX_BINS_PER_ROW
                 });
                 row.extend(fitting.filter_map(histogram));
-                output.row = Some(row);
+                update.row = Some(row);
             }
             Event::End(end) => {
                 self.exit_code = end.exit_code;
@@ -86,7 +88,7 @@ impl History {
             }
             _ => {}
         }
-        output
+        update
     }
 
     fn set_runtime(&mut self, seconds: f64) {
@@ -95,7 +97,7 @@ impl History {
     }
 
     /// The summary's finite numbers, for an artifact's metadata, which may have 100 keys.
-    pub(super) fn numbers(&self) -> Object {
+    pub(super) fn finite_summary(&self) -> Object {
         let public =
             self.summary.iter().filter(|(key, _)| !key.starts_with('_') && !key.starts_with("perf/"));
         let finite = public.filter(|(_, value)| float::from_json(value).is_some_and(f64::is_finite));

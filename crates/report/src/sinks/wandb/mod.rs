@@ -115,7 +115,7 @@ impl SinkConfig {
 /// The shell command that delivers the run in `output_dir`.
 pub(crate) fn sync_command(output_dir: &Path, args: &InitArgs) -> String {
     let server = match args.base_url.as_str() {
-        settings::HOSTED => String::new(),
+        settings::DEFAULT_BASE_URL => String::new(),
         url => format!("WANDB_BASE_URL={} ", shell_quote(url)),
     };
     let dir = output_dir.to_string_lossy();

@@ -1,4 +1,4 @@
-//! W&B's JSON, which is Python's: NaN, Infinity and -Infinity stand as bare words.
+//! JSON as Python writes it, which W&B uses: NaN, Infinity and -Infinity are bare words.
 
 use std::fmt::Write;
 
@@ -49,7 +49,7 @@ fn write_object(text: &mut String, object: &Object) {
     text.push('}');
 }
 
-/// Parses a reply's field that holds JSON as a string; null if it holds none.
+/// Parses a field of a reply that holds JSON as a string. The result is null if it holds none.
 pub(super) fn parse(field: &Value) -> Value {
     let (mut rest, mut standard) = (field.as_str().unwrap_or_default(), String::new());
     let (mut in_string, mut escaped) = (false, false);

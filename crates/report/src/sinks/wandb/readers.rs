@@ -6,7 +6,7 @@ use std::os::unix::fs::FileExt;
 
 use crate::sinks::context::{SinkContext, Status};
 
-/// `size` bytes of a file from `offset` on, read without moving the file's own position.
+/// Reads `size` bytes of a file from `offset` on, without moving the file's own position.
 pub(super) fn section(file: &File, offset: u64, size: u64) -> impl Read {
     struct At<'a>(&'a File, u64);
     impl Read for At<'_> {
@@ -17,7 +17,7 @@ pub(super) fn section(file: &File, offset: u64, size: u64) -> impl Read {
     At(file, offset).take(size)
 }
 
-/// A reader whose every MiB counts as progress, so that a long upload or checksum is waited for.
+/// Reports each MiB as progress, so that the command keeps waiting for a long upload or checksum.
 pub(super) struct ProgressReader<'a, R> {
     inner: R,
     what: &'a str,

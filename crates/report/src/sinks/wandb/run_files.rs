@@ -30,7 +30,7 @@ pub(super) fn metadata(delivery: &Delivery) -> Result<String> {
     Ok(format!("{metadata:#}"))
 }
 
-/// YAML with one line of JSON for each key.
+/// The config file is YAML, with one line of JSON for each key.
 pub(super) fn config(config: &Object) -> String {
     config.iter().map(|(key, entry)| format!("{}: {}\n", json!(key), python_json::to_string(entry))).collect()
 }

@@ -16,11 +16,11 @@ impl WandbRunPath {
     pub(crate) fn validate(&self) -> Result<()> {
         let check = |what: &str, name: &Option<String>, forbidden: &str| {
             let Some(name) = name else { return Ok(()) };
-            let is_fit = (1..=128).contains(&name.chars().count())
+            let is_valid = (1..=128).contains(&name.chars().count())
                 && !name.contains(|c: char| forbidden.contains(c) || c.is_control())
                 && !["", ".", ".."].contains(&name.trim());
             ensure!(
-                is_fit,
+                is_valid,
                 "{name:?} cannot be a W&B {what}: use 1 to 128 characters, and none of {forbidden}"
             );
             Ok(())

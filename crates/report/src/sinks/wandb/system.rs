@@ -18,7 +18,7 @@ use crate::journal::{JsonlTail, Run, STATE_DIR, end_partial_line, float, now, op
 use crate::procfs::{cpu_count, cpu_seconds, field, network_bytes, read};
 use crate::sinks::context::{SinkContext, Status};
 
-const INTERVAL: Duration = Duration::from_secs(15);
+const SAMPLE_INTERVAL: Duration = Duration::from_secs(15);
 const MIB: f64 = (1 << 20) as f64;
 
 #[derive(Serialize, Deserialize)]
@@ -76,7 +76,7 @@ fn write_samples(run: &Run, ctx: &SinkContext, on_sample: impl Fn()) -> Result<(
         let sample = Sample { time, runtime: attempt.header.runtime + time - attempt.header.time, metrics };
         file.write_all(format!("{}\n", serde_json::to_string(&sample)?).as_bytes())?;
         on_sample();
-        if ctx.wait_for_end(INTERVAL) {
+        if ctx.wait_for_end(SAMPLE_INTERVAL) {
             return Ok(());
         }
     }
@@ -88,7 +88,7 @@ struct SystemMonitor<'a> {
     gpus: Option<Nvml>,
     /// The ranks' CPU seconds at the last reading.
     cpu: (f64, Instant),
-    /// Bytes received and sent before the first.
+    /// The bytes received and sent before the first reading.
     network: [f64; 2],
 }
 
@@ -103,13 +103,13 @@ impl<'a> SystemMonitor<'a> {
         }
     }
 
-    /// Where W&B's client describes its one process, this describes all ranks together.
+    /// W&B's client reports on its own process. This reports on all ranks together.
     fn read(&mut self) -> Vec<(String, f64)> {
         let (seconds, since) = std::mem::replace(&mut self.cpu, (cpu_seconds(self.ranks), Instant::now()));
         let cpu = (self.cpu.0 - seconds) / since.elapsed().as_secs_f64() / cpu_count() as f64;
         let statuses: Vec<_> = self.ranks.iter().map(|pid| read(&format!("/proc/{pid}/status"))).collect();
         let each = |name| statuses.iter().map(move |status| field(status, name));
-        // Ranks share their shared memory and their mapped files: those count once.
+        // Shared memory and mapped files are common to the ranks, so they count once.
         let resident = each("RssAnon:").sum::<f64>()
             + each("RssShmem:").fold(0.0, f64::max)
             + each("RssFile:").fold(0.0, f64::max);
@@ -144,7 +144,7 @@ impl<'a> SystemMonitor<'a> {
     }
 }
 
-/// Whatever each GPU can tell.
+/// Reads each GPU's metrics, and leaves out those that it does not support.
 fn gpu_metrics(nvml: &Nvml) -> Vec<(String, f64)> {
     let mut metrics = Vec::new();
     for (index, gpu) in

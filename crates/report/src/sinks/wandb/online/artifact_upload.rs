@@ -1,5 +1,6 @@
-//! Uploads one version of the model artifact. The server knows a version by its digest, so doing this twice
-//! stores it once.
+//! Uploads one version of the model artifact.
+//!
+//! The server identifies a version by its digest, so uploading it twice stores it once.
 
 use anyhow::{Context, Result};
 use base64::prelude::{BASE64_STANDARD, Engine};
@@ -14,7 +15,7 @@ use crate::sinks::wandb::delivery::Delivery;
 use crate::sinks::wandb::python_json::{self, Object};
 use crate::sinks::wandb::readers::section;
 
-const CREATE: &str = "mutation CreateArtifact($input: CreateArtifactInput!) {
+const CREATE_ARTIFACT: &str = "mutation CreateArtifact($input: CreateArtifactInput!) {
   createArtifact(input: $input) { artifact { id state artifactSequence { latestArtifact { id } } } } }";
 
 const CREATE_MANIFEST: &str = "mutation CreateArtifactManifest($input: CreateArtifactManifestInput!) {
@@ -24,56 +25,56 @@ const CREATE_FILES: &str = "mutation CreateArtifactFiles($input: CreateArtifactF
   createArtifactFiles(input: $input) { files { edges { node { uploadUrl uploadHeaders storagePath artifact { id }
     uploadMultipartUrls { uploadID uploadUrlParts { partNumber uploadUrl } } } } } } }";
 
-const JOIN_PARTS: &str =
+const COMPLETE_MULTIPART_UPLOAD: &str =
     "mutation CompleteMultipartUploadArtifact($input: CompleteMultipartUploadArtifactInput!) {
   completeMultipartUploadArtifact(input: $input) { digest } }";
 
-const COMMIT: &str = "mutation CommitArtifact($input: CommitArtifactInput!) {
+const COMMIT_ARTIFACT: &str = "mutation CommitArtifact($input: CommitArtifactInput!) {
   commitArtifact(input: $input) { artifact { id } } }";
 
 pub(super) fn upload_artifact(
     delivery: &Delivery,
     client: &Client,
     remote: &RemoteRun,
-    snapshot: &ModelArtifact,
+    model: &ModelArtifact,
 ) -> Result<()> {
-    let (entries, label) = (snapshot.entries(delivery.ctx)?, snapshot.label());
-    let aliases = snapshot.aliases.iter().map(String::as_str).chain(["latest"]);
+    let (entries, label) = (model.entries(delivery.ctx)?, model.label());
+    let aliases = model.aliases.iter().map(String::as_str).chain(["latest"]);
     let aliases: Vec<_> =
-        aliases.map(|alias| json!({"artifactCollectionName": snapshot.collection, "alias": alias})).collect();
+        aliases.map(|alias| json!({"artifactCollectionName": model.collection, "alias": alias})).collect();
     let input = remote.variables(json!({
-        "artifactTypeName": "model", "artifactCollectionName": snapshot.collection, "aliases": aliases,
+        "artifactTypeName": "model", "artifactCollectionName": model.collection, "aliases": aliases,
         "digest": artifact::digest(&entries), "digestAlgorithm": "MANIFEST_MD5", "enableDigestDeduplication": true,
         "clientID": random_id(128), "sequenceClientID": random_id(128),
-        "metadata": python_json::object_to_string(&snapshot.metadata), "historyStep": snapshot.history_step,
+        "metadata": python_json::object_to_string(&model.metadata), "historyStep": model.history_step,
     }));
-    let artifact = client.graphql(&format!("announcing {label}"), CREATE, input)?["artifact"].take();
+    let artifact = client.graphql(&format!("announcing {label}"), CREATE_ARTIFACT, input)?["artifact"].take();
     if artifact["state"] != "COMMITTED" {
-        Upload { client, remote, label: &label, artifact }.send(&entries)?;
+        ArtifactUpload { client, remote, label: &label, artifact }.send(&entries)?;
     }
-    snapshot.release();
-    if snapshot.metadata.contains_key("final_model") {
-        delivery.info(format!("the model is the artifact {}:final_model", snapshot.collection));
+    model.remove_staged_files();
+    if model.metadata.contains_key("final_model") {
+        delivery.info(format!("the model is the artifact {}:final_model", model.collection));
     }
     Ok(())
 }
 
-struct Upload<'a> {
+struct ArtifactUpload<'a> {
     client: &'a Client<'a>,
     remote: &'a RemoteRun,
     label: &'a str,
     artifact: Value,
 }
 
-impl Upload<'_> {
+impl ArtifactUpload<'_> {
     fn send(&self, entries: &[ManifestEntry]) -> Result<()> {
         let manifest_id = self.manifest("opening", "")?["id"].take();
         let mut contents = Object::new();
         for entry in entries {
-            let birth = self.file(entry, &manifest_id)?;
+            let birth_artifact_id = self.file(entry, &manifest_id)?;
             contents.insert(
                 entry.name.clone(),
-                json!({"digest": entry.digest, "size": entry.size, "birthArtifactID": birth}),
+                json!({"digest": entry.digest, "size": entry.size, "birthArtifactID": birth_artifact_id}),
             );
         }
         let manifest = json!({
@@ -87,7 +88,7 @@ impl Upload<'_> {
             self.client.put(&what, &destination, manifest.len() as u64, || manifest.as_bytes())?;
         }
         let input = json!({"input": {"artifactID": self.artifact["id"]}});
-        self.client.graphql(&format!("committing {}", self.label), COMMIT, input).map(drop)
+        self.client.graphql(&format!("committing {}", self.label), COMMIT_ARTIFACT, input).map(drop)
     }
 
     fn manifest(&self, verb: &str, digest: &str) -> Result<Value> {
@@ -99,8 +100,9 @@ impl Upload<'_> {
         Ok(self.client.graphql(&what, CREATE_MANIFEST, input)?["artifactManifest"].take())
     }
 
-    /// Returns the id of the artifact that first stored this content. Each file is announced just before its
-    /// upload, since a signed address expires.
+    /// Returns the id of the artifact that first stored this content.
+    ///
+    /// Each file is announced just before its upload, because a signed URL expires.
     fn file(&self, entry: &ManifestEntry, manifest_id: &Value) -> Result<Value> {
         let name = format!("{} of {}", entry.name, self.label);
         let mut spec = json!({
@@ -115,9 +117,10 @@ impl Upload<'_> {
             spec["uploadPartsInput"] = parts.collect();
         }
         let input = json!({"input": {"artifactFiles": [spec], "storageLayout": "V2"}});
-        let made = self.client.graphql(&format!("announcing {name}"), CREATE_FILES, input)?;
-        let node =
-            made.pointer("/files/edges/0/node").with_context(|| format!("W&B gave no address for {name}"))?;
+        let created = self.client.graphql(&format!("announcing {name}"), CREATE_FILES, input)?;
+        let node = created
+            .pointer("/files/edges/0/node")
+            .with_context(|| format!("W&B gave no address for {name}"))?;
         if let Some(destination) = UploadUrl::new(&node["uploadUrl"], &node["uploadHeaders"]) {
             match node["uploadMultipartUrls"]["uploadUrlParts"].as_array().filter(|urls| !urls.is_empty()) {
                 Some(urls) => self.parts(entry, &name, node, &destination, urls)?,
@@ -160,6 +163,8 @@ impl Upload<'_> {
             "completeMultipartAction": "Complete", "completedParts": completed, "artifactID": self.artifact["id"],
             "storagePath": node["storagePath"], "uploadID": node["uploadMultipartUrls"]["uploadID"],
         }});
-        self.client.graphql(&format!("joining the parts of {name}"), JOIN_PARTS, input).map(drop)
+        self.client
+            .graphql(&format!("joining the parts of {name}"), COMPLETE_MULTIPART_UPLOAD, input)
+            .map(drop)
     }
 }

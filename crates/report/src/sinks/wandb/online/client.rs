@@ -1,4 +1,4 @@
-//! Requests to W&B, each repeated until it succeeds or can be seen never to.
+//! HTTP requests to W&B, with retries.
 
 use std::io::Read;
 use std::sync::{Mutex, PoisonError};
@@ -19,48 +19,48 @@ use crate::sinks::wandb::readers::ProgressReader;
 use crate::sinks::wandb::settings::WandbSettings;
 use crate::sinks::wandb::settings::credentials::{Credential, User};
 
-const FIRST_BACK_OFF: Duration = Duration::from_millis(if cfg!(test) { 5 } else { 2000 });
-const LONGEST_BACK_OFF: Duration = Duration::from_secs(60);
-/// Once training is over someone is waiting, and not for long.
-const LONGEST_LATE_BACK_OFF: Duration = Duration::from_secs(6);
+const INITIAL_BACKOFF: Duration = Duration::from_millis(if cfg!(test) { 5 } else { 2000 });
+const MAX_BACKOFF: Duration = Duration::from_secs(60);
+/// After training the user is waiting, so retries are closer together.
+const MAX_BACKOFF_AFTER_TRAINING: Duration = Duration::from_secs(6);
 /// The limit on one post to the file stream, and on a silence during an upload.
 const STREAM_TIMEOUT: Duration = Duration::from_secs(180);
-/// An upload is given the time that it would take at this many bytes a second.
-const SLOWEST_UPLOAD: u64 = 16 << 10;
-const FINAL_STATUSES: [u16; 9] = [400, 401, 403, 404, 409, 410, 413, 422, 501];
+/// An upload's timeout allows for a rate as low as this many bytes a second.
+const MIN_UPLOAD_RATE: u64 = 16 << 10;
+const PERMANENT_STATUSES: [u16; 9] = [400, 401, 403, 404, 409, 410, 413, 422, 501];
 
 struct RequestError {
     why: String,
-    retry: bool,
-    /// The server's `Retry-After`.
-    after: Option<Duration>,
+    is_transient: bool,
+    /// The wait that the server's `Retry-After` header asks for.
+    retry_after: Option<Duration>,
 }
 
 impl RequestError {
-    fn passing(why: impl Into<String>) -> Self {
-        Self { why: why.into(), retry: true, after: None }
+    fn transient(why: impl Into<String>) -> Self {
+        Self { why: why.into(), is_transient: true, retry_after: None }
     }
 
-    fn lasting(why: impl Into<String>) -> Self {
-        Self { retry: false, ..Self::passing(why) }
+    fn permanent(why: impl Into<String>) -> Self {
+        Self { is_transient: false, ..Self::transient(why) }
     }
 }
 
 impl<E: std::error::Error + 'static> From<E> for RequestError {
     fn from(error: E) -> Self {
-        let fault = net::RequestFailure::of(&error);
-        Self { why: fault.why, retry: !fault.is_lasting, after: None }
+        let failure = net::RequestFailure::of(&error);
+        Self { why: failure.why, is_transient: !failure.is_lasting, retry_after: None }
     }
 }
 
-/// An address that the server has signed for one upload.
+/// A URL that the server has signed for one upload.
 pub(super) struct UploadUrl {
     pub(super) url: String,
     pub(super) headers: Vec<(String, String)>,
 }
 
 impl UploadUrl {
-    /// From a reply's URL and its list of `Name:value`. No URL means that the file is there already.
+    /// Takes a reply's URL and its list of `Name:value` headers. Without a URL, the server has the file already.
     pub(super) fn new(url: &Value, headers: &Value) -> Option<Self> {
         let pairs =
             headers.as_array().into_iter().flatten().filter_map(|header| header.as_str()?.split_once(':'));
@@ -77,7 +77,7 @@ pub(super) struct Client<'a> {
     http: reqwest::blocking::Client,
     credential: Credential,
     user: User,
-    /// What an identity token was exchanged for, and until when it may be used.
+    /// The `Authorization` header that an identity token was exchanged for, and when it expires.
     access_token: Mutex<Option<(String, Instant)>>,
     graphql_timeout: Duration,
 }
@@ -112,37 +112,44 @@ impl<'a> Client<'a> {
         let name = query.split([' ', '(']).nth(1);
         let body = json!({"query": query, "variables": variables, "operationName": name}).to_string();
         let url = format!("{}/graphql", self.base_url);
-        let retried = |status| is_retried(status) || status == 409 && name == Some("UpsertBucket");
+        let should_retry =
+            |status| is_transient_status(status) || status == 409 && name == Some("UpsertBucket");
         let user = [("X-WANDB-USERNAME", &self.user.name), ("X-WANDB-USER-EMAIL", &self.user.email)];
         let headers: Vec<_> =
             user.into_iter().filter_map(|(name, text)| Some((name, text.as_deref()?))).collect();
-        self.persist(what, || {
-            let (_, reply) = self.post(&url, &headers, &body, self.graphql_timeout, retried)?;
+        self.with_retries(what, || {
+            let (_, reply) = self.post(&url, &headers, &body, self.graphql_timeout, should_retry)?;
             if let Some(message) = first_error(&reply) {
-                return Err(RequestError::lasting(message));
+                return Err(RequestError::permanent(message));
             }
             let field = reply["data"].as_object().and_then(|data| data.values().next());
-            field.cloned().ok_or_else(|| RequestError::passing("the reply holds no data"))
+            field.cloned().ok_or_else(|| RequestError::transient("the reply holds no data"))
         })
     }
 
     /// Posts to a run's file stream. Returns the reply, and the pause that the server's rate limit asks for.
-    pub(super) fn stream(&self, what: &str, run_path: &str, body: &Value) -> Result<(Value, Duration)> {
+    pub(super) fn post_file_stream(
+        &self,
+        what: &str,
+        run_path: &str,
+        body: &Value,
+    ) -> Result<(Value, Duration)> {
         let (url, body) = (format!("{}/files/{run_path}/file_stream", self.base_url), body.to_string());
-        self.persist(what, || {
-            let (headers, reply) = self.post(&url, &[], &body, STREAM_TIMEOUT, is_retried)?;
+        self.with_retries(what, || {
+            let (headers, reply) = self.post(&url, &[], &body, STREAM_TIMEOUT, is_transient_status)?;
             if let Some(message) = first_error(&reply) {
-                return Err(RequestError::passing(message));
+                return Err(RequestError::transient(message));
             }
             let limit = number(&headers, "ratelimit-reset").zip(number(&headers, "ratelimit-remaining"));
             let pause =
                 Duration::from_secs_f64(limit.map_or(0.0, |(reset, remaining)| reset / (remaining + 1.0)));
-            Ok((reply, pause.min(LONGEST_BACK_OFF)))
+            Ok((reply, pause.min(MAX_BACKOFF)))
         })
     }
 
-    /// Uploads `size` bytes from a reader that `open` makes afresh for each try, and returns the ETag.
-    /// The key is not sent: the address is another party's.
+    /// Uploads `size` bytes from a reader that `open` makes for each try, and returns the ETag.
+    ///
+    /// The API key is not sent, because the URL belongs to an object store.
     pub(super) fn put<R: Read>(
         &self,
         what: &str,
@@ -155,14 +162,14 @@ impl<'a> Client<'a> {
         } else {
             destination.url.clone()
         };
-        self.persist(what, || {
+        self.with_retries(what, || {
             let request =
                 destination.headers.iter().fold(self.http.put(&url), |request, (k, v)| request.header(k, v));
-            let request = request.timeout(STREAM_TIMEOUT + Duration::from_secs(size / SLOWEST_UPLOAD));
-            let response = send_from(request, ProgressReader::new(open(), what, self.ctx), size)?;
+            let request = request.timeout(STREAM_TIMEOUT + Duration::from_secs(size / MIN_UPLOAD_RATE));
+            let response = send_with_body(request, ProgressReader::new(open(), what, self.ctx), size)?;
             let (headers, reply) =
-                accept(response, |status| status == 429 || status >= 500 && status != 501)?;
-            // Object stores answer an upload with nothing; a page of text comes from something in between.
+                read_response(response, |status| status == 429 || status >= 500 && status != 501)?;
+            // Object stores answer an upload with an empty body. A page of text comes from a proxy in between.
             if !reply.trim_ascii().is_empty() {
                 parse(&reply)?;
             }
@@ -176,10 +183,10 @@ impl<'a> Client<'a> {
         headers: &[(&str, &str)],
         body: &str,
         timeout: Duration,
-        retried: impl Fn(u16) -> bool,
+        should_retry: impl Fn(u16) -> bool,
     ) -> Result<(HeaderMap, Value), RequestError> {
         let request = self.http.post(url).timeout(timeout);
-        // A name need not be ASCII, and only bytes may make such a header.
+        // A name need not be ASCII, and reqwest takes such a header only as bytes.
         let request =
             headers.iter().fold(request, |request, &(name, text)| request.header(name, text.as_bytes()));
         let response = request
@@ -189,12 +196,12 @@ impl<'a> Client<'a> {
             .send()?;
         if response.status() == 401 {
             let remedy = "check WANDB_API_KEY, or the entry in ~/.netrc";
-            return Err(RequestError::lasting(format!(
+            return Err(RequestError::permanent(format!(
                 "{} rejected the API key (HTTP 401): {remedy}",
                 self.base_url
             )));
         }
-        let (headers, reply) = accept(response, retried)?;
+        let (headers, reply) = read_response(response, should_retry)?;
         Ok((headers, parse(&reply)?))
     }
 
@@ -210,41 +217,43 @@ impl<'a> Client<'a> {
             return Ok(header.clone());
         }
         let jwt = fs::read_to_string(path)
-            .map_err(|e| RequestError::lasting(format!("cannot read {}: {e}", path.display())))?;
+            .map_err(|e| RequestError::permanent(format!("cannot read {}: {e}", path.display())))?;
         let form = [("grant_type", "urn:ietf:params:oauth:grant-type:jwt-bearer"), ("assertion", jwt.trim())];
         let request = self.http.post(format!("{}/oidc/token", self.base_url));
-        let reply = parse(&accept(request.form(&form).send()?, is_retried)?.1)?;
+        let reply = parse(&read_response(request.form(&form).send()?, is_transient_status)?.1)?;
         let token = reply["access_token"]
             .as_str()
-            .ok_or_else(|| RequestError::passing("the reply holds no access token"))?;
-        let life = Duration::from_secs(reply["expires_in"].as_u64().unwrap_or(0).min(86_400) / 2);
-        Ok(cached.insert((format!("Bearer {token}"), Instant::now() + life)).0.clone())
+            .ok_or_else(|| RequestError::transient("the reply holds no access token"))?;
+        let lifetime = Duration::from_secs(reply["expires_in"].as_u64().unwrap_or(0).min(86_400) / 2);
+        Ok(cached.insert((format!("Bearer {token}"), Instant::now() + lifetime)).0.clone())
     }
 
-    /// Repeats `attempt` with back-off, without limit: whoever waits for us decides when to give up. Even a
-    /// lasting failure is tried once more when training is over, so an error means that it is.
-    fn persist<T>(&self, what: &str, mut attempt: impl FnMut() -> Result<T, RequestError>) -> Result<T> {
-        let (mut back_off, mut troubled) = (FIRST_BACK_OFF, false);
+    /// Repeats `request` with exponential back-off and no limit. The supervisor or `sync` decides when to give up.
+    ///
+    /// Even a permanent failure is tried once more after training, so this returns an error only when the run has
+    /// ended.
+    fn with_retries<T>(&self, what: &str, mut request: impl FnMut() -> Result<T, RequestError>) -> Result<T> {
+        let (mut backoff, mut has_failed) = (INITIAL_BACKOFF, false);
         loop {
             let had_ended = self.ctx.has_ended();
-            let failure = match attempt() {
+            let error = match request() {
                 Ok(value) => {
                     self.ctx.send(Status::Progress(what.into()));
-                    if troubled {
+                    if has_failed {
                         self.ctx.send(Status::Recovered);
                     }
                     return Ok(value);
                 }
-                Err(failure) => failure,
+                Err(error) => error,
             };
             let why = match &self.credential {
-                Credential::Key(key) if key.len() >= 8 => failure.why.replace(key, "<key>"),
-                _ => failure.why,
+                Credential::Key(key) if key.len() >= 8 => error.why.replace(key, "<key>"),
+                _ => error.why,
             };
             let why = format!("{what}: {why}");
-            if !failure.retry && had_ended {
+            if !error.is_transient && had_ended {
                 return Err(anyhow!(why));
-            } else if !failure.retry {
+            } else if !error.is_transient {
                 self.ctx.send(Status::Warning(format!(
                     "W&B: {why}\nTraining goes on; `shardtune sync` can send the run later."
                 )));
@@ -252,30 +261,31 @@ impl<'a> Client<'a> {
                 continue;
             }
             self.ctx.send(Status::Retrying(why));
-            troubled = true;
-            let wait = back_off.mul_f64(1.0 + fastrand::f64() / 4.0).min(LONGEST_BACK_OFF);
-            back_off = (back_off * 2).min(LONGEST_BACK_OFF);
-            match failure.after {
+            has_failed = true;
+            let wait = backoff.mul_f64(1.0 + fastrand::f64() / 4.0).min(MAX_BACKOFF);
+            backoff = (backoff * 2).min(MAX_BACKOFF);
+            match error.retry_after {
                 Some(after) => thread::sleep(after.max(Duration::from_millis(100))),
-                None if had_ended => thread::sleep(wait.min(LONGEST_LATE_BACK_OFF)),
-                // The end of training cuts the wait short and starts the series again: time is now short.
-                None if self.ctx.wait_for_end(wait) => back_off = FIRST_BACK_OFF,
+                None if had_ended => thread::sleep(wait.min(MAX_BACKOFF_AFTER_TRAINING)),
+                // The end of training interrupts the wait and resets the back-off, since little time is left.
+                None if self.ctx.wait_for_end(wait) => backoff = INITIAL_BACKOFF,
                 None => {}
             }
         }
     }
 }
 
-fn is_retried(status: u16) -> bool {
-    status >= 400 && !FINAL_STATUSES.contains(&status)
+fn is_transient_status(status: u16) -> bool {
+    status >= 400 && !PERMANENT_STATUSES.contains(&status)
 }
 
-/// A request's body must own its reader, so one that borrows reaches it through a pipe.
-fn send_from(request: RequestBuilder, mut body: impl Read, size: u64) -> Result<Response, RequestError> {
-    let (outlet, mut inlet) = io::pipe()?;
-    let sending = thread::Builder::new().spawn(move || request.body(Body::sized(outlet, size)).send())?;
-    let copied = io::copy(&mut body, &mut inlet);
-    drop(inlet);
+/// reqwest's body must own its reader, so a borrowed reader is copied to it through a pipe.
+fn send_with_body(request: RequestBuilder, mut body: impl Read, size: u64) -> Result<Response, RequestError> {
+    let (pipe_reader, mut pipe_writer) = io::pipe()?;
+    let sending =
+        thread::Builder::new().spawn(move || request.body(Body::sized(pipe_reader, size)).send())?;
+    let copied = io::copy(&mut body, &mut pipe_writer);
+    drop(pipe_writer);
     let sent = sending.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic));
     match copied {
         Err(error) if error.kind() != io::ErrorKind::BrokenPipe => Err(error.into()),
@@ -283,8 +293,11 @@ fn send_from(request: RequestBuilder, mut body: impl Read, size: u64) -> Result<
     }
 }
 
-/// The headers and body of a successful reply.
-fn accept(response: Response, retried: impl Fn(u16) -> bool) -> Result<(HeaderMap, Vec<u8>), RequestError> {
+/// Returns the headers and body of a successful reply, and turns any other into an error.
+fn read_response(
+    response: Response,
+    should_retry: impl Fn(u16) -> bool,
+) -> Result<(HeaderMap, Vec<u8>), RequestError> {
     let (status, headers, mut body) = (response.status(), response.headers().clone(), Vec::new());
     let body = response.take(64 << 20).read_to_end(&mut body).map(|_| body);
     if status.is_success() {
@@ -293,8 +306,8 @@ fn accept(response: Response, retried: impl Fn(u16) -> bool) -> Result<(HeaderMa
     let message = body.ok().and_then(|body| first_error(&serde_json::from_slice(&body).ok()?));
     Err(RequestError {
         why: format!("HTTP {status}{}", message.map(|text| format!(": {text}")).unwrap_or_default()),
-        retry: retried(status.as_u16()),
-        after: net::retry_after(&headers),
+        is_transient: should_retry(status.as_u16()),
+        retry_after: net::retry_after(&headers),
     })
 }
 
@@ -302,7 +315,7 @@ fn parse(body: &[u8]) -> Result<Value, RequestError> {
     serde_json::from_slice(body)
         .ok()
         .filter(Value::is_object)
-        .ok_or_else(|| RequestError::passing("the reply is not JSON"))
+        .ok_or_else(|| RequestError::transient("the reply is not JSON"))
 }
 
 fn first_error(reply: &Value) -> Option<String> {
@@ -312,7 +325,7 @@ fn first_error(reply: &Value) -> Option<String> {
     )
 }
 
-/// `name` as one segment of a URL's path.
+/// Percent-encodes `name` as one segment of a URL's path.
 pub(super) fn escape_path_segment(name: &str) -> String {
     const RESERVED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'_').remove(b'.').remove(b'~');
     utf8_percent_encode(name, RESERVED).to_string()

@@ -15,16 +15,17 @@ use crate::sinks::wandb::history::History;
 use crate::sinks::wandb::python_json::{self, Object};
 use crate::sinks::wandb::segment::LineCounts;
 use crate::sinks::wandb::system::SampleReader;
+use crate::text::format_count;
 
 const FILES: [&str; 3] = ["wandb-history.jsonl", "wandb-events.jsonl", "output.log"];
 const HISTORY: usize = 0;
 const SYSTEM: usize = 1;
 const CONSOLE: usize = 2;
 
-/// A post is sent once it has this much. That bounds the reporter's memory, whatever the backlog.
-const POST_BYTES: usize = 1 << 20;
-const INTERVAL: Duration = Duration::from_secs(15);
-const HEARTBEAT: Duration = Duration::from_secs(30);
+/// A batch is posted once it has this many bytes. That bounds the reporter's memory, whatever the backlog.
+const MAX_BATCH_BYTES: usize = 1 << 20;
+const POST_INTERVAL: Duration = Duration::from_secs(15);
+const HEARTBEAT_INTERVAL: Duration = Duration::from_secs(30);
 
 pub(super) struct FileStream<'a> {
     client: &'a Client<'a>,
@@ -32,12 +33,13 @@ pub(super) struct FileStream<'a> {
     records: RecordReader,
     samples: SampleReader,
     pub(super) history: History,
-    /// Our lines read so far, delivered or not, and of those the ones that wait for the next post.
-    read: LineCounts,
+    /// How many of our lines have been read, whether or not they are delivered.
+    lines_read: LineCounts,
+    /// The lines that wait for the next post, by stream.
     batch: [Vec<String>; 3],
     batch_bytes: usize,
-    posted: Option<Instant>,
-    /// What the rate limit asks for between the last post and the next.
+    last_post: Option<Instant>,
+    /// The pause that the server's rate limit asks for between the last post and the next.
     pause: Duration,
 }
 
@@ -49,26 +51,26 @@ impl<'a> FileStream<'a> {
             records: delivery.run.records(),
             samples: SampleReader::new(delivery.run),
             history: remote.history(delivery),
-            read: [0; 3],
+            lines_read: [0; 3],
             batch: Default::default(),
             batch_bytes: 0,
-            posted: None,
+            last_post: None,
             pause: Duration::ZERO,
         }
     }
 
-    /// Sends lines as the journal grows, until the run is over and all are sent.
+    /// Sends lines as the journal grows, until the run has ended and all are sent.
     pub(super) fn follow(&mut self) -> Result<()> {
         let mut ended = self.client.ctx.has_ended();
         loop {
-            let had_no_row = self.read[HISTORY] <= self.remote.delivered[HISTORY];
-            let is_full = self.fill()?;
+            let had_no_row = self.lines_read[HISTORY] <= self.remote.delivered[HISTORY];
+            let is_full = self.fill_batch()?;
             let has_first_row = had_no_row && !self.batch[HISTORY].is_empty();
-            let patience = if self.batch_bytes > 0 { INTERVAL } else { HEARTBEAT };
+            let interval = if self.batch_bytes > 0 { POST_INTERVAL } else { HEARTBEAT_INTERVAL };
             if is_full
                 || ended
                 || has_first_row
-                || self.posted.is_none_or(|posted| posted.elapsed() >= patience)
+                || self.last_post.is_none_or(|last_post| last_post.elapsed() >= interval)
             {
                 self.post("sending", json!({}), ended)?;
             }
@@ -87,14 +89,14 @@ impl<'a> FileStream<'a> {
         if let Some(code) = exit_code {
             (body["complete"], body["exitcode"]) = (true.into(), code.into());
         }
-        // An end sent ahead of stuck uploads is named like the post before it, so that it does not count as
-        // progress and prolong the wait for them.
+        // An exit code that is sent ahead of stuck uploads reuses the name of the post before it. It then does not
+        // count as progress, and does not prolong the wait for them.
         self.post(if uploaded.is_empty() { "sending" } else { "closing the run after" }, body, false)
     }
 
-    /// Reads on until the batch is full, which it says, or there is no more.
-    fn fill(&mut self) -> Result<bool> {
-        while self.batch_bytes < POST_BYTES {
+    /// Reads records into the batch, and returns whether it is full.
+    fn fill_batch(&mut self) -> Result<bool> {
+        while self.batch_bytes < MAX_BATCH_BYTES {
             if let Some(sample) = self.samples.next()? {
                 let runtime = sample.runtime + self.remote.segment.runtime;
                 let mut row: Object = sample
@@ -102,25 +104,20 @@ impl<'a> FileStream<'a> {
                     .into_iter()
                     .map(|(key, x)| (format!("system.{key}"), float::to_json(x)))
                     .collect();
-                row.extend(
-                    [
-                        ("_wandb", true.into()),
-                        ("_runtime", runtime.into()),
-                        ("_timestamp", sample.time.into()),
-                    ]
-                    .map(|(k, v)| (k.into(), v)),
-                );
+                row.insert("_wandb".into(), true.into());
+                row.insert("_runtime".into(), runtime.into());
+                row.insert("_timestamp".into(), sample.time.into());
                 self.push(SYSTEM, || python_json::object_to_string(&row));
             } else if let Some(record) = self.records.next()? {
                 let (time, seq) = (record.header.time, record.header.seq);
-                let output = self.history.feed(record);
-                if let Some(row) = output.row {
+                let update = self.history.feed(record);
+                if let Some(row) = update.row {
                     self.push(HISTORY, || python_json::object_to_string(&row));
                 }
-                for line in output.console {
+                for line in update.console {
                     let stream = if line.is_stderr() { "ERROR " } else { "" };
                     self.push(CONSOLE, || {
-                        format!("{stream}{} {line}", format_time(time, "%Y-%m-%dT%H:%M:%S%.6f"),)
+                        format!("{stream}{} {line}", format_time(time, "%Y-%m-%dT%H:%M:%S%.6f"))
                     });
                 }
                 if seq % 50_000 == 49_999 {
@@ -134,8 +131,8 @@ impl<'a> FileStream<'a> {
     }
 
     fn push(&mut self, stream: usize, line: impl FnOnce() -> String) {
-        self.read[stream] += 1;
-        if self.read[stream] > self.remote.delivered[stream] {
+        self.lines_read[stream] += 1;
+        if self.lines_read[stream] > self.remote.delivered[stream] {
             let line = line();
             self.batch_bytes += line.len();
             self.batch[stream].push(line);
@@ -144,7 +141,7 @@ impl<'a> FileStream<'a> {
 
     fn post(&mut self, verb: &str, mut body: Value, with_summary: bool) -> Result<()> {
         let segment = &self.remote.segment;
-        let is_current = self.read[HISTORY] >= self.remote.delivered[HISTORY];
+        let is_current = self.lines_read[HISTORY] >= self.remote.delivered[HISTORY];
         if is_current && (with_summary || !self.batch[HISTORY].is_empty()) {
             let summary = python_json::object_to_string(&self.history.summary);
             body["files"]["wandb-summary.json"] = json!({"offset": 0, "content": [summary]});
@@ -152,18 +149,20 @@ impl<'a> FileStream<'a> {
         for (stream, lines) in std::mem::take(&mut self.batch).into_iter().enumerate() {
             if !lines.is_empty() {
                 let offset = segment.remote_start[stream]
-                    + (self.read[stream] - lines.len() as u64 - segment.local_start[stream]);
+                    + (self.lines_read[stream] - lines.len() as u64 - segment.local_start[stream]);
                 body["files"][FILES[stream]] = json!({"offset": offset, "content": lines});
             }
         }
         self.batch_bytes = 0;
         thread::sleep(
-            self.posted.map_or(Duration::ZERO, |posted| self.pause.saturating_sub(posted.elapsed())),
+            self.last_post.map_or(Duration::ZERO, |last_post| self.pause.saturating_sub(last_post.elapsed())),
         );
-        let what = format!("{verb} {}", crate::text::format_count(self.read[HISTORY], "row"));
-        let (reply, pause) = self.client.stream(&what, &self.remote.stream_path(), &body)?;
-        (self.posted, self.pause) = (Some(Instant::now()), pause);
-        self.client.ctx.send(Status::RowsDelivered(self.read[HISTORY].max(self.remote.delivered[HISTORY])));
+        let what = format!("{verb} {}", format_count(self.lines_read[HISTORY], "row"));
+        let (reply, pause) = self.client.post_file_stream(&what, &self.remote.stream_path(), &body)?;
+        (self.last_post, self.pause) = (Some(Instant::now()), pause);
+        self.client
+            .ctx
+            .send(Status::RowsDelivered(self.lines_read[HISTORY].max(self.remote.delivered[HISTORY])));
         if reply["stopped"] == true {
             self.client.ctx.send(Status::StopRequested);
         }

@@ -15,12 +15,12 @@ use crate::sinks::wandb::python_json::{self, Object};
 use crate::sinks::wandb::run_path::WandbRunPath;
 use crate::sinks::wandb::segment::{LineCounts, SEGMENTS_KEY, Segment};
 
-const FIND: &str = "query RunResumeStatus($project: String, $entity: String, $name: String!) {
+const FIND_RUN: &str = "query RunResumeStatus($project: String, $entity: String, $name: String!) {
   model(name: $project, entityName: $entity) { bucket(name: $name, missingOk: true) {
     id config summaryMetrics historyLineCount eventsLineCount logLineCount historyTail eventsTail
     wandbConfig(keys: [\"t\"]) } } }";
 
-const UPSERT: &str = "mutation UpsertBucket($input: UpsertBucketInput!) {
+const UPSERT_RUN: &str = "mutation UpsertBucket($input: UpsertBucketInput!) {
   upsertBucket(input: $input) { bucket { id name displayName project { name entity { name } } } } }";
 
 pub(super) struct RemoteRun {
@@ -28,7 +28,7 @@ pub(super) struct RemoteRun {
     pub(super) project: String,
     pub(super) id: String,
     pub(super) name: String,
-    /// As the server holds it: each value inside `{"value": ...}`.
+    /// The config as the server holds it, with each value inside `{"value": ...}`.
     pub(super) config: Object,
     pub(super) summary: Object,
     pub(super) segment: Segment,
@@ -37,12 +37,13 @@ pub(super) struct RemoteRun {
 }
 
 impl RemoteRun {
-    /// `None` if the run is `finished`, the server has its rows, and another job has gone on after them.
+    /// Returns `None` if there is nothing to send: the run is `finished`, the server has its rows, and another job has
+    /// appended to the W&B run since.
     pub(super) fn open(delivery: &Delivery, client: &Client, finished: bool) -> Result<Option<Self>> {
         let (args, start) = (&delivery.args, &delivery.run.last_attempt().start);
         let variables =
             json!({"project": delivery.project(), "entity": args.path.entity, "name": delivery.id()});
-        let found = client.graphql("looking for the run", FIND, variables)?["bucket"].take();
+        let found = client.graphql("looking for the run", FIND_RUN, variables)?["bucket"].take();
         let exists = python_json::parse(&found["wandbConfig"]).get("t").is_some();
         let mut config = object(python_json::parse(&found["config"]));
         let recorded = config.get(SEGMENTS_KEY).and_then(|entry| Vec::deserialize(&entry["value"]).ok());
@@ -98,8 +99,8 @@ impl RemoteRun {
             "config": python_json::object_to_string(&config),
         }));
         input.retain(|_, value| !value.is_null());
-        let made = client.graphql("opening the run", UPSERT, json!({"input": input}))?;
-        let field = |path| made.pointer(path).and_then(Value::as_str).map(String::from);
+        let upserted = client.graphql("opening the run", UPSERT_RUN, json!({"input": input}))?;
+        let field = |path| upserted.pointer(path).and_then(Value::as_str).map(String::from);
         Ok(Some(Self {
             entity: field("/bucket/project/entity/name").context("W&B did not open the run")?,
             project: field("/bucket/project/name").context("W&B did not open the run")?,
@@ -107,7 +108,7 @@ impl RemoteRun {
             name: field("/bucket/displayName").unwrap_or_else(|| delivery.id().into()),
             config,
             summary,
-            segment: segments.pop().expect("the last stretch is ours"),
+            segment: segments.pop().expect("the last segment is ours"),
             delivered,
         }))
     }
@@ -133,13 +134,13 @@ impl RemoteRun {
         )
     }
 
-    /// The run's rows, numbered as they are on the server.
+    /// A [`History`] that numbers the run's rows as they are on the server.
     pub(super) fn history(&self, delivery: &Delivery) -> History {
         let first_step = self.segment.step - self.segment.local_start[0] as i64;
         History::new(&delivery.args, self.summary.clone(), first_step, self.segment.runtime)
     }
 
-    /// A mutation's variables: `fields`, and the names of the run.
+    /// The variables of a mutation: `fields`, and the names of the run.
     pub(super) fn variables(&self, fields: Value) -> Value {
         let mut input =
             object(json!({"entityName": self.entity, "projectName": self.project, "runName": self.id}));
@@ -148,7 +149,7 @@ impl RemoteRun {
     }
 }
 
-/// A tail is a string that holds a list of strings, each holding a row.
+/// `tail` is a string that holds a JSON list of strings, each of which holds a row.
 fn last_line(tail: &Value) -> Value {
     python_json::parse(tail)
         .as_array()

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 
-use super::{FORMER_HOST, HOSTED, WandbSettings, authority};
+use super::{DEFAULT_BASE_URL, FORMER_HOST, WandbSettings, authority};
 
 pub(crate) enum Credential {
     Key(String),
@@ -13,8 +13,7 @@ pub(crate) enum Credential {
     IdentityToken(PathBuf),
 }
 
-/// The member of the team to whom a service account's run is credited. Like the key, it belongs to whoever
-/// delivers the run, and is not recorded.
+/// The team member to whom a service account's run is credited.
 pub(crate) struct User {
     pub(crate) name: Option<String>,
     pub(crate) email: Option<String>,
@@ -50,16 +49,18 @@ impl WandbSettings {
                 "no API key for {host}: set WANDB_API_KEY, or add the key to ~/.netrc as `wandb login` does"
             )
         };
-        let homes =
+        let in_home =
             || [".netrc", "_netrc"].into_iter().filter_map(|name| self.home(name)).find(|path| path.exists());
-        let path = self.var("NETRC").map(PathBuf::from).or_else(homes).with_context(missing)?;
+        let path = self.var("NETRC").map(PathBuf::from).or_else(in_home).with_context(missing)?;
         let text =
             fs::read(&path).with_context(|| format!("{}; cannot read {}", missing(), path.display()))?;
         // The parser's own message would quote the file, and so perhaps a password.
         let netrc: netrc::Netrc = (String::from_utf8_lossy(&text).trim_start_matches('\u{feff}').parse())
             .map_err(|_| anyhow!("{}; {} is not a well-formed netrc file", missing(), path.display()))?;
-        let entry =
-            netrc.hosts.get(host).or_else(|| netrc.hosts.get(FORMER_HOST).filter(|_| base_url == HOSTED));
+        let entry = netrc
+            .hosts
+            .get(host)
+            .or_else(|| netrc.hosts.get(FORMER_HOST).filter(|_| base_url == DEFAULT_BASE_URL));
         let key = entry.map(|entry| entry.password.clone()).filter(|key| !key.is_empty());
         key.map(Credential::Key).with_context(missing)
     }

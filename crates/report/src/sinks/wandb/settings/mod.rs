@@ -12,9 +12,9 @@ use std::time::Duration;
 use anyhow::{Context, Result, bail, ensure};
 use reqwest::Url;
 
-pub(super) const HOSTED: &str = "https://api.forge.coreweave.com";
+pub(super) const DEFAULT_BASE_URL: &str = "https://api.forge.coreweave.com";
 const FORMER_HOST: &str = "api.wandb.ai";
-const ABOUT_CREDENTIALS: [&str; 6] = [
+const CREDENTIAL_SETTINGS: [&str; 6] = [
     "WANDB_BASE_URL",
     "WANDB_IDENTITY_TOKEN_FILE",
     "WANDB_INSECURE_DISABLE_SSL",
@@ -30,11 +30,11 @@ pub(crate) enum Mode {
     Disabled,
 }
 
-/// Not `Debug`: it holds the key.
+/// This is not `Debug`, because it holds the API key.
 #[derive(Clone)]
 pub(crate) struct WandbSettings {
     env: HashMap<String, String>,
-    /// The settings files' keys, under their variables' names.
+    /// The values in the settings files, under the names of their variables.
     files: HashMap<String, String>,
 }
 
@@ -50,19 +50,22 @@ impl WandbSettings {
         Self::read(env.into_iter().filter_map(to_utf8).collect(), None)
     }
 
-    /// `folder` may be a stranger's, so a local settings file in it is not asked where credentials go.
-    pub(crate) fn distrusting(&self, folder: &Path) -> Result<Self> {
+    /// Reloads the settings, so that a local settings file inside `folder` cannot set [`CREDENTIAL_SETTINGS`].
+    ///
+    /// The folder may have come from someone else.
+    pub(crate) fn with_untrusted_dir(&self, folder: &Path) -> Result<Self> {
         Self::read(self.env.clone(), folder.canonicalize().ok())
     }
 
-    fn read(env: HashMap<String, String>, distrusted: Option<PathBuf>) -> Result<Self> {
+    fn read(env: HashMap<String, String>, untrusted_dir: Option<PathBuf>) -> Result<Self> {
         let mut settings = Self { env, files: HashMap::new() };
         let local = settings.wandb_dir();
         let root = Path::new(settings.var("WANDB_DIR").unwrap_or(".")).canonicalize();
-        let is_foreign = distrusted.zip(root.ok()).is_some_and(|(folder, root)| root.starts_with(folder));
+        let is_untrusted =
+            untrusted_dir.zip(root.ok()).is_some_and(|(folder, root)| root.starts_with(folder));
         let global =
             settings.var("WANDB_CONFIG_DIR").map(PathBuf::from).or_else(|| settings.home(".config/wandb"));
-        for (dir, is_foreign) in global.map(|dir| (dir, false)).into_iter().chain([(local, is_foreign)]) {
+        for (dir, is_untrusted) in global.map(|dir| (dir, false)).into_iter().chain([(local, is_untrusted)]) {
             let path = dir.join("settings");
             let file = match ini::Ini::load_from_file_noescape(&path) {
                 Ok(file) => file,
@@ -75,8 +78,8 @@ impl WandbSettings {
             };
             for (key, value) in file.section(Some("default")).into_iter().flatten() {
                 let name = format!("WANDB_{}", key.to_uppercase());
-                let is_barred = is_foreign && ABOUT_CREDENTIALS.contains(&name.as_str());
-                if !value.is_empty() && !is_barred {
+                let is_ignored = is_untrusted && CREDENTIAL_SETTINGS.contains(&name.as_str());
+                if !value.is_empty() && !is_ignored {
                     settings.files.insert(name, value.into());
                 }
             }
@@ -84,12 +87,12 @@ impl WandbSettings {
         Ok(settings)
     }
 
-    /// An environment variable alone. An empty one counts as unset.
+    /// Looks in the environment only. An empty variable counts as unset.
     pub(crate) fn var(&self, name: &str) -> Option<&str> {
         self.env.get(name).map(String::as_str).filter(|value| !value.is_empty())
     }
 
-    /// An environment variable, or else its key in the settings files.
+    /// Looks in the environment, and then in the settings files.
     pub(super) fn get(&self, name: &str) -> Option<&str> {
         self.var(name).or_else(|| self.files.get(name).map(String::as_str))
     }
@@ -104,7 +107,7 @@ impl WandbSettings {
         self.var("HOME").map(|home| PathBuf::from(home).join(path))
     }
 
-    /// Where offline runs and the local settings file are.
+    /// The folder of the offline runs and the local settings file.
     pub(super) fn wandb_dir(&self) -> PathBuf {
         let root = PathBuf::from(self.var("WANDB_DIR").unwrap_or_default());
         root.join(if root.join(".wandb").is_dir() { ".wandb" } else { "wandb" })
@@ -127,12 +130,13 @@ impl WandbSettings {
     }
 
     pub(super) fn base_url(&self) -> Result<String> {
-        let url = self.get("WANDB_BASE_URL").unwrap_or(HOSTED).trim().trim_end_matches('/');
+        let url = self.get("WANDB_BASE_URL").unwrap_or(DEFAULT_BASE_URL).trim().trim_end_matches('/');
         ensure!(!url.contains('@'), "WANDB_BASE_URL must hold no password: use WANDB_API_KEY or netrc");
         let uri = Url::parse(url).ok().filter(|uri| matches!(uri.scheme(), "http" | "https"));
-        let uri = uri.with_context(|| format!("WANDB_BASE_URL={url} is not an address such as {HOSTED}"))?;
+        let uri = uri
+            .with_context(|| format!("WANDB_BASE_URL={url} is not an address such as {DEFAULT_BASE_URL}"))?;
         if url == "https://forge.coreweave.com/api/wandb" {
-            return Ok(HOSTED.into());
+            return Ok(DEFAULT_BASE_URL.into());
         }
         ensure!(uri.scheme() == "https" || !is_hosted(url), "WANDB_BASE_URL={url} is not secure: use https");
         Ok(url.into())
@@ -152,7 +156,7 @@ impl WandbSettings {
         Ok(self.seconds("WANDB_HTTP_TIMEOUT")?.unwrap_or(Duration::from_secs(30)))
     }
 
-    /// The limit on the whole wait after training, progress or not.
+    /// The limit on the whole wait after training, even while there is progress.
     pub(crate) fn finish_timeout(&self) -> Result<Option<Duration>> {
         self.seconds("WANDB_FINISH_TIMEOUT")
     }
@@ -173,7 +177,7 @@ fn authority(url: &str) -> &str {
 }
 
 fn is_hosted(url: &str) -> bool {
-    [authority(HOSTED), FORMER_HOST].contains(&authority(url))
+    [authority(DEFAULT_BASE_URL), FORMER_HOST].contains(&authority(url))
 }
 
 pub(super) fn is_same_server(a: &str, b: &str) -> bool {

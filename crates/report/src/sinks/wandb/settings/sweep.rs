@@ -8,8 +8,9 @@ use serde_json::Value;
 use super::WandbSettings;
 use crate::sinks::wandb::python_json::Object;
 
-/// The parameters in the file that `WANDB_SWEEP_PARAM_PATH` names. They only label the run, whose flags
-/// come from the command line, so a file that cannot be read is no reason not to train.
+/// Reads the parameters from the file that `WANDB_SWEEP_PARAM_PATH` names.
+///
+/// They only label the run, whose flags come from the command line, so an unreadable file is just a warning.
 pub(crate) fn parameters(settings: &WandbSettings, warnings: &mut Vec<String>) -> Object {
     let Some(path) = settings.var("WANDB_SWEEP_PARAM_PATH") else { return Object::new() };
     read(path).unwrap_or_else(|error| {
@@ -22,7 +23,7 @@ pub(crate) fn parameters(settings: &WandbSettings, warnings: &mut Vec<String>) -
 }
 
 fn read(path: &str) -> Result<Object> {
-    // PyYAML leaves the text `y` unquoted. A snippet could show a token.
+    // Booleans are strict because PyYAML leaves the string `y` unquoted. An error's snippet could show a token.
     let options = serde_saphyr::options! { strict_booleans: true, with_snippet: false };
     let mut entries: Object = serde_saphyr::from_str_with_options(&fs::read_to_string(path)?, options)?;
     entries.retain(|name, _| name != "wandb_version" && !is_secret(name));
@@ -33,7 +34,7 @@ fn read(path: &str) -> Result<Object> {
     entries.into_iter().map(unwrap).collect()
 }
 
-/// The parameters are recorded in the journal, which holds no secret.
+/// The parameters are recorded in the journal, which must hold no secret.
 fn is_secret(name: &str) -> bool {
     let last_word = name.rsplit(['_', '-']).next().unwrap_or(name);
     name != "eos_token" && ["token", "key", "env", "commands"].contains(&last_word)
