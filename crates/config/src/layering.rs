@@ -1,82 +1,30 @@
-//! The value of every flag, gathered from the command line and the configuration files.
+//! Merges the flags of the command line and of the configuration files.
 //!
-//! Values are judged only after the layers are merged, so the command line can put right what a shared
-//! file asks for.
+//! Values are validated only after the layers are merged, so the command line can override a refused value in a
+//! shared file.
 
 use std::collections::BTreeMap;
 use std::fs::File;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
-use serde::de::DeserializeOwned;
-use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
-use crate::compat::deepspeed;
-use crate::flags::{self, Fate, Flag, Kind};
+use crate::flags::{self, Flag, Key, Kind, key};
+use crate::values::{FlagValues, Layer};
 
-const MOST_UNKNOWN_KEYS: usize = 10;
+const MAX_UNKNOWN_KEYS: usize = 10;
 
-/// Where a value came from. A later layer wins.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub enum Layer {
-    Script,
-    AccelerateFile,
-    TrainerFile,
-    CommandLine,
-}
-
-/// The flags that were given, each with a value of its type that the table allows.
-#[derive(Debug, Serialize, Deserialize)]
-pub struct Settings {
-    given: BTreeMap<String, (Value, Layer)>,
-}
-
-impl Settings {
-    pub fn get<T: DeserializeOwned>(&self, name: &str) -> Result<T> {
-        let flag = flags::find(name).with_context(|| format!("--{name} is not in the table"))?;
-        serde_json::from_value(self.value(flag)).with_context(|| format!("--{name}"))
-    }
-
-    /// `None` if the flag was not given.
-    pub fn layer(&self, name: &str) -> Option<Layer> {
-        self.given.get(name).map(|given| given.1)
-    }
-
-    pub fn value(&self, flag: &Flag) -> Value {
-        self.given.get(flag.name).map_or_else(|| flag.default_value(), |given| given.0.clone())
-    }
-
-    /// Every flag that is not refused and is safe to publish.
-    pub fn effective(&self) -> Map<String, Value> {
-        let shown =
-            || flags::all().filter(|flag| flag.fate != Fate::Refused && !matches!(flag.kind, Kind::Secret));
-        let value = |flag: &Flag| match flag.kind {
-            Kind::Group(prefix) => shown()
-                .filter(|member| member.name != flag.name)
-                .filter_map(|member| Some((member.name.strip_prefix(prefix)?, self.value(member))))
-                .collect(),
-            _ => self.value(flag),
-        };
-        shown().map(|flag| (flag.name.to_owned(), value(flag))).collect()
-    }
-
-    /// Gives a flag that nothing else has set the default of the script that was named.
-    pub fn set_script_default(&mut self, name: &str, value: &str) {
-        self.given.insert(name.to_owned(), (value.into(), Layer::Script));
-    }
-}
-
-/// Settings while they are being gathered.
+/// The flags as the user wrote them, before validation.
 #[derive(Default)]
-pub struct Draft {
+pub struct RawFlags {
     entries: BTreeMap<&'static str, Entry>,
-    /// A complaint for each key that names no flag.
-    unknown: Vec<String>,
-    /// The `env:` of `--config`.
+    /// An error message for each key that names no flag.
+    unknown_keys: Vec<String>,
+    /// The variables under `env:` in the `--config` file.
     pub environment: Vec<(String, String)>,
-    /// The default configuration, if it was read.
-    pub unnamed_file: Option<PathBuf>,
+    /// accelerate's default configuration file, if it was read.
+    pub default_file: Option<PathBuf>,
 }
 
 struct Entry {
@@ -85,62 +33,66 @@ struct Entry {
     file: Option<PathBuf>,
 }
 
-impl Draft {
-    /// Takes the flags of the command line and reads the files that they name. `default_file` stands in
-    /// for `--config_file`.
-    pub fn gather(typed: Vec<(&'static Flag, Value)>, default_file: Option<PathBuf>) -> Result<Self> {
-        let mut draft = Self::default();
-        draft.add(typed, Layer::CommandLine, None)?;
-        if let Some(path) = draft.path("config") {
+impl RawFlags {
+    pub fn new(command_line: Vec<(&'static Flag, Value)>) -> Result<Self> {
+        let mut flags = Self::default();
+        flags.add(command_line, Layer::CommandLine, None)?;
+        Ok(flags)
+    }
+
+    /// Adds the files of `--config` and `--config_file`. `default_file` is read if there is no `--config_file`.
+    pub fn with_files(mut self, default_file: Option<PathBuf>) -> Result<Self> {
+        if let Some(path) = self.text(key::config).map(PathBuf::from) {
             let mut keys = read_mapping(&path).context("--config")?;
             if let Some(variables) = keys.shift_remove("env") {
-                draft.environment =
+                self.environment =
                     environment(variables).with_context(|| format!("env: in {}", path.display()))?;
             }
-            draft.add_mapping(keys, "", Layer::TrainerFile, Some(&path))?;
+            self.add_mapping(keys, "", Layer::TrainerFile, Some(&path))?;
         }
-        let mut accelerate_file = draft.path("config_file");
-        // accelerate, too, leaves its default file alone when the CPU is asked for.
-        if accelerate_file.is_none() && !draft.is_on("use_cpu") {
+        let mut accelerate_file = self.text(key::config_file).map(PathBuf::from);
+        // accelerate, too, ignores its default file when the CPU is asked for.
+        if accelerate_file.is_none() && !self.is_on(key::use_cpu) {
             accelerate_file = default_file.filter(|path| path.is_file());
-            draft.unnamed_file.clone_from(&accelerate_file);
+            self.default_file.clone_from(&accelerate_file);
         }
         if let Some(path) = accelerate_file {
             let keys = read_mapping(&path).context("--config_file")?;
-            draft.add_mapping(keys, "", Layer::AccelerateFile, Some(&path))?;
+            self.add_mapping(keys, "", Layer::AccelerateFile, Some(&path))?;
         }
-        Ok(draft)
+        Ok(self)
     }
 
-    /// Types every value. The error has a line for each flag at fault.
-    pub fn judge(&self) -> Result<Settings> {
-        let (mut given, mut faults) = (BTreeMap::new(), self.unknown.clone());
+    /// Parses and checks every value. The error has a line for each flag at fault.
+    pub fn validate(&self) -> Result<FlagValues> {
+        let (mut values, mut errors) = (FlagValues::default(), self.unknown_keys.clone());
         for (flag, entry) in flags::all().filter_map(|flag| Some((flag, self.entries.get(flag.name)?))) {
-            match flag.judge(&entry.raw) {
-                Ok(value) => drop(given.insert(flag.name.to_owned(), (value, entry.layer))),
-                Err(fault) => {
-                    faults.push(format!("{} {fault}", quote(flag, &entry.raw, entry.file.as_deref())))
+            match flag.validate(&entry.raw) {
+                Ok(value) => values.insert(flag, value, entry.layer),
+                Err(error) => {
+                    errors.push(format!("{} {error}", quote(flag, &entry.raw, entry.file.as_deref())))
                 }
             }
         }
-        match faults.as_slice() {
-            [] => Ok(Settings { given }),
-            [fault] => bail!("{fault}"),
-            _ => bail!("{} flags cannot be used as given:\n  {}", faults.len(), faults.join("\n  ")),
+        match errors.as_slice() {
+            [] => Ok(values),
+            [error] => bail!("{error}"),
+            _ => bail!("{} flags cannot be used as given:\n  {}", errors.len(), errors.join("\n  ")),
         }
     }
 
-    /// As it was written. This is the only way to a secret, which [`Settings`] does not hold.
-    pub fn text(&self, name: &str) -> Option<&str> {
-        self.entries.get(name)?.raw.as_str()
+    /// Returns a value as it was written. This is the only way to a secret, which [`FlagValues`] does not hold.
+    pub(crate) fn text<T>(&self, key: &Key<T>) -> Option<&str> {
+        self.raw(key)?.as_str()
     }
 
-    fn path(&self, name: &str) -> Option<PathBuf> {
-        self.text(name).map(PathBuf::from)
+    pub(crate) fn is_on(&self, key: &Key<bool>) -> bool {
+        self.raw(key).is_some_and(|raw| key.kind.parse(raw).is_ok_and(|on| on == true))
     }
 
-    fn is_on(&self, name: &str) -> bool {
-        self.entries.get(name).is_some_and(|entry| Kind::Switch.parse(&entry.raw).is_ok_and(|on| on == true))
+    fn raw<T>(&self, key: &Key<T>) -> Option<&Value> {
+        key.mark_read();
+        self.entries.get(key.name).map(|entry| &entry.raw)
     }
 
     fn add_mapping(
@@ -152,22 +104,30 @@ impl Draft {
     ) -> Result<()> {
         let place = file.map_or("on the command line".to_owned(), |file| format!("in {}", file.display()));
         let mut found: Vec<(&Flag, Value)> = Vec::new();
-        for (key, raw) in keys {
-            let name = format!("{prefix}{}", key.strip_prefix(prefix).unwrap_or(&key));
+        for (written, raw) in keys {
+            let name = format!("{prefix}{}", written.strip_prefix(prefix).unwrap_or(&written));
             let Some(flag) = flags::find(&name) else {
-                // A file that is no configuration at all has thousands, and each hint takes a search.
-                ensure!(self.unknown.len() < MOST_UNKNOWN_KEYS, "{}\n  and more", self.unknown.join("\n  "));
+                // A file that is no configuration at all has thousands of keys, and each hint takes a search.
+                ensure!(
+                    self.unknown_keys.len() < MAX_UNKNOWN_KEYS,
+                    "{}\n  and more",
+                    self.unknown_keys.join("\n  ")
+                );
                 let hint = flags::nearest(&name)
                     .map_or("leave it out".into(), |near| format!("did you mean {near}?"));
-                self.unknown.push(format!("unknown key {key:?} {place}; {hint}"));
+                self.unknown_keys.push(format!("unknown key {written:?} {place}; {hint}"));
                 continue;
             };
-            let nests = matches!(flag.kind, Kind::Group(_)) && !prefix.is_empty();
-            let comes_late =
-                flag.name == "config" || (flag.name == "config_file" && layer == Layer::AccelerateFile);
-            ensure!(!nests && !comes_late, "{key} cannot be given {place}");
+            let is_nested_group = matches!(flag.kind, Kind::Group(_)) && !prefix.is_empty();
+            let is_read_earlier = flag.name == key::config.name
+                || (flag.name == key::config_file.name && layer == Layer::AccelerateFile);
+            ensure!(!is_nested_group && !is_read_earlier, "{written} cannot be given {place}");
             let clashes = found.iter().any(|(other, value)| other.name == flag.name && *value != raw);
-            ensure!(!clashes, "{} is given twice {place}, once as {key}, with different values", flag.name);
+            ensure!(
+                !clashes,
+                "{} is given twice {place}, once as {written}, with different values",
+                flag.name
+            );
             // Generated files write null for what is unset.
             if !raw.is_null() || flag.kind == Kind::Limit {
                 found.push((flag, raw));
@@ -183,7 +143,7 @@ impl Draft {
         file: Option<&Path>,
     ) -> Result<()> {
         // Groups go first, so that a flag given by itself wins over the same key in its group.
-        values.sort_by_key(|(flag, _)| !matches!(flag.kind, Kind::Group(_)) && flag.name != deepspeed::GROUP);
+        values.sort_by_key(|(flag, _)| !holds_other_flags(flag));
         for (flag, raw) in values {
             match (flag.kind, raw) {
                 (Kind::Group(_), Value::String(text)) if text.is_empty() => {}
@@ -195,10 +155,10 @@ impl Draft {
                     self.add_mapping(keys, prefix, layer, file)?;
                 }
                 (kind, raw)
-                    if flag.name == deepspeed::GROUP
+                    if flag.name == key::deepspeed_config.name
                         && let Ok(Value::Object(keys)) = kind.parse(&raw) =>
                 {
-                    self.add_mapping(deepspeed::decided(keys), "", layer, file)?;
+                    self.add_mapping(without_auto(keys), "", layer, file)?;
                 }
                 (_, raw) if self.entries.get(flag.name).is_none_or(|entry| entry.layer <= layer) => {
                     self.entries.insert(flag.name, Entry { raw, layer, file: file.map(Path::to_owned) });
@@ -210,12 +170,24 @@ impl Draft {
     }
 }
 
-/// A flag and its value, as the user wrote them.
+/// Whether the keys of the flag's value are flags themselves, which take its place.
+pub(crate) fn holds_other_flags(flag: &Flag) -> bool {
+    matches!(flag.kind, Kind::Group(_)) || flag.name == key::deepspeed_config.name
+}
+
+/// In DeepSpeed's settings, `auto` leaves the choice to the trainer's own flag, as if the key were not there.
+fn without_auto(mut keys: Map<String, Value>) -> Map<String, Value> {
+    keys.retain(|name, value| value != "auto" && !(name == key::gradient_clipping.name && value == "none"));
+    keys
+}
+
+/// Shows a flag and its value as the user wrote them, for an error message.
 fn quote(flag: &Flag, raw: &Value, file: Option<&Path>) -> String {
     let value = match raw {
-        _ if flags::is_secret(flag.name) => String::new(),
+        _ if flag.may_hold_secret => String::new(),
         // A nested object may be long, and may hold a token.
         Value::Object(_) => String::new(),
+        Value::Array(items) if items.iter().any(Value::is_object) => String::new(),
         Value::String(text) if text.starts_with('{') => String::new(),
         Value::String(text) if !text.is_empty() => format!(" {}", text.escape_debug()),
         _ => format!(" {raw}"),
@@ -231,7 +203,7 @@ fn quote(flag: &Flag, raw: &Value, file: Option<&Path>) -> String {
 /// Reads YAML, and so JSON too.
 fn read_mapping(path: &Path) -> Result<Map<String, Value>> {
     let file = File::open(path).with_context(|| format!("cannot open {}", path.display()))?;
-    // `no`, `007` and `.inf` stay words until their flag says what they are. A snippet could show a key.
+    // `no`, `007` and `.inf` stay text until their flag parses them. A snippet in an error could show a token.
     let options = serde_saphyr::options! {
         strict_booleans: true,
         leading_zero_numbers_as_strings: true,

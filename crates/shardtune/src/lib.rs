@@ -1,7 +1,7 @@
 //! The command line and the launcher. Nothing here knows any mathematics.
 //!
 //! ```text
-//! words ─► command (clap) ─► settings (+ files, judged by flags) ─► job ─► launcher ─► rank ─► train
+//! words ─► command (clap) ─► values (+ files, judged by flags) ─► job ─► launcher ─► rank ─► train
 //! ```
 
 mod commands;
@@ -27,8 +27,8 @@ use crate::commands::{doctor, generate};
 use crate::exit::Failure;
 use crate::launch::launcher::Launcher;
 use crate::launch::rank;
-use crate::launch::upload::Upload;
 use crate::request::Request;
+use config::validate::upload::UploadOptions;
 
 #[doc(hidden)]
 pub use crate::request::options_of;
@@ -109,13 +109,12 @@ fn launch(request: &Request) -> Result<(), Failure> {
     let job = &request.job;
     let machine = job.placement.machine(&job.options.cluster).map_err(Failure::usage)?;
     let gpus = Gpus::of(&job.options)?;
-    if let Some(note) =
-        notes::without_gpus(&request.settings, &job.options)?.filter(|_| gpus.cards().is_empty())
+    if let Some(note) = notes::without_gpus(&request.values, &job.options).filter(|_| gpus.cards().is_empty())
     {
         exit::tell("note", note);
     }
     let ranks = gpus.ranks(job.placement.local_ranks())?;
-    let launcher = Launcher::new(&request.settings, machine, ranks)?;
+    let launcher = Launcher::new(&request.values, machine, ranks)?;
     // Other machines see the same folder, and would report and upload everything again.
     let is_first = machine.0 == 0;
     uploaded(request.upload.as_ref().filter(|_| is_first), || with_restarts(request, launcher, is_first))
@@ -137,11 +136,14 @@ fn with_restarts(request: &Request, mut launcher: Launcher, reports: bool) -> Re
 }
 
 /// Does `work`, and then the upload, if there is one.
-fn uploaded(upload: Option<&Upload>, work: impl FnOnce() -> Result<(), Failure>) -> Result<(), Failure> {
+fn uploaded(
+    upload: Option<&UploadOptions>,
+    work: impl FnOnce() -> Result<(), Failure>,
+) -> Result<(), Failure> {
     let Some(upload) = upload else { return work() };
-    upload.rehearse()?;
+    launch::upload::check_access(upload)?;
     work()?;
-    Ok(print(upload.finish()?)?)
+    Ok(print(launch::upload::upload_export(upload)?)?)
 }
 
 /// Does `work` while the terminal and the sinks follow the journal, and then tells them how it ended.

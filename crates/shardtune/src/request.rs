@@ -8,32 +8,34 @@ use serde_json::Value;
 
 use crate::commands;
 use crate::exit::{self, Failure};
-use crate::launch::upload::Upload;
 use config::compat::script;
 use config::flags::{self, Flag};
-use config::layering::{Draft, Settings};
-use config::validate::Job;
+use config::layering::RawFlags;
+use config::validate::JobConfig;
 use config::validate::notes;
+use config::validate::upload::UploadOptions;
+use config::values::FlagValues;
 
 pub(crate) struct Request {
-    pub(crate) settings: Settings,
-    pub(crate) job: Job,
-    pub(crate) upload: Option<Upload>,
+    pub(crate) values: FlagValues,
+    pub(crate) job: JobConfig,
+    pub(crate) upload: Option<UploadOptions>,
     notes: Vec<String>,
 }
 
 impl Request {
     pub(crate) fn from_sft(matches: &ArgMatches) -> Result<Self, Failure> {
-        Self::new(flags::given(matches).collect(), None, None).map_err(Failure::usage)
+        Self::new(flags::from_matches(matches), None, None).map_err(Failure::usage)
     }
 
     pub(crate) fn from_launch(matches: &ArgMatches) -> Result<Self, Failure> {
         let words: Vec<&String> = matches.get_many("script").into_iter().flatten().collect();
-        let mut typed: Vec<_> = flags::given(matches).collect();
+        let mut typed: Vec<_> = flags::from_matches(matches);
         // Before its flags are read: those of another script would only give puzzling errors.
-        script::check(words[0], typed.iter().any(|(flag, _)| flag.name == "module"))
+        RawFlags::new(typed.clone())
+            .and_then(|flags| script::check(words[0], &flags))
             .map_err(Failure::usage)?;
-        typed.extend(flags::given(&commands::parse(commands::sft(), &words)?));
+        typed.extend(flags::from_matches(&commands::parse(commands::sft(), &words)?));
         let default_file = hub::hf_home().join("accelerate/default_config.yaml");
         Self::new(typed, Some(words[0]), Some(default_file)).map_err(Failure::usage)
     }
@@ -47,25 +49,25 @@ impl Request {
         script: Option<&str>,
         default_file: Option<PathBuf>,
     ) -> Result<Self> {
-        let draft = Draft::gather(typed, default_file)?;
-        let mut settings = draft.judge()?;
-        set_environment(&draft.environment);
+        let raw = RawFlags::new(typed)?.with_files(default_file)?;
+        let mut values = raw.validate()?;
+        set_environment(&raw.environment);
         let mut notes =
-            Vec::from_iter(draft.unnamed_file.as_ref().map(|file| format!("using {}", file.display())));
-        notes.extend(script.into_iter().flat_map(|script| script::apply(script, &mut settings)));
-        let job = Job::new(&settings)?;
-        notes.extend(notes::about(&settings, &job.options)?);
-        let upload = Upload::asked_for(&settings, draft.text("hub_token"), &job.options.output_dir)?;
-        Ok(Self { settings, job, upload, notes })
+            Vec::from_iter(raw.default_file.as_ref().map(|file| format!("using {}", file.display())));
+        notes.extend(script.into_iter().flat_map(|script| script::apply(script, &mut values)));
+        let job = JobConfig::new(&values)?;
+        notes.extend(notes::collect(&values, &job.options));
+        let upload = UploadOptions::new(&values, &raw, &job.options.output_dir)?;
+        Ok(Self { values, job, upload, notes })
     }
 }
 
 /// What `shardtune sft` makes of these words. It prints nothing, and sets no variable.
 pub fn options_of(words: &[&str]) -> Result<config::Options> {
     let matches = commands::sft().no_binary_name(true).try_get_matches_from(words)?;
-    let settings = Draft::gather(flags::given(&matches).collect(), None)?.judge()?;
-    let options = Job::new(&settings)?.options;
-    notes::about(&settings, &options)?;
+    let values = RawFlags::new(flags::from_matches(&matches))?.with_files(None)?.validate()?;
+    let options = JobConfig::new(&values)?.options;
+    notes::collect(&values, &options);
     Ok(options)
 }
 

@@ -1,51 +1,62 @@
-//! The strategy that the flags of accelerate, the trainer and DeepSpeed name between them.
+//! Resolves the many ways in which accelerate, the trainer and DeepSpeed name a sharding strategy and CPU offload.
 
-use crate::options::Strategy;
 use anyhow::{Result, bail, ensure};
 
-use crate::compat::deepspeed::Zero;
-use crate::flags;
-use crate::layering::Settings;
+use super::deepspeed::Zero;
+use crate::flags::value_types::DistributedType;
+use crate::flags::{self, Flag, Key, key};
+use crate::options::Strategy;
+use crate::values::{FlagValues, Layer};
 
-pub fn offload(settings: &Settings) -> Result<bool> {
-    let words = settings.get::<Option<Vec<String>>>("fsdp")?.unwrap_or_default();
-    let by_deepspeed = Zero::asked_for(settings)?.is_some_and(|zero| zero.offloads);
-    Ok(by_deepspeed || settings.get("fsdp_offload_params")? || words.iter().any(|word| word == "offload"))
+pub(crate) fn offload(values: &FlagValues) -> bool {
+    Zero::from_flags(values).is_some_and(|zero| zero.offloads)
+        || values.get(key::fsdp_offload_params)
+        || values.get(key::fsdp).unwrap_or_default().iter().any(|word| word == "offload")
 }
 
-/// There are many ways to say how to shard. The latest layer wins, and within it the latest of `claims`.
-pub fn strategy(settings: &Settings) -> Result<Strategy> {
-    let word = |name| settings.get::<String>(name).map(|word| named_strategy(&word));
-    let (trainer_shards, trainer_strategy) = fsdp_words(settings)?;
-    let distributed: Option<String> = settings.get("distributed_type")?;
-    let latest = |name, shards| Some((settings.layer(name)?, shards?));
-    let shards = [
-        latest(
-            "distributed_type",
-            distributed.filter(|kind| kind != "NO").map(|kind| !kind.starts_with("MULTI")),
-        ),
-        latest("multi_gpu", settings.get::<bool>("multi_gpu")?.then_some(false)),
-        latest("use_deepspeed", settings.get::<bool>("use_deepspeed")?.then_some(true)),
-        latest("use_fsdp", settings.get("use_fsdp")?),
-        latest("fsdp", trainer_shards.then_some(true)),
+/// Of the flags that name a strategy, those in the latest layer win. Within a layer, the last candidate wins.
+pub(crate) fn strategy(values: &FlagValues) -> Result<Strategy> {
+    let (trainer_shards, trainer_strategy) = parse_fsdp_flag(values)?;
+    let candidate = |key: &Key<String>| with_layer(values, key, parse_strategy(&values.get(key)));
+    let fsdp1 = candidate(key::fsdp_sharding_strategy);
+    let fsdp2 = candidate(key::fsdp_reshard_after_forward);
+    let (other_version, this_version) =
+        if values.get(key::fsdp_version) == "2" { (fsdp1, fsdp2) } else { (fsdp2, fsdp1) };
+    let candidates = [
+        with_layer(values, key::fsdp, trainer_strategy),
+        other_version,
+        this_version,
+        Zero::from_flags(values).map(|zero| (zero.layer, zero.strategy)),
+        replicating_layer(values, trainer_shards).map(|layer| (layer, Strategy::NoShard)),
     ];
-    let replicates = shards.into_iter().flatten().max().filter(|&(_, shards)| !shards);
-
-    let mut claims = vec![
-        ("fsdp", trainer_strategy),
-        ("fsdp_reshard_after_forward", word("fsdp_reshard_after_forward")?),
-        ("fsdp_sharding_strategy", word("fsdp_sharding_strategy")?),
-    ];
-    if settings.get::<String>("fsdp_version")? == "2" {
-        claims.swap(1, 2);
-    }
-    let claims = claims.into_iter().filter_map(|(name, strategy)| Some((settings.layer(name)?, strategy?)));
-    let claims = claims.chain(Zero::asked_for(settings)?.map(|zero| (zero.layer, zero.strategy)));
-    let claims = claims.chain(replicates.map(|(layer, _)| (layer, Strategy::NoShard)));
-    Ok(claims.max_by_key(|claim| claim.0).map_or(Strategy::FullShard, |claim| claim.1))
+    let winner = candidates.into_iter().flatten().max_by_key(|&(layer, _)| layer);
+    Ok(winner.map_or(Strategy::FullShard, |(_, strategy)| strategy))
 }
 
-fn named_strategy(word: &str) -> Option<Strategy> {
+/// Returns the layer that turns sharding off, unless that layer or a later one also turns it on.
+fn replicating_layer(values: &FlagValues, trainer_shards: bool) -> Option<Layer> {
+    let type_shards = match values.get(key::distributed_type) {
+        Some(DistributedType::Fsdp | DistributedType::Deepspeed) => Some(true),
+        Some(DistributedType::MultiGpu | DistributedType::MultiCpu) => Some(false),
+        Some(DistributedType::No) | None => None,
+    };
+    let votes = [
+        with_layer(values, key::distributed_type, type_shards),
+        with_layer(values, key::multi_gpu, values.get(key::multi_gpu).then_some(false)),
+        with_layer(values, key::use_deepspeed, values.get(key::use_deepspeed).then_some(true)),
+        with_layer(values, key::use_fsdp, values.get(key::use_fsdp)),
+        with_layer(values, key::fsdp, trainer_shards.then_some(true)),
+    ];
+    let (layer, shards) = votes.into_iter().flatten().max()?;
+    (!shards).then_some(layer)
+}
+
+/// Pairs what a flag says with the layer that gave the flag. A default says nothing.
+fn with_layer<T>(values: &FlagValues, flag: &Flag, meaning: Option<T>) -> Option<(Layer, T)> {
+    values.layer(flag).zip(meaning)
+}
+
+fn parse_strategy(word: &str) -> Option<Strategy> {
     match word.to_uppercase().as_str() {
         "FULL_SHARD" | "1" | "TRUE" => Some(Strategy::FullShard),
         "SHARD_GRAD_OP" | "2" | "FALSE" => Some(Strategy::ShardGradOp),
@@ -56,13 +67,13 @@ fn named_strategy(word: &str) -> Option<Strategy> {
     }
 }
 
-/// Whether `--fsdp` turns sharding on, and the strategy that it names.
-fn fsdp_words(settings: &Settings) -> Result<(bool, Option<Strategy>)> {
+/// Returns whether `--fsdp` turns sharding on, and the strategy that it names.
+fn parse_fsdp_flag(values: &FlagValues) -> Result<(bool, Option<Strategy>)> {
     let (mut shards, mut strategy) = (false, None);
-    for word in settings.get::<Option<Vec<String>>>("fsdp")?.unwrap_or_default() {
-        let switch = flags::boolean(&word);
+    for word in values.get(key::fsdp).unwrap_or_default() {
+        let switch = flags::parse_bool(&word);
         shards |= switch.unwrap_or(true);
-        match (switch, word.as_str(), named_strategy(&word)) {
+        match (switch, word.as_str(), parse_strategy(&word)) {
             (Some(_), ..) | (_, "auto_wrap" | "offload", _) => {}
             (.., Some(named)) => ensure!(strategy.replace(named).is_none(), "--fsdp names two strategies"),
             _ => bail!(

@@ -1,66 +1,60 @@
-//! accelerate's DeepSpeed settings, in FSDP's terms. ZeRO and FSDP shard the same things and compute the same step.
+//! Maps accelerate's DeepSpeed settings to FSDP. ZeRO and FSDP shard the same tensors and compute the same step.
 
-use crate::Options;
-use crate::options::Strategy;
-use anyhow::Result;
-use serde_json::{Map, Value, json};
+use serde_json::json;
 
-use crate::layering::{Layer, Settings};
+use crate::flags::value_types::DistributedType;
+use crate::flags::{Flag, key};
+use crate::options::{Options, Strategy};
+use crate::values::{FlagValues, Layer};
 
-/// The key of accelerate's files under which the others stand.
-pub const GROUP: &str = "deepspeed_config";
-const SETTINGS: [&str; 4] =
-    ["zero_stage", "offload_optimizer_device", "offload_param_device", "gradient_clipping"];
-
-pub struct Zero {
-    /// Where the stage was decided.
-    pub layer: Layer,
-    pub strategy: Strategy,
-    pub offloads: bool,
-    /// `None` where `--max_grad_norm` decides.
-    pub clipping: Option<f64>,
+/// What the ZeRO settings ask for.
+pub(crate) struct Zero {
+    /// The layer that decided the stage.
+    pub(crate) layer: Layer,
+    pub(crate) strategy: Strategy,
+    pub(crate) offloads: bool,
+    /// This is `None` where `--max_grad_norm` decides.
+    pub(crate) gradient_clipping: Option<f64>,
 }
 
 impl Zero {
-    /// `None` unless DeepSpeed is named, and no later layer names another engine.
-    pub fn asked_for(settings: &Settings) -> Result<Option<Self>> {
-        let layer_if = |name, holds: bool| settings.layer(name).filter(|_| holds);
-        let layer_if_on =
-            |name| anyhow::Ok(layer_if(name, settings.get::<Option<bool>>(name)? == Some(true)));
-        let distributed: Option<String> = settings.get("distributed_type")?;
-        let named = layer_if("distributed_type", distributed.as_deref() == Some("DEEPSPEED"))
-            .max(layer_if_on("use_deepspeed")?);
-        let rival = layer_if_on("use_fsdp")?.max(layer_if_on("multi_gpu")?).max(settings.layer("fsdp"));
-        let Some(layer) = named.filter(|_| named >= rival) else { return Ok(None) };
+    /// Returns `None` unless DeepSpeed is named, and no later layer names another engine.
+    pub(crate) fn from_flags(values: &FlagValues) -> Option<Self> {
+        let layer_if = |flag: &Flag, is_on: bool| values.layer(flag).filter(|_| is_on);
+        let is_deepspeed_type = values.get(key::distributed_type) == Some(DistributedType::Deepspeed);
+        let layer = layer_if(key::distributed_type, is_deepspeed_type)
+            .max(layer_if(key::use_deepspeed, values.get(key::use_deepspeed)))?;
+        let other_engine = layer_if(key::use_fsdp, values.get(key::use_fsdp) == Some(true))
+            .max(layer_if(key::multi_gpu, values.get(key::multi_gpu)))
+            .max(values.layer(key::fsdp));
+        if other_engine > Some(layer) {
+            return None;
+        }
 
-        let is_on_cpu =
-            |name| settings.get::<Option<String>>(name).map(|place| place.as_deref() == Some("cpu"));
-        let clips = settings.layer("gradient_clipping") > settings.layer("max_grad_norm");
-        Ok(Some(Self {
-            layer: settings.layer("zero_stage").map_or(layer, |stage| stage.max(layer)),
-            strategy: match settings.get::<Option<String>>("zero_stage")?.as_deref() {
+        let offload_devices =
+            [values.get(key::offload_optimizer_device), values.get(key::offload_param_device)];
+        let overrides_max_grad_norm = values.layer(key::gradient_clipping) > values.layer(key::max_grad_norm);
+        Some(Self {
+            layer: values.layer(key::zero_stage).map_or(layer, |stage| stage.max(layer)),
+            strategy: match values.get(key::zero_stage).as_deref() {
                 Some("0") => Strategy::NoShard,
                 Some("3") => Strategy::FullShard,
                 _ => Strategy::ShardGradOp,
             },
-            offloads: is_on_cpu("offload_optimizer_device")? || is_on_cpu("offload_param_device")?,
-            clipping: settings.get::<Option<f64>>("gradient_clipping")?.filter(|_| clips),
-        }))
+            offloads: offload_devices.iter().flatten().any(|device| device == "cpu"),
+            gradient_clipping: values.get(key::gradient_clipping).filter(|_| overrides_max_grad_norm),
+        })
     }
 }
 
-/// `auto` leaves a setting to the trainer's own flag, as if the key were not there.
-pub fn decided(mut keys: Map<String, Value>) -> Map<String, Value> {
-    keys.retain(|key, value| value != "auto" && !(key == "gradient_clipping" && value == "none"));
-    keys
-}
-
-pub fn note(settings: &Settings, options: &Options) -> Result<Option<String>> {
-    if Zero::asked_for(settings)?.is_some() {
+pub(crate) fn note(values: &FlagValues, options: &Options) -> Option<String> {
+    if Zero::from_flags(values).is_some() {
         let strategy = json!(options.strategy);
         let strategy = strategy.as_str().unwrap_or_default();
-        return Ok(Some(format!("DeepSpeed is not used; FSDP's {strategy} takes the place of ZeRO")));
+        return Some(format!("DeepSpeed is not used; FSDP's {strategy} takes the place of ZeRO"));
     }
-    let idle = SETTINGS.iter().find(|name| settings.layer(name) > Some(Layer::AccelerateFile));
-    Ok(idle.map(|name| format!("--{name} has no effect without --use_deepspeed")))
+    let zero_flags: [&Flag; _] =
+        [key::zero_stage, key::offload_optimizer_device, key::offload_param_device, key::gradient_clipping];
+    let unused = zero_flags.iter().find(|flag| values.layer(flag) > Some(Layer::AccelerateFile))?;
+    Some(format!("--{} has no effect without --use_deepspeed", unused.name))
 }

@@ -1,6 +1,6 @@
-//! Other tools' spellings of our options.
+//! Maps the flags of other tools to shardtune's options.
 
-pub mod accelerate;
-pub mod deepspeed;
+pub(crate) mod accelerate;
+pub(crate) mod deepspeed;
 pub mod peft;
 pub mod script;

@@ -1,34 +1,36 @@
-//! The SCRIPT of `shardtune launch`. It is only a name: nothing is ever read from it or run.
+//! Interprets the SCRIPT of `shardtune launch`. It is only a name: nothing is ever read from it or run.
 
 use std::path::Path;
 
 use anyhow::{Result, ensure};
 
-use crate::layering::Settings;
+use crate::flags::key;
+use crate::layering::RawFlags;
+use crate::values::FlagValues;
 
 const MODULE: &str = "trl.scripts.sft";
 const OLD_SCRIPT: &str = "examples/scripts/sft.py";
 const OLD_DATASET: &str = "timdettmers/openassistant-guanaco";
 
-/// Refuses a script whose work is not ours.
-pub fn check(script: &str, is_module: bool) -> Result<()> {
+/// Refuses a script whose work shardtune does not do.
+pub fn check(script: &str, launcher_flags: &RawFlags) -> Result<()> {
     ensure!(
-        if is_module { script == MODULE } else { script.ends_with("sft.py") },
+        if launcher_flags.is_on(key::module) { script == MODULE } else { script.ends_with("sft.py") },
         "cannot launch {script:?}: shardtune runs no Python, and only does the work of TRL's supervised \
          fine-tuning script. Name a SCRIPT that ends in sft.py, or -m {MODULE}, or use `shardtune sft`"
     );
     Ok(())
 }
 
-/// Brings in the script's own defaults, and returns what the user should know about it.
-pub fn apply(script: &str, settings: &mut Settings) -> Vec<String> {
+/// Applies the script's own defaults, and returns notes about the script for the user.
+pub fn apply(script: &str, values: &mut FlagValues) -> Vec<String> {
     let mut notes = Vec::new();
     let path = Path::new(script);
     if path.is_file() {
         notes.push(format!("the code in {script} is not run; shardtune's own trainer takes its place"));
     }
-    if path.ends_with(OLD_SCRIPT) && settings.layer("dataset_name").or(settings.layer("datasets")).is_none() {
-        settings.set_script_default("dataset_name", OLD_DATASET);
+    if path.ends_with(OLD_SCRIPT) && !values.is_given(key::dataset_name) && !values.is_given(key::datasets) {
+        values.set_script_default(key::dataset_name, Some(OLD_DATASET.to_owned()));
         notes.push(format!(
             "no --dataset_name, so the data is {OLD_DATASET}, the old default of {OLD_SCRIPT}"
         ));

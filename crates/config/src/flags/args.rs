@@ -1,11 +1,12 @@
-//! The table as clap's arguments. Clap only cuts the line into flags and words; `Kind` types them.
+//! Turns the table into clap's arguments. Clap only splits the line into flags and words; `Kind` parses the words.
 
 use clap::builder::{PossibleValue, StringValueParser, TypedValueParser};
 use clap::{Arg, ArgAction, ArgMatches, ValueHint};
 use serde_json::Value;
 
-use super::{Fate, Flag, Kind, table};
+use super::{Flag, Kind, Support, table};
 
+/// Where the flags stand on the command line.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Position {
     /// A switch takes no word here, and a list takes one, so that neither swallows SCRIPT.
@@ -15,7 +16,7 @@ pub enum Position {
 
 pub fn arguments(position: Position) -> Vec<Arg> {
     let mut arguments = Vec::new();
-    for section in table::SECTIONS.iter().flat_map(|sections| *sections) {
+    for section in table::sections() {
         for flag in section.flags {
             let mut argument = argument(flag, position).help_heading(section.title);
             if let Some(negation) = flag.negation() {
@@ -28,22 +29,23 @@ pub fn arguments(position: Position) -> Vec<Arg> {
     arguments
 }
 
-/// The flags that were on the command line, with their values as typed.
-pub fn given(matches: &ArgMatches) -> impl Iterator<Item = (&'static Flag, Value)> {
-    super::all().filter_map(|flag| {
+/// Returns the flags that were on the command line, with their values as typed.
+pub fn from_matches(matches: &ArgMatches) -> Vec<(&'static Flag, Value)> {
+    let given = super::all().filter_map(|flag| {
         if flag.negation().is_some_and(|negation| matches.get_flag(&negation)) {
             return Some((flag, false.into()));
         }
         let mut words = matches.get_many::<String>(flag.name)?.map(String::as_str);
         Some((flag, if words.len() == 1 { words.next().into() } else { words.collect() }))
-    })
+    });
+    given.collect()
 }
 
 fn argument(flag: &Flag, position: Position) -> Arg {
     let argument = named(flag.name, flag.aliases)
         .short(flag.short)
         .help(help(flag))
-        .hide(matches!(flag.fate, Fate::Accepted | Fate::Refused))
+        .hide(matches!(flag.support, Support::Accepted | Support::Refused))
         .value_name(placeholder(flag.kind))
         .allow_negative_numbers(true);
     let bare = |argument: Arg| argument.num_args(0..=1).default_missing_value("true");
@@ -52,7 +54,7 @@ fn argument(flag: &Flag, position: Position) -> Arg {
         (Kind::Switch | Kind::Bool, _) => bare(argument),
         (Kind::Words, _) => bare(argument).num_args(0..),
         (Kind::List, Position::Anywhere) => argument.num_args(1..),
-        (Kind::Choice(choices), _) => argument.value_parser(Offering(choices)),
+        (Kind::Choice(choices), _) => argument.value_parser(SuggestedChoices(choices)),
         (Kind::Text | Kind::Group(_), _) => argument.value_hint(ValueHint::AnyPath),
         _ => argument,
     }
@@ -83,11 +85,11 @@ fn placeholder(kind: Kind) -> &'static str {
     }
 }
 
-/// Shows the choices in help and completions, but takes any word: the table words the refusal.
+/// Shows the choices in help and completions, but takes any word, so that `Flag::validate` gives the error.
 #[derive(Clone)]
-struct Offering(&'static [&'static str]);
+struct SuggestedChoices(&'static [&'static str]);
 
-impl TypedValueParser for Offering {
+impl TypedValueParser for SuggestedChoices {
     type Value = String;
 
     fn parse_ref(

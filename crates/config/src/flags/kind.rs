@@ -1,4 +1,4 @@
-//! The types of flags' values. One parser serves the command line, where everything is text, and files.
+//! The kinds of value that flags take. One parser serves the command line, where everything is text, and files.
 
 use anyhow::{Result, anyhow, bail};
 use bytesize::ByteSize;
@@ -8,24 +8,24 @@ use serde_json::Value;
 pub enum Kind {
     /// A boolean that accelerate takes bare, so that SCRIPT may follow it.
     Switch,
-    /// Bare, or with a value.
+    /// A boolean that may be given bare, or with a value.
     Bool,
-    /// At least this.
+    /// An integer with this minimum.
     Integer(i64),
     /// A positive integer, or `None`.
     Limit,
-    /// 0 or more.
+    /// A number of 0 or more.
     Number,
-    /// From 0 up to, but not including, 1.
+    /// A number from 0 up to, but not including, 1.
     Fraction,
     /// A whole number of steps, or below 1 a share of the run.
     Steps,
-    /// Bytes, written with a unit.
+    /// A number of bytes, written with a unit.
     Size,
     Text,
-    /// A value that may hold a key, and so is never kept or shown.
+    /// A value that may hold a token, and so is never kept or shown.
     Secret,
-    /// Matched in any case.
+    /// One of these words, in any case.
     Choice(&'static [&'static str]),
     /// One or more words.
     List,
@@ -39,35 +39,39 @@ pub enum Kind {
     Group(&'static str),
 }
 
+pub(super) const INTEGER: Kind = Kind::Integer(i64::MIN);
+pub(super) const COUNT: Kind = Kind::Integer(0);
+pub(super) const POSITIVE: Kind = Kind::Integer(1);
+
 impl Kind {
-    /// The error reads on from the flag's name and value.
+    /// The error continues a sentence that starts with the flag's name and value.
     pub fn parse(self, raw: &Value) -> Result<Value> {
-        let text = scalar(raw);
+        let text = scalar_text(raw);
         let text = text.as_deref();
         let number =
             text.and_then(|text| text.trim().parse::<f64>().ok()).filter(|number| number.is_finite());
         let value = match self {
-            Self::Switch | Self::Bool => text.and_then(boolean).map(Value::from),
-            Self::Integer(least) => text.and_then(integer).filter(|&n| n >= least).map(Value::from),
+            Self::Switch | Self::Bool => text.and_then(parse_bool).map(Value::from),
+            Self::Integer(min) => text.and_then(parse_integer).filter(|&n| n >= min).map(Value::from),
             Self::Limit if is_none(raw) => Some(Value::Null),
-            Self::Limit => text.and_then(integer).filter(|&n| n >= 1).map(Value::from),
+            Self::Limit => text.and_then(parse_integer).filter(|&n| n >= 1).map(Value::from),
             Self::Number => number.filter(|&n| n >= 0.0).map(Value::from),
             Self::Fraction => number.filter(|n| (0.0..1.0).contains(n)).map(Value::from),
-            Self::Steps => match text.and_then(integer) {
+            Self::Steps => match text.and_then(parse_integer) {
                 Some(count) => (count >= 0).then(|| count.into()),
                 None => number.filter(|n| (0.0..1.0).contains(n)).map(Value::from),
             },
-            // A smaller one has surely lost its unit.
+            // A size below 1MB is almost certainly missing its unit.
             Self::Size => text
                 .and_then(|text| text.parse::<ByteSize>().ok())
                 .filter(|&size| size >= ByteSize::mb(1))
                 .map(|size| size.0.into()),
-            // `1e-4` and `1.10` have lost their spelling by now.
+            // YAML has already turned `1e-4` and `1.10` into floats, which loses their spelling.
             Self::Text if raw.is_f64() => bail!("was read as a number; put it in quotes."),
             Self::Text => text.map(Value::from),
-            Self::Secret => Some(if says_nothing(raw) { Value::Null } else { "(hidden)".into() }),
-            Self::Choice(choices) => return choose(choices, raw),
-            Self::List | Self::Words => words(raw),
+            Self::Secret => Some(if is_unset(raw) { Value::Null } else { "(hidden)".into() }),
+            Self::Choice(choices) => return parse_choice(choices, raw),
+            Self::List | Self::Words => parse_words(raw),
             Self::Object | Self::Group(_) => match raw {
                 Value::String(text) => serde_json::from_str(text).ok().filter(Value::is_object),
                 _ => Some(raw.clone()).filter(Value::is_object),
@@ -83,7 +87,7 @@ impl Kind {
         match self {
             Self::Switch | Self::Bool => "true or false",
             Self::Integer(i64::MIN) => "a whole number",
-            Self::Integer(least) => return format!("a whole number, {least} or more"),
+            Self::Integer(min) => return format!("a whole number, {min} or more"),
             Self::Limit => "a whole number, 1 or more, or None",
             Self::Number => "a number, 0 or more",
             Self::Fraction => "a number from 0 to below 1",
@@ -99,7 +103,7 @@ impl Kind {
     }
 }
 
-fn scalar(raw: &Value) -> Option<String> {
+fn scalar_text(raw: &Value) -> Option<String> {
     match raw {
         Value::String(text) => Some(text.clone()),
         Value::Bool(_) | Value::Number(_) => Some(raw.to_string()),
@@ -107,8 +111,8 @@ fn scalar(raw: &Value) -> Option<String> {
     }
 }
 
-/// transformers' spellings, and YAML's `on` and `off`.
-pub fn boolean(text: &str) -> Option<bool> {
+/// Takes transformers' spellings, and YAML's `on` and `off`.
+pub(crate) fn parse_bool(text: &str) -> Option<bool> {
     match text.to_lowercase().as_str() {
         "true" | "t" | "yes" | "y" | "1" | "on" => Some(true),
         "false" | "f" | "no" | "n" | "0" | "off" => Some(false),
@@ -117,7 +121,7 @@ pub fn boolean(text: &str) -> Option<bool> {
 }
 
 /// Also takes Python's `20_000`, and `1e8` and `10.0` as far as a float holds whole numbers exactly.
-fn integer(text: &str) -> Option<i64> {
+fn parse_integer(text: &str) -> Option<i64> {
     let text = text.trim().replace('_', "");
     let whole = |number: &f64| number.fract() == 0.0 && number.abs() < 2f64.powi(53);
     text.parse().ok().or_else(|| text.parse().ok().filter(whole).map(|number| number as i64))
@@ -128,16 +132,19 @@ fn is_none(raw: &Value) -> bool {
 }
 
 /// Whether `raw` is one of the ways in which scripts and generated files leave a flag unused.
-pub fn says_nothing(raw: &Value) -> bool {
+pub(crate) fn is_unset(raw: &Value) -> bool {
     match raw {
-        Value::Array(list) => list.iter().all(says_nothing),
+        Value::Array(list) => list.iter().all(is_unset),
         Value::Object(map) => map.is_empty(),
-        _ => is_none(raw) || scalar(raw).is_some_and(|text| text.is_empty() || boolean(&text) == Some(false)),
+        _ => {
+            is_none(raw)
+                || scalar_text(raw).is_some_and(|text| text.is_empty() || parse_bool(&text) == Some(false))
+        }
     }
 }
 
-fn choose(choices: &[&str], raw: &Value) -> Result<Value> {
-    let text = scalar(raw).unwrap_or_default();
+fn parse_choice(choices: &[&str], raw: &Value) -> Result<Value> {
+    let text = scalar_text(raw).unwrap_or_default();
     // Python reads a bare `no` in YAML as false, and writes it back so.
     let matches = |choice: &str| choice.eq_ignore_ascii_case(&text) || (choice == "no" && raw == false);
     if let Some(choice) = choices.iter().find(|choice| matches(choice)) {
@@ -146,13 +153,13 @@ fn choose(choices: &[&str], raw: &Value) -> Result<Value> {
     bail!("is refused: the choices are {}.", choices.join(", "))
 }
 
-fn words(raw: &Value) -> Option<Value> {
+fn parse_words(raw: &Value) -> Option<Value> {
     // `wandb agent` writes a list as Python prints it. The quote tells that from a regular expression.
     if let Some(list) = raw.as_str().filter(|text| text.starts_with("['") && text.ends_with("']")) {
-        return words(&serde_saphyr::from_str(list).ok()?);
+        return parse_words(&serde_saphyr::from_str(list).ok()?);
     }
     let items = raw.as_array().map_or(std::slice::from_ref(raw), Vec::as_slice);
-    let items = items.iter().map(scalar).collect::<Option<Vec<_>>>()?;
+    let items = items.iter().map(scalar_text).collect::<Option<Vec<_>>>()?;
     Some(items.iter().flat_map(|item| item.split([' ', ','])).filter(|word| !word.is_empty()).collect())
 }
 

@@ -18,7 +18,7 @@ pub struct LrSchedule {
     shape: Shape,
 }
 
-/// Every `floor` is a share of the peak rate.
+/// Every `floor` is a share of the peak learning rate.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 enum Shape {
     Constant,
@@ -30,7 +30,7 @@ enum Shape {
         floor: f64,
         cycles: f64,
     },
-    /// The cosine one step ahead, so that the first step's rate is not zero.
+    /// This cosine runs one step ahead, so that the first step's learning rate is not zero.
     CosineAhead {
         floor: f64,
         cycles: f64,
@@ -47,8 +47,8 @@ enum Shape {
         cycles: f64,
         stable: Option<f64>,
         decay: f64,
-        rise: Ramp,
-        fall: Ramp,
+        warmup_type: Ramp,
+        decay_type: Ramp,
     },
 }
 
@@ -94,8 +94,8 @@ impl LrSchedule {
         s < w && self.shape.during_warmup(s, w) < 1.0
     }
 
-    /// The rate of the step that follows `steps_done` steps.
-    pub fn rate(&self, steps_done: u64, total_steps: u64) -> f64 {
+    /// The learning rate of the step that follows `steps_done` steps.
+    pub fn lr(&self, steps_done: u64, total_steps: u64) -> f64 {
         let (s, w, total) = (steps_done as f64, self.warmup_steps(total_steps) as f64, total_steps as f64);
         self.peak * if s < w { self.shape.during_warmup(s, w) } else { self.shape.after_warmup(s, w, total) }
     }
@@ -129,8 +129,8 @@ impl Shape {
                 cycles: kwargs.cycles(0.5)?,
                 stable: kwargs.number("num_stable_steps")?,
                 decay: kwargs.number("num_decay_steps")?.context("num_decay_steps is required")?,
-                rise: kwargs.ramp("warmup_type")?.unwrap_or(Ramp::Linear),
-                fall: kwargs.ramp("decay_type")?.unwrap_or(Ramp::Cosine),
+                warmup_type: kwargs.ramp("warmup_type")?.unwrap_or(Ramp::Linear),
+                decay_type: kwargs.ramp("decay_type")?.unwrap_or(Ramp::Cosine),
             },
             _ => bail!("there is no such schedule; choose from {}", LrSchedule::NAMES.join(", ")),
         })
@@ -139,8 +139,10 @@ impl Shape {
     fn during_warmup(self, s: f64, w: f64) -> f64 {
         match self {
             Self::CosineAhead { start: None, .. } => (s + 1.0) / w,
-            Self::CosineAhead { start: Some(start), .. } => above(start, s / (w - 1.0).max(1.0)),
-            Self::StableDecay { floor, rise, .. } => above(floor, rise.falling(1.0 - s / w, 0.5)),
+            Self::CosineAhead { start: Some(start), .. } => with_floor(start, s / (w - 1.0).max(1.0)),
+            Self::StableDecay { floor, warmup_type, .. } => {
+                with_floor(floor, warmup_type.falling(1.0 - s / w, 0.5))
+            }
             _ => s / w,
         }
     }
@@ -150,19 +152,23 @@ impl Shape {
         let p = (s - w) / span;
         match self {
             Self::Constant => 1.0,
-            Self::Polynomial { floor, power } => above(floor, (1.0 - p).max(0.0).powf(power)),
-            Self::Cosine { floor, cycles } => above(floor, cosine(cycles * p)),
-            Self::CosineAhead { floor, cycles, .. } => above(floor, cosine(cycles * (s - w + 1.0) / span)),
+            Self::Polynomial { floor, power } => with_floor(floor, (1.0 - p).max(0.0).powf(power)),
+            Self::Cosine { floor, cycles } => with_floor(floor, cosine(cycles * p)),
+            Self::CosineAhead { floor, cycles, .. } => {
+                with_floor(floor, cosine(cycles * (s - w + 1.0) / span))
+            }
             Self::Restarts { .. } if p >= 1.0 => 0.0,
             Self::Restarts { cycles } => cosine((cycles * p).fract() / 2.0),
             Self::InverseSqrt { timescale } => {
                 let timescale = timescale.unwrap_or(if w > 0.0 { w } else { 10_000.0 });
                 (timescale / (s - w + timescale)).sqrt()
             }
-            Self::StableDecay { floor, cycles, stable, decay, fall, .. } => {
+            Self::StableDecay { floor, cycles, stable, decay, decay_type, .. } => {
                 match s - stable.map_or(total - decay, |stable| w + stable) {
                     ..0.0 => 1.0,
-                    fallen if fallen < decay => above(floor, fall.falling(fallen / decay.max(1.0), cycles)),
+                    decayed if decayed < decay => {
+                        with_floor(floor, decay_type.falling(decayed / decay.max(1.0), cycles))
+                    }
                     _ => floor,
                 }
             }
@@ -171,7 +177,7 @@ impl Shape {
 }
 
 impl Ramp {
-    /// From 1 at `progress` 0 to 0 at `progress` 1.
+    /// Falls from 1 at `progress` 0 to 0 at `progress` 1.
     fn falling(self, progress: f64, cycles: f64) -> f64 {
         match self {
             Self::Linear => 1.0 - progress,
@@ -181,13 +187,13 @@ impl Ramp {
     }
 }
 
-/// 1 at whole turns, 0 halfway between them.
+/// Returns 1 at whole turns, and 0 halfway between them.
 fn cosine(turns: f64) -> f64 {
     0.5 * (1.0 + (2.0 * PI * turns).cos())
 }
 
 /// Maps 0..1 onto `floor`..1.
-fn above(floor: f64, factor: f64) -> f64 {
+fn with_floor(floor: f64, factor: f64) -> f64 {
     floor + (1.0 - floor) * factor
 }
 
@@ -218,7 +224,7 @@ impl<'a> Kwargs<'a> {
 
     fn floor(&mut self, peak: f64) -> Result<f64> {
         match (self.number("min_lr")?, self.number("min_lr_rate")?) {
-            (Some(rate), None) if peak > 0.0 => Ok(rate / peak),
+            (Some(min_lr), None) if peak > 0.0 => Ok(min_lr / peak),
             (Some(_), None) => bail!("min_lr needs a --learning_rate above 0"),
             (None, Some(share)) => Ok(share),
             _ => bail!(r#"give one of min_lr and min_lr_rate, as in '{{"min_lr_rate": 0.1}}'"#),
@@ -254,7 +260,7 @@ mod tests {
 
     /// What transformers 5.27.1 gives after 0, 2, 3, 8 and 11 of 12 steps, at a peak of 0.5.
     #[rustfmt::skip]
-    const RATES: &[(&str, u64, &str, [f64; 5])] = &[
+    const LEARNING_RATES: &[(&str, u64, &str, [f64; 5])] = &[
         ("linear", 0, "{}", [0.5, 0.4166666667, 0.375, 0.1666666667, 0.0416666667]),
         ("linear", 3, "{}", [0.0, 0.3333333333, 0.5, 0.2222222222, 0.0555555556]),
         ("cosine", 3, "{}", [0.0, 0.3333333333, 0.5, 0.2065879556, 0.0150768448]),
@@ -283,16 +289,13 @@ mod tests {
     ];
 
     #[test]
-    fn rates_are_those_of_transformers() {
-        assert!(LrSchedule::NAMES.iter().all(|name| RATES.iter().any(|case| case.0 == *name)));
-        for &(name, warmup, kwargs, rates) in RATES {
+    fn learning_rates_match_transformers() {
+        assert!(LrSchedule::NAMES.iter().all(|name| LEARNING_RATES.iter().any(|case| case.0 == *name)));
+        for &(name, warmup, kwargs, rates) in LEARNING_RATES {
             let schedule = schedule(name, Steps::Count(warmup), kwargs).unwrap();
             for (step, expected) in [0, 2, 3, 8, 11].into_iter().zip(rates) {
-                let rate = schedule.rate(step, 12);
-                assert!(
-                    (rate - expected).abs() < 1e-9,
-                    "{name} {kwargs} after {step}: {rate}, not {expected}"
-                );
+                let lr = schedule.lr(step, 12);
+                assert!((lr - expected).abs() < 1e-9, "{name} {kwargs} after {step}: {lr}, not {expected}");
             }
         }
     }
@@ -300,7 +303,7 @@ mod tests {
     #[test]
     fn a_warmup_ratio_rounds_up() {
         let schedule = schedule("linear", Steps::Ratio(0.21), "{}").unwrap();
-        assert_eq!((schedule.warmup_steps(10), schedule.rate(3, 10)), (3, 0.5));
+        assert_eq!((schedule.warmup_steps(10), schedule.lr(3, 10)), (3, 0.5));
     }
 
     #[test]

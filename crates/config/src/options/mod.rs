@@ -1,4 +1,4 @@
-//! What the user asked for, typed and already checked by the command line. Every rank has the same.
+//! The typed and validated options of a training job. `train` reads these, and never a flag's own value.
 
 mod lr_schedule;
 
@@ -22,45 +22,44 @@ pub struct Options {
     pub batch: Batch,
     pub length: Length,
     pub optimizer: Optimizer,
-    /// The learning rate, step by step.
     pub schedule: LrSchedule,
     pub precision: Precision,
-    /// Whether fp32 products may use a GPU's TF32 units.
+    /// Whether fp32 matmuls may use a GPU's TF32 units.
     pub tf32: bool,
     pub device: Device,
     /// `None` means every visible GPU.
     pub gpu_ids: Option<Vec<usize>>,
-    /// Whether master weights and moments lie in host memory when a GPU trains.
+    /// Whether master weights and moments are kept in host memory when a GPU trains.
     pub offload: bool,
     pub strategy: Strategy,
     pub cluster: Cluster,
-    /// Whether activations are recomputed in the backward pass; `None` leaves it to the plan.
+    /// Whether activation checkpointing is on. `None` leaves it to the plan.
     pub recompute: Option<bool>,
-    /// Threads of each rank; `None` leaves it to [`Options::threads_per_rank`].
+    /// The number of threads per rank; `None` leaves it to [`Options::threads_per_rank`].
     pub threads: Option<NonZeroUsize>,
     /// The most tokens in one micro-batch; `None` leaves it to the plan.
     pub micro_batch_tokens: Option<usize>,
-    /// Bytes that the plan may count on, if fewer than there are: of a machine for CPU ranks, or of each GPU.
+    /// A limit on the bytes that the plan may use: per machine for CPU ranks, and otherwise per GPU.
     pub max_memory: Option<usize>,
     /// Whether to measure where a step's time goes.
     pub profile: bool,
     pub logging: Logging,
     pub evaluation: Evaluation,
     pub saving: Saving,
-    /// For dropout. The order of rows has its own seed, in [`Batch::sampling`].
+    /// The seed of dropout and of a new adapter. The order of rows has its own seed, in [`Batch::sampling`].
     pub seed: u64,
     pub output_dir: PathBuf,
     pub run_name: Option<String>,
-    /// `--report_to`.
+    /// The sinks that `--report_to` names.
     pub sinks: SinkConfig,
     /// `--ddp_timeout`: how long a rank waits for the others in one collective.
     pub collective_timeout: Duration,
-    /// The effective value of every honoured or accepted flag under its TRL name, without secrets.
-    pub settings: Map<String, Value>,
+    /// The value of every flag that is neither refused nor secret, for reports and for `RecordedFlags`.
+    pub effective_flags: Map<String, Value>,
 }
 
 impl Options {
-    /// Among how many of `ranks` the model is cut, with `local_ranks` on each machine.
+    /// The number of ranks that shard one replica of the model, with `local_ranks` on each machine.
     pub fn shards(&self, ranks: usize, local_ranks: usize) -> usize {
         self.strategy.shards(ranks, self.cluster.hybrid_shards.unwrap_or(local_ranks))
     }
@@ -84,11 +83,12 @@ pub struct Model {
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Lora {
-    /// An adapter to go on training: a folder, or a repository on the Hub.
+    /// An adapter to continue training: a folder, or a repository on the Hub.
     pub adapter: Option<String>,
-    /// For a new adapter all that the flags say; for one that exists, only what the user gave.
+    /// A new adapter gets every field. An existing one gets only those that the user gave.
     pub fields: Vec<LoraField>,
-    /// The tokens whose rows train, ascending. `None` leaves the choice to the weights, or to what the run goes on from.
+    /// The ids of the tokens whose embedding rows train, ascending.
+    /// `None` leaves the choice to the base's weights, or to the adapter or checkpoint that the run continues.
     pub trainable_tokens: Option<Vec<u32>>,
 }
 
@@ -132,12 +132,12 @@ pub struct Batch {
     /// How many ranks count as one device: the size of context or sequence parallelism.
     pub ranks_per_batch: usize,
     pub drop_last: bool,
-    /// Holds `--data_seed`, or else `--seed`.
+    /// Its seed is `--data_seed`, or else `--seed`.
     pub sampling: Sampling,
 }
 
 impl Batch {
-    /// Rows in one of TRL's training passes, over all `ranks`.
+    /// The number of rows in one gradient accumulation step, over all `ranks`.
     pub fn train_rows(self, ranks: usize) -> usize {
         self.per_device_train.saturating_mul(ranks / self.ranks_per_batch)
     }
@@ -163,7 +163,7 @@ impl Length {
     }
 }
 
-/// AdamW and clipping.
+/// The hyperparameters of AdamW and of gradient clipping.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Optimizer {
     pub beta1: f64,
@@ -174,7 +174,7 @@ pub struct Optimizer {
     pub max_grad_norm: Option<f64>,
 }
 
-/// The type that products are computed in.
+/// The type that matmuls are computed in.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Precision {
     Fp32,
@@ -189,6 +189,7 @@ pub enum Device {
     Cuda,
 }
 
+/// FSDP's `ShardingStrategy`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "SCREAMING_SNAKE_CASE")]
 pub enum Strategy {
@@ -209,7 +210,7 @@ impl Strategy {
         matches!(self, Self::FullShard | Self::HybridShard)
     }
 
-    /// Among how many of `ranks` the model is cut, where a hybrid strategy has groups of `hybrid_shards`.
+    /// The number of ranks that shard one replica of the model. A hybrid strategy has groups of `hybrid_shards`.
     pub fn shards(self, ranks: usize, hybrid_shards: usize) -> usize {
         match self {
             Self::FullShard | Self::ShardGradOp => ranks,
@@ -240,7 +241,7 @@ pub struct Logging {
 pub struct Evaluation {
     pub cadence: Cadence,
     pub on_start: bool,
-    /// The cadence is silent until this many of its own units, steps or epochs, are done.
+    /// No evaluation is due until this many steps or epochs, whichever the cadence counts, are done.
     pub delay: f64,
 }
 
@@ -251,16 +252,16 @@ impl Evaluation {
     }
 }
 
-/// Checkpoints. The final model is written whatever this says.
+/// When and how checkpoints are saved. The final model is written whatever this says.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Saving {
     pub cadence: Cadence,
-    /// At least 1.
+    /// The number of checkpoints to keep, which is at least 1.
     pub total_limit: Option<usize>,
     pub only_model: bool,
     pub best: Option<BestModel>,
     pub resume: Resume,
-    /// Whether an earlier run in the output folder is deleted, unless this one goes on with it.
+    /// Whether an earlier run in the output folder is deleted, unless this job resumes it.
     pub overwrite: bool,
 }
 
@@ -280,15 +281,15 @@ pub struct BestModel {
     pub load_at_end: bool,
 }
 
-/// The run goes on from the first of these that there is, and otherwise starts afresh.
+/// The run resumes from the first of these that exists, and otherwise starts afresh.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Resume {
-    /// The newest sound checkpoint of the output folder.
+    /// Whether to look for the newest valid checkpoint in the output folder.
     pub newest: bool,
     pub path: Option<PathBuf>,
 }
 
-/// How often something happens.
+/// How often to log, evaluate or save: transformers' `IntervalStrategy`, with its interval.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Cadence {
     Never,
@@ -298,7 +299,7 @@ pub enum Cadence {
 }
 
 impl Cadence {
-    /// The steps from one time to the next, if that is how it is given.
+    /// The interval in steps, if the cadence counts steps.
     pub fn interval(self, total_steps: u64) -> Option<u64> {
         if let Self::Every(interval) = self { Some(interval.of(total_steps)) } else { None }
     }
@@ -308,7 +309,7 @@ impl Cadence {
         match self {
             Self::Never => false,
             Self::Every(interval) => step.is_multiple_of(interval.of(total_steps)),
-            // transformers closes an epoch that the end of the run cuts short, too.
+            // transformers also treats the end of the run as the end of an epoch.
             Self::EveryEpoch => ends_epoch || step == total_steps,
         }
     }

@@ -1,296 +1,287 @@
-//! From settings to the job that they describe, with the rules that involve more than one flag.
+//! Reads the flags into a [`JobConfig`], and checks the rules that involve more than one flag.
 
 pub mod notes;
 pub mod placement;
+#[cfg(test)]
+mod tests;
+pub mod upload;
 
+use std::num::NonZeroUsize;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use crate::options::{
-    Batch, BestModel, Cadence, Device, Evaluation, Length, Logging, Model, Optimizer, Precision, Resume,
-    Saving, Steps,
-};
-use crate::{LrSchedule, Options};
 use anyhow::{Context, Result, bail, ensure};
 use data::{DataOptions, Sampling};
 use report::SinkConfig;
-use serde_json::{Map, Value, json};
+use serde_json::json;
 
 use crate::compat::deepspeed::Zero;
 use crate::compat::{accelerate, peft};
-use crate::flags;
-use crate::layering::Settings;
+use crate::flags::value_types::{IntervalStrategy, MixedPrecision, OptimizerName, SamplingStrategy};
+use crate::flags::{self, Key, key};
+use crate::options::{
+    Batch, BestModel, Cadence, Device, Evaluation, Length, Logging, LrSchedule, Model, Optimizer, Options,
+    Precision, Resume, Saving, Steps,
+};
+use crate::values::FlagValues;
 use placement::Placement;
 
-const MOST_THREADS: usize = 4096;
-const MOST_ROWS_PER_STEP: usize = u32::MAX as usize;
+const MAX_THREADS: usize = 4096;
+const MAX_ROWS_PER_STEP: usize = u32::MAX as usize;
 
+/// What the ranks need, and what only their launcher needs.
 #[derive(Debug)]
-pub struct Job {
+pub struct JobConfig {
     pub options: Options,
     pub placement: Placement,
     pub max_restarts: u64,
 }
 
-impl Job {
-    pub fn new(settings: &Settings) -> Result<Self> {
+impl JobConfig {
+    pub fn new(values: &FlagValues) -> Result<Self> {
         let mut options = Options {
-            model: model(settings)?,
-            lora: peft::options(settings)?,
-            data: data(settings)?,
-            batch: batch(settings)?,
-            length: length(settings)?,
-            optimizer: optimizer(settings)?,
-            schedule: schedule(settings)?,
-            precision: precision(settings)?,
-            tf32: settings.get::<Option<bool>>("tf32")?.unwrap_or(false),
-            device: device(settings)?,
-            gpu_ids: gpu_ids(settings)?,
-            offload: accelerate::offload(settings)?,
-            strategy: placement::with_sizes(settings, accelerate::strategy(settings)?)?,
-            cluster: placement::cluster(settings)?,
-            recompute: match settings.get("fsdp_activation_checkpointing")? {
+            model: model(values)?,
+            lora: peft::lora(values)?,
+            data: data(values)?,
+            batch: batch(values)?,
+            length: length(values)?,
+            optimizer: optimizer(values)?,
+            schedule: schedule(values)?,
+            precision: precision(values),
+            tf32: values.get(key::tf32).unwrap_or(false),
+            device: device(values)?,
+            gpu_ids: gpu_ids(values)?,
+            offload: accelerate::offload(values),
+            strategy: placement::apply_mesh_sizes(values, accelerate::strategy(values)?)?,
+            cluster: placement::cluster(values)?,
+            recompute: match values.get(key::fsdp_activation_checkpointing) {
                 true => Some(true),
-                false => settings.get("activation_checkpointing")?,
+                false => values.get(key::activation_checkpointing),
             },
-            threads: at_most(settings, "num_cpu_threads_per_process", MOST_THREADS)?
-                .and_then(|n| n.try_into().ok()),
-            micro_batch_tokens: settings.get("micro_batch_tokens")?,
-            max_memory: settings.get("max_memory")?,
-            profile: settings.get("profile")?,
+            threads: threads(values, key::num_cpu_threads_per_process)?.and_then(NonZeroUsize::new),
+            micro_batch_tokens: values.get(key::micro_batch_tokens),
+            max_memory: values.get(key::max_memory),
+            profile: values.get(key::profile),
             logging: Logging {
-                cadence: cadence(settings, "logging_strategy", "logging_steps")?,
-                first_step: settings.get("logging_first_step")?,
-                progress_bar: !settings.get("disable_tqdm")?,
+                cadence: cadence(values, key::logging_strategy, key::logging_steps)?,
+                first_step: values.get(key::logging_first_step),
+                progress_bar: !values.get(key::disable_tqdm),
             },
-            evaluation: evaluation(settings)?,
-            saving: saving(settings)?,
-            seed: settings.get("seed")?,
-            output_dir: output_dir(settings)?,
-            run_name: settings.get("run_name")?,
-            sinks: sinks(settings)?,
-            collective_timeout: Duration::from_secs(settings.get::<u64>("ddp_timeout")?.min(u32::MAX.into())),
-            settings: settings.effective(),
+            evaluation: evaluation(values)?,
+            saving: saving(values)?,
+            seed: values.get(key::seed),
+            output_dir: output_dir(values)?,
+            run_name: values.get(key::run_name),
+            sinks: SinkConfig::new(&values.get(key::report_to), &values.get(key::project), &hub::hf_home())?,
+            collective_timeout: Duration::from_secs(values.get(key::ddp_timeout).min(u32::MAX.into())),
+            effective_flags: values.effective(),
         };
         options.data.check()?;
         options.sinks.record_command_line(std::process::id(), flags::is_secret);
-        record_what_was_decided(&mut options);
-        let max_restarts = settings.get("max_restarts")?;
+        record_overrides(&mut options);
+        let max_restarts = values.get(key::max_restarts);
         ensure!(
             max_restarts == 0 || !options.saving.only_model,
             "--max_restarts needs checkpoints that can be resumed; leave out --save_only_model"
         );
-        Ok(Self { options, placement: Placement::new(settings)?, max_restarts })
+        Ok(Self { options, placement: Placement::new(values)?, max_restarts })
     }
 }
 
-/// Reports show what the run does where one flag overrode another.
-fn record_what_was_decided(options: &mut Options) {
+/// Where one flag has overridden another, reports and checkpoints get the value that the run uses.
+fn record_overrides(options: &mut Options) {
     let Resume { newest, path } = &options.saving.resume;
     let resume = path.as_ref().map(|path| json!(path.to_string_lossy())).or(newest.then_some(json!(true)));
-    let decided = [
-        ("resume_from_checkpoint", json!(resume)),
-        ("bf16", json!(options.precision == Precision::Bf16)),
-        ("max_grad_norm", json!(options.optimizer.max_grad_norm.unwrap_or(0.0))),
-        ("fsdp_sharding_strategy", json!(options.strategy)),
-        ("activation_checkpointing", json!(options.recompute)),
+    let overrides = [
+        (key::resume_from_checkpoint.name, json!(resume)),
+        (key::bf16.name, json!(options.precision == Precision::Bf16)),
+        (key::max_grad_norm.name, json!(options.optimizer.max_grad_norm.unwrap_or(0.0))),
+        (key::fsdp_sharding_strategy.name, json!(options.strategy)),
+        (key::activation_checkpointing.name, json!(options.recompute)),
+        // The same value is also recorded under transformers' name for it.
         ("gradient_checkpointing", json!(options.recompute)),
     ];
-    options.settings.extend(decided.map(|(name, value)| (name.to_owned(), value)));
+    options.effective_flags.extend(overrides.map(|(name, value)| (name.to_owned(), value)));
 }
 
-fn sinks(settings: &Settings) -> Result<SinkConfig> {
-    let project: String = settings.get("project")?;
-    SinkConfig::new(&settings.get::<Vec<String>>("report_to")?, &project, &hub::hf_home())
-}
-
-fn model(settings: &Settings) -> Result<Model> {
-    let name: Option<String> = settings.get("model_name_or_path")?;
+fn model(values: &FlagValues) -> Result<Model> {
+    let name = values.get(key::model_name_or_path);
     Ok(Model {
         name_or_path: name
             .filter(|name| !name.is_empty())
             .context("--model_name_or_path is required: a folder, or a name on the Hub")?,
-        revision: settings.get("model_revision")?,
-        export_dtype: settings.get("dtype")?,
+        revision: values.get(key::model_revision),
+        export_dtype: values.get(key::dtype),
     })
 }
 
 /// Of `--use_cpu` and `--device`, the one in the later layer wins.
-fn device(settings: &Settings) -> Result<Device> {
-    let (named, cpu, layer) =
-        (settings.get("device")?, settings.get::<bool>("use_cpu")?, settings.layer("use_cpu"));
+fn device(values: &FlagValues) -> Result<Device> {
+    let (device, use_cpu) = (values.get(key::device), values.get(key::use_cpu));
+    let (device_layer, cpu_layer) = (values.layer(key::device), values.layer(key::use_cpu));
     ensure!(
-        !(cpu && named == Device::Cuda && settings.layer("device") == layer),
+        !(use_cpu && device == Device::Cuda && device_layer == cpu_layer),
         "--use_cpu and --device cuda contradict each other; leave one out"
     );
-    Ok(if cpu && layer >= settings.layer("device") { Device::Cpu } else { named })
+    Ok(if use_cpu && cpu_layer >= device_layer { Device::Cpu } else { device })
 }
 
-fn data(settings: &Settings) -> Result<DataOptions> {
-    let datasets = settings.get::<Option<Vec<_>>>("datasets")?.unwrap_or_default();
-    let dataset_name = settings.get::<Option<String>>("dataset_name")?.filter(|name| !name.is_empty());
+fn data(values: &FlagValues) -> Result<DataOptions> {
+    let datasets = values.get(key::datasets).unwrap_or_default();
+    let dataset_name = values.get(key::dataset_name).filter(|name| !name.is_empty());
     ensure!(
         dataset_name.is_some() || !datasets.is_empty(),
         "--dataset_name is required: a file, a folder, or a name on the Hub"
     );
     Ok(DataOptions {
         dataset_name: dataset_name.filter(|_| datasets.is_empty()),
-        dataset_config: settings.get("dataset_config")?,
-        data_files: settings.get("data_files")?,
-        eval_dataset_name: eval_dataset_name(settings)?,
-        dataset_streaming: settings.get("dataset_streaming")?,
-        dataset_train_split: settings.get("dataset_train_split")?,
-        dataset_test_split: settings.get("dataset_test_split")?,
+        dataset_config: values.get(key::dataset_config),
+        data_files: values.get(key::data_files),
+        eval_dataset_name: eval_dataset_name(values),
+        dataset_streaming: values.get(key::dataset_streaming),
+        dataset_train_split: values.get(key::dataset_train_split),
+        dataset_test_split: values.get(key::dataset_test_split),
         datasets,
-        test_split_size: settings.get("test_split_size")?,
-        dataset_text_field: settings.get("dataset_text_field")?,
-        prompt_template: settings.get("prompt_template")?,
-        completion_template: settings.get("completion_template")?,
-        allow_lost_content: settings.get("allow_lost_content")?,
-        max_length: settings.get("max_length")?,
-        truncation_mode: settings.get("truncation_mode")?,
-        packing: settings.get("packing")?,
-        packing_strategy: settings.get("packing_strategy")?,
-        eval_packing: settings.get("eval_packing")?,
-        completion_only_loss: settings.get("completion_only_loss")?,
-        assistant_only_loss: settings.get("assistant_only_loss")?,
-        chat_template_path: settings.get("chat_template_path")?,
-        eos_token: settings.get("eos_token")?,
-        additional_special_tokens: settings
-            .get::<Option<_>>("additional_special_tokens")?
-            .unwrap_or_default(),
-        shuffle_dataset: settings.get("shuffle_dataset")?,
-        seed: settings.get("seed")?,
-        dataset_num_proc: at_most(settings, "dataset_num_proc", MOST_THREADS)?,
+        test_split_size: values.get(key::test_split_size),
+        dataset_text_field: values.get(key::dataset_text_field),
+        prompt_template: values.get(key::prompt_template),
+        completion_template: values.get(key::completion_template),
+        allow_lost_content: values.get(key::allow_lost_content),
+        max_length: values.get(key::max_length),
+        truncation_mode: values.get(key::truncation_mode),
+        packing: values.get(key::packing),
+        packing_strategy: values.get(key::packing_strategy),
+        eval_packing: values.get(key::eval_packing),
+        completion_only_loss: values.get(key::completion_only_loss),
+        assistant_only_loss: values.get(key::assistant_only_loss),
+        chat_template_path: values.get(key::chat_template_path),
+        eos_token: values.get(key::eos_token),
+        additional_special_tokens: values.get(key::additional_special_tokens).unwrap_or_default(),
+        shuffle_dataset: values.get(key::shuffle_dataset),
+        seed: values.get(key::seed),
+        dataset_num_proc: threads(values, key::dataset_num_proc)?,
         ..DataOptions::default()
     })
 }
 
-fn eval_dataset_name(settings: &Settings) -> Result<Option<String>> {
-    Ok(settings.get::<Option<String>>("eval_dataset_name")?.filter(|name| !name.is_empty()))
+fn eval_dataset_name(values: &FlagValues) -> Option<String> {
+    values.get(key::eval_dataset_name).filter(|name| !name.is_empty())
 }
 
-fn batch(settings: &Settings) -> Result<Batch> {
-    let seed = settings.get::<Option<u64>>("data_seed")?.unwrap_or(settings.get("seed")?);
+fn batch(values: &FlagValues) -> Result<Batch> {
+    let seed = values.get(key::data_seed).unwrap_or(values.get(key::seed));
     // A stream is read in order, as in TRL.
-    let is_stream = settings.get("dataset_streaming")? && matches!(length(settings)?, Length::Steps(_));
+    let is_stream = values.get(key::dataset_streaming) && matches!(length(values)?, Length::Steps(_));
     let batch = Batch {
-        per_device_train: settings.get("per_device_train_batch_size")?,
-        per_device_eval: settings.get::<usize>("per_device_eval_batch_size")?.min(MOST_ROWS_PER_STEP),
-        accumulation: settings.get("gradient_accumulation_steps")?,
-        ranks_per_batch: placement::ranks_per_batch(settings)?,
-        drop_last: settings.get("dataloader_drop_last")?,
-        sampling: match settings.get::<String>("train_sampling_strategy")?.as_str() {
-            "sequential" => Sampling::Sequential,
-            _ if is_stream => Sampling::Sequential,
-            _ => Sampling::Random { seed },
+        per_device_train: values.get(key::per_device_train_batch_size),
+        per_device_eval: values.get(key::per_device_eval_batch_size).min(MAX_ROWS_PER_STEP),
+        accumulation: values.get(key::gradient_accumulation_steps),
+        ranks_per_batch: placement::ranks_per_batch(values)?,
+        drop_last: values.get(key::dataloader_drop_last),
+        sampling: match values.get(key::train_sampling_strategy) {
+            SamplingStrategy::Random if !is_stream => Sampling::Random { seed },
+            SamplingStrategy::Random | SamplingStrategy::Sequential => Sampling::Sequential,
         },
     };
     ensure!(
-        batch.per_device_train.saturating_mul(batch.accumulation) <= MOST_ROWS_PER_STEP,
-        "--per_device_train_batch_size times --gradient_accumulation_steps must be at most {MOST_ROWS_PER_STEP}"
+        batch.per_device_train.saturating_mul(batch.accumulation) <= MAX_ROWS_PER_STEP,
+        "--per_device_train_batch_size times --gradient_accumulation_steps must be at most {MAX_ROWS_PER_STEP}"
     );
     Ok(batch)
 }
 
-fn length(settings: &Settings) -> Result<Length> {
-    Ok(match (settings.get::<i64>("max_steps")?, settings.get::<f64>("num_train_epochs")?) {
+fn length(values: &FlagValues) -> Result<Length> {
+    Ok(match (values.get(key::max_steps), values.get(key::num_train_epochs)) {
         (steps @ 1.., _) => Length::Steps(steps.unsigned_abs()),
         (_, epochs) if epochs > 0.0 => Length::Epochs(epochs),
         _ => bail!("there is nothing to train: give --num_train_epochs or --max_steps a value above 0"),
     })
 }
 
-fn optimizer(settings: &Settings) -> Result<Optimizer> {
-    let epsilon: f64 = settings.get("adam_epsilon")?;
+fn optimizer(values: &FlagValues) -> Result<Optimizer> {
+    let epsilon = values.get(key::adam_epsilon);
     ensure!(
         epsilon as f32 > 0.0,
         "--adam_epsilon must be above 0, or a weight with no gradient becomes 0 / 0"
     );
-    let max_grad_norm = match Zero::asked_for(settings)?.and_then(|zero| zero.clipping) {
-        Some(clipping) => clipping,
-        None => settings.get("max_grad_norm")?,
-    };
-    Ok(Optimizer {
-        beta1: settings.get("adam_beta1")?,
-        beta2: settings.get("adam_beta2")?,
-        epsilon,
-        weight_decay: settings.get("weight_decay")?,
-        max_grad_norm: Some(max_grad_norm).filter(|&norm| norm > 0.0),
+    let zero_clipping = Zero::from_flags(values).and_then(|zero| zero.gradient_clipping);
+    let max_grad_norm = zero_clipping.unwrap_or(values.get(key::max_grad_norm));
+    Ok(match values.get(key::optim) {
+        OptimizerName::AdamW => Optimizer {
+            beta1: values.get(key::adam_beta1),
+            beta2: values.get(key::adam_beta2),
+            epsilon,
+            weight_decay: values.get(key::weight_decay),
+            max_grad_norm: Some(max_grad_norm).filter(|&norm| norm > 0.0),
+        },
     })
 }
 
-fn schedule(settings: &Settings) -> Result<LrSchedule> {
-    let ratio: f64 = settings.get("warmup_ratio")?;
+fn schedule(values: &FlagValues) -> Result<LrSchedule> {
+    let ratio = values.get(key::warmup_ratio);
     ensure!(
         ratio <= 1.0,
         "--warmup_ratio {ratio} must be at most 1; a number of steps goes in --warmup_steps"
     );
-    let warmup = steps(settings, "warmup_steps")?.unwrap_or(Steps::Ratio(ratio));
-    let kwargs = settings.get::<Option<Map<String, Value>>>("lr_scheduler_kwargs")?.unwrap_or_default();
-    LrSchedule::new(
-        &settings.get::<String>("lr_scheduler_type")?,
-        settings.get("learning_rate")?,
-        warmup,
-        &kwargs,
-    )
+    let warmup = steps(values.get(key::warmup_steps)).unwrap_or(Steps::Ratio(ratio));
+    let kwargs = values.get(key::lr_scheduler_kwargs).unwrap_or_default();
+    LrSchedule::new(&values.get(key::lr_scheduler_type), values.get(key::learning_rate), warmup, &kwargs)
 }
 
-fn precision(settings: &Settings) -> Result<Precision> {
-    let mixed: Option<String> = settings.get("mixed_precision")?;
-    Ok(if settings.get("bf16")? || mixed.as_deref() == Some("bf16") {
-        Precision::Bf16
-    } else {
-        Precision::Fp32
-    })
+fn precision(values: &FlagValues) -> Precision {
+    let is_mixed = values.get(key::mixed_precision) == Some(MixedPrecision::Bf16);
+    if values.get(key::bf16) || is_mixed { Precision::Bf16 } else { Precision::Fp32 }
 }
 
-fn evaluation(settings: &Settings) -> Result<Evaluation> {
-    let eval_steps = steps(settings, "eval_steps")?;
-    let interval = if eval_steps.is_some() { "eval_steps" } else { "logging_steps" };
-    // Whoever names evaluation data wants it evaluated.
-    let is_implied = settings.layer("eval_strategy").is_none() && eval_dataset_name(settings)?.is_some();
+fn evaluation(values: &FlagValues) -> Result<Evaluation> {
+    let eval_steps = values.get(key::eval_steps).and_then(steps);
+    // A user who names evaluation data wants it evaluated.
+    let is_implied = !values.is_given(key::eval_strategy) && eval_dataset_name(values).is_some();
     Ok(Evaluation {
-        cadence: match (is_implied, eval_steps) {
-            (true, Some(steps)) => Cadence::Every(steps),
-            (true, None) => Cadence::EveryEpoch,
-            (false, _) => cadence(settings, "eval_strategy", interval)?,
+        cadence: match eval_steps {
+            Some(interval) if is_implied || values.get(key::eval_strategy) == IntervalStrategy::Steps => {
+                Cadence::Every(interval)
+            }
+            None if is_implied => Cadence::EveryEpoch,
+            _ => cadence(values, key::eval_strategy, key::logging_steps)?,
         },
-        on_start: settings.get("eval_on_start")?,
-        delay: settings.get("eval_delay")?,
+        on_start: values.get(key::eval_on_start),
+        delay: values.get(key::eval_delay),
     })
 }
 
-fn saving(settings: &Settings) -> Result<Saving> {
-    let resume: Option<String> = settings.get("resume_from_checkpoint")?;
-    let resume = match resume.filter(|word| !flags::says_nothing(&json!(word))) {
+fn saving(values: &FlagValues) -> Result<Saving> {
+    let resume = values.get(key::resume_from_checkpoint);
+    let resume = match resume.filter(|word| !flags::is_unset(&json!(word))) {
         None => Resume::default(),
-        Some(word) if flags::boolean(&word) == Some(true) => Resume { newest: true, path: None },
+        Some(word) if flags::parse_bool(&word) == Some(true) => Resume { newest: true, path: None },
         Some(path) => Resume { newest: false, path: Some(expand_home(path.into())) },
     };
     Ok(Saving {
-        cadence: cadence(settings, "save_strategy", "save_steps")?,
-        total_limit: settings.get::<Option<usize>>("save_total_limit")?.filter(|&limit| limit > 0),
-        only_model: settings.get("save_only_model")?,
-        best: best_model(settings)?,
+        cadence: cadence(values, key::save_strategy, key::save_steps)?,
+        total_limit: values.get(key::save_total_limit).filter(|&limit| limit > 0),
+        only_model: values.get(key::save_only_model),
+        best: best_model(values)?,
         resume,
-        overwrite: settings.get("overwrite_output_dir")?,
+        overwrite: values.get(key::overwrite_output_dir),
     })
 }
 
-fn best_model(settings: &Settings) -> Result<Option<BestModel>> {
-    let (strategy, load_at_end): (String, bool) =
-        (settings.get("save_strategy")?, settings.get("load_best_model_at_end")?);
-    let always_saved = load_at_end || strategy == "best";
+fn best_model(values: &FlagValues) -> Result<Option<BestModel>> {
+    let (strategy, load_at_end) = (values.get(key::save_strategy), values.get(key::load_best_model_at_end));
+    let always_saved = load_at_end || strategy == IntervalStrategy::Best;
     let flag = if load_at_end { "--load_best_model_at_end" } else { "--save_strategy best" };
-    let evaluates = evaluation(settings)?.cadence != Cadence::Never;
+    let evaluates = evaluation(values)?.cadence != Cadence::Never;
     ensure!(evaluates || !always_saved, "{flag} needs --eval_strategy steps or epoch");
-    ensure!(strategy != "no" || !load_at_end, "{flag} needs checkpoints; give --save_strategy best");
-    let metric: Option<String> = settings.get("metric_for_best_model")?;
+    ensure!(
+        strategy != IntervalStrategy::No || !load_at_end,
+        "{flag} needs checkpoints; give --save_strategy best"
+    );
+    let metric = values.get(key::metric_for_best_model);
     let Some(metric) = metric.or(always_saved.then(|| "loss".into())).filter(|_| evaluates) else {
         return Ok(None);
     };
-    let greater_is_better: Option<bool> = settings.get("greater_is_better")?;
+    let greater_is_better = values.get(key::greater_is_better);
     Ok(Some(BestModel {
         greater_is_better: greater_is_better.unwrap_or(metric.ends_with("accuracy")),
         metric: format!("eval_{}", metric.strip_prefix("eval_").unwrap_or(&metric)),
@@ -299,31 +290,34 @@ fn best_model(settings: &Settings) -> Result<Option<BestModel>> {
     }))
 }
 
-fn cadence(settings: &Settings, strategy: &str, interval: &str) -> Result<Cadence> {
-    Ok(match settings.get::<String>(strategy)?.as_str() {
-        "steps" => Cadence::Every(
-            steps(settings, interval)?
-                .with_context(|| format!("--{strategy} steps needs --{interval} above 0"))?,
+fn cadence(values: &FlagValues, strategy: &Key<IntervalStrategy>, interval: &Key<f64>) -> Result<Cadence> {
+    Ok(match values.get(strategy) {
+        IntervalStrategy::Steps => Cadence::Every(
+            steps(values.get(interval))
+                .with_context(|| format!("--{} steps needs --{} above 0", strategy.name, interval.name))?,
         ),
-        "epoch" => Cadence::EveryEpoch,
-        _ => Cadence::Never,
+        IntervalStrategy::Epoch => Cadence::EveryEpoch,
+        IntervalStrategy::No | IntervalStrategy::Best => Cadence::Never,
     })
 }
 
-/// `None` if the flag is unset or 0.
-fn steps(settings: &Settings, name: &str) -> Result<Option<Steps>> {
-    let number = settings.get::<Option<f64>>(name)?.filter(|&number| number > 0.0);
-    Ok(number.map(|number| if number < 1.0 { Steps::Ratio(number) } else { Steps::Count(number as u64) }))
+/// Interprets the value of a flag such as `--save_steps`. Returns `None` for 0.
+fn steps(number: f64) -> Option<Steps> {
+    (number > 0.0).then_some(if number < 1.0 { Steps::Ratio(number) } else { Steps::Count(number as u64) })
 }
 
-fn at_most(settings: &Settings, name: &str, most: usize) -> Result<Option<usize>> {
-    let number: Option<usize> = settings.get(name)?;
-    ensure!(number.is_none_or(|number| number <= most), "--{name} must be at most {most}");
-    Ok(number)
+fn threads(values: &FlagValues, key: &Key<Option<usize>>) -> Result<Option<usize>> {
+    let threads = values.get(key);
+    ensure!(
+        threads.is_none_or(|threads| threads <= MAX_THREADS),
+        "--{} must be at most {MAX_THREADS}",
+        key.name
+    );
+    Ok(threads)
 }
 
-fn output_dir(settings: &Settings) -> Result<PathBuf> {
-    let path: PathBuf = settings.get("output_dir")?;
+fn output_dir(values: &FlagValues) -> Result<PathBuf> {
+    let path = values.get(key::output_dir);
     ensure!(!path.as_os_str().is_empty(), "--output_dir is empty");
     Ok(expand_home(path))
 }
@@ -336,8 +330,8 @@ fn expand_home(path: PathBuf) -> PathBuf {
     }
 }
 
-fn gpu_ids(settings: &Settings) -> Result<Option<Vec<usize>>> {
-    let words = settings.get::<Option<Vec<String>>>("gpu_ids")?.unwrap_or_default();
+fn gpu_ids(values: &FlagValues) -> Result<Option<Vec<usize>>> {
+    let words = values.get(key::gpu_ids);
     if words.is_empty() || words == ["all"] {
         return Ok(None);
     }

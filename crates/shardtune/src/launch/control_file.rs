@@ -13,25 +13,25 @@ use anyhow::{Context, Result};
 use rustix::fs::{MemfdFlags, memfd_create};
 use serde::{Deserialize, Serialize};
 
-use config::layering::Settings;
+use config::values::FlagValues;
 
 const WHEREABOUTS: Range<usize> = 0..128;
 const LAST_WORDS: Range<usize> = WHEREABOUTS.end..16 << 10;
 const ORDERS: u64 = LAST_WORDS.end as u64;
 
 #[derive(Serialize, Deserialize)]
-pub(crate) struct Orders<S = Settings> {
+pub(crate) struct Orders<S = FlagValues> {
     /// Its process id.
     pub(crate) launcher: u32,
     /// Whether this job has trained into the output folder before.
     pub(crate) restart: bool,
-    pub(crate) settings: S,
+    pub(crate) values: S,
 }
 
 pub(crate) struct Slate(File);
 
 impl Slate {
-    pub(crate) fn new(orders: &Orders<&Settings>) -> Result<Self> {
+    pub(crate) fn new(orders: &Orders<&FlagValues>) -> Result<Self> {
         let file = File::from(memfd_create("shardtune-slate", MemfdFlags::CLOEXEC)?);
         file.write_all_at(&serde_json::to_vec(orders)?, ORDERS)?;
         Ok(Self(file))

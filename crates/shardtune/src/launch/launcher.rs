@@ -17,7 +17,7 @@ use crate::commands;
 use crate::exit::{self, FAILED, Failure, PEER_LOST, RANK_DIED, SIGNALLED};
 use crate::launch::control_file::{Orders, Slate};
 use crate::launch::signals::Listener;
-use config::layering::Settings;
+use config::values::FlagValues;
 
 /// How long the rank that failed first may take to say why, once the others have noticed.
 const LAST_WORDS: Duration = Duration::from_secs(5);
@@ -25,7 +25,7 @@ const LAST_WORDS: Duration = Duration::from_secs(5);
 const SAME_KEYPRESS: Duration = Duration::from_millis(30);
 
 pub(crate) struct Launcher<'a> {
-    settings: &'a Settings,
+    values: &'a FlagValues,
     /// Which this is, of how many.
     machine: (usize, usize),
     /// The ranks on it.
@@ -38,9 +38,9 @@ pub(crate) struct Launcher<'a> {
 }
 
 impl<'a> Launcher<'a> {
-    pub(crate) fn new(settings: &'a Settings, machine: (usize, usize), count: usize) -> Result<Self> {
+    pub(crate) fn new(values: &'a FlagValues, machine: (usize, usize), count: usize) -> Result<Self> {
         let listener = Listener::new().context("cannot listen for signals")?;
-        Ok(Self { settings, machine, count, listener, has_begun: false, stop: None })
+        Ok(Self { values, machine, count, listener, has_begun: false, stop: None })
     }
 
     /// Runs the job; if it has run before, from its last checkpoint. No rank outlives the call.
@@ -60,7 +60,7 @@ impl<'a> Launcher<'a> {
         // Containers that share a network can have equal process ids, so the time is in the name too.
         let launcher = std::process::id();
         let job = format!("{launcher} {:?}", SystemTime::now());
-        let orders = Orders { launcher, restart: self.has_begun, settings: self.settings };
+        let orders = Orders { launcher, restart: self.has_begun, values: self.values };
         let start = |number| {
             Rank::start(&Identity::on_machine(self.machine, (number, self.count), &job), &orders)
                 .with_context(|| format!("cannot start rank {number}"))
@@ -130,7 +130,7 @@ struct Rank {
 }
 
 impl Rank {
-    fn start(identity: &Identity, orders: &Orders<&Settings>) -> Result<Self> {
+    fn start(identity: &Identity, orders: &Orders<&FlagValues>) -> Result<Self> {
         let slate = Slate::new(orders)?;
         let process =
             commands::again(commands::RANK)?.envs(identity.variables()).stdin(slate.as_stdin()?).spawn()?;

@@ -9,7 +9,7 @@ use rustix::process::{Signal, set_parent_process_death_signal};
 
 use crate::exit::{self, Failure};
 use crate::launch::control_file::{Orders, Slate};
-use config::validate::Job;
+use config::validate::JobConfig;
 
 pub(crate) fn main() -> ExitCode {
     let (slate, orders) = match Slate::from_stdin() {
@@ -36,7 +36,7 @@ fn run(slate: &Slate, orders: &Orders) -> Result<()> {
     set_parent_process_death_signal(Some(Signal::KILL))?;
     // That signal never comes if the launcher died before it was asked for.
     ensure!(std::os::unix::process::parent_id() == orders.launcher, "the launcher has ended");
-    let mut options = Job::new(&orders.settings)?.options;
+    let mut options = JobConfig::new(&orders.values)?.options;
     options.sinks.record_command_line(orders.launcher, config::flags::is_secret);
     options.saving.resume.newest |= orders.restart;
     crate::train(&options, &Identity::discover()?, &|place| slate.set_whereabouts(place))

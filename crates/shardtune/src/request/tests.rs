@@ -75,9 +75,9 @@ use_cpu: false
 
 #[test]
 fn the_defaults_are_trls() {
-    let Job { options, placement: Placement { ranks, .. }, .. } = sft("").job;
+    let JobConfig { options, placement: Placement { ranks, .. }, .. } = sft("").job;
     assert_eq!((ranks, options.strategy, options.precision), (None, Strategy::FullShard, Precision::Bf16));
-    assert_eq!((options.length, options.schedule.rate(5, 10)), (Length::Epochs(3.0), 1e-5));
+    assert_eq!((options.length, options.schedule.lr(5, 10)), (Length::Epochs(3.0), 1e-5));
     assert_eq!((options.batch.per_device_train, options.batch.sampling), (8, Sampling::Random { seed: 42 }));
     assert_eq!(options.data, data::DataOptions { dataset_name: Some("d".into()), ..Default::default() });
     assert_eq!((options.logging.cadence, options.recompute), (Cadence::Every(Steps::Count(10)), None));
@@ -93,7 +93,7 @@ fn the_command_of_may_2024_is_understood() {
              --dataset_text_field text --output_dir out"
         ))
     });
-    let Request { job: Job { options, placement: Placement { ranks, .. }, .. }, notes, .. } =
+    let Request { job: JobConfig { options, placement: Placement { ranks, .. }, .. }, notes, .. } =
         request.unwrap();
     assert_eq!((ranks, options.strategy), (Some(8), Strategy::FullShard));
     assert_eq!(options.data.dataset_name.unwrap(), "timdettmers/openassistant-guanaco");
@@ -155,7 +155,7 @@ fn precision_follows_trl_and_says_so() {
     ] {
         let Request { job, notes, .. } = sft(flags);
         assert_eq!((job.options.precision, notes.is_empty()), (precision, note.is_empty()));
-        assert_eq!(job.options.settings["bf16"], precision == Precision::Bf16);
+        assert_eq!(job.options.effective_flags["bf16"], precision == Precision::Bf16);
         assert!(notes.concat().contains(note));
     }
 }
@@ -253,7 +253,7 @@ fn a_config_file_means_what_its_flags_mean_however_it_was_saved() {
     for content in [yaml.into(), yaml.trim_end().into(), windows.into_bytes(), utf16] {
         let mut options =
             with_file::<Options>(content as Vec<u8>, |path| options(&format!("--seed 2 --config {path}")));
-        options.settings["config"] = json!(null);
+        options.effective_flags["config"] = json!(null);
         assert_eq!(options, expected);
     }
 }
@@ -376,8 +376,8 @@ fn a_hub_strategy_that_asks_for_checkpoints_gets_a_note() {
 #[test]
 fn secrets_go_nowhere() {
     assert!(!error("--use_auth_token s3cret").contains("s3cret"));
-    let Request { settings, job, notes, .. } = sft("--push_to_hub --hub_token hf_secret");
-    assert!(!format!("{settings:?} {job:?} {notes:?}").contains("hf_secret"));
+    let Request { values, job, notes, .. } = sft("--push_to_hub --hub_token hf_secret");
+    assert!(!format!("{values:?} {job:?} {notes:?}").contains("hf_secret"));
     assert!(
         !error(r#"--aws_secret_access_key s3cret --model_init_kwargs {"token":"s3cret"}"#).contains("s3cret")
     );

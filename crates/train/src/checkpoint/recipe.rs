@@ -2,37 +2,16 @@
 
 use anyhow::{Result, ensure};
 use config::Options;
+use config::flags::OnResume::{BaseModel, Hyperparameter, RunLength};
+use config::recorded::RecordedFlags;
 use data::{Prepared, Sampling, TemplateTime};
 use serde::{Deserialize, Serialize};
-use serde_json::{Map, Value};
 
 use crate::plan::Plan;
 use crate::setup::inputs::Inputs;
 use crate::weights::identity::Base;
 
-/// Flags that name the base model, which its identity stands for.
-pub(crate) const BASE_FLAGS: &[&str] = &["model_name_or_path", "model_revision"];
-pub(crate) const LENGTH_FLAGS: &[&str] = &["num_train_epochs", "max_steps"];
-/// Flags that a resumed run may change, though it then leaves the path of an unbroken one.
-pub(crate) const STEERING_FLAGS: &[&str] = &[
-    "learning_rate",
-    "lr_scheduler_type",
-    "lr_scheduler_kwargs",
-    "warmup_steps",
-    "warmup_ratio",
-    "adam_beta1",
-    "adam_beta2",
-    "adam_epsilon",
-    "weight_decay",
-    "max_grad_norm",
-    "seed",
-    "bf16",
-    "tf32",
-    "lora_dropout",
-    "adapter_name_or_path",
-];
-
-/// What all that a run saves says of where it came from.
+/// Where a run came from. Every checkpoint and export records it.
 pub(crate) struct Provenance {
     /// The journal's id for the run when it first began. Only rank 0 knows it.
     pub(crate) run: String,
@@ -40,52 +19,17 @@ pub(crate) struct Provenance {
     pub(crate) recipe: Recipe,
 }
 
-/// Values of flags, under TRL's names.
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
-pub(crate) struct Flags(Map<String, Value>);
-
-impl Flags {
-    pub(crate) fn all(settings: &Map<String, Value>) -> Self {
-        Self(settings.clone())
-    }
-
-    pub(crate) fn set(&mut self, name: &str, value: impl Into<Value>) {
-        self.0.insert(name.to_owned(), value.into());
-    }
-
-    pub(crate) fn renames_base(&self, earlier: &Self) -> bool {
-        !self.changes_since(earlier, &[BASE_FLAGS]).is_empty()
-    }
-
-    pub(crate) fn pick(settings: &Map<String, Value>, groups: &[&[&str]]) -> Self {
-        let flag = |name: &&str| Some(((*name).to_owned(), settings.get(*name)?.clone()));
-        Self(groups.concat().iter().filter_map(flag).collect())
-    }
-
-    /// Each flag of the `groups` that has changed, in words. One that was not recorded has not changed.
-    pub(crate) fn changes_since(&self, earlier: &Self, groups: &[&[&str]]) -> Vec<String> {
-        // A switch that is not given is off.
-        let is_off = |value: &Value| value.is_null() || *value == false;
-        let change = |name: &&str| {
-            let (was, now) = (earlier.0.get(*name)?, self.0.get(*name)?);
-            let is_same = was == now || is_off(was) && is_off(now);
-            (!is_same).then(|| format!("--{name} from {was} to {now}"))
-        };
-        groups.concat().iter().filter_map(change).collect()
-    }
-}
-
-/// With these, the number of steps done is the position in the data.
+/// A run's data, its order and its hyperparameters. Given these, the step count fixes the position in the data.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct Recipe {
     data_fingerprint: String,
     /// The number of rows in that fingerprint, if they are only the first of a stream.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     streamed_rows: Option<usize>,
-    /// This job's rows, among which an earlier job's stream is looked for.
+    /// This job's rows. A stream that an earlier job read must be a prefix of them.
     #[serde(skip)]
     data: Option<Prepared>,
-    /// Of the evaluation data, by which the best checkpoint was chosen.
+    /// The fingerprint of the evaluation data, by which the best checkpoint was chosen.
     #[serde(default)]
     pub(crate) eval_fingerprint: Option<String>,
     /// What the chat template printed as the present time, if it asked.
@@ -93,9 +37,9 @@ pub(crate) struct Recipe {
     pub(crate) template_time: Option<TemplateTime>,
     rows_per_step: usize,
     rows_per_epoch: usize,
-    /// `None` for the order of the file.
+    /// This is `None` if the rows are read in the order of the file.
     shuffle_seed: Option<u64>,
-    pub(crate) flags: Flags,
+    pub(crate) flags: RecordedFlags,
 }
 
 impl Recipe {
@@ -112,7 +56,7 @@ impl Recipe {
                 Sampling::Random { seed } => Some(seed),
                 Sampling::Sequential => None,
             },
-            flags: Flags::pick(&options.settings, &[BASE_FLAGS, LENGTH_FLAGS, STEERING_FLAGS]),
+            flags: RecordedFlags::new(&options.effective_flags, &[BaseModel, RunLength, Hyperparameter]),
         }
     }
 
@@ -123,11 +67,11 @@ impl Recipe {
         Ok(rows <= dataset.len() && dataset.fingerprint_of_first(rows) == saved.data_fingerprint)
     }
 
-    /// Refuses whatever would put other rows into a step.
+    /// Fails if any step would get other rows than it had under `saved`.
     pub(crate) fn check_same_rows(&self, saved: &Self) -> Result<()> {
         let date = match self.template_time.filter(|&time| Some(time) != saved.template_time) {
             Some(_) => {
-                ". The chat template prints the date: set SOURCE_DATE_EPOCH to when the data was first tokenised"
+                ". The chat template prints the date: set SOURCE_DATE_EPOCH to when the data was first tokenized"
             }
             None => "",
         };

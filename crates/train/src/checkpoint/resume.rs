@@ -4,13 +4,14 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow, ensure};
 use comm::Collectives;
+use config::flags::OnResume::{self, BaseModel, Hyperparameter, RunLength};
 use config::options::Cadence;
 use hub::{ADAPTER_CONFIG, Dtype, ModelFiles};
 
 use super::format::{Contents, Record};
 use super::read::VerifiedCheckpoint;
 use super::{CheckpointKind, Checkpoints};
-use crate::checkpoint::recipe::{BASE_FLAGS, LENGTH_FLAGS, Recipe, STEERING_FLAGS};
+use crate::checkpoint::recipe::Recipe;
 use crate::distributed::consensus::{agree, broadcast, compare, on_rank0};
 use crate::engine::Engine;
 use crate::metrics::{Best, Progress};
@@ -227,16 +228,17 @@ impl Checkpoints<'_> {
             done <= total,
             "it is at step {done}, past this run's last, {total}; raise --max_steps or --num_train_epochs"
         );
-        let changes =
-            |groups: &[&[&str]]| recipe.flags.changes_since(&record.recipe.flags, groups).join(", ");
-        let base_flags = if record.knows_base() { &[] } else { BASE_FLAGS };
-        let too_late = changes(&[base_flags, STEERING_FLAGS]);
+        let base: &[OnResume] = if record.knows_base() { &[] } else { &[BaseModel] };
+        let changes = |classes: &[OnResume]| {
+            recipe.flags.changes_since(&record.recipe.flags, &[base, classes].concat()).join(", ")
+        };
+        let too_late = changes(&[Hyperparameter]);
         ensure!(
             done < total || too_late.is_empty(),
             "it is at the run's last step, so these changes can no longer take effect: {too_late}. To start afresh, \
              choose another --output_dir, or give --overwrite_output_dir in place of --resume_from_checkpoint"
         );
-        let changes = changes(&[base_flags, LENGTH_FLAGS, STEERING_FLAGS]);
+        let changes = changes(&[RunLength, Hyperparameter]);
         Ok((!changes.is_empty()).then(|| format!("Changed since the checkpoint: {changes}.")))
     }
 }

@@ -1,26 +1,18 @@
-//! What a job on several machines makes sure of before its first step: that all were asked for the same, have the
-//! same model and data, and write to the same folder.
+//! Checks before the first step that all machines of a job have the same flags, the same model and data, and the
+//! same output folder.
 
 use std::io::Write;
 
 use anyhow::{Result, bail};
 use comm::{Address, Fact, Identity, Peers, Rendezvous};
-use config::Options;
+use config::{Options, flags};
 use hub::{ModelFiles, Weights};
 
 use crate::distributed::devices;
 use crate::setup::inputs::Inputs;
 
-/// Flags that may differ between machines. Of those that name files, the contents are compared instead.
-#[rustfmt::skip]
-const OWN_FLAGS: &[&str] = &[
-    "machine_rank", "num_machines", "num_processes", "local_rank", "main_process_ip", "main_process_port", "rdzv_conf",
-    "device", "use_cpu", "gpu_ids", "num_cpu_threads_per_process", "dataset_num_proc", "max_memory",
-    "config", "config_file", "model_name_or_path", "dataset_name", "datasets", "chat_template_path", "output_dir",
-    "adapter_name_or_path", "report_to", "run_name", "logging_dir", "log_dir", "disable_tqdm",
-];
-/// Elements compared at each end of each tensor. Reading a model whole would take as long as loading it.
-const SAMPLE: usize = 256;
+/// The number of elements compared at each end of each tensor. Reading them all would take as long as loading.
+const SAMPLE_LEN: usize = 256;
 
 /// Returns once all ranks of the job have called it. A machine that does not share the output folder cannot join.
 pub(crate) fn join(options: &Options, identity: &Identity, on_gpu: bool) -> Result<Peers> {
@@ -28,7 +20,9 @@ pub(crate) fn join(options: &Options, identity: &Identity, on_gpu: bool) -> Resu
         comm::remove_stale_secrets(&options.output_dir);
     }
     Peers::join(identity, options.collective_timeout, || {
-        let flags = options.settings.iter().filter(|(name, _)| !OWN_FLAGS.contains(&name.as_str()));
+        // Where a per-machine flag names a file, `compare_inputs` compares the file's contents instead.
+        let is_per_machine = |name: &str| flags::find(name).is_some_and(|flag| flag.is_per_machine);
+        let flags = options.effective_flags.iter().filter(|(name, _)| !is_per_machine(name));
         let mut facts: Vec<_> = flags.map(|(name, value)| Fact::new(format!("--{name}"), value)).collect();
         facts.extend([
             Fact::new("the kind of device (see --device)", &on_gpu),
@@ -56,12 +50,12 @@ pub(crate) fn compare_inputs(options: &Options, inputs: &Inputs, peers: &Peers) 
     }
     let by_machine = peers.of_each_machine(|| {
         let adapter =
-            inputs.adapter.as_ref().map(|files| sample(files).map(|sample| (files.config(), sample)));
+            inputs.adapter.as_ref().map(|files| sample_weights(files).map(|sample| (files.config(), sample)));
         Ok([
             Fact::new("the training data", &inputs.train.fingerprint),
             Fact::new("the evaluation data", &inputs.eval.as_ref().map(|eval| &eval.fingerprint)),
             Fact::new("the model's config.json", inputs.files.config()),
-            Fact::new("the model's weights", &sample(&inputs.files)?),
+            Fact::new("the model's weights", &sample_weights(&inputs.files)?),
             Fact::new("the adapter", &adapter.transpose()?),
             Fact::new("the added and trainable tokens", &inputs.vocabulary),
             Fact::new("whether it resumes (--max_restarts)", &options.saving.resume.newest),
@@ -75,13 +69,13 @@ pub(crate) fn compare_inputs(options: &Options, inputs: &Inputs, peers: &Peers) 
     Ok(())
 }
 
-fn sample(files: &ModelFiles) -> Result<Vec<Fact>> {
+fn sample_weights(files: &ModelFiles) -> Result<Vec<Fact>> {
     let weights = Weights::open(files)?;
     let ends = |name: &str| {
         let len: usize = weights.shape(name).unwrap_or_default().iter().product();
-        let mut ends = [0, 1].map(|_| vec![0.0; len.min(SAMPLE)]);
+        let mut ends = [0, 1].map(|_| vec![0.0; len.min(SAMPLE_LEN)]);
         weights.read(name, 0, &mut ends[0])?;
-        weights.read(name, len.saturating_sub(SAMPLE), &mut ends[1])?;
+        weights.read(name, len.saturating_sub(SAMPLE_LEN), &mut ends[1])?;
         anyhow::Ok(ends)
     };
     // A tensor that cannot be read, such as a table of integers, is refused later if the model needs it.

@@ -177,7 +177,7 @@ fn share_inputs(
 
 fn start_event(options: &Options, inputs: &Inputs, plan: &Plan) -> report::Start {
     let mut config = inputs.files.config().as_object().cloned().unwrap_or_default();
-    config.extend(options.settings.clone());
+    config.extend(options.effective_flags.clone());
     if let Some(adapter) = &plan.decoder.adapter_config {
         config.insert("peft_config".into(), serde_json::json!({"default": adapter}));
     }

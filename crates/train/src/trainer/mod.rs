@@ -125,7 +125,7 @@ impl Trainer<'_> {
             targets,
             loss: sums[0],
             grad_norm: sums[1].sqrt(),
-            rate: self.options.schedule.rate(step.number - 1, self.engine.plan.steps.total),
+            rate: self.options.schedule.lr(step.number - 1, self.engine.plan.steps.total),
             passes,
             accuracy: sums[2],
             entropy: sums[3],

@@ -1,10 +1,10 @@
-//! The table written out, for people (`docs/flags.md`) and for scripts.
+//! Prints the table: as Markdown for `docs/flags.md`, and as JSON for scripts.
 
 use std::fmt::Write;
 
 use serde_json::{Value, json};
 
-use super::{Fate, Flag, Kind, table};
+use super::{Flag, Kind, Support, table};
 
 const INTRODUCTION: &str = "\
 # Flags
@@ -13,20 +13,23 @@ This page is the output of `shardtune flags`. It holds every flag of accelerate 
 TRL 1.20.0's `sft.py`, their spellings of May 2024, and shardtune's own. [Migrating](migrating.md) has the
 syntax and the configuration files.
 
-| Fate | Meaning |
+| Support | Meaning |
 |---|---|
 | honoured | It does what it does under accelerate and TRL, or what is said here. |
 | partial | It does only the part that is said here, and not the work that it is named for. The run says so. |
-| accepted | It cannot change the result, so it does nothing. The run lists such flags in one line, and gives a line of its own to one that asks for work that is not done. |
+| accepted | It cannot change the result, so it does nothing. The run lists such flags in one note. A flag that asks for work that is not done gets a note of its own. |
 | refused | It is an error that says what to do instead, unless it is given its default value. |
 ";
 
 pub fn markdown() -> String {
     let mut page = INTRODUCTION.to_owned();
-    for section in table::SECTIONS.iter().flat_map(|sections| *sections) {
-        let _ =
-            writeln!(page, "\n## {}\n\n| Flag | Default | Fate | Notes |\n|---|---|---|---|", section.title);
-        let alike = |a: &Flag, b: &Flag| (a.fate, a.help) == (b.fate, b.help);
+    for section in table::sections() {
+        let _ = writeln!(
+            page,
+            "\n## {}\n\n| Flag | Default | Support | Notes |\n|---|---|---|---|",
+            section.title
+        );
+        let alike = |a: &Flag, b: &Flag| (a.support, a.help) == (b.support, b.help);
         for flags in section.flags.chunk_by(alike) {
             page += &row(flags);
         }
@@ -34,7 +37,7 @@ pub fn markdown() -> String {
     page
 }
 
-/// One flag, or several that share their fate and its reason.
+/// Makes the row of one flag, or of several that share their support and their help.
 fn row(flags: &[Flag]) -> String {
     let flag = &flags[0];
     let shorts = flags.iter().filter_map(|flag| flag.short).map(|short| format!("`-{short}`"));
@@ -48,10 +51,10 @@ fn row(flags: &[Flag]) -> String {
         let _ = write!(notes, " Takes `{}`.", choices.join("`, `"));
     }
     if !flag.remedy.is_empty() {
-        let refused = if flag.needs_true { "`false` is" } else { "Other values are" };
+        let refused = if flag.refuses_false { "`false` is" } else { "Other values are" };
         let _ = write!(notes, " {refused} refused. {}", flag.remedy);
     }
-    format!("| {} | {default}| {} | {notes} |\n", names.join(", "), flag.fate.word())
+    format!("| {} | {default}| {} | {notes} |\n", names.join(", "), flag.support.label())
 }
 
 pub fn json() -> Value {
@@ -64,15 +67,16 @@ pub fn json() -> Value {
             "spellings": spellings.chain(short).collect::<Vec<_>>(),
             "takes": flag.kind.describe(),
             "default": flag.default_value(),
-            "fate": flag.fate.word(),
+            // Users' scripts read this key, so it keeps its released name.
+            "fate": flag.support.label(),
             "help": flag.help,
         })
     };
     super::all().map(entry).collect()
 }
 
-impl Fate {
-    fn word(self) -> &'static str {
+impl Support {
+    fn label(self) -> &'static str {
         match self {
             Self::Honoured => "honoured",
             Self::Partial => "partial",

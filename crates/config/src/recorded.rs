@@ -1,0 +1,67 @@
+//! The values of flags as checkpoints and exports store them, and what has changed since.
+
+use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value};
+
+use crate::flags::{self, Flag, OnResume};
+
+/// Values of flags, by name. Which flags are stored and compared follows from each one's [`OnResume`].
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct RecordedFlags(Map<String, Value>);
+
+impl RecordedFlags {
+    /// Takes the flags of the given `classes` from `Options::effective_flags`, or from a journal's copy of it.
+    pub fn new(effective_flags: &Map<String, Value>, classes: &[OnResume]) -> Self {
+        let entry = |flag: &Flag| Some((flag.name.to_owned(), effective_flags.get(flag.name)?.clone()));
+        Self(flags_of(classes).filter_map(entry).collect())
+    }
+
+    pub fn set(&mut self, flag: &Flag, value: impl Into<Value>) {
+        self.0.insert(flag.name.to_owned(), value.into());
+    }
+
+    /// Describes each change among the flags of `classes`. A flag that `earlier` did not record has not changed.
+    pub fn changes_since(&self, earlier: &Self, classes: &[OnResume]) -> Vec<String> {
+        // A switch that is not given is off.
+        let is_off = |value: &Value| value.is_null() || *value == false;
+        let change = |flag: &Flag| {
+            let (was, now) = (earlier.0.get(flag.name)?, self.0.get(flag.name)?);
+            let is_same = was == now || is_off(was) && is_off(now);
+            (!is_same).then(|| format!("--{} from {was} to {now}", flag.name))
+        };
+        flags_of(classes).filter_map(change).collect()
+    }
+
+    pub fn renames_base(&self, earlier: &Self) -> bool {
+        !self.changes_since(earlier, &[OnResume::BaseModel]).is_empty()
+    }
+}
+
+fn flags_of(classes: &[OnResume]) -> impl Iterator<Item = &'static Flag> {
+    classes.iter().flat_map(|&class| flags::all().filter(move |flag| flag.on_resume == class))
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::OnResume::{FinalResult, Hyperparameter, RunLength};
+    use super::*;
+
+    fn recorded(values: Value) -> RecordedFlags {
+        RecordedFlags::new(values.as_object().unwrap(), &[RunLength, Hyperparameter])
+    }
+
+    #[test]
+    fn only_the_flags_of_the_given_classes_are_stored() {
+        let stored = recorded(json!({"dtype": "auto", "seed": 1, "max_steps": 4, "vocab_size": 8}));
+        assert_eq!(json!(stored), json!({"max_steps": 4, "seed": 1}));
+    }
+
+    #[test]
+    fn a_flag_that_was_not_recorded_or_is_still_off_has_not_changed() {
+        let earlier = recorded(json!({"seed": 1, "max_steps": 4, "tf32": null}));
+        let now = recorded(json!({"seed": 2, "max_steps": 5, "tf32": false, "weight_decay": 0.1}));
+        assert_eq!(now.changes_since(&earlier, &[Hyperparameter, FinalResult]), ["--seed from 1 to 2"]);
+    }
+}

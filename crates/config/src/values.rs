@@ -1,0 +1,77 @@
+//! The validated value of every flag, read by typed key.
+
+use std::collections::BTreeMap;
+
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value, json};
+
+use crate::flags::{self, Flag, Key, Kind, Support};
+
+/// Where a value came from. A later layer wins.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub(crate) enum Layer {
+    /// The launched script has a default that differs from the table's.
+    ScriptDefault,
+    AccelerateFile,
+    TrainerFile,
+    CommandLine,
+}
+
+/// The flags that were given, each with a value that its declaration allows. The launcher sends these to its ranks.
+#[derive(Debug, Default, Serialize, Deserialize)]
+pub struct FlagValues {
+    given: BTreeMap<String, (Value, Layer)>,
+}
+
+impl FlagValues {
+    /// Returns the value that was given, or else the flag's default.
+    pub(crate) fn get<T: DeserializeOwned>(&self, key: &Key<T>) -> T {
+        serde_json::from_value(self.get_json(key))
+            .expect("`Flag::validate` checks each value against its key's type")
+    }
+
+    /// As `get`, for a value that is passed on as JSON.
+    pub(crate) fn get_json<T>(&self, key: &Key<T>) -> Value {
+        key.mark_read();
+        self.inspect(key)
+    }
+
+    /// Returns a value that is only shown to the user, which does not count as a use of the flag.
+    pub(crate) fn inspect(&self, flag: &Flag) -> Value {
+        self.given.get(flag.name).map_or_else(|| flag.default_value(), |(value, _)| value.clone())
+    }
+
+    /// Returns `None` if the flag was not given, which orders before every layer.
+    pub(crate) fn layer(&self, flag: &Flag) -> Option<Layer> {
+        self.given.get(flag.name).map(|&(_, layer)| layer)
+    }
+
+    pub(crate) fn is_given(&self, flag: &Flag) -> bool {
+        self.given.contains_key(flag.name)
+    }
+
+    /// Returns the value of every flag that is neither refused nor secret. A group holds its members' values.
+    pub(crate) fn effective(&self) -> Map<String, Value> {
+        let shown =
+            || flags::all().filter(|flag| flag.support != Support::Refused && flag.kind != Kind::Secret);
+        let value = |flag: &Flag| match flag.kind {
+            Kind::Group(prefix) => shown()
+                .filter(|member| member.name != flag.name)
+                .filter_map(|member| Some((member.name.strip_prefix(prefix)?, self.inspect(member))))
+                .collect(),
+            _ => self.inspect(flag),
+        };
+        shown().map(|flag| (flag.name.to_owned(), value(flag))).collect()
+    }
+
+    /// `value` must come from [`Flag::validate`].
+    pub(crate) fn insert(&mut self, flag: &Flag, value: Value, layer: Layer) {
+        self.given.insert(flag.name.to_owned(), (value, layer));
+    }
+
+    /// Replaces the table's default with the launched script's own. A value that the user gave stays.
+    pub(crate) fn set_script_default<T: Serialize>(&mut self, key: &Key<T>, value: T) {
+        self.given.entry(key.name.to_owned()).or_insert((json!(value), Layer::ScriptDefault));
+    }
+}
