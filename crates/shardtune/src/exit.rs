@@ -1,13 +1,11 @@
 //! How a command ends: its exit status and, unless it succeeded, the one message that says why.
 
-use std::io::{self, IsTerminal, Write};
-
 pub(crate) const FAILED: u8 = 1;
 pub(crate) const USAGE: u8 = 2;
 pub(crate) const RANK_DIED: u8 = 3;
-/// Of a rank that stopped only because another one had.
+/// This rank stopped only because another one had.
 pub(crate) const PEER_LOST: u8 = 4;
-/// Plus the number of the signal that stopped the job.
+/// The number of the signal that stopped the job is added to this.
 pub(crate) const SIGNALLED: u8 = 128;
 
 pub(crate) const HELP: &str = "\
@@ -42,11 +40,4 @@ impl From<anyhow::Error> for Failure {
         };
         Self { status, message: format!("{error:#}") }
     }
-}
-
-/// In one write, so that the lines of several ranks do not mix. A closed stderr stops nothing.
-pub(crate) fn tell(label: &str, message: &str) {
-    // The cursor may stand at the end of the progress bar.
-    let clear_line = if io::stderr().is_terminal() { "\r\x1b[K" } else { "" };
-    let _ = io::stderr().write_all(format!("{clear_line}{label}: {message}\n").as_bytes());
 }

@@ -1,7 +1,7 @@
-//! What the launcher and a rank tell each other: a file in memory, which is the rank's standard input.
+//! The launcher and a rank communicate through a `memfd`, which is the rank's standard input.
 //!
-//! Writing to it never waits, and what is on it outlives a rank that is killed. It has three parts: the rank's
-//! whereabouts and its last words, each ended by a zero byte, and then the launcher's orders.
+//! A write to it never blocks, and its contents outlive a rank that is killed. It has three parts: the rank's phase
+//! and its error message, each ended by a zero byte, and then the rank's arguments as JSON.
 
 use std::fs::File;
 use std::io::{self, Seek, SeekFrom};
@@ -10,63 +10,61 @@ use std::os::fd::AsFd;
 use std::os::unix::fs::FileExt;
 
 use anyhow::{Context, Result};
+use config::values::FlagValues;
 use rustix::fs::{MemfdFlags, memfd_create};
 use serde::{Deserialize, Serialize};
 
-use config::values::FlagValues;
-
-const WHEREABOUTS: Range<usize> = 0..128;
-const LAST_WORDS: Range<usize> = WHEREABOUTS.end..16 << 10;
-const ORDERS: u64 = LAST_WORDS.end as u64;
+const PHASE: Range<usize> = 0..128;
+const ERROR: Range<usize> = PHASE.end..16 << 10;
+const ARGS_OFFSET: u64 = ERROR.end as u64;
 
 #[derive(Serialize, Deserialize)]
-pub(crate) struct Orders<S = FlagValues> {
-    /// Its process id.
-    pub(crate) launcher: u32,
+pub(super) struct RankArgs<V = FlagValues> {
+    pub(super) launcher_pid: u32,
     /// Whether this job has trained into the output folder before.
-    pub(crate) restart: bool,
-    pub(crate) values: S,
+    pub(super) is_restart: bool,
+    pub(super) values: V,
 }
 
-pub(crate) struct Slate(File);
+pub(super) struct ControlFile(File);
 
-impl Slate {
-    pub(crate) fn new(orders: &Orders<&FlagValues>) -> Result<Self> {
-        let file = File::from(memfd_create("shardtune-slate", MemfdFlags::CLOEXEC)?);
-        file.write_all_at(&serde_json::to_vec(orders)?, ORDERS)?;
+impl ControlFile {
+    pub(super) fn new(args: &RankArgs<&FlagValues>) -> Result<Self> {
+        let file = File::from(memfd_create("shardtune-control", MemfdFlags::CLOEXEC)?);
+        file.write_all_at(&serde_json::to_vec(args)?, ARGS_OFFSET)?;
         Ok(Self(file))
     }
 
-    pub(crate) fn as_stdin(&self) -> io::Result<File> {
+    pub(super) fn as_stdin(&self) -> io::Result<File> {
         self.0.try_clone()
     }
 
-    /// In a rank. Nothing is written to a file that holds no orders.
-    pub(crate) fn from_stdin() -> Result<(Self, Orders)> {
+    /// A rank calls this. It fails on any other file, which is therefore never written to.
+    pub(super) fn from_stdin() -> Result<(Self, RankArgs)> {
         let read = || -> Result<_> {
             let mut file = File::from(io::stdin().as_fd().try_clone_to_owned()?);
-            file.seek(SeekFrom::Start(ORDERS))?;
-            let orders = serde_json::from_reader(io::BufReader::new(&file))?;
-            Ok((Self(file), orders))
+            file.seek(SeekFrom::Start(ARGS_OFFSET))?;
+            let args = serde_json::from_reader(io::BufReader::new(&file))?;
+            Ok((Self(file), args))
         };
         read().context("this command is only for shardtune's launcher")
     }
 
-    /// Empty until the rank trains.
-    pub(crate) fn whereabouts(&self) -> String {
-        self.read(WHEREABOUTS)
+    /// Returns what the rank is doing, such as its step. It is empty until the rank trains.
+    pub(super) fn phase(&self) -> String {
+        self.read(PHASE)
     }
 
-    pub(crate) fn set_whereabouts(&self, text: &str) {
-        self.write(WHEREABOUTS, text);
+    pub(super) fn set_phase(&self, text: &str) {
+        self.write(PHASE, text);
     }
 
-    pub(crate) fn last_words(&self) -> String {
-        self.read(LAST_WORDS)
+    pub(super) fn error(&self) -> String {
+        self.read(ERROR)
     }
 
-    pub(crate) fn set_last_words(&self, text: &str) {
-        self.write(LAST_WORDS, text);
+    pub(super) fn set_error(&self, text: &str) {
+        self.write(ERROR, text);
     }
 
     fn read(&self, part: Range<usize>) -> String {

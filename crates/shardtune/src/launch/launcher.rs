@@ -1,7 +1,7 @@
 //! Starts a process for each rank, and watches them until all have finished or one has failed.
 //!
-//! Ranks print nothing but their downloads. Each leaves word on its [`Slate`] of where it is and why it
-//! failed, so that the user reads the first cause once instead of its echo from every rank.
+//! Ranks print nothing but their downloads. Each writes its phase and its error to its [`ControlFile`], so that the
+//! user reads the root cause once, and not its consequences on every other rank.
 
 use std::os::unix::process::ExitStatusExt;
 use std::process::{Child, ExitStatus};
@@ -9,76 +9,77 @@ use std::time::{Duration, Instant, SystemTime};
 
 use anyhow::{Context, Result};
 use comm::Identity;
+use config::values::FlagValues;
 use rustix::process::{Pid, Signal, kill_process};
 use signal_hook::consts::{SIGCHLD, SIGINT, SIGKILL};
 use signal_hook::low_level::signal_name;
 
-use crate::commands;
-use crate::exit::{self, FAILED, Failure, PEER_LOST, RANK_DIED, SIGNALLED};
-use crate::launch::control_file::{Orders, Slate};
-use crate::launch::signals::Listener;
-use config::values::FlagValues;
+use super::control_file::{ControlFile, RankArgs};
+use super::signals::SignalListener;
+use crate::exit::{FAILED, Failure, PEER_LOST, RANK_DIED, SIGNALLED};
+use crate::{console, subprocess};
 
 /// How long the rank that failed first may take to say why, once the others have noticed.
-const LAST_WORDS: Duration = Duration::from_secs(5);
-/// `timeout` and other wrappers deliver one Ctrl-C twice, and no finger is this quick.
+const ROOT_CAUSE_TIMEOUT: Duration = Duration::from_secs(5);
+/// `timeout` and other wrappers deliver one Ctrl-C twice, and a second keypress takes longer than this.
 const SAME_KEYPRESS: Duration = Duration::from_millis(30);
 
-pub(crate) struct Launcher<'a> {
+pub(super) struct Launcher<'a> {
     values: &'a FlagValues,
-    /// Which this is, of how many.
+    /// This machine's number, and the number of machines.
     machine: (usize, usize),
-    /// The ranks on it.
-    count: usize,
-    listener: Listener,
-    /// Whether a rank has come as far as to train, so that the output folder is this job's.
-    has_begun: bool,
+    local_ranks: usize,
+    listener: SignalListener,
+    /// Whether a rank has started to train, so that the output folder is this job's.
+    has_trained: bool,
     /// The first signal that asked the job to stop.
     stop: Option<(i32, Instant)>,
 }
 
 impl<'a> Launcher<'a> {
-    pub(crate) fn new(values: &'a FlagValues, machine: (usize, usize), count: usize) -> Result<Self> {
-        let listener = Listener::new().context("cannot listen for signals")?;
-        Ok(Self { values, machine, count, listener, has_begun: false, stop: None })
+    pub(super) fn new(values: &'a FlagValues, machine: (usize, usize), local_ranks: usize) -> Result<Self> {
+        let listener = SignalListener::new().context("cannot listen for signals")?;
+        Ok(Self { values, machine, local_ranks, listener, has_trained: false, stop: None })
     }
 
-    /// Runs the job; if it has run before, from its last checkpoint. No rank outlives the call.
-    pub(crate) fn run(&mut self) -> Result<(), Failure> {
+    /// Runs the job, from its last checkpoint if it has run before. No rank outlives the call.
+    pub(super) fn run(&mut self) -> Result<(), Failure> {
         self.listener.catch(true);
-        let ending = self.start().map_err(Failure::from).and_then(|ranks| self.watch(ranks));
+        let outcome = self.start().map_err(Failure::from).and_then(|ranks| self.watch(ranks));
         self.listener.catch(false);
-        ending
+        outcome
     }
 
     /// Bad flags, data or weights show before training, and would only show again.
-    pub(crate) fn may_restart_after(&self, failure: &Failure) -> bool {
-        self.stop.is_none() && (failure.status == RANK_DIED || failure.status == FAILED && self.has_begun)
+    pub(super) fn may_restart_after(&self, failure: &Failure) -> bool {
+        self.stop.is_none() && (failure.status == RANK_DIED || failure.status == FAILED && self.has_trained)
     }
 
     fn start(&self) -> Result<Vec<Rank>> {
         // Containers that share a network can have equal process ids, so the time is in the name too.
-        let launcher = std::process::id();
-        let job = format!("{launcher} {:?}", SystemTime::now());
-        let orders = Orders { launcher, restart: self.has_begun, values: self.values };
+        let launcher_pid = std::process::id();
+        let job = format!("{launcher_pid} {:?}", SystemTime::now());
+        let args = RankArgs { launcher_pid, is_restart: self.has_trained, values: self.values };
         let start = |number| {
-            Rank::start(&Identity::on_machine(self.machine, (number, self.count), &job), &orders)
+            Rank::start(&Identity::on_machine(self.machine, (number, self.local_ranks), &job), &args)
                 .with_context(|| format!("cannot start rank {number}"))
         };
-        (0..self.count).map(start).collect()
+        (0..self.local_ranks).map(start).collect()
     }
 
     fn watch(&mut self, mut ranks: Vec<Rank>) -> Result<(), Failure> {
         let oom_kills_before = oom_kills();
-        let mut echo: Option<(Failure, Instant)> = None;
+        // A rank that lost a peer is not the root cause, so its failure is reported only if no other one comes.
+        let mut peer_lost: Option<(Failure, Instant)> = None;
         while !ranks.is_empty() {
-            let patience =
-                echo.as_ref().map_or(Duration::MAX, |(_, since)| LAST_WORDS.saturating_sub(since.elapsed()));
-            let Some(signals) = self.listener.wait(patience) else { break };
+            let timeout = peer_lost
+                .as_ref()
+                .map_or(Duration::MAX, |(_, since)| ROOT_CAUSE_TIMEOUT.saturating_sub(since.elapsed()));
+            let Some(signals) = self.listener.wait(timeout) else { break };
             for signal in signals.into_iter().filter(|&signal| signal != SIGCHLD) {
-                self.pass_on(signal, &ranks)?;
+                self.forward_signal(signal, &ranks)?;
             }
-            self.has_begun |= ranks.iter().any(Rank::has_begun);
+            self.has_trained |= ranks.iter().any(Rank::has_trained);
             for mut rank in std::mem::take(&mut ranks) {
                 match (rank.process.try_wait().context("cannot watch the ranks")?, self.stop) {
                     (None, _) => ranks.push(rank),
@@ -88,16 +89,16 @@ impl<'a> Launcher<'a> {
                     }
                     (Some(status), _) => match rank.failure(status, oom_kills_before) {
                         failure if failure.status != PEER_LOST => return Err(failure),
-                        failure => drop(echo.get_or_insert((failure, Instant::now()))),
+                        failure => drop(peer_lost.get_or_insert((failure, Instant::now()))),
                     },
                 }
             }
         }
-        echo.map_or(Ok(()), |(failure, _)| Err(Failure { status: RANK_DIED, ..failure }))
+        peer_lost.map_or(Ok(()), |(failure, _)| Err(Failure { status: RANK_DIED, ..failure }))
     }
 
-    /// A rank that is training saves and then stops; one that is not yet dies of the signal.
-    fn pass_on(&mut self, signal: i32, ranks: &[Rank]) -> Result<(), Failure> {
+    /// A rank that is training saves and then stops. One that is still starting dies of the signal.
+    fn forward_signal(&mut self, signal: i32, ranks: &[Rank]) -> Result<(), Failure> {
         match self.stop {
             Some((_, since)) if signal == SIGINT && since.elapsed() > SAME_KEYPRESS => {
                 return Err(stopped(signal, ", without waiting for a checkpoint"));
@@ -105,14 +106,16 @@ impl<'a> Launcher<'a> {
             Some(_) => return Ok(()),
             None => self.stop = Some((signal, Instant::now())),
         }
-        for (rank, signal) in ranks.iter().zip(std::iter::repeat(Signal::from_named_raw(signal))) {
-            let _ = signal.map(|signal| kill_process(Pid::from_child(&rank.process), signal));
+        if let Some(signal) = Signal::from_named_raw(signal) {
+            for rank in ranks {
+                let _ = kill_process(Pid::from_child(&rank.process), signal);
+            }
         }
-        if ranks.iter().all(Rank::has_begun) {
-            // On a thread of its own, since the terminal may be blocked.
+        if ranks.iter().all(Rank::has_trained) {
+            // The note is printed on a thread of its own, since the terminal may be blocked.
             let note =
                 format!("{}: finishing this step and saving; Ctrl-C now ends the job at once", name(signal));
-            let _ = std::thread::Builder::new().spawn(move || exit::tell("note", &note));
+            let _ = std::thread::Builder::new().spawn(move || console::note(&note));
         }
         Ok(())
     }
@@ -126,35 +129,37 @@ fn stopped(signal: i32, how: &str) -> Failure {
 struct Rank {
     number: usize,
     process: Child,
-    slate: Slate,
+    control_file: ControlFile,
 }
 
 impl Rank {
-    fn start(identity: &Identity, orders: &Orders<&FlagValues>) -> Result<Self> {
-        let slate = Slate::new(orders)?;
-        let process =
-            commands::again(commands::RANK)?.envs(identity.variables()).stdin(slate.as_stdin()?).spawn()?;
-        Ok(Self { number: identity.rank, process, slate })
+    fn start(identity: &Identity, args: &RankArgs<&FlagValues>) -> Result<Self> {
+        let control_file = ControlFile::new(args)?;
+        let process = subprocess::shardtune(subprocess::RANK)?
+            .envs(identity.variables())
+            .stdin(control_file.as_stdin()?)
+            .spawn()?;
+        Ok(Self { number: identity.rank, process, control_file })
     }
 
-    fn has_begun(&self) -> bool {
-        !self.slate.whereabouts().is_empty()
+    fn has_trained(&self) -> bool {
+        !self.control_file.phase().is_empty()
     }
 
     fn failure(&self, status: ExitStatus, oom_kills_before: Option<u64>) -> Failure {
-        let words = self.slate.last_words();
-        let place = if self.has_begun() { self.slate.whereabouts() } else { "before training".into() };
+        let error = self.control_file.error();
+        let phase = if self.has_trained() { self.control_file.phase() } else { "before training".into() };
         let what = match (status.code().map(|code| code as u8), status.signal()) {
-            (Some(status @ (FAILED | RANK_DIED | PEER_LOST | SIGNALLED..)), _) if !words.is_empty() => {
-                return Failure { status, message: words };
+            (Some(status @ (FAILED | RANK_DIED | PEER_LOST | SIGNALLED..)), _) if !error.is_empty() => {
+                return Failure { status, message: error };
             }
             (_, Some(SIGKILL)) if oom_kills() > oom_kills_before => format!(
-                "was killed {place} because memory ran out. Try a lower --micro_batch_tokens, or \
+                "was killed {phase} because memory ran out. Try a lower --micro_batch_tokens, or \
                  --activation_checkpointing"
             ),
-            (_, Some(signal)) => format!("was killed by {} {place}", name(signal)),
-            _ if words.is_empty() => format!("crashed {place} ({status})"),
-            _ => format!("crashed {place}, which is a bug in shardtune: {words}"),
+            (_, Some(signal)) => format!("was killed by {} {phase}", name(signal)),
+            _ if error.is_empty() => format!("crashed {phase} ({status})"),
+            _ => format!("crashed {phase}, which is a bug in shardtune: {error}"),
         };
         Failure {
             status: RANK_DIED,

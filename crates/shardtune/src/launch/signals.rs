@@ -11,13 +11,13 @@ use signal_hook::consts::SIGCHLD;
 use signal_hook::iterator::Signals;
 use signal_hook::low_level::emulate_default_handler;
 
-pub(crate) struct Listener {
+pub(super) struct SignalListener {
     caught: Receiver<i32>,
     catches: Arc<AtomicBool>,
 }
 
-impl Listener {
-    pub(crate) fn new() -> Result<Self> {
+impl SignalListener {
+    pub(super) fn new() -> Result<Self> {
         let mut signals = Signals::new(train::stop_signals().into_iter().chain([SIGCHLD]))?;
         let (sender, caught) = mpsc::channel();
         let listener = Self { caught, catches: Arc::default() };
@@ -33,13 +33,13 @@ impl Listener {
     }
 
     /// While they are not caught, signals have their usual effect.
-    pub(crate) fn catch(&self, catches: bool) {
+    pub(super) fn catch(&self, catches: bool) {
         self.catches.store(catches, Relaxed);
     }
 
-    /// All that have come, once there is one; `None` if there is none within `patience`.
-    pub(crate) fn wait(&self, patience: Duration) -> Option<Vec<i32>> {
-        let first = self.caught.recv_timeout(patience).ok()?;
+    /// Waits for a signal, and returns all that have come. Returns `None` if none comes within `timeout`.
+    pub(super) fn wait(&self, timeout: Duration) -> Option<Vec<i32>> {
+        let first = self.caught.recv_timeout(timeout).ok()?;
         Some([first].into_iter().chain(self.caught.try_iter()).collect())
     }
 }

@@ -5,14 +5,14 @@ use config::validate::upload::UploadOptions;
 use hub::UploadRepo;
 
 /// Creates the repository, so that a bad name or token shows before any training.
-pub(crate) fn check_access(upload: &UploadOptions) -> Result<()> {
+pub(super) fn check_access(upload: &UploadOptions) -> Result<()> {
     prepare_repo(upload)
         .map(drop)
         .context("--push_to_hub cannot work, so nothing was trained; fix this, or leave the flag out")
 }
 
 /// Uploads the exported model, and returns a line that says where to. The journal and the checkpoints stay here.
-pub(crate) fn upload_export(upload: &UploadOptions) -> Result<String> {
+pub(super) fn upload_export(upload: &UploadOptions) -> Result<String> {
     let send = || {
         let files = train::exported_files(&upload.output_dir)?;
         // The repository may have changed during the run, so it is prepared again.

@@ -10,16 +10,16 @@ use comm::{Collectives, Identity, Meeting, SharedMemory};
 use cuda::{Card, Gpu, Group, GroupSettings};
 use kernels::{Backend, Cpu, Dtype, Gradient, Isa, Tensor};
 
-use super::Verdicts;
+use super::checklist::Checklist;
 
 const TIMEOUT: Duration = Duration::from_secs(120);
-/// Elements of a whole buffer: 64 MiB, about a block of a small model.
-const WHOLE: usize = 1 << 24;
+/// The number of elements in an unsharded buffer: 64 MiB, which is about one block of a small model.
+const UNSHARDED_LEN: usize = 1 << 24;
 /// Each collective is repeated for about this long.
 const MEASURED_SECONDS: f64 = 0.2;
 
-/// All ranks call it, and the first prints.
-pub(super) fn check(identity: &Identity, card: Option<&Card>, verdicts: &mut Verdicts) -> Result<()> {
+/// All ranks call this, and rank 0 prints.
+pub(super) fn check(identity: &Identity, card: Option<&Card>, checklist: &mut Checklist) -> Result<()> {
     let (meeting, place) = (Rc::new(Meeting::open(identity, TIMEOUT)?), (identity.rank, identity.world_size));
     let Some(card) = card else {
         let file = if identity.rank == 0 {
@@ -29,7 +29,7 @@ pub(super) fn check(identity: &Identity, card: Option<&Card>, verdicts: &mut Ver
             File::from(meeting.receive()?.1.pop().context("no shared memory was handed over")?)
         };
         let cpu = Rc::new(Cpu::new(Isa::choose()?, 1)?);
-        return measure(&*cpu, &SharedMemory::join(cpu.clone(), file, place, meeting, TIMEOUT)?, verdicts);
+        return measure(&*cpu, &SharedMemory::join(cpu.clone(), file, place, meeting, TIMEOUT)?, checklist);
     };
     let gpu =
         Rc::new(Gpu::open(card, cuda::Settings { cache: train::kernel_cache(), ..Default::default() })?);
@@ -38,24 +38,24 @@ pub(super) fn check(identity: &Identity, card: Option<&Card>, verdicts: &mut Ver
     } else {
         meeting.receive()?.0
     };
-    let last_words = |message: &str| crate::exit::tell("error", message);
+    let last_words = |message: &str| crate::console::error(message);
     let settings =
         GroupSettings { reduced_as: Dtype::F32, job_rank: identity.rank, timeout: TIMEOUT, last_words };
     let group = Group::join(gpu.clone(), &id, place, settings)?;
-    measure(&*gpu, &group, verdicts)?;
+    measure(&*gpu, &group, checklist)?;
     group.leave()
 }
 
-fn measure(device: &dyn Backend, group: &dyn Collectives, verdicts: &mut Verdicts) -> Result<()> {
+fn measure(device: &dyn Backend, group: &dyn Collectives, checklist: &mut Checklist) -> Result<()> {
     let (rank, size) = (group.rank(), group.size());
-    let part = WHOLE / size;
-    // Small whole numbers, whose sums are exact in any order.
+    let part = UNSHARDED_LEN / size;
+    // The values are small integers, so their sums are exact in any order.
     let value = |rank: usize, i: usize| (i % 251 + rank) as f32;
     let total = |i: usize| (size * (i % 251) + size * (size - 1) / 2) as f32;
     let fill = |tensor: &Tensor| {
         device.write(&(0..tensor.len()).map(|i| value(rank, i)).collect::<Vec<_>>(), tensor)
     };
-    // `passes` is how often each element crosses a link, but for the rank's own part.
+    // `passes` is how often each element crosses a link, except for the rank's own shard.
     let mut run = |name: &str,
                    passes: usize,
                    collective: &dyn Fn() -> Result<Tensor>,
@@ -69,13 +69,13 @@ fn measure(device: &dyn Backend, group: &dyn Collectives, verdicts: &mut Verdict
         let (repeats, began) = ((MEASURED_SECONDS * size as f64 / seconds) as usize + 2, Instant::now());
         (0..repeats).try_for_each(|_| collective().map(drop))?;
         group.barrier()?;
-        let rate = (repeats * passes * 4 * part * (size - 1)) as f64 / began.elapsed().as_secs_f64();
+        let bandwidth = (repeats * passes * 4 * part * (size - 1)) as f64 / began.elapsed().as_secs_f64();
         let outcome = || {
             ensure!(wrong == 0.0, "{wrong} elements are wrong");
-            Ok(format!("{:.2} GB/s for each rank", rate / 1e9))
+            Ok(format!("{:.2} GB/s for each rank", bandwidth / 1e9))
         };
         if rank == 0 {
-            verdicts.tell(&format!("{name} on {size} ranks"), outcome());
+            checklist.record(&format!("{name} on {size} ranks"), outcome());
         }
         anyhow::Ok(())
     };

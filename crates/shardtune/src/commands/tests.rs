@@ -1,31 +1,36 @@
 //! Command lines and files as people write them, and the options that they must give.
 
+use std::collections::BTreeSet;
 use std::io::Write;
 
+use clap::Arg;
 use config::Options;
+use config::flags::Position;
 use config::options::{Cadence, Device, ExportDtype, Length, Precision, Steps, Strategy};
+use config::validate::JobConfig;
+use config::validate::placement::Placement;
 use data::Sampling;
 use serde_json::json;
 use tempfile::NamedTempFile;
 
-use super::*;
-use config::validate::placement::Placement;
+use super::train_args::TrainArgs;
+use super::{launch, program};
+use crate::exit::Failure;
 
-const NEEDED: &str = "--model_name_or_path m --dataset_name d";
+const REQUIRED_FLAGS: &str = "--model_name_or_path m --dataset_name d";
 
 /// `+` stands for a space inside a word.
-fn parse(line: &str) -> Result<Request, Failure> {
+fn parse(line: &str) -> Result<TrainArgs, Failure> {
     let words = line.split_whitespace().map(|word| word.replace('+', " "));
-    let matches =
-        commands::program().try_get_matches_from(["shardtune".into()].into_iter().chain(words)).unwrap();
+    let matches = program().try_get_matches_from(["shardtune".into()].into_iter().chain(words)).unwrap();
     match matches.subcommand().unwrap() {
-        ("launch", matches) => Request::from_launch(matches),
-        (_, matches) => Request::from_sft(matches),
+        ("launch", matches) => launch::train_args(matches),
+        (_, matches) => TrainArgs::from_matches(matches),
     }
 }
 
-fn sft(flags: &str) -> Request {
-    parse(&format!("sft {NEEDED} {flags}")).unwrap()
+fn sft(flags: &str) -> TrainArgs {
+    parse(&format!("sft {REQUIRED_FLAGS} {flags}")).unwrap()
 }
 
 fn options(flags: &str) -> Options {
@@ -33,7 +38,7 @@ fn options(flags: &str) -> Options {
 }
 
 fn error(flags: &str) -> String {
-    parse(&format!("sft {NEEDED} {flags}")).err().expect(flags).message
+    parse(&format!("sft {REQUIRED_FLAGS} {flags}")).err().expect(flags).message
 }
 
 /// Runs `check` with the path of a file that holds `content`.
@@ -86,22 +91,22 @@ fn the_defaults_are_trls() {
 
 #[test]
 fn the_command_of_may_2024_is_understood() {
-    let request = with_file("", |none| {
+    let args = with_file("", |none| {
         parse(&format!(
             "launch --config_file {none} --use_fsdp --fsdp_auto_wrap_policy TRANSFORMER_BASED_WRAP \
              --num_processes 8 --num_machines 1 trl/examples/scripts/sft.py --model_name_or_path facebook/opt-350m \
              --dataset_text_field text --output_dir out"
         ))
     });
-    let Request { job: JobConfig { options, placement: Placement { ranks, .. }, .. }, notes, .. } =
-        request.unwrap();
+    let TrainArgs { job: JobConfig { options, placement: Placement { ranks, .. }, .. }, notes, .. } =
+        args.unwrap();
     assert_eq!((ranks, options.strategy), (Some(8), Strategy::FullShard));
     assert_eq!(options.data.dataset_name.unwrap(), "timdettmers/openassistant-guanaco");
     assert!(notes[0].contains("openassistant-guanaco") && notes[1].ends_with("--fsdp_auto_wrap_policy"));
 }
 
 #[test]
-fn spellings_of_one_request_give_the_same_options() {
+fn spellings_of_one_job_give_the_same_options() {
     for spellings in [
         &["--max_length 7", "--max-length=7", "--max_seq_length 7", "--max-seq-length 9 --max_length 7"][..],
         &["--packing", "--packing True", "--packing=1", "--packing YES", "--packing f --packing"],
@@ -153,7 +158,7 @@ fn precision_follows_trl_and_says_so() {
         ("--mixed_precision bf16 --bf16 false", Precision::Bf16, "wins over"),
         ("--mixed_precision no --bf16 false", Precision::Fp32, ""),
     ] {
-        let Request { job, notes, .. } = sft(flags);
+        let TrainArgs { job, notes, .. } = sft(flags);
         assert_eq!((job.options.precision, notes.is_empty()), (precision, note.is_empty()));
         assert_eq!(job.options.effective_flags["bf16"], precision == Precision::Bf16);
         assert!(notes.concat().contains(note));
@@ -197,9 +202,10 @@ fn every_way_to_name_a_strategy_works() {
 #[test]
 fn accelerates_files_are_read_and_the_command_line_wins() {
     let job = |content: &str, flags: &str| {
-        let line = |path: &str| format!("launch --config_file {path} {flags} -m trl.scripts.sft {NEEDED}");
+        let line =
+            |path: &str| format!("launch --config_file {path} {flags} -m trl.scripts.sft {REQUIRED_FLAGS}");
         with_file(content, |path| parse(&line(path)))
-            .map(|request| (request.job.placement.ranks, request.job.options.strategy))
+            .map(|args| (args.job.placement.ranks, args.job.options.strategy))
     };
     assert_eq!(job(ACCELERATE_FILE, "").unwrap(), (Some(6), Strategy::ShardGradOp));
     assert_eq!(job(ACCELERATE_FILE, "--num_processes 2 --multi_gpu").unwrap(), (Some(2), Strategy::NoShard));
@@ -219,7 +225,7 @@ fn accelerates_files_are_read_and_the_command_line_wins() {
 fn deepspeeds_settings_become_fsdps() {
     let job = |keys: &str, flags: &str| {
         let file = format!("distributed_type: DEEPSPEED\nsame_network: true\ndeepspeed_config: {{{keys}}}");
-        let Request { job, notes, .. } =
+        let TrainArgs { job, notes, .. } =
             with_file(file, |path| sft(&format!("--config_file {path} {flags}")));
         let Options { strategy, offload, optimizer, batch, .. } = job.options;
         (strategy, offload, optimizer.max_grad_norm, batch.accumulation, notes.len())
@@ -267,7 +273,7 @@ fn a_mixture_comes_from_a_config_file() {
 }
 
 #[test]
-fn faults_in_a_file_are_named() {
+fn errors_in_a_file_are_named() {
     for (content, message) in [
         ("lerning_rate: 1", "did you mean learning_rate?"),
         ("fsdp_config:\n  shardng_strategy: 1", "did you mean fsdp_sharding_strategy?"),
@@ -336,7 +342,7 @@ fn refusals_give_the_flag_the_value_and_the_remedy() {
 }
 
 #[test]
-fn a_flag_that_another_leaves_idle_gets_a_note() {
+fn a_flag_that_another_makes_ineffective_gets_a_note() {
     for flags in [
         "--warmup_steps 5 --lr_scheduler_type constant",
         "--warmup_ratio 0.1 --warmup_steps 5",
@@ -359,7 +365,6 @@ fn a_flag_that_another_leaves_idle_gets_a_note() {
 
 #[test]
 fn naming_evaluation_data_turns_evaluation_on() {
-    use config::options::{Cadence, Steps};
     let cadence =
         |flags: &str| options(&format!("--eval_dataset_name held.jsonl {flags}")).evaluation.cadence;
     assert_eq!(cadence(""), Cadence::EveryEpoch);
@@ -374,12 +379,42 @@ fn a_hub_strategy_that_asks_for_checkpoints_gets_a_note() {
 }
 
 #[test]
-fn secrets_go_nowhere() {
+fn secrets_reach_no_option_note_or_error() {
     assert!(!error("--use_auth_token s3cret").contains("s3cret"));
-    let Request { values, job, notes, .. } = sft("--push_to_hub --hub_token hf_secret");
+    let TrainArgs { values, job, notes, .. } = sft("--push_to_hub --hub_token hf_secret");
     assert!(!format!("{values:?} {job:?} {notes:?}").contains("hf_secret"));
     assert!(
         !error(r#"--aws_secret_access_key s3cret --model_init_kwargs {"token":"s3cret"}"#).contains("s3cret")
     );
     assert!(!with_file("hub_token: [s3cret", |path| error(&format!("--config {path}"))).contains("s3cret"));
+}
+
+/// Lists each spelling in the table that is not refused, and then each command with the flags that are its own.
+fn offered() -> BTreeSet<String> {
+    let table = config::flags::json();
+    let working = table.as_array().unwrap().iter().filter(|flag| flag["fate"] != "refused");
+    let spellings = working.flat_map(|flag| flag["spellings"].as_array().unwrap());
+    let mut lines: BTreeSet<_> = spellings.map(|word| word.as_str().unwrap().to_owned()).collect();
+    let of_table: Vec<Arg> = config::flags::arguments(Position::Anywhere).into_iter().collect();
+    for command in program().get_subcommands().filter(|command| !command.is_hide_set()) {
+        let name = command.get_name();
+        let takes_table = ["sft", "launch", "plan"].contains(&name);
+        let is_own = |arg: &&Arg| {
+            !(arg.is_hide_set() || takes_table && of_table.iter().any(|a| a.get_id() == arg.get_id()))
+        };
+        let own = command.get_arguments().filter(is_own).filter_map(Arg::get_long);
+        lines.extend(own.map(|long| format!("{name} --{long}")).chain([name.to_owned()]));
+    }
+    lines
+}
+
+#[test]
+fn what_a_release_offered_is_still_offered() {
+    let pinned = include_str!("../../tests/fixtures/offered.txt").lines().map(str::to_owned).collect();
+    let offered = offered();
+    let lines =
+        |from: &BTreeSet<String>, without| from.difference(without).cloned().collect::<Vec<_>>().join("\n");
+    let (gone, new) = (lines(&pinned, &offered), lines(&offered, &pinned));
+    assert!(gone.is_empty(), "users' commands would break without:\n{gone}");
+    assert!(new.is_empty(), "add these to tests/fixtures/offered.txt:\n{new}\n");
 }

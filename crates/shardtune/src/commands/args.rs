@@ -1,0 +1,49 @@
+//! The pieces from which commands declare and read their own arguments.
+
+use std::path::PathBuf;
+
+use clap::{Arg, ArgAction, ArgMatches, Command, value_parser};
+use config::flags::{self, Position};
+
+const MORE_FLAGS: &str = "Dashes and underscores are the same in a flag's name. `shardtune flags` also lists the \
+                          flags of accelerate and TRL that have no effect here or are refused.";
+
+/// Makes a command that takes every flag of the table.
+pub(super) fn command_with_flags(name: &'static str, position: Position) -> Command {
+    Command::new(name).args(flags::arguments(position)).args_override_self(true).after_help(MORE_FLAGS)
+}
+
+/// Makes a flag that takes a value. Its name may be written with dashes too.
+pub(super) fn option(name: &'static str, placeholder: &'static str, help: &'static str) -> Arg {
+    let dashed = name.contains('_').then(|| name.replace('_', "-"));
+    Arg::new(name).long(name).aliases(dashed).value_name(placeholder).help(help)
+}
+
+pub(super) fn switch(name: &'static str, help: &'static str) -> Arg {
+    Arg::new(name).long(name).action(ArgAction::SetTrue).help(help)
+}
+
+pub(super) fn device(help: &'static str) -> Arg {
+    option("device", "DEVICE", help).value_parser(["auto", "cpu", "cuda"]).default_value("auto")
+}
+
+pub(super) fn json() -> Arg {
+    switch("json", "Print JSON, for scripts")
+}
+
+pub(super) fn allow_different_base() -> Arg {
+    switch("allow_different_base", "Take a base model other than the one that the adapter was trained on")
+}
+
+pub(super) fn output_dir() -> Arg {
+    Arg::new("OUTPUT_DIR").required(true).value_parser(value_parser!(PathBuf)).help("A job's output folder")
+}
+
+/// Returns the value of an argument that is required or has a default.
+pub(super) fn value<T: Clone + Send + Sync + 'static>(matches: &ArgMatches, name: &str) -> T {
+    matches.get_one(name).cloned().expect("clap gives this argument a value")
+}
+
+pub(super) fn values<T: Clone + Send + Sync + 'static>(matches: &ArgMatches, name: &str) -> Vec<T> {
+    matches.get_many(name).into_iter().flatten().cloned().collect()
+}

@@ -1,0 +1,52 @@
+//! `shardtune plan`: shows the steps, the memory and some rows of a job, without loading weights.
+
+use std::io::{self, IsTerminal};
+
+use anyhow::Result;
+use clap::{ArgMatches, Command, value_parser};
+use config::flags::{Kind, Position};
+use config::validate::JobConfig;
+
+use super::args::{self, command_with_flags, option};
+use super::train_args::TrainArgs;
+use crate::console::print;
+use crate::exit::Failure;
+
+pub(super) const NAME: &str = "plan";
+const DEFAULT_ROWS: usize = 3;
+
+pub(super) fn command() -> Command {
+    let parse_size =
+        |text: &str| anyhow::Ok(serde_json::from_value::<usize>(Kind::Size.parse(&text.into())?)?);
+    command_with_flags(NAME, Position::Anywhere)
+        .about("Show what `sft` would do with these flags, without loading weights")
+        .args([
+            args::json(),
+            option("show_rows", "N", "Rows to show whole, as the model sees them [default: 3, shortened]")
+                .value_parser(value_parser!(usize)),
+            option(
+                "rank_memory",
+                "SIZE",
+                "Plan for other hardware: GPUs with this much each, such as 80GB, or CPU ranks with --device cpu",
+            )
+            .value_parser(parse_size),
+        ])
+}
+
+pub(super) fn run(matches: &ArgMatches) -> Result<(), Failure> {
+    let args = TrainArgs::from_matches(matches)?;
+    args.print_notes();
+    Ok(print(render(&args.job, matches)?)?)
+}
+
+fn render(job: &JobConfig, matches: &ArgMatches) -> Result<String> {
+    let show_rows = matches.get_one::<usize>("show_rows").copied();
+    let ranks = (job.placement.local_ranks(), job.placement.machines);
+    let rank_memory = matches.get_one("rank_memory").copied();
+    let preview = train::preview(&job.options, ranks, rank_memory, show_rows.unwrap_or(DEFAULT_ROWS))?;
+    if matches.get_flag("json") {
+        return Ok(serde_json::to_string(&preview)? + "\n");
+    }
+    let colour = io::stdout().is_terminal() && std::env::var_os("NO_COLOR").is_none();
+    Ok(preview.render(data::PreviewStyle { colour, whole_rows: show_rows.is_some() }))
+}

@@ -1,0 +1,70 @@
+//! The command line of `sft`, `launch` or `plan`, validated from end to end before anything is started.
+
+use std::path::PathBuf;
+
+use anyhow::Result;
+use clap::ArgMatches;
+use config::compat::script;
+use config::flags::{self, Flag};
+use config::layering::RawFlags;
+use config::validate::upload::UploadOptions;
+use config::validate::{JobConfig, notes};
+use config::values::FlagValues;
+use serde_json::Value;
+
+use crate::exit::Failure;
+use crate::{console, launch};
+
+pub(super) struct TrainArgs {
+    pub(super) values: FlagValues,
+    pub(super) job: JobConfig,
+    pub(super) upload: Option<UploadOptions>,
+    pub(super) notes: Vec<String>,
+}
+
+impl TrainArgs {
+    pub(super) fn from_matches(matches: &ArgMatches) -> Result<Self, Failure> {
+        Self::new(flags::from_matches(matches), None, None).map_err(Failure::usage)
+    }
+
+    /// `default_file` is read if there is no `--config_file`. This also sets the variables of the `--config` file.
+    pub(super) fn new(
+        command_line: Vec<(&'static Flag, Value)>,
+        script: Option<&str>,
+        default_file: Option<PathBuf>,
+    ) -> Result<Self> {
+        let raw = RawFlags::new(command_line)?.with_files(default_file)?;
+        let mut values = raw.validate()?;
+        set_environment(&raw.environment);
+        let mut notes = Vec::new();
+        if let Some(file) = &raw.default_file {
+            notes.push(format!("using {}", file.display()));
+        }
+        if let Some(script) = script {
+            notes.extend(script::apply(script, &mut values));
+        }
+        let job = JobConfig::new(&values)?;
+        notes.extend(notes::collect(&values, &job.options));
+        let upload = UploadOptions::new(&values, &raw, &job.options.output_dir)?;
+        Ok(Self { values, job, upload, notes })
+    }
+
+    pub(super) fn print_notes(&self) {
+        self.notes.iter().for_each(|note| console::note(note));
+    }
+
+    /// Runs the job under shardtune's own launcher.
+    pub(super) fn launch(&self) -> Result<(), Failure> {
+        self.print_notes();
+        launch::run(&self.values, &self.job, self.upload.as_ref())
+    }
+}
+
+/// Sets the variables for this process, which may be a rank itself, and for all that it spawns.
+#[allow(unsafe_code)]
+fn set_environment(variables: &[(String, String)]) {
+    for (name, value) in variables {
+        // SAFETY: the command line is read before any thread is started.
+        unsafe { std::env::set_var(name, value) };
+    }
+}
