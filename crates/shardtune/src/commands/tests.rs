@@ -222,6 +222,12 @@ fn accelerates_files_are_read_and_the_command_line_wins() {
 }
 
 #[test]
+fn module_false_means_that_the_script_is_a_file() {
+    let launch = |script| parse(&format!("launch --cpu --module=false {script} {REQUIRED_FLAGS}"));
+    assert!(launch("sft.py").is_ok() && launch("trl.scripts.sft").is_err());
+}
+
+#[test]
 fn deepspeeds_settings_become_fsdps() {
     let job = |keys: &str, flags: &str| {
         let file = format!("distributed_type: DEEPSPEED\nsame_network: true\ndeepspeed_config: {{{keys}}}");
