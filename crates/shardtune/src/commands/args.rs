@@ -13,14 +13,18 @@ pub(super) fn command_with_flags(name: &'static str, position: Position) -> Comm
     Command::new(name).args(flags::arguments(position)).args_override_self(true).after_help(MORE_FLAGS)
 }
 
-/// Makes a flag that takes a value. Its name may be written with dashes too.
-pub(super) fn option(name: &'static str, placeholder: &'static str, help: &'static str) -> Arg {
+/// Makes a flag whose name may be written with dashes too.
+fn flag(name: &'static str, help: &'static str) -> Arg {
     let dashed = name.contains('_').then(|| name.replace('_', "-"));
-    Arg::new(name).long(name).aliases(dashed).value_name(placeholder).help(help)
+    Arg::new(name).long(name).aliases(dashed).help(help)
+}
+
+pub(super) fn option(name: &'static str, placeholder: &'static str, help: &'static str) -> Arg {
+    flag(name, help).value_name(placeholder)
 }
 
 pub(super) fn switch(name: &'static str, help: &'static str) -> Arg {
-    Arg::new(name).long(name).action(ArgAction::SetTrue).help(help)
+    flag(name, help).action(ArgAction::SetTrue)
 }
 
 pub(super) fn device(help: &'static str) -> Arg {

@@ -385,6 +385,13 @@ fn a_hub_strategy_that_asks_for_checkpoints_gets_a_note() {
 }
 
 #[test]
+fn a_switch_of_a_command_may_be_written_with_dashes() {
+    let words = "shardtune merge adapter --output-dir out --allow-different-base".split(' ');
+    let matches = program().try_get_matches_from(words).unwrap();
+    assert!(matches.subcommand().unwrap().1.get_flag("allow_different_base"));
+}
+
+#[test]
 fn secrets_reach_no_option_note_or_error() {
     assert!(!error("--use_auth_token s3cret").contains("s3cret"));
     let TrainArgs { values, job, notes, .. } = sft("--push_to_hub --hub_token hf_secret");

@@ -5,7 +5,7 @@ use std::ffi::OsString;
 use anyhow::anyhow;
 use clap::error::{ContextKind, ErrorKind};
 use clap::{ArgMatches, Command};
-use config::flags;
+use config::flags::{self, Flag, Kind, key};
 
 use crate::exit::Failure;
 
@@ -32,7 +32,7 @@ pub(super) fn parse(
             }
             Err(error) => error,
         };
-        match unknown_flag(&error) {
+        match unknown_flag(&error).filter(|_| takes_table(&command, &words)) {
             Some(flag) => {
                 messages.push(message(&flag));
                 if !remove_flag(&mut words, &flag) {
@@ -46,7 +46,13 @@ pub(super) fn parse(
     Err(Failure::usage(anyhow!(messages.join("\n  "))))
 }
 
-/// A flag of the table that this command does not take is left to clap.
+/// Whether the command that `words` name takes the table's flags. For any other, clap's suggestions are the right ones.
+fn takes_table(program: &Command, words: &[OsString]) -> bool {
+    let command = words.get(1).and_then(|name| program.find_subcommand(name)).unwrap_or(program);
+    command.get_arguments().any(|argument| argument.get_id() == key::config_file.name)
+}
+
+/// Returns the word that `error` is about, if it looks like a flag and is not in the table.
 fn unknown_flag(error: &clap::Error) -> Option<String> {
     let word = error.get(ContextKind::InvalidArg)?.to_string();
     let is_unknown = flags::find(word.strip_prefix("--")?).is_none();
@@ -56,11 +62,25 @@ fn unknown_flag(error: &clap::Error) -> Option<String> {
 /// clap would not suggest a hidden flag, and most of the table is hidden.
 fn message(flag: &str) -> String {
     let negated = flag.replace('-', "_").strip_prefix("__no_").and_then(flags::find);
-    match (negated.filter(|negated| negated.kind == flags::Kind::Bool), flags::nearest(&flag[2..])) {
-        (Some(negated), _) => format!("unknown flag {flag}; did you mean --{} false?", negated.name),
-        (None, Some(near)) => format!("unknown flag {flag}; did you mean --{near}?"),
-        (None, None) => format!("unknown flag {flag}; leave it out, or see `shardtune flags`"),
-    }
+    let hint = negated
+        .and_then(negation_hint)
+        .or_else(|| flags::nearest(&flag[2..]).map(|near| format!("did you mean --{near}?")))
+        .unwrap_or_else(|| "leave it out, or see `shardtune flags`".into());
+    format!("unknown flag {flag}; {hint}")
+}
+
+/// Says how to turn a boolean flag off, or why it cannot be.
+fn negation_hint(flag: &Flag) -> Option<String> {
+    let turned_off = match flag.kind {
+        Kind::Bool => format!("--{} false", flag.name),
+        // Before SCRIPT, a switch takes a value only after `=`.
+        Kind::Switch => format!("--{}=false", flag.name),
+        _ => return None,
+    };
+    Some(match flag.validate(&false.into()) {
+        Ok(_) => format!("did you mean {turned_off}?"),
+        Err(refusal) => format!("{turned_off} {refusal}"),
+    })
 }
 
 /// Removes `flag` and the words that seem to be its values. Returns whether it was there.

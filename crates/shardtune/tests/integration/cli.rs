@@ -47,6 +47,9 @@ fn an_unknown_flag_suggests_the_nearest_spelling() {
         ("launch --num_process 2 sft.py", "did you mean --num_processes?"),
         ("launch sft.py --model gpt2", "did you mean --model_name_or_path?"),
         ("sft --no-packing", "did you mean --packing false?"),
+        ("sft --no_do_train", "--no_do_train; --do_train false is refused. There is no evaluation"),
+        ("launch --no_use_fsdp sft.py", "did you mean --use_fsdp=false?"),
+        ("generate m --promt x", "a similar argument exists: '--prompt'"),
         ("sft --zzzqqq", "--zzzqqq"),
         ("launch --zzz sft.py --qqq", "`shardtune flags`\n  unknown flag --qqq"),
         (
