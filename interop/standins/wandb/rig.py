@@ -12,18 +12,18 @@ from typing import Any
 
 import psutil
 
-from standins.wandb.server import Handler, Json, Server, Service
-from support.harness import BINARY, INTEROP, RunFailed, run, sft_command
+from standins.wandb.server import Server
+from standins.wandb.validation import Json
+from support.harness import BINARY, FIXTURES, RunFailed, run, sft_command
 
 KEY = "7" * 40
-FIXTURES = INTEROP.parent / "crates/shardtune/tests/fixtures"
 
 
 class StandIn:
+    """A running server, and in `env` the environment of a job that reports to it."""
+
     def __init__(self, home: Path) -> None:
-        self.server = server = Server(("127.0.0.1", 0), Handler)
-        server.key, server.record, server.lock = KEY, None, threading.Lock()
-        server.service = Service(f"http://127.0.0.1:{server.server_port}")
+        self.server = server = Server(KEY)
         threading.Thread(target=server.serve_forever, daemon=True).start()
         home.mkdir(parents=True, exist_ok=True)
         # None of the user's own settings or keys may reach a check.
@@ -39,7 +39,7 @@ class StandIn:
 
     def fault(self, mode: str, **options: object) -> None:
         with self.server.lock:
-            self.server.service.set_fault({"mode": mode, **options})
+            self.server.service.faults.set({"mode": mode, **options})
 
     def state(self) -> Json:
         with self.server.lock:
@@ -47,10 +47,10 @@ class StandIn:
 
     def rows(self) -> int:
         with self.server.lock:
-            return sum(len(found["lines"]["history"]) for found in self.server.service.runs.values())
+            return sum(len(found["lines"]["history"]) for found in self.server.service.runs.runs.values())
 
     def only_run(self) -> Json:
-        """The one run, which must have arrived without an error or a changed row."""
+        """Returns the one run, which must have arrived without an error or a changed row."""
         state = self.state()
         runs: list[Json] = list(state["runs"].values())
         if len(runs) != 1 or state["errors"] or runs[0]["history_lines_changed"]:
@@ -67,7 +67,7 @@ def tiny_flags(**flags: object) -> dict[str, object]:
     return model | {"max_length": 32, "per_device_train_batch_size": 2, "bf16": False, "logging_steps": 1} | flags
 
 
-class Job:
+class BackgroundJob:
     """A training command that runs in the background."""
 
     def __init__(self, output: Path, env: dict[str, str], flags: dict[str, object]) -> None:
@@ -81,18 +81,18 @@ class Job:
         lines = journal.read_text().split("\n")[:-1] if journal.exists() else []
         return [json.loads(line) for line in lines if line.startswith(f'{{"event":"{kind}"')]
 
-    def until(self, what: str, look: Callable[[], Any]) -> None:
+    def until(self, what: str, condition: Callable[[], Any]) -> None:
         deadline = time.monotonic() + 120
         while self.process.poll() is None and time.monotonic() < deadline:
-            if look():
+            if condition():
                 return
             time.sleep(0.02)
-        if not look():
+        if not condition():
             self.process.kill()
             raise RunFailed(f"never saw {what}:\n{self.log.read_text()[-2000:]}")
 
     def reporters(self) -> list[psutil.Process]:
-        """The reporter process, or nothing while there is none."""
+        """Returns the reporter process, or nothing while there is none."""
         with contextlib.suppress(psutil.Error):
             children = psutil.Process(self.process.pid).children()
             return [child for child in children if child.cmdline()[1:2] == ["reporter"]]
