@@ -1,4 +1,4 @@
-"""Measure what `shardtune sync` and `shardtune report` cost on long journals.
+"""Measures what `shardtune sync` and `shardtune report` cost on long journals.
 
 Each journal is that of a real run of one step, with the step repeated.
 """
@@ -39,9 +39,10 @@ def write_journal(folder: Path, events: list[Event], steps: int) -> Path:
 
 
 def cost(words: list[str], env: dict[str, str]) -> str:
-    job, seconds, peak = psutil.Popen([BINARY, *words], env=env), 0.0, 0
+    job = psutil.Popen([BINARY, *words], env=env)
+    seconds, peak = 0.0, 0
     while job.poll() is None:
-        with contextlib.suppress(psutil.Error):  # it ended while it was being read
+        with contextlib.suppress(psutil.Error):  # It may end while it is being read.
             seconds, peak = sum(job.cpu_times()[:2]), max(peak, job.memory_info().rss)
         time.sleep(0.005)
     if job.returncode != 0:

@@ -1,4 +1,4 @@
-"""Measure shardtune's memory against its own plan, as peak_memory.py counts it. Exits 1 if a claim fails.
+"""Measures shardtune's memory against its own plan, as peak_memory.py counts it. It exits 1 if a claim fails.
 
 plan    the plan is within 10% of the peak, with and without LoRA and recomputation
 growth  the peak does not grow with steps or accumulation, nor faster than the length of a row
@@ -26,13 +26,14 @@ QWEN_7B = dict(
 )  # fmt: skip
 
 
-class Measured(NamedTuple):
-    """In MiB, over all ranks."""
+class MemoryUse(NamedTuple):
+    """One run's planned and peak memory, in MiB over all ranks, with its losses."""
 
     planned: float
     peak: float
     losses: list[float]
-    cut: str
+    # The micro-batch size and the recomputation that the plan chose.
+    choices: str
 
     def holds(self) -> bool:
         return abs(self.planned / self.peak - 1) <= 0.1 and all(map(math.isfinite, self.losses))
@@ -41,13 +42,13 @@ class Measured(NamedTuple):
         return f"planned {self.planned:.0f} MiB, peak {self.peak:.0f} MiB ({self.planned / self.peak - 1:+.1%})"
 
 
-def measure(job: dict[str, Any]) -> Measured:
+def measure(job: dict[str, Any]) -> MemoryUse:
     with scratch() as out:
         command = sft_command(output_dir=out, **job)
         plan = json.loads(run([command[0], "plan", "--json", *command[2:]]).splitlines()[-1])["memory"]
         printed = run([sys.executable, str(INTEROP / "bench/peak_memory.py"), *command], timeout=3600)
         history = json.loads((out / "trainer_state.json").read_text())["log_history"]
-    return Measured(
+    return MemoryUse(
         plan["total"] * job["num_processes"] / 2**20,
         json.loads(printed.splitlines()[-1])["peak_mb"],
         [entry["loss"] for entry in history if "loss" in entry],
@@ -56,7 +57,7 @@ def measure(job: dict[str, Any]) -> Measured:
 
 
 def workload(workloads: Path, model: str = "smollm2-135m", ranks: int = 2) -> dict[str, Any]:
-    """One step of four 512-token rows, or of one for each rank if that is more."""
+    """Returns the flags for one step of four 512-token rows, or of one for each rank if that is more."""
     return dict(
         model_name_or_path=workloads / model, dataset_name=workloads / "full.jsonl", max_length=512, max_steps=1,
         num_processes=ranks, per_device_train_batch_size=max(1, 4 // ranks), logging_steps=1, save_strategy="no",
@@ -97,7 +98,9 @@ def cap(args: argparse.Namespace, tally: Tally) -> None:
         capped = measure(job | dict(max_memory=f"{limit}MiB"))
         # Micro-batches of other sizes round differently in bf16.
         same = all(math.isclose(*pair, rel_tol=2e-3) for pair in zip(capped.losses, plain.losses, strict=True))
-        tally.expect(capped.peak <= limit and same, f"in {limit} MiB: {capped}; {capped.cut}; losses {capped.losses}")
+        tally.expect(
+            capped.peak <= limit and same, f"in {limit} MiB: {capped}; {capped.choices}; losses {capped.losses}"
+        )
     with scratch() as out:
         began = time.monotonic()
         done = subprocess.run(sft_command(output_dir=out, max_memory="200MB", **job), capture_output=True, text=True)
@@ -144,7 +147,8 @@ def main() -> None:
     parser.add_argument("parts", nargs="+", choices=parts)
     parser.add_argument("--models", nargs="+", default=["smollm2-135m", "opt-350m"])
     parser.add_argument("--ranks", nargs="+", type=int, default=[1, 2, 8])
-    args, tally = parser.parse_args(), Tally()
+    args = parser.parse_args()
+    tally = Tally()
     for part in args.parts:
         with tally.attempt(part):
             parts[part](args, tally)

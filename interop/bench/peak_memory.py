@@ -1,4 +1,4 @@
-"""Run a command and print the peak memory of its whole process tree. Needs psutil.
+"""Runs a command and prints the peak memory of its whole process tree. It needs psutil.
 
     peak_memory.py COMMAND...
 
@@ -12,9 +12,10 @@ import time
 
 import psutil
 
-job, peak = psutil.Popen(sys.argv[1:]), 0
+job = psutil.Popen(sys.argv[1:])
+peak = 0
 while job.poll() is None:
-    with contextlib.suppress(psutil.Error):  # a process ended while it was being read
+    with contextlib.suppress(psutil.Error):  # A process may end while it is being read.
         peak = max(peak, sum(p.memory_full_info().pss for p in [job, *job.children(recursive=True)]))
     time.sleep(0.1)
 print(f'{{"peak_mb": {peak >> 20}}}')

@@ -1,8 +1,8 @@
-"""Time the PyTorch stack on a workload from make_workload.py; the last line is JSON.
+"""Times the PyTorch stack on a workload from workloads.py. The last line printed is JSON.
 
-  peer_bench.py trl   MODEL DATA [--bf16]             TRL's SFTTrainer, one process
-  peer_bench.py torch MODEL DATA [--bf16 --compile]   a bare loop with fused AdamW, one process
-  torchrun --nproc_per_node 2 --master_addr 127.0.0.1 peer_bench.py torch ...   the same under FSDP2
+  peer.py trl   MODEL DATA [--bf16]             TRL's SFTTrainer, one process
+  peer.py torch MODEL DATA [--bf16 --compile]   a bare loop with fused AdamW, one process
+  torchrun --nproc_per_node 2 --master_addr 127.0.0.1 peer.py torch ...   the same under FSDP2
 
 All keep fp32 master weights, clip to 1.0 and use no activation checkpointing. Throughput counts
 real (unpadded) tokens over all ranks after the warm-up steps. --lora (one process) trains rank-16
@@ -34,7 +34,7 @@ def now() -> float:
 
 
 def run_trl(args: argparse.Namespace, model: Any, tokenizer: Any, texts: list[str]) -> list[tuple[float, int]]:
-    """Return the time and the running token count before the first step and after each step."""
+    """Returns the time and the running token count before the first step and after each step."""
     from datasets import Dataset
     from trl import SFTConfig, SFTTrainer
 
@@ -62,7 +62,7 @@ def run_trl(args: argparse.Namespace, model: Any, tokenizer: Any, texts: list[st
 
 
 def run_torch(args: argparse.Namespace, model: Any, tokenizer: Any, texts: list[str]) -> list[tuple[float, int]]:
-    """Return the time and the running token count before the first step and after each step."""
+    """Returns the time and the running token count before the first step and after each step."""
     device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0))) if CUDA else torch.device("cpu")
     model.to(device).train()
     blocks = [m for m in model.modules() if type(m).__name__ in model._no_split_modules]

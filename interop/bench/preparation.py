@@ -1,4 +1,4 @@
-"""Time the preparation of chats with assistant-only masks: shardtune against TRL, on the same cores.
+"""Times the preparation of chats with assistant-only masks: shardtune against TRL, on the same cores.
 
 shardtune's time is that of the whole `plan` command, from an empty cache and then again. TRL's runs from
 `load_dataset` until `SFTTrainer` is built, with a process per core, and leaves out its imports and its tokenizer.
@@ -20,10 +20,10 @@ import psutil
 import transformers
 import trl
 
-from support.chats import Row, make_chat_model, say, write_rows
+from support.chats import Row, make_chat_model, turn, write_rows
 from support.harness import BINARY, scratch
 
-# More than real English has, and with a heavier tail, since a tokenizer that remembers words gains from few.
+# This is more than real English has, and with a heavier tail, since a tokenizer that remembers words gains from few.
 DISTINCT_WORDS = 300_000
 
 
@@ -35,7 +35,7 @@ class Run(NamedTuple):
 
 
 def make_chats(tokenizer: transformers.PreTrainedTokenizerBase, count: int) -> Iterator[Row]:
-    """One to three exchanges of words that follow Zipf's law: the tokenizer's own, and then pairs of them."""
+    """Yields chats of one to three exchanges. Their words, the tokenizer's and pairs of those, follow Zipf's law."""
     rng = np.random.default_rng(0)
     tokens = sorted(tokenizer.get_vocab().items(), key=lambda item: item[1])
     words = [token[1:] for token, _ in tokens if token[0] == "Ġ" and token[1:].isascii() and token[1:].isalpha()]
@@ -50,8 +50,8 @@ def make_chats(tokenizer: transformers.PreTrainedTokenizerBase, count: int) -> I
         return "".join(chosen + gaps[rng.integers(len(gaps), size=length)]).rstrip()
 
     for _ in range(count):
-        exchanges = [[say("user", text(50)), say("assistant", text(200))] for _ in range(rng.integers(1, 4))]
-        yield {"messages": [turn for exchange in exchanges for turn in exchange]}
+        exchanges = [[turn("user", text(50)), turn("assistant", text(200))] for _ in range(rng.integers(1, 4))]
+        yield {"messages": [message for exchange in exchanges for message in exchange]}
 
 
 def run_shardtune(model: Path, data: Path, cache: Path) -> Run:

@@ -1,6 +1,6 @@
-"""Run a `shardtune sft` command that reports to a W&B stand-in, and print its reporter's and its ranks' CPU time.
+"""Runs a `shardtune sft` command that reports to a W&B stand-in, and prints its reporter's and its ranks' CPU time.
 
-reporter_cost.py COMMAND...
+python -m bench.reporter_cost COMMAND...
 """
 
 import contextlib
@@ -18,7 +18,7 @@ with scratch() as home:
     job = psutil.Popen([*sys.argv[1:], "--report_to=wandb", "--logging_steps=1"], env=server.env)
     seconds: dict[bool, dict[int, float]] = {True: {}, False: {}}
     while job.poll() is None:
-        with contextlib.suppress(psutil.Error):  # a process ended while it was being read
+        with contextlib.suppress(psutil.Error):  # A process may end while it is being read.
             for child in job.children():
                 if words := child.cmdline():
                     seconds[words[1:2] == ["reporter"]][child.pid] = sum(child.cpu_times()[:2])

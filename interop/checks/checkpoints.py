@@ -11,9 +11,9 @@ import transformers as hf
 import trl
 from safetensors.torch import load_file
 
-from support.harness import INTEROP, Tally, scratch, sft, sft_command
+from support.harness import FIXTURES, Tally, scratch, sft, sft_command
 
-CASE = INTEROP.parent / "crates/shardtune/tests/fixtures/llama"
+CASE = FIXTURES / "llama"
 # One step holds all 24 rows, so their order cannot matter.
 FLAGS = {"max_length": 48, "max_steps": 4, "save_steps": 2, "learning_rate": 1e-3, "bf16": False, "logging_steps": 1}
 

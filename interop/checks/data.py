@@ -1,15 +1,15 @@
-"""Ids, labels, packing and order against TRL's, with SmolLM2's real tokenizer, and then losses.
+"""Ids, labels, packing, order and losses are TRL's, with SmolLM2's real tokenizer.
 
-Usage: data.py [rows] [files] [templates] [curve] [evaluation]
+python -m checks.data [rows] [files] [templates] [curve] [evaluation]
 """
 
 import json
 import logging
+import math
 import os
 import random
 import re
 import subprocess
-import sys
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
@@ -23,8 +23,8 @@ import trl
 from trl.chat_template_utils import get_training_chat_template
 from trl.scripts.utils import DatasetMixtureConfig, get_dataset
 
-from support.chats import Row, chat, make_chat_model, say, text, tool_chat, write_rows
-from support.harness import BINARY, RunFailed, Tally, fresh_seed, scratch, sft
+from support.chats import Row, chat, make_chat_model, text, tool_chat, turn, write_rows
+from support.harness import BINARY, RunFailed, Tally, flag_words, named_parts, run_seed, sample, scratch, sft
 
 STOCK_TEMPLATES = Path(trl.__file__).parent / "chat_templates"
 # The stock templates of the families that we train. templates.py has all the others, as text.
@@ -54,7 +54,7 @@ def load(path: Path) -> Any:
 
 
 def as_trained(ids: list[int], labels: list[int], lengths: list[int] | None = None) -> Tokens:
-    """No token predicts a document's first, so its label is immaterial."""
+    """No token predicts a document's first, so its label does not matter."""
     labels, start = list(labels), 0
     for length in lengths or [len(ids)]:
         labels[start] = -100
@@ -68,8 +68,16 @@ def theirs(model: Path, rows: Any, **flags: Any) -> list[Tokens]:
 
 
 def ours(model: Path, **flags: object) -> list[Tokens]:
-    words = [word for name, value in flags.items() for word in (f"--{name}", str(value))]
-    command = [BINARY, "plan", "--json", "--show_rows", "1000000", "--model_name_or_path", str(model), *words]
+    command = [
+        BINARY,
+        "plan",
+        "--json",
+        "--show_rows",
+        "1000000",
+        "--model_name_or_path",
+        str(model),
+        *flag_words(flags),
+    ]
     done = subprocess.run(command, text=True, capture_output=True, timeout=300)
     if done.returncode != 0:
         raise RunFailed(done.stderr.strip())
@@ -92,30 +100,34 @@ def compare(tally: Tally, what: str, got: list[Tokens], wanted: list[Tokens], qu
 
 
 def row_cases(rng: random.Random) -> Iterator[tuple[str, list[Row], list[dict[str, Any]]]]:
-    """A kind of row, rows of it, and the sets of flags to try them under."""
+    """Yields a kind of row, rows of it, and the sets of flags to try them under."""
     packings = [dict(packing=True, packing_strategy=name, max_length=96) for name in ("bfd", "bfd_split", "wrapped")]
     shuffled = dict(shuffle_dataset=True, seed=rng.randrange(2**31))
-    cut: list[dict[str, Any]] = [{}, dict(max_length=48), dict(max_length=48, truncation_mode="keep_end")]
+    truncations: list[dict[str, Any]] = [{}, dict(max_length=48), dict(max_length=48, truncation_mode="keep_end")]
     assistant = dict(assistant_only_loss=True)
 
     texts = [{"text": text(rng, 60)} for _ in range(60)] + [{"text": ""}, {"text": "Ended<|im_end|>"}]
-    yield "text", texts, [*cut, dict(eos_token="<|endoftext|>"), shuffled]
-    # More than one group of a thousand rows.
+    yield "text", texts, [*truncations, dict(eos_token="<|endoftext|>"), shuffled]
+    # TRL packs in groups of a thousand rows, and these fill more than one.
     yield "many texts", [{"text": text(rng, 50)} for _ in range(2100)], [*packings, packings[0] | shuffled]
     pairs = [{"prompt": text(rng), "completion": text(rng)} for _ in range(80)]
-    yield "prompt and completion", pairs, [*cut, *packings, dict(completion_only_loss=False), cut[1] | shuffled]
+    yield (
+        "prompt and completion",
+        pairs,
+        [*truncations, *packings, dict(completion_only_loss=False), truncations[1] | shuffled],
+    )
     chats = [chat(rng) for _ in range(80)]
-    masked = [flags | assistant for flags in cut + packings]
+    masked = [flags | assistant for flags in truncations + packings]
     yield "messages", [{"messages": turns} for turns in chats], [{}, *masked, dict(max_length=None)]
     split = [{"prompt": turns[:-1], "completion": turns[-1:]} for turns in chats]
     yield "prompt as messages", split, [{}, assistant, assistant | dict(completion_only_loss=False), packings[0]]
-    shared = [{"conversations": [{"from": m["role"], "value": m["content"]} for m in turns]} for turns in chats]
-    yield "ShareGPT", shared, [{}]
+    sharegpt = [{"conversations": [{"from": m["role"], "value": m["content"]} for m in turns]} for turns in chats]
+    yield "ShareGPT", sharegpt, [{}]
 
     ids = [[rng.randrange(49152) for _ in range(rng.randint(2, 120))] for _ in range(40)]
-    yield "input_ids", [{"input_ids": row} for row in ids], [cut[1], packings[1]]
+    yield "input_ids", [{"input_ids": row} for row in ids], [truncations[1], packings[1]]
     labelled = [{"input_ids": row, "labels": [rng.choice([-100, one, 7]) for one in row]} for row in ids]
-    yield "input_ids with labels", labelled, [cut[1], packings[2]]
+    yield "input_ids with labels", labelled, [truncations[1], packings[2]]
     names = ("completion_mask", "assistant_masks")
     with_masks = [{"input_ids": row} | {name: [rng.randint(0, 1) for _ in row] for name in names} for row in ids]
     yield "input_ids with masks", with_masks, [{}, dict(completion_only_loss=True)]
@@ -124,14 +136,14 @@ def row_cases(rng: random.Random) -> Iterator[tuple[str, list[Row], list[dict[st
 def check_rows(tally: Tally, rng: random.Random, model: Path) -> None:
     for kind, rows, flag_sets in row_cases(rng):
         path = write_rows(model.parent / f"{kind}.jsonl", rows)
-        for flags in flag_sets:
+        for flags in sample(flag_sets, math.ceil(len(flag_sets) / 4), f"sets of flags for {kind}"):
             with tally.attempt(f"{kind} {flags}"):
                 got = ours(model, dataset_name=path, **flags)
                 compare(tally, f"{kind} {flags}", got, theirs(model, load(path), **flags))
 
 
 def check_files(tally: Tally, rng: random.Random, model: Path) -> None:
-    """Files as `datasets` writes them, folders as it reads them, and mixtures."""
+    """Files that `datasets` writes, its folder layouts and TRL's mixtures give the same rows."""
     folder = model.parent / "files"
     (folder / "data").mkdir(parents=True)
     template = dict(chat_template_path=str(STOCK_TEMPLATES / "qwen2_5.jinja"))
@@ -142,7 +154,7 @@ def check_files(tally: Tally, rng: random.Random, model: Path) -> None:
     for kind, rows in kinds.items():
         path = write_rows(folder / f"{kind}.jsonl", rows)
         wanted, table = ours(model, dataset_name=path, **template), load(path)
-        for codec in ("snappy", "zstd", "gzip"):
+        for codec in sample(["snappy", "zstd", "gzip"], 1, f"codecs for {kind}"):
             pyarrow.parquet.write_table(table.data.table, folder / f"{kind}.parquet", compression=codec)
             compare(tally, f"{kind}, {codec}", ours(model, dataset_name=folder / f"{kind}.parquet", **template), wanted)
         if kind == "text":
@@ -166,19 +178,19 @@ def check_files(tally: Tally, rng: random.Random, model: Path) -> None:
 
 
 def template_rows(rng: random.Random) -> list[Row]:
-    reasoned = [say("user", "Why?"), say("assistant", "So.", reasoning_content="Hm,\nwell.\n")]
-    inline = [say("user", "And?"), say("assistant", "<think>\nLet me see.\n</think>\n\nYes.")]
+    reasoned = [turn("user", "Why?"), turn("assistant", "So.", reasoning_content="Hm,\nwell.\n")]
+    inline = [turn("user", "And?"), turn("assistant", "<think>\nLet me see.\n</think>\n\nYes.")]
     return [
         *({"messages": chat(rng)} for _ in range(8)),
         *(tool_chat(rng) for _ in range(6)),
         {"messages": reasoned + inline + reasoned},
-        {"messages": [*chat(rng), say("user", text(rng))]},
+        {"messages": [*chat(rng), turn("user", text(rng))]},
         {"messages": chat(rng), "chat_template_kwargs": {"enable_thinking": False, "date_string": "1 May"}},
     ]
 
 
 def templated(tokenizer: Any, template: str, row: Row, masked: bool) -> Tokens | None:
-    """What TRL makes of a row, or None if the template refuses it."""
+    """Returns what TRL makes of a row, or None if the template refuses it."""
     arguments = dict(tools=row.get("tools"), chat_template=template, **row.get("chat_template_kwargs", {}))
     try:
         out = tokenizer.apply_chat_template(row["messages"], return_assistant_tokens_mask=masked, **arguments)
@@ -192,10 +204,10 @@ def templated(tokenizer: Any, template: str, row: Row, masked: bool) -> Tokens |
 
 def check_templates(tally: Tally, rng: random.Random, model: Path) -> None:
     """A stock template gives TRL's ids, and under assistant-only loss the labels of TRL's version with markers."""
-    tokenizer, rows = load_tokenizer(model), template_rows(rng)
-    for path in sorted(STOCK_TEMPLATES.glob("*.jinja")):
-        if not OUR_TEMPLATES.fullmatch(path.stem):
-            continue
+    tokenizer = load_tokenizer(model)
+    rows = template_rows(rng)
+    paths = [path for path in sorted(STOCK_TEMPLATES.glob("*.jinja")) if OUR_TEMPLATES.fullmatch(path.stem)]
+    for path in sample(paths, 4, "templates"):
         tokenizer.chat_template = stock = path.read_text(encoding="utf-8")
         marked = get_training_chat_template(tokenizer, require_prefix_preservation=False)
         for template, masked in [(stock, False), (marked, True)]:
@@ -208,10 +220,11 @@ def check_templates(tally: Tally, rng: random.Random, model: Path) -> None:
 
 
 def check_curve(tally: Tally, rng: random.Random, model: Path) -> None:
-    """Two ranks against one TRL process: shuffled, masked, and packed or not. Equal losses need an equal order."""
+    """Two ranks get the losses of one TRL process, packed or not. The rows are shuffled, so the order is equal too."""
     path = write_rows(model.parent / "curve.jsonl", [{"messages": chat(rng)} for _ in range(24)])
     packings: list[Row] = [dict(packing=True, packing_strategy=name) for name in ("bfd", "wrapped")]
-    for number, extra in enumerate([{"data_seed": rng.randrange(1000)}, *packings]):
+    curves = sample([{"data_seed": rng.randrange(1000)}, *packings], 1, "loss curves")
+    for number, extra in enumerate(curves):
         flags: Row = dict(assistant_only_loss=True, max_length=192, learning_rate=1e-3, num_train_epochs=2)
         flags |= extra | dict(logging_steps=1, save_strategy="no", seed=rng.randrange(1000))
         with tally.attempt(f"curve {extra}"):
@@ -233,12 +246,13 @@ def check_evaluation(tally: Tally, rng: random.Random, model: Path) -> None:
     folder.mkdir()
     write_rows(folder / "train.jsonl", [{"messages": chat(rng)}])
     test = write_rows(folder / "test.jsonl", [{"messages": chat(rng)} for _ in range(7)])
-    weights, total, targets = transformers.AutoModelForCausalLM.from_pretrained(model), 0.0, 0
+    reference = transformers.AutoModelForCausalLM.from_pretrained(model)
+    total, targets = 0.0, 0
     for ids, labels, _ in theirs(model, load(test), assistant_only_loss=True):
         count = sum(label != -100 for label in labels)
-        total += weights(torch.tensor([ids]), labels=torch.tensor([labels])).loss.item() * count
+        total += reference(torch.tensor([ids]), labels=torch.tensor([labels])).loss.item() * count
         targets += count
-    for ranks in (1, 2, 8):
+    for ranks in sample([1, 2, 8], 2, "rank counts"):
         out = model.parent / f"evaluation{ranks}"
         flags = dict(eval_strategy="epoch", eval_on_start=True, max_steps=1, bf16=False, assistant_only_loss=True)
         sft(model_name_or_path=model, dataset_name=folder, output_dir=out, num_processes=ranks, **flags)
@@ -254,7 +268,8 @@ def main() -> None:
         "curve": check_curve,
         "evaluation": check_evaluation,
     }
-    seed, tally = fresh_seed(), Tally()
+    seed = run_seed()
+    tally = Tally()
     torch.manual_seed(seed)
     datasets.disable_progress_bars()
     transformers.logging.disable_progress_bar()
@@ -265,7 +280,7 @@ def main() -> None:
         os.environ["SHARDTUNE_CACHE"] = str(folder / "cache")
         datasets.config.HF_DATASETS_CACHE = folder / "arrow"
         model = make_chat_model(folder / "model")
-        for name in sys.argv[1:] or checks:
+        for name in named_parts(checks):
             with tally.attempt(name):
                 checks[name](tally, random.Random(seed), model)
     tally.exit()

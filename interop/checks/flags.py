@@ -12,7 +12,7 @@ from accelerate.commands.config.config_args import ClusterConfig
 from accelerate.commands.launch import launch_command_parser
 from trl.scripts.sft import make_parser
 
-from support.harness import BINARY, Tally, run, scratch
+from support.harness import BINARY, FIXTURES, Tally, flag_words, run, scratch
 
 # Flags that are unset in argparse, and get their real default later in accelerate or TRL.
 LATE_DEFAULTS = {
@@ -33,7 +33,7 @@ def options(parser: argparse.ArgumentParser) -> Iterator[argparse.Action]:
 
 
 def words(default: object) -> list[str]:
-    """One form for what the two sides write differently: None and false, 1 and 1.0, a word and its list."""
+    """Returns one form for what the two sides write differently: None and false, 1 and 1.0, a word and its list."""
     items: list[Any] = list(default) if isinstance(default, list | tuple) else [default]
     spelled = [repr(float(item)) if type(item) in (int, float) else str(item).lower() for item in items]
     return [] if items in ([None], [""]) or spelled == ["false"] else spelled
@@ -58,30 +58,14 @@ def check_parser(name: str, parser: argparse.ArgumentParser, table: dict[str, An
 def check_files(table: dict[str, Any], tally: Tally) -> None:
     for field in dataclasses.fields(ClusterConfig):
         tally.expect(f"--{field.name}" in table, f"the key {field.name} is in the table", quiet=True)
-    case = Path("crates/shardtune/tests/fixtures/llama")
+    case = FIXTURES / "llama"
+    flags = flag_words(dict(model_name_or_path=case / "model", dataset_name=case / "train.jsonl", max_steps=1))
     with scratch() as folder:
         for name in ["fsdp1", "fsdp2", "multi_gpu", "single_gpu", "zero1", "zero2", "zero3"]:
             file = Path(trl.__file__).parent / "accelerate_configs" / f"{name}.yaml"
-            trainer = [
-                "--model_name_or_path",
-                str(case / "model"),
-                "--dataset_name",
-                str(case / "train.jsonl"),
-                "--max_steps",
-                "1",
-            ]
             with tally.attempt(file.name):
                 run(
-                    [
-                        BINARY,
-                        "launch",
-                        "--config_file",
-                        str(file),
-                        "sft.py",
-                        *trainer,
-                        "--output_dir",
-                        str(folder / name),
-                    ]
+                    [BINARY, "launch", "--config_file", str(file), "sft.py", *flags, "--output_dir", str(folder / name)]
                 )
                 tally.expect((folder / name / "model.safetensors").is_file(), f"TRL's {file.name} trains")
 

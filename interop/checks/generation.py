@@ -9,8 +9,10 @@ import torch
 import transformers as hf
 
 from reference.check_case import load
-from reference.make_case import FAMILIES, PROMPT, greedy, make_case
-from support.harness import BINARY, Tally, fresh_seed, run, scratch
+from reference.families import FAMILIES
+from reference.float64_loop import greedy
+from reference.make_case import PROMPT, make_case
+from support.harness import BINARY, Tally, run, run_seed, sample, scratch
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -36,7 +38,8 @@ def check_family(family: str, seed: int, folder: Path, tally: Tally) -> None:
 def check_smollm2(tally: Tally) -> None:
     model = hf.AutoModelForCausalLM.from_pretrained(SMOLLM2, dtype=torch.float32)
     tokenizer: Any = hf.PreTrainedTokenizerFast.from_pretrained(SMOLLM2)
-    for system, user in [("Answer briefly.", "What is the capital of France?"), ("Be a poet.", "Describe the sea.")]:
+    chats = [("Answer briefly.", "What is the capital of France?"), ("Be a poet.", "Describe the sea.")]
+    for system, user in sample(chats, 1, "chats"):
         chat = [{"role": "system", "content": system}, {"role": "user", "content": user}]
         prompt = tokenizer.apply_chat_template(chat, add_generation_prompt=True).input_ids
         compare(tally, f"SmolLM2, {user!r}", SMOLLM2, greedy(model, prompt, 32), "--system", system, "--prompt", user)
@@ -44,9 +47,10 @@ def check_smollm2(tally: Tally) -> None:
 
 def main() -> None:
     hf.logging.disable_progress_bar()
-    seed, tally = fresh_seed(), Tally()
+    seed = run_seed()
+    tally = Tally()
     with scratch() as folder:
-        for index, family in enumerate(FAMILIES):
+        for index, family in sample(enumerate(FAMILIES), 3, "families"):
             with tally.attempt(family):
                 check_family(family, seed + index, folder / family, tally)
     with tally.attempt("SmolLM2"):

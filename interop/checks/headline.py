@@ -1,6 +1,6 @@
-"""The headline command runs word for word from an offline cache, and W&B has no hand in its weights.
+"""The headline command runs word for word from an offline cache, and reporting to W&B does not change its weights.
 
-The cache is laid out like the real repositories; the model is OPT-350m in all but depth and width.
+The cache is laid out like the real repositories; the model is OPT-350m in all but depth and hidden size.
 """
 
 import contextlib
@@ -13,15 +13,16 @@ from typing import Any
 import torch
 import transformers as hf
 
-from bench.workloads import write_opt_350m, write_rows
 from reference.check_case import load, logged_steps
 from standins.wandb.rig import StandIn
-from support.harness import BINARY, Tally, fresh_seed, run, scratch
+from support.harness import BINARY, Tally, run, run_seed, scratch
+from support.synthetic import write_opt_350m, write_prose
 
 COMMAND = """launch --use_fsdp --fsdp_auto_wrap_policy TRANSFORMER_BASED_WRAP --num_processes 8 --num_machines 1
     trl/examples/scripts/sft.py --model_name_or_path facebook/opt-350m --dataset_text_field text
     --output_dir out --report_to wandb"""
-ROWS = 400  # seven steps of 64 rows an epoch, the last one short: three epochs log steps 10 and 20
+# An epoch has seven steps of 64 rows, the last one short, so three epochs log steps 10 and 20.
+ROWS = 400
 LOGGED = ["loss", "grad_norm", "learning_rate", "num_tokens", "mean_token_accuracy", "entropy", "epoch"]
 
 
@@ -42,11 +43,11 @@ def cached_repository(home: Path, folder: str) -> Iterator[Path]:
 
 def fill_cache(home: Path, rng: random.Random) -> None:
     with cached_repository(home, "models--facebook--opt-350m") as model:
-        write_opt_350m(model, layers=2, width=32)
+        write_opt_350m(model, layers=2, hidden_size=32)
     with cached_repository(home, "datasets--timdettmers--openassistant-guanaco") as data:
-        words = [1500] + [rng.randint(1, 12) for _ in range(ROWS - 1)]  # the first is cut at 1,024 tokens
-        write_rows(data / "openassistant_best_replies_train.jsonl", words, rng)
-        write_rows(data / "openassistant_best_replies_eval.jsonl", [10] * 200, rng)
+        words = [1500] + [rng.randint(1, 12) for _ in range(ROWS - 1)]  # The first is truncated to 1,024 tokens.
+        write_prose(data / "openassistant_best_replies_train.jsonl", words, rng)
+        write_prose(data / "openassistant_best_replies_eval.jsonl", [10] * 200, rng)
 
 
 def launch(command: str, cwd: Path, server: StandIn) -> tuple[Path, str]:
@@ -71,7 +72,7 @@ def main() -> None:
     tally = Tally()
     with scratch() as folder:
         server = StandIn(folder / "home")
-        fill_cache(Path(server.env["HF_HOME"]), random.Random(fresh_seed()))
+        fill_cache(Path(server.env["HF_HOME"]), random.Random(run_seed()))
         out, printed = launch(COMMAND, folder / "charted", server)
         print(printed)
         tally.expect("timdettmers/openassistant-guanaco" in printed, "the default data set is announced")

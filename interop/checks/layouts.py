@@ -1,9 +1,9 @@
-"""A seeded sweep of folders, formats and cards: each gives the rows of `datasets`, or a refusal that is justified.
+"""Random folders, formats and dataset cards each give the rows of `datasets`, or a refusal that is justified.
 
 `datasets` is asked before licences and the like are put into the folder, since it would take them for data. Where it
 fails, or drops or repeats rows, its own file patterns say whether the folder has a clear training split.
 
-Usage: layouts.py [COUNT]
+    python -m checks.layouts [COUNT]
 """
 
 import bz2
@@ -30,11 +30,11 @@ import pyarrow
 import pyarrow.parquet
 from datasets.data_files import DataFilesDict, get_data_patterns
 
-from support.harness import BINARY, INTEROP, Tally, fresh_seed, scratch
+from support.harness import BINARY, FIXTURES, Tally, run_seed, scratch
 
-MODEL = INTEROP.parent / "crates/shardtune/tests/fixtures/qwen3/model"
+MODEL = FIXTURES / "qwen3/model"
 # Extensions whose files make one split together.
-FAMILIES = [
+FORMAT_GROUPS = [
     "jsonl json ndjson jsonl.gz json.bz2 jsonl.xz jsonl.zst jsonl.lz4 zip",
     "csv tsv csv.gz",
     "txt txt.xz",
@@ -43,15 +43,15 @@ FAMILIES = [
     "xml",
     "tar",
 ]
-FAMILY = {extension: family for family in FAMILIES for extension in family.split()}
+FORMAT_GROUP = {extension: group for group in FORMAT_GROUPS for extension in group.split()}
 PLAIN = "rows part-1 contest strained latest sub/more sub/deep/a b".split()
 NAMED = "train train_2 my-train training.v1 sub/train0 test my.eval dev valid_1 train_eval train_schedules".split()
 IN_FOLDERS = "train/a train/b train/test x_train/c training/sub/d test/a val/a train-dev/a".split()
 SHARDS = [f"data/{split}-0000{shard}-of-00002" for split in ("train", "test", "train_sft") for shard in (0, 1)]
 HIDDEN = ".train .cache/train __old/train sub/__tmp/a".split()
 SIDE_FILES = "LICENSE LICENSE.txt requirements.txt requirements-dev.txt logo.png build.py .gitattributes".split()
-# A card's settings, the file that they describe, and its content.
-SETTINGS: list[tuple[dict[str, Any], str, bytes]] = [
+# Each entry has a dataset card's reader options, and the extension and content of the file that they describe.
+READER_OPTIONS: list[tuple[dict[str, Any], str, bytes]] = [
     ({"sep": "~"}, "csv", b"id~text\n1~a,b\n"),
     ({"delimiter": "\t", "quoting": 3}, "csv", b'id\ttext\n1\t"a\n2\t"b" c\n'),
     ({"names": ["id", "text"]}, "csv", b"1,a\n2,b\n"),
@@ -68,7 +68,7 @@ SETTINGS: list[tuple[dict[str, Any], str, bytes]] = [
 
 
 @dataclasses.dataclass
-class Case:
+class Layout:
     folder: Path
     rng: random.Random
     # The rows of each data file that is not hidden.
@@ -140,31 +140,31 @@ def encode(texts: list[str], extension: str, rng: random.Random) -> bytes:
     return out.getvalue()
 
 
-def by_names(case: Case) -> None:
-    rng = case.rng
+def by_names(layout: Layout) -> None:
+    rng = layout.rng
     stems = rng.choice([PLAIN, NAMED, NAMED[:-2], IN_FOLDERS, SHARDS, PLAIN + NAMED, NAMED + IN_FOLDERS + SHARDS])
-    usual = rng.choice(list(FAMILY))
+    usual = rng.choice(list(FORMAT_GROUP))
     for stem in rng.sample(stems, rng.randint(1, 5)) + rng.sample(HIDDEN, rng.randint(0, 1)):
-        extension = usual if rng.random() < 0.9 or usual in ("xml", "tar") else rng.choice(list(FAMILY)[:-2])
-        case.add(stem, extension)
+        extension = usual if rng.random() < 0.9 or usual in ("xml", "tar") else rng.choice(list(FORMAT_GROUP)[:-2])
+        layout.add(stem, extension)
         if extension == "jsonl" and rng.random() < 0.5:
-            case.add(stem, rng.choice(["csv", "parquet", "jsonl.gz"]))
+            layout.add(stem, rng.choice(["csv", "parquet", "jsonl.gz"]))
 
 
-def with_hazard(case: Case) -> None:
-    """A loading script, data that cannot be read, or an old copy."""
-    case.add("rows", "jsonl")
-    name = case.rng.choice([f"{case.folder.name}.py", "more.h5", "more.lance", "more.conll", "rows.jsonl.1"])
-    case.files[name] = case.files["rows.jsonl"] if name.startswith("rows") else ["more"]
+def with_hazard(layout: Layout) -> None:
+    """Adds a loading script, data that cannot be read, or an old copy."""
+    layout.add("rows", "jsonl")
+    name = layout.rng.choice([f"{layout.folder.name}.py", "more.h5", "more.lance", "more.conll", "rows.jsonl.1"])
+    layout.files[name] = layout.files["rows.jsonl"] if name.startswith("rows") else ["more"]
     script = b"import datasets\n\nclass Rows(datasets.GeneratorBasedBuilder): ...\n"
-    case.write(name, script if name.endswith(".py") else encode(case.files[name], "jsonl", case.rng))
+    layout.write(name, script if name.endswith(".py") else encode(layout.files[name], "jsonl", layout.rng))
 
 
-def by_card(case: Case) -> None:
-    rng = case.rng
+def by_card(layout: Layout) -> None:
+    rng = layout.rng
     extension = rng.choice(["jsonl", "json.bz2", "csv", "tsv", "txt", "parquet", "arrow", "zip"])
     for stem in ["en/train", "en/test", "fr/a", "fr/b", "fr/sub/c", "fr/__old/d", ".kept/e"]:
-        case.add(stem, extension)
+        layout.add(stem, extension)
     forms: list[dict[str, Any]] = [
         {"data_dir": "en"},
         {"data_files": "fr/*"},
@@ -180,52 +180,54 @@ def by_card(case: Case) -> None:
     configs = [{"config_name": name, **form} for name, form in zip(names, chosen, strict=True)]
     if "default" not in names and rng.random() < 0.5:
         rng.choice(configs)["default"] = True
-    case.config = rng.choice([None, rng.choice(names)])
-    case.card(configs=configs)
+    layout.config = rng.choice([None, rng.choice(names)])
+    layout.card(configs=configs)
 
 
-def by_patterns(case: Case) -> None:
-    extension = case.rng.choice(["jsonl", "csv", "parquet"])
+def by_patterns(layout: Layout) -> None:
+    extension = layout.rng.choice(["jsonl", "csv", "parquet"])
     for stem in PLAIN + NAMED[-2:]:
-        case.add(stem, extension)
-    case.patterns, case.is_declared = case.rng.sample(["*st.*", "sub/**", "train_*", "[br]*", "**/a.*"], 2), True
+        layout.add(stem, extension)
+    layout.patterns, layout.is_declared = layout.rng.sample(["*st.*", "sub/**", "train_*", "[br]*", "**/a.*"], 2), True
 
 
-def by_settings(case: Case) -> None:
-    settings, extension, content = case.rng.choice(SETTINGS)
-    case.write(f"rows.{extension}", content)
-    case.card(configs=[{"config_name": "default", "data_files": f"rows.{extension}", **settings}])
+def by_reader_options(layout: Layout) -> None:
+    settings, extension, content = layout.rng.choice(READER_OPTIONS)
+    layout.write(f"rows.{extension}", content)
+    layout.card(configs=[{"config_name": "default", "data_files": f"rows.{extension}", **settings}])
 
 
-def with_row_counts(case: Case) -> None:
-    """As `push_to_hub` leaves it, perhaps less a shard."""
-    for stem in SHARDS[: case.rng.randint(1, 2)]:
-        case.add(stem, "parquet")
-    case.card(
+def with_row_counts(layout: Layout) -> None:
+    """Writes what `push_to_hub` leaves, perhaps with a shard missing."""
+    for stem in SHARDS[: layout.rng.randint(1, 2)]:
+        layout.add(stem, "parquet")
+    layout.card(
         configs=[{"config_name": "default", "data_files": [{"split": "train", "path": "data/train-*"}]}],
         dataset_info={"splits": [{"name": "train", "num_bytes": 9, "num_examples": 4}]},
     )
 
 
-def saved(case: Case) -> None:
-    rows = datasets.Dataset.from_dict({"text": [f"row {row}" for row in range(12)]}).shuffle(case.rng.randrange(99))
-    if case.rng.random() < 0.5:
-        rows.save_to_disk(case.folder, num_shards=case.rng.randint(1, 4))
+def saved(layout: Layout) -> None:
+    rows = datasets.Dataset.from_dict({"text": [f"row {row}" for row in range(12)]}).shuffle(layout.rng.randrange(99))
+    if layout.rng.random() < 0.5:
+        rows.save_to_disk(layout.folder, num_shards=layout.rng.randint(1, 4))
     else:
-        rows.train_test_split(3, seed=1).save_to_disk(case.folder)
+        rows.train_test_split(3, seed=1).save_to_disk(layout.folder)
     # This leaves `cache-*.arrow` files beside the shards.
-    datasets.load_from_disk(case.folder).map(lambda row: {"text": "mapped"})
-    case.is_declared = case.is_saved = True
+    datasets.load_from_disk(layout.folder).map(lambda row: {"text": "mapped"})
+    layout.is_declared = layout.is_saved = True
 
 
-def theirs(case: Case) -> dict[str, list[str]] | None:
-    """The texts of each split, or None if `datasets` fails."""
+def theirs(layout: Layout) -> dict[str, list[str]] | None:
+    """Returns the texts of each split, or None if `datasets` fails."""
     try:
-        if case.is_saved:
-            loaded = datasets.load_from_disk(case.folder)
+        if layout.is_saved:
+            loaded = datasets.load_from_disk(layout.folder)
         else:
-            cache = str(case.folder.parent / "cache")
-            loaded = datasets.load_dataset(str(case.folder), case.config, data_files=case.patterns, cache_dir=cache)
+            cache = str(layout.folder.parent / "cache")
+            loaded = datasets.load_dataset(
+                str(layout.folder), layout.config, data_files=layout.patterns, cache_dir=cache
+            )
         splits = loaded if isinstance(loaded, dict) else {"train": loaded}
         return {str(split): list(rows[text_column(rows.column_names)]) for split, rows in splits.items()}
     except Exception:
@@ -236,32 +238,36 @@ def text_column(columns: list[str]) -> str:
     return next(name for name in ("text", "txt", "xml") if name in columns)
 
 
-def clear_training_rows(case: Case) -> list[str] | None:
-    """In the order of names. None if a file is in no split, or `train` is mixed, shares a file or has an odd one."""
-    found = DataFilesDict.from_patterns(get_data_patterns(str(case.folder)), base_path=str(case.folder))
-    splits = {split: {str(Path(path).relative_to(case.folder)) for path in paths} for split, paths in found.items()}
+def clear_training_rows(layout: Layout) -> list[str] | None:
+    """Returns the rows of `train`, in the order of the files' names.
+
+    Returns None if a file is in no split, or if `train` mixes formats, shares a file or has an unreadable one."""
+    found = DataFilesDict.from_patterns(get_data_patterns(str(layout.folder)), base_path=str(layout.folder))
+    splits = {split: {str(Path(path).relative_to(layout.folder)) for path in paths} for split, paths in found.items()}
     train, others = splits.pop("train", set()), set().union(*splits.values())
-    if not train or train & others or set(case.files) - train - others:
+    if not train or train & others or set(layout.files) - train - others:
         return None
-    rows = list(dict.fromkeys(text for name in sorted(train) for text in case.files[name]))
-    families = {name: next((FAMILY[end] for end in FAMILY if name.endswith(f".{end}")), None) for name in train}
-    if None in families.values():
+    rows = list(dict.fromkeys(text for name in sorted(train) for text in layout.files[name]))
+    groups = {
+        name: next((FORMAT_GROUP[end] for end in FORMAT_GROUP if name.endswith(f".{end}")), None) for name in train
+    }
+    if None in groups.values():
         return None
-    for family in FAMILIES:
-        held = [name for name in train if families[name] == family]
-        if {text for name in held for text in case.files[name]} == set(rows):
+    for group in FORMAT_GROUPS:
+        held = [name for name in train if groups[name] == group]
+        if {text for name in held for text in layout.files[name]} == set(rows):
             return rows
     return None
 
 
-def expected(case: Case) -> tuple[str, list[str] | None]:
-    """The kind of verdict, and the rows; None for a refusal."""
-    splits = theirs(case)
+def expected(layout: Layout) -> tuple[str, list[str] | None]:
+    """Returns the kind of outcome, and the rows or None for a refusal."""
+    splits = theirs(layout)
     rows = (splits or {}).get("train")
-    if case.is_declared:
+    if layout.is_declared:
         return ("the rows of datasets, in its order" if rows else "refused, where datasets fails"), rows
-    clear = clear_training_rows(case)
-    written = {text for texts in case.files.values() for text in texts}
+    clear = clear_training_rows(layout)
+    written = {text for texts in layout.files.values() for text in texts}
     is_whole = collections.Counter(text for texts in (splits or {}).values() for text in texts) == dict.fromkeys(
         written, 1
     )
@@ -273,13 +279,13 @@ def expected(case: Case) -> tuple[str, list[str] | None]:
     return f"{'read whole' if clear else 'refused'}, where datasets {fault}", clear
 
 
-def ours(case: Case) -> list[str] | str:
-    """The texts, or the refusal."""
+def ours(layout: Layout) -> list[str] | str:
+    """Returns the texts, or the refusal."""
     command = [BINARY, "plan", "--json", "--show_rows", "99", "--model_name_or_path", str(MODEL)]
-    command += ["--dataset_name", str(case.folder)]
-    command += ["--dataset_config", case.config] if case.config else []
-    command += ["--data_files", *case.patterns] if case.patterns else []
-    command += ["--dataset_text_field", "txt"] if any(name.endswith(".tar") for name in case.files) else []
+    command += ["--dataset_name", str(layout.folder)]
+    command += ["--dataset_config", layout.config] if layout.config else []
+    command += ["--data_files", *layout.patterns] if layout.patterns else []
+    command += ["--dataset_text_field", "txt"] if any(name.endswith(".tar") for name in layout.files) else []
     done = subprocess.run(command, text=True, capture_output=True, timeout=60)
     if done.returncode != 0:
         assert done.returncode == 1 and done.stderr.startswith("error: the "), done.stderr
@@ -291,26 +297,32 @@ def ours(case: Case) -> list[str] | str:
 def main() -> None:
     datasets.disable_progress_bars()
     logging.disable(logging.CRITICAL)
-    seed, tally = fresh_seed(), Tally()
-    verdicts: collections.Counter[str] = collections.Counter()
-    makers = [by_names] * 9 + [by_card] * 3 + [by_settings] * 3 + [by_patterns, with_hazard, with_row_counts, saved]
+    seed = run_seed()
+    tally = Tally()
+    outcomes: collections.Counter[str] = collections.Counter()
+    makers = (
+        [by_names] * 9 + [by_card] * 3 + [by_reader_options] * 3 + [by_patterns, with_hazard, with_row_counts, saved]
+    )
     count = int(sys.argv[1]) if sys.argv[1:] else 190
     with scratch() as root:
         for number in range(count):
-            case, make = Case(root / f"set{number}", random.Random(f"{seed} {number}")), makers[number % len(makers)]
-            with tally.attempt(f"case {number}"):
-                make(case)
-                verdict, rows = expected(case)
-                for name in case.rng.sample(SIDE_FILES, case.rng.randint(0, 3)):
-                    case.write(name, b"Not data.\n")
-                got = ours(case)
+            layout, make = (
+                Layout(root / f"set{number}", random.Random(f"{seed} {number}")),
+                makers[number % len(makers)],
+            )
+            with tally.attempt(f"layout {number}"):
+                make(layout)
+                outcome, rows = expected(layout)
+                for name in layout.rng.sample(SIDE_FILES, layout.rng.randint(0, 3)):
+                    layout.write(name, b"Not data.\n")
+                got = ours(layout)
                 holds = isinstance(got, str) if rows is None else got == rows
-                what = f"case {number}, {make.__name__} of {sorted(case.files)}"
-                tally.expect(holds, f"{what}: {verdict}\n  wanted {rows}\n  got {got}", quiet=True)
-                verdicts[verdict] += holds
-    for verdict, cases in verdicts.most_common():
-        print(f"{cases:5} {verdict}")
-    tally.expect(verdicts["the rows of datasets, in its order"] > count / 3, "datasets itself read a third or more")
+                what = f"layout {number}, {make.__name__} of {sorted(layout.files)}"
+                tally.expect(holds, f"{what}: {outcome}\n  wanted {rows}\n  got {got}", quiet=True)
+                outcomes[outcome] += holds
+    for outcome, cases in outcomes.most_common():
+        print(f"{cases:5} {outcome}")
+    tally.expect(outcomes["the rows of datasets, in its order"] > count / 3, "datasets itself read a third or more")
     tally.exit()
 
 

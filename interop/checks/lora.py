@@ -1,14 +1,13 @@
 """LoRA trains as PEFT does, PEFT loads what we save, and a merged model is the adapted one.
 
-lora.py [CASE...] [added-tokens]
+    python -m checks.lora [CASE...] [added-tokens]
 
-The reference is make_case.py's float64 loop over PEFT's own model, from an adapter that PEFT saved.
+The reference is the float64 loop over PEFT's own model, from an adapter that PEFT saved.
 """
 
 import json
 import math
 import shutil
-import sys
 import warnings
 from functools import partial
 from pathlib import Path
@@ -21,18 +20,20 @@ from safetensors.torch import load_file
 from trl import clone_chat_template
 
 from reference.check_case import BOUNDS, load, logged_steps, relative
-from reference.make_case import FAMILIES, clear_of_kinks, gradients, make_case, mean_loss, train
-from support.harness import BINARY, Tally, fresh_seed, run, scratch, sft, sft_command
+from reference.families import FAMILIES
+from reference.float64_loop import avoid_relu_kinks, gradients, mean_loss, train
+from reference.make_case import make_case
+from support.harness import BINARY, Tally, named_parts, run, run_seed, sample, scratch, sft, sft_command
 
 ALL: dict[str, Any] = dict(target_modules="all-linear")
 TIED: dict[str, Any] = dict(modules_to_save=["lm_head"], ensure_weight_tying=True)
 ON_TABLES: dict[str, Any] = dict(target_modules=["q_proj", "embed_tokens", "lm_head"])
-ROWS = [1, 2, 3, 270, 300]
-# The vocabulary of the cases whose names begin with "resized".
-RESIZED = 400
-# These part a tied head from the embedding.
-PARTING = ("on-tied-tables", "on-tied-head", "resized-saved")
-# A family, and fields of LoraConfig.
+TOKEN_IDS = [1, 2, 3, 270, 300]
+# The vocabulary size of the cases whose names begin with "resized".
+RESIZED_VOCAB_SIZE = 400
+# These cases untie a tied head from the embedding.
+UNTYING = ("on-tied-tables", "on-tied-head", "resized-saved")
+# The family and the fields of LoraConfig, by the case's name.
 CASES: dict[str, tuple[str, dict[str, Any]]] = {family: (family, ALL) for family in FAMILIES} | {
     "default-targets": ("opt350", dict(use_rslora=True)),
     "gpt2-tied-head": ("gpt2", TIED),
@@ -40,14 +41,17 @@ CASES: dict[str, tuple[str, dict[str, Any]]] = {family: (family, ALL) for family
     "saved-modules": ("llama", ALL | dict(modules_to_save=["embed_tokens", "lm_head", "norm", "down_proj"])),
     "last-block": ("mistral", dict(target_modules=["o_proj", "up_proj", "absent"], layers_to_transform=[1])),
     "head-only": ("opt350", dict(target_modules=["project_out"])),
-    "token-rows": ("llama", ALL | dict(trainable_token_indices=dict(embed_tokens=ROWS, lm_head=ROWS))),
-    "tied-token-rows": ("opt350", dict(trainable_token_indices=ROWS)),
+    "token-rows": ("llama", ALL | dict(trainable_token_indices=dict(embed_tokens=TOKEN_IDS, lm_head=TOKEN_IDS))),
+    "tied-token-rows": ("opt350", dict(trainable_token_indices=TOKEN_IDS)),
     "on-tables": ("mistral", ON_TABLES),
     "on-tied-tables": ("opt350", ON_TABLES),
     "on-tied-head": ("gpt2", dict(target_modules=["c_attn", "lm_head"])),
     "resized-saved": ("llama3", dict(modules_to_save=["embed_tokens", "lm_head"])),
-    "resized-rows": ("qwen3", dict(trainable_token_indices=[*ROWS, RESIZED - 1])),
-    "resized-by-trl": ("llama", dict(trainable_token_indices=dict(embed_tokens=ROWS), modules_to_save=["lm_head"])),
+    "resized-rows": ("qwen3", dict(trainable_token_indices=[*TOKEN_IDS, RESIZED_VOCAB_SIZE - 1])),
+    "resized-by-trl": (
+        "llama",
+        dict(trainable_token_indices=dict(embed_tokens=TOKEN_IDS), modules_to_save=["lm_head"]),
+    ),
     "patterns": (
         "qwen2",
         dict(
@@ -64,20 +68,20 @@ def tensors(folder: Path) -> dict[str, torch.Tensor]:
     return {name: tensor.double() for name, tensor in load_file(folder / "adapter_model.safetensors").items()}
 
 
-def load_base(base: Path, vocabulary: int | None) -> Any:
+def load_base(base: Path, vocab_size: int | None) -> Any:
     model = load(base, torch.float32)
-    model.resize_token_embeddings(vocabulary)
+    model.resize_token_embeddings(vocab_size)
     return model
 
 
-def adapted(base: Path, adapter: Path, vocabulary: int | None = None) -> Any:
-    """As users load one; it must hold every tensor that PEFT trains, and besides them only tables that PEFT knows."""
+def adapted(base: Path, adapter: Path, vocab_size: int | None = None) -> Any:
+    """Loads an adapter as users do. It must hold every tensor that PEFT trains, and no tensor that PEFT lacks."""
     with warnings.catch_warnings():
         warnings.filterwarnings("error", message=".*(missing adapter keys|Unexpected keyword|fan_in_fan_out|tying)")
-        if "lm_head.lora_A" in " ".join(tensors(adapter)) or vocabulary:
-            # PEFT says these of its own adapters too: of a tie that is parted, and of GPT-2's one plain linear layer.
+        if "lm_head.lora_A" in " ".join(tensors(adapter)) or vocab_size:
+            # PEFT says these of its own adapters too: of a head that is untied, and of GPT-2's one plain linear layer.
             warnings.filterwarnings("ignore", message=".*(a tied layer is part of|fan_in_fan_out is set to True)")
-        model = peft.PeftModel.from_pretrained(load_base(base, vocabulary), adapter)
+        model = peft.PeftModel.from_pretrained(load_base(base, vocab_size), adapter)
     stored, trained = tensors(adapter).keys(), trained_names(model)
     assert trained <= stored <= trained | model.state_dict().keys(), stored ^ trained
     return model.double().eval()
@@ -92,18 +96,21 @@ class Reference:
 
     def __init__(self, name: str, seed: int, folder: Path) -> None:
         family, fields = CASES[name]
-        self.folder, self.base, self.case = folder, folder / "model", make_case(family, seed, True, folder)
-        self.vocabulary = RESIZED if name.startswith("resized") else None
-        clear_of_kinks(partial(self.train, fields), seed)
+        self.folder = folder
+        self.base = folder / "model"
+        self.case = make_case(family, seed, True, folder)
+        self.vocab_size = RESIZED_VOCAB_SIZE if name.startswith("resized") else None
+        avoid_relu_kinks(partial(self.train, fields), seed)
 
     def train(self, fields: dict[str, Any], seed: int) -> None:
         torch.manual_seed(seed)
         # B starts at random too, so that the first step already depends on all of the adapter.
         config = peft.LoraConfig(task_type="CAUSAL_LM", r=5, lora_alpha=3, init_lora_weights=False, **fields)
-        model = peft.get_peft_model(load_base(self.base, self.vocabulary), config)
+        model = peft.get_peft_model(load_base(self.base, self.vocab_size), config)
         self.trained = trained_names(model)
         model.save_pretrained(self.folder / "start")
-        model, self.rows = model.double().eval(), self.case["input_ids"]
+        model = model.double().eval()
+        self.rows = self.case["input_ids"]
         self.flags = self.case["flags"] | dict(max_grad_norm=round(0.85 * gradients(model, self.rows)[2], 4))
         self.log = train(model, self.rows, self.flags)
         model.save_pretrained(self.folder / "end")
@@ -130,7 +137,7 @@ def last_eval_loss(output: Path) -> float:
 
 @torch.no_grad()
 def check_output(reference: Reference, output: Path, name: str, tally: Tally) -> None:
-    model = adapted(reference.base, output, reference.vocabulary)
+    model = adapted(reference.base, output, reference.vocab_size)
     error = abs(last_eval_loss(output) - mean_loss(model, reference.rows).item())
     tally.expect(error <= 1e-5, f"{name}: PEFT finds our eval_loss within {error:.1e}")
 
@@ -139,7 +146,7 @@ def check_output(reference: Reference, output: Path, name: str, tally: Tally) ->
     error = (merged(input_ids=ids).logits - model(input_ids=ids).logits).abs().max().item()
     tally.expect(error <= 1e-5, f"{name}: merged and unmerged logits agree within {error:.1e}")
     is_tied = merged.lm_head.weight is merged.get_input_embeddings().weight
-    stays_tied = load(reference.base).config.tie_word_embeddings and not name.startswith(PARTING)
+    stays_tied = load(reference.base).config.tie_word_embeddings and not name.startswith(UNTYING)
     tally.expect(is_tied == stays_tied, f"{name}: the merged model is tied as PEFT's is", quiet=True)
 
 
@@ -162,7 +169,7 @@ def check_new_adapter(reference: Reference, name: str, tally: Tally) -> None:
     for field in fields.keys() & {"target_modules", "modules_to_save"}:
         command += [f"--lora_{field}", *([fields[field]] if isinstance(fields[field], str) else fields[field])]
     if "trainable_token_indices" in fields:
-        command += ["--lora_trainable_token_indices", *map(str, ROWS)]
+        command += ["--lora_trainable_token_indices", *map(str, TOKEN_IDS)]
     run(command + ["--use_rslora"] * ("use_rslora" in fields))
     shapes = [{key: value.shape for key, value in tensors(at).items()} for at in (output, reference.folder / "start")]
     expected = {key: shapes[1][key] for key in reference.trained}
@@ -171,22 +178,24 @@ def check_new_adapter(reference: Reference, name: str, tally: Tally) -> None:
 
 
 def check_added_tokens(family: str, seed: int, folder: Path, tally: Tally) -> None:
-    """A borrowed template gives TRL's vocabulary, and the usual loaders take what is saved with it."""
+    """Another model's template gives TRL's vocabulary, and the usual loaders take what is saved with it."""
     make_case(family, seed, True, folder)
-    base, lender = folder / "model", hf.AutoTokenizer.from_pretrained(folder / "model")
-    lender.add_tokens([f"<unused{number}>" for number in range(8)])  # more than the model has spare rows
-    lender.add_special_tokens({"eos_token": "<|end|>", "additional_special_tokens": ["<|turn|>"]})
-    lender.chat_template = "{% for m in messages %}<|turn|>{{ m.role }} {{ m.content }}<|end|>{% endfor %}"
-    shutil.copytree(base, folder / "lender")
-    lender.save_pretrained(folder / "lender")
+    base = folder / "model"
+    source = hf.AutoTokenizer.from_pretrained(base)
+    # These are more tokens than the model has spare rows.
+    source.add_tokens([f"<unused{number}>" for number in range(8)])
+    source.add_special_tokens({"eos_token": "<|end|>", "additional_special_tokens": ["<|turn|>"]})
+    source.chat_template = "{% for m in messages %}<|turn|>{{ m.role }} {{ m.content }}<|end|>{% endfor %}"
+    shutil.copytree(base, folder / "source")
+    source.save_pretrained(folder / "source")
     chat = [{"role": "user", "content": "green river"}, {"role": "assistant", "content": "seven stone"}]
     (folder / "chat.jsonl").write_text(json.dumps({"messages": chat}))
-    _, theirs, _ = clone_chat_template(load(base), hf.AutoTokenizer.from_pretrained(base), str(folder / "lender"))
+    _, theirs, _ = clone_chat_template(load(base), hf.AutoTokenizer.from_pretrained(base), str(folder / "source"))
     rows = [theirs.apply_chat_template(chat)["input_ids"]]
 
     for name, loader in (("full", hf.AutoModelForCausalLM), ("adapter", peft.AutoPeftModelForCausalLM)):
         output = folder / name
-        sft(model_name_or_path=base, dataset_name=folder / "chat.jsonl", chat_template_path=folder / "lender",
+        sft(model_name_or_path=base, dataset_name=folder / "chat.jsonl", chat_template_path=folder / "source",
             output_dir=output, use_peft=name == "adapter", bf16=False, learning_rate=1e-2, max_steps=3,
             dataset_test_split="train", eval_strategy="steps", eval_steps=3)  # fmt: skip
         ours = hf.AutoTokenizer.from_pretrained(output)
@@ -201,15 +210,19 @@ def main() -> None:
     hf.logging.disable_progress_bar()
     torch.set_num_threads(1)
     warnings.simplefilter("ignore")
-    seed, tally = fresh_seed(), Tally()
-    for name in [name for name in sys.argv[1:] or CASES if name != "added-tokens"]:
+    seed = run_seed()
+    tally = Tally()
+    special = [name for name in CASES if name not in FAMILIES]
+    default = [*sample(FAMILIES, 2, "families"), *sample(special, 4, "special cases"), "added-tokens"]
+    names = named_parts([*CASES, "added-tokens"], default)
+    for name in [name for name in names if name in CASES]:
         with scratch() as folder, tally.attempt(name):
             reference = Reference(name, seed + list(CASES).index(name), folder)
             check_training(reference, name, tally)
-            if not name.startswith(("last-block", "patterns", "resized")):  # these have fields that no flag sets
+            if not name.startswith(("last-block", "patterns", "resized")):  # No flag sets the fields of these.
                 check_new_adapter(reference, name, tally)
-    if not sys.argv[1:] or "added-tokens" in sys.argv:
-        for family in ("llama", "qwen3"):
+    if "added-tokens" in names:
+        for family in sample(["llama", "qwen3"], 1, "families with added tokens"):
             with scratch() as folder, tally.attempt(f"{family}, added tokens"):
                 check_added_tokens(family, seed, folder, tally)
     tally.exit()

@@ -8,10 +8,9 @@ import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
-from standins.wandb.rig import FIXTURES, StandIn
-from support.harness import BINARY, INTEROP, Tally, run, scratch
+from standins.wandb.rig import StandIn
+from support.harness import BINARY, FIXTURES, REPOSITORY, Tally, run, scratch
 
-REPOSITORY = INTEROP.parent
 MODELS = ["HuggingFaceTB/SmolLM2-135M-Instruct", "facebook/opt-350m", "Qwen/Qwen2.5-1.5B", "Qwen/Qwen2.5-7B"]
 TEMPLATE = (
     "{% for m in messages %}{{ m.role }}: {{ m.content }}{{ eos_token }}{% endfor %}"
@@ -31,8 +30,8 @@ def commands(page: Path) -> Iterator[str]:
             yield " ".join(line.split())
 
 
-def furnish(folder: Path, env: dict[str, str]) -> None:
-    """What a reader has after the README's first command, and the files that the pages take for granted."""
+def write_inputs(folder: Path, env: dict[str, str]) -> None:
+    """Writes what a reader has after the README's first command, and the files that the pages take for granted."""
     shutil.copytree(REPOSITORY / "examples", folder / "examples")
     for name in MODELS:
         shutil.copytree(FIXTURES / "llama/model", folder / name)
@@ -56,9 +55,9 @@ def main() -> None:
     ]
     with scratch() as root:
         env = StandIn(root / "home").env
-        furnish(root / "furnished", env)
+        write_inputs(root / "prepared", env)
         for page in pages:
-            folder = shutil.copytree(root / "furnished", root / page.name)
+            folder = shutil.copytree(root / "prepared", root / page.name)
             for command in commands(page):
                 with tally.attempt(page.name):
                     run(["bash", "-c", f'shardtune() {{ "$0" "$@"; }}; {command}', BINARY], env, folder)

@@ -1,4 +1,4 @@
-"""Each way that a model is stored comes through training at rate 0 unchanged, and so does its tokenizer."""
+"""Each way that a model is stored comes through training at learning rate 0 unchanged, and so does its tokenizer."""
 
 import itertools
 import json
@@ -11,10 +11,10 @@ from typing import Any
 import torch
 import transformers as hf
 
-from bench.workloads import write_opt_350m
 from reference.check_case import load, logged_steps
 from reference.make_case import make_case
-from support.harness import Tally, fresh_seed, scratch, sft, write_texts
+from support.harness import Tally, run_seed, scratch, sft, write_texts
+from support.synthetic import write_opt_350m
 
 DTYPES = ["float32", "float16", "bfloat16"]
 TEXTS = ["Hello  world,  42 2048!\n\n", " It's nai\u0308ve 数据 🙂", "a</s>b<pad> <|endoftext|> c", "\t\r\n x"]
@@ -25,7 +25,7 @@ def save_safetensors(model: Any, out: Path, shard_size: str) -> None:
 
 
 def save_bin(model: Any, out: Path, zipped: bool, shards: int) -> None:
-    """With the tied head beside the embedding, as older checkpoints have it."""
+    """Saves the tied head beside the embedding, as older checkpoints have it."""
     model.config.save_pretrained(out)
     tensors = list(model.state_dict().items())
     weight_map: dict[str, str] = {}
@@ -84,12 +84,12 @@ def main() -> None:
     hf.logging.disable_progress_bar()
     tally = Tally()
     with scratch() as case:
-        make_case("llama3", fresh_seed(), True, case)
+        make_case("llama3", run_seed(), True, case)
         for (form, stored), exported in zip(itertools.product(FORMATS, DTYPES), itertools.cycle([*DTYPES, "float32"])):
             with scratch() as folder, tally.attempt(f"{form} in {stored}"):
                 check_weights(case, form, stored, exported, folder, tally)
     with scratch() as source:
-        write_opt_350m(source, layers=1, width=32)
+        write_opt_350m(source, layers=1, hidden_size=32)
         with scratch() as folder, tally.attempt("OPT's tokenizer"):
             check_tokenizer(source, "OPT's vocab.json and merges.txt", folder, tally)
         (source / "special_tokens_map.json").unlink()

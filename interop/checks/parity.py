@@ -1,11 +1,13 @@
 """Every family trains as a float64 loop over transformers' own model does, however it is sharded.
 
-parity.py [FAMILY...]
+    python -m checks.parity [FAMILY...]
+
+A quick run gives each family one case and three ways to shard it.
 """
 
 import itertools
+import random
 import shutil
-import sys
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
@@ -14,15 +16,17 @@ from typing import NamedTuple
 import torch
 import transformers as hf
 
-from reference.check_case import Case, Worst
-from reference.make_case import FAMILIES, clear_of_kinks, make_case
-from support.harness import Tally, fresh_seed, scratch, sft
+from reference.check_case import Case, WorstError
+from reference.families import FAMILIES
+from reference.float64_loop import avoid_relu_kinks
+from reference.make_case import make_case
+from support.harness import QUICK, Tally, named_parts, run_seed, sample, scratch, sft
 
 RANKS = [1, 2, 3, 8]
 STRATEGIES = ["FULL_SHARD", "SHARD_GRAD_OP", "NO_SHARD"]
 
 
-class Setting(NamedTuple):
+class Sharding(NamedTuple):
     ranks: int
     strategy: str
     bf16: bool
@@ -31,47 +35,51 @@ class Setting(NamedTuple):
         return f"{self.ranks}-{self.strategy}-{'bf16' if self.bf16 else 'fp32'}"
 
 
-def train(case: Case, setting: Setting, output: Path) -> Path:
-    flags = case.expected["flags"] | case.expected["batch_flags"][str(setting.ranks)] | {"bf16": setting.bf16}
+def train(case: Case, sharding: Sharding, output: Path) -> Path:
+    flags = case.flags(sharding.ranks) | {"bf16": sharding.bf16}
     sft(
         save_strategy="no",
-        num_processes=setting.ranks,
-        fsdp_sharding_strategy=setting.strategy,
-        model_name_or_path=case.folder / "model",
-        dataset_name=case.folder / "train.jsonl",
+        num_processes=sharding.ranks,
+        fsdp_sharding_strategy=sharding.strategy,
         output_dir=output,
         **flags,
     )
     return output
 
 
-def check(case: Case, name: str, outputs: Path, tally: Tally) -> None:
-    """Judges each output while the next is being trained."""
-    settings = list(itertools.starmap(Setting, itertools.product(RANKS, STRATEGIES, [False, True])))
-    nearest: dict[bool, list[Worst]] = {False: [], True: []}
+def check(case: Case, name: str, shardings: list[Sharding], outputs: Path, tally: Tally) -> None:
+    """Compares each output while the next is being trained."""
+    nearest: dict[bool, list[WorstError]] = {False: [], True: []}
     with ThreadPoolExecutor(2) as pool:
-        runs = [pool.submit(train, case, setting, outputs / str(setting)) for setting in settings]
-        for setting, run in zip(settings, runs, strict=True):
-            with tally.attempt(f"{name} {setting}"):
-                worst = case.judge(run.result(), setting.bf16)[-1]
-                tally.expect(worst.share <= 1, f"{name} {setting}: {worst}", quiet=True)
-                nearest[setting.bf16].append(worst)
+        runs = [pool.submit(train, case, sharding, outputs / str(sharding)) for sharding in shardings]
+        for sharding, run in zip(shardings, runs, strict=True):
+            with tally.attempt(f"{name} {sharding}"):
+                worst = case.compare(run.result(), sharding.bf16)[-1]
+                tally.expect(worst.ratio <= 1, f"{name} {sharding}: {worst}", quiet=True)
+                nearest[sharding.bf16].append(worst)
     for bf16, errors in nearest.items():
         if errors:
-            print(f"{name:12} {'bf16' if bf16 else 'fp32'} {max(errors, key=lambda error: error.share)}", flush=True)
+            print(f"{name:12} {'bf16' if bf16 else 'fp32'} {max(errors, key=lambda error: error.ratio)}", flush=True)
     shutil.rmtree(outputs, ignore_errors=True)
 
 
 def main() -> None:
     hf.logging.disable_progress_bar()
     torch.set_num_threads(1)
-    seed, tally = fresh_seed(), Tally()
+    seed = run_seed()
+    tally = Tally()
+    shardings = list(itertools.starmap(Sharding, itertools.product(RANKS, STRATEGIES, [False, True])))
+    # In a quick run the families take turns through one shuffled list, so that every sharding is still tried.
+    turns = itertools.cycle(random.Random(seed).sample(shardings, len(shardings)))
+    quick_shardings = {family: list(itertools.islice(turns, 3)) for family in FAMILIES}
     with scratch() as folder:
-        for family, odd in itertools.product(sys.argv[1:] or FAMILIES, [False, True]):
-            name = f"{family}-odd" if odd else family
-            make = partial(make_case, family, odd=odd, out=folder / name)
-            clear_of_kinks(make, seed + 2 * FAMILIES.index(family) + odd)
-            check(Case(folder / name), name, folder / "outputs", tally)
+        for family in named_parts(FAMILIES):
+            for odd in sample([False, True], 1, f"cases of {family}"):
+                name = f"{family}-odd" if odd else family
+                make = partial(make_case, family, odd=odd, out=folder / name)
+                avoid_relu_kinks(make, seed + 2 * list(FAMILIES).index(family) + odd)
+                chosen = quick_shardings[family] if QUICK else shardings
+                check(Case(folder / name), name, chosen, folder / "outputs", tally)
     tally.exit()
 
 

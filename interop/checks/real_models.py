@@ -1,6 +1,7 @@
 """Real checkpoints from the Hub: SmolLM2 follows TRL's loss curve, and GPT-2 starts at transformers' loss."""
 
 import json
+import math
 import random
 from pathlib import Path
 from typing import Any
@@ -11,10 +12,11 @@ from datasets import Dataset, disable_progress_bars
 from huggingface_hub import snapshot_download
 from trl import SFTConfig, SFTTrainer
 
-from bench.workloads import write_rows
 from reference.check_case import load, logged_steps, relative
-from reference.make_case import encode, mean_loss
-from support.harness import Tally, fresh_seed, scratch, sft, write_texts
+from reference.float64_loop import mean_loss
+from reference.make_case import encode
+from support.harness import Tally, run_seed, sample, scratch, sft, write_texts
+from support.synthetic import write_prose
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GPT2 = "openai-community/gpt2"
@@ -23,14 +25,15 @@ AWKWARD = ["Sum:  12 +  30 = 42", "naïve café 数据 🙂\n\n\tend"]
 
 
 def make_texts(seed: int, folder: Path) -> list[str]:
-    """Fourteen rows, so that an epoch in steps of four ends on a short step."""
+    """Returns 14 rows, or 6 in a quick run, so that an epoch in steps of four ends on a short step."""
     rng = random.Random(seed)
-    write_rows(folder / "prose.jsonl", [rng.randint(3, 20) for _ in range(12)], rng)
-    return [json.loads(line)["text"] for line in (folder / "prose.jsonl").read_text().splitlines()] + AWKWARD
+    write_prose(folder / "prose.jsonl", [rng.randint(3, 20) for _ in range(12)], rng)
+    prose = [json.loads(line)["text"] for line in (folder / "prose.jsonl").read_text().splitlines()]
+    return sample(prose, 4, "rows of prose") + AWKWARD
 
 
 def train_with_trl(texts: list[str], flags: dict[str, Any], out: Path) -> list[dict[str, Any]]:
-    """Offline, so that transformers has to read the cache as shardtune's download left it."""
+    """Loads offline, so that transformers has to read the cache as shardtune's download left it."""
     model = hf.AutoModelForCausalLM.from_pretrained(SMOLLM2, dtype=torch.float32, local_files_only=True)
     tokenizer = hf.PreTrainedTokenizerFast.from_pretrained(SMOLLM2, local_files_only=True)
     config = SFTConfig(
@@ -48,7 +51,7 @@ def check_smollm2(texts: list[str], seed: int, folder: Path, tally: Tally) -> No
     sft(num_processes=2, model_name_or_path=SMOLLM2, dataset_name=data, output_dir=out,
         per_device_train_batch_size=2, **flags)  # fmt: skip
     pairs = list(zip(logged_steps(out), train_with_trl(texts, flags, folder / "trl"), strict=True))
-    tally.expect(len(pairs) == 8, f"SmolLM2: two epochs take {len(pairs)} steps")
+    tally.expect(len(pairs) == 2 * math.ceil(len(texts) / 4), f"SmolLM2: two epochs take {len(pairs)} steps")
     bounds = {"loss": 2e-4, "entropy": 2e-4, "grad_norm": 2e-3, "learning_rate": 1e-6, "num_tokens": 0, "epoch": 1e-9}
     for key, bound in bounds.items():
         error = max(relative(ours[key], theirs[key]) for ours, theirs in pairs)
@@ -86,7 +89,8 @@ def check_gpt2(texts: list[str], folder: Path, tally: Tally) -> None:
 def main() -> None:
     hf.logging.disable_progress_bar()
     disable_progress_bars()
-    seed, tally = fresh_seed(), Tally()
+    seed = run_seed()
+    tally = Tally()
     with scratch() as folder:
         texts = make_texts(seed, folder)
         with tally.attempt("SmolLM2"):

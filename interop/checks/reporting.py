@@ -12,12 +12,12 @@ import numpy as np
 import transformers as hf
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from standins.wandb.rig import FIXTURES, Job, StandIn, tiny_flags
-from standins.wandb.server import Json
-from support.harness import BINARY, Tally, run, scratch, sft_command
+from standins.wandb.rig import BackgroundJob, StandIn, tiny_flags
+from standins.wandb.validation import Json
+from support.harness import BINARY, FIXTURES, Tally, named_parts, run, scratch, sft_command
 
 
-def losses(job: Job) -> list[tuple[int, float]]:
+def losses(job: BackgroundJob) -> list[tuple[int, float]]:
     return [(log["step"], log["metrics"]["loss"]) for log in job.events("log") if "loss" in log["metrics"]]
 
 
@@ -41,7 +41,9 @@ def has_the_model(server: StandIn, output: Path) -> bool:
 def offline_and_tensorboard(folder: Path, tally: Tally) -> None:
     server = StandIn(folder)
     env = server.env | {"WANDB_MODE": "offline", "WANDB_LOG_MODEL": "end", "WANDB_WATCH": "all", "WANDB_TAGS": "a,b"}
-    job = Job(folder / "out", env, tiny_flags(max_steps=400, report_to="wandb,tensorboard", run_name="offline"))
+    job = BackgroundJob(
+        folder / "out", env, tiny_flags(max_steps=400, report_to="wandb,tensorboard", run_name="offline")
+    )
     job.finish()
     tally.expect(not server.state()["requests"], "offline, nothing is sent")
 
@@ -58,10 +60,10 @@ def offline_and_tensorboard(folder: Path, tally: Tally) -> None:
     tally.expect(charted_losses(server.only_run()) == losses(job), "shardtune sync after it repeats no row")
 
     (logs,) = (job.output / "runs").iterdir()
-    board = EventAccumulator(str(logs), {"scalars": 0}).Reload()
-    read = [(scalar.step, scalar.value) for scalar in board.Scalars("train/loss")]
+    events = EventAccumulator(str(logs), {"scalars": 0}).Reload()
+    read = [(scalar.step, scalar.value) for scalar in events.Scalars("train/loss")]
     tally.expect(read == [(step, float(np.float32(x))) for step, x in losses(job)], "TensorBoard reads the same losses")
-    settings = json.loads(board.Tensors("args/text_summary")[0].tensor_proto.string_val[0])
+    settings = json.loads(events.Tensors("args/text_summary")[0].tensor_proto.string_val[0])
     tally.expect(settings["max_steps"] == 400, "... and the settings")
 
 
@@ -70,8 +72,8 @@ def honoured_flags() -> set[str]:
     return {name for row in rows for name in re.findall(r"`--(\w+)`", row.split("|")[1])}
 
 
-def theirs_only(keys: Json) -> set[str]:
-    """Without the keys that shardtune adds on purpose."""
+def trl_keys(keys: Json) -> set[str]:
+    """Returns the keys without those that shardtune adds on purpose."""
     return {key for key in keys if not key.startswith("perf/") and key != "eval/perplexity"}
 
 
@@ -87,18 +89,18 @@ def beside_trl(folder: Path, tally: Tally) -> None:
     run([sys.executable, "-m", "trl.scripts.sft", *command[2:]], theirs.env, folder / "theirs", timeout=900)
     a, b = ours.only_run(), theirs.only_run()
 
-    rows = [[(row["_step"], row["train/global_step"], theirs_only(row)) for row in x["history"]] for x in (a, b)]
+    rows = [[(row["_step"], row["train/global_step"], trl_keys(row)) for row in x["history"]] for x in (a, b)]
     tally.expect(rows[0] == rows[1], f"TRL's {len(rows[1])} rows have the same steps and keys")
     for mine, other in zip(*rows, strict=False):
         tally.expect(mine == other, f"row {mine[:2]} and {other[:2]} differ in {mine[2] ^ other[2]}", quiet=True)
     tally.expect(np.allclose(charted_losses(a), charted_losses(b), rtol=1e-4), "... and losses")
     tally.expect(a["config"]["_wandb"]["m"] == b["config"]["_wandb"]["m"], "the x axis is the same")
-    odd = theirs_only(a["summary"]) ^ set(b["summary"])
-    tally.expect(not odd, f"the summary has the same keys; in one only: {sorted(odd)}")
+    unshared = trl_keys(a["summary"]) ^ set(b["summary"])
+    tally.expect(not unshared, f"the summary has the same keys; in one only: {sorted(unshared)}")
     tally.expect(all(a[key] == b[key] for key in ["project", "displayName", "state"]), "so are project, name and state")
     model_keys = set(json.loads((FIXTURES / "llama/model/config.json").read_text())) - {"transformers_version"}
     wanted = (honoured_flags() | model_keys | {"model/num_parameters", "_name_or_path"}) & set(b["config"])
-    wanted -= {"hub_token"}  # TRL sends a placeholder for it, and we send nothing
+    wanted -= {"hub_token"}  # TRL sends a placeholder for it, and we send nothing.
     missing = wanted - set(a["config"])
     tally.expect(not missing, f"the config has TRL's {len(wanted)} keys that are honoured; missing: {sorted(missing)}")
     given = wanted & {*flags, "model/num_parameters", "_name_or_path", "hidden_size"}
@@ -121,7 +123,7 @@ with wandb.init(project="huggingface", id={a["id"]!r}, resume="must") as run:
 
 
 def torch_histograms(texts: list[str]) -> Json:
-    """What `wandb.watch` would count in the first step, on these rows."""
+    """Returns what `wandb.watch` would count in the first step, on these rows."""
     model = hf.AutoModelForCausalLM.from_pretrained(FIXTURES / "llama/model", dtype="float32")
     tokenizer = hf.AutoTokenizer.from_pretrained(FIXTURES / "llama/model")
     rows = [tokenizer(text + tokenizer.eos_token, return_tensors="pt").input_ids[:, :32] for text in texts]
@@ -136,7 +138,7 @@ def torch_histograms(texts: list[str]) -> Json:
 
 
 def distance(ours: Json, theirs: Json) -> tuple[float, float]:
-    """The largest shift of an edge, as a share of the range, and the most elements moved across one edge."""
+    """Returns the largest shift of an edge, as a share of the range, and the most elements moved across one edge."""
     edges = [np.abs(np.subtract(ours[name]["bins"], x["bins"])).max() / np.ptp(x["bins"]) for name, x in theirs.items()]
     moved = [np.abs(np.cumsum(np.subtract(ours[name]["values"], x["values"]))).max() for name, x in theirs.items()]
     return max(edges), max(moved)
@@ -147,7 +149,7 @@ def histograms(folder: Path, tally: Tally) -> None:
         server = StandIn(folder / name)
         flags = tiny_flags(num_processes=ranks, per_device_train_batch_size=6 // ranks, max_steps=2, report_to="wandb")
         flags |= {"train_sampling_strategy": "sequential", "learning_rate": 1e-2}
-        Job(folder / name / "out", server.env | {"WANDB_WATCH": watch}, flags).finish()
+        BackgroundJob(folder / name / "out", server.env | {"WANDB_WATCH": watch}, flags).finish()
         first = server.only_run()["history"][0]
         weights = (folder / name / "out/model.safetensors").read_bytes()
         return {key: value for key, value in first.items() if isinstance(value, dict)}, weights
@@ -170,10 +172,10 @@ def histograms(folder: Path, tally: Tally) -> None:
 def main() -> None:
     hf.logging.disable_progress_bar()
     tally = Tally()
-    for check in [offline_and_tensorboard, beside_trl, histograms]:
-        if check.__name__ in sys.argv[1:] or not sys.argv[1:]:
-            with scratch() as folder, tally.attempt(check.__name__):
-                check(folder, tally)
+    checks = {check.__name__: check for check in [offline_and_tensorboard, beside_trl, histograms]}
+    for name in named_parts(checks):
+        with scratch() as folder, tally.attempt(name):
+            checks[name](folder, tally)
     tally.exit()
 
 

@@ -1,15 +1,14 @@
 """No fault of W&B's, and no death of the reporter, changes a run, holds it up, or loses or repeats a row.
 
-reporting_faults.py [MODE...]
+    python -m checks.reporting_faults [MODE...]
 
-By default each fault meets two random choices of requests and of time; a fault that is named meets all twelve.
+Each fault is injected into four kinds of request at three times. A quick run tries one of those twelve for each.
 """
 
 import contextlib
 import itertools
 import random
 import subprocess
-import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -18,8 +17,8 @@ from typing import NamedTuple
 
 import psutil
 
-from standins.wandb.rig import KEY, Job, StandIn, paused, tiny_flags
-from support.harness import BINARY, Tally, fresh_seed, scratch
+from standins.wandb.rig import KEY, BackgroundJob, StandIn, paused, tiny_flags
+from support.harness import BINARY, Tally, named_parts, run_seed, sample, scratch
 
 MODES = ["hang", "slow", "down", "drop", "garbage", "500", "429", "401"]
 KINDS = [None, "graphql", "file_stream", "upload"]
@@ -28,7 +27,7 @@ STEPS = 150
 FLAGS = tiny_flags(max_steps=STEPS, num_processes=2, num_cpu_threads_per_process=1, save_strategy="no")
 
 
-class Case(NamedTuple):
+class FaultCase(NamedTuple):
     mode: str
     only: str | None
     when: str
@@ -38,24 +37,24 @@ class Case(NamedTuple):
         return f"{self.mode} on {self.only or 'all'} from the {self.when}{', reporter killed' * self.kills}"
 
 
-def kill_reporters(job: Job, chance: random.Random) -> None:
-    """A few times, mostly while the reporter is at work: as it starts, and once training is over."""
+def kill_reporters(job: BackgroundJob, rng: random.Random) -> None:
+    """Kills the reporter a few times, mostly while it is at work: as it starts, and once training is over."""
     for moment in ["start", "start", "end", "end"]:
         while job.process.poll() is None and not (job.events(moment) and job.reporters()):
             time.sleep(0.1)
-        time.sleep(chance.expovariate(3))
+        time.sleep(rng.expovariate(3))
         for reporter in job.reporters():
             with contextlib.suppress(psutil.NoSuchProcess):
                 reporter.kill()
 
 
-def train(case: Case, server: StandIn, folder: Path, chance: random.Random) -> tuple[Job, str, float]:
+def train(case: FaultCase, server: StandIn, folder: Path, rng: random.Random) -> tuple[BackgroundJob, str, float]:
     """Returns the job, what it printed, and how long after the end of training it exited."""
     if case.when == "start":
         server.fault(case.mode, only=case.only)
-    job = Job(folder / "out", server.env | {"WANDB_LOG_MODEL": "end"}, FLAGS | {"report_to": "wandb"})
+    job = BackgroundJob(folder / "out", server.env | {"WANDB_LOG_MODEL": "end"}, FLAGS | {"report_to": "wandb"})
     if case.kills:
-        threading.Thread(target=kill_reporters, args=(job, chance), daemon=True).start()
+        threading.Thread(target=kill_reporters, args=(job, rng), daemon=True).start()
     if case.when != "start":
         # The run is too short to have a middle or an end unless it is held there.
         job.until("a step", lambda: job.events("log"))
@@ -70,23 +69,25 @@ def train(case: Case, server: StandIn, folder: Path, chance: random.Random) -> t
     return job, printed, time.time() - job.events("saved")[-1]["time"]
 
 
-def problems(case: Case, folder: Path, weights: bytes, seed: int) -> tuple[list[str], float]:
-    server, chance = StandIn(folder), random.Random(seed)
-    job, printed, late = train(case, server, folder, chance)
+def problems(case: FaultCase, folder: Path, weights: bytes, seed: int) -> tuple[list[str], float]:
+    server = StandIn(folder)
+    rng = random.Random(seed)
+    job, printed, late = train(case, server, folder, rng)
     before = server.state()
     was_whole = [artifact["state"] for artifact in before["artifacts"]] == ["COMMITTED"] and server.rows() == STEPS + 1
 
     server.fault("slow", delay=0.05)
     with subprocess.Popen(
         [BINARY, "sync", job.output], env=server.env, stdout=subprocess.PIPE, stderr=subprocess.PIPE
-    ) as cut:
-        time.sleep(chance.uniform(0, 0.8))
-        cut.kill()
+    ) as interrupted:
+        time.sleep(rng.uniform(0, 0.8))
+        interrupted.kill()
     server.fault("none")
     server.sync(job.output)
     server.sync(job.output)
 
-    run, logs = server.only_run(), job.events("log")
+    run = server.only_run()
+    logs = job.events("log")
     files = [path.read_bytes() for path in job.output.rglob("*") if path.is_file()]
     claims = {
         "the weights are the same": (job.output / "model.safetensors").read_bytes() == weights,
@@ -104,12 +105,16 @@ def problems(case: Case, folder: Path, weights: bytes, seed: int) -> tuple[list[
 
 
 def main() -> None:
-    seed, tally = fresh_seed(), Tally()
-    chance, places = random.Random(seed), list(itertools.product(KINDS, TIMES))
-    modes, count = (sys.argv[1:], len(places)) if sys.argv[1:] else (MODES, 2)
-    cases = [Case(mode, *place, chance.random() < 0.5) for mode in modes for place in chance.sample(places, count)]
+    seed = run_seed()
+    tally = Tally()
+    rng = random.Random(seed)
+    cases = [
+        FaultCase(mode, only, when, kills=rng.random() < 0.5)
+        for mode in named_parts(MODES)
+        for only, when in sample(itertools.product(KINDS, TIMES), 1, f"injections of {mode}")
+    ]
     with scratch() as folder, ThreadPoolExecutor(12) as pool:
-        Job(folder / "alone", StandIn(folder).env, FLAGS).finish()
+        BackgroundJob(folder / "alone", StandIn(folder).env, FLAGS).finish()
         weights = (folder / "alone/model.safetensors").read_bytes()
         results = [pool.submit(problems, case, folder / str(i), weights, seed + i) for i, case in enumerate(cases)]
         for case, result in zip(cases, results, strict=True):

@@ -1,6 +1,6 @@
-"""Every chat template in TRL's package, on chats of every form, against transformers' rendering.
+"""Every chat template in TRL's package renders chats of every form as transformers does.
 
-Usage: templates.py [FILE.jinja ...]
+python -m checks.templates [FILE.jinja ...]
 """
 
 import datetime
@@ -21,16 +21,16 @@ import tokenizers
 import transformers
 from transformers.utils import chat_template_utils
 
-from support.harness import BINARY, RunFailed, Tally, scratch
-from support.template_chats import ASSISTANTS, CHATS, SENTINEL, Row, as_json, forms
+from support.harness import BINARY, RunFailed, Tally, flag_words, sample, scratch
+from support.template_chats import ASSISTANT_SENTINELS, CHATS, SENTINEL, Row, as_json, forms
 
 TOKENS = {"bos_token": "<s>", "eos_token": "</s>"}
 SPELLINGS = [*(bytes([byte]) for byte in range(256)), *(token.encode() for token in TOKENS.values())]
 NOW = datetime.datetime(2025, 3, 4, tzinfo=datetime.UTC)
-LEAST_SHARE_MASKED = 0.9
+MIN_SHARE_MASKED = 0.9
 FORMS = {name: forms(row) for name, row in CHATS.items()}
 GENERATION = re.compile(r"\{%[-+]?\s*generation\b")
-# Parts or a result printed as Python prints them, or JSON text quoted once more.
+# This matches parts or a result printed as Python prints them, or JSON text quoted once more.
 GARBLED = re.compile(r"'type': '(text|thinking)'|\\\"place\\\"")
 REASONING_TAG = re.compile(r"</?think>|<\|channel>thought|<channel\|>|\s")
 REASONING_BLOCK = re.compile(r"<think>.*?</think>|\s", re.DOTALL)
@@ -49,7 +49,7 @@ class Text:
 
 
 @dataclass
-class Verdict:
+class TemplateOutcome:
     """What became of the chats under one template."""
 
     faults: list[str] = field(default_factory=list)
@@ -59,7 +59,7 @@ class Verdict:
 
 
 def make_model(folder: Path) -> Path:
-    """A config, and a tokenizer with a token for each byte, so that masks can be read as text."""
+    """Writes a config, and a tokenizer with a token for each byte, so that masks can be read as text."""
     vocabulary = {f"<0x{byte:02X}>": byte for byte in range(256)}
     tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, [], byte_fallback=True))
     tokenizer.decoder = tokenizers.decoders.ByteFallback()
@@ -74,12 +74,12 @@ def make_model(folder: Path) -> Path:
 
 
 def ours(model: Path, template: Path, names: list[str], masked: bool) -> tuple[dict[str, Text], dict[str, str]]:
-    """The chats that are accepted, and the reason for each that is not."""
+    """Returns the chats that are accepted, and the reason for each that is not."""
     data, names = model.parent / f"{template.stem}.jsonl", list(names)
     refused: dict[str, str] = {}
     flags = dict(model_name_or_path=model, chat_template_path=template, dataset_name=data, assistant_only_loss=masked)
     command = [BINARY, "plan", "--json", "--show_rows", "99", "--max_length", "None", "--dataset_num_proc", "1"]
-    command += [word for name, value in flags.items() for word in (f"--{name}", str(value))]
+    command += flag_words(flags)
     while names:
         data.write_text("".join(as_json(CHATS[name]) + "\n" for name in names), encoding="utf-8")
         done = subprocess.run(command, text=True, capture_output=True, timeout=60)
@@ -95,13 +95,13 @@ def decode(row: Row) -> Text:
     tokens = [SPELLINGS[token] for token in row["input_ids"]]
     labels = [label for token, label in zip(tokens, row["labels"], strict=True) for _ in token]
     data = b"".join(tokens)
-    # A character is as its first byte is. The others of UTF-8 begin with the bits 10.
+    # A character is trained if its first byte is. Its other UTF-8 bytes begin with the bits 10.
     trained = [label != -100 for byte, label in zip(data, labels, strict=True) if byte >> 6 != 0b10]
     return Text(data.decode(), trained)
 
 
 def theirs(source: str, row: Row, masked: bool = False, prompt: bool = False) -> Text | None:
-    """What transformers renders, or None if the template refuses the row."""
+    """Returns what transformers renders, or None if the template refuses the row."""
     arguments = dict(tools=row.get("tools"), **TOKENS, **row.get("chat_template_kwargs", {}))
     arguments |= dict(chat_template=source, return_assistant_tokens_mask=masked, add_generation_prompt=prompt)
     try:
@@ -113,7 +113,7 @@ def theirs(source: str, row: Row, masked: bool = False, prompt: bool = False) ->
 
 
 def is_whole(row: Row, text: str) -> bool:
-    """Whether a rendering holds all that the row says, earlier turns' reasoning aside, and in a sound form."""
+    """Whether a rendering holds all that the row says, earlier turns' reasoning aside, with nothing garbled."""
     sentinels = {word for word in SENTINEL.findall(as_json(row)) if not word.startswith("Old")}
     # A tool's name is in its call too, so its definition is known by the description.
     has_tools = "tools" not in row or "s tide" in text
@@ -131,12 +131,12 @@ def could_be_whole(source: str, name: str) -> bool:
 
 
 def mask_fault(source: str, row: Row, plain: str, got: Text) -> str | None:
-    """Holds a mask that was inferred to rules that need no knowledge of the template."""
+    """Checks an inferred mask by rules that need no knowledge of the template."""
     if not REASONING_BLOCK.sub("", got.text).startswith(REASONING_BLOCK.sub("", plain)):
         return "the text differs in more than reasoning blocks and a last token"
     words = [word for word in SENTINEL.finditer(got.text) if not word[0].startswith("Def")]
     for word in words:
-        if set(got.trained[word.start() : word.end()]) != {word[0].startswith(ASSISTANTS)}:
+        if set(got.trained[word.start() : word.end()]) != {word[0].startswith(ASSISTANT_SENTINELS)}:
             return f"{word[0]} is on the wrong side of the mask"
     end = len(got.trained) - got.trained[::-1].index(True)
     if not got.text[words[-1].end() : end].strip():
@@ -152,7 +152,7 @@ def prompt_fault(source: str, row: Row, index: int, got: Text) -> str | None:
         return f"transformers has no prompt for message {index + 1}"
     before = [word for word in SENTINEL.findall(prompt.text) if not word.startswith("Def")][-1]
     # Gemma 4 writes the text beside a call after the result, and goes on with the same turn.
-    if before.startswith(ASSISTANTS):
+    if before.startswith(ASSISTANT_SENTINELS):
         return None
     start = got.text.index(before)
     lead = REASONING_TAG.sub("", got.text[start : got.trained.index(True, start)])
@@ -163,15 +163,15 @@ def prompt_fault(source: str, row: Row, index: int, got: Text) -> str | None:
     return f"message {index + 1} follows {lead!r}, and its prompt is {wanted!r}"
 
 
-def check_template(model: Path, path: Path) -> Verdict:
+def check_template(model: Path, path: Path) -> TemplateOutcome:
     source = path.read_text(encoding="utf-8")
-    verdict = Verdict(is_declared=bool(GENERATION.search(source)))
+    outcome = TemplateOutcome(is_declared=bool(GENERATION.search(source)))
     accepted, refused = ours(model, path, list(CHATS), masked=False)
-    verdict.masked, unmasked = ours(model, path, list(accepted), masked=True)
-    verdict.counts.update(rendered=len(accepted), refused=len(refused), unmasked=len(unmasked))
+    outcome.masked, unmasked = ours(model, path, list(accepted), masked=True)
+    outcome.counts.update(rendered=len(accepted), refused=len(refused), unmasked=len(unmasked))
 
     def fault(name: str, what: str) -> None:
-        verdict.faults.append(f"{path.stem}, {name}: {what}")
+        outcome.faults.append(f"{path.stem}, {name}: {what}")
 
     for name, reason in refused.items():
         if could_be_whole(source, name):
@@ -181,25 +181,25 @@ def check_template(model: Path, path: Path) -> Verdict:
             fault(name, f"it is refused only under assistant-only loss: {reason}")
     for name, got in accepted.items():
         matches = (form for form in FORMS[name] if (other := theirs(source, form)) and other.text == got.text)
-        form, masked = next(matches, None), verdict.masked.get(name)
+        form, masked = next(matches, None), outcome.masked.get(name)
         if form is None:
             fault(name, f"transformers renders no form of it as {got.text[-400:]!r}")
         elif not is_whole(CHATS[name], got.text):
             fault(name, f"content is lost or garbled in {got.text[-400:]!r}")
-        elif masked and verdict.is_declared:
+        elif masked and outcome.is_declared:
             wanted = theirs(source, form, masked=True)
             if masked != wanted:
                 fault(name, f"the mask is {str(masked)[-400:]!r}, not {str(wanted)[-400:]!r}")
         elif masked and (wrong := mask_fault(source, form, got.text, masked)):
             fault(name, f"{wrong}: {str(masked)[-400:]!r}")
-    return verdict
+    return outcome
 
 
-def compare_with_twin(tally: Tally, name: str, stock: Verdict, twin: Verdict) -> int:
+def compare_with_marked(tally: Tally, name: str, stock: TemplateOutcome, marked: TemplateOutcome) -> int:
     """TRL's version with markers is a second opinion, wherever it writes the same text. Returns how often."""
     compared = 0
     for chat, got in stock.masked.items():
-        wanted = twin.masked.get(chat)
+        wanted = marked.masked.get(chat)
         if wanted is None or wanted.text != got.text:
             continue
         # Where the prompt closes the reasoning block, TRL leaves a turn's reasoning untrained. We train it.
@@ -218,31 +218,46 @@ def fix_clock() -> None:
     transformers.logging.set_verbosity_error()
 
 
-def main() -> None:
+def trl_templates() -> list[Path]:
     # Importing TRL would import torch.
     trl = importlib.util.find_spec("trl")
     assert trl and trl.origin
-    paths = [Path(name) for name in sys.argv[1:]] or sorted(Path(trl.origin).parent.glob("chat_templates/*.jinja"))
+    return sorted(Path(trl.origin).parent.glob("chat_templates/*.jinja"))
+
+
+def sample_templates(paths: list[Path]) -> list[Path]:
+    """A sample keeps each stock template together with its version with markers."""
+    stems = sample(sorted({path.stem.removesuffix("_training") for path in paths}), 16, "templates")
+    return [path for path in paths if path.stem.removesuffix("_training") in stems]
+
+
+def main() -> None:
+    all_paths = [Path(name) for name in sys.argv[1:]] or trl_templates()
+    paths = sample_templates(all_paths)
     with scratch() as folder:
         os.environ["SHARDTUNE_CACHE"] = str(folder / "cache")
         with ProcessPoolExecutor(len(os.sched_getaffinity(0)), initializer=fix_clock) as pool:
             results = pool.map(partial(check_template, make_model(folder / "model")), paths)
-            verdicts = dict(zip((path.stem for path in paths), results, strict=True))
+            outcomes = dict(zip((path.stem for path in paths), results, strict=True))
 
-    tally, counts = Tally(), Counter[str]()
-    for name, verdict in verdicts.items():
-        tally.expect(not verdict.faults, "\n     ".join(verdict.faults), quiet=True)
-        counts += verdict.counts
-        if not verdict.is_declared and (twin := verdicts.get(f"{name}_training")):
-            counts["twins"] += compare_with_twin(tally, name, verdict, twin)
+    tally = Tally()
+    counts = Counter[str]()
+    for name, outcome in outcomes.items():
+        tally.expect(not outcome.faults, "\n     ".join(outcome.faults), quiet=True)
+        counts += outcome.counts
+        if not outcome.is_declared and (marked := outcomes.get(f"{name}_training")):
+            counts["marked"] += compare_with_marked(tally, name, outcome, marked)
     print(f"{len(paths)} templates, {len(CHATS)} chats: {counts['rendered']} rendered, {counts['refused']} refused")
-    print(f"assistant-only loss refuses {counts['unmasked']} more; {counts['twins']} masks were compared with TRL's")
-    unmarked = {name: verdict for name, verdict in verdicts.items() if not verdict.is_declared}
-    for kind, some in [("templates", verdicts), ("templates without markers", unmarked)]:
-        failing = [name for name, verdict in some.items() if verdict.counts["unmasked"] or not verdict.masked]
-        working = len(some) - len(failing)
-        claim = f"assistant-only loss takes every chat that is rendered on {working} of {len(some)} {kind}"
-        tally.expect(working >= LEAST_SHARE_MASKED * len(some), " ".join([claim, *(f"-{name}" for name in failing)]))
+    print(f"assistant-only loss refuses {counts['unmasked']} more; {counts['marked']} masks were compared with TRL's")
+    unmarked = [path for path in all_paths if not GENERATION.search(path.read_text(encoding="utf-8"))]
+    for kind, group in [("templates", all_paths), ("templates without markers", unmarked)]:
+        tried = {path.stem: outcomes[path.stem] for path in group if path in paths}
+        failing = [name for name, outcome in tried.items() if outcome.counts["unmasked"] or not outcome.masked]
+        working = f"{len(tried) - len(failing)} of {len(tried)} {kind}"
+        claim = f"assistant-only loss takes every chat that is rendered on {working}"
+        # The share is of the whole group, so that a sample fails only if the whole would.
+        holds = len(group) - len(failing) >= MIN_SHARE_MASKED * len(group)
+        tally.expect(holds, " ".join([claim, *(f"-{name}" for name in failing)]))
     tally.exit()
 
 

@@ -2,11 +2,10 @@
 
 import socket
 import sys
-from pathlib import Path
 
-from support.harness import Tally, run, scratch, sft, sft_command
+from support.harness import FIXTURES, Tally, run, scratch, sft, sft_command
 
-CASE = Path("crates/shardtune/tests/fixtures/llama")
+CASE = FIXTURES / "llama"
 RANKS = 3
 
 

@@ -8,11 +8,11 @@ from pathlib import Path
 
 import numpy as np
 
-from standins.wandb.rig import FIXTURES, tiny_flags
-from standins.wandb.server import Json
-from support.harness import Tally, run, scratch, sft_command
+from standins.wandb.rig import tiny_flags
+from standins.wandb.validation import Json
+from support.harness import FIXTURES, Tally, run, scratch, sft_command
 
-# Trackio fixes its folder when it is imported, so each look needs a process of its own.
+# Trackio fixes its folder when it is imported, so each read needs a process of its own.
 READ = """import json, sys
 from trackio.server import import_inbox_once
 from trackio.sqlite_storage import SQLiteStorage as db
@@ -23,7 +23,7 @@ json.dump(runs, open(sys.argv[1], "w"))"""
 
 
 def environment(folder: Path) -> dict[str, str]:
-    """Without the variables that would send a run to a Space or a server."""
+    """Returns the environment without the variables that would send a run to a Space or a server."""
     folder.mkdir(exist_ok=True)
     kept = {name: value for name, value in os.environ.items() if not name.startswith("TRACKIO_")}
     return kept | {"TRACKIO_DIR": str(folder / "trackio"), "HF_HUB_OFFLINE": "1"}
@@ -37,7 +37,7 @@ def only_run(folder: Path) -> Json:
 
 
 def shape(found: Json) -> list[tuple[int, set[str]]]:
-    """Each row's step and keys, without those that shardtune adds on purpose."""
+    """Returns each row's step and keys, without those that shardtune adds on purpose."""
     rows = [row for row in found["logs"] if "train/global_step" in row]
     added = ("perf/", "eval/perplexity")
     return [(row["train/global_step"], {key for key in row if not key.startswith(added)}) for row in rows]

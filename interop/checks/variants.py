@@ -1,32 +1,33 @@
-"""Each config field that changes the mathematics, rotary scaling included, trains as it does in transformers.
+"""Each config field that changes the mathematics, RoPE scaling included, trains as it does in transformers.
 
-variants.py [VARIANT...]
+python -m checks.variants [VARIANT...]
 """
 
-import sys
 from functools import partial
 
 import torch
 import transformers as hf
 
 from reference.check_case import Case
-from reference.make_case import VARIANTS, clear_of_kinks, make_case
-from support.harness import Tally, fresh_seed, scratch, sft
+from reference.families import VARIANTS
+from reference.float64_loop import avoid_relu_kinks
+from reference.make_case import make_case
+from support.harness import Tally, named_parts, run_seed, sample, scratch, sft
 
 
 def main() -> None:
     hf.logging.disable_progress_bar()
     torch.set_num_threads(1)
-    seed, tally = fresh_seed(), Tally()
-    for name in sys.argv[1:] or VARIANTS:
+    seed = run_seed()
+    tally = Tally()
+    for name in named_parts(VARIANTS, sample(VARIANTS, 7, "variants")):
         with scratch() as folder, tally.attempt(name):
             make = partial(make_case, name, odd=True, out=folder / "case")
-            expected = clear_of_kinks(make, seed + list(VARIANTS).index(name))
-            flags = expected["flags"] | expected["batch_flags"][2]
-            inputs = dict(model_name_or_path=folder / "case" / "model", dataset_name=folder / "case" / "train.jsonl")
-            sft(num_processes=2, output_dir=folder / "out", **inputs, **flags)
-            worst = Case(folder / "case").judge(folder / "out", bf16=False)[-1]
-            tally.expect(worst.share <= 1, f"{name:24} {str(worst)[5:]}")
+            avoid_relu_kinks(make, seed + list(VARIANTS).index(name))
+            case = Case(folder / "case")
+            sft(num_processes=2, output_dir=folder / "out", **case.flags(2))
+            worst = case.compare(folder / "out", bf16=False)[-1]
+            tally.expect(worst.ratio <= 1, f"{name:24} {worst.details()}")
     tally.exit()
 
 

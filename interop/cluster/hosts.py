@@ -14,10 +14,10 @@ from support.harness import RunFailed, run
 
 LINK = "link0"
 # Only a hang takes this long, even on a busy machine.
-PATIENCE = 120
+TIMEOUT_SECONDS = 120
 
 
-class Ended(NamedTuple):
+class Finished(NamedTuple):
     status: int
     output: str
 
@@ -32,11 +32,11 @@ class Process:
     def output(self) -> str:
         return os.pread(self.log.fileno(), 1 << 20, 0).decode(errors="replace")
 
-    def finish(self) -> Ended:
+    def finish(self) -> Finished:
         try:
-            return Ended(self.popen.wait(PATIENCE), self.output())
+            return Finished(self.popen.wait(TIMEOUT_SECONDS), self.output())
         except subprocess.TimeoutExpired as expired:
-            raise RunFailed(f"it did not end within {PATIENCE} s:\n{self.output()[-2000:]}") from expired
+            raise RunFailed(f"it did not end within {TIMEOUT_SECONDS} s:\n{self.output()[-2000:]}") from expired
 
     def succeed(self) -> str:
         status, output = self.finish()
@@ -55,7 +55,7 @@ class Host:
 
     def wait_for_link(self) -> None:
         """The kernel takes up to a second to see a carrier, and until then MPI passes the link over."""
-        deadline = time.monotonic() + PATIENCE
+        deadline = time.monotonic() + TIMEOUT_SECONDS
         while "state UP" not in self.ip(f"link show {LINK}") and time.monotonic() < deadline:
             time.sleep(0.05)
 
@@ -74,7 +74,7 @@ class Host:
     def pids(self) -> list[int]:
         return [int(pid) for pid in run(["ip", "netns", "pids", self.name]).split()]
 
-    def sweep(self) -> list[int]:
+    def kill_leftovers(self) -> list[int]:
         """Kills what is still running here after a moment, all of which this check started."""
         deadline = time.monotonic() + 3
         while (left := self.pids()) and time.monotonic() < deadline:
@@ -92,7 +92,7 @@ def two_hosts() -> Iterator[list[Host]]:
         for host in hosts:
             run(["ip", "netns", "add", host.name])
             cleanup.callback(run, ["ip", "netns", "delete", host.name])
-            cleanup.callback(host.sweep)
+            cleanup.callback(host.kill_leftovers)
         hosts[0].ip(f"link add {LINK} type veth peer name {LINK} netns {hosts[1].name}")
         for host in hosts:
             for words in (f"address add {host.address}/24 dev {LINK}", f"link set {LINK} up", "link set lo up"):

@@ -1,6 +1,6 @@
 """Jobs on two hosts of two ranks each: on CPUs over real MPI, and on simulated GPUs through the NCCL path.
 
-two_machines.py [PART...]
+cargo xtask cluster [--quick] [PART...]
 """
 
 import itertools
@@ -17,13 +17,13 @@ from typing import Any
 import torch
 import transformers as hf
 
-from cluster.hosts import LINK, PATIENCE, Ended, Host, Process, two_hosts
+from cluster.hosts import LINK, TIMEOUT_SECONDS, Finished, Host, Process, two_hosts
 from reference.check_case import Case
-from reference.make_case import FAMILIES
-from support.harness import RunFailed, Tally, scratch, sft, sft_command
+from reference.families import FAMILIES
+from support.harness import FIXTURES, RunFailed, Tally, named_parts, sample, scratch, sft, sft_command
 
-FIXTURES = Path("crates/shardtune/tests/fixtures").absolute()
 STRATEGIES = ["FULL_SHARD", "HYBRID_SHARD"]
+DEVICES_AND_STRATEGIES = [("cpu", "FULL_SHARD"), ("cuda", "HYBRID_SHARD")]
 ON_GPUS = {"LD_LIBRARY_PATH": os.environ["SHARDTUNE_SIMULATOR"], "GPU_SIM_COUNT": "2", "CUDA_VISIBLE_DEVICES": "0,1"}
 FAILED, RANK_DIED = 1, 3
 
@@ -32,11 +32,13 @@ Flags = dict[str, Any]
 
 class Suite:
     def __init__(self, hosts: list[Host], folder: Path) -> None:
-        self.hosts, self.folder, self.tally = hosts, folder, Tally()
+        self.hosts = hosts
+        self.folder = folder
+        self.tally = Tally()
         self.numbers = itertools.count()
 
     def flags(self, family: str = "llama", **more: object) -> Flags:
-        """A family's parity case on four ranks, into a new folder."""
+        """Returns the flags of a family's parity case on four ranks, into a new folder."""
         case = FIXTURES / family
         expected = json.loads((case / "expected.json").read_text())
         files = {"model_name_or_path": case / "model", "dataset_name": case / "train.jsonl"}
@@ -60,10 +62,10 @@ class Suite:
     def expect_parity(self, what: str, flags: Flags, machines: list[Process]) -> None:
         for machine in machines:
             machine.succeed()
-        worst = Case(flags["model_name_or_path"].parent).judge(flags["output_dir"], flags["bf16"])[-1]
-        self.tally.expect(worst.share <= 1, f"{what}: {worst}")
+        worst = Case(flags["model_name_or_path"].parent).compare(flags["output_dir"], flags["bf16"])[-1]
+        self.tally.expect(worst.ratio <= 1, f"{what}: {worst}")
 
-    def expect_error(self, what: str, ended: Ended, status: int, *words: str) -> None:
+    def expect_error(self, what: str, ended: Finished, status: int, *words: str) -> None:
         errors = ended.output.split("error: ")[1:]
         holds = ended.status == status and len(errors) == 1 and all(word in errors[0] for word in words)
         self.tally.expect(holds, f"{what}: {errors[0].strip() if holds else ended}")
@@ -80,7 +82,7 @@ def events(flags: Flags, kind: str) -> list[Any]:
 
 
 def until(condition: Callable[[], object], machine: Process) -> None:
-    deadline = time.monotonic() + PATIENCE
+    deadline = time.monotonic() + TIMEOUT_SECONDS
     while not condition():
         if machine.popen.poll() is not None or time.monotonic() > deadline:
             raise RunFailed(f"the job did not get that far:\n{machine.output()[-2000:]}")
@@ -88,8 +90,8 @@ def until(condition: Callable[[], object], machine: Process) -> None:
 
 
 def parity(suite: Suite) -> None:
-    """Every family under both strategies, one in fp32 and the other in bf16."""
-    for number, family in enumerate(FAMILIES):
+    """Every family trains under both strategies, one in fp32 and the other in bf16."""
+    for number, family in sample(enumerate(FAMILIES), 2, "families"):
         for strategy, bf16 in zip(STRATEGIES, [number % 2 == 1, number % 2 == 0], strict=True):
             flags = suite.flags(family, fsdp_sharding_strategy=strategy, bf16=bf16)
             suite.expect_parity(f"{family} {strategy} {'bf16' if bf16 else 'fp32'}", flags, suite.launch(flags))
@@ -104,11 +106,11 @@ def same_bits(suite: Suite) -> None:
             suite.flags(fsdp_sharding_strategy=strategy, bf16=True, num_cpu_threads_per_process=1) for _ in range(2)
         )
         before = suite.hosts[1].bytes_sent()
-        said = [machine.succeed() for machine in suite.launch(apart)]
+        printed = [machine.succeed() for machine in suite.launch(apart)]
         sent[strategy] = suite.hosts[1].bytes_sent() - before
         sft(num_processes=4, **together, **(sizes if "HYBRID" in strategy else {}))
         suite.tally.expect(weights(apart) == weights(together), f"{strategy} gives the bits of one machine")
-        suite.tally.expect(not said[1], f"machine 1 is silent: {said[1]}", quiet=True)
+        suite.tally.expect(not printed[1], f"machine 1 is silent: {printed[1]}", quiet=True)
     plan = events(apart, "start")[0]["plan"]
     gradients = 4 * plan["parameters"] * plan["steps"]
     order = gradients <= sent["HYBRID_SHARD"] < min(sent["FULL_SHARD"], sent["NO_SHARD"])
@@ -116,7 +118,7 @@ def same_bits(suite: Suite) -> None:
 
 
 def torchrun(suite: Suite) -> None:
-    for device, strategy in zip(["cpu", "cuda"], STRATEGIES, strict=True):
+    for device, strategy in sample(DEVICES_AND_STRATEGIES, 1, "devices under torchrun"):
         flags = suite.flags(device=device, fsdp_sharding_strategy=strategy)
         starter = [sys.executable, "-m", "torch.distributed.run", "--no-python", "--nnodes=2", "--nproc_per_node=2"]
         starter += [f"--master_addr={suite.hosts[0].address}", "--master_port=29400"]
@@ -132,27 +134,28 @@ def torchrun(suite: Suite) -> None:
 
 
 def mpirun(suite: Suite) -> None:
-    """Ranks are dealt to the hosts in turns, so a machine's are not neighbours."""
+    """Ranks are assigned to the hosts round-robin, so a machine's are not neighbours."""
     remote_shell = suite.folder / "remote-shell"
     remote_shell.write_text(f'#!/bin/sh\nshift\nexec ip netns exec {suite.hosts[1].name} sh -c "$*"\n')
     remote_shell.chmod(0o700)
     first, second = (host.address for host in suite.hosts)
     starter = ["mpirun.mpich", "-launcher", "rsh", "-launcher-exec", str(remote_shell), "-iface", LINK]
     starter += ["-hosts", f"{first},{second}", "-np", "4"]
-    for strategy in STRATEGIES:
+    for strategy in sample(STRATEGIES, 1, "strategies under mpirun"):
         flags = suite.flags(fsdp_sharding_strategy=strategy, main_process_ip=first)
         machine = suite.hosts[0].start(starter + sft_command(**flags), suite.env(0, flags))
         suite.expect_parity(f"mpirun {strategy}", flags, [machine])
 
 
 def gpus(suite: Suite) -> None:
-    for family, strategy, bf16 in [("llama", "FULL_SHARD", False), ("gpt2", "HYBRID_SHARD", True)]:
+    cases = [("llama", "FULL_SHARD", False), ("gpt2", "HYBRID_SHARD", True)]
+    for family, strategy, bf16 in sample(cases, 1, "cases on GPUs"):
         flags = suite.flags(family, device="cuda", fsdp_sharding_strategy=strategy, bf16=bf16)
         suite.expect_parity(f"{family} {strategy} on GPUs", flags, suite.launch(flags))
 
 
 def long_job(suite: Suite, **more: object) -> Flags:
-    """Long enough to be broken after its first checkpoint."""
+    """Returns the flags of a job that is long enough to be interrupted after its first checkpoint."""
     batch = {"per_device_train_batch_size": 1, "gradient_accumulation_steps": 1, "max_length": 12}
     saving = {"save_strategy": "steps", "save_steps": 2, "resume_from_checkpoint": True}
     return suite.flags() | batch | saving | {"max_steps": 20} | more
@@ -175,11 +178,11 @@ def expect_resumed(suite: Suite, what: str, flags: Flags, machines: list[Process
     suite.tally.expect(bool(step) and same, f"{what}: resumed from step {step}, and ends on an unbroken job's bits")
 
 
-def cut_link(suite: Suite) -> None:
-    for device, strategy in zip(["cpu", "cuda"], STRATEGIES, strict=True):
+def lost_link(suite: Suite) -> None:
+    for device, strategy in sample(DEVICES_AND_STRATEGIES, 1, "devices that lose the link"):
         flags = long_job(suite, device=device, fsdp_sharding_strategy=strategy)
-        # The simulator's NCCL does not use the link, so only a job with no end is sure to meet the cut. The rate
-        # is constant, so that the job may be given its end afterwards.
+        # The simulator's NCCL does not use the link, so only a job with no end is sure to meet the outage. The
+        # learning rate is constant, so that the job may be given its end afterwards.
         flags |= {"lr_scheduler_type": "constant", "ddp_timeout": 12}
         machines = running(suite, flags | {"max_steps": 10**6, "save_total_limit": 2})
         suite.hosts[1].ip(f"link set {LINK} down")
@@ -190,10 +193,10 @@ def cut_link(suite: Suite) -> None:
         for ended, other in zip(endings, reversed(suite.hosts), strict=True):
             # 1 is the status of a rank that had to be ended from another thread.
             status = FAILED if ended.status == FAILED else RANK_DIED
-            suite.expect_error(f"cut link on {device}", ended, status, "lost contact with rank", other.address)
+            suite.expect_error(f"lost link on {device}", ended, status, "lost contact with rank", other.address)
         newest = max(int(path.name.split("-")[1]) for path in flags["output_dir"].glob("checkpoint-*"))
-        flags |= {"max_steps": newest + 2, "ddp_timeout": PATIENCE}
-        expect_resumed(suite, f"cut link on {device}", flags, suite.launch(flags))
+        flags |= {"max_steps": newest + 2, "ddp_timeout": TIMEOUT_SECONDS}
+        expect_resumed(suite, f"lost link on {device}", flags, suite.launch(flags))
 
 
 def a_rank_of(host: Host) -> int:
@@ -251,24 +254,23 @@ def differences(suite: Suite) -> None:
         suite.tally.expect(not events(flags, "start"), "it is found before the run begins", quiet=True)
 
 
-PARTS = {part.__name__: part for part in [parity, same_bits, torchrun, mpirun, gpus, cut_link, faults, differences]}
+PARTS = {part.__name__: part for part in [parity, same_bits, torchrun, mpirun, gpus, lost_link, faults, differences]}
 
 
 def main() -> None:
     hf.logging.disable_progress_bar()
     torch.set_num_threads(1)
-    if unknown := set(sys.argv[1:]) - set(PARTS):
-        sys.exit(f"there is no part {min(unknown)}; there are {', '.join(PARTS)}")
-    # As an exception, so that the hosts are removed.
+    names = named_parts(PARTS)
+    # SIGTERM raises an exception, so that the hosts are removed.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with scratch() as folder, two_hosts() as hosts:
         suite = Suite(hosts, folder)
         os.environ |= {"SHARDTUNE_CACHE": str(folder / "cache"), "TMPDIR": str(folder)}
-        for name in sys.argv[1:] or PARTS:
+        for name in names:
             began = time.monotonic()
             with suite.tally.attempt(name):
                 PARTS[name](suite)
-            left = [pid for host in hosts for pid in host.sweep()]
+            left = [pid for host in hosts for pid in host.kill_leftovers()]
             suite.tally.expect(not left, f"== {name} left no process behind ({time.monotonic() - began:.0f} s)")
     suite.tally.exit()
 

@@ -1,6 +1,6 @@
-"""Plan packed causal attention, forward and backward, with NVIDIA's cuDNN front end and no GPU.
+"""Plans packed causal attention, forward and backward, with NVIDIA's cuDNN front end and no GPU.
 
-Takes the arguments of `offline attention` (crates/cuda/examples/offline.rs), and the same mock driver.
+It takes the arguments of `offline attention` (crates/cuda/examples/offline.rs), and the same mock driver.
 """
 
 import sys
@@ -12,7 +12,9 @@ BF16, F32, I32, I64 = cudnn.data_type.BFLOAT16, cudnn.data_type.FLOAT, cudnn.dat
 
 
 def plan(backward: bool, words: list[str]) -> None:
-    capability, properties, dropout = int(words[0]), words[1], float(words[8])
+    capability = int(words[0])
+    properties = words[1]
+    dropout = float(words[8])
     slots, length, heads, kv_heads, head_dim, window = map(int, words[2:8])
     graph = cudnn._pybind_module.backend_graph(
         io_data_type=BF16,
@@ -25,9 +27,9 @@ def plan(backward: bool, words: list[str]) -> None:
     def vector(size: int, dtype: Any) -> Any:
         return graph.tensor(dim=[size, 1, 1, 1], stride=[1] * 4, data_type=dtype)
 
-    def packed(count: int, width: int, dtype: Any = BF16) -> dict[str, Any]:
-        stride = [length * count * width, width, count * width, 1]
-        return {"dim": [slots, count, length, width], "stride": stride, "type": dtype, "at": vector(slots + 1, I64)}
+    def packed(count: int, dim: int, dtype: Any = BF16) -> dict[str, Any]:
+        stride = [length * count * dim, dim, count * dim, 1]
+        return {"dim": [slots, count, length, dim], "stride": stride, "type": dtype, "at": vector(slots + 1, I64)}
 
     def laid_out(tensor: Any, layout: dict[str, Any]) -> Any:
         tensor.set_dim(layout["dim"]).set_stride(layout["stride"]).set_data_type(layout["type"])

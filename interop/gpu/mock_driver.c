@@ -1,16 +1,16 @@
-// As much of libcuda.so.1 as cuDNN's planner needs. It prints a hash of the machine code of each kernel that it is
-// given. offline.py adds the driver's other functions, which all fail.
+// This is as much of libcuda.so.1 as cuDNN's planner needs. It prints a hash of the machine code of each kernel that
+// it is given. offline.py adds the driver's other functions, which all fail.
 #include <elf.h>
 #include <stdio.h>
 #include <string.h>
 
-static int hand_out(void **handle) {
+static int fake_handle(void **handle) {
     *handle = (void *)8;
     return 0;
 }
 
 static int load(void **module, const unsigned char *image) {
-    if (memcmp(image, ELFMAG, SELFMAG) != 0) return hand_out(module);
+    if (memcmp(image, ELFMAG, SELFMAG) != 0) return fake_handle(module);
     const Elf64_Ehdr *header = (const void *)image;
     const Elf64_Shdr *sections = (const void *)(image + header->e_shoff);
     const char *names = (const char *)image + sections[header->e_shstrndx].sh_offset;
@@ -21,16 +21,16 @@ static int load(void **module, const unsigned char *image) {
         printf("code %016lx %zu %s\n", hash, section->sh_size, names + section->sh_name + 6);
     }
     fflush(stdout);
-    return hand_out(module);
+    return fake_handle(module);
 }
 
 int cuLibraryLoadData(void **library, const void *image) { return load(library, image); }
 int cuModuleLoadData(void **module, const void *image) { return load(module, image); }
 int cuModuleLoadDataEx(void **module, const void *image) { return load(module, image); }
-int cuLibraryGetKernel(void **kernel) { return hand_out(kernel); }
-int cuLibraryGetModule(void **module) { return hand_out(module); }
-int cuKernelGetFunction(void **function) { return hand_out(function); }
-int cuModuleGetFunction(void **function) { return hand_out(function); }
+int cuLibraryGetKernel(void **kernel) { return fake_handle(kernel); }
+int cuLibraryGetModule(void **module) { return fake_handle(module); }
+int cuKernelGetFunction(void **function) { return fake_handle(function); }
+int cuModuleGetFunction(void **function) { return fake_handle(function); }
 int cuFuncSetAttribute(void) { return 0; }
 int cuKernelSetAttribute(void) { return 0; }
 int cuLibraryUnload(void) { return 0; }

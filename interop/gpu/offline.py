@@ -1,6 +1,6 @@
-"""What NVIDIA's real libraries say of the GPU back end, with no GPU.
+"""NVIDIA's real libraries accept the GPU back end's kernels and graphs, which needs no GPU.
 
-    offline.py TOOL      (crates/cuda/examples/offline.rs, built)
+    python -m gpu.offline TOOL      (crates/cuda/examples/offline.rs, built)
 
 NVRTC compiles every kernel without spilling a register, and cuDNN turns our attention graphs into the same machine
 code as those of NVIDIA's front end. Equal code says nothing of pointers or offsets: the simulator checks those.
@@ -16,11 +16,11 @@ from typing import NamedTuple
 
 import nvidia
 
-from support.harness import Tally, run, scratch
+from support.harness import Tally, run, sample, scratch
 
 HERE = Path(__file__).parent
 WHEELS = Path(next(iter(nvidia.__path__)))
-# Multiprocessors, and the shared memory that a block may ask for.
+# The number of SMs and the shared memory that a block may ask for, by compute capability.
 GPUS = {80: (108, 166912), 89: (128, 101376), 90: (132, 232448), 100: (148, 232448), 120: (170, 101376)}
 
 
@@ -49,7 +49,7 @@ ATTENTIONS = [
 
 
 def properties(capability: int) -> str:
-    """cuDNN's description of a GPU. The format is undocumented, which is one reason why its version is pinned."""
+    """Returns cuDNN's description of a GPU. The format is undocumented, which is one reason to pin cuDNN."""
     processors, shared = GPUS[capability]
     return json.dumps({
         "deviceVer": 10 * capability, "multiProcessorCount": processors, "maxSharedMemoryPerBlockOptin": shared,
@@ -80,16 +80,16 @@ def check_libraries(tool: str, tally: Tally) -> None:
 
 def check_kernels(tool: str, env: dict[str, str], tally: Tally) -> None:
     names = sorted(run([tool, "names"]).split())
-    for capability in (80, 90, 100):
+    for capability in sample([80, 90, 100], 1, "architectures"):
         with tally.attempt(f"NVRTC for sm_{capability}"):
             log = run([tool, "kernels", str(capability)], env)
             pattern = r"properties for (\w+)\n\D*(\d+) bytes stack frame, (\d+) bytes spill stores, (\d+) bytes spill"
             found = re.findall(pattern, log)
             spilled = [name for name, *sizes in found if any(map(int, sizes))]
-            most = max(map(int, re.findall(r"Used (\d+) registers", log)))
+            max_registers = max(map(int, re.findall(r"Used (\d+) registers", log)))
             tally.expect(
                 sorted(name for name, *_ in found) == names and not spilled and "warning" not in log,
-                f"sm_{capability}: {len(found)} of {len(names)} kernels compile with at most {most} "
+                f"sm_{capability}: {len(found)} of {len(names)} kernels compile with at most {max_registers} "
                 f"registers; stack or spills in {spilled or 'none'}",
             )
 
@@ -100,9 +100,10 @@ def machine_code(command: list[str], env: dict[str, str]) -> list[str]:
 
 def check_attention(tool: str, env: dict[str, str], tally: Tally) -> None:
     planners = [[tool, "attention"], [sys.executable, str(HERE / "front_end.py")]]
+    attentions = sample(ATTENTIONS, 3, "attention graphs")
     with ThreadPoolExecutor(2) as pool:
-        plans = [[pool.submit(machine_code, p + attention.words(), env) for p in planners] for attention in ATTENTIONS]
-        for attention, both in zip(ATTENTIONS, plans, strict=True):
+        plans = [[pool.submit(machine_code, p + attention.words(), env) for p in planners] for attention in attentions]
+        for attention, both in zip(attentions, plans, strict=True):
             with tally.attempt(str(attention)):
                 ours, theirs = (plan.result() for plan in both)
                 difference = "".join(f"\n  {line}" for line in sorted(set(ours) ^ set(theirs)))

@@ -1,11 +1,8 @@
 """The GPU back end trains correctly on simulated GPUs (crates/cuda/simulator), and fails cleanly.
 
-    simulated.py [--quick] [PART...]
-
-`cargo xtask gpu-sim` builds the simulator and runs this.
+cargo xtask gpu-sim [--quick] [PART...]
 """
 
-import argparse
 import functools
 import itertools
 import json
@@ -22,17 +19,30 @@ import torch
 import transformers as hf
 
 from reference.check_case import Case, logged_steps, relative
-from reference.make_case import FAMILIES, clear_of_kinks, make_case
-from support.harness import BINARY, INTEROP, RunFailed, Tally, fresh_seed, scratch, sft_command
+from reference.families import FAMILIES
+from reference.float64_loop import avoid_relu_kinks
+from reference.make_case import make_case
+from support.harness import (
+    BINARY,
+    QUICK,
+    REPOSITORY,
+    RunFailed,
+    Tally,
+    named_parts,
+    run_seed,
+    sample,
+    scratch,
+    sft_command,
+)
 
 SIMULATOR = Path(os.environ["SHARDTUNE_SIMULATOR"])
-KERNELS = INTEROP.parent / "crates/cuda/kernels"
+KERNELS = REPOSITORY / "crates/cuda/kernels"
 LIBRARY_CALLS = {"cuBLASLt", "cuBLASLt TF32", "cuDNN", "ncclAllGather", "ncclReduceScatter", "ncclAllReduce"}
 PLAIN_NOTICE = "slow plain kernel, not cuDNN's"
 
 
 @dataclass
-class Run:
+class GpuRun:
     """A parity case, trained with some flags and variables changed."""
 
     family: str = "qwen3"
@@ -50,9 +60,9 @@ class Run:
 
 
 @dataclass
-class Ended:
+class Finished:
     status: int
-    said: str
+    printed: str
     output: Path
     trace: list[str]
 
@@ -60,21 +70,23 @@ class Ended:
         return sum(line.startswith(prefix) for line in self.trace)
 
     def __str__(self) -> str:
-        return f"status {self.status}: {self.said.strip()[-400:]}"
+        return f"status {self.status}: {self.printed.strip()[-400:]}"
 
 
 class Suite:
-    def __init__(self, folder: Path, quick: bool) -> None:
-        self.folder, self.quick, self.seed, self.tally = folder, quick, fresh_seed(), Tally()
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self.seed = run_seed()
+        self.tally = Tally()
         self.case = functools.cache(self.new_case)
 
     def new_case(self, family: str, odd: bool) -> Case:
         folder = self.folder / f"{family}-{odd}"
         make = functools.partial(make_case, family, odd=odd, out=folder)
-        clear_of_kinks(make, self.seed + 2 * FAMILIES.index(family) + odd)
+        avoid_relu_kinks(make, self.seed + 2 * list(FAMILIES).index(family) + odd)
         return Case(folder)
 
-    def start(self, command: Callable[[Path], list[str]], env: Mapping[str, str]) -> Ended:
+    def start(self, command: Callable[[Path], list[str]], env: Mapping[str, str]) -> Finished:
         folder = Path(tempfile.mkdtemp(dir=self.folder))
         trace = folder / "trace"
         trace.touch()
@@ -82,47 +94,44 @@ class Suite:
         inherited = {name: value for name, value in os.environ.items() if name != "CUDA_VISIBLE_DEVICES"}
         variables = inherited | {name: str(value) for name, value in machine.items()} | dict(env)
         done = subprocess.run(command(folder / "out"), env=variables, capture_output=True, text=True, timeout=900)
-        return Ended(done.returncode, done.stdout + done.stderr, folder / "out", trace.read_text().splitlines())
+        return Finished(done.returncode, done.stdout + done.stderr, folder / "out", trace.read_text().splitlines())
 
-    def train(self, run: Run) -> Ended:
+    def train(self, run: GpuRun) -> Finished:
         case = self.case(run.family, run.odd)
-        flags = case.expected["flags"] | case.expected["batch_flags"][str(run.ranks)]
-        flags |= {
-            "model_name_or_path": case.folder / "model",
-            "dataset_name": case.folder / "train.jsonl",
-            "save_strategy": "no",
-        }
+        flags = case.flags(run.ranks) | {"save_strategy": "no"}
         flags |= {"num_processes": run.ranks, "bf16": run.bf16, "device": "cuda"} | dict(run.flags)
         given = {name: value for name, value in flags.items() if value is not None}
         return self.start(lambda output: sft_command(output_dir=output, **given), run.env)
 
-    def verdict(self, run: Run, ended: Ended, loosely: bool = False) -> tuple[bool, str]:
+    def compare(self, run: GpuRun, ended: Finished, loosely: bool = False) -> tuple[bool, str]:
         if ended.status != 0:
             return False, str(ended)
-        worst = self.case(run.family, run.odd).judge(ended.output, run.bf16 or loosely)[-1]
-        return worst.share <= 1, str(worst)[5:]
+        worst = self.case(run.family, run.odd).compare(ended.output, run.bf16 or loosely)[-1]
+        return worst.ratio <= 1, worst.details()
 
-    def expect_parity(self, runs: Iterable[Run], loosely: bool = False) -> list[Ended]:
-        """Makes and judges cases while others are being trained."""
+    def expect_parity(self, runs: Iterable[GpuRun], loosely: bool = False) -> list[Finished]:
+        """Makes and compares cases while others are being trained."""
         with ThreadPoolExecutor(2) as pool:
             started = [(run, pool.submit(self.train, run)) for run in runs if self.case(run.family, run.odd)]
             for run, ended in started:
                 with self.tally.attempt(str(run)):
-                    passed, detail = self.verdict(run, ended.result(), loosely)
+                    passed, detail = self.compare(run, ended.result(), loosely)
                     self.tally.expect(passed, f"{run}: {detail}")
         return [ended.result() for _, ended in started]
 
-    def expect_error(self, run: Run, *words: str) -> None:
+    def expect_error(self, run: GpuRun, *words: str) -> None:
         ended = self.train(run)
-        clean = ended.status in (1, 2) and all(word in ended.said for word in words) and "panicked" not in ended.said
-        self.tally.expect(clean, f"{run}: {ended.said.strip().splitlines()[-1] if clean else ended}")
+        clean = (
+            ended.status in (1, 2) and all(word in ended.printed for word in words) and "panicked" not in ended.printed
+        )
+        self.tally.expect(clean, f"{run}: {ended.printed.strip().splitlines()[-1] if clean else ended}")
 
 
 def kernels(suite: Suite) -> None:
     """`doctor` passes, and on its way runs every kernel and library call."""
     ended = suite.start(lambda _: [BINARY, "doctor"], {"GPU_SIM_COUNT": "2"})
-    failures = [line for line in ended.said.splitlines() if not line.startswith("ok")]
-    suite.tally.expect(ended.status == 0, f"doctor, {ended.said.count('ok  ')} checks: {' '.join(failures)}")
+    failures = [line for line in ended.printed.splitlines() if not line.startswith("ok")]
+    suite.tally.expect(ended.status == 0, f"doctor, {ended.printed.count('ok  ')} checks: {' '.join(failures)}")
     lines = (line for source in KERNELS.iterdir() for line in source.read_text().splitlines())
     names = {line.split()[1].partition("(")[0] for line in lines if line.startswith("KERNEL ")}
     missed = (names | LIBRARY_CALLS) - set(ended.trace)
@@ -130,45 +139,50 @@ def kernels(suite: Suite) -> None:
 
 
 def parity(suite: Suite) -> None:
-    if suite.quick:
-        # The seed chooses the families, so that all get their turn.
-        first, second = (FAMILIES[(suite.seed + offset) % len(FAMILIES)] for offset in (0, 3))
-        suite.expect_parity([Run(first, False, 2, True), Run(second, True, 2, False)])
+    if QUICK:
+        first, second = sample(FAMILIES, 2, "families")
+        suite.expect_parity([GpuRun(first, False, 2, True), GpuRun(second, True, 2, False)])
     else:
-        suite.expect_parity(itertools.starmap(Run, itertools.product(FAMILIES, [False, True], [1, 2], [False, True])))
+        suite.expect_parity(
+            itertools.starmap(GpuRun, itertools.product(FAMILIES, [False, True], [1, 2], [False, True]))
+        )
 
 
 def settings(suite: Suite) -> None:
-    """Flags and machines that take another path through the back end."""
+    """Flags and machines that take another path through the back end train correctly too."""
     hopper, ampere, refused, fp32, offloaded, default = suite.expect_parity([
-        Run("mistral", bf16=True),
-        Run("mistral", bf16=True, env={"GPU_SIM_CAPABILITY": "80"}),
-        Run(bf16=True, env={"GPU_SIM_FAULT": "cudnn-refuses"}),
-        Run(ranks=2, flags={"fsdp_sharding_strategy": "NO_SHARD", "profile": True}),
-        Run(ranks=2, bf16=True, flags={"fsdp_offload_params": True, "activation_checkpointing": True}),
-        Run(ranks=2, flags={"num_processes": None, "device": "auto", "gpu_ids": "5,3"}),
+        GpuRun("mistral", bf16=True),
+        GpuRun("mistral", bf16=True, env={"GPU_SIM_CAPABILITY": "80"}),
+        GpuRun(bf16=True, env={"GPU_SIM_FAULT": "cudnn-refuses"}),
+        GpuRun(ranks=2, flags={"fsdp_sharding_strategy": "NO_SHARD", "profile": True}),
+        GpuRun(ranks=2, bf16=True, flags={"fsdp_offload_params": True, "activation_checkpointing": True}),
+        GpuRun(ranks=2, flags={"num_processes": None, "device": "auto", "gpu_ids": "5,3"}),
     ])  # fmt: skip
     expect = suite.tally.expect
-    expect(all(e.count("cuDNN") and PLAIN_NOTICE not in e.said for e in (hopper, ampere)), "bf16 attention is cuDNN's")
-    expect(all(ended.said.count(PLAIN_NOTICE) == 1 for ended in (refused, fp32)), "the plain kernel is announced once")
+    expect(
+        all(e.count("cuDNN") and PLAIN_NOTICE not in e.printed for e in (hopper, ampere)), "bf16 attention is cuDNN's"
+    )
+    expect(
+        all(ended.printed.count(PLAIN_NOTICE) == 1 for ended in (refused, fp32)), "the plain kernel is announced once"
+    )
     expect(hopper.count("cuDNN plan") <= 4, f"ragged steps compile {hopper.count('cuDNN plan')} plans")
     expect(hopper.count("device block") == 2, "device memory is taken twice: on opening the GPU, and for the plan")
     expect(offloaded.count("NVRTC") == 0, "compiled kernels come from the cache")
     expect(offloaded.count("pinned block") > 2 * hopper.count("pinned block"), "offloaded state is pinned")
-    expect("Simulated GPU 5" in default.said and "ncclAllGather" in default.trace, "auto takes the GPUs named")
+    expect("Simulated GPU 5" in default.printed and "ncclAllGather" in default.trace, "auto takes the GPUs named")
     older, lopsided = suite.expect_parity([
-        Run("mistral", bf16=True, env={"GPU_SIM_FAULT": "cudnn-9.19"}),
-        Run(ranks=2, bf16=True, env={"GPU_SIM_FAULT": "cudnn-refuses-on-1"}),
+        GpuRun("mistral", bf16=True, env={"GPU_SIM_FAULT": "cudnn-9.19"}),
+        GpuRun(ranks=2, bf16=True, env={"GPU_SIM_FAULT": "cudnn-refuses-on-1"}),
     ])  # fmt: skip
     expect(older.count("cuDNN") > hopper.count("cuDNN"), "an older cuDNN gets more calls, with no slot empty")
-    expect(lopsided.said.count(PLAIN_NOTICE) == 1, "a slow path on another rank than the first is announced")
-    (tf32,) = suite.expect_parity([Run(flags={"tf32": True})], loosely=True)
-    expect("cuBLASLt TF32" in tf32.trace and "cuBLASLt" not in tf32.trace, "--tf32 reaches every product")
+    expect(lopsided.printed.count(PLAIN_NOTICE) == 1, "a slow path on another rank than the first is announced")
+    (tf32,) = suite.expect_parity([GpuRun(flags={"tf32": True})], loosely=True)
+    expect("cuBLASLt TF32" in tf32.trace and "cuBLASLt" not in tf32.trace, "--tf32 reaches every GEMM")
     suite.expect_parity([
-        Run("gpt2", True, 3, flags={"fsdp_sharding_strategy": "SHARD_GRAD_OP", "micro_batch_tokens": 100}),
-        Run("opt350", True, 2, flags={"fsdp_offload_params": True}),
-        Run(ranks=8, bf16=True),
-        Run(ranks=2, env={"CUDA_VISIBLE_DEVICES": "6", "SHARDTUNE_SHARE_GPUS": "1"}),
+        GpuRun("gpt2", True, 3, flags={"fsdp_sharding_strategy": "SHARD_GRAD_OP", "micro_batch_tokens": 100}),
+        GpuRun("opt350", True, 2, flags={"fsdp_offload_params": True}),
+        GpuRun(ranks=8, bf16=True),
+        GpuRun(ranks=2, env={"CUDA_VISIBLE_DEVICES": "6", "SHARDTUNE_SHARE_GPUS": "1"}),
     ])  # fmt: skip
 
 
@@ -179,7 +193,9 @@ def dropout(suite: Suite) -> None:
     (model / "config.json").write_text(json.dumps(config | {"resid_pdrop": 0.2, "embd_pdrop": 0.1, "attn_pdrop": 0.1}))
 
     def steps(ranks: int, **flags: object) -> list[dict[str, float]]:
-        return logged_steps(suite.train(Run("gpt2", True, ranks, flags={"model_name_or_path": model} | flags)).output)
+        return logged_steps(
+            suite.train(GpuRun("gpt2", True, ranks, flags={"model_name_or_path": model} | flags)).output
+        )
 
     cpu, gpu, reseeded = steps(1, device="cpu"), steps(2), steps(1, device="cpu", seed=7)
     for key, bound in (("loss", 1e-5), ("grad_norm", 1e-4)):
@@ -194,10 +210,10 @@ def features(suite: Suite) -> None:
     flags = {"use_peft": True, "lora_target_modules": "all-linear", "lora_dropout": 0.1, "max_steps": 4}
     flags |= {"dataset_name": rows, "test_split_size": 4, "eval_strategy": "steps", "eval_steps": 4}
     flags |= {"save_strategy": "steps", "save_steps": 2, "max_length": 12, "fsdp_offload_params": True}
-    cpu, gpu = (suite.train(Run("llama", ranks=2, flags=flags | {"device": device})) for device in ("cpu", "cuda"))
-    resumed = suite.train(Run("llama", flags=flags | {"resume_from_checkpoint": gpu.output / "checkpoint-2"}))
+    cpu, gpu = (suite.train(GpuRun("llama", ranks=2, flags=flags | {"device": device})) for device in ("cpu", "cuda"))
+    resumed = suite.train(GpuRun("llama", flags=flags | {"resume_from_checkpoint": gpu.output / "checkpoint-2"}))
 
-    def numbers(ended: Ended) -> list[float]:
+    def numbers(ended: Finished) -> list[float]:
         if ended.status != 0:
             raise RunFailed(str(ended))
         log = json.loads((ended.output / "trainer_state.json").read_text())["log_history"]
@@ -210,39 +226,39 @@ def features(suite: Suite) -> None:
     }
     for name, more in on_tables.items():
         more = more | {"use_peft": True, "max_steps": 2, "dataset_name": rows, "max_length": 12}
-        pairs[name] = [suite.train(Run("llama", flags=more | {"device": device})) for device in ("cpu", "cuda")]
+        pairs[name] = [suite.train(GpuRun("llama", flags=more | {"device": device})) for device in ("cpu", "cuda")]
     for name, (wanted, ended) in pairs.items():
         error = max(itertools.starmap(relative, zip(numbers(ended), numbers(wanted), strict=True)))
         suite.tally.expect(error <= 1e-5, f"{name} is within {error:.1e} of the CPU")
 
 
 def sabotage(suite: Suite) -> None:
-    """The suite notices what it exists to notice."""
+    """Injected faults fail a parity case, which shows that the suite can notice them."""
     for fault in ("compute-skips-waits", "collectives-skip-waits", "swapped-transpose"):
-        run = Run("llama", ranks=2, flags={"ddp_timeout": 20}, env={"GPU_SIM_FAULT": fault})
-        passed, detail = suite.verdict(run, suite.train(run))
+        run = GpuRun("llama", ranks=2, flags={"ddp_timeout": 20}, env={"GPU_SIM_FAULT": fault})
+        passed, detail = suite.compare(run, suite.train(run))
         suite.tally.expect(not passed, f"{fault} fails the case: {' '.join(detail.split())[-200:]}")
 
 
 def failures(suite: Suite) -> None:
-    stalled = Run(ranks=2, flags={"ddp_timeout": 10}, env={"GPU_SIM_FAULT": "collective-stalls"})
+    stalled = GpuRun(ranks=2, flags={"ddp_timeout": 10}, env={"GPU_SIM_FAULT": "collective-stalls"})
     suite.expect_error(stalled, "rank ", "waited 10 s in a reduce-scatter")
-    hung = Run(ranks=2, flags={"ddp_timeout": 10}, env={"GPU_SIM_FAULT": "driver-hangs"})
+    hung = GpuRun(ranks=2, flags={"ddp_timeout": 10}, env={"GPU_SIM_FAULT": "driver-hangs"})
     suite.expect_error(hung, "the NVIDIA driver has not answered for 10 s")
-    suite.expect_error(Run(ranks=2, env={"GPU_SIM_FAULT": "collective-fails"}), "rank 1", "in a reduce-scatter")
-    suite.expect_error(Run(ranks=3, env={"CUDA_VISIBLE_DEVICES": "2,4"}), "3 ranks need 3 GPUs")
-    suite.expect_error(Run(flags={"gpu_ids": 8}), "--gpu_ids names GPU 8")
-    suite.expect_error(Run(env={"GPU_SIM_MEBIBYTES": "1000"}), "does not fit")
+    suite.expect_error(GpuRun(ranks=2, env={"GPU_SIM_FAULT": "collective-fails"}), "rank 1", "in a reduce-scatter")
+    suite.expect_error(GpuRun(ranks=3, env={"CUDA_VISIBLE_DEVICES": "2,4"}), "3 ranks need 3 GPUs")
+    suite.expect_error(GpuRun(flags={"gpu_ids": 8}), "--gpu_ids names GPU 8")
+    suite.expect_error(GpuRun(env={"GPU_SIM_MEBIBYTES": "1000"}), "does not fit")
     for nothing in ({"GPU_SIM_COUNT": "0"}, {"CUDA_VISIBLE_DEVICES": ""}):
-        suite.expect_error(Run(env=nothing), "--device cuda needs an NVIDIA GPU")
-    (on_cpu,) = suite.expect_parity([Run(flags={"device": "auto"}, env={"GPU_SIM_COUNT": "0"})])
+        suite.expect_error(GpuRun(env=nothing), "--device cuda needs an NVIDIA GPU")
+    (on_cpu,) = suite.expect_parity([GpuRun(flags={"device": "auto"}, env={"GPU_SIM_COUNT": "0"})])
     suite.tally.expect(not on_cpu.trace, "auto trains on the CPU where there is no GPU")
 
     # A GPU that is there but cannot be used is never passed over.
     auto = {"device": "auto"}
-    suite.expect_error(Run(flags=auto, env={"GPU_SIM_CAPABILITY": "75"}), "older than Ampere")
-    suite.expect_error(Run(flags=auto, env={"GPU_SIM_FAULT": "old-driver"}), "update it")
-    suite.expect_error(Run(flags=auto, env={"GPU_SIM_FAULT": "old-cudnn"}), "9.10.2 or later", "pip install")
+    suite.expect_error(GpuRun(flags=auto, env={"GPU_SIM_CAPABILITY": "75"}), "older than Ampere")
+    suite.expect_error(GpuRun(flags=auto, env={"GPU_SIM_FAULT": "old-driver"}), "update it")
+    suite.expect_error(GpuRun(flags=auto, env={"GPU_SIM_FAULT": "old-cudnn"}), "9.10.2 or later", "pip install")
     libraries = {path.name for path in SIMULATOR.glob("*.so.*")}
     for missing in sorted(libraries - {"libcuda.so.1"}):
         folder = suite.folder / f"without-{missing}"
@@ -250,7 +266,7 @@ def failures(suite: Suite) -> None:
         for name in libraries - {missing}:
             (folder / name).symlink_to(SIMULATOR / name)
         nowhere = dict.fromkeys(["LD_LIBRARY_PATH", "VIRTUAL_ENV", "CONDA_PREFIX", "CUDA_HOME"], str(folder))
-        suite.expect_error(Run(ranks=2, flags=auto, env=nowhere), f"{missing} is not in", "pip install")
+        suite.expect_error(GpuRun(ranks=2, flags=auto, env=nowhere), f"{missing} is not in", "pip install")
 
 
 PARTS = {part.__name__: part for part in (kernels, parity, settings, dropout, features, sabotage, failures)}
@@ -258,17 +274,12 @@ QUICK_PARTS = ["kernels", "parity", "sabotage", "failures"]
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("parts", nargs="*", metavar="PART", help=", ".join(PARTS))
-    parser.add_argument("--quick", action="store_true")
-    args = parser.parse_args()
-    if unknown := set(args.parts) - set(PARTS):
-        parser.error(f"there is no part {unknown.pop()}; there are {', '.join(PARTS)}")
+    names = named_parts(PARTS, QUICK_PARTS if QUICK else None)
     hf.logging.disable_progress_bar()
     torch.set_num_threads(1)
     with scratch() as folder:
-        suite = Suite(folder, args.quick)
-        for name in args.parts or (QUICK_PARTS if args.quick else PARTS):
+        suite = Suite(folder)
+        for name in names:
             print(f"== {name}", flush=True)
             with suite.tally.attempt(name):
                 PARTS[name](suite)

@@ -1,6 +1,6 @@
-"""Compare a trainer's output directory with a case from make_case.py.
+"""Compares a trainer's output directory with a case from make_case.py.
 
-    check_case.py CASE OUTPUT_DIR [--bf16]
+    python -m reference.check_case CASE OUTPUT_DIR [--bf16]
 
 Reads trainer_state.json (from OUTPUT_DIR, or else its highest checkpoint-N) and loads the final
 model and tokenizer from OUTPUT_DIR through transformers. Prints the worst errors last.
@@ -19,7 +19,8 @@ from typing import Any
 import torch
 import transformers as hf
 
-from reference.make_case import encode, mean_loss
+from reference.float64_loop import mean_loss
+from reference.make_case import encode
 
 # Relative errors: (float32 bound, bfloat16 bound). PyTorch itself reaches about 1e-5 on one
 # tensor in float32, and 0.15 in bfloat16 (OPT, whose ReLUs flip). Only the float32 bounds are
@@ -29,12 +30,14 @@ BOUNDS = {
     "num_tokens": (0, 0),
     "loss": (1e-5, 2e-3),
     "grad_norm": (1e-4, 3e-2),
-    "final_loss": (1e-5, 2e-3),  # of the saved model, so a damaged config.json shows too
-    "update, all tensors": (1e-3, 1.2e-1),  # L2 error of (final - initial) over the expected one's L2
+    "final_loss": (1e-5, 2e-3),  # This is the saved model's loss, so a damaged config.json shows too.
+    # An update is final minus initial weights. Its error is an L2 norm over that of the expected update.
+    "update, all tensors": (1e-3, 1.2e-1),
     "update, one tensor": (5e-3, 3e-1),
 }
 
-Measured = Iterator[tuple[str, float, str]]  # a key of BOUNDS, the error, and where it was found
+# Each item is a key of BOUNDS, the error, and where it was found.
+Errors = Iterator[tuple[str, float, str]]
 
 
 class Mismatch(Exception):
@@ -42,7 +45,7 @@ class Mismatch(Exception):
 
 
 @dataclass
-class Worst:
+class WorstError:
     """The largest error of one kind."""
 
     kind: str
@@ -51,12 +54,15 @@ class Worst:
     where: str
 
     @property
-    def share(self) -> float:
+    def ratio(self) -> float:
+        """The error over its bound, so that at most 1 passes."""
         return self.error / (self.bound or 1e-30)
 
+    def details(self) -> str:
+        return f"{self.kind:20} {self.error:.1e} (bound {self.bound:.1e})  {self.where}"
+
     def __str__(self) -> str:
-        verdict = "ok  " if self.share <= 1 else "FAIL"
-        return f"{verdict} {self.kind:20} {self.error:.1e} (bound {self.bound:.1e})  {self.where}"
+        return f"{'ok  ' if self.ratio <= 1 else 'FAIL'} {self.details()}"
 
 
 def relative(got: float, want: float) -> float:
@@ -65,7 +71,7 @@ def relative(got: float, want: float) -> float:
 
 
 def load(folder: Path, dtype: torch.dtype = torch.float64) -> Any:
-    """The model in a folder, which must have no missing, stray or misshapen tensor."""
+    """Loads the model in a folder, which must have no missing, stray or misshapen tensor."""
     model, info = hf.AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, output_loading_info=True)
     if problems := {kind: keys for kind, keys in info.items() if keys}:
         raise Mismatch(f"{folder}: {problems}")
@@ -73,7 +79,7 @@ def load(folder: Path, dtype: torch.dtype = torch.float64) -> Any:
 
 
 def logged_steps(output: Path) -> list[dict[str, Any]]:
-    """The entries of the run's log that hold a training loss."""
+    """Returns the entries of the run's log that hold a training loss."""
     states = sorted(output.glob("checkpoint-*/trainer_state.json"), key=lambda p: int(p.parent.name.split("-")[1]))
     states += output.glob("trainer_state.json")
     if not states:
@@ -82,28 +88,33 @@ def logged_steps(output: Path) -> list[dict[str, Any]]:
 
 
 class Case:
-    """A case, loaded once to judge any number of outputs."""
+    """A case, loaded once to compare any number of outputs with it."""
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self.expected = json.loads((folder / "expected.json").read_text())
         self.start, self.final = (dict(load(folder / name).named_parameters()) for name in ("model", "final"))
 
+    def flags(self, ranks: int) -> dict[str, Any]:
+        """Returns the flags that reproduce the case on `ranks` ranks, apart from --num_processes and --output_dir."""
+        files = {"model_name_or_path": self.folder / "model", "dataset_name": self.folder / "train.jsonl"}
+        return {**self.expected["flags"], **self.expected["batch_flags"][str(ranks)], **files}
+
     @torch.no_grad()
-    def judge(self, output: Path, bf16: bool) -> list[Worst]:
-        """The largest error of each kind; last comes the one nearest to its bound, or furthest past it."""
+    def compare(self, output: Path, bf16: bool) -> list[WorstError]:
+        """Returns the largest error of each kind. Last comes the one nearest to its bound, or furthest past it."""
         try:
             errors = [*self.log_errors(output), *self.model_errors(output)]
             self.check_tokenizer(output)
-        except (OSError, RuntimeError) as refusal:  # of from_pretrained
+        except (OSError, RuntimeError) as refusal:  # from_pretrained raises these.
             raise Mismatch(refusal) from refusal
         worst = []
         for kind, bounds in BOUNDS.items():
             error, where = max((error, where) for k, error, where in errors if k == kind)
-            worst.append(Worst(kind, error, bounds[bf16], where))
-        return sorted(worst, key=lambda entry: entry.share)
+            worst.append(WorstError(kind, error, bounds[bf16], where))
+        return sorted(worst, key=lambda entry: entry.ratio)
 
-    def log_errors(self, output: Path) -> Measured:
+    def log_errors(self, output: Path) -> Errors:
         log, steps = logged_steps(output), self.expected["steps"]
         got_steps, want_steps = ([entry["step"] for entry in entries] for entries in (log, steps))
         if got_steps != want_steps:
@@ -115,10 +126,10 @@ class Case:
                 where = f"step {want['step']}: {got[key]:.8g}, expected {want[key]:.8g}"
                 yield key, relative(got[key], want[key]), where
 
-    def model_errors(self, output: Path) -> Measured:
+    def model_errors(self, output: Path) -> Errors:
         model = load(output)
         got = dict(model.named_parameters())
-        if got.keys() != self.final.keys():  # tied embeddings that came back untied, for one
+        if got.keys() != self.final.keys():  # For example, tied embeddings may have come back untied.
             raise Mismatch(f"parameters differ: {sorted(got.keys() ^ self.final.keys())}")
         errors, updates = [], []
         for name, want in self.final.items():
@@ -149,12 +160,12 @@ def main() -> int:
     args = parser.parse_args()
     hf.logging.disable_progress_bar()
     try:
-        worst = Case(args.case).judge(args.output_dir, args.bf16)
+        worst = Case(args.case).compare(args.output_dir, args.bf16)
     except Mismatch as problem:
         print(f"FAIL: {problem}")
         return 1
     print(*worst, sep="\n")
-    return int(worst[-1].share > 1)
+    return int(worst[-1].ratio > 1)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,6 @@
 """Writes a small data file in each binary format, as seeds for `cargo xtask fuzz files`.
 
-Usage: fuzz_seeds.py CORPUS
+python -m reference.fuzz_seeds CORPUS
 """
 
 import bz2

@@ -1,6 +1,8 @@
-"""Write the small files that `cargo test` holds, so that it needs no Python.
+"""Writes the committed files that `cargo test` reads, so that it needs no Python.
 
-make_fixtures.py REPOSITORY
+    cargo xtask fixtures [FAMILY...]
+
+With names, it writes only the parity cases of those families.
 """
 
 import json
@@ -15,18 +17,20 @@ import torch
 import transformers as hf
 
 from reference.check_case import load
-from reference.make_case import FAMILIES, PROMPT, greedy, make_case
+from reference.families import FAMILIES
+from reference.float64_loop import greedy
+from reference.make_case import PROMPT, make_case
+from support.harness import FIXTURES, REPOSITORY, named_parts
 
 
-def write_parity_cases(out: Path) -> None:
-    """An odd-sized case per family, in half the room: it starts from 16-bit weights and ends in float32."""
-    for seed, family in enumerate(FAMILIES):
-        case = out / family
-        shutil.rmtree(case, ignore_errors=True)
-        make_case(family, seed, True, case, torch.float16 if family.startswith(("opt", "gpt")) else torch.bfloat16)
-        load(case / "final", torch.float32).save_pretrained(case / "final")
-        (case / "final" / "generation_config.json").unlink()
-        write_completion(case)
+def write_parity_case(name: str) -> None:
+    """Writes a family's odd-sized case. To halve its size, it starts from 16-bit weights and ends in float32."""
+    family, case = FAMILIES[name], FIXTURES / name
+    shutil.rmtree(case, ignore_errors=True)
+    make_case(name, family.fixture_seed, True, case, getattr(torch, family.fixture_dtype))
+    load(case / "final", torch.float32).save_pretrained(case / "final")
+    (case / "final" / "generation_config.json").unlink()
+    write_completion(case)
 
 
 def write_completion(case: Path) -> None:
@@ -36,7 +40,7 @@ def write_completion(case: Path) -> None:
 
 
 def write_torch_files(out: Path) -> None:
-    """The same state dict in each of torch.save's forms. Its values count up, so a test knows them."""
+    """Writes the same state dict in each of torch.save's forms. Its values count up, so a test knows them."""
     out.mkdir(parents=True, exist_ok=True)
     counting = torch.arange(24, dtype=torch.float32)
     state = OrderedDict(
@@ -48,7 +52,7 @@ def write_torch_files(out: Path) -> None:
         scalar=counting[7],
         mask=torch.ones(3, dtype=torch.bool),
     )
-    state._metadata = {"": {"version": 1}}  # type: ignore[attr-defined]  # as Module.state_dict() sets it
+    state._metadata = {"": {"version": 1}}  # type: ignore[attr-defined]  # Module.state_dict() sets this.
     torch.save(state, out / "zip.bin")
     torch.save(state, out / "legacy.bin", _use_new_zipfile_serialization=False)
     torch.save(dict(state), out / "protocol4.bin", pickle_protocol=4)
@@ -56,7 +60,7 @@ def write_torch_files(out: Path) -> None:
 
 
 def write_data_files(out: Path) -> None:
-    """The same three texts in the binary forms, as other programs write them."""
+    """Writes the same three texts in the binary forms, as other programs write them."""
     out.mkdir(parents=True, exist_ok=True)
     texts = ["green stone, 42", "the café; don't", 'a "layer" of 数据']
     pyarrow.parquet.write_table(pyarrow.table({"id": [1, 2, 3], "text": texts}), out / "texts.parquet")
@@ -69,9 +73,14 @@ def write_data_files(out: Path) -> None:
             compressed.write("\n".join(content).encode())
 
 
-if __name__ == "__main__":
+def main() -> None:
     hf.logging.disable_progress_bar()
-    crates = Path(sys.argv[1]) / "crates"
-    write_parity_cases(crates / "shardtune" / "tests" / "fixtures")
-    write_data_files(crates / "shardtune" / "tests" / "fixtures" / "data")
-    write_torch_files(crates / "hub" / "src" / "tests" / "fixtures")
+    for name in named_parts(FAMILIES):
+        write_parity_case(name)
+    if not sys.argv[1:]:
+        write_data_files(FIXTURES / "data")
+        write_torch_files(REPOSITORY / "crates/hub/src/tests/fixtures")
+
+
+if __name__ == "__main__":
+    main()

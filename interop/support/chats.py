@@ -38,7 +38,7 @@ TOOLS = [
 
 
 def make_chat_model(folder: Path) -> Path:
-    """A tiny Llama with the real tokenizer and template."""
+    """Writes a tiny Llama with the real tokenizer and template."""
     real = Path(snapshot_download(MODEL, allow_patterns=["*.json"]))
     config = transformers.AutoConfig.from_pretrained(real)
     sizes = dict(hidden_size=32, intermediate_size=64, num_hidden_layers=2, num_attention_heads=4, head_dim=8)
@@ -50,19 +50,19 @@ def make_chat_model(folder: Path) -> Path:
 
 
 def text(rng: random.Random, longest: int = 30) -> str:
-    """Words and gaps chosen to trouble a tokenizer, sometimes with space at either end."""
+    """Returns words and gaps chosen to trouble a tokenizer, sometimes with space at either end."""
     body = "".join(rng.choice(WORDS) + rng.choice(GAPS) for _ in range(rng.randint(1, longest)))
     return rng.choice(["", "", "", " ", "\n"]) + (body if rng.random() < 0.3 else body.rstrip())
 
 
-def say(role: str, content: str, **more: object) -> Row:
+def turn(role: str, content: str, **more: object) -> Row:
     return {"role": role, "content": content, **more}
 
 
 def chat(rng: random.Random) -> list[Row]:
-    turns = [say("system", text(rng))] if rng.random() < 0.4 else []
+    turns = [turn("system", text(rng))] if rng.random() < 0.4 else []
     for _ in range(rng.randint(1, 3)):
-        turns += [say("user", text(rng)), say("assistant", text(rng))]
+        turns += [turn("user", text(rng)), turn("assistant", text(rng))]
     return turns
 
 
@@ -70,10 +70,10 @@ def tool_chat(rng: random.Random) -> Row:
     arguments = {"place": rng.choice(["Zürich", 'the "Loop"']), "margin": rng.choice([0.5, 1e-7, 2.0, 1e20])}
     call = {"type": "function", "function": {"name": "forecast", "arguments": arguments}}
     turns = [
-        say("user", text(rng)),
-        say("assistant", rng.choice(["", "Let me look."]), tool_calls=[call]),
-        say("tool", "12 degrees", name="forecast"),
-        say("assistant", text(rng)),
+        turn("user", text(rng)),
+        turn("assistant", rng.choice(["", "Let me look."]), tool_calls=[call]),
+        turn("tool", "12 degrees", name="forecast"),
+        turn("assistant", text(rng)),
     ]
     return {"messages": turns, "tools": TOOLS}
 

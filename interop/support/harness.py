@@ -1,6 +1,7 @@
-"""What the checks share: the binary under test, a way to run it, and a tally of verdicts."""
+"""What the checks share: the binary under test, ways to run it, seeded sampling, and a tally of results."""
 
 import contextlib
+import functools
 import json
 import os
 import random
@@ -8,22 +9,49 @@ import shlex
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import TypeVar
 
 BINARY = os.environ.get("SHARDTUNE_BIN", "shardtune")
 INTEROP = Path(__file__).resolve().parents[1]
+REPOSITORY = INTEROP.parent
+FIXTURES = REPOSITORY / "crates/shardtune/tests/fixtures"
+# Whether each long matrix is sampled, as in CI. xtask's --quick sets the variable.
+QUICK = os.environ.get("SHARDTUNE_QUICK") == "1"
+
+T = TypeVar("T")
 
 
 class RunFailed(Exception):
     """The binary failed or hung."""
 
 
-def fresh_seed() -> int:
-    """A new seed on each run; SHARDTUNE_SEED repeats an earlier one."""
+@functools.cache
+def run_seed() -> int:
+    """Draws and prints this run's seed. SHARDTUNE_SEED repeats an earlier one."""
     seed = int(os.environ.get("SHARDTUNE_SEED", random.randrange(10**6)))
     print(f"SHARDTUNE_SEED={seed}", flush=True)
     return seed
+
+
+def sample(cells: Iterable[T], count: int, name: str) -> list[T]:
+    """Returns all cells of the matrix `name`, or in a quick run `count` of them, in their order.
+
+    The choice depends only on the run's seed and on `name`, so a part that is run alone makes the same one."""
+    cells = list(cells)
+    if not QUICK or count >= len(cells):
+        return cells
+    chosen = random.Random(f"{run_seed()} {name}").sample(range(len(cells)), count)
+    print(f"     sampled {count} of {len(cells)} {name}", flush=True)
+    return [cells[index] for index in sorted(chosen)]
+
+
+def named_parts(known: Collection[str], default: Iterable[str] | None = None) -> list[str]:
+    """Returns the names on the command line, which must be in `known`. With none, returns `default` or all."""
+    if unknown := [name for name in sys.argv[1:] if name not in known]:
+        sys.exit(f"there is no {unknown[0]}; there are {', '.join(known)}")
+    return sys.argv[1:] or list(known if default is None else default)
 
 
 @contextlib.contextmanager
@@ -40,7 +68,7 @@ def write_texts(path: Path, texts: Iterable[str]) -> Path:
 def run(
     command: Sequence[str], env: Mapping[str, str] | None = None, cwd: Path | None = None, timeout: float = 300
 ) -> str:
-    """Run a command that must succeed, and return all that it printed."""
+    """Runs a command that must succeed, and returns all that it printed."""
     try:
         done = subprocess.run(
             command, env=env, cwd=cwd, timeout=timeout, text=True, stdout=subprocess.PIPE, stderr=subprocess.STDOUT
@@ -52,8 +80,12 @@ def run(
     return done.stdout
 
 
+def flag_words(flags: Mapping[str, object]) -> list[str]:
+    return [word for name, value in flags.items() for word in (f"--{name}", str(value))]
+
+
 def sft_command(**flags: object) -> list[str]:
-    return [BINARY, "sft", *(word for name, value in flags.items() for word in (f"--{name}", str(value)))]
+    return [BINARY, "sft", *flag_words(flags)]
 
 
 def sft(**flags: object) -> str:
@@ -61,7 +93,7 @@ def sft(**flags: object) -> str:
 
 
 class Tally:
-    """Prints verdicts, and goes on after a failure so that one run shows them all."""
+    """Prints each result, and goes on after a failure so that one run shows them all."""
 
     def __init__(self) -> None:
         self.passed = self.failed = 0

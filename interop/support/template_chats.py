@@ -13,8 +13,8 @@ from typing import Any
 Row = dict[str, Any]
 
 SENTINEL = re.compile(r"(?:Sys|Usr|Res|Def|Ans|Arg|Why|Old)\d")
-# A reply, a call's argument, the last turn's reasoning, and an earlier turn's.
-ASSISTANTS = ("Ans", "Arg", "Why", "Old")
+# The sentinels of a reply, a call's argument, the last turn's reasoning, and an earlier turn's.
+ASSISTANT_SENTINELS = ("Ans", "Arg", "Why", "Old")
 AWKWARD = "<b>&amp; 'a' \"b\" C:\\dir {{ x }} %s é 数 🙂\u00a0\tend"
 PARAMETERS = {
     "place": {"type": "string", "description": "A town <or> 'port'", "enum": ["Hull", "Zürich"]},
@@ -30,7 +30,7 @@ FUNCTION = {
 TOOLS = [{"type": "function", "function": FUNCTION}]
 
 
-def say(role: str, content: object, **more: object) -> Row:
+def turn(role: str, content: object, **more: object) -> Row:
     return {"role": role, "content": content, **more}
 
 
@@ -41,28 +41,28 @@ def parts(text: str) -> list[Row]:
 def tool_chat(arguments: object, result: object = "Res1", **text: str) -> Row:
     call = {"type": "function", "id": "call00001", "function": {"name": "Def1", "arguments": arguments}}
     messages = [
-        say("user", "Usr1"),
+        turn("user", "Usr1"),
         {"role": "assistant", **text, "tool_calls": [call]},
-        say("tool", result, name="Def1", tool_call_id="call00001"),
-        say("assistant", "Ans2"),
+        turn("tool", result, name="Def1", tool_call_id="call00001"),
+        turn("assistant", "Ans2"),
     ]
     return {"messages": messages, "tools": TOOLS}
 
 
 def exchanges(*texts: object) -> list[Row]:
-    return [say(role, text) for role, text in zip(itertools.cycle(["user", "assistant"]), texts)]
+    return [turn(role, text) for role, text in zip(itertools.cycle(["user", "assistant"]), texts)]
 
 
 TWO_EXCHANGES = exchanges("Usr1", "Ans1", "Usr2", "Ans2")
-REASONED = [say("user", "Usr1"), say("assistant", "Ans1", reasoning_content="Old1")]
+REASONED = [turn("user", "Usr1"), turn("assistant", "Ans1", reasoning_content="Old1")]
 CHATS: dict[str, Row] = {
     "one exchange": {"messages": exchanges("Usr1", "Ans1")},
     "two exchanges": {"messages": TWO_EXCHANGES},
-    "system": {"messages": [say("system", "Sys1"), *TWO_EXCHANGES]},
+    "system": {"messages": [turn("system", "Sys1"), *TWO_EXCHANGES]},
     "awkward characters": {"messages": exchanges(f" {AWKWARD} Usr1\n", f"\n{AWKWARD}\r\nAns1 ")},
-    "typed parts": {"messages": [say("system", parts("Sys1")), *exchanges(parts("Usr1"), parts("Ans1"))]},
+    "typed parts": {"messages": [turn("system", parts("Sys1")), *exchanges(parts("Usr1"), parts("Ans1"))]},
     "no thinking": {"messages": TWO_EXCHANGES, "chat_template_kwargs": {"enable_thinking": False}},
-    "reasoning": {"messages": [*REASONED, say("user", "Usr2"), say("assistant", "Ans2", reasoning_content="Why2")]},
+    "reasoning": {"messages": [*REASONED, turn("user", "Usr2"), turn("assistant", "Ans2", reasoning_content="Why2")]},
     "inline reasoning": {"messages": exchanges("Usr1", "<think>\nWhy1\n</think>\n\nAns1")},
     "arguments as an object": tool_chat({"place": "Arg1 é", "margin": 1e-7, "days": [1, 2]}, content=""),
     "arguments as text": tool_chat('{"place": "Arg1"}'),
@@ -156,7 +156,7 @@ CHANGES: list[list[Callable[[Row], None]]] = [
 
 
 def forms(row: Row) -> list[Row]:
-    """The row itself, and then each of its other forms once."""
+    """Returns the row itself, and then each of its other forms once."""
     found = {as_json(row): row}
     for changes in CHANGES:
         for form, change in itertools.product(list(found.values()), changes):

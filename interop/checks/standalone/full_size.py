@@ -1,6 +1,6 @@
 """A full-size OPT-350m trains on eight ranks at the default batch size within 24 GB, and its export loads.
 
-full_size.py WORKLOADS
+cargo xtask full-size
 """
 
 import json
@@ -19,7 +19,8 @@ LIMIT_MB = 24 * 10**9 >> 20
 
 def main() -> None:
     hf.logging.disable_progress_bar()
-    workloads, tally = Path(sys.argv[1]), Tally()
+    workloads = Path(sys.argv[1])
+    tally = Tally()
     source = workloads / "opt-350m"
     with scratch() as out:
         command = sft_command(num_processes=8, model_name_or_path=source, dataset_name=workloads / "ragged.jsonl",
@@ -33,7 +34,7 @@ def main() -> None:
 
         before, after = (dict(load(folder, torch.float32).named_parameters()) for folder in (source, out))
         moves = [(after[name] - before[name]).abs().max().item() for name in before if name.endswith("weight")]
-        # AdamW moves a weight by about the rate at most: 2e-5, then 1e-5.
+        # AdamW moves a weight by about the learning rate at most: 2e-5, then 1e-5.
         tally.expect(all(0 < move < 4e-5 for move in moves), f"the export loads; weights moved by {max(moves):.1e}")
     tally.exit()
 

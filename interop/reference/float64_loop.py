@@ -1,0 +1,87 @@
+"""The reference trainer: a float64 loop over transformers' own model, with clipped AdamW written out.
+
+transformers computes RMSNorm and the RoPE angles in float32 even so.
+"""
+
+import contextlib
+import math
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+
+T = TypeVar("T")
+
+
+def mean_loss(model: Any, rows: list[list[int]]) -> torch.Tensor:
+    """Returns the next-token cross-entropy, averaged over all targets. Rows run singly, so nothing is padded."""
+    total = torch.zeros((), dtype=torch.float64)
+    for row in map(torch.tensor, rows):
+        logits = model(input_ids=row[None], use_cache=False).logits[0]
+        total = total + torch.nn.functional.cross_entropy(logits[:-1], row[1:], reduction="sum")
+    return total / sum(len(row) - 1 for row in rows)
+
+
+def greedy(model: Any, prompt: list[int], count: int) -> dict[str, Any]:
+    """Returns the greedy completion of `prompt`, under the keys of `shardtune generate --json`."""
+    ids = torch.tensor([prompt])
+    text = model.generate(input_ids=ids, attention_mask=torch.ones_like(ids), max_new_tokens=count, do_sample=False)
+    return dict(max_new_tokens=count, prompt_tokens=prompt, tokens=text[0, len(prompt) :].tolist())
+
+
+def learning_rate(flags: dict[str, Any], done: int) -> float:
+    """Returns the learning rate of the step that follows `done` finished steps. The first step has 0."""
+    peak, warmup, total = float(flags["learning_rate"]), int(flags["warmup_steps"]), int(flags["max_steps"])
+    if done < warmup:
+        return peak * done / warmup
+    return peak * (1 + math.cos(math.pi * (done - warmup) / (total - warmup))) / 2
+
+
+def trainable(model: Any) -> list[torch.Tensor]:
+    return [p for p in model.parameters() if p.requires_grad]
+
+
+def gradients(model: Any, rows: list[list[int]]) -> tuple[float, tuple[torch.Tensor, ...], float]:
+    """Returns the loss, the gradients and their norm."""
+    loss = mean_loss(model, rows)
+    grads = torch.autograd.grad(loss, trainable(model))
+    return loss.item(), grads, math.sqrt(sum(g.square().sum().item() for g in grads))
+
+
+def train(model: Any, rows: list[list[int]], flags: dict[str, Any]) -> list[dict[str, float]]:
+    """Trains on all rows in every step. Returns the log, with one entry for each step."""
+    params = trainable(model)
+    moments = [(torch.zeros_like(p), torch.zeros_like(p)) for p in params]
+    b1, b2, log = flags["adam_beta1"], flags["adam_beta2"], []
+    for step in range(1, flags["max_steps"] + 1):
+        loss, grads, norm = gradients(model, rows)
+        clip = min(1.0, flags["max_grad_norm"] / (norm + 1e-6))
+        lr = learning_rate(flags, step - 1)
+        with torch.no_grad():
+            for p, g, (m, v) in zip(params, grads, moments, strict=True):
+                m.lerp_(clip * g, 1 - b1)
+                v.lerp_((clip * g) ** 2, 1 - b2)
+                if p.ndim > 1:  # Matrices and embeddings decay; biases and norm weights do not.
+                    p *= 1 - lr * flags["weight_decay"]
+                p -= lr * (m / (1 - b1**step)) / ((v / (1 - b2**step)).sqrt() + flags["adam_epsilon"])
+        log.append(dict(step=step, loss=loss, grad_norm=norm, learning_rate=lr, num_tokens=step * sum(map(len, rows))))
+    return log
+
+
+class NearReluKink(Exception):
+    """A ReLU's input is so near zero that float32 may put it on the other side."""
+
+
+def avoid_relu_kinks(make: Callable[[int], T], seed: int) -> T:
+    """Calls `make` with `seed`, and with later ones until no ReLU in its training is within rounding of zero.
+    One that flips moves the gradient norm by about 1e-4, in any float32 trainer."""
+
+    def reject_kink(module: torch.nn.Module, inputs: tuple[torch.Tensor, ...]) -> None:
+        if isinstance(module, torch.nn.ReLU) and inputs[0].requires_grad and inputs[0].abs().min() < 1e-6:
+            raise NearReluKink
+
+    with torch.nn.modules.module.register_module_forward_pre_hook(reject_kink):
+        while True:
+            with contextlib.suppress(NearReluKink):
+                return make(seed)
+            seed += 1000
