@@ -1,4 +1,4 @@
-//! The GPU back end, with no GPU: on the simulator, and against the parts of NVIDIA's libraries that need none.
+//! Checks the GPU back end with no GPU: on the simulator, and against NVIDIA's real compilers.
 
 use std::ffi::OsString;
 use std::fs;
@@ -10,19 +10,21 @@ use std::process::Command;
 
 use anyhow::{Context, Result};
 
-use crate::tools::{Binary, Python, cache, executable, output, repository, run};
+use crate::tools::{
+    Binary, Python, Sampling, build_executable, cache, existing_file, lock_cache_entry, output, repository,
+    run,
+};
 
-/// The simulator is all of these at once.
+/// The simulator is one library that stands in for all of these.
 const LIBRARIES: [&str; 5] =
     ["libcuda.so.1", "libnvrtc.so.13", "libcublasLt.so.13", "libcudnn.so.9", "libnccl.so.2"];
 
 #[derive(clap::Args)]
-pub(crate) struct Simulation {
+pub(crate) struct SimulationOptions {
     #[command(flatten)]
     binary: Binary,
-    /// Run the part of the suite that CI runs, which still reaches every kernel
-    #[arg(long)]
-    quick: bool,
+    #[command(flatten)]
+    sampling: Sampling,
     /// Parts of the suite to run, by their names in interop/gpu/simulated.py [default: all]
     parts: Vec<String>,
     /// Run shardtune with these words, in place of the suite
@@ -30,27 +32,39 @@ pub(crate) struct Simulation {
     words: Vec<OsString>,
 }
 
-impl Simulation {
-    pub(crate) fn run(self) -> Result<()> {
-        let (binary, python) = (self.binary.built()?, Python::pinned()?);
-        let simulator = simulator(&python)?;
-        if self.words.is_empty() {
-            let mut suite = python.module("gpu.simulated");
-            suite.args(self.quick.then_some("--quick")).args(self.parts);
-            return run(suite.env("SHARDTUNE_BIN", binary).env("SHARDTUNE_SIMULATOR", simulator));
-        }
-        // In this process's place, so that signals and the exit status are shardtune's own.
-        Err(Command::new(binary).args(self.words).env("LD_LIBRARY_PATH", simulator).exec())
-            .context("cannot start shardtune")
+#[derive(clap::Args)]
+pub(crate) struct OfflineOptions {
+    /// A build of crates/cuda/examples/offline.rs [default: one of this tree]
+    #[arg(long, value_name = "PATH")]
+    tool: Option<PathBuf>,
+    #[command(flatten)]
+    sampling: Sampling,
+}
+
+pub(crate) fn simulate(options: &SimulationOptions) -> Result<()> {
+    let binary = options.binary.given_or_release()?;
+    let python = Python::pinned()?;
+    let simulator = simulator(&python)?;
+    if options.words.is_empty() {
+        let mut suite = python.module("gpu.simulated");
+        options.sampling.apply(&mut suite).args(&options.parts);
+        return run(suite.env("SHARDTUNE_BIN", binary).env("SHARDTUNE_SIMULATOR", simulator));
     }
+    // shardtune replaces this process, so that signals and the exit status are its own.
+    let error = Command::new(binary).args(&options.words).env("LD_LIBRARY_PATH", simulator).exec();
+    Err(error).context("cannot start shardtune")
 }
 
-pub(crate) fn check_with_real_libraries() -> Result<()> {
-    let tool = executable(&["--package", "shardtune-cuda", "--example", "offline"])?;
-    run(Python::pinned()?.module("gpu.offline").arg(tool))
+pub(crate) fn check_with_real_libraries(options: &OfflineOptions) -> Result<()> {
+    let tool = match &options.tool {
+        Some(path) => existing_file(path)?,
+        None => build_executable(&["--package", "shardtune-cuda", "--example", "offline"])?,
+    };
+    let mut check = Python::pinned()?.module("gpu.offline");
+    run(options.sampling.apply(&mut check).arg(tool))
 }
 
-/// The folder that holds it. It is built once for each state of its sources.
+/// Returns the folder that holds the simulator, which is built once for each state of its sources.
 pub(crate) fn simulator(python: &Python) -> Result<PathBuf> {
     let files = fs::read_dir(repository().join("crates/cuda/simulator"))?;
     let mut files = files.map(|file| Ok(file?.path())).collect::<Result<Vec<_>>>()?;
@@ -58,15 +72,14 @@ pub(crate) fn simulator(python: &Python) -> Result<PathBuf> {
     let mut digest = DefaultHasher::new();
     files.iter().try_for_each(|file| fs::read(file).map(|bytes| bytes.hash(&mut digest)))?;
     let folder = cache()?.join(format!("gpu-sim-{:016x}", digest.finish()));
+    let _lock = lock_cache_entry("gpu-sim")?;
     if folder.exists() {
         return Ok(folder);
     }
 
     eprintln!("Building the simulated GPUs in {}", folder.display());
-    let (wheels, draft) = (
-        output(python.command().args(["-c", "import nvidia; print(*nvidia.__path__)"]))?,
-        tempfile::tempdir_in(cache()?)?,
-    );
+    let wheels = output(python.command().args(["-c", "import nvidia; print(*nvidia.__path__)"]))?;
+    let draft = tempfile::tempdir_in(cache()?)?;
     let mut compiler = Command::new("g++");
     compiler.args([
         "-std=c++20",
@@ -88,7 +101,6 @@ pub(crate) fn simulator(python: &Python) -> Result<PathBuf> {
         .context("the simulator needs g++ 11 or later")?;
     fs::copy(repository().join("crates/cuda/simulator/device.h"), draft.path().join("device.h"))?;
     LIBRARIES.iter().try_for_each(|name| symlink("libsimulator.so", draft.path().join(name)))?;
-    // Another build may have finished first, with the same result.
-    fs::rename(draft.path(), &folder).or_else(|error| if folder.exists() { Ok(()) } else { Err(error) })?;
+    fs::rename(draft.path(), &folder)?;
     Ok(folder)
 }

@@ -1,7 +1,9 @@
-//! The project's chores, as `cargo xtask COMMAND`.
+//! The project's tasks, run as `cargo xtask COMMAND`.
 
 mod bench;
 mod cluster;
+mod compare;
+mod full;
 mod fuzz;
 mod gpu;
 mod interop;
@@ -13,20 +15,22 @@ use std::process::ExitCode;
 use anyhow::Result;
 use clap::Parser;
 
-use tools::{Binary, Python, Workloads, repository, run};
+use tools::{Binary, Python, Sampling, Workloads, repository, run};
 
-/// The project's chores. Those that need Python install the packages of interop/requirements.txt into
+/// The project's tasks. Those that need Python install the packages of interop/requirements.txt into
 /// ~/.cache/shardtune-xtask, unless SHARDTUNE_PYTHON names an interpreter that has them.
 #[derive(Parser)]
 #[command(bin_name = "cargo xtask")]
 enum Task {
-    /// Check the release binary against PyTorch, transformers, TRL and W&B.
-    Interop {
-        /// Checks to run, by their names in interop/checks [default: all]
-        names: Vec<String>,
+    /// Run the tests and every check that CI samples, each over its whole matrix. It needs root.
+    Full {
         #[command(flatten)]
         binary: Binary,
     },
+    /// Check the release binary against PyTorch, transformers, TRL and W&B.
+    Interop(interop::InteropOptions),
+    /// Check that an older binary gives the same bytes on every committed parity case, and that its checkpoints resume.
+    Compare(compare::CompareOptions),
     /// Train a full-size OPT-350m for two steps on eight ranks, and check its memory and its export.
     FullSize {
         #[command(flatten)]
@@ -34,22 +38,29 @@ enum Task {
         #[command(flatten)]
         workloads: Workloads,
     },
-    /// Time shardtune and its PyTorch peers in turns.
-    Bench(Box<bench::Options>),
-    /// Kill a tiny job at random, again and again, and compare its end with an unbroken one's.
-    Soak(soak::Options),
+    /// Time shardtune in turns with its PyTorch peers, or with another build of itself.
+    Bench(Box<bench::BenchOptions>),
+    /// Kill a tiny job at random, again and again, and compare its end with an uninterrupted one's.
+    Soak(soak::SoakOptions),
     /// Check the GPU back end on simulated GPUs, or with `-- sft FLAGS` run shardtune on eight of them.
-    GpuSim(gpu::Simulation),
+    GpuSim(gpu::SimulationOptions),
     /// Check the GPU kernels with the real NVRTC, and the attention graphs with the real cuDNN.
-    GpuOffline,
+    GpuOffline(gpu::OfflineOptions),
     /// Run jobs on two hosts, made as network namespaces, over MPICH and on simulated GPUs. It needs root.
-    Cluster(cluster::Options),
+    Cluster(cluster::ClusterOptions),
     /// Fuzz the readers. It needs cargo-fuzz.
-    Fuzz(fuzz::Options),
+    Fuzz(fuzz::FuzzOptions),
     /// Install with cargo and with pip, and train with each outside the checkout.
-    Installs,
-    /// Write anew the fixtures that `cargo test` holds.
-    Fixtures,
+    Installs {
+        /// Build both in the dev profile, as CI does, which reuses what `cargo test` has compiled
+        #[arg(long)]
+        quick: bool,
+    },
+    /// Write the committed files that `cargo test` reads.
+    Fixtures {
+        /// Write only these families' parity cases, by their names in interop/reference/cases [default: all files]
+        families: Vec<String>,
+    },
     /// Run ruff and mypy on interop/.
     LintPython,
 }
@@ -67,35 +78,37 @@ fn main() -> ExitCode {
 impl Task {
     fn run(self) -> Result<()> {
         match self {
-            Self::Interop { names, binary } => interop::run_checks(&names, &binary),
+            Self::Full { binary } => full::run(&binary),
+            Self::Interop(options) => interop::run(&options),
+            Self::Compare(options) => compare::run(&options),
             Self::FullSize { binary, workloads } => {
                 let python = Python::pinned()?;
                 let mut check = python.module("checks.standalone.full_size");
-                run(check.arg(workloads.made(&python)?).env("SHARDTUNE_BIN", binary.built()?))
+                run(check.arg(workloads.prepare(&python)?).env("SHARDTUNE_BIN", binary.given_or_release()?))
             }
             Self::Bench(options) => bench::run(&options),
             Self::Soak(options) => soak::run(&options),
-            Self::GpuSim(simulation) => simulation.run(),
-            Self::GpuOffline => gpu::check_with_real_libraries(),
+            Self::GpuSim(options) => gpu::simulate(&options),
+            Self::GpuOffline(options) => gpu::check_with_real_libraries(&options),
             Self::Cluster(options) => cluster::check(&options),
             Self::Fuzz(options) => fuzz::run_targets(&options),
-            Self::Installs => {
+            Self::Installs { quick } => {
                 let python = Python::pinned()?;
-                run(python
-                    .module("checks.standalone.installs")
-                    .env("SHARDTUNE_SIMULATOR", gpu::simulator(&python)?))
+                let mut check = python.module("checks.standalone.installs");
+                run(Sampling { quick }.apply(&mut check).env("SHARDTUNE_SIMULATOR", gpu::simulator(&python)?))
             }
-            Self::Fixtures => run(Python::pinned()?.module("reference.make_fixtures").arg(repository())),
-            Self::LintPython => {
-                let python = Python::pinned()?;
-                ["ruff format --check", "ruff check", "mypy ."].into_iter().try_for_each(|linter| {
-                    run(python
-                        .command()
-                        .arg("-m")
-                        .args(linter.split(' '))
-                        .current_dir(repository().join("interop")))
-                })
+            Self::Fixtures { families } => {
+                run(Python::pinned()?.module("reference.make_fixtures").args(families))
             }
+            Self::LintPython => lint_python(),
         }
     }
+}
+
+fn lint_python() -> Result<()> {
+    let python = Python::pinned()?;
+    for linter in ["ruff format --check", "ruff check", "mypy ."] {
+        run(python.command().arg("-m").args(linter.split(' ')).current_dir(repository().join("interop")))?;
+    }
+    Ok(())
 }

@@ -11,15 +11,16 @@ use serde_json::Value;
 use tempfile::TempDir;
 
 use super::table::median;
-use crate::tools::{cache, json_lines, output, repository};
+use crate::tools::{cache, fixtures, json_lines, output};
 
-/// Rows this short need next to no activations, which leaves a save nothing to hide behind.
+/// Rows this short need next to no activations, so that their memory cannot hide a save's.
 const FLAGS: &str = "sft --max_length=8 --per_device_train_batch_size=1 --max_steps=2 --logging_steps=1";
 
 pub(super) fn run(
     binary: &Path,
     workloads: &Path,
-    (ranks, rounds): (usize, usize),
+    ranks: usize,
+    rounds: usize,
     flags: &[String],
 ) -> Result<()> {
     let scratch = TempDir::new_in(cache()?)?;
@@ -66,8 +67,8 @@ pub(super) fn run(
 /// Saves a tiny model after each step, and compares the last saves with the first.
 pub(super) fn run_many(binary: &Path, ranks: usize) -> Result<()> {
     const STEPS: usize = 2000;
-    let (scratch, case) =
-        (TempDir::new_in(cache()?)?, repository().join("crates/shardtune/tests/fixtures/format-1"));
+    let scratch = TempDir::new_in(cache()?)?;
+    let case = fixtures().join("format-1");
     let mut command = Command::new(binary);
     command.current_dir(&scratch).args(FLAGS.split(' ')).args(["--output_dir=out", "--save_steps=1"]);
     command.arg("--model_name_or_path").arg(case.join("out/checkpoint-2"));
@@ -90,19 +91,19 @@ pub(super) fn run_many(binary: &Path, ranks: usize) -> Result<()> {
     Ok(())
 }
 
-/// Of the last step's entry, which follows the first save or the resume.
+/// Returns each rank's peak memory at the last step, which follows the first save or the resume.
 fn peaks(events: &[Value]) -> Result<Vec<f64>> {
     let peaks = events.iter().rev().find_map(|event| event["peak_memory"].as_array());
     Ok(peaks.context("no peak was logged")?.iter().filter_map(Value::as_f64).collect())
 }
 
-/// A save begins at the event before the one that announces it.
+/// Returns how long each save took. A save begins at the event before the one that announces it.
 fn save_seconds(events: &[Value]) -> Vec<f64> {
     let saves = events.windows(2).filter(|pair| pair[1]["checkpoint"].is_string());
     saves.filter_map(|pair| Some(pair[1]["time"].as_f64()? - pair[0]["time"].as_f64()?)).collect()
 }
 
-/// Seconds to write one file from start to end and sync it.
+/// Returns the seconds that it takes to write one file from start to end and sync it.
 fn synced_write(path: &Path, bytes: u64) -> Result<f64> {
     let mut piece = vec![0; 1 << 20];
     fastrand::fill(&mut piece);

@@ -8,12 +8,12 @@ use serde_json::Value;
 use super::{MAX_LENGTH, Precision};
 
 #[derive(Clone, Copy)]
-pub(super) struct Limit {
+pub(super) struct SpeedLimit {
     pub peak_flops: f64,
     pub tokens_per_second: f64,
 }
 
-impl Limit {
+impl SpeedLimit {
     pub(super) fn new(peak_flops: f64, model: &Path) -> Result<Self> {
         let config = serde_json::from_slice(&std::fs::read(model.join("config.json"))?)?;
         let flops = flops_per_token(&config).context("the model's config lacks a size")?;
@@ -21,19 +21,27 @@ impl Limit {
     }
 }
 
-/// 6 x (weights in products + layers x width x length), on full rows.
+/// Returns 6 x (weights in GEMMs + layers x hidden_size x length), which holds for full rows.
 fn flops_per_token(config: &Value) -> Option<f64> {
     let size = |key: &str| config[key].as_f64();
-    let (layers, width, vocabulary) = (size("num_hidden_layers")?, size("hidden_size")?, size("vocab_size")?);
-    let (block, ends) = if config["model_type"] == "opt" {
+    let layers = size("num_hidden_layers")?;
+    let hidden_size = size("hidden_size")?;
+    let vocab_size = size("vocab_size")?;
+    let (block, head) = if config["model_type"] == "opt" {
         let embedding = size("word_embed_proj_dim")?;
-        let projections = if embedding == width { 0.0 } else { 2.0 * width * embedding };
-        (4.0 * width * width + 2.0 * width * size("ffn_dim")?, vocabulary * embedding + projections)
+        let projections = if embedding == hidden_size { 0.0 } else { 2.0 * hidden_size * embedding };
+        (
+            4.0 * hidden_size * hidden_size + 2.0 * hidden_size * size("ffn_dim")?,
+            vocab_size * embedding + projections,
+        )
     } else {
-        let key_width = width * size("num_key_value_heads")? / size("num_attention_heads")?;
-        (2.0 * width * (width + key_width) + 3.0 * width * size("intermediate_size")?, vocabulary * width)
+        let kv_size = hidden_size * size("num_key_value_heads")? / size("num_attention_heads")?;
+        (
+            2.0 * hidden_size * (hidden_size + kv_size) + 3.0 * hidden_size * size("intermediate_size")?,
+            vocab_size * hidden_size,
+        )
     };
-    Some(6.0 * (layers * block + ends + layers * width * MAX_LENGTH as f64))
+    Some(6.0 * (layers * block + head + layers * hidden_size * MAX_LENGTH as f64))
 }
 
 #[cfg(not(target_arch = "x86_64"))]
@@ -41,12 +49,12 @@ pub(super) fn peak_flops(_: Precision) -> Option<f64> {
     None
 }
 
-/// The best of a few runs of a bare loop of the widest multiply-add, on all cores at once.
+/// Returns the best of a few runs of a bare loop of the widest multiply-add, on all cores at once.
 #[cfg(target_arch = "x86_64")]
 #[allow(unsafe_code)]
 pub(super) fn peak_flops(precision: Precision) -> Option<f64> {
-    const TURNS: u64 = 50_000_000;
-    /// Independent sums: enough to hide the latency of either instruction.
+    const ITERATIONS: u64 = 50_000_000;
+    /// This many independent sums are enough to hide the latency of either instruction.
     const SUMS: f64 = 14.0;
 
     macro_rules! bare_loop {
@@ -62,7 +70,7 @@ pub(super) fn peak_flops(precision: Precision) -> Option<f64> {
                     ".endr",
                     "dec rax",
                     "jnz 2b",
-                    inout("rax") TURNS => _,
+                    inout("rax") ITERATIONS => _,
                     clobber_abi("C"),
                 )
             }
@@ -84,5 +92,5 @@ pub(super) fn peak_flops(precision: Precision) -> Option<f64> {
         std::thread::scope(|scope| (0..cores).for_each(|_| drop(scope.spawn(run))));
         began.elapsed().as_secs_f64()
     });
-    Some(cores as f64 * TURNS as f64 * SUMS * flops / seconds.fold(f64::INFINITY, f64::min))
+    Some(cores as f64 * ITERATIONS as f64 * SUMS * flops / seconds.fold(f64::INFINITY, f64::min))
 }

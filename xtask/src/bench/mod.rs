@@ -2,117 +2,25 @@
 
 mod checkpoints;
 mod limit;
+mod options;
 mod table;
 mod trainer;
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Result, ensure};
-use clap::ValueEnum;
 
-use crate::tools::{self, Binary, Python, Workloads};
-use table::Row;
-use trainer::{Bench, Trainer};
-
-#[derive(clap::Args)]
-pub(crate) struct Options {
-    /// One short round against eager FSDP2 on SmolLM2, for speed only; other options still apply
-    #[arg(long)]
-    quick: bool,
-    /// [default: both]
-    #[arg(long, value_delimiter = ',')]
-    models: Vec<Model>,
-    #[arg(long, value_delimiter = ',', default_value = "full")]
-    data: Vec<Data>,
-    #[arg(long, value_delimiter = ',', default_value = "bf16")]
-    precision: Vec<Precision>,
-    /// With no value, shardtune runs alone [default: all]
-    #[arg(long, value_delimiter = ',', num_args = 0..)]
-    peers: Option<Vec<Peer>>,
-    /// Ranks of shardtune and of FSDP2. Further counts are run by shardtune alone
-    #[arg(long, value_delimiter = ',', default_value = "2")]
-    ranks: Vec<usize>,
-    /// Rows in a step, over all ranks
-    #[arg(long, default_value_t = 4)]
-    batch: usize,
-    /// Steps of each run, the warm-up included [default: 5; quick: 3]
-    #[arg(long)]
-    steps: Option<usize>,
-    /// Steps that are not timed [default: 2; quick: 1]
-    #[arg(long)]
-    warmup: Option<usize>,
-    /// Turns that each trainer gets [default: 3; quick: 1]
-    #[arg(long)]
-    rounds: Option<usize>,
-    /// Leave out the extra runs that measure memory and the cost of reporting
-    #[arg(long)]
-    speed_only: bool,
-    /// Measure only what saving and resuming cost, on the first of --ranks
-    #[arg(long)]
-    checkpoints: bool,
-    /// Hold both sides to AVX2
-    #[arg(long)]
-    avx2: bool,
-    /// Time the preparation of this many chats against TRL's, in place of training
-    #[arg(long, value_name = "CHATS", num_args = 0..=1, default_missing_value = "100000")]
-    preparation: Option<usize>,
-    /// Measure what `sync` and `report` cost on long journals, in place of training
-    #[arg(long)]
-    journals: bool,
-    /// Train rank-16 adapters on all linear layers; the peer is PEFT in the bare loop
-    #[arg(long)]
-    lora: bool,
-    /// Measure memory against the plan, in place of speed [default: all parts]
-    #[arg(long, value_name = "PARTS", value_delimiter = ',', num_args = 0.., value_parser = MEMORY_PARTS)]
-    memory: Option<Vec<String>>,
-    #[command(flatten)]
-    binary: Binary,
-    #[command(flatten)]
-    workloads: Workloads,
-    /// More flags for shardtune
-    #[arg(last = true)]
-    flags: Vec<String>,
-}
-
-#[derive(Clone, Copy, ValueEnum)]
-enum Model {
-    #[value(name = "smollm2-135m", alias = "smollm2")]
-    Smollm2,
-    #[value(name = "opt-350m", alias = "opt")]
-    Opt,
-}
-
-#[derive(Clone, Copy, PartialEq, ValueEnum)]
-enum Data {
-    /// Every row has 512 tokens, so nobody pads
-    Full,
-    /// Rows of about 30 to 500 tokens
-    Ragged,
-}
-
-#[derive(Clone, Copy, PartialEq, ValueEnum)]
-enum Precision {
-    Bf16,
-    Fp32,
-}
-
-#[derive(Clone, Copy, ValueEnum)]
-enum Peer {
-    /// TRL's SFTTrainer in one process
-    Trl,
-    /// A bare PyTorch loop in one process
-    Torch,
-    TorchCompiled,
-    /// The bare loop under FSDP2
-    Fsdp2,
-    Fsdp2Compiled,
-}
+use crate::tools::{self, Python, existing_file};
+pub(crate) use options::BenchOptions;
+use options::{Data, MEMORY_PARTS, Peer, Precision, name};
+use table::ResultRow;
+use trainer::Bench;
 
 const MAX_LENGTH: usize = 512;
-const MEMORY_PARTS: [&str; 4] = ["plan", "growth", "cap", "large"];
 
 /// What every trainer of one table is asked to do.
-struct Job {
+#[derive(Clone)]
+struct BenchJob {
     model: PathBuf,
     data: PathBuf,
     precision: Precision,
@@ -121,16 +29,9 @@ struct Job {
     warmup: usize,
 }
 
-fn name(value: impl ValueEnum) -> String {
-    value.to_possible_value().map(|value| value.get_name().to_owned()).unwrap_or_default()
-}
-
-pub(crate) fn run(options: &Options) -> Result<()> {
-    let chosen =
-        |given: Option<usize>, full, quick| given.unwrap_or(if options.quick { quick } else { full });
-    let (steps, warmup, rounds) =
-        (chosen(options.steps, 5, 3), chosen(options.warmup, 2, 1), chosen(options.rounds, 3, 1));
-    let batch = options.batch;
+pub(crate) fn run(options: &BenchOptions) -> Result<()> {
+    let (steps, warmup) = (options.steps(), options.warmup());
+    let (rounds, batch) = (options.rounds(), options.batch());
     ensure!(warmup < steps && rounds > 0, "no step would be timed: see --steps, --warmup and --rounds");
     for &ranks in &options.ranks {
         ensure!(
@@ -138,29 +39,20 @@ pub(crate) fn run(options: &Options) -> Result<()> {
             "--batch {batch} cannot be shared by {ranks} ranks"
         );
     }
-    let (python, binary) = (Python::pinned()?, options.binary.built()?);
-    if let Some(chats) = options.preparation {
-        let mut script = python.module("bench.preparation");
-        return tools::run(script.args(["--chats", &chats.to_string()]).env("SHARDTUNE_BIN", binary));
+    let baseline = options.baseline.as_deref().map(existing_file).transpose()?;
+    let python = Python::pinned()?;
+    let binary = options.binary.given_or_release()?;
+    if !options.measures_training() {
+        if let Some(baseline) = &baseline {
+            println!("## The baseline, {}", baseline.display());
+            measure_other_cost(options, &python, baseline, rounds)?;
+            println!("\n## {}", binary.display());
+        }
+        return measure_other_cost(options, &python, &binary, rounds);
     }
-    if options.journals {
-        return tools::run(python.module("bench.journals").env("SHARDTUNE_BIN", binary));
-    }
-    let workloads = options.workloads.made(&python)?;
-    if options.checkpoints {
-        checkpoints::run_many(&binary, options.ranks[0])?;
-        return checkpoints::run(&binary, &workloads, (options.ranks[0], rounds), &options.flags);
-    }
-    if let Some(parts) = &options.memory {
-        let mut script = python.module("bench.memory");
-        script.arg(workloads).args(
-            MEMORY_PARTS.iter().filter(|&part| parts.is_empty() || parts.iter().any(|given| given == part)),
-        );
-        script.arg("--models").args(options.models().iter().map(|&model| name(model)));
-        return tools::run(script.env("SHARDTUNE_BIN", binary));
-    }
-    let bench =
-        Bench { python, binary, flags: options.flags.clone(), avx2: options.avx2, lora: options.lora };
+    let workloads = options.workloads.prepare(&python)?;
+    let flags = options.flags.clone();
+    let bench = Bench { python, binary, baseline, flags, avx2: options.avx2, lora: options.lora };
 
     for &precision in &options.precision {
         let peak = limit::peak_flops(precision).filter(|_| !options.avx2 && !options.lora);
@@ -168,16 +60,17 @@ pub(crate) fn run(options: &Options) -> Result<()> {
             for &data in &options.data {
                 let lora = if options.lora { ", LoRA" } else { "" };
                 let title = format!("{}, {} rows, {}{lora}", name(model), name(data), name(precision));
-                let (model, file) = (workloads.join(name(model)), workloads.join(name(data) + ".jsonl"));
+                let model = workloads.join(name(model));
+                let file = workloads.join(name(data) + ".jsonl");
                 let limit = match peak.filter(|_| data == Data::Full) {
-                    Some(peak) => Some(limit::Limit::new(peak, &model)?),
+                    Some(peak) => Some(limit::SpeedLimit::new(peak, &model)?),
                     None => None,
                 };
-                let job = Job { model, data: file, precision, batch, steps, warmup };
+                let job = BenchJob { model, data: file, precision, batch, steps, warmup };
                 let rows = measure(&bench, &job, options, rounds)?;
                 println!("\n### {title}: {batch} rows a step, steps {} to {steps}, {rounds} x\n", warmup + 1);
                 print!("{}", table::render(&rows, limit));
-                if options.measures_costs() {
+                if options.measures_costs() && options.baseline.is_none() {
                     let share = 100.0 * bench.reporter_share(options.ranks[0], &job)?;
                     println!("Reporting each step to W&B takes {share:.2}% of the ranks' CPU time.");
                 }
@@ -187,47 +80,54 @@ pub(crate) fn run(options: &Options) -> Result<()> {
     Ok(())
 }
 
-fn measure(bench: &Bench, job: &Job, options: &Options, rounds: usize) -> Result<Vec<Row>> {
-    let mut rows: Vec<_> = options.trainers().map(Row::new).collect();
+/// Runs the measurement that `options` names in place of training speed.
+fn measure_other_cost(options: &BenchOptions, python: &Python, binary: &Path, rounds: usize) -> Result<()> {
+    let mut script = if let Some(chats) = options.preparation {
+        let mut script = python.module("bench.preparation");
+        script.args(["--chats", &chats.to_string()]);
+        script
+    } else if options.journals {
+        python.module("bench.journals")
+    } else if options.checkpoints {
+        let workloads = options.workloads.prepare(python)?;
+        checkpoints::run_many(binary, options.ranks[0])?;
+        return checkpoints::run(binary, &workloads, options.ranks[0], rounds, &options.flags);
+    } else {
+        let mut script = python.module("bench.memory");
+        script.arg(options.workloads.prepare(python)?);
+        match &options.memory {
+            Some(parts) if !parts.is_empty() => script.args(parts),
+            _ => script.args(MEMORY_PARTS),
+        };
+        script.arg("--models").args(options.models().iter().map(|&model| name(model)));
+        script
+    };
+    tools::run(script.env("SHARDTUNE_BIN", binary))
+}
+
+fn measure(bench: &Bench, job: &BenchJob, options: &BenchOptions, rounds: usize) -> Result<Vec<ResultRow>> {
+    let mut rows: Vec<_> = options.trainers().into_iter().map(ResultRow::new).collect();
+    let mut order: Vec<_> = (0..rows.len()).collect();
+    // Two builds differ by little, so their memory is measured in every round. It peaks by the second step.
+    let compares_builds = options.baseline.is_some();
+    let memory_job = BenchJob { steps: if compares_builds { 2 } else { job.steps }, ..job.clone() };
     for round in 1..=rounds {
-        for row in &mut rows {
+        for &index in &order {
+            let row = &mut rows[index];
             let timing = bench.time(row.trainer, job)?;
             eprintln!("round {round}: {}: {:.1} tokens/s", row.trainer, timing.tokens_per_second);
             row.timings.push(timing);
+            if options.measures_costs() && (round == 1 || compares_builds) {
+                row.peak_megabytes.push(bench.peak_megabytes(row.trainer, &memory_job)?);
+            }
         }
+        // A machine that drifts then favours no trainer.
+        order.reverse();
     }
     if options.measures_costs() {
         for row in &mut rows {
-            row.peak_megabytes = Some(bench.peak_megabytes(row.trainer, job)?);
+            row.planned_megabytes = bench.planned_megabytes(row.trainer, &memory_job)?;
         }
     }
     Ok(rows)
-}
-
-impl Options {
-    fn measures_costs(&self) -> bool {
-        !self.speed_only && !self.quick
-    }
-
-    fn models(&self) -> &[Model] {
-        match (self.models.is_empty(), self.quick) {
-            (false, _) => &self.models,
-            (true, true) => &[Model::Smollm2],
-            (true, false) => Model::value_variants(),
-        }
-    }
-
-    /// The first is the one that the others are compared with.
-    fn trainers(&self) -> impl Iterator<Item = Trainer> {
-        let default = match (self.lora, self.quick) {
-            (true, _) => &[Peer::Torch],
-            (false, true) => &[Peer::Fsdp2],
-            (false, false) => Peer::value_variants(),
-        };
-        let peers = self.peers.as_deref().unwrap_or(default).iter().map(|&peer| match peer {
-            Peer::Fsdp2 | Peer::Fsdp2Compiled => Trainer::Peer { peer, ranks: self.ranks[0] },
-            _ => Trainer::Peer { peer, ranks: 1 },
-        });
-        self.ranks.iter().map(|&ranks| Trainer::Shardtune { ranks }).chain(peers)
-    }
 }

@@ -1,17 +1,18 @@
 //! The results of one job, as a Markdown table.
 
-use super::limit::Limit;
+use super::limit::SpeedLimit;
 use super::trainer::{Timing, Trainer};
 
-pub(super) struct Row {
+pub(super) struct ResultRow {
     pub trainer: Trainer,
     pub timings: Vec<Timing>,
-    pub peak_megabytes: Option<f64>,
+    pub peak_megabytes: Vec<f64>,
+    pub planned_megabytes: Option<f64>,
 }
 
-impl Row {
+impl ResultRow {
     pub(super) fn new(trainer: Trainer) -> Self {
-        Self { trainer, timings: Vec::new(), peak_megabytes: None }
+        Self { trainer, timings: Vec::new(), peak_megabytes: Vec::new(), planned_megabytes: None }
     }
 
     fn sorted(&self, figure: fn(&Timing) -> f64) -> Vec<f64> {
@@ -24,19 +25,26 @@ impl Row {
         self.sorted(|timing| timing.tokens_per_second)
     }
 
-    fn cells(&self, first_speed: f64, limit: Option<Limit>) -> Vec<String> {
+    fn cells(&self, first_speed: f64, limit: Option<SpeedLimit>) -> Vec<String> {
         let speeds = self.speeds();
         let speed = median(&speeds);
-        let percent = |share: f64| format!("{:.1}%", 100.0 * share);
+        let start_ups = self.sorted(|timing| timing.start_up);
+        let mut peaks = self.peak_megabytes.clone();
+        peaks.sort_by(f64::total_cmp);
+        let peak = (!peaks.is_empty()).then(|| median(&peaks));
+        let memory = self.planned_megabytes.zip(peak);
         let numbers = self.timings.last().and_then(|timing| timing.loss_and_grad_norm);
         let cells = [
             Some(self.trainer.to_string()),
             Some(format!("{speed:.1}")),
-            (speeds.len() > 1).then(|| percent((speeds[speeds.len() - 1] - speeds[0]) / speed)),
+            spread(&speeds).map(percent),
             Some(format!("{:.2}", first_speed / speed)),
             limit.map(|limit| percent(speed / limit.tokens_per_second)),
-            self.peak_megabytes.map(|megabytes| format!("{megabytes:.0}")),
-            Some(format!("{:.2}", median(&self.sorted(|timing| timing.start_up)))),
+            peak.map(|megabytes| format!("{megabytes:.0}")),
+            spread(&peaks).map(percent),
+            memory.map(|(planned, peak)| format!("{:+.1}%", 100.0 * (planned / peak - 1.0))),
+            Some(format!("{:.2}", median(&start_ups))),
+            spread(&start_ups).map(percent),
             numbers.map(|(loss, _)| format!("{loss:.4}")),
             numbers.map(|(_, grad_norm)| format!("{grad_norm:.4}")),
         ];
@@ -44,12 +52,24 @@ impl Row {
     }
 }
 
-/// Speeds and start-up times are medians; the spread is the speeds' range over their median.
-pub(super) fn render(rows: &[Row], limit: Option<Limit>) -> String {
-    let heads =
-        ["", "tokens/s", "spread", "first row / this", "of limit", "MiB", "start-up s", "loss", "grad norm"];
+/// Speeds, peaks and start-up times are the medians of the rounds.
+pub(super) fn render(rows: &[ResultRow], limit: Option<SpeedLimit>) -> String {
+    let headers = [
+        "",
+        "tokens/s",
+        "spread",
+        "first row / this",
+        "of limit",
+        "MiB",
+        "spread",
+        "plan error",
+        "start-up s",
+        "spread",
+        "loss",
+        "grad norm",
+    ];
     let first_speed = median(&rows[0].speeds());
-    let mut lines = vec![heads.map(str::to_owned).into(), vec!["---".to_owned(); heads.len()]];
+    let mut lines = vec![headers.map(str::to_owned).into(), vec!["---".to_owned(); headers.len()]];
     lines.extend(rows.iter().map(|row| row.cells(first_speed, limit)));
     let width = |column: usize| lines.iter().map(|line| line[column].len()).max().unwrap_or(0);
     let mut text = String::new();
@@ -57,11 +77,21 @@ pub(super) fn render(rows: &[Row], limit: Option<Limit>) -> String {
         text.extend(line.iter().enumerate().map(|(column, cell)| format!("| {cell:0$} ", width(column))));
         text += "|\n";
     }
-    if let Some(Limit { peak_flops, tokens_per_second }) = limit {
+    if let Some(SpeedLimit { peak_flops, tokens_per_second }) = limit {
         text +=
             &format!("\nThe limit is {tokens_per_second:.0} tokens/s, at {:.0} GFLOP/s.\n", peak_flops / 1e9);
     }
     text
+}
+
+fn percent(share: f64) -> String {
+    format!("{:.1}%", 100.0 * share)
+}
+
+/// Returns the range of the figures over their median, if there are several.
+fn spread(sorted: &[f64]) -> Option<f64> {
+    let [first, .., last] = sorted else { return None };
+    Some((last - first) / median(sorted))
 }
 
 pub(super) fn median(sorted: &[f64]) -> f64 {

@@ -10,10 +10,10 @@ use anyhow::{Context, Result, ensure};
 use serde_json::Value;
 use tempfile::TempDir;
 
-use super::{Job, MAX_LENGTH, Peer, Precision, name};
+use super::{BenchJob, MAX_LENGTH, Peer, Precision, name};
 use crate::tools::{Python, cache, json_lines, output};
 
-/// For shardtune, and for the three libraries that PyTorch computes with.
+/// These variables hold shardtune, and the three libraries that PyTorch computes with, to AVX2.
 const AVX2_ONLY: [(&str, &str); 4] = [
     ("SHARDTUNE_CPU_ISA", "avx2"),
     ("ATEN_CPU_CAPABILITY", "avx2"),
@@ -21,16 +21,24 @@ const AVX2_ONLY: [(&str, &str); 4] = [
     ("MKL_ENABLE_INSTRUCTIONS", "AVX2"),
 ];
 
+/// Which of two shardtune binaries runs.
+#[derive(Clone, Copy)]
+pub(super) enum Build {
+    Current,
+    Baseline,
+}
+
 #[derive(Clone, Copy)]
 pub(super) enum Trainer {
-    Shardtune { ranks: usize },
+    Shardtune { build: Build, ranks: usize },
     Peer { peer: Peer, ranks: usize },
 }
 
 impl fmt::Display for Trainer {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         let (name, ranks) = match *self {
-            Self::Shardtune { ranks } => ("shardtune".to_owned(), ranks),
+            Self::Shardtune { build: Build::Current, ranks } => ("shardtune".to_owned(), ranks),
+            Self::Shardtune { build: Build::Baseline, ranks } => ("baseline".to_owned(), ranks),
             Self::Peer { peer, ranks } => (name(peer), ranks),
         };
         write!(f, "{name}, {ranks} rank{}", if ranks == 1 { "" } else { "s" })
@@ -39,24 +47,25 @@ impl fmt::Display for Trainer {
 
 #[derive(Debug, PartialEq)]
 pub(super) struct Timing {
-    /// Real tokens, on all ranks, after the warm-up.
+    /// The throughput of all ranks after the warm-up. Padding does not count.
     pub tokens_per_second: f64,
     /// Seconds from the command's start to that of its first step.
     pub start_up: f64,
-    /// Of shardtune's last step: they show a speed that was bought with wrong numbers.
+    /// The loss and gradient norm of shardtune's last step, which expose a speed-up that changes the result.
     pub loss_and_grad_norm: Option<(f64, f64)>,
 }
 
 pub(super) struct Bench {
     pub python: Python,
     pub binary: PathBuf,
+    pub baseline: Option<PathBuf>,
     pub flags: Vec<String>,
     pub avx2: bool,
     pub lora: bool,
 }
 
 impl Bench {
-    pub(super) fn time(&self, trainer: Trainer, job: &Job) -> Result<Timing> {
+    pub(super) fn time(&self, trainer: Trainer, job: &BenchJob) -> Result<Timing> {
         let out = TempDir::new_in(cache()?)?;
         let mut command = self.command(trainer, job, out.path())?;
         let began = SystemTime::now().duration_since(UNIX_EPOCH)?.as_secs_f64();
@@ -72,17 +81,35 @@ impl Bench {
         })
     }
 
-    pub(super) fn peak_megabytes(&self, trainer: Trainer, job: &Job) -> Result<f64> {
-        number(&self.watch("bench.peak_memory", trainer, job)?["peak_mb"])
+    pub(super) fn peak_megabytes(&self, trainer: Trainer, job: &BenchJob) -> Result<f64> {
+        number(&self.sample_run("bench.peak_memory", trainer, job)?["peak_mb"])
     }
 
-    /// The CPU time of the process that reports every step to W&B, over that of the ranks.
-    pub(super) fn reporter_share(&self, ranks: usize, job: &Job) -> Result<f64> {
-        number(&self.watch("bench.reporter_cost", Trainer::Shardtune { ranks }, job)?["share"])
+    /// Returns what `shardtune plan` predicts for all ranks together. A peer has no plan.
+    pub(super) fn planned_megabytes(&self, trainer: Trainer, job: &BenchJob) -> Result<Option<f64>> {
+        let Trainer::Shardtune { ranks, .. } = trainer else { return Ok(None) };
+        let out = TempDir::new_in(cache()?)?;
+        let sft = self.command(trainer, job, out.path())?;
+        let mut plan = Command::new(sft.get_program());
+        plan.args(["plan", "--json"]).args(sft.get_args().skip(1));
+        plan.envs(sft.get_envs().filter_map(|(name, value)| Some((name, value?))));
+        let planned = json_lines(&output(&mut plan)?).last().context("`shardtune plan` printed no JSON")?;
+        Ok(Some(number(&planned["memory"]["total"])? * ranks as f64 / f64::from(1 << 20)))
     }
 
-    /// What `script` finds by sampling a run, which is not timed since sampling slows it.
-    fn watch(&self, script: &str, trainer: Trainer, job: &Job) -> Result<Value> {
+    /// Returns the CPU time of the process that reports every step to W&B, over that of the ranks.
+    pub(super) fn reporter_share(&self, ranks: usize, job: &BenchJob) -> Result<f64> {
+        number(
+            &self.sample_run(
+                "bench.reporter_cost",
+                Trainer::Shardtune { build: Build::Current, ranks },
+                job,
+            )?["share"],
+        )
+    }
+
+    /// Returns what the Python module `script` finds by sampling a run. Sampling slows it, so it is not timed.
+    fn sample_run(&self, script: &str, trainer: Trainer, job: &BenchJob) -> Result<Value> {
         let out = TempDir::new_in(cache()?)?;
         let command = self.command(trainer, job, out.path())?;
         let mut sampler = self.python.module(script);
@@ -91,9 +118,9 @@ impl Bench {
         Ok(json_lines(&output(&mut sampler)?).last().unwrap_or_default())
     }
 
-    fn command(&self, trainer: Trainer, job: &Job, out: &Path) -> Result<Command> {
+    fn command(&self, trainer: Trainer, job: &BenchJob, out: &Path) -> Result<Command> {
         let mut command = match trainer {
-            Trainer::Shardtune { ranks } => self.shardtune(ranks, job, out),
+            Trainer::Shardtune { build, ranks } => self.shardtune(build, ranks, job, out)?,
             Trainer::Peer { peer, ranks } => self.peer(peer, ranks, job)?,
         };
         if self.avx2 {
@@ -102,8 +129,11 @@ impl Bench {
         Ok(command)
     }
 
-    fn shardtune(&self, ranks: usize, job: &Job, out: &Path) -> Command {
-        let mut command = Command::new(&self.binary);
+    fn shardtune(&self, build: Build, ranks: usize, job: &BenchJob, out: &Path) -> Result<Command> {
+        let mut command = Command::new(match build {
+            Build::Current => &self.binary,
+            Build::Baseline => self.baseline.as_ref().context("there is no --baseline")?,
+        });
         command.args(["sft", "--logging_steps=1", "--save_strategy=no", "--report_to=none"]);
         command.arg("--model_name_or_path").arg(&job.model).arg("--dataset_name").arg(&job.data);
         command.arg("--output_dir").arg(out).args([
@@ -117,10 +147,10 @@ impl Bench {
             command.args(["--use_peft", "--lora_target_modules=all-linear"]);
         }
         command.args(&self.flags);
-        command
+        Ok(command)
     }
 
-    fn peer(&self, peer: Peer, ranks: usize, job: &Job) -> Result<Command> {
+    fn peer(&self, peer: Peer, ranks: usize, job: &BenchJob) -> Result<Command> {
         let mut command = self.python.command();
         if ranks > 1 {
             let port = TcpListener::bind("127.0.0.1:0")?.local_addr()?.port();

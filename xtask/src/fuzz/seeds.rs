@@ -1,73 +1,23 @@
-//! Runs the fuzz targets under caps on memory and time, from seeds that are the tests' own files.
+//! The inputs that each fuzz target starts from.
 
 use std::fs;
 use std::path::Path;
-use std::process::Command;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 
-use crate::tools::{Python, cache, repository, run};
+use crate::tools::repository;
 
-const TARGETS: [&str; 9] =
-    ["checkpoint", "files", "flags", "folder", "journal", "model", "rendezvous", "rows", "template"];
-const JOB: &str = "crates/shardtune/tests/fixtures/format-1/out";
+/// The output folder of a released version's run, whose files are seeds.
+const OUTPUT_DIR: &str = "crates/shardtune/tests/fixtures/format-1/out";
 
-#[derive(clap::Args)]
-pub(crate) struct Options {
-    /// [default: all]
-    #[arg(value_parser = TARGETS)]
-    targets: Vec<String>,
-    /// For each target
-    #[arg(long, default_value_t = 600)]
-    seconds: u64,
-}
-
-pub(crate) fn run_targets(options: &Options) -> Result<()> {
-    let mut failed = Vec::new();
-    for target in
-        TARGETS.iter().filter(|&t| options.targets.is_empty() || options.targets.iter().any(|o| o == t))
-    {
-        let corpus = cache()?.join("fuzz").join(target);
-        fs::create_dir_all(&corpus)?;
-        for (index, seed) in seeds(target)?.iter().enumerate() {
-            fs::write(corpus.join(format!("seed-{index}")), seed)?;
-        }
-        if *target == "files" {
-            run(Python::pinned()?.module("reference.fuzz_seeds").arg(&corpus))?;
-        }
-        let mut fuzzer = Command::new("cargo");
-        // With no sanitizer, stable Rust will do. Overflow checks are on.
-        fuzzer
-            .args(["fuzz", "run", "--sanitizer=none", "--codegen-units=16", "readers"])
-            .arg(&corpus)
-            .arg("--");
-        fuzzer.args(["-rss_limit_mb=2048", "-malloc_limit_mb=1024", "-timeout=20", "-max_len=16384"]);
-        fuzzer.arg(format!("-max_total_time={}", options.seconds));
-        fuzzer.arg(format!("-artifact_prefix={}-", corpus.display()));
-        fuzzer.arg(format!("-dict={}", repository().join("fuzz/words.dict").display()));
-        // Jobs sync their files, which costs nothing in memory.
-        fuzzer.env("SHARDTUNE_FUZZ", target).env("TMPDIR", "/dev/shm").env("HF_HUB_OFFLINE", "1");
-        if let Err(error) = run(fuzzer.current_dir(repository())) {
-            eprintln!("{error:#}");
-            failed.push(*target);
-        }
-    }
-    ensure!(
-        failed.is_empty(),
-        "{} failed; this needs `cargo install --locked cargo-fuzz` and g++",
-        failed.join(", ")
-    );
-    Ok(())
-}
-
-/// Each is a first line, which for most targets is a file's name, and then the content.
-fn seeds(target: &str) -> Result<Vec<Vec<u8>>> {
+/// Returns a target's seeds. Each has a first line, for most targets a file's name, and then the content.
+pub(super) fn seeds(target: &str) -> Result<Vec<Vec<u8>>> {
     let named = |name: &str, content: &[u8]| [name.as_bytes(), b"\n", content].concat();
     let file = |name: &str, path: &Path| {
         let content = fs::read(repository().join(path)).with_context(|| path.display().to_string())?;
         anyhow::Ok(named(name, &content))
     };
-    let saved = |name: &&str| file(name, &Path::new(JOB).join("checkpoint-2").join(name));
+    let saved = |name: &&str| file(name, &Path::new(OUTPUT_DIR).join("checkpoint-2").join(name));
     let written =
         |seeds: &[(&str, &str)]| seeds.iter().map(|(name, text)| named(name, text.as_bytes())).collect();
     Ok(match target {
@@ -77,7 +27,7 @@ fn seeds(target: &str) -> Result<Vec<Vec<u8>>> {
                 .map(saved)
                 .collect::<Result<_>>()?
         }
-        "files" => written(CARDS),
+        "files" => written(DATASET_CARDS),
         "flags" => written(FLAGS),
         "folder" => {
             let files = r#"{"model.safetensors": {"bytes": 3312, "crc32": 1}, "config.json": null, "tokenizer.json": null,
@@ -93,7 +43,7 @@ fn seeds(target: &str) -> Result<Vec<Vec<u8>>> {
                 ("previous-1/.moving.json", r#"["config.json", "../model/config.json"]"#),
             ])
         }
-        "journal" => vec![file("", &Path::new(JOB).join("events.jsonl"))?],
+        "journal" => vec![file("", &Path::new(OUTPUT_DIR).join("events.jsonl"))?],
         "model" => {
             let own = ["config.json", "generation_config.json", "tokenizer_config.json", "model.safetensors"];
             let pickles = ["legacy", "nested", "protocol4", "zip"].map(|name| {
@@ -119,7 +69,7 @@ fn seeds(target: &str) -> Result<Vec<Vec<u8>>> {
     })
 }
 
-const CARDS: &[(&str, &str)] = &[
+const DATASET_CARDS: &[(&str, &str)] = &[
     (
         "README.md",
         "---\nconfigs:\n- config_name: a\n  default: true\n  data_files:\n  - split: train\n    path: ['*.csv']\n  sep: ','\n  \

@@ -1,0 +1,17 @@
+//! What the tasks share.
+
+mod cargo;
+mod cases;
+mod paths;
+mod process;
+mod python;
+mod sampling;
+mod workloads;
+
+pub(crate) use cargo::{Binary, build_executable, cargo, existing_file};
+pub(crate) use cases::{copy_model_with_dropout, parity_cases, read_json};
+pub(crate) use paths::{cache, fixtures, lock_cache_entry, repository};
+pub(crate) use process::{json_lines, output, run};
+pub(crate) use python::Python;
+pub(crate) use sampling::{Sampling, run_seed};
+pub(crate) use workloads::Workloads;
