@@ -7,15 +7,9 @@
 //! └───────────────────────── tokenise ─────────────────────────────┘
 //! ```
 
-mod arrange;
-mod cache;
 mod chat;
-mod convention;
-mod encode;
-mod example;
-mod fields;
-mod label;
-mod memo;
+mod diagnostics;
+mod json;
 mod options;
 mod order;
 mod pack;
@@ -23,23 +17,19 @@ mod prepare;
 mod preview;
 mod prompt;
 mod read;
-mod remarks;
 mod rows;
-mod sequence;
 mod source;
-mod statistics;
 mod store;
-mod tokenise;
-mod turn_mask;
+mod tokenize;
 
-pub use cache::cache_root;
 pub use chat::TemplateTime;
-pub use convention::add_tokens;
 pub use options::{DataFiles, DataOptions, ModelLimits, Packing, SourceOptions, Split, Truncation};
 pub use order::{Sampling, epoch_order};
+pub use pack::{Bucket, Statistics};
 pub use prepare::{Prepared, check_no_overlap, prepare};
 pub use preview::{DocumentPreview, Preview, PreviewStyle, RowPreview, TextSpan};
 pub use prompt::Prompt;
 pub use source::ListRunFiles;
-pub use statistics::{Bucket, Statistics};
+pub use store::cache_root;
 pub use store::{Dataset, Row};
+pub use tokenize::config::add_tokens;

@@ -7,10 +7,10 @@ use hub::Tokenizer;
 use indicatif::HumanCount;
 use serde::Serialize;
 
-use crate::label::IGNORE_INDEX;
+use crate::pack::Statistics;
 use crate::prepare::Prepared;
-use crate::statistics::Statistics;
 use crate::store::Row;
+use crate::tokenize::labels::IGNORE_INDEX;
 
 const BAR_WIDTH: usize = 40;
 /// Unless rows are shown whole, a longer piece is shown as its two ends, which is where masks go wrong.

@@ -3,11 +3,11 @@
 use anyhow::{Result, ensure};
 use hub::Tokenizer;
 
-use crate::convention::Convention;
-use crate::example::Chat;
-use crate::label::Labeller;
 use crate::options::DataOptions;
+use crate::rows::example::Chat;
 use crate::rows::say;
+use crate::tokenize::config::Convention;
+use crate::tokenize::labels::Labeller;
 
 #[derive(Clone, Debug)]
 pub struct Prompt {

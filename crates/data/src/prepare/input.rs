@@ -5,13 +5,13 @@ use std::ops::Range;
 use anyhow::{Context, Result, ensure};
 use serde::Serialize;
 
-use crate::cache::{self, Cache};
-use crate::convention::Convention;
 use crate::preview::count;
 use crate::read::{DataFile, Format};
 use crate::source::{Slice, Source};
 use crate::store::Dataset;
-use crate::tokenise::{Workers, count_rows};
+use crate::store::{self, Cache};
+use crate::tokenize::config::Convention;
+use crate::tokenize::{Workers, count_rows};
 
 /// Some rows of one source.
 #[derive(Clone)]
@@ -80,7 +80,7 @@ impl<'a> Input<'a> {
 /// The members of an archive are hashed as one.
 fn contents(files: &[DataFile]) -> Result<Vec<String>> {
     let digest =
-        |file: &DataFile| cache::digest(&file.path).with_context(|| format!("cannot read {}", file.name));
+        |file: &DataFile| store::digest(&file.path).with_context(|| format!("cannot read {}", file.name));
     files.chunk_by(|one, next| one.path == next.path).map(|same| digest(&same[0])).collect()
 }
 
@@ -128,7 +128,7 @@ impl Tokeniser<'_> {
         self.cache.reserve("tokens", &self.key(input, wanted))
     }
 
-    /// The rows numbered `wanted`, as far as there are any. The note is a [`Tally`](crate::remarks::Tally).
+    /// The rows numbered `wanted`, as far as there are any. The note is a [`Tally`](crate::diagnostics::Tally).
     pub(super) fn rows(&self, input: &Input, wanted: &Range<usize>) -> Result<Dataset> {
         let Input { source, files, .. } = input;
         let (_, rows) = self.cache.get("tokens", &self.key(input, wanted), |writer| {

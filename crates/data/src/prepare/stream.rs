@@ -4,10 +4,10 @@ use anyhow::Result;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 use super::input::{Input, Tokeniser};
-use crate::arrange::Counter;
 use crate::options::DataOptions;
+use crate::pack::Counter;
 use crate::source::{Slice, Source};
-use crate::tokenise::count_rows;
+use crate::tokenize::count_rows;
 
 /// What keeps the first rows from being known before all are read.
 pub(super) fn obstacle(options: &DataOptions, sources: &[Source]) -> Option<&'static str> {

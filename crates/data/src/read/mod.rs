@@ -1,14 +1,14 @@
 //! Files to records. A reader only cuts a file into rows; parsing is left to the threads that tokenise.
 
-mod archive;
 mod arrow;
+mod csv;
 mod format;
 mod json;
+mod options;
 mod parquet;
-mod settings;
-mod table;
 mod text;
 mod webdataset;
+mod zip;
 
 use std::fs::File;
 use std::io::{BufReader, Read};
@@ -20,11 +20,11 @@ use anyhow::{Context, Result, bail, ensure};
 use encoding_rs_io::DecodeReaderBytesBuilder;
 use indicatif::ProgressBar;
 
-pub(crate) use self::archive::Member;
 pub(crate) use self::format::{Compression, Format};
-use self::settings::SampleBy;
-pub(crate) use self::settings::{Settings, is_true};
-use crate::fields::{Fields, Schema};
+use self::options::SampleBy;
+pub(crate) use self::options::{Settings, is_true};
+pub(crate) use self::zip::Member;
+use crate::rows::fields::{Fields, Schema};
 
 /// About four million tokens. Tokenising takes a hundred times a row's size, so a row must be bounded.
 pub(crate) const MAX_ROW_BYTES: usize = 16 << 20;
@@ -94,7 +94,7 @@ impl DataFile {
         };
         match self.format {
             Format::Json => json::read(text(bytes), settings.field.as_deref(), sink),
-            Format::Table => table::read(text(bytes), &settings.table, schema, sink),
+            Format::Table => csv::read(text(bytes), &settings.table, schema, sink),
             Format::Text => text::read(text(bytes), settings.sample_by, settings.keep_linebreaks, sink),
             Format::Xml => text::read(text(bytes), SampleBy::Document, true, sink),
             Format::WebDataset => webdataset::read(bytes, schema, sink),

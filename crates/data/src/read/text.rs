@@ -4,9 +4,9 @@ use std::io::{BufRead, Read};
 
 use anyhow::{Context, Result, ensure};
 
-use super::settings::SampleBy;
+use super::options::SampleBy;
 use super::{Body, MAX_ROW_BYTES, Record, Sink, as_text, check_size, newlines};
-use crate::fields::Fields;
+use crate::rows::fields::Fields;
 
 const LFS_POINTER: &[u8] = b"version https://git-lfs.github.com/spec/";
 

@@ -4,22 +4,16 @@
 //! message (parts, tools), instruction, templates ─► Chat ─► form (found by probe) ─► chat template ─► content
 //! ```
 
-mod content;
-mod form;
-pub(crate) mod instruction;
-pub(crate) mod meaning;
-mod message;
-mod parts;
-mod probe;
-mod renderer;
-mod templates;
-mod tools;
-pub(crate) mod values;
+pub(crate) mod alpaca;
+pub(crate) mod example;
+pub(crate) mod fields;
+pub(crate) mod messages;
+mod refusals;
+mod row_templates;
 
-pub(crate) use meaning::preference_pair;
-pub(crate) use message::{
+pub(crate) use crate::chat::tools::{tools, wrapped};
+pub(crate) use messages::{
     is_messages, is_reply, is_result, is_system, messages, role, say, system_message, weight,
 };
-pub(crate) use renderer::Renderer;
-pub(crate) use templates::{RowTemplates, list_names, propose_flags};
-pub(crate) use tools::{tools, wrapped};
+pub(crate) use refusals::preference_pair;
+pub(crate) use row_templates::{RowTemplates, list_names, propose_flags};

@@ -7,10 +7,10 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
 
-use super::kind::{Kind, data_among, file_name, looks_like_data};
+use super::file_kind::{Kind, data_among, file_name, looks_like_data};
 use super::patterns::is_visible;
 use super::tree::Tree;
-use super::{layout, some_of};
+use super::{some_of, split_names};
 use crate::preview::count;
 use crate::read::{DataFile, Format, Member, Settings};
 
@@ -80,18 +80,18 @@ impl Files {
         let visible = names.iter().copied().filter(|name| is_visible(name.trim_start_matches("./")));
         let data = data_among(&Vec::from_iter(visible))?;
         ensure!(!data.is_empty(), "it holds no data file; their names end in {}", Format::EXTENSIONS);
-        let splits = layout::splits(&data);
+        let splits = split_names::splits(&data);
         let named = Vec::from_iter(splits.keys().map(String::as_str)).join(", ");
         ensure!(
             splits.len() == 1,
             "an archive is read whole, but its files are named for several splits ({named}); unpack it"
         );
         ensure!(
-            self.tree.is_none() || named == "train" || layout::splits(&[name]).contains_key(&named),
+            self.tree.is_none() || named == "train" || split_names::splits(&[name]).contains_key(&named),
             "its files are named for the split `{named}`, and the archive is not; rename it, or unpack it"
         );
-        let data = layout::check_all_placed(&data, &splits)
-            .and_then(|()| layout::one_format(&splits[&named], warnings))
+        let data = split_names::check_all_placed(&data, &splits)
+            .and_then(|()| split_names::one_format(&splits[&named], warnings))
             .map_err(|error| anyhow::anyhow!("{error}. Unpack it to choose among its files"))?;
 
         let chosen = data.into_iter().map(|inner| (inner.clone(), members.remove(&inner))).collect();

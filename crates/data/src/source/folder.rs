@@ -6,10 +6,10 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, anyhow, bail, ensure};
 
 use super::card::{Card, Config};
-use super::kind::{Kind, data_among, file_name};
+use super::file_kind::{Kind, data_among, file_name};
 use super::patterns::{by_split, has_wildcard, hidden_parts, is_visible, join, matching};
 use super::tree::Tree;
-use super::{Request, RunFiles, Splits, layout, saved};
+use super::{Request, RunFiles, Splits, save_to_disk, split_names};
 use crate::read::{Compression, Format, Settings};
 
 pub(super) struct Folder<'a> {
@@ -56,7 +56,7 @@ impl<'a> Folder<'a> {
             Rule::UserPatterns(by_split(patterns)?)
         } else if let Some(splits) = config.splits {
             Rule::CardPatterns(splits)
-        } else if let Some(splits) = saved::splits(&tree, &data_dir)? {
+        } else if let Some(splits) = save_to_disk::splits(&tree, &data_dir)? {
             Rule::Saved(splits)
         } else {
             if let Some(script) =
@@ -159,7 +159,7 @@ impl<'a> Folder<'a> {
                     .format()
                     .is_none_or(|format| kind.format() == Some(format) || kind == Kind::Zip)
         };
-        let stale = saved::stale_shards(&self.tree)?;
+        let stale = save_to_disk::stale_shards(&self.tree)?;
         let is_free = |name: &&String| {
             !taken.contains(name.as_str()) && !self.is_withheld(name) && !stale.contains(name)
         };
@@ -168,16 +168,16 @@ impl<'a> Folder<'a> {
         let with_remedy = |error: anyhow::Error| anyhow!("{error}. {}", self.request.way_to_choose);
 
         let names = data_among(&names).map_err(with_remedy)?;
-        let mut splits = layout::splits(&names);
+        let mut splits = split_names::splits(&names);
         if taken.is_empty() {
             ensure!(!names.is_empty(), "it holds no data file; their names end in {}", Format::EXTENSIONS);
-            layout::check_all_placed(&names, &splits).map_err(with_remedy)?;
+            split_names::check_all_placed(&names, &splits).map_err(with_remedy)?;
         } else {
             // The patterns have said which files are `train`, and have left out the rest on purpose.
             splits.insert("train".into(), Vec::new());
         }
         let (split, _) = self.request.choose(&splits, split)?;
-        let files = layout::files(&splits, split, warnings).map_err(with_remedy)?;
+        let files = split_names::files(&splits, split, warnings).map_err(with_remedy)?;
         Ok((split.to_owned(), files.iter().map(|name| format!("{prefix}{name}")).collect()))
     }
 }

@@ -1,15 +1,15 @@
 //! From the user's name for some data to the files of one split.
 
 mod card;
+mod file_kind;
 mod files;
 mod folder;
-mod kind;
-mod layout;
 mod patterns;
 mod request;
 mod run_files;
-mod saved;
+mod save_to_disk;
 mod slice;
+mod split_names;
 mod tree;
 
 use std::collections::BTreeMap;
@@ -18,18 +18,18 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, ensure};
 use glob::Pattern;
 
+use self::file_kind::{file_name, is_side_file};
 use self::files::Files;
 use self::folder::{Folder, mention_links};
-use self::kind::{file_name, is_side_file};
 use self::patterns::{MATCHING, by_split, has_wildcard};
 use self::request::Request;
 pub use self::run_files::ListRunFiles;
 use self::run_files::RunFiles;
 pub(crate) use self::slice::Slice;
 use self::tree::Tree;
-use crate::fields::Schema;
 use crate::options::{DataOptions, Split};
 use crate::read::DataFile;
+use crate::rows::fields::Schema;
 
 /// Patterns, or file names, for each split.
 type Splits = BTreeMap<String, Vec<String>>;

@@ -9,7 +9,7 @@ use hub::DatasetRepo;
 use walkdir::WalkDir;
 
 use super::RunFiles;
-use super::kind::Kind;
+use super::file_kind::Kind;
 
 pub(super) struct Tree {
     root: PathBuf,

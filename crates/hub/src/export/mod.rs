@@ -2,10 +2,8 @@
 
 mod card;
 mod folder;
-mod layout;
-mod names;
+mod weight_files;
 
 pub use card::ModelCard;
 pub use folder::{ExportSettings, write_model_folder};
-pub use layout::{WeightLayout, WeightWriter};
-pub use names::{is_model_file, is_model_or_tokenizer_file, is_weights_file, trainer_output};
+pub use weight_files::{WeightLayout, WeightWriter};

@@ -8,10 +8,12 @@ mod blobs;
 mod cache;
 mod client;
 mod download;
+mod env;
+pub(crate) mod file_names;
 mod hash;
 mod listing;
+pub(crate) mod model_files;
 mod retry;
-mod settings;
 mod upload;
 
 use std::collections::BTreeMap;
@@ -23,14 +25,14 @@ use std::time::Duration;
 use anyhow::{Context, Result, anyhow, bail, ensure};
 
 use crate::disk::stays_inside;
-use crate::export::is_weights_file;
 use cache::Cache;
 use client::Client;
 use download::Download;
+pub(crate) use env::Settings;
+pub use env::hf_home;
+use file_names::is_weights_file;
 use listing::{Blob, Listing};
 use retry::Fallback;
-pub(crate) use settings::Settings;
-pub use settings::hf_home;
 pub use upload::UploadRepo;
 
 /// With a copy in the cache, a Hub that is silent for longer than this is not waited for.

@@ -7,7 +7,7 @@ use tempfile::TempDir;
 use super::tokenizer::{bpe_folder, ids, load, opt_config};
 use super::{assert_refused, find, folder, names_in, open_weights, whole};
 use crate::disk::read_json;
-use crate::dtype::CHUNK;
+use crate::weights::dtype::CHUNK;
 use crate::{Dtype, ExportSettings, ModelCard, Need, WeightLayout, free_space, write_model_folder};
 
 fn tensors() -> [(String, Vec<usize>); 3] {

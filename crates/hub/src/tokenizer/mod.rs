@@ -1,9 +1,9 @@
 //! A model's tokenizer, put together from its files as transformers 5 does it, except that
 //! `tokenizer.json` always decides how text is split.
 
+mod add_tokens;
 mod class;
 mod companions;
-mod grow;
 mod special;
 
 use std::collections::BTreeMap;
@@ -15,7 +15,7 @@ use serde_json::{Map, Value};
 use tokenizers::processors::template::TemplateProcessing;
 
 use crate::disk::read_text;
-use crate::model_files::template_name;
+use crate::repo::model_files::template_name;
 use crate::{ModelFiles, catch_panic};
 use class::Class;
 use companions::Companions;

@@ -2,6 +2,8 @@
 //!
 //! Opening reads only the headers, which place each tensor in a file. The formats then differ no more.
 
+pub(crate) mod crc32;
+pub(crate) mod dtype;
 mod pickle;
 mod safetensors;
 mod torch;
@@ -15,7 +17,7 @@ use anyhow::{Context, Result, anyhow, ensure};
 use half::slice::{HalfBitsSliceExt, HalfFloatSliceExt};
 use half::{bf16, f16};
 
-use crate::dtype::CHUNK;
+use crate::weights::dtype::CHUNK;
 use crate::{Dtype, ModelFiles, disk};
 
 /// Elements of a view that are this close in the file are fetched in one read.

@@ -39,7 +39,7 @@ pub(super) fn syntax() -> Result<SyntaxConfig> {
 }
 
 /// An environment with no loader, so that a template can name no file. Its operators are Python's only in a
-/// template that has been through [`translate`](super::translate::translate).
+/// template that has been through `template::translate`.
 pub(crate) fn environment(time: Option<TemplateTime>) -> anyhow::Result<Environment<'static>> {
     let mut jinja = Environment::new();
     jinja.set_syntax(syntax()?);

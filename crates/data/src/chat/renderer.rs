@@ -1,0 +1,127 @@
+//! A chat template, with the form that it needs and the check that it loses nothing.
+
+use std::collections::HashSet;
+use std::hash::{DefaultHasher, Hasher};
+use std::sync::{PoisonError, RwLock};
+
+use anyhow::{Result, bail};
+
+use super::form::Form;
+use super::form_probe;
+use super::lost_content::{self, Changes, Loss};
+use crate::chat::{Rendered, Template};
+use crate::diagnostics::{Remark, Remarks};
+use crate::rows::example::Chat;
+use crate::rows::is_reply;
+use crate::tokenize::config::Convention;
+
+/// Shapes beyond these are checked each time that they occur.
+const MAX_SHAPES: usize = 1 << 16;
+const MAX_QUOTED_BYTES: usize = 200;
+
+pub(crate) struct Renderer {
+    pub template: Template,
+    /// The same, not looking for the assistant's turns.
+    plain: Template,
+    form: Form,
+    /// Whether the template was made for a model that reasons.
+    knows_reasoning: bool,
+    allows_loss: bool,
+    /// Hashes of the shapes of chat that the template renders whole.
+    whole_shapes: RwLock<HashSet<u64>>,
+}
+
+impl Renderer {
+    pub(crate) fn new(source: &str, convention: &Convention, find_assistant: bool) -> Result<Self> {
+        let template = Template::new(source, &convention.special_tokens, find_assistant, convention.time)?;
+        let plain = template.without_spans();
+        let form = form_probe::find_form(&plain, source);
+        Ok(Self {
+            template,
+            knows_reasoning: form.reasoning.is_some() || source.contains("</think>"),
+            plain,
+            form,
+            allows_loss: convention.allow_lost_content,
+            whole_shapes: RwLock::default(),
+        })
+    }
+
+    /// Brings `chat` to the template's form.
+    pub(crate) fn adapt(&self, chat: &mut Chat) -> Result<()> {
+        self.form.apply(chat)
+    }
+
+    /// Renders a chat that has been adapted. Fails if a part of it is lost, unless the user accepts that.
+    pub(crate) fn render(&self, chat: &Chat, remarks: &mut Remarks) -> Result<Rendered> {
+        let rendered = self.template.render(chat);
+        // A template that drops a call may then write no turn to train, and the loss is the better reason.
+        let text = match &rendered {
+            Ok(rendered) => &rendered.text,
+            Err(_) => &self.plain.render(chat)?.text,
+        };
+        match self.check(chat, text) {
+            Ok(Changes { trims, hides_reasoning }) => {
+                remarks.extend(trims.then_some(Remark::Trimmed));
+                remarks.extend(hides_reasoning.then_some(Remark::ReasoningHidden));
+            }
+            Err(_) if self.allows_loss => remarks.push(Remark::ContentLost),
+            Err(loss) => bail!(
+                "the chat template leaves out {}{}. Give --chat_template_path a template that writes it, or take it \
+                 out of the data. To train without it, as TRL would, give --allow_lost_content",
+                loss.describe(chat),
+                self.reason(&loss, text),
+            ),
+        }
+        rendered
+    }
+
+    /// The message that each of the assistant's `spans` was written for, if that can be told. A template may mark
+    /// several stretches for one message, and need not keep a message's stretches together.
+    pub(crate) fn messages_of(&self, chat: &Chat, spans: usize) -> Option<Vec<usize>> {
+        let Rendered { text, assistant } =
+            self.template.render(&lost_content::with_unique_texts(chat)).ok()?;
+        let unique_spans = assistant.filter(|unique_spans| unique_spans.len() == spans)?;
+        let replies: Vec<usize> =
+            (0..chat.messages.len()).filter(|&index| is_reply(&chat.messages[index])).collect();
+        let mut messages: Vec<usize> = Vec::new();
+        for (place, span) in unique_spans.iter().enumerate() {
+            let mut found = lost_content::messages_in(&text[span.clone()]);
+            let follows_on = place > 0 && unique_spans[place - 1].end == span.start;
+            messages.push(match found.next() {
+                Some(message) => (found.all(|other| other == message) && message < chat.messages.len())
+                    .then_some(message)?,
+                // The span is an empty reply, or else the end of a turn.
+                None if spans == replies.len() => replies[place],
+                None => *messages.last().filter(|_| follows_on)?,
+            });
+        }
+        Some(messages)
+    }
+
+    fn check(&self, chat: &Chat, rendering: &str) -> Result<Changes, Loss> {
+        let mut hasher = DefaultHasher::new();
+        lost_content::hash_shape(chat, &mut hasher);
+        let shape = hasher.finish();
+        if !self.whole_shapes.read().unwrap_or_else(PoisonError::into_inner).contains(&shape) {
+            let unique = lost_content::with_unique_texts(chat);
+            // A template that parses what a message holds may refuse other texts, which shows no loss.
+            if let Ok(rendered) = self.plain.render(&unique) {
+                lost_content::check(&unique, &rendered.text, self.knows_reasoning)?;
+            }
+            let mut shapes = self.whole_shapes.write().unwrap_or_else(PoisonError::into_inner);
+            if shapes.len() < MAX_SHAPES {
+                shapes.insert(shape);
+            }
+        }
+        lost_content::check(chat, rendering, self.knows_reasoning)
+    }
+
+    fn reason(&self, loss: &Loss, rendering: &str) -> String {
+        match loss {
+            Loss::Reasoning(_) if self.form.reasoning.is_none() => ": it writes no reasoning".into(),
+            Loss::Call(_) if !self.form.writes_calls => ": it writes no tool calls".into(),
+            _ if rendering.len() <= MAX_QUOTED_BYTES => format!(": it writes only {rendering:?}"),
+            _ => String::new(),
+        }
+    }
+}

@@ -1,0 +1,223 @@
+//! Writes a Jinja2 template again, as one that means the same to the engine.
+//!
+//! Its text becomes string literals, so a mark can stand anywhere without disturbing whitespace control. Lines keep
+//! their numbers.
+
+mod expression;
+
+use minijinja::machinery::ast::{Expr, ForLoop, Macro, Stmt};
+use minijinja::machinery::{Span, parse};
+use minijinja::{Error, ErrorKind};
+
+use super::markers::{self, Marks};
+use super::source::{GENERATION, Source};
+use crate::chat::python;
+
+pub(super) fn translate(source: &Source, marks: Marks) -> Result<String, Error> {
+    let tree = parse(&source.text, "template", python::syntax()?)?;
+    let mut writer =
+        Writer { source, marks, out: String::new(), line: 1, depth: 0, is_in_chain: false, refusal: None };
+    writer.statement(&tree, Place::default());
+    match writer.refusal {
+        Some(what) => Err(Error::new(ErrorKind::SyntaxError, what)),
+        None => Ok(writer.out),
+    }
+}
+
+struct Writer<'a> {
+    source: &'a Source,
+    marks: Marks,
+    out: String,
+    line: u16,
+    depth: usize,
+    is_in_chain: bool,
+    refusal: Option<&'static str>,
+}
+
+/// What lies around a statement.
+#[derive(Clone, Copy, Default)]
+struct Place<'a> {
+    /// Whether the template gets what is written here as a value, as it does from a macro.
+    is_captured: bool,
+    is_in_loop: bool,
+    /// Whether no scope has begun since the innermost loop. The engine cannot jump out of one.
+    can_jump: bool,
+    /// The variable of the innermost loop, if its turns are marked.
+    turn: Option<&'a str>,
+}
+
+impl<'a> Writer<'a> {
+    fn put(&mut self, text: &str) -> &mut Self {
+        self.out.push_str(text);
+        self
+    }
+
+    /// Only within a tag, where a line break means nothing.
+    fn go_to(&mut self, span: Span) -> &mut Self {
+        let lines = span.start_line.saturating_sub(self.line);
+        self.line += lines;
+        self.put(&"\n".repeat(lines.into()))
+    }
+
+    fn refuse(&mut self, reason: &'static str) -> &mut Self {
+        self.refusal = Some(reason);
+        self
+    }
+
+    fn literal(&mut self, text: &str) -> &mut Self {
+        let escaped = text.replace('\\', r"\\").replace('"', "\\\"").replace('\n', r"\n");
+        self.put("\"").put(&escaped).put("\"")
+    }
+
+    fn list<T>(
+        &mut self,
+        items: impl IntoIterator<Item = T>,
+        write: impl Fn(&mut Self, T) -> &mut Self,
+    ) -> &mut Self {
+        for (index, item) in items.into_iter().enumerate() {
+            write(self.put(if index > 0 { ", " } else { "" }), item);
+        }
+        self
+    }
+
+    fn body(&mut self, statements: &[Stmt<'a>], place: Place<'a>) -> &mut Self {
+        statements.iter().fold(self, |writer, statement| writer.statement(statement, place))
+    }
+
+    /// The body and the end of a `with` block.
+    fn scope(&mut self, statements: &[Stmt<'a>], place: Place<'a>) -> &mut Self {
+        self.body(statements, Place { can_jump: false, ..place }).put("{% endwith %}")
+    }
+
+    /// A body whose text becomes a value, and whose variables are its own.
+    fn captured(&mut self, statements: &[Stmt<'a>], place: Place<'a>) -> &mut Self {
+        self.put("{% with %}").scope(statements, Place { is_captured: true, ..place })
+    }
+
+    fn statement(&mut self, statement: &Stmt<'a>, place: Place<'a>) -> &mut Self {
+        match statement {
+            Stmt::Template(template) => self.body(&template.children, place),
+            Stmt::EmitRaw(text) => self.put("{{ ").literal(text.raw).put(" }}"),
+            Stmt::EmitExpr(emit) => self.put("{{ ").go_to(emit.span()).expression(&emit.expr).put(" }}"),
+            Stmt::IfCond(first) => {
+                let mut branch = first;
+                self.put("{% if ");
+                loop {
+                    self.go_to(branch.span())
+                        .expression(&branch.expr)
+                        .put(" %}")
+                        .body(&branch.true_body, place);
+                    match &branch.false_body[..] {
+                        [] => break,
+                        [Stmt::IfCond(next)] => branch = next,
+                        otherwise => {
+                            self.put("{% else %}").body(otherwise, place);
+                            break;
+                        }
+                    }
+                    self.put("{% elif ");
+                }
+                self.put("{% endif %}")
+            }
+            Stmt::ForLoop(each) => self.put("{% for ").go_to(each.span()).for_loop(each, place),
+            Stmt::Continue(_) | Stmt::Break(_) if !place.can_jump => {
+                self.refuse("`break` and `continue` cannot leave a block other than `if`")
+            }
+            Stmt::Continue(_) => self.mark_turn(place.turn, false).put("{% continue %}"),
+            Stmt::Break(_) => self.mark_turn(place.turn, false).put("{% break %}"),
+            Stmt::Set(set) => {
+                self.put("{% set ").go_to(set.span()).assignment(&set.target, &set.expr).put(" %}")
+            }
+            Stmt::WithBlock(with) => {
+                self.put("{% with ")
+                    .list(&with.assignments, |writer, (target, value)| writer.assignment(target, value));
+                self.put(" %}").scope(&with.body, place)
+            }
+            Stmt::SetBlock(set) => {
+                self.put("{% set ").target(&set.target);
+                if let Some(filters) = &set.filter {
+                    self.put("|").filters(filters);
+                }
+                self.put(" %}").captured(&set.body, place).put("{% endset %}")
+            }
+            Stmt::FilterBlock(block) if matches!(&block.filter, Expr::Filter(filter) if filter.name == GENERATION) =>
+            {
+                let [start, end] = markers::around_generation(self.marks);
+                self.put(&start).put("{% with %}").scope(&block.body, place).put(&end)
+            }
+            Stmt::FilterBlock(block) => {
+                self.put("{% filter ").filters(&block.filter).put(" %}");
+                self.captured(&block.body, place).put("{% endfilter %}")
+            }
+            Stmt::Macro(definition) => {
+                self.put("{% macro ").put(definition.name).parameters(definition).put(" %}");
+                self.macro_body(definition, place).put("{% endmacro %}")
+            }
+            Stmt::CallBlock(block) => {
+                self.put("{% call").parameters(&block.macro_decl).call(&block.call).put(" %}");
+                self.macro_body(&block.macro_decl, place).put("{% endcall %}")
+            }
+            Stmt::AutoEscape(_) => self.refuse("autoescape is not supported"),
+            Stmt::Do(_) => self.refuse("transformers has no `do` tag"),
+        }
+    }
+
+    fn for_loop(&mut self, each: &ForLoop<'a>, place: Place<'a>) -> &mut Self {
+        self.target(&each.target).put(" in ").expression(&each.iter).put("|_iterable");
+        if let Some(condition) = &each.filter_expr {
+            self.put(" if ").expression(condition);
+        }
+        self.put(if each.recursive { " recursive %}" } else { " %}" });
+        let is_captured = place.is_captured || each.recursive;
+        let is_marked = match self.marks {
+            Marks::Turns => !is_captured,
+            Marks::CapturedTurns => true,
+            Marks::None | Marks::Generation => false,
+        };
+        let turn = match &each.target {
+            Expr::Var(variable) if is_marked && !place.is_in_loop => Some(variable.id),
+            _ => None,
+        };
+        let inside = Place { is_captured, is_in_loop: true, can_jump: true, turn };
+        self.mark_turn(turn, true).body(&each.body, inside).mark_turn(turn, false);
+        if !each.else_body.is_empty() {
+            self.put("{% else %}").body(&each.else_body, place);
+        }
+        self.put("{% endfor %}")
+    }
+
+    fn mark_turn(&mut self, variable: Option<&str>, is_start: bool) -> &mut Self {
+        self.put(&variable.map(|variable| markers::of_turn(variable, is_start)).unwrap_or_default())
+    }
+
+    fn parameters(&mut self, definition: &Macro<'a>) -> &mut Self {
+        self.put("(").list(&definition.args, Self::target).put(") ")
+    }
+
+    /// The defaults are set here, where they can read the parameters before them.
+    fn macro_body(&mut self, definition: &Macro<'a>, place: Place<'a>) -> &mut Self {
+        if self.source.macros_with_defaults.contains(definition.name) || !definition.defaults.is_empty() {
+            let required = definition.args.len() - definition.defaults.len();
+            for (index, name) in definition.args.iter().enumerate() {
+                self.put("{% set ").assignment(name, name).put("|_parameter");
+                if let Some(default) = index.checked_sub(required).map(|index| &definition.defaults[index]) {
+                    self.put(" if ").target(name).put(" is defined else ").expression(default);
+                }
+                self.put(" %}");
+            }
+        }
+        self.body(&definition.body, Place { is_captured: true, can_jump: false, ..place })
+    }
+
+    fn assignment(&mut self, target: &Expr<'a>, value: &Expr<'a>) -> &mut Self {
+        self.target(target).put(" = ").expression(value)
+    }
+
+    fn target(&mut self, target: &Expr<'a>) -> &mut Self {
+        match target {
+            Expr::List(names) => self.put("(").list(&names.items, Self::target).put(",)"),
+            Expr::GetAttr(field) => self.target(&field.expr).put(".").put(field.name),
+            name => self.expression(name),
+        }
+    }
+}

@@ -1,0 +1,65 @@
+//! Counts of what was read and of what is trained on.
+
+use serde::{Deserialize, Serialize};
+
+use crate::store::sequence::Sequence;
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Statistics {
+    /// The user's rows, before any was dropped or packed.
+    pub rows_read: usize,
+    /// Those that lost tokens to `max_length`, and the tokens lost.
+    #[serde(rename = "rows_cut")]
+    pub rows_truncated: usize,
+    #[serde(rename = "tokens_cut")]
+    pub tokens_truncated: u64,
+    /// Those left with no label, and taken out.
+    pub rows_dropped: usize,
+    /// Those that train nothing but stay, as they do in TRL: in a packed row, say.
+    pub rows_without_targets: usize,
+    /// The rows of the [`Dataset`](crate::Dataset), with their tokens and targets.
+    pub rows: usize,
+    pub tokens: u64,
+    pub targets: u64,
+    pub longest_row: usize,
+    pub longest_document: usize,
+    /// The lengths of the user's rows before cutting, shortest first.
+    pub lengths: Vec<Bucket>,
+    pub longest_read: usize,
+}
+
+/// The rows that are at most `up_to` tokens long, and too long for the bucket before.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Bucket {
+    pub up_to: usize,
+    pub rows: usize,
+}
+
+/// The first bucket's bound. Each is twice the last.
+const SHORTEST: usize = 16;
+
+impl Statistics {
+    pub(crate) fn count_read(&mut self, length: usize, kept: usize) {
+        self.rows_read += 1;
+        self.rows_truncated += usize::from(kept < length);
+        self.tokens_truncated += (length - kept) as u64;
+        self.longest_read = self.longest_read.max(length);
+        let bucket = length.div_ceil(SHORTEST).next_power_of_two().ilog2() as usize;
+        while self.lengths.len() <= bucket {
+            self.lengths.push(Bucket { up_to: SHORTEST << self.lengths.len(), rows: 0 });
+        }
+        self.lengths[bucket].rows += 1;
+    }
+
+    pub(crate) fn count_written(&mut self, row: &Sequence) {
+        self.rows += 1;
+        self.tokens += row.len() as u64;
+        self.targets += row.target_count() as u64;
+        self.longest_row = self.longest_row.max(row.len());
+        let mut start = 0;
+        for end in row.breaks.iter().map(|&end| end as usize).chain([row.len()]) {
+            self.longest_document = self.longest_document.max(end - start);
+            start = end;
+        }
+    }
+}

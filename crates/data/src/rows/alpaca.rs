@@ -1,0 +1,88 @@
+//! Alpaca's rows, and Alpaca's prompt for models that have no chat template.
+
+use anyhow::{Result, ensure};
+use serde_json::Value;
+
+use super::messages::say;
+use super::refusals::preference_pair;
+use crate::json::{is_blank, json_text, typed};
+use crate::rows::example::{Chat, Message};
+use crate::rows::fields::{Field, Fields};
+
+/// The member of a user's message that holds Alpaca's `input`.
+const INPUT: &str = "input";
+
+/// Stanford Alpaca's two prompts as a chat template. A system message takes the place of the opening sentences.
+const TEMPLATE: &str = "\
+{%- if messages[0].role != 'system' -%}
+{{- 'Below is an instruction that describes a task' -}}
+{{- ', paired with an input that provides further context' if messages | selectattr('input') | list else '' -}}
+{{- '. Write a response that appropriately completes the request.' -}}
+{%- endif -%}
+{%- for message in messages -%}
+{%- if message.role == 'system' -%}
+{{- message.content -}}
+{%- elif message.role == 'user' -%}
+{{- '\\n\\n### Instruction:\\n' + message.content -}}
+{{- '\\n\\n### Input:\\n' + message.input if message.input else '' -}}
+{%- elif message.role == 'assistant' -%}
+{{- '\\n\\n### Response:\\n' + message.content + eos_token -}}
+{%- endif -%}
+{%- endfor -%}
+{{- '\\n\\n### Response:\\n' if add_generation_prompt else '' -}}
+";
+
+/// Chats are tokenised with no BOS added, so the template writes it for a tokenizer that `adds_bos` to a text.
+pub(crate) fn template(adds_bos: bool) -> String {
+    format!("{}{TEMPLATE}", if adds_bos { "{{- bos_token -}}\n" } else { "" })
+}
+
+/// The pairs of `history`, then the instruction and its output.
+pub(crate) fn messages(row: &mut Fields) -> Result<Vec<Message>> {
+    let pairs =
+        |history| if is_blank(&history) { Ok(Vec::new()) } else { typed::<Vec<[String; 2]>>(history) };
+    let history = row.optional(Field::History, pairs)?.unwrap_or_default();
+    let mut messages = Vec::new();
+    for [question, reply] in history {
+        messages.extend([say("user", question), say("assistant", reply)]);
+    }
+
+    // LlamaFactory's older pairs are a list of two outputs.
+    ensure!(
+        !row.peek(Field::Output).any(|(_, output)| output.is_some_and(Value::is_array)),
+        preference_pair("output")
+    );
+    let mut cell =
+        |field| anyhow::Ok(row.optional(field, |value| Ok(as_written(value)))?.unwrap_or_default());
+    let (mut instruction, mut input, output) =
+        (cell(Field::Instruction)?, cell(Field::Input)?, cell(Field::Output)?);
+    if instruction.trim().is_empty() {
+        instruction = std::mem::take(&mut input);
+    }
+    ensure!(!instruction.trim().is_empty(), "`instruction` is empty; fill it in or remove the row");
+    ensure!(!output.trim().is_empty(), "`output` is empty; fill it in or remove the row");
+    let mut request = say("user", instruction);
+    request.extend((!input.trim().is_empty()).then(|| (INPUT.to_owned(), input.into())));
+    messages.extend([request, say("assistant", output)]);
+    Ok(messages)
+}
+
+/// A number or an object reads as it would in a table's cell.
+fn as_written(value: Value) -> String {
+    match value {
+        Value::String(text) => text,
+        other => json_text(&other),
+    }
+}
+
+/// For a model's own template, which knows no `input`: puts it on a line below its instruction, as LlamaFactory does.
+pub(crate) fn join_inputs(chat: &mut Chat) {
+    for message in &mut chat.messages {
+        if let (Some(Value::String(input)), Value::String(content)) =
+            (message.shift_remove(INPUT), &mut message["content"])
+        {
+            content.push('\n');
+            content.push_str(&input);
+        }
+    }
+}

@@ -1,0 +1,189 @@
+//! A row's fields as one of the kinds of example, checked.
+
+use anyhow::{Result, bail, ensure};
+use serde_json::{Map, Value};
+
+use crate::json::{text, typed, unexpected};
+use crate::rows::fields::{Field, Fields, Schema};
+use crate::rows::{self, alpaca, refusals};
+
+pub(crate) type Message = Map<String, Value>;
+
+pub(crate) enum Example {
+    Text(String),
+    Completion {
+        prompt: String,
+        completion: String,
+    },
+    Chat(Chat, Trained),
+    /// A chat that was made from columns. A model with no chat template gets it in Alpaca's prompt.
+    Instruction(Chat, Trained),
+    Ready(Ready),
+}
+
+#[derive(Clone, Default)]
+pub(crate) struct Chat {
+    pub messages: Vec<Message>,
+    pub tools: Vec<Map<String, Value>>,
+    /// Further variables for the template.
+    pub arguments: Map<String, Value>,
+}
+
+/// What a chat's shape says should be trained. Flags and weights narrow it.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Trained {
+    All,
+    /// What follows this many messages, which came as a prompt.
+    After(usize),
+    Replies,
+}
+
+/// A row that the user has tokenised.
+pub(crate) struct Ready {
+    pub input_ids: Vec<u32>,
+    pub labels: Option<Vec<i64>>,
+    pub completion_mask: Option<Vec<bool>>,
+    pub assistant_masks: Option<Vec<bool>>,
+    pub is_padded: bool,
+    pub seq_lengths: Option<Vec<u32>>,
+    /// Whether the prompt and the completion are still beside the ids.
+    pub has_prompt: bool,
+}
+
+/// Arguments of transformers' `apply_chat_template` that are not variables of the template.
+const NOT_VARIABLES: [&str; 7] = [
+    "chat_template",
+    "continue_final_message",
+    "max_length",
+    "messages",
+    "padding",
+    "tokenize",
+    "truncation",
+];
+
+impl Example {
+    /// Takes what it uses out of `row`. When that makes several kinds, the order of choice is TRL's.
+    pub(crate) fn new(row: &mut Fields, schema: &Schema) -> Result<Self> {
+        let has_prompt = row.has(Field::Prompt) && row.has(Field::Completion);
+        if row.has(Field::Text) && schema.prefers_text && !row.has(Field::InputIds) {
+            return named_field(row);
+        }
+        let chat_field = [Field::Messages, Field::Conversations].into_iter().find(|&field| row.has(field));
+        let is_text =
+            schema.templates.is_none() && row.has(Field::Text) && !has_prompt && chat_field.is_none();
+        refusals::refuse_media(row, is_text)?;
+        refusals::refuse_bad_reply(row)?;
+        if let Some(templates) = &schema.templates {
+            let turns = templates.render(row)?;
+            let (chat, added) = chat(row, turns)?;
+            return Ok(Self::Instruction(chat, Trained::After(added + 1)));
+        }
+        refusals::refuse_preference(row)?;
+        if row.has(Field::InputIds) {
+            return ready(row, has_prompt).map(Self::Ready);
+        }
+        if is_text {
+            return row.required(Field::Text, text).map(Self::Text);
+        }
+        if has_prompt {
+            return completion(row);
+        }
+        if let Some(field) = chat_field {
+            let turns = row.required(field, rows::messages)?;
+            return Ok(Self::Chat(chat(row, turns)?.0, Trained::All));
+        }
+        ensure!(row.has_column(Field::Instruction) && row.has(Field::Output), row.emptiness());
+        let turns = alpaca::messages(row)?;
+        let has_history = turns.len() > 2;
+        let (chat, added) = chat(row, turns)?;
+        Ok(Self::Instruction(chat, if has_history { Trained::Replies } else { Trained::After(added + 1) }))
+    }
+}
+
+/// The field of `--dataset_text_field`, which holds a text or a whole chat.
+fn named_field(row: &mut Fields) -> Result<Example> {
+    if !holds_messages(row, Field::Text) {
+        return row.required(Field::Text, text).map(Example::Text);
+    }
+    refusals::refuse_media(row, false)?;
+    refusals::refuse_bad_reply(row)?;
+    let turns = row.required(Field::Text, rows::messages)?;
+    ensure!(
+        !row.has(Field::Prompt) || !turns.iter().all(rows::is_reply),
+        "the field of --dataset_text_field holds replies without their question, which is in `prompt`; make the \
+         turns with --prompt_template and --completion_template"
+    );
+    Ok(Example::Chat(chat(row, turns)?.0, Trained::All))
+}
+
+/// Whether a field is a list, or a table's cell with a list of messages in JSON.
+fn holds_messages(row: &Fields, field: Field) -> bool {
+    let is_written_out = |text: &str| {
+        text.trim_start().starts_with('[')
+            && serde_json::from_str(text).is_ok_and(|list| rows::is_messages(&list))
+    };
+    let mut values = row.peek(field).filter_map(|(_, value)| value);
+    values.any(|value| value.is_array() || value.as_str().is_some_and(is_written_out))
+}
+
+fn completion(row: &mut Fields) -> Result<Example> {
+    if !holds_messages(row, Field::Prompt) {
+        let prompt = row.required(Field::Prompt, text)?;
+        return Ok(Example::Completion { prompt, completion: row.required(Field::Completion, text)? });
+    }
+    let mut turns = row.required(Field::Prompt, rows::messages)?;
+    let prompt_messages = turns.len();
+    turns.extend(row.required(Field::Completion, rows::messages)?);
+    refusals::refuse_unanswered(&turns[prompt_messages..])?;
+    let (chat, added) = chat(row, turns)?;
+    Ok(Example::Chat(chat, Trained::After(added + prompt_messages)))
+}
+
+/// The chat of `messages` and the fields around them, and the number of messages that were put before those.
+fn chat(row: &mut Fields, mut messages: Vec<Message>) -> Result<(Chat, usize)> {
+    refusals::refuse_unanswered(&messages)?;
+    let given = messages.len();
+    // A chat's own system message comes before the column's, as in LlamaFactory.
+    if !rows::is_system(&messages[0]) {
+        messages.splice(..0, row.optional(Field::System, rows::system_message)?.flatten());
+    }
+    let mut tools = row.optional(Field::Tools, rows::tools)?.unwrap_or_default();
+    if tools.is_empty() {
+        let functions = row.optional(Field::Functions, rows::tools)?.unwrap_or_default();
+        tools = functions.into_iter().map(rows::wrapped).collect();
+    }
+    let arguments = row.optional(Field::TemplateArguments, |arguments| {
+        let arguments: Map<String, Value> = typed(arguments)?;
+        if let Some(name) = NOT_VARIABLES.iter().find(|&&name| arguments.contains_key(name)) {
+            bail!("`{name}` cannot be set for a row; remove it");
+        }
+        Ok(arguments)
+    })?;
+    let added = messages.len() - given;
+    Ok((Chat { messages, tools, arguments: arguments.unwrap_or_default() }, added))
+}
+
+fn ready(row: &mut Fields, has_prompt: bool) -> Result<Ready> {
+    let input_ids: Vec<u32> = row.required(Field::InputIds, typed)?;
+    let per_token = |value| {
+        let entries: Vec<Value> = typed(value)?;
+        ensure!(entries.len() == input_ids.len(), "{} entries for {} ids", entries.len(), input_ids.len());
+        let integer = |entry: &Value| entry.as_i64().or(entry.as_bool().map(i64::from));
+        entries.iter().map(|entry| integer(entry).ok_or_else(|| unexpected(entry, "an integer"))).collect()
+    };
+    let mask = |value| per_token(value).map(|bits: Vec<i64>| bits.iter().map(|&bit| bit != 0).collect());
+    Ok(Ready {
+        labels: row.optional(Field::Labels, per_token)?,
+        completion_mask: row.optional(Field::CompletionMask, mask)?,
+        assistant_masks: row.optional(Field::AssistantMasks, mask)?,
+        is_padded: row.optional(Field::AttentionMask, per_token)?.is_some_and(|mask| mask.contains(&0)),
+        seq_lengths: row.optional(Field::SeqLengths, |lengths| {
+            let lengths: Vec<u32> = typed(lengths)?;
+            let total: usize = lengths.iter().map(|&length| length as usize).sum();
+            ensure!(total == input_ids.len(), "the lengths add up to {total}, for {} ids", input_ids.len());
+            Ok(lengths)
+        })?,
+        has_prompt,
+        input_ids,
+    })
+}

@@ -1,0 +1,171 @@
+//! `--prompt_template` and `--completion_template`: Jinja over a row's fields, for rows of any shape.
+
+use std::collections::BTreeSet;
+use std::sync::{Arc, LazyLock};
+
+use anyhow::{Result, anyhow, bail, ensure};
+use minijinja::value::Serde;
+use minijinja::{Environment, ErrorKind, UndefinedBehavior, Value};
+use regex::{Captures, Regex};
+use serde::Serialize;
+
+use super::messages::say;
+use crate::options::DataOptions;
+use crate::read::MAX_ROW_BYTES;
+use crate::rows::example::Message;
+use crate::rows::fields::{Field, Fields};
+
+/// Each flag, and the role of the turn that it makes.
+const TURNS: [(&str, &str); 2] = [("--prompt_template", "user"), ("--completion_template", "assistant")];
+/// The variable through which a template reaches a field whose name is no identifier: `row["first name"]`.
+const ROW: &str = "row";
+
+static MEMBER: LazyLock<Regex> = LazyLock::new(|| {
+    Regex::new(r#"\brow(?:\[\s*(?:"([^"]*)"|'([^']*)')\s*\]|\.(\w+))"#).expect("the pattern is valid")
+});
+static TAG_OR_NEWLINE: LazyLock<Regex> =
+    LazyLock::new(|| Regex::new(r"(?s)(\{\{.*?\}\}|\{%.*?%\})|\\n").expect("the pattern is valid"));
+
+#[derive(Clone, Serialize)]
+pub(crate) struct RowTemplates {
+    sources: [String; 2],
+    /// The fields that the templates name.
+    pub variables: Vec<String>,
+    #[serde(skip)]
+    jinja: Arc<Environment<'static>>,
+}
+
+impl RowTemplates {
+    pub(crate) fn new(options: &DataOptions) -> Result<Option<Self>> {
+        let (Some(prompt), Some(completion)) = (&options.prompt_template, &options.completion_template)
+        else {
+            return Ok(None);
+        };
+        // A shell passes `\n` on as two characters, and whoever typed them meant a new line.
+        let sources = [prompt, completion].map(|source| {
+            let keep_tag =
+                |found: &Captures| found.get(1).map_or("{{ '\\n' }}", |tag| tag.as_str()).to_owned();
+            TAG_OR_NEWLINE.replace_all(source, keep_tag).into_owned()
+        });
+        let mut jinja = crate::chat::environment(None)?;
+        jinja.set_undefined_behavior(UndefinedBehavior::SemiStrict);
+        let mut variables = BTreeSet::new();
+        for ((flag, role), source) in TURNS.into_iter().zip(&sources) {
+            jinja.add_template_owned(flag, source.clone()).map_err(|error| explain(flag, &error))?;
+            let mut named = jinja.get_template(flag)?.undeclared_variables(false);
+            if MEMBER.is_match(source) && named.remove(ROW) {
+                named
+                    .extend(MEMBER.captures_iter(source).map(|member| member.extract::<1>().1[0].to_owned()));
+            }
+            // A prompt may be the same for all rows, but braces show that it was not meant to be.
+            ensure!(
+                !named.is_empty() || role == "user" && !source.contains('{'),
+                "{flag} names no field of a row; write one as {{{{ name }}}}"
+            );
+            variables.extend(named);
+        }
+        Ok(Some(Self { sources, variables: variables.into_iter().collect(), jinja: Arc::new(jinja) }))
+    }
+
+    /// A user's turn and its reply. A field that is null is empty text, as a table's empty cell is.
+    pub(crate) fn render(&self, row: &mut Fields) -> Result<Vec<Message>> {
+        let (mut values, mut absent, mut has_structure) = (Vec::new(), Vec::new(), false);
+        for (index, name) in self.variables.iter().enumerate() {
+            // A line of a text file is a row with the one field `text`.
+            let field =
+                if name == "text" && row.has(Field::Text) { Field::Text } else { Field::Variable(index) };
+            if row.has_column(field) {
+                let value = row.optional(field, Ok)?.unwrap_or_else(|| "".into());
+                has_structure |= !value.is_string();
+                values.push((name.as_str(), Value::from(Serde(value))));
+            } else if self.jinja.globals().all(|(global, _)| global != name) {
+                absent.push(name);
+            }
+        }
+        let whole = (ROW, Value::from_pairs(values.clone()));
+        let values = Value::from_pairs([whole].into_iter().chain(values));
+        let turn = |(flag, role)| {
+            let text = match self.jinja.get_template(flag)?.render(values.clone()) {
+                Err(error) if error.kind() == ErrorKind::UndefinedError && !absent.is_empty() => bail!(
+                    "{flag} needs a field that this row lacks: {}. Check the name, or test for it with {{% if %}}",
+                    list_names(absent.iter().copied())
+                ),
+                outcome => outcome.map_err(|error| explain(flag, &error))?,
+            };
+            ensure!(!text.trim().is_empty(), "{flag} makes no text of this row; fill it in or remove it");
+            ensure!(
+                !has_structure || !["'role': '", "'from': '"].iter().any(|sign| text.contains(sign)),
+                "{flag} prints messages as Python would; take the text of one, as in {{{{ chosen[-1].content }}}}"
+            );
+            ensure!(text.len() <= MAX_ROW_BYTES, "{flag} writes more than the limit for a row");
+            Ok(say(role, text))
+        };
+        TURNS.into_iter().map(turn).collect()
+    }
+}
+
+fn explain(flag: &str, error: &minijinja::Error) -> anyhow::Error {
+    anyhow!("{flag} fails: {}: {:.500}", error.kind(), error.detail().unwrap_or("no detail"))
+}
+
+/// Names from a user's file, few and short enough for a message.
+pub(crate) fn list_names<'a>(names: impl ExactSizeIterator<Item = &'a String>) -> String {
+    const SHOWN: usize = 24;
+    let more = (names.len() > SHOWN).then(|| "...".to_owned());
+    let quoted = names.take(SHOWN).map(|name| format!("`{:.40}`", name.escape_debug().to_string()));
+    let list: Vec<String> = quoted.chain(more).collect();
+    if list.is_empty() { "none".into() } else { list.join(", ") }
+}
+
+/// The flags that would most likely train a row with fields of these `names`.
+pub(crate) fn propose_flags<'a>(names: &'a [String]) -> String {
+    const QUESTIONS: [&str; 8] =
+        ["instruction", "question", "query", "problem", "prompt", "request", "input", "source"];
+    const CONTEXTS: [&str; 3] = ["context", "input", "passage"];
+    const ANSWERS: [&str; 8] =
+        ["response", "completion", "output", "reply", "solution", "answer", "summary", "target"];
+    const WHOLE: [&str; 8] =
+        ["conversation", "dialog", "dialogue", "chat", "content", "body", "document", "story"];
+
+    // Only names that need no quoting in a shell or in Jinja go into a command.
+    let is_plain = |name: &&str| {
+        name.len() <= 40
+            && !name.is_empty()
+            && name.chars().all(|c| c.is_alphanumeric() || "_-. ".contains(c))
+    };
+    let mut names: Vec<&str> = names.iter().map(|name| name.trim()).filter(is_plain).collect();
+    names.retain(|name| !["id", "index", "idx"].contains(&name.to_lowercase().as_str()));
+    if let [outer @ ("data" | "rows" | "records" | "examples")] = names[..] {
+        return format!(
+            "If the rows are the list in `{outer}`, save that list alone, or give the folder a card with `field: {outer}`"
+        );
+    }
+    let mut take = |known: &[&str]| {
+        let index =
+            known.iter().find_map(|known| names.iter().position(|name| name.eq_ignore_ascii_case(known)));
+        index.map(|index| names.remove(index))
+    };
+    let (answer, question, context, whole) =
+        (take(&ANSWERS), take(&QUESTIONS), take(&CONTEXTS), take(&WHOLE));
+    if let (None, Some(whole)) =
+        (answer, whole.or(names.first().copied().filter(|_| names.len() == 1 && question.is_none())))
+    {
+        return format!("If `{whole}` holds the whole text or chat, give --dataset_text_field '{whole}'");
+    }
+    let mut others = whole.into_iter().chain(names);
+    let mut variable =
+        |known: Option<&'a str>, otherwise| match known.or_else(|| others.next()).unwrap_or(otherwise) {
+            name if name.starts_with(char::is_alphabetic) && !name.contains(['-', '.', ' ']) => {
+                format!("{{{{ {name} }}}}")
+            }
+            name => format!("{{{{ {ROW}[\"{name}\"] }}}}"),
+        };
+    let mut prompt = variable(question, "question");
+    if context.is_some() {
+        prompt = format!("{prompt}\\n{}", variable(context, "context"));
+    }
+    format!(
+        "Make a user's turn and a reply of them, as with --prompt_template '{prompt}' --completion_template '{}'",
+        variable(answer, "answer")
+    )
+}

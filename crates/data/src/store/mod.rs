@@ -1,0 +1,247 @@
+//! The file that holds tokenised rows, and its memory-mapped reader.
+//!
+//! Everything is in the machine's byte order:
+//!
+//! ```text
+//! rows    u32 words; each row is  tokens, breaks, targets, source, has_own_labels
+//!                                 [token ids] [document starts] [a bit for each trained token] [labels, if its own]
+//! index   u64 for each row: the word at which it starts
+//! note    JSON that describes the contents
+//! tail    u64 each: words in rows, row count, bytes in note, MAGIC; then the cache's checksum
+//! ```
+
+mod cache;
+mod checksum;
+mod lock;
+pub(crate) mod sequence;
+
+use std::fs::File;
+use std::io::{BufWriter, Read, Seek, Write};
+use std::ops::Range;
+
+use anyhow::{Context, Result, ensure};
+use bytemuck::{cast_slice, pod_read_unaligned};
+use memmap2::Mmap;
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+use xxhash_rust::xxh3::Xxh3Default;
+
+pub use self::cache::cache_root;
+pub(crate) use self::cache::{Cache, digest};
+pub(crate) use self::lock::Lease;
+use crate::store::sequence::{Sequence, UNTRAINED};
+
+const MAGIC: u64 = u64::from_le_bytes(*b"stunero2");
+const HEADER_WORDS: usize = 5;
+const COUNTS_BYTES: usize = size_of::<[u64; 4]>();
+const TAIL_BYTES: usize = COUNTS_BYTES + checksum::BYTES;
+
+/// Tokenised rows. Every process that opens the same file shares its memory.
+pub struct Dataset {
+    map: Mmap,
+    index: Range<usize>,
+    note: Range<usize>,
+    lease: Lease,
+}
+
+/// One row of a [`Dataset`].
+#[derive(Clone, Copy)]
+pub struct Row<'a> {
+    tokens: &'a [u32],
+    breaks: &'a [u32],
+    trained: &'a [u32],
+    labels: &'a [u32],
+    target_count: u32,
+    source: u32,
+}
+
+impl Dataset {
+    pub(crate) fn map(lease: Lease) -> Result<Self> {
+        // SAFETY: a cache file gets its name when it is whole, and is never written again.
+        #[allow(unsafe_code)]
+        let map = unsafe { Mmap::map(lease.file())? };
+        let tail = map.len().checked_sub(TAIL_BYTES).context("the file is cut short")?;
+        let counts: [u64; 4] = pod_read_unaligned(&map[tail..][..COUNTS_BYTES]);
+        let [words, rows, note_bytes, magic] = counts.map(u128::from);
+        ensure!(
+            magic == MAGIC.into() && 4 * words + 8 * rows + note_bytes == tail as u128,
+            "the file is damaged"
+        );
+        let index = 4 * words as usize..tail - note_bytes as usize;
+        Ok(Self { note: index.end..tail, index, map, lease })
+    }
+
+    pub(crate) fn lease(&self) -> &Lease {
+        &self.lease
+    }
+
+    pub fn len(&self) -> usize {
+        self.index.len() / 8
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.index.is_empty()
+    }
+
+    /// # Panics
+    /// If `index` is not below [`Self::len`].
+    pub fn row(&self, index: usize) -> Row<'_> {
+        let words = self.words_from(index);
+        let (header, rest) = words.split_at(HEADER_WORDS);
+        let length = header[0] as usize;
+        let (tokens, rest) = rest.split_at(length);
+        let (breaks, rest) = rest.split_at(header[1] as usize);
+        let (trained, rest) = rest.split_at(length.div_ceil(32));
+        let labels = if header[4] == 0 { tokens } else { &rest[..length] };
+        Row { tokens, breaks, trained, labels, target_count: header[2], source: header[3] }
+    }
+
+    /// The [fingerprint](crate::Prepared::fingerprint) of the first `rows` rows alone, in the order of the file.
+    ///
+    /// # Panics
+    /// If `rows` is above [`Self::len`].
+    pub fn fingerprint_of_first(&self, rows: usize) -> String {
+        let mut digest = Xxh3Default::new();
+        for index in 0..rows {
+            let (words, row) = (self.words_from(index), self.row(index));
+            let own_labels = if words[4] == 0 { 0 } else { row.labels.len() };
+            let length = HEADER_WORDS + row.tokens.len() + row.breaks.len() + row.trained.len() + own_labels;
+            digest.update(cast_slice(&words[..length]));
+        }
+        format!("{:032x}", digest.digest128())
+    }
+
+    /// The words of a row, and of all that lie after it.
+    fn words_from(&self, index: usize) -> &[u32] {
+        let start: u64 = pod_read_unaligned(&self.map[self.index.clone()][8 * index..][..8]);
+        cast_slice(&self.map[4 * start as usize..self.index.start])
+    }
+
+    pub(crate) fn note<T: DeserializeOwned>(&self) -> Result<T> {
+        Ok(serde_json::from_slice(&self.map[self.note.clone()])?)
+    }
+}
+
+impl<'a> Row<'a> {
+    /// Never empty.
+    pub fn tokens(&self) -> &'a [u32] {
+        self.tokens
+    }
+
+    /// The stretches of [`Self::tokens`] in which attention stays and positions start from 0.
+    pub fn documents(&self) -> impl Iterator<Item = Range<usize>> + use<'a> {
+        let breaks = self.breaks.iter().map(|&start| start as usize);
+        [0].into_iter()
+            .chain(breaks.clone())
+            .zip(breaks.chain([self.tokens.len()]))
+            .map(|(start, end)| start..end)
+    }
+
+    /// What the token before `position` is trained to predict: Hugging Face's unshifted `labels`. A document's
+    /// first position has none.
+    pub fn label(&self, position: usize) -> Option<u32> {
+        (self.trained[position / 32] >> (position % 32) & 1 == 1).then(|| self.labels[position])
+    }
+
+    /// The number of positions that have a label.
+    pub fn target_count(&self) -> usize {
+        self.target_count as usize
+    }
+
+    /// An index into [`sources`](crate::Prepared::sources). A packed training row has that of its first document; evaluation
+    /// rows never mix sources.
+    pub fn source(&self) -> usize {
+        self.source as usize
+    }
+
+    /// A copy of the tokens in `range`.
+    pub(crate) fn slice(&self, range: Range<usize>) -> Sequence {
+        let inside =
+            self.breaks.iter().filter(|&&start| (range.start + 1..range.end).contains(&(start as usize)));
+        Sequence {
+            breaks: inside.map(|start| start - range.start as u32).collect(),
+            tokens: self.tokens[range.clone()].to_vec(),
+            labels: range.map(|position| self.label(position).unwrap_or(UNTRAINED)).collect(),
+            source: self.source,
+        }
+    }
+}
+
+/// A row in the file's form.
+pub(crate) struct Words(Vec<u32>);
+
+impl From<&Sequence> for Words {
+    fn from(row: &Sequence) -> Self {
+        let pairs = row.labels.iter().zip(&row.tokens);
+        let has_own_labels =
+            pairs.fold(false, |found, (&label, &token)| found | (label != token && label != UNTRAINED));
+        let header: [usize; HEADER_WORDS] =
+            [row.len(), row.breaks.len(), row.target_count(), row.source as usize, has_own_labels.into()];
+        let mut words =
+            Vec::with_capacity(HEADER_WORDS + row.len() + row.breaks.len() + row.len().div_ceil(32));
+        words.extend(header.map(|value| value as u32));
+        words.extend_from_slice(&row.tokens);
+        words.extend_from_slice(&row.breaks);
+        let bits =
+            |labels: &[u32]| labels.iter().rfold(0, |bits, &label| bits << 1 | u32::from(label != UNTRAINED));
+        words.extend(row.labels.chunks(32).map(bits));
+        if has_own_labels {
+            words.extend_from_slice(&row.labels);
+        }
+        Self(words)
+    }
+}
+
+/// Writes a [`Dataset`]'s file in constant memory.
+pub(crate) struct Writer {
+    out: BufWriter<checksum::Writer<File>>,
+    /// The index waits in a nameless file until the rows are done.
+    index: BufWriter<File>,
+    words: u64,
+    rows: usize,
+    digest: Xxh3Default,
+}
+
+impl Writer {
+    fn new(out: checksum::Writer<File>, scratch: File) -> Self {
+        let (out, index) = (BufWriter::with_capacity(1 << 20, out), BufWriter::new(scratch));
+        Self { out, index, words: 0, rows: 0, digest: Xxh3Default::new() }
+    }
+
+    pub(crate) fn push(&mut self, Words(words): &Words) -> std::io::Result<()> {
+        self.index.write_all(&self.words.to_ne_bytes())?;
+        self.out.write_all(cast_slice(words))?;
+        self.digest.update(cast_slice(words));
+        self.words += words.len() as u64;
+        self.rows += 1;
+        Ok(())
+    }
+
+    pub(crate) fn rows(&self) -> usize {
+        self.rows
+    }
+
+    /// Makes the row that was pushed as number `order[i]` the file's row `i`.
+    pub(crate) fn reorder(&mut self, order: &[u32]) -> std::io::Result<()> {
+        let mut starts = vec![0u64; self.rows];
+        self.index.rewind()?;
+        self.index.get_mut().read_exact(bytemuck::cast_slice_mut(&mut starts))?;
+        self.index.rewind()?;
+        self.digest.update(cast_slice(order));
+        order.iter().try_for_each(|&row| self.index.write_all(&starts[row as usize].to_ne_bytes()))
+    }
+
+    /// A hash of the rows so far and of their order.
+    pub(crate) fn fingerprint(&self) -> String {
+        format!("{:032x}", self.digest.digest128())
+    }
+
+    pub(crate) fn finish(mut self, note: &impl Serialize) -> std::io::Result<()> {
+        self.index.rewind()?;
+        std::io::copy(self.index.get_mut(), &mut self.out)?;
+        let note = serde_json::to_vec(note)?;
+        self.out.write_all(&note)?;
+        self.out.write_all(cast_slice(&[self.words, self.rows as u64, note.len() as u64, MAGIC]))?;
+        self.out.into_inner()?.finish()?.sync_data()
+    }
+}

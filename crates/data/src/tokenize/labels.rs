@@ -1,0 +1,296 @@
+//! An example to its tokens and labels, as TRL's trainer makes them.
+
+use std::sync::OnceLock;
+
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use tokenizers::Tokenizer;
+
+use super::encoder::Encoder;
+use super::turn_mask::TurnMask;
+use crate::chat::Renderer;
+use crate::diagnostics::{Remark, Remarks};
+use crate::rows::example::{Chat, Example, Ready, Trained};
+use crate::rows::{self, alpaca, role};
+use crate::store::sequence::{Sequence, UNTRAINED};
+use crate::tokenize::config::Convention;
+use crate::tokenize::piece_cache::{Memo, Table};
+
+/// Hugging Face's label for a token that is not trained.
+pub(crate) const IGNORE_INDEX: i64 = -100;
+const USUAL_ROLES: [&str; 6] = ["system", "developer", "user", "assistant", "tool", "ipython"];
+
+pub(crate) struct Labeller<'a> {
+    convention: &'a Convention,
+    tokenizer: &'a Tokenizer,
+    encoder: Encoder<'a>,
+    /// For rows whose turns are masked one by one. It is made on first use, as the others are.
+    encoder_with_offsets: OnceLock<Result<Encoder<'a>, String>>,
+    bos: Option<u32>,
+    /// For chats without tools and with them, and in each without and with the assistant's turns found.
+    renderers: [[OnceLock<Result<Renderer, String>>; 2]; 2],
+    /// What the template writes after a user's text, up to the first space.
+    after_question: OnceLock<Option<String>>,
+}
+
+impl<'a> Labeller<'a> {
+    pub(crate) fn new(convention: &'a Convention, tokenizer: &'a Tokenizer) -> Result<Self> {
+        Ok(Self {
+            convention,
+            tokenizer,
+            encoder: Encoder::new(tokenizer, convention.assistant_only_loss)?,
+            encoder_with_offsets: OnceLock::new(),
+            bos: convention.token("bos_token").and_then(|token| tokenizer.token_to_id(token)),
+            renderers: Default::default(),
+            after_question: OnceLock::new(),
+        })
+    }
+
+    pub(crate) fn label(&self, example: Example, memo: &mut Memo) -> Result<(Sequence, Remarks)> {
+        let mut remarks = Remarks::default();
+        let row = match example {
+            Example::Chat(chat, trained) => {
+                self.ensure_template()?;
+                self.chat(chat, trained, memo, &mut remarks)?
+            }
+            Example::Instruction(mut chat, trained) => {
+                if self.convention.templates.is_empty() {
+                    self.eos()?;
+                    remarks.push(Remark::AlpacaPrompt);
+                } else {
+                    alpaca::join_inputs(&mut chat);
+                }
+                self.chat(chat, trained, memo, &mut remarks)?
+            }
+            Example::Ready(ready) => self.ready(ready, &mut remarks)?,
+            _ if self.convention.assistant_only_loss => {
+                bail!(
+                    "--assistant_only_loss needs messages, and this row is plain text; see --completion_only_loss"
+                )
+            }
+            Example::Text(text) => Sequence::new(self.encoder.encode(&self.ended(text)?, true, memo)?.ids),
+            Example::Completion { prompt, completion } => {
+                remarks.extend(self.is_raw(&prompt).then_some(Remark::RawPrompt));
+                let text = prompt.clone() + &self.ended(completion)?;
+                let mut row = Sequence::new(self.encoder.encode(&text, true, memo)?.ids);
+                self.mask_prompt(&mut row, &mut remarks, || {
+                    Ok(self.encoder.encode(&prompt, true, memo)?.ids)
+                })?;
+                row
+            }
+        };
+        ensure!(!row.tokens.is_empty(), "the row has no tokens; remove it");
+        self.ensure_in_vocabulary(
+            row.tokens.iter().chain(row.labels.iter().filter(|&&label| label != UNTRAINED)),
+        )?;
+        // Where BOS is also EOS, an empty text is two of them and nothing more.
+        if matches!(row.tokens[..], [first, second, _, ..] if first == second && Some(first) == self.bos) {
+            remarks.push(Remark::DoubledBos);
+        }
+        Ok((row, remarks))
+    }
+
+    pub(crate) fn ensure_in_vocabulary<'t>(&self, ids: impl IntoIterator<Item = &'t u32>) -> Result<()> {
+        let vocab_size = self.convention.vocab_size;
+        let Some(&id) = ids.into_iter().find(|&&id| id as usize >= vocab_size) else { return Ok(()) };
+        let token = self.tokenizer.id_to_token(id).map(|token| format!(" ({token:?})")).unwrap_or_default();
+        bail!(
+            "the token id {id}{token} is outside the model's vocabulary of {vocab_size}; the data or the \
+             tokenizer was made for another model"
+        )
+    }
+
+    /// The ids of a text that is to be continued.
+    pub(crate) fn opening_of_text(&self, text: &str) -> Result<Vec<u32>> {
+        self.ids_of_one(text, true)
+    }
+
+    /// The ids of a conversation, and of the cue for the assistant's next turn.
+    pub(crate) fn opening_of_reply(&self, chat: Chat) -> Result<Vec<u32>> {
+        self.ids_of_one(&self.render_prompt(chat)?, false)
+    }
+
+    fn render_prompt(&self, mut chat: Chat) -> Result<String> {
+        self.ensure_template()?;
+        let renderer = self.renderer(false, false)?;
+        renderer.adapt(&mut chat)?;
+        renderer.template.render_prompt(&chat, chat.messages.len())
+    }
+
+    /// Whether the model has a chat template, and `prompt` was not written with it.
+    fn is_raw(&self, prompt: &str) -> bool {
+        const QUESTION: &str = "A question";
+        let after_question = self.after_question.get_or_init(|| {
+            let text =
+                self.render_prompt(Chat { messages: vec![rows::say("user", QUESTION)], ..Chat::default() });
+            Some(text.ok()?.rsplit_once(QUESTION)?.1.split_whitespace().next()?.to_owned())
+        });
+        after_question.as_ref().is_some_and(|mark| !prompt.contains(mark))
+    }
+
+    fn ids_of_one(&self, text: &str, add_special_tokens: bool) -> Result<Vec<u32>> {
+        let mut memo = Memo { common: &Table::default(), own: &mut Table::default() };
+        Ok(self.encoder.encode(text, add_special_tokens, &mut memo)?.ids)
+    }
+
+    /// The token with which the template ends the assistant's last turn.
+    pub(crate) fn end_of_turn(&self) -> Option<u32> {
+        let ending = self.renderer(false, false).ok()?.template.turn_ending()?;
+        let encoding = self.tokenizer.encode(ending, false).ok()?;
+        let is_visible =
+            |&id: &u32| self.tokenizer.decode(&[id], false).is_ok_and(|text| !text.trim().is_empty());
+        encoding
+            .get_ids()
+            .iter()
+            .copied()
+            .rfind(is_visible)
+            .filter(|id| self.tokenizer.get_added_tokens_decoder().contains_key(id))
+    }
+
+    /// The template that a model without one is given for instructions.
+    pub(crate) fn alpaca_template(&self) -> String {
+        let first = self.ids_of_one("a", true).ok().and_then(|ids| ids.first().copied());
+        alpaca::template(self.bos.is_some() && first == self.bos)
+    }
+
+    fn eos(&self) -> Result<&str> {
+        self.convention.token("eos_token").context("the tokenizer has no end token; give --eos_token")
+    }
+
+    fn ended(&self, mut text: String) -> Result<String> {
+        let eos = self.eos()?;
+        if !text.ends_with(eos) {
+            text.push_str(eos);
+        }
+        Ok(text)
+    }
+
+    fn ensure_template(&self) -> Result<()> {
+        ensure!(
+            !self.convention.templates.is_empty(),
+            "the row is a chat, but the model has no chat template; give one with --chat_template_path, or tune \
+             the model's instruct version"
+        );
+        Ok(())
+    }
+
+    fn renderer(&self, has_tools: bool, find_assistant: bool) -> Result<&Renderer> {
+        let templates = &self.convention.templates;
+        let for_tools = templates.get("tool_use").filter(|_| has_tools);
+        once(&self.renderers[usize::from(for_tools.is_some())][usize::from(find_assistant)], || {
+            let source = match for_tools.or(templates.get("default")) {
+                Some(source) => source,
+                None if templates.is_empty() => &self.alpaca_template(),
+                None => bail!(
+                    "none of the model's chat templates is named `default`; give one with --chat_template_path"
+                ),
+            };
+            Renderer::new(source, self.convention, find_assistant)
+        })
+    }
+
+    fn chat(
+        &self,
+        mut chat: Chat,
+        trained: Trained,
+        memo: &mut Memo,
+        remarks: &mut Remarks,
+    ) -> Result<Sequence> {
+        remarks.push(Remark::Chat);
+        if chat.messages.iter().any(|message| !USUAL_ROLES.contains(&role(message))) {
+            remarks.push(Remark::UnusualRole);
+        }
+        let masks_prompts =
+            trained == Trained::Replies && self.convention.completion_only_loss != Some(false);
+        remarks.extend(masks_prompts.then_some(Remark::PromptMasked));
+        let turns = TurnMask::new(&chat, self.convention.assistant_only_loss || masks_prompts, remarks)?;
+        let why = match (self.convention.assistant_only_loss || turns.is_none(), masks_prompts) {
+            (false, false) => Some("a message of weight 0 is masked as under --assistant_only_loss"),
+            (false, true) => Some("the replies in `history` are trained as under --assistant_only_loss"),
+            (true, _) => None,
+        };
+        let explain = |error: anyhow::Error| match why {
+            Some(why) if format!("{error:#}").contains("--assistant_only_loss") => error.context(why),
+            _ => error,
+        };
+        let renderer = self.renderer(!chat.tools.is_empty(), turns.is_some()).map_err(explain)?;
+        renderer.adapt(&mut chat)?;
+        let rendered = renderer.render(&chat, remarks).map_err(explain)?;
+
+        let encoder = match turns {
+            Some(_) if !self.convention.assistant_only_loss => {
+                once(&self.encoder_with_offsets, || Encoder::new(self.tokenizer, true))?
+            }
+            _ => &self.encoder,
+        };
+        let encoded = encoder.encode(&rendered.text, false, memo)?;
+        let mut row = Sequence::new(encoded.ids);
+        if let Some((turns, spans)) = turns.zip(rendered.assistant) {
+            turns.apply(&mut row, &encoded.offsets, spans, (renderer, &chat))?;
+        }
+        if let Trained::After(messages) = trained {
+            let prompt = || renderer.template.render_prompt(&chat, messages);
+            self.mask_prompt(&mut row, remarks, || Ok(encoder.encode(&prompt()?, false, memo)?.ids))?;
+        }
+        Ok(row)
+    }
+
+    /// Under completion-only loss, stops training the ids that the row shares with its prompt taken alone.
+    fn mask_prompt(
+        &self,
+        row: &mut Sequence,
+        remarks: &mut Remarks,
+        prompt_ids: impl FnOnce() -> Result<Vec<u32>>,
+    ) -> Result<()> {
+        if self.convention.completion_only_loss != Some(false) {
+            let prompt = prompt_ids()?;
+            let shared = prompt.iter().zip(&row.tokens).take_while(|(a, b)| a == b).count();
+            row.labels[..shared].fill(UNTRAINED);
+            remarks.push(Remark::PromptMasked);
+            if shared < prompt.len() {
+                remarks.push(Remark::PromptDiverges);
+            }
+        }
+        Ok(())
+    }
+
+    fn ready(&self, ready: Ready, remarks: &mut Remarks) -> Result<Sequence> {
+        let mut row = Sequence::new(ready.input_ids);
+        remarks.extend(ready.is_padded.then_some(Remark::Padded));
+        let mut end = 0;
+        for length in ready.seq_lengths.into_iter().flatten().filter(|&length| length > 0) {
+            row.breaks.extend((end > 0).then_some(end));
+            end += length;
+        }
+        if let Some(labels) = ready.labels {
+            let convert = |label| match u32::try_from(label) {
+                _ if label == IGNORE_INDEX => Ok(UNTRAINED),
+                Ok(id) if id != UNTRAINED => Ok(id),
+                _ => bail!("field `labels`: {label} is neither a token id nor {IGNORE_INDEX}"),
+            };
+            row.labels = labels.into_iter().map(convert).collect::<Result<_>>()?;
+            return Ok(row);
+        }
+        match ready.assistant_masks {
+            Some(mask) => row.mask(mask),
+            None => ensure!(
+                !self.convention.assistant_only_loss,
+                "--assistant_only_loss needs `assistant_masks` or `labels` beside `input_ids`"
+            ),
+        }
+        match (ready.completion_mask, self.convention.completion_only_loss) {
+            (None, _) | (_, Some(false)) => {}
+            (Some(_), None) if !ready.has_prompt => remarks.push(Remark::MaskUnused),
+            (Some(mask), _) => {
+                row.mask(mask);
+                remarks.push(Remark::PromptMasked);
+            }
+        }
+        Ok(row)
+    }
+}
+
+/// Makes a value on first use, and gives every later caller the same value or the same error.
+fn once<T>(cell: &OnceLock<Result<T, String>>, make: impl FnOnce() -> Result<T>) -> Result<&T> {
+    let made = cell.get_or_init(|| make().map_err(|error| format!("{error:#}")));
+    made.as_ref().map_err(|error| anyhow!("{error}"))
+}
