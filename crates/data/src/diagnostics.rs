@@ -4,8 +4,8 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use serde::{Deserialize, Serialize};
 
-use crate::preview::count;
-use crate::rows::list_names;
+use crate::display::count;
+use crate::display::list_names;
 
 /// Rows may each have fields of their own, so only so many names are kept.
 const MAX_UNREAD: usize = 64;

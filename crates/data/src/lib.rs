@@ -9,6 +9,7 @@
 
 mod chat;
 mod diagnostics;
+mod display;
 mod json;
 mod options;
 mod order;
@@ -32,4 +33,7 @@ pub use prompt::Prompt;
 pub use source::ListRunFiles;
 pub use store::cache_root;
 pub use store::{Dataset, Row};
-pub use tokenize::config::add_tokens;
+pub use tokenize::add_tokens;
+
+/// About four million tokens. Tokenising takes a hundred times a row's size, so a row must be bounded.
+const MAX_ROW_BYTES: usize = 16 << 20;

@@ -7,10 +7,11 @@ use hub::Tokenizer;
 use indicatif::HumanCount;
 use serde::Serialize;
 
+use crate::display::count;
 use crate::pack::Statistics;
 use crate::prepare::Prepared;
 use crate::store::Row;
-use crate::tokenize::labels::IGNORE_INDEX;
+use crate::tokenize::IGNORE_INDEX;
 
 const BAR_WIDTH: usize = 40;
 /// Unless rows are shown whole, a longer piece is shown as its two ends, which is where masks go wrong.
@@ -175,30 +176,4 @@ fn printable(text: &str, whole: bool) -> String {
         }
     };
     shown.strip_suffix("\n    ").map(str::to_owned).unwrap_or(shown)
-}
-
-/// One line: rows, tokens, the share that is trained, and what was cut or dropped.
-impl fmt::Display for Statistics {
-    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
-        write!(out, "{}", count(self.rows_read, "row"))?;
-        if self.rows + self.rows_dropped != self.rows_read {
-            write!(out, " packed into {}", HumanCount(self.rows as u64))?;
-        }
-        let share = 100.0 * self.targets as f64 / self.tokens.max(1) as f64;
-        write!(
-            out,
-            ", {} tokens, {share:.1}% trained; {} cut",
-            HumanCount(self.tokens),
-            HumanCount(self.rows_truncated as u64)
-        )?;
-        if self.rows_truncated > 0 {
-            write!(out, " by {} in all", count(self.tokens_truncated as usize, "token"))?;
-        }
-        write!(out, ", {} dropped", HumanCount(self.rows_dropped as u64))
-    }
-}
-
-/// "1 row", "1,200 rows".
-pub(crate) fn count(number: usize, noun: &str) -> String {
-    format!("{} {noun}{}", HumanCount(number as u64), if number == 1 { "" } else { "s" })
 }

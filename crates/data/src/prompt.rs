@@ -3,11 +3,11 @@
 use anyhow::{Result, ensure};
 use hub::Tokenizer;
 
+use crate::chat::message::{Chat, say};
 use crate::options::DataOptions;
-use crate::rows::example::Chat;
-use crate::rows::say;
-use crate::tokenize::config::Convention;
-use crate::tokenize::labels::Labeller;
+
+use crate::tokenize::Convention;
+use crate::tokenize::Labeller;
 
 #[derive(Clone, Debug)]
 pub struct Prompt {

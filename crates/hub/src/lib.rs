@@ -12,12 +12,14 @@ mod tokenizer;
 mod weights;
 
 pub use disk::{free_space, leads_outside, stays_inside, write_atomically};
-pub use export::{ExportSettings, ModelCard, WeightLayout, WeightWriter, write_model_folder};
+pub use export::{ExportSettings, ModelCard, WeightLayout, WeightWriter, trainer_output, write_model_folder};
 pub use panic::catch_panic;
-pub use repo::file_names::{is_model_file, is_model_or_tokenizer_file, is_weights_file, trainer_output};
-pub use repo::model_files::{ADAPTER_CONFIG, ModelFiles, Need};
+pub use repo::file_names::{
+    ADAPTER_CONFIG, is_model_file, is_model_or_tokenizer_file, is_tokenizer_companion, is_weights_file,
+};
+pub use repo::model_files::{ModelFiles, Need};
 pub use repo::{DatasetRepo, UploadRepo, hf_home};
-pub use tokenizer::{SpecialToken, Tokenizer, is_tokenizer_companion};
+pub use tokenizer::{SpecialToken, Tokenizer};
 pub use weights::Weights;
 pub use weights::crc32::partial_crc32;
 pub use weights::dtype::Dtype;

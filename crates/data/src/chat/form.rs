@@ -5,10 +5,9 @@ use std::collections::VecDeque;
 use anyhow::{Context, Result};
 use serde_json::{Map, Value, json};
 
+use super::message::{self, Chat, Message, REASONING, calls_mut, is_result, role, text_part, texts};
 use super::tools::{function_mut, standardise_parameters, unwrapped, wrapped};
 use crate::json::{json_text, structured};
-use crate::rows::example::{Chat, Message};
-use crate::rows::messages::{self as message, REASONING, calls_mut, is_result, role, text_part, texts};
 
 /// In each field, `None` leaves the row as it is.
 #[derive(Clone, Default)]

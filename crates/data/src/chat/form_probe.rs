@@ -6,9 +6,8 @@
 use serde_json::{Value, json};
 
 use super::form::{Arguments, Content, Form, NoText, Reasoning, Speaker, Wrapping};
-use crate::chat::Template;
-use crate::rows::example::{Chat, Message};
-use crate::rows::messages::{say, set_reasoning};
+use super::message::{Chat, Message, say, set_reasoning};
+use super::template::Template;
 
 const QUESTION: &str = "ProbeQuestion";
 const REPLY: &str = "ProbeReply";

@@ -10,13 +10,12 @@ use std::hash::{Hash, Hasher};
 
 use serde_json::{Map, Value, json};
 
-use super::tools::{function, function_mut, parameters};
-use crate::chat::ascii_escaped;
-use crate::json::json_text;
-use crate::rows::example::{Chat, Message};
-use crate::rows::messages::{
-    self as message, calls, calls_mut, is_reply, is_result, reasoning, role, split_reasoning,
+use super::message::{
+    self as message, Chat, Message, calls, calls_mut, is_reply, is_result, reasoning, role, split_reasoning,
 };
+use super::python::ascii_escaped;
+use super::tools::{function, function_mut, parameters};
+use crate::json::json_text;
 
 /// A template that reorders more texts than this, as by sorting, is checked by a set of its words, to stay linear.
 const MAX_RESTARTS: usize = 64;

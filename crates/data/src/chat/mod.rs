@@ -9,12 +9,13 @@ mod clock;
 mod form;
 mod form_probe;
 mod lost_content;
+pub(crate) mod message;
 mod python;
 mod renderer;
 mod template;
 pub(crate) mod tools;
 
 pub use clock::TemplateTime;
-pub(crate) use python::{ascii_escaped, environment};
+pub(crate) use python::environment;
 pub(crate) use renderer::Renderer;
-pub(crate) use template::{Rendered, Template};
+pub(crate) use template::Template;

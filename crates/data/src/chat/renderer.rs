@@ -9,11 +9,9 @@ use anyhow::{Result, bail};
 use super::form::Form;
 use super::form_probe;
 use super::lost_content::{self, Changes, Loss};
-use crate::chat::{Rendered, Template};
+use super::message::{Chat, is_reply};
+use super::template::{Rendered, Template};
 use crate::diagnostics::{Remark, Remarks};
-use crate::rows::example::Chat;
-use crate::rows::is_reply;
-use crate::tokenize::config::Convention;
 
 /// Shapes beyond these are checked each time that they occur.
 const MAX_SHAPES: usize = 1 << 16;
@@ -26,24 +24,24 @@ pub(crate) struct Renderer {
     form: Form,
     /// Whether the template was made for a model that reasons.
     knows_reasoning: bool,
-    allows_loss: bool,
+    allow_lost_content: bool,
     /// Hashes of the shapes of chat that the template renders whole.
     whole_shapes: RwLock<HashSet<u64>>,
 }
 
 impl Renderer {
-    pub(crate) fn new(source: &str, convention: &Convention, find_assistant: bool) -> Result<Self> {
-        let template = Template::new(source, &convention.special_tokens, find_assistant, convention.time)?;
+    /// `source` is the text from which `template` was compiled.
+    pub(crate) fn new(template: Template, source: &str, allow_lost_content: bool) -> Self {
         let plain = template.without_spans();
         let form = form_probe::find_form(&plain, source);
-        Ok(Self {
+        Self {
             template,
             knows_reasoning: form.reasoning.is_some() || source.contains("</think>"),
             plain,
             form,
-            allows_loss: convention.allow_lost_content,
+            allow_lost_content,
             whole_shapes: RwLock::default(),
-        })
+        }
     }
 
     /// Brings `chat` to the template's form.
@@ -64,7 +62,7 @@ impl Renderer {
                 remarks.extend(trims.then_some(Remark::Trimmed));
                 remarks.extend(hides_reasoning.then_some(Remark::ReasoningHidden));
             }
-            Err(_) if self.allows_loss => remarks.push(Remark::ContentLost),
+            Err(_) if self.allow_lost_content => remarks.push(Remark::ContentLost),
             Err(loss) => bail!(
                 "the chat template leaves out {}{}. Give --chat_template_path a template that writes it, or take it \
                  out of the data. To train without it, as TRL would, give --allow_lost_content",

@@ -1,7 +1,11 @@
 //! Counts of what was read and of what is trained on.
 
+use std::fmt;
+
+use indicatif::HumanCount;
 use serde::{Deserialize, Serialize};
 
+use crate::display::count;
 use crate::store::sequence::Sequence;
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -61,5 +65,26 @@ impl Statistics {
             self.longest_document = self.longest_document.max(end - start);
             start = end;
         }
+    }
+}
+
+/// One line: rows, tokens, the share that is trained, and what was cut or dropped.
+impl fmt::Display for Statistics {
+    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        write!(out, "{}", count(self.rows_read, "row"))?;
+        if self.rows + self.rows_dropped != self.rows_read {
+            write!(out, " packed into {}", HumanCount(self.rows as u64))?;
+        }
+        let share = 100.0 * self.targets as f64 / self.tokens.max(1) as f64;
+        write!(
+            out,
+            ", {} tokens, {share:.1}% trained; {} cut",
+            HumanCount(self.tokens),
+            HumanCount(self.rows_truncated as u64)
+        )?;
+        if self.rows_truncated > 0 {
+            write!(out, " by {} in all", count(self.tokens_truncated as usize, "token"))?;
+        }
+        write!(out, ", {} dropped", HumanCount(self.rows_dropped as u64))
     }
 }

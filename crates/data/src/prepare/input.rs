@@ -5,12 +5,12 @@ use std::ops::Range;
 use anyhow::{Context, Result, ensure};
 use serde::Serialize;
 
-use crate::preview::count;
+use crate::display::count;
 use crate::read::{DataFile, Format};
 use crate::source::{Slice, Source};
 use crate::store::Dataset;
 use crate::store::{self, Cache};
-use crate::tokenize::config::Convention;
+use crate::tokenize::Convention;
 use crate::tokenize::{Workers, count_rows};
 
 /// Some rows of one source.

@@ -15,16 +15,16 @@ use serde::{Deserialize, Serialize};
 use self::input::{Input, Tokeniser, wanted_rows};
 use crate::chat::TemplateTime;
 use crate::diagnostics::{Remark, Tally};
+use crate::display::count;
 use crate::options::{DataOptions, ModelLimits, Split};
 use crate::pack::Statistics;
 use crate::pack::{Arranged, Arrangement, Counter, Tokenised};
-use crate::preview::count;
 use crate::source::{self, ListRunFiles, Source};
 use crate::store::{Cache, Lease};
 use crate::store::{Dataset, Writer};
+use crate::tokenize::Convention;
+use crate::tokenize::Labeller;
 use crate::tokenize::Workers;
-use crate::tokenize::config::Convention;
-use crate::tokenize::labels::Labeller;
 
 /// One split, tokenised. One process of a machine makes it and sends it to the others.
 ///

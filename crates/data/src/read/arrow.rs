@@ -14,7 +14,7 @@ use indicatif::ProgressBar;
 use serde_json::{Map, Value};
 
 use super::{Body, Record, Sink, as_text, check_size};
-use crate::rows::fields::Schema;
+use crate::rows::Schema;
 
 const END_OF_STREAM: [u8; 8] = [0xff, 0xff, 0xff, 0xff, 0, 0, 0, 0];
 

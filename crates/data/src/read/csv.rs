@@ -9,7 +9,7 @@ use serde_json::Value;
 
 use super::options::{HeaderLine, Table};
 use super::{Body, Meter, Metered, Record, Sink, as_text, newlines};
-use crate::rows::fields::{Columns, Fields, Schema};
+use crate::rows::{Columns, Fields, Schema};
 
 const DELIMITERS: [u8; 4] = *b",\t;|";
 /// In a table of one column, whatever a line holds is its cell.

@@ -15,7 +15,7 @@ use serde_json::value::RawValue;
 
 use super::text::each_line;
 use super::{Body, Meter, Metered, Record, Sink, newlines};
-use crate::rows::fields::{Fields, Schema};
+use crate::rows::{Fields, Schema};
 
 /// Enough to see past any blank lines before the first row.
 const HEAD_BYTES: u64 = 4096;

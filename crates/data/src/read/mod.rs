@@ -24,10 +24,8 @@ pub(crate) use self::format::{Compression, Format};
 use self::options::SampleBy;
 pub(crate) use self::options::{Settings, is_true};
 pub(crate) use self::zip::Member;
-use crate::rows::fields::{Fields, Schema};
-
-/// About four million tokens. Tokenising takes a hundred times a row's size, so a row must be bounded.
-pub(crate) const MAX_ROW_BYTES: usize = 16 << 20;
+use crate::MAX_ROW_BYTES;
+use crate::rows::{Fields, Schema};
 
 /// A data file on this machine.
 #[derive(Clone)]

@@ -11,7 +11,7 @@ use parquet::schema::types::Type;
 use serde_json::{Map, Value};
 
 use super::{Body, Record, Sink, as_text, check_size};
-use crate::rows::fields::Schema;
+use crate::rows::Schema;
 
 /// Rows decoded at once. The library's 1,024 would hold gigabytes of long rows.
 const BATCH: usize = 64;

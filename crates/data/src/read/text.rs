@@ -5,8 +5,9 @@ use std::io::{BufRead, Read};
 use anyhow::{Context, Result, ensure};
 
 use super::options::SampleBy;
-use super::{Body, MAX_ROW_BYTES, Record, Sink, as_text, check_size, newlines};
-use crate::rows::fields::Fields;
+use super::{Body, Record, Sink, as_text, check_size, newlines};
+use crate::MAX_ROW_BYTES;
+use crate::rows::Fields;
 
 const LFS_POINTER: &[u8] = b"version https://git-lfs.github.com/spec/";
 

@@ -5,8 +5,9 @@ use std::ops::ControlFlow;
 
 use anyhow::{Context, Result, ensure};
 
-use super::{Body, Compression, MAX_ROW_BYTES, Meter, Metered, Record, Sink, as_text, check_size};
-use crate::rows::fields::Schema;
+use super::{Body, Compression, Meter, Metered, Record, Sink, as_text, check_size};
+use crate::MAX_ROW_BYTES;
+use crate::rows::Schema;
 
 const NOT_WEBDATASET: &str = "a tar archive is read as WebDataset, whose files are fields such as 0001.txt and \
     0001.json; if it holds whole data files, unpack it";

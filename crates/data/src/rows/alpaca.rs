@@ -3,11 +3,10 @@
 use anyhow::{Result, ensure};
 use serde_json::Value;
 
-use super::messages::say;
+use super::fields::{Field, Fields};
 use super::refusals::preference_pair;
+use crate::chat::message::{Chat, Message, say};
 use crate::json::{is_blank, json_text, typed};
-use crate::rows::example::{Chat, Message};
-use crate::rows::fields::{Field, Fields};
 
 /// The member of a user's message that holds Alpaca's `input`.
 const INPUT: &str = "input";

@@ -3,11 +3,12 @@
 use anyhow::{Result, bail, ensure};
 use serde_json::{Map, Value};
 
+use super::fields::{Field, Fields};
+use super::schema::Schema;
+use super::{alpaca, messages, refusals};
+use crate::chat::message::{Chat, Message, is_reply, is_system};
+use crate::chat::tools;
 use crate::json::{text, typed, unexpected};
-use crate::rows::fields::{Field, Fields, Schema};
-use crate::rows::{self, alpaca, refusals};
-
-pub(crate) type Message = Map<String, Value>;
 
 pub(crate) enum Example {
     Text(String),
@@ -19,14 +20,6 @@ pub(crate) enum Example {
     /// A chat that was made from columns. A model with no chat template gets it in Alpaca's prompt.
     Instruction(Chat, Trained),
     Ready(Ready),
-}
-
-#[derive(Clone, Default)]
-pub(crate) struct Chat {
-    pub messages: Vec<Message>,
-    pub tools: Vec<Map<String, Value>>,
-    /// Further variables for the template.
-    pub arguments: Map<String, Value>,
 }
 
 /// What a chat's shape says should be trained. Flags and weights narrow it.
@@ -89,7 +82,7 @@ impl Example {
             return completion(row);
         }
         if let Some(field) = chat_field {
-            let turns = row.required(field, rows::messages)?;
+            let turns = row.required(field, messages::messages)?;
             return Ok(Self::Chat(chat(row, turns)?.0, Trained::All));
         }
         ensure!(row.has_column(Field::Instruction) && row.has(Field::Output), row.emptiness());
@@ -107,9 +100,9 @@ fn named_field(row: &mut Fields) -> Result<Example> {
     }
     refusals::refuse_media(row, false)?;
     refusals::refuse_bad_reply(row)?;
-    let turns = row.required(Field::Text, rows::messages)?;
+    let turns = row.required(Field::Text, messages::messages)?;
     ensure!(
-        !row.has(Field::Prompt) || !turns.iter().all(rows::is_reply),
+        !row.has(Field::Prompt) || !turns.iter().all(is_reply),
         "the field of --dataset_text_field holds replies without their question, which is in `prompt`; make the \
          turns with --prompt_template and --completion_template"
     );
@@ -120,7 +113,7 @@ fn named_field(row: &mut Fields) -> Result<Example> {
 fn holds_messages(row: &Fields, field: Field) -> bool {
     let is_written_out = |text: &str| {
         text.trim_start().starts_with('[')
-            && serde_json::from_str(text).is_ok_and(|list| rows::is_messages(&list))
+            && serde_json::from_str(text).is_ok_and(|list| messages::is_messages(&list))
     };
     let mut values = row.peek(field).filter_map(|(_, value)| value);
     values.any(|value| value.is_array() || value.as_str().is_some_and(is_written_out))
@@ -131,9 +124,9 @@ fn completion(row: &mut Fields) -> Result<Example> {
         let prompt = row.required(Field::Prompt, text)?;
         return Ok(Example::Completion { prompt, completion: row.required(Field::Completion, text)? });
     }
-    let mut turns = row.required(Field::Prompt, rows::messages)?;
+    let mut turns = row.required(Field::Prompt, messages::messages)?;
     let prompt_messages = turns.len();
-    turns.extend(row.required(Field::Completion, rows::messages)?);
+    turns.extend(row.required(Field::Completion, messages::messages)?);
     refusals::refuse_unanswered(&turns[prompt_messages..])?;
     let (chat, added) = chat(row, turns)?;
     Ok(Example::Chat(chat, Trained::After(added + prompt_messages)))
@@ -144,13 +137,13 @@ fn chat(row: &mut Fields, mut messages: Vec<Message>) -> Result<(Chat, usize)> {
     refusals::refuse_unanswered(&messages)?;
     let given = messages.len();
     // A chat's own system message comes before the column's, as in LlamaFactory.
-    if !rows::is_system(&messages[0]) {
-        messages.splice(..0, row.optional(Field::System, rows::system_message)?.flatten());
+    if !is_system(&messages[0]) {
+        messages.splice(..0, row.optional(Field::System, messages::system_message)?.flatten());
     }
-    let mut tools = row.optional(Field::Tools, rows::tools)?.unwrap_or_default();
+    let mut tools = row.optional(Field::Tools, tools::tools)?.unwrap_or_default();
     if tools.is_empty() {
-        let functions = row.optional(Field::Functions, rows::tools)?.unwrap_or_default();
-        tools = functions.into_iter().map(rows::wrapped).collect();
+        let functions = row.optional(Field::Functions, tools::tools)?.unwrap_or_default();
+        tools = functions.into_iter().map(tools::wrapped).collect();
     }
     let arguments = row.optional(Field::TemplateArguments, |arguments| {
         let arguments: Map<String, Value> = typed(arguments)?;

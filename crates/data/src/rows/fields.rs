@@ -2,12 +2,9 @@
 
 use std::sync::Arc;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result};
 use serde::Serialize;
 use serde_json::Value;
-
-use crate::options::DataOptions;
-use crate::rows::{self, RowTemplates};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 pub(crate) enum Field {
@@ -40,7 +37,7 @@ pub(crate) enum Field {
 }
 
 /// What an example is made of, unless row templates make it.
-const CONTENT: [(Field, &str); 14] = [
+pub(super) const CONTENT: [(Field, &str); 14] = [
     (Field::Prompt, "prompt"),
     (Field::Completion, "completion"),
     (Field::Messages, "messages"),
@@ -58,7 +55,7 @@ const CONTENT: [(Field, &str); 14] = [
 ];
 
 /// What is looked for in every row.
-const CONTEXT: [(Field, &[&str]); 7] = [
+pub(super) const CONTEXT: [(Field, &[&str]); 7] = [
     (Field::System, &["system"]),
     (Field::Tools, &["tools"]),
     (Field::TemplateArguments, &["chat_template_kwargs"]),
@@ -83,150 +80,6 @@ const CONTEXT: [(Field, &[&str]); 7] = [
     ),
 ];
 
-/// How one source's rows are read.
-#[derive(Clone, Serialize)]
-pub(crate) struct Schema {
-    /// The names to look for. A column that two of them match is read as the earlier.
-    wanted: Vec<Wanted>,
-    /// Whether the user named the text field, and so wants it rather than anything else in the row.
-    pub prefers_text: bool,
-    pub templates: Option<RowTemplates>,
-    /// A mixture's choice of columns.
-    columns: Option<Vec<String>>,
-}
-
-#[derive(Clone, Serialize)]
-struct Wanted {
-    field: Field,
-    name: String,
-    folded: String,
-}
-
-/// Capitals and spaces around a name matter only as a tie-break.
-fn fold(name: &str) -> String {
-    name.trim().to_lowercase()
-}
-
-impl Schema {
-    pub(crate) fn new(options: &DataOptions, columns: Option<Vec<String>>) -> Result<Self> {
-        let templates = RowTemplates::new(options)?;
-        let text_field = options.dataset_text_field.as_str();
-        let mut names: Vec<(Field, &str)> = match &templates {
-            Some(templates) => {
-                let variables = templates.variables.iter().enumerate();
-                variables.map(|(index, name)| (Field::Variable(index), name.as_str())).collect()
-            }
-            None => [(Field::InputIds, "input_ids"), (Field::Text, text_field)]
-                .into_iter()
-                .chain(CONTENT)
-                .collect(),
-        };
-        for (field, spellings) in CONTEXT {
-            names.extend(spellings.iter().map(|&name| (field, name)));
-        }
-        if let Some(columns) = &columns {
-            names.retain(|(_, name)| columns.iter().any(|column| fold(column) == fold(name)));
-        }
-        let wanted = names.into_iter().map(|(field, name)| Wanted {
-            field,
-            name: name.to_owned(),
-            folded: fold(name),
-        });
-        Ok(Self { wanted: wanted.collect(), prefers_text: text_field != "text", templates, columns })
-    }
-
-    /// Finds the fields among the `names` of a file's columns, or of one row's members.
-    pub(crate) fn locate(&self, names: impl Into<Arc<[String]>>) -> Result<Columns<'_>> {
-        let names: Arc<[String]> = names.into();
-        let folded: Vec<String> = names.iter().map(|name| fold(name)).collect();
-        let mut read = Vec::new();
-        for Wanted { field, name, folded: wanted } in &self.wanted {
-            let mut matches: Vec<usize> =
-                (0..names.len()).filter(|&index| folded[index] == *wanted).collect();
-            if matches.iter().any(|&index| names[index] == *name) {
-                matches.retain(|&index| names[index] == *name);
-            }
-            match matches[..] {
-                [] => {}
-                [index] => read.push((*field, index)),
-                _ => bail!("{} fields are named `{name}`; rename all but one", matches.len()),
-            }
-        }
-        read.sort_by_key(|&(_, index)| index);
-        read.dedup_by_key(|&mut (_, index)| index);
-        Ok(Columns { schema: self, names, read })
-    }
-
-    /// Whether a row with the fields that `has` admits can be trained on.
-    fn makes_example(&self, has: impl Fn(Field) -> bool) -> bool {
-        if let Some(templates) = &self.templates {
-            return (0..templates.variables.len()).map(Field::Variable).any(has);
-        }
-        [Field::Text, Field::Messages, Field::Conversations, Field::InputIds].into_iter().any(&has)
-            || has(Field::Prompt) && has(Field::Completion)
-            || has(Field::Instruction) && has(Field::Output)
-    }
-}
-
-/// The columns of a file, or the members of one row, and which of them are read.
-pub(crate) struct Columns<'a> {
-    schema: &'a Schema,
-    names: Arc<[String]>,
-    /// In the order of the columns.
-    read: Vec<(Field, usize)>,
-}
-
-impl Columns<'_> {
-    pub(crate) fn names(&self) -> &[String] {
-        &self.names
-    }
-
-    /// The columns that a reader must decode, in rising order.
-    pub(crate) fn indices(&self) -> impl Iterator<Item = usize> + '_ {
-        self.read.iter().map(|&(_, index)| index)
-    }
-
-    /// Fails, with the remedy, unless a row of these columns can be trained on.
-    pub(crate) fn check(&self) -> Result<()> {
-        let name =
-            |wanted| self.read.iter().find(|&&(field, _)| field == wanted).map(|&(_, i)| &self.names[i]);
-        if self.schema.makes_example(|field| name(field).is_some()) {
-            return Ok(());
-        }
-        if let (None, Some(chosen), Some(_)) =
-            (&self.schema.templates, name(Field::Chosen), name(Field::Rejected))
-        {
-            bail!(rows::preference_pair(chosen));
-        }
-        let present = rows::list_names(self.names.iter());
-        let selected =
-            self.schema.columns.as_ref().map(|columns| format!(", of which `columns` keeps {columns:?}"));
-        let fields = format!("The fields are: {present}{}", selected.unwrap_or_default());
-        if self.schema.templates.is_some() {
-            bail!("--prompt_template and --completion_template name no field of this row. {fields}");
-        }
-        let text = self.schema.wanted.iter().find(|wanted| wanted.field == Field::Text);
-        bail!(
-            "there is no field `{}`, nor `messages`, `prompt` and `completion`, `instruction` and `output`, or \
-             `input_ids`. {fields}. {}",
-            text.map_or("text", |text| &text.name),
-            rows::propose_flags(&self.names),
-        )
-    }
-
-    /// Makes a row of a value for each of [`Self::indices`]. Null stands for an empty cell. A value that could not
-    /// be decoded fails the row only if it is needed.
-    pub(crate) fn row(&self, values: impl IntoIterator<Item = Result<Value>>) -> Result<Fields> {
-        self.check()?;
-        let cell = |(&(field, column), value)| Cell { field, column, value };
-        Ok(Fields {
-            names: self.names.clone(),
-            cells: self.read.iter().zip(values).map(cell).collect(),
-            taken: Vec::new(),
-        })
-    }
-}
-
 /// One row's values.
 pub(crate) struct Fields {
     names: Arc<[String]>,
@@ -249,6 +102,15 @@ impl Cell {
 }
 
 impl Fields {
+    /// `columns` holds the field and the column index of each of `values`.
+    pub(super) fn new(
+        names: Arc<[String]>,
+        columns: &[(Field, usize)],
+        values: impl IntoIterator<Item = Result<Value>>,
+    ) -> Self {
+        let cell = |(&(field, column), value)| Cell { field, column, value };
+        Self { names, cells: columns.iter().zip(values).map(cell).collect(), taken: Vec::new() }
+    }
     /// A row that is one text, as a line of a text file is.
     pub(crate) fn text(text: String) -> Self {
         let cells = vec![Cell { field: Field::Text, column: 0, value: Ok(Value::String(text)) }];

@@ -3,10 +3,9 @@
 use anyhow::{Result, bail, ensure};
 use serde_json::Value;
 
-use super::messages::{is_result, is_system, role};
+use super::fields::{Field, Fields};
+use crate::chat::message::{Message, is_result, is_system, role};
 use crate::json::{is_blank, structured};
-use crate::rows::example::Message;
-use crate::rows::fields::{Field, Fields};
 
 pub(super) const MEDIA_REMEDY: &str = "Only text is trained, and a reply about media that the model never sees would teach it to guess; remove such rows";
 const IF_UNRELATED: &str = "If the field means something else, rename it, or choose the `columns` of a `datasets:` entry in a --config file";
@@ -18,7 +17,7 @@ pub(super) fn is_media(name: &str) -> bool {
 }
 
 /// A row that `is_text`, such as an article, may link to its pictures.
-pub(crate) fn refuse_media(row: &Fields, is_text: bool) -> Result<()> {
+pub(super) fn refuse_media(row: &Fields, is_text: bool) -> Result<()> {
     let is_link = |value: &Value| value.as_str().is_some_and(|text| text.starts_with("http"));
     // The bytes of an image cannot be decoded as text.
     let holds_media =
@@ -41,7 +40,7 @@ fn switch(value: &Value) -> Option<bool> {
     value.as_bool().or_else(|| spelled(value.as_str()?))
 }
 
-pub(crate) fn preference_pair(name: &str) -> String {
+pub(super) fn preference_pair(name: &str) -> String {
     format!(
         "the row is a preference pair (see `{name}`), which is for preference training such as DPO, and not for \
          sft. To train the chosen replies alone, make the turns with --prompt_template and --completion_template, \
@@ -49,7 +48,7 @@ pub(crate) fn preference_pair(name: &str) -> String {
     )
 }
 
-pub(crate) fn refuse_preference(row: &Fields) -> Result<()> {
+pub(super) fn refuse_preference(row: &Fields) -> Result<()> {
     let first = |field| row.peek(field).find(|&(_, value)| value.is_none_or(is_content));
     let Some((name, _)) = first(Field::Chosen).or_else(|| first(Field::Rejected)) else { return Ok(()) };
     // UltraFeedback's rows hold the chosen reply in `messages` too, for SFT.
@@ -68,7 +67,7 @@ fn last_text(value: &Value) -> Option<Value> {
 }
 
 /// A number is passed over: as a class's index, 0 says nothing against a reply.
-pub(crate) fn refuse_bad_reply(row: &Fields) -> Result<()> {
+pub(super) fn refuse_bad_reply(row: &Fields) -> Result<()> {
     match row.peek(Field::Label).find(|&(_, value)| value.and_then(switch) == Some(false)) {
         Some((name, _)) => bail!(
             "`{name}` is false, which marks a bad reply. That is for preference training such as KTO, and sft would \
@@ -79,7 +78,7 @@ pub(crate) fn refuse_bad_reply(row: &Fields) -> Result<()> {
 }
 
 /// A role of the user's own invention may be the one that replies.
-pub(crate) fn refuse_unanswered(messages: &[Message]) -> Result<()> {
+pub(super) fn refuse_unanswered(messages: &[Message]) -> Result<()> {
     let asks = |message: &Message| is_system(message) || is_result(message) || role(message) == "user";
     ensure!(
         !messages.iter().all(asks),

@@ -9,16 +9,16 @@ use minijinja::{Environment, ErrorKind, UndefinedBehavior, Value};
 use regex::{Captures, Regex};
 use serde::Serialize;
 
-use super::messages::say;
+use super::fields::{Field, Fields};
+use crate::MAX_ROW_BYTES;
+use crate::chat::message::{Message, say};
+use crate::display::list_names;
 use crate::options::DataOptions;
-use crate::read::MAX_ROW_BYTES;
-use crate::rows::example::Message;
-use crate::rows::fields::{Field, Fields};
 
 /// Each flag, and the role of the turn that it makes.
 const TURNS: [(&str, &str); 2] = [("--prompt_template", "user"), ("--completion_template", "assistant")];
 /// The variable through which a template reaches a field whose name is no identifier: `row["first name"]`.
-const ROW: &str = "row";
+pub(super) const ROW: &str = "row";
 
 static MEMBER: LazyLock<Regex> = LazyLock::new(|| {
     Regex::new(r#"\brow(?:\[\s*(?:"([^"]*)"|'([^']*)')\s*\]|\.(\w+))"#).expect("the pattern is valid")
@@ -106,66 +106,4 @@ impl RowTemplates {
 
 fn explain(flag: &str, error: &minijinja::Error) -> anyhow::Error {
     anyhow!("{flag} fails: {}: {:.500}", error.kind(), error.detail().unwrap_or("no detail"))
-}
-
-/// Names from a user's file, few and short enough for a message.
-pub(crate) fn list_names<'a>(names: impl ExactSizeIterator<Item = &'a String>) -> String {
-    const SHOWN: usize = 24;
-    let more = (names.len() > SHOWN).then(|| "...".to_owned());
-    let quoted = names.take(SHOWN).map(|name| format!("`{:.40}`", name.escape_debug().to_string()));
-    let list: Vec<String> = quoted.chain(more).collect();
-    if list.is_empty() { "none".into() } else { list.join(", ") }
-}
-
-/// The flags that would most likely train a row with fields of these `names`.
-pub(crate) fn propose_flags<'a>(names: &'a [String]) -> String {
-    const QUESTIONS: [&str; 8] =
-        ["instruction", "question", "query", "problem", "prompt", "request", "input", "source"];
-    const CONTEXTS: [&str; 3] = ["context", "input", "passage"];
-    const ANSWERS: [&str; 8] =
-        ["response", "completion", "output", "reply", "solution", "answer", "summary", "target"];
-    const WHOLE: [&str; 8] =
-        ["conversation", "dialog", "dialogue", "chat", "content", "body", "document", "story"];
-
-    // Only names that need no quoting in a shell or in Jinja go into a command.
-    let is_plain = |name: &&str| {
-        name.len() <= 40
-            && !name.is_empty()
-            && name.chars().all(|c| c.is_alphanumeric() || "_-. ".contains(c))
-    };
-    let mut names: Vec<&str> = names.iter().map(|name| name.trim()).filter(is_plain).collect();
-    names.retain(|name| !["id", "index", "idx"].contains(&name.to_lowercase().as_str()));
-    if let [outer @ ("data" | "rows" | "records" | "examples")] = names[..] {
-        return format!(
-            "If the rows are the list in `{outer}`, save that list alone, or give the folder a card with `field: {outer}`"
-        );
-    }
-    let mut take = |known: &[&str]| {
-        let index =
-            known.iter().find_map(|known| names.iter().position(|name| name.eq_ignore_ascii_case(known)));
-        index.map(|index| names.remove(index))
-    };
-    let (answer, question, context, whole) =
-        (take(&ANSWERS), take(&QUESTIONS), take(&CONTEXTS), take(&WHOLE));
-    if let (None, Some(whole)) =
-        (answer, whole.or(names.first().copied().filter(|_| names.len() == 1 && question.is_none())))
-    {
-        return format!("If `{whole}` holds the whole text or chat, give --dataset_text_field '{whole}'");
-    }
-    let mut others = whole.into_iter().chain(names);
-    let mut variable =
-        |known: Option<&'a str>, otherwise| match known.or_else(|| others.next()).unwrap_or(otherwise) {
-            name if name.starts_with(char::is_alphabetic) && !name.contains(['-', '.', ' ']) => {
-                format!("{{{{ {name} }}}}")
-            }
-            name => format!("{{{{ {ROW}[\"{name}\"] }}}}"),
-        };
-    let mut prompt = variable(question, "question");
-    if context.is_some() {
-        prompt = format!("{prompt}\\n{}", variable(context, "context"));
-    }
-    format!(
-        "Make a user's turn and a reply of them, as with --prompt_template '{prompt}' --completion_template '{}'",
-        variable(answer, "answer")
-    )
 }

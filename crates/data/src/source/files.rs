@@ -9,9 +9,9 @@ use anyhow::{Context, Result, ensure};
 
 use super::file_kind::{Kind, data_among, file_name, looks_like_data};
 use super::patterns::is_visible;
+use super::split_names;
 use super::tree::Tree;
-use super::{some_of, split_names};
-use crate::preview::count;
+use crate::display::{count, some_of};
 use crate::read::{DataFile, Format, Member, Settings};
 
 /// The files of one source.

@@ -29,7 +29,7 @@ pub(crate) use self::slice::Slice;
 use self::tree::Tree;
 use crate::options::{DataOptions, Split};
 use crate::read::DataFile;
-use crate::rows::fields::Schema;
+use crate::rows::Schema;
 
 /// Patterns, or file names, for each split.
 type Splits = BTreeMap<String, Vec<String>>;
@@ -169,15 +169,4 @@ fn globbed(
         ensure!(names.len() > before, "no file matches `{pattern}` of `data_files`");
     }
     Ok(names)
-}
-
-/// A few names in full, and of many the first ones and the last.
-fn some_of(names: &[&str]) -> String {
-    const MOST: usize = 6;
-    let shown = match names {
-        [first, second, .., last] if names.len() > MOST => vec![*first, *second, "...", *last],
-        _ => names.to_vec(),
-    };
-    // A stranger's file name must not reach the terminal as a control sequence.
-    shown.join(", ").replace(char::is_control, "?")
 }

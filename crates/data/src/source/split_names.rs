@@ -6,8 +6,9 @@ use std::sync::LazyLock;
 use anyhow::{Result, bail, ensure};
 use regex::Regex;
 
+use super::Splits;
 use super::file_kind::{Kind, stem_and_extension};
-use super::{Splits, some_of};
+use crate::display::some_of;
 use crate::read::Format;
 
 const KEYWORDS: [(&str, &[&str]); 3] = [

@@ -1,19 +1,14 @@
 //! How the model's text is written: its end token and its chat templates, after the user's overrides.
 
 use std::collections::BTreeMap;
-use std::io::Read;
-use std::path::Path;
 
-use anyhow::{Context, Result, ensure};
-use encoding_rs_io::DecodeReaderBytesBuilder;
-use hub::{ModelFiles, Need, Tokenizer};
+use anyhow::{Result, ensure};
+use hub::Tokenizer;
 use serde::Serialize;
 
+use super::template_path::borrow_template;
 use crate::chat::TemplateTime;
 use crate::options::DataOptions;
-
-/// TRL rounds a vocabulary that a borrowed template has grown up to a multiple of this.
-const VOCABULARY_MULTIPLE: usize = 64;
 
 /// All that decides an example's tokens and labels, besides the example.
 #[derive(Serialize)]
@@ -73,52 +68,4 @@ impl Convention {
     pub(crate) fn token(&self, role: &str) -> Option<&str> {
         self.special_tokens.get(role).map(String::as_str)
     }
-}
-
-/// Adds the tokens that `--chat_template_path` and `--additional_special_tokens` bring, for a model whose embedding
-/// has `vocab_size` rows. The new tokens take the next free ids, which may lie past those rows.
-pub fn add_tokens(options: &DataOptions, tokenizer: &mut Tokenizer, vocab_size: usize) -> Result<()> {
-    let borrowed = options.chat_template_path.as_deref().map(borrow_template).transpose()?;
-    let lender = borrowed
-        .and_then(|(template, lender)| lender.filter(|lender| needs_new_token(&template, lender, tokenizer)));
-    if let Some(lender) = &lender {
-        tokenizer.borrow_tokens(lender)?;
-    }
-    tokenizer.add_special_tokens(&options.additional_special_tokens)?;
-    if lender.is_some() && tokenizer.id_count() > vocab_size {
-        tokenizer.pad_to_multiple_of(VOCABULARY_MULTIPLE)?;
-    }
-    Ok(())
-}
-
-/// Whether the lender's template, or its EOS, has a token that `ours` lacks.
-fn needs_new_token(template: &str, lender: &Tokenizer, ours: &Tokenizer) -> bool {
-    let added = lender.inner().get_added_tokens_decoder().into_values().map(|token| token.content);
-    let used = added.filter(|token| template.contains(token) && !token.trim().is_empty());
-    used.chain(lender.eos().map(|token| token.text.clone()))
-        .any(|token| ours.inner().token_to_id(&token).is_none())
-}
-
-/// A template from a file, or from another model together with that model's tokenizer.
-fn borrow_template(path: &str) -> Result<(String, Option<Tokenizer>)> {
-    read_template(path).with_context(|| format!("--chat_template_path {path}"))
-}
-
-fn read_template(path: &str) -> Result<(String, Option<Tokenizer>)> {
-    if Path::new(path).is_file() {
-        ensure!(
-            !path.ends_with(".json"),
-            "give a Jinja file, or the folder of the model that has the template"
-        );
-        let mut template = String::new();
-        DecodeReaderBytesBuilder::new()
-            .strip_bom(true)
-            .build(std::fs::File::open(path)?)
-            .read_to_string(&mut template)?;
-        return Ok((template.replace("\r\n", "\n"), None));
-    }
-    ensure!(!path.ends_with(".jinja") && !path.ends_with(".j2"), "there is no such file");
-    let theirs = Tokenizer::load(&ModelFiles::find(path, None, Need::Metadata)?)?;
-    let template = theirs.chat_template().context("that model has no chat template")?.to_owned();
-    Ok((template, Some(theirs)))
 }

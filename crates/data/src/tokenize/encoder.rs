@@ -10,7 +10,7 @@ use anyhow::{Result, anyhow};
 use serde_json::{Value, json};
 use tokenizers::{AddedToken, Model, ModelWrapper, Tokenizer};
 
-use crate::tokenize::piece_cache::{Key, Memo};
+use super::piece_cache::{Key, Memo};
 
 /// The expressions of Llama 3 and of Qwen. GPT-2's is built into the byte-level step. In none does a match go on
 /// past a place that [`is_cut`] accepts, or look back over it.

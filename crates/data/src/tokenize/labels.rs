@@ -5,15 +5,15 @@ use std::sync::OnceLock;
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use tokenizers::Tokenizer;
 
+use super::config::Convention;
 use super::encoder::Encoder;
+use super::piece_cache::{Memo, Table};
 use super::turn_mask::TurnMask;
-use crate::chat::Renderer;
+use crate::chat::message::{Chat, role, say};
+use crate::chat::{Renderer, Template};
 use crate::diagnostics::{Remark, Remarks};
-use crate::rows::example::{Chat, Example, Ready, Trained};
-use crate::rows::{self, alpaca, role};
+use crate::rows::{Example, Ready, Trained, alpaca};
 use crate::store::sequence::{Sequence, UNTRAINED};
-use crate::tokenize::config::Convention;
-use crate::tokenize::piece_cache::{Memo, Table};
 
 /// Hugging Face's label for a token that is not trained.
 pub(crate) const IGNORE_INDEX: i64 = -100;
@@ -120,8 +120,7 @@ impl<'a> Labeller<'a> {
     fn is_raw(&self, prompt: &str) -> bool {
         const QUESTION: &str = "A question";
         let after_question = self.after_question.get_or_init(|| {
-            let text =
-                self.render_prompt(Chat { messages: vec![rows::say("user", QUESTION)], ..Chat::default() });
+            let text = self.render_prompt(Chat { messages: vec![say("user", QUESTION)], ..Chat::default() });
             Some(text.ok()?.rsplit_once(QUESTION)?.1.split_whitespace().next()?.to_owned())
         });
         after_question.as_ref().is_some_and(|mark| !prompt.contains(mark))
@@ -184,7 +183,9 @@ impl<'a> Labeller<'a> {
                     "none of the model's chat templates is named `default`; give one with --chat_template_path"
                 ),
             };
-            Renderer::new(source, self.convention, find_assistant)
+            let Convention { special_tokens, time, allow_lost_content, .. } = self.convention;
+            let template = Template::new(source, special_tokens, find_assistant, *time)?;
+            Ok(Renderer::new(template, source, *allow_lost_content))
         })
     }
 

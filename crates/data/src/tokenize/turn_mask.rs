@@ -6,8 +6,8 @@ use anyhow::{Context, Result, ensure};
 
 use crate::chat::Renderer;
 use crate::diagnostics::{Remark, Remarks};
-use crate::rows::example::Chat;
-use crate::rows::{is_reply, weight};
+
+use crate::chat::message::{Chat, is_reply, weight};
 use crate::store::sequence::Sequence;
 
 pub(crate) struct TurnMask {

@@ -8,7 +8,8 @@ use serde_json::{Map, Value, json};
 
 use super::ModelCard;
 use crate::disk::{create_dir, write_json};
-use crate::repo::model_files::{ADAPTER_CONFIG, RAW_PROMPTS, TEMPLATE_FOLDER};
+use crate::repo::file_names::{ADAPTER_CONFIG, TEMPLATE_FOLDER};
+use crate::repo::model_files::RAW_PROMPTS;
 use crate::{Dtype, ModelFiles, SpecialToken, Tokenizer, write_atomically};
 
 /// How the trained model differs from the one that it started as.

@@ -2,12 +2,13 @@
 
 use std::path::Path;
 
-use crate::ModelCard;
-use crate::is_tokenizer_companion;
-use crate::repo::model_files::TEMPLATE_FOLDER;
+pub(crate) const TEMPLATE_FOLDER: &str = "additional_chat_templates";
+pub const ADAPTER_CONFIG: &str = "adapter_config.json";
+pub(crate) const SPECIAL_TOKENS_MAP: &str = "special_tokens_map.json";
+pub(crate) const ADDED_TOKENS: &str = "added_tokens.json";
 
 const CONFIGS: [&str; 7] = [
-    "adapter_config.json",
+    ADAPTER_CONFIG,
     "chat_template.jinja",
     "config.json",
     "generation_config.json",
@@ -15,10 +16,6 @@ const CONFIGS: [&str; 7] = [
     "tokenizer_config.json",
     TEMPLATE_FOLDER,
 ];
-/// The record that transformers' trainer leaves with each model.
-const TRAINING_ARGS: &str = "training_args.bin";
-/// What else that trainer writes, besides the tokenizer's files.
-const OF_TRANSFORMERS: [&str; 2] = ["trainer_state.json", TRAINING_ARGS];
 
 /// Whether an export beside this file would replace it, or be loaded together with it.
 pub fn is_model_file(name: &str) -> bool {
@@ -38,14 +35,25 @@ pub fn is_weights_file(name: impl AsRef<Path>) -> bool {
     matches!(ending, Some(".safetensors" | ".bin"))
 }
 
-/// Those of the `names` in `dir` that make up a model saved by TRL or transformers' trainer, if there is one.
-pub fn trainer_output(dir: &Path, names: &[String]) -> Vec<String> {
-    if !names.iter().any(|name| name == TRAINING_ARGS) || !names.iter().any(is_weights_file) {
-        return Vec::new();
-    }
-    let belongs = |name: &&String| {
-        let is_card = *name == ModelCard::FILE && ModelCard::is_generated(dir);
-        is_model_or_tokenizer_file(name) || OF_TRANSFORMERS.contains(&name.as_str()) || is_card
-    };
-    names.iter().filter(belongs).cloned().collect()
+/// `NAME` of `additional_chat_templates/NAME.jinja`.
+pub(crate) fn template_name(file: &str) -> Option<&str> {
+    file.strip_prefix(TEMPLATE_FOLDER)?.strip_prefix('/')?.strip_suffix(".jinja")
+}
+
+/// Whether an export may have this file beside `tokenizer.json`.
+pub fn is_tokenizer_companion(name: &str) -> bool {
+    is_copied(name) || [SPECIAL_TOKENS_MAP, ADDED_TOKENS].contains(&name)
+}
+
+/// Whether the file goes into an export as it is.
+pub(crate) fn is_copied(name: &str) -> bool {
+    const VOCABULARIES: [&str; 5] =
+        ["tokenizer.model", "spiece.model", "sentencepiece.bpe.model", "vocab.json", "merges.txt"];
+    VOCABULARIES.contains(&name) || name.ends_with(".tiktoken") && !name.contains('/') || is_of_mistral(name)
+}
+
+/// Mistral's own files also fix the special tokens and the chat format, and no file can amend them.
+pub(crate) fn is_of_mistral(name: &str) -> bool {
+    let version = name.strip_prefix("tokenizer.model.v");
+    name == "tekken.json" || version.is_some_and(|version| version.chars().all(char::is_alphanumeric))
 }

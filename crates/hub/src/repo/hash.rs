@@ -4,9 +4,7 @@ use std::fs::File;
 use std::io;
 use std::os::unix::fs::FileExt;
 
-use ring::digest::{Context, SHA1_FOR_LEGACY_USE_ONLY, SHA256};
-
-use crate::tokenizer::hex;
+use ring::digest::{Context, Digest, SHA1_FOR_LEGACY_USE_ONLY, SHA256};
 
 pub(super) fn is_hash(etag: &str) -> bool {
     [40, 64].contains(&etag.len()) && etag.bytes().all(|byte| byte.is_ascii_hexdigit())
@@ -30,6 +28,10 @@ pub(super) fn matches(file: &File, etag: &str) -> io::Result<bool> {
         _ => Ok(hashes_to_etag(&SHA1_FOR_LEGACY_USE_ONLY, &format!("blob {}\0", file.metadata()?.len()))?
             || hashes_to_etag(&SHA1_FOR_LEGACY_USE_ONLY, "")?),
     }
+}
+
+pub(crate) fn hex(hash: Digest) -> String {
+    hash.as_ref().iter().map(|byte| format!("{byte:02x}")).collect()
 }
 
 #[cfg(test)]

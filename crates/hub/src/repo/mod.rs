@@ -10,7 +10,7 @@ mod client;
 mod download;
 mod env;
 pub(crate) mod file_names;
-mod hash;
+pub(crate) mod hash;
 mod listing;
 pub(crate) mod model_files;
 mod retry;

@@ -8,9 +8,9 @@ use anyhow::{Context, Result, bail, ensure};
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
+use super::file_names::{ADAPTER_CONFIG, TEMPLATE_FOLDER, is_copied, template_name};
+use super::{Kind, Repo, Settings};
 use crate::disk::{leads_outside, read_json, stays_inside};
-use crate::repo::{Kind, Repo, Settings};
-use crate::tokenizer::is_copied;
 
 const OPTIONAL: [&str; 5] = [
     "generation_config.json",
@@ -19,7 +19,6 @@ const OPTIONAL: [&str; 5] = [
     "added_tokens.json",
     "chat_template.jinja",
 ];
-pub(crate) const TEMPLATE_FOLDER: &str = "additional_chat_templates";
 /// Our own key in `generation_config.json`, which travels with a model where the export's record does not.
 pub(crate) const RAW_PROMPTS: &str = "shardtune_raw_prompts";
 /// In transformers' order of preference.
@@ -31,7 +30,6 @@ const WEIGHTS: [&str; 4] = [
 ];
 
 const ADAPTER_WEIGHTS: [&str; 2] = ["adapter_model.safetensors", "adapter_model.bin"];
-pub const ADAPTER_CONFIG: &str = "adapter_config.json";
 
 /// How much of a model to find.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -209,11 +207,6 @@ impl ModelFiles {
     pub(crate) fn weights(&self) -> &[PathBuf] {
         &self.weights
     }
-}
-
-/// `NAME` of `additional_chat_templates/NAME.jinja`.
-pub(crate) fn template_name(file: &str) -> Option<&str> {
-    file.strip_prefix(TEMPLATE_FOLDER)?.strip_prefix('/')?.strip_suffix(".jinja")
 }
 
 enum Source {

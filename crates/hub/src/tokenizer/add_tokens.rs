@@ -6,7 +6,8 @@ use anyhow::{Result, ensure};
 use ring::digest;
 use tokenizers::AddedToken;
 
-use super::{Tokenizer, hex};
+use super::Tokenizer;
+use crate::repo::hash::hex;
 
 impl Tokenizer {
     /// One more than the largest id: the rows that an embedding needs.

@@ -11,27 +11,7 @@ use tokenizers::Model;
 use super::{SpecialToken, Tokenizer};
 use crate::ModelFiles;
 use crate::disk::read_bytes;
-
-const SPECIAL_TOKENS_MAP: &str = "special_tokens_map.json";
-const ADDED_TOKENS: &str = "added_tokens.json";
-
-/// Whether an export may have this file beside `tokenizer.json`.
-pub fn is_tokenizer_companion(name: &str) -> bool {
-    is_copied(name) || [SPECIAL_TOKENS_MAP, ADDED_TOKENS].contains(&name)
-}
-
-/// Whether the file goes into an export as it is.
-pub(crate) fn is_copied(name: &str) -> bool {
-    const VOCABULARIES: [&str; 5] =
-        ["tokenizer.model", "spiece.model", "sentencepiece.bpe.model", "vocab.json", "merges.txt"];
-    VOCABULARIES.contains(&name) || name.ends_with(".tiktoken") && !name.contains('/') || is_of_mistral(name)
-}
-
-/// Mistral's own files also fix the special tokens and the chat format, and no file can amend them.
-fn is_of_mistral(name: &str) -> bool {
-    let version = name.strip_prefix("tokenizer.model.v");
-    name == "tekken.json" || version.is_some_and(|version| version.chars().all(char::is_alphanumeric))
-}
+use crate::repo::file_names::{ADDED_TOKENS, SPECIAL_TOKENS_MAP, is_of_mistral};
 
 /// Held, since every save needs them and the folder may be gone by then.
 #[derive(Debug)]

@@ -15,12 +15,11 @@ use serde_json::{Map, Value};
 use tokenizers::processors::template::TemplateProcessing;
 
 use crate::disk::read_text;
-use crate::repo::model_files::template_name;
+use crate::repo::file_names::template_name;
+use crate::repo::hash::hex;
 use crate::{ModelFiles, catch_panic};
 use class::Class;
 use companions::Companions;
-pub(crate) use companions::is_copied;
-pub use companions::is_tokenizer_companion;
 
 /// Saving a tokenizer takes memory for every id up to its largest, used or not.
 const MAX_ID: u32 = 1 << 24;
@@ -179,8 +178,4 @@ fn fingerprint(files: &ModelFiles, class: Class) -> Result<String> {
         hash.update(text.as_bytes());
     }
     Ok(hex(hash.finish()))
-}
-
-pub(crate) fn hex(hash: digest::Digest) -> String {
-    hash.as_ref().iter().map(|byte| format!("{byte:02x}")).collect()
 }

@@ -44,7 +44,7 @@ pub(super) fn percent(state: &State, template: &Value, values: &Value) -> Result
             ("d" | "i" | "x" | "X" | "o", _) if flags.contains('.') => {
                 return Err(unsupported("a precision for an integer"));
             }
-            ("d" | "i", Type::Float) => ("d", super::number_filters::truncate(types::float(&value)?)?),
+            ("d" | "i", Type::Float) => ("d", types::truncate(types::float(&value)?)?),
             ("d" | "i" | "x" | "X" | "o", _) => (letter, types::integer(&value)?.into()),
             (_, kind) if kind.is_number() => (letter, types::float(&value)?.into()),
             _ => return Err(mismatch("a number", &value)),

@@ -89,7 +89,7 @@ impl Style<'_> {
 }
 
 /// Escapes the characters that only `ensure_ascii` does.
-pub(crate) fn ascii_escaped(text: &str) -> String {
+pub(in crate::chat) fn ascii_escaped(text: &str) -> String {
     let mut escaped = String::with_capacity(text.len());
     for character in text.chars() {
         if character > '~' {

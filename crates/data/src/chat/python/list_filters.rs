@@ -164,7 +164,7 @@ fn groupby(state: &mut State, value: &Value, arguments: &[Value]) -> Result<Valu
 fn unique(state: &mut State, value: &Value, arguments: &[Value]) -> Result<Value> {
     let (mut seen, mut firsts) = (HashSet::new(), Vec::new());
     for (key, item) in keyed(state, value, arguments)? {
-        if seen.insert(operators::hashable(&key)?.clone()) {
+        if seen.insert(types::hashable(&key)?.clone()) {
             firsts.push(item);
         }
     }

@@ -3,7 +3,7 @@
 use minijinja::{ErrorKind, State, Value};
 
 use super::types::{self, Type, View};
-use super::{Argument, Result, bind, invalid, operators, strings};
+use super::{Argument, Result, bind, invalid, strings};
 
 const STR: &str = "capitalize casefold center count encode endswith expandtabs find format format_map index isalnum \
     isalpha isascii isdecimal isdigit isidentifier islower isnumeric isprintable isspace istitle isupper join ljust \
@@ -41,7 +41,7 @@ pub(super) fn call(state: &mut State, value: &Value, name: &str, arguments: &[Va
         (Type::Str, _) => strings::call(state, value, name, arguments),
         (Type::Dict, "get") => {
             let [key, default] = bind(arguments, ["", ""])?;
-            let key = operators::hashable(key.required()?)?;
+            let key = types::hashable(key.required()?)?;
             let found = value.as_object().and_then(|dict| dict.get_value(key));
             Ok(found.or(default).unwrap_or_else(|| ().into()))
         }

@@ -11,16 +11,16 @@ mod operators;
 mod print;
 mod strings;
 mod text_filters;
+mod type_tests;
 mod types;
 
 use minijinja::syntax::SyntaxConfig;
 use minijinja::value::{Kwargs, Rest, ValueOrKwargs};
 use minijinja::{AutoEscape, Environment, Error, ErrorKind, State, Value, functions};
 
-pub(crate) use self::json::ascii_escaped;
-pub(super) use self::json::unicode_escape;
+pub(super) use self::json::{ascii_escaped, unicode_escape};
 pub(super) use self::methods::is_method_name;
-use super::TemplateTime;
+use super::clock::TemplateTime;
 
 /// Bounds one rendering: a unit is an instruction, or 64 bytes made. A stock template spends about 50 a message.
 const FUEL: u64 = 10_000_000;
@@ -56,7 +56,7 @@ pub(crate) fn environment(time: Option<TemplateTime>) -> anyhow::Result<Environm
         });
     }
     FOREIGN_TESTS.into_iter().for_each(|name| jinja.remove_test(name));
-    types::add_tests(&mut jinja);
+    type_tests::add_tests(&mut jinja);
     operators::add_tests(&mut jinja);
 
     jinja.remove_global("debug");

@@ -49,14 +49,9 @@ fn int(_: &mut State, value: &Value, arguments: &[Value]) -> Result<Value> {
         }
     }
     match to_float(value)?.filter(|number| number.is_finite()) {
-        Some(number) => truncate(number),
+        Some(number) => types::truncate(number),
         None => Ok(default.unwrap_or(0.into())),
     }
-}
-
-/// `int(number)`.
-pub(super) fn truncate(number: f64) -> Result<Value> {
-    if number.abs() < 1e38 { Ok((number as i128).into()) } else { Err(unsupported("an integer this large")) }
 }
 
 /// `float(value)`, if that is a number.

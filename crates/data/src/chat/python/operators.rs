@@ -5,7 +5,7 @@ use std::cmp::Ordering;
 use minijinja::value::{Tuple, ValueKind};
 use minijinja::{Environment, ErrorKind, State, Value, tests};
 
-use super::types::{self, Method, Type, mismatch};
+use super::types::{self, Method, Type, hashable, mismatch};
 use super::{Filter, Result, format, invalid, methods, pay, print, unsupported};
 
 pub(super) const FILTERS: &[(&str, Filter)] = &[
@@ -151,10 +151,6 @@ fn contains(state: &State, part: &Value, whole: &Value) -> Result<bool> {
         kind if kind.is_iterable() => tests::is_in(state, part, whole),
         _ => Err(mismatch("an iterable", whole)),
     }
-}
-
-pub(super) fn hashable(key: &Value) -> Result<&Value> {
-    if matches!(Type::of(key), Type::List | Type::Dict) { Err(mismatch("a key", key)) } else { Ok(key) }
 }
 
 /// `value.name`, where a method comes before a key of the same name.

@@ -3,9 +3,9 @@
 use std::sync::{Arc, Mutex, PoisonError};
 
 use minijinja::value::{Enumerator, Object, ObjectExt, ObjectRepr, ValueKind};
-use minijinja::{Environment, Error, State, UndefinedBehavior, Value};
+use minijinja::{Error, State, UndefinedBehavior, Value};
 
-use super::{Result, invalid, print, strings};
+use super::{Result, invalid, unsupported};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Type {
@@ -58,25 +58,12 @@ impl Type {
         matches!(self, Self::Str | Self::List | Self::Tuple | Self::Range)
     }
 
-    fn is_sequence(self) -> bool {
+    pub(super) fn is_sequence(self) -> bool {
         self.is_ordered() || matches!(self, Self::Dict | Self::Undefined)
     }
 
     pub(super) fn is_iterable(self) -> bool {
         self.is_sequence() || matches!(self, Self::View | Self::Generator)
-    }
-}
-
-pub(super) fn add_tests(jinja: &mut Environment) {
-    jinja.add_test("number", |value: &Value| Type::of(value).is_number());
-    jinja.add_test("mapping", |value: &Value| Type::of(value) == Type::Dict);
-    jinja.add_test("sequence", |value: &Value| Type::of(value).is_sequence());
-    jinja.add_test("iterable", |value: &Value| Type::of(value).is_iterable());
-    jinja.add_test("callable", |value: &Value| matches!(Type::of(value), Type::Callable | Type::Undefined));
-    for (name, is_case) in [("lower", strings::is_lower as fn(&str) -> bool), ("upper", strings::is_upper)] {
-        jinja.add_test(name, move |state: &State, value: &Value| {
-            print::text(state, value).map(|text| is_case(&text))
-        });
     }
 }
 
@@ -215,4 +202,13 @@ impl Object for Method {
     fn repr(self: &Arc<Self>) -> ObjectRepr {
         ObjectRepr::Plain
     }
+}
+
+pub(super) fn hashable(key: &Value) -> Result<&Value> {
+    if matches!(Type::of(key), Type::List | Type::Dict) { Err(mismatch("a key", key)) } else { Ok(key) }
+}
+
+/// `int(number)`.
+pub(super) fn truncate(number: f64) -> Result<Value> {
+    if number.abs() < 1e38 { Ok((number as i128).into()) } else { Err(unsupported("an integer this large")) }
 }

@@ -8,12 +8,13 @@ use std::ops::Range;
 use anyhow::{Context, Result, ensure};
 use serde_json::Map;
 
+use super::Rendered;
+use super::compiled::{Compiled, explain};
 use super::markers::{Marked, Marks};
 use super::probe::{INSTRUCTION, RESULT, TURNS};
+use super::source::Source;
 use super::turn::{self, Cue};
-use super::{Compiled, Rendered, Source};
-use crate::rows::example::{Chat, Message};
-use crate::rows::{is_reply, is_result};
+use crate::chat::message::{Chat, Message, is_reply, is_result};
 
 /// Qwen3's templates drop the reasoning of earlier turns under these conditions. Every turn that is trained
 /// must look as the model would write it, so with assistant-only loss they always hold, as in TRL.
@@ -50,7 +51,7 @@ impl Inference {
         }
         let inference = Self::with_either_marks(template, &text)?;
         let Rendered { text: probed, assistant } =
-            inference.render(template, &template.probe(TURNS.len()))?;
+            inference.render(template, &template.needs.chat(TURNS.len()))?;
         if assistant.iter().flatten().all(|reply| inference.cue.ends(&probed[..reply.start])) {
             return Ok(inference);
         }
@@ -59,7 +60,7 @@ impl Inference {
     }
 
     fn with_either_marks(template: &mut Compiled, text: &str) -> Result<Self> {
-        let source = Source::new(text).map_err(super::explain)?;
+        let source = Source::new(text).map_err(explain)?;
         Self::with(template, &source, Marks::Turns)
             .or_else(|_| Self::with(template, &source, Marks::CapturedTurns))
     }
@@ -70,14 +71,14 @@ impl Inference {
         let writes_results_in_turn = turn::RESULT_TAGS.iter().all(|tag| source.text.contains(tag));
         let mut inference = Self { marks, cue, users_token: None, writes_results_in_turn };
 
-        let mut chat = template.probe(TURNS.len());
+        let mut chat = template.needs.chat(TURNS.len());
         let Rendered { text, assistant } = inference.render(template, &chat)?;
         let first = assistant.into_iter().flatten().next().unwrap_or_default();
         if text[first.clone()].trim_end().ends_with(TURNS[1]) {
             inference.users_token = turn::leading_token(&text[first.end..]).map(str::to_owned);
         }
         inference.check(template, &chat)?;
-        chat.messages.insert(0, template.message("system", INSTRUCTION));
+        chat.messages.insert(0, template.needs.message("system", INSTRUCTION));
         // A template may have no place for a system message.
         if inference.render(template, &chat).is_ok() {
             inference.check(template, &chat)?;
@@ -145,7 +146,7 @@ impl Inference {
     fn keeps_results_apart(&self, template: &Compiled, chat: &Chat) -> bool {
         let mut messages = chat.messages.clone();
         for result in messages.iter_mut().filter(|message| is_result(message)) {
-            result.extend(template.message("tool", RESULT).remove_entry("content"));
+            result.extend(template.needs.message("tool", RESULT).remove_entry("content"));
         }
         let marked = self.turns(template, &with_messages(chat, messages));
         marked.is_ok_and(|Marked { text, spans, .. }| {
@@ -222,7 +223,7 @@ impl Inference {
         if calls.is_none_or(Vec::is_empty) {
             return self.users_token.clone();
         }
-        let messages = [&chat.messages[..], &[template.message("tool", RESULT)]].concat();
+        let messages = [&chat.messages[..], &[template.needs.message("tool", RESULT)]].concat();
         let marked = self.turns(template, &with_messages(chat, messages)).ok()?;
         turn::leading_token(&marked.text[marked.spans.last()?.end..]).map(str::to_owned)
     }
@@ -230,7 +231,7 @@ impl Inference {
 
 /// The cue after a user's message, under these arguments.
 fn usual_cue(template: &Compiled, arguments: &Map<String, serde_json::Value>) -> Result<Cue> {
-    let [cue, _] = cues(template, &Chat { arguments: arguments.clone(), ..template.probe(1) }, 1)?;
+    let [cue, _] = cues(template, &Chat { arguments: arguments.clone(), ..template.needs.chat(1) }, 1)?;
     Ok(cue)
 }
 

@@ -4,6 +4,7 @@
 //! source ─► translate (marks) ─► the engine, in python's environment ─► marks ─► infer (turn)
 //! ```
 
+mod compiled;
 mod inference;
 mod markers;
 mod probe;
@@ -14,22 +15,17 @@ mod turn;
 use std::collections::BTreeMap;
 use std::ops::Range;
 
-use anyhow::{Context, Result, anyhow, ensure};
-use minijinja::value::Serde;
-use minijinja::{Environment, ErrorKind, Value};
+use anyhow::{Context, Result};
 
+use self::compiled::{Compiled, explain};
 use self::inference::Inference;
 use self::markers::{Marked, Marks};
-use self::probe::Needs;
 use self::source::Source;
-use self::translate::translate;
-use super::clock::TemplateTime;
-use super::python::environment;
-use crate::read::MAX_ROW_BYTES;
-use crate::rows::example::Chat;
 
-const PLAIN: &str = "chat template";
-const MARKED: &str = "chat template, with the assistant marked";
+use super::clock::TemplateTime;
+
+use super::message::Chat;
+
 const UNCERTAIN: &str = "--assistant_only_loss cannot tell for certain which tokens are the assistant's. Put \
     {% generation %} and {% endgeneration %} around them in a copy of the template, and pass it as --chat_template_path";
 
@@ -62,13 +58,7 @@ impl Template {
         find_assistant: bool,
         time: Option<TemplateTime>,
     ) -> Result<Self> {
-        let mut jinja = environment(time)?;
-        markers::install(&mut jinja);
-        for (name, token) in special_tokens {
-            jinja.add_global(name.clone(), token.clone());
-        }
-        let mut compiled =
-            Compiled { jinja, eos: special_tokens.get("eos_token").cloned(), needs: Needs::default() };
+        let mut compiled = Compiled::new(special_tokens, time)?;
         let source = Source::new(text).map_err(explain)?;
         compiled.load(&source, Marks::Generation)?;
         compiled.find_needs()?;
@@ -108,7 +98,7 @@ impl Template {
 
     /// What follows the text of a last assistant turn.
     pub(crate) fn turn_ending(&self) -> Option<String> {
-        let chat = self.compiled.probe(2);
+        let chat = self.compiled.needs.chat(2);
         let text = match &self.spans {
             Spans::Inferred(_) => {
                 let Rendered { mut text, assistant } = self.render(&chat).ok()?;
@@ -118,66 +108,5 @@ impl Template {
             _ => self.compiled.plain(&chat, 2, false).ok()?,
         };
         text.rsplit_once(probe::TURNS[1]).map(|(_, ending)| ending.to_owned())
-    }
-}
-
-/// A template as it is, and with marks.
-#[derive(Clone)]
-struct Compiled {
-    jinja: Environment<'static>,
-    eos: Option<String>,
-    needs: Needs,
-}
-
-impl Compiled {
-    fn load(&mut self, source: &Source, marks: Marks) -> Result<()> {
-        [(PLAIN, Marks::None), (MARKED, marks)]
-            .into_iter()
-            .try_for_each(|(name, marks)| self.jinja.add_template_owned(name, translate(source, marks)?))
-            .map_err(explain)
-    }
-
-    fn plain(&self, chat: &Chat, messages: usize, add_generation_prompt: bool) -> Result<String> {
-        self.run(PLAIN, variables(chat, messages, add_generation_prompt))
-    }
-
-    fn marked(&self, chat: &Chat, messages: usize, add_generation_prompt: bool) -> Result<Marked> {
-        Marked::parse(&self.run(MARKED, variables(chat, messages, add_generation_prompt))?)
-    }
-
-    fn run(&self, name: &str, variables: Value) -> Result<String> {
-        let text = self.jinja.get_template(name)?.render(variables).map_err(explain)?;
-        ensure!(
-            text.len() <= 2 * MAX_ROW_BYTES,
-            "the chat template writes more than twice the limit for a row"
-        );
-        Ok(text)
-    }
-}
-
-fn variables(chat: &Chat, messages: usize, add_generation_prompt: bool) -> Value {
-    let standard = [
-        ("messages", Value::from(Serde(&chat.messages[..messages]))),
-        // Llama's templates describe tools for an empty list too.
-        ("tools", Value::from(Serde(Some(&chat.tools).filter(|tools| !tools.is_empty())))),
-        ("documents", Value::from(())),
-        ("add_generation_prompt", Value::from(add_generation_prompt)),
-    ];
-    let arguments = chat.arguments.iter().map(|(name, value)| (name.as_str(), Value::from(Serde(value))));
-    Value::from_pairs(standard.into_iter().chain(arguments))
-}
-
-fn explain(error: minijinja::Error) -> anyhow::Error {
-    let line = error.line().map(|line| format!(" at its line {line}")).unwrap_or_default();
-    match (error.kind(), error.detail()) {
-        (ErrorKind::OutOfFuel, _) => {
-            anyhow!("the chat template was stopped{line}: it runs too long for one row")
-        }
-        (ErrorKind::InvalidOperation, Some(detail)) => {
-            anyhow!("the chat template fails{line}: {detail:.500}")
-        }
-        (kind, detail) => {
-            anyhow!("the chat template fails{line}: {kind}: {:.500}", detail.unwrap_or("no detail"))
-        }
     }
 }

@@ -1,105 +1,28 @@
 //! Messages in the spellings of transformers, OpenAI, Anthropic, ShareGPT and LlamaFactory, brought to one form.
-//!
-//! A message then has a `role`, and may have:
-//! - `content`: text, a list of `{"type": "text", "text": ...}`, or any other JSON, such as a tool's result;
-//! - reasoning, under each of [`REASONING`];
-//! - `tool_calls`, which is not empty;
-//! - `weight`, as a boolean.
-//!
-//! Its other members go to the template as they came.
 
 mod parts;
 
 use anyhow::{Context, Result, bail, ensure};
-use serde_json::{Map, Value, json};
+use serde_json::Value;
 
 use self::parts::Parts;
+use crate::chat::message::{Message, REASONING, calls, is_result, role, say, set_reasoning, split_reasoning};
 use crate::chat::tools;
 use crate::json::{is_blank, structured, text, unexpected};
-use crate::rows::example::Message;
 use crate::rows::refusals::{MEDIA_REMEDY, is_media};
 
-/// Templates know a turn's reasoning under several names.
-pub(crate) const REASONING: [&str; 3] = ["reasoning_content", "thinking", "reasoning"];
 /// OpenAI's, LlamaFactory's, ms-swift's and Axolotl's names for whether a message is trained.
 const WEIGHTS: [&str; 4] = ["weight", "loss_weight", "loss", "train"];
-
-pub(crate) fn say(role: &str, content: impl Into<Value>) -> Message {
-    Message::from_iter([("role".into(), role.into()), ("content".into(), content.into())])
-}
-
-pub(crate) fn role(message: &Message) -> &str {
-    message["role"].as_str().unwrap_or_default()
-}
-
-pub(crate) fn is_reply(message: &Message) -> bool {
-    role(message) == "assistant"
-}
-
-pub(crate) fn is_system(message: &Message) -> bool {
-    matches!(role(message), "system" | "developer")
-}
-
-pub(crate) fn is_result(message: &Message) -> bool {
-    matches!(role(message), "tool" | "ipython")
-}
-
-/// Whether the message is to be trained, if it says.
-pub(crate) fn weight(message: &Message) -> Option<bool> {
-    message.get("weight")?.as_bool()
-}
-
-pub(crate) fn reasoning(message: &Message) -> Option<&str> {
-    message.get(REASONING[0])?.as_str().filter(|reasoning| !reasoning.trim().is_empty())
-}
-
-pub(crate) fn set_reasoning(message: &mut Message, reasoning: Value) {
-    message.extend(REASONING.map(|name| (name.to_owned(), reasoning.clone())));
-}
-
-pub(crate) fn calls(message: &Message) -> impl Iterator<Item = &Map<String, Value>> {
-    message.get("tool_calls").and_then(Value::as_array).into_iter().flatten().filter_map(Value::as_object)
-}
-
-pub(crate) fn calls_mut(message: &mut Message) -> impl Iterator<Item = &mut Map<String, Value>> {
-    let calls = message.get_mut("tool_calls").and_then(Value::as_array_mut);
-    calls.into_iter().flatten().filter_map(Value::as_object_mut)
-}
-
-pub(crate) fn text_part(text: impl Into<Value>) -> Value {
-    json!({"type": "text", "text": text.into()})
-}
-
-/// The texts of content that is text or a list of text parts.
-pub(crate) fn texts(content: &Value) -> Option<Vec<&str>> {
-    match content {
-        Value::String(text) => Some(vec![text]),
-        Value::Array(parts) if !parts.is_empty() => {
-            let is_plain =
-                |part: &Value| part["type"] == "text" && part.as_object().is_some_and(|part| part.len() == 2);
-            parts.iter().map(|part| part["text"].as_str().filter(|_| is_plain(part))).collect()
-        }
-        _ => None,
-    }
-}
-
-/// Divides a reply into the reasoning that is written in it between `<think>` tags, and the rest.
-pub(crate) fn split_reasoning(reply: &str) -> (Option<&str>, &str) {
-    match reply.trim_start().strip_prefix("<think>").and_then(|rest| rest.split_once("</think>")) {
-        Some((reasoning, rest)) => (Some(reasoning.trim()), rest.trim_start()),
-        None => (None, reply),
-    }
-}
 
 fn is_message(value: &Value) -> bool {
     value["role"].is_string() || value["from"].is_string() && value["value"].is_string()
 }
 
-pub(crate) fn is_messages(value: &Value) -> bool {
+pub(super) fn is_messages(value: &Value) -> bool {
     value.as_array().is_some_and(|items| !items.is_empty() && items.iter().all(is_message))
 }
 
-pub(crate) fn messages(value: Value) -> Result<Vec<Message>> {
+pub(super) fn messages(value: Value) -> Result<Vec<Message>> {
     let turns = match structured(value)? {
         Value::Array(turns) if turns.is_empty() => bail!("the list of messages is empty; remove the row"),
         Value::Array(turns) => turns,
@@ -113,7 +36,7 @@ pub(crate) fn messages(value: Value) -> Result<Vec<Message>> {
 }
 
 /// The message for a row's `system` field, unless that is blank.
-pub(crate) fn system_message(content: Value) -> Result<Option<Message>> {
+pub(super) fn system_message(content: Value) -> Result<Option<Message>> {
     let mut messages = Vec::new();
     if !is_blank(&content) {
         push(&mut messages, say("system", content).into())?;
@@ -122,7 +45,7 @@ pub(crate) fn system_message(content: Value) -> Result<Option<Message>> {
 }
 
 /// Appends a turn. One that holds tools' results as parts becomes several messages.
-pub(crate) fn push(messages: &mut Vec<Message>, turn: Value) -> Result<()> {
+fn push(messages: &mut Vec<Message>, turn: Value) -> Result<()> {
     let Value::Object(mut message) = turn else {
         return Err(unexpected(&turn, r#"{"role": ..., "content": ...}"#));
     };

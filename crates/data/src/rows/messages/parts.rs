@@ -3,10 +3,10 @@
 use anyhow::{Context, Result, bail};
 use serde_json::{Map, Value};
 
-use super::{REASONING, push, say, text_part};
+use super::push;
+use crate::chat::message::{Message, REASONING, say, text_part};
 use crate::chat::tools;
 use crate::json::{is_blank, json_text, text, unexpected};
-use crate::rows::example::Message;
 use crate::rows::refusals::{MEDIA_REMEDY, is_media};
 
 const TEXT_PARTS: [&str; 4] = ["text", "input_text", "output_text", "refusal"];

@@ -1,0 +1,28 @@
+//! Counts and lists of names, as errors and notes print them.
+
+use indicatif::HumanCount;
+
+/// "1 row", "1,200 rows".
+pub(crate) fn count(number: usize, noun: &str) -> String {
+    format!("{} {noun}{}", HumanCount(number as u64), if number == 1 { "" } else { "s" })
+}
+
+/// Names from a user's file, few and short enough for a message.
+pub(crate) fn list_names<'a>(names: impl ExactSizeIterator<Item = &'a String>) -> String {
+    const SHOWN: usize = 24;
+    let more = (names.len() > SHOWN).then(|| "...".to_owned());
+    let quoted = names.take(SHOWN).map(|name| format!("`{:.40}`", name.escape_debug().to_string()));
+    let list: Vec<String> = quoted.chain(more).collect();
+    if list.is_empty() { "none".into() } else { list.join(", ") }
+}
+
+/// A few names in full, and of many the first ones and the last.
+pub(crate) fn some_of(names: &[&str]) -> String {
+    const MOST: usize = 6;
+    let shown = match names {
+        [first, second, .., last] if names.len() > MOST => vec![*first, *second, "...", *last],
+        _ => names.to_vec(),
+    };
+    // A stranger's file name must not reach the terminal as a control sequence.
+    shown.join(", ").replace(char::is_control, "?")
+}

@@ -1,0 +1,190 @@
+//! The first of preparation's two passes: every row of some files to its full tokens and labels, in order.
+//!
+//! One thread reads batches, a pool parses, renders and tokenises each, and the caller's thread writes. Only a
+//! few batches exist at a time, so memory does not grow with the data.
+
+use std::ops::{ControlFlow, Range};
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Mutex, MutexGuard, PoisonError, mpsc};
+use std::thread;
+
+use anyhow::{Context, Result};
+use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
+use rayon::prelude::*;
+use rayon::{ThreadPool, ThreadPoolBuilder};
+
+use super::labels::Labeller;
+use super::piece_cache::{Memo, Table};
+use crate::diagnostics::{Remark, Remarks, Tally};
+use crate::read::{Body, DataFile, Record};
+use crate::rows::Example;
+use crate::rows::{Field, Schema};
+use crate::store::Cache;
+use crate::store::{Words, Writer};
+
+/// Input for each thread in a batch: enough that waiting for the slowest thread costs little.
+const BATCH_BYTES_PER_THREAD: usize = 512 << 10;
+/// What a row costs besides its text, so that a batch of tiny rows is bounded too.
+const ROW_OVERHEAD: usize = 256;
+
+/// Rows with their place: the file's index, and the record.
+type Batch = Vec<(usize, Record)>;
+
+/// The file's index, the record's number, and what became of it.
+type Converted = (usize, u64, Result<Tokenised>);
+
+struct Tokenised {
+    words: Words,
+    remarks: Remarks,
+    /// The names of the row's fields that were not read.
+    unread: Vec<String>,
+}
+
+pub(crate) struct Workers<'a> {
+    labeller: &'a Labeller<'a>,
+    pool: ThreadPool,
+    /// One for each thread of the pool, so the locks are never contended.
+    tables: Vec<Mutex<Table>>,
+}
+
+impl<'a> Workers<'a> {
+    pub(crate) fn new(labeller: &'a Labeller<'a>, threads: Option<usize>) -> Result<Self> {
+        let cores = thread::available_parallelism().map_or(1, usize::from);
+        let threads = threads.filter(|&threads| threads > 0).map_or(cores, |threads| threads.min(cores));
+        // The template engine recurses, as deep as a template asks it to, up to its own limit.
+        let pool = ThreadPoolBuilder::new().num_threads(threads).stack_size(32 << 20).build()?;
+        Ok(Self { labeller, pool, tables: (0..threads).map(|_| Mutex::default()).collect() })
+    }
+
+    /// Writes the rows numbered `wanted`, counting on from one file to the next.
+    pub(crate) fn tokenise(
+        &self,
+        files: &[DataFile],
+        schema: &Schema,
+        wanted: Range<usize>,
+        writer: &mut Writer,
+        cache: &Cache,
+    ) -> Result<Tally> {
+        let batch_bytes = BATCH_BYTES_PER_THREAD * self.tables.len();
+        let (send_read, read) = mpsc::sync_channel(1);
+        let (send_done, done) = mpsc::sync_channel(1);
+        thread::scope(|scope| {
+            let reader = scope.spawn(move || read_batches(files, schema, wanted, batch_bytes, &send_read));
+            scope.spawn(move || {
+                let mut common = Table::default();
+                read.into_iter().try_for_each(|batch| {
+                    send_done.send(self.convert(batch, schema, &common)).ok()?;
+                    (0..self.tables.len()).for_each(|thread| common.absorb(&mut self.table(thread)));
+                    Some(())
+                })
+            });
+            let write = || {
+                let mut tally = Tally::default();
+                for (file, number, converted) in done.into_iter().flatten() {
+                    let place = || files[file].place(number);
+                    let Tokenised { words, remarks, unread } = converted.with_context(place)?;
+                    writer.push(&words).with_context(|| cache.unwritable())?;
+                    remarks.into_iter().for_each(|remark| tally.add(remark, 1, place));
+                    tally.add_unread(unread);
+                }
+                anyhow::Ok(tally)
+            };
+            // The writer's error is about an earlier row than the reader's.
+            let (written, read) = (write(), reader.join());
+            let tally = written?;
+            read.unwrap_or_else(|panic| std::panic::resume_unwind(panic))?;
+            Ok(tally)
+        })
+    }
+
+    fn table(&self, thread: usize) -> MutexGuard<'_, Table> {
+        self.tables[thread].lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// Rows after the first that fails may be left out: each could cost a template's whole allowance.
+    fn convert(&self, batch: Batch, schema: &Schema, common: &Table) -> Vec<Converted> {
+        let first_failure = AtomicUsize::new(usize::MAX);
+        let convert = |(index, (file, record)): (usize, (usize, Record))| {
+            if index > first_failure.load(Ordering::Relaxed) {
+                return None;
+            }
+            let own = &mut self.table(self.pool.current_thread_index().unwrap_or_default());
+            let converted = self.convert_row(record.body, schema, &mut Memo { common, own });
+            if converted.is_err() {
+                first_failure.fetch_min(index, Ordering::Relaxed);
+            }
+            Some((file, record.number, converted))
+        };
+        self.pool.install(|| batch.into_par_iter().with_max_len(16).enumerate().filter_map(convert).collect())
+    }
+
+    fn convert_row(&self, body: Body, schema: &Schema, memo: &mut Memo) -> Result<Tokenised> {
+        let mut fields = body.parse(schema)?;
+        let lacks_named_field =
+            schema.prefers_text && (!fields.has(Field::Text) || fields.has(Field::InputIds));
+        let (row, mut remarks) = self.labeller.label(Example::new(&mut fields, schema)?, memo)?;
+        remarks.extend(lacks_named_field.then_some(Remark::TextFieldUnused));
+        Ok(Tokenised { words: Words::from(&row), remarks, unread: fields.unread() })
+    }
+}
+
+fn read_batches(
+    files: &[DataFile],
+    schema: &Schema,
+    wanted: Range<usize>,
+    batch_bytes: usize,
+    batches: &mpsc::SyncSender<Batch>,
+) -> Result<()> {
+    let (mut batch, mut bytes, mut row) = (Batch::new(), 0, 0);
+    let outcome = each_record(files, schema, "Tokenising", |file, record| {
+        if wanted.contains(&row) {
+            bytes += record.bytes + ROW_OVERHEAD;
+            batch.push((file, record));
+        }
+        row += 1;
+        let is_unheard = bytes >= batch_bytes && {
+            bytes = 0;
+            batches.send(std::mem::take(&mut batch)).is_err()
+        };
+        if is_unheard || row >= wanted.end { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
+    });
+    // Nobody listens after an error in an earlier row, and that one is reported.
+    let _ = batches.send(batch);
+    outcome
+}
+
+pub(crate) fn count_rows(files: &[DataFile], schema: &Schema) -> Result<usize> {
+    let mut rows = 0;
+    each_record(files, schema, "Counting rows", |_, _| {
+        rows += 1;
+        ControlFlow::Continue(())
+    })?;
+    Ok(rows)
+}
+
+/// Reads `files` in order, under a progress bar if there is a terminal.
+fn each_record(
+    files: &[DataFile],
+    schema: &Schema,
+    activity: &'static str,
+    mut take: impl FnMut(usize, Record) -> ControlFlow<()>,
+) -> Result<()> {
+    let bytes =
+        files.iter().filter_map(|file| file.path.metadata().ok()).map(|metadata| metadata.len()).sum();
+    let style = ProgressStyle::with_template("{msg} {wide_bar} {bytes}/{total_bytes}, {eta} left")?;
+    let progress = ProgressBar::new(bytes)
+        .with_style(style)
+        .with_message(activity)
+        .with_finish(ProgressFinish::AndClear);
+    let mut flow = ControlFlow::Continue(());
+    for (index, file) in files.iter().enumerate() {
+        file.read(schema, &progress, &mut |record| {
+            flow = take(index, record);
+            flow
+        })?;
+        if flow.is_break() {
+            break;
+        }
+    }
+    Ok(())
+}
