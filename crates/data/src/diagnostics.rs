@@ -1,4 +1,4 @@
-//! Things noticed about rows while they are tokenised, and the warnings that they become.
+//! Things noticed about rows while they are tokenized, and the warnings that they become.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -11,7 +11,7 @@ use crate::display::list_names;
 const MAX_UNREAD: usize = 64;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub(crate) enum Remark {
+pub(crate) enum Diagnostic {
     Chat,
     PromptMasked,
     DoubledBos,
@@ -31,19 +31,20 @@ pub(crate) enum Remark {
 }
 
 /// Those of one row.
-pub(crate) type Remarks = Vec<Remark>;
+pub(crate) type Diagnostics = Vec<Diagnostic>;
 
 #[derive(Default, Serialize, Deserialize)]
-pub(crate) struct Tally {
+pub(crate) struct DiagnosticCounts {
     /// For each remark, the number of rows and where the first is.
-    remarks: BTreeMap<Remark, (usize, String)>,
+    #[serde(rename = "remarks")]
+    diagnostics: BTreeMap<Diagnostic, (usize, String)>,
     /// The names of fields that some row has, and that were not read.
     unread: BTreeSet<String>,
 }
 
-impl Tally {
-    pub(crate) fn add(&mut self, remark: Remark, rows: usize, place: impl FnOnce() -> String) {
-        self.remarks.entry(remark).or_insert_with(|| (0, place())).0 += rows;
+impl DiagnosticCounts {
+    pub(crate) fn add(&mut self, diagnostic: Diagnostic, rows: usize, place: impl FnOnce() -> String) {
+        self.diagnostics.entry(diagnostic).or_insert_with(|| (0, place())).0 += rows;
     }
 
     pub(crate) fn add_unread(&mut self, names: impl IntoIterator<Item = String>) {
@@ -55,29 +56,29 @@ impl Tally {
     }
 
     pub(crate) fn merge(&mut self, later: Self) {
-        for (remark, (rows, place)) in later.remarks {
-            self.add(remark, rows, || place);
+        for (diagnostic, (rows, place)) in later.diagnostics {
+            self.add(diagnostic, rows, || place);
         }
         self.add_unread(later.unread);
     }
 
-    pub(crate) fn has(&self, remark: Remark) -> bool {
-        self.remarks.contains_key(&remark)
+    pub(crate) fn has(&self, diagnostic: Diagnostic) -> bool {
+        self.diagnostics.contains_key(&diagnostic)
     }
 
     /// Sentences on what was done to rows by design.
     pub(crate) fn notes(&self) -> impl Iterator<Item = String> {
         let unread = (!self.unread.is_empty())
             .then(|| format!("Fields not read: {}.", list_names(self.unread.iter())));
-        unread.into_iter().chain(self.remarks.iter().filter_map(|(remark, (rows, _))| {
-            let what = match remark {
-                Remark::Trimmed => "The chat template trims the spaces around a message",
-                Remark::ReasoningHidden => {
+        unread.into_iter().chain(self.diagnostics.iter().filter_map(|(diagnostic, (rows, _))| {
+            let what = match diagnostic {
+                Diagnostic::Trimmed => "The chat template trims the spaces around a message",
+                Diagnostic::ReasoningHidden => {
                     "The chat template hides the reasoning of earlier turns, as at inference,"
                 }
-                Remark::Weighted => "Messages of weight 0 are left untrained",
-                Remark::AlpacaPrompt => "The model has no chat template, so Alpaca's prompt is used",
-                Remark::RawPrompt => "The prompt is trained as it is, without the model's chat template,",
+                Diagnostic::Weighted => "Messages of weight 0 are left untrained",
+                Diagnostic::AlpacaPrompt => "The model has no chat template, so Alpaca's prompt is used",
+                Diagnostic::RawPrompt => "The prompt is trained as it is, without the model's chat template,",
                 _ => return None,
             };
             Some(format!("{what} in {}.", count(*rows, "row")))
@@ -85,39 +86,39 @@ impl Tally {
     }
 
     pub(crate) fn warnings(&self) -> impl Iterator<Item = String> {
-        self.remarks.iter().filter_map(|(remark, (rows, place))| {
-            let (fault, advice) = match remark {
-                Remark::ContentLost => (
+        self.diagnostics.iter().filter_map(|(diagnostic, (rows, place))| {
+            let (problem, advice) = match diagnostic {
+                Diagnostic::ContentLost => (
                     "The chat template leaves content out",
                     "--allow_lost_content accepts that; without the flag, the error names the part.",
                 ),
-                Remark::DoubledBos => (
+                Diagnostic::DoubledBos => (
                     "BOS is doubled",
                     "The tokenizer or the template adds one already, so take it out of the text.",
                 ),
-                Remark::PromptDiverges => (
+                Diagnostic::PromptDiverges => (
                     "The prompt's last tokens change when the completion follows",
                     "Training starts where they differ. If a prompt ends in a space, move that to the completion's start.",
                 ),
-                Remark::UnusualRole => (
+                Diagnostic::UnusualRole => (
                     "A role is not system, user, assistant or tool",
                     "Templates may drop such a message or print its role as it is.",
                 ),
-                Remark::Padded => (
+                Diagnostic::Padded => (
                     "`attention_mask` marks padding",
                     "It is not applied: the padding is read as text, and trained unless masked. Remove it.",
                 ),
-                Remark::TextFieldUnused => (
+                Diagnostic::TextFieldUnused => (
                     "--dataset_text_field is not what is trained",
                     "Their messages, prompt and completion, or ids are used instead.",
                 ),
-                Remark::MaskUnused => (
+                Diagnostic::MaskUnused => (
                     "`completion_mask` is not applied",
                     "Beside `input_ids` alone, it needs --completion_only_loss true.",
                 ),
                 _ => return None,
             };
-            Some(format!("{fault} in {} (first: {place}). {advice}", count(*rows, "row")))
+            Some(format!("{problem} in {} (first: {place}). {advice}", count(*rows, "row")))
         })
     }
 }

@@ -17,10 +17,10 @@ pub(crate) fn list_names<'a>(names: impl ExactSizeIterator<Item = &'a String>) -
 }
 
 /// A few names in full, and of many the first ones and the last.
-pub(crate) fn some_of(names: &[&str]) -> String {
-    const MOST: usize = 6;
+pub(crate) fn abbreviate_names(names: &[&str]) -> String {
+    const MAX_SHOWN: usize = 6;
     let shown = match names {
-        [first, second, .., last] if names.len() > MOST => vec![*first, *second, "...", *last],
+        [first, second, .., last] if names.len() > MAX_SHOWN => vec![*first, *second, "...", *last],
         _ => names.to_vec(),
     };
     // A stranger's file name must not reach the terminal as a control sequence.

@@ -15,7 +15,7 @@ pub(crate) fn text(value: Value) -> Result<String> {
 }
 
 /// A list or an object, which a table's cell holds as JSON text.
-pub(crate) fn structured(value: Value) -> Result<Value> {
+pub(crate) fn parse_if_text(value: Value) -> Result<Value> {
     match value {
         Value::String(text) => {
             serde_json::from_str(&text).context("found text that is not a list or object in JSON")
@@ -25,7 +25,7 @@ pub(crate) fn structured(value: Value) -> Result<Value> {
 }
 
 pub(crate) fn typed<T: DeserializeOwned>(value: Value) -> Result<T> {
-    serde_json::from_value(structured(value)?).map_err(|error| anyhow!("{:.200}", error.to_string()))
+    serde_json::from_value(parse_if_text(value)?).map_err(|error| anyhow!("{:.200}", error.to_string()))
 }
 
 /// Whether a value is null, blank text, or a list or an object with nothing in it.
@@ -50,7 +50,7 @@ pub(crate) fn unexpected(value: &Value, expected: &str) -> anyhow::Error {
 }
 
 /// JSON with a space after each comma and colon, as Python and the `tojson` filter write it.
-pub(crate) fn json_text(value: &Value) -> String {
+pub(crate) fn python_json(value: &Value) -> String {
     struct Spaced;
     impl serde_json::ser::Formatter for Spaced {
         fn begin_array_value<W: ?Sized + io::Write>(&mut self, out: &mut W, first: bool) -> io::Result<()> {

@@ -4,7 +4,7 @@
 //!
 //! ```text
 //! source ─► read ─► example ─► label (rows, chat, encode) ─► store ─► arrange (pack) ─► store
-//! └───────────────────────── tokenise ─────────────────────────────┘
+//! └───────────────────────── tokenize ─────────────────────────────┘
 //! ```
 
 mod chat;
@@ -35,5 +35,5 @@ pub use store::cache_root;
 pub use store::{Dataset, Row};
 pub use tokenize::add_tokens;
 
-/// About four million tokens. Tokenising takes a hundred times a row's size, so a row must be bounded.
+/// About four million tokens. Tokenizing takes a hundred times a row's size, so a row must be bounded.
 const MAX_ROW_BYTES: usize = 16 << 20;

@@ -54,9 +54,9 @@ pub struct DataOptions {
     pub shuffle_dataset: bool,
     /// The run's `--seed`, for `shuffle_dataset` and `test_split_size`.
     pub seed: u64,
-    /// Threads that tokenise; `None` uses every core.
+    /// Threads that tokenize; `None` uses every core.
     pub dataset_num_proc: Option<usize>,
-    /// Where tokenised data is kept; `None` means `$SHARDTUNE_CACHE`, or else the user's cache folder.
+    /// Where tokenized data is kept; `None` means `$SHARDTUNE_CACHE`, or else the user's cache folder.
     pub cache_dir: Option<PathBuf>,
 }
 

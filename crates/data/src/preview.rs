@@ -17,7 +17,7 @@ const BAR_WIDTH: usize = 40;
 /// Unless rows are shown whole, a longer piece is shown as its two ends, which is where masks go wrong.
 const PIECE_CHARACTERS: usize = 240;
 
-/// Serialises for scripts; [`Preview::render`] is for people.
+/// Serializes for scripts; [`Preview::render`] is for people.
 #[derive(Debug, Serialize)]
 pub struct Preview {
     pub sources: Vec<String>,

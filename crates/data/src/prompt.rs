@@ -3,11 +3,11 @@
 use anyhow::{Result, ensure};
 use hub::Tokenizer;
 
-use crate::chat::message::{Chat, say};
+use crate::chat::message::{Chat, new_message};
 use crate::options::DataOptions;
 
-use crate::tokenize::Convention;
-use crate::tokenize::Labeller;
+use crate::tokenize::Labeler;
+use crate::tokenize::TokenizeConfig;
 
 #[derive(Clone, Debug)]
 pub struct Prompt {
@@ -26,8 +26,8 @@ impl Prompt {
         vocab_size: usize,
         was_trained_raw: bool,
     ) -> Result<Vec<u32>> {
-        let convention = Convention::new(&DataOptions::default(), tokenizer, vocab_size)?;
-        let labeller = Labeller::new(&convention, tokenizer.inner())?;
+        let config = TokenizeConfig::new(&DataOptions::default(), tokenizer, vocab_size)?;
+        let labeler = Labeler::new(&config, tokenizer.inner())?;
         let has_template = tokenizer.chat_template().is_some();
         ensure!(
             has_template || self.system.is_none(),
@@ -38,18 +38,18 @@ impl Prompt {
             "--chat needs a chat template, and this model has none"
         );
         let tokens = if !has_template || self.raw.unwrap_or(was_trained_raw && self.system.is_none()) {
-            labeller.opening_of_text(&self.text)?
+            labeler.text_prompt_ids(&self.text)?
         } else {
-            labeller.opening_of_reply(self.chat())?
+            labeler.chat_prompt_ids(self.chat())?
         };
         ensure!(!tokens.is_empty(), "the prompt has no tokens; give --prompt some text");
-        labeller.ensure_in_vocabulary(&tokens)?;
+        labeler.ensure_in_vocabulary(&tokens)?;
         Ok(tokens)
     }
 
     fn chat(&self) -> Chat {
         let turns = [("system", self.system.as_deref()), ("user", Some(self.text.as_str()))];
-        let message = |(role, content): (&str, Option<&str>)| Some(say(role, content?));
+        let message = |(role, content): (&str, Option<&str>)| Some(new_message(role, content?));
         Chat { messages: turns.into_iter().filter_map(message).collect(), ..Chat::default() }
     }
 }

@@ -5,22 +5,22 @@ use std::panic::{self, AssertUnwindSafe};
 use std::sync::Once;
 
 thread_local! {
-    static IS_GUARDED: Cell<bool> = const { Cell::new(false) };
+    static IS_CATCHING: Cell<bool> = const { Cell::new(false) };
 }
 
 /// `None` if `work` panics. Whatever it had borrowed is then fit only to be dropped.
 pub fn catch_panic<T>(work: impl FnOnce() -> T) -> Option<T> {
-    static QUIETEN: Once = Once::new();
-    QUIETEN.call_once(|| {
+    static INSTALL_HOOK: Once = Once::new();
+    INSTALL_HOOK.call_once(|| {
         let report = panic::take_hook();
         panic::set_hook(Box::new(move |panic| {
-            if !IS_GUARDED.get() {
+            if !IS_CATCHING.get() {
                 report(panic);
             }
         }));
     });
-    let was_guarded = IS_GUARDED.replace(true);
+    let was_catching = IS_CATCHING.replace(true);
     let outcome = panic::catch_unwind(AssertUnwindSafe(work));
-    IS_GUARDED.set(was_guarded);
+    IS_CATCHING.set(was_catching);
     outcome.ok()
 }

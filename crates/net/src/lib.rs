@@ -16,14 +16,11 @@ pub const USER_AGENT: &str = concat!("shardtune/", env!("CARGO_PKG_VERSION"));
 
 /// A client that follows no redirect, since a secret may not, and lets a server stay silent for `patience`.
 /// It has a thread of its own for as long as it lives.
-pub fn client(
-    patience: Duration,
-    adjust: impl Fn(ClientBuilder) -> ClientBuilder,
-) -> reqwest::Result<Client> {
+pub fn client(timeout: Duration, adjust: impl Fn(ClientBuilder) -> ClientBuilder) -> reqwest::Result<Client> {
     let builder = || {
         let builder = Client::builder().user_agent(USER_AGENT).redirect(Policy::none());
         // An HTTP/2 connection that has gone silent would be used for the next try as well.
-        adjust(builder.http1_only().timeout(patience).tcp_user_timeout(patience))
+        adjust(builder.http1_only().timeout(timeout).tcp_user_timeout(timeout))
     };
     // A system without certificates can still speak plain HTTP.
     builder().build().or_else(|_| builder().tls_certs_only([]).build())
@@ -35,16 +32,16 @@ pub struct RequestFailure {
     pub why: String,
     pub timed_out: bool,
     /// Another try would end in the same way.
-    pub is_lasting: bool,
+    pub is_permanent: bool,
 }
 
 impl RequestFailure {
     pub fn of(error: &(dyn Error + 'static)) -> Self {
-        let (mut root, mut timed_out, mut is_lasting) = (error, false, false);
+        let (mut root, mut timed_out, mut is_permanent) = (error, false, false);
         for error in std::iter::successors(Some(error), |error| cause(*error)) {
             if let Some(error) = error.downcast_ref::<reqwest::Error>() {
                 timed_out |= error.is_timeout();
-                is_lasting |= error.is_builder();
+                is_permanent |= error.is_builder();
             }
             root = error;
         }
@@ -55,7 +52,7 @@ impl RequestFailure {
             _ if root.is::<reqwest::Error>() => "the request failed".to_owned(),
             _ => root.to_string(),
         };
-        Self { why, timed_out, is_lasting: is_lasting || is_certificate }
+        Self { why, timed_out, is_permanent: is_permanent || is_certificate }
     }
 }
 

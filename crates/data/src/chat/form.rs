@@ -5,16 +5,16 @@ use std::collections::VecDeque;
 use anyhow::{Context, Result};
 use serde_json::{Map, Value, json};
 
-use super::message::{self, Chat, Message, REASONING, calls_mut, is_result, role, text_part, texts};
-use super::tools::{function_mut, standardise_parameters, unwrapped, wrapped};
-use crate::json::{json_text, structured};
+use super::message::{self, Chat, Message, REASONING, calls_mut, is_tool_result, role, text_part, texts};
+use super::tools::{function_mut, standardize_parameters, unwrapped, wrapped};
+use crate::json::{parse_if_text, python_json};
 
 /// In each field, `None` leaves the row as it is.
 #[derive(Clone, Default)]
 pub(super) struct Form {
-    /// By [`Speaker`].
+    /// By [`Role`].
     pub content: [Option<Content>; 4],
-    /// By [`Speaker`]: whether content that is data, and neither text nor parts, becomes JSON text.
+    /// By [`Role`]: whether content that is data, and neither text nor parts, becomes JSON text.
     pub data_as_text: [bool; 4],
     pub developer_as_system: bool,
     pub reasoning: Option<Reasoning>,
@@ -36,7 +36,7 @@ pub(super) struct Form {
 }
 
 #[derive(Clone, Copy)]
-pub(super) enum Speaker {
+pub(super) enum Role {
     User,
     Assistant,
     System,
@@ -77,12 +77,12 @@ pub(super) enum NoText {
     Null,
 }
 
-impl Speaker {
+impl Role {
     fn of(message: &Message) -> Self {
         match role(message) {
             "assistant" => Self::Assistant,
             _ if message::is_system(message) => Self::System,
-            _ if is_result(message) => Self::Tool,
+            _ if is_tool_result(message) => Self::Tool,
             _ => Self::User,
         }
     }
@@ -101,7 +101,7 @@ impl Form {
             chat.tools.iter_mut().for_each(|tool| wrapping.apply(tool));
         }
         if self.reads_parameters {
-            chat.tools.iter_mut().for_each(standardise_parameters);
+            chat.tools.iter_mut().for_each(standardize_parameters);
         }
         if self.numbers_calls {
             number_calls(&mut chat.messages);
@@ -119,7 +119,7 @@ impl Form {
 
     fn remove_tags(&self, message: &mut Message) {
         let Some(text) = message.get("content").and_then(Value::as_str) else { return };
-        if self.tags_results && is_result(message) {
+        if self.tags_results && is_tool_result(message) {
             let inside = text
                 .trim()
                 .strip_prefix("<tool_response>")
@@ -128,7 +128,7 @@ impl Form {
                 message["content"] = inside.trim().into();
             }
         } else if self.extracts_reasoning
-            && message::is_reply(message)
+            && message::is_assistant(message)
             && message::reasoning(message).is_none()
             && let (Some(reasoning), rest) = message::split_reasoning(text)
         {
@@ -146,11 +146,11 @@ impl Form {
             let arguments = &mut function_mut(call)["arguments"];
             match self.arguments {
                 Some(Arguments::Object) => {
-                    *arguments = structured(arguments.take()).context(
+                    *arguments = parse_if_text(arguments.take()).context(
                         "its `arguments` are not valid JSON, and the chat template needs them as an object",
                     )?;
                 }
-                Some(Arguments::Text) if !arguments.is_string() => *arguments = json_text(arguments).into(),
+                Some(Arguments::Text) if !arguments.is_string() => *arguments = python_json(arguments).into(),
                 _ => {}
             }
         }
@@ -166,7 +166,7 @@ impl Form {
     }
 
     fn rewrite_content(&self, message: &mut Message) {
-        let speaker = Speaker::of(message) as usize;
+        let role_index = Role::of(message) as usize;
         let moved = self.reasoning.filter(|&place| place != Reasoning::Field);
         let reasoning = moved.and_then(|_| message::reasoning(message)).map(str::to_owned);
         if reasoning.is_some() {
@@ -174,10 +174,10 @@ impl Form {
             message.entry("content").or_insert("".into());
         }
         let Some(content) = message.get_mut("content").filter(|content| !content.is_null()) else { return };
-        if !content.is_string() && texts(content).is_none() && self.data_as_text[speaker] {
-            *content = json_text(content).into();
+        if !content.is_string() && texts(content).is_none() && self.data_as_text[role_index] {
+            *content = python_json(content).into();
         }
-        let mut wanted = self.content[speaker];
+        let mut wanted = self.content[role_index];
         if let (Some(reasoning), Some(texts)) = (reasoning, texts(content)) {
             let text = texts.concat();
             if moved == Some(Reasoning::Part) {
@@ -207,7 +207,7 @@ fn number_calls(messages: &mut [Message]) {
     let mut open: VecDeque<(Option<Value>, Value)> = VecDeque::new();
     let mut count = 0;
     for message in messages {
-        if is_result(message) {
+        if is_tool_result(message) {
             let index = open.iter().position(|(old, _)| old.as_ref() == message.get("tool_call_id"));
             if let Some((_, id)) = open.remove(index.unwrap_or(0)) {
                 message.insert("tool_call_id".into(), id);

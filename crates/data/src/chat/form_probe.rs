@@ -5,8 +5,8 @@
 
 use serde_json::{Value, json};
 
-use super::form::{Arguments, Content, Form, NoText, Reasoning, Speaker, Wrapping};
-use super::message::{Chat, Message, say, set_reasoning};
+use super::form::{Arguments, Content, Form, NoText, Reasoning, Role, Wrapping};
+use super::message::{Chat, Message, new_message, set_reasoning};
 use super::template::Template;
 
 const QUESTION: &str = "ProbeQuestion";
@@ -22,11 +22,11 @@ const VALUE: &str = "ProbeValue";
 
 pub(super) fn find_form(template: &Template, source: &str) -> Form {
     let mut probe = Probe { template, working: Form::default(), needed: Form::default() };
-    let (question, reply) = (say("user", QUESTION), say("assistant", REPLY));
-    probe.content(Speaker::User, &chat([&question]), QUESTION);
-    probe.content(Speaker::Assistant, &chat([&question, &reply]), REPLY);
-    let instructed = |role| chat([&say(role, SYSTEM), &question, &reply]);
-    probe.content(Speaker::System, &instructed("system"), SYSTEM);
+    let (question, reply) = (new_message("user", QUESTION), new_message("assistant", REPLY));
+    probe.content(Role::User, &chat([&question]), QUESTION);
+    probe.content(Role::Assistant, &chat([&question, &reply]), REPLY);
+    let instructed = |role| chat([&new_message(role, SYSTEM), &question, &reply]);
+    probe.content(Role::System, &instructed("system"), SYSTEM);
     probe.needed.developer_as_system = probe.render(|_| {}, &instructed("developer"), &[SYSTEM]).is_none();
     probe.tools(&question, &reply);
     probe.calls(&question, &reply);
@@ -60,8 +60,8 @@ impl Probe<'_> {
         (wanted.iter().all(|piece| text.contains(piece)) && !is_garbled).then_some(text)
     }
 
-    fn content(&mut self, speaker: Speaker, chat: &Chat, wanted: &str) {
-        let index = speaker as usize;
+    fn content(&mut self, role: Role, chat: &Chat, wanted: &str) {
+        let index = role as usize;
         let render = |content| {
             self.render(|form| form.content[index] = Some(content), chat, &[wanted])
                 .map(|text| without_spaces(&text))
@@ -113,7 +113,7 @@ impl Probe<'_> {
         self.call_form(&calling);
 
         let answered = |content: Value| {
-            let mut result = say("tool", content);
+            let mut result = new_message("tool", content);
             result.insert("name".into(), CALLED.into());
             Chat { tools: tools.clone(), ..chat([question, &call, &result, reply]) }
         };
@@ -129,9 +129,9 @@ impl Probe<'_> {
         if !works(NoText::Absent) && works(NoText::Empty) {
             self.needed.no_text.get_or_insert(NoText::Empty);
         }
-        self.content(Speaker::Tool, &with_text, RESULT);
+        self.content(Role::Tool, &with_text, RESULT);
         let takes = |data: Value| self.render(|_| {}, &answered(data), &[KEY, RESULT]).is_some();
-        self.needed.data_as_text[Speaker::Tool as usize] &=
+        self.needed.data_as_text[Role::Tool as usize] &=
             !(takes(json!({KEY: RESULT})) && takes(json!([{KEY: RESULT}])));
     }
 
@@ -180,7 +180,7 @@ fn without_spaces(text: &str) -> String {
 }
 
 fn call() -> Message {
-    let mut call = say("assistant", "");
+    let mut call = new_message("assistant", "");
     call.insert("tool_calls".into(), json!([{"name": CALLED, "arguments": {KEY: VALUE}}]));
     call
 }

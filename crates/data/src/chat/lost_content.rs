@@ -11,11 +11,12 @@ use std::hash::{Hash, Hasher};
 use serde_json::{Map, Value, json};
 
 use super::message::{
-    self as message, Chat, Message, calls, calls_mut, is_reply, is_result, reasoning, role, split_reasoning,
+    self as message, Chat, Message, calls, calls_mut, is_assistant, is_tool_result, reasoning, role,
+    split_reasoning,
 };
 use super::python::ascii_escaped;
 use super::tools::{function, function_mut, parameters};
-use crate::json::json_text;
+use crate::json::python_json;
 
 /// A template that reorders more texts than this, as by sorting, is checked by a set of its words, to stay linear.
 const MAX_RESTARTS: usize = 64;
@@ -23,7 +24,7 @@ const MAX_RESTARTS: usize = 64;
 const UNIQUE: &str = "uniquely";
 
 /// A part of a chat that is not in its rendering. Messages count from 0.
-pub(super) enum Loss {
+pub(super) enum LostPart {
     Text(usize),
     Result(usize),
     Reasoning(usize),
@@ -39,7 +40,7 @@ pub(super) struct Changes {
     pub hides_reasoning: bool,
 }
 
-impl Loss {
+impl LostPart {
     /// Names the part as it is in `chat`.
     pub(super) fn describe(&self, chat: &Chat) -> String {
         let of = |index: usize| {
@@ -65,15 +66,15 @@ fn tool_name(tool: &Map<String, Value>) -> Option<&str> {
 }
 
 /// With `may_hide_reasoning`, that of all replies but the last may be missing.
-pub(super) fn check(chat: &Chat, rendering: &str, may_hide_reasoning: bool) -> Result<Changes, Loss> {
+pub(super) fn check(chat: &Chat, rendering: &str, may_hide_reasoning: bool) -> Result<Changes, LostPart> {
     let mut search =
         Search { rendering, at: 0, restarts: 0, words: OnceCell::new(), changes: Changes::default() };
     for (index, tool) in chat.tools.iter().enumerate() {
         let is_named = tool_name(tool).is_none_or(|name| search.has_text(name));
-        require(is_named && parameters(tool).all(|name| search.has_text(name)), Loss::Tool(index))?;
+        require(is_named && parameters(tool).all(|name| search.has_text(name)), LostPart::Tool(index))?;
     }
     search.at = 0;
-    let last_reply = chat.messages.iter().rposition(is_reply);
+    let last_reply = chat.messages.iter().rposition(is_assistant);
     for (index, message) in chat.messages.iter().enumerate() {
         search.message(index, message, may_hide_reasoning && Some(index) < last_reply)?;
     }
@@ -91,13 +92,13 @@ struct Search<'a> {
 }
 
 impl Search<'_> {
-    fn message(&mut self, index: usize, message: &Message, may_hide_reasoning: bool) -> Result<(), Loss> {
+    fn message(&mut self, index: usize, message: &Message, may_hide_reasoning: bool) -> Result<(), LostPart> {
         let start = self.at;
         let mut thoughts = Vec::from_iter(reasoning(message));
-        let lost = if is_result(message) { Loss::Result(index) } else { Loss::Text(index) };
+        let lost = if is_tool_result(message) { LostPart::Result(index) } else { LostPart::Text(index) };
         let content = message.get("content").unwrap_or(&Value::Null);
         let has_content = match content {
-            Value::Array(parts) if is_reply(message) || message::texts(content).is_some() => {
+            Value::Array(parts) if is_assistant(message) || message::texts(content).is_some() => {
                 thoughts.extend(parts.iter().filter_map(|part| part["thinking"].as_str()));
                 let mut texts = parts.iter().filter_map(|part| part["text"].as_str());
                 texts.all(|text| self.has_turn(message, text, &mut thoughts))
@@ -109,8 +110,8 @@ impl Search<'_> {
         let mut end = self.at;
         self.at = start;
         for call in calls(message).map(function) {
-            require(self.has_data(&call["name"], false), Loss::Call(index))?;
-            require(self.has_data(&call["arguments"], true), Loss::Arguments(index))?;
+            require(self.has_data(&call["name"], false), LostPart::Call(index))?;
+            require(self.has_data(&call["arguments"], true), LostPart::Arguments(index))?;
             end = end.max(self.at);
         }
         for thought in thoughts {
@@ -119,7 +120,7 @@ impl Search<'_> {
                 self.changes.hides_reasoning |= !turn.contains(thought.trim());
             } else {
                 self.at = start;
-                require(self.has_text(thought), Loss::Reasoning(index))?;
+                require(self.has_text(thought), LostPart::Reasoning(index))?;
             }
         }
         self.at = end;
@@ -128,7 +129,7 @@ impl Search<'_> {
 
     /// Reasoning that is written into a reply's text is added to `thoughts`.
     fn has_turn<'m>(&mut self, message: &Message, text: &'m str, thoughts: &mut Vec<&'m str>) -> bool {
-        let (thought, text) = if is_reply(message) { split_reasoning(text) } else { (None, text) };
+        let (thought, text) = if is_assistant(message) { split_reasoning(text) } else { (None, text) };
         thoughts.extend(thought);
         let core = text.trim();
         if !self.find(core) {
@@ -199,8 +200,8 @@ fn words(text: &str) -> impl Iterator<Item = &str> {
     text.split(|character: char| !character.is_alphanumeric()).filter(|word| !word.is_empty())
 }
 
-fn require(is_there: bool, loss: Loss) -> Result<(), Loss> {
-    if is_there { Ok(()) } else { Err(loss) }
+fn require(is_there: bool, lost: LostPart) -> Result<(), LostPart> {
+    if is_there { Ok(()) } else { Err(lost) }
 }
 
 /// The same chat with a unique word in place of each text, and of each name of a tool or a call.
@@ -224,7 +225,7 @@ pub(super) fn with_unique_texts(chat: &Chat) -> Chat {
             call["name"] = unique();
             let arguments = json!({"argument": unique()});
             call["arguments"] =
-                if call["arguments"].is_string() { json_text(&arguments).into() } else { arguments };
+                if call["arguments"].is_string() { python_json(&arguments).into() } else { arguments };
         }
     }
     chat

@@ -23,7 +23,7 @@ pub(crate) struct Chat {
 /// Templates know a turn's reasoning under several names.
 pub(crate) const REASONING: [&str; 3] = ["reasoning_content", "thinking", "reasoning"];
 
-pub(crate) fn say(role: &str, content: impl Into<Value>) -> Message {
+pub(crate) fn new_message(role: &str, content: impl Into<Value>) -> Message {
     Message::from_iter([("role".into(), role.into()), ("content".into(), content.into())])
 }
 
@@ -31,7 +31,7 @@ pub(crate) fn role(message: &Message) -> &str {
     message["role"].as_str().unwrap_or_default()
 }
 
-pub(crate) fn is_reply(message: &Message) -> bool {
+pub(crate) fn is_assistant(message: &Message) -> bool {
     role(message) == "assistant"
 }
 
@@ -39,7 +39,7 @@ pub(crate) fn is_system(message: &Message) -> bool {
     matches!(role(message), "system" | "developer")
 }
 
-pub(crate) fn is_result(message: &Message) -> bool {
+pub(crate) fn is_tool_result(message: &Message) -> bool {
     matches!(role(message), "tool" | "ipython")
 }
 

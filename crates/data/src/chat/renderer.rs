@@ -8,10 +8,10 @@ use anyhow::{Result, bail};
 
 use super::form::Form;
 use super::form_probe;
-use super::lost_content::{self, Changes, Loss};
-use super::message::{Chat, is_reply};
+use super::lost_content::{self, Changes, LostPart};
+use super::message::{Chat, is_assistant};
 use super::template::{Rendered, Template};
-use crate::diagnostics::{Remark, Remarks};
+use crate::diagnostics::{Diagnostic, Diagnostics};
 
 /// Shapes beyond these are checked each time that they occur.
 const MAX_SHAPES: usize = 1 << 16;
@@ -26,7 +26,7 @@ pub(crate) struct Renderer {
     knows_reasoning: bool,
     allow_lost_content: bool,
     /// Hashes of the shapes of chat that the template renders whole.
-    whole_shapes: RwLock<HashSet<u64>>,
+    verified_shapes: RwLock<HashSet<u64>>,
 }
 
 impl Renderer {
@@ -40,7 +40,7 @@ impl Renderer {
             plain,
             form,
             allow_lost_content,
-            whole_shapes: RwLock::default(),
+            verified_shapes: RwLock::default(),
         }
     }
 
@@ -50,7 +50,7 @@ impl Renderer {
     }
 
     /// Renders a chat that has been adapted. Fails if a part of it is lost, unless the user accepts that.
-    pub(crate) fn render(&self, chat: &Chat, remarks: &mut Remarks) -> Result<Rendered> {
+    pub(crate) fn render(&self, chat: &Chat, diagnostics: &mut Diagnostics) -> Result<Rendered> {
         let rendered = self.template.render(chat);
         // A template that drops a call may then write no turn to train, and the loss is the better reason.
         let text = match &rendered {
@@ -59,15 +59,15 @@ impl Renderer {
         };
         match self.check(chat, text) {
             Ok(Changes { trims, hides_reasoning }) => {
-                remarks.extend(trims.then_some(Remark::Trimmed));
-                remarks.extend(hides_reasoning.then_some(Remark::ReasoningHidden));
+                diagnostics.extend(trims.then_some(Diagnostic::Trimmed));
+                diagnostics.extend(hides_reasoning.then_some(Diagnostic::ReasoningHidden));
             }
-            Err(_) if self.allow_lost_content => remarks.push(Remark::ContentLost),
-            Err(loss) => bail!(
+            Err(_) if self.allow_lost_content => diagnostics.push(Diagnostic::ContentLost),
+            Err(lost) => bail!(
                 "the chat template leaves out {}{}. Give --chat_template_path a template that writes it, or take it \
                  out of the data. To train without it, as TRL would, give --allow_lost_content",
-                loss.describe(chat),
-                self.reason(&loss, text),
+                lost.describe(chat),
+                self.reason(&lost, text),
             ),
         }
         rendered
@@ -80,7 +80,7 @@ impl Renderer {
             self.template.render(&lost_content::with_unique_texts(chat)).ok()?;
         let unique_spans = assistant.filter(|unique_spans| unique_spans.len() == spans)?;
         let replies: Vec<usize> =
-            (0..chat.messages.len()).filter(|&index| is_reply(&chat.messages[index])).collect();
+            (0..chat.messages.len()).filter(|&index| is_assistant(&chat.messages[index])).collect();
         let mut messages: Vec<usize> = Vec::new();
         for (place, span) in unique_spans.iter().enumerate() {
             let mut found = lost_content::messages_in(&text[span.clone()]);
@@ -96,17 +96,17 @@ impl Renderer {
         Some(messages)
     }
 
-    fn check(&self, chat: &Chat, rendering: &str) -> Result<Changes, Loss> {
+    fn check(&self, chat: &Chat, rendering: &str) -> Result<Changes, LostPart> {
         let mut hasher = DefaultHasher::new();
         lost_content::hash_shape(chat, &mut hasher);
         let shape = hasher.finish();
-        if !self.whole_shapes.read().unwrap_or_else(PoisonError::into_inner).contains(&shape) {
+        if !self.verified_shapes.read().unwrap_or_else(PoisonError::into_inner).contains(&shape) {
             let unique = lost_content::with_unique_texts(chat);
             // A template that parses what a message holds may refuse other texts, which shows no loss.
             if let Ok(rendered) = self.plain.render(&unique) {
                 lost_content::check(&unique, &rendered.text, self.knows_reasoning)?;
             }
-            let mut shapes = self.whole_shapes.write().unwrap_or_else(PoisonError::into_inner);
+            let mut shapes = self.verified_shapes.write().unwrap_or_else(PoisonError::into_inner);
             if shapes.len() < MAX_SHAPES {
                 shapes.insert(shape);
             }
@@ -114,10 +114,10 @@ impl Renderer {
         lost_content::check(chat, rendering, self.knows_reasoning)
     }
 
-    fn reason(&self, loss: &Loss, rendering: &str) -> String {
-        match loss {
-            Loss::Reasoning(_) if self.form.reasoning.is_none() => ": it writes no reasoning".into(),
-            Loss::Call(_) if !self.form.writes_calls => ": it writes no tool calls".into(),
+    fn reason(&self, lost: &LostPart, rendering: &str) -> String {
+        match lost {
+            LostPart::Reasoning(_) if self.form.reasoning.is_none() => ": it writes no reasoning".into(),
+            LostPart::Call(_) if !self.form.writes_calls => ": it writes no tool calls".into(),
             _ if rendering.len() <= MAX_QUOTED_BYTES => format!(": it writes only {rendering:?}"),
             _ => String::new(),
         }

@@ -3,7 +3,7 @@
 use anyhow::{Result, ensure};
 use serde_json::{Map, Value, json};
 
-use crate::json::{is_blank, structured, typed};
+use crate::json::{is_blank, parse_if_text, typed};
 
 type Object = Map<String, Value>;
 
@@ -14,7 +14,7 @@ pub(crate) fn tools(value: Value) -> Result<Vec<Object>> {
     if is_blank(&value) {
         return Ok(Vec::new());
     }
-    match structured(value)? {
+    match parse_if_text(value)? {
         Value::Array(items) => items.into_iter().map(typed).collect(),
         one => Ok(vec![typed(one)?]),
     }
@@ -72,13 +72,13 @@ pub(super) fn unwrapped(mut item: Object) -> Object {
 
 /// Puts a tool's parameters where templates look for them, as a JSON Schema. Anthropic and MCP have other names for
 /// that, tables hold it as text, and xLAM lists only its properties.
-pub(super) fn standardise_parameters(tool: &mut Object) {
+pub(super) fn standardize_parameters(tool: &mut Object) {
     let function = function_mut(tool);
     if let Some(schema) = SCHEMAS[1..].iter().find_map(|&name| function.shift_remove(name)) {
         function.insert(SCHEMAS[0].into(), schema);
     }
     let Some(schema) = function.get_mut(SCHEMAS[0]) else { return };
-    if let Ok(parsed) = structured(schema.clone()) {
+    if let Ok(parsed) = parse_if_text(schema.clone()) {
         *schema = parsed;
     }
     if is_flat(schema) {

@@ -5,4 +5,4 @@ mod strategies;
 mod truncate_and_pack;
 
 pub use statistics::{Bucket, Statistics};
-pub(crate) use truncate_and_pack::{Arranged, Arrangement, Counter, Tokenised};
+pub(crate) use truncate_and_pack::{PackOptions, PackSummary, StreamCounter, TokenizedPart};

@@ -1,4 +1,4 @@
-//! The second of preparation's two passes: tokenised rows are chosen, cut or packed, and counted.
+//! The second of preparation's two passes: tokenized rows are chosen, cut or packed, and counted.
 
 use std::ops::Range;
 
@@ -10,11 +10,11 @@ use super::strategies;
 use crate::options::{DataOptions, Packing, Split, Truncation};
 use crate::order::numpy_permutation;
 use crate::store::sequence::Sequence;
-use crate::store::{Dataset, Row, Words, Writer};
+use crate::store::{Dataset, DatasetWriter, Row, StoredRow};
 
-/// All that decides how tokenised rows become a split's rows.
+/// All that decides how tokenized rows become a split's rows.
 #[derive(Clone, Copy, Serialize)]
-pub(crate) struct Arrangement {
+pub(crate) struct PackOptions {
     pub split: Split,
     pub max_length: Option<usize>,
     truncation: Truncation,
@@ -22,25 +22,25 @@ pub(crate) struct Arrangement {
     /// The size of the held-out part, and the seed that chooses it.
     hold_out: Option<(f64, u64)>,
     shuffle: Option<u64>,
-    /// How many tokenised rows a stream takes, if not all.
+    /// How many tokenized rows a stream takes, if not all.
     pub first_rows: Option<usize>,
 }
 
-/// The tokenised rows of one part of a source.
-pub(crate) struct Tokenised {
+/// The tokenized rows of one part of a source.
+pub(crate) struct TokenizedPart {
     pub source: usize,
     pub rows: Dataset,
 }
 
 /// What the second pass learns.
 #[derive(Serialize, Deserialize)]
-pub(crate) struct Arranged {
+pub(crate) struct PackSummary {
     pub statistics: Statistics,
     /// Whether any row is trained to predict one of the end tokens.
     pub trains_end: bool,
 }
 
-impl Arrangement {
+impl PackOptions {
     pub(crate) fn new(options: &DataOptions, split: Split) -> Result<Self> {
         options.check()?;
         let packs = options.eval_packing.filter(|_| split == Split::Eval).unwrap_or(options.packing);
@@ -57,46 +57,47 @@ impl Arrangement {
     }
 
     /// The rows to take out of `total`, in order; `None` for all as they are.
-    pub(crate) fn choose(&self, total: usize) -> Result<Option<Vec<u32>>> {
+    pub(crate) fn select_rows(&self, total: usize) -> Result<Option<Vec<u32>>> {
         ensure!(u32::try_from(total).is_ok(), "the data has more than {} rows", u32::MAX);
-        let mut chosen = None;
+        let mut selected = None;
         if let Some((size, seed)) = self.hold_out {
             let held = if size < 1.0 { (size * total as f64).ceil() } else { size } as usize;
             ensure!(held < total, "--test_split_size {size} leaves none of the {total} rows to train on");
             let mut test = numpy_permutation(total, seed);
             let train = test.split_off(held);
             test.sort_unstable();
-            chosen = Some(if self.split == Split::Train { train } else { test });
+            selected = Some(if self.split == Split::Train { train } else { test });
         }
         if let (Some(seed), Some(_)) = (self.shuffle, self.packing) {
-            let order = numpy_permutation(chosen.as_ref().map_or(total, Vec::len), seed).into_iter();
-            chosen =
-                Some(order.map(|index| chosen.as_ref().map_or(index, |rows| rows[index as usize])).collect());
+            let order = numpy_permutation(selected.as_ref().map_or(total, Vec::len), seed).into_iter();
+            selected = Some(
+                order.map(|index| selected.as_ref().map_or(index, |rows| rows[index as usize])).collect(),
+            );
         }
-        Ok(chosen)
+        Ok(selected)
     }
 
     /// Writes the `chosen` rows of `parts`, which are numbered on from one part to the next.
-    pub(crate) fn write(
+    pub(crate) fn truncate_and_pack(
         &self,
-        parts: &[Tokenised],
-        chosen: Option<Vec<u32>>,
+        parts: &[TokenizedPart],
+        selected: Option<Vec<u32>>,
         end_tokens: &[u32],
-        writer: &mut Writer,
-    ) -> std::io::Result<Arranged> {
+        writer: &mut DatasetWriter,
+    ) -> std::io::Result<PackSummary> {
         let mut starts = vec![0];
         parts.iter().for_each(|part| starts.push(starts[starts.len() - 1] + part.rows.len()));
-        let total = chosen.as_ref().map_or(self.first_rows.unwrap_or(starts[parts.len()]), Vec::len);
+        let total = selected.as_ref().map_or(self.first_rows.unwrap_or(starts[parts.len()]), Vec::len);
         let rows = (0..total).map(|position| {
-            let index = chosen.as_ref().map_or(position, |rows| rows[position] as usize);
+            let index = selected.as_ref().map_or(position, |rows| rows[position] as usize);
             let part = starts.partition_point(|&start| start <= index) - 1;
-            Input { source: parts[part].source, row: parts[part].rows.row(index - starts[part]) }
+            SourceRow { source: parts[part].source, row: parts[part].rows.row(index - starts[part]) }
         });
 
-        let mut out = Output {
+        let mut out = CountingWriter {
             writer,
             end_tokens,
-            found: Arranged { statistics: Statistics::default(), trains_end: false },
+            summary: PackSummary { statistics: Statistics::default(), trains_end: false },
         };
         match (self.packing, self.max_length) {
             (Some(strategy), Some(capacity)) => self.pack(rows, strategy, capacity, &mut out)?,
@@ -105,25 +106,30 @@ impl Arrangement {
         if let Some(seed) = self.shuffle {
             out.writer.reorder(&numpy_permutation(out.writer.rows(), seed))?;
         }
-        Ok(out.found)
+        Ok(out.summary)
     }
 
     /// The tokens of `row` that are kept without packing, and whether the row itself is.
-    fn cut(&self, row: Row) -> (Range<usize>, bool) {
+    fn kept_range(&self, row: Row) -> (Range<usize>, bool) {
         let length = row.tokens().len();
         let kept = self.max_length.map_or(length, |limit| length.min(limit));
         let range = if self.truncation == Truncation::KeepEnd { length - kept..length } else { 0..kept };
         // TRL keeps a row whose only label is its first, which trains nothing; so must we, to keep its order.
-        let stays = self.max_length.is_none() || range.clone().any(|position| row.label(position).is_some());
-        (range, stays)
+        let is_kept =
+            self.max_length.is_none() || range.clone().any(|position| row.label(position).is_some());
+        (range, is_kept)
     }
 
-    fn truncate<'a>(&self, rows: impl Iterator<Item = Input<'a>>, out: &mut Output) -> std::io::Result<()> {
+    fn truncate<'a>(
+        &self,
+        rows: impl Iterator<Item = SourceRow<'a>>,
+        out: &mut CountingWriter,
+    ) -> std::io::Result<()> {
         for input in rows {
-            let (range, stays) = self.cut(input.row);
-            let statistics = &mut out.found.statistics;
+            let (range, is_kept) = self.kept_range(input.row);
+            let statistics = &mut out.summary.statistics;
             statistics.count_read(input.row.tokens().len(), range.len());
-            if !stays {
+            if !is_kept {
                 statistics.rows_dropped += 1;
                 continue;
             }
@@ -136,23 +142,23 @@ impl Arrangement {
 
     fn pack<'a>(
         &self,
-        rows: impl Iterator<Item = Input<'a>>,
+        rows: impl Iterator<Item = SourceRow<'a>>,
         strategy: Packing,
         capacity: usize,
-        out: &mut Output,
+        out: &mut CountingWriter,
     ) -> std::io::Result<()> {
         let mut rows = rows.peekable();
         while let Some(source) = rows.peek().map(|first| first.source) {
             // A loss for each source needs evaluation rows that hold only one.
-            let belongs = |input: &Input| self.split == Split::Train || input.source == source;
-            let group: Vec<Input> =
+            let belongs = |input: &SourceRow| self.split == Split::Train || input.source == source;
+            let group: Vec<SourceRow> =
                 std::iter::from_fn(|| rows.next_if(belongs)).take(strategies::GROUP).collect();
             let lengths: Vec<usize> = group.iter().map(|input| input.row.tokens().len()).collect();
             for (input, &length) in group.iter().zip(&lengths) {
                 let kept = if strategy == Packing::Bfd { length.min(capacity) } else { length };
-                out.found.statistics.count_read(length, kept);
+                out.summary.statistics.count_read(length, kept);
                 let has_target = (1..kept).any(|position| input.row.label(position).is_some());
-                out.found.statistics.rows_without_targets += usize::from(!has_target);
+                out.summary.statistics.rows_without_targets += usize::from(!has_target);
             }
             for pieces in strategies::plan(&lengths, capacity, strategy) {
                 out.push(strategies::join(
@@ -165,19 +171,19 @@ impl Arrangement {
     }
 }
 
-/// Finds how many of a stream's tokenised rows give the training rows that a run needs.
-pub(crate) struct Counter {
-    arrangement: Arrangement,
+/// Finds how many of a stream's tokenized rows give the training rows that a run needs.
+pub(crate) struct StreamCounter {
+    pack_options: PackOptions,
     needed: usize,
-    taken: usize,
-    made: usize,
+    input_rows: usize,
+    output_rows: usize,
     /// The lengths of the rows that are taken, but whose group is not yet whole.
     group: Vec<usize>,
 }
 
-impl Counter {
-    pub(crate) fn new(arrangement: Arrangement, needed: usize) -> Self {
-        Self { arrangement, needed: needed.max(1), taken: 0, made: 0, group: Vec::new() }
+impl StreamCounter {
+    pub(crate) fn new(pack_options: PackOptions, needed: usize) -> Self {
+        Self { pack_options, needed: needed.max(1), input_rows: 0, output_rows: 0, group: Vec::new() }
     }
 
     pub(crate) fn add(&mut self, rows: &Dataset) {
@@ -185,62 +191,63 @@ impl Counter {
             if self.has_enough() {
                 return;
             }
-            self.taken += 1;
-            let (Some(strategy), Some(capacity)) = (self.arrangement.packing, self.arrangement.max_length)
+            self.input_rows += 1;
+            let (Some(strategy), Some(capacity)) = (self.pack_options.packing, self.pack_options.max_length)
             else {
-                self.made += usize::from(self.arrangement.cut(rows.row(index)).1);
+                self.output_rows += usize::from(self.pack_options.kept_range(rows.row(index)).1);
                 continue;
             };
             // Only a whole group packs as it does among all rows.
             self.group.push(rows.row(index).tokens().len());
             if self.group.len() == strategies::GROUP {
-                self.made += strategies::plan(&std::mem::take(&mut self.group), capacity, strategy).len();
+                self.output_rows +=
+                    strategies::plan(&std::mem::take(&mut self.group), capacity, strategy).len();
             }
         }
     }
 
     pub(crate) fn has_enough(&self) -> bool {
-        self.made >= self.needed
+        self.output_rows >= self.needed
     }
 
     /// `None` if the stream ended first.
     pub(crate) fn rows_taken(&self) -> Option<usize> {
-        self.has_enough().then_some(self.taken)
+        self.has_enough().then_some(self.input_rows)
     }
 
-    /// How many rows to tokenise next. Where rows are dropped or packed the number doubles, so that a file is
+    /// How many rows to tokenize next. Where rows are dropped or packed the number doubles, so that a file is
     /// read only a few times.
     pub(crate) fn rows_to_read(&self) -> usize {
-        match self.arrangement.packing {
-            None => (self.needed - self.made).max(self.taken - self.made),
-            Some(_) => (2 * self.taken + 1).next_multiple_of(strategies::GROUP) - self.taken,
+        match self.pack_options.packing {
+            None => (self.needed - self.output_rows).max(self.input_rows - self.output_rows),
+            Some(_) => (2 * self.input_rows + 1).next_multiple_of(strategies::GROUP) - self.input_rows,
         }
     }
 }
 
-struct Input<'a> {
+struct SourceRow<'a> {
     source: usize,
     row: Row<'a>,
 }
 
-impl Input<'_> {
+impl SourceRow<'_> {
     fn slice(&self, range: Range<usize>) -> Sequence {
         Sequence { source: self.source as u32, ..self.row.slice(range) }
     }
 }
 
-struct Output<'a> {
-    writer: &'a mut Writer,
+struct CountingWriter<'a> {
+    writer: &'a mut DatasetWriter,
     end_tokens: &'a [u32],
-    found: Arranged,
+    summary: PackSummary,
 }
 
-impl Output<'_> {
+impl CountingWriter<'_> {
     fn push(&mut self, mut row: Sequence) -> std::io::Result<()> {
         row.mask_document_starts();
-        self.found.statistics.count_written(&row);
-        self.found.trains_end =
-            self.found.trains_end || self.end_tokens.iter().any(|id| row.labels.contains(id));
-        self.writer.push(&Words::from(&row))
+        self.summary.statistics.count_written(&row);
+        self.summary.trains_end =
+            self.summary.trains_end || self.end_tokens.iter().any(|id| row.labels.contains(id));
+        self.writer.push(&StoredRow::from(&row))
     }
 }

@@ -10,7 +10,7 @@ use crate::read::{DataFile, Format};
 use crate::source::{Slice, Source};
 use crate::store::Dataset;
 use crate::store::{self, Cache};
-use crate::tokenize::Convention;
+use crate::tokenize::TokenizeConfig;
 use crate::tokenize::{Workers, count_rows};
 
 /// Some rows of one source.
@@ -21,7 +21,7 @@ pub(super) struct Input<'a> {
     pub source: &'a Source,
     pub files: Vec<DataFile>,
     /// A hash of each file.
-    pub contents: Vec<String>,
+    pub file_hashes: Vec<String>,
     pub slice: Slice,
     /// The number of rows in the files, if the card gives it.
     pub declared_rows: Option<usize>,
@@ -33,7 +33,7 @@ impl<'a> Input<'a> {
         Ok(Self {
             index,
             source,
-            contents: contents(&files)?,
+            file_hashes: file_hashes(&files)?,
             files,
             slice: Slice::default(),
             declared_rows: None,
@@ -58,13 +58,12 @@ impl<'a> Input<'a> {
 
     /// Names belong to the key because warnings quote them.
     pub(super) fn key(&self) -> impl Serialize {
-        let files: Vec<_> =
-            self.files.iter().map(|file| (&file.name, file.format, &*file.settings)).collect();
-        (files, &self.contents, &self.source.schema, self.declared_rows)
+        let files: Vec<_> = self.files.iter().map(|file| (&file.name, file.format, &*file.options)).collect();
+        (files, &self.file_hashes, &self.source.schema, self.declared_rows)
     }
 
     /// Notices a copy that lacks some shards. Plain text is exempt, since a card counts its blank lines.
-    fn check_whole(&self, rows: usize) -> Result<()> {
+    fn check_complete(&self, rows: usize) -> Result<()> {
         let declared = self.declared_rows.unwrap_or_default();
         ensure!(
             rows >= declared || self.files.iter().any(|file| file.format == Format::Text),
@@ -78,7 +77,7 @@ impl<'a> Input<'a> {
 }
 
 /// The members of an archive are hashed as one.
-fn contents(files: &[DataFile]) -> Result<Vec<String>> {
+fn file_hashes(files: &[DataFile]) -> Result<Vec<String>> {
     let digest =
         |file: &DataFile| store::digest(&file.path).with_context(|| format!("cannot read {}", file.name));
     files.chunk_by(|one, next| one.path == next.path).map(|same| digest(&same[0])).collect()
@@ -116,37 +115,37 @@ pub(super) fn wanted_rows(inputs: &[Input]) -> Result<Vec<Range<usize>>> {
     Ok(ranges)
 }
 
-pub(super) struct Tokeniser<'a> {
+pub(super) struct CachedTokenizer<'a> {
     pub workers: Workers<'a>,
-    pub convention: &'a Convention,
+    pub config: &'a TokenizeConfig,
     pub cache: &'a Cache,
 }
 
-impl Tokeniser<'_> {
+impl CachedTokenizer<'_> {
     /// Keeps what [`Self::rows`] will take from the cache from eviction.
     pub(super) fn reserve(&self, input: &Input, wanted: &Range<usize>) -> Result<()> {
         self.cache.reserve("tokens", &self.key(input, wanted))
     }
 
-    /// The rows numbered `wanted`, as far as there are any. The note is a [`Tally`](crate::diagnostics::Tally).
+    /// The rows numbered `wanted`, as far as there are any. The note is a [`DiagnosticCounts`](crate::diagnostics::Tally).
     pub(super) fn rows(&self, input: &Input, wanted: &Range<usize>) -> Result<Dataset> {
         let Input { source, files, .. } = input;
         let (_, rows) = self.cache.get("tokens", &self.key(input, wanted), |writer| {
-            let tally = self.workers.tokenise(files, &source.schema, wanted.clone(), writer, self.cache)?;
+            let counts = self.workers.tokenize(files, &source.schema, wanted.clone(), writer, self.cache)?;
             ensure!(
-                contents(files)? == input.contents,
+                file_hashes(files)? == input.file_hashes,
                 "{} changed while it was read; start again",
                 source.name
             );
             if *wanted == (0..usize::MAX) {
-                input.check_whole(writer.rows())?;
+                input.check_complete(writer.rows())?;
             }
-            Ok(tally)
+            Ok(counts)
         })?;
         Ok(rows)
     }
 
     fn key(&self, input: &Input, wanted: &Range<usize>) -> impl Serialize {
-        (input.key(), wanted, self.convention)
+        (input.key(), wanted, self.config)
     }
 }

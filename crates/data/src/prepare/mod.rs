@@ -1,6 +1,6 @@
 //! From options to a file of rows that is ready to train on.
 //!
-//! Both passes are cached, so another `max_length`, packing or hold-out does not tokenise again.
+//! Both passes are cached, so another `max_length`, packing or hold-out does not tokenize again.
 
 mod input;
 mod stream;
@@ -12,21 +12,21 @@ use anyhow::{Context, Result, bail, ensure};
 use hub::Tokenizer;
 use serde::{Deserialize, Serialize};
 
-use self::input::{Input, Tokeniser, wanted_rows};
+use self::input::{CachedTokenizer, Input, wanted_rows};
 use crate::chat::TemplateTime;
-use crate::diagnostics::{Remark, Tally};
+use crate::diagnostics::{Diagnostic, DiagnosticCounts};
 use crate::display::count;
 use crate::options::{DataOptions, ModelLimits, Split};
 use crate::pack::Statistics;
-use crate::pack::{Arranged, Arrangement, Counter, Tokenised};
+use crate::pack::{PackOptions, PackSummary, StreamCounter, TokenizedPart};
 use crate::source::{self, ListRunFiles, Source};
 use crate::store::{Cache, Lease};
-use crate::store::{Dataset, Writer};
-use crate::tokenize::Convention;
-use crate::tokenize::Labeller;
+use crate::store::{Dataset, DatasetWriter};
+use crate::tokenize::Labeler;
+use crate::tokenize::TokenizeConfig;
 use crate::tokenize::Workers;
 
-/// One split, tokenised. One process of a machine makes it and sends it to the others.
+/// One split, tokenized. One process of a machine makes it and sends it to the others.
 ///
 /// The value that [`prepare`] returned keeps the file in the cache, so it must live until they have opened it.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -57,7 +57,7 @@ pub struct Prepared {
     /// The token that ends an assistant's turn, if there were chats: generation must stop at it.
     pub end_of_turn_id: Option<u32>,
     #[serde(skip)]
-    _hold: Hold,
+    _keep_in_cache: KeepInCache,
 }
 
 impl Prepared {
@@ -65,17 +65,17 @@ impl Prepared {
     pub fn open(&self) -> Result<Dataset> {
         let dataset = Lease::open(&self.path).map_err(anyhow::Error::from).and_then(Dataset::map);
         dataset
-            .with_context(|| format!("cannot open the tokenised data {}; start again", self.path.display()))
+            .with_context(|| format!("cannot open the tokenized data {}; start again", self.path.display()))
     }
 }
 
 /// Keeps a [`Prepared`]'s file from eviction. It is no part of the value, so a copy that was sent is equal.
 #[derive(Clone, Debug, Default)]
-struct Hold {
+struct KeepInCache {
     _lease: Option<Lease>,
 }
 
-impl PartialEq for Hold {
+impl PartialEq for KeepInCache {
     fn eq(&self, _: &Self) -> bool {
         true
     }
@@ -85,14 +85,16 @@ impl PartialEq for Hold {
 #[derive(Serialize, Deserialize)]
 struct Summary {
     fingerprint: String,
-    arranged: Arranged,
-    remarks: Tally,
+    #[serde(rename = "arranged")]
+    packed: PackSummary,
+    #[serde(rename = "remarks")]
+    diagnostics: DiagnosticCounts,
     end_of_turn_id: Option<u32>,
     /// If rows were written with it.
     alpaca_template: Option<String>,
 }
 
-/// Finds, checks and tokenises one split, or takes it from the cache.
+/// Finds, checks and tokenizes one split, or takes it from the cache.
 pub fn prepare(
     options: &DataOptions,
     split: Split,
@@ -100,88 +102,91 @@ pub fn prepare(
     limits: ModelLimits,
     list_run_files: ListRunFiles,
 ) -> Result<Prepared> {
-    let mut arrangement = Arrangement::new(options, split)?;
-    let convention = Convention::new(options, tokenizer, limits.vocab_size)?;
+    let mut pack_options = PackOptions::new(options, split)?;
+    let config = TokenizeConfig::new(options, tokenizer, limits.vocab_size)?;
     let cache = Cache::new(options.cache_dir.as_deref())?;
     let mut warnings = Vec::new();
     let sources = source::resolve(options, split, list_run_files, &mut warnings)?;
 
-    let build =
-        Build { convention: &convention, tokenizer, cache: &cache, threads: options.dataset_num_proc };
+    let builder =
+        SplitBuilder { config: &config, tokenizer, cache: &cache, threads: options.dataset_num_proc };
     let streams = options.dataset_streaming && split == Split::Train;
-    let obstacle = stream::obstacle(options, &sources).filter(|_| streams);
-    let inputs = match options.rows_needed.filter(|_| streams && obstacle.is_none()) {
+    let why_not_streamed = stream::why_not_streamed(options, &sources).filter(|_| streams);
+    let inputs = match options.rows_needed.filter(|_| streams && why_not_streamed.is_none()) {
         None => Input::all(&sources, &mut warnings)?,
         Some(rows_needed) => {
-            let (labeller, mut counter) = (build.labeller()?, Counter::new(arrangement, rows_needed));
-            let inputs = stream::inputs(&sources, &mut counter, &build.tokeniser(&labeller)?, &mut warnings)?;
-            arrangement.first_rows = counter.rows_taken();
+            let (labeler, mut counter) = (builder.labeler()?, StreamCounter::new(pack_options, rows_needed));
+            let inputs =
+                stream::inputs(&sources, &mut counter, &builder.cached_tokenizer(&labeler)?, &mut warnings)?;
+            pack_options.first_rows = counter.rows_taken();
             inputs
         }
     };
     sources.iter().for_each(Source::remember_revision);
     let mut notes: Vec<String> = sources.iter().flat_map(Source::notes).collect();
     notes.extend(
-        obstacle.map(|what| format!("--dataset_streaming fetched every file, since {what} needs all rows.")),
+        why_not_streamed
+            .map(|what| format!("--dataset_streaming fetched every file, since {what} needs all rows.")),
     );
 
-    let described = inputs.iter().map(|input| (input.index, input.key(), input.slice, input.source.fraction));
-    let key = (described.collect::<Vec<_>>(), &convention, arrangement);
+    let input_keys =
+        inputs.iter().map(|input| (input.index, input.key(), input.slice, input.source.fraction));
+    let key = (input_keys.collect::<Vec<_>>(), &config, pack_options);
     let mut has_grown = false;
     let (path, rows) = cache.get("rows", &key, |writer| {
         has_grown = true;
-        build.run(&inputs, arrangement, writer)
+        builder.run(&inputs, pack_options, writer)
     })?;
     // A start that adds nothing evicts nothing, or one split could push the other out every time.
     if has_grown {
         cache.evict();
     }
     warnings.extend(cache.warnings());
-    let summary: Summary = rows.note()?;
-    notes.extend(summary.remarks.notes());
-    let has_chats = summary.remarks.has(Remark::Chat);
-    let borrowed_template = convention.templates.get("default").filter(|_| convention.replaces_template);
+    let summary: Summary = rows.metadata()?;
+    notes.extend(summary.diagnostics.notes());
+    let has_chats = summary.diagnostics.has(Diagnostic::Chat);
+    let borrowed_template = config.templates.get("default").filter(|_| config.replaces_template);
 
     let mut files =
         Vec::from_iter(inputs.iter().flat_map(|input| &input.files).map(|file| file.path.clone()));
     files.dedup();
     let sources: Vec<String> = sources.iter().map(|source| source.name.clone()).collect();
     let what = if split == Split::Train { "training" } else { "evaluation" };
-    check(&summary.arranged.statistics, limits)
+    check(&summary.packed.statistics, limits)
         .with_context(|| format!("the {what} data, {}", sources.join(", ")))?;
-    warnings.extend(summary.warnings(split, &convention, tokenizer));
+    warnings.extend(summary.warnings(split, &config, tokenizer));
     if split == Split::Eval {
         warnings.iter_mut().for_each(|warning| warning.insert_str(0, "Evaluation data: "));
     }
     Ok(Prepared {
         path,
         fingerprint: summary.fingerprint,
-        is_partial: arrangement.first_rows.is_some(),
-        statistics: summary.arranged.statistics,
+        is_partial: pack_options.first_rows.is_some(),
+        statistics: summary.packed.statistics,
         warnings,
         notes,
         sources,
         files,
         chat_template: borrowed_template.cloned().or(summary.alpaca_template),
-        raw_prompts: (has_chats || summary.remarks.has(Remark::RawPrompt)).then_some(!has_chats),
-        template_time: convention.time,
-        eos_token: convention.token("eos_token").filter(|_| convention.replaces_eos).map(str::to_owned),
+        raw_prompts: (has_chats || summary.diagnostics.has(Diagnostic::RawPrompt)).then_some(!has_chats),
+        template_time: config.time,
+        eos_token: config.token("eos_token").filter(|_| config.replaces_eos).map(str::to_owned),
         end_of_turn_id: summary.end_of_turn_id,
-        _hold: Hold { _lease: Some(rows.lease().clone()) },
+        _keep_in_cache: KeepInCache { _lease: Some(rows.lease().clone()) },
     })
 }
 
 /// Refuses evaluation files that are trained on too, unless the flags say so or choose other rows of them.
 pub fn check_no_overlap(options: &DataOptions, train: &Prepared, eval: &Prepared) -> Result<()> {
     let DataOptions { dataset_train_split, dataset_test_split, .. } = options;
-    let is_meant = options.test_split_size.is_some()
+    let is_intended = options.test_split_size.is_some()
         || !options.datasets.is_empty()
         || dataset_train_split.split('+').any(|term| term.contains('[') || term.trim() == dataset_test_split)
         || dataset_test_split.contains('[')
         || options.eval_dataset_name == options.dataset_name;
     let trained: HashSet<&PathBuf> = train.files.iter().collect();
     match eval.files.iter().find(|file| trained.contains(file)) {
-        Some(file) if !is_meant => bail!(
+        Some(file) if !is_intended => bail!(
             "{} is in both the training and the evaluation data; choose the training files with --data_files PATTERN...",
             file.display()
         ),
@@ -189,52 +194,62 @@ pub fn check_no_overlap(options: &DataOptions, train: &Prepared, eval: &Prepared
     }
 }
 
-struct Build<'a> {
-    convention: &'a Convention,
+struct SplitBuilder<'a> {
+    config: &'a TokenizeConfig,
     tokenizer: &'a Tokenizer,
     cache: &'a Cache,
     threads: Option<usize>,
 }
 
-impl<'a> Build<'a> {
-    fn labeller(&self) -> Result<Labeller<'a>> {
-        Labeller::new(self.convention, self.tokenizer.inner())
+impl<'a> SplitBuilder<'a> {
+    fn labeler(&self) -> Result<Labeler<'a>> {
+        Labeler::new(self.config, self.tokenizer.inner())
     }
 
-    fn tokeniser<'b>(&'b self, labeller: &'b Labeller<'b>) -> Result<Tokeniser<'b>> {
-        Ok(Tokeniser {
-            workers: Workers::new(labeller, self.threads)?,
-            convention: self.convention,
+    fn cached_tokenizer<'b>(&'b self, labeler: &'b Labeler<'b>) -> Result<CachedTokenizer<'b>> {
+        Ok(CachedTokenizer {
+            workers: Workers::new(labeler, self.threads)?,
+            config: self.config,
             cache: self.cache,
         })
     }
 
-    fn run(&self, inputs: &[Input], arrangement: Arrangement, writer: &mut Writer) -> Result<Summary> {
-        let labeller = self.labeller()?;
-        let tokeniser = self.tokeniser(&labeller)?;
+    fn run(
+        &self,
+        inputs: &[Input],
+        pack_options: PackOptions,
+        writer: &mut DatasetWriter,
+    ) -> Result<Summary> {
+        let labeler = self.labeler()?;
+        let cached_tokenizer = self.cached_tokenizer(&labeler)?;
         let wanted_rows = wanted_rows(inputs)?;
         for (input, wanted) in inputs.iter().zip(&wanted_rows) {
-            tokeniser.reserve(input, wanted)?;
+            cached_tokenizer.reserve(input, wanted)?;
         }
         // A cache that is over its limit may have filled the disk.
         self.cache.evict();
 
-        let (mut parts, mut remarks) = (Vec::new(), Tally::default());
+        let (mut parts, mut diagnostics) = (Vec::new(), DiagnosticCounts::default());
         for (input, wanted) in inputs.iter().zip(&wanted_rows) {
-            let rows = tokeniser.rows(input, wanted)?;
-            remarks.merge(rows.note()?);
-            parts.push(Tokenised { source: input.index, rows });
+            let rows = cached_tokenizer.rows(input, wanted)?;
+            diagnostics.merge(rows.metadata()?);
+            parts.push(TokenizedPart { source: input.index, rows });
         }
 
-        let end_of_turn_id = remarks.has(Remark::Chat).then(|| labeller.end_of_turn()).flatten();
-        let eos =
-            self.convention.token("eos_token").and_then(|token| self.tokenizer.inner().token_to_id(token));
+        let end_of_turn_id = diagnostics.has(Diagnostic::Chat).then(|| labeler.end_of_turn()).flatten();
+        let eos = self.config.token("eos_token").and_then(|token| self.tokenizer.inner().token_to_id(token));
         let end_tokens: Vec<u32> = end_of_turn_id.into_iter().chain(eos).collect();
-        let chosen = arrangement.choose(parts.iter().map(|part| part.rows.len()).sum())?;
-        let arranged = arrangement.write(&parts, chosen, &end_tokens, writer);
-        let arranged = arranged.with_context(|| self.cache.unwritable())?;
-        let alpaca_template = remarks.has(Remark::AlpacaPrompt).then(|| labeller.alpaca_template());
-        Ok(Summary { fingerprint: writer.fingerprint(), arranged, remarks, end_of_turn_id, alpaca_template })
+        let selected = pack_options.select_rows(parts.iter().map(|part| part.rows.len()).sum())?;
+        let packed = pack_options.truncate_and_pack(&parts, selected, &end_tokens, writer);
+        let packed = packed.with_context(|| self.cache.unwritable())?;
+        let alpaca_template = diagnostics.has(Diagnostic::AlpacaPrompt).then(|| labeler.alpaca_template());
+        Ok(Summary {
+            fingerprint: writer.fingerprint(),
+            packed,
+            diagnostics,
+            end_of_turn_id,
+            alpaca_template,
+        })
     }
 }
 
@@ -260,10 +275,10 @@ fn check(statistics: &Statistics, limits: ModelLimits) -> Result<()> {
 }
 
 impl Summary {
-    fn warnings(&self, split: Split, convention: &Convention, tokenizer: &Tokenizer) -> Vec<String> {
-        let mut warnings: Vec<String> = self.remarks.warnings().collect();
+    fn warnings(&self, split: Split, config: &TokenizeConfig, tokenizer: &Tokenizer) -> Vec<String> {
+        let mut warnings: Vec<String> = self.diagnostics.warnings().collect();
         let Statistics { rows_read, rows_truncated, rows_dropped, rows_without_targets, .. } =
-            self.arranged.statistics;
+            self.packed.statistics;
         let raise = if rows_truncated > 0 { " Raise --max_length." } else { "" };
         if rows_dropped > 0 {
             warnings.push(format!(
@@ -280,9 +295,9 @@ impl Summary {
         if split == Split::Eval {
             return warnings;
         }
-        if !self.arranged.trains_end {
+        if !self.packed.trains_end {
             let end = self.end_of_turn_id.and_then(|id| tokenizer.inner().id_to_token(id));
-            let end = end.as_deref().or(convention.token("eos_token")).map(|token| format!(" {token}"));
+            let end = end.as_deref().or(config.token("eos_token")).map(|token| format!(" {token}"));
             let advice =
                 if rows_truncated > 0 { raise } else { " Check the template, the masks and --eos_token." };
             let end = end.unwrap_or_default();
@@ -290,11 +305,11 @@ impl Summary {
                 "The end token{end} is never a target, so the model will not learn to stop.{advice}"
             ));
         }
-        if convention.completion_only_loss == Some(true) && !self.remarks.has(Remark::PromptMasked) {
+        if config.completion_only_loss == Some(true) && !self.diagnostics.has(Diagnostic::PromptMasked) {
             warnings
                 .push("--completion_only_loss masks nothing: no row has a prompt and a completion.".into());
         }
-        if convention.replaces_template && !self.remarks.has(Remark::Chat) {
+        if config.replaces_template && !self.diagnostics.has(Diagnostic::Chat) {
             warnings.push("--chat_template_path only goes into the export: no row has messages.".into());
         }
         warnings

@@ -1,32 +1,32 @@
-//! `--dataset_streaming` with `--max_steps`: files are fetched and tokenised in order until the run has its rows.
+//! `--dataset_streaming` with `--max_steps`: files are fetched and tokenized in order until the run has its rows.
 
 use anyhow::Result;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
-use super::input::{Input, Tokeniser};
+use super::input::{CachedTokenizer, Input};
 use crate::options::DataOptions;
-use crate::pack::Counter;
+use crate::pack::StreamCounter;
 use crate::source::{Slice, Source};
 use crate::tokenize::count_rows;
 
 /// What keeps the first rows from being known before all are read.
-pub(super) fn obstacle(options: &DataOptions, sources: &[Source]) -> Option<&'static str> {
+pub(super) fn why_not_streamed(options: &DataOptions, sources: &[Source]) -> Option<&'static str> {
     let mut parts = sources.iter().flat_map(|source| &source.parts);
-    let obstacles = [
+    let reasons = [
         (options.rows_needed.is_none(), "a run without --max_steps"),
         (options.test_split_size.is_some(), "--test_split_size"),
         (options.shuffle_dataset, "--shuffle_dataset"),
         (sources.iter().any(|source| source.fraction.is_some()), "a mixture's `fraction`"),
         (parts.any(|part| part.slice.without_count().is_none()), "a slice by percent or from the end"),
     ];
-    obstacles.into_iter().find_map(|(applies, obstacle)| applies.then_some(obstacle))
+    reasons.into_iter().find_map(|(applies, reason)| applies.then_some(reason))
 }
 
 /// Stretches of the first files, which hold the rows that `counter` asks for, or else all that there are.
 pub(super) fn inputs<'a>(
     sources: &'a [Source],
-    counter: &mut Counter,
-    tokeniser: &Tokeniser,
+    counter: &mut StreamCounter,
+    cached_tokenizer: &CachedTokenizer,
     warnings: &mut Vec<String>,
 ) -> Result<Vec<Input<'a>>> {
     // Each stretch is a cached file that stays open, and a split may have thousands of shards.
@@ -49,11 +49,11 @@ pub(super) fn inputs<'a>(
                 };
                 let mut has_ended = next < wanted.start;
                 while !has_ended && next < wanted.end && !counter.has_enough() {
-                    let stretch = next..wanted.end.min(next.saturating_add(counter.rows_to_read()));
-                    let input = Input { slice: Slice::rows(stretch.clone()), ..file.clone() };
-                    let rows = tokeniser.rows(&input, &stretch)?;
+                    let range = next..wanted.end.min(next.saturating_add(counter.rows_to_read()));
+                    let input = Input { slice: Slice::rows(range.clone()), ..file.clone() };
+                    let rows = cached_tokenizer.rows(&input, &range)?;
                     counter.add(&rows);
-                    (next, has_ended) = (next + rows.len(), rows.len() < stretch.len());
+                    (next, has_ended) = (next + rows.len(), rows.len() < range.len());
                     inputs.push(input);
                 }
                 wanted = wanted.start.saturating_sub(next)..wanted.end - next;

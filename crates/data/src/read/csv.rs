@@ -7,8 +7,8 @@ use anyhow::{Context, Result, bail, ensure};
 use csv::{ByteRecord, ReaderBuilder};
 use serde_json::Value;
 
-use super::options::{HeaderLine, Table};
-use super::{Body, Meter, Metered, Record, Sink, as_text, newlines};
+use super::options::{CsvOptions, HeaderLine};
+use super::{Body, MeteredReader, Record, RowMeter, Sink, as_text, newlines};
 use crate::rows::{Columns, Fields, Schema};
 
 const DELIMITERS: [u8; 4] = *b",\t;|";
@@ -25,25 +25,25 @@ struct Header<'a> {
     columns: Columns<'a>,
 }
 
-pub(super) fn read(mut input: impl BufRead, settings: &Table, schema: &Schema, sink: Sink) -> Result<()> {
+pub(super) fn read(mut input: impl BufRead, options: &CsvOptions, schema: &Schema, sink: Sink) -> Result<()> {
     // The rows follow a line end, even where there is no header.
     let mut head = vec![b'\n'];
     input.by_ref().take(MAX_HEAD_BYTES).read_to_end(&mut head)?;
     if head.trim_ascii().is_empty() {
         return Ok(());
     }
-    let header = match settings {
-        Table { names: None, header: HeaderLine::Unstated, skipped_lines: 0, .. } => {
-            find_header(&head, settings, schema)?
+    let header = match options {
+        CsvOptions { names: None, header: HeaderLine::Unstated, skipped_lines: 0, .. } => {
+            find_header(&head, options, schema)?
         }
-        _ => declared_header(&head, settings, schema)?,
+        _ => declared_header(&head, options, schema)?,
     };
     let header_line = newlines(&head[..header.end]);
 
-    let meter = Meter::default();
-    let input = Metered { input: head[header.end..].chain(input).chain(&b"\n"[..]), meter: &meter };
-    let tidied = Tidied::new(input, &header, settings, header_line);
-    let mut table = parser(header.delimiter, settings).from_reader(tidied);
+    let meter = RowMeter::default();
+    let input = MeteredReader { input: head[header.end..].chain(input).chain(&b"\n"[..]), meter: &meter };
+    let normalized = NormalizedCsv::new(input, &header, options, header_line);
+    let mut table = parser(header.delimiter, options).from_reader(normalized);
     let mut cells = ByteRecord::new();
     while table.read_byte_record(&mut cells)? {
         meter.row_bytes.set(0);
@@ -61,10 +61,10 @@ pub(super) fn read(mut input: impl BufRead, settings: &Table, schema: &Schema, s
     Ok(())
 }
 
-fn parser(delimiter: u8, settings: &Table) -> ReaderBuilder {
+fn parser(delimiter: u8, options: &CsvOptions) -> ReaderBuilder {
     let mut builder = ReaderBuilder::new();
     builder.has_headers(false).flexible(true).delimiter(delimiter);
-    builder.quoting(settings.quote.is_some()).quote(settings.quote.unwrap_or_default());
+    builder.quoting(options.quote.is_some()).quote(options.quote.unwrap_or_default());
     builder
 }
 
@@ -79,20 +79,20 @@ fn lines(head: &[u8], start: usize) -> impl Iterator<Item = (&[u8], usize)> {
 }
 
 /// The header as pandas finds it.
-fn declared_header<'a>(head: &[u8], settings: &Table, schema: &'a Schema) -> Result<Header<'a>> {
+fn declared_header<'a>(head: &[u8], options: &CsvOptions, schema: &'a Schema) -> Result<Header<'a>> {
     const TOO_FEW: &str =
         "the card's `skiprows` and `header` lead past the file's end, or past its first MiB";
     let mut line_ends = (0..head.len()).filter(|&at| head[at] == b'\n');
-    let start = line_ends.nth(settings.skipped_lines).context(TOO_FEW)?;
-    let index = match settings.header {
+    let start = line_ends.nth(options.skipped_lines).context(TOO_FEW)?;
+    let index = match options.header {
         HeaderLine::At(index) => Some(index),
-        HeaderLine::Unstated if settings.names.is_none() => Some(0),
+        HeaderLine::Unstated if options.names.is_none() => Some(0),
         _ => None,
     };
     let (line, end) = lines(head, start).nth(index.unwrap_or(0)).context(TOO_FEW)?;
-    let delimiter = settings.delimiter.unwrap_or(if line.contains(&b'\t') { b'\t' } else { b',' });
-    let cells = split(line, delimiter, settings);
-    let names = match (&settings.names, index) {
+    let delimiter = options.delimiter.unwrap_or(if line.contains(&b'\t') { b'\t' } else { b',' });
+    let cells = split(line, delimiter, options);
+    let names = match (&options.names, index) {
         (Some(names), _) => names.clone(),
         (None, Some(_)) => cells,
         (None, None) => (0..cells.len()).map(|index| index.to_string()).collect(),
@@ -102,12 +102,12 @@ fn declared_header<'a>(head: &[u8], settings: &Table, schema: &'a Schema) -> Res
     Ok(Header { end: if index.is_some() { end } else { start }, delimiter, columns })
 }
 
-fn find_header<'a>(head: &[u8], settings: &Table, schema: &'a Schema) -> Result<Header<'a>> {
+fn find_header<'a>(head: &[u8], options: &CsvOptions, schema: &'a Schema) -> Result<Header<'a>> {
     let lines: Vec<_> = lines(head, 0).take(MAX_TITLE_LINES).collect();
-    let delimiters = settings.delimiter.as_ref().map_or(&DELIMITERS[..], std::slice::from_ref);
+    let delimiters = options.delimiter.as_ref().map_or(&DELIMITERS[..], std::slice::from_ref);
     let header_on = |&(line, end): &(&[u8], usize)| -> Result<Option<Header>> {
         for &delimiter in delimiters {
-            let columns = schema.locate(split(line, delimiter, settings))?;
+            let columns = schema.locate(split(line, delimiter, options))?;
             if columns.check().is_ok() {
                 let delimiter = if columns.names().len() == 1 { NO_DELIMITER } else { delimiter };
                 return Ok(Some(Header { end, delimiter, columns }));
@@ -124,19 +124,15 @@ fn find_header<'a>(head: &[u8], settings: &Table, schema: &'a Schema) -> Result<
     }
     as_text(lines[0].0)?;
     let names =
-        delimiters.iter().map(|&delimiter| split(lines[0].0, delimiter, settings)).max_by_key(Vec::len);
+        delimiters.iter().map(|&delimiter| split(lines[0].0, delimiter, options)).max_by_key(Vec::len);
     let context = format!("no header in the first {MAX_TITLE_LINES} lines");
     schema.locate(names.unwrap_or_default())?.check().context(context.clone())?;
     bail!(context)
 }
 
-fn split(line: &[u8], delimiter: u8, settings: &Table) -> Vec<String> {
-    let cells = parser(delimiter, settings)
-        .from_reader(line)
-        .into_byte_records()
-        .flatten()
-        .next()
-        .unwrap_or_default();
+fn split(line: &[u8], delimiter: u8, options: &CsvOptions) -> Vec<String> {
+    let cells =
+        parser(delimiter, options).from_reader(line).into_byte_records().flatten().next().unwrap_or_default();
     cells.iter().map(|cell| String::from_utf8_lossy(cell).into_owned()).collect()
 }
 
@@ -161,7 +157,7 @@ impl Header<'_> {
 
 /// Readies a table's bytes for the parser, which accepts any use of quotes and would let a stray one swallow
 /// rows. Line ends become LF, inside cells too, since how a file was saved must not change its tokens.
-struct Tidied<R> {
+struct NormalizedCsv<R> {
     input: R,
     delimiter: u8,
     quote: Option<u8>,
@@ -169,31 +165,31 @@ struct Tidied<R> {
     is_spaced: bool,
     /// Whether no space at a cell's start is part of it.
     skips_initial_space: bool,
-    place: Place,
+    state: CellState,
     previous: u8,
     line: u64,
     cell_line: u64,
 }
 
 #[derive(Clone, Copy, PartialEq)]
-enum Place {
+enum CellState {
     CellStart,
     Bare,
     Quoted,
     AfterQuote,
 }
 
-impl<R> Tidied<R> {
-    fn new(input: R, header: &Header, settings: &Table, line: u64) -> Self {
+impl<R> NormalizedCsv<R> {
+    fn new(input: R, header: &Header, options: &CsvOptions, line: u64) -> Self {
         let is_spaced = header.columns.names()[1..].iter().all(|name| name.starts_with(' '))
             && !header.columns.names()[0].starts_with(' ');
         Self {
             input,
             delimiter: header.delimiter,
-            quote: settings.quote,
+            quote: options.quote,
             is_spaced,
-            skips_initial_space: settings.skips_initial_space,
-            place: Place::Bare,
+            skips_initial_space: options.skips_initial_space,
+            state: CellState::Bare,
             previous: 0,
             line,
             cell_line: line,
@@ -203,39 +199,41 @@ impl<R> Tidied<R> {
     /// What the parser is to see of `byte`.
     fn step(&mut self, byte: u8) -> io::Result<Option<u8>> {
         let previous = std::mem::replace(&mut self.previous, byte);
-        let is_padding = self.place == Place::CellStart
+        let is_padding = self.state == CellState::CellStart
             && (self.skips_initial_space || self.is_spaced && previous == self.delimiter);
         if (previous, byte) == (b'\r', b'\n') || is_padding && byte == b' ' {
             return Ok(None);
         }
         let byte = if byte == b'\r' { b'\n' } else { byte };
         self.line += u64::from(byte == b'\n');
-        self.place = match (self.place, Some(byte) == self.quote) {
-            (Place::Quoted, true) => Place::AfterQuote,
-            (Place::Quoted, _) | (Place::CellStart | Place::AfterQuote, true) => Place::Quoted,
+        self.state = match (self.state, Some(byte) == self.quote) {
+            (CellState::Quoted, true) => CellState::AfterQuote,
+            (CellState::Quoted, _) | (CellState::CellStart | CellState::AfterQuote, true) => {
+                CellState::Quoted
+            }
             _ if byte == b'\n' || byte == self.delimiter => {
                 self.cell_line = self.line;
-                Place::CellStart
+                CellState::CellStart
             }
-            (Place::AfterQuote, _) => {
-                return Err(self.fault(format!("a cell goes on after its closing quote. {QUOTING}")));
+            (CellState::AfterQuote, _) => {
+                return Err(self.error_at_cell(format!("a cell goes on after its closing quote. {QUOTING}")));
             }
-            _ => Place::Bare,
+            _ => CellState::Bare,
         };
         Ok(Some(byte))
     }
 
-    fn fault(&self, cause: impl std::fmt::Display) -> io::Error {
+    fn error_at_cell(&self, cause: impl std::fmt::Display) -> io::Error {
         io::Error::other(format!("line {}: {cause}", self.cell_line))
     }
 }
 
-impl<R: Read> Read for Tidied<R> {
+impl<R: Read> Read for NormalizedCsv<R> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         loop {
-            let count = self.input.read(buffer).map_err(|error| self.fault(error))?;
-            if count == 0 && self.place == Place::Quoted {
-                return Err(self.fault(format!("a quote is never closed. {QUOTING}")));
+            let count = self.input.read(buffer).map_err(|error| self.error_at_cell(error))?;
+            if count == 0 && self.state == CellState::Quoted {
+                return Err(self.error_at_cell(format!("a quote is never closed. {QUOTING}")));
             }
             let mut kept = 0;
             for index in 0..count {

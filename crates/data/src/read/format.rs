@@ -75,7 +75,7 @@ impl Compression {
     }
 
     /// The content of the file `name`. Compressed files may have been joined end to end.
-    pub(super) fn undo<'a>(name: &str, input: impl Read + 'a) -> io::Result<Box<dyn Read + 'a>> {
+    pub(super) fn decompress<'a>(name: &str, input: impl Read + 'a) -> io::Result<Box<dyn Read + 'a>> {
         let input = BufReader::with_capacity(1 << 16, input);
         Ok(match Self::split(name).1 {
             None => Box::new(input),
@@ -83,16 +83,17 @@ impl Compression {
             Some(Self::Zstd) => Box::new(zstd::Decoder::with_buffer(input)?),
             Some(Self::Xz) => Box::new(lzma_rust2::XzReader::new(input, true)),
             Some(Self::Bzip2) => Box::new(bzip2::bufread::MultiBzDecoder::new(input)),
-            Some(Self::Lz4) => {
-                Box::new(Lz4 { frames: FrameDecoder::new(input.chain(CutShort)), is_between_frames: true })
-            }
+            Some(Self::Lz4) => Box::new(Lz4 {
+                frames: FrameDecoder::new(input.chain(TruncatedAtEof)),
+                is_between_frames: true,
+            }),
         })
     }
 }
 
 /// The library's decoder stops after each frame, and takes a file that is cut between blocks for a whole one.
 struct Lz4<R: BufRead> {
-    frames: FrameDecoder<io::Chain<R, CutShort>>,
+    frames: FrameDecoder<io::Chain<R, TruncatedAtEof>>,
     is_between_frames: bool,
 }
 
@@ -112,9 +113,9 @@ impl<R: BufRead> Read for Lz4<R> {
 }
 
 /// Follows input whose own end mark must come first.
-struct CutShort;
+struct TruncatedAtEof;
 
-impl Read for CutShort {
+impl Read for TruncatedAtEof {
     fn read(&mut self, _: &mut [u8]) -> io::Result<usize> {
         Err(io::Error::other("the file is cut short"))
     }

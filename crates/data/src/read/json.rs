@@ -14,7 +14,7 @@ use serde_json::Deserializer;
 use serde_json::value::RawValue;
 
 use super::text::each_line;
-use super::{Body, Meter, Metered, Record, Sink, newlines};
+use super::{Body, MeteredReader, Record, RowMeter, Sink, newlines};
 use crate::rows::{Fields, Schema};
 
 /// Enough to see past any blank lines before the first row.
@@ -32,11 +32,11 @@ pub(super) fn read(mut input: impl BufRead, field: Option<&str>, sink: Sink) -> 
         return each_line(input, sink, Body::Json);
     }
 
-    let meter = Meter::default();
-    let mut json = Deserializer::from_reader(Metered { input, meter: &meter });
+    let meter = RowMeter::default();
+    let mut json = Deserializer::from_reader(MeteredReader { input, meter: &meter });
     let mut rows = Rows { meter: &meter, sink, stopped: false };
     let outcome = if let Some(field) = field {
-        json.deserialize_map(Around { field, rows: &mut rows }).and_then(|()| json.end())
+        json.deserialize_map(OuterObject { field, rows: &mut rows }).and_then(|()| json.end())
     } else if is_array {
         json.deserialize_seq(&mut rows).and_then(|()| json.end())
     } else {
@@ -52,7 +52,7 @@ pub(super) fn read(mut input: impl BufRead, field: Option<&str>, sink: Sink) -> 
 }
 
 struct Rows<'a> {
-    meter: &'a Meter,
+    meter: &'a RowMeter,
     sink: Sink<'a>,
     stopped: bool,
 }
@@ -97,12 +97,12 @@ impl<'de> DeserializeSeed<'de> for &mut Rows<'_> {
 }
 
 /// The object around the rows.
-struct Around<'a, 'b> {
+struct OuterObject<'a, 'b> {
     field: &'a str,
     rows: &'a mut Rows<'b>,
 }
 
-impl<'de> Visitor<'de> for Around<'_, '_> {
+impl<'de> Visitor<'de> for OuterObject<'_, '_> {
     type Value = ();
 
     fn expecting(&self, formatter: &mut fmt::Formatter) -> fmt::Result {

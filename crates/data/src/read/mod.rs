@@ -1,4 +1,4 @@
-//! Files to records. A reader only cuts a file into rows; parsing is left to the threads that tokenise.
+//! Files to records. A reader only cuts a file into rows; parsing is left to the threads that tokenize.
 
 mod arrow;
 mod csv;
@@ -22,8 +22,8 @@ use indicatif::ProgressBar;
 
 pub(crate) use self::format::{Compression, Format};
 use self::options::SampleBy;
-pub(crate) use self::options::{Settings, is_true};
-pub(crate) use self::zip::Member;
+pub(crate) use self::options::{ReadOptions, is_true};
+pub(crate) use self::zip::ZipMember;
 use crate::MAX_ROW_BYTES;
 use crate::rows::{Fields, Schema};
 
@@ -34,9 +34,9 @@ pub(crate) struct DataFile {
     pub name: String,
     pub path: PathBuf,
     /// Which part of the file is meant, if it is a zip archive.
-    pub member: Option<Member>,
+    pub member: Option<ZipMember>,
     pub format: Format,
-    pub settings: Arc<Settings>,
+    pub options: Arc<ReadOptions>,
 }
 
 /// One row of a file.
@@ -83,17 +83,17 @@ impl DataFile {
     }
 
     fn read_stream(&self, input: impl Read, schema: &Schema, sink: Sink) -> Result<()> {
-        let (bytes, settings) = (Compression::undo(&self.name, input)?, &*self.settings);
+        let (bytes, options) = (Compression::decompress(&self.name, input)?, &*self.options);
         // UTF-8, without a byte-order mark.
         let text = |bytes| {
             let mut decoder = DecodeReaderBytesBuilder::new();
-            decoder.encoding(settings.encoding).bom_override(true).utf8_passthru(true).strip_bom(true);
+            decoder.encoding(options.encoding).bom_override(true).utf8_passthru(true).strip_bom(true);
             BufReader::with_capacity(1 << 18, decoder.build(bytes))
         };
         match self.format {
-            Format::Json => json::read(text(bytes), settings.field.as_deref(), sink),
-            Format::Table => csv::read(text(bytes), &settings.table, schema, sink),
-            Format::Text => text::read(text(bytes), settings.sample_by, settings.keep_linebreaks, sink),
+            Format::Json => json::read(text(bytes), options.field.as_deref(), sink),
+            Format::Table => csv::read(text(bytes), &options.table, schema, sink),
+            Format::Text => text::read(text(bytes), options.sample_by, options.keep_linebreaks, sink),
             Format::Xml => text::read(text(bytes), SampleBy::Document, true, sink),
             Format::WebDataset => webdataset::read(bytes, schema, sink),
             Format::Parquet | Format::Arrow => bail!("this format is not read inside an archive; unpack it"),
@@ -124,20 +124,20 @@ fn check_size(bytes: usize) -> Result<()> {
 
 /// Fails once a parser has read more than a row's limit since the count was last reset, so that an unclosed
 /// quote or bracket cannot pull a whole file into memory.
-struct Metered<'a, R> {
+struct MeteredReader<'a, R> {
     input: R,
-    meter: &'a Meter,
+    meter: &'a RowMeter,
 }
 
 #[derive(Default)]
-struct Meter {
+struct RowMeter {
     row_bytes: std::cell::Cell<usize>,
     newlines: std::cell::Cell<u64>,
     /// Whether the parser keeps nothing of what it reads now.
     is_skipping: std::cell::Cell<bool>,
 }
 
-impl<R: Read> Read for Metered<'_, R> {
+impl<R: Read> Read for MeteredReader<'_, R> {
     fn read(&mut self, buffer: &mut [u8]) -> std::io::Result<usize> {
         if !self.meter.is_skipping.get() {
             check_size(self.meter.row_bytes.get()).map_err(std::io::Error::other)?;

@@ -7,7 +7,7 @@ use serde_json::{Map, Value};
 
 /// The default is what is done without a card.
 #[derive(Debug, Default, Serialize)]
-pub(crate) struct Settings {
+pub(crate) struct ReadOptions {
     /// The only columns that are read.
     pub columns: Option<Vec<String>>,
     /// `None` for UTF-8, which is checked and not decoded.
@@ -16,7 +16,7 @@ pub(crate) struct Settings {
     pub(super) field: Option<String>,
     pub(super) sample_by: SampleBy,
     pub(super) keep_linebreaks: bool,
-    pub(super) table: Table,
+    pub(super) table: CsvOptions,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize)]
@@ -28,7 +28,7 @@ pub(super) enum SampleBy {
 }
 
 #[derive(Debug, Serialize)]
-pub(super) struct Table {
+pub(super) struct CsvOptions {
     pub delimiter: Option<u8>,
     /// `None` if quotes are text like any other.
     pub quote: Option<u8>,
@@ -48,7 +48,7 @@ pub(super) enum HeaderLine {
     At(usize),
 }
 
-impl Default for Table {
+impl Default for CsvOptions {
     fn default() -> Self {
         Self {
             delimiter: None,
@@ -75,25 +75,25 @@ const REFUSED: [&str; 10] = [
     "skipfooter",
 ];
 
-impl Settings {
+impl ReadOptions {
     /// Any other argument is one that `datasets` ignores, or tunes its speed, its guesses at a cell's type
     /// (cells are read as text) or what it does with a broken row (which stops the run).
     pub(crate) fn new(arguments: &Map<String, Value>) -> Result<Self> {
-        let mut settings = Self::default();
+        let mut options = Self::default();
         let mut arguments: Vec<_> = arguments.iter().collect();
         // Of two arguments for one thing, these win.
         arguments.sort_by_key(|(name, _)| {
             ["delimiter", "column_names", "columns", "usecols", "quoting"].contains(&name.as_str())
         });
         for (name, value) in arguments {
-            if (!value.is_null() || name == "header") && settings.set(name, value).is_none() {
+            if (!value.is_null() || name == "header") && options.set(name, value).is_none() {
                 bail!(
                     "its card's setting `{name}: {value}` is not supported; load the data with `datasets`, and \
                      name the folder that `save_to_disk` writes"
                 );
             }
         }
-        Ok(settings)
+        Ok(options)
     }
 
     fn set(&mut self, name: &str, value: &Value) -> Option<()> {

@@ -18,7 +18,7 @@ pub(super) fn read(mut input: impl BufRead, by: SampleBy, keeps_linebreaks: bool
     let mut input = head.chain(input);
     let body = |text| Body::Parsed(Fields::text(text));
     // What ends a row, and how many of its bytes are no part of the row.
-    let (end, cut) = match by {
+    let (end, separator_bytes) = match by {
         SampleBy::Line if !keeps_linebreaks => return each_line(input, sink, body),
         SampleBy::Line => (Some("\n"), 0),
         SampleBy::Paragraph => (Some("\n\n"), 2),
@@ -34,7 +34,7 @@ pub(super) fn read(mut input: impl BufRead, by: SampleBy, keeps_linebreaks: bool
             row.push_str(line);
             check_size(row.len()).with_context(|| format!("line {number}"))?;
             if end.is_some_and(|end| row.ends_with(end)) {
-                if is_last(number, &row[..row.len() - cut]) {
+                if is_last(number, &row[..row.len() - separator_bytes]) {
                     return Ok(());
                 }
                 number += newlines(row.as_bytes());

@@ -5,7 +5,7 @@ use std::ops::ControlFlow;
 
 use anyhow::{Context, Result, ensure};
 
-use super::{Body, Compression, Meter, Metered, Record, Sink, as_text, check_size};
+use super::{Body, Compression, MeteredReader, Record, RowMeter, Sink, as_text, check_size};
 use crate::MAX_ROW_BYTES;
 use crate::rows::Schema;
 
@@ -25,8 +25,8 @@ struct Sample {
 
 pub(super) fn read(input: impl Read, schema: &Schema, sink: Sink) -> Result<()> {
     // An entry's long name is read whole before the entry is handed over.
-    let meter = Meter::default();
-    let mut archive = tar::Archive::new(Metered { input, meter: &meter });
+    let meter = RowMeter::default();
+    let mut archive = tar::Archive::new(MeteredReader { input, meter: &meter });
     let (mut sample, mut number) = (Sample::default(), 1);
     for entry in archive.entries()? {
         let entry = entry.context("this is not a whole tar archive")?;
@@ -61,7 +61,9 @@ impl Sample {
     fn add(&mut self, field: &str, entry: tar::Entry<impl Read>) -> Result<()> {
         let (size, mut content) = (entry.size(), Vec::new());
         let mut stored = entry.take(size);
-        Compression::undo(field, &mut stored)?.take(MAX_ROW_BYTES as u64 + 1).read_to_end(&mut content)?;
+        Compression::decompress(field, &mut stored)?
+            .take(MAX_ROW_BYTES as u64 + 1)
+            .read_to_end(&mut content)?;
         self.bytes += field.len() + content.len();
         check_size(self.bytes)?;
         ensure!(stored.limit() == 0, "the archive is cut short");

@@ -9,16 +9,16 @@ use anyhow::{Context, Result};
 use zip::ZipArchive;
 
 #[derive(Clone)]
-pub(crate) struct Member {
+pub(crate) struct ZipMember {
     /// Its clones share one list of members, which is thus parsed once.
-    archive: ZipArchive<Reopened>,
+    archive: ZipArchive<LazyFile>,
     index: usize,
 }
 
-impl Member {
+impl ZipMember {
     /// Each file in the archive, with its name.
     pub(crate) fn all(path: &Path) -> Result<Vec<(String, Self)>> {
-        let archive = ZipArchive::new(Reopened { path: path.into(), file: None })
+        let archive = ZipArchive::new(LazyFile { path: path.into(), file: None })
             .context("this is not a whole zip archive; if it came by git, run `git lfs pull`")?;
         let mut members = Vec::new();
         for (index, name) in archive.file_names().enumerate() {
@@ -37,12 +37,12 @@ impl Member {
 }
 
 /// A file that is opened on first use. A clone starts closed, so that idle members hold no descriptor.
-struct Reopened {
+struct LazyFile {
     path: Arc<Path>,
     file: Option<File>,
 }
 
-impl Reopened {
+impl LazyFile {
     fn file(&mut self) -> io::Result<&mut File> {
         match &mut self.file {
             Some(file) => Ok(file),
@@ -51,19 +51,19 @@ impl Reopened {
     }
 }
 
-impl Clone for Reopened {
+impl Clone for LazyFile {
     fn clone(&self) -> Self {
         Self { path: self.path.clone(), file: None }
     }
 }
 
-impl Read for Reopened {
+impl Read for LazyFile {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         self.file()?.read(buffer)
     }
 }
 
-impl Seek for Reopened {
+impl Seek for LazyFile {
     fn seek(&mut self, to: SeekFrom) -> io::Result<u64> {
         self.file()?.seek(to)
     }

@@ -5,8 +5,8 @@ use serde_json::Value;
 
 use super::fields::{Field, Fields};
 use super::refusals::preference_pair;
-use crate::chat::message::{Chat, Message, say};
-use crate::json::{is_blank, json_text, typed};
+use crate::chat::message::{Chat, Message, new_message};
+use crate::json::{is_blank, python_json, typed};
 
 /// The member of a user's message that holds Alpaca's `input`.
 const INPUT: &str = "input";
@@ -31,7 +31,7 @@ const TEMPLATE: &str = "\
 {{- '\\n\\n### Response:\\n' if add_generation_prompt else '' -}}
 ";
 
-/// Chats are tokenised with no BOS added, so the template writes it for a tokenizer that `adds_bos` to a text.
+/// Chats are tokenized with no BOS added, so the template writes it for a tokenizer that `adds_bos` to a text.
 pub(crate) fn template(adds_bos: bool) -> String {
     format!("{}{TEMPLATE}", if adds_bos { "{{- bos_token -}}\n" } else { "" })
 }
@@ -43,7 +43,7 @@ pub(crate) fn messages(row: &mut Fields) -> Result<Vec<Message>> {
     let history = row.optional(Field::History, pairs)?.unwrap_or_default();
     let mut messages = Vec::new();
     for [question, reply] in history {
-        messages.extend([say("user", question), say("assistant", reply)]);
+        messages.extend([new_message("user", question), new_message("assistant", reply)]);
     }
 
     // LlamaFactory's older pairs are a list of two outputs.
@@ -60,9 +60,9 @@ pub(crate) fn messages(row: &mut Fields) -> Result<Vec<Message>> {
     }
     ensure!(!instruction.trim().is_empty(), "`instruction` is empty; fill it in or remove the row");
     ensure!(!output.trim().is_empty(), "`output` is empty; fill it in or remove the row");
-    let mut request = say("user", instruction);
+    let mut request = new_message("user", instruction);
     request.extend((!input.trim().is_empty()).then(|| (INPUT.to_owned(), input.into())));
-    messages.extend([request, say("assistant", output)]);
+    messages.extend([request, new_message("assistant", output)]);
     Ok(messages)
 }
 
@@ -70,7 +70,7 @@ pub(crate) fn messages(row: &mut Fields) -> Result<Vec<Message>> {
 fn as_written(value: Value) -> String {
     match value {
         Value::String(text) => text,
-        other => json_text(&other),
+        other => python_json(&other),
     }
 }
 

@@ -6,7 +6,7 @@ use serde_json::{Map, Value};
 use super::fields::{Field, Fields};
 use super::schema::Schema;
 use super::{alpaca, messages, refusals};
-use crate::chat::message::{Chat, Message, is_reply, is_system};
+use crate::chat::message::{Chat, Message, is_assistant, is_system};
 use crate::chat::tools;
 use crate::json::{text, typed, unexpected};
 
@@ -16,23 +16,23 @@ pub(crate) enum Example {
         prompt: String,
         completion: String,
     },
-    Chat(Chat, Trained),
+    Chat(Chat, TrainOn),
     /// A chat that was made from columns. A model with no chat template gets it in Alpaca's prompt.
-    Instruction(Chat, Trained),
-    Ready(Ready),
+    Instruction(Chat, TrainOn),
+    Pretokenized(Pretokenized),
 }
 
 /// What a chat's shape says should be trained. Flags and weights narrow it.
 #[derive(Clone, Copy, PartialEq)]
-pub(crate) enum Trained {
+pub(crate) enum TrainOn {
     All,
     /// What follows this many messages, which came as a prompt.
     After(usize),
     Replies,
 }
 
-/// A row that the user has tokenised.
-pub(crate) struct Ready {
+/// A row that the user has tokenized.
+pub(crate) struct Pretokenized {
     pub input_ids: Vec<u32>,
     pub labels: Option<Vec<i64>>,
     pub completion_mask: Option<Vec<bool>>,
@@ -69,11 +69,11 @@ impl Example {
         if let Some(templates) = &schema.templates {
             let turns = templates.render(row)?;
             let (chat, added) = chat(row, turns)?;
-            return Ok(Self::Instruction(chat, Trained::After(added + 1)));
+            return Ok(Self::Instruction(chat, TrainOn::After(added + 1)));
         }
         refusals::refuse_preference(row)?;
         if row.has(Field::InputIds) {
-            return ready(row, has_prompt).map(Self::Ready);
+            return pretokenized(row, has_prompt).map(Self::Pretokenized);
         }
         if is_text {
             return row.required(Field::Text, text).map(Self::Text);
@@ -83,13 +83,13 @@ impl Example {
         }
         if let Some(field) = chat_field {
             let turns = row.required(field, messages::messages)?;
-            return Ok(Self::Chat(chat(row, turns)?.0, Trained::All));
+            return Ok(Self::Chat(chat(row, turns)?.0, TrainOn::All));
         }
-        ensure!(row.has_column(Field::Instruction) && row.has(Field::Output), row.emptiness());
+        ensure!(row.has_column(Field::Instruction) && row.has(Field::Output), row.empty_fields_message());
         let turns = alpaca::messages(row)?;
         let has_history = turns.len() > 2;
         let (chat, added) = chat(row, turns)?;
-        Ok(Self::Instruction(chat, if has_history { Trained::Replies } else { Trained::After(added + 1) }))
+        Ok(Self::Instruction(chat, if has_history { TrainOn::Replies } else { TrainOn::After(added + 1) }))
     }
 }
 
@@ -102,11 +102,11 @@ fn named_field(row: &mut Fields) -> Result<Example> {
     refusals::refuse_bad_reply(row)?;
     let turns = row.required(Field::Text, messages::messages)?;
     ensure!(
-        !row.has(Field::Prompt) || !turns.iter().all(is_reply),
+        !row.has(Field::Prompt) || !turns.iter().all(is_assistant),
         "the field of --dataset_text_field holds replies without their question, which is in `prompt`; make the \
          turns with --prompt_template and --completion_template"
     );
-    Ok(Example::Chat(chat(row, turns)?.0, Trained::All))
+    Ok(Example::Chat(chat(row, turns)?.0, TrainOn::All))
 }
 
 /// Whether a field is a list, or a table's cell with a list of messages in JSON.
@@ -129,7 +129,7 @@ fn completion(row: &mut Fields) -> Result<Example> {
     turns.extend(row.required(Field::Completion, messages::messages)?);
     refusals::refuse_unanswered(&turns[prompt_messages..])?;
     let (chat, added) = chat(row, turns)?;
-    Ok(Example::Chat(chat, Trained::After(added + prompt_messages)))
+    Ok(Example::Chat(chat, TrainOn::After(added + prompt_messages)))
 }
 
 /// The chat of `messages` and the fields around them, and the number of messages that were put before those.
@@ -156,7 +156,7 @@ fn chat(row: &mut Fields, mut messages: Vec<Message>) -> Result<(Chat, usize)> {
     Ok((Chat { messages, tools, arguments: arguments.unwrap_or_default() }, added))
 }
 
-fn ready(row: &mut Fields, has_prompt: bool) -> Result<Ready> {
+fn pretokenized(row: &mut Fields, has_prompt: bool) -> Result<Pretokenized> {
     let input_ids: Vec<u32> = row.required(Field::InputIds, typed)?;
     let per_token = |value| {
         let entries: Vec<Value> = typed(value)?;
@@ -165,7 +165,7 @@ fn ready(row: &mut Fields, has_prompt: bool) -> Result<Ready> {
         entries.iter().map(|entry| integer(entry).ok_or_else(|| unexpected(entry, "an integer"))).collect()
     };
     let mask = |value| per_token(value).map(|bits: Vec<i64>| bits.iter().map(|&bit| bit != 0).collect());
-    Ok(Ready {
+    Ok(Pretokenized {
         labels: row.optional(Field::Labels, per_token)?,
         completion_mask: row.optional(Field::CompletionMask, mask)?,
         assistant_masks: row.optional(Field::AssistantMasks, mask)?,

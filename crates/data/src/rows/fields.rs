@@ -151,14 +151,15 @@ impl Fields {
         convert: impl FnOnce(Value) -> Result<T>,
     ) -> Result<T> {
         let empty = self.cells.iter().find(|cell| cell.field == wanted).map(|cell| cell.column);
-        self.optional(wanted, convert)?.with_context(|| is_empty(empty.map(|column| &self.names[column])))
+        self.optional(wanted, convert)?
+            .with_context(|| empty_message(empty.map(|column| &self.names[column])))
     }
 
     /// Says that the fields of which an example could be made are null.
-    pub(crate) fn emptiness(&self) -> String {
+    pub(crate) fn empty_fields_message(&self) -> String {
         let is_content = |cell: &&Cell| CONTEXT.iter().all(|(field, _)| *field != cell.field);
         let empty = self.cells.iter().filter(is_content).filter(|cell| cell.is_null());
-        is_empty(empty.map(|cell| &self.names[cell.column]))
+        empty_message(empty.map(|cell| &self.names[cell.column]))
     }
 
     /// The names of the columns that did not go into the example, less those known to be empty.
@@ -169,7 +170,7 @@ impl Fields {
     }
 }
 
-fn is_empty<'a>(names: impl IntoIterator<Item = &'a String>) -> String {
+fn empty_message<'a>(names: impl IntoIterator<Item = &'a String>) -> String {
     let names: Vec<String> = names.into_iter().map(|name| format!("`{name}`")).collect();
     format!("{} is empty; fill it in or remove the row", names.join(" or "))
 }

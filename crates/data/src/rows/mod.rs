@@ -13,6 +13,6 @@ mod row_templates;
 mod schema;
 mod suggest;
 
-pub(crate) use example::{Example, Ready, Trained};
+pub(crate) use example::{Example, Pretokenized, TrainOn};
 pub(crate) use fields::{Field, Fields};
 pub(crate) use schema::{Columns, Schema};

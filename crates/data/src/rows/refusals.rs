@@ -4,8 +4,8 @@ use anyhow::{Result, bail, ensure};
 use serde_json::Value;
 
 use super::fields::{Field, Fields};
-use crate::chat::message::{Message, is_result, is_system, role};
-use crate::json::{is_blank, structured};
+use crate::chat::message::{Message, is_system, is_tool_result, role};
+use crate::json::{is_blank, parse_if_text};
 
 pub(super) const MEDIA_REMEDY: &str = "Only text is trained, and a reply about media that the model never sees would teach it to guess; remove such rows";
 const IF_UNRELATED: &str = "If the field means something else, rename it, or choose the `columns` of a `datasets:` entry in a --config file";
@@ -30,11 +30,11 @@ pub(super) fn refuse_media(row: &Fields, is_text: bool) -> Result<()> {
 
 /// A count or a switch under such a name is no media and no reply.
 fn is_content(value: &Value) -> bool {
-    !(is_blank(value) || switch(value).is_some() || value.is_number())
+    !(is_blank(value) || as_boolean(value).is_some() || value.is_number())
 }
 
 /// A boolean, or a table's cell that spells one.
-fn switch(value: &Value) -> Option<bool> {
+fn as_boolean(value: &Value) -> Option<bool> {
     let spelled =
         |text: &str| [false, true].into_iter().find(|one| text.trim().eq_ignore_ascii_case(&one.to_string()));
     value.as_bool().or_else(|| spelled(value.as_str()?))
@@ -61,14 +61,14 @@ pub(super) fn refuse_preference(row: &Fields) -> Result<()> {
 
 /// The content of a reply that is text, a message, or the last of a list of messages.
 fn last_text(value: &Value) -> Option<Value> {
-    let value = structured(value.clone()).unwrap_or_else(|_| value.clone());
+    let value = parse_if_text(value.clone()).unwrap_or_else(|_| value.clone());
     let last = value.as_array().map_or(Some(&value), |messages| messages.last())?;
     Some(last.get("content").or(last.get("value")).unwrap_or(last).clone())
 }
 
 /// A number is passed over: as a class's index, 0 says nothing against a reply.
 pub(super) fn refuse_bad_reply(row: &Fields) -> Result<()> {
-    match row.peek(Field::Label).find(|&(_, value)| value.and_then(switch) == Some(false)) {
+    match row.peek(Field::Label).find(|&(_, value)| value.and_then(as_boolean) == Some(false)) {
         Some((name, _)) => bail!(
             "`{name}` is false, which marks a bad reply. That is for preference training such as KTO, and sft would \
              teach the reply; remove such rows. {IF_UNRELATED}"
@@ -79,7 +79,7 @@ pub(super) fn refuse_bad_reply(row: &Fields) -> Result<()> {
 
 /// A role of the user's own invention may be the one that replies.
 pub(super) fn refuse_unanswered(messages: &[Message]) -> Result<()> {
-    let asks = |message: &Message| is_system(message) || is_result(message) || role(message) == "user";
+    let asks = |message: &Message| is_system(message) || is_tool_result(message) || role(message) == "user";
     ensure!(
         !messages.iter().all(asks),
         "the chat has no reply of the assistant's, so only the question would be trained; add the reply or remove \

@@ -11,7 +11,7 @@ use serde::Serialize;
 
 use super::fields::{Field, Fields};
 use crate::MAX_ROW_BYTES;
-use crate::chat::message::{Message, say};
+use crate::chat::message::{Message, new_message};
 use crate::display::list_names;
 use crate::options::DataOptions;
 
@@ -98,7 +98,7 @@ impl RowTemplates {
                 "{flag} prints messages as Python would; take the text of one, as in {{{{ chosen[-1].content }}}}"
             );
             ensure!(text.len() <= MAX_ROW_BYTES, "{flag} writes more than the limit for a row");
-            Ok(say(role, text))
+            Ok(new_message(role, text))
         };
         TURNS.into_iter().map(turn).collect()
     }

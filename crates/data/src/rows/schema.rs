@@ -9,7 +9,7 @@ use serde_json::Value;
 use super::fields::{CONTENT, CONTEXT, Field, Fields};
 use super::refusals::preference_pair;
 use super::row_templates::RowTemplates;
-use super::suggest::propose_flags;
+use super::suggest::suggest_flags;
 use crate::display::list_names;
 use crate::options::DataOptions;
 
@@ -140,7 +140,7 @@ impl Columns<'_> {
             "there is no field `{}`, nor `messages`, `prompt` and `completion`, `instruction` and `output`, or \
              `input_ids`. {fields}. {}",
             text.map_or("text", |text| &text.name),
-            propose_flags(&self.names),
+            suggest_flags(&self.names),
         )
     }
 

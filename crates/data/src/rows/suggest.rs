@@ -3,7 +3,7 @@
 use super::row_templates::ROW;
 
 /// The flags that would most likely train a row with fields of these `names`.
-pub(super) fn propose_flags<'a>(names: &'a [String]) -> String {
+pub(super) fn suggest_flags<'a>(names: &'a [String]) -> String {
     const QUESTIONS: [&str; 8] =
         ["instruction", "question", "query", "problem", "prompt", "request", "input", "source"];
     const CONTEXTS: [&str; 3] = ["context", "input", "passage"];

@@ -10,9 +10,9 @@ use serde_saphyr::DuplicateKeyPolicy;
 
 use super::Splits;
 use super::patterns::by_split;
-use super::tree::Tree;
+use super::tree::FileTree;
 use crate::options::DataFiles;
-use crate::read::{Settings, is_true};
+use crate::read::{ReadOptions, is_true};
 
 #[derive(Default)]
 pub(super) struct Card {
@@ -21,11 +21,11 @@ pub(super) struct Card {
 }
 
 #[derive(Default)]
-pub(super) struct Config {
+pub(super) struct CardConfig {
     pub data_dir: Option<String>,
     /// `None` leaves the splits to the files' names.
     pub splits: Option<Splits>,
-    pub settings: Settings,
+    pub read_options: ReadOptions,
     /// The number of rows in each split, where the card gives it.
     pub rows: BTreeMap<String, usize>,
 }
@@ -61,7 +61,7 @@ struct SplitInfo {
 }
 
 impl Card {
-    pub(super) fn read(tree: &Tree) -> Result<Self> {
+    pub(super) fn read(tree: &FileTree) -> Result<Self> {
         let mut card = Self::default();
         for name in ["README.md", ".huggingface.yaml"].into_iter().filter(|name| tree.has(name)) {
             let text = tree.text(name)?;
@@ -98,14 +98,14 @@ impl Card {
     }
 
     /// The configuration called `name`, or else the default one, without which it fails if `needs_default`.
-    pub(super) fn config(&self, name: Option<&str>, needs_default: bool) -> Result<Config> {
+    pub(super) fn config(&self, name: Option<&str>, needs_default: bool) -> Result<CardConfig> {
         let names = || Vec::from_iter(self.configs.iter().map(|(name, _)| name.as_str())).join(", ");
         let name = match name.or_else(|| self.default_name()) {
             None | Some("default") if self.configs.is_empty() => {
-                return Ok(Config { rows: self.rows("default"), ..Config::default() });
+                return Ok(CardConfig { rows: self.rows("default"), ..CardConfig::default() });
             }
             None if needs_default => bail!("choose a configuration with --dataset_config: {}", names()),
-            None => return Ok(Config::default()),
+            None => return Ok(CardConfig::default()),
             Some(name) if self.configs.is_empty() => {
                 bail!("it declares no configurations, so not `{name}`; leave that out")
             }
@@ -115,10 +115,10 @@ impl Card {
             .with_context(|| format!("it has no configuration `{name}`, only: {}", names()))?;
         let given = |key| config.get(key).filter(|value| !value.is_null());
         let splits = given("data_files").map(splits).transpose();
-        Ok(Config {
+        Ok(CardConfig {
             data_dir: given("data_dir").map(text),
             splits: splits.with_context(|| format!("`data_files` of the card's configuration `{name}`"))?,
-            settings: Settings::new(config)?,
+            read_options: ReadOptions::new(config)?,
             rows: self.rows(name),
         })
     }

@@ -9,7 +9,7 @@ use regex::Regex;
 use crate::read::{Compression, Format};
 
 #[derive(Clone, Copy, PartialEq)]
-pub(super) enum Kind {
+pub(super) enum FileKind {
     Rows(Format),
     Zip,
     /// More follows the format's extension, as in `a.jsonl.1`: a part of the data, or an old copy.
@@ -83,7 +83,7 @@ pub(super) fn stem_and_extension(name: &str) -> (&str, String) {
     }
 }
 
-impl Kind {
+impl FileKind {
     pub(super) fn of(name: &str) -> Self {
         let (_, extension) = stem_and_extension(name);
         let is_among = |extensions: &str| extensions.split(' ').any(|known| known == extension);
@@ -137,14 +137,14 @@ pub(super) fn is_side_file(name: &str) -> bool {
 
 /// Whether the file may hold rows, be they readable or not.
 pub(super) fn looks_like_data(name: &str) -> bool {
-    !matches!(Kind::of(name), Kind::Media(_) | Kind::Other) && !is_side_file(name)
+    !matches!(FileKind::of(name), FileKind::Media(_) | FileKind::Other) && !is_side_file(name)
 }
 
 /// Those of `names` that look like data beside the others. Pictures, and texts that go with them, are refused.
 pub(super) fn data_among<'a>(names: &[&'a str]) -> Result<Vec<&'a str>> {
     let mut data: Vec<&str> = names.iter().copied().filter(|name| looks_like_data(name)).collect();
     let media: Vec<&str> =
-        names.iter().copied().filter(|name| matches!(Kind::of(name), Kind::Media(_))).collect();
+        names.iter().copied().filter(|name| matches!(FileKind::of(name), FileKind::Media(_))).collect();
     if let Some(first) = media.first() {
         // A text beside a PDF document is that document's own.
         let pictured =
@@ -155,7 +155,7 @@ pub(super) fn data_among<'a>(names: &[&'a str]) -> Result<Vec<&'a str>> {
             extension == "txt" && stems.contains(stem) || extension != "json" && file_name(stem) == "metadata"
         };
         if data.is_empty() || data.iter().any(is_caption) {
-            bail!("{first}: {}", Kind::of(first).why_not_read());
+            bail!("{first}: {}", FileKind::of(first).why_not_read());
         }
     }
     let usual = data.iter().filter(|name| !SELDOM_DATA.is_match(file_name(name)));

@@ -7,29 +7,29 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
 
-use super::file_kind::{Kind, data_among, file_name, looks_like_data};
+use super::file_kind::{FileKind, data_among, file_name, looks_like_data};
 use super::patterns::is_visible;
 use super::split_names;
-use super::tree::Tree;
-use crate::display::{count, some_of};
-use crate::read::{DataFile, Format, Member, Settings};
+use super::tree::FileTree;
+use crate::display::{abbreviate_names, count};
+use crate::read::{DataFile, Format, ReadOptions, ZipMember};
 
 /// The files of one source.
 #[derive(Default)]
 pub(super) struct Files {
     /// Without one, names are paths.
-    pub tree: Option<Tree>,
+    pub tree: Option<FileTree>,
     /// The format of every file, whatever its name.
     pub format: Option<Format>,
-    pub settings: Arc<Settings>,
-    pub account: RefCell<Account>,
+    pub read_options: Arc<ReadOptions>,
+    pub log: RefCell<FileLog>,
 }
 
 #[derive(Default)]
-pub(super) struct Account {
+pub(super) struct FileLog {
     fetched: Vec<String>,
     /// Files that were seen and left out, though no tree lists them.
-    pub passed_over: Vec<String>,
+    pub skipped: Vec<String>,
 }
 
 impl Files {
@@ -44,22 +44,22 @@ impl Files {
             Some(tree) => (tree.full_name(name), tree.fetch(name)?),
             None => (name.to_owned(), PathBuf::from(name)),
         };
-        self.account.borrow_mut().fetched.push(name.to_owned());
-        let members = match Kind::of(name) {
-            Kind::Zip => {
+        self.log.borrow_mut().fetched.push(name.to_owned());
+        let members = match FileKind::of(name) {
+            FileKind::Zip => {
                 let members = self.members(name, &path, warnings).with_context(|| full_name.clone())?;
-                check_beside(members.iter().map(|(inner, _)| inner.as_str()), chosen)
+                check_against_loose_files(members.iter().map(|(inner, _)| inner.as_str()), chosen)
                     .with_context(|| full_name.clone())?;
                 members
             }
             _ => vec![(String::new(), None)],
         };
-        let file = |(inner, member): (String, Option<Member>)| {
+        let file = |(inner, member): (String, Option<ZipMember>)| {
             let name = if member.is_some() { format!("{full_name}/{inner}") } else { full_name.clone() };
-            let kind = Kind::of(&name);
+            let kind = FileKind::of(&name);
             let format =
                 self.format.or(kind.format()).with_context(|| format!("{name}: {}", kind.why_not_read()))?;
-            Ok(DataFile { name, path: path.clone(), member, format, settings: self.settings.clone() })
+            Ok(DataFile { name, path: path.clone(), member, format, options: self.read_options.clone() })
         };
         members.into_iter().map(file).collect()
     }
@@ -70,8 +70,8 @@ impl Files {
         name: &str,
         path: &Path,
         warnings: &mut Vec<String>,
-    ) -> Result<Vec<(String, Option<Member>)>> {
-        let mut members: HashMap<String, Member> = Member::all(path)?.into_iter().collect();
+    ) -> Result<Vec<(String, Option<ZipMember>)>> {
+        let mut members: HashMap<String, ZipMember> = ZipMember::all(path)?.into_iter().collect();
         let mut names: Vec<&str> = members.keys().map(String::as_str).collect();
         names.sort_by_cached_key(|name| {
             let (folder, file) = name.rsplit_once('/').unwrap_or(("", name));
@@ -97,14 +97,14 @@ impl Files {
         let chosen = data.into_iter().map(|inner| (inner.clone(), members.remove(&inner))).collect();
         let mut others: Vec<String> = members.keys().map(|inner| format!("{name}/{inner}")).collect();
         others.sort();
-        self.account.borrow_mut().passed_over.extend(others);
+        self.log.borrow_mut().skipped.extend(others);
         Ok(chosen)
     }
 
     /// Sentences on the files of `source`, of which its split has those `chosen`.
     pub(super) fn notes(&self, source: &str, chosen: &HashSet<&str>) -> Vec<String> {
-        let account = self.account.borrow();
-        let read: Vec<&str> = account.fetched.iter().map(String::as_str).collect();
+        let log = self.log.borrow();
+        let read: Vec<&str> = log.fetched.iter().map(String::as_str).collect();
         let distinct: HashSet<&str> = read.iter().copied().collect();
         let mut notes = Vec::new();
         if !read.is_empty() {
@@ -112,14 +112,14 @@ impl Files {
             notes.push(format!(
                 "Read {} of {source}{repeats}: {}.",
                 count(distinct.len(), "file"),
-                some_of(&read)
+                abbreviate_names(&read)
             ));
         }
         if distinct.len() < chosen.len() {
             let files = count(chosen.len() - distinct.len(), "file");
             notes.push(format!("Not fetched, since the run ends before them: {files} of {source}."));
         }
-        let listed = self.tree.iter().flat_map(Tree::names).chain(&account.passed_over);
+        let listed = self.tree.iter().flat_map(FileTree::names).chain(&log.skipped);
         let (data, others): (Vec<&str>, Vec<&str>) = listed
             .map(String::as_str)
             .filter(|name| !chosen.contains(name))
@@ -129,7 +129,7 @@ impl Files {
                 notes.push(format!(
                     "Not read, as {why}: {} ({}).",
                     count(names.len(), "file"),
-                    some_of(&names)
+                    abbreviate_names(&names)
                 ));
             }
         }
@@ -138,20 +138,20 @@ impl Files {
 }
 
 /// Refuses an archive whose `members` were unpacked into the `chosen` files, or are another kind of thing than those.
-fn check_beside<'a, 'b>(
+fn check_against_loose_files<'a, 'b>(
     members: impl Iterator<Item = &'a str>,
     chosen: impl Iterator<Item = &'b str>,
 ) -> Result<()> {
     const REMEDY: &str = "Choose between the archive and the other files with --data_files PATTERN...";
     let loose: HashMap<&str, Format> =
-        chosen.filter_map(|name| Some((file_name(name), Kind::of(name).format()?))).collect();
+        chosen.filter_map(|name| Some((file_name(name), FileKind::of(name).format()?))).collect();
     for member in members {
         ensure!(
             !loose.contains_key(file_name(member)),
             "its {member} also lies unpacked beside it. {REMEDY}"
         );
         ensure!(
-            loose.is_empty() || loose.values().any(|&format| Some(format) == Kind::of(member).format()),
+            loose.is_empty() || loose.values().any(|&format| Some(format) == FileKind::of(member).format()),
             "its {member} differs in format from the files beside it. {REMEDY}"
         );
     }

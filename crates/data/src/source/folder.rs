@@ -5,27 +5,27 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 
-use super::card::{Card, Config};
-use super::file_kind::{Kind, data_among, file_name};
+use super::card::{Card, CardConfig};
+use super::file_kind::{FileKind, data_among, file_name};
 use super::patterns::{by_split, has_wildcard, hidden_parts, is_visible, join, matching};
-use super::tree::Tree;
-use super::{Request, RunFiles, Splits, save_to_disk, split_names};
-use crate::read::{Compression, Format, Settings};
+use super::tree::FileTree;
+use super::{RunFiles, SourceRequest, Splits, save_to_disk, split_names};
+use crate::read::{Compression, Format, ReadOptions};
 
 pub(super) struct Folder<'a> {
-    request: &'a Request<'a>,
-    pub(super) tree: Tree,
+    request: &'a SourceRequest<'a>,
+    pub(super) tree: FileTree,
     /// Where patterns start, and where names are searched for splits.
     data_dir: String,
-    rule: Rule,
+    rule: SplitRule,
     /// The file or folder inside this one that is the evaluation data.
-    withheld: Option<PathBuf>,
+    eval_data: Option<PathBuf>,
     /// The number of rows that the card gives for each split.
     pub(super) declared_rows: BTreeMap<String, usize>,
 }
 
 /// What says which files make up a split.
-enum Rule {
+enum SplitRule {
     UserPatterns(Splits),
     CardPatterns(Splits),
     Saved(Splits),
@@ -35,10 +35,10 @@ enum Rule {
 impl<'a> Folder<'a> {
     pub(super) fn open(
         root: &Path,
-        request: &'a Request,
+        request: &'a SourceRequest,
         run_files: &mut RunFiles,
-    ) -> Result<(Self, Settings)> {
-        let (entry, mut tree) = (&request.entry, Tree::open(root, run_files)?);
+    ) -> Result<(Self, ReadOptions)> {
+        let (entry, mut tree) = (&request.entry, FileTree::open(root, run_files)?);
         let card = Card::read(&tree)?;
         let name = entry.name.as_deref().or(request.preferred_config.filter(|name| card.declares(name)));
         // Beside the name of a format, `data_dir` is the root itself.
@@ -48,16 +48,16 @@ impl<'a> Folder<'a> {
         let mut config = card.config(name, needs_default)?;
         if is_narrowed {
             let splits = config.splits.filter(|_| name.is_some());
-            config = Config { splits, settings: config.settings, ..Config::default() };
+            config = CardConfig { splits, read_options: config.read_options, ..CardConfig::default() };
         }
         let data_dir = join("", data_dir.or(config.data_dir.as_deref()).unwrap_or_default());
 
         let rule = if let Some(patterns) = &entry.data_files {
-            Rule::UserPatterns(by_split(patterns)?)
+            SplitRule::UserPatterns(by_split(patterns)?)
         } else if let Some(splits) = config.splits {
-            Rule::CardPatterns(splits)
+            SplitRule::CardPatterns(splits)
         } else if let Some(splits) = save_to_disk::splits(&tree, &data_dir)? {
-            Rule::Saved(splits)
+            SplitRule::Saved(splits)
         } else {
             if let Some(script) =
                 tree.loading_script().filter(|_| needs_default && request.format().is_none())
@@ -65,14 +65,14 @@ impl<'a> Folder<'a> {
                 bail!(
                     "its loading script, {script}, says what the data is, and is never run. If the rows are in its \
                      files as they are: {}",
-                    request.way_to_choose
+                    request.selection_hint
                 );
             }
-            Rule::Names
+            SplitRule::Names
         };
         let names_hidden_part = |path: &String| hidden_parts(&join(&data_dir, path)).0 > 0;
         let is_hidden = match &rule {
-            Rule::UserPatterns(splits) | Rule::CardPatterns(splits) => {
+            SplitRule::UserPatterns(splits) | SplitRule::CardPatterns(splits) => {
                 splits.values().flatten().any(names_hidden_part)
             }
             _ => names_hidden_part(&String::new()),
@@ -80,8 +80,11 @@ impl<'a> Folder<'a> {
         if is_hidden {
             tree.enter_hidden_folders(run_files)?;
         }
-        let withheld = request.eval_path.and_then(|path| inside(path, root));
-        Ok((Self { request, tree, data_dir, rule, withheld, declared_rows: config.rows }, config.settings))
+        let eval_data = request.eval_path.and_then(|path| inside(path, root));
+        Ok((
+            Self { request, tree, data_dir, rule, eval_data, declared_rows: config.rows },
+            config.read_options,
+        ))
     }
 
     /// The name under which `split` was found, and its files in the order of their rows.
@@ -91,11 +94,11 @@ impl<'a> Folder<'a> {
             taken.extend(matching(self.tree.names(), &join("", pattern))?);
         }
         let (split, files) = match &self.rule {
-            Rule::Names => return self.by_names(split, &taken, warnings),
-            Rule::Saved(splits) => {
+            SplitRule::Names => return self.by_names(split, &taken, warnings),
+            SplitRule::Saved(splits) => {
                 self.request.choose(splits, split).map(|(split, files)| (split, files.to_vec()))?
             }
-            Rule::UserPatterns(splits) | Rule::CardPatterns(splits) => {
+            SplitRule::UserPatterns(splits) | SplitRule::CardPatterns(splits) => {
                 let (split, patterns) = self.request.choose(splits, split)?;
                 (split, self.by_patterns(patterns)?)
             }
@@ -108,11 +111,11 @@ impl<'a> Folder<'a> {
         Ok((split.to_owned(), files))
     }
 
-    fn is_withheld(&self, name: &str) -> bool {
+    fn is_eval_data(&self, name: &str) -> bool {
         let names = [name, Compression::split(name).0];
-        self.withheld
+        self.eval_data
             .as_ref()
-            .is_some_and(|withheld| names.iter().any(|name| Path::new(name).starts_with(withheld)))
+            .is_some_and(|eval_data| names.iter().any(|name| Path::new(name).starts_with(eval_data)))
     }
 
     fn by_patterns(&self, patterns: &[String]) -> Result<Vec<String>> {
@@ -125,12 +128,13 @@ impl<'a> Folder<'a> {
         let mut files = Vec::new();
         for pattern in patterns {
             let mut found = matching(self.tree.names(), &join(&self.data_dir, pattern))?;
-            found.retain(|name| !(has_wildcard(pattern) && self.is_withheld(name)));
+            found.retain(|name| !(has_wildcard(pattern) && self.is_eval_data(name)));
             if has_wildcard(file_name(pattern)) {
                 found = data_among(&found)?;
             }
             // `datasets` lets some of a card's patterns match nothing.
-            if found.is_empty() && !(has_wildcard(pattern) && matches!(self.rule, Rule::CardPatterns(_))) {
+            if found.is_empty() && !(has_wildcard(pattern) && matches!(self.rule, SplitRule::CardPatterns(_)))
+            {
                 return Err(no_match(pattern));
             }
             files.extend(found.into_iter().map(str::to_owned));
@@ -138,8 +142,8 @@ impl<'a> Folder<'a> {
         ensure!(!files.is_empty(), no_match(&patterns.join("`, `")));
         // Nothing is downloaded before the refusal.
         for name in &files {
-            let kind = Kind::of(name);
-            ensure!(kind.format().is_some() || kind == Kind::Zip, "{name}: {}", kind.why_not_read());
+            let kind = FileKind::of(name);
+            ensure!(kind.format().is_some() || kind == FileKind::Zip, "{name}: {}", kind.why_not_read());
         }
         Ok(files)
     }
@@ -152,20 +156,20 @@ impl<'a> Folder<'a> {
     ) -> Result<(String, Vec<String>)> {
         let prefix = if self.data_dir.is_empty() { String::new() } else { format!("{}/", self.data_dir) };
         let is_wanted = |name: &&str| {
-            let kind = Kind::of(name);
+            let kind = FileKind::of(name);
             is_visible(name)
                 && self
                     .request
                     .format()
-                    .is_none_or(|format| kind.format() == Some(format) || kind == Kind::Zip)
+                    .is_none_or(|format| kind.format() == Some(format) || kind == FileKind::Zip)
         };
         let stale = save_to_disk::stale_shards(&self.tree)?;
         let is_free = |name: &&String| {
-            !taken.contains(name.as_str()) && !self.is_withheld(name) && !stale.contains(name)
+            !taken.contains(name.as_str()) && !self.is_eval_data(name) && !stale.contains(name)
         };
         let free = self.tree.names().iter().filter(is_free);
         let names: Vec<&str> = free.filter_map(|name| name.strip_prefix(&prefix)).filter(is_wanted).collect();
-        let with_remedy = |error: anyhow::Error| anyhow!("{error}. {}", self.request.way_to_choose);
+        let with_remedy = |error: anyhow::Error| anyhow!("{error}. {}", self.request.selection_hint);
 
         let names = data_among(&names).map_err(with_remedy)?;
         let mut splits = split_names::splits(&names);
@@ -189,12 +193,12 @@ fn inside(path: &Path, folder: &Path) -> Option<PathBuf> {
 }
 
 /// Adds to `outcome` that the tree has links which were not followed.
-pub(super) fn mention_links<T>(tree: &Tree, outcome: Result<T>, warnings: &mut Vec<String>) -> Result<T> {
-    if tree.not_entered.is_empty() {
+pub(super) fn mention_links<T>(tree: &FileTree, outcome: Result<T>, warnings: &mut Vec<String>) -> Result<T> {
+    if tree.skipped_links.is_empty() {
         return outcome;
     }
-    let remark =
-        format!("Links to folders outside the data set are not entered: {}", tree.not_entered.join(", "));
-    warnings.push(format!("{remark}."));
-    outcome.context(remark)
+    let warning =
+        format!("Links to folders outside the data set are not entered: {}", tree.skipped_links.join(", "));
+    warnings.push(format!("{warning}."));
+    outcome.context(warning)
 }

@@ -22,11 +22,11 @@ use self::file_kind::{file_name, is_side_file};
 use self::files::Files;
 use self::folder::{Folder, mention_links};
 use self::patterns::{MATCHING, by_split, has_wildcard};
-use self::request::Request;
+use self::request::SourceRequest;
 pub use self::run_files::ListRunFiles;
 use self::run_files::RunFiles;
 pub(crate) use self::slice::Slice;
-use self::tree::Tree;
+use self::tree::FileTree;
 use crate::options::{DataOptions, Split};
 use crate::read::DataFile;
 use crate::rows::Schema;
@@ -60,7 +60,7 @@ impl Source {
 
     /// Call this once the files are fetched, so that a job without the Hub finds this revision.
     pub(crate) fn remember_revision(&self) {
-        self.files.tree.iter().for_each(Tree::remember_revision);
+        self.files.tree.iter().for_each(FileTree::remember_revision);
     }
 
     /// Sentences that name the files fetched so far, and count the others.
@@ -83,7 +83,7 @@ pub(crate) fn resolve(
 ) -> Result<Vec<Source>> {
     let mut sources: Vec<Source> = Vec::new();
     let mut run_files = RunFiles::new(list_run_files);
-    for request in Request::all(options, split, warnings)? {
+    for request in SourceRequest::all(options, split, warnings)? {
         let entry = &request.entry;
         let (parts, files) = parts(&request, &mut run_files, warnings)
             .with_context(|| format!("the data set {}", entry.path))?;
@@ -91,14 +91,15 @@ pub(crate) fn resolve(
         if sources.iter().any(|source| source.name == name) {
             name = format!("{name}#{}", sources.len() + 1);
         }
-        let schema = Schema::new(options, entry.columns.clone().or_else(|| files.settings.columns.clone()))?;
+        let schema =
+            Schema::new(options, entry.columns.clone().or_else(|| files.read_options.columns.clone()))?;
         sources.push(Source { name, schema, fraction: entry.fraction, parts, files });
     }
     Ok(sources)
 }
 
 fn parts(
-    request: &Request,
+    request: &SourceRequest,
     run_files: &mut RunFiles,
     warnings: &mut Vec<String>,
 ) -> Result<(Vec<Part>, Files)> {
@@ -110,9 +111,9 @@ fn parts(
     if let (Some(_), Some(patterns)) = (format, &entry.data_files) {
         let splits = by_split(patterns)?;
         for (split, slice) in terms {
-            let passed_over = &mut files.account.get_mut().passed_over;
+            let skipped = &mut files.log.get_mut().skipped;
             let names =
-                globbed(path, request.choose(&splits, split)?.1, request.eval_path, run_files, passed_over)?;
+                globbed(path, request.choose(&splits, split)?.1, request.eval_path, run_files, skipped)?;
             parts.push(Part { names, slice, declared_rows: None });
         }
     } else if path.is_file() {
@@ -121,14 +122,14 @@ fn parts(
             parts.push(Part { names: vec![path.display().to_string()], slice, declared_rows: None });
         }
     } else {
-        let (folder, settings) = Folder::open(path, request, run_files)?;
+        let (folder, read_options) = Folder::open(path, request, run_files)?;
         let part = |(split, slice)| {
             let (split, names) = folder.files(split, warnings)?;
             Ok(Part { names, slice, declared_rows: folder.declared_rows.get(&split).copied() })
         };
         let found = terms.into_iter().map(part).collect();
         parts = mention_links(&folder.tree, found, warnings)?;
-        (files.tree, files.settings) = (Some(folder.tree), settings.into());
+        (files.tree, files.read_options) = (Some(folder.tree), read_options.into());
     }
     Ok((parts, files))
 }
@@ -139,9 +140,9 @@ fn globbed(
     patterns: &[String],
     eval_path: Option<&Path>,
     run_files: &mut RunFiles,
-    passed_over: &mut Vec<String>,
+    skipped: &mut Vec<String>,
 ) -> Result<Vec<String>> {
-    let (mut names, withheld) = (Vec::new(), eval_path.and_then(|path| path.canonicalize().ok()));
+    let (mut names, eval_data) = (Vec::new(), eval_path.and_then(|path| path.canonicalize().ok()));
     for pattern in patterns {
         let literal = folder.join(pattern);
         let paths: Vec<PathBuf> = if literal.is_file() {
@@ -157,11 +158,11 @@ fn globbed(
         for path in paths.into_iter().filter(|path| path.is_file()) {
             let name = path.strip_prefix(".").unwrap_or(&path).display().to_string();
             let describes_data = is_side_file(&name) || file_name(&name) == "README.md";
-            let is_withheld = withheld
+            let is_eval_data = eval_data
                 .as_ref()
-                .is_some_and(|withheld| path.canonicalize().is_ok_and(|path| path.starts_with(withheld)));
-            if describes_data && has_wildcard(file_name(pattern)) || is_withheld && has_wildcard(pattern) {
-                passed_over.push(name);
+                .is_some_and(|eval_data| path.canonicalize().is_ok_and(|path| path.starts_with(eval_data)));
+            if describes_data && has_wildcard(file_name(pattern)) || is_eval_data && has_wildcard(pattern) {
+                skipped.push(name);
             } else {
                 names.push(name);
             }

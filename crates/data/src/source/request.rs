@@ -11,7 +11,7 @@ use crate::read::Format;
 const EVALUATION: &str = "To evaluate on other data, give --eval_dataset_name; on a share of the training rows, \
     --test_split_size";
 
-pub(super) struct Request<'a> {
+pub(super) struct SourceRequest<'a> {
     /// Its `split` is the one to read.
     pub entry: SourceOptions,
     /// The configuration to take if the card has one of this name.
@@ -23,10 +23,10 @@ pub(super) struct Request<'a> {
     /// Whether the data set is `--eval_dataset_name`, in which the split `test` also means the only one.
     is_for_evaluation: bool,
     /// A sentence for when the files' names do not settle it.
-    pub way_to_choose: &'static str,
+    pub selection_hint: &'static str,
 }
 
-impl<'a> Request<'a> {
+impl<'a> SourceRequest<'a> {
     pub(super) fn all(
         options: &'a DataOptions,
         split: Split,
@@ -34,7 +34,7 @@ impl<'a> Request<'a> {
     ) -> Result<Vec<Self>> {
         check(options)?;
         let has_own_split = split == Split::Eval && options.test_split_size.is_none();
-        let request = |mut entry: SourceOptions, way_to_choose| {
+        let request = |mut entry: SourceOptions, selection_hint| {
             if has_own_split {
                 (entry.split, entry.fraction) = (Some(options.dataset_test_split.clone()), None);
             }
@@ -44,7 +44,7 @@ impl<'a> Request<'a> {
                 training_patterns: &[],
                 eval_path: options.eval_dataset_name.as_deref().map(Path::new),
                 is_for_evaluation: false,
-                way_to_choose,
+                selection_hint,
             }
         };
         if let Some(path) = options.eval_dataset_name.clone().filter(|_| has_own_split) {
@@ -79,8 +79,8 @@ impl<'a> Request<'a> {
                         "--dataset_name and --dataset_config are not used, since `datasets:` is given".into(),
                     );
                 }
-                let way_to_choose = "Choose the files with `data_files` in its entry of `datasets:`";
-                Ok(entries.iter().map(|entry| request(entry.clone(), way_to_choose)).collect())
+                let selection_hint = "Choose the files with `data_files` in its entry of `datasets:`";
+                Ok(entries.iter().map(|entry| request(entry.clone(), selection_hint)).collect())
             }
         }
     }

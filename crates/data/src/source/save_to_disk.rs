@@ -8,7 +8,7 @@ use serde::de::DeserializeOwned;
 
 use super::Splits;
 use super::patterns::join;
-use super::tree::Tree;
+use super::tree::FileTree;
 
 #[derive(Deserialize)]
 struct DatasetDict {
@@ -30,7 +30,7 @@ struct Shard {
 }
 
 /// The shards of each split in their recorded order, if `folder` was saved. A `Dataset` is the split `train`.
-pub(super) fn splits(tree: &Tree, folder: &str) -> Result<Option<Splits>> {
+pub(super) fn splits(tree: &FileTree, folder: &str) -> Result<Option<Splits>> {
     let has = |file| tree.has(&join(folder, file));
     if has("state.json") && has("dataset_info.json") {
         return Ok(Some([("train".into(), shards(tree, folder)?)].into()));
@@ -45,7 +45,7 @@ pub(super) fn splits(tree: &Tree, folder: &str) -> Result<Option<Splits>> {
 }
 
 /// Saving over a folder leaves the earlier shards there. These are the ones in any saved folder inside `tree`.
-pub(super) fn stale_shards(tree: &Tree) -> Result<HashSet<&String>> {
+pub(super) fn stale_shards(tree: &FileTree) -> Result<HashSet<&String>> {
     let mut listed = HashMap::new();
     for folder in tree.names().iter().filter_map(|name| name.strip_suffix("/state.json")) {
         if tree.has(&join(folder, "dataset_info.json")) {
@@ -59,7 +59,7 @@ pub(super) fn stale_shards(tree: &Tree) -> Result<HashSet<&String>> {
     Ok(tree.names().iter().filter(is_stale).collect())
 }
 
-fn shards(tree: &Tree, folder: &str) -> Result<Vec<String>> {
+fn shards(tree: &FileTree, folder: &str) -> Result<Vec<String>> {
     let name = join(folder, "state.json");
     let State { files, indices } = parse(tree, &name)?;
     ensure!(
@@ -69,7 +69,7 @@ fn shards(tree: &Tree, folder: &str) -> Result<Vec<String>> {
     Ok(files.iter().map(|shard| join(folder, &shard.filename)).collect())
 }
 
-fn parse<T: DeserializeOwned>(tree: &Tree, name: &str) -> Result<T> {
+fn parse<T: DeserializeOwned>(tree: &FileTree, name: &str) -> Result<T> {
     serde_json::from_str(&tree.text(name)?)
         .with_context(|| format!("{name} is not as `save_to_disk` writes it"))
 }

@@ -7,8 +7,8 @@ use anyhow::{Result, bail, ensure};
 use regex::Regex;
 
 use super::Splits;
-use super::file_kind::{Kind, stem_and_extension};
-use crate::display::some_of;
+use super::file_kind::{FileKind, stem_and_extension};
+use crate::display::abbreviate_names;
 use crate::read::Format;
 
 const KEYWORDS: [(&str, &[&str]); 3] = [
@@ -18,7 +18,7 @@ const KEYWORDS: [(&str, &[&str]); 3] = [
 ];
 
 /// The splits that a file belongs to, from its whole name, its folder and its own name.
-type Rule = fn(&str, &str, &str) -> Vec<String>;
+type NameRule = fn(&str, &str, &str) -> Vec<String>;
 
 /// The first rule that finds any file decides: `data/SPLIT-00000-of-00001.*`, a keyword in a folder's name, a
 /// keyword in a file's name, and last, everything as `train`.
@@ -26,7 +26,7 @@ pub(super) fn splits(names: &[&str]) -> Splits {
     static SHARD: LazyLock<Regex> = LazyLock::new(|| {
         Regex::new(r"^data/([A-Za-z0-9_.]+)-[0-9]{5}-of-[0-9]{5}[^/]*$").expect("the pattern is valid")
     });
-    let rules: [Rule; 4] = [
+    let rules: [NameRule; 4] = [
         |name, _, _| SHARD.captures(name).map(|found| found[1].to_owned()).into_iter().collect(),
         |_, folder, _| named_in(folder),
         |_, _, file| named_in(file),
@@ -63,7 +63,7 @@ pub(super) fn check_all_placed(names: &[&str], splits: &Splits) -> Result<()> {
         bail!(
             "the name of {} puts it in the split `{split}`, which leaves in no split: {}",
             files[0],
-            some_of(&unplaced)
+            abbreviate_names(&unplaced)
         );
     }
     Ok(())
@@ -86,38 +86,40 @@ pub(super) fn one_format(names: &[String], warnings: &mut Vec<String>) -> Result
     }
     let mut stems: BTreeMap<Format, HashSet<&str>> = BTreeMap::new();
     for name in names {
-        if let Kind::Rows(format) = Kind::of(name) {
+        if let FileKind::Rows(format) = FileKind::of(name) {
             stems.entry(format).or_default().insert(stem(name));
         }
     }
     let commonest = stems.iter().max_by_key(|&(&format, stems)| (stems.len(), std::cmp::Reverse(format)));
     let (mut kept, mut copies, mut seen) = (Vec::new(), Vec::new(), HashSet::new());
     for name in names {
-        let kind = Kind::of(name);
-        let is_commonest = commonest.is_some_and(|(&format, _)| kind == Kind::Rows(format));
+        let kind = FileKind::of(name);
+        let is_commonest = commonest.is_some_and(|(&format, _)| kind == FileKind::Rows(format));
         // `a.jsonl.zip` has the stem `a.jsonl`.
         let has_twin = commonest.is_some_and(|(_, stems)| {
-            stems.contains(stem(name)) || kind == Kind::Zip && stems.contains(stem(stem(name)))
+            stems.contains(stem(name)) || kind == FileKind::Zip && stems.contains(stem(stem(name)))
         });
         match kind {
             // With no whole file beside them, they are parts.
-            Kind::Suffixed(_) if commonest.is_none() => kept.push(name.clone()),
-            Kind::Suffixed(_) => {
+            FileKind::Suffixed(_) if commonest.is_none() => kept.push(name.clone()),
+            FileKind::Suffixed(_) => {
                 bail!("the end of its name does not tell whether {name} is part of the data")
             }
             _ if is_commonest && seen.insert(stem(name)) => kept.push(name.clone()),
             _ if has_twin => copies.push(name.as_str()),
-            Kind::Zip => kept.push(name.clone()),
+            FileKind::Zip => kept.push(name.clone()),
             _ => {
                 ensure!(kind.format().is_some(), "{name}: {}", kind.why_not_read());
-                let usual =
-                    names.iter().find(|name| Kind::of(name).format() == commonest.map(|(&format, _)| format));
+                let usual = names
+                    .iter()
+                    .find(|name| FileKind::of(name).format() == commonest.map(|(&format, _)| format));
                 bail!("{} and {name} both look like data, but differ in format", usual.unwrap_or(name));
             }
         }
     }
     if !copies.is_empty() {
-        warnings.push(format!("Left out as copies of files in another format: {}.", some_of(&copies)));
+        warnings
+            .push(format!("Left out as copies of files in another format: {}.", abbreviate_names(&copies)));
     }
     Ok(kept)
 }

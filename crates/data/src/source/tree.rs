@@ -9,27 +9,28 @@ use hub::DatasetRepo;
 use walkdir::WalkDir;
 
 use super::RunFiles;
-use super::file_kind::Kind;
+use super::file_kind::FileKind;
 
-pub(super) struct Tree {
+pub(super) struct FileTree {
     root: PathBuf,
     repo: Option<DatasetRepo>,
     /// Sorted, with `/` between folders.
     names: Vec<String>,
     /// Links to folders elsewhere.
-    pub(super) not_entered: Vec<String>,
+    pub(super) skipped_links: Vec<String>,
 }
 
-impl Tree {
+impl FileTree {
     /// Hidden folders, such as `.git`, are not listed.
     pub(super) fn open(root: &Path, run_files: &mut RunFiles) -> Result<Self> {
-        let mut tree = Self { root: root.into(), repo: None, names: Vec::new(), not_entered: Vec::new() };
+        let mut tree = Self { root: root.into(), repo: None, names: Vec::new(), skipped_links: Vec::new() };
         if root.is_dir() {
             tree.list(run_files, false)?;
             return Ok(tree);
         }
         let name = root.to_string_lossy();
-        let is_file_name = matches!(Kind::of(&name), Kind::Rows(_) | Kind::Zip) && !name.ends_with(".xml");
+        let is_file_name =
+            matches!(FileKind::of(&name), FileKind::Rows(_) | FileKind::Zip) && !name.ends_with(".xml");
         let is_local = name.starts_with(['/', '.', '~']) || is_file_name;
         ensure!(!is_local, "there is no such file or folder");
         let repo = DatasetRepo::open(&name, None)?;
@@ -41,7 +42,7 @@ impl Tree {
     }
 
     fn list(&mut self, run_files: &mut RunFiles, with_hidden: bool) -> Result<()> {
-        let (root, mut names, mut not_entered) = (&self.root, Vec::new(), Vec::new());
+        let (root, mut names, mut skipped_links) = (&self.root, Vec::new(), Vec::new());
         let is_listed = |entry: &walkdir::DirEntry| {
             let is_hidden =
                 entry.file_type().is_dir() && entry.file_name().as_encoded_bytes().starts_with(b".");
@@ -57,11 +58,11 @@ impl Tree {
                 && hub::leads_outside(entry.path(), root)?.is_some()
             {
                 walk.skip_current_dir();
-                not_entered.push(name);
+                skipped_links.push(name);
             }
         }
         names.sort();
-        (self.names, self.not_entered) = (names, not_entered);
+        (self.names, self.skipped_links) = (names, skipped_links);
         Ok(())
     }
 
@@ -98,9 +99,9 @@ impl Tree {
     /// The start of a file that describes the data.
     pub(super) fn text(&self, name: &str) -> Result<String> {
         /// The largest published cards have a few megabytes.
-        const MOST_BYTES: u64 = 64 << 20;
+        const MAX_BYTES: u64 = 64 << 20;
         let (path, mut bytes) = (self.fetch(name)?, Vec::new());
-        let read = File::open(path).and_then(|file| file.take(MOST_BYTES).read_to_end(&mut bytes));
+        let read = File::open(path).and_then(|file| file.take(MAX_BYTES).read_to_end(&mut bytes));
         read.with_context(|| format!("cannot read {name}"))?;
         Ok(String::from_utf8_lossy(&bytes).into_owned())
     }

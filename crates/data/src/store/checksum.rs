@@ -11,12 +11,12 @@ use xxhash_rust::xxh3::Xxh3Default;
 pub(crate) const BYTES: usize = size_of::<u128>();
 
 /// Hashes all that it passes on.
-pub(crate) struct Writer<W> {
+pub(crate) struct ChecksumWriter<W> {
     out: W,
     hasher: Xxh3Default,
 }
 
-impl<W: Write> Writer<W> {
+impl<W: Write> ChecksumWriter<W> {
     /// `path` is where the file will lie when it is whole.
     pub(crate) fn new(out: W, path: &Path) -> Self {
         let mut hasher = Xxh3Default::new();
@@ -35,7 +35,7 @@ impl<W: Write> Writer<W> {
     }
 }
 
-impl<W: Write> Write for Writer<W> {
+impl<W: Write> Write for ChecksumWriter<W> {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
         let count = self.out.write(bytes)?;
         self.hasher.update(&bytes[..count]);
@@ -50,7 +50,7 @@ impl<W: Write> Write for Writer<W> {
 /// Checks a file that was just opened. It is read, because mapped pages would count as resident memory.
 pub(crate) fn verify(mut file: &File, path: &Path) -> io::Result<()> {
     let covered = file.metadata()?.len().saturating_sub(BYTES as u64);
-    let mut found = Writer::new(io::sink(), path);
+    let mut found = ChecksumWriter::new(io::sink(), path);
     io::copy(&mut BufReader::with_capacity(1 << 17, file.take(covered)), &mut found)?;
     let mut stored = [0; BYTES];
     file.read_exact(&mut stored)?;

@@ -1,4 +1,4 @@
-//! The file that holds tokenised rows, and its memory-mapped reader.
+//! The file that holds tokenized rows, and its memory-mapped reader.
 //!
 //! Everything is in the machine's byte order:
 //!
@@ -6,8 +6,8 @@
 //! rows    u32 words; each row is  tokens, breaks, targets, source, has_own_labels
 //!                                 [token ids] [document starts] [a bit for each trained token] [labels, if its own]
 //! index   u64 for each row: the word at which it starts
-//! note    JSON that describes the contents
-//! tail    u64 each: words in rows, row count, bytes in note, MAGIC; then the cache's checksum
+//! meta    JSON that describes the contents
+//! tail    u64 each: words in rows, row count, bytes in meta, MAGIC; then the cache's checksum
 //! ```
 
 mod cache;
@@ -36,11 +36,11 @@ const HEADER_WORDS: usize = 5;
 const COUNTS_BYTES: usize = size_of::<[u64; 4]>();
 const TAIL_BYTES: usize = COUNTS_BYTES + checksum::BYTES;
 
-/// Tokenised rows. Every process that opens the same file shares its memory.
+/// Tokenized rows. Every process that opens the same file shares its memory.
 pub struct Dataset {
     map: Mmap,
     index: Range<usize>,
-    note: Range<usize>,
+    metadata: Range<usize>,
     lease: Lease,
 }
 
@@ -62,13 +62,13 @@ impl Dataset {
         let map = unsafe { Mmap::map(lease.file())? };
         let tail = map.len().checked_sub(TAIL_BYTES).context("the file is cut short")?;
         let counts: [u64; 4] = pod_read_unaligned(&map[tail..][..COUNTS_BYTES]);
-        let [words, rows, note_bytes, magic] = counts.map(u128::from);
+        let [words, rows, metadata_bytes, magic] = counts.map(u128::from);
         ensure!(
-            magic == MAGIC.into() && 4 * words + 8 * rows + note_bytes == tail as u128,
+            magic == MAGIC.into() && 4 * words + 8 * rows + metadata_bytes == tail as u128,
             "the file is damaged"
         );
-        let index = 4 * words as usize..tail - note_bytes as usize;
-        Ok(Self { note: index.end..tail, index, map, lease })
+        let index = 4 * words as usize..tail - metadata_bytes as usize;
+        Ok(Self { metadata: index.end..tail, index, map, lease })
     }
 
     pub(crate) fn lease(&self) -> &Lease {
@@ -117,8 +117,8 @@ impl Dataset {
         cast_slice(&self.map[4 * start as usize..self.index.start])
     }
 
-    pub(crate) fn note<T: DeserializeOwned>(&self) -> Result<T> {
-        Ok(serde_json::from_slice(&self.map[self.note.clone()])?)
+    pub(crate) fn metadata<T: DeserializeOwned>(&self) -> Result<T> {
+        Ok(serde_json::from_slice(&self.map[self.metadata.clone()])?)
     }
 }
 
@@ -168,9 +168,9 @@ impl<'a> Row<'a> {
 }
 
 /// A row in the file's form.
-pub(crate) struct Words(Vec<u32>);
+pub(crate) struct StoredRow(Vec<u32>);
 
-impl From<&Sequence> for Words {
+impl From<&Sequence> for StoredRow {
     fn from(row: &Sequence) -> Self {
         let pairs = row.labels.iter().zip(&row.tokens);
         let has_own_labels =
@@ -193,8 +193,8 @@ impl From<&Sequence> for Words {
 }
 
 /// Writes a [`Dataset`]'s file in constant memory.
-pub(crate) struct Writer {
-    out: BufWriter<checksum::Writer<File>>,
+pub(crate) struct DatasetWriter {
+    out: BufWriter<checksum::ChecksumWriter<File>>,
     /// The index waits in a nameless file until the rows are done.
     index: BufWriter<File>,
     words: u64,
@@ -202,13 +202,13 @@ pub(crate) struct Writer {
     digest: Xxh3Default,
 }
 
-impl Writer {
-    fn new(out: checksum::Writer<File>, scratch: File) -> Self {
+impl DatasetWriter {
+    fn new(out: checksum::ChecksumWriter<File>, scratch: File) -> Self {
         let (out, index) = (BufWriter::with_capacity(1 << 20, out), BufWriter::new(scratch));
         Self { out, index, words: 0, rows: 0, digest: Xxh3Default::new() }
     }
 
-    pub(crate) fn push(&mut self, Words(words): &Words) -> std::io::Result<()> {
+    pub(crate) fn push(&mut self, StoredRow(words): &StoredRow) -> std::io::Result<()> {
         self.index.write_all(&self.words.to_ne_bytes())?;
         self.out.write_all(cast_slice(words))?;
         self.digest.update(cast_slice(words));
@@ -236,12 +236,12 @@ impl Writer {
         format!("{:032x}", self.digest.digest128())
     }
 
-    pub(crate) fn finish(mut self, note: &impl Serialize) -> std::io::Result<()> {
+    pub(crate) fn finish(mut self, metadata: &impl Serialize) -> std::io::Result<()> {
         self.index.rewind()?;
         std::io::copy(self.index.get_mut(), &mut self.out)?;
-        let note = serde_json::to_vec(note)?;
-        self.out.write_all(&note)?;
-        self.out.write_all(cast_slice(&[self.words, self.rows as u64, note.len() as u64, MAGIC]))?;
+        let metadata = serde_json::to_vec(metadata)?;
+        self.out.write_all(&metadata)?;
+        self.out.write_all(cast_slice(&[self.words, self.rows as u64, metadata.len() as u64, MAGIC]))?;
         self.out.into_inner()?.finish()?.sync_data()
     }
 }

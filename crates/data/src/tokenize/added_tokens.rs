@@ -13,22 +13,22 @@ const VOCABULARY_MULTIPLE: usize = 64;
 /// has `vocab_size` rows. The new tokens take the next free ids, which may lie past those rows.
 pub fn add_tokens(options: &DataOptions, tokenizer: &mut Tokenizer, vocab_size: usize) -> Result<()> {
     let borrowed = options.chat_template_path.as_deref().map(borrow_template).transpose()?;
-    let lender = borrowed
-        .and_then(|(template, lender)| lender.filter(|lender| needs_new_token(&template, lender, tokenizer)));
-    if let Some(lender) = &lender {
-        tokenizer.borrow_tokens(lender)?;
+    let donor = borrowed
+        .and_then(|(template, donor)| donor.filter(|donor| needs_new_token(&template, donor, tokenizer)));
+    if let Some(donor) = &donor {
+        tokenizer.borrow_tokens(donor)?;
     }
     tokenizer.add_special_tokens(&options.additional_special_tokens)?;
-    if lender.is_some() && tokenizer.id_count() > vocab_size {
+    if donor.is_some() && tokenizer.id_count() > vocab_size {
         tokenizer.pad_to_multiple_of(VOCABULARY_MULTIPLE)?;
     }
     Ok(())
 }
 
 /// Whether the lender's template, or its EOS, has a token that `ours` lacks.
-fn needs_new_token(template: &str, lender: &Tokenizer, ours: &Tokenizer) -> bool {
-    let added = lender.inner().get_added_tokens_decoder().into_values().map(|token| token.content);
+fn needs_new_token(template: &str, donor: &Tokenizer, ours: &Tokenizer) -> bool {
+    let added = donor.inner().get_added_tokens_decoder().into_values().map(|token| token.content);
     let used = added.filter(|token| template.contains(token) && !token.trim().is_empty());
-    used.chain(lender.eos().map(|token| token.text.clone()))
+    used.chain(donor.eos().map(|token| token.text.clone()))
         .any(|token| ours.inner().token_to_id(&token).is_none())
 }

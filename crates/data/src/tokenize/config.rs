@@ -12,7 +12,7 @@ use crate::options::DataOptions;
 
 /// All that decides an example's tokens and labels, besides the example.
 #[derive(Serialize)]
-pub(crate) struct Convention {
+pub(crate) struct TokenizeConfig {
     tokenizer: String,
     /// By the names that templates know them by.
     pub special_tokens: BTreeMap<String, String>,
@@ -27,12 +27,12 @@ pub(crate) struct Convention {
     pub time: Option<TemplateTime>,
 }
 
-impl Convention {
+impl TokenizeConfig {
     pub(crate) fn new(options: &DataOptions, tokenizer: &Tokenizer, vocab_size: usize) -> Result<Self> {
         let (mut templates, mut eos) = (tokenizer.chat_templates().clone(), None);
         if let Some(path) = &options.chat_template_path {
-            let (template, lender) = borrow_template(path)?;
-            eos = lender.and_then(|lender| Some(lender.eos()?.text.clone()));
+            let (template, donor) = borrow_template(path)?;
+            eos = donor.and_then(|donor| Some(donor.eos()?.text.clone()));
             templates = [("default".into(), template)].into();
         }
         eos = options.eos_token.clone().or(eos);

@@ -10,11 +10,11 @@ use anyhow::{Result, anyhow};
 use serde_json::{Value, json};
 use tokenizers::{AddedToken, Model, ModelWrapper, Tokenizer};
 
-use super::piece_cache::{Key, Memo};
+use super::piece_cache::{PieceCache, PieceKey};
 
 /// The expressions of Llama 3 and of Qwen. GPT-2's is built into the byte-level step. In none does a match go on
-/// past a place that [`is_cut`] accepts, or look back over it.
-const KNOWN_EXPRESSIONS: [&str; 2] = [
+/// past a place that [`is_word_boundary`] accepts, or look back over it.
+const KNOWN_SPLIT_REGEXES: [&str; 2] = [
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+",
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+",
 ];
@@ -35,22 +35,22 @@ impl Encoded {
 
 pub(crate) struct Encoder<'a> {
     tokenizer: &'a Tokenizer,
-    pieces: Option<Pieces>,
+    fast_path: Option<FastPath>,
 }
 
 /// What is needed to take a text apart as the tokenizer would.
-struct Pieces {
-    /// The tokenizer finds its added tokens in two rounds: those it does not normalise, then the rest.
+struct FastPath {
+    /// The tokenizer finds its added tokens in two rounds: those it does not normalize, then the rest.
     added: [(AhoCorasick, Vec<u32>); 2],
     /// The ids that the tokenizer puts before and after a text of its own accord.
-    frame: [Vec<u32>; 2],
+    special_ids: [Vec<u32>; 2],
 }
 
 impl<'a> Encoder<'a> {
     pub(crate) fn new(tokenizer: &'a Tokenizer, needs_offsets: bool) -> Result<Self> {
         let added: Vec<(u32, AddedToken)> = tokenizer.get_added_tokens_decoder().into_iter().collect();
-        if !can_split(tokenizer, &added, needs_offsets)? {
-            return Ok(Self { tokenizer, pieces: None });
+        if !has_fast_path(tokenizer, &added, needs_offsets)? {
+            return Ok(Self { tokenizer, fast_path: None });
         }
         let round = |normalized: bool| -> Result<_> {
             let tokens =
@@ -60,27 +60,39 @@ impl<'a> Encoder<'a> {
             Ok((AhoCorasick::builder().match_kind(MatchKind::LeftmostLongest).build(contents)?, ids))
         };
         let probe = tokenizer.encode("a", true).map_err(|error| anyhow!(error))?;
-        let is_frame = probe.get_special_tokens_mask();
-        let before = is_frame.iter().take_while(|&&flag| flag == 1).count();
-        let after = is_frame[before..].iter().rev().take_while(|&&flag| flag == 1).count();
-        let frame = [probe.get_ids()[..before].to_vec(), probe.get_ids()[probe.len() - after..].to_vec()];
-        Ok(Self { tokenizer, pieces: Some(Pieces { added: [round(false)?, round(true)?], frame }) })
+        let is_special = probe.get_special_tokens_mask();
+        let before = is_special.iter().take_while(|&&flag| flag == 1).count();
+        let after = is_special[before..].iter().rev().take_while(|&&flag| flag == 1).count();
+        let special_ids =
+            [probe.get_ids()[..before].to_vec(), probe.get_ids()[probe.len() - after..].to_vec()];
+        Ok(Self {
+            tokenizer,
+            fast_path: Some(FastPath { added: [round(false)?, round(true)?], special_ids }),
+        })
     }
 
     /// With `framed`, the tokenizer adds its own tokens, such as BOS.
-    pub(crate) fn encode(&self, text: &str, framed: bool, memo: &mut Memo) -> Result<Encoded> {
+    pub(crate) fn encode(
+        &self,
+        text: &str,
+        add_special_tokens: bool,
+        piece_cache: &mut PieceCache,
+    ) -> Result<Encoded> {
         let capacity = text.len() / 3;
         let mut out = Encoded { ids: Vec::with_capacity(capacity), offsets: Vec::with_capacity(capacity) };
-        let Some(pieces) = &self.pieces else {
-            self.ask_tokenizer(text, 0, framed, &mut out)?;
+        let Some(fast_path) = &self.fast_path else {
+            self.encode_with_tokenizer(text, 0, add_special_tokens, &mut out)?;
             return Ok(out);
         };
-        let add_frame = |side: usize, out: &mut Encoded| {
-            pieces.frame[side].iter().filter(|_| framed).for_each(|&id| out.push(id, 0, 0));
+        let add_special = |side: usize, out: &mut Encoded| {
+            fast_path.special_ids[side]
+                .iter()
+                .filter(|_| add_special_tokens)
+                .for_each(|&id| out.push(id, 0, 0));
         };
-        add_frame(0, &mut out);
-        self.split_at_added(text, 0, &pieces.added, memo, &mut out)?;
-        add_frame(1, &mut out);
+        add_special(0, &mut out);
+        self.split_at_added(text, 0, &fast_path.added, piece_cache, &mut out)?;
+        add_special(1, &mut out);
         Ok(out)
     }
 
@@ -90,52 +102,68 @@ impl<'a> Encoder<'a> {
         text: &str,
         base: usize,
         rounds: &[(AhoCorasick, Vec<u32>)],
-        memo: &mut Memo,
+        piece_cache: &mut PieceCache,
         out: &mut Encoded,
     ) -> Result<()> {
-        let [(finder, ids), later @ ..] = rounds else { return self.split_at_cuts(text, base, memo, out) };
+        let [(finder, ids), later @ ..] = rounds else {
+            return self.split_at_word_boundaries(text, base, piece_cache, out);
+        };
         let mut done = 0;
         if !ids.is_empty() {
             for found in finder.find_iter(text) {
-                self.split_at_added(&text[done..found.start()], base + done, later, memo, out)?;
+                self.split_at_added(&text[done..found.start()], base + done, later, piece_cache, out)?;
                 out.push(ids[found.pattern()], base + found.start(), base + found.end());
                 done = found.end();
             }
         }
-        self.split_at_added(&text[done..], base + done, later, memo, out)
+        self.split_at_added(&text[done..], base + done, later, piece_cache, out)
     }
 
-    fn split_at_cuts(&self, text: &str, base: usize, memo: &mut Memo, out: &mut Encoded) -> Result<()> {
+    fn split_at_word_boundaries(
+        &self,
+        text: &str,
+        base: usize,
+        piece_cache: &mut PieceCache,
+        out: &mut Encoded,
+    ) -> Result<()> {
         let mut start = 0;
         for end in 1..=text.len() {
-            if end == text.len() || is_cut(text, end) {
-                self.encode_piece(&text[start..end], base + start, memo, out)?;
+            if end == text.len() || is_word_boundary(text, end) {
+                self.encode_piece(&text[start..end], base + start, piece_cache, out)?;
                 start = end;
             }
         }
         Ok(())
     }
 
-    fn encode_piece(&self, piece: &str, base: usize, memo: &mut Memo, out: &mut Encoded) -> Result<()> {
-        let Some(key) = Key::of(piece) else { return self.ask_tokenizer(piece, base, false, out) };
-        if let Some(tokens) = memo.get(key) {
+    fn encode_piece(
+        &self,
+        piece: &str,
+        base: usize,
+        piece_cache: &mut PieceCache,
+        out: &mut Encoded,
+    ) -> Result<()> {
+        let Some(key) = PieceKey::of(piece) else {
+            return self.encode_with_tokenizer(piece, base, false, out);
+        };
+        if let Some(tokens) = piece_cache.get(key) {
             for &(id, start, end) in tokens {
                 out.push(id, base + usize::from(start), base + usize::from(end));
             }
             return Ok(());
         }
         let first = out.ids.len();
-        self.learn(piece, base, out)?;
+        self.encode_new_piece(piece, base, out)?;
         let within = |offset: u32| (offset as usize - base) as u8;
         let new = out.ids[first..].iter().zip(&out.offsets[first..]);
-        memo.insert(key, new.map(|(&id, &(start, end))| (id, within(start), within(end))));
+        piece_cache.insert(key, new.map(|(&id, &(start, end))| (id, within(start), within(end))));
         Ok(())
     }
 
     /// Most new pieces are rare words, which need only the merges: the other steps leave them whole.
-    fn learn(&self, piece: &str, base: usize, out: &mut Encoded) -> Result<()> {
+    fn encode_new_piece(&self, piece: &str, base: usize, out: &mut Encoded) -> Result<()> {
         let word = piece.strip_prefix(' ').filter(|word| word.bytes().all(|byte| byte.is_ascii_alphabetic()));
-        let Some(word) = word else { return self.ask_tokenizer(piece, base, false, out) };
+        let Some(word) = word else { return self.encode_with_tokenizer(piece, base, false, out) };
         // The byte-level alphabet writes a space as a letter of two bytes.
         for token in
             self.tokenizer.get_model().tokenize(&format!("Ġ{word}")).map_err(|error| anyhow!(error))?
@@ -146,9 +174,17 @@ impl<'a> Encoder<'a> {
         Ok(())
     }
 
-    fn ask_tokenizer(&self, text: &str, base: usize, framed: bool, out: &mut Encoded) -> Result<()> {
-        let encoding =
-            self.tokenizer.encode(text, framed).map_err(|error| anyhow!("the tokenizer fails: {error}"))?;
+    fn encode_with_tokenizer(
+        &self,
+        text: &str,
+        base: usize,
+        add_special_tokens: bool,
+        out: &mut Encoded,
+    ) -> Result<()> {
+        let encoding = self
+            .tokenizer
+            .encode(text, add_special_tokens)
+            .map_err(|error| anyhow!("the tokenizer fails: {error}"))?;
         for (&id, &(start, end)) in encoding.get_ids().iter().zip(encoding.get_offsets()) {
             out.push(id, base + start, base + end);
         }
@@ -159,7 +195,7 @@ impl<'a> Encoder<'a> {
 /// Whether a word ends before byte `at`: a run of letters or of digits ends there, or a space follows something
 /// visible. The next character is always ASCII, which Unicode composition never joins to the one before it.
 #[inline]
-fn is_cut(text: &str, at: usize) -> bool {
+fn is_word_boundary(text: &str, at: usize) -> bool {
     let (before, after) = (text.as_bytes()[at - 1], text.as_bytes()[at]);
     if before.is_ascii_alphabetic() {
         after.is_ascii() && !after.is_ascii_alphabetic()
@@ -173,7 +209,7 @@ fn is_cut(text: &str, at: usize) -> bool {
 }
 
 /// Whether every step of the tokenizer treats the two sides of a cut apart.
-fn can_split(tokenizer: &Tokenizer, added: &[(u32, AddedToken)], needs_offsets: bool) -> Result<bool> {
+fn has_fast_path(tokenizer: &Tokenizer, added: &[(u32, AddedToken)], needs_offsets: bool) -> Result<bool> {
     let normalizers = steps(serde_json::to_value(tokenizer.get_normalizer())?, "normalizers");
     let splitters = steps(serde_json::to_value(tokenizer.get_pre_tokenizer())?, "pretokenizers");
     let processors = steps(serde_json::to_value(tokenizer.get_post_processor())?, "processors");
@@ -181,7 +217,7 @@ fn can_split(tokenizer: &Tokenizer, added: &[(u32, AddedToken)], needs_offsets: 
         step["type"] == "ByteLevel" && step["add_prefix_space"] == false && step["use_regex"] == use_regex
     };
     let is_known_split = |step: &Value| {
-        KNOWN_EXPRESSIONS.iter().any(|expression| {
+        KNOWN_SPLIT_REGEXES.iter().any(|expression| {
             *step == json!({"type": "Split", "pattern": {"Regex": expression}, "behavior": "Isolated", "invert": false})
         })
     };
@@ -218,7 +254,7 @@ mod tests {
     use tokenizers::pre_tokenizers::byte_level::ByteLevel;
 
     use super::*;
-    use crate::tokenize::piece_cache::Table;
+    use crate::tokenize::piece_cache::PieceTable;
 
     const FRAGMENTS: [&str; 30] = [
         " ",
@@ -302,29 +338,32 @@ mod tests {
             (true, tokenizer(Value::Null, gpt2.clone(), two_rounds.clone())),
             (true, tokenizer(Value::Null, digits(true), plain.clone())),
             (true, tokenizer(Value::Null, digits(false), json!([]))),
-            (true, tokenizer(Value::Null, split(KNOWN_EXPRESSIONS[0]), plain.clone())),
-            (true, tokenizer(nfc.clone(), split(KNOWN_EXPRESSIONS[1]), plain.clone())),
+            (true, tokenizer(Value::Null, split(KNOWN_SPLIT_REGEXES[0]), plain.clone())),
+            (true, tokenizer(nfc.clone(), split(KNOWN_SPLIT_REGEXES[1]), plain.clone())),
             (false, tokenizer(nfc, gpt2.clone(), two_rounds)),
             (false, tokenizer(Value::Null, split(r"\S+\s*"), plain.clone())),
             (false, tokenizer(Value::Null, json!([bytes(true, true)]), plain)),
             (false, tokenizer(Value::Null, gpt2, json!([added("<s>", false, true)]))),
         ];
-        for (is_split, tokenizer) in cases {
-            let (encoder, common) =
-                (Encoder::new(&tokenizer, true).unwrap(), std::cell::RefCell::new(Table::default()));
-            assert_eq!(encoder.pieces.is_some(), is_split);
+        for (is_fast, tokenizer) in cases {
+            let (encoder, shared) =
+                (Encoder::new(&tokenizer, true).unwrap(), std::cell::RefCell::new(PieceTable::default()));
+            assert_eq!(encoder.fast_path.is_some(), is_fast);
             let texts = prop::collection::vec(prop::sample::select(&FRAGMENTS[..]), 0..24)
                 .prop_map(|all| all.concat());
-            let cases = if is_split { 300 } else { 20 };
+            let cases = if is_fast { 300 } else { 20 };
             let config =
                 Config { cases, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Config::default() };
-            let check = |(text, framed): (String, bool)| {
+            let check = |(text, add_special_tokens): (String, bool)| {
                 let mut expected = Encoded::default();
-                encoder.ask_tokenizer(&text, 0, framed, &mut expected).unwrap();
-                let mut own = Table::default();
-                let encoded =
-                    encoder.encode(&text, framed, &mut Memo { common: &common.borrow(), own: &mut own });
-                common.borrow_mut().absorb(&mut own);
+                encoder.encode_with_tokenizer(&text, 0, add_special_tokens, &mut expected).unwrap();
+                let mut local = PieceTable::default();
+                let encoded = encoder.encode(
+                    &text,
+                    add_special_tokens,
+                    &mut PieceCache { shared: &shared.borrow(), local: &mut local },
+                );
+                shared.borrow_mut().merge_from(&mut local);
                 prop_assert_eq!(encoded.unwrap(), expected);
                 Ok(())
             };

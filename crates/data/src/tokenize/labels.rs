@@ -5,22 +5,22 @@ use std::sync::OnceLock;
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use tokenizers::Tokenizer;
 
-use super::config::Convention;
+use super::config::TokenizeConfig;
 use super::encoder::Encoder;
-use super::piece_cache::{Memo, Table};
+use super::piece_cache::{PieceCache, PieceTable};
 use super::turn_mask::TurnMask;
-use crate::chat::message::{Chat, role, say};
+use crate::chat::message::{Chat, new_message, role};
 use crate::chat::{Renderer, Template};
-use crate::diagnostics::{Remark, Remarks};
-use crate::rows::{Example, Ready, Trained, alpaca};
+use crate::diagnostics::{Diagnostic, Diagnostics};
+use crate::rows::{Example, Pretokenized, TrainOn, alpaca};
 use crate::store::sequence::{Sequence, UNTRAINED};
 
 /// Hugging Face's label for a token that is not trained.
 pub(crate) const IGNORE_INDEX: i64 = -100;
 const USUAL_ROLES: [&str; 6] = ["system", "developer", "user", "assistant", "tool", "ipython"];
 
-pub(crate) struct Labeller<'a> {
-    convention: &'a Convention,
+pub(crate) struct Labeler<'a> {
+    config: &'a TokenizeConfig,
     tokenizer: &'a Tokenizer,
     encoder: Encoder<'a>,
     /// For rows whose turns are masked one by one. It is made on first use, as the others are.
@@ -32,48 +32,54 @@ pub(crate) struct Labeller<'a> {
     after_question: OnceLock<Option<String>>,
 }
 
-impl<'a> Labeller<'a> {
-    pub(crate) fn new(convention: &'a Convention, tokenizer: &'a Tokenizer) -> Result<Self> {
+impl<'a> Labeler<'a> {
+    pub(crate) fn new(config: &'a TokenizeConfig, tokenizer: &'a Tokenizer) -> Result<Self> {
         Ok(Self {
-            convention,
+            config,
             tokenizer,
-            encoder: Encoder::new(tokenizer, convention.assistant_only_loss)?,
+            encoder: Encoder::new(tokenizer, config.assistant_only_loss)?,
             encoder_with_offsets: OnceLock::new(),
-            bos: convention.token("bos_token").and_then(|token| tokenizer.token_to_id(token)),
+            bos: config.token("bos_token").and_then(|token| tokenizer.token_to_id(token)),
             renderers: Default::default(),
             after_question: OnceLock::new(),
         })
     }
 
-    pub(crate) fn label(&self, example: Example, memo: &mut Memo) -> Result<(Sequence, Remarks)> {
-        let mut remarks = Remarks::default();
+    pub(crate) fn label(
+        &self,
+        example: Example,
+        piece_cache: &mut PieceCache,
+    ) -> Result<(Sequence, Diagnostics)> {
+        let mut diagnostics = Diagnostics::default();
         let row = match example {
             Example::Chat(chat, trained) => {
                 self.ensure_template()?;
-                self.chat(chat, trained, memo, &mut remarks)?
+                self.chat(chat, trained, piece_cache, &mut diagnostics)?
             }
             Example::Instruction(mut chat, trained) => {
-                if self.convention.templates.is_empty() {
+                if self.config.templates.is_empty() {
                     self.eos()?;
-                    remarks.push(Remark::AlpacaPrompt);
+                    diagnostics.push(Diagnostic::AlpacaPrompt);
                 } else {
                     alpaca::join_inputs(&mut chat);
                 }
-                self.chat(chat, trained, memo, &mut remarks)?
+                self.chat(chat, trained, piece_cache, &mut diagnostics)?
             }
-            Example::Ready(ready) => self.ready(ready, &mut remarks)?,
-            _ if self.convention.assistant_only_loss => {
+            Example::Pretokenized(pretokenized) => self.pretokenized(pretokenized, &mut diagnostics)?,
+            _ if self.config.assistant_only_loss => {
                 bail!(
                     "--assistant_only_loss needs messages, and this row is plain text; see --completion_only_loss"
                 )
             }
-            Example::Text(text) => Sequence::new(self.encoder.encode(&self.ended(text)?, true, memo)?.ids),
+            Example::Text(text) => {
+                Sequence::new(self.encoder.encode(&self.with_eos(text)?, true, piece_cache)?.ids)
+            }
             Example::Completion { prompt, completion } => {
-                remarks.extend(self.is_raw(&prompt).then_some(Remark::RawPrompt));
-                let text = prompt.clone() + &self.ended(completion)?;
-                let mut row = Sequence::new(self.encoder.encode(&text, true, memo)?.ids);
-                self.mask_prompt(&mut row, &mut remarks, || {
-                    Ok(self.encoder.encode(&prompt, true, memo)?.ids)
+                diagnostics.extend(self.is_raw(&prompt).then_some(Diagnostic::RawPrompt));
+                let text = prompt.clone() + &self.with_eos(completion)?;
+                let mut row = Sequence::new(self.encoder.encode(&text, true, piece_cache)?.ids);
+                self.mask_prompt(&mut row, &mut diagnostics, || {
+                    Ok(self.encoder.encode(&prompt, true, piece_cache)?.ids)
                 })?;
                 row
             }
@@ -84,13 +90,13 @@ impl<'a> Labeller<'a> {
         )?;
         // Where BOS is also EOS, an empty text is two of them and nothing more.
         if matches!(row.tokens[..], [first, second, _, ..] if first == second && Some(first) == self.bos) {
-            remarks.push(Remark::DoubledBos);
+            diagnostics.push(Diagnostic::DoubledBos);
         }
-        Ok((row, remarks))
+        Ok((row, diagnostics))
     }
 
     pub(crate) fn ensure_in_vocabulary<'t>(&self, ids: impl IntoIterator<Item = &'t u32>) -> Result<()> {
-        let vocab_size = self.convention.vocab_size;
+        let vocab_size = self.config.vocab_size;
         let Some(&id) = ids.into_iter().find(|&&id| id as usize >= vocab_size) else { return Ok(()) };
         let token = self.tokenizer.id_to_token(id).map(|token| format!(" ({token:?})")).unwrap_or_default();
         bail!(
@@ -100,13 +106,13 @@ impl<'a> Labeller<'a> {
     }
 
     /// The ids of a text that is to be continued.
-    pub(crate) fn opening_of_text(&self, text: &str) -> Result<Vec<u32>> {
-        self.ids_of_one(text, true)
+    pub(crate) fn text_prompt_ids(&self, text: &str) -> Result<Vec<u32>> {
+        self.encode_uncached(text, true)
     }
 
     /// The ids of a conversation, and of the cue for the assistant's next turn.
-    pub(crate) fn opening_of_reply(&self, chat: Chat) -> Result<Vec<u32>> {
-        self.ids_of_one(&self.render_prompt(chat)?, false)
+    pub(crate) fn chat_prompt_ids(&self, chat: Chat) -> Result<Vec<u32>> {
+        self.encode_uncached(&self.render_prompt(chat)?, false)
     }
 
     fn render_prompt(&self, mut chat: Chat) -> Result<String> {
@@ -120,15 +126,17 @@ impl<'a> Labeller<'a> {
     fn is_raw(&self, prompt: &str) -> bool {
         const QUESTION: &str = "A question";
         let after_question = self.after_question.get_or_init(|| {
-            let text = self.render_prompt(Chat { messages: vec![say("user", QUESTION)], ..Chat::default() });
+            let text =
+                self.render_prompt(Chat { messages: vec![new_message("user", QUESTION)], ..Chat::default() });
             Some(text.ok()?.rsplit_once(QUESTION)?.1.split_whitespace().next()?.to_owned())
         });
         after_question.as_ref().is_some_and(|mark| !prompt.contains(mark))
     }
 
-    fn ids_of_one(&self, text: &str, add_special_tokens: bool) -> Result<Vec<u32>> {
-        let mut memo = Memo { common: &Table::default(), own: &mut Table::default() };
-        Ok(self.encoder.encode(text, add_special_tokens, &mut memo)?.ids)
+    fn encode_uncached(&self, text: &str, add_special_tokens: bool) -> Result<Vec<u32>> {
+        let mut piece_cache =
+            PieceCache { shared: &PieceTable::default(), local: &mut PieceTable::default() };
+        Ok(self.encoder.encode(text, add_special_tokens, &mut piece_cache)?.ids)
     }
 
     /// The token with which the template ends the assistant's last turn.
@@ -147,15 +155,15 @@ impl<'a> Labeller<'a> {
 
     /// The template that a model without one is given for instructions.
     pub(crate) fn alpaca_template(&self) -> String {
-        let first = self.ids_of_one("a", true).ok().and_then(|ids| ids.first().copied());
+        let first = self.encode_uncached("a", true).ok().and_then(|ids| ids.first().copied());
         alpaca::template(self.bos.is_some() && first == self.bos)
     }
 
     fn eos(&self) -> Result<&str> {
-        self.convention.token("eos_token").context("the tokenizer has no end token; give --eos_token")
+        self.config.token("eos_token").context("the tokenizer has no end token; give --eos_token")
     }
 
-    fn ended(&self, mut text: String) -> Result<String> {
+    fn with_eos(&self, mut text: String) -> Result<String> {
         let eos = self.eos()?;
         if !text.ends_with(eos) {
             text.push_str(eos);
@@ -165,7 +173,7 @@ impl<'a> Labeller<'a> {
 
     fn ensure_template(&self) -> Result<()> {
         ensure!(
-            !self.convention.templates.is_empty(),
+            !self.config.templates.is_empty(),
             "the row is a chat, but the model has no chat template; give one with --chat_template_path, or tune \
              the model's instruct version"
         );
@@ -173,7 +181,7 @@ impl<'a> Labeller<'a> {
     }
 
     fn renderer(&self, has_tools: bool, find_assistant: bool) -> Result<&Renderer> {
-        let templates = &self.convention.templates;
+        let templates = &self.config.templates;
         let for_tools = templates.get("tool_use").filter(|_| has_tools);
         once(&self.renderers[usize::from(for_tools.is_some())][usize::from(find_assistant)], || {
             let source = match for_tools.or(templates.get("default")) {
@@ -183,7 +191,7 @@ impl<'a> Labeller<'a> {
                     "none of the model's chat templates is named `default`; give one with --chat_template_path"
                 ),
             };
-            let Convention { special_tokens, time, allow_lost_content, .. } = self.convention;
+            let TokenizeConfig { special_tokens, time, allow_lost_content, .. } = self.config;
             let template = Template::new(source, special_tokens, find_assistant, *time)?;
             Ok(Renderer::new(template, source, *allow_lost_content))
         })
@@ -192,19 +200,18 @@ impl<'a> Labeller<'a> {
     fn chat(
         &self,
         mut chat: Chat,
-        trained: Trained,
-        memo: &mut Memo,
-        remarks: &mut Remarks,
+        trained: TrainOn,
+        piece_cache: &mut PieceCache,
+        diagnostics: &mut Diagnostics,
     ) -> Result<Sequence> {
-        remarks.push(Remark::Chat);
+        diagnostics.push(Diagnostic::Chat);
         if chat.messages.iter().any(|message| !USUAL_ROLES.contains(&role(message))) {
-            remarks.push(Remark::UnusualRole);
+            diagnostics.push(Diagnostic::UnusualRole);
         }
-        let masks_prompts =
-            trained == Trained::Replies && self.convention.completion_only_loss != Some(false);
-        remarks.extend(masks_prompts.then_some(Remark::PromptMasked));
-        let turns = TurnMask::new(&chat, self.convention.assistant_only_loss || masks_prompts, remarks)?;
-        let why = match (self.convention.assistant_only_loss || turns.is_none(), masks_prompts) {
+        let masks_prompts = trained == TrainOn::Replies && self.config.completion_only_loss != Some(false);
+        diagnostics.extend(masks_prompts.then_some(Diagnostic::PromptMasked));
+        let turns = TurnMask::new(&chat, self.config.assistant_only_loss || masks_prompts, diagnostics)?;
+        let why = match (self.config.assistant_only_loss || turns.is_none(), masks_prompts) {
             (false, false) => Some("a message of weight 0 is masked as under --assistant_only_loss"),
             (false, true) => Some("the replies in `history` are trained as under --assistant_only_loss"),
             (true, _) => None,
@@ -215,22 +222,24 @@ impl<'a> Labeller<'a> {
         };
         let renderer = self.renderer(!chat.tools.is_empty(), turns.is_some()).map_err(explain)?;
         renderer.adapt(&mut chat)?;
-        let rendered = renderer.render(&chat, remarks).map_err(explain)?;
+        let rendered = renderer.render(&chat, diagnostics).map_err(explain)?;
 
         let encoder = match turns {
-            Some(_) if !self.convention.assistant_only_loss => {
+            Some(_) if !self.config.assistant_only_loss => {
                 once(&self.encoder_with_offsets, || Encoder::new(self.tokenizer, true))?
             }
             _ => &self.encoder,
         };
-        let encoded = encoder.encode(&rendered.text, false, memo)?;
+        let encoded = encoder.encode(&rendered.text, false, piece_cache)?;
         let mut row = Sequence::new(encoded.ids);
         if let Some((turns, spans)) = turns.zip(rendered.assistant) {
             turns.apply(&mut row, &encoded.offsets, spans, (renderer, &chat))?;
         }
-        if let Trained::After(messages) = trained {
+        if let TrainOn::After(messages) = trained {
             let prompt = || renderer.template.render_prompt(&chat, messages);
-            self.mask_prompt(&mut row, remarks, || Ok(encoder.encode(&prompt()?, false, memo)?.ids))?;
+            self.mask_prompt(&mut row, diagnostics, || {
+                Ok(encoder.encode(&prompt()?, false, piece_cache)?.ids)
+            })?;
         }
         Ok(row)
     }
@@ -239,30 +248,30 @@ impl<'a> Labeller<'a> {
     fn mask_prompt(
         &self,
         row: &mut Sequence,
-        remarks: &mut Remarks,
+        diagnostics: &mut Diagnostics,
         prompt_ids: impl FnOnce() -> Result<Vec<u32>>,
     ) -> Result<()> {
-        if self.convention.completion_only_loss != Some(false) {
+        if self.config.completion_only_loss != Some(false) {
             let prompt = prompt_ids()?;
             let shared = prompt.iter().zip(&row.tokens).take_while(|(a, b)| a == b).count();
             row.labels[..shared].fill(UNTRAINED);
-            remarks.push(Remark::PromptMasked);
+            diagnostics.push(Diagnostic::PromptMasked);
             if shared < prompt.len() {
-                remarks.push(Remark::PromptDiverges);
+                diagnostics.push(Diagnostic::PromptDiverges);
             }
         }
         Ok(())
     }
 
-    fn ready(&self, ready: Ready, remarks: &mut Remarks) -> Result<Sequence> {
-        let mut row = Sequence::new(ready.input_ids);
-        remarks.extend(ready.is_padded.then_some(Remark::Padded));
+    fn pretokenized(&self, pretokenized: Pretokenized, diagnostics: &mut Diagnostics) -> Result<Sequence> {
+        let mut row = Sequence::new(pretokenized.input_ids);
+        diagnostics.extend(pretokenized.is_padded.then_some(Diagnostic::Padded));
         let mut end = 0;
-        for length in ready.seq_lengths.into_iter().flatten().filter(|&length| length > 0) {
+        for length in pretokenized.seq_lengths.into_iter().flatten().filter(|&length| length > 0) {
             row.breaks.extend((end > 0).then_some(end));
             end += length;
         }
-        if let Some(labels) = ready.labels {
+        if let Some(labels) = pretokenized.labels {
             let convert = |label| match u32::try_from(label) {
                 _ if label == IGNORE_INDEX => Ok(UNTRAINED),
                 Ok(id) if id != UNTRAINED => Ok(id),
@@ -271,19 +280,19 @@ impl<'a> Labeller<'a> {
             row.labels = labels.into_iter().map(convert).collect::<Result<_>>()?;
             return Ok(row);
         }
-        match ready.assistant_masks {
+        match pretokenized.assistant_masks {
             Some(mask) => row.mask(mask),
             None => ensure!(
-                !self.convention.assistant_only_loss,
+                !self.config.assistant_only_loss,
                 "--assistant_only_loss needs `assistant_masks` or `labels` beside `input_ids`"
             ),
         }
-        match (ready.completion_mask, self.convention.completion_only_loss) {
+        match (pretokenized.completion_mask, self.config.completion_only_loss) {
             (None, _) | (_, Some(false)) => {}
-            (Some(_), None) if !ready.has_prompt => remarks.push(Remark::MaskUnused),
+            (Some(_), None) if !pretokenized.has_prompt => diagnostics.push(Diagnostic::MaskUnused),
             (Some(mask), _) => {
                 row.mask(mask);
-                remarks.push(Remark::PromptMasked);
+                diagnostics.push(Diagnostic::PromptMasked);
             }
         }
         Ok(row)

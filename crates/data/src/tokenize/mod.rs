@@ -14,6 +14,6 @@ mod turn_mask;
 mod workers;
 
 pub use added_tokens::add_tokens;
-pub(crate) use config::Convention;
-pub(crate) use labels::{IGNORE_INDEX, Labeller};
+pub(crate) use config::TokenizeConfig;
+pub(crate) use labels::{IGNORE_INDEX, Labeler};
 pub(crate) use workers::{Workers, count_rows};

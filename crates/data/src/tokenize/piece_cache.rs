@@ -1,6 +1,6 @@
 //! What the tokenizer made of short pieces of text.
 //!
-//! While a batch is tokenised, all threads read one table without locking, and each notes new pieces in a table of
+//! While a batch is tokenized, all threads read one table without locking, and each notes new pieces in a table of
 //! its own. Between batches those are moved into the common one, so a piece is learnt about once however many
 //! threads there are.
 
@@ -13,9 +13,9 @@ const CAPACITY: usize = 450_000;
 
 /// A piece's bytes, then zeros, then its length.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
-pub(crate) struct Key(u128, u128);
+pub(crate) struct PieceKey(u128, u128);
 
-impl Key {
+impl PieceKey {
     /// `None` for a piece so long that it would hardly recur.
     #[inline]
     pub(crate) fn of(piece: &str) -> Option<Self> {
@@ -32,18 +32,18 @@ impl Key {
 pub(crate) type Token = (u32, u8, u8);
 
 #[derive(Default)]
-pub(crate) struct Table {
-    pieces: HashMap<Key, Range<u32>>,
+pub(crate) struct PieceTable {
+    pieces: HashMap<PieceKey, Range<u32>>,
     tokens: Vec<Token>,
 }
 
-impl Table {
+impl PieceTable {
     #[inline]
-    fn get(&self, key: Key) -> Option<&[Token]> {
+    fn get(&self, key: PieceKey) -> Option<&[Token]> {
         self.pieces.get(&key).map(|range| &self.tokens[range.start as usize..range.end as usize])
     }
 
-    fn insert(&mut self, key: Key, tokens: impl IntoIterator<Item = Token>) {
+    fn insert(&mut self, key: PieceKey, tokens: impl IntoIterator<Item = Token>) {
         if self.pieces.len() == CAPACITY {
             self.clear();
         }
@@ -58,7 +58,7 @@ impl Table {
     }
 
     /// Takes over all that `other` knows.
-    pub(crate) fn absorb(&mut self, other: &mut Self) {
+    pub(crate) fn merge_from(&mut self, other: &mut Self) {
         for (&key, range) in &other.pieces {
             self.insert(key, other.tokens[range.start as usize..range.end as usize].iter().copied());
         }
@@ -67,18 +67,18 @@ impl Table {
 }
 
 /// One thread's view.
-pub(crate) struct Memo<'a> {
-    pub common: &'a Table,
-    pub own: &'a mut Table,
+pub(crate) struct PieceCache<'a> {
+    pub shared: &'a PieceTable,
+    pub local: &'a mut PieceTable,
 }
 
-impl Memo<'_> {
+impl PieceCache<'_> {
     #[inline]
-    pub(crate) fn get(&self, key: Key) -> Option<&[Token]> {
-        self.common.get(key).or_else(|| self.own.get(key))
+    pub(crate) fn get(&self, key: PieceKey) -> Option<&[Token]> {
+        self.shared.get(key).or_else(|| self.local.get(key))
     }
 
-    pub(crate) fn insert(&mut self, key: Key, tokens: impl IntoIterator<Item = Token>) {
-        self.own.insert(key, tokens);
+    pub(crate) fn insert(&mut self, key: PieceKey, tokens: impl IntoIterator<Item = Token>) {
+        self.local.insert(key, tokens);
     }
 }

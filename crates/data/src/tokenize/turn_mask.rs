@@ -5,9 +5,9 @@ use std::ops::Range;
 use anyhow::{Context, Result, ensure};
 
 use crate::chat::Renderer;
-use crate::diagnostics::{Remark, Remarks};
+use crate::diagnostics::{Diagnostic, Diagnostics};
 
-use crate::chat::message::{Chat, is_reply, weight};
+use crate::chat::message::{Chat, is_assistant, weight};
 use crate::store::sequence::Sequence;
 
 pub(crate) struct TurnMask {
@@ -18,9 +18,13 @@ pub(crate) struct TurnMask {
 
 impl TurnMask {
     /// `None` if the whole chat is trained.
-    pub(crate) fn new(chat: &Chat, assistant_only: bool, remarks: &mut Remarks) -> Result<Option<Self>> {
+    pub(crate) fn new(
+        chat: &Chat,
+        assistant_only: bool,
+        diagnostics: &mut Diagnostics,
+    ) -> Result<Option<Self>> {
         let weights = |of_replies: bool| {
-            chat.messages.iter().filter(move |message| is_reply(message) == of_replies).map(weight)
+            chat.messages.iter().filter(move |message| is_assistant(message) == of_replies).map(weight)
         };
         let masks_replies = weights(true).any(|weight| weight == Some(false));
         let masks_others = weights(false).any(|weight| weight == Some(false));
@@ -30,7 +34,7 @@ impl TurnMask {
              make them the same, or give --assistant_only_loss"
         );
         let is_weighted = masks_others || masks_replies;
-        remarks.extend(is_weighted.then_some(Remark::Weighted));
+        diagnostics.extend(is_weighted.then_some(Diagnostic::Weighted));
         let trains_others = !assistant_only && !masks_others;
         Ok((assistant_only || is_weighted).then_some(Self { masks_replies, trains_others }))
     }

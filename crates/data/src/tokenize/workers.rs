@@ -1,6 +1,6 @@
 //! The first of preparation's two passes: every row of some files to its full tokens and labels, in order.
 //!
-//! One thread reads batches, a pool parses, renders and tokenises each, and the caller's thread writes. Only a
+//! One thread reads batches, a pool parses, renders and tokenizes each, and the caller's thread writes. Only a
 //! few batches exist at a time, so memory does not grow with the data.
 
 use std::ops::{ControlFlow, Range};
@@ -13,14 +13,14 @@ use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use rayon::prelude::*;
 use rayon::{ThreadPool, ThreadPoolBuilder};
 
-use super::labels::Labeller;
-use super::piece_cache::{Memo, Table};
-use crate::diagnostics::{Remark, Remarks, Tally};
+use super::labels::Labeler;
+use super::piece_cache::{PieceCache, PieceTable};
+use crate::diagnostics::{Diagnostic, DiagnosticCounts, Diagnostics};
 use crate::read::{Body, DataFile, Record};
 use crate::rows::Example;
 use crate::rows::{Field, Schema};
 use crate::store::Cache;
-use crate::store::{Words, Writer};
+use crate::store::{DatasetWriter, StoredRow};
 
 /// Input for each thread in a batch: enough that waiting for the slowest thread costs little.
 const BATCH_BYTES_PER_THREAD: usize = 512 << 10;
@@ -31,85 +31,85 @@ const ROW_OVERHEAD: usize = 256;
 type Batch = Vec<(usize, Record)>;
 
 /// The file's index, the record's number, and what became of it.
-type Converted = (usize, u64, Result<Tokenised>);
+type Converted = (usize, u64, Result<TokenizedRow>);
 
-struct Tokenised {
-    words: Words,
-    remarks: Remarks,
+struct TokenizedRow {
+    words: StoredRow,
+    diagnostics: Diagnostics,
     /// The names of the row's fields that were not read.
     unread: Vec<String>,
 }
 
 pub(crate) struct Workers<'a> {
-    labeller: &'a Labeller<'a>,
+    labeler: &'a Labeler<'a>,
     pool: ThreadPool,
     /// One for each thread of the pool, so the locks are never contended.
-    tables: Vec<Mutex<Table>>,
+    tables: Vec<Mutex<PieceTable>>,
 }
 
 impl<'a> Workers<'a> {
-    pub(crate) fn new(labeller: &'a Labeller<'a>, threads: Option<usize>) -> Result<Self> {
+    pub(crate) fn new(labeler: &'a Labeler<'a>, threads: Option<usize>) -> Result<Self> {
         let cores = thread::available_parallelism().map_or(1, usize::from);
         let threads = threads.filter(|&threads| threads > 0).map_or(cores, |threads| threads.min(cores));
         // The template engine recurses, as deep as a template asks it to, up to its own limit.
         let pool = ThreadPoolBuilder::new().num_threads(threads).stack_size(32 << 20).build()?;
-        Ok(Self { labeller, pool, tables: (0..threads).map(|_| Mutex::default()).collect() })
+        Ok(Self { labeler, pool, tables: (0..threads).map(|_| Mutex::default()).collect() })
     }
 
     /// Writes the rows numbered `wanted`, counting on from one file to the next.
-    pub(crate) fn tokenise(
+    pub(crate) fn tokenize(
         &self,
         files: &[DataFile],
         schema: &Schema,
         wanted: Range<usize>,
-        writer: &mut Writer,
+        writer: &mut DatasetWriter,
         cache: &Cache,
-    ) -> Result<Tally> {
+    ) -> Result<DiagnosticCounts> {
         let batch_bytes = BATCH_BYTES_PER_THREAD * self.tables.len();
         let (send_read, read) = mpsc::sync_channel(1);
         let (send_done, done) = mpsc::sync_channel(1);
         thread::scope(|scope| {
             let reader = scope.spawn(move || read_batches(files, schema, wanted, batch_bytes, &send_read));
             scope.spawn(move || {
-                let mut common = Table::default();
+                let mut shared = PieceTable::default();
                 read.into_iter().try_for_each(|batch| {
-                    send_done.send(self.convert(batch, schema, &common)).ok()?;
-                    (0..self.tables.len()).for_each(|thread| common.absorb(&mut self.table(thread)));
+                    send_done.send(self.convert(batch, schema, &shared)).ok()?;
+                    (0..self.tables.len()).for_each(|thread| shared.merge_from(&mut self.table(thread)));
                     Some(())
                 })
             });
             let write = || {
-                let mut tally = Tally::default();
+                let mut counts = DiagnosticCounts::default();
                 for (file, number, converted) in done.into_iter().flatten() {
                     let place = || files[file].place(number);
-                    let Tokenised { words, remarks, unread } = converted.with_context(place)?;
+                    let TokenizedRow { words, diagnostics, unread } = converted.with_context(place)?;
                     writer.push(&words).with_context(|| cache.unwritable())?;
-                    remarks.into_iter().for_each(|remark| tally.add(remark, 1, place));
-                    tally.add_unread(unread);
+                    diagnostics.into_iter().for_each(|diagnostic| counts.add(diagnostic, 1, place));
+                    counts.add_unread(unread);
                 }
-                anyhow::Ok(tally)
+                anyhow::Ok(counts)
             };
             // The writer's error is about an earlier row than the reader's.
             let (written, read) = (write(), reader.join());
-            let tally = written?;
+            let counts = written?;
             read.unwrap_or_else(|panic| std::panic::resume_unwind(panic))?;
-            Ok(tally)
+            Ok(counts)
         })
     }
 
-    fn table(&self, thread: usize) -> MutexGuard<'_, Table> {
+    fn table(&self, thread: usize) -> MutexGuard<'_, PieceTable> {
         self.tables[thread].lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     /// Rows after the first that fails may be left out: each could cost a template's whole allowance.
-    fn convert(&self, batch: Batch, schema: &Schema, common: &Table) -> Vec<Converted> {
+    fn convert(&self, batch: Batch, schema: &Schema, shared: &PieceTable) -> Vec<Converted> {
         let first_failure = AtomicUsize::new(usize::MAX);
         let convert = |(index, (file, record)): (usize, (usize, Record))| {
             if index > first_failure.load(Ordering::Relaxed) {
                 return None;
             }
-            let own = &mut self.table(self.pool.current_thread_index().unwrap_or_default());
-            let converted = self.convert_row(record.body, schema, &mut Memo { common, own });
+            let local = &mut self.table(self.pool.current_thread_index().unwrap_or_default());
+            let converted = self.convert_row(record.body, schema, &mut PieceCache { shared, local });
             if converted.is_err() {
                 first_failure.fetch_min(index, Ordering::Relaxed);
             }
@@ -118,13 +118,13 @@ impl<'a> Workers<'a> {
         self.pool.install(|| batch.into_par_iter().with_max_len(16).enumerate().filter_map(convert).collect())
     }
 
-    fn convert_row(&self, body: Body, schema: &Schema, memo: &mut Memo) -> Result<Tokenised> {
+    fn convert_row(&self, body: Body, schema: &Schema, piece_cache: &mut PieceCache) -> Result<TokenizedRow> {
         let mut fields = body.parse(schema)?;
         let lacks_named_field =
             schema.prefers_text && (!fields.has(Field::Text) || fields.has(Field::InputIds));
-        let (row, mut remarks) = self.labeller.label(Example::new(&mut fields, schema)?, memo)?;
-        remarks.extend(lacks_named_field.then_some(Remark::TextFieldUnused));
-        Ok(Tokenised { words: Words::from(&row), remarks, unread: fields.unread() })
+        let (row, mut diagnostics) = self.labeler.label(Example::new(&mut fields, schema)?, piece_cache)?;
+        diagnostics.extend(lacks_named_field.then_some(Diagnostic::TextFieldUnused));
+        Ok(TokenizedRow { words: StoredRow::from(&row), diagnostics, unread: fields.unread() })
     }
 }
 
@@ -136,17 +136,17 @@ fn read_batches(
     batches: &mpsc::SyncSender<Batch>,
 ) -> Result<()> {
     let (mut batch, mut bytes, mut row) = (Batch::new(), 0, 0);
-    let outcome = each_record(files, schema, "Tokenising", |file, record| {
+    let outcome = each_record(files, schema, "Tokenizing", |file, record| {
         if wanted.contains(&row) {
             bytes += record.bytes + ROW_OVERHEAD;
             batch.push((file, record));
         }
         row += 1;
-        let is_unheard = bytes >= batch_bytes && {
+        let is_disconnected = bytes >= batch_bytes && {
             bytes = 0;
             batches.send(std::mem::take(&mut batch)).is_err()
         };
-        if is_unheard || row >= wanted.end { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
+        if is_disconnected || row >= wanted.end { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
     });
     // Nobody listens after an error in an earlier row, and that one is reported.
     let _ = batches.send(batch);

@@ -34,12 +34,12 @@ const CACHED_BYTES: u64 = 32 << 20;
 pub struct WeightLayout {
     stem: String,
     dtype: Dtype,
-    tensors: Vec<Placed>,
+    tensors: Vec<TensorLocation>,
     shards: Vec<Shard>,
 }
 
 #[derive(Debug)]
-struct Placed {
+struct TensorLocation {
     name: String,
     len: usize,
     shard: usize,
@@ -90,7 +90,7 @@ impl WeightLayout {
             let (header, end) = &mut open;
             let entry = json!({"dtype": type_name, "shape": shape, "data_offsets": [*end, *end + bytes]});
             header.insert(name.clone(), entry);
-            placed.push(Placed { name, len, shard: full.len(), first_byte: *end });
+            placed.push(TensorLocation { name, len, shard: full.len(), first_byte: *end });
             *end += bytes;
         }
         full.push(open);
@@ -125,18 +125,23 @@ impl WeightLayout {
                 .open(&path)
                 .with_context(|| format!("cannot open {}", path.display()))
         };
-        let summed = |shard: &Shard| {
-            Ok(Summed { file: open(shard)?, bytes: shard.bytes(), share: 0.into(), written: 0.into() })
+        let checksummed = |shard: &Shard| {
+            Ok(ChecksummedFile {
+                file: open(shard)?,
+                bytes: shard.bytes(),
+                partial: 0.into(),
+                written: 0.into(),
+            })
         };
-        Ok(WeightWriter { layout: self, files: self.shards.iter().map(summed).collect::<Result<_>>()? })
+        Ok(WeightWriter { layout: self, files: self.shards.iter().map(checksummed).collect::<Result<_>>()? })
     }
 
     /// Each file's name and CRC-32, given the XOR of all writers' [`WeightWriter::partial_crc32s`].
-    pub fn checksums(&self, shares: &[u32]) -> Vec<(PathBuf, u32)> {
-        let whole = |(shard, share): (&Shard, &u32)| {
-            (shard.name.clone().into(), share ^ crc32::share(&shard.header, 0, shard.bytes()))
+    pub fn checksums(&self, partials: &[u32]) -> Vec<(PathBuf, u32)> {
+        let whole = |(shard, partial): (&Shard, &u32)| {
+            (shard.name.clone().into(), partial ^ crc32::partial(&shard.header, 0, shard.bytes()))
         };
-        self.shards.iter().zip(shares).map(whole).collect()
+        self.shards.iter().zip(partials).map(whole).collect()
     }
 
     /// Writes the index, if there are shards. Returns the names of all files.
@@ -186,21 +191,21 @@ impl Shard {
 #[derive(Debug)]
 pub struct WeightWriter<'a> {
     layout: &'a WeightLayout,
-    files: Vec<Summed>,
+    files: Vec<ChecksummedFile>,
 }
 
 /// A file, and this writer's share of its checksum.
 #[derive(Debug)]
-struct Summed {
+struct ChecksummedFile {
     file: File,
     bytes: u64,
-    share: AtomicU32,
+    partial: AtomicU32,
     written: AtomicU64,
 }
 
-impl Summed {
+impl ChecksummedFile {
     fn write_all_at(&self, piece: &[u8], at: u64) -> std::io::Result<()> {
-        self.share.fetch_xor(crc32::share(piece, at, self.bytes), Relaxed);
+        self.partial.fetch_xor(crc32::partial(piece, at, self.bytes), Relaxed);
         self.file.write_all_at(piece, at)?;
         let before = self.written.fetch_add(piece.len() as u64, Relaxed);
         if before % CACHED_BYTES + piece.len() as u64 >= CACHED_BYTES {
@@ -216,7 +221,7 @@ impl WeightWriter<'_> {
     /// Stores `values` as the elements from `first` on of the layout's tensor number `tensor`.
     pub fn write(&self, tensor: usize, first: usize, values: &[f32]) -> Result<()> {
         let WeightLayout { dtype, tensors, shards, .. } = self.layout;
-        let Placed { name, len, shard, first_byte } = &tensors[tensor];
+        let TensorLocation { name, len, shard, first_byte } = &tensors[tensor];
         ensure!(
             first + values.len() <= *len,
             "`{name}` has {len} elements, not {} from {first} on",
@@ -231,18 +236,18 @@ impl WeightWriter<'_> {
     pub fn sync(&self) -> Result<()> {
         self.files
             .iter()
-            .try_for_each(|summed| summed.file.sync_data())
+            .try_for_each(|checksummed| checksummed.file.sync_data())
             .context("cannot write the weights to the disk")
     }
 
     /// For each file. They add up only if every element is written once.
     pub fn partial_crc32s(&self) -> Vec<u32> {
-        self.files.iter().map(|summed| summed.share.load(Relaxed)).collect()
+        self.files.iter().map(|checksummed| checksummed.partial.load(Relaxed)).collect()
     }
 }
 
-fn write_floats(file: &Summed, first_byte: u64, dtype: Dtype, values: &[f32]) -> Result<()> {
-    // A fold, unlike `all`, vectorises.
+fn write_floats(file: &ChecksummedFile, first_byte: u64, dtype: Dtype, values: &[f32]) -> Result<()> {
+    // A fold, unlike `all`, vectorizes.
     let finite = values.iter().fold(true, |finite, value| finite & value.is_finite());
     ensure!(finite, "it holds values that are not finite; if training made them, lower --learning_rate");
     if dtype == Dtype::F32 {

@@ -12,25 +12,25 @@ use anyhow::{Context, Result};
 use indicatif::DecimalBytes;
 use tempfile::NamedTempFile;
 
-use super::cache::{Cache, create_parent};
+use super::cache::{RepoCache, create_parent};
 use super::retry::LONGEST_WAIT;
-use super::{hash, say};
+use super::{announce, hash};
 use crate::disk::create_dir;
 
-impl Cache {
+impl RepoCache {
     /// Whether a snapshot's file is a link to a blob that does not have its hash. That is `listed`, or else the
     /// blob's name. A plain file is left to whoever put it there.
     pub(super) fn is_damaged(&self, path: &Path, listed: Option<&str>) -> Result<bool> {
         let target = fs::read_link(path).unwrap_or_default();
         let is_blob = target.parent().is_some_and(|folder| folder.ends_with("blobs"));
         match listed.or(target.file_name().and_then(|name| name.to_str())) {
-            Some(etag) if is_blob => Ok(!self.is_sound(path, etag)?),
+            Some(etag) if is_blob => Ok(!self.is_valid(path, etag)?),
             _ => Ok(false),
         }
     }
 
     /// Reads the file only if it has changed since it last passed.
-    fn is_sound(&self, path: &Path, etag: &str) -> Result<bool> {
+    fn is_valid(&self, path: &Path, etag: &str) -> Result<bool> {
         let check = || {
             let file = File::open(path)?;
             let stamp = stamp(&file)?;
@@ -38,13 +38,13 @@ impl Cache {
                 return Ok(true);
             }
             if let size @ 1_000_000_000.. = file.metadata()?.len() {
-                say(format!("Checking {} ({})", path.display(), DecimalBytes(size)));
+                announce(format!("Checking {} ({})", path.display(), DecimalBytes(size)));
             }
-            let is_sound = hash::matches(&file, etag)?;
-            if is_sound {
-                self.note_passed(etag, &stamp);
+            let is_valid = hash::matches(&file, etag)?;
+            if is_valid {
+                self.record_verified(etag, &stamp);
             }
-            io::Result::Ok(is_sound)
+            io::Result::Ok(is_valid)
         };
         check().with_context(|| format!("cannot read {}", path.display()))
     }
@@ -54,7 +54,7 @@ impl Cache {
     }
 
     /// Does its best: without a whole note, the blob is only read once more.
-    fn note_passed(&self, etag: &str, stamp: &str) {
+    fn record_verified(&self, etag: &str, stamp: &str) {
         let path = self.stamp_path(etag);
         let _ = create_parent(&path).map(|()| fs::write(path, stamp));
     }
@@ -69,12 +69,12 @@ impl Cache {
         complete: impl FnOnce(&File) -> Result<()>,
     ) -> Result<()> {
         let (blob, path) = (self.dir.join("blobs").join(etag), self.snapshot(commit).join(file));
-        let parts = Parts { dir: self.dir.join("incomplete"), prefix: format!("{etag}.") };
+        let parts = PartialDownloads { dir: self.dir.join("incomplete"), prefix: format!("{etag}.") };
         create_dir(&parts.dir).context("set HF_HOME to a folder that you can write")?;
         create_parent(&blob)?;
         let _lock = self.lock(etag, file);
         let is_stored = || anyhow::Ok(path.is_file() && !self.is_damaged(&path, Some(etag))?);
-        let has_blob = || anyhow::Ok(blob.is_file() && self.is_sound(&blob, etag)?);
+        let has_blob = || anyhow::Ok(blob.is_file() && self.is_valid(&blob, etag)?);
         if is_stored()? {
             return Ok(());
         }
@@ -84,15 +84,15 @@ impl Cache {
         let has_links = make_link().is_ok();
         let place = if has_links { &blob } else { &path };
 
-        let sound_blob = has_blob()?.then(|| blob.clone());
-        if !has_links || sound_blob.is_none() {
-            let part = parts.begin(sound_blob)?;
+        let valid_blob = has_blob()?.then(|| blob.clone());
+        if !has_links || valid_blob.is_none() {
+            let part = parts.begin(valid_blob)?;
             let name = part.path().to_owned();
             let write = || {
                 complete(part.as_file())?;
                 part.as_file().sync_all()?;
                 create_parent(place)?;
-                self.note_passed(etag, &stamp(&part.persist(place)?)?);
+                self.record_verified(etag, &stamp(&part.persist(place)?)?);
                 anyhow::Ok(())
             };
             // Another machine that finished first has removed this one's part.
@@ -124,7 +124,7 @@ impl Cache {
             .open(self.locks.join(format!("{etag}.lock")))
             .ok()?;
         if let Err(TryLockError::WouldBlock) = lock.try_lock() {
-            say(format!("Waiting for another process, which is downloading {file}"));
+            announce(format!("Waiting for another process, which is downloading {file}"));
             lock.lock().ok()?;
         }
         Some(lock)
@@ -137,12 +137,12 @@ fn stamp(file: &File) -> io::Result<String> {
 }
 
 /// The unfinished downloads of one blob.
-struct Parts {
+struct PartialDownloads {
     dir: PathBuf,
     prefix: String,
 }
 
-impl Parts {
+impl PartialDownloads {
     /// A new part, which outlives a failure. It is a copy of `source`, or else of the longest part so far. That one
     /// cannot be taken over, since another machine may still write to it.
     fn begin(&self, source: Option<PathBuf>) -> Result<NamedTempFile> {

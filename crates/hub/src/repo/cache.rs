@@ -16,16 +16,16 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result};
 use serde_json::Value;
 
-use super::Kind;
+use super::RepoKind;
 use crate::disk::{create_dir, read_json, stays_inside, write_atomically, write_json};
 
-pub(super) struct Cache {
+pub(super) struct RepoCache {
     pub dir: PathBuf,
     pub locks: PathBuf,
 }
 
-impl Cache {
-    pub(super) fn new(root: &Path, kind: Kind, name: &str) -> Self {
+impl RepoCache {
+    pub(super) fn new(root: &Path, kind: RepoKind, name: &str) -> Self {
         let folder = format!("{}--{}", kind.plural(), name.replace('/', "--"));
         Self { dir: root.join(&folder), locks: root.join(".locks").join(folder) }
     }

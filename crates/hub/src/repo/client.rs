@@ -14,7 +14,7 @@ use serde::de::DeserializeOwned;
 use serde_json::Value;
 
 use super::retry::{Cause, Failure, asked_wait};
-use super::{Settings, say};
+use super::{HubEnv, announce};
 
 const MAX_ANSWER_BYTES: u64 = 256 << 20;
 const MAX_REDIRECTS: usize = 10;
@@ -29,14 +29,14 @@ pub(super) struct Client {
 
 impl Client {
     /// The Hub may stay silent for `patience`, before an answer or within it.
-    pub(super) fn new(settings: &Settings, patience: Duration) -> Result<Self> {
-        let endpoint = Url::parse(&settings.endpoint)
+    pub(super) fn new(env: &HubEnv, timeout: Duration) -> Result<Self> {
+        let endpoint = Url::parse(&env.endpoint)
             .ok()
             .filter(|url| ["http", "https"].contains(&url.scheme()))
             .context("HF_ENDPOINT is not an address such as https://huggingface.co")?;
         let proxy = net::proxy_from_env()?;
-        let http = net::client(patience, |builder| builder.proxy(proxy.clone()))?;
-        Ok(Self { http, endpoint, token: settings.token.clone(), is_anonymous: AtomicBool::new(false) })
+        let http = net::client(timeout, |builder| builder.proxy(proxy.clone()))?;
+        Ok(Self { http, endpoint, token: env.token.clone(), is_anonymous: AtomicBool::new(false) })
     }
 
     /// The address of `path` on the Hub, and below it of `last`, which is one segment even if it has a `/`.
@@ -76,7 +76,7 @@ impl Client {
                     )?;
                 self.is_anonymous.store(true, Relaxed);
                 TOLD.call_once(|| {
-                    say("Going on without your Hub token, which is refused: `hf auth login` renews it")
+                    announce("Going on without your Hub token, which is refused: `hf auth login` renews it")
                 });
                 Ok(response)
             }
@@ -103,12 +103,13 @@ impl Client {
             let mut request = complete(self.http.request(method.clone(), url.clone()));
             if let Some(token) = token.filter(|_| self.is_hub(&url)) {
                 let value = HeaderValue::from_str(&format!("Bearer {token}"))
-                    .map_err(|_| Failure::lasting("the Hub token holds a character that no token has"))?;
+                    .map_err(|_| Failure::permanent("the Hub token holds a character that no token has"))?;
                 request = request.headers(HeaderMap::from_iter([(AUTHORIZATION, value)]));
             }
             let host = url.origin().ascii_serialization();
-            let response =
-                request.send().map_err(|error| Failure::broken(&format!("cannot reach {host}"), &error))?;
+            let response = request
+                .send()
+                .map_err(|error| Failure::of_connection(&format!("cannot reach {host}"), &error))?;
             let (status, headers) = (response.status(), response.headers());
             let has_hash = method == Method::HEAD && headers.contains_key("x-linked-etag");
             if status.is_success() || status.is_redirection() && has_hash {
@@ -127,7 +128,7 @@ impl Client {
                 }
             }
         }
-        Err(Failure::lasting(format!("{} redirects without end", self.site())))
+        Err(Failure::permanent(format!("{} redirects without end", self.site())))
     }
 
     fn refusal(&self, response: Response) -> Failure {
@@ -171,10 +172,10 @@ impl Client {
 pub(super) fn json<T: DeserializeOwned>(response: Response) -> Result<T, Failure> {
     let mut body = Vec::new();
     let read = response.take(MAX_ANSWER_BYTES).read_to_end(&mut body);
-    read.map_err(|error| Failure::broken("the Hub's answer broke off", &error))?;
+    read.map_err(|error| Failure::of_connection("the Hub's answer broke off", &error))?;
     serde_json::from_slice(&body).map_err(|error| Failure {
         // An answer of no stated length shows in no other way that it was cut.
-        cause: if error.is_eof() { Cause::Cut } else { Cause::Lasting },
+        cause: if error.is_eof() { Cause::Interrupted } else { Cause::Permanent },
         why: "the answer is not one that the Hub gives: check HF_ENDPOINT and any proxy".to_owned(),
     })
 }

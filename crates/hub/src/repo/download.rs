@@ -10,7 +10,7 @@ use reqwest::{Method, StatusCode, Url};
 use super::client::Client;
 use super::listing::Blob;
 use super::retry::{Cause, Failure, Retries};
-use super::{hash, say};
+use super::{announce, hash};
 
 const TRIES_WITH_WRONG_BYTES: u32 = 3;
 
@@ -33,8 +33,9 @@ impl Download<'_> {
             }
             part.set_len(0)?;
             if attempt < TRIES_WITH_WRONG_BYTES {
-                progress
-                    .suspend(|| say(format!("Downloading {} again: it does not match its hash", self.name)));
+                progress.suspend(|| {
+                    announce(format!("Downloading {} again: it does not match its hash", self.name))
+                });
             }
         }
         bail!(
@@ -50,7 +51,7 @@ impl Download<'_> {
         while let Err(failure) = self.append_rest(part, progress) {
             let reached = part.metadata()?.len();
             // A try that got further than all before it is followed by the next at once.
-            if reached > furthest && failure.cause != Cause::Lasting {
+            if reached > furthest && failure.cause != Cause::Permanent {
                 (furthest, retries) = (reached, Retries::default());
             } else {
                 progress.suspend(|| retries.wait_after(failure))?;
@@ -60,7 +61,7 @@ impl Download<'_> {
     }
 
     fn append_rest(&self, mut part: &File, progress: &ProgressBar) -> Result<(), Failure> {
-        let unwritable = |error: io::Error| Failure::lasting(format!("cannot write to the cache: {error}"));
+        let unwritable = |error: io::Error| Failure::permanent(format!("cannot write to the cache: {error}"));
         let (mut have, size) = (part.metadata().map_err(unwritable)?.len(), self.blob.size);
         if size.is_some_and(|size| have >= size) {
             return Ok(());
@@ -73,16 +74,17 @@ impl Download<'_> {
         }
         let mut body = response.take(size.map_or(u64::MAX, |size| size - have));
         let mut piece = vec![0; 1 << 20];
-        let broke_off = |error: io::Error| Failure::broken("the transfer broke off", &error);
+        let broke_off = |error: io::Error| Failure::of_connection("the transfer broke off", &error);
         while let count @ 1.. = body.read(&mut piece).map_err(broke_off)? {
             part.write_all(&piece[..count]).map_err(unwritable)?;
             have += count as u64;
             progress.set_position(have);
         }
         match size {
-            Some(size) if have < size => {
-                Err(Failure { cause: Cause::Cut, why: format!("the Hub sent {have} bytes of {size}") })
-            }
+            Some(size) if have < size => Err(Failure {
+                cause: Cause::Interrupted,
+                why: format!("the Hub sent {have} bytes of {size}"),
+            }),
             _ => Ok(()),
         }
     }
@@ -91,7 +93,7 @@ impl Download<'_> {
 /// A bar on a terminal; elsewhere one line, and that only for a transfer that takes a while.
 pub(super) fn progress_bar(verb: &str, name: &str, size: u64) -> Result<ProgressBar> {
     if !io::stderr().is_terminal() && size >= 10_000_000 {
-        say(format!("{verb} {name} ({})", DecimalBytes(size)));
+        announce(format!("{verb} {name} ({})", DecimalBytes(size)));
     }
     let style = "{msg} {wide_bar} {decimal_bytes}/{decimal_total_bytes} {decimal_bytes_per_sec} {eta}";
     Ok(ProgressBar::new(size)

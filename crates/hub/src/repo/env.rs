@@ -12,16 +12,16 @@ pub fn hf_home() -> PathBuf {
 }
 
 /// Not `Debug`, since it holds the token.
-pub(crate) struct Settings {
+pub(crate) struct HubEnv {
     pub cache: PathBuf,
     pub endpoint: String,
     pub token: Option<String>,
     pub offline: bool,
     /// How long the Hub may stay silent.
-    pub patience: Duration,
+    pub timeout: Duration,
 }
 
-impl Settings {
+impl HubEnv {
     pub(crate) fn from_env() -> Self {
         let saved_token = || {
             std::fs::read_to_string(path_var("HF_TOKEN_PATH").unwrap_or_else(|| hf_home().join("token"))).ok()
@@ -37,7 +37,7 @@ impl Settings {
             endpoint: var("HF_ENDPOINT").unwrap_or_else(|| "https://huggingface.co".to_owned()),
             token: token.map(|token| token.trim().to_owned()).filter(|token| !token.is_empty()),
             offline: is_on("HF_HUB_OFFLINE") || is_on("TRANSFORMERS_OFFLINE"),
-            patience: Duration::from_secs(seconds.unwrap_or(30).max(1).into()),
+            timeout: Duration::from_secs(seconds.unwrap_or(30).max(1).into()),
         }
     }
 }

@@ -49,11 +49,13 @@ pub fn is_tokenizer_companion(name: &str) -> bool {
 pub(crate) fn is_copied(name: &str) -> bool {
     const VOCABULARIES: [&str; 5] =
         ["tokenizer.model", "spiece.model", "sentencepiece.bpe.model", "vocab.json", "merges.txt"];
-    VOCABULARIES.contains(&name) || name.ends_with(".tiktoken") && !name.contains('/') || is_of_mistral(name)
+    VOCABULARIES.contains(&name)
+        || name.ends_with(".tiktoken") && !name.contains('/')
+        || is_mistral_file(name)
 }
 
 /// Mistral's own files also fix the special tokens and the chat format, and no file can amend them.
-pub(crate) fn is_of_mistral(name: &str) -> bool {
+pub(crate) fn is_mistral_file(name: &str) -> bool {
     let version = name.strip_prefix("tokenizer.model.v");
     name == "tekken.json" || version.is_some_and(|version| version.chars().all(char::is_alphanumeric))
 }

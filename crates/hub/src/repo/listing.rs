@@ -9,7 +9,7 @@ use serde::Deserialize;
 
 use super::client::{Client, json};
 use super::retry::{Failure, Fallback, Retries};
-use super::{Kind, hash, is_repo_name};
+use super::{RepoKind, hash, is_repo_name};
 
 /// From this many files on, the list in a repository's description may be cut short.
 const TRUSTED_SIBLINGS: usize = 1000;
@@ -32,7 +32,7 @@ pub(super) struct Listing {
 }
 
 #[derive(Deserialize)]
-pub(super) struct Description {
+pub(super) struct RepoInfo {
     id: Option<String>,
     sha: String,
     pub private: Option<bool>,
@@ -59,14 +59,20 @@ struct Lfs {
 }
 
 impl Client {
-    pub(super) fn describe(&self, kind: Kind, name: &str, revision: &str) -> Result<Description, Failure> {
+    pub(super) fn repo_info(&self, kind: RepoKind, name: &str, revision: &str) -> Result<RepoInfo, Failure> {
         let url = self.url(&format!("api/{}/{name}/revision", kind.plural()), Some(revision));
         json(self.read(&Method::GET, &url, 0)?)
     }
 
-    pub(super) fn list(&self, kind: Kind, name: &str, revision: &str, fallback: Fallback) -> Result<Listing> {
-        let Description { id, sha: commit, siblings, .. } =
-            Retries::with(fallback).run(|| self.describe(kind, name, revision))?;
+    pub(super) fn list(
+        &self,
+        kind: RepoKind,
+        name: &str,
+        revision: &str,
+        fallback: Fallback,
+    ) -> Result<Listing> {
+        let RepoInfo { id, sha: commit, siblings, .. } =
+            Retries::with(fallback).run(|| self.repo_info(kind, name, revision))?;
         ensure!(is_cache_name(&commit), "the Hub's answer names no commit");
         let name = id.filter(|id| is_repo_name(id)).unwrap_or(name.to_owned());
         let mut url = self.url(&format!("api/{}/{name}/tree", kind.plural()), Some(&commit));
@@ -93,7 +99,7 @@ impl Client {
             });
             // Only a refusal of the first page can mean that there are no trees.
             let (next, entries) =
-                page.map_err(|failure| if pages.len() > 1 { Failure::lasting(failure) } else { failure })?;
+                page.map_err(|failure| if pages.len() > 1 { Failure::permanent(failure) } else { failure })?;
             for entry in entries.into_iter().filter(|entry| entry.r#type == "file") {
                 let etag = entry.lfs.map_or(entry.oid, |lfs| lfs.oid).filter(|oid| hash::is_hash(oid));
                 files.insert(entry.path, etag.map(|etag| Blob { etag, size: entry.size }));
@@ -106,7 +112,7 @@ impl Client {
                 Some(Err(_)) => break,
             }
         }
-        Err(Failure::lasting("the Hub's list of files has no last page"))
+        Err(Failure::permanent("the Hub's list of files has no last page"))
     }
 
     /// Asks for the hash and the size of a file that was listed without them.

@@ -25,10 +25,10 @@ use std::time::Duration;
 use anyhow::{Context, Result, anyhow, bail, ensure};
 
 use crate::disk::stays_inside;
-use cache::Cache;
+use cache::RepoCache;
 use client::Client;
 use download::Download;
-pub(crate) use env::Settings;
+pub(crate) use env::HubEnv;
 pub use env::hf_home;
 use file_names::is_weights_file;
 use listing::{Blob, Listing};
@@ -36,7 +36,7 @@ use retry::Fallback;
 pub use upload::UploadRepo;
 
 /// With a copy in the cache, a Hub that is silent for longer than this is not waited for.
-const PATIENCE_WHEN_CACHED: Duration = Duration::from_secs(10);
+const TIMEOUT_WHEN_CACHED: Duration = Duration::from_secs(10);
 
 /// A data set on the Hub.
 pub struct DatasetRepo(Repo);
@@ -44,11 +44,11 @@ pub struct DatasetRepo(Repo);
 impl DatasetRepo {
     /// Lists the data set at `revision` (`main` if none). Without the Hub, the cache stands in.
     pub fn open(name: &str, revision: Option<&str>) -> Result<Self> {
-        Self::open_with(&Settings::from_env(), name, revision)
+        Self::open_with(&HubEnv::from_env(), name, revision)
     }
 
-    pub(crate) fn open_with(settings: &Settings, name: &str, revision: Option<&str>) -> Result<Self> {
-        let mut repo = Repo::open(settings, Kind::Dataset, name, revision)?;
+    pub(crate) fn open_with(env: &HubEnv, name: &str, revision: Option<&str>) -> Result<Self> {
+        let mut repo = Repo::open(env, RepoKind::Dataset, name, revision)?;
         // Judged by its files alone, a download that was cut short would pass for a smaller data set.
         match repo.why_offline {
             None => repo.cache.save_listing(&repo.commit, &repo.files),
@@ -75,12 +75,12 @@ impl DatasetRepo {
 }
 
 #[derive(Clone, Copy, PartialEq)]
-pub(crate) enum Kind {
+pub(crate) enum RepoKind {
     Model,
     Dataset,
 }
 
-impl Kind {
+impl RepoKind {
     fn noun(self) -> &'static str {
         match self {
             Self::Model => "model",
@@ -110,7 +110,7 @@ pub(crate) struct Repo {
     revision: String,
     commit: String,
     files: Vec<String>,
-    cache: Cache,
+    cache: RepoCache,
     page: String,
     /// The hashes and sizes that came with the listing.
     blobs: BTreeMap<String, Option<Blob>>,
@@ -120,7 +120,7 @@ pub(crate) struct Repo {
 }
 
 impl Repo {
-    pub(crate) fn open(settings: &Settings, kind: Kind, name: &str, revision: Option<&str>) -> Result<Self> {
+    pub(crate) fn open(env: &HubEnv, kind: RepoKind, name: &str, revision: Option<&str>) -> Result<Self> {
         let noun = kind.noun();
         ensure!(
             is_repo_name(name),
@@ -128,27 +128,27 @@ impl Repo {
         );
         let revision = revision.unwrap_or("main").to_owned();
         ensure!(stays_inside(&revision), "`{revision}` is not the name of a branch, a tag or a commit");
-        let cache = Cache::new(&settings.cache, kind, name);
+        let cache = RepoCache::new(&env.cache, kind, name);
         let cached = cache.commit(&revision);
 
         let held = cached.as_ref().map(|commit| cache.files(commit)).transpose()?.unwrap_or_default();
         // With an index of shards or a listing in the cache, whatever is missing is asked for by name.
         let fallback = match (&cached, kind) {
             (None, _) => Fallback::Nothing,
-            (Some(_), Kind::Model) if held.iter().any(is_weights_file) => Fallback::Enough,
-            (Some(commit), Kind::Dataset) if cache.saved_listing(commit).is_some() => Fallback::Enough,
+            (Some(_), RepoKind::Model) if held.iter().any(is_weights_file) => Fallback::Enough,
+            (Some(commit), RepoKind::Dataset) if cache.saved_listing(commit).is_some() => Fallback::Enough,
             (Some(_), _) => Fallback::Part,
         };
-        let connect = |patience| match settings.offline {
+        let connect = |timeout| match env.offline {
             true => Err("HF_HUB_OFFLINE is set; unset it to download".to_owned()),
-            false => Client::new(settings, patience).map_err(|error| format!("{error:#}")),
+            false => Client::new(env, timeout).map_err(|error| format!("{error:#}")),
         };
         let list = |client: &Result<Client, String>| {
             client.as_ref()?.list(kind, name, &revision, fallback).map_err(|error| format!("{error:#}"))
         };
-        let client = connect(settings.patience);
+        let client = connect(env.timeout);
         let listing = match cached {
-            Some(_) => list(&connect(settings.patience.min(PATIENCE_WHEN_CACHED))),
+            Some(_) => list(&connect(env.timeout.min(TIMEOUT_WHEN_CACHED))),
             None => list(&client),
         };
         let (page, commit, mut files, blobs, why_offline) = match (listing, cached) {
@@ -156,14 +156,14 @@ impl Repo {
                 (kind.page(&name), commit, files.keys().cloned().collect(), files, None)
             }
             (Err(reason), Some(commit)) => {
-                if !settings.offline {
-                    say(format!("Using the cached copy of {name}: {reason}"));
+                if !env.offline {
+                    announce(format!("Using the cached copy of {name}: {reason}"));
                 }
                 (kind.page(name), commit, held, BTreeMap::new(), Some(reason))
             }
             (Err(reason), None) => bail!(
                 "the {noun} `{name}` is not a folder, and its revision `{revision}` is not in the cache at {}: {reason}",
-                settings.cache.display()
+                env.cache.display()
             ),
         };
         files.sort();
@@ -191,7 +191,7 @@ impl Repo {
         let state = format!("{file} of {} {state}", self.name);
         let client = self.client.as_ref().map_err(|reason| anyhow!("{state}: {reason}"))?;
         if is_there {
-            say(format!("{state}, so it is downloaded again"));
+            announce(format!("{state}, so it is downloaded again"));
         }
         let download = || {
             let url = client.url(&format!("{}/resolve/{}/{file}", self.page, self.commit), None);
@@ -222,6 +222,6 @@ fn is_repo_name(name: &str) -> bool {
     name.split('/').count() <= 2 && name.split('/').all(is_part)
 }
 
-fn say(line: impl Display) {
+fn announce(line: impl Display) {
     _ = writeln!(io::stderr(), "{line}");
 }

@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
 use super::file_names::{ADAPTER_CONFIG, TEMPLATE_FOLDER, is_copied, template_name};
-use super::{Kind, Repo, Settings};
+use super::{HubEnv, Repo, RepoKind};
 use crate::disk::{leads_outside, read_json, stays_inside};
 
 const OPTIONAL: [&str; 5] = [
@@ -60,71 +60,66 @@ pub struct ModelFiles {
 impl ModelFiles {
     /// Finds a model in a folder, or else on the Hub at `revision` (`main` if none).
     pub fn find(name_or_path: &str, revision: Option<&str>, need: Need) -> Result<Self> {
-        Self::find_with(&Settings::from_env(), name_or_path, revision, need)
+        Self::find_with(&HubEnv::from_env(), name_or_path, revision, need)
     }
 
-    pub(crate) fn find_with(
-        settings: &Settings,
-        name: &str,
-        revision: Option<&str>,
-        need: Need,
-    ) -> Result<Self> {
-        let source = Source::open(settings, name, revision)?;
-        if !source.has("config.json") && source.has(ADAPTER_CONFIG) {
+    pub(crate) fn find_with(env: &HubEnv, name: &str, revision: Option<&str>, need: Need) -> Result<Self> {
+        let location = Location::open(env, name, revision)?;
+        if !location.has("config.json") && location.has(ADAPTER_CONFIG) {
             bail!(
                 "{name} holds a PEFT adapter, not a model: give it to --adapter_name_or_path, or \
                  `shardtune merge` it into its base model first"
             );
         }
-        Self::gather(&source, name, "config.json", (need == Need::Weights).then_some(&WEIGHTS))
+        Self::gather(&location, name, "config.json", (need == Need::Weights).then_some(&WEIGHTS))
     }
 
     /// Finds a PEFT adapter, with its weights. Its config is `adapter_config.json`.
     pub fn find_adapter(name_or_path: &str) -> Result<Self> {
-        let source = Source::open(&Settings::from_env(), name_or_path, None)?;
-        Self::gather(&source, name_or_path, ADAPTER_CONFIG, Some(&ADAPTER_WEIGHTS))
+        let location = Location::open(&HubEnv::from_env(), name_or_path, None)?;
+        Self::gather(&location, name_or_path, ADAPTER_CONFIG, Some(&ADAPTER_WEIGHTS))
     }
 
     /// Finds whichever the place holds, with its weights. As in transformers, an adapter comes first.
     pub fn find_model_or_adapter(name_or_path: &str) -> Result<Self> {
-        let source = Source::open(&Settings::from_env(), name_or_path, None)?;
-        if source.has(ADAPTER_CONFIG) {
-            return Self::gather(&source, name_or_path, ADAPTER_CONFIG, Some(&ADAPTER_WEIGHTS));
+        let location = Location::open(&HubEnv::from_env(), name_or_path, None)?;
+        if location.has(ADAPTER_CONFIG) {
+            return Self::gather(&location, name_or_path, ADAPTER_CONFIG, Some(&ADAPTER_WEIGHTS));
         }
-        Self::gather(&source, name_or_path, "config.json", Some(&WEIGHTS))
+        Self::gather(&location, name_or_path, "config.json", Some(&WEIGHTS))
     }
 
     /// Of `weights`, the first that is there is taken.
-    fn gather(source: &Source, name: &str, config: &str, weights: Option<&[&str]>) -> Result<Self> {
-        ensure!(source.has(config), source.lacks(name, config));
+    fn gather(location: &Location, name: &str, config: &str, weights: Option<&[&str]>) -> Result<Self> {
+        ensure!(location.has(config), location.lacks(name, config));
         let is_adapter = config == ADAPTER_CONFIG;
-        let config_path = source.fetch(config)?;
+        let config_path = location.fetch(config)?;
         let config: Map<String, Value> = read_json(&config_path)?;
 
         let vocabulary: &[&str] =
-            if source.has("tokenizer.json") { &["tokenizer.json"] } else { &["vocab.json", "merges.txt"] };
+            if location.has("tokenizer.json") { &["tokenizer.json"] } else { &["vocab.json", "merges.txt"] };
         let templates =
-            source.names().iter().map(String::as_str).filter(|file| template_name(file).is_some());
+            location.names().iter().map(String::as_str).filter(|file| template_name(file).is_some());
         let mut metadata = BTreeMap::new();
         for file in
-            OPTIONAL.iter().chain(vocabulary).copied().chain(templates).filter(|file| source.has(file))
+            OPTIONAL.iter().chain(vocabulary).copied().chain(templates).filter(|file| location.has(file))
         {
-            metadata.insert(file.to_owned(), source.fetch(file)?);
+            metadata.insert(file.to_owned(), location.fetch(file)?);
         }
         let mut copied = BTreeMap::new();
-        for file in source.names().iter().filter(|file| is_copied(file)) {
-            copied.insert(file.clone(), source.fetch(file)?);
+        for file in location.names().iter().filter(|file| is_copied(file)) {
+            copied.insert(file.clone(), location.fetch(file)?);
         }
         let generation_config =
             metadata.get("generation_config.json").map_or(Ok(Map::new()), |path| read_json(path))?;
         let (index, weights) =
-            weights.map_or(Ok((None, Vec::new())), |choices| source.fetch_weights(name, choices))?;
-        if let Source::Hub(repo) = source {
+            weights.map_or(Ok((None, Vec::new())), |choices| location.fetch_weights(name, choices))?;
+        if let Location::Hub(repo) = location {
             repo.remember_revision();
         }
         Ok(Self {
             name: name.to_owned(),
-            from_hub: matches!(source, Source::Hub(_)),
+            from_hub: matches!(location, Location::Hub(_)),
             is_adapter,
             config: config.into(),
             generation_config,
@@ -209,20 +204,20 @@ impl ModelFiles {
     }
 }
 
-enum Source {
+enum Location {
     Folder { dir: PathBuf, names: Vec<String> },
     Hub(Box<Repo>),
 }
 
-impl Source {
-    fn open(settings: &Settings, name: &str, revision: Option<&str>) -> Result<Self> {
+impl Location {
+    fn open(env: &HubEnv, name: &str, revision: Option<&str>) -> Result<Self> {
         let path = Path::new(name);
         ensure!(
             !path.is_file(),
             "the model {name} is a file: name the folder that holds it and its config.json"
         );
         if !path.is_dir() {
-            return Ok(Self::Hub(Box::new(Repo::open(settings, Kind::Model, name, revision)?)));
+            return Ok(Self::Hub(Box::new(Repo::open(env, RepoKind::Model, name, revision)?)));
         }
         if let Some(revision) = revision.filter(|revision| *revision != "main") {
             bail!("the model {name} is a folder, so it has no revision `{revision}`: leave the revision out");

@@ -6,7 +6,7 @@ use std::time::Duration;
 use reqwest::StatusCode;
 use reqwest::header::HeaderMap;
 
-use super::say;
+use super::announce;
 
 const FIRST_BACK_OFF: Duration = Duration::from_millis(if cfg!(test) { 1 } else { 500 });
 /// The limit on all waits in a row. The Hub counts requests in windows of five minutes.
@@ -23,9 +23,9 @@ pub(super) enum Cause {
     /// No connection, or a silent one.
     Unreachable,
     /// The connection ended before the answer did.
-    Cut,
+    Interrupted,
     /// Nothing that another try would mend.
-    Lasting,
+    Permanent,
 }
 
 impl Cause {
@@ -44,18 +44,18 @@ pub(super) struct Failure {
 }
 
 impl Failure {
-    pub(super) fn lasting(why: impl ToString) -> Self {
-        Self { cause: Cause::Lasting, why: why.to_string() }
+    pub(super) fn permanent(why: impl ToString) -> Self {
+        Self { cause: Cause::Permanent, why: why.to_string() }
     }
 
     /// Of a connection. `what` begins the message.
-    pub(super) fn broken(what: &str, error: &(dyn Error + 'static)) -> Self {
+    pub(super) fn of_connection(what: &str, error: &(dyn Error + 'static)) -> Self {
         let fault = net::RequestFailure::of(error);
         let never_connected = error.downcast_ref().is_some_and(reqwest::Error::is_connect);
         let cause = match fault {
-            _ if fault.is_lasting => Cause::Lasting,
+            _ if fault.is_permanent => Cause::Permanent,
             _ if fault.timed_out || never_connected => Cause::Unreachable,
-            _ => Cause::Cut,
+            _ => Cause::Interrupted,
         };
         Self { cause, why: format!("{what} ({})", fault.why) }
     }
@@ -109,11 +109,11 @@ impl Retries {
     /// Sleeps until the next try is due, or hands the failure back if there is to be none.
     pub(super) fn wait_after(&mut self, mut failure: Failure) -> Result<(), Failure> {
         let (failures, tries, asked) = match (failure.cause, self.fallback) {
-            (Cause::Refused(_) | Cause::Lasting, _)
+            (Cause::Refused(_) | Cause::Permanent, _)
             | (Cause::Unreachable, Fallback::Part)
             | (_, Fallback::Enough) => return Err(failure),
             (Cause::Busy(asked), _) => (&mut self.busy, TRIES_WHEN_BUSY, asked),
-            (Cause::Unreachable | Cause::Cut, _) => (&mut self.broken, TRIES_WHEN_BROKEN, None),
+            (Cause::Unreachable | Cause::Interrupted, _) => (&mut self.broken, TRIES_WHEN_BROKEN, None),
         };
         let wait = asked.unwrap_or(FIRST_BACK_OFF * (1 << *failures));
         *failures += 1;
@@ -123,7 +123,7 @@ impl Retries {
         } else if self.waited > LONGEST_WAIT {
             failure.why += &format!("; it asks for a wait of {} s, so try again later", wait.as_secs());
         } else {
-            say(format!("Waiting {:.1} s to try again: {failure}", wait.as_secs_f64()));
+            announce(format!("Waiting {:.1} s to try again: {failure}", wait.as_secs_f64()));
             std::thread::sleep(wait);
             return Ok(());
         }

@@ -13,16 +13,16 @@ use serde_json::{Value, json};
 use super::client::{Client, json};
 use super::download::progress_bar;
 use super::retry::{Cause, Failure, Retries};
-use super::{Kind, Settings, is_repo_name};
+use super::{HubEnv, RepoKind, is_repo_name};
 
 const JSON: &str = "application/json";
 const LFS_JSON: &str = "application/vnd.git-lfs+json";
 /// The Hub checks a commit's files before it answers, so it may be silent for this many times longer.
-const COMMIT_PATIENCE: u32 = 10;
+const COMMIT_TIMEOUT_FACTOR: u32 = 10;
 
 /// Not `Debug`, since it holds the token.
 pub struct UploadRepo {
-    settings: Settings,
+    env: HubEnv,
     /// `owner/name`.
     name: String,
     branch: String,
@@ -32,32 +32,32 @@ impl UploadRepo {
     /// Makes the repository and the branch unless they exist, and sees that weights can be sent there.
     /// A `name` without an owner is the token's.
     pub fn prepare(name: &str, branch: Option<&str>, is_private: bool, token: Option<&str>) -> Result<Self> {
-        let mut settings = Settings::from_env();
-        settings.token = token.map(str::to_owned).or(settings.token);
-        ensure!(!settings.offline, "HF_HUB_OFFLINE is set; unset it to upload");
+        let mut env = HubEnv::from_env();
+        env.token = token.map(str::to_owned).or(env.token);
+        ensure!(!env.offline, "HF_HUB_OFFLINE is set; unset it to upload");
         ensure!(is_repo_name(name), "`{name}` is not a Hub name like `owner/name`");
-        let client = Client::new(&settings, settings.patience)?;
+        let client = Client::new(&env, env.timeout)?;
         let name = create(&client, name, is_private).with_context(|| format!("cannot make {name}"))?;
-        let destination = Self { settings, name, branch: branch.unwrap_or("main").to_owned() };
+        let destination = Self { env, name, branch: branch.unwrap_or("main").to_owned() };
         let Self { name, branch, .. } = &destination;
 
-        let describe = || Retries::default().run(|| client.describe(Kind::Model, name, branch));
-        let description = match describe() {
+        let repo_info = || Retries::default().run(|| client.repo_info(RepoKind::Model, name, branch));
+        let info = match repo_info() {
             Err(failure) if failure.has_status(&[404]) => {
                 match post(&client, &destination.branch_url(&client, "branch"), JSON, json!({})) {
                     Err(failure) if !failure.has_status(&[409]) => {
                         bail!("cannot make the branch {branch}: {failure}")
                     }
-                    _ => describe()?,
+                    _ => repo_info()?,
                 }
             }
-            description => description?,
+            info => info?,
         };
         ensure!(
-            !is_private || description.private != Some(false),
+            !is_private || info.private != Some(false),
             "{name} exists and is public: make it private on its page, or name another repository"
         );
-        destination.rehearse(&client).with_context(|| format!("cannot write to {name}"))?;
+        destination.check_write_access(&client).with_context(|| format!("cannot write to {name}"))?;
         Ok(destination)
     }
 
@@ -66,7 +66,7 @@ impl UploadRepo {
     }
 
     /// Asks how a file of weights would be sent, which takes the right to write and changes nothing.
-    fn rehearse(&self, client: &Client) -> Result<()> {
+    fn check_write_access(&self, client: &Client) -> Result<()> {
         let size = 20_000_000;
         let files = json!({"files": [{"path": "model.safetensors", "size": size, "sample": "AAAA"}]});
         if post(client, &self.branch_url(client, "preupload"), JSON, files)?["files"][0]["uploadMode"]
@@ -90,14 +90,14 @@ impl UploadRepo {
 
     /// Commits these files of `folder`, and returns the address at which they can be seen.
     pub fn commit(&self, folder: &Path, files: &[PathBuf], message: &str) -> Result<String> {
-        let client = Client::new(&self.settings, self.settings.patience)?;
+        let client = Client::new(&self.env, self.env.timeout)?;
         let http = reqwest::Client::builder()
             .user_agent(net::USER_AGENT)
             .proxy(net::proxy_from_env()?)
-            .read_timeout(self.settings.patience * COMMIT_PATIENCE);
+            .read_timeout(self.env.timeout * COMMIT_TIMEOUT_FACTOR);
         // Its own retries come within a few seconds, whatever the Hub asks for.
-        let mut hub = HFClient::builder().endpoint(&self.settings.endpoint).retry_max_attempts(0);
-        if let Some(token) = &self.settings.token {
+        let mut hub = HFClient::builder().endpoint(&self.env.endpoint).retry_max_attempts(0);
+        if let Some(token) = &self.env.token {
             hub = hub.token(token);
         }
         let (owner, name) = hf_hub::split_id(&self.name);
@@ -112,7 +112,7 @@ impl UploadRepo {
         let progress = progress_bar("Uploading", &self.name, size)?;
         Retries::default().run(|| {
             // `hf-hub` does not pass on for how long a rate limit lasts, and this request finds it out.
-            client.describe(Kind::Model, &self.name, &self.branch)?;
+            client.repo_info(RepoKind::Model, &self.name, &self.branch)?;
             let commit = repository.create_commit().operations(operations.clone()).commit_message(message);
             let commit = commit.revision(&self.branch).progress(Bar(progress.clone()));
             commit.send().map_err(|error| failure(&client, error))
@@ -145,7 +145,9 @@ fn create(client: &Client, name: &str, is_private: bool) -> Result<String> {
         Err(refusal) if !refusal.has_status(&[401, 402, 403, 409]) => Err(refusal.into()),
         // A token may be allowed to write to a repository that exists, though not to make one.
         Err(refusal) if !refusal.has_status(&[409]) => Retries::default()
-            .run(|| whole_name().and_then(|name| client.describe(Kind::Model, &name, "main").map(|_| name)))
+            .run(|| {
+                whole_name().and_then(|name| client.repo_info(RepoKind::Model, &name, "main").map(|_| name))
+            })
             .map_err(|_| refusal.into()),
         _ => Ok(Retries::default().run(whole_name)?),
     }
@@ -166,10 +168,10 @@ fn failure(client: &Client, error: HFError) -> Failure {
         | HFError::Conflict { context }
         | HFError::RepoNotFound { context: Some(context), .. } => (context, None),
         HFError::Request { source, .. } => {
-            return Failure::broken(&format!("cannot reach {}", client.site()), &source);
+            return Failure::of_connection(&format!("cannot reach {}", client.site()), &source);
         }
         // Xet has tried again already.
-        other => return Failure::lasting(client.printable(&other.to_string())),
+        other => return Failure::permanent(client.printable(&other.to_string())),
     };
     Failure {
         cause: Cause::of_status(answer.status, wait),

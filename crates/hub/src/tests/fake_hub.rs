@@ -7,7 +7,7 @@ use tempfile::TempDir;
 
 use super::server::Server;
 pub(super) use super::server::{NAME, TOKEN};
-use crate::repo::Settings;
+use crate::repo::HubEnv;
 
 pub(super) struct FakeHub {
     server: Server,
@@ -20,18 +20,18 @@ impl FakeHub {
         Self { server: Server::start(files), cache: TempDir::new().unwrap() }
     }
 
-    pub(super) fn settings(&self) -> Settings {
-        Settings {
+    pub(super) fn env(&self) -> HubEnv {
+        HubEnv {
             cache: self.cache.path().to_owned(),
             endpoint: self.endpoint.clone(),
             token: None,
             offline: false,
-            patience: Duration::from_secs(30),
+            timeout: Duration::from_secs(30),
         }
     }
 
-    pub(super) fn offline(&self) -> Settings {
-        Settings { offline: true, ..self.settings() }
+    pub(super) fn offline(&self) -> HubEnv {
+        HubEnv { offline: true, ..self.env() }
     }
 }
 

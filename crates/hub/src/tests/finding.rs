@@ -5,7 +5,7 @@ use anyhow::Result;
 use super::fake_hub::{FakeHub, NAME, TOKEN};
 use super::server::{ALWAYS, Trouble};
 use super::{assert_refused, find, folder};
-use crate::repo::Settings;
+use crate::repo::HubEnv;
 use crate::{DatasetRepo, ModelFiles, Need};
 
 const MODEL: &[(&str, &str)] = &[
@@ -17,8 +17,8 @@ const MODEL: &[(&str, &str)] = &[
     ("onnx/model.onnx", "never needed"),
 ];
 
-fn find_on(settings: &Settings, need: Need) -> Result<ModelFiles> {
-    ModelFiles::find_with(settings, NAME, None, need)
+fn find_on(env: &HubEnv, need: Need) -> Result<ModelFiles> {
+    ModelFiles::find_with(env, NAME, None, need)
 }
 
 fn downloaded(hub: &FakeHub) -> Vec<String> {
@@ -28,9 +28,9 @@ fn downloaded(hub: &FakeHub) -> Vec<String> {
 #[test]
 fn only_the_needed_files_are_downloaded_and_each_once() {
     let hub = FakeHub::with(MODEL);
-    find_on(&hub.settings(), Need::Metadata).unwrap();
+    find_on(&hub.env(), Need::Metadata).unwrap();
     assert_eq!(downloaded(&hub), ["config.json", "tokenizer.json", "vocab.json"]);
-    let files = find_on(&hub.settings(), Need::Weights).unwrap();
+    let files = find_on(&hub.env(), Need::Weights).unwrap();
     assert_eq!(downloaded(&hub), ["model.safetensors"]);
     assert_eq!(files.config()["model_type"], "llama");
     assert_eq!(serde_json::from_value::<ModelFiles>(serde_json::to_value(&files).unwrap()).unwrap(), files);
@@ -45,11 +45,11 @@ fn only_the_needed_files_are_downloaded_and_each_once() {
 #[test]
 fn a_new_commit_costs_only_the_files_that_changed() {
     let hub = FakeHub::with(MODEL);
-    find_on(&hub.settings(), Need::Weights).unwrap();
+    find_on(&hub.env(), Need::Weights).unwrap();
     downloaded(&hub);
     hub.state().commit = "b".repeat(40);
     hub.state().files.insert("config.json".into(), r#"{"model_type": "qwen3"}"#.into());
-    find_on(&hub.settings(), Need::Weights).unwrap();
+    find_on(&hub.env(), Need::Weights).unwrap();
     assert_eq!(downloaded(&hub), ["config.json"]);
     assert_eq!(find_on(&hub.offline(), Need::Weights).unwrap().config()["model_type"], "qwen3");
     let old = ModelFiles::find_with(&hub.offline(), NAME, Some(&"a".repeat(40)), Need::Weights).unwrap();
@@ -59,10 +59,10 @@ fn a_new_commit_costs_only_the_files_that_changed() {
 #[test]
 fn the_cache_serves_when_the_hub_is_down() {
     let hub = FakeHub::with(MODEL);
-    let online = find_on(&hub.settings(), Need::Metadata).unwrap();
+    let online = find_on(&hub.env(), Need::Metadata).unwrap();
     hub.state().down = true;
-    assert_eq!(find_on(&hub.settings(), Need::Metadata).unwrap(), online);
-    assert_refused(find_on(&hub.settings(), Need::Weights), "cannot reach");
+    assert_eq!(find_on(&hub.env(), Need::Metadata).unwrap(), online);
+    assert_refused(find_on(&hub.env(), Need::Weights), "cannot reach");
     assert_refused(find_on(&hub.offline(), Need::Weights), "HF_HUB_OFFLINE");
 }
 
@@ -75,17 +75,17 @@ fn an_offline_cache_may_hold_plain_files() {
         ("models--owner--name/snapshots/c0ffee/config.json", "{}"),
         ("models--owner--name/snapshots/c0ffee/pytorch_model.bin", ""),
     ]);
-    let files = find_on(&Settings { cache: cache.path().into(), ..hub.offline() }, Need::Weights).unwrap();
+    let files = find_on(&HubEnv { cache: cache.path().into(), ..hub.offline() }, Need::Weights).unwrap();
     assert!(files.weights()[0].ends_with("c0ffee/pytorch_model.bin"));
 }
 
 #[test]
 fn a_broken_download_goes_on_where_it_stopped() {
     let hub = FakeHub::with(MODEL);
-    find_on(&hub.settings(), Need::Metadata).unwrap();
+    find_on(&hub.env(), Need::Metadata).unwrap();
     downloaded(&hub);
     hub.trouble("/storage/", ALWAYS, Trouble::Cut(4));
-    let files = find_on(&hub.settings(), Need::Weights).unwrap();
+    let files = find_on(&hub.env(), Need::Weights).unwrap();
     assert_eq!(fs::read_to_string(&files.weights()[0]).unwrap(), "0123456789");
     assert_eq!(hub.state().downloads.iter().map(|(_, first)| *first).collect::<Vec<_>>(), [0, 4, 8]);
 }
@@ -93,11 +93,11 @@ fn a_broken_download_goes_on_where_it_stopped() {
 #[test]
 fn a_failed_download_leaves_the_older_snapshot_in_use() {
     let hub = FakeHub::with(MODEL);
-    let before = find_on(&hub.settings(), Need::Weights).unwrap();
+    let before = find_on(&hub.env(), Need::Weights).unwrap();
     hub.state().commit = "b".repeat(40);
     hub.state().files.insert("model.safetensors".into(), "newer".into());
     hub.trouble("/storage/", ALWAYS, Trouble::Cut(0));
-    assert_refused(find_on(&hub.settings(), Need::Weights), "cannot download model.safetensors");
+    assert_refused(find_on(&hub.env(), Need::Weights), "cannot download model.safetensors");
     assert_eq!(find_on(&hub.offline(), Need::Weights).unwrap(), before);
 }
 
@@ -105,20 +105,19 @@ fn a_failed_download_leaves_the_older_snapshot_in_use() {
 fn a_gated_model_needs_a_token_and_no_error_shows_it() {
     let hub = FakeHub::with(MODEL);
     hub.state().gated = true;
-    assert_refused(find_on(&hub.settings(), Need::Metadata), "gated");
-    assert_refused(find_on(&hub.settings(), Need::Metadata), "HF_TOKEN");
+    assert_refused(find_on(&hub.env(), Need::Metadata), "gated");
+    assert_refused(find_on(&hub.env(), Need::Metadata), "HF_TOKEN");
     for token in ["hf_other", "hf_other\nline"] {
-        let error =
-            find_on(&Settings { token: Some(token.into()), ..hub.settings() }, Need::Metadata).unwrap_err();
+        let error = find_on(&HubEnv { token: Some(token.into()), ..hub.env() }, Need::Metadata).unwrap_err();
         assert!(!format!("{error:?}").contains("hf_other"), "{error:?}");
     }
-    find_on(&Settings { token: Some(TOKEN.into()), ..hub.settings() }, Need::Weights).unwrap();
+    find_on(&HubEnv { token: Some(TOKEN.into()), ..hub.env() }, Need::Weights).unwrap();
 }
 
 #[test]
 fn names_and_revisions_are_checked() {
     let hub = FakeHub::with(MODEL);
-    let find = |name, revision| ModelFiles::find_with(&hub.settings(), name, revision, Need::Metadata);
+    let find = |name, revision| ModelFiles::find_with(&hub.env(), name, revision, Need::Metadata);
     assert_refused(find("owner/other", None), "check the name");
     assert_refused(find(NAME, Some("v9")), "no such revision");
     assert_refused(find(NAME, Some("../main")), "not the name of a branch");
@@ -135,7 +134,7 @@ fn names_and_revisions_are_checked() {
 #[test]
 fn a_data_set_that_is_half_cached_does_not_pass_for_whole() {
     let hub = FakeHub::with(&[("data/train 0.jsonl", "first"), ("data/train 1.jsonl", "second")]);
-    let online = DatasetRepo::open_with(&hub.settings(), NAME, None).unwrap();
+    let online = DatasetRepo::open_with(&hub.env(), NAME, None).unwrap();
     assert_eq!(fs::read_to_string(online.fetch("data/train 0.jsonl").unwrap()).unwrap(), "first");
     online.remember_revision();
     assert_refused(online.fetch("../refs/main"), "outside itself");
@@ -153,8 +152,8 @@ fn nor_does_one_that_huggingface_hub_has_half_cached() {
         ("datasets--owner--name/snapshots/c0ffee/a.csv", ""),
         ("datasets--owner--name/trees/c0ffee.json", r#"{"files": {"b.csv": {}, "a.csv": {}}}"#),
     ]);
-    let settings = Settings { cache: cache.path().into(), ..FakeHub::with(&[]).offline() };
-    assert_eq!(DatasetRepo::open_with(&settings, NAME, None).unwrap().files(), ["a.csv", "b.csv"]);
+    let env = HubEnv { cache: cache.path().into(), ..FakeHub::with(&[]).offline() };
+    assert_eq!(DatasetRepo::open_with(&env, NAME, None).unwrap().files(), ["a.csv", "b.csv"]);
 }
 
 #[test]

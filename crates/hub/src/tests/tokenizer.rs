@@ -135,8 +135,9 @@ fn a_tokenizer_that_would_fail_later_is_refused_now() {
     assert_refused(with(json!({"a": 0}), "normalizer", normalizer), "damaged");
     let single =
         json!([{"SpecialToken": {"id": "<s>", "type_id": 0}}, {"Sequence": {"id": "A", "type_id": 0}}]);
-    let frame = json!({"type": "TemplateProcessing", "single": single, "pair": single, "special_tokens": {}});
-    assert_refused(with(json!({"a": 0}), "post_processor", frame), "damaged");
+    let post_processor =
+        json!({"type": "TemplateProcessing", "single": single, "pair": single, "special_tokens": {}});
+    assert_refused(with(json!({"a": 0}), "post_processor", post_processor), "damaged");
     let ends = [("generation_config.json", r#"{"eos_token_id": 2,}"#)];
     assert_refused(load(bpe_folder(opt_config(), &ends).path()), "generation_config.json is damaged");
 }

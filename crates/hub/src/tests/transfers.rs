@@ -11,13 +11,13 @@ use super::fake_hub::{FakeHub, NAME, TOKEN};
 use super::server::{ALWAYS, Trouble, etag};
 use super::{assert_refused, names_in};
 use crate::DatasetRepo;
-use crate::repo::Settings;
+use crate::repo::HubEnv;
 
 const FILES: &[(&str, &str)] = &[("large.jsonl", TEXT), ("small.txt", TEXT)];
 const TEXT: &str = "0123456789";
 
-fn fetch(settings: &Settings, name: &str) -> Result<String> {
-    let repo = DatasetRepo::open_with(settings, NAME, None)?;
+fn fetch(env: &HubEnv, name: &str) -> Result<String> {
+    let repo = DatasetRepo::open_with(env, NAME, None)?;
     let path = repo.fetch(name)?;
     repo.remember_revision();
     Ok(fs::read_to_string(path)?)
@@ -41,7 +41,7 @@ fn every_request_outlasts_passing_trouble() {
     hub.trouble("/revision/", 2, Trouble::Status(503, "server: x"));
     hub.trouble("cursor=1", 1, Trouble::Cut(5));
     hub.trouble("/storage/", 1, Trouble::Status(403, "server: x"));
-    assert_eq!(fetch(&hub.settings(), "large.jsonl").unwrap(), TEXT);
+    assert_eq!(fetch(&hub.env(), "large.jsonl").unwrap(), TEXT);
     assert_eq!(hub.requests("/revision/").len(), 4);
 }
 
@@ -49,19 +49,19 @@ fn every_request_outlasts_passing_trouble() {
 fn waiting_has_limits_and_ends_with_the_hubs_reason() {
     let hub = FakeHub::with(FILES);
     hub.trouble("/revision/", 7, Trouble::Status(503, "x-error-message: Down for repairs"));
-    assert_refused(fetch(&hub.settings(), "small.txt"), "\"Down for repairs\"; gave up after 7 tries");
+    assert_refused(fetch(&hub.env(), "small.txt"), "\"Down for repairs\"; gave up after 7 tries");
     hub.trouble("/revision/", 1, Trouble::Status(429, "ratelimit: \"api\";r=0;t=3599"));
-    assert_refused(fetch(&hub.settings(), "small.txt"), "a wait of 3600 s");
+    assert_refused(fetch(&hub.env(), "small.txt"), "a wait of 3600 s");
     hub.trouble("/resolve/", 1, Trouble::Json(451, json!({"error": "Taken\u{1b}down"})));
-    assert_refused(fetch(&hub.settings(), "small.txt"), "\"Taken down\"");
+    assert_refused(fetch(&hub.env(), "small.txt"), "\"Taken down\"");
 }
 
 #[test]
 fn a_cached_copy_spares_the_wait_and_the_rest_is_still_fetched() {
     let hub = FakeHub::with(FILES);
-    fetch(&hub.settings(), "small.txt").unwrap();
+    fetch(&hub.env(), "small.txt").unwrap();
     hub.trouble("/api/", ALWAYS, Trouble::Status(429, "retry-after: 300"));
-    assert_eq!(fetch(&hub.settings(), "large.jsonl").unwrap(), TEXT);
+    assert_eq!(fetch(&hub.env(), "large.jsonl").unwrap(), TEXT);
     assert_eq!(hub.requests("/revision/").len(), 2);
 }
 
@@ -70,8 +70,8 @@ fn a_silent_hub_is_left_and_asked_again() {
     let hub = FakeHub::with(FILES);
     hub.trouble("/tree/", 1, Trouble::Silence);
     hub.trouble("/storage/", 1, Trouble::Stall(4));
-    let settings = Settings { patience: Duration::from_secs(1), ..hub.settings() };
-    assert_eq!(fetch(&settings, "large.jsonl").unwrap(), TEXT);
+    let env = HubEnv { timeout: Duration::from_secs(1), ..hub.env() };
+    assert_eq!(fetch(&env, "large.jsonl").unwrap(), TEXT);
     assert_eq!(first_bytes(&hub).last(), Some(&4));
 }
 
@@ -79,13 +79,13 @@ fn a_silent_hub_is_left_and_asked_again() {
 fn all_pages_of_a_listing_are_read_and_the_token_stays_with_the_hub() {
     let hub = FakeHub::with(&[]);
     hub.state().files = (0..1200).map(|n| (format!("data/{n:04}.jsonl"), TEXT.into())).collect();
-    let settings = Settings { token: Some(TOKEN.into()), ..hub.settings() };
+    let env = HubEnv { token: Some(TOKEN.into()), ..hub.env() };
     let listing = in_cache(&hub, &format!("listings/{}.json", "a".repeat(40)));
     fs::create_dir_all(listing.parent().unwrap()).unwrap();
     fs::write(listing, r#"["data/0000.jsonl"]"#).unwrap();
-    assert_eq!(fetch(&settings, "data/1199.jsonl").unwrap(), TEXT);
-    for settings in [settings, hub.offline()] {
-        assert_eq!(DatasetRepo::open_with(&settings, NAME, None).unwrap().files().len(), 1200);
+    assert_eq!(fetch(&env, "data/1199.jsonl").unwrap(), TEXT);
+    for env in [env, hub.offline()] {
+        assert_eq!(DatasetRepo::open_with(&env, NAME, None).unwrap().files().len(), 1200);
     }
     assert_eq!(hub.requests("/storage/").len(), 1);
     assert!(
@@ -97,10 +97,10 @@ fn all_pages_of_a_listing_are_read_and_the_token_stays_with_the_hub() {
 fn a_listing_is_whole_or_refused() {
     let hub = FakeHub::with(FILES);
     hub.state().page = 0;
-    assert_refused(fetch(&hub.settings(), "small.txt"), "no last page");
+    assert_refused(fetch(&hub.env(), "small.txt"), "no last page");
     hub.state().page = 1;
     hub.trouble("cursor=1", 1, Trouble::Status(404, "server: x"));
-    assert_refused(fetch(&hub.settings(), "small.txt"), "404");
+    assert_refused(fetch(&hub.env(), "small.txt"), "404");
 }
 
 #[test]
@@ -108,19 +108,19 @@ fn a_mirror_without_trees_serves_small_repositories() {
     let hub = FakeHub::with(FILES);
     hub.trouble("/tree/", ALWAYS, Trouble::Status(404, "server: x"));
     hub.trouble("/storage/", 1, Trouble::WrongBytes);
-    assert_eq!(fetch(&hub.settings(), "large.jsonl").unwrap(), TEXT);
-    assert_eq!(fetch(&hub.settings(), "small.txt").unwrap(), TEXT);
+    assert_eq!(fetch(&hub.env(), "large.jsonl").unwrap(), TEXT);
+    assert_eq!(fetch(&hub.env(), "small.txt").unwrap(), TEXT);
 
     let hub = FakeHub::with(&[]);
     hub.state().files = (0..1200).map(|n| (n.to_string(), TEXT.into())).collect();
     hub.trouble("/tree/", ALWAYS, Trouble::Status(404, "server: x"));
-    assert_refused(fetch(&hub.settings(), "0"), "404");
+    assert_refused(fetch(&hub.env(), "0"), "404");
 }
 
 #[test]
 fn an_expired_token_blocks_only_what_needs_one() {
     let hub = FakeHub::with(FILES);
-    let expired = Settings { token: Some("hf_old".into()), ..hub.settings() };
+    let expired = HubEnv { token: Some("hf_old".into()), ..hub.env() };
     assert_eq!(fetch(&expired, "large.jsonl").unwrap(), TEXT);
     assert_eq!(hub.requests("").iter().filter(|sent| sent.headers.contains_key("authorization")).count(), 1);
     let private = DatasetRepo::open_with(&expired, "owner/private", None).map(drop);
@@ -132,9 +132,9 @@ fn wrong_bytes_never_get_a_name() {
     for (name, path) in [("large.jsonl", "/storage/"), ("small.txt", "/resolve/")] {
         let hub = FakeHub::with(FILES);
         hub.trouble(path, 5, Trouble::WrongBytes);
-        assert_refused(fetch(&hub.settings(), name), "do not match the hash");
+        assert_refused(fetch(&hub.env(), name), "do not match the hash");
         assert!(["blobs", "incomplete"].iter().all(|folder| names_in(&in_cache(&hub, folder)).is_empty()));
-        assert_eq!(fetch(&hub.settings(), name).unwrap(), TEXT);
+        assert_eq!(fetch(&hub.env(), name).unwrap(), TEXT);
     }
 }
 
@@ -144,14 +144,14 @@ fn a_later_run_goes_on_from_a_part_unless_that_is_wrong() {
         let hub = FakeHub::with(FILES);
         hub.trouble("/storage/", 1, Trouble::Cut(4));
         hub.trouble("/storage/", ALWAYS, Trouble::Cut(0));
-        assert_refused(fetch(&hub.settings(), "large.jsonl"), "broke off");
+        assert_refused(fetch(&hub.env(), "large.jsonl"), "broke off");
         let parts = in_cache(&hub, "incomplete");
         if is_spoilt {
             fs::write(parts.join(&names_in(&parts)[0]), "oops").unwrap();
         }
         hub.recover();
         first_bytes(&hub);
-        assert_eq!(fetch(&hub.settings(), "large.jsonl").unwrap(), TEXT);
+        assert_eq!(fetch(&hub.env(), "large.jsonl").unwrap(), TEXT);
         assert_eq!((first_bytes(&hub), names_in(&parts)), (expected.to_vec(), vec![]));
     }
 }
@@ -161,7 +161,7 @@ fn a_server_may_ignore_a_range() {
     let hub = FakeHub::with(FILES);
     hub.trouble("/storage/", 1, Trouble::Cut(4));
     hub.trouble("/storage/", 1, Trouble::IgnoredRange);
-    assert_eq!(fetch(&hub.settings(), "large.jsonl").unwrap(), TEXT);
+    assert_eq!(fetch(&hub.env(), "large.jsonl").unwrap(), TEXT);
     assert_eq!(first_bytes(&hub), [0, 0]);
 }
 
@@ -170,28 +170,28 @@ fn a_damaged_blob_is_replaced_or_else_refused() {
     let hub = FakeHub::with(FILES);
     for (name, text) in FILES {
         let blob = in_cache(&hub, "blobs").join(etag(name, text.as_bytes()));
-        fetch(&hub.settings(), name).unwrap();
+        fetch(&hub.env(), name).unwrap();
         fs::write(&blob, "01234012345678956789").unwrap();
         assert_refused(fetch(&hub.offline(), name), "does not match its hash: HF_HUB_OFFLINE");
-        assert_eq!(fetch(&hub.settings(), name).unwrap(), TEXT);
+        assert_eq!(fetch(&hub.env(), name).unwrap(), TEXT);
 
         // Nor does another commit get a link to it.
         fs::write(&blob, "01234").unwrap();
         hub.state().commit = etag("", name.as_bytes());
-        assert_eq!(fetch(&hub.settings(), name).unwrap(), TEXT);
+        assert_eq!(fetch(&hub.env(), name).unwrap(), TEXT);
     }
 }
 
 #[test]
 fn a_password_in_the_endpoint_is_sent_and_not_shown() {
     let hub = FakeHub::with(FILES);
-    let settings = Settings { endpoint: hub.endpoint.replace("//", "//me:s3cret@") + "/", ..hub.settings() };
+    let env = HubEnv { endpoint: hub.endpoint.replace("//", "//me:s3cret@") + "/", ..hub.env() };
     hub.state().page = 1;
-    fetch(&settings, "large.jsonl").unwrap();
+    fetch(&env, "large.jsonl").unwrap();
     assert!(
         hub.requests("").iter().all(|sent| sent.headers.contains_key("authorization") != sent.is_to_storage)
     );
     hub.state().down = true;
-    let error = format!("{:?}", fetch(&settings, "small.txt").unwrap_err());
+    let error = format!("{:?}", fetch(&env, "small.txt").unwrap_err());
     assert!(error.contains("cannot reach") && !error.contains("s3cret"), "{error}");
 }

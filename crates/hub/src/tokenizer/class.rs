@@ -17,14 +17,14 @@ use crate::disk::{read_json, read_text};
 const QWEN_WORDS: &str = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+";
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(super) enum Class {
+pub(super) enum TokenizerClass {
     Gpt2,
     Qwen2,
     Llama,
     Other,
 }
 
-impl Class {
+impl TokenizerClass {
     pub(super) fn of(config: &Map<String, Value>, model: &Value) -> Self {
         let named =
             config.get("tokenizer_class").and_then(Value::as_str).or(model["tokenizer_class"].as_str());

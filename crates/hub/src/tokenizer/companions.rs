@@ -11,7 +11,7 @@ use tokenizers::Model;
 use super::{SpecialToken, Tokenizer};
 use crate::ModelFiles;
 use crate::disk::read_bytes;
-use crate::repo::file_names::{ADDED_TOKENS, SPECIAL_TOKENS_MAP, is_of_mistral};
+use crate::repo::file_names::{ADDED_TOKENS, SPECIAL_TOKENS_MAP, is_mistral_file};
 
 /// Held, since every save needs them and the folder may be gone by then.
 #[derive(Debug)]
@@ -29,7 +29,7 @@ impl Companions {
 
     /// Drops the files that a change to the tokens would contradict.
     pub(super) fn keep_only_vocabularies(&mut self) {
-        self.copies.retain(|name, _| !is_of_mistral(name));
+        self.copies.retain(|name, _| !is_mistral_file(name));
     }
 }
 
@@ -62,7 +62,7 @@ impl Tokenizer {
     ) -> BTreeMap<&str, Cow<'_, [u8]>> {
         let is_changed =
             replaces_template || self.eos().is_some_and(|eos| roles.get("eos_token") != Some(eos));
-        let copies = self.companions.copies.iter().filter(|(name, _)| !(is_changed && is_of_mistral(name)));
+        let copies = self.companions.copies.iter().filter(|(name, _)| !(is_changed && is_mistral_file(name)));
         let mut files: BTreeMap<_, _> =
             copies.map(|(name, bytes)| (name.as_str(), Cow::from(bytes))).collect();
         let json_file =

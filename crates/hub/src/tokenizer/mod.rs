@@ -18,7 +18,7 @@ use crate::disk::read_text;
 use crate::repo::file_names::template_name;
 use crate::repo::hash::hex;
 use crate::{ModelFiles, catch_panic};
-use class::Class;
+use class::TokenizerClass;
 use companions::Companions;
 
 /// Saving a tokenizer takes memory for every id up to its largest, used or not.
@@ -52,7 +52,7 @@ impl Tokenizer {
 
     fn assemble(files: &ModelFiles) -> Result<Self> {
         let config = special::merged_config(files)?;
-        let class = Class::of(&config, files.config());
+        let class = TokenizerClass::of(&config, files.config());
         let file = |name: &str| files.metadata().get(name);
         let mut inner: tokenizers::Tokenizer =
             match (file("tokenizer.json"), file("vocab.json"), file("merges.txt")) {
@@ -69,7 +69,7 @@ impl Tokenizer {
         inner.set_encode_special_tokens(is_on(&config, "split_special_tokens"));
         let roles = special::register(&mut inner, files, &config, class)?;
         if file("tokenizer.json").is_none() {
-            inner.with_post_processor(Some(frame(&config, &roles)?));
+            inner.with_post_processor(Some(post_processor(&config, &roles)?));
         }
         if let Some(id) = inner.get_vocab(true).into_values().max().filter(|&id| id > MAX_ID) {
             bail!("it has the token id {id}, over the limit of {MAX_ID}");
@@ -125,7 +125,10 @@ fn is_on(config: &Map<String, Value>, key: &str) -> bool {
 }
 
 /// What goes around each text, by `add_bos_token` and `add_eos_token`.
-fn frame(config: &Map<String, Value>, roles: &BTreeMap<String, SpecialToken>) -> Result<TemplateProcessing> {
+fn post_processor(
+    config: &Map<String, Value>,
+    roles: &BTreeMap<String, SpecialToken>,
+) -> Result<TemplateProcessing> {
     let added = |role: &str| roles.get(role).filter(|_| is_on(config, &format!("add_{role}")));
     let (bos, eos) = (added("bos_token"), added("eos_token"));
     let pieces = |text: &str, type_id: u32| -> Vec<String> {
@@ -169,7 +172,7 @@ fn chat_templates(files: &ModelFiles, config: &Map<String, Value>) -> Result<BTr
     })
 }
 
-fn fingerprint(files: &ModelFiles, class: Class) -> Result<String> {
+fn fingerprint(files: &ModelFiles, class: TokenizerClass) -> Result<String> {
     let mut hash = digest::Context::new(&digest::SHA256);
     hash.update(format!("{} {class:?}", env!("CARGO_PKG_VERSION")).as_bytes());
     for (file, path) in files.metadata().iter().filter(|(file, _)| *file != "generation_config.json") {

@@ -6,7 +6,7 @@ use anyhow::{Context, Result, ensure};
 use serde_json::{Map, Value};
 use tokenizers::AddedToken;
 
-use super::{Class, SpecialToken};
+use super::{SpecialToken, TokenizerClass};
 use crate::ModelFiles;
 
 /// The list that replaced `special_tokens_map.json` and `added_tokens.json`.
@@ -26,7 +26,7 @@ pub(super) fn register(
     tokenizer: &mut tokenizers::Tokenizer,
     files: &ModelFiles,
     config: &Map<String, Value>,
-    class: Class,
+    class: TokenizerClass,
 ) -> Result<BTreeMap<String, SpecialToken>> {
     let mut roles: Vec<(String, AddedToken)> = Vec::new();
     let named_extras = config.get("extra_special_tokens").and_then(Value::as_object).into_iter().flatten();

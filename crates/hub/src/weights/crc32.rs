@@ -18,13 +18,13 @@ pub fn partial_crc32(file: &File, range: Range<u64>, file_bytes: u64) -> io::Res
     for at in range.clone().step_by(PIECE) {
         let piece = &mut buffer[..(range.end - at).min(PIECE as u64) as usize];
         file.read_exact_at(piece, at)?;
-        sum ^= share(piece, at, file_bytes);
+        sum ^= partial(piece, at, file_bytes);
     }
     Ok(sum)
 }
 
 /// The share of a `piece` that begins `at` that byte.
-pub(crate) fn share(piece: &[u8], at: u64, file_bytes: u64) -> u32 {
+pub(crate) fn partial(piece: &[u8], at: u64, file_bytes: u64) -> u32 {
     let mut hasher = Hasher::new();
     hasher.update(piece);
     hasher.combine(&Hasher::new_with_initial_len(0, file_bytes - at - piece.len() as u64));
@@ -39,8 +39,9 @@ mod tests {
     fn shares_add_up_to_the_standard_checksum_wherever_the_cuts_are() {
         let text = b"123456789";
         for (a, b) in (0..=9).flat_map(|a| (a..=9).map(move |b| (a, b))) {
-            let shares = [0..a, a..b, b..9].map(|range| share(&text[range.clone()], range.start as u64, 9));
-            assert_eq!(shares[0] ^ shares[1] ^ shares[2], 0xcbf4_3926, "cut at {a} and {b}");
+            let partials =
+                [0..a, a..b, b..9].map(|range| partial(&text[range.clone()], range.start as u64, 9));
+            assert_eq!(partials[0] ^ partials[1] ^ partials[2], 0xcbf4_3926, "cut at {a} and {b}");
         }
     }
 }

@@ -21,20 +21,20 @@ use crate::weights::dtype::CHUNK;
 use crate::{Dtype, ModelFiles, disk};
 
 /// Elements of a view that are this close in the file are fetched in one read.
-const MOST_SKIPPED: usize = 8;
+const MAX_GAP: usize = 8;
 
 /// A checkpoint, open for reading from any number of threads.
 #[derive(Debug)]
 pub struct Weights {
     files: Vec<(PathBuf, File)>,
     /// Each tensor with the index of its file.
-    tensors: BTreeMap<String, (usize, Stored)>,
+    tensors: BTreeMap<String, (usize, StoredTensor)>,
     metadata: HashMap<String, String>,
 }
 
 /// Where a tensor lies. Its format's reader has checked that all of it is inside the file.
 #[derive(Debug)]
-struct Stored {
+struct StoredTensor {
     shape: Vec<usize>,
     /// Or the name of a type that cannot be trained, such as that of a mask saved beside the weights.
     dtype: Result<Dtype, String>,
@@ -107,7 +107,7 @@ impl Weights {
     }
 }
 
-impl Stored {
+impl StoredTensor {
     fn len(&self) -> usize {
         self.shape.iter().product()
     }
@@ -134,12 +134,12 @@ impl Stored {
         };
         let mut places: Vec<(usize, usize)> = (first..first + count).map(place).zip(0..).collect();
         places.sort_unstable();
-        let mut stretch = Vec::new();
-        for near in places.chunk_by(|a, b| b.0 - a.0 <= MOST_SKIPPED) {
+        let mut run = Vec::new();
+        for near in places.chunk_by(|a, b| b.0 - a.0 <= MAX_GAP) {
             let low = near[0].0;
-            stretch.resize(near[near.len() - 1].0 - low + 1, 0.0);
-            read_run(low, &mut stretch)?;
-            near.iter().for_each(|&(place, index)| out[index] = stretch[place - low]);
+            run.resize(near[near.len() - 1].0 - low + 1, 0.0);
+            read_run(low, &mut run)?;
+            near.iter().for_each(|&(place, index)| out[index] = run[place - low]);
         }
         Ok(())
     }
@@ -161,4 +161,4 @@ fn read_floats(file: &File, first_byte: u64, dtype: Dtype, out: &mut [f32]) -> R
     Ok(())
 }
 
-const CUT_SHORT: &str = "it is cut short or damaged: download or copy it again";
+const TRUNCATED: &str = "it is cut short or damaged: download or copy it again";

@@ -10,7 +10,7 @@ use std::ops::Index;
 
 use anyhow::{Context, Result, bail, ensure};
 
-use super::CUT_SHORT;
+use super::TRUNCATED;
 
 /// A state dict takes about 150 bytes a tensor, whatever their sizes.
 const MAX_PICKLE_BYTES: u64 = 4 << 20;
@@ -101,7 +101,7 @@ impl Pickle {
             b'c' => Object::Text(input.line()? + "." + &input.line()?), // GLOBAL
             0x93 => self.stack_global()?,
             b'R' => self.reduce()?,
-            _ => return self.rearrange(opcode, input),
+            _ => return self.apply_to_stack(opcode, input),
         };
         self.stack.push(self.objects.len());
         self.objects.push(object);
@@ -109,7 +109,7 @@ impl Pickle {
     }
 
     /// The opcodes that make no object.
-    fn rearrange(&mut self, opcode: u8, input: &mut Input<impl Read>) -> Result<()> {
+    fn apply_to_stack(&mut self, opcode: u8, input: &mut Input<impl Read>) -> Result<()> {
         match opcode {
             0x80 => drop(input.number(1)?),                            // PROTO
             0x95 => drop(input.number(8)?),                            // FRAME
@@ -132,8 +132,8 @@ impl Pickle {
     fn stack_global(&mut self) -> Result<Object> {
         let parts = self.pop(2)?;
         let parts: Option<Vec<_>> = parts.into_iter().map(|part| self.text(part)).collect();
-        let name = parts.context(CUT_SHORT)?.join(".");
-        ensure!(name.len() as u64 <= MAX_TEXT_BYTES, CUT_SHORT);
+        let name = parts.context(TRUNCATED)?.join(".");
+        ensure!(name.len() as u64 <= MAX_TEXT_BYTES, TRUNCATED);
         Ok(Object::Text(name))
     }
 
@@ -162,21 +162,21 @@ impl Pickle {
     }
 
     fn recall(&mut self, slot: u64) -> Result<()> {
-        self.stack.push(*self.memo.get(&slot).context(CUT_SHORT)?);
+        self.stack.push(*self.memo.get(&slot).context(TRUNCATED)?);
         Ok(())
     }
 
     fn top(&self) -> Result<usize> {
-        self.stack.last().copied().context(CUT_SHORT)
+        self.stack.last().copied().context(TRUNCATED)
     }
 
     fn pop(&mut self, count: u8) -> Result<Vec<usize>> {
-        let from = self.stack.len().checked_sub(count.into()).context(CUT_SHORT)?;
+        let from = self.stack.len().checked_sub(count.into()).context(TRUNCATED)?;
         Ok(self.stack.drain(from..).collect())
     }
 
     fn pop_to_mark(&mut self) -> Result<Vec<usize>> {
-        let from = self.marks.pop().filter(|&mark| mark <= self.stack.len()).context(CUT_SHORT)?;
+        let from = self.marks.pop().filter(|&mark| mark <= self.stack.len()).context(TRUNCATED)?;
         Ok(self.stack.drain(from..).collect())
     }
 }
@@ -187,13 +187,13 @@ impl<R: Read> Input<R> {
     fn bytes(&mut self, count: u64) -> Result<Vec<u8>> {
         ensure!(count <= MAX_TEXT_BYTES, "it is damaged, or holds more than a state dict (a long string)");
         let mut bytes = vec![0; count as usize];
-        self.0.read_exact(&mut bytes).context(CUT_SHORT)?;
+        self.0.read_exact(&mut bytes).context(TRUNCATED)?;
         Ok(bytes)
     }
 
     fn number(&mut self, width: usize) -> Result<u64> {
         let mut bytes = [0; 8];
-        self.0.read_exact(&mut bytes[..width]).context(CUT_SHORT)?;
+        self.0.read_exact(&mut bytes[..width]).context(TRUNCATED)?;
         Ok(u64::from_le_bytes(bytes))
     }
 
@@ -206,7 +206,7 @@ impl<R: Read> Input<R> {
     fn line(&mut self) -> Result<String> {
         let mut line = Vec::new();
         loop {
-            ensure!((line.len() as u64) < MAX_TEXT_BYTES, CUT_SHORT);
+            ensure!((line.len() as u64) < MAX_TEXT_BYTES, TRUNCATED);
             match self.number(1)? as u8 {
                 b'\n' => return utf8(line),
                 byte => line.push(byte),
@@ -216,7 +216,7 @@ impl<R: Read> Input<R> {
 }
 
 fn utf8(bytes: Vec<u8>) -> Result<String> {
-    String::from_utf8(bytes).context(CUT_SHORT)
+    String::from_utf8(bytes).context(TRUNCATED)
 }
 
 /// A little-endian integer in two's complement.

@@ -7,24 +7,27 @@ use std::os::unix::fs::FileExt;
 use anyhow::{Context, Result, ensure};
 use safetensors::tensor::Metadata;
 
-use super::{CUT_SHORT, Stored};
+use super::{StoredTensor, TRUNCATED};
 use crate::Dtype;
 
 /// The format's own limit.
 const MAX_HEADER_BYTES: u64 = 100_000_000;
 
 /// The header's free-form `__metadata__` is added to `metadata`.
-pub(super) fn index(file: &File, metadata: &mut HashMap<String, String>) -> Result<Vec<(String, Stored)>> {
+pub(super) fn index(
+    file: &File,
+    metadata: &mut HashMap<String, String>,
+) -> Result<Vec<(String, StoredTensor)>> {
     let file_len = file.metadata()?.len();
     let mut header_len = [0; 8];
-    file.read_exact_at(&mut header_len, 0).context(CUT_SHORT)?;
+    file.read_exact_at(&mut header_len, 0).context(TRUNCATED)?;
     let header_len = u64::from_le_bytes(header_len);
-    ensure!(header_len <= MAX_HEADER_BYTES.min(file_len - 8), CUT_SHORT);
+    ensure!(header_len <= MAX_HEADER_BYTES.min(file_len - 8), TRUNCATED);
     let mut header = vec![0; header_len as usize];
     file.read_exact_at(&mut header, 8)?;
     let header: Metadata = serde_json::from_slice(&header).context("its header is damaged")?;
     let data_start = 8 + header_len;
-    ensure!(header.data_len() as u64 == file_len - data_start, CUT_SHORT);
+    ensure!(header.data_len() as u64 == file_len - data_start, TRUNCATED);
     metadata.extend(header.metadata().clone().unwrap_or_default());
 
     let tensors = header.tensors().into_iter().map(|(name, info)| {
@@ -35,7 +38,7 @@ pub(super) fn index(file: &File, metadata: &mut HashMap<String, String>) -> Resu
             other => Err(other.to_string()),
         };
         let first_byte = data_start + info.data_offsets.0 as u64;
-        (name, Stored { shape: info.shape.clone(), dtype, first_byte, strides: None })
+        (name, StoredTensor { shape: info.shape.clone(), dtype, first_byte, strides: None })
     });
     Ok(tensors.collect())
 }

@@ -15,7 +15,7 @@ use anyhow::{Context, Result, bail, ensure};
 use zip::{CompressionMethod, ZipArchive};
 
 use super::pickle::{Object, Pickle};
-use super::{CUT_SHORT, Stored};
+use super::{StoredTensor, TRUNCATED};
 use crate::Dtype;
 
 /// The bytes of each storage in the file, by key.
@@ -27,9 +27,9 @@ const MAX_DIMENSIONS: usize = 8;
 const MAX_TENSORS: usize = 20_000;
 const LEGACY_MAGIC: &[u8] = b"\x8a\x0a\x6c\xfc\x9c\x46\xf9\x20\x6a\xa8\x50\x19";
 
-pub(super) fn index(file: &File) -> Result<Vec<(String, Stored)>> {
+pub(super) fn index(file: &File) -> Result<Vec<(String, StoredTensor)>> {
     let mut start = [0; 32];
-    file.read_exact_at(&mut start, 0).context(CUT_SHORT)?;
+    file.read_exact_at(&mut start, 0).context(TRUNCATED)?;
     let (views, storages) = if start.starts_with(b"PK") {
         open_zip(file)?
     } else if start.windows(LEGACY_MAGIC.len()).any(|bytes| bytes == LEGACY_MAGIC) {
@@ -38,7 +38,7 @@ pub(super) fn index(file: &File) -> Result<Vec<(String, Stored)>> {
         bail!("it was not written by torch.save");
     };
     let file_len = file.metadata()?.len();
-    ensure!(storages.values().all(|bytes| bytes.end <= file_len), CUT_SHORT);
+    ensure!(storages.values().all(|bytes| bytes.end <= file_len), TRUNCATED);
     let place = |(name, view): (String, View)| {
         let stored = view.place(&storages).with_context(|| format!("`{name}` lies outside its storage"))?;
         Ok((name, stored))
@@ -47,17 +47,17 @@ pub(super) fn index(file: &File) -> Result<Vec<(String, Stored)>> {
 }
 
 fn open_zip(file: &File) -> Result<(Vec<(String, View)>, Storages)> {
-    let mut archive = ZipArchive::new(BufReader::new(file)).context(CUT_SHORT)?;
+    let mut archive = ZipArchive::new(BufReader::new(file)).context(TRUNCATED)?;
     let (mut views, mut storages) = (None, Storages::new());
     for index in 0..archive.len() {
-        let mut entry = archive.by_index_raw(index).context(CUT_SHORT)?;
+        let mut entry = archive.by_index_raw(index).context(TRUNCATED)?;
         let name = entry.name()?.split_once('/').unwrap_or_default().1.to_owned();
         ensure!(
             entry.compression() == CompressionMethod::Stored,
             "it was compressed after it was saved: load it in PyTorch and save it again"
         );
         if let Some(key) = name.strip_prefix("data/") {
-            let start = entry.data_start().context(CUT_SHORT)?;
+            let start = entry.data_start().context(TRUNCATED)?;
             storages.insert(key.to_owned(), start..start.saturating_add(entry.size()));
         } else if name == "data.pkl" {
             views = Some(state_dict(&Pickle::read(&mut entry)?)?);
@@ -78,10 +78,10 @@ fn open_legacy(file: &File) -> Result<(Vec<(String, View)>, Storages)> {
     let sizes: HashMap<&str, u64> =
         views.iter().map(|(_, view)| (view.key.as_str(), view.element_size)).collect();
     let (mut storages, mut at) = (Storages::new(), reader.stream_position()?);
-    for &key in keys.items(keys.root()).context(CUT_SHORT)? {
-        let key = keys.text(key).context(CUT_SHORT)?;
+    for &key in keys.items(keys.root()).context(TRUNCATED)? {
+        let key = keys.text(key).context(TRUNCATED)?;
         let mut count = [0; 8];
-        file.read_exact_at(&mut count, at).context(CUT_SHORT)?;
+        file.read_exact_at(&mut count, at).context(TRUNCATED)?;
         let bytes = u64::from_le_bytes(count).saturating_mul(*sizes.get(key).context(NOT_A_STATE_DICT)?);
         let end = (at + 8).saturating_add(bytes);
         storages.insert(key.to_owned(), at + 8..end);
@@ -143,7 +143,7 @@ impl View {
     }
 
     /// `None` if the view reaches past its storage, or has more elements than it.
-    fn place(self, storages: &Storages) -> Option<Stored> {
+    fn place(self, storages: &Storages) -> Option<StoredTensor> {
         let bytes = storages.get(&self.key)?;
         let capacity = usize::try_from((bytes.end - bytes.start) / self.element_size).ok()?;
         let (mut len, mut last, mut row_major) = (1usize, self.offset, true);
@@ -154,7 +154,7 @@ impl View {
         }
         let is_empty = self.shape.contains(&0);
         let fits = if is_empty { self.offset <= capacity } else { last < capacity && len <= capacity };
-        fits.then(|| Stored {
+        fits.then(|| StoredTensor {
             shape: self.shape,
             dtype: self.dtype,
             first_byte: bytes.start + self.offset as u64 * self.element_size,

@@ -7,7 +7,7 @@ use minijinja::{State, Value};
 use regex::{Captures, Regex};
 
 use super::types::{self, Type, mismatch};
-use super::{Result, invalid, pay, print, split_arguments, unsupported};
+use super::{Result, charge_fuel, invalid, print, split_arguments, unsupported};
 
 /// A key, flags with a width and a precision, and a letter. Widths are short, since padding is made at once.
 static PERCENT: LazyLock<Regex> = LazyLock::new(|| {
@@ -102,7 +102,7 @@ fn fill(
     let (mut text, mut done) = (String::new(), 0);
     for field in fields.captures_iter(template) {
         let written = write(&field)?;
-        pay(state, 64 + written.len())?;
+        charge_fuel(state, 64 + written.len())?;
         text.extend([&template[done..field.get_match().start()], &written]);
         done = field.get_match().end();
     }

@@ -3,7 +3,7 @@
 use minijinja::{State, Value};
 
 use super::types::{self, Type};
-use super::{Argument, MAX_DEPTH, Result, bind, invalid, list_filters, pay, print, strings};
+use super::{Argument, MAX_DEPTH, Result, bind, charge_fuel, invalid, list_filters, print, strings};
 
 pub(super) fn tojson(state: &mut State, value: &Value, arguments: &[Value]) -> Result<Value> {
     let [ensure_ascii, indent, separators, sort_keys] =
@@ -17,11 +17,11 @@ pub(super) fn tojson(state: &mut State, value: &Value, arguments: &[Value]) -> R
     };
     let (ensure_ascii, sort_keys) = (ensure_ascii.is_true(), sort_keys.is_true());
     let mut json = String::new();
-    Style { state, ensure_ascii, sort_keys, indent, comma, colon }.write(&mut json, value, 0)?;
+    JsonWriter { state, ensure_ascii, sort_keys, indent, comma, colon }.write(&mut json, value, 0)?;
     Ok(json.into())
 }
 
-struct Style<'a> {
+struct JsonWriter<'a> {
     state: &'a State<'a, 'a>,
     ensure_ascii: bool,
     sort_keys: bool,
@@ -30,12 +30,12 @@ struct Style<'a> {
     colon: &'a str,
 }
 
-impl Style<'_> {
+impl JsonWriter<'_> {
     fn write(&self, json: &mut String, value: &Value, depth: usize) -> Result<()> {
         // A template can nest one list in itself many times over, so the output is paid for as it grows.
         let spacing =
             self.comma.len() + self.colon.len() + self.indent.as_ref().map_or(0, String::len) * depth;
-        pay(self.state, value.as_str().map_or(0, str::len) + spacing)?;
+        charge_fuel(self.state, value.as_str().map_or(0, str::len) + spacing)?;
         if depth > MAX_DEPTH {
             return Err(invalid("tojson: the value is nested too deeply"));
         }

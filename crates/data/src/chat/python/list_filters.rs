@@ -24,7 +24,7 @@ pub(super) const ALL: &[(&str, Filter)] = &[
     }),
     ("reverse", |state, value, _| {
         if let Some(text) = value.as_str() {
-            return Ok(print::like(value, text.chars().rev().collect::<String>()));
+            return Ok(print::keep_markup(value, text.chars().rev().collect::<String>()));
         }
         let reversed: Vec<Value> = items(state, value)?.into_iter().rev().collect();
         Ok(if Type::of(value) == Type::Generator { reversed.into() } else { generator(reversed) })
@@ -92,7 +92,7 @@ fn attributes(state: &State, value: &Value, path: &Option<Value>) -> Result<Vec<
 /// What a value is compared by.
 fn key(state: &State, value: Value, case_sensitive: &Option<Value>) -> Result<Value> {
     let Some(text) = value.as_str().filter(|_| !case_sensitive.is_true()) else { return Ok(value) };
-    super::pay(state, text.len())?;
+    super::charge_fuel(state, text.len())?;
     Ok(text.to_lowercase().into())
 }
 
@@ -202,7 +202,7 @@ fn items_if_true(state: &State, value: &Value) -> Result<Vec<Value>> {
 
 /// The arguments for a filter or a test of `item`, which is paid for as if the template had called it.
 fn call_arguments(state: &State, item: Value, rest: &[Value]) -> Result<Vec<Value>> {
-    super::pay(state, item.as_str().map_or(0, str::len) + 64 * rest.len())?;
+    super::charge_fuel(state, item.as_str().map_or(0, str::len) + 64 * rest.len())?;
     Ok([&[item], rest].concat())
 }
 
@@ -216,7 +216,7 @@ fn map(state: &mut State, value: &Value, arguments: &[Value]) -> Result<Value> {
             let [path, default] = bind(arguments, ["attribute", "default"])?;
             follow(state, &item, Some(path.required()?), default.given())?
         };
-        super::pay(state, result.as_str().map_or(0, str::len))?;
+        super::charge_fuel(state, result.as_str().map_or(0, str::len))?;
         mapped.push(result);
     }
     Ok(generator(mapped))

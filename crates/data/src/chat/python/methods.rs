@@ -11,7 +11,7 @@ const STR: &str = "capitalize casefold center count encode endswith expandtabs f
     split splitlines startswith strip swapcase title translate upper zfill";
 
 /// Whether the type has such a method, which leaves the value as it is.
-pub(super) fn reads(kind: Type, name: &str) -> bool {
+pub(super) fn is_read_only(kind: Type, name: &str) -> bool {
     match kind {
         Type::Str => STR.split(' ').any(|method| method == name),
         Type::Dict => matches!(name, "copy" | "fromkeys" | "get" | "items" | "keys" | "values"),
@@ -22,7 +22,7 @@ pub(super) fn reads(kind: Type, name: &str) -> bool {
 }
 
 /// Whether the type has such a method, which changes the value.
-pub(super) fn changes(kind: Type, name: &str) -> bool {
+pub(super) fn is_mutating(kind: Type, name: &str) -> bool {
     match kind {
         Type::Dict => matches!(name, "clear" | "pop" | "popitem" | "setdefault" | "update"),
         Type::List => {
@@ -33,7 +33,9 @@ pub(super) fn changes(kind: Type, name: &str) -> bool {
 }
 
 pub(in crate::chat) fn is_method_name(name: &str) -> bool {
-    [Type::Str, Type::Dict, Type::List].into_iter().any(|kind| reads(kind, name) || changes(kind, name))
+    [Type::Str, Type::Dict, Type::List]
+        .into_iter()
+        .any(|kind| is_read_only(kind, name) || is_mutating(kind, name))
 }
 
 pub(super) fn call(state: &mut State, value: &Value, name: &str, arguments: &[Value]) -> Result<Value> {
@@ -63,7 +65,7 @@ pub(super) fn call(state: &mut State, value: &Value, name: &str, arguments: &[Va
             let answer = if name == "count" { Some(places.count()) } else { places.next() };
             answer.map(Value::from).ok_or_else(|| invalid("the item is not in the list"))
         }
-        (kind, _) if changes(kind, name) => {
+        (kind, _) if is_mutating(kind, name) => {
             Err(invalid(format!("`{name}` would change a {kind:?}, which transformers forbids too")))
         }
         _ => Err(ErrorKind::UnknownMethod.into()),

@@ -27,8 +27,8 @@ const FUEL: u64 = 10_000_000;
 /// As deep as a row can nest, with room for what a template wraps around it.
 const MAX_DEPTH: usize = 160;
 /// The engine's filters that are not Jinja2's, or that cannot give its text.
-const FOREIGN_FILTERS: [&str; 6] = ["bool", "chain", "lines", "pprint", "split", "zip"];
-const FOREIGN_TESTS: [&str; 4] = ["endingwith", "int", "safe", "startingwith"];
+const REMOVED_FILTERS: [&str; 6] = ["bool", "chain", "lines", "pprint", "split", "zip"];
+const REMOVED_TESTS: [&str; 4] = ["endingwith", "int", "safe", "startingwith"];
 
 type Result<T, E = Error> = std::result::Result<T, E>;
 /// Takes the value and the arguments. Those given by name come last, as one value.
@@ -48,14 +48,14 @@ pub(crate) fn environment(time: Option<TemplateTime>) -> anyhow::Result<Environm
     jinja.set_unknown_method_callback(methods::call);
     jinja.set_formatter(|out, state, value| Ok(out.write_str(&print::text(state, value)?)?));
 
-    FOREIGN_FILTERS.into_iter().for_each(|name| jinja.remove_filter(name));
+    REMOVED_FILTERS.into_iter().for_each(|name| jinja.remove_filter(name));
     let filters = [text_filters::ALL, list_filters::ALL, number_filters::ALL, operators::FILTERS];
     for &(name, filter) in filters.into_iter().flatten() {
         jinja.add_filter(name, move |state: &mut State, value: &Value, arguments: Rest<ValueOrKwargs>| {
             filter(state, value, &arguments.into_values())
         });
     }
-    FOREIGN_TESTS.into_iter().for_each(|name| jinja.remove_test(name));
+    REMOVED_TESTS.into_iter().for_each(|name| jinja.remove_test(name));
     type_tests::add_tests(&mut jinja);
     operators::add_tests(&mut jinja);
 
@@ -85,7 +85,7 @@ fn unsupported(what: &str) -> Error {
 }
 
 /// Pays for bytes before they are made, since a short template can ask for very many.
-fn pay(state: &State, bytes: usize) -> Result<()> {
+fn charge_fuel(state: &State, bytes: usize) -> Result<()> {
     state.consume_fuel(bytes as u64 / 64)
 }
 

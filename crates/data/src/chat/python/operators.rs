@@ -6,7 +6,7 @@ use minijinja::value::{Tuple, ValueKind};
 use minijinja::{Environment, ErrorKind, State, Value, tests};
 
 use super::types::{self, Method, Type, hashable, mismatch};
-use super::{Filter, Result, format, invalid, methods, pay, print, unsupported};
+use super::{Filter, Result, charge_fuel, format, invalid, methods, print, unsupported};
 
 pub(super) const FILTERS: &[(&str, Filter)] = &[
     ("_add", add),
@@ -82,7 +82,7 @@ fn add_two(state: &State, left: &Value, right: &Value) -> Result<Value> {
                 text => text,
             };
             let sum = text(left) + &text(right);
-            pay(state, sum.len())?;
+            charge_fuel(state, sum.len())?;
             if is_markup { Value::from_safe_string(sum) } else { sum.into() }
         }
         (Type::List, Type::List) => both()?.into(),
@@ -102,7 +102,7 @@ fn concatenate(state: &mut State, first: &Value, rest: &[Value]) -> Result<Value
     let bytes: usize = terms().filter_map(Value::as_str).map(str::len).sum();
     // The engine charges for the result, so this is paid here only to stop a string too long to be made.
     if state.fuel_levels().is_some_and(|(_, left)| bytes as u64 / 64 > left) {
-        pay(state, bytes)?;
+        charge_fuel(state, bytes)?;
     }
     let mut text = String::with_capacity(bytes);
     for term in terms() {
@@ -179,8 +179,8 @@ pub(super) fn item(state: &State, value: &Value, key: &Value) -> Result<Value> {
 /// The method of that name, if the value has one. The sandbox hides those that would change it.
 pub(super) fn method(value: &Value, name: &Value) -> Option<Value> {
     let (kind, name) = (Type::of(value), name.as_str()?);
-    if methods::reads(kind, name) {
+    if methods::is_read_only(kind, name) {
         return Some(Value::from_object(Method));
     }
-    methods::changes(kind, name).then_some(Value::UNDEFINED)
+    methods::is_mutating(kind, name).then_some(Value::UNDEFINED)
 }

@@ -7,7 +7,7 @@ use minijinja::{State, Value};
 use regex::{Captures, Regex};
 
 use super::types::{self, Type, View};
-use super::{MAX_DEPTH, Result, invalid, pay, unsupported};
+use super::{MAX_DEPTH, Result, charge_fuel, invalid, unsupported};
 
 /// What `repr` may escape: quotes, the backslash, and all that is not printable.
 static ESCAPED: LazyLock<Regex> =
@@ -63,7 +63,7 @@ fn write_repr(state: &State, out: &mut String, value: &Value, depth: usize) -> R
         other => return Err(unsupported(&format!("printing a {other:?}"))),
     };
     // A template can nest one list in itself many times over, so the output is paid for as it grows.
-    pay(state, plain.len() + VALUE_BYTES)?;
+    charge_fuel(state, plain.len() + VALUE_BYTES)?;
     out.push_str(&plain);
     Ok(())
 }
@@ -96,6 +96,6 @@ pub(super) fn escape_html(text: &str) -> String {
 }
 
 /// `text` as a string of the same kind as `model`: what is made from `Markup` is `Markup`.
-pub(super) fn like(model: &Value, text: impl AsRef<str>) -> Value {
-    if model.is_safe() { Value::from_safe_string(text.as_ref().into()) } else { text.as_ref().into() }
+pub(super) fn keep_markup(original: &Value, text: impl AsRef<str>) -> Value {
+    if original.is_safe() { Value::from_safe_string(text.as_ref().into()) } else { text.as_ref().into() }
 }

@@ -7,9 +7,9 @@ use minijinja::value::{StringInput, Tuple};
 use minijinja::{ErrorKind, State, Value, filters};
 use regex::Regex;
 
-use super::print::like;
+use super::print::keep_markup;
 use super::types::{self, Type};
-use super::{Argument, Result, bind, format, invalid, pay, unsupported};
+use super::{Argument, Result, bind, charge_fuel, format, invalid, unsupported};
 
 static LETTERS: LazyLock<Regex> = LazyLock::new(|| whole(r"\p{L}"));
 static LETTERS_OR_NUMBERS: LazyLock<Regex> = LazyLock::new(|| whole(r"[\p{L}\p{N}]"));
@@ -29,17 +29,17 @@ pub(super) fn call(state: &State, value: &Value, name: &str, arguments: &[Value]
         }
         "strip" | "lstrip" | "rstrip" => {
             let [set] = bind(arguments, [""])?;
-            like(value, strip(text, name, set.optional_string()?))
+            keep_markup(value, strip(text, name, set.optional_string()?))
         }
         "split" | "rsplit" => {
             let [separator, limit] = bind(arguments, ["sep", "maxsplit"])?;
             let splits = usize::try_from(limit.integer_or(-1)?).unwrap_or(usize::MAX);
             let parts = split(text, separator.optional_string()?, splits, name == "rsplit")?;
-            parts.into_iter().map(|part| like(value, part)).collect()
+            parts.into_iter().map(|part| keep_markup(value, part)).collect()
         }
         "splitlines" => {
             let [keep_ends] = bind(arguments, ["keepends"])?;
-            lines(text, keep_ends.is_true()).into_iter().map(|line| like(value, line)).collect()
+            lines(text, keep_ends.is_true()).into_iter().map(|line| keep_markup(value, line)).collect()
         }
         "partition" | "rpartition" => {
             let [separator] = bind(arguments, [""])?;
@@ -49,14 +49,14 @@ pub(super) fn call(state: &State, value: &Value, name: &str, arguments: &[Value]
                 _ if name == "partition" => [text, "", ""],
                 _ => ["", "", text],
             };
-            Tuple::from(parts.map(|part| like(value, part))).into()
+            Tuple::from(parts.map(|part| keep_markup(value, part))).into()
         }
         "removeprefix" | "removesuffix" => {
             let [affix] = bind(arguments, [""])?;
             let affix = affix.string()?;
             let rest =
                 if name == "removeprefix" { text.strip_prefix(affix) } else { text.strip_suffix(affix) };
-            like(value, rest.unwrap_or(text))
+            keep_markup(value, rest.unwrap_or(text))
         }
         "startswith" | "endswith" | "count" | "find" | "rfind" | "index" | "rindex" => {
             search(state, text, name, arguments)?
@@ -74,7 +74,7 @@ pub(super) fn call(state: &State, value: &Value, name: &str, arguments: &[Value]
         "center" | "ljust" | "rjust" | "zfill" => {
             let [width, fill] = bind(arguments, ["", ""])?;
             let fill = fill.optional_string()?.unwrap_or(" ");
-            like(value, pad(state, text, name, types::integer(width.required()?)?, fill)?)
+            keep_markup(value, pad(state, text, name, types::integer(width.required()?)?, fill)?)
         }
         _ => bind(arguments, []).and_then(|[]| without_arguments(state, value, text, name))?,
     })
@@ -82,9 +82,9 @@ pub(super) fn call(state: &State, value: &Value, name: &str, arguments: &[Value]
 
 fn without_arguments(state: &State, value: &Value, text: &str, name: &str) -> Result<Value> {
     Ok(match name {
-        "upper" => like(value, text.to_uppercase()),
-        "lower" => like(value, text.to_lowercase()),
-        "casefold" if text.is_ascii() => like(value, text.to_lowercase()),
+        "upper" => keep_markup(value, text.to_uppercase()),
+        "lower" => keep_markup(value, text.to_lowercase()),
+        "casefold" if text.is_ascii() => keep_markup(value, text.to_lowercase()),
         "capitalize" => filters::capitalize(StringInput::new(state, value)?),
         "title" => {
             let mut title = String::new();
@@ -92,7 +92,7 @@ fn without_arguments(state: &State, value: &Value, text: &str, name: &str) -> Re
             {
                 title += &filters::capitalize(StringInput::new(state, &word.into())?).to_string();
             }
-            like(value, title)
+            keep_markup(value, title)
         }
         "isalpha" => LETTERS.is_match(text).into(),
         "isalnum" => LETTERS_OR_NUMBERS.is_match(text).into(),
@@ -211,7 +211,7 @@ fn search(state: &State, text: &str, method: &str, arguments: &[Value]) -> Resul
 /// A `count` below zero is no limit.
 pub(super) fn replace(state: &State, text: &str, old: &str, new: &str, count: i64) -> Result<Value> {
     let count = text.matches(old).take(usize::try_from(count).unwrap_or(usize::MAX)).count();
-    pay(state, count.saturating_mul(new.len()))?;
+    charge_fuel(state, count.saturating_mul(new.len()))?;
     Ok(text.replacen(old, new, count).into())
 }
 
@@ -220,7 +220,7 @@ pub(super) fn join<S: std::borrow::Borrow<str>>(
     parts: &[S],
     separator: &str,
 ) -> Result<String> {
-    pay(state, parts.iter().map(|part| part.borrow().len() + separator.len()).sum())?;
+    charge_fuel(state, parts.iter().map(|part| part.borrow().len() + separator.len()).sum())?;
     Ok(parts.join(separator))
 }
 
@@ -230,7 +230,7 @@ pub(super) fn pad(state: &State, text: &str, method: &str, width: i64, fill: &st
     }
     let width = usize::try_from(width).unwrap_or_default();
     let margin = width.saturating_sub(text.chars().count());
-    pay(state, margin.saturating_mul(fill.len()))?;
+    charge_fuel(state, margin.saturating_mul(fill.len()))?;
     let left = match method {
         "zfill" => {
             let (sign, digits) = text.split_at(usize::from(text.starts_with(['+', '-'])));

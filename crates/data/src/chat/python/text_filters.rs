@@ -7,7 +7,7 @@ use minijinja::value::Tuple;
 use minijinja::{State, Value};
 use regex::Regex;
 
-use super::print::{escape_html, like};
+use super::print::{escape_html, keep_markup};
 use super::{
     Argument, Filter, Result, bind, format, invalid, json, print, split_arguments, strings, types,
     unsupported,
@@ -22,11 +22,14 @@ pub(super) const ALL: &[(&str, Filter)] = &[
     ("capitalize", |state, value, arguments| method(state, value, "capitalize", arguments)),
     ("trim", |state, value, arguments| {
         let [set] = bind(arguments, ["chars"])?;
-        Ok(like(value, strings::strip(&text(state, value)?, "strip", set.optional_string()?)))
+        Ok(keep_markup(value, strings::strip(&text(state, value)?, "strip", set.optional_string()?)))
     }),
     ("center", |state, value, arguments| {
         let [width] = bind(arguments, ["width"])?;
-        Ok(like(value, strings::pad(state, &text(state, value)?, "center", width.integer_or(80)?, " ")?))
+        Ok(keep_markup(
+            value,
+            strings::pad(state, &text(state, value)?, "center", width.integer_or(80)?, " ")?,
+        ))
     }),
     ("replace", |state, value, arguments| {
         let [old, new, count] = bind(arguments, ["old", "new", "count"])?;
@@ -93,7 +96,7 @@ fn indent(state: &mut State, value: &Value, arguments: &[Value]) -> Result<Value
         let is_indented = if index == 0 { first.is_true() } else { blank.is_true() || !line.is_empty() };
         parts.extend([if index == 0 { "" } else { "\n" }, if is_indented { &indentation } else { "" }, line]);
     }
-    Ok(like(value, strings::join(state, &parts, "")?))
+    Ok(keep_markup(value, strings::join(state, &parts, "")?))
 }
 
 /// The text of a string that is not `Markup`, which would escape what is added to it.

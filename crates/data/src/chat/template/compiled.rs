@@ -6,9 +6,9 @@ use anyhow::{Result, anyhow, ensure};
 use minijinja::value::Serde;
 use minijinja::{Environment, ErrorKind, Value};
 
-use super::markers::{self, Marked, Marks};
-use super::probe::{Needs, TURNS};
-use super::source::Source;
+use super::markers::{self, Marked, Markers};
+use super::probe::{ProbeForm, TURNS};
+use super::source::TemplateSource;
 use super::translate::translate;
 use crate::MAX_ROW_BYTES;
 use crate::chat::clock::TemplateTime;
@@ -24,7 +24,7 @@ const MARKED: &str = "chat template, with the assistant marked";
 pub(super) struct Compiled {
     jinja: Environment<'static>,
     pub eos: Option<String>,
-    pub needs: Needs,
+    pub probe: ProbeForm,
 }
 
 impl Compiled {
@@ -35,12 +35,12 @@ impl Compiled {
         for (name, token) in special_tokens {
             jinja.add_global(name.clone(), token.clone());
         }
-        Ok(Self { jinja, eos: special_tokens.get("eos_token").cloned(), needs: Needs::default() })
+        Ok(Self { jinja, eos: special_tokens.get("eos_token").cloned(), probe: ProbeForm::default() })
     }
-    pub(super) fn load(&mut self, source: &Source, marks: Marks) -> Result<()> {
-        [(PLAIN, Marks::None), (MARKED, marks)]
+    pub(super) fn load(&mut self, source: &TemplateSource, markers: Markers) -> Result<()> {
+        [(PLAIN, Markers::None), (MARKED, markers)]
             .into_iter()
-            .try_for_each(|(name, marks)| self.jinja.add_template_owned(name, translate(source, marks)?))
+            .try_for_each(|(name, markers)| self.jinja.add_template_owned(name, translate(source, markers)?))
             .map_err(explain)
     }
 
@@ -54,16 +54,16 @@ impl Compiled {
 
     /// Finds the simplest form of probe whose reply the template renders. A template that runs out of fuel is
     /// refused here, so that later probes do not each spend the whole budget.
-    pub(super) fn find_needs(&mut self) -> Result<()> {
+    pub(super) fn find_probe_form(&mut self) -> Result<()> {
         for (typed_parts, tools) in [(false, false), (true, false), (false, true), (true, true)] {
-            self.needs = Needs { typed_parts, tools };
-            match self.jinja.get_template(PLAIN)?.render(variables(&self.needs.chat(2), 2, false)) {
+            self.probe = ProbeForm { typed_parts, tools };
+            match self.jinja.get_template(PLAIN)?.render(variables(&self.probe.chat(2), 2, false)) {
                 Ok(text) if text.contains(TURNS[1]) => return Ok(()),
                 Err(error) if error.kind() == ErrorKind::OutOfFuel => return Err(explain(error)),
                 _ => {}
             }
         }
-        self.needs = Needs::default();
+        self.probe = ProbeForm::default();
         Ok(())
     }
 

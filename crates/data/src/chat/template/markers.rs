@@ -9,7 +9,7 @@ use minijinja::{Environment, Value};
 
 /// What gets a mark at both ends.
 #[derive(Clone, Copy, PartialEq)]
-pub(super) enum Marks {
+pub(super) enum Markers {
     None,
     /// Each `{% generation %}` block.
     Generation,
@@ -21,16 +21,17 @@ pub(super) enum Marks {
 
 /// Starts every mark. It is drawn anew in each process, so that no row's text can pass for one. It is short
 /// enough for the engine to hold a mark without allocating.
-static MARK: LazyLock<String> = LazyLock::new(|| format!("\u{fdd0}{:016x}", RandomState::new().hash_one(0)));
+static MARKER: LazyLock<String> =
+    LazyLock::new(|| format!("\u{fdd0}{:016x}", RandomState::new().hash_one(0)));
 const ASSISTANT: char = 'a';
 const TOOL: char = 't';
 const OTHER: char = 'o';
 const END: char = 'e';
 
 /// The template text that goes before and after a `{% generation %}` block.
-pub(super) fn around_generation(marks: Marks) -> [String; 2] {
+pub(super) fn around_generation(markers: Markers) -> [String; 2] {
     [ASSISTANT, END]
-        .map(|kind| if marks == Marks::Generation { format!("{}{kind}", *MARK) } else { String::new() })
+        .map(|kind| if markers == Markers::Generation { format!("{}{kind}", *MARKER) } else { String::new() })
 }
 
 /// The template text that marks one end of a loop's turn, if `variable` holds a message.
@@ -41,7 +42,7 @@ pub(super) fn of_turn(variable: &str, is_start: bool) -> String {
 /// Gives templates the filter that [`of_turn`] calls.
 pub(super) fn install(jinja: &mut Environment) {
     let [assistant, tool, other, end] =
-        [ASSISTANT, TOOL, OTHER, END].map(|kind| Value::from(format!("{}{kind}", *MARK)));
+        [ASSISTANT, TOOL, OTHER, END].map(|kind| Value::from(format!("{}{kind}", *MARKER)));
     jinja.add_filter("_turn", move |item: &Value, is_start: bool| {
         let role = item.get_attr("role").unwrap_or_default();
         match role.as_str() {
@@ -62,27 +63,27 @@ pub(super) struct Marked {
     /// The number of turns that wrote something for a tool's message.
     pub tool_turns: usize,
     /// Where the last mark stood.
-    pub last_mark: usize,
+    pub last_marker: usize,
 }
 
 impl Marked {
     pub(super) fn parse(output: &str) -> Result<Self> {
-        let mut pieces = output.split(MARK.as_str());
+        let mut pieces = output.split(MARKER.as_str());
         let mut text = String::with_capacity(output.len());
         text.push_str(pieces.next().unwrap_or_default());
-        let (mut spans, mut tool_turns, mut last_mark, mut kind) = (Vec::new(), 0, 0, None);
+        let (mut spans, mut tool_turns, mut last_marker, mut kind) = (Vec::new(), 0, 0, None);
         for piece in pieces {
             let mut characters = piece.chars();
             kind = characters.next();
-            last_mark = text.len();
+            last_marker = text.len();
             text.push_str(characters.as_str());
             match kind {
-                Some(ASSISTANT) => spans.push(last_mark..text.len()),
+                Some(ASSISTANT) => spans.push(last_marker..text.len()),
                 Some(TOOL) if !characters.as_str().trim().is_empty() => tool_turns += 1,
                 _ => {}
             }
         }
         ensure!(kind != Some(ASSISTANT), "the template leaves its loop in the middle of an assistant turn");
-        Ok(Self { text, spans, tool_turns, last_mark })
+        Ok(Self { text, spans, tool_turns, last_marker })
     }
 }

@@ -10,7 +10,7 @@ mod markers;
 mod probe;
 mod source;
 mod translate;
-mod turn;
+mod turn_parts;
 
 use std::collections::BTreeMap;
 use std::ops::Range;
@@ -18,15 +18,15 @@ use std::ops::Range;
 use anyhow::{Context, Result};
 
 use self::compiled::{Compiled, explain};
-use self::inference::Inference;
-use self::markers::{Marked, Marks};
-use self::source::Source;
+use self::inference::SpanInference;
+use self::markers::{Marked, Markers};
+use self::source::TemplateSource;
 
 use super::clock::TemplateTime;
 
 use super::message::Chat;
 
-const UNCERTAIN: &str = "--assistant_only_loss cannot tell for certain which tokens are the assistant's. Put \
+const CANNOT_INFER: &str = "--assistant_only_loss cannot tell for certain which tokens are the assistant's. Put \
     {% generation %} and {% endgeneration %} around them in a copy of the template, and pass it as --chat_template_path";
 
 /// A compiled template.
@@ -40,7 +40,7 @@ enum Spans {
     NotWanted,
     /// The template says, with `{% generation %}`.
     Declared,
-    Inferred(Inference),
+    Inferred(SpanInference),
 }
 
 pub(crate) struct Rendered {
@@ -59,13 +59,13 @@ impl Template {
         time: Option<TemplateTime>,
     ) -> Result<Self> {
         let mut compiled = Compiled::new(special_tokens, time)?;
-        let source = Source::new(text).map_err(explain)?;
-        compiled.load(&source, Marks::Generation)?;
-        compiled.find_needs()?;
+        let source = TemplateSource::new(text).map_err(explain)?;
+        compiled.load(&source, Markers::Generation)?;
+        compiled.find_probe_form()?;
         let spans = match (find_assistant, source.has_generation_blocks) {
             (false, _) => Spans::NotWanted,
             (true, true) => Spans::Declared,
-            (true, false) => Spans::Inferred(Inference::new(&mut compiled, text).context(UNCERTAIN)?),
+            (true, false) => Spans::Inferred(SpanInference::new(&mut compiled, text).context(CANNOT_INFER)?),
         };
         Ok(Self { compiled, spans })
     }
@@ -87,7 +87,7 @@ impl Template {
             // If the template itself fails on the row, that is the better message.
             Spans::Inferred(inference) => inference
                 .render(&self.compiled, chat)
-                .map_err(|error| plain().err().unwrap_or_else(|| error.context(UNCERTAIN))),
+                .map_err(|error| plain().err().unwrap_or_else(|| error.context(CANNOT_INFER))),
         }
     }
 
@@ -98,7 +98,7 @@ impl Template {
 
     /// What follows the text of a last assistant turn.
     pub(crate) fn turn_ending(&self) -> Option<String> {
-        let chat = self.compiled.needs.chat(2);
+        let chat = self.compiled.probe.chat(2);
         let text = match &self.spans {
             Spans::Inferred(_) => {
                 let Rendered { mut text, assistant } = self.render(&chat).ok()?;

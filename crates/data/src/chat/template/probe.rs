@@ -2,21 +2,21 @@
 
 use serde_json::{Map, json};
 
-use crate::chat::message::{Chat, Message, say};
+use crate::chat::message::{Chat, Message, new_message};
 
 /// The user's turn comes first.
 pub(super) const TURNS: [&str; 4] = ["First question", "First reply", "Second question", "Second reply"];
-pub(super) const INSTRUCTION: &str = "Standing instruction";
+pub(super) const SYSTEM_TEXT: &str = "Standing instruction";
 pub(super) const RESULT: &str = "ProbedToolResult";
 
 /// What a template needs before it writes a chat.
 #[derive(Clone, Copy, Default)]
-pub(super) struct Needs {
+pub(super) struct ProbeForm {
     pub typed_parts: bool,
     pub tools: bool,
 }
 
-impl Needs {
+impl ProbeForm {
     /// The first `turns` of [`TURNS`].
     pub(super) fn chat(&self, turns: usize) -> Chat {
         let roles = ["user", "assistant"].into_iter().cycle();
@@ -31,6 +31,6 @@ impl Needs {
 
     pub(super) fn message(&self, role: &str, text: &str) -> Message {
         let content = if self.typed_parts { json!([{"type": "text", "text": text}]) } else { text.into() };
-        say(role, content)
+        new_message(role, content)
     }
 }

@@ -15,14 +15,14 @@ pub(super) const GENERATION: &str = "_generation";
 static ESCAPE: LazyLock<Regex> =
     LazyLock::new(|| Regex::new(r"(?s)\\(U[0-9a-fA-F]{8}|.)").expect("the pattern is valid"));
 
-pub(super) struct Source {
+pub(super) struct TemplateSource {
     pub text: String,
     pub has_generation_blocks: bool,
     /// The names of the macros that give a parameter a default.
     pub macros_with_defaults: HashSet<String>,
 }
 
-impl Source {
+impl TemplateSource {
     pub(super) fn new(original: &str) -> Result<Self, Error> {
         let original = original.replace("\r\n", "\n").replace('\r', "\n");
         let mut source =
@@ -73,7 +73,7 @@ fn follows_raw_tag(before: &str) -> bool {
 /// Respells the escapes that the engine would read in another way.
 fn string_literal(literal: &str) -> Result<String, Error> {
     let mut is_readable = true;
-    let respelt = ESCAPE.replace_all(literal, |escape: &Captures| match &escape[1] {
+    let rewritten = ESCAPE.replace_all(literal, |escape: &Captures| match &escape[1] {
         "/" => r"\\/".into(),
         "a" => r"\x07".into(),
         "v" => r"\x0b".into(),
@@ -86,5 +86,5 @@ fn string_literal(literal: &str) -> Result<String, Error> {
         _ => escape[0].to_owned(),
     });
     let unreadable = || Error::new(ErrorKind::BadEscape, literal.to_owned());
-    is_readable.then(|| respelt.into_owned()).ok_or_else(unreadable)
+    is_readable.then(|| rewritten.into_owned()).ok_or_else(unreadable)
 }

@@ -6,9 +6,11 @@ use anyhow::{Context, Result, bail, ensure};
 use serde_json::Value;
 
 use self::parts::Parts;
-use crate::chat::message::{Message, REASONING, calls, is_result, role, say, set_reasoning, split_reasoning};
+use crate::chat::message::{
+    Message, REASONING, calls, is_tool_result, new_message, role, set_reasoning, split_reasoning,
+};
 use crate::chat::tools;
-use crate::json::{is_blank, structured, text, unexpected};
+use crate::json::{is_blank, parse_if_text, text, unexpected};
 use crate::rows::refusals::{MEDIA_REMEDY, is_media};
 
 /// OpenAI's, LlamaFactory's, ms-swift's and Axolotl's names for whether a message is trained.
@@ -23,7 +25,7 @@ pub(super) fn is_messages(value: &Value) -> bool {
 }
 
 pub(super) fn messages(value: Value) -> Result<Vec<Message>> {
-    let turns = match structured(value)? {
+    let turns = match parse_if_text(value)? {
         Value::Array(turns) if turns.is_empty() => bail!("the list of messages is empty; remove the row"),
         Value::Array(turns) => turns,
         other => return Err(unexpected(&other, "a list of messages")),
@@ -39,7 +41,7 @@ pub(super) fn messages(value: Value) -> Result<Vec<Message>> {
 pub(super) fn system_message(content: Value) -> Result<Option<Message>> {
     let mut messages = Vec::new();
     if !is_blank(&content) {
-        push(&mut messages, say("system", content).into())?;
+        push(&mut messages, new_message("system", content).into())?;
     }
     Ok(messages.pop())
 }
@@ -71,10 +73,10 @@ fn push(messages: &mut Vec<Message>, turn: Value) -> Result<()> {
     if let Some(refusal) = message.get("refusal").filter(|_| message.get("content").is_none_or(is_blank)) {
         message.insert("content".into(), refusal.clone());
     }
-    let is_result = is_result(&message);
+    let is_tool_result = is_tool_result(&message);
     if let Some(content) = message.get_mut("content") {
         let had_parts = !content.is_string();
-        parts.read(content, is_result).context("`content`")?;
+        parts.read(content, is_tool_result).context("`content`")?;
         if had_parts && content == "" && !parts.calls.is_empty() {
             message.shift_remove("content");
         }

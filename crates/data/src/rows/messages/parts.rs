@@ -4,9 +4,9 @@ use anyhow::{Context, Result, bail};
 use serde_json::{Map, Value};
 
 use super::push;
-use crate::chat::message::{Message, REASONING, say, text_part};
+use crate::chat::message::{Message, REASONING, new_message, text_part};
 use crate::chat::tools;
-use crate::json::{is_blank, json_text, text, unexpected};
+use crate::json::{is_blank, python_json, text, unexpected};
 use crate::rows::refusals::{MEDIA_REMEDY, is_media};
 
 const TEXT_PARTS: [&str; 4] = ["text", "input_text", "output_text", "refusal"];
@@ -22,7 +22,7 @@ pub(super) struct Parts {
 
 impl Parts {
     /// Leaves only text in `content`, unless it is data: any object, or a tool's list of anything but parts.
-    pub(super) fn read(&mut self, content: &mut Value, is_result: bool) -> Result<()> {
+    pub(super) fn read(&mut self, content: &mut Value, is_tool_result: bool) -> Result<()> {
         // A search's hits may have these types too, but have further members, and hold no media.
         let is_text = |part: &Value| {
             let is_usual =
@@ -38,12 +38,12 @@ impl Parts {
             |parts: &[Value]| !parts.is_empty() && parts.iter().all(is_text) || parts.iter().any(holds_media);
         let parts = match content {
             Value::String(_) => return Ok(()),
-            Value::Array(parts) if !is_result || are_parts(parts) => std::mem::take(parts),
-            Value::Object(_) if !is_result && (is_text(content) || holds_media(content)) => {
+            Value::Array(parts) if !is_tool_result || are_parts(parts) => std::mem::take(parts),
+            Value::Object(_) if !is_tool_result && (is_text(content) || holds_media(content)) => {
                 vec![content.take()]
             }
             Value::Array(_) | Value::Object(_) => return Ok(()),
-            _ if is_result => vec![json_text(content).into()],
+            _ if is_tool_result => vec![python_json(content).into()],
             _ => return Err(unexpected(content, "text")),
         };
         let mut texts = Vec::new();
@@ -73,7 +73,7 @@ impl Parts {
                 self.calls.extend(tools::calls(call)?.into_iter().map(tools::wrapped));
             }
             "tool_result" => {
-                let mut result = say("tool", payload().unwrap_or_else(|_| "".into()));
+                let mut result = new_message("tool", payload().unwrap_or_else(|_| "".into()));
                 result.extend(part.shift_remove("tool_use_id").map(|id| ("tool_call_id".to_owned(), id)));
                 push(&mut self.results, result.into())?;
             }

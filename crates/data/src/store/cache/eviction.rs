@@ -43,12 +43,12 @@ pub(super) fn parse_limit(value: &OsStr) -> Result<u64> {
 /// Removes files until the rest fit in `limit` bytes, or none that is left can be removed.
 pub(super) fn evict(folder: &Path, limit: u64) {
     let listed = fs::read_dir(folder).into_iter().flatten().flatten();
-    let mut entries: Vec<Entry> = listed.filter_map(|listed| Entry::recognise(&listed)).collect();
+    let mut entries: Vec<Entry> = listed.filter_map(|listed| Entry::recognize(&listed)).collect();
     entries.sort_by_key(|entry| (!entry.is_abandoned(), entry.kind, entry.last_used));
     let mut total: u64 = entries.iter().map(|entry| entry.bytes).sum();
     for entry in entries {
-        let is_due = entry.is_abandoned() || (total > limit && entry.shows_its_use());
-        if is_due && entry.remove() {
+        let should_evict = entry.is_abandoned() || (total > limit && entry.would_be_leased());
+        if should_evict && entry.remove() {
             total -= entry.bytes;
         }
     }
@@ -57,14 +57,14 @@ pub(super) fn evict(folder: &Path, limit: u64) {
 /// A file that the cache made.
 struct Entry {
     path: PathBuf,
-    kind: Kind,
+    kind: EntryKind,
     bytes: u64,
     last_used: SystemTime,
 }
 
 /// In the order of eviction.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-enum Kind {
+enum EntryKind {
     /// A file that is being written, or the lock on writing it.
     Partial,
     LegacyPartial,
@@ -73,41 +73,41 @@ enum Kind {
     Current,
 }
 
-static NAMES: LazyLock<[(Kind, Regex); 4]> = LazyLock::new(|| {
+static NAMES: LazyLock<[(EntryKind, Regex); 4]> = LazyLock::new(|| {
     let (key, random) = ("[0-9a-f]{32}", "[0-9A-Za-z]{6}");
     let names = [
-        (Kind::Partial, format!(r"^{PREFIX}{key}\.({random}\.partial|lock)$")),
-        (Kind::LegacyPartial, format!(r"^\.tmp{random}\.partial$")),
-        (Kind::Legacy, format!(r"^{key}\.(tokens|rows)$")),
-        (Kind::Current, format!(r"^{PREFIX}{key}\.(tokens|rows)$")),
+        (EntryKind::Partial, format!(r"^{PREFIX}{key}\.({random}\.partial|lock)$")),
+        (EntryKind::LegacyPartial, format!(r"^\.tmp{random}\.partial$")),
+        (EntryKind::Legacy, format!(r"^{key}\.(tokens|rows)$")),
+        (EntryKind::Current, format!(r"^{PREFIX}{key}\.(tokens|rows)$")),
     ];
     names.map(|(kind, pattern)| (kind, Regex::new(&pattern).expect("the pattern is valid")))
 });
 
 impl Entry {
-    fn recognise(listed: &DirEntry) -> Option<Self> {
+    fn recognize(listed: &DirEntry) -> Option<Self> {
         let name = listed.file_name().into_string().ok()?;
         let &(kind, _) = NAMES.iter().find(|(_, pattern)| pattern.is_match(&name))?;
         let metadata = listed.metadata().ok().filter(fs::Metadata::is_file)?;
         let (path, bytes) = (listed.path(), metadata.len());
         // Other programs name their files by a hash too.
-        if kind == Kind::Legacy && last_bytes(&path, bytes)? != LEGACY_MAGIC {
+        if kind == EntryKind::Legacy && last_bytes(&path, bytes)? != LEGACY_MAGIC {
             return None;
         }
         Some(Self { path, kind, bytes, last_used: metadata.modified().ok()? })
     }
 
     fn is_abandoned(&self) -> bool {
-        let is_partial = matches!(self.kind, Kind::Partial | Kind::LegacyPartial);
+        let is_partial = matches!(self.kind, EntryKind::Partial | EntryKind::LegacyPartial);
         is_partial && self.last_used.elapsed().is_ok_and(|age| age > ABANDONED)
     }
 
     /// Whether a job that is writing the file would have a lease on it by now.
-    fn shows_its_use(&self) -> bool {
+    fn would_be_leased(&self) -> bool {
         match self.kind {
-            Kind::Partial => self.bytes > 0,
-            Kind::LegacyPartial => false,
-            Kind::Legacy | Kind::Current => true,
+            EntryKind::Partial => self.bytes > 0,
+            EntryKind::LegacyPartial => false,
+            EntryKind::Legacy | EntryKind::Current => true,
         }
     }
 

@@ -1,4 +1,4 @@
-//! The folder of tokenised data. A file's name is a hash of all that made it, so none is ever out of date.
+//! The folder of tokenized data. A file's name is a hash of all that made it, so none is ever out of date.
 //!
 //! Jobs and users may share the folder. A file gets its name when it is whole, is checked against its checksum
 //! whenever it is taken, and is not evicted while a job has a [`Lease`] on it.
@@ -19,7 +19,7 @@ use serde::Serialize;
 use xxhash_rust::xxh3::{Xxh3Default, xxh3_128};
 
 use super::lock::{BuildLock, Lease};
-use super::{Dataset, Writer, checksum};
+use super::{Dataset, DatasetWriter, checksum};
 
 const FOLDER_VARIABLE: &str = "SHARDTUNE_CACHE";
 /// Raise this with any change to the tokens, labels or layout that the same input gives.
@@ -45,9 +45,9 @@ pub(crate) struct Cache {
 }
 
 /// What lies at a path.
-enum Found {
-    Sound(Dataset),
-    Nothing,
+enum Lookup {
+    Valid(Dataset),
+    Missing,
     /// The lease keeps eviction away while the file is removed.
     Damaged(Lease, anyhow::Error),
     /// A file that cannot be opened, such as another user's. A job may be using it.
@@ -57,7 +57,7 @@ enum Found {
 impl Cache {
     pub(crate) fn new(chosen: Option<&Path>) -> Result<Self> {
         let root = chosen.map(Path::to_owned).or_else(cache_root).with_context(|| {
-            format!("there is no home folder to keep tokenised data in; set {FOLDER_VARIABLE}")
+            format!("there is no home folder to keep tokenized data in; set {FOLDER_VARIABLE}")
         })?;
         Ok(Self {
             folder: std::path::absolute(root.join("data"))?,
@@ -73,22 +73,22 @@ impl Cache {
         &self,
         kind: &str,
         key: &impl Serialize,
-        build: impl FnOnce(&mut Writer) -> Result<Note>,
+        build: impl FnOnce(&mut DatasetWriter) -> Result<Note>,
     ) -> Result<(PathBuf, Dataset)> {
         let (mut slot, mut damage) = (0, None);
         let (path, dataset) = loop {
             let path = self.path(kind, key, slot)?;
-            if let Found::Sound(dataset) = find(&path) {
+            if let Lookup::Valid(dataset) = find(&path) {
                 break (path, dataset);
             }
             fs::create_dir_all(&self.folder).with_context(|| self.unwritable())?;
             // The lock only saves work. Where there is none, both jobs build.
             let _lock = BuildLock::wait(&path);
             let is_free = match find(&path) {
-                Found::Sound(dataset) => break (path, dataset),
-                Found::Nothing => true,
-                Found::Unreadable => false,
-                Found::Damaged(_lease, why) => {
+                Lookup::Valid(dataset) => break (path, dataset),
+                Lookup::Missing => true,
+                Lookup::Unreadable => false,
+                Lookup::Damaged(_lease, why) => {
                     damage = Some(format!("cached file {} is damaged ({why})", path.display()));
                     fs::remove_file(&path).is_ok()
                 }
@@ -131,7 +131,7 @@ impl Cache {
     pub(crate) fn unwritable(&self) -> String {
         let folder = self.folder.display();
         format!(
-            "cannot write tokenised data to {folder}; set {FOLDER_VARIABLE} to a writable folder with room"
+            "cannot write tokenized data to {folder}; set {FOLDER_VARIABLE} to a writable folder with room"
         )
     }
 
@@ -144,7 +144,7 @@ impl Cache {
     fn write<Note: Serialize>(
         &self,
         path: &Path,
-        build: impl FnOnce(&mut Writer) -> Result<Note>,
+        build: impl FnOnce(&mut DatasetWriter) -> Result<Note>,
     ) -> Result<Dataset> {
         let stem = path.file_stem().unwrap_or_default().display();
         // Only its owner can read a temporary file, which suits a copy of data that may be private.
@@ -153,11 +153,11 @@ impl Cache {
         let (file, partial) = partial.with_context(|| self.unwritable())?.into_parts();
         let lease = Lease::new(file.try_clone()?);
         let scratch = tempfile::tempfile_in(&self.folder).with_context(|| self.unwritable())?;
-        let mut writer = Writer::new(checksum::Writer::new(file, path), scratch);
-        let note = build(&mut writer)?;
-        writer.finish(&note).with_context(|| self.unwritable())?;
+        let mut writer = DatasetWriter::new(checksum::ChecksumWriter::new(file, path), scratch);
+        let metadata = build(&mut writer)?;
+        writer.finish(&metadata).with_context(|| self.unwritable())?;
         // A job without the lock may have finished first. Replacing its file would void its lease.
-        if let Found::Sound(theirs) = find(path) {
+        if let Lookup::Valid(theirs) = find(path) {
             return Ok(theirs);
         }
         partial.persist(path).with_context(|| self.unwritable())?;
@@ -165,16 +165,16 @@ impl Cache {
     }
 }
 
-fn find(path: &Path) -> Found {
+fn find(path: &Path) -> Lookup {
     let lease = match Lease::open(path) {
         Ok(lease) => lease,
-        Err(error) if error.kind() != ErrorKind::NotFound && path.exists() => return Found::Unreadable,
-        Err(_) => return Found::Nothing,
+        Err(error) if error.kind() != ErrorKind::NotFound && path.exists() => return Lookup::Unreadable,
+        Err(_) => return Lookup::Missing,
     };
     let verified = checksum::verify(lease.file(), path).map_err(anyhow::Error::from);
     match verified.and_then(|()| Dataset::map(lease.clone())) {
-        Ok(dataset) => Found::Sound(dataset),
-        Err(why) => Found::Damaged(lease, why),
+        Ok(dataset) => Lookup::Valid(dataset),
+        Err(why) => Lookup::Damaged(lease, why),
     }
 }
 

@@ -1,7 +1,7 @@
 use std::thread;
 
 use super::*;
-use crate::store::Words;
+use crate::store::StoredRow;
 use crate::store::sequence::Sequence;
 
 /// A cache that keeps only what is in use.
@@ -9,8 +9,13 @@ fn cache(root: &Path) -> Cache {
     Cache { limit: 0, ..Cache::new(Some(root)).unwrap() }
 }
 
-fn row(length: usize) -> Words {
-    Words::from(&Sequence { tokens: vec![1; length], labels: vec![1; length], breaks: Vec::new(), source: 0 })
+fn row(length: usize) -> StoredRow {
+    StoredRow::from(&Sequence {
+        tokens: vec![1; length],
+        labels: vec![1; length],
+        breaks: Vec::new(),
+        source: 0,
+    })
 }
 
 fn get(cache: &Cache, key: u32) -> (PathBuf, Dataset) {
@@ -33,7 +38,7 @@ fn jobs_that_evict_all_they_can_never_take_a_file_from_each_other() {
             let cache = cache(root.path());
             let (path, _rows) = get(&cache, round % 3);
             cache.evict();
-            assert!(matches!(find(&path), Found::Sound(_)));
+            assert!(matches!(find(&path), Lookup::Valid(_)));
             assert_eq!(cache.warnings(), [""; 0]);
         }
     };
@@ -47,7 +52,7 @@ fn a_half_written_file_is_evicted_only_when_its_job_is_gone() {
     let root = tempfile::tempdir().unwrap();
     let (writing, other) = (cache(root.path()), cache(root.path()));
     let mut partial = PathBuf::new();
-    let build = |writer: &mut Writer| {
+    let build = |writer: &mut DatasetWriter| {
         writer.push(&row(1 << 18))?;
         other.evict();
         let mut paths = fs::read_dir(&other.folder)?.map(|entry| entry.unwrap().path());
@@ -76,7 +81,7 @@ fn a_file_that_can_be_neither_used_nor_removed_is_passed_over() {
 fn verifying_a_file_does_not_make_it_resident() {
     let root = tempfile::tempdir().unwrap();
     let row = row(1 << 16);
-    let build = |writer: &mut Writer| Ok((0..64).try_for_each(|_| writer.push(&row))?);
+    let build = |writer: &mut DatasetWriter| Ok((0..64).try_for_each(|_| writer.push(&row))?);
     cache(root.path()).get("rows", &0, build).unwrap();
     let (path, _rows) = get(&cache(root.path()), 0);
     let maps = fs::read_to_string("/proc/self/smaps").unwrap();

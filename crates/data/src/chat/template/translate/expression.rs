@@ -2,13 +2,13 @@
 
 use minijinja::machinery::ast::{BinOp, BinOpKind, Call, CallArg, Compare, CompareOpKind, Expr, UnaryOpKind};
 
-use super::Writer;
+use super::Translator;
 use crate::chat::python;
 
 /// As deep as the engine's parser goes.
 const MAX_DEPTH: usize = 150;
 
-impl<'a> Writer<'a> {
+impl<'a> Translator<'a> {
     /// Anything may follow what this writes, since every operation is in parentheses.
     pub(super) fn expression(&mut self, expression: &Expr<'a>) -> &mut Self {
         if self.depth == MAX_DEPTH {
@@ -29,8 +29,9 @@ impl<'a> Writer<'a> {
                 .put(if tuple.items.len() == 1 { ",)" } else { ")" }),
             Expr::Map(map) => {
                 let pairs = map.keys.iter().zip(&map.values);
-                self.put("{")
-                    .list(pairs, |writer, (key, value)| writer.expression(key).put(": ").expression(value));
+                self.put("{").list(pairs, |translator, (key, value)| {
+                    translator.expression(key).put(": ").expression(value)
+                });
                 self.put("}")
             }
             Expr::GetAttr(get) if python::is_method_name(get.name) => {
@@ -66,7 +67,9 @@ impl<'a> Writer<'a> {
             Expr::IfExpr(choice) => {
                 self.put("(").expression(&choice.true_expr).put(" if ").expression(&choice.test_expr);
                 let otherwise = choice.false_expr.iter();
-                otherwise.fold(&mut *self, |writer, value| writer.put(" else ").expression(value)).put(")")
+                otherwise
+                    .fold(&mut *self, |translator, value| translator.put(" else ").expression(value))
+                    .put(")")
             }
         };
         self.depth -= 1;
@@ -100,7 +103,7 @@ impl<'a> Writer<'a> {
             return self.apply(first, sign, rest);
         }
         self.put("(").expression(first);
-        rest.into_iter().fold(self, |writer, operand| writer.put(sign).expression(operand)).put(")")
+        rest.into_iter().fold(self, |translator, operand| translator.put(sign).expression(operand)).put(")")
     }
 
     /// `a < b < c` as `a < b and b < c`.
@@ -128,7 +131,7 @@ impl<'a> Writer<'a> {
             match &filter.expr {
                 Some(earlier @ Expr::Filter(_)) => chain = earlier,
                 value => {
-                    value.iter().fold(&mut *self, |writer, value| writer.expression(value).put("|"));
+                    value.iter().fold(&mut *self, |translator, value| translator.expression(value).put("|"));
                     break;
                 }
             }
@@ -152,11 +155,11 @@ impl<'a> Writer<'a> {
     }
 
     fn arguments(&mut self, arguments: &[CallArg<'a>], filter: &str) -> &mut Self {
-        self.put("(").list(arguments, |writer, argument| match argument {
-            CallArg::Pos(value) => writer.expression(value).put(filter),
-            CallArg::Kwarg(name, value) => writer.put(name).put("=").expression(value).put(filter),
-            CallArg::PosSplat(values) => writer.put("*").expression(values),
-            CallArg::KwargSplat(values) => writer.put("**").expression(values),
+        self.put("(").list(arguments, |translator, argument| match argument {
+            CallArg::Pos(value) => translator.expression(value).put(filter),
+            CallArg::Kwarg(name, value) => translator.put(name).put("=").expression(value).put(filter),
+            CallArg::PosSplat(values) => translator.put("*").expression(values),
+            CallArg::KwargSplat(values) => translator.put("**").expression(values),
         });
         self.put(")")
     }

@@ -9,24 +9,31 @@ use minijinja::machinery::ast::{Expr, ForLoop, Macro, Stmt};
 use minijinja::machinery::{Span, parse};
 use minijinja::{Error, ErrorKind};
 
-use super::markers::{self, Marks};
-use super::source::{GENERATION, Source};
+use super::markers::{self, Markers};
+use super::source::{GENERATION, TemplateSource};
 use crate::chat::python;
 
-pub(super) fn translate(source: &Source, marks: Marks) -> Result<String, Error> {
+pub(super) fn translate(source: &TemplateSource, markers: Markers) -> Result<String, Error> {
     let tree = parse(&source.text, "template", python::syntax()?)?;
-    let mut writer =
-        Writer { source, marks, out: String::new(), line: 1, depth: 0, is_in_chain: false, refusal: None };
-    writer.statement(&tree, Place::default());
-    match writer.refusal {
+    let mut translator = Translator {
+        source,
+        markers,
+        out: String::new(),
+        line: 1,
+        depth: 0,
+        is_in_chain: false,
+        refusal: None,
+    };
+    translator.statement(&tree, Scope::default());
+    match translator.refusal {
         Some(what) => Err(Error::new(ErrorKind::SyntaxError, what)),
-        None => Ok(writer.out),
+        None => Ok(translator.out),
     }
 }
 
-struct Writer<'a> {
-    source: &'a Source,
-    marks: Marks,
+struct Translator<'a> {
+    source: &'a TemplateSource,
+    markers: Markers,
     out: String,
     line: u16,
     depth: usize,
@@ -36,7 +43,7 @@ struct Writer<'a> {
 
 /// What lies around a statement.
 #[derive(Clone, Copy, Default)]
-struct Place<'a> {
+struct Scope<'a> {
     /// Whether the template gets what is written here as a value, as it does from a macro.
     is_captured: bool,
     is_in_loop: bool,
@@ -46,7 +53,7 @@ struct Place<'a> {
     turn: Option<&'a str>,
 }
 
-impl<'a> Writer<'a> {
+impl<'a> Translator<'a> {
     fn put(&mut self, text: &str) -> &mut Self {
         self.out.push_str(text);
         self
@@ -80,23 +87,23 @@ impl<'a> Writer<'a> {
         self
     }
 
-    fn body(&mut self, statements: &[Stmt<'a>], place: Place<'a>) -> &mut Self {
-        statements.iter().fold(self, |writer, statement| writer.statement(statement, place))
+    fn body(&mut self, statements: &[Stmt<'a>], scope: Scope<'a>) -> &mut Self {
+        statements.iter().fold(self, |translator, statement| translator.statement(statement, scope))
     }
 
     /// The body and the end of a `with` block.
-    fn scope(&mut self, statements: &[Stmt<'a>], place: Place<'a>) -> &mut Self {
-        self.body(statements, Place { can_jump: false, ..place }).put("{% endwith %}")
+    fn with_body(&mut self, statements: &[Stmt<'a>], scope: Scope<'a>) -> &mut Self {
+        self.body(statements, Scope { can_jump: false, ..scope }).put("{% endwith %}")
     }
 
     /// A body whose text becomes a value, and whose variables are its own.
-    fn captured(&mut self, statements: &[Stmt<'a>], place: Place<'a>) -> &mut Self {
-        self.put("{% with %}").scope(statements, Place { is_captured: true, ..place })
+    fn captured(&mut self, statements: &[Stmt<'a>], scope: Scope<'a>) -> &mut Self {
+        self.put("{% with %}").with_body(statements, Scope { is_captured: true, ..scope })
     }
 
-    fn statement(&mut self, statement: &Stmt<'a>, place: Place<'a>) -> &mut Self {
+    fn statement(&mut self, statement: &Stmt<'a>, scope: Scope<'a>) -> &mut Self {
         match statement {
-            Stmt::Template(template) => self.body(&template.children, place),
+            Stmt::Template(template) => self.body(&template.children, scope),
             Stmt::EmitRaw(text) => self.put("{{ ").literal(text.raw).put(" }}"),
             Stmt::EmitExpr(emit) => self.put("{{ ").go_to(emit.span()).expression(&emit.expr).put(" }}"),
             Stmt::IfCond(first) => {
@@ -106,12 +113,12 @@ impl<'a> Writer<'a> {
                     self.go_to(branch.span())
                         .expression(&branch.expr)
                         .put(" %}")
-                        .body(&branch.true_body, place);
+                        .body(&branch.true_body, scope);
                     match &branch.false_body[..] {
                         [] => break,
                         [Stmt::IfCond(next)] => branch = next,
                         otherwise => {
-                            self.put("{% else %}").body(otherwise, place);
+                            self.put("{% else %}").body(otherwise, scope);
                             break;
                         }
                     }
@@ -119,69 +126,70 @@ impl<'a> Writer<'a> {
                 }
                 self.put("{% endif %}")
             }
-            Stmt::ForLoop(each) => self.put("{% for ").go_to(each.span()).for_loop(each, place),
-            Stmt::Continue(_) | Stmt::Break(_) if !place.can_jump => {
+            Stmt::ForLoop(each) => self.put("{% for ").go_to(each.span()).for_loop(each, scope),
+            Stmt::Continue(_) | Stmt::Break(_) if !scope.can_jump => {
                 self.refuse("`break` and `continue` cannot leave a block other than `if`")
             }
-            Stmt::Continue(_) => self.mark_turn(place.turn, false).put("{% continue %}"),
-            Stmt::Break(_) => self.mark_turn(place.turn, false).put("{% break %}"),
+            Stmt::Continue(_) => self.mark_turn(scope.turn, false).put("{% continue %}"),
+            Stmt::Break(_) => self.mark_turn(scope.turn, false).put("{% break %}"),
             Stmt::Set(set) => {
                 self.put("{% set ").go_to(set.span()).assignment(&set.target, &set.expr).put(" %}")
             }
             Stmt::WithBlock(with) => {
-                self.put("{% with ")
-                    .list(&with.assignments, |writer, (target, value)| writer.assignment(target, value));
-                self.put(" %}").scope(&with.body, place)
+                self.put("{% with ").list(&with.assignments, |translator, (target, value)| {
+                    translator.assignment(target, value)
+                });
+                self.put(" %}").with_body(&with.body, scope)
             }
             Stmt::SetBlock(set) => {
                 self.put("{% set ").target(&set.target);
                 if let Some(filters) = &set.filter {
                     self.put("|").filters(filters);
                 }
-                self.put(" %}").captured(&set.body, place).put("{% endset %}")
+                self.put(" %}").captured(&set.body, scope).put("{% endset %}")
             }
             Stmt::FilterBlock(block) if matches!(&block.filter, Expr::Filter(filter) if filter.name == GENERATION) =>
             {
-                let [start, end] = markers::around_generation(self.marks);
-                self.put(&start).put("{% with %}").scope(&block.body, place).put(&end)
+                let [start, end] = markers::around_generation(self.markers);
+                self.put(&start).put("{% with %}").with_body(&block.body, scope).put(&end)
             }
             Stmt::FilterBlock(block) => {
                 self.put("{% filter ").filters(&block.filter).put(" %}");
-                self.captured(&block.body, place).put("{% endfilter %}")
+                self.captured(&block.body, scope).put("{% endfilter %}")
             }
             Stmt::Macro(definition) => {
                 self.put("{% macro ").put(definition.name).parameters(definition).put(" %}");
-                self.macro_body(definition, place).put("{% endmacro %}")
+                self.macro_body(definition, scope).put("{% endmacro %}")
             }
             Stmt::CallBlock(block) => {
                 self.put("{% call").parameters(&block.macro_decl).call(&block.call).put(" %}");
-                self.macro_body(&block.macro_decl, place).put("{% endcall %}")
+                self.macro_body(&block.macro_decl, scope).put("{% endcall %}")
             }
             Stmt::AutoEscape(_) => self.refuse("autoescape is not supported"),
             Stmt::Do(_) => self.refuse("transformers has no `do` tag"),
         }
     }
 
-    fn for_loop(&mut self, each: &ForLoop<'a>, place: Place<'a>) -> &mut Self {
+    fn for_loop(&mut self, each: &ForLoop<'a>, scope: Scope<'a>) -> &mut Self {
         self.target(&each.target).put(" in ").expression(&each.iter).put("|_iterable");
         if let Some(condition) = &each.filter_expr {
             self.put(" if ").expression(condition);
         }
         self.put(if each.recursive { " recursive %}" } else { " %}" });
-        let is_captured = place.is_captured || each.recursive;
-        let is_marked = match self.marks {
-            Marks::Turns => !is_captured,
-            Marks::CapturedTurns => true,
-            Marks::None | Marks::Generation => false,
+        let is_captured = scope.is_captured || each.recursive;
+        let is_marked = match self.markers {
+            Markers::Turns => !is_captured,
+            Markers::CapturedTurns => true,
+            Markers::None | Markers::Generation => false,
         };
         let turn = match &each.target {
-            Expr::Var(variable) if is_marked && !place.is_in_loop => Some(variable.id),
+            Expr::Var(variable) if is_marked && !scope.is_in_loop => Some(variable.id),
             _ => None,
         };
-        let inside = Place { is_captured, is_in_loop: true, can_jump: true, turn };
+        let inside = Scope { is_captured, is_in_loop: true, can_jump: true, turn };
         self.mark_turn(turn, true).body(&each.body, inside).mark_turn(turn, false);
         if !each.else_body.is_empty() {
-            self.put("{% else %}").body(&each.else_body, place);
+            self.put("{% else %}").body(&each.else_body, scope);
         }
         self.put("{% endfor %}")
     }
@@ -195,7 +203,7 @@ impl<'a> Writer<'a> {
     }
 
     /// The defaults are set here, where they can read the parameters before them.
-    fn macro_body(&mut self, definition: &Macro<'a>, place: Place<'a>) -> &mut Self {
+    fn macro_body(&mut self, definition: &Macro<'a>, scope: Scope<'a>) -> &mut Self {
         if self.source.macros_with_defaults.contains(definition.name) || !definition.defaults.is_empty() {
             let required = definition.args.len() - definition.defaults.len();
             for (index, name) in definition.args.iter().enumerate() {
@@ -206,7 +214,7 @@ impl<'a> Writer<'a> {
                 self.put(" %}");
             }
         }
-        self.body(&definition.body, Place { is_captured: true, can_jump: false, ..place })
+        self.body(&definition.body, Scope { is_captured: true, can_jump: false, ..scope })
     }
 
     fn assignment(&mut self, target: &Expr<'a>, value: &Expr<'a>) -> &mut Self {

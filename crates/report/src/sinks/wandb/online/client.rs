@@ -49,7 +49,7 @@ impl RequestError {
 impl<E: std::error::Error + 'static> From<E> for RequestError {
     fn from(error: E) -> Self {
         let failure = net::RequestFailure::of(&error);
-        Self { why: failure.why, is_transient: !failure.is_lasting, retry_after: None }
+        Self { why: failure.why, is_transient: !failure.is_permanent, retry_after: None }
     }
 }
 

@@ -19,14 +19,14 @@ static ONLY_REASONING_TAGS: LazyLock<Regex> = LazyLock::new(|| {
 });
 
 /// The generation prompt: a header that names the assistant, and then perhaps a start on its reasoning block.
-pub(super) struct Cue {
+pub(super) struct GenerationPrompt {
     pub text: String,
     header_bytes: usize,
     /// Whether the header can be told from the end of the message before it.
     is_distinct: bool,
 }
 
-impl Cue {
+impl GenerationPrompt {
     /// The cue is `prompt[start..]`.
     pub(super) fn new(prompt: &str, start: usize) -> Self {
         let (before, text) = prompt.split_at(start);
@@ -44,17 +44,18 @@ impl Cue {
     /// turn may have reasoning where the cue has none, or none where the cue opens it.
     pub(super) fn reply_start(&self, text: &str, turn: &Range<usize>) -> Option<usize> {
         let (text, header) = (&text[..turn.end], &self.text[..self.header_bytes]);
-        let end_of_cue = |start: usize| {
+        let end_of_prompt = |start: usize| {
             let rest = text.get(start..)?;
-            let found =
-                [&self.text, header, header.trim_end()].into_iter().find(|cue| rest.starts_with(cue))?;
+            let found = [&self.text, header, header.trim_end()]
+                .into_iter()
+                .find(|generation_prompt| rest.starts_with(generation_prompt))?;
             let end = start + found.len();
             (end >= turn.start || ONLY_REASONING_TAGS.is_match(&text[end..turn.start])).then_some(end)
         };
         // The message before may have written the cue, or the first part of it.
         let reach = if self.is_distinct { self.text.len() + MAX_TAG_BYTES } else { 0 };
         let earliest = turn.start.saturating_sub(reach);
-        let start = (earliest..=turn.start).rev().find_map(end_of_cue)?.max(turn.start);
+        let start = (earliest..=turn.start).rev().find_map(end_of_prompt)?.max(turn.start);
         // Empty reasoning shares one token, "\n\n", with a cue that opens the block; TRL leaves it untrained.
         let shares_token = text[..start].ends_with("<think>\n") && text[start..].starts_with("\n</think>");
         Some(start + usize::from(shares_token))
