@@ -1,4 +1,5 @@
-//! Things noticed about rows while they are tokenized, and the warnings that they become.
+//! Diagnostics that are collected for each row while it is tokenized, and the notes and warnings that report
+//! them.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -7,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use crate::display::count;
 use crate::display::list_names;
 
-/// Rows may each have fields of their own, so only so many names are kept.
+/// At most this many names of unread fields are kept, since every row may have different ones.
 const MAX_UNREAD: usize = 64;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -30,12 +31,12 @@ pub(crate) enum Diagnostic {
     RawPrompt,
 }
 
-/// Those of one row.
+/// The diagnostics of one row.
 pub(crate) type Diagnostics = Vec<Diagnostic>;
 
 #[derive(Default, Serialize, Deserialize)]
 pub(crate) struct DiagnosticCounts {
-    /// For each remark, the number of rows and where the first is.
+    /// The number of rows with each diagnostic, and the place of the first.
     #[serde(rename = "remarks")]
     diagnostics: BTreeMap<Diagnostic, (usize, String)>,
     /// The names of fields that some row has, and that were not read.
@@ -66,7 +67,7 @@ impl DiagnosticCounts {
         self.diagnostics.contains_key(&diagnostic)
     }
 
-    /// Sentences on what was done to rows by design.
+    /// Returns notes on what was done to rows by design.
     pub(crate) fn notes(&self) -> impl Iterator<Item = String> {
         let unread = (!self.unread.is_empty())
             .then(|| format!("Fields not read: {}.", list_names(self.unread.iter())));

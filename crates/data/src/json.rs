@@ -1,4 +1,4 @@
-//! JSON values to the types that rows are made of, and back to text.
+//! Conversions between JSON values, Rust types and JSON text.
 
 use std::io;
 
@@ -14,7 +14,7 @@ pub(crate) fn text(value: Value) -> Result<String> {
     }
 }
 
-/// A list or an object, which a table's cell holds as JSON text.
+/// Parses a string as JSON, since a table's cell holds a list or an object as text. Other values are unchanged.
 pub(crate) fn parse_if_text(value: Value) -> Result<Value> {
     match value {
         Value::String(text) => {
@@ -49,7 +49,7 @@ pub(crate) fn unexpected(value: &Value, expected: &str) -> anyhow::Error {
     anyhow!("expected {expected}, found {found}")
 }
 
-/// JSON with a space after each comma and colon, as Python and the `tojson` filter write it.
+/// Writes JSON with a space after each comma and colon, as Python's `json.dumps` and the `tojson` filter do.
 pub(crate) fn python_json(value: &Value) -> String {
     struct Spaced;
     impl serde_json::ser::Formatter for Spaced {

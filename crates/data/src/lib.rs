@@ -3,9 +3,11 @@
 //! [`prepare`] turns [`DataOptions`] into a cached file, which every rank maps as a [`Dataset`]:
 //!
 //! ```text
-//! source ─► read ─► example ─► label (rows, chat, encode) ─► store ─► arrange (pack) ─► store
-//! └───────────────────────── tokenize ─────────────────────────────┘
+//! source ─► read ─► rows ─► tokenize (chat) ─► store ─► pack ─► store
 //! ```
+//!
+//! `source` selects files, `read` splits them into records, and `rows` makes an example of each. `tokenize` gives an
+//! example its ids and labels, with `chat` rendering the chat template. `pack` truncates, packs and shuffles.
 
 mod chat;
 mod diagnostics;
@@ -35,5 +37,5 @@ pub use store::cache_root;
 pub use store::{Dataset, Row};
 pub use tokenize::add_tokens;
 
-/// About four million tokens. Tokenizing takes a hundred times a row's size, so a row must be bounded.
+/// The limit on one row, about four million tokens. Tokenizing takes a hundred times a row's size in memory.
 const MAX_ROW_BYTES: usize = 16 << 20;

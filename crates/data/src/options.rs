@@ -1,4 +1,4 @@
-//! What the user asks of the data. Fields have the names and the defaults of TRL's flags.
+//! The data options. Fields have the names and the defaults of TRL's flags.
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
@@ -61,7 +61,7 @@ pub struct DataOptions {
 }
 
 impl DataOptions {
-    /// Refuses what no data could make right.
+    /// Refuses options that are invalid whatever the data is.
     pub fn check(&self) -> Result<()> {
         ensure!(self.max_length.is_none_or(|length| length >= 2), "--max_length must be at least 2, or None");
         ensure!(
@@ -159,11 +159,11 @@ pub enum Truncation {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Packing {
-    /// Best fit, longest first. Long rows are cut, and documents do not see each other.
+    /// Best-fit decreasing. Long rows are truncated, and documents do not attend to each other.
     Bfd,
-    /// The same, but the rest of a long row becomes further documents.
+    /// Like `Bfd`, but the rest of a long row becomes further documents.
     BfdSplit,
-    /// Rows are concatenated and cut every `max_length`, so attention crosses them.
+    /// Rows are concatenated and split every `max_length` tokens, so attention crosses them.
     Wrapped,
 }
 
@@ -175,7 +175,7 @@ pub enum Split {
     Eval,
 }
 
-/// What the model can take.
+/// The model's limits on token ids and positions.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct ModelLimits {
     pub vocab_size: usize,

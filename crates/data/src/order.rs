@@ -4,7 +4,7 @@
 use rand_mt::Mt;
 use serde::{Deserialize, Serialize};
 
-/// How an epoch walks the rows.
+/// The order in which an epoch takes the rows.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Sampling {

@@ -1,4 +1,4 @@
-//! A look at prepared data before any time is spent on it: counts, lengths, and rows as the model sees them.
+//! A preview of prepared data: counts, a histogram of lengths, and rows as the model sees them.
 
 use std::fmt::{self, Write};
 
@@ -14,10 +14,10 @@ use crate::store::Row;
 use crate::tokenize::IGNORE_INDEX;
 
 const BAR_WIDTH: usize = 40;
-/// Unless rows are shown whole, a longer piece is shown as its two ends, which is where masks go wrong.
+/// A longer span is shown as its two ends, which is where masks go wrong, unless whole rows are asked for.
 const PIECE_CHARACTERS: usize = 240;
 
-/// Serializes for scripts; [`Preview::render`] is for people.
+/// The preview. Scripts get it serialized, and people get [`Preview::render`].
 #[derive(Debug, Serialize)]
 pub struct Preview {
     pub sources: Vec<String>,
@@ -33,7 +33,7 @@ pub struct Preview {
 pub struct RowPreview {
     pub source: usize,
     pub input_ids: Vec<u32>,
-    /// Hugging Face's: unshifted, and -100 where nothing is trained.
+    /// The labels as Hugging Face writes them: unshifted, and -100 where nothing is trained.
     pub labels: Vec<i64>,
     pub documents: Vec<DocumentPreview>,
 }
@@ -41,7 +41,7 @@ pub struct RowPreview {
 #[derive(Debug, Serialize)]
 pub struct DocumentPreview {
     pub tokens: usize,
-    /// The text, cut wherever training starts or stops.
+    /// The text, split wherever training starts or stops.
     pub pieces: Vec<TextSpan>,
 }
 
@@ -54,7 +54,7 @@ pub struct TextSpan {
 #[derive(Clone, Copy, Debug, Default)]
 pub struct PreviewStyle {
     pub colour: bool,
-    /// Leaves nothing out of long texts.
+    /// Whether long texts are shown in full.
     pub whole_rows: bool,
 }
 
@@ -76,8 +76,8 @@ impl Preview {
         })
     }
 
-    /// Counts, the histogram and the rows, but not the notes or the warnings. Trained text stands between ⟦ and ⟧, and with
-    /// `colour` is green as well.
+    /// Renders the counts, the histogram and the rows, but not the notes or the warnings. Trained text stands
+    /// between ⟦ and ⟧, and with `colour` it is also green.
     pub fn render(&self, style: PreviewStyle) -> String {
         let mut out = String::new();
         self.write(&mut out, style).expect("writing to a string cannot fail");
@@ -85,7 +85,7 @@ impl Preview {
     }
 
     fn write(&self, out: &mut String, PreviewStyle { colour, whole_rows }: PreviewStyle) -> fmt::Result {
-        writeln!(out, "{}\n\nTokens in a row, before cutting:", self.statistics)?;
+        writeln!(out, "{}\n\nTokens in a row, before truncation:", self.statistics)?;
         let buckets = &self.statistics.lengths;
         let tallest = buckets.iter().map(|bucket| bucket.rows).max().unwrap_or(1);
         for (index, bucket) in buckets.iter().enumerate().skip_while(|(_, bucket)| bucket.rows == 0) {

@@ -1,4 +1,4 @@
-//! A request for a completion, as the tokens that training would have put before the answer.
+//! Tokenizes a prompt for generation in the same way as training does.
 
 use anyhow::{Result, ensure};
 use hub::Tokenizer;
@@ -12,14 +12,14 @@ use crate::tokenize::TokenizeConfig;
 #[derive(Clone, Debug)]
 pub struct Prompt {
     pub text: String,
-    /// The message before the user's.
+    /// The system message.
     pub system: Option<String>,
     /// Whether to leave out the model's chat template. `None` does as training did.
     pub raw: Option<bool>,
 }
 
 impl Prompt {
-    /// Not empty, and all below `vocab_size`.
+    /// Returns at least one token. All are below `vocab_size`.
     pub fn tokens(
         &self,
         tokenizer: &Tokenizer,

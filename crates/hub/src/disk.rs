@@ -1,4 +1,4 @@
-//! Small files read whole, files that appear only when whole, and room on a volume.
+//! File helpers: bounded reads, atomic writes, free space, and checks that a path stays inside a folder.
 
 use std::fs::{self, File, Permissions};
 use std::io::{self, Read, Write};
@@ -8,7 +8,7 @@ use std::path::{Component, Path, PathBuf};
 use anyhow::{Context, Result, bail, ensure};
 use serde::de::DeserializeOwned;
 
-/// The most that a config or a tokenizer may hold. The largest published tokenizers have about 35 MB.
+/// The size limit for a config or a tokenizer file. The largest published tokenizers have about 35 MB.
 const MAX_TEXT_BYTES: u64 = 256 << 20;
 
 /// Writes `path` under a temporary name and renames it, so that a reader or a crash never finds half of it.
@@ -48,18 +48,18 @@ pub(crate) fn open(path: &Path) -> Result<File> {
     Ok(file)
 }
 
-/// All of a config or of a tokenizer's file.
+/// Reads a whole config or tokenizer file, up to the size limit.
 pub(crate) fn read_bytes(path: &Path) -> Result<Vec<u8>> {
     let (file, mut contents) = (open(path)?, Vec::new());
     let bytes = file.metadata()?.len();
     ensure!(bytes <= MAX_TEXT_BYTES, "{} is over the limit of {} MiB", path.display(), MAX_TEXT_BYTES >> 20);
-    // A device has no length, and no end.
+    // A device file reports no length and may never end.
     let read = file.take(MAX_TEXT_BYTES).read_to_end(&mut contents);
     read.with_context(|| format!("cannot read {}", path.display()))?;
     Ok(contents)
 }
 
-/// The text of a file, less any byte-order mark.
+/// Reads a text file, without any byte-order mark.
 pub(crate) fn read_text(path: &Path) -> Result<String> {
     let text = String::from_utf8(read_bytes(path)?);
     let mut text = text.with_context(|| format!("cannot read {} as UTF-8", path.display()))?;
@@ -87,15 +87,15 @@ pub fn stays_inside(name: impl AsRef<Path>) -> bool {
     !name.as_os_str().is_empty() && name.components().all(|part| matches!(part, Component::Normal(_)))
 }
 
-/// Where links take `path`, if that is outside `folder`. A Hub cache's snapshots are links into its blobs, which
-/// count as inside.
+/// Resolves the links in `path`, and returns the target if it is outside `folder`. A Hub cache's blobs count as
+/// inside, since its snapshots link to them.
 pub fn leads_outside(path: &Path, folder: &Path) -> Result<Option<PathBuf>> {
     let real = |path: &Path| path.canonicalize().with_context(|| format!("cannot open {}", path.display()));
     let (target, folder) = (real(path)?, real(folder)?);
     Ok((!is_blob(&target) && !target.starts_with(folder)).then_some(target))
 }
 
-/// A cache keeps them in `REPOSITORY/blobs/`, or for all repositories in `blobs/XX/`.
+/// A Hub cache keeps blobs in `REPOSITORY/blobs/`, or in `blobs/XX/` for all repositories.
 fn is_blob(path: &Path) -> bool {
     let Some(above) = path.ancestors().nth(2) else { return false };
     let name = above.file_name().unwrap_or_default().to_string_lossy();

@@ -1,4 +1,4 @@
-//! Some libraries panic on a damaged file. Here that becomes a value, and no panic is printed.
+//! Some libraries panic on a damaged file. This module catches such a panic without printing it.
 
 use std::cell::Cell;
 use std::panic::{self, AssertUnwindSafe};
@@ -8,7 +8,7 @@ thread_local! {
     static IS_CATCHING: Cell<bool> = const { Cell::new(false) };
 }
 
-/// `None` if `work` panics. Whatever it had borrowed is then fit only to be dropped.
+/// Returns `None` if `work` panics. Whatever it had borrowed must then only be dropped.
 pub fn catch_panic<T>(work: impl FnOnce() -> T) -> Option<T> {
     static INSTALL_HOOK: Once = Once::new();
     INSTALL_HOOK.call_once(|| {

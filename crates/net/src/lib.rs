@@ -14,8 +14,8 @@ pub use proxy::proxy_from_env;
 
 pub const USER_AGENT: &str = concat!("shardtune/", env!("CARGO_PKG_VERSION"));
 
-/// A client that follows no redirect, since a secret may not, and lets a server stay silent for `patience`.
-/// It has a thread of its own for as long as it lives.
+/// Builds a client that fails after `timeout` of silence. It follows no redirects, so that a secret cannot leak
+/// through one. It owns a thread for as long as it lives.
 pub fn client(timeout: Duration, adjust: impl Fn(ClientBuilder) -> ClientBuilder) -> reqwest::Result<Client> {
     let builder = || {
         let builder = Client::builder().user_agent(USER_AGENT).redirect(Policy::none());
@@ -28,10 +28,10 @@ pub fn client(timeout: Duration, adjust: impl Fn(ClientBuilder) -> ClientBuilder
 
 /// Why a request got no answer, or only part of one.
 pub struct RequestFailure {
-    /// It holds no address, since that may be signed or have a password.
+    /// The reason. It holds no URL, since that may be signed or contain a password.
     pub why: String,
     pub timed_out: bool,
-    /// Another try would end in the same way.
+    /// Whether a retry would fail in the same way.
     pub is_permanent: bool,
 }
 
@@ -56,7 +56,7 @@ impl RequestFailure {
     }
 }
 
-/// `source` skips the error that an `io::Error` wraps.
+/// Like `Error::source`, which skips the error that an `io::Error` wraps.
 fn cause<'a>(error: &'a (dyn Error + 'static)) -> Option<&'a (dyn Error + 'static)> {
     match error.downcast_ref::<io::Error>() {
         Some(error) => Some(error.get_ref()?),
@@ -73,7 +73,7 @@ pub fn number(headers: &HeaderMap, name: &str) -> Option<f64> {
     header(headers, name)?.trim().parse().ok().filter(|x| (0.0..1e9).contains(x))
 }
 
-/// It is given in seconds or as a date.
+/// Parses `Retry-After`, which holds seconds or a date.
 pub fn retry_after(headers: &HeaderMap) -> Option<Duration> {
     number(headers, "retry-after").map(Duration::from_secs_f64).or_else(|| {
         let date = jiff::fmt::rfc2822::parse(header(headers, "retry-after")?).ok()?;

@@ -1,6 +1,6 @@
-//! `http_proxy`, `https_proxy`, `all_proxy` and `no_proxy`. Where curl, Go and httpx differ, two of them decide.
+//! `http_proxy`, `https_proxy`, `all_proxy` and `no_proxy`. Where curl, Go and httpx differ, the majority is followed.
 //!
-//! reqwest's own reading lets an empty upper-case variable hide the lower-case one, passes over a proxy that it
+//! reqwest's own reading lets an empty upper-case variable hide the lower-case one, ignores a proxy that it
 //! cannot parse, and knows neither ports in `no_proxy` nor that `*` covers IP addresses.
 
 use std::net::IpAddr;

@@ -12,7 +12,7 @@ const VARIABLE: &str = "SOURCE_DATE_EPOCH";
 pub struct TemplateTime(i64);
 
 impl TemplateTime {
-    /// What `SOURCE_DATE_EPOCH` says, or else the `recorded` time, or else the start of today.
+    /// Returns `SOURCE_DATE_EPOCH` if it is set, or else the `recorded` time, or else the start of today.
     pub(crate) fn choose(recorded: Option<Self>) -> Result<Self> {
         let Ok(seconds) = std::env::var(VARIABLE) else {
             return recorded.map_or_else(|| Self::start_of_day(Timestamp::now().as_second()), Ok);
@@ -21,7 +21,7 @@ impl TemplateTime {
         time.with_context(|| format!("{VARIABLE}={seconds} is not a number of seconds"))
     }
 
-    /// Of the day on which that instant falls here.
+    /// Returns midnight of the local day that contains this instant.
     pub fn start_of_day(unix_seconds: i64) -> Result<Self> {
         let date = Timestamp::from_second(unix_seconds)?.to_zoned_datetime(TimeZone::system()).date();
         Ok(Self(date.to_zoned_datetime(TimeZone::UTC)?.timestamp().as_second()))

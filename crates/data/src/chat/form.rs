@@ -1,4 +1,5 @@
-//! Rewrites a chat in the form that one template renders. Where the template takes either form, the row's stays.
+//! Converts a chat to the form that a template can render. If the template takes both forms, the row keeps its
+//! own.
 
 use std::collections::VecDeque;
 
@@ -9,12 +10,12 @@ use super::message::{self, Chat, Message, REASONING, calls_mut, is_tool_result, 
 use super::tools::{function_mut, standardize_parameters, unwrapped, wrapped};
 use crate::json::{parse_if_text, python_json};
 
-/// In each field, `None` leaves the row as it is.
+/// The conversions that one template needs. In each field, `None` leaves the row unchanged.
 #[derive(Clone, Default)]
 pub(super) struct Form {
-    /// By [`Role`].
+    /// The form of `content`, indexed by [`Role`].
     pub content: [Option<Content>; 4],
-    /// By [`Role`]: whether content that is data, and neither text nor parts, becomes JSON text.
+    /// Whether content that is neither text nor parts becomes JSON text, indexed by [`Role`].
     pub data_as_text: [bool; 4],
     pub developer_as_system: bool,
     pub reasoning: Option<Reasoning>,
@@ -54,7 +55,7 @@ pub(super) enum Reasoning {
     Field,
     /// A part of type `thinking`, as Mistral has it.
     Part,
-    /// Between `<think>` tags, at the start of the content.
+    /// The reasoning stands between `<think>` tags, at the start of the content.
     Inline,
 }
 
@@ -200,7 +201,7 @@ impl Form {
     }
 }
 
-/// Gives each call a short id, unless it has one, and each result that of its call.
+/// Gives each call an id of nine characters unless it has one, and gives each result the id of its call.
 fn number_calls(messages: &mut [Message]) {
     let is_short = |id: &&Value| id.as_str().is_some_and(|id| id.len() == 9);
     // The old and the new id of each call that has no result yet.

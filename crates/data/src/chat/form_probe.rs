@@ -1,7 +1,7 @@
 //! Finds the form that a template renders, by trying small chats on it.
 //!
-//! Each question is asked in the forms that the earlier ones found. Where two forms both work, rows keep their own,
-//! and so get the tokens that TRL gives them.
+//! Each probe uses the forms that earlier probes found to work. If two forms both work, rows keep their own, so
+//! they get the same tokens as in TRL.
 
 use serde_json::{Value, json};
 
@@ -43,12 +43,13 @@ struct Probe<'a> {
     template: &'a Template,
     /// A form that works, with every choice so far made.
     working: Form,
-    /// Only the choices that the template leaves no freedom in.
+    /// The subset of those choices that the template requires.
     needed: Form,
 }
 
 impl Probe<'_> {
-    /// The rendering in the working form with one `change`, if it holds all of `wanted`, and no Python dict.
+    /// Renders `chat` in the working form with one `change`. Returns the text if it holds all of `wanted` and
+    /// no Python dict.
     fn render(&self, change: impl FnOnce(&mut Form), chat: &Chat, wanted: &[&str]) -> Option<String> {
         let (mut form, mut chat) = (self.working.clone(), chat.clone());
         change(&mut form);
@@ -155,7 +156,7 @@ impl Probe<'_> {
         self.working = working;
         self.needed.writes_calls = true;
 
-        // The other choice is as good if only the spaces of the rendering differ.
+        // Another choice is equally good if the renderings differ only in whitespace.
         let is_as_good = |change: &dyn Fn(&mut Form)| {
             self.render(change, calling, &WANTED)
                 .is_some_and(|other| without_spaces(&other) == without_spaces(&text))

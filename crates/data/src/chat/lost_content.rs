@@ -1,8 +1,8 @@
-//! Checks that all that a chat says is in its rendering.
+//! Checks that a chat's rendering holds all of its content.
 //!
-//! Finding each text catches a template that cuts or filters some. It cannot catch one that drops a text which also
-//! stands elsewhere, such as "ok" or a tool's name. So a chat of the same shape is checked too, in which every text
-//! is unique.
+//! Searching for each text catches a template that truncates or filters it. That misses a dropped text which
+//! also occurs elsewhere, such as "ok" or a tool's name. A chat of the same shape, in which every text is
+//! unique, is therefore checked too.
 
 use std::cell::OnceCell;
 use std::collections::HashSet;
@@ -18,9 +18,9 @@ use super::python::ascii_escaped;
 use super::tools::{function, function_mut, parameters};
 use crate::json::python_json;
 
-/// A template that reorders more texts than this, as by sorting, is checked by a set of its words, to stay linear.
+/// After this many restarts, as when a template sorts its input, the search uses a set of words to stay linear.
 const MAX_RESTARTS: usize = 64;
-/// Begins each unique text. The index of its message follows.
+/// Each unique text starts with this, followed by the index of its message.
 const UNIQUE: &str = "uniquely";
 
 /// A part of a chat that is not in its rendering. Messages count from 0.
@@ -33,7 +33,7 @@ pub(super) enum LostPart {
     Tool(usize),
 }
 
-/// What a template may do to a chat, since it does the same at inference.
+/// Changes that a template is allowed to make, since it makes the same ones at inference.
 #[derive(Default)]
 pub(super) struct Changes {
     pub trims: bool,
@@ -65,7 +65,8 @@ fn tool_name(tool: &Map<String, Value>) -> Option<&str> {
     function(tool).get("name").or(tool.get("type"))?.as_str()
 }
 
-/// With `may_hide_reasoning`, that of all replies but the last may be missing.
+/// Looks for each part of `chat` in `rendering`. With `may_hide_reasoning`, only the last reply must keep its
+/// reasoning.
 pub(super) fn check(chat: &Chat, rendering: &str, may_hide_reasoning: bool) -> Result<Changes, LostPart> {
     let mut search =
         Search { rendering, at: 0, restarts: 0, words: OnceCell::new(), changes: Changes::default() };
@@ -85,7 +86,7 @@ struct Search<'a> {
     rendering: &'a str,
     /// Where the last text was found. Most templates keep the order, so the search goes on from there.
     at: usize,
-    /// How often it had to start again from the beginning.
+    /// How often the search had to restart from the beginning.
     restarts: usize,
     words: OnceCell<HashSet<&'a str>>,
     changes: Changes,
@@ -162,7 +163,8 @@ impl Search<'_> {
     }
 
     fn has_text(&mut self, text: &str) -> bool {
-        // Text that JSON must escape is looked for word by word at once, to spare a search that fails.
+        // Text that JSON would escape is searched word by word from the start, because a search for all of it
+        // would fail.
         let may_be_escaped = text.contains(['"', '\\', '\n']);
         !may_be_escaped && self.find(text.trim()) || self.has_words(text)
     }
@@ -204,7 +206,7 @@ fn require(is_there: bool, lost: LostPart) -> Result<(), LostPart> {
     if is_there { Ok(()) } else { Err(lost) }
 }
 
-/// The same chat with a unique word in place of each text, and of each name of a tool or a call.
+/// Returns the same chat with a unique word in place of each text and of each tool's or call's name.
 pub(super) fn with_unique_texts(chat: &Chat) -> Chat {
     let (mut chat, mut count) = (chat.clone(), 0);
     for (tool, index) in chat.tools.iter_mut().zip(0..) {
@@ -231,9 +233,9 @@ pub(super) fn with_unique_texts(chat: &Chat) -> Chat {
     chat
 }
 
-/// The messages whose texts are in a stretch of what [`with_unique_texts`] renders as.
-pub(super) fn messages_in(stretch: &str) -> impl Iterator<Item = usize> {
-    stretch.split(UNIQUE).skip(1).filter_map(|rest| rest.split_once("text")?.0.parse().ok())
+/// Returns the indices of the messages whose texts occur in part of a rendering of [`with_unique_texts`].
+pub(super) fn messages_in(rendered: &str) -> impl Iterator<Item = usize> {
+    rendered.split(UNIQUE).skip(1).filter_map(|rest| rest.split_once("text")?.0.parse().ok())
 }
 
 fn replace_texts(content: &mut Value, unique: &mut impl FnMut() -> Value) {
@@ -248,7 +250,7 @@ fn replace_texts(content: &mut Value, unique: &mut impl FnMut() -> Value) {
     }
 }
 
-/// Hashes what is left of a chat when its texts are made unique, as far as templates look at it.
+/// Hashes the structure of a chat without its texts, as far as templates depend on it.
 pub(super) fn hash_shape(chat: &Chat, hasher: &mut impl Hasher) {
     (chat.tools.len(), &chat.arguments).hash(hasher);
     for message in &chat.messages {

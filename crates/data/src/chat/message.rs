@@ -43,7 +43,7 @@ pub(crate) fn is_tool_result(message: &Message) -> bool {
     matches!(role(message), "tool" | "ipython")
 }
 
-/// Whether the message is to be trained, if it says.
+/// Returns whether the message is trained, or `None` if it has no weight.
 pub(crate) fn weight(message: &Message) -> Option<bool> {
     message.get("weight")?.as_bool()
 }
@@ -82,7 +82,7 @@ pub(crate) fn texts(content: &Value) -> Option<Vec<&str>> {
     }
 }
 
-/// Divides a reply into the reasoning that is written in it between `<think>` tags, and the rest.
+/// Splits a reply into its reasoning, which stands between `<think>` tags, and the rest.
 pub(crate) fn split_reasoning(reply: &str) -> (Option<&str>, &str) {
     match reply.trim_start().strip_prefix("<think>").and_then(|rest| rest.split_once("</think>")) {
         Some((reasoning, rest)) => (Some(reasoning.trim()), rest.trim_start()),

@@ -13,19 +13,19 @@ use super::message::{Chat, is_assistant};
 use super::template::{Rendered, Template};
 use crate::diagnostics::{Diagnostic, Diagnostics};
 
-/// Shapes beyond these are checked each time that they occur.
+/// At most this many shapes are remembered. Any others are checked each time that they occur.
 const MAX_SHAPES: usize = 1 << 16;
 const MAX_QUOTED_BYTES: usize = 200;
 
 pub(crate) struct Renderer {
     pub template: Template,
-    /// The same, not looking for the assistant's turns.
+    /// The same template, without the search for the assistant's spans.
     plain: Template,
     form: Form,
     /// Whether the template was made for a model that reasons.
     knows_reasoning: bool,
     allow_lost_content: bool,
-    /// Hashes of the shapes of chat that the template renders whole.
+    /// Hashes of the chat shapes that the template is known to render without loss.
     verified_shapes: RwLock<HashSet<u64>>,
 }
 
@@ -44,7 +44,7 @@ impl Renderer {
         }
     }
 
-    /// Brings `chat` to the template's form.
+    /// Converts `chat` to the template's form.
     pub(crate) fn adapt(&self, chat: &mut Chat) -> Result<()> {
         self.form.apply(chat)
     }
@@ -52,7 +52,7 @@ impl Renderer {
     /// Renders a chat that has been adapted. Fails if a part of it is lost, unless the user accepts that.
     pub(crate) fn render(&self, chat: &Chat, diagnostics: &mut Diagnostics) -> Result<Rendered> {
         let rendered = self.template.render(chat);
-        // A template that drops a call may then write no turn to train, and the loss is the better reason.
+        // A template that drops a call may write no turn to train. The lost call is then the more useful error.
         let text = match &rendered {
             Ok(rendered) => &rendered.text,
             Err(_) => &self.plain.render(chat)?.text,
@@ -73,8 +73,8 @@ impl Renderer {
         rendered
     }
 
-    /// The message that each of the assistant's `spans` was written for, if that can be told. A template may mark
-    /// several stretches for one message, and need not keep a message's stretches together.
+    /// Returns the index of the message to which each of the assistant's `spans` belongs, if that can be
+    /// determined. A template may mark several spans for one message, and they need not be adjacent.
     pub(crate) fn messages_of(&self, chat: &Chat, spans: usize) -> Option<Vec<usize>> {
         let Rendered { text, assistant } =
             self.template.render(&lost_content::with_unique_texts(chat)).ok()?;
@@ -102,7 +102,8 @@ impl Renderer {
         let shape = hasher.finish();
         if !self.verified_shapes.read().unwrap_or_else(PoisonError::into_inner).contains(&shape) {
             let unique = lost_content::with_unique_texts(chat);
-            // A template that parses what a message holds may refuse other texts, which shows no loss.
+            // A template that parses a message's content may reject the unique texts. That is no sign of lost
+            // content.
             if let Ok(rendered) = self.plain.render(&unique) {
                 lost_content::check(&unique, &rendered.text, self.knows_reasoning)?;
             }

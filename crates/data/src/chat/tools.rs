@@ -9,7 +9,7 @@ type Object = Map<String, Value>;
 
 const SCHEMAS: [&str; 3] = ["parameters", "input_schema", "inputSchema"];
 
-/// A list of objects, or one object. Each, and the whole, may be JSON text.
+/// Parses a list of objects, or one object. Each object, and the list itself, may be JSON text.
 pub(crate) fn tools(value: Value) -> Result<Vec<Object>> {
     if is_blank(&value) {
         return Ok(Vec::new());
@@ -20,7 +20,8 @@ pub(crate) fn tools(value: Value) -> Result<Vec<Object>> {
     }
 }
 
-/// Calls, written as [`tools`] are. Each comes back with a `name` and `arguments`, which stay an object or text.
+/// Parses tool calls, which are written as [`tools`] are. Each gets a `name` and `arguments`; the arguments
+/// stay an object or text.
 pub(crate) fn calls(value: Value) -> Result<Vec<Object>> {
     let mut calls = tools(value)?;
     for (call, number) in calls.iter_mut().zip(1..) {
@@ -41,7 +42,7 @@ pub(crate) fn calls(value: Value) -> Result<Vec<Object>> {
     Ok(calls)
 }
 
-/// The part of a tool or a call that has its name.
+/// Returns the object that holds the name of a tool or a call.
 pub(crate) fn function(item: &Object) -> &Object {
     item.get("function").and_then(Value::as_object).unwrap_or(item)
 }
@@ -70,8 +71,8 @@ pub(super) fn unwrapped(mut item: Object) -> Object {
     function
 }
 
-/// Puts a tool's parameters where templates look for them, as a JSON Schema. Anthropic and MCP have other names for
-/// that, tables hold it as text, and xLAM lists only its properties.
+/// Puts a tool's parameters under `parameters` as a JSON Schema, where templates look for them. Anthropic and
+/// MCP use other keys, tables hold the schema as text, and xLAM lists only its properties.
 pub(super) fn standardize_parameters(tool: &mut Object) {
     let function = function_mut(tool);
     if let Some(schema) = SCHEMAS[1..].iter().find_map(|&name| function.shift_remove(name)) {

@@ -10,16 +10,17 @@ use crate::store::sequence::Sequence;
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Statistics {
-    /// The user's rows, before any was dropped or packed.
+    /// The number of input rows, before any was dropped or packed.
     pub rows_read: usize,
-    /// Those that lost tokens to `max_length`, and the tokens lost.
+    /// The number of rows that `max_length` truncated.
     #[serde(rename = "rows_cut")]
     pub rows_truncated: usize,
+    /// The number of tokens that those rows lost.
     #[serde(rename = "tokens_cut")]
     pub tokens_truncated: u64,
-    /// Those left with no label, and taken out.
+    /// The number of rows that were dropped because no label was left.
     pub rows_dropped: usize,
-    /// Those that train nothing but stay, as they do in TRL: in a packed row, say.
+    /// The number of rows that train nothing but are kept, as TRL keeps them inside a packed row.
     pub rows_without_targets: usize,
     /// The rows of the [`Dataset`](crate::Dataset), with their tokens and targets.
     pub rows: usize,
@@ -27,7 +28,7 @@ pub struct Statistics {
     pub targets: u64,
     pub longest_row: usize,
     pub longest_document: usize,
-    /// The lengths of the user's rows before cutting, shortest first.
+    /// A histogram of the input rows' lengths before truncation, shortest first.
     pub lengths: Vec<Bucket>,
     pub longest_read: usize,
 }
@@ -39,7 +40,7 @@ pub struct Bucket {
     pub rows: usize,
 }
 
-/// The first bucket's bound. Each is twice the last.
+/// The first bucket's bound. Each later bound is twice the one before.
 const SHORTEST: usize = 16;
 
 impl Statistics {
@@ -68,7 +69,7 @@ impl Statistics {
     }
 }
 
-/// One line: rows, tokens, the share that is trained, and what was cut or dropped.
+/// Prints one line: rows, tokens, the share that is trained, and what was truncated or dropped.
 impl fmt::Display for Statistics {
     fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
         write!(out, "{}", count(self.rows_read, "row"))?;
@@ -78,7 +79,7 @@ impl fmt::Display for Statistics {
         let share = 100.0 * self.targets as f64 / self.tokens.max(1) as f64;
         write!(
             out,
-            ", {} tokens, {share:.1}% trained; {} cut",
+            ", {} tokens, {share:.1}% trained; {} truncated",
             HumanCount(self.tokens),
             HumanCount(self.rows_truncated as u64)
         )?;

@@ -1,4 +1,4 @@
-//! Packing: short rows joined into rows of `max_length`, in the order that TRL gives them.
+//! TRL's packing strategies, which join short rows into rows of `max_length`.
 
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, VecDeque};
@@ -10,10 +10,10 @@ use crate::store::sequence::Sequence;
 /// Rows are packed this many at a time, which bounds the memory and is part of TRL's result.
 pub(crate) const GROUP: usize = 1000;
 
-/// A stretch of one of a group's rows.
+/// A row's index in its group, and a range of its tokens.
 pub(crate) type Piece = (usize, Range<usize>);
 
-/// The pieces of each packed row, for a group of rows of these `lengths`.
+/// Returns the pieces of each packed row, for a group of rows of these `lengths`.
 pub(crate) fn plan(lengths: &[usize], capacity: usize, strategy: Packing) -> Vec<Vec<Piece>> {
     let whole = lengths.iter().enumerate().filter(|(_, length)| **length > 0);
     match strategy {
@@ -47,7 +47,8 @@ pub(crate) fn join(pieces: impl IntoIterator<Item = Sequence>, strategy: Packing
     row
 }
 
-/// Longest first, each into the bin with the least room that fits; among equals, the one that has waited longest.
+/// Best-fit decreasing: the longest piece goes first, into the fullest bin that has room. A tie goes to the bin
+/// that has waited longest.
 fn best_fit(mut pieces: Vec<Piece>, capacity: usize) -> Vec<Vec<Piece>> {
     pieces.sort_by_key(|(_, range)| Reverse(range.len()));
     let mut bins: Vec<Vec<Piece>> = Vec::new();

@@ -1,4 +1,4 @@
-//! The second of preparation's two passes: tokenized rows are chosen, cut or packed, and counted.
+//! Selects, truncates or packs, and shuffles tokenized rows, as TRL does.
 
 use std::ops::Range;
 
@@ -12,7 +12,7 @@ use crate::order::numpy_permutation;
 use crate::store::sequence::Sequence;
 use crate::store::{Dataset, DatasetWriter, Row, StoredRow};
 
-/// All that decides how tokenized rows become a split's rows.
+/// Everything that decides how tokenized rows become a split's rows. It is part of the cache key.
 #[derive(Clone, Copy, Serialize)]
 pub(crate) struct PackOptions {
     pub split: Split,
@@ -32,7 +32,7 @@ pub(crate) struct TokenizedPart {
     pub rows: Dataset,
 }
 
-/// What the second pass learns.
+/// What [`PackOptions::truncate_and_pack`] found out about the rows.
 #[derive(Serialize, Deserialize)]
 pub(crate) struct PackSummary {
     pub statistics: Statistics,
@@ -56,7 +56,7 @@ impl PackOptions {
         })
     }
 
-    /// The rows to take out of `total`, in order; `None` for all as they are.
+    /// Returns the indices of the rows to take out of `total`, or `None` for all rows in their order.
     pub(crate) fn select_rows(&self, total: usize) -> Result<Option<Vec<u32>>> {
         ensure!(u32::try_from(total).is_ok(), "the data has more than {} rows", u32::MAX);
         let mut selected = None;
@@ -77,7 +77,7 @@ impl PackOptions {
         Ok(selected)
     }
 
-    /// Writes the `chosen` rows of `parts`, which are numbered on from one part to the next.
+    /// Writes the `selected` rows. Row indices run on from one of `parts` to the next.
     pub(crate) fn truncate_and_pack(
         &self,
         parts: &[TokenizedPart],
@@ -109,12 +109,13 @@ impl PackOptions {
         Ok(out.summary)
     }
 
-    /// The tokens of `row` that are kept without packing, and whether the row itself is.
+    /// Returns the tokens of `row` that survive truncation, and whether the row is kept at all.
     fn kept_range(&self, row: Row) -> (Range<usize>, bool) {
         let length = row.tokens().len();
         let kept = self.max_length.map_or(length, |limit| length.min(limit));
         let range = if self.truncation == Truncation::KeepEnd { length - kept..length } else { 0..kept };
-        // TRL keeps a row whose only label is its first, which trains nothing; so must we, to keep its order.
+        // TRL keeps a row whose only label is its first, though it trains nothing. Dropping it would change the
+        // order.
         let is_kept =
             self.max_length.is_none() || range.clone().any(|position| row.label(position).is_some());
         (range, is_kept)
@@ -149,7 +150,7 @@ impl PackOptions {
     ) -> std::io::Result<()> {
         let mut rows = rows.peekable();
         while let Some(source) = rows.peek().map(|first| first.source) {
-            // A loss for each source needs evaluation rows that hold only one.
+            // The loss of each source is reported, so an evaluation row must not mix sources.
             let belongs = |input: &SourceRow| self.split == Split::Train || input.source == source;
             let group: Vec<SourceRow> =
                 std::iter::from_fn(|| rows.next_if(belongs)).take(strategies::GROUP).collect();
@@ -177,7 +178,7 @@ pub(crate) struct StreamCounter {
     needed: usize,
     input_rows: usize,
     output_rows: usize,
-    /// The lengths of the rows that are taken, but whose group is not yet whole.
+    /// The lengths of the rows in the packing group that is not yet full.
     group: Vec<usize>,
 }
 
@@ -197,7 +198,7 @@ impl StreamCounter {
                 self.output_rows += usize::from(self.pack_options.kept_range(rows.row(index)).1);
                 continue;
             };
-            // Only a whole group packs as it does among all rows.
+            // Only a full group packs the same way as it does in the complete data.
             self.group.push(rows.row(index).tokens().len());
             if self.group.len() == strategies::GROUP {
                 self.output_rows +=
@@ -210,13 +211,13 @@ impl StreamCounter {
         self.output_rows >= self.needed
     }
 
-    /// `None` if the stream ended first.
+    /// Returns how many tokenized rows the run needs, or `None` if the stream ended first.
     pub(crate) fn rows_taken(&self) -> Option<usize> {
         self.has_enough().then_some(self.input_rows)
     }
 
-    /// How many rows to tokenize next. Where rows are dropped or packed the number doubles, so that a file is
-    /// read only a few times.
+    /// Returns how many rows to tokenize next. The number doubles when rows are dropped or packed, so that a
+    /// file is read only a few times.
     pub(crate) fn rows_to_read(&self) -> usize {
         match self.pack_options.packing {
             None => (self.needed - self.output_rows).max(self.input_rows - self.output_rows),

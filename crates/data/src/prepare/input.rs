@@ -13,7 +13,7 @@ use crate::store::{self, Cache};
 use crate::tokenize::TokenizeConfig;
 use crate::tokenize::{Workers, count_rows};
 
-/// Some rows of one source.
+/// A range of rows from one source.
 #[derive(Clone)]
 pub(super) struct Input<'a> {
     /// The source's place in the mixture.
@@ -28,7 +28,7 @@ pub(super) struct Input<'a> {
 }
 
 impl<'a> Input<'a> {
-    /// All rows of `files`.
+    /// Makes an input of all rows of `files`.
     pub(super) fn new(index: usize, source: &'a Source, files: Vec<DataFile>) -> Result<Self> {
         Ok(Self {
             index,
@@ -40,7 +40,7 @@ impl<'a> Input<'a> {
         })
     }
 
-    /// One for each part of each source, with all of its files fetched.
+    /// Makes an input for each part of each source, and fetches all of its files.
     pub(super) fn all(sources: &'a [Source], warnings: &mut Vec<String>) -> Result<Vec<Self>> {
         let mut inputs = Vec::new();
         for (index, source) in sources.iter().enumerate() {
@@ -56,13 +56,14 @@ impl<'a> Input<'a> {
         Ok(inputs)
     }
 
-    /// Names belong to the key because warnings quote them.
+    /// File names are part of the cache key, because warnings quote them.
     pub(super) fn key(&self) -> impl Serialize {
         let files: Vec<_> = self.files.iter().map(|file| (&file.name, file.format, &*file.options)).collect();
         (files, &self.file_hashes, &self.source.schema, self.declared_rows)
     }
 
-    /// Notices a copy that lacks some shards. Plain text is exempt, since a card counts its blank lines.
+    /// Refuses a copy that lacks some shards. Plain text is exempt, since a card counts its blank lines as
+    /// rows.
     fn check_complete(&self, rows: usize) -> Result<()> {
         let declared = self.declared_rows.unwrap_or_default();
         ensure!(
@@ -83,7 +84,7 @@ fn file_hashes(files: &[DataFile]) -> Result<Vec<String>> {
     files.chunk_by(|one, next| one.path == next.path).map(|same| digest(&same[0])).collect()
 }
 
-/// The rows to take from each input. Rows are counted first only if a slice or a fraction needs that.
+/// Returns the rows to take from each input. Rows are counted only if a slice or a fraction needs the count.
 pub(super) fn wanted_rows(inputs: &[Input]) -> Result<Vec<Range<usize>>> {
     let mut ranges = Vec::new();
     for Input { source, files, slice, .. } in inputs {
@@ -92,7 +93,7 @@ pub(super) fn wanted_rows(inputs: &[Input]) -> Result<Vec<Range<usize>>> {
             None => slice.of(count_rows(files, &source.schema)?),
         });
     }
-    // Each source's fraction and rows. The mixture is the largest that repeats no row.
+    // `shares` holds each source's fraction and row count. The mixture is the largest one that repeats no row.
     let mut shares: Vec<(f64, usize)> = Vec::new();
     for (input, range) in inputs.iter().zip(&ranges) {
         let Some(fraction) = input.source.fraction else { return Ok(ranges) };
@@ -115,6 +116,7 @@ pub(super) fn wanted_rows(inputs: &[Input]) -> Result<Vec<Range<usize>>> {
     Ok(ranges)
 }
 
+/// Runs the first pass, or takes its result from the cache.
 pub(super) struct CachedTokenizer<'a> {
     pub workers: Workers<'a>,
     pub config: &'a TokenizeConfig,
@@ -122,12 +124,13 @@ pub(super) struct CachedTokenizer<'a> {
 }
 
 impl CachedTokenizer<'_> {
-    /// Keeps what [`Self::rows`] will take from the cache from eviction.
+    /// Protects the file that [`Self::rows`] will open from eviction.
     pub(super) fn reserve(&self, input: &Input, wanted: &Range<usize>) -> Result<()> {
         self.cache.reserve("tokens", &self.key(input, wanted))
     }
 
-    /// The rows numbered `wanted`, as far as there are any. The note is a [`DiagnosticCounts`](crate::diagnostics::Tally).
+    /// Returns those of the rows `wanted` that exist. The file's metadata is a
+    /// [`DiagnosticCounts`](crate::diagnostics::DiagnosticCounts).
     pub(super) fn rows(&self, input: &Input, wanted: &Range<usize>) -> Result<Dataset> {
         let Input { source, files, .. } = input;
         let (_, rows) = self.cache.get("tokens", &self.key(input, wanted), |writer| {

@@ -38,9 +38,9 @@ pub struct Prepared {
     /// Whether these are only the first rows of a stream, of which a longer run would take more.
     pub is_partial: bool,
     pub statistics: Statistics,
-    /// Whole sentences, for the user.
+    /// Warnings for the user, as whole sentences.
     pub warnings: Vec<String>,
-    /// Whole sentences for the plan, on what was read and what was not.
+    /// Notes for the plan on what was read and what was not, as whole sentences.
     pub notes: Vec<String>,
     /// A name for each data set of the mixture; no two are the same.
     pub sources: Vec<String>,
@@ -48,7 +48,8 @@ pub struct Prepared {
     pub files: Vec<PathBuf>,
     /// The template that replaced the model's own or stood in for it, for the export.
     pub chat_template: Option<String>,
-    /// False if there were chats, and else true if prompts were trained without the model's chat template.
+    /// Whether prompts were trained without the model's chat template. It is false if there were any chats, and
+    /// `None` if there were neither chats nor such prompts.
     pub raw_prompts: Option<bool>,
     /// The time that the template printed, if it asks for one.
     pub template_time: Option<TemplateTime>,
@@ -69,7 +70,8 @@ impl Prepared {
     }
 }
 
-/// Keeps a [`Prepared`]'s file from eviction. It is no part of the value, so a copy that was sent is equal.
+/// Keeps a [`Prepared`]'s file from eviction. It always compares equal, so that a deserialized copy equals its
+/// original.
 #[derive(Clone, Debug, Default)]
 struct KeepInCache {
     _lease: Option<Lease>,
@@ -81,7 +83,7 @@ impl PartialEq for KeepInCache {
     }
 }
 
-/// The note in a file of the second pass.
+/// The metadata of a second-pass file.
 #[derive(Serialize, Deserialize)]
 struct Summary {
     fingerprint: String,
@@ -90,7 +92,7 @@ struct Summary {
     #[serde(rename = "remarks")]
     diagnostics: DiagnosticCounts,
     end_of_turn_id: Option<u32>,
-    /// If rows were written with it.
+    /// Alpaca's template, if any row was rendered with it.
     alpaca_template: Option<String>,
 }
 
@@ -137,7 +139,7 @@ pub fn prepare(
         has_grown = true;
         builder.run(&inputs, pack_options, writer)
     })?;
-    // A start that adds nothing evicts nothing, or one split could push the other out every time.
+    // A run that adds no file evicts none. Otherwise one split could evict the other on every start.
     if has_grown {
         cache.evict();
     }
@@ -176,7 +178,7 @@ pub fn prepare(
     })
 }
 
-/// Refuses evaluation files that are trained on too, unless the flags say so or choose other rows of them.
+/// Refuses a file that is in both splits, unless the flags ask for that or select different rows of it.
 pub fn check_no_overlap(options: &DataOptions, train: &Prepared, eval: &Prepared) -> Result<()> {
     let DataOptions { dataset_train_split, dataset_test_split, .. } = options;
     let is_intended = options.test_split_size.is_some()
@@ -259,7 +261,7 @@ fn check(statistics: &Statistics, limits: ModelLimits) -> Result<()> {
     let remedy = match rows_truncated {
         0 => "Each row is masked throughout, or is one token long".into(),
         _ => format!(
-            "--max_length cuts {}; raise it, up to {}",
+            "--max_length truncates {}; raise it, up to {}",
             count(rows_truncated, "row"),
             statistics.longest_read
         ),

@@ -9,7 +9,7 @@ use crate::pack::StreamCounter;
 use crate::source::{Slice, Source};
 use crate::tokenize::count_rows;
 
-/// What keeps the first rows from being known before all are read.
+/// Names the option, if any, that needs all rows before the first ones are known.
 pub(super) fn why_not_streamed(options: &DataOptions, sources: &[Source]) -> Option<&'static str> {
     let mut parts = sources.iter().flat_map(|source| &source.parts);
     let reasons = [
@@ -22,21 +22,22 @@ pub(super) fn why_not_streamed(options: &DataOptions, sources: &[Source]) -> Opt
     reasons.into_iter().find_map(|(applies, reason)| applies.then_some(reason))
 }
 
-/// Stretches of the first files, which hold the rows that `counter` asks for, or else all that there are.
+/// Returns ranges of the first files that hold the rows that `counter` asks for, or all rows if there are too
+/// few.
 pub(super) fn inputs<'a>(
     sources: &'a [Source],
     counter: &mut StreamCounter,
     cached_tokenizer: &CachedTokenizer,
     warnings: &mut Vec<String>,
 ) -> Result<Vec<Input<'a>>> {
-    // Each stretch is a cached file that stays open, and a split may have thousands of shards.
+    // Each range is a cached file that stays open, and a split may have thousands of shards.
     let maximum = getrlimit(Resource::Nofile).maximum;
     _ = setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum });
 
     let mut inputs = Vec::new();
     for (index, source) in sources.iter().enumerate() {
         for part in &source.parts {
-            // The slice's rows, counted from the start of the present file.
+            // `wanted` holds the slice's rows, counted from the start of the current file.
             let mut wanted = part.slice.without_count().unwrap_or_default();
             for name in &part.names {
                 if wanted.is_empty() || counter.has_enough() {

@@ -39,17 +39,17 @@ fn decode(mut file: &File, schema: &Schema, progress: &ProgressBar, sink: Sink) 
     let columns = schema.locate(Vec::from_iter(all.fields().iter().map(|field| field.name().clone())))?;
     columns.check()?;
 
-    // The reader takes a stream that stops between two batches for a whole one.
+    // Arrow's reader would accept a stream that is truncated between two batches.
     let mut end = [0; 8];
     file.read_exact_at(&mut end, file.metadata()?.len().saturating_sub(8))?;
     ensure!(
         end == END_OF_STREAM || end.ends_with(b"ARROW1"),
-        "the file is damaged or cut short; copy or save it again"
+        "the file is damaged or truncated; copy or save it again"
     );
 
     let (start, mut number) = (progress.position(), 0);
     for batch in open(file, Some(columns.indices().collect()))? {
-        let batch = batch.with_context(|| format!("the file is damaged or cut short after row {number}"))?;
+        let batch = batch.with_context(|| format!("the file is damaged or truncated after row {number}"))?;
         for row in 0..batch.num_rows() {
             number += 1;
             let mut bytes = 0;

@@ -12,14 +12,14 @@ use super::{Body, MeteredReader, Record, RowMeter, Sink, as_text, newlines};
 use crate::rows::{Columns, Fields, Schema};
 
 const DELIMITERS: [u8; 4] = *b",\t;|";
-/// In a table of one column, whatever a line holds is its cell.
+/// A table of one column is parsed with this delimiter, so that each line is one cell.
 const NO_DELIMITER: u8 = 0x1f;
 const MAX_TITLE_LINES: usize = 20;
 const MAX_HEAD_BYTES: u64 = 1 << 20;
 const QUOTING: &str = "Put text that starts with a quote inside quotes, and double each quote of its own";
 
 struct Header<'a> {
-    /// The byte after it.
+    /// The offset of the first byte after the header.
     end: usize,
     delimiter: u8,
     columns: Columns<'a>,
@@ -68,7 +68,7 @@ fn parser(delimiter: u8, options: &CsvOptions) -> ReaderBuilder {
     builder
 }
 
-/// The lines from byte `start` that are not blank, each with the byte after it.
+/// Returns each line from byte `start` that is not blank, with its end offset.
 fn lines(head: &[u8], start: usize) -> impl Iterator<Item = (&[u8], usize)> {
     let mut end = start;
     let lines = head[start..].split(|byte| b"\r\n".contains(byte)).map(move |line| {
@@ -78,7 +78,7 @@ fn lines(head: &[u8], start: usize) -> impl Iterator<Item = (&[u8], usize)> {
     lines.filter(|(line, _)| !line.trim_ascii().is_empty())
 }
 
-/// The header as pandas finds it.
+/// Finds the header as pandas does, from the card's options.
 fn declared_header<'a>(head: &[u8], options: &CsvOptions, schema: &'a Schema) -> Result<Header<'a>> {
     const TOO_FEW: &str =
         "the card's `skiprows` and `header` lead past the file's end, or past its first MiB";
@@ -117,7 +117,7 @@ fn find_header<'a>(head: &[u8], options: &CsvOptions, schema: &'a Schema) -> Res
     };
     for (index, line) in lines.iter().enumerate() {
         let Some(header) = header_on(line)? else { continue };
-        // A title may be the very word "Text".
+        // A title line may consist of just the word "Text".
         let below =
             lines.get(index + 1).filter(|_| header.columns.names().len() == 1).map(header_on).transpose()?;
         return Ok(below.flatten().filter(|below| below.columns.names().len() > 1).unwrap_or(header));
@@ -155,15 +155,16 @@ impl Header<'_> {
     }
 }
 
-/// Readies a table's bytes for the parser, which accepts any use of quotes and would let a stray one swallow
-/// rows. Line ends become LF, inside cells too, since how a file was saved must not change its tokens.
+/// Validates and normalizes a table's bytes. The `csv` parser accepts any use of quotes, so a stray one would
+/// swallow rows. Line ends become LF, inside cells too, so that the way a file was saved does not change its
+/// tokens.
 struct NormalizedCsv<R> {
     input: R,
     delimiter: u8,
     quote: Option<u8>,
     /// Whether the header has a space after each delimiter, so that such a space is no part of a cell.
     is_spaced: bool,
-    /// Whether no space at a cell's start is part of it.
+    /// Whether spaces at the start of a cell are dropped.
     skips_initial_space: bool,
     state: CellState,
     previous: u8,
@@ -196,7 +197,7 @@ impl<R> NormalizedCsv<R> {
         }
     }
 
-    /// What the parser is to see of `byte`.
+    /// Returns the byte to pass to the parser, or `None` to drop it.
     fn step(&mut self, byte: u8) -> io::Result<Option<u8>> {
         let previous = std::mem::replace(&mut self.previous, byte);
         let is_padding = self.state == CellState::CellStart

@@ -1,4 +1,4 @@
-//! What the end of a file's name says of its content.
+//! File formats and compressions, recognized by extension.
 
 use std::io::{self, BufRead, BufReader, Read};
 
@@ -74,7 +74,7 @@ impl Compression {
         (rest, Some(compression))
     }
 
-    /// The content of the file `name`. Compressed files may have been joined end to end.
+    /// Returns the decompressed content of the file `name`. It may hold several concatenated streams.
     pub(super) fn decompress<'a>(name: &str, input: impl Read + 'a) -> io::Result<Box<dyn Read + 'a>> {
         let input = BufReader::with_capacity(1 << 16, input);
         Ok(match Self::split(name).1 {
@@ -91,7 +91,7 @@ impl Compression {
     }
 }
 
-/// The library's decoder stops after each frame, and takes a file that is cut between blocks for a whole one.
+/// An LZ4 reader. `lz4_flex` stops after each frame, and accepts a file that is truncated between blocks.
 struct Lz4<R: BufRead> {
     frames: FrameDecoder<io::Chain<R, TruncatedAtEof>>,
     is_between_frames: bool,
@@ -112,11 +112,11 @@ impl<R: BufRead> Read for Lz4<R> {
     }
 }
 
-/// Follows input whose own end mark must come first.
+/// Fails on any read. It is chained after the input, so that reading past a missing end mark is an error.
 struct TruncatedAtEof;
 
 impl Read for TruncatedAtEof {
     fn read(&mut self, _: &mut [u8]) -> io::Result<usize> {
-        Err(io::Error::other("the file is cut short"))
+        Err(io::Error::other("the file is truncated"))
     }
 }

@@ -17,7 +17,7 @@ use super::text::each_line;
 use super::{Body, MeteredReader, Record, RowMeter, Sink, newlines};
 use crate::rows::{Fields, Schema};
 
-/// Enough to see past any blank lines before the first row.
+/// This many bytes are examined to find the first row after any blank lines.
 const HEAD_BYTES: u64 = 4096;
 
 /// With a `field`, the rows are that member of the file's one object.
@@ -174,7 +174,8 @@ fn non_finite_to_null(text: &str) -> Cow<'_, str> {
     })
 }
 
-/// The parser's complaint without its line number, which counts from the row's start and not the file's.
+/// Rewords the parser's error without its line number, which counts from the start of the row and not of the
+/// file.
 fn explain(error: &serde_json::Error) -> anyhow::Error {
     let message = error.to_string();
     let cause = message.split(" at line ").next().unwrap_or_default();

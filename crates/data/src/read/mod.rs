@@ -1,4 +1,4 @@
-//! Files to records. A reader only cuts a file into rows; parsing is left to the threads that tokenize.
+//! Splits files into records. Parsing is left to the tokenizer threads wherever the format allows.
 
 mod arrow;
 mod csv;
@@ -41,7 +41,7 @@ pub(crate) struct DataFile {
 
 /// One row of a file.
 pub(crate) struct Record {
-    /// Where it starts, from 1: a line, or in a binary format a row.
+    /// The line on which it starts, or its row number in a binary format. Both count from 1.
     pub number: u64,
     pub bytes: usize,
     pub body: Body,
@@ -84,7 +84,7 @@ impl DataFile {
 
     fn read_stream(&self, input: impl Read, schema: &Schema, sink: Sink) -> Result<()> {
         let (bytes, options) = (Compression::decompress(&self.name, input)?, &*self.options);
-        // UTF-8, without a byte-order mark.
+        // The decoder yields UTF-8 without a byte-order mark.
         let text = |bytes| {
             let mut decoder = DecodeReaderBytesBuilder::new();
             decoder.encoding(options.encoding).bom_override(true).utf8_passthru(true).strip_bom(true);

@@ -1,16 +1,16 @@
-//! How a card's configuration says that its files are to be read: the arguments of `datasets`' builders.
+//! The options with which a card says how to read its files. They are the arguments of `datasets`' builders.
 
 use anyhow::{Result, bail};
 use encoding_rs::{Encoding, UTF_8};
 use serde::Serialize;
 use serde_json::{Map, Value};
 
-/// The default is what is done without a card.
+/// The defaults apply to files without a card.
 #[derive(Debug, Default, Serialize)]
 pub(crate) struct ReadOptions {
     /// The only columns that are read.
     pub columns: Option<Vec<String>>,
-    /// `None` for UTF-8, which is checked and not decoded.
+    /// `None` means UTF-8, which is validated and not decoded.
     pub(super) encoding: Option<&'static Encoding>,
     /// The member of a JSON file's one object that holds the rows.
     pub(super) field: Option<String>,
@@ -33,10 +33,10 @@ pub(super) struct CsvOptions {
     /// `None` if quotes are text like any other.
     pub quote: Option<u8>,
     pub skips_initial_space: bool,
-    /// Lines before all else.
+    /// The number of lines to skip at the start of the file.
     pub skipped_lines: usize,
     pub header: HeaderLine,
-    /// These replace the header's.
+    /// Column names that replace those in the header.
     pub names: Option<Vec<String>>,
 }
 
@@ -44,7 +44,7 @@ pub(super) struct CsvOptions {
 pub(super) enum HeaderLine {
     Unstated,
     Absent,
-    /// Counted from 0 among the lines that are not blank.
+    /// The header's index among the lines that are not blank.
     At(usize),
 }
 
@@ -61,7 +61,8 @@ impl Default for CsvOptions {
     }
 }
 
-/// Arguments that change rows, unless they are null, false, 0 or empty, in a way that is not implemented.
+/// These arguments change the rows and are not implemented. They are refused unless they are null, false, 0 or
+/// empty.
 const REFUSED: [&str; 10] = [
     "comment",
     "converters",
@@ -76,12 +77,12 @@ const REFUSED: [&str; 10] = [
 ];
 
 impl ReadOptions {
-    /// Any other argument is one that `datasets` ignores, or tunes its speed, its guesses at a cell's type
-    /// (cells are read as text) or what it does with a broken row (which stops the run).
+    /// Arguments that are neither honoured nor refused are ignored. They only affect speed, the inference of
+    /// cell types (cells are read as text here), or the handling of a broken row (which stops the run here).
     pub(crate) fn new(arguments: &Map<String, Value>) -> Result<Self> {
         let mut options = Self::default();
         let mut arguments: Vec<_> = arguments.iter().collect();
-        // Of two arguments for one thing, these win.
+        // When two arguments set the same option, these take precedence.
         arguments.sort_by_key(|(name, _)| {
             ["delimiter", "column_names", "columns", "usecols", "quoting"].contains(&name.as_str())
         });
@@ -128,7 +129,7 @@ impl ReadOptions {
             }
             "header" if value.is_null() => table.header = HeaderLine::Absent,
             "header" if value != "infer" => table.header = HeaderLine::At(number()?),
-            // pandas takes one character, so anything longer is the author's remark.
+            // pandas takes one character, so a longer value is just a note by the card's author.
             "comment" if byte(value).is_none() => {}
             "doublequote" if !is_true(value) => return None,
             "index_col" | "nrows" if *value == 0 => return None,
@@ -139,7 +140,7 @@ impl ReadOptions {
     }
 }
 
-/// Python's truth, after YAML 1.1 has made `no` and `off` false.
+/// Python's truthiness, given that YAML 1.1 reads `no` and `off` as false.
 pub(crate) fn is_true(value: &Value) -> bool {
     match value {
         Value::Null => false,
@@ -160,7 +161,7 @@ fn byte(value: &Value) -> Option<u8> {
     }
 }
 
-/// Python spells names in more ways than the web does.
+/// Looks up an encoding by its Python name. Python accepts more spellings than the WHATWG labels.
 fn encoding(name: &str) -> Option<&'static Encoding> {
     let name = name.to_lowercase().replace('_', "-");
     let label = match name.as_str() {

@@ -13,7 +13,7 @@ use serde_json::{Map, Value};
 use super::{Body, Record, Sink, as_text, check_size};
 use crate::rows::Schema;
 
-/// Rows decoded at once. The library's 1,024 would hold gigabytes of long rows.
+/// The number of rows decoded at once. The library's default of 1,024 could hold gigabytes of long rows.
 const BATCH: usize = 64;
 
 pub(super) fn read(file: File, schema: &Schema, progress: &ProgressBar, sink: Sink) -> Result<()> {

@@ -1,4 +1,4 @@
-//! Plain text, cut into lines or paragraphs, or taken whole.
+//! Plain text, split into lines or paragraphs, or taken whole.
 
 use std::io::{BufRead, Read};
 
@@ -17,7 +17,7 @@ pub(super) fn read(mut input: impl BufRead, by: SampleBy, keeps_linebreaks: bool
     ensure!(head != LFS_POINTER, "this is a Git LFS pointer, and not the file; run `git lfs pull`");
     let mut input = head.chain(input);
     let body = |text| Body::Parsed(Fields::text(text));
-    // What ends a row, and how many of its bytes are no part of the row.
+    // `end` is the text that ends a row. Its last `separator_bytes` are not part of the row.
     let (end, separator_bytes) = match by {
         SampleBy::Line if !keeps_linebreaks => return each_line(input, sink, body),
         SampleBy::Line => (Some("\n"), 0),
@@ -66,7 +66,7 @@ pub(super) fn each_line(mut input: impl BufRead, sink: Sink, body: impl Fn(Strin
     Ok(())
 }
 
-/// The text up to the next LF, with it.
+/// Returns the text up to and including the next LF.
 fn next_line<'a>(input: &mut impl BufRead, buffer: &'a mut Vec<u8>) -> Result<Option<&'a str>> {
     buffer.clear();
     if input.take(MAX_ROW_BYTES as u64 + 1).read_until(b'\n', buffer)? == 0 {

@@ -12,7 +12,7 @@ use crate::rows::Schema;
 const NOT_WEBDATASET: &str = "a tar archive is read as WebDataset, whose files are fields such as 0001.txt and \
     0001.json; if it holds whole data files, unpack it";
 
-/// Names that no row has.
+/// A file with one of these stems is a whole data file, and not a field of a row.
 const WHOLE_FILES: [&str; 8] = ["train", "validation", "valid", "dev", "test", "eval", "license", "readme"];
 
 #[derive(Default)]
@@ -24,7 +24,7 @@ struct Sample {
 }
 
 pub(super) fn read(input: impl Read, schema: &Schema, sink: Sink) -> Result<()> {
-    // An entry's long name is read whole before the entry is handed over.
+    // An entry's long name is read into memory before the entry is returned, so the input is metered.
     let meter = RowMeter::default();
     let mut archive = tar::Archive::new(MeteredReader { input, meter: &meter });
     let (mut sample, mut number) = (Sample::default(), 1);
@@ -57,7 +57,8 @@ pub(super) fn read(input: impl Read, schema: &Schema, sink: Sink) -> Result<()> 
 }
 
 impl Sample {
-    /// A field that is not text is refused though it is not read: a caption is no row without its picture.
+    /// Adds a field. One that is not text is refused even if it is unused, since a caption means little without
+    /// its image.
     fn add(&mut self, field: &str, entry: tar::Entry<impl Read>) -> Result<()> {
         let (size, mut content) = (entry.size(), Vec::new());
         let mut stored = entry.take(size);
@@ -66,7 +67,7 @@ impl Sample {
             .read_to_end(&mut content)?;
         self.bytes += field.len() + content.len();
         check_size(self.bytes)?;
-        ensure!(stored.limit() == 0, "the archive is cut short");
+        ensure!(stored.limit() == 0, "the archive is truncated");
         self.texts.push(as_text(&content).ok().context("only text can be trained on")?.to_owned());
         self.names.push(field.to_owned());
         Ok(())

@@ -1,4 +1,4 @@
-//! The members of a zip archive, which are read where they lie.
+//! The members of a zip archive, which are read without unpacking it.
 
 use std::fs::File;
 use std::io::{self, Read, Seek, SeekFrom};
@@ -16,7 +16,7 @@ pub(crate) struct ZipMember {
 }
 
 impl ZipMember {
-    /// Each file in the archive, with its name.
+    /// Returns each file in the archive, with its name.
     pub(crate) fn all(path: &Path) -> Result<Vec<(String, Self)>> {
         let archive = ZipArchive::new(LazyFile { path: path.into(), file: None })
             .context("this is not a whole zip archive; if it came by git, run `git lfs pull`")?;

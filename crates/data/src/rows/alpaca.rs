@@ -36,7 +36,7 @@ pub(crate) fn template(adds_bos: bool) -> String {
     format!("{}{TEMPLATE}", if adds_bos { "{{- bos_token -}}\n" } else { "" })
 }
 
-/// The pairs of `history`, then the instruction and its output.
+/// Returns the turns of `history`, followed by the instruction and its output.
 pub(crate) fn messages(row: &mut Fields) -> Result<Vec<Message>> {
     let pairs =
         |history| if is_blank(&history) { Ok(Vec::new()) } else { typed::<Vec<[String; 2]>>(history) };
@@ -66,7 +66,7 @@ pub(crate) fn messages(row: &mut Fields) -> Result<Vec<Message>> {
     Ok(messages)
 }
 
-/// A number or an object reads as it would in a table's cell.
+/// Converts a number or an object to the text that a table's cell would hold.
 fn as_written(value: Value) -> String {
     match value {
         Value::String(text) => text,
@@ -74,7 +74,8 @@ fn as_written(value: Value) -> String {
     }
 }
 
-/// For a model's own template, which knows no `input`: puts it on a line below its instruction, as LlamaFactory does.
+/// Appends each `input` to its instruction on a new line, as LlamaFactory does. A model's own template does not
+/// know `input`.
 pub(crate) fn join_inputs(chat: &mut Chat) {
     for message in &mut chat.messages {
         if let (Some(Value::String(input)), Value::String(content)) =

@@ -1,4 +1,4 @@
-//! A row's fields as one of the kinds of example, checked.
+//! Classifies a row by its fields, and validates it.
 
 use anyhow::{Result, bail, ensure};
 use serde_json::{Map, Value};
@@ -22,11 +22,11 @@ pub(crate) enum Example {
     Pretokenized(Pretokenized),
 }
 
-/// What a chat's shape says should be trained. Flags and weights narrow it.
+/// Which messages the kind of row asks to train. Flags and weights can narrow that further.
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum TrainOn {
     All,
-    /// What follows this many messages, which came as a prompt.
+    /// The messages after this many, which were the prompt.
     After(usize),
     Replies,
 }
@@ -55,7 +55,8 @@ const NOT_VARIABLES: [&str; 7] = [
 ];
 
 impl Example {
-    /// Takes what it uses out of `row`. When that makes several kinds, the order of choice is TRL's.
+    /// Takes the fields that it uses out of `row`. If they allow several kinds of example, it chooses as TRL
+    /// does.
     pub(crate) fn new(row: &mut Fields, schema: &Schema) -> Result<Self> {
         let has_prompt = row.has(Field::Prompt) && row.has(Field::Completion);
         if row.has(Field::Text) && schema.prefers_text && !row.has(Field::InputIds) {
@@ -93,7 +94,7 @@ impl Example {
     }
 }
 
-/// The field of `--dataset_text_field`, which holds a text or a whole chat.
+/// Reads the field of `--dataset_text_field`, which holds a text or a whole chat.
 fn named_field(row: &mut Fields) -> Result<Example> {
     if !holds_messages(row, Field::Text) {
         return row.required(Field::Text, text).map(Example::Text);
@@ -132,11 +133,11 @@ fn completion(row: &mut Fields) -> Result<Example> {
     Ok(Example::Chat(chat, TrainOn::After(added + prompt_messages)))
 }
 
-/// The chat of `messages` and the fields around them, and the number of messages that were put before those.
+/// Builds a chat from `messages` and the row's other fields. Also returns how many messages were prepended.
 fn chat(row: &mut Fields, mut messages: Vec<Message>) -> Result<(Chat, usize)> {
     refusals::refuse_unanswered(&messages)?;
     let given = messages.len();
-    // A chat's own system message comes before the column's, as in LlamaFactory.
+    // A chat's own system message takes precedence over the `system` column, as in LlamaFactory.
     if !is_system(&messages[0]) {
         messages.splice(..0, row.optional(Field::System, messages::system_message)?.flatten());
     }

@@ -1,4 +1,4 @@
-//! The fields of a row that training reads, and how they are found among a file's columns.
+//! The fields of a row that training reads, and one row's values for them.
 
 use std::sync::Arc;
 
@@ -36,7 +36,7 @@ pub(crate) enum Field {
     Variable(usize),
 }
 
-/// What an example is made of, unless row templates make it.
+/// The fields that make an example, unless row templates are given.
 pub(super) const CONTENT: [(Field, &str); 14] = [
     (Field::Prompt, "prompt"),
     (Field::Completion, "completion"),
@@ -54,7 +54,7 @@ pub(super) const CONTENT: [(Field, &str); 14] = [
     (Field::Functions, "functions"),
 ];
 
-/// What is looked for in every row.
+/// The fields that are read from every kind of row, each with its possible names.
 pub(super) const CONTEXT: [(Field, &[&str]); 7] = [
     (Field::System, &["system"]),
     (Field::Tools, &["tools"]),
@@ -121,7 +121,7 @@ impl Fields {
         self.peek(wanted).next().is_some()
     }
 
-    /// Whether the row has a place for the field, even an empty one.
+    /// Whether the row has a column for the field, even a null one.
     pub(crate) fn has_column(&self, wanted: Field) -> bool {
         self.cells.iter().any(|cell| cell.field == wanted)
     }
@@ -132,7 +132,7 @@ impl Fields {
         cells.map(|cell| (self.names[cell.column].as_str(), cell.value.as_ref().ok()))
     }
 
-    /// Takes a value out of the row, and names the field in any complaint.
+    /// Takes a value out of the row, and names the field in any error.
     pub(crate) fn optional<T>(
         &mut self,
         wanted: Field,
@@ -155,14 +155,14 @@ impl Fields {
             .with_context(|| empty_message(empty.map(|column| &self.names[column])))
     }
 
-    /// Says that the fields of which an example could be made are null.
+    /// Returns the error for a row whose content fields are all null.
     pub(crate) fn empty_fields_message(&self) -> String {
         let is_content = |cell: &&Cell| CONTEXT.iter().all(|(field, _)| *field != cell.field);
         let empty = self.cells.iter().filter(is_content).filter(|cell| cell.is_null());
         empty_message(empty.map(|cell| &self.names[cell.column]))
     }
 
-    /// The names of the columns that did not go into the example, less those known to be empty.
+    /// Returns the names of the columns that the example did not use, except those known to be null.
     pub(crate) fn unread(mut self) -> Vec<String> {
         self.taken.extend(self.cells.iter().filter(|cell| cell.is_null()).map(|cell| cell.column));
         let names = self.names.iter().enumerate();

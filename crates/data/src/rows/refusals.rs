@@ -1,4 +1,5 @@
-//! Refuses rows that would teach something else than they mean if a field were passed over.
+//! Refuses rows that would teach the wrong thing if a field were ignored: media, preference pairs and bad
+//! replies.
 
 use anyhow::{Result, bail, ensure};
 use serde_json::Value;
@@ -28,12 +29,12 @@ pub(super) fn refuse_media(row: &Fields, is_text: bool) -> Result<()> {
     }
 }
 
-/// A count or a switch under such a name is no media and no reply.
+/// A number or a boolean is neither media nor a reply, whatever its field is called.
 fn is_content(value: &Value) -> bool {
     !(is_blank(value) || as_boolean(value).is_some() || value.is_number())
 }
 
-/// A boolean, or a table's cell that spells one.
+/// Reads a boolean, or a table's cell that spells one.
 fn as_boolean(value: &Value) -> Option<bool> {
     let spelled =
         |text: &str| [false, true].into_iter().find(|one| text.trim().eq_ignore_ascii_case(&one.to_string()));
@@ -66,7 +67,7 @@ fn last_text(value: &Value) -> Option<Value> {
     Some(last.get("content").or(last.get("value")).unwrap_or(last).clone())
 }
 
-/// A number is passed over: as a class's index, 0 says nothing against a reply.
+/// A numeric label is ignored, because 0 may be the index of a class.
 pub(super) fn refuse_bad_reply(row: &Fields) -> Result<()> {
     match row.peek(Field::Label).find(|&(_, value)| value.and_then(as_boolean) == Some(false)) {
         Some((name, _)) => bail!(
@@ -77,7 +78,7 @@ pub(super) fn refuse_bad_reply(row: &Fields) -> Result<()> {
     }
 }
 
-/// A role of the user's own invention may be the one that replies.
+/// Refuses a chat with no reply. A custom role counts as one, since it may be the role that replies.
 pub(super) fn refuse_unanswered(messages: &[Message]) -> Result<()> {
     let asks = |message: &Message| is_system(message) || is_tool_result(message) || role(message) == "user";
     ensure!(

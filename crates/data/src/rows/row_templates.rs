@@ -41,7 +41,7 @@ impl RowTemplates {
         else {
             return Ok(None);
         };
-        // A shell passes `\n` on as two characters, and whoever typed them meant a new line.
+        // A shell passes `\n` as two characters, but the user means a line break.
         let sources = [prompt, completion].map(|source| {
             let keep_tag =
                 |found: &Captures| found.get(1).map_or("{{ '\\n' }}", |tag| tag.as_str()).to_owned();
@@ -57,7 +57,7 @@ impl RowTemplates {
                 named
                     .extend(MEMBER.captures_iter(source).map(|member| member.extract::<1>().1[0].to_owned()));
             }
-            // A prompt may be the same for all rows, but braces show that it was not meant to be.
+            // A prompt may be constant, but braces suggest a mistyped variable.
             ensure!(
                 !named.is_empty() || role == "user" && !source.contains('{'),
                 "{flag} names no field of a row; write one as {{{{ name }}}}"
@@ -67,7 +67,7 @@ impl RowTemplates {
         Ok(Some(Self { sources, variables: variables.into_iter().collect(), jinja: Arc::new(jinja) }))
     }
 
-    /// A user's turn and its reply. A field that is null is empty text, as a table's empty cell is.
+    /// Renders a user's turn and its reply. A null field counts as empty text, like an empty cell of a table.
     pub(crate) fn render(&self, row: &mut Fields) -> Result<Vec<Message>> {
         let (mut values, mut absent, mut has_structure) = (Vec::new(), Vec::new(), false);
         for (index, name) in self.variables.iter().enumerate() {

@@ -32,7 +32,7 @@ struct Wanted {
     folded: String,
 }
 
-/// Capitals and spaces around a name matter only as a tie-break.
+/// Normalizes a column's name. Case and surrounding spaces matter only to break a tie.
 fn fold(name: &str) -> String {
     name.trim().to_lowercase()
 }
@@ -87,7 +87,7 @@ impl Schema {
         Ok(Columns { schema: self, names, read })
     }
 
-    /// Whether a row with the fields that `has` admits can be trained on.
+    /// Whether a row can be trained on, given which fields it `has`.
     fn makes_example(&self, has: impl Fn(Field) -> bool) -> bool {
         if let Some(templates) = &self.templates {
             return (0..templates.variables.len()).map(Field::Variable).any(has);

@@ -2,7 +2,7 @@
 
 use super::row_templates::ROW;
 
-/// The flags that would most likely train a row with fields of these `names`.
+/// Returns a sentence with the flags that would most likely train a row with these field `names`.
 pub(super) fn suggest_flags<'a>(names: &'a [String]) -> String {
     const QUESTIONS: [&str; 8] =
         ["instruction", "question", "query", "problem", "prompt", "request", "input", "source"];

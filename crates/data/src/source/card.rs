@@ -72,7 +72,7 @@ impl Card {
     }
 
     fn update(&mut self, yaml: &str) -> Result<()> {
-        // Row counts only serve as a check, so a card that garbles them is still of use.
+        // Row counts are only a check, so a malformed `dataset_info` is ignored.
         match parse::<Infos>(yaml).ok().and_then(|card| card.dataset_info) {
             Some(OneOrMany::Many(infos)) => self.infos = infos,
             Some(OneOrMany::One(info)) => self.infos = vec![info],
@@ -97,7 +97,8 @@ impl Card {
         self.configs.iter().any(|(declared, _)| declared == name)
     }
 
-    /// The configuration called `name`, or else the default one, without which it fails if `needs_default`.
+    /// Returns the configuration called `name`, or else the default one. A missing default is an error if
+    /// `needs_default`.
     pub(super) fn config(&self, name: Option<&str>, needs_default: bool) -> Result<CardConfig> {
         let names = || Vec::from_iter(self.configs.iter().map(|(name, _)| name.as_str())).join(", ");
         let name = match name.or_else(|| self.default_name()) {
@@ -157,7 +158,8 @@ fn front_matter(readme: &str) -> String {
     }
 }
 
-/// As PyYAML reads it: `n` is a name, a repeated key is no error, and a card may have thousands of configurations.
+/// Parses YAML as PyYAML does: `n` is a string, and a repeated key is no error. A card may have thousands of
+/// configurations.
 fn parse<T: DeserializeOwned>(yaml: &str) -> Result<T> {
     let options = serde_saphyr::options! {
         budget: serde_saphyr::budget! { max_events: 8_000_000, max_nodes: 4_000_000, enforce_alias_anchor_ratio: false },
@@ -167,7 +169,7 @@ fn parse<T: DeserializeOwned>(yaml: &str) -> Result<T> {
     Ok(serde_saphyr::from_str_with_options(yaml, options)?)
 }
 
-/// A name such as 2023 is a number to YAML.
+/// Converts a scalar to text, since YAML reads a name such as 2023 as a number.
 fn text(value: &Value) -> String {
     value.as_str().map_or_else(|| value.to_string(), str::to_owned)
 }

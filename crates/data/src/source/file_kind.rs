@@ -54,7 +54,7 @@ static NEVER_DATA: LazyLock<Regex> = LazyLock::new(|| {
         | dummy_data\.zip | cache-[0-9a-f]{16}.*\.arrow",
     )
 });
-/// Files that are data among others of their extension, and otherwise say something about the data.
+/// These files are data if other data has their extension. Otherwise they only describe the data.
 static SELDOM_DATA: LazyLock<Regex> = LazyLock::new(|| {
     regex(
         r"((.*[-_.])?(licen[cs]e|requirements|readme|urls)([-_.].*)?|notes?|todo|authors|description|info|log)\.txt
@@ -130,23 +130,23 @@ impl FileKind {
     }
 }
 
-/// Whether the file says something about data, and is none.
+/// Whether the file describes or duplicates data, and is not data itself.
 pub(super) fn is_side_file(name: &str) -> bool {
     NEVER_DATA.is_match(file_name(name)) || IN_CACHE.is_match(name)
 }
 
-/// Whether the file may hold rows, be they readable or not.
+/// Whether the file may hold rows, in a supported format or not.
 pub(super) fn looks_like_data(name: &str) -> bool {
     !matches!(FileKind::of(name), FileKind::Media(_) | FileKind::Other) && !is_side_file(name)
 }
 
-/// Those of `names` that look like data beside the others. Pictures, and texts that go with them, are refused.
+/// Returns the `names` that look like data in the context of the others. Images and their captions are refused.
 pub(super) fn data_among<'a>(names: &[&'a str]) -> Result<Vec<&'a str>> {
     let mut data: Vec<&str> = names.iter().copied().filter(|name| looks_like_data(name)).collect();
     let media: Vec<&str> =
         names.iter().copied().filter(|name| matches!(FileKind::of(name), FileKind::Media(_))).collect();
     if let Some(first) = media.first() {
-        // A text beside a PDF document is that document's own.
+        // A text file beside a PDF is its extracted text, and not a caption.
         let pictured =
             media.iter().map(|name| stem_and_extension(name)).filter(|(_, extension)| extension != "pdf");
         let stems: HashSet<&str> = pictured.map(|(stem, _)| stem).collect();

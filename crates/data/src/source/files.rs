@@ -1,4 +1,4 @@
-//! From a chosen name to files on this machine, with an account of what was read and what was not.
+//! Fetches the selected files, and logs which were read and which were not.
 
 use std::cell::RefCell;
 use std::collections::{HashMap, HashSet};
@@ -17,7 +17,7 @@ use crate::read::{DataFile, Format, ReadOptions, ZipMember};
 /// The files of one source.
 #[derive(Default)]
 pub(super) struct Files {
-    /// Without one, names are paths.
+    /// If this is `None`, the names are paths.
     pub tree: Option<FileTree>,
     /// The format of every file, whatever its name.
     pub format: Option<Format>,
@@ -33,7 +33,8 @@ pub(super) struct FileLog {
 }
 
 impl Files {
-    /// The file `name`, downloaded if need be, or the data files in it if it is a zip archive. It is one of those `chosen`.
+    /// Returns the file `name`, downloaded if need be, or the data files in it if it is a zip archive. `chosen`
+    /// holds all files of the split.
     pub(super) fn fetch<'a>(
         &self,
         name: &str,
@@ -64,7 +65,7 @@ impl Files {
         members.into_iter().map(file).collect()
     }
 
-    /// In the order in which `datasets` walks an archive: a folder's files, and then its folders.
+    /// Lists an archive's data files in the order of `datasets`: a folder's files first, and then its folders.
     fn members(
         &self,
         name: &str,
@@ -101,7 +102,7 @@ impl Files {
         Ok(chosen)
     }
 
-    /// Sentences on the files of `source`, of which its split has those `chosen`.
+    /// Returns notes on the files of `source`. `chosen` holds the files of the split.
     pub(super) fn notes(&self, source: &str, chosen: &HashSet<&str>) -> Vec<String> {
         let log = self.log.borrow();
         let read: Vec<&str> = log.fetched.iter().map(String::as_str).collect();
@@ -137,7 +138,8 @@ impl Files {
     }
 }
 
-/// Refuses an archive whose `members` were unpacked into the `chosen` files, or are another kind of thing than those.
+/// Refuses an archive whose `members` also lie unpacked among the `chosen` files, or differ from them in
+/// format.
 fn check_against_loose_files<'a, 'b>(
     members: impl Iterator<Item = &'a str>,
     chosen: impl Iterator<Item = &'b str>,

@@ -24,7 +24,7 @@ pub(super) struct Folder<'a> {
     pub(super) declared_rows: BTreeMap<String, usize>,
 }
 
-/// What says which files make up a split.
+/// The rule that assigns files to splits.
 enum SplitRule {
     UserPatterns(Splits),
     CardPatterns(Splits),
@@ -87,7 +87,7 @@ impl<'a> Folder<'a> {
         ))
     }
 
-    /// The name under which `split` was found, and its files in the order of their rows.
+    /// Returns the name under which `split` was found, and its files in the order of their rows.
     pub(super) fn files(&self, split: &str, warnings: &mut Vec<String>) -> Result<(String, Vec<String>)> {
         let mut taken = HashSet::new();
         for pattern in self.request.training_patterns {
@@ -186,13 +186,13 @@ impl<'a> Folder<'a> {
     }
 }
 
-/// The way from `folder` to `path`, if that lies below it.
+/// Returns `path` relative to `folder`, if it lies below it.
 fn inside(path: &Path, folder: &Path) -> Option<PathBuf> {
     let (path, folder) = (path.canonicalize().ok()?, folder.canonicalize().ok()?);
     path.strip_prefix(&folder).ok().filter(|_| path != folder).map(Path::to_owned)
 }
 
-/// Adds to `outcome` that the tree has links which were not followed.
+/// Adds a warning, and context to any error, if the tree has links that were not followed.
 pub(super) fn mention_links<T>(tree: &FileTree, outcome: Result<T>, warnings: &mut Vec<String>) -> Result<T> {
     if tree.skipped_links.is_empty() {
         return outcome;

@@ -1,4 +1,4 @@
-//! From the user's name for some data to the files of one split.
+//! Resolves the name of a data set to the files of one split.
 
 mod card;
 mod file_kind;
@@ -39,13 +39,13 @@ pub(crate) struct Source {
     pub name: String,
     pub schema: Schema,
     pub fraction: Option<f64>,
-    /// One for each term of a split such as `train[:10%]+test`.
+    /// There is one part for each term of a split such as `train[:10%]+test`.
     pub parts: Vec<Part>,
     files: Files,
 }
 
 pub(crate) struct Part {
-    /// Its files in the order of their rows, for [`Source::fetch`].
+    /// The part's file names in the order of their rows, for [`Source::fetch`].
     pub names: Vec<String>,
     pub slice: Slice,
     /// The number of rows before slicing, if the card gives it.
@@ -63,7 +63,7 @@ impl Source {
         self.files.tree.iter().for_each(FileTree::remember_revision);
     }
 
-    /// Sentences that name the files fetched so far, and count the others.
+    /// Returns notes that name the files fetched so far, and count the others.
     pub(crate) fn notes(&self) -> Vec<String> {
         self.files.notes(&self.name, &self.chosen().collect())
     }
@@ -134,7 +134,7 @@ fn parts(
     Ok((parts, files))
 }
 
-/// The user's own patterns, which may point anywhere.
+/// Expands the user's own patterns, which may point outside `folder`.
 fn globbed(
     folder: &Path,
     patterns: &[String],

@@ -23,7 +23,7 @@ pub(super) fn by_split(files: &DataFiles) -> Result<Splits> {
     }
 }
 
-/// `path` from `folder`, without the parts `.` and `..` where they lead nowhere outside.
+/// Joins `path` to `folder`, and resolves `.` and `..` as far as they stay inside.
 pub(super) fn join(folder: &str, path: &str) -> String {
     let mut parts = Vec::new();
     for part in folder.split('/').chain(path.split('/')) {
@@ -40,7 +40,7 @@ pub(super) fn has_wildcard(pattern: &str) -> bool {
     pattern.contains(['*', '?', '['])
 }
 
-/// The parts of a path that start with a dot, and the folders that start with two underscores.
+/// Counts the parts of a path that start with a dot, and the folders that start with two underscores.
 pub(super) fn hidden_parts(path: &str) -> (usize, usize) {
     let folder = path.rsplit_once('/').map_or("", |(folder, _)| folder);
     let count = |path: &str, start| path.split('/').filter(|part| part.starts_with(start)).count();

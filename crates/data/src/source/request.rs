@@ -1,4 +1,4 @@
-//! The data sets that the options name for one split, with all that bears on which of their files are read.
+//! The data sets that the options name for one split, each with the options that select its files.
 
 use std::path::Path;
 
@@ -18,11 +18,11 @@ pub(super) struct SourceRequest<'a> {
     pub preferred_config: Option<&'a str>,
     /// `--data_files`, while the evaluation split is sought among the other files.
     pub training_patterns: &'a [String],
-    /// `--eval_dataset_name`, which is not trained on for lying in the training data's folder.
+    /// The path of `--eval_dataset_name`. It is not trained on, even if it lies in the training data's folder.
     pub eval_path: Option<&'a Path>,
     /// Whether the data set is `--eval_dataset_name`, in which the split `test` also means the only one.
     is_for_evaluation: bool,
-    /// A sentence for when the files' names do not settle it.
+    /// The advice to give when the file names do not determine the split.
     pub selection_hint: &'static str,
 }
 
@@ -91,7 +91,7 @@ impl<'a> SourceRequest<'a> {
         Format::named(&entry.path).filter(|_| entry.data_files.is_some() || entry.data_dir.is_some())
     }
 
-    /// A Hub name, or the last part of a path: it goes into the keys of metrics and into the model card.
+    /// Returns the Hub name, or the last part of the path. It goes into metric keys and into the model card.
     pub(super) fn name(&self) -> String {
         let entry = &self.entry;
         let base = match &entry.data_files {

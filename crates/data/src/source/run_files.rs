@@ -1,4 +1,4 @@
-//! What a run wrote is no data, though its output folder may lie inside the data's.
+//! Excludes the files that runs wrote, since an output folder may lie inside the data's folder.
 
 use std::collections::HashSet;
 use std::path::{Path, PathBuf};

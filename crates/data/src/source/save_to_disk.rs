@@ -19,7 +19,7 @@ struct DatasetDict {
 struct State {
     #[serde(rename = "_data_files")]
     files: Vec<Shard>,
-    /// Early versions stored a choice of rows beside them.
+    /// Early versions of `datasets` stored a selection of rows beside the shards.
     #[serde(rename = "_indices_data_files")]
     indices: Option<Vec<Shard>>,
 }
@@ -44,7 +44,7 @@ pub(super) fn splits(tree: &FileTree, folder: &str) -> Result<Option<Splits>> {
     splits.into_iter().map(split).collect::<Result<_>>().map(Some)
 }
 
-/// Saving over a folder leaves the earlier shards there. These are the ones in any saved folder inside `tree`.
+/// Returns the shards that an earlier save left behind, in any saved folder inside `tree`.
 pub(super) fn stale_shards(tree: &FileTree) -> Result<HashSet<&String>> {
     let mut listed = HashMap::new();
     for folder in tree.names().iter().filter_map(|name| name.strip_suffix("/state.json")) {

@@ -5,7 +5,7 @@ use std::ops::Range;
 use anyhow::{Context, Result};
 use serde::Serialize;
 
-/// A stretch of a split's rows.
+/// A range of a split's rows.
 #[derive(Clone, Copy, Debug, Default, Serialize)]
 pub(crate) struct Slice {
     start: Option<Bound>,
@@ -48,7 +48,7 @@ impl Slice {
         Self { start: bound(range.start), end: bound(range.end) }
     }
 
-    /// The rows, if they can be told without counting the split's; the range may then run past its end.
+    /// Returns the range if it does not depend on the split's size. It may then run past the end.
     pub(crate) fn without_count(self) -> Option<Range<usize>> {
         let rows = |bound, default| match bound {
             None => Some(default),
@@ -58,7 +58,7 @@ impl Slice {
         Some(rows(self.start, 0)?..rows(self.end, usize::MAX)?)
     }
 
-    /// The rows, in a split of `total`.
+    /// Returns the range in a split of `total` rows.
     pub(crate) fn of(self, total: usize) -> Range<usize> {
         let place = |bound| {
             let rows = match bound {

@@ -1,4 +1,4 @@
-//! Splits from the names of files, by the rules of the `datasets` library, less its silences.
+//! Infers splits from file names by the rules of `datasets`, but refuses files that it would silently drop.
 
 use std::collections::{BTreeMap, HashSet};
 use std::sync::LazyLock;
@@ -79,7 +79,7 @@ pub(super) fn files(splits: &Splits, split: &str, warnings: &mut Vec<String>) ->
     one_format(&splits[split], warnings)
 }
 
-/// Leaves out what repeats another file's name in another format or compression. Any other mix is refused.
+/// Drops files that are copies of others in another format or compression. Any other mix of formats is refused.
 pub(super) fn one_format(names: &[String], warnings: &mut Vec<String>) -> Result<Vec<String>> {
     fn stem(name: &str) -> &str {
         stem_and_extension(name).0
@@ -100,7 +100,7 @@ pub(super) fn one_format(names: &[String], warnings: &mut Vec<String>) -> Result
             stems.contains(stem(name)) || kind == FileKind::Zip && stems.contains(stem(stem(name)))
         });
         match kind {
-            // With no whole file beside them, they are parts.
+            // Suffixed files are parts of the data if no file without a suffix lies beside them.
             FileKind::Suffixed(_) if commonest.is_none() => kept.push(name.clone()),
             FileKind::Suffixed(_) => {
                 bail!("the end of its name does not tell whether {name} is part of the data")

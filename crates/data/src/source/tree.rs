@@ -16,7 +16,7 @@ pub(super) struct FileTree {
     repo: Option<DatasetRepo>,
     /// Sorted, with `/` between folders.
     names: Vec<String>,
-    /// Links to folders elsewhere.
+    /// Links to outside folders, which were not followed.
     pub(super) skipped_links: Vec<String>,
 }
 
@@ -74,7 +74,7 @@ impl FileTree {
         self.names.binary_search_by(|listed| listed.as_str().cmp(name)).is_ok()
     }
 
-    /// How the user knows the file `name`.
+    /// Returns the name by which the user knows the file `name`.
     pub(super) fn full_name(&self, name: &str) -> String {
         self.root.join(name).display().to_string()
     }
@@ -85,7 +85,7 @@ impl FileTree {
             return repo.fetch(name);
         }
         let path = self.root.join(name);
-        // The folder may be a stranger's, whose link would have a private file trained into the model.
+        // The folder may be untrusted, and a link in it could get a private file trained into the model.
         if let Some(target) = hub::leads_outside(&path, &self.root)? {
             bail!(
                 "{name} is a link to {}, outside the data set's folder; if that is meant, copy the file in, or give \
@@ -96,7 +96,7 @@ impl FileTree {
         Ok(path)
     }
 
-    /// The start of a file that describes the data.
+    /// Reads a file that describes the data, up to a size limit.
     pub(super) fn text(&self, name: &str) -> Result<String> {
         /// The largest published cards have a few megabytes.
         const MAX_BYTES: u64 = 64 << 20;
@@ -106,7 +106,7 @@ impl FileTree {
         Ok(String::from_utf8_lossy(&bytes).into_owned())
     }
 
-    /// The Python file that would say what the data is. Its name does not tell, since data sets are renamed.
+    /// Finds a loading script by its content. Its name is no guide, since data sets get renamed.
     pub(super) fn loading_script(&self) -> Option<&str> {
         let has_builder = |name: &&String| {
             let is_builder =

@@ -1,6 +1,6 @@
 //! The last bytes of a cache file: an XXH3 hash of the file's name and of every byte before them.
 //!
-//! The name is hashed so that a sound file does not pass under another key.
+//! The name is hashed so that an intact file is not accepted under another key.
 
 use std::fs::File;
 use std::io::{self, BufReader, Read, Write};
@@ -10,14 +10,14 @@ use xxhash_rust::xxh3::Xxh3Default;
 
 pub(crate) const BYTES: usize = size_of::<u128>();
 
-/// Hashes all that it passes on.
+/// A writer that hashes every byte that goes through it.
 pub(crate) struct ChecksumWriter<W> {
     out: W,
     hasher: Xxh3Default,
 }
 
 impl<W: Write> ChecksumWriter<W> {
-    /// `path` is where the file will lie when it is whole.
+    /// `path` is the name that the file will have when it is complete.
     pub(crate) fn new(out: W, path: &Path) -> Self {
         let mut hasher = Xxh3Default::new();
         hasher.update(path.file_name().unwrap_or_default().as_encoded_bytes());
@@ -47,7 +47,8 @@ impl<W: Write> Write for ChecksumWriter<W> {
     }
 }
 
-/// Checks a file that was just opened. It is read, because mapped pages would count as resident memory.
+/// Verifies a file that was just opened. It is read rather than mapped, because mapped pages count as resident
+/// memory.
 pub(crate) fn verify(mut file: &File, path: &Path) -> io::Result<()> {
     let covered = file.metadata()?.len().saturating_sub(BYTES as u64);
     let mut found = ChecksumWriter::new(io::sink(), path);

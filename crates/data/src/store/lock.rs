@@ -1,7 +1,7 @@
-//! How jobs tell each other which files they use and which they build.
+//! File locks by which jobs tell each other which cache files they use and which they build.
 //!
 //! A job holds a shared `flock` on each file that it uses, and a file is evicted only under an exclusive one.
-//! That needs no right to write in the cache, and the kernel lets go for a job that is killed.
+//! That needs no write permission in the cache, and the kernel releases the locks of a job that is killed.
 
 use std::fs::{self, File};
 use std::io::{self, ErrorKind};
@@ -33,7 +33,7 @@ impl Lease {
         &self.0
     }
 
-    /// Records a use as the time of modification, if the file may be written.
+    /// Sets the modification time to now, if the file is writable. Eviction removes the oldest files first.
     pub(crate) fn touch(&self) {
         // Unlike `File::set_modified`, this is allowed on a file that another user owns.
         let now = Timespec { tv_sec: 0, tv_nsec: UTIME_NOW };
@@ -41,7 +41,7 @@ impl Lease {
     }
 }
 
-/// One job's turn to build a file.
+/// The exclusive right to build one file.
 pub(super) struct BuildLock {
     path: PathBuf,
     _file: File,
@@ -51,10 +51,10 @@ impl BuildLock {
     pub(super) fn wait(built: &Path) -> io::Result<Self> {
         let path = built.with_extension("lock");
         loop {
-            // Another user's lock file may be open to reading alone.
+            // Another user's lock file may be read-only.
             let file = File::create(&path).or_else(|_| File::open(&path))?;
             let locked = file.lock().and_then(|()| ensure_still_at(&path, &file));
-            // The job before removes the lock file as it leaves, and a newcomer makes another.
+            // The previous holder removes the lock file on release, so this one may have locked a removed file.
             if !locked.is_err_and(|error| error.kind() == ErrorKind::NotFound) {
                 return Ok(Self { path, _file: file });
             }

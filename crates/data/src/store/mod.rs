@@ -57,10 +57,10 @@ pub struct Row<'a> {
 
 impl Dataset {
     pub(crate) fn map(lease: Lease) -> Result<Self> {
-        // SAFETY: a cache file gets its name when it is whole, and is never written again.
+        // SAFETY: a cache file gets its name only when it is complete, and is never written again.
         #[allow(unsafe_code)]
         let map = unsafe { Mmap::map(lease.file())? };
-        let tail = map.len().checked_sub(TAIL_BYTES).context("the file is cut short")?;
+        let tail = map.len().checked_sub(TAIL_BYTES).context("the file is truncated")?;
         let counts: [u64; 4] = pod_read_unaligned(&map[tail..][..COUNTS_BYTES]);
         let [words, rows, metadata_bytes, magic] = counts.map(u128::from);
         ensure!(
@@ -111,7 +111,7 @@ impl Dataset {
         format!("{:032x}", digest.digest128())
     }
 
-    /// The words of a row, and of all that lie after it.
+    /// Returns the words from the start of a row to the end of all rows.
     fn words_from(&self, index: usize) -> &[u32] {
         let start: u64 = pod_read_unaligned(&self.map[self.index.clone()][8 * index..][..8]);
         cast_slice(&self.map[4 * start as usize..self.index.start])
@@ -123,12 +123,13 @@ impl Dataset {
 }
 
 impl<'a> Row<'a> {
-    /// Never empty.
+    /// The token ids. There is at least one.
     pub fn tokens(&self) -> &'a [u32] {
         self.tokens
     }
 
-    /// The stretches of [`Self::tokens`] in which attention stays and positions start from 0.
+    /// The ranges of [`Self::tokens`] that are documents. Attention stays inside one, and its positions start
+    /// from 0.
     pub fn documents(&self) -> impl Iterator<Item = Range<usize>> + use<'a> {
         let breaks = self.breaks.iter().map(|&start| start as usize);
         [0].into_iter()
@@ -167,7 +168,7 @@ impl<'a> Row<'a> {
     }
 }
 
-/// A row in the file's form.
+/// A row, encoded as the file stores it.
 pub(crate) struct StoredRow(Vec<u32>);
 
 impl From<&Sequence> for StoredRow {
@@ -195,7 +196,7 @@ impl From<&Sequence> for StoredRow {
 /// Writes a [`Dataset`]'s file in constant memory.
 pub(crate) struct DatasetWriter {
     out: BufWriter<checksum::ChecksumWriter<File>>,
-    /// The index waits in a nameless file until the rows are done.
+    /// The index is kept in an unnamed temporary file until all rows are written.
     index: BufWriter<File>,
     words: u64,
     rows: usize,

@@ -6,15 +6,16 @@ pub(crate) const UNTRAINED: u32 = u32::MAX;
 #[derive(Clone, Debug, Default, PartialEq)]
 pub(crate) struct Sequence {
     pub tokens: Vec<u32>,
-    /// One for each token, unshifted. A document's first keeps its label, which wrapped packing trains.
+    /// There is one label for each token, unshifted. A document's first token keeps its label, because wrapped
+    /// packing trains it.
     pub labels: Vec<u32>,
-    /// Where each document but the first starts.
+    /// The start of each document except the first.
     pub breaks: Vec<u32>,
     pub source: u32,
 }
 
 impl Sequence {
-    /// One document, all of it trained.
+    /// Makes one document in which every token is trained.
     pub(crate) fn new(tokens: Vec<u32>) -> Self {
         Self { labels: tokens.clone(), tokens, ..Self::default() }
     }

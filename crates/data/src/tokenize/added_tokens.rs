@@ -25,7 +25,7 @@ pub fn add_tokens(options: &DataOptions, tokenizer: &mut Tokenizer, vocab_size: 
     Ok(())
 }
 
-/// Whether the lender's template, or its EOS, has a token that `ours` lacks.
+/// Whether the donor's template, or its EOS, has a token that `ours` lacks.
 fn needs_new_token(template: &str, donor: &Tokenizer, ours: &Tokenizer) -> bool {
     let added = donor.inner().get_added_tokens_decoder().into_values().map(|token| token.content);
     let used = added.filter(|token| template.contains(token) && !token.trim().is_empty());

@@ -1,4 +1,4 @@
-//! How the model's text is written: its end token and its chat templates, after the user's overrides.
+//! The special tokens, chat templates and loss masks that apply after the user's overrides.
 
 use std::collections::BTreeMap;
 
@@ -10,11 +10,11 @@ use super::template_path::borrow_template;
 use crate::chat::TemplateTime;
 use crate::options::DataOptions;
 
-/// All that decides an example's tokens and labels, besides the example.
+/// Everything besides the example itself that decides its tokens and labels. It is part of the cache key.
 #[derive(Serialize)]
 pub(crate) struct TokenizeConfig {
     tokenizer: String,
-    /// By the names that templates know them by.
+    /// The special tokens, keyed by the names that templates use, such as `eos_token`.
     pub special_tokens: BTreeMap<String, String>,
     pub templates: BTreeMap<String, String>,
     pub replaces_template: bool,
@@ -23,7 +23,7 @@ pub(crate) struct TokenizeConfig {
     pub assistant_only_loss: bool,
     pub allow_lost_content: bool,
     pub vocab_size: usize,
-    /// If a template prints the time.
+    /// The time for `strftime_now`, if a template calls it.
     pub time: Option<TemplateTime>,
 }
 

@@ -1,8 +1,8 @@
-//! Text to ids, many times faster than the tokenizer alone and with the same result.
+//! Encodes text many times faster than the tokenizer alone, with the same result.
 //!
-//! A byte-level tokenizer first cuts text into words with a regular expression, and nearly all its time goes
-//! into that and into tracking offsets. For the expressions that we know, some places are always a cut, whatever
-//! surrounds them. We split there with a byte loop and remember what the tokenizer made of each piece. Any other
+//! A byte-level tokenizer first splits text into words with a regular expression, and spends nearly all its
+//! time on that and on tracking offsets. For the known expressions, some positions are word boundaries in any
+//! context. The encoder splits there with a loop over bytes, and caches the tokens of each piece. Any other
 //! tokenizer is given the whole text.
 
 use aho_corasick::{AhoCorasick, MatchKind};
@@ -12,8 +12,8 @@ use tokenizers::{AddedToken, Model, ModelWrapper, Tokenizer};
 
 use super::piece_cache::{PieceCache, PieceKey};
 
-/// The expressions of Llama 3 and of Qwen. GPT-2's is built into the byte-level step. In none does a match go on
-/// past a place that [`is_word_boundary`] accepts, or look back over it.
+/// The pre-tokenizer expressions of Llama 3 and Qwen. GPT-2's is built into the byte-level step. None of them
+/// matches across a position that [`is_word_boundary`] accepts, or looks back over one.
 const KNOWN_SPLIT_REGEXES: [&str; 2] = [
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+",
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+",
@@ -38,11 +38,11 @@ pub(crate) struct Encoder<'a> {
     fast_path: Option<FastPath>,
 }
 
-/// What is needed to take a text apart as the tokenizer would.
+/// What the encoder needs to split a text as the tokenizer would.
 struct FastPath {
     /// The tokenizer finds its added tokens in two rounds: those it does not normalize, then the rest.
     added: [(AhoCorasick, Vec<u32>); 2],
-    /// The ids that the tokenizer puts before and after a text of its own accord.
+    /// The ids that the post-processor adds before and after a text.
     special_ids: [Vec<u32>; 2],
 }
 
@@ -71,7 +71,7 @@ impl<'a> Encoder<'a> {
         })
     }
 
-    /// With `framed`, the tokenizer adds its own tokens, such as BOS.
+    /// `add_special_tokens` adds the tokenizer's own tokens, such as BOS.
     pub(crate) fn encode(
         &self,
         text: &str,
@@ -160,7 +160,7 @@ impl<'a> Encoder<'a> {
         Ok(())
     }
 
-    /// Most new pieces are rare words, which need only the merges: the other steps leave them whole.
+    /// Encodes a piece that is not cached. Most are rare words, which need only the BPE merges.
     fn encode_new_piece(&self, piece: &str, base: usize, out: &mut Encoded) -> Result<()> {
         let word = piece.strip_prefix(' ').filter(|word| word.bytes().all(|byte| byte.is_ascii_alphabetic()));
         let Some(word) = word else { return self.encode_with_tokenizer(piece, base, false, out) };
@@ -208,7 +208,7 @@ fn is_word_boundary(text: &str, at: usize) -> bool {
     }
 }
 
-/// Whether every step of the tokenizer treats the two sides of a cut apart.
+/// Whether every step of the tokenizer treats the two sides of a word boundary independently.
 fn has_fast_path(tokenizer: &Tokenizer, added: &[(u32, AddedToken)], needs_offsets: bool) -> Result<bool> {
     let normalizers = steps(serde_json::to_value(tokenizer.get_normalizer())?, "normalizers");
     let splitters = steps(serde_json::to_value(tokenizer.get_pre_tokenizer())?, "pretokenizers");
@@ -289,7 +289,7 @@ mod tests {
         "astallasthatisalltall",
     ];
 
-    /// Any two bytes merge, so a cut in the middle of a word shows in the ids.
+    /// Any two bytes merge, so a split in the middle of a word shows in the ids.
     fn tokenizer(normalizer: Value, splitters: Value, added: Value) -> Tokenizer {
         let mut alphabet: Vec<char> = ByteLevel::alphabet().into_iter().collect();
         alphabet.sort_unstable();

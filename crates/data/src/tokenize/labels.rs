@@ -1,4 +1,4 @@
-//! An example to its tokens and labels, as TRL's trainer makes them.
+//! Gives an example the token ids and labels that TRL's trainer gives it.
 
 use std::sync::OnceLock;
 
@@ -23,10 +23,10 @@ pub(crate) struct Labeler<'a> {
     config: &'a TokenizeConfig,
     tokenizer: &'a Tokenizer,
     encoder: Encoder<'a>,
-    /// For rows whose turns are masked one by one. It is made on first use, as the others are.
+    /// The encoder for rows whose turns are masked one by one. It is built on first use, like the renderers.
     encoder_with_offsets: OnceLock<Result<Encoder<'a>, String>>,
     bos: Option<u32>,
-    /// For chats without tools and with them, and in each without and with the assistant's turns found.
+    /// The renderers, indexed by `[uses the tool_use template][finds the assistant's spans]`.
     renderers: [[OnceLock<Result<Renderer, String>>; 2]; 2],
     /// What the template writes after a user's text, up to the first space.
     after_question: OnceLock<Option<String>>,
@@ -110,7 +110,7 @@ impl<'a> Labeler<'a> {
         self.encode_uncached(text, true)
     }
 
-    /// The ids of a conversation, and of the cue for the assistant's next turn.
+    /// The ids of a chat, followed by the generation prompt.
     pub(crate) fn chat_prompt_ids(&self, chat: Chat) -> Result<Vec<u32>> {
         self.encode_uncached(&self.render_prompt(chat)?, false)
     }
@@ -244,7 +244,7 @@ impl<'a> Labeler<'a> {
         Ok(row)
     }
 
-    /// Under completion-only loss, stops training the ids that the row shares with its prompt taken alone.
+    /// Under completion-only loss, masks the ids that the row shares with its prompt encoded alone.
     fn mask_prompt(
         &self,
         row: &mut Sequence,

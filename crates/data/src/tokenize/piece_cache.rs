@@ -1,14 +1,14 @@
-//! What the tokenizer made of short pieces of text.
+//! A cache of the tokens of short pieces of text.
 //!
-//! While a batch is tokenized, all threads read one table without locking, and each notes new pieces in a table of
-//! its own. Between batches those are moved into the common one, so a piece is learnt about once however many
-//! threads there are.
+//! While a batch is tokenized, all threads read one shared table without locking, and each adds new pieces to a
+//! local table. Between batches the local tables are merged into the shared one, so each piece is encoded about
+//! once.
 
 use std::ops::Range;
 
 use foldhash::HashMap;
 
-/// Enough for all but the rarest words of a language, in about 30 MB. A full table starts anew.
+/// This holds all but the rarest words of a language, in about 30 MB. A full table is cleared.
 const CAPACITY: usize = 450_000;
 
 /// A piece's bytes, then zeros, then its length.
@@ -16,7 +16,7 @@ const CAPACITY: usize = 450_000;
 pub(crate) struct PieceKey(u128, u128);
 
 impl PieceKey {
-    /// `None` for a piece so long that it would hardly recur.
+    /// Returns `None` for a piece that is too long to be worth caching.
     #[inline]
     pub(crate) fn of(piece: &str) -> Option<Self> {
         let mut key = [0; 32];
@@ -57,7 +57,7 @@ impl PieceTable {
         self.tokens.clear();
     }
 
-    /// Takes over all that `other` knows.
+    /// Moves all entries of `other` into this table.
     pub(crate) fn merge_from(&mut self, other: &mut Self) {
         for (&key, range) in &other.pieces {
             self.insert(key, other.tokens[range.start as usize..range.end as usize].iter().copied());
@@ -66,7 +66,7 @@ impl PieceTable {
     }
 }
 
-/// One thread's view.
+/// One thread's view of the cache.
 pub(crate) struct PieceCache<'a> {
     pub shared: &'a PieceTable,
     pub local: &'a mut PieceTable,

@@ -7,7 +7,7 @@ use anyhow::{Context, Result, ensure};
 use encoding_rs_io::DecodeReaderBytesBuilder;
 use hub::{ModelFiles, Need, Tokenizer};
 
-/// A template from a file, or from another model together with that model's tokenizer.
+/// Returns a template from a file, or from another model together with that model's tokenizer.
 pub(super) fn borrow_template(path: &str) -> Result<(String, Option<Tokenizer>)> {
     read_template(path).with_context(|| format!("--chat_template_path {path}"))
 }

@@ -17,7 +17,7 @@ pub(crate) struct TurnMask {
 }
 
 impl TurnMask {
-    /// `None` if the whole chat is trained.
+    /// Returns `None` if the whole chat is trained.
     pub(crate) fn new(
         chat: &Chat,
         assistant_only: bool,

@@ -1,4 +1,4 @@
-//! The first of preparation's two passes: every row of some files to its full tokens and labels, in order.
+//! The threads that read and tokenize files, keeping the order of the rows.
 //!
 //! One thread reads batches, a pool parses, renders and tokenizes each, and the caller's thread writes. Only a
 //! few batches exist at a time, so memory does not grow with the data.
@@ -22,12 +22,12 @@ use crate::rows::{Field, Schema};
 use crate::store::Cache;
 use crate::store::{DatasetWriter, StoredRow};
 
-/// Input for each thread in a batch: enough that waiting for the slowest thread costs little.
+/// The input for each thread in a batch. It is large enough that waiting for the slowest thread costs little.
 const BATCH_BYTES_PER_THREAD: usize = 512 << 10;
 /// What a row costs besides its text, so that a batch of tiny rows is bounded too.
 const ROW_OVERHEAD: usize = 256;
 
-/// Rows with their place: the file's index, and the record.
+/// Records, each with the index of its file.
 type Batch = Vec<(usize, Record)>;
 
 /// The file's index, the record's number, and what became of it.
@@ -43,7 +43,7 @@ struct TokenizedRow {
 pub(crate) struct Workers<'a> {
     labeler: &'a Labeler<'a>,
     pool: ThreadPool,
-    /// One for each thread of the pool, so the locks are never contended.
+    /// There is one table for each thread of the pool, so the locks are never contended.
     tables: Vec<Mutex<PieceTable>>,
 }
 
@@ -51,7 +51,7 @@ impl<'a> Workers<'a> {
     pub(crate) fn new(labeler: &'a Labeler<'a>, threads: Option<usize>) -> Result<Self> {
         let cores = thread::available_parallelism().map_or(1, usize::from);
         let threads = threads.filter(|&threads| threads > 0).map_or(cores, |threads| threads.min(cores));
-        // The template engine recurses, as deep as a template asks it to, up to its own limit.
+        // MiniJinja recurses as deep as a template asks, up to its own limit.
         let pool = ThreadPoolBuilder::new().num_threads(threads).stack_size(32 << 20).build()?;
         Ok(Self { labeler, pool, tables: (0..threads).map(|_| Mutex::default()).collect() })
     }
@@ -101,7 +101,8 @@ impl<'a> Workers<'a> {
         self.tables[thread].lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    /// Rows after the first that fails may be left out: each could cost a template's whole allowance.
+    /// Tokenizes a batch. Rows after the first failure may be skipped, since each could use up a template's
+    /// whole fuel budget.
     fn convert(&self, batch: Batch, schema: &Schema, shared: &PieceTable) -> Vec<Converted> {
         let first_failure = AtomicUsize::new(usize::MAX);
         let convert = |(index, (file, record)): (usize, (usize, Record))| {
@@ -148,7 +149,7 @@ fn read_batches(
         };
         if is_disconnected || row >= wanted.end { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
     });
-    // Nobody listens after an error in an earlier row, and that one is reported.
+    // The receiver is gone only after an error in an earlier row, and that error is the one to report.
     let _ = batches.send(batch);
     outcome
 }

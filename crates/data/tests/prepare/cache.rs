@@ -84,18 +84,18 @@ fn a_flipped_bit_anywhere_in_a_file_of_either_pass_is_found() {
     let first = case.prepare(&options);
     for entry in Vec::from_iter(fs::read_dir(case.path("cache/data")).unwrap()) {
         let path = entry.unwrap().path();
-        let sound = fs::read(&path).unwrap();
+        let intact = fs::read(&path).unwrap();
         // Every field of the rows, the index and the tail is at least four bytes long.
-        for at in (0..sound.len()).step_by(4) {
+        for at in (0..intact.len()).step_by(4) {
             // The tokens are read only when the rows are missing.
             fs::remove_file(&first.path).unwrap();
-            let mut damaged = sound.clone();
+            let mut damaged = intact.clone();
             damaged[at] ^= 1;
             fs::write(&path, damaged).unwrap();
             let again = case.prepare(&options);
             assert_warns(&again, &format!("{} is damaged", path.display()));
             assert_eq!(again.fingerprint, first.fingerprint);
-            assert!(fs::read(&path).unwrap() == sound, "byte {at}");
+            assert!(fs::read(&path).unwrap() == intact, "byte {at}");
         }
     }
 }

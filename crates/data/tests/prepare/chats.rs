@@ -59,7 +59,7 @@ fn templates_render_as_in_python() {
 }
 
 #[test]
-fn a_template_can_neither_read_files_nor_run_on() {
+fn a_template_can_neither_read_files_nor_run_forever() {
     let case = Case::new();
     let secret = case.write("secret.txt", "secret");
     for (template, message) in [
@@ -113,7 +113,7 @@ fn the_assistant_is_found_in_templates_of_many_styles() {
             "{% for m in messages %}>{{ m.content }}<end>{% continue %}{% endfor %}.{{ '>' if add_generation_prompt }}",
             ">q<end>>⟦a<end>⟧>r<end>>⟦b<end>⟧.",
         ),
-        // The user's turn writes the cue, and chooses its reasoning tag.
+        // The user's turn writes the generation prompt, and chooses its reasoning tag.
         (
             "{% for m in messages %}{{ m.content }}{{ '<end>' if m.role == 'assistant' }}\
              {% if m.role == 'user' and not loop.last %}<a></think>{% endif %}{% endfor %}{{ '<a><think>' if add_generation_prompt }}",
@@ -146,7 +146,7 @@ fn earlier_turns_keep_their_reasoning_when_they_are_trained() {
 }
 
 #[test]
-fn a_cue_that_opens_the_reasoning_is_not_trained() {
+fn a_generation_prompt_that_opens_the_reasoning_is_not_trained() {
     let case = Case::new();
     let row =
         chat(&[("user", "q"), ("assistant", "a"), ("user", "r"), ("assistant", "<think>\nhm</think>b")]);
@@ -209,9 +209,9 @@ fn results_are_never_trained_wherever_they_are_written() {
 #[test]
 fn templates_that_need_parts_or_tools_are_probed_with_them() {
     let case = Case::new();
-    let say = |role, text| json!({"role": role, "content": [{"type": "text", "text": text}]});
+    let message_of = |role, text| json!({"role": role, "content": [{"type": "text", "text": text}]});
     let tool = json!({"type": "function", "function": {"name": "tide"}});
-    let row = json!({"messages": [say("user", "q"), say("assistant", "a")], "tools": [tool]});
+    let row = json!({"messages": [message_of("user", "q"), message_of("assistant", "a")], "tools": [tool]});
     let template = "{% for tool in tools %}{{ tool.function.name }}:{% endfor %}\
         {% for m in messages %}{{ m.content[0].text }}<end>{% endfor %}";
     assert_eq!(case.shown(&case.templated(template, row, true)), ["tide:q<end>⟦a<end>⟧"]);

@@ -95,8 +95,8 @@ fn damage_to_an_arrow_file_gives_rows_or_an_error_that_names_it() {
         }
     }
     assert!(refused > whole.len() / 30);
-    let cut = case.write("a.arrow", &whole[..whole.len() - 20]);
-    case.refuses(&json!({"dataset_name": cut}), "damaged or cut short");
+    let truncated = case.write("a.arrow", &whole[..whole.len() - 20]);
+    case.refuses(&json!({"dataset_name": truncated}), "damaged or truncated");
 }
 
 #[test]
@@ -123,7 +123,7 @@ fn a_saved_folder_is_read_in_its_recorded_order() {
 }
 
 #[test]
-fn joined_streams_are_read_whole_and_cut_ones_are_refused() {
+fn concatenated_streams_are_read_whole_and_truncated_ones_are_refused() {
     let case = Case::new();
     let mut bzip2 = bzip2::write::BzEncoder::new(Vec::new(), bzip2::Compression::fast());
     bzip2.write_all(b"a\n").unwrap();
@@ -220,7 +220,7 @@ fn an_archive_hides_no_other_split() {
 }
 
 #[test]
-fn stale_shards_and_streams_cut_between_batches_are_not_taken_for_data() {
+fn stale_shards_and_streams_truncated_between_batches_are_not_taken_for_data() {
     let case = Case::new();
     case.write("set/train/data-0-of-1.arrow", texts(&["new"]));
     case.write("set/train/data-0-of-2.arrow", texts(&["old"]));
@@ -229,6 +229,6 @@ fn stale_shards_and_streams_cut_between_batches_are_not_taken_for_data() {
     assert_eq!(case.names(&json!({"dataset_name": case.path("set")}), Split::Train), "new");
 
     let first_batch = texts(&["a"]).len() - 8;
-    let cut = case.write("cut.arrow", &texts(&["a", "b"])[..first_batch]);
-    case.refuses(&json!({"dataset_name": cut}), "cut short");
+    let truncated = case.write("truncated.arrow", &texts(&["a", "b"])[..first_batch]);
+    case.refuses(&json!({"dataset_name": truncated}), "truncated");
 }

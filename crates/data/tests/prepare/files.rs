@@ -78,7 +78,7 @@ fn a_broken_file_is_refused_at_its_line() {
     let case = Case::new();
     let deep = format!("{{\"messages\": {}{}}}", "[".repeat(200), "]".repeat(200));
     let utf16_unmarked: Vec<u8> = "one\n".encode_utf16().flat_map(u16::to_le_bytes).collect();
-    let cut_gzip = gzip(JSON_LINES.as_bytes());
+    let truncated_gzip = gzip(JSON_LINES.as_bytes());
     let cases: [(&str, &[u8], &str); 20] = [
         ("a.jsonl", b"{\"text\": \"a\"}\r\n\r\n{\"text\": \"b\"\r\n", "line 3: invalid JSON at column 12"),
         ("a.jsonl", b"{\"text\": \"a\"}{\"text\": \"b\"}", "line 1: invalid JSON at column 14: trailing"),
@@ -104,7 +104,7 @@ fn a_broken_file_is_refused_at_its_line() {
         ("a.csv", b"text,text\na,b\n", "2 fields are named `text`"),
         ("a.csv", b"id;body\n1;a\n", "no header in the first 20 lines: there is no field `text`"),
         ("a.txt", &utf16_unmarked, "line 1: a NUL byte"),
-        ("a.jsonl.gz", &cut_gzip[..cut_gzip.len() - 12], ""),
+        ("a.jsonl.gz", &truncated_gzip[..truncated_gzip.len() - 12], ""),
         ("a.parquet", b"version https://git-lfs.github.com/spec/v1", "this is not a whole"),
         ("a.xlsx", b"PK", "it is in a spreadsheet format"),
         ("a.data", b"", "its name must end in .jsonl"),

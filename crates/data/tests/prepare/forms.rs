@@ -24,7 +24,7 @@ fn calling(arguments: &str) -> String {
 
 const TOJSON: &str = "{{ f.arguments | tojson }}";
 
-fn say(role: &str, content: impl Into<Value>) -> Value {
+fn message_of(role: &str, content: impl Into<Value>) -> Value {
     json!({"role": role, "content": content.into()})
 }
 
@@ -35,7 +35,7 @@ fn call(arguments: Value) -> Value {
 }
 
 fn asked(replies: &[Value]) -> Value {
-    let messages = [&[say("user", "Q")], replies].concat();
+    let messages = [&[message_of("user", "Q")], replies].concat();
     json!({"messages": messages})
 }
 
@@ -81,7 +81,7 @@ fn text_and_typed_parts_render_alike_on_every_kind_of_template() {
         "{% for part in m.content %}{{ part.text }}{% endfor %}",
     ] {
         for [question, reply] in rows.clone() {
-            let row = json!({"messages": [say("user", question), say("assistant", reply)]});
+            let row = json!({"messages": [message_of("user", question), message_of("assistant", reply)]});
             assert_eq!(
                 case.rendered(&template("", body), &row),
                 "user:Is it in?<end>assistant:Not yet.<end>",
@@ -97,7 +97,10 @@ fn a_template_that_takes_both_forms_gets_the_rows_own() {
     let joins =
         template("", "{{ m.content if m.content is string else m.content | join('+', attribute='text') }}");
     let parts = json!([{"type": "text", "text": "a"}, {"type": "text", "text": "b"}]);
-    assert_eq!(case.rendered(&joins, &asked(&[say("assistant", parts)])), "user:Q<end>assistant:a+b<end>");
+    assert_eq!(
+        case.rendered(&joins, &asked(&[message_of("assistant", parts)])),
+        "user:Q<end>assistant:a+b<end>"
+    );
     let either = calling("{{ f.arguments if f.arguments is string else f.arguments | tojson }}");
     let compact = asked(&[call(r#"{"port":"Hull"}"#.into())]);
     assert_eq!(case.rendered(&either, &compact), r#"user:Q<end>assistant:tide {"port":"Hull"};<end>"#);
@@ -130,23 +133,29 @@ fn every_spelling_of_a_call_and_its_result_gives_one_row() {
         (json!({"name": "tide", "arguments": {"port": "Hull"}}), json!({"port": "Hull"}));
     let (tool, result) = (json!({"name": "tide"}), r#"{"height": 4}"#);
     let tools = json!([{"type": "function", "function": tool}]);
-    let chat = |call: Value, result: Value| json!({"messages": [say("user", "Q"), call, result, say("assistant", "In.")], "tools": tools.to_string()});
+    let chat = |call: Value, result: Value| json!({"messages": [message_of("user", "Q"), call, result, message_of("assistant", "In.")], "tools": tools.to_string()});
     let from = |speaker, value: &str| json!({"from": speaker, "value": value});
     let older =
         json!({"role": "assistant", "function_call": {"name": "tide", "arguments": arguments.to_string()}});
     let rows = [
-        chat(call(arguments.clone()), say("tool", result)),
-        chat(json!({"role": "assistant", "tool_calls": [function]}), say("tool", json!({"height": 4}))),
+        chat(call(arguments.clone()), message_of("tool", result)),
         chat(
-            say("assistant", json!([{"type": "tool_call", "value": function.to_string()}])),
-            say("tool", json!([{"type": "text", "value": result}])),
+            json!({"role": "assistant", "tool_calls": [function]}),
+            message_of("tool", json!({"height": 4})),
         ),
         chat(
-            say("assistant", json!([{"type": "tool_use", "id": "a", "name": "tide", "input": arguments}])),
-            say("user", json!([{"type": "tool_result", "tool_use_id": "a", "content": result}])),
+            message_of("assistant", json!([{"type": "tool_call", "value": function.to_string()}])),
+            message_of("tool", json!([{"type": "text", "value": result}])),
+        ),
+        chat(
+            message_of(
+                "assistant",
+                json!([{"type": "tool_use", "id": "a", "name": "tide", "input": arguments}]),
+            ),
+            message_of("user", json!([{"type": "tool_result", "tool_use_id": "a", "content": result}])),
         ),
         json!({
-            "messages": [say("user", "Q"), older, say("function", result), say("assistant", "In.")],
+            "messages": [message_of("user", "Q"), older, message_of("function", result), message_of("assistant", "In.")],
             "functions": [tool],
         }),
         json!({
@@ -168,7 +177,8 @@ fn every_spelling_of_a_call_and_its_result_gives_one_row() {
 #[test]
 fn templates_get_the_wrapping_the_ids_and_the_null_that_they_insist_on() {
     let case = Case::new();
-    let mut row = asked(&[call(json!({"port": "Hull"})), say("tool", "high"), say("assistant", "In.")]);
+    let mut row =
+        asked(&[call(json!({"port": "Hull"})), message_of("tool", "high"), message_of("assistant", "In.")]);
     row["tools"] = json!([{"name": "tide", "parameters": {"properties": {"port": {}}}}]);
     let strict = template(
         "{% for t in tools or [] %}{{ t.function.name }}({{ t.function.parameters.properties | join }}){% endfor %}",
@@ -195,7 +205,7 @@ fn parameters_are_found_however_a_tool_lists_them() {
         ("parameters", schema.to_string().into()),
         ("parameters", properties),
     ] {
-        let mut row = asked(&[say("assistant", "A")]);
+        let mut row = asked(&[message_of("assistant", "A")]);
         row["tools"] = json!([{"name": "tide", name: parameters}]);
         assert_eq!(case.rendered(&picking, &row), "tide(port)user:Q<end>assistant:A<end>", "{row}");
     }
@@ -216,7 +226,8 @@ fn a_result_keeps_all_its_members_and_is_tagged_once() {
         ),
         (json!(4.5), "4.5"),
     ] {
-        let rendered = case.rendered(&tagging, &asked(&[say("assistant", "A"), say("tool", result)]));
+        let rendered =
+            case.rendered(&tagging, &asked(&[message_of("assistant", "A"), message_of("tool", result)]));
         assert_eq!(
             rendered,
             format!("user:Q<end>assistant:A<end>tool:<tool_response>{inside}</tool_response><end>")
@@ -230,9 +241,9 @@ fn arguments_that_a_template_sorts_are_all_found() {
     let arguments: Value =
         (0..200).rev().map(|key| (format!("key{key:03}"), format!("value{key}"))).collect();
     let row = asked(&[call(arguments)]);
-    let sorting = |cut: &str| {
+    let sorting = |slice: &str| {
         calling(&format!(
-            "{{% for k, v in (f.arguments | dictsort){cut} %}}{{{{ k }}}}={{{{ v }}}},{{% endfor %}}"
+            "{{% for k, v in (f.arguments | dictsort){slice} %}}{{{{ k }}}}={{{{ v }}}},{{% endfor %}}"
         ))
     };
     case.prepare(&case.with_template(&sorting(""), &row, json!({})));
@@ -246,14 +257,14 @@ fn reasoning_goes_where_the_template_looks_for_it() {
     let field =
         json!({"role": "assistant", "content": "High.", "reasoning_content": "", "thinking": "Moon."});
     let steps = json!({"role": "assistant", "content": "High.", "reasoning": ["Moon."]});
-    let tagged = say("assistant", "<think>\nMoon.\n</think>\n\nHigh.");
+    let tagged = message_of("assistant", "<think>\nMoon.\n</think>\n\nHigh.");
     for (body, expected) in [
         ("{{ m.reasoning_content }}/{{ m.content }}", "Moon./High."),
         ("{{ m.reasoning }}/{{ m.content }}", "Moon./High."),
         ("{% for part in m.content %}{{ part.thinking }}/{{ part.text }}{% endfor %}", "Moon.//High."),
         ("{{ m.content }}{# <think> #}", "<think>\nMoon.\n</think>\n\nHigh."),
     ] {
-        for reply in [say("assistant", parts.clone()), field.clone(), steps.clone(), tagged.clone()] {
+        for reply in [message_of("assistant", parts.clone()), field.clone(), steps.clone(), tagged.clone()] {
             let rendered = case.rendered(&template("", body), &asked(&[reply]));
             assert!(rendered.ends_with(&format!("assistant:{expected}<end>")), "{body}: {rendered}");
         }
@@ -261,11 +272,11 @@ fn reasoning_goes_where_the_template_looks_for_it() {
 }
 
 #[test]
-fn a_system_column_or_a_developer_opens_the_chat() {
+fn a_system_column_or_a_developer_role_becomes_the_system_message() {
     let case = Case::new();
     let known_roles = template("", "{{ m.content if m.role in ['system', 'user', 'assistant'] }}");
-    let turns = [say("user", "Hi"), say("assistant", "Ahoy")];
-    let opened = |role| [&[say(role, "Be a sailor.")], &turns[..]].concat();
+    let turns = [message_of("user", "Hi"), message_of("assistant", "Ahoy")];
+    let opened = |role| [&[message_of(role, "Be a sailor.")], &turns[..]].concat();
     for row in [
         json!({"system": "Be a sailor.", "conversations": turns}),
         json!({"system": "Be a sailor.", "prompt": turns[..1], "completion": turns[1..]}),
@@ -289,7 +300,7 @@ fn a_message_of_weight_zero_is_never_trained() {
     let weighted = |role, content, weight: Value| json!({"role": role, "content": content, "weight": weight});
     let row = asked(&[
         weighted("assistant", "Five.", 0.into()),
-        say("user", "No"),
+        message_of("user", "No"),
         weighted("assistant", "Four.", 1.into()),
     ]);
     assert_eq!(
@@ -303,20 +314,19 @@ fn a_message_of_weight_zero_is_never_trained() {
     );
     assert!(prepared.notes.contains(&"Messages of weight 0 are left untrained in 1 row.".to_owned()));
 
-    let by_turn =
-        json!({"messages": [{"role": "user", "content": "Q", "loss_weight": 0.0}, say("assistant", "A")]});
+    let by_turn = json!({"messages": [{"role": "user", "content": "Q", "loss_weight": 0.0}, message_of("assistant", "A")]});
     assert_eq!(
         case.shown(&case.with_template(&plain, &by_turn, json!({}))),
         ["<s>user:Q<end>assistant:⟦A<end>⟧"]
     );
     let half = asked(&[weighted("assistant", "A", 0.5.into())]);
     case.refuses(&case.with_template(&plain, &half, json!({})), "message 2: `weight` is 0.5");
-    let mixed = json!({"messages": [weighted("system", "S", 0.into()), weighted("user", "Q", 1.into()), say("assistant", "A")]});
+    let mixed = json!({"messages": [weighted("system", "S", 0.into()), weighted("user", "Q", 1.into()), message_of("assistant", "A")]});
     case.refuses(&case.with_template(&plain, &mixed, json!({})), "their weights differ");
 }
 
 #[test]
-fn a_weight_covers_every_stretch_of_its_message_and_no_other() {
+fn a_weight_covers_every_span_of_its_message_and_no_other() {
     let case = Case::new();
     let block = |text: &str| format!("{{% generation %}}{text}{{% endgeneration %}}");
     let (name, content) = (block("{{ c.function.name }}"), block("{{ m.content }}"));
@@ -330,7 +340,7 @@ fn a_weight_covers_every_stretch_of_its_message_and_no_other() {
     for (weights, expected) in
         [([0, 1], "<s>Q:tide(high)Wait.<end>⟦In.<end>⟧"), ([1, 0], "<s>Q:⟦tide⟧(high)⟦Wait.<end>⟧In.<end>")]
     {
-        let mut row = asked(&[call(json!({})), say("tool", "high"), say("assistant", "In.")]);
+        let mut row = asked(&[call(json!({})), message_of("tool", "high"), message_of("assistant", "In.")]);
         row["messages"][1]["content"] = "Wait.".into();
         row["messages"][1]["weight"] = weights[0].into();
         row["messages"][3]["weight"] = weights[1].into();
@@ -347,7 +357,7 @@ fn a_row_that_would_lose_a_part_is_refused_unless_that_is_accepted() {
     let case = Case::new();
     let plain = template("", "{{ m.content }}");
     let thought = json!({"role": "assistant", "content": "High.", "reasoning_content": "Moon is full."});
-    let mut with_tool = asked(&[say("assistant", "Ask tide.")]);
+    let mut with_tool = asked(&[message_of("assistant", "Ask tide.")]);
     with_tool["tools"] = json!([{"name": "tide"}]);
     let mut with_parameter = with_tool.clone();
     with_parameter["tools"][0]["parameters"] = json!({"properties": {"port": {}}});
@@ -367,22 +377,26 @@ fn a_row_that_would_lose_a_part_is_refused_unless_that_is_accepted() {
         (&names_only, with_parameter, "the tool `tide` or one of its parameters"),
         (
             &splitting,
-            asked(&[say("assistant", "Close with </think> then."), say("assistant", "A")]),
+            asked(&[message_of("assistant", "Close with </think> then."), message_of("assistant", "A")]),
             "the text of message 2",
         ),
         (&first_call, asked(&[two_calls]), "a tool call of message 2"),
         (&calling(""), asked(&[call(json!({"port": "Q"}))]), "the arguments of a tool call of message 2"),
         (
             &template("", "{{ m.content if m.role != 'tool' }}"),
-            asked(&[say("assistant", "ok"), say("tool", "ok"), say("assistant", "ok")]),
+            asked(&[message_of("assistant", "ok"), message_of("tool", "ok"), message_of("assistant", "ok")]),
             "the tool's result in message 3 (tool)",
         ),
         (
             &template("", "{{ m.content[:20] }}"),
-            asked(&[say("assistant", "It is in, and goes out at six.")]),
+            asked(&[message_of("assistant", "It is in, and goes out at six.")]),
             "the text of message 2",
         ),
-        (&splitting, asked(&[say("assistant", "<think>Moon.</think>High.")]), "the reasoning of message 2"),
+        (
+            &splitting,
+            asked(&[message_of("assistant", "<think>Moon.</think>High.")]),
+            "the reasoning of message 2",
+        ),
     ];
     for (template, row, part) in cases {
         for assistant_only_loss in [false, true] {
@@ -401,7 +415,7 @@ fn trimming_and_hiding_earlier_reasoning_are_counted() {
     let case = Case::new();
     let hiding = template("", "{{ m.reasoning_content if loop.last }}{{ m.content | trim }}");
     let reply = |text, thought| json!({"role": "assistant", "content": text, "reasoning_content": thought});
-    let row = asked(&[reply("High.", "Moon."), say("user", "Now?\n"), reply("Low.", "Later.")]);
+    let row = asked(&[reply("High.", "Moon."), message_of("user", "Now?\n"), reply("Low.", "Later.")]);
     let prepared = case.prepare(&case.with_template(&hiding, &row, json!({})));
     let notes = prepared.notes.join(" ");
     assert!(notes.contains("trims the spaces around a message in 1 row"), "{notes}");
@@ -419,7 +433,7 @@ fn a_chat_is_refused_exactly_if_the_template_drops_one_of_its_messages() {
     let check = |(dropped, turns): (&str, Vec<(&str, &str)>)| {
         let body =
             format!("{{{{ m.content | tojson(ensure_ascii=true) if m.role != '{dropped}' or loop.last }}}}");
-        let messages = turns.iter().chain(&[("assistant", "ok")]).map(|&(role, text)| say(role, text));
+        let messages = turns.iter().chain(&[("assistant", "ok")]).map(|&(role, text)| message_of(role, text));
         let options = case.with_template(
             &template("", &body),
             &json!({"messages": Vec::from_iter(messages)}),

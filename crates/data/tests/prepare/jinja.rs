@@ -1,4 +1,4 @@
-//! Where Jinja2 and Python have ways of their own. Each expected text is what transformers renders.
+//! Where Jinja2 and Python differ from MiniJinja. Each expected text is what transformers renders.
 
 use serde_json::{Value, json};
 

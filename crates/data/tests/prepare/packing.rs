@@ -11,7 +11,7 @@ fn packed(strategy: &str, max_length: usize) -> Value {
     json!({"packing": true, "packing_strategy": strategy, "max_length": max_length})
 }
 
-/// Rows of ready ids that read `AAA`, `BB` and so on.
+/// Pretokenized rows that read `AAA`, `BB` and so on.
 fn letters(lengths: &[usize]) -> Vec<Value> {
     lengths.iter().zip(32..).map(|(&length, id)| json!({"input_ids": vec![id; length]})).collect()
 }
@@ -55,7 +55,7 @@ fn shuffling_and_holding_out_follow_the_seed() {
     case.refuses(&case.rows(&rows, json!({"test_split_size": 10})), "leaves none of the 10 rows");
 }
 
-/// No token is lost or doubled but by the cut of `bfd`, each keeps its label, and none is predicted across documents.
+/// No token is lost or doubled but by the truncation of `bfd`, each keeps its label, and none is predicted across documents.
 #[test]
 fn packing_keeps_every_token_with_its_label() {
     let case = Case::new();

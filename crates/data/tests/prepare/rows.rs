@@ -43,7 +43,7 @@ fn options_choose_the_field_the_mask_and_the_end() {
 }
 
 #[test]
-fn ready_ids_keep_their_own_labels_masks_and_documents() {
+fn pretokenized_rows_keep_their_labels_masks_and_documents() {
     let case = Case::new();
     let own = [json!({"input_ids": [1, 2, 3, 4, 5], "labels": [1, 9, 3, -100, 8], "seq_lengths": [2, 3]})];
     let dataset = case.prepare(&case.rows(&own, json!({}))).open().unwrap();
@@ -61,7 +61,7 @@ fn ready_ids_keep_their_own_labels_masks_and_documents() {
 }
 
 #[test]
-fn long_rows_are_cut_and_counted() {
+fn long_rows_are_truncated_and_counted() {
     let case = Case::new();
     let pair = |prompt, completion| json!({"prompt": prompt, "completion": completion});
     let rows = [pair("a", "b"), pair("a", "bcdefg"), pair("abcdefghijklmnopq", "r")];
@@ -70,7 +70,7 @@ fn long_rows_are_cut_and_counted() {
     let statistics = &prepared.statistics;
     assert_eq!(
         statistics.to_string(),
-        "3 rows, 9 tokens, 55.6% trained; 2 cut by 19 tokens in all, 1 dropped"
+        "3 rows, 9 tokens, 55.6% trained; 2 truncated by 19 tokens in all, 1 dropped"
     );
     assert_eq!(
         statistics.lengths.iter().map(|bucket| (bucket.up_to, bucket.rows)).collect::<Vec<_>>(),
@@ -86,12 +86,12 @@ fn long_rows_are_cut_and_counted() {
     );
     case.refuses(
         &case.rows(&rows, json!({"max_length": 2})),
-        "no targets: no token would be trained. --max_length cuts 3",
+        "no targets: no token would be trained. --max_length truncates 3",
     );
 }
 
 #[test]
-fn silent_faults_are_warned_of_with_their_place() {
+fn likely_mistakes_get_a_warning_with_their_line() {
     let case = Case::new();
     let rows = [json!({"text": "fine"}), json!({"text": "<s>twice"}), json!({"text": "<s>again"})];
     let prepared = case.prepare(&case.rows(&rows, json!({"completion_only_loss": true})));

@@ -7,7 +7,7 @@ use serde_json::Value;
 
 use crate::write_atomically;
 
-/// The tag of a card that a trainer wrote, be it shardtune or TRL.
+/// The tag on a card that a trainer wrote, whether shardtune or TRL.
 const GENERATED: &str = "generated_from_trainer";
 
 /// What the card says of the run.
@@ -58,7 +58,7 @@ impl ModelCard {
     }
 }
 
-/// Text that Markdown shows as it is, inside one cell of a table.
+/// Escapes text so that Markdown shows it literally inside one table cell.
 fn plain(text: &str) -> String {
     let escape = |c: char| match c {
         '\\' | '`' | '*' | '_' | '[' | ']' | '<' | '>' | '|' | '&' | '~' | '$' => format!("\\{c}"),

@@ -31,12 +31,12 @@ pub struct ExportSettings {
     pub unties_head: bool,
     /// `None` leaves out `README.md`, as a checkpoint does.
     pub card: Option<ModelCard>,
-    /// For an adapter, PEFT's config, which takes the place of the model's.
+    /// PEFT's config, if this is an adapter. It is written in place of the model's config.
     pub adapter: Option<Value>,
 }
 
 impl ExportSettings {
-    /// No change but the type, and no card.
+    /// Changes only the type, and writes no card.
     pub fn new(dtype: Dtype) -> Self {
         Self {
             dtype,
@@ -102,7 +102,7 @@ fn adapter_config(base: &ModelFiles, fields: &Value) -> Result<Value> {
     Ok(config)
 }
 
-/// The special tokens as trained: EOS pads where nothing else does.
+/// Returns the special tokens as they were trained. EOS is the pad token if there is no other.
 fn roles(tokenizer: &Tokenizer, settings: &ExportSettings) -> Result<Roles> {
     let mut roles = tokenizer.special_tokens().clone();
     if let Some(text) = &settings.eos_token {
@@ -159,8 +159,8 @@ fn embedding_rows(files: &ModelFiles, settings: &ExportSettings) -> u64 {
     settings.vocab_size.map(|size| size as u64).or(files.config()["vocab_size"].as_u64()).unwrap_or(u64::MAX)
 }
 
-/// Makes a config's ids those of the tokenizer, as far as the embedding has `rows` for them. Whatever ended a text
-/// before still does.
+/// Sets a config's token ids to the tokenizer's, if the embedding has `rows` for them. Earlier EOS ids are
+/// kept.
 fn align_token_ids(config: &mut Value, rows: u64, roles: &Roles, extra_eos_ids: &[u32]) {
     let id = |role: &str| roles.get(role).map(|token| token.id).filter(|&id| u64::from(id) < rows);
     for role in ["bos_token", "pad_token"] {
@@ -192,7 +192,7 @@ fn tokenizer_config(tokenizer: &Tokenizer, roles: &Roles) -> Value {
         "truncation_side",
     ];
     let mut config = Map::new();
-    // The plain class follows tokenizer.json, as training did; a family's own would split by its own code.
+    // This class follows tokenizer.json, as training did. A family's own class might split text differently.
     config.insert("tokenizer_class".into(), "PreTrainedTokenizerFast".into());
     config.insert("model_input_names".into(), json!(["input_ids", "attention_mask"]));
     // A length too large for an integer means that there is no limit.

@@ -1,4 +1,4 @@
-//! Writing a model: the weights by all ranks at once, the rest of the folder by one.
+//! Writes a model. All ranks write the weights at once, and one rank writes the rest of the folder.
 
 mod card;
 mod folder;

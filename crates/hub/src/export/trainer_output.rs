@@ -11,7 +11,7 @@ const TRAINING_ARGS: &str = "training_args.bin";
 /// What else that trainer writes, besides the tokenizer's files.
 const OF_TRANSFORMERS: [&str; 2] = ["trainer_state.json", TRAINING_ARGS];
 
-/// Those of the `names` in `dir` that make up a model saved by TRL or transformers' trainer, if there is one.
+/// Returns the `names` in `dir` that belong to a model saved by TRL or transformers' trainer, if there is one.
 pub fn trainer_output(dir: &Path, names: &[String]) -> Vec<String> {
     if !names.iter().any(|name| name == TRAINING_ARGS) || !names.iter().any(is_weights_file) {
         return Vec::new();

@@ -2,7 +2,7 @@
 //!
 //! Every rank works out the same [`WeightLayout`]. Then, with a barrier between the steps: one rank
 //! calls `create`; each rank writes its slices through a `writer` and syncs it; one rank calls `finish`.
-//! The folder must be a new one that nobody reads yet, since the files are not whole until then.
+//! The folder must be a new one that nobody reads yet, since the files are not complete until then.
 
 use std::fs::{File, OpenOptions};
 use std::os::unix::fs::FileExt;
@@ -23,7 +23,7 @@ use crate::disk::{create_dir, write_json};
 use crate::weights::crc32;
 use crate::weights::dtype::CHUNK;
 
-/// transformers' own limit.
+/// The size of one file at most, as in transformers.
 const MAX_SHARD_BYTES: u64 = 50_000_000_000;
 /// A writer flushes and drops the file's pages each time it has written this much. Left alone, the page cache
 /// would grow by as much as the optimizer takes, and finding those pages costs more than writing them.
@@ -43,7 +43,7 @@ struct TensorLocation {
     name: String,
     len: usize,
     shard: usize,
-    /// Counted from the end of the header.
+    /// The offset of the data, counted from the end of the header.
     first_byte: u64,
 }
 
@@ -103,12 +103,12 @@ impl WeightLayout {
         Self { stem: stem.to_owned(), dtype, tensors: placed, shards: shards.collect() }
     }
 
-    /// The room that the files take.
+    /// The total size of the files.
     pub fn total_bytes(&self) -> u64 {
         self.shards.iter().map(Shard::bytes).sum()
     }
 
-    /// Makes the files, and reserves their room so that a full volume shows now and not half way.
+    /// Creates the files and preallocates them, so that a full disk fails now and not half way through.
     pub fn create(&self, dir: &Path) -> Result<()> {
         create_dir(dir)?;
         self.shards.iter().try_for_each(|shard| shard.create(dir)).with_context(|| {
@@ -178,7 +178,7 @@ impl Shard {
     fn create(&self, dir: &Path) -> Result<()> {
         let file = File::create_new(dir.join(&self.name))?;
         match fallocate(&file, FallocateFlags::empty(), 0, self.bytes()) {
-            // Many network file systems cannot reserve room.
+            // Many network file systems cannot preallocate.
             Err(Errno::OPNOTSUPP | Errno::NOSYS) => file.set_len(self.bytes())?,
             reserved => reserved?,
         }
@@ -187,14 +187,14 @@ impl Shard {
     }
 }
 
-/// One rank's way into the files of a [`WeightLayout`].
+/// One rank's handle for writing to the files of a [`WeightLayout`].
 #[derive(Debug)]
 pub struct WeightWriter<'a> {
     layout: &'a WeightLayout,
     files: Vec<ChecksummedFile>,
 }
 
-/// A file, and this writer's share of its checksum.
+/// A file, and the partial CRC of what this writer has written to it.
 #[derive(Debug)]
 struct ChecksummedFile {
     file: File,
@@ -210,7 +210,7 @@ impl ChecksummedFile {
         let before = self.written.fetch_add(piece.len() as u64, Relaxed);
         if before % CACHED_BYTES + piece.len() as u64 >= CACHED_BYTES {
             self.file.sync_data()?;
-            // It is only advice, and the data is safe either way.
+            // A failure is harmless, since the data is already on the disk.
             let _ = fadvise(&self.file, 0, None, Advice::DontNeed);
         }
         Ok(())
@@ -240,7 +240,8 @@ impl WeightWriter<'_> {
             .context("cannot write the weights to the disk")
     }
 
-    /// For each file. They add up only if every element is written once.
+    /// Returns this writer's partial CRC of each file. They combine correctly only if every element is written
+    /// exactly once.
     pub fn partial_crc32s(&self) -> Vec<u32> {
         self.files.iter().map(|checksummed| checksummed.partial.load(Relaxed)).collect()
     }

@@ -1,7 +1,8 @@
-//! How a file's bytes get into a cache that other processes and machines write at the same time.
+//! Stores blobs in a cache that other processes and machines write to at the same time.
 //!
-//! Soundness rests on no lock, since on Lustre and GPFS `flock` may succeed for every machine. Each download
-//! has a file of its own, which is checked and then renamed. The lock only spares a second download.
+//! Correctness does not depend on locks, since on Lustre and GPFS `flock` may succeed on every machine at once.
+//! Each download has its own file, which is verified and then renamed. The lock only avoids a duplicate
+//! download.
 
 use std::fs::{self, File, OpenOptions, Permissions, TryLockError};
 use std::io;
@@ -18,8 +19,8 @@ use super::{announce, hash};
 use crate::disk::create_dir;
 
 impl RepoCache {
-    /// Whether a snapshot's file is a link to a blob that does not have its hash. That is `listed`, or else the
-    /// blob's name. A plain file is left to whoever put it there.
+    /// Whether a snapshot's file links to a blob with the wrong hash. The expected hash is `listed`, or else
+    /// the blob's name. A plain file is not checked.
     pub(super) fn is_damaged(&self, path: &Path, listed: Option<&str>) -> Result<bool> {
         let target = fs::read_link(path).unwrap_or_default();
         let is_blob = target.parent().is_some_and(|folder| folder.ends_with("blobs"));
@@ -29,7 +30,7 @@ impl RepoCache {
         }
     }
 
-    /// Reads the file only if it has changed since it last passed.
+    /// Verifies a blob's hash. The file is read only if it has changed since it was last verified.
     fn is_valid(&self, path: &Path, etag: &str) -> Result<bool> {
         let check = || {
             let file = File::open(path)?;
@@ -53,14 +54,14 @@ impl RepoCache {
         self.dir.join("checked").join(etag)
     }
 
-    /// Does its best: without a whole note, the blob is only read once more.
+    /// Errors are ignored: without this record, the blob is only verified again.
     fn record_verified(&self, etag: &str, stamp: &str) {
         let path = self.stamp_path(etag);
         let _ = create_parent(&path).map(|()| fs::write(path, stamp));
     }
 
-    /// Puts `file` into a snapshot. Unless its blob is there and sound, `complete` appends the rest of it to
-    /// what an earlier attempt left, and checks it.
+    /// Puts `file` into a snapshot. Unless a valid blob exists, `complete` finishes the partial download and
+    /// verifies it.
     pub(super) fn store(
         &self,
         commit: &str,
@@ -95,7 +96,7 @@ impl RepoCache {
                 self.record_verified(etag, &stamp(&part.persist(place)?)?);
                 anyhow::Ok(())
             };
-            // Another machine that finished first has removed this one's part.
+            // A machine that finished first may have removed this one's partial file.
             if let Err(error) = write()
                 && !(is_stored()? || has_links && has_blob()?)
             {
@@ -143,12 +144,13 @@ struct PartialDownloads {
 }
 
 impl PartialDownloads {
-    /// A new part, which outlives a failure. It is a copy of `source`, or else of the longest part so far. That one
-    /// cannot be taken over, since another machine may still write to it.
+    /// Starts a partial file, which is kept after a failure. It begins as a copy of `source`, or else of the
+    /// longest partial file so far. That one cannot be reused in place, since another machine may still be
+    /// writing to it.
     fn begin(&self, source: Option<PathBuf>) -> Result<NamedTempFile> {
         let longest = || self.all().into_iter().max_by_key(|(_, part)| part.len()).map(|(path, _)| path);
         let source = source.or_else(longest).and_then(|path| File::open(path).ok());
-        // The source is open, so it can still be read.
+        // The source is already open, so it stays readable if it is removed here.
         self.remove(|part| {
             part.modified().is_ok_and(|time| time.elapsed().is_ok_and(|idle| idle > LONGEST_WAIT))
         });
@@ -159,7 +161,7 @@ impl PartialDownloads {
             .disable_cleanup(true)
             .tempfile_in(&self.dir)
             .context("set HF_HOME to a folder that you can write")?;
-        // What a failed copy leaves is still a beginning.
+        // A failed copy still leaves a valid prefix.
         let _ = source.map(|mut source| io::copy(&mut source, &mut part.as_file()));
         Ok(part)
     }

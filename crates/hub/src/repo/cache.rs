@@ -5,9 +5,9 @@
 //!                     blobs/ETAG            a file's bytes, shared by all revisions
 //!                     snapshots/COMMIT/...  the files by name: links to blobs, or plain files
 //!                     trees/COMMIT.json     huggingface_hub's: all files of a commit
-//!                     listings/COMMIT.json  ours alone: the names of all files of a data set
-//!                     checked/ETAG          ours alone: the size and time of a blob that had its hash
-//!                     incomplete/ETAG.*     ours alone: unfinished downloads
+//!                     listings/COMMIT.json  shardtune's: the names of all files of a data set
+//!                     checked/ETAG          shardtune's: the size and time of a blob that was verified
+//!                     incomplete/ETAG.*     shardtune's: unfinished downloads
 //! ```
 
 use std::fs;
@@ -41,7 +41,7 @@ impl RepoCache {
         (stays_inside(commit) && self.snapshot(commit).is_dir()).then(|| commit.to_owned())
     }
 
-    /// Does its best: a read-only cache that holds the files is still of use.
+    /// Errors are ignored, so that a read-only cache still works.
     pub(super) fn set_commit(&self, revision: &str, commit: &str) {
         if self.commit(revision).as_deref() != Some(commit) {
             let path = self.dir.join("refs").join(revision);
@@ -49,7 +49,7 @@ impl RepoCache {
         }
     }
 
-    /// Does its best, like [`Self::set_commit`].
+    /// Errors are ignored, as in [`Self::set_commit`].
     pub(super) fn save_listing(&self, commit: &str, files: &[String]) {
         let path = self.listing(commit);
         if read_json::<Vec<String>>(&path).ok().as_deref() != Some(files) {

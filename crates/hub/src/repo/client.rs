@@ -1,4 +1,4 @@
-//! One request to the Hub: where the token may go, and what a refusal means.
+//! Requests to the Hub: which hosts get the token, and what each error status means.
 
 use std::io::Read;
 use std::sync::Once;
@@ -23,12 +23,12 @@ pub(super) struct Client {
     http: reqwest::blocking::Client,
     endpoint: Url,
     token: Option<String>,
-    /// The Hub has refused the token, and has answered without it.
+    /// Whether the Hub has refused the token and has answered without it.
     is_anonymous: AtomicBool,
 }
 
 impl Client {
-    /// The Hub may stay silent for `patience`, before an answer or within it.
+    /// A request fails after `timeout` of silence, before the response or within it.
     pub(super) fn new(env: &HubEnv, timeout: Duration) -> Result<Self> {
         let endpoint = Url::parse(&env.endpoint)
             .ok()
@@ -39,7 +39,7 @@ impl Client {
         Ok(Self { http, endpoint, token: env.token.clone(), is_anonymous: AtomicBool::new(false) })
     }
 
-    /// The address of `path` on the Hub, and below it of `last`, which is one segment even if it has a `/`.
+    /// Returns the URL of `path` on the Hub. `last` is appended as one segment, even if it contains a `/`.
     pub(super) fn url(&self, path: &str, last: Option<&str>) -> Url {
         let mut url = self.endpoint.clone();
         if let Ok(mut segments) = url.path_segments_mut() {
@@ -48,7 +48,7 @@ impl Client {
         url
     }
 
-    /// The endpoint, less any password in it.
+    /// The endpoint without any password.
     pub(super) fn site(&self) -> String {
         self.endpoint.origin().ascii_serialization() + self.endpoint.path().trim_end_matches('/')
     }
@@ -58,8 +58,8 @@ impl Client {
         url.origin() == self.endpoint.origin() || is_upgrade && url.host() == self.endpoint.host()
     }
 
-    /// A `GET` or a `HEAD`, from byte `first` on. If the token is refused it is tried without, since a public
-    /// repository needs none.
+    /// Sends a `GET` or a `HEAD`, from byte `first` on. If the token is refused, it retries without one, since
+    /// a public repository needs none.
     pub(super) fn read(&self, method: &Method, url: &Url, first: u64) -> Result<Response, Failure> {
         static TOLD: Once = Once::new();
         let range = |request: RequestBuilder| match first {
@@ -90,7 +90,7 @@ impl Client {
         })
     }
 
-    /// Follows redirects, except the one with which a `HEAD` gets a large file's hash.
+    /// Follows redirects, except the one whose headers give a `HEAD` the hash of a large file.
     fn send(
         &self,
         method: &Method,
@@ -119,7 +119,7 @@ impl Client {
             match next.and_then(|next| url.join(next).ok()) {
                 Some(next) => url = next,
                 None if self.is_hub(&url) => return Err(self.refusal(response)),
-                // The address of a large file is signed for a while, and the next try gets a new one.
+                // A large file's signed URL expires, and a retry gets a new one.
                 None => {
                     return Err(Failure {
                         cause: Cause::Busy(asked_wait(headers)),
@@ -142,7 +142,7 @@ impl Client {
         }
     }
 
-    /// The status, the Hub's own words, and the remedy.
+    /// Formats the status, the Hub's own message and the remedy.
     pub(super) fn explain(&self, status: StatusCode, code: Option<&str>, message: Option<&str>) -> String {
         let log_in = match (&self.token, status.as_u16()) {
             (None, _) => "set HF_TOKEN or run `hf auth login`",
@@ -162,7 +162,7 @@ impl Client {
         format!("{} answered {status}{message}{remedy}", self.site())
     }
 
-    /// A server's text, fit for a terminal and a log.
+    /// Makes a server's text safe for a terminal and a log.
     pub(super) fn printable(&self, text: &str) -> String {
         let text = self.token.as_ref().map_or(text.to_owned(), |token| text.replace(token, "<token>"));
         text.chars().take(1000).map(|c| if c.is_control() { ' ' } else { c }).collect()
@@ -174,7 +174,7 @@ pub(super) fn json<T: DeserializeOwned>(response: Response) -> Result<T, Failure
     let read = response.take(MAX_ANSWER_BYTES).read_to_end(&mut body);
     read.map_err(|error| Failure::of_connection("the Hub's answer broke off", &error))?;
     serde_json::from_slice(&body).map_err(|error| Failure {
-        // An answer of no stated length shows in no other way that it was cut.
+        // A response without a length shows truncation only as incomplete JSON.
         cause: if error.is_eof() { Cause::Interrupted } else { Cause::Permanent },
         why: "the answer is not one that the Hub gives: check HF_ENDPOINT and any proxy".to_owned(),
     })

@@ -1,4 +1,4 @@
-//! The transfer of one file, taken up again where it broke off, and checked against its hash.
+//! Downloads one file, resumes it after an interruption, and verifies its hash.
 
 use std::fs::File;
 use std::io::{self, IsTerminal, Read, Write};
@@ -22,7 +22,7 @@ pub(super) struct Download<'a> {
 }
 
 impl Download<'_> {
-    /// Appends to `part` what it lacks. It then has the right bytes, or else this fails.
+    /// Downloads what `part` lacks. It fails unless the result has the right hash.
     pub(super) fn complete(&self, part: &File) -> Result<()> {
         let progress = progress_bar("Downloading", self.name, self.blob.size.unwrap_or(0))?;
         for attempt in 1..=TRIES_WITH_WRONG_BYTES {
@@ -50,7 +50,7 @@ impl Download<'_> {
         let (mut furthest, mut retries) = (part.metadata()?.len(), Retries::default());
         while let Err(failure) = self.append_rest(part, progress) {
             let reached = part.metadata()?.len();
-            // A try that got further than all before it is followed by the next at once.
+            // An attempt that made progress is retried at once.
             if reached > furthest && failure.cause != Cause::Permanent {
                 (furthest, retries) = (reached, Retries::default());
             } else {
@@ -90,7 +90,7 @@ impl Download<'_> {
     }
 }
 
-/// A bar on a terminal; elsewhere one line, and that only for a transfer that takes a while.
+/// Shows a progress bar on a terminal. Elsewhere it prints one line, and only for a large transfer.
 pub(super) fn progress_bar(verb: &str, name: &str, size: u64) -> Result<ProgressBar> {
     if !io::stderr().is_terminal() && size >= 10_000_000 {
         announce(format!("{verb} {name} ({})", DecimalBytes(size)));

@@ -11,7 +11,7 @@ pub fn hf_home() -> PathBuf {
     })
 }
 
-/// Not `Debug`, since it holds the token.
+/// This does not implement `Debug`, since it holds the token.
 pub(crate) struct HubEnv {
     pub cache: PathBuf,
     pub endpoint: String,
@@ -46,7 +46,7 @@ fn var(name: &str) -> Option<String> {
     env::var(name).ok().filter(|value| !value.is_empty())
 }
 
-/// A path from the environment. A leading `~` is expanded, as files of variables leave it unexpanded.
+/// A path from the environment. A leading `~` is expanded, since `.env` files leave it unexpanded.
 fn path_var(name: &str) -> Option<PathBuf> {
     let path = PathBuf::from(env::var_os(name).filter(|value| !value.is_empty())?);
     Some(path.strip_prefix("~").map(|rest| user_home().join(rest)).unwrap_or(path))

@@ -1,4 +1,4 @@
-//! The names that `from_pretrained` gives a meaning to. They say nothing of who wrote a file.
+//! The file names that `from_pretrained` and other loaders look for. A name does not show who wrote the file.
 
 use std::path::Path;
 
@@ -54,7 +54,8 @@ pub(crate) fn is_copied(name: &str) -> bool {
         || is_mistral_file(name)
 }
 
-/// Mistral's own files also fix the special tokens and the chat format, and no file can amend them.
+/// Mistral's own tokenizer files also define the special tokens and the chat format, and no other file can
+/// override them.
 pub(crate) fn is_mistral_file(name: &str) -> bool {
     let version = name.strip_prefix("tokenizer.model.v");
     name == "tekken.json" || version.is_some_and(|version| version.chars().all(char::is_alphanumeric))

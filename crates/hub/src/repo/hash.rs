@@ -10,7 +10,7 @@ pub(super) fn is_hash(etag: &str) -> bool {
     [40, 64].contains(&etag.len()) && etag.bytes().all(|byte| byte.is_ascii_hexdigit())
 }
 
-/// Whether `file` has the bytes that `etag` names. A mirror's own kind of ETag says nothing against it.
+/// Whether `file` has the hash `etag`. An ETag that is not a hash, as from some mirrors, always matches.
 pub(super) fn matches(file: &File, etag: &str) -> io::Result<bool> {
     let hashes_to_etag = |algorithm, prefix: &str| {
         let (mut hash, mut piece, mut at) = (Context::new(algorithm), vec![0; 1 << 20], 0);

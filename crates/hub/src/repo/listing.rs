@@ -11,20 +11,20 @@ use super::client::{Client, json};
 use super::retry::{Failure, Fallback, Retries};
 use super::{RepoKind, hash, is_repo_name};
 
-/// From this many files on, the list in a repository's description may be cut short.
+/// From this many files on, the list in a repository's info may be truncated.
 const TRUSTED_SIBLINGS: usize = 1000;
 /// A page has up to 1,000 entries.
 const MAX_PAGES: usize = 10_000;
 
 #[derive(Clone)]
 pub(super) struct Blob {
-    /// Its name in the cache. On the Hub itself this is its hash.
+    /// The blob's name in the cache. On the Hub itself this is its hash.
     pub etag: String,
     pub size: Option<u64>,
 }
 
 pub(super) struct Listing {
-    /// It differs from the one asked for if the repository was renamed.
+    /// The repository's current name. It differs from the requested one after a rename.
     pub name: String,
     pub commit: String,
     /// The Hub hides the hashes of a gated repository from those who may not read it.

@@ -35,7 +35,7 @@ use listing::{Blob, Listing};
 use retry::Fallback;
 pub use upload::UploadRepo;
 
-/// With a copy in the cache, a Hub that is silent for longer than this is not waited for.
+/// The timeout for listing a repository that is already cached.
 const TIMEOUT_WHEN_CACHED: Duration = Duration::from_secs(10);
 
 /// A data set on the Hub.
@@ -49,7 +49,7 @@ impl DatasetRepo {
 
     pub(crate) fn open_with(env: &HubEnv, name: &str, revision: Option<&str>) -> Result<Self> {
         let mut repo = Repo::open(env, RepoKind::Dataset, name, revision)?;
-        // Judged by its files alone, a download that was cut short would pass for a smaller data set.
+        // Without the saved listing, an interrupted download would look like a smaller data set.
         match repo.why_offline {
             None => repo.cache.save_listing(&repo.commit, &repo.files),
             Some(_) => repo.files = repo.cache.saved_listing(&repo.commit).unwrap_or(repo.files),
@@ -204,7 +204,7 @@ impl Repo {
     }
 
     /// Points the revision's name at this commit for offline use. Callers do so only once their files
-    /// are there, so that a download cut short does not hide an older, complete snapshot.
+    /// are there, so that an interrupted download does not hide an older, complete snapshot.
     pub(crate) fn remember_revision(&self) {
         if self.why_offline.is_none() {
             self.cache.set_commit(&self.revision, &self.commit);
@@ -212,7 +212,7 @@ impl Repo {
     }
 }
 
-/// `name` or `owner/name`, in the letters that the Hub allows.
+/// Whether this is `name` or `owner/name`, in the characters that the Hub allows.
 fn is_repo_name(name: &str) -> bool {
     let is_part = |part: &str| {
         !part.is_empty()

@@ -19,9 +19,10 @@ const OPTIONAL: [&str; 5] = [
     "added_tokens.json",
     "chat_template.jinja",
 ];
-/// Our own key in `generation_config.json`, which travels with a model where the export's record does not.
+/// shardtune's key in `generation_config.json`. That file travels with a model, while the export's record may
+/// not.
 pub(crate) const RAW_PROMPTS: &str = "shardtune_raw_prompts";
-/// In transformers' order of preference.
+/// The weight files, in transformers' order of preference.
 const WEIGHTS: [&str; 4] = [
     "model.safetensors",
     "model.safetensors.index.json",
@@ -36,7 +37,7 @@ const ADAPTER_WEIGHTS: [&str; 2] = ["adapter_model.safetensors", "adapter_model.
 pub enum Need {
     /// The configs and the tokenizer.
     Metadata,
-    /// Those and the weights.
+    /// The configs, the tokenizer and the weights.
     Weights,
 }
 
@@ -47,13 +48,13 @@ pub struct ModelFiles {
     from_hub: bool,
     is_adapter: bool,
     config: Value,
-    /// Held, since every save needs it and the folder may be gone by then.
+    /// This is kept in memory, since every save needs it and the folder may be gone by then.
     generation_config: Map<String, Value>,
     metadata: BTreeMap<String, PathBuf>,
     /// The tokenizer's files that go into an export as they are, by name.
     copied: BTreeMap<String, PathBuf>,
     weights: Vec<PathBuf>,
-    /// The files that are neither of those: the config, and the index of sharded weights.
+    /// The remaining files: the config, and the index of sharded weights.
     other_paths: Vec<PathBuf>,
 }
 
@@ -80,7 +81,7 @@ impl ModelFiles {
         Self::gather(&location, name_or_path, ADAPTER_CONFIG, Some(&ADAPTER_WEIGHTS))
     }
 
-    /// Finds whichever the place holds, with its weights. As in transformers, an adapter comes first.
+    /// Finds a model or an adapter, with its weights. An adapter takes precedence, as in transformers.
     pub fn find_model_or_adapter(name_or_path: &str) -> Result<Self> {
         let location = Location::open(&HubEnv::from_env(), name_or_path, None)?;
         if location.has(ADAPTER_CONFIG) {
@@ -89,7 +90,7 @@ impl ModelFiles {
         Self::gather(&location, name_or_path, "config.json", Some(&WEIGHTS))
     }
 
-    /// Of `weights`, the first that is there is taken.
+    /// Fetches the files. The first of `weights` that exists is used.
     fn gather(location: &Location, name: &str, config: &str, weights: Option<&[&str]>) -> Result<Self> {
         ensure!(location.has(config), location.lacks(name, config));
         let is_adapter = config == ADAPTER_CONFIG;
@@ -135,7 +136,8 @@ impl ModelFiles {
         &self.name
     }
 
-    /// The Hub name, or the last part of the folder's. It may be published, while a path may hold a user's name.
+    /// The Hub name, or the last part of the folder's path. This is safe to publish, while a full path may hold
+    /// a user's name.
     pub fn public_name(&self) -> &str {
         let folder = Path::new(&self.name).file_name().and_then(|name| name.to_str());
         self.hub_name().or(folder).unwrap_or(&self.name)
@@ -249,7 +251,7 @@ impl Location {
                 ensure!(stays_inside(file), "{} names a file outside itself: `{file}`", dir.display());
                 let path = dir.join(file);
                 ensure!(path.is_file(), "{} is missing, or is not a file", path.display());
-                // What is read goes into the export, so a link must not pass off some private file as the model's.
+                // These files are copied into the export, so a link must not smuggle in a private file.
                 if let Some(real) = leads_outside(&path, dir)? {
                     ensure!(
                         real.file_name() == path.file_name(),

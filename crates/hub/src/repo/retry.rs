@@ -1,4 +1,4 @@
-//! Which failures of a request are tried again, and after how long.
+//! Which failed requests are retried, and after how long.
 
 use std::error::Error;
 use std::time::Duration;
@@ -9,7 +9,7 @@ use reqwest::header::HeaderMap;
 use super::announce;
 
 const FIRST_BACK_OFF: Duration = Duration::from_millis(if cfg!(test) { 1 } else { 500 });
-/// The limit on all waits in a row. The Hub counts requests in windows of five minutes.
+/// The limit on the sum of consecutive waits. The Hub counts requests in windows of five minutes.
 pub(super) const LONGEST_WAIT: Duration = Duration::from_secs(15 * 60);
 const TRIES_WHEN_BUSY: u32 = 7;
 const TRIES_WHEN_BROKEN: u32 = 4;
@@ -20,11 +20,11 @@ pub(super) enum Cause {
     Refused(StatusCode),
     /// The Hub is overloaded, and may have said for how long.
     Busy(Option<Duration>),
-    /// No connection, or a silent one.
+    /// There is no connection, or it is silent.
     Unreachable,
     /// The connection ended before the answer did.
     Interrupted,
-    /// Nothing that another try would mend.
+    /// A retry would fail in the same way.
     Permanent,
 }
 
@@ -48,7 +48,7 @@ impl Failure {
         Self { cause: Cause::Permanent, why: why.to_string() }
     }
 
-    /// Of a connection. `what` begins the message.
+    /// Classifies a connection error. `what` begins the message.
     pub(super) fn of_connection(what: &str, error: &(dyn Error + 'static)) -> Self {
         let fault = net::RequestFailure::of(error);
         let never_connected = error.downcast_ref().is_some_and(reqwest::Error::is_connect);
@@ -73,17 +73,17 @@ impl std::fmt::Display for Failure {
 
 impl Error for Failure {}
 
-/// What the cache could offer in place of an answer, which decides what is worth waiting for.
+/// How much the cache holds if the Hub does not answer. The more it holds, the less a retry is worth.
 #[derive(Clone, Copy, Default, PartialEq)]
 pub(super) enum Fallback {
     #[default]
     Nothing,
-    /// A part, which may not be enough.
+    /// The cache holds some files, which may not be enough.
     Part,
     Enough,
 }
 
-/// The failures in a row of one request.
+/// The retry state of one request.
 #[derive(Default)]
 pub(super) struct Retries {
     fallback: Fallback,
@@ -106,7 +106,7 @@ impl Retries {
         }
     }
 
-    /// Sleeps until the next try is due, or hands the failure back if there is to be none.
+    /// Sleeps until the next attempt is due, or returns the failure if there is to be none.
     pub(super) fn wait_after(&mut self, mut failure: Failure) -> Result<(), Failure> {
         let (failures, tries, asked) = match (failure.cause, self.fallback) {
             (Cause::Refused(_) | Cause::Permanent, _)

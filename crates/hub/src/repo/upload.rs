@@ -20,7 +20,7 @@ const LFS_JSON: &str = "application/vnd.git-lfs+json";
 /// The Hub checks a commit's files before it answers, so it may be silent for this many times longer.
 const COMMIT_TIMEOUT_FACTOR: u32 = 10;
 
-/// Not `Debug`, since it holds the token.
+/// This does not implement `Debug`, since it holds the token.
 pub struct UploadRepo {
     env: HubEnv,
     /// `owner/name`.
@@ -29,8 +29,8 @@ pub struct UploadRepo {
 }
 
 impl UploadRepo {
-    /// Makes the repository and the branch unless they exist, and sees that weights can be sent there.
-    /// A `name` without an owner is the token's.
+    /// Creates the repository and the branch unless they exist, and checks that weights can be uploaded there.
+    /// A `name` without an owner belongs to the token's user.
     pub fn prepare(name: &str, branch: Option<&str>, is_private: bool, token: Option<&str>) -> Result<Self> {
         let mut env = HubEnv::from_env();
         env.token = token.map(str::to_owned).or(env.token);
@@ -65,7 +65,7 @@ impl UploadRepo {
         client.url(&format!("api/models/{}/{action}", self.name), Some(&self.branch))
     }
 
-    /// Asks how a file of weights would be sent, which takes the right to write and changes nothing.
+    /// Asks how a weights file would be uploaded. That needs write access and changes nothing.
     fn check_write_access(&self, client: &Client) -> Result<()> {
         let size = 20_000_000;
         let files = json!({"files": [{"path": "model.safetensors", "size": size, "sample": "AAAA"}]});
@@ -95,7 +95,7 @@ impl UploadRepo {
             .user_agent(net::USER_AGENT)
             .proxy(net::proxy_from_env()?)
             .read_timeout(self.env.timeout * COMMIT_TIMEOUT_FACTOR);
-        // Its own retries come within a few seconds, whatever the Hub asks for.
+        // `hf-hub` would retry within a few seconds, whatever the Hub asks for, so its retries are off.
         let mut hub = HFClient::builder().endpoint(&self.env.endpoint).retry_max_attempts(0);
         if let Some(token) = &self.env.token {
             hub = hub.token(token);
@@ -111,7 +111,7 @@ impl UploadRepo {
         }
         let progress = progress_bar("Uploading", &self.name, size)?;
         Retries::default().run(|| {
-            // `hf-hub` does not pass on for how long a rate limit lasts, and this request finds it out.
+            // `hf-hub` hides how long a rate limit lasts, so this request finds that out first.
             client.repo_info(RepoKind::Model, &self.name, &self.branch)?;
             let commit = repository.create_commit().operations(operations.clone()).commit_message(message);
             let commit = commit.revision(&self.branch).progress(Bar(progress.clone()));
@@ -158,7 +158,7 @@ fn post(client: &Client, url: &Url, media_type: &str, body: Value) -> Result<Val
     Retries::default().run(|| Ok(json(client.post(url, media_type, &body)?).unwrap_or_default()))
 }
 
-/// The crate's own messages quote addresses, which may hold a password.
+/// Converts an `hf-hub` error. Its own messages quote URLs, which may hold a password.
 fn failure(client: &Client, error: HFError) -> Failure {
     let (answer, wait) = match error {
         HFError::RateLimited { context, retry_after } => (context, retry_after),
@@ -170,7 +170,7 @@ fn failure(client: &Client, error: HFError) -> Failure {
         HFError::Request { source, .. } => {
             return Failure::of_connection(&format!("cannot reach {}", client.site()), &source);
         }
-        // Xet has tried again already.
+        // Xet has already retried.
         other => return Failure::permanent(client.printable(&other.to_string())),
     };
     Failure {

@@ -3,7 +3,7 @@ use std::fs;
 use anyhow::Result;
 
 use super::fake_hub::{FakeHub, NAME, TOKEN};
-use super::server::{ALWAYS, Trouble};
+use super::server::{ALWAYS, Fault};
 use super::{assert_refused, find, folder};
 use crate::repo::HubEnv;
 use crate::{DatasetRepo, ModelFiles, Need};
@@ -80,11 +80,11 @@ fn an_offline_cache_may_hold_plain_files() {
 }
 
 #[test]
-fn a_broken_download_goes_on_where_it_stopped() {
+fn an_interrupted_download_resumes_where_it_stopped() {
     let hub = FakeHub::with(MODEL);
     find_on(&hub.env(), Need::Metadata).unwrap();
     downloaded(&hub);
-    hub.trouble("/storage/", ALWAYS, Trouble::Cut(4));
+    hub.inject("/storage/", ALWAYS, Fault::Disconnect(4));
     let files = find_on(&hub.env(), Need::Weights).unwrap();
     assert_eq!(fs::read_to_string(&files.weights()[0]).unwrap(), "0123456789");
     assert_eq!(hub.state().downloads.iter().map(|(_, first)| *first).collect::<Vec<_>>(), [0, 4, 8]);
@@ -96,7 +96,7 @@ fn a_failed_download_leaves_the_older_snapshot_in_use() {
     let before = find_on(&hub.env(), Need::Weights).unwrap();
     hub.state().commit = "b".repeat(40);
     hub.state().files.insert("model.safetensors".into(), "newer".into());
-    hub.trouble("/storage/", ALWAYS, Trouble::Cut(0));
+    hub.inject("/storage/", ALWAYS, Fault::Disconnect(0));
     assert_refused(find_on(&hub.env(), Need::Weights), "cannot download model.safetensors");
     assert_eq!(find_on(&hub.offline(), Need::Weights).unwrap(), before);
 }
@@ -146,7 +146,7 @@ fn a_data_set_that_is_half_cached_does_not_pass_for_whole() {
 }
 
 #[test]
-fn nor_does_one_that_huggingface_hub_has_half_cached() {
+fn a_data_set_that_huggingface_hub_half_cached_does_not_pass_for_whole() {
     let cache = folder(&[
         ("datasets--owner--name/refs/main", "c0ffee"),
         ("datasets--owner--name/snapshots/c0ffee/a.csv", ""),

@@ -17,13 +17,14 @@ pub(crate) const TOKEN: &str = "hf_secret";
 /// No more files than this are in a repository's description.
 const SIBLINGS: usize = 1100;
 
+/// A failure that the server can inject into a response.
 #[derive(Clone)]
-pub(crate) enum Trouble {
+pub(crate) enum Fault {
     /// An answer with this status and these lines of headers.
     Status(u16, &'static str),
     Json(u16, Value),
     /// The body ends after this many bytes.
-    Cut(usize),
+    Disconnect(usize),
     /// After this many bytes of the body nothing comes, until the client leaves.
     Stall(usize),
     WrongBytes,
@@ -53,8 +54,8 @@ pub(crate) struct State {
     /// The file and the first byte of each download.
     pub downloads: Vec<(String, usize)>,
     pub requests: Vec<Request>,
-    /// For requests whose path holds the text, so many times.
-    troubles: Vec<(&'static str, usize, Trouble)>,
+    /// Each fault applies to this many requests whose path contains the text.
+    faults: Vec<(&'static str, usize, Fault)>,
     storage: String,
 }
 
@@ -88,12 +89,12 @@ impl Server {
         self.state.lock().unwrap()
     }
 
-    pub(crate) fn trouble(&self, path: &'static str, times: usize, trouble: Trouble) {
-        self.state().troubles.push((path, times, trouble));
+    pub(crate) fn inject(&self, path: &'static str, times: usize, fault: Fault) {
+        self.state().faults.push((path, times, fault));
     }
 
     pub(crate) fn recover(&self) {
-        self.state().troubles.clear();
+        self.state().faults.clear();
     }
 
     pub(crate) fn requests(&self, path: &str) -> Vec<Request> {
@@ -134,17 +135,17 @@ fn serve(state: &Mutex<State>, mut stream: &TcpStream, is_to_storage: bool) -> O
     if state.down {
         return None;
     }
-    let due = state.troubles.iter_mut().find(|(path, times, _)| *times > 0 && request.path.contains(path));
-    let trouble = due.map(|(_, times, trouble)| {
+    let due = state.faults.iter_mut().find(|(path, times, _)| *times > 0 && request.path.contains(path));
+    let fault = due.map(|(_, times, fault)| {
         *times -= 1;
-        trouble.clone()
+        fault.clone()
     });
-    if matches!(trouble, Some(Trouble::IgnoredRange)) {
+    if matches!(fault, Some(Fault::IgnoredRange)) {
         request.headers.remove("range");
     }
-    let (status, headers, mut body) = match &trouble {
-        Some(Trouble::Status(status, headers)) => (*status, format!("{headers}\r\n"), Vec::new()),
-        Some(Trouble::Json(status, body)) => reply(*status, body),
+    let (status, headers, mut body) = match &fault {
+        Some(Fault::Status(status, headers)) => (*status, format!("{headers}\r\n"), Vec::new()),
+        Some(Fault::Json(status, body)) => reply(*status, body),
         _ => state.answer(&request),
     };
     drop(state);
@@ -152,16 +153,16 @@ fn serve(state: &Mutex<State>, mut stream: &TcpStream, is_to_storage: bool) -> O
         "HTTP/1.1 {status} X\r\nconnection: close\r\n{headers}content-length: {}\r\n\r\n",
         body.len()
     );
-    match trouble {
+    match fault {
         _ if method == "HEAD" => body.clear(),
-        Some(Trouble::Cut(bytes) | Trouble::Stall(bytes)) => body.truncate(bytes),
-        Some(Trouble::WrongBytes) => *body.last_mut()? ^= 1,
+        Some(Fault::Disconnect(bytes) | Fault::Stall(bytes)) => body.truncate(bytes),
+        Some(Fault::WrongBytes) => *body.last_mut()? ^= 1,
         _ => {}
     }
-    if !matches!(trouble, Some(Trouble::Silence)) {
+    if !matches!(fault, Some(Fault::Silence)) {
         stream.write_all(&[head.as_bytes(), &body].concat()).ok()?;
     }
-    if matches!(trouble, Some(Trouble::Stall(_) | Trouble::Silence)) {
+    if matches!(fault, Some(Fault::Stall(_) | Fault::Silence)) {
         reader.read_to_end(&mut body).ok()?;
     }
     Some(())

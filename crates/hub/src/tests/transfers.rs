@@ -1,4 +1,4 @@
-//! A Hub in trouble, and a cache that is shared or damaged.
+//! Downloads from a failing Hub, and a cache that is shared or damaged.
 
 use std::fs;
 use std::path::PathBuf;
@@ -8,7 +8,7 @@ use anyhow::Result;
 use serde_json::json;
 
 use super::fake_hub::{FakeHub, NAME, TOKEN};
-use super::server::{ALWAYS, Trouble, etag};
+use super::server::{ALWAYS, Fault, etag};
 use super::{assert_refused, names_in};
 use crate::DatasetRepo;
 use crate::repo::HubEnv;
@@ -32,15 +32,15 @@ fn first_bytes(hub: &FakeHub) -> Vec<usize> {
 }
 
 #[test]
-fn every_request_outlasts_passing_trouble() {
+fn every_request_is_retried_after_a_transient_error() {
     let hub = FakeHub::with(FILES);
     hub.state().page = 1;
     for path in ["/revision/", "cursor=1", "/tree/", "/resolve/", "/storage/"] {
-        hub.trouble(path, 1, Trouble::Status(429, "retry-after: 0"));
+        hub.inject(path, 1, Fault::Status(429, "retry-after: 0"));
     }
-    hub.trouble("/revision/", 2, Trouble::Status(503, "server: x"));
-    hub.trouble("cursor=1", 1, Trouble::Cut(5));
-    hub.trouble("/storage/", 1, Trouble::Status(403, "server: x"));
+    hub.inject("/revision/", 2, Fault::Status(503, "server: x"));
+    hub.inject("cursor=1", 1, Fault::Disconnect(5));
+    hub.inject("/storage/", 1, Fault::Status(403, "server: x"));
     assert_eq!(fetch(&hub.env(), "large.jsonl").unwrap(), TEXT);
     assert_eq!(hub.requests("/revision/").len(), 4);
 }
@@ -48,28 +48,28 @@ fn every_request_outlasts_passing_trouble() {
 #[test]
 fn waiting_has_limits_and_ends_with_the_hubs_reason() {
     let hub = FakeHub::with(FILES);
-    hub.trouble("/revision/", 7, Trouble::Status(503, "x-error-message: Down for repairs"));
+    hub.inject("/revision/", 7, Fault::Status(503, "x-error-message: Down for repairs"));
     assert_refused(fetch(&hub.env(), "small.txt"), "\"Down for repairs\"; gave up after 7 tries");
-    hub.trouble("/revision/", 1, Trouble::Status(429, "ratelimit: \"api\";r=0;t=3599"));
+    hub.inject("/revision/", 1, Fault::Status(429, "ratelimit: \"api\";r=0;t=3599"));
     assert_refused(fetch(&hub.env(), "small.txt"), "a wait of 3600 s");
-    hub.trouble("/resolve/", 1, Trouble::Json(451, json!({"error": "Taken\u{1b}down"})));
+    hub.inject("/resolve/", 1, Fault::Json(451, json!({"error": "Taken\u{1b}down"})));
     assert_refused(fetch(&hub.env(), "small.txt"), "\"Taken down\"");
 }
 
 #[test]
-fn a_cached_copy_spares_the_wait_and_the_rest_is_still_fetched() {
+fn a_cached_listing_avoids_the_wait_and_missing_files_are_still_fetched() {
     let hub = FakeHub::with(FILES);
     fetch(&hub.env(), "small.txt").unwrap();
-    hub.trouble("/api/", ALWAYS, Trouble::Status(429, "retry-after: 300"));
+    hub.inject("/api/", ALWAYS, Fault::Status(429, "retry-after: 300"));
     assert_eq!(fetch(&hub.env(), "large.jsonl").unwrap(), TEXT);
     assert_eq!(hub.requests("/revision/").len(), 2);
 }
 
 #[test]
-fn a_silent_hub_is_left_and_asked_again() {
+fn a_request_that_times_out_is_retried() {
     let hub = FakeHub::with(FILES);
-    hub.trouble("/tree/", 1, Trouble::Silence);
-    hub.trouble("/storage/", 1, Trouble::Stall(4));
+    hub.inject("/tree/", 1, Fault::Silence);
+    hub.inject("/storage/", 1, Fault::Stall(4));
     let env = HubEnv { timeout: Duration::from_secs(1), ..hub.env() };
     assert_eq!(fetch(&env, "large.jsonl").unwrap(), TEXT);
     assert_eq!(first_bytes(&hub).last(), Some(&4));
@@ -99,21 +99,21 @@ fn a_listing_is_whole_or_refused() {
     hub.state().page = 0;
     assert_refused(fetch(&hub.env(), "small.txt"), "no last page");
     hub.state().page = 1;
-    hub.trouble("cursor=1", 1, Trouble::Status(404, "server: x"));
+    hub.inject("cursor=1", 1, Fault::Status(404, "server: x"));
     assert_refused(fetch(&hub.env(), "small.txt"), "404");
 }
 
 #[test]
 fn a_mirror_without_trees_serves_small_repositories() {
     let hub = FakeHub::with(FILES);
-    hub.trouble("/tree/", ALWAYS, Trouble::Status(404, "server: x"));
-    hub.trouble("/storage/", 1, Trouble::WrongBytes);
+    hub.inject("/tree/", ALWAYS, Fault::Status(404, "server: x"));
+    hub.inject("/storage/", 1, Fault::WrongBytes);
     assert_eq!(fetch(&hub.env(), "large.jsonl").unwrap(), TEXT);
     assert_eq!(fetch(&hub.env(), "small.txt").unwrap(), TEXT);
 
     let hub = FakeHub::with(&[]);
     hub.state().files = (0..1200).map(|n| (n.to_string(), TEXT.into())).collect();
-    hub.trouble("/tree/", ALWAYS, Trouble::Status(404, "server: x"));
+    hub.inject("/tree/", ALWAYS, Fault::Status(404, "server: x"));
     assert_refused(fetch(&hub.env(), "0"), "404");
 }
 
@@ -128,10 +128,10 @@ fn an_expired_token_blocks_only_what_needs_one() {
 }
 
 #[test]
-fn wrong_bytes_never_get_a_name() {
+fn a_download_with_the_wrong_hash_is_never_stored() {
     for (name, path) in [("large.jsonl", "/storage/"), ("small.txt", "/resolve/")] {
         let hub = FakeHub::with(FILES);
-        hub.trouble(path, 5, Trouble::WrongBytes);
+        hub.inject(path, 5, Fault::WrongBytes);
         assert_refused(fetch(&hub.env(), name), "do not match the hash");
         assert!(["blobs", "incomplete"].iter().all(|folder| names_in(&in_cache(&hub, folder)).is_empty()));
         assert_eq!(fetch(&hub.env(), name).unwrap(), TEXT);
@@ -139,14 +139,14 @@ fn wrong_bytes_never_get_a_name() {
 }
 
 #[test]
-fn a_later_run_goes_on_from_a_part_unless_that_is_wrong() {
-    for (is_spoilt, expected) in [(false, &[4][..]), (true, &[4, 0])] {
+fn a_later_run_resumes_a_partial_download_unless_it_is_corrupt() {
+    for (is_corrupt, expected) in [(false, &[4][..]), (true, &[4, 0])] {
         let hub = FakeHub::with(FILES);
-        hub.trouble("/storage/", 1, Trouble::Cut(4));
-        hub.trouble("/storage/", ALWAYS, Trouble::Cut(0));
+        hub.inject("/storage/", 1, Fault::Disconnect(4));
+        hub.inject("/storage/", ALWAYS, Fault::Disconnect(0));
         assert_refused(fetch(&hub.env(), "large.jsonl"), "broke off");
         let parts = in_cache(&hub, "incomplete");
-        if is_spoilt {
+        if is_corrupt {
             fs::write(parts.join(&names_in(&parts)[0]), "oops").unwrap();
         }
         hub.recover();
@@ -159,8 +159,8 @@ fn a_later_run_goes_on_from_a_part_unless_that_is_wrong() {
 #[test]
 fn a_server_may_ignore_a_range() {
     let hub = FakeHub::with(FILES);
-    hub.trouble("/storage/", 1, Trouble::Cut(4));
-    hub.trouble("/storage/", 1, Trouble::IgnoredRange);
+    hub.inject("/storage/", 1, Fault::Disconnect(4));
+    hub.inject("/storage/", 1, Fault::IgnoredRange);
     assert_eq!(fetch(&hub.env(), "large.jsonl").unwrap(), TEXT);
     assert_eq!(first_bytes(&hub), [0, 0]);
 }

@@ -72,10 +72,10 @@ fn shards_are_read_as_one() {
 }
 
 #[test]
-fn a_file_that_is_cut_short_anywhere_is_refused() {
+fn a_file_that_is_truncated_anywhere_is_refused() {
     for (name, bytes) in samples() {
         for len in (0..bytes.len()).rev().step_by(13) {
-            assert_refused(open_weights(folder(&[(name, &bytes[..len])]).path()), "cut short");
+            assert_refused(open_weights(folder(&[(name, &bytes[..len])]).path()), "truncated");
         }
     }
 }

@@ -54,7 +54,7 @@ impl Tokenizer {
         Ok(())
     }
 
-    /// A text that is a token already keeps its id, and is no longer split.
+    /// Adds special tokens. A text that is already a token keeps its id, and is no longer split.
     pub fn add_special_tokens(&mut self, texts: &[String]) -> Result<()> {
         let texts = Vec::from_iter(texts.iter().filter(|text| !text.is_empty()));
         for &text in &texts {

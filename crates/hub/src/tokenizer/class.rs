@@ -1,4 +1,4 @@
-//! What transformers' tokenizer classes know and a model's files leave unsaid.
+//! The defaults that transformers' tokenizer classes supply when a model's files omit them.
 
 use std::path::Path;
 

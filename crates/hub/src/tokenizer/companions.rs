@@ -1,5 +1,5 @@
-//! The files that other programs read in place of `tokenizer.json`, such as llama.cpp's converter and slow tokenizers.
-//! Every saved folder has those that its source had.
+//! Companion files such as `tokenizer.model` and `vocab.json`, which slow tokenizers and llama.cpp's converter
+//! read in place of `tokenizer.json`. Every saved folder has those that its source had.
 
 use std::borrow::Cow;
 use std::collections::BTreeMap;
@@ -13,7 +13,7 @@ use crate::ModelFiles;
 use crate::disk::read_bytes;
 use crate::repo::file_names::{ADDED_TOKENS, SPECIAL_TOKENS_MAP, is_mistral_file};
 
-/// Held, since every save needs them and the folder may be gone by then.
+/// The files are kept in memory, since every save needs them and the folder may be gone by then.
 #[derive(Debug)]
 pub(super) struct Companions {
     copies: BTreeMap<String, Vec<u8>>,
@@ -54,7 +54,7 @@ impl Tokenizer {
         self.companions(&self.roles, false).into_keys().collect()
     }
 
-    /// The contents by name, for a tokenizer that is saved with these `roles`, and perhaps with another template.
+    /// Returns each companion's contents by name, for a tokenizer that is saved with these `roles`.
     pub(crate) fn companions(
         &self,
         roles: &BTreeMap<String, SpecialToken>,

@@ -74,7 +74,7 @@ impl Tokenizer {
         if let Some(id) = inner.get_vocab(true).into_values().max().filter(|&id| id > MAX_ID) {
             bail!("it has the token id {id}, over the limit of {MAX_ID}");
         }
-        // A frame that names an unknown token panics on first use, which must be here.
+        // A post-processor that names an unknown token panics on first use, which must happen here, where panics are caught.
         _ = inner.encode("", true);
         let chat_templates = chat_templates(files, &config)?;
         // An export keeps each template in a file of that name.
@@ -86,7 +86,8 @@ impl Tokenizer {
         Ok(Self { inner, config, roles, chat_templates, additional_special_tokens, companions, fingerprint })
     }
 
-    /// Neither pads nor truncates. Encoding with `add_special_tokens` adds the model's BOS, if it has one.
+    /// The underlying tokenizer, which neither pads nor truncates. Encoding with `add_special_tokens` adds the
+    /// model's BOS, if it has one.
     pub fn inner(&self) -> &tokenizers::Tokenizer {
         &self.inner
     }
@@ -124,7 +125,7 @@ fn is_on(config: &Map<String, Value>, key: &str) -> bool {
     config.get(key).and_then(Value::as_bool).unwrap_or(false)
 }
 
-/// What goes around each text, by `add_bos_token` and `add_eos_token`.
+/// Builds the post-processor from `add_bos_token` and `add_eos_token`.
 fn post_processor(
     config: &Map<String, Value>,
     roles: &BTreeMap<String, SpecialToken>,
@@ -157,7 +158,7 @@ fn chat_templates(files: &ModelFiles, config: &Map<String, Value>) -> Result<BTr
     let mut templates = BTreeMap::new();
     for (file, path) in files.metadata() {
         if let Some(name) = template_name(file).or((file == "chat_template.jinja").then_some("default")) {
-            // As Python reads a text file.
+            // Python translates line ends when it reads a text file.
             templates.insert(name.to_owned(), read_text(path)?.replace("\r\n", "\n"));
         }
     }

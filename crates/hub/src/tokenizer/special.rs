@@ -87,17 +87,17 @@ fn numbered_tokens(
     tokens.context("added_tokens.json does not map tokens to ids")
 }
 
-/// A token is written as its text, or as an object with `content` and switches.
+/// A token is written as its text, or as an object with `content` and flags.
 fn token(value: &Value, special: bool) -> Option<AddedToken> {
     let text = value.as_str().or(value["content"].as_str()).filter(|text| !text.is_empty())?;
-    let switch = |key: &str, default: bool| value[key].as_bool().unwrap_or(default);
-    let special = switch("special", special);
+    let flag = |key: &str, default: bool| value[key].as_bool().unwrap_or(default);
+    let special = flag("special", special);
     Some(
         AddedToken::from(text, special)
-            .single_word(switch("single_word", false))
-            .lstrip(switch("lstrip", false))
-            .rstrip(switch("rstrip", false))
-            .normalized(switch("normalized", !special)),
+            .single_word(flag("single_word", false))
+            .lstrip(flag("lstrip", false))
+            .rstrip(flag("rstrip", false))
+            .normalized(flag("normalized", !special)),
     )
 }
 

@@ -39,7 +39,7 @@ impl Dtype {
     }
 }
 
-/// Elements converted at a time between `f32` and a 16-bit type: few enough to stay in the cache.
+/// The number of elements converted at a time between `f32` and a 16-bit type. They fit in the CPU cache.
 pub(crate) const CHUNK: usize = 1 << 17;
 
 const _: () =

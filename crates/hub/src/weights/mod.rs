@@ -1,6 +1,7 @@
-//! Reading any range of any tensor of a checkpoint, and nothing else of it.
+//! Reads any range of any tensor in a checkpoint, without loading the rest.
 //!
-//! Opening reads only the headers, which place each tensor in a file. The formats then differ no more.
+//! Opening reads only the headers, which give each tensor's location. After that, all formats are read in the
+//! same way.
 
 pub(crate) mod crc32;
 pub(crate) mod dtype;
@@ -36,10 +37,10 @@ pub struct Weights {
 #[derive(Debug)]
 struct StoredTensor {
     shape: Vec<usize>,
-    /// Or the name of a type that cannot be trained, such as that of a mask saved beside the weights.
+    /// `Err` holds the name of a type that cannot be trained, such as that of a mask saved beside the weights.
     dtype: Result<Dtype, String>,
     first_byte: u64,
-    /// In elements; `None` for row-major order.
+    /// The strides in elements, or `None` for row-major order.
     strides: Option<Vec<usize>>,
 }
 
@@ -123,7 +124,8 @@ impl StoredTensor {
         };
         let Some(strides) = &self.strides else { return read_run(first, out) };
 
-        // A view, such as a transposed matrix: its elements are picked from the stretches in which they lie.
+        // The tensor is a strided view, such as a transposed matrix. Nearby elements are read together and then
+        // scattered.
         let place = |mut element: usize| {
             let mut place = 0;
             for (size, stride) in self.shape.iter().zip(strides).rev() {
@@ -161,4 +163,4 @@ fn read_floats(file: &File, first_byte: u64, dtype: Dtype, out: &mut [f32]) -> R
     Ok(())
 }
 
-const TRUNCATED: &str = "it is cut short or damaged: download or copy it again";
+const TRUNCATED: &str = "it is truncated or damaged: download or copy it again";

@@ -1,6 +1,5 @@
-//! The part of Python's pickle format that a state dict uses, read as plain data: a call is recorded
-//! and never made. The crates that read these files hand out whole tensors and keep their places to
-//! themselves, and a rank must read its slice alone.
+//! The part of Python's pickle format that a state dict uses, read as plain data: a call is recorded and never
+//! made. Existing crates return whole tensors and hide their offsets, but a rank must read only its own shard.
 //!
 //! Objects lie in one list and refer to each other by index, so no input can nest or multiply them.
 
@@ -14,7 +13,7 @@ use super::TRUNCATED;
 
 /// A state dict takes about 150 bytes a tensor, whatever their sizes.
 const MAX_PICKLE_BYTES: u64 = 4 << 20;
-/// Names of tensors and of functions are shorter.
+/// The limit on a string. Names of tensors and of functions are shorter.
 const MAX_TEXT_BYTES: u64 = 256;
 
 pub(super) enum Object {
@@ -108,7 +107,7 @@ impl Pickle {
         Ok(())
     }
 
-    /// The opcodes that make no object.
+    /// Applies the opcodes that create no object.
     fn apply_to_stack(&mut self, opcode: u8, input: &mut Input<impl Read>) -> Result<()> {
         match opcode {
             0x80 => drop(input.number(1)?),                            // PROTO
@@ -197,7 +196,7 @@ impl<R: Read> Input<R> {
         Ok(u64::from_le_bytes(bytes))
     }
 
-    /// Bytes that follow their count.
+    /// Reads a length of `width` bytes, and then that many bytes.
     fn counted(&mut self, width: usize) -> Result<Vec<u8>> {
         let count = self.number(width)?;
         self.bytes(count)

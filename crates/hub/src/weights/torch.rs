@@ -142,7 +142,7 @@ impl View {
         (shape.len() == strides.len()).then_some(Self { key, dtype, element_size, offset, shape, strides })
     }
 
-    /// `None` if the view reaches past its storage, or has more elements than it.
+    /// Returns `None` if the view reaches past its storage, or has more elements than the storage.
     fn place(self, storages: &Storages) -> Option<StoredTensor> {
         let bytes = storages.get(&self.key)?;
         let capacity = usize::try_from((bytes.end - bytes.start) / self.element_size).ok()?;

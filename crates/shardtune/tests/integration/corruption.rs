@@ -125,7 +125,7 @@ fn a_checkpoint_with_true_checksums_and_false_contents_is_refused() {
         *record.pointer_mut(field).unwrap() = value;
         refused(cause, &|| forge(&sandbox, "odd", "shardtune_state.json", record.to_string().as_bytes()));
     }
-    refused("cut short", &|| forge(&sandbox, "odd", "exp_avg.safetensors", &[0xff; 64]));
+    refused("truncated", &|| forge(&sandbox, "odd", "exp_avg.safetensors", &[0xff; 64]));
     refused("does not list the files", &|| forge(&sandbox, "odd", "../outside", b"not the checkpoint's"));
     refused("does not list the files", &|| sandbox.write("odd/checksums.json", "{}"));
     refused("config.json is not a plain file", &|| {

@@ -8,7 +8,7 @@ use rustix::process::Signal;
 
 use crate::common::output::send_signal;
 use crate::common::{Sandbox, TestCommand, fixture};
-use crate::hub_server::{ALWAYS, NAME, Server, TOKEN, Trouble, etag};
+use crate::hub_server::{ALWAYS, Fault, NAME, Server, TOKEN, etag};
 
 const FAILED: i32 = 1;
 const WEIGHTS: &str = "/storage/model.safetensors";
@@ -70,13 +70,13 @@ fn with_file_system(command: TestCommand, sandbox: &Sandbox) -> TestCommand {
 fn every_kind_of_fault_at_once_changes_nothing_in_the_model() {
     let (sandbox, hub) = (Sandbox::new(), hub());
     sandbox.write("hf/token", "hf_expired\n");
-    hub.trouble("/revision/", 1, Trouble::Status(429, "ratelimit: \"api\";r=0;t=0"));
-    hub.trouble("cursor=2", 2, Trouble::Status(503, "retry-after: 0"));
-    hub.trouble("/config.json", 2, Trouble::WrongBytes);
-    hub.trouble("/storage/train.jsonl", ALWAYS, Trouble::Cut(1000));
-    hub.trouble(WEIGHTS, 2, Trouble::Cut(1000));
-    hub.trouble(WEIGHTS, 1, Trouble::WrongBytes);
-    hub.trouble(WEIGHTS, 1, Trouble::Status(500, "retry-after: 0"));
+    hub.inject("/revision/", 1, Fault::Status(429, "ratelimit: \"api\";r=0;t=0"));
+    hub.inject("cursor=2", 2, Fault::Status(503, "retry-after: 0"));
+    hub.inject("/config.json", 2, Fault::WrongBytes);
+    hub.inject("/storage/train.jsonl", ALWAYS, Fault::Disconnect(1000));
+    hub.inject(WEIGHTS, 2, Fault::Disconnect(1000));
+    hub.inject(WEIGHTS, 1, Fault::WrongBytes);
+    hub.inject(WEIGHTS, 1, Fault::Status(500, "retry-after: 0"));
     let stderr = sft(&sandbox, &hub).succeeds().stderr;
     assert!(stderr.contains("Waiting 1.0 s") && stderr.contains("without your Hub token"), "{stderr}");
     assert!(!stderr.contains("hf_expired"));
@@ -91,12 +91,12 @@ fn every_kind_of_fault_at_once_changes_nothing_in_the_model() {
 #[test]
 fn a_lasting_fault_fails_with_the_hubs_reason_and_an_intact_cache() {
     let (sandbox, hub) = (Sandbox::new(), hub());
-    for (path, trouble, reason) in [
-        ("/tree/", Trouble::Status(429, "retry-after: 0\r\nx-error-message: Slow down"), "Slow down"),
-        ("/train.jsonl", Trouble::Status(403, "x-error-message: Under review"), "Under review"),
-        (WEIGHTS, Trouble::WrongBytes, "do not match the hash"),
+    for (path, fault, reason) in [
+        ("/tree/", Fault::Status(429, "retry-after: 0\r\nx-error-message: Slow down"), "Slow down"),
+        ("/train.jsonl", Fault::Status(403, "x-error-message: Under review"), "Under review"),
+        (WEIGHTS, Fault::WrongBytes, "do not match the hash"),
     ] {
-        hub.trouble(path, ALWAYS, trouble);
+        hub.inject(path, ALWAYS, fault);
         let run = sft(&sandbox, &hub).env("HF_TOKEN", TOKEN).run().failed(FAILED, reason);
         assert!(!run.stderr.contains(TOKEN) && verified_files(&sandbox, &hub) < 6);
         hub.recover();
@@ -108,8 +108,8 @@ fn a_lasting_fault_fails_with_the_hubs_reason_and_an_intact_cache() {
 #[test]
 fn ctrl_c_stops_a_wait_and_a_download_which_then_resumes() {
     let (sandbox, hub) = (Sandbox::new(), hub());
-    hub.trouble(WEIGHTS, 1, Trouble::Status(429, "retry-after: 600"));
-    hub.trouble(WEIGHTS, 1, Trouble::Stall(1000));
+    hub.inject(WEIGHTS, 1, Fault::Status(429, "retry-after: 600"));
+    hub.inject(WEIGHTS, 1, Fault::Stall(1000));
     for (requests, bytes) in [(1, 0), (2, 1000)] {
         let mut job = sft(&sandbox, &hub).env("HF_HUB_DOWNLOAD_TIMEOUT", "600").spawn();
         let has_part =
@@ -126,12 +126,12 @@ fn ctrl_c_stops_a_wait_and_a_download_which_then_resumes() {
 #[test]
 fn two_jobs_share_a_cache_whose_locks_exclude_nobody() {
     let (sandbox, hub) = (Sandbox::new(), hub());
-    hub.trouble(WEIGHTS, 1, Trouble::Cut(1000));
-    hub.trouble(WEIGHTS, 1, Trouble::Status(429, "retry-after: 600"));
+    hub.inject(WEIGHTS, 1, Fault::Disconnect(1000));
+    hub.inject(WEIGHTS, 1, Fault::Status(429, "retry-after: 600"));
     let mut first = with_file_system(sft(&sandbox, &hub), &sandbox).spawn();
     first.wait_for("its pause", || (hub.requests(WEIGHTS).len() == 2).then_some(()));
     // These two overtake it, and each other.
-    hub.trouble(WEIGHTS, ALWAYS, Trouble::Cut(2000));
+    hub.inject(WEIGHTS, ALWAYS, Fault::Disconnect(2000));
     let others =
         ["a", "b"].map(|out| with_file_system(sft(&sandbox, &hub), &sandbox).flag("output_dir", out).spawn());
     for job in others {
@@ -157,7 +157,7 @@ fn a_cache_needs_neither_locks_nor_links() {
 #[test]
 fn a_proxy_is_used_unless_the_hub_is_exempt() {
     let (hub, proxy) = (hub(), hub());
-    proxy.trouble("", ALWAYS, Trouble::Status(407, "x-error-message: From the proxy"));
+    proxy.inject("", ALWAYS, Fault::Status(407, "x-error-message: From the proxy"));
     let through = proxy.endpoint.replace("//", "//me:s3cret@");
     let sandbox = Sandbox::new();
     for name in ["http_proxy", "ALL_PROXY"] {
@@ -176,7 +176,7 @@ fn a_proxy_is_used_unless_the_hub_is_exempt() {
 #[test]
 fn wandb_goes_through_the_same_proxy_and_plain_http_needs_no_certificates() {
     let (sandbox, hub, proxy) = (Sandbox::new(), hub(), hub());
-    proxy.trouble("", ALWAYS, Trouble::Status(403, "server: proxy"));
+    proxy.inject("", ALWAYS, Fault::Status(403, "server: proxy"));
     let command = sft(&sandbox, &hub).words("--report_to wandb").env("WANDB_API_KEY", "k".repeat(40));
     let command = command.env("WANDB_BASE_URL", "http://127.0.0.2:9").env("SSL_CERT_FILE", "/dev/null");
     command.env("all_proxy", &proxy.endpoint).env("no_proxy", "127.0.0.1/32").succeeds();

@@ -7,14 +7,14 @@ use serde_json::{Value, json};
 
 use crate::common::output::send_signal;
 use crate::common::{Sandbox, TestCommand};
-use crate::hub_server::{ALWAYS, NAME, Server, TOKEN, Trouble, etag};
+use crate::hub_server::{ALWAYS, Fault, NAME, Server, TOKEN, etag};
 
 const FAILED: i32 = 1;
 
 /// After the answers in `first`, it takes the weights by Xet and the rest in the commit itself.
-fn hub(first: &[(&'static str, usize, Trouble)]) -> Server {
+fn hub(first: &[(&'static str, usize, Fault)]) -> Server {
     let hub = Server::start([].into());
-    first.iter().for_each(|(path, times, trouble)| hub.trouble(path, *times, trouble.clone()));
+    first.iter().for_each(|(path, times, fault)| hub.inject(path, *times, fault.clone()));
     for (path, answer) in [
         ("/repos/create", json!({"url": format!("{}/{NAME}", hub.endpoint)})),
         ("/whoami-v2", json!({"name": "owner"})),
@@ -30,9 +30,9 @@ fn hub(first: &[(&'static str, usize, Trouble)]) -> Server {
         ("/v2/shards", json!({"type": "result"})),
         ("/commit/", json!({})),
     ] {
-        hub.trouble(path, ALWAYS, Trouble::Json(200, answer));
+        hub.inject(path, ALWAYS, Fault::Json(200, answer));
     }
-    hub.trouble("", ALWAYS, Trouble::Json(404, json!({})));
+    hub.inject("", ALWAYS, Fault::Json(404, json!({})));
     hub
 }
 
@@ -50,8 +50,8 @@ fn sent(hub: &Server, path: &str) -> Vec<Value> {
 #[test]
 fn the_export_is_uploaded_and_nothing_else() {
     let sandbox = Sandbox::new();
-    let no_branch = Trouble::Status(404, "x-error-code: RevisionNotFound");
-    let hub = hub(&[("/revision/", 1, no_branch), ("/commit/", 1, Trouble::Status(429, "retry-after: 0"))]);
+    let no_branch = Fault::Status(404, "x-error-code: RevisionNotFound");
+    let hub = hub(&[("/revision/", 1, no_branch), ("/commit/", 1, Fault::Status(429, "retry-after: 0"))]);
     sandbox.write("out/training_args.bin", "of another trainer");
     let flags = format!("--hub_model_id {NAME} --hub_private_repo true --hub_revision b");
     let run = push(&sandbox, &hub, &flags).succeeds();
@@ -78,7 +78,7 @@ fn the_export_is_uploaded_and_nothing_else() {
 #[test]
 fn a_repository_that_exists_is_used_and_visibility_is_left_to_its_owner() {
     for status in [409, 403] {
-        let hub = hub(&[("/repos/create", ALWAYS, Trouble::Json(status, json!({})))]);
+        let hub = hub(&[("/repos/create", ALWAYS, Fault::Json(status, json!({})))]);
         push(&Sandbox::new(), &hub, "--hub_model_id None").succeeds();
         assert_eq!(
             sent(&hub, "/repos/create"),
@@ -91,13 +91,13 @@ fn a_repository_that_exists_is_used_and_visibility_is_left_to_its_owner() {
 #[test]
 fn an_upload_that_cannot_work_starts_nothing() {
     let sandbox = Sandbox::new();
-    for (path, trouble, reason) in [
-        ("", Trouble::Status(401, "x-error-message: Invalid credentials"), "Invalid credentials"),
-        ("/preupload/", Trouble::Json(403, json!({"error": "A token for reading"})), "A token for reading"),
-        ("/revision/", Trouble::Json(200, json!({"sha": "a", "private": false})), "exists and is public"),
-        ("/objects/batch", Trouble::Json(200, json!({"transfer": "basic"})), "by Xet"),
+    for (path, fault, reason) in [
+        ("", Fault::Status(401, "x-error-message: Invalid credentials"), "Invalid credentials"),
+        ("/preupload/", Fault::Json(403, json!({"error": "A token for reading"})), "A token for reading"),
+        ("/revision/", Fault::Json(200, json!({"sha": "a", "private": false})), "exists and is public"),
+        ("/objects/batch", Fault::Json(200, json!({"transfer": "basic"})), "by Xet"),
     ] {
-        let hub = hub(&[(path, ALWAYS, trouble)]);
+        let hub = hub(&[(path, ALWAYS, fault)]);
         push(&sandbox, &hub, "--hub_private_repo true").run().failed(FAILED, reason);
     }
     push(&sandbox, &hub(&[]), "--hub_model_id a/b/c").run().failed(FAILED, "not a Hub name");
@@ -110,7 +110,7 @@ fn an_upload_that_cannot_work_starts_nothing() {
 fn a_failed_upload_keeps_the_model() {
     for (path, reason) in [("/commit/", "Over the quota"), ("/v1/xorbs/", "Xet")] {
         let sandbox = Sandbox::new();
-        let hub = hub(&[(path, ALWAYS, Trouble::Status(400, "x-error-message: Over the quota"))]);
+        let hub = hub(&[(path, ALWAYS, Fault::Status(400, "x-error-message: Over the quota"))]);
         let stderr = push(&sandbox, &hub, "").run().with_status(FAILED).stderr;
         assert!(stderr.contains("but it was not uploaded") && stderr.contains(reason), "{stderr}");
         assert!(sandbox.path("out/model.safetensors").exists());
@@ -119,7 +119,7 @@ fn a_failed_upload_keeps_the_model() {
 
 #[test]
 fn a_job_that_is_stopped_during_its_upload_publishes_nothing() {
-    let (sandbox, hub) = (Sandbox::new(), hub(&[("/v1/xorbs/", ALWAYS, Trouble::Silence)]));
+    let (sandbox, hub) = (Sandbox::new(), hub(&[("/v1/xorbs/", ALWAYS, Fault::Silence)]));
     let mut job = push(&sandbox, &hub, "").spawn();
     job.wait_for("the transfer", || hub.requests("/v1/xorbs/").pop());
     send_signal(job.pid(), Signal::INT);

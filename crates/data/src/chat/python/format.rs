@@ -1,4 +1,4 @@
-//! `text % values` and `text.format(values)`. The engine pads and rounds; Python's rules turn values into text.
+//! `text % values` and `text.format(values)`. MiniJinja pads and rounds; Python's rules turn values into text.
 
 use std::sync::LazyLock;
 
@@ -9,12 +9,13 @@ use regex::{Captures, Regex};
 use super::types::{self, Type, mismatch};
 use super::{Result, charge_fuel, invalid, print, split_arguments, unsupported};
 
-/// A key, flags with a width and a precision, and a letter. Widths are short, since padding is made at once.
+/// Matches a key, flags with a width and a precision, and a letter. Widths are bounded, since padding is
+/// allocated at once.
 static PERCENT: LazyLock<Regex> = LazyLock::new(|| {
     Regex::new(r"%(?:\(([^()]*)\))?([-+ #0]*[0-9]{0,4}(?:\.[0-9]{1,3})?)([%srdifFeEgGxXo])?")
         .expect("the pattern is valid")
 });
-/// A name, a conversion and a specification; or else a brace that is doubled or stray.
+/// Matches a name, a conversion and a specification, or else a doubled or stray brace.
 static BRACES: LazyLock<Regex> = LazyLock::new(|| {
     Regex::new(r"\{\{|\}\}|\{(\w*)(?:!([sr]))?(?::((?:[^{}]?[<>^])?[-+ #0]*[0-9]{0,4}[,_]?(?:\.[0-9]{1,3})?[a-zA-Z]?))?\}|[{}]")
         .expect("the pattern is valid")

@@ -1,4 +1,4 @@
-//! `tojson`, which transformers makes Python's `json.dumps`.
+//! `tojson`, which in transformers is Python's `json.dumps`.
 
 use minijinja::{State, Value};
 
@@ -32,7 +32,7 @@ struct JsonWriter<'a> {
 
 impl JsonWriter<'_> {
     fn write(&self, json: &mut String, value: &Value, depth: usize) -> Result<()> {
-        // A template can nest one list in itself many times over, so the output is paid for as it grows.
+        // A template can nest one list in itself many times over, so the output costs fuel as it grows.
         let spacing =
             self.comma.len() + self.colon.len() + self.indent.as_ref().map_or(0, String::len) * depth;
         charge_fuel(self.state, value.as_str().map_or(0, str::len) + spacing)?;
@@ -101,7 +101,7 @@ pub(in crate::chat) fn ascii_escaped(text: &str) -> String {
     escaped
 }
 
-/// `\uXXXX` for each of its UTF-16 units.
+/// Returns `\uXXXX` for each UTF-16 unit of `character`.
 pub(in crate::chat) fn unicode_escape(character: char) -> String {
     character.encode_utf16(&mut [0; 2]).iter().map(|unit| format!("\\u{unit:04x}")).collect()
 }

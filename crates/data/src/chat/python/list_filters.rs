@@ -34,7 +34,7 @@ pub(super) const ALL: &[(&str, Filter)] = &[
         let pairs = if value.is_undefined() { Vec::new() } else { types::pairs(state, value)? };
         Ok(generator(pairs.into_iter().map(Value::from).collect()))
     }),
-    // Unlike a dot, it never finds a dict's key.
+    // Unlike `value.name`, `attr` never finds a dict's key.
     ("attr", |_, value, arguments| {
         let [name] = bind(arguments, ["name"])?;
         let found =
@@ -89,14 +89,14 @@ fn attributes(state: &State, value: &Value, path: &Option<Value>) -> Result<Vec<
     items(state, value)?.iter().map(|item| follow(state, item, path.given(), None)).collect()
 }
 
-/// What a value is compared by.
+/// Returns the key by which a value is compared.
 fn key(state: &State, value: Value, case_sensitive: &Option<Value>) -> Result<Value> {
     let Some(text) = value.as_str().filter(|_| !case_sensitive.is_true()) else { return Ok(value) };
     super::charge_fuel(state, text.len())?;
     Ok(text.to_lowercase().into())
 }
 
-/// Each item after its key, for the filters that take only `case_sensitive` and `attribute`.
+/// Returns `(key, item)` pairs, for the filters that take only `case_sensitive` and `attribute`.
 fn keyed(state: &State, value: &Value, arguments: &[Value]) -> Result<Vec<(Value, Value)>> {
     let [case_sensitive, path] = bind(arguments, ["case_sensitive", "attribute"])?;
     let pair = |item| Ok((key(state, follow(state, &item, path.given(), None)?, &case_sensitive)?, item));
@@ -200,7 +200,8 @@ fn items_if_true(state: &State, value: &Value) -> Result<Vec<Value>> {
     if value.is_true() || value.is_undefined() { items(state, value) } else { Ok(Vec::new()) }
 }
 
-/// The arguments for a filter or a test of `item`, which is paid for as if the template had called it.
+/// Builds the arguments for a filter or a test of `item`, and charges fuel as if the template had made the
+/// call.
 fn call_arguments(state: &State, item: Value, rest: &[Value]) -> Result<Vec<Value>> {
     super::charge_fuel(state, item.as_str().map_or(0, str::len) + 64 * rest.len())?;
     Ok([&[item], rest].concat())

@@ -1,6 +1,6 @@
-//! The Jinja environment of transformers: Jinja2's filters and tests, and Python's ways with values.
+//! The Jinja environment of transformers: Jinja2's filters and tests, and Python's semantics for values.
 //!
-//! What is not here is an error, so that a template never writes other text than it does in Python.
+//! Anything that is not implemented is an error, so a template never renders differently from Python.
 
 mod format;
 mod json;
@@ -22,16 +22,17 @@ pub(super) use self::json::{ascii_escaped, unicode_escape};
 pub(super) use self::methods::is_method_name;
 use super::clock::TemplateTime;
 
-/// Bounds one rendering: a unit is an instruction, or 64 bytes made. A stock template spends about 50 a message.
+/// The budget of one rendering. An instruction costs one unit, and so do 64 bytes of output. A stock template
+/// spends about 50 units a message.
 const FUEL: u64 = 10_000_000;
-/// As deep as a row can nest, with room for what a template wraps around it.
+/// The limit on nesting: as deep as a row can be, plus what a template wraps around it.
 const MAX_DEPTH: usize = 160;
-/// The engine's filters that are not Jinja2's, or that cannot give its text.
+/// MiniJinja's filters that Jinja2 lacks, or whose output differs from Jinja2's.
 const REMOVED_FILTERS: [&str; 6] = ["bool", "chain", "lines", "pprint", "split", "zip"];
 const REMOVED_TESTS: [&str; 4] = ["endingwith", "int", "safe", "startingwith"];
 
 type Result<T, E = Error> = std::result::Result<T, E>;
-/// Takes the value and the arguments. Those given by name come last, as one value.
+/// A filter takes the value and the arguments. Keyword arguments come last, as one value.
 type Filter = fn(&mut State, &Value, &[Value]) -> Result<Value>;
 
 pub(super) fn syntax() -> Result<SyntaxConfig> {
@@ -79,17 +80,17 @@ fn invalid(message: impl Into<String>) -> Error {
     Error::new(ErrorKind::InvalidOperation, message.into())
 }
 
-/// For what Python can do, and this environment cannot do in the same way.
+/// The error for something that works in Python and cannot be reproduced here.
 fn unsupported(what: &str) -> Error {
     invalid(format!("{what} is not supported; write it another way in a copy of the template"))
 }
 
-/// Pays for bytes before they are made, since a short template can ask for very many.
+/// Charges fuel for bytes before they are allocated, since a short template can ask for very many.
 fn charge_fuel(state: &State, bytes: usize) -> Result<()> {
     state.consume_fuel(bytes as u64 / 64)
 }
 
-/// The arguments given by position, and those given by name.
+/// Splits the positional arguments from the keyword arguments.
 fn split_arguments(arguments: &[Value]) -> Result<(&[Value], Option<Kwargs>)> {
     match arguments.split_last() {
         Some((last, positional)) if last.is_kwargs() => Ok((positional, Some(last.clone().try_into()?))),
@@ -116,7 +117,7 @@ fn bind<const N: usize>(arguments: &[Value], parameters: [&str; N]) -> Result<[O
 /// What [`bind`] found for a parameter.
 trait Argument {
     fn required(&self) -> Result<&Value>;
-    /// Unless it is missing or `None`.
+    /// Returns the value, unless it is missing or `None`.
     fn given(&self) -> Option<&Value>;
 
     fn is_true(&self) -> bool {

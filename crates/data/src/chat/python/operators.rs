@@ -1,4 +1,4 @@
-//! The operators in which Python differs from the engine. A translated template calls them as filters and tests.
+//! The operators in which Python differs from MiniJinja. A translated template calls them as filters and tests.
 
 use std::cmp::Ordering;
 
@@ -25,7 +25,7 @@ pub(super) const FILTERS: &[(&str, Filter)] = &[
         kind if kind.is_ordered() => Ok(value.clone()),
         _ => Err(mismatch("a string or a list", value)),
     }),
-    // An argument that is undefined travels as bytes, so that a macro can tell it from one that is missing.
+    // An undefined argument is passed as empty bytes, so that a macro can tell it from a missing one.
     ("_argument", |_, value, _| {
         Ok(if value.is_undefined() { Value::from_bytes(Vec::new()) } else { value.clone() })
     }),
@@ -100,7 +100,8 @@ fn add_two(state: &State, left: &Value, right: &Value) -> Result<Value> {
 fn concatenate(state: &mut State, first: &Value, rest: &[Value]) -> Result<Value> {
     let terms = || std::iter::once(first).chain(rest);
     let bytes: usize = terms().filter_map(Value::as_str).map(str::len).sum();
-    // The engine charges for the result, so this is paid here only to stop a string too long to be made.
+    // MiniJinja charges for the result, so fuel is charged here only to stop a string that is too long to
+    // allocate.
     if state.fuel_levels().is_some_and(|(_, left)| bytes as u64 / 64 > left) {
         charge_fuel(state, bytes)?;
     }
@@ -167,7 +168,7 @@ pub(super) fn item(state: &State, value: &Value, key: &Value) -> Result<Value> {
             return Err(unsupported("indexing a string that is marked safe"));
         }
         (Type::List | Type::Range, Type::Int) if value.kind() == ValueKind::Iterable => {
-            // A slice or a range is walked to its item.
+            // Indexing a slice or a range takes linear time.
             state.consume_fuel(value.len().unwrap_or_default() as u64 / 8)?;
             value.get_item(key)?
         }

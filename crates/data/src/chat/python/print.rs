@@ -62,7 +62,7 @@ fn write_repr(state: &State, out: &mut String, value: &Value, depth: usize) -> R
         Type::Str => quote(types::string(value)?),
         other => return Err(unsupported(&format!("printing a {other:?}"))),
     };
-    // A template can nest one list in itself many times over, so the output is paid for as it grows.
+    // A template can nest one list in itself many times over, so the output costs fuel as it grows.
     charge_fuel(state, plain.len() + VALUE_BYTES)?;
     out.push_str(&plain);
     Ok(())
@@ -95,7 +95,7 @@ pub(super) fn escape_html(text: &str) -> String {
     entities.iter().fold(text.to_owned(), |text, &(character, entity)| text.replace(character, entity))
 }
 
-/// `text` as a string of the same kind as `model`: what is made from `Markup` is `Markup`.
+/// Returns `text` as the same kind of string as `original`, since whatever is made from `Markup` is `Markup`.
 pub(super) fn keep_markup(original: &Value, text: impl AsRef<str>) -> Value {
     if original.is_safe() { Value::from_safe_string(text.as_ref().into()) } else { text.as_ref().into() }
 }

@@ -14,7 +14,7 @@ use super::{Argument, Result, bind, charge_fuel, format, invalid, unsupported};
 static LETTERS: LazyLock<Regex> = LazyLock::new(|| whole(r"\p{L}"));
 static LETTERS_OR_NUMBERS: LazyLock<Regex> = LazyLock::new(|| whole(r"[\p{L}\p{N}]"));
 static DECIMALS: LazyLock<Regex> = LazyLock::new(|| whole(r"\p{Nd}"));
-/// Python counts some of these as digits or as numeric, by tables that are not at hand.
+/// Python counts some of these characters as digits or as numeric, by Unicode tables that `regex` lacks.
 static PERHAPS_NUMERIC: LazyLock<Regex> = LazyLock::new(|| whole(r"[\p{N}\p{Han}]"));
 
 fn whole(class: &str) -> Regex {
@@ -208,7 +208,7 @@ fn search(state: &State, text: &str, method: &str, arguments: &[Value]) -> Resul
     }
 }
 
-/// A `count` below zero is no limit.
+/// A negative `count` means no limit.
 pub(super) fn replace(state: &State, text: &str, old: &str, new: &str, count: i64) -> Result<Value> {
     let count = text.matches(old).take(usize::try_from(count).unwrap_or(usize::MAX)).count();
     charge_fuel(state, count.saturating_mul(new.len()))?;
@@ -244,7 +244,7 @@ pub(super) fn pad(state: &State, text: &str, method: &str, width: i64, fill: &st
     Ok([&fill.repeat(left), text, &fill.repeat(margin - left)].concat())
 }
 
-/// A string as it is, or that many spaces.
+/// Returns `width` if it is a string, and otherwise that many spaces.
 pub(super) fn indentation(state: &State, width: &Value) -> Result<String> {
     match width.as_str() {
         Some(text) => Ok(text.into()),

@@ -102,7 +102,7 @@ fn indent(state: &mut State, value: &Value, arguments: &[Value]) -> Result<Value
 /// The text of a string that is not `Markup`, which would escape what is added to it.
 fn plain(value: &Value) -> Result<&str> {
     if value.is_safe() {
-        Err(unsupported("cutting a string that is marked safe"))
+        Err(unsupported("truncating or wrapping a string that is marked safe"))
     } else {
         types::string(value)
     }

@@ -1,4 +1,4 @@
-//! Which Python type a value stands for, and the types that the engine lacks.
+//! Which Python type a value stands for, and the types that MiniJinja lacks.
 
 use std::sync::{Arc, Mutex, PoisonError};
 
@@ -28,7 +28,7 @@ pub(super) enum Type {
 
 impl Type {
     pub(super) fn of(value: &Value) -> Self {
-        // The engine keeps these types private.
+        // MiniJinja keeps these types private.
         let is_named = |name| value.as_object().is_some_and(|object| object.type_name().ends_with(name));
         match value.kind() {
             ValueKind::Undefined | ValueKind::Invalid => Self::Undefined,
@@ -72,7 +72,7 @@ pub(super) fn mismatch(wanted: &str, value: &Value) -> Error {
     invalid(format!("{wanted} is needed, not {:?}", Type::of(value)))
 }
 
-/// Where an undefined value would count as empty, an environment that is strict refuses it.
+/// Fails on an undefined value if the environment is strict. A lenient one treats it as empty.
 pub(super) fn ensure_lenient(state: &State, value: &Value) -> Result<()> {
     let is_strict =
         matches!(state.undefined_behavior(), UndefinedBehavior::Strict | UndefinedBehavior::SemiStrict);
@@ -97,7 +97,7 @@ pub(super) fn float(value: &Value) -> Result<f64> {
     }
 }
 
-/// `list(value)`, paid for item by item.
+/// `list(value)`, which costs fuel for each item.
 pub(super) fn items(state: &State, value: &Value) -> Result<Vec<Value>> {
     ensure_lenient(state, value)?;
     if !Type::of(value).is_iterable() {
@@ -161,7 +161,7 @@ impl Object for Generator {
     }
 }
 
-/// The engine's range, told apart from a list.
+/// MiniJinja's range, told apart from a list.
 #[derive(Debug)]
 pub(super) struct Range(pub Value);
 

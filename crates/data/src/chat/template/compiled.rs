@@ -19,7 +19,6 @@ const PLAIN: &str = "chat template";
 
 const MARKED: &str = "chat template, with the assistant marked";
 
-/// A template as it is, and with marks.
 #[derive(Clone)]
 pub(super) struct Compiled {
     jinja: Environment<'static>,

@@ -1,6 +1,6 @@
 //! Finds the assistant's text in a template that has no `{% generation %}` blocks.
 //!
-//! It is what the loop over the messages writes for an assistant message, less the cue that asks the model for one.
+//! That text is what the loop over the messages writes for an assistant message, without the generation prompt.
 
 use std::collections::HashMap;
 use std::ops::Range;
@@ -16,11 +16,12 @@ use super::source::TemplateSource;
 use super::turn_parts::{self, GenerationPrompt};
 use crate::chat::message::{Chat, Message, is_assistant, is_tool_result};
 
-/// Qwen3's templates drop the reasoning of earlier turns under these conditions. Every turn that is trained
-/// must look as the model would write it, so with assistant-only loss they always hold, as in TRL.
+/// Qwen3's templates keep a turn's reasoning only under these conditions. A trained turn must look as the model
+/// would write it, so assistant-only loss makes them always true, as TRL does.
 const REASONING_CONDITIONS: [&str; 2] =
     ["if loop.index0 > ns.last_query_index ", "if loop.last or (not loop.last and reasoning_content) "];
-/// The same for Qwen3.5 and DeepSeek-R1, whose cue opens a reasoning block that their turns then lack.
+/// These edits do the same for Qwen3.5 and DeepSeek-R1. Their generation prompt opens a reasoning block that
+/// earlier turns would otherwise lack.
 const REASONING_EDITS: [(&str, &str); 2] = [
     ("loop.index0 > ns.last_query_index", "true"),
     ("{% if '</think>' in content %}{% set content = content.split('</think>')[-1] %}{% endif %}", ""),
@@ -36,13 +37,14 @@ fn with_messages(chat: &Chat, messages: Vec<Message>) -> Chat {
 pub(super) struct SpanInference {
     markers: Markers,
     generation_prompt: GenerationPrompt,
-    /// Set if a turn has no ending of its own, as in GLM: the model stops by writing the next speaker's token.
+    /// The token that starts a user's turn, if turns have no end token. In GLM the model stops by writing the
+    /// next role's token.
     users_token: Option<String>,
     writes_results_in_turn: bool,
 }
 
 impl SpanInference {
-    /// Compiles `text` with marks, and tries the result on conversations whose answer is known.
+    /// Compiles `text` with markers, and checks the result on chats whose spans are known.
     pub(super) fn new(template: &mut Compiled, text: &str) -> Result<Self> {
         let mut text = text.to_owned();
         if REASONING_CONDITIONS.iter().all(|condition| text.contains(condition)) {
@@ -133,7 +135,8 @@ impl SpanInference {
                 None => spans.push(span),
             }
         }
-        // A tool's results may share a turn, but without any they may be part of the assistant's.
+        // Consecutive tool results may share a turn. If they have no turn at all, they may be inside the
+        // assistant's.
         let runs = chat
             .messages
             .chunk_by(|a, b| is_tool_result(a) == is_tool_result(b))
@@ -145,8 +148,8 @@ impl SpanInference {
         Ok(Rendered { text, assistant: Some(spans) })
     }
 
-    /// Whether known texts, put in place of the chat's results, stay out of the assistant's turns. DeepSeek-V4's
-    /// template makes users' messages of them.
+    /// Whether probe texts, put in place of the chat's tool results, stay out of the assistant's turns.
+    /// DeepSeek-V4's template turns results into user messages.
     fn keeps_results_apart(&self, template: &Compiled, chat: &Chat) -> bool {
         let mut messages = chat.messages.clone();
         for result in messages.iter_mut().filter(|message| is_tool_result(message)) {
@@ -158,7 +161,7 @@ impl SpanInference {
         })
     }
 
-    /// The rendering, with each stretch that a loop wrote for an assistant message.
+    /// Renders the chat, with a span for what the loop wrote for each assistant message.
     fn turns(&self, template: &Compiled, chat: &Chat) -> Result<Marked> {
         let mut marked = template.marked(chat, chat.messages.len(), false)?;
         if self.markers == Markers::CapturedTurns {
@@ -169,7 +172,7 @@ impl SpanInference {
         Ok(marked)
     }
 
-    /// Moves the start of each turn, given with the index of its message, past its cue.
+    /// Moves the start of each turn past its generation prompt. Each turn comes with the index of its message.
     fn skip_generation_prompts<'a>(
         &self,
         template: &Compiled,
@@ -182,8 +185,9 @@ impl SpanInference {
         } else {
             &default_generation_prompt(template, &chat.arguments)?
         };
-        // The cue may depend on what went before: DeepSeek's is another after a tool's result. It is asked for
-        // once for each kind of message, so that time stays linear in the length of the chat.
+        // The generation prompt may depend on the previous message: DeepSeek's differs after a tool's result.
+        // It is rendered once for each kind of message, so that the time stays linear in the length of the
+        // chat.
         let mut prompts_after = HashMap::new();
         for (turn, &index) in turns {
             let previous = chat.messages[..index].last();
@@ -210,7 +214,8 @@ impl SpanInference {
         Ok(())
     }
 
-    /// Where the reply at `index` ends with the next speaker's token. After a last reply it is added, as in TRL.
+    /// Returns the end of the reply at `index`, including the next role's token. After a final reply that token
+    /// is appended, as in TRL.
     fn end_by_next_speaker(
         &self,
         template: &Compiled,
@@ -230,7 +235,8 @@ impl SpanInference {
         Ok(end + turn_parts::leading_token(&text[end..]).context(NO_END_OF_TURN)?.len())
     }
 
-    /// The token of whoever would speak after the chat's last message: a tool if that calls one, or else the user.
+    /// Returns the token of the role that would follow the last message: the tool's after a call, and otherwise
+    /// the user's.
     fn closing_token(&self, template: &Compiled, chat: &Chat) -> Option<String> {
         let calls = chat.messages.last()?.get("tool_calls").and_then(|calls| calls.as_array());
         if calls.is_none_or(Vec::is_empty) {
@@ -242,7 +248,7 @@ impl SpanInference {
     }
 }
 
-/// The cue after a user's message, under these arguments.
+/// Returns the generation prompt that follows a user's message, under these template arguments.
 fn default_generation_prompt(
     template: &Compiled,
     arguments: &Map<String, serde_json::Value>,
@@ -252,15 +258,16 @@ fn default_generation_prompt(
     Ok(generation_prompt)
 }
 
-/// What `add_generation_prompt` appends to the first `messages` of a chat, and the same with all that is written
-/// between the loop and that.
+/// Returns two candidates for the generation prompt after the first `messages` of a chat. The first is what
+/// `add_generation_prompt` appends. The second also includes whatever is written between the loop and that.
 fn generation_prompts(template: &Compiled, chat: &Chat, messages: usize) -> Result<[GenerationPrompt; 2]> {
     let mut chat = with_messages(chat, chat.messages[..messages].to_vec());
     chat.arguments.shift_remove("add_generation_prompt");
     let without = template.plain(&chat, messages, false)?;
     let Marked { text: with, last_marker, .. } = template.marked(&chat, messages, true)?;
     let shared = with.chars().zip(without.chars()).take_while(|(a, b)| a == b).map(|(a, _)| a.len_utf8());
-    // The cue may be written inside the loop, or after it in place of an ending that begins like it.
+    // The generation prompt may be written inside the loop. It may also replace an ending that starts with the
+    // same text.
     let start = if with.starts_with(&without) && with != without { without.len() } else { last_marker };
     let start = start.min(shared.sum());
     Ok([start, start.min(last_marker)].map(|start| GenerationPrompt::new(&with, start)))

@@ -1,4 +1,4 @@
-//! Marks in a template's output that show where the assistant speaks, and how they are read back.
+//! Markers that a translated template writes around each turn, and the parser that removes them again.
 
 use std::hash::{BuildHasher, RandomState};
 use std::ops::Range;
@@ -7,7 +7,7 @@ use std::sync::LazyLock;
 use anyhow::{Result, ensure};
 use minijinja::{Environment, Value};
 
-/// What gets a mark at both ends.
+/// Which parts of the output get a marker at both ends.
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Markers {
     None,
@@ -15,12 +15,13 @@ pub(super) enum Markers {
     Generation,
     /// Each turn of an outermost loop over messages that writes straight to the output.
     Turns,
-    /// The same in macros and captured blocks too, where the template sees the marks and may be changed by them.
+    /// Like `Turns`, but also in macros and captured blocks. There the template sees the markers, which may
+    /// change its output.
     CapturedTurns,
 }
 
-/// Starts every mark. It is drawn anew in each process, so that no row's text can pass for one. It is short
-/// enough for the engine to hold a mark without allocating.
+/// Every marker starts with this. It is random in each process, so that no row's text can imitate a marker. It
+/// is short enough for MiniJinja to store a marker without allocating.
 static MARKER: LazyLock<String> =
     LazyLock::new(|| format!("\u{fdd0}{:016x}", RandomState::new().hash_one(0)));
 const ASSISTANT: char = 'a';
@@ -55,14 +56,14 @@ pub(super) fn install(jinja: &mut Environment) {
     });
 }
 
-/// A rendering with its marks taken out.
+/// A rendering with its markers removed.
 pub(super) struct Marked {
     pub text: String,
-    /// The stretches of `text` that are the assistant's, in order.
+    /// The assistant's byte ranges in `text`, in order.
     pub spans: Vec<Range<usize>>,
     /// The number of turns that wrote something for a tool's message.
     pub tool_turns: usize,
-    /// Where the last mark stood.
+    /// The offset of the last marker in `text`.
     pub last_marker: usize,
 }
 

@@ -1,7 +1,7 @@
-//! Chat templates: a conversation to text, exactly as transformers renders it, and the assistant's part of it.
+//! Renders a chat exactly as transformers does, and finds the assistant's spans in the text.
 //!
 //! ```text
-//! source ─► translate (marks) ─► the engine, in python's environment ─► marks ─► infer (turn)
+//! source ─► translate (adds markers) ─► compiled ─► markers (parses them) ─► inference
 //! ```
 
 mod compiled;
@@ -38,14 +38,14 @@ pub(crate) struct Template {
 /// How the assistant's text is found.
 enum Spans {
     NotWanted,
-    /// The template says, with `{% generation %}`.
+    /// The template marks it with `{% generation %}`.
     Declared,
     Inferred(SpanInference),
 }
 
 pub(crate) struct Rendered {
     pub text: String,
-    /// The byte ranges that are the assistant's, in order, if they were asked for. A message has one, unless the
+    /// The assistant's byte ranges in order, if they were asked for. A message has one range, unless the
     /// template declares more or writes a tool's result in the middle of it.
     pub assistant: Option<Vec<Range<usize>>>,
 }
@@ -70,12 +70,13 @@ impl Template {
         Ok(Self { compiled, spans })
     }
 
-    /// The same template, with any edits that assistant-only loss made to it, not looking for the assistant.
+    /// Returns a copy that does not look for the assistant's spans. It keeps any edits made for assistant-only
+    /// loss.
     pub(crate) fn without_spans(&self) -> Self {
         Self { compiled: self.compiled.clone(), spans: Spans::NotWanted }
     }
 
-    /// The whole conversation.
+    /// Renders the whole chat.
     pub(crate) fn render(&self, chat: &Chat) -> Result<Rendered> {
         let plain = || self.compiled.plain(chat, chat.messages.len(), false);
         match &self.spans {
@@ -84,19 +85,19 @@ impl Template {
                 let Marked { text, spans, .. } = self.compiled.marked(chat, chat.messages.len(), false)?;
                 Ok(Rendered { text, assistant: Some(spans) })
             }
-            // If the template itself fails on the row, that is the better message.
+            // If the template itself fails on the row, that error is the more useful one.
             Spans::Inferred(inference) => inference
                 .render(&self.compiled, chat)
                 .map_err(|error| plain().err().unwrap_or_else(|| error.context(CANNOT_INFER))),
         }
     }
 
-    /// The first `messages` of the conversation, and then the cue for the assistant.
+    /// Renders the first `messages` of the chat, followed by the generation prompt.
     pub(crate) fn render_prompt(&self, chat: &Chat, messages: usize) -> Result<String> {
         self.compiled.plain(chat, messages, true)
     }
 
-    /// What follows the text of a last assistant turn.
+    /// Returns what the template writes after the text of a final assistant turn.
     pub(crate) fn turn_ending(&self) -> Option<String> {
         let chat = self.compiled.probe.chat(2);
         let text = match &self.spans {

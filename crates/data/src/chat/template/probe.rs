@@ -4,12 +4,12 @@ use serde_json::{Map, json};
 
 use crate::chat::message::{Chat, Message, new_message};
 
-/// The user's turn comes first.
+/// The texts of a probe chat, in which the user speaks first.
 pub(super) const TURNS: [&str; 4] = ["First question", "First reply", "Second question", "Second reply"];
 pub(super) const SYSTEM_TEXT: &str = "Standing instruction";
 pub(super) const RESULT: &str = "ProbedToolResult";
 
-/// What a template needs before it writes a chat.
+/// The form that probe chats must have for a template to render them.
 #[derive(Clone, Copy, Default)]
 pub(super) struct ProbeForm {
     pub typed_parts: bool,

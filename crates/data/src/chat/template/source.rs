@@ -1,4 +1,4 @@
-//! A template's text, with what only Python's lexer reads put in the engine's terms.
+//! A template's text, with the syntax that only Jinja2's lexer accepts rewritten for MiniJinja.
 
 use std::collections::HashSet;
 use std::sync::LazyLock;
@@ -39,7 +39,7 @@ impl TemplateSource {
                 }
                 (Token::Ident("endgeneration"), Some([])) => Some("endfilter".into()),
                 (Token::String(_), _) => Some(string_literal(&original[start..end])?),
-                // Jinja2 keeps the line break after `{% raw %}`, which the engine trims.
+                // Jinja2 keeps the line break after `{% raw %}`, which MiniJinja trims.
                 (Token::TemplateData(_), _) if follows_raw_tag(&original[..start]) => {
                     Some(format!("\n{}", &original[start..end]))
                 }
@@ -70,7 +70,7 @@ fn follows_raw_tag(before: &str) -> bool {
     tag.is_some_and(|tag| tag.trim_end().trim_end_matches(['-', '+']).ends_with("{%"))
 }
 
-/// Respells the escapes that the engine would read in another way.
+/// Rewrites the escapes that MiniJinja would read differently from Python.
 fn string_literal(literal: &str) -> Result<String, Error> {
     let mut is_readable = true;
     let rewritten = ESCAPE.replace_all(literal, |escape: &Captures| match &escape[1] {

@@ -1,4 +1,4 @@
-//! The parts of an assistant's turn that the model does not write.
+//! The parts of an assistant's turn that the model does not write: the generation prompt and tool results.
 
 use std::ops::Range;
 use std::sync::LazyLock;
@@ -7,7 +7,7 @@ use regex::Regex;
 
 /// Gemma 4 writes tools' results between these, inside the turn that called them. The model stops at the first.
 pub(super) const RESULT_TAGS: [&str; 2] = ["<|tool_response>", "<tool_response|>"];
-/// Room between a header and its turn for the tags of an empty reasoning block.
+/// The most bytes that an empty reasoning block's tags may take between a header and its turn.
 const MAX_TAG_BYTES: usize = 32;
 
 /// The start of a tag for reasoning: `<think>`, `</think>`, `[THINK]`, `<|channel>thought` and the like.
@@ -18,7 +18,7 @@ static ONLY_REASONING_TAGS: LazyLock<Regex> = LazyLock::new(|| {
     Regex::new(&format!(r"^\s*({REASONING_TAG}[^<>\s]*[>\]]\s*)*$")).expect("the pattern is valid")
 });
 
-/// The generation prompt: a header that names the assistant, and then perhaps a start on its reasoning block.
+/// A header that names the assistant, optionally followed by the start of a reasoning block.
 pub(super) struct GenerationPrompt {
     pub text: String,
     header_bytes: usize,
@@ -27,7 +27,7 @@ pub(super) struct GenerationPrompt {
 }
 
 impl GenerationPrompt {
-    /// The cue is `prompt[start..]`.
+    /// The generation prompt is `prompt[start..]`.
     pub(super) fn new(prompt: &str, start: usize) -> Self {
         let (before, text) = prompt.split_at(start);
         let header_bytes = REASONING.find(text).map_or(text.len(), |tag| tag.start());
@@ -35,13 +35,13 @@ impl GenerationPrompt {
         Self { text: text.into(), header_bytes, is_distinct }
     }
 
-    /// Whether `prompt` ends with the whole cue.
+    /// Whether `prompt` ends with the whole generation prompt.
     pub(super) fn ends(&self, prompt: &str) -> bool {
         prompt.trim_end().ends_with(self.text.trim_end())
     }
 
-    /// Where the model's own text begins in `turn`, if the turn has this cue. It needs only the header, since a
-    /// turn may have reasoning where the cue has none, or none where the cue opens it.
+    /// Returns where the model's own text begins in `turn`, if the turn starts with this prompt. Only the
+    /// header must match, because either the turn or the prompt may lack the reasoning block.
     pub(super) fn reply_start(&self, text: &str, turn: &Range<usize>) -> Option<usize> {
         let (text, header) = (&text[..turn.end], &self.text[..self.header_bytes]);
         let end_of_prompt = |start: usize| {
@@ -52,24 +52,26 @@ impl GenerationPrompt {
             let end = start + found.len();
             (end >= turn.start || ONLY_REASONING_TAGS.is_match(&text[end..turn.start])).then_some(end)
         };
-        // The message before may have written the cue, or the first part of it.
+        // The previous message may have written the generation prompt, or its first part.
         let reach = if self.is_distinct { self.text.len() + MAX_TAG_BYTES } else { 0 };
         let earliest = turn.start.saturating_sub(reach);
         let start = (earliest..=turn.start).rev().find_map(end_of_prompt)?.max(turn.start);
-        // Empty reasoning shares one token, "\n\n", with a cue that opens the block; TRL leaves it untrained.
+        // Empty reasoning shares the token "\n\n" with a prompt that opens the block. TRL leaves that token
+        // untrained.
         let shares_token = text[..start].ends_with("<think>\n") && text[start..].starts_with("\n</think>");
         Some(start + usize::from(shares_token))
     }
 }
 
-/// The special token, such as `<|user|>`, with which `text` begins, and any space before it.
+/// Returns the special token with which `text` begins, such as `<|user|>`, with any whitespace before it.
 pub(super) fn leading_token(text: &str) -> Option<&str> {
     let (name, rest) = text.trim_start().strip_prefix("<|")?.split_once("|>")?;
     let is_name = name.chars().all(|letter| letter.is_alphanumeric() || letter == '_');
     is_name.then(|| &text[..text.len() - rest.len()])
 }
 
-/// The tools' results within `turn`. The last closing tag counts, so a result cannot end itself early.
+/// Returns the range of the tool results in `turn`. The last closing tag counts, so a result cannot end itself
+/// early.
 pub(super) fn results(text: &str, turn: &Range<usize>) -> Option<Range<usize>> {
     let [open, close] = RESULT_TAGS;
     let inside = &text[turn.clone()];

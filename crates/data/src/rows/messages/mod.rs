@@ -1,4 +1,4 @@
-//! Messages in the spellings of transformers, OpenAI, Anthropic, ShareGPT and LlamaFactory, brought to one form.
+//! Normalizes messages from the formats of transformers, OpenAI, Anthropic, ShareGPT and LlamaFactory.
 
 mod parts;
 
@@ -133,7 +133,7 @@ fn rename_role(message: &mut Message, previous: Option<&Message>) -> Result<()> 
     Ok(())
 }
 
-/// The one reasoning that a message has, in its parts or under any of its names. It may be blank.
+/// Returns a message's reasoning, from its parts or from any of the usual keys. It may be blank.
 fn read_reasoning(message: &Message, in_parts: String) -> Result<Option<String>> {
     let mut found = Some(in_parts).filter(|reasoning| !reasoning.is_empty());
     for (name, value) in REASONING.iter().filter_map(|&name| Some((name, message.get(name)?))) {

@@ -21,9 +21,10 @@ pub(super) struct Parts {
 }
 
 impl Parts {
-    /// Leaves only text in `content`, unless it is data: any object, or a tool's list of anything but parts.
+    /// Moves everything but text out of `content`. Plain data stays as it is: any object, or a tool's list of
+    /// anything but parts.
     pub(super) fn read(&mut self, content: &mut Value, is_tool_result: bool) -> Result<()> {
-        // A search's hits may have these types too, but have further members, and hold no media.
+        // Search results may have these types too, but they have further members and hold no media.
         let is_text = |part: &Value| {
             let is_usual =
                 |(name, value): (&String, &Value)| TEXT_MEMBERS.contains(&name.as_str()) || is_blank(value);

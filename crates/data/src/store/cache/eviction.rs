@@ -22,7 +22,7 @@ const ABANDONED: Duration = Duration::from_secs(24 * 3600);
 /// The last bytes of a file of the format that had no checksum.
 const LEGACY_MAGIC: [u8; 8] = *b"stunero1";
 
-/// The limit in bytes, from the value of [`LIMIT_VARIABLE`].
+/// Parses the value of [`LIMIT_VARIABLE`] into bytes.
 pub(super) fn parse_limit(value: &OsStr) -> Result<u64> {
     let text = value.to_string_lossy();
     match text.trim() {
@@ -30,7 +30,7 @@ pub(super) fn parse_limit(value: &OsStr) -> Result<u64> {
         "0" => Ok(0),
         "none" | "None" => Ok(u64::MAX),
         size => {
-            // Whoever writes 50 does not mean bytes.
+            // A bare number such as 50 is unlikely to mean bytes.
             let has_unit = size.ends_with(char::is_alphabetic);
             let size = size.parse::<ByteSize>().ok().filter(|_| has_unit);
             size.map(|size| size.0).with_context(|| {
@@ -62,7 +62,7 @@ struct Entry {
     last_used: SystemTime,
 }
 
-/// In the order of eviction.
+/// The kinds are listed in the order in which they are evicted.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 enum EntryKind {
     /// A file that is being written, or the lock on writing it.
@@ -111,7 +111,7 @@ impl Entry {
         }
     }
 
-    /// Returns whether the file is gone, if only because another job was quicker.
+    /// Returns whether the file is gone. Another job may have removed it first.
     fn remove(&self) -> bool {
         match lock::remove_if_unused(&self.path) {
             Ok(()) => true,

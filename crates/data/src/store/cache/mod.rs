@@ -1,7 +1,7 @@
-//! The folder of tokenized data. A file's name is a hash of all that made it, so none is ever out of date.
+//! The folder of tokenized data. A file's name is a hash of all its inputs, so no file is ever stale.
 //!
-//! Jobs and users may share the folder. A file gets its name when it is whole, is checked against its checksum
-//! whenever it is taken, and is not evicted while a job has a [`Lease`] on it.
+//! Jobs and users may share the folder. A file gets its name only when it is complete, is checked against its checksum
+//! whenever it is opened, and is not evicted while a job has a [`Lease`] on it.
 
 mod eviction;
 
@@ -24,7 +24,7 @@ use super::{Dataset, DatasetWriter, checksum};
 const FOLDER_VARIABLE: &str = "SHARDTUNE_CACHE";
 /// Raise this with any change to the tokens, labels or layout that the same input gives.
 const REVISION: u32 = 3;
-/// The start of every name, by which eviction tells even a damaged file from the user's own.
+/// Every file name starts with this, so that eviction can tell even a damaged file from the user's own.
 const PREFIX: &str = "shardtune-";
 
 /// The folder of all of shardtune's caches.
@@ -35,7 +35,7 @@ pub fn cache_root() -> Option<PathBuf> {
         .or_else(|| Some(std::env::home_dir()?.join(".cache/shardtune")))
 }
 
-/// The cache, for the time that one split is prepared.
+/// A handle on the cache. It lives while one split is prepared.
 pub(crate) struct Cache {
     folder: PathBuf,
     limit: u64,
@@ -44,11 +44,11 @@ pub(crate) struct Cache {
     warnings: RefCell<Vec<String>>,
 }
 
-/// What lies at a path.
+/// The result of looking for a cache file.
 enum Lookup {
     Valid(Dataset),
     Missing,
-    /// The lease keeps eviction away while the file is removed.
+    /// The lease prevents eviction while the file is being removed.
     Damaged(Lease, anyhow::Error),
     /// A file that cannot be opened, such as another user's. A job may be using it.
     Unreadable,
@@ -67,8 +67,8 @@ impl Cache {
         })
     }
 
-    /// Opens the file for `key`, which `build` writes first if it is missing or damaged. `build` returns the
-    /// file's note. A job that finds another building the same file waits for it.
+    /// Opens the file for `key`. If it is missing or damaged, `build` first writes its rows and returns its
+    /// metadata. A job that finds another building the same file waits for it.
     pub(crate) fn get<Note: Serialize>(
         &self,
         kind: &str,
@@ -82,7 +82,7 @@ impl Cache {
                 break (path, dataset);
             }
             fs::create_dir_all(&self.folder).with_context(|| self.unwritable())?;
-            // The lock only saves work. Where there is none, both jobs build.
+            // The lock only avoids duplicate work. On a file system without locks, both jobs build.
             let _lock = BuildLock::wait(&path);
             let is_free = match find(&path) {
                 Lookup::Valid(dataset) => break (path, dataset),
@@ -118,12 +118,12 @@ impl Cache {
         Ok(())
     }
 
-    /// Brings the folder within its limit, as far as files that no job uses allow.
+    /// Evicts files that no job uses, until the folder is within its limit.
     pub(crate) fn evict(&self) {
         eviction::evict(&self.folder, self.limit);
     }
 
-    /// A sentence for each damaged file that was rebuilt.
+    /// Returns a warning for each damaged file that was rebuilt.
     pub(crate) fn warnings(&self) -> Vec<String> {
         self.warnings.borrow().clone()
     }
@@ -178,7 +178,7 @@ fn find(path: &Path) -> Lookup {
     }
 }
 
-/// A hash of a file's bytes. Sizes and times would be cheaper, but copying and editing can both preserve them.
+/// Hashes a file's bytes. Its size and time would be cheaper, but copying and editing can both preserve them.
 pub(crate) fn digest(path: &Path) -> std::io::Result<String> {
     let (mut file, mut digest, mut buffer) = (File::open(path)?, Xxh3Default::new(), vec![0; 1 << 17]);
     loop {

@@ -66,7 +66,7 @@ fn a_half_written_file_is_evicted_only_when_its_job_is_gone() {
 }
 
 #[test]
-fn a_file_that_can_be_neither_used_nor_removed_is_passed_over() {
+fn a_file_that_can_be_neither_used_nor_removed_is_skipped() {
     let root = tempfile::tempdir().unwrap();
     let cache = cache(root.path());
     // Permissions would not stop root, but a folder does.

@@ -5,11 +5,11 @@ use minijinja::machinery::ast::{BinOp, BinOpKind, Call, CallArg, Compare, Compar
 use super::Translator;
 use crate::chat::python;
 
-/// As deep as the engine's parser goes.
+/// MiniJinja's parser accepts no deeper nesting.
 const MAX_DEPTH: usize = 150;
 
 impl<'a> Translator<'a> {
-    /// Anything may follow what this writes, since every operation is in parentheses.
+    /// Writes an expression. Every operation is parenthesized, so anything may follow it.
     pub(super) fn expression(&mut self, expression: &Expr<'a>) -> &mut Self {
         if self.depth == MAX_DEPTH {
             return self.refuse("an expression is nested too deeply");
@@ -76,14 +76,14 @@ impl<'a> Translator<'a> {
         self
     }
 
-    /// `(value|filter(arguments))`, or the same with a test.
+    /// Writes `(value|filter(arguments))`, or the same with a test.
     fn apply(&mut self, value: &Expr<'a>, name: &str, arguments: Vec<&Expr<'a>>) -> &mut Self {
         self.put("(").expression(value).put(name).put("(").list(arguments, Self::expression).put("))")
     }
 
     fn operation(&mut self, last: &BinOp<'a>) -> &mut Self {
         let sign = operator(last.op);
-        // `a + b + c` is taken whole, so that it nests no deeper and makes one string.
+        // `a + b + c` becomes one call, so that it adds no nesting and builds one string.
         let is_chained = |link: &BinOp| {
             operator(link.op) == sign && ["|_add", "|_concatenate", " and ", " or "].contains(&sign)
         };
@@ -106,7 +106,7 @@ impl<'a> Translator<'a> {
         rest.into_iter().fold(self, |translator, operand| translator.put(sign).expression(operand)).put(")")
     }
 
-    /// `a < b < c` as `a < b and b < c`.
+    /// Writes `a < b < c` as `a < b and b < c`.
     fn comparisons(&mut self, chain: &Compare<'a>) -> &mut Self {
         // Each chain within another would double the text.
         if std::mem::replace(&mut self.is_in_chain, true) {
@@ -123,7 +123,7 @@ impl<'a> Translator<'a> {
         self.put(")")
     }
 
-    /// A chain of filters, which in a block's tag has no value before it.
+    /// Writes a chain of filters. In a block's tag, the chain has no value before it.
     pub(super) fn filters(&mut self, mut chain: &Expr<'a>) -> &mut Self {
         let mut filters = Vec::new();
         while let Expr::Filter(filter) = chain {
@@ -170,7 +170,7 @@ fn is_plain_key(key: &Expr) -> bool {
     matches!(key, Expr::Const(key) if key.value.as_str().is_some_and(|key| !python::is_method_name(key)))
 }
 
-/// The engine's own operator, or the filter or test that takes its place.
+/// MiniJinja's own operator, or the filter or test that takes its place.
 fn operator(kind: BinOpKind) -> &'static str {
     match kind {
         BinOpKind::Add => "|_add",

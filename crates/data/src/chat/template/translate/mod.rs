@@ -1,7 +1,7 @@
-//! Writes a Jinja2 template again, as one that means the same to the engine.
+//! Translates a Jinja2 template into a MiniJinja template with the same meaning.
 //!
-//! Its text becomes string literals, so a mark can stand anywhere without disturbing whitespace control. Lines keep
-//! their numbers.
+//! Raw text becomes string literals, so a marker can go anywhere without affecting whitespace control. Line
+//! numbers are preserved.
 
 mod expression;
 
@@ -41,13 +41,13 @@ struct Translator<'a> {
     refusal: Option<&'static str>,
 }
 
-/// What lies around a statement.
+/// The context in which a statement stands.
 #[derive(Clone, Copy, Default)]
 struct Scope<'a> {
     /// Whether the template gets what is written here as a value, as it does from a macro.
     is_captured: bool,
     is_in_loop: bool,
-    /// Whether no scope has begun since the innermost loop. The engine cannot jump out of one.
+    /// Whether no scope has begun since the innermost loop. MiniJinja cannot jump out of one.
     can_jump: bool,
     /// The variable of the innermost loop, if its turns are marked.
     turn: Option<&'a str>,
@@ -59,7 +59,7 @@ impl<'a> Translator<'a> {
         self
     }
 
-    /// Only within a tag, where a line break means nothing.
+    /// Adds line breaks up to the line of `span`. Call it only inside a tag, where they have no effect.
     fn go_to(&mut self, span: Span) -> &mut Self {
         let lines = span.start_line.saturating_sub(self.line);
         self.line += lines;
@@ -91,12 +91,12 @@ impl<'a> Translator<'a> {
         statements.iter().fold(self, |translator, statement| translator.statement(statement, scope))
     }
 
-    /// The body and the end of a `with` block.
+    /// Writes the body and the end tag of a `with` block.
     fn with_body(&mut self, statements: &[Stmt<'a>], scope: Scope<'a>) -> &mut Self {
         self.body(statements, Scope { can_jump: false, ..scope }).put("{% endwith %}")
     }
 
-    /// A body whose text becomes a value, and whose variables are its own.
+    /// Writes a body whose output becomes a value, and whose variables are local.
     fn captured(&mut self, statements: &[Stmt<'a>], scope: Scope<'a>) -> &mut Self {
         self.put("{% with %}").with_body(statements, Scope { is_captured: true, ..scope })
     }
@@ -202,7 +202,7 @@ impl<'a> Translator<'a> {
         self.put("(").list(&definition.args, Self::target).put(") ")
     }
 
-    /// The defaults are set here, where they can read the parameters before them.
+    /// Writes a macro's body. Defaults are assigned inside it, so that they can refer to earlier parameters.
     fn macro_body(&mut self, definition: &Macro<'a>, scope: Scope<'a>) -> &mut Self {
         if self.source.macros_with_defaults.contains(definition.name) || !definition.defaults.is_empty() {
             let required = definition.args.len() - definition.defaults.len();
