@@ -6,21 +6,21 @@ use std::fs::File;
 use std::io::{self, BufReader, Read, Write};
 use std::path::Path;
 
-use xxhash_rust::xxh3::Xxh3Default;
+use twox_hash::XxHash3_128;
 
 pub(crate) const BYTES: usize = size_of::<u128>();
 
 /// A writer that hashes every byte that goes through it.
 pub(crate) struct ChecksumWriter<W> {
     out: W,
-    hasher: Xxh3Default,
+    hasher: XxHash3_128,
 }
 
 impl<W: Write> ChecksumWriter<W> {
     /// `path` is the name that the file will have when it is complete.
     pub(crate) fn new(out: W, path: &Path) -> Self {
-        let mut hasher = Xxh3Default::new();
-        hasher.update(path.file_name().unwrap_or_default().as_encoded_bytes());
+        let mut hasher = XxHash3_128::new();
+        hasher.write(path.file_name().unwrap_or_default().as_encoded_bytes());
         Self { out, hasher }
     }
 
@@ -31,14 +31,14 @@ impl<W: Write> ChecksumWriter<W> {
     }
 
     fn checksum(&self) -> [u8; BYTES] {
-        self.hasher.digest128().to_ne_bytes()
+        self.hasher.finish_128().to_ne_bytes()
     }
 }
 
 impl<W: Write> Write for ChecksumWriter<W> {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
         let count = self.out.write(bytes)?;
-        self.hasher.update(&bytes[..count]);
+        self.hasher.write(&bytes[..count]);
         Ok(count)
     }
 

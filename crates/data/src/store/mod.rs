@@ -24,7 +24,7 @@ use bytemuck::{cast_slice, pod_read_unaligned};
 use memmap2::Mmap;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
-use xxhash_rust::xxh3::Xxh3Default;
+use twox_hash::XxHash3_128;
 
 pub use self::cache::cache_root;
 pub(crate) use self::cache::{Cache, digest};
@@ -101,14 +101,14 @@ impl Dataset {
     /// # Panics
     /// If `rows` is above [`Self::len`].
     pub fn fingerprint_of_first(&self, rows: usize) -> String {
-        let mut digest = Xxh3Default::new();
+        let mut digest = XxHash3_128::new();
         for index in 0..rows {
             let (words, row) = (self.words_from(index), self.row(index));
             let own_labels = if words[4] == 0 { 0 } else { row.labels.len() };
             let length = HEADER_WORDS + row.tokens.len() + row.breaks.len() + row.trained.len() + own_labels;
-            digest.update(cast_slice(&words[..length]));
+            digest.write(cast_slice(&words[..length]));
         }
-        format!("{:032x}", digest.digest128())
+        format!("{:032x}", digest.finish_128())
     }
 
     /// Returns the words from the start of a row to the end of all rows.
@@ -200,19 +200,19 @@ pub(crate) struct DatasetWriter {
     index: BufWriter<File>,
     words: u64,
     rows: usize,
-    digest: Xxh3Default,
+    digest: XxHash3_128,
 }
 
 impl DatasetWriter {
     fn new(out: checksum::ChecksumWriter<File>, scratch: File) -> Self {
         let (out, index) = (BufWriter::with_capacity(1 << 20, out), BufWriter::new(scratch));
-        Self { out, index, words: 0, rows: 0, digest: Xxh3Default::new() }
+        Self { out, index, words: 0, rows: 0, digest: XxHash3_128::new() }
     }
 
     pub(crate) fn push(&mut self, StoredRow(words): &StoredRow) -> std::io::Result<()> {
         self.index.write_all(&self.words.to_ne_bytes())?;
         self.out.write_all(cast_slice(words))?;
-        self.digest.update(cast_slice(words));
+        self.digest.write(cast_slice(words));
         self.words += words.len() as u64;
         self.rows += 1;
         Ok(())
@@ -228,13 +228,13 @@ impl DatasetWriter {
         self.index.rewind()?;
         self.index.get_mut().read_exact(bytemuck::cast_slice_mut(&mut starts))?;
         self.index.rewind()?;
-        self.digest.update(cast_slice(order));
+        self.digest.write(cast_slice(order));
         order.iter().try_for_each(|&row| self.index.write_all(&starts[row as usize].to_ne_bytes()))
     }
 
     /// A hash of the rows so far and of their order.
     pub(crate) fn fingerprint(&self) -> String {
-        format!("{:032x}", self.digest.digest128())
+        format!("{:032x}", self.digest.finish_128())
     }
 
     pub(crate) fn finish(mut self, metadata: &impl Serialize) -> std::io::Result<()> {

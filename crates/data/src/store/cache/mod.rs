@@ -16,7 +16,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 use serde::Serialize;
-use xxhash_rust::xxh3::{Xxh3Default, xxh3_128};
+use twox_hash::XxHash3_128;
 
 use super::lock::{BuildLock, Lease};
 use super::{Dataset, DatasetWriter, checksum};
@@ -137,7 +137,8 @@ impl Cache {
 
     /// A key moves on to its next `slot` when the file in one can be neither used nor removed.
     fn path(&self, kind: &str, key: &impl Serialize, slot: u32) -> Result<PathBuf> {
-        let hash = xxh3_128(&serde_json::to_vec(&(env!("CARGO_PKG_VERSION"), REVISION, key, slot))?);
+        let hash =
+            XxHash3_128::oneshot(&serde_json::to_vec(&(env!("CARGO_PKG_VERSION"), REVISION, key, slot))?);
         Ok(self.folder.join(format!("{PREFIX}{hash:032x}.{kind}")))
     }
 
@@ -180,11 +181,11 @@ fn find(path: &Path) -> Lookup {
 
 /// Hashes a file's bytes. Its size and time would be cheaper, but copying and editing can both preserve them.
 pub(crate) fn digest(path: &Path) -> std::io::Result<String> {
-    let (mut file, mut digest, mut buffer) = (File::open(path)?, Xxh3Default::new(), vec![0; 1 << 17]);
+    let (mut file, mut digest, mut buffer) = (File::open(path)?, XxHash3_128::new(), vec![0; 1 << 17]);
     loop {
         match file.read(&mut buffer)? {
-            0 => return Ok(format!("{:032x}", digest.digest128())),
-            count => digest.update(&buffer[..count]),
+            0 => return Ok(format!("{:032x}", digest.finish_128())),
+            count => digest.write(&buffer[..count]),
         }
     }
 }
