@@ -12,6 +12,7 @@ pub fn hf_home() -> PathBuf {
 }
 
 /// This does not implement `Debug`, since it holds the token.
+#[derive(Clone)]
 pub(crate) struct HubEnv {
     pub cache: PathBuf,
     pub endpoint: String,

@@ -20,6 +20,7 @@ use std::collections::BTreeMap;
 use std::fmt::Display;
 use std::io::{self, Write};
 use std::path::PathBuf;
+use std::sync::OnceLock;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
@@ -115,8 +116,9 @@ pub(crate) struct Repo {
     /// The hashes and sizes that came with the listing.
     blobs: BTreeMap<String, Option<Blob>>,
     why_offline: Option<String>,
-    /// The way to the Hub, or why there is none. It is kept when the listing fails, for files that are not cached.
-    client: Result<Client, String>,
+    env: HubEnv,
+    /// The client for downloads, or why there is none. A repository that is fully cached never builds it.
+    client: OnceLock<Result<Client, String>>,
 }
 
 impl Repo {
@@ -139,18 +141,14 @@ impl Repo {
             (Some(commit), RepoKind::Dataset) if cache.saved_listing(commit).is_some() => Fallback::Enough,
             (Some(_), _) => Fallback::Part,
         };
-        let connect = |timeout| match env.offline {
-            true => Err("HF_HUB_OFFLINE is set; unset it to download".to_owned()),
-            false => Client::new(env, timeout).map_err(|error| format!("{error:#}")),
+        let timeout = if cached.is_some() { env.timeout.min(TIMEOUT_WHEN_CACHED) } else { env.timeout };
+        let listing_client = connect(env, timeout);
+        let listing = match &listing_client {
+            Ok(client) => client.list(kind, name, &revision, fallback).map_err(|error| format!("{error:#}")),
+            Err(reason) => Err(reason.clone()),
         };
-        let list = |client: &Result<Client, String>| {
-            client.as_ref()?.list(kind, name, &revision, fallback).map_err(|error| format!("{error:#}"))
-        };
-        let client = connect(env.timeout);
-        let listing = match cached {
-            Some(_) => list(&connect(env.timeout.min(TIMEOUT_WHEN_CACHED))),
-            None => list(&client),
-        };
+        // A download must get the full timeout, so it cannot reuse a client with a shorter one.
+        let client = if timeout == env.timeout { OnceLock::from(listing_client) } else { OnceLock::new() };
         let (page, commit, mut files, blobs, why_offline) = match (listing, cached) {
             (Ok(Listing { name, commit, files }), _) => {
                 (kind.page(&name), commit, files.keys().cloned().collect(), files, None)
@@ -167,7 +165,18 @@ impl Repo {
             ),
         };
         files.sort();
-        Ok(Self { name: name.to_owned(), revision, commit, files, cache, page, blobs, why_offline, client })
+        Ok(Self {
+            name: name.to_owned(),
+            revision,
+            commit,
+            files,
+            cache,
+            page,
+            blobs,
+            why_offline,
+            env: env.clone(),
+            client,
+        })
     }
 
     pub(crate) fn files(&self) -> &[String] {
@@ -189,7 +198,8 @@ impl Repo {
         }
         let state = if is_there { "in the cache does not match its hash" } else { "is not in the cache" };
         let state = format!("{file} of {} {state}", self.name);
-        let client = self.client.as_ref().map_err(|reason| anyhow!("{state}: {reason}"))?;
+        let client = self.client.get_or_init(|| connect(&self.env, self.env.timeout));
+        let client = client.as_ref().map_err(|reason| anyhow!("{state}: {reason}"))?;
         if is_there {
             announce(format!("{state}, so it is downloaded again"));
         }
@@ -210,6 +220,14 @@ impl Repo {
             self.cache.set_commit(&self.revision, &self.commit);
         }
     }
+}
+
+/// Builds a client, or says why the Hub cannot be used.
+fn connect(env: &HubEnv, timeout: Duration) -> Result<Client, String> {
+    if env.offline {
+        return Err("HF_HUB_OFFLINE is set; unset it to download".to_owned());
+    }
+    Client::new(env, timeout).map_err(|error| format!("{error:#}"))
 }
 
 /// Whether this is `name` or `owner/name`, in the characters that the Hub allows.
