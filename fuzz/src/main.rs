@@ -119,8 +119,8 @@ fn rendezvous(mut bytes: &[u8]) {
     let mut verifier = Verifier::new(&Secret::random(), None);
     while let Ok(Some((message, length))) = comm::wire::parse(bytes, 1 << 16) {
         assert!(comm::wire::parse(&bytes[..length - 1], 1 << 16).unwrap().is_none());
-        _ = verifier.hear(&message);
-        assert!(!verifier.is_satisfied());
+        _ = verifier.handle(&message);
+        assert!(!verifier.is_authenticated());
         bytes = &bytes[length..];
     }
 }
@@ -210,5 +210,5 @@ fn options(more: &str) -> config::Options {
 }
 
 fn train(more: &str) {
-    _ = train::run(&options(more), &Identity::alone(), &|_| {});
+    _ = train::run(&options(more), &Identity::single_rank(), &|_| {});
 }

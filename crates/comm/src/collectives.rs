@@ -19,12 +19,12 @@ pub trait Collectives {
     fn allocate_shard(&self, len: usize, dtype: Dtype) -> Result<Tensor>;
 
     /// All ranks' shards, end to end and read-only. The result may be the shards themselves, so none may change
-    /// until every rank has dropped it and passed a later [`exchange`](Self::exchange).
+    /// until every rank has dropped it and passed a later [`all_gather_f64`](Self::exchange).
     fn all_gather(&self, shard: &Tensor) -> Result<Pending<'_, Tensor>>;
 
     /// fp32 memory, of unspecified contents, that [`reduce_scatter`](Self::reduce_scatter) will be given.
     /// `len` is a multiple of the group's size.
-    fn allocate_unreduced(&self, len: usize) -> Result<Tensor>;
+    fn allocate_unsharded_grad(&self, len: usize) -> Result<Tensor>;
 
     /// Sums `unreduced` over the ranks, and gives each its part of the sum.
     fn reduce_scatter(&self, unreduced: Tensor, shard: Gradient) -> Result<Pending<'_, ()>>;
@@ -33,16 +33,16 @@ pub trait Collectives {
     fn all_reduce(&self, tensor: &Tensor) -> Result<()>;
 
     /// Every rank's `values`, by rank. The host waits for all ranks, even with no values.
-    fn exchange(&self, values: &[f64]) -> Result<Vec<Vec<f64>>>;
+    fn all_gather_f64(&self, values: &[f64]) -> Result<Vec<Vec<f64>>>;
 
     /// Sums in rank order, so that all ranks get the same bits.
-    fn sum(&self, values: &[f64]) -> Result<Vec<f64>> {
-        let by_rank = self.exchange(values)?;
+    fn all_reduce_f64(&self, values: &[f64]) -> Result<Vec<f64>> {
+        let by_rank = self.all_gather_f64(values)?;
         Ok((0..values.len()).map(|i| by_rank.iter().map(|values| values[i]).sum()).collect())
     }
 
     fn barrier(&self) -> Result<()> {
-        self.exchange(&[]).map(drop)
+        self.all_gather_f64(&[]).map(drop)
     }
 }
 

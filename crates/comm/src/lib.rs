@@ -1,21 +1,21 @@
 //! How the ranks of a job find each other and exchange data. Nothing here knows about models.
+//!
+//! [`Collectives`] is the contract. `transport/` implements it, `bootstrap/` connects the ranks, and [`Peers`] joins
+//! the two into process groups.
 
-mod alone;
+mod bootstrap;
 mod collectives;
-mod identity;
-mod meeting;
-#[cfg_attr(not(feature = "mpi"), path = "without_mpi.rs")]
-mod mpi;
-mod partition;
 mod peers;
-mod rendezvous;
-mod shared;
+mod rank_groups;
+mod transport;
 
-pub use alone::Alone;
+pub use bootstrap::identity::{Identity, LauncherKind};
+pub use bootstrap::local::{LocalRendezvous, PeerLost};
+pub use bootstrap::tcp::{
+    Fingerprint, MasterAddress, RemoteFailure, Secret, Verifier, remove_stale_secrets, wire,
+};
 pub use collectives::{Collectives, Pending};
-pub use identity::{Identity, Starter};
-pub use meeting::{Meeting, PeerLost};
-pub use partition::Partition;
-pub use peers::{Peers, Rendezvous};
-pub use rendezvous::{Address, Fact, Fault, Secret, Verifier, remove_stale_secrets, wire};
-pub use shared::SharedMemory;
+pub use peers::{Peers, RendezvousConfig};
+pub use rank_groups::RankGroups;
+pub use transport::shm::SharedMemory;
+pub use transport::single_rank::SingleRank;

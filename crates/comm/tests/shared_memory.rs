@@ -4,7 +4,7 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use kernels::{Backend, Cpu, Dtype, Gradient, Isa};
-use shardtune_comm::{Collectives, Identity, Meeting, PeerLost, SharedMemory};
+use shardtune_comm::{Collectives, Identity, LocalRendezvous, PeerLost, SharedMemory};
 
 const PATIENT: Duration = Duration::from_secs(60);
 
@@ -16,10 +16,10 @@ fn on_ranks(job: &str, size: usize, timeout: Duration, body: impl Fn(&dyn Backen
                 (file.try_clone().unwrap(), Identity::on_one_machine(rank, size, &job), &body);
             scope.spawn(move || {
                 let device = Rc::new(Cpu::new(Isa::available()[0], 1).unwrap());
-                let meeting = Rc::new(Meeting::open(&identity, PATIENT).unwrap());
+                let rendezvous = Rc::new(LocalRendezvous::open(&identity, PATIENT).unwrap());
                 body(
                     &*device,
-                    &SharedMemory::join(device.clone(), file, (rank, size), meeting, timeout).unwrap(),
+                    &SharedMemory::join(device.clone(), file, (rank, size), rendezvous, timeout).unwrap(),
                 );
             });
         }
@@ -42,7 +42,7 @@ fn gathers_and_reductions_give_every_rank_its_part() {
         // Enough rounds that buffers are reused and the history of operations wraps.
         let sum = device.allocate(1, 100, Dtype::F32).unwrap();
         for round in 0..50 {
-            let unreduced = group.allocate_unreduced(300).unwrap();
+            let unreduced = group.allocate_unsharded_grad(300).unwrap();
             device.write(&ramp(300, rank + 1), &unreduced).unwrap();
             let shard = Gradient { tensor: sum.clone(), accumulate: round > 0 };
             group.reduce_scatter(unreduced, shard).unwrap().wait().unwrap();
@@ -55,7 +55,7 @@ fn gathers_and_reductions_give_every_rank_its_part() {
             group.all_reduce(&tensor).unwrap();
             assert!(device.read(&tensor).unwrap() == ramp(len, 6));
         }
-        assert_eq!(group.sum(&[rank as f64; 5000]).unwrap(), [3.0; 5000]);
+        assert_eq!(group.all_reduce_f64(&[rank as f64; 5000]).unwrap(), [3.0; 5000]);
     });
 }
 
@@ -63,7 +63,7 @@ fn gathers_and_reductions_give_every_rank_its_part() {
 fn a_group_of_one_keeps_its_gradient() {
     on_ranks("one", 1, PATIENT, |device, group| {
         let (unreduced, sum) =
-            (group.allocate_unreduced(9).unwrap(), device.allocate(1, 9, Dtype::F32).unwrap());
+            (group.allocate_unsharded_grad(9).unwrap(), device.allocate(1, 9, Dtype::F32).unwrap());
         device.write(&ramp(9, 2), &unreduced).unwrap();
         let shard = Gradient { tensor: sum.clone(), accumulate: false };
         group.reduce_scatter(unreduced, shard).unwrap().wait().unwrap();

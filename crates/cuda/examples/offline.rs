@@ -10,7 +10,7 @@
 use std::ffi::CString;
 
 use anyhow::{Result, bail};
-use shardtune_cuda::offline::{self, Shape};
+use shardtune_cuda::offline::{self, AttentionShape};
 
 fn main() -> Result<()> {
     let words: Vec<String> = std::env::args().skip(1).collect();
@@ -19,7 +19,7 @@ fn main() -> Result<()> {
         ["names"] => println!("{}", offline::kernel_names().join("\n")),
         ["kernels", capability] => print!("{}", offline::compile_kernels(capability.parse()?)?),
         ["attention", capability, properties, slots, length, heads, kv_heads, head_dim, window, dropout] => {
-            let shape = Shape {
+            let shape = AttentionShape {
                 slots: slots.parse()?,
                 length: length.parse()?,
                 heads: heads.parse()?,
@@ -28,7 +28,7 @@ fn main() -> Result<()> {
                 scale: 0.125,
                 window: Some(window.parse()?).filter(|&window| window > 0),
                 dropout: Some(dropout.parse()?).filter(|&rate| rate > 0.0),
-                padded: Shape::needs_padding(capability.parse()?, head_dim.parse()?),
+                padded: AttentionShape::needs_padding(capability.parse()?, head_dim.parse()?),
             };
             offline::plan_attention(&CString::new(properties)?, shape)?;
         }

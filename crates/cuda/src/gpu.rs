@@ -5,7 +5,7 @@ use std::path::PathBuf;
 
 use anyhow::Result;
 use kernels::{
-    Activation, AdamW, Attention, Backend, Dropout, Dtype, Gradient, Norm, NormGradients, NormKind, Product,
+    Activation, AdamW, Attention, Backend, Dropout, Dtype, Gradient, Matmul, Norm, NormGradients, NormKind,
     Qkv, RowGroups, Tensor, profile,
 };
 
@@ -15,7 +15,7 @@ use crate::launch::{BLOCK, GROUP, Kernels, WARP, groups, launch};
 use crate::matmul::{Cublas, WORKSPACE_BYTES};
 use crate::memory::Allocator;
 use crate::stream::{Context, Stream};
-use crate::{Card, compile};
+use crate::{GpuInfo, compile};
 
 /// Rows that one thread adds up before the sums are summed in turn.
 const STRIP: usize = 32;
@@ -25,7 +25,7 @@ const SUMMING_BLOCKS: usize = 1024;
 const LEFT_FOR_LIBRARIES: usize = 1 << 30;
 
 #[derive(Clone, Debug, Default)]
-pub struct Settings {
+pub struct GpuSettings {
     /// fp32 products round their operands to TF32.
     pub tf32: bool,
     /// Master weights and moments lie in pinned host memory.
@@ -33,14 +33,14 @@ pub struct Settings {
     /// Each operation is waited for, so that its time is the GPU's.
     pub profile: bool,
     /// cuDNN is not used.
-    pub plain_attention: bool,
+    pub disable_cudnn: bool,
     /// Where compiled kernels are kept.
-    pub cache: Option<PathBuf>,
+    pub kernel_cache: Option<PathBuf>,
 }
 
 /// One GPU, used from the thread that opened it.
 pub struct Gpu {
-    pub(crate) card: Card,
+    pub(crate) info: GpuInfo,
     pub(crate) toolkit: &'static Toolkit,
     pub(crate) context: Context,
     pub(crate) compute: Stream,
@@ -50,33 +50,33 @@ pub struct Gpu {
     pub(crate) cublas: Cublas,
     pub(crate) fused: Option<Fused>,
     memory: Allocator,
-    settings: Settings,
-    notices: RefCell<Vec<String>>,
-    notices_taken: Cell<usize>,
+    settings: GpuSettings,
+    warnings: RefCell<Vec<String>>,
+    warnings_taken: Cell<usize>,
 }
 
 impl Gpu {
-    pub fn open(card: &Card, settings: Settings) -> Result<Self> {
-        card.ensure_usable(false)?;
+    pub fn open(info: &GpuInfo, settings: GpuSettings) -> Result<Self> {
+        info.ensure_usable(false)?;
         let driver = api::driver()?;
-        let (toolkit, context) = (api::toolkit(driver.version)?, Context::open(&driver.api, card)?);
-        let code = compile::cached(&toolkit.nvrtc, card.capability, settings.cache.as_deref())?;
+        let (toolkit, context) = (api::toolkit(driver.version)?, Context::open(&driver.api, info)?);
+        let code = compile::cached(&toolkit.nvrtc, info.capability, settings.kernel_cache.as_deref())?;
         let compute = context.stream(false)?;
         let memory = Allocator::new(context, compute, driver.library)?;
         let workspace = memory.allocate(1, WORKSPACE_BYTES / 4, Dtype::F32)?;
         Ok(Self {
-            card: card.clone(),
+            info: info.clone(),
             toolkit,
             context,
             compute,
             communication: context.stream(true)?,
             kernels: Kernels::load(compute, &code)?,
             cublas: Cublas::new(&toolkit.cublas.api, compute, workspace, settings.tf32)?,
-            fused: (!settings.plain_attention).then(|| Fused::new(&toolkit.cudnn, compute)).transpose()?,
+            fused: (!settings.disable_cudnn).then(|| Fused::new(&toolkit.cudnn, compute)).transpose()?,
             memory,
             settings,
-            notices: RefCell::default(),
-            notices_taken: Cell::new(0),
+            warnings: RefCell::default(),
+            warnings_taken: Cell::new(0),
         })
     }
 
@@ -84,11 +84,11 @@ impl Gpu {
     pub fn reserve(&self, bytes: usize) -> Result<()> {
         let free = self.context.free_bytes()?.saturating_sub(LEFT_FOR_LIBRARIES);
         if free < bytes {
-            self.notice(format!(
+            self.warn(format!(
                 "the plan needs {} MiB of GPU {}, and {} MiB are free; if the run fails, stop other programs that use \
                  it, or set --max_memory",
                 bytes >> 20,
-                self.card.ordinal,
+                self.info.ordinal,
                 free >> 20
             ));
         }
@@ -101,15 +101,15 @@ impl Gpu {
     }
 
     /// What the user should know about slow paths and short memory. Each is returned once.
-    pub fn take_notices(&self) -> Vec<String> {
-        let notices = self.notices.borrow();
-        notices[self.notices_taken.replace(notices.len())..].to_vec()
+    pub fn take_warnings(&self) -> Vec<String> {
+        let warnings = self.warnings.borrow();
+        warnings[self.warnings_taken.replace(warnings.len())..].to_vec()
     }
 
-    pub(crate) fn notice(&self, text: String) {
-        let mut notices = self.notices.borrow_mut();
-        if !notices.contains(&text) {
-            notices.push(text);
+    pub(crate) fn warn(&self, text: String) {
+        let mut warnings = self.warnings.borrow_mut();
+        if !warnings.contains(&text) {
+            warnings.push(text);
         }
     }
 
@@ -160,7 +160,7 @@ impl Backend for Gpu {
     fn describe(&self) -> String {
         let Toolkit { cublas, cudnn, .. } = self.toolkit;
         let tf32 = if self.settings.tf32 { ", TF32" } else { "" };
-        format!("{}, cuBLASLt {}, cuDNN {}{tf32}", self.card, cublas.origin.version, cudnn.origin.version)
+        format!("{}, cuBLASLt {}, cuDNN {}{tf32}", self.info, cublas.origin.version, cudnn.origin.version)
     }
 
     fn allocate(&self, rows: usize, cols: usize, dtype: Dtype) -> Result<Tensor> {
@@ -176,7 +176,7 @@ impl Backend for Gpu {
     }
 
     fn peak_bytes(&self) -> usize {
-        self.memory.arena.high_water()
+        self.memory.arena.peak_bytes()
     }
 
     fn upload(&self, bytes: &[u8], to: &Tensor) -> Result<()> {
@@ -191,7 +191,7 @@ impl Backend for Gpu {
         self.timed("zeroing", || self.memory.zero(out))
     }
 
-    fn matmul(&self, product: Product, out: &Tensor) -> Result<()> {
+    fn matmul(&self, product: Matmul, out: &Tensor) -> Result<()> {
         self.timed("products", || self.multiply(product, out))
     }
 

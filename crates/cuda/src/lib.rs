@@ -2,7 +2,7 @@
 //!
 //! No CUDA is needed to build it: the libraries are loaded when a GPU is first wanted. Products go to cuBLASLt,
 //! attention to cuDNN, and the rest to the kernels in `kernels/`, which NVRTC compiles. A [`Gpu`] queues all of that
-//! on one stream, and a [`Group`] queues collectives on a second. `simulator/` stands in for the libraries in tests.
+//! on one stream, and a [`NcclGroup`] queues collectives on a second. `simulator/` stands in for the libraries in tests.
 #![expect(unsafe_code, reason = "this crate is the device's edge")]
 
 mod annotated;
@@ -10,19 +10,19 @@ mod api;
 mod attention;
 mod compile;
 mod gpu;
-mod group;
+mod gpu_info;
 mod launch;
-mod machine;
 mod matmul;
 mod memory;
+mod nccl;
 pub mod offline;
 mod self_check;
 mod stream;
 mod watchdog;
 
-pub use api::Origin;
-pub use attention::{WIDEST_HEAD, attention_scratch_bytes};
-pub use gpu::{Gpu, Settings};
-pub use group::{Group, GroupSettings, allow_shared_gpus};
-pub use machine::{Card, cards, libraries};
+pub use api::LibraryInfo;
+pub use attention::{MAX_HEAD_DIM, attention_scratch_bytes};
+pub use gpu::{Gpu, GpuSettings};
+pub use gpu_info::{GpuInfo, libraries, visible_gpus};
+pub use nccl::{NcclGroup, NcclSettings, allow_shared_gpus};
 pub use self_check::self_check;

@@ -12,7 +12,7 @@ use anyhow::Result;
 use cudarc::cublaslt::sys::cublasLtMatmulDescAttributes_t::*;
 use cudarc::cublaslt::sys::cublasLtMatmulPreferenceAttributes_t::*;
 use cudarc::cublaslt::sys::{self, cublasComputeType_t, cublasLtEpilogue_t, cudaDataType_t};
-use kernels::{ALIGNMENT, Backend, Dtype, Product, Tensor};
+use kernels::{ALIGNMENT, Backend, Dtype, Matmul, Tensor};
 
 use crate::Gpu;
 use crate::api::{CublasLt, written};
@@ -26,19 +26,19 @@ pub(crate) const WORKSPACE_BYTES: usize = 32 << 20;
 const MOST_PLANS: usize = 4096;
 
 impl Gpu {
-    pub(crate) fn multiply(&self, product: Product, out: &Tensor) -> Result<()> {
+    pub(crate) fn multiply(&self, product: Matmul, out: &Tensor) -> Result<()> {
         let (m, n, k) = product.dimensions(out);
         // cuBLASLt takes a bias of the output's type.
         let bias = product.bias.map(|bias| self.cast(bias, out.dtype())).transpose()?;
-        let mut rest = Product { bias: bias.as_ref(), ..product };
+        let mut rest = Matmul { bias: bias.as_ref(), ..product };
         if self.cublas.multiply(rest, out)? {
             return Ok(());
         }
         let mut depth = k;
-        if bias.is_some() && self.cublas.multiply(Product { bias: None, ..rest }, out)? {
+        if bias.is_some() && self.cublas.multiply(Matmul { bias: None, ..rest }, out)? {
             (rest.addend, depth) = (Some(out), 0);
         } else {
-            self.notice(
+            self.warn(
                 "cuBLASLt refuses some of this model's products, so a slow plain kernel does them".into(),
             );
         }
@@ -111,7 +111,7 @@ impl Cublas {
     }
 
     /// False if cuBLASLt has no algorithm for it.
-    fn multiply(&self, product: Product, out: &Tensor) -> Result<bool> {
+    fn multiply(&self, product: Matmul, out: &Tensor) -> Result<bool> {
         let tensors = [product.b, product.a, product.addend.unwrap_or(out), out];
         let operand = |t: &Tensor| Operand {
             shape: t.shape(),

@@ -4,15 +4,15 @@ use std::ffi::CStr;
 
 use anyhow::Result;
 
-pub use crate::attention::Shape;
+pub use crate::attention::AttentionShape;
 use crate::attention::{Plans, Target};
-use crate::{Origin, api, compile};
+use crate::{LibraryInfo, api, compile};
 
 /// Any driver will do, since none is used.
 const NEWEST_DRIVER: usize = usize::MAX;
 
 /// All but the driver, each with every function that we call.
-pub fn libraries() -> Result<[&'static Origin; 4]> {
+pub fn libraries() -> Result<[&'static LibraryInfo; 4]> {
     let toolkit = api::toolkit(NEWEST_DRIVER)?;
     Ok([&toolkit.nvrtc.origin, &toolkit.cublas.origin, &toolkit.cudnn.origin, &api::nccl(toolkit)?.origin])
 }
@@ -27,6 +27,6 @@ pub fn compile_kernels(capability: usize) -> Result<String> {
 }
 
 /// Plans the forward and the backward pass for the GPU that `properties`, in cuDNN's JSON, describes.
-pub fn plan_attention(properties: &CStr, shape: Shape) -> Result<()> {
+pub fn plan_attention(properties: &CStr, shape: AttentionShape) -> Result<()> {
     Plans::new(&api::toolkit(NEWEST_DRIVER)?.cudnn.api, Target::Described(properties), shape).map(drop)
 }

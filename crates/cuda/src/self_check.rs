@@ -4,9 +4,9 @@ use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
 use kernels::conformance::{self, FP32_TOLERANCE};
-use kernels::{Attention, Backend, Dropout, Dtype, Qkv, Sequences, Tensor, mix};
+use kernels::{Attention, Backend, Dropout, Dtype, Qkv, Sequences, Tensor, fold_in};
 
-use crate::{Card, Gpu, Settings};
+use crate::{Gpu, GpuInfo, GpuSettings};
 
 const PRODUCTS: &str = "matrix products";
 /// Tensor cores cut their fp32 sums short instead of rounding them, so over a thousand terms the errors add up.
@@ -18,12 +18,12 @@ const BF16_TOLERANCE: f32 = 2e-2;
 
 /// Tells `report` each outcome as it comes. A failed case does not stop the rest.
 pub fn self_check(
-    card: &Card,
-    cache: Option<PathBuf>,
+    info: &GpuInfo,
+    kernel_cache: Option<PathBuf>,
     report: &mut dyn FnMut(&str, Result<()>),
 ) -> Result<()> {
-    let settings = Settings { cache, ..Settings::default() };
-    let plain = Gpu::open(card, Settings { plain_attention: true, ..settings.clone() })?;
+    let settings = GpuSettings { kernel_cache, ..GpuSettings::default() };
+    let plain = Gpu::open(info, GpuSettings { disable_cudnn: true, ..settings.clone() })?;
     for (dtype, label) in [(Dtype::F32, "fp32"), (Dtype::Bf16, "bf16")] {
         for name in conformance::names() {
             let tolerance =
@@ -31,7 +31,7 @@ pub fn self_check(
             report(&format!("{name} in {label}"), conformance::check_one(&plain, dtype, name, tolerance));
         }
     }
-    let fast = Gpu::open(card, Settings { tf32: true, ..settings })?;
+    let fast = Gpu::open(info, GpuSettings { tf32: true, ..settings })?;
     report("matrix products in TF32", conformance::check_one(&fast, Dtype::F32, PRODUCTS, TF32_TOLERANCE));
     report("cuDNN's attention with dropout", fused_dropout(&fast).and_then(|()| used_cudnn(&fast)));
     let outcome = conformance::check_one(&fast, Dtype::Bf16, "attention", FP32_TOLERANCE);
@@ -42,9 +42,9 @@ pub fn self_check(
 /// Some cases have heads that only the plain kernel takes. Any other refusal would hide cuDNN from the check.
 fn used_cudnn(gpu: &Gpu) -> Result<()> {
     let unexpected: Vec<_> = gpu
-        .take_notices()
+        .take_warnings()
         .into_iter()
-        .filter(|notice| notice.contains("cuDNN") && !notice.contains("heads of size"))
+        .filter(|warn| warn.contains("cuDNN") && !warn.contains("heads of size"))
         .collect();
     ensure!(unexpected.is_empty(), "{}", unexpected.join("; "));
     Ok(())
@@ -62,7 +62,7 @@ fn fused_dropout(gpu: &Gpu) -> Result<()> {
         let tensor = gpu.allocate(TOKENS, WIDTH, Dtype::Bf16)?;
         gpu.write(&(0..TOKENS * WIDTH).map(value).collect::<Vec<_>>(), &tensor).map(|()| tensor)
     };
-    let random = |seed| filled(&|i| (mix(seed, i as u64) >> 40) as f32 / (1 << 23) as f32 - 1.0);
+    let random = |seed| filled(&|i| (fold_in(seed, i as u64) >> 40) as f32 / (1 << 23) as f32 - 1.0);
     let blank = || filled(&|_| f32::NAN);
     let qkv = Qkv { q: random(1)?, k: random(2)?, v: filled(&|i| f32::from(i / WIDTH % SIDE == i % SIDE))? };
     let (whole, dropped, d_out) = (blank()?, blank()?, random(3)?);

@@ -5,7 +5,7 @@ use std::ffi::c_int;
 use anyhow::Result;
 use cudarc::driver::sys::{CUcontext, CUevent, CUevent_flags, CUresult, CUstream, CUstream_flags};
 
-use crate::Card;
+use crate::GpuInfo;
 use crate::api::{Driver, written};
 
 /// A GPU's primary context, which is the one that NVIDIA's libraries use. It lasts as long as the process.
@@ -19,9 +19,9 @@ pub(crate) struct Context {
 unsafe impl Send for Context {}
 
 impl Context {
-    pub(crate) fn open(driver: &'static Driver, card: &Card) -> Result<Self> {
+    pub(crate) fn open(driver: &'static Driver, info: &GpuInfo) -> Result<Self> {
         // SAFETY: the call writes the context.
-        let raw = unsafe { written(|context| driver.cuDevicePrimaryCtxRetain(context, card.device)) }?;
+        let raw = unsafe { written(|context| driver.cuDevicePrimaryCtxRetain(context, info.device)) }?;
         let context = Self { driver, raw };
         context.enter().map(|()| context)
     }

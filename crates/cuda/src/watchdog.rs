@@ -17,7 +17,7 @@ use std::time::Duration;
 use anyhow::{Context as _, Result, ensure};
 use cudarc::nccl::sys::ncclComm_t;
 
-use crate::GroupSettings;
+use crate::NcclSettings;
 use crate::api::Nccl;
 use crate::stream::{Context, Event};
 
@@ -27,7 +27,7 @@ pub(crate) struct Watchdog {
     /// Ended in this order, so that the first is watched to the last.
     _threads: [Patrol; 2],
     unfinished: Unfinished,
-    job_rank: usize,
+    global_rank: usize,
 }
 
 /// A thread that runs a check at each interval, and ends the process if it fails.
@@ -81,8 +81,8 @@ impl Unfinished {
 }
 
 impl Watchdog {
-    pub(crate) fn start(context: Context, nccl: &'static Nccl, settings: GroupSettings) -> Result<Self> {
-        let GroupSettings { job_rank, timeout, .. } = settings;
+    pub(crate) fn start(context: Context, nccl: &'static Nccl, settings: NcclSettings) -> Result<Self> {
+        let NcclSettings { global_rank, timeout, .. } = settings;
         let (unfinished, answered) = (Unfinished::default(), Arc::new(AtomicBool::new(false)));
         let (watched, answer, mut silence) = (unfinished.clone(), answered.clone(), Duration::ZERO);
         let of_collectives = Patrol::start(settings, move || {
@@ -98,7 +98,7 @@ impl Watchdog {
             );
             Ok(())
         })?;
-        Ok(Self { unfinished, job_rank, _threads: [of_collectives, of_driver] })
+        Ok(Self { unfinished, global_rank, _threads: [of_collectives, of_driver] })
     }
 
     /// Watches a call into NCCL until it returns.
@@ -106,7 +106,7 @@ impl Watchdog {
         self.unfinished.lock().push_back(Operation { name, queued: None, waited: Duration::ZERO });
         let outcome = call();
         self.unfinished.lock().pop_back();
-        outcome.with_context(|| format!("rank {}: in {name}", self.job_rank))
+        outcome.with_context(|| format!("rank {}: in {name}", self.global_rank))
     }
 
     /// Watches a call, and then the GPU until the event that the call returns.
@@ -132,15 +132,12 @@ impl Watchdog {
 }
 
 impl Patrol {
-    fn start(
-        settings: GroupSettings,
-        mut check: impl FnMut() -> Result<()> + Send + 'static,
-    ) -> Result<Self> {
+    fn start(settings: NcclSettings, mut check: impl FnMut() -> Result<()> + Send + 'static) -> Result<Self> {
         let (sender, stop) = mpsc::channel();
         let thread = thread::Builder::new().name("watchdog".into()).spawn(move || {
             while stop.recv_timeout(INTERVAL) == Err(RecvTimeoutError::Timeout) {
                 if let Err(error) = check() {
-                    (settings.last_words)(&format!("rank {}: {error:#}", settings.job_rank));
+                    (settings.on_abort)(&format!("rank {}: {error:#}", settings.global_rank));
                     // The standard `exit` would run handlers that wait for the GPU.
                     signal_hook::low_level::exit(1)
                 }

@@ -133,7 +133,7 @@ impl<'a> Pass<'a> {
             let Some(mut whole) = self.gradient_shard(index).filter(|_| unopened) else { continue };
             // A lone shard is the whole, and takes its gradients in place.
             if layout.shards > 1 {
-                let tensor = mesh.shards.allocate_unreduced(flat.shard_len * layout.shards)?;
+                let tensor = mesh.shards.allocate_unsharded_grad(flat.shard_len * layout.shards)?;
                 self.unreduced.insert(index, tensor.clone());
                 whole = Gradient { tensor, accumulate: false };
             }

@@ -4,7 +4,7 @@ use std::rc::Rc;
 
 use anyhow::{Context, Result, anyhow, ensure};
 use config::options::Device;
-use cuda::{Gpu, Settings};
+use cuda::{Gpu, GpuSettings};
 use data::Prompt;
 use hub::{ModelFiles, Need, Tokenizer};
 use kernels::{Backend, Cpu, Dtype, Isa, Tensor};
@@ -172,7 +172,7 @@ impl Source {
 
 /// The first GPU, or all cores. It must have `needed` bytes.
 fn open_device(device: Device, needed: usize) -> Result<Rc<dyn Backend>> {
-    let card = Gpus::take(device, None, &comm::Identity::alone())?;
+    let card = Gpus::take(device, None, &comm::Identity::single_rank())?;
     let total = card.as_ref().map_or_else(train::total_bytes, |card| Ok(card.total_bytes))?;
     let [shown_needed, shown_total] = [needed, total].map(train::size);
     ensure!(
@@ -185,12 +185,12 @@ fn open_device(device: Device, needed: usize) -> Result<Rc<dyn Backend>> {
         return Ok(Rc::new(Cpu::new(Isa::choose()?, cores.get())?));
     };
     // Only the prompt goes through the attention kernel, once: not worth compiling cuDNN's plan for.
-    let settings = Settings {
+    let settings = GpuSettings {
         tf32: false,
         offload: false,
         profile: false,
-        plain_attention: true,
-        cache: kernel_cache(),
+        disable_cudnn: true,
+        kernel_cache: kernel_cache(),
     };
     Ok(Rc::new(Gpu::open(&card, settings)?))
 }

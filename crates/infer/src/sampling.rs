@@ -1,7 +1,7 @@
 //! Chooses the next token from its logits.
 
 use anyhow::{Result, ensure};
-use kernels::mix;
+use kernels::fold_in;
 
 /// The three settings apply in this order, as in transformers.
 #[derive(Clone, Copy, Debug)]
@@ -46,7 +46,7 @@ impl Sampler {
         };
         let running: Vec<f64> = ranked.iter().map(add).collect();
         let reaching = |weight: f64| running.partition_point(|&sum| sum < weight);
-        let draw = (mix(self.seed, position as u64) >> 11) as f64 / (1u64 << 53) as f64;
+        let draw = (fold_in(self.seed, position as u64) >> 11) as f64 / (1u64 << 53) as f64;
         Ok(ranked[reaching(draw * running[reaching(self.top_p * total)])].0)
     }
 }

@@ -5,7 +5,7 @@
 use std::time::Instant;
 
 use anyhow::Result;
-use shardtune_kernels::{Attention, Backend, Cpu, Dtype, Isa, Product, Qkv, Sequences, Tensor, mix};
+use shardtune_kernels::{Attention, Backend, Cpu, Dtype, Isa, Matmul, Qkv, Sequences, Tensor, fold_in};
 
 /// Outputs and inputs of a linear layer.
 const LAYERS: [(usize, usize); 8] = [
@@ -42,7 +42,7 @@ fn main() -> Result<()> {
 
 fn random(cpu: &Cpu, rows: usize, cols: usize, dtype: Dtype) -> Result<Tensor> {
     let values: Vec<f32> =
-        (0..rows * cols).map(|i| (mix(1, i as u64) % 2001) as f32 / 1000.0 - 1.0).collect();
+        (0..rows * cols).map(|i| (fold_in(1, i as u64) % 2001) as f32 / 1000.0 - 1.0).collect();
     let tensor = cpu.allocate(rows, cols, dtype)?;
     cpu.write(&values, &tensor).map(|()| tensor)
 }
@@ -71,11 +71,11 @@ fn linear(cpu: &Cpu, dtype: Dtype, tokens: usize, outputs: usize, inputs: usize)
     let operations = 2 * tokens * outputs * inputs;
     let speeds = [
         gigaflops(operations, |call| {
-            cpu.matmul(Product { transpose_b: true, ..Product::new(&x, &copy(&weights, call)) }, &y)
+            cpu.matmul(Matmul { transpose_b: true, ..Matmul::new(&x, &copy(&weights, call)) }, &y)
         })?,
-        gigaflops(operations, |call| cpu.matmul(Product::new(&d_y, &copy(&weights, call)), &d_x))?,
+        gigaflops(operations, |call| cpu.matmul(Matmul::new(&d_y, &copy(&weights, call)), &d_x))?,
         gigaflops(operations, |call| {
-            cpu.matmul(Product { transpose_a: true, ..Product::new(&d_y, &x) }, &copy(&d_weights, call))
+            cpu.matmul(Matmul { transpose_a: true, ..Matmul::new(&d_y, &x) }, &copy(&d_weights, call))
         })?,
     ];
     println!("{outputs:>7} x {inputs:<4} {:8.1} {:8.1} {:8.1}", speeds[0], speeds[1], speeds[2]);

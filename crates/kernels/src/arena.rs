@@ -24,7 +24,7 @@ struct Segment {
     memory: Rc<dyn Memory>,
     /// Offset to length. No two entries touch.
     free: RefCell<BTreeMap<usize, usize>>,
-    high_water: Cell<usize>,
+    peak_bytes: Cell<usize>,
 }
 
 struct Piece {
@@ -42,7 +42,7 @@ impl Arena {
     pub fn reserve(&self, bytes: usize) -> Result<()> {
         let memory = (self.source)(bytes.next_multiple_of(ALIGNMENT))?;
         let free = RefCell::new(BTreeMap::from([(0, memory.bytes())]));
-        self.segments.borrow_mut().push(Rc::new(Segment { memory, free, high_water: Cell::new(0) }));
+        self.segments.borrow_mut().push(Rc::new(Segment { memory, free, peak_bytes: Cell::new(0) }));
         Ok(())
     }
 
@@ -64,8 +64,8 @@ impl Arena {
     }
 
     /// Bytes that have been in use at some time.
-    pub fn high_water(&self) -> usize {
-        self.segments.borrow().iter().map(|segment| segment.high_water.get()).sum()
+    pub fn peak_bytes(&self) -> usize {
+        self.segments.borrow().iter().map(|segment| segment.peak_bytes.get()).sum()
     }
 }
 
@@ -77,7 +77,7 @@ impl Segment {
         if room > bytes {
             free.insert(offset + bytes, room - bytes);
         }
-        self.high_water.set(self.high_water.get().max(offset + bytes));
+        self.peak_bytes.set(self.peak_bytes.get().max(offset + bytes));
         Some(Piece { segment: Rc::clone(self), offset, bytes })
     }
 }

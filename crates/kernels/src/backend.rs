@@ -3,7 +3,7 @@
 use anyhow::Result;
 
 use crate::{
-    Activation, AdamW, Attention, Dropout, Dtype, Gradient, Norm, NormGradients, Product, Qkv, RowGroups,
+    Activation, AdamW, Attention, Dropout, Dtype, Gradient, Matmul, Norm, NormGradients, Qkv, RowGroups,
     Tensor,
 };
 
@@ -30,7 +30,7 @@ pub trait Backend {
 
     fn zero(&self, out: &Tensor) -> Result<()>;
 
-    fn matmul(&self, product: Product, out: &Tensor) -> Result<()>;
+    fn matmul(&self, product: Matmul, out: &Tensor) -> Result<()>;
 
     /// `out = dropout(x) + addend`: also the copy, the cast and the sum. `out` may be either input.
     fn combine(

@@ -1,4 +1,4 @@
-//! Runs each operation on a back end and on [`Plain`], with the same seeded inputs, and compares the results.
+//! Runs each operation on a back end and on [`Reference`], with the same seeded inputs, and compares the results.
 //!
 //! Sizes are chosen to leave remainders in every tile, block and chunk. Outputs start as NaN, so an element that
 //! is not written, or an old value that is read, shows.
@@ -8,8 +8,8 @@ use std::cell::Cell;
 use anyhow::{Context, Result, ensure};
 
 use crate::{
-    Activation, AdamW, Attention, Backend, Dropout, Dtype, Gradient, Norm, NormGradients, NormKind, Plain,
-    Product, Qkv, RowGroups, Sequences, TARGET_STATS, Tensor, mix,
+    Activation, AdamW, Attention, Backend, Dropout, Dtype, Gradient, Matmul, Norm, NormGradients, NormKind,
+    Qkv, Reference, RowGroups, Sequences, TARGET_STATS, Tensor, fold_in,
 };
 
 /// Largest error allowed, as a share of the result's largest element. fp32: sums of up to a few thousand terms,
@@ -45,7 +45,7 @@ pub fn names() -> impl Iterator<Item = &'static str> {
 /// One of [`names`], for a device whose fp32 results have a precision of their own.
 pub fn check_one(device: &dyn Backend, dtype: Dtype, name: &str, fp32_tolerance: f32) -> Result<()> {
     let (_, case) = CASES.iter().find(|case| case.0 == name).context("there is no such case")?;
-    let plain = Plain::default();
+    let plain = Reference::default();
     let run = |device| case(&Bench { device, dtype, draws: Cell::new(0) });
     for (number, (got, want)) in run(device)?.iter().zip(run(&plain)?).enumerate() {
         let tolerance = if want.dtype() == Dtype::F32 { fp32_tolerance } else { BF16_TOLERANCE };
@@ -67,7 +67,7 @@ struct Bench<'a> {
 
 impl Bench<'_> {
     fn draw(&self) -> u64 {
-        mix(7, self.draws.replace(self.draws.get() + 1))
+        fold_in(7, self.draws.replace(self.draws.get() + 1))
     }
 
     fn filled(&self, rows: usize, cols: usize, dtype: Dtype, value: impl Fn() -> f32) -> Result<Tensor> {
@@ -115,14 +115,14 @@ fn matmul(bench: &Bench) -> Result<Vec<Tensor>> {
             };
             let (a, b, bias) =
                 (operand(m, k, transpose_a)?, operand(k, n, transpose_b)?, bench.random(1, n, dtype)?);
-            let product = Product { transpose_a, transpose_b, ..Product::new(&a, &b) };
+            let product = Matmul { transpose_a, transpose_b, ..Matmul::new(&a, &b) };
             let (biased, summed) = (bench.output(m, n, dtype)?, bench.output(m, n, Dtype::F32)?);
             let (residual, wide) = (bench.random(m, n, Dtype::F32)?, bench.random(m, n + 4, Dtype::F32)?);
-            device.matmul(Product { bias: Some(&bias), ..product }, &biased)?;
-            device.matmul(Product { bias: Some(&bias), addend: Some(&residual), ..product }, &summed)?;
+            device.matmul(Matmul { bias: Some(&bias), ..product }, &biased)?;
+            device.matmul(Matmul { bias: Some(&bias), addend: Some(&residual), ..product }, &summed)?;
             let (part, narrow) = (wide.col_range(4..n + 4), bench.random(m, n, dtype)?);
-            device.matmul(Product { scale: 0.5, addend: Some(&part), ..product }, &part)?;
-            device.matmul(Product { addend: Some(&narrow), ..product }, &narrow)?;
+            device.matmul(Matmul { scale: 0.5, addend: Some(&part), ..product }, &part)?;
+            device.matmul(Matmul { addend: Some(&narrow), ..product }, &narrow)?;
             results.extend([biased, summed, wide, narrow]);
         }
     }

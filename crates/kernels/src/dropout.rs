@@ -15,7 +15,7 @@ pub struct Dropout<'a> {
 }
 
 /// Folds `value` into `key`, with the finaliser of SplitMix64.
-pub const fn mix(key: u64, value: u64) -> u64 {
+pub const fn fold_in(key: u64, value: u64) -> u64 {
     let mut x = (key ^ value).wrapping_add(0x9e37_79b9_7f4a_7c15).wrapping_add(key << 17);
     x = (x ^ (x >> 30)).wrapping_mul(0xbf58_476d_1ce4_e5b9);
     x = (x ^ (x >> 27)).wrapping_mul(0x94d0_49bb_1331_11eb);
@@ -34,7 +34,7 @@ impl Mask {
     /// `head` is 0 outside attention.
     pub(crate) fn new(rate: f32, site: u64, token_key: &[u32], head: usize) -> Self {
         let token_key = u64::from(token_key[0]) | u64::from(token_key[1]) << 32;
-        let key = mix(mix(token_key, site), head as u64);
+        let key = fold_in(fold_in(token_key, site), head as u64);
         Self {
             key: [key as u32, (key >> 32) as u32],
             threshold: (f64::from(rate) * 4_294_967_296.0) as u32,

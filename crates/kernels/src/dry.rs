@@ -5,8 +5,8 @@ use std::rc::Rc;
 use anyhow::{Result, bail};
 
 use crate::{
-    Activation, AdamW, Arena, Attention, Backend, Dropout, Dtype, Gradient, Memory, Norm, NormGradients,
-    Product, Qkv, RowGroups, Tensor,
+    Activation, AdamW, Arena, Attention, Backend, Dropout, Dtype, Gradient, Matmul, Memory, Norm,
+    NormGradients, Qkv, RowGroups, Tensor,
 };
 
 pub struct Dry(Arena);
@@ -62,7 +62,7 @@ impl Backend for Dry {
     }
 
     fn peak_bytes(&self) -> usize {
-        self.0.high_water()
+        self.0.peak_bytes()
     }
 
     fn download(&self, from: &Tensor, _: &mut [u8]) -> Result<()> {
@@ -72,7 +72,7 @@ impl Backend for Dry {
     do_nothing! {
         upload(&[u8], &Tensor);
         zero(&Tensor);
-        matmul(Product, &Tensor);
+        matmul(Matmul, &Tensor);
         combine(&Tensor, Option<Dropout>, Option<&Tensor>, &Tensor);
         sum_rows(&Tensor, &Gradient);
         gather_rows(&Tensor, &Tensor, Option<&Tensor>, &Tensor);

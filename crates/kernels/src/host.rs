@@ -60,7 +60,7 @@ unsafe impl Memory for HostMemory {
 /// accessors check bounds. What they cannot check is left to each kernel, which is why the type stays in this
 /// crate: no row is written while another thread, or another borrowed slice, uses it.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Grid {
+pub(crate) struct RawMatrix {
     address: usize,
     pub(crate) rows: usize,
     pub(crate) cols: usize,
@@ -68,7 +68,7 @@ pub(crate) struct Grid {
     pub(crate) dtype: Dtype,
 }
 
-impl Grid {
+impl RawMatrix {
     pub(crate) fn of(tensor: &Tensor) -> Self {
         assert!(tensor.on_host(), "{tensor:?} is not in host memory");
         let (rows, cols) = tensor.shape();
@@ -117,11 +117,14 @@ impl Grid {
     }
 }
 
-/// All the bytes of a contiguous tensor, under [`Grid`]'s contract.
+/// All the bytes of a contiguous tensor, under [`RawMatrix`]'s contract.
 pub(crate) fn bytes_of<'a>(tensor: &Tensor) -> &'a mut [u8] {
     assert!(tensor.is_contiguous());
     // SAFETY: a contiguous tensor covers exactly this many bytes of its memory.
     unsafe {
-        std::slice::from_raw_parts_mut(Grid::of(tensor).pointer(0, 0), tensor.len() * tensor.dtype().bytes())
+        std::slice::from_raw_parts_mut(
+            RawMatrix::of(tensor).pointer(0, 0),
+            tensor.len() * tensor.dtype().bytes(),
+        )
     }
 }

@@ -11,7 +11,7 @@ use crate::{Backend, Dropout, Tensor};
 /// `a` and `b` share a dtype, and `bias` has it too. The output is of that dtype or fp32. Any operand may be
 /// a range of columns.
 #[derive(Clone, Copy)]
-pub struct Product<'a> {
+pub struct Matmul<'a> {
     /// [m, k], or [k, m] if transposed.
     pub a: &'a Tensor,
     pub transpose_a: bool,
@@ -25,7 +25,7 @@ pub struct Product<'a> {
     pub addend: Option<&'a Tensor>,
 }
 
-impl<'a> Product<'a> {
+impl<'a> Matmul<'a> {
     pub fn new(a: &'a Tensor, b: &'a Tensor) -> Self {
         Self { a, transpose_a: false, b, transpose_b: false, scale: 1.0, bias: None, addend: None }
     }

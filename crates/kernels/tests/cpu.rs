@@ -1,6 +1,6 @@
 //! Every instruction set that this machine has, against the plain definitions.
 
-use shardtune_kernels::{Backend, Cpu, Dtype, Isa, Product, conformance, mix};
+use shardtune_kernels::{Backend, Cpu, Dtype, Isa, Matmul, conformance, fold_in};
 
 #[test]
 fn every_kernel_matches_its_plain_twin() {
@@ -20,7 +20,8 @@ fn every_kernel_matches_its_plain_twin() {
 /// Sums of small whole numbers are exact in any order, so these can be too large for the plain twin.
 #[test]
 fn large_products_are_exact() {
-    let draw = |seed, len| -> Vec<f32> { (0..len as u64).map(|i| (mix(seed, i) % 3) as f32 - 1.0).collect() };
+    let draw =
+        |seed, len| -> Vec<f32> { (0..len as u64).map(|i| (fold_in(seed, i) % 3) as f32 - 1.0).collect() };
     // Split among threads; in two left blocks; too deep to be packed at once.
     for (threads, m, n, k) in [(3, 131, 200, 300), (1, 1400, 3, 2100), (1, 71, 3, 120_001)] {
         let (a, b) = (draw(1, m * k), draw(2, k * n));
@@ -39,7 +40,7 @@ fn large_products_are_exact() {
                 };
                 let (a, b) = (tensor(&a, if transpose_a { k } else { m }), tensor(&b, k));
                 let out = cpu.allocate(m, n, Dtype::F32).unwrap();
-                cpu.matmul(Product { transpose_a, ..Product::new(&a, &b) }, &out).unwrap();
+                cpu.matmul(Matmul { transpose_a, ..Matmul::new(&a, &b) }, &out).unwrap();
                 assert!(cpu.read(&out).unwrap() == want, "{} {dtype:?}, {m} x {n} x {k}", isa.name());
             }
         }

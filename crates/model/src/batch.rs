@@ -1,7 +1,7 @@
 //! One micro-batch, on the device.
 
 use anyhow::Result;
-use kernels::{RowGroups, Sequences, Tensor, mix};
+use kernels::{RowGroups, Sequences, Tensor, fold_in};
 
 use crate::Runtime;
 use crate::kv_cache::KvCache;
@@ -53,7 +53,7 @@ impl Batch {
             targets.extend(sequence.targets.iter().map(|(_, token)| token));
             if let Some(key) = sequence.dropout_key {
                 let halves = |key: u64| [key as u32, (key >> 32) as u32];
-                keys.extend((0..len).map(|position| halves(mix(key, position.into()))));
+                keys.extend((0..len).map(|position| halves(fold_in(key, position.into()))));
             }
         }
         let lookup = |rows: &[u32], skip| {

@@ -3,7 +3,7 @@
 use std::rc::Rc;
 
 use anyhow::Result;
-use kernels::{Backend, Dropout, Dtype, Gradient, Tensor, mix};
+use kernels::{Backend, Dropout, Dtype, Gradient, Tensor, fold_in};
 
 use crate::params::ParamRef;
 use crate::spec::Positions;
@@ -50,7 +50,11 @@ pub(crate) struct DropoutSite {
 impl DropoutSite {
     /// `module` is a full name, so it tells both the layer and the site.
     pub(crate) fn new(rate: f32, module: &str) -> Self {
-        Self { rate, key: module.bytes().fold(0, |key, byte| mix(key, byte.into())), on_predictors: false }
+        Self {
+            rate,
+            key: module.bytes().fold(0, |key, byte| fold_in(key, byte.into())),
+            on_predictors: false,
+        }
     }
 
     pub(crate) fn on_predictors(self) -> Self {

@@ -2,7 +2,7 @@
 
 use std::rc::Rc;
 
-use kernels::{Backend, Cpu, Dtype, Isa, mix};
+use kernels::{Backend, Cpu, Dtype, Isa, fold_in};
 use serde_json::{Value, json};
 
 use crate::{DecodeSession, Decoder, LoraSource, ModelSpec, Parameter, Runtime};
@@ -307,7 +307,7 @@ fn the_cache_gives_the_logits_of_the_whole_text() {
         let (decoder, tokens) = (Decoder::new(describe(&config)), [5, 9, 77, 3, 41, 9, 12, 60, 2]);
         let device = Rc::new(Cpu::new(Isa::choose().unwrap(), 1).unwrap());
         let random = |(parameter, key): (&Parameter, u64)| {
-            let value = |element| (mix(key, element) % 2001) as f32 / 2000.0 - 0.5;
+            let value = |element| (fold_in(key, element) % 2001) as f32 / 2000.0 - 0.5;
             let tensor = device.allocate(1, parameter.elements(), Dtype::F32).unwrap();
             device.write(&Vec::from_iter((0..tensor.len() as u64).map(value)), &tensor).unwrap();
             tensor

@@ -35,7 +35,9 @@ impl From<anyhow::Error> for Failure {
         let status = match error.downcast_ref::<train::Stopped>() {
             Some(stopped) => SIGNALLED + stopped.signal as u8,
             None if lost_peer => PEER_LOST,
-            None if error.downcast_ref::<comm::Fault>().is_some_and(|fault| fault.is_loss) => RANK_DIED,
+            None if error.downcast_ref::<comm::RemoteFailure>().is_some_and(|fault| fault.is_rank_lost) => {
+                RANK_DIED
+            }
             None => FAILED,
         };
         Self { status, message: format!("{error:#}") }

@@ -1,7 +1,7 @@
 //! How many ranks a job has, on which machines, and in what groups they shard the model.
 
 use anyhow::{Context, Result, bail, ensure};
-use comm::{Address, Identity};
+use comm::{Identity, MasterAddress};
 
 use crate::flags::value_types::DistributedType;
 use crate::flags::{Flag, key};
@@ -51,7 +51,7 @@ impl Placement {
         if self.machines == 1 {
             return Ok((0, 1));
         }
-        Address::find(cluster.main_address.as_deref(), cluster.main_port)?;
+        MasterAddress::find(cluster.main_address.as_deref(), cluster.main_port)?;
         let last = self.machines - 1;
         let machine = self
             .machine_rank
@@ -76,7 +76,7 @@ impl Placement {
             "--machine_rank is for `shardtune launch`; here another launcher has numbered the ranks"
         );
         if identity.spans_machines() {
-            Address::find(cluster.main_address.as_deref(), cluster.main_port)?;
+            MasterAddress::find(cluster.main_address.as_deref(), cluster.main_port)?;
         }
         Ok(())
     }

@@ -18,7 +18,7 @@ const CUDA_MAJORS: [usize; 2] = [12, 13];
 
 /// Which file a library came from.
 #[derive(Clone, Debug)]
-pub struct Origin {
+pub struct LibraryInfo {
     pub name: &'static str,
     pub version: String,
     pub path: PathBuf,
@@ -28,7 +28,7 @@ pub(crate) struct Loaded<T> {
     pub(crate) api: T,
     /// As the library counts; 13020 is CUDA 13.2, and 92801 is cuDNN 9.28.1.
     pub(crate) version: usize,
-    pub(crate) origin: Origin,
+    pub(crate) origin: LibraryInfo,
     pub(crate) library: &'static Library,
 }
 
@@ -186,14 +186,14 @@ fn open(path: &Path) -> Result<&'static Library> {
 }
 
 /// `function` is any of the library's.
-fn origin(name: &'static str, version: String, function: *const c_void) -> Origin {
+fn origin(name: &'static str, version: String, function: *const c_void) -> LibraryInfo {
     // SAFETY: the loader knows the file of a function that it gave us, and keeps that file's name.
     let path = unsafe {
         let mut info: libc::Dl_info = std::mem::zeroed();
         let known = libc::dladdr(function, &mut info) != 0;
         known.then(|| std::ffi::OsStr::from_bytes(CStr::from_ptr(info.dli_fname).to_bytes()).into())
     };
-    Origin { name, version, path: path.unwrap_or_default() }
+    LibraryInfo { name, version, path: path.unwrap_or_default() }
 }
 
 fn cuda_version(version: usize) -> String {

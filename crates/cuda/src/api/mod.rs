@@ -12,7 +12,7 @@ use std::mem::MaybeUninit;
 
 use anyhow::Result;
 
-pub use find::Origin;
+pub use find::LibraryInfo;
 pub(crate) use find::{Loaded, Toolkit, driver, nccl, toolkit};
 pub(crate) use tables::{CublasLt, Cudnn, Driver, Nccl, Nvrtc};
 

@@ -17,7 +17,7 @@ use crate::api::Cudnn;
 
 /// All that a pair of plans depends on.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Shape {
+pub struct AttentionShape {
     pub slots: usize,
     /// No sequence is longer.
     pub length: usize,
@@ -39,7 +39,7 @@ pub(crate) struct Plans {
 
 impl Plans {
     /// Both or neither, since the backward pass must find the forward pass's dropout masks.
-    pub(crate) fn new(api: &'static Cudnn, target: Target, shape: Shape) -> Result<Self> {
+    pub(crate) fn new(api: &'static Cudnn, target: Target, shape: AttentionShape) -> Result<Self> {
         Ok(Self {
             forward: Builder::new(api, shape)?.forward()?.compile(target)?,
             backward: Builder::new(api, shape)?.backward()?.compile(target)?,
@@ -50,7 +50,7 @@ impl Plans {
 /// A graph, with the tensors that both passes have.
 struct Builder {
     graph: Graph,
-    shape: Shape,
+    shape: AttentionShape,
     q_lengths: Node,
     kv_lengths: Node,
     q_layout: Layout,
@@ -65,8 +65,9 @@ struct Builder {
 }
 
 impl Builder {
-    fn new(api: &'static Cudnn, shape: Shape) -> Result<Self> {
-        let (Shape { slots, length, heads, kv_heads, head_dim, .. }, mut graph) = (shape, Graph::new(api));
+    fn new(api: &'static Cudnn, shape: AttentionShape) -> Result<Self> {
+        let (AttentionShape { slots, length, heads, kv_heads, head_dim, .. }, mut graph) =
+            (shape, Graph::new(api));
         let mut packed = |role, heads, width| {
             anyhow::Ok(Layout {
                 dims: [slots, heads, length, width],
@@ -137,7 +138,7 @@ impl Builder {
     /// d_q     = d_score k
     /// ```
     fn backward(mut self) -> Result<Graph> {
-        let (Shape { slots, length, heads, head_dim, padded, dropout, .. }, square) =
+        let (AttentionShape { slots, length, heads, head_dim, padded, dropout, .. }, square) =
             (self.shape, self.square());
         let graph = &mut self.graph;
         let (scale, d_out) = (
@@ -225,7 +226,7 @@ impl Builder {
         role: Role,
         layout: Layout,
     ) -> Result<Node> {
-        let (Shape { heads, kv_heads, head_dim, padded, .. }, square) = (self.shape, self.square());
+        let (AttentionShape { heads, kv_heads, head_dim, padded, .. }, square) = (self.shape, self.square());
         let (graph, sizes) = (&mut self.graph, [Some(self.kv_lengths), None, Some(self.q_lengths)]);
         let (weights, out) = (
             graph.view(weights, Layout::dense(square).transposed())?,

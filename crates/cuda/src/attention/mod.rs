@@ -13,8 +13,8 @@ use cudarc::cudnn::sys::cudnnHandle_t;
 use kernels::{Attention, Backend, Dtype, Qkv, Tensor};
 
 pub(crate) use descriptor::Target;
+pub use fused::AttentionShape;
 pub(crate) use fused::Plans;
-pub use fused::Shape;
 use graph::Role;
 
 use crate::Gpu;
@@ -32,7 +32,7 @@ const TILE: usize = 128;
 /// The first cuDNN that NVIDIA supports with empty slots.
 const TAKES_EMPTY_SLOTS: usize = 92500;
 /// The widest head that the plain kernel takes.
-pub const WIDEST_HEAD: usize = WARP * GROUP;
+pub const MAX_HEAD_DIM: usize = WARP * GROUP;
 
 /// A bound on the bytes of scratch that attention takes beside its operands, for queries of `width` in all heads.
 pub fn attention_scratch_bytes(tokens: usize, longest: usize, width: usize) -> usize {
@@ -46,7 +46,7 @@ pub(crate) struct Fused {
     /// Never destroyed: that waits for the GPU.
     handle: cudnnHandle_t,
     /// `None` where cuDNN refuses.
-    plans: RefCell<Vec<(Shape, Option<Rc<Plans>>)>>,
+    plans: RefCell<Vec<(AttentionShape, Option<Rc<Plans>>)>>,
 }
 
 impl Fused {
@@ -60,7 +60,7 @@ impl Fused {
     }
 }
 
-impl Shape {
+impl AttentionShape {
     /// The front end's rule: the kernels of sm_8x and sm_12x, and heads that 16 does not divide, go wrong with
     /// packed statistics, though cuDNN plans them without complaint.
     pub fn needs_padding(capability: usize, head_dim: usize) -> bool {
@@ -115,8 +115,8 @@ impl Gpu {
     pub(crate) fn attend(&self, attention: Attention, operands: Operands) -> Result<()> {
         let Some(fused) = &self.fused else { return self.attend_plainly(attention, operands) };
         let count = attention.sequences.starts().len() - 1;
-        let calls =
-            Shape::of(attention, self.card.capability).calls(count, fused.cudnn.version >= TAKES_EMPTY_SLOTS);
+        let calls = AttentionShape::of(attention, self.info.capability)
+            .calls(count, fused.cudnn.version >= TAKES_EMPTY_SLOTS);
         let planned =
             |(sequences, shape)| Some((sequences, shape, self.plans(fused, shape, operands.out.dtype())?));
         match calls.map(planned).collect::<Option<Vec<_>>>() {
@@ -127,17 +127,21 @@ impl Gpu {
         }
     }
 
-    fn plans(&self, Fused { cudnn, handle, plans }: &Fused, shape: Shape, dtype: Dtype) -> Option<Rc<Plans>> {
-        let refused = |reason: &str| {
-            self.notice(format!("attention runs on a slow plain kernel, not cuDNN's: {reason}"))
-        };
+    fn plans(
+        &self,
+        Fused { cudnn, handle, plans }: &Fused,
+        shape: AttentionShape,
+        dtype: Dtype,
+    ) -> Option<Rc<Plans>> {
+        let refused =
+            |reason: &str| self.warn(format!("attention runs on a slow plain kernel, not cuDNN's: {reason}"));
         if dtype != Dtype::Bf16 {
             refused("it needs --bf16");
             return None;
         }
         let mut plans = plans.borrow_mut();
         let index = plans.iter().position(|(known, _)| *known == shape).unwrap_or_else(|| {
-            let supported = shape.ensure_supported(self.card.capability, cudnn.version);
+            let supported = shape.ensure_supported(self.info.capability, cudnn.version);
             let new = supported.and_then(|()| Plans::new(&cudnn.api, Target::Handle(*handle), shape));
             plans.push((shape, new.inspect_err(|error| refused(&format!("{error:#}"))).ok().map(Rc::new)));
             plans.len() - 1
@@ -150,9 +154,9 @@ impl Gpu {
         attention: Attention,
         operands: Operands,
         handle: cudnnHandle_t,
-        (chosen, shape, plans): (Range<usize>, Shape, Rc<Plans>),
+        (chosen, shape, plans): (Range<usize>, AttentionShape, Rc<Plans>),
     ) -> Result<()> {
-        let (Shape { slots, length, heads, kv_heads, head_dim, padded, .. }, sequences) =
+        let (AttentionShape { slots, length, heads, kv_heads, head_dim, padded, .. }, sequences) =
             (shape, attention.sequences);
         let Operands { qkv, out, stats, gradients } = operands;
         let bytes = |bytes: usize| self.allocate(1, bytes.div_ceil(4), Dtype::U32);
@@ -215,7 +219,7 @@ impl Gpu {
         let Attention { sequences, heads, kv_heads, head_dim, scale, window, dropout } = attention;
         let (Operands { qkv: Qkv { q, k, v }, out, stats, gradients }, tokens) =
             (operands, sequences.tokens());
-        ensure!(head_dim <= WIDEST_HEAD, "heads wider than {WIDEST_HEAD} cannot run on a GPU");
+        ensure!(head_dim <= MAX_HEAD_DIM, "heads wider than {MAX_HEAD_DIM} cannot run on a GPU");
         let (starts, count) = (sequences.starts_on_device().address(), sequences.starts().len() - 1);
         let fields = [
             starts,
@@ -253,7 +257,7 @@ impl Gpu {
 
 #[cfg(test)]
 mod tests {
-    use kernels::{Plain, Sequences, mix};
+    use kernels::{Reference, Sequences, fold_in};
 
     use super::*;
 
@@ -263,8 +267,8 @@ mod tests {
             let mut shapes = Vec::new();
             for batch in 0..500 {
                 let lengths: Vec<_> =
-                    (0..=mix(batch, 0) % 32).map(|i| 1 + mix(batch, i + 1) as usize % 2048).collect();
-                let sequences = &Sequences::new(&Plain::default(), lengths.clone()).unwrap();
+                    (0..=fold_in(batch, 0) % 32).map(|i| 1 + fold_in(batch, i + 1) as usize % 2048).collect();
+                let sequences = &Sequences::new(&Reference::default(), lengths.clone()).unwrap();
                 let attention = Attention {
                     sequences,
                     heads: 4,
@@ -274,7 +278,7 @@ mod tests {
                     window: None,
                     dropout: None,
                 };
-                let shape = Shape::of(attention, capability);
+                let shape = AttentionShape::of(attention, capability);
                 assert!(lengths.iter().all(|&length| length <= shape.length));
                 assert!(if shape.padded {
                     shape.slots * shape.length <= MOST_PADDED_POSITIONS

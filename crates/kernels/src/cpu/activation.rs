@@ -5,17 +5,18 @@ use std::f32::consts::{FRAC_1_SQRT_2, PI};
 use anyhow::Result;
 
 use super::Cpu;
-use super::line::{line_of, times};
+use super::raw_row::{optional_row, times};
 use super::simd::{Vector, vectorised};
-use crate::host::Grid;
+use crate::host::RawMatrix;
 use crate::{Activation, Tensor};
 
 pub(super) fn forward(cpu: &Cpu, f: Activation, x: &Tensor, up: Option<&Tensor>, out: &Tensor) -> Result<()> {
     assert!(x.shape() == out.shape() && up.is_none_or(|up| up.shape() == x.shape()));
-    let (isa, shape, x, up, out) = (cpu.isa, x.shape(), Grid::of(x), up.map(Grid::of), Grid::of(out));
+    let (isa, shape, x, up, out) =
+        (cpu.isa, x.shape(), RawMatrix::of(x), up.map(RawMatrix::of), RawMatrix::of(out));
     cpu.threads.each_block(shape, |rows, cols| {
         vectorised!(isa, V => for row in rows {
-            let (x, up, out) = (x.line(row), line_of(up, row), out.line(row));
+            let (x, up, out) = (x.raw_row(row), optional_row(up, row), out.raw_row(row));
             for col in cols.clone().step_by(V::LANES) {
                 out.store(col, times(value_and_slope::<V>(f, x.load(col)).0, up, col));
             }
@@ -31,10 +32,11 @@ pub(super) fn backward(
     d_out: &Tensor,
 ) -> Result<()> {
     assert!(x.shape() == d_out.shape() && up.is_none_or(|up| up.shape() == x.shape()));
-    let (isa, shape, x, up, d_out) = (cpu.isa, x.shape(), Grid::of(x), up.map(Grid::of), Grid::of(d_out));
+    let (isa, shape, x, up, d_out) =
+        (cpu.isa, x.shape(), RawMatrix::of(x), up.map(RawMatrix::of), RawMatrix::of(d_out));
     cpu.threads.each_block(shape, |rows, cols| {
         vectorised!(isa, V => for row in rows {
-            let (x, up, d_out) = (x.line(row), line_of(up, row), d_out.line(row));
+            let (x, up, d_out) = (x.raw_row(row), optional_row(up, row), d_out.raw_row(row));
             for col in cols.clone().step_by(V::LANES) {
                 let ((value, slope), d) = (value_and_slope::<V>(f, x.load(col)), d_out.load::<V>(col));
                 let factor = times(V::splat(1.0), up, col);

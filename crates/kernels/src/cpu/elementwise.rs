@@ -3,11 +3,11 @@
 use anyhow::Result;
 
 use super::Cpu;
-use super::line::{line_of, mask_factors, plus};
+use super::raw_row::{mask_factors, optional_row, plus};
 use super::simd::{Isa, Vector, vectorised};
 use super::threads::{rows_per_task, scratch};
 use crate::dropout::Mask;
-use crate::host::Grid;
+use crate::host::RawMatrix;
 use crate::{Dropout, Dtype, Gradient, RowGroups, Tensor};
 
 /// A [`Dropout`] that threads can share.
@@ -15,12 +15,12 @@ use crate::{Dropout, Dtype, Gradient, RowGroups, Tensor};
 pub(super) struct Masks {
     rate: f32,
     site: u64,
-    token_keys: Grid,
+    token_keys: RawMatrix,
 }
 
 impl Masks {
     pub(super) fn of(dropout: Dropout) -> Self {
-        Self { rate: dropout.rate, site: dropout.site, token_keys: Grid::of(dropout.token_keys) }
+        Self { rate: dropout.rate, site: dropout.site, token_keys: RawMatrix::of(dropout.token_keys) }
     }
 
     #[inline(always)]
@@ -37,11 +37,12 @@ pub(super) fn combine(
     out: &Tensor,
 ) -> Result<()> {
     assert!(x.shape() == out.shape() && addend.is_none_or(|addend| addend.shape() == out.shape()));
-    let (isa, masks, addend, shape) = (cpu.isa, dropout.map(Masks::of), addend.map(Grid::of), out.shape());
-    let (x, out) = (Grid::of(x), Grid::of(out));
+    let (isa, masks, addend, shape) =
+        (cpu.isa, dropout.map(Masks::of), addend.map(RawMatrix::of), out.shape());
+    let (x, out) = (RawMatrix::of(x), RawMatrix::of(out));
     cpu.threads.each_block(shape, |rows, cols| {
         vectorised!(isa, V => for row in rows {
-            let (x, addend, out, mask) = (x.line(row), line_of(addend, row), out.line(row), Masks::at(masks, row, 0));
+            let (x, addend, out, mask) = (x.raw_row(row), optional_row(addend, row), out.raw_row(row), Masks::at(masks, row, 0));
             for col in cols.clone().step_by(V::LANES) {
                 let value = x.load::<V>(col);
                 let kept = if let Some(mask) = mask { value * mask_factors(mask, col) } else { value };
@@ -52,9 +53,9 @@ pub(super) fn combine(
 }
 
 /// Copies `x` to `out` on this thread, converting it.
-pub(super) fn combine_rows(isa: Isa, x: Grid, out: Grid) {
+pub(super) fn combine_rows(isa: Isa, x: RawMatrix, out: RawMatrix) {
     vectorised!(isa, V => for row in 0..out.rows {
-        let (x, out) = (x.line(row), out.line(row));
+        let (x, out) = (x.raw_row(row), out.raw_row(row));
         for col in out.columns::<V>() {
             out.store(col, x.load::<V>(col));
         }
@@ -63,10 +64,10 @@ pub(super) fn combine_rows(isa: Isa, x: Grid, out: Grid) {
 
 /// Adds the given rows of `x` to the one row `total`.
 #[inline(always)]
-fn add_rows<V: Vector>(x: Grid, rows: impl Iterator<Item = usize>, total: Grid) {
-    let total = total.line(0);
+fn add_rows<V: Vector>(x: RawMatrix, rows: impl Iterator<Item = usize>, total: RawMatrix) {
+    let total = total.raw_row(0);
     for row in rows {
-        let x = x.line(row);
+        let x = x.raw_row(row);
         for col in total.columns::<V>() {
             total.store(col, total.load::<V>(col) + x.load(col));
         }
@@ -74,11 +75,11 @@ fn add_rows<V: Vector>(x: Grid, rows: impl Iterator<Item = usize>, total: Grid) 
 }
 
 /// Finishes a sum over rows of which each task left one fp32 row in `partials`.
-pub(super) fn finish_sum(isa: Isa, partials: Grid, out: &Gradient) {
-    let total = Grid::of(&out.tensor);
+pub(super) fn finish_sum(isa: Isa, partials: RawMatrix, out: &Gradient) {
+    let total = RawMatrix::of(&out.tensor);
     assert!(total.cols == partials.cols);
     if !out.accumulate {
-        total.line(0).fill_zero();
+        total.raw_row(0).fill_zero();
     }
     vectorised!(isa, V => add_rows::<V>(partials, 0..partials.rows, total));
 }
@@ -86,9 +87,9 @@ pub(super) fn finish_sum(isa: Isa, partials: Grid, out: &Gradient) {
 pub(super) fn sum_rows(cpu: &Cpu, x: &Tensor, out: &Gradient) -> Result<()> {
     const TASK_ROWS: usize = 64;
     let partials = scratch(x.rows().div_ceil(TASK_ROWS), x.cols(), Dtype::F32)?;
-    let (isa, x, partials) = (cpu.isa, Grid::of(x), Grid::of(&partials));
+    let (isa, x, partials) = (cpu.isa, RawMatrix::of(x), RawMatrix::of(&partials));
     cpu.threads.each_range(x.rows, TASK_ROWS, |task, rows| {
-        partials.line(task).fill_zero();
+        partials.raw_row(task).fill_zero();
         vectorised!(isa, V => add_rows::<V>(x, rows, partials.with_rows(task..task + 1)));
     })?;
     finish_sum(isa, partials, out);
@@ -103,11 +104,12 @@ pub(super) fn gather_rows(
     out: &Tensor,
 ) -> Result<()> {
     assert!(out.shape() == (rows.len(), table.cols()));
-    let (isa, table, addend, out) = (cpu.isa, Grid::of(table), addend.map(Grid::of), Grid::of(out));
-    let lookup = Grid::of(rows).row::<u32>(0);
+    let (isa, table, addend, out) =
+        (cpu.isa, RawMatrix::of(table), addend.map(RawMatrix::of), RawMatrix::of(out));
+    let lookup = RawMatrix::of(rows).row::<u32>(0);
     cpu.threads.each_range(out.rows, rows_per_task(out.cols), |_, rows| {
         vectorised!(isa, V => for row in rows {
-            let (found, addend, out) = (table.line(lookup[row] as usize), line_of(addend, row), out.line(row));
+            let (found, addend, out) = (table.raw_row(lookup[row] as usize), optional_row(addend, row), out.raw_row(row));
             for col in out.columns::<V>() {
                 out.store(col, plus(found.load::<V>(col), addend, col));
             }
@@ -117,9 +119,9 @@ pub(super) fn gather_rows(
 
 pub(super) fn scatter_rows(cpu: &Cpu, x: &Tensor, groups: &RowGroups, table: &Tensor) -> Result<()> {
     assert!(x.cols() == table.cols());
-    let (isa, x, table) = (cpu.isa, Grid::of(x), Grid::of(table));
+    let (isa, x, table) = (cpu.isa, RawMatrix::of(x), RawMatrix::of(table));
     let [rows, starts, members] =
-        [&groups.rows, &groups.starts, &groups.members].map(|t| Grid::of(t).row::<u32>(0));
+        [&groups.rows, &groups.starts, &groups.members].map(|t| RawMatrix::of(t).row::<u32>(0));
     cpu.threads.each_range(rows.len(), rows_per_task(x.cols), |_, groups| {
         vectorised!(isa, V => for group in groups {
             let (row, members) = (rows[group] as usize, &members[starts[group] as usize..starts[group + 1] as usize]);
@@ -136,11 +138,11 @@ pub(super) fn rotate(
     backward: bool,
 ) -> Result<()> {
     let (isa, x, table, positions) =
-        (cpu.isa, Grid::of(x), Grid::of(table), Grid::of(positions).row::<u32>(0));
+        (cpu.isa, RawMatrix::of(x), RawMatrix::of(table), RawMatrix::of(positions).row::<u32>(0));
     let (head_dim, half, sign) = (table.cols, table.cols / 2, if backward { -1.0 } else { 1.0 });
     cpu.threads.each_range(x.rows, rows_per_task(x.cols), |_, tokens| {
         vectorised!(isa, V => for token in tokens {
-            let (x, angles) = (x.line(token), table.line(positions[token] as usize));
+            let (x, angles) = (x.raw_row(token), table.raw_row(positions[token] as usize));
             let (cosines, sines) = (angles.part(0..half), angles.part(half..head_dim));
             for head in (0..x.len()).step_by(head_dim) {
                 let (firsts, seconds) = (x.part(head..head + half), x.part(head + half..head + head_dim));

@@ -3,10 +3,10 @@
 use anyhow::Result;
 
 use super::Cpu;
-use super::line::Line;
+use super::raw_row::RawRow;
 use super::simd::{Vector, vectorised};
 use super::threads::{rows_per_task, scratch};
-use crate::host::Grid;
+use crate::host::RawMatrix;
 use crate::{Dtype, TARGET_STATS, Tensor};
 
 pub(super) fn cross_entropy(
@@ -17,13 +17,13 @@ pub(super) fn cross_entropy(
     stats: &Tensor,
 ) -> Result<()> {
     let (isa, logits, targets, stats) =
-        (cpu.isa, Grid::of(logits), Grid::of(targets).row::<u32>(0), Grid::of(stats));
+        (cpu.isa, RawMatrix::of(logits), RawMatrix::of(targets).row::<u32>(0), RawMatrix::of(stats));
     let task_rows = rows_per_task(logits.cols);
     cpu.threads.try_each(logits.rows.div_ceil(task_rows), &|task| {
         let weights = scratch(1, logits.cols, Dtype::F32)?;
-        let weights = Grid::of(&weights).line(0);
+        let weights = RawMatrix::of(&weights).raw_row(0);
         for (row, &target) in targets.iter().enumerate().skip(task * task_rows).take(task_rows) {
-            let found = vectorised!(isa, V => one_row::<V>(logits.line(row), target as usize, gradient_scale, weights));
+            let found = vectorised!(isa, V => one_row::<V>(logits.raw_row(row), target as usize, gradient_scale, weights));
             stats.row_mut(row).copy_from_slice(&found);
         }
         Ok(())
@@ -32,10 +32,10 @@ pub(super) fn cross_entropy(
 
 #[inline(always)]
 fn one_row<V: Vector>(
-    logits: Line,
+    logits: RawRow,
     target: usize,
     gradient_scale: Option<f32>,
-    weights: Line,
+    weights: RawRow,
 ) -> [f32; TARGET_STATS] {
     let before = logits.part(0..target).largest::<V>();
     let (largest, chosen) =

@@ -3,11 +3,11 @@
 mod activation;
 mod attention;
 mod elementwise;
-mod line;
 mod loss;
 mod matmul;
 mod norm;
-mod optimizer;
+mod optim;
+mod raw_row;
 mod simd;
 mod threads;
 
@@ -18,8 +18,8 @@ use threads::Threads;
 use crate::host::bytes_of;
 use crate::profile::span;
 use crate::{
-    Activation, AdamW, Arena, Attention, Backend, Dropout, Dtype, Gradient, HostMemory, Norm, NormGradients,
-    Product, Qkv, RowGroups, Tensor,
+    Activation, AdamW, Arena, Attention, Backend, Dropout, Dtype, Gradient, HostMemory, Matmul, Norm,
+    NormGradients, Qkv, RowGroups, Tensor,
 };
 
 pub struct Cpu {
@@ -53,7 +53,7 @@ impl Backend for Cpu {
     }
 
     fn peak_bytes(&self) -> usize {
-        self.arena.high_water()
+        self.arena.peak_bytes()
     }
 
     fn upload(&self, bytes: &[u8], to: &Tensor) -> Result<()> {
@@ -72,7 +72,7 @@ impl Backend for Cpu {
         Ok(())
     }
 
-    fn matmul(&self, product: Product, out: &Tensor) -> Result<()> {
+    fn matmul(&self, product: Matmul, out: &Tensor) -> Result<()> {
         let _span = span(match (product.transpose_a, product.transpose_b) {
             (false, true) => "product A·Bᵀ",
             (false, false) => "product A·B",
@@ -182,7 +182,7 @@ impl Backend for Cpu {
 
     fn sum_squares(&self, x: &Tensor, out: &Tensor) -> Result<()> {
         let _span = span("gradient norm");
-        optimizer::sum_squares(self, x, out)
+        optim::sum_squares(self, x, out)
     }
 
     fn adamw(
@@ -194,6 +194,6 @@ impl Backend for Cpu {
         copy: Option<&Tensor>,
     ) -> Result<()> {
         let _span = span("AdamW");
-        optimizer::adamw(self, update, gradient, weights, moments, copy)
+        optim::adamw(self, update, gradient, weights, moments, copy)
     }
 }

@@ -4,21 +4,21 @@ use anyhow::Result;
 
 use super::Cpu;
 use super::elementwise::finish_sum;
-use super::line::{line_of, plus, times};
+use super::raw_row::{optional_row, plus, times};
 use super::simd::{Vector, vectorised};
 use super::threads::{rows_per_task, scratch};
-use crate::host::Grid;
+use crate::host::RawMatrix;
 use crate::{Dtype, Norm, NormGradients, NormKind, Tensor};
 
 pub(super) fn forward(cpu: &Cpu, norm: Norm, x: &Tensor, out: &Tensor, stats: &Tensor) -> Result<()> {
     assert!(x.shape() == out.shape());
     let (isa, centred, epsilon) = (cpu.isa, norm.kind == NormKind::Layer, norm.epsilon);
-    let (weight, bias) = (norm.weight.map(Grid::of), norm.bias.map(Grid::of));
-    let [x, out, stats] = [x, out, stats].map(Grid::of);
+    let (weight, bias) = (norm.weight.map(RawMatrix::of), norm.bias.map(RawMatrix::of));
+    let [x, out, stats] = [x, out, stats].map(RawMatrix::of);
     cpu.threads.each_range(x.rows, rows_per_task(x.cols), |_, rows| {
-        let (weight, bias, width) = (line_of(weight, 0), line_of(bias, 0), x.cols as f32);
+        let (weight, bias, width) = (optional_row(weight, 0), optional_row(bias, 0), x.cols as f32);
         vectorised!(isa, V => for row in rows {
-            let (x, out, mut sum, mut squares) = (x.line(row), out.line(row), V::zero(), V::zero());
+            let (x, out, mut sum, mut squares) = (x.raw_row(row), out.raw_row(row), V::zero(), V::zero());
             if centred {
                 for col in x.columns::<V>() {
                     sum = sum + x.load(col);
@@ -50,20 +50,20 @@ pub(super) fn backward(
     to: NormGradients,
 ) -> Result<()> {
     assert!(x.shape() == d_out.shape() && x.shape() == to.d_x.shape());
-    let (isa, centred, weight) = (cpu.isa, norm.kind == NormKind::Layer, norm.weight.map(Grid::of));
-    let (task_rows, addend) = (rows_per_task(x.cols()), to.addend.map(Grid::of));
+    let (isa, centred, weight) = (cpu.isa, norm.kind == NormKind::Layer, norm.weight.map(RawMatrix::of));
+    let (task_rows, addend) = (rows_per_task(x.cols()), to.addend.map(RawMatrix::of));
     let partials = |wanted: bool| {
         wanted.then(|| scratch(x.rows().div_ceil(task_rows), x.cols(), Dtype::F32)).transpose()
     };
     let (d_weights, d_biases) = (partials(to.d_weight.is_some())?, partials(to.d_bias.is_some())?);
-    let (d_weights, d_biases) = (d_weights.as_ref().map(Grid::of), d_biases.as_ref().map(Grid::of));
-    let [x, stats, d_out, d_x] = [x, stats, d_out, to.d_x].map(Grid::of);
+    let (d_weights, d_biases) = (d_weights.as_ref().map(RawMatrix::of), d_biases.as_ref().map(RawMatrix::of));
+    let [x, stats, d_out, d_x] = [x, stats, d_out, to.d_x].map(RawMatrix::of);
     cpu.threads.each_range(x.rows, task_rows, |task, rows| {
-        let (weight, d_weight, d_bias) = (line_of(weight, 0), line_of(d_weights, task), line_of(d_biases, task));
+        let (weight, d_weight, d_bias) = (optional_row(weight, 0), optional_row(d_weights, task), optional_row(d_biases, task));
         d_weight.iter().chain(&d_bias).for_each(|partial| partial.fill_zero());
         let width = x.cols as f32;
         vectorised!(isa, V => for row in rows {
-            let (x, d_out, d_x, addend) = (x.line(row), d_out.line(row), d_x.line(row), line_of(addend, row));
+            let (x, d_out, d_x, addend) = (x.raw_row(row), d_out.raw_row(row), d_x.raw_row(row), optional_row(addend, row));
             let (mean, factor) = (V::splat(stats.row(row)[0]), V::splat(stats.row(row)[1]));
             let (mut sum, mut along) = (V::zero(), V::zero());
             for col in x.columns::<V>() {

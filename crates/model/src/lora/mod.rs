@@ -8,7 +8,7 @@ mod selection;
 mod tests;
 mod tie;
 
-use kernels::mix;
+use kernels::fold_in;
 pub(crate) use selection::{AdapterShape, Selection};
 
 /// What PEFT puts before the names of an adapter's tensors.
@@ -67,9 +67,9 @@ impl crate::Parameter {
     /// zero, but on the embedding A is zero and B is standard normal. Each depends only on the seed, the name and its
     /// place, so every way of sharding starts the same.
     pub fn draw(&self, seed: u64, first: usize, values: &mut [f32]) {
-        let key = self.name.bytes().fold(seed, |key, byte| mix(key, byte.into()));
+        let key = self.name.bytes().fold(seed, |key, byte| fold_in(key, byte.into()));
         let below_one = |bits: u64| (bits & 0xff_ffff) as f32 / (1 << 24) as f32;
-        let random = (first as u64..).map(|element| mix(key, element));
+        let random = (first as u64..).map(|element| fold_in(key, element));
         if self.name.ends_with(".lora_A.weight") {
             let bound = (self.shape[1] as f32).sqrt().recip();
             for (value, bits) in values.iter_mut().zip(random) {

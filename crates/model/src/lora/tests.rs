@@ -2,7 +2,7 @@
 
 use std::rc::Rc;
 
-use kernels::{Backend, Cpu, Dtype, Gradient, Isa, TARGET_STATS, mix};
+use kernels::{Backend, Cpu, Dtype, Gradient, Isa, TARGET_STATS, fold_in};
 use serde_json::json;
 
 use crate::{Context, Decoder, LoraSource, ModelSpec, Runtime, Sequence};
@@ -56,7 +56,7 @@ fn gradients_under_dropout_are_the_slopes_of_the_loss() {
         lora.as_object_mut().unwrap().extend(fields.as_object().unwrap().clone());
         let mut decoder =
             Decoder::with_lora(ModelSpec::from_config(&config).unwrap(), &lora, LoraSource::Flags).unwrap();
-        let noise = |key, len| (0..len as u64).map(|i| (mix(key, i) % 1000) as f32 / 1e3 - 0.5).collect();
+        let noise = |key, len| (0..len as u64).map(|i| (fold_in(key, i) % 1000) as f32 / 1e3 - 0.5).collect();
         let mut values: Vec<Vec<f32>> =
             decoder.parameters.iter().zip(0..).map(|(p, key)| noise(key, p.elements())).collect();
         decoder.token_rows.iter().for_each(|rows| rows.clear(embedding_size, 0, &mut values[rows.table]));

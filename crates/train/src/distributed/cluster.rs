@@ -4,7 +4,7 @@
 use std::io::Write;
 
 use anyhow::{Result, bail};
-use comm::{Address, Fact, Identity, Peers, Rendezvous};
+use comm::{Fingerprint, Identity, MasterAddress, Peers, RendezvousConfig};
 use config::{Options, flags};
 use hub::{ModelFiles, Weights};
 
@@ -23,22 +23,23 @@ pub(crate) fn join(options: &Options, identity: &Identity, on_gpu: bool) -> Resu
         // Where a per-machine flag names a file, `compare_inputs` compares the file's contents instead.
         let is_per_machine = |name: &str| flags::find(name).is_some_and(|flag| flag.is_per_machine);
         let flags = options.effective_flags.iter().filter(|(name, _)| !is_per_machine(name));
-        let mut facts: Vec<_> = flags.map(|(name, value)| Fact::new(format!("--{name}"), value)).collect();
+        let mut facts: Vec<_> =
+            flags.map(|(name, value)| Fingerprint::new(format!("--{name}"), value)).collect();
         facts.extend([
-            Fact::new("the kind of device (see --device)", &on_gpu),
-            Fact::new("WANDB_WATCH", &options.sinks.watch()),
-            Fact::new(
+            Fingerprint::new("the kind of device (see --device)", &on_gpu),
+            Fingerprint::new("WANDB_WATCH", &options.sinks.watch()),
+            Fingerprint::new(
                 "the number of shards (hybrid sharding needs as many ranks on each machine)",
                 &options.shards(identity.world_size, identity.local_size),
             ),
         ]);
-        Ok(Rendezvous {
-            address: Address::find(options.cluster.main_address.as_deref(), options.cluster.main_port)?,
-            folder: options.output_dir.clone(),
-            facts,
+        Ok(RendezvousConfig {
+            address: MasterAddress::find(options.cluster.main_address.as_deref(), options.cluster.main_port)?,
+            shared_dir: options.output_dir.clone(),
+            fingerprints: facts,
             needs_mpi: !on_gpu,
             warn: |warning| _ = std::io::stderr().write_all(format!("warning: {warning}\n").as_bytes()),
-            last_words: devices::last_words,
+            on_abort: devices::last_words,
         })
     })
 }
@@ -48,28 +49,28 @@ pub(crate) fn compare_inputs(options: &Options, inputs: &Inputs, peers: &Peers) 
     if !peers.identity().spans_machines() {
         return Ok(());
     }
-    let by_machine = peers.of_each_machine(|| {
+    let by_machine = peers.gather_per_machine(|| {
         let adapter =
             inputs.adapter.as_ref().map(|files| sample_weights(files).map(|sample| (files.config(), sample)));
         Ok([
-            Fact::new("the training data", &inputs.train.fingerprint),
-            Fact::new("the evaluation data", &inputs.eval.as_ref().map(|eval| &eval.fingerprint)),
-            Fact::new("the model's config.json", inputs.files.config()),
-            Fact::new("the model's weights", &sample_weights(&inputs.files)?),
-            Fact::new("the adapter", &adapter.transpose()?),
-            Fact::new("the added and trainable tokens", &inputs.vocabulary),
-            Fact::new("whether it resumes (--max_restarts)", &options.saving.resume.newest),
+            Fingerprint::new("the training data", &inputs.train.fingerprint),
+            Fingerprint::new("the evaluation data", &inputs.eval.as_ref().map(|eval| &eval.fingerprint)),
+            Fingerprint::new("the model's config.json", inputs.files.config()),
+            Fingerprint::new("the model's weights", &sample_weights(&inputs.files)?),
+            Fingerprint::new("the adapter", &adapter.transpose()?),
+            Fingerprint::new("the added and trainable tokens", &inputs.vocabulary),
+            Fingerprint::new("whether it resumes (--max_restarts)", &options.saving.resume.newest),
         ])
     })?;
     for (machine, theirs) in by_machine.iter().enumerate() {
-        if let Some(names) = Fact::differences(&by_machine[0], theirs) {
+        if let Some(names) = Fingerprint::differences(&by_machine[0], theirs) {
             bail!("machine {machine} differs from machine 0 in {names}; give all machines the same files");
         }
     }
     Ok(())
 }
 
-fn sample_weights(files: &ModelFiles) -> Result<Vec<Fact>> {
+fn sample_weights(files: &ModelFiles) -> Result<Vec<Fingerprint>> {
     let weights = Weights::open(files)?;
     let ends = |name: &str| {
         let len: usize = weights.shape(name).unwrap_or_default().iter().product();
@@ -79,5 +80,5 @@ fn sample_weights(files: &ModelFiles) -> Result<Vec<Fact>> {
         anyhow::Ok(ends)
     };
     // A tensor that cannot be read, such as a table of integers, is refused later if the model needs it.
-    Ok(weights.names().map(|name| Fact::new(name, &(weights.shape(name), ends(name).ok()))).collect())
+    Ok(weights.names().map(|name| Fingerprint::new(name, &(weights.shape(name), ends(name).ok()))).collect())
 }

@@ -14,15 +14,15 @@ pub(crate) fn broadcast<T: Serialize + DeserializeOwned>(
     value: &T,
 ) -> Result<T> {
     let mut bytes: Vec<f64> = serde_json::to_vec(value)?.into_iter().map(f64::from).collect();
-    bytes.resize(world.exchange(&[bytes.len() as f64])?[from][0] as usize, 0.0);
-    let bytes: Vec<u8> = world.exchange(&bytes)?[from].iter().map(|&byte| byte as u8).collect();
+    bytes.resize(world.all_gather_f64(&[bytes.len() as f64])?[from][0] as usize, 0.0);
+    let bytes: Vec<u8> = world.all_gather_f64(&bytes)?[from].iter().map(|&byte| byte as u8).collect();
     Ok(serde_json::from_slice(&bytes)?)
 }
 
 /// Gives every rank the cause of the first rank that failed, or else its own value. The outer error is the
 /// transport's.
 pub(crate) fn compare<T>(world: &dyn Collectives, outcome: Result<T>) -> Result<Result<T>> {
-    let failures = world.exchange(&[outcome.is_err().into()])?;
+    let failures = world.all_gather_f64(&[outcome.is_err().into()])?;
     let Some(failed) = failures.iter().position(|failure| failure[0] != 0.0) else { return Ok(outcome) };
     let cause = outcome.err().map(|error| format!("{error:#}")).unwrap_or_default();
     Ok(Err(anyhow!(broadcast(world, failed, &cause)?)))
@@ -58,7 +58,7 @@ pub(crate) fn on_rank0<T: Default>(world: &dyn Collectives, work: impl FnOnce() 
 
 /// Each of the checksums of which every rank has a share.
 pub(crate) fn combine_checksums(world: &dyn Collectives, shares: &[u32]) -> Result<Vec<u32>> {
-    let by_rank = world.exchange(&shares.iter().map(|&share| share.into()).collect::<Vec<_>>())?;
+    let by_rank = world.all_gather_f64(&shares.iter().map(|&share| share.into()).collect::<Vec<_>>())?;
     Ok((0..shares.len())
         .map(|file| by_rank.iter().fold(0, |sum, shares| sum ^ shares[file] as u32))
         .collect())

@@ -7,10 +7,10 @@ use std::rc::Rc;
 use std::sync::OnceLock;
 
 use anyhow::Result;
-use comm::{Alone, Collectives, Identity, Partition, Peers};
+use comm::{Collectives, Identity, Peers, RankGroups, SingleRank};
 use config::Options;
 use config::options::Precision;
-use cuda::{Card, Gpu, Group, GroupSettings, Settings};
+use cuda::{Gpu, GpuInfo, GpuSettings, NcclGroup, NcclSettings};
 use fsdp::Mesh;
 use kernels::{Backend, Cpu, Dtype, Isa};
 
@@ -41,7 +41,7 @@ pub(crate) struct Devices {
     pub(crate) capacity: Capacity,
     /// The device again, if it is a GPU, and all of its NCCL groups.
     gpu: Option<Rc<Gpu>>,
-    groups: RefCell<Vec<Rc<Group>>>,
+    groups: RefCell<Vec<Rc<NcclGroup>>>,
     /// This device's notices that the other ranks have not heard, and those of all devices that they have.
     untold: RefCell<Vec<String>>,
     told: RefCell<HashSet<String>>,
@@ -49,13 +49,18 @@ pub(crate) struct Devices {
 
 impl Devices {
     /// With no `card`, the rank trains on the CPU. All ranks call it.
-    pub(crate) fn open(options: &Options, peers: &Peers, card: Option<Card>) -> Result<Self> {
+    pub(crate) fn open(options: &Options, peers: &Peers, card: Option<GpuInfo>) -> Result<Self> {
         let &Identity { local_size, world_size, .. } = peers.identity();
         let (device, gpu, capacity): (Rc<dyn Backend>, _, _) = match card {
             Some(card) => {
                 let &Options { tf32, offload, profile, .. } = options;
-                let settings =
-                    Settings { tf32, offload, profile, plain_attention: false, cache: kernel_cache() };
+                let settings = GpuSettings {
+                    tf32,
+                    offload,
+                    profile,
+                    disable_cudnn: false,
+                    kernel_cache: kernel_cache(),
+                };
                 let gpu = Rc::new(Gpu::open(&card, settings)?);
                 (gpu.clone(), Some(gpu), Capacity::gpu(options, card.total_bytes))
             }
@@ -64,7 +69,7 @@ impl Devices {
                 (Rc::new(cpu), None, Capacity::cpu(options, local_size)?)
             }
         };
-        let world = Rc::new(Alone(device.clone()));
+        let world = Rc::new(SingleRank(device.clone()));
         let mut devices = Self {
             device,
             world,
@@ -74,14 +79,14 @@ impl Devices {
             untold: RefCell::default(),
             told: RefCell::default(),
         };
-        devices.world = devices.group(options, peers, &Partition::whole(world_size))?;
+        devices.world = devices.group(options, peers, &RankGroups::world(world_size))?;
         devices.capacity = capacity.agreed(&*devices.world)?;
         Ok(devices)
     }
 
     /// All ranks call it.
     pub(crate) fn mesh(&self, options: &Options, peers: &Peers, shards: usize) -> Result<Mesh> {
-        let [shards, replicas] = Partition::grid(peers.machines(), shards);
+        let [shards, replicas] = RankGroups::mesh(peers.machines(), shards);
         Ok(Mesh {
             shards: self.group(options, peers, &shards)?,
             replicas: self.group(options, peers, &replicas)?,
@@ -90,16 +95,20 @@ impl Devices {
     }
 
     /// This rank's group in `partition`.
-    fn group(&self, options: &Options, peers: &Peers, partition: &Partition) -> Result<Rc<dyn Collectives>> {
-        let place = partition.place_of(peers.identity().rank);
+    fn group(&self, options: &Options, peers: &Peers, partition: &RankGroups) -> Result<Rc<dyn Collectives>> {
+        let place = partition.rank_and_size(peers.identity().rank);
         match (&self.gpu, place.1) {
-            (_, 1) => Ok(Rc::new(Alone(self.device.clone()))),
+            (_, 1) => Ok(Rc::new(SingleRank(self.device.clone()))),
             (_, size) if size == self.world.size() => Ok(self.world.clone()),
             (None, _) => peers.cpu_group(&self.device, partition),
             (Some(gpu), _) => {
-                let id = peers.from_first_member(partition, || Group::new_id(gpu))?;
-                let group =
-                    Rc::new(Group::join(gpu.clone(), &id, place, group_settings(options, peers.identity()))?);
+                let id = peers.broadcast_in_group(partition, || NcclGroup::unique_id(gpu))?;
+                let group = Rc::new(NcclGroup::join(
+                    gpu.clone(),
+                    &id,
+                    place,
+                    group_settings(options, peers.identity()),
+                )?);
                 self.groups.borrow_mut().push(group.clone());
                 Ok(group)
             }
@@ -121,19 +130,19 @@ impl Devices {
     /// Whether this rank's device has something to say, such as that it took a slow path.
     pub(crate) fn has_notices(&self) -> bool {
         let mut untold = self.untold.borrow_mut();
-        untold.extend(self.gpu.iter().flat_map(|gpu| gpu.take_notices()));
+        untold.extend(self.gpu.iter().flat_map(|gpu| gpu.take_warnings()));
         !untold.is_empty()
     }
 
     /// What the devices of all ranks have to say, each text once in a run. All ranks call it.
     pub(crate) fn share_notices(&self) -> Result<Vec<String>> {
         let text = self.untold.take().join("\0");
-        let lengths = self.world.exchange(&[text.len() as f64])?;
+        let lengths = self.world.all_gather_f64(&[text.len() as f64])?;
         let longest = lengths.iter().fold(0, |longest, length| longest.max(length[0] as usize));
         let padded: Vec<f64> =
             text.bytes().chain(std::iter::repeat(0)).take(longest).map(f64::from).collect();
         let (mut told, mut fresh) = (self.told.borrow_mut(), Vec::new());
-        for theirs in self.world.exchange(&padded)? {
+        for theirs in self.world.all_gather_f64(&padded)? {
             let text = String::from_utf8(theirs.into_iter().map(|byte| byte as u8).collect())?;
             let notices = text.split('\0').map(str::to_owned);
             fresh.extend(notices.filter(|notice| !notice.is_empty() && told.insert(notice.clone())));
@@ -143,15 +152,15 @@ impl Devices {
 
     /// All ranks call it, after a job that went well.
     pub(crate) fn close(&self) -> Result<()> {
-        self.groups.borrow().iter().try_for_each(|group| group.leave())
+        self.groups.borrow().iter().try_for_each(|group| group.destroy())
     }
 }
 
-fn group_settings(options: &Options, identity: &Identity) -> GroupSettings {
-    GroupSettings {
-        reduced_as: if options.precision == Precision::Bf16 { Dtype::Bf16 } else { Dtype::F32 },
-        job_rank: identity.rank,
+fn group_settings(options: &Options, identity: &Identity) -> NcclSettings {
+    NcclSettings {
+        reduce_dtype: if options.precision == Precision::Bf16 { Dtype::Bf16 } else { Dtype::F32 },
+        global_rank: identity.rank,
         timeout: options.collective_timeout,
-        last_words,
+        on_abort: last_words,
     }
 }

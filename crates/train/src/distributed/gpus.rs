@@ -6,20 +6,20 @@ use anyhow::{Context, Result, ensure};
 use comm::Identity;
 use config::Options;
 use config::options::Device;
-use cuda::Card;
+use cuda::GpuInfo;
 
 /// Set to 1, it lets ranks share GPUs. That is slow, and only for testing.
 const SHARING_SWITCH: &str = "SHARDTUNE_SHARE_GPUS";
 
 /// The GPUs that the job may use on this machine; none means the CPU.
-pub struct Gpus(Vec<Card>);
+pub struct Gpus(Vec<GpuInfo>);
 
 impl Gpus {
     pub fn choose(device: Device, ids: Option<&[usize]>) -> Result<Self> {
         if device == Device::Cpu {
             return Ok(Self(Vec::new()));
         }
-        let visible = cuda::cards()?;
+        let visible = cuda::visible_gpus()?;
         ensure!(
             !visible.is_empty() || (device == Device::Auto && ids.is_none()),
             "{} needs an NVIDIA GPU, and none is visible; check `nvidia-smi` and CUDA_VISIBLE_DEVICES, or pass --device cpu",
@@ -40,7 +40,7 @@ impl Gpus {
         Self::choose(options.device, options.gpu_ids.as_deref())
     }
 
-    pub fn cards(&self) -> &[Card] {
+    pub fn cards(&self) -> &[GpuInfo] {
         &self.0
     }
 
@@ -56,7 +56,7 @@ impl Gpus {
     }
 
     /// A rank's GPU, with as much of its memory as is that rank's share. A rank calls it before any other work.
-    pub fn take(device: Device, ids: Option<&[usize]>, identity: &Identity) -> Result<Option<Card>> {
+    pub fn take(device: Device, ids: Option<&[usize]>, identity: &Identity) -> Result<Option<GpuInfo>> {
         if may_share() {
             cuda::allow_shared_gpus(identity.rank);
         }

@@ -74,7 +74,7 @@ impl StopRequests {
 
     /// A collective: the signal that has reached any rank.
     pub(crate) fn agreed(&self, world: &dyn Collectives) -> Result<Option<i32>> {
-        let by_rank = world.exchange(&[self.signal.load(Relaxed) as f64])?;
+        let by_rank = world.all_gather_f64(&[self.signal.load(Relaxed) as f64])?;
         Ok(by_rank.iter().map(|signal| signal[0] as i32).find(|&signal| signal != 0))
     }
 }

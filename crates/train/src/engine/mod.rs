@@ -6,7 +6,7 @@ use anyhow::Result;
 use comm::Collectives;
 use data::Dataset;
 use fsdp::{Gathered, Purpose, ShardedParams};
-use kernels::{Backend, TARGET_STATS, Tensor, mix};
+use kernels::{Backend, TARGET_STATS, Tensor, fold_in};
 use microbatch::Document;
 use model::{Batch, Context, Runtime, Sequence};
 
@@ -139,7 +139,7 @@ fn sequence<'a>(dataset: &'a Dataset, Document { row, inputs, .. }: &Document, m
         dropout_key: match mode {
             Mode::Evaluate => None,
             Mode::Train { dropout_key, .. } => {
-                Some(mix(mix(dropout_key, (*row).into()), inputs.start as u64))
+                Some(fold_in(fold_in(dropout_key, (*row).into()), inputs.start as u64))
             }
         },
     }

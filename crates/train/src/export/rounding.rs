@@ -61,7 +61,7 @@ impl Rounding {
     }
 
     fn sum(self, world: &dyn Collectives) -> Result<Self> {
-        let sums = world.sum(&[self.update, self.error, self.changed, self.reverted])?;
+        let sums = world.all_reduce_f64(&[self.update, self.error, self.changed, self.reverted])?;
         Ok(Self { update: sums[0], error: sums[1], changed: sums[2], reverted: sums[3], ..self })
     }
 

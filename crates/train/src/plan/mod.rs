@@ -38,7 +38,7 @@ impl Plan {
     ) -> Result<Self> {
         let mut decoder = inputs.decoder(options)?;
         if capacity.hardware == Hardware::Gpu {
-            let (head_dim, widest) = (decoder.spec.query_heads().1, cuda::WIDEST_HEAD);
+            let (head_dim, widest) = (decoder.spec.query_heads().1, cuda::MAX_HEAD_DIM);
             ensure!(head_dim <= widest, "heads wider than {widest} cannot run on a GPU; pass --device cpu");
             // A GPU's products outrun its memory so far that a chunk needs thousands of rows.
             decoder.head.allow_logits(capacity.bytes / 128);

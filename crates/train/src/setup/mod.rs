@@ -9,7 +9,7 @@ pub(crate) mod vocabulary;
 use anyhow::Result;
 use comm::{Identity, Peers};
 use config::Options;
-use cuda::Card;
+use cuda::GpuInfo;
 use data::Prepared;
 use fsdp::ShardedParams;
 use hub::Tokenizer;
@@ -60,7 +60,12 @@ pub fn run(options: &Options, identity: &Identity, announce: &dyn Fn(&str)) -> R
 }
 
 /// Whatever can refuse the job comes before the claim on the output folder is carried out.
-fn set_up_and_train(options: &Options, peers: &Peers, card: Option<Card>, phase: &Phase) -> Result<Outcome> {
+fn set_up_and_train(
+    options: &Options,
+    peers: &Peers,
+    card: Option<GpuInfo>,
+    phase: &Phase,
+) -> Result<Outcome> {
     let (identity, dir) = (peers.identity(), &options.output_dir);
     let _lock = (identity.rank == 0).then(|| output::lock(dir)).transpose()?;
     if identity.rank == 0 {
@@ -106,7 +111,7 @@ fn set_up_and_train(options: &Options, peers: &Peers, card: Option<Card>, phase:
     let (train_data, eval_data) = agree(world, open_data())?;
     let stop_requests = StopRequests::listen()?;
 
-    let pids = world.exchange(&[std::process::id().into()])?;
+    let pids = world.all_gather_f64(&[std::process::id().into()])?;
     let (journal, run, pruner) = on_rank0(world, || {
         let notices = Claim::new(&checkpoints, &origin, &input_files)?.carry_out()?;
         let own_pids = pids.iter().zip(peers.machines()).filter(|(_, machine)| **machine == 0);
@@ -156,10 +161,10 @@ fn set_up_and_train(options: &Options, peers: &Peers, card: Option<Card>, phase:
 fn share_inputs(
     options: &Options,
     peers: &Peers,
-    card: Option<&Card>,
+    card: Option<&GpuInfo>,
 ) -> Result<(Inputs, Option<Tokenizer>)> {
     let (&Identity { world_size, local_size, .. }, mut tokenizer) = (peers.identity(), None);
-    let inputs = peers.on_each_machine(|| {
+    let inputs = peers.on_local_rank0(|| {
         let (mut inputs, found) = Inputs::find(options, world_size)?;
         let tokenizer = tokenizer.insert(found);
         // Weights may take long to download, so a job that cannot work even here is refused first.

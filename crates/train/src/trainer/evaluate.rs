@@ -31,7 +31,7 @@ pub(crate) fn evaluate(
             entropy += scores.entropy;
         }
     }
-    let sums = engine.world.sum(&[&[hits, entropy], &losses[..]].concat())?;
+    let sums = engine.world.all_reduce_f64(&[&[hits, entropy], &losses[..]].concat())?;
     let (hits, entropy, losses) = (sums[0], sums[1], &sums[2..]);
     let (all_targets, seconds) = (targets.iter().sum::<f64>(), start.elapsed().as_secs_f64());
     let loss = losses.iter().sum::<f64>() / all_targets;

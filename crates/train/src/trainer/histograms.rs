@@ -32,7 +32,7 @@ fn of_state(engine: &Engine, state: State, prefix: &str) -> Result<Vec<Histogram
             Ok(())
         },
     )?;
-    for theirs in engine.world.exchange(ranges.as_flattened())? {
+    for theirs in engine.world.all_gather_f64(ranges.as_flattened())? {
         ranges.iter_mut().zip(theirs.as_chunks().0).for_each(|(range, &theirs)| widen(range, theirs));
     }
 
@@ -50,7 +50,7 @@ fn of_state(engine: &Engine, state: State, prefix: &str) -> Result<Vec<Histogram
             Ok(())
         },
     )?;
-    let counts = engine.world.sum(counts.as_flattened())?;
+    let counts = engine.world.all_reduce_f64(counts.as_flattened())?;
 
     let each = parameters.iter().zip(ranges).zip(counts.chunks(Watch::BINS));
     let histogram =

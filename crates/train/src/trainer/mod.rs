@@ -12,7 +12,7 @@ use config::Options;
 use config::options::Cadence;
 use data::Dataset;
 use fsdp::Update;
-use kernels::{mix, profile};
+use kernels::{fold_in, profile};
 use report::{Event, Journal, Watch};
 
 use crate::checkpoint::recipe::Provenance;
@@ -100,8 +100,10 @@ impl Trainer<'_> {
             |rows: &[u32]| rows.iter().map(|index| row(index).target_count() as u64).sum::<u64>();
         let targets = count_targets(&step.rows);
         let loss_scale = 1.0 / targets.max(1) as f64;
-        let mode =
-            Mode::Train { loss_scale: loss_scale as f32, dropout_key: mix(self.options.seed, step.number) };
+        let mode = Mode::Train {
+            loss_scale: loss_scale as f32,
+            dropout_key: fold_in(self.options.seed, step.number),
+        };
         let scores = self.engine.run(&self.train_data, &step.rows, mode)?;
 
         let (mut passes, mut accuracy, mut entropy) = (0, 0.0, 0.0);
@@ -117,8 +119,14 @@ impl Trainer<'_> {
         let squared_norm = self.engine.sharded.finish_gradients()?;
         let asked_to_stop = self.stop_requests.reached_this_rank().into();
         let has_notices = self.devices.has_notices().into();
-        let sums =
-            self.engine.world.sum(&[loss, squared_norm, accuracy, entropy, asked_to_stop, has_notices])?;
+        let sums = self.engine.world.all_reduce_f64(&[
+            loss,
+            squared_norm,
+            accuracy,
+            entropy,
+            asked_to_stop,
+            has_notices,
+        ])?;
         Ok(StepResult {
             rows: step.rows.len() as u64,
             tokens: step.rows.iter().map(|index| row(index).tokens().len() as u64).sum(),
@@ -202,7 +210,7 @@ impl Trainer<'_> {
     }
 
     fn log(&mut self, latest: &StepResult) -> Result<()> {
-        let peaks = self.engine.world.exchange(&[self.devices.peak_bytes() as f64])?;
+        let peaks = self.engine.world.all_gather_f64(&[self.devices.peak_bytes() as f64])?;
         let entry = self.progress.training_entry(latest);
         self.emit(Event::Log(report::Log {
             peak_memory: peaks.iter().map(|peak| peak[0] as u64).collect(),

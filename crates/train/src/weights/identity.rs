@@ -154,7 +154,7 @@ impl WeightsHash {
         // An f64 holds 32 bits exactly.
         let words = [96, 64, 32, 0].map(|shift| f64::from((self.0 >> shift) as u32));
         let join = |words: &Vec<f64>| Self(words.iter().fold(0, |hash, &word| hash << 32 | word as u128));
-        Ok(group.exchange(&words)?.iter().map(join).collect())
+        Ok(group.all_gather_f64(&words)?.iter().map(join).collect())
     }
 
     /// The hash of all that the ranks of `group` have added. All of them call it.

@@ -14,11 +14,11 @@ use anyhow::Result;
 use super::{Setup, Task, hide, pieces, score_scratch};
 use crate::Dtype;
 use crate::cpu::elementwise::{Masks, combine_rows};
-use crate::cpu::line::{Line, mask_factors};
-use crate::cpu::matmul::{Engine, Operand, Output, TILE_ROWS, whole_tile};
+use crate::cpu::matmul::{Gemm, Operand, Output, TILE_ROWS, whole_tile};
+use crate::cpu::raw_row::{RawRow, mask_factors};
 use crate::cpu::simd::{Vector, prefetch, vectorised};
 use crate::dropout::Mask;
-use crate::host::Grid;
+use crate::host::RawMatrix;
 
 /// Queries whose part of the key and value gradients is added at once: the depth of those two products.
 const BLOCK: usize = 32 * TILE_ROWS;
@@ -31,13 +31,13 @@ struct Strip {
     queries: Range<usize>,
     keys: Range<usize>,
     /// Left operands and the panels that they meet: Q with K, and dO with V.
-    operands: [(Grid, Grid); 2],
-    out: Grid,
-    d_out: Grid,
+    operands: [(RawMatrix, RawMatrix); 2],
+    out: RawMatrix,
+    d_out: RawMatrix,
     /// dS, with a column per key of `keys`.
-    d_s_rows: Grid,
+    d_s_rows: RawMatrix,
     /// P · m and dS as right operands, from the strip's depth on.
-    panels: [Grid; 2],
+    panels: [RawMatrix; 2],
 }
 
 /// What all tiles of one query share.
@@ -51,28 +51,32 @@ struct Query {
 }
 
 impl Setup {
-    pub(super) fn backward(&self, task: &Task, d_out: Grid, [d_q, d_k, d_v]: [Grid; 3]) -> Result<()> {
-        let (engine, len, [q, k, v]) = (self.engine, task.tokens.len(), self.qkv);
+    pub(super) fn backward(
+        &self,
+        task: &Task,
+        d_out: RawMatrix,
+        [d_q, d_k, d_v]: [RawMatrix; 3],
+    ) -> Result<()> {
+        let (gemm, len, [q, k, v]) = (self.gemm, task.tokens.len(), self.qkv);
         let (k, v) = (self.head(k, task, task.kv_head), self.head(v, task, task.kv_head));
         let (keys_by_dim, values_by_dim) =
-            (engine.right(Operand::rows_of(k))?, engine.right(Operand::rows_of(v))?);
-        let keys_by_token = engine.right(Operand::columns_of(k))?;
-        let d_s_rows = score_scratch(TILE_ROWS, len, engine.dtype())?;
-        let panels = [engine.panels(len, BLOCK)?, engine.panels(len, BLOCK)?];
+            (gemm.right(Operand::rows_of(k))?, gemm.right(Operand::rows_of(v))?);
+        let keys_by_token = gemm.right(Operand::columns_of(k))?;
+        let d_s_rows = score_scratch(TILE_ROWS, len, gemm.dtype())?;
+        let panels = [gemm.panels(len, BLOCK)?, gemm.panels(len, BLOCK)?];
         let sums =
             [score_scratch(self.head_dim, len, Dtype::F32)?, score_scratch(self.head_dim, len, Dtype::F32)?];
-        let sums = sums.each_ref().map(Grid::of);
-        sums.iter().for_each(|sum| (0..sum.rows).for_each(|row| sum.line(row).fill_zero()));
+        let sums = sums.each_ref().map(RawMatrix::of);
+        sums.iter().for_each(|sum| (0..sum.rows).for_each(|row| sum.raw_row(row).fill_zero()));
 
         for head in self.query_heads(task) {
             let [q, out, d_out, d_q] = [q, self.out, d_out, d_q].map(|grid| self.head(grid, task, head));
-            let transposed = [engine.left(Operand::columns_of(d_out))?, engine.left(Operand::columns_of(q))?];
-            let (q_rows, d_out_rows) =
-                (engine.left(Operand::rows_of(q))?, engine.left(Operand::rows_of(d_out))?);
+            let transposed = [gemm.left(Operand::columns_of(d_out))?, gemm.left(Operand::columns_of(q))?];
+            let (q_rows, d_out_rows) = (gemm.left(Operand::rows_of(q))?, gemm.left(Operand::rows_of(d_out))?);
             for block in pieces(0..len, BLOCK) {
                 let first_key = self.first_panel_key(block.start);
                 for queries in pieces(block.clone(), TILE_ROWS) {
-                    let own = |grid: Grid| grid.with_rows(queries.clone());
+                    let own = |grid: RawMatrix| grid.with_rows(queries.clone());
                     let strip = Strip {
                         origin: task.tokens.start,
                         head,
@@ -84,40 +88,40 @@ impl Setup {
                         ],
                         out: own(out),
                         d_out: own(d_out),
-                        d_s_rows: Grid::of(&d_s_rows),
+                        d_s_rows: RawMatrix::of(&d_s_rows),
                         panels: panels
                             .each_ref()
                             .map(|panels| panels.starting_at(0, queries.start - block.start)),
                     };
-                    vectorised!(self.isa, V => if V::MULTIPLIES_PAIRS && engine.dtype() == Dtype::Bf16 {
+                    vectorised!(self.isa, V => if V::MULTIPLIES_PAIRS && gemm.dtype() == Dtype::Bf16 {
                         self.score_gradients::<V, true>(&strip);
                     } else {
                         self.score_gradients::<V, false>(&strip);
                     });
                     let d_s = strip.d_s_rows.part(0..queries.len(), 0..strip.keys.len());
-                    engine.multiply(
+                    gemm.multiply(
                         d_s,
                         keys_by_token.starting_at(0, first_key),
                         None,
                         Output::plain(own(d_q)),
                     );
                 }
-                for key in (first_key..block.end).step_by(engine.panel_width) {
+                for key in (first_key..block.end).step_by(gemm.panel_width) {
                     // Strips that end before the panel have not written it.
                     let skipped = key.saturating_sub(block.start) / TILE_ROWS * TILE_ROWS;
                     for ((left, right), sum) in transposed.iter().zip(&panels).zip(sums) {
                         let (left, sum) = (
                             left.grid.with_cols(block.start + skipped..block.end),
-                            sum.with_cols(key..key + engine.panel_width),
+                            sum.with_cols(key..key + gemm.panel_width),
                         );
-                        engine.multiply(left, right.starting_at(key, skipped), Some(sum), Output::plain(sum));
+                        gemm.multiply(left, right.starting_at(key, skipped), Some(sum), Output::plain(sum));
                     }
                 }
             }
         }
         for (sum, to) in sums.into_iter().zip([d_v, d_k]) {
             let by_token =
-                Engine::new(self.isa, Dtype::F32).left(Operand::columns_of(sum.with_cols(0..len)))?;
+                Gemm::new(self.isa, Dtype::F32).left(Operand::columns_of(sum.with_cols(0..len)))?;
             combine_rows(self.isa, by_token.grid, self.head(to, task, task.kv_head));
         }
         Ok(())
@@ -128,7 +132,7 @@ impl Setup {
     fn queries<V: Vector>(&self, strip: &Strip) -> [Query; TILE_ROWS] {
         let mut queries: [Query; TILE_ROWS] = Default::default();
         for (row, position) in strip.queries.clone().enumerate() {
-            let (out, d_out, mut expected) = (strip.out.line(row), strip.d_out.line(row), V::zero());
+            let (out, d_out, mut expected) = (strip.out.raw_row(row), strip.d_out.raw_row(row), V::zero());
             for col in out.columns::<V>() {
                 // Nothing else reads the output, so the next strip's rows are still far away.
                 prefetch(strip.out.pointer(row + TILE_ROWS, col));
@@ -156,13 +160,13 @@ impl Setup {
             let products =
                 [whole_tile::<V, PAIRS>(q, keys, panel), whole_tile::<V, PAIRS>(d_out, values, panel)];
             let [p_panel, d_s_panel] =
-                [strip.panels[0].line(panel).typed(false), strip.panels[1].line(panel).typed(false)];
+                [strip.panels[0].raw_row(panel).typed(false), strip.panels[1].raw_row(panel).typed(false)];
             let plain = self.masks.is_none() && all_see.start <= key && key + width <= all_see.end;
             for row in (0..TILE_ROWS).step_by(2) {
                 let tile_rows = TileRows {
                     d_s: [
-                        strip.d_s_rows.line(row).typed(PAIRS).part(col..col + width),
-                        strip.d_s_rows.line(row + 1).typed(PAIRS).part(col..col + width),
+                        strip.d_s_rows.raw_row(row).typed(PAIRS).part(col..col + width),
+                        strip.d_s_rows.raw_row(row + 1).typed(PAIRS).part(col..col + width),
                     ],
                     panels: if PAIRS {
                         [
@@ -228,6 +232,6 @@ impl Setup {
 /// Where two rows of a tile go: dS as rows, and their words in the panels of P · m and of dS.
 #[derive(Clone, Copy)]
 struct TileRows {
-    d_s: [Line; 2],
-    panels: [Line; 2],
+    d_s: [RawRow; 2],
+    panels: [RawRow; 2],
 }

@@ -7,11 +7,11 @@ use anyhow::Result;
 use super::{Setup, Task, hide, pieces, score_scratch};
 use crate::Dtype;
 use crate::cpu::elementwise::Masks;
-use crate::cpu::line::mask_factors;
 use crate::cpu::matmul::{Operand, Output, TILE_ROWS};
+use crate::cpu::raw_row::mask_factors;
 use crate::cpu::simd::{MAX_LANES, Vector, vectorised};
 use crate::cpu::threads::scratch;
-use crate::host::Grid;
+use crate::host::RawMatrix;
 
 /// Queries scored at once: few, so that little above the diagonal is computed and the scores stay in L1.
 const STRIP: usize = 2 * TILE_ROWS;
@@ -23,41 +23,41 @@ struct Strip {
     head: usize,
     queries: Range<usize>,
     first_key: usize,
-    scores: Grid,
+    scores: RawMatrix,
     /// The softmax's numerators.
-    weights: Grid,
+    weights: RawMatrix,
 }
 
 impl Setup {
     pub(super) fn forward(&self, task: &Task) -> Result<()> {
-        let (engine, len, [q, k, v]) = (self.engine, task.tokens.len(), self.qkv);
-        let keys_by_dim = engine.right(Operand::rows_of(self.head(k, task, task.kv_head)))?;
-        let values = engine.right(Operand::columns_of(self.head(v, task, task.kv_head)))?;
-        let buffers = [score_scratch(STRIP, len, Dtype::F32)?, score_scratch(STRIP, len, engine.dtype())?];
+        let (gemm, len, [q, k, v]) = (self.gemm, task.tokens.len(), self.qkv);
+        let keys_by_dim = gemm.right(Operand::rows_of(self.head(k, task, task.kv_head)))?;
+        let values = gemm.right(Operand::columns_of(self.head(v, task, task.kv_head)))?;
+        let buffers = [score_scratch(STRIP, len, Dtype::F32)?, score_scratch(STRIP, len, gemm.dtype())?];
         let sums = scratch(STRIP, self.head_dim, Dtype::F32)?;
         for head in self.query_heads(task) {
             let (q, out) =
-                (engine.left(Operand::rows_of(self.head(q, task, head)))?, self.head(self.out, task, head));
+                (gemm.left(Operand::rows_of(self.head(q, task, head)))?, self.head(self.out, task, head));
             for queries in pieces(0..len, STRIP) {
                 let (rows, first_key) = (0..queries.len(), self.first_panel_key(queries.start));
                 let keys = queries.end - first_key;
                 let [scores, weights] = buffers
                     .each_ref()
-                    .map(|b| Grid::of(b).part(rows.clone(), 0..keys.next_multiple_of(MAX_LANES)));
+                    .map(|b| RawMatrix::of(b).part(rows.clone(), 0..keys.next_multiple_of(MAX_LANES)));
                 let (q, out, sums) = (
                     q.grid.with_rows(queries.clone()),
                     out.with_rows(queries.clone()),
-                    Grid::of(&sums).with_rows(rows),
+                    RawMatrix::of(&sums).with_rows(rows),
                 );
                 let strip = Strip { origin: task.tokens.start, head, queries, first_key, scores, weights };
 
-                engine.multiply(q, keys_by_dim.starting_at(first_key, 0), None, Output::plain(scores));
+                gemm.multiply(q, keys_by_dim.starting_at(first_key, 0), None, Output::plain(scores));
                 let totals = vectorised!(self.isa, V => if weights.dtype == Dtype::Bf16 {
                     self.exponentiate::<V, true>(&strip)
                 } else {
                     self.exponentiate::<V, false>(&strip)
                 });
-                engine.multiply(
+                gemm.multiply(
                     weights.with_cols(0..keys),
                     values.starting_at(0, first_key),
                     None,
@@ -75,7 +75,7 @@ impl Setup {
         // A pass at a time over all rows: their reductions are independent, so they overlap.
         let (mut shifts, mut totals, lowest) = ([0.0; STRIP], [0.0; STRIP], V::splat(f32::NEG_INFINITY));
         for (row, query) in strip.queries.clone().enumerate() {
-            let (scores, visible) = (strip.scores.line(row).typed(false), self.visible(query));
+            let (scores, visible) = (strip.scores.raw_row(row).typed(false), self.visible(query));
             let (start, end) = (visible.start - strip.first_key, visible.end - strip.first_key);
             for col in
                 (0..start).step_by(V::LANES).chain((end - end % V::LANES..scores.len()).step_by(V::LANES))
@@ -86,7 +86,7 @@ impl Setup {
         }
         for (row, query) in strip.queries.clone().enumerate() {
             let (scores, weights) =
-                (strip.scores.line(row).typed(false), strip.weights.line(row).typed(BF16));
+                (strip.scores.raw_row(row).typed(false), strip.weights.raw_row(row).typed(BF16));
             let (mask, mut sum) = (Masks::at(self.masks, strip.origin + query, strip.head), V::zero());
             for col in scores.columns::<V>() {
                 let weight =
@@ -111,9 +111,9 @@ impl Setup {
 }
 
 #[inline(always)]
-fn divide_rows<V: Vector>(sums: Grid, totals: &[f32], out: Grid) {
+fn divide_rows<V: Vector>(sums: RawMatrix, totals: &[f32], out: RawMatrix) {
     for (row, total) in totals[..out.rows].iter().enumerate() {
-        let (sums, out) = (sums.line(row), out.line(row));
+        let (sums, out) = (sums.raw_row(row), out.raw_row(row));
         for col in out.columns::<V>() {
             out.store(col, sums.load::<V>(col) * V::splat(1.0 / total));
         }

@@ -13,25 +13,25 @@ use anyhow::Result;
 
 use super::Cpu;
 use super::elementwise::Masks;
-use super::matmul::{Engine, PANEL_MULTIPLE};
+use super::matmul::{Gemm, PANEL_MULTIPLE};
 use super::simd::{Isa, MAX_LANES, Vector};
 use super::threads::scratch;
-use crate::host::Grid;
+use crate::host::RawMatrix;
 use crate::{Attention, Dtype, Qkv, Tensor};
 
 /// What all tasks share.
 struct Setup {
     isa: Isa,
-    engine: Engine,
+    gemm: Gemm,
     head_dim: usize,
     /// Query heads per key and value head.
     group: usize,
     scale: f32,
     window: usize,
     masks: Option<Masks>,
-    qkv: [Grid; 3],
-    out: Grid,
-    stats: Grid,
+    qkv: [RawMatrix; 3],
+    out: RawMatrix,
+    stats: RawMatrix,
 }
 
 #[derive(Clone)]
@@ -40,8 +40,8 @@ struct Task {
     kv_head: usize,
 }
 
-fn grids(qkv: &Qkv) -> [Grid; 3] {
-    [&qkv.q, &qkv.k, &qkv.v].map(Grid::of)
+fn grids(qkv: &Qkv) -> [RawMatrix; 3] {
+    [&qkv.q, &qkv.k, &qkv.v].map(RawMatrix::of)
 }
 
 pub(super) fn forward(
@@ -64,7 +64,7 @@ pub(super) fn backward(
     d_qkv: &Qkv,
 ) -> Result<()> {
     let ((setup, tasks), d_out, d_qkv) =
-        (plan(cpu, attention, qkv, out, stats), Grid::of(d_out), grids(d_qkv));
+        (plan(cpu, attention, qkv, out, stats), RawMatrix::of(d_out), grids(d_qkv));
     cpu.threads.try_each(tasks.len(), &|index| setup.backward(&tasks[index], d_out, d_qkv))
 }
 
@@ -77,15 +77,15 @@ fn plan(cpu: &Cpu, attention: Attention, qkv: &Qkv, out: &Tensor, stats: &Tensor
     tasks.sort_by_key(|task| std::cmp::Reverse(task.tokens.len()));
     let setup = Setup {
         isa: cpu.isa,
-        engine: Engine::new(cpu.isa, qkv.q.dtype()),
+        gemm: Gemm::new(cpu.isa, qkv.q.dtype()),
         head_dim: attention.head_dim,
         group: attention.heads / attention.kv_heads,
         scale: attention.scale,
         window: attention.window.unwrap_or(usize::MAX),
         masks: attention.dropout.map(Masks::of),
         qkv: grids(qkv),
-        out: Grid::of(out),
-        stats: Grid::of(stats),
+        out: RawMatrix::of(out),
+        stats: RawMatrix::of(stats),
     };
     (setup, tasks)
 }
@@ -100,7 +100,7 @@ fn score_scratch(rows: usize, len: usize, dtype: Dtype) -> Result<Tensor> {
 }
 
 impl Setup {
-    fn head(&self, grid: Grid, task: &Task, head: usize) -> Grid {
+    fn head(&self, grid: RawMatrix, task: &Task, head: usize) -> RawMatrix {
         grid.part(task.tokens.clone(), head * self.head_dim..(head + 1) * self.head_dim)
     }
 

@@ -4,20 +4,20 @@
 //! at a time, read where it lies whenever its rows run along the depth. Bias, residual and rounding are applied
 //! to each tile as it leaves the registers.
 
-mod engine;
+mod gemm;
 mod pack;
 mod tile;
 
 use std::ops::Range;
 
 use anyhow::Result;
-pub(super) use engine::{Engine, Operand, Output, PANEL_MULTIPLE};
+pub(super) use gemm::{Gemm, Operand, Output, PANEL_MULTIPLE};
 pub(super) use tile::{TILE_ROWS, whole_tile};
 
 use super::Cpu;
 use super::threads::scratch;
-use crate::host::Grid;
-use crate::{Dtype, Product, Tensor};
+use crate::host::RawMatrix;
+use crate::{Dtype, Matmul, Tensor};
 
 /// The deepest block, in words. Deeper blocks revisit the output less; wider ones, the left operand.
 const BLOCK_WORDS: usize = 512;
@@ -31,16 +31,16 @@ const LEFT_BLOCK_MAX_BYTES: usize = 16 << 20;
 /// Multiply-adds below which waking another thread costs more than it saves.
 const TASK_MIN_PRODUCTS: usize = 1 << 21;
 
-pub(super) fn matmul(cpu: &Cpu, product: Product, out: &Tensor) -> Result<()> {
+pub(super) fn matmul(cpu: &Cpu, product: Matmul, out: &Tensor) -> Result<()> {
     let (m, n, k) = product.dimensions(out);
-    let engine = Engine::new(cpu.isa, product.a.dtype());
-    let left = Operand { grid: Grid::of(product.a), depth_along_rows: !product.transpose_a };
-    let right = Operand { grid: Grid::of(product.b), depth_along_rows: product.transpose_b };
+    let gemm = Gemm::new(cpu.isa, product.a.dtype());
+    let left = Operand { grid: RawMatrix::of(product.a), depth_along_rows: !product.transpose_a };
+    let right = Operand { grid: RawMatrix::of(product.b), depth_along_rows: product.transpose_b };
     let output = Output {
-        grid: Grid::of(out),
+        grid: RawMatrix::of(out),
         scale: product.scale,
-        bias: product.bias.map(Grid::of),
-        addend: product.addend.map(Grid::of),
+        bias: product.bias.map(RawMatrix::of),
+        addend: product.addend.map(RawMatrix::of),
     };
     let tasks = cpu.threads.count().min(m * n * k / TASK_MIN_PRODUCTS).max(1);
     let (row_parts, col_parts) = split(tasks, m, n);
@@ -52,7 +52,7 @@ pub(super) fn matmul(cpu: &Cpu, product: Product, out: &Tensor) -> Result<()> {
             return Ok(());
         }
         let (left, right) = (left.part(rows.clone(), 0..k), right.part(cols.clone(), 0..k));
-        by_left_blocks(engine, block_bytes, left, right, output.part(rows, cols))
+        by_left_blocks(gemm, block_bytes, left, right, output.part(rows, cols))
     })
 }
 
@@ -83,43 +83,43 @@ fn blocks(len: usize, unit: usize, most: usize) -> impl Iterator<Item = Range<us
 }
 
 fn by_left_blocks(
-    engine: Engine,
+    gemm: Gemm,
     block_bytes: usize,
     left: Operand,
     right: Operand,
     output: Output,
 ) -> Result<()> {
     let (m, n, k) = (left.lines(), right.lines(), left.depth());
-    let most_rows = (LEFT_BLOCK_BYTES / (4 * engine.words(k))).max(LEFT_BLOCK_MIN_ROWS) * 5 / 4;
+    let most_rows = (LEFT_BLOCK_BYTES / (4 * gemm.words(k))).max(LEFT_BLOCK_MIN_ROWS) * 5 / 4;
     blocks(m, TILE_ROWS, most_rows).try_for_each(|rows| {
-        by_right_blocks(engine, block_bytes, left.part(rows.clone(), 0..k), right, output.part(rows, 0..n))
+        by_right_blocks(gemm, block_bytes, left.part(rows.clone(), 0..k), right, output.part(rows, 0..n))
     })
 }
 
 fn by_right_blocks(
-    engine: Engine,
+    gemm: Gemm,
     block_bytes: usize,
     left: Operand,
     right: Operand,
     output: Output,
 ) -> Result<()> {
     let (m, k) = (left.lines(), right.depth());
-    let whole = (4 * m * engine.words(k) <= LEFT_BLOCK_MAX_BYTES).then(|| engine.left(left)).transpose()?;
-    let depths = blocks(k, PANEL_MULTIPLE, BLOCK_WORDS * engine.elements_per_word());
+    let whole = (4 * m * gemm.words(k) <= LEFT_BLOCK_MAX_BYTES).then(|| gemm.left(left)).transpose()?;
+    let depths = blocks(k, PANEL_MULTIPLE, BLOCK_WORDS * gemm.elements_per_word());
     let deepest = depths.clone().map(|depth| depth.len()).max().unwrap_or(k);
-    for cols in blocks(right.lines(), PANEL_MULTIPLE, block_bytes / (4 * engine.words(deepest))) {
+    for cols in blocks(right.lines(), PANEL_MULTIPLE, block_bytes / (4 * gemm.words(deepest))) {
         let last = output.part(0..m, cols.clone());
         // Sums between depth blocks stay in fp32, and compact, whatever the output is.
         let sums = (deepest < k).then(|| scratch(m, cols.len(), Dtype::F32)).transpose()?;
-        let sums = sums.as_ref().map(Grid::of);
+        let sums = sums.as_ref().map(RawMatrix::of);
         for depth in depths.clone() {
-            let panels = engine.right(right.part(cols.clone(), depth.clone()))?;
+            let panels = gemm.right(right.part(cols.clone(), depth.clone()))?;
             let carried = sums.filter(|_| depth.start > 0);
             let output = sums.filter(|_| depth.end < k).map_or(last, Output::plain);
-            let multiply = |left| engine.multiply(left, panels.view(), carried, output);
+            let multiply = |left| gemm.multiply(left, panels.view(), carried, output);
             match &whole {
                 Some(whole) => multiply(whole.grid.with_cols(depth)),
-                None => multiply(engine.left(left.part(0..m, depth))?.grid),
+                None => multiply(gemm.left(left.part(0..m, depth))?.grid),
             }
         }
     }

@@ -1,14 +1,14 @@
 //! Rearranges operands into words, one square of vectors at a time.
 #![expect(unsafe_code)]
 
-use super::engine::Operand;
+use super::gemm::Operand;
 use crate::Dtype;
 use crate::cpu::simd::{MAX_LANES, Vector, prefetch};
-use crate::host::Grid;
+use crate::host::RawMatrix;
 
 /// Writes a row of words per line. `to` has room for whole squares.
 #[inline(always)]
-pub(super) fn rows<V: Vector, const PAIRS: bool>(operand: Operand, to: Grid) {
+pub(super) fn rows<V: Vector, const PAIRS: bool>(operand: Operand, to: RawMatrix) {
     let (lines, words) = padded_shape::<V, PAIRS>(operand);
     assert!(lines <= to.rows && 4 * words <= to.cols * to.dtype.bytes());
     let stride = to.stride * to.dtype.bytes() / 4;
@@ -26,7 +26,7 @@ pub(super) fn rows<V: Vector, const PAIRS: bool>(operand: Operand, to: Grid) {
 
 /// Writes a row per panel, laid out [word, line]. `to` has room for whole squares.
 #[inline(always)]
-pub(super) fn panels<V: Vector, const PAIRS: bool>(operand: Operand, to: Grid) {
+pub(super) fn panels<V: Vector, const PAIRS: bool>(operand: Operand, to: RawMatrix) {
     let ((lines, words), width) = (padded_shape::<V, PAIRS>(operand), V::LANES * V::TILE_VECTORS);
     assert!(lines <= to.rows * width && words * width <= to.cols && to.dtype == Dtype::F32);
     for (line, word) in corners::<V>(operand, lines, words) {
@@ -103,7 +103,7 @@ fn load_square<V: Vector, const PAIRS: bool>(operand: Operand, line: usize, word
 /// A square that overhangs the grid, filled out with zeros.
 #[inline(always)]
 fn load_edge<V: Vector, const PAIRS: bool>(
-    grid: Grid,
+    grid: RawMatrix,
     row: usize,
     col: usize,
     interleave: bool,
@@ -113,12 +113,12 @@ fn load_edge<V: Vector, const PAIRS: bool>(
         square[..V::LANES].iter_mut().zip((row..grid.rows).step_by(1 + usize::from(interleave)))
     {
         *vector = if interleave {
-            let second = if row + 1 < grid.rows { grid.line(row + 1).load(col) } else { V::zero() };
-            grid.line(row).load::<V>(col).pair(second)
+            let second = if row + 1 < grid.rows { grid.raw_row(row + 1).load(col) } else { V::zero() };
+            grid.raw_row(row).load::<V>(col).pair(second)
         } else if PAIRS {
-            grid.line(row).load_pairs(col)
+            grid.raw_row(row).load_pairs(col)
         } else {
-            grid.line(row).load(col)
+            grid.raw_row(row).load(col)
         };
     }
     square

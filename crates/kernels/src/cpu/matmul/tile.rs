@@ -2,39 +2,41 @@
 #![expect(unsafe_code)]
 #![expect(clippy::needless_range_loop, reason = "fixed index ranges are what unrolls into registers")]
 
-use super::engine::Output;
+use super::gemm::Output;
 use crate::Dtype;
-use crate::cpu::line::{line_of, plus};
+use crate::cpu::raw_row::{optional_row, plus};
 use crate::cpu::simd::{Vector, prefetch};
-use crate::host::Grid;
+use crate::host::RawMatrix;
 
 pub(in crate::cpu) const TILE_ROWS: usize = 6;
 const CACHE_LINE_WORDS: usize = 16;
 
-pub(super) struct Job {
-    pub(super) left: Grid,
+pub(super) struct TileArgs {
+    pub(super) left: RawMatrix,
     pub(super) words: usize,
-    pub(super) panels: Grid,
-    pub(super) carried: Option<Grid>,
+    pub(super) panels: RawMatrix,
+    pub(super) carried: Option<RawMatrix>,
     pub(super) output: Output,
     /// Whether the left operand and the output are too large to be in the core's caches already.
     pub(super) streaming: bool,
 }
 
 #[inline(always)]
-pub(super) fn multiply<V: Vector, const PAIRS: bool>(job: &Job) {
-    let (Grid { rows, cols, .. }, width) = (job.output.grid, V::LANES * V::TILE_VECTORS);
-    assert!(job.left.rows == rows && cols <= job.panels.rows * width && job.words * width <= job.panels.cols);
-    assert!(job.carried.is_none_or(|sums| (sums.rows, sums.cols, sums.dtype) == (rows, cols, Dtype::F32)));
-    assert!(job.output.addend.is_none_or(|addend| (addend.rows, addend.cols) == (rows, cols)));
-    assert!(job.output.bias.is_none_or(|bias| (bias.rows, bias.cols) == (1, cols)));
+pub(super) fn multiply<V: Vector, const PAIRS: bool>(args: &TileArgs) {
+    let (RawMatrix { rows, cols, .. }, width) = (args.output.grid, V::LANES * V::TILE_VECTORS);
+    assert!(
+        args.left.rows == rows && cols <= args.panels.rows * width && args.words * width <= args.panels.cols
+    );
+    assert!(args.carried.is_none_or(|sums| (sums.rows, sums.cols, sums.dtype) == (rows, cols, Dtype::F32)));
+    assert!(args.output.addend.is_none_or(|addend| (addend.rows, addend.cols) == (rows, cols)));
+    assert!(args.output.bias.is_none_or(|bias| (bias.rows, bias.cols) == (1, cols)));
     for row in (0..rows).step_by(TILE_ROWS) {
         for col in (0..cols).step_by(width) {
             match (cols - col).min(width).div_ceil(V::LANES) {
-                1 => tile::<V, PAIRS, 1>(job, row, col),
-                2 => tile::<V, PAIRS, 2>(job, row, col),
-                3 if V::TILE_VECTORS >= 3 => tile::<V, PAIRS, 3>(job, row, col),
-                _ if V::TILE_VECTORS >= 4 => tile::<V, PAIRS, 4>(job, row, col),
+                1 => tile::<V, PAIRS, 1>(args, row, col),
+                2 => tile::<V, PAIRS, 2>(args, row, col),
+                3 if V::TILE_VECTORS >= 3 => tile::<V, PAIRS, 3>(args, row, col),
+                _ if V::TILE_VECTORS >= 4 => tile::<V, PAIRS, 4>(args, row, col),
                 _ => unreachable!("no tile is wider than its panel"),
             }
         }
@@ -42,27 +44,27 @@ pub(super) fn multiply<V: Vector, const PAIRS: bool>(job: &Job) {
 }
 
 #[inline(always)]
-fn tile<V: Vector, const PAIRS: bool, const VECTORS: usize>(job: &Job, row: usize, col: usize) {
-    let Output { grid: out, scale, bias, addend } = job.output;
+fn tile<V: Vector, const PAIRS: bool, const VECTORS: usize>(args: &TileArgs, row: usize, col: usize) {
+    let Output { grid: out, scale, bias, addend } = args.output;
     let rows = (out.rows - row).min(TILE_ROWS);
-    if job.streaming {
+    if args.streaming {
         // These arrive while the sums are worked out.
         prefetch_tile(Some(out), row, col, VECTORS * V::LANES);
         prefetch_tile(addend, row, col, VECTORS * V::LANES);
-        prefetch_tile(job.carried, row, col, VECTORS * V::LANES);
+        prefetch_tile(args.carried, row, col, VECTORS * V::LANES);
     }
-    let panel = job.panels.pointer(col / (V::LANES * V::TILE_VECTORS), 0).cast();
+    let panel = args.panels.pointer(col / (V::LANES * V::TILE_VECTORS), 0).cast();
     // SAFETY: `multiply` checked that the panel exists and is `words` deep.
     let mut sums = unsafe {
-        sums::<V, PAIRS, VECTORS>(job.left.with_rows(row..row + rows), panel, job.words, job.streaming)
+        sums::<V, PAIRS, VECTORS>(args.left.with_rows(row..row + rows), panel, args.words, args.streaming)
     };
 
     if rows < TILE_ROWS || col + VECTORS * V::LANES > out.cols {
-        return store_edge::<V, VECTORS>(job, row, col, sums);
+        return store_edge::<V, VECTORS>(args, row, col, sums);
     }
     // SAFETY: the whole tile lies in the output, and `multiply` checked the shapes of the others against that.
     unsafe {
-        add_tile(&mut sums, job.carried, row, col, 1);
+        add_tile(&mut sums, args.carried, row, col, 1);
         if scale != 1.0 {
             for sum in sums.as_flattened_mut() {
                 *sum = *sum * V::splat(scale);
@@ -91,7 +93,7 @@ fn tile<V: Vector, const PAIRS: bool, const VECTORS: usize>(job: &Job, row: usiz
 #[inline(always)]
 unsafe fn add_tile<V: Vector, const VECTORS: usize>(
     sums: &mut [[V; VECTORS]; TILE_ROWS],
-    grid: Option<Grid>,
+    grid: Option<RawMatrix>,
     row: usize,
     col: usize,
     row_step: usize,
@@ -115,17 +117,17 @@ unsafe fn add_tile<V: Vector, const VECTORS: usize>(
 /// For a tile that overhangs the output.
 #[inline(always)]
 fn store_edge<V: Vector, const VECTORS: usize>(
-    job: &Job,
+    args: &TileArgs,
     row: usize,
     col: usize,
     sums: [[V; VECTORS]; TILE_ROWS],
 ) {
-    let Output { grid: out, scale, bias, addend } = job.output;
+    let Output { grid: out, scale, bias, addend } = args.output;
     // A copy, so that only this path indexes the sums with a variable and the others keep them in registers.
-    let (sums, bias) = (std::hint::black_box(sums), line_of(bias, 0));
+    let (sums, bias) = (std::hint::black_box(sums), optional_row(bias, 0));
     for i in 0..(out.rows - row).min(TILE_ROWS) {
         let (carried, addend, out) =
-            (line_of(job.carried, row + i), line_of(addend, row + i), out.line(row + i));
+            (optional_row(args.carried, row + i), optional_row(addend, row + i), out.raw_row(row + i));
         for j in 0..VECTORS {
             let col = col + j * V::LANES;
             let product = plus(sums[i][j], carried, col) * V::splat(scale);
@@ -135,7 +137,7 @@ fn store_edge<V: Vector, const VECTORS: usize>(
 }
 
 #[inline(always)]
-fn prefetch_tile(grid: Option<Grid>, row: usize, col: usize, cols: usize) {
+fn prefetch_tile(grid: Option<RawMatrix>, row: usize, col: usize, cols: usize) {
     let Some(grid) = grid else { return };
     for i in 0..TILE_ROWS {
         for byte in (0..cols * grid.dtype.bytes()).step_by(4 * CACHE_LINE_WORDS) {
@@ -148,8 +150,8 @@ fn prefetch_tile(grid: Option<Grid>, row: usize, col: usize, cols: usize) {
 /// first `V::TILE_VECTORS` of each row count.
 #[inline(always)]
 pub(in crate::cpu) fn whole_tile<V: Vector, const PAIRS: bool>(
-    left: Grid,
-    panels: Grid,
+    left: RawMatrix,
+    panels: RawMatrix,
     panel: usize,
 ) -> [[V; 4]; TILE_ROWS] {
     let words = (left.cols * left.dtype.bytes()).div_ceil(4);
@@ -164,7 +166,7 @@ pub(in crate::cpu) fn whole_tile<V: Vector, const PAIRS: bool>(
 /// `left` has a row, and it and the panel are `words` deep.
 #[inline(always)]
 unsafe fn sums<V: Vector, const PAIRS: bool, const VECTORS: usize>(
-    left: Grid,
+    left: RawMatrix,
     panel: *const f32,
     words: usize,
     streaming: bool,

@@ -6,8 +6,8 @@ use std::rc::Rc;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
-use comm::{Collectives, Identity, Meeting, SharedMemory};
-use cuda::{Card, Gpu, Group, GroupSettings};
+use comm::{Collectives, Identity, LocalRendezvous, SharedMemory};
+use cuda::{Gpu, GpuInfo, NcclGroup, NcclSettings};
 use kernels::{Backend, Cpu, Dtype, Gradient, Isa, Tensor};
 
 use super::checklist::Checklist;
@@ -19,31 +19,34 @@ const UNSHARDED_LEN: usize = 1 << 24;
 const MEASURED_SECONDS: f64 = 0.2;
 
 /// All ranks call this, and rank 0 prints.
-pub(super) fn check(identity: &Identity, card: Option<&Card>, checklist: &mut Checklist) -> Result<()> {
-    let (meeting, place) = (Rc::new(Meeting::open(identity, TIMEOUT)?), (identity.rank, identity.world_size));
+pub(super) fn check(identity: &Identity, card: Option<&GpuInfo>, checklist: &mut Checklist) -> Result<()> {
+    let (meeting, place) =
+        (Rc::new(LocalRendezvous::open(identity, TIMEOUT)?), (identity.rank, identity.world_size));
     let Some(card) = card else {
         let file = if identity.rank == 0 {
             let file = SharedMemory::create_file(identity.world_size)?;
-            meeting.hand_out(&[], &[file.as_fd()]).map(|()| file)?
+            meeting.broadcast(&[], &[file.as_fd()]).map(|()| file)?
         } else {
             File::from(meeting.receive()?.1.pop().context("no shared memory was handed over")?)
         };
         let cpu = Rc::new(Cpu::new(Isa::choose()?, 1)?);
         return measure(&*cpu, &SharedMemory::join(cpu.clone(), file, place, meeting, TIMEOUT)?, checklist);
     };
-    let gpu =
-        Rc::new(Gpu::open(card, cuda::Settings { cache: train::kernel_cache(), ..Default::default() })?);
+    let gpu = Rc::new(Gpu::open(
+        card,
+        cuda::GpuSettings { kernel_cache: train::kernel_cache(), ..Default::default() },
+    )?);
     let id = if identity.rank == 0 {
-        Group::new_id(&gpu).and_then(|id| meeting.hand_out(&id, &[]).map(|()| id))?
+        NcclGroup::unique_id(&gpu).and_then(|id| meeting.broadcast(&id, &[]).map(|()| id))?
     } else {
         meeting.receive()?.0
     };
     let last_words = |message: &str| crate::console::error(message);
     let settings =
-        GroupSettings { reduced_as: Dtype::F32, job_rank: identity.rank, timeout: TIMEOUT, last_words };
-    let group = Group::join(gpu.clone(), &id, place, settings)?;
+        NcclSettings { reduce_dtype: Dtype::F32, global_rank: identity.rank, timeout: TIMEOUT, last_words };
+    let group = NcclGroup::join(gpu.clone(), &id, place, settings)?;
     measure(&*gpu, &group, checklist)?;
-    group.leave()
+    group.destroy()
 }
 
 fn measure(device: &dyn Backend, group: &dyn Collectives, checklist: &mut Checklist) -> Result<()> {
@@ -63,7 +66,8 @@ fn measure(device: &dyn Backend, group: &dyn Collectives, checklist: &mut Checkl
         let began = Instant::now();
         let result = device.read(&collective()?)?;
         let wrong = result.iter().enumerate().filter(|&(i, &got)| got != expected(i)).count();
-        let [wrong, seconds] = group.sum(&[wrong as f64, began.elapsed().as_secs_f64()])?[..] else {
+        let [wrong, seconds] = group.all_reduce_f64(&[wrong as f64, began.elapsed().as_secs_f64()])?[..]
+        else {
             unreachable!()
         };
         let (repeats, began) = ((MEASURED_SECONDS * size as f64 / seconds) as usize + 2, Instant::now());
@@ -89,7 +93,7 @@ fn measure(device: &dyn Backend, group: &dyn Collectives, checklist: &mut Checkl
         || device.combine(&group.all_gather(&shard)?.wait()?, None, None, &copy).map(|()| copy.clone());
     run("all-gather", 1, &gather, &|i| value(i / part, i % part))?;
     let scatter = || {
-        let (unreduced, sum) = (group.allocate_unreduced(whole.len())?, copy.col_range(0..part));
+        let (unreduced, sum) = (group.allocate_unsharded_grad(whole.len())?, copy.col_range(0..part));
         device.combine(&whole, None, None, &unreduced)?;
         group
             .reduce_scatter(unreduced, Gradient { tensor: sum.clone(), accumulate: false })?

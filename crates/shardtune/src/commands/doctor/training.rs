@@ -96,7 +96,8 @@ fn write_weights(folder: &Path) -> Result<()> {
     let writer = layout.writer(folder)?;
     for (index, (_, shape)) in tensors.iter().enumerate() {
         let mean = if shape.len() == 1 { 1.0 } else { 0.0 };
-        let uniform = |i: usize| (kernels::mix(index as u64, i as u64) >> 40) as f32 / (1 << 23) as f32 - 1.0;
+        let uniform =
+            |i: usize| (kernels::fold_in(index as u64, i as u64) >> 40) as f32 / (1 << 23) as f32 - 1.0;
         let values: Vec<f32> = (0..shape.iter().product()).map(|i| mean + 0.1 * uniform(i)).collect();
         writer.write(index, 0, &values)?;
     }

@@ -64,7 +64,7 @@ impl Capacity {
             Hardware::Gpu => (1, 0),
         };
         let own = [self.bytes, self.ample_tokens, local_ranks, threads];
-        let all = world.exchange(&own.map(|number| number as f64))?;
+        let all = world.all_gather_f64(&own.map(|number| number as f64))?;
         let least = all.iter().map(|theirs| std::array::from_fn(|i| theirs[i] as usize)).min();
         let [bytes, ample_tokens, local_ranks, threads] = least.unwrap_or(own);
         let hardware = if self.hardware == Hardware::Gpu {

@@ -13,17 +13,17 @@ pub struct Identity {
     pub local_rank: usize,
     pub local_size: usize,
     /// Equal among the job's ranks on this machine, and different from any other live job's.
-    pub job: String,
-    pub starter: Starter,
+    pub job_id: String,
+    pub launcher: LauncherKind,
 }
 
 /// The kind of program that started a rank.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Starter {
+pub enum LauncherKind {
     /// Our launcher, or torchrun. Any variables of MPI's are inherited, and describe something else.
-    Plain,
+    NonMpi,
     /// mpirun or srun.
-    KnowsMpi,
+    Mpi,
 }
 
 /// The environment variables through which one kind of launcher speaks.
@@ -31,26 +31,26 @@ struct Convention {
     /// Rank, world size, local rank, local size.
     numbers: [&'static str; 4],
     /// Together, those that are set name the job.
-    job: &'static [&'static str],
-    starter: Starter,
+    job_id: &'static [&'static str],
+    launcher: LauncherKind,
 }
 
 const OURS: Convention = Convention {
     numbers: ["SHARDTUNE_RANK", "SHARDTUNE_WORLD_SIZE", "SHARDTUNE_LOCAL_RANK", "SHARDTUNE_LOCAL_SIZE"],
-    job: &["SHARDTUNE_JOB"],
-    starter: Starter::Plain,
+    job_id: &["SHARDTUNE_JOB"],
+    launcher: LauncherKind::NonMpi,
 };
 
 const TORCH: Convention = Convention {
     numbers: ["RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE"],
-    job: &["MASTER_ADDR", "MASTER_PORT", "TORCHELASTIC_RUN_ID", "TORCHELASTIC_RESTART_COUNT"],
-    starter: Starter::Plain,
+    job_id: &["MASTER_ADDR", "MASTER_PORT", "TORCHELASTIC_RUN_ID", "TORCHELASTIC_RESTART_COUNT"],
+    launcher: LauncherKind::NonMpi,
 };
 
 const SLURM: Convention = Convention {
     numbers: ["SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_LOCALID", "SLURM_STEP_TASKS_PER_NODE"],
-    job: &["SLURM_JOB_ID", "SLURM_STEP_ID"],
-    starter: Starter::KnowsMpi,
+    job_id: &["SLURM_JOB_ID", "SLURM_STEP_ID"],
+    launcher: LauncherKind::Mpi,
 };
 
 /// Innermost first: `srun` may start `mpirun` or `torchrun`, whose children inherit its variables.
@@ -64,8 +64,8 @@ const CONVENTIONS: [Convention; 6] = [
             "OMPI_COMM_WORLD_LOCAL_RANK",
             "OMPI_COMM_WORLD_LOCAL_SIZE",
         ],
-        job: &["PMIX_NAMESPACE", "OMPI_MCA_ess_base_jobid"],
-        starter: Starter::KnowsMpi,
+        job_id: &["PMIX_NAMESPACE", "OMPI_MCA_ess_base_jobid"],
+        launcher: LauncherKind::Mpi,
     },
     Convention {
         numbers: [
@@ -74,42 +74,49 @@ const CONVENTIONS: [Convention; 6] = [
             "MV2_COMM_WORLD_LOCAL_RANK",
             "MV2_COMM_WORLD_LOCAL_SIZE",
         ],
-        job: &["MPIRUN_ID"],
-        starter: Starter::KnowsMpi,
+        job_id: &["MPIRUN_ID"],
+        launcher: LauncherKind::Mpi,
     },
     Convention {
         numbers: ["PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID", "MPI_LOCALNRANKS"],
-        job: &[],
-        starter: Starter::KnowsMpi,
+        job_id: &[],
+        launcher: LauncherKind::Mpi,
     },
     SLURM,
 ];
 
 impl Identity {
     /// The only rank of its job.
-    pub fn alone() -> Self {
+    pub fn single_rank() -> Self {
         Self::on_one_machine(0, 1, "")
     }
 
-    pub fn on_one_machine(rank: usize, world_size: usize, job: &str) -> Self {
-        Self::on_machine((0, 1), (rank, world_size), job)
+    pub fn on_one_machine(rank: usize, world_size: usize, job_id: &str) -> Self {
+        Self::on_machine((0, 1), (rank, world_size), job_id)
     }
 
     /// Where every machine has the same number of ranks. Each pair is a number and how many there are.
     pub fn on_machine(
         (machine, machines): (usize, usize),
         (local_rank, local_size): (usize, usize),
-        job: &str,
+        job_id: &str,
     ) -> Self {
         let (rank, world_size) = (machine * local_size + local_rank, machines * local_size);
-        Self { rank, world_size, local_rank, local_size, job: job.to_owned(), starter: Starter::Plain }
+        Self {
+            rank,
+            world_size,
+            local_rank,
+            local_size,
+            job_id: job_id.to_owned(),
+            launcher: LauncherKind::NonMpi,
+        }
     }
 
     pub fn spans_machines(&self) -> bool {
         self.local_size < self.world_size
     }
 
-    /// Reads the environment. A process that no launcher started is [`Identity::alone`].
+    /// Reads the environment. A process that no launcher started is [`Identity::single_rank`].
     pub fn discover() -> Result<Self> {
         Self::from_variables(|name| std::env::var(name).ok().filter(|value| !value.is_empty()))
     }
@@ -117,7 +124,7 @@ impl Identity {
     /// The variables that make a child process discover this identity.
     pub fn variables(&self) -> impl Iterator<Item = (&'static str, String)> {
         let numbers = [self.rank, self.world_size, self.local_rank, self.local_size].map(|n| n.to_string());
-        OURS.numbers.into_iter().zip(numbers).chain([(OURS.job[0], self.job.clone())])
+        OURS.numbers.into_iter().zip(numbers).chain([(OURS.job_id[0], self.job_id.clone())])
     }
 
     fn from_variables(get: impl Fn(&str) -> Option<String>) -> Result<Self> {
@@ -127,11 +134,11 @@ impl Identity {
             |convention: &&Convention| convention.numbers[..3].iter().all(|name| get(name).is_some());
         let is_copy = |convention: &&Convention| convention.numbers == TORCH.numbers && copies_slurm(&get);
         let mut launchers = CONVENTIONS.iter().filter(|convention| !is_copy(convention));
-        let Some(convention) = launchers.find(spoken) else { return Ok(Self::alone()) };
+        let Some(convention) = launchers.find(spoken) else { return Ok(Self::single_rank()) };
         let slurm = convention.numbers == SLURM.numbers;
         if slurm && get("SLURM_PTY_PORT").is_some() {
             // The shell of `srun --pty`: its sibling tasks do not run what is typed into it.
-            return Ok(Self::alone());
+            return Ok(Self::single_rank());
         }
 
         let text = |name: &str| {
@@ -156,13 +163,13 @@ impl Identity {
              {local_name}={local_rank}, {size_name}={local_size}"
         );
 
-        let mut job = convention.job.iter().filter_map(|name| get(name)).collect::<Vec<_>>().join("/");
-        if job.is_empty() {
+        let mut job_id = convention.job_id.iter().filter_map(|name| get(name)).collect::<Vec<_>>().join("/");
+        if job_id.is_empty() {
             // MPICH names no job, but one proxy process starts all the ranks of a machine.
             let proxy = get("PMI_FD").and_then(|socket| process_behind(socket.parse().ok()?));
-            job = format!("children of {}", proxy.unwrap_or_else(std::os::unix::process::parent_id));
+            job_id = format!("children of {}", proxy.unwrap_or_else(std::os::unix::process::parent_id));
         }
-        Ok(Self { rank, world_size, local_rank, local_size, job, starter: convention.starter })
+        Ok(Self { rank, world_size, local_rank, local_size, job_id, launcher: convention.launcher })
     }
 }
 
@@ -241,7 +248,7 @@ mod tests {
     fn a_shell_on_a_cluster_is_not_a_rank() {
         let pty = format!("{SRUN} SLURM_PTY_PORT=4000");
         for variables in ["", "SLURM_PROCID=0 SLURM_NTASKS=8 SLURM_LOCALID=0", "RANK=0 WORLD_SIZE=2", &pty] {
-            assert_eq!(discover(variables).unwrap(), Identity::alone());
+            assert_eq!(discover(variables).unwrap(), Identity::single_rank());
         }
     }
 
@@ -271,8 +278,8 @@ mod tests {
 
     #[test]
     fn two_torchrun_jobs_have_different_names() {
-        let job = |port| discover(&format!("{TORCHRUN} MASTER_PORT={port}")).unwrap().job;
-        assert_ne!(job(29500), job(29501));
+        let job_id = |port| discover(&format!("{TORCHRUN} MASTER_PORT={port}")).unwrap().job_id;
+        assert_ne!(job_id(29500), job_id(29501));
     }
 
     #[test]
@@ -281,7 +288,7 @@ mod tests {
         let socket = std::os::fd::AsRawFd::as_raw_fd(&ours);
         let found =
             discover(&format!("PMI_RANK=0 PMI_SIZE=2 MPI_LOCALRANKID=0 MPI_LOCALNRANKS=2 PMI_FD={socket}"));
-        assert_eq!(found.unwrap().job, format!("children of {}", std::process::id()));
+        assert_eq!(found.unwrap().job_id, format!("children of {}", std::process::id()));
     }
 
     #[test]

@@ -14,7 +14,7 @@ use serde_json::Value;
 
 use super::handshake::{Nonce, Proof};
 use super::secret::SecretId;
-use super::{Fact, Fault};
+use super::{Fingerprint, RemoteFailure};
 
 const MAGIC: &[u8; 8] = b"shardtun";
 const HEADER: usize = MAGIC.len() + size_of::<u32>();
@@ -41,7 +41,8 @@ pub enum Message {
         version: String,
         world_size: usize,
         rank: usize,
-        facts: Vec<Fact>,
+        #[serde(rename = "facts")]
+        fingerprints: Vec<Fingerprint>,
     },
     Refused(String),
     /// All ranks have arrived.
@@ -52,7 +53,7 @@ pub enum Message {
     /// Why the sender cannot go on.
     Failed(String),
     /// The job's first fault.
-    Ended(Fault),
+    Ended(RemoteFailure),
     /// From a rank: it needs the others no more. From the chair: none does.
     Done,
 }
@@ -135,7 +136,12 @@ mod tests {
     use super::*;
 
     fn hello() -> Message {
-        Message::Hello { version: "1".into(), world_size: 4, rank: 3, facts: vec![Fact::new("--seed", &7)] }
+        Message::Hello {
+            version: "1".into(),
+            world_size: 4,
+            rank: 3,
+            fingerprints: vec![Fingerprint::new("--seed", &7)],
+        }
     }
 
     #[test]

@@ -3,17 +3,17 @@
 use anyhow::Result;
 
 use super::Cpu;
-use super::line::line_of;
+use super::raw_row::optional_row;
 use super::simd::{Vector, vectorised};
 use super::threads::{TASK_ELEMENTS, scratch};
-use crate::host::Grid;
+use crate::host::RawMatrix;
 use crate::{AdamW, Dtype, Tensor};
 
 pub(super) fn sum_squares(cpu: &Cpu, x: &Tensor, out: &Tensor) -> Result<()> {
     let partials = scratch(x.len().div_ceil(TASK_ELEMENTS), 1, Dtype::F32)?;
-    let (isa, x, partials) = (cpu.isa, Grid::of(x), Grid::of(&partials));
+    let (isa, x, partials) = (cpu.isa, RawMatrix::of(x), RawMatrix::of(&partials));
     cpu.threads.each_range(x.cols, TASK_ELEMENTS, |task, cols| {
-        let x = x.line(0).part(cols);
+        let x = x.raw_row(0).part(cols);
         partials.row_mut::<f32>(task)[0] = vectorised!(isa, V => {
             // Four sums hide the latency of the additions, and shorten each one's chain of rounding.
             let mut sums = [V::zero(); 4];
@@ -27,7 +27,7 @@ pub(super) fn sum_squares(cpu: &Cpu, x: &Tensor, out: &Tensor) -> Result<()> {
         });
     })?;
     let total: f64 = (0..partials.rows).map(|task| f64::from(partials.row::<f32>(task)[0])).sum();
-    Grid::of(out).row_mut(0)[0] = total as f32;
+    RawMatrix::of(out).row_mut(0)[0] = total as f32;
     Ok(())
 }
 
@@ -40,9 +40,9 @@ pub(super) fn adamw(
     copy: Option<&Tensor>,
 ) -> Result<()> {
     assert!([gradient, m, v].into_iter().chain(copy).all(|other| other.shape() == (1, weights.len())));
-    let (isa, grids, copy) = (cpu.isa, [gradient, weights, m, v].map(Grid::of), copy.map(Grid::of));
+    let (isa, grids, copy) = (cpu.isa, [gradient, weights, m, v].map(RawMatrix::of), copy.map(RawMatrix::of));
     cpu.threads.each_range(weights.len(), TASK_ELEMENTS, |_, cols| {
-        let ([gradient, weights, m, v], copy) = (grids.map(|grid| grid.line(0)), line_of(copy, 0));
+        let ([gradient, weights, m, v], copy) = (grids.map(|grid| grid.raw_row(0)), optional_row(copy, 0));
         vectorised!(isa, V => for col in cols.step_by(V::LANES) {
             let (g, old_m, old_v) = (gradient.load::<V>(col) * V::splat(update.clip), m.load::<V>(col), v.load::<V>(col));
             let new_m = (g - old_m).mul_add(V::splat(update.one_minus_beta1), old_m);

@@ -12,15 +12,15 @@
 //! ```
 
 mod address;
-mod arrive;
-mod chair;
+mod admission;
+mod client;
 mod handshake;
 mod listen;
-mod lobby;
 mod secret;
-mod store;
+mod server;
 #[cfg(test)]
 mod tests;
+mod torch_store;
 pub mod wire;
 
 use std::fmt;
@@ -34,7 +34,7 @@ use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 use std::thread;
 use std::time::Duration;
 
-pub use address::Address;
+pub use address::MasterAddress;
 use anyhow::{Result, bail, ensure};
 pub use handshake::Verifier;
 pub use secret::{Secret, remove_stale_secrets};
@@ -54,12 +54,12 @@ const LAST_WORDS: Duration = Duration::from_secs(3);
 
 /// Something that must be the same on all machines. Only a digest travels.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Fact {
+pub struct Fingerprint {
     name: String,
     digest: u64,
 }
 
-impl Fact {
+impl Fingerprint {
     /// `name` reads on from "it differs in".
     pub fn new(name: impl Into<String>, value: &impl Serialize) -> Self {
         let value = serde_json::to_vec(value).expect("a fact is plain data");
@@ -68,22 +68,26 @@ impl Fact {
 
     /// The names of `ours` that `theirs` do not bear out, if there are any.
     pub fn differences(ours: &[Self], theirs: &[Self]) -> Option<String> {
-        let names: Vec<_> =
-            ours.iter().filter(|fact| !theirs.contains(fact)).map(|fact| &*fact.name).collect();
+        let names: Vec<_> = ours
+            .iter()
+            .filter(|fingerprint| !theirs.contains(fingerprint))
+            .map(|fingerprint| &*fingerprint.name)
+            .collect();
         (!names.is_empty()).then(|| printable(&names.join(", ")))
     }
 }
 
 /// What ended the job, somewhere else.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Fault {
+pub struct RemoteFailure {
     pub(crate) rank: Option<usize>,
     /// Whether a rank vanished, rather than failed and said why.
-    pub is_loss: bool,
+    #[serde(rename = "is_loss")]
+    pub is_rank_lost: bool,
     text: String,
 }
 
-impl Fault {
+impl RemoteFailure {
     fn loss(rank: usize, host: &str, error: &io::Error) -> Self {
         let text = match error.kind() {
             ErrorKind::UnexpectedEof | ErrorKind::ConnectionReset | ErrorKind::BrokenPipe => {
@@ -95,25 +99,25 @@ impl Fault {
                 "lost contact with rank {rank}, on {host}: {error}. That machine or the network is down"
             ),
         };
-        Self { rank: Some(rank), is_loss: true, text }
+        Self { rank: Some(rank), is_rank_lost: true, text }
     }
 }
 
-impl fmt::Display for Fault {
+impl fmt::Display for RemoteFailure {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(&printable(&self.text))
     }
 }
 
-impl std::error::Error for Fault {}
+impl std::error::Error for RemoteFailure {}
 
 /// On what a rank is admitted.
 #[derive(Clone)]
 pub(crate) struct Terms {
     pub(crate) world_size: usize,
-    pub(crate) facts: Vec<Fact>,
+    pub(crate) fingerprints: Vec<Fingerprint>,
     /// Where the secret lies.
-    pub(crate) folder: PathBuf,
+    pub(crate) shared_dir: PathBuf,
     pub(crate) patience: Duration,
     pub(crate) warn: fn(&str),
 }
@@ -136,7 +140,7 @@ pub(crate) struct Link {
 
 #[derive(Default)]
 struct News {
-    fault: OnceLock<Fault>,
+    failure: OnceLock<RemoteFailure>,
     is_leaving: AtomicBool,
 }
 
@@ -144,30 +148,30 @@ impl Link {
     /// Returns once all ranks have called it. If the job ends elsewhere and this rank does not soon leave, being
     /// busy or stuck inside a library, another thread calls `abandon`.
     pub(crate) fn open(
-        address: &Address,
+        address: &MasterAddress,
         identity: &Identity,
         terms: &Terms,
-        abandon: impl FnOnce(Fault) + Send + 'static,
+        abandon: impl FnOnce(RemoteFailure) + Send + 'static,
     ) -> Result<Self> {
-        let connection = arrive::arrive(address, identity, terms)?;
+        let connection = client::join(address, identity, terms)?;
         let (stream, news, (sender, answers)) =
             (connection.stream.try_clone()?, Arc::<News>::default(), mpsc::channel());
         let (host, shared) = (address.host.clone(), news.clone());
         thread::Builder::new().name("link".into()).spawn(move || {
-            let Err(fault) = listen(connection, &sender, &host) else { return };
-            shared.fault.get_or_init(|| fault.clone());
+            let Err(failure) = listen(connection, &sender, &host) else { return };
+            shared.failure.get_or_init(|| failure.clone());
             drop(sender);
             thread::sleep(LAST_WORDS);
             if !shared.is_leaving.load(Relaxed) {
-                abandon(fault);
+                abandon(failure);
             }
         })?;
         Ok(Self { stream, world_size: terms.world_size, answers: Mutex::new(answers), news })
     }
 
     /// Fails if the job has ended elsewhere. It never waits.
-    pub(crate) fn check(&self) -> Result<(), Fault> {
-        self.news.fault.get().cloned().map_or(Ok(()), Err)
+    pub(crate) fn check(&self) -> Result<(), RemoteFailure> {
+        self.news.failure.get().cloned().map_or(Ok(()), Err)
     }
 
     /// Every rank's `value`, by rank.
@@ -191,7 +195,7 @@ impl Link {
     }
 
     /// Tells the others `cause`, if this rank has one of its own, and returns the job's first fault.
-    pub(crate) fn fail(&self, cause: Option<&str>) -> Option<Fault> {
+    pub(crate) fn fail(&self, cause: Option<&str>) -> Option<RemoteFailure> {
         self.news.is_leaving.store(true, Relaxed);
         if let Some(cause) = cause {
             _ = (&self.stream).write_all(&frame(&Message::Failed(printable(cause))));
@@ -227,12 +231,12 @@ impl Drop for Link {
     }
 }
 
-fn listen(mut connection: Connection, answers: &Sender<Message>, host: &str) -> Result<(), Fault> {
-    let lost = |error| Fault::loss(0, host, &error);
+fn listen(mut connection: Connection, answers: &Sender<Message>, host: &str) -> Result<(), RemoteFailure> {
+    let lost = |error| RemoteFailure::loss(0, host, &error);
     loop {
         match connection.take().map_err(lost)? {
             None => connection.fill().map_err(lost)?,
-            Some(Message::Ended(fault)) => return Err(fault),
+            Some(Message::Ended(failure)) => return Err(failure),
             Some(Message::Done) => return Ok(_ = answers.send(Message::Done)),
             Some(answer) => _ = answers.send(answer),
         }

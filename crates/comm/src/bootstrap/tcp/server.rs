@@ -10,9 +10,9 @@ use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::retry_on_intr;
 use serde_json::Value;
 
-use super::lobby::{Entrance, Lobby};
+use super::admission::{Admission, Entrance};
 use super::wire::{Connection, Message, frame, printable};
-use super::{Fault, Terms};
+use super::{RemoteFailure, Terms};
 
 pub(super) struct Caller {
     pub(super) connection: Connection,
@@ -20,15 +20,15 @@ pub(super) struct Caller {
 }
 
 pub(super) fn preside(entrance: Entrance, terms: &Terms) {
-    let mut lobby = Lobby::new(terms);
-    let admitted = lobby.admit_all(entrance);
-    let mut members: Vec<_> = lobby.into_members().collect();
+    let mut admission = Admission::new(terms);
+    let admitted = admission.admit_all(entrance);
+    let mut members: Vec<_> = admission.into_members().collect();
     let ending = match admitted {
         Ok(()) => relay(&mut members).err(),
-        Err(error) => Some(Fault { rank: None, is_loss: false, text: format!("{error:#}") }),
+        Err(error) => Some(RemoteFailure { rank: None, is_rank_lost: false, text: format!("{error:#}") }),
     };
     // The culprit hears last but one: it then ends, and its launcher may end rank 0 and this thread with it.
-    if let Some(Fault { rank: Some(culprit @ 1..), .. }) = ending {
+    if let Some(RemoteFailure { rank: Some(culprit @ 1..), .. }) = ending {
         members.swap(1, culprit);
     }
     announce(&members, &ending.map_or(Message::Done, Message::Ended));
@@ -55,17 +55,17 @@ pub(super) fn watch(caller: &Caller) -> PollFd<'_> {
 }
 
 /// Returns when all ranks are done.
-fn relay(members: &mut [Caller]) -> Result<(), Fault> {
+fn relay(members: &mut [Caller]) -> Result<(), RemoteFailure> {
     announce(members, &Message::Welcome);
     let mut shares: Vec<Option<Value>> = vec![None; members.len()];
     let mut done = vec![false; members.len()];
     while done.contains(&false) {
         let ready = readable(members.iter().map(watch), None)
-            .map_err(|error| Fault::loss(0, "this machine", &error))?;
+            .map_err(|error| RemoteFailure::loss(0, "this machine", &error))?;
         for (rank, Caller { connection, host }) in
             members.iter_mut().enumerate().filter(|(rank, _)| ready[*rank])
         {
-            let lost = |error| Fault::loss(rank, &host.to_string(), &error);
+            let lost = |error| RemoteFailure::loss(rank, &host.to_string(), &error);
             connection.fill().map_err(lost)?;
             while let Some(message) = connection.take().map_err(lost)? {
                 match message {
@@ -74,7 +74,7 @@ fn relay(members: &mut [Caller]) -> Result<(), Fault> {
                     Message::Failed(cause) => {
                         let place = if rank == 0 { String::new() } else { format!(", on {host},") };
                         let text = format!("rank {rank}{place} failed: {}", printable(&cause));
-                        return Err(Fault { rank: Some(rank), is_loss: false, text });
+                        return Err(RemoteFailure { rank: Some(rank), is_rank_lost: false, text });
                     }
                     _ => return Err(lost(io::Error::other("it spoke out of turn"))),
                 }

@@ -6,22 +6,22 @@ use anyhow::Result;
 use half::bf16;
 
 use crate::dropout::Mask;
-use crate::host::{Grid, bytes_of};
+use crate::host::{RawMatrix, bytes_of};
 use crate::{
-    Activation, AdamW, Arena, Attention, Backend, Dropout, Dtype, Gradient, HostMemory, Norm, NormGradients,
-    NormKind, Product, Qkv, RowGroups, Tensor,
+    Activation, AdamW, Arena, Attention, Backend, Dropout, Dtype, Gradient, HostMemory, Matmul, Norm,
+    NormGradients, NormKind, Qkv, RowGroups, Tensor,
 };
 
-pub struct Plain(Arena);
+pub struct Reference(Arena);
 
-impl Default for Plain {
+impl Default for Reference {
     fn default() -> Self {
         Self(HostMemory::arena())
     }
 }
 
 fn get(tensor: &Tensor, row: usize, col: usize) -> f64 {
-    let grid = Grid::of(tensor);
+    let grid = RawMatrix::of(tensor);
     match tensor.dtype() {
         Dtype::F32 => grid.row::<f32>(row)[col].into(),
         Dtype::Bf16 => grid.row::<bf16>(row)[col].into(),
@@ -39,8 +39,8 @@ fn index(vector: &Tensor, i: usize) -> usize {
 
 fn set(tensor: &Tensor, row: usize, col: usize, value: f64) {
     match tensor.dtype() {
-        Dtype::Bf16 => Grid::of(tensor).row_mut(row)[col] = bf16::from_f32(value as f32),
-        _ => Grid::of(tensor).row_mut(row)[col] = value as f32,
+        Dtype::Bf16 => RawMatrix::of(tensor).row_mut(row)[col] = bf16::from_f32(value as f32),
+        _ => RawMatrix::of(tensor).row_mut(row)[col] = value as f32,
     }
 }
 
@@ -64,7 +64,7 @@ fn fill_gradient(out: Option<&Gradient>, value: impl Fn(usize) -> f64) -> Result
 
 fn dropout_factor(dropout: Option<Dropout>, token: usize, head: usize, element: usize) -> f64 {
     dropout.map_or(1.0, |Dropout { rate, site, token_keys }| {
-        Mask::new(rate, site, Grid::of(token_keys).row(token), head).factor(element as u32).into()
+        Mask::new(rate, site, RawMatrix::of(token_keys).row(token), head).factor(element as u32).into()
     })
 }
 
@@ -95,7 +95,7 @@ fn log_sum_exp(values: &[f64]) -> f64 {
     largest + values.iter().map(|value| (value - largest).exp()).sum::<f64>().ln()
 }
 
-impl Backend for Plain {
+impl Backend for Reference {
     fn describe(&self) -> String {
         "plain loops".into()
     }
@@ -105,7 +105,7 @@ impl Backend for Plain {
     }
 
     fn peak_bytes(&self) -> usize {
-        self.0.high_water()
+        self.0.peak_bytes()
     }
 
     fn upload(&self, bytes: &[u8], to: &Tensor) -> Result<()> {
@@ -122,9 +122,9 @@ impl Backend for Plain {
         fill(out, |_, _| 0.0)
     }
 
-    fn matmul(&self, product: Product, out: &Tensor) -> Result<()> {
+    fn matmul(&self, product: Matmul, out: &Tensor) -> Result<()> {
         let (_, _, k) = product.dimensions(out);
-        let Product { a, transpose_a, b, transpose_b, scale, bias, addend } = product;
+        let Matmul { a, transpose_a, b, transpose_b, scale, bias, addend } = product;
         let at = |t, flip, row, col| if flip { get(t, col, row) } else { get(t, row, col) };
         fill(out, |i, j| {
             let dot = sum(k, |p| at(a, transpose_a, i, p) * at(b, transpose_b, p, j));

@@ -4,7 +4,7 @@
 //! unit already lie end to end, and a gather copies nothing: it only waits until all are written. In a
 //! reduce-scatter each rank adds up its own part of every rank's buffer, in rank order.
 
-mod board;
+mod sequence_counters;
 
 use std::cell::{Cell, RefCell};
 use std::fs::File;
@@ -12,12 +12,12 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use board::{Board, MAILBOX_VALUES, Ticket};
 use kernels::{Backend, Dtype, Gradient, HostMemory, Tensor};
 use rustix::fs::{FallocateFlags, MemfdFlags, fallocate, memfd_create};
+use sequence_counters::{MAILBOX_VALUES, SequenceCounters, Ticket};
 
 use crate::collectives::{Operation, add_up};
-use crate::{Collectives, Meeting, Pending};
+use crate::{Collectives, LocalRendezvous, Pending};
 
 /// Regions start at multiples of the largest page size in use.
 const REGION_ALIGNMENT: usize = 64 << 10;
@@ -27,7 +27,7 @@ const ALL_REDUCE_PART: usize = 1 << 18;
 pub struct SharedMemory {
     device: Rc<dyn Backend>,
     file: File,
-    board: Board,
+    counters: SequenceCounters,
     next_offset: Cell<usize>,
     /// Each [ranks, shard length].
     shard_regions: RefCell<Vec<Tensor>>,
@@ -48,7 +48,7 @@ impl SharedMemory {
     pub fn create_file(size: usize) -> Result<File> {
         let file =
             File::from(memfd_create("shardtune", MemfdFlags::CLOEXEC).context("cannot make shared memory")?);
-        file.set_len(Board::bytes(size) as u64)?;
+        file.set_len(SequenceCounters::bytes(size) as u64)?;
         Ok(file)
     }
 
@@ -57,14 +57,14 @@ impl SharedMemory {
         device: Rc<dyn Backend>,
         file: File,
         (rank, size): (usize, usize),
-        meeting: Rc<Meeting>,
+        rendezvous: Rc<LocalRendezvous>,
         timeout: Duration,
     ) -> Result<Self> {
         Ok(Self {
-            board: Board::open(&file, rank, size, meeting, timeout)?,
+            counters: SequenceCounters::open(&file, rank, size, rendezvous, timeout)?,
             device,
             file,
-            next_offset: Cell::new(Board::bytes(size)),
+            next_offset: Cell::new(SequenceCounters::bytes(size)),
             shard_regions: RefCell::default(),
             stages: RefCell::default(),
             all_reduce_shard: RefCell::default(),
@@ -73,7 +73,7 @@ impl SharedMemory {
 
     /// For a group that is part of a job: its members' ranks there, by which messages then name them.
     pub(crate) fn among(mut self, members: &[usize]) -> Self {
-        self.board.members = members.to_vec();
+        self.counters.members = members.to_vec();
         self
     }
 
@@ -98,11 +98,11 @@ impl SharedMemory {
 
 impl Collectives for SharedMemory {
     fn rank(&self) -> usize {
-        self.board.rank
+        self.counters.rank
     }
 
     fn size(&self) -> usize {
-        self.board.size
+        self.counters.size
     }
 
     fn allocate_shard(&self, len: usize, dtype: Dtype) -> Result<Tensor> {
@@ -117,15 +117,15 @@ impl Collectives for SharedMemory {
         let region = regions.iter().find(|region| self.own_row(region).address() == shard.address());
         let whole = region.context("only a shard that the group allocated can be gathered")?;
         let (whole, ticket) =
-            (whole.reshape(1, whole.len()), self.board.post(Operation::AllGather, shard.len()));
-        Ok(Pending::new(move || self.board.wait(ticket).map(|()| whole)))
+            (whole.reshape(1, whole.len()), self.counters.post(Operation::AllGather, shard.len()));
+        Ok(Pending::new(move || self.counters.wait(ticket).map(|()| whole)))
     }
 
-    fn allocate_unreduced(&self, len: usize) -> Result<Tensor> {
+    fn allocate_unsharded_grad(&self, len: usize) -> Result<Tensor> {
         let mut stages = self.stages.borrow_mut();
         let free = stages.iter_mut().find(|stage| stage.region.cols() == len && stage.released.is_some());
         if let Some(stage) = free {
-            stage.released.take().map_or(Ok(()), |ticket| self.board.wait(ticket))?;
+            stage.released.take().map_or(Ok(()), |ticket| self.counters.wait(ticket))?;
             return Ok(self.own_row(&stage.region));
         }
         let region = self.allocate_region(len, Dtype::F32)?;
@@ -135,9 +135,9 @@ impl Collectives for SharedMemory {
     }
 
     fn reduce_scatter(&self, unreduced: Tensor, shard: Gradient) -> Result<Pending<'_, ()>> {
-        let ticket = self.board.post(Operation::ReduceScatter, unreduced.len());
+        let ticket = self.counters.post(Operation::ReduceScatter, unreduced.len());
         Ok(Pending::new(move || {
-            self.board.wait(ticket)?;
+            self.counters.wait(ticket)?;
             let mut stages = self.stages.borrow_mut();
             let index =
                 stages.iter().position(|stage| self.own_row(&stage.region).address() == unreduced.address());
@@ -145,8 +145,10 @@ impl Collectives for SharedMemory {
                 stages.remove(index.context("only a buffer that the group allocated can be reduced")?);
             let len = shard.tensor.len();
             add_up(&*self.device, &region.col_range(self.rank() * len..(self.rank() + 1) * len), &shard)?;
-            stages
-                .push(Stage { region, released: Some(self.board.post(Operation::Release, unreduced.len())) });
+            stages.push(Stage {
+                region,
+                released: Some(self.counters.post(Operation::Release, unreduced.len())),
+            });
             Ok(())
         }))
     }
@@ -158,8 +160,10 @@ impl Collectives for SharedMemory {
         let shard = existing.map_or_else(|| self.allocate_shard(ALL_REDUCE_PART, Dtype::F32), Ok)?;
         let round = self.size() * ALL_REDUCE_PART;
         for start in (0..tensor.len()).step_by(round) {
-            let (piece, unreduced) =
-                (tensor.col_range(start..tensor.len().min(start + round)), self.allocate_unreduced(round)?);
+            let (piece, unreduced) = (
+                tensor.col_range(start..tensor.len().min(start + round)),
+                self.allocate_unsharded_grad(round)?,
+            );
             self.device.combine(&piece, None, None, &unreduced.col_range(0..piece.len()))?;
             // The last round's parts are cut short, to what holds the piece.
             let part = piece.len().div_ceil(self.size());
@@ -176,10 +180,11 @@ impl Collectives for SharedMemory {
         Ok(())
     }
 
-    fn exchange(&self, values: &[f64]) -> Result<Vec<Vec<f64>>> {
+    fn all_gather_f64(&self, values: &[f64]) -> Result<Vec<Vec<f64>>> {
         let mut by_rank = vec![Vec::with_capacity(values.len()); self.size()];
         for start in (0..values.len().max(1)).step_by(MAILBOX_VALUES) {
-            self.board.exchange(&values[start..values.len().min(start + MAILBOX_VALUES)], &mut by_rank)?;
+            self.counters
+                .all_gather_f64(&values[start..values.len().min(start + MAILBOX_VALUES)], &mut by_rank)?;
         }
         Ok(by_rank)
     }

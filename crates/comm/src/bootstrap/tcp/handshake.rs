@@ -75,7 +75,7 @@ impl Verifier {
     }
 
     /// The reply to the caller's next message, if one is due. After an error the caller must be dropped.
-    pub fn hear(&mut self, message: &Message) -> Result<Option<Message>> {
+    pub fn handle(&mut self, message: &Message) -> Result<Option<Message>> {
         match (&self.stage, message) {
             (Stage::New, &Message::Knock(rank_nonce)) => {
                 let nonce = random();
@@ -96,7 +96,7 @@ impl Verifier {
     }
 
     /// Whether the caller has proved the secret.
-    pub fn is_satisfied(&self) -> bool {
+    pub fn is_authenticated(&self) -> bool {
         matches!(self.stage, Stage::Satisfied)
     }
 }
@@ -108,7 +108,7 @@ mod tests {
     /// A verifier after the same knock each time, with the rank's view and the chair's proof.
     fn challenged(secret: &Secret) -> (Verifier, Transcript, Proof) {
         let (mut verifier, rank_nonce) = (Verifier::new(secret, Some(4000)), [1; 16]);
-        let Ok(Some(Message::Challenge { nonce, proof, .. })) = verifier.hear(&Message::Knock(rank_nonce))
+        let Ok(Some(Message::Challenge { nonce, proof, .. })) = verifier.handle(&Message::Knock(rank_nonce))
         else {
             panic!("no challenge")
         };
@@ -120,11 +120,11 @@ mod tests {
         let secret = Secret::random();
         let (mut first, transcript, chairs) = challenged(&secret);
         let recorded = respond(&secret, &transcript, &chairs).unwrap();
-        assert!(first.hear(&Message::Proof(recorded)).is_ok() && first.is_satisfied());
+        assert!(first.handle(&Message::Proof(recorded)).is_ok() && first.is_authenticated());
 
         let (mut second, transcript, reflected) = challenged(&secret);
         for proof in [recorded, reflected, transcript.sign(&Secret::random(), Role::Rank)] {
-            assert!(second.hear(&Message::Proof(proof)).is_err() && !second.is_satisfied());
+            assert!(second.handle(&Message::Proof(proof)).is_err() && !second.is_authenticated());
         }
     }
 

@@ -7,8 +7,8 @@ use std::time::Duration;
 use anyhow::{Error, Result, anyhow};
 use kernels::Backend;
 
-use crate::rendezvous::Link;
-use crate::{Address, Collectives, Identity, Partition};
+use crate::bootstrap::tcp::Link;
+use crate::{Collectives, Identity, MasterAddress, RankGroups};
 
 fn refusal() -> Error {
     anyhow!(
@@ -17,7 +17,7 @@ fn refusal() -> Error {
     )
 }
 
-pub(crate) fn check(_: &Identity, _: &Address) -> Result<()> {
+pub(crate) fn check(_: &Identity, _: &MasterAddress) -> Result<()> {
     Err(refusal())
 }
 
@@ -28,7 +28,7 @@ impl Mpi {
         Err(refusal())
     }
 
-    pub(crate) fn group(&self, _: Rc<dyn Backend>, _: &Partition) -> Result<Rc<dyn Collectives>> {
+    pub(crate) fn group(&self, _: Rc<dyn Backend>, _: &RankGroups) -> Result<Rc<dyn Collectives>> {
         match *self {}
     }
 

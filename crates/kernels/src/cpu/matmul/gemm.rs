@@ -10,7 +10,7 @@ use anyhow::Result;
 use super::{pack, tile};
 use crate::cpu::simd::{Isa, MAX_LANES, Vector, vectorised};
 use crate::cpu::threads::scratch;
-use crate::host::Grid;
+use crate::host::RawMatrix;
 use crate::{Dtype, Tensor};
 
 /// A multiple of every instruction set's panel width. Packed panels can be cut at multiples of this.
@@ -20,7 +20,7 @@ pub(in crate::cpu) const PANEL_MULTIPLE: usize = 64;
 const CACHED_ROWS: usize = 128;
 
 #[derive(Clone, Copy)]
-pub(in crate::cpu) struct Engine {
+pub(in crate::cpu) struct Gemm {
     isa: Isa,
     pairs: bool,
     pub(in crate::cpu) panel_width: usize,
@@ -29,7 +29,7 @@ pub(in crate::cpu) struct Engine {
 /// A matrix seen as lines (the output's rows or its columns) by depth (what is summed over).
 #[derive(Clone, Copy)]
 pub(in crate::cpu) struct Operand {
-    pub(in crate::cpu) grid: Grid,
+    pub(in crate::cpu) grid: RawMatrix,
     /// Whether each row of the grid is a line. If not, each column is.
     pub(in crate::cpu) depth_along_rows: bool,
 }
@@ -37,22 +37,22 @@ pub(in crate::cpu) struct Operand {
 /// `grid = scale · sums + bias + addend`
 #[derive(Clone, Copy)]
 pub(in crate::cpu) struct Output {
-    pub(in crate::cpu) grid: Grid,
+    pub(in crate::cpu) grid: RawMatrix,
     pub(in crate::cpu) scale: f32,
-    pub(in crate::cpu) bias: Option<Grid>,
-    pub(in crate::cpu) addend: Option<Grid>,
+    pub(in crate::cpu) bias: Option<RawMatrix>,
+    pub(in crate::cpu) addend: Option<RawMatrix>,
 }
 
 /// A left operand with a row of words per line. An odd depth of pairs is followed by a zero.
 pub(in crate::cpu) struct Left {
-    pub(in crate::cpu) grid: Grid,
+    pub(in crate::cpu) grid: RawMatrix,
     _packed: Option<Tensor>,
 }
 
 /// A packed right operand. Each row is one panel, laid out [word, line], with zeros past either end.
-pub(in crate::cpu) struct Panels(Tensor, Engine);
+pub(in crate::cpu) struct Panels(Tensor, Gemm);
 
-impl Engine {
+impl Gemm {
     pub(in crate::cpu) fn new(isa: Isa, operands: Dtype) -> Self {
         let (multiplies_pairs, panel_width) =
             vectorised!(isa, V => (V::MULTIPLIES_PAIRS, V::LANES * V::TILE_VECTORS));
@@ -87,7 +87,7 @@ impl Engine {
         // An odd number of cache lines to a row, so that rows do not compete for the same cache sets.
         let stride = (self.words(depth).div_ceil(MAX_LANES) | 1) * MAX_LANES * self.elements_per_word();
         let packed = scratch(lines.next_multiple_of(MAX_LANES), stride, self.dtype())?;
-        let grid = Grid::of(&packed);
+        let grid = RawMatrix::of(&packed);
         vectorised!(self.isa, V => if V::MULTIPLIES_PAIRS && self.pairs {
             pack::rows::<V, true>(operand, grid);
         } else {
@@ -117,9 +117,15 @@ impl Engine {
 
     /// Multiplies over `left`'s depth, for as many columns as `output` has. The sums start from the fp32 matrix
     /// `carried`, which may be the output, or else from zero.
-    pub(in crate::cpu) fn multiply(self, left: Grid, panels: Grid, carried: Option<Grid>, output: Output) {
+    pub(in crate::cpu) fn multiply(
+        self,
+        left: RawMatrix,
+        panels: RawMatrix,
+        carried: Option<RawMatrix>,
+        output: Output,
+    ) {
         assert!(left.dtype == self.dtype());
-        let job = tile::Job {
+        let args = tile::TileArgs {
             left,
             words: self.words(left.cols),
             panels,
@@ -128,32 +134,32 @@ impl Engine {
             streaming: left.rows > CACHED_ROWS,
         };
         vectorised!(self.isa, V => if V::MULTIPLIES_PAIRS && self.pairs {
-            tile::multiply::<V, true>(&job);
+            tile::multiply::<V, true>(&args);
         } else {
-            tile::multiply::<V, false>(&job);
+            tile::multiply::<V, false>(&args);
         });
     }
 }
 
 impl Panels {
-    pub(in crate::cpu) fn view(&self) -> Grid {
-        Grid::of(&self.0)
+    pub(in crate::cpu) fn view(&self) -> RawMatrix {
+        RawMatrix::of(&self.0)
     }
 
     /// The panels from `line`, which starts one, and their words from `depth`, which is even.
-    pub(in crate::cpu) fn starting_at(&self, line: usize, depth: usize) -> Grid {
-        let Self(packed, engine) = self;
-        let first_word = engine.words(depth) * engine.panel_width;
-        self.view().part(line / engine.panel_width..packed.rows(), first_word..packed.cols())
+    pub(in crate::cpu) fn starting_at(&self, line: usize, depth: usize) -> RawMatrix {
+        let Self(packed, gemm) = self;
+        let first_word = gemm.words(depth) * gemm.panel_width;
+        self.view().part(line / gemm.panel_width..packed.rows(), first_word..packed.cols())
     }
 }
 
 impl Operand {
-    pub(in crate::cpu) fn rows_of(grid: Grid) -> Self {
+    pub(in crate::cpu) fn rows_of(grid: RawMatrix) -> Self {
         Self { grid, depth_along_rows: true }
     }
 
-    pub(in crate::cpu) fn columns_of(grid: Grid) -> Self {
+    pub(in crate::cpu) fn columns_of(grid: RawMatrix) -> Self {
         Self { grid, depth_along_rows: false }
     }
 
@@ -175,7 +181,7 @@ impl Operand {
 }
 
 impl Output {
-    pub(in crate::cpu) fn plain(grid: Grid) -> Self {
+    pub(in crate::cpu) fn plain(grid: RawMatrix) -> Self {
         Self { grid, scale: 1.0, bias: None, addend: None }
     }
 

@@ -8,10 +8,10 @@ use anyhow::{Result, bail};
 use rustix::event::{PollFd, PollFlags};
 use rustix::io::Errno;
 
-use super::chair::{Caller, readable, watch};
 use super::secret::SecretFile;
+use super::server::{Caller, readable, watch};
 use super::wire::{Connection, FROM_RANK, Message, frame, printable};
-use super::{Fact, REMINDER, Terms, VERSION, Verifier, listen};
+use super::{Fingerprint, REMINDER, Terms, VERSION, Verifier, listen};
 
 /// Callers that may be in the handshake at once, beyond the ranks. A rank that is dropped calls again.
 const STRANGERS: usize = 64;
@@ -31,7 +31,7 @@ struct Newcomer {
     verifier: Verifier,
 }
 
-pub(super) struct Lobby<'a> {
+pub(super) struct Admission<'a> {
     terms: &'a Terms,
     /// By rank.
     members: Vec<Option<Caller>>,
@@ -42,7 +42,7 @@ pub(super) struct Lobby<'a> {
     without_secret: Option<IpAddr>,
 }
 
-impl<'a> Lobby<'a> {
+impl<'a> Admission<'a> {
     pub(super) fn new(terms: &'a Terms) -> Self {
         let members = (0..terms.world_size).map(|_| None).collect();
         Self { terms, members, newcomers: VecDeque::new(), refusals: Vec::new(), without_secret: None }
@@ -79,7 +79,11 @@ impl<'a> Lobby<'a> {
             member.take_if(|_| ready.next() == Some(true));
         }
         for newcomer in std::mem::take(&mut self.newcomers) {
-            if ready.next() == Some(true) { self.hear(newcomer) } else { self.newcomers.push_back(newcomer) }
+            if ready.next() == Some(true) {
+                self.handle(newcomer)
+            } else {
+                self.newcomers.push_back(newcomer)
+            }
         }
         for listener in &entrance.listeners {
             if ready.next() == Some(true) {
@@ -129,15 +133,17 @@ impl<'a> Lobby<'a> {
     }
 
     /// A caller that does not follow the protocol is dropped without a word.
-    fn hear(&mut self, Newcomer { mut caller, mut verifier }: Newcomer) {
+    fn handle(&mut self, Newcomer { mut caller, mut verifier }: Newcomer) {
         if caller.connection.fill().is_err() {
             return;
         }
         while let Ok(message) = caller.connection.take() {
             match message {
                 None => return self.newcomers.push_back(Newcomer { caller, verifier }),
-                Some(Message::Hello { version, world_size, rank, facts }) if verifier.is_satisfied() => {
-                    return match self.objection(&version, world_size, rank, &facts) {
+                Some(Message::Hello { version, world_size, rank, fingerprints })
+                    if verifier.is_authenticated() =>
+                {
+                    return match self.objection(&version, world_size, rank, &fingerprints) {
                         None => self.members[rank] = Some(caller),
                         Some(reason) => self.refuse(&caller, reason),
                     };
@@ -148,7 +154,7 @@ impl<'a> Lobby<'a> {
                     return;
                 }
                 Some(Message::NoSecret) => return self.note_missing_secret(caller.host),
-                Some(message) => match verifier.hear(&message) {
+                Some(message) => match verifier.handle(&message) {
                     Ok(Some(reply)) => _ = caller.connection.send(&frame(&reply)),
                     Ok(None) => {}
                     Err(_) => return,
@@ -170,11 +176,17 @@ impl<'a> Lobby<'a> {
             "{} cannot read the job's secret. If that is one of the job's machines, --output_dir {} is not shared: \
              choose a folder that all machines mount",
             self.without_secret?,
-            self.terms.folder.display()
+            self.terms.shared_dir.display()
         ))
     }
 
-    fn objection(&self, version: &str, world_size: usize, rank: usize, facts: &[Fact]) -> Option<String> {
+    fn objection(
+        &self,
+        version: &str,
+        world_size: usize,
+        rank: usize,
+        fingerprints: &[Fingerprint],
+    ) -> Option<String> {
         if version != VERSION {
             return Some(format!(
                 "it runs version {} of shardtune, and rank 0 runs {VERSION}",
@@ -184,7 +196,7 @@ impl<'a> Lobby<'a> {
         if world_size != self.members.len() {
             return Some(format!("it counts {world_size} ranks, and rank 0 counts {}", self.members.len()));
         }
-        if let Some(names) = Fact::differences(&self.terms.facts, facts) {
+        if let Some(names) = Fingerprint::differences(&self.terms.fingerprints, fingerprints) {
             return Some(format!("it differs from rank 0 in {names}"));
         }
         match self.members.get(rank) {

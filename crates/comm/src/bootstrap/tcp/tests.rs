@@ -14,7 +14,7 @@ const PATIENT: Duration = Duration::from_secs(60);
 
 /// Where one test's job meets.
 struct Venue {
-    address: Address,
+    address: MasterAddress,
     folder: TempDir,
 }
 
@@ -25,14 +25,25 @@ impl Venue {
 
     fn at(listener: &TcpListener) -> Self {
         let port = listener.local_addr().unwrap().port();
-        let address =
-            Address { host: "127.0.0.1".into(), is_from_flag: true, port, store_key: None, listen_ip: None };
+        let address = MasterAddress {
+            host: "127.0.0.1".into(),
+            is_from_flag: true,
+            port,
+            store_key: None,
+            listen_ip: None,
+        };
         Self { address, folder: TempDir::new().unwrap() }
     }
 
     fn terms(&self, world_size: usize, seed: u64) -> Terms {
-        let facts = vec![Fact::new("--bf16", &true), Fact::new("--seed", &seed)];
-        Terms { world_size, facts, folder: self.folder.path().into(), patience: PATIENT, warn: |_| {} }
+        let fingerprints = vec![Fingerprint::new("--bf16", &true), Fingerprint::new("--seed", &seed)];
+        Terms {
+            world_size,
+            fingerprints,
+            shared_dir: self.folder.path().into(),
+            patience: PATIENT,
+            warn: |_| {},
+        }
     }
 
     fn start(&self, rank: usize, terms: Terms) -> JoinHandle<Result<Link>> {
@@ -112,7 +123,7 @@ fn a_rank_that_differs_is_told_how_and_the_job_goes_on() {
     assert!(error(venue.start(1, venue.terms(3, 1))).ends_with("it counts 3 ranks, and rank 0 counts 2"));
     assert!(error(venue.start(2, venue.terms(2, 1))).ends_with("the job has no rank 2"));
 
-    let hello = Message::Hello { version: "0.0.1".into(), world_size: 2, rank: 1, facts: Vec::new() };
+    let hello = Message::Hello { version: "0.0.1".into(), world_size: 2, rank: 1, fingerprints: Vec::new() };
     let answer = next(&mut venue.call_with_proof(&[hello]));
     assert!(matches!(answer, Message::Refused(reason) if reason.contains("it runs version 0.0.1")));
 
@@ -148,8 +159,12 @@ fn strangers_hold_nobody_up() {
 fn the_right_facts_admit_nobody_without_the_secret() {
     let venue = Venue::new();
     let first = venue.start(0, venue.terms(2, 1));
-    let hello =
-        || Message::Hello { version: VERSION.into(), world_size: 2, rank: 1, facts: venue.terms(2, 1).facts };
+    let hello = || Message::Hello {
+        version: VERSION.into(),
+        world_size: 2,
+        rank: 1,
+        fingerprints: venue.terms(2, 1).fingerprints,
+    };
     let knock = || Message::Knock([1; 16]);
     for messages in [
         vec![hello()],
@@ -188,7 +203,7 @@ fn a_secret_that_shows_late_is_waited_for() {
     let rank = venue.start(1, venue.terms(2, 1));
     let challenge = || {
         let mut caller = connection(server.accept().unwrap().0);
-        let challenge = Verifier::new(&file.secret, None).hear(&next(&mut caller)).unwrap().unwrap();
+        let challenge = Verifier::new(&file.secret, None).handle(&next(&mut caller)).unwrap().unwrap();
         caller.send(&frame(&challenge)).map(|()| caller).unwrap()
     };
     assert_eq!(challenge().fill().unwrap_err().kind(), ErrorKind::UnexpectedEof);
@@ -239,22 +254,22 @@ fn a_port_of_another_program_is_named() {
 #[test]
 fn all_hear_of_the_first_fault() {
     let [first, second, third] = Venue::new().links();
-    let fault = third.fail(Some("the disk is full")).unwrap();
-    assert_eq!(fault.to_string(), "rank 2, on 127.0.0.1, failed: the disk is full");
-    assert_eq!(second.gather(&0, PATIENT).unwrap_err().downcast_ref(), Some(&fault));
-    assert_eq!(first.fail(Some("an echo")), Some(fault));
+    let failure = third.fail(Some("the disk is full")).unwrap();
+    assert_eq!(failure.to_string(), "rank 2, on 127.0.0.1, failed: the disk is full");
+    assert_eq!(second.gather(&0, PATIENT).unwrap_err().downcast_ref(), Some(&failure));
+    assert_eq!(first.fail(Some("an echo")), Some(failure));
 
     let [first, second] = Venue::new().links();
     drop(second);
-    let fault: Fault = first.finish(PATIENT).unwrap_err().downcast().unwrap();
-    assert!(fault.is_loss && fault.text.starts_with("rank 1, on 127.0.0.1, ended"));
+    let failure: RemoteFailure = first.finish(PATIENT).unwrap_err().downcast().unwrap();
+    assert!(failure.is_rank_lost && failure.text.starts_with("rank 1, on 127.0.0.1, ended"));
 }
 
 #[test]
 fn a_rank_that_does_not_look_is_abandoned() {
     let (venue, (sender, abandoned)) = (Venue::new(), mpsc::channel());
     let first = venue.start(0, venue.terms(2, 1));
-    let abandon = move |fault| sender.send(fault).unwrap();
+    let abandon = move |failure| sender.send(failure).unwrap();
     let _busy =
         Link::open(&venue.address, &Identity::on_one_machine(1, 2, ""), &venue.terms(2, 1), abandon).unwrap();
     first.join().unwrap().unwrap().fail(Some("no room"));

@@ -7,11 +7,11 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Error, Result, anyhow, bail};
 
+use super::admission::Entrance;
 use super::handshake::{self, Transcript};
-use super::lobby::Entrance;
 use super::secret::{self, SecretFile, SecretId};
 use super::wire::{Connection, FROM_CHAIR, FROM_RANK, Message, frame, printable};
-use super::{Address, BETWEEN_TRIES, REMINDER, Secret, Terms, VERSION, chair, listen, store};
+use super::{BETWEEN_TRIES, MasterAddress, REMINDER, Secret, Terms, VERSION, listen, server, torch_store};
 use crate::Identity;
 
 const ONE_TRY: Duration = Duration::from_secs(3);
@@ -26,17 +26,17 @@ enum Outcome {
 }
 
 /// Returns once all ranks have been admitted.
-pub(super) fn arrive(address: &Address, identity: &Identity, terms: &Terms) -> Result<Connection> {
+pub(super) fn join(address: &MasterAddress, identity: &Identity, terms: &Terms) -> Result<Connection> {
     // Rank 0 would fail so too, and leave this machine waiting for it.
-    (std::fs::create_dir_all(&terms.folder)).with_context(|| {
-        format!("cannot write to {}; choose another --output_dir", terms.folder.display())
+    (std::fs::create_dir_all(&terms.shared_dir)).with_context(|| {
+        format!("cannot write to {}; choose another --output_dir", terms.shared_dir.display())
     })?;
     let own_chair = (identity.rank == 0).then(|| open_chair(address, terms)).transpose()?;
     let hello = frame(&Message::Hello {
         version: VERSION.into(),
         world_size: terms.world_size,
         rank: identity.rank,
-        facts: terms.facts.clone(),
+        fingerprints: terms.fingerprints.clone(),
     });
     let (start, mut reminded) = (Instant::now(), identity.local_rank > 0);
     let folder_patience = FOLDER_PATIENCE.min(terms.patience / 2);
@@ -54,7 +54,10 @@ pub(super) fn arrive(address: &Address, identity: &Identity, terms: &Terms) -> R
                     _ = connection.send(&frame(&Message::NoSecret));
                     return Err(unshared_folder(&error, address, terms));
                 }
-                io::Error::other(format!("its secret cannot be read in {}: {error}", terms.folder.display()))
+                io::Error::other(format!(
+                    "its secret cannot be read in {}: {error}",
+                    terms.shared_dir.display()
+                ))
             }
             Err(error) => error,
         };
@@ -75,31 +78,31 @@ pub(super) fn arrive(address: &Address, identity: &Identity, terms: &Terms) -> R
     }
 }
 
-fn rejection(answer: Message, address: &Address) -> Error {
+fn rejection(answer: Message, address: &MasterAddress) -> Error {
     match answer {
         Message::Refused(reason) => {
             anyhow!("the job at {address} turned this machine away: {}", printable(&reason))
         }
-        Message::Ended(fault) => anyhow!(printable(&fault.text)),
+        Message::Ended(failure) => anyhow!(printable(&failure.text)),
         _ => anyhow!("the job at {address} spoke out of turn"),
     }
 }
 
-fn unshared_folder(error: &io::Error, address: &Address, terms: &Terms) -> Error {
+fn unshared_folder(error: &io::Error, address: &MasterAddress, terms: &Terms) -> Error {
     anyhow!(
         "--output_dir {} is not shared: this machine cannot open for writing a file that the job at {address} made \
          there: {error}. Every rank writes its own part of the model, so choose a folder that all machines mount, and \
          run them as one user. If another job has that port, choose another --main_process_port",
-        terms.folder.display()
+        terms.shared_dir.display()
     )
 }
 
 /// Returns where rank 0 itself reaches the chair.
-fn open_chair(address: &Address, terms: &Terms) -> Result<SocketAddr> {
+fn open_chair(address: &MasterAddress, terms: &Terms) -> Result<SocketAddr> {
     let listeners = listen::open(address, terms)?;
     let place = listeners[0].local_addr()?;
-    let folder = terms.folder.display();
-    let secret_file = SecretFile::create(&terms.folder)
+    let folder = terms.shared_dir.display();
+    let secret_file = SecretFile::create(&terms.shared_dir)
         .with_context(|| format!("cannot write to {folder}; choose another --output_dir"))?;
     if !secret_file.is_private() {
         (terms.warn)(&format!(
@@ -108,20 +111,20 @@ fn open_chair(address: &Address, terms: &Terms) -> Result<SocketAddr> {
     }
     if let Some(key) = &address.store_key {
         (connect(&address.host, address.port)
-            .and_then(|stream| store::publish_port(stream, key, place.port())))
+            .and_then(|stream| torch_store::publish_port(stream, key, place.port())))
         .with_context(|| {
             format!("cannot use torchrun's store at {address}; give a free --main_process_port")
         })?;
     }
     let published_port = address.store_key.is_some().then_some(place.port());
     let (entrance, terms) = (Entrance { listeners, secret_file, published_port }, terms.clone());
-    thread::Builder::new().name("rendezvous".into()).spawn(move || chair::preside(entrance, &terms))?;
+    thread::Builder::new().name("rendezvous".into()).spawn(move || server::preside(entrance, &terms))?;
     Ok(place)
 }
 
-fn call_chair(address: &Address) -> io::Result<TcpStream> {
+fn call_chair(address: &MasterAddress) -> io::Result<TcpStream> {
     let port = match &address.store_key {
-        Some(key) => store::read_port(connect(&address.host, address.port)?, key)?,
+        Some(key) => torch_store::read_port(connect(&address.host, address.port)?, key)?,
         None => address.port,
     };
     match address.listen_ip {
@@ -149,7 +152,7 @@ fn connect(host: &str, port: u16) -> io::Result<TcpStream> {
 fn greet(
     stream: TcpStream,
     hello: &[u8],
-    address: &Address,
+    address: &MasterAddress,
     terms: &Terms,
 ) -> io::Result<(Connection, Outcome)> {
     let invalid = |text| io::Error::new(ErrorKind::InvalidData, text);
@@ -166,7 +169,7 @@ fn greet(
     let Message::Challenge { secret: id, nonce: chair_nonce, proof } = challenge else {
         return Err(invalid("it does not ask for the job's secret"));
     };
-    let secret = match Secret::read(&terms.folder, id) {
+    let secret = match Secret::read(&terms.shared_dir, id) {
         Ok(secret) => secret,
         Err(error) => return Ok((connection, Outcome::NoSecret(id, error))),
     };

@@ -40,7 +40,7 @@ impl std::error::Error for PeerLost {}
 
 /// One rank's ties to the others on its machine. To them, dropping it is the same as dying.
 #[derive(Debug)]
-pub struct Meeting {
+pub struct LocalRendezvous {
     is_host: bool,
     /// The host's sockets to local ranks 1, 2, ..., or a guest's one socket to the host.
     sockets: Vec<UnixStream>,
@@ -50,7 +50,7 @@ pub struct Meeting {
     lost: OnceLock<PeerLost>,
 }
 
-impl Meeting {
+impl LocalRendezvous {
     /// Returns once all ranks of this machine have called it, which they must do within `patience`.
     /// Call it before any slow work.
     pub fn open(identity: &Identity, patience: Duration) -> Result<Self> {
@@ -70,8 +70,8 @@ impl Meeting {
         })
     }
 
-    /// On local rank 0: gives `message` and `files` to every other rank's [`Meeting::receive`].
-    pub fn hand_out(&self, message: &[u8], files: &[BorrowedFd<'_>]) -> Result<()> {
+    /// On local rank 0: gives `message` and `files` to every other rank's [`LocalRendezvous::receive`].
+    pub fn broadcast(&self, message: &[u8], files: &[BorrowedFd<'_>]) -> Result<()> {
         self.check()?;
         for (socket, local_rank) in self.sockets.iter().zip(1..) {
             send(socket, message, files).map_err(|error| self.blame(error, local_rank))?;
@@ -101,7 +101,7 @@ impl Meeting {
         for (socket, local_rank) in self.sockets.iter().zip(1..) {
             all.push(receive(socket).map_err(|error| self.blame(error, local_rank))?.0);
         }
-        self.hand_out(&serde_json::to_vec(&all)?, &[])?;
+        self.broadcast(&serde_json::to_vec(&all)?, &[])?;
         Ok(all)
     }
 
@@ -146,7 +146,7 @@ type Ties = (Vec<UnixStream>, Vec<OwnedFd>);
 
 fn host(identity: &Identity, lifeline: OwnedFd, deadline: Instant) -> Result<Ties> {
     let listener = UnixListener::bind_addr(&address(identity)?)
-        .with_context(|| format!("another live job on this machine is also named {:?}", identity.job))?;
+        .with_context(|| format!("another live job on this machine is also named {:?}", identity.job_id))?;
     let mut guests: Vec<Option<(UnixStream, OwnedFd)>> = (1..identity.local_size).map(|_| None).collect();
     while let Some(absent) = guests.iter().position(Option::is_none) {
         let left = Timespec::try_from(deadline.saturating_duration_since(Instant::now()))?;
@@ -165,7 +165,7 @@ fn host(identity: &Identity, lifeline: OwnedFd, deadline: Instant) -> Result<Tie
         let local_rank = greeting.try_into().map_or(0, usize::from_le_bytes);
         match (local_rank.checked_sub(1).and_then(|index| guests.get_mut(index)), files.pop()) {
             (Some(place @ None), Some(lifeline)) => *place = Some((socket, lifeline)),
-            _ => bail!("job {:?} has no free place for a rank {local_rank} on this machine", identity.job),
+            _ => bail!("job {:?} has no free place for a rank {local_rank} on this machine", identity.job_id),
         }
     }
 
@@ -187,7 +187,7 @@ fn visit(identity: &Identity, lifeline: OwnedFd, deadline: Instant) -> Result<Ti
             Err(error) => return Err(error).context("rank 0 of this machine did not start in time"),
         }
     };
-    ensure!(is_same_user(&socket)?, "another user's process holds the socket of job {:?}", identity.job);
+    ensure!(is_same_user(&socket)?, "another user's process holds the socket of job {:?}", identity.job_id);
     let (_, lifelines) = send(&socket, &identity.local_rank.to_le_bytes(), &[lifeline.as_fd()])
         .and_then(|()| receive(&socket))
         .map_err(|error| lost_or(error, 0))?;
@@ -197,7 +197,7 @@ fn visit(identity: &Identity, lifeline: OwnedFd, deadline: Instant) -> Result<Ti
 /// Hashed, because a socket's name has at most 107 bytes.
 fn address(identity: &Identity) -> io::Result<SocketAddr> {
     let mut hasher = DefaultHasher::new();
-    (rustix::process::geteuid().as_raw(), &identity.job).hash(&mut hasher);
+    (rustix::process::geteuid().as_raw(), &identity.job_id).hash(&mut hasher);
     SocketAddr::from_abstract_name(format!("shardtune-{:016x}", hasher.finish()))
 }
 
@@ -265,24 +265,27 @@ mod tests {
 
     use super::*;
 
-    fn identity(rank: usize, ranks: usize, job: &str) -> Identity {
-        Identity::on_one_machine(rank, ranks, &format!("{job} {}", std::process::id()))
+    fn identity(rank: usize, ranks: usize, job_id: &str) -> Identity {
+        Identity::on_one_machine(rank, ranks, &format!("{job_id} {}", std::process::id()))
     }
 
-    fn meet(ranks: usize, job: &'static str) -> Vec<Meeting> {
-        let open =
-            |rank| thread::spawn(move || Meeting::open(&identity(rank, ranks, job), Duration::from_secs(60)));
+    fn meet(ranks: usize, job_id: &'static str) -> Vec<LocalRendezvous> {
+        let open = |rank| {
+            thread::spawn(move || {
+                LocalRendezvous::open(&identity(rank, ranks, job_id), Duration::from_secs(60))
+            })
+        };
         let threads: Vec<_> = (0..ranks).map(open).collect();
         threads.into_iter().map(|thread| thread.join().unwrap().unwrap()).collect()
     }
 
     #[test]
     fn guests_get_the_message_and_the_files() {
-        let meetings = meet(4, "hand out");
+        let ranks = meet(4, "hand out");
         let message: Vec<u8> = (0..1_000_000).map(|i| (i % 251) as u8).collect();
         let files = [0, 1].map(|_| File::from(memfd_create("test", MemfdFlags::CLOEXEC).unwrap()));
         thread::scope(|scope| {
-            for (guest, rank) in meetings[1..].iter().zip(1u8..) {
+            for (guest, rank) in ranks[1..].iter().zip(1u8..) {
                 let message = &message;
                 scope.spawn(move || {
                     let (received, mut files) = guest.receive().unwrap();
@@ -290,12 +293,12 @@ mod tests {
                     File::from(files.remove(1)).write_all_at(&[rank], rank.into()).unwrap();
                 });
             }
-            meetings[0].hand_out(&message, &files.each_ref().map(AsFd::as_fd)).unwrap();
+            ranks[0].broadcast(&message, &files.each_ref().map(AsFd::as_fd)).unwrap();
         });
         let mut written = [0; 4];
         files[1].read_exact_at(&mut written, 0).unwrap();
         assert_eq!(written, [0, 1, 2, 3]);
-        assert!(meetings.iter().all(|meeting| meeting.check().is_ok()));
+        assert!(ranks.iter().all(|rendezvous| rendezvous.check().is_ok()));
     }
 
     #[test]
@@ -305,7 +308,7 @@ mod tests {
         let waiting = thread::spawn(move || waiting.receive().unwrap_err());
         drop(first);
         assert_eq!(waiting.join().unwrap().downcast_ref(), Some(&lost));
-        assert_eq!(host.hand_out(b"plan", &[]).unwrap_err().downcast_ref(), Some(&lost));
+        assert_eq!(host.broadcast(b"plan", &[]).unwrap_err().downcast_ref(), Some(&lost));
         drop(host);
         assert_eq!(late.check(), Err(lost));
     }
@@ -320,8 +323,8 @@ mod tests {
     #[test]
     fn ranks_of_different_jobs_do_not_meet() {
         let patience = Duration::from_millis(100);
-        let guest = thread::spawn(move || Meeting::open(&identity(1, 2, "one job"), patience));
-        let host = Meeting::open(&identity(0, 2, "another job"), patience);
+        let guest = thread::spawn(move || LocalRendezvous::open(&identity(1, 2, "one job"), patience));
+        let host = LocalRendezvous::open(&identity(0, 2, "another job"), patience);
         assert!(host.unwrap_err().to_string().contains("rank 1 of the 2"));
         assert!(guest.join().unwrap().unwrap_err().to_string().contains("rank 0"));
     }

@@ -22,9 +22,9 @@ use anyhow::{Context, Result, bail, ensure};
 use kernels::{Backend, Tensor, profile};
 use library::{Library, Status, Transfer};
 
-use crate::identity::Starter;
-use crate::rendezvous::Link;
-use crate::{Address, Collectives, Identity, Partition};
+use crate::bootstrap::identity::LauncherKind;
+use crate::bootstrap::tcp::Link;
+use crate::{Collectives, Identity, MasterAddress, RankGroups};
 
 /// How often a waiting rank looks whether the job has ended elsewhere.
 const NAP: Duration = Duration::from_millis(100);
@@ -56,12 +56,12 @@ fn is_mpich(description: &str) -> bool {
 }
 
 /// Fails if this MPI cannot be started.
-pub(crate) fn check(identity: &Identity, address: &Address) -> Result<()> {
+pub(crate) fn check(identity: &Identity, address: &MasterAddress) -> Result<()> {
     let description = library::description();
-    if is_mpich(&description) || identity.starter == Starter::KnowsMpi {
+    if is_mpich(&description) || identity.launcher == LauncherKind::Mpi {
         return Ok(());
     }
-    let (Identity { world_size, local_size, .. }, Address { host, port, .. }) = (identity, address);
+    let (Identity { world_size, local_size, .. }, MasterAddress { host, port, .. }) = (identity, address);
     let others: String =
         (1..world_size.div_ceil(*local_size)).map(|n| format!(",HOST_{n}:{local_size}")).collect();
     bail!(
@@ -123,12 +123,12 @@ impl Mpi {
     pub(crate) fn group(
         self: &Rc<Self>,
         device: Rc<dyn Backend>,
-        partition: &Partition,
+        groups: &RankGroups,
     ) -> Result<Rc<dyn Collectives>> {
-        let members = partition.group_of(self.rank).to_vec();
+        let members = groups.group_of(self.rank).to_vec();
         self.wait(self.queue(Order::Split(members), Vec::new()), "the forming of a group")?;
         let (number, (rank, size)) =
-            (self.groups.replace(self.groups.get() + 1), partition.place_of(self.rank));
+            (self.groups.replace(self.groups.get() + 1), groups.rank_and_size(self.rank));
         Ok(Rc::new(group::Group { mpi: self.clone(), device, number, rank, size }))
     }
 

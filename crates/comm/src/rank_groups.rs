@@ -1,20 +1,20 @@
 //! Ways to cut a job's ranks into groups of one size.
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Partition {
+pub struct RankGroups {
     /// Each is in the order of its members' ranks within it.
     groups: Vec<Vec<usize>>,
 }
 
-impl Partition {
+impl RankGroups {
     /// One group of all ranks.
-    pub fn whole(ranks: usize) -> Self {
+    pub fn world(ranks: usize) -> Self {
         Self { groups: vec![(0..ranks).collect()] }
     }
 
     /// The groups that share a model among `shards` ranks, and the groups that hold the same shard. Ranks of one
     /// machine share a model where they can, however the launcher numbered them. `machines` is by rank.
-    pub fn grid(machines: &[usize], shards: usize) -> [Self; 2] {
+    pub fn mesh(machines: &[usize], shards: usize) -> [Self; 2] {
         assert!(machines.len().is_multiple_of(shards));
         let mut order: Vec<usize> = (0..machines.len()).collect();
         if 1 < shards && shards < order.len() {
@@ -30,7 +30,7 @@ impl Partition {
     }
 
     /// The rank's number within its group, and the group's size.
-    pub fn place_of(&self, rank: usize) -> (usize, usize) {
+    pub fn rank_and_size(&self, rank: usize) -> (usize, usize) {
         let group = self.group_of(rank);
         (group.iter().take_while(|&&member| member != rank).count(), group.len())
     }
@@ -50,16 +50,16 @@ mod tests {
         for (machines, own, same) in
             [([0, 0, 0, 1, 1, 1], [3, 4, 5], [0, 3]), ([0, 1, 0, 1, 0, 1], [1, 3, 5], [2, 3])]
         {
-            let [shards, replicas] = Partition::grid(&machines, 3);
+            let [shards, replicas] = RankGroups::mesh(&machines, 3);
             assert_eq!((shards.group_of(3), replicas.group_of(3)), (&own[..], &same[..]));
             assert!(!shards.spans(&machines) && replicas.spans(&machines));
-            assert_eq!(replicas.place_of(3), (1, 2));
+            assert_eq!(replicas.rank_and_size(3), (1, 2));
         }
     }
 
     #[test]
     fn full_sharding_and_none_use_the_whole_job() {
-        let ([full, _], [_, none]) = (Partition::grid(&[0, 1, 0, 1], 4), Partition::grid(&[0, 1, 0, 1], 1));
-        assert_eq!([full, none], [Partition::whole(4), Partition::whole(4)]);
+        let ([full, _], [_, none]) = (RankGroups::mesh(&[0, 1, 0, 1], 4), RankGroups::mesh(&[0, 1, 0, 1], 1));
+        assert_eq!([full, none], [RankGroups::world(4), RankGroups::world(4)]);
     }
 }

@@ -16,7 +16,7 @@ use kernels::{HostMemory, Memory, profile};
 use rustix::io::Errno;
 use rustix::thread::futex;
 
-use crate::Meeting;
+use crate::LocalRendezvous;
 use crate::collectives::{Operation, Step};
 
 /// Posts whose description is kept. A rank is never this far ahead of one that still has to compare.
@@ -39,18 +39,18 @@ pub(super) struct Ticket {
     step: Step,
 }
 
-pub(super) struct Board {
+pub(super) struct SequenceCounters {
     memory: Rc<dyn Memory>,
     pub(super) rank: usize,
     pub(super) size: usize,
     /// Their ranks in the job.
     pub(super) members: Vec<usize>,
-    meeting: Rc<Meeting>,
+    rendezvous: Rc<LocalRendezvous>,
     timeout: Duration,
     exchanges: Cell<usize>,
 }
 
-impl Board {
+impl SequenceCounters {
     pub(super) fn bytes(size: usize) -> usize {
         size * size_of::<Desk>()
     }
@@ -60,7 +60,7 @@ impl Board {
         file: &File,
         rank: usize,
         size: usize,
-        meeting: Rc<Meeting>,
+        rendezvous: Rc<LocalRendezvous>,
         timeout: Duration,
     ) -> Result<Self> {
         let memory = HostMemory::shared(file, 0, Self::bytes(size))?;
@@ -69,7 +69,7 @@ impl Board {
             rank,
             size,
             members: (0..size).collect(),
-            meeting,
+            rendezvous,
             timeout,
             exchanges: Cell::new(0),
         })
@@ -114,7 +114,7 @@ impl Board {
                     Err(_) => waited += Duration::from_nanos(NAP.tv_nsec as u64),
                 }
                 // A peer may post and then end in good order, so its counter has the last word.
-                let alive = self.meeting.check();
+                let alive = self.rendezvous.check();
                 if lead(desk.posted.load(Acquire)).is_none() {
                     alive.with_context(|| format!("in {}", ticket.step))?;
                     ensure!(
@@ -141,7 +141,7 @@ impl Board {
     }
 
     /// Appends each rank's `values`, at most a mailbox of them, to its vector in `by_rank`.
-    pub(super) fn exchange(&self, values: &[f64], by_rank: &mut [Vec<f64>]) -> Result<()> {
+    pub(super) fn all_gather_f64(&self, values: &[f64], by_rank: &mut [Vec<f64>]) -> Result<()> {
         let turn = self.exchanges.replace(self.exchanges.get() + 1) % 2;
         for (slot, value) in self.desks()[self.rank].mailboxes[turn].iter().zip(values) {
             slot.store(value.to_bits(), Relaxed);

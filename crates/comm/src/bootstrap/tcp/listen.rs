@@ -8,13 +8,13 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, ensure};
 
 use super::address::LISTEN_IP;
-use super::{Address, BETWEEN_TRIES, REMINDER, Terms};
+use super::{BETWEEN_TRIES, MasterAddress, REMINDER, Terms};
 
 /// How long a name may still mean the machine that rank 0 ran on before a restart.
 const STALE_NAME: Duration = Duration::from_secs(60);
 
 /// At least one listener. All have the same port.
-pub(super) fn open(address: &Address, terms: &Terms) -> Result<Vec<TcpListener>> {
+pub(super) fn open(address: &MasterAddress, terms: &Terms) -> Result<Vec<TcpListener>> {
     let port = if address.store_key.is_some() { 0 } else { address.port };
     let Some(ip) = address.listen_ip else { return open_host(address, port, terms) };
     let listeners = bind_own(vec![(ip, port).into()], port)?;
@@ -58,7 +58,7 @@ fn look_up(host: &str, terms: &Terms) -> Result<Vec<SocketAddr>> {
 }
 
 /// The other machines may know any one of the addresses that the host has here.
-fn open_host(address: &Address, port: u16, terms: &Terms) -> Result<Vec<TcpListener>> {
+fn open_host(address: &MasterAddress, port: u16, terms: &Terms) -> Result<Vec<TcpListener>> {
     let (host, start) = (&address.host, Instant::now());
     let is_name = host.parse::<IpAddr>().is_err();
     let listeners = loop {

@@ -6,11 +6,11 @@ use std::fmt;
 use anyhow::{Context, Result, ensure};
 use cudarc::driver::sys::{CUdevice, CUdevice_attribute as Attribute, CUresult};
 
-use crate::api::{self, Driver, Origin, text, written};
+use crate::api::{self, Driver, LibraryInfo, text, written};
 
 /// One GPU, among those that `CUDA_VISIBLE_DEVICES` leaves visible.
 #[derive(Clone, Debug)]
-pub struct Card {
+pub struct GpuInfo {
     pub ordinal: usize,
     pub name: String,
     /// 90 is compute capability 9.0.
@@ -19,7 +19,7 @@ pub struct Card {
     pub(crate) device: CUdevice,
 }
 
-impl fmt::Display for Card {
+impl fmt::Display for GpuInfo {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let gibibytes = self.total_bytes as f64 / f64::from(1 << 30);
         write!(f, "{} (sm_{}, {gibibytes:.0} GiB)", self.name, self.capability)
@@ -27,7 +27,7 @@ impl fmt::Display for Card {
 }
 
 /// Empty on a machine that has none. It is an error if there is one whose driver does not work.
-pub fn cards() -> Result<Vec<Card>> {
+pub fn visible_gpus() -> Result<Vec<GpuInfo>> {
     let hidden = std::env::var("CUDA_VISIBLE_DEVICES").is_ok_and(|list| list.is_empty() || list == "-1");
     if hidden {
         return Ok(Vec::new());
@@ -51,21 +51,21 @@ fn has_device_file() -> bool {
         .any(|file| file.file_name().to_str().is_some_and(is_gpu))
 }
 
-fn list(driver: &Driver) -> Result<Vec<Card>> {
+fn list(driver: &Driver) -> Result<Vec<GpuInfo>> {
     // SAFETY: each call writes through the pointer that it is given, the name within the stated room.
     unsafe {
         match (driver.cuInit)(0) {
             status if status == CUresult::CUDA_ERROR_NO_DEVICE as c_int => return Ok(Vec::new()),
             status => driver.check("cuInit", status)?,
         }
-        let card = |ordinal| {
+        let info = |ordinal| {
             let device = written(|device| driver.cuDeviceGet(device, ordinal))?;
             let get = |attribute| written(|value| driver.cuDeviceGetAttribute(value, attribute, device));
             let major = get(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?;
             let minor = get(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?;
             let mut name = [0; 256];
             driver.cuDeviceGetName(name.as_mut_ptr(), 255, device)?;
-            Ok(Card {
+            Ok(GpuInfo {
                 ordinal: ordinal as usize,
                 name: text(name.as_ptr()),
                 capability: (10 * major + minor) as usize,
@@ -73,11 +73,11 @@ fn list(driver: &Driver) -> Result<Vec<Card>> {
                 device,
             })
         };
-        (0..written(|count| driver.cuDeviceGetCount(count))?).map(card).collect()
+        (0..written(|count| driver.cuDeviceGetCount(count))?).map(info).collect()
     }
 }
 
-impl Card {
+impl GpuInfo {
     /// Checks all that can be checked without opening the GPU. `in_group` adds NCCL.
     pub fn ensure_usable(&self, in_group: bool) -> Result<()> {
         let ordinal = self.ordinal;
@@ -90,7 +90,7 @@ impl Card {
 }
 
 /// The driver, NVRTC, cuBLASLt, cuDNN and perhaps NCCL. The list ends at the first that cannot be used.
-pub fn libraries(with_nccl: bool) -> Vec<Result<Origin>> {
+pub fn libraries(with_nccl: bool) -> Vec<Result<LibraryInfo>> {
     let mut found = Vec::new();
     let mut load = || {
         let driver = api::driver()?;

@@ -7,9 +7,9 @@ use kernels::{Backend, Dtype, Gradient, Tensor};
 
 use crate::{Collectives, Pending};
 
-pub struct Alone(pub Rc<dyn Backend>);
+pub struct SingleRank(pub Rc<dyn Backend>);
 
-impl Collectives for Alone {
+impl Collectives for SingleRank {
     fn rank(&self) -> usize {
         0
     }
@@ -27,7 +27,7 @@ impl Collectives for Alone {
         Ok(Pending::new(|| Ok(whole)))
     }
 
-    fn allocate_unreduced(&self, len: usize) -> Result<Tensor> {
+    fn allocate_unsharded_grad(&self, len: usize) -> Result<Tensor> {
         self.0.allocate(1, len, Dtype::F32)
     }
 
@@ -40,7 +40,7 @@ impl Collectives for Alone {
         Ok(())
     }
 
-    fn exchange(&self, values: &[f64]) -> Result<Vec<Vec<f64>>> {
+    fn all_gather_f64(&self, values: &[f64]) -> Result<Vec<Vec<f64>>> {
         Ok(vec![values.to_vec()])
     }
 }

@@ -13,7 +13,7 @@ const SLURM_PORTS: std::ops::Range<u64> = 20000..29000;
 
 /// Rank 0's machine and port.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Address {
+pub struct MasterAddress {
     pub(crate) host: String,
     /// Whether the user named the host, and not the launcher.
     pub(super) is_from_flag: bool,
@@ -24,13 +24,13 @@ pub struct Address {
     pub(crate) listen_ip: Option<IpAddr>,
 }
 
-impl fmt::Display for Address {
+impl fmt::Display for MasterAddress {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{} port {}", self.host, self.port)
     }
 }
 
-impl Address {
+impl MasterAddress {
     /// `host` and `port` are `--main_process_ip` and `--main_process_port`.
     pub fn find(host: Option<&str>, port: Option<u16>) -> Result<Self> {
         Self::from_variables(host, port, |name| std::env::var(name).ok().filter(|value| !value.is_empty()))
@@ -95,9 +95,9 @@ fn first_node(list: &str) -> String {
 mod tests {
     use super::*;
 
-    fn find(host: Option<&str>, port: Option<u16>, variables: &str) -> Result<Address> {
+    fn find(host: Option<&str>, port: Option<u16>, variables: &str) -> Result<MasterAddress> {
         let pairs = || variables.split_whitespace().filter_map(|pair| pair.split_once('='));
-        Address::from_variables(host, port, |name| {
+        MasterAddress::from_variables(host, port, |name| {
             pairs().find(|pair| pair.0 == name).map(|pair| pair.1.into())
         })
     }

@@ -8,25 +8,25 @@ use std::ptr::copy_nonoverlapping;
 use super::simd::{MAX_LANES, Vector};
 use crate::Dtype;
 use crate::dropout::Mask;
-use crate::host::Grid;
+use crate::host::RawMatrix;
 
-/// Borrows nothing, so an output may be an input: see [`Grid`] for what kernels promise.
+/// Borrows nothing, so an output may be an input: see [`RawMatrix`] for what kernels promise.
 #[derive(Clone, Copy)]
-pub(super) struct Line {
+pub(super) struct RawRow {
     start: *mut u8,
     len: usize,
     bf16: bool,
 }
 
-impl Grid {
+impl RawMatrix {
     #[inline(always)]
-    pub(super) fn line(self, row: usize) -> Line {
+    pub(super) fn raw_row(self, row: usize) -> RawRow {
         assert!(row < self.rows);
-        Line { start: self.pointer(row, 0), len: self.cols, bf16: self.dtype == Dtype::Bf16 }
+        RawRow { start: self.pointer(row, 0), len: self.cols, bf16: self.dtype == Dtype::Bf16 }
     }
 }
 
-impl Line {
+impl RawRow {
     #[inline(always)]
     pub(super) fn len(self) -> usize {
         self.len
@@ -157,21 +157,21 @@ impl Line {
     }
 }
 
-/// Like `Option::map` over [`Grid::line`], without a closure that might escape inlining.
+/// Like `Option::map` over [`RawMatrix::raw_row`], without a closure that might escape inlining.
 #[inline(always)]
-pub(super) fn line_of(grid: Option<Grid>, row: usize) -> Option<Line> {
-    Some(grid?.line(row))
+pub(super) fn optional_row(grid: Option<RawMatrix>, row: usize) -> Option<RawRow> {
+    Some(grid?.raw_row(row))
 }
 
 /// `value`, plus `line`'s vector at `col` if there is a line.
 #[inline(always)]
-pub(super) fn plus<V: Vector>(value: V, line: Option<Line>, col: usize) -> V {
+pub(super) fn plus<V: Vector>(value: V, line: Option<RawRow>, col: usize) -> V {
     if let Some(line) = line { value + line.load(col) } else { value }
 }
 
 /// `value`, times `line`'s vector at `col` if there is a line.
 #[inline(always)]
-pub(super) fn times<V: Vector>(value: V, line: Option<Line>, col: usize) -> V {
+pub(super) fn times<V: Vector>(value: V, line: Option<RawRow>, col: usize) -> V {
     if let Some(line) = line { value * line.load(col) } else { value }
 }
 

@@ -27,18 +27,18 @@ use crate::stream::{Event, Stream};
 use crate::watchdog::Watchdog;
 
 #[derive(Clone, Copy)]
-pub struct GroupSettings {
+pub struct NcclSettings {
     /// What gradients are rounded to for a reduce-scatter.
-    pub reduced_as: Dtype,
+    pub reduce_dtype: Dtype,
     /// This rank's number in the whole job, for messages.
-    pub job_rank: usize,
+    pub global_rank: usize,
     /// How long one collective may take.
     pub timeout: Duration,
     /// Gets the message with which the watchdog ends the process.
-    pub last_words: fn(&str),
+    pub on_abort: fn(&str),
 }
 
-pub struct Group {
+pub struct NcclGroup {
     watchdog: Watchdog,
     gpu: Rc<Gpu>,
     nccl: &'static Nccl,
@@ -46,7 +46,7 @@ pub struct Group {
     comm: Cell<ncclComm_t>,
     rank: usize,
     size: usize,
-    reduced_as: Dtype,
+    reduce_dtype: Dtype,
 }
 
 /// Lets ranks that share a GPU form a group, slowly: NCCL takes each for a machine of its own, and uses loopback.
@@ -59,9 +59,9 @@ pub fn allow_shared_gpus(rank: usize) {
     }
 }
 
-impl Group {
+impl NcclGroup {
     /// One member makes a group's id, and all must be given it. That member must stay alive until all have joined.
-    pub fn new_id(gpu: &Gpu) -> Result<Vec<u8>> {
+    pub fn unique_id(gpu: &Gpu) -> Result<Vec<u8>> {
         let nccl = &api::nccl(gpu.toolkit)?.api;
         // SAFETY: the call writes the id.
         let id = unsafe { written(|id| nccl.ncclGetUniqueId(id)) }?;
@@ -73,7 +73,7 @@ impl Group {
         gpu: Rc<Gpu>,
         id: &[u8],
         (rank, size): (usize, usize),
-        settings: GroupSettings,
+        settings: NcclSettings,
     ) -> Result<Self> {
         let nccl = &api::nccl(gpu.toolkit)?.api;
         let id = ncclUniqueId {
@@ -84,12 +84,20 @@ impl Group {
         let join =
             || unsafe { written(|comm| nccl.ncclCommInitRank(comm, size as c_int, id, rank as c_int)) };
         let comm = watchdog.call("joining the group", join)?;
-        Ok(Self { watchdog, gpu, nccl, comm: Cell::new(comm), rank, size, reduced_as: settings.reduced_as })
+        Ok(Self {
+            watchdog,
+            gpu,
+            nccl,
+            comm: Cell::new(comm),
+            rank,
+            size,
+            reduce_dtype: settings.reduce_dtype,
+        })
     }
 
     /// Ends a job that went well; all members call it. After a failure the group is just dropped, since this may
     /// wait for the others.
-    pub fn leave(&self) -> Result<()> {
+    pub fn destroy(&self) -> Result<()> {
         self.barrier()?;
         self.watchdog.forget_finished();
         // SAFETY: no collective is left, and nothing uses the communicator again.
@@ -155,7 +163,7 @@ impl Drop for InFlight {
     }
 }
 
-impl Collectives for Group {
+impl Collectives for NcclGroup {
     fn rank(&self) -> usize {
         self.rank
     }
@@ -173,12 +181,12 @@ impl Collectives for Group {
         Ok(Pending::new(move || flight.land().map(|()| whole)))
     }
 
-    fn allocate_unreduced(&self, len: usize) -> Result<Tensor> {
+    fn allocate_unsharded_grad(&self, len: usize) -> Result<Tensor> {
         self.gpu.allocate(1, len, Dtype::F32)
     }
 
     fn reduce_scatter(&self, unreduced: Tensor, shard: Gradient) -> Result<Pending<'_, ()>> {
-        let (sent, len) = (self.gpu.cast(&unreduced, self.reduced_as)?, shard.tensor.len());
+        let (sent, len) = (self.gpu.cast(&unreduced, self.reduce_dtype)?, shard.tensor.len());
         assert_eq!(sent.len(), self.size * len);
         let sum = sent.col_range(self.rank * len..(self.rank + 1) * len);
         // SAFETY: NCCL works in place when the result is this member's own part of what is sent.
@@ -207,7 +215,7 @@ impl Collectives for Group {
         self.start("an all-reduce of gradients", &[tensor], queue)?.land()
     }
 
-    fn exchange(&self, values: &[f64]) -> Result<Vec<Vec<f64>>> {
+    fn all_gather_f64(&self, values: &[f64]) -> Result<Vec<Vec<f64>>> {
         // One value more, since a collective of nothing would wait for nobody.
         let sent = [values, &[0.0]].concat();
         let (all, mut flight) =

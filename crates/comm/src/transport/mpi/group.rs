@@ -61,7 +61,7 @@ impl Collectives for Group {
         Ok(Pending::new(|| shards.wait().map(|shards| shards.reshape(1, shards.len()))))
     }
 
-    fn allocate_unreduced(&self, len: usize) -> Result<Tensor> {
+    fn allocate_unsharded_grad(&self, len: usize) -> Result<Tensor> {
         self.device.allocate(1, len, Dtype::F32)
     }
 
@@ -75,7 +75,7 @@ impl Collectives for Group {
             let piece = tensor.col_range(start..tensor.len().min(start + ALL_REDUCE_ROUND));
             let part = piece.len().div_ceil(self.size);
             let (padded, sum) =
-                (self.allocate_unreduced(self.size * part)?, self.allocate_shard(part, Dtype::F32)?);
+                (self.allocate_unsharded_grad(self.size * part)?, self.allocate_shard(part, Dtype::F32)?);
             self.device.combine(&piece, None, None, &padded.col_range(0..piece.len()))?;
             self.reduce_scatter(padded, Gradient { tensor: sum.clone(), accumulate: false })?.wait()?;
             self.device.combine(
@@ -88,7 +88,7 @@ impl Collectives for Group {
         Ok(())
     }
 
-    fn exchange(&self, values: &[f64]) -> Result<Vec<Vec<f64>>> {
+    fn all_gather_f64(&self, values: &[f64]) -> Result<Vec<Vec<f64>>> {
         let step = Step::new(Operation::Exchange, values.len());
         if values.is_empty() {
             let transfer = Transfer { step, scatters: false, sent: 0, received: 0, halves: 0 };

@@ -1,0 +1,6 @@
+//! The implementations of [`Collectives`](crate::Collectives), except NCCL's, which is in the `cuda` crate.
+
+#[cfg_attr(not(feature = "mpi"), path = "without_mpi.rs")]
+pub(crate) mod mpi;
+pub(crate) mod shm;
+pub(crate) mod single_rank;
