@@ -3,7 +3,7 @@
 use std::fmt;
 
 use anyhow::{Result, ensure};
-use kernels::{Backend, Dtype, Gradient, Tensor, profile};
+use kernels::{Backend, DropoutAdd, Dtype, Gradient, Tensor, profile};
 
 /// A group of ranks that exchange tensors.
 ///
@@ -19,7 +19,7 @@ pub trait Collectives {
     fn allocate_shard(&self, len: usize, dtype: Dtype) -> Result<Tensor>;
 
     /// All ranks' shards, end to end and read-only. The result may be the shards themselves, so none may change
-    /// until every rank has dropped it and passed a later [`all_gather_f64`](Self::exchange).
+    /// until every rank has dropped it and passed a later [`barrier`](Self::barrier) or gather of host values.
     fn all_gather(&self, shard: &Tensor) -> Result<Pending<'_, Tensor>>;
 
     /// fp32 memory, of unspecified contents, that [`reduce_scatter`](Self::reduce_scatter) will be given.
@@ -32,8 +32,23 @@ pub trait Collectives {
     /// Replaces an fp32 vector by its sum over the ranks.
     fn all_reduce(&self, tensor: &Tensor) -> Result<()>;
 
-    /// Every rank's `values`, by rank. The host waits for all ranks, even with no values.
-    fn all_gather_f64(&self, values: &[f64]) -> Result<Vec<Vec<f64>>>;
+    /// Returns every rank's host `values`, by rank. The host waits for all ranks, even with no values.
+    fn all_gather_u64(&self, values: &[u64]) -> Result<Vec<Vec<u64>>>;
+
+    fn all_gather_f64(&self, values: &[f64]) -> Result<Vec<Vec<f64>>> {
+        let by_rank = self.all_gather_u64(bytemuck::cast_slice(values))?;
+        Ok(by_rank.into_iter().map(|bits| bits.into_iter().map(f64::from_bits).collect()).collect())
+    }
+
+    /// Returns every rank's `bytes`, by rank. Their lengths may differ.
+    fn all_gather_bytes(&self, bytes: &[u8]) -> Result<Vec<Vec<u8>>> {
+        let lengths = self.all_gather_u64(&[bytes.len() as u64])?.concat();
+        let longest = lengths.iter().copied().fold(0, u64::max) as usize;
+        let mut words = vec![0; longest.div_ceil(size_of::<u64>())];
+        bytemuck::cast_slice_mut(&mut words)[..bytes.len()].copy_from_slice(bytes);
+        let by_rank = self.all_gather_u64(&words)?.into_iter().zip(lengths);
+        Ok(by_rank.map(|(words, len)| bytemuck::cast_slice(&words)[..len as usize].to_vec()).collect())
+    }
 
     /// Sums in rank order, so that all ranks get the same bits.
     fn all_reduce_f64(&self, values: &[f64]) -> Result<Vec<f64>> {
@@ -42,7 +57,7 @@ pub trait Collectives {
     }
 
     fn barrier(&self) -> Result<()> {
-        self.all_gather_f64(&[]).map(drop)
+        self.all_gather_u64(&[]).map(drop)
     }
 }
 
@@ -111,7 +126,7 @@ pub(crate) fn add_up(device: &dyn Backend, parts: &Tensor, shard: &Gradient) -> 
         (false, _) => rows.next(),
     };
     for row in rows {
-        device.combine(&row, None, total.as_ref(), &shard.tensor)?;
+        device.run(DropoutAdd { x: &row, dropout: None, addend: total.as_ref(), out: &shard.tensor })?;
         total = Some(shard.tensor.clone());
     }
     Ok(())

@@ -17,5 +17,6 @@ pub use bootstrap::tcp::{
 pub use collectives::{Collectives, Pending};
 pub use peers::{Peers, RendezvousConfig};
 pub use rank_groups::RankGroups;
+pub use transport::dry::{DryCollectives, Transport};
 pub use transport::shm::SharedMemory;
 pub use transport::single_rank::SingleRank;

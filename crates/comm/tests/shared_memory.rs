@@ -60,6 +60,20 @@ fn gathers_and_reductions_give_every_rank_its_part() {
 }
 
 #[test]
+fn bytes_of_any_lengths_are_gathered() {
+    // The longest takes several mailboxes and ends inside a word. Its 0xff bytes would be NaN as floats.
+    let sent = [
+        Vec::new(),
+        b"rank one".to_vec(),
+        (0..40_003).map(|i| if i < 64 { 0xff } else { i as u8 }).collect(),
+    ];
+    on_ranks("bytes", 3, PATIENT, |_, group| {
+        assert!(group.all_gather_bytes(&sent[group.rank()]).unwrap() == sent);
+        assert_eq!(group.all_gather_bytes(&[]).unwrap(), [[0u8; 0]; 3]);
+    });
+}
+
+#[test]
 fn a_group_of_one_keeps_its_gradient() {
     on_ranks("one", 1, PATIENT, |device, group| {
         let (unreduced, sum) =

@@ -95,7 +95,7 @@ struct Softmax {
 };
 
 // A block per row. It reads the row once for the statistics, and once more to replace it by its gradient.
-KERNEL cross_entropy(Floats logits, const u32 *targets, float *stats, int with_gradient, float scale, int cols) {
+KERNEL cross_entropy(Floats logits, const u32 *targets, const float *weights, float *stats, int cols) {
     i64 first = (i64)blockIdx.x * cols;
     int target = targets[blockIdx.x];
     float chosen = get(logits, first + target), beaten = 0.f;
@@ -106,9 +106,9 @@ KERNEL cross_entropy(Floats logits, const u32 *targets, float *stats, int with_g
         EACH(i) top = fmaxf(top, x.at[i]);
         softmax.raise_to(top);
         EACH(i) {
-            float weight = expf(x.at[i] - top);
-            softmax.total += weight;
-            softmax.moment += weight * (x.at[i] - top);
+            float term = expf(x.at[i] - top);
+            softmax.total += term;
+            softmax.moment += term * (x.at[i] - top);
             if (x.at[i] > chosen || (x.at[i] == chosen && col + i < target)) beaten = 1.f;
         }
     }
@@ -120,11 +120,11 @@ KERNEL cross_entropy(Floats logits, const u32 *targets, float *stats, int with_g
         stats[3 * (i64)blockIdx.x + 1] = 1.f - beaten;
         stats[3 * (i64)blockIdx.x + 2] = logf(total) - moment / total;
     }
-    if (!with_gradient) return;
-    float share = scale / total;
+    if (!weights) return;
+    float weight = weights[blockIdx.x], share = weight / total;
     for (int col = threadIdx.x * GROUP; col < cols; col += BLOCK * GROUP) {
         Group x = load(logits, first + col, cols - col);
-        EACH(i) x.at[i] = expf(x.at[i] - softmax.top) * share - (col + i == target ? scale : 0.f);
+        EACH(i) x.at[i] = expf(x.at[i] - softmax.top) * share - (col + i == target ? weight : 0.f);
         store(logits, first + col, cols - col, x);
     }
 }

@@ -4,23 +4,16 @@ use std::cell::{Cell, RefCell};
 use std::path::PathBuf;
 
 use anyhow::Result;
-use kernels::{
-    Activation, AdamW, Attention, Backend, Dropout, Dtype, Gradient, Matmul, Norm, NormGradients, NormKind,
-    Qkv, RowGroups, Tensor, profile,
-};
+use kernels::{Backend, Dtype, Op, Profiling, Tensor};
 
 use crate::api::{self, Toolkit};
-use crate::attention::{Fused, Operands};
-use crate::launch::{BLOCK, GROUP, Kernels, WARP, groups, launch};
+use crate::attention::Fused;
+use crate::launch::Kernels;
 use crate::matmul::{Cublas, WORKSPACE_BYTES};
 use crate::memory::Allocator;
 use crate::stream::{Context, Stream};
 use crate::{GpuInfo, compile};
 
-/// Rows that one thread adds up before the sums are summed in turn.
-const STRIP: usize = 32;
-/// Enough blocks to fill any GPU, and few enough for one block to add up their sums.
-const SUMMING_BLOCKS: usize = 1024;
 /// cuBLASLt and cuDNN load each kernel when it is first used, and NCCL makes its buffers then.
 const LEFT_FOR_LIBRARIES: usize = 1 << 30;
 
@@ -95,11 +88,6 @@ impl Gpu {
         self.memory.arena.reserve(bytes.min(free))
     }
 
-    /// Waits for all queued work.
-    pub(crate) fn finish(&self) -> Result<()> {
-        self.compute.finish()
-    }
-
     /// What the user should know about slow paths and short memory. Each is returned once.
     pub fn take_warnings(&self) -> Vec<String> {
         let warnings = self.warnings.borrow();
@@ -111,48 +99,6 @@ impl Gpu {
         if !warnings.contains(&text) {
             warnings.push(text);
         }
-    }
-
-    fn timed(&self, name: &'static str, queue: impl FnOnce() -> Result<()>) -> Result<()> {
-        if !self.settings.profile {
-            return queue();
-        }
-        {
-            let _span = profile::span("waiting for other ranks");
-            self.finish()?;
-        }
-        let _span = profile::span(name);
-        queue().and_then(|()| self.finish())
-    }
-
-    /// Sums the rows of `terms`, each times that of a norm's normalised input if its `x` and `stats` are given.
-    fn sum_columns(
-        &self,
-        terms: &Tensor,
-        normalised: Option<(&Tensor, &Tensor)>,
-        out: &Gradient,
-    ) -> Result<()> {
-        let ((rows, cols), (x, stats)) = (terms.shape(), normalised.unzip());
-        let strips = rows.div_ceil(STRIP);
-        let sum = |addend: Option<&Tensor>, out: &Tensor| {
-            launch!(self, sum_strips[groups(strips, cols)](terms, x, stats, addend, out, rows, cols, STRIP))
-        };
-        if strips == 1 {
-            return sum(out.addend(), &out.tensor);
-        }
-        let sums = self.allocate(strips, cols, Dtype::F32)?;
-        sum(None, &sums)?;
-        self.sum_columns(&sums, None, out)
-    }
-}
-
-/// The kernels' `enum Activation`.
-fn numbered(f: Activation) -> usize {
-    match f {
-        Activation::Relu => 0,
-        Activation::Gelu => 1,
-        Activation::GeluTanh => 2,
-        Activation::Silu => 3,
     }
 }
 
@@ -187,188 +133,32 @@ impl Backend for Gpu {
         self.memory.download(from, bytes)
     }
 
-    fn zero(&self, out: &Tensor) -> Result<()> {
-        self.timed("zeroing", || self.memory.zero(out))
+    fn synchronize(&self) -> Result<()> {
+        self.compute.finish()
     }
 
-    fn matmul(&self, product: Matmul, out: &Tensor) -> Result<()> {
-        self.timed("products", || self.multiply(product, out))
+    fn profiling(&self) -> Profiling {
+        if self.settings.profile { Profiling::Synchronized } else { Profiling::Off }
     }
 
-    fn combine(
-        &self,
-        x: &Tensor,
-        dropout: Option<Dropout>,
-        addend: Option<&Tensor>,
-        out: &Tensor,
-    ) -> Result<()> {
-        // Only dropout tells rows apart, and one long row has no ragged ends.
-        let (rows, cols) = if dropout.is_some() { out.shape() } else { (1, out.len()) };
-        self.timed("casts, sums and dropout", || {
-            launch!(self, combine[groups(rows, cols)](x, dropout, addend, out, rows, cols))
-        })
-    }
-
-    fn sum_rows(&self, x: &Tensor, out: &Gradient) -> Result<()> {
-        self.timed("bias gradients", || self.sum_columns(x, None, out))
-    }
-
-    fn gather_rows(
-        &self,
-        table: &Tensor,
-        lookup: &Tensor,
-        addend: Option<&Tensor>,
-        out: &Tensor,
-    ) -> Result<()> {
-        let (rows, cols) = out.shape();
-        self.timed("lookups", || {
-            launch!(self, gather_rows[groups(rows, cols)](table, lookup, addend, out, rows, cols))
-        })
-    }
-
-    fn scatter_rows(
-        &self,
-        x: &Tensor,
-        RowGroups { rows, starts, members }: &RowGroups,
-        table: &Tensor,
-    ) -> Result<()> {
-        let (count, cols) = (rows.len(), x.cols());
-        self.timed("lookups", || {
-            launch!(self, scatter_rows[groups(count, cols)](x, rows, starts, members, table, count, cols))
-        })
-    }
-
-    fn norm(&self, norm: Norm, x: &Tensor, out: &Tensor, stats: &Tensor) -> Result<()> {
-        let (Norm { kind, epsilon, weight, bias }, (rows, width)) = (norm, x.shape());
-        let centred = kind == NormKind::Layer;
-        self.timed("norms", || {
-            launch!(
-                self,
-                norm_forward[rows * WARP](x, weight, bias, out, stats, centred, epsilon, rows, width)
-            )
-        })
-    }
-
-    fn norm_backward(
-        &self,
-        norm: Norm,
-        x: &Tensor,
-        stats: &Tensor,
-        d_out: &Tensor,
-        to: NormGradients,
-    ) -> Result<()> {
-        let (NormGradients { d_x, addend, d_weight, d_bias }, (rows, width)) = (to, x.shape());
-        let (weight, centred) = (norm.weight, norm.kind == NormKind::Layer);
-        self.timed("norms", || {
-            // These come first, because `d_x` may be `d_out`.
-            d_weight.map_or(Ok(()), |d_weight| self.sum_columns(d_out, Some((x, stats)), d_weight))?;
-            d_bias.map_or(Ok(()), |d_bias| self.sum_columns(d_out, None, d_bias))?;
-            launch!(
-                self,
-                norm_backward[rows * WARP](x, weight, stats, d_out, addend, d_x, centred, rows, width)
-            )
-        })
-    }
-
-    fn activate(&self, f: Activation, x: &Tensor, up: Option<&Tensor>, out: &Tensor) -> Result<()> {
-        self.timed("activations", || {
-            launch!(self, activate[groups(1, x.len())](numbered(f), x, up, out, x.len()))
-        })
-    }
-
-    fn activate_backward(
-        &self,
-        f: Activation,
-        x: &Tensor,
-        up: Option<&Tensor>,
-        d_out: &Tensor,
-    ) -> Result<()> {
-        let len = x.len();
-        self.timed("activations", || {
-            launch!(self, activate_backward[groups(1, len)](numbered(f), x, up, d_out, len))
-        })
-    }
-
-    fn rotate(&self, x: &Tensor, table: &Tensor, positions: &Tensor, backward: bool) -> Result<()> {
-        let (heads, half, direction) =
-            (x.cols() / table.cols(), table.cols() / 2, if backward { -1.0 } else { 1.0 });
-        let rows = x.rows() * heads;
-        self.timed("rotary positions", || {
-            launch!(self, rotate[groups(rows, half)](x, table, positions, direction, rows, heads, half))
-        })
-    }
-
-    fn attention(&self, attention: Attention, qkv: &Qkv, out: &Tensor, stats: &Tensor) -> Result<()> {
-        self.timed("attention", || self.attend(attention, Operands { qkv, out, stats, gradients: None }))
-    }
-
-    fn attention_backward(
-        &self,
-        attention: Attention,
-        qkv: &Qkv,
-        out: &Tensor,
-        stats: &Tensor,
-        d_out: &Tensor,
-        d_qkv: &Qkv,
-    ) -> Result<()> {
-        let operands = Operands { qkv, out, stats, gradients: Some((d_out, d_qkv)) };
-        self.timed("attention backward", || self.attend(attention, operands))
-    }
-
-    fn cross_entropy(
-        &self,
-        logits: &Tensor,
-        targets: &Tensor,
-        gradient_scale: Option<f32>,
-        stats: &Tensor,
-    ) -> Result<()> {
-        let ((rows, cols), with_gradient) = (logits.shape(), gradient_scale.is_some());
-        self.timed("loss", || {
-            launch!(
-                self,
-                cross_entropy[rows * BLOCK](logits, targets, stats, with_gradient, gradient_scale, cols)
-            )
-        })
-    }
-
-    fn sum_squares(&self, x: &Tensor, out: &Tensor) -> Result<()> {
-        let blocks = x.len().div_ceil(BLOCK * GROUP).min(SUMMING_BLOCKS);
-        let sums = &self.allocate(1, blocks, Dtype::F32)?;
-        self.timed("gradient norm", || {
-            launch!(self, sum_blocks[blocks * BLOCK](x, true, sums, x.len()))?;
-            launch!(self, sum_blocks[BLOCK](sums, false, out, blocks))
-        })
-    }
-
-    fn adamw(
-        &self,
-        update: AdamW,
-        gradient: &Tensor,
-        weights: &Tensor,
-        [m, v]: [&Tensor; 2],
-        copy: Option<&Tensor>,
-    ) -> Result<()> {
-        let AdamW { clip, one_minus_beta1, one_minus_beta2, decay, step_size, variance_correction, epsilon } =
-            update;
-        self.timed("AdamW", || {
-            launch!(
-                self,
-                adamw[weights.len()](
-                    gradient,
-                    weights,
-                    m,
-                    v,
-                    copy,
-                    weights.len(),
-                    clip,
-                    one_minus_beta1,
-                    one_minus_beta2,
-                    decay,
-                    step_size,
-                    variance_correction,
-                    epsilon,
-                )
-            )
-        })
+    fn execute(&self, op: Op) -> Result<()> {
+        match op {
+            Op::Matmul(op) => self.matmul(op),
+            Op::Zero(op) => self.memory.zero(op.out),
+            Op::DropoutAdd(op) => self.dropout_add(op),
+            Op::SumRows(op) => self.sum_rows(op.x, None, op.out),
+            Op::GatherRows(op) => self.gather_rows(op),
+            Op::ScatterAddRows(op) => self.scatter_add_rows(op),
+            Op::Norm(op) => self.norm(op),
+            Op::NormBackward(op) => self.norm_backward(op),
+            Op::Activate(op) => self.activate(op),
+            Op::ActivateBackward(op) => self.activate_backward(op),
+            Op::Rope(op) => self.rope(op),
+            Op::Attention(op) => self.attention(op, None),
+            Op::AttentionBackward(op) => self.attention(op.forward, Some((op.d_out, op.d_qkv))),
+            Op::CrossEntropy(op) => self.cross_entropy(op),
+            Op::SumSquares(op) => self.sum_squares(op),
+            Op::AdamW(op) => self.adamw(op),
+        }
     }
 }

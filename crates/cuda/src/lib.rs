@@ -16,6 +16,7 @@ mod matmul;
 mod memory;
 mod nccl;
 pub mod offline;
+mod ops;
 mod self_check;
 mod stream;
 mod watchdog;

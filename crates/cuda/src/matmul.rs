@@ -26,16 +26,17 @@ pub(crate) const WORKSPACE_BYTES: usize = 32 << 20;
 const MOST_PLANS: usize = 4096;
 
 impl Gpu {
-    pub(crate) fn multiply(&self, product: Matmul, out: &Tensor) -> Result<()> {
-        let (m, n, k) = product.dimensions(out);
+    pub(crate) fn matmul(&self, product: Matmul) -> Result<()> {
+        let (m, n, k) = product.dimensions();
+        let out = product.out;
         // cuBLASLt takes a bias of the output's type.
         let bias = product.bias.map(|bias| self.cast(bias, out.dtype())).transpose()?;
         let mut rest = Matmul { bias: bias.as_ref(), ..product };
-        if self.cublas.multiply(rest, out)? {
+        if self.cublas.matmul(rest)? {
             return Ok(());
         }
         let mut depth = k;
-        if bias.is_some() && self.cublas.multiply(Matmul { bias: None, ..rest }, out)? {
+        if bias.is_some() && self.cublas.matmul(Matmul { bias: None, ..rest })? {
             (rest.addend, depth) = (Some(out), 0);
         } else {
             self.warn(
@@ -111,8 +112,8 @@ impl Cublas {
     }
 
     /// False if cuBLASLt has no algorithm for it.
-    fn multiply(&self, product: Matmul, out: &Tensor) -> Result<bool> {
-        let tensors = [product.b, product.a, product.addend.unwrap_or(out), out];
+    fn matmul(&self, product: Matmul) -> Result<bool> {
+        let tensors = [product.b, product.a, product.addend.unwrap_or(product.out), product.out];
         let operand = |t: &Tensor| Operand {
             shape: t.shape(),
             stride: t.stride(),

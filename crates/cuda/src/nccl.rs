@@ -201,9 +201,7 @@ impl Collectives for NcclGroup {
                 stream,
             )
         })?;
-        Ok(Pending::new(move || {
-            flight.land().and_then(|()| self.gpu.combine(&sum, None, shard.addend(), &shard.tensor))
-        }))
+        Ok(Pending::new(move || flight.land().and_then(|()| self.gpu.add_to_gradient(&sum, &shard))))
     }
 
     fn all_reduce(&self, tensor: &Tensor) -> Result<()> {
@@ -215,12 +213,12 @@ impl Collectives for NcclGroup {
         self.start("an all-reduce of gradients", &[tensor], queue)?.land()
     }
 
-    fn all_gather_f64(&self, values: &[f64]) -> Result<Vec<Vec<f64>>> {
+    fn all_gather_u64(&self, values: &[u64]) -> Result<Vec<Vec<u64>>> {
         // One value more, since a collective of nothing would wait for nobody.
-        let sent = [values, &[0.0]].concat();
+        let sent = [values, &[0]].concat();
         let (all, mut flight) =
             self.gather("an exchange of scalars", &self.gpu.indices(bytemuck::cast_slice(&sent))?)?;
-        let mut received = vec![0.0; self.size * sent.len()];
+        let mut received = vec![0; self.size * sent.len()];
         flight.land()?;
         self.gpu.download(&all, bytemuck::cast_slice_mut(&mut received))?;
         Ok(received.chunks(sent.len()).map(|theirs| theirs[..values.len()].to_vec()).collect())

@@ -4,11 +4,13 @@ use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
 use kernels::conformance::{self, FP32_TOLERANCE};
-use kernels::{Attention, Backend, Dropout, Dtype, Qkv, Sequences, Tensor, fold_in};
+use kernels::{
+    Attention, AttentionBackward, AttentionParams, Backend, Dropout, Dtype, Qkv, Sequences, Tensor, fold_in,
+};
 
 use crate::{Gpu, GpuInfo, GpuSettings};
 
-const PRODUCTS: &str = "matrix products";
+const PRODUCTS: &str = "matmul";
 /// Tensor cores cut their fp32 sums short instead of rounding them, so over a thousand terms the errors add up.
 const TENSOR_CORE_TOLERANCE: f32 = 3e-5;
 /// Each operand is rounded to 2⁻¹¹.
@@ -32,7 +34,7 @@ pub fn self_check(
         }
     }
     let fast = Gpu::open(info, GpuSettings { tf32: true, ..settings })?;
-    report("matrix products in TF32", conformance::check_one(&fast, Dtype::F32, PRODUCTS, TF32_TOLERANCE));
+    report("matmul in TF32", conformance::check_one(&fast, Dtype::F32, PRODUCTS, TF32_TOLERANCE));
     report("cuDNN's attention with dropout", fused_dropout(&fast).and_then(|()| used_cudnn(&fast)));
     let outcome = conformance::check_one(&fast, Dtype::Bf16, "attention", FP32_TOLERANCE);
     report("cuDNN's attention", outcome.and_then(|()| used_cudnn(&fast)));
@@ -52,7 +54,7 @@ fn used_cudnn(gpu: &Gpu) -> Result<()> {
 
 /// cuDNN draws its own masks. With the identity for values, the output is the probabilities after dropout, which
 /// shows the mask, and from which every gradient follows.
-fn fused_dropout(gpu: &Gpu) -> Result<()> {
+fn fused_dropout(gpu: &dyn Backend) -> Result<()> {
     const SIDE: usize = 64;
     const HEADS: usize = 2;
     const TOKENS: usize = 2 * SIDE;
@@ -70,7 +72,7 @@ fn fused_dropout(gpu: &Gpu) -> Result<()> {
         (Qkv { q: blank()?, k: blank()?, v: blank()? }, gpu.allocate(TOKENS, HEADS, Dtype::F32)?);
     let (sequences, token_keys) =
         (&Sequences::new(gpu, [SIDE; 2])?, &gpu.indices(&[7; 2 * TOKENS])?.reshape(TOKENS, 2));
-    let plain = Attention {
+    let plain = AttentionParams {
         sequences,
         heads: HEADS,
         kv_heads: HEADS,
@@ -79,10 +81,11 @@ fn fused_dropout(gpu: &Gpu) -> Result<()> {
         window: None,
         dropout: None,
     };
-    let attention = Attention { dropout: Some(Dropout { rate, site: 1, token_keys }), ..plain };
-    gpu.attention(plain, &qkv, &whole, &stats)?;
-    gpu.attention(attention, &qkv, &dropped, &stats)?;
-    gpu.attention_backward(attention, &qkv, &dropped, &stats, &d_out, &d_qkv)?;
+    let params = AttentionParams { dropout: Some(Dropout { rate, site: 1, token_keys }), ..plain };
+    let forward = Attention { params, qkv: &qkv, out: &dropped, lse: &stats };
+    gpu.run(Attention { params: plain, out: &whole, ..forward })?;
+    gpu.run(forward)?;
+    gpu.run(AttentionBackward { forward, d_out: &d_out, d_qkv: &d_qkv })?;
 
     let (q, k, p, kept, d_out) =
         (gpu.read(&qkv.q)?, gpu.read(&qkv.k)?, gpu.read(&whole)?, gpu.read(&dropped)?, gpu.read(&d_out)?);

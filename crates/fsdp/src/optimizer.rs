@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use anyhow::Result;
-use kernels::{AdamW, Dtype, Tensor};
+use kernels::{AdamW, AdamWScalars, Dtype, Tensor};
 
 use crate::ShardedParams;
 use crate::sharded::Training;
@@ -36,7 +36,10 @@ impl ShardedParams {
         }
         let squares = self.device.allocate(1, runs.len(), Dtype::F32)?;
         for (i, (training, _, range, _)) in runs.into_iter().enumerate() {
-            self.device.sum_squares(&training.gradient.col_range(range), &squares.col_range(i..i + 1))?;
+            self.device.run(kernels::SumSquares {
+                x: &training.gradient.col_range(range),
+                out: &squares.col_range(i..i + 1),
+            })?;
         }
         Ok(self.device.read(&squares)?.into_iter().map(f64::from).sum())
     }
@@ -46,7 +49,7 @@ impl ShardedParams {
     pub fn update(&self, update: Update) -> Result<()> {
         let unbiased = |beta: f64| 1.0 - beta.powf(update.count as f64);
         for (training, compute, range, decays) in self.runs() {
-            let adamw = AdamW {
+            let scalars = AdamWScalars {
                 clip: update.clip as f32,
                 one_minus_beta1: (1.0 - update.beta1) as f32,
                 one_minus_beta2: (1.0 - update.beta2) as f32,
@@ -59,7 +62,14 @@ impl ShardedParams {
             let [master, gradient, m, v, compute] =
                 [master, gradient, m, v, compute].map(|t| t.col_range(range.clone()));
             let copy = Some(&compute).filter(|compute| compute.dtype() != Dtype::F32);
-            self.device.adamw(adamw, &gradient, &master, [&m, &v], copy)?;
+            self.device.run(AdamW {
+                scalars,
+                gradient: &gradient,
+                weights: &master,
+                exp_avg: &m,
+                exp_avg_sq: &v,
+                bf16_copy: copy,
+            })?;
         }
         Ok(())
     }

@@ -85,7 +85,7 @@ impl ShardedParams {
             read(chunk.parameter, chunk.first, values)?;
             self.device.write(values, &chunk.values)?;
             if state == State::Weights && chunk.compute.dtype() != chunk.values.dtype() {
-                self.device.combine(&chunk.values, None, None, &chunk.compute)?;
+                self.device.copy(&chunk.values, &chunk.compute)?;
             }
         }
         Ok(())

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, ensure};
 use config::options::ExportDtype;
 use hub::{ExportSettings, ModelFiles, Need, Tokenizer, WeightLayout, WeightWriter};
-use kernels::{Backend, Cpu, Dtype, Isa, Product, Tensor};
+use kernels::{Backend, Cpu, Dtype, Isa, Matmul, Tensor};
 use model::{Adapter, Decoder};
 use train::export::{self, ExportRecord, Rounding};
 use train::output::checksums::Written;
@@ -178,7 +178,7 @@ fn write_merged(
 fn replace_rows(cpu: &Cpu, ids: &[u32], rows: &Tensor, first_row: usize, part: &Tensor) -> Result<()> {
     for (row, &id) in ids.iter().enumerate() {
         if let Some(place) = (id as usize).checked_sub(first_row).filter(|&place| place < part.rows()) {
-            cpu.combine(&rows.row_range(row..row + 1), None, None, &part.row_range(place..place + 1))?;
+            cpu.copy(&rows.row_range(row..row + 1), &part.row_range(place..place + 1))?;
         }
     }
     Ok(())
@@ -196,6 +196,6 @@ fn add_change(
     // A weight that is stored [in, out] gains Aᵀ Bᵀ.
     let (left, right) = if input_major { (a.col_range(rows), b) } else { (b.row_range(rows), a) };
     let product =
-        Product { transpose_a: input_major, transpose_b: input_major, ..Product::new(&left, right) };
-    cpu.matmul(Product { scale, addend: Some(part), ..product }, part)
+        Matmul { transpose_a: input_major, transpose_b: input_major, ..Matmul::new(&left, right, part) };
+    cpu.run(Matmul { scale, addend: Some(part), ..product })
 }

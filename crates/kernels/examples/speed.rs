@@ -5,7 +5,10 @@
 use std::time::Instant;
 
 use anyhow::Result;
-use shardtune_kernels::{Attention, Backend, Cpu, Dtype, Isa, Matmul, Qkv, Sequences, Tensor, fold_in};
+use shardtune_kernels::{
+    Attention, AttentionBackward, AttentionParams, Backend, Cpu, Dtype, Isa, Matmul, Qkv, Sequences, Tensor,
+    fold_in,
+};
 
 /// Outputs and inputs of a linear layer.
 const LAYERS: [(usize, usize); 8] = [
@@ -71,11 +74,11 @@ fn linear(cpu: &Cpu, dtype: Dtype, tokens: usize, outputs: usize, inputs: usize)
     let operations = 2 * tokens * outputs * inputs;
     let speeds = [
         gigaflops(operations, |call| {
-            cpu.matmul(Matmul { transpose_b: true, ..Matmul::new(&x, &copy(&weights, call)) }, &y)
+            cpu.run(Matmul { transpose_b: true, ..Matmul::new(&x, &copy(&weights, call), &y) })
         })?,
-        gigaflops(operations, |call| cpu.matmul(Matmul::new(&d_y, &copy(&weights, call)), &d_x))?,
+        gigaflops(operations, |call| cpu.run(Matmul::new(&d_y, &copy(&weights, call), &d_x)))?,
         gigaflops(operations, |call| {
-            cpu.matmul(Matmul { transpose_a: true, ..Matmul::new(&d_y, &x) }, &copy(&d_weights, call))
+            cpu.run(Matmul { transpose_a: true, ..Matmul::new(&d_y, &x, &copy(&d_weights, call)) })
         })?,
     ];
     println!("{outputs:>7} x {inputs:<4} {:8.1} {:8.1} {:8.1}", speeds[0], speeds[1], speeds[2]);
@@ -87,16 +90,25 @@ fn attention(cpu: &Cpu, dtype: Dtype, tokens: usize) -> Result<()> {
     let (length, head_dim) = (tokens.min(512), 64);
     let sequences = &Sequences::new(cpu, vec![length; tokens / length])?;
     for (heads, kv_heads) in [(9, 3), (16, 16)] {
-        let attention =
-            Attention { sequences, heads, kv_heads, head_dim, scale: 0.125, window: None, dropout: None };
+        let params = AttentionParams {
+            sequences,
+            heads,
+            kv_heads,
+            head_dim,
+            scale: 0.125,
+            window: None,
+            dropout: None,
+        };
         let like = |heads| random(cpu, sequences.tokens(), heads * head_dim, dtype);
         let qkv = || anyhow::Ok(Qkv { q: like(heads)?, k: like(kv_heads)?, v: like(kv_heads)? });
-        let (qkv, d_qkv, out, d_out) = (qkv()?, qkv()?, like(heads)?, like(heads)?);
-        let (stats, operations) = (cpu.allocate(out.rows(), heads, Dtype::F32)?, 2 * out.len() * length);
-        let forward = gigaflops(operations, |_| cpu.attention(attention, &qkv, &out, &stats))?;
-        let backward = gigaflops(2 * operations, |_| {
-            cpu.attention_backward(attention, &qkv, &out, &stats, &d_out, &d_qkv)
-        })?;
+        let (qkv, d_qkv) = (&qkv()?, &qkv()?);
+        let (out, d_out) = (&like(heads)?, &like(heads)?);
+        let lse = &cpu.allocate(out.rows(), heads, Dtype::F32)?;
+        let op = Attention { params, qkv, out, lse };
+        let operations = 2 * out.len() * length;
+        let forward = gigaflops(operations, |_| cpu.run(op))?;
+        let backward =
+            gigaflops(2 * operations, |_| cpu.run(AttentionBackward { forward: op, d_out, d_qkv }))?;
         println!("{:>14} {forward:8.1} {backward:8.1}", format!("{heads}/{kv_heads} heads"));
     }
     Ok(())

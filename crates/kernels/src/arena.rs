@@ -57,7 +57,7 @@ impl Arena {
         }
     }
 
-    pub(crate) fn in_use(&self) -> usize {
+    pub(crate) fn bytes_in_use(&self) -> usize {
         let of_segment =
             |segment: &Rc<Segment>| segment.memory.bytes() - segment.free.borrow().values().sum::<usize>();
         self.segments.borrow().iter().map(of_segment).sum()

@@ -1,22 +1,20 @@
-//! A device that places tensors as the real ones do, but has no memory and computes nothing: for planning.
+//! A back end for planning memory. It places tensors as the real ones do, but has no memory and computes nothing.
 
 use std::rc::Rc;
 
-use anyhow::{Result, bail};
+use anyhow::Result;
 
-use crate::{
-    Activation, AdamW, Arena, Attention, Backend, Dropout, Dtype, Gradient, Matmul, Memory, Norm,
-    NormGradients, Qkv, RowGroups, Tensor,
-};
+use crate::{Arena, Backend, Dtype, Memory, Op, Tensor};
 
+/// Every tensor of this device reads as zeros.
 pub struct Dry(Arena);
 
-/// Addresses with nothing behind them.
-struct Nowhere;
+/// Addresses with no memory behind them.
+struct Unbacked;
 
 // SAFETY: it is not on the host, so nothing dereferences it.
 #[expect(unsafe_code)]
-unsafe impl Memory for Nowhere {
+unsafe impl Memory for Unbacked {
     fn address(&self) -> usize {
         0
     }
@@ -32,24 +30,15 @@ unsafe impl Memory for Nowhere {
 
 impl Default for Dry {
     fn default() -> Self {
-        Self(Arena::new(|_| Ok(Rc::new(Nowhere))))
+        Self(Arena::new(|_| Ok(Rc::new(Unbacked))))
     }
 }
 
 impl Dry {
-    /// Bytes of the tensors that are alive now.
+    /// Returns the bytes of the tensors that are alive now.
     pub fn bytes_in_use(&self) -> usize {
-        self.0.in_use()
+        self.0.bytes_in_use()
     }
-}
-
-/// Operations, each with the types of its operands.
-macro_rules! do_nothing {
-    ($($operation:ident($($operand:ty),*);)*) => {
-        $(fn $operation(&self, $(_: $operand),*) -> Result<()> {
-            Ok(())
-        })*
-    };
 }
 
 impl Backend for Dry {
@@ -65,27 +54,33 @@ impl Backend for Dry {
         self.0.peak_bytes()
     }
 
-    fn download(&self, from: &Tensor, _: &mut [u8]) -> Result<()> {
-        bail!("{from:?} has no values in a dry run")
+    fn upload(&self, _bytes: &[u8], _to: &Tensor) -> Result<()> {
+        Ok(())
     }
 
-    do_nothing! {
-        upload(&[u8], &Tensor);
-        zero(&Tensor);
-        matmul(Matmul, &Tensor);
-        combine(&Tensor, Option<Dropout>, Option<&Tensor>, &Tensor);
-        sum_rows(&Tensor, &Gradient);
-        gather_rows(&Tensor, &Tensor, Option<&Tensor>, &Tensor);
-        scatter_rows(&Tensor, &RowGroups, &Tensor);
-        norm(Norm, &Tensor, &Tensor, &Tensor);
-        norm_backward(Norm, &Tensor, &Tensor, &Tensor, NormGradients);
-        activate(Activation, &Tensor, Option<&Tensor>, &Tensor);
-        activate_backward(Activation, &Tensor, Option<&Tensor>, &Tensor);
-        rotate(&Tensor, &Tensor, &Tensor, bool);
-        attention(Attention, &Qkv, &Tensor, &Tensor);
-        attention_backward(Attention, &Qkv, &Tensor, &Tensor, &Tensor, &Qkv);
-        cross_entropy(&Tensor, &Tensor, Option<f32>, &Tensor);
-        sum_squares(&Tensor, &Tensor);
-        adamw(AdamW, &Tensor, &Tensor, [&Tensor; 2], Option<&Tensor>);
+    fn download(&self, _from: &Tensor, bytes: &mut [u8]) -> Result<()> {
+        bytes.fill(0);
+        Ok(())
+    }
+
+    fn execute(&self, _op: Op) -> Result<()> {
+        Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn tensors_are_counted_while_they_live_and_read_as_zeros() {
+        let device = Dry::default();
+        let tensor = device.allocate(2, 128, Dtype::F32).unwrap();
+        let mut bytes = [7; 1024];
+        device.download(&tensor, &mut bytes).unwrap();
+        assert_eq!(bytes, [0; 1024]);
+        assert_eq!(device.bytes_in_use(), 1024);
+        drop(tensor);
+        assert_eq!((device.bytes_in_use(), device.peak_bytes()), (0, 1024));
     }
 }

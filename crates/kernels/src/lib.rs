@@ -1,8 +1,9 @@
 //! The operations that training needs from a device, and their CPU implementation.
 //!
-//! [`Backend`] is the contract. [`Reference`] defines each operation in a few readable loops, [`Cpu`] is the
-//! fast version, and [`conformance`] compares any back end with the definition.
-//! This crate knows nothing of models or ranks.
+//! [`Backend`] is the contract, and `ops/` declares each operation once: its operands, their checks, its definition
+//! in f64 and its test case. [`Cpu`] is the fast implementation, [`Reference`] runs the definitions, [`Dry`] only
+//! allocates, and [`conformance`] compares any back end with the reference. This crate knows nothing of models or
+//! ranks.
 
 mod arena;
 mod backend;
@@ -11,20 +12,17 @@ mod cpu;
 mod dropout;
 mod dry;
 mod host;
-mod operands;
+mod ops;
 pub mod profile;
 mod reference;
 mod tensor;
 
 pub use arena::Arena;
-pub use backend::Backend;
+pub use backend::{Backend, Profiling};
 pub use cpu::{Cpu, Isa};
 pub use dropout::{Dropout, fold_in};
 pub use dry::Dry;
 pub use host::HostMemory;
-pub use operands::{
-    Activation, AdamW, Attention, Gradient, Matmul, Norm, NormGradients, NormKind, Qkv, RowGroups, Sequences,
-    TARGET_STATS,
-};
+pub use ops::*;
 pub use reference::Reference;
-pub use tensor::{ALIGNMENT, Dtype, Memory, Tensor};
+pub use tensor::{ALIGNMENT, Dtype, Gradient, Memory, Tensor};

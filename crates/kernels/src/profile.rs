@@ -4,6 +4,9 @@ use std::cell::{Cell, RefCell};
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
+/// The label of time that is spent waiting for a collective.
+pub const WAITING_FOR_RANKS: &str = "waiting for other ranks";
+
 thread_local! {
     static TOTALS: RefCell<BTreeMap<&'static str, Duration>> = const { RefCell::new(BTreeMap::new()) };
     static INSIDE_SPAN: Cell<bool> = const { Cell::new(false) };

@@ -123,3 +123,18 @@ impl fmt::Debug for Tensor {
         write!(f, "{:?}[{} x {}]", self.dtype, self.rows, self.cols)
     }
 }
+
+/// The destination of a parameter's fp32 gradient.
+#[derive(Clone, Debug)]
+pub struct Gradient {
+    pub tensor: Tensor,
+    /// Whether to add to the tensor. Otherwise its old contents are never read, which saves a pass to zero them.
+    pub accumulate: bool,
+}
+
+impl Gradient {
+    /// Returns the tensor if a new gradient is to be added to it.
+    pub fn addend(&self) -> Option<&Tensor> {
+        self.accumulate.then_some(&self.tensor)
+    }
+}

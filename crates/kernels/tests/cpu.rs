@@ -40,7 +40,7 @@ fn large_products_are_exact() {
                 };
                 let (a, b) = (tensor(&a, if transpose_a { k } else { m }), tensor(&b, k));
                 let out = cpu.allocate(m, n, Dtype::F32).unwrap();
-                cpu.matmul(Matmul { transpose_a, ..Matmul::new(&a, &b) }, &out).unwrap();
+                cpu.run(Matmul { transpose_a, ..Matmul::new(&a, &b, &out) }).unwrap();
                 assert!(cpu.read(&out).unwrap() == want, "{} {dtype:?}, {m} x {n} x {k}", isa.name());
             }
         }

@@ -1,7 +1,7 @@
 //! The keys and values of a text that is being generated, and a new token's attention over them.
 
 use anyhow::Result;
-use kernels::{Attention, Dtype, Product, Qkv, Tensor};
+use kernels::{AttentionParams, Dtype, Matmul, Qkv, Tensor};
 
 use crate::{Context, ModelSpec, Runtime};
 
@@ -26,16 +26,16 @@ impl KvCache {
         &self,
         cx: Context,
         block: usize,
-        attention: Attention,
+        attention: AttentionParams,
         qkv: &Qkv,
         [out, stats]: [&Tensor; 2],
     ) -> Result<()> {
         let end = self.seen + qkv.q.rows();
         for (new, kept) in [&qkv.k, &qkv.v].into_iter().zip(&self.blocks[block]) {
-            cx.device().combine(new, None, None, &kept.row_range(self.seen..end))?;
+            cx.device().copy(new, &kept.row_range(self.seen..end))?;
         }
         if self.seen == 0 {
-            return cx.device().attention(attention, qkv, out, stats);
+            return cx.device().run(kernels::Attention { params: attention, qkv, out, lse: stats });
         }
         let visible = end.saturating_sub(attention.window.unwrap_or(end))..end;
         let [k, v] = self.blocks[block].each_ref().map(|kept| kept.row_range(visible.clone()));
@@ -45,8 +45,8 @@ impl KvCache {
 
 /// Two products for each key head, whose rows are its query heads. The softmax between them is too small to
 /// earn a kernel.
-fn attend_from_one_token(cx: Context, attention: Attention, qkv: &Qkv, out: &Tensor) -> Result<()> {
-    let (Attention { heads, kv_heads, head_dim, scale, .. }, device) = (attention, cx.device());
+fn attend_from_one_token(cx: Context, attention: AttentionParams, qkv: &Qkv, out: &Tensor) -> Result<()> {
+    let (AttentionParams { heads, kv_heads, head_dim, scale, .. }, device) = (attention, cx.device());
     let (queries, out, group) =
         (qkv.q.reshape(heads, head_dim), out.reshape(heads, head_dim), heads / kv_heads);
     let rows_of = |head: usize, tensor: &Tensor| tensor.row_range(head * group..(head + 1) * group);
@@ -55,14 +55,15 @@ fn attend_from_one_token(cx: Context, attention: Attention, qkv: &Qkv, out: &Ten
     let scores = device.allocate(heads, qkv.k.rows(), Dtype::F32)?;
     for head in 0..kv_heads {
         let (queries, keys) = (rows_of(head, &queries), cols_of(head, &qkv.k));
-        let product = Product { transpose_b: true, scale, ..Product::new(&queries, &keys) };
-        device.matmul(product, &rows_of(head, &scores))?;
+        let out = rows_of(head, &scores);
+        let product = Matmul { transpose_b: true, scale, ..Matmul::new(&queries, &keys, &out) };
+        device.run(product)?;
     }
     let (mut values, shares) = (device.read(&scores)?, device.allocate_like(&scores, cx.compute())?);
     values.chunks_mut(scores.cols()).for_each(softmax);
     device.write(&values, &shares)?;
     (0..kv_heads).try_for_each(|head| {
-        device.matmul(Product::new(&rows_of(head, &shares), &cols_of(head, &qkv.v)), &rows_of(head, &out))
+        device.run(Matmul::new(&rows_of(head, &shares), &cols_of(head, &qkv.v), &rows_of(head, &out)))
     })
 }
 

@@ -32,7 +32,7 @@ impl Collectives for SingleRank {
     }
 
     fn reduce_scatter(&self, unreduced: Tensor, shard: Gradient) -> Result<Pending<'_, ()>> {
-        self.0.combine(&unreduced, None, shard.addend(), &shard.tensor)?;
+        self.0.add_to_gradient(&unreduced, &shard)?;
         Ok(Pending::new(|| Ok(())))
     }
 
@@ -40,7 +40,7 @@ impl Collectives for SingleRank {
         Ok(())
     }
 
-    fn all_gather_f64(&self, values: &[f64]) -> Result<Vec<Vec<f64>>> {
+    fn all_gather_u64(&self, values: &[u64]) -> Result<Vec<Vec<u64>>> {
         Ok(vec![values.to_vec()])
     }
 }

@@ -10,7 +10,7 @@ use std::rc::Rc;
 
 use anyhow::{Result, bail, ensure};
 use cudarc::cudnn::sys::cudnnHandle_t;
-use kernels::{Attention, Backend, Dtype, Qkv, Tensor};
+use kernels::{Attention, AttentionParams, Backend, Dtype, Qkv, Tensor};
 
 pub(crate) use descriptor::Target;
 pub use fused::AttentionShape;
@@ -67,8 +67,8 @@ impl AttentionShape {
         !(90..120).contains(&capability) || !head_dim.is_multiple_of(16)
     }
 
-    fn of(attention: Attention, capability: usize) -> Self {
-        let Attention { sequences, heads, kv_heads, head_dim, scale, window, dropout } = attention;
+    fn of(attention: AttentionParams, capability: usize) -> Self {
+        let AttentionParams { sequences, heads, kv_heads, head_dim, scale, window, dropout } = attention;
         let longest = sequences.ranges().map(|sequence| sequence.len()).max().unwrap_or(0);
         let (length, padded) =
             (longest.next_power_of_two().max(SHORTEST_LENGTH), Self::needs_padding(capability, head_dim));
@@ -102,28 +102,22 @@ impl AttentionShape {
     }
 }
 
-/// The tensors of one call. The last two are given only in the backward pass.
-#[derive(Clone, Copy)]
-pub(crate) struct Operands<'a> {
-    pub(crate) qkv: &'a Qkv,
-    pub(crate) out: &'a Tensor,
-    pub(crate) stats: &'a Tensor,
-    pub(crate) gradients: Option<(&'a Tensor, &'a Qkv)>,
-}
+/// `d_out` and `d_qkv`, which only the backward pass has.
+type Gradients<'a> = Option<(&'a Tensor, &'a Qkv)>;
 
 impl Gpu {
-    pub(crate) fn attend(&self, attention: Attention, operands: Operands) -> Result<()> {
-        let Some(fused) = &self.fused else { return self.attend_plainly(attention, operands) };
-        let count = attention.sequences.starts().len() - 1;
-        let calls = AttentionShape::of(attention, self.info.capability)
-            .calls(count, fused.cudnn.version >= TAKES_EMPTY_SLOTS);
+    /// Runs the backward pass if there are `gradients`, and else the forward pass.
+    pub(crate) fn attention(&self, op: Attention, gradients: Gradients) -> Result<()> {
+        let Some(fused) = &self.fused else { return self.attend_plainly(op, gradients) };
+        let calls = AttentionShape::of(op.params, self.info.capability)
+            .calls(op.params.sequences.count(), fused.cudnn.version >= TAKES_EMPTY_SLOTS);
         let planned =
-            |(sequences, shape)| Some((sequences, shape, self.plans(fused, shape, operands.out.dtype())?));
+            |(sequences, shape)| Some((sequences, shape, self.plans(fused, shape, op.out.dtype())?));
         match calls.map(planned).collect::<Option<Vec<_>>>() {
-            Some(calls) => calls
-                .into_iter()
-                .try_for_each(|call| self.attend_fused(attention, operands, fused.handle, call)),
-            None => self.attend_plainly(attention, operands),
+            Some(calls) => {
+                calls.into_iter().try_for_each(|call| self.attend_fused(op, gradients, fused.handle, call))
+            }
+            None => self.attend_plainly(op, gradients),
         }
     }
 
@@ -151,14 +145,14 @@ impl Gpu {
 
     fn attend_fused(
         &self,
-        attention: Attention,
-        operands: Operands,
+        op: Attention,
+        gradients: Gradients,
         handle: cudnnHandle_t,
         (chosen, shape, plans): (Range<usize>, AttentionShape, Rc<Plans>),
     ) -> Result<()> {
+        let Attention { params: attention, qkv, out, lse: stats } = op;
         let (AttentionShape { slots, length, heads, kv_heads, head_dim, padded, .. }, sequences) =
             (shape, attention.sequences);
-        let Operands { qkv, out, stats, gradients } = operands;
         let bytes = |bytes: usize| self.allocate(1, bytes.div_ceil(4), Dtype::U32);
         let (lengths, seed, counter) = (&bytes(4 * slots)?, &bytes(8)?, &bytes(8)?);
         let offsets = || bytes(8 * (slots + 1));
@@ -215,10 +209,10 @@ impl Gpu {
         move_stats(!backward)
     }
 
-    fn attend_plainly(&self, attention: Attention, operands: Operands) -> Result<()> {
-        let Attention { sequences, heads, kv_heads, head_dim, scale, window, dropout } = attention;
-        let (Operands { qkv: Qkv { q, k, v }, out, stats, gradients }, tokens) =
-            (operands, sequences.tokens());
+    fn attend_plainly(&self, op: Attention, gradients: Gradients) -> Result<()> {
+        let Attention { params: attention, qkv: Qkv { q, k, v }, out, lse: stats } = op;
+        let AttentionParams { sequences, heads, kv_heads, head_dim, scale, window, dropout } = attention;
+        let tokens = sequences.tokens();
         ensure!(head_dim <= MAX_HEAD_DIM, "heads wider than {MAX_HEAD_DIM} cannot run on a GPU");
         let (starts, count) = (sequences.starts_on_device().address(), sequences.starts().len() - 1);
         let fields = [
@@ -269,7 +263,7 @@ mod tests {
                 let lengths: Vec<_> =
                     (0..=fold_in(batch, 0) % 32).map(|i| 1 + fold_in(batch, i + 1) as usize % 2048).collect();
                 let sequences = &Sequences::new(&Reference::default(), lengths.clone()).unwrap();
-                let attention = Attention {
+                let attention = AttentionParams {
                     sequences,
                     heads: 4,
                     kv_heads: 2,

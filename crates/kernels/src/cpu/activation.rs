@@ -8,37 +8,34 @@ use super::Cpu;
 use super::raw_row::{optional_row, times};
 use super::simd::{Vector, vectorised};
 use crate::host::RawMatrix;
-use crate::{Activation, Tensor};
+use crate::{Activate, ActivateBackward, Activation};
 
-pub(super) fn forward(cpu: &Cpu, f: Activation, x: &Tensor, up: Option<&Tensor>, out: &Tensor) -> Result<()> {
-    assert!(x.shape() == out.shape() && up.is_none_or(|up| up.shape() == x.shape()));
-    let (isa, shape, x, up, out) =
-        (cpu.isa, x.shape(), RawMatrix::of(x), up.map(RawMatrix::of), RawMatrix::of(out));
-    cpu.threads.each_block(shape, |rows, cols| {
+pub(super) fn forward(cpu: &Cpu, op: Activate) -> Result<()> {
+    let isa = cpu.isa;
+    let activation = op.activation;
+    let [x, out] = [op.x, op.out].map(RawMatrix::of);
+    let up = op.up.map(RawMatrix::of);
+    cpu.threads.each_block(op.x.shape(), |rows, cols| {
         vectorised!(isa, V => for row in rows {
             let (x, up, out) = (x.raw_row(row), optional_row(up, row), out.raw_row(row));
             for col in cols.clone().step_by(V::LANES) {
-                out.store(col, times(value_and_slope::<V>(f, x.load(col)).0, up, col));
+                out.store(col, times(value_and_slope::<V>(activation, x.load(col)).0, up, col));
             }
         });
     })
 }
 
-pub(super) fn backward(
-    cpu: &Cpu,
-    f: Activation,
-    x: &Tensor,
-    up: Option<&Tensor>,
-    d_out: &Tensor,
-) -> Result<()> {
-    assert!(x.shape() == d_out.shape() && up.is_none_or(|up| up.shape() == x.shape()));
-    let (isa, shape, x, up, d_out) =
-        (cpu.isa, x.shape(), RawMatrix::of(x), up.map(RawMatrix::of), RawMatrix::of(d_out));
-    cpu.threads.each_block(shape, |rows, cols| {
+pub(super) fn backward(cpu: &Cpu, op: ActivateBackward) -> Result<()> {
+    let isa = cpu.isa;
+    let activation = op.activation;
+    let [x, d_out] = [op.x, op.d_out].map(RawMatrix::of);
+    let up = op.up.map(RawMatrix::of);
+    cpu.threads.each_block(op.x.shape(), |rows, cols| {
         vectorised!(isa, V => for row in rows {
             let (x, up, d_out) = (x.raw_row(row), optional_row(up, row), d_out.raw_row(row));
             for col in cols.clone().step_by(V::LANES) {
-                let ((value, slope), d) = (value_and_slope::<V>(f, x.load(col)), d_out.load::<V>(col));
+                let (value, slope) = value_and_slope::<V>(activation, x.load(col));
+                let d = d_out.load::<V>(col);
                 let factor = times(V::splat(1.0), up, col);
                 x.store(col, d * factor * slope);
                 d_out.store(col, value * factor);

@@ -7,35 +7,34 @@ use super::raw_row::RawRow;
 use super::simd::{Vector, vectorised};
 use super::threads::{rows_per_task, scratch};
 use crate::host::RawMatrix;
-use crate::{Dtype, TARGET_STATS, Tensor};
+use crate::{CrossEntropy, Dtype, TARGET_STATS};
 
-pub(super) fn cross_entropy(
-    cpu: &Cpu,
-    logits: &Tensor,
-    targets: &Tensor,
-    gradient_scale: Option<f32>,
-    stats: &Tensor,
-) -> Result<()> {
-    let (isa, logits, targets, stats) =
-        (cpu.isa, RawMatrix::of(logits), RawMatrix::of(targets).row::<u32>(0), RawMatrix::of(stats));
+pub(super) fn cross_entropy(cpu: &Cpu, op: CrossEntropy) -> Result<()> {
+    let isa = cpu.isa;
+    let [logits, stats] = [op.logits, op.stats].map(RawMatrix::of);
+    let targets = RawMatrix::of(op.targets).row::<u32>(0);
+    let weights = op.weights.map(|weights| RawMatrix::of(weights).row::<f32>(0));
     let task_rows = rows_per_task(logits.cols);
     cpu.threads.try_each(logits.rows.div_ceil(task_rows), &|task| {
-        let weights = scratch(1, logits.cols, Dtype::F32)?;
-        let weights = RawMatrix::of(&weights).raw_row(0);
+        let exps = scratch(1, logits.cols, Dtype::F32)?;
+        let exps = RawMatrix::of(&exps).raw_row(0);
         for (row, &target) in targets.iter().enumerate().skip(task * task_rows).take(task_rows) {
-            let found = vectorised!(isa, V => one_row::<V>(logits.raw_row(row), target as usize, gradient_scale, weights));
+            let logits = logits.raw_row(row);
+            let weight = weights.map(|weights| weights[row]);
+            let found = vectorised!(isa, V => one_row::<V>(logits, target as usize, weight, exps));
             stats.row_mut(row).copy_from_slice(&found);
         }
         Ok(())
     })
 }
 
+/// Returns the row's stats. `exps` is scratch for the softmax's numerators.
 #[inline(always)]
 fn one_row<V: Vector>(
     logits: RawRow,
     target: usize,
-    gradient_scale: Option<f32>,
-    weights: RawRow,
+    weight: Option<f32>,
+    exps: RawRow,
 ) -> [f32; TARGET_STATS] {
     let before = logits.part(0..target).largest::<V>();
     let (largest, chosen) =
@@ -45,18 +44,18 @@ fn one_row<V: Vector>(
     let (mut total, mut weighted) = (V::zero(), V::zero());
     for col in logits.columns::<V>() {
         let z = V::splat(-88.0).max(logits.load_or(col, V::splat(f32::NEG_INFINITY)) - V::splat(largest));
-        let weight = z.exp();
-        weights.store(col, weight);
-        (total, weighted) = (total + weight, weight.mul_add(z, weighted));
+        let exp = z.exp();
+        exps.store(col, exp);
+        (total, weighted) = (total + exp, exp.mul_add(z, weighted));
     }
     let total = total.sum();
 
-    if let Some(scale) = gradient_scale {
+    if let Some(weight) = weight {
         // softmax - one-hot, subtracted before rounding so that a confident target keeps its small gradient.
-        let at_target = weights.part(target..target + 1);
+        let at_target = exps.part(target..target + 1);
         at_target.store(0, at_target.load::<V>(0) - V::splat(total));
         for col in logits.columns::<V>() {
-            logits.store(col, weights.load::<V>(col) * V::splat(scale / total));
+            logits.store(col, exps.load::<V>(col) * V::splat(weight / total));
         }
     }
     let hit = chosen == largest && before < largest;

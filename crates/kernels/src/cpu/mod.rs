@@ -3,11 +3,13 @@
 mod activation;
 mod attention;
 mod elementwise;
+mod embedding;
 mod loss;
 mod matmul;
 mod norm;
 mod optim;
 mod raw_row;
+mod rope;
 mod simd;
 mod threads;
 
@@ -16,17 +18,13 @@ pub use simd::Isa;
 use threads::Threads;
 
 use crate::host::bytes_of;
-use crate::profile::span;
-use crate::{
-    Activation, AdamW, Arena, Attention, Backend, Dropout, Dtype, Gradient, HostMemory, Matmul, Norm,
-    NormGradients, Qkv, RowGroups, Tensor,
-};
+use crate::{Arena, Backend, Dtype, HostMemory, Op, Profiling, Tensor};
 
 pub struct Cpu {
     isa: Isa,
     threads: Threads,
     arena: Arena,
-    /// How much of a product's right operand is packed at once: half of a core's L2.
+    /// How much of a matmul's right operand is packed at once: half of a core's L2.
     right_block_bytes: usize,
 }
 
@@ -34,6 +32,11 @@ impl Cpu {
     pub fn new(isa: Isa, threads: usize) -> Result<Self> {
         let right_block_bytes = l2_bytes().unwrap_or(512 << 10).clamp(256 << 10, 2 << 20) / 2;
         Ok(Self { isa, threads: Threads::new(threads)?, arena: HostMemory::arena(), right_block_bytes })
+    }
+
+    /// Checks and runs an operation, as `run` on a `dyn Backend` does.
+    pub fn run<'a>(&self, op: impl Into<Op<'a>>) -> Result<()> {
+        <dyn Backend>::run(self, op)
     }
 }
 
@@ -66,134 +69,28 @@ impl Backend for Cpu {
         Ok(())
     }
 
-    fn zero(&self, out: &Tensor) -> Result<()> {
-        let _span = span("zeroing");
-        bytes_of(out).fill(0);
-        Ok(())
+    fn profiling(&self) -> Profiling {
+        Profiling::HostTime
     }
 
-    fn matmul(&self, product: Matmul, out: &Tensor) -> Result<()> {
-        let _span = span(match (product.transpose_a, product.transpose_b) {
-            (false, true) => "product A·Bᵀ",
-            (false, false) => "product A·B",
-            (true, _) => "product Aᵀ·B",
-        });
-        matmul::matmul(self, product, out)
-    }
-
-    fn combine(
-        &self,
-        x: &Tensor,
-        dropout: Option<Dropout>,
-        addend: Option<&Tensor>,
-        out: &Tensor,
-    ) -> Result<()> {
-        let _span = span("casts, sums and dropout");
-        elementwise::combine(self, x, dropout, addend, out)
-    }
-
-    fn sum_rows(&self, x: &Tensor, out: &Gradient) -> Result<()> {
-        let _span = span("bias gradients");
-        elementwise::sum_rows(self, x, out)
-    }
-
-    fn gather_rows(
-        &self,
-        table: &Tensor,
-        rows: &Tensor,
-        addend: Option<&Tensor>,
-        out: &Tensor,
-    ) -> Result<()> {
-        let _span = span("lookups");
-        elementwise::gather_rows(self, table, rows, addend, out)
-    }
-
-    fn scatter_rows(&self, x: &Tensor, groups: &RowGroups, table: &Tensor) -> Result<()> {
-        let _span = span("lookups");
-        elementwise::scatter_rows(self, x, groups, table)
-    }
-
-    fn norm(&self, norm: Norm, x: &Tensor, out: &Tensor, stats: &Tensor) -> Result<()> {
-        let _span = span("norms");
-        norm::forward(self, norm, x, out, stats)
-    }
-
-    fn norm_backward(
-        &self,
-        norm: Norm,
-        x: &Tensor,
-        stats: &Tensor,
-        d_out: &Tensor,
-        to: NormGradients,
-    ) -> Result<()> {
-        let _span = span("norms");
-        norm::backward(self, norm, x, stats, d_out, to)
-    }
-
-    fn activate(&self, f: Activation, x: &Tensor, up: Option<&Tensor>, out: &Tensor) -> Result<()> {
-        let _span = span("activations");
-        activation::forward(self, f, x, up, out)
-    }
-
-    fn activate_backward(
-        &self,
-        f: Activation,
-        x: &Tensor,
-        up: Option<&Tensor>,
-        d_out: &Tensor,
-    ) -> Result<()> {
-        let _span = span("activations");
-        activation::backward(self, f, x, up, d_out)
-    }
-
-    fn rotate(&self, x: &Tensor, table: &Tensor, positions: &Tensor, backward: bool) -> Result<()> {
-        let _span = span("rotary positions");
-        elementwise::rotate(self, x, table, positions, backward)
-    }
-
-    fn attention(&self, attention: Attention, qkv: &Qkv, out: &Tensor, stats: &Tensor) -> Result<()> {
-        let _span = span("attention");
-        attention::forward(self, attention, qkv, out, stats)
-    }
-
-    fn attention_backward(
-        &self,
-        attention: Attention,
-        qkv: &Qkv,
-        out: &Tensor,
-        stats: &Tensor,
-        d_out: &Tensor,
-        d_qkv: &Qkv,
-    ) -> Result<()> {
-        let _span = span("attention backward");
-        attention::backward(self, attention, qkv, (out, stats), d_out, d_qkv)
-    }
-
-    fn cross_entropy(
-        &self,
-        logits: &Tensor,
-        targets: &Tensor,
-        gradient_scale: Option<f32>,
-        stats: &Tensor,
-    ) -> Result<()> {
-        let _span = span("loss");
-        loss::cross_entropy(self, logits, targets, gradient_scale, stats)
-    }
-
-    fn sum_squares(&self, x: &Tensor, out: &Tensor) -> Result<()> {
-        let _span = span("gradient norm");
-        optim::sum_squares(self, x, out)
-    }
-
-    fn adamw(
-        &self,
-        update: AdamW,
-        gradient: &Tensor,
-        weights: &Tensor,
-        moments: [&Tensor; 2],
-        copy: Option<&Tensor>,
-    ) -> Result<()> {
-        let _span = span("AdamW");
-        optim::adamw(self, update, gradient, weights, moments, copy)
+    fn execute(&self, op: Op) -> Result<()> {
+        match op {
+            Op::Matmul(op) => matmul::matmul(self, op),
+            Op::Zero(op) => elementwise::zero(op),
+            Op::DropoutAdd(op) => elementwise::dropout_add(self, op),
+            Op::SumRows(op) => elementwise::sum_rows(self, op),
+            Op::GatherRows(op) => embedding::gather_rows(self, op),
+            Op::ScatterAddRows(op) => embedding::scatter_add_rows(self, op),
+            Op::Norm(op) => norm::forward(self, op),
+            Op::NormBackward(op) => norm::backward(self, op),
+            Op::Activate(op) => activation::forward(self, op),
+            Op::ActivateBackward(op) => activation::backward(self, op),
+            Op::Rope(op) => rope::rope(self, op),
+            Op::Attention(op) => attention::forward(self, op),
+            Op::AttentionBackward(op) => attention::backward(self, op),
+            Op::CrossEntropy(op) => loss::cross_entropy(self, op),
+            Op::SumSquares(op) => optim::sum_squares(self, op),
+            Op::AdamW(op) => optim::adamw(self, op),
+        }
     }
 }

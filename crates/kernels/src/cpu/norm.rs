@@ -1,4 +1,4 @@
-//! LayerNorm and RMSNorm. Each row is read from memory once; its later passes hit L1.
+//! LayerNorm and RMSNorm. Each row is read from memory once, and its later passes hit L1.
 
 use anyhow::Result;
 
@@ -8,66 +8,66 @@ use super::raw_row::{optional_row, plus, times};
 use super::simd::{Vector, vectorised};
 use super::threads::{rows_per_task, scratch};
 use crate::host::RawMatrix;
-use crate::{Dtype, Norm, NormGradients, NormKind, Tensor};
+use crate::{Dtype, Gradient, Norm, NormBackward, NormKind};
 
-pub(super) fn forward(cpu: &Cpu, norm: Norm, x: &Tensor, out: &Tensor, stats: &Tensor) -> Result<()> {
-    assert!(x.shape() == out.shape());
-    let (isa, centred, epsilon) = (cpu.isa, norm.kind == NormKind::Layer, norm.epsilon);
-    let (weight, bias) = (norm.weight.map(RawMatrix::of), norm.bias.map(RawMatrix::of));
-    let [x, out, stats] = [x, out, stats].map(RawMatrix::of);
+pub(super) fn forward(cpu: &Cpu, op: Norm) -> Result<()> {
+    let isa = cpu.isa;
+    let centred = op.kind == NormKind::Layer;
+    let epsilon = op.epsilon;
+    let [x, out, stats] = [op.x, op.out, op.stats].map(RawMatrix::of);
+    let (weight, bias) = (op.weight.map(RawMatrix::of), op.bias.map(RawMatrix::of));
     cpu.threads.each_range(x.rows, rows_per_task(x.cols), |_, rows| {
-        let (weight, bias, width) = (optional_row(weight, 0), optional_row(bias, 0), x.cols as f32);
+        let (weight, bias) = (optional_row(weight, 0), optional_row(bias, 0));
+        let width = x.cols as f32;
         vectorised!(isa, V => for row in rows {
-            let (x, out, mut sum, mut squares) = (x.raw_row(row), out.raw_row(row), V::zero(), V::zero());
+            let (x, out) = (x.raw_row(row), out.raw_row(row));
+            let mut sum = V::zero();
             if centred {
                 for col in x.columns::<V>() {
                     sum = sum + x.load(col);
                 }
             }
             let mean = sum.sum() / width;
+            let mut squares = V::zero();
             for col in x.columns::<V>() {
                 let deviation = x.load_or(col, V::splat(mean)) - V::splat(mean);
                 squares = deviation.mul_add(deviation, squares);
             }
-            let factor = 1.0 / (squares.sum() / width + epsilon).sqrt();
+            let rstd = 1.0 / (squares.sum() / width + epsilon).sqrt();
             for col in x.columns::<V>() {
-                let normed = (x.load::<V>(col) - V::splat(mean)) * V::splat(factor);
+                let normed = (x.load::<V>(col) - V::splat(mean)) * V::splat(rstd);
                 out.store(col, plus(times(normed, weight, col), bias, col));
             }
-            stats.row_mut(row).copy_from_slice(&[mean, factor]);
+            stats.row_mut(row).copy_from_slice(&[mean, rstd]);
         });
     })
 }
 
-/// With n the normed row and g = d_out · weight: d_x = factor · (g - mean(g) - n · mean(g · n)), where RMSNorm
-/// has no mean(g).
-pub(super) fn backward(
-    cpu: &Cpu,
-    norm: Norm,
-    x: &Tensor,
-    stats: &Tensor,
-    d_out: &Tensor,
-    to: NormGradients,
-) -> Result<()> {
-    assert!(x.shape() == d_out.shape() && x.shape() == to.d_x.shape());
-    let (isa, centred, weight) = (cpu.isa, norm.kind == NormKind::Layer, norm.weight.map(RawMatrix::of));
-    let (task_rows, addend) = (rows_per_task(x.cols()), to.addend.map(RawMatrix::of));
-    let partials = |wanted: bool| {
-        wanted.then(|| scratch(x.rows().div_ceil(task_rows), x.cols(), Dtype::F32)).transpose()
-    };
-    let (d_weights, d_biases) = (partials(to.d_weight.is_some())?, partials(to.d_bias.is_some())?);
+/// [`NormBackward`] gives the formula, and defines g and n.
+pub(super) fn backward(cpu: &Cpu, op: NormBackward) -> Result<()> {
+    let isa = cpu.isa;
+    let centred = op.kind == NormKind::Layer;
+    let [x, stats, d_out, d_x] = [op.x, op.stats, op.d_out, op.d_x].map(RawMatrix::of);
+    let (weight, addend) = (op.weight.map(RawMatrix::of), op.addend.map(RawMatrix::of));
+    let task_rows = rows_per_task(x.cols);
+    // Each task sums its share of a parameter's gradient into a row of its own.
+    let partials = |_: &Gradient| scratch(x.rows.div_ceil(task_rows), x.cols, Dtype::F32);
+    let d_weights = op.d_weight.map(partials).transpose()?;
+    let d_biases = op.d_bias.map(partials).transpose()?;
     let (d_weights, d_biases) = (d_weights.as_ref().map(RawMatrix::of), d_biases.as_ref().map(RawMatrix::of));
-    let [x, stats, d_out, d_x] = [x, stats, d_out, to.d_x].map(RawMatrix::of);
     cpu.threads.each_range(x.rows, task_rows, |task, rows| {
-        let (weight, d_weight, d_bias) = (optional_row(weight, 0), optional_row(d_weights, task), optional_row(d_biases, task));
+        let weight = optional_row(weight, 0);
+        let (d_weight, d_bias) = (optional_row(d_weights, task), optional_row(d_biases, task));
         d_weight.iter().chain(&d_bias).for_each(|partial| partial.fill_zero());
         let width = x.cols as f32;
         vectorised!(isa, V => for row in rows {
-            let (x, d_out, d_x, addend) = (x.raw_row(row), d_out.raw_row(row), d_x.raw_row(row), optional_row(addend, row));
-            let (mean, factor) = (V::splat(stats.row(row)[0]), V::splat(stats.row(row)[1]));
-            let (mut sum, mut along) = (V::zero(), V::zero());
+            let (x, d_out, d_x) = (x.raw_row(row), d_out.raw_row(row), d_x.raw_row(row));
+            let addend = optional_row(addend, row);
+            let (mean, rstd) = (V::splat(stats.row(row)[0]), V::splat(stats.row(row)[1]));
+            let (mut sum_g, mut sum_gn) = (V::zero(), V::zero());
             for col in x.columns::<V>() {
-                let (normed, d) = ((x.load::<V>(col) - mean) * factor, d_out.load::<V>(col));
+                let normed = (x.load::<V>(col) - mean) * rstd;
+                let d = d_out.load::<V>(col);
                 if let Some(d_weight) = d_weight {
                     d_weight.store(col, d.mul_add(normed, d_weight.load(col)));
                 }
@@ -75,17 +75,23 @@ pub(super) fn backward(
                     d_bias.store(col, d + d_bias.load(col));
                 }
                 let g = times(d, weight, col);
-                (sum, along) = (sum + g, g.mul_add(normed, along));
+                sum_g = sum_g + g;
+                sum_gn = g.mul_add(normed, sum_gn);
             }
-            let (shift, along) = (V::splat(if centred { sum.sum() / width } else { 0.0 }), V::splat(along.sum() / width));
+            let mean_g = V::splat(if centred { sum_g.sum() / width } else { 0.0 });
+            let mean_gn = V::splat(sum_gn.sum() / width);
             for col in x.columns::<V>() {
-                let (normed, g) = ((x.load::<V>(col) - mean) * factor, times(d_out.load::<V>(col), weight, col));
-                d_x.store(col, plus((g - shift - normed * along) * factor, addend, col));
+                let normed = (x.load::<V>(col) - mean) * rstd;
+                let g = times(d_out.load::<V>(col), weight, col);
+                d_x.store(col, plus((g - mean_g - normed * mean_gn) * rstd, addend, col));
             }
         });
     })?;
-    for (partials, gradient) in d_weights.zip(to.d_weight).into_iter().chain(d_biases.zip(to.d_bias)) {
-        finish_sum(isa, partials, gradient);
+    if let Some((partials, d_weight)) = d_weights.zip(op.d_weight) {
+        finish_sum(isa, partials, d_weight);
+    }
+    if let Some((partials, d_bias)) = d_biases.zip(op.d_bias) {
+        finish_sum(isa, partials, d_bias);
     }
     Ok(())
 }

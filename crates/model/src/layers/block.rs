@@ -126,7 +126,7 @@ impl<B: Branch> Residual<B> {
         let addend = Some(stream).filter(|_| dropout.is_none());
         let saved = self.branch.forward(cx, input, Destination { tensor: &sum, addend })?;
         if dropout.is_some() {
-            cx.device().combine(&sum, dropout, Some(stream), &sum)?;
+            cx.device().run(kernels::DropoutAdd { x: &sum, dropout, addend: Some(stream), out: &sum })?;
         }
         Ok((sum, saved))
     }
@@ -134,7 +134,12 @@ impl<B: Branch> Residual<B> {
     fn d_branch(&self, cx: Context, d_sum: &Tensor) -> Result<Tensor> {
         let Some(dropout) = cx.dropout(self.dropout) else { return cx.device().cast(d_sum, cx.compute()) };
         let d_branch = cx.device().allocate_like(d_sum, cx.compute())?;
-        cx.device().combine(d_sum, Some(dropout), None, &d_branch)?;
+        cx.device().run(kernels::DropoutAdd {
+            x: d_sum,
+            dropout: Some(dropout),
+            addend: None,
+            out: &d_branch,
+        })?;
         Ok(d_branch)
     }
 }

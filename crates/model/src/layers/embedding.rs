@@ -59,7 +59,12 @@ impl Embedding {
     /// Also returns what the adapter keeps.
     fn look_up(&self, cx: Context, dtype: Dtype) -> Result<(Tensor, Option<Tensor>)> {
         let found = cx.device().allocate(cx.batch.tokens.rows.len(), self.tokens.cols, dtype)?;
-        cx.device().gather_rows(&cx.weight(self.tokens), &cx.batch.tokens.rows, None, &found)?;
+        cx.device().run(kernels::GatherRows {
+            table: &cx.weight(self.tokens),
+            indices: &cx.batch.tokens.rows,
+            addend: None,
+            out: &found,
+        })?;
         if let Some(token_rows) = &self.token_rows {
             token_rows.look_up(cx, &found)?;
         }
@@ -81,28 +86,37 @@ impl Embedding {
             }
         };
         if let Some((table, offset)) = self.positions {
-            cx.device().gather_rows(
-                &cx.weight(table).row_range(offset..table.rows),
-                &cx.batch.positions.rows,
-                Some(&x),
-                &x,
-            )?;
+            cx.device().run(kernels::GatherRows {
+                table: &cx.weight(table).row_range(offset..table.rows),
+                indices: &cx.batch.positions.rows,
+                addend: Some(&x),
+                out: &x,
+            })?;
         }
         if let Some(dropout) = cx.dropout(self.dropout) {
-            cx.device().combine(&x, Some(dropout), None, &x)?;
+            cx.device().run(kernels::DropoutAdd { x: &x, dropout: Some(dropout), addend: None, out: &x })?;
         }
         Ok((x, saved))
     }
 
     pub fn backward(&self, cx: Context, saved: Saved, d_x: Tensor) -> Result<()> {
         if let Some(dropout) = cx.dropout(self.dropout) {
-            cx.device().combine(&d_x, Some(dropout), None, &d_x)?;
+            cx.device().run(kernels::DropoutAdd {
+                x: &d_x,
+                dropout: Some(dropout),
+                addend: None,
+                out: &d_x,
+            })?;
         }
         if let Some((table, offset)) = self.positions
             && let Some(d_table) = cx.gradient(table)
         {
             let d_table = cx.ready_to_add(d_table)?.row_range(offset..table.rows);
-            cx.device().scatter_rows(&d_x, &cx.batch.positions.groups, &d_table)?;
+            cx.device().run(kernels::ScatterAddRows {
+                x: &d_x,
+                groups: &cx.batch.positions.groups,
+                table: &d_table,
+            })?;
         }
         let d_found = match self.projection.as_ref().zip(saved.projection) {
             None => d_x,
@@ -113,7 +127,11 @@ impl Embedding {
         if let Some(d_table) = cx.gradient(self.tokens) {
             // A tied head has written every row already.
             let d_table = if self.tied { d_table.tensor } else { cx.ready_to_add(d_table)? };
-            cx.device().scatter_rows(&d_found, &cx.batch.tokens.groups, &d_table)?;
+            cx.device().run(kernels::ScatterAddRows {
+                x: &d_found,
+                groups: &cx.batch.tokens.groups,
+                table: &d_table,
+            })?;
         }
         if let Some(token_rows) = &self.token_rows {
             token_rows.look_up_backward(cx, &d_found, self.tied)?;

@@ -91,13 +91,22 @@ impl Head {
         }
         let d_x = cx.device().allocate_like(x, Dtype::F32)?;
         cx.device().zero(&d_x)?;
-        cx.device().scatter_rows(&d_normed, &cx.batch.predictors.groups, &d_x)?;
+        cx.device().run(kernels::ScatterAddRows {
+            x: &d_normed,
+            groups: &cx.batch.predictors.groups,
+            table: &d_x,
+        })?;
         Ok((stats, d_x))
     }
 
     fn forward(&self, cx: Context, x: &Tensor) -> Result<(Tensor, Saved)> {
         let chosen = cx.device().allocate(cx.batch.targets.len(), x.cols(), Dtype::F32)?;
-        cx.device().gather_rows(x, &cx.batch.predictors.rows, None, &chosen)?;
+        cx.device().run(kernels::GatherRows {
+            table: x,
+            indices: &cx.batch.predictors.rows,
+            addend: None,
+            out: &chosen,
+        })?;
         let (normed, norm) = match &self.norm {
             Some(norm) => {
                 norm.forward(cx, &chosen, cx.compute()).map(|(normed, saved)| (normed, Some(saved)))?
@@ -115,6 +124,10 @@ impl Head {
     fn score(&self, cx: Context, hidden: &Tensor, backward: Option<(f32, &Tensor)>) -> Result<Tensor> {
         let targets = hidden.rows();
         let stats = cx.device().allocate(targets, TARGET_STATS, Dtype::F32)?;
+        let weights = backward.map(|_| cx.device().allocate(1, targets, Dtype::F32)).transpose()?;
+        if let Some(((scale, _), weights)) = backward.zip(weights.as_ref()) {
+            cx.device().write(&vec![scale; targets], weights)?;
+        }
         let even_chunk = targets.div_ceil(targets.div_ceil(self.chunk_rows()));
         for start in (0..targets).step_by(even_chunk) {
             let rows = start..targets.min(start + even_chunk);
@@ -125,12 +138,12 @@ impl Head {
             if let Some(token_rows) = &self.token_rows {
                 token_rows.write_logits(cx, &hidden, &logits)?;
             }
-            cx.device().cross_entropy(
-                &logits,
-                &targets,
-                backward.map(|(scale, _)| scale),
-                &stats.row_range(rows.clone()),
-            )?;
+            cx.device().run(kernels::CrossEntropy {
+                logits: &logits,
+                targets: &targets,
+                weights: weights.as_ref().map(|weights| weights.col_range(rows.clone())).as_ref(),
+                stats: &stats.row_range(rows.clone()),
+            })?;
             if let Some((_, d_hidden)) = backward {
                 let d_hidden = d_hidden.row_range(rows);
                 let pending = vocabulary.backward_input(cx, &logits, Destination::replacing(&d_hidden))?;

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use anyhow::Result;
-use kernels::{Gradient, Product, Tensor};
+use kernels::{Gradient, Matmul, Tensor};
 
 use super::lora_linear::LoraLinear;
 use crate::Context;
@@ -120,13 +120,13 @@ impl Linear {
         let lora_hidden = self.adapter.as_ref().map(|adapter| adapter.forward(cx, x, y)).transpose()?;
         let weight = self.own_part(&cx.weight(self.weight));
         let bias = self.bias.map(|bias| cx.weight(bias).col_range(self.outputs.clone()));
-        let product = Product {
+        let product = Matmul {
             transpose_b: !self.input_major,
             bias: bias.as_ref(),
             addend: self.after_adapter(y),
-            ..Product::new(x, &weight)
+            ..Matmul::new(x, &weight, y.tensor)
         };
-        cx.device().matmul(product, y.tensor)?;
+        cx.device().run(product)?;
         Ok(Saved { x: (self.weight.trainable || lora_hidden.is_some()).then(|| x.clone()), lora_hidden })
     }
 
@@ -162,8 +162,9 @@ impl Linear {
         let d_lora_hidden =
             self.adapter.as_ref().map(|adapter| adapter.backward_input(cx, d_y, d_x)).transpose()?;
         let (weight, addend) = (self.own_part(&cx.weight(self.weight)), self.after_adapter(d_x));
-        let product = Product { transpose_b: self.input_major, addend, ..Product::new(d_y, &weight) };
-        cx.device().matmul(product, d_x.tensor)?;
+        let product =
+            Matmul { transpose_b: self.input_major, addend, ..Matmul::new(d_y, &weight, d_x.tensor) };
+        cx.device().run(product)?;
         Ok(PendingWeightGrad { d_y, d_lora_hidden })
     }
 
@@ -184,15 +185,19 @@ impl Linear {
         if let Some(whole) = cx.gradient(self.weight) {
             let d_weight =
                 Gradient { tensor: self.own_part(&whole.tensor), accumulate: whole.accumulate || again };
-            let product = if self.input_major { Product::new(x(), d_y) } else { Product::new(d_y, x()) };
-            cx.device().matmul(
-                Product { transpose_a: true, addend: d_weight.addend(), ..product },
-                &d_weight.tensor,
-            )?;
+            let product = if self.input_major {
+                Matmul::new(x(), d_y, &d_weight.tensor)
+            } else {
+                Matmul::new(d_y, x(), &d_weight.tensor)
+            };
+            cx.device().run(Matmul { transpose_a: true, addend: d_weight.addend(), ..product })?;
         }
         if let Some(whole) = self.bias.and_then(|bias| cx.gradient(bias)) {
             let tensor = whole.tensor.col_range(self.outputs.clone());
-            cx.device().sum_rows(d_y, &Gradient { tensor, accumulate: whole.accumulate || again })?;
+            cx.device().run(kernels::SumRows {
+                x: d_y,
+                out: &Gradient { tensor, accumulate: whole.accumulate || again },
+            })?;
         }
         Ok(())
     }

@@ -4,7 +4,7 @@
 //! as [rank · vocabulary, 1].
 
 use anyhow::Result;
-use kernels::{Product, RowGroups, Tensor};
+use kernels::{Matmul, RowGroups, Tensor};
 
 use crate::params::{ParamRef, Scope};
 use crate::{Context, lora};
@@ -43,9 +43,14 @@ impl LoraEmbedding {
         let (device, b) = (cx.device(), cx.weight(self.b));
         let lora_hidden = device.allocate(found.rows(), self.a.rows, cx.compute())?;
         let elements = device.indices(&self.elements(cx.batch.token_ids.iter().copied().map(Some)))?;
-        device.gather_rows(&as_column(&cx.weight(self.a)), &elements, None, &as_column(&lora_hidden))?;
-        let widen = Product { transpose_b: true, scale: self.scale, ..Product::new(&lora_hidden, &b) };
-        device.matmul(Product { addend: Some(found), ..widen }, found)?;
+        device.run(kernels::GatherRows {
+            table: &as_column(&cx.weight(self.a)),
+            indices: &elements,
+            addend: None,
+            out: &as_column(&lora_hidden),
+        })?;
+        let widen = Matmul { transpose_b: true, scale: self.scale, ..Matmul::new(&lora_hidden, &b, found) };
+        device.run(Matmul { addend: Some(found), ..widen })?;
         Ok(lora_hidden)
     }
 
@@ -55,14 +60,22 @@ impl LoraEmbedding {
         let [d_a, d_b] =
             [self.a, self.b].map(|matrix| cx.gradient(matrix).expect("an adapter always trains"));
         let d_found = device.cast(d_found, cx.compute())?;
-        let product =
-            Product { transpose_a: true, scale, addend: d_b.addend(), ..Product::new(&d_found, lora_hidden) };
-        device.matmul(product, &d_b.tensor)?;
+        let product = Matmul {
+            transpose_a: true,
+            scale,
+            addend: d_b.addend(),
+            ..Matmul::new(&d_found, lora_hidden, &d_b.tensor)
+        };
+        device.run(product)?;
 
         let d_lora_hidden = device.allocate_like(lora_hidden, cx.compute())?;
-        device.matmul(Product { scale, ..Product::new(&d_found, &b) }, &d_lora_hidden)?;
+        device.run(Matmul { scale, ..Matmul::new(&d_found, &b, &d_lora_hidden) })?;
         let groups = RowGroups::new(device, &self.elements(cx.batch.tokens_with_gradient()), Some(SKIPPED))?;
-        device.scatter_rows(&as_column(&d_lora_hidden), &groups, &as_column(&cx.ready_to_add(d_a)?))
+        device.run(kernels::ScatterAddRows {
+            x: &as_column(&d_lora_hidden),
+            groups: &groups,
+            table: &as_column(&cx.ready_to_add(d_a)?),
+        })
     }
 }
 

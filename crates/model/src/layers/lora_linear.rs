@@ -6,7 +6,7 @@
 use std::ops::Range;
 
 use anyhow::Result;
-use kernels::{Dropout, Gradient, Product, Tensor};
+use kernels::{Dropout, Gradient, Matmul, Tensor};
 
 use super::linear::Destination;
 use crate::context::DropoutSite;
@@ -52,14 +52,14 @@ impl LoraLinear {
     pub(crate) fn forward(&self, cx: Context, x: &Tensor, y: Destination) -> Result<Tensor> {
         let lora_hidden = cx.device().allocate(x.rows(), self.a.rows, cx.compute())?;
         let (dropped, a, b) = (dropped(cx, x, self.dropout(cx))?, cx.weight(self.a), self.own_b(cx));
-        cx.device().matmul(Product { transpose_b: true, ..Product::new(&dropped, &a) }, &lora_hidden)?;
-        let widen = Product {
+        cx.device().run(Matmul { transpose_b: true, ..Matmul::new(&dropped, &a, &lora_hidden) })?;
+        let widen = Matmul {
             transpose_b: true,
             scale: self.scale,
             addend: y.addend,
-            ..Product::new(&lora_hidden, &b)
+            ..Matmul::new(&lora_hidden, &b, y.tensor)
         };
-        cx.device().matmul(widen, y.tensor)?;
+        cx.device().run(widen)?;
         Ok(lora_hidden)
     }
 
@@ -67,15 +67,19 @@ impl LoraLinear {
     pub(crate) fn backward_input(&self, cx: Context, d_y: &Tensor, d_x: Destination) -> Result<Tensor> {
         let (d_lora_hidden, a) =
             (cx.device().allocate(d_y.rows(), self.a.rows, cx.compute())?, cx.weight(self.a));
-        cx.device()
-            .matmul(Product { scale: self.scale, ..Product::new(d_y, &self.own_b(cx)) }, &d_lora_hidden)?;
-        let widen = Product::new(&d_lora_hidden, &a);
+        cx.device().run(Matmul { scale: self.scale, ..Matmul::new(d_y, &self.own_b(cx), &d_lora_hidden) })?;
+        let widen = Matmul::new(&d_lora_hidden, &a, d_x.tensor);
         if let Some(dropout) = self.dropout(cx) {
             let d_dropped = cx.device().allocate_like(d_x.tensor, cx.compute())?;
-            cx.device().matmul(widen, &d_dropped)?;
-            cx.device().combine(&d_dropped, Some(dropout), d_x.addend, d_x.tensor)?;
+            cx.device().run(Matmul { out: &d_dropped, ..widen })?;
+            cx.device().run(kernels::DropoutAdd {
+                x: &d_dropped,
+                dropout: Some(dropout),
+                addend: d_x.addend,
+                out: d_x.tensor,
+            })?;
         } else {
-            cx.device().matmul(Product { addend: d_x.addend, ..widen }, d_x.tensor)?;
+            cx.device().run(Matmul { addend: d_x.addend, ..widen })?;
         }
         Ok(d_lora_hidden)
     }
@@ -101,9 +105,13 @@ impl LoraLinear {
         for (left, right, scale, to) in
             [(d_lora_hidden, &dropped, 1.0, d_a), (d_y, lora_hidden, self.scale, d_b)]
         {
-            let product =
-                Product { transpose_a: true, scale, addend: to.addend(), ..Product::new(left, right) };
-            cx.device().matmul(product, &to.tensor)?;
+            let product = Matmul {
+                transpose_a: true,
+                scale,
+                addend: to.addend(),
+                ..Matmul::new(left, right, &to.tensor)
+            };
+            cx.device().run(product)?;
         }
         Ok(())
     }
@@ -119,6 +127,6 @@ fn dropped(cx: Context, x: &Tensor, dropout: Option<Dropout>) -> Result<Tensor> 
         return Ok(x.clone());
     }
     let dropped = cx.device().allocate_like(x, x.dtype())?;
-    cx.device().combine(x, dropout, None, &dropped)?;
+    cx.device().run(kernels::DropoutAdd { x, dropout, addend: None, out: &dropped })?;
     Ok(dropped)
 }

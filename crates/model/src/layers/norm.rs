@@ -1,7 +1,7 @@
 //! LayerNorm and RMSNorm, over rows or over each head of a row.
 
 use anyhow::Result;
-use kernels::{Dtype, NormGradients, NormKind, Tensor};
+use kernels::{Dtype, NormKind, Tensor};
 
 use super::linear::Destination;
 use crate::Context;
@@ -37,20 +37,19 @@ impl Norm {
         tensor.reshape(tensor.len() / self.width, self.width)
     }
 
-    fn with_weights(&self, cx: Context, run: impl FnOnce(kernels::Norm) -> Result<()>) -> Result<()> {
-        let [weight, bias] = [self.weight, self.bias].map(|handle| handle.map(|handle| cx.weight(handle)));
-        run(kernels::Norm {
-            kind: self.kind,
-            epsilon: self.epsilon,
-            weight: weight.as_ref(),
-            bias: bias.as_ref(),
-        })
-    }
-
     pub(crate) fn forward(&self, cx: Context, x: &Tensor, dtype: Dtype) -> Result<(Tensor, Saved)> {
         let (y, x) = (cx.device().allocate_like(x, dtype)?, self.by_width(x));
         let stats = cx.device().allocate(x.rows(), 2, Dtype::F32)?;
-        self.with_weights(cx, |norm| cx.device().norm(norm, &x, &self.by_width(&y), &stats))?;
+        let [weight, bias] = [self.weight, self.bias].map(|handle| handle.map(|handle| cx.weight(handle)));
+        cx.device().run(kernels::Norm {
+            kind: self.kind,
+            epsilon: self.epsilon,
+            x: &x,
+            weight: weight.as_ref(),
+            bias: bias.as_ref(),
+            out: &self.by_width(&y),
+            stats: &stats,
+        })?;
         Ok((y, Saved { x, stats }))
     }
 
@@ -58,14 +57,17 @@ impl Norm {
     pub(crate) fn backward(&self, cx: Context, saved: Saved, d_y: &Tensor, d_x: Destination) -> Result<()> {
         let [d_weight, d_bias] = [self.weight, self.bias].map(|handle| cx.gradient(handle?));
         let addend = d_x.addend.map(|addend| self.by_width(addend));
-        let to = NormGradients {
+        let weight = self.weight.map(|handle| cx.weight(handle));
+        cx.device().run(kernels::NormBackward {
+            kind: self.kind,
+            x: &saved.x,
+            weight: weight.as_ref(),
+            stats: &saved.stats,
+            d_out: &self.by_width(d_y),
             d_x: &self.by_width(d_x.tensor),
             addend: addend.as_ref(),
             d_weight: d_weight.as_ref(),
             d_bias: d_bias.as_ref(),
-        };
-        self.with_weights(cx, |norm| {
-            cx.device().norm_backward(norm, &saved.x, &saved.stats, &self.by_width(d_y), to)
         })
     }
 }

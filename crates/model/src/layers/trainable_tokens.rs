@@ -7,7 +7,7 @@ use std::collections::HashMap;
 use std::ops::Range;
 
 use anyhow::Result;
-use kernels::{Product, RowGroups, Tensor};
+use kernels::{Matmul, RowGroups, Tensor};
 
 use crate::params::{ParamRef, Scope};
 use crate::{Context, lora};
@@ -52,10 +52,15 @@ impl TokenRows {
     pub(crate) fn look_up(&self, cx: Context, found: &Tensor) -> Result<()> {
         let (device, ParamRef { rows, cols, .. }) = (cx.device(), self.rows);
         let with_zero_row = device.allocate(rows + 1, cols, cx.compute())?;
-        device.combine(&cx.weight(self.rows), None, None, &with_zero_row.row_range(0..rows))?;
+        device.copy(&cx.weight(self.rows), &with_zero_row.row_range(0..rows))?;
         device.zero(&with_zero_row.row_range(rows..rows + 1))?;
         let lookup = device.indices(&self.rows_of(cx.batch.token_ids.iter().copied().map(Some)))?;
-        device.gather_rows(&with_zero_row, &lookup, Some(found), found)
+        device.run(kernels::GatherRows {
+            table: &with_zero_row,
+            indices: &lookup,
+            addend: Some(found),
+            out: found,
+        })
     }
 
     /// A `tied` head has written the gradient already.
@@ -64,15 +69,16 @@ impl TokenRows {
         let d_rows = if tied { d_rows.tensor } else { cx.ready_to_add(d_rows)? };
         let lookup = self.rows_of(cx.batch.tokens_with_gradient());
         let groups = RowGroups::new(cx.device(), &lookup, Some(self.no_row()))?;
-        cx.device().scatter_rows(d_found, &groups, &d_rows)
+        cx.device().run(kernels::ScatterAddRows { x: d_found, groups: &groups, table: &d_rows })
     }
 
     /// Writes these tokens' columns of `logits`: hidden · rowsᵀ.
     pub(crate) fn write_logits(&self, cx: Context, hidden: &Tensor, logits: &Tensor) -> Result<()> {
         for (rows, tokens) in &self.runs {
             let rows = cx.weight(self.rows).row_range(rows.clone());
-            let product = Product { transpose_b: true, ..Product::new(hidden, &rows) };
-            cx.device().matmul(product, &logits.col_range(tokens.clone()))?;
+            let out = logits.col_range(tokens.clone());
+            let product = Matmul { transpose_b: true, ..Matmul::new(hidden, &rows, &out) };
+            cx.device().run(product)?;
         }
         Ok(())
     }
@@ -91,11 +97,13 @@ impl TokenRows {
             let d_logits = d_logits.col_range(tokens.clone());
             let (rows, d_rows) =
                 (cx.weight(self.rows).row_range(run.clone()), whole.tensor.row_range(run.clone()));
-            cx.device()
-                .matmul(Product { addend: Some(d_hidden), ..Product::new(&d_logits, &rows) }, d_hidden)?;
+            cx.device().run(Matmul { addend: Some(d_hidden), ..Matmul::new(&d_logits, &rows, d_hidden) })?;
             let addend = (whole.accumulate || again).then_some(&d_rows);
-            cx.device()
-                .matmul(Product { transpose_a: true, addend, ..Product::new(&d_logits, hidden) }, &d_rows)?;
+            cx.device().run(Matmul {
+                transpose_a: true,
+                addend,
+                ..Matmul::new(&d_logits, hidden, &d_rows)
+            })?;
         }
         Ok(())
     }

@@ -55,8 +55,8 @@ impl Attention {
         Self { block, projections, head_norms, heads, span: model.attention[block], dropout, output }
     }
 
-    fn operation<'a>(&self, cx: Context<'a>) -> kernels::Attention<'a> {
-        kernels::Attention {
+    fn operation<'a>(&self, cx: Context<'a>) -> kernels::AttentionParams<'a> {
+        kernels::AttentionParams {
             sequences: &cx.batch.sequences,
             heads: self.heads.query,
             kv_heads: self.heads.key_value,
@@ -70,7 +70,9 @@ impl Attention {
 
 fn rotate(cx: Context, Qkv { q, k, .. }: &Qkv, backward: bool) -> Result<()> {
     let Some(table) = &cx.runtime.rope_table else { return Ok(()) };
-    [q, k].into_iter().try_for_each(|x| cx.device().rotate(x, table, &cx.batch.positions.rows, backward))
+    [q, k].into_iter().try_for_each(|x| {
+        cx.device().run(kernels::Rope { x, table, positions: &cx.batch.positions.rows, backward })
+    })
 }
 
 impl Branch for Attention {
@@ -90,7 +92,12 @@ impl Branch for Attention {
         let mixed = cx.device().allocate_like(&qkv.q, cx.compute())?;
         let stats = cx.device().allocate(x.rows(), self.heads.query, Dtype::F32)?;
         match &cx.batch.cache {
-            None => cx.device().attention(self.operation(cx), &qkv, &mixed, &stats)?,
+            None => cx.device().run(kernels::Attention {
+                params: self.operation(cx),
+                qkv: &qkv,
+                out: &mixed,
+                lse: &stats,
+            })?,
             Some(cache) => cache.attend(cx, self.block, self.operation(cx), &qkv, [&mixed, &stats])?,
         }
         let output = self.output.forward_into(cx, &mixed, y)?;
@@ -102,7 +109,8 @@ impl Branch for Attention {
         let d_mixed = self.output.backward(cx, output, d_y)?;
         let like = |tensor| cx.device().allocate_like(tensor, cx.compute());
         let d_qkv = Qkv { q: like(&qkv.q)?, k: like(&qkv.k)?, v: like(&qkv.v)? };
-        cx.device().attention_backward(self.operation(cx), &qkv, &mixed, &stats, &d_mixed, &d_qkv)?;
+        let forward = kernels::Attention { params: self.operation(cx), qkv: &qkv, out: &mixed, lse: &stats };
+        cx.device().run(kernels::AttentionBackward { forward, d_out: &d_mixed, d_qkv: &d_qkv })?;
         rotate(cx, &d_qkv, true)?;
         for ((norm, saved), d_heads) in
             self.head_norms.iter().flatten().zip(head_norms).zip([&d_qkv.q, &d_qkv.k])

@@ -44,7 +44,12 @@ impl Branch for Mlp {
         let input = self.input.forward(cx, &x)?;
         let up = self.up.as_ref().map(|up| up.forward(cx, &x)).transpose()?;
         let hidden = cx.device().allocate_like(&input.0, cx.compute())?;
-        cx.device().activate(self.activation, &input.0, up.as_ref().map(|up| &up.0), &hidden)?;
+        cx.device().run(kernels::Activate {
+            activation: self.activation,
+            x: &input.0,
+            up: up.as_ref().map(|up| &up.0),
+            out: &hidden,
+        })?;
         let mut output = self.output.forward_into(cx, &hidden, y)?;
         output.x = None;
         Ok(Saved { input, up, output })
@@ -54,7 +59,12 @@ impl Branch for Mlp {
         let Saved { input, up, mut output } = saved;
         let d_hidden = cx.device().allocate_like(&input.0, cx.compute())?;
         let pending = self.output.backward_input(cx, d_y, Destination::replacing(&d_hidden))?;
-        cx.device().activate_backward(self.activation, &input.0, up.as_ref().map(|up| &up.0), &d_hidden)?;
+        cx.device().run(kernels::ActivateBackward {
+            activation: self.activation,
+            x: &input.0,
+            up: up.as_ref().map(|up| &up.0),
+            d_out: &d_hidden,
+        })?;
         // In place, that made the activation's output again, and turned its inputs into their gradients.
         output.x = Some(d_hidden);
         self.output.backward_parameters(cx, output, pending, false)?;

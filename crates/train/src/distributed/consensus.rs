@@ -13,10 +13,8 @@ pub(crate) fn broadcast<T: Serialize + DeserializeOwned>(
     from: usize,
     value: &T,
 ) -> Result<T> {
-    let mut bytes: Vec<f64> = serde_json::to_vec(value)?.into_iter().map(f64::from).collect();
-    bytes.resize(world.all_gather_f64(&[bytes.len() as f64])?[from][0] as usize, 0.0);
-    let bytes: Vec<u8> = world.all_gather_f64(&bytes)?[from].iter().map(|&byte| byte as u8).collect();
-    Ok(serde_json::from_slice(&bytes)?)
+    let sent = if world.rank() == from { serde_json::to_vec(value)? } else { Vec::new() };
+    Ok(serde_json::from_slice(&world.all_gather_bytes(&sent)?[from])?)
 }
 
 /// Gives every rank the cause of the first rank that failed, or else its own value. The outer error is the

@@ -137,13 +137,9 @@ impl Devices {
     /// What the devices of all ranks have to say, each text once in a run. All ranks call it.
     pub(crate) fn share_notices(&self) -> Result<Vec<String>> {
         let text = self.untold.take().join("\0");
-        let lengths = self.world.all_gather_f64(&[text.len() as f64])?;
-        let longest = lengths.iter().fold(0, |longest, length| longest.max(length[0] as usize));
-        let padded: Vec<f64> =
-            text.bytes().chain(std::iter::repeat(0)).take(longest).map(f64::from).collect();
         let (mut told, mut fresh) = (self.told.borrow_mut(), Vec::new());
-        for theirs in self.world.all_gather_f64(&padded)? {
-            let text = String::from_utf8(theirs.into_iter().map(|byte| byte as u8).collect())?;
+        for theirs in self.world.all_gather_bytes(text.as_bytes())? {
+            let text = String::from_utf8(theirs)?;
             let notices = text.split('\0').map(str::to_owned);
             fresh.extend(notices.filter(|notice| !notice.is_empty() && told.insert(notice.clone())));
         }

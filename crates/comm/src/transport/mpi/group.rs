@@ -12,10 +12,8 @@ use kernels::{Backend, Dtype, Gradient, Tensor};
 use super::library::Transfer;
 use super::{Mpi, Order};
 use crate::collectives::{Operation, Step, add_up};
+use crate::transport::all_reduce;
 use crate::{Collectives, Pending};
-
-/// Elements that all ranks together sum in one round of an all-reduce.
-const ALL_REDUCE_ROUND: usize = 1 << 22;
 
 pub(super) struct Group {
     pub(super) mpi: Rc<Mpi>,
@@ -71,24 +69,10 @@ impl Collectives for Group {
     }
 
     fn all_reduce(&self, tensor: &Tensor) -> Result<()> {
-        for start in (0..tensor.len()).step_by(ALL_REDUCE_ROUND) {
-            let piece = tensor.col_range(start..tensor.len().min(start + ALL_REDUCE_ROUND));
-            let part = piece.len().div_ceil(self.size);
-            let (padded, sum) =
-                (self.allocate_unsharded_grad(self.size * part)?, self.allocate_shard(part, Dtype::F32)?);
-            self.device.combine(&piece, None, None, &padded.col_range(0..piece.len()))?;
-            self.reduce_scatter(padded, Gradient { tensor: sum.clone(), accumulate: false })?.wait()?;
-            self.device.combine(
-                &self.all_gather(&sum)?.wait()?.col_range(0..piece.len()),
-                None,
-                None,
-                &piece,
-            )?;
-        }
-        Ok(())
+        all_reduce::with_temporary_buffers(self, &*self.device, tensor)
     }
 
-    fn all_gather_f64(&self, values: &[f64]) -> Result<Vec<Vec<f64>>> {
+    fn all_gather_u64(&self, values: &[u64]) -> Result<Vec<Vec<u64>>> {
         let step = Step::new(Operation::Exchange, values.len());
         if values.is_empty() {
             let transfer = Transfer { step, scatters: false, sent: 0, received: 0, halves: 0 };
@@ -96,7 +80,7 @@ impl Collectives for Group {
             return self.mpi.wait(ticket, step).map(|()| vec![Vec::new(); self.size]);
         }
         let all = self.transfer(step, &self.device.indices(bytemuck::cast_slice(values))?)?.wait()?;
-        let mut received = vec![0.0; self.size * values.len()];
+        let mut received = vec![0; self.size * values.len()];
         self.device.download(&all, bytemuck::cast_slice_mut(&mut received))?;
         Ok(received.chunks(values.len()).map(Vec::from).collect())
     }

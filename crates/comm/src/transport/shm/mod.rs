@@ -16,13 +16,12 @@ use kernels::{Backend, Dtype, Gradient, HostMemory, Tensor};
 use rustix::fs::{FallocateFlags, MemfdFlags, fallocate, memfd_create};
 use sequence_counters::{MAILBOX_VALUES, SequenceCounters, Ticket};
 
+use super::all_reduce;
 use crate::collectives::{Operation, add_up};
 use crate::{Collectives, LocalRendezvous, Pending};
 
 /// Regions start at multiples of the largest page size in use.
 const REGION_ALIGNMENT: usize = 64 << 10;
-/// Elements that each rank sums in one round of an all-reduce.
-const ALL_REDUCE_PART: usize = 1 << 18;
 
 pub struct SharedMemory {
     device: Rc<dyn Backend>,
@@ -153,38 +152,15 @@ impl Collectives for SharedMemory {
         }))
     }
 
-    /// In rounds of a reduce-scatter and a gather. No rank overwrites its shard too soon: it first waits for the
-    /// next round's reduce-scatter, which the others post only after they have read this round's gather.
     fn all_reduce(&self, tensor: &Tensor) -> Result<()> {
-        let existing = self.all_reduce_shard.take();
-        let shard = existing.map_or_else(|| self.allocate_shard(ALL_REDUCE_PART, Dtype::F32), Ok)?;
-        let round = self.size() * ALL_REDUCE_PART;
-        for start in (0..tensor.len()).step_by(round) {
-            let (piece, unreduced) = (
-                tensor.col_range(start..tensor.len().min(start + round)),
-                self.allocate_unsharded_grad(round)?,
-            );
-            self.device.combine(&piece, None, None, &unreduced.col_range(0..piece.len()))?;
-            // The last round's parts are cut short, to what holds the piece.
-            let part = piece.len().div_ceil(self.size());
-            let sum = Gradient { tensor: shard.col_range(0..part), accumulate: false };
-            self.reduce_scatter(unreduced, sum)?.wait()?;
-            let sums = self.all_gather(&shard)?.wait()?;
-            for (rank, first) in (0..piece.len()).step_by(part).enumerate() {
-                let to = piece.col_range(first..piece.len().min(first + part));
-                let from = rank * ALL_REDUCE_PART;
-                self.device.combine(&sums.col_range(from..from + to.len()), None, None, &to)?;
-            }
-        }
-        self.all_reduce_shard.replace(Some(shard));
-        Ok(())
+        all_reduce::with_fixed_buffers(self, &*self.device, &self.all_reduce_shard, tensor)
     }
 
-    fn all_gather_f64(&self, values: &[f64]) -> Result<Vec<Vec<f64>>> {
+    fn all_gather_u64(&self, values: &[u64]) -> Result<Vec<Vec<u64>>> {
         let mut by_rank = vec![Vec::with_capacity(values.len()); self.size()];
         for start in (0..values.len().max(1)).step_by(MAILBOX_VALUES) {
             self.counters
-                .all_gather_f64(&values[start..values.len().min(start + MAILBOX_VALUES)], &mut by_rank)?;
+                .all_gather_u64(&values[start..values.len().min(start + MAILBOX_VALUES)], &mut by_rank)?;
         }
         Ok(by_rank)
     }

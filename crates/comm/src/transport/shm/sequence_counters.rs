@@ -97,7 +97,7 @@ impl SequenceCounters {
 
     /// Returns once every rank has posted `ticket`'s operation.
     pub(super) fn wait(&self, ticket: Ticket) -> Result<()> {
-        let _span = profile::span("waiting for other ranks");
+        let _span = profile::span(profile::WAITING_FOR_RANKS);
         // Counted in naps and not by the clock, which runs on while a job is suspended.
         let mut waited = Duration::ZERO;
         for (peer, desk) in self.desks().iter().enumerate() {
@@ -141,15 +141,15 @@ impl SequenceCounters {
     }
 
     /// Appends each rank's `values`, at most a mailbox of them, to its vector in `by_rank`.
-    pub(super) fn all_gather_f64(&self, values: &[f64], by_rank: &mut [Vec<f64>]) -> Result<()> {
+    pub(super) fn all_gather_u64(&self, values: &[u64], by_rank: &mut [Vec<u64>]) -> Result<()> {
         let turn = self.exchanges.replace(self.exchanges.get() + 1) % 2;
         for (slot, value) in self.desks()[self.rank].mailboxes[turn].iter().zip(values) {
-            slot.store(value.to_bits(), Relaxed);
+            slot.store(*value, Relaxed);
         }
         self.wait(self.post(Operation::Exchange, values.len()))?;
         for (desk, received) in self.desks().iter().zip(by_rank) {
             let slots = &desk.mailboxes[turn][..values.len()];
-            received.extend(slots.iter().map(|slot| f64::from_bits(slot.load(Relaxed))));
+            received.extend(slots.iter().map(|slot| slot.load(Relaxed)));
         }
         Ok(())
     }

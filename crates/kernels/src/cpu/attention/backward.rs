@@ -11,9 +11,9 @@ use std::ops::Range;
 
 use anyhow::Result;
 
-use super::{Setup, Task, hide, pieces, score_scratch};
+use super::{Kernel, Task, hide, pieces, score_scratch};
 use crate::Dtype;
-use crate::cpu::elementwise::{Masks, combine_rows};
+use crate::cpu::elementwise::{RawDropout, copy_rows};
 use crate::cpu::matmul::{Gemm, Operand, Output, TILE_ROWS, whole_tile};
 use crate::cpu::raw_row::{RawRow, mask_factors};
 use crate::cpu::simd::{Vector, prefetch, vectorised};
@@ -50,7 +50,7 @@ struct Query {
     mask: Option<Mask>,
 }
 
-impl Setup {
+impl Kernel {
     pub(super) fn backward(
         &self,
         task: &Task,
@@ -122,7 +122,7 @@ impl Setup {
         for (sum, to) in sums.into_iter().zip([d_v, d_k]) {
             let by_token =
                 Gemm::new(self.isa, Dtype::F32).left(Operand::columns_of(sum.with_cols(0..len)))?;
-            combine_rows(self.isa, by_token.grid, self.head(to, task, task.kv_head));
+            copy_rows(self.isa, by_token.grid, self.head(to, task, task.kv_head));
         }
         Ok(())
     }
@@ -141,9 +141,9 @@ impl Setup {
             let token = strip.origin + position;
             queries[row] = Query {
                 visible: self.visible(position),
-                log_total: self.stats.row(token)[strip.head],
+                log_total: self.lse.row(token)[strip.head],
                 expected: expected.sum(),
-                mask: Masks::at(self.masks, token, strip.head),
+                mask: RawDropout::mask(self.dropout, token, strip.head),
             };
         }
         queries
@@ -161,7 +161,7 @@ impl Setup {
                 [whole_tile::<V, PAIRS>(q, keys, panel), whole_tile::<V, PAIRS>(d_out, values, panel)];
             let [p_panel, d_s_panel] =
                 [strip.panels[0].raw_row(panel).typed(false), strip.panels[1].raw_row(panel).typed(false)];
-            let plain = self.masks.is_none() && all_see.start <= key && key + width <= all_see.end;
+            let plain = self.dropout.is_none() && all_see.start <= key && key + width <= all_see.end;
             for row in (0..TILE_ROWS).step_by(2) {
                 let tile_rows = TileRows {
                     d_s: [

@@ -4,9 +4,9 @@ use std::ops::Range;
 
 use anyhow::Result;
 
-use super::{Setup, Task, hide, pieces, score_scratch};
+use super::{Kernel, Task, hide, pieces, score_scratch};
 use crate::Dtype;
-use crate::cpu::elementwise::Masks;
+use crate::cpu::elementwise::RawDropout;
 use crate::cpu::matmul::{Operand, Output, TILE_ROWS};
 use crate::cpu::raw_row::mask_factors;
 use crate::cpu::simd::{MAX_LANES, Vector, vectorised};
@@ -28,7 +28,7 @@ struct Strip {
     weights: RawMatrix,
 }
 
-impl Setup {
+impl Kernel {
     pub(super) fn forward(&self, task: &Task) -> Result<()> {
         let (gemm, len, [q, k, v]) = (self.gemm, task.tokens.len(), self.qkv);
         let keys_by_dim = gemm.right(Operand::rows_of(self.head(k, task, task.kv_head)))?;
@@ -87,7 +87,8 @@ impl Setup {
         for (row, query) in strip.queries.clone().enumerate() {
             let (scores, weights) =
                 (strip.scores.raw_row(row).typed(false), strip.weights.raw_row(row).typed(BF16));
-            let (mask, mut sum) = (Masks::at(self.masks, strip.origin + query, strip.head), V::zero());
+            let (mask, mut sum) =
+                (RawDropout::mask(self.dropout, strip.origin + query, strip.head), V::zero());
             for col in scores.columns::<V>() {
                 let weight =
                     scores.load::<V>(col).mul_add(V::splat(self.scale), V::splat(-shifts[row])).exp();
@@ -102,9 +103,9 @@ impl Setup {
             totals[row] = sum.sum();
         }
         // Other threads write the other heads of these rows.
-        let stats = self.stats.with_cols(strip.head..strip.head + 1);
+        let lse = self.lse.with_cols(strip.head..strip.head + 1);
         for (row, query) in strip.queries.clone().enumerate() {
-            stats.row_mut::<f32>(strip.origin + query)[0] = shifts[row] + totals[row].ln();
+            lse.row_mut::<f32>(strip.origin + query)[0] = shifts[row] + totals[row].ln();
         }
         totals
     }

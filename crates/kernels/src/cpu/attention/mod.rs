@@ -12,15 +12,15 @@ use std::ops::Range;
 use anyhow::Result;
 
 use super::Cpu;
-use super::elementwise::Masks;
+use super::elementwise::RawDropout;
 use super::matmul::{Gemm, PANEL_MULTIPLE};
 use super::simd::{Isa, MAX_LANES, Vector};
 use super::threads::scratch;
 use crate::host::RawMatrix;
-use crate::{Attention, Dtype, Qkv, Tensor};
+use crate::{Attention, AttentionBackward, Dtype, Qkv, Tensor};
 
 /// What all tasks share.
-struct Setup {
+struct Kernel {
     isa: Isa,
     gemm: Gemm,
     head_dim: usize,
@@ -28,10 +28,10 @@ struct Setup {
     group: usize,
     scale: f32,
     window: usize,
-    masks: Option<Masks>,
+    dropout: Option<RawDropout>,
     qkv: [RawMatrix; 3],
     out: RawMatrix,
-    stats: RawMatrix,
+    lse: RawMatrix,
 }
 
 #[derive(Clone)]
@@ -44,50 +44,38 @@ fn grids(qkv: &Qkv) -> [RawMatrix; 3] {
     [&qkv.q, &qkv.k, &qkv.v].map(RawMatrix::of)
 }
 
-pub(super) fn forward(
-    cpu: &Cpu,
-    attention: Attention,
-    qkv: &Qkv,
-    out: &Tensor,
-    stats: &Tensor,
-) -> Result<()> {
-    let (setup, tasks) = plan(cpu, attention, qkv, out, stats);
-    cpu.threads.try_each(tasks.len(), &|index| setup.forward(&tasks[index]))
+pub(super) fn forward(cpu: &Cpu, op: Attention) -> Result<()> {
+    let (kernel, tasks) = plan(cpu, op);
+    cpu.threads.try_each(tasks.len(), &|index| kernel.forward(&tasks[index]))
 }
 
-pub(super) fn backward(
-    cpu: &Cpu,
-    attention: Attention,
-    qkv: &Qkv,
-    (out, stats): (&Tensor, &Tensor),
-    d_out: &Tensor,
-    d_qkv: &Qkv,
-) -> Result<()> {
-    let ((setup, tasks), d_out, d_qkv) =
-        (plan(cpu, attention, qkv, out, stats), RawMatrix::of(d_out), grids(d_qkv));
-    cpu.threads.try_each(tasks.len(), &|index| setup.backward(&tasks[index], d_out, d_qkv))
+pub(super) fn backward(cpu: &Cpu, op: AttentionBackward) -> Result<()> {
+    let (kernel, tasks) = plan(cpu, op.forward);
+    let d_out = RawMatrix::of(op.d_out);
+    let d_qkv = grids(op.d_qkv);
+    cpu.threads.try_each(tasks.len(), &|index| kernel.backward(&tasks[index], d_out, d_qkv))
 }
 
-/// Tasks come longest first, so that threads finish together.
-fn plan(cpu: &Cpu, attention: Attention, qkv: &Qkv, out: &Tensor, stats: &Tensor) -> (Setup, Vec<Task>) {
+/// Returns the tasks longest first, so that threads finish together.
+fn plan(cpu: &Cpu, Attention { params, qkv, out, lse }: Attention) -> (Kernel, Vec<Task>) {
     let heads_of = |tokens: Range<usize>| {
-        (0..attention.kv_heads).map(move |kv_head| Task { tokens: tokens.clone(), kv_head })
+        (0..params.kv_heads).map(move |kv_head| Task { tokens: tokens.clone(), kv_head })
     };
-    let mut tasks: Vec<Task> = attention.sequences.ranges().flat_map(heads_of).collect();
+    let mut tasks: Vec<Task> = params.sequences.ranges().flat_map(heads_of).collect();
     tasks.sort_by_key(|task| std::cmp::Reverse(task.tokens.len()));
-    let setup = Setup {
+    let kernel = Kernel {
         isa: cpu.isa,
         gemm: Gemm::new(cpu.isa, qkv.q.dtype()),
-        head_dim: attention.head_dim,
-        group: attention.heads / attention.kv_heads,
-        scale: attention.scale,
-        window: attention.window.unwrap_or(usize::MAX),
-        masks: attention.dropout.map(Masks::of),
+        head_dim: params.head_dim,
+        group: params.heads / params.kv_heads,
+        scale: params.scale,
+        window: params.window.unwrap_or(usize::MAX),
+        dropout: params.dropout.map(RawDropout::of),
         qkv: grids(qkv),
         out: RawMatrix::of(out),
-        stats: RawMatrix::of(stats),
+        lse: RawMatrix::of(lse),
     };
-    (setup, tasks)
+    (kernel, tasks)
 }
 
 fn pieces(range: Range<usize>, size: usize) -> impl Iterator<Item = Range<usize>> {
@@ -99,7 +87,7 @@ fn score_scratch(rows: usize, len: usize, dtype: Dtype) -> Result<Tensor> {
     scratch(rows, len.next_multiple_of(PANEL_MULTIPLE) + 2 * MAX_LANES, dtype)
 }
 
-impl Setup {
+impl Kernel {
     fn head(&self, grid: RawMatrix, task: &Task, head: usize) -> RawMatrix {
         grid.part(task.tokens.clone(), head * self.head_dim..(head + 1) * self.head_dim)
     }

@@ -17,7 +17,7 @@ pub(super) use tile::{TILE_ROWS, whole_tile};
 use super::Cpu;
 use super::threads::scratch;
 use crate::host::RawMatrix;
-use crate::{Dtype, Matmul, Tensor};
+use crate::{Dtype, Matmul};
 
 /// The deepest block, in words. Deeper blocks revisit the output less; wider ones, the left operand.
 const BLOCK_WORDS: usize = 512;
@@ -31,16 +31,16 @@ const LEFT_BLOCK_MAX_BYTES: usize = 16 << 20;
 /// Multiply-adds below which waking another thread costs more than it saves.
 const TASK_MIN_PRODUCTS: usize = 1 << 21;
 
-pub(super) fn matmul(cpu: &Cpu, product: Matmul, out: &Tensor) -> Result<()> {
-    let (m, n, k) = product.dimensions(out);
-    let gemm = Gemm::new(cpu.isa, product.a.dtype());
-    let left = Operand { grid: RawMatrix::of(product.a), depth_along_rows: !product.transpose_a };
-    let right = Operand { grid: RawMatrix::of(product.b), depth_along_rows: product.transpose_b };
+pub(super) fn matmul(cpu: &Cpu, op: Matmul) -> Result<()> {
+    let (m, n, k) = op.dimensions();
+    let gemm = Gemm::new(cpu.isa, op.a.dtype());
+    let left = Operand { grid: RawMatrix::of(op.a), depth_along_rows: !op.transpose_a };
+    let right = Operand { grid: RawMatrix::of(op.b), depth_along_rows: op.transpose_b };
     let output = Output {
-        grid: RawMatrix::of(out),
-        scale: product.scale,
-        bias: product.bias.map(RawMatrix::of),
-        addend: product.addend.map(RawMatrix::of),
+        grid: RawMatrix::of(op.out),
+        scale: op.scale,
+        bias: op.bias.map(RawMatrix::of),
+        addend: op.addend.map(RawMatrix::of),
     };
     let tasks = cpu.threads.count().min(m * n * k / TASK_MIN_PRODUCTS).max(1);
     let (row_parts, col_parts) = split(tasks, m, n);

@@ -41,9 +41,9 @@ pub(super) fn check(identity: &Identity, card: Option<&GpuInfo>, checklist: &mut
     } else {
         meeting.receive()?.0
     };
-    let last_words = |message: &str| crate::console::error(message);
+    let on_abort = |message: &str| crate::console::error(message);
     let settings =
-        NcclSettings { reduce_dtype: Dtype::F32, global_rank: identity.rank, timeout: TIMEOUT, last_words };
+        NcclSettings { reduce_dtype: Dtype::F32, global_rank: identity.rank, timeout: TIMEOUT, on_abort };
     let group = NcclGroup::join(gpu.clone(), &id, place, settings)?;
     measure(&*gpu, &group, checklist)?;
     group.destroy()
@@ -89,24 +89,18 @@ fn measure(device: &dyn Backend, group: &dyn Collectives, checklist: &mut Checkl
     let copy = device.allocate_like(&whole, Dtype::F32)?;
     fill(&shard).and_then(|()| fill(&whole))?;
     // Each includes one local copy: a gather in shared memory moves nothing until it is read.
-    let gather =
-        || device.combine(&group.all_gather(&shard)?.wait()?, None, None, &copy).map(|()| copy.clone());
+    let gather = || device.copy(&group.all_gather(&shard)?.wait()?, &copy).map(|()| copy.clone());
     run("all-gather", 1, &gather, &|i| value(i / part, i % part))?;
     let scatter = || {
         let (unreduced, sum) = (group.allocate_unsharded_grad(whole.len())?, copy.col_range(0..part));
-        device.combine(&whole, None, None, &unreduced)?;
+        device.copy(&whole, &unreduced)?;
         group
             .reduce_scatter(unreduced, Gradient { tensor: sum.clone(), accumulate: false })?
             .wait()
             .map(|()| sum)
     };
     run("reduce-scatter", 1, &scatter, &|i| total(rank * part + i))?;
-    let reduce = || {
-        device
-            .combine(&whole, None, None, &copy)
-            .and_then(|()| group.all_reduce(&copy))
-            .map(|()| copy.clone())
-    };
+    let reduce = || device.copy(&whole, &copy).and_then(|()| group.all_reduce(&copy)).map(|()| copy.clone());
     run("all-reduce", 2, &reduce, &total)?;
     group.barrier()
 }

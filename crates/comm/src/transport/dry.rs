@@ -1,0 +1,144 @@
+//! Collectives for planning memory. They move nothing, but allocate what a real transport would, for as long.
+
+use std::cell::RefCell;
+use std::rc::Rc;
+
+use anyhow::Result;
+use kernels::{Backend, Dry, Dtype, Gradient, Tensor};
+
+use super::all_reduce;
+use crate::{Collectives, Pending};
+
+/// The transport whose allocations a [`DryCollectives`] repeats.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Transport {
+    /// An all-gather copies nothing, and gradient buffers are kept for reuse. A rank counts only the pages it writes.
+    SharedMemory,
+    /// An all-gather and a reduce-scatter each receive into a new buffer of the unsharded size.
+    Mpi,
+    /// An all-gather receives into a new buffer. A reduce-scatter works in place, after a cast to `reduce_dtype`.
+    Nccl { reduce_dtype: Dtype },
+}
+
+/// Rank 0 of a group whose other ranks do not exist.
+pub struct DryCollectives {
+    device: Rc<dyn Backend>,
+    size: usize,
+    transport: Transport,
+    /// Stands for other ranks' shared memory, which is not counted here.
+    peers: Dry,
+    /// In shared memory, the gradient buffers that are not in use.
+    idle_buffers: RefCell<Vec<Tensor>>,
+    all_reduce_shard: RefCell<Option<Tensor>>,
+}
+
+impl DryCollectives {
+    /// `device` should be a [`Dry`] one, since nothing fills the buffers.
+    pub fn new(device: Rc<dyn Backend>, size: usize, transport: Transport) -> Self {
+        Self {
+            device,
+            size,
+            transport,
+            peers: Dry::default(),
+            idle_buffers: RefCell::default(),
+            all_reduce_shard: RefCell::default(),
+        }
+    }
+}
+
+impl Collectives for DryCollectives {
+    fn rank(&self) -> usize {
+        0
+    }
+
+    fn size(&self) -> usize {
+        self.size
+    }
+
+    fn allocate_shard(&self, len: usize, dtype: Dtype) -> Result<Tensor> {
+        self.device.allocate(1, len, dtype)
+    }
+
+    fn all_gather(&self, shard: &Tensor) -> Result<Pending<'_, Tensor>> {
+        let device = if self.transport == Transport::SharedMemory { &self.peers } else { &*self.device };
+        let unsharded = device.allocate(1, self.size * shard.len(), shard.dtype())?;
+        Ok(Pending::new(|| Ok(unsharded)))
+    }
+
+    fn allocate_unsharded_grad(&self, len: usize) -> Result<Tensor> {
+        let mut idle = self.idle_buffers.borrow_mut();
+        match idle.iter().position(|buffer| buffer.len() == len) {
+            Some(index) => Ok(idle.remove(index)),
+            None => self.device.allocate(1, len, Dtype::F32),
+        }
+    }
+
+    fn reduce_scatter(&self, unreduced: Tensor, _shard: Gradient) -> Result<Pending<'_, ()>> {
+        let in_flight = match self.transport {
+            Transport::SharedMemory => vec![unreduced],
+            Transport::Mpi => vec![self.device.allocate_like(&unreduced, Dtype::F32)?, unreduced],
+            Transport::Nccl { reduce_dtype } => vec![self.device.cast(&unreduced, reduce_dtype)?],
+        };
+        Ok(Pending::new(move || {
+            if self.transport == Transport::SharedMemory {
+                self.idle_buffers.borrow_mut().extend(in_flight);
+            }
+            Ok(())
+        }))
+    }
+
+    fn all_reduce(&self, tensor: &Tensor) -> Result<()> {
+        match self.transport {
+            Transport::SharedMemory => {
+                all_reduce::with_fixed_buffers(self, &*self.device, &self.all_reduce_shard, tensor)
+            }
+            Transport::Mpi => all_reduce::with_temporary_buffers(self, &*self.device, tensor),
+            Transport::Nccl { .. } => Ok(()),
+        }
+    }
+
+    fn all_gather_u64(&self, values: &[u64]) -> Result<Vec<Vec<u64>>> {
+        Ok(vec![values.to_vec(); self.size])
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const SHARD: usize = 1024;
+    const RANKS: usize = 4;
+    /// The bytes of an unsharded fp32 vector.
+    const UNSHARDED: usize = 4 * RANKS * SHARD;
+
+    #[test]
+    fn each_transport_holds_its_own_buffers() {
+        // The bytes held for gathered bf16 weights, during a reduce-scatter, and after it.
+        for (transport, expected) in [
+            (Transport::SharedMemory, [0, UNSHARDED, UNSHARDED]),
+            (Transport::Mpi, [UNSHARDED / 2, 2 * UNSHARDED, 0]),
+            (Transport::Nccl { reduce_dtype: Dtype::F32 }, [UNSHARDED / 2, UNSHARDED, 0]),
+            (Transport::Nccl { reduce_dtype: Dtype::Bf16 }, [UNSHARDED / 2, UNSHARDED / 2, 0]),
+        ] {
+            let device = Rc::new(Dry::default());
+            let group = DryCollectives::new(device.clone(), RANKS, transport);
+            let weights = group.allocate_shard(SHARD, Dtype::Bf16).unwrap();
+            let gradient =
+                Gradient { tensor: device.allocate(1, SHARD, Dtype::F32).unwrap(), accumulate: false };
+            let resident = device.bytes_in_use();
+            let held = || device.bytes_in_use() - resident;
+
+            let unsharded = group.all_gather(&weights).unwrap().wait().unwrap();
+            assert_eq!((unsharded.len(), held()), (RANKS * SHARD, expected[0]), "{transport:?}");
+            drop(unsharded);
+            // The second round takes no more than the first.
+            for _ in 0..2 {
+                let unreduced = group.allocate_unsharded_grad(RANKS * SHARD).unwrap();
+                let pending = group.reduce_scatter(unreduced, gradient.clone()).unwrap();
+                assert_eq!(held(), expected[1], "{transport:?}");
+                pending.wait().unwrap();
+                assert_eq!(held(), expected[2], "{transport:?}");
+            }
+        }
+    }
+}

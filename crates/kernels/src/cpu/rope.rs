@@ -1,0 +1,34 @@
+//! Rotary position embeddings.
+
+use anyhow::Result;
+
+use super::Cpu;
+use super::simd::{Vector, vectorised};
+use super::threads::rows_per_task;
+use crate::Rope;
+use crate::host::RawMatrix;
+
+pub(super) fn rope(cpu: &Cpu, op: Rope) -> Result<()> {
+    let isa = cpu.isa;
+    let [x, table] = [op.x, op.table].map(RawMatrix::of);
+    let positions = RawMatrix::of(op.positions).row::<u32>(0);
+    let head_dim = table.cols;
+    let half = head_dim / 2;
+    let sign = if op.backward { -1.0 } else { 1.0 };
+    cpu.threads.each_range(x.rows, rows_per_task(x.cols), |_, tokens| {
+        vectorised!(isa, V => for token in tokens {
+            let x = x.raw_row(token);
+            let angles = table.raw_row(positions[token] as usize);
+            let (cosines, sines) = (angles.part(0..half), angles.part(half..head_dim));
+            for head in (0..x.len()).step_by(head_dim) {
+                let (firsts, seconds) = (x.part(head..head + half), x.part(head + half..head + head_dim));
+                for col in firsts.columns::<V>() {
+                    let (cos, sin) = (cosines.load::<V>(col), sines.load::<V>(col) * V::splat(sign));
+                    let (first, second) = (firsts.load::<V>(col), seconds.load::<V>(col));
+                    firsts.store(col, first * cos - second * sin);
+                    seconds.store(col, second.mul_add(cos, first * sin));
+                }
+            }
+        });
+    })
+}

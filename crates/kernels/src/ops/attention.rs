@@ -1,0 +1,243 @@
+//! Causal attention over packed sequences, with grouped queries (GQA), a sliding window and dropout.
+
+use std::ops::Range;
+
+use anyhow::Result;
+
+use super::support::check;
+use super::support::scalar::{dropout_factor, fill, get, log_sum_exp, set, sum};
+use super::{Case, Fixture, Operation};
+use crate::{Backend, Dropout, Dtype, Tensor};
+
+/// `out = dropout(softmax(scale · q kᵀ)) v`, causal within each sequence.
+#[derive(Clone, Copy)]
+pub struct Attention<'a> {
+    pub params: AttentionParams<'a>,
+    pub qkv: &'a Qkv,
+    /// The result, with the shape and dtype of the queries.
+    pub out: &'a Tensor,
+    /// An output for the backward pass, fp32 [tokens, heads]: each softmax's log-sum-exp.
+    pub lse: &'a Tensor,
+}
+
+/// The backward pass of [`Attention`]. Each gradient has the shape and dtype of its tensor.
+#[derive(Clone, Copy)]
+pub struct AttentionBackward<'a> {
+    /// The forward pass, with the outputs that it wrote.
+    pub forward: Attention<'a>,
+    pub d_out: &'a Tensor,
+    pub d_qkv: &'a Qkv,
+}
+
+#[derive(Clone, Copy)]
+pub struct AttentionParams<'a> {
+    pub sequences: &'a Sequences,
+    pub heads: usize,
+    /// The number of KV heads. Query head h reads KV head h / (heads / kv_heads).
+    pub kv_heads: usize,
+    pub head_dim: usize,
+    pub scale: f32,
+    /// The sliding window: a token sees itself and the `window - 1` tokens before it.
+    pub window: Option<usize>,
+    /// Dropout on the probabilities. Each query token and head has a mask over the key's position in its sequence.
+    pub dropout: Option<Dropout<'a>>,
+}
+
+/// Queries [tokens, heads · head_dim] with keys and values [tokens, kv_heads · head_dim], all of one dtype.
+#[derive(Clone, Debug)]
+pub struct Qkv {
+    pub q: Tensor,
+    pub k: Tensor,
+    pub v: Tensor,
+}
+
+/// The bounds of sequences that lie end to end with no padding: FlashAttention's `cu_seqlens`.
+pub struct Sequences {
+    starts: Vec<u32>,
+    on_device: Tensor,
+}
+
+impl Sequences {
+    /// Every length must be positive.
+    pub fn new(device: &dyn Backend, lengths: impl IntoIterator<Item = usize>) -> Result<Self> {
+        let mut starts = vec![0];
+        for length in lengths {
+            assert!(length > 0, "a sequence is empty");
+            starts.push(starts[starts.len() - 1] + length as u32);
+        }
+        Ok(Self { on_device: device.indices(&starts)?, starts })
+    }
+
+    /// Returns each sequence's first token, and then the token count.
+    pub fn starts(&self) -> &[u32] {
+        &self.starts
+    }
+
+    /// Returns [`Self::starts`] as U32 [1, sequences + 1].
+    pub fn starts_on_device(&self) -> &Tensor {
+        &self.on_device
+    }
+
+    pub fn ranges(&self) -> impl Iterator<Item = Range<usize>> + '_ {
+        self.starts.windows(2).map(|pair| pair[0] as usize..pair[1] as usize)
+    }
+
+    pub fn count(&self) -> usize {
+        self.starts.len() - 1
+    }
+
+    pub fn tokens(&self) -> usize {
+        self.starts[self.count()] as usize
+    }
+}
+
+impl Operation for Attention<'_> {
+    fn label(&self) -> &'static str {
+        "attention"
+    }
+
+    fn check(&self) {
+        let AttentionParams { sequences, heads, kv_heads, head_dim, dropout, .. } = self.params;
+        let Qkv { q, k, v } = self.qkv;
+        let tokens = sequences.tokens();
+        assert!(heads.is_multiple_of(kv_heads), "{kv_heads} KV heads do not divide {heads} query heads");
+        check::dropout(dropout, tokens);
+        check::float("q", q, (tokens, heads * head_dim));
+        check::typed("k", k, (tokens, kv_heads * head_dim), q.dtype());
+        check::typed("v", v, k.shape(), q.dtype());
+        check::typed("out", self.out, q.shape(), q.dtype());
+        check::typed("lse", self.lse, (tokens, heads), Dtype::F32);
+    }
+
+    fn reference(&self) {
+        let Self { params, qkv, out, lse } = *self;
+        for_each_query(params, qkv, |query| {
+            set(lse, query.token, query.head, query.lse);
+            for d in 0..params.head_dim {
+                let term =
+                    |key: &Key| key.probability * key.dropout * get(&qkv.v, key.token, query.kv_col + d);
+                set(out, query.token, query.q_col + d, query.keys.iter().map(term).sum());
+            }
+        });
+    }
+}
+
+impl Operation for AttentionBackward<'_> {
+    fn label(&self) -> &'static str {
+        "attention backward"
+    }
+
+    fn check(&self) {
+        self.forward.check();
+        let Qkv { q, k, v } = self.forward.qkv;
+        check::typed("d_out", self.d_out, q.shape(), q.dtype());
+        check::typed("d_q", &self.d_qkv.q, q.shape(), q.dtype());
+        check::typed("d_k", &self.d_qkv.k, k.shape(), q.dtype());
+        check::typed("d_v", &self.d_qkv.v, v.shape(), q.dtype());
+    }
+
+    fn reference(&self) {
+        let Self { forward: Attention { params, qkv, .. }, d_out, d_qkv } = *self;
+        let [mut d_q, mut d_k, mut d_v] =
+            [&qkv.q, &qkv.k, &qkv.v].map(|like| vec![vec![0.0; like.cols()]; like.rows()]);
+        for_each_query(params, qkv, |Query { token, q_col, kv_col, keys, .. }| {
+            let d_probability = |key: &Key| {
+                let term = |d| get(d_out, token, q_col + d) * get(&qkv.v, key.token, kv_col + d);
+                key.dropout * sum(params.head_dim, term)
+            };
+            let delta: f64 = keys.iter().map(|key| key.probability * d_probability(key)).sum();
+            for key in &keys {
+                let d_score = key.probability * (d_probability(key) - delta) * f64::from(params.scale);
+                for d in 0..params.head_dim {
+                    d_q[token][q_col + d] += d_score * get(&qkv.k, key.token, kv_col + d);
+                    d_k[key.token][kv_col + d] += d_score * get(&qkv.q, token, q_col + d);
+                    d_v[key.token][kv_col + d] +=
+                        key.probability * key.dropout * get(d_out, token, q_col + d);
+                }
+            }
+        });
+        fill(&d_qkv.q, |i, j| d_q[i][j]);
+        fill(&d_qkv.k, |i, j| d_k[i][j]);
+        fill(&d_qkv.v, |i, j| d_v[i][j]);
+    }
+}
+
+/// One head of one token, with its softmax over the keys that it sees.
+struct Query {
+    token: usize,
+    head: usize,
+    /// The head's first column in the queries.
+    q_col: usize,
+    /// The head's first column in the keys and values.
+    kv_col: usize,
+    lse: f64,
+    keys: Vec<Key>,
+}
+
+struct Key {
+    token: usize,
+    probability: f64,
+    dropout: f64,
+}
+
+fn for_each_query(params: AttentionParams, qkv: &Qkv, mut visit: impl FnMut(Query)) {
+    let AttentionParams { sequences, heads, kv_heads, head_dim, scale, window, dropout } = params;
+    for sequence in sequences.ranges() {
+        for token in sequence.clone() {
+            let visible =
+                (sequence.start..=token).filter(|key| window.is_none_or(|window| token - key < window));
+            for head in 0..heads {
+                let q_col = head * head_dim;
+                let kv_col = head / (heads / kv_heads) * head_dim;
+                let dot =
+                    |key| sum(head_dim, |d| get(&qkv.q, token, q_col + d) * get(&qkv.k, key, kv_col + d));
+                let scores: Vec<f64> = visible.clone().map(|key| dot(key) * f64::from(scale)).collect();
+                let lse = log_sum_exp(&scores);
+                let keys = visible.clone().zip(scores).map(|(key, score)| Key {
+                    token: key,
+                    probability: (score - lse).exp(),
+                    dropout: dropout_factor(dropout, token, head, key - sequence.start),
+                });
+                visit(Query { token, head, q_col, kv_col, lse, keys: keys.collect() });
+            }
+        }
+    }
+}
+
+pub(super) const CASES: &[Case] = &[
+    Case { name: "attention", run: |fixture| case(fixture, None) },
+    Case { name: "attention with dropout", run: |fixture| case(fixture, Some(0.2)) },
+];
+
+fn case(fixture: &Fixture, dropout_rate: Option<f32>) -> Result<Vec<Tensor>> {
+    let Fixture { device, dtype, .. } = *fixture;
+    let shapes: [(&[usize], _, _, _, _); 6] = [
+        (&[1, 2, 37], 6, 2, 14, None),
+        (&[203, 64], 2, 1, 64, None),
+        (&[5, 230], 2, 2, 10, Some(11)),
+        (&[150], 1, 1, 80, Some(70)),
+        (&[40, 1, 17, 9, 2], 4, 2, 128, None),
+        (&[3; 131], 2, 1, 8, None),
+    ];
+    let mut results = Vec::new();
+    for (lengths, heads, kv_heads, head_dim, window) in shapes {
+        let sequences = &Sequences::new(device, lengths.iter().copied())?;
+        let tokens = sequences.tokens();
+        let token_keys = &fixture.token_keys(tokens)?;
+        let dropout = dropout_rate.map(|rate| Dropout { rate, site: 9, token_keys });
+        let scale = (head_dim as f32).powf(-0.5);
+        let params = AttentionParams { sequences, heads, kv_heads, head_dim, scale, window, dropout };
+
+        let input = |heads| fixture.random(tokens, heads * head_dim, dtype);
+        let output = |heads| fixture.output(tokens, heads * head_dim, dtype);
+        let qkv = Qkv { q: input(heads)?, k: input(kv_heads)?, v: input(kv_heads)? };
+        let d_qkv = Qkv { q: output(heads)?, k: output(kv_heads)?, v: output(kv_heads)? };
+        let out = output(heads)?;
+        let lse = fixture.output(tokens, heads, Dtype::F32)?;
+        let forward = Attention { params, qkv: &qkv, out: &out, lse: &lse };
+        device.run(forward)?;
+        device.run(AttentionBackward { forward, d_out: &input(heads)?, d_qkv: &d_qkv })?;
+        results.extend([out, d_qkv.q, d_qkv.k, d_qkv.v]);
+    }
+    Ok(results)
+}

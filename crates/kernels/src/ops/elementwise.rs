@@ -1,0 +1,107 @@
+//! Zeroing, dropout with a residual add, and the sum over rows that gives a bias's gradient.
+
+use anyhow::Result;
+
+use super::support::check;
+use super::support::scalar::{dropout_factor, fill, fill_gradient, get, get_or, sum};
+use super::{Case, Fixture, Operation};
+use crate::{Dropout, Dtype, Gradient, Tensor};
+
+/// Sets `out`, of any dtype, to zero. [`Backend::zero`](crate::Backend::zero) is short for it.
+#[derive(Clone, Copy)]
+pub struct Zero<'a> {
+    pub out: &'a Tensor,
+}
+
+impl Operation for Zero<'_> {
+    fn label(&self) -> &'static str {
+        "zeroing"
+    }
+
+    fn check(&self) {
+        check::typed("out", self.out, self.out.shape(), self.out.dtype());
+    }
+
+    fn reference(&self) {
+        fill(self.out, |_, _| 0.0);
+    }
+}
+
+/// `out = dropout(x) + addend`, all of one shape. With neither option it is a copy or a cast.
+#[derive(Clone, Copy)]
+pub struct DropoutAdd<'a> {
+    pub x: &'a Tensor,
+    pub dropout: Option<Dropout<'a>>,
+    pub addend: Option<&'a Tensor>,
+    /// The result. It may be `x` or `addend` itself.
+    pub out: &'a Tensor,
+}
+
+impl Operation for DropoutAdd<'_> {
+    fn label(&self) -> &'static str {
+        "casts, adds and dropout"
+    }
+
+    fn check(&self) {
+        let shape = self.x.shape();
+        check::float("x", self.x, shape);
+        check::dropout(self.dropout, self.x.rows());
+        check::float("addend", self.addend, shape);
+        check::float("out", self.out, shape);
+    }
+
+    fn reference(&self) {
+        let Self { x, dropout, addend, out } = *self;
+        fill(out, |i, j| get(x, i, j) * dropout_factor(dropout, i, 0, j) + get_or(0.0, addend, i, j));
+    }
+}
+
+/// Sums the rows of `x`, [rows, cols], into `out`, [1, cols].
+#[derive(Clone, Copy)]
+pub struct SumRows<'a> {
+    pub x: &'a Tensor,
+    pub out: &'a Gradient,
+}
+
+impl Operation for SumRows<'_> {
+    fn label(&self) -> &'static str {
+        "bias gradients"
+    }
+
+    fn check(&self) {
+        check::float("x", self.x, self.x.shape());
+        check::gradient("out", Some(self.out), self.x.cols());
+    }
+
+    fn reference(&self) {
+        let Self { x, out } = *self;
+        fill_gradient(Some(out), |j| sum(x.rows(), |i| get(x, i, j)));
+    }
+}
+
+pub(super) const CASES: &[Case] = &[Case { name: "dropout and sums", run: case }];
+
+fn case(fixture: &Fixture) -> Result<Vec<Tensor>> {
+    let Fixture { device, dtype, .. } = *fixture;
+    let mut results = Vec::new();
+    for (rows, cols) in [(150, 101), (1, 70_001)] {
+        let x = fixture.random(rows, cols, dtype)?;
+        let residual = fixture.random(rows, cols, Dtype::F32)?;
+        let dropped = fixture.output(rows, cols, dtype)?;
+        let token_keys = &fixture.token_keys(rows)?;
+        let dropout = Some(Dropout { rate: 0.3, site: 5, token_keys });
+        device.run(DropoutAdd { x: &residual, dropout, addend: None, out: &dropped })?;
+        device.run(DropoutAdd { x: &x, dropout, addend: Some(&residual), out: &residual })?;
+
+        let zeroed = fixture.output(rows, cols, dtype)?;
+        device.zero(&zeroed)?;
+
+        for accumulate in [false, true] {
+            let total = fixture.gradient(cols, accumulate)?;
+            device.run(SumRows { x: &x, out: &total })?;
+            results.push(total.tensor);
+        }
+        results.extend([dropped, residual, zeroed]);
+    }
+    Ok(results)
+}

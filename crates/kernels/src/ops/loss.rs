@@ -1,0 +1,76 @@
+//! Cross-entropy, fused with its gradient and with the metrics that are logged.
+
+use anyhow::Result;
+
+use super::support::check;
+use super::support::scalar::{fill, get, index, log_sum_exp, set, sum};
+use super::{Case, Fixture, Operation};
+use crate::{Dtype, Tensor};
+
+/// The number of columns in [`CrossEntropy::stats`].
+pub const TARGET_STATS: usize = 3;
+
+/// The cross-entropy of each row of `logits` with its target.
+#[derive(Clone, Copy)]
+pub struct CrossEntropy<'a> {
+    /// The logits, [rows, vocab_size], which the gradient may overwrite.
+    pub logits: &'a Tensor,
+    /// Each row's token id: U32 [1, rows].
+    pub targets: &'a Tensor,
+    /// Each row's weight: fp32 [1, rows]. If it is given, `logits` becomes the gradient of Σ weight · loss.
+    pub weights: Option<&'a Tensor>,
+    /// The output, fp32 [rows, [`TARGET_STATS`]]: the unweighted loss, which is -log p(target); 1 if the target is
+    /// the first largest logit, else 0; and the entropy of the prediction in nats.
+    pub stats: &'a Tensor,
+}
+
+impl Operation for CrossEntropy<'_> {
+    fn label(&self) -> &'static str {
+        "loss"
+    }
+
+    fn check(&self) {
+        let rows = self.logits.rows();
+        check::float("logits", self.logits, self.logits.shape());
+        check::indices("targets", self.targets, rows);
+        check::typed("weights", self.weights, (1, rows), Dtype::F32);
+        check::typed("stats", self.stats, (rows, TARGET_STATS), Dtype::F32);
+    }
+
+    fn reference(&self) {
+        let Self { logits, targets, weights, stats } = *self;
+        for i in 0..logits.rows() {
+            let row: Vec<f64> = (0..logits.cols()).map(|j| get(logits, i, j)).collect();
+            let target = index(targets, i);
+            let lse = log_sum_exp(&row);
+            let probability = |j: usize| (row[j] - lse).exp();
+            let argmax = (0..row.len()).fold(0, |best, j| if row[j] > row[best] { j } else { best });
+            set(stats, i, 0, lse - row[target]);
+            set(stats, i, 1, f64::from(argmax == target));
+            set(stats, i, 2, sum(row.len(), |j| probability(j) * (lse - row[j])));
+            if let Some(weights) = weights {
+                fill(&logits.row_range(i..i + 1), |_, j| {
+                    (probability(j) - f64::from(j == target)) * get(weights, 0, i)
+                });
+            }
+        }
+    }
+}
+
+pub(super) const CASES: &[Case] = &[Case { name: "cross-entropy", run: case }];
+
+fn case(fixture: &Fixture) -> Result<Vec<Tensor>> {
+    let Fixture { device, dtype, .. } = *fixture;
+    let mut results = Vec::new();
+    for (rows, vocab_size, with_gradient) in [(60, 5, false), (14, 5003, true)] {
+        // The logits are whole numbers, so that some rows tie for the largest.
+        let logits = fixture.filled(rows, vocab_size, dtype, || (4.0 * fixture.uniform()).round())?;
+        let targets = &device.indices(&fixture.integers(rows, vocab_size))?;
+        let weights = &fixture.random(1, rows, Dtype::F32)?;
+        let weights = with_gradient.then_some(weights);
+        let stats = fixture.output(rows, TARGET_STATS, Dtype::F32)?;
+        device.run(CrossEntropy { logits: &logits, targets, weights, stats: &stats })?;
+        results.extend([logits, stats]);
+    }
+    Ok(results)
+}

@@ -1,0 +1,58 @@
+//! Checks on one operand. An optional operand that is absent passes.
+
+use crate::{Dropout, Dtype, Gradient, Tensor};
+
+type Shape = (usize, usize);
+
+/// Asserts that the operand is contiguous, and has this shape and dtype.
+#[track_caller]
+pub(in crate::ops) fn typed<'a>(
+    name: &str,
+    operand: impl Into<Option<&'a Tensor>>,
+    shape: Shape,
+    dtype: Dtype,
+) {
+    let Some(tensor) = operand.into() else { return };
+    strided(name, tensor, shape, dtype);
+    assert!(tensor.is_contiguous(), "`{name}` is {tensor:?}, and is not contiguous");
+}
+
+/// Asserts that the operand has this shape and dtype. It may be a range of columns.
+#[track_caller]
+pub(in crate::ops) fn strided<'a>(
+    name: &str,
+    operand: impl Into<Option<&'a Tensor>>,
+    shape: Shape,
+    dtype: Dtype,
+) {
+    let Some(tensor) = operand.into() else { return };
+    let (rows, cols) = shape;
+    let fits = tensor.shape() == shape && tensor.dtype() == dtype;
+    assert!(fits, "`{name}` is {tensor:?}, and must be {dtype:?}[{rows} x {cols}]");
+}
+
+/// Asserts that the operand is contiguous, has this shape, and is fp32 or bf16.
+#[track_caller]
+pub(in crate::ops) fn float<'a>(name: &str, operand: impl Into<Option<&'a Tensor>>, shape: Shape) {
+    let Some(tensor) = operand.into() else { return };
+    let dtype = if tensor.dtype() == Dtype::Bf16 { Dtype::Bf16 } else { Dtype::F32 };
+    typed(name, tensor, shape, dtype);
+}
+
+/// Asserts that the operand is a U32 vector of `len` elements.
+#[track_caller]
+pub(in crate::ops) fn indices(name: &str, operand: &Tensor, len: usize) {
+    typed(name, operand, (1, len), Dtype::U32);
+}
+
+/// Asserts that the gradient is an fp32 vector of `len` elements.
+#[track_caller]
+pub(in crate::ops) fn gradient(name: &str, operand: Option<&Gradient>, len: usize) {
+    typed(name, operand.map(|gradient| &gradient.tensor), (1, len), Dtype::F32);
+}
+
+/// Asserts that the dropout has a key for each of `tokens`.
+#[track_caller]
+pub(in crate::ops) fn dropout(dropout: Option<Dropout>, tokens: usize) {
+    typed("token_keys", dropout.map(|dropout| dropout.token_keys), (tokens, 2), Dtype::U32);
+}
