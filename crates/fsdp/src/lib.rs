@@ -1,15 +1,20 @@
 //! Fully sharded parameters and their optimizer. Nothing here knows what the parameters are for.
 //!
-//! A model is a chain of units. Each unit's parameters lie in a flat buffer that is cut evenly among the ranks
-//! ([`Layout`]). A rank keeps its part of the fp32 weights, gradients and moments ([`ShardedParams`]), and a [`Pass`]
-//! gathers one unit ahead of the computation and reduces one unit behind it.
+//! A model is a chain of units. Each unit's parameters lie in a flat buffer that is sharded evenly among the ranks
+//! ([`Layout`]). A rank keeps its shard of the fp32 weights, the gradients and the [`Optimizer`]'s states
+//! ([`ShardedParams`]). A [`Pass`] all-gathers one unit ahead of the computation, and reduce-scatters one unit behind it.
 
 mod layout;
-mod optimizer;
+mod mesh;
+mod optim;
 mod pass;
 mod sharded;
+mod step;
+#[cfg(test)]
+mod tests;
 
 pub use layout::{Layout, ParamInfo};
-pub use optimizer::Update;
+pub use mesh::Mesh;
+pub use optim::{AdamW, Optimizer, OptimizerState, Segment, StepSettings};
 pub use pass::{Gathered, Pass, Purpose};
-pub use sharded::{Mesh, ShardedParams, State};
+pub use sharded::{ShardedParams, State, StateBytes};

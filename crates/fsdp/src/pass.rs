@@ -1,21 +1,22 @@
 //! The order of communication in one micro-batch.
 //!
 //! ```text
-//! forward(u):   wait for gather u, start gather u + 1, compute, release u
-//! backward(u):  wait for gather u, start gather u - 1, compute, release u,
-//!               start reduce u, wait for reduce u + 1
+//! forward(u):   start all-gather u + 1, wait for all-gather u, compute, release u
+//! backward(u):  start all-gather u - 1, wait for all-gather u, compute, release u,
+//!               start reduce-scatter u, wait for reduce-scatter u + 1
 //! ```
 //!
-//! The last unit has no forward visit in training: it computes the loss and its gradient in one. A tied first
-//! unit stays gathered throughout, and is reduced once, after both of its uses.
+//! In training the last unit needs no forward visit: it computes the loss and its gradient in one. A tied first unit
+//! stays gathered throughout, and is reduced once, after both of its uses.
 
 use std::collections::BTreeMap;
+use std::ops::Range;
 
 use anyhow::Result;
 use comm::Pending;
 use kernels::{Gradient, Tensor};
 
-use crate::ShardedParams;
+use crate::sharded::ShardedParams;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Purpose {
@@ -26,7 +27,7 @@ pub enum Purpose {
     },
 }
 
-/// Flat views, by parameter, of what is gathered now. They must not be kept past the visit.
+/// Flat views of what is all-gathered now, by parameter index. They must not be kept past the visit.
 #[derive(Clone, Copy)]
 pub struct Gathered<'a> {
     pub weights: &'a [Option<Tensor>],
@@ -35,26 +36,28 @@ pub struct Gathered<'a> {
 }
 
 pub struct Pass<'a> {
-    sharded: &'a ShardedParams,
+    params: &'a ShardedParams,
     purpose: Purpose,
     weights: Vec<Option<Tensor>>,
     gradients: Vec<Option<Gradient>>,
-    /// By flat.
-    gathering: BTreeMap<usize, Pending<'a, Tensor>>,
-    unreduced: BTreeMap<usize, Tensor>,
-    reducing: Option<Pending<'a, ()>>,
+    /// All-gathers in flight, by flat parameter index.
+    all_gathers: BTreeMap<usize, Pending<'a, Tensor>>,
+    /// Unsharded gradients that await their reduce-scatter, by flat parameter index.
+    unsharded_gradients: BTreeMap<usize, Tensor>,
+    /// The one reduce-scatter in flight.
+    reduce_scatter: Option<Pending<'a, ()>>,
 }
 
 impl ShardedParams {
     pub fn pass(&self, purpose: Purpose) -> Pass<'_> {
         Pass {
-            sharded: self,
+            params: self,
             purpose,
             weights: vec![None; self.layout.parameters],
             gradients: vec![None; self.layout.parameters],
-            gathering: BTreeMap::new(),
-            unreduced: BTreeMap::new(),
-            reducing: None,
+            all_gathers: BTreeMap::new(),
+            unsharded_gradients: BTreeMap::new(),
+            reduce_scatter: None,
         }
     }
 }
@@ -62,13 +65,15 @@ impl ShardedParams {
 impl<'a> Pass<'a> {
     /// Units are visited in order, from 0.
     pub fn forward<T>(&mut self, unit: usize, compute: impl FnOnce(Gathered) -> Result<T>) -> Result<T> {
-        let ShardedParams { layout, mesh, .. } = self.sharded;
-        self.gather(unit, Some(unit + 1))?;
+        let ShardedParams { layout, mesh, .. } = self.params;
+        self.all_gather(unit, Some(unit + 1))?;
         let result = compute(Gathered { weights: &self.weights, gradients: &self.gradients })?;
-        // The unit before the last is needed again so soon that it would be gathered at once.
-        let needed_again =
-            self.purpose != Purpose::Evaluation && (!mesh.reshard_after_forward || unit + 2 == layout.units);
-        if !(needed_again || layout.tied && unit == 0) {
+        // The backward pass begins with the last two units, so to reshard those would gain nothing.
+        let is_needed_soon = unit + 2 >= layout.units;
+        let stays_for_backward =
+            self.purpose != Purpose::Evaluation && (is_needed_soon || !mesh.reshard_after_forward);
+        let stays_for_head = layout.tied && unit == 0;
+        if !stays_for_backward && !stays_for_head {
             self.release(unit);
         }
         Ok(result)
@@ -76,78 +81,99 @@ impl<'a> Pass<'a> {
 
     /// Units are visited in reverse, from the last. The visit to the lowest that trains completes the pass.
     pub fn backward<T>(&mut self, unit: usize, compute: impl FnOnce(Gathered) -> Result<T>) -> Result<T> {
-        let layout = &self.sharded.layout;
+        let layout = &self.params.layout;
         let is_final = layout.flats.iter().all(|flat| !flat.trainable || flat.unit >= unit);
-        self.gather(unit, (!is_final).then(|| unit - 1))?;
+        self.all_gather(unit, (!is_final).then(|| unit - 1))?;
         if layout.tied && unit + 1 == layout.units {
-            self.open_gradients(0)?;
+            self.allocate_gradients(0)?;
         }
-        self.open_gradients(unit)?;
+        self.allocate_gradients(unit)?;
         let result = compute(Gathered { weights: &self.weights, gradients: &self.gradients })?;
         self.release(unit);
-        let started = self.start_reduction(unit)?;
-        let earlier = std::mem::replace(&mut self.reducing, started);
-        earlier.into_iter().chain(self.reducing.take_if(|_| is_final)).try_for_each(Pending::wait)?;
+
+        // This unit's reduce-scatter overlaps the next unit's computation, and the previous one has had its turn.
+        let started = self.start_reduce_scatter(unit)?;
+        if let Some(previous) = std::mem::replace(&mut self.reduce_scatter, started) {
+            previous.wait()?;
+        }
+        if is_final && let Some(last) = self.reduce_scatter.take() {
+            last.wait()?;
+        }
         Ok(result)
     }
 
-    fn flats(&self, unit: usize) -> std::ops::Range<usize> {
-        let flats = &self.sharded.layout.flats;
+    /// Returns the indices of a unit's flat parameters.
+    fn flats(&self, unit: usize) -> Range<usize> {
+        let flats = &self.params.layout.flats;
         flats.partition_point(|flat| flat.unit < unit)..flats.partition_point(|flat| flat.unit <= unit)
     }
 
-    fn gather(&mut self, unit: usize, next: Option<usize>) -> Result<()> {
-        let ShardedParams { layout, mesh, shards, .. } = self.sharded;
-        for index in self.flats(unit).chain(next.map_or(0..0, |next| self.flats(next))) {
-            let present = self.weights[layout.flats[index].slots[0].parameter].is_some();
-            if !present && !self.gathering.contains_key(&index) {
-                self.gathering.insert(index, mesh.shards.all_gather(&shards[index].compute)?);
+    /// Makes the weights of `unit` present, and starts to gather those of `prefetch`.
+    fn all_gather(&mut self, unit: usize, prefetch: Option<usize>) -> Result<()> {
+        let ShardedParams { layout, mesh, shards, .. } = self.params;
+        for index in self.flats(unit).chain(prefetch.map_or(0..0, |next| self.flats(next))) {
+            let is_present = self.weights[layout.flats[index].slots[0].parameter].is_some();
+            if !is_present && !self.all_gathers.contains_key(&index) {
+                self.all_gathers.insert(index, mesh.shards.all_gather(&shards[index].compute)?);
             }
         }
         for index in self.flats(unit) {
-            let Some(whole) = self.gathering.remove(&index).map(Pending::wait).transpose()? else { continue };
-            for slot in &layout.flats[index].slots {
-                self.weights[slot.parameter] = Some(whole.col_range(slot.range.clone()));
+            let Some(pending) = self.all_gathers.remove(&index) else { continue };
+            let unsharded = pending.wait()?;
+            let flat = &layout.flats[index];
+            for slot in &flat.slots {
+                self.weights[slot.parameter] = Some(flat.storage.view(&unsharded, slot.range.clone()));
             }
         }
         Ok(())
     }
 
     fn release(&mut self, unit: usize) {
-        for slot in self.sharded.layout.flats[self.flats(unit)].iter().flat_map(|flat| &flat.slots) {
-            (self.weights[slot.parameter], self.gradients[slot.parameter]) = (None, None);
+        for slot in self.params.layout.flats[self.flats(unit)].iter().flat_map(|flat| &flat.slots) {
+            self.weights[slot.parameter] = None;
+            self.gradients[slot.parameter] = None;
         }
     }
 
-    /// Where this rank's part of a flat's gradient ends up, if it is trainable.
+    /// Returns where this rank's shard of a flat parameter's gradient ends up, if it is trainable.
     fn gradient_shard(&self, index: usize) -> Option<Gradient> {
         let accumulate = self.purpose == Purpose::Training { accumulate: true };
-        Some(Gradient { tensor: self.sharded.shards[index].training.as_ref()?.gradient.clone(), accumulate })
+        Some(Gradient { tensor: self.params.shards[index].training.as_ref()?.gradient.clone(), accumulate })
     }
 
-    fn open_gradients(&mut self, unit: usize) -> Result<()> {
-        let ShardedParams { layout, mesh, .. } = self.sharded;
+    fn allocate_gradients(&mut self, unit: usize) -> Result<()> {
+        let ShardedParams { layout, mesh, .. } = self.params;
         for index in self.flats(unit) {
             let flat = &layout.flats[index];
-            let unopened = self.gradients[flat.slots[0].parameter].is_none();
-            let Some(mut whole) = self.gradient_shard(index).filter(|_| unopened) else { continue };
-            // A lone shard is the whole, and takes its gradients in place.
-            if layout.shards > 1 {
-                let tensor = mesh.shards.allocate_unsharded_grad(flat.shard_len * layout.shards)?;
-                self.unreduced.insert(index, tensor.clone());
-                whole = Gradient { tensor, accumulate: false };
+            let Some(shard) = self.gradient_shard(index) else { continue };
+            if self.gradients[flat.slots[0].parameter].is_some() {
+                continue;
             }
+            // A lone shard is the whole gradient, and is written in place.
+            let unsharded = if layout.shards == 1 {
+                shard
+            } else {
+                let tensor = mesh.shards.allocate_unsharded_grad(flat.shard_len * layout.shards)?;
+                self.unsharded_gradients.insert(index, tensor.clone());
+                Gradient { tensor, accumulate: false }
+            };
             for slot in &flat.slots {
-                let tensor = whole.tensor.col_range(slot.range.clone());
-                self.gradients[slot.parameter] = Some(Gradient { tensor, ..whole });
+                let tensor = unsharded.tensor.col_range(slot.range.clone());
+                self.gradients[slot.parameter] = Some(Gradient { tensor, ..unsharded });
             }
         }
         Ok(())
     }
 
-    fn start_reduction(&mut self, unit: usize) -> Result<Option<Pending<'a, ()>>> {
-        let opened =
-            self.flats(unit).find_map(|index| self.unreduced.remove(&index).zip(self.gradient_shard(index)));
-        opened.map(|(whole, shard)| self.sharded.mesh.shards.reduce_scatter(whole, shard)).transpose()
+    /// A unit has at most one trainable flat parameter.
+    fn start_reduce_scatter(&mut self, unit: usize) -> Result<Option<Pending<'a, ()>>> {
+        for index in self.flats(unit) {
+            if let Some(unsharded) = self.unsharded_gradients.remove(&index)
+                && let Some(shard) = self.gradient_shard(index)
+            {
+                return self.params.mesh.shards.reduce_scatter(unsharded, shard).map(Some);
+            }
+        }
+        Ok(None)
     }
 }

@@ -1,74 +1,110 @@
-//! One rank's part of the weights and of the optimizer's state, and the way in and out of it.
+//! One rank's shards of the weights, the gradients and the optimizer's states, and how they are loaded and saved.
 
 use std::rc::Rc;
 
 use anyhow::Result;
-use comm::Collectives;
-use kernels::{Backend, Dtype, Tensor};
+use kernels::{Backend, Dtype, Storage, Tensor};
 
-use crate::Layout;
-use crate::layout::FlatParam;
+use crate::layout::{FlatParam, Layout};
+use crate::mesh::Mesh;
+use crate::optim::OptimizerState;
 
 /// Elements that pass through the host at once when loading or saving.
 const CHUNK: usize = 1 << 18;
 
-/// How the ranks share the model: it is cut among `shards`, and `replicas` hold the same cut.
-pub struct Mesh {
-    pub shards: Rc<dyn Collectives>,
-    pub replicas: Rc<dyn Collectives>,
-    /// Whether a unit is let go after its forward pass and gathered again for its backward pass.
-    pub reshard_after_forward: bool,
-}
-
-/// One of the values kept for each element. A frozen parameter has only weights.
+/// One of the values that are kept for each element. A frozen parameter has only weights.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum State {
     Weights,
-    /// Valid from [`ShardedParams::finish_gradients`] until the next pass.
+    /// The gradients are valid from [`ShardedParams::finish_gradients`] until the next pass.
     Gradients,
-    FirstMoments,
-    SecondMoments,
+    /// The state with this index in [`Optimizer::states`](crate::Optimizer::states).
+    Optimizer(usize),
+}
+
+/// The memory of one rank's shards.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct StateBytes {
+    /// The weights that are all-gathered.
+    pub compute_weights: usize,
+    /// The fp32 master weights, where they are not the same tensors.
+    pub master_weights: usize,
+    pub gradients: usize,
+    pub optimizer_states: usize,
 }
 
 pub struct ShardedParams {
     pub(crate) device: Rc<dyn Backend>,
     pub(crate) mesh: Mesh,
     pub(crate) layout: Layout,
-    /// One for each of the layout's flats.
+    pub(crate) optimizer_states: &'static [OptimizerState],
+    /// This rank's shard of each of the layout's flat parameters.
     pub(crate) shards: Vec<Shard>,
 }
 
 pub(crate) struct Shard {
-    /// What is gathered: the weights in the compute type. In fp32 these are the master weights themselves.
+    /// The weights that are all-gathered, in their storage format. In fp32 these are the master weights themselves.
     pub(crate) compute: Tensor,
-    pub(crate) training: Option<Training>,
+    /// A frozen shard has none.
+    pub(crate) training: Option<TrainingState>,
 }
 
-pub(crate) struct Training {
+pub(crate) struct TrainingState {
     pub(crate) master: Tensor,
     pub(crate) gradient: Tensor,
-    pub(crate) moments: [Tensor; 2],
+    pub(crate) states: Vec<Tensor>,
+}
+
+/// A bounded piece of one parameter's state on this rank.
+struct Chunk {
+    parameter: usize,
+    /// The index of its first element within the parameter.
+    first: usize,
+    len: usize,
+    stored: Tensor,
+    storage: Storage,
+    /// Master weights have a copy in the compute dtype, unless that is fp32.
+    compute_copy: Option<Tensor>,
 }
 
 impl ShardedParams {
-    /// The moments start at zero, and the weights await [`Self::load`].
-    pub fn new(device: Rc<dyn Backend>, mesh: Mesh, layout: Layout, compute: Dtype) -> Result<Self> {
+    /// The optimizer's states start at zero, and the weights await [`Self::load`].
+    pub fn new(
+        device: Rc<dyn Backend>,
+        mesh: Mesh,
+        layout: Layout,
+        compute: Dtype,
+        optimizer_states: &'static [OptimizerState],
+    ) -> Result<Self> {
         assert_eq!(layout.shards, mesh.shards.size());
-        let shard = |flat: &FlatParam| -> Result<Shard> {
-            let compute = mesh.shards.allocate_shard(flat.shard_len, compute)?;
-            if !flat.trainable {
-                return Ok(Shard { compute, training: None });
-            }
-            let (gradient, vector) = (device.allocate(1, flat.shard_len, Dtype::F32)?, || {
-                device.allocate_optimizer_state(flat.shard_len)
-            });
-            let master = if compute.dtype() == Dtype::F32 { compute.clone() } else { vector()? };
-            let training = Training { master, gradient, moments: [vector()?, vector()?] };
-            training.moments.iter().try_for_each(|moment| device.zero(moment))?;
-            Ok(Shard { compute, training: Some(training) })
+        let shard = |flat: &FlatParam| {
+            let storage = flat.storage;
+            let compute =
+                mesh.shards.allocate_shard(storage.stored_len(flat.shard_len), storage.dtype(compute))?;
+            let training = if flat.trainable {
+                Some(TrainingState::new(&*device, optimizer_states, &compute)?)
+            } else {
+                None
+            };
+            Ok(Shard { compute, training })
         };
         let shards = layout.flats.iter().map(shard).collect::<Result<_>>()?;
-        Ok(Self { device, mesh, layout, shards })
+        Ok(Self { device, mesh, layout, optimizer_states, shards })
+    }
+
+    pub fn bytes(&self) -> StateBytes {
+        let bytes = |tensor: &Tensor| tensor.len() * tensor.dtype().bytes();
+        let mut sum = StateBytes::default();
+        for Shard { compute, training } in &self.shards {
+            sum.compute_weights += bytes(compute);
+            let Some(TrainingState { master, gradient, states }) = training else { continue };
+            if compute.dtype() != Dtype::F32 {
+                sum.master_weights += bytes(master);
+            }
+            sum.gradients += bytes(gradient);
+            sum.optimizer_states += states.iter().map(bytes).sum::<usize>();
+        }
+        sum
     }
 
     /// Fills this rank's part of `state` for the parameters that are `wanted`.
@@ -81,11 +117,11 @@ impl ShardedParams {
     ) -> Result<()> {
         let mut buffer = vec![0.0; CHUNK];
         for chunk in self.chunks(state).filter(|chunk| wanted(chunk.parameter)) {
-            let values = &mut buffer[..chunk.values.len()];
+            let values = &mut buffer[..chunk.len];
             read(chunk.parameter, chunk.first, values)?;
-            self.device.write(values, &chunk.values)?;
-            if state == State::Weights && chunk.compute.dtype() != chunk.values.dtype() {
-                self.device.copy(&chunk.values, &chunk.compute)?;
+            chunk.storage.encode(&*self.device, values, &chunk.stored)?;
+            if let Some(copy) = &chunk.compute_copy {
+                self.device.copy(&chunk.stored, copy)?;
             }
         }
         Ok(())
@@ -100,46 +136,63 @@ impl ShardedParams {
         mut write: impl FnMut(usize, usize, &[f32]) -> Result<()>,
     ) -> Result<()> {
         let replicas = &self.mesh.replicas;
-        for chunk in self
-            .chunks(state)
-            .filter(|chunk| wanted(chunk.parameter))
-            .skip(replicas.rank())
-            .step_by(replicas.size())
-        {
-            write(chunk.parameter, chunk.first, &self.device.read(&chunk.values)?)?;
+        let chunks = self.chunks(state).filter(|chunk| wanted(chunk.parameter));
+        for chunk in chunks.skip(replicas.rank()).step_by(replicas.size()) {
+            let decoded = chunk.storage.decode(&*self.device, &chunk.stored, Dtype::F32)?;
+            write(chunk.parameter, chunk.first, &self.device.read(&decoded)?)?;
         }
         Ok(())
     }
 
     fn chunks(&self, state: State) -> impl Iterator<Item = Chunk> + '_ {
-        let held = self.layout.flats.iter().zip(&self.shards).filter_map(move |(flat, shard)| {
-            let values = match (state, &shard.training) {
-                (State::Weights, None) => &shard.compute,
-                (_, None) => return None,
-                (State::Weights, Some(training)) => &training.master,
-                (State::Gradients, Some(training)) => &training.gradient,
-                (State::FirstMoments, Some(training)) => &training.moments[0],
-                (State::SecondMoments, Some(training)) => &training.moments[1],
-            };
-            Some(flat.slices(self.mesh.shards.rank()).map(move |slice| (slice, values, &shard.compute)))
-        });
-        held.flatten().flat_map(|(slice, values, compute)| {
-            slice.in_shard.clone().step_by(CHUNK).map(move |start| {
+        let flats = self.layout.flats.iter().zip(&self.shards);
+        flats.flat_map(move |(flat, shard)| self.chunks_of(flat, shard, state))
+    }
+
+    fn chunks_of(&self, flat: &FlatParam, shard: &Shard, state: State) -> Vec<Chunk> {
+        let (tensor, storage) = match (state, &shard.training) {
+            (State::Weights, None) => (&shard.compute, flat.storage),
+            (_, None) => return Vec::new(),
+            (State::Weights, Some(training)) => (&training.master, Storage::Dense),
+            (State::Gradients, Some(training)) => (&training.gradient, Storage::Dense),
+            (State::Optimizer(index), Some(training)) => {
+                (&training.states[index], self.optimizer_states[index].storage)
+            }
+        };
+        let has_copy = state == State::Weights && tensor.dtype() != shard.compute.dtype();
+        let mut chunks = Vec::new();
+        for slice in flat.slices(self.mesh.shards.rank()) {
+            for start in slice.in_shard.clone().step_by(CHUNK) {
                 let range = start..slice.in_shard.end.min(start + CHUNK);
-                Chunk {
+                chunks.push(Chunk {
                     parameter: slice.parameter,
                     first: slice.first + (start - slice.in_shard.start),
-                    values: values.col_range(range.clone()),
-                    compute: compute.col_range(range),
-                }
-            })
-        })
+                    len: range.len(),
+                    stored: storage.view(tensor, range.clone()),
+                    storage,
+                    compute_copy: has_copy.then(|| shard.compute.col_range(range)),
+                });
+            }
+        }
+        chunks
     }
 }
 
-struct Chunk {
-    parameter: usize,
-    first: usize,
-    values: Tensor,
-    compute: Tensor,
+impl TrainingState {
+    /// Trainable weights are dense, so `compute` has one element for each of the shard's.
+    fn new(device: &dyn Backend, declared: &[OptimizerState], compute: &Tensor) -> Result<Self> {
+        let len = compute.len();
+        let gradient = device.allocate(1, len, Dtype::F32)?;
+        let master = match compute.dtype() {
+            Dtype::F32 => compute.clone(),
+            _ => device.allocate_optimizer_state(len)?,
+        };
+        let mut states = Vec::new();
+        for state in declared {
+            let tensor = device.allocate_optimizer_state(state.storage.stored_len(len))?;
+            device.zero(&tensor)?;
+            states.push(tensor);
+        }
+        Ok(Self { master, gradient, states })
+    }
 }

@@ -7,8 +7,8 @@ use config::options::Device;
 use cuda::{Gpu, GpuSettings};
 use data::Prompt;
 use hub::{ModelFiles, Need, Tokenizer};
-use kernels::{Backend, Cpu, Dtype, Isa, Tensor};
-use model::{DecodeSession, Decoder, Parameter, Runtime};
+use kernels::{Backend, Cpu, Dtype, Isa};
+use model::{DecodeSession, Decoder, Parameter, Resident};
 use serde::Serialize;
 use train::weights::identity::{BaseIdentity, WeightsHash};
 use train::weights::initial::InitialWeights;
@@ -72,15 +72,16 @@ impl Generate {
 
         let compute = if self.bf16 { Dtype::Bf16 } else { Dtype::F32 };
         let device = open_device(self.device, source.decoder.bytes_to_generate(compute, longest))?;
-        let weights = source.load(&*device, compute, self.allow_different_base)?;
-        let runtime = Runtime::new(device, compute, model, longest)?;
-        let session = DecodeSession::new(&source.decoder, &runtime, weights, longest)?;
-        self.complete(session, (&tokenizer, &source.end_tokens(&tokenizer)), (prompt, longest), show)
+        let mut weights = source.load(&*device, compute, self.allow_different_base)?;
+        let runtime = source.decoder.runtime(device, compute, longest)?;
+        let mut session = DecodeSession::new(&source.decoder, &runtime, longest)?;
+        let next_logits = |tokens: &[u32]| session.feed(&mut weights, tokens);
+        self.complete(next_logits, (&tokenizer, &source.end_tokens(&tokenizer)), (prompt, longest), show)
     }
 
     fn complete(
         &self,
-        mut session: DecodeSession,
+        mut next_logits: impl FnMut(&[u32]) -> Result<Vec<f32>>,
         (tokenizer, end_tokens): (&Tokenizer, &[u32]),
         (prompt_tokens, longest): (Vec<u32>, usize),
         mut show: impl FnMut(&str) -> Result<()>,
@@ -96,7 +97,7 @@ impl Generate {
         let (mut tokens, mut text) = (Vec::new(), String::new());
         for position in prompt_tokens.len()..longest {
             let unseen = tokens.last().map_or(&prompt_tokens[..], std::slice::from_ref);
-            let token = self.sampler.choose(&session.feed(unseen)?, position)?;
+            let token = self.sampler.choose(&next_logits(unseen)?, position)?;
             tokens.push(token);
             if end_tokens.contains(&token) {
                 ending = Ending::EndToken;
@@ -143,7 +144,7 @@ impl Source {
         tokens
     }
 
-    fn load(&self, device: &dyn Backend, compute: Dtype, any_base: bool) -> Result<Vec<Tensor>> {
+    fn load(&self, device: &dyn Backend, compute: Dtype, any_base: bool) -> Result<Resident> {
         let weights = InitialWeights::open(&self.base, self.adapter.as_ref(), &self.decoder, 0)?;
         weights.check_unused()?;
         let recorded = weights.adapters_base().filter(|_| !any_base);
@@ -162,11 +163,11 @@ impl Source {
                 weights.read(index, first, &mut values[..part.len()], &mut hash)?;
                 device.write(&values[..part.len()], &part)?;
             }
-            Ok(tensor)
+            Ok(Some(tensor))
         };
         let tensors = self.decoder.parameters.iter().enumerate().map(load).collect::<Result<_>>()?;
         check(BaseIdentity::new(self.base.config(), hash))?;
-        Ok(tensors)
+        Ok(Resident { weights: tensors, gradients: Vec::new() })
     }
 }
 

@@ -146,7 +146,7 @@ fn write_merged(
             .map(|adapter| anyhow::Ok((adapter, [whole(adapter.a)?, whole(adapter.b)?])))
             .transpose()?;
         let token_rows = decoder
-            .token_rows_of(index)
+            .trainable_tokens_of(index)
             .map(|rows| anyhow::Ok((&rows.ids, whole(rows.rows)?)))
             .transpose()?;
         let is_trained = adapter.is_some() || token_rows.is_some() || parameter.trainable;
@@ -175,7 +175,13 @@ fn write_merged(
 }
 
 /// Puts each of `rows` in the place of its token. `part` is a table's rows from `first_row` on.
-fn replace_rows(cpu: &Cpu, ids: &[u32], rows: &Tensor, first_row: usize, part: &Tensor) -> Result<()> {
+fn replace_rows(
+    cpu: &dyn Backend,
+    ids: &[u32],
+    rows: &Tensor,
+    first_row: usize,
+    part: &Tensor,
+) -> Result<()> {
     for (row, &id) in ids.iter().enumerate() {
         if let Some(place) = (id as usize).checked_sub(first_row).filter(|&place| place < part.rows()) {
             cpu.copy(&rows.row_range(row..row + 1), &part.row_range(place..place + 1))?;
@@ -186,16 +192,20 @@ fn replace_rows(cpu: &Cpu, ids: &[u32], rows: &Tensor, first_row: usize, part: &
 
 /// `part` is a weight's rows from `first_row` on.
 fn add_change(
-    cpu: &Cpu,
+    cpu: &dyn Backend,
     adapter: &Adapter,
     [a, b]: &[Tensor; 2],
     first_row: usize,
     part: &Tensor,
 ) -> Result<()> {
-    let (rows, Adapter { scale, input_major, .. }) = (first_row..first_row + part.rows(), *adapter);
+    let (rows, Adapter { scale, fan_in_fan_out, .. }) = (first_row..first_row + part.rows(), *adapter);
     // A weight that is stored [in, out] gains Aᵀ Bᵀ.
-    let (left, right) = if input_major { (a.col_range(rows), b) } else { (b.row_range(rows), a) };
-    let product =
-        Matmul { transpose_a: input_major, transpose_b: input_major, ..Matmul::new(&left, right, part) };
-    cpu.run(Matmul { scale, addend: Some(part), ..product })
+    let (left, right) = if fan_in_fan_out { (a.col_range(rows), b) } else { (b.row_range(rows), a) };
+    cpu.run(Matmul {
+        transpose_a: fan_in_fan_out,
+        transpose_b: fan_in_fan_out,
+        scale,
+        addend: Some(part),
+        ..Matmul::new(&left, right, part)
+    })
 }

@@ -15,6 +15,7 @@ mod host;
 mod ops;
 pub mod profile;
 mod reference;
+mod storage;
 mod tensor;
 
 pub use arena::Arena;
@@ -25,4 +26,5 @@ pub use dry::Dry;
 pub use host::HostMemory;
 pub use ops::*;
 pub use reference::Reference;
+pub use storage::Storage;
 pub use tensor::{ALIGNMENT, Dtype, Gradient, Memory, Tensor};

@@ -1,17 +1,16 @@
 //! One micro-batch, on the device.
 
 use anyhow::Result;
-use kernels::{RowGroups, Sequences, Tensor, fold_in};
+use kernels::{Backend, RowGroups, Sequences, Tensor, fold_in};
 
-use crate::Runtime;
 use crate::kv_cache::KvCache;
 
 /// Tokens that attend to each other. Positions count from 0.
 #[derive(Clone, Debug)]
 pub struct Sequence<'a> {
-    /// Not empty.
+    /// There is at least one token.
     pub tokens: &'a [u32],
-    /// Positions, ascending, each with the token that it should predict.
+    /// The positions that have a target, ascending, each with the token that it should predict.
     pub targets: Vec<(u32, u32)>,
     /// With a token's position, this decides its dropout masks. `None`, in all sequences, turns dropout off.
     pub dropout_key: Option<u64>,
@@ -19,69 +18,85 @@ pub struct Sequence<'a> {
 
 pub struct Batch {
     pub(crate) sequences: Sequences,
-    pub(crate) tokens: Lookup,
-    /// The same tokens on the host, for the lookups that adapters of the embedding derive from them.
+    pub(crate) tokens: RowIndices,
+    /// The same tokens on the host, from which LoRA on the embedding derives its own indices.
     pub(crate) token_ids: Vec<u32>,
     padding_token: Option<u32>,
-    pub(crate) positions: Lookup,
-    /// The tokens that have a target. Only these go through the head.
-    pub(crate) predictors: Lookup,
+    pub(crate) positions: RowIndices,
+    /// The rows of the tokens that have a target. Only these go through the head.
+    pub(crate) target_rows: RowIndices,
     pub(crate) targets: Tensor,
-    pub(crate) token_keys: Option<Tensor>,
-    pub(crate) predictor_keys: Option<Tensor>,
-    /// While text is generated.
-    pub(crate) cache: Option<KvCache>,
+    /// A dropout key for each token, U32 [tokens, 2], unless dropout is off.
+    pub(crate) dropout_keys: Option<Tensor>,
+    /// The dropout keys of the target rows alone.
+    pub(crate) target_dropout_keys: Option<Tensor>,
+    /// Only generation has a KV cache.
+    pub(crate) kv_cache: Option<KvCache>,
 }
 
-/// Row numbers, and their inverse for the backward pass.
-pub(crate) struct Lookup {
+/// The rows that a gather reads, and the same grouped by row for the scatter of the backward pass.
+pub(crate) struct RowIndices {
     pub(crate) rows: Tensor,
     pub(crate) groups: RowGroups,
 }
 
+impl RowIndices {
+    /// The row `skip` gets no gradient.
+    fn new(device: &dyn Backend, rows: &[u32], skip: Option<u32>) -> Result<Self> {
+        Ok(Self { rows: device.indices(rows)?, groups: RowGroups::new(device, rows, skip)? })
+    }
+}
+
 impl Batch {
-    /// The sequences have at least one target among them. Lookups of `padding_token` get no gradient.
-    pub(crate) fn new(runtime: &Runtime, sequences: &[Sequence], padding_token: Option<u32>) -> Result<Self> {
-        let device = &*runtime.device;
-        let (mut tokens, mut positions, mut predictors, mut targets, mut keys) =
-            (vec![], vec![], vec![], vec![], vec![]);
+    /// The sequences have at least one target among them. The embedding of `padding_token` gets no gradient.
+    pub(crate) fn new(
+        device: &dyn Backend,
+        sequences: &[Sequence],
+        padding_token: Option<u32>,
+    ) -> Result<Self> {
+        let mut tokens = Vec::new();
+        let mut positions = Vec::new();
+        let mut target_rows = Vec::new();
+        let mut targets = Vec::new();
+        let mut keys = Vec::new();
         for sequence in sequences {
-            let (first, len) = (tokens.len() as u32, sequence.tokens.len() as u32);
+            let first_row = tokens.len() as u32;
+            let len = sequence.tokens.len() as u32;
             tokens.extend(sequence.tokens);
             positions.extend(0..len);
-            predictors.extend(sequence.targets.iter().map(|(position, _)| first + position));
+            target_rows.extend(sequence.targets.iter().map(|(position, _)| first_row + position));
             targets.extend(sequence.targets.iter().map(|(_, token)| token));
             if let Some(key) = sequence.dropout_key {
-                let halves = |key: u64| [key as u32, (key >> 32) as u32];
-                keys.extend((0..len).map(|position| halves(fold_in(key, position.into()))));
+                keys.extend((0..len).map(|position| fold_in(key, position.into())));
             }
         }
-        let lookup = |rows: &[u32], skip| {
-            anyhow::Ok(Lookup { rows: device.indices(rows)?, groups: RowGroups::new(device, rows, skip)? })
-        };
-        let upload = |keys: &[[u32; 2]]| {
-            (!keys.is_empty())
-                .then(|| anyhow::Ok(device.indices(keys.as_flattened())?.reshape(keys.len(), 2)))
-                .transpose()
-        };
-        let predictor_keys: Vec<_> =
-            predictors.iter().filter_map(|&row| keys.get(row as usize).copied()).collect();
+        let target_keys: Vec<u64> =
+            target_rows.iter().filter_map(|&row| keys.get(row as usize).copied()).collect();
         Ok(Self {
             sequences: Sequences::new(device, sequences.iter().map(|sequence| sequence.tokens.len()))?,
-            token_keys: upload(&keys)?,
-            predictor_keys: upload(&predictor_keys)?,
-            tokens: lookup(&tokens, padding_token)?,
-            positions: lookup(&positions, None)?,
-            predictors: lookup(&predictors, None)?,
+            dropout_keys: upload_keys(device, &keys)?,
+            target_dropout_keys: upload_keys(device, &target_keys)?,
+            tokens: RowIndices::new(device, &tokens, padding_token)?,
+            positions: RowIndices::new(device, &positions, None)?,
+            target_rows: RowIndices::new(device, &target_rows, None)?,
             targets: device.indices(&targets)?,
             token_ids: tokens,
             padding_token,
-            cache: None,
+            kv_cache: None,
         })
     }
 
-    /// Each token, or `None` where its lookup gets no gradient.
+    /// Yields each token, or `None` where its embedding gets no gradient.
     pub(crate) fn tokens_with_gradient(&self) -> impl Iterator<Item = Option<u32>> {
-        self.token_ids.iter().map(|&token| Some(token).filter(|&token| Some(token) != self.padding_token))
+        self.token_ids.iter().map(|&token| (Some(token) != self.padding_token).then_some(token))
     }
+}
+
+/// Each key becomes a row of its low and its high half.
+fn upload_keys(device: &dyn Backend, keys: &[u64]) -> Result<Option<Tensor>> {
+    if keys.is_empty() {
+        return Ok(None);
+    }
+    let halves: Vec<u32> = keys.iter().flat_map(|&key| [key as u32, (key >> 32) as u32]).collect();
+    Ok(Some(device.indices(&halves)?.reshape(keys.len(), 2)))
 }

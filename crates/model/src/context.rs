@@ -1,41 +1,35 @@
-//! What a layer works with: the device, the micro-batch, and the parameters that are lent to it.
+//! What a layer works with: the device, the micro-batch, and the weights of its unit.
 
 use std::rc::Rc;
 
 use anyhow::Result;
 use kernels::{Backend, Dropout, Dtype, Gradient, Tensor, fold_in};
 
+use crate::batch::Batch;
 use crate::params::ParamRef;
-use crate::spec::Positions;
-use crate::{Batch, ModelSpec};
 
 /// What stays the same for a whole run.
 pub struct Runtime {
     pub(crate) device: Rc<dyn Backend>,
     pub(crate) compute: Dtype,
-    pub(crate) rope_table: Option<Tensor>,
+    /// A table of cosines and sines for each of the spec's `ropes`.
+    pub(crate) rope_tables: Vec<Tensor>,
 }
 
-impl Runtime {
-    /// No sequence will have more than `longest` tokens.
-    pub fn new(device: Rc<dyn Backend>, compute: Dtype, model: &ModelSpec, longest: usize) -> Result<Self> {
-        let mut rope_table = None;
-        if let Positions::Rope(rope) = &model.positions {
-            let table = rope_table.insert(device.allocate(longest, model.heads.dim, Dtype::F32)?);
-            device.write(&rope.table(longest), table)?;
-        }
-        Ok(Self { device, compute, rope_table })
-    }
+/// Flat views of parameters, by parameter index. Those of the unit that is running are present.
+#[derive(Clone, Copy)]
+pub struct UnitWeights<'a> {
+    /// Each weight is in its [`Storage`](kernels::Storage) format.
+    pub weights: &'a [Option<Tensor>],
+    /// Only a backward pass has gradients, and only for trainable parameters.
+    pub gradients: &'a [Option<Gradient>],
 }
 
 #[derive(Clone, Copy)]
-pub struct Context<'a> {
-    pub runtime: &'a Runtime,
-    pub batch: &'a Batch,
-    /// Flat and of the compute type, by parameter. Those of the running unit must be present.
-    pub weights: &'a [Option<Tensor>],
-    /// Likewise in a backward pass, but for frozen parameters.
-    pub gradients: &'a [Option<Gradient>],
+pub(crate) struct Context<'a> {
+    pub(crate) runtime: &'a Runtime,
+    pub(crate) batch: &'a Batch,
+    pub(crate) unit: UnitWeights<'a>,
 }
 
 /// A place where dropout is applied.
@@ -44,21 +38,21 @@ pub(crate) struct DropoutSite {
     rate: f32,
     key: u64,
     /// Whether its rows are only the tokens that have a target.
-    on_predictors: bool,
+    on_target_rows: bool,
 }
 
 impl DropoutSite {
-    /// `module` is a full name, so it tells both the layer and the site.
+    /// `module` is a full name, so it tells both the layer and the site. The masks depend on it.
     pub(crate) fn new(rate: f32, module: &str) -> Self {
         Self {
             rate,
             key: module.bytes().fold(0, |key, byte| fold_in(key, byte.into())),
-            on_predictors: false,
+            on_target_rows: false,
         }
     }
 
-    pub(crate) fn on_predictors(self) -> Self {
-        Self { on_predictors: true, ..self }
+    pub(crate) fn on_target_rows(self) -> Self {
+        Self { on_target_rows: true, ..self }
     }
 }
 
@@ -71,28 +65,31 @@ impl<'a> Context<'a> {
         self.runtime.compute
     }
 
-    pub(crate) fn weight(self, handle: ParamRef) -> Tensor {
-        let flat = self.weights[handle.index].as_ref().expect("a unit runs only while its weights are lent");
-        flat.reshape(handle.rows, handle.cols)
+    /// Returns the weight as a matrix of the compute dtype. Every layer gets its weights here, so this is the one
+    /// place where a storage format is decoded.
+    pub(crate) fn weight(self, param: ParamRef) -> Result<Tensor> {
+        let stored = self.unit.weights[param.index].as_ref().expect("a unit runs only while it is gathered");
+        Ok(param.storage.decode(self.device(), stored, self.compute())?.reshape(param.rows, param.cols))
     }
 
-    /// `None` if the parameter is frozen.
-    pub(crate) fn gradient(self, handle: ParamRef) -> Option<Gradient> {
-        let flat = self.gradients[handle.index].as_ref()?;
-        Some(Gradient { tensor: flat.tensor.reshape(handle.rows, handle.cols), ..*flat })
+    /// Returns `None` if the parameter is frozen.
+    pub(crate) fn gradient(self, param: ParamRef) -> Option<Gradient> {
+        let flat = self.unit.gradients[param.index].as_ref()?;
+        Some(Gradient { tensor: flat.tensor.reshape(param.rows, param.cols), ..*flat })
     }
 
-    /// The gradient's tensor, zeroed unless it accumulates.
-    pub(crate) fn ready_to_add(self, gradient: Gradient) -> Result<Tensor> {
+    /// Returns the gradient's tensor for an operation that can only add to it.
+    pub(crate) fn zero_unless_accumulating(self, gradient: Gradient) -> Result<Tensor> {
         if !gradient.accumulate {
             self.device().zero(&gradient.tensor)?;
         }
         Ok(gradient.tensor)
     }
 
-    /// `None` in evaluation, or at a rate of 0.
+    /// Returns `None` in evaluation, or at a rate of 0.
     pub(crate) fn dropout(self, site: DropoutSite) -> Option<Dropout<'a>> {
-        let keys = if site.on_predictors { &self.batch.predictor_keys } else { &self.batch.token_keys };
+        let keys =
+            if site.on_target_rows { &self.batch.target_dropout_keys } else { &self.batch.dropout_keys };
         let token_keys = keys.as_ref().filter(|_| site.rate > 0.0)?;
         Some(Dropout { rate: site.rate, site: site.key, token_keys })
     }

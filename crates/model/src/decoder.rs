@@ -1,26 +1,153 @@
-//! The decoder: a chain of units and the list of their parameters.
+//! The decoder: a chain of units, their parameters, and the one way through them.
+//!
+//! Unit 0 is the embedding, block i is unit i + 1, and the head is the last.
+
+use std::rc::Rc;
 
 use anyhow::Result;
+use kernels::{Backend, Dtype, Gradient, Tensor};
 use serde_json::Value;
 
-use crate::layers::{Block, Embedding, Head};
-use crate::lora::{Adapter, LoraSource, PEFT_PREFIX, Selection, TokenRows};
-use crate::params::{Registry, Role};
-use crate::{Batch, HEAD_WEIGHT, ModelSpec, Parameter, Runtime, Sequence};
+use crate::batch::{Batch, Sequence};
+use crate::block::{self, Block};
+use crate::context::{Context, Runtime, UnitWeights};
+use crate::layers::embedding::{self, Embedding};
+use crate::layers::head::Head;
+use crate::params::adapters::{Adapter, TrainableTokens};
+use crate::params::{Parameter, Registry, Role};
+use crate::spec::ModelSpec;
+use crate::stream::Stream;
 
-/// Unit 0 is the embedding, block i is unit i + 1, and the head is the last.
+/// Makes a unit's weights available while `compute` runs. Under FSDP this is where they are all-gathered.
+pub trait WeightProvider {
+    /// Units are visited in order, from 0.
+    fn forward<T>(&mut self, unit: usize, compute: impl FnOnce(UnitWeights) -> Result<T>) -> Result<T>;
+
+    /// Units are visited in reverse, from the head to the lowest that trains. `compute` writes all of the unit's
+    /// gradients.
+    fn backward<T>(&mut self, unit: usize, compute: impl FnOnce(UnitWeights) -> Result<T>) -> Result<T>;
+}
+
+/// Whole parameters that stay on the device, by parameter index.
+pub struct Resident {
+    pub weights: Vec<Option<Tensor>>,
+    /// This may be empty if there is no backward pass.
+    pub gradients: Vec<Option<Gradient>>,
+}
+
+impl WeightProvider for Resident {
+    fn forward<T>(&mut self, _: usize, compute: impl FnOnce(UnitWeights) -> Result<T>) -> Result<T> {
+        compute(UnitWeights { weights: &self.weights, gradients: &self.gradients })
+    }
+
+    fn backward<T>(&mut self, unit: usize, compute: impl FnOnce(UnitWeights) -> Result<T>) -> Result<T> {
+        self.forward(unit, compute)
+    }
+}
+
+/// What a forward pass keeps.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Keep {
+    /// No backward pass will follow.
+    Nothing,
+    /// This is activation checkpointing: the first `recomputed_blocks` keep only their input.
+    ForBackward { recomputed_blocks: usize },
+}
+
+/// The result of a forward pass up to the head.
+pub struct Activations<'a> {
+    runtime: &'a Runtime,
+    batch: &'a Batch,
+    /// This is `None` if the backward pass will not reach the embedding.
+    embedding: Option<embedding::Saved>,
+    /// What the last so many blocks saved. The backward pass does not reach the others.
+    blocks: Vec<block::Saved>,
+    hidden: Tensor,
+}
+
 pub struct Decoder {
     pub spec: ModelSpec,
     pub parameters: Vec<Parameter>,
     pub adapters: Vec<Adapter>,
-    pub token_rows: Vec<TokenRows>,
+    pub trainable_tokens: Vec<TrainableTokens>,
     /// Frozen [vocabulary tables](Self::vocabulary_tables) that are saved with the adapter, since the base has others.
     pub saved_tables: Vec<usize>,
-    /// Under LoRA, what `adapter_config.json` should say.
+    /// Under LoRA, this is what `adapter_config.json` should say.
     pub adapter_config: Option<Value>,
-    pub embedding: Embedding,
-    pub blocks: Vec<Block>,
-    pub head: Head,
+    embedding: Embedding,
+    blocks: Vec<Block>,
+    pub(crate) head: Head,
+}
+
+impl Decoder {
+    /// Runs the embedding and the blocks. [`score`](Self::score), [`logits`](Self::logits) and
+    /// [`backward`](Self::backward) go on from the result, with the same `provider`.
+    pub fn forward<'a>(
+        &self,
+        provider: &mut impl WeightProvider,
+        runtime: &'a Runtime,
+        batch: &'a Batch,
+        keep: Keep,
+    ) -> Result<Activations<'a>> {
+        let (lowest_kept_unit, recomputed_blocks) = match keep {
+            Keep::Nothing => (self.units(), self.blocks.len()),
+            Keep::ForBackward { recomputed_blocks } => (self.lowest_trainable_unit(), recomputed_blocks),
+        };
+        let (hidden, saved) =
+            provider.forward(0, |unit| self.embedding.forward(Context { runtime, batch, unit }))?;
+        let embedding = (lowest_kept_unit == 0).then_some(saved);
+        let mut stream = Stream::new(hidden);
+        let mut blocks = Vec::new();
+        for (index, block) in self.blocks.iter().enumerate() {
+            let is_kept = index + 1 >= lowest_kept_unit;
+            let recompute = !is_kept || index < recomputed_blocks;
+            let saved = provider.forward(index + 1, |unit| {
+                block.forward(Context { runtime, batch, unit }, &mut stream, recompute)
+            })?;
+            if is_kept {
+                blocks.push(saved);
+            }
+        }
+        Ok(Activations { runtime, batch, embedding, blocks, hidden: stream.hidden })
+    }
+
+    /// Returns fp32 [targets, [`TARGET_STATS`](kernels::TARGET_STATS)], in the order of the batch's sequences.
+    pub fn score(&self, provider: &mut impl WeightProvider, activations: &Activations) -> Result<Tensor> {
+        let Activations { runtime, batch, hidden, .. } = activations;
+        provider.forward(self.head_unit(), |unit| self.head.score(Context { runtime, batch, unit }, hidden))
+    }
+
+    /// Returns fp32 [targets, vocab_size], all at once.
+    pub fn logits(&self, provider: &mut impl WeightProvider, activations: &Activations) -> Result<Tensor> {
+        let Activations { runtime, batch, hidden, .. } = activations;
+        provider.forward(self.head_unit(), |unit| self.head.logits(Context { runtime, batch, unit }, hidden))
+    }
+
+    /// Writes the gradients of Σ weight · (-log p(target)), with one of `target_weights` for each of the batch's
+    /// targets. Returns what [`score`](Self::score) does, which the head computes on the way.
+    pub fn backward(
+        &self,
+        provider: &mut impl WeightProvider,
+        activations: Activations,
+        target_weights: &[f32],
+    ) -> Result<Tensor> {
+        let Activations { runtime, batch, embedding, blocks, hidden } = activations;
+        let (stats, d_hidden) = provider.backward(self.head_unit(), move |unit| {
+            self.head.score_and_backward(Context { runtime, batch, unit }, &hidden, target_weights)
+        })?;
+        let mut d_stream = Stream::new(d_hidden);
+        for ((index, block), saved) in self.blocks.iter().enumerate().rev().zip(blocks.into_iter().rev()) {
+            provider.backward(index + 1, |unit| {
+                block.backward(Context { runtime, batch, unit }, saved, &mut d_stream)
+            })?;
+        }
+        if let Some(saved) = embedding {
+            provider.backward(0, |unit| {
+                self.embedding.backward(Context { runtime, batch, unit }, saved, d_stream.hidden)
+            })?;
+        }
+        Ok(stats)
+    }
 }
 
 impl Decoder {
@@ -29,90 +156,90 @@ impl Decoder {
         Self::declare(spec, Registry::default())
     }
 
-    /// Frozen, but for what `config`, an object with the fields of PEFT's `LoraConfig`, adds or names.
-    /// If that treats a tied head and embedding differently, the head becomes a parameter of its own.
-    pub fn with_lora(spec: ModelSpec, config: &Value, origin: LoraSource) -> Result<Self> {
-        let (lora, spec) = Selection::new(spec, config, origin)?;
-        Ok(Self::declare(spec, Registry { lora: Some(lora), ..Registry::default() }))
+    pub(crate) fn declare(spec: ModelSpec, mut registry: Registry) -> Self {
+        let ModelSpec { base_module, layers_module, hidden_size, final_norm, .. } = spec;
+        let embedding =
+            Embedding::declare(registry.scope(0).within(base_module), &spec.embedding, hidden_size);
+        let mut blocks = Vec::new();
+        for (index, sublayers) in spec.layers.iter().enumerate() {
+            let module = format!("{base_module}.{layers_module}.{index}");
+            blocks.push(Block::declare(
+                registry.scope(index + 1).within(&module),
+                sublayers,
+                hidden_size,
+                index,
+            ));
+        }
+        let head = Head::declare(registry.scope(blocks.len() + 1), base_module, final_norm, &embedding);
+        Self {
+            spec,
+            parameters: registry.parameters,
+            adapters: registry.adapters,
+            trainable_tokens: registry.trainable_tokens,
+            saved_tables: Vec::new(),
+            adapter_config: None,
+            embedding,
+            blocks,
+            head,
+        }
     }
 
-    fn declare(spec: ModelSpec, mut registry: Registry) -> Self {
-        let (model, names) = (&spec, spec.names);
-        let embedding = Embedding::declare(registry.scope(0, format!("{}.", names.base)), model);
-        let block = |index| {
-            let prefix = format!("{}.{}.{index}.", names.base, names.blocks);
-            Block::declare(registry.scope(index + 1, prefix), model, index)
-        };
-        let blocks: Vec<_> = (0..model.attention.len()).map(block).collect();
-        let head = Head::declare(registry.scope(blocks.len() + 1, String::new()), model, &embedding);
-        let Registry { lora, parameters, adapters, token_rows } = registry;
-        let adapter_config = lora.map(|lora| lora.config);
-        let saved_tables = Vec::new();
-        Self { spec, parameters, adapters, token_rows, saved_tables, adapter_config, embedding, blocks, head }
+    /// No sequence will have more than `max_length` tokens.
+    pub fn runtime(&self, device: Rc<dyn Backend>, compute: Dtype, max_length: usize) -> Result<Runtime> {
+        let runtime = self.dry_runtime(device, compute, max_length)?;
+        for (rope, table) in self.spec.ropes.iter().zip(&runtime.rope_tables) {
+            runtime.device.write(&rope.table(max_length), table)?;
+        }
+        Ok(runtime)
+    }
+
+    /// Allocates as [`runtime`](Self::runtime) does, but fills no table: for a device that computes nothing.
+    pub fn dry_runtime(&self, device: Rc<dyn Backend>, compute: Dtype, max_length: usize) -> Result<Runtime> {
+        let tables = self.spec.ropes.iter().map(|rope| device.allocate(max_length, rope.dim(), Dtype::F32));
+        Ok(Runtime { rope_tables: tables.collect::<Result<_>>()?, device, compute })
+    }
+
+    /// The sequences have at least one target among them.
+    pub fn batch(&self, runtime: &Runtime, sequences: &[Sequence]) -> Result<Batch> {
+        Batch::new(&*runtime.device, sequences, self.spec.padding_token())
+    }
+
+    /// Lets a chunk of the head grow to so many logits.
+    pub fn allow_logits(&mut self, logits: usize) {
+        self.head.chunk_logits = self.head.chunk_logits.max(logits);
+    }
+
+    pub fn num_blocks(&self) -> usize {
+        self.blocks.len()
     }
 
     pub fn units(&self) -> usize {
         self.blocks.len() + 2
     }
 
-    /// The backward pass ends with this unit: nothing below it trains.
-    pub fn lowest_trainable_unit(&self) -> usize {
+    fn head_unit(&self) -> usize {
+        self.blocks.len() + 1
+    }
+
+    /// The backward pass ends with this unit, since nothing below it trains.
+    fn lowest_trainable_unit(&self) -> usize {
         self.parameters.iter().find(|parameter| parameter.trainable).map_or(0, |parameter| parameter.unit)
     }
 
-    /// The token embedding's parameter, if the head uses it too.
+    /// Returns the token embedding's parameter, if the head uses it too.
     pub fn tied_parameter(&self) -> Option<usize> {
-        self.spec.tied.then_some(self.embedding.tokens.index)
+        self.spec.is_tied().then_some(self.embedding.tokens.index)
     }
 
-    /// The parameters that have a row for each token: the embedding, and then the head unless it is tied.
+    /// Yields the parameters that have a row for each token: the embedding, and then the head unless it is tied.
     pub fn vocabulary_tables(&self) -> impl Iterator<Item = usize> + use<> {
         let head = self.parameters.iter().position(|parameter| parameter.role == Role::Head);
         std::iter::once(self.embedding.tokens.index).chain(head)
     }
 
-    pub fn adapter_of(&self, weight: usize) -> Option<&Adapter> {
-        self.adapters.iter().find(|adapter| adapter.weight == weight)
-    }
-
-    pub fn token_rows_of(&self, table: usize) -> Option<&TokenRows> {
-        self.token_rows.iter().find(|rows| rows.table == table)
-    }
-
-    /// PEFT's name for a vocabulary table, inside the layer that wraps its module.
-    pub fn peft_name(&self, index: usize) -> String {
-        let wrapper = match (self.adapter_of(index), self.token_rows_of(index)) {
-            (Some(_), _) => "base_layer.",
-            (_, Some(_)) => "token_adapter.base_layer.",
-            _ => "",
-        };
-        format!("{PEFT_PREFIX}{}.{wrapper}weight", self.parameters[index].module())
-    }
-
-    /// The trained tensors of the file that a run leaves, each with its parameter: a whole model, or PEFT's adapter.
-    pub fn saved_tensors(&self) -> Vec<(String, usize)> {
-        let trainable = self.parameters.iter().zip(0..).filter(|(parameter, _)| parameter.trainable);
-        let named = trainable.map(|(parameter, index)| (parameter.name.as_str(), index));
-        if self.adapter_config.is_none() {
-            return named.map(|(name, index)| (name.to_owned(), index)).collect();
-        }
-        // Unlike transformers, PEFT wants a tied tensor under both of its names.
-        let tied = self.tied_parameter().filter(|&index| self.parameters[index].trainable);
-        let named = named.chain(tied.map(|index| (HEAD_WEIGHT, index)));
-        named.map(|(name, index)| (format!("{PEFT_PREFIX}{name}"), index)).collect()
-    }
-
-    /// Parameters that are not in a lookup table: those that transformers counts operations by.
-    pub fn parameters_outside_tables(&self) -> usize {
-        self.parameters
-            .iter()
-            .filter(|parameter| parameter.role != Role::Table)
-            .map(Parameter::elements)
-            .sum()
-    }
-
-    /// The sequences have at least one target among them.
-    pub fn batch(&self, runtime: &Runtime, sequences: &[Sequence]) -> Result<Batch> {
-        Batch::new(runtime, sequences, self.spec.padding_token)
+    /// Counts the parameters outside the embeddings, from which transformers estimates FLOPs.
+    pub fn non_embedding_parameters(&self) -> usize {
+        let outside = self.parameters.iter().filter(|parameter| parameter.role != Role::Embedding);
+        outside.map(Parameter::elements).sum()
     }
 }

@@ -1,70 +1,85 @@
-//! The keys and values of a text that is being generated, and a new token's attention over them.
+//! The KV cache of a text that is being generated, and a new token's attention over it.
+
+use std::collections::BTreeMap;
 
 use anyhow::Result;
-use kernels::{AttentionParams, Dtype, Matmul, Qkv, Tensor};
+use kernels::{Attention, AttentionParams, Backend, Dtype, Matmul, Qkv, Tensor};
 
-use crate::{Context, ModelSpec, Runtime};
-
+/// A clone shares the tensors.
 #[derive(Clone)]
 pub(crate) struct KvCache {
-    /// Each block's keys and values, [most tokens, kv_heads · head_dim].
-    blocks: Vec<[Tensor; 2]>,
-    /// The tokens that came before the running batch.
-    pub(crate) seen: usize,
+    /// The keys and the values of each layer that makes them, [max_tokens, kv_heads · head_dim].
+    layers: BTreeMap<usize, [Tensor; 2]>,
+    /// The number of tokens that came before the running batch.
+    pub(crate) len: usize,
 }
 
 impl KvCache {
-    pub(crate) fn new(runtime: &Runtime, model: &ModelSpec, max_tokens: usize) -> Result<Self> {
-        let width = model.heads.key_value * model.heads.dim;
-        let room = || runtime.device.allocate(max_tokens, width, runtime.compute);
-        let blocks = model.attention.iter().map(|_| Ok([room()?, room()?])).collect::<Result<_>>()?;
-        Ok(Self { blocks, seen: 0 })
+    /// `kv_sizes` yields each layer with the size of one token's keys there.
+    pub(crate) fn new(
+        device: &dyn Backend,
+        dtype: Dtype,
+        kv_sizes: impl Iterator<Item = (usize, usize)>,
+        max_tokens: usize,
+    ) -> Result<Self> {
+        let mut layers = BTreeMap::new();
+        for (layer, kv_size) in kv_sizes {
+            let allocate = || device.allocate(max_tokens, kv_size, dtype);
+            layers.insert(layer, [allocate()?, allocate()?]);
+        }
+        Ok(Self { layers, len: 0 })
     }
 
-    /// Keeps the batch's keys and values, and attends. The batch is the prompt, or one token after it.
-    pub(crate) fn attend(
-        &self,
-        cx: Context,
-        block: usize,
-        attention: AttentionParams,
-        qkv: &Qkv,
-        [out, stats]: [&Tensor; 2],
-    ) -> Result<()> {
-        let end = self.seen + qkv.q.rows();
-        for (new, kept) in [&qkv.k, &qkv.v].into_iter().zip(&self.blocks[block]) {
-            cx.device().copy(new, &kept.row_range(self.seen..end))?;
+    /// Stores the batch's keys and values, and attends. The batch is the prompt, or one token after it.
+    pub(crate) fn attend(&self, device: &dyn Backend, layer: usize, attention: Attention) -> Result<()> {
+        let Attention { params, qkv, out, .. } = attention;
+        let [keys, values] = &self.layers[&layer];
+        let end = self.len + qkv.q.rows();
+        device.copy(&qkv.k, &keys.row_range(self.len..end))?;
+        device.copy(&qkv.v, &values.row_range(self.len..end))?;
+        if self.len == 0 {
+            return device.run(attention);
         }
-        if self.seen == 0 {
-            return cx.device().run(kernels::Attention { params: attention, qkv, out, lse: stats });
-        }
-        let visible = end.saturating_sub(attention.window.unwrap_or(end))..end;
-        let [k, v] = self.blocks[block].each_ref().map(|kept| kept.row_range(visible.clone()));
-        attend_from_one_token(cx, attention, &Qkv { q: qkv.q.clone(), k, v }, out)
+        let visible = end.saturating_sub(params.window.unwrap_or(end))..end;
+        let cached =
+            Qkv { q: qkv.q.clone(), k: keys.row_range(visible.clone()), v: values.row_range(visible) };
+        attend_from_one_token(device, params, &cached, out)
     }
 }
 
-/// Two products for each key head, whose rows are its query heads. The softmax between them is too small to
-/// earn a kernel.
-fn attend_from_one_token(cx: Context, attention: AttentionParams, qkv: &Qkv, out: &Tensor) -> Result<()> {
-    let (AttentionParams { heads, kv_heads, head_dim, scale, .. }, device) = (attention, cx.device());
-    let (queries, out, group) =
-        (qkv.q.reshape(heads, head_dim), out.reshape(heads, head_dim), heads / kv_heads);
-    let rows_of = |head: usize, tensor: &Tensor| tensor.row_range(head * group..(head + 1) * group);
-    let cols_of = |head: usize, tensor: &Tensor| tensor.col_range(head * head_dim..(head + 1) * head_dim);
+/// Runs two matmuls for each KV head, whose rows are its query heads. The small softmax between them is on the host.
+fn attend_from_one_token(
+    device: &dyn Backend,
+    params: AttentionParams,
+    qkv: &Qkv,
+    out: &Tensor,
+) -> Result<()> {
+    let AttentionParams { heads, kv_heads, head_dim, scale, .. } = params;
+    let queries = qkv.q.reshape(heads, head_dim);
+    let out = out.reshape(heads, head_dim);
+    let group = heads / kv_heads;
+    let rows_of = |kv_head: usize, tensor: &Tensor| tensor.row_range(kv_head * group..(kv_head + 1) * group);
+    let cols_of =
+        |kv_head: usize, tensor: &Tensor| tensor.col_range(kv_head * head_dim..(kv_head + 1) * head_dim);
 
     let scores = device.allocate(heads, qkv.k.rows(), Dtype::F32)?;
-    for head in 0..kv_heads {
-        let (queries, keys) = (rows_of(head, &queries), cols_of(head, &qkv.k));
-        let out = rows_of(head, &scores);
-        let product = Matmul { transpose_b: true, scale, ..Matmul::new(&queries, &keys, &out) };
-        device.run(product)?;
+    for kv_head in 0..kv_heads {
+        let (queries, keys) = (rows_of(kv_head, &queries), cols_of(kv_head, &qkv.k));
+        device.run(Matmul {
+            transpose_b: true,
+            scale,
+            ..Matmul::new(&queries, &keys, &rows_of(kv_head, &scores))
+        })?;
     }
-    let (mut values, shares) = (device.read(&scores)?, device.allocate_like(&scores, cx.compute())?);
-    values.chunks_mut(scores.cols()).for_each(softmax);
-    device.write(&values, &shares)?;
-    (0..kv_heads).try_for_each(|head| {
-        device.run(Matmul::new(&rows_of(head, &shares), &cols_of(head, &qkv.v), &rows_of(head, &out)))
-    })
+    let mut on_host = device.read(&scores)?;
+    on_host.chunks_mut(scores.cols()).for_each(softmax);
+    let probabilities = device.allocate_like(&scores, out.dtype())?;
+    device.write(&on_host, &probabilities)?;
+    for kv_head in 0..kv_heads {
+        let (probabilities, values) = (rows_of(kv_head, &probabilities), cols_of(kv_head, &qkv.v));
+        device.run(Matmul::new(&probabilities, &values, &rows_of(kv_head, &out)))?;
+    }
+    Ok(())
 }
 
 fn softmax(scores: &mut [f32]) {

@@ -1,18 +1,25 @@
 //! One decoder for every family, written for one device. Nothing here knows about ranks or collectives.
 //!
 //! A family's file turns `config.json` into a [`ModelSpec`], from which [`Decoder`] declares its parameters and
-//! layers. Each layer's `forward` returns what its `backward` needs. The caller runs the units in order and
-//! lends each its parameters through a [`Context`].
+//! layers. Training, evaluation, planning and generation all go through [`Decoder::forward`], which gets each unit's
+//! weights from a [`WeightProvider`]. Each layer's `forward` returns what its `backward` needs.
 //!
-//! Shapes: a batch is [tokens, width], sequences end to end. The residual stream and its gradient are fp32;
-//! what enters a product is of the compute type. `d_x` is the gradient of `x`.
+//! Each module imports only from those after it:
+//!
+//! ```text
+//! families, lora, decode ─► decoder ─► spec ─► block ─► mixers ─► layers ─► context, stream ─► batch, params
+//! ```
+//!
+//! A micro-batch is [tokens, hidden_size], with its sequences end to end. The residual stream and its gradient are
+//! fp32, and the inputs of a matmul have the compute dtype. `d_x` is the gradient of `x`.
 
 mod batch;
+mod block;
 mod context;
 mod decode;
 mod decoder;
-mod dry_run;
 mod families;
+mod hf_config;
 mod kv_cache;
 mod layers;
 mod lora;
@@ -20,17 +27,16 @@ mod mixers;
 mod params;
 mod rope;
 mod spec;
+mod stream;
 #[cfg(test)]
 mod tests;
 
 pub use batch::{Batch, Sequence};
-pub use context::{Context, Runtime};
+pub use context::{Runtime, UnitWeights};
 pub use decode::DecodeSession;
-pub use decoder::Decoder;
-pub use dry_run::Footprint;
-pub use lora::{Adapter, LoraSource, PEFT_PREFIX, TokenRows};
+pub use decoder::{Activations, Decoder, Keep, Resident, WeightProvider};
+pub use layers::head::HEAD_WEIGHT;
+pub use lora::{LoraSource, PEFT_PREFIX};
 pub use params::Parameter;
+pub use params::adapters::{Adapter, TrainableTokens};
 pub use spec::ModelSpec;
-
-/// The name of the head's weight in every family. Where it is tied, no parameter has this name.
-pub const HEAD_WEIGHT: &str = "lm_head.weight";

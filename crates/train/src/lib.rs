@@ -5,6 +5,7 @@ mod distributed;
 mod engine;
 pub mod export;
 mod metrics;
+mod objective;
 pub mod output;
 mod plan;
 mod setup;

@@ -1,67 +1,68 @@
-//! GPT-2, whose weights are stored [in, out] with queries, keys and values in one.
+//! GPT-2, whose weights are stored [in, out], with the queries, keys and values in one.
 
 use anyhow::Result;
 use kernels::NormKind;
 
-use crate::families::config::Config;
-use crate::spec::*;
+use crate::block::SublayerSpec;
+use crate::hf_config::HfConfig;
+use crate::layers::embedding::{EmbeddingSpec, LearnedPositions};
+use crate::layers::linear::LinearSpec;
+use crate::layers::norm::NormSpec;
+use crate::mixers::MixerSpec;
+use crate::mixers::attention::{AttentionSpec, Heads, QkvSpec};
+use crate::mixers::mlp::MlpSpec;
+use crate::spec::{LoraDefaults, ModelSpec};
 
-const NAMES: Names = Names {
-    base: "transformer",
-    tokens: "wte",
-    positions: "wpe",
-    blocks: "h",
-    final_norm: "ln_f",
-    attention_norm: "ln_1",
-    qkv: QkvNames::Fused("attn.c_attn"),
-    attention_out: "attn.c_proj",
-    mlp_norm: "ln_2",
-    mlp_in: "mlp.c_fc",
-    mlp_up: None,
-    mlp_out: "mlp.c_proj",
-    input_major: true,
-};
-
-pub(super) fn describe(config: Config) -> Result<ModelSpec> {
-    // transformers also takes the other families' names for these, and lets them win.
+pub(super) fn spec(config: HfConfig) -> Result<ModelSpec> {
+    // transformers also takes the other families' names for these fields, and lets them win.
     let either = |common, own| if config.has(common) { common } else { own };
     let hidden_size = config.size(either("hidden_size", "n_embd"), 768)?;
-    let head_count = config.size(either("num_attention_heads", "n_head"), 12)?;
-    let heads = Heads::new(hidden_size, head_count, head_count, None)?;
-    let scale = if config.or("scale_attn_weights", true)? { heads.usual_scale() } else { 1.0 };
-    let by_depth = config.or("scale_attn_by_inverse_layer_idx", false)?;
-    let span = |depth: usize| AttentionSpan {
-        scale: if by_depth { scale / depth as f32 } else { scale },
-        window: None,
-    };
-    Ok(ModelSpec {
-        names: &NAMES,
-        vocab_size: config.size("vocab_size", 50257)?,
-        hidden_size,
-        embedding_size: hidden_size,
-        tied: config.or("tie_word_embeddings", true)?,
-        padding_token: None,
-        positions: Positions::Learned {
-            count: config.size(either("max_position_embeddings", "n_positions"), 1024)?,
-            offset: 0,
-        },
-        heads,
-        attention: (1..=config.layers(either("num_hidden_layers", "n_layer"), 12)?).map(span).collect(),
+    let num_heads = config.size(either("num_attention_heads", "n_head"), 12)?;
+    let num_layers = config.layers(either("num_hidden_layers", "n_layer"), 12)?;
+    let max_positions = config.size(either("max_position_embeddings", "n_positions"), 1024)?;
+
+    let conv1d = |module| LinearSpec { module, bias: true, fan_in_fan_out: true };
+    let heads = Heads::new(hidden_size, num_heads, num_heads, None)?;
+    let mut attention =
+        AttentionSpec::new(QkvSpec::Fused(conv1d("attn.c_attn")), conv1d("attn.c_proj"), heads);
+    attention.dropout = config.dropout("attn_pdrop", 0.1)?;
+    if !config.or("scale_attn_weights", true)? {
+        attention.scale = 1.0;
+    }
+    let mlp = MlpSpec {
+        input: conv1d("mlp.c_fc"),
+        up: None,
+        output: conv1d("mlp.c_proj"),
         intermediate_size: config.size("n_inner", 4 * hidden_size)?,
         activation: config.activation("activation_function", "gelu_new")?,
-        norms: Norms {
-            kind: NormKind::Layer,
-            epsilon: config.positive("layer_norm_epsilon", Some(1e-5))? as f32,
-            affine: true,
-            after_residual: false,
-            before_head: true,
-            on_queries_and_keys: false,
+    };
+
+    let epsilon = config.positive("layer_norm_epsilon", Some(1e-5))? as f32;
+    let norm = |module| NormSpec { module, kind: NormKind::Layer, epsilon, affine: true };
+    let dropout = config.dropout("resid_pdrop", 0.1)?;
+    let sublayer = |module, mixer| SublayerSpec { dropout, ..SublayerSpec::pre_norm(norm(module), mixer) };
+    let scales_by_depth = config.or("scale_attn_by_inverse_layer_idx", false)?;
+    let layer = |depth: usize| {
+        let scale = if scales_by_depth { attention.scale / depth as f32 } else { attention.scale };
+        let attention = AttentionSpec { scale, ..attention };
+        vec![sublayer("ln_1", MixerSpec::Attention(attention)), sublayer("ln_2", MixerSpec::Mlp(mlp))]
+    };
+    Ok(ModelSpec {
+        base_module: "transformer",
+        layers_module: "h",
+        hidden_size,
+        embedding: EmbeddingSpec {
+            module: "wte",
+            vocab_size: config.size("vocab_size", 50257)?,
+            embedding_size: hidden_size,
+            tied: config.or("tie_word_embeddings", true)?,
+            padding_token: None,
+            positions: Some(LearnedPositions { module: "wpe", max_positions, offset: 0 }),
+            dropout: config.dropout("embd_pdrop", 0.1)?,
         },
-        biases: Biases::everywhere(true),
-        dropout: DropoutRates {
-            embedding: config.rate("embd_pdrop", 0.1)?,
-            attention: config.rate("attn_pdrop", 0.1)?,
-            residual: config.rate("resid_pdrop", 0.1)?,
-        },
+        layers: (1..=num_layers).map(layer).collect(),
+        final_norm: Some(norm("ln_f")),
+        ropes: Vec::new(),
+        lora: LoraDefaults { target_modules: &["c_attn"], fan_in_fan_out: true },
     })
 }

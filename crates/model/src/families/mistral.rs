@@ -2,15 +2,19 @@
 
 use anyhow::Result;
 
-use super::llama::{self, Defaults};
-use crate::ModelSpec;
-use crate::families::config::Config;
+use super::llama::{self, Biases, Defaults};
+use crate::hf_config::HfConfig;
+use crate::spec::ModelSpec;
 
-const DEFAULTS: Defaults =
-    Defaults { intermediate_size: 14336, max_positions: 131_072, kv_heads: Some(8), ..llama::DEFAULTS };
+const DEFAULTS: Defaults = Defaults {
+    intermediate_size: 14336,
+    num_key_value_heads: Some(8),
+    max_position_embeddings: 131_072,
+    ..llama::DEFAULTS
+};
 
-pub(super) fn describe(config: Config) -> Result<ModelSpec> {
-    let mut model = llama::base(config, DEFAULTS)?;
-    llama::set_windows(config, &mut model.attention, config.nullable_size("sliding_window", Some(4096))?, 0)?;
+pub(super) fn spec(config: HfConfig) -> Result<ModelSpec> {
+    let mut model = llama::base(config, DEFAULTS, Biases::default())?;
+    llama::set_windows(config, &mut model, config.nullable_size("sliding_window", Some(4096))?, |_| true)?;
     Ok(model)
 }

@@ -2,7 +2,6 @@
 //!
 //! The defaults in these files are those of transformers' config classes.
 
-pub(crate) mod config;
 mod gpt2;
 mod llama;
 mod mistral;
@@ -10,41 +9,41 @@ mod opt;
 mod qwen2;
 mod qwen3;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use serde_json::Value;
 
-use crate::ModelSpec;
-use crate::families::config::Config;
+use crate::hf_config::HfConfig;
+use crate::spec::ModelSpec;
 
-type Describe = fn(Config) -> Result<ModelSpec>;
+type ReadSpec = fn(HfConfig) -> Result<ModelSpec>;
 
-/// By `model_type`.
-const FAMILIES: [(&str, Describe); 7] = [
-    ("gpt2", gpt2::describe),
-    ("llama", llama::describe),
-    // What transformers calls a Mistral with `layer_types`, once it has loaded one.
-    ("ministral", mistral::describe),
-    ("mistral", mistral::describe),
-    ("opt", opt::describe),
-    ("qwen2", qwen2::describe),
-    ("qwen3", qwen3::describe),
+/// The registry: each `model_type` with the function that reads its config.
+const FAMILIES: &[(&str, ReadSpec)] = &[
+    ("gpt2", gpt2::spec),
+    ("llama", llama::spec),
+    // transformers saves a Mistral that has `layer_types` under this name.
+    ("ministral", mistral::spec),
+    ("mistral", mistral::spec),
+    ("opt", opt::spec),
+    ("qwen2", qwen2::spec),
+    ("qwen3", qwen3::spec),
 ];
 
 impl ModelSpec {
     /// Reads a `config.json` of transformers 4 or 5.
     pub fn from_config(config: &Value) -> Result<Self> {
-        let (config, known) = (Config(config), FAMILIES.map(|(name, _)| name).join(", "));
+        let config = HfConfig(config);
+        let known = FAMILIES.iter().map(|&(name, _)| name).collect::<Vec<_>>().join(", ");
         let model_type: String = config
             .optional("model_type")?
             .with_context(|| format!("`model_type` is missing; it must be one of {known}"))?;
-        let (_, describe) =
-            FAMILIES.into_iter().find(|(name, _)| *name == model_type).with_context(|| {
-                format!("`model_type` is {model_type:?}, which is not implemented; {known} are")
-            })?;
+        let Some((_, read_spec)) = FAMILIES.iter().find(|(name, _)| *name == model_type) else {
+            bail!("`model_type` is {model_type:?}, which is not implemented; {known} are");
+        };
         config.refuse("quantization_config", "start from the model's unquantised weights")?;
         config.refuse("pruned_heads", "start from a model with all its heads")?;
         config.refuse("add_cross_attention", "only decoder-only models can be trained")?;
         ensure!(config.or("is_causal", true)?, "`is_causal` is false; only causal attention is implemented");
-        describe(config)
+        read_spec(config)
     }
 }

@@ -3,57 +3,67 @@
 use anyhow::Result;
 use kernels::NormKind;
 
-use crate::families::config::Config;
-use crate::spec::*;
+use crate::block::SublayerSpec;
+use crate::hf_config::HfConfig;
+use crate::layers::embedding::{EmbeddingSpec, LearnedPositions};
+use crate::layers::linear::LinearSpec;
+use crate::layers::norm::NormSpec;
+use crate::mixers::MixerSpec;
+use crate::mixers::attention::{AttentionSpec, Heads, QkvSpec};
+use crate::mixers::mlp::MlpSpec;
+use crate::spec::{LoraDefaults, ModelSpec};
 
-const NAMES: Names = Names {
-    base: "model.decoder",
-    tokens: "embed_tokens",
-    positions: "embed_positions",
-    blocks: "layers",
-    final_norm: "final_layer_norm",
-    attention_norm: "self_attn_layer_norm",
-    qkv: QkvNames::Separate(["self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"]),
-    attention_out: "self_attn.out_proj",
-    mlp_norm: "final_layer_norm",
-    mlp_in: "fc1",
-    mlp_up: None,
-    mlp_out: "fc2",
-    input_major: false,
-};
-
-pub(super) fn describe(config: Config) -> Result<ModelSpec> {
+pub(super) fn spec(config: HfConfig) -> Result<ModelSpec> {
     config.refuse("layerdrop", "set it to 0")?;
-    let (vocab_size, hidden_size) = (config.size("vocab_size", 50272)?, config.size("hidden_size", 768)?);
-    let head_count = config.size("num_attention_heads", 12)?;
-    let heads = Heads::new(hidden_size, head_count, head_count, None)?;
-    let norm_before = config.or("do_layer_norm_before", true)?;
-    let span = AttentionSpan { scale: heads.usual_scale(), window: None };
-    Ok(ModelSpec {
-        names: &NAMES,
-        vocab_size,
-        hidden_size,
-        embedding_size: config.size("word_embed_proj_dim", hidden_size)?,
-        tied: config.or("tie_word_embeddings", true)?,
-        padding_token: config.padding_token(vocab_size, Some(1))?,
-        positions: Positions::Learned { count: config.size("max_position_embeddings", 2048)?, offset: 2 },
-        heads,
-        attention: vec![span; config.layers("num_hidden_layers", 12)?],
+    let vocab_size = config.size("vocab_size", 50272)?;
+    let hidden_size = config.size("hidden_size", 768)?;
+    let num_heads = config.size("num_attention_heads", 12)?;
+    let max_positions = config.size("max_position_embeddings", 2048)?;
+
+    let bias = config.or("enable_bias", true)?;
+    let heads = Heads::new(hidden_size, num_heads, num_heads, None)?;
+    let output = LinearSpec::new("self_attn.out_proj", bias);
+    let mut attention = AttentionSpec::new(QkvSpec::separate(bias), output, heads);
+    attention.dropout = config.dropout("attention_dropout", 0.0)?;
+    let mlp = MlpSpec {
+        input: LinearSpec::new("fc1", bias),
+        up: None,
+        output: LinearSpec::new("fc2", bias),
         intermediate_size: config.size("ffn_dim", 3072)?,
         activation: config.activation("activation_function", "relu")?,
-        norms: Norms {
-            kind: NormKind::Layer,
-            epsilon: 1e-5,
-            affine: config.or("layer_norm_elementwise_affine", true)?,
-            after_residual: !norm_before,
-            before_head: norm_before && !config.or("_remove_final_layer_norm", false)?,
-            on_queries_and_keys: false,
+    };
+
+    let affine = config.or("layer_norm_elementwise_affine", true)?;
+    let norm = |module| NormSpec { module, kind: NormKind::Layer, epsilon: 1e-5, affine };
+    let norm_before = config.or("do_layer_norm_before", true)?;
+    let has_final_norm = norm_before && !config.or("_remove_final_layer_norm", false)?;
+    let dropout = config.dropout("dropout", 0.1)?;
+    let sublayer = |module, mixer| SublayerSpec {
+        pre_norm: norm_before.then_some(norm(module)),
+        mixer,
+        dropout,
+        norm_after_sum: (!norm_before).then_some(norm(module)),
+    };
+    let layer = vec![
+        sublayer("self_attn_layer_norm", MixerSpec::Attention(attention)),
+        sublayer("final_layer_norm", MixerSpec::Mlp(mlp)),
+    ];
+    Ok(ModelSpec {
+        base_module: "model.decoder",
+        layers_module: "layers",
+        hidden_size,
+        embedding: EmbeddingSpec {
+            module: "embed_tokens",
+            vocab_size,
+            embedding_size: config.size("word_embed_proj_dim", hidden_size)?,
+            tied: config.or("tie_word_embeddings", true)?,
+            padding_token: config.padding_token(vocab_size, Some(1))?,
+            positions: Some(LearnedPositions { module: "embed_positions", max_positions, offset: 2 }),
+            dropout: 0.0,
         },
-        biases: Biases::everywhere(config.or("enable_bias", true)?),
-        dropout: DropoutRates {
-            embedding: 0.0,
-            attention: config.rate("attention_dropout", 0.0)?,
-            residual: config.rate("dropout", 0.1)?,
-        },
+        layers: vec![layer; config.layers("num_hidden_layers", 12)?],
+        final_norm: has_final_norm.then_some(norm("final_layer_norm")),
+        ropes: Vec::new(),
+        lora: LoraDefaults::Q_AND_V,
     })
 }

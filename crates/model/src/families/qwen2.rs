@@ -2,29 +2,30 @@
 
 use anyhow::Result;
 
-use super::llama::{self, Defaults};
-use crate::families::config::Config;
-use crate::spec::{Biases, ModelSpec};
+use super::llama::{self, Biases, Defaults};
+use crate::hf_config::HfConfig;
+use crate::spec::ModelSpec;
 
 pub(super) const DEFAULTS: Defaults = Defaults {
     vocab_size: 151_936,
     intermediate_size: 22016,
-    max_positions: 32768,
-    kv_heads: Some(32),
-    head_dim: None,
+    num_key_value_heads: Some(32),
+    max_position_embeddings: 32768,
+    ..llama::DEFAULTS
 };
 
-pub(super) fn describe(config: Config) -> Result<ModelSpec> {
-    Ok(ModelSpec { biases: Biases { qkv: true, ..Biases::default() }, ..base(config, DEFAULTS)? })
+pub(super) fn spec(config: HfConfig) -> Result<ModelSpec> {
+    base(config, DEFAULTS, Biases { qkv: true, ..Biases::default() })
 }
 
-pub(super) fn base(config: Config, defaults: Defaults) -> Result<ModelSpec> {
-    let mut model = llama::base(config, defaults)?;
+pub(super) fn base(config: HfConfig, defaults: Defaults, biases: Biases) -> Result<ModelSpec> {
+    let mut model = llama::base(config, defaults, biases)?;
     let window = if config.or("use_sliding_window", false)? {
         config.nullable_size("sliding_window", Some(4096))?
     } else {
         None
     };
-    llama::set_windows(config, &mut model.attention, window, config.or("max_window_layers", 28)?)?;
+    let first_sliding_layer: usize = config.or("max_window_layers", 28)?;
+    llama::set_windows(config, &mut model, window, |layer| layer >= first_sliding_layer)?;
     Ok(model)
 }

@@ -1,156 +1,168 @@
-//! The residual stream to the loss.
+//! The final norm, the LM head and the cross-entropy.
 //!
-//! Only tokens that have a target enter. Their logits exist one chunk at a time: each is scored, turned into its
-//! own gradient and sent back through the vocabulary before the next is made.
+//! Only tokens that have a target enter. Their logits exist one chunk at a time: each chunk is scored, turned into
+//! its own gradient and sent back through the LM head before the next is made.
 
 use anyhow::Result;
-use kernels::{Dtype, TARGET_STATS, Tensor};
+use kernels::{CrossEntropy, Dtype, GatherRows, ScatterAddRows, TARGET_STATS, Tensor};
 
-use super::Embedding;
-use super::linear::{self, Destination, Linear};
-use super::norm::{self, Norm};
-use super::trainable_tokens::TokenRows;
+use super::Destination;
+use super::embedding::Embedding;
+use super::linear::{self, Linear, LinearSpec};
+use super::norm::{self, Norm, NormSpec};
+use super::trainable_tokens::TrainableRows;
+use crate::context::Context;
 use crate::params::{Role, Scope};
-use crate::{Context, ModelSpec};
 
-/// Every chunk passes over the vocabulary's weights and their gradient once more, so chunks should not be small.
+pub(crate) const HEAD_MODULE: &str = "lm_head";
+/// The name of the LM head's weight, which a tied model does not store.
+pub const HEAD_WEIGHT: &str = "lm_head.weight";
+
+/// Every chunk passes over the LM head's weight and its gradient once more, so chunks should not be small.
 const CHUNK_LOGITS: usize = 1 << 26;
 
-pub struct Head {
+pub(crate) struct Head {
     norm: Option<Norm>,
-    projection: Option<Linear>,
-    vocabulary: Linear,
-    token_rows: Option<TokenRows>,
+    project_out: Option<Linear>,
+    lm_head: Linear,
+    trainable_rows: Option<TrainableRows>,
+    /// The most logits that exist at once.
     pub(crate) chunk_logits: usize,
 }
 
 struct Saved {
     norm: Option<norm::Saved>,
-    projection: Option<linear::Saved>,
+    project_out: Option<linear::Saved>,
+}
+
+/// What a chunk of logits needs for its backward pass. Both tensors cover all the targets.
+#[derive(Clone, Copy)]
+struct Backward<'a> {
+    /// Each target's weight in the loss, fp32 [1, targets].
+    target_weights: &'a Tensor,
+    /// The gradient of the LM head's input goes here.
+    d_hidden: &'a Tensor,
 }
 
 impl Head {
-    pub(crate) fn declare(mut scope: Scope, model: &ModelSpec, embedding: &Embedding) -> Self {
-        let ModelSpec { names, vocab_size, hidden_size, embedding_size, norms, .. } = *model;
-        let mut base = scope.within(names.base);
-        let norm =
-            norms.before_head.then(|| Norm::declare(base.within(names.final_norm), norms, hidden_size));
-        let projection = (embedding_size != hidden_size).then(|| {
-            Linear::declare(base.within("project_out"), hidden_size, embedding_size, false, false)
-                .on_predictors()
+    pub(crate) fn declare(
+        mut scope: Scope,
+        base_module: &str,
+        norm: Option<NormSpec>,
+        embedding: &Embedding,
+    ) -> Self {
+        let (vocab_size, embedding_size) = (embedding.tokens.rows, embedding.tokens.cols);
+        let hidden_size = embedding.hidden_size;
+        let mut base = scope.within(base_module);
+        let norm = norm.map(|norm| Norm::declare(&mut base, norm, hidden_size));
+        let project_out = (embedding_size != hidden_size).then(|| {
+            let spec = LinearSpec::new("project_out", false);
+            Linear::declare(&mut base, spec, hidden_size, embedding_size).on_target_rows()
         });
-        let mut module = scope.within("lm_head");
-        let (weight, token_rows) = if model.tied {
-            (embedding.tokens, embedding.token_rows.clone())
+        let mut module = scope.within(HEAD_MODULE);
+        let (weight, trainable_rows) = if embedding.tied {
+            (embedding.tokens, embedding.trainable_rows.clone())
         } else {
-            let weight = module.matrix(Role::Head, vocab_size, embedding_size);
-            (weight, TokenRows::declare(&mut module, weight))
+            let weight = module.parameter("weight", Role::Head, &[vocab_size, embedding_size]);
+            (weight, TrainableRows::declare(&mut module, weight))
         };
-        let vocabulary = Linear::over(&mut module, weight).on_predictors();
-        Self { norm, projection, vocabulary, token_rows, chunk_logits: CHUNK_LOGITS }
+        let lm_head = Linear::with_weight(&mut module, weight).on_target_rows();
+        Self { norm, project_out, lm_head, trainable_rows, chunk_logits: CHUNK_LOGITS }
     }
 
-    /// Lets chunks grow to so many logits.
-    pub fn allow_logits(&mut self, logits: usize) {
-        self.chunk_logits = logits.max(CHUNK_LOGITS);
-    }
-
-    /// The most targets whose logits exist at once.
-    fn chunk_rows(&self) -> usize {
-        (self.chunk_logits / self.vocabulary.outputs()).max(1)
-    }
-
-    /// fp32 [targets, vocabulary], all at once.
+    /// Returns fp32 [targets, vocab_size], all at once.
     pub(crate) fn logits(&self, cx: Context, x: &Tensor) -> Result<Tensor> {
-        let (hidden, _) = self.forward(cx, x)?;
-        let logits = cx.device().allocate(hidden.rows(), self.vocabulary.outputs(), Dtype::F32)?;
-        self.vocabulary.forward_into(cx, &hidden, Destination::replacing(&logits))?;
-        if let Some(token_rows) = &self.token_rows {
-            token_rows.write_logits(cx, &hidden, &logits)?;
+        let (hidden, _) = self.forward_to_lm_head(cx, x)?;
+        let logits = cx.device().allocate(hidden.rows(), self.lm_head.out_features(), Dtype::F32)?;
+        self.lm_head.forward_into(cx, &hidden, Destination::replacing(&logits))?;
+        if let Some(trainable_rows) = &self.trainable_rows {
+            trainable_rows.write_logits(cx, &hidden, &logits)?;
         }
         Ok(logits)
     }
 
-    /// [targets, [`TARGET_STATS`]], in the order of the batch's sequences.
-    pub fn evaluate(&self, cx: Context, x: &Tensor) -> Result<Tensor> {
-        let (hidden, _) = self.forward(cx, x)?;
-        self.score(cx, &hidden, None)
+    /// Returns fp32 [targets, [`TARGET_STATS`]], in the order of the batch's sequences.
+    pub(crate) fn score(&self, cx: Context, x: &Tensor) -> Result<Tensor> {
+        let (hidden, _) = self.forward_to_lm_head(cx, x)?;
+        self.chunked_cross_entropy(cx, &hidden, None)
     }
 
-    /// The same, and `d_x` of `loss_scale` times the summed loss.
-    pub fn train(&self, cx: Context, x: &Tensor, loss_scale: f32) -> Result<(Tensor, Tensor)> {
-        let (hidden, saved) = self.forward(cx, x)?;
-        let d_hidden = cx.device().allocate(hidden.rows(), self.vocabulary.inputs(), cx.compute())?;
-        let stats = self.score(cx, &hidden, Some((loss_scale, &d_hidden)))?;
-        let d_normed = match self.projection.as_ref().zip(saved.projection) {
-            Some((projection, saved)) => projection.backward(cx, saved, &d_hidden)?,
+    /// Returns the same, and `d_x` of the targets' losses summed with `target_weights`.
+    pub(crate) fn score_and_backward(
+        &self,
+        cx: Context,
+        x: &Tensor,
+        target_weights: &[f32],
+    ) -> Result<(Tensor, Tensor)> {
+        let device = cx.device();
+        let (hidden, saved) = self.forward_to_lm_head(cx, x)?;
+        let d_hidden = device.allocate_like(&hidden, cx.compute())?;
+        let weights = device.allocate(1, hidden.rows(), Dtype::F32)?;
+        device.write(target_weights, &weights)?;
+        let backward = Backward { target_weights: &weights, d_hidden: &d_hidden };
+        let stats = self.chunked_cross_entropy(cx, &hidden, Some(backward))?;
+
+        let d_normed = match self.project_out.as_ref().zip(saved.project_out) {
+            Some((project_out, saved)) => project_out.backward(cx, saved, &d_hidden)?,
             None => d_hidden,
         };
         if let Some((norm, saved)) = self.norm.as_ref().zip(saved.norm) {
             norm.backward(cx, saved, &d_normed, Destination::replacing(&d_normed))?;
         }
-        let d_x = cx.device().allocate_like(x, Dtype::F32)?;
-        cx.device().zero(&d_x)?;
-        cx.device().run(kernels::ScatterAddRows {
-            x: &d_normed,
-            groups: &cx.batch.predictors.groups,
-            table: &d_x,
-        })?;
+        let d_x = device.allocate_like(x, Dtype::F32)?;
+        device.zero(&d_x)?;
+        device.run(ScatterAddRows { x: &d_normed, groups: &cx.batch.target_rows.groups, table: &d_x })?;
         Ok((stats, d_x))
     }
 
-    fn forward(&self, cx: Context, x: &Tensor) -> Result<(Tensor, Saved)> {
-        let chosen = cx.device().allocate(cx.batch.targets.len(), x.cols(), Dtype::F32)?;
-        cx.device().run(kernels::GatherRows {
-            table: x,
-            indices: &cx.batch.predictors.rows,
-            addend: None,
-            out: &chosen,
-        })?;
-        let (normed, norm) = match &self.norm {
-            Some(norm) => {
-                norm.forward(cx, &chosen, cx.compute()).map(|(normed, saved)| (normed, Some(saved)))?
-            }
-            None => (cx.device().cast(&chosen, cx.compute())?, None),
+    /// Returns the LM head's input for the tokens that have a target.
+    fn forward_to_lm_head(&self, cx: Context, x: &Tensor) -> Result<(Tensor, Saved)> {
+        let indices = &cx.batch.target_rows.rows;
+        let selected = cx.device().allocate(indices.len(), x.cols(), Dtype::F32)?;
+        cx.device().run(GatherRows { table: x, indices, addend: None, out: &selected })?;
+        let (normed, norm) = norm::forward_or_cast(self.norm.as_ref(), cx, &selected, cx.compute())?;
+        let Some(project_out) = &self.project_out else {
+            return Ok((normed, Saved { norm, project_out: None }));
         };
-        let Some(projection) = &self.projection else {
-            return Ok((normed, Saved { norm, projection: None }));
-        };
-        let (hidden, saved) = projection.forward(cx, &normed)?;
-        Ok((hidden, Saved { norm, projection: Some(saved) }))
+        let (hidden, saved) = project_out.forward(cx, &normed)?;
+        Ok((hidden, Saved { norm, project_out: Some(saved) }))
     }
 
-    /// `backward` is the loss's scale and where `d_hidden` goes.
-    fn score(&self, cx: Context, hidden: &Tensor, backward: Option<(f32, &Tensor)>) -> Result<Tensor> {
-        let targets = hidden.rows();
-        let stats = cx.device().allocate(targets, TARGET_STATS, Dtype::F32)?;
-        let weights = backward.map(|_| cx.device().allocate(1, targets, Dtype::F32)).transpose()?;
-        if let Some(((scale, _), weights)) = backward.zip(weights.as_ref()) {
-            cx.device().write(&vec![scale; targets], weights)?;
-        }
-        let even_chunk = targets.div_ceil(targets.div_ceil(self.chunk_rows()));
-        for start in (0..targets).step_by(even_chunk) {
-            let rows = start..targets.min(start + even_chunk);
-            let (hidden, targets) =
-                (hidden.row_range(rows.clone()), cx.batch.targets.col_range(rows.clone()));
-            let vocabulary = self.vocabulary.for_chunk(cx, rows.clone());
-            let (logits, saved) = vocabulary.forward(cx, &hidden)?;
-            if let Some(token_rows) = &self.token_rows {
-                token_rows.write_logits(cx, &hidden, &logits)?;
+    fn chunked_cross_entropy(
+        &self,
+        cx: Context,
+        hidden: &Tensor,
+        backward: Option<Backward>,
+    ) -> Result<Tensor> {
+        let num_targets = hidden.rows();
+        let stats = cx.device().allocate(num_targets, TARGET_STATS, Dtype::F32)?;
+        let max_chunk_rows = (self.chunk_logits / self.lm_head.out_features()).max(1);
+        let chunk_rows = num_targets.div_ceil(num_targets.div_ceil(max_chunk_rows));
+        for start in (0..num_targets).step_by(chunk_rows) {
+            let rows = start..num_targets.min(start + chunk_rows);
+            let hidden = hidden.row_range(rows.clone());
+            let lm_head = self.lm_head.for_chunk(cx, rows.clone());
+            let (logits, saved) = lm_head.forward(cx, &hidden)?;
+            if let Some(trainable_rows) = &self.trainable_rows {
+                trainable_rows.write_logits(cx, &hidden, &logits)?;
             }
-            cx.device().run(kernels::CrossEntropy {
+            let weights = backward.map(|backward| backward.target_weights.col_range(rows.clone()));
+            cx.device().run(CrossEntropy {
                 logits: &logits,
-                targets: &targets,
-                weights: weights.as_ref().map(|weights| weights.col_range(rows.clone())).as_ref(),
+                targets: &cx.batch.targets.col_range(rows.clone()),
+                weights: weights.as_ref(),
                 stats: &stats.row_range(rows.clone()),
             })?;
-            if let Some((_, d_hidden)) = backward {
-                let d_hidden = d_hidden.row_range(rows);
-                let pending = vocabulary.backward_input(cx, &logits, Destination::replacing(&d_hidden))?;
-                vocabulary.backward_parameters(cx, saved, pending, start > 0)?;
-                if let Some(token_rows) = &self.token_rows {
-                    token_rows.logits_backward(cx, [&hidden, &d_hidden], &logits, start > 0)?;
-                }
+            let Some(backward) = backward else { continue };
+
+            // The cross-entropy has replaced the logits by their gradient.
+            let d_logits = &logits;
+            let d_hidden = backward.d_hidden.row_range(rows);
+            let accumulate = start > 0;
+            let pending = lm_head.backward_input(cx, d_logits, Destination::replacing(&d_hidden))?;
+            lm_head.backward_parameters(cx, saved, pending, accumulate)?;
+            if let Some(trainable_rows) = &self.trainable_rows {
+                trainable_rows.logits_backward(cx, &hidden, d_logits, &d_hidden, accumulate)?;
             }
         }
         Ok(stats)

@@ -1,46 +1,125 @@
 //! LoRA's part of a linear layer: scale · dropout(x) Aᵀ Bᵀ.
 //!
-//! It is written first and the base's product is added to it, so that in bf16 a small change is not rounded away
-//! against an output that is rounded already.
+//! It is written first and the base's matmul adds to it, so that in bf16 a small change is not rounded away against
+//! an output that is rounded already.
 
 use std::ops::Range;
 
 use anyhow::Result;
-use kernels::{Dropout, Gradient, Matmul, Tensor};
+use kernels::{Dropout, DropoutAdd, Matmul, Tensor};
 
-use super::linear::Destination;
-use crate::context::DropoutSite;
+use super::Destination;
+use crate::context::{Context, DropoutSite};
+use crate::params::adapters::{Adapter, AdapterShape};
 use crate::params::{ParamRef, Role, Scope};
-use crate::{Context, lora};
 
 #[derive(Clone)]
-pub(crate) struct LoraLinear {
+pub(super) struct LoraLinear {
     a: ParamRef,
     b: ParamRef,
     scale: f32,
     dropout: DropoutSite,
     /// The dropout keys of the input's rows, if those are only some of the batch's.
-    pub(crate) chunk_keys: Option<Tensor>,
-    /// This layer's share of B's rows: all of them, unless the weight is fused.
-    pub(crate) outputs: Range<usize>,
+    pub(super) chunk_keys: Option<Tensor>,
+    /// This layer's range of B's rows: all of them, unless the weight is fused.
+    pub(super) outputs: Range<usize>,
 }
 
 impl LoraLinear {
-    /// `None` if `weight` is not to have one.
-    pub(crate) fn declare(scope: &mut Scope, weight: ParamRef, input_major: bool) -> Option<Self> {
-        let lora::AdapterShape { rank, scale, dropout } = scope.adapter_for(weight)?;
-        let (inputs, outputs) =
-            if input_major { (weight.rows, weight.cols) } else { (weight.cols, weight.rows) };
-        let a = scope.within("lora_A").matrix(Role::Adapter, rank, inputs);
-        let b = scope.within("lora_B").matrix(Role::Adapter, outputs, rank);
-        let declared = lora::Adapter { weight: weight.index, a: a.index, b: b.index, scale, input_major };
-        scope.registry.adapters.push(declared);
+    /// Returns `None` if `weight` is to have no adapter.
+    pub(super) fn declare(scope: &mut Scope, weight: ParamRef, fan_in_fan_out: bool) -> Option<Self> {
+        let AdapterShape { rank, scale, dropout } = scope.adapter_for(weight)?;
+        let (in_features, out_features) =
+            if fan_in_fan_out { (weight.rows, weight.cols) } else { (weight.cols, weight.rows) };
+        let a = scope.parameter("lora_A.weight", Role::Adapter, &[rank, in_features]);
+        let b = scope.parameter("lora_B.weight", Role::Adapter, &[out_features, rank]);
+        scope.registry.adapters.push(Adapter {
+            weight: weight.index,
+            a: a.index,
+            b: b.index,
+            scale,
+            fan_in_fan_out,
+        });
         let dropout = DropoutSite::new(dropout, &scope.prefix);
-        Some(Self { a, b, scale, dropout, chunk_keys: None, outputs: 0..outputs })
+        Some(Self { a, b, scale, dropout, chunk_keys: None, outputs: 0..out_features })
     }
 
-    pub(crate) fn on_predictors(self) -> Self {
-        Self { dropout: self.dropout.on_predictors(), ..self }
+    pub(super) fn on_target_rows(self) -> Self {
+        Self { dropout: self.dropout.on_target_rows(), ..self }
+    }
+
+    /// Returns `lora_hidden` = dropout(x) Aᵀ, [tokens, rank].
+    pub(super) fn forward(&self, cx: Context, x: &Tensor, y: Destination) -> Result<Tensor> {
+        let lora_hidden = cx.device().allocate(x.rows(), self.a.rows, cx.compute())?;
+        let dropped = self.dropped(cx, x)?;
+        cx.device()
+            .run(Matmul { transpose_b: true, ..Matmul::new(&dropped, &cx.weight(self.a)?, &lora_hidden) })?;
+        cx.device().run(Matmul {
+            transpose_b: true,
+            scale: self.scale,
+            addend: y.addend,
+            ..Matmul::new(&lora_hidden, &self.rows_of_b(cx)?, y.tensor)
+        })?;
+        Ok(lora_hidden)
+    }
+
+    /// d_x = dropout(d_lora_hidden A). Returns `d_lora_hidden` = scale · d_y B.
+    pub(super) fn backward_input(&self, cx: Context, d_y: &Tensor, d_x: Destination) -> Result<Tensor> {
+        let device = cx.device();
+        let d_lora_hidden = device.allocate(d_y.rows(), self.a.rows, cx.compute())?;
+        device.run(Matmul { scale: self.scale, ..Matmul::new(d_y, &self.rows_of_b(cx)?, &d_lora_hidden) })?;
+        let a = cx.weight(self.a)?;
+        let dropout = self.dropout(cx);
+        if dropout.is_some() {
+            let d_dropped = device.allocate_like(d_x.tensor, cx.compute())?;
+            device.run(Matmul::new(&d_lora_hidden, &a, &d_dropped))?;
+            device.run(DropoutAdd { x: &d_dropped, dropout, addend: d_x.addend, out: d_x.tensor })?;
+        } else {
+            device.run(Matmul { addend: d_x.addend, ..Matmul::new(&d_lora_hidden, &a, d_x.tensor) })?;
+        }
+        Ok(d_lora_hidden)
+    }
+
+    /// d_A = d_lora_hiddenᵀ dropout(x). `accumulate` says that this micro-batch has already written it once.
+    pub(super) fn backward_a(
+        &self,
+        cx: Context,
+        x: &Tensor,
+        d_lora_hidden: &Tensor,
+        accumulate: bool,
+    ) -> Result<()> {
+        let d_a = cx.gradient(self.a).expect("an adapter always trains");
+        // The parts of a fused weight share A, and come in order.
+        let addend = (d_a.accumulate || accumulate || self.outputs.start > 0).then_some(&d_a.tensor);
+        let dropped = self.dropped(cx, x)?;
+        cx.device().run(Matmul {
+            transpose_a: true,
+            addend,
+            ..Matmul::new(d_lora_hidden, &dropped, &d_a.tensor)
+        })
+    }
+
+    /// d_B = scale · d_yᵀ lora_hidden
+    pub(super) fn backward_b(
+        &self,
+        cx: Context,
+        lora_hidden: &Tensor,
+        d_y: &Tensor,
+        accumulate: bool,
+    ) -> Result<()> {
+        let whole = cx.gradient(self.b).expect("an adapter always trains");
+        let d_b = whole.tensor.row_range(self.outputs.clone());
+        let addend = (whole.accumulate || accumulate).then_some(&d_b);
+        cx.device().run(Matmul {
+            transpose_a: true,
+            scale: self.scale,
+            addend,
+            ..Matmul::new(d_y, lora_hidden, &d_b)
+        })
+    }
+
+    fn rows_of_b(&self, cx: Context) -> Result<Tensor> {
+        Ok(cx.weight(self.b)?.row_range(self.outputs.clone()))
     }
 
     fn dropout<'a>(&'a self, cx: Context<'a>) -> Option<Dropout<'a>> {
@@ -48,85 +127,14 @@ impl LoraLinear {
         Some(Dropout { token_keys: self.chunk_keys.as_ref().unwrap_or(dropout.token_keys), ..dropout })
     }
 
-    /// Returns `lora_hidden` = dropout(x) Aᵀ, [tokens, rank].
-    pub(crate) fn forward(&self, cx: Context, x: &Tensor, y: Destination) -> Result<Tensor> {
-        let lora_hidden = cx.device().allocate(x.rows(), self.a.rows, cx.compute())?;
-        let (dropped, a, b) = (dropped(cx, x, self.dropout(cx))?, cx.weight(self.a), self.own_b(cx));
-        cx.device().run(Matmul { transpose_b: true, ..Matmul::new(&dropped, &a, &lora_hidden) })?;
-        let widen = Matmul {
-            transpose_b: true,
-            scale: self.scale,
-            addend: y.addend,
-            ..Matmul::new(&lora_hidden, &b, y.tensor)
-        };
-        cx.device().run(widen)?;
-        Ok(lora_hidden)
-    }
-
-    /// d_x = dropout(d_narrow A). Returns `d_lora_hidden` = scale · d_y B.
-    pub(crate) fn backward_input(&self, cx: Context, d_y: &Tensor, d_x: Destination) -> Result<Tensor> {
-        let (d_lora_hidden, a) =
-            (cx.device().allocate(d_y.rows(), self.a.rows, cx.compute())?, cx.weight(self.a));
-        cx.device().run(Matmul { scale: self.scale, ..Matmul::new(d_y, &self.own_b(cx), &d_lora_hidden) })?;
-        let widen = Matmul::new(&d_lora_hidden, &a, d_x.tensor);
-        if let Some(dropout) = self.dropout(cx) {
-            let d_dropped = cx.device().allocate_like(d_x.tensor, cx.compute())?;
-            cx.device().run(Matmul { out: &d_dropped, ..widen })?;
-            cx.device().run(kernels::DropoutAdd {
-                x: &d_dropped,
-                dropout: Some(dropout),
-                addend: d_x.addend,
-                out: d_x.tensor,
-            })?;
-        } else {
-            cx.device().run(Matmul { addend: d_x.addend, ..widen })?;
+    /// Returns dropout(x). The backward pass recomputes it, since each adapter has its own mask and would save a copy.
+    fn dropped(&self, cx: Context, x: &Tensor) -> Result<Tensor> {
+        let dropout = self.dropout(cx);
+        if dropout.is_none() {
+            return Ok(x.clone());
         }
-        Ok(d_lora_hidden)
+        let dropped = cx.device().allocate_like(x, x.dtype())?;
+        cx.device().run(DropoutAdd { x, dropout, addend: None, out: &dropped })?;
+        Ok(dropped)
     }
-
-    /// d_A = d_narrowᵀ dropout(x) and d_B = scale · d_yᵀ narrow. `again` says that this micro-batch has already
-    /// written them once.
-    pub(crate) fn backward_parameters(
-        &self,
-        cx: Context,
-        [x, lora_hidden]: [&Tensor; 2],
-        [d_y, d_lora_hidden]: [&Tensor; 2],
-        again: bool,
-    ) -> Result<()> {
-        let [d_a, d_b] =
-            [self.a, self.b].map(|matrix| cx.gradient(matrix).expect("an adapter always trains"));
-        // The parts of a fused weight share A, and come in order.
-        let d_a = Gradient { accumulate: d_a.accumulate || again || self.outputs.start > 0, ..d_a };
-        let d_b = Gradient {
-            tensor: d_b.tensor.row_range(self.outputs.clone()),
-            accumulate: d_b.accumulate || again,
-        };
-        let dropped = dropped(cx, x, self.dropout(cx))?;
-        for (left, right, scale, to) in
-            [(d_lora_hidden, &dropped, 1.0, d_a), (d_y, lora_hidden, self.scale, d_b)]
-        {
-            let product = Matmul {
-                transpose_a: true,
-                scale,
-                addend: to.addend(),
-                ..Matmul::new(left, right, &to.tensor)
-            };
-            cx.device().run(product)?;
-        }
-        Ok(())
-    }
-
-    fn own_b(&self, cx: Context) -> Tensor {
-        cx.weight(self.b).row_range(self.outputs.clone())
-    }
-}
-
-/// Made again in the backward pass instead of kept: each adapter has its own mask.
-fn dropped(cx: Context, x: &Tensor, dropout: Option<Dropout>) -> Result<Tensor> {
-    if dropout.is_none() {
-        return Ok(x.clone());
-    }
-    let dropped = cx.device().allocate_like(x, x.dtype())?;
-    cx.device().run(kernels::DropoutAdd { x, dropout, addend: None, out: &dropped })?;
-    Ok(dropped)
 }

@@ -1,14 +1,28 @@
-//! The layers. None asks which family it serves.
+//! The layers from which mixers, blocks and the decoder are built. None asks which family it serves.
 
-pub(crate) mod block;
-mod embedding;
-mod head;
+pub(crate) mod embedding;
+pub(crate) mod head;
 pub(crate) mod linear;
 mod lora_embedding;
 mod lora_linear;
 pub(crate) mod norm;
 mod trainable_tokens;
 
-pub(crate) use block::Block;
-pub(crate) use embedding::Embedding;
-pub(crate) use head::Head;
+use kernels::Tensor;
+
+/// Where a result goes: `tensor = result + addend`. The two may be the same tensor.
+#[derive(Clone, Copy)]
+pub(crate) struct Destination<'a> {
+    pub(crate) tensor: &'a Tensor,
+    pub(crate) addend: Option<&'a Tensor>,
+}
+
+impl<'a> Destination<'a> {
+    pub(crate) fn replacing(tensor: &'a Tensor) -> Self {
+        Self { tensor, addend: None }
+    }
+
+    pub(crate) fn adding_to(tensor: &'a Tensor) -> Self {
+        Self { tensor, addend: Some(tensor) }
+    }
+}

@@ -1,18 +1,26 @@
 //! LayerNorm and RMSNorm, over rows or over each head of a row.
 
 use anyhow::Result;
-use kernels::{Dtype, NormKind, Tensor};
+use kernels::{Dtype, NormBackward, NormKind, Tensor};
 
-use super::linear::Destination;
-use crate::Context;
-use crate::params::{ParamRef, Scope};
-use crate::spec::Norms;
+use super::Destination;
+use crate::context::Context;
+use crate::params::{ParamRef, Role, Scope};
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) struct NormSpec {
+    pub(crate) module: &'static str,
+    pub(crate) kind: NormKind,
+    pub(crate) epsilon: f32,
+    /// Whether it has a weight and, in a LayerNorm, a bias.
+    pub(crate) affine: bool,
+}
 
 pub(crate) struct Norm {
     kind: NormKind,
     epsilon: f32,
     /// Each run of this many elements is normalised by itself.
-    width: usize,
+    dim: usize,
     weight: Option<ParamRef>,
     bias: Option<ParamRef>,
 }
@@ -22,32 +30,40 @@ pub(crate) struct Saved {
     stats: Tensor,
 }
 
-impl Norm {
-    pub(crate) fn declare(
-        mut scope: Scope,
-        Norms { kind, epsilon, affine, .. }: Norms,
-        width: usize,
-    ) -> Self {
-        let weight = affine.then(|| scope.vector("weight", width));
-        let bias = (affine && kind == NormKind::Layer).then(|| scope.vector("bias", width));
-        Self { kind, epsilon, width, weight, bias }
-    }
+/// Returns `x` in `dtype`, normalised if there is a `norm`.
+pub(crate) fn forward_or_cast(
+    norm: Option<&Norm>,
+    cx: Context,
+    x: &Tensor,
+    dtype: Dtype,
+) -> Result<(Tensor, Option<Saved>)> {
+    let Some(norm) = norm else { return Ok((cx.device().cast(x, dtype)?, None)) };
+    let (y, saved) = norm.forward(cx, x, dtype)?;
+    Ok((y, Some(saved)))
+}
 
-    fn by_width(&self, tensor: &Tensor) -> Tensor {
-        tensor.reshape(tensor.len() / self.width, self.width)
+impl Norm {
+    pub(crate) fn declare(scope: &mut Scope, spec: NormSpec, dim: usize) -> Self {
+        let NormSpec { module, kind, epsilon, affine } = spec;
+        let mut scope = scope.within(module);
+        let weight = affine.then(|| scope.parameter("weight", Role::Vector, &[dim]));
+        let bias = (affine && kind == NormKind::Layer).then(|| scope.parameter("bias", Role::Vector, &[dim]));
+        Self { kind, epsilon, dim, weight, bias }
     }
 
     pub(crate) fn forward(&self, cx: Context, x: &Tensor, dtype: Dtype) -> Result<(Tensor, Saved)> {
-        let (y, x) = (cx.device().allocate_like(x, dtype)?, self.by_width(x));
+        let y = cx.device().allocate_like(x, dtype)?;
+        let x = self.as_rows(x);
         let stats = cx.device().allocate(x.rows(), 2, Dtype::F32)?;
-        let [weight, bias] = [self.weight, self.bias].map(|handle| handle.map(|handle| cx.weight(handle)));
+        let weight = self.weight.map(|weight| cx.weight(weight)).transpose()?;
+        let bias = self.bias.map(|bias| cx.weight(bias)).transpose()?;
         cx.device().run(kernels::Norm {
             kind: self.kind,
             epsilon: self.epsilon,
             x: &x,
             weight: weight.as_ref(),
             bias: bias.as_ref(),
-            out: &self.by_width(&y),
+            out: &self.as_rows(&y),
             stats: &stats,
         })?;
         Ok((y, Saved { x, stats }))
@@ -55,19 +71,24 @@ impl Norm {
 
     /// `d_x` may be `d_y`.
     pub(crate) fn backward(&self, cx: Context, saved: Saved, d_y: &Tensor, d_x: Destination) -> Result<()> {
-        let [d_weight, d_bias] = [self.weight, self.bias].map(|handle| cx.gradient(handle?));
-        let addend = d_x.addend.map(|addend| self.by_width(addend));
-        let weight = self.weight.map(|handle| cx.weight(handle));
-        cx.device().run(kernels::NormBackward {
+        let weight = self.weight.map(|weight| cx.weight(weight)).transpose()?;
+        let d_weight = self.weight.and_then(|weight| cx.gradient(weight));
+        let d_bias = self.bias.and_then(|bias| cx.gradient(bias));
+        let addend = d_x.addend.map(|addend| self.as_rows(addend));
+        cx.device().run(NormBackward {
             kind: self.kind,
             x: &saved.x,
             weight: weight.as_ref(),
             stats: &saved.stats,
-            d_out: &self.by_width(d_y),
-            d_x: &self.by_width(d_x.tensor),
+            d_out: &self.as_rows(d_y),
             addend: addend.as_ref(),
+            d_x: &self.as_rows(d_x.tensor),
             d_weight: d_weight.as_ref(),
             d_bias: d_bias.as_ref(),
         })
+    }
+
+    fn as_rows(&self, tensor: &Tensor) -> Tensor {
+        tensor.reshape(tensor.len() / self.dim, self.dim)
     }
 }

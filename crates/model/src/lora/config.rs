@@ -7,13 +7,14 @@ use regex::bytes::{Regex, RegexBuilder};
 use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
 
-use super::{AdapterShape, HEAD};
-use crate::families::config::Config;
+use crate::hf_config::HfConfig;
+use crate::layers::head::HEAD_MODULE;
+use crate::params::adapters::AdapterShape;
 
 const MAX_RANK: usize = 1 << 14;
 
-/// Fields that are read, and then those that cannot change the mathematics by themselves.
-const KNOWN: [&str; 27] = [
+/// The list has the fields that are read, and then those that cannot change the mathematics by themselves.
+const KNOWN_FIELDS: [&str; 27] = [
     "peft_type",
     "task_type",
     "r",
@@ -43,22 +44,29 @@ const KNOWN: [&str; 27] = [
     "runtime_config",
 ];
 
+/// Where an adapter's config comes from. Flags are checked more strictly than a file that PEFT has accepted.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum LoraSource {
+    Flags,
+    File,
+}
+
 pub(super) struct LoraConfig {
     pub(super) targets: Targets,
     excluded: Option<Modules>,
-    /// If not empty, a list of targets applies to these blocks only.
-    pub(super) blocks: Vec<usize>,
-    pub(super) saved: Vec<String>,
-    pub(super) keeps_tie: bool,
+    /// If this is not empty, a list of targets applies to these layers only.
+    pub(super) layers_to_transform: Vec<usize>,
+    pub(super) modules_to_save: Vec<String>,
+    pub(super) ensure_weight_tying: bool,
     tokens: Tokens,
     rank: ByModule<usize>,
     alpha: ByModule<f64>,
     dropout: f32,
-    rank_stabilised: bool,
+    use_rslora: bool,
 }
 
 pub(super) enum Targets {
-    /// The queries and the values.
+    /// The family's usual targets apply.
     Default,
     AllLinear,
     Given(Modules),
@@ -71,25 +79,28 @@ pub(super) enum Modules {
     Pattern(Regex),
 }
 
-/// `trainable_token_indices`
+/// The two forms of `trainable_token_indices`.
 enum Tokens {
     OfEmbedding(Vec<u32>),
-    /// By the end of a module's name.
+    /// Each key is the end of a module's name.
     ByModule(BTreeMap<String, Vec<u32>>),
 }
 
 /// A value, and the patterns of modules that have another. The first that matches wins.
-struct ByModule<T>(T, Vec<(Regex, T)>);
+struct ByModule<T> {
+    default: T,
+    exceptions: Vec<(Regex, T)>,
+}
 
 impl LoraConfig {
     pub(super) fn new(fields: &Value) -> Result<Self> {
-        let config = Config(fields);
+        let config = HfConfig(fields);
         refuse_variants(config)?;
         let targets = match config.raw("target_modules") {
             Some(Value::String(word)) if word.eq_ignore_ascii_case("all-linear") => Targets::AllLinear,
             _ => Modules::read(config, "target_modules")?.map_or(Targets::Default, Targets::Given),
         };
-        let blocks = match config.raw("layers_to_transform") {
+        let layers_to_transform = match config.raw("layers_to_transform") {
             Some(Value::Number(_)) => vec![config.or("layers_to_transform", 0)?],
             _ => config.or("layers_to_transform", Vec::new())?,
         };
@@ -103,28 +114,28 @@ impl LoraConfig {
             targets,
             tokens,
             excluded: Modules::read(config, "exclude_modules")?,
-            blocks,
-            saved: config.or("modules_to_save", Vec::new())?,
-            keeps_tie: config.or("ensure_weight_tying", false)?,
+            layers_to_transform,
+            modules_to_save: config.or("modules_to_save", Vec::new())?,
+            ensure_weight_tying: config.or("ensure_weight_tying", false)?,
             rank: ByModule::read(config, config.or("r", 8)?, "rank_pattern")?,
             alpha: ByModule::read(config, config.or("lora_alpha", 8.0)?, "alpha_pattern")?,
-            dropout: config.rate("lora_dropout", 0.0)?,
-            rank_stabilised: config.or("use_rslora", false)?,
+            dropout: config.dropout("lora_dropout", 0.0)?,
+            use_rslora: config.or("use_rslora", false)?,
         })
     }
 
     /// Whether the targets name a module, and it is not excluded. Implied targets must have been spelt out.
     pub(super) fn targets(&self, module: &str) -> bool {
-        matches!(&self.targets, Targets::Given(targets) if targets.hold(module))
-            && !self.excluded.as_ref().is_some_and(|excluded| excluded.hold(module))
+        matches!(&self.targets, Targets::Given(targets) if targets.matches(module))
+            && !self.excluded.as_ref().is_some_and(|excluded| excluded.matches(module))
     }
 
     /// Whether a parameter lies in a module that trains whole.
     pub(super) fn saves(&self, parameter: &str) -> bool {
-        self.saved.iter().any(|saved| is_within(parameter, saved))
+        self.modules_to_save.iter().any(|saved| is_within(parameter, saved))
     }
 
-    /// The tokens whose rows train in the module `embedding`, and in the head.
+    /// Returns the tokens whose rows train in the module `embedding`, and in the head.
     pub(super) fn trainable_tokens(&self, embedding: &str) -> Result<[&[u32]; 2]> {
         let by_module = match &self.tokens {
             Tokens::OfEmbedding(ids) => return Ok([ids, &[]]),
@@ -132,9 +143,10 @@ impl LoraConfig {
         };
         let mut tokens: [&[u32]; 2] = [&[], &[]];
         for (name, ids) in by_module {
-            let Some(table) = [embedding, HEAD].iter().position(|module| is_named(module, name)) else {
+            let Some(table) = [embedding, HEAD_MODULE].iter().position(|module| is_named(module, name))
+            else {
                 bail!(
-                    "`trainable_token_indices` names `{name}`, which is neither `{embedding}` nor `{HEAD}`"
+                    "`trainable_token_indices` names `{name}`, which is neither `{embedding}` nor `{HEAD_MODULE}`"
                 );
             };
             tokens[table] = ids;
@@ -145,7 +157,8 @@ impl LoraConfig {
     pub(super) fn shape_of(&self, module: &str) -> Result<AdapterShape> {
         let (rank, alpha) = (self.rank.of(module), self.alpha.of(module));
         ensure!((1..=MAX_RANK).contains(&rank), "the LoRA rank is {rank}; it must be from 1 to {MAX_RANK}");
-        let scale = (alpha / if self.rank_stabilised { (rank as f64).sqrt() } else { rank as f64 }) as f32;
+        let divisor = if self.use_rslora { (rank as f64).sqrt() } else { rank as f64 };
+        let scale = (alpha / divisor) as f32;
         ensure!(
             scale.is_normal(),
             "`lora_alpha` is {alpha}, with which the adapter cannot learn; try twice the rank"
@@ -154,7 +167,7 @@ impl LoraConfig {
     }
 }
 
-fn refuse_variants(config: Config) -> Result<()> {
+fn refuse_variants(config: HfConfig) -> Result<()> {
     for (key, only) in [("peft_type", "LORA"), ("task_type", "CAUSAL_LM"), ("bias", "none")] {
         let value = config.or(key, only.to_owned())?;
         ensure!(value == only, "`{key}` is {value:?}; only {only:?} is implemented");
@@ -167,19 +180,19 @@ fn refuse_variants(config: Config) -> Result<()> {
     }
     let fields = config.0.as_object().into_iter().flat_map(Map::keys);
     fields
-        .filter(|key| !KNOWN.contains(&key.as_str()))
+        .filter(|key| !KNOWN_FIELDS.contains(&key.as_str()))
         .try_for_each(|key| config.refuse(key, "only plain and rank-stabilised LoRA are"))
 }
 
 impl Modules {
-    fn read(config: Config, key: &str) -> Result<Option<Self>> {
+    fn read(config: HfConfig, key: &str) -> Result<Option<Self>> {
         Ok(match config.raw(key) {
-            Some(Value::String(pattern)) => Some(Self::Pattern(whole_name(key, "", pattern)?)),
+            Some(Value::String(pattern)) => Some(Self::Pattern(full_match_regex(key, "", pattern)?)),
             _ => config.optional(key)?.map(Self::Names),
         })
     }
 
-    pub(super) fn hold(&self, module: &str) -> bool {
+    pub(super) fn matches(&self, module: &str) -> bool {
         match self {
             Self::Names(names) => names.iter().any(|name| is_named(module, name)),
             Self::Pattern(pattern) => pattern.is_match(module.as_bytes()),
@@ -188,8 +201,8 @@ impl Modules {
 }
 
 /// Together they bound what a small `adapter_config.json` can make us compile.
-const MOST_PATTERNS: usize = 2048;
-const MOST_PATTERN_BYTES: usize = 128 << 10;
+const MAX_PATTERNS: usize = 2048;
+const MAX_PATTERN_BYTES: usize = 128 << 10;
 
 /// Whether `name` is the last parts of a module's full name.
 pub(super) fn is_named(module: &str, name: &str) -> bool {
@@ -201,30 +214,29 @@ pub(super) fn is_within(parameter: &str, name: &str) -> bool {
     parameter.match_indices('.').any(|(end, _)| is_named(&parameter[..end], name))
 }
 
-fn whole_name(key: &str, before: &str, pattern: &str) -> Result<Regex> {
-    // Modules have ASCII names, and Unicode's classes would take a thousand times the room.
-    (RegexBuilder::new(&format!("^{before}(?:{pattern})$"))
+fn full_match_regex(key: &str, before: &str, pattern: &str) -> Result<Regex> {
+    // Modules have ASCII names, and Unicode's classes would take a thousand times the memory.
+    let regex = RegexBuilder::new(&format!("^{before}(?:{pattern})$"))
         .unicode(false)
-        .size_limit(MOST_PATTERN_BYTES)
-        .build())
-    .with_context(|| format!("`{key}` holds {pattern:?}, which cannot be used as a regular expression"))
+        .size_limit(MAX_PATTERN_BYTES)
+        .build();
+    regex.with_context(|| format!("`{key}` holds {pattern:?}, which cannot be used as a regular expression"))
 }
 
 impl<T: Copy + DeserializeOwned> ByModule<T> {
-    fn read(config: Config, usual: T, key: &str) -> Result<Self> {
-        let (patterns, mut exceptions) = (config.or(key, Map::new())?, Vec::new());
-        ensure!(patterns.len() <= MOST_PATTERNS, "`{key}` has more than {MOST_PATTERNS} entries");
+    fn read(config: HfConfig, default: T, key: &str) -> Result<Self> {
+        let patterns = config.or(key, Map::new())?;
+        let mut exceptions = Vec::new();
+        ensure!(patterns.len() <= MAX_PATTERNS, "`{key}` has more than {MAX_PATTERNS} entries");
         for (pattern, value) in patterns {
             let Ok(value) = T::deserialize(&value) else { bail!("`{key}` gives {value} for {pattern:?}") };
-            exceptions.push((whole_name(key, r"(?:.*\.)?", &pattern)?, value));
+            exceptions.push((full_match_regex(key, r"(?:.*\.)?", &pattern)?, value));
         }
-        Ok(Self(usual, exceptions))
+        Ok(Self { default, exceptions })
     }
 
     fn of(&self, module: &str) -> T {
-        self.1
-            .iter()
-            .find(|(pattern, _)| pattern.is_match(module.as_bytes()))
-            .map_or(self.0, |(_, value)| *value)
+        let exception = self.exceptions.iter().find(|(pattern, _)| pattern.is_match(module.as_bytes()));
+        exception.map_or(self.default, |(_, value)| *value)
     }
 }

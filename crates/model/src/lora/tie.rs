@@ -2,30 +2,30 @@
 
 use anyhow::{Result, ensure};
 
-use super::config::LoraConfig;
-use super::{HEAD, LoraSource};
+use super::config::{LoraConfig, LoraSource};
+use crate::layers::head::HEAD_MODULE;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Tie {
-    /// Also if there was none.
+    /// The tie stays as it is. A model that has none counts as this too.
     Kept,
-    /// The head starts as a copy of the embedding, and goes its own way.
-    Parted,
-    /// Likewise, and both have an adapter if either is named: PEFT stores its tied adapter once for each.
-    PartedWithBothAdapted,
+    /// The head starts as a copy of the embedding, and then differs from it.
+    Untied,
+    /// The same, and both have an adapter if either is named: PEFT stores its tied adapter once for each.
+    UntiedWithBothAdapted,
 }
 
 impl Tie {
-    /// As PEFT decides it. `embedding` is the name of that module.
-    pub(super) fn of(embedding: &str, settings: &LoraConfig, origin: LoraSource) -> Result<Self> {
-        let modules = [embedding, HEAD];
-        let saved = modules.map(|module| settings.saves(&format!("{module}.weight")));
+    /// Follows PEFT's rules. `embedding` is the name of that module.
+    pub(super) fn of(embedding: &str, lora: &LoraConfig, source: LoraSource) -> Result<Self> {
+        let modules = [embedding, HEAD_MODULE];
+        let saved = modules.map(|module| lora.saves(&format!("{module}.weight")));
         let adapted =
-            [0, 1].map(|at| !saved[at] && settings.blocks.is_empty() && settings.targets(modules[at]));
-        let [embedding_ids, head_ids] = settings.trainable_tokens(embedding)?;
+            [0, 1].map(|i| !saved[i] && lora.layers_to_transform.is_empty() && lora.targets(modules[i]));
+        let [embedding_ids, head_ids] = lora.trainable_tokens(embedding)?;
         let (is_saved, is_adapted) = (saved.contains(&true), adapted.contains(&true));
 
-        if is_saved && settings.keeps_tie {
+        if is_saved && lora.ensure_weight_tying {
             ensure!(
                 !is_adapted && embedding_ids.is_empty() && head_ids.is_empty(),
                 "this model's head is its embedding, which trains whole, so neither can have an adapter or \
@@ -43,13 +43,13 @@ impl Tie {
             return Ok(if head_ids.is_empty() || head_ids == embedding_ids {
                 Self::Kept
             } else {
-                Self::Parted
+                Self::Untied
             });
         }
         // From flags, the tie is asked for only on behalf of saved modules. TRL gives each target its own adapter.
-        if is_adapted && settings.keeps_tie && origin == LoraSource::File {
-            return Ok(Self::PartedWithBothAdapted);
+        if is_adapted && lora.ensure_weight_tying && source == LoraSource::File {
+            return Ok(Self::UntiedWithBothAdapted);
         }
-        Ok(if is_saved || is_adapted || !head_ids.is_empty() { Self::Parted } else { Self::Kept })
+        Ok(if is_saved || is_adapted || !head_ids.is_empty() { Self::Untied } else { Self::Kept })
     }
 }

@@ -1,4 +1,77 @@
-//! The mixers: what a sublayer applies between its norms.
+//! A mixer is what a sublayer applies between its norms: attention or an MLP.
+//!
+//! A new mixer is a file in this folder, with a spec and with `declare`, `forward` and `backward` as in `mlp.rs`. It
+//! gets a variant in each enum below, and a line in `tests/gradients.rs`. A family then lists it in a sublayer.
 
 pub(crate) mod attention;
 pub(crate) mod mlp;
+
+use anyhow::Result;
+use attention::{Attention, AttentionSpec};
+use kernels::Tensor;
+use mlp::{Mlp, MlpSpec};
+
+use crate::context::Context;
+use crate::layers::Destination;
+use crate::params::Scope;
+use crate::stream::SideValues;
+
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) enum MixerSpec {
+    Attention(AttentionSpec),
+    Mlp(MlpSpec),
+}
+
+pub(crate) enum Mixer {
+    Attention(Box<Attention>),
+    Mlp(Box<Mlp>),
+}
+
+pub(crate) enum Saved {
+    Attention(Box<attention::Saved>),
+    Mlp(Box<mlp::Saved>),
+}
+
+impl Mixer {
+    /// `scope` is the layer's, and `layer` its index.
+    pub(crate) fn declare(scope: &mut Scope, spec: &MixerSpec, hidden_size: usize, layer: usize) -> Self {
+        match spec {
+            MixerSpec::Attention(spec) => {
+                Self::Attention(Attention::declare(scope, spec, hidden_size, layer).into())
+            }
+            MixerSpec::Mlp(spec) => Self::Mlp(Mlp::declare(scope, spec, hidden_size).into()),
+        }
+    }
+
+    /// `x` has the compute dtype, and `y` is fp32. Both are [tokens, hidden_size].
+    pub(crate) fn forward(
+        &self,
+        cx: Context,
+        x: Tensor,
+        side: &mut SideValues,
+        y: Destination,
+    ) -> Result<Saved> {
+        Ok(match self {
+            Self::Attention(attention) => Saved::Attention(attention.forward(cx, x, side, y)?.into()),
+            Self::Mlp(mlp) => Saved::Mlp(mlp.forward(cx, x, y)?.into()),
+        })
+    }
+
+    /// `d_y` has the compute dtype. It may be the same tensor as `d_x`, so a mixer finishes reading it first.
+    pub(crate) fn backward(
+        &self,
+        cx: Context,
+        saved: Saved,
+        d_y: &Tensor,
+        d_side: &mut SideValues,
+        d_x: Destination,
+    ) -> Result<()> {
+        match (self, saved) {
+            (Self::Attention(attention), Saved::Attention(saved)) => {
+                attention.backward(cx, *saved, d_y, d_side, d_x)
+            }
+            (Self::Mlp(mlp), Saved::Mlp(saved)) => mlp.backward(cx, *saved, d_y, d_x),
+            _ => unreachable!("a mixer gets back what its own forward pass saved"),
+        }
+    }
+}

@@ -11,16 +11,18 @@ use super::read::VerifiedCheckpoint;
 use crate::distributed::consensus::agree;
 use crate::engine::Engine;
 use crate::metrics::{Best, Progress};
+use crate::objective::Objective;
 use crate::setup::inputs::Inputs;
 
 /// Speeds are left out: they differ from rank to rank, and say nothing of the model.
-pub(crate) fn check_metric(options: &Options, inputs: &Inputs) -> Result<()> {
+pub(crate) fn check_metric(options: &Options, inputs: &Inputs, objective: &dyn Objective) -> Result<()> {
     let Some((best, eval)) = options.saving.best.as_ref().zip(inputs.eval.as_ref()) else { return Ok(()) };
     let by_source =
         eval.sources.iter().filter(|_| eval.sources.len() > 1).map(|source| format!("{source}_loss"));
-    let overall = ["loss", "perplexity", "entropy", "mean_token_accuracy"].map(str::to_owned);
-    let known: Vec<String> =
-        overall.into_iter().chain(by_source).map(|name| format!("eval_{name}")).collect();
+    let derived = objective.derived_metrics(0.0).into_iter().map(|(name, _)| name);
+    let averaged = objective.metrics().iter().map(|metric| metric.name);
+    let overall = ["loss"].into_iter().chain(derived).chain(averaged).map(str::to_owned);
+    let known: Vec<String> = overall.chain(by_source).map(|name| format!("eval_{name}")).collect();
     ensure!(
         known.contains(&best.metric),
         "--metric_for_best_model {} is not measured; the choices are {}",

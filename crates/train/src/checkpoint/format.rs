@@ -1,6 +1,5 @@
 //! What a checkpoint holds besides a loadable model. `docs/checkpoints.md` describes it for other readers.
 
-use fsdp::State;
 use serde::{Deserialize, Serialize};
 
 use crate::checkpoint::recipe::Recipe;
@@ -11,14 +10,11 @@ pub(super) const VERSION: u32 = 1;
 /// Lists every other file of the folder.
 pub(crate) const CHECKSUMS: &str = "checksums.json";
 pub(crate) const RECORD: &str = "shardtune_state.json";
-/// Each moment's file stem, which is PyTorch's name for it.
-pub(super) const MOMENTS: [(State, &str); 2] =
-    [(State::FirstMoments, "exp_avg"), (State::SecondMoments, "exp_avg_sq")];
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub(crate) enum Contents {
-    /// fp32 weights and both moments.
+    /// The fp32 weights and the optimizer's states.
     Everything,
     /// Only the weights.
     Model,

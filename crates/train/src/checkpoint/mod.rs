@@ -15,7 +15,7 @@ use std::path::{Path, PathBuf};
 use anyhow::Result;
 use config::Options;
 use config::options::Cadence;
-use format::{MOMENTS, VERSION};
+use format::VERSION;
 use fsdp::State;
 use hub::Dtype;
 use report::Event;
@@ -142,8 +142,10 @@ impl Checkpoints<'_> {
 
     /// What is kept for each element, the weights first, each with the stem of its file.
     fn states(&self, contents: Contents) -> impl Iterator<Item = (State, &'static str)> {
-        let moments = (contents == Contents::Everything).then_some(MOMENTS).into_iter().flatten();
-        [(State::Weights, self.exporter.weights_stem())].into_iter().chain(moments)
+        let declared = if contents == Contents::Everything { self.plan.optimizer.states() } else { &[] };
+        let of_optimizer =
+            declared.iter().enumerate().map(|(index, state)| (State::Optimizer(index), state.name));
+        [(State::Weights, self.exporter.weights_stem())].into_iter().chain(of_optimizer)
     }
 
     /// Where the checkpoint of `step` lies.

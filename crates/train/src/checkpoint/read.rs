@@ -107,11 +107,11 @@ impl VerifiedCheckpoint {
     /// All ranks call this, and each reads only its own slices.
     pub(super) fn load(&self, engine: &Engine, state: State, stem: &str) -> Result<()> {
         let names: HashMap<usize, String> =
-            engine.plan.decoder.saved_tensors().into_iter().map(|(name, index)| (index, name)).collect();
+            engine.model.decoder.saved_tensors().into_iter().map(|(name, index)| (index, name)).collect();
         // A gathered unit may be the shards themselves: nobody writes until all have stopped reading.
         engine.world.barrier()?;
-        let loaded = self.tensors(stem, &engine.plan.decoder).and_then(|tensors| {
-            engine.sharded.load(
+        let loaded = self.tensors(stem, engine.model.decoder).and_then(|tensors| {
+            engine.model.params.load(
                 state,
                 |index| names.contains_key(&index),
                 |index, first, values| tensors.read(&names[&index], first, values),

@@ -1,43 +1,112 @@
-//! Deals a step's documents to micro-batches and ranks.
+//! Splits a step's documents into micro-batches, and balances those over the ranks.
 //!
-//! Ranks meet at every unit, so they should carry equal loads in each round, and not merely over the step.
+//! Ranks synchronise at every unit, so they should carry equal loads in each round, and not merely over the step.
 
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;
 use std::ops::Range;
 
 use data::Dataset;
+use kernels::fold_in;
+use model::Sequence;
 
-/// What has to be computed of one document: all before its last target, which nothing later can affect.
+use crate::objective::Example;
+
+/// What one rank runs in one round.
+pub(crate) struct MicroBatch<'a> {
+    pub(crate) sequences: Vec<Sequence<'a>>,
+    /// Each example covers the next so many sequences.
+    pub(crate) examples: Vec<Example>,
+}
+
+impl MicroBatch<'_> {
+    pub(crate) fn targets(&self) -> usize {
+        self.sequences.iter().map(|sequence| sequence.targets.len()).sum()
+    }
+}
+
+/// Documents of one row that must run in the same micro-batch.
 #[derive(Clone, Debug)]
-pub(crate) struct Document {
-    /// The place of its row among the step's rows, and in the data set.
-    pub(crate) place: usize,
-    pub(crate) row: u32,
-    pub(crate) inputs: Range<usize>,
+pub(super) struct DocumentGroup {
+    /// The index of the row among the step's rows.
+    row_index: usize,
+    /// The index of the row in the data set.
+    row: u32,
+    /// The tokens of each document that are computed: all before its last target, which nothing later can affect.
+    inputs: Vec<Range<usize>>,
 }
 
-/// Those with no target are left out.
-pub(crate) fn documents(dataset: &Dataset, rows: &[u32]) -> Vec<Document> {
-    let of_row = |(place, &row): (usize, &u32)| {
+impl DocumentGroup {
+    pub(super) fn tokens(&self) -> usize {
+        self.inputs.iter().map(Range::len).sum()
+    }
+}
+
+/// Makes a group of each document, or with `whole_rows` of each row. Documents with no target are left out.
+pub(super) fn document_groups(dataset: &Dataset, rows: &[u32], whole_rows: bool) -> Vec<DocumentGroup> {
+    let mut groups: Vec<DocumentGroup> = Vec::new();
+    for (row_index, &row) in rows.iter().enumerate() {
         let view = dataset.row(row as usize);
-        view.documents().filter_map(move |span| {
-            let last_target = span.clone().rev().find(|&position| view.label(position).is_some())?;
-            Some(Document { place, row, inputs: span.start..last_target })
-        })
-    };
-    rows.iter().enumerate().flat_map(of_row).collect()
+        for span in view.documents() {
+            let Some(last_target) = span.clone().rev().find(|&position| view.label(position).is_some())
+            else {
+                continue;
+            };
+            let inputs = span.start..last_target;
+            match groups.last_mut() {
+                Some(group) if whole_rows && group.row_index == row_index => group.inputs.push(inputs),
+                _ => groups.push(DocumentGroup { row_index, row, inputs: vec![inputs] }),
+            }
+        }
+    }
+    groups
 }
 
-/// `[round][rank]` lists indices into `lengths`. There are as few rounds as keep each list within `budget` tokens
-/// or to one document, and at least one. A list may be empty.
-pub(crate) fn balance(lengths: &[usize], ranks: usize, budget: usize) -> Vec<Vec<Vec<usize>>> {
+/// `dropout_key` names the seed and the step; `None` turns dropout off.
+pub(super) fn build<'a, 'g>(
+    dataset: &'a Dataset,
+    groups: impl Iterator<Item = &'g DocumentGroup>,
+    dropout_key: Option<u64>,
+) -> MicroBatch<'a> {
+    let mut sequences = Vec::new();
+    let mut examples = Vec::new();
+    for group in groups {
+        let first = sequences.len();
+        sequences.extend(group.inputs.iter().map(|inputs| sequence(dataset, group.row, inputs, dropout_key)));
+        let target_counts = sequences[first..].iter().map(|sequence| sequence.targets.len()).collect();
+        examples.push(Example { row_index: group.row_index, target_counts });
+    }
+    if sequences.is_empty() {
+        // An idle rank still joins every collective, so it runs one token that belongs to no example.
+        sequences.push(Sequence { tokens: &[0], targets: vec![(0, 0)], dropout_key: None });
+    }
+    MicroBatch { sequences, examples }
+}
+
+fn sequence<'a>(
+    dataset: &'a Dataset,
+    row: u32,
+    inputs: &Range<usize>,
+    dropout_key: Option<u64>,
+) -> Sequence<'a> {
+    let view = dataset.row(row as usize);
+    let target = |(position, index): (u32, usize)| Some((position, view.label(index + 1)?));
+    Sequence {
+        tokens: &view.tokens()[inputs.clone()],
+        targets: (0..).zip(inputs.clone()).filter_map(target).collect(),
+        dropout_key: dropout_key.map(|key| fold_in(fold_in(key, row.into()), inputs.start as u64)),
+    }
+}
+
+/// Returns the indices into `lengths` of each micro-batch, by round and then by rank. There are as few rounds as keep
+/// each micro-batch within `budget` tokens or to one item, and at least one. A micro-batch may be empty.
+pub(super) fn balance(lengths: &[usize], ranks: usize, budget: usize) -> Vec<Vec<Vec<usize>>> {
     let mut longest_first: Vec<usize> = (0..lengths.len()).collect();
     longest_first.sort_by_key(|&index| Reverse(lengths[index]));
-    let least_lists = lengths.iter().map(|&length| length.min(budget)).sum::<usize>().div_ceil(budget);
-    let mut rounds = least_lists.div_ceil(ranks).max(1);
+    let min_lists = lengths.iter().map(|&length| length.min(budget)).sum::<usize>().div_ceil(budget);
+    let mut rounds = min_lists.div_ceil(ranks).max(1);
     loop {
-        // Each document joins the lightest list.
+        // Each item joins the lightest list.
         let mut lists: BinaryHeap<_> = (0..rounds * ranks).map(|_| Reverse((0, Vec::new()))).collect();
         for &index in &longest_first {
             let Reverse((load, members)) = &mut *lists.peek_mut().expect("there is at least one list");
@@ -66,21 +135,21 @@ mod tests {
     fn ranks_carry_like_loads_in_each_round() {
         let lengths = [30, 100, 35, 95];
         let loads = |list: &Vec<usize>| list.iter().map(|&index| lengths[index]).sum::<usize>();
-        let dealt = |budget| {
+        let assigned = |budget| {
             balance(&lengths, 2, budget)
                 .iter()
                 .map(|round| round.iter().map(loads).collect())
                 .collect::<Vec<Vec<_>>>()
         };
-        assert_eq!(dealt(200), [[130, 130]]);
-        assert_eq!(dealt(100), [[100, 95], [35, 30]]);
+        assert_eq!(assigned(200), [[130, 130]]);
+        assert_eq!(assigned(100), [[100, 95], [35, 30]]);
     }
 
     proptest! {
         #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..ProptestConfig::default() })]
 
         #[test]
-        fn every_document_is_dealt_once_within_the_budget(
+        fn every_document_is_assigned_once_within_the_budget(
             lengths in prop::collection::vec(1..300usize, 0..80),
             ranks in 1..9usize,
             budget in 1..1000usize,
@@ -90,9 +159,9 @@ mod tests {
             for list in rounds.iter().flatten() {
                 prop_assert!(list.len() == 1 || list.iter().map(|&index| lengths[index]).sum::<usize>() <= budget);
             }
-            let mut dealt: Vec<usize> = rounds.into_iter().flatten().flatten().collect();
-            dealt.sort_unstable();
-            prop_assert_eq!(dealt, (0..lengths.len()).collect::<Vec<_>>());
+            let mut assigned: Vec<usize> = rounds.into_iter().flatten().flatten().collect();
+            assigned.sort_unstable();
+            prop_assert_eq!(assigned, (0..lengths.len()).collect::<Vec<_>>());
         }
     }
 }

@@ -44,10 +44,10 @@ impl Rounding {
 
     /// All ranks call this. It reads the starting weights again, and gives `None` if they are no longer the `base`'s.
     pub(crate) fn measure(engine: &Engine, dtype: Dtype, base: &BaseIdentity) -> Result<Option<Self>> {
-        let (decoder, world) = (&engine.plan.decoder, engine.world);
+        let (decoder, world) = (&engine.model.decoder, engine.world);
         let (mut rounding, mut hash, mut before) = (Self::new(dtype), WeightsHash::default(), Vec::new());
         let is_trained = |parameter: usize| decoder.parameters[parameter].trainable;
-        let read = engine.sharded.save(State::Weights, is_trained, |parameter, first, after| {
+        let read = engine.model.params.save(State::Weights, is_trained, |parameter, first, after| {
             before.resize(after.len(), 0.0);
             engine.initial_weights.read(parameter, first, &mut before, &mut hash)?;
             rounding.add(&before, after);

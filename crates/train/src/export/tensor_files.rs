@@ -63,9 +63,9 @@ impl TensorFiles {
     /// Returns this rank's share of each file's checksum.
     fn fill(&self, engine: &Engine, dir: &Path) -> Result<Vec<u32>> {
         let writer = self.layout.writer(dir)?;
-        engine.sharded.save(
+        engine.model.params.save(
             self.state,
-            |parameter| engine.plan.decoder.parameters[parameter].trainable,
+            |parameter| engine.model.decoder.parameters[parameter].trainable,
             |parameter, first, values| {
                 self.places[parameter].iter().try_for_each(|&place| writer.write(place, first, values))
             },
@@ -77,7 +77,7 @@ impl TensorFiles {
 
     /// The ranks take turns. They read the starting weights, since the shards hold a frozen table rounded.
     fn copy_frozen_tables(&self, engine: &Engine, writer: &WeightWriter) -> Result<()> {
-        let (decoder, world) = (&engine.plan.decoder, engine.world);
+        let (decoder, world) = (&engine.model.decoder, engine.world);
         for &table in &decoder.saved_tables {
             let Some(&place) = self.places[table].first() else { continue };
             let len = decoder.parameters[table].elements();

@@ -2,25 +2,28 @@
 
 pub(crate) mod log_history;
 
+use std::collections::BTreeMap;
+
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use crate::metrics::log_history::LogHistory;
+use crate::objective::Metric;
 
 /// One step, summed over all ranks.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Debug)]
 pub(crate) struct StepResult {
     pub(crate) rows: u64,
     pub(crate) tokens: u64,
-    pub(crate) targets: u64,
+    /// What the objective divides the summed loss by. For SFT it is the number of targets.
+    pub(crate) denominator: u64,
     pub(crate) loss: f64,
     pub(crate) grad_norm: f64,
-    pub(crate) rate: f64,
-    /// TRL averages accuracy and entropy within each of its passes, and then over the passes. These are the
-    /// number of passes, and the sums of their averages.
+    pub(crate) lr: f64,
+    /// TRL averages a metric within each of its forward passes, and then over the passes. This counts them.
     pub(crate) passes: u64,
-    pub(crate) accuracy: f64,
-    pub(crate) entropy: f64,
+    /// The objective's metrics, each with the sum of its averages over the passes.
+    pub(crate) metrics: Vec<(&'static Metric, f64)>,
     /// Whether any rank had been asked to stop by then.
     pub(crate) asked_to_stop: bool,
     /// Whether any rank's device has something to say.
@@ -34,12 +37,12 @@ impl StepResult {
 
     /// Whether the step changes the weights.
     pub(crate) fn applies(&self) -> bool {
-        self.is_finite() && self.targets > 0
+        self.is_finite() && self.denominator > 0
     }
 }
 
 /// Sums over steps. One that was not applied counts only for its rows, tokens and time.
-#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub(crate) struct Totals {
     pub(crate) steps: u64,
     pub(crate) applied: u64,
@@ -48,8 +51,9 @@ pub(crate) struct Totals {
     pub(crate) seconds: f64,
     loss: f64,
     passes: u64,
-    accuracy: f64,
-    entropy: f64,
+    /// The objective's metrics, by their checkpoint keys.
+    #[serde(flatten)]
+    metrics: BTreeMap<String, f64>,
 }
 
 impl Totals {
@@ -62,9 +66,23 @@ impl Totals {
             self.applied += 1;
             self.loss += step.loss;
             self.passes += step.passes;
-            self.accuracy += step.accuracy;
-            self.entropy += step.entropy;
         }
+        for (metric, value) in &step.metrics {
+            let sum = self.metrics.entry(metric.checkpoint_key.to_owned()).or_default();
+            if step.applies() {
+                *sum += value;
+            }
+        }
+    }
+
+    /// Returns the sums, and starts them again. The metrics keep their keys, which the checkpoint format requires.
+    fn take(&mut self) -> Self {
+        let metrics = self.metrics.keys().map(|key| (key.clone(), 0.0)).collect();
+        std::mem::replace(self, Self { metrics, ..Self::default() })
+    }
+
+    fn mean(&self, metric: &Metric) -> f64 {
+        self.metrics[metric.checkpoint_key] / self.passes as f64
     }
 
     pub(crate) fn mean_loss(&self) -> f64 {
@@ -100,7 +118,7 @@ impl Progress {
     /// Whether a run can have counted this, so that counting on cannot overflow.
     pub(crate) fn is_plausible(&self) -> bool {
         let steps = self.run.steps;
-        let sums = [self.run, self.since_log].map(|tally| [tally.rows, tally.tokens, tally.passes]);
+        let sums = [&self.run, &self.since_log].map(|totals| [totals.rows, totals.tokens, totals.passes]);
         let (watched, best) =
             (self.last_watched.unwrap_or(0), self.best.as_ref().map_or(0, |best| best.step));
         let within_run = [
@@ -123,15 +141,11 @@ impl Progress {
 
     /// Closes the steps since the last entry, of which `latest` is the last.
     pub(crate) fn training_entry(&mut self, latest: &StepResult) -> report::Log {
-        let steps = std::mem::take(&mut self.since_log);
-        let entry = self.entry([
-            ("loss", steps.mean_loss()),
-            ("grad_norm", latest.grad_norm),
-            ("learning_rate", latest.rate),
-            ("entropy", steps.entropy / steps.passes as f64),
-            ("num_tokens", self.run.tokens as f64),
-            ("mean_token_accuracy", steps.accuracy / steps.passes as f64),
-        ]);
+        let steps = self.since_log.take();
+        let common =
+            [("loss", steps.mean_loss()), ("grad_norm", latest.grad_norm), ("learning_rate", latest.lr)];
+        let means = latest.metrics.iter().map(|(metric, _)| (metric.name, steps.mean(metric)));
+        let entry = self.entry(common.into_iter().chain(with_num_tokens(means.collect(), self.run.tokens)));
         self.remember(&entry);
         let step_seconds = Some(steps.seconds / steps.steps as f64);
         report::Log { tokens_per_second: Some(steps.tokens as f64 / steps.seconds), step_seconds, ..entry }
@@ -166,4 +180,13 @@ impl Progress {
         let values = entry.metrics.iter().map(|(key, value)| (key.clone(), Value::from(*value)));
         self.log_history.push(values.chain([("step".to_owned(), entry.step.into())]).collect());
     }
+}
+
+/// Adds `num_tokens` to an objective's metrics where TRL logs it, which is after the first of them.
+pub(crate) fn with_num_tokens(
+    mut metrics: Vec<(&'static str, f64)>,
+    tokens: u64,
+) -> Vec<(&'static str, f64)> {
+    metrics.insert(metrics.len().min(1), ("num_tokens", tokens as f64));
+    metrics
 }

@@ -6,10 +6,11 @@ pub(crate) mod steps;
 use anyhow::{Result, ensure};
 use config::Options;
 use config::options::Precision;
-use fsdp::Layout;
+use fsdp::{AdamW, Layout, Optimizer};
 use kernels::Dtype;
 use model::{Decoder, Parameter};
 
+use crate::objective::{self, Objective};
 use crate::plan::memory::{Capacity, Fit, Hardware, Tokens, Workload, size};
 use crate::plan::steps::Steps;
 use crate::setup::inputs::Inputs;
@@ -19,6 +20,8 @@ const MOST_PARAMETERS: usize = 1 << 44;
 
 pub(crate) struct Plan {
     pub(crate) decoder: Decoder,
+    pub(crate) objective: Box<dyn Objective>,
+    pub(crate) optimizer: Box<dyn Optimizer>,
     pub(crate) layout: Layout,
     pub(crate) ranks: usize,
     pub(crate) compute: Dtype,
@@ -38,32 +41,49 @@ impl Plan {
     ) -> Result<Self> {
         let mut decoder = inputs.decoder(options)?;
         if capacity.hardware == Hardware::Gpu {
-            let (head_dim, widest) = (decoder.spec.query_heads().1, cuda::MAX_HEAD_DIM);
+            let widest = cuda::MAX_HEAD_DIM;
+            let head_dim = decoder.spec.max_head_dim();
             ensure!(head_dim <= widest, "heads wider than {widest} cannot run on a GPU; pass --device cpu");
             // A GPU's products outrun its memory so far that a chunk needs thousands of rows.
-            decoder.head.allow_logits(capacity.bytes / 128);
+            decoder.allow_logits(capacity.bytes / 128);
         }
         let parameters: usize = decoder.parameters.iter().map(Parameter::elements).sum();
         ensure!(parameters <= MOST_PARAMETERS, "the model has {parameters} parameters; see its config.json");
         let steps = Steps::new(inputs.train.statistics.rows, ranks, options.batch, options.length)?;
         let compute = if options.precision == Precision::Bf16 { Dtype::Bf16 } else { Dtype::F32 };
+        let objective = objective::choose();
+        let optimizer = choose_optimizer(options);
+        let tokens = |data, rows| Tokens::new(data, rows, ranks, objective.keeps_rows_whole());
         let workload = Workload {
             decoder: &decoder,
+            objective: &*objective,
+            optimizer: &*optimizer,
             compute,
             strategy: options.strategy,
             ranks,
             hybrid_shards: options.shards(ranks, local_ranks),
             capacity,
             offload: options.offload,
-            train: Tokens::new(&inputs.train.statistics, steps.rows_per_step, ranks),
-            eval: inputs.eval.as_ref().map(|eval| Tokens::new(&eval.statistics, usize::MAX, ranks)),
+            train: tokens(&inputs.train.statistics, steps.rows_per_step),
+            eval: inputs.eval.as_ref().map(|eval| tokens(&eval.statistics, usize::MAX)),
             micro_batch_tokens: options.micro_batch_tokens,
             recompute: options.recompute,
         };
         let (layout, fit) = (workload.layout(), workload.fit()?);
         let longest_document =
             inputs.splits().map(|split| split.statistics.longest_document).fold(1, usize::max);
-        Ok(Self { decoder, layout, ranks, compute, steps, longest_document, capacity, fit })
+        Ok(Self {
+            decoder,
+            objective,
+            optimizer,
+            layout,
+            ranks,
+            compute,
+            steps,
+            longest_document,
+            capacity,
+            fit,
+        })
     }
 
     /// A plan counts on the whole machine, so that it repeats. This says if others hold too much of it now.
@@ -101,7 +121,7 @@ impl Plan {
 
     /// Floating-point operations for `tokens`, as transformers estimates them.
     pub(crate) fn operations(&self, tokens: u64) -> f64 {
-        6.0 * tokens as f64 * self.decoder.parameters_outside_tables() as f64
+        6.0 * tokens as f64 * self.decoder.non_embedding_parameters() as f64
     }
 
     /// The plan as people read it.
@@ -110,7 +130,7 @@ impl Plan {
         let count = |parameter: &Parameter| parameter.elements() as u64;
         let recomputed = match self.fit.recomputed_blocks {
             0 => String::new(),
-            blocks => format!(", {blocks} of {} blocks recomputed", self.decoder.blocks.len()),
+            blocks => format!(", {blocks} of {} blocks recomputed", self.decoder.num_blocks()),
         };
         let Fit { micro_batch_tokens, usage, .. } = self.fit;
         let details = [
@@ -146,4 +166,9 @@ impl Plan {
             details,
         }
     }
+}
+
+fn choose_optimizer(options: &Options) -> Box<dyn Optimizer> {
+    let config::options::Optimizer { beta1, beta2, epsilon, weight_decay, .. } = options.optimizer;
+    Box::new(AdamW { beta1, beta2, epsilon, weight_decay })
 }

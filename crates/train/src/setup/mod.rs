@@ -13,7 +13,6 @@ use cuda::GpuInfo;
 use data::Prepared;
 use fsdp::ShardedParams;
 use hub::Tokenizer;
-use model::Runtime;
 use report::{Event, Journal};
 
 use crate::checkpoint::recipe::{Provenance, Recipe};
@@ -24,7 +23,9 @@ use crate::distributed::devices::Devices;
 use crate::distributed::gpus::Gpus;
 use crate::distributed::stop::{StopRequests, Stopped};
 use crate::engine::Engine;
+use crate::engine::sharded_model::ShardedModel;
 use crate::export::Exporter;
+use crate::objective;
 use crate::output::{self, Claim, InputFiles};
 use crate::plan::Plan;
 use crate::plan::memory::Capacity;
@@ -100,12 +101,20 @@ fn set_up_and_train(
 
     devices.reserve(plan.fit.usage.gpu_tensors())?;
     let shards = mesh.shards.clone();
-    let sharded = ShardedParams::new(device.clone(), mesh, plan.layout.clone(), plan.compute)?;
-    let base = base_checks.load_base(&origin, &recipe, &sharded, &*shards)?;
+    let params =
+        ShardedParams::new(device.clone(), mesh, plan.layout.clone(), plan.compute, plan.optimizer.states())?;
+    let base = base_checks.load_base(&origin, &recipe, &params, &*shards)?;
     drop(shards);
-    let runtime = Runtime::new(device.clone(), plan.compute, &plan.decoder.spec, plan.longest_document)?;
+    let model = ShardedModel {
+        decoder: &plan.decoder,
+        objective: &*plan.objective,
+        device: device.clone(),
+        runtime: plan.decoder.runtime(device.clone(), plan.compute, plan.longest_document)?,
+        params,
+        recomputed_blocks: plan.fit.recomputed_blocks,
+    };
     let engine =
-        Engine { plan: &plan, device: &**device, world, runtime, sharded, initial_weights: &weights };
+        Engine { model, world, micro_batch_tokens: plan.fit.micro_batch_tokens, initial_weights: &weights };
     let progress = checkpoints.restore(&origin, &engine)?;
     let open_data = || Ok((inputs.train.open()?, inputs.eval.as_ref().map(Prepared::open).transpose()?));
     let (train_data, eval_data) = agree(world, open_data())?;
@@ -136,6 +145,7 @@ fn set_up_and_train(
         options,
         inputs: &inputs,
         devices: &devices,
+        plan: &plan,
         engine,
         input_files: &input_files,
         provenance: Provenance { run, base, recipe },
@@ -168,7 +178,7 @@ fn share_inputs(
         let (mut inputs, found) = Inputs::find(options, world_size)?;
         let tokenizer = tokenizer.insert(found);
         // Weights may take long to download, so a job that cannot work even here is refused first.
-        checkpoint::check_metric(options, &inputs)?;
+        checkpoint::check_metric(options, &inputs, &*objective::choose())?;
         let here = match card {
             Some(card) => Capacity::gpu(options, card.total_bytes),
             None => Capacity::cpu(options, local_size)?,

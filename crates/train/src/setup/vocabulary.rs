@@ -169,7 +169,7 @@ impl Vocabulary {
         let differs_from_base = |table: usize| {
             // Trainable rows stand for all the new rows of their table.
             let has_frozen_new_rows =
-                self.size != base.vocab_size() && decoder.token_rows_of(table).is_none();
+                self.size != base.vocab_size() && decoder.trainable_tokens_of(table).is_none();
             has_frozen_new_rows || stored.as_ref().is_some_and(|stored| stored.holds(table))
         };
         let frozen = decoder.vocabulary_tables().filter(|&table| !decoder.parameters[table].trainable);

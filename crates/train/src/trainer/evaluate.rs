@@ -1,4 +1,4 @@
-//! Evaluation. Every mean is over all targets of the set, so none depends on the batch size or the ranks.
+//! Evaluation. Every mean is over the whole set, so none depends on the batch size or the ranks.
 
 use std::time::Instant;
 
@@ -6,11 +6,13 @@ use anyhow::Result;
 use data::Dataset;
 
 use crate::engine::{Engine, Mode};
+use crate::metrics::with_num_tokens;
+use crate::objective::Scores;
 
-/// Rows dealt at once for each rank: enough to fill the micro-batches evenly.
+/// The engine gets this many rows at once for each rank, which is enough to fill the micro-batches evenly.
 const ROWS_PER_RANK: usize = 256;
 
-/// TRL's keys, and ours. `sources` names the data sets of a mixture; `rows_per_batch` only scales a speed.
+/// Returns TRL's metrics, and ours. `sources` names the data sets of a mixture; `rows_per_batch` only scales a speed.
 pub(crate) fn evaluate(
     engine: &Engine,
     dataset: &Dataset,
@@ -18,37 +20,43 @@ pub(crate) fn evaluate(
     rows_per_batch: usize,
     tokens_trained: u64,
 ) -> Result<Vec<(String, f64)>> {
-    let (start, rows_at_once) = (Instant::now(), ROWS_PER_RANK * engine.world.size());
-    let (mut losses, mut targets) = (vec![0.0; sources.len()], vec![0.0; sources.len()]);
-    let (mut hits, mut entropy) = (0.0, 0.0);
+    let start = Instant::now();
+    let objective = engine.model.objective;
+    let rows_at_once = ROWS_PER_RANK * engine.world.size();
+    // The losses and their denominators are by source.
+    let mut losses = vec![0.0; sources.len()];
+    let mut denominators = vec![0.0; sources.len()];
+    let mut total = Scores::zero(objective);
     for first in (0..dataset.len()).step_by(rows_at_once) {
         let rows: Vec<u32> = (first as u32..dataset.len().min(first + rows_at_once) as u32).collect();
         for (&row, scores) in rows.iter().zip(engine.run(dataset, &rows, Mode::Evaluate)?) {
             let row = dataset.row(row as usize);
             losses[row.source()] += scores.loss;
-            targets[row.source()] += row.target_count() as f64;
-            hits += scores.hits;
-            entropy += scores.entropy;
+            denominators[row.source()] += objective.denominator(&row) as f64;
+            total.add(&scores);
         }
     }
-    let sums = engine.world.all_reduce_f64(&[&[hits, entropy], &losses[..]].concat())?;
-    let (hits, entropy, losses) = (sums[0], sums[1], &sums[2..]);
-    let (all_targets, seconds) = (targets.iter().sum::<f64>(), start.elapsed().as_secs_f64());
-    let loss = losses.iter().sum::<f64>() / all_targets;
-    let overall = [
+    let sums = engine.world.all_reduce_f64(&[losses, total.metrics].concat())?;
+    let (losses, metric_sums) = sums.split_at(sources.len());
+    let seconds = start.elapsed().as_secs_f64();
+
+    let denominator: f64 = denominators.iter().sum();
+    let loss = losses.iter().sum::<f64>() / denominator;
+    let mut overall = vec![
         ("loss", loss),
         ("runtime", seconds),
         ("samples_per_second", dataset.len() as f64 / seconds),
         ("steps_per_second", dataset.len().div_ceil(rows_per_batch) as f64 / seconds),
-        ("entropy", entropy / all_targets),
-        ("num_tokens", tokens_trained as f64),
-        ("mean_token_accuracy", hits / all_targets),
-        ("perplexity", loss.exp()),
     ];
-    let mut metrics = overall.map(|(key, value)| (format!("eval_{key}"), value)).to_vec();
-    for ((source, loss), targets) in sources.iter().zip(losses).zip(targets) {
-        if sources.len() > 1 && targets > 0.0 {
-            metrics.push((format!("eval_{source}_loss"), loss / targets));
+    let means =
+        objective.metrics().iter().zip(metric_sums).map(|(metric, sum)| (metric.name, sum / denominator));
+    overall.extend(with_num_tokens(means.collect(), tokens_trained));
+    overall.extend(objective.derived_metrics(loss));
+    let mut metrics: Vec<_> =
+        overall.into_iter().map(|(key, value)| (format!("eval_{key}"), value)).collect();
+    for ((source, loss), denominator) in sources.iter().zip(losses).zip(denominators) {
+        if sources.len() > 1 && denominator > 0.0 {
+            metrics.push((format!("eval_{source}_loss"), loss / denominator));
         }
     }
     Ok(metrics)

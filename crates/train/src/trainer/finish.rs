@@ -17,13 +17,13 @@ use crate::trainer::Trainer;
 impl Trainer<'_> {
     /// `before` is what had been done when this process `started` to train.
     pub(crate) fn finish(mut self, before: &Totals, started: Instant) -> Result<()> {
-        let run = self.progress.run;
+        let run = self.progress.run.clone();
         self.enter_export();
         ensure!(
             run.applied > 0,
             "no step could be applied, so there is no model to save; see the warnings above"
         );
-        let total_flos = self.engine.plan.operations(run.tokens);
+        let total_flos = self.plan.operations(run.tokens);
         self.emit(Event::Log(self.progress.closing_entry(
             before,
             started.elapsed().as_secs_f64(),
@@ -77,14 +77,14 @@ impl Trainer<'_> {
 
     /// No step has tried the weights that the last update made. One row of the last step does.
     fn is_finite_on_a_row(&self) -> Result<bool> {
-        let Some(last) = self.engine.plan.steps.after(self.progress.run.steps - 1).next() else {
+        let Some(last) = self.plan.steps.after(self.progress.run.steps - 1).next() else {
             return Ok(true);
         };
         let with_targets =
             last.rows.iter().filter(|&&row| self.train_data.row(row as usize).target_count() > 0);
         let shortest = with_targets.min_by_key(|&&row| self.train_data.row(row as usize).tokens().len());
         let rows = shortest.or(last.rows.first()).into_iter().copied().collect();
-        Ok(self.compute_gradients(&Step { rows, ..last })?.is_finite())
+        Ok(self.forward_backward(&Step { rows, ..last })?.is_finite())
     }
 
     /// Exports the present weights, which are those of `weights_step`.

@@ -20,11 +20,11 @@ pub(crate) fn histograms(engine: &Engine, watch: Watch) -> Result<Vec<Histogram>
 }
 
 fn of_state(engine: &Engine, state: State, prefix: &str) -> Result<Vec<Histogram>> {
-    let parameters = &engine.plan.decoder.parameters;
+    let parameters = &engine.model.decoder.parameters;
     let mut ranges = vec![[f64::INFINITY, f64::NEG_INFINITY]; parameters.len()];
     let widen =
         |[min, max]: &mut [f64; 2], [low, high]: [f64; 2]| (*min, *max) = (min.min(low), max.max(high));
-    engine.sharded.save(
+    engine.model.params.save(
         state,
         |_| true,
         |parameter, _, values| {
@@ -37,7 +37,7 @@ fn of_state(engine: &Engine, state: State, prefix: &str) -> Result<Vec<Histogram
     }
 
     let mut counts = vec![[0.0; Watch::BINS]; parameters.len()];
-    engine.sharded.save(
+    engine.model.params.save(
         state,
         |_| true,
         |parameter, _, values| {

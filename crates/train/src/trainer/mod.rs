@@ -4,6 +4,7 @@ mod evaluate;
 mod finish;
 mod histograms;
 pub(crate) mod phase;
+mod step;
 
 use std::time::Instant;
 
@@ -11,8 +12,7 @@ use anyhow::{Result, bail};
 use config::Options;
 use config::options::Cadence;
 use data::Dataset;
-use fsdp::Update;
-use kernels::{fold_in, profile};
+use kernels::profile;
 use report::{Event, Journal, Watch};
 
 use crate::checkpoint::recipe::Provenance;
@@ -20,9 +20,10 @@ use crate::checkpoint::{CheckpointKind, Checkpoints, Pruner};
 use crate::distributed::consensus::on_rank0;
 use crate::distributed::devices::Devices;
 use crate::distributed::stop::{StopRequests, Stopped};
-use crate::engine::{Engine, Mode};
+use crate::engine::Engine;
 use crate::metrics::{Progress, StepResult};
 use crate::output::InputFiles;
+use crate::plan::Plan;
 use crate::plan::steps::Step;
 use crate::setup::inputs::Inputs;
 use crate::trainer::phase::Phase;
@@ -34,6 +35,7 @@ pub(crate) struct Trainer<'a> {
     pub(crate) options: &'a Options,
     pub(crate) inputs: &'a Inputs,
     pub(crate) devices: &'a Devices,
+    pub(crate) plan: &'a Plan,
     pub(crate) engine: Engine<'a>,
     pub(crate) input_files: &'a InputFiles,
     pub(crate) provenance: Provenance,
@@ -55,27 +57,28 @@ pub(crate) struct Trainer<'a> {
 
 impl Trainer<'_> {
     pub(crate) fn run(mut self) -> Result<()> {
-        let (started, before) = (Instant::now(), self.progress.run);
+        let started = Instant::now();
+        let before = self.progress.run.clone();
         if self.options.evaluation.on_start && before.steps == 0 {
             self.evaluate()?;
         }
-        for step in self.engine.plan.steps.after(before.steps) {
+        for step in self.plan.steps.after(before.steps) {
             self.phase.enter(format!("in step {}", step.number));
             let step_started = Instant::now();
-            let measured = self.compute_gradients(&step)?;
+            let result = self.forward_backward(&step)?;
             self.watch(&step)?;
-            if measured.applies() {
-                self.update(&measured)?;
+            if result.applies() {
+                self.optimizer_step(&result)?;
             }
-            self.record(&step, &measured, step_started)?;
+            self.record(&step, &result, step_started)?;
             // Only a finite step shows that the newest checkpoint is a sound replacement for older ones.
-            if measured.applies() {
+            if result.applies() {
                 let resumable = self.newest.filter(|&(_, kind)| kind == CheckpointKind::RESUMABLE);
                 self.last_sound = resumable.map(|(step, _)| step).or(self.last_sound);
                 self.prune();
             }
             if self.logs_after(&step) {
-                self.log(&measured)?;
+                self.log(&result)?;
             }
             let evaluates = self.evaluates_after(&step);
             if evaluates {
@@ -86,95 +89,33 @@ impl Trainer<'_> {
                 self.save(kind)?;
             }
             // A request rides on the step's one sum; only after slow work is it worth asking again.
-            if measured.asked_to_stop || evaluates || due.is_some() {
+            if result.asked_to_stop || evaluates || due.is_some() {
                 self.stop_if_asked()?;
             }
         }
         self.finish(&before, started)
     }
 
-    /// The loss is the sum over all ranks' targets, divided by their number.
-    pub(crate) fn compute_gradients(&self, step: &Step) -> Result<StepResult> {
-        let row = |&row: &u32| self.train_data.row(row as usize);
-        let count_targets =
-            |rows: &[u32]| rows.iter().map(|index| row(index).target_count() as u64).sum::<u64>();
-        let targets = count_targets(&step.rows);
-        let loss_scale = 1.0 / targets.max(1) as f64;
-        let mode = Mode::Train {
-            loss_scale: loss_scale as f32,
-            dropout_key: fold_in(self.options.seed, step.number),
-        };
-        let scores = self.engine.run(&self.train_data, &step.rows, mode)?;
-
-        let (mut passes, mut accuracy, mut entropy) = (0, 0.0, 0.0);
-        for (rows, scores) in step.rows.chunks(step.rows_per_pass).zip(scores.chunks(step.rows_per_pass)) {
-            let targets = count_targets(rows) as f64;
-            if targets > 0.0 {
-                passes += 1;
-                accuracy += scores.iter().map(|row| row.hits).sum::<f64>() / targets;
-                entropy += scores.iter().map(|row| row.entropy).sum::<f64>() / targets;
-            }
-        }
-        let loss = scores.iter().map(|row| row.loss).sum::<f64>() * loss_scale;
-        let squared_norm = self.engine.sharded.finish_gradients()?;
-        let asked_to_stop = self.stop_requests.reached_this_rank().into();
-        let has_notices = self.devices.has_notices().into();
-        let sums = self.engine.world.all_reduce_f64(&[
-            loss,
-            squared_norm,
-            accuracy,
-            entropy,
-            asked_to_stop,
-            has_notices,
-        ])?;
-        Ok(StepResult {
-            rows: step.rows.len() as u64,
-            tokens: step.rows.iter().map(|index| row(index).tokens().len() as u64).sum(),
-            targets,
-            loss: sums[0],
-            grad_norm: sums[1].sqrt(),
-            rate: self.options.schedule.lr(step.number - 1, self.engine.plan.steps.total),
-            passes,
-            accuracy: sums[2],
-            entropy: sums[3],
-            asked_to_stop: sums[4] > 0.0,
-            has_notices: sums[5] > 0.0,
-        })
-    }
-
-    fn update(&self, measured: &StepResult) -> Result<()> {
-        let optimizer = self.options.optimizer;
-        self.engine.sharded.update(Update {
-            count: self.progress.run.applied + 1,
-            rate: measured.rate,
-            beta1: optimizer.beta1,
-            beta2: optimizer.beta2,
-            epsilon: optimizer.epsilon,
-            weight_decay: optimizer.weight_decay,
-            clip: optimizer.max_grad_norm.map_or(1.0, |most| (most / (measured.grad_norm + 1e-6)).min(1.0)),
-        })
-    }
-
     fn record(
         &mut self,
         &Step { number: step, epoch, .. }: &Step,
-        measured: &StepResult,
+        result: &StepResult,
         started: Instant,
     ) -> Result<()> {
         let (&StepResult { loss, grad_norm, tokens, .. }, seconds) =
-            (measured, started.elapsed().as_secs_f64());
-        self.progress.add(measured, epoch, seconds);
+            (result, started.elapsed().as_secs_f64());
+        self.progress.add(result, epoch, seconds);
         self.emit(Event::Step(report::Step { step, epoch, loss, tokens, seconds }));
-        if !measured.is_finite() {
+        if !result.is_finite() {
             self.emit(Event::Skipped(report::Skipped { step, loss, grad_norm }));
-        } else if measured.targets == 0 {
+        } else if result.denominator == 0 {
             self.emit(Event::warning(format!("Step {step} was skipped: none of its rows has a target.")));
         }
-        if measured.has_notices {
+        if result.has_notices {
             self.devices.share_notices()?.into_iter().for_each(|notice| self.emit(Event::warning(notice)));
         }
         let spans = profile::take();
-        if self.options.profile && step == self.engine.plan.steps.total {
+        if self.options.profile && step == self.plan.steps.total {
             self.emit(Event::info(format!(
                 "Where rank 0 spent step {step}:\n{}",
                 profile::table(&spans, seconds)
@@ -205,7 +146,7 @@ impl Trainer<'_> {
 
     fn logs_after(&self, step: &Step) -> bool {
         let logging = self.options.logging;
-        logging.cadence.is_due(step.number, self.engine.plan.steps.total, step.ends_epoch)
+        logging.cadence.is_due(step.number, self.plan.steps.total, step.ends_epoch)
             || logging.first_step && step.number == 1
     }
 
@@ -221,7 +162,7 @@ impl Trainer<'_> {
 
     fn watch(&mut self, step: &Step) -> Result<()> {
         let Some(watch) = self.options.sinks.watch().filter(|_| self.logs_after(step)) else { return Ok(()) };
-        let interval = self.options.logging.cadence.interval(self.engine.plan.steps.total).unwrap_or(1);
+        let interval = self.options.logging.cadence.interval(self.plan.steps.total).unwrap_or(1);
         if Watch::is_due(
             step.number,
             self.progress.last_watched,
@@ -236,7 +177,7 @@ impl Trainer<'_> {
     }
 
     fn evaluates_after(&self, step: &Step) -> bool {
-        let (evaluation, total) = (self.options.evaluation, self.engine.plan.steps.total);
+        let (evaluation, total) = (self.options.evaluation, self.plan.steps.total);
         let due = evaluation.cadence.is_due(step.number, total, step.ends_epoch);
         match evaluation.cadence {
             Cadence::Never => false,
@@ -250,7 +191,7 @@ impl Trainer<'_> {
             return Ok(());
         };
         self.phase.enter(format!("in the evaluation after step {}", self.progress.run.steps));
-        let rows_per_batch = self.options.batch.eval_rows(self.engine.plan.ranks);
+        let rows_per_batch = self.options.batch.eval_rows(self.plan.ranks);
         let metrics = evaluate::evaluate(
             &self.engine,
             dataset,
@@ -292,7 +233,7 @@ impl Trainer<'_> {
     fn stop_if_asked(&mut self) -> Result<()> {
         let step = self.progress.run.steps;
         let signal = self.stop_requests.agreed(self.engine.world)?;
-        let Some(signal) = signal.filter(|_| step < self.engine.plan.steps.total) else { return Ok(()) };
+        let Some(signal) = signal.filter(|_| step < self.plan.steps.total) else { return Ok(()) };
         if self.saved() != Some(CheckpointKind::RESUMABLE) {
             self.save(CheckpointKind::RESUMABLE)?;
         }

@@ -63,7 +63,8 @@ pub(crate) fn continued_decoder(base: ModelSpec, lora: &Lora, existing: &ModelFi
 
 /// The tokens that have a trainable row in the embedding or the head, ascending.
 pub(crate) fn trainable_tokens(decoder: &Decoder) -> Vec<u32> {
-    let ids: BTreeSet<u32> = decoder.token_rows.iter().flat_map(|rows| rows.ids.iter().copied()).collect();
+    let ids: BTreeSet<u32> =
+        decoder.trainable_tokens.iter().flat_map(|rows| rows.ids.iter().copied()).collect();
     ids.into_iter().collect()
 }
 
@@ -76,7 +77,7 @@ pub(crate) fn listed_tokens(config: &Value) -> BTreeSet<u64> {
 
 /// Whether the same tensors mean the same model to both.
 fn is_same(a: &Decoder, b: &Decoder) -> bool {
-    a.parameters == b.parameters && a.adapters == b.adapters && a.token_rows == b.token_rows
+    a.parameters == b.parameters && a.adapters == b.adapters && a.trainable_tokens == b.trainable_tokens
 }
 
 /// Fails unless `decoder` reads tensors as they were meant under the `saved` adapter config.

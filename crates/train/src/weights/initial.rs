@@ -8,7 +8,7 @@ use std::collections::{HashMap, HashSet};
 use anyhow::{Context, Result, ensure};
 use comm::Collectives;
 use hub::{ModelFiles, Weights};
-use model::{Decoder, HEAD_WEIGHT as HEAD, Parameter, TokenRows};
+use model::{Decoder, HEAD_WEIGHT as HEAD, Parameter, TrainableTokens};
 
 use crate::distributed::consensus::agree;
 use crate::weights::identity::{BaseIdentity, WeightsHash};
@@ -105,7 +105,7 @@ impl<'a> InitialWeights<'a> {
         self.read_untrained(parameter, first, values)?;
         self.add_to_hash(parameter, first, values, hash)?;
         self.overlay_adapter(parameter, first, values)?;
-        if let Some(token_rows) = self.decoder.token_rows_of(parameter) {
+        if let Some(token_rows) = self.decoder.trainable_tokens_of(parameter) {
             token_rows.clear(self.decoder.parameters[parameter].shape[1], first, values);
         }
         Ok(())
@@ -166,10 +166,12 @@ impl<'a> InitialWeights<'a> {
                 let repeated = mean.iter().cycle().skip((first + stored.len()) % mean.len());
                 added.iter_mut().zip(repeated).for_each(|(value, mean)| *value = *mean);
             }
-        } else if let Some(token_rows) = self.decoder.token_rows.iter().find(|rows| rows.rows == parameter) {
+        } else if let Some(token_rows) =
+            self.decoder.trainable_tokens.iter().find(|rows| rows.rows == parameter)
+        {
             self.read_token_rows(token_rows, first, values)?;
         } else {
-            self.decoder.parameters[parameter].draw(self.seed, first, values);
+            self.decoder.parameters[parameter].init_adapter(self.seed, first, values);
         }
         Ok(())
     }
@@ -177,7 +179,7 @@ impl<'a> InitialWeights<'a> {
     /// Trainable rows start as the rows that they replace.
     fn read_token_rows(
         &self,
-        token_rows: &TokenRows,
+        token_rows: &TrainableTokens,
         mut first: usize,
         mut values: &mut [f32],
     ) -> Result<()> {

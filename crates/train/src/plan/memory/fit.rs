@@ -45,7 +45,7 @@ impl Workload<'_> {
 
     /// The micro-batch budgets and the numbers of recomputed blocks that the flags leave open.
     fn choices(&self) -> (RangeInclusive<usize>, RangeInclusive<usize>) {
-        let (shortest, blocks) = (self.train.longest, self.decoder.blocks.len());
+        let (shortest, blocks) = (self.train.longest, self.decoder.num_blocks());
         let budgets = match self.micro_batch_tokens {
             Some(tokens) => tokens..=tokens,
             None => shortest..=self.capacity.ample_tokens.max(shortest),

@@ -1,10 +1,12 @@
 //! The memory plan: what a rank has, what a job needs of it, and how the job is cut until it fits.
 
+mod dry_run;
 mod fit;
 mod host;
 #[cfg(test)]
 mod tests;
 mod usage;
+mod workload;
 
 use anyhow::Result;
 use comm::Collectives;
@@ -13,7 +15,8 @@ use config::Options;
 pub(crate) use fit::Fit;
 pub use host::total_bytes;
 pub(crate) use host::{available_bytes, peak_resident_bytes};
-pub(crate) use usage::{Tokens, Usage, Workload};
+pub(crate) use usage::Usage;
+pub(crate) use workload::{Tokens, Workload};
 
 /// The share of the memory that a plan may fill. The rest is for the system, and for the plan's own error.
 const USABLE: f64 = 0.9;

@@ -1,11 +1,13 @@
 //! Plans for Llama 2 7B, on hardware that need not be here.
 
 use config::options::Strategy;
+use fsdp::AdamW;
 use kernels::Dtype;
 use model::{Decoder, LoraSource, ModelSpec};
 use serde_json::json;
 
 use super::{Capacity, Hardware, Tokens, Workload};
+use crate::objective::sft::Sft;
 
 const GB: usize = 1_000_000_000;
 const PARAMETERS: usize = 6_738_415_616;
@@ -18,13 +20,15 @@ fn llama() -> ModelSpec {
 fn workload(decoder: &Decoder, ranks: usize, bytes: usize) -> Workload<'_> {
     Workload {
         decoder,
+        objective: &Sft,
+        optimizer: &AdamW { beta1: 0.9, beta2: 0.999, epsilon: 1e-8, weight_decay: 0.0 },
         compute: Dtype::Bf16,
         strategy: Strategy::FullShard,
         ranks,
         hybrid_shards: ranks,
         capacity: Capacity { bytes, ample_tokens: 16384, hardware: Hardware::Gpu },
         offload: false,
-        train: Tokens { longest: 4096, in_all: 8 * 4096, uniform: false },
+        train: Tokens { longest: 4096, per_step: 8 * 4096, uniform: false },
         eval: None,
         micro_batch_tokens: None,
         recompute: None,
@@ -47,9 +51,9 @@ fn state_is_eighteen_bytes_a_trained_parameter_and_two_a_frozen_one() {
 }
 
 #[test]
-fn micro_batches_are_cut_first_and_then_as_few_blocks_as_must_be_are_recomputed() {
+fn micro_batches_shrink_first_and_then_as_few_blocks_as_must_be_are_recomputed() {
     let decoder = Decoder::new(llama());
-    let [roomy, cut, tight] = [200, 80, 32].map(|gigabytes| {
+    let [roomy, shrunk, tight] = [200, 80, 32].map(|gigabytes| {
         let workload = workload(&decoder, 8, gigabytes * GB);
         let (fit, usable) = (workload.fit().unwrap(), workload.capacity.usable_bytes());
         assert!(fit.usage.total() <= usable);
@@ -59,7 +63,7 @@ fn micro_batches_are_cut_first_and_then_as_few_blocks_as_must_be_are_recomputed(
         (fit.micro_batch_tokens, fit.recomputed_blocks)
     });
     assert_eq!(roomy, (16384, 0));
-    assert!(matches!(cut, (4097..16384, 0)), "{cut:?}");
+    assert!(matches!(shrunk, (4097..16384, 0)), "{shrunk:?}");
     assert!(matches!(tight, (4096..4600, 1..32)), "{tight:?}");
 }
 
@@ -100,4 +104,26 @@ fn on_a_cpu_the_remedy_is_fewer_ranks() {
     let capacity = Capacity { bytes: 150 * GB / 8, ample_tokens: 2048, hardware };
     let refusal = Workload { capacity, ..workload(&decoder, 8, 0) }.fit().unwrap_err().to_string();
     assert!(refusal.contains("--num_processes 2\n"), "{refusal}");
+}
+
+#[test]
+fn frozen_layers_keep_less_and_those_below_the_first_adapter_nothing() {
+    let kept = |decoder: Decoder| workload(&decoder, 8, 80 * GB).usage(4096, 0).unwrap().activations;
+    let adapted = |config| Decoder::with_lora(llama(), &config, LoraSource::Flags).unwrap();
+    let full = kept(Decoder::new(llama()));
+    let queries_and_values = kept(adapted(json!({})));
+    let last_layer = kept(adapted(json!({"layers_to_transform": 31})));
+    assert!(queries_and_values < full, "{queries_and_values} of {full}");
+    assert!(last_layer < queries_and_values / 20, "{last_layer} of {queries_and_values}");
+}
+
+#[test]
+fn memory_is_linear_in_the_tokens_and_holds_one_chunk_of_logits() {
+    let bytes = |vocab_size: usize, tokens: usize| {
+        let decoder = Decoder::new(llama().with_vocab_size(vocab_size));
+        let usage = workload(&decoder, 8, 80 * GB).usage(tokens, 32).unwrap();
+        usage.activations + usage.workspace
+    };
+    assert!(bytes(32000, 16384) <= 4 * bytes(32000, 4096));
+    assert!(bytes(1 << 20, 16384) <= bytes(32000, 16384) * 21 / 20);
 }

@@ -1,26 +1,23 @@
-//! Typed reads of `config.json`, with errors that name the field.
+//! Typed reads of `config.json` and `adapter_config.json`, with errors that name the field.
 
 use anyhow::{Context, Result, bail, ensure};
 use kernels::Activation;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
-use crate::spec::Heads;
-
-/// Far above any real model, and small enough that no product of sizes overflows.
-const MAX_SIZE: usize = 1 << 24;
+/// This is far above any real model, and small enough that no product of sizes overflows.
+pub(crate) const MAX_SIZE: usize = 1 << 24;
 const MAX_LAYERS: usize = 1024;
-const MAX_HEAD_DIM: usize = 4096;
 
 #[derive(Clone, Copy)]
-pub(crate) struct Config<'a>(pub(crate) &'a Value);
+pub(crate) struct HfConfig<'a>(pub(crate) &'a Value);
 
-impl<'a> Config<'a> {
+impl<'a> HfConfig<'a> {
     pub(crate) fn has(self, key: &str) -> bool {
         self.0.get(key).is_some()
     }
 
-    /// `None` if the field is absent or null.
+    /// Returns `None` if the field is absent or null.
     pub(crate) fn raw(self, key: &str) -> Option<&'a Value> {
         self.0.get(key).filter(|value| !value.is_null())
     }
@@ -45,7 +42,7 @@ impl<'a> Config<'a> {
         Ok(self.optional_size(key)?.unwrap_or(default))
     }
 
-    /// For a field whose absence means `default`, but whose null means none.
+    /// Reads a field whose absence means `default`, but whose null means none.
     pub(crate) fn nullable_size(self, key: &str, default: Option<usize>) -> Result<Option<usize>> {
         if self.has(key) { self.optional_size(key) } else { Ok(default) }
     }
@@ -62,7 +59,7 @@ impl<'a> Config<'a> {
         Ok(value)
     }
 
-    pub(crate) fn rate(self, key: &str, default: f32) -> Result<f32> {
+    pub(crate) fn dropout(self, key: &str, default: f32) -> Result<f32> {
         let rate = self.or(key, default)?;
         ensure!((0.0..1.0).contains(&rate), "`{key}` is {rate}; it must be at least 0 and below 1");
         Ok(rate)
@@ -82,7 +79,7 @@ impl<'a> Config<'a> {
         })
     }
 
-    /// The embedding row of `pad_token_id`. As in PyTorch, a negative id counts from the end.
+    /// Returns the embedding row of `pad_token_id`. As in PyTorch, a negative id counts from the end.
     pub(crate) fn padding_token(self, vocab_size: usize, default: Option<i64>) -> Result<Option<u32>> {
         let id = if self.has("pad_token_id") { self.optional("pad_token_id")? } else { default };
         let Some(id) = id else { return Ok(None) };
@@ -100,34 +97,5 @@ impl<'a> Config<'a> {
         };
         ensure!(self.raw(key).is_none_or(off), "`{key}` is set, and is not implemented; {remedy}");
         Ok(())
-    }
-}
-
-impl Heads {
-    /// With no `dim`, the heads share the width.
-    pub(crate) fn new(
-        hidden_size: usize,
-        query: usize,
-        key_value: usize,
-        dim: Option<usize>,
-    ) -> Result<Self> {
-        ensure!(
-            dim.is_some() || hidden_size.is_multiple_of(query),
-            "{query} attention heads do not divide the width, {hidden_size}"
-        );
-        ensure!(
-            query.is_multiple_of(key_value),
-            "{key_value} key and value heads do not divide {query} attention heads"
-        );
-        let dim = dim.unwrap_or(hidden_size / query);
-        ensure!(
-            dim <= MAX_HEAD_DIM && query * dim <= MAX_SIZE,
-            "{query} attention heads of size {dim} are too large"
-        );
-        Ok(Self { query, key_value, dim })
-    }
-
-    pub(crate) fn usual_scale(self) -> f32 {
-        (self.dim as f64).powf(-0.5) as f32
     }
 }

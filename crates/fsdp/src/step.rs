@@ -1,0 +1,63 @@
+//! The end of a training step on this rank's shards: the gradient norm, and then the optimizer's update.
+
+use std::ops::Range;
+
+use anyhow::Result;
+use kernels::{Dtype, SumSquares, Tensor};
+
+use crate::optim::{Optimizer, Segment, StepSettings};
+use crate::sharded::ShardedParams;
+
+impl ShardedParams {
+    /// Follows a step's last pass. It all-reduces the gradients over the replicas, and returns this rank's part of
+    /// their squared norm. The parts of all ranks add up to the whole.
+    pub fn finish_gradients(&self) -> Result<f64> {
+        let replicas = &self.mesh.replicas;
+        for training in self.shards.iter().filter_map(|shard| shard.training.as_ref()) {
+            replicas.all_reduce(&training.gradient)?;
+        }
+        // The replicas now hold the same gradients, so they take the segments in turns.
+        let segments: Vec<_> =
+            self.segments().into_iter().skip(replicas.rank()).step_by(replicas.size()).collect();
+        if segments.is_empty() {
+            return Ok(0.0);
+        }
+        let squares = self.device.allocate(1, segments.len(), Dtype::F32)?;
+        for (i, segment) in segments.iter().enumerate() {
+            self.device.run(SumSquares { x: &segment.gradient, out: &squares.col_range(i..i + 1) })?;
+        }
+        Ok(self.device.read(&squares)?.into_iter().map(f64::from).sum())
+    }
+
+    /// An all-gathered unit may be the shards themselves, so every rank must have finished its passes first. Summing
+    /// the gradient norm over the ranks ensures that.
+    pub fn optimizer_step(&self, optimizer: &dyn Optimizer, settings: StepSettings) -> Result<()> {
+        for segment in self.segments() {
+            optimizer.update(&*self.device, settings, segment)?;
+        }
+        Ok(())
+    }
+
+    fn segments(&self) -> Vec<Segment> {
+        let mut segments = Vec::new();
+        for (flat, shard) in self.layout.flats.iter().zip(&self.shards) {
+            let Some(training) = &shard.training else { continue };
+            let has_copy = shard.compute.dtype() != Dtype::F32;
+            for (range, decays) in flat.segments(self.mesh.shards.rank()) {
+                segments.push(Segment {
+                    weights: training.master.col_range(range.clone()),
+                    gradient: training.gradient.col_range(range.clone()),
+                    states: self.state_views(&training.states, &range),
+                    compute_copy: has_copy.then(|| shard.compute.col_range(range)),
+                    decays,
+                });
+            }
+        }
+        segments
+    }
+
+    fn state_views(&self, states: &[Tensor], range: &Range<usize>) -> Vec<Tensor> {
+        let declared = self.optimizer_states.iter().zip(states);
+        declared.map(|(state, tensor)| state.storage.view(tensor, range.clone())).collect()
+    }
+}

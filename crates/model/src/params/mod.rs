@@ -1,0 +1,118 @@
+//! Each parameter is declared once; loading, sharding, the optimizer and the export all walk the list.
+
+pub(crate) mod adapters;
+
+use adapters::{Adapter, AdapterShape, LoraPlan, TrainableTokens};
+use kernels::Storage;
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Parameter {
+    /// The name that transformers gives it.
+    pub name: String,
+    pub shape: Vec<usize>,
+    /// The embedding is unit 0, the blocks follow, and the head is last.
+    pub unit: usize,
+    pub trainable: bool,
+    /// The format in which it is held and all-gathered.
+    pub storage: Storage,
+    pub(crate) role: Role,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Role {
+    /// A table of tokens or positions.
+    Embedding,
+    /// The weight of a linear layer before the head.
+    Linear,
+    Head,
+    /// A bias or a norm's weight.
+    Vector,
+    Adapter,
+}
+
+impl Parameter {
+    pub fn elements(&self) -> usize {
+        self.shape.iter().product()
+    }
+
+    /// The name of the module that holds it.
+    pub fn module(&self) -> &str {
+        self.name.rsplit_once('.').map_or("", |(module, _)| module)
+    }
+
+    /// Weight decay skips biases and norm weights.
+    pub fn decays(&self) -> bool {
+        self.role != Role::Vector
+    }
+
+    /// Whether the base model holds it, as it does all but an adapter's matrices.
+    pub fn is_of_base(&self) -> bool {
+        self.role != Role::Adapter
+    }
+}
+
+/// A layer's reference to a parameter, viewed as a matrix: `cols` is the last dimension, and `rows` all the others.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct ParamRef {
+    pub(crate) index: usize,
+    pub(crate) rows: usize,
+    pub(crate) cols: usize,
+    pub(crate) trainable: bool,
+    pub(crate) storage: Storage,
+}
+
+/// What the layers have declared so far.
+#[derive(Default)]
+pub(crate) struct Registry {
+    /// Without LoRA, everything trains.
+    pub(crate) lora: Option<LoraPlan>,
+    pub(crate) parameters: Vec<Parameter>,
+    pub(crate) adapters: Vec<Adapter>,
+    pub(crate) trainable_tokens: Vec<TrainableTokens>,
+}
+
+impl Registry {
+    pub(crate) fn scope(&mut self, unit: usize) -> Scope<'_> {
+        Scope { registry: self, unit, prefix: String::new() }
+    }
+}
+
+/// Declares one unit's parameters under a module's name.
+pub(crate) struct Scope<'a> {
+    pub(crate) registry: &'a mut Registry,
+    unit: usize,
+    /// The module's full name and a dot, or nothing at the top level.
+    pub(crate) prefix: String,
+}
+
+impl Scope<'_> {
+    pub(crate) fn within(&mut self, module: &str) -> Scope<'_> {
+        Scope { registry: self.registry, unit: self.unit, prefix: format!("{}{module}.", self.prefix) }
+    }
+
+    /// Declares a parameter of this module, with one or more dimensions.
+    pub(crate) fn parameter(&mut self, name: &str, role: Role, shape: &[usize]) -> ParamRef {
+        let Registry { lora, parameters, .. } = self.registry;
+        let name = format!("{}{name}", self.prefix);
+        let trainable =
+            role == Role::Adapter || lora.as_ref().is_none_or(|lora| lora.trained.contains(&name));
+        let storage = Storage::Dense;
+        parameters.push(Parameter { name, shape: shape.to_vec(), unit: self.unit, trainable, storage, role });
+        let (&cols, leading) = shape.split_last().expect("a parameter has a dimension");
+        ParamRef { index: parameters.len() - 1, rows: leading.iter().product(), cols, trainable, storage }
+    }
+
+    /// Returns the tokens whose rows in `table` are to train, if there are any.
+    pub(crate) fn trainable_tokens_of(&self, table: ParamRef) -> Option<Vec<u32>> {
+        self.registry.lora.as_ref()?.trainable_tokens.get(self.name_of(table)).cloned()
+    }
+
+    /// Returns the adapter that `weight` is to have, if any.
+    pub(crate) fn adapter_for(&self, weight: ParamRef) -> Option<AdapterShape> {
+        self.registry.lora.as_ref()?.adapters.get(self.name_of(weight)).copied()
+    }
+
+    fn name_of(&self, param: ParamRef) -> &str {
+        &self.registry.parameters[param.index].name
+    }
+}

@@ -1,0 +1,67 @@
+//! What flows from one block to the next. Its gradient is a [`Stream`] too.
+
+use std::collections::BTreeMap;
+
+use anyhow::Result;
+use kernels::{Backend, DropoutAdd, Dtype, Tensor};
+
+/// A clone shares the tensors, and is all that a block needs in order to be recomputed.
+#[derive(Clone)]
+pub(crate) struct Stream {
+    /// The residual stream, fp32 [tokens, hidden_size].
+    pub(crate) hidden: Tensor,
+    pub(crate) side: SideValues,
+}
+
+/// Names a value that one sublayer makes and later ones read.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum SideKey {
+    /// The keys of the attention in this layer, after their norm and RoPE.
+    Keys(usize),
+    /// The values of the attention in this layer.
+    Values(usize),
+}
+
+/// In the forward pass, a writer calls [`insert`](Self::insert) and its readers call [`get`](Self::get). In the
+/// backward pass, the readers call [`add_gradient`](Self::add_gradient) and the writer calls [`take`](Self::take).
+#[derive(Clone, Default)]
+pub(crate) struct SideValues(BTreeMap<SideKey, Tensor>);
+
+impl Stream {
+    pub(crate) fn new(hidden: Tensor) -> Self {
+        Self { hidden, side: SideValues::default() }
+    }
+}
+
+impl SideValues {
+    /// Nothing may change `value` afterwards, since a recomputed block reads it again.
+    pub(crate) fn insert(&mut self, key: SideKey, value: Tensor) {
+        self.0.insert(key, value);
+    }
+
+    pub(crate) fn get(&self, key: SideKey) -> Tensor {
+        self.0.get(&key).expect("a spec puts the writer of a side value before its readers").clone()
+    }
+
+    /// The readers' gradients are summed in fp32.
+    pub(crate) fn add_gradient(
+        &mut self,
+        device: &dyn Backend,
+        key: SideKey,
+        gradient: &Tensor,
+    ) -> Result<()> {
+        let earlier = self.0.get(&key);
+        let sum = match earlier {
+            Some(sum) => sum.clone(),
+            None => device.allocate_like(gradient, Dtype::F32)?,
+        };
+        device.run(DropoutAdd { x: gradient, dropout: None, addend: earlier, out: &sum })?;
+        self.0.insert(key, sum);
+        Ok(())
+    }
+
+    /// Returns the summed gradient, or `None` if nothing has read the value.
+    pub(crate) fn take(&mut self, key: SideKey) -> Option<Tensor> {
+        self.0.remove(&key)
+    }
+}

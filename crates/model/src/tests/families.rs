@@ -1,0 +1,112 @@
+//! Configs as they are published, and the specs that are made of them.
+
+use serde_json::{Value, json};
+
+use super::{assert_refused, count, llama_like, opt_350m, smollm2, spec, tied, tiny, with};
+use crate::{Decoder, ModelSpec};
+
+#[test]
+fn published_models_have_their_parameter_counts() {
+    for (config, parameters) in [
+        (opt_350m(), 331_196_416),
+        (json!({"model_type": "opt"}), 125_239_296),
+        (json!({"model_type": "gpt2"}), 124_439_808),
+        (json!({"model_type": "llama"}), 6_738_415_616),
+        (json!({"model_type": "mistral"}), 7_241_732_096),
+        (smollm2(), 134_515_008),
+        (llama_like("llama", [128_256, 4096, 14336, 32, 32, 8]), 8_030_261_248),
+        (llama_like("qwen2", [152_064, 3584, 18944, 28, 28, 4]), 7_615_616_512),
+        (tied(llama_like("qwen3", [151_936, 1024, 3072, 28, 16, 8])), 596_049_920),
+    ] {
+        assert_eq!(count(&Decoder::new(spec(&config))), parameters, "{config}");
+    }
+}
+
+#[test]
+fn transformers_4_and_5_spell_the_same_rope_parameters() {
+    let plain = spec(&with(tiny("llama"), json!({"rope_theta": 500, "rope_scaling": null})));
+    let original = json!({"factor": 8.0, "original_max_position_embeddings": 64});
+    for (kind, fields) in [
+        ("default", json!({})),
+        ("linear", json!({"factor": 2})),
+        ("yarn", original.clone()),
+        ("llama3", with(original, json!({"low_freq_factor": 1.0, "high_freq_factor": 4.0}))),
+    ] {
+        let five = with(fields.clone(), json!({"rope_type": kind, "rope_theta": 500.0}));
+        let five = spec(&with(tiny("llama"), json!({"rope_parameters": five})));
+        for key in ["type", "rope_type"] {
+            let four = json!({"rope_theta": 500, "rope_scaling": with(fields.clone(), json!({key: kind}))});
+            assert_eq!(spec(&with(tiny("llama"), four)), five, "{kind}");
+        }
+        assert_eq!(five == plain, kind == "default");
+    }
+    assert_ne!(spec(&tiny("llama")), plain);
+}
+
+#[test]
+fn windows_go_to_the_blocks_that_transformers_gives_them() {
+    let on = json!({"use_sliding_window": true, "sliding_window": 5, "max_window_layers": 2});
+    let types = json!({"layer_types": ["sliding_attention", "full_attention", "full_attention"]});
+    for (family, changes, windows) in [
+        ("llama", json!({"sliding_window": 5}), [None; 3]),
+        ("mistral", json!({}), [Some(4096); 3]),
+        ("mistral", json!({"sliding_window": null}), [None; 3]),
+        ("qwen2", with(on.clone(), json!({"use_sliding_window": false})), [None; 3]),
+        ("qwen2", on.clone(), [None, None, Some(5)]),
+        ("qwen3", with(on, types), [Some(5), None, None]),
+    ] {
+        let model = spec(&with(tiny(family), changes));
+        assert_eq!(
+            model.attentions().map(|(_, attention)| attention.window).collect::<Vec<_>>(),
+            windows,
+            "{family}"
+        );
+    }
+}
+
+#[test]
+fn a_pad_id_counts_from_either_end_and_null_is_none() {
+    let pad = |family, changes| spec(&with(tiny(family), changes)).padding_token();
+    assert_eq!(pad("llama", json!({"pad_token_id": -1})), Some(99));
+    assert_eq!(pad("opt", json!({})), Some(1));
+    assert_eq!(pad("opt", json!({"pad_token_id": null})), None);
+    assert_eq!(pad("gpt2", json!({"pad_token_id": 3})), None);
+}
+
+#[test]
+fn what_is_not_implemented_or_not_possible_is_refused_by_name() {
+    let rope = |fields: Value| json!({"rope_scaling": fields});
+    for (family, changes, words) in [
+        ("mixtral", json!({}), "\"mixtral\", which is not implemented"),
+        ("llama", json!({"model_type": null}), "`model_type` is missing"),
+        ("llama", json!({"quantization_config": {"bits": 4}}), "`quantization_config`"),
+        ("llama", json!({"is_causal": false}), "`is_causal`"),
+        ("llama", json!({"hidden_act": "relu2"}), "`hidden_act` is \"relu2\""),
+        ("llama", json!({"partial_rotary_factor": 0.5}), "`partial_rotary_factor`"),
+        ("llama", rope(json!({"type": "dynamic", "factor": 2})), "\"dynamic\""),
+        ("llama", rope(json!({"rope_type": "longrope"})), "\"longrope\""),
+        ("llama", rope(json!({"type": "linear"})), "`factor` is missing"),
+        ("llama", rope(json!({"type": "yarn", "factor": 0})), "`factor` is 0"),
+        ("llama", rope(json!({"type": "llama3", "low_freq_factor": 4, "high_freq_factor": 1})), "is above"),
+        ("llama", rope(json!({"full_attention": {"rope_theta": 5}})), "the same for all layers"),
+        ("llama", json!({"head_dim": 7}), "an even head size"),
+        ("llama", json!({"num_attention_heads": 6}), "do not divide the hidden size"),
+        ("llama", json!({"num_key_value_heads": 3}), "3 key and value heads"),
+        ("llama", json!({"head_dim": 8192}), "too large"),
+        ("llama", json!({"hidden_size": 0}), "`hidden_size` is 0"),
+        ("llama", json!({"hidden_size": "32"}), "`hidden_size` has the wrong type"),
+        ("llama", json!({"vocab_size": 1_u64 << 40}), "`vocab_size`"),
+        ("llama", json!({"num_hidden_layers": 5000}), "`num_hidden_layers`"),
+        ("llama", json!({"pad_token_id": 100}), "`pad_token_id`"),
+        ("llama", json!({"rms_norm_eps": 0}), "`rms_norm_eps`"),
+        ("llama", json!({"attention_dropout": 1}), "`attention_dropout`"),
+        ("qwen2", json!({"layer_types": ["full_attention"]}), "1 entries for 3 layers"),
+        ("qwen2", json!({"layer_types": vec!["sliding_attention"; 3]}), "no window"),
+        ("qwen3", json!({"layer_types": vec!["linear_attention"; 3]}), "\"linear_attention\""),
+        ("opt", json!({"layerdrop": 0.1}), "`layerdrop`"),
+        ("gpt2", json!({"add_cross_attention": true}), "`add_cross_attention`"),
+        ("gpt2", json!({"pruned_heads": {"0": [1]}}), "`pruned_heads`"),
+    ] {
+        assert_refused(ModelSpec::from_config(&with(tiny(family), changes)), words);
+    }
+}

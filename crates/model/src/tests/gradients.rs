@@ -1,0 +1,211 @@
+//! Every parameter's gradient against finite differences of the loss.
+//!
+//! A layer joins with one line in the list below: a small decoder that has it. Each parameter is judged by its own
+//! gradient's norm, so a wrong scale on a small tensor, which Adam would hide, fails here. Dropout is on, since no
+//! other program draws our masks.
+
+use std::rc::Rc;
+
+use kernels::{Backend, Dtype, Gradient, TARGET_STATS};
+use serde_json::{Value, json};
+
+use super::{cpu, random, random_weights, spec, upload, with, with_shared_kv};
+use crate::{Decoder, Keep, LoraSource, ModelSpec, Resident, Sequence};
+
+macro_rules! gradient_tests {
+    ($($name:ident: $decoder:expr;)+) => {
+        $(#[test]
+        fn $name() {
+            check($decoder);
+        })+
+    };
+}
+
+gradient_tests! {
+    gqa_rope_rms_norm_and_swiglu: full(small("llama", json!({})));
+    biases: full(small("llama", json!({"attention_bias": true, "mlp_bias": true})));
+    tied_head: full(small("llama", json!({"tie_word_embeddings": true})));
+    attention_dropout: full(small("llama", json!({"attention_dropout": 0.3})));
+    sliding_window: full(small("mistral", json!({"sliding_window": 3})));
+    qk_norm: full(small("qwen3", json!({})));
+    shared_kv: full(with_shared_kv(small("qwen3", json!({"num_hidden_layers": 3}))));
+    fused_qkv_layer_norm_and_learned_positions: full(small("gpt2", json!({})));
+    narrow_embedding: full(small("opt", json!({"word_embed_proj_dim": 6})));
+    norm_after_sum: full(small("opt", json!({"do_layer_norm_before": false})));
+    lora: lora_on(small("llama", json!({})), json!({}));
+    lora_on_fused_qkv: lora_on(small("gpt2", json!({})), json!({}));
+    lora_on_narrow_embedding: lora_on(small("opt", json!({"word_embed_proj_dim": 6})), json!({}));
+    lora_on_the_last_layer: lora_on(small("llama", json!({})), json!({"layers_to_transform": 1}));
+    lora_on_tables: lora_on(small("llama", json!({})), on_tables());
+    lora_on_tied_tables: lora_on(small("opt", json!({"word_embed_proj_dim": 6})), on_tables());
+    trainable_tokens: lora_on(small("llama", json!({})), tokens(json!({"embed_tokens": [7, 3], "lm_head": [9, 10, 2]})));
+    tied_trainable_tokens: lora_on(small("opt", json!({"word_embed_proj_dim": 6})), tokens(json!([9, 2, 3])));
+}
+
+const VOCAB_SIZE: usize = 11;
+
+/// The config has every family's names for its sizes. Its activations are smooth, as finite differences need.
+fn small(family: &str, changes: Value) -> ModelSpec {
+    let config = json!({
+        "model_type": family, "vocab_size": VOCAB_SIZE, "hidden_size": 8, "intermediate_size": 12, "ffn_dim": 12,
+        "num_hidden_layers": 2, "num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 6,
+        "max_position_embeddings": 8, "activation_function": "gelu",
+    });
+    spec(&with(config, changes))
+}
+
+fn full(spec: ModelSpec) -> Decoder {
+    Decoder::new(spec)
+}
+
+fn lora_on(spec: ModelSpec, changes: Value) -> Decoder {
+    let config = json!({"r": 3, "lora_alpha": 2, "lora_dropout": 0.4, "target_modules": "all-linear"});
+    Decoder::with_lora(spec, &with(config, changes), LoraSource::Flags).unwrap()
+}
+
+fn on_tables() -> Value {
+    json!({"target_modules": ["embed_tokens", "lm_head", "q_proj"]})
+}
+
+fn tokens(indices: Value) -> Value {
+    json!({"trainable_token_indices": indices})
+}
+
+/// The distance that a parameter moves each way, along a unit direction.
+const STEP: f32 = 1e-2;
+const RANDOM_DIRECTIONS: u64 = 3;
+/// The weights differ, and one is negative, as under a preference loss.
+const TARGET_WEIGHTS: [f32; 5] = [1.0, 0.5, -0.75, 1.25, 0.25];
+
+fn check(mut decoder: Decoder) {
+    let device = cpu();
+    let mut weights = random_weights(&decoder);
+    for tokens in &decoder.trainable_tokens {
+        tokens.clear(decoder.parameters[tokens.table].shape[1], 0, &mut weights[tokens.table]);
+    }
+    let in_one_chunk = Run::new(&decoder, &device).loss(&weights);
+    decoder.head.chunk_logits = 2 * VOCAB_SIZE;
+    let run = Run::new(&decoder, &device);
+    assert!((run.loss(&weights) - in_one_chunk).abs() < 1e-5, "the loss depends on the head's chunks");
+
+    let gradients = run.gradients(&weights, f32::NAN, false);
+    let recomputing = Run { recomputed_blocks: decoder.num_blocks(), ..run };
+    assert_eq!(
+        recomputing.gradients(&weights, f32::NAN, false),
+        gradients,
+        "recomputation changes the gradients"
+    );
+    let accumulated = run.gradients(&weights, 1.0, true);
+
+    for ((index, gradient), (_, accumulated)) in gradients.iter().zip(&accumulated) {
+        let name = &decoder.parameters[*index].name;
+        let is_added = gradient.iter().zip(accumulated).all(|(new, sum)| (1.0 + new - sum).abs() < 1e-5);
+        assert!(is_added, "{name} does not add to the gradient of an earlier micro-batch");
+
+        // The gradient's own direction shows a wrong scale, and the others show a part that is missing.
+        let random_directions = (0..RANDOM_DIRECTIONS).map(|key| random(u64::MAX - key, gradient.len()));
+        for direction in random_directions.chain([gradient.clone()]).filter(|direction| norm(direction) > 0.0)
+        {
+            let expected = dot(gradient, &direction) / norm(&direction);
+            let slope = run.slope(&weights, *index, &direction);
+            // An fp32 loss near 5 is off by some 1e-6, which the division by the step makes 1e-4.
+            let tolerance = 5e-3 * norm(gradient) + 1e-4;
+            assert!((slope - expected).abs() <= tolerance, "{name}: the slope is {slope}, not {expected}");
+        }
+    }
+}
+
+/// Runs one micro-batch of two sequences.
+#[derive(Clone, Copy)]
+struct Run<'a> {
+    decoder: &'a Decoder,
+    device: &'a Rc<dyn Backend>,
+    dropout_key: Option<u64>,
+    recomputed_blocks: usize,
+}
+
+impl<'a> Run<'a> {
+    fn new(decoder: &'a Decoder, device: &'a Rc<dyn Backend>) -> Self {
+        Self { decoder, device, dropout_key: Some(1), recomputed_blocks: 0 }
+    }
+
+    fn loss(self, weights: &[Vec<f32>]) -> f64 {
+        let stats = self.pass(weights, Vec::new());
+        let losses = stats.into_iter().step_by(TARGET_STATS);
+        losses.zip(TARGET_WEIGHTS).map(|(loss, weight)| f64::from(loss) * f64::from(weight)).sum()
+    }
+
+    /// Returns the central difference of the loss as one parameter moves along `direction`.
+    fn slope(self, weights: &[Vec<f32>], parameter: usize, direction: &[f32]) -> f32 {
+        let loss_at = |step: f32| {
+            let mut moved = weights.to_vec();
+            let scale = step / norm(direction);
+            moved[parameter].iter_mut().zip(direction).for_each(|(value, along)| *value += scale * along);
+            self.loss(&moved)
+        };
+        (loss_at(STEP) - loss_at(-STEP)) as f32 / (2.0 * STEP)
+    }
+
+    /// Returns each trainable parameter's index and gradient. The gradients hold `earlier` before the pass.
+    fn gradients(self, weights: &[Vec<f32>], earlier: f32, accumulate: bool) -> Vec<(usize, Vec<f32>)> {
+        let device = &**self.device;
+        let mut gradients = Vec::new();
+        for parameter in &self.decoder.parameters {
+            let tensor = upload(device, &vec![earlier; parameter.elements()]);
+            gradients.push(parameter.trainable.then_some(Gradient { tensor, accumulate }));
+        }
+        self.pass(weights, gradients.clone());
+        let read = |(index, gradient): (usize, Option<Gradient>)| {
+            Some((index, device.read(&gradient?.tensor).unwrap()))
+        };
+        gradients.into_iter().enumerate().filter_map(read).collect()
+    }
+
+    /// Returns the head's statistics. The backward pass runs unless `gradients` is empty.
+    fn pass(self, weights: &[Vec<f32>], gradients: Vec<Option<Gradient>>) -> Vec<f32> {
+        let Self { decoder, device, dropout_key, recomputed_blocks } = self;
+        let sequences = [
+            Sequence { tokens: &[3, 5, 7, 2, 9, 4], targets: vec![(1, 7), (3, 9), (5, 2)], dropout_key },
+            Sequence {
+                tokens: &[7, 7, 10],
+                targets: vec![(0, 7), (2, 6)],
+                dropout_key: dropout_key.map(|key| key + 1),
+            },
+        ];
+        let runtime = decoder.runtime(device.clone(), Dtype::F32, 8).unwrap();
+        let batch = decoder.batch(&runtime, &sequences).unwrap();
+        let weights = weights.iter().map(|values| Some(upload(&**device, values))).collect();
+        let mut provider = Resident { weights, gradients };
+        let stats = if provider.gradients.is_empty() {
+            let activations = decoder.forward(&mut provider, &runtime, &batch, Keep::Nothing).unwrap();
+            decoder.score(&mut provider, &activations)
+        } else {
+            let keep = Keep::ForBackward { recomputed_blocks };
+            let activations = decoder.forward(&mut provider, &runtime, &batch, keep).unwrap();
+            decoder.backward(&mut provider, activations, &TARGET_WEIGHTS)
+        };
+        device.read(&stats.unwrap()).unwrap()
+    }
+}
+
+fn dot(a: &[f32], b: &[f32]) -> f32 {
+    a.iter().zip(b).map(|(a, b)| a * b).sum()
+}
+
+fn norm(values: &[f32]) -> f32 {
+    dot(values, values).sqrt()
+}
+
+#[test]
+fn the_cases_with_dropout_do_drop() {
+    let device = cpu();
+    for decoder in [
+        full(small("gpt2", json!({}))),
+        full(small("llama", json!({"attention_dropout": 0.3}))),
+        lora_on(small("llama", json!({})), json!({})),
+    ] {
+        let (run, weights) = (Run::new(&decoder, &device), random_weights(&decoder));
+        let without = Run { dropout_key: None, ..run };
+        assert!((run.loss(&weights) - without.loss(&weights)).abs() > 1e-3);
+    }
+}

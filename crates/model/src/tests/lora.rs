@@ -1,0 +1,122 @@
+//! Which parameters an adapter's config makes, and how they start.
+
+use serde_json::json;
+
+use super::{adapt, assert_refused, count, opt_350m, smollm2, tied, tiny};
+
+#[test]
+fn adapters_train_as_many_parameters_as_peft_counts() {
+    for (config, lora, parameters) in [
+        (opt_350m(), json!({"r": 16}), 1_572_864),
+        (json!({"model_type": "gpt2"}), json!({"r": 8}), 294_912),
+        (json!({"model_type": "llama"}), json!({"r": 8}), 4_194_304),
+        (json!({"model_type": "llama"}), json!({"r": 64, "target_modules": "all-linear"}), 159_907_840),
+    ] {
+        assert_eq!(count(&adapt(&config, lora).unwrap()), parameters, "{config}");
+    }
+}
+
+#[test]
+fn the_scale_is_alpha_over_the_rank_or_its_root() {
+    let scale = |root| {
+        adapt(&tiny("llama"), json!({"r": 4, "lora_alpha": 6, "use_rslora": root})).unwrap().adapters[0].scale
+    };
+    assert_eq!([scale(false), scale(true)], [1.5, 3.0]);
+}
+
+#[test]
+fn a_saved_config_makes_the_same_adapter_again() {
+    let lora =
+        json!({"target_modules": "all-linear", "modules_to_save": ["wte"], "ensure_weight_tying": true});
+    let first = adapt(&tiny("gpt2"), lora).unwrap();
+    let saved = first.adapter_config.clone().unwrap();
+    assert_eq!(saved["target_modules"], json!(["c_attn", "c_fc", "c_proj"]));
+    assert_eq!(saved["modules_to_save"], json!(["wte", "lm_head"]));
+    assert_eq!(adapt(&tiny("gpt2"), saved).unwrap().saved_tensors(), first.saved_tensors());
+    let of_table =
+        first.saved_tensors().into_iter().filter(|&(_, index)| Some(index) == first.tied_parameter());
+    let names: Vec<String> = of_table.map(|(name, _)| name).collect();
+    assert_eq!(names, ["base_model.model.transformer.wte.weight", "base_model.model.lm_head.weight"]);
+}
+
+#[test]
+fn adapters_that_cannot_be_trained_are_refused_by_name() {
+    for (lora, words) in [
+        (json!({"target_modules": ["q_proj", "query"]}), "query matches no layer; this model has down_proj,"),
+        (json!({"target_modules": ["proj"]}), "proj matches no layer"),
+        (json!({"target_modules": "q_pro."}), "match no linear layer"),
+        (json!({"target_modules": "(q"}), "regular expression"),
+        (json!({"target_modules": ["lm_head"], "trainable_token_indices": [3]}), "PEFT cannot combine"),
+        (json!({"target_modules": ["embed_tokens"], "trainable_token_indices": [3]}), "as well"),
+        (json!({"trainable_token_indices": [100]}), "100 is outside"),
+        (json!({"trainable_token_indices": [3, 3]}), "listed twice"),
+        (json!({"trainable_token_indices": [-1]}), "`trainable_token_indices`"),
+        (json!({"trainable_token_indices": {"q_proj": [3]}}), "names `q_proj`"),
+        (json!({"target_modules": ["norm"]}), "`model.norm` cannot have an adapter"),
+        (json!({"modules_to_save": ["score"]}), "score matches no module"),
+        (json!({"modules_to_save": ["self_attn"]}), "no linear layer that is frozen"),
+        (
+            json!({"modules_to_save": ["embed_tokens"], "ensure_weight_tying": true, "target_modules": ["lm_head"]}),
+            "which trains whole",
+        ),
+        (json!({"r": 0}), "rank is 0"),
+        (json!({"rank_pattern": {"v_proj": 1 << 20}}), "rank is 1048576"),
+        (json!({"lora_alpha": 0}), "`lora_alpha`"),
+        (json!({"use_dora": true}), "`use_dora`"),
+        (json!({"lora_bias": true}), "`lora_bias`"),
+        (json!({"a_future_variant": {"on": 1}}), "`a_future_variant`"),
+        (json!({"bias": "all"}), "`bias`"),
+        (json!({"peft_type": "IA3"}), "`peft_type`"),
+        (json!({"task_type": "SEQ_CLS"}), "`task_type`"),
+        (json!({"init_lora_weights": "pissa"}), "`init_lora_weights`"),
+    ] {
+        assert_refused(adapt(&tied(tiny("llama")), lora), words);
+    }
+}
+
+#[test]
+fn a_tie_is_undone_only_where_the_head_and_the_embedding_differ() {
+    for (lora, is_tied) in [
+        (json!({"trainable_token_indices": [3]}), true),
+        (json!({"trainable_token_indices": {"embed_tokens": [3], "lm_head": [3]}}), true),
+        (json!({"trainable_token_indices": {"embed_tokens": [3], "lm_head": [4]}}), false),
+        (json!({"modules_to_save": ["lm_head"], "ensure_weight_tying": true}), true),
+        (json!({"modules_to_save": ["lm_head"]}), false),
+        (json!({"target_modules": ["lm_head"], "ensure_weight_tying": true}), false),
+    ] {
+        assert_eq!(adapt(&tied(tiny("llama")), lora.clone()).unwrap().spec.is_tied(), is_tied, "{lora}");
+    }
+}
+
+#[test]
+fn a_new_adapter_of_the_embedding_is_zero_and_standard_normal() {
+    let decoder = adapt(&smollm2(), json!({"r": 16, "target_modules": ["embed_tokens"]})).unwrap();
+    let [a, b] = [decoder.adapters[0].a, decoder.adapters[0].b].map(|index| {
+        let mut values = vec![f32::NAN; decoder.parameters[index].elements()];
+        decoder.parameters[index].init_adapter(1, 0, &mut values);
+        values
+    });
+    let moment = |power| b.iter().map(|value| value.powi(power)).sum::<f32>() / b.len() as f32;
+    assert!(a.iter().all(|&value| value == 0.0));
+    assert!(moment(1).abs() < 0.05 && (moment(2) - 1.0).abs() < 0.05 && (moment(4) - 3.0).abs() < 0.4);
+}
+
+#[test]
+fn a_new_adapter_is_uniform_and_zero_however_it_is_sliced() {
+    let decoder = adapt(&smollm2(), json!({"r": 16})).unwrap();
+    let draw = |index: usize, seed, first| {
+        let mut values = vec![f32::NAN; decoder.parameters[index].elements() - first];
+        decoder.parameters[index].init_adapter(seed, first, &mut values);
+        values
+    };
+    let (adapter, bound) = (decoder.adapters[0], 1.0 / 24.0);
+    let a = draw(adapter.a, 1, 0);
+    for quarter in [-1.0, -0.5, 0.0, 0.5] {
+        let inside = a.iter().filter(|&value| (quarter..quarter + 0.5).contains(&(value / bound))).count();
+        assert!(inside.abs_diff(a.len() / 4) < 200, "{inside} of {}", a.len());
+    }
+    assert!(a.iter().all(|value| value.abs() <= bound));
+    assert_eq!(draw(adapter.a, 1, 1001), a[1001..]);
+    assert!(draw(adapter.a, 2, 0) != a && draw(decoder.adapters[1].a, 1, 0) != a);
+    assert!(draw(adapter.b, 1, 0).iter().all(|&value| value == 0.0));
+}

@@ -1,0 +1,103 @@
+//! One micro-batch through the decoder under FSDP: where the `model` and `fsdp` crates meet.
+//!
+//! Training and evaluation run this on a real device, and the memory plan runs it on a dry one.
+
+use std::rc::Rc;
+
+use anyhow::Result;
+use fsdp::{Gathered, Layout, ParamInfo, Pass, Purpose, ShardedParams};
+use kernels::{Backend, Tensor};
+use model::{Activations, Batch, Decoder, Keep, Parameter, Runtime, UnitWeights, WeightProvider};
+
+use super::microbatch::MicroBatch;
+use crate::objective::{Example, Objective, TargetStats};
+
+pub(crate) struct ShardedModel<'a> {
+    pub(crate) decoder: &'a Decoder,
+    pub(crate) objective: &'a dyn Objective,
+    pub(crate) device: Rc<dyn Backend>,
+    pub(crate) runtime: Runtime,
+    pub(crate) params: ShardedParams,
+    pub(crate) recomputed_blocks: usize,
+}
+
+/// A forward pass that has reached the head.
+pub(crate) struct ForwardPass<'a> {
+    model: &'a ShardedModel<'a>,
+    weights: FsdpWeights<'a>,
+    activations: Activations<'a>,
+}
+
+/// Lays the decoder's parameters out over `shards` ranks.
+pub(crate) fn layout(decoder: &Decoder, shards: usize) -> Layout {
+    let info = |parameter: &Parameter| ParamInfo {
+        unit: parameter.unit,
+        len: parameter.elements(),
+        trainable: parameter.trainable,
+        decays: parameter.decays(),
+        storage: parameter.storage,
+    };
+    let params: Vec<ParamInfo> = decoder.parameters.iter().map(info).collect();
+    Layout::new(&params, decoder.units(), decoder.tied_parameter().is_some(), shards)
+}
+
+impl ShardedModel<'_> {
+    pub(crate) fn upload(&self, micro_batch: &MicroBatch) -> Result<Batch> {
+        self.decoder.batch(&self.runtime, &micro_batch.sequences)
+    }
+
+    pub(crate) fn forward<'a>(&'a self, batch: &'a Batch, purpose: Purpose) -> Result<ForwardPass<'a>> {
+        let keep = match purpose {
+            Purpose::Evaluation => Keep::Nothing,
+            Purpose::Training { .. } => Keep::ForBackward { recomputed_blocks: self.recomputed_blocks },
+        };
+        let mut weights = FsdpWeights(self.params.pass(purpose));
+        let activations = self.decoder.forward(&mut weights, &self.runtime, batch, keep)?;
+        Ok(ForwardPass { model: self, weights, activations })
+    }
+
+    /// Waits for the device, and splits the head's statistics by example.
+    pub(crate) fn read_stats(&self, examples: &[Example], stats: &Tensor) -> Result<Vec<Vec<TargetStats>>> {
+        let mut stats = TargetStats::parse(&self.device.read(stats)?).into_iter();
+        Ok(examples.iter().map(|example| stats.by_ref().take(example.targets()).collect()).collect())
+    }
+}
+
+impl ForwardPass<'_> {
+    /// Returns the head's statistics for each target, still on the device.
+    pub(crate) fn score(&mut self) -> Result<Tensor> {
+        self.model.decoder.score(&mut self.weights, &self.activations)
+    }
+
+    /// Leaves the gradient of `loss_scale` times the examples' summed loss, and returns what [`Self::score`] does.
+    pub(crate) fn backward(mut self, micro_batch: &MicroBatch, loss_scale: f32) -> Result<Tensor> {
+        let ShardedModel { decoder, objective, .. } = *self.model;
+        let examples = &micro_batch.examples;
+        let stats = if objective.needs_log_probs() {
+            self.model.read_stats(examples, &self.score()?)?
+        } else {
+            vec![Vec::new(); examples.len()]
+        };
+        let mut target_weights = Vec::new();
+        for (example, stats) in examples.iter().zip(&stats) {
+            target_weights
+                .extend(objective.target_weights(example, stats).iter().map(|weight| weight * loss_scale));
+        }
+        // Targets that belong to no example, such as an idle rank's, have zero weight.
+        target_weights.resize(micro_batch.targets(), 0.0);
+        decoder.backward(&mut self.weights, self.activations, &target_weights)
+    }
+}
+
+/// Gives the decoder the weights that an FSDP pass all-gathers.
+struct FsdpWeights<'a>(Pass<'a>);
+
+impl WeightProvider for FsdpWeights<'_> {
+    fn forward<T>(&mut self, unit: usize, compute: impl FnOnce(UnitWeights) -> Result<T>) -> Result<T> {
+        self.0.forward(unit, |Gathered { weights, gradients }| compute(UnitWeights { weights, gradients }))
+    }
+
+    fn backward<T>(&mut self, unit: usize, compute: impl FnOnce(UnitWeights) -> Result<T>) -> Result<T> {
+        self.0.backward(unit, |Gathered { weights, gradients }| compute(UnitWeights { weights, gradients }))
+    }
+}

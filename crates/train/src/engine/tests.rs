@@ -1,0 +1,118 @@
+//! The seam between the engine and an objective, tried with a loss that is no plain sum over targets.
+
+use std::rc::Rc;
+
+use comm::SingleRank;
+use data::Row;
+use fsdp::{Mesh, Purpose, ShardedParams, State};
+use kernels::{Cpu, Dtype, Isa, fold_in};
+use model::{Decoder, ModelSpec, Sequence};
+use serde_json::json;
+
+use super::microbatch::MicroBatch;
+use super::sharded_model::{ShardedModel, layout};
+use crate::objective::{Example, Metric, Objective, Scores, TargetStats};
+
+/// The loss of a pair of documents is -ln σ(log p(first) - log p(second)).
+struct PreferFirst;
+
+impl PreferFirst {
+    fn margin(example: &Example, stats: &[TargetStats]) -> f32 {
+        let log_prob = |stats: &[TargetStats]| stats.iter().map(|target| target.log_prob).sum::<f32>();
+        let (first, second) = stats.split_at(example.target_counts[0]);
+        log_prob(first) - log_prob(second)
+    }
+}
+
+impl Objective for PreferFirst {
+    fn metrics(&self) -> &'static [Metric] {
+        &[]
+    }
+
+    fn derived_metrics(&self, _: f64) -> Vec<(&'static str, f64)> {
+        Vec::new()
+    }
+
+    fn keeps_rows_whole(&self) -> bool {
+        true
+    }
+
+    fn denominator(&self, _: &Row) -> u64 {
+        1
+    }
+
+    fn needs_log_probs(&self) -> bool {
+        true
+    }
+
+    fn target_weights(&self, example: &Example, stats: &[TargetStats]) -> Vec<f32> {
+        let weight = 1.0 / (1.0 + Self::margin(example, stats).exp());
+        [vec![weight; example.target_counts[0]], vec![-weight; example.target_counts[1]]].concat()
+    }
+
+    fn score(&self, example: &Example, stats: &[TargetStats]) -> Scores {
+        Scores { loss: f64::from(-Self::margin(example, stats)).exp().ln_1p(), metrics: Vec::new() }
+    }
+}
+
+#[test]
+fn an_objective_that_reads_log_probs_gets_the_gradient_of_its_loss() {
+    const LOSS_SCALE: f32 = 0.5;
+    const STEP: f32 = 1e-2;
+    let config = json!({
+        "model_type": "llama", "vocab_size": 11, "hidden_size": 8, "intermediate_size": 12, "num_hidden_layers": 2,
+        "num_attention_heads": 2, "tie_word_embeddings": true,
+    });
+    let decoder = Decoder::new(ModelSpec::from_config(&config).unwrap());
+    let device = Rc::new(Cpu::new(Isa::choose().unwrap(), 1).unwrap());
+    let group = Rc::new(SingleRank(device.clone()));
+    let mesh = Mesh { shards: group.clone(), replicas: group, reshard_after_forward: true };
+    let model = ShardedModel {
+        decoder: &decoder,
+        objective: &PreferFirst,
+        runtime: decoder.runtime(device.clone(), Dtype::F32, 8).unwrap(),
+        params: ShardedParams::new(device.clone(), mesh, layout(&decoder, 1), Dtype::F32, &[]).unwrap(),
+        device,
+        recomputed_blocks: 1,
+    };
+    let micro_batch = MicroBatch {
+        sequences: vec![
+            Sequence { tokens: &[3, 5, 7], targets: vec![(1, 7), (2, 9)], dropout_key: None },
+            Sequence { tokens: &[3, 5, 2], targets: vec![(1, 2), (2, 4)], dropout_key: None },
+        ],
+        examples: vec![Example { row_index: 0, target_counts: vec![2, 2] }],
+    };
+    let batch = model.upload(&micro_batch).unwrap();
+
+    // The weights are random, and then moved by `step` times `direction`.
+    let load = |direction: &[Vec<f32>], step: f32| {
+        let fill = |parameter: usize, _, values: &mut [f32]| {
+            for (element, value) in values.iter_mut().enumerate() {
+                let initial = (fold_in(parameter as u64, element as u64) % 1000) as f32 / 1000.0 - 0.5;
+                *value = initial + step * direction[parameter][element];
+            }
+            Ok(())
+        };
+        model.params.load(State::Weights, |_| true, fill).unwrap();
+    };
+    let mut gradient: Vec<_> =
+        decoder.parameters.iter().map(|parameter| vec![0.0; parameter.elements()]).collect();
+    load(&gradient, 0.0);
+    let forward = model.forward(&batch, Purpose::Training { accumulate: false }).unwrap();
+    forward.backward(&micro_batch, LOSS_SCALE).unwrap();
+    let norm = model.params.finish_gradients().unwrap().sqrt() as f32;
+    let copy = |parameter: usize, _, values: &[f32]| {
+        gradient[parameter].copy_from_slice(values);
+        Ok(())
+    };
+    model.params.save(State::Gradients, |_| true, copy).unwrap();
+
+    let loss_at = |step: f32| {
+        load(&gradient, step / norm);
+        let stats = model.forward(&batch, Purpose::Evaluation).unwrap().score().unwrap();
+        let stats = model.read_stats(&micro_batch.examples, &stats).unwrap();
+        LOSS_SCALE * PreferFirst.score(&micro_batch.examples[0], &stats[0]).loss as f32
+    };
+    let slope = (loss_at(STEP) - loss_at(-STEP)) / (2.0 * STEP);
+    assert!(norm > 0.1 && (slope - norm).abs() < 5e-3 * norm, "the slope is {slope}, and the norm {norm}");
+}
