@@ -2,7 +2,8 @@
 //!
 //! A model is a chain of units. Each unit's parameters lie in a flat buffer that is sharded evenly among the ranks
 //! ([`Layout`]). A rank keeps its shard of the fp32 weights, the gradients and the [`Optimizer`]'s states
-//! ([`ShardedParams`]). A [`Pass`] all-gathers one unit ahead of the computation, and reduce-scatters one unit behind it.
+//! ([`ShardedParams`]). A [`Pass`] all-gathers one unit ahead of the computation, and reduce-scatters one unit behind
+//! it.
 
 mod layout;
 mod mesh;

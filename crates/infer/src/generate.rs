@@ -17,14 +17,14 @@ use train::{Gpus, kernel_cache};
 
 use crate::Sampler;
 
-/// Elements of a weight that are read at once.
+/// So many elements of a weight are read at once.
 const CHUNK: usize = 1 << 22;
 
 #[derive(Clone, Debug)]
 pub struct Generate {
     /// A model or an adapter: a folder, or a repository on the Hub.
     pub model: String,
-    /// In place of the model that an adapter names.
+    /// This replaces the model that an adapter names.
     pub base: Option<String>,
     /// Whether that may differ from the model that the adapter was trained on.
     pub allow_different_base: bool,
@@ -38,9 +38,9 @@ pub struct Generate {
 #[derive(Debug, Serialize)]
 pub struct Completion {
     pub prompt_tokens: Vec<u32>,
-    /// With the end token, if one came.
+    /// The new tokens, with the end token if one came.
     pub tokens: Vec<u32>,
-    /// Without special tokens.
+    /// The new text, without special tokens.
     pub text: String,
     pub ending: Ending,
 }
@@ -92,8 +92,8 @@ impl Generate {
         // Whether a first word has a space before it depends on what it follows.
         prompt_tokens.iter().try_for_each(|&token| decode(token).map(drop))?;
 
-        let is_cut = longest - prompt_tokens.len() < self.max_new_tokens;
-        let mut ending = if is_cut { Ending::LastPosition } else { Ending::MaxNewTokens };
+        let hits_last_position = longest - prompt_tokens.len() < self.max_new_tokens;
+        let mut ending = if hits_last_position { Ending::LastPosition } else { Ending::MaxNewTokens };
         let (mut tokens, mut text) = (Vec::new(), String::new());
         for position in prompt_tokens.len()..longest {
             let unseen = tokens.last().map_or(&prompt_tokens[..], std::slice::from_ref);
@@ -147,11 +147,13 @@ impl Source {
     fn load(&self, device: &dyn Backend, compute: Dtype, any_base: bool) -> Result<Resident> {
         let weights = InitialWeights::open(&self.base, self.adapter.as_ref(), &self.decoder, 0)?;
         weights.check_unused()?;
-        let recorded = weights.adapters_base().filter(|_| !any_base);
+        let recorded = weights.recorded_base().filter(|_| !any_base);
         let check = |found: BaseIdentity| match &self.adapter {
-            Some(files) => {
-                adapter::check_base((files, recorded.as_ref()), (&self.base, &found), adapter::IF_MEANT)
-            }
+            Some(files) => adapter::check_base(
+                (files, recorded.as_ref()),
+                (&self.base, &found),
+                adapter::DIFFERENT_BASE_HINT,
+            ),
             None => Ok(()),
         };
         check(BaseIdentity::of_config(self.base.config()))?;
@@ -171,21 +173,21 @@ impl Source {
     }
 }
 
-/// The first GPU, or all cores. It must have `needed` bytes.
+/// Returns the first GPU, or all cores. It must have `needed` bytes.
 fn open_device(device: Device, needed: usize) -> Result<Rc<dyn Backend>> {
-    let card = Gpus::take(device, None, &comm::Identity::single_rank())?;
-    let total = card.as_ref().map_or_else(train::total_bytes, |card| Ok(card.total_bytes))?;
+    let gpu_info = Gpus::take(device, None, &comm::Identity::single_rank())?;
+    let total = gpu_info.as_ref().map_or_else(train::total_bytes, |gpu_info| Ok(gpu_info.total_bytes))?;
     let [shown_needed, shown_total] = [needed, total].map(train::size);
     ensure!(
         needed <= total,
         "the weights and the cache need {shown_needed}, and the device has {shown_total}; give --bf16, fewer \
          --max_new_tokens or another --device"
     );
-    let Some(card) = card else {
+    let Some(gpu_info) = gpu_info else {
         let cores = std::thread::available_parallelism().context("cannot count the cores")?;
         return Ok(Rc::new(Cpu::new(Isa::choose()?, cores.get())?));
     };
-    // Only the prompt goes through the attention kernel, once: not worth compiling cuDNN's plan for.
+    // Only the prompt goes through the attention kernel, once, which is not worth compiling a cuDNN plan for.
     let settings = GpuSettings {
         tf32: false,
         offload: false,
@@ -193,5 +195,5 @@ fn open_device(device: Device, needed: usize) -> Result<Rc<dyn Backend>> {
         disable_cudnn: true,
         kernel_cache: kernel_cache(),
     };
-    Ok(Rc::new(Gpu::open(&card, settings)?))
+    Ok(Rc::new(Gpu::open(&gpu_info, settings)?))
 }

@@ -8,20 +8,20 @@ use hub::{ExportSettings, ModelFiles, Need, Tokenizer, WeightLayout, WeightWrite
 use kernels::{Backend, Cpu, Dtype, Isa, Matmul, Tensor};
 use model::{Adapter, Decoder};
 use train::export::{self, ExportRecord, Rounding};
-use train::output::checksums::Written;
+use train::output::checksums::WrittenFiles;
 use train::output::{self, moves};
 use train::weights::identity::{Base, BaseIdentity, WeightsHash};
 use train::weights::initial::InitialWeights;
 use train::weights::{adapter, read_spec};
 
-/// Elements of a weight that are in memory at once.
+/// So many elements of a weight are in memory at once.
 const CHUNK: usize = 1 << 22;
 
 #[derive(Clone, Debug)]
 pub struct Merge {
     /// A folder, or a repository on the Hub.
     pub adapter: String,
-    /// In place of the model that the adapter names.
+    /// This replaces the model that the adapter names.
     pub base: Option<String>,
     /// Whether that may differ from the model that the adapter was trained on.
     pub allow_different_base: bool,
@@ -79,9 +79,9 @@ impl Merge {
         let decoder = adapter::stored_decoder(read_spec(&find_base(Need::Metadata)?)?, adapter)?;
         let base = find_base(Need::Weights)?;
         let weights = InitialWeights::open(&base, Some(adapter), &decoder, 0)?;
-        let recorded = weights.adapters_base().filter(|_| !self.allow_different_base);
+        let recorded = weights.recorded_base().filter(|_| !self.allow_different_base);
         let check = |found: &BaseIdentity| {
-            adapter::check_base((adapter, recorded.as_ref()), (&base, found), adapter::IF_MEANT)
+            adapter::check_base((adapter, recorded.as_ref()), (&base, found), adapter::DIFFERENT_BASE_HINT)
         };
         check(&BaseIdentity::of_config(base.config()))?;
         let warnings = Vec::from_iter(weights.check_unused()?);
@@ -105,14 +105,14 @@ impl Merge {
             BaseIdentity::new(base.config(), write_merged(&decoder, &weights, &writer, rounding.as_mut())?);
         check(&identity)?;
         let mut written =
-            Written { files: layout.finish(dir)?, crcs: layout.checksums(&writer.partial_crc32s()) };
+            WrittenFiles { files: layout.finish(dir)?, crcs: layout.checksums(&writer.partial_crc32s()) };
         written.files.extend(hub::write_model_folder(dir, &base, &tokenizer, &settings)?);
         let record = ExportRecord::new(Base::new(&base, identity), None, written.checksums(dir)?);
         record.write(dir)?;
 
         let mut merged = Merged { base: base.name().to_owned(), notes: Vec::new(), warnings };
         match rounding {
-            Some(rounding) if rounding.is_much() => {
+            Some(rounding) if rounding.is_large() => {
                 merged.warnings.push(format!("{rounding}. Keep the adapter, or merge with --dtype float32."))
             }
             Some(rounding) => merged.notes.push(format!("{rounding}.")),
@@ -145,20 +145,20 @@ fn write_merged(
         let factors = adapter
             .map(|adapter| anyhow::Ok((adapter, [whole(adapter.a)?, whole(adapter.b)?])))
             .transpose()?;
-        let token_rows = decoder
+        let trainable = decoder
             .trainable_tokens_of(index)
             .map(|rows| anyhow::Ok((&rows.ids, whole(rows.rows)?)))
             .transpose()?;
-        let is_trained = adapter.is_some() || token_rows.is_some() || parameter.trainable;
+        let is_trained = adapter.is_some() || trainable.is_some() || parameter.trainable;
         let mut rounding = rounding.as_deref_mut().filter(|_| is_trained);
         let cols = parameter.shape[parameter.shape.len() - 1];
         let (rows, at_once) = (parameter.elements() / cols, CHUNK.div_ceil(cols));
         for first_row in (0..rows).step_by(at_once) {
             let part = load(index, first_row, at_once.min(rows - first_row))?;
             if let Some((adapter, matrices)) = &factors {
-                add_change(&cpu, adapter, matrices, first_row, &part)?;
+                add_lora_delta(&cpu, adapter, matrices, first_row, &part)?;
             }
-            if let Some((ids, rows)) = &token_rows {
+            if let Some((ids, rows)) = &trainable {
                 replace_rows(&cpu, ids, rows, first_row, &part)?;
             }
             let merged = cpu.read(&part)?;
@@ -191,7 +191,7 @@ fn replace_rows(
 }
 
 /// `part` is a weight's rows from `first_row` on.
-fn add_change(
+fn add_lora_delta(
     cpu: &dyn Backend,
     adapter: &Adapter,
     [a, b]: &[Tensor; 2],

@@ -6,11 +6,11 @@ use kernels::fold_in;
 /// The three settings apply in this order, as in transformers.
 #[derive(Clone, Copy, Debug)]
 pub struct Sampler {
-    /// Divides the logits. At 0 the likeliest token is always taken.
+    /// This divides the logits. At 0 the likeliest token is always taken.
     pub temperature: f64,
-    /// Keeps so many of the likeliest tokens; 0 keeps all.
+    /// So many of the likeliest tokens are kept; 0 keeps all.
     pub top_k: usize,
-    /// Keeps the fewest of the likeliest tokens that have this probability together.
+    /// The fewest of the likeliest tokens that have this probability together are kept.
     pub top_p: f64,
     pub seed: u64,
 }

@@ -6,9 +6,9 @@ use crate::params::Parameter;
 use crate::params::adapters::EMBEDDING_B;
 
 impl Parameter {
-    /// Fills the elements from `first` on of a new adapter's matrix, as PEFT draws them: A is uniform in ±1/√in and B is
-    /// zero, but on the embedding A is zero and B is standard normal. Each depends only on the seed, the name and its
-    /// index, so every way of sharding starts the same.
+    /// Fills the elements from `first` on of a new adapter's matrix, as PEFT draws them: A is uniform in ±1/√in and B
+    /// is zero, but on the embedding A is zero and B is standard normal. Each depends only on the seed, the name and
+    /// its index, so every way of sharding starts the same.
     pub fn init_adapter(&self, seed: u64, first: usize, values: &mut [f32]) {
         let key = self.name.bytes().fold(seed, |key, byte| fold_in(key, byte.into()));
         let uniform = |bits: u64| (bits & 0xff_ffff) as f32 / (1 << 24) as f32;

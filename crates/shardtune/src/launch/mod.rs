@@ -25,7 +25,7 @@ pub(crate) fn run(
 ) -> Result<(), Failure> {
     let (machine_rank, machines) = job.placement.machine(&job.options.cluster).map_err(Failure::usage)?;
     let gpus = Gpus::of(&job.options)?;
-    if let Some(note) = notes::without_gpus(values, &job.options).filter(|_| gpus.cards().is_empty()) {
+    if let Some(note) = notes::without_gpus(values, &job.options).filter(|_| gpus.gpu_infos().is_empty()) {
         console::note(note);
     }
     let local_ranks = gpus.ranks(job.placement.local_ranks())?;

@@ -32,8 +32,8 @@ pub(crate) fn check_metric(options: &Options, inputs: &Inputs, objective: &dyn O
     Ok(())
 }
 
-/// The present step, if it has just been evaluated and beats the best so far.
-pub(super) fn challenger(by: &BestModel, progress: &Progress) -> Option<Best> {
+/// Returns the present step, if it has just been evaluated and beats the best so far.
+pub(super) fn new_best(by: &BestModel, progress: &Progress) -> Option<Best> {
     let step = progress.run.steps;
     let latest = progress.log_history.last().filter(|entry| entry.get("step") == Some(&step.into()))?;
     let value = latest.get(&by.metric)?.as_f64()?;
@@ -43,7 +43,7 @@ pub(super) fn challenger(by: &BestModel, progress: &Progress) -> Option<Best> {
 }
 
 impl Checkpoints<'_> {
-    /// The checkpoint whose weights `--load_best_model_at_end` exports.
+    /// Returns the checkpoint whose weights `--load_best_model_at_end` exports.
     pub(crate) fn best_to_export<'a>(&self, progress: &'a Progress) -> Option<&'a Best> {
         progress.best.as_ref().filter(|_| self.options.saving.loads_best())
     }
@@ -51,10 +51,10 @@ impl Checkpoints<'_> {
     /// All ranks call this.
     pub(crate) fn check_best(&self, world: &dyn Collectives, best: &Best) -> Result<VerifiedCheckpoint> {
         let dir = self.path(best.step);
-        let sound = VerifiedCheckpoint::check(world, &dir)?.with_context(|| {
+        let verified = VerifiedCheckpoint::check(world, &dir)?.with_context(|| {
             format!("cannot load the best checkpoint, {} (a resumed run will do without it)", dir.display())
         });
-        agree(world, sound)
+        agree(world, verified)
     }
 
     /// All ranks call this. It puts the checkpoint's weights in place of the present ones.

@@ -7,7 +7,7 @@ use crate::metrics::Progress;
 use crate::weights::identity::Base;
 
 pub(super) const VERSION: u32 = 1;
-/// Lists every other file of the folder.
+/// This file lists every other file of the folder.
 pub(crate) const CHECKSUMS: &str = "checksums.json";
 pub(crate) const RECORD: &str = "shardtune_state.json";
 

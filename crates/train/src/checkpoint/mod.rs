@@ -1,4 +1,4 @@
-//! Checkpoints: folders that `from_pretrained` loads, and that also hold all that it takes to go on.
+//! Checkpoints: folders that `from_pretrained` loads, and that also hold all that resuming needs.
 //!
 //! One is written under a hidden name, by all ranks at once, and is renamed when it is whole and on the disk.
 //! So whenever the job dies, each `checkpoint-N` is complete.
@@ -26,7 +26,7 @@ use crate::engine::Engine;
 use crate::export::Exporter;
 use crate::export::tensor_files::TensorFiles;
 use crate::metrics::Progress;
-use crate::output::checksums::{Written, write_json};
+use crate::output::checksums::{WrittenFiles, write_json};
 use crate::output::{self, checkpoints};
 use crate::plan::Plan;
 use crate::plan::steps::Step;
@@ -44,7 +44,7 @@ pub(crate) struct Checkpoints<'a> {
     pub(crate) exporter: &'a Exporter<'a>,
 }
 
-/// What a checkpoint holds, and the type of its weights.
+/// What a checkpoint holds, and the dtype of its weights.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct CheckpointKind {
     pub(crate) contents: Contents,
@@ -58,13 +58,14 @@ impl CheckpointKind {
 }
 
 impl Checkpoints<'_> {
-    /// What is to be saved after `step` and its evaluation. If that will be the best checkpoint, `progress` says so.
+    /// Returns what is to be saved after `step` and its evaluation. If that will be the best checkpoint, `progress`
+    /// says so.
     pub(crate) fn due(&self, step: &Step, progress: &mut Progress) -> Option<CheckpointKind> {
         let (saving, total) = (&self.options.saving, self.plan.steps.total);
         let mut is_due = saving.cadence.is_due(step.number, total, step.ends_epoch)
             || saving.cadence != Cadence::Never && step.number == total;
-        let judged_by = saving.best.as_ref().filter(|by| is_due || by.always_saved);
-        if let Some(best) = judged_by.and_then(|by| best::challenger(by, progress)) {
+        let best_by = saving.best.as_ref().filter(|by| is_due || by.always_saved);
+        if let Some(best) = best_by.and_then(|by| best::new_best(by, progress)) {
             (progress.best, is_due) = (Some(best), true);
         }
         is_due.then(|| self.usual_kind())
@@ -82,7 +83,7 @@ impl Checkpoints<'_> {
         }
     }
 
-    /// All ranks call this. Rank 0 gets the events that tell of it.
+    /// All ranks call this. Rank 0 gets the events that report it.
     pub(crate) fn save(
         &self,
         engine: &Engine,
@@ -93,7 +94,7 @@ impl Checkpoints<'_> {
         let (dir, step) = (&self.options.output_dir, progress.run.steps);
         let partial = checkpoints::partial_path(dir, step);
         let save = || {
-            let mut written = Written::default();
+            let mut written = WrittenFiles::default();
             for files in self.tensor_files(kind, Some(&provenance.base.identity)) {
                 files.write(engine, &partial, &mut written)?;
             }
@@ -112,12 +113,12 @@ impl Checkpoints<'_> {
     fn complete(
         &self,
         dir: &Path,
-        mut written: Written,
+        mut written: WrittenFiles,
         Provenance { run, base, recipe }: &Provenance,
         progress: &Progress,
         CheckpointKind { contents, dtype }: CheckpointKind,
     ) -> Result<Vec<PathBuf>> {
-        written.files.extend(self.exporter.describe(dir, dtype, None, progress)?);
+        written.files.extend(self.exporter.write_metadata(dir, dtype, None, progress)?);
         let (run, base, recipe) = (run.clone(), Some(base.clone()), recipe.clone());
         write_json(dir, RECORD, &Record { format_version: VERSION, run, contents, base, recipe, progress })?;
         written.files.push(RECORD.into());
@@ -126,7 +127,7 @@ impl Checkpoints<'_> {
         Ok(written.files)
     }
 
-    /// The room that one checkpoint's tensors take.
+    /// Returns the size of one checkpoint's tensors.
     pub(crate) fn tensor_bytes(&self, kind: CheckpointKind) -> u64 {
         self.tensor_files(kind, None).iter().map(TensorFiles::bytes).sum()
     }
@@ -140,7 +141,7 @@ impl Checkpoints<'_> {
         self.states(contents).map(files).collect()
     }
 
-    /// What is kept for each element, the weights first, each with the stem of its file.
+    /// Returns what is kept for each element, the weights first, each with the stem of its file.
     fn states(&self, contents: Contents) -> impl Iterator<Item = (State, &'static str)> {
         let declared = if contents == Contents::Everything { self.plan.optimizer.states() } else { &[] };
         let of_optimizer =
@@ -148,7 +149,7 @@ impl Checkpoints<'_> {
         [(State::Weights, self.exporter.weights_stem())].into_iter().chain(of_optimizer)
     }
 
-    /// Where the checkpoint of `step` lies.
+    /// Returns where the checkpoint of `step` lies.
     pub(crate) fn path(&self, step: u64) -> PathBuf {
         checkpoints::path(&self.options.output_dir, step)
     }

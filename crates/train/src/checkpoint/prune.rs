@@ -1,4 +1,4 @@
-//! `--save_total_limit`, on rank 0. The folder is listed once, so pruning takes no longer with many checkpoints.
+//! Rank 0 applies `--save_total_limit`. The folder is listed once, so pruning takes no longer with many checkpoints.
 
 use std::collections::VecDeque;
 use std::path::Path;
@@ -20,7 +20,7 @@ pub(crate) struct Pruner<'a> {
 }
 
 impl<'a> Pruner<'a> {
-    /// `None` if there is no limit.
+    /// Returns `None` if there is no limit.
     pub(crate) fn new(options: &'a Options, run: &str, inputs: &'a InputFiles) -> Result<Option<Self>> {
         let Some(limit) = options.saving.total_limit else { return Ok(None) };
         let dir = &options.output_dir;
@@ -37,16 +37,16 @@ impl<'a> Pruner<'a> {
 
     /// Removes the oldest checkpoints over the limit, but never the newest, the best, or an input. Returns warnings.
     pub(crate) fn prune(&mut self, progress: &Progress) -> Vec<Event> {
-        let (mut warnings, mut place) = (Vec::new(), 0);
-        while self.steps.len() > self.limit && place + 1 < self.steps.len() {
-            let step = self.steps[place];
+        let (mut warnings, mut index) = (Vec::new(), 0);
+        while self.steps.len() > self.limit && index + 1 < self.steps.len() {
+            let step = self.steps[index];
             let path = checkpoints::path(self.dir, step);
             let is_best = progress.best.as_ref().is_some_and(|best| best.step == step);
             if is_best || self.inputs.reached_through(&path).is_some() {
-                place += 1;
+                index += 1;
                 continue;
             }
-            self.steps.remove(place);
+            self.steps.remove(index);
             // The user may have moved it, or put another in its place.
             if checkpoints::is_of_run(&path, &self.run)
                 && let Err(error) = checkpoints::remove(self.dir, step)

@@ -1,4 +1,4 @@
-//! Checks a checkpoint against its checksums, and loads it. Its files may be a stranger's.
+//! Checks a checkpoint against its checksums, and loads it. Its files are untrusted.
 
 use std::collections::HashMap;
 use std::fs::File;
@@ -12,14 +12,14 @@ use model::Decoder;
 use serde::Deserialize;
 
 use super::format::{CHECKSUMS, RECORD, Record, VERSION};
-use crate::distributed::consensus::{agree, combine_checksums, compare};
+use crate::distributed::consensus::{agree, combine_checksums, share_failure};
 use crate::engine::Engine;
 use crate::export::TRAINER_STATE;
 use crate::metrics::log_history::Entry;
 use crate::output::checksums::{Checksum, Checksums, plain_file_bytes, read_json};
 
 /// A file for each 50 GB of tensors, and a few small ones, stay far below this.
-const MOST_FILES: usize = 1000;
+const MAX_FILES: usize = 1000;
 
 /// A checkpoint of which every byte is as it was written.
 #[derive(Clone)]
@@ -36,7 +36,7 @@ impl VerifiedCheckpoint {
             let share = |(name, listed): (&PathBuf, &Checksum)| own_share(world, dir, name, listed.bytes);
             Ok((checksums.iter().map(share).collect::<Result<Vec<_>>>()?, checksums))
         };
-        let (shares, checksums) = match compare(world, list(dir).and_then(sum_own_parts))? {
+        let (shares, checksums) = match share_failure(world, list(dir).and_then(sum_own_parts))? {
             Ok(summed) => summed,
             Err(damage) => return Ok(Err(damage)),
         };
@@ -76,7 +76,8 @@ impl VerifiedCheckpoint {
         Ok(record)
     }
 
-    /// The tensors under a file stem, which must be exactly the decoder's trainable parameters and any saved tables.
+    /// Returns the tensors under a file stem, which must be exactly the decoder's trainable parameters and any saved
+    /// tables.
     pub(super) fn tensors(&self, stem: &str, decoder: &Decoder) -> Result<Weights> {
         let has_stem = |name: &&PathBuf| {
             let part = name.to_str().and_then(|name| name.strip_prefix(stem)?.strip_suffix(".safetensors"));
@@ -141,7 +142,7 @@ fn list(dir: &Path) -> Result<Checksums> {
     );
     let checksums: Checksums = read_json(dir, CHECKSUMS)?;
     ensure!(
-        checksums.len() <= MOST_FILES
+        checksums.len() <= MAX_FILES
             && checksums.keys().all(hub::stays_inside)
             && [RECORD, TRAINER_STATE].iter().all(|name| checksums.contains_key(Path::new(name))),
         "{CHECKSUMS} is damaged: it does not list the files of a checkpoint"
@@ -152,8 +153,8 @@ fn list(dir: &Path) -> Result<Checksums> {
 fn own_share(world: &dyn Collectives, dir: &Path, name: &Path, listed_bytes: u64) -> Result<u32> {
     let bytes = plain_file_bytes(dir, name)?;
     ensure!(bytes == listed_bytes, "{} is damaged: it has {bytes} bytes, not {listed_bytes}", name.display());
-    let border = |rank: usize| bytes.min(bytes.div_ceil(world.size() as u64) * rank as u64);
-    let own = border(world.rank())..border(world.rank() + 1);
+    let boundary = |rank: usize| bytes.min(bytes.div_ceil(world.size() as u64) * rank as u64);
+    let own = boundary(world.rank())..boundary(world.rank() + 1);
     File::open(dir.join(name))
         .and_then(|file| hub::partial_crc32(&file, own, bytes))
         .with_context(|| format!("cannot read {}", name.display()))

@@ -1,4 +1,4 @@
-//! Finds the checkpoint to go on from, and makes sure that this job can go on from it.
+//! Finds the checkpoint to resume from, and checks that this job can resume from it.
 
 use std::path::{Path, PathBuf};
 
@@ -12,11 +12,11 @@ use super::format::{Contents, Record};
 use super::read::VerifiedCheckpoint;
 use super::{CheckpointKind, Checkpoints};
 use crate::checkpoint::recipe::Recipe;
-use crate::distributed::consensus::{agree, broadcast, compare, on_rank0};
+use crate::distributed::consensus::{agree, broadcast, on_rank0, share_failure};
 use crate::engine::Engine;
 use crate::metrics::{Best, Progress};
 use crate::output::checksums::read_json;
-use crate::output::{Owned, checkpoints, is_same};
+use crate::output::{RunFiles, checkpoints, is_same};
 use crate::weights::adapter;
 use crate::weights::identity::{Base, BaseIdentity};
 
@@ -37,7 +37,7 @@ impl ResumeFrom {
         self.checkpoint.as_ref().map(|(_, record)| record.progress.run.steps)
     }
 
-    /// The step and the kind of the checkpoint, if it is in `output_dir`.
+    /// Returns the step and the kind of the checkpoint, if it is in `output_dir`.
     pub(crate) fn saved_in(&self, output_dir: &Path) -> Option<(u64, CheckpointKind)> {
         let (_, record) = self.checkpoint.as_ref()?;
         Some((self.step_in(output_dir)?, CheckpointKind { contents: record.contents, dtype: Dtype::F32 }))
@@ -48,10 +48,10 @@ impl ResumeFrom {
     }
 
     pub(crate) fn dir(&self) -> Option<&Path> {
-        self.checkpoint.as_ref().map(|(sound, _)| sound.dir.as_path())
+        self.checkpoint.as_ref().map(|(verified, _)| verified.dir.as_path())
     }
 
-    /// The step that the run goes on from, if its checkpoint is in `output_dir`.
+    /// Returns the step that the run resumes from, if its checkpoint is in `output_dir`.
     pub(crate) fn step_in(&self, output_dir: &Path) -> Option<u64> {
         let dir = self.dir()?;
         // The checkpoint may be a link in that folder, or be reached through one elsewhere.
@@ -59,18 +59,18 @@ impl ResumeFrom {
         self.step().filter(|_| parents.iter().any(|parent| is_same(parent, output_dir)))
     }
 
-    /// The best checkpoint so far, with its step.
+    /// Returns the best checkpoint so far, with its step.
     pub(crate) fn best(&self) -> Option<(u64, &VerifiedCheckpoint)> {
         let (_, record) = self.checkpoint.as_ref()?;
         Some((record.progress.best.as_ref()?.step, self.best.as_ref()?))
     }
 
-    /// The checkpoints that the job reads.
+    /// Returns the checkpoints that the job reads.
     pub(crate) fn checkpoints(&self) -> impl Iterator<Item = &VerifiedCheckpoint> {
-        self.checkpoint.iter().map(|(sound, _)| sound).chain(&self.best)
+        self.checkpoint.iter().map(|(verified, _)| verified).chain(&self.best)
     }
 
-    /// Whether the job must read the weights of the model in `files`. Fine-tuning in full goes on without them,
+    /// Whether the job must read the weights of the model in `files`. Fine-tuning in full resumes without them,
     /// but a model under another name has to prove that it is the same.
     pub(crate) fn needs_base_weights(&self, files: &ModelFiles, recipe: &Recipe, is_lora: bool) -> bool {
         let Some((_, record)) = self.checkpoint.as_ref().filter(|_| !is_lora) else { return true };
@@ -78,16 +78,17 @@ impl ResumeFrom {
         record.knows_base() && recipe.flags.renames_base(&record.recipe.flags) && !is_own_checkpoint
     }
 
-    /// The run's base, given that the model in `files` has the identity `found`. Fails if that is another model.
+    /// Returns the run's base, given that the model in `files` has the identity `found`. Fails if that is another
+    /// model.
     pub(crate) fn base(&self, files: &ModelFiles, found: BaseIdentity) -> Result<Base> {
-        let Some((sound, Record { base: Some(recorded), .. })) = &self.checkpoint else {
+        let Some((verified, Record { base: Some(recorded), .. })) = &self.checkpoint else {
             return Ok(Base::new(files, found));
         };
         found.check(files.name(), &recorded.identity).map_err(|difference| {
             anyhow!(
                 "{}: {difference}\nName the model that the run began from with --model_name_or_path, or start afresh \
                  in another --output_dir.",
-                cannot_resume(&sound.dir)
+                cannot_resume(&verified.dir)
             )
         })?;
         Ok(if found.weights_hash.is_some() { Base::new(files, found) } else { recorded.clone() })
@@ -96,33 +97,34 @@ impl ResumeFrom {
 
 impl Checkpoints<'_> {
     /// All ranks call this. It changes no file.
-    pub(crate) fn find_origin(
+    pub(crate) fn find_resume_point(
         &self,
         world: &dyn Collectives,
         files: &ModelFiles,
         recipe: &Recipe,
     ) -> Result<ResumeFrom> {
-        let (resume, mut origin) = (&self.options.saving.resume, ResumeFrom::default());
+        let (resume, mut resume_from) = (&self.options.saving.resume, ResumeFrom::default());
         if resume.newest {
-            origin.checkpoint = self.find_newest(world, &mut origin.warnings)?;
+            resume_from.checkpoint = self.find_newest(world, &mut resume_from.warnings)?;
         }
-        if let (None, Some(dir)) = (&origin.checkpoint, &resume.path) {
-            let read = VerifiedCheckpoint::check(world, dir)?.and_then(|sound| {
-                let record = sound.record()?;
-                ensure!(self.suffices(&sound, &record), ONLY_MODEL);
-                Ok((sound, record))
+        if let (None, Some(dir)) = (&resume_from.checkpoint, &resume.path) {
+            let read = VerifiedCheckpoint::check(world, dir)?.and_then(|verified| {
+                let record = verified.record()?;
+                ensure!(self.is_resumable(&verified, &record), ONLY_MODEL);
+                Ok((verified, record))
             });
-            origin.checkpoint = Some(agree(world, read.with_context(|| cannot_resume(dir)))?);
+            resume_from.checkpoint = Some(agree(world, read.with_context(|| cannot_resume(dir)))?);
         }
-        if let Some((sound, Record { base: base @ None, .. })) = &mut origin.checkpoint {
+        if let Some((verified, Record { base: base @ None, .. })) = &mut resume_from.checkpoint {
             // With no record of the base, a whole model still has the base's config.
-            let config = read_json(&sound.dir, "config.json").ok();
+            let config = read_json(&verified.dir, "config.json").ok();
             *base = config.map(|config| Base::new(files, BaseIdentity::of_config(&config)));
         }
-        agree(world, origin.base(files, BaseIdentity::of_config(files.config())))?;
-        let Some((sound, record)) = &mut origin.checkpoint else { return Ok(origin) };
-        let changes = self.check_fits(sound, record, recipe).with_context(|| cannot_resume(&sound.dir));
-        origin.warnings.extend(agree(world, changes)?);
+        agree(world, resume_from.base(files, BaseIdentity::of_config(files.config())))?;
+        let Some((verified, record)) = &mut resume_from.checkpoint else { return Ok(resume_from) };
+        let changes =
+            self.check_compatible(verified, record, recipe).with_context(|| cannot_resume(&verified.dir));
+        resume_from.warnings.extend(agree(world, changes)?);
 
         let wanted = self.options.saving.best.as_ref();
         let is_wanted = |best: &Best| {
@@ -131,32 +133,32 @@ impl Checkpoints<'_> {
             })
         };
         if let Some(best) = record.progress.best.take().filter(is_wanted) {
-            let judged_on = &record.recipe.eval_fingerprint;
-            let found = if judged_on.is_some() && *judged_on != recipe.eval_fingerprint {
+            let eval_fingerprint = &record.recipe.eval_fingerprint;
+            let found = if eval_fingerprint.is_some() && *eval_fingerprint != recipe.eval_fingerprint {
                 Err(anyhow!("the evaluation data has changed"))
             } else {
-                find_best(world, sound, record, best.step)?
+                find_best(world, verified, record, best.step)?
             };
             match found {
-                Ok(found) => (origin.best, record.progress.best) = (Some(found), Some(best)),
+                Ok(found) => (resume_from.best, record.progress.best) = (Some(found), Some(best)),
                 Err(why) => {
-                    origin.warnings.push(format!("The search for the best model starts anew: {why:#}."))
+                    resume_from.warnings.push(format!("The search for the best model starts anew: {why:#}."))
                 }
             }
         }
-        Ok(origin)
+        Ok(resume_from)
     }
 
     /// All ranks call this.
-    pub(crate) fn restore(&self, origin: &ResumeFrom, engine: &Engine) -> Result<Progress> {
-        let Some((sound, record)) = &origin.checkpoint else { return Ok(Progress::default()) };
-        self.states(record.contents).try_for_each(|(state, stem)| sound.load(engine, state, stem))?;
+    pub(crate) fn restore(&self, resume_from: &ResumeFrom, engine: &Engine) -> Result<Progress> {
+        let Some((verified, record)) = &resume_from.checkpoint else { return Ok(Progress::default()) };
+        self.states(record.contents).try_for_each(|(state, stem)| verified.load(engine, state, stem))?;
         Ok(record.progress.clone())
     }
 
     /// With no step left to run, the fp32 weights are all that a job needs.
-    fn suffices(&self, sound: &VerifiedCheckpoint, record: &Record) -> bool {
-        let weights = || sound.tensors(self.exporter.weights_stem(), &self.plan.decoder);
+    fn is_resumable(&self, verified: &VerifiedCheckpoint, record: &Record) -> bool {
+        let weights = || verified.tensors(self.exporter.weights_stem(), &self.plan.decoder);
         record.contents == Contents::Everything
             || record.progress.run.steps == self.plan.steps.total
                 && weights().is_ok_and(|weights| weights.stored_dtype() == Dtype::F32)
@@ -169,38 +171,38 @@ impl Checkpoints<'_> {
     ) -> Result<Option<(VerifiedCheckpoint, Record)>> {
         let output = &self.options.output_dir;
         let steps = broadcast(world, 0, &on_rank0(world, || checkpoints::steps(output))?)?;
-        let mut passed_over: Vec<(PathBuf, anyhow::Error)> = Vec::new();
+        let mut skipped: Vec<(PathBuf, anyhow::Error)> = Vec::new();
         for dir in steps.iter().rev().map(|&step| self.path(step)) {
-            let sound = match VerifiedCheckpoint::check(world, &dir)? {
-                Ok(sound) => sound,
+            let verified = match VerifiedCheckpoint::check(world, &dir)? {
+                Ok(verified) => verified,
                 Err(damage) => {
-                    passed_over.push((dir, damage));
+                    skipped.push((dir, damage));
                     continue;
                 }
             };
-            let record = agree(world, sound.record().with_context(|| cannot_resume(&dir)))?;
-            if self.suffices(&sound, &record) {
+            let record = agree(world, verified.record().with_context(|| cannot_resume(&dir)))?;
+            if self.is_resumable(&verified, &record) {
                 warnings.extend(
-                    passed_over.iter().map(|(dir, why)| format!("Passed over {}: {why:#}.", dir.display())),
+                    skipped.iter().map(|(dir, why)| format!("Passed over {}: {why:#}.", dir.display())),
                 );
-                return Ok(Some((sound, record)));
+                return Ok(Some((verified, record)));
             }
-            passed_over.push((dir, anyhow!(ONLY_MODEL)));
+            skipped.push((dir, anyhow!(ONLY_MODEL)));
         }
         // A restart that was given a path falls back on it.
         if self.options.saving.resume.path.is_some() {
             return Ok(None);
         }
         let has_finished =
-            broadcast(world, 0, &on_rank0(world, || Ok(Owned::survey(output)?.has_finished_run()))?)?;
+            broadcast(world, 0, &on_rank0(world, || Ok(RunFiles::scan(output)?.has_finished_run()))?)?;
         // Even a job that saves no checkpoints may have kept its fp32 weights in one.
-        if passed_over.is_empty() || has_finished && self.options.saving.cadence == Cadence::Never {
-            let warning = "The finished run left no checkpoint to go on from, so this job starts afresh.";
+        if skipped.is_empty() || has_finished && self.options.saving.cadence == Cadence::Never {
+            let warning = "The finished run left no checkpoint to resume from, so this job starts afresh.";
             warnings.extend(has_finished.then(|| warning.to_owned()));
             return Ok(None);
         }
         let reasons: String =
-            passed_over.iter().map(|(dir, why)| format!("\n  {}: {why:#}", dir.display())).collect();
+            skipped.iter().map(|(dir, why)| format!("\n  {}: {why:#}", dir.display())).collect();
         let refusal = anyhow!(
             "no checkpoint in {} can be resumed; to start afresh, choose another --output_dir, or give \
              --overwrite_output_dir in place of --resume_from_checkpoint{reasons}",
@@ -210,18 +212,18 @@ impl Checkpoints<'_> {
     }
 
     /// Returns a warning about flags that have changed.
-    fn check_fits(
+    fn check_compatible(
         &self,
-        sound: &VerifiedCheckpoint,
+        verified: &VerifiedCheckpoint,
         record: &Record,
         recipe: &Recipe,
     ) -> Result<Option<String>> {
         let decoder = &self.plan.decoder;
-        let has_adapter = sound.files().any(|file| file == Path::new(ADAPTER_CONFIG));
+        let has_adapter = verified.files().any(|file| file == Path::new(ADAPTER_CONFIG));
         if let Some(lora) = self.options.lora.as_ref().filter(|_| has_adapter) {
-            adapter::check_unchanged(decoder, lora, &read_json(&sound.dir, ADAPTER_CONFIG)?)?;
+            adapter::check_unchanged(decoder, lora, &read_json(&verified.dir, ADAPTER_CONFIG)?)?;
         }
-        self.states(record.contents).try_for_each(|(_, stem)| sound.tensors(stem, decoder).map(drop))?;
+        self.states(record.contents).try_for_each(|(_, stem)| verified.tensors(stem, decoder).map(drop))?;
         recipe.check_same_rows(&record.recipe)?;
         let (done, total) = (record.progress.run.steps, self.plan.steps.total);
         ensure!(
@@ -243,7 +245,7 @@ impl Checkpoints<'_> {
     }
 }
 
-/// The checkpoint of `step`, which lies beside the one that is `resumed`, or beside what that is a link to.
+/// Returns the checkpoint of `step`, which lies beside the one that is `resumed`, or beside what that is a link to.
 fn find_best(
     world: &dyn Collectives,
     resumed: &VerifiedCheckpoint,
@@ -258,11 +260,11 @@ fn find_best(
         Ok(target) if !beside(&resumed.dir).exists() => beside(&target),
         _ => beside(&resumed.dir),
     };
-    let found = VerifiedCheckpoint::check(world, &dir)?.and_then(|sound| {
+    let found = VerifiedCheckpoint::check(world, &dir)?.and_then(|verified| {
         ensure!(checkpoints::is_of_run(&dir, &record.run), "it is another run's");
-        Ok(sound)
+        Ok(verified)
     });
-    compare(world, found.with_context(|| format!("the best so far was {}", dir.display())))
+    share_failure(world, found.with_context(|| format!("the best so far was {}", dir.display())))
 }
 
 fn cannot_resume(dir: &Path) -> String {

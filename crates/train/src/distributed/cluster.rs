@@ -39,7 +39,7 @@ pub(crate) fn join(options: &Options, identity: &Identity, on_gpu: bool) -> Resu
             fingerprints: facts,
             needs_mpi: !on_gpu,
             warn: |warning| _ = std::io::stderr().write_all(format!("warning: {warning}\n").as_bytes()),
-            on_abort: devices::last_words,
+            on_abort: devices::report_abort,
         })
     })
 }

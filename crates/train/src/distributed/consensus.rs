@@ -7,7 +7,7 @@ use comm::{Collectives, PeerLost};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-/// `value` as rank `from` has it.
+/// Returns `value` as rank `from` has it.
 pub(crate) fn broadcast<T: Serialize + DeserializeOwned>(
     world: &dyn Collectives,
     from: usize,
@@ -19,9 +19,9 @@ pub(crate) fn broadcast<T: Serialize + DeserializeOwned>(
 
 /// Gives every rank the cause of the first rank that failed, or else its own value. The outer error is the
 /// transport's.
-pub(crate) fn compare<T>(world: &dyn Collectives, outcome: Result<T>) -> Result<Result<T>> {
-    let failures = world.all_gather_f64(&[outcome.is_err().into()])?;
-    let Some(failed) = failures.iter().position(|failure| failure[0] != 0.0) else { return Ok(outcome) };
+pub(crate) fn share_failure<T>(world: &dyn Collectives, outcome: Result<T>) -> Result<Result<T>> {
+    let failures = world.all_gather_u64(&[outcome.is_err().into()])?;
+    let Some(failed) = failures.iter().position(|failure| failure[0] != 0) else { return Ok(outcome) };
     let cause = outcome.err().map(|error| format!("{error:#}")).unwrap_or_default();
     Ok(Err(anyhow!(broadcast(world, failed, &cause)?)))
 }
@@ -37,9 +37,9 @@ impl fmt::Display for SharedFailure {
 }
 
 /// Fails on every rank, with a [`SharedFailure`], if it failed on any. The others defer to rank 0, so that the cause
-/// is told once.
+/// is printed once.
 pub(crate) fn agree<T>(world: &dyn Collectives, outcome: Result<T>) -> Result<T> {
-    compare(world, outcome)?.map_err(|cause| {
+    share_failure(world, outcome)?.map_err(|cause| {
         let failure = SharedFailure(format!("{cause:#}"));
         if world.rank() == 0 {
             anyhow!(failure)
@@ -54,9 +54,9 @@ pub(crate) fn on_rank0<T: Default>(world: &dyn Collectives, work: impl FnOnce() 
     agree(world, if world.rank() == 0 { work() } else { Ok(T::default()) })
 }
 
-/// Each of the checksums of which every rank has a share.
+/// Returns the CRC-32 of each file, from every rank's partial one.
 pub(crate) fn combine_checksums(world: &dyn Collectives, shares: &[u32]) -> Result<Vec<u32>> {
-    let by_rank = world.all_gather_f64(&shares.iter().map(|&share| share.into()).collect::<Vec<_>>())?;
+    let by_rank = world.all_gather_u64(&shares.iter().map(|&share| share.into()).collect::<Vec<_>>())?;
     Ok((0..shares.len())
         .map(|file| by_rank.iter().fold(0, |sum, shares| sum ^ shares[file] as u32))
         .collect())

@@ -27,7 +27,7 @@ pub fn on_abort(hook: impl Fn(&str) + Send + Sync + 'static) {
     _ = ABORT_HOOK.set(Box::new(hook));
 }
 
-pub(crate) fn last_words(message: &str) {
+pub(crate) fn report_abort(message: &str) {
     match ABORT_HOOK.get() {
         Some(hook) => hook(message),
         None => _ = writeln!(io::stderr(), "error: {message}"),
@@ -36,23 +36,24 @@ pub(crate) fn last_words(message: &str) {
 
 pub(crate) struct Devices {
     pub(crate) device: Rc<dyn Backend>,
-    /// All ranks.
+    /// The group of all ranks.
     pub(crate) world: Rc<dyn Collectives>,
     pub(crate) capacity: Capacity,
     /// The device again, if it is a GPU, and all of its NCCL groups.
     gpu: Option<Rc<Gpu>>,
     groups: RefCell<Vec<Rc<NcclGroup>>>,
-    /// This device's notices that the other ranks have not heard, and those of all devices that they have.
-    untold: RefCell<Vec<String>>,
-    told: RefCell<HashSet<String>>,
+    /// This device's warnings that have not been gathered yet.
+    pending_warnings: RefCell<Vec<String>>,
+    /// The warnings of all devices that have been gathered.
+    reported_warnings: RefCell<HashSet<String>>,
 }
 
 impl Devices {
-    /// With no `card`, the rank trains on the CPU. All ranks call it.
-    pub(crate) fn open(options: &Options, peers: &Peers, card: Option<GpuInfo>) -> Result<Self> {
+    /// With no `gpu_info`, the rank trains on the CPU. All ranks call it.
+    pub(crate) fn open(options: &Options, peers: &Peers, gpu_info: Option<GpuInfo>) -> Result<Self> {
         let &Identity { local_size, world_size, .. } = peers.identity();
-        let (device, gpu, capacity): (Rc<dyn Backend>, _, _) = match card {
-            Some(card) => {
+        let (device, gpu, capacity): (Rc<dyn Backend>, _, _) = match gpu_info {
+            Some(gpu_info) => {
                 let &Options { tf32, offload, profile, .. } = options;
                 let settings = GpuSettings {
                     tf32,
@@ -61,8 +62,8 @@ impl Devices {
                     disable_cudnn: false,
                     kernel_cache: kernel_cache(),
                 };
-                let gpu = Rc::new(Gpu::open(&card, settings)?);
-                (gpu.clone(), Some(gpu), Capacity::gpu(options, card.total_bytes))
+                let gpu = Rc::new(Gpu::open(&gpu_info, settings)?);
+                (gpu.clone(), Some(gpu), Capacity::gpu(options, gpu_info.total_bytes))
             }
             None => {
                 let cpu = Cpu::new(Isa::choose()?, options.threads_per_rank(local_size))?;
@@ -76,8 +77,8 @@ impl Devices {
             capacity,
             gpu,
             groups: RefCell::default(),
-            untold: RefCell::default(),
-            told: RefCell::default(),
+            pending_warnings: RefCell::default(),
+            reported_warnings: RefCell::default(),
         };
         devices.world = devices.group(options, peers, &RankGroups::world(world_size))?;
         devices.capacity = capacity.agreed(&*devices.world)?;
@@ -94,19 +95,24 @@ impl Devices {
         })
     }
 
-    /// This rank's group in `partition`.
-    fn group(&self, options: &Options, peers: &Peers, partition: &RankGroups) -> Result<Rc<dyn Collectives>> {
-        let place = partition.rank_and_size(peers.identity().rank);
-        match (&self.gpu, place.1) {
+    /// Returns this rank's group in `rank_groups`.
+    fn group(
+        &self,
+        options: &Options,
+        peers: &Peers,
+        rank_groups: &RankGroups,
+    ) -> Result<Rc<dyn Collectives>> {
+        let rank_and_size = rank_groups.rank_and_size(peers.identity().rank);
+        match (&self.gpu, rank_and_size.1) {
             (_, 1) => Ok(Rc::new(SingleRank(self.device.clone()))),
             (_, size) if size == self.world.size() => Ok(self.world.clone()),
-            (None, _) => peers.cpu_group(&self.device, partition),
+            (None, _) => peers.cpu_group(&self.device, rank_groups),
             (Some(gpu), _) => {
-                let id = peers.broadcast_in_group(partition, || NcclGroup::unique_id(gpu))?;
+                let id = peers.broadcast_in_group(rank_groups, || NcclGroup::unique_id(gpu))?;
                 let group = Rc::new(NcclGroup::join(
                     gpu.clone(),
                     &id,
-                    place,
+                    rank_and_size,
                     group_settings(options, peers.identity()),
                 )?);
                 self.groups.borrow_mut().push(group.clone());
@@ -115,7 +121,7 @@ impl Devices {
         }
     }
 
-    /// This rank's peak so far. On the CPU it is the resident set, so pages that ranks share count for each.
+    /// Returns this rank's peak so far. On the CPU it is the resident set, so pages that ranks share count for each.
     pub(crate) fn peak_bytes(&self) -> usize {
         memory::peak_resident_bytes()
             .filter(|_| self.gpu.is_none())
@@ -127,21 +133,23 @@ impl Devices {
         self.gpu.as_ref().map_or(Ok(()), |gpu| gpu.reserve(bytes))
     }
 
-    /// Whether this rank's device has something to say, such as that it took a slow path.
-    pub(crate) fn has_notices(&self) -> bool {
-        let mut untold = self.untold.borrow_mut();
-        untold.extend(self.gpu.iter().flat_map(|gpu| gpu.take_warnings()));
-        !untold.is_empty()
+    /// Whether this rank's device has a warning, such as that it took a slow path.
+    pub(crate) fn has_warnings(&self) -> bool {
+        let mut pending_warnings = self.pending_warnings.borrow_mut();
+        pending_warnings.extend(self.gpu.iter().flat_map(|gpu| gpu.take_warnings()));
+        !pending_warnings.is_empty()
     }
 
-    /// What the devices of all ranks have to say, each text once in a run. All ranks call it.
-    pub(crate) fn share_notices(&self) -> Result<Vec<String>> {
-        let text = self.untold.take().join("\0");
-        let (mut told, mut fresh) = (self.told.borrow_mut(), Vec::new());
+    /// Returns the warnings of all ranks' devices, each text once in a run. All ranks call it.
+    pub(crate) fn gather_warnings(&self) -> Result<Vec<String>> {
+        let text = self.pending_warnings.take().join("\0");
+        let (mut reported_warnings, mut fresh) = (self.reported_warnings.borrow_mut(), Vec::new());
         for theirs in self.world.all_gather_bytes(text.as_bytes())? {
             let text = String::from_utf8(theirs)?;
-            let notices = text.split('\0').map(str::to_owned);
-            fresh.extend(notices.filter(|notice| !notice.is_empty() && told.insert(notice.clone())));
+            let warnings = text.split('\0').map(str::to_owned);
+            fresh.extend(
+                warnings.filter(|warning| !warning.is_empty() && reported_warnings.insert(warning.clone())),
+            );
         }
         Ok(fresh)
     }
@@ -157,6 +165,6 @@ fn group_settings(options: &Options, identity: &Identity) -> NcclSettings {
         reduce_dtype: if options.precision == Precision::Bf16 { Dtype::Bf16 } else { Dtype::F32 },
         global_rank: identity.rank,
         timeout: options.collective_timeout,
-        on_abort: last_words,
+        on_abort: report_abort,
     }
 }

@@ -63,7 +63,7 @@ impl StopRequests {
             flag::register_conditional_default(signal, requests.over.clone())?;
             flag::register_usize(signal, requests.signal.clone(), signal as usize)?;
         }
-        // A file that outgrows `ulimit -f` then fails to be written, as on a full disk, and kills nobody.
+        // A file that outgrows `ulimit -f` then fails to be written, as on a full disk, and kills no rank.
         flag::register(SIGXFSZ, Arc::default())?;
         Ok(requests)
     }
@@ -72,9 +72,9 @@ impl StopRequests {
         self.signal.load(Relaxed) != 0
     }
 
-    /// A collective: the signal that has reached any rank.
+    /// All ranks call this. It returns the signal that has reached any rank.
     pub(crate) fn agreed(&self, world: &dyn Collectives) -> Result<Option<i32>> {
-        let by_rank = world.all_gather_f64(&[self.signal.load(Relaxed) as f64])?;
+        let by_rank = world.all_gather_u64(&[self.signal.load(Relaxed) as u64])?;
         Ok(by_rank.iter().map(|signal| signal[0] as i32).find(|&signal| signal != 0))
     }
 }

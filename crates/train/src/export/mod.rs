@@ -1,6 +1,6 @@
 //! The folder that `from_pretrained` loads: the final export, and the same part of every checkpoint.
 //!
-//! [`Exporter::weights_stem`] and [`Exporter::describe`] are all that knows which files such a folder has.
+//! [`Exporter::weights_stem`] and [`Exporter::write_metadata`] are all that knows which files such a folder has.
 
 mod record;
 mod rounding;
@@ -22,19 +22,19 @@ use crate::distributed::consensus::on_rank0;
 use crate::engine::Engine;
 use crate::export::tensor_files::TensorFiles;
 use crate::metrics::Progress;
-use crate::output::checksums::Written;
+use crate::output::checksums::WrittenFiles;
 use crate::output::{self, FinishedRun, checkpoints, moves};
 use crate::plan::Plan;
 use crate::setup::inputs::Inputs;
 use crate::weights::identity::{Base, BaseIdentity};
 use crate::weights::read_spec;
 
-pub use record::{ExportRecord, Listing};
+pub use record::{ExportRecord, FileList};
 pub use rounding::Rounding;
 
 pub(crate) const TRAINER_STATE: &str = "trainer_state.json";
 
-/// How a model that is saved in `dtype` differs from its `base`, as far as the `decoder` tells.
+/// Returns how a model that is saved in `dtype` differs from its `base`, as far as the `decoder` tells.
 pub fn settings(base: &ModelFiles, decoder: &Decoder, dtype: hub::Dtype) -> Result<ExportSettings> {
     let (before, after) = (read_spec(base)?, &decoder.spec);
     Ok(ExportSettings {
@@ -49,14 +49,14 @@ pub(crate) struct Exporter<'a> {
     inputs: &'a Inputs,
     plan: &'a Plan,
     pub(crate) dtype: hub::Dtype,
-    /// Measured at the start, since the files may be gone later.
+    /// This is measured at the start, since the files may be gone later.
     small_file_bytes: u64,
-    /// On rank 0, which writes all but the weights.
+    /// Only rank 0 has it, and writes all but the weights.
     tokenizer: Option<Tokenizer>,
 }
 
 impl<'a> Exporter<'a> {
-    /// `stored` is the type of the starting weights.
+    /// `stored` is the dtype of the starting weights.
     pub(crate) fn new(
         options: &'a Options,
         inputs: &'a Inputs,
@@ -73,8 +73,8 @@ impl<'a> Exporter<'a> {
         if self.plan.decoder.adapter_config.is_some() { "adapter_model" } else { "model" }
     }
 
-    /// On rank 0: writes what belongs beside weights of type `dtype`, and returns the names of the files.
-    pub(crate) fn describe(
+    /// Rank 0 calls this. It writes the files that belong beside weights of `dtype`, and returns their names.
+    pub(crate) fn write_metadata(
         &self,
         dir: &Path,
         dtype: hub::Dtype,
@@ -107,17 +107,17 @@ impl<'a> Exporter<'a> {
         Ok(files)
     }
 
-    /// On rank 0: the files that the export may have beside `tokenizer.json`.
+    /// On rank 0, this returns the files that the export may have beside `tokenizer.json`.
     pub(crate) fn tokenizer_companions(&self) -> Vec<&str> {
         self.tokenizer.iter().flat_map(Tokenizer::companion_names).collect()
     }
 
-    /// The room that the export takes, but for its log.
+    /// Returns the size of the export, without its log.
     pub(crate) fn bytes(&self) -> u64 {
         self.weights(None).bytes() + self.small_file_bytes
     }
 
-    /// The room that the tokenizer's files take in each folder.
+    /// Returns the size of the tokenizer's files, which each folder has.
     pub(crate) fn small_file_bytes(&self) -> u64 {
         self.small_file_bytes
     }
@@ -132,13 +132,13 @@ impl<'a> Exporter<'a> {
         let dir = &self.options.output_dir;
         let partial = dir.join(moves::PARTIAL_EXPORT);
         let export = || {
-            let mut written = Written::default();
+            let mut written = WrittenFiles::default();
             self.weights(Some(&base.identity)).write(engine, &partial, &mut written)?;
             on_rank0(engine.world, || {
                 // A README that is there now is a person's.
                 let has_card = output::is_present(&dir.join(ModelCard::FILE));
                 let card = (!has_card).then(|| self.card(base, progress));
-                written.files.extend(self.describe(&partial, self.dtype, card, progress)?);
+                written.files.extend(self.write_metadata(&partial, self.dtype, card, progress)?);
                 let run = FinishedRun::new(self.options, self.inputs, progress.run.steps, recipe);
                 let record = ExportRecord::new(base.clone(), Some(run), written.checksums(&partial)?);
                 record.write(&partial)?;
@@ -166,7 +166,7 @@ impl<'a> Exporter<'a> {
         ModelCard { base_model: base.name.clone(), base_is_on_hub: base.on_hub, dataset, facts }
     }
 
-    /// With the fields of transformers' `TrainerState`, so that its `load_from_json` reads it.
+    /// The result has the fields of transformers' `TrainerState`, so that its `load_from_json` reads it.
     fn trainer_state(&self, progress: &Progress) -> String {
         let (options, steps) = (self.options, self.plan.steps);
         let interval = |cadence: Cadence| cadence.interval(steps.total);
@@ -184,7 +184,7 @@ impl<'a> Exporter<'a> {
             "num_input_tokens_seen": progress.run.tokens,
             "num_train_epochs": steps.total.div_ceil(steps.per_epoch),
             "save_steps": interval(options.saving.cadence),
-            "total_flos": self.plan.operations(progress.run.tokens),
+            "total_flos": self.plan.flops(progress.run.tokens),
             "train_batch_size": options.batch.per_device_train,
         }))
     }

@@ -16,22 +16,22 @@ const VERSION: u32 = 1;
 #[derive(Serialize, Deserialize)]
 pub struct ExportRecord {
     format_version: u32,
-    /// `None` if the record was made from the journal.
+    /// This is `None` if the record was made from the journal.
     pub(crate) base: Option<Base>,
-    /// `None` for a merged model.
+    /// This is `None` for a merged model.
     pub(crate) run: Option<FinishedRun>,
-    pub files: Listing,
+    pub files: FileList,
 }
 
 /// Files by their paths inside a folder. Those that only the journal lists have no checksum.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct Listing(BTreeMap<PathBuf, Option<Checksum>>);
+pub struct FileList(BTreeMap<PathBuf, Option<Checksum>>);
 
 impl ExportRecord {
     pub const FILE: &str = "shardtune_export.json";
 
     pub fn new(base: Base, run: Option<FinishedRun>, checksums: Checksums) -> Self {
-        let files = Listing(checksums.into_iter().map(|(path, checksum)| (path, Some(checksum))).collect());
+        let files = FileList(checksums.into_iter().map(|(path, checksum)| (path, Some(checksum))).collect());
         Self { format_version: VERSION, base: Some(base), run, files }
     }
 
@@ -43,7 +43,7 @@ impl ExportRecord {
         read_json::<Self>(dir, Self::FILE).ok().filter(|record| record.format_version <= VERSION)
     }
 
-    /// The record in `dir`, or else what the journal says of the model there.
+    /// Returns the record in `dir`, or else what the journal says of the model there.
     pub(crate) fn find(dir: &Path) -> Option<Self> {
         #[derive(Deserialize)]
         struct TrainerState {
@@ -53,14 +53,14 @@ impl ExportRecord {
             // The journal also lists exports that have been moved away since.
             let TrainerState { global_step } = read_json(dir, TRAINER_STATE).ok()?;
             let (start, saved) = report::last_export(dir).filter(|(_, saved)| saved.step == global_step)?;
-            let files = Listing(saved.files.into_iter().map(|path| (path, None)).collect());
+            let files = FileList(saved.files.into_iter().map(|path| (path, None)).collect());
             let run = Some(FinishedRun::from_journal(dir, saved.step, &start));
             Some(Self { format_version: VERSION, base: None, run, files })
         })
     }
 
-    /// All files, in the order in which they take their places. A model cannot be loaded before its weights have come,
-    /// `trainer_state.json` tells people that a run is over, and the record tells shardtune.
+    /// Returns all files, in the order in which they take their places. A model cannot be loaded before its weights
+    /// have come, `trainer_state.json` tells people that a run is over, and the record tells shardtune.
     pub(crate) fn paths(&self) -> Vec<PathBuf> {
         let mut paths: Vec<PathBuf> = self.files.iter().map(|(path, _)| path.clone()).collect();
         paths.sort_by_key(|path| (path == Path::new(TRAINER_STATE), hub::is_weights_file(path)));
@@ -79,14 +79,14 @@ impl ExportRecord {
         })
     }
 
-    /// Those of the export's files that are among `paths`, its record included.
-    pub(crate) fn listing_of(&self, paths: &[PathBuf]) -> Listing {
-        Listing(paths.iter().map(|path| (path.clone(), self.files.0.get(path).copied().flatten())).collect())
+    /// Returns those of the export's files that are among `paths`, its record included.
+    pub(crate) fn list_of(&self, paths: &[PathBuf]) -> FileList {
+        FileList(paths.iter().map(|path| (path.clone(), self.files.0.get(path).copied().flatten())).collect())
     }
 }
 
-impl Listing {
-    /// The list may be a stranger's, and must name nothing outside its folder.
+impl FileList {
+    /// The list is untrusted, and must name nothing outside its folder.
     fn iter(&self) -> impl Iterator<Item = (&PathBuf, &Option<Checksum>)> {
         let is_exported = |path: &Path| {
             let name = path.iter().next().unwrap_or_default().to_string_lossy();
@@ -100,7 +100,7 @@ impl Listing {
         self.0.contains_key(path)
     }
 
-    /// The files in `dir` that are as they were written, as far as can be told. Each is read whole.
+    /// Returns the files in `dir` that are as they were written, as far as can be told. Each is read whole.
     pub(crate) fn unchanged(&self, dir: &Path) -> Vec<PathBuf> {
         let is_unchanged = |(path, checksum): &(&PathBuf, &Option<Checksum>)| {
             let file = dir.join(path);

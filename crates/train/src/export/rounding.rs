@@ -6,12 +6,12 @@ use comm::Collectives;
 use fsdp::State;
 use hub::Dtype;
 
-use crate::distributed::consensus::compare;
+use crate::distributed::consensus::share_failure;
 use crate::engine::Engine;
 use crate::weights::identity::{BaseIdentity, WeightsHash};
 
-/// Above this share, the fp32 weights are worth keeping.
-const MUCH: f64 = 0.1;
+/// If rounding loses more than this share of the update, the fp32 weights are worth keeping.
+const LARGE_LOSS: f64 = 0.1;
 
 /// Sums over the weights w, which began as w₀.
 #[derive(Clone, Copy, Debug)]
@@ -21,9 +21,9 @@ pub struct Rounding {
     update: f64,
     /// Σ (round(w) − w)²
     error: f64,
-    /// How many have w ≠ w₀.
+    /// The number of weights with w ≠ w₀.
     changed: f64,
-    /// How many of those have round(w) = round(w₀).
+    /// The number of those with round(w) = round(w₀).
     reverted: f64,
 }
 
@@ -53,7 +53,7 @@ impl Rounding {
             rounding.add(&before, after);
             Ok(())
         });
-        let is_read = compare(world, read)?.is_ok();
+        let is_read = share_failure(world, read)?.is_ok();
         let (rounding, hash) = (rounding.sum(world)?, hash.sum(world)?.to_string());
         // Under LoRA only a part of the base has been read.
         let recorded = base.weights_hash.as_ref().filter(|_| decoder.adapter_config.is_none());
@@ -70,8 +70,8 @@ impl Rounding {
         if self.update > 0.0 { (self.error / self.update).sqrt() } else { 0.0 }
     }
 
-    pub fn is_much(&self) -> bool {
-        self.share_lost() > MUCH
+    pub fn is_large(&self) -> bool {
+        self.share_lost() > LARGE_LOSS
     }
 }
 
@@ -98,8 +98,8 @@ mod tests {
         rounding.add(&[1.0, 1.0, 1.0], &[1.0 + 3.0 / 1024.0, 1.0 - 4.0 / 1024.0, 1.0]);
         let said =
             "bfloat16 rounds away 60.0% of the update, and leaves 50.0% of the trained weights unchanged";
-        assert_eq!((rounding.to_string().as_str(), rounding.is_much()), (said, true));
+        assert_eq!((rounding.to_string().as_str(), rounding.is_large()), (said, true));
         rounding.add(&[0.0], &[0.5]);
-        assert!(!rounding.is_much() && !Rounding::new(Dtype::F16).is_much());
+        assert!(!rounding.is_large() && !Rounding::new(Dtype::F16).is_large());
     }
 }

@@ -8,11 +8,11 @@ use hub::{Dtype, WeightLayout, WeightWriter};
 
 use crate::distributed::consensus::{agree, combine_checksums, on_rank0};
 use crate::engine::Engine;
-use crate::output::checksums::Written;
+use crate::output::checksums::WrittenFiles;
 use crate::plan::Plan;
 use crate::weights::identity::BaseIdentity;
 
-/// Elements of a frozen table that are copied at once.
+/// So many elements of a frozen table are copied at once.
 const CHUNK: usize = 1 << 18;
 
 /// One value for each trainable element: a file, or for a very large model several.
@@ -20,7 +20,7 @@ pub(crate) struct TensorFiles {
     state: State,
     layout: WeightLayout,
     /// For each parameter, the layout's tensors that hold it.
-    places: Vec<Vec<usize>>,
+    tensor_indices: Vec<Vec<usize>>,
 }
 
 impl TensorFiles {
@@ -38,12 +38,15 @@ impl TensorFiles {
                 plan.decoder.saved_tables.iter().map(|&table| (plan.decoder.peft_name(table), table)),
             );
         }
-        let mut places = vec![Vec::new(); parameters.len()];
-        saved.iter().enumerate().for_each(|(place, &(_, index))| places[index].push(place));
+        let mut tensor_indices = vec![Vec::new(); parameters.len()];
+        saved
+            .iter()
+            .enumerate()
+            .for_each(|(tensor_index, &(_, index))| tensor_indices[index].push(tensor_index));
         let tensors = saved.into_iter().map(|(name, index)| (name, parameters[index].shape.clone()));
         let is_adapter = state == State::Weights && plan.decoder.adapter_config.is_some();
         let metadata = base.filter(|_| is_adapter).map(BaseIdentity::metadata).unwrap_or_default();
-        Self { state, layout: WeightLayout::new(stem, tensors, dtype, &metadata), places }
+        Self { state, layout: WeightLayout::new(stem, tensors, dtype, &metadata), tensor_indices }
     }
 
     pub(crate) fn bytes(&self) -> u64 {
@@ -51,7 +54,7 @@ impl TensorFiles {
     }
 
     /// All ranks call this, and it returns once the files are on the disk. Rank 0 adds them to `written`.
-    pub(crate) fn write(&self, engine: &Engine, dir: &Path, written: &mut Written) -> Result<()> {
+    pub(crate) fn write(&self, engine: &Engine, dir: &Path, written: &mut WrittenFiles) -> Result<()> {
         let world = engine.world;
         on_rank0(world, || self.layout.create(dir))?;
         let shares = agree(world, self.fill(engine, dir))?;
@@ -67,7 +70,9 @@ impl TensorFiles {
             self.state,
             |parameter| engine.model.decoder.parameters[parameter].trainable,
             |parameter, first, values| {
-                self.places[parameter].iter().try_for_each(|&place| writer.write(place, first, values))
+                self.tensor_indices[parameter]
+                    .iter()
+                    .try_for_each(|&tensor_index| writer.write(tensor_index, first, values))
             },
         )?;
         self.copy_frozen_tables(engine, &writer)?;
@@ -79,12 +84,12 @@ impl TensorFiles {
     fn copy_frozen_tables(&self, engine: &Engine, writer: &WeightWriter) -> Result<()> {
         let (decoder, world) = (&engine.model.decoder, engine.world);
         for &table in &decoder.saved_tables {
-            let Some(&place) = self.places[table].first() else { continue };
+            let Some(&tensor_index) = self.tensor_indices[table].first() else { continue };
             let len = decoder.parameters[table].elements();
             for first in (0..len).step_by(CHUNK).skip(world.rank()).step_by(world.size()) {
                 let mut values = vec![0.0; CHUNK.min(len - first)];
                 engine.initial_weights.read_table(table, first, &mut values)?;
-                writer.write(place, first, &values)?;
+                writer.write(tensor_index, first, &values)?;
             }
         }
         Ok(())

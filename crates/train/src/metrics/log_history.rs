@@ -14,7 +14,7 @@ pub(crate) struct LogHistory {
 }
 
 impl LogHistory {
-    /// What a training entry and an evaluation's take, at most.
+    /// The most bytes that a training entry and an evaluation entry take.
     pub(crate) const ENTRY_BYTES: [usize; 2] = [256, 384];
 
     pub(crate) fn push(&mut self, entry: Entry) {
@@ -27,7 +27,7 @@ impl LogHistory {
         self.last.as_ref()
     }
 
-    /// The text of a JSON object that has the fields of the object `fields`, and `log_history`.
+    /// Returns the text of a JSON object that has the fields of the object `fields`, and `log_history`.
     pub(crate) fn trainer_state(&self, fields: &Value) -> String {
         let fields = fields.as_object().into_iter().flatten();
         let fields: String = fields.map(|(key, value)| format!("  \"{key}\": {value},\n")).collect();

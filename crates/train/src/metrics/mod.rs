@@ -26,8 +26,8 @@ pub(crate) struct StepResult {
     pub(crate) metrics: Vec<(&'static Metric, f64)>,
     /// Whether any rank had been asked to stop by then.
     pub(crate) asked_to_stop: bool,
-    /// Whether any rank's device has something to say.
-    pub(crate) has_notices: bool,
+    /// Whether any rank's device has a warning.
+    pub(crate) has_warnings: bool,
 }
 
 impl StepResult {
@@ -109,7 +109,7 @@ pub(crate) struct Progress {
     pub(crate) skipped_in_a_row: u64,
     pub(crate) last_watched: Option<u64>,
     pub(crate) best: Option<Best>,
-    /// As `trainer_state.json` has it, which is where a checkpoint keeps it.
+    /// A checkpoint keeps this in `trainer_state.json`.
     #[serde(skip)]
     pub(crate) log_history: LogHistory,
 }
@@ -139,20 +139,20 @@ impl Progress {
         self.skipped_in_a_row = if step.is_finite() { 0 } else { self.skipped_in_a_row + 1 };
     }
 
-    /// Closes the steps since the last entry, of which `latest` is the last.
+    /// Returns the log entry for the steps since the previous one, of which `latest` is the last.
     pub(crate) fn training_entry(&mut self, latest: &StepResult) -> report::Log {
         let steps = self.since_log.take();
         let common =
             [("loss", steps.mean_loss()), ("grad_norm", latest.grad_norm), ("learning_rate", latest.lr)];
         let means = latest.metrics.iter().map(|(metric, _)| (metric.name, steps.mean(metric)));
         let entry = self.entry(common.into_iter().chain(with_num_tokens(means.collect(), self.run.tokens)));
-        self.remember(&entry);
+        self.add_to_history(&entry);
         let step_seconds = Some(steps.seconds / steps.steps as f64);
         report::Log { tokens_per_second: Some(steps.tokens as f64 / steps.seconds), step_seconds, ..entry }
     }
 
     /// `before` is what had been done when this process began to train, `seconds` ago.
-    pub(crate) fn closing_entry(&self, before: &Totals, seconds: f64, total_flos: f64) -> report::Log {
+    pub(crate) fn final_entry(&self, before: &Totals, seconds: f64, total_flos: f64) -> report::Log {
         let run = &self.run;
         // A process that ran no step has no speed of its own.
         let (steps, rows, seconds) = match run.steps - before.steps {
@@ -168,7 +168,7 @@ impl Progress {
         ])
     }
 
-    /// `metrics` at the present step and epoch.
+    /// Returns `metrics` at the present step and epoch.
     pub(crate) fn entry<K: Into<String>>(&self, metrics: impl IntoIterator<Item = (K, f64)>) -> report::Log {
         let named = metrics.into_iter().map(|(key, value)| (key.into(), value));
         let metrics = named.chain([("epoch".to_owned(), self.epoch)]).collect();
@@ -176,7 +176,7 @@ impl Progress {
     }
 
     /// A value that is not finite becomes null: JSON has no other way to say it.
-    pub(crate) fn remember(&mut self, entry: &report::Log) {
+    pub(crate) fn add_to_history(&mut self, entry: &report::Log) {
         let values = entry.metrics.iter().map(|(key, value)| (key.clone(), Value::from(*value)));
         self.log_history.push(values.chain([("step".to_owned(), entry.step.into())]).collect());
     }

@@ -19,13 +19,13 @@ pub(crate) fn path(dir: &Path, step: u64) -> PathBuf {
     dir.join(name(step))
 }
 
-/// Where a checkpoint lies while it is written.
+/// Returns where a checkpoint lies while it is written.
 pub(crate) fn partial_path(dir: &Path, step: u64) -> PathBuf {
     dir.join(format!(".{}.partial", name(step)))
 }
 
-/// Where a checkpoint lies while it is removed.
-fn doomed_path(dir: &Path, step: u64) -> PathBuf {
+/// Returns where a checkpoint lies while it is removed.
+fn trash_path(dir: &Path, step: u64) -> PathBuf {
     dir.join(format!(".{}.old.partial", name(step)))
 }
 
@@ -35,7 +35,7 @@ pub(super) fn is_partial(name: &str) -> bool {
     middle.is_some_and(|middle| middle.trim_end_matches(".old").parse::<u64>().is_ok())
 }
 
-/// The N of each `checkpoint-N`, whoever wrote it, in rising order.
+/// Returns the N of each `checkpoint-N`, whoever wrote it, in rising order.
 pub(crate) fn steps(dir: &Path) -> Result<Vec<u64>> {
     Ok(steps_among(&super::names(dir)?))
 }
@@ -57,14 +57,15 @@ pub(crate) fn is_of_run(checkpoint: &Path, id: &str) -> bool {
     read_json(checkpoint, RECORD).is_ok_and(|Owner { run }| run == id)
 }
 
-/// The files that the checkpoint lists as its own, or `None` if the list is damaged.
+/// Returns the files that the checkpoint lists as its own, or `None` if the list is damaged.
 fn listed_files(checkpoint: &Path) -> Option<Vec<PathBuf>> {
     let checksums: Checksums = read_json(checkpoint, CHECKSUMS).ok()?;
     let is_ours = checksums.contains_key(Path::new(RECORD));
     is_ours.then(|| checksums.into_keys().chain([CHECKSUMS.into()]).collect())
 }
 
-/// The files in a checkpoint that [`remove`] deletes, and the others, which someone has added. A link has neither.
+/// Returns the files in a checkpoint that [`remove`] deletes, and the others, which someone has added. A link has
+/// neither.
 pub(super) fn own_and_added_files(checkpoint: &Path) -> (Vec<PathBuf>, Vec<PathBuf>) {
     if !is_folder(checkpoint) {
         return (Vec::new(), Vec::new());
@@ -72,20 +73,22 @@ pub(super) fn own_and_added_files(checkpoint: &Path) -> (Vec<PathBuf>, Vec<PathB
     let listed = listed_files(checkpoint);
     let is_own = |file: &PathBuf| match &listed {
         Some(listed) => listed.contains(file),
-        None => has_a_checkpoints_name(file),
+        None => is_checkpoint_file_name(file),
     };
     files_under(checkpoint, Path::new("")).into_iter().partition(is_own)
 }
 
-fn has_a_checkpoints_name(file: &Path) -> bool {
+fn is_checkpoint_file_name(file: &Path) -> bool {
     let name = file.iter().next().unwrap_or_default().to_string_lossy();
     let is_state = [RECORD, CHECKSUMS, crate::export::TRAINER_STATE].contains(&&*name);
-    is_state || name.starts_with("exp_avg") || hub::is_model_or_tokenizer_file(&name)
+    // An optimizer state that is not known by its name here stays, as a file that someone added would.
+    let is_optimizer_state = name.starts_with("exp_avg");
+    is_state || is_optimizer_state || hub::is_model_or_tokenizer_file(&name)
 }
 
 /// Deletes one of our checkpoints. Files that someone has added to it stay where they are.
 pub(crate) fn remove(dir: &Path, step: u64) -> Result<()> {
-    let (path, doomed) = (path(dir, step), doomed_path(dir, step));
+    let (path, trash) = (path(dir, step), trash_path(dir, step));
     let (mut own, added) = own_and_added_files(&path);
     if !added.is_empty() {
         // The list goes last, so that after a kill the rest is still known as ours.
@@ -93,25 +96,25 @@ pub(crate) fn remove(dir: &Path, step: u64) -> Result<()> {
         return own.iter().try_for_each(|file| super::remove(&path, file));
     }
     // The folder loses its name first, so that a kill leaves no half of a checkpoint.
-    remove_partial(&doomed)
-        .and_then(|()| fs::rename(&path, &doomed))
-        .and_then(|()| remove_partial(&doomed))
+    remove_partial(&trash)
+        .and_then(|()| fs::rename(&path, &trash))
+        .and_then(|()| remove_partial(&trash))
         .with_context(|| format!("cannot remove {}", path.display()))
 }
 
 /// Gives the partial checkpoint of `step` its name. Returns a notice if something else had that name.
 pub(crate) fn publish(dir: &Path, step: u64, files: &[PathBuf], run: &str) -> Result<Option<Event>> {
-    let (path, doomed, mut notice) = (path(dir, step), doomed_path(dir, step), None);
+    let (path, trash, mut notice) = (path(dir, step), trash_path(dir, step), None);
     if is_of_run(&path, run) && own_and_added_files(&path).1.is_empty() {
         // The same step is saved again, with more in it.
-        fs::rename(&path, &doomed).with_context(|| format!("cannot replace {}", path.display()))?;
+        fs::rename(&path, &trash).with_context(|| format!("cannot replace {}", path.display()))?;
     } else if is_present(&path) {
         let aside = moves::set_aside(dir, &[name(step).into()], None)?;
         notice =
             Some(Event::warning(format!("The {} that was there is now in {}.", name(step), aside.display())));
     }
     super::publish(&partial_path(dir, step), files, &path)?;
-    let _ = remove_partial(&doomed);
+    let _ = remove_partial(&trash);
     Ok(notice)
 }
 

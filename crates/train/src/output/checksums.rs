@@ -9,7 +9,7 @@ use anyhow::{Context, Result, ensure};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-/// By a file's path inside its folder.
+/// Each key is a file's path inside its folder.
 pub type Checksums = BTreeMap<PathBuf, Checksum>;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -38,13 +38,13 @@ impl Checksum {
 
 /// The files that have been written into a folder.
 #[derive(Default)]
-pub struct Written {
+pub struct WrittenFiles {
     pub files: Vec<PathBuf>,
     /// The CRC-32 of the safetensors files among them, summed while they were written.
     pub crcs: Vec<(PathBuf, u32)>,
 }
 
-impl Written {
+impl WrittenFiles {
     pub fn checksums(&self, dir: &Path) -> Result<Checksums> {
         let checksum = |name: &PathBuf| {
             let known = self.crcs.iter().find(|(summed, _)| summed == name).map(|&(_, crc)| crc);
@@ -58,7 +58,7 @@ impl Written {
     }
 }
 
-/// The size of a file that is safe to open and read to its end, unlike a pipe or a device.
+/// Returns the size of a file that is safe to open and read to its end, unlike a pipe or a device.
 pub(crate) fn plain_file_bytes(dir: &Path, name: &Path) -> Result<u64> {
     let metadata = fs::metadata(dir.join(name)).with_context(|| format!("cannot read {}", name.display()))?;
     ensure!(metadata.is_file(), "{} is not a plain file", name.display());

@@ -16,7 +16,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 use twox_hash::XxHash3_64;
 
-use super::{Owned, checkpoints, is_same};
+use super::{RunFiles, checkpoints, is_same};
 use crate::checkpoint::recipe::Recipe;
 use crate::checkpoint::{Contents, RECORD, Record};
 use crate::output::checksums::read_json;
@@ -92,7 +92,7 @@ impl Finished {
         if !resume.newest && resume.path.is_none() {
             return Ok(None);
         }
-        let Owned { export, checkpoints, .. } = Owned::survey(dir)?;
+        let RunFiles { export, checkpoints, .. } = RunFiles::scan(dir)?;
         let Some(export) = export else { return Ok(None) };
         let is_whole = export.is_whole(dir);
         let Some(run) = export.run else { return Ok(None) };

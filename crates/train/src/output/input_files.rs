@@ -10,13 +10,13 @@ use hub::{ModelFiles, Need};
 use super::{FileId, file_id};
 use crate::setup::inputs::Inputs;
 
-/// The kernel's own limit.
-const MOST_LINKS: usize = 40;
+/// Linux follows no more links than this in one path.
+const MAX_LINKS: usize = 40;
 
 /// Each value says which input it is, as in "the starting model, base".
 #[derive(Clone, Default)]
 pub(crate) struct InputFiles {
-    /// By a folder and a name in it.
+    /// Each key is a folder and a name in it.
     names: HashMap<(FileId, OsString), String>,
     files: HashMap<FileId, String>,
 }
@@ -34,10 +34,10 @@ impl InputFiles {
         if let Some(path) = &options.data.chat_template_path {
             let input = format!("the chat template, {path}");
             files.add([path], &input);
-            if let Some(Ok(lender)) =
+            if let Some(Ok(template_model)) =
                 Path::new(path).is_dir().then(|| ModelFiles::find(path, None, Need::Metadata))
             {
-                files.add(lender.paths(), &input);
+                files.add(template_model.paths(), &input);
             }
         }
         files
@@ -45,7 +45,7 @@ impl InputFiles {
 
     pub(super) fn add(&mut self, paths: impl IntoIterator<Item = impl AsRef<Path>>, input: &str) {
         for path in paths {
-            let (path, mut links_left) = (path.as_ref(), MOST_LINKS);
+            let (path, mut links_left) = (path.as_ref(), MAX_LINKS);
             if let Ok(file) = path.metadata() {
                 self.files.insert(file_id(&file), input.to_owned());
                 self.walk(PathBuf::from("."), path, input, &mut links_left);
@@ -72,13 +72,13 @@ impl InputFiles {
         Some(at)
     }
 
-    /// An input that would be lost if `path` went.
+    /// Returns an input that would be lost if `path` went.
     pub(crate) fn reached_through(&self, path: &Path) -> Option<&str> {
         let folder = file_id(&Path::new(".").join(path.parent()?).metadata().ok()?);
         self.names.get(&(folder, path.file_name()?.to_owned())).map(String::as_str)
     }
 
-    /// An input that would change if `path` were written to.
+    /// Returns an input that would change if `path` were written to.
     pub(super) fn stored_in(&self, path: &Path) -> Option<&str> {
         self.files.get(&file_id(&path.metadata().ok()?)).map(String::as_str)
     }

@@ -1,18 +1,18 @@
 //! The output folder. Only rank 0 changes it, and by three rules:
 //!
-//! - A file is a run's only if that run recorded it ([`Owned`]), and an input is never touched ([`InputFiles`]).
-//! - Every refusal comes before the first move or deletion ([`Claim`]).
+//! - A file is a run's only if that run recorded it ([`RunFiles`]), and an input is never touched ([`InputFiles`]).
+//! - Every refusal comes before the first move or deletion ([`Cleanup`]).
 //! - Whenever the job is killed, each model is whole in one folder, or the next job makes it so ([`moves`]).
 
 pub(crate) mod checkpoints;
 pub mod checksums;
-mod claim;
+mod cleanup;
+mod disk_space;
 mod finished;
 mod input_files;
 pub mod moves;
 mod overwritten;
-mod owned;
-mod room;
+mod run_files;
 
 use std::fs::{self, File, Metadata, TryLockError};
 use std::io::{self, ErrorKind};
@@ -22,17 +22,17 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 
-pub(crate) use claim::Claim;
+pub(crate) use cleanup::Cleanup;
+pub(crate) use disk_space::DiskSpace;
 pub(crate) use finished::{Finished, FinishedRun};
 pub(crate) use input_files::InputFiles;
 pub(crate) use overwritten::delete_overwritten;
-pub(crate) use owned::Owned;
-pub use owned::exported_files;
-pub(crate) use room::Room;
+pub(crate) use run_files::RunFiles;
+pub use run_files::exported_files;
 
 pub const LOCK: &str = ".lock";
-/// The ranks of a job that was just killed may take this long to let go.
-const LOCK_PATIENCE: Duration = Duration::from_secs(2);
+/// The ranks of a job that was just killed may take this long to release the lock.
+const LOCK_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// Makes the folder, and keeps other jobs out of it until the file is closed.
 pub fn lock(dir: &Path) -> Result<File> {
@@ -43,7 +43,7 @@ pub fn lock(dir: &Path) -> Result<File> {
     // Any other error means a file system without locks, which is no reason not to train.
     while let Err(TryLockError::WouldBlock) = file.try_lock() {
         ensure!(
-            start.elapsed() < LOCK_PATIENCE,
+            start.elapsed() < LOCK_TIMEOUT,
             "another job is training into {}: give this one its own --output_dir",
             dir.display()
         );
@@ -52,7 +52,7 @@ pub fn lock(dir: &Path) -> Result<File> {
     Ok(file)
 }
 
-/// The names in a folder, sorted. One that is not UTF-8 is none of ours.
+/// Returns the names in a folder, sorted. One that is not UTF-8 is none of ours.
 pub fn names(dir: &Path) -> Result<Vec<String>> {
     let entries = fs::read_dir(dir).and_then(Iterator::collect::<io::Result<Vec<_>>>);
     let entries = entries.with_context(|| format!("cannot list {}", dir.display()))?;
@@ -61,7 +61,7 @@ pub fn names(dir: &Path) -> Result<Vec<String>> {
     Ok(names)
 }
 
-/// The N of each `PREFIX-N` among `names`, in rising order.
+/// Returns the N of each `PREFIX-N` among `names`, in rising order.
 fn numbers(names: &[String], prefix: &str) -> Vec<u64> {
     let number = |name: &String| {
         let digits = name.strip_prefix(prefix)?.strip_prefix('-')?;
@@ -93,7 +93,7 @@ pub(crate) fn is_same(a: &Path, b: &Path) -> bool {
     a.canonicalize().is_ok_and(|a| b.canonicalize().is_ok_and(|b| a == b))
 }
 
-/// All that is `entry` or lies below it, but for folders, as paths inside `dir`. Links are not followed.
+/// Returns all that is `entry` or lies below it, but for folders, as paths inside `dir`. Links are not followed.
 fn files_under(dir: &Path, entry: &Path) -> Vec<PathBuf> {
     let walk = walkdir::WalkDir::new(dir.join(entry)).follow_root_links(false).into_iter().flatten();
     let files = walk.filter(|found| !found.file_type().is_dir());

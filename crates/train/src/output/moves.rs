@@ -1,7 +1,7 @@
 //! Moves of many files that a kill cannot break: an earlier run into `previous-N/`, and an export into its place.
 //!
 //! Each is prepared in a hidden folder, and one rename of that folder decides it. What is left to do after that can
-//! be done again, so [`recover`] completes a move that was cut short.
+//! be done again, so [`recover`] completes a move that was interrupted.
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -9,19 +9,19 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result};
 
 use super::{file_id, is_folder, is_present, overwritten, remove_empty_parents, remove_partial, sync_folder};
-use crate::export::{ExportRecord, Listing};
+use crate::export::{ExportRecord, FileList};
 use crate::output::checksums::{read_json, write_json};
 
-/// Becomes `previous-N`.
+/// This folder becomes `previous-N`.
 pub(super) const PARTIAL_PREVIOUS: &str = ".previous.partial";
-/// Lists, in `previous-N`, the entries that may not have left the output folder yet.
+/// This file lists, in `previous-N`, the entries that may not have left the output folder yet.
 const MOVING: &str = ".moving.json";
-/// Holds the export while it is written.
+/// This folder holds the export while it is written.
 pub const PARTIAL_EXPORT: &str = ".export.partial";
-/// Holds the export from when it is whole until its last file has moved out.
+/// This folder holds the export from when it is whole until its last file has moved out.
 const WHOLE_EXPORT: &str = ".export.whole";
 
-/// Each `previous-N` in `dir`, the oldest first.
+/// Returns each `previous-N` in `dir`, the oldest first.
 pub(super) fn previous_folders(dir: &Path) -> Result<Vec<PathBuf>> {
     Ok(previous_numbers(dir)?.into_iter().map(|number| previous(dir, number)).collect())
 }
@@ -37,7 +37,7 @@ fn previous(dir: &Path, number: u64) -> PathBuf {
 /// Moves `entries` of `dir` into a new `previous-N`, which it returns. Those of `overwritten` are to be deleted later.
 ///
 /// Files are linked there before any of them loses its old name, so a model is always whole in one of the two places.
-pub(crate) fn set_aside(dir: &Path, entries: &[PathBuf], overwritten: Option<&Listing>) -> Result<PathBuf> {
+pub(crate) fn set_aside(dir: &Path, entries: &[PathBuf], overwritten: Option<&FileList>) -> Result<PathBuf> {
     let last = previous_numbers(dir)?.pop().unwrap_or(0);
     let (partial, aside) = (dir.join(PARTIAL_PREVIOUS), previous(dir, last.saturating_add(1)));
     let prepare = || {
@@ -92,7 +92,7 @@ pub fn publish_export(dir: &Path, record: &ExportRecord) -> Result<Option<PathBu
     finish_export(dir)
 }
 
-/// What to tell the user of the folder that [`publish_export`] returned.
+/// Returns what to tell the user of the folder that [`publish_export`] returned.
 pub fn displaced(aside: &Path) -> String {
     format!("Files had appeared under the model's names. They are now in {}.", aside.display())
 }

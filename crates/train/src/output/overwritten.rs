@@ -7,12 +7,12 @@ use anyhow::Result;
 
 use super::moves::previous_folders;
 use super::{InputFiles, is_folder};
-use crate::export::Listing;
+use crate::export::FileList;
 use crate::output::checksums::{read_json, write_json};
 
 const LIST: &str = ".overwritten.json";
 
-pub(super) fn mark(folder: &Path, files: &Listing) -> Result<()> {
+pub(super) fn mark(folder: &Path, files: &FileList) -> Result<()> {
     write_json(folder, LIST, files)
 }
 
@@ -32,7 +32,7 @@ pub(crate) fn delete_overwritten(dir: &Path, inputs: &InputFiles) -> Result<Vec<
     let mut kept = Vec::new();
     for folder in marked_folders(dir)? {
         if inputs.reached_through(&folder).is_none() {
-            let files: Listing = read_json(&folder, LIST)?;
+            let files: FileList = read_json(&folder, LIST)?;
             // A file that someone has edited is their work.
             for file in files.unchanged(&folder) {
                 super::remove(&folder, &file)?;

@@ -11,12 +11,12 @@ use kernels::Dtype;
 use model::{Decoder, Parameter};
 
 use crate::objective::{self, Objective};
-use crate::plan::memory::{Capacity, Fit, Hardware, Tokens, Workload, size};
+use crate::plan::memory::{Capacity, Hardware, MemoryPlan, TokenBounds, Workload, size};
 use crate::plan::steps::Steps;
 use crate::setup::inputs::Inputs;
 
-/// Far above any real model, and small enough that no count of bytes overflows.
-const MOST_PARAMETERS: usize = 1 << 44;
+/// This is far above any real model, and small enough that no count of bytes overflows.
+const MAX_PARAMETERS: usize = 1 << 44;
 
 pub(crate) struct Plan {
     pub(crate) decoder: Decoder,
@@ -28,7 +28,7 @@ pub(crate) struct Plan {
     pub(crate) steps: Steps,
     pub(crate) longest_document: usize,
     pub(crate) capacity: Capacity,
-    pub(crate) fit: Fit,
+    pub(crate) fit: MemoryPlan,
 }
 
 impl Plan {
@@ -41,19 +41,19 @@ impl Plan {
     ) -> Result<Self> {
         let mut decoder = inputs.decoder(options)?;
         if capacity.hardware == Hardware::Gpu {
-            let widest = cuda::MAX_HEAD_DIM;
+            let max = cuda::MAX_HEAD_DIM;
             let head_dim = decoder.spec.max_head_dim();
-            ensure!(head_dim <= widest, "heads wider than {widest} cannot run on a GPU; pass --device cpu");
-            // A GPU's products outrun its memory so far that a chunk needs thousands of rows.
+            ensure!(head_dim <= max, "heads wider than {max} cannot run on a GPU; pass --device cpu");
+            // On a GPU the head's GEMMs are bound by memory bandwidth unless a chunk has thousands of rows.
             decoder.allow_logits(capacity.bytes / 128);
         }
         let parameters: usize = decoder.parameters.iter().map(Parameter::elements).sum();
-        ensure!(parameters <= MOST_PARAMETERS, "the model has {parameters} parameters; see its config.json");
+        ensure!(parameters <= MAX_PARAMETERS, "the model has {parameters} parameters; see its config.json");
         let steps = Steps::new(inputs.train.statistics.rows, ranks, options.batch, options.length)?;
         let compute = if options.precision == Precision::Bf16 { Dtype::Bf16 } else { Dtype::F32 };
         let objective = objective::choose();
         let optimizer = choose_optimizer(options);
-        let tokens = |data, rows| Tokens::new(data, rows, ranks, objective.keeps_rows_whole());
+        let tokens = |data, rows| TokenBounds::new(data, rows, ranks, objective.keeps_rows_whole());
         let workload = Workload {
             decoder: &decoder,
             objective: &*objective,
@@ -101,30 +101,30 @@ impl Plan {
         })
     }
 
-    /// What a run is too short for, which its flags alone do not show.
-    pub(crate) fn too_short(&self, options: &Options) -> Vec<String> {
-        let (total, mut remarks) = (self.steps.total, Vec::new());
+    /// Returns notes on the flags that have no effect in a run this short.
+    pub(crate) fn short_run_notes(&self, options: &Options) -> Vec<String> {
+        let (total, mut notes) = (self.steps.total, Vec::new());
         if options.schedule.ends_in_warmup(total) {
-            remarks.push(format!(
+            notes.push(format!(
                 "The run ends after step {total}, within its warm-up, so --learning_rate is never reached."
             ));
         }
         if let Some(interval) = options.logging.cadence.interval(total).filter(|&interval| interval > total)
             && !options.logging.first_step
         {
-            remarks.push(format!(
+            notes.push(format!(
                 "The run ends after step {total}, so --logging_steps {interval} logs no step."
             ));
         }
-        remarks
+        notes
     }
 
-    /// Floating-point operations for `tokens`, as transformers estimates them.
-    pub(crate) fn operations(&self, tokens: u64) -> f64 {
+    /// Returns the FLOPs for `tokens`, as transformers estimates them.
+    pub(crate) fn flops(&self, tokens: u64) -> f64 {
         6.0 * tokens as f64 * self.decoder.non_embedding_parameters() as f64
     }
 
-    /// The plan as people read it.
+    /// Returns the plan as people read it.
     pub(crate) fn summary(&self, options: &Options, inputs: &Inputs, device: String) -> report::PlanSummary {
         let (parameters, data) = (&self.decoder.parameters, &inputs.train.statistics);
         let count = |parameter: &Parameter| parameter.elements() as u64;
@@ -132,7 +132,7 @@ impl Plan {
             0 => String::new(),
             blocks => format!(", {blocks} of {} blocks recomputed", self.decoder.num_blocks()),
         };
-        let Fit { micro_batch_tokens, usage, .. } = self.fit;
+        let MemoryPlan { micro_batch_tokens, usage, .. } = self.fit;
         let details = [
             ("micro-batch", format!("up to {micro_batch_tokens} tokens a rank{recomputed}")),
             ("memory", format!("{} of {} a rank\n{usage}", size(usage.total()), size(self.capacity.bytes))),

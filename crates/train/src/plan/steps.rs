@@ -8,9 +8,9 @@ use data::{Sampling, epoch_order};
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Steps {
     rows: usize,
-    /// Fewer than `rows` under `--dataloader_drop_last`.
+    /// This is fewer than `rows` under `--dataloader_drop_last`.
     pub(crate) rows_per_epoch: usize,
-    /// Rows in one of TRL's passes, over all ranks. They matter only to how epochs and accuracy are logged.
+    /// The rows in one of TRL's forward passes, over all ranks. They matter only to how epochs and accuracy are logged.
     rows_per_pass: usize,
     pub(crate) rows_per_step: usize,
     pub(crate) per_epoch: u64,
@@ -20,16 +20,16 @@ pub(crate) struct Steps {
 
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) struct Step {
-    /// From 1.
+    /// Steps count from 1.
     pub(crate) number: u64,
     pub(crate) rows: Vec<u32>,
     pub(crate) rows_per_pass: usize,
-    /// Epochs done after this step.
+    /// The epochs that are done after this step.
     pub(crate) epoch: f64,
     pub(crate) ends_epoch: bool,
 }
 
-/// The rows that `--max_steps` takes from a stream. `None` if all of the data is needed.
+/// Returns the rows that `--max_steps` takes from a stream, or `None` if all of the data is needed.
 pub(crate) fn rows_streamed(options: &Options, ranks: usize) -> Option<usize> {
     let Length::Steps(steps) = options.length else { return None };
     let rows_per_step = options.batch.train_rows(ranks).saturating_mul(options.batch.accumulation);
@@ -65,7 +65,7 @@ impl Steps {
         })
     }
 
-    /// The steps that follow the first `done`.
+    /// Returns the steps that follow the first `done`.
     pub(crate) fn after(self, done: u64) -> impl Iterator<Item = Step> {
         let mut order = Vec::new();
         (done..self.total).map(move |index| {

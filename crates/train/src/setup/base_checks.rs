@@ -1,4 +1,4 @@
-//! Whether a job is the run that it claims to go on with: the same base model, and for a finished run the same result.
+//! Checks that a job is the run that it resumes: it has the same base model, and for a finished run the same result.
 
 use anyhow::{Context, Result, ensure};
 use comm::Collectives;
@@ -8,7 +8,7 @@ use fsdp::{ShardedParams, State};
 use crate::checkpoint::ResumeFrom;
 use crate::checkpoint::recipe::Recipe;
 use crate::distributed::consensus::{agree, broadcast, on_rank0};
-use crate::output::{Finished, Owned};
+use crate::output::{Finished, RunFiles};
 use crate::plan::Plan;
 use crate::setup::inputs::Inputs;
 use crate::weights::adapter;
@@ -53,7 +53,7 @@ impl BaseChecks<'_> {
         ensure!(
             !(options.saving.resume.newest
                 && options.sinks.is_other_sweep_trial(dir)
-                && Owned::survey(dir)?.has_saved()),
+                && RunFiles::scan(dir)?.has_saved()),
             "{} holds a run that is not this trial of the sweep; give each trial its own --output_dir, or leave out \
              --resume_from_checkpoint",
             dir.display()
@@ -65,14 +65,15 @@ impl BaseChecks<'_> {
     /// the run's base.
     pub(crate) fn load_base(
         &self,
-        origin: &ResumeFrom,
+        resume_from: &ResumeFrom,
         recipe: &Recipe,
         sharded: &ShardedParams,
         shards: &dyn Collectives,
     ) -> Result<Base> {
         let (world, files) = (self.world, &self.inputs.files);
-        if !broadcast(world, 0, &origin.needs_base_weights(files, recipe, self.options.lora.is_some()))? {
-            return origin.base(files, BaseIdentity::of_config(files.config()));
+        if !broadcast(world, 0, &resume_from.needs_base_weights(files, recipe, self.options.lora.is_some()))?
+        {
+            return resume_from.base(files, BaseIdentity::of_config(files.config()));
         }
         let mut hash = WeightsHash::default();
         let read =
@@ -86,17 +87,17 @@ impl BaseChecks<'_> {
                 "the ranks have read different weights from {}; give all machines the same files",
                 files.name()
             );
-            self.check_base(origin, BaseIdentity::new(files.config(), hash))
+            self.check_base(resume_from, BaseIdentity::new(files.config(), hash))
         };
         agree(world, check())
     }
 
     /// Fails unless the starting adapter and the checkpoint were both trained on the model that was `found`.
-    pub(crate) fn check_base(&self, origin: &ResumeFrom, found: BaseIdentity) -> Result<Base> {
+    pub(crate) fn check_base(&self, resume_from: &ResumeFrom, found: BaseIdentity) -> Result<Base> {
         let files = &self.inputs.files;
         if let Some(adapter) = &self.inputs.adapter {
-            adapter::check_base((adapter, self.weights.adapters_base().as_ref()), (files, &found), "")?;
+            adapter::check_base((adapter, self.weights.recorded_base().as_ref()), (files, &found), "")?;
         }
-        origin.base(files, found)
+        resume_from.base(files, found)
     }
 }

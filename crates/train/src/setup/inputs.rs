@@ -1,4 +1,4 @@
-//! The model's files and the tokenised data. One rank of each machine finds them, and tells the others.
+//! The model's files and the tokenized data. One rank of each machine finds them, and tells the others.
 
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
@@ -15,7 +15,7 @@ use twox_hash::XxHash3_64;
 use crate::checkpoint::{RECORD, Record};
 use crate::export::ExportRecord;
 use crate::output::checksums::{Checksum, read_json};
-use crate::output::{Owned, checkpoints};
+use crate::output::{RunFiles, checkpoints};
 use crate::plan::steps;
 use crate::setup::vocabulary::Vocabulary;
 use crate::weights::read_spec;
@@ -23,7 +23,7 @@ use crate::weights::read_spec;
 #[derive(Serialize, Deserialize)]
 pub(crate) struct Inputs {
     pub(crate) files: ModelFiles,
-    /// The adapter to go on training.
+    /// The adapter to train further.
     pub(crate) adapter: Option<ModelFiles>,
     /// A hash of its files as they were at the start.
     pub(crate) adapter_hash: Option<String>,
@@ -33,13 +33,13 @@ pub(crate) struct Inputs {
 }
 
 impl Inputs {
-    /// All but the model's weights, for a job of `ranks`.
+    /// Finds everything but the model's weights, for a job of `ranks`.
     pub(crate) fn find(options: &Options, ranks: usize) -> Result<(Self, Tokenizer)> {
         let files = find_model(options, Need::Metadata)?;
         let (model, mut tokenizer) = (read_spec(&files)?, Tokenizer::load(&files)?);
         let adapter = options.lora.as_ref().and_then(|lora| lora.adapter.as_deref());
         let adapter = adapter.map(ModelFiles::find_adapter).transpose()?;
-        // Tokenising may take long, so a mistake in the adapter's settings is found first.
+        // Tokenizing may take long, so a mistake in the adapter's settings is found first.
         let resumed = resumed_adapter_config(options);
         let vocabulary =
             Vocabulary::new(options, (&files, adapter.as_ref()), &mut tokenizer, resumed.as_ref())?;
@@ -49,7 +49,7 @@ impl Inputs {
             rows_needed: steps::rows_streamed(options, ranks),
             ..options.data.clone()
         };
-        let prepare = |split| data::prepare(&data, split, &tokenizer, limits, Owned::entries);
+        let prepare = |split| data::prepare(&data, split, &tokenizer, limits, RunFiles::entries);
         let train = prepare(Split::Train)?;
         let eval = options.evaluation.is_wanted().then(|| prepare(Split::Eval)).transpose()?;
         eval.iter().try_for_each(|eval| data::check_no_overlap(&data, &train, eval))?;
@@ -62,7 +62,7 @@ impl Inputs {
         Ok((inputs, tokenizer))
     }
 
-    /// Also makes the choices that depend on them.
+    /// Finds or downloads the weights, and makes the choices that depend on them.
     pub(crate) fn fetch_weights(&mut self, options: &Options, tokenizer: &Tokenizer) -> Result<()> {
         self.files = find_model(options, Need::Weights)?;
         if self.vocabulary.awaits_weights {
@@ -80,7 +80,7 @@ impl Inputs {
     }
 }
 
-/// The checkpoints that this job may go on from, the likeliest first. The one that it takes is verified later.
+/// Returns the checkpoints that this job may resume from, the likeliest first. The one that it takes is verified later.
 fn resume_candidates(options: &Options) -> impl Iterator<Item = PathBuf> {
     let (dir, resume) = (&options.output_dir, &options.saving.resume);
     let steps = if resume.newest { checkpoints::steps(dir).unwrap_or_default() } else { Vec::new() };
@@ -92,7 +92,7 @@ fn resumed_adapter_config(options: &Options) -> Option<Value> {
     ours.find_map(|path| read_json(&path, ADAPTER_CONFIG).ok())
 }
 
-/// The time that the chat template printed in the run that this job resumes.
+/// Returns the time that the chat template printed in the run that this job resumes.
 fn resumed_template_time(options: &Options) -> Option<TemplateTime> {
     let (dir, resume) = (&options.output_dir, &options.saving.resume);
     let Some((record, checkpoint)) =
@@ -103,7 +103,7 @@ fn resumed_template_time(options: &Options) -> Option<TemplateTime> {
     if record.base.is_some() {
         return record.recipe.template_time;
     }
-    // A record without a base is from before either was kept. The day on which the run began is the best guess.
+    // A record without a base has no template time either. The day on which the run began is the best guess.
     TemplateTime::start_of_day(report::run_start_time(&checkpoint.join(".."))? as i64).ok()
 }
 

@@ -1,4 +1,4 @@
-//! A rank's way from its options to its first step.
+//! Sets a rank up, from its options to its first step.
 
 mod base_checks;
 pub(crate) mod inputs;
@@ -26,7 +26,7 @@ use crate::engine::Engine;
 use crate::engine::sharded_model::ShardedModel;
 use crate::export::Exporter;
 use crate::objective;
-use crate::output::{self, Claim, InputFiles};
+use crate::output::{self, Cleanup, InputFiles};
 use crate::plan::Plan;
 use crate::plan::memory::Capacity;
 use crate::setup::base_checks::BaseChecks;
@@ -45,14 +45,14 @@ pub enum Outcome {
 /// Trains as one rank of a job, and returns once the model is saved. A signal makes it fail with
 /// [`Stopped`](crate::distributed::stop::Stopped).
 ///
-/// From when the output folder is this run's, `announce` hears what the rank is busy with, as in "in step 7".
+/// Once the output folder is this run's, `announce` is called with each phase, such as "in step 7".
 pub fn run(options: &Options, identity: &Identity, announce: &dyn Fn(&str)) -> Result<Outcome> {
     let phase = Phase::new(announce);
-    let card = Gpus::take(options.device, options.gpu_ids.as_deref(), identity)?;
-    let peers = cluster::join(options, identity, card.is_some())?;
-    match set_up_and_train(options, &peers, card, &phase) {
+    let gpu_info = Gpus::take(options.device, options.gpu_ids.as_deref(), identity)?;
+    let peers = cluster::join(options, identity, gpu_info.is_some())?;
+    match set_up_and_train(options, &peers, gpu_info, &phase) {
         Err(error) if !error.is::<Stopped>() => Err(peers.fail(phase.locate(error))),
-        // What was to be saved is saved, so a failure to part in good order changes nothing.
+        // Everything is saved by now, so a failure to shut down cleanly changes nothing.
         ending => {
             _ = peers.finish();
             ending
@@ -60,11 +60,11 @@ pub fn run(options: &Options, identity: &Identity, announce: &dyn Fn(&str)) -> R
     }
 }
 
-/// Whatever can refuse the job comes before the claim on the output folder is carried out.
+/// Every check that can refuse the job comes before the output folder is changed.
 fn set_up_and_train(
     options: &Options,
     peers: &Peers,
-    card: Option<GpuInfo>,
+    gpu_info: Option<GpuInfo>,
     phase: &Phase,
 ) -> Result<Outcome> {
     let (identity, dir) = (peers.identity(), &options.output_dir);
@@ -72,9 +72,9 @@ fn set_up_and_train(
     if identity.rank == 0 {
         output::moves::recover(dir)?;
     }
-    let (inputs, tokenizer) = share_inputs(options, peers, card.as_ref())?;
+    let (inputs, tokenizer) = share_inputs(options, peers, gpu_info.as_ref())?;
     cluster::compare_inputs(options, &inputs, peers)?;
-    let devices = Devices::open(options, peers, card)?;
+    let devices = Devices::open(options, peers, gpu_info)?;
     let (world, device) = (&*devices.world, &devices.device);
     let plan = Plan::new(options, &inputs, (identity.world_size, identity.local_size), devices.capacity)?;
     let mesh = devices.mesh(options, peers, plan.layout.shards)?;
@@ -90,12 +90,12 @@ fn set_up_and_train(
     let exporter =
         Exporter::new(options, &inputs, &plan, weights.dtype(), tokenizer.filter(|_| identity.rank == 0));
     let checkpoints = Checkpoints { options, plan: &plan, exporter: &exporter };
-    let origin = checkpoints.find_origin(world, &inputs.files, &recipe)?;
+    let resume_from = checkpoints.find_resume_point(world, &inputs.files, &recipe)?;
     let input_files = InputFiles::new(options, &inputs);
-    // Loading takes long, so the claim is tried first. It is made anew afterwards, on the folder as it is then.
+    // Loading takes long, so the cleanup is planned first for its refusals, and again when it is applied.
     let warnings = on_rank0(world, || {
-        base_checks.check_base(&origin, BaseIdentity::of_config(inputs.files.config()))?;
-        Claim::new(&checkpoints, &origin, &input_files)?;
+        base_checks.check_base(&resume_from, BaseIdentity::of_config(inputs.files.config()))?;
+        Cleanup::plan(&checkpoints, &resume_from, &input_files)?;
         Ok([weights.check_unused()?, plan.shortage(identity.local_size)])
     })?;
 
@@ -103,7 +103,7 @@ fn set_up_and_train(
     let shards = mesh.shards.clone();
     let params =
         ShardedParams::new(device.clone(), mesh, plan.layout.clone(), plan.compute, plan.optimizer.states())?;
-    let base = base_checks.load_base(&origin, &recipe, &params, &*shards)?;
+    let base = base_checks.load_base(&resume_from, &recipe, &params, &*shards)?;
     drop(shards);
     let model = ShardedModel {
         decoder: &plan.decoder,
@@ -115,28 +115,28 @@ fn set_up_and_train(
     };
     let engine =
         Engine { model, world, micro_batch_tokens: plan.fit.micro_batch_tokens, initial_weights: &weights };
-    let progress = checkpoints.restore(&origin, &engine)?;
+    let progress = checkpoints.restore(&resume_from, &engine)?;
     let open_data = || Ok((inputs.train.open()?, inputs.eval.as_ref().map(Prepared::open).transpose()?));
     let (train_data, eval_data) = agree(world, open_data())?;
     let stop_requests = StopRequests::listen()?;
 
-    let pids = world.all_gather_f64(&[std::process::id().into()])?;
+    let pids = world.all_gather_u64(&[std::process::id().into()])?;
     let (journal, run, pruner) = on_rank0(world, || {
-        let notices = Claim::new(&checkpoints, &origin, &input_files)?.carry_out()?;
+        let notices = Cleanup::plan(&checkpoints, &resume_from, &input_files)?.apply()?;
         let own_pids = pids.iter().zip(peers.machines()).filter(|(_, machine)| **machine == 0);
         let start = report::Start {
             rank_pids: own_pids.map(|(pid, _)| pid[0] as u32).collect(),
-            resumed_from: origin.step(),
-            original_run_id: origin.run(),
+            resumed_from: resume_from.step(),
+            original_run_id: resume_from.run(),
             plan: plan.summary(options, &inputs, device.describe()),
             ..start_event(options, &inputs, &plan)
         };
         let mut journal = Journal::begin(dir, start)?;
         let of_data = inputs.splits().flat_map(|split| &split.warnings);
-        let warnings = of_data.chain(warnings.iter().flatten()).chain(&origin.warnings);
-        let remarks = plan.too_short(options).into_iter().map(Event::info);
-        warnings.map(Event::warning).chain(remarks).chain(notices).for_each(|notice| journal.append(notice));
-        let run = origin.run().unwrap_or_else(|| journal.run_id().to_owned());
+        let warnings = of_data.chain(warnings.iter().flatten()).chain(&resume_from.warnings);
+        let notes = plan.short_run_notes(options).into_iter().map(Event::info);
+        warnings.map(Event::warning).chain(notes).chain(notices).for_each(|notice| journal.append(notice));
+        let run = resume_from.run().unwrap_or_else(|| journal.run_id().to_owned());
         let pruner = Pruner::new(options, &run, &input_files)?;
         Ok((Some(journal), run, pruner))
     })?;
@@ -150,8 +150,8 @@ fn set_up_and_train(
         input_files: &input_files,
         provenance: Provenance { run, base, recipe },
         checkpoints: &checkpoints,
-        newest: origin.saved_in(dir),
-        last_sound: None,
+        newest: resume_from.saved_in(dir),
+        last_good_step: None,
         pruner,
         train_data,
         eval_data,
@@ -160,18 +160,18 @@ fn set_up_and_train(
         stop_requests,
         phase,
     };
-    drop(origin);
+    drop(resume_from);
     kernels::profile::take();
     trainer.run()?;
     devices.close()?;
     Ok(Outcome::Trained)
 }
 
-/// Local rank 0 downloads and tokenises, outside any collective's deadline. It alone gets the tokenizer.
+/// Local rank 0 downloads and tokenizes, outside any collective's deadline. It alone gets the tokenizer.
 fn share_inputs(
     options: &Options,
     peers: &Peers,
-    card: Option<&GpuInfo>,
+    gpu_info: Option<&GpuInfo>,
 ) -> Result<(Inputs, Option<Tokenizer>)> {
     let (&Identity { world_size, local_size, .. }, mut tokenizer) = (peers.identity(), None);
     let inputs = peers.on_local_rank0(|| {
@@ -179,8 +179,8 @@ fn share_inputs(
         let tokenizer = tokenizer.insert(found);
         // Weights may take long to download, so a job that cannot work even here is refused first.
         checkpoint::check_metric(options, &inputs, &*objective::choose())?;
-        let here = match card {
-            Some(card) => Capacity::gpu(options, card.total_bytes),
+        let here = match gpu_info {
+            Some(gpu_info) => Capacity::gpu(options, gpu_info.total_bytes),
             None => Capacity::cpu(options, local_size)?,
         };
         Plan::new(options, &inputs, (world_size, local_size), here)?;

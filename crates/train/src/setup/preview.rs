@@ -11,9 +11,9 @@ use serde::Serialize;
 use crate::checkpoint::Checkpoints;
 use crate::distributed::gpus::Gpus;
 use crate::export::Exporter;
-use crate::output::Room;
+use crate::output::DiskSpace;
 use crate::plan::Plan;
-use crate::plan::memory::{Capacity, Fit, Hardware, size};
+use crate::plan::memory::{Capacity, Hardware, MemoryPlan, size};
 use crate::setup::inputs::Inputs;
 
 #[derive(Serialize)]
@@ -27,25 +27,26 @@ pub struct Preview {
     warnings: Vec<String>,
 }
 
-/// In bytes on each rank.
+/// The figures are bytes on each rank.
 #[derive(Serialize)]
 struct Memory {
     total: usize,
     capacity: usize,
     #[serde(flatten)]
-    fit: Fit,
+    fit: MemoryPlan,
 }
 
-/// Plans for `local_ranks` on each of `machines` like this one, or elsewhere with `rank_memory` bytes each, and shows `rows` rows of each split.
+/// Plans for `local_ranks` on each of `machines` like this one, or elsewhere with `rank_memory` bytes each.
+/// It shows `rows` rows of each split.
 pub fn preview(
     options: &Options,
     (local_ranks, machines): (Option<usize>, usize),
     rank_memory: Option<usize>,
     rows: usize,
 ) -> Result<Preview> {
-    let cards = if rank_memory.is_none() { Gpus::of(options)?.cards().to_vec() } else { Vec::new() };
-    let ranks = local_ranks.unwrap_or(cards.len().max(1));
-    let rank_memory = rank_memory.or(cards.iter().take(ranks).map(|card| card.total_bytes).min());
+    let gpu_infos = if rank_memory.is_none() { Gpus::of(options)?.gpu_infos().to_vec() } else { Vec::new() };
+    let ranks = local_ranks.unwrap_or(gpu_infos.len().max(1));
+    let rank_memory = rank_memory.or(gpu_infos.iter().take(ranks).map(|gpu_info| gpu_info.total_bytes).min());
     let (inputs, tokenizer) = Inputs::find(options, ranks * machines)?;
     let capacity = match (rank_memory, options.device) {
         (Some(bytes), Device::Cpu) => Capacity::cpu_with(options, ranks, bytes.saturating_mul(ranks)),
@@ -56,9 +57,9 @@ pub fn preview(
     let device = if capacity.hardware == Hardware::Gpu { "GPU" } else { "CPU" };
     let mut summary = plan.summary(options, &inputs, device.to_owned());
     let (disk_bytes, checkpoints) = disk(options, &inputs, &plan)?;
-    let room =
+    let disk =
         format!("{} for the export, {checkpoints} checkpoint(s) and the logs", size(disk_bytes as usize));
-    summary.details.push(("disk".to_owned(), room));
+    summary.details.push(("disk".to_owned(), disk));
     let show = |split| data::Preview::new(split, &tokenizer, rows);
     Ok(Preview {
         plan: summary,
@@ -69,17 +70,17 @@ pub fn preview(
         warnings: inputs
             .splits()
             .flat_map(|split| split.warnings.clone())
-            .chain(plan.too_short(options))
+            .chain(plan.short_run_notes(options))
             .collect(),
     })
 }
 
-/// The bytes, and the number of checkpoints in them.
+/// Returns the most bytes that the output folder will hold, and the number of checkpoints among them.
 fn disk(options: &Options, inputs: &Inputs, plan: &Plan) -> Result<(u64, u64)> {
     let declared = ["dtype", "torch_dtype"].iter().find_map(|key| inputs.files.config()[key].as_str());
     let stored = [Dtype::F16, Dtype::Bf16].into_iter().find(|dtype| Some(dtype.name()) == declared);
     let exporter = Exporter::new(options, inputs, plan, stored.unwrap_or(Dtype::F32), None);
-    let (count, bytes) = Room::new(&Checkpoints { options, plan, exporter: &exporter }, 0, 0).most;
+    let (count, bytes) = DiskSpace::new(&Checkpoints { options, plan, exporter: &exporter }, 0, 0).peak;
     Ok((bytes, count))
 }
 

@@ -14,21 +14,21 @@ use serde_json::Value;
 
 use crate::setup::untrained_tokens;
 use crate::weights::initial::InitialWeights;
-use crate::weights::stored_adapter::StoredAdapter;
+use crate::weights::stored_adapter::{StoredAdapter, TRAINABLE_TOKENS, listed_tokens};
 use crate::weights::{adapter, read_spec};
 
 /// The most tokens that a message names.
-const MOST_NAMED: usize = 6;
+const MAX_NAMED: usize = 6;
 
 #[derive(Serialize, Deserialize)]
 pub(crate) struct Vocabulary {
     /// The rows of the embedding and of the head.
     pub(crate) size: usize,
-    /// The same in the model, or the adapter, that the run starts from.
+    /// The rows in the model, or the adapter, that the run starts from.
     starting_size: usize,
     /// The ids that the run gives to new tokens.
     added: Range<u32>,
-    /// For a new adapter, its `trainable_token_indices`.
+    /// The `trainable_token_indices` of a new adapter.
     trainable_tokens: Value,
     /// Whether the model's weights have yet to show which tokens are untrained.
     pub(crate) awaits_weights: bool,
@@ -37,8 +37,8 @@ pub(crate) struct Vocabulary {
 }
 
 impl Vocabulary {
-    /// Adds to the model's `tokenizer` the tokens of the `adapter` to go on from, and those that the flags bring.
-    /// `resumed` is the adapter config of the checkpoint to go on from.
+    /// Adds to the model's `tokenizer` the tokens of the `adapter` to resume from, and those that the flags bring.
+    /// `resumed` is the adapter config of the checkpoint to resume from.
     pub(crate) fn new(
         options: &Options,
         (files, adapter): (&ModelFiles, Option<&ModelFiles>),
@@ -48,7 +48,7 @@ impl Vocabulary {
         let model = read_spec(files)?;
         let mut starting_size = model.vocab_size();
         if let Some(adapter) = adapter {
-            starting_size = StoredAdapter::vocabulary(adapter, &model)?;
+            starting_size = StoredAdapter::vocab_size(adapter, &model)?;
             if adapter.has_tokenizer() {
                 let adopted = tokenizer.adopt(&Tokenizer::load(adapter)?);
                 adopted
@@ -75,7 +75,7 @@ impl Vocabulary {
         Ok(vocabulary)
     }
 
-    /// The tokens that the run adds, and any other that gets a new row.
+    /// Returns the tokens that the run adds, and any other that gets a new row.
     fn new_tokens(&self) -> impl Iterator<Item = u32> {
         self.added.clone().chain(self.starting_size as u32..self.size as u32)
     }
@@ -103,16 +103,16 @@ impl Vocabulary {
         let ids = asked.unwrap_or_default().iter().copied().chain(self.new_tokens()).collect();
         self.trainable_tokens = by_module(&plain, &tables, &ids);
         self.awaits_weights = asked.is_none() && resumed.is_none() && !tables.is_empty();
-        // A run goes on as it began, even if that was with no token rows.
+        // A resumed run keeps what it began with, even if that was with no token rows.
         if let Some(config) = resumed.filter(|config| asked.is_none() && self.suits(config)) {
-            self.trainable_tokens = config[adapter::TRAINABLE_TOKENS].clone();
+            self.trainable_tokens = config[TRAINABLE_TOKENS].clone();
         }
         Ok(())
     }
 
     /// Whether an adapter's config can be of a run with this vocabulary. If not, the resume is refused later.
     fn suits(&self, config: &Value) -> bool {
-        let ids = adapter::listed_tokens(config);
+        let ids = listed_tokens(config);
         self.new_tokens().all(|id| ids.contains(&id.into())) && ids.iter().all(|&id| id < self.size as u64)
     }
 
@@ -131,10 +131,10 @@ impl Vocabulary {
             tables.retain(|&table| decoder.parameters[table].name == model::HEAD_WEIGHT);
         }
         let weights = InitialWeights::open(files, None, &decoder, options.seed)?;
-        let suspects = untrained_tokens::suspects(&train.open()?, tokenizer, self.size);
+        let candidates = untrained_tokens::candidates(&train.open()?, tokenizer, self.size);
         let mut ids: BTreeSet<u32> = self.new_tokens().collect();
         for &table in &tables {
-            ids.extend(untrained_tokens::find((&decoder, &weights), table, &suspects, tokenizer)?);
+            ids.extend(untrained_tokens::find((&decoder, &weights), table, &candidates, tokenizer)?);
         }
         (self.trainable_tokens, self.awaits_weights) = (by_module(&decoder, &tables, &ids), false);
         self.name_trainable(options, (files, None), tokenizer)
@@ -151,7 +151,7 @@ impl Vocabulary {
         Ok(())
     }
 
-    /// The model in `files` as the run trains it, with this vocabulary.
+    /// Returns the model in `files` as the run trains it, with this vocabulary.
     pub(crate) fn decoder(
         &self,
         options: &Options,
@@ -177,7 +177,7 @@ impl Vocabulary {
         Ok(decoder)
     }
 
-    /// Labelled lines for the plan.
+    /// Returns labelled lines for the plan.
     pub(crate) fn details(&self) -> Vec<(String, String)> {
         let mut details = Vec::new();
         if !self.added.is_empty() {
@@ -199,14 +199,14 @@ impl Vocabulary {
     }
 }
 
-/// Those of the embedding and the head that neither train whole nor have an adapter.
+/// Returns those of the embedding and the head that neither train whole nor have an adapter.
 fn frozen_tables(decoder: &Decoder) -> Vec<usize> {
     let is_frozen =
         |&table: &usize| !decoder.parameters[table].trainable && decoder.adapter_of(table).is_none();
     decoder.vocabulary_tables().filter(is_frozen).collect()
 }
 
-/// The `trainable_token_indices` that trains the rows `ids` of each of the `tables`.
+/// Returns the `trainable_token_indices` that trains the rows `ids` of each of the `tables`.
 fn by_module(decoder: &Decoder, tables: &[usize], ids: &BTreeSet<u32>) -> Value {
     if tables.is_empty() || ids.is_empty() {
         return Value::Null;
@@ -220,6 +220,6 @@ fn names(ids: &[u32], tokenizer: &Tokenizer) -> String {
         Some(text) => format!("{} ({id})", text.escape_debug()),
         None => id.to_string(),
     };
-    let named = Vec::from_iter(ids.iter().take(MOST_NAMED).map(name)).join(", ");
-    if ids.len() > MOST_NAMED { format!("{named} and {} more", ids.len() - MOST_NAMED) } else { named }
+    let named = Vec::from_iter(ids.iter().take(MAX_NAMED).map(name)).join(", ");
+    if ids.len() > MAX_NAMED { format!("{named} and {} more", ids.len() - MAX_NAMED) } else { named }
 }

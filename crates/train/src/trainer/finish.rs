@@ -1,4 +1,4 @@
-//! The end of a run: which weights are exported, whether they deserve it, and what is kept if the export falls short.
+//! The end of a run: which weights are exported, whether they are finite, and what is kept if the export fails.
 
 use std::time::Instant;
 
@@ -23,16 +23,12 @@ impl Trainer<'_> {
             run.applied > 0,
             "no step could be applied, so there is no model to save; see the warnings above"
         );
-        let total_flos = self.plan.operations(run.tokens);
-        self.emit(Event::Log(self.progress.closing_entry(
-            before,
-            started.elapsed().as_secs_f64(),
-            total_flos,
-        )));
+        let total_flos = self.plan.flops(run.tokens);
+        self.emit(Event::Log(self.progress.final_entry(before, started.elapsed().as_secs_f64(), total_flos)));
 
-        let earlier_best = self.choose_weights().map_err(|error| self.leave_checkpoint(error))?;
+        let earlier_best = self.choose_weights().map_err(|error| self.save_after_failure(error))?;
         let Some((step, checkpoint)) = earlier_best else {
-            return self.export(run.steps).map_err(|error| self.leave_checkpoint(error));
+            return self.export(run.steps).map_err(|error| self.save_after_failure(error));
         };
         self.checkpoints.load_weights(&self.engine, &checkpoint)?;
         self.export(step)
@@ -42,8 +38,8 @@ impl Trainer<'_> {
         self.phase.enter(format!("while saving the model after step {}", self.progress.run.steps));
     }
 
-    /// The checkpoint to export in place of the last weights, with its step. Fails if the last are wanted and have
-    /// diverged.
+    /// Returns the checkpoint to export in place of the last weights, with its step. Fails if the last are wanted and
+    /// have diverged.
     fn choose_weights(&mut self) -> Result<Option<(u64, VerifiedCheckpoint)>> {
         let best = self.checkpoints.best_to_export(&self.progress).cloned();
         if let Some(best) = &best {
@@ -70,12 +66,12 @@ impl Trainer<'_> {
         };
         let diverged = anyhow!(
             "the run seems to have diverged, so no model was exported: {symptom}; {}",
-            self.remedy_for_divergence()
+            self.divergence_remedy()
         );
         agree(self.engine.world, Err(diverged))
     }
 
-    /// No step has tried the weights that the last update made. One row of the last step does.
+    /// No step has run on the weights of the last update, so this runs one row of the last step on them.
     fn is_finite_on_a_row(&self) -> Result<bool> {
         let Some(last) = self.plan.steps.after(self.progress.run.steps - 1).next() else {
             return Ok(true);
@@ -116,7 +112,7 @@ impl Trainer<'_> {
         }
         let base = &self.provenance.base.identity;
         let finding = match Rounding::measure(&self.engine, dtype, base)? {
-            Some(rounding) if !rounding.is_much() => {
+            Some(rounding) if !rounding.is_large() => {
                 self.emit(Event::info(format!("The export's {rounding}.")));
                 return Ok(());
             }
@@ -157,7 +153,7 @@ impl Trainer<'_> {
     }
 
     /// Tries to keep the last weights of a run that ends in `error`, and adds to the error where they are.
-    fn leave_checkpoint(&mut self, error: anyhow::Error) -> anyhow::Error {
+    fn save_after_failure(&mut self, error: anyhow::Error) -> anyhow::Error {
         // After any other failure, the ranks may be in different collectives.
         if !error.is::<SharedFailure>() {
             return error;

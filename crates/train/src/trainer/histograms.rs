@@ -1,4 +1,4 @@
-//! The histograms of `WANDB_WATCH`. Each rank bins its own slices, and only counts travel.
+//! The histograms of `WANDB_WATCH`. Each rank bins its own slices, and only the counts are all-reduced.
 
 use anyhow::Result;
 use fsdp::State;
@@ -41,7 +41,8 @@ fn of_state(engine: &Engine, state: State, prefix: &str) -> Result<Vec<Histogram
         state,
         |_| true,
         |parameter, _, values| {
-            // In fp32 and in this order, as `torch.histc` does, so that values at an edge fall the same way.
+            // The arithmetic is fp32 and in this order, as in `torch.histc`, so that values at an edge fall the same
+            // way.
             let [min, max] = ranges[parameter].map(|bound| bound as f32);
             let bin = |value: f32| {
                 (((value - min) * Watch::BINS as f32 / (max - min)) as usize).min(Watch::BINS - 1)

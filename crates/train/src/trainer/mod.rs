@@ -28,7 +28,7 @@ use crate::plan::steps::Step;
 use crate::setup::inputs::Inputs;
 use crate::trainer::phase::Phase;
 
-/// Steps in a row with a loss or gradient that is not finite, after which the run is given up.
+/// The run fails after this many steps in a row whose loss or gradient is not finite.
 const MAX_SKIPPED_IN_A_ROW: u64 = 5;
 
 pub(crate) struct Trainer<'a> {
@@ -43,12 +43,12 @@ pub(crate) struct Trainer<'a> {
     /// The step and the kind of the newest checkpoint in the output folder.
     pub(crate) newest: Option<(u64, CheckpointKind)>,
     /// The step of the newest checkpoint that can be resumed, and that a finite step has followed.
-    pub(crate) last_sound: Option<u64>,
-    /// On rank 0, if there is a limit.
+    pub(crate) last_good_step: Option<u64>,
+    /// Only rank 0 has one, and only under `--save_total_limit`.
     pub(crate) pruner: Option<Pruner<'a>>,
     pub(crate) train_data: Dataset,
     pub(crate) eval_data: Option<Dataset>,
-    /// On rank 0.
+    /// Only rank 0 has it.
     pub(crate) journal: Option<Journal>,
     pub(crate) progress: Progress,
     pub(crate) stop_requests: StopRequests,
@@ -66,15 +66,15 @@ impl Trainer<'_> {
             self.phase.enter(format!("in step {}", step.number));
             let step_started = Instant::now();
             let result = self.forward_backward(&step)?;
-            self.watch(&step)?;
+            self.log_histograms(&step)?;
             if result.applies() {
                 self.optimizer_step(&result)?;
             }
             self.record(&step, &result, step_started)?;
-            // Only a finite step shows that the newest checkpoint is a sound replacement for older ones.
+            // Only a finite step shows that the newest checkpoint is good enough to replace older ones.
             if result.applies() {
                 let resumable = self.newest.filter(|&(_, kind)| kind == CheckpointKind::RESUMABLE);
-                self.last_sound = resumable.map(|(step, _)| step).or(self.last_sound);
+                self.last_good_step = resumable.map(|(step, _)| step).or(self.last_good_step);
                 self.prune();
             }
             if self.logs_after(&step) {
@@ -88,7 +88,7 @@ impl Trainer<'_> {
             if let Some(kind) = due {
                 self.save(kind)?;
             }
-            // A request rides on the step's one sum; only after slow work is it worth asking again.
+            // The stop flag is all-reduced with the loss. It is polled again after evaluating or saving.
             if result.asked_to_stop || evaluates || due.is_some() {
                 self.stop_if_asked()?;
             }
@@ -102,8 +102,8 @@ impl Trainer<'_> {
         result: &StepResult,
         started: Instant,
     ) -> Result<()> {
-        let (&StepResult { loss, grad_norm, tokens, .. }, seconds) =
-            (result, started.elapsed().as_secs_f64());
+        let StepResult { loss, grad_norm, tokens, .. } = *result;
+        let seconds = started.elapsed().as_secs_f64();
         self.progress.add(result, epoch, seconds);
         self.emit(Event::Step(report::Step { step, epoch, loss, tokens, seconds }));
         if !result.is_finite() {
@@ -111,8 +111,11 @@ impl Trainer<'_> {
         } else if result.denominator == 0 {
             self.emit(Event::warning(format!("Step {step} was skipped: none of its rows has a target.")));
         }
-        if result.has_notices {
-            self.devices.share_notices()?.into_iter().for_each(|notice| self.emit(Event::warning(notice)));
+        if result.has_warnings {
+            self.devices
+                .gather_warnings()?
+                .into_iter()
+                .for_each(|warning| self.emit(Event::warning(warning)));
         }
         let spans = profile::take();
         if self.options.profile && step == self.plan.steps.total {
@@ -129,14 +132,14 @@ impl Trainer<'_> {
             bail!(
                 "the loss or its gradient was not finite in {MAX_SKIPPED_IN_A_ROW} steps in a row; check the starting \
                  weights, or {}",
-                self.remedy_for_divergence()
+                self.divergence_remedy()
             )
         })
     }
 
     /// The newest checkpoint may hold diverged weights, so resuming from that would not help.
-    pub(crate) fn remedy_for_divergence(&self) -> String {
-        match self.last_sound.map(|step| self.checkpoints.path(step)) {
+    pub(crate) fn divergence_remedy(&self) -> String {
+        match self.last_good_step.map(|step| self.checkpoints.path(step)) {
             Some(path) => {
                 format!("lower --learning_rate and go back with --resume_from_checkpoint {}", path.display())
             }
@@ -151,16 +154,13 @@ impl Trainer<'_> {
     }
 
     fn log(&mut self, latest: &StepResult) -> Result<()> {
-        let peaks = self.engine.world.all_gather_f64(&[self.devices.peak_bytes() as f64])?;
+        let peak_memory = self.engine.world.all_gather_u64(&[self.devices.peak_bytes() as u64])?.concat();
         let entry = self.progress.training_entry(latest);
-        self.emit(Event::Log(report::Log {
-            peak_memory: peaks.iter().map(|peak| peak[0] as u64).collect(),
-            ..entry
-        }));
+        self.emit(Event::Log(report::Log { peak_memory, ..entry }));
         Ok(())
     }
 
-    fn watch(&mut self, step: &Step) -> Result<()> {
+    fn log_histograms(&mut self, step: &Step) -> Result<()> {
         let Some(watch) = self.options.sinks.watch().filter(|_| self.logs_after(step)) else { return Ok(()) };
         let interval = self.options.logging.cadence.interval(self.plan.steps.total).unwrap_or(1);
         if Watch::is_due(
@@ -200,7 +200,7 @@ impl Trainer<'_> {
             self.progress.run.tokens,
         )?;
         let entry = self.progress.entry(metrics);
-        self.progress.remember(&entry);
+        self.progress.add_to_history(&entry);
         self.emit(Event::Log(entry));
         // Its time is no part of the next step's profile.
         profile::take();
@@ -219,7 +219,7 @@ impl Trainer<'_> {
         Ok(())
     }
 
-    /// What has been saved of the present step.
+    /// Returns what has been saved of the present step.
     pub(crate) fn saved(&self) -> Option<CheckpointKind> {
         self.newest.filter(|&(step, _)| step == self.progress.run.steps).map(|(_, kind)| kind)
     }
@@ -229,7 +229,7 @@ impl Trainer<'_> {
         warnings.into_iter().flatten().for_each(|warning| self.emit(warning));
     }
 
-    /// Fails with [`Stopped`]. After the last step it is as quick to finish.
+    /// If any rank has had a signal, this saves and fails with [`Stopped`]. After the last step, the run just finishes.
     fn stop_if_asked(&mut self) -> Result<()> {
         let step = self.progress.run.steps;
         let signal = self.stop_requests.agreed(self.engine.world)?;
@@ -240,7 +240,7 @@ impl Trainer<'_> {
         if self.progress.skipped_in_a_row == 0 {
             self.prune();
         }
-        // The first rank to end takes the others with it.
+        // The launcher stops all ranks when one exits, so each waits until the others are done.
         self.engine.world.barrier()?;
         Err(Stopped { signal, step, checkpoint: self.checkpoints.path(step) }.into())
     }

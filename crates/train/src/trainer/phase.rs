@@ -14,15 +14,15 @@ impl<'a> Phase<'a> {
         Self { latest: RefCell::default(), announce }
     }
 
-    /// `place` reads on from "it failed".
-    pub(crate) fn enter(&self, place: String) {
-        (self.announce)(&place);
-        self.latest.replace(Some(place));
+    /// `phase` completes the sentence "It failed …".
+    pub(crate) fn enter(&self, phase: String) {
+        (self.announce)(&phase);
+        self.latest.replace(Some(phase));
     }
 
     pub(crate) fn locate(&self, error: anyhow::Error) -> anyhow::Error {
         match self.latest.take() {
-            Some(place) if !error.is::<Stopped>() => error.context(place),
+            Some(phase) if !error.is::<Stopped>() => error.context(phase),
             _ => error,
         }
     }

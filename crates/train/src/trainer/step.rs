@@ -23,12 +23,12 @@ impl Trainer<'_> {
         let (passes, metrics) = self.average_by_pass(step, &scores);
         let squared_norm = self.engine.model.params.finish_gradients()?;
         let asked_to_stop = self.stop_requests.reached_this_rank().into();
-        let has_notices = self.devices.has_notices().into();
+        let has_warnings = self.devices.has_warnings().into();
         // This is the step's only all-reduce on the host.
         let sums = self
             .engine
             .world
-            .all_reduce_f64(&[&[loss, squared_norm, asked_to_stop, has_notices], &metrics[..]].concat())?;
+            .all_reduce_f64(&[&[loss, squared_norm, asked_to_stop, has_warnings], &metrics[..]].concat())?;
         Ok(StepResult {
             rows: step.rows.len() as u64,
             tokens: step
@@ -40,7 +40,7 @@ impl Trainer<'_> {
             loss: sums[0],
             grad_norm: sums[1].sqrt(),
             asked_to_stop: sums[2] > 0.0,
-            has_notices: sums[3] > 0.0,
+            has_warnings: sums[3] > 0.0,
             lr: self.options.schedule.lr(step.number - 1, self.plan.steps.total),
             passes,
             metrics: self.plan.objective.metrics().iter().zip(sums[4..].iter().copied()).collect(),

@@ -9,15 +9,12 @@ use model::{Decoder, LoraSource, ModelSpec};
 use serde_json::Value;
 
 use crate::weights::identity::BaseIdentity;
-use crate::weights::stored_adapter::StoredAdapter;
+use crate::weights::stored_adapter::{StoredAdapter, TRAINABLE_TOKENS};
 
-/// How `merge` and `generate` can be made to take another base.
-pub const IF_MEANT: &str = ", or give --allow_different_base if this one is meant";
+/// This ends the message with which `merge` and `generate` refuse another base.
+pub const DIFFERENT_BASE_HINT: &str = ", or give --allow_different_base if this one is meant";
 
-/// The field of PEFT's config that lists the tokens whose rows train.
-pub(crate) const TRAINABLE_TOKENS: &str = "trainable_token_indices";
-
-/// A new adapter, made from the flags and from a value for [`TRAINABLE_TOKENS`].
+/// Returns a new adapter, made from the flags and from a value for [`TRAINABLE_TOKENS`].
 pub(crate) fn new_decoder(model: ModelSpec, lora: &Lora, trainable_tokens: &Value) -> Result<Decoder> {
     let mut config: Value =
         lora.fields.iter().map(|field| (field.name.clone(), field.value.clone())).collect();
@@ -29,7 +26,7 @@ pub(crate) fn new_decoder(model: ModelSpec, lora: &Lora, trainable_tokens: &Valu
     Decoder::with_lora(model, &config, LoraSource::Flags)
 }
 
-/// The `existing` adapter, to be trained further on the model `base`.
+/// Returns the `existing` adapter, to be trained further on the model `base`.
 pub(crate) fn continued_decoder(base: ModelSpec, lora: &Lora, existing: &ModelFiles) -> Result<Decoder> {
     let (stored, base_size) = (stored_decoder(base.clone(), existing)?, base.vocab_size());
     let (model, name) = (base.with_vocab_size(stored.spec.vocab_size()), existing.name());
@@ -61,18 +58,11 @@ pub(crate) fn continued_decoder(base: ModelSpec, lora: &Lora, existing: &ModelFi
     Decoder::with_lora(model, &config, LoraSource::File)
 }
 
-/// The tokens that have a trainable row in the embedding or the head, ascending.
+/// Returns the tokens that have a trainable row in the embedding or the head, ascending.
 pub(crate) fn trainable_tokens(decoder: &Decoder) -> Vec<u32> {
     let ids: BTreeSet<u32> =
         decoder.trainable_tokens.iter().flat_map(|rows| rows.ids.iter().copied()).collect();
     ids.into_iter().collect()
-}
-
-/// The tokens that an adapter's config lists as trainable, in any module.
-pub(crate) fn listed_tokens(config: &Value) -> BTreeSet<u64> {
-    let listed = &config[TRAINABLE_TOKENS];
-    let lists = listed.as_object().map_or(vec![listed], |by_module| by_module.values().collect());
-    lists.into_iter().filter_map(Value::as_array).flatten().filter_map(Value::as_u64).collect()
 }
 
 /// Whether the same tensors mean the same model to both.
@@ -117,14 +107,14 @@ pub fn check_base(
     })
 }
 
-/// The adapter on the model `base`, with the vocabulary that it was trained with.
+/// Returns the adapter on the model `base`, with the vocabulary that it was trained with.
 pub fn stored_decoder(base: ModelSpec, adapter: &ModelFiles) -> Result<Decoder> {
-    let vocabulary = StoredAdapter::vocabulary(adapter, &base)?;
-    Decoder::with_lora(base.with_vocab_size(vocabulary), adapter.config(), LoraSource::File)
+    let vocab_size = StoredAdapter::vocab_size(adapter, &base)?;
+    Decoder::with_lora(base.with_vocab_size(vocab_size), adapter.config(), LoraSource::File)
         .with_context(|| format!("in the adapter_config.json of {}", adapter.name()))
 }
 
-/// The model that the user has `named`, or else the one that the adapter names.
+/// Returns the model that the user has `named`, or else the one that the adapter names.
 pub fn find_base(adapter: &ModelFiles, named: Option<&str>, need: Need) -> Result<ModelFiles> {
     if let Some(name) = named {
         return ModelFiles::find(name, None, need);

@@ -13,7 +13,7 @@ use serde_json::Value;
 use twox_hash::XxHash3_128;
 
 /// Fields that change when a model is saved again, and that have no bearing on what its weights compute.
-const INCIDENTAL_FIELDS: [&str; 9] = [
+const IGNORED_FIELDS: [&str; 9] = [
     "_name_or_path",
     "auto_map",
     "bos_token_id",
@@ -24,16 +24,16 @@ const INCIDENTAL_FIELDS: [&str; 9] = [
     "transformers_version",
     "use_cache",
 ];
-/// The keys in a safetensors header. There the hashes go wherever the weights go, and PEFT passes over them.
+/// The keys in a safetensors header. There the hashes go wherever the weights go, and PEFT ignores them.
 const CONFIG_KEY: &str = "shardtune.base_config_hash";
 const WEIGHTS_KEY: &str = "shardtune.base_weights_hash";
-/// Elements of a tensor that are hashed together.
+/// So many elements of a tensor are hashed together.
 const BLOCK: usize = 4096;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct BaseIdentity {
     config_hash: String,
-    /// `None` if the weights have not been read.
+    /// This is `None` if the weights have not been read.
     pub(crate) weights_hash: Option<String>,
 }
 
@@ -57,7 +57,7 @@ impl BaseIdentity {
     pub fn of_config(config: &Value) -> Self {
         let mut config = config.clone();
         if let Some(fields) = config.as_object_mut() {
-            fields.retain(|key, _| !INCIDENTAL_FIELDS.contains(&key.as_str()));
+            fields.retain(|key, _| !IGNORED_FIELDS.contains(&key.as_str()));
         }
         config.sort_all_objects();
         make_numbers_floats(&mut config);
@@ -69,19 +69,20 @@ impl BaseIdentity {
         Self { weights_hash: Some(hash.to_string()), ..Self::of_config(config) }
     }
 
-    /// The identity of the base of these weights, if shardtune has recorded it in them.
+    /// Returns the identity of the base of these weights, if shardtune has recorded it in them.
     pub(crate) fn recorded_in(weights: &Weights) -> Option<Self> {
         let config_hash = weights.metadata(CONFIG_KEY)?.to_owned();
         Some(Self { config_hash, weights_hash: weights.metadata(WEIGHTS_KEY).map(str::to_owned) })
     }
 
-    /// The entries for a safetensors header.
+    /// Returns the entries for a safetensors header.
     pub(crate) fn metadata(&self) -> Vec<(&str, &str)> {
         let weights = self.weights_hash.as_deref().map(|hash| (WEIGHTS_KEY, hash));
         [(CONFIG_KEY, self.config_hash.as_str())].into_iter().chain(weights).collect()
     }
 
-    /// Fails unless the model `name`, which has this identity, is the one that was `recorded`, as far as both are known.
+    /// Fails unless the model `name`, which has this identity, is the one that was `recorded`, as far as both are
+    /// known.
     pub(crate) fn check(&self, name: &str, recorded: &Self) -> Result<()> {
         let both_hashes = self.weights_hash.as_ref().zip(recorded.weights_hash.as_ref());
         let same_config = self.config_hash == recorded.config_hash;
@@ -96,7 +97,7 @@ impl BaseIdentity {
 
 impl fmt::Display for BaseIdentity {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        // A recorded hash may be a stranger's text.
+        // A recorded hash is untrusted text.
         write!(f, "config {}", self.config_hash.escape_debug())?;
         self.weights_hash.iter().try_for_each(|hash| write!(f, ", weights {}", hash.escape_debug()))
     }
@@ -149,15 +150,13 @@ impl WeightsHash {
         self.0 = self.0.wrapping_add(XxHash3_128::oneshot(&term));
     }
 
-    /// Each rank's hash, by rank. All ranks of the group call it.
+    /// Returns each rank's hash, by rank. All ranks of the group call it.
     fn gather(self, group: &dyn Collectives) -> Result<Vec<Self>> {
-        // An f64 holds 32 bits exactly.
-        let words = [96, 64, 32, 0].map(|shift| f64::from((self.0 >> shift) as u32));
-        let join = |words: &Vec<f64>| Self(words.iter().fold(0, |hash, &word| hash << 32 | word as u128));
-        Ok(group.all_gather_f64(&words)?.iter().map(join).collect())
+        let by_rank = group.all_gather_u64(&[(self.0 >> 64) as u64, self.0 as u64])?;
+        Ok(by_rank.iter().map(|halves| Self(u128::from(halves[0]) << 64 | u128::from(halves[1]))).collect())
     }
 
-    /// The hash of all that the ranks of `group` have added. All of them call it.
+    /// Returns the hash of all that the ranks of `group` have added. All of them call it.
     pub(crate) fn sum(self, group: &dyn Collectives) -> Result<Self> {
         Ok(Self(self.gather(group)?.iter().fold(0, |sum, part| sum.wrapping_add(part.0))))
     }
@@ -184,13 +183,13 @@ mod tests {
 
     const LEN: usize = 3 * BLOCK + 5;
 
-    fn hash(name: &str, values: &[f32], borders: &[usize]) -> WeightsHash {
+    fn hash(name: &str, values: &[f32], boundaries: &[usize]) -> WeightsHash {
         let mut hash = WeightsHash::default();
         let read = |first: usize, block: &mut [f32]| {
             block.copy_from_slice(&values[first..first + block.len()]);
             Ok(())
         };
-        for piece in borders.windows(2).rev() {
+        for piece in boundaries.windows(2).rev() {
             hash.add((name, values.len()), piece[0], &values[piece[0]..piece[1]], read).unwrap();
         }
         hash
@@ -201,17 +200,17 @@ mod tests {
 
         #[test]
         fn the_hash_follows_every_element_and_no_shard_border(
-            mut borders in prop::collection::vec(0..=LEN, 0..6),
+            mut boundaries in prop::collection::vec(0..=LEN, 0..6),
             changed in 0..LEN,
         ) {
             let mut values: Vec<f32> = (0..LEN).map(|at| (at % BLOCK) as f32).collect();
             let whole = hash("w", &values, &[0, LEN]);
-            borders.extend([0, LEN]);
-            borders.sort_unstable();
-            prop_assert_eq!(hash("w", &values, &borders), whole);
-            prop_assert_ne!(hash("v", &values, &borders), whole);
+            boundaries.extend([0, LEN]);
+            boundaries.sort_unstable();
+            prop_assert_eq!(hash("w", &values, &boundaries), whole);
+            prop_assert_ne!(hash("v", &values, &boundaries), whole);
             values[changed] = values[changed].next_up();
-            prop_assert_ne!(hash("w", &values, &borders), whole);
+            prop_assert_ne!(hash("w", &values, &boundaries), whole);
         }
     }
 

@@ -17,13 +17,13 @@ use crate::weights::stored_adapter::StoredAdapter;
 
 /// Buffers that old versions of transformers saved with the weights.
 const BUFFERS: [&str; 3] = [".attn.bias", ".attn.masked_bias", ".rotary_emb.inv_freq"];
-/// Elements that are read at once.
+/// So many elements are read at once.
 const CHUNK: usize = 1 << 18;
 
 pub struct InitialWeights<'a> {
     decoder: &'a Decoder,
     weights: Weights,
-    /// By parameter; an adapter's matrices have none.
+    /// The stored tensor of each parameter. An adapter's matrices have none.
     sources: Vec<Option<Source>>,
     /// The stored name of the embedding, if the model's config ties the head to it.
     tied: Option<String>,
@@ -34,15 +34,15 @@ pub struct InitialWeights<'a> {
 /// The stored tensor that a parameter starts as.
 struct Source {
     name: String,
-    /// Its elements. A resized table has more or fewer.
+    /// The number of stored elements. A resized table has more or fewer.
     len: usize,
-    /// False for a head that starts as a copy of the embedding, which the hash counts once.
+    /// This is false for a head that starts as a copy of the embedding, which the hash counts once.
     is_hashed: bool,
     /// What each added row of a table starts as, once one is asked for.
     mean_row: OnceCell<Vec<f32>>,
 }
 
-/// The name under which `weights` hold a parameter of the model `base`.
+/// Returns the name under which `weights` hold a parameter of the model `base`.
 fn stored_name<'a>(weights: &Weights, base: &'a Decoder, index: usize) -> Result<&'a str> {
     let Parameter { name, shape, .. } = &base.parameters[index];
     // A checkpoint of the bare model lacks the first part of each name, and a tied one may keep either copy.
@@ -89,12 +89,13 @@ impl<'a> InitialWeights<'a> {
         self.weights.stored_dtype()
     }
 
-    /// What the adapter, if there is one, says of the base that it was trained on.
-    pub fn adapters_base(&self) -> Option<BaseIdentity> {
+    /// Returns what the adapter, if there is one, says of the base that it was trained on.
+    pub fn recorded_base(&self) -> Option<BaseIdentity> {
         self.adapter.as_ref()?.base()
     }
 
-    /// Reads the elements from `first` on, as the layers need them. The base's go into `hash`, even where the adapter replaces them.
+    /// Reads the elements from `first` on, as the layers need them. The base's go into `hash`, even where the
+    /// adapter replaces them.
     pub fn read(
         &self,
         parameter: usize,
@@ -105,8 +106,8 @@ impl<'a> InitialWeights<'a> {
         self.read_untrained(parameter, first, values)?;
         self.add_to_hash(parameter, first, values, hash)?;
         self.overlay_adapter(parameter, first, values)?;
-        if let Some(token_rows) = self.decoder.trainable_tokens_of(parameter) {
-            token_rows.clear(self.decoder.parameters[parameter].shape[1], first, values);
+        if let Some(trainable) = self.decoder.trainable_tokens_of(parameter) {
+            trainable.clear(self.decoder.parameters[parameter].shape[1], first, values);
         }
         Ok(())
     }
@@ -140,7 +141,7 @@ impl<'a> InitialWeights<'a> {
         Ok(())
     }
 
-    /// The hash of the whole base, for a job that loads none of it. All ranks call this, and share the work.
+    /// Returns the hash of the whole base, for a job that loads none of it. All ranks call this, and share the work.
     pub(crate) fn hash(&self, world: &dyn Collectives) -> Result<WeightsHash> {
         let of_base =
             self.decoder.parameters.iter().enumerate().filter(|(_, parameter)| parameter.is_of_base());
@@ -156,7 +157,7 @@ impl<'a> InitialWeights<'a> {
         hash.sum(world)
     }
 
-    /// The elements from `first` on, as they would be with no stored adapter.
+    /// Reads the elements from `first` on, as they would be with no stored adapter.
     pub fn read_untrained(&self, parameter: usize, first: usize, values: &mut [f32]) -> Result<()> {
         if let Some(source) = &self.sources[parameter] {
             let (stored, added) = values.split_at_mut(source.len.saturating_sub(first).min(values.len()));
@@ -166,10 +167,10 @@ impl<'a> InitialWeights<'a> {
                 let repeated = mean.iter().cycle().skip((first + stored.len()) % mean.len());
                 added.iter_mut().zip(repeated).for_each(|(value, mean)| *value = *mean);
             }
-        } else if let Some(token_rows) =
+        } else if let Some(trainable) =
             self.decoder.trainable_tokens.iter().find(|rows| rows.rows == parameter)
         {
-            self.read_token_rows(token_rows, first, values)?;
+            self.read_trainable_rows(trainable, first, values)?;
         } else {
             self.decoder.parameters[parameter].init_adapter(self.seed, first, values);
         }
@@ -177,36 +178,37 @@ impl<'a> InitialWeights<'a> {
     }
 
     /// Trainable rows start as the rows that they replace.
-    fn read_token_rows(
+    fn read_trainable_rows(
         &self,
-        token_rows: &TrainableTokens,
+        trainable: &TrainableTokens,
         mut first: usize,
         mut values: &mut [f32],
     ) -> Result<()> {
-        let width = self.decoder.parameters[token_rows.table].shape[1];
+        let embedding_size = self.decoder.parameters[trainable.table].shape[1];
         while !values.is_empty() {
-            let (id, col) = (token_rows.ids[first / width] as usize, first % width);
-            let (in_row, rest) = values.split_at_mut(values.len().min(width - col));
-            self.read_untrained(token_rows.table, id * width + col, in_row)?;
+            let (id, col) = (trainable.ids[first / embedding_size] as usize, first % embedding_size);
+            let (in_row, rest) = values.split_at_mut(values.len().min(embedding_size - col));
+            self.read_untrained(trainable.table, id * embedding_size + col, in_row)?;
             (first, values) = (first + in_row.len(), rest);
         }
         Ok(())
     }
 
     /// Each rank that needs it sums the whole table in one order, so it has the same bits on any number of ranks.
-    fn mean_row<'s>(&self, table: &'s Source, width: usize) -> Result<&'s [f32]> {
+    fn mean_row<'s>(&self, table: &'s Source, embedding_size: usize) -> Result<&'s [f32]> {
         if let Some(mean) = table.mean_row.get() {
             return Ok(mean);
         }
-        let (mut sums, mut buffer) = (vec![0.0; width], vec![0.0; CHUNK.next_multiple_of(width)]);
+        let (mut sums, mut buffer) =
+            (vec![0.0; embedding_size], vec![0.0; CHUNK.next_multiple_of(embedding_size)]);
         for first in (0..table.len).step_by(buffer.len()) {
             let len = buffer.len().min(table.len - first);
             self.weights.read(&table.name, first, &mut buffer[..len])?;
-            for row in buffer[..len].chunks(width) {
+            for row in buffer[..len].chunks(embedding_size) {
                 sums.iter_mut().zip(row).for_each(|(sum, &value)| *sum += f64::from(value));
             }
         }
-        let rows = (table.len / width) as f64;
+        let rows = (table.len / embedding_size) as f64;
         Ok(table.mean_row.get_or_init(|| sums.iter().map(|sum| (sum / rows) as f32).collect()))
     }
 

@@ -1,12 +1,16 @@
 //! The tensors of an adapter that exists, ours or PEFT's.
 
+use std::collections::BTreeSet;
+
 use anyhow::{Context, Result, anyhow, ensure};
 use hub::{ModelFiles, Weights};
 use model::{Decoder, HEAD_WEIGHT, ModelSpec, PEFT_PREFIX};
+use serde_json::Value;
 
-use crate::weights::adapter;
 use crate::weights::identity::BaseIdentity;
 
+/// The field of PEFT's config that lists the tokens whose rows train.
+pub(crate) const TRAINABLE_TOKENS: &str = "trainable_token_indices";
 /// The names, inside its module, under which PEFT saves the weight of an embedding or a head.
 const TABLE_WEIGHTS: [&str; 3] = ["weight", "base_layer.weight", "token_adapter.base_layer.weight"];
 /// What PEFT saves beside a resized module that trains whole: the same weight again, and the one that it replaced.
@@ -16,11 +20,18 @@ const TABLE_FACTORS: [(&str, usize); 2] = [("lora_embedding_A", 1), ("lora_B.wei
 
 pub(crate) struct StoredAdapter {
     weights: Weights,
-    /// By parameter; one that the base supplies has none.
+    /// The stored name of each parameter. One that the base supplies has none.
     names: Vec<Option<String>>,
 }
 
-/// What the names of the embedding's tensors begin with, and those of the head's.
+/// Returns the tokens that an adapter's config lists as trainable, in any module.
+pub(crate) fn listed_tokens(config: &Value) -> BTreeSet<u64> {
+    let listed = &config[TRAINABLE_TOKENS];
+    let lists = listed.as_object().map_or(vec![listed], |by_module| by_module.values().collect());
+    lists.into_iter().filter_map(Value::as_array).flatten().filter_map(Value::as_u64).collect()
+}
+
+/// Returns what the names of the embedding's tensors begin with, and those of the head's.
 fn table_prefixes(decoder: &Decoder) -> [String; 2] {
     let embedding = decoder.vocabulary_tables().next().map(|index| decoder.parameters[index].name.as_str());
     [embedding.unwrap_or_default(), HEAD_WEIGHT]
@@ -28,8 +39,8 @@ fn table_prefixes(decoder: &Decoder) -> [String; 2] {
 }
 
 impl StoredAdapter {
-    /// The size of the vocabulary that the adapter was trained with on `base`. Its config does not say.
-    pub(crate) fn vocabulary(files: &ModelFiles, base: &ModelSpec) -> Result<usize> {
+    /// Returns the size of the vocabulary that the adapter was trained with on `base`. Its config does not say.
+    pub(crate) fn vocab_size(files: &ModelFiles, base: &ModelSpec) -> Result<usize> {
         let weights = Weights::open(files)?;
         for prefix in table_prefixes(&Decoder::new(base.clone())) {
             for (name, axis) in TABLE_WEIGHTS.map(|name| (name, 0)).into_iter().chain(TABLE_FACTORS) {
@@ -39,7 +50,7 @@ impl StoredAdapter {
             }
         }
         // With no whole table, the vocabulary has grown by the trainable tokens that follow the base's.
-        let ids = adapter::listed_tokens(files.config());
+        let ids = listed_tokens(files.config());
         Ok(ids.into_iter().fold(base.vocab_size(), |size, id| size + usize::from(id == size as u64)))
     }
 
@@ -83,7 +94,8 @@ impl StoredAdapter {
             .map_or(Ok(()), |name| Err(anyhow!("its `{name}` has no place in the model")))
     }
 
-    /// The frozen embedding and head that the adapter holds. PEFT saves those that are resized or have an adapter.
+    /// Returns the frozen embedding and head that the adapter holds. PEFT saves those that are resized or have an
+    /// adapter.
     fn frozen_tables(&self, decoder: &Decoder, tied: bool) -> Vec<(String, usize)> {
         let frozen: Vec<usize> =
             decoder.vocabulary_tables().filter(|&table| !decoder.parameters[table].trainable).collect();

@@ -80,14 +80,14 @@ fn cpu() -> Result<Cpu> {
 /// Lists the GPUs and their libraries, and returns how many of them can be checked.
 fn list_gpus(device: Device, checklist: &mut Checklist) -> usize {
     let gpus = match Gpus::choose(device, None) {
-        Ok(gpus) if !gpus.cards().is_empty() => gpus,
+        Ok(gpus) if !gpus.gpu_infos().is_empty() => gpus,
         none => {
             let detail = if device == Device::Cpu { "not looked for" } else { "none" };
             checklist.record("GPUs", none.map(|_| detail.to_owned()));
             return 0;
         }
     };
-    let cards = gpus.cards();
+    let cards = gpus.gpu_infos();
     cards.iter().for_each(|card| checklist.record(&format!("GPU {}", card.ordinal), Ok(card.to_string())));
     for library in cuda::libraries(cards.len() > 1) {
         match library {

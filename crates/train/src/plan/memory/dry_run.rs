@@ -1,6 +1,6 @@
 //! Measures a rank's memory by running the real engine on a device that only allocates, with collectives that move
-//! nothing. So the figures follow the layers, the objective, the optimizer and FSDP as they change, and include the gaps
-//! that the allocator leaves. Only what lies outside our allocator is a constant.
+//! nothing. So the figures follow the layers, the objective, the optimizer and FSDP as they change, and include the
+//! gaps that the allocator leaves. Only what lies outside our allocator is a constant.
 
 use std::rc::Rc;
 

@@ -1,4 +1,4 @@
-//! Cuts a job until it fits: smaller micro-batches first, which cost little, and then as few recomputed blocks as
+//! Shrinks a job until it fits: smaller micro-batches first, which cost little, and then as few recomputed blocks as
 //! it takes. If nothing fits, finds what would.
 
 use std::ops::RangeInclusive;
@@ -9,46 +9,48 @@ use kernels::Dtype;
 use model::{Decoder, LoraSource};
 use serde::Serialize;
 
-use super::{Capacity, Hardware, Tokens, USABLE, Usage, Workload, size};
+use super::{Capacity, Hardware, TokenBounds, USABLE_FRACTION, Usage, Workload, size};
 
-/// No remedy asks for more.
-const MOST_RANKS: usize = 1024;
-/// Nor for rows shorter than this.
-const SHORTEST_ROWS: usize = 16;
+/// No remedy asks for more ranks than this.
+const MAX_RANKS: usize = 1024;
+/// No remedy asks for shorter rows than this.
+const MIN_LENGTH: usize = 16;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
-pub(crate) struct Fit {
+pub(crate) struct MemoryPlan {
     pub(crate) micro_batch_tokens: usize,
     /// The first so many blocks keep only their input, and run again in the backward pass.
     pub(crate) recomputed_blocks: usize,
-    /// Bytes on each rank.
+    /// The memory that each rank needs.
     pub(crate) usage: Usage,
 }
 
 impl Workload<'_> {
-    pub(crate) fn fit(&self) -> Result<Fit> {
+    pub(crate) fn fit(&self) -> Result<MemoryPlan> {
         let (budgets, blocks) = self.choices();
         let fits = |budget, blocks| Ok(self.usage(budget, blocks)?.total() <= self.capacity.usable_bytes());
-        let Some(recomputed_blocks) = least(blocks.clone(), |blocks| fits(*budgets.start(), blocks))? else {
+        let Some(recomputed_blocks) = binary_search(blocks.clone(), |blocks| fits(*budgets.start(), blocks))?
+        else {
             bail!(self.refusal()?);
         };
-        // Where blocks are recomputed only to fit, the room left is less than one block's.
-        let (smallest, ample) = budgets.into_inner();
-        let cut = least(0..=ample - smallest, |cut| fits(ample - cut, recomputed_blocks))?;
-        let micro_batch_tokens = cut.map_or(smallest, |cut| ample - cut);
-        Ok(Fit {
+        // Where blocks are recomputed only to fit, the memory left is less than one block's.
+        let (smallest, largest) = budgets.into_inner();
+        let reduction =
+            binary_search(0..=largest - smallest, |reduction| fits(largest - reduction, recomputed_blocks))?;
+        let micro_batch_tokens = reduction.map_or(smallest, |reduction| largest - reduction);
+        Ok(MemoryPlan {
             micro_batch_tokens,
             recomputed_blocks,
             usage: self.usage(micro_batch_tokens, recomputed_blocks)?,
         })
     }
 
-    /// The micro-batch budgets and the numbers of recomputed blocks that the flags leave open.
+    /// Returns the micro-batch budgets and the numbers of recomputed blocks that the flags leave open.
     fn choices(&self) -> (RangeInclusive<usize>, RangeInclusive<usize>) {
         let (shortest, blocks) = (self.train.longest, self.decoder.num_blocks());
         let budgets = match self.micro_batch_tokens {
             Some(tokens) => tokens..=tokens,
-            None => shortest..=self.capacity.ample_tokens.max(shortest),
+            None => shortest..=self.capacity.max_useful_tokens.max(shortest),
         };
         let blocks = match self.recompute {
             Some(true) => blocks..=blocks,
@@ -71,8 +73,8 @@ impl Workload<'_> {
         let (usage, capacity) = (self.least_usage()?, self.capacity);
         let memory = if capacity.hardware == Hardware::Gpu { "on each GPU" } else { "on the machine" };
         let mut remedies = self.remedies()?;
-        // Rounded up by more than the last digit shown.
-        let needed = (usage.total() as f64 / USABLE) as usize * capacity.sharers();
+        // The figure is rounded up by more than the last digit shown.
+        let needed = (usage.total() as f64 / USABLE_FRACTION) as usize * capacity.ranks_sharing();
         let digit = 10_usize.pow(needed.ilog10() / 3 * 3) / 10;
         remedies.push(format!("{} of memory {memory}, and no lower --max_memory", size(needed + digit)));
         Ok(format!(
@@ -86,7 +88,7 @@ impl Workload<'_> {
         ))
     }
 
-    /// Each has been tried, and is enough by itself.
+    /// Each remedy has been tried in a dry run, and is enough by itself.
     fn remedies(&self) -> Result<Vec<String>> {
         let all_linear = serde_json::json!({"r": 16, "target_modules": "all-linear"});
         let adapted = Decoder::with_lora(self.decoder.spec.clone(), &all_linear, LoraSource::Flags)?;
@@ -119,7 +121,7 @@ impl Workload<'_> {
     /// Each further GPU brings its memory. On a CPU, each further rank takes from the same memory.
     fn ranks_that_fit(&self) -> Result<Option<usize>> {
         let Hardware::Cpu { local_ranks, threads } = self.capacity.hardware else {
-            return least(self.ranks..=MOST_RANKS, |ranks| Self { ranks, ..*self }.can_fit());
+            return binary_search(self.ranks..=MAX_RANKS, |ranks| Self { ranks, ..*self }.can_fit());
         };
         let machines = self.ranks / local_ranks;
         let with_fewer = |fewer: usize| {
@@ -130,22 +132,26 @@ impl Workload<'_> {
                 Capacity { bytes: self.capacity.bytes * local_ranks / left, hardware, ..self.capacity };
             Self { ranks: machines * left, capacity, ..*self }
         };
-        Ok(least(0..=local_ranks - 1, |fewer| with_fewer(fewer).can_fit())?
+        Ok(binary_search(0..=local_ranks - 1, |fewer| with_fewer(fewer).can_fit())?
             .map(|fewer| with_fewer(fewer).ranks))
     }
 
     fn length_that_fits(&self) -> Result<Option<usize>> {
         let longest = self.longest();
         let shorter_by = |by: usize| {
-            let cut = |tokens: Tokens| Tokens { longest: tokens.longest.min(longest - by), ..tokens };
-            Self { train: cut(self.train), eval: self.eval.map(cut), ..*self }.can_fit()
+            let truncate =
+                |tokens: TokenBounds| TokenBounds { longest: tokens.longest.min(longest - by), ..tokens };
+            Self { train: truncate(self.train), eval: self.eval.map(truncate), ..*self }.can_fit()
         };
-        Ok(least(0..=longest.saturating_sub(SHORTEST_ROWS), shorter_by)?.map(|by| longest - by))
+        Ok(binary_search(0..=longest.saturating_sub(MIN_LENGTH), shorter_by)?.map(|by| longest - by))
     }
 }
 
-/// The least number in `range` that `holds` is true of, given that it is then true of all above.
-fn least(range: RangeInclusive<usize>, holds: impl Fn(usize) -> Result<bool>) -> Result<Option<usize>> {
+/// Returns the least number in `range` that `holds` is true of, given that it is then true of all above.
+fn binary_search(
+    range: RangeInclusive<usize>,
+    holds: impl Fn(usize) -> Result<bool>,
+) -> Result<Option<usize>> {
     let (mut fails, mut passes) = range.into_inner();
     if holds(fails)? {
         return Ok(Some(fails));

@@ -5,7 +5,7 @@ use std::path::Path;
 
 use anyhow::{Context, Result};
 
-/// The machine's memory, or its container's limit: never what happens to be free, so that a plan repeats.
+/// Returns the machine's memory, or its container's limit: never what happens to be free, so that a plan repeats.
 pub fn total_bytes() -> Result<usize> {
     let total =
         kibibyte_field("/proc/meminfo", "MemTotal:").context("cannot read MemTotal in /proc/meminfo")?;
@@ -13,7 +13,7 @@ pub fn total_bytes() -> Result<usize> {
     Ok(cgroup_limits(&groups, Path::new("/sys/fs/cgroup")).into_iter().fold(total, usize::min))
 }
 
-/// What other programs leave at this moment. It may only warn.
+/// Returns what other programs leave at this moment. It may only warn.
 pub(crate) fn available_bytes() -> Option<usize> {
     kibibyte_field("/proc/meminfo", "MemAvailable:")
 }
@@ -28,8 +28,8 @@ fn kibibyte_field(path: &str, label: &str) -> Option<usize> {
     Some(value.trim().strip_suffix(" kB")?.parse::<usize>().ok()? << 10)
 }
 
-/// Of a process's control `groups` and their ancestors, in both versions. A container sees its own group as the
-/// root, under whatever path its name has.
+/// Returns the memory limits of a process's cgroups and their ancestors, in v1 and v2. A container sees its own group
+/// as the root, under whatever path its name has.
 fn cgroup_limits(groups: &str, mount: &Path) -> Vec<usize> {
     let mut limits = Vec::new();
     for line in groups.lines() {

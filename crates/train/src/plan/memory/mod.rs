@@ -1,4 +1,4 @@
-//! The memory plan: what a rank has, what a job needs of it, and how the job is cut until it fits.
+//! The memory plan: what a rank has, what a job needs of it, and how the job shrinks until it fits.
 
 mod dry_run;
 mod fit;
@@ -12,21 +12,21 @@ use anyhow::Result;
 use comm::Collectives;
 use config::Options;
 
-pub(crate) use fit::Fit;
+pub(crate) use fit::MemoryPlan;
 pub use host::total_bytes;
 pub(crate) use host::{available_bytes, peak_resident_bytes};
 pub(crate) use usage::Usage;
-pub(crate) use workload::{Tokens, Workload};
+pub(crate) use workload::{TokenBounds, Workload};
 
 /// The share of the memory that a plan may fill. The rest is for the system, and for the plan's own error.
-const USABLE: f64 = 0.9;
+const USABLE_FRACTION: f64 = 0.9;
 
 /// What one rank has to work with.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Capacity {
     pub(crate) bytes: usize,
     /// A micro-batch of more tokens than this runs no faster.
-    pub(crate) ample_tokens: usize,
+    pub(crate) max_useful_tokens: usize,
     pub(crate) hardware: Hardware,
 }
 
@@ -41,7 +41,7 @@ pub(crate) enum Hardware {
 }
 
 impl Capacity {
-    /// Of each of this machine's `local_ranks`.
+    /// Returns the capacity of each of this machine's `local_ranks`.
     pub(crate) fn cpu(options: &Options, local_ranks: usize) -> Result<Self> {
         Ok(Self::cpu_with(options, local_ranks, host::total_bytes()?))
     }
@@ -51,13 +51,13 @@ impl Capacity {
         Self {
             bytes: capped(options, machine_bytes) / local_ranks,
             // Past some thousand tokens a thread, packing weights and reducing gradients are a percent or two.
-            ample_tokens: 2048 * threads.min(4),
+            max_useful_tokens: 2048 * threads.min(4),
             hardware: Hardware::Cpu { local_ranks, threads },
         }
     }
 
     pub(crate) fn gpu(options: &Options, device_bytes: usize) -> Self {
-        Self { bytes: capped(options, device_bytes), ample_tokens: 16384, hardware: Hardware::Gpu }
+        Self { bytes: capped(options, device_bytes), max_useful_tokens: 16384, hardware: Hardware::Gpu }
     }
 
     /// Every rank must make the same plan, so all take the capacity of the one with the least memory.
@@ -66,25 +66,25 @@ impl Capacity {
             Hardware::Cpu { local_ranks, threads } => (local_ranks, threads),
             Hardware::Gpu => (1, 0),
         };
-        let own = [self.bytes, self.ample_tokens, local_ranks, threads];
-        let all = world.all_gather_f64(&own.map(|number| number as f64))?;
+        let own = [self.bytes, self.max_useful_tokens, local_ranks, threads];
+        let all = world.all_gather_u64(&own.map(|number| number as u64))?;
         let least = all.iter().map(|theirs| std::array::from_fn(|i| theirs[i] as usize)).min();
-        let [bytes, ample_tokens, local_ranks, threads] = least.unwrap_or(own);
+        let [bytes, max_useful_tokens, local_ranks, threads] = least.unwrap_or(own);
         let hardware = if self.hardware == Hardware::Gpu {
             Hardware::Gpu
         } else {
             Hardware::Cpu { local_ranks, threads }
         };
-        Ok(Self { bytes, ample_tokens, hardware })
+        Ok(Self { bytes, max_useful_tokens, hardware })
     }
 
-    /// Ranks that draw on one memory.
-    pub(crate) fn sharers(self) -> usize {
+    /// Returns the number of ranks that share one memory.
+    pub(crate) fn ranks_sharing(self) -> usize {
         if let Hardware::Cpu { local_ranks, .. } = self.hardware { local_ranks } else { 1 }
     }
 
     pub(crate) fn usable_bytes(self) -> usize {
-        (self.bytes as f64 * USABLE) as usize
+        (self.bytes as f64 * USABLE_FRACTION) as usize
     }
 }
 
@@ -92,7 +92,7 @@ fn capped(options: &Options, bytes: usize) -> usize {
     options.max_memory.map_or(bytes, |most| most.min(bytes))
 }
 
-/// For people, in the decimal units in which hardware is sold.
+/// Formats a size for people, in the decimal units in which hardware is sold.
 pub fn size(bytes: usize) -> String {
     bytesize::ByteSize(bytes as u64).display().si().to_string()
 }

@@ -6,7 +6,7 @@ use kernels::Dtype;
 use model::{Decoder, LoraSource, ModelSpec};
 use serde_json::json;
 
-use super::{Capacity, Hardware, Tokens, Workload};
+use super::{Capacity, Hardware, TokenBounds, Workload};
 use crate::objective::sft::Sft;
 
 const GB: usize = 1_000_000_000;
@@ -26,9 +26,9 @@ fn workload(decoder: &Decoder, ranks: usize, bytes: usize) -> Workload<'_> {
         strategy: Strategy::FullShard,
         ranks,
         hybrid_shards: ranks,
-        capacity: Capacity { bytes, ample_tokens: 16384, hardware: Hardware::Gpu },
+        capacity: Capacity { bytes, max_useful_tokens: 16384, hardware: Hardware::Gpu },
         offload: false,
-        train: Tokens { longest: 4096, per_step: 8 * 4096, uniform: false },
+        train: TokenBounds { longest: 4096, per_step: 8 * 4096, uniform: false },
         eval: None,
         micro_batch_tokens: None,
         recompute: None,
@@ -101,7 +101,7 @@ fn a_refusal_names_the_fewest_ranks_that_fit_and_nothing_that_would_not() {
 #[test]
 fn on_a_cpu_the_remedy_is_fewer_ranks() {
     let (decoder, hardware) = (Decoder::new(llama()), Hardware::Cpu { local_ranks: 8, threads: 1 });
-    let capacity = Capacity { bytes: 150 * GB / 8, ample_tokens: 2048, hardware };
+    let capacity = Capacity { bytes: 150 * GB / 8, max_useful_tokens: 2048, hardware };
     let refusal = Workload { capacity, ..workload(&decoder, 8, 0) }.fit().unwrap_err().to_string();
     assert!(refusal.contains("--num_processes 2\n"), "{refusal}");
 }

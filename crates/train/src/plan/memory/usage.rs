@@ -12,7 +12,7 @@ pub(super) const GPU_RUNTIME_BYTES: usize = 3 << 29;
 /// Bytes on one rank. Pages that ranks share are divided among them.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
 pub(crate) struct Usage {
-    /// Master weights, and their copy in the compute type; frozen weights have only the copy.
+    /// Master weights, and their copy in the compute dtype; frozen weights have only the copy.
     pub(crate) weights: usize,
     pub(crate) gradients: usize,
     /// The optimizer's states.

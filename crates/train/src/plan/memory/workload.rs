@@ -23,8 +23,8 @@ pub(crate) struct Workload<'a> {
     pub(crate) capacity: Capacity,
     /// Whether the master weights and the optimizer's states lie in host memory, beside a GPU.
     pub(crate) offload: bool,
-    pub(crate) train: Tokens,
-    pub(crate) eval: Option<Tokens>,
+    pub(crate) train: TokenBounds,
+    pub(crate) eval: Option<TokenBounds>,
     /// The user may have fixed this and the next.
     pub(crate) micro_batch_tokens: Option<usize>,
     pub(crate) recompute: Option<bool>,
@@ -32,7 +32,7 @@ pub(crate) struct Workload<'a> {
 
 /// Bounds on the tokens that one rank gets. A document's last token predicts nothing, and is not computed.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Tokens {
+pub(crate) struct TokenBounds {
     /// The tokens of the longest example, which no micro-batch can split.
     pub(super) longest: usize,
     pub(super) per_step: usize,
@@ -40,7 +40,7 @@ pub(crate) struct Tokens {
     pub(super) uniform: bool,
 }
 
-impl Tokens {
+impl TokenBounds {
     /// The bounds are for `rows` at a time over `ranks`. With `whole_rows`, a row is one example.
     pub(crate) fn new(data: &Statistics, rows: usize, ranks: usize, whole_rows: bool) -> Self {
         let longest = if whole_rows { data.longest_row } else { data.longest_document };

@@ -8,7 +8,7 @@ use hub::ModelCard;
 use super::{checkpoints, is_present, moves};
 use crate::export::{ExportRecord, TRAINER_STATE};
 
-pub(crate) struct Owned {
+pub(crate) struct RunFiles {
     /// All names in the folder, whoever made them.
     pub(super) names: Vec<String>,
     /// The steps of shardtune's checkpoints, in rising order.
@@ -20,16 +20,17 @@ pub(crate) struct Owned {
     pub(super) partials: Vec<PathBuf>,
 }
 
-impl Owned {
-    pub(crate) fn survey(dir: &Path) -> Result<Self> {
+impl RunFiles {
+    pub(crate) fn scan(dir: &Path) -> Result<Self> {
         let names = super::names(dir)?;
         let mut checkpoints = checkpoints::steps_among(&names);
         checkpoints.retain(|&step| checkpoints::is_ours(&checkpoints::path(dir, step)));
         let export = ExportRecord::find(dir);
         let mut export_files = export.as_ref().map(ExportRecord::paths).unwrap_or_default();
         // A card that a person has written anew describes their project, and not this model.
-        let is_persons = |file: &PathBuf| file == Path::new(ModelCard::FILE) && !ModelCard::is_generated(dir);
-        export_files.retain(|file| is_present(&dir.join(file)) && !is_persons(file));
+        let is_users_card =
+            |file: &PathBuf| file == Path::new(ModelCard::FILE) && !ModelCard::is_generated(dir);
+        export_files.retain(|file| is_present(&dir.join(file)) && !is_users_card(file));
         let is_partial = |name: &&String| {
             checkpoints::is_partial(name)
                 || [moves::PARTIAL_EXPORT, moves::PARTIAL_PREVIOUS].contains(&name.as_str())
@@ -48,14 +49,14 @@ impl Owned {
         is_of_run && self.export_files.iter().any(|file| file == Path::new(TRAINER_STATE))
     }
 
-    /// The entries of `dir` that shardtune wrote, which are therefore no training data.
+    /// Returns the entries of `dir` that shardtune wrote, which are therefore no training data.
     pub(crate) fn entries(dir: &Path) -> Vec<PathBuf> {
-        let Ok(owned) = Self::survey(dir) else { return Vec::new() };
-        let checkpoints = owned.checkpoints.iter().map(|&step| checkpoints::name(step).into());
+        let Ok(run_files) = Self::scan(dir) else { return Vec::new() };
+        let checkpoints = run_files.checkpoints.iter().map(|&step| checkpoints::name(step).into());
         let mut entries: Vec<PathBuf> =
-            checkpoints.chain(owned.export_files).chain(report::written_files(dir)).collect();
+            checkpoints.chain(run_files.export_files).chain(report::written_files(dir)).collect();
         let is_offline_run = |name: &&String| report::is_offline_run(&dir.join(name));
-        entries.extend(owned.names.iter().filter(is_offline_run).map(PathBuf::from));
+        entries.extend(run_files.names.iter().filter(is_offline_run).map(PathBuf::from));
         if dir.join(super::LOCK).exists() {
             let previous = moves::previous_folders(dir).unwrap_or_default();
             entries.extend(previous.iter().filter_map(|folder| folder.file_name()).map(PathBuf::from));
@@ -64,9 +65,10 @@ impl Owned {
     }
 }
 
-/// The files of the model that shardtune saved in `dir`, without the records of its run, which name local paths.
+/// Returns the files of the model that shardtune saved in `dir`, without the records of its run, which name local
+/// paths.
 pub fn exported_files(dir: &Path) -> Result<Vec<PathBuf>> {
-    let Owned { export, export_files, .. } = Owned::survey(dir)?;
+    let RunFiles { export, export_files, .. } = RunFiles::scan(dir)?;
     let export = export.with_context(|| format!("{} holds no model that shardtune saved", dir.display()))?;
     let is_of_model = |file: &PathBuf| export.files.holds(file) && file != Path::new(TRAINER_STATE);
     Ok(export_files.into_iter().filter(is_of_model).collect())
