@@ -26,7 +26,9 @@ mod store;
 mod tokenize;
 
 pub use chat::TemplateTime;
-pub use options::{DataFiles, DataOptions, ModelLimits, Packing, SourceOptions, Split, Truncation};
+pub use options::{
+    DataFiles, DataOptions, ModelLimits, Packing, SourceOptions, Split, TemplateOverride, Truncation,
+};
 pub use order::{Sampling, epoch_order};
 pub use pack::{Bucket, Statistics};
 pub use prepare::{Prepared, check_no_overlap, prepare};

@@ -45,6 +45,9 @@ pub struct DataOptions {
     pub assistant_only_loss: bool,
     /// A Jinja file, or a model whose template is borrowed.
     pub chat_template_path: Option<String>,
+    /// What [`add_tokens`](crate::add_tokens) loaded from `chat_template_path`. If this is `None`, it is loaded again.
+    #[serde(skip)]
+    pub template_override: Option<TemplateOverride>,
     /// The time that the template printed when the run began. `None` for a new run.
     pub template_time: Option<crate::TemplateTime>,
     pub eos_token: Option<String>,
@@ -109,6 +112,7 @@ impl Default for DataOptions {
             completion_only_loss: None,
             assistant_only_loss: false,
             chat_template_path: None,
+            template_override: None,
             template_time: None,
             eos_token: None,
             additional_special_tokens: Vec::new(),
@@ -118,6 +122,14 @@ impl Default for DataOptions {
             cache_dir: None,
         }
     }
+}
+
+/// The chat template of `--chat_template_path`.
+#[derive(Clone, Debug, PartialEq)]
+pub struct TemplateOverride {
+    pub(crate) template: String,
+    /// The EOS of the model that the template came from, if it came from one.
+    pub(crate) eos_token: Option<String>,
 }
 
 /// One entry of a YAML file's `datasets:` list.

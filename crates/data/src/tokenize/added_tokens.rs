@@ -4,17 +4,25 @@ use anyhow::Result;
 use hub::Tokenizer;
 
 use super::template_path::borrow_template;
-use crate::options::DataOptions;
+use crate::options::{DataOptions, TemplateOverride};
 
 /// TRL rounds a vocabulary that a borrowed template has grown up to a multiple of this.
 const VOCABULARY_MULTIPLE: usize = 64;
 
 /// Adds the tokens that `--chat_template_path` and `--additional_special_tokens` bring, for a model whose embedding
 /// has `vocab_size` rows. The new tokens take the next free ids, which may lie past those rows.
-pub fn add_tokens(options: &DataOptions, tokenizer: &mut Tokenizer, vocab_size: usize) -> Result<()> {
-    let borrowed = options.chat_template_path.as_deref().map(borrow_template).transpose()?;
-    let donor = borrowed
-        .and_then(|(template, donor)| donor.filter(|donor| needs_new_token(&template, donor, tokenizer)));
+///
+/// Returns the value for [`DataOptions::template_override`], so that the other model's tokenizer is loaded only once.
+pub fn add_tokens(
+    options: &DataOptions,
+    tokenizer: &mut Tokenizer,
+    vocab_size: usize,
+) -> Result<Option<TemplateOverride>> {
+    let (loaded, donor) = options.chat_template_path.as_deref().map(borrow_template).transpose()?.unzip();
+    let is_needed = |donor: &Tokenizer| {
+        loaded.as_ref().is_some_and(|loaded| needs_new_token(&loaded.template, donor, tokenizer))
+    };
+    let donor = donor.flatten().filter(is_needed);
     if let Some(donor) = &donor {
         tokenizer.borrow_tokens(donor)?;
     }
@@ -22,7 +30,7 @@ pub fn add_tokens(options: &DataOptions, tokenizer: &mut Tokenizer, vocab_size: 
     if donor.is_some() && tokenizer.id_count() > vocab_size {
         tokenizer.pad_to_multiple_of(VOCABULARY_MULTIPLE)?;
     }
-    Ok(())
+    Ok(loaded)
 }
 
 /// Whether the donor's template, or its EOS, has a token that `ours` lacks.

@@ -8,7 +8,7 @@ use serde::Serialize;
 
 use super::template_path::borrow_template;
 use crate::chat::TemplateTime;
-use crate::options::DataOptions;
+use crate::options::{DataOptions, TemplateOverride};
 
 /// Everything besides the example itself that decides its tokens and labels. It is part of the cache key.
 #[derive(Serialize)]
@@ -31,8 +31,11 @@ impl TokenizeConfig {
     pub(crate) fn new(options: &DataOptions, tokenizer: &Tokenizer, vocab_size: usize) -> Result<Self> {
         let (mut templates, mut eos) = (tokenizer.chat_templates().clone(), None);
         if let Some(path) = &options.chat_template_path {
-            let (template, donor) = borrow_template(path)?;
-            eos = donor.and_then(|donor| Some(donor.eos()?.text.clone()));
+            let TemplateOverride { template, eos_token } = match &options.template_override {
+                Some(loaded) => loaded.clone(),
+                None => borrow_template(path)?.0,
+            };
+            eos = eos_token;
             templates = [("default".into(), template)].into();
         }
         eos = options.eos_token.clone().or(eos);

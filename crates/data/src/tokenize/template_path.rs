@@ -7,9 +7,13 @@ use anyhow::{Context, Result, ensure};
 use encoding_rs_io::DecodeReaderBytesBuilder;
 use hub::{ModelFiles, Need, Tokenizer};
 
+use crate::options::TemplateOverride;
+
 /// Returns a template from a file, or from another model together with that model's tokenizer.
-pub(super) fn borrow_template(path: &str) -> Result<(String, Option<Tokenizer>)> {
-    read_template(path).with_context(|| format!("--chat_template_path {path}"))
+pub(super) fn borrow_template(path: &str) -> Result<(TemplateOverride, Option<Tokenizer>)> {
+    let (template, donor) = read_template(path).with_context(|| format!("--chat_template_path {path}"))?;
+    let eos_token = donor.as_ref().and_then(Tokenizer::eos).map(|token| token.text.clone());
+    Ok((TemplateOverride { template, eos_token }, donor))
 }
 
 fn read_template(path: &str) -> Result<(String, Option<Tokenizer>)> {

@@ -3,8 +3,9 @@
 use proptest::prelude::*;
 use proptest::test_runner::TestRunner;
 use serde_json::{Value, json};
+use shardtune_data::{DataOptions, Split, add_tokens, prepare};
 
-use crate::{Case, assert_warns, seeded};
+use crate::{Case, LIMITS, assert_warns, seeded};
 
 fn chat(turns: &[(&str, &str)]) -> Value {
     json!({"messages": turns.iter().map(|(role, content)| json!({"role": role, "content": content})).collect::<Value>()})
@@ -281,6 +282,19 @@ fn templates_come_from_the_model_by_name_or_from_another_model() {
         ),
         ["<s>⟦plain⟧"]
     );
+}
+
+#[test]
+fn a_borrowed_template_is_loaded_only_once() {
+    let (mut case, donor) = (Case::with_config(json!({})), Case::new());
+    let options = json!({"chat_template_path": donor.path("model"), "cache_dir": case.path("cache")});
+    let options = case.rows(&[two_exchanges()], options);
+    let expected = case.prepare(&options);
+
+    let mut options: DataOptions = serde_json::from_value(options).unwrap();
+    options.template_override = add_tokens(&options, &mut case.tokenizer, LIMITS.vocab_size).unwrap();
+    std::fs::remove_dir_all(donor.path("model")).unwrap();
+    assert_eq!(prepare(&options, Split::Train, &case.tokenizer, LIMITS, |_| Vec::new()).unwrap(), expected);
 }
 
 /// Whatever a message holds, the template's own words included, the mask is the assistant's turns and no more.

@@ -41,10 +41,11 @@ impl Inputs {
         let adapter = adapter.map(ModelFiles::find_adapter).transpose()?;
         // Tokenizing may take long, so a mistake in the adapter's settings is found first.
         let resumed = resumed_adapter_config(options);
-        let vocabulary =
+        let (vocabulary, template_override) =
             Vocabulary::new(options, (&files, adapter.as_ref()), &mut tokenizer, resumed.as_ref())?;
         let limits = ModelLimits { vocab_size: vocabulary.size, max_positions: model.max_positions() };
         let data = DataOptions {
+            template_override,
             template_time: resumed_template_time(options),
             rows_needed: steps::rows_streamed(options, ranks),
             ..options.data.clone()

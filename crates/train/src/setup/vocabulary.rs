@@ -44,7 +44,7 @@ impl Vocabulary {
         (files, adapter): (&ModelFiles, Option<&ModelFiles>),
         tokenizer: &mut Tokenizer,
         resumed: Option<&Value>,
-    ) -> Result<Self> {
+    ) -> Result<(Self, Option<data::TemplateOverride>)> {
         let model = read_spec(files)?;
         let mut starting_size = model.vocab_size();
         if let Some(adapter) = adapter {
@@ -56,7 +56,7 @@ impl Vocabulary {
             }
         }
         let first_free = tokenizer.id_count();
-        data::add_tokens(&options.data, tokenizer, starting_size)?;
+        let template_override = data::add_tokens(&options.data, tokenizer, starting_size)?;
         let added = first_free as u32..tokenizer.id_count() as u32;
         ensure!(
             adapter.is_none() || added.is_empty(),
@@ -72,7 +72,7 @@ impl Vocabulary {
             vocabulary.choose_before_weights(&model, lora, resumed)?;
         }
         vocabulary.name_trainable(options, (files, adapter), tokenizer)?;
-        Ok(vocabulary)
+        Ok((vocabulary, template_override))
     }
 
     /// Returns the tokens that the run adds, and any other that gets a new row.
