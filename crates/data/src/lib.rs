@@ -1,6 +1,7 @@
-//! Rows to tokens: file formats, chat templates, masks, packing and order. Nothing here knows models or ranks.
+//! Turns rows into tokens: file formats, chat templates, masks, packing and order. It knows nothing of models
+//! or ranks.
 //!
-//! [`prepare`] turns [`DataOptions`] into a cached file, which every rank maps as a [`Dataset`]:
+//! [`prepare()`] turns [`DataOptions`] into a cached file, which every rank maps as a [`Dataset`]:
 //!
 //! ```text
 //! source ─► read ─► rows ─► tokenize (chat) ─► store ─► pack ─► store

@@ -1,4 +1,5 @@
-//! What the clients of the Hub and of W&B share: their settings, the proxy rules, and the reading of errors and headers.
+//! The HTTP code that the Hub and W&B clients share: client settings, proxy rules, and the parsing of errors
+//! and headers.
 
 mod proxy;
 

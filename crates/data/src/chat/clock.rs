@@ -1,4 +1,4 @@
-//! The time that a template's `strftime_now` prints. It is part of the tokens, so a run keeps one from start to end.
+//! The time that a template's `strftime_now` prints. It affects the tokens, so it is fixed for the whole run.
 
 use anyhow::{Context, Result};
 use jiff::tz::TimeZone;

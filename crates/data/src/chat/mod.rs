@@ -1,4 +1,4 @@
-//! Chats to text: the same text as transformers' `apply_chat_template`, checked to hold the whole chat.
+//! Renders a chat to the same text as transformers' `apply_chat_template`, and checks that no content is lost.
 //!
 //! ```text
 //! Chat ─► form (found by form_probe) ─► template (run with python's semantics) ─► lost_content

@@ -15,7 +15,7 @@ use crate::tokenize::{Workers, count_rows};
 
 /// A range of rows from one source.
 #[derive(Clone)]
-pub(super) struct Input<'a> {
+pub(super) struct InputRange<'a> {
     /// The source's place in the mixture.
     pub index: usize,
     pub source: &'a Source,
@@ -27,7 +27,7 @@ pub(super) struct Input<'a> {
     pub declared_rows: Option<usize>,
 }
 
-impl<'a> Input<'a> {
+impl<'a> InputRange<'a> {
     /// Makes an input of all rows of `files`.
     pub(super) fn new(index: usize, source: &'a Source, files: Vec<DataFile>) -> Result<Self> {
         Ok(Self {
@@ -85,9 +85,9 @@ fn file_hashes(files: &[DataFile]) -> Result<Vec<String>> {
 }
 
 /// Returns the rows to take from each input. Rows are counted only if a slice or a fraction needs the count.
-pub(super) fn wanted_rows(inputs: &[Input]) -> Result<Vec<Range<usize>>> {
+pub(super) fn wanted_rows(inputs: &[InputRange]) -> Result<Vec<Range<usize>>> {
     let mut ranges = Vec::new();
-    for Input { source, files, slice, .. } in inputs {
+    for InputRange { source, files, slice, .. } in inputs {
         ranges.push(match slice.without_count().filter(|_| source.fraction.is_none()) {
             Some(range) => range,
             None => slice.of(count_rows(files, &source.schema)?),
@@ -125,14 +125,14 @@ pub(super) struct CachedTokenizer<'a> {
 
 impl CachedTokenizer<'_> {
     /// Protects the file that [`Self::rows`] will open from eviction.
-    pub(super) fn reserve(&self, input: &Input, wanted: &Range<usize>) -> Result<()> {
+    pub(super) fn reserve(&self, input: &InputRange, wanted: &Range<usize>) -> Result<()> {
         self.cache.reserve("tokens", &self.key(input, wanted))
     }
 
     /// Returns those of the rows `wanted` that exist. The file's metadata is a
     /// [`DiagnosticCounts`](crate::diagnostics::DiagnosticCounts).
-    pub(super) fn rows(&self, input: &Input, wanted: &Range<usize>) -> Result<Dataset> {
-        let Input { source, files, .. } = input;
+    pub(super) fn rows(&self, input: &InputRange, wanted: &Range<usize>) -> Result<Dataset> {
+        let InputRange { source, files, .. } = input;
         let (_, rows) = self.cache.get("tokens", &self.key(input, wanted), |writer| {
             let counts = self.workers.tokenize(files, &source.schema, wanted.clone(), writer, self.cache)?;
             ensure!(
@@ -148,7 +148,7 @@ impl CachedTokenizer<'_> {
         Ok(rows)
     }
 
-    fn key(&self, input: &Input, wanted: &Range<usize>) -> impl Serialize {
+    fn key(&self, input: &InputRange, wanted: &Range<usize>) -> impl Serialize {
         (input.key(), wanted, self.config)
     }
 }

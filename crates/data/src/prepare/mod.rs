@@ -1,4 +1,4 @@
-//! From options to a file of rows that is ready to train on.
+//! Runs the two passes, `tokenize` and `pack`, to make a file of rows that is ready to train on.
 //!
 //! Both passes are cached, so another `max_length`, packing or hold-out does not tokenize again.
 
@@ -12,7 +12,7 @@ use anyhow::{Context, Result, bail, ensure};
 use hub::Tokenizer;
 use serde::{Deserialize, Serialize};
 
-use self::input::{CachedTokenizer, Input, wanted_rows};
+use self::input::{CachedTokenizer, InputRange, wanted_rows};
 use crate::chat::TemplateTime;
 use crate::diagnostics::{Diagnostic, DiagnosticCounts};
 use crate::display::count;
@@ -115,7 +115,7 @@ pub fn prepare(
     let streams = options.dataset_streaming && split == Split::Train;
     let why_not_streamed = stream::why_not_streamed(options, &sources).filter(|_| streams);
     let inputs = match options.rows_needed.filter(|_| streams && why_not_streamed.is_none()) {
-        None => Input::all(&sources, &mut warnings)?,
+        None => InputRange::all(&sources, &mut warnings)?,
         Some(rows_needed) => {
             let (labeler, mut counter) = (builder.labeler()?, StreamCounter::new(pack_options, rows_needed));
             let inputs =
@@ -218,7 +218,7 @@ impl<'a> SplitBuilder<'a> {
 
     fn run(
         &self,
-        inputs: &[Input],
+        inputs: &[InputRange],
         pack_options: PackOptions,
         writer: &mut DatasetWriter,
     ) -> Result<Summary> {

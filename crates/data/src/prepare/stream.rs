@@ -3,7 +3,7 @@
 use anyhow::Result;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
-use super::input::{CachedTokenizer, Input};
+use super::input::{CachedTokenizer, InputRange};
 use crate::options::DataOptions;
 use crate::pack::StreamCounter;
 use crate::source::{Slice, Source};
@@ -29,7 +29,7 @@ pub(super) fn inputs<'a>(
     counter: &mut StreamCounter,
     cached_tokenizer: &CachedTokenizer,
     warnings: &mut Vec<String>,
-) -> Result<Vec<Input<'a>>> {
+) -> Result<Vec<InputRange<'a>>> {
     // Each range is a cached file that stays open, and a split may have thousands of shards.
     let maximum = getrlimit(Resource::Nofile).maximum;
     _ = setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum });
@@ -43,7 +43,7 @@ pub(super) fn inputs<'a>(
                 if wanted.is_empty() || counter.has_enough() {
                     break;
                 }
-                let file = Input::new(index, source, source.fetch(name, warnings)?)?;
+                let file = InputRange::new(index, source, source.fetch(name, warnings)?)?;
                 let mut next = match wanted.start {
                     0 => 0,
                     start => start.min(count_rows(&file.files, &source.schema)?),
@@ -51,7 +51,7 @@ pub(super) fn inputs<'a>(
                 let mut has_ended = next < wanted.start;
                 while !has_ended && next < wanted.end && !counter.has_enough() {
                     let range = next..wanted.end.min(next.saturating_add(counter.rows_to_read()));
-                    let input = Input { slice: Slice::rows(range.clone()), ..file.clone() };
+                    let input = InputRange { slice: Slice::rows(range.clone()), ..file.clone() };
                     let rows = cached_tokenizer.rows(&input, &range)?;
                     counter.add(&rows);
                     (next, has_ended) = (next + rows.len(), rows.len() < range.len());

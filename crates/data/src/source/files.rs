@@ -16,7 +16,7 @@ use crate::read::{DataFile, Format, ReadOptions, ZipMember};
 
 /// The files of one source.
 #[derive(Default)]
-pub(super) struct Files {
+pub(super) struct SourceFiles {
     /// If this is `None`, the names are paths.
     pub tree: Option<FileTree>,
     /// The format of every file, whatever its name.
@@ -32,7 +32,7 @@ pub(super) struct FileLog {
     pub skipped: Vec<String>,
 }
 
-impl Files {
+impl SourceFiles {
     /// Returns the file `name`, downloaded if need be, or the data files in it if it is a zip archive. `chosen`
     /// holds all files of the split.
     pub(super) fn fetch<'a>(

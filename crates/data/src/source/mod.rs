@@ -19,7 +19,7 @@ use anyhow::{Context, Result, ensure};
 use glob::Pattern;
 
 use self::file_kind::{file_name, is_side_file};
-use self::files::Files;
+use self::files::SourceFiles;
 use self::folder::{Folder, mention_links};
 use self::patterns::{MATCHING, by_split, has_wildcard};
 use self::request::SourceRequest;
@@ -41,7 +41,7 @@ pub(crate) struct Source {
     pub fraction: Option<f64>,
     /// There is one part for each term of a split such as `train[:10%]+test`.
     pub parts: Vec<Part>,
-    files: Files,
+    files: SourceFiles,
 }
 
 pub(crate) struct Part {
@@ -102,12 +102,12 @@ fn parts(
     request: &SourceRequest,
     run_files: &mut RunFiles,
     warnings: &mut Vec<String>,
-) -> Result<(Vec<Part>, Files)> {
+) -> Result<(Vec<Part>, SourceFiles)> {
     let (entry, format) = (&request.entry, request.format());
     let terms = slice::parse(entry.split.as_deref().unwrap_or("train"))?;
     let path =
         Path::new(if format.is_some() { entry.data_dir.as_deref().unwrap_or(".") } else { &entry.path });
-    let (mut parts, mut files) = (Vec::new(), Files { format, ..Files::default() });
+    let (mut parts, mut files) = (Vec::new(), SourceFiles { format, ..SourceFiles::default() });
     if let (Some(_), Some(patterns)) = (format, &entry.data_files) {
         let splits = by_split(patterns)?;
         for (split, slice) in terms {

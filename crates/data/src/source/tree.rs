@@ -1,4 +1,4 @@
-//! The files of a folder or of a Hub repository. Only a listed name is fetched, so a card cannot name a file outside.
+//! The files of a folder or of a Hub repository. Only listed names are fetched, so a card cannot reach outside.
 
 use std::fs::File;
 use std::io::Read;
