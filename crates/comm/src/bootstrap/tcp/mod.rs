@@ -63,7 +63,7 @@ impl Fingerprint {
     /// `name` reads on from "it differs in".
     pub fn new(name: impl Into<String>, value: &impl Serialize) -> Self {
         let value = serde_json::to_vec(value).expect("a fact is plain data");
-        Self { name: name.into(), digest: xxhash_rust::xxh3::xxh3_64(&value) }
+        Self { name: name.into(), digest: twox_hash::XxHash3_64::oneshot(&value) }
     }
 
     /// The names of `ours` that `theirs` do not bear out, if there are any.
