@@ -228,7 +228,7 @@ def faults(suite: Suite) -> None:
 def differences(suite: Suite) -> None:
     flags = suite.flags()
     first, second = suite.launch(flags, {"learning_rate": 0.5})
-    suite.expect_error("other flags", second.finish(), FAILED, "turned this machine away", "--learning_rate")
+    suite.expect_error("other flags", second.finish(), FAILED, "refused this machine", "--learning_rate")
     places = [line.split()[3] for line in suite.hosts[0].listeners().splitlines()]
     suite.tally.expect(places == [f"{suite.hosts[0].address}:29500"], f"it listens on the named address: {places}")
     modes = [path.stat().st_mode & 0o777 for path in flags["output_dir"].glob(".rendezvous*")]

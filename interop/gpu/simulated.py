@@ -38,7 +38,7 @@ from support.harness import (
 SIMULATOR = Path(os.environ["SHARDTUNE_SIMULATOR"])
 KERNELS = REPOSITORY / "crates/cuda/kernels"
 LIBRARY_CALLS = {"cuBLASLt", "cuBLASLt TF32", "cuDNN", "ncclAllGather", "ncclReduceScatter", "ncclAllReduce"}
-PLAIN_NOTICE = "slow plain kernel, not cuDNN's"
+FALLBACK_WARNING = "slow fallback kernel, not cuDNN's"
 
 
 @dataclass
@@ -160,10 +160,10 @@ def settings(suite: Suite) -> None:
     ])  # fmt: skip
     expect = suite.tally.expect
     expect(
-        all(e.count("cuDNN") and PLAIN_NOTICE not in e.printed for e in (hopper, ampere)), "bf16 attention is cuDNN's"
+        all(e.count("cuDNN") and FALLBACK_WARNING not in e.printed for e in (hopper, ampere)), "bf16 attention is cuDNN's"
     )
     expect(
-        all(ended.printed.count(PLAIN_NOTICE) == 1 for ended in (refused, fp32)), "the plain kernel is announced once"
+        all(ended.printed.count(FALLBACK_WARNING) == 1 for ended in (refused, fp32)), "the fallback kernel is announced once"
     )
     expect(hopper.count("cuDNN plan") <= 4, f"ragged steps compile {hopper.count('cuDNN plan')} plans")
     expect(hopper.count("device block") == 2, "device memory is taken twice: on opening the GPU, and for the plan")
@@ -175,7 +175,7 @@ def settings(suite: Suite) -> None:
         GpuRun(ranks=2, bf16=True, env={"GPU_SIM_FAULT": "cudnn-refuses-on-1"}),
     ])  # fmt: skip
     expect(older.count("cuDNN") > hopper.count("cuDNN"), "an older cuDNN gets more calls, with no slot empty")
-    expect(lopsided.printed.count(PLAIN_NOTICE) == 1, "a slow path on another rank than the first is announced")
+    expect(lopsided.printed.count(FALLBACK_WARNING) == 1, "a slow path on another rank than the first is announced")
     (tf32,) = suite.expect_parity([GpuRun(flags={"tf32": True})], loosely=True)
     expect("cuBLASLt TF32" in tf32.trace and "cuBLASLt" not in tf32.trace, "--tf32 reaches every GEMM")
     suite.expect_parity([

@@ -5,7 +5,7 @@ use std::fmt;
 use anyhow::{Result, ensure};
 use kernels::{Backend, DropoutAdd, Dtype, Gradient, Tensor, profile};
 
-/// A group of ranks that exchange tensors.
+/// A process group: ranks that exchange tensors.
 ///
 /// Every rank of the group makes the same calls, allocations included, in the same order and with the same
 /// sizes. A collective is ordered after the device work queued before it, and work queued after
@@ -15,14 +15,14 @@ pub trait Collectives {
 
     fn size(&self) -> usize;
 
-    /// Memory for a shard that [`all_gather`](Self::all_gather) will be given. It lasts as long as the group.
+    /// Allocates a shard that [`all_gather`](Self::all_gather) will be given. It lasts as long as the group.
     fn allocate_shard(&self, len: usize, dtype: Dtype) -> Result<Tensor>;
 
-    /// All ranks' shards, end to end and read-only. The result may be the shards themselves, so none may change
+    /// Gathers all ranks' shards, end to end and read-only. The result may be the shards themselves, so none may change
     /// until every rank has dropped it and passed a later [`barrier`](Self::barrier) or gather of host values.
     fn all_gather(&self, shard: &Tensor) -> Result<Pending<'_, Tensor>>;
 
-    /// fp32 memory, of unspecified contents, that [`reduce_scatter`](Self::reduce_scatter) will be given.
+    /// Allocates an fp32 buffer, of unspecified contents, that [`reduce_scatter`](Self::reduce_scatter) will be given.
     /// `len` is a multiple of the group's size.
     fn allocate_unsharded_grad(&self, len: usize) -> Result<Tensor>;
 
@@ -76,26 +76,30 @@ impl<'a, T> Pending<'a, T> {
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Operation {
+pub(crate) enum CollectiveKind {
     AllGather,
     ReduceScatter,
     /// This rank has read its part of a reduce-scatter, and the peers may reuse their buffers.
     Release,
-    Exchange,
+    AllGatherHost,
 }
 
-/// An operation and its length in one number, which ranks compare.
+/// A collective's kind and length in one number, which ranks compare to find a mismatch.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) struct Step(pub(crate) u64);
+pub(crate) struct CollectiveTag(pub(crate) u64);
 
-impl Step {
-    pub(crate) fn new(operation: Operation, len: usize) -> Self {
-        Self(4 * len as u64 + operation as u64)
+impl CollectiveTag {
+    pub(crate) fn new(kind: CollectiveKind, len: usize) -> Self {
+        Self(4 * len as u64 + kind as u64)
     }
 
-    pub(crate) fn operation(self) -> Operation {
-        [Operation::AllGather, Operation::ReduceScatter, Operation::Release, Operation::Exchange]
-            [self.0 as usize % 4]
+    pub(crate) fn kind(self) -> CollectiveKind {
+        [
+            CollectiveKind::AllGather,
+            CollectiveKind::ReduceScatter,
+            CollectiveKind::Release,
+            CollectiveKind::AllGatherHost,
+        ][self.0 as usize % 4]
     }
 
     pub(crate) fn ensure_same(self, rank: usize, peer: usize, theirs: Self) -> Result<()> {
@@ -104,20 +108,20 @@ impl Step {
     }
 }
 
-impl fmt::Display for Step {
+impl fmt::Display for CollectiveTag {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let name = match self.operation() {
-            Operation::AllGather => "an all-gather",
-            Operation::ReduceScatter => "a reduce-scatter",
-            Operation::Release => "the end of a reduce-scatter",
-            Operation::Exchange => "an exchange",
+        let name = match self.kind() {
+            CollectiveKind::AllGather => "an all-gather",
+            CollectiveKind::ReduceScatter => "a reduce-scatter",
+            CollectiveKind::Release => "the end of a reduce-scatter",
+            CollectiveKind::AllGatherHost => "an exchange",
         };
         write!(f, "{name} of {} values", self.0 / 4)
     }
 }
 
 /// Adds up `parts`, [ranks, length], in rank order.
-pub(crate) fn add_up(device: &dyn Backend, parts: &Tensor, shard: &Gradient) -> Result<()> {
+pub(crate) fn sum_in_rank_order(device: &dyn Backend, parts: &Tensor, shard: &Gradient) -> Result<()> {
     let _span = profile::span("reducing gradients");
     let mut rows = (0..parts.rows()).map(|rank| parts.row_range(rank..rank + 1));
     let mut total = match (shard.accumulate, parts.rows()) {

@@ -13,7 +13,7 @@ use kernels::Backend;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use crate::bootstrap::tcp::{Link, Terms};
+use crate::bootstrap::tcp::{AdmissionConfig, ControlConnection};
 use crate::transport::mpi::{self, Mpi};
 use crate::{
     Collectives, Fingerprint, Identity, LocalRendezvous, MasterAddress, PeerLost, RankGroups, RemoteFailure,
@@ -25,7 +25,7 @@ pub struct RendezvousConfig {
     pub address: MasterAddress,
     /// A folder that all machines share. Rank 0 makes it, and keeps the job's secret there until all ranks have come.
     pub shared_dir: PathBuf,
-    /// A rank whose facts are not rank 0's is turned away.
+    /// A rank whose fingerprints are not rank 0's is refused.
     pub fingerprints: Vec<Fingerprint>,
     pub warn: fn(&str),
     /// Whether the ranks are on CPUs. If MPI cannot be started, that is then said at once.
@@ -38,9 +38,9 @@ pub struct RendezvousConfig {
 pub struct Peers {
     identity: Identity,
     rendezvous: Rc<LocalRendezvous>,
-    /// `None` on one machine.
-    link: Option<Arc<Link>>,
-    /// By rank: its machine. They are numbered in the order of their lowest ranks.
+    /// The connection to the rendezvous server, which a job on one machine does not have.
+    control: Option<Arc<ControlConnection>>,
+    /// Each rank's machine. Machines are numbered in the order of their lowest ranks.
     machines: Vec<usize>,
     timeout: Duration,
     mpi: OnceCell<Rc<Mpi>>,
@@ -57,18 +57,18 @@ impl Peers {
         let mut peers = Self {
             identity: identity.clone(),
             rendezvous: Rc::new(LocalRendezvous::open(identity, timeout)?),
-            link: None,
+            control: None,
             machines: vec![0; identity.world_size],
             timeout,
             mpi: OnceCell::new(),
         };
         if identity.spans_machines() {
-            peers.link_up(rendezvous()?)?;
+            peers.connect_machines(rendezvous()?)?;
         }
         Ok(peers)
     }
 
-    fn link_up(
+    fn connect_machines(
         &mut self,
         RendezvousConfig { mut address, shared_dir, fingerprints, needs_mpi, warn, on_abort }: RendezvousConfig,
     ) -> Result<()> {
@@ -81,14 +81,16 @@ impl Peers {
             // Launchers pass one environment to all machines.
             address.listen_ip = None;
         }
-        let terms = Terms {
+        let config = AdmissionConfig {
             world_size: self.identity.world_size,
             fingerprints,
             shared_dir,
-            patience: self.timeout,
+            timeout: self.timeout,
             warn,
         };
-        let link = Link::open(&address, &self.identity, &terms, move |failure| abandon(&failure, on_abort))?;
+        let control = ControlConnection::open(&address, &self.identity, &config, move |failure| {
+            abort(&failure, on_abort)
+        })?;
         let mut seen = Vec::new();
         let mut number = |host| {
             seen.iter().position(|&other| other == host).unwrap_or_else(|| {
@@ -96,8 +98,8 @@ impl Peers {
                 seen.len() - 1
             })
         };
-        self.machines = link.gather(&host, self.timeout)?.into_iter().map(&mut number).collect();
-        self.link = Some(Arc::new(link));
+        self.machines = control.gather(&host, self.timeout)?.into_iter().map(&mut number).collect();
+        self.control = Some(Arc::new(control));
         Ok(())
     }
 
@@ -105,13 +107,13 @@ impl Peers {
         &self.identity
     }
 
-    /// By rank: the number of its machine. Rank 0's is 0.
+    /// Returns each rank's machine. Rank 0's is 0.
     pub fn machines(&self) -> &[usize] {
         &self.machines
     }
 
-    /// The ranks of this machine.
-    fn neighbours(&self) -> Vec<usize> {
+    /// Returns the global ranks of this machine.
+    fn local_ranks(&self) -> Vec<usize> {
         (0..self.machines.len())
             .filter(|&rank| self.machines[rank] == self.machines[self.identity.rank])
             .collect()
@@ -130,16 +132,16 @@ impl Peers {
         Ok(value)
     }
 
-    /// The `value` of each machine's first rank, by machine. It has no deadline, since one machine may still be
+    /// Returns the `value` of each machine's first rank, by machine. It has no deadline, since one machine may still be
     /// downloading or tokenising, but it fails if any rank does.
     pub fn gather_per_machine<T: Serialize + DeserializeOwned>(
         &self,
         value: impl FnOnce() -> Result<T>,
     ) -> Result<Vec<T>> {
-        let Some(link) = &self.link else { return Ok(vec![value()?]) };
-        let is_first = self.neighbours()[0] == self.identity.rank;
+        let Some(control) = &self.control else { return Ok(vec![value()?]) };
+        let is_first = self.local_ranks()[0] == self.identity.rank;
         let own = if is_first { vec![value()?] } else { Vec::new() };
-        Ok(link.gather(&own, Duration::MAX)?.into_iter().flatten().collect())
+        Ok(control.gather(&own, Duration::MAX)?.into_iter().flatten().collect())
     }
 
     /// Each group's first member makes what the others need to join it, such as NCCL's id. All ranks call it.
@@ -150,33 +152,34 @@ impl Peers {
     ) -> Result<Vec<u8>> {
         let first = groups.group_of(self.identity.rank)[0];
         let own = if first == self.identity.rank { make()? } else { Vec::new() };
-        let mut by_rank = match &self.link {
-            Some(link) => link.gather(&own, self.timeout)?,
+        let mut by_rank = match &self.control {
+            Some(control) => control.gather(&own, self.timeout)?,
             None => self.rendezvous.gather(&own)?,
         };
         Ok(by_rank.swap_remove(first))
     }
 
-    /// This rank's group among CPU ranks: over shared memory if no group leaves its machine, and otherwise over MPI.
-    /// All ranks call it, with the same partition.
+    /// Returns this rank's process group on CPUs. It uses shared memory if no group leaves its machine, and otherwise
+    /// MPI. All ranks call it, with the same `groups`.
     pub fn cpu_group(&self, device: &Rc<dyn Backend>, groups: &RankGroups) -> Result<Rc<dyn Collectives>> {
         let members = groups.group_of(self.identity.rank);
-        let Some(link) = self.link.as_ref().filter(|_| groups.spans(&self.machines)) else {
+        let Some(control) = self.control.as_ref().filter(|_| groups.spans(&self.machines)) else {
             let (file, place) = (self.shared_file(groups)?, groups.rank_and_size(self.identity.rank));
             let group =
                 SharedMemory::join(device.clone(), file, place, self.rendezvous.clone(), self.timeout)?;
-            return Ok(Rc::new(group.among(members)));
+            return Ok(Rc::new(group.with_global_ranks(members)));
         };
         let mpi = match self.mpi.get() {
             Some(mpi) => mpi.clone(),
-            None => Mpi::start(&self.identity, &self.machines, link.clone(), self.timeout)?,
+            None => Mpi::start(&self.identity, &self.machines, control.clone(), self.timeout)?,
         };
         self.mpi.get_or_init(|| mpi).group(device.clone(), groups)
     }
 
     /// Local rank 0 makes a file for each group of this machine.
     fn shared_file(&self, groups: &RankGroups) -> Result<File> {
-        let mut firsts: Vec<_> = self.neighbours().into_iter().map(|rank| groups.group_of(rank)[0]).collect();
+        let mut firsts: Vec<_> =
+            self.local_ranks().into_iter().map(|rank| groups.group_of(rank)[0]).collect();
         firsts.sort_unstable();
         firsts.dedup();
         let members = groups.group_of(self.identity.rank);
@@ -197,19 +200,19 @@ impl Peers {
     /// Ends a job in good order. All ranks call it.
     pub fn finish(&self) -> Result<()> {
         self.mpi.get().map_or(Ok(()), |mpi| mpi.finish())?;
-        self.link.as_ref().map_or(Ok(()), |link| link.finish(self.timeout))
+        self.control.as_ref().map_or(Ok(()), |control| control.finish(self.timeout))
     }
 
-    /// Tells the other machines of `error`, and returns what this rank should report: the job's first fault.
+    /// Tells the other machines of `error`, and returns what this rank should report: the job's first failure.
     pub fn fail(&self, error: Error) -> Error {
-        let Some(link) = &self.link else { return error };
-        let is_echo = error.chain().any(|cause| cause.is::<PeerLost>() || cause.is::<RemoteFailure>());
-        let first = link.fail((!is_echo).then(|| format!("{error:#}")).as_deref());
+        let Some(control) = &self.control else { return error };
+        let is_secondary = error.chain().any(|cause| cause.is::<PeerLost>() || cause.is::<RemoteFailure>());
+        let first = control.fail((!is_secondary).then(|| format!("{error:#}")).as_deref());
         let Some(failure) = first.filter(|failure| failure.rank != Some(self.identity.rank)) else {
             return error;
         };
-        match self.neighbours().iter().position(|&rank| Some(rank) == failure.rank) {
-            // That rank tells its own fault, or its launcher does.
+        match self.local_ranks().iter().position(|&rank| Some(rank) == failure.rank) {
+            // That rank reports its own failure, or its launcher does.
             Some(local_rank) => PeerLost { local_rank }.into(),
             // A rank that vanished cannot say where the job was, but this one's error can.
             None if failure.is_rank_lost && error.is::<RemoteFailure>() => error,
@@ -218,7 +221,7 @@ impl Peers {
     }
 }
 
-fn abandon(failure: &RemoteFailure, on_abort: fn(&str)) {
+fn abort(failure: &RemoteFailure, on_abort: fn(&str)) {
     on_abort(&failure.to_string());
     // The standard `exit` would run handlers that wait for a GPU.
     signal_hook::low_level::exit(1)

@@ -1,19 +1,20 @@
-//! Ways to cut a job's ranks into groups of one size.
+//! Splits a job's ranks into process groups of one size.
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct RankGroups {
-    /// Each is in the order of its members' ranks within it.
+    /// Each group lists its members' global ranks, in the order of their ranks within it.
     groups: Vec<Vec<usize>>,
 }
 
 impl RankGroups {
-    /// One group of all ranks.
+    /// Returns one group of all ranks.
     pub fn world(ranks: usize) -> Self {
         Self { groups: vec![(0..ranks).collect()] }
     }
 
-    /// The groups that share a model among `shards` ranks, and the groups that hold the same shard. Ranks of one
-    /// machine share a model where they can, however the launcher numbered them. `machines` is by rank.
+    /// Returns the two axes of the device mesh: the groups that shard a model among `shards` ranks, and the groups that
+    /// replicate one shard. Ranks of one machine shard together where they can, however the launcher numbered them.
+    /// `machines` gives each rank's machine.
     pub fn mesh(machines: &[usize], shards: usize) -> [Self; 2] {
         assert!(machines.len().is_multiple_of(shards));
         let mut order: Vec<usize> = (0..machines.len()).collect();
@@ -29,7 +30,7 @@ impl RankGroups {
         self.groups.iter().find(|group| group.contains(&rank)).expect("every rank is in a group")
     }
 
-    /// The rank's number within its group, and the group's size.
+    /// Returns the rank's number within its group, and the group's size.
     pub fn rank_and_size(&self, rank: usize) -> (usize, usize) {
         let group = self.group_of(rank);
         (group.iter().take_while(|&&member| member != rank).count(), group.len())
@@ -46,7 +47,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn shards_stay_on_a_machine_however_ranks_are_dealt() {
+    fn shards_stay_on_a_machine_however_ranks_are_numbered() {
         for (machines, own, same) in
             [([0, 0, 0, 1, 1, 1], [3, 4, 5], [0, 3]), ([0, 1, 0, 1, 0, 1], [1, 3, 5], [2, 3])]
         {

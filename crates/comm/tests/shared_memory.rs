@@ -6,7 +6,7 @@ use std::time::Duration;
 use kernels::{Backend, Cpu, Dtype, Gradient, Isa};
 use shardtune_comm::{Collectives, Identity, LocalRendezvous, PeerLost, SharedMemory};
 
-const PATIENT: Duration = Duration::from_secs(60);
+const TIMEOUT: Duration = Duration::from_secs(60);
 
 fn on_ranks(job: &str, size: usize, timeout: Duration, body: impl Fn(&dyn Backend, &dyn Collectives) + Sync) {
     let (file, job) = (SharedMemory::create_file(size).unwrap(), format!("{job} {}", std::process::id()));
@@ -16,7 +16,7 @@ fn on_ranks(job: &str, size: usize, timeout: Duration, body: impl Fn(&dyn Backen
                 (file.try_clone().unwrap(), Identity::on_one_machine(rank, size, &job), &body);
             scope.spawn(move || {
                 let device = Rc::new(Cpu::new(Isa::available()[0], 1).unwrap());
-                let rendezvous = Rc::new(LocalRendezvous::open(&identity, PATIENT).unwrap());
+                let rendezvous = Rc::new(LocalRendezvous::open(&identity, TIMEOUT).unwrap());
                 body(
                     &*device,
                     &SharedMemory::join(device.clone(), file, (rank, size), rendezvous, timeout).unwrap(),
@@ -32,7 +32,7 @@ fn ramp(len: usize, scale: usize) -> Vec<f32> {
 
 #[test]
 fn gathers_and_reductions_give_every_rank_its_part() {
-    on_ranks("parts", 3, PATIENT, |device, group| {
+    on_ranks("parts", 3, TIMEOUT, |device, group| {
         let rank = group.rank();
         let shard = group.allocate_shard(2, Dtype::Bf16).unwrap();
         device.write(&[rank as f32, 7.0], &shard).unwrap();
@@ -67,7 +67,7 @@ fn bytes_of_any_lengths_are_gathered() {
         b"rank one".to_vec(),
         (0..40_003).map(|i| if i < 64 { 0xff } else { i as u8 }).collect(),
     ];
-    on_ranks("bytes", 3, PATIENT, |_, group| {
+    on_ranks("bytes", 3, TIMEOUT, |_, group| {
         assert!(group.all_gather_bytes(&sent[group.rank()]).unwrap() == sent);
         assert_eq!(group.all_gather_bytes(&[]).unwrap(), [[0u8; 0]; 3]);
     });
@@ -75,7 +75,7 @@ fn bytes_of_any_lengths_are_gathered() {
 
 #[test]
 fn a_group_of_one_keeps_its_gradient() {
-    on_ranks("one", 1, PATIENT, |device, group| {
+    on_ranks("one", 1, TIMEOUT, |device, group| {
         let (unreduced, sum) =
             (group.allocate_unsharded_grad(9).unwrap(), device.allocate(1, 9, Dtype::F32).unwrap());
         device.write(&ramp(9, 2), &unreduced).unwrap();
@@ -87,7 +87,7 @@ fn a_group_of_one_keeps_its_gradient() {
 
 #[test]
 fn ranks_in_different_collectives_say_so() {
-    on_ranks("mismatch", 2, PATIENT, |_, group| {
+    on_ranks("mismatch", 2, TIMEOUT, |_, group| {
         let shard = group.allocate_shard(8, Dtype::F32).unwrap();
         let outcome = if group.rank() == 0 {
             group.barrier()
@@ -104,7 +104,7 @@ fn ranks_in_different_collectives_say_so() {
 
 #[test]
 fn a_rank_that_ends_fails_those_that_wait_for_it() {
-    on_ranks("death", 3, PATIENT, |_, group| {
+    on_ranks("death", 3, TIMEOUT, |_, group| {
         if group.rank() != 2 {
             assert_eq!(group.barrier().unwrap_err().downcast_ref(), Some(&PeerLost { local_rank: 2 }));
         }

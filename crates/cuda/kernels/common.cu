@@ -1,14 +1,14 @@
-// What all kernels share. No header is included, so NVRTC needs nothing but itself.
+// Definitions that all kernels share. No header is included, so NVRTC needs nothing but itself.
 //
-// An operand's type is a run-time flag. These kernels wait for memory, so a branch that all threads take alike
-// costs nothing, and one small module serves every mixture of fp32 and bf16.
+// An operand's dtype is a run-time flag. These kernels are memory-bound, so a uniform branch costs nothing, and one
+// small module serves every mixture of fp32 and bf16.
 
 typedef unsigned short bf16;
 typedef unsigned int u32;
 typedef unsigned long long u64;
 typedef long long i64;
 
-// Blocks that must fit on a multiprocessor together: four leave each thread 64 registers.
+// This many blocks must fit on a multiprocessor together. Four leave each thread 64 registers.
 #define RESIDENT_BLOCKS 4
 #define KERNEL extern "C" __global__ void __launch_bounds__(BLOCK, RESIDENT_BLOCKS)
 #define INLINE __device__ __forceinline__
@@ -17,7 +17,7 @@ typedef long long i64;
 
 constexpr int BLOCK = 256;
 constexpr int WARP = 32;
-// Elements that a thread moves at once: 16 bytes of bf16.
+// A thread loads and stores a group of this many elements at once, which is 16 bytes of bf16.
 constexpr int GROUP = 8;
 constexpr float LOWEST = -1e30f;
 
@@ -55,20 +55,20 @@ INLINE void set(Floats x, i64 i, float value) {
     else ((float *)x.data)[i] = value;
 }
 
-// The group at `first` as 16-byte words, or null if it is cut short or misaligned.
+// Returns the group at `first` as 16-byte words, or null if it is partial or misaligned.
 INLINE Words *as_words(Floats x, i64 first, i64 available) {
     char *address = x.data + first * (x.is_bf16 ? 2 : 4);
     return available >= GROUP && (u64)address % 16 == 0 ? (Words *)address : nullptr;
 }
 
-// Elements past the `available` ones, and all those of an absent array, are `otherwise`.
-INLINE Group load(Floats x, i64 first, i64 available, float otherwise = 0.f) {
+// Elements past the `available` ones, and all those of an absent array, are `fill`.
+INLINE Group load(Floats x, i64 first, i64 available, float fill = 0.f) {
     Group group;
     const Words *words = as_words(x, first, available);
     if (!x.data) {
-        EACH(i) group.at[i] = otherwise;
+        EACH(i) group.at[i] = fill;
     } else if (!words) {
-        EACH(i) group.at[i] = i < available ? get(x, first + i) : otherwise;
+        EACH(i) group.at[i] = i < available ? get(x, first + i) : fill;
     } else if (x.is_bf16) {
         Words pairs = words[0];
         EACH(i) group.at[i] = __uint_as_float(i % 2 ? pairs.at[i / 2] & 0xffff0000u : pairs.at[i / 2] << 16);
@@ -103,11 +103,11 @@ INLINE i64 thread_index() { return (i64)blockIdx.x * BLOCK + threadIdx.x; }
 INLINE i64 warp_index() { return thread_index() / WARP; }
 INLINE int lane() { return threadIdx.x % WARP; }
 
-// This thread's group, where each row of `cols` elements is dealt to threads a group at a time.
-struct Place {
+// The position of this thread's group, where each row of `cols` elements has a thread for each group.
+struct GroupPosition {
     i64 row, col, available;
 
-    INLINE explicit Place(i64 cols) {
+    INLINE explicit GroupPosition(i64 cols) {
         u64 groups = (cols + GROUP - 1) / GROUP;
         row = (u64)thread_index() / groups;
         col = (thread_index() - row * groups) * GROUP;
@@ -124,16 +124,16 @@ struct Max {
 };
 
 // Every thread gets the result, and the order of the terms is fixed.
-template <class Operation> INLINE float over_warp(float value) {
+template <class Operation> INLINE float warp_reduce(float value) {
     UNROLL for (int distance = WARP / 2; distance > 0; distance /= 2) {
         value = Operation::of(value, __shfl_xor_sync(0xffffffffu, value, distance));
     }
     return value;
 }
 
-template <class Operation> INLINE float over_block(float value) {
+template <class Operation> INLINE float block_reduce(float value) {
     __shared__ float of_warp[BLOCK / WARP];
-    value = over_warp<Operation>(value);
+    value = warp_reduce<Operation>(value);
     if (lane() == 0) of_warp[threadIdx.x / WARP] = value;
     __syncthreads();
     value = of_warp[0];
@@ -143,7 +143,7 @@ template <class Operation> INLINE float over_block(float value) {
     return value;
 }
 
-// The twin of the CPU's dropout, bit for bit. With no token keys, nothing is dropped.
+// This dropout matches the CPU's bit for bit. With no token keys, nothing is dropped.
 struct Dropout {
     const u32 *token_keys;
     u64 site;
@@ -151,7 +151,7 @@ struct Dropout {
     float scale;
 };
 
-INLINE u64 mix(u64 key, u64 value) {
+INLINE u64 fold_in(u64 key, u64 value) {
     u64 x = (key ^ value) + 0x9e3779b97f4a7c15ull + (key << 17);
     x = (x ^ x >> 30) * 0xbf58476d1ce4e5b9ull;
     x = (x ^ x >> 27) * 0x94d049bb133111ebull;
@@ -161,7 +161,7 @@ INLINE u64 mix(u64 key, u64 value) {
 INLINE u64 mask_key(Dropout dropout, i64 token, int head) {
     if (!dropout.token_keys) return 0;
     u64 token_key = dropout.token_keys[2 * token] | (u64)dropout.token_keys[2 * token + 1] << 32;
-    return mix(mix(token_key, dropout.site), head);
+    return fold_in(fold_in(token_key, dropout.site), head);
 }
 
 INLINE float mask_factor(Dropout dropout, u64 key, u32 element) {

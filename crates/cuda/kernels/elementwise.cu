@@ -1,36 +1,36 @@
-// Kernels in which a thread needs no other. Each has a thread per group unless it says otherwise.
+// Kernels whose threads do not communicate. Each has a thread per group unless it says otherwise.
 
-KERNEL combine(Floats x, Dropout dropout, Floats addend, Floats out, i64 rows, i64 cols) {
-    Place place(cols);
-    if (place.row >= rows) return;
-    i64 first = place.row * cols + place.col;
-    Group value = load(x, first, place.available), other = load(addend, first, place.available);
-    u64 key = mask_key(dropout, place.row, 0);
-    EACH(i) value.at[i] = value.at[i] * mask_factor(dropout, key, place.col + i) + other.at[i];
-    store(out, first, place.available, value);
+KERNEL dropout_add(Floats x, Dropout dropout, Floats addend, Floats out, i64 rows, i64 cols) {
+    GroupPosition position(cols);
+    if (position.row >= rows) return;
+    i64 first = position.row * cols + position.col;
+    Group value = load(x, first, position.available), other = load(addend, first, position.available);
+    u64 key = mask_key(dropout, position.row, 0);
+    EACH(i) value.at[i] = value.at[i] * mask_factor(dropout, key, position.col + i) + other.at[i];
+    store(out, first, position.available, value);
 }
 
-KERNEL gather_rows(Floats table, const u32 *lookup, Floats addend, Floats out, i64 rows, i64 cols) {
-    Place place(cols);
-    if (place.row >= rows) return;
-    i64 first = place.row * cols + place.col;
-    Group value = load(table, lookup[place.row] * cols + place.col, place.available);
-    Group other = load(addend, first, place.available);
+KERNEL gather_rows(Floats table, const u32 *indices, Floats addend, Floats out, i64 rows, i64 cols) {
+    GroupPosition position(cols);
+    if (position.row >= rows) return;
+    i64 first = position.row * cols + position.col;
+    Group value = load(table, indices[position.row] * cols + position.col, position.available);
+    Group other = load(addend, first, position.available);
     EACH(i) value.at[i] += other.at[i];
-    store(out, first, place.available, value);
+    store(out, first, position.available, value);
 }
 
-KERNEL scatter_rows(Floats x, const u32 *table_rows, const u32 *starts, const u32 *members, Floats table,
+KERNEL scatter_add_rows(Floats x, const u32 *table_rows, const u32 *starts, const u32 *members, Floats table,
                     i64 row_groups, i64 cols) {
-    Place place(cols);
-    if (place.row >= row_groups) return;
-    i64 first = table_rows[place.row] * cols + place.col;
-    Group total = load(table, first, place.available);
-    for (u32 member = starts[place.row], end = starts[place.row + 1]; member < end; member++) {
-        Group term = load(x, members[member] * cols + place.col, place.available);
+    GroupPosition position(cols);
+    if (position.row >= row_groups) return;
+    i64 first = table_rows[position.row] * cols + position.col;
+    Group total = load(table, first, position.available);
+    for (u32 member = starts[position.row], end = starts[position.row + 1]; member < end; member++) {
+        Group term = load(x, members[member] * cols + position.col, position.available);
         EACH(i) total.at[i] += term.at[i];
     }
-    store(table, first, place.available, total);
+    store(table, first, position.available, total);
 }
 
 enum Activation { RELU, GELU, GELU_TANH, SILU };
@@ -80,36 +80,36 @@ KERNEL activate_backward(int activation, Floats x, Floats up, Floats d_out, i64 
 }
 
 // A row here is the first half of one head of one token.
-KERNEL rotate(Floats x, Floats table, const u32 *positions, float direction, i64 rows, u32 heads, i64 half) {
-    Place place(half);
-    if (place.row >= rows) return;
-    i64 first = place.row * 2 * half + place.col, angle = positions[(u64)place.row / heads] * 2 * half + place.col;
-    Group a = load(x, first, place.available), b = load(x, first + half, place.available);
-    Group cosine = load(table, angle, place.available), sine = load(table, angle + half, place.available);
+KERNEL rope(Floats x, Floats table, const u32 *positions, float direction, i64 rows, u32 heads, i64 half) {
+    GroupPosition position(half);
+    if (position.row >= rows) return;
+    i64 first = position.row * 2 * half + position.col, angle = positions[(u64)position.row / heads] * 2 * half + position.col;
+    Group a = load(x, first, position.available), b = load(x, first + half, position.available);
+    Group cosine = load(table, angle, position.available), sine = load(table, angle + half, position.available);
     EACH(i) {
-        float turned = a.at[i] * cosine.at[i] - b.at[i] * direction * sine.at[i];
+        float rotated = a.at[i] * cosine.at[i] - b.at[i] * direction * sine.at[i];
         b.at[i] = b.at[i] * cosine.at[i] + a.at[i] * direction * sine.at[i];
-        a.at[i] = turned;
+        a.at[i] = rotated;
     }
-    store(x, first, place.available, a);
-    store(x, first + half, place.available, b);
+    store(x, first, position.available, a);
+    store(x, first + half, position.available, b);
 }
 
-// A thread per element: its four loads are in flight together, and a warp's each fill one 128-byte transfer,
-// which also suits state that lies in host memory.
-KERNEL adamw(const float *gradient, float *weights, float *first_moments, float *second_moments, bf16 *copy, i64 len,
+// Each thread takes one element. Its four loads are in flight together, and each of a warp's loads fills one 128-byte
+// transfer, which also suits state in host memory.
+KERNEL adamw(const float *gradient, float *weights, float *exp_avg, float *exp_avg_sq, bf16 *bf16_copy, i64 len,
              float clip, float one_minus_beta1, float one_minus_beta2, float decay, float step_size,
              float variance_correction, float epsilon) {
     i64 i = thread_index();
     if (i >= len) return;
-    float g = gradient[i] * clip, p = weights[i], m = first_moments[i], v = second_moments[i];
+    float g = gradient[i] * clip, p = weights[i], m = exp_avg[i], v = exp_avg_sq[i];
     m += (g - m) * one_minus_beta1;
     v += (g * g - v) * one_minus_beta2;
     p = p * decay - step_size * m / (sqrtf(v) * variance_correction + epsilon);
     weights[i] = p;
-    first_moments[i] = m;
-    second_moments[i] = v;
-    if (copy) copy[i] = (bf16)round_to_bf16(p);
+    exp_avg[i] = m;
+    exp_avg_sq[i] = v;
+    if (bf16_copy) bf16_copy[i] = (bf16)round_to_bf16(p);
 }
 
 struct Matrix {
@@ -119,8 +119,8 @@ struct Matrix {
     INLINE i64 at(i64 row, i64 col) const { return row * row_step + col * col_step; }
 };
 
-// For what cuBLASLt refuses. A thread per element of the output.
-KERNEL plain_product(Matrix a, Matrix b, float scale, Floats bias, Matrix addend, Matrix out, i64 m, i64 n, i64 k) {
+// This runs the GEMMs that cuBLASLt refuses, with a thread per element of the output.
+KERNEL naive_matmul(Matrix a, Matrix b, float scale, Floats bias, Matrix addend, Matrix out, i64 m, i64 n, i64 k) {
     i64 row = thread_index() / n, col = thread_index() % n;
     if (row >= m) return;
     float total = 0.f;

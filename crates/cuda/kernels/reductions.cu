@@ -1,6 +1,6 @@
 // Norms, the loss and sums. None uses atomics, so each gives the same bits every time.
 
-// A warp per row. Later passes find the row in the cache.
+// A warp takes each row. Later passes find the row in the cache.
 KERNEL norm_forward(Floats x, Floats weight, Floats bias, Floats out, float *stats, int centred, float epsilon,
                     i64 rows, int width) {
     i64 row = warp_index(), first = row * width;
@@ -11,13 +11,13 @@ KERNEL norm_forward(Floats x, Floats weight, Floats bias, Floats out, float *sta
             Group value = load(x, first + col, width - col);
             EACH(i) mean += value.at[i];
         }
-        mean = over_warp<Sum>(mean) / width;
+        mean = warp_reduce<Sum>(mean) / width;
     }
     for (int col = lane() * GROUP; col < width; col += WARP * GROUP) {
         Group value = load(x, first + col, width - col, mean);
         EACH(i) squares += (value.at[i] - mean) * (value.at[i] - mean);
     }
-    float factor = 1.f / sqrtf(over_warp<Sum>(squares) / width + epsilon);
+    float factor = 1.f / sqrtf(warp_reduce<Sum>(squares) / width + epsilon);
     if (lane() < 2) stats[2 * row + lane()] = lane() ? factor : mean;
     for (int col = lane() * GROUP; col < width; col += WARP * GROUP) {
         Group value = load(x, first + col, width - col);
@@ -27,46 +27,46 @@ KERNEL norm_forward(Floats x, Floats weight, Floats bias, Floats out, float *sta
     }
 }
 
-// A warp per row. With n = (x - mean) · factor and g = d_out · weight:
+// A warp takes each row. With n = (x - mean) · factor and g = d_out · weight:
 // d_x = (g - mean(g) - n · mean(g · n)) · factor + addend, without mean(g) unless the norm is centred.
 KERNEL norm_backward(Floats x, Floats weight, const float *stats, Floats d_out, Floats addend, Floats d_x,
                      int centred, i64 rows, int width) {
     i64 row = warp_index(), first = row * width;
     if (row >= rows) return;
-    float mean = stats[2 * row], factor = stats[2 * row + 1], level = 0.f, along = 0.f;
+    float mean = stats[2 * row], factor = stats[2 * row + 1], mean_g = 0.f, mean_gn = 0.f;
     for (int col = lane() * GROUP; col < width; col += WARP * GROUP) {
         Group value = load(x, first + col, width - col), d = load(d_out, first + col, width - col);
         Group w = load(weight, col, width - col, 1.f);
         EACH(i) {
-            level += d.at[i] * w.at[i];
-            along += d.at[i] * w.at[i] * (value.at[i] - mean) * factor;
+            mean_g += d.at[i] * w.at[i];
+            mean_gn += d.at[i] * w.at[i] * (value.at[i] - mean) * factor;
         }
     }
-    level = centred ? over_warp<Sum>(level) / width : 0.f;
-    along = over_warp<Sum>(along) / width;
+    mean_g = centred ? warp_reduce<Sum>(mean_g) / width : 0.f;
+    mean_gn = warp_reduce<Sum>(mean_gn) / width;
     for (int col = lane() * GROUP; col < width; col += WARP * GROUP) {
         Group value = load(x, first + col, width - col), d = load(d_out, first + col, width - col);
         Group w = load(weight, col, width - col, 1.f), total = load(addend, first + col, width - col);
-        EACH(i) total.at[i] += (d.at[i] * w.at[i] - level - (value.at[i] - mean) * factor * along) * factor;
+        EACH(i) total.at[i] += (d.at[i] * w.at[i] - mean_g - (value.at[i] - mean) * factor * mean_gn) * factor;
         store(d_x, first + col, width - col, total);
     }
 }
 
-// Adds each `strip` rows of `terms` into one row of `out`; a thread per group of `out`. Given a norm's input `x`
+// Adds each `strip` rows of `terms` into one row of `out`, with a thread per group of `out`. Given a norm's input `x`
 // and its `stats`, it first multiplies each term by the normalised input.
 KERNEL sum_strips(Floats terms, Floats x, const float *stats, Floats addend, Floats out, i64 rows, i64 cols,
                   int strip) {
-    Place place(cols);
-    i64 begin = place.row * strip, end = begin + strip < rows ? begin + strip : rows;
+    GroupPosition position(cols);
+    i64 begin = position.row * strip, end = begin + strip < rows ? begin + strip : rows;
     if (begin >= rows) return;
-    Group total = load(addend, place.col, place.available);
+    Group total = load(addend, position.col, position.available);
     for (i64 row = begin; row < end; row++) {
-        Group term = load(terms, row * cols + place.col, place.available);
-        Group input = load(x, row * cols + place.col, place.available, 1.f);
+        Group term = load(terms, row * cols + position.col, position.available);
+        Group input = load(x, row * cols + position.col, position.available, 1.f);
         float mean = stats ? stats[2 * row] : 0.f, factor = stats ? stats[2 * row + 1] : 1.f;
         EACH(i) total.at[i] += term.at[i] * ((input.at[i] - mean) * factor);
     }
-    store(out, place.row * cols + place.col, place.available, total);
+    store(out, position.row * cols + position.col, position.available, total);
 }
 
 // Each block sums its share of `x`, or of the squares, into its element of `out`.
@@ -78,23 +78,23 @@ KERNEL sum_blocks(Floats x, int squared, float *out, i64 len) {
     }
     float total = 0.f;
     EACH(i) total += totals.at[i];
-    total = over_block<Sum>(total);
+    total = block_reduce<Sum>(total);
     if (threadIdx.x == 0) out[blockIdx.x] = total;
 }
 
-// Sums over logits x, relative to the largest so far: Σ exp(x - top), and Σ exp(x - top) · (x - top).
+// An online softmax. With m the largest logit so far, it holds Σ exp(x - m) and Σ exp(x - m) · (x - m).
 struct Softmax {
-    float top, total, moment;
+    float running_max, total, moment;
 
-    INLINE void raise_to(float new_top) {
-        float shift = top - new_top, shrink = expf(shift);
-        moment = (moment + total * shift) * shrink;
-        total *= shrink;
-        top = new_top;
+    INLINE void update_max(float new_max) {
+        float shift = running_max - new_max, rescale = expf(shift);
+        moment = (moment + total * shift) * rescale;
+        total *= rescale;
+        running_max = new_max;
     }
 };
 
-// A block per row. It reads the row once for the statistics, and once more to replace it by its gradient.
+// A block takes each row. It reads the row once for the statistics, and once more to replace it by its gradient.
 KERNEL cross_entropy(Floats logits, const u32 *targets, const float *weights, float *stats, int cols) {
     i64 first = (i64)blockIdx.x * cols;
     int target = targets[blockIdx.x];
@@ -102,21 +102,21 @@ KERNEL cross_entropy(Floats logits, const u32 *targets, const float *weights, fl
     Softmax softmax = {LOWEST, 0.f, 0.f};
     for (int col = threadIdx.x * GROUP; col < cols; col += BLOCK * GROUP) {
         Group x = load(logits, first + col, cols - col, LOWEST);
-        float top = softmax.top;
-        EACH(i) top = fmaxf(top, x.at[i]);
-        softmax.raise_to(top);
+        float running_max = softmax.running_max;
+        EACH(i) running_max = fmaxf(running_max, x.at[i]);
+        softmax.update_max(running_max);
         EACH(i) {
-            float term = expf(x.at[i] - top);
+            float term = expf(x.at[i] - running_max);
             softmax.total += term;
-            softmax.moment += term * (x.at[i] - top);
+            softmax.moment += term * (x.at[i] - running_max);
             if (x.at[i] > chosen || (x.at[i] == chosen && col + i < target)) beaten = 1.f;
         }
     }
-    softmax.raise_to(over_block<Max>(softmax.top));
-    float total = over_block<Sum>(softmax.total), moment = over_block<Sum>(softmax.moment);
-    beaten = over_block<Max>(beaten);
+    softmax.update_max(block_reduce<Max>(softmax.running_max));
+    float total = block_reduce<Sum>(softmax.total), moment = block_reduce<Sum>(softmax.moment);
+    beaten = block_reduce<Max>(beaten);
     if (threadIdx.x == 0) {
-        stats[3 * (i64)blockIdx.x] = logf(total) + (softmax.top - chosen);
+        stats[3 * (i64)blockIdx.x] = logf(total) + (softmax.running_max - chosen);
         stats[3 * (i64)blockIdx.x + 1] = 1.f - beaten;
         stats[3 * (i64)blockIdx.x + 2] = logf(total) - moment / total;
     }
@@ -124,7 +124,7 @@ KERNEL cross_entropy(Floats logits, const u32 *targets, const float *weights, fl
     float weight = weights[blockIdx.x], share = weight / total;
     for (int col = threadIdx.x * GROUP; col < cols; col += BLOCK * GROUP) {
         Group x = load(logits, first + col, cols - col);
-        EACH(i) x.at[i] = expf(x.at[i] - softmax.top) * share - (col + i == target ? weight : 0.f);
+        EACH(i) x.at[i] = expf(x.at[i] - softmax.running_max) * share - (col + i == target ? weight : 0.f);
         store(logits, first + col, cols - col, x);
     }
 }

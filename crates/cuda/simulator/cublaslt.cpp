@@ -76,7 +76,7 @@ cublasStatus_t validate(const Operation &operation, const Layout &a, const Layou
     return types && compute ? CUBLAS_STATUS_SUCCESS : CUBLAS_STATUS_NOT_SUPPORTED;
 }
 
-// Vectors along the summed axis, one after another.
+// Copies an operand as vectors along the summed axis, one after another.
 std::vector<float> along_depth(const void *base, const Layout &layout, bool depth_is_rows, bool tf32) {
     layout.check(base);
     std::vector<float> values(layout.rows * layout.cols);
@@ -148,7 +148,7 @@ cublasStatus_t cublasLtMatrixLayoutDestroy(cublasLtMatrixLayout_t handle) { retu
 cublasStatus_t cublasLtMatmulPreferenceDestroy(cublasLtMatmulPreference_t handle) { return destroy<Preference>(handle); }
 
 // The library promises no algorithm for any given problem. This one has none, in either of the two ways of saying
-// so, for a bias beside misaligned operands and for a product of one element.
+// so, for a bias beside misaligned operands and for a matmul of one element.
 cublasStatus_t cublasLtMatmulAlgoGetHeuristic(cublasLtHandle_t, cublasLtMatmulDesc_t handle, cublasLtMatrixLayout_t a,
                                               cublasLtMatrixLayout_t b, cublasLtMatrixLayout_t c,
                                               cublasLtMatrixLayout_t d, cublasLtMatmulPreference_t wishes, int wanted,
@@ -189,7 +189,7 @@ cublasStatus_t cublasLtMatmul(cublasLtHandle_t, cublasLtMatmulDesc_t handle, con
     REQUIRE(operation.epilogue == CUBLASLT_EPILOGUE_DEFAULT || operation.epilogue == CUBLASLT_EPILOGUE_BIAS,
             "epilogue %u is not simulated", operation.epilogue);
     float alpha = *static_cast<const float *>(alpha_pointer), beta = *static_cast<const float *>(beta_pointer);
-    // Of a square operand, so that no shape gives it away.
+    // The fault transposes a square operand, so that no shape gives it away.
     if (fault("swapped-transpose") && a_layout.rows == a_layout.cols) operation.transposes[0] ^= CUBLAS_OP_T;
 
     enqueue(stream, "cublasLtMatmul", [=] {

@@ -198,7 +198,7 @@ CUresult cuEventRecord(CUevent event, CUstream stream) {
     return CUDA_SUCCESS;
 }
 
-// Asking is not waiting, so it moves nothing forward.
+// A query does not wait, so it runs no queued work.
 CUresult cuEventQuery(CUevent event) {
     while (fault("driver-hangs")) pause();
     current_gpu();

@@ -1,7 +1,7 @@
 // Runs a cuDNN graph operation by operation, knowing nothing of attention, one slot of the first axis at a time.
 //
-// Tensors are read and written through their own types, strides and ragged offsets. A slot's sequence axes are cut to
-// the length that the products' size overrides give it, as the real kernels cut them.
+// Tensors are read and written through their own types, strides and ragged offsets. A slot's sequence axes are
+// truncated to the length that the matmuls' size overrides give it, as in the real kernels.
 #include <array>
 #include <bit>
 #include <cmath>
@@ -31,7 +31,7 @@ struct Tensor {
     }
 
     size_t element_bytes() const { return type == CUDNN_DATA_BFLOAT16 ? 2 : type == CUDNN_DATA_INT64 ? 8 : 4; }
-    // Of a tensor in memory: the one of its last two axes that does not lie within a head.
+    // For a tensor in memory, this is the one of its last two axes that does not lie within a head.
     int sequence_axis() const { return strides[3] > strides[2] ? 3 : 2; }
 };
 
@@ -62,7 +62,7 @@ struct Bound {
     Shared graph;
     std::map<int64_t, char *> addresses;
     std::map<int64_t, float> scalars;
-    // By the id of a tensor of ragged offsets: the least token stride among the tensors that use it.
+    // For each tensor of ragged offsets, by id, this is the least token stride among the tensors that use it.
     std::map<int64_t, int64_t> offset_units;
     const Descriptor *lengths = nullptr;
 
@@ -185,7 +185,7 @@ class Slot {
     void matmul(const Descriptor &operation) {
         Tensor left = operation.child(CUDNN_ATTR_OPERATION_MATMUL_ADESC), right = operation.child(CUDNN_ATTR_OPERATION_MATMUL_BDESC);
         const Values &a = input(left), &b = input(right);
-        // Without an override, the product would run over the whole axis, into the next slot's tokens.
+        // Without an override, the matmul would run over the whole axis, into the next slot's tokens.
         auto size = [&](Name name, int64_t whole) { return operation.optional(name) ? bound.integer(operation.child(name), slot) : whole; };
         int64_t m = size(CUDNN_ATTR_OPERATION_MATMUL_GEMM_M_OVERRIDE_DESC, left.dims[2]);
         int64_t n = size(CUDNN_ATTR_OPERATION_MATMUL_GEMM_N_OVERRIDE_DESC, right.dims[3]);
@@ -217,7 +217,7 @@ class Slot {
         output(out, std::move(y));
     }
 
-    // The same memory under other strides, so a transpose if the last two have changed places.
+    // A reshape views the same memory under other strides, so it transposes if the last two have changed places.
     void reshape(const Descriptor &operation) {
         Tensor from = operation.child(CUDNN_ATTR_OPERATION_RESHAPE_XDESC), to = operation.child(CUDNN_ATTR_OPERATION_RESHAPE_YDESC);
         const Values &x = input(from);
@@ -230,7 +230,7 @@ class Slot {
         output(to, std::move(y));
     }
 
-    // A function of the seed, the offset and the element's place in the whole tensor.
+    // A random bit depends only on the seed, the offset and the element's place in the whole tensor.
     void bernoulli(const Descriptor &operation) {
         const Descriptor &settings = operation.child(CUDNN_ATTR_OPERATION_RNG_DESC);
         int64_t distribution = settings.number(CUDNN_ATTR_RNG_DISTRIBUTION, CUDNN_TYPE_RNG_DISTRIBUTION);

@@ -14,7 +14,7 @@
 
 #include "memory.h"
 #include "simulator.h"
-// Last, since its macros hide CUDA's keywords.
+// This is included last, since its macros hide CUDA's keywords.
 #include "device.h"
 
 using namespace sim;
@@ -29,7 +29,7 @@ Index threadIdx, blockIdx, gridDim;
 namespace {
 
 constexpr unsigned WARP = 32, MOST_THREADS = 1024;
-// Not a power of two, or all stacks would compete for the same few lines of the cache.
+// The size is not a power of two, or all stacks would compete for the same few lines of the cache.
 constexpr size_t STACK_BYTES = (32 << 10) + 448, MOST_ARGUMENTS = 32, ARGUMENT_BYTES = 64;
 
 struct Barrier {
@@ -39,7 +39,7 @@ struct Barrier {
 struct Fibre {
     jmp_buf place;
     bool started, finished;
-    // What it waits for, if anything.
+    // The barrier that the thread waits for, if any.
     const Barrier *barrier;
     unsigned generation, shuffles;
 };
@@ -206,7 +206,7 @@ CUresult cuLaunchKernel(CUfunction function, unsigned grid_x, unsigned grid_y, u
         kernel = function->entry;
         block_threads = block_x;
         gridDim.x = grid_x;
-        // Last to first, since nothing may count on the order of blocks.
+        // Blocks run last to first, since nothing may count on their order.
         for (blockIdx.x = grid_x; blockIdx.x-- > 0;) run_block();
     });
     return CUDA_SUCCESS;

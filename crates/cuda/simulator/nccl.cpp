@@ -69,7 +69,7 @@ struct ncclComm {
         }
     }
 
-    // As round a ring, each partial sum is rounded to the type.
+    // Each partial sum is rounded to the dtype, as in a ring reduction.
     void sum(const Call &call, const void *sent, void *received) {
         REQUIRE(call.type != ncclUint32, "sums of integers are not simulated");
         bool is_bf16 = call.type == ncclBfloat16;

@@ -32,13 +32,13 @@ int current_gpu();
 // The work runs only when the host waits for it, or for something that depends on it.
 void enqueue(CUstream stream, const char *name, std::function<void()> work);
 void finish_all_streams();
-// What is running, for messages.
+// The name of the running work, for messages.
 extern const char *running;
 
 // Fails unless every byte belongs to a live tensor or to pinned memory.
 void check_access(const void *address, size_t bytes);
 bool gpu_can_reach(const void *address);
-// Checks the bytes and fills them with NaN, as befits a workspace.
+// Checks the bytes and fills them with NaN, as a library may do to a workspace.
 void clobber(void *address, size_t bytes);
 
 inline float widen(uint16_t bf16) {

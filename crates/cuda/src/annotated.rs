@@ -26,10 +26,10 @@ impl Annotator {
     }
 
     pub(crate) fn allocate(self, arena: &Arena, rows: usize, cols: usize, dtype: Dtype) -> Result<Tensor> {
-        // One element more, so that dead bytes always lie between two tensors.
+        // One extra element keeps dead bytes between any two tensors.
         let tensor = arena.allocate(1, rows * cols + 1, dtype)?;
         let memory = Annotated { tensor, bytes: rows * cols * dtype.bytes(), annotator: self };
-        memory.tell(true);
+        memory.set_live(true);
         Ok(Tensor::new(Rc::new(memory), rows, cols, dtype))
     }
 }
@@ -41,7 +41,7 @@ struct Annotated {
 }
 
 impl Annotated {
-    fn tell(&self, live: bool) {
+    fn set_live(&self, live: bool) {
         // SAFETY: the range lies within a block of this driver.
         unsafe {
             (self.annotator.annotate)(self.tensor.address(), self.bytes, live, self.annotator.stream.raw)
@@ -66,6 +66,6 @@ unsafe impl Memory for Annotated {
 
 impl Drop for Annotated {
     fn drop(&mut self) {
-        self.tell(false);
+        self.set_live(false);
     }
 }

@@ -8,7 +8,7 @@ use std::{fs, ptr};
 
 use anyhow::{Context, Result};
 
-use crate::api::{Loaded, Nvrtc, text, written};
+use crate::api::{Loaded, Nvrtc, out_param, text};
 
 const SOURCE: &str = concat!(
     include_str!("../kernels/common.cu"),
@@ -22,25 +22,23 @@ pub(crate) fn kernel_names() -> impl Iterator<Item = &'static str> {
     SOURCE.lines().filter_map(|line| Some(line.strip_prefix("KERNEL ")?.split_once('(')?.0))
 }
 
-/// The machine code for sm_`capability`. A cache that is damaged or cannot be written only costs time.
+/// Returns the cubin for sm_`capability`. A cache that is damaged or cannot be written only costs time.
 pub(crate) fn cached(nvrtc: &Loaded<Nvrtc>, capability: usize, cache: Option<&Path>) -> Result<Vec<u8>> {
-    let name = format!(
-        "sm_{capability}-{:016x}.cubin",
-        digest((SOURCE, OPTIONS, nvrtc.version, &nvrtc.origin.path))
-    );
+    let name =
+        format!("sm_{capability}-{:016x}.cubin", digest((SOURCE, OPTIONS, nvrtc.version, &nvrtc.info.path)));
     let path = cache.map(|folder| folder.join(name));
     if let Some(code) = path.as_deref().and_then(read) {
         return Ok(code);
     }
     let (code, _) = compile(&nvrtc.api, capability).with_context(|| {
-        let (version, path) = (&nvrtc.origin.version, nvrtc.origin.path.display());
+        let (version, path) = (&nvrtc.info.version, nvrtc.info.path.display());
         format!("NVRTC {version} ({path}) cannot compile for sm_{capability}; a newer one may")
     })?;
     _ = path.map(|path| write(&path, &code));
     Ok(code)
 }
 
-/// The machine code, and the assembler's report of each kernel's registers and spills.
+/// Returns the cubin, and the assembler's report of each kernel's registers and spills.
 pub(crate) fn compile(nvrtc: &Nvrtc, capability: usize) -> Result<(Vec<u8>, String)> {
     let (source, architecture) =
         (CString::new(SOURCE)?, CString::new(format!("--gpu-architecture=sm_{capability}"))?);
@@ -49,13 +47,13 @@ pub(crate) fn compile(nvrtc: &Nvrtc, capability: usize) -> Result<(Vec<u8>, Stri
     unsafe {
         let (name, none) = (c"shardtune.cu".as_ptr(), ptr::null());
         let mut program =
-            written(|program| nvrtc.nvrtcCreateProgram(program, source.as_ptr(), name, 0, none, none))?;
+            out_param(|program| nvrtc.nvrtcCreateProgram(program, source.as_ptr(), name, 0, none, none))?;
         let compiled = nvrtc.nvrtcCompileProgram(program, options.len() as i32, options.as_ptr());
-        let mut log = vec![0; written(|bytes| nvrtc.nvrtcGetProgramLogSize(program, bytes))? + 1];
+        let mut log = vec![0; out_param(|bytes| nvrtc.nvrtcGetProgramLogSize(program, bytes))? + 1];
         nvrtc.nvrtcGetProgramLog(program, log.as_mut_ptr())?;
         let log = text(log.as_ptr());
         compiled.with_context(|| log.trim().to_owned())?;
-        let mut code = vec![0_u8; written(|bytes| nvrtc.nvrtcGetCUBINSize(program, bytes))?];
+        let mut code = vec![0_u8; out_param(|bytes| nvrtc.nvrtcGetCUBINSize(program, bytes))?];
         nvrtc.nvrtcGetCUBIN(program, code.as_mut_ptr().cast())?;
         nvrtc.nvrtcDestroyProgram(&mut program)?;
         Ok((code, log))
@@ -68,8 +66,8 @@ fn digest(value: impl Hash) -> u64 {
     hasher.finish()
 }
 
-/// A file ends in this, because the driver trusts what it is given. The name counts, so that the code for one
-/// GPU or source does not pass for another's.
+/// A cache file ends in a checksum, because the driver trusts what it is given. The checksum covers the file's name, so
+/// that the code for one GPU or source does not pass for another's.
 fn checksum(path: &Path, code: &[u8]) -> [u8; 8] {
     digest((path.file_name(), code)).to_le_bytes()
 }

@@ -1,4 +1,4 @@
-//! The back end: each operation becomes a few launches on the compute stream.
+//! The CUDA back end. Each operation becomes a few launches on the compute stream.
 
 use std::cell::{Cell, RefCell};
 use std::path::PathBuf;
@@ -7,27 +7,27 @@ use anyhow::Result;
 use kernels::{Backend, Dtype, Op, Profiling, Tensor};
 
 use crate::api::{self, Toolkit};
-use crate::attention::Fused;
+use crate::attention::CudnnAttention;
 use crate::launch::Kernels;
 use crate::matmul::{Cublas, WORKSPACE_BYTES};
 use crate::memory::Allocator;
 use crate::stream::{Context, Stream};
 use crate::{GpuInfo, compile};
 
-/// cuBLASLt and cuDNN load each kernel when it is first used, and NCCL makes its buffers then.
+/// This much is left free, since cuBLASLt and cuDNN load each kernel at its first use, and NCCL makes its buffers then.
 const LEFT_FOR_LIBRARIES: usize = 1 << 30;
 
 #[derive(Clone, Debug, Default)]
 pub struct GpuSettings {
-    /// fp32 products round their operands to TF32.
+    /// Whether fp32 matmuls round their operands to TF32.
     pub tf32: bool,
-    /// Master weights and moments lie in pinned host memory.
+    /// Whether master weights and optimizer states are kept in pinned host memory.
     pub offload: bool,
-    /// Each operation is waited for, so that its time is the GPU's.
+    /// Whether the host waits for each operation, so that the profile has the GPU's times.
     pub profile: bool,
-    /// cuDNN is not used.
+    /// Whether attention always runs on the fallback kernels.
     pub disable_cudnn: bool,
-    /// Where compiled kernels are kept.
+    /// The folder in which compiled kernels are kept.
     pub kernel_cache: Option<PathBuf>,
 }
 
@@ -37,11 +37,11 @@ pub struct Gpu {
     pub(crate) toolkit: &'static Toolkit,
     pub(crate) context: Context,
     pub(crate) compute: Stream,
-    /// For all groups, so that their collectives keep the order in which they were started.
+    /// All groups share this stream, so that their collectives keep the order in which they were started.
     pub(crate) communication: Stream,
     pub(crate) kernels: Kernels,
     pub(crate) cublas: Cublas,
-    pub(crate) fused: Option<Fused>,
+    pub(crate) cudnn_attention: Option<CudnnAttention>,
     memory: Allocator,
     settings: GpuSettings,
     warnings: RefCell<Vec<String>>,
@@ -65,7 +65,9 @@ impl Gpu {
             communication: context.stream(true)?,
             kernels: Kernels::load(compute, &code)?,
             cublas: Cublas::new(&toolkit.cublas.api, compute, workspace, settings.tf32)?,
-            fused: (!settings.disable_cudnn).then(|| Fused::new(&toolkit.cudnn, compute)).transpose()?,
+            cudnn_attention: (!settings.disable_cudnn)
+                .then(|| CudnnAttention::new(&toolkit.cudnn, compute))
+                .transpose()?,
             memory,
             settings,
             warnings: RefCell::default(),
@@ -73,7 +75,7 @@ impl Gpu {
         })
     }
 
-    /// Takes `bytes` in one piece, or as many as are free, so that later allocations ask the driver for nothing.
+    /// Allocates `bytes` in one block, or as many as are free, so that later allocations ask the driver for nothing.
     pub fn reserve(&self, bytes: usize) -> Result<()> {
         let free = self.context.free_bytes()?.saturating_sub(LEFT_FOR_LIBRARIES);
         if free < bytes {
@@ -88,7 +90,7 @@ impl Gpu {
         self.memory.arena.reserve(bytes.min(free))
     }
 
-    /// What the user should know about slow paths and short memory. Each is returned once.
+    /// Returns the new warnings about slow paths and short memory. Each is returned once.
     pub fn take_warnings(&self) -> Vec<String> {
         let warnings = self.warnings.borrow();
         warnings[self.warnings_taken.replace(warnings.len())..].to_vec()
@@ -106,7 +108,7 @@ impl Backend for Gpu {
     fn describe(&self) -> String {
         let Toolkit { cublas, cudnn, .. } = self.toolkit;
         let tf32 = if self.settings.tf32 { ", TF32" } else { "" };
-        format!("{}, cuBLASLt {}, cuDNN {}{tf32}", self.info, cublas.origin.version, cudnn.origin.version)
+        format!("{}, cuBLASLt {}, cuDNN {}{tf32}", self.info, cublas.info.version, cudnn.info.version)
     }
 
     fn allocate(&self, rows: usize, cols: usize, dtype: Dtype) -> Result<Tensor> {
@@ -134,7 +136,7 @@ impl Backend for Gpu {
     }
 
     fn synchronize(&self) -> Result<()> {
-        self.compute.finish()
+        self.compute.synchronize()
     }
 
     fn profiling(&self) -> Profiling {

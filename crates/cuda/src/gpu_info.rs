@@ -1,4 +1,4 @@
-//! What GPUs this machine has, and whether they can be used.
+//! Lists this machine's GPUs, and checks whether they can be used.
 
 use std::ffi::c_int;
 use std::fmt;
@@ -6,14 +6,14 @@ use std::fmt;
 use anyhow::{Context, Result, ensure};
 use cudarc::driver::sys::{CUdevice, CUdevice_attribute as Attribute, CUresult};
 
-use crate::api::{self, Driver, LibraryInfo, text, written};
+use crate::api::{self, Driver, LibraryInfo, out_param, text};
 
 /// One GPU, among those that `CUDA_VISIBLE_DEVICES` leaves visible.
 #[derive(Clone, Debug)]
 pub struct GpuInfo {
     pub ordinal: usize,
     pub name: String,
-    /// 90 is compute capability 9.0.
+    /// The compute capability, with 9.0 written as 90.
     pub capability: usize,
     pub total_bytes: usize,
     pub(crate) device: CUdevice,
@@ -26,7 +26,7 @@ impl fmt::Display for GpuInfo {
     }
 }
 
-/// Empty on a machine that has none. It is an error if there is one whose driver does not work.
+/// Lists the visible GPUs, which may be none. It fails if there is one whose driver does not work.
 pub fn visible_gpus() -> Result<Vec<GpuInfo>> {
     let hidden = std::env::var("CUDA_VISIBLE_DEVICES").is_ok_and(|list| list.is_empty() || list == "-1");
     if hidden {
@@ -59,8 +59,8 @@ fn list(driver: &Driver) -> Result<Vec<GpuInfo>> {
             status => driver.check("cuInit", status)?,
         }
         let info = |ordinal| {
-            let device = written(|device| driver.cuDeviceGet(device, ordinal))?;
-            let get = |attribute| written(|value| driver.cuDeviceGetAttribute(value, attribute, device));
+            let device = out_param(|device| driver.cuDeviceGet(device, ordinal))?;
+            let get = |attribute| out_param(|value| driver.cuDeviceGetAttribute(value, attribute, device));
             let major = get(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?;
             let minor = get(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?;
             let mut name = [0; 256];
@@ -69,11 +69,11 @@ fn list(driver: &Driver) -> Result<Vec<GpuInfo>> {
                 ordinal: ordinal as usize,
                 name: text(name.as_ptr()),
                 capability: (10 * major + minor) as usize,
-                total_bytes: written(|bytes| driver.cuDeviceTotalMem_v2(bytes, device))?,
+                total_bytes: out_param(|bytes| driver.cuDeviceTotalMem_v2(bytes, device))?,
                 device,
             })
         };
-        (0..written(|count| driver.cuDeviceGetCount(count))?).map(info).collect()
+        (0..out_param(|count| driver.cuDeviceGetCount(count))?).map(info).collect()
     }
 }
 
@@ -89,18 +89,16 @@ impl GpuInfo {
     }
 }
 
-/// The driver, NVRTC, cuBLASLt, cuDNN and perhaps NCCL. The list ends at the first that cannot be used.
+/// Loads the driver, NVRTC, cuBLASLt, cuDNN and perhaps NCCL. The list ends at the first that cannot be used.
 pub fn libraries(with_nccl: bool) -> Vec<Result<LibraryInfo>> {
     let mut found = Vec::new();
     let mut load = || {
         let driver = api::driver()?;
-        found.push(Ok(driver.origin.clone()));
+        found.push(Ok(driver.info.clone()));
         let toolkit = api::toolkit(driver.version)?;
-        found.extend(
-            [&toolkit.nvrtc.origin, &toolkit.cublas.origin, &toolkit.cudnn.origin].map(|o| Ok(o.clone())),
-        );
+        found.extend([&toolkit.nvrtc.info, &toolkit.cublas.info, &toolkit.cudnn.info].map(|o| Ok(o.clone())));
         if with_nccl {
-            found.push(Ok(api::nccl(toolkit)?.origin.clone()));
+            found.push(Ok(api::nccl(toolkit)?.info.clone()));
         }
         Ok(())
     };

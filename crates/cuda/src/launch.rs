@@ -1,4 +1,4 @@
-//! Starts our kernels. The argument types here mirror the structs of `kernels/*.cu`.
+//! Launches our kernels. The argument types here mirror the structs of `kernels/*.cu`.
 
 use std::collections::HashMap;
 use std::ffi::{CString, c_void};
@@ -8,7 +8,7 @@ use anyhow::{Context, Result};
 use cudarc::driver::sys::CUfunction;
 use kernels::{Dropout, Dtype, Tensor};
 
-use crate::api::written;
+use crate::api::out_param;
 use crate::compile::kernel_names;
 use crate::stream::Stream;
 
@@ -28,7 +28,7 @@ impl Argument {
         Self(all)
     }
 
-    /// A `Matrix`, which unlike `Floats` may be a range of columns.
+    /// Makes a `Matrix` argument, which unlike `Floats` may be a range of columns.
     pub(crate) fn matrix(tensor: Option<&Tensor>, transposed: bool) -> Self {
         let Some(tensor) = tensor else { return Self::of_words([]) };
         let (stride, is_bf16) = (tensor.stride() as u64, tensor.dtype() == Dtype::Bf16);
@@ -90,7 +90,7 @@ macro_rules! launch {
 }
 pub(crate) use launch;
 
-/// The threads of a kernel that has one for each group of each row.
+/// Returns the thread count of a kernel that has a thread for every [`GROUP`] elements of a row.
 pub(crate) fn groups(rows: usize, cols: usize) -> usize {
     rows * cols.div_ceil(GROUP)
 }
@@ -104,11 +104,11 @@ impl Kernels {
     pub(crate) fn load(stream: Stream, code: &[u8]) -> Result<Self> {
         let driver = stream.driver;
         // SAFETY: `code` is what NVRTC made, and the module stays loaded.
-        let module = unsafe { written(|module| driver.cuModuleLoadData(module, code.as_ptr().cast())) }?;
+        let module = unsafe { out_param(|module| driver.cuModuleLoadData(module, code.as_ptr().cast())) }?;
         let function = |name| {
             let symbol = CString::new(name)?;
             // SAFETY: the call writes the function.
-            Ok((name, unsafe { written(|to| driver.cuModuleGetFunction(to, module, symbol.as_ptr())) }?))
+            Ok((name, unsafe { out_param(|to| driver.cuModuleGetFunction(to, module, symbol.as_ptr())) }?))
         };
         Ok(Self { stream, functions: kernel_names().map(function).collect::<Result<_>>()? })
     }

@@ -1,8 +1,9 @@
-//! NVIDIA GPUs: a [`Backend`](kernels::Backend) and [`Collectives`](comm::Collectives). Nothing here knows about models.
+//! NVIDIA GPUs: a [`Backend`](kernels::Backend) and [`Collectives`](comm::Collectives). Nothing here knows about
+//! models.
 //!
-//! No CUDA is needed to build it: the libraries are loaded when a GPU is first wanted. Products go to cuBLASLt,
-//! attention to cuDNN, and the rest to the kernels in `kernels/`, which NVRTC compiles. A [`Gpu`] queues all of that
-//! on one stream, and a [`NcclGroup`] queues collectives on a second. `simulator/` stands in for the libraries in tests.
+//! No CUDA is needed to build it, since the libraries are loaded when a GPU is first opened. GEMMs go to cuBLASLt,
+//! attention to cuDNN, and the rest to the kernels in `kernels/`, which NVRTC compiles. A [`Gpu`] queues all of that on
+//! one stream, and a [`NcclGroup`] queues collectives on a second. `simulator/` replaces the libraries in tests.
 #![expect(unsafe_code, reason = "this crate is the device's edge")]
 
 mod annotated;

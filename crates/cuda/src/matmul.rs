@@ -1,4 +1,4 @@
-//! Matrix products through cuBLASLt.
+//! Matrix multiplication (GEMM) through cuBLASLt.
 //!
 //! cuBLASLt is column-major, so it sees each of our matrices transposed. It is therefore asked for outᵀ = bᵀ · aᵀ:
 //! its A is our `b`, and its B is our `a`, each with our own transpose flag.
@@ -15,32 +15,33 @@ use cudarc::cublaslt::sys::{self, cublasComputeType_t, cublasLtEpilogue_t, cudaD
 use kernels::{ALIGNMENT, Backend, Dtype, Matmul, Tensor};
 
 use crate::Gpu;
-use crate::api::{CublasLt, written};
+use crate::api::{CublasLt, out_param};
 use crate::launch::{Argument, launch};
 use crate::memory::{bytes_of, pointer};
 use crate::stream::Stream;
 
-/// What NVIDIA recommends from Hopper on.
+/// The workspace has the size that NVIDIA recommends from Hopper on.
 pub(crate) const WORKSPACE_BYTES: usize = 32 << 20;
-/// Ragged data brings new shapes for ever. Choosing anew takes microseconds.
-const MOST_PLANS: usize = 4096;
+/// Ragged data never stops bringing new shapes, so the cache is bounded. Planning again takes microseconds.
+const MAX_PLANS: usize = 4096;
 
 impl Gpu {
-    pub(crate) fn matmul(&self, product: Matmul) -> Result<()> {
-        let (m, n, k) = product.dimensions();
-        let out = product.out;
+    pub(crate) fn matmul(&self, op: Matmul) -> Result<()> {
+        let (m, n, k) = op.dimensions();
+        let out = op.out;
         // cuBLASLt takes a bias of the output's type.
-        let bias = product.bias.map(|bias| self.cast(bias, out.dtype())).transpose()?;
-        let mut rest = Matmul { bias: bias.as_ref(), ..product };
+        let bias = op.bias.map(|bias| self.cast(bias, out.dtype())).transpose()?;
+        let mut rest = Matmul { bias: bias.as_ref(), ..op };
         if self.cublas.matmul(rest)? {
             return Ok(());
         }
+        // If cuBLASLt refuses only the bias, the naive kernel adds it afterwards, as a GEMM of depth 0.
         let mut depth = k;
         if bias.is_some() && self.cublas.matmul(Matmul { bias: None, ..rest })? {
             (rest.addend, depth) = (Some(out), 0);
         } else {
             self.warn(
-                "cuBLASLt refuses some of this model's products, so a slow plain kernel does them".into(),
+                "cuBLASLt refuses some of this model's matmuls, so a slow fallback kernel does them".into(),
             );
         }
         let (a, b) = (
@@ -48,22 +49,22 @@ impl Gpu {
             Argument::matrix(Some(rest.b), rest.transpose_b),
         );
         let [addend, out] = [rest.addend, Some(out)].map(|tensor| Argument::matrix(tensor, false));
-        launch!(self, plain_product[m * n](a, b, rest.scale, rest.bias, addend, out, m, n, depth))
+        launch!(self, naive_matmul[m * n](a, b, rest.scale, rest.bias, addend, out, m, n, depth))
     }
 }
 
 pub(crate) struct Cublas {
     api: &'static CublasLt,
-    /// Never destroyed: that waits for the GPU, which after a failed collective is for ever.
+    /// The handle is never destroyed. That would wait for the GPU, which never ends after a failed collective.
     handle: sys::cublasLtHandle_t,
     stream: Stream,
     workspace: Tensor,
     tf32: bool,
-    /// `None` where cuBLASLt has no algorithm.
+    /// The plans made so far. An entry is `None` where cuBLASLt has no algorithm.
     plans: RefCell<HashMap<Problem, Option<Plan>>>,
 }
 
-/// All that decides the algorithm.
+/// Everything that decides the algorithm.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 struct Problem {
     /// cuBLASLt's A, B, C and D.
@@ -95,7 +96,7 @@ struct Owned<T: Copy> {
 
 impl<T: Copy> Drop for Owned<T> {
     fn drop(&mut self) {
-        // SAFETY: queued products do not refer to descriptors.
+        // SAFETY: queued GEMMs do not refer to descriptors.
         _ = unsafe { (self.destroy)(self.api, self.raw) };
     }
 }
@@ -107,13 +108,13 @@ fn alignment(tensor: &Tensor) -> u32 {
 impl Cublas {
     pub(crate) fn new(api: &'static CublasLt, stream: Stream, workspace: Tensor, tf32: bool) -> Result<Self> {
         // SAFETY: the call writes the handle.
-        let handle = unsafe { written(|handle| api.cublasLtCreate(handle)) }?;
+        let handle = unsafe { out_param(|handle| api.cublasLtCreate(handle)) }?;
         Ok(Self { api, handle, stream, workspace, tf32, plans: RefCell::default() })
     }
 
-    /// False if cuBLASLt has no algorithm for it.
-    fn matmul(&self, product: Matmul) -> Result<bool> {
-        let tensors = [product.b, product.a, product.addend.unwrap_or(product.out), product.out];
+    /// Queues `op`, or returns false if cuBLASLt has no algorithm for it.
+    fn matmul(&self, op: Matmul) -> Result<bool> {
+        let tensors = [op.b, op.a, op.addend.unwrap_or(op.out), op.out];
         let operand = |t: &Tensor| Operand {
             shape: t.shape(),
             stride: t.stride(),
@@ -122,23 +123,23 @@ impl Cublas {
         };
         let problem = Problem {
             operands: tensors.map(operand),
-            transposed: [product.transpose_b, product.transpose_a],
-            bias_alignment: product.bias.map(alignment),
+            transposed: [op.transpose_b, op.transpose_a],
+            bias_alignment: op.bias.map(alignment),
         };
         let mut plans = self.plans.borrow_mut();
-        if plans.len() > MOST_PLANS {
+        if plans.len() > MAX_PLANS {
             plans.clear();
         }
         let plan = match plans.entry(problem) {
             Entry::Occupied(known) => known.into_mut(),
-            Entry::Vacant(new) => new.insert(self.plan(problem, product.bias)?),
+            Entry::Vacant(new) => new.insert(self.plan(problem, op.bias)?),
         };
         let Some(Plan { operation, layouts, algorithm }) = plan else { return Ok(false) };
-        if let Some(bias) = product.bias {
+        if let Some(bias) = op.bias {
             self.set(operation, CUBLASLT_MATMUL_DESC_BIAS_POINTER, pointer(bias))?;
         }
         let ([a, b, c, d], layouts) = (tensors.map(pointer), layouts.each_ref().map(|layout| layout.raw));
-        let (alpha, beta) = (product.scale, f32::from(product.addend.is_some()));
+        let (alpha, beta) = (op.scale, f32::from(op.addend.is_some()));
         // SAFETY: the layouts describe these tensors, and the two factors are read before the call returns.
         unsafe {
             self.api.cublasLtMatmul(
@@ -201,7 +202,7 @@ impl Cublas {
         let api = self.api;
         // SAFETY: the call writes the descriptor.
         let raw =
-            unsafe { written(|to| api.cublasLtMatmulDescCreate(to, compute, cudaDataType_t::CUDA_R_32F)) }?;
+            unsafe { out_param(|to| api.cublasLtMatmulDescCreate(to, compute, cudaDataType_t::CUDA_R_32F)) }?;
         let operation = Owned { api, raw, destroy: CublasLt::cublasLtMatmulDescDestroy };
         // CUBLAS_OP_N is 0 and CUBLAS_OP_T is 1.
         self.set(&operation, CUBLASLT_MATMUL_DESC_TRANSA, i32::from(problem.transposed[0]))?;
@@ -240,7 +241,7 @@ impl Cublas {
         );
         // SAFETY: the call writes the descriptor.
         let raw = unsafe {
-            written(|to| api.cublasLtMatrixLayoutCreate(to, dtype, cols as u64, rows as u64, stride as i64))
+            out_param(|to| api.cublasLtMatrixLayoutCreate(to, dtype, cols as u64, rows as u64, stride as i64))
         }?;
         Ok(Owned { api, raw, destroy: CublasLt::cublasLtMatrixLayoutDestroy })
     }
@@ -248,14 +249,14 @@ impl Cublas {
     fn preference(&self, problem: Problem) -> Result<Owned<sys::cublasLtMatmulPreference_t>> {
         let api = self.api;
         // SAFETY: the call writes the descriptor.
-        let raw = unsafe { written(|to| api.cublasLtMatmulPreferenceCreate(to)) }?;
+        let raw = unsafe { out_param(|to| api.cublasLtMatmulPreferenceCreate(to)) }?;
         let preference = Owned { api, raw, destroy: CublasLt::cublasLtMatmulPreferenceDestroy };
         // SAFETY: cuBLASLt checks the size against the attribute's.
         let set = |name, value: &[u8]| unsafe {
             api.cublasLtMatmulPreferenceSetAttribute(raw, name, value.as_ptr().cast(), value.len())
         };
         set(CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, &(bytes_of(&self.workspace) as u64).to_ne_bytes())?;
-        // Partial sums of a split product stay fp32.
+        // The partial sums of a split-K GEMM stay in fp32.
         let schemes = sys::cublasLtReductionScheme_t::CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE as u32;
         set(CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK, &schemes.to_ne_bytes())?;
         let alignments = [

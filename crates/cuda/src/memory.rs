@@ -15,14 +15,14 @@ use kernels::{Arena, Dtype, Memory, Tensor};
 use libloading::os::unix::Library;
 
 use crate::annotated::Annotator;
-use crate::api::written;
+use crate::api::out_param;
 use crate::stream::{Context, Event, Stream};
 
-/// The least that is taken when what was reserved has no room.
+/// The smallest block that is allocated when the reserved memory has no room.
 const GROWTH_BYTES: usize = 64 << 20;
-const SLAB_BYTES: usize = 4 << 20;
-/// The host waits only when it is this many slabs of uploads ahead of the GPU.
-const SLABS: usize = 4;
+const STAGING_BYTES: usize = 4 << 20;
+/// The host waits only when it is this many staging buffers of uploads ahead of the GPU.
+const STAGING_BUFFERS: usize = 4;
 
 pub(crate) fn bytes_of(tensor: &Tensor) -> usize {
     assert!(tensor.is_contiguous(), "{tensor:?} is not contiguous");
@@ -44,7 +44,7 @@ struct Block {
 impl Block {
     fn on_device(context: Context, stream: Stream, bytes: usize) -> Result<Self> {
         // SAFETY: the call writes the address.
-        let address = unsafe { written(|address| stream.driver.cuMemAlloc_v2(address, bytes)) };
+        let address = unsafe { out_param(|address| stream.driver.cuMemAlloc_v2(address, bytes)) };
         let address = address.with_context(|| {
             format!(
                 "the GPU has {} MiB free, and {} MiB more are needed; stop other programs that use it, or use more \
@@ -59,7 +59,7 @@ impl Block {
     fn pinned(stream: Stream, bytes: usize) -> Result<Self> {
         // SAFETY: the call writes the address.
         let address =
-            unsafe { written(|to| stream.driver.cuMemHostAlloc(to, bytes, CU_MEMHOSTALLOC_DEVICEMAP)) };
+            unsafe { out_param(|to| stream.driver.cuMemHostAlloc(to, bytes, CU_MEMHOSTALLOC_DEVICEMAP)) };
         let address = address.with_context(|| format!("cannot pin {} MiB of host memory", bytes >> 20))?;
         Ok(Self { stream, address: address.expose_provenance(), bytes, pinned: true })
     }
@@ -88,7 +88,7 @@ impl Drop for Block {
     fn drop(&mut self) {
         // After a failed collective the stream may never end, and freeing would wait for it. The process is about
         // to end then, which frees everything.
-        if self.stream.mark().and_then(|end| end.has_passed()).unwrap_or(false) {
+        if self.stream.record_event().and_then(|end| end.is_complete()).unwrap_or(false) {
             let driver = self.stream.driver;
             // SAFETY: nothing that is queued uses the block, and no tensor of it is left.
             _ = unsafe {
@@ -105,28 +105,29 @@ pub(crate) struct Allocator {
     pub(crate) arena: Arena,
     stream: Stream,
     annotator: Option<Annotator>,
-    /// The first is being filled.
-    slabs: RefCell<VecDeque<Slab>>,
+    /// The staging buffers, of which the first is being filled.
+    staging: RefCell<VecDeque<StagingBuffer>>,
 }
 
 /// Pinned memory in which uploads wait for their turn.
-struct Slab {
+struct StagingBuffer {
     block: Block,
     used: usize,
-    /// Passes when the GPU has read all of it.
+    /// This event completes when the GPU has read the whole buffer.
     read: Option<Event>,
 }
 
 impl Allocator {
     pub(crate) fn new(context: Context, stream: Stream, driver: &Library) -> Result<Self> {
-        let slab = |_| Ok(Slab { block: Block::pinned(stream, SLAB_BYTES)?, used: 0, read: None });
+        let buffer =
+            |_| Ok(StagingBuffer { block: Block::pinned(stream, STAGING_BYTES)?, used: 0, read: None });
         Ok(Self {
             arena: Arena::new(move |bytes| {
                 Ok(Rc::new(Block::on_device(context, stream, bytes.max(GROWTH_BYTES))?))
             }),
             stream,
             annotator: Annotator::of(driver, stream),
-            slabs: RefCell::new((0..SLABS).map(slab).collect::<Result<_>>()?),
+            staging: RefCell::new((0..STAGING_BUFFERS).map(buffer).collect::<Result<_>>()?),
         })
     }
 
@@ -142,20 +143,21 @@ impl Allocator {
         Ok(Tensor::new(Rc::new(block), 1, len, Dtype::F32))
     }
 
-    /// A copy from ordinary memory might wait for the whole stream, so the bytes go through a slab.
+    /// A copy from pageable memory might wait for the whole stream, so the bytes go through a staging buffer.
     pub(crate) fn upload(&self, bytes: &[u8], to: &Tensor) -> Result<()> {
         assert_eq!(bytes.len(), bytes_of(to));
-        let (mut slabs, stream) = (self.slabs.borrow_mut(), self.stream);
-        for (part, address) in bytes.chunks(SLAB_BYTES).zip((to.address() as u64..).step_by(SLAB_BYTES)) {
-            if slabs[0].used + part.len() > SLAB_BYTES {
-                slabs[0].read = Some(stream.mark()?);
-                slabs.rotate_left(1);
-                slabs[0].read.take().map_or(Ok(()), |read| read.wait())?;
-                slabs[0].used = 0;
+        let (mut staging, stream) = (self.staging.borrow_mut(), self.stream);
+        for (part, address) in bytes.chunks(STAGING_BYTES).zip((to.address() as u64..).step_by(STAGING_BYTES))
+        {
+            if staging[0].used + part.len() > STAGING_BYTES {
+                staging[0].read = Some(stream.record_event()?);
+                staging.rotate_left(1);
+                staging[0].read.take().map_or(Ok(()), |read| read.wait())?;
+                staging[0].used = 0;
             }
-            let staged = slabs[0].block.host_pointer(slabs[0].used);
-            slabs[0].used += part.len().next_multiple_of(kernels::ALIGNMENT);
-            // SAFETY: the slab has room for the part, no queued copy reads that room, and `to` is as long as `bytes`.
+            let staged = staging[0].block.host_pointer(staging[0].used);
+            staging[0].used += part.len().next_multiple_of(kernels::ALIGNMENT);
+            // SAFETY: the buffer has room for the part, no queued copy reads that room, and `to` is as long as `bytes`.
             unsafe {
                 staged.copy_from_nonoverlapping(part.as_ptr(), part.len());
                 stream.driver.cuMemcpyAsync(address, staged.addr() as u64, part.len(), stream.raw)?;
@@ -169,7 +171,7 @@ impl Allocator {
         let (to, stream) = (bytes.as_mut_ptr().expose_provenance() as u64, self.stream);
         // SAFETY: both sides have this many bytes, and the copy has ended when the stream has.
         unsafe { stream.driver.cuMemcpyAsync(to, from.address() as u64, bytes.len(), stream.raw) }?;
-        stream.finish()
+        stream.synchronize()
     }
 
     pub(crate) fn zero(&self, out: &Tensor) -> Result<()> {

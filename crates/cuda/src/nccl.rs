@@ -21,20 +21,20 @@ use cudarc::nccl::sys::{cudaStream_t, ncclComm_t, ncclDataType_t, ncclUniqueId};
 use kernels::{Backend, Dtype, Gradient, Tensor};
 
 use crate::Gpu;
-use crate::api::{self, Nccl, written};
+use crate::api::{self, Nccl, out_param};
 use crate::memory::pointer;
 use crate::stream::{Event, Stream};
 use crate::watchdog::Watchdog;
 
 #[derive(Clone, Copy)]
 pub struct NcclSettings {
-    /// What gradients are rounded to for a reduce-scatter.
+    /// The dtype to which gradients are rounded for a reduce-scatter.
     pub reduce_dtype: Dtype,
     /// This rank's number in the whole job, for messages.
     pub global_rank: usize,
     /// How long one collective may take.
     pub timeout: Duration,
-    /// Gets the message with which the watchdog ends the process.
+    /// This is called with the cause before the watchdog ends the process.
     pub on_abort: fn(&str),
 }
 
@@ -42,7 +42,7 @@ pub struct NcclGroup {
     watchdog: Watchdog,
     gpu: Rc<Gpu>,
     nccl: &'static Nccl,
-    /// Null once the group is left, which NCCL refuses.
+    /// The communicator. It is null once the group is destroyed, and NCCL then refuses it.
     comm: Cell<ncclComm_t>,
     rank: usize,
     size: usize,
@@ -60,11 +60,11 @@ pub fn allow_shared_gpus(rank: usize) {
 }
 
 impl NcclGroup {
-    /// One member makes a group's id, and all must be given it. That member must stay alive until all have joined.
+    /// Makes a group's id. One member does so and gives it to the rest, and must stay alive until all have joined.
     pub fn unique_id(gpu: &Gpu) -> Result<Vec<u8>> {
         let nccl = &api::nccl(gpu.toolkit)?.api;
         // SAFETY: the call writes the id.
-        let id = unsafe { written(|id| nccl.ncclGetUniqueId(id)) }?;
+        let id = unsafe { out_param(|id| nccl.ncclGetUniqueId(id)) }?;
         Ok(bytemuck::cast_slice(&id.internal).to_vec())
     }
 
@@ -82,7 +82,7 @@ impl NcclGroup {
         let watchdog = Watchdog::start(gpu.context, nccl, settings)?;
         // SAFETY: the call writes the communicator.
         let join =
-            || unsafe { written(|comm| nccl.ncclCommInitRank(comm, size as c_int, id, rank as c_int)) };
+            || unsafe { out_param(|comm| nccl.ncclCommInitRank(comm, size as c_int, id, rank as c_int)) };
         let comm = watchdog.call("joining the group", join)?;
         Ok(Self {
             watchdog,
@@ -95,8 +95,8 @@ impl NcclGroup {
         })
     }
 
-    /// Ends a job that went well; all members call it. After a failure the group is just dropped, since this may
-    /// wait for the others.
+    /// Destroys the group after a job that went well. All members call it. After a failure the group is only dropped,
+    /// since this may wait for the others.
     pub fn destroy(&self) -> Result<()> {
         self.barrier()?;
         self.watchdog.forget_finished();
@@ -112,31 +112,31 @@ impl NcclGroup {
         queue: impl FnOnce(cudaStream_t) -> Result<()>,
     ) -> Result<InFlight> {
         let (compute, stream) = (self.gpu.compute, self.gpu.communication);
-        stream.follow(&compute.mark()?)?;
+        stream.wait_event(&compute.record_event()?)?;
         let done = self
             .watchdog
-            .queue(name, self.comm.get(), || queue(stream.raw.cast()).and_then(|()| stream.mark()))?;
+            .queue(name, self.comm.get(), || queue(stream.raw.cast()).and_then(|()| stream.record_event()))?;
         Ok(InFlight { compute, done: Some(done), _tensors: tensors.iter().copied().cloned().collect() })
     }
 
     fn gather(&self, name: &'static str, part: &Tensor) -> Result<(Tensor, InFlight)> {
-        let whole = self.gpu.allocate(1, self.size * part.len(), part.dtype())?;
-        // SAFETY: `whole` has room for every member's part.
-        let flight = self.start(name, &[part, &whole], |stream| unsafe {
+        let gathered = self.gpu.allocate(1, self.size * part.len(), part.dtype())?;
+        // SAFETY: `gathered` has room for every member's part.
+        let in_flight = self.start(name, &[part, &gathered], |stream| unsafe {
             self.nccl.ncclAllGather(
                 pointer(part),
-                pointer(&whole),
+                pointer(&gathered),
                 part.len(),
-                wire_type(part),
+                nccl_dtype(part),
                 self.comm.get(),
                 stream,
             )
         })?;
-        Ok((whole, flight))
+        Ok((gathered, in_flight))
     }
 }
 
-fn wire_type(tensor: &Tensor) -> ncclDataType_t {
+fn nccl_dtype(tensor: &Tensor) -> ncclDataType_t {
     match tensor.dtype() {
         Dtype::F32 => ncclDataType_t::ncclFloat32,
         Dtype::Bf16 => ncclDataType_t::ncclBfloat16,
@@ -144,7 +144,7 @@ fn wire_type(tensor: &Tensor) -> ncclDataType_t {
     }
 }
 
-/// Keeps a collective's memory from being handed out again until the compute stream is behind the collective.
+/// Keeps a collective's tensors from being reused until the compute stream has waited for the collective.
 struct InFlight {
     compute: Stream,
     done: Option<Arc<Event>>,
@@ -152,14 +152,14 @@ struct InFlight {
 }
 
 impl InFlight {
-    fn land(&mut self) -> Result<()> {
-        self.done.take().map_or(Ok(()), |done| self.compute.follow(&done))
+    fn wait(&mut self) -> Result<()> {
+        self.done.take().map_or(Ok(()), |done| self.compute.wait_event(&done))
     }
 }
 
 impl Drop for InFlight {
     fn drop(&mut self) {
-        _ = self.land();
+        _ = self.wait();
     }
 }
 
@@ -177,8 +177,8 @@ impl Collectives for NcclGroup {
     }
 
     fn all_gather(&self, shard: &Tensor) -> Result<Pending<'_, Tensor>> {
-        let (whole, mut flight) = self.gather("an all-gather of weights", shard)?;
-        Ok(Pending::new(move || flight.land().map(|()| whole)))
+        let (gathered, mut in_flight) = self.gather("an all-gather of weights", shard)?;
+        Ok(Pending::new(move || in_flight.wait().map(|()| gathered)))
     }
 
     fn allocate_unsharded_grad(&self, len: usize) -> Result<Tensor> {
@@ -190,36 +190,36 @@ impl Collectives for NcclGroup {
         assert_eq!(sent.len(), self.size * len);
         let sum = sent.col_range(self.rank * len..(self.rank + 1) * len);
         // SAFETY: NCCL works in place when the result is this member's own part of what is sent.
-        let mut flight = self.start("a reduce-scatter of gradients", &[&sent], |stream| unsafe {
+        let mut in_flight = self.start("a reduce-scatter of gradients", &[&sent], |stream| unsafe {
             self.nccl.ncclReduceScatter(
                 pointer(&sent),
                 pointer(&sum),
                 len,
-                wire_type(&sent),
+                nccl_dtype(&sent),
                 ncclSum,
                 self.comm.get(),
                 stream,
             )
         })?;
-        Ok(Pending::new(move || flight.land().and_then(|()| self.gpu.add_to_gradient(&sum, &shard))))
+        Ok(Pending::new(move || in_flight.wait().and_then(|()| self.gpu.add_to_gradient(&sum, &shard))))
     }
 
     fn all_reduce(&self, tensor: &Tensor) -> Result<()> {
         let (data, len) = (pointer(tensor), tensor.len());
         // SAFETY: NCCL works in place when both pointers are the same.
         let queue = |stream| unsafe {
-            self.nccl.ncclAllReduce(data, data, len, wire_type(tensor), ncclSum, self.comm.get(), stream)
+            self.nccl.ncclAllReduce(data, data, len, nccl_dtype(tensor), ncclSum, self.comm.get(), stream)
         };
-        self.start("an all-reduce of gradients", &[tensor], queue)?.land()
+        self.start("an all-reduce of gradients", &[tensor], queue)?.wait()
     }
 
     fn all_gather_u64(&self, values: &[u64]) -> Result<Vec<Vec<u64>>> {
-        // One value more, since a collective of nothing would wait for nobody.
+        // One value is added, since an empty collective would wait for no rank.
         let sent = [values, &[0]].concat();
-        let (all, mut flight) =
+        let (all, mut in_flight) =
             self.gather("an exchange of scalars", &self.gpu.indices(bytemuck::cast_slice(&sent))?)?;
         let mut received = vec![0; self.size * sent.len()];
-        flight.land()?;
+        in_flight.wait()?;
         self.gpu.download(&all, bytemuck::cast_slice_mut(&mut received))?;
         Ok(received.chunks(sent.len()).map(|theirs| theirs[..values.len()].to_vec()).collect())
     }

@@ -1,4 +1,4 @@
-//! What the real NVRTC and cuDNN can be asked with no GPU. `examples/offline.rs` asks it for the checks.
+//! Queries that the real NVRTC and cuDNN can answer with no GPU. The checks run them through `examples/offline.rs`.
 
 use std::ffi::CStr;
 
@@ -11,17 +11,17 @@ use crate::{LibraryInfo, api, compile};
 /// Any driver will do, since none is used.
 const NEWEST_DRIVER: usize = usize::MAX;
 
-/// All but the driver, each with every function that we call.
+/// Loads every library except the driver, with every function that we call.
 pub fn libraries() -> Result<[&'static LibraryInfo; 4]> {
     let toolkit = api::toolkit(NEWEST_DRIVER)?;
-    Ok([&toolkit.nvrtc.origin, &toolkit.cublas.origin, &toolkit.cudnn.origin, &api::nccl(toolkit)?.origin])
+    Ok([&toolkit.nvrtc.info, &toolkit.cublas.info, &toolkit.cudnn.info, &api::nccl(toolkit)?.info])
 }
 
 pub fn kernel_names() -> Vec<&'static str> {
     compile::kernel_names().collect()
 }
 
-/// The assembler's report of each kernel's registers and spills.
+/// Compiles the kernels, and returns the assembler's report of each one's registers and spills.
 pub fn compile_kernels(capability: usize) -> Result<String> {
     Ok(compile::compile(&api::toolkit(NEWEST_DRIVER)?.nvrtc.api, capability)?.1)
 }

@@ -18,7 +18,7 @@ impl Gpu {
     pub(crate) fn dropout_add(&self, DropoutAdd { x, dropout, addend, out }: DropoutAdd) -> Result<()> {
         // Only dropout tells rows apart, and one long row wastes no threads on ragged ends.
         let (rows, cols) = if dropout.is_some() { out.shape() } else { (1, out.len()) };
-        launch!(self, combine[groups(rows, cols)](x, dropout, addend, out, rows, cols))
+        launch!(self, dropout_add[groups(rows, cols)](x, dropout, addend, out, rows, cols))
     }
 
     /// Sums the rows of `terms`. Given a norm's `x` and `stats`, it first multiplies them by the normalised input.
@@ -50,7 +50,7 @@ impl Gpu {
     pub(crate) fn scatter_add_rows(&self, op: ScatterAddRows) -> Result<()> {
         let ScatterAddRows { x, groups: RowGroups { rows, starts, members }, table } = op;
         let (count, cols) = (rows.len(), x.cols());
-        launch!(self, scatter_rows[groups(count, cols)](x, rows, starts, members, table, count, cols))
+        launch!(self, scatter_add_rows[groups(count, cols)](x, rows, starts, members, table, count, cols))
     }
 
     pub(crate) fn norm(&self, Norm { kind, epsilon, x, weight, bias, out, stats }: Norm) -> Result<()> {
@@ -90,7 +90,7 @@ impl Gpu {
         let half = table.cols() / 2;
         let direction = if backward { -1.0 } else { 1.0 };
         let rows = x.rows() * heads;
-        launch!(self, rotate[groups(rows, half)](x, table, positions, direction, rows, heads, half))
+        launch!(self, rope[groups(rows, half)](x, table, positions, direction, rows, heads, half))
     }
 
     pub(crate) fn cross_entropy(

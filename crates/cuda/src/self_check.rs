@@ -1,4 +1,4 @@
-//! Compares every operation on a GPU with its plain definition on the CPU.
+//! Compares every operation on a GPU with its reference on the CPU.
 
 use std::path::PathBuf;
 
@@ -10,43 +10,46 @@ use kernels::{
 
 use crate::{Gpu, GpuInfo, GpuSettings};
 
-const PRODUCTS: &str = "matmul";
-/// Tensor cores cut their fp32 sums short instead of rounding them, so over a thousand terms the errors add up.
+const MATMUL: &str = "matmul";
+/// Tensor cores truncate their fp32 sums instead of rounding them, so over a thousand terms the errors add up.
 const TENSOR_CORE_TOLERANCE: f32 = 3e-5;
-/// Each operand is rounded to 2⁻¹¹.
+/// TF32 rounds each operand to 2⁻¹¹.
 const TF32_TOLERANCE: f32 = 2e-3;
-/// As a share of the largest element: the probabilities, their gradients and the result are each rounded to 2⁻⁸.
+/// This is a share of the largest element. The probabilities, their gradients and the result are each rounded to 2⁻⁸.
 const BF16_TOLERANCE: f32 = 2e-2;
 
-/// Tells `report` each outcome as it comes. A failed case does not stop the rest.
+/// Passes each outcome to `report` as it comes. A failed case does not stop the rest.
 pub fn self_check(
     info: &GpuInfo,
     kernel_cache: Option<PathBuf>,
     report: &mut dyn FnMut(&str, Result<()>),
 ) -> Result<()> {
     let settings = GpuSettings { kernel_cache, ..GpuSettings::default() };
-    let plain = Gpu::open(info, GpuSettings { disable_cudnn: true, ..settings.clone() })?;
+    let fallback = Gpu::open(info, GpuSettings { disable_cudnn: true, ..settings.clone() })?;
     for (dtype, label) in [(Dtype::F32, "fp32"), (Dtype::Bf16, "bf16")] {
         for name in conformance::names() {
             let tolerance =
-                if (dtype, name) == (Dtype::Bf16, PRODUCTS) { TENSOR_CORE_TOLERANCE } else { FP32_TOLERANCE };
-            report(&format!("{name} in {label}"), conformance::check_one(&plain, dtype, name, tolerance));
+                if (dtype, name) == (Dtype::Bf16, MATMUL) { TENSOR_CORE_TOLERANCE } else { FP32_TOLERANCE };
+            report(&format!("{name} in {label}"), conformance::check_one(&fallback, dtype, name, tolerance));
         }
     }
     let fast = Gpu::open(info, GpuSettings { tf32: true, ..settings })?;
-    report("matmul in TF32", conformance::check_one(&fast, Dtype::F32, PRODUCTS, TF32_TOLERANCE));
-    report("cuDNN's attention with dropout", fused_dropout(&fast).and_then(|()| used_cudnn(&fast)));
+    report("matmul in TF32", conformance::check_one(&fast, Dtype::F32, MATMUL, TF32_TOLERANCE));
+    report(
+        "cuDNN's attention with dropout",
+        check_cudnn_dropout(&fast).and_then(|()| ensure_cudnn_ran(&fast)),
+    );
     let outcome = conformance::check_one(&fast, Dtype::Bf16, "attention", FP32_TOLERANCE);
-    report("cuDNN's attention", outcome.and_then(|()| used_cudnn(&fast)));
+    report("cuDNN's attention", outcome.and_then(|()| ensure_cudnn_ran(&fast)));
     Ok(())
 }
 
-/// Some cases have heads that only the plain kernel takes. Any other refusal would hide cuDNN from the check.
-fn used_cudnn(gpu: &Gpu) -> Result<()> {
+/// Some cases have heads that only the fallback kernel takes. Any other refusal would hide cuDNN from the check.
+fn ensure_cudnn_ran(gpu: &Gpu) -> Result<()> {
     let unexpected: Vec<_> = gpu
         .take_warnings()
         .into_iter()
-        .filter(|warn| warn.contains("cuDNN") && !warn.contains("heads of size"))
+        .filter(|warning| warning.contains("cuDNN") && !warning.contains("heads of size"))
         .collect();
     ensure!(unexpected.is_empty(), "{}", unexpected.join("; "));
     Ok(())
@@ -54,7 +57,7 @@ fn used_cudnn(gpu: &Gpu) -> Result<()> {
 
 /// cuDNN draws its own masks. With the identity for values, the output is the probabilities after dropout, which
 /// shows the mask, and from which every gradient follows.
-fn fused_dropout(gpu: &dyn Backend) -> Result<()> {
+fn check_cudnn_dropout(gpu: &dyn Backend) -> Result<()> {
     const SIDE: usize = 64;
     const HEADS: usize = 2;
     const TOKENS: usize = 2 * SIDE;
@@ -67,12 +70,12 @@ fn fused_dropout(gpu: &dyn Backend) -> Result<()> {
     let random = |seed| filled(&|i| (fold_in(seed, i as u64) >> 40) as f32 / (1 << 23) as f32 - 1.0);
     let blank = || filled(&|_| f32::NAN);
     let qkv = Qkv { q: random(1)?, k: random(2)?, v: filled(&|i| f32::from(i / WIDTH % SIDE == i % SIDE))? };
-    let (whole, dropped, d_out) = (blank()?, blank()?, random(3)?);
-    let (d_qkv, stats) =
+    let (undropped, dropped, d_out) = (blank()?, blank()?, random(3)?);
+    let (d_qkv, lse) =
         (Qkv { q: blank()?, k: blank()?, v: blank()? }, gpu.allocate(TOKENS, HEADS, Dtype::F32)?);
     let (sequences, token_keys) =
         (&Sequences::new(gpu, [SIDE; 2])?, &gpu.indices(&[7; 2 * TOKENS])?.reshape(TOKENS, 2));
-    let plain = AttentionParams {
+    let without_dropout = AttentionParams {
         sequences,
         heads: HEADS,
         kv_heads: HEADS,
@@ -81,26 +84,25 @@ fn fused_dropout(gpu: &dyn Backend) -> Result<()> {
         window: None,
         dropout: None,
     };
-    let params = AttentionParams { dropout: Some(Dropout { rate, site: 1, token_keys }), ..plain };
-    let forward = Attention { params, qkv: &qkv, out: &dropped, lse: &stats };
-    gpu.run(Attention { params: plain, out: &whole, ..forward })?;
+    let params = AttentionParams { dropout: Some(Dropout { rate, site: 1, token_keys }), ..without_dropout };
+    let forward = Attention { params, qkv: &qkv, out: &dropped, lse: &lse };
+    gpu.run(Attention { params: without_dropout, out: &undropped, ..forward })?;
     gpu.run(forward)?;
     gpu.run(AttentionBackward { forward, d_out: &d_out, d_qkv: &d_qkv })?;
 
     let (q, k, p, kept, d_out) =
-        (gpu.read(&qkv.q)?, gpu.read(&qkv.k)?, gpu.read(&whole)?, gpu.read(&dropped)?, gpu.read(&d_out)?);
+        (gpu.read(&qkv.q)?, gpu.read(&qkv.k)?, gpu.read(&undropped)?, gpu.read(&dropped)?, gpu.read(&d_out)?);
     let nonzero = |values: &[f32]| values.iter().filter(|&&value| value != 0.0).count() as f32;
     let seen_rate = 1.0 - nonzero(&kept) / nonzero(&p);
-    // Five standard deviations of 8,320 draws.
+    // The bound is five standard deviations of 8,320 draws.
     ensure!((seen_rate - rate).abs() < 0.025, "a share of {seen_rate} was dropped, not {rate}");
 
-    // An index names a square, a row and a column. `at` moves within the square.
+    // An index names one head of one sequence, which is a square, and a row and column in it. `at` moves within it.
     let row_of = |i: usize| i / WIDTH % SIDE;
     let at = |i: usize, row: usize, col: usize| i - row_of(i) * WIDTH - i % SIDE + row * WIDTH + col;
     let sum = |term: &dyn Fn(usize) -> f32| (0..SIDE).map(term).sum::<f32>();
-    let expected = |i| sum(&|j| kept[at(i, row_of(i), j)] * d_out[at(i, row_of(i), j)]);
-    let d_scores: Vec<f32> =
-        (0..p.len()).map(|i| (kept[i] * d_out[i] - p[i] * expected(i)) * scale).collect();
+    let delta = |i| sum(&|j| kept[at(i, row_of(i), j)] * d_out[at(i, row_of(i), j)]);
+    let d_scores: Vec<f32> = (0..p.len()).map(|i| (kept[i] * d_out[i] - p[i] * delta(i)) * scale).collect();
     let transposed_product =
         |a: &[f32], b: &[f32], i| sum(&|j| a[at(i, j, row_of(i))] * b[at(i, j, i % SIDE)]);
     let agrees = |name, got: &Tensor, want: &dyn Fn(usize) -> f32| {

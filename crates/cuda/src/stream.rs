@@ -6,7 +6,7 @@ use anyhow::Result;
 use cudarc::driver::sys::{CUcontext, CUevent, CUevent_flags, CUresult, CUstream, CUstream_flags};
 
 use crate::GpuInfo;
-use crate::api::{Driver, written};
+use crate::api::{Driver, out_param};
 
 /// A GPU's primary context, which is the one that NVIDIA's libraries use. It lasts as long as the process.
 #[derive(Clone, Copy)]
@@ -21,7 +21,7 @@ unsafe impl Send for Context {}
 impl Context {
     pub(crate) fn open(driver: &'static Driver, info: &GpuInfo) -> Result<Self> {
         // SAFETY: the call writes the context.
-        let raw = unsafe { written(|context| driver.cuDevicePrimaryCtxRetain(context, info.device)) }?;
+        let raw = unsafe { out_param(|context| driver.cuDevicePrimaryCtxRetain(context, info.device)) }?;
         let context = Self { driver, raw };
         context.enter().map(|()| context)
     }
@@ -34,24 +34,24 @@ impl Context {
 
     pub(crate) fn free_bytes(self) -> Result<usize> {
         // SAFETY: the call writes both numbers.
-        unsafe { written(|free| self.driver.cuMemGetInfo_v2(free, &mut 0)) }
+        unsafe { out_param(|free| self.driver.cuMemGetInfo_v2(free, &mut 0)) }
     }
 
-    /// An `urgent` stream's blocks are scheduled before other streams'.
-    pub(crate) fn stream(self, urgent: bool) -> Result<Stream> {
+    /// Creates a stream. The blocks of a `high_priority` one are scheduled before other streams'.
+    pub(crate) fn stream(self, high_priority: bool) -> Result<Stream> {
         let (driver, mut least, mut greatest) = (self.driver, 0, 0);
         // SAFETY: the calls write through the pointers that they are given.
         let raw = unsafe {
             driver.cuCtxGetStreamPriorityRange(&mut least, &mut greatest)?;
             let (flags, priority) =
-                (CUstream_flags::CU_STREAM_NON_BLOCKING, if urgent { greatest } else { least });
-            written(|stream| driver.cuStreamCreateWithPriority(stream, flags as u32, priority))?
+                (CUstream_flags::CU_STREAM_NON_BLOCKING, if high_priority { greatest } else { least });
+            out_param(|stream| driver.cuStreamCreateWithPriority(stream, flags as u32, priority))?
         };
         Ok(Stream { driver, raw })
     }
 }
 
-/// Work that runs in the order it was queued. A stream lasts as long as the process.
+/// A queue of work that runs in order. A stream lasts as long as the process.
 #[derive(Clone, Copy)]
 pub(crate) struct Stream {
     pub(crate) driver: &'static Driver,
@@ -59,23 +59,23 @@ pub(crate) struct Stream {
 }
 
 impl Stream {
-    /// Marks the end of what has been queued so far.
-    pub(crate) fn mark(self) -> Result<Event> {
+    /// Records an event at the end of what has been queued so far.
+    pub(crate) fn record_event(self) -> Result<Event> {
         let (driver, flags) = (self.driver, CUevent_flags::CU_EVENT_DISABLE_TIMING);
         // SAFETY: the first call writes the event that the second is given.
         unsafe {
-            let event = Event { driver, raw: written(|event| driver.cuEventCreate(event, flags as u32))? };
+            let event = Event { driver, raw: out_param(|event| driver.cuEventCreate(event, flags as u32))? };
             driver.cuEventRecord(event.raw, self.raw).map(|()| event)
         }
     }
 
     /// Holds back later work until `event`. The host does not wait.
-    pub(crate) fn follow(self, event: &Event) -> Result<()> {
+    pub(crate) fn wait_event(self, event: &Event) -> Result<()> {
         // SAFETY: both handles are alive.
         unsafe { self.driver.cuStreamWaitEvent(self.raw, event.raw, 0) }
     }
 
-    pub(crate) fn finish(self) -> Result<()> {
+    pub(crate) fn synchronize(self) -> Result<()> {
         // SAFETY: the stream is alive.
         unsafe { self.driver.cuStreamSynchronize(self.raw) }
     }
@@ -92,7 +92,7 @@ unsafe impl Send for Event {}
 unsafe impl Sync for Event {}
 
 impl Event {
-    pub(crate) fn has_passed(&self) -> Result<bool> {
+    pub(crate) fn is_complete(&self) -> Result<bool> {
         // SAFETY: the event is alive.
         match unsafe { (self.driver.cuEventQuery)(self.raw) } {
             status if status == CUresult::CUDA_ERROR_NOT_READY as c_int => Ok(false),
@@ -100,7 +100,7 @@ impl Event {
         }
     }
 
-    /// The host waits.
+    /// Blocks the host until the event is complete.
     pub(crate) fn wait(&self) -> Result<()> {
         // SAFETY: the event is alive.
         unsafe { self.driver.cuEventSynchronize(self.raw) }
@@ -109,7 +109,7 @@ impl Event {
 
 impl Drop for Event {
     fn drop(&mut self) {
-        // SAFETY: the driver keeps an event that is still waited for until it has passed.
+        // SAFETY: the driver keeps an event that is still waited for until it is complete.
         _ = unsafe { self.driver.cuEventDestroy_v2(self.raw) };
     }
 }

@@ -2,7 +2,7 @@
 //!
 //! NCCL has no time limit, and the rank's own thread may be stuck inside the driver. Aborting a communicator is
 //! safe only if all members do it together, so the watchdog says what happened and exits without destructors.
-//! Its own questions to the driver may hang too, so a second thread, which asks nothing, watches the first.
+//! Its own driver calls may hang too, so a second thread, which makes none, watches the first.
 
 use std::collections::VecDeque;
 use std::ffi::c_int;
@@ -24,41 +24,41 @@ use crate::stream::{Context, Event};
 const INTERVAL: Duration = Duration::from_millis(100);
 
 pub(crate) struct Watchdog {
-    /// Ended in this order, so that the first is watched to the last.
-    _threads: [Patrol; 2],
-    unfinished: Unfinished,
+    /// The threads are stopped in this order, so that the first is watched until it ends.
+    _threads: [Monitor; 2],
+    pending: PendingCalls,
     global_rank: usize,
 }
 
 /// A thread that runs a check at each interval, and ends the process if it fails.
-struct Patrol(Option<(Sender<()>, JoinHandle<()>)>);
+struct Monitor(Option<(Sender<()>, JoinHandle<()>)>);
 
-/// Oldest first.
+/// The NCCL calls that have not finished, oldest first.
 #[derive(Clone, Default)]
-struct Unfinished(Arc<Mutex<VecDeque<Operation>>>);
+struct PendingCalls(Arc<Mutex<VecDeque<NcclCall>>>);
 
-struct Operation {
+struct NcclCall {
     name: &'static str,
-    /// `None` while the rank's thread is inside NCCL.
+    /// The call's event and communicator, or `None` while the rank's thread is inside NCCL.
     queued: Option<(Arc<Event>, ncclComm_t)>,
-    /// As the oldest. Counted in intervals and not by the clock, which runs on while a job is suspended.
+    /// How long it has been the oldest call. This counts intervals, since the clock runs on while a job is suspended.
     waited: Duration,
 }
 
 // SAFETY: NCCL lets any thread ask for a communicator's error.
-unsafe impl Send for Operation {}
+unsafe impl Send for NcclCall {}
 
-impl Unfinished {
-    fn lock(&self) -> MutexGuard<'_, VecDeque<Operation>> {
+impl PendingCalls {
+    fn lock(&self) -> MutexGuard<'_, VecDeque<NcclCall>> {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     fn check(&self, nccl: &Nccl, timeout: Duration) -> Result<()> {
-        let mut operations = self.lock();
-        while let Some(Operation { name, queued, waited }) = operations.front_mut() {
+        let mut calls = self.lock();
+        while let Some(NcclCall { name, queued, waited }) = calls.front_mut() {
             if let Some((done, comm)) = queued {
-                if done.has_passed().with_context(|| format!("the GPU failed before the end of {name}"))? {
-                    operations.pop_front();
+                if done.is_complete().with_context(|| format!("the GPU failed before the end of {name}"))? {
+                    calls.pop_front();
                     continue;
                 }
                 let mut status: c_int = 0;
@@ -83,13 +83,13 @@ impl Unfinished {
 impl Watchdog {
     pub(crate) fn start(context: Context, nccl: &'static Nccl, settings: NcclSettings) -> Result<Self> {
         let NcclSettings { global_rank, timeout, .. } = settings;
-        let (unfinished, answered) = (Unfinished::default(), Arc::new(AtomicBool::new(false)));
-        let (watched, answer, mut silence) = (unfinished.clone(), answered.clone(), Duration::ZERO);
-        let of_collectives = Patrol::start(settings, move || {
+        let (pending, answered) = (PendingCalls::default(), Arc::new(AtomicBool::new(false)));
+        let (watched, answer, mut silence) = (pending.clone(), answered.clone(), Duration::ZERO);
+        let collectives_monitor = Monitor::start(settings, move || {
             context.enter()?;
             watched.check(nccl, timeout).inspect(|()| answer.store(true, Relaxed))
         })?;
-        let of_driver = Patrol::start(settings, move || {
+        let driver_monitor = Monitor::start(settings, move || {
             silence = if answered.swap(false, Relaxed) { Duration::ZERO } else { silence + INTERVAL };
             ensure!(
                 silence < timeout,
@@ -98,14 +98,14 @@ impl Watchdog {
             );
             Ok(())
         })?;
-        Ok(Self { unfinished, global_rank, _threads: [of_collectives, of_driver] })
+        Ok(Self { pending, global_rank, _threads: [collectives_monitor, driver_monitor] })
     }
 
     /// Watches a call into NCCL until it returns.
     pub(crate) fn call<T>(&self, name: &'static str, call: impl FnOnce() -> Result<T>) -> Result<T> {
-        self.unfinished.lock().push_back(Operation { name, queued: None, waited: Duration::ZERO });
+        self.pending.lock().push_back(NcclCall { name, queued: None, waited: Duration::ZERO });
         let outcome = call();
-        self.unfinished.lock().pop_back();
+        self.pending.lock().pop_back();
         outcome.with_context(|| format!("rank {}: in {name}", self.global_rank))
     }
 
@@ -117,7 +117,7 @@ impl Watchdog {
         call: impl FnOnce() -> Result<Event>,
     ) -> Result<Arc<Event>> {
         let done = Arc::new(self.call(name, call)?);
-        self.unfinished.lock().push_back(Operation {
+        self.pending.lock().push_back(NcclCall {
             name,
             queued: Some((done.clone(), comm)),
             waited: Duration::ZERO,
@@ -125,13 +125,13 @@ impl Watchdog {
         Ok(done)
     }
 
-    /// For when the host has waited for everything.
+    /// Forgets all calls. The host must have waited for them.
     pub(crate) fn forget_finished(&self) {
-        self.unfinished.lock().clear();
+        self.pending.lock().clear();
     }
 }
 
-impl Patrol {
+impl Monitor {
     fn start(settings: NcclSettings, mut check: impl FnMut() -> Result<()> + Send + 'static) -> Result<Self> {
         let (sender, stop) = mpsc::channel();
         let thread = thread::Builder::new().name("watchdog".into()).spawn(move || {
@@ -147,7 +147,7 @@ impl Patrol {
     }
 }
 
-impl Drop for Patrol {
+impl Drop for Monitor {
     /// Once the driver starts to unload, a thread that still asked it anything would see a failure.
     fn drop(&mut self) {
         if let Some((sender, thread)) = self.0.take() {

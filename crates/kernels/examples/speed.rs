@@ -1,4 +1,4 @@
-//! GFLOP/s of the products and of attention on one core, at the shapes of the benchmark's models.
+//! Measures the GFLOP/s of GEMM and attention on one core, at the shapes of the benchmark's models.
 //!
 //! `cargo run --release -p shardtune-kernels --example speed [fp32] [attention] [TOKENS]`
 
@@ -10,7 +10,7 @@ use shardtune_kernels::{
     fold_in,
 };
 
-/// Outputs and inputs of a linear layer.
+/// Each linear layer's `out_features` and `in_features`.
 const LAYERS: [(usize, usize); 8] = [
     (576, 576),
     (192, 576),
@@ -21,7 +21,7 @@ const LAYERS: [(usize, usize); 8] = [
     (4096, 1024),
     (1024, 4096),
 ];
-/// As in training, each product meets weights that are no longer in any cache.
+/// The weights take this much, so that each GEMM finds them in no cache, as in training.
 const WEIGHT_BYTES: usize = 64 << 20;
 
 fn main() -> Result<()> {
@@ -50,7 +50,7 @@ fn random(cpu: &Cpu, rows: usize, cols: usize, dtype: Dtype) -> Result<Tensor> {
     cpu.write(&values, &tensor).map(|()| tensor)
 }
 
-/// The median of the calls that fit in a fifth of a second.
+/// Returns the median speed of the calls that fit in a fifth of a second.
 fn gigaflops(operations: usize, mut run: impl FnMut(usize) -> Result<()>) -> Result<f64> {
     let mut seconds = Vec::new();
     while seconds.iter().sum::<f64>() < 0.2 {
@@ -85,7 +85,7 @@ fn linear(cpu: &Cpu, dtype: Dtype, tokens: usize, outputs: usize, inputs: usize)
     Ok(())
 }
 
-/// Counts only the operations below the diagonal, and none that are made twice.
+/// Counts only the FLOPs below the diagonal, and none that are recomputed.
 fn attention(cpu: &Cpu, dtype: Dtype, tokens: usize) -> Result<()> {
     let (length, head_dim) = (tokens.min(512), 64);
     let sequences = &Sequences::new(cpu, vec![length; tokens / length])?;

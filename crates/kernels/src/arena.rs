@@ -1,8 +1,8 @@
-//! Hands out pieces of a few large segments, so that a step asks the system for nothing.
+//! A caching allocator. It hands out pieces of a few large segments, so a step asks the system for nothing.
 //!
-//! The lowest free address that fits is taken, which keeps the touched part of a segment small and lets
-//! temporaries land on lines that are still cached. A piece is reusable as soon as its last view is dropped:
-//! that is safe because a back end runs its work in the order it was given.
+//! Allocation is first fit, which keeps the touched part of a segment small and lets temporaries land on lines that are
+//! still cached. A piece is reusable as soon as its last view is dropped. That is safe because a back end runs its work
+//! in the order given.
 
 use std::cell::{Cell, RefCell};
 use std::collections::BTreeMap;
@@ -12,17 +12,17 @@ use anyhow::Result;
 
 use crate::tensor::{ALIGNMENT, Dtype, Memory, Tensor};
 
-type Source = Box<dyn Fn(usize) -> Result<Rc<dyn Memory>>>;
+type SegmentAllocator = Box<dyn Fn(usize) -> Result<Rc<dyn Memory>>>;
 
 pub struct Arena {
     segments: RefCell<Vec<Rc<Segment>>>,
-    /// Makes a segment of at least so many bytes.
-    source: Source,
+    /// Makes a segment of at least the given size in bytes.
+    allocate_segment: SegmentAllocator,
 }
 
 struct Segment {
     memory: Rc<dyn Memory>,
-    /// Offset to length. No two entries touch.
+    /// Each free range's length, by offset. No two ranges touch.
     free: RefCell<BTreeMap<usize, usize>>,
     peak_bytes: Cell<usize>,
 }
@@ -34,19 +34,19 @@ struct Piece {
 }
 
 impl Arena {
-    pub fn new(source: impl Fn(usize) -> Result<Rc<dyn Memory>> + 'static) -> Self {
-        Self { segments: RefCell::default(), source: Box::new(source) }
+    pub fn new(allocate_segment: impl Fn(usize) -> Result<Rc<dyn Memory>> + 'static) -> Self {
+        Self { segments: RefCell::default(), allocate_segment: Box::new(allocate_segment) }
     }
 
     /// Adds a segment of at least `bytes`.
     pub fn reserve(&self, bytes: usize) -> Result<()> {
-        let memory = (self.source)(bytes.next_multiple_of(ALIGNMENT))?;
+        let memory = (self.allocate_segment)(bytes.next_multiple_of(ALIGNMENT))?;
         let free = RefCell::new(BTreeMap::from([(0, memory.bytes())]));
         self.segments.borrow_mut().push(Rc::new(Segment { memory, free, peak_bytes: Cell::new(0) }));
         Ok(())
     }
 
-    /// The contents are unspecified. Adds a segment if none has room.
+    /// Returns a tensor with unspecified contents. It adds a segment if none has room.
     pub fn allocate(&self, rows: usize, cols: usize, dtype: Dtype) -> Result<Tensor> {
         let bytes = (rows * cols * dtype.bytes()).max(1).next_multiple_of(ALIGNMENT);
         loop {
@@ -63,7 +63,7 @@ impl Arena {
         self.segments.borrow().iter().map(of_segment).sum()
     }
 
-    /// Bytes that have been in use at some time.
+    /// Returns the high-water mark in bytes, gaps included.
     pub fn peak_bytes(&self) -> usize {
         self.segments.borrow().iter().map(|segment| segment.peak_bytes.get()).sum()
     }

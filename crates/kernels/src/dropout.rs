@@ -1,12 +1,12 @@
-//! Counter-based dropout: a mask is a pure function of where it is applied, so nothing is stored for the
-//! backward pass and no choice of ranks, micro-batches or device can change it.
+//! Counter-based dropout. A mask is a pure function of where it is applied, so nothing is stored for the backward pass,
+//! and no choice of ranks, micro-batches or device can change it.
 
 use crate::Tensor;
 
 /// Dropout at one site of one layer. Kept elements are scaled by 1 / (1 - rate).
 #[derive(Clone, Copy, Debug)]
 pub struct Dropout<'a> {
-    /// In (0, 1).
+    /// The probability of dropping an element, strictly between 0 and 1.
     pub rate: f32,
     /// Names the layer and the site within it.
     pub site: u64,
@@ -42,7 +42,7 @@ impl Mask {
         }
     }
 
-    /// What `element` is multiplied by. Two 32-bit multiplications, so that it vectorises.
+    /// Returns what `element` is multiplied by. The hash uses two 32-bit multiplications, so that it vectorises.
     #[inline(always)]
     pub(crate) fn factor(self, element: u32) -> f32 {
         let mut x = element.wrapping_add(self.key[0]);

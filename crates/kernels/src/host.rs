@@ -9,24 +9,24 @@ use memmap2::{Advice, MmapOptions, MmapRaw};
 
 use crate::{Arena, Dtype, Memory, Tensor};
 
-/// Address space per arena segment. Only the pages that are touched cost memory.
+/// The address space of an arena's segment. Only the pages that are touched cost memory.
 const SEGMENT_BYTES: usize = 2 << 30;
 
 /// A writable memory mapping.
 pub struct HostMemory(MmapRaw);
 
 impl HostMemory {
-    /// Zeroed memory of this process, on huge pages where the system grants them.
+    /// Maps zeroed private memory, on huge pages where the system grants them.
     pub fn private(bytes: usize) -> Result<Rc<dyn Memory>> {
         let map = MmapOptions::new().len(bytes).no_reserve_swap().map_anon().with_context(|| {
             format!("cannot map {} MiB of memory; raise `ulimit -v`, or use a smaller model", bytes >> 20)
         })?;
-        // Only a hint: kernels without transparent huge pages refuse it.
+        // This is only a hint, which Linux refuses if it has no transparent huge pages.
         _ = map.advise(Advice::HugePage);
         Ok(Rc::new(Self(map.into())))
     }
 
-    /// Part of a file that other processes map too. `offset` is a multiple of the page size.
+    /// Maps part of a file that other processes map too. `offset` is a multiple of the page size.
     pub fn shared(file: &std::fs::File, offset: u64, bytes: usize) -> Result<Rc<dyn Memory>> {
         let map =
             MmapOptions::new().offset(offset).len(bytes).map_raw(file).context("cannot map shared memory")?;
@@ -56,9 +56,9 @@ unsafe impl Memory for HostMemory {
 
 /// A matrix in host memory, without the reference count, so that threads can share it.
 ///
-/// A grid lives only inside one operation, during which the operation's tensors keep its memory alive. Its
-/// accessors check bounds. What they cannot check is left to each kernel, which is why the type stays in this
-/// crate: no row is written while another thread, or another borrowed slice, uses it.
+/// It lives only inside one operation, whose tensors keep its memory alive. Its accessors check bounds but not
+/// aliasing, which is why the type stays in this crate. Each kernel must ensure that no row is written while another
+/// thread, or another borrowed slice, uses it.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct RawMatrix {
     address: usize,
@@ -117,7 +117,7 @@ impl RawMatrix {
     }
 }
 
-/// All the bytes of a contiguous tensor, under [`RawMatrix`]'s contract.
+/// Returns all the bytes of a contiguous tensor, under [`RawMatrix`]'s contract.
 pub(crate) fn bytes_of<'a>(tensor: &Tensor) -> &'a mut [u8] {
     assert!(tensor.is_contiguous());
     // SAFETY: a contiguous tensor covers exactly this many bytes of its memory.

@@ -15,7 +15,7 @@ thread_local! {
 #[must_use = "the span ends when this is dropped"]
 pub struct Span(Option<(&'static str, Instant)>);
 
-/// A span inside another counts as part of the outer one.
+/// Starts timing `name`. A span inside another counts as part of the outer one.
 pub fn span(name: &'static str) -> Span {
     Span((!INSIDE_SPAN.replace(true)).then(|| (name, Instant::now())))
 }
@@ -29,14 +29,14 @@ impl Drop for Span {
     }
 }
 
-/// The time under each name since the last call, longest first.
+/// Returns the time under each name since the last call, longest first.
 pub fn take() -> Vec<(&'static str, Duration)> {
     let mut totals: Vec<_> = TOTALS.take().into_iter().collect();
     totals.sort_by_key(|&(_, time)| std::cmp::Reverse(time));
     totals
 }
 
-/// A line for each of `spans` and for what they leave of `seconds`.
+/// Formats a line for each of `spans`, and one for the rest of `seconds`.
 pub fn table(spans: &[(&str, Duration)], seconds: f64) -> String {
     let spans = spans.iter().map(|&(name, time)| (name, time.as_secs_f64()));
     let rest = (seconds - spans.clone().map(|(_, time)| time).sum::<f64>()).max(0.0);

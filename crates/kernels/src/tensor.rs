@@ -4,7 +4,7 @@ use std::fmt;
 use std::ops::Range;
 use std::rc::Rc;
 
-/// Bytes to which every allocation is aligned: what cuBLASLt assumes of its operands.
+/// Every allocation is aligned to this many bytes, as cuBLASLt assumes of its operands.
 pub const ALIGNMENT: usize = 256;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -43,11 +43,11 @@ pub unsafe trait Memory {
 #[derive(Clone)]
 pub struct Tensor {
     memory: Rc<dyn Memory>,
-    /// In bytes.
+    /// The offset of the first element in `memory`, in bytes.
     offset: usize,
     rows: usize,
     cols: usize,
-    /// Elements from one row to the next.
+    /// The number of elements from one row to the next.
     stride: usize,
     dtype: Dtype,
 }
@@ -91,7 +91,7 @@ impl Tensor {
         self.rows <= 1 || self.stride == self.cols
     }
 
-    /// The first element's address on its device.
+    /// Returns the first element's address on its device.
     pub fn address(&self) -> usize {
         self.memory.address() + self.offset
     }
@@ -106,7 +106,7 @@ impl Tensor {
         Self { offset, rows: range.len(), ..self.clone() }
     }
 
-    /// Also slices a vector, which is a matrix of one row.
+    /// Views a range of columns. This also slices a vector, which is a matrix of one row.
     pub fn col_range(&self, range: Range<usize>) -> Self {
         assert!(range.start <= range.end && range.end <= self.cols, "columns {range:?} of {self:?}");
         Self { offset: self.offset + range.start * self.dtype.bytes(), cols: range.len(), ..self.clone() }

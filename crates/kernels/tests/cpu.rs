@@ -1,9 +1,9 @@
-//! Every instruction set that this machine has, against the plain definitions.
+//! Tests every instruction set that this machine has against the reference.
 
 use shardtune_kernels::{Backend, Cpu, Dtype, Isa, Matmul, conformance, fold_in};
 
 #[test]
-fn every_kernel_matches_its_plain_twin() {
+fn every_kernel_matches_its_reference() {
     let mut failures = Vec::new();
     for (isa, threads) in Isa::available().into_iter().zip([3, 1].into_iter().cycle()) {
         let cpu = Cpu::new(isa, threads).unwrap();
@@ -17,12 +17,12 @@ fn every_kernel_matches_its_plain_twin() {
     assert!(failures.is_empty(), "{}", failures.join("\n"));
 }
 
-/// Sums of small whole numbers are exact in any order, so these can be too large for the plain twin.
+/// Sums of small whole numbers are exact in any order, so these can be too large for the reference.
 #[test]
-fn large_products_are_exact() {
+fn large_matmuls_are_exact() {
     let draw =
         |seed, len| -> Vec<f32> { (0..len as u64).map(|i| (fold_in(seed, i) % 3) as f32 - 1.0).collect() };
-    // Split among threads; in two left blocks; too deep to be packed at once.
+    // The cases are split among threads, split into two left blocks, and too deep to be packed at once.
     for (threads, m, n, k) in [(3, 131, 200, 300), (1, 1400, 3, 2100), (1, 71, 3, 120_001)] {
         let (a, b) = (draw(1, m * k), draw(2, k * n));
         for transpose_a in [false, true] {

@@ -1,4 +1,4 @@
-//! Which rank this process is, as told by whatever started it.
+//! Reads this process's rank and the world size from the variables that its launcher set.
 
 use std::os::fd::BorrowedFd;
 
@@ -12,7 +12,7 @@ pub struct Identity {
     /// The rank among those on this machine.
     pub local_rank: usize,
     pub local_size: usize,
-    /// Equal among the job's ranks on this machine, and different from any other live job's.
+    /// A name that the job's ranks on this machine share, and that no other live job has.
     pub job_id: String,
     pub launcher: LauncherKind,
 }
@@ -26,38 +26,39 @@ pub enum LauncherKind {
     Mpi,
 }
 
-/// The environment variables through which one kind of launcher speaks.
-struct Convention {
-    /// Rank, world size, local rank, local size.
+/// The environment variables that one kind of launcher sets.
+struct LauncherVariables {
+    /// The variables for the rank, the world size, the local rank and the local size.
     numbers: [&'static str; 4],
     /// Together, those that are set name the job.
     job_id: &'static [&'static str],
     launcher: LauncherKind,
 }
 
-const OURS: Convention = Convention {
+const OURS: LauncherVariables = LauncherVariables {
     numbers: ["SHARDTUNE_RANK", "SHARDTUNE_WORLD_SIZE", "SHARDTUNE_LOCAL_RANK", "SHARDTUNE_LOCAL_SIZE"],
     job_id: &["SHARDTUNE_JOB"],
     launcher: LauncherKind::NonMpi,
 };
 
-const TORCH: Convention = Convention {
+const TORCH: LauncherVariables = LauncherVariables {
     numbers: ["RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE"],
     job_id: &["MASTER_ADDR", "MASTER_PORT", "TORCHELASTIC_RUN_ID", "TORCHELASTIC_RESTART_COUNT"],
     launcher: LauncherKind::NonMpi,
 };
 
-const SLURM: Convention = Convention {
+const SLURM: LauncherVariables = LauncherVariables {
     numbers: ["SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_LOCALID", "SLURM_STEP_TASKS_PER_NODE"],
     job_id: &["SLURM_JOB_ID", "SLURM_STEP_ID"],
     launcher: LauncherKind::Mpi,
 };
 
-/// Innermost first: `srun` may start `mpirun` or `torchrun`, whose children inherit its variables.
-const CONVENTIONS: [Convention; 6] = [
+/// The innermost launcher comes first, since `srun` may start `mpirun` or `torchrun`, whose children inherit its
+/// variables.
+const LAUNCHERS: [LauncherVariables; 6] = [
     OURS,
     TORCH,
-    Convention {
+    LauncherVariables {
         numbers: [
             "OMPI_COMM_WORLD_RANK",
             "OMPI_COMM_WORLD_SIZE",
@@ -67,7 +68,7 @@ const CONVENTIONS: [Convention; 6] = [
         job_id: &["PMIX_NAMESPACE", "OMPI_MCA_ess_base_jobid"],
         launcher: LauncherKind::Mpi,
     },
-    Convention {
+    LauncherVariables {
         numbers: [
             "MV2_COMM_WORLD_RANK",
             "MV2_COMM_WORLD_SIZE",
@@ -77,7 +78,7 @@ const CONVENTIONS: [Convention; 6] = [
         job_id: &["MPIRUN_ID"],
         launcher: LauncherKind::Mpi,
     },
-    Convention {
+    LauncherVariables {
         numbers: ["PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID", "MPI_LOCALNRANKS"],
         job_id: &[],
         launcher: LauncherKind::Mpi,
@@ -86,7 +87,7 @@ const CONVENTIONS: [Convention; 6] = [
 ];
 
 impl Identity {
-    /// The only rank of its job.
+    /// Returns the identity of a job's only rank.
     pub fn single_rank() -> Self {
         Self::on_one_machine(0, 1, "")
     }
@@ -95,7 +96,7 @@ impl Identity {
         Self::on_machine((0, 1), (rank, world_size), job_id)
     }
 
-    /// Where every machine has the same number of ranks. Each pair is a number and how many there are.
+    /// Assumes that every machine has the same number of ranks. Each pair is an index and a count.
     pub fn on_machine(
         (machine, machines): (usize, usize),
         (local_rank, local_size): (usize, usize),
@@ -121,7 +122,7 @@ impl Identity {
         Self::from_variables(|name| std::env::var(name).ok().filter(|value| !value.is_empty()))
     }
 
-    /// The variables that make a child process discover this identity.
+    /// Returns the variables that make a child process discover this identity.
     pub fn variables(&self) -> impl Iterator<Item = (&'static str, String)> {
         let numbers = [self.rank, self.world_size, self.local_rank, self.local_size].map(|n| n.to_string());
         OURS.numbers.into_iter().zip(numbers).chain([(OURS.job_id[0], self.job_id.clone())])
@@ -130,25 +131,25 @@ impl Identity {
     fn from_variables(get: impl Fn(&str) -> Option<String>) -> Result<Self> {
         // A batch script has Slurm's rank but no step, and a cluster operator may export RANK and
         // WORLD_SIZE for a launcher to read. Neither makes this process a rank.
-        let spoken =
-            |convention: &&Convention| convention.numbers[..3].iter().all(|name| get(name).is_some());
-        let is_copy = |convention: &&Convention| convention.numbers == TORCH.numbers && copies_slurm(&get);
-        let mut launchers = CONVENTIONS.iter().filter(|convention| !is_copy(convention));
-        let Some(convention) = launchers.find(spoken) else { return Ok(Self::single_rank()) };
-        let slurm = convention.numbers == SLURM.numbers;
+        let is_set =
+            |launcher: &&LauncherVariables| launcher.numbers[..3].iter().all(|name| get(name).is_some());
+        let is_copy = |launcher: &&LauncherVariables| launcher.numbers == TORCH.numbers && copies_slurm(&get);
+        let mut launchers = LAUNCHERS.iter().filter(|launcher| !is_copy(launcher));
+        let Some(variables) = launchers.find(is_set) else { return Ok(Self::single_rank()) };
+        let slurm = variables.numbers == SLURM.numbers;
         if slurm && get("SLURM_PTY_PORT").is_some() {
-            // The shell of `srun --pty`: its sibling tasks do not run what is typed into it.
+            // This is the shell of `srun --pty`, whose sibling tasks do not run what is typed into it.
             return Ok(Self::single_rank());
         }
 
         let text = |name: &str| {
-            get(name).with_context(|| format!("{} is set, but {name} is not", convention.numbers[0]))
+            get(name).with_context(|| format!("{} is set, but {name} is not", variables.numbers[0]))
         };
         let number = |name: &str| {
             let text = text(name)?;
             text.parse::<usize>().with_context(|| format!("{name} is {text:?}, not a whole number"))
         };
-        let [rank_name, world_name, local_name, size_name] = convention.numbers;
+        let [rank_name, world_name, local_name, size_name] = variables.numbers;
         let (rank, world_size, local_rank) = (number(rank_name)?, number(world_name)?, number(local_name)?);
         let local_size = if slurm {
             let counts = text(size_name)?;
@@ -163,13 +164,13 @@ impl Identity {
              {local_name}={local_rank}, {size_name}={local_size}"
         );
 
-        let mut job_id = convention.job_id.iter().filter_map(|name| get(name)).collect::<Vec<_>>().join("/");
+        let mut job_id = variables.job_id.iter().filter_map(|name| get(name)).collect::<Vec<_>>().join("/");
         if job_id.is_empty() {
             // MPICH names no job, but one proxy process starts all the ranks of a machine.
             let proxy = get("PMI_FD").and_then(|socket| process_behind(socket.parse().ok()?));
             job_id = format!("children of {}", proxy.unwrap_or_else(std::os::unix::process::parent_id));
         }
-        Ok(Self { rank, world_size, local_rank, local_size, job_id, launcher: convention.launcher })
+        Ok(Self { rank, world_size, local_rank, local_size, job_id, launcher: variables.launcher })
     }
 }
 
@@ -188,7 +189,8 @@ fn copies_slurm(get: impl Fn(&str) -> Option<String>) -> bool {
         && (same("WORLD_SIZE", "SLURM_NTASKS") || same("WORLD_SIZE", "SLURM_STEP_NUM_TASKS"))
 }
 
-/// The process at the other end of an inherited socket. Unlike the parent, it is the same behind a wrapper script.
+/// Returns the process at the other end of an inherited socket. Unlike the parent, it is the same behind a wrapper
+/// script.
 #[expect(unsafe_code)]
 fn process_behind(socket: u16) -> Option<u32> {
     // SAFETY: the launcher left the descriptor open for this process. If it is not, the one query below fails.

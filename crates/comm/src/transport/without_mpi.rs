@@ -1,4 +1,4 @@
-//! What stands in for `mpi/` in a build without the `mpi` feature: a refusal.
+//! Replaces `mpi/` in a build without the `mpi` feature, and refuses to start.
 
 use std::rc::Rc;
 use std::sync::Arc;
@@ -7,7 +7,7 @@ use std::time::Duration;
 use anyhow::{Error, Result, anyhow};
 use kernels::Backend;
 
-use crate::bootstrap::tcp::Link;
+use crate::bootstrap::tcp::ControlConnection;
 use crate::{Collectives, Identity, MasterAddress, RankGroups};
 
 fn refusal() -> Error {
@@ -24,7 +24,12 @@ pub(crate) fn check(_: &Identity, _: &MasterAddress) -> Result<()> {
 pub(crate) enum Mpi {}
 
 impl Mpi {
-    pub(crate) fn start(_: &Identity, _machines: &[usize], _: Arc<Link>, _: Duration) -> Result<Rc<Self>> {
+    pub(crate) fn start(
+        _: &Identity,
+        _machines: &[usize],
+        _: Arc<ControlConnection>,
+        _: Duration,
+    ) -> Result<Rc<Self>> {
         Err(refusal())
     }
 

@@ -10,13 +10,13 @@ use std::sync::{LazyLock, OnceLock};
 use anyhow::{Context, Result, anyhow, ensure};
 use libloading::os::unix::{Library, RTLD_LAZY, RTLD_LOCAL};
 
-use super::{CublasLt, Cudnn, Driver, Nccl, Nvrtc, written};
+use super::{CublasLt, Cudnn, Driver, Nccl, Nvrtc, out_param};
 
-/// The first that trains with windows and dropout together; 9.10.0 and 9.10.1 also have known faults.
-const OLDEST_CUDNN: usize = 91002;
+/// This is the first cuDNN that trains with windows and dropout together. 9.10.0 and 9.10.1 also have known faults.
+const MIN_CUDNN_VERSION: usize = 91002;
 const CUDA_MAJORS: [usize; 2] = [12, 13];
 
-/// Which file a library came from.
+/// A loaded library's name, version and file.
 #[derive(Clone, Debug)]
 pub struct LibraryInfo {
     pub name: &'static str,
@@ -26,13 +26,13 @@ pub struct LibraryInfo {
 
 pub(crate) struct Loaded<T> {
     pub(crate) api: T,
-    /// As the library counts; 13020 is CUDA 13.2, and 92801 is cuDNN 9.28.1.
+    /// The version in the library's own encoding: 13020 is CUDA 13.2, and 92801 is cuDNN 9.28.1.
     pub(crate) version: usize,
-    pub(crate) origin: LibraryInfo,
+    pub(crate) info: LibraryInfo,
     pub(crate) library: &'static Library,
 }
 
-/// What one GPU needs, all for the same major version of CUDA.
+/// The libraries that one GPU needs, all for the same major version of CUDA.
 pub(crate) struct Toolkit {
     pub(crate) nvrtc: Loaded<Nvrtc>,
     pub(crate) cublas: Loaded<CublasLt>,
@@ -46,9 +46,10 @@ pub(crate) fn driver() -> Result<&'static Loaded<Driver>> {
         let library = open(Path::new("libcuda.so.1"))?;
         let api = Driver::load(library)?;
         // SAFETY: the call writes the version.
-        let version = unsafe { written(|version| api.cuDriverGetVersion(version)) }? as usize;
-        let origin = origin("NVIDIA driver", format!("for CUDA {}", cuda_version(version)), api.cuInit as _);
-        Ok(Loaded { api, version, origin, library })
+        let version = unsafe { out_param(|version| api.cuDriverGetVersion(version)) }? as usize;
+        let info =
+            library_info("NVIDIA driver", format!("for CUDA {}", cuda_version(version)), api.cuInit as _);
+        Ok(Loaded { api, version, info, library })
     })
 }
 
@@ -59,18 +60,18 @@ pub(crate) fn toolkit(driver_version: usize) -> Result<&'static Toolkit> {
         ensure!(driver >= CUDA_MAJORS[0], "the NVIDIA driver is for CUDA {shown}; update it to 525 or later");
         let newest = driver.min(CUDA_MAJORS[1]);
         // cuDNN has one file name for both majors, and opens the other two for itself: so it decides the major.
-        let cudnn = cudnn().map_err(|error| remedy(error, newest))?;
+        let cudnn = cudnn().map_err(|error| with_install_hint(error, newest))?;
         // SAFETY: it takes no arguments.
         let major = unsafe { (cudnn.api.cudnnGetCudartVersion)() } / 1000;
         if !(CUDA_MAJORS[0]..=newest).contains(&major) {
-            let path = cudnn.origin.path.display();
-            return Err(remedy(
+            let path = cudnn.info.path.display();
+            return Err(with_install_hint(
                 anyhow!("{path} is for CUDA {major}, and the driver for CUDA {shown}"),
                 newest,
             ));
         }
         let rest = || Ok(Toolkit { nvrtc: nvrtc(major)?, cublas: cublas(major)?, cudnn });
-        rest().map_err(|error| remedy(error, major))
+        rest().map_err(|error| with_install_hint(error, major))
     })
 }
 
@@ -79,9 +80,9 @@ pub(crate) fn nccl(toolkit: &Toolkit) -> Result<&'static Loaded<Nccl>> {
     let load = || {
         let (library, api) = find("libnccl.so.2", Nccl::load)?;
         // SAFETY: the call writes the version.
-        let version = unsafe { written(|version| api.ncclGetVersion(version)) }? as usize;
-        let origin = origin("NCCL", dotted(version), api.ncclGetErrorString as _);
-        anyhow::Ok(Loaded { api, version, origin, library })
+        let version = unsafe { out_param(|version| api.ncclGetVersion(version)) }? as usize;
+        let info = library_info("NCCL", dotted(version), api.ncclGetErrorString as _);
+        anyhow::Ok(Loaded { api, version, info, library })
     };
     let major = toolkit.nvrtc.version / 1000;
     once(&NCCL, || {
@@ -95,35 +96,39 @@ fn cudnn() -> Result<Loaded<Cudnn>> {
     let (library, api) = find("libcudnn.so.9", Cudnn::load)?;
     // SAFETY: it takes no arguments.
     let version = unsafe { (api.cudnnGetVersion)() };
-    let origin = origin("cuDNN", dotted(version), api.cudnnGetVersion as _);
-    let (path, oldest) = (origin.path.display(), dotted(OLDEST_CUDNN));
-    ensure!(version >= OLDEST_CUDNN, "{path} is cuDNN {}, and {oldest} or later is needed", origin.version);
-    Ok(Loaded { api, version, origin, library })
+    let info = library_info("cuDNN", dotted(version), api.cudnnGetVersion as _);
+    let (path, oldest) = (info.path.display(), dotted(MIN_CUDNN_VERSION));
+    ensure!(
+        version >= MIN_CUDNN_VERSION,
+        "{path} is cuDNN {}, and {oldest} or later is needed",
+        info.version
+    );
+    Ok(Loaded { api, version, info, library })
 }
 
 fn nvrtc(major: usize) -> Result<Loaded<Nvrtc>> {
     let (library, api) = find(&format!("libnvrtc.so.{major}"), Nvrtc::load)?;
     let mut minor = 0;
     // SAFETY: the call writes both numbers.
-    unsafe { written(|major| api.nvrtcVersion(major, &mut minor)) }?;
-    let origin = origin("NVRTC", format!("{major}.{minor}"), api.nvrtcGetErrorString as _);
-    // Some builds of NVRTC do not look in their own folder for their other half.
-    let builtins = origin.path.with_file_name(format!("libnvrtc-builtins.so.{major}.{minor}"));
+    unsafe { out_param(|major| api.nvrtcVersion(major, &mut minor)) }?;
+    let info = library_info("NVRTC", format!("{major}.{minor}"), api.nvrtcGetErrorString as _);
+    // Some builds of NVRTC do not look in their own folder for their builtins.
+    let builtins = info.path.with_file_name(format!("libnvrtc-builtins.so.{major}.{minor}"));
     if builtins.exists() {
         open(&builtins)?;
     }
-    Ok(Loaded { api, version: major * 1000 + minor as usize * 10, origin, library })
+    Ok(Loaded { api, version: major * 1000 + minor as usize * 10, info, library })
 }
 
 fn cublas(major: usize) -> Result<Loaded<CublasLt>> {
     let (library, api) = find(&format!("libcublasLt.so.{major}"), CublasLt::load)?;
     // SAFETY: it takes no arguments.
     let version = unsafe { (api.cublasLtGetVersion)() };
-    let origin = origin("cuBLASLt", dotted(version), api.cublasLtGetVersion as _);
-    Ok(Loaded { api, version, origin, library })
+    let info = library_info("cuBLASLt", dotted(version), api.cublasLtGetVersion as _);
+    Ok(Loaded { api, version, info, library })
 }
 
-fn remedy(error: anyhow::Error, major: usize) -> anyhow::Error {
+fn with_install_hint(error: anyhow::Error, major: usize) -> anyhow::Error {
     let wheels = match major {
         12 => "nvidia-cuda-nvrtc-cu12 nvidia-cublas-cu12 nvidia-cudnn-cu12 nvidia-nccl-cu12",
         _ => "'nvidia-cuda-nvrtc==13.*' 'nvidia-cublas==13.*' nvidia-cudnn-cu13 nvidia-nccl-cu13",
@@ -137,7 +142,7 @@ fn once<T>(cell: &'static OnceLock<Result<T>>, load: impl FnOnce() -> Result<T>)
     cell.get_or_init(load).as_ref().map_err(|error| anyhow!("{error:#}"))
 }
 
-/// From the most deliberate choice to the least. Python is started only if the first has no such file.
+/// Searches from the most deliberate choice to the least. Python is started only if `LD_LIBRARY_PATH` lacks the file.
 fn find<T>(file: &str, load: fn(&'static Library) -> Result<T>) -> Result<(&'static Library, T)> {
     static WHEELS: LazyLock<Vec<PathBuf>> = LazyLock::new(wheel_folders);
     let under = |variable, folder| Some(PathBuf::from(env::var_os(variable)?).join(folder));
@@ -162,7 +167,8 @@ fn find<T>(file: &str, load: fn(&'static Library) -> Result<T>) -> Result<(&'sta
     Ok((library, load(library).with_context(|| format!("{} cannot be used", path.display()))?))
 }
 
-/// Those of the environment that pip put this program in, which need not be active, and then the active one's.
+/// Lists the library folders of NVIDIA's wheels. Those of the environment that pip put this program in, which need not
+/// be active, come before the active environment's.
 fn wheel_folders() -> Vec<PathBuf> {
     let own = env::current_exe().ok().map(|program| program.with_file_name("python3"));
     let active =
@@ -170,7 +176,7 @@ fn wheel_folders() -> Vec<PathBuf> {
     own.into_iter().chain([active]).flat_map(importable_by).collect()
 }
 
-/// Every `nvidia/*/lib` that `python` could import; none if there is no such Python.
+/// Lists every `nvidia/*/lib` on `python`'s `sys.path`, or nothing if there is no such Python.
 fn importable_by(python: PathBuf) -> Vec<PathBuf> {
     let listing = Command::new(python).args(["-c", "import sys; print(*sys.path, sep='\\n')"]).output();
     let listing = listing.map(|output| output.stdout).unwrap_or_default();
@@ -185,13 +191,13 @@ fn open(path: &Path) -> Result<&'static Library> {
     Ok(Box::leak(Box::new(library.with_context(|| format!("cannot load {}", path.display()))?)))
 }
 
-/// `function` is any of the library's.
-fn origin(name: &'static str, version: String, function: *const c_void) -> LibraryInfo {
+/// Finds a library's file from `function`, which is any of its functions.
+fn library_info(name: &'static str, version: String, function: *const c_void) -> LibraryInfo {
     // SAFETY: the loader knows the file of a function that it gave us, and keeps that file's name.
     let path = unsafe {
-        let mut info: libc::Dl_info = std::mem::zeroed();
-        let known = libc::dladdr(function, &mut info) != 0;
-        known.then(|| std::ffi::OsStr::from_bytes(CStr::from_ptr(info.dli_fname).to_bytes()).into())
+        let mut symbol: libc::Dl_info = std::mem::zeroed();
+        let known = libc::dladdr(function, &mut symbol) != 0;
+        known.then(|| std::ffi::OsStr::from_bytes(CStr::from_ptr(symbol.dli_fname).to_bytes()).into())
     };
     LibraryInfo { name, version, path: path.unwrap_or_default() }
 }

@@ -1,6 +1,6 @@
 //! NVIDIA's five libraries, as tables of functions.
 //!
-//! Types and constants are cudarc's, and each signature, bar the `raw` ones, is checked against cudarc's while
+//! Types and constants are cudarc's, and each signature, except the `raw` ones, is checked against cudarc's while
 //! compiling. The functions themselves come from the very files that [`find`] chose, all at once: cudarc's own
 //! loader would prefer whichever toolkit is installed system-wide, and would panic in mid-run at a missing symbol.
 
@@ -16,11 +16,11 @@ pub use find::LibraryInfo;
 pub(crate) use find::{Loaded, Toolkit, driver, nccl, toolkit};
 pub(crate) use tables::{CublasLt, Cudnn, Driver, Nccl, Nvrtc};
 
-/// The value that `call` writes through its argument.
+/// Returns the value that `call` writes through its out-parameter.
 ///
 /// # Safety
 /// If `call` succeeds, it must have written a valid value.
-pub(crate) unsafe fn written<T>(call: impl FnOnce(*mut T) -> Result<()>) -> Result<T> {
+pub(crate) unsafe fn out_param<T>(call: impl FnOnce(*mut T) -> Result<()>) -> Result<T> {
     let mut value = MaybeUninit::uninit();
     call(value.as_mut_ptr())?;
     // SAFETY: the caller's promise.

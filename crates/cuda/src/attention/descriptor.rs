@@ -1,4 +1,4 @@
-//! cuDNN's backend API: everything is a descriptor, which is given attributes and then finalised.
+//! Wraps cuDNN's backend API, in which everything is a descriptor that is given attributes and then finalised.
 
 use std::ffi::{CStr, c_void};
 use std::ptr;
@@ -12,9 +12,9 @@ use cudarc::cudnn::sys::{
     cudnnReduceTensorOp_t, cudnnRngDistribution_t,
 };
 
-use crate::api::{Cudnn, written};
+use crate::api::{Cudnn, out_param};
 
-/// Engines that are tried, in the order that cuDNN's heuristics give.
+/// This many engines are tried, in the order that cuDNN's heuristics give.
 const CANDIDATES: usize = 16;
 
 pub(super) struct Descriptor {
@@ -80,7 +80,7 @@ impl Value for Descriptor {
 impl Descriptor {
     fn empty(api: &'static Cudnn, kind: Kind) -> Result<Self> {
         // SAFETY: the call writes the descriptor.
-        Ok(Self { api, raw: unsafe { written(|to| api.cudnnBackendCreateDescriptor(kind, to)) }? })
+        Ok(Self { api, raw: unsafe { out_param(|to| api.cudnnBackendCreateDescriptor(kind, to)) }? })
     }
 
     pub(super) fn new(api: &'static Cudnn, kind: Kind, attributes: &[(Name, &dyn Value)]) -> Result<Self> {
@@ -101,7 +101,7 @@ impl Descriptor {
         let (room, values) = (values.len() as i64, values.as_mut_ptr().cast());
         // SAFETY: cuDNN writes the count, and at most `room` elements of the named type.
         let count = unsafe {
-            written(|to| self.api.cudnnBackendGetAttribute(self.raw, name, T::TYPE, room, to, values))
+            out_param(|to| self.api.cudnnBackendGetAttribute(self.raw, name, T::TYPE, room, to, values))
         };
         Ok(count?.min(room) as usize)
     }
@@ -123,9 +123,9 @@ pub(crate) enum Target<'a> {
 
 /// Descriptors that are destroyed last to first, since later ones refer to earlier ones.
 #[derive(Default)]
-pub(super) struct Stack(Vec<Descriptor>);
+pub(super) struct DescriptorStack(Vec<Descriptor>);
 
-impl Stack {
+impl DescriptorStack {
     pub(super) fn keep(&mut self, descriptor: Descriptor) -> cudnnBackendDescriptor_t {
         let raw = descriptor.raw;
         self.0.push(descriptor);
@@ -133,7 +133,7 @@ impl Stack {
     }
 }
 
-impl Drop for Stack {
+impl Drop for DescriptorStack {
     fn drop(&mut self) {
         while self.0.pop().is_some() {}
     }
@@ -143,7 +143,7 @@ impl Drop for Stack {
 pub(super) struct Executable {
     plan: Descriptor,
     pub(super) workspace_bytes: usize,
-    _parts: Stack,
+    _parts: DescriptorStack,
 }
 
 impl Executable {
@@ -152,7 +152,7 @@ impl Executable {
         api: &'static Cudnn,
         target: Target,
         operations: Vec<cudnnBackendDescriptor_t>,
-        mut parts: Stack,
+        mut parts: DescriptorStack,
     ) -> Result<Self> {
         let mut make =
             |kind, attributes: &[_]| anyhow::Ok(parts.keep(Descriptor::new(api, kind, attributes)?));

@@ -15,11 +15,11 @@ use super::descriptor::Target;
 use super::graph::{Compiled, Graph, Layout, Node, Role, Source};
 use crate::api::Cudnn;
 
-/// All that a pair of plans depends on.
+/// Everything that a pair of plans depends on.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct AttentionShape {
     pub slots: usize,
-    /// No sequence is longer.
+    /// The padded sequence length. No sequence is longer.
     pub length: usize,
     pub heads: usize,
     pub kv_heads: usize,
@@ -27,7 +27,7 @@ pub struct AttentionShape {
     pub scale: f32,
     pub window: Option<usize>,
     pub dropout: Option<f32>,
-    /// Whether the statistics and the backward pass's scratch have a row for each position of each slot, rather
+    /// Whether the log-sum-exp and the backward pass's scratch have a row for each position of each slot, rather
     /// than for each token.
     pub padded: bool,
 }
@@ -38,17 +38,17 @@ pub(crate) struct Plans {
 }
 
 impl Plans {
-    /// Both or neither, since the backward pass must find the forward pass's dropout masks.
+    /// Plans both passes or neither, since the backward pass must find the forward pass's dropout masks.
     pub(crate) fn new(api: &'static Cudnn, target: Target, shape: AttentionShape) -> Result<Self> {
         Ok(Self {
-            forward: Builder::new(api, shape)?.forward()?.compile(target)?,
-            backward: Builder::new(api, shape)?.backward()?.compile(target)?,
+            forward: AttentionGraph::new(api, shape)?.forward()?.compile(target)?,
+            backward: AttentionGraph::new(api, shape)?.backward()?.compile(target)?,
         })
     }
 }
 
 /// A graph, with the tensors that both passes have.
-struct Builder {
+struct AttentionGraph {
     graph: Graph,
     shape: AttentionShape,
     q_lengths: Node,
@@ -57,14 +57,14 @@ struct Builder {
     k_layout: Layout,
     v_layout: Layout,
     out_layout: Layout,
-    stats_layout: Layout,
+    lse_layout: Layout,
     q: Node,
     k_transposed: Node,
     out: Node,
-    stats: Node,
+    lse: Node,
 }
 
-impl Builder {
+impl AttentionGraph {
     fn new(api: &'static Cudnn, shape: AttentionShape) -> Result<Self> {
         let (AttentionShape { slots, length, heads, kv_heads, head_dim, .. }, mut graph) =
             (shape, Graph::new(api));
@@ -79,10 +79,10 @@ impl Builder {
             (packed(Role::QOffsets, heads, head_dim)?, packed(Role::QOffsets, heads, head_dim)?);
         let (k_layout, v_layout) =
             (packed(Role::KvOffsets, kv_heads, head_dim)?, packed(Role::KvOffsets, kv_heads, head_dim)?);
-        let stats_layout = if shape.padded {
+        let lse_layout = if shape.padded {
             Layout::dense([slots, heads, length, 1])
         } else {
-            packed(Role::StatsOffsets, heads, 1)?
+            packed(Role::LseOffsets, heads, 1)?
         };
         Ok(Self {
             q_lengths: graph.vector(Role::Lengths, I32, slots)?,
@@ -90,37 +90,38 @@ impl Builder {
             q: graph.tensor(Source::Given(Role::Q), BF16, q_layout)?,
             k_transposed: graph.tensor(Source::Given(Role::K), BF16, k_layout.transposed())?,
             out: graph.tensor(Source::Given(Role::Out), BF16, out_layout)?,
-            stats: graph.tensor(Source::Given(Role::Stats), F32, stats_layout)?,
+            lse: graph.tensor(Source::Given(Role::Lse), F32, lse_layout)?,
             graph,
             shape,
             q_layout,
             k_layout,
             v_layout,
             out_layout,
-            stats_layout,
+            lse_layout,
         })
     }
 
     fn forward(mut self) -> Result<Graph> {
         let (square, scale) = (self.square(), self.graph.scalar(self.shape.scale)?);
-        let scores = self.pairs(self.q, self.k_transposed)?;
+        let scores = self.dot_products(self.q, self.k_transposed)?;
         let scores = self.graph.map(CUDNN_POINTWISE_MUL, &[scores, scale])?;
         let scores = self.masked(scores)?;
 
         let graph = &mut self.graph;
-        let top = graph.reduce_rows(CUDNN_REDUCE_TENSOR_MAX, scores)?;
-        let shifted = graph.map(CUDNN_POINTWISE_SUB, &[scores, top])?;
+        let row_max = graph.reduce_rows(CUDNN_REDUCE_TENSOR_MAX, scores)?;
+        let shifted = graph.map(CUDNN_POINTWISE_SUB, &[scores, row_max])?;
         let weights = graph.map(CUDNN_POINTWISE_EXP, &[shifted])?;
         let total = graph.reduce_rows(CUDNN_REDUCE_TENSOR_ADD, weights)?;
         let log_total = graph.map(CUDNN_POINTWISE_LOG, &[total])?;
-        graph.map_into(CUDNN_POINTWISE_ADD, &[top, log_total], self.stats)?;
+        graph.map_into(CUDNN_POINTWISE_ADD, &[row_max, log_total], self.lse)?;
 
         let probabilities = graph.intermediate(BF16, square)?;
         if let Some(rate) = self.shape.dropout {
             let whole = graph.map(CUDNN_POINTWISE_DIV, &[weights, total])?;
-            let (mask, boost) = (graph.bernoulli(square, 1.0 - rate)?, graph.scalar(1.0 / (1.0 - rate))?);
+            let (mask, dropout_scale) =
+                (graph.bernoulli(square, 1.0 - rate)?, graph.scalar(1.0 / (1.0 - rate))?);
             let kept = graph.map(CUDNN_POINTWISE_MUL, &[whole, mask])?;
-            graph.map_into(CUDNN_POINTWISE_MUL, &[kept, boost], probabilities)?;
+            graph.map_into(CUDNN_POINTWISE_MUL, &[kept, dropout_scale], probabilities)?;
         } else {
             graph.map_into(CUDNN_POINTWISE_DIV, &[weights, total], probabilities)?;
         }
@@ -129,7 +130,7 @@ impl Builder {
         Ok(self.graph)
     }
 
-    /// With p = exp(score - stats), the mask m of zeros and ones, and the rate r:
+    /// With p = exp(score - lse), the mask m of zeros and ones, and the rate r:
     ///
     /// ```text
     /// d_v     = (p · m / (1 - r))ᵀ d_out
@@ -145,30 +146,30 @@ impl Builder {
             graph.scalar(self.shape.scale)?,
             graph.tensor(Source::Given(Role::DOut), BF16, self.out_layout)?,
         );
-        let mut mask_and_boost =
+        let mut mask_and_scale =
             |rate: f32| anyhow::Ok((graph.bernoulli(square, 1.0 - rate)?, graph.scalar(1.0 / (1.0 - rate))?));
-        let (mask, boost) = dropout.map(&mut mask_and_boost).transpose()?.unzip();
+        let (mask, dropout_scale) = dropout.map(&mut mask_and_scale).transpose()?.unzip();
 
         let terms = graph.map(CUDNN_POINTWISE_MUL, &[d_out, self.out])?;
         let sum = graph.reduce_rows(CUDNN_REDUCE_TENSOR_ADD, terms)?;
         let keep = graph.scalar(1.0 - dropout.unwrap_or(0.0))?;
-        let expected = graph.tensor(Source::Scratch(4 * heads), F32, self.stats_layout)?;
-        graph.map_into(CUDNN_POINTWISE_MUL, &[sum, keep], expected)?;
+        let delta = graph.tensor(Source::Scratch(4 * heads), F32, self.lse_layout)?;
+        graph.map_into(CUDNN_POINTWISE_MUL, &[sum, keep], delta)?;
 
-        let scores = self.pairs(self.q, self.k_transposed)?;
+        let scores = self.dot_products(self.q, self.k_transposed)?;
         let scores = self.times(scores, &[Some(scale)])?;
-        let scores = self.graph.map(CUDNN_POINTWISE_SUB, &[scores, self.stats])?;
+        let scores = self.graph.map(CUDNN_POINTWISE_SUB, &[scores, self.lse])?;
         let scores = self.masked(scores)?;
         let probabilities = self.graph.map(CUDNN_POINTWISE_EXP, &[scores])?;
-        let dropped = self.times(probabilities, &[mask, boost])?;
-        self.gradient_of_keys(dropped, d_out, Role::DV, self.v_layout)?;
+        let dropped = self.times(probabilities, &[mask, dropout_scale])?;
+        self.kv_gradient(dropped, d_out, Role::DV, self.v_layout)?;
 
         let v_transposed = self.graph.tensor(Source::Given(Role::V), BF16, self.v_layout.transposed())?;
-        let d_scores = self.pairs(d_out, v_transposed)?;
+        let d_scores = self.dot_products(d_out, v_transposed)?;
         let d_scores = self.times(d_scores, &[mask])?;
-        let d_scores = self.graph.map(CUDNN_POINTWISE_SUB, &[d_scores, expected])?;
-        let d_scores = self.times(d_scores, &[Some(probabilities), boost, Some(scale)])?;
-        self.gradient_of_keys(d_scores, self.q, Role::DK, self.k_layout)?;
+        let d_scores = self.graph.map(CUDNN_POINTWISE_SUB, &[d_scores, delta])?;
+        let d_scores = self.times(d_scores, &[Some(probabilities), dropout_scale, Some(scale)])?;
+        self.kv_gradient(d_scores, self.q, Role::DK, self.k_layout)?;
 
         let graph = &mut self.graph;
         let k = graph.view(self.k_transposed, self.k_layout)?;
@@ -184,8 +185,8 @@ impl Builder {
         [self.shape.slots, self.shape.heads, self.shape.length, self.shape.length]
     }
 
-    /// A dot product for each query and key.
-    fn pairs(&mut self, by_query: Node, by_key: Node) -> Result<Node> {
+    /// Adds a GEMM that gives a dot product for each query and key.
+    fn dot_products(&mut self, by_query: Node, by_key: Node) -> Result<Node> {
         let out = self.graph.intermediate(F32, self.square())?;
         self.graph.matmul(by_query, by_key, out, [Some(self.q_lengths), Some(self.kv_lengths), None])
     }
@@ -194,7 +195,7 @@ impl Builder {
         factors.iter().flatten().try_fold(x, |x, &factor| self.graph.map(CUDNN_POINTWISE_MUL, &[x, factor]))
     }
 
-    /// -∞ past the sequence's end, after the query, and before its window.
+    /// Masks the scores with -∞ past the sequence's end, after the query, and before its window.
     fn masked(&mut self, scores: Node) -> Result<Node> {
         let graph = &mut self.graph;
         let only_where = |graph: &mut Graph, scores, seen| {
@@ -218,14 +219,8 @@ impl Builder {
         only_where(graph, scores, near)
     }
 
-    /// weightsᵀ · by_query, summed over the query heads that share a key or value head.
-    fn gradient_of_keys(
-        &mut self,
-        weights: Node,
-        by_query: Node,
-        role: Role,
-        layout: Layout,
-    ) -> Result<Node> {
+    /// Computes dK or dV as weightsᵀ · by_query, summed over the query heads that share a KV head.
+    fn kv_gradient(&mut self, weights: Node, by_query: Node, role: Role, layout: Layout) -> Result<Node> {
         let (AttentionShape { heads, kv_heads, head_dim, padded, .. }, square) = (self.shape, self.square());
         let (graph, sizes) = (&mut self.graph, [Some(self.kv_lengths), None, Some(self.q_lengths)]);
         let (weights, out) = (

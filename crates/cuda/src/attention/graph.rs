@@ -12,7 +12,7 @@ use cudarc::cudnn::sys::{
 };
 use kernels::Tensor;
 
-use super::descriptor::{Address, Descriptor, Executable, Stack, Target, Value};
+use super::descriptor::{Address, Descriptor, DescriptorStack, Executable, Target, Value};
 use crate::api::Cudnn;
 use crate::memory::pointer;
 
@@ -23,7 +23,7 @@ pub(super) enum Role {
     K,
     V,
     Out,
-    Stats,
+    Lse,
     DOut,
     DQ,
     DK,
@@ -31,16 +31,16 @@ pub(super) enum Role {
     Lengths,
     QOffsets,
     KvOffsets,
-    StatsOffsets,
+    LseOffsets,
     Seed,
-    Counter,
+    RngOffset,
 }
 
 #[derive(Clone, Copy, Debug)]
 pub(super) enum Source {
     Given(Role),
     Scalar(f32),
-    /// Memory that only the graph uses, of so many bytes for each of its tokens.
+    /// Memory that only the graph uses, with this many bytes for each token.
     Scratch(usize),
     Virtual,
 }
@@ -73,7 +73,7 @@ pub(super) struct Node {
 
 pub(super) struct Graph {
     api: &'static Cudnn,
-    parts: Stack,
+    parts: DescriptorStack,
     operations: Vec<cudnnBackendDescriptor_t>,
     /// A tensor's id is its index here, plus one.
     sources: Vec<Source>,
@@ -81,7 +81,7 @@ pub(super) struct Graph {
 
 impl Graph {
     pub(super) fn new(api: &'static Cudnn) -> Self {
-        Self { api, parts: Stack::default(), operations: Vec::new(), sources: Vec::new() }
+        Self { api, parts: DescriptorStack::default(), operations: Vec::new(), sources: Vec::new() }
     }
 
     fn describe(
@@ -158,7 +158,7 @@ impl Graph {
         self.operate(CUDNN_BACKEND_OPERATION_POINTWISE_DESCRIPTOR, &attributes).map(|()| out)
     }
 
-    /// An element-wise operation in fp32. The first input has the result's shape, and the others are broadcast.
+    /// Adds an element-wise operation in fp32. The first input has the result's shape, and the others are broadcast.
     pub(super) fn map(&mut self, mode: Mode, inputs: &[Node]) -> Result<Node> {
         let out = self.intermediate(CUDNN_DATA_FLOAT, inputs[0].dims)?;
         self.map_into(mode, inputs, out)
@@ -173,7 +173,7 @@ impl Graph {
         self.pointwise(mode, CUDNN_DATA_BOOLEAN, None, &[a, b], out)
     }
 
-    /// The row and the column of each element of `x`.
+    /// Returns the row and the column of each element of `x`.
     pub(super) fn positions(&mut self, x: Node, math: Data) -> Result<(Node, Node)> {
         let mut along = |axis| {
             let out = self.intermediate(CUDNN_DATA_INT32, x.dims)?;
@@ -203,7 +203,7 @@ impl Graph {
         self.operate(CUDNN_BACKEND_OPERATION_MATMUL_DESCRIPTOR, &attributes).map(|()| out)
     }
 
-    /// Over the axes on which `out` is shorter.
+    /// Reduces over the axes on which `out` is shorter.
     pub(super) fn reduce(&mut self, operator: cudnnReduceTensorOp_t, x: Node, out: Node) -> Result<Node> {
         let attributes = [
             (CUDNN_ATTR_REDUCTION_OPERATOR, &operator as _),
@@ -223,7 +223,7 @@ impl Graph {
         self.reduce(operator, x, out)
     }
 
-    /// The elements of `x` as bf16, seen through another layout.
+    /// Views the elements of `x` as bf16, through another layout.
     pub(super) fn view(&mut self, x: Node, layout: Layout) -> Result<Node> {
         let out = self.tensor(Source::Virtual, CUDNN_DATA_BFLOAT16, layout)?;
         let attributes = [
@@ -233,21 +233,23 @@ impl Graph {
         self.operate(CUDNN_BACKEND_OPERATION_RESHAPE_DESCRIPTOR, &attributes).map(|()| out)
     }
 
-    /// Ones with this `probability`, and else zeros.
+    /// Draws ones with this `probability`, and otherwise zeros.
     pub(super) fn bernoulli(&mut self, dims: [usize; 4], probability: f32) -> Result<Node> {
         let attributes = [
             (CUDNN_ATTR_RNG_DISTRIBUTION, &cudnnRngDistribution_t::CUDNN_RNG_DISTRIBUTION_BERNOULLI as _),
             (CUDNN_ATTR_RNG_BERNOULLI_DIST_PROBABILITY, &f64::from(probability) as _),
         ];
         let settings = self.describe(CUDNN_BACKEND_RNG_DESCRIPTOR, &attributes)?;
-        let (seed, counter) =
-            (self.vector(Role::Seed, CUDNN_DATA_INT64, 1)?, self.vector(Role::Counter, CUDNN_DATA_INT64, 1)?);
+        let (seed, rng_offset) = (
+            self.vector(Role::Seed, CUDNN_DATA_INT64, 1)?,
+            self.vector(Role::RngOffset, CUDNN_DATA_INT64, 1)?,
+        );
         let out = self.intermediate(CUDNN_DATA_FLOAT, dims)?;
         let attributes = [
             (CUDNN_ATTR_OPERATION_RNG_DESC, &settings as _),
             (CUDNN_ATTR_OPERATION_RNG_YDESC, &out.raw as _),
             (CUDNN_ATTR_OPERATION_RNG_SEED, &seed.raw as _),
-            (CUDNN_ATTR_OPERATION_RNG_OFFSET_DESC, &counter.raw as _),
+            (CUDNN_ATTR_OPERATION_RNG_OFFSET_DESC, &rng_offset.raw as _),
         ];
         self.operate(CUDNN_BACKEND_OPERATION_RNG_DESCRIPTOR, &attributes).map(|()| out)
     }

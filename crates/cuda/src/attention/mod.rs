@@ -1,4 +1,4 @@
-//! Attention: cuDNN's where it will serve, and else our plain kernels.
+//! Attention runs on cuDNN's fused kernels where they apply, and otherwise on our fallback kernels.
 
 mod descriptor;
 mod fused;
@@ -18,42 +18,42 @@ pub(crate) use fused::Plans;
 use graph::Role;
 
 use crate::Gpu;
-use crate::api::{Cudnn, Loaded, written};
+use crate::api::{Cudnn, Loaded, out_param};
 use crate::launch::{Argument, GROUP, WARP, launch};
 use crate::stream::Stream;
 
 /// A plan takes about a second to compile, so counts and lengths are rounded up to powers of two, from these.
-const FEWEST_SLOTS: usize = 4;
-const SHORTEST_LENGTH: usize = 128;
+const MIN_SLOTS: usize = 4;
+const MIN_LENGTH: usize = 128;
 /// Where scratch is padded, one call takes no more slots than make this many positions.
-const MOST_PADDED_POSITIONS: usize = 1 << 14;
-/// Scratch has room for a last tile that sticks out.
+const MAX_PADDED_POSITIONS: usize = 1 << 14;
+/// Scratch has room for a last tile of this many tokens that overhangs the batch.
 const TILE: usize = 128;
-/// The first cuDNN that NVIDIA supports with empty slots.
-const TAKES_EMPTY_SLOTS: usize = 92500;
-/// The widest head that the plain kernel takes.
+/// The first version of cuDNN that NVIDIA supports with empty slots.
+const EMPTY_SLOTS_SINCE: usize = 92500;
+/// The largest `head_dim` that the fallback kernels take.
 pub const MAX_HEAD_DIM: usize = WARP * GROUP;
 
-/// A bound on the bytes of scratch that attention takes beside its operands, for queries of `width` in all heads.
+/// Bounds the bytes of scratch that attention takes beside its operands. `width` is heads · head_dim.
 pub fn attention_scratch_bytes(tokens: usize, longest: usize, width: usize) -> usize {
     // The backward pass sums three gradients in four bytes an element, for each token or each padded position.
-    let positions = (tokens + TILE).max(MOST_PADDED_POSITIONS).max(longest.next_power_of_two());
+    let positions = (tokens + TILE).max(MAX_PADDED_POSITIONS).max(longest.next_power_of_two());
     12 * width * positions
 }
 
-pub(crate) struct Fused {
+pub(crate) struct CudnnAttention {
     cudnn: &'static Loaded<Cudnn>,
-    /// Never destroyed: that waits for the GPU.
+    /// The handle is never destroyed, since that would wait for the GPU.
     handle: cudnnHandle_t,
-    /// `None` where cuDNN refuses.
+    /// The plans made so far. An entry is `None` where cuDNN refuses the shape.
     plans: RefCell<Vec<(AttentionShape, Option<Rc<Plans>>)>>,
 }
 
-impl Fused {
+impl CudnnAttention {
     pub(crate) fn new(cudnn: &'static Loaded<Cudnn>, stream: Stream) -> Result<Self> {
         // SAFETY: the first call writes the handle that the second is given.
         let handle = unsafe {
-            let handle = written(|handle| cudnn.api.cudnnCreate(handle))?;
+            let handle = out_param(|handle| cudnn.api.cudnnCreate(handle))?;
             cudnn.api.cudnnSetStream(handle, stream.raw.cast()).map(|()| handle)?
         };
         Ok(Self { cudnn, handle, plans: RefCell::default() })
@@ -61,8 +61,8 @@ impl Fused {
 }
 
 impl AttentionShape {
-    /// The front end's rule: the kernels of sm_8x and sm_12x, and heads that 16 does not divide, go wrong with
-    /// packed statistics, though cuDNN plans them without complaint.
+    /// This is the rule of cuDNN's front end. The kernels of sm_8x and sm_12x, and heads that 16 does not divide, go
+    /// wrong with a packed log-sum-exp, though cuDNN plans them without complaint.
     pub fn needs_padding(capability: usize, head_dim: usize) -> bool {
         !(90..120).contains(&capability) || !head_dim.is_multiple_of(16)
     }
@@ -71,15 +71,15 @@ impl AttentionShape {
         let AttentionParams { sequences, heads, kv_heads, head_dim, scale, window, dropout } = attention;
         let longest = sequences.ranges().map(|sequence| sequence.len()).max().unwrap_or(0);
         let (length, padded) =
-            (longest.next_power_of_two().max(SHORTEST_LENGTH), Self::needs_padding(capability, head_dim));
-        let slots = (sequences.starts().len() - 1).next_power_of_two().max(FEWEST_SLOTS);
-        let slots = if padded { slots.min(MOST_PADDED_POSITIONS.div_ceil(length)) } else { slots };
+            (longest.next_power_of_two().max(MIN_LENGTH), Self::needs_padding(capability, head_dim));
+        let slots = (sequences.starts().len() - 1).next_power_of_two().max(MIN_SLOTS);
+        let slots = if padded { slots.min(MAX_PADDED_POSITIONS.div_ceil(length)) } else { slots };
         let (window, dropout) =
             (window.filter(|&window| window < length), dropout.map(|dropout| dropout.rate));
         Self { slots, length, heads, kv_heads, head_dim, scale, window, dropout, padded }
     }
 
-    /// Cuts `count` sequences into calls. Unless slots `may_be_empty`, the last few are in calls with fewer.
+    /// Splits `count` sequences into calls. Unless slots `may_be_empty`, the last few go into calls with fewer slots.
     fn calls(self, count: usize, may_be_empty: bool) -> impl Iterator<Item = (Range<usize>, Self)> {
         let mut first = 0;
         std::iter::from_fn(move || {
@@ -91,10 +91,13 @@ impl AttentionShape {
         })
     }
 
-    /// Limits that the front end enforces and that cuDNN's planner may not.
+    /// Checks the limits that cuDNN's front end enforces and its planner may not.
     fn ensure_supported(self, capability: usize, version: usize) -> Result<()> {
-        let (head_dim, widest) = (self.head_dim, if capability / 10 == 9 { 256 } else { 128 });
-        ensure!(head_dim.is_multiple_of(8) && head_dim <= widest, "it takes no heads of size {head_dim}");
+        let (head_dim, max_head_dim) = (self.head_dim, if capability / 10 == 9 { 256 } else { 128 });
+        ensure!(
+            head_dim.is_multiple_of(8) && head_dim <= max_head_dim,
+            "it takes no heads of size {head_dim}"
+        );
         if !(90..120).contains(&capability) && version < 91801 {
             bail!("packed rows on sm_{capability} need cuDNN 9.18.1 or later");
         }
@@ -108,27 +111,31 @@ type Gradients<'a> = Option<(&'a Tensor, &'a Qkv)>;
 impl Gpu {
     /// Runs the backward pass if there are `gradients`, and else the forward pass.
     pub(crate) fn attention(&self, op: Attention, gradients: Gradients) -> Result<()> {
-        let Some(fused) = &self.fused else { return self.attend_plainly(op, gradients) };
+        let Some(cudnn_attention) = &self.cudnn_attention else {
+            return self.fallback_attention(op, gradients);
+        };
         let calls = AttentionShape::of(op.params, self.info.capability)
-            .calls(op.params.sequences.count(), fused.cudnn.version >= TAKES_EMPTY_SLOTS);
-        let planned =
-            |(sequences, shape)| Some((sequences, shape, self.plans(fused, shape, op.out.dtype())?));
+            .calls(op.params.sequences.count(), cudnn_attention.cudnn.version >= EMPTY_SLOTS_SINCE);
+        let planned = |(sequences, shape)| {
+            Some((sequences, shape, self.plans(cudnn_attention, shape, op.out.dtype())?))
+        };
         match calls.map(planned).collect::<Option<Vec<_>>>() {
-            Some(calls) => {
-                calls.into_iter().try_for_each(|call| self.attend_fused(op, gradients, fused.handle, call))
-            }
-            None => self.attend_plainly(op, gradients),
+            Some(calls) => calls
+                .into_iter()
+                .try_for_each(|call| self.run_cudnn(op, gradients, cudnn_attention.handle, call)),
+            None => self.fallback_attention(op, gradients),
         }
     }
 
     fn plans(
         &self,
-        Fused { cudnn, handle, plans }: &Fused,
+        CudnnAttention { cudnn, handle, plans }: &CudnnAttention,
         shape: AttentionShape,
         dtype: Dtype,
     ) -> Option<Rc<Plans>> {
-        let refused =
-            |reason: &str| self.warn(format!("attention runs on a slow plain kernel, not cuDNN's: {reason}"));
+        let refused = |reason: &str| {
+            self.warn(format!("attention runs on a slow fallback kernel, not cuDNN's: {reason}"))
+        };
         if dtype != Dtype::Bf16 {
             refused("it needs --bf16");
             return None;
@@ -143,33 +150,33 @@ impl Gpu {
         plans[index].1.clone()
     }
 
-    fn attend_fused(
+    fn run_cudnn(
         &self,
         op: Attention,
         gradients: Gradients,
         handle: cudnnHandle_t,
         (chosen, shape, plans): (Range<usize>, AttentionShape, Rc<Plans>),
     ) -> Result<()> {
-        let Attention { params: attention, qkv, out, lse: stats } = op;
+        let Attention { params: attention, qkv, out, lse } = op;
         let (AttentionShape { slots, length, heads, kv_heads, head_dim, padded, .. }, sequences) =
             (shape, attention.sequences);
         let bytes = |bytes: usize| self.allocate(1, bytes.div_ceil(4), Dtype::U32);
-        let (lengths, seed, counter) = (&bytes(4 * slots)?, &bytes(8)?, &bytes(8)?);
+        let (lengths, seed, rng_offset) = (&bytes(4 * slots)?, &bytes(8)?, &bytes(8)?);
         let offsets = || bytes(8 * (slots + 1));
-        let (q_offsets, kv_offsets, stats_offsets) = (&offsets()?, &offsets()?, &offsets()?);
-        let padded_stats = padded.then(|| self.allocate(slots * heads, length, Dtype::F32)).transpose()?;
+        let (q_offsets, kv_offsets, lse_offsets) = (&offsets()?, &offsets()?, &offsets()?);
+        let padded_lse = padded.then(|| self.allocate(slots * heads, length, Dtype::F32)).transpose()?;
         let mut given = vec![
             (Role::Q, &qkv.q),
             (Role::K, &qkv.k),
             (Role::V, &qkv.v),
             (Role::Out, out),
-            (Role::Stats, padded_stats.as_ref().unwrap_or(stats)),
+            (Role::Lse, padded_lse.as_ref().unwrap_or(lse)),
             (Role::Lengths, lengths),
             (Role::QOffsets, q_offsets),
             (Role::KvOffsets, kv_offsets),
-            (Role::StatsOffsets, stats_offsets),
+            (Role::LseOffsets, lse_offsets),
             (Role::Seed, seed),
-            (Role::Counter, counter),
+            (Role::RngOffset, rng_offset),
         ];
         if let Some((d_out, Qkv { q, k, v })) = gradients {
             given.extend([(Role::DOut, d_out), (Role::DQ, q), (Role::DK, k), (Role::DV, v)]);
@@ -179,12 +186,9 @@ impl Gpu {
         let scratch_tokens = if padded { slots * length } else { sequences.tokens() + TILE };
         let (filled, starts) =
             (chosen.len(), &sequences.starts_on_device().col_range(chosen.start..chosen.end + 1));
-        let move_stats = |wanted: bool| {
-            let Some(padded) = padded_stats.as_ref().filter(|_| wanted) else { return Ok(()) };
-            launch!(
-                self,
-                move_stats[padded.len()](starts, filled, slots, heads, length, stats, padded, backward)
-            )
+        let copy_lse = |wanted: bool| {
+            let Some(padded) = padded_lse.as_ref().filter(|_| wanted) else { return Ok(()) };
+            launch!(self, copy_lse[padded.len()](starts, filled, slots, heads, length, lse, padded, backward))
         };
         launch!(
             self,
@@ -199,18 +203,18 @@ impl Gpu {
                 lengths,
                 q_offsets,
                 kv_offsets,
-                stats_offsets,
+                lse_offsets,
                 seed,
-                counter,
+                rng_offset,
             )
         )?;
-        move_stats(backward)?;
+        copy_lse(backward)?;
         graph.run(handle, &given, scratch_tokens, bytes)?;
-        move_stats(!backward)
+        copy_lse(!backward)
     }
 
-    fn attend_plainly(&self, op: Attention, gradients: Gradients) -> Result<()> {
-        let Attention { params: attention, qkv: Qkv { q, k, v }, out, lse: stats } = op;
+    fn fallback_attention(&self, op: Attention, gradients: Gradients) -> Result<()> {
+        let Attention { params: attention, qkv: Qkv { q, k, v }, out, lse } = op;
         let AttentionParams { sequences, heads, kv_heads, head_dim, scale, window, dropout } = attention;
         let tokens = sequences.tokens();
         ensure!(head_dim <= MAX_HEAD_DIM, "heads wider than {MAX_HEAD_DIM} cannot run on a GPU");
@@ -231,20 +235,16 @@ impl Gpu {
             tokens * kv_heads * WARP,
         );
         let Some((d_out, d_qkv)) = gradients else {
-            return launch!(self, attention_forward[by_query](shape, dropout, q, k, v, out, stats));
+            return launch!(self, attention_forward[by_query](shape, dropout, q, k, v, out, lse));
         };
-        let expected = &self.allocate_like(stats, Dtype::F32)?;
+        let delta = &self.allocate_like(lse, Dtype::F32)?;
         launch!(
             self,
-            attention_backward_queries[by_query](
-                shape, dropout, q, k, v, out, stats, d_out, expected, &d_qkv.q
-            )
+            attention_backward_queries[by_query](shape, dropout, q, k, v, out, lse, d_out, delta, &d_qkv.q)
         )?;
         launch!(
             self,
-            attention_backward_keys[by_key](
-                shape, dropout, q, k, v, stats, d_out, expected, &d_qkv.k, &d_qkv.v
-            )
+            attention_backward_keys[by_key](shape, dropout, q, k, v, lse, d_out, delta, &d_qkv.k, &d_qkv.v)
         )
     }
 }
@@ -275,7 +275,7 @@ mod tests {
                 let shape = AttentionShape::of(attention, capability);
                 assert!(lengths.iter().all(|&length| length <= shape.length));
                 assert!(if shape.padded {
-                    shape.slots * shape.length <= MOST_PADDED_POSITIONS
+                    shape.slots * shape.length <= MAX_PADDED_POSITIONS
                 } else {
                     lengths.len() <= shape.slots
                 });

@@ -15,7 +15,7 @@ pub(super) fn forward(cpu: &Cpu, op: Activate) -> Result<()> {
     let activation = op.activation;
     let [x, out] = [op.x, op.out].map(RawMatrix::of);
     let up = op.up.map(RawMatrix::of);
-    cpu.threads.each_block(op.x.shape(), |rows, cols| {
+    cpu.threads.parallel_blocks(op.x.shape(), |rows, cols| {
         vectorised!(isa, V => for row in rows {
             let (x, up, out) = (x.raw_row(row), optional_row(up, row), out.raw_row(row));
             for col in cols.clone().step_by(V::LANES) {
@@ -30,7 +30,7 @@ pub(super) fn backward(cpu: &Cpu, op: ActivateBackward) -> Result<()> {
     let activation = op.activation;
     let [x, d_out] = [op.x, op.d_out].map(RawMatrix::of);
     let up = op.up.map(RawMatrix::of);
-    cpu.threads.each_block(op.x.shape(), |rows, cols| {
+    cpu.threads.parallel_blocks(op.x.shape(), |rows, cols| {
         vectorised!(isa, V => for row in rows {
             let (x, up, d_out) = (x.raw_row(row), optional_row(up, row), d_out.raw_row(row));
             for col in cols.clone().step_by(V::LANES) {
@@ -47,12 +47,12 @@ pub(super) fn backward(cpu: &Cpu, op: ActivateBackward) -> Result<()> {
     })
 }
 
-/// Each activation is x · gate(x).
+/// Returns f(x) and f'(x). Every activation has the form x · gate(x).
 #[inline(always)]
 fn value_and_slope<V: Vector>(f: Activation, x: V) -> (V, V) {
     let (zero, one) = (V::zero(), V::splat(1.0));
     let (gate, d_gate) = match f {
-        Activation::Relu => return (zero.max(x), x.if_above(zero, one, zero)),
+        Activation::Relu => return (zero.max(x), x.select_gt(zero, one, zero)),
         Activation::Silu => sigmoid(x),
         Activation::GeluTanh => {
             // (1 + tanh u) / 2 = σ(2u)
@@ -61,19 +61,19 @@ fn value_and_slope<V: Vector>(f: Activation, x: V) -> (V, V) {
             (gate, slope * square.polynomial([3.0 * 0.044715 * c, c]))
         }
         Activation::Gelu => {
-            // Half of erfc(|x| / √2), by Abramowitz and Stegun's 7.1.26: within 1e-7.
+            // The tail is half of erfc(|x| / √2), by Abramowitz and Stegun's 7.1.26, which is within 1e-7.
             let bell = (x * x * V::splat(-0.5)).exp();
             let t = one / x.max(zero - x).mul_add(V::splat(0.327_591_1 * FRAC_1_SQRT_2), one);
             let series =
                 t.polynomial([1.061_405_4, -1.453_152_1, 1.421_413_8, -0.284_496_72, 0.254_829_6, 0.0]);
             let tail = series * bell * V::splat(0.5);
-            (x.if_above(zero, one - tail, tail), bell * V::splat(1.0 / (2.0 * PI).sqrt()))
+            (x.select_gt(zero, one - tail, tail), bell * V::splat(1.0 / (2.0 * PI).sqrt()))
         }
     };
     (x * gate, x.mul_add(d_gate, gate))
 }
 
-/// σ(x) and σ'(x).
+/// Returns σ(x) and σ'(x).
 #[inline(always)]
 fn sigmoid<V: Vector>(x: V) -> (V, V) {
     // The bound keeps σ clear of subnormal numbers, which are slow.

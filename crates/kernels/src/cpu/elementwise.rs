@@ -39,7 +39,7 @@ pub(super) fn dropout_add(cpu: &Cpu, op: DropoutAdd) -> Result<()> {
     let [x, out] = [op.x, op.out].map(RawMatrix::of);
     let addend = op.addend.map(RawMatrix::of);
     let dropout = op.dropout.map(RawDropout::of);
-    cpu.threads.each_block(op.out.shape(), |rows, cols| {
+    cpu.threads.parallel_blocks(op.out.shape(), |rows, cols| {
         vectorised!(isa, V => for row in rows {
             let (x, addend, out) = (x.raw_row(row), optional_row(addend, row), out.raw_row(row));
             let mask = RawDropout::mask(dropout, row, 0);
@@ -88,7 +88,7 @@ pub(super) fn sum_rows(cpu: &Cpu, op: SumRows) -> Result<()> {
     let isa = cpu.isa;
     let partials = scratch(op.x.rows().div_ceil(TASK_ROWS), op.x.cols(), Dtype::F32)?;
     let [x, partials] = [op.x, &partials].map(RawMatrix::of);
-    cpu.threads.each_range(x.rows, TASK_ROWS, |task, rows| {
+    cpu.threads.parallel_ranges(x.rows, TASK_ROWS, |task, rows| {
         partials.raw_row(task).fill_zero();
         vectorised!(isa, V => add_rows::<V>(x, rows, partials.with_rows(task..task + 1)));
     })?;

@@ -15,7 +15,7 @@ pub(super) fn gather_rows(cpu: &Cpu, op: GatherRows) -> Result<()> {
     let [table, out] = [op.table, op.out].map(RawMatrix::of);
     let addend = op.addend.map(RawMatrix::of);
     let indices = RawMatrix::of(op.indices).row::<u32>(0);
-    cpu.threads.each_range(out.rows, rows_per_task(out.cols), |_, rows| {
+    cpu.threads.parallel_ranges(out.rows, rows_per_task(out.cols), |_, rows| {
         vectorised!(isa, V => for row in rows {
             let found = table.raw_row(indices[row] as usize);
             let (addend, out) = (optional_row(addend, row), out.raw_row(row));
@@ -31,7 +31,7 @@ pub(super) fn scatter_add_rows(cpu: &Cpu, op: ScatterAddRows) -> Result<()> {
     let [x, table] = [op.x, op.table].map(RawMatrix::of);
     let RowGroups { rows, starts, members } = op.groups;
     let [rows, starts, members] = [rows, starts, members].map(|vector| RawMatrix::of(vector).row::<u32>(0));
-    cpu.threads.each_range(rows.len(), rows_per_task(x.cols), |_, groups| {
+    cpu.threads.parallel_ranges(rows.len(), rows_per_task(x.cols), |_, groups| {
         vectorised!(isa, V => for group in groups {
             let row = rows[group] as usize;
             let members = &members[starts[group] as usize..starts[group + 1] as usize];

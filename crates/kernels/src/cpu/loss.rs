@@ -15,7 +15,7 @@ pub(super) fn cross_entropy(cpu: &Cpu, op: CrossEntropy) -> Result<()> {
     let targets = RawMatrix::of(op.targets).row::<u32>(0);
     let weights = op.weights.map(|weights| RawMatrix::of(weights).row::<f32>(0));
     let task_rows = rows_per_task(logits.cols);
-    cpu.threads.try_each(logits.rows.div_ceil(task_rows), &|task| {
+    cpu.threads.parallel_for(logits.rows.div_ceil(task_rows), &|task| {
         let exps = scratch(1, logits.cols, Dtype::F32)?;
         let exps = RawMatrix::of(&exps).raw_row(0);
         for (row, &target) in targets.iter().enumerate().skip(task * task_rows).take(task_rows) {
@@ -51,7 +51,8 @@ fn one_row<V: Vector>(
     let total = total.sum();
 
     if let Some(weight) = weight {
-        // softmax - one-hot, subtracted before rounding so that a confident target keeps its small gradient.
+        // The gradient is softmax - one-hot. Subtracting before rounding lets a confident target keep its small
+        // gradient.
         let at_target = exps.part(target..target + 1);
         at_target.store(0, at_target.load::<V>(0) - V::splat(total));
         for col in logits.columns::<V>() {

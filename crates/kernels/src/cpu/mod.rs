@@ -24,7 +24,7 @@ pub struct Cpu {
     isa: Isa,
     threads: Threads,
     arena: Arena,
-    /// How much of a matmul's right operand is packed at once: half of a core's L2.
+    /// The bytes of a GEMM's right operand that are packed at once: half of a core's L2.
     right_block_bytes: usize,
 }
 

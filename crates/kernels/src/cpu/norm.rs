@@ -16,7 +16,7 @@ pub(super) fn forward(cpu: &Cpu, op: Norm) -> Result<()> {
     let epsilon = op.epsilon;
     let [x, out, stats] = [op.x, op.out, op.stats].map(RawMatrix::of);
     let (weight, bias) = (op.weight.map(RawMatrix::of), op.bias.map(RawMatrix::of));
-    cpu.threads.each_range(x.rows, rows_per_task(x.cols), |_, rows| {
+    cpu.threads.parallel_ranges(x.rows, rows_per_task(x.cols), |_, rows| {
         let (weight, bias) = (optional_row(weight, 0), optional_row(bias, 0));
         let width = x.cols as f32;
         vectorised!(isa, V => for row in rows {
@@ -55,7 +55,7 @@ pub(super) fn backward(cpu: &Cpu, op: NormBackward) -> Result<()> {
     let d_weights = op.d_weight.map(partials).transpose()?;
     let d_biases = op.d_bias.map(partials).transpose()?;
     let (d_weights, d_biases) = (d_weights.as_ref().map(RawMatrix::of), d_biases.as_ref().map(RawMatrix::of));
-    cpu.threads.each_range(x.rows, task_rows, |task, rows| {
+    cpu.threads.parallel_ranges(x.rows, task_rows, |task, rows| {
         let weight = optional_row(weight, 0);
         let (d_weight, d_bias) = (optional_row(d_weights, task), optional_row(d_biases, task));
         d_weight.iter().chain(&d_bias).for_each(|partial| partial.fill_zero());

@@ -13,7 +13,7 @@ pub(super) fn sum_squares(cpu: &Cpu, op: SumSquares) -> Result<()> {
     let isa = cpu.isa;
     let partials = scratch(op.x.len().div_ceil(TASK_ELEMENTS), 1, Dtype::F32)?;
     let [x, partials] = [op.x, &partials].map(RawMatrix::of);
-    cpu.threads.each_range(x.cols, TASK_ELEMENTS, |task, cols| {
+    cpu.threads.parallel_ranges(x.cols, TASK_ELEMENTS, |task, cols| {
         let x = x.raw_row(0).part(cols);
         partials.row_mut::<f32>(task)[0] = vectorised!(isa, V => {
             // Four sums hide the latency of the additions, and shorten each one's chain of rounding.
@@ -37,7 +37,7 @@ pub(super) fn adamw(cpu: &Cpu, op: AdamW) -> Result<()> {
     let scalars = op.scalars;
     let vectors = [op.gradient, op.weights, op.exp_avg, op.exp_avg_sq].map(RawMatrix::of);
     let bf16_copy = op.bf16_copy.map(RawMatrix::of);
-    cpu.threads.each_range(op.weights.len(), TASK_ELEMENTS, |_, cols| {
+    cpu.threads.parallel_ranges(op.weights.len(), TASK_ELEMENTS, |_, cols| {
         let [gradient, weights, exp_avg, exp_avg_sq] = vectors.map(|vector| vector.raw_row(0));
         let bf16_copy = optional_row(bf16_copy, 0);
         vectorised!(isa, V => for col in cols.step_by(V::LANES) {

@@ -10,7 +10,7 @@ use crate::Dtype;
 use crate::dropout::Mask;
 use crate::host::RawMatrix;
 
-/// Borrows nothing, so an output may be an input: see [`RawMatrix`] for what kernels promise.
+/// A raw row borrows nothing, so an output may be an input. [`RawMatrix`] says what kernels must ensure.
 #[derive(Clone, Copy)]
 pub(super) struct RawRow {
     start: *mut u8,
@@ -32,7 +32,7 @@ impl RawRow {
         self.len
     }
 
-    /// The first column of each vector.
+    /// Returns the first column of each vector.
     #[inline(always)]
     pub(super) fn columns<V: Vector>(self) -> StepBy<Range<usize>> {
         (0..self.len).step_by(V::LANES)
@@ -54,12 +54,12 @@ impl RawRow {
         self.start.wrapping_add(col * self.element_bytes())
     }
 
-    /// Whatever is left from `col` on, up to a vector's bytes, followed by zeros.
+    /// Returns the elements from `col` on, up to a vector's bytes, followed by zeros.
     #[cold]
     fn tail(self, col: usize) -> [f32; MAX_LANES] {
         let mut padded = [0.0; MAX_LANES];
         let bytes = (self.len.saturating_sub(col) * self.element_bytes()).min(size_of_val(&padded));
-        // SAFETY: the count stops at the end of the line and of the array.
+        // SAFETY: the count stops at the end of the row and of the array.
         unsafe { copy_nonoverlapping(self.at(col), padded.as_mut_ptr().cast(), bytes) };
         padded
     }
@@ -67,7 +67,7 @@ impl RawRow {
     #[cold]
     fn set_tail(self, col: usize, padded: &[f32; MAX_LANES]) {
         let bytes = (self.len.saturating_sub(col) * self.element_bytes()).min(size_of_val(padded));
-        // SAFETY: the count stops at the end of the line and of the array.
+        // SAFETY: the count stops at the end of the row and of the array.
         unsafe { copy_nonoverlapping(padded.as_ptr().cast(), self.at(col), bytes) };
     }
 
@@ -81,7 +81,7 @@ impl RawRow {
             padded = self.tail(col);
             padded.as_ptr().cast()
         };
-        // SAFETY: a whole vector lies in the line, or else in the array.
+        // SAFETY: a whole vector lies in the row, or else in the array.
         unsafe { if self.bf16 { V::load_bf16(from.cast()) } else { V::load(from.cast()) } }
     }
 
@@ -91,14 +91,14 @@ impl RawRow {
         if col + V::LANES <= self.len {
             return self.load(col);
         }
-        V::splat((self.len - col) as f32).if_above(V::counting_from(0), self.load(col), fill)
+        V::splat((self.len - col) as f32).select_gt(V::iota(0), self.load(col), fill)
     }
 
-    /// Twice as many bf16 elements as there are lanes, as they lie.
+    /// Loads two bf16 elements into each lane, without converting them.
     #[inline(always)]
     pub(super) fn load_pairs<V: Vector>(self, col: usize) -> V {
         if self.bf16 && col + 2 * V::LANES <= self.len {
-            // SAFETY: these elements lie in the line and fill one vector.
+            // SAFETY: these elements lie in the row and fill one vector.
             unsafe { V::load(self.at(col).cast()) }
         } else {
             V::from_lanes(&self.tail(col))
@@ -109,7 +109,7 @@ impl RawRow {
     #[inline(always)]
     pub(super) fn store<V: Vector>(self, col: usize, value: V) {
         if col + V::LANES <= self.len {
-            // SAFETY: a whole vector lies in the line.
+            // SAFETY: a whole vector lies in the row.
             unsafe { self.store_at(self.at(col), value) }
         } else {
             let mut padded = [0.0; MAX_LANES];
@@ -120,7 +120,7 @@ impl RawRow {
     }
 
     /// # Safety
-    /// A vector of this line's dtype fits at `to`.
+    /// A vector of this row's dtype fits at `to`.
     #[inline(always)]
     unsafe fn store_at<V: Vector>(self, to: *mut u8, value: V) {
         // SAFETY: the caller's promise.
@@ -134,18 +134,18 @@ impl RawRow {
 
     #[inline(always)]
     pub(super) fn fill_zero(self) {
-        // SAFETY: exactly the line's bytes.
+        // SAFETY: exactly the row's bytes.
         unsafe { self.start.write_bytes(0, self.len * self.element_bytes()) }
     }
 
-    /// The same line, with its dtype stated so that loops over it need not ask.
+    /// Returns the same row with its dtype as a constant, so that loops over it do not branch on it.
     #[inline(always)]
     pub(super) fn typed(self, bf16: bool) -> Self {
         assert!(self.bf16 == bf16);
         Self { bf16, ..self }
     }
 
-    /// Negative infinity if the line is empty.
+    /// Returns the largest element, or negative infinity if the row is empty.
     #[inline(always)]
     pub(super) fn largest<V: Vector>(self) -> f32 {
         let lowest = V::splat(f32::NEG_INFINITY);
@@ -157,25 +157,25 @@ impl RawRow {
     }
 }
 
-/// Like `Option::map` over [`RawMatrix::raw_row`], without a closure that might escape inlining.
+/// Does what `Option::map` over [`RawMatrix::raw_row`] would, without a closure that might escape inlining.
 #[inline(always)]
-pub(super) fn optional_row(grid: Option<RawMatrix>, row: usize) -> Option<RawRow> {
-    Some(grid?.raw_row(row))
+pub(super) fn optional_row(matrix: Option<RawMatrix>, row: usize) -> Option<RawRow> {
+    Some(matrix?.raw_row(row))
 }
 
-/// `value`, plus `line`'s vector at `col` if there is a line.
+/// Adds `other`'s vector at `col` to `value`, if `other` is given.
 #[inline(always)]
-pub(super) fn plus<V: Vector>(value: V, line: Option<RawRow>, col: usize) -> V {
-    if let Some(line) = line { value + line.load(col) } else { value }
+pub(super) fn plus<V: Vector>(value: V, other: Option<RawRow>, col: usize) -> V {
+    if let Some(other) = other { value + other.load(col) } else { value }
 }
 
-/// `value`, times `line`'s vector at `col` if there is a line.
+/// Multiplies `value` by `other`'s vector at `col`, if `other` is given.
 #[inline(always)]
-pub(super) fn times<V: Vector>(value: V, line: Option<RawRow>, col: usize) -> V {
-    if let Some(line) = line { value * line.load(col) } else { value }
+pub(super) fn times<V: Vector>(value: V, other: Option<RawRow>, col: usize) -> V {
+    if let Some(other) = other { value * other.load(col) } else { value }
 }
 
-/// The dropout factors of the elements from `first` on.
+/// Returns the dropout factors of the elements from `first` on.
 #[inline(always)]
 pub(super) fn mask_factors<V: Vector>(mask: Mask, first: usize) -> V {
     let mut factors = [0.0; MAX_LANES];

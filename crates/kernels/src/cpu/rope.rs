@@ -15,7 +15,7 @@ pub(super) fn rope(cpu: &Cpu, op: Rope) -> Result<()> {
     let head_dim = table.cols;
     let half = head_dim / 2;
     let sign = if op.backward { -1.0 } else { 1.0 };
-    cpu.threads.each_range(x.rows, rows_per_task(x.cols), |_, tokens| {
+    cpu.threads.parallel_ranges(x.rows, rows_per_task(x.cols), |_, tokens| {
         vectorised!(isa, V => for token in tokens {
             let x = x.raw_row(token);
             let angles = table.raw_row(positions[token] as usize);

@@ -1,13 +1,13 @@
-//! Where the ranks of several machines meet: from the flags, or else from the launcher's variables.
+//! Finds the rendezvous address in the flags, or else in the launcher's variables.
 
 use std::fmt;
 use std::net::IpAddr;
 
 use anyhow::{Context, Result};
 
-/// A variable, and not a flag, so that a cluster's administrator can set it once for all jobs.
+/// This is a variable and not a flag, so that a cluster's administrator can set it once for all jobs.
 pub(super) const LISTEN_IP: &str = "SHARDTUNE_LISTEN_IP";
-const USUAL_PORT: u16 = 29500;
+const DEFAULT_PORT: u16 = 29500;
 /// Slurm's jobs get a port each from these, which lie below those that the kernel gives to clients.
 const SLURM_PORTS: std::ops::Range<u64> = 20000..29000;
 
@@ -18,9 +18,9 @@ pub struct MasterAddress {
     /// Whether the user named the host, and not the launcher.
     pub(super) is_from_flag: bool,
     pub(crate) port: u16,
-    /// If torchrun's store holds the port: the key under which rank 0 publishes another.
+    /// If torchrun's store holds the port, rank 0 publishes another port under this key.
     pub(super) store_key: Option<String>,
-    /// On rank 0's machine: the address that stands in for `host`, if the user named one.
+    /// The address that rank 0's machine uses in place of `host`, if the user named one.
     pub(crate) listen_ip: Option<IpAddr>,
 }
 
@@ -59,7 +59,7 @@ impl MasterAddress {
                 number("SLURM_JOB_ID")?.wrapping_mul(31).wrapping_add(number("SLURM_STEP_ID").unwrap_or(0));
             Some((SLURM_PORTS.start + step % (SLURM_PORTS.end - SLURM_PORTS.start)) as u16)
         };
-        let port = port.or(master_port).or_else(slurm_port).unwrap_or(USUAL_PORT);
+        let port = port.or(master_port).or_else(slurm_port).unwrap_or(DEFAULT_PORT);
         let is_taken =
             get("TORCHELASTIC_USE_AGENT_STORE").as_deref() == Some("True") && master_port == Some(port);
         // The store outlives a restart, whose ranks must not read the port of those before them.
@@ -79,7 +79,7 @@ impl MasterAddress {
     }
 }
 
-/// Of a list in Slurm's form: `gpu[07-12,20],cpu3` begins with `gpu07`.
+/// Returns the first node of a Slurm node list: `gpu[07-12,20],cpu3` begins with `gpu07`.
 fn first_node(list: &str) -> String {
     let (mut name, mut rest) = (String::new(), list);
     while let Some((plain, range)) = rest.split_once('[').filter(|(plain, _)| !plain.contains(',')) {

@@ -1,14 +1,14 @@
-//! How a rank and the chair prove to each other that they know the job's secret, without sending it.
+//! How a rank and the server prove to each other that they know the job's secret, without sending it.
 //!
 //! ```text
-//! rank                                 chair
-//!  Knock(nonce) ──────────────────────►
-//!              ◄────────────────────── Challenge(which secret, nonce, the chair's proof)
+//! rank                                 server
+//!  ClientNonce(nonce) ────────────────►
+//!              ◄────────────────────── Challenge(which secret, nonce, the server's proof)
 //!  Proof(the rank's proof) ───────────►
 //! ```
 //!
 //! A proof is an HMAC-SHA256 of the sender's role and both nonces. It is worthless on another connection, or when
-//! sent back. A stranger sees only random bytes.
+//! sent back. A client without the secret sees only random bytes.
 
 use anyhow::{Result, bail};
 use ring::hmac;
@@ -22,14 +22,14 @@ pub(super) type Proof = [u8; 32];
 #[derive(Clone, Copy)]
 enum Role {
     Rank,
-    Chair,
+    Server,
 }
 
 /// What both proofs cover.
 #[derive(Clone, Copy)]
 pub(super) struct Transcript {
     pub(super) rank_nonce: Nonce,
-    pub(super) chair_nonce: Nonce,
+    pub(super) server_nonce: Nonce,
     /// The port, if it came from torchrun's store. Anyone may write there, and could otherwise name a port of their
     /// own and pass the handshake on. Any other port is left out, since a router may map it.
     pub(super) published_port: Option<u16>,
@@ -38,7 +38,7 @@ pub(super) struct Transcript {
 impl Transcript {
     fn bytes(&self, role: Role) -> Vec<u8> {
         let port = self.published_port.unwrap_or(0).to_le_bytes();
-        [&[role as u8][..], &self.rank_nonce, &self.chair_nonce, &port].concat()
+        [&[role as u8][..], &self.rank_nonce, &self.server_nonce, &port].concat()
     }
 
     fn sign(&self, secret: &Secret, role: Role) -> Proof {
@@ -51,12 +51,12 @@ impl Transcript {
     }
 }
 
-/// The rank's side: its proof, if the chair's holds.
-pub(super) fn respond(secret: &Secret, transcript: &Transcript, chairs_proof: &Proof) -> Option<Proof> {
-    transcript.verify(secret, Role::Chair, chairs_proof).then(|| transcript.sign(secret, Role::Rank))
+/// Returns the rank's proof, if the server's is valid.
+pub(super) fn respond(secret: &Secret, transcript: &Transcript, server_proof: &Proof) -> Option<Proof> {
+    transcript.verify(secret, Role::Server, server_proof).then(|| transcript.sign(secret, Role::Rank))
 }
 
-/// The chair's side of one connection.
+/// The server's side of one connection.
 pub struct Verifier {
     secret: Secret,
     published_port: Option<u16>,
@@ -66,7 +66,7 @@ pub struct Verifier {
 enum Stage {
     New,
     Challenged(Transcript),
-    Satisfied,
+    Authenticated,
 }
 
 impl Verifier {
@@ -74,30 +74,30 @@ impl Verifier {
         Self { secret: secret.clone(), published_port, stage: Stage::New }
     }
 
-    /// The reply to the caller's next message, if one is due. After an error the caller must be dropped.
+    /// Returns the reply to the client's next message, if one is due. After an error the client must be dropped.
     pub fn handle(&mut self, message: &Message) -> Result<Option<Message>> {
         match (&self.stage, message) {
-            (Stage::New, &Message::Knock(rank_nonce)) => {
+            (Stage::New, &Message::ClientNonce(rank_nonce)) => {
                 let nonce = random();
                 let transcript =
-                    Transcript { rank_nonce, chair_nonce: nonce, published_port: self.published_port };
-                let proof = transcript.sign(&self.secret, Role::Chair);
+                    Transcript { rank_nonce, server_nonce: nonce, published_port: self.published_port };
+                let proof = transcript.sign(&self.secret, Role::Server);
                 self.stage = Stage::Challenged(transcript);
                 Ok(Some(Message::Challenge { secret: self.secret.id(), nonce, proof }))
             }
             (Stage::Challenged(transcript), Message::Proof(proof))
                 if transcript.verify(&self.secret, Role::Rank, proof) =>
             {
-                self.stage = Stage::Satisfied;
+                self.stage = Stage::Authenticated;
                 Ok(None)
             }
-            _ => bail!("the caller did not prove the secret"),
+            _ => bail!("the client did not prove the secret"),
         }
     }
 
-    /// Whether the caller has proved the secret.
+    /// Whether the client has proved the secret.
     pub fn is_authenticated(&self) -> bool {
-        matches!(self.stage, Stage::Satisfied)
+        matches!(self.stage, Stage::Authenticated)
     }
 }
 
@@ -105,21 +105,23 @@ impl Verifier {
 mod tests {
     use super::*;
 
-    /// A verifier after the same knock each time, with the rank's view and the chair's proof.
+    /// Returns a verifier that has been sent the same nonce each time, with the rank's transcript and the server's
+    /// proof.
     fn challenged(secret: &Secret) -> (Verifier, Transcript, Proof) {
         let (mut verifier, rank_nonce) = (Verifier::new(secret, Some(4000)), [1; 16]);
-        let Ok(Some(Message::Challenge { nonce, proof, .. })) = verifier.handle(&Message::Knock(rank_nonce))
+        let Ok(Some(Message::Challenge { nonce, proof, .. })) =
+            verifier.handle(&Message::ClientNonce(rank_nonce))
         else {
             panic!("no challenge")
         };
-        (verifier, Transcript { rank_nonce, chair_nonce: nonce, published_port: Some(4000) }, proof)
+        (verifier, Transcript { rank_nonce, server_nonce: nonce, published_port: Some(4000) }, proof)
     }
 
     #[test]
     fn a_ranks_proof_holds_on_its_own_connection_only() {
         let secret = Secret::random();
-        let (mut first, transcript, chairs) = challenged(&secret);
-        let recorded = respond(&secret, &transcript, &chairs).unwrap();
+        let (mut first, transcript, server_proof) = challenged(&secret);
+        let recorded = respond(&secret, &transcript, &server_proof).unwrap();
         assert!(first.handle(&Message::Proof(recorded)).is_ok() && first.is_authenticated());
 
         let (mut second, transcript, reflected) = challenged(&secret);
@@ -129,7 +131,7 @@ mod tests {
     }
 
     #[test]
-    fn a_chairs_proof_holds_for_one_secret_knock_and_port() {
+    fn a_servers_proof_holds_for_one_secret_nonce_and_port() {
         let secret = Secret::random();
         let (_, transcript, proof) = challenged(&secret);
         assert!(respond(&Secret::random(), &transcript, &proof).is_none());

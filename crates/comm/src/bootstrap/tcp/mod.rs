@@ -1,14 +1,15 @@
-//! How the ranks of several machines find each other, and learn of the first fault. No tensor passes this way.
+//! The TCP rendezvous, through which the ranks of several machines find each other and learn of the first failure. No
+//! tensor passes this way.
 //!
-//! Every rank keeps one TCP connection to the *chair*, a thread of rank 0.
+//! Every rank keeps one TCP connection to the server, a thread of rank 0.
 //!
 //! ```text
-//! rank                       chair
-//!  Knock ───────────────────► Challenge; see `handshake`
+//! rank                       server
+//!  ClientNonce ─────────────► Challenge; see `handshake`
 //!  Proof, Hello ────────────► Refused, or Welcome once all are there; the port is then closed
-//!  Share(value) ────────────► Shared(all values), any number of times
+//!  Gather(value) ───────────► Gathered(all values), any number of times
 //!  Done ────────────────────► Done, once all are
-//!  Failed, or a lost socket ► Ended(fault), to all
+//!  Failed, or a lost socket ► Ended(failure), to all
 //! ```
 
 mod address;
@@ -46,11 +47,11 @@ use crate::Identity;
 
 const VERSION: &str = env!("CARGO_PKG_VERSION");
 /// After this long at the rendezvous, a machine says what it is waiting for.
-const REMINDER: Duration = Duration::from_secs(30);
-/// How long a rank waits before it calls again, or looks a name up again.
-const BETWEEN_TRIES: Duration = Duration::from_millis(200);
-/// How long a failing rank waits to hear whose fault came first, and how long one that has heard may take to end.
-const LAST_WORDS: Duration = Duration::from_secs(3);
+const WARN_AFTER: Duration = Duration::from_secs(30);
+/// How long a rank waits before it connects again, or looks a name up again.
+const RETRY_INTERVAL: Duration = Duration::from_millis(200);
+/// How long a failing rank waits to hear which failure came first, and how long one that has heard may take to end.
+const SHUTDOWN_GRACE: Duration = Duration::from_secs(3);
 
 /// Something that must be the same on all machines. Only a digest travels.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -60,13 +61,13 @@ pub struct Fingerprint {
 }
 
 impl Fingerprint {
-    /// `name` reads on from "it differs in".
+    /// `name` completes the sentence "it differs in ...".
     pub fn new(name: impl Into<String>, value: &impl Serialize) -> Self {
-        let value = serde_json::to_vec(value).expect("a fact is plain data");
+        let value = serde_json::to_vec(value).expect("a fingerprinted value is plain data");
         Self { name: name.into(), digest: twox_hash::XxHash3_64::oneshot(&value) }
     }
 
-    /// The names of `ours` that `theirs` do not bear out, if there are any.
+    /// Returns the names of those of `ours` that `theirs` lack or contradict, if there are any.
     pub fn differences(ours: &[Self], theirs: &[Self]) -> Option<String> {
         let names: Vec<_> = ours
             .iter()
@@ -77,7 +78,7 @@ impl Fingerprint {
     }
 }
 
-/// What ended the job, somewhere else.
+/// A failure on another rank that ended the job.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct RemoteFailure {
     pub(crate) rank: Option<usize>,
@@ -111,110 +112,112 @@ impl fmt::Display for RemoteFailure {
 
 impl std::error::Error for RemoteFailure {}
 
-/// On what a rank is admitted.
+/// What the server checks before it admits a rank, and how long it waits.
 #[derive(Clone)]
-pub(crate) struct Terms {
+pub(crate) struct AdmissionConfig {
     pub(crate) world_size: usize,
     pub(crate) fingerprints: Vec<Fingerprint>,
-    /// Where the secret lies.
+    /// The folder that holds the secret.
     pub(crate) shared_dir: PathBuf,
-    pub(crate) patience: Duration,
+    pub(crate) timeout: Duration,
     pub(crate) warn: fn(&str),
 }
 
-impl Terms {
-    /// How long a machine may be unreachable. It is less than a collective may take, so that the cause is named.
-    fn silence(&self) -> Duration {
-        (self.patience / 2).clamp(Duration::from_secs(2), Duration::from_secs(60))
+impl AdmissionConfig {
+    /// Returns how long a machine may be unreachable. It is less than a collective may take, so that the cause is
+    /// named.
+    fn keepalive_timeout(&self) -> Duration {
+        (self.timeout / 2).clamp(Duration::from_secs(2), Duration::from_secs(60))
     }
 }
 
-/// A rank's tie to all others. To them, dropping it before [`Link::finish`] is the same as dying.
-pub(crate) struct Link {
+/// A rank's connection to the server. To the other ranks, dropping it before [`ControlConnection::finish`] is the same
+/// as dying.
+pub(crate) struct ControlConnection {
     stream: TcpStream,
     world_size: usize,
-    /// Held for a whole round.
-    answers: Mutex<Receiver<Message>>,
-    news: Arc<News>,
+    /// The lock is held from a request until its reply.
+    replies: Mutex<Receiver<Message>>,
+    state: Arc<SharedState>,
 }
 
 #[derive(Default)]
-struct News {
+struct SharedState {
     failure: OnceLock<RemoteFailure>,
     is_leaving: AtomicBool,
 }
 
-impl Link {
+impl ControlConnection {
     /// Returns once all ranks have called it. If the job ends elsewhere and this rank does not soon leave, being
-    /// busy or stuck inside a library, another thread calls `abandon`.
+    /// busy or stuck inside a library, another thread calls `abort`.
     pub(crate) fn open(
         address: &MasterAddress,
         identity: &Identity,
-        terms: &Terms,
-        abandon: impl FnOnce(RemoteFailure) + Send + 'static,
+        config: &AdmissionConfig,
+        abort: impl FnOnce(RemoteFailure) + Send + 'static,
     ) -> Result<Self> {
-        let connection = client::join(address, identity, terms)?;
-        let (stream, news, (sender, answers)) =
-            (connection.stream.try_clone()?, Arc::<News>::default(), mpsc::channel());
-        let (host, shared) = (address.host.clone(), news.clone());
+        let connection = client::join(address, identity, config)?;
+        let (stream, state, (sender, replies)) =
+            (connection.stream.try_clone()?, Arc::<SharedState>::default(), mpsc::channel());
+        let (host, shared) = (address.host.clone(), state.clone());
         thread::Builder::new().name("link".into()).spawn(move || {
             let Err(failure) = listen(connection, &sender, &host) else { return };
             shared.failure.get_or_init(|| failure.clone());
             drop(sender);
-            thread::sleep(LAST_WORDS);
+            thread::sleep(SHUTDOWN_GRACE);
             if !shared.is_leaving.load(Relaxed) {
-                abandon(failure);
+                abort(failure);
             }
         })?;
-        Ok(Self { stream, world_size: terms.world_size, answers: Mutex::new(answers), news })
+        Ok(Self { stream, world_size: config.world_size, replies: Mutex::new(replies), state })
     }
 
     /// Fails if the job has ended elsewhere. It never waits.
     pub(crate) fn check(&self) -> Result<(), RemoteFailure> {
-        self.news.failure.get().cloned().map_or(Ok(()), Err)
+        self.state.failure.get().cloned().map_or(Ok(()), Err)
     }
 
-    /// Every rank's `value`, by rank.
+    /// Returns every rank's `value`, by rank.
     pub(crate) fn gather<T: Serialize + DeserializeOwned>(
         &self,
         value: &T,
-        patience: Duration,
+        timeout: Duration,
     ) -> Result<Vec<T>> {
-        match self.ask(&Message::Share(serde_json::to_value(value)?), patience)? {
-            Message::Shared(values) if values.len() == self.world_size => {
+        match self.request(&Message::Gather(serde_json::to_value(value)?), timeout)? {
+            Message::Gathered(values) if values.len() == self.world_size => {
                 Ok(values.into_iter().map(serde_json::from_value).collect::<Result<_, _>>()?)
             }
-            _ => bail!("rank 0 spoke out of turn"),
+            _ => bail!("rank 0 sent an unexpected message"),
         }
     }
 
     /// Returns once all ranks have called it.
-    pub(crate) fn finish(&self, patience: Duration) -> Result<()> {
-        ensure!(self.ask(&Message::Done, patience)? == Message::Done, "rank 0 spoke out of turn");
+    pub(crate) fn finish(&self, timeout: Duration) -> Result<()> {
+        ensure!(self.request(&Message::Done, timeout)? == Message::Done, "rank 0 sent an unexpected message");
         Ok(())
     }
 
-    /// Tells the others `cause`, if this rank has one of its own, and returns the job's first fault.
+    /// Tells the others `cause`, if this rank has one of its own, and returns the job's first failure.
     pub(crate) fn fail(&self, cause: Option<&str>) -> Option<RemoteFailure> {
-        self.news.is_leaving.store(true, Relaxed);
+        self.state.is_leaving.store(true, Relaxed);
         if let Some(cause) = cause {
             _ = (&self.stream).write_all(&frame(&Message::Failed(printable(cause))));
         }
         let start = std::time::Instant::now();
-        while self.check().is_ok() && start.elapsed() < LAST_WORDS {
+        while self.check().is_ok() && start.elapsed() < SHUTDOWN_GRACE {
             thread::sleep(Duration::from_millis(5));
         }
         self.check().err()
     }
 
-    fn ask(&self, message: &Message, patience: Duration) -> Result<Message> {
-        let answers = self.answers.lock().unwrap_or_else(PoisonError::into_inner);
+    fn request(&self, message: &Message, timeout: Duration) -> Result<Message> {
+        let replies = self.replies.lock().unwrap_or_else(PoisonError::into_inner);
         // If this fails, so does the listening thread, which knows more.
         _ = (&self.stream).write_all(&frame(message));
-        match answers.recv_timeout(patience) {
+        match replies.recv_timeout(timeout) {
             Ok(answer) => Ok(answer),
             Err(RecvTimeoutError::Timeout) => {
-                bail!("a rank did not answer within {patience:?}; if it is only slow, raise --ddp_timeout")
+                bail!("a rank did not answer within {timeout:?}; if it is only slow, raise --ddp_timeout")
             }
             Err(RecvTimeoutError::Disconnected) => {
                 self.check()?;
@@ -224,21 +227,21 @@ impl Link {
     }
 }
 
-impl Drop for Link {
+impl Drop for ControlConnection {
     fn drop(&mut self) {
-        self.news.is_leaving.store(true, Relaxed);
+        self.state.is_leaving.store(true, Relaxed);
         _ = self.stream.shutdown(Shutdown::Both);
     }
 }
 
-fn listen(mut connection: Connection, answers: &Sender<Message>, host: &str) -> Result<(), RemoteFailure> {
+fn listen(mut connection: Connection, replies: &Sender<Message>, host: &str) -> Result<(), RemoteFailure> {
     let lost = |error| RemoteFailure::loss(0, host, &error);
     loop {
         match connection.take().map_err(lost)? {
             None => connection.fill().map_err(lost)?,
             Some(Message::Ended(failure)) => return Err(failure),
-            Some(Message::Done) => return Ok(_ = answers.send(Message::Done)),
-            Some(answer) => _ = answers.send(answer),
+            Some(Message::Done) => return Ok(_ = replies.send(Message::Done)),
+            Some(answer) => _ = replies.send(answer),
         }
     }
 }

@@ -119,7 +119,7 @@ fn open(path: &Path) -> io::Result<(File, Secret)> {
     Ok((file, secret))
 }
 
-/// Another user who may write to the folder could leave a secret there, and pose as the chair with it.
+/// Another user who may write to the folder could leave a secret there, and pose as the server with it.
 fn is_own(found: &Metadata, folder: &Path) -> io::Result<bool> {
     if found.uid() == rustix::process::geteuid().as_raw() && found.mode() & GROUP_AND_OTHERS == 0 {
         return Ok(true);
@@ -135,7 +135,7 @@ mod tests {
 
     use super::*;
 
-    /// As a job that was killed leaves it.
+    /// Leaves a secret as a job that was killed does.
     fn stale(folder: &Path) -> (SecretId, PathBuf) {
         let secret = Secret::random();
         let path = folder.join(file_name(secret.id()));

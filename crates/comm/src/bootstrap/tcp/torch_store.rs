@@ -1,4 +1,4 @@
-//! As much of a client of PyTorch's `TCPStore` as it takes to pass one port number through it.
+//! A minimal client of PyTorch's `TCPStore`, enough to pass one port number through it.
 //!
 //! Numbers are little-endian, and a string is a `u64` length and its bytes.
 

@@ -1,4 +1,4 @@
-//! What is said at the rendezvous, and how it is framed: [`MAGIC`], a little-endian `u32` length, and JSON.
+//! The rendezvous's messages and their framing: [`MAGIC`], a little-endian `u32` length, and JSON.
 //!
 //! Anyone on the network can send these bytes. [`parse`] is a pure function of them, and a connection's buffer
 //! grows only as they arrive.
@@ -19,23 +19,24 @@ use super::{Fingerprint, RemoteFailure};
 const MAGIC: &[u8; 8] = b"shardtun";
 const HEADER: usize = MAGIC.len() + size_of::<u32>();
 /// The longest message of one rank.
-pub(super) const FROM_RANK: usize = 256 << 10;
-/// The longest message of the chair, which relays those of all ranks.
-pub(super) const FROM_CHAIR: usize = 256 << 20;
-const LONGEST_TEXT: usize = 4096;
+pub(super) const MAX_RANK_MESSAGE: usize = 256 << 10;
+/// The longest message of the server, which relays those of all ranks.
+pub(super) const MAX_SERVER_MESSAGE: usize = 256 << 20;
+const MAX_TEXT_CHARS: usize = 4096;
 
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
 pub enum Message {
-    /// A rank's first words. From here to `Refused` the forms must not change, so that any two versions can tell
+    /// A rank's first message. From here to `Refused` the wire forms must not change, so that any two versions can tell
     /// that they differ.
-    Knock(Nonce),
+    #[serde(rename = "Knock")]
+    ClientNonce(Nonce),
     Challenge {
         secret: SecretId,
         nonce: Nonce,
         proof: Proof,
     },
     Proof(Proof),
-    /// In place of a proof: the rank has given up waiting for the secret's file.
+    /// A rank sends this in place of a proof when it has given up waiting for the secret's file.
     NoSecret,
     Hello {
         version: String,
@@ -47,19 +48,22 @@ pub enum Message {
     Refused(String),
     /// All ranks have arrived.
     Welcome,
-    Share(Value),
-    /// Every rank's share, by rank.
-    Shared(Vec<Value>),
+    /// One rank's value for a gather.
+    #[serde(rename = "Share")]
+    Gather(Value),
+    /// Every rank's value, by rank.
+    #[serde(rename = "Shared")]
+    Gathered(Vec<Value>),
     /// Why the sender cannot go on.
     Failed(String),
-    /// The job's first fault.
+    /// The job's first failure.
     Ended(RemoteFailure),
-    /// From a rank: it needs the others no more. From the chair: none does.
+    /// A rank sends this when it needs the others no more, and the server when none does.
     Done,
 }
 
-/// The first message in `bytes` and its length, or `None` if more must arrive. Bytes that cannot begin a message of
-/// at most `limit` bytes are refused at once.
+/// Returns the first message in `bytes` and its length, or `None` if more must arrive. Bytes that cannot begin a
+/// message of at most `limit` bytes are refused at once.
 pub fn parse(bytes: &[u8], limit: usize) -> Result<Option<(Message, usize)>> {
     ensure!(bytes.iter().zip(MAGIC).all(|(got, want)| got == want), "it does not speak shardtune's protocol");
     let Some((&[.., a, b, c, d], rest)) = bytes.split_first_chunk::<HEADER>() else { return Ok(None) };
@@ -75,9 +79,9 @@ pub(super) fn frame(message: &Message) -> Vec<u8> {
     [&MAGIC[..], &(body.len() as u32).to_le_bytes(), &body].concat()
 }
 
-/// Another machine's words, made fit for this one's terminal.
+/// Makes text from another machine safe for this one's terminal.
 pub(super) fn printable(text: &str) -> String {
-    text.chars().take(LONGEST_TEXT).map(|c| if c.is_control() { ' ' } else { c }).collect()
+    text.chars().take(MAX_TEXT_CHARS).map(|c| if c.is_control() { ' ' } else { c }).collect()
 }
 
 pub(super) struct Connection {
@@ -88,15 +92,15 @@ pub(super) struct Connection {
 }
 
 impl Connection {
-    /// Reading fails once the other machine has not answered for `silence`. Kernels ask and answer, so a process
-    /// that is merely busy is never taken for lost.
-    pub(super) fn new(stream: TcpStream, limit: usize, silence: Duration) -> io::Result<Self> {
-        let interval = (silence / 6).max(Duration::from_secs(1));
+    /// Reading fails once the other machine has not answered for `keepalive_timeout`. The kernels exchange the probes,
+    /// so a process that is merely busy is never taken for lost.
+    pub(super) fn new(stream: TcpStream, limit: usize, keepalive_timeout: Duration) -> io::Result<Self> {
+        let interval = (keepalive_timeout / 6).max(Duration::from_secs(1));
         sockopt::set_socket_keepalive(&stream, true)?;
         sockopt::set_tcp_keepidle(&stream, interval)?;
         sockopt::set_tcp_keepintvl(&stream, interval)?;
-        sockopt::set_tcp_user_timeout(&stream, silence.as_millis() as u32)?;
-        stream.set_write_timeout(Some(silence))?;
+        sockopt::set_tcp_user_timeout(&stream, keepalive_timeout.as_millis() as u32)?;
+        stream.set_write_timeout(Some(keepalive_timeout))?;
         stream.set_nodelay(true)?;
         Ok(Self { stream, unread: Vec::new(), limit })
     }
@@ -117,7 +121,7 @@ impl Connection {
         Ok(())
     }
 
-    /// The next message, if it has been read whole.
+    /// Returns the next message, if it has been read whole.
     pub(super) fn take(&mut self) -> io::Result<Option<Message>> {
         let parsed =
             parse(&self.unread, self.limit).map_err(|error| io::Error::new(ErrorKind::InvalidData, error))?;
@@ -148,8 +152,8 @@ mod tests {
     fn a_message_is_read_once_it_is_whole() {
         let bytes = [frame(&hello()), frame(&Message::Done)].concat();
         let length = frame(&hello()).len();
-        assert!((0..length).all(|cut| parse(&bytes[..cut], FROM_RANK).unwrap().is_none()));
-        assert_eq!(parse(&bytes, FROM_RANK).unwrap(), Some((hello(), length)));
+        assert!((0..length).all(|len| parse(&bytes[..len], MAX_RANK_MESSAGE).unwrap().is_none()));
+        assert_eq!(parse(&bytes, MAX_RANK_MESSAGE).unwrap(), Some((hello(), length)));
     }
 
     #[test]
@@ -157,14 +161,14 @@ mod tests {
         let framed = |body: &[u8]| [&MAGIC[..], &(body.len() as u32).to_le_bytes(), body].concat();
         let deep = framed(format!("{{\"Share\":{}", "[".repeat(100_000)).as_bytes());
         for bytes in [&b"G"[..], b"shardtun\xff\xff\xff\xff", &framed(b""), &framed(b"\"Hi\""), &deep] {
-            assert!(parse(bytes, FROM_RANK).is_err());
+            assert!(parse(bytes, MAX_RANK_MESSAGE).is_err());
         }
     }
 
     #[test]
     fn foreign_text_cannot_steer_a_terminal() {
         assert_eq!(printable("a\x1b[2J\nb"), "a [2J b");
-        assert_eq!(printable(&"é".repeat(5000)).chars().count(), LONGEST_TEXT);
+        assert_eq!(printable(&"é".repeat(5000)).chars().count(), MAX_TEXT_CHARS);
     }
 
     proptest! {
@@ -174,7 +178,7 @@ mod tests {
         fn damage_is_never_read_past(changes in prop::collection::vec(any::<(prop::sample::Index, u8)>(), 1..4)) {
             let mut bytes = frame(&hello());
             changes.into_iter().for_each(|(at, byte)| *at.get_mut(&mut bytes) = byte);
-            if let Ok(Some((_, length))) = parse(&bytes, FROM_RANK) {
+            if let Ok(Some((_, length))) = parse(&bytes, MAX_RANK_MESSAGE) {
                 prop_assert_eq!(length, bytes.len());
             }
         }

@@ -10,38 +10,39 @@ use anyhow::{Context, Result};
 use kernels::{Backend, Dtype, Gradient, Tensor};
 
 use super::library::Transfer;
-use super::{Mpi, Order};
-use crate::collectives::{Operation, Step, add_up};
+use super::{Command, Mpi};
+use crate::collectives::{CollectiveKind, CollectiveTag, sum_in_rank_order};
 use crate::transport::all_reduce;
 use crate::{Collectives, Pending};
 
-pub(super) struct Group {
+pub(super) struct MpiGroup {
     pub(super) mpi: Rc<Mpi>,
     pub(super) device: Rc<dyn Backend>,
-    /// Among this rank's groups.
+    /// The group's index among this rank's groups.
     pub(super) number: usize,
     pub(super) rank: usize,
     pub(super) size: usize,
 }
 
-impl Group {
-    /// Gives [ranks, part]: from each rank all that it sent, or in a reduce-scatter this rank's part of that.
-    fn transfer(&self, step: Step, sent: &Tensor) -> Result<Pending<'_, Tensor>> {
+impl MpiGroup {
+    /// Receives [ranks, part]: all that each rank sent, or in a reduce-scatter this rank's part of that.
+    fn transfer(&self, tag: CollectiveTag, sent: &Tensor) -> Result<Pending<'_, Tensor>> {
         assert!(sent.on_host() && sent.is_contiguous());
-        let scatters = step.operation() == Operation::ReduceScatter;
+        let scatters = tag.kind() == CollectiveKind::ReduceScatter;
         let part = if scatters { sent.len() / self.size } else { sent.len() };
         let received = self.device.allocate(self.size, part, sent.dtype())?;
-        let halves = (part * sent.dtype().bytes() / 2).try_into().ok();
-        let halves = halves.with_context(|| format!("{step} is too large for MPI; shard over more ranks"))?;
+        let u16_count = (part * sent.dtype().bytes() / 2).try_into().ok();
+        let u16_count =
+            u16_count.with_context(|| format!("{tag} is too large for MPI; shard over more ranks"))?;
         let transfer =
-            Transfer { step, scatters, sent: sent.address(), received: received.address(), halves };
-        let order = Order::Transfer { group: self.number, transfer };
-        let ticket = self.mpi.queue(order, vec![sent.clone(), received.clone()]);
-        Ok(Pending::new(move || self.mpi.wait(ticket, step).map(|()| received)))
+            Transfer { tag, scatters, sent: sent.address(), received: received.address(), u16_count };
+        let command = Command::Transfer { group: self.number, transfer };
+        let ticket = self.mpi.queue(command, vec![sent.clone(), received.clone()]);
+        Ok(Pending::new(move || self.mpi.wait(ticket, tag).map(|()| received)))
     }
 }
 
-impl Collectives for Group {
+impl Collectives for MpiGroup {
     fn rank(&self) -> usize {
         self.rank
     }
@@ -55,7 +56,7 @@ impl Collectives for Group {
     }
 
     fn all_gather(&self, shard: &Tensor) -> Result<Pending<'_, Tensor>> {
-        let shards = self.transfer(Step::new(Operation::AllGather, shard.len()), shard)?;
+        let shards = self.transfer(CollectiveTag::new(CollectiveKind::AllGather, shard.len()), shard)?;
         Ok(Pending::new(|| shards.wait().map(|shards| shards.reshape(1, shards.len()))))
     }
 
@@ -64,8 +65,9 @@ impl Collectives for Group {
     }
 
     fn reduce_scatter(&self, unreduced: Tensor, shard: Gradient) -> Result<Pending<'_, ()>> {
-        let parts = self.transfer(Step::new(Operation::ReduceScatter, unreduced.len()), &unreduced)?;
-        Ok(Pending::new(move || add_up(&*self.device, &parts.wait()?, &shard)))
+        let parts =
+            self.transfer(CollectiveTag::new(CollectiveKind::ReduceScatter, unreduced.len()), &unreduced)?;
+        Ok(Pending::new(move || sum_in_rank_order(&*self.device, &parts.wait()?, &shard)))
     }
 
     fn all_reduce(&self, tensor: &Tensor) -> Result<()> {
@@ -73,13 +75,13 @@ impl Collectives for Group {
     }
 
     fn all_gather_u64(&self, values: &[u64]) -> Result<Vec<Vec<u64>>> {
-        let step = Step::new(Operation::Exchange, values.len());
+        let tag = CollectiveTag::new(CollectiveKind::AllGatherHost, values.len());
         if values.is_empty() {
-            let transfer = Transfer { step, scatters: false, sent: 0, received: 0, halves: 0 };
-            let ticket = self.mpi.queue(Order::Transfer { group: self.number, transfer }, Vec::new());
-            return self.mpi.wait(ticket, step).map(|()| vec![Vec::new(); self.size]);
+            let transfer = Transfer { tag, scatters: false, sent: 0, received: 0, u16_count: 0 };
+            let ticket = self.mpi.queue(Command::Transfer { group: self.number, transfer }, Vec::new());
+            return self.mpi.wait(ticket, tag).map(|()| vec![Vec::new(); self.size]);
         }
-        let all = self.transfer(step, &self.device.indices(bytemuck::cast_slice(values))?)?.wait()?;
+        let all = self.transfer(tag, &self.device.indices(bytemuck::cast_slice(values))?)?.wait()?;
         let mut received = vec![0; self.size * values.len()];
         self.device.download(&all, bytemuck::cast_slice_mut(&mut received))?;
         Ok(received.chunks(values.len()).map(Vec::from).collect())

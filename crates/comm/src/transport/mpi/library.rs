@@ -15,16 +15,16 @@ use std::time::{Duration, Instant};
 use anyhow::{Result, bail, ensure};
 use mpi_sys::*;
 
-use crate::collectives::Step;
+use crate::collectives::CollectiveTag;
 
-/// MPI moves data only while it is called, and its own waits spin. So: this many calls, and then a nap.
-const TESTS_PER_NAP: usize = 64;
-const SHORTEST_NAP: Duration = Duration::from_micros(20);
-const LONGEST_NAP: Duration = Duration::from_millis(2);
+/// MPI moves data only while it is called, and its own waits spin. So we make this many calls, and then sleep.
+const TESTS_PER_SLEEP: usize = 64;
+const MIN_SLEEP: Duration = Duration::from_micros(20);
+const MAX_SLEEP: Duration = Duration::from_millis(2);
 
-/// What the rank's own thread can see of MPI's, and tell it.
+/// The state that the rank's own thread shares with MPI's.
 #[derive(Default)]
-pub(super) struct Status {
+pub(super) struct ThreadStatus {
     /// The job's ranks that have yet to reach the current collective.
     pub(super) awaited: Mutex<Vec<usize>>,
     /// The process is about to exit, which unloads the libraries.
@@ -35,23 +35,23 @@ pub(super) struct Status {
 
 /// Buffers that stay valid, and untouched, until the transfer is over.
 pub(super) struct Transfer {
-    pub(super) step: Step,
+    pub(super) tag: CollectiveTag,
     /// Whether each member gets its own part of what is sent, rather than all of it.
     pub(super) scatters: bool,
     pub(super) sent: usize,
     pub(super) received: usize,
-    /// What goes from one member to one, in units of two bytes.
-    pub(super) halves: c_int,
+    /// The size of what one member sends to one other, in units of two bytes.
+    pub(super) u16_count: c_int,
 }
 
 pub(super) struct Library {
-    /// In the order of their making, each with its members' ranks in the job.
+    /// The communicators in the order of their creation, each with its members' global ranks.
     groups: Vec<(MPI_Comm, Vec<usize>)>,
     rank: usize,
-    status: Arc<Status>,
+    status: Arc<ThreadStatus>,
 }
 
-/// As in "MPICH Version: 4.0.2". It may be asked before MPI starts.
+/// Returns a text such as "MPICH Version: 4.0.2". It may be called before MPI starts.
 pub(super) fn description() -> String {
     // SAFETY: the buffer has the room that MPI demands, and one more zero.
     let text = unsafe {
@@ -63,7 +63,7 @@ pub(super) fn description() -> String {
 }
 
 /// Makes MPICH take `socket` for its launcher.
-pub(super) fn introduce_launcher(socket: UnixStream, rank: usize, world_size: usize) {
+pub(super) fn set_pmi_variables(socket: UnixStream, rank: usize, world_size: usize) {
     for (name, value) in
         [("PMI_FD", socket.into_raw_fd() as usize), ("PMI_RANK", rank), ("PMI_SIZE", world_size)]
     {
@@ -88,7 +88,7 @@ fn check(status: c_int) -> Result<()> {
 
 /// # Safety
 /// `call` must write the value if it succeeds.
-unsafe fn written<T>(call: impl FnOnce(*mut T) -> c_int) -> Result<T> {
+unsafe fn out_param<T>(call: impl FnOnce(*mut T) -> c_int) -> Result<T> {
     let mut value = MaybeUninit::uninit();
     check(call(value.as_mut_ptr()))?;
     // SAFETY: the caller's promise.
@@ -96,13 +96,15 @@ unsafe fn written<T>(call: impl FnOnce(*mut T) -> c_int) -> Result<T> {
 }
 
 impl Library {
-    pub(super) fn start(rank: usize, world_size: usize, status: Arc<Status>) -> Result<Self> {
+    pub(super) fn start(rank: usize, world_size: usize, status: Arc<ThreadStatus>) -> Result<Self> {
         // SAFETY: MPI is started once, by the only thread that will call it, and each call writes its number.
         let found = unsafe {
-            written(|level| MPI_Init_thread(ptr::null_mut(), ptr::null_mut(), RSMPI_THREAD_FUNNELED, level))?;
+            out_param(|level| {
+                MPI_Init_thread(ptr::null_mut(), ptr::null_mut(), RSMPI_THREAD_FUNNELED, level)
+            })?;
             check(MPI_Comm_set_errhandler(RSMPI_COMM_WORLD, RSMPI_ERRORS_RETURN))?;
             [MPI_Comm_rank, MPI_Comm_size]
-                .map(|ask| written(|number| ask(RSMPI_COMM_WORLD, number)).unwrap_or(0))
+                .map(|query| out_param(|number| query(RSMPI_COMM_WORLD, number)).unwrap_or(0))
         };
         ensure!(
             found.map(|number| number as usize) == [rank, world_size],
@@ -120,66 +122,66 @@ impl Library {
         let place = members.iter().take_while(|&&member| member != self.rank).count();
         // SAFETY: the call writes the communicator.
         let comm = unsafe {
-            written(|new| MPI_Comm_split(RSMPI_COMM_WORLD, members[0] as c_int, place as c_int, new))
+            out_param(|new| MPI_Comm_split(RSMPI_COMM_WORLD, members[0] as c_int, place as c_int, new))
         }?;
         self.groups.push((comm, members));
         Ok(())
     }
 
     pub(super) fn transfer(&self, group: usize, transfer: &Transfer) -> Result<()> {
-        let &Transfer { step, scatters, sent, received, halves } = transfer;
-        self.meet(group, step)?;
-        if halves == 0 {
+        let &Transfer { tag, scatters, sent, received, u16_count } = transfer;
+        self.check_same_collective(group, tag)?;
+        if u16_count == 0 {
             return Ok(());
         }
         let (comm, start) = (self.groups[group].0, if scatters { MPI_Ialltoall } else { MPI_Iallgather });
         let (sent, received) = (with_exposed_provenance(sent), with_exposed_provenance_mut(received));
         // SAFETY: `Transfer`'s contract, and all members have just agreed on the size.
         let request = unsafe {
-            written(|request| {
-                start(sent, halves, RSMPI_UINT16_T, received, halves, RSMPI_UINT16_T, comm, request)
+            out_param(|request| {
+                start(sent, u16_count, RSMPI_UINT16_T, received, u16_count, RSMPI_UINT16_T, comm, request)
             })
         }?;
-        self.wait(vec![(None, request)], SHORTEST_NAP)
+        self.wait(vec![(None, request)], MIN_SLEEP)
     }
 
     /// Each member tells every other what it is about to do. MPI itself would neither name a rank that is absent nor
     /// notice one that is in another collective.
-    fn meet(&self, group: usize, step: Step) -> Result<()> {
+    fn check_same_collective(&self, group: usize, tag: CollectiveTag) -> Result<()> {
         let (comm, members) = &self.groups[group];
         // After an error MPI may still use them, so they are freed only on success.
-        let mut steps = std::mem::ManuallyDrop::new(vec![step.0; members.len() + 1]);
-        let (theirs, mut requests) = (steps.as_mut_ptr(), Vec::new());
+        let mut tags = std::mem::ManuallyDrop::new(vec![tag.0; members.len() + 1]);
+        let (theirs, mut requests) = (tags.as_mut_ptr(), Vec::new());
         for (peer, &rank) in members.iter().enumerate().filter(|(_, rank)| **rank != self.rank) {
             // SAFETY: each peer has a slot of its own, and the last is what is sent.
             let both = unsafe {
                 let (slot, own, peer) =
                     (theirs.add(peer).cast(), theirs.add(members.len()).cast(), peer as c_int);
                 [
-                    written(|request| MPI_Irecv(slot, 1, RSMPI_UINT64_T, peer, 0, *comm, request))?,
-                    written(|request| MPI_Isend(own, 1, RSMPI_UINT64_T, peer, 0, *comm, request))?,
+                    out_param(|request| MPI_Irecv(slot, 1, RSMPI_UINT64_T, peer, 0, *comm, request))?,
+                    out_param(|request| MPI_Isend(own, 1, RSMPI_UINT64_T, peer, 0, *comm, request))?,
                 ]
             };
             requests.extend(both.map(|request| (Some(rank), request)));
         }
-        self.wait(requests, LONGEST_NAP)?;
-        let steps = std::mem::ManuallyDrop::into_inner(steps);
+        self.wait(requests, MAX_SLEEP)?;
+        let tags = std::mem::ManuallyDrop::into_inner(tags);
         members
             .iter()
-            .zip(steps)
-            .try_for_each(|(&peer, theirs)| step.ensure_same(self.rank, peer, Step(theirs)))
+            .zip(tags)
+            .try_for_each(|(&peer, theirs)| tag.ensure_same(self.rank, peer, CollectiveTag(theirs)))
     }
 
-    /// Each request may name the rank that it waits for. Naps grow with the wait, so a short one stays short and a
+    /// Each request may name the rank that it waits for. Sleeps grow with the wait, so a short one stays short and a
     /// long one costs little.
-    fn wait(&self, mut requests: Vec<(Option<usize>, MPI_Request)>, longest_nap: Duration) -> Result<()> {
+    fn wait(&self, mut requests: Vec<(Option<usize>, MPI_Request)>, max_sleep: Duration) -> Result<()> {
         let start = Instant::now();
         loop {
-            for _ in 0..TESTS_PER_NAP.div_ceil(requests.len().max(1)) {
+            for _ in 0..TESTS_PER_SLEEP.div_ceil(requests.len().max(1)) {
                 for index in (0..requests.len()).rev() {
                     let request = &mut requests[index].1;
                     // SAFETY: the request is live until a test succeeds, and the call writes the flag.
-                    if unsafe { written(|done| MPI_Test(request, done, RSMPI_STATUS_IGNORE)) }? != 0 {
+                    if unsafe { out_param(|done| MPI_Test(request, done, RSMPI_STATUS_IGNORE)) }? != 0 {
                         requests.remove(index);
                     }
                 }
@@ -189,19 +191,19 @@ impl Library {
             if requests.is_empty() {
                 return Ok(());
             }
-            thread::sleep((start.elapsed() / 8).clamp(SHORTEST_NAP, longest_nap));
+            thread::sleep((start.elapsed() / 8).clamp(MIN_SLEEP, max_sleep));
             ensure!(!self.status.halt.load(Relaxed), "the rank is ending");
         }
     }
 
-    /// Between collectives: another rank may be waiting for bytes that MPI has taken but not yet sent.
+    /// Lets MPI work between collectives. Another rank may be waiting for bytes that it has taken but not yet sent.
     pub(super) fn make_progress(&self) {
         // SAFETY: it only writes the flag.
         unsafe { MPI_Iprobe(RSMPI_ANY_SOURCE, RSMPI_ANY_TAG, RSMPI_COMM_WORLD, &mut 0, RSMPI_STATUS_IGNORE) };
     }
 
-    /// Only a launcher needs to hear of it. MPICH 4.0 over TCP can spin for ever here, flushing to a rank that has
-    /// stopped answering.
+    /// Finalises MPI only if a launcher needs to hear of it. MPICH 4.0 over TCP can spin for ever here, flushing to a
+    /// rank that has stopped answering.
     pub(super) fn finish(self) -> Result<()> {
         if self.status.started_by_us.load(Relaxed) {
             return Ok(());

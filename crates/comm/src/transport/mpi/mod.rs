@@ -20,17 +20,17 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
 use kernels::{Backend, Tensor, profile};
-use library::{Library, Status, Transfer};
+use library::{Library, ThreadStatus, Transfer};
 
 use crate::bootstrap::identity::LauncherKind;
-use crate::bootstrap::tcp::Link;
+use crate::bootstrap::tcp::ControlConnection;
 use crate::{Collectives, Identity, MasterAddress, RankGroups};
 
-/// How often a waiting rank looks whether the job has ended elsewhere.
-const NAP: Duration = Duration::from_millis(100);
+/// How often a waiting rank checks whether the job has ended elsewhere.
+const POLL_INTERVAL: Duration = Duration::from_millis(100);
 const IDLE_PROGRESS: Duration = Duration::from_millis(5);
 
-enum Order {
+enum Command {
     Split(Vec<usize>),
     Transfer { group: usize, transfer: Transfer },
     Finish,
@@ -38,19 +38,19 @@ enum Order {
 
 pub(crate) struct Mpi {
     rank: usize,
-    link: Arc<Link>,
+    control: Arc<ControlConnection>,
     timeout: Duration,
-    status: Arc<Status>,
-    orders: Sender<Order>,
-    /// One for the start, and one for each order.
+    status: Arc<ThreadStatus>,
+    commands: Sender<Command>,
+    /// The thread sends one outcome for its start, and one for each command.
     outcomes: Receiver<Result<()>>,
-    /// The tensors of each order whose outcome has not been read, oldest first.
-    lent: RefCell<VecDeque<Vec<Tensor>>>,
+    /// The tensors of each command whose outcome has not been read, oldest first.
+    in_flight: RefCell<VecDeque<Vec<Tensor>>>,
     outcomes_read: Cell<usize>,
     groups: Cell<usize>,
 }
 
-/// MPICH, and those that descend from it and kept its way of starting. Cray's did not.
+/// Whether this is MPICH, or a descendant that kept its way of starting. Cray's did not.
 fn is_mpich(description: &str) -> bool {
     ["MPICH", "MVAPICH", "Intel"].iter().any(|name| description.starts_with(name))
 }
@@ -76,18 +76,18 @@ impl Mpi {
     pub(crate) fn start(
         identity: &Identity,
         machines: &[usize],
-        link: Arc<Link>,
+        control: Arc<ControlConnection>,
         timeout: Duration,
     ) -> Result<Rc<Self>> {
-        let (&Identity { rank, world_size, .. }, status) = (identity, Arc::<Status>::default());
-        let ((orders, queue), (report, outcomes)) = (mpsc::channel(), mpsc::channel());
+        let (&Identity { rank, world_size, .. }, status) = (identity, Arc::<ThreadStatus>::default());
+        let ((commands, queue), (report, outcomes)) = (mpsc::channel(), mpsc::channel());
         if is_mpich(&library::description()) {
-            let ((ours, theirs), link, report) = (UnixStream::pair()?, link.clone(), report.clone());
-            library::introduce_launcher(theirs, rank, world_size);
+            let ((ours, theirs), control, report) = (UnixStream::pair()?, control.clone(), report.clone());
+            library::set_pmi_variables(theirs, rank, world_size);
             let status = status.clone();
             let server = pmi::Server::new(machines, move |pairs| {
                 status.started_by_us.store(true, Relaxed);
-                link.gather(pairs, timeout)
+                control.gather(pairs, timeout)
             });
             thread::Builder::new().name("pmi".into()).spawn(move || {
                 if let Err(error) = server.serve(&ours) {
@@ -99,19 +99,19 @@ impl Mpi {
         }
         let shared = status.clone();
         thread::Builder::new().name("mpi".into()).spawn(move || {
-            let last =
-                Library::start(rank, world_size, shared).and_then(|library| obey(library, &queue, &report));
+            let last = Library::start(rank, world_size, shared)
+                .and_then(|library| run_commands(library, &queue, &report));
             _ = report.send(last);
         })?;
-        let lent = RefCell::new([Vec::new()].into());
+        let in_flight = RefCell::new([Vec::new()].into());
         let mpi = Self {
             rank,
-            link,
+            control,
             timeout,
             status,
-            orders,
+            commands,
             outcomes,
-            lent,
+            in_flight,
             outcomes_read: 0.into(),
             groups: 0.into(),
         };
@@ -119,66 +119,66 @@ impl Mpi {
         Ok(Rc::new(mpi))
     }
 
-    /// All ranks call it, with the same partition.
+    /// All ranks call it, with the same `groups`.
     pub(crate) fn group(
         self: &Rc<Self>,
         device: Rc<dyn Backend>,
         groups: &RankGroups,
     ) -> Result<Rc<dyn Collectives>> {
         let members = groups.group_of(self.rank).to_vec();
-        self.wait(self.queue(Order::Split(members), Vec::new()), "the forming of a group")?;
+        self.wait(self.queue(Command::Split(members), Vec::new()), "the forming of a group")?;
         let (number, (rank, size)) =
             (self.groups.replace(self.groups.get() + 1), groups.rank_and_size(self.rank));
-        Ok(Rc::new(group::Group { mpi: self.clone(), device, number, rank, size }))
+        Ok(Rc::new(group::MpiGroup { mpi: self.clone(), device, number, rank, size }))
     }
 
     /// All ranks call it. Each goes on serving the others until none needs anything.
     pub(crate) fn finish(&self) -> Result<()> {
-        self.link.gather(&(), self.timeout)?;
-        self.wait(self.queue(Order::Finish, Vec::new()), "the end of MPI")
+        self.control.gather(&(), self.timeout)?;
+        self.wait(self.queue(Command::Finish, Vec::new()), "the end of MPI")
     }
 
-    /// `tensors` are kept until the order is done. Returns what to [`wait`](Self::wait) for.
-    fn queue(&self, order: Order, tensors: Vec<Tensor>) -> usize {
-        let mut lent = self.lent.borrow_mut();
-        lent.push_back(tensors);
+    /// `tensors` are kept until the command is done. Returns what to [`wait`](Self::wait) for.
+    fn queue(&self, command: Command, tensors: Vec<Tensor>) -> usize {
+        let mut in_flight = self.in_flight.borrow_mut();
+        in_flight.push_back(tensors);
         // If the thread has ended, its last outcome says why.
-        _ = self.orders.send(order);
-        self.outcomes_read.get() + lent.len()
+        _ = self.commands.send(command);
+        self.outcomes_read.get() + in_flight.len()
     }
 
     fn wait(&self, ticket: usize, what: impl Display) -> Result<()> {
-        // Counted in naps and not by the clock, which runs on while a job is suspended.
-        let (_span, mut waited) = (profile::span("waiting for other ranks"), Duration::ZERO);
+        // The wait is counted in intervals, since the clock runs on while a job is suspended.
+        let (_span, mut waited) = (profile::span(profile::WAITING_FOR_RANKS), Duration::ZERO);
         while self.outcomes_read.get() < ticket {
-            match self.outcomes.recv_timeout(NAP) {
+            match self.outcomes.recv_timeout(POLL_INTERVAL) {
                 Ok(outcome) => {
                     outcome.with_context(|| format!("in {what}"))?;
-                    self.lent.borrow_mut().pop_front();
+                    self.in_flight.borrow_mut().pop_front();
                     self.outcomes_read.set(self.outcomes_read.get() + 1);
                 }
                 Err(RecvTimeoutError::Disconnected) => bail!("MPI has ended before {what}"),
                 Err(RecvTimeoutError::Timeout) => {
-                    self.link.check().with_context(|| format!("in {what}"))?;
-                    waited += NAP;
-                    ensure!(waited < self.timeout, self.stall(&what));
+                    self.control.check().with_context(|| format!("in {what}"))?;
+                    waited += POLL_INTERVAL;
+                    ensure!(waited < self.timeout, self.timeout_message(&what));
                 }
             }
         }
         Ok(())
     }
 
-    fn stall(&self, what: &impl Display) -> String {
+    fn timeout_message(&self, what: &impl Display) -> String {
         // All are named, since some may only be waiting for the one that is stuck.
         let awaited = self.status.awaited.lock().unwrap_or_else(PoisonError::into_inner);
         let mut ranks: Vec<_> = awaited.iter().map(usize::to_string).collect();
         ranks.dedup();
-        let stall = match &ranks[..] {
+        let timeout_message = match &ranks[..] {
             [] => format!("{what} did not finish"),
             [rank] => format!("rank {rank} did not reach {what}"),
             _ => format!("ranks {} did not reach {what}", ranks.join(", ")),
         };
-        format!("{stall} within {:?}; if it is only slow, raise --ddp_timeout", self.timeout)
+        format!("{timeout_message} within {:?}; if it is only slow, raise --ddp_timeout", self.timeout)
     }
 }
 
@@ -186,27 +186,31 @@ impl Drop for Mpi {
     /// After a failure, a transfer may never end. Its memory is then never freed.
     fn drop(&mut self) {
         self.status.halt.store(true, Relaxed);
-        std::mem::forget(self.lent.take());
+        std::mem::forget(self.in_flight.take());
         // The thread's last outcome says that it has left the library, which exiting is about to unload.
-        self.orders = mpsc::channel().0;
-        while self.outcomes.recv_timeout(NAP).is_ok_and(|outcome| outcome.is_ok()) {}
+        self.commands = mpsc::channel().0;
+        while self.outcomes.recv_timeout(POLL_INTERVAL).is_ok_and(|outcome| outcome.is_ok()) {}
     }
 }
 
-/// Reports on each order but the last, whose outcome it returns.
-fn obey(mut library: Library, orders: &Receiver<Order>, report: &Sender<Result<()>>) -> Result<()> {
+/// Reports on each command but the last, whose outcome it returns.
+fn run_commands(
+    mut library: Library,
+    commands: &Receiver<Command>,
+    report: &Sender<Result<()>>,
+) -> Result<()> {
     loop {
         _ = report.send(Ok(()));
-        let order = loop {
-            match orders.recv_timeout(IDLE_PROGRESS) {
+        let command = loop {
+            match commands.recv_timeout(IDLE_PROGRESS) {
                 Err(RecvTimeoutError::Timeout) => library.make_progress(),
-                order => break order?,
+                command => break command?,
             }
         };
-        match order {
-            Order::Split(members) => library.split(members)?,
-            Order::Transfer { group, transfer } => library.transfer(group, &transfer)?,
-            Order::Finish => return library.finish(),
+        match command {
+            Command::Split(members) => library.split(members)?,
+            Command::Transfer { group, transfer } => library.transfer(group, &transfer)?,
+            Command::Finish => return library.finish(),
         }
     }
 }

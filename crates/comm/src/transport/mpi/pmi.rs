@@ -12,14 +12,14 @@ use anyhow::{Context, Result, bail};
 
 type Pairs = Vec<(String, String)>;
 
-const LONGEST_VALUE: usize = 1024;
+const MAX_VALUE_LEN: usize = 1024;
 
 pub(super) struct Server<Barrier> {
     world_size: usize,
     known: HashMap<String, String>,
-    /// Put since the last barrier.
+    /// The pairs that were put since the last barrier.
     unshared: Pairs,
-    /// Gives every rank's pairs.
+    /// This gathers every rank's pairs.
     barrier: Barrier,
 }
 
@@ -27,7 +27,7 @@ impl<Barrier: FnMut(&Pairs) -> Result<Vec<Pairs>>> Server<Barrier> {
     /// `machines` is by rank.
     pub(super) fn new(machines: &[usize], barrier: Barrier) -> Self {
         // Without it, MPICH compares host names.
-        let mapping = Some(mapping(machines)).filter(|mapping| mapping.len() < LONGEST_VALUE - 64);
+        let mapping = Some(mapping(machines)).filter(|mapping| mapping.len() < MAX_VALUE_LEN - 64);
         let known = mapping.map(|mapping| ("PMI_process_mapping".to_owned(), mapping)).into_iter().collect();
         Self { world_size: machines.len(), known, unshared: Vec::new(), barrier }
     }
@@ -46,7 +46,7 @@ impl<Barrier: FnMut(&Pairs) -> Result<Vec<Pairs>>> Server<Barrier> {
         };
         Ok(match word("cmd")? {
             "init" => "response_to_init pmi_version=1 pmi_subversion=1 rc=0".into(),
-            "get_maxes" => format!("maxes kvsname_max=256 keylen_max=64 vallen_max={LONGEST_VALUE} rc=0"),
+            "get_maxes" => format!("maxes kvsname_max=256 keylen_max=64 vallen_max={MAX_VALUE_LEN} rc=0"),
             "get_appnum" => "appnum appnum=0 rc=0".into(),
             "get_my_kvsname" => "my_kvsname kvsname=shardtune rc=0".into(),
             "get_universe_size" => format!("universe_size size={} rc=0", self.world_size),
@@ -69,7 +69,7 @@ impl<Barrier: FnMut(&Pairs) -> Result<Vec<Pairs>>> Server<Barrier> {
     }
 }
 
-/// Which machine each rank is on, as blocks of (first machine, machines, ranks on each).
+/// Encodes each rank's machine, as blocks of (first machine, machines, ranks on each).
 fn mapping(machines: &[usize]) -> String {
     let mut blocks: Vec<[usize; 3]> = Vec::new();
     for run in machines.chunk_by(|a, b| a == b) {

@@ -17,7 +17,7 @@ use rustix::fs::{FallocateFlags, MemfdFlags, fallocate, memfd_create};
 use sequence_counters::{MAILBOX_VALUES, SequenceCounters, Ticket};
 
 use super::all_reduce;
-use crate::collectives::{Operation, add_up};
+use crate::collectives::{CollectiveKind, sum_in_rank_order};
 use crate::{Collectives, LocalRendezvous, Pending};
 
 /// Regions start at multiples of the largest page size in use.
@@ -28,22 +28,22 @@ pub struct SharedMemory {
     file: File,
     counters: SequenceCounters,
     next_offset: Cell<usize>,
-    /// Each [ranks, shard length].
+    /// Every shard's region, each [ranks, shard length].
     shard_regions: RefCell<Vec<Tensor>>,
-    /// Oldest release first.
-    stages: RefCell<Vec<Stage>>,
+    /// The gradient buffers, with the one released longest ago first.
+    grad_buffers: RefCell<Vec<GradBuffer>>,
     all_reduce_shard: RefCell<Option<Tensor>>,
 }
 
 /// Every rank's buffer for one reduce-scatter at a time: [ranks, length].
-struct Stage {
+struct GradBuffer {
     region: Tensor,
-    /// `None` while it is lent out; afterwards, what to wait for before lending it again.
+    /// The ticket to wait for before the buffer is reused, or `None` while it is in use.
     released: Option<Ticket>,
 }
 
 impl SharedMemory {
-    /// The file for a group of `size`, which one rank makes and hands to the rest.
+    /// Creates the file for a group of `size`. One rank does so, and hands it to the rest.
     pub fn create_file(size: usize) -> Result<File> {
         let file =
             File::from(memfd_create("shardtune", MemfdFlags::CLOEXEC).context("cannot make shared memory")?);
@@ -65,18 +65,18 @@ impl SharedMemory {
             file,
             next_offset: Cell::new(SequenceCounters::bytes(size)),
             shard_regions: RefCell::default(),
-            stages: RefCell::default(),
+            grad_buffers: RefCell::default(),
             all_reduce_shard: RefCell::default(),
         })
     }
 
-    /// For a group that is part of a job: its members' ranks there, by which messages then name them.
-    pub(crate) fn among(mut self, members: &[usize]) -> Self {
+    /// Sets the members' global ranks, by which messages then name them.
+    pub(crate) fn with_global_ranks(mut self, members: &[usize]) -> Self {
         self.counters.members = members.to_vec();
         self
     }
 
-    /// A new region, [ranks, len]. A rank's row exists once that rank has called this.
+    /// Allocates a region, [ranks, len]. A rank's row exists once that rank has called this.
     fn allocate_region(&self, len: usize, dtype: Dtype) -> Result<Tensor> {
         let (offset, row_bytes) =
             (self.next_offset.get().next_multiple_of(REGION_ALIGNMENT), len * dtype.bytes());
@@ -116,37 +116,43 @@ impl Collectives for SharedMemory {
         let region = regions.iter().find(|region| self.own_row(region).address() == shard.address());
         let whole = region.context("only a shard that the group allocated can be gathered")?;
         let (whole, ticket) =
-            (whole.reshape(1, whole.len()), self.counters.post(Operation::AllGather, shard.len()));
+            (whole.reshape(1, whole.len()), self.counters.post(CollectiveKind::AllGather, shard.len()));
         Ok(Pending::new(move || self.counters.wait(ticket).map(|()| whole)))
     }
 
     fn allocate_unsharded_grad(&self, len: usize) -> Result<Tensor> {
-        let mut stages = self.stages.borrow_mut();
-        let free = stages.iter_mut().find(|stage| stage.region.cols() == len && stage.released.is_some());
-        if let Some(stage) = free {
-            stage.released.take().map_or(Ok(()), |ticket| self.counters.wait(ticket))?;
-            return Ok(self.own_row(&stage.region));
+        let mut grad_buffers = self.grad_buffers.borrow_mut();
+        let free =
+            grad_buffers.iter_mut().find(|buffer| buffer.region.cols() == len && buffer.released.is_some());
+        if let Some(buffer) = free {
+            buffer.released.take().map_or(Ok(()), |ticket| self.counters.wait(ticket))?;
+            return Ok(self.own_row(&buffer.region));
         }
         let region = self.allocate_region(len, Dtype::F32)?;
         let own = self.own_row(&region);
-        stages.push(Stage { region, released: None });
+        grad_buffers.push(GradBuffer { region, released: None });
         Ok(own)
     }
 
     fn reduce_scatter(&self, unreduced: Tensor, shard: Gradient) -> Result<Pending<'_, ()>> {
-        let ticket = self.counters.post(Operation::ReduceScatter, unreduced.len());
+        let ticket = self.counters.post(CollectiveKind::ReduceScatter, unreduced.len());
         Ok(Pending::new(move || {
             self.counters.wait(ticket)?;
-            let mut stages = self.stages.borrow_mut();
-            let index =
-                stages.iter().position(|stage| self.own_row(&stage.region).address() == unreduced.address());
-            let Stage { region, .. } =
-                stages.remove(index.context("only a buffer that the group allocated can be reduced")?);
+            let mut grad_buffers = self.grad_buffers.borrow_mut();
+            let index = grad_buffers
+                .iter()
+                .position(|buffer| self.own_row(&buffer.region).address() == unreduced.address());
+            let GradBuffer { region, .. } =
+                grad_buffers.remove(index.context("only a buffer that the group allocated can be reduced")?);
             let len = shard.tensor.len();
-            add_up(&*self.device, &region.col_range(self.rank() * len..(self.rank() + 1) * len), &shard)?;
-            stages.push(Stage {
+            sum_in_rank_order(
+                &*self.device,
+                &region.col_range(self.rank() * len..(self.rank() + 1) * len),
+                &shard,
+            )?;
+            grad_buffers.push(GradBuffer {
                 region,
-                released: Some(self.counters.post(Operation::Release, unreduced.len())),
+                released: Some(self.counters.post(CollectiveKind::Release, unreduced.len())),
             });
             Ok(())
         }))

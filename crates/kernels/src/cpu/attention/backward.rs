@@ -1,17 +1,17 @@
-//! With P the softmax and m the dropout factors:
+//! Attention's backward pass. With P the softmax and m the dropout factors:
 //!
 //! ```text
 //! dS = P · (m · dO Vᵀ - dO·O) · scale      dQ = dS K      dKᵀ = Qᵀ dS      dVᵀ = dOᵀ (P · m)
 //! ```
 //!
-//! P and dS are made a tile at a time and written straight into the layouts that the three products read.
+//! P and dS are made a tile at a time and written straight into the layouts that the three GEMMs read.
 //! The key and value gradients are summed transposed, so that neither P nor dS has to be.
 
 use std::ops::Range;
 
 use anyhow::Result;
 
-use super::{Kernel, Task, hide, pieces, score_scratch};
+use super::{AttentionKernel, Task, chunks, mask_keys, score_scratch};
 use crate::Dtype;
 use crate::cpu::elementwise::{RawDropout, copy_rows};
 use crate::cpu::matmul::{Gemm, Operand, Output, TILE_ROWS, whole_tile};
@@ -20,17 +20,17 @@ use crate::cpu::simd::{Vector, prefetch, vectorised};
 use crate::dropout::Mask;
 use crate::host::RawMatrix;
 
-/// Queries whose part of the key and value gradients is added at once: the depth of those two products.
+/// The number of queries whose part of dK and dV is added at once, which is the depth of those two GEMMs.
 const BLOCK: usize = 32 * TILE_ROWS;
 
 /// One tile's height of queries, against the panels of `keys`.
 struct Strip {
     /// The first token of the sequence.
-    origin: usize,
+    sequence_start: usize,
     head: usize,
     queries: Range<usize>,
     keys: Range<usize>,
-    /// Left operands and the panels that they meet: Q with K, and dO with V.
+    /// The left operands with their right panels: Q with K, and dO with V.
     operands: [(RawMatrix, RawMatrix); 2],
     out: RawMatrix,
     d_out: RawMatrix,
@@ -40,17 +40,17 @@ struct Strip {
     panels: [RawMatrix; 2],
 }
 
-/// What all tiles of one query share.
+/// The values that all tiles of one query share.
 #[derive(Clone, Default)]
 struct Query {
     visible: Range<usize>,
-    log_total: f32,
-    /// dO·O
-    expected: f32,
+    lse: f32,
+    /// The dot product dO·O.
+    delta: f32,
     mask: Option<Mask>,
 }
 
-impl Kernel {
+impl AttentionKernel {
     pub(super) fn backward(
         &self,
         task: &Task,
@@ -60,8 +60,8 @@ impl Kernel {
         let (gemm, len, [q, k, v]) = (self.gemm, task.tokens.len(), self.qkv);
         let (k, v) = (self.head(k, task, task.kv_head), self.head(v, task, task.kv_head));
         let (keys_by_dim, values_by_dim) =
-            (gemm.right(Operand::rows_of(k))?, gemm.right(Operand::rows_of(v))?);
-        let keys_by_token = gemm.right(Operand::columns_of(k))?;
+            (gemm.pack_right(Operand::rows_of(k))?, gemm.pack_right(Operand::rows_of(v))?);
+        let keys_by_token = gemm.pack_right(Operand::columns_of(k))?;
         let d_s_rows = score_scratch(TILE_ROWS, len, gemm.dtype())?;
         let panels = [gemm.panels(len, BLOCK)?, gemm.panels(len, BLOCK)?];
         let sums =
@@ -70,21 +70,23 @@ impl Kernel {
         sums.iter().for_each(|sum| (0..sum.rows).for_each(|row| sum.raw_row(row).fill_zero()));
 
         for head in self.query_heads(task) {
-            let [q, out, d_out, d_q] = [q, self.out, d_out, d_q].map(|grid| self.head(grid, task, head));
-            let transposed = [gemm.left(Operand::columns_of(d_out))?, gemm.left(Operand::columns_of(q))?];
-            let (q_rows, d_out_rows) = (gemm.left(Operand::rows_of(q))?, gemm.left(Operand::rows_of(d_out))?);
-            for block in pieces(0..len, BLOCK) {
+            let [q, out, d_out, d_q] = [q, self.out, d_out, d_q].map(|matrix| self.head(matrix, task, head));
+            let transposed =
+                [gemm.pack_left(Operand::columns_of(d_out))?, gemm.pack_left(Operand::columns_of(q))?];
+            let (q_rows, d_out_rows) =
+                (gemm.pack_left(Operand::rows_of(q))?, gemm.pack_left(Operand::rows_of(d_out))?);
+            for block in chunks(0..len, BLOCK) {
                 let first_key = self.first_panel_key(block.start);
-                for queries in pieces(block.clone(), TILE_ROWS) {
-                    let own = |grid: RawMatrix| grid.with_rows(queries.clone());
+                for queries in chunks(block.clone(), TILE_ROWS) {
+                    let own = |matrix: RawMatrix| matrix.with_rows(queries.clone());
                     let strip = Strip {
-                        origin: task.tokens.start,
+                        sequence_start: task.tokens.start,
                         head,
                         queries: queries.clone(),
                         keys: first_key..queries.end,
                         operands: [
-                            (own(q_rows.grid), keys_by_dim.view()),
-                            (own(d_out_rows.grid), values_by_dim.view()),
+                            (own(q_rows.matrix), keys_by_dim.view()),
+                            (own(d_out_rows.matrix), values_by_dim.view()),
                         ],
                         out: own(out),
                         d_out: own(d_out),
@@ -93,7 +95,7 @@ impl Kernel {
                             .each_ref()
                             .map(|panels| panels.starting_at(0, queries.start - block.start)),
                     };
-                    vectorised!(self.isa, V => if V::MULTIPLIES_PAIRS && gemm.dtype() == Dtype::Bf16 {
+                    vectorised!(self.isa, V => if V::HAS_BF16_DOT && gemm.dtype() == Dtype::Bf16 {
                         self.score_gradients::<V, true>(&strip);
                     } else {
                         self.score_gradients::<V, false>(&strip);
@@ -103,7 +105,7 @@ impl Kernel {
                         d_s,
                         keys_by_token.starting_at(0, first_key),
                         None,
-                        Output::plain(own(d_q)),
+                        Output::unscaled(own(d_q)),
                     );
                 }
                 for key in (first_key..block.end).step_by(gemm.panel_width) {
@@ -111,38 +113,43 @@ impl Kernel {
                     let skipped = key.saturating_sub(block.start) / TILE_ROWS * TILE_ROWS;
                     for ((left, right), sum) in transposed.iter().zip(&panels).zip(sums) {
                         let (left, sum) = (
-                            left.grid.with_cols(block.start + skipped..block.end),
+                            left.matrix.with_cols(block.start + skipped..block.end),
                             sum.with_cols(key..key + gemm.panel_width),
                         );
-                        gemm.multiply(left, right.starting_at(key, skipped), Some(sum), Output::plain(sum));
+                        gemm.multiply(
+                            left,
+                            right.starting_at(key, skipped),
+                            Some(sum),
+                            Output::unscaled(sum),
+                        );
                     }
                 }
             }
         }
         for (sum, to) in sums.into_iter().zip([d_v, d_k]) {
             let by_token =
-                Gemm::new(self.isa, Dtype::F32).left(Operand::columns_of(sum.with_cols(0..len)))?;
-            copy_rows(self.isa, by_token.grid, self.head(to, task, task.kv_head));
+                Gemm::new(self.isa, Dtype::F32).pack_left(Operand::columns_of(sum.with_cols(0..len)))?;
+            copy_rows(self.isa, by_token.matrix, self.head(to, task, task.kv_head));
         }
         Ok(())
     }
 
-    /// Rows past the strip's last see no key.
+    /// Prepares the strip's queries. Rows past the strip's last see no key.
     #[inline(always)]
     fn queries<V: Vector>(&self, strip: &Strip) -> [Query; TILE_ROWS] {
         let mut queries: [Query; TILE_ROWS] = Default::default();
         for (row, position) in strip.queries.clone().enumerate() {
-            let (out, d_out, mut expected) = (strip.out.raw_row(row), strip.d_out.raw_row(row), V::zero());
+            let (out, d_out, mut delta) = (strip.out.raw_row(row), strip.d_out.raw_row(row), V::zero());
             for col in out.columns::<V>() {
-                // Nothing else reads the output, so the next strip's rows are still far away.
+                // Nothing else reads the output, so the next strip's rows are not in the cache yet.
                 prefetch(strip.out.pointer(row + TILE_ROWS, col));
-                expected = out.load::<V>(col).mul_add(d_out.load(col), expected);
+                delta = out.load::<V>(col).mul_add(d_out.load(col), delta);
             }
-            let token = strip.origin + position;
+            let token = strip.sequence_start + position;
             queries[row] = Query {
                 visible: self.visible(position),
-                log_total: self.lse.row(token)[strip.head],
-                expected: expected.sum(),
+                lse: self.lse.row(token)[strip.head],
+                delta: delta.sum(),
                 mask: RawDropout::mask(self.dropout, token, strip.head),
             };
         }
@@ -153,7 +160,7 @@ impl Kernel {
     fn score_gradients<V: Vector, const PAIRS: bool>(&self, strip: &Strip) {
         let (queries, width) = (self.queries::<V>(strip), V::LANES * V::TILE_VECTORS);
         let [(q, keys), (d_out, values)] = strip.operands;
-        let all_see = queries[TILE_ROWS - 1].visible.start
+        let visible_to_all = queries[TILE_ROWS - 1].visible.start
             ..queries[0].visible.end.min(queries[TILE_ROWS - 1].visible.end);
         for key in strip.keys.clone().step_by(width) {
             let (panel, col) = (key / width, key - strip.keys.start);
@@ -161,7 +168,8 @@ impl Kernel {
                 [whole_tile::<V, PAIRS>(q, keys, panel), whole_tile::<V, PAIRS>(d_out, values, panel)];
             let [p_panel, d_s_panel] =
                 [strip.panels[0].raw_row(panel).typed(false), strip.panels[1].raw_row(panel).typed(false)];
-            let plain = self.dropout.is_none() && all_see.start <= key && key + width <= all_see.end;
+            let unmasked =
+                self.dropout.is_none() && visible_to_all.start <= key && key + width <= visible_to_all.end;
             for row in (0..TILE_ROWS).step_by(2) {
                 let tile_rows = TileRows {
                     d_s: [
@@ -180,7 +188,7 @@ impl Kernel {
                         ]
                     },
                 };
-                if plain {
+                if unmasked {
                     self.two_rows::<V, PAIRS, true>(&queries, &products, row, key, tile_rows);
                 } else {
                     self.two_rows::<V, PAIRS, false>(&queries, &products, row, key, tile_rows);
@@ -189,9 +197,9 @@ impl Kernel {
         }
     }
 
-    /// Finishes rows `row` and `row + 1` of the tile at `key`. A `PLAIN` tile has no dropout and hides no key.
+    /// Finishes rows `row` and `row + 1` of the tile at `key`. A `UNMASKED` tile has no dropout and hides no key.
     #[inline(always)]
-    fn two_rows<V: Vector, const PAIRS: bool, const PLAIN: bool>(
+    fn two_rows<V: Vector, const PAIRS: bool, const UNMASKED: bool>(
         &self,
         queries: &[Query; TILE_ROWS],
         [scores, d_p]: &[[[V; 4]; TILE_ROWS]; 2],
@@ -204,16 +212,16 @@ impl Kernel {
             let (col, mut kept, mut d_s) = (vector * V::LANES, [V::zero(); 2], [V::zero(); 2]);
             for i in 0..2 {
                 let (query, mut d_p) = (&queries[row + i], d_p[row + i][vector]);
-                let p = scores[row + i][vector].mul_add(scale, V::splat(-query.log_total)).exp();
+                let p = scores[row + i][vector].mul_add(scale, V::splat(-query.lse)).exp();
                 kept[i] = p;
-                if !PLAIN && let Some(mask) = query.mask {
+                if !UNMASKED && let Some(mask) = query.mask {
                     let factors = mask_factors::<V>(mask, key + col);
                     (kept[i], d_p) = (p * factors, d_p * factors);
                 }
-                d_s[i] = p * scale * (d_p - V::splat(query.expected));
-                if !PLAIN {
-                    kept[i] = hide(kept[i], key + col, &query.visible, V::zero());
-                    d_s[i] = hide(d_s[i], key + col, &query.visible, V::zero());
+                d_s[i] = p * scale * (d_p - V::splat(query.delta));
+                if !UNMASKED {
+                    kept[i] = mask_keys(kept[i], key + col, &query.visible, V::zero());
+                    d_s[i] = mask_keys(d_s[i], key + col, &query.visible, V::zero());
                 }
                 to.d_s[i].store(col, d_s[i]);
             }
@@ -229,7 +237,7 @@ impl Kernel {
     }
 }
 
-/// Where two rows of a tile go: dS as rows, and their words in the panels of P · m and of dS.
+/// The destinations of two rows of a tile: dS as rows, and their words in the panels of P · m and of dS.
 #[derive(Clone, Copy)]
 struct TileRows {
     d_s: [RawRow; 2],

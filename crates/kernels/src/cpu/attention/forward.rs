@@ -1,10 +1,10 @@
-//! O = dropout(softmax(scale · Q Kᵀ)) V, a strip of queries at a time.
+//! Attention's forward pass, O = dropout(softmax(scale · Q Kᵀ)) V, a strip of queries at a time.
 
 use std::ops::Range;
 
 use anyhow::Result;
 
-use super::{Kernel, Task, hide, pieces, score_scratch};
+use super::{AttentionKernel, Task, chunks, mask_keys, score_scratch};
 use crate::Dtype;
 use crate::cpu::elementwise::RawDropout;
 use crate::cpu::matmul::{Operand, Output, TILE_ROWS};
@@ -13,13 +13,14 @@ use crate::cpu::simd::{MAX_LANES, Vector, vectorised};
 use crate::cpu::threads::scratch;
 use crate::host::RawMatrix;
 
-/// Queries scored at once: few, so that little above the diagonal is computed and the scores stay in L1.
+/// The number of queries scored at once. It is small, so that little above the diagonal is computed and the scores stay
+/// in L1.
 const STRIP: usize = 2 * TILE_ROWS;
 
-/// Its matrices have a row per query, and a column per key from `first_key` to the end of a vector.
+/// A strip of queries. Its matrices have a row per query, and a column per key from `first_key` to a vector's end.
 struct Strip {
     /// The first token of the sequence.
-    origin: usize,
+    sequence_start: usize,
     head: usize,
     queries: Range<usize>,
     first_key: usize,
@@ -28,30 +29,33 @@ struct Strip {
     weights: RawMatrix,
 }
 
-impl Kernel {
+impl AttentionKernel {
     pub(super) fn forward(&self, task: &Task) -> Result<()> {
         let (gemm, len, [q, k, v]) = (self.gemm, task.tokens.len(), self.qkv);
-        let keys_by_dim = gemm.right(Operand::rows_of(self.head(k, task, task.kv_head)))?;
-        let values = gemm.right(Operand::columns_of(self.head(v, task, task.kv_head)))?;
+        let keys_by_dim = gemm.pack_right(Operand::rows_of(self.head(k, task, task.kv_head)))?;
+        let values = gemm.pack_right(Operand::columns_of(self.head(v, task, task.kv_head)))?;
         let buffers = [score_scratch(STRIP, len, Dtype::F32)?, score_scratch(STRIP, len, gemm.dtype())?];
         let sums = scratch(STRIP, self.head_dim, Dtype::F32)?;
         for head in self.query_heads(task) {
-            let (q, out) =
-                (gemm.left(Operand::rows_of(self.head(q, task, head)))?, self.head(self.out, task, head));
-            for queries in pieces(0..len, STRIP) {
+            let (q, out) = (
+                gemm.pack_left(Operand::rows_of(self.head(q, task, head)))?,
+                self.head(self.out, task, head),
+            );
+            for queries in chunks(0..len, STRIP) {
                 let (rows, first_key) = (0..queries.len(), self.first_panel_key(queries.start));
                 let keys = queries.end - first_key;
                 let [scores, weights] = buffers
                     .each_ref()
                     .map(|b| RawMatrix::of(b).part(rows.clone(), 0..keys.next_multiple_of(MAX_LANES)));
                 let (q, out, sums) = (
-                    q.grid.with_rows(queries.clone()),
+                    q.matrix.with_rows(queries.clone()),
                     out.with_rows(queries.clone()),
                     RawMatrix::of(&sums).with_rows(rows),
                 );
-                let strip = Strip { origin: task.tokens.start, head, queries, first_key, scores, weights };
+                let strip =
+                    Strip { sequence_start: task.tokens.start, head, queries, first_key, scores, weights };
 
-                gemm.multiply(q, keys_by_dim.starting_at(first_key, 0), None, Output::plain(scores));
+                gemm.multiply(q, keys_by_dim.starting_at(first_key, 0), None, Output::unscaled(scores));
                 let totals = vectorised!(self.isa, V => if weights.dtype == Dtype::Bf16 {
                     self.exponentiate::<V, true>(&strip)
                 } else {
@@ -61,7 +65,7 @@ impl Kernel {
                     weights.with_cols(0..keys),
                     values.starting_at(0, first_key),
                     None,
-                    Output::plain(sums),
+                    Output::unscaled(sums),
                 );
                 vectorised!(self.isa, V => divide_rows::<V>(sums, &totals, out));
             }
@@ -72,7 +76,7 @@ impl Kernel {
     /// Writes the strip's weights and log-sum-exps, and returns the softmax's denominators.
     #[inline(always)]
     fn exponentiate<V: Vector, const BF16: bool>(&self, strip: &Strip) -> [f32; STRIP] {
-        // A pass at a time over all rows: their reductions are independent, so they overlap.
+        // Each pass covers all rows, because their reductions are independent and so overlap.
         let (mut shifts, mut totals, lowest) = ([0.0; STRIP], [0.0; STRIP], V::splat(f32::NEG_INFINITY));
         for (row, query) in strip.queries.clone().enumerate() {
             let (scores, visible) = (strip.scores.raw_row(row).typed(false), self.visible(query));
@@ -80,7 +84,7 @@ impl Kernel {
             for col in
                 (0..start).step_by(V::LANES).chain((end - end % V::LANES..scores.len()).step_by(V::LANES))
             {
-                scores.store(col, hide(scores.load(col), col, &(start..end), lowest));
+                scores.store(col, mask_keys(scores.load(col), col, &(start..end), lowest));
             }
             shifts[row] = scores.largest::<V>() * self.scale;
         }
@@ -88,7 +92,7 @@ impl Kernel {
             let (scores, weights) =
                 (strip.scores.raw_row(row).typed(false), strip.weights.raw_row(row).typed(BF16));
             let (mask, mut sum) =
-                (RawDropout::mask(self.dropout, strip.origin + query, strip.head), V::zero());
+                (RawDropout::mask(self.dropout, strip.sequence_start + query, strip.head), V::zero());
             for col in scores.columns::<V>() {
                 let weight =
                     scores.load::<V>(col).mul_add(V::splat(self.scale), V::splat(-shifts[row])).exp();
@@ -105,7 +109,7 @@ impl Kernel {
         // Other threads write the other heads of these rows.
         let lse = self.lse.with_cols(strip.head..strip.head + 1);
         for (row, query) in strip.queries.clone().enumerate() {
-            lse.row_mut::<f32>(strip.origin + query)[0] = shifts[row] + totals[row].ln();
+            lse.row_mut::<f32>(strip.sequence_start + query)[0] = shifts[row] + totals[row].ln();
         }
         totals
     }

@@ -1,8 +1,8 @@
-//! Causal attention over unpadded sequences.
+//! Causal attention over unpadded sequences, tiled as in FlashAttention.
 //!
-//! A task is one key and value head of one sequence, packed once for all the query heads that share it. Queries
-//! go by in strips, each scored against only the keys that it can see, so nothing of length² is ever held.
-//! The backward pass scores again and recovers the softmax from its log-sum-exp.
+//! A task is one KV head of one sequence, packed once for all the query heads that share it (GQA). Queries go by in
+//! strips, each scored against only the keys that it can see, so the full score matrix is never held. The backward pass
+//! recomputes the scores, and recovers the softmax from its log-sum-exp.
 
 mod backward;
 mod forward;
@@ -19,12 +19,12 @@ use super::threads::scratch;
 use crate::host::RawMatrix;
 use crate::{Attention, AttentionBackward, Dtype, Qkv, Tensor};
 
-/// What all tasks share.
-struct Kernel {
+/// The operands and settings that all tasks share.
+struct AttentionKernel {
     isa: Isa,
     gemm: Gemm,
     head_dim: usize,
-    /// Query heads per key and value head.
+    /// The number of query heads for each KV head.
     group: usize,
     scale: f32,
     window: usize,
@@ -40,30 +40,30 @@ struct Task {
     kv_head: usize,
 }
 
-fn grids(qkv: &Qkv) -> [RawMatrix; 3] {
+fn raw_qkv(qkv: &Qkv) -> [RawMatrix; 3] {
     [&qkv.q, &qkv.k, &qkv.v].map(RawMatrix::of)
 }
 
 pub(super) fn forward(cpu: &Cpu, op: Attention) -> Result<()> {
     let (kernel, tasks) = plan(cpu, op);
-    cpu.threads.try_each(tasks.len(), &|index| kernel.forward(&tasks[index]))
+    cpu.threads.parallel_for(tasks.len(), &|index| kernel.forward(&tasks[index]))
 }
 
 pub(super) fn backward(cpu: &Cpu, op: AttentionBackward) -> Result<()> {
     let (kernel, tasks) = plan(cpu, op.forward);
     let d_out = RawMatrix::of(op.d_out);
-    let d_qkv = grids(op.d_qkv);
-    cpu.threads.try_each(tasks.len(), &|index| kernel.backward(&tasks[index], d_out, d_qkv))
+    let d_qkv = raw_qkv(op.d_qkv);
+    cpu.threads.parallel_for(tasks.len(), &|index| kernel.backward(&tasks[index], d_out, d_qkv))
 }
 
 /// Returns the tasks longest first, so that threads finish together.
-fn plan(cpu: &Cpu, Attention { params, qkv, out, lse }: Attention) -> (Kernel, Vec<Task>) {
+fn plan(cpu: &Cpu, Attention { params, qkv, out, lse }: Attention) -> (AttentionKernel, Vec<Task>) {
     let heads_of = |tokens: Range<usize>| {
         (0..params.kv_heads).map(move |kv_head| Task { tokens: tokens.clone(), kv_head })
     };
     let mut tasks: Vec<Task> = params.sequences.ranges().flat_map(heads_of).collect();
     tasks.sort_by_key(|task| std::cmp::Reverse(task.tokens.len()));
-    let kernel = Kernel {
+    let kernel = AttentionKernel {
         isa: cpu.isa,
         gemm: Gemm::new(cpu.isa, qkv.q.dtype()),
         head_dim: params.head_dim,
@@ -71,47 +71,46 @@ fn plan(cpu: &Cpu, Attention { params, qkv, out, lse }: Attention) -> (Kernel, V
         scale: params.scale,
         window: params.window.unwrap_or(usize::MAX),
         dropout: params.dropout.map(RawDropout::of),
-        qkv: grids(qkv),
+        qkv: raw_qkv(qkv),
         out: RawMatrix::of(out),
         lse: RawMatrix::of(lse),
     };
     (kernel, tasks)
 }
 
-fn pieces(range: Range<usize>, size: usize) -> impl Iterator<Item = Range<usize>> {
+fn chunks(range: Range<usize>, size: usize) -> impl Iterator<Item = Range<usize>> {
     range.clone().step_by(size).map(move |start| start..range.end.min(start + size))
 }
 
-/// Scratch for `rows` queries against whole panels of `len` keys, with rows that do not compete for cache sets.
+/// Allocates scores for `rows` queries against whole panels of `len` keys. Its rows do not compete for cache sets.
 fn score_scratch(rows: usize, len: usize, dtype: Dtype) -> Result<Tensor> {
     scratch(rows, len.next_multiple_of(PANEL_MULTIPLE) + 2 * MAX_LANES, dtype)
 }
 
-impl Kernel {
-    fn head(&self, grid: RawMatrix, task: &Task, head: usize) -> RawMatrix {
-        grid.part(task.tokens.clone(), head * self.head_dim..(head + 1) * self.head_dim)
+impl AttentionKernel {
+    fn head(&self, matrix: RawMatrix, task: &Task, head: usize) -> RawMatrix {
+        matrix.part(task.tokens.clone(), head * self.head_dim..(head + 1) * self.head_dim)
     }
 
     fn query_heads(&self, task: &Task) -> Range<usize> {
         task.kv_head * self.group..(task.kv_head + 1) * self.group
     }
 
-    /// The keys that `query` sees.
+    /// Returns the keys that `query` sees.
     #[inline(always)]
     fn visible(&self, query: usize) -> Range<usize> {
         (query + 1).saturating_sub(self.window)..query + 1
     }
 
-    /// The start of the panel that holds the first key that `query` sees.
+    /// Returns the start of the panel that holds the first key that `query` sees.
     fn first_panel_key(&self, query: usize) -> usize {
         self.visible(query).start / PANEL_MULTIPLE * PANEL_MULTIPLE
     }
 }
 
-/// `value` in the lanes whose keys, counted from `first_key`, are `visible`, and `hidden` in the others.
+/// Keeps `value` in the lanes whose keys, counted from `first_key`, are `visible`, and puts `hidden` in the others.
 #[inline(always)]
-fn hide<V: Vector>(value: V, first_key: usize, visible: &Range<usize>, hidden: V) -> V {
-    let (keys, start, end) =
-        (V::counting_from(first_key), visible.start as i32 as f32, visible.end as i32 as f32);
-    V::splat(start).if_above(keys, hidden, V::splat(end).if_above(keys, value, hidden))
+fn mask_keys<V: Vector>(value: V, first_key: usize, visible: &Range<usize>, hidden: V) -> V {
+    let (keys, start, end) = (V::iota(first_key), visible.start as i32 as f32, visible.end as i32 as f32);
+    V::splat(start).select_gt(keys, hidden, V::splat(end).select_gt(keys, value, hidden))
 }

@@ -1,7 +1,7 @@
-//! Matrix products, blocked for the caches.
+//! Matrix multiplication (GEMM), blocked for the caches.
 //!
-//! A block of the right operand is packed into panels and stays in L2. The left operand passes over it six rows
-//! at a time, read where it lies whenever its rows run along the depth. Bias, residual and rounding are applied
+//! A block of the right operand is packed into panels and stays in L2. The left operand passes over it six rows at a
+//! time, and is read in place whenever its rows run along k. The epilogue applies the bias, the residual and rounding
 //! to each tile as it leaves the registers.
 
 mod gemm;
@@ -19,35 +19,35 @@ use super::threads::scratch;
 use crate::host::RawMatrix;
 use crate::{Dtype, Matmul};
 
-/// The deepest block, in words. Deeper blocks revisit the output less; wider ones, the left operand.
+/// The most words of depth in a block. A deeper block revisits the output less, and a wider one the left operand.
 const BLOCK_WORDS: usize = 512;
-/// How much of a left operand is packed at once: it should stay in the last-level cache.
+/// The bytes of a left operand that are packed at once. They should stay in the last-level cache.
 const LEFT_BLOCK_BYTES: usize = 4 << 20;
-/// The fewest rows over which packing the right operand is spread, however deep they are.
+/// The cost of packing the right operand is spread over at least this many rows, however deep they are.
 const LEFT_BLOCK_MIN_ROWS: usize = 1020;
 /// A left block that would take more than this when packed, as one with a vocabulary for its depth does, is
 /// packed a depth block at a time instead.
 const LEFT_BLOCK_MAX_BYTES: usize = 16 << 20;
-/// Multiply-adds below which waking another thread costs more than it saves.
-const TASK_MIN_PRODUCTS: usize = 1 << 21;
+/// Below this many multiply-adds, waking another thread costs more than it saves.
+const TASK_MIN_MULTIPLY_ADDS: usize = 1 << 21;
 
 pub(super) fn matmul(cpu: &Cpu, op: Matmul) -> Result<()> {
     let (m, n, k) = op.dimensions();
     let gemm = Gemm::new(cpu.isa, op.a.dtype());
-    let left = Operand { grid: RawMatrix::of(op.a), depth_along_rows: !op.transpose_a };
-    let right = Operand { grid: RawMatrix::of(op.b), depth_along_rows: op.transpose_b };
+    let left = Operand { matrix: RawMatrix::of(op.a), depth_along_rows: !op.transpose_a };
+    let right = Operand { matrix: RawMatrix::of(op.b), depth_along_rows: op.transpose_b };
     let output = Output {
-        grid: RawMatrix::of(op.out),
+        matrix: RawMatrix::of(op.out),
         scale: op.scale,
         bias: op.bias.map(RawMatrix::of),
         addend: op.addend.map(RawMatrix::of),
     };
-    let tasks = cpu.threads.count().min(m * n * k / TASK_MIN_PRODUCTS).max(1);
+    let tasks = cpu.threads.count().min(m * n * k / TASK_MIN_MULTIPLY_ADDS).max(1);
     let (row_parts, col_parts) = split(tasks, m, n);
     let block_bytes = cpu.right_block_bytes;
-    cpu.threads.try_each(tasks, &|task| {
-        let rows = share(m, TILE_ROWS, task / col_parts, row_parts);
-        let cols = share(n, PANEL_MULTIPLE, task % col_parts, col_parts);
+    cpu.threads.parallel_for(tasks, &|task| {
+        let rows = nth_part(m, TILE_ROWS, task / col_parts, row_parts);
+        let cols = nth_part(n, PANEL_MULTIPLE, task % col_parts, col_parts);
         if rows.is_empty() || cols.is_empty() {
             return Ok(());
         }
@@ -56,7 +56,7 @@ pub(super) fn matmul(cpu: &Cpu, op: Matmul) -> Result<()> {
     })
 }
 
-/// Factors `tasks` into parts of the rows and of the columns, so that the largest task is as cheap as can be.
+/// Factors `tasks` into parts of the rows and of the columns, so that the largest task is as cheap as possible.
 fn split(tasks: usize, m: usize, n: usize) -> (usize, usize) {
     // Fetching and packing one line of an operand takes as long as multiplying it by about this many others.
     const PACKING_COST: usize = 16;
@@ -70,16 +70,16 @@ fn split(tasks: usize, m: usize, n: usize) -> (usize, usize) {
     factors.min_by_key(cost).unwrap_or((1, 1))
 }
 
-/// Part `index` of `0..len` cut into `parts` nearly equal ranges that start at multiples of `unit`.
-fn share(len: usize, unit: usize, index: usize, parts: usize) -> Range<usize> {
+/// Splits `0..len` into `parts` nearly equal ranges that start at multiples of `unit`, and returns range `index`.
+fn nth_part(len: usize, unit: usize, index: usize, parts: usize) -> Range<usize> {
     let bound = |index: usize| (len.div_ceil(unit) * index / parts * unit).min(len);
     bound(index)..bound(index + 1)
 }
 
-/// `0..len` in as few such ranges as keep each near `most` or under it.
-fn blocks(len: usize, unit: usize, most: usize) -> impl Iterator<Item = Range<usize>> + Clone {
-    let parts = len.div_ceil(unit).div_ceil((most / unit).max(1));
-    (0..parts).map(move |index| share(len, unit, index, parts))
+/// Splits `0..len` into as few such ranges as keep each near `max_len` or under it.
+fn blocks(len: usize, unit: usize, max_len: usize) -> impl Iterator<Item = Range<usize>> + Clone {
+    let parts = len.div_ceil(unit).div_ceil((max_len / unit).max(1));
+    (0..parts).map(move |index| nth_part(len, unit, index, parts))
 }
 
 fn by_left_blocks(
@@ -90,8 +90,8 @@ fn by_left_blocks(
     output: Output,
 ) -> Result<()> {
     let (m, n, k) = (left.lines(), right.lines(), left.depth());
-    let most_rows = (LEFT_BLOCK_BYTES / (4 * gemm.words(k))).max(LEFT_BLOCK_MIN_ROWS) * 5 / 4;
-    blocks(m, TILE_ROWS, most_rows).try_for_each(|rows| {
+    let max_rows = (LEFT_BLOCK_BYTES / (4 * gemm.words(k))).max(LEFT_BLOCK_MIN_ROWS) * 5 / 4;
+    blocks(m, TILE_ROWS, max_rows).try_for_each(|rows| {
         by_right_blocks(gemm, block_bytes, left.part(rows.clone(), 0..k), right, output.part(rows, 0..n))
     })
 }
@@ -104,7 +104,7 @@ fn by_right_blocks(
     output: Output,
 ) -> Result<()> {
     let (m, k) = (left.lines(), right.depth());
-    let whole = (4 * m * gemm.words(k) <= LEFT_BLOCK_MAX_BYTES).then(|| gemm.left(left)).transpose()?;
+    let whole = (4 * m * gemm.words(k) <= LEFT_BLOCK_MAX_BYTES).then(|| gemm.pack_left(left)).transpose()?;
     let depths = blocks(k, PANEL_MULTIPLE, BLOCK_WORDS * gemm.elements_per_word());
     let deepest = depths.clone().map(|depth| depth.len()).max().unwrap_or(k);
     for cols in blocks(right.lines(), PANEL_MULTIPLE, block_bytes / (4 * gemm.words(deepest))) {
@@ -113,13 +113,13 @@ fn by_right_blocks(
         let sums = (deepest < k).then(|| scratch(m, cols.len(), Dtype::F32)).transpose()?;
         let sums = sums.as_ref().map(RawMatrix::of);
         for depth in depths.clone() {
-            let panels = gemm.right(right.part(cols.clone(), depth.clone()))?;
-            let carried = sums.filter(|_| depth.start > 0);
-            let output = sums.filter(|_| depth.end < k).map_or(last, Output::plain);
-            let multiply = |left| gemm.multiply(left, panels.view(), carried, output);
+            let panels = gemm.pack_right(right.part(cols.clone(), depth.clone()))?;
+            let partial_sums = sums.filter(|_| depth.start > 0);
+            let output = sums.filter(|_| depth.end < k).map_or(last, Output::unscaled);
+            let multiply = |left| gemm.multiply(left, panels.view(), partial_sums, output);
             match &whole {
-                Some(whole) => multiply(whole.grid.with_cols(depth)),
-                None => multiply(gemm.left(left.part(0..m, depth))?.grid),
+                Some(whole) => multiply(whole.matrix.with_cols(depth)),
+                None => multiply(gemm.pack_left(left.part(0..m, depth))?.matrix),
             }
         }
     }

@@ -1,4 +1,4 @@
-//! Rearranges operands into words, one square of vectors at a time.
+//! Packs a GEMM's operands into words, one square of vectors at a time.
 #![expect(unsafe_code)]
 
 use super::gemm::Operand;
@@ -42,14 +42,14 @@ pub(super) fn panels<V: Vector, const PAIRS: bool>(operand: Operand, to: RawMatr
     }
 }
 
-/// Lines and words, rounded up to whole squares of the widest vector and of this one.
+/// Returns the lines and words, rounded up to whole squares of the widest vector and of this one.
 #[inline(always)]
 fn padded_shape<V: Vector, const PAIRS: bool>(operand: Operand) -> (usize, usize) {
     let words = operand.depth().div_ceil(if PAIRS { 2 } else { 1 });
     (operand.lines().next_multiple_of(MAX_LANES), words.next_multiple_of(V::LANES))
 }
 
-/// Each square's first line and word, in the order in which the operand lies in memory.
+/// Yields each square's first line and word, in the operand's memory order.
 #[inline(always)]
 fn corners<V: Vector>(operand: Operand, lines: usize, words: usize) -> impl Iterator<Item = (usize, usize)> {
     let (outer_end, inner_end) = if operand.depth_along_rows { (lines, words) } else { (words, lines) };
@@ -65,32 +65,32 @@ fn corners<V: Vector>(operand: Operand, lines: usize, words: usize) -> impl Iter
     })
 }
 
-/// The square as it lies: a vector per line if the depth runs along rows, and else a vector per word.
+/// Loads a square without transposing it: a vector per line if the depth runs along rows, and else one per word.
 #[inline(always)]
 fn load_square<V: Vector, const PAIRS: bool>(operand: Operand, line: usize, word: usize) -> [V; MAX_LANES] {
-    let (grid, per_word) = (operand.grid, if PAIRS { 2 } else { 1 });
+    let (matrix, per_word) = (operand.matrix, if PAIRS { 2 } else { 1 });
     let (row, col, height, width) = if operand.depth_along_rows {
         (line, word * per_word, V::LANES, V::LANES * per_word)
     } else {
         (word * per_word, line, V::LANES * per_word, V::LANES)
     };
     let interleave = PAIRS && !operand.depth_along_rows;
-    if row + height > grid.rows || col + width > grid.cols {
-        return load_edge::<V, PAIRS>(grid, row, col, interleave);
+    if row + height > matrix.rows || col + width > matrix.cols {
+        return load_edge::<V, PAIRS>(matrix, row, col, interleave);
     }
-    let (corner, stride) = (grid.pointer(row, col).cast_const(), grid.stride * grid.dtype.bytes());
-    // The rows below are too far apart for the hardware to foresee.
+    let (corner, stride) = (matrix.pointer(row, col).cast_const(), matrix.stride * matrix.dtype.bytes());
+    // The next rows are too far apart for the hardware prefetcher.
     for i in height..2 * height {
         prefetch(corner.wrapping_add(i * stride));
     }
     let mut square = [V::zero(); MAX_LANES];
     for (i, vector) in square[..V::LANES].iter_mut().enumerate() {
-        // SAFETY: all `height` rows and `width` columns from the corner lie in the grid.
+        // SAFETY: all `height` rows and `width` columns from the corner lie in the matrix.
         *vector = unsafe {
             if interleave {
                 let first = corner.add(2 * i * stride);
                 V::load_bf16(first.cast()).pair(V::load_bf16(first.add(stride).cast()))
-            } else if PAIRS || grid.dtype == Dtype::F32 {
+            } else if PAIRS || matrix.dtype == Dtype::F32 {
                 V::load(corner.add(i * stride).cast())
             } else {
                 V::load_bf16(corner.add(i * stride).cast())
@@ -100,25 +100,25 @@ fn load_square<V: Vector, const PAIRS: bool>(operand: Operand, line: usize, word
     square
 }
 
-/// A square that overhangs the grid, filled out with zeros.
+/// Loads a square that overhangs the matrix, padded with zeros.
 #[inline(always)]
 fn load_edge<V: Vector, const PAIRS: bool>(
-    grid: RawMatrix,
+    matrix: RawMatrix,
     row: usize,
     col: usize,
     interleave: bool,
 ) -> [V; MAX_LANES] {
     let mut square = [V::zero(); MAX_LANES];
     for (vector, row) in
-        square[..V::LANES].iter_mut().zip((row..grid.rows).step_by(1 + usize::from(interleave)))
+        square[..V::LANES].iter_mut().zip((row..matrix.rows).step_by(1 + usize::from(interleave)))
     {
         *vector = if interleave {
-            let second = if row + 1 < grid.rows { grid.raw_row(row + 1).load(col) } else { V::zero() };
-            grid.raw_row(row).load::<V>(col).pair(second)
+            let second = if row + 1 < matrix.rows { matrix.raw_row(row + 1).load(col) } else { V::zero() };
+            matrix.raw_row(row).load::<V>(col).pair(second)
         } else if PAIRS {
-            grid.raw_row(row).load_pairs(col)
+            matrix.raw_row(row).load_pairs(col)
         } else {
-            grid.raw_row(row).load(col)
+            matrix.raw_row(row).load(col)
         };
     }
     square

@@ -1,4 +1,4 @@
-//! The innermost loops of a product: six rows by one panel, summed in registers.
+//! The GEMM micro-kernel: six rows by one panel, accumulated in registers.
 #![expect(unsafe_code)]
 #![expect(clippy::needless_range_loop, reason = "fixed index ranges are what unrolls into registers")]
 
@@ -15,7 +15,7 @@ pub(super) struct TileArgs {
     pub(super) left: RawMatrix,
     pub(super) words: usize,
     pub(super) panels: RawMatrix,
-    pub(super) carried: Option<RawMatrix>,
+    pub(super) partial_sums: Option<RawMatrix>,
     pub(super) output: Output,
     /// Whether the left operand and the output are too large to be in the core's caches already.
     pub(super) streaming: bool,
@@ -23,11 +23,13 @@ pub(super) struct TileArgs {
 
 #[inline(always)]
 pub(super) fn multiply<V: Vector, const PAIRS: bool>(args: &TileArgs) {
-    let (RawMatrix { rows, cols, .. }, width) = (args.output.grid, V::LANES * V::TILE_VECTORS);
+    let (RawMatrix { rows, cols, .. }, width) = (args.output.matrix, V::LANES * V::TILE_VECTORS);
     assert!(
         args.left.rows == rows && cols <= args.panels.rows * width && args.words * width <= args.panels.cols
     );
-    assert!(args.carried.is_none_or(|sums| (sums.rows, sums.cols, sums.dtype) == (rows, cols, Dtype::F32)));
+    assert!(
+        args.partial_sums.is_none_or(|sums| (sums.rows, sums.cols, sums.dtype) == (rows, cols, Dtype::F32))
+    );
     assert!(args.output.addend.is_none_or(|addend| (addend.rows, addend.cols) == (rows, cols)));
     assert!(args.output.bias.is_none_or(|bias| (bias.rows, bias.cols) == (1, cols)));
     for row in (0..rows).step_by(TILE_ROWS) {
@@ -45,13 +47,13 @@ pub(super) fn multiply<V: Vector, const PAIRS: bool>(args: &TileArgs) {
 
 #[inline(always)]
 fn tile<V: Vector, const PAIRS: bool, const VECTORS: usize>(args: &TileArgs, row: usize, col: usize) {
-    let Output { grid: out, scale, bias, addend } = args.output;
+    let Output { matrix: out, scale, bias, addend } = args.output;
     let rows = (out.rows - row).min(TILE_ROWS);
     if args.streaming {
-        // These arrive while the sums are worked out.
+        // These arrive in the cache while the tile is computed.
         prefetch_tile(Some(out), row, col, VECTORS * V::LANES);
         prefetch_tile(addend, row, col, VECTORS * V::LANES);
-        prefetch_tile(args.carried, row, col, VECTORS * V::LANES);
+        prefetch_tile(args.partial_sums, row, col, VECTORS * V::LANES);
     }
     let panel = args.panels.pointer(col / (V::LANES * V::TILE_VECTORS), 0).cast();
     // SAFETY: `multiply` checked that the panel exists and is `words` deep.
@@ -64,7 +66,7 @@ fn tile<V: Vector, const PAIRS: bool, const VECTORS: usize>(args: &TileArgs, row
     }
     // SAFETY: the whole tile lies in the output, and `multiply` checked the shapes of the others against that.
     unsafe {
-        add_tile(&mut sums, args.carried, row, col, 1);
+        add_tile(&mut sums, args.partial_sums, row, col, 1);
         if scale != 1.0 {
             for sum in sums.as_flattened_mut() {
                 *sum = *sum * V::splat(scale);
@@ -86,26 +88,26 @@ fn tile<V: Vector, const PAIRS: bool, const VECTORS: usize>(args: &TileArgs, row
     }
 }
 
-/// Adds the tile of `grid` at `row` and `col`. With a `row_step` of 0, that is one row for all.
+/// Adds the tile of `matrix` at `row` and `col`. With a `row_step` of 0, that is one row for all.
 ///
 /// # Safety
-/// The tile lies in the grid.
+/// The tile lies in the matrix.
 #[inline(always)]
 unsafe fn add_tile<V: Vector, const VECTORS: usize>(
     sums: &mut [[V; VECTORS]; TILE_ROWS],
-    grid: Option<RawMatrix>,
+    matrix: Option<RawMatrix>,
     row: usize,
     col: usize,
     row_step: usize,
 ) {
-    let Some(grid) = grid else { return };
-    let (corner, stride) = (grid.pointer(row, col), row_step * grid.stride);
+    let Some(matrix) = matrix else { return };
+    let (corner, stride) = (matrix.pointer(row, col), row_step * matrix.stride);
     for i in 0..TILE_ROWS {
         for j in 0..VECTORS {
             // SAFETY: the caller's promise.
             sums[i][j] = sums[i][j]
                 + unsafe {
-                    match grid.dtype {
+                    match matrix.dtype {
                         Dtype::Bf16 => V::load_bf16(corner.cast::<u16>().add(i * stride + j * V::LANES)),
                         _ => V::load(corner.cast::<f32>().add(i * stride + j * V::LANES)),
                     }
@@ -114,7 +116,7 @@ unsafe fn add_tile<V: Vector, const VECTORS: usize>(
     }
 }
 
-/// For a tile that overhangs the output.
+/// Finishes and stores a tile that overhangs the output.
 #[inline(always)]
 fn store_edge<V: Vector, const VECTORS: usize>(
     args: &TileArgs,
@@ -122,32 +124,32 @@ fn store_edge<V: Vector, const VECTORS: usize>(
     col: usize,
     sums: [[V; VECTORS]; TILE_ROWS],
 ) {
-    let Output { grid: out, scale, bias, addend } = args.output;
-    // A copy, so that only this path indexes the sums with a variable and the others keep them in registers.
+    let Output { matrix: out, scale, bias, addend } = args.output;
+    // The sums are copied, so that only this path indexes them with a variable and the others keep them in registers.
     let (sums, bias) = (std::hint::black_box(sums), optional_row(bias, 0));
     for i in 0..(out.rows - row).min(TILE_ROWS) {
-        let (carried, addend, out) =
-            (optional_row(args.carried, row + i), optional_row(addend, row + i), out.raw_row(row + i));
+        let (partial_sums, addend, out) =
+            (optional_row(args.partial_sums, row + i), optional_row(addend, row + i), out.raw_row(row + i));
         for j in 0..VECTORS {
             let col = col + j * V::LANES;
-            let product = plus(sums[i][j], carried, col) * V::splat(scale);
+            let product = plus(sums[i][j], partial_sums, col) * V::splat(scale);
             out.store(col, plus(plus(product, bias, col), addend, col));
         }
     }
 }
 
 #[inline(always)]
-fn prefetch_tile(grid: Option<RawMatrix>, row: usize, col: usize, cols: usize) {
-    let Some(grid) = grid else { return };
+fn prefetch_tile(matrix: Option<RawMatrix>, row: usize, col: usize, cols: usize) {
+    let Some(matrix) = matrix else { return };
     for i in 0..TILE_ROWS {
-        for byte in (0..cols * grid.dtype.bytes()).step_by(4 * CACHE_LINE_WORDS) {
-            prefetch(grid.pointer(row + i, col).wrapping_add(byte));
+        for byte in (0..cols * matrix.dtype.bytes()).step_by(4 * CACHE_LINE_WORDS) {
+            prefetch(matrix.pointer(row + i, col).wrapping_add(byte));
         }
     }
 }
 
-/// Up to six rows of a left operand by one whole panel, for a caller that finishes the tile itself. Only the
-/// first `V::TILE_VECTORS` of each row count.
+/// Multiplies up to six rows of a left operand by one whole panel, for a caller with its own epilogue. Only the first
+/// `V::TILE_VECTORS` of each row count.
 #[inline(always)]
 pub(in crate::cpu) fn whole_tile<V: Vector, const PAIRS: bool>(
     left: RawMatrix,
@@ -198,7 +200,7 @@ unsafe fn sums<V: Vector, const PAIRS: bool, const VECTORS: usize>(
                 let a = V::splat(unsafe { rows[i].add(word).read_unaligned() });
                 for j in 0..vectors {
                     sums[i][j] = if PAIRS {
-                        sums[i][j].add_pair_products(a, right[j])
+                        sums[i][j].dot_pairs(a, right[j])
                     } else {
                         a.mul_add(right[j], sums[i][j])
                     };

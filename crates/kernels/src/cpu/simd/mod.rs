@@ -29,10 +29,10 @@ pub(super) enum Level {
 }
 
 impl Isa {
-    /// Holds the kernels to a lesser instruction set, by [`Isa::name`].
+    /// This variable selects a lesser instruction set, by its [`Isa::name`].
     const VARIABLE: &str = "SHARDTUNE_CPU_ISA";
 
-    /// Best first.
+    /// Returns this machine's instruction sets, best first.
     pub fn available() -> Vec<Self> {
         #[cfg(target_arch = "x86_64")]
         let levels = x86::detect();
@@ -41,7 +41,7 @@ impl Isa {
         levels.chain([Level::Portable]).map(Self).collect()
     }
 
-    /// The best one, or the one that the environment names.
+    /// Returns the best instruction set, or the one that the environment names.
     pub fn choose() -> Result<Self> {
         let available = Self::available();
         let Some(wanted) = std::env::var_os(Self::VARIABLE) else { return Ok(available[0]) };
@@ -105,10 +105,10 @@ pub(super) trait Vector:
     Copy + Add<Output = Self> + Sub<Output = Self> + Mul<Output = Self> + Div<Output = Self>
 {
     const LANES: usize;
-    /// Vectors across a product's tile of six rows: as many as the registers hold.
+    /// The number of vectors across a GEMM tile of six rows, which is as many as the registers hold.
     const TILE_VECTORS: usize;
-    /// Whether [`Self::add_pair_products`] is one instruction.
-    const MULTIPLIES_PAIRS: bool = false;
+    /// Whether [`Self::dot_pairs`] is one instruction.
+    const HAS_BF16_DOT: bool = false;
 
     fn splat(value: f32) -> Self;
 
@@ -122,31 +122,31 @@ pub(super) trait Vector:
 
     /// self · factor + addend
     fn mul_add(self, factor: Self, addend: Self) -> Self;
-    /// `other` if either is NaN, here and in `min`.
+    /// Returns `other` if either is NaN, as `min` does.
     fn max(self, other: Self) -> Self;
     fn min(self, other: Self) -> Self;
     fn sqrt(self) -> Self;
     /// Per lane, `if self > bound { then } else { otherwise }`.
-    fn if_above(self, bound: Self, then: Self, otherwise: Self) -> Self;
+    fn select_gt(self, bound: Self, then: Self, otherwise: Self) -> Self;
     /// Moves each lane's lowest bits into its exponent.
     fn low_bits_as_exponent(self) -> Self;
-    /// The lanes a0 b0 a1 b1 ..., over two vectors.
+    /// Interleaves the lanes as a0 b0 a1 b1 ..., over two vectors.
     fn zip(self, other: Self) -> (Self, Self);
     fn sum(self) -> f32;
     fn largest(self) -> f32;
 
-    /// Two vectors of widened bf16 values as one vector of pairs.
+    /// Packs two vectors of widened bf16 values into one vector of pairs.
     fn pair(self, _second: Self) -> Self {
         unreachable!("pairs are packed only for an instruction set that multiplies them")
     }
 
-    /// Like [`Self::pair`], for values that must first be rounded to bf16.
+    /// Rounds both vectors to bf16, and packs them as [`Self::pair`] does.
     fn round_and_pair(self, _second: Self) -> Self {
         unreachable!("pairs are packed only for an instruction set that multiplies them")
     }
 
     /// self + a.first · b.first + a.second · b.second
-    fn add_pair_products(self, _a: Self, _b: Self) -> Self {
+    fn dot_pairs(self, _a: Self, _b: Self) -> Self {
         unreachable!("pairs are packed only for an instruction set that multiplies them")
     }
 
@@ -161,14 +161,14 @@ pub(super) trait Vector:
         unsafe { Self::load(lanes.as_ptr()) }
     }
 
-    /// `first`, `first + 1`, ...
+    /// Returns the lanes `first`, `first + 1`, ...
     #[inline(always)]
-    fn counting_from(first: usize) -> Self {
+    fn iota(first: usize) -> Self {
         Self::from_lanes(&[0., 1., 2., 3., 4., 5., 6., 7., 8., 9., 10., 11., 12., 13., 14., 15.])
             + Self::splat(first as i32 as f32)
     }
 
-    /// eˣ within two units in the last place, for x ≤ 88. It is exactly 0 from -88 down, and keeps NaN.
+    /// Returns eˣ within two ULPs, for x ≤ 88. It is exactly 0 from -88 down, and keeps NaN.
     #[inline(always)]
     fn exp(self) -> Self {
         // Adding 1.5 · 2²³ rounds to a whole n and leaves n + 127, the exponent of 2ⁿ, in the lowest bits.
@@ -182,7 +182,7 @@ pub(super) trait Vector:
         r.polynomial(series) * shifted.low_bits_as_exponent()
     }
 
-    /// Coefficients run from the highest power down.
+    /// Evaluates a polynomial whose coefficients run from the highest power down.
     #[inline(always)]
     fn polynomial<const N: usize>(self, coefficients: [f32; N]) -> Self {
         let mut value = Self::splat(coefficients[0]);
@@ -192,7 +192,7 @@ pub(super) trait Vector:
         value
     }
 
-    /// Transposes the first `LANES` vectors: log₂ LANES perfect shuffles.
+    /// Transposes the first `LANES` vectors, in log₂ LANES perfect shuffles.
     #[inline(always)]
     fn transpose(square: &mut [Self; MAX_LANES]) {
         for _ in 0..Self::LANES.ilog2() {

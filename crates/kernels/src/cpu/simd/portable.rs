@@ -70,12 +70,12 @@ impl Vector for Portable {
 
     #[inline(always)]
     fn max(self, other: Self) -> Self {
-        self.if_above(other, self, other)
+        self.select_gt(other, self, other)
     }
 
     #[inline(always)]
     fn min(self, other: Self) -> Self {
-        other.if_above(self, self, other)
+        other.select_gt(self, self, other)
     }
 
     #[inline(always)]
@@ -84,7 +84,7 @@ impl Vector for Portable {
     }
 
     #[inline(always)]
-    fn if_above(self, bound: Self, then: Self, otherwise: Self) -> Self {
+    fn select_gt(self, bound: Self, then: Self, otherwise: Self) -> Self {
         Self(from_fn(|i| if self.0[i] > bound.0[i] { then.0[i] } else { otherwise.0[i] }))
     }
 

@@ -37,7 +37,7 @@ enablers! {
     with_avx512_bf16: Avx512Bf16, "avx512f,avx512bw,avx512dq,avx512vl,avx512bf16";
 }
 
-/// Methods whose whole body is intrinsics.
+/// Defines methods whose whole body is intrinsics.
 macro_rules! intrinsics {
     ($($($word:ident)+ ($($parameter:tt)*) -> $result:ty $body:block)*) => {$(
         #[inline(always)]
@@ -73,7 +73,7 @@ pub(in crate::cpu) struct Avx512<const BF16: bool>(__m512);
 impl<const BF16: bool> Vector for Avx512<BF16> {
     const LANES: usize = 16;
     const TILE_VECTORS: usize = 4;
-    const MULTIPLIES_PAIRS: bool = BF16;
+    const HAS_BF16_DOT: bool = BF16;
 
     intrinsics! {
         fn splat(value: f32) -> Self { Self(_mm512_set1_ps(value)) }
@@ -98,7 +98,7 @@ impl<const BF16: bool> Vector for Avx512<BF16> {
         fn max(self, other: Self) -> Self { Self(_mm512_max_ps(self.0, other.0)) }
         fn min(self, other: Self) -> Self { Self(_mm512_min_ps(self.0, other.0)) }
         fn sqrt(self) -> Self { Self(_mm512_sqrt_ps(self.0)) }
-        fn if_above(self, bound: Self, then: Self, otherwise: Self) -> Self {
+        fn select_gt(self, bound: Self, then: Self, otherwise: Self) -> Self {
             Self(_mm512_mask_blend_ps(_mm512_cmp_ps_mask::<_CMP_GT_OQ>(self.0, bound.0), otherwise.0, then.0))
         }
         fn low_bits_as_exponent(self) -> Self {
@@ -122,7 +122,7 @@ impl<const BF16: bool> Vector for Avx512<BF16> {
             let order = _mm512_add_epi32(_mm512_mullo_epi32(lanes, _mm512_set1_epi32(0x1_0001)), _mm512_set1_epi32(16 << 16));
             Self(_mm512_castsi512_ps(_mm512_permutexvar_epi16(order, halves)))
         }
-        fn add_pair_products(self, a: Self, b: Self) -> Self {
+        fn dot_pairs(self, a: Self, b: Self) -> Self {
             Self(_mm512_dpbf16_ps(self.0, transmute::<__m512, __m512bh>(a.0), transmute::<__m512, __m512bh>(b.0)))
         }
     }
@@ -156,7 +156,7 @@ impl Vector for Avx2 {
         fn max(self, other: Self) -> Self { Self(_mm256_max_ps(self.0, other.0)) }
         fn min(self, other: Self) -> Self { Self(_mm256_min_ps(self.0, other.0)) }
         fn sqrt(self) -> Self { Self(_mm256_sqrt_ps(self.0)) }
-        fn if_above(self, bound: Self, then: Self, otherwise: Self) -> Self {
+        fn select_gt(self, bound: Self, then: Self, otherwise: Self) -> Self {
             Self(_mm256_blendv_ps(otherwise.0, then.0, _mm256_cmp_ps::<_CMP_GT_OQ>(self.0, bound.0)))
         }
         fn low_bits_as_exponent(self) -> Self {
