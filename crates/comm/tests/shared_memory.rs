@@ -12,8 +12,9 @@ fn on_ranks(job: &str, size: usize, timeout: Duration, body: impl Fn(&dyn Backen
     let (file, job) = (SharedMemory::create_file(size).unwrap(), format!("{job} {}", std::process::id()));
     std::thread::scope(|scope| {
         for rank in 0..size {
-            let (file, identity, body) =
-                (file.try_clone().unwrap(), Identity::on_one_machine(rank, size, &job), &body);
+            let file = file.try_clone().unwrap();
+            let identity = Identity::on_one_machine(rank, size, &job);
+            let body = &body;
             scope.spawn(move || {
                 let device = Rc::new(Cpu::new(Isa::available()[0], 1).unwrap());
                 let rendezvous = Rc::new(LocalRendezvous::open(&identity, TIMEOUT).unwrap());
@@ -76,8 +77,8 @@ fn bytes_of_any_lengths_are_gathered() {
 #[test]
 fn a_group_of_one_keeps_its_gradient() {
     on_ranks("one", 1, TIMEOUT, |device, group| {
-        let (unreduced, sum) =
-            (group.allocate_unsharded_grad(9).unwrap(), device.allocate(1, 9, Dtype::F32).unwrap());
+        let unreduced = group.allocate_unsharded_grad(9).unwrap();
+        let sum = device.allocate(1, 9, Dtype::F32).unwrap();
         device.write(&ramp(9, 2), &unreduced).unwrap();
         let shard = Gradient { tensor: sum.clone(), accumulate: false };
         group.reduce_scatter(unreduced, shard).unwrap().wait().unwrap();

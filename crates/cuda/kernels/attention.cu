@@ -95,8 +95,8 @@ KERNEL attention_forward(Attention a, Dropout dropout, Floats q, Floats k, Float
     if (lane() == 0) lse[query.index] = running_max + logf(total);
 }
 
-// With p = exp(score - lse) and the dropout mask m, d_score = p · (m · (d_out · v) - delta). This kernel leaves delta =
-// d_out · out for the next.
+// With p = exp(score - lse) and the dropout mask m, d_score = p · (m · (d_out · v) - delta). This kernel leaves
+// delta = d_out · out for the next.
 KERNEL attention_backward_queries(Attention a, Dropout dropout, Floats q, Floats k, Floats v, Floats out,
                                   const float *lse, Floats d_out, float *deltas, Floats d_q) {
     if (warp_index() >= a.tokens * a.heads) return;

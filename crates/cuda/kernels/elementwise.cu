@@ -83,7 +83,8 @@ KERNEL activate_backward(int activation, Floats x, Floats up, Floats d_out, i64 
 KERNEL rope(Floats x, Floats table, const u32 *positions, float direction, i64 rows, u32 heads, i64 half) {
     GroupPosition position(half);
     if (position.row >= rows) return;
-    i64 first = position.row * 2 * half + position.col, angle = positions[(u64)position.row / heads] * 2 * half + position.col;
+    i64 first = position.row * 2 * half + position.col;
+    i64 angle = positions[(u64)position.row / heads] * 2 * half + position.col;
     Group a = load(x, first, position.available), b = load(x, first + half, position.available);
     Group cosine = load(table, angle, position.available), sine = load(table, angle + half, position.available);
     EACH(i) {

@@ -40,8 +40,8 @@ pub(crate) fn cached(nvrtc: &Loaded<Nvrtc>, capability: usize, cache: Option<&Pa
 
 /// Returns the cubin, and the assembler's report of each kernel's registers and spills.
 pub(crate) fn compile(nvrtc: &Nvrtc, capability: usize) -> Result<(Vec<u8>, String)> {
-    let (source, architecture) =
-        (CString::new(SOURCE)?, CString::new(format!("--gpu-architecture=sm_{capability}"))?);
+    let source = CString::new(SOURCE)?;
+    let architecture = CString::new(format!("--gpu-architecture=sm_{capability}"))?;
     let options = [architecture.as_ptr(), OPTIONS[0].as_ptr(), OPTIONS[1].as_ptr()];
     // SAFETY: the strings outlive the calls, and each buffer has the size that NVRTC asks for.
     unsafe {

@@ -44,10 +44,8 @@ impl Gpu {
                 "cuBLASLt refuses some of this model's matmuls, so a slow fallback kernel does them".into(),
             );
         }
-        let (a, b) = (
-            Argument::matrix(Some(rest.a), rest.transpose_a),
-            Argument::matrix(Some(rest.b), rest.transpose_b),
-        );
+        let a = Argument::matrix(Some(rest.a), rest.transpose_a);
+        let b = Argument::matrix(Some(rest.b), rest.transpose_b);
         let [addend, out] = [rest.addend, Some(out)].map(|tensor| Argument::matrix(tensor, false));
         launch!(self, naive_matmul[m * n](a, b, rest.scale, rest.bias, addend, out, m, n, depth))
     }
@@ -235,10 +233,9 @@ impl Cublas {
         &self,
         Operand { shape: (rows, cols), stride, dtype, .. }: Operand,
     ) -> Result<Owned<sys::cublasLtMatrixLayout_t>> {
-        let (api, dtype) = (
-            self.api,
-            if dtype == Dtype::Bf16 { cudaDataType_t::CUDA_R_16BF } else { cudaDataType_t::CUDA_R_32F },
-        );
+        let api = self.api;
+        let dtype =
+            if dtype == Dtype::Bf16 { cudaDataType_t::CUDA_R_16BF } else { cudaDataType_t::CUDA_R_32F };
         // SAFETY: the call writes the descriptor.
         let raw = unsafe {
             out_param(|to| api.cublasLtMatrixLayoutCreate(to, dtype, cols as u64, rows as u64, stride as i64))

@@ -71,8 +71,8 @@ fn check_cudnn_dropout(gpu: &dyn Backend) -> Result<()> {
     let blank = || filled(&|_| f32::NAN);
     let qkv = Qkv { q: random(1)?, k: random(2)?, v: filled(&|i| f32::from(i / WIDTH % SIDE == i % SIDE))? };
     let (undropped, dropped, d_out) = (blank()?, blank()?, random(3)?);
-    let (d_qkv, lse) =
-        (Qkv { q: blank()?, k: blank()?, v: blank()? }, gpu.allocate(TOKENS, HEADS, Dtype::F32)?);
+    let d_qkv = Qkv { q: blank()?, k: blank()?, v: blank()? };
+    let lse = gpu.allocate(TOKENS, HEADS, Dtype::F32)?;
     let (sequences, token_keys) =
         (&Sequences::new(gpu, [SIDE; 2])?, &gpu.indices(&[7; 2 * TOKENS])?.reshape(TOKENS, 2));
     let without_dropout = AttentionParams {
@@ -90,8 +90,11 @@ fn check_cudnn_dropout(gpu: &dyn Backend) -> Result<()> {
     gpu.run(forward)?;
     gpu.run(AttentionBackward { forward, d_out: &d_out, d_qkv: &d_qkv })?;
 
-    let (q, k, p, kept, d_out) =
-        (gpu.read(&qkv.q)?, gpu.read(&qkv.k)?, gpu.read(&undropped)?, gpu.read(&dropped)?, gpu.read(&d_out)?);
+    let q = gpu.read(&qkv.q)?;
+    let k = gpu.read(&qkv.k)?;
+    let p = gpu.read(&undropped)?;
+    let kept = gpu.read(&dropped)?;
+    let d_out = gpu.read(&d_out)?;
     let nonzero = |values: &[f32]| values.iter().filter(|&&value| value != 0.0).count() as f32;
     let seen_rate = 1.0 - nonzero(&kept) / nonzero(&p);
     // The bound is five standard deviations of 8,320 draws.

@@ -43,8 +43,8 @@ impl Context {
         // SAFETY: the calls write through the pointers that they are given.
         let raw = unsafe {
             driver.cuCtxGetStreamPriorityRange(&mut least, &mut greatest)?;
-            let (flags, priority) =
-                (CUstream_flags::CU_STREAM_NON_BLOCKING, if high_priority { greatest } else { least });
+            let flags = CUstream_flags::CU_STREAM_NON_BLOCKING;
+            let priority = if high_priority { greatest } else { least };
             out_param(|stream| driver.cuStreamCreateWithPriority(stream, flags as u32, priority))?
         };
         Ok(Stream { driver, raw })

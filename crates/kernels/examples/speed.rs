@@ -65,8 +65,8 @@ fn gigaflops(operations: usize, mut run: impl FnMut(usize) -> Result<()>) -> Res
 fn linear(cpu: &Cpu, dtype: Dtype, tokens: usize, outputs: usize, inputs: usize) -> Result<()> {
     let copies =
         WEIGHT_BYTES.div_ceil(outputs * inputs * dtype.bytes()).min(WEIGHT_BYTES / (outputs * inputs)).max(1);
-    let (weights, d_weights) =
-        (random(cpu, copies * outputs, inputs, dtype)?, random(cpu, copies * outputs, inputs, Dtype::F32)?);
+    let weights = random(cpu, copies * outputs, inputs, dtype)?;
+    let d_weights = random(cpu, copies * outputs, inputs, Dtype::F32)?;
     let copy =
         |all: &Tensor, call: usize| all.row_range(call % copies * outputs..(call % copies + 1) * outputs);
     let (x, d_y) = (random(cpu, tokens, inputs, dtype)?, random(cpu, tokens, outputs, dtype)?);

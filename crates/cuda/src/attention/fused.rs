@@ -66,8 +66,8 @@ struct AttentionGraph {
 
 impl AttentionGraph {
     fn new(api: &'static Cudnn, shape: AttentionShape) -> Result<Self> {
-        let (AttentionShape { slots, length, heads, kv_heads, head_dim, .. }, mut graph) =
-            (shape, Graph::new(api));
+        let AttentionShape { slots, length, heads, kv_heads, head_dim, .. } = shape;
+        let mut graph = Graph::new(api);
         let mut packed = |role, heads, width| {
             anyhow::Ok(Layout {
                 dims: [slots, heads, length, width],
@@ -75,10 +75,10 @@ impl AttentionGraph {
                 offsets: Some(graph.vector(role, I64, slots + 1)?),
             })
         };
-        let (q_layout, out_layout) =
-            (packed(Role::QOffsets, heads, head_dim)?, packed(Role::QOffsets, heads, head_dim)?);
-        let (k_layout, v_layout) =
-            (packed(Role::KvOffsets, kv_heads, head_dim)?, packed(Role::KvOffsets, kv_heads, head_dim)?);
+        let q_layout = packed(Role::QOffsets, heads, head_dim)?;
+        let out_layout = packed(Role::QOffsets, heads, head_dim)?;
+        let k_layout = packed(Role::KvOffsets, kv_heads, head_dim)?;
+        let v_layout = packed(Role::KvOffsets, kv_heads, head_dim)?;
         let lse_layout = if shape.padded {
             Layout::dense([slots, heads, length, 1])
         } else {
@@ -118,8 +118,8 @@ impl AttentionGraph {
         let probabilities = graph.intermediate(BF16, square)?;
         if let Some(rate) = self.shape.dropout {
             let whole = graph.map(CUDNN_POINTWISE_DIV, &[weights, total])?;
-            let (mask, dropout_scale) =
-                (graph.bernoulli(square, 1.0 - rate)?, graph.scalar(1.0 / (1.0 - rate))?);
+            let mask = graph.bernoulli(square, 1.0 - rate)?;
+            let dropout_scale = graph.scalar(1.0 / (1.0 - rate))?;
             let kept = graph.map(CUDNN_POINTWISE_MUL, &[whole, mask])?;
             graph.map_into(CUDNN_POINTWISE_MUL, &[kept, dropout_scale], probabilities)?;
         } else {
@@ -139,13 +139,11 @@ impl AttentionGraph {
     /// d_q     = d_score k
     /// ```
     fn backward(mut self) -> Result<Graph> {
-        let (AttentionShape { slots, length, heads, head_dim, padded, dropout, .. }, square) =
-            (self.shape, self.square());
+        let AttentionShape { slots, length, heads, head_dim, padded, dropout, .. } = self.shape;
+        let square = self.square();
         let graph = &mut self.graph;
-        let (scale, d_out) = (
-            graph.scalar(self.shape.scale)?,
-            graph.tensor(Source::Given(Role::DOut), BF16, self.out_layout)?,
-        );
+        let scale = graph.scalar(self.shape.scale)?;
+        let d_out = graph.tensor(Source::Given(Role::DOut), BF16, self.out_layout)?;
         let mut mask_and_scale =
             |rate: f32| anyhow::Ok((graph.bernoulli(square, 1.0 - rate)?, graph.scalar(1.0 / (1.0 - rate))?));
         let (mask, dropout_scale) = dropout.map(&mut mask_and_scale).transpose()?.unzip();
@@ -223,10 +221,8 @@ impl AttentionGraph {
     fn kv_gradient(&mut self, weights: Node, by_query: Node, role: Role, layout: Layout) -> Result<Node> {
         let (AttentionShape { heads, kv_heads, head_dim, padded, .. }, square) = (self.shape, self.square());
         let (graph, sizes) = (&mut self.graph, [Some(self.kv_lengths), None, Some(self.q_lengths)]);
-        let (weights, out) = (
-            graph.view(weights, Layout::dense(square).transposed())?,
-            graph.tensor(Source::Given(role), BF16, layout)?,
-        );
+        let weights = graph.view(weights, Layout::dense(square).transposed())?;
+        let out = graph.tensor(Source::Given(role), BF16, layout)?;
         if heads == kv_heads {
             return graph.matmul(weights, by_query, out, sizes);
         }

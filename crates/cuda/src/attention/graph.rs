@@ -101,11 +101,9 @@ impl Graph {
     pub(super) fn tensor(&mut self, source: Source, data: Data, layout: Layout) -> Result<Node> {
         self.sources.push(source);
         let [dims, strides] = [layout.dims, layout.strides].map(|axes| axes.map(|axis| axis as i64).to_vec());
-        let (id, is_virtual, by_value) = (
-            self.sources.len() as i64,
-            matches!(source, Source::Virtual),
-            matches!(source, Source::Scalar(_)),
-        );
+        let id = self.sources.len() as i64;
+        let is_virtual = matches!(source, Source::Virtual);
+        let by_value = matches!(source, Source::Scalar(_));
         let mut attributes = vec![
             (CUDNN_ATTR_TENSOR_DATA_TYPE, &data as &dyn Value),
             (CUDNN_ATTR_TENSOR_DIMENSIONS, &dims),
@@ -240,10 +238,8 @@ impl Graph {
             (CUDNN_ATTR_RNG_BERNOULLI_DIST_PROBABILITY, &f64::from(probability) as _),
         ];
         let settings = self.describe(CUDNN_BACKEND_RNG_DESCRIPTOR, &attributes)?;
-        let (seed, rng_offset) = (
-            self.vector(Role::Seed, CUDNN_DATA_INT64, 1)?,
-            self.vector(Role::RngOffset, CUDNN_DATA_INT64, 1)?,
-        );
+        let seed = self.vector(Role::Seed, CUDNN_DATA_INT64, 1)?;
+        let rng_offset = self.vector(Role::RngOffset, CUDNN_DATA_INT64, 1)?;
         let out = self.intermediate(CUDNN_DATA_FLOAT, dims)?;
         let attributes = [
             (CUDNN_ATTR_OPERATION_RNG_DESC, &settings as _),

@@ -70,12 +70,12 @@ impl AttentionShape {
     fn of(attention: AttentionParams, capability: usize) -> Self {
         let AttentionParams { sequences, heads, kv_heads, head_dim, scale, window, dropout } = attention;
         let longest = sequences.ranges().map(|sequence| sequence.len()).max().unwrap_or(0);
-        let (length, padded) =
-            (longest.next_power_of_two().max(MIN_LENGTH), Self::needs_padding(capability, head_dim));
+        let length = longest.next_power_of_two().max(MIN_LENGTH);
+        let padded = Self::needs_padding(capability, head_dim);
         let slots = (sequences.starts().len() - 1).next_power_of_two().max(MIN_SLOTS);
         let slots = if padded { slots.min(MAX_PADDED_POSITIONS.div_ceil(length)) } else { slots };
-        let (window, dropout) =
-            (window.filter(|&window| window < length), dropout.map(|dropout| dropout.rate));
+        let window = window.filter(|&window| window < length);
+        let dropout = dropout.map(|dropout| dropout.rate);
         Self { slots, length, heads, kv_heads, head_dim, scale, window, dropout, padded }
     }
 
@@ -158,8 +158,8 @@ impl Gpu {
         (chosen, shape, plans): (Range<usize>, AttentionShape, Rc<Plans>),
     ) -> Result<()> {
         let Attention { params: attention, qkv, out, lse } = op;
-        let (AttentionShape { slots, length, heads, kv_heads, head_dim, padded, .. }, sequences) =
-            (shape, attention.sequences);
+        let AttentionShape { slots, length, heads, kv_heads, head_dim, padded, .. } = shape;
+        let sequences = attention.sequences;
         let bytes = |bytes: usize| self.allocate(1, bytes.div_ceil(4), Dtype::U32);
         let (lengths, seed, rng_offset) = (&bytes(4 * slots)?, &bytes(8)?, &bytes(8)?);
         let offsets = || bytes(8 * (slots + 1));
@@ -184,8 +184,8 @@ impl Gpu {
         let (graph, backward) =
             if gradients.is_some() { (&plans.backward, true) } else { (&plans.forward, false) };
         let scratch_tokens = if padded { slots * length } else { sequences.tokens() + TILE };
-        let (filled, starts) =
-            (chosen.len(), &sequences.starts_on_device().col_range(chosen.start..chosen.end + 1));
+        let filled = chosen.len();
+        let starts = &sequences.starts_on_device().col_range(chosen.start..chosen.end + 1);
         let copy_lse = |wanted: bool| {
             let Some(padded) = padded_lse.as_ref().filter(|_| wanted) else { return Ok(()) };
             launch!(self, copy_lse[padded.len()](starts, filled, slots, heads, length, lse, padded, backward))
@@ -229,11 +229,9 @@ impl Gpu {
             window.unwrap_or(tokens),
             scale.to_bits() as usize,
         ];
-        let (shape, by_query, by_key) = (
-            Argument::of_words(fields.map(|field| field as u64)),
-            tokens * heads * WARP,
-            tokens * kv_heads * WARP,
-        );
+        let shape = Argument::of_words(fields.map(|field| field as u64));
+        let by_query = tokens * heads * WARP;
+        let by_key = tokens * kv_heads * WARP;
         let Some((d_out, d_qkv)) = gradients else {
             return launch!(self, attention_forward[by_query](shape, dropout, q, k, v, out, lse));
         };

@@ -37,8 +37,8 @@ fn one_row<V: Vector>(
     exps: RawRow,
 ) -> [f32; TARGET_STATS] {
     let before = logits.part(0..target).largest::<V>();
-    let (largest, chosen) =
-        (before.max(logits.part(target..logits.len()).largest::<V>()), logits.get::<V>(target));
+    let largest = before.max(logits.part(target..logits.len()).largest::<V>());
+    let chosen = logits.get::<V>(target);
 
     // With z = logit - largest and w = eᶻ: total = Σ w, and entropy = ln total - Σ w z / total.
     let (mut total, mut weighted) = (V::zero(), V::zero());

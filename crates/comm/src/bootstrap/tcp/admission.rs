@@ -8,8 +8,8 @@ use anyhow::{Result, bail};
 use rustix::event::{PollFd, PollFlags};
 use rustix::io::Errno;
 
+use super::poll::{Client, readable, watch};
 use super::secret::SecretFile;
-use super::server::{Client, readable, watch};
 use super::wire::{Connection, MAX_RANK_MESSAGE, Message, frame, printable};
 use super::{AdmissionConfig, Fingerprint, VERSION, Verifier, WARN_AFTER, listen};
 

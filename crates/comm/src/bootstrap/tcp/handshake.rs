@@ -14,10 +14,7 @@ use anyhow::{Result, bail};
 use ring::hmac;
 
 use super::secret::{Secret, random};
-use super::wire::Message;
-
-pub(super) type Nonce = [u8; 16];
-pub(super) type Proof = [u8; 32];
+use super::wire::{Message, Nonce, Proof};
 
 #[derive(Clone, Copy)]
 enum Role {

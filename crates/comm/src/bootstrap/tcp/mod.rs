@@ -17,6 +17,7 @@ mod admission;
 mod client;
 mod handshake;
 mod listen;
+mod poll;
 mod secret;
 mod server;
 #[cfg(test)]
@@ -157,8 +158,9 @@ impl ControlConnection {
         abort: impl FnOnce(RemoteFailure) + Send + 'static,
     ) -> Result<Self> {
         let connection = client::join(address, identity, config)?;
-        let (stream, state, (sender, replies)) =
-            (connection.stream.try_clone()?, Arc::<SharedState>::default(), mpsc::channel());
+        let stream = connection.stream.try_clone()?;
+        let state = Arc::<SharedState>::default();
+        let (sender, replies) = mpsc::channel();
         let (host, shared) = (address.host.clone(), state.clone());
         thread::Builder::new().name("link".into()).spawn(move || {
             let Err(failure) = listen(connection, &sender, &host) else { return };

@@ -4,21 +4,13 @@
 //! It waits only in `poll`, so no slow or faulty client holds up another.
 
 use std::io;
-use std::net::IpAddr;
-use std::time::Duration;
 
-use rustix::event::{PollFd, PollFlags, Timespec, poll};
-use rustix::io::retry_on_intr;
 use serde_json::Value;
 
 use super::admission::{Admission, Endpoint};
-use super::wire::{Connection, Message, frame, printable};
+use super::poll::{Client, readable, watch};
+use super::wire::{Message, frame, printable};
 use super::{AdmissionConfig, RemoteFailure};
-
-pub(super) struct Client {
-    pub(super) connection: Connection,
-    pub(super) host: IpAddr,
-}
 
 pub(super) fn serve(endpoint: Endpoint, config: &AdmissionConfig) {
     let mut admission = Admission::new(config);
@@ -39,20 +31,6 @@ pub(super) fn serve(endpoint: Endpoint, config: &AdmissionConfig) {
 fn broadcast(members: &[Client], message: &Message) {
     let frame = frame(message);
     members.iter().rev().for_each(|member| _ = member.connection.send(&frame));
-}
-
-pub(super) fn readable<'a>(
-    sockets: impl Iterator<Item = PollFd<'a>>,
-    timeout: Option<Duration>,
-) -> io::Result<Vec<bool>> {
-    let mut sockets: Vec<_> = sockets.collect();
-    let timeout = timeout.map(Timespec::try_from).transpose().map_err(io::Error::other)?;
-    retry_on_intr(|| poll(&mut sockets, timeout.as_ref()))?;
-    Ok(sockets.iter().map(|socket| !socket.revents().is_empty()).collect())
-}
-
-pub(super) fn watch(client: &Client) -> PollFd<'_> {
-    PollFd::new(&client.connection.stream, PollFlags::IN)
 }
 
 /// Returns when all ranks are done.

@@ -47,8 +47,8 @@ impl TestJob {
     }
 
     fn start(&self, rank: usize, config: AdmissionConfig) -> JoinHandle<Result<ControlConnection>> {
-        let (address, identity) =
-            (self.address.clone(), Identity::on_one_machine(rank, config.world_size, ""));
+        let address = self.address.clone();
+        let identity = Identity::on_one_machine(rank, config.world_size, "");
         thread::spawn(move || ControlConnection::open(&address, &identity, &config, drop))
     }
 
@@ -136,8 +136,8 @@ fn a_rank_that_differs_is_told_how_and_the_job_goes_on() {
 #[test]
 fn of_two_claims_to_a_rank_one_is_refused() {
     let job = TestJob::new();
-    let (_first, mut claimants) =
-        (job.start(0, job.config(3, 1)), Vec::from([1, 1].map(|r| job.start(r, job.config(3, 1)))));
+    let _first = job.start(0, job.config(3, 1));
+    let mut claimants = Vec::from([1, 1].map(|r| job.start(r, job.config(3, 1))));
     let refused = std::iter::repeat_with(|| claimants.iter().position(JoinHandle::is_finished))
         .flatten()
         .next()

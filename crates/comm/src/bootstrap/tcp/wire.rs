@@ -12,7 +12,6 @@ use rustix::net::sockopt;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use super::handshake::{Nonce, Proof};
 use super::secret::SecretId;
 use super::{Fingerprint, RemoteFailure};
 
@@ -23,6 +22,9 @@ pub(super) const MAX_RANK_MESSAGE: usize = 256 << 10;
 /// The longest message of the server, which relays those of all ranks.
 pub(super) const MAX_SERVER_MESSAGE: usize = 256 << 20;
 const MAX_TEXT_CHARS: usize = 4096;
+
+pub(super) type Nonce = [u8; 16];
+pub(super) type Proof = [u8; 32];
 
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
 pub enum Message {

@@ -155,8 +155,9 @@ impl Library {
         for (peer, &rank) in members.iter().enumerate().filter(|(_, rank)| **rank != self.rank) {
             // SAFETY: each peer has a slot of its own, and the last is what is sent.
             let both = unsafe {
-                let (slot, own, peer) =
-                    (theirs.add(peer).cast(), theirs.add(members.len()).cast(), peer as c_int);
+                let slot = theirs.add(peer).cast();
+                let own = theirs.add(members.len()).cast();
+                let peer = peer as c_int;
                 [
                     out_param(|request| MPI_Irecv(slot, 1, RSMPI_UINT64_T, peer, 0, *comm, request))?,
                     out_param(|request| MPI_Isend(own, 1, RSMPI_UINT64_T, peer, 0, *comm, request))?,

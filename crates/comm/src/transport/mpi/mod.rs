@@ -127,8 +127,8 @@ impl Mpi {
     ) -> Result<Rc<dyn Collectives>> {
         let members = groups.group_of(self.rank).to_vec();
         self.wait(self.queue(Command::Split(members), Vec::new()), "the forming of a group")?;
-        let (number, (rank, size)) =
-            (self.groups.replace(self.groups.get() + 1), groups.rank_and_size(self.rank));
+        let number = self.groups.replace(self.groups.get() + 1);
+        let (rank, size) = groups.rank_and_size(self.rank);
         Ok(Rc::new(group::MpiGroup { mpi: self.clone(), device, number, rank, size }))
     }
 

@@ -78,8 +78,8 @@ impl SharedMemory {
 
     /// Allocates a region, [ranks, len]. A rank's row exists once that rank has called this.
     fn allocate_region(&self, len: usize, dtype: Dtype) -> Result<Tensor> {
-        let (offset, row_bytes) =
-            (self.next_offset.get().next_multiple_of(REGION_ALIGNMENT), len * dtype.bytes());
+        let offset = self.next_offset.get().next_multiple_of(REGION_ALIGNMENT);
+        let row_bytes = len * dtype.bytes();
         self.next_offset.set(offset + self.size() * row_bytes);
         let own_row = (offset + self.rank() * row_bytes) as u64;
         rustix::io::retry_on_intr(|| {
@@ -115,8 +115,8 @@ impl Collectives for SharedMemory {
         let regions = self.shard_regions.borrow();
         let region = regions.iter().find(|region| self.own_row(region).address() == shard.address());
         let whole = region.context("only a shard that the group allocated can be gathered")?;
-        let (whole, ticket) =
-            (whole.reshape(1, whole.len()), self.counters.post(CollectiveKind::AllGather, shard.len()));
+        let whole = whole.reshape(1, whole.len());
+        let ticket = self.counters.post(CollectiveKind::AllGather, shard.len());
         Ok(Pending::new(move || self.counters.wait(ticket).map(|()| whole)))
     }
 

@@ -59,8 +59,8 @@ impl AttentionKernel {
     ) -> Result<()> {
         let (gemm, len, [q, k, v]) = (self.gemm, task.tokens.len(), self.qkv);
         let (k, v) = (self.head(k, task, task.kv_head), self.head(v, task, task.kv_head));
-        let (keys_by_dim, values_by_dim) =
-            (gemm.pack_right(Operand::rows_of(k))?, gemm.pack_right(Operand::rows_of(v))?);
+        let keys_by_dim = gemm.pack_right(Operand::rows_of(k))?;
+        let values_by_dim = gemm.pack_right(Operand::rows_of(v))?;
         let keys_by_token = gemm.pack_right(Operand::columns_of(k))?;
         let d_s_rows = score_scratch(TILE_ROWS, len, gemm.dtype())?;
         let panels = [gemm.panels(len, BLOCK)?, gemm.panels(len, BLOCK)?];
@@ -73,8 +73,8 @@ impl AttentionKernel {
             let [q, out, d_out, d_q] = [q, self.out, d_out, d_q].map(|matrix| self.head(matrix, task, head));
             let transposed =
                 [gemm.pack_left(Operand::columns_of(d_out))?, gemm.pack_left(Operand::columns_of(q))?];
-            let (q_rows, d_out_rows) =
-                (gemm.pack_left(Operand::rows_of(q))?, gemm.pack_left(Operand::rows_of(d_out))?);
+            let q_rows = gemm.pack_left(Operand::rows_of(q))?;
+            let d_out_rows = gemm.pack_left(Operand::rows_of(d_out))?;
             for block in chunks(0..len, BLOCK) {
                 let first_key = self.first_panel_key(block.start);
                 for queries in chunks(block.clone(), TILE_ROWS) {
@@ -112,10 +112,8 @@ impl AttentionKernel {
                     // Strips that end before the panel have not written it.
                     let skipped = key.saturating_sub(block.start) / TILE_ROWS * TILE_ROWS;
                     for ((left, right), sum) in transposed.iter().zip(&panels).zip(sums) {
-                        let (left, sum) = (
-                            left.matrix.with_cols(block.start + skipped..block.end),
-                            sum.with_cols(key..key + gemm.panel_width),
-                        );
+                        let left = left.matrix.with_cols(block.start + skipped..block.end);
+                        let sum = sum.with_cols(key..key + gemm.panel_width);
                         gemm.multiply(
                             left,
                             right.starting_at(key, skipped),

@@ -37,21 +37,17 @@ impl AttentionKernel {
         let buffers = [score_scratch(STRIP, len, Dtype::F32)?, score_scratch(STRIP, len, gemm.dtype())?];
         let sums = scratch(STRIP, self.head_dim, Dtype::F32)?;
         for head in self.query_heads(task) {
-            let (q, out) = (
-                gemm.pack_left(Operand::rows_of(self.head(q, task, head)))?,
-                self.head(self.out, task, head),
-            );
+            let q = gemm.pack_left(Operand::rows_of(self.head(q, task, head)))?;
+            let out = self.head(self.out, task, head);
             for queries in chunks(0..len, STRIP) {
                 let (rows, first_key) = (0..queries.len(), self.first_panel_key(queries.start));
                 let keys = queries.end - first_key;
                 let [scores, weights] = buffers
                     .each_ref()
                     .map(|b| RawMatrix::of(b).part(rows.clone(), 0..keys.next_multiple_of(MAX_LANES)));
-                let (q, out, sums) = (
-                    q.matrix.with_rows(queries.clone()),
-                    out.with_rows(queries.clone()),
-                    RawMatrix::of(&sums).with_rows(rows),
-                );
+                let q = q.matrix.with_rows(queries.clone());
+                let out = out.with_rows(queries.clone());
+                let sums = RawMatrix::of(&sums).with_rows(rows);
                 let strip =
                     Strip { sequence_start: task.tokens.start, head, queries, first_key, scores, weights };
 
@@ -89,10 +85,10 @@ impl AttentionKernel {
             shifts[row] = scores.largest::<V>() * self.scale;
         }
         for (row, query) in strip.queries.clone().enumerate() {
-            let (scores, weights) =
-                (strip.scores.raw_row(row).typed(false), strip.weights.raw_row(row).typed(BF16));
-            let (mask, mut sum) =
-                (RawDropout::mask(self.dropout, strip.sequence_start + query, strip.head), V::zero());
+            let scores = strip.scores.raw_row(row).typed(false);
+            let weights = strip.weights.raw_row(row).typed(BF16);
+            let mask = RawDropout::mask(self.dropout, strip.sequence_start + query, strip.head);
+            let mut sum = V::zero();
             for col in scores.columns::<V>() {
                 let weight =
                     scores.load::<V>(col).mul_add(V::splat(self.scale), V::splat(-shifts[row])).exp();

@@ -99,8 +99,8 @@ impl Gemm {
 
     /// Allocates panels for a right operand, with unspecified contents.
     pub(in crate::cpu) fn panels(self, lines: usize, depth: usize) -> Result<Panels> {
-        let (lines, words) =
-            (lines.next_multiple_of(MAX_LANES), self.words(depth).next_multiple_of(MAX_LANES));
+        let lines = lines.next_multiple_of(MAX_LANES);
+        let words = self.words(depth).next_multiple_of(MAX_LANES);
         Ok(Panels(scratch(lines.div_ceil(self.panel_width), words * self.panel_width, Dtype::F32)?, self))
     }
 

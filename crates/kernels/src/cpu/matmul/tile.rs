@@ -128,8 +128,9 @@ fn store_edge<V: Vector, const VECTORS: usize>(
     // The sums are copied, so that only this path indexes them with a variable and the others keep them in registers.
     let (sums, bias) = (std::hint::black_box(sums), optional_row(bias, 0));
     for i in 0..(out.rows - row).min(TILE_ROWS) {
-        let (partial_sums, addend, out) =
-            (optional_row(args.partial_sums, row + i), optional_row(addend, row + i), out.raw_row(row + i));
+        let partial_sums = optional_row(args.partial_sums, row + i);
+        let addend = optional_row(addend, row + i);
+        let out = out.raw_row(row + i);
         for j in 0..VECTORS {
             let col = col + j * V::LANES;
             let product = plus(sums[i][j], partial_sums, col) * V::splat(scale);
