@@ -1,7 +1,7 @@
 //! Feeds a reader with libFuzzer's bytes. Any error is a right answer; a panic, a hang or a large allocation is not.
 //!
 //! `SHARDTUNE_FUZZ` names the target. An input is a file's name, a line feed and its content, so that real
-//! files can be seeds. It takes the place of that file in a small job that is otherwise sound.
+//! files can be seeds. It takes the place of that file in a small job that is otherwise valid.
 
 #![no_main]
 
@@ -44,9 +44,9 @@ libfuzzer_sys::fuzz_target!(|input: &[u8]| {
     }
 });
 
-/// The checksums are made to fit, since a stranger can do the same.
+/// The checksums are recomputed, since whoever crafts a checkpoint can do the same.
 fn checkpoint(name: &str, content: &[u8]) {
-    lay_out_job();
+    write_job_inputs();
     let mut checksums = Map::new();
     copy_model("saved");
     for file in fs::read_dir("saved").unwrap().map(|file| file.unwrap().file_name().into_string().unwrap()) {
@@ -73,7 +73,7 @@ fn flags(line: &str, content: &[u8]) {
     }
 }
 
-/// The records by which a job moves and deletes files. Whatever they say, the starting model must stay.
+/// Fuzzes the records by which a job moves and deletes files. Whatever they say, the starting model must stay.
 fn output_folder(name: &str, content: &[u8]) {
     let records = [
         "shardtune_export.json",
@@ -84,7 +84,7 @@ fn output_folder(name: &str, content: &[u8]) {
     if !records.contains(&name) {
         return;
     }
-    lay_out_job();
+    write_job_inputs();
     copy_model("out");
     let path = Path::new("out").join(name);
     fs::create_dir_all(path.parent().unwrap()).unwrap();
@@ -105,7 +105,7 @@ fn model(name: &str, content: &[u8]) {
     let files = ["config.json", "generation_config.json", "tokenizer_config.json", "special_tokens_map.json"];
     let weights = ["model.safetensors", "model.safetensors.index.json", "pytorch_model.bin"];
     if files.contains(&name) || weights.contains(&name) {
-        lay_out_job();
+        write_job_inputs();
         if weights.contains(&name) {
             fs::rename("model/model.safetensors", "model/shard.safetensors").unwrap();
         }
@@ -114,7 +114,7 @@ fn model(name: &str, content: &[u8]) {
     }
 }
 
-/// The bytes are all that a stranger says. They cannot hold a proof of a secret that is drawn afterwards.
+/// The bytes are all that an unknown client sends. They cannot prove a secret that is drawn afterwards.
 fn rendezvous(mut bytes: &[u8]) {
     let mut verifier = Verifier::new(&Secret::random(), None);
     while let Ok(Some((message, length))) = comm::wire::parse(bytes, 1 << 16) {
@@ -130,7 +130,7 @@ fn rows(name: &str, content: &[u8]) {
     if !["rows.jsonl", "rows.json", "rows.csv", "rows.tsv", "rows.txt"].contains(&name) {
         return;
     }
-    lay_out_job();
+    write_job_inputs();
     fs::write(name, content).unwrap();
     fs::write("model/chat_template.jinja", TEMPLATE).unwrap();
     let more = [
@@ -145,14 +145,14 @@ fn rows(name: &str, content: &[u8]) {
     plan(&options(&format!("--dataset_name {name} {}", more[content.len() % more.len()])));
 }
 
-/// A folder's card or record beside rows that it may name, or else one file in a binary format.
+/// Fuzzes a data set's card or `state.json` beside rows that it may name, or else one file in a binary format.
 fn data_files(name: &str, content: &[u8]) {
     let describes_rows = ["README.md", "state.json"].contains(&name);
     let formats = ["arrow", "parquet", "zip", "tar", "txt.xz", "txt.bz2", "txt.lz4"];
     if !describes_rows && !name.strip_prefix("rows.").is_some_and(|format| formats.contains(&format)) {
         return;
     }
-    lay_out_job();
+    write_job_inputs();
     fs::create_dir("data").unwrap();
     fs::write(Path::new("data").join(name), content).unwrap();
     if describes_rows {
@@ -166,10 +166,10 @@ fn data_files(name: &str, content: &[u8]) {
     }));
 }
 
-/// A chat template or a row template, on a chat with all that one can hold.
+/// Fuzzes a chat template or a row template, on a chat that has tools, thinking and a tool's reply.
 fn template(name: &str, content: &[u8]) {
     let Ok(source) = str::from_utf8(content) else { return };
-    lay_out_job();
+    write_job_inputs();
     fs::write("chat.jsonl", CHAT).unwrap();
     let mut options = options("--dataset_name chat.jsonl --allow_lost_content");
     options.data.assistant_only_loss = content.len().is_multiple_of(2);
@@ -185,7 +185,7 @@ fn plan(options: &config::Options) {
     _ = train::preview(options, (None, 1), None, 3).map(|preview| preview.render(Default::default()));
 }
 
-fn lay_out_job() {
+fn write_job_inputs() {
     copy_model("model");
     copy(&Path::new(JOB).join("train.jsonl"), "train.jsonl".as_ref());
 }

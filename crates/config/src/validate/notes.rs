@@ -23,7 +23,8 @@ pub fn collect(values: &FlagValues, options: &Options) -> Vec<String> {
         notes.push("WANDB_SWEEP_ID is set, but without --report_to wandb the sweep gets no results".into());
     }
     if values.is_given(key::test_split_size) && !options.evaluation.is_wanted() {
-        notes.push("--test_split_size holds rows out of training, but without --eval_strategy nothing evaluates them".into());
+        let note = "--test_split_size holds rows out of training, but without --eval_strategy nothing evaluates them";
+        notes.push(note.into());
     }
     if values.is_given(key::dataset_name) && !options.data.datasets.is_empty() {
         notes.push("the datasets: list is used in place of --dataset_name, as in TRL".into());

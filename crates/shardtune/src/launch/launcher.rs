@@ -50,7 +50,7 @@ impl<'a> Launcher<'a> {
         outcome
     }
 
-    /// Bad flags, data or weights show before training, and would only show again.
+    /// An error before training comes from the flags, the data or the weights, and a restart would only repeat it.
     pub(super) fn may_restart_after(&self, failure: &Failure) -> bool {
         self.stop.is_none() && (failure.status == RANK_DIED || failure.status == FAILED && self.has_trained)
     }
@@ -113,8 +113,10 @@ impl<'a> Launcher<'a> {
         }
         if ranks.iter().all(Rank::has_trained) {
             // The note is printed on a thread of its own, since the terminal may be blocked.
-            let note =
-                format!("{}: finishing this step and saving; Ctrl-C now ends the job at once", name(signal));
+            let note = format!(
+                "{}: finishing this step and saving; Ctrl-C now ends the job at once",
+                describe_signal(signal)
+            );
             let _ = std::thread::Builder::new().spawn(move || console::note(&note));
         }
         Ok(())
@@ -122,7 +124,10 @@ impl<'a> Launcher<'a> {
 }
 
 fn stopped(signal: i32, how: &str) -> Failure {
-    Failure { status: SIGNALLED + signal as u8, message: format!("stopped by {}{how}", name(signal)) }
+    Failure {
+        status: SIGNALLED + signal as u8,
+        message: format!("stopped by {}{how}", describe_signal(signal)),
+    }
 }
 
 /// A running rank. Dropping it ends the process.
@@ -157,7 +162,7 @@ impl Rank {
                 "was killed {phase} because memory ran out. Try a lower --micro_batch_tokens, or \
                  --activation_checkpointing"
             ),
-            (_, Some(signal)) => format!("was killed by {} {phase}", name(signal)),
+            (_, Some(signal)) => format!("was killed by {} {phase}", describe_signal(signal)),
             _ if error.is_empty() => format!("crashed {phase} ({status})"),
             _ => format!("crashed {phase}, which is a bug in shardtune: {error}"),
         };
@@ -175,7 +180,7 @@ impl Drop for Rank {
     }
 }
 
-fn name(signal: i32) -> String {
+fn describe_signal(signal: i32) -> String {
     signal_name(signal).map_or_else(|| format!("signal {signal}"), str::to_owned)
 }
 

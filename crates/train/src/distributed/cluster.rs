@@ -23,9 +23,9 @@ pub(crate) fn join(options: &Options, identity: &Identity, on_gpu: bool) -> Resu
         // Where a per-machine flag names a file, `compare_inputs` compares the file's contents instead.
         let is_per_machine = |name: &str| flags::find(name).is_some_and(|flag| flag.is_per_machine);
         let flags = options.effective_flags.iter().filter(|(name, _)| !is_per_machine(name));
-        let mut facts: Vec<_> =
+        let mut fingerprints: Vec<_> =
             flags.map(|(name, value)| Fingerprint::new(format!("--{name}"), value)).collect();
-        facts.extend([
+        fingerprints.extend([
             Fingerprint::new("the kind of device (see --device)", &on_gpu),
             Fingerprint::new("WANDB_WATCH", &options.sinks.watch()),
             Fingerprint::new(
@@ -36,7 +36,7 @@ pub(crate) fn join(options: &Options, identity: &Identity, on_gpu: bool) -> Resu
         Ok(RendezvousConfig {
             address: MasterAddress::find(options.cluster.main_address.as_deref(), options.cluster.main_port)?,
             shared_dir: options.output_dir.clone(),
-            fingerprints: facts,
+            fingerprints,
             needs_mpi: !on_gpu,
             warn: |warning| _ = std::io::stderr().write_all(format!("warning: {warning}\n").as_bytes()),
             on_abort: devices::report_abort,

@@ -17,7 +17,8 @@ const UNITS: &str = "The units of sharding are always the blocks, the embedding 
 const PREFETCH: &str = "Gathers are always prefetched.";
 const LOADING: &str = "Each rank always reads its own slice of the weights.";
 const SHARED_BATCH: &str = "No row is split, so a long row must still fit on one rank. \
-                            This many ranks count as one device and share its batch, which divides the rows of a step by as much.";
+                            This many ranks count as one device and share its batch, \
+                            which divides the rows of a step by as much.";
 const WHOLE_ROWS: &str = "A row is never split across ranks.";
 const OFFLOAD: &str = "cpu is --fsdp_offload_params.";
 

@@ -4,7 +4,8 @@ use crate::flags::declaration::{accepted, declare_flags, refused};
 use crate::flags::kind::INTEGER;
 use crate::flags::kind::Kind::*;
 
-const QUANTISED: &str = "Leave it out: quantised models are not supported. Under LoRA the base is sharded in bf16, 2 bytes a weight.";
+const QUANTISED: &str = "Leave it out: quantised models are not supported. \
+                         Under LoRA the base is sharded in bf16, 2 bytes a weight.";
 const DEEPSPEED: &str =
     "DeepSpeed's own files are not read. Leave it out, and give the stage as --use_deepspeed --zero_stage N.";
 const NVME: &str = "Nothing is offloaded to disk; leave it out, and offload to cpu.";

@@ -19,39 +19,47 @@ const UNSHARDED_LEN: usize = 1 << 24;
 const MEASURED_SECONDS: f64 = 0.2;
 
 /// All ranks call this, and rank 0 prints.
-pub(super) fn check(identity: &Identity, card: Option<&GpuInfo>, checklist: &mut Checklist) -> Result<()> {
-    let (meeting, place) =
+pub(super) fn check(
+    identity: &Identity,
+    gpu_info: Option<&GpuInfo>,
+    checklist: &mut Checklist,
+) -> Result<()> {
+    let (rendezvous, rank_and_size) =
         (Rc::new(LocalRendezvous::open(identity, TIMEOUT)?), (identity.rank, identity.world_size));
-    let Some(card) = card else {
+    let Some(gpu_info) = gpu_info else {
         let file = if identity.rank == 0 {
             let file = SharedMemory::create_file(identity.world_size)?;
-            meeting.broadcast(&[], &[file.as_fd()]).map(|()| file)?
+            rendezvous.broadcast(&[], &[file.as_fd()]).map(|()| file)?
         } else {
-            File::from(meeting.receive()?.1.pop().context("no shared memory was handed over")?)
+            File::from(rendezvous.receive()?.1.pop().context("no shared memory was handed over")?)
         };
         let cpu = Rc::new(Cpu::new(Isa::choose()?, 1)?);
-        return measure(&*cpu, &SharedMemory::join(cpu.clone(), file, place, meeting, TIMEOUT)?, checklist);
+        return measure(
+            &*cpu,
+            &SharedMemory::join(cpu.clone(), file, rank_and_size, rendezvous, TIMEOUT)?,
+            checklist,
+        );
     };
     let gpu = Rc::new(Gpu::open(
-        card,
+        gpu_info,
         cuda::GpuSettings { kernel_cache: train::kernel_cache(), ..Default::default() },
     )?);
     let id = if identity.rank == 0 {
-        NcclGroup::unique_id(&gpu).and_then(|id| meeting.broadcast(&id, &[]).map(|()| id))?
+        NcclGroup::unique_id(&gpu).and_then(|id| rendezvous.broadcast(&id, &[]).map(|()| id))?
     } else {
-        meeting.receive()?.0
+        rendezvous.receive()?.0
     };
     let on_abort = |message: &str| crate::console::error(message);
     let settings =
         NcclSettings { reduce_dtype: Dtype::F32, global_rank: identity.rank, timeout: TIMEOUT, on_abort };
-    let group = NcclGroup::join(gpu.clone(), &id, place, settings)?;
+    let group = NcclGroup::join(gpu.clone(), &id, rank_and_size, settings)?;
     measure(&*gpu, &group, checklist)?;
     group.destroy()
 }
 
 fn measure(device: &dyn Backend, group: &dyn Collectives, checklist: &mut Checklist) -> Result<()> {
     let (rank, size) = (group.rank(), group.size());
-    let part = UNSHARDED_LEN / size;
+    let shard_len = UNSHARDED_LEN / size;
     // The values are small integers, so their sums are exact in any order.
     let value = |rank: usize, i: usize| (i % 251 + rank) as f32;
     let total = |i: usize| (size * (i % 251) + size * (size - 1) / 2) as f32;
@@ -73,7 +81,8 @@ fn measure(device: &dyn Backend, group: &dyn Collectives, checklist: &mut Checkl
         let (repeats, began) = ((MEASURED_SECONDS * size as f64 / seconds) as usize + 2, Instant::now());
         (0..repeats).try_for_each(|_| collective().map(drop))?;
         group.barrier()?;
-        let bandwidth = (repeats * passes * 4 * part * (size - 1)) as f64 / began.elapsed().as_secs_f64();
+        let bandwidth =
+            (repeats * passes * 4 * shard_len * (size - 1)) as f64 / began.elapsed().as_secs_f64();
         let outcome = || {
             ensure!(wrong == 0.0, "{wrong} elements are wrong");
             Ok(format!("{:.2} GB/s for each rank", bandwidth / 1e9))
@@ -85,21 +94,21 @@ fn measure(device: &dyn Backend, group: &dyn Collectives, checklist: &mut Checkl
     };
 
     let (shard, whole) =
-        (group.allocate_shard(part, Dtype::F32)?, device.allocate(1, size * part, Dtype::F32)?);
+        (group.allocate_shard(shard_len, Dtype::F32)?, device.allocate(1, size * shard_len, Dtype::F32)?);
     let copy = device.allocate_like(&whole, Dtype::F32)?;
     fill(&shard).and_then(|()| fill(&whole))?;
     // Each includes one local copy: a gather in shared memory moves nothing until it is read.
     let gather = || device.copy(&group.all_gather(&shard)?.wait()?, &copy).map(|()| copy.clone());
-    run("all-gather", 1, &gather, &|i| value(i / part, i % part))?;
+    run("all-gather", 1, &gather, &|i| value(i / shard_len, i % shard_len))?;
     let scatter = || {
-        let (unreduced, sum) = (group.allocate_unsharded_grad(whole.len())?, copy.col_range(0..part));
+        let (unreduced, sum) = (group.allocate_unsharded_grad(whole.len())?, copy.col_range(0..shard_len));
         device.copy(&whole, &unreduced)?;
         group
             .reduce_scatter(unreduced, Gradient { tensor: sum.clone(), accumulate: false })?
             .wait()
             .map(|()| sum)
     };
-    run("reduce-scatter", 1, &scatter, &|i| total(rank * part + i))?;
+    run("reduce-scatter", 1, &scatter, &|i| total(rank * shard_len + i))?;
     let reduce = || device.copy(&whole, &copy).and_then(|()| group.all_reduce(&copy)).map(|()| copy.clone());
     run("all-reduce", 2, &reduce, &total)?;
     group.barrier()
