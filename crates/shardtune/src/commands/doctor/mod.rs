@@ -87,9 +87,11 @@ fn list_gpus(device: Device, checklist: &mut Checklist) -> usize {
             return 0;
         }
     };
-    let cards = gpus.gpu_infos();
-    cards.iter().for_each(|card| checklist.record(&format!("GPU {}", card.ordinal), Ok(card.to_string())));
-    for library in cuda::libraries(cards.len() > 1) {
+    let gpu_infos = gpus.gpu_infos();
+    gpu_infos.iter().for_each(|gpu_info| {
+        checklist.record(&format!("GPU {}", gpu_info.ordinal), Ok(gpu_info.to_string()))
+    });
+    for library in cuda::libraries(gpu_infos.len() > 1) {
         match library {
             Ok(found) => {
                 checklist.record(found.name, Ok(format!("{}, {}", found.version, found.path.display())))
@@ -98,20 +100,20 @@ fn list_gpus(device: Device, checklist: &mut Checklist) -> usize {
         }
     }
     // Without the libraries, each part would only say the same again.
-    if cuda::libraries(false).iter().all(Result::is_ok) { cards.len() } else { 0 }
+    if cuda::libraries(false).iter().all(Result::is_ok) { gpu_infos.len() } else { 0 }
 }
 
 fn run_part(part: &str, device: Device, checklist: &mut Checklist) -> Result<()> {
     let identity = Identity::discover()?;
-    let card = Gpus::take(device, None, &identity)?;
+    let gpu_info = Gpus::take(device, None, &identity)?;
     if part == "collectives" {
-        return collectives::check(&identity, card.as_ref(), checklist);
+        return collectives::check(&identity, gpu_info.as_ref(), checklist);
     }
-    if let Some(card) = card {
+    if let Some(gpu_info) = gpu_info {
         let mut report = |name: &str, outcome: Result<()>| {
             checklist.record(&format!("GPU {name}"), outcome.map(|()| String::new()))
         };
-        return cuda::self_check(&card, train::kernel_cache(), &mut report);
+        return cuda::self_check(&gpu_info, train::kernel_cache(), &mut report);
     }
     for (dtype, label) in [(Dtype::F32, "fp32"), (Dtype::Bf16, "bf16")] {
         let mut outcomes = conformance::check(&cpu()?, dtype).into_iter();
