@@ -79,20 +79,13 @@ impl NcclGroup {
         let id = ncclUniqueId {
             internal: bytemuck::cast_slice(id).try_into().context("the group's id is damaged")?,
         };
-        let watchdog = Watchdog::start(gpu.context, nccl, settings)?;
+        let NcclSettings { reduce_dtype, global_rank, timeout, on_abort } = settings;
+        let watchdog = Watchdog::start(gpu.context, nccl, global_rank, timeout, on_abort)?;
         // SAFETY: the call writes the communicator.
         let join =
             || unsafe { out_param(|comm| nccl.ncclCommInitRank(comm, size as c_int, id, rank as c_int)) };
         let comm = watchdog.call("joining the group", join)?;
-        Ok(Self {
-            watchdog,
-            gpu,
-            nccl,
-            comm: Cell::new(comm),
-            rank,
-            size,
-            reduce_dtype: settings.reduce_dtype,
-        })
+        Ok(Self { watchdog, gpu, nccl, comm: Cell::new(comm), rank, size, reduce_dtype })
     }
 
     /// Destroys the group after a job that went well. All members call it. After a failure the group is only dropped,

@@ -17,7 +17,6 @@ use std::time::Duration;
 use anyhow::{Context as _, Result, ensure};
 use cudarc::nccl::sys::ncclComm_t;
 
-use crate::NcclSettings;
 use crate::api::Nccl;
 use crate::stream::{Context, Event};
 
@@ -81,15 +80,20 @@ impl PendingCalls {
 }
 
 impl Watchdog {
-    pub(crate) fn start(context: Context, nccl: &'static Nccl, settings: NcclSettings) -> Result<Self> {
-        let NcclSettings { global_rank, timeout, .. } = settings;
+    pub(crate) fn start(
+        context: Context,
+        nccl: &'static Nccl,
+        global_rank: usize,
+        timeout: Duration,
+        on_abort: fn(&str),
+    ) -> Result<Self> {
         let (pending, answered) = (PendingCalls::default(), Arc::new(AtomicBool::new(false)));
         let (watched, answer, mut silence) = (pending.clone(), answered.clone(), Duration::ZERO);
-        let collectives_monitor = Monitor::start(settings, move || {
+        let collectives_monitor = Monitor::start(global_rank, on_abort, move || {
             context.enter()?;
             watched.check(nccl, timeout).inspect(|()| answer.store(true, Relaxed))
         })?;
-        let driver_monitor = Monitor::start(settings, move || {
+        let driver_monitor = Monitor::start(global_rank, on_abort, move || {
             silence = if answered.swap(false, Relaxed) { Duration::ZERO } else { silence + INTERVAL };
             ensure!(
                 silence < timeout,
@@ -132,12 +136,16 @@ impl Watchdog {
 }
 
 impl Monitor {
-    fn start(settings: NcclSettings, mut check: impl FnMut() -> Result<()> + Send + 'static) -> Result<Self> {
+    fn start(
+        global_rank: usize,
+        on_abort: fn(&str),
+        mut check: impl FnMut() -> Result<()> + Send + 'static,
+    ) -> Result<Self> {
         let (sender, stop) = mpsc::channel();
         let thread = thread::Builder::new().name("watchdog".into()).spawn(move || {
             while stop.recv_timeout(INTERVAL) == Err(RecvTimeoutError::Timeout) {
                 if let Err(error) = check() {
-                    (settings.on_abort)(&format!("rank {}: {error:#}", settings.global_rank));
+                    on_abort(&format!("rank {global_rank}: {error:#}"));
                     // The standard `exit` would run handlers that wait for the GPU.
                     signal_hook::low_level::exit(1)
                 }
