@@ -23,12 +23,6 @@ pub enum SamplingStrategy {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
-pub enum OptimizerName {
-    #[serde(rename = "adamw_torch", alias = "adamw_torch_fused")]
-    AdamW,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum MixedPrecision {
     No,

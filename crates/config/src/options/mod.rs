@@ -163,9 +163,17 @@ impl Length {
     }
 }
 
-/// The hyperparameters of AdamW and of gradient clipping.
+/// The values of `--optim`. `train` makes an optimizer for each, in `choose_optimizer`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum OptimizerName {
+    #[serde(rename = "adamw_torch", alias = "adamw_torch_fused")]
+    AdamW,
+}
+
+/// The optimizer, its hyperparameters, and gradient clipping.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Optimizer {
+    pub name: OptimizerName,
     pub beta1: f64,
     pub beta2: f64,
     pub epsilon: f64,

@@ -17,7 +17,7 @@ use serde_json::json;
 
 use crate::compat::deepspeed::Zero;
 use crate::compat::{accelerate, peft};
-use crate::flags::value_types::{IntervalStrategy, MixedPrecision, OptimizerName, SamplingStrategy};
+use crate::flags::value_types::{IntervalStrategy, MixedPrecision, SamplingStrategy};
 use crate::flags::{self, Key, key};
 use crate::options::{
     Batch, BestModel, Cadence, Device, Evaluation, Length, Logging, LrSchedule, Model, Optimizer, Options,
@@ -206,14 +206,13 @@ fn optimizer(values: &FlagValues) -> Result<Optimizer> {
     );
     let zero_clipping = Zero::from_flags(values).and_then(|zero| zero.gradient_clipping);
     let max_grad_norm = zero_clipping.unwrap_or(values.get(key::max_grad_norm));
-    Ok(match values.get(key::optim) {
-        OptimizerName::AdamW => Optimizer {
-            beta1: values.get(key::adam_beta1),
-            beta2: values.get(key::adam_beta2),
-            epsilon,
-            weight_decay: values.get(key::weight_decay),
-            max_grad_norm: Some(max_grad_norm).filter(|&norm| norm > 0.0),
-        },
+    Ok(Optimizer {
+        name: values.get(key::optim),
+        beta1: values.get(key::adam_beta1),
+        beta2: values.get(key::adam_beta2),
+        epsilon,
+        weight_decay: values.get(key::weight_decay),
+        max_grad_norm: Some(max_grad_norm).filter(|&norm| norm > 0.0),
     })
 }
 

@@ -1,7 +1,7 @@
 //! Optimizers. Each declares its states, and allocation, checkpoints and the memory plan all walk that list.
 //!
 //! A new optimizer is a file in this folder that implements [`Optimizer`], with its update as an operation of
-//! `kernels`. `train`'s `Plan::new` chooses it from the options.
+//! `kernels`. `choose_optimizer` in `train`'s `plan/mod.rs` makes it from the options.
 
 mod adamw;
 

@@ -5,7 +5,7 @@ pub(crate) mod steps;
 
 use anyhow::{Result, ensure};
 use config::Options;
-use config::options::Precision;
+use config::options::{OptimizerName, Precision};
 use fsdp::{AdamW, Layout, Optimizer};
 use kernels::Dtype;
 use model::{Decoder, Parameter};
@@ -169,6 +169,8 @@ impl Plan {
 }
 
 fn choose_optimizer(options: &Options) -> Box<dyn Optimizer> {
-    let config::options::Optimizer { beta1, beta2, epsilon, weight_decay, .. } = options.optimizer;
-    Box::new(AdamW { beta1, beta2, epsilon, weight_decay })
+    let config::options::Optimizer { name, beta1, beta2, epsilon, weight_decay, .. } = options.optimizer;
+    match name {
+        OptimizerName::AdamW => Box::new(AdamW { beta1, beta2, epsilon, weight_decay }),
+    }
 }

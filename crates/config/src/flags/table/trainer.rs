@@ -9,10 +9,8 @@ use crate::flags::OnResume::*;
 use crate::flags::declaration::{accepted, declare_flags, honoured, refused};
 use crate::flags::kind::Kind::{self, *};
 use crate::flags::kind::{COUNT, INTEGER, POSITIVE};
-use crate::flags::value_types::{
-    IntervalStrategy, MixedPrecision, OptimizerName, Redacted, SamplingStrategy,
-};
-use crate::options::{ExportDtype, LrSchedule};
+use crate::flags::value_types::{IntervalStrategy, MixedPrecision, Redacted, SamplingStrategy};
+use crate::options::{ExportDtype, LrSchedule, OptimizerName};
 
 const INTERVAL_STRATEGY: Kind = Choice(&["no", "steps", "epoch"]);
 const NO_PADDING: &str = "No padding is ever computed.";
