@@ -84,6 +84,20 @@ mod tests {
     use super::*;
 
     #[test]
+    fn flags_that_name_input_files_may_differ_by_machine() {
+        for name in [
+            "model_name_or_path",
+            "adapter_name_or_path",
+            "dataset_name",
+            "data_files",
+            "eval_dataset_name",
+            "chat_template_path",
+        ] {
+            assert!(find(name).unwrap().is_per_machine, "{name}");
+        }
+    }
+
+    #[test]
     fn typos_and_abbreviations_find_their_flag() {
         for (written, meant) in [
             ("lerning-rate", "learning_rate"),

@@ -55,9 +55,10 @@ declare_flags! {
         dataset_test_split: String = honoured(Text, "test", Unchecked, "The split to evaluate on.")
             .aliases(&["dataset_test_name"]);
         data_files: Option<Vec<String>> = honoured(List, "", Data,
-            "Patterns that choose the training files in a folder or a Hub data set.");
+            "Patterns that choose the training files in a folder or a Hub data set.").per_machine();
         eval_dataset_name: Option<String> = honoured(Text, "", Unchecked,
-            "Separate evaluation data: a file, a folder, or a name on the Hub. It implies evaluation after each epoch.");
+            "Separate evaluation data: a file, a folder, or a name on the Hub. It implies evaluation after each epoch.")
+            .per_machine();
         dataset_streaming: bool = honoured(Bool, "false", Data,
             "With --max_steps, take the rows in order and fetch only the files that the run needs.")
             .aliases(&["streaming"]);
