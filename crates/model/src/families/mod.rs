@@ -8,6 +8,7 @@ mod mistral;
 mod opt;
 mod qwen2;
 mod qwen3;
+mod smollm3;
 
 use anyhow::{Context, Result, bail, ensure};
 use serde_json::Value;
@@ -27,6 +28,7 @@ const FAMILIES: &[(&str, ReadSpec)] = &[
     ("opt", opt::spec),
     ("qwen2", qwen2::spec),
     ("qwen3", qwen3::spec),
+    ("smollm3", smollm3::spec),
 ];
 
 impl ModelSpec {
