@@ -133,7 +133,7 @@ impl Peers {
     }
 
     /// Returns the `value` of each machine's first rank, by machine. It has no deadline, since one machine may still be
-    /// downloading or tokenising, but it fails if any rank does.
+    /// downloading or tokenizing, but it fails if any rank does.
     pub fn gather_per_machine<T: Serialize + DeserializeOwned>(
         &self,
         value: impl FnOnce() -> Result<T>,

@@ -13,6 +13,11 @@ const FIXED_PART: usize = 1 << 18;
 /// The number of elements that all ranks together sum in one round, with temporary buffers.
 const TEMPORARY_ROUND: usize = 1 << 22;
 
+/// Returns a length that fills a whole round of either form.
+pub(super) fn longest_round(group: &dyn Collectives) -> usize {
+    TEMPORARY_ROUND.max(group.size() * FIXED_PART)
+}
+
 /// Suits shared memory, where a buffer is never freed. `shard` keeps this rank's buffer of sums between calls.
 ///
 /// No rank overwrites its sums too soon. It first waits for the next round's reduce-scatter, which the others post

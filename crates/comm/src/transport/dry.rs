@@ -88,6 +88,8 @@ impl Collectives for DryCollectives {
     }
 
     fn all_reduce(&self, tensor: &Tensor) -> Result<()> {
+        // Later rounds need no more than the first, and running them would make planning as slow as the model is large.
+        let tensor = &tensor.col_range(0..tensor.len().min(all_reduce::longest_round(self)));
         match self.transport {
             Transport::SharedMemory => {
                 all_reduce::with_fixed_buffers(self, &*self.device, &self.all_reduce_shard, tensor)
@@ -110,6 +112,19 @@ mod tests {
     const RANKS: usize = 4;
     /// The bytes of an unsharded fp32 vector.
     const UNSHARDED: usize = 4 * RANKS * SHARD;
+
+    #[test]
+    fn an_all_reduce_of_any_length_takes_the_buffers_of_one_round() {
+        for transport in [Transport::SharedMemory, Transport::Mpi] {
+            let [long, endless] = [1 << 24, 1 << 50].map(|len| {
+                let device = Rc::new(Dry::default());
+                let gradient = Dry::default().allocate(1, len, Dtype::F32).unwrap();
+                DryCollectives::new(device.clone(), RANKS, transport).all_reduce(&gradient).unwrap();
+                device.peak_bytes()
+            });
+            assert!(long > 0 && long == endless, "{transport:?}: {long} and {endless}");
+        }
+    }
 
     #[test]
     fn each_transport_holds_its_own_buffers() {
