@@ -15,7 +15,7 @@ struct CUctx_st {
     int gpu;
 };
 
-// A point in a stream: it has passed when so many of the stream's items have run.
+// A point in a stream: it has passed when the stream has run that number of items.
 struct CUevent_st {
     CUstream stream = nullptr;
     size_t count = 0;

@@ -48,7 +48,7 @@ inline float widen(uint16_t bf16) {
     return value;
 }
 
-// To nearest, ties to even, keeping so many bits of the fraction: 7 for bf16 and 10 for TF32.
+// To nearest, ties to even, keeping the given number of bits of the fraction: 7 for bf16 and 10 for TF32.
 inline float rounded(float value, int fraction_bits) {
     uint32_t bits, dropped = 23 - fraction_bits;
     memcpy(&bits, &value, 4);

@@ -6,7 +6,7 @@
 //!               start reduce-scatter u, wait for reduce-scatter u + 1
 //! ```
 //!
-//! In training the last unit needs no forward visit: it computes the loss and its gradient in one. A tied first unit
+//! In training the last unit needs no forward call: it computes the loss and its gradient in one. A tied first unit
 //! stays gathered throughout, and is reduced once, after both of its uses.
 
 use std::collections::BTreeMap;
@@ -27,11 +27,11 @@ pub enum Purpose {
     },
 }
 
-/// Flat views of what is all-gathered now, by parameter index. They must not be kept past the visit.
+/// Flat views of what is all-gathered now, by parameter index. They must not be kept past the call.
 #[derive(Clone, Copy)]
 pub struct Gathered<'a> {
     pub weights: &'a [Option<Tensor>],
-    /// A backward visit must write each of its unit's gradients. Frozen parameters have none.
+    /// A backward call must write each of its unit's gradients. Frozen parameters have none.
     pub gradients: &'a [Option<Gradient>],
 }
 
@@ -91,7 +91,7 @@ impl<'a> Pass<'a> {
         let result = compute(Gathered { weights: &self.weights, gradients: &self.gradients })?;
         self.release(unit);
 
-        // This unit's reduce-scatter overlaps the next unit's computation, and the previous one has had its turn.
+        // This unit's reduce-scatter overlaps the next unit's computation, so only the previous one is waited for.
         let started = self.start_reduce_scatter(unit)?;
         if let Some(previous) = std::mem::replace(&mut self.reduce_scatter, started) {
             previous.wait()?;

@@ -12,7 +12,7 @@ use crate::optim::OptimizerState;
 /// Elements that pass through the host at once when loading or saving.
 const CHUNK: usize = 1 << 18;
 
-/// One of the values that are kept for each element. A frozen parameter has only weights.
+/// Selects a parameter's weights, its gradients or one of its optimizer states. A frozen parameter has only weights.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum State {
     Weights,

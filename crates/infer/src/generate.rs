@@ -17,7 +17,7 @@ use train::{Gpus, kernel_cache};
 
 use crate::Sampler;
 
-/// So many elements of a weight are read at once.
+/// The number of a weight's elements that are read at once.
 const CHUNK: usize = 1 << 22;
 
 #[derive(Clone, Debug)]

@@ -14,7 +14,7 @@ use train::weights::identity::{Base, BaseIdentity, WeightsHash};
 use train::weights::initial::InitialWeights;
 use train::weights::{adapter, read_spec};
 
-/// So many elements of a weight are in memory at once.
+/// The number of a weight's elements that are in memory at once.
 const CHUNK: usize = 1 << 22;
 
 #[derive(Clone, Debug)]

@@ -8,7 +8,7 @@ use kernels::fold_in;
 pub struct Sampler {
     /// This divides the logits. At 0 the likeliest token is always taken.
     pub temperature: f64,
-    /// So many of the likeliest tokens are kept; 0 keeps all.
+    /// Only the k likeliest tokens are kept; 0 keeps all.
     pub top_k: usize,
     /// The fewest of the likeliest tokens that have this probability together are kept.
     pub top_p: f64,

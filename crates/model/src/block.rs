@@ -33,7 +33,7 @@ pub(crate) struct Block {
 /// What a block's backward pass needs.
 pub(crate) enum Saved {
     Activations(Vec<SublayerSaved>),
-    /// The activations will be recomputed from the block's input.
+    /// Under activation checkpointing, the activations will be recomputed from the block's input.
     Input(Stream),
 }
 

@@ -8,7 +8,7 @@ use kernels::{Backend, Dropout, Dtype, Gradient, Tensor, fold_in};
 use crate::batch::Batch;
 use crate::params::ParamRef;
 
-/// What stays the same for a whole run.
+/// The device, the compute dtype and the tables that every micro-batch of a run uses.
 pub struct Runtime {
     pub(crate) device: Rc<dyn Backend>,
     pub(crate) compute: Dtype,

@@ -60,7 +60,7 @@ pub struct Activations<'a> {
     batch: &'a Batch,
     /// This is `None` if the backward pass will not reach the embedding.
     embedding: Option<embedding::Saved>,
-    /// What the last so many blocks saved. The backward pass does not reach the others.
+    /// The saved activations of each block that the backward pass will reach, in order.
     blocks: Vec<block::Saved>,
     hidden: Tensor,
 }
@@ -204,8 +204,8 @@ impl Decoder {
         Batch::new(&*runtime.device, sequences, self.spec.padding_token())
     }
 
-    /// Lets a chunk of the head grow to so many logits.
-    pub fn allow_logits(&mut self, logits: usize) {
+    /// Lets each chunk of the head's cross-entropy hold up to `logits` elements, if that is more than the default.
+    pub fn grow_logit_chunks(&mut self, logits: usize) {
         self.head.chunk_logits = self.head.chunk_logits.max(logits);
     }
 

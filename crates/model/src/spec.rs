@@ -83,11 +83,13 @@ impl ModelSpec {
         })
     }
 
-    /// A family that derives from another changes its attentions through this.
-    pub(crate) fn attentions_mut(&mut self) -> impl Iterator<Item = &mut AttentionSpec> {
-        self.layers.iter_mut().flatten().filter_map(|sublayer| match &mut sublayer.mixer {
-            MixerSpec::Attention(attention) => Some(attention),
-            _ => None,
+    /// Yields the same, for a family that derives from another and changes its attentions.
+    pub(crate) fn attentions_mut(&mut self) -> impl Iterator<Item = (usize, &mut AttentionSpec)> {
+        self.layers.iter_mut().enumerate().flat_map(|(layer, sublayers)| {
+            sublayers.iter_mut().filter_map(move |sublayer| match &mut sublayer.mixer {
+                MixerSpec::Attention(attention) => Some((layer, attention)),
+                _ => None,
+            })
         })
     }
 }

@@ -80,7 +80,8 @@ pub fn run_start_time(output_dir: &Path) -> Option<f64> {
     Some(Run::newest(output_dir).ok()?.attempts[0].header.time)
 }
 
-/// About how many bytes the journal and the sinks add to the output folder for so many steps, log entries and saves.
+/// About how many bytes the journal and the sinks add to the output folder for these numbers of steps, log entries and
+/// saves.
 pub fn estimate_bytes(sinks: &SinkConfig, ranks: usize, [steps, entries, saves]: [f64; 3]) -> f64 {
     // A log entry holds each rank's peak memory.
     let in_journal = 512 + 12 * ranks;

@@ -83,7 +83,7 @@ pub enum OnResume {
     /// The flag decides the exported model or its metrics. A finished run refuses a change.
     FinalResult,
     /// As `FinalResult`, but the journal masks the value, so only an export's own record can be compared.
-    MaskedResult,
+    RedactedResult,
     /// The flag decides the rows of a step. It is compared only if the run has no fingerprint of its data.
     Data,
     /// The flag decides what is logged or saved. A finished run says that a change has no effect.

@@ -12,7 +12,7 @@
 //! come from the declaration.
 //!
 //! To add a flag, declare it and read it in `validate/` with `values.get(key::weight_decay)`. Tests then ask for
-//! a new `docs/flags.md`, and for a line in the list of flags that releases keep offering.
+//! a new `docs/flags.md`, and for a line in `crates/shardtune/tests/fixtures/offered.txt`.
 
 mod args;
 mod declaration;

@@ -1,6 +1,6 @@
-//! Learning-rate schedules, with the formulas and argument names of transformers' `get_scheduler`.
+//! Learning-rate schedules (LR schedules), with the formulas and argument names of transformers' `get_scheduler`.
 //!
-//! s is the number of steps done, w the warm-up steps, T the total, and p = (s - w) / max(1, T - w).
+//! s is the number of steps done, w the warmup steps, T the total, and p = (s - w) / max(1, T - w).
 
 use std::f64::consts::PI;
 

@@ -115,7 +115,7 @@ fn model(values: &FlagValues) -> Result<Model> {
     })
 }
 
-/// Of `--use_cpu` and `--device`, the one in the later layer wins.
+/// Of `--use_cpu` and `--device`, the one from the source with higher precedence wins.
 fn device(values: &FlagValues) -> Result<Device> {
     let (device, use_cpu) = (values.get(key::device), values.get(key::use_cpu));
     let (device_layer, cpu_layer) = (values.layer(key::device), values.layer(key::use_cpu));

@@ -41,7 +41,7 @@ fn chat<const N: usize>(messages: [&Message; N]) -> Chat {
 
 struct Probe<'a> {
     template: &'a Template,
-    /// A form that works, with every choice so far made.
+    /// A message form that the template renders correctly. It includes every choice that has been probed.
     working: Form,
     /// The subset of those choices that the template requires.
     needed: Form,

@@ -18,25 +18,27 @@ pub fn add_tokens(
     tokenizer: &mut Tokenizer,
     vocab_size: usize,
 ) -> Result<Option<TemplateOverride>> {
-    let (loaded, donor) = options.chat_template_path.as_deref().map(borrow_template).transpose()?.unzip();
-    let is_needed = |donor: &Tokenizer| {
-        loaded.as_ref().is_some_and(|loaded| needs_new_token(&loaded.template, donor, tokenizer))
+    let (loaded, template_tokenizer) =
+        options.chat_template_path.as_deref().map(borrow_template).transpose()?.unzip();
+    let is_needed = |template_tokenizer: &Tokenizer| {
+        loaded.as_ref().is_some_and(|loaded| needs_new_token(&loaded.template, template_tokenizer, tokenizer))
     };
-    let donor = donor.flatten().filter(is_needed);
-    if let Some(donor) = &donor {
-        tokenizer.borrow_tokens(donor)?;
+    let template_tokenizer = template_tokenizer.flatten().filter(is_needed);
+    if let Some(template_tokenizer) = &template_tokenizer {
+        tokenizer.borrow_tokens(template_tokenizer)?;
     }
     tokenizer.add_special_tokens(&options.additional_special_tokens)?;
-    if donor.is_some() && tokenizer.id_count() > vocab_size {
+    if template_tokenizer.is_some() && tokenizer.id_count() > vocab_size {
         tokenizer.pad_to_multiple_of(VOCABULARY_MULTIPLE)?;
     }
     Ok(loaded)
 }
 
-/// Whether the donor's template, or its EOS, has a token that `ours` lacks.
-fn needs_new_token(template: &str, donor: &Tokenizer, ours: &Tokenizer) -> bool {
-    let added = donor.inner().get_added_tokens_decoder().into_values().map(|token| token.content);
+/// Whether the borrowed template, or its tokenizer's EOS, has a token that `ours` lacks.
+fn needs_new_token(template: &str, template_tokenizer: &Tokenizer, ours: &Tokenizer) -> bool {
+    let added =
+        template_tokenizer.inner().get_added_tokens_decoder().into_values().map(|token| token.content);
     let used = added.filter(|token| template.contains(token) && !token.trim().is_empty());
-    used.chain(donor.eos().map(|token| token.text.clone()))
+    used.chain(template_tokenizer.eos().map(|token| token.text.clone()))
         .any(|token| ours.inner().token_to_id(&token).is_none())
 }

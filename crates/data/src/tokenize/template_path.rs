@@ -11,9 +11,10 @@ use crate::options::TemplateOverride;
 
 /// Returns a template from a file, or from another model together with that model's tokenizer.
 pub(super) fn borrow_template(path: &str) -> Result<(TemplateOverride, Option<Tokenizer>)> {
-    let (template, donor) = read_template(path).with_context(|| format!("--chat_template_path {path}"))?;
-    let eos_token = donor.as_ref().and_then(Tokenizer::eos).map(|token| token.text.clone());
-    Ok((TemplateOverride { template, eos_token }, donor))
+    let (template, template_tokenizer) =
+        read_template(path).with_context(|| format!("--chat_template_path {path}"))?;
+    let eos_token = template_tokenizer.as_ref().and_then(Tokenizer::eos).map(|token| token.text.clone());
+    Ok((TemplateOverride { template, eos_token }, template_tokenizer))
 }
 
 fn read_template(path: &str) -> Result<(String, Option<Tokenizer>)> {

@@ -286,14 +286,15 @@ fn templates_come_from_the_model_by_name_or_from_another_model() {
 
 #[test]
 fn a_borrowed_template_is_loaded_only_once() {
-    let (mut case, donor) = (Case::with_config(json!({})), Case::new());
-    let options = json!({"chat_template_path": donor.path("model"), "cache_dir": case.path("cache")});
+    let (mut case, template_tokenizer) = (Case::with_config(json!({})), Case::new());
+    let options =
+        json!({"chat_template_path": template_tokenizer.path("model"), "cache_dir": case.path("cache")});
     let options = case.rows(&[two_exchanges()], options);
     let expected = case.prepare(&options);
 
     let mut options: DataOptions = serde_json::from_value(options).unwrap();
     options.template_override = add_tokens(&options, &mut case.tokenizer, LIMITS.vocab_size).unwrap();
-    std::fs::remove_dir_all(donor.path("model")).unwrap();
+    std::fs::remove_dir_all(template_tokenizer.path("model")).unwrap();
     assert_eq!(prepare(&options, Split::Train, &case.tokenizer, LIMITS, |_| Vec::new()).unwrap(), expected);
 }
 

@@ -124,14 +124,15 @@ pub(super) fn set_windows(
     slides_by_default: impl Fn(usize) -> bool,
 ) -> Result<()> {
     let Some(types) = config.optional::<Vec<String>>("layer_types")? else {
-        for (layer, attention) in model.attentions_mut().enumerate() {
+        for (layer, attention) in model.attentions_mut() {
             attention.window = window.filter(|_| slides_by_default(layer));
         }
         return Ok(());
     };
     let layers = model.layers.len();
     ensure!(types.len() == layers, "`layer_types` has {} entries for {layers} layers", types.len());
-    for (attention, layer_type) in model.attentions_mut().zip(types) {
+    for (layer, attention) in model.attentions_mut() {
+        let layer_type = &types[layer];
         attention.window = match (layer_type.as_str(), window) {
             ("full_attention", _) => None,
             ("sliding_attention", Some(_)) => window,

@@ -11,7 +11,7 @@ pub(super) fn spec(config: HfConfig) -> Result<ModelSpec> {
     let bias = config.or("attention_bias", false)?;
     let biases = Biases { qkv: bias, o_proj: bias, mlp: false };
     let mut model = qwen2::base(config, Defaults { head_dim: Some(128), ..qwen2::DEFAULTS }, biases)?;
-    for attention in model.attentions_mut() {
+    for (_, attention) in model.attentions_mut() {
         attention.q_norm = Some(llama::rms_norm(config, "self_attn.q_norm")?);
         attention.k_norm = Some(llama::rms_norm(config, "self_attn.k_norm")?);
     }

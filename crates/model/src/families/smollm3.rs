@@ -22,8 +22,8 @@ const DEFAULTS: Defaults = Defaults {
 pub(super) fn spec(config: HfConfig) -> Result<ModelSpec> {
     let mut model = llama::base(config, DEFAULTS, Biases::from_config(config)?)?;
     let has_rope = has_rope(config, model.layers.len())?;
-    for (attention, &has_rope) in model.attentions_mut().zip(&has_rope) {
-        if !has_rope {
+    for (layer, attention) in model.attentions_mut() {
+        if !has_rope[layer] {
             attention.rope = None;
         }
     }

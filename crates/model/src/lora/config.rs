@@ -75,7 +75,7 @@ pub(super) enum Targets {
 pub(super) enum Modules {
     /// Each is the end of a module's name.
     Names(Vec<String>),
-    /// It matches a whole name.
+    /// The regular expression must match a module's full name.
     Pattern(Regex),
 }
 

@@ -1,7 +1,8 @@
 //! A mixer is what a sublayer applies between its norms: attention or an MLP.
 //!
-//! A new mixer is a file in this folder, with a spec and with `declare`, `forward` and `backward` as in `mlp.rs`. It
-//! gets a variant in each enum below, and a line in `tests/gradients.rs`. A family then lists it in a sublayer.
+//! A new mixer is a file in this folder, with a spec and with `declare`, `forward` and `backward`. It gets a
+//! variant in each enum below, and a line in `tests/gradients.rs`. A family then lists it in a sublayer. A mixer that
+//! mixes tokens must start afresh at each of `cx.batch.sequences`, as attention does.
 
 pub(crate) mod attention;
 pub(crate) mod mlp;

@@ -10,7 +10,7 @@ pub(crate) const EMBEDDING_B: &str = "lora_embedding_B";
 #[derive(Default)]
 pub(crate) struct LoraPlan {
     pub(crate) adapters: BTreeMap<String, AdapterShape>,
-    /// These train whole. All others are frozen.
+    /// The parameters of `modules_to_save`, which train in full. All others of the base are frozen.
     pub(crate) trained: BTreeSet<String>,
     /// In these frozen tables, the rows of the listed tokens train.
     pub(crate) trainable_tokens: BTreeMap<String, Vec<u32>>,

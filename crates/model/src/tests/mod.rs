@@ -85,7 +85,7 @@ fn upload(device: &dyn Backend, values: &[f32]) -> Tensor {
 
 /// Makes every layer after the first read the first one's keys and values.
 fn with_shared_kv(mut spec: ModelSpec) -> ModelSpec {
-    for (layer, attention) in spec.attentions_mut().enumerate() {
+    for (layer, attention) in spec.attentions_mut() {
         attention.shares_kv = layer == 0;
         attention.kv_from_layer = (layer > 0).then_some(0);
     }

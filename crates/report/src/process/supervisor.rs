@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 
 use rustix::process::{Signal, getpid, kill_process};
 
-use super::tracker::StatusTracker;
+use super::delivery_status::DeliveryStatus;
 use crate::journal::{Attempt, JsonlTail, Run};
 use crate::sinks::context::Status;
 use crate::sinks::wandb::{self, InitArgs, WandbSettings};
@@ -60,7 +60,7 @@ impl Supervisor {
                 command,
                 to_terminal,
                 inputs: sender,
-                tracker: StatusTracker::new(),
+                delivery_status: DeliveryStatus::new(),
                 reporter: None,
                 last_heard: now,
                 next_start: now,
@@ -113,7 +113,7 @@ struct Monitor {
     command: Command,
     to_terminal: Sender<Vec<Line>>,
     inputs: Sender<Input>,
-    tracker: StatusTracker,
+    delivery_status: DeliveryStatus,
     reporter: Option<Child>,
     last_heard: Instant,
     next_start: Instant,
@@ -145,8 +145,8 @@ impl Monitor {
                 Err(_) => {}
             }
             let Some(waited) = self.ended.map(|ended| ended.elapsed()) else { continue };
-            if waited.min(self.tracker.stall_time()) >= STALL_TIMEOUT {
-                return Some(self.tracker.stall_reason(STALL_TIMEOUT));
+            if waited.min(self.delivery_status.stall_time()) >= STALL_TIMEOUT {
+                return Some(self.delivery_status.stall_reason(STALL_TIMEOUT));
             }
             if finish_timeout.is_some_and(|timeout| waited >= timeout) {
                 return Some("WANDB_FINISH_TIMEOUT has passed".into());
@@ -200,7 +200,7 @@ impl Monitor {
         self.next_start = Instant::now() + if self.ended.is_some() { TICK } else { self.restart_delay };
         self.restart_delay = (self.restart_delay * 2).min(Duration::from_secs(10));
         self.show(Status::Warning(format!("the reporter process {cause}; starting it again")));
-        self.tracker.reporter_died(format!("the reporter process {cause}"));
+        self.delivery_status.reporter_died(format!("the reporter process {cause}"));
     }
 
     fn kill_reporter(&mut self) {
@@ -211,7 +211,7 @@ impl Monitor {
     }
 
     fn show(&mut self, status: Status) {
-        let lines = self.tracker.update(status);
+        let lines = self.delivery_status.update(status);
         if !lines.is_empty() {
             let _ = self.to_terminal.send(lines);
         }
@@ -224,7 +224,7 @@ impl Monitor {
                 let command = wandb::sync_command(&self.dir, &args);
                 format!(
                     "{}\nNothing is lost. To send the rest, run:\n{command}",
-                    self.tracker.describe_undelivered(&run, why)
+                    self.delivery_status.describe_undelivered(&run, why)
                 )
             }
             _ => format!("the run's report is incomplete: {why}"),

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use anyhow::{Result, bail, ensure};
 
-use super::tracker::StatusTracker;
+use super::delivery_status::DeliveryStatus;
 use crate::journal;
 use crate::journal::Run;
 use crate::sinks::context::{SinkContext, Status};
@@ -53,13 +53,16 @@ fn send(run: &Run, overrides: &WandbRunPath, settings: &WandbSettings, running: 
             ctx.send(Status::Done(outcome.err().map(|error| format!("{error:#}"))));
         }
     });
-    let mut tracker = StatusTracker::new();
+    let mut delivery_status = DeliveryStatus::new();
     loop {
-        match statuses.recv_timeout(STALL_TIMEOUT.saturating_sub(tracker.stall_time())) {
+        match statuses.recv_timeout(STALL_TIMEOUT.saturating_sub(delivery_status.stall_time())) {
             Ok(Status::Done(None)) => break,
             Ok(Status::Done(Some(why))) => bail!("{why}"),
-            Ok(status) => terminal::print(&tracker.update(status)),
-            Err(_) => bail!("{}", tracker.describe_undelivered(run, &tracker.stall_reason(STALL_TIMEOUT))),
+            Ok(status) => terminal::print(&delivery_status.update(status)),
+            Err(_) => bail!(
+                "{}",
+                delivery_status.describe_undelivered(run, &delivery_status.stall_reason(STALL_TIMEOUT))
+            ),
         }
     }
     let rest = if running { " so far; the job is still running" } else { "" };

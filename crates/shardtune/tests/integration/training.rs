@@ -123,7 +123,7 @@ fn a_run_that_ends_diverged_exports_nothing_and_keeps_its_checkpoints() {
         assert!(stderr.contains(&format!("the last weights are in {steps}/checkpoint-{steps}")), "{stderr}");
         assert!(!sandbox.path(&format!("{steps}/model.safetensors")).exists());
     }
-    // The warm-up's first step changes nothing.
+    // The warmup's first step changes nothing.
     let job = || sandbox.sft("llama", "--max_steps 2 --save_steps 1 --warmup_steps 1");
     let back = "--resume_from_checkpoint out/checkpoint-1";
     job().words("--learning_rate 1e30").run().failed(1, back);

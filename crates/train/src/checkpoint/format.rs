@@ -26,7 +26,7 @@ pub(crate) struct Record<P = Progress> {
     /// The journal's id for the run when it first began. Every resume keeps it.
     pub(crate) run: String,
     pub(crate) contents: Contents,
-    /// The format does not require it.
+    /// A version 1 checkpoint may lack the base.
     #[serde(default)]
     pub(crate) base: Option<Base>,
     pub(crate) recipe: Recipe,

@@ -60,7 +60,7 @@ impl Recipe {
         }
     }
 
-    /// Whether the rows start with all that `saved` took from a stream. Its steps never went past those.
+    /// Whether the rows start with all that `saved` took from a stream. The saved run trained on no later row.
     fn extends_stream(&self, saved: &Self) -> Result<bool> {
         let (Some(rows), Some(data)) = (saved.streamed_rows, &self.data) else { return Ok(false) };
         let dataset = data.open()?;

@@ -1,6 +1,7 @@
 //! Splits a step's documents into micro-batches, and balances those over the ranks.
 //!
-//! Ranks synchronise at every unit, so they should carry equal loads in each round, and not merely over the step.
+//! A round is one step of gradient accumulation, in which each rank runs one micro-batch. Ranks synchronise at every
+//! unit, so they should carry equal loads in each round, and not merely over the step.
 
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;
@@ -10,13 +11,13 @@ use data::Dataset;
 use kernels::fold_in;
 use model::Sequence;
 
-use crate::objective::Example;
+use crate::objective::Sample;
 
 /// What one rank runs in one round.
 pub(crate) struct MicroBatch<'a> {
     pub(crate) sequences: Vec<Sequence<'a>>,
-    /// Each example covers the next so many sequences.
-    pub(crate) examples: Vec<Example>,
+    /// The samples cover the sequences in order, each with one for each of its documents.
+    pub(crate) samples: Vec<Sample>,
 }
 
 impl MicroBatch<'_> {
@@ -69,18 +70,18 @@ pub(super) fn build<'a, 'g>(
     dropout_key: Option<u64>,
 ) -> MicroBatch<'a> {
     let mut sequences = Vec::new();
-    let mut examples = Vec::new();
+    let mut samples = Vec::new();
     for group in groups {
         let first = sequences.len();
         sequences.extend(group.inputs.iter().map(|inputs| sequence(dataset, group.row, inputs, dropout_key)));
         let target_counts = sequences[first..].iter().map(|sequence| sequence.targets.len()).collect();
-        examples.push(Example { row_index: group.row_index, target_counts });
+        samples.push(Sample { row_index: group.row_index, target_counts });
     }
     if sequences.is_empty() {
-        // An idle rank still joins every collective, so it runs one token that belongs to no example.
+        // An idle rank still joins every collective, so it runs one token that belongs to no sample.
         sequences.push(Sequence { tokens: &[0], targets: vec![(0, 0)], dropout_key: None });
     }
-    MicroBatch { sequences, examples }
+    MicroBatch { sequences, samples }
 }
 
 fn sequence<'a>(

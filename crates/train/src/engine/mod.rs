@@ -1,4 +1,4 @@
-//! Runs a set of rows through the sharded model, in micro-batches.
+//! Runs a set of rows through the sharded model in micro-batches, with gradient accumulation.
 
 pub(crate) mod microbatch;
 pub(crate) mod sharded_model;
@@ -57,14 +57,14 @@ impl Engine<'_> {
                     (micro_batch, stats)
                 }
             };
-            queued.push((micro_batch.examples, stats));
+            queued.push((micro_batch.samples, stats));
         }
 
         // The host reads only now, so that the device never idles between micro-batches.
         let mut scores = vec![Scores::zero(objective); rows.len()];
-        for (examples, stats) in queued {
-            for (example, stats) in examples.iter().zip(self.model.read_stats(&examples, &stats)?) {
-                scores[example.row_index].add(&objective.score(example, &stats));
+        for (samples, stats) in queued {
+            for (sample, stats) in samples.iter().zip(self.model.read_stats(&samples, &stats)?) {
+                scores[sample.row_index].add(&objective.score(sample, &stats));
             }
         }
         Ok(scores)

@@ -10,7 +10,7 @@ use kernels::{Backend, Tensor};
 use model::{Activations, Batch, Decoder, Keep, Parameter, Runtime, UnitWeights, WeightProvider};
 
 use super::microbatch::MicroBatch;
-use crate::objective::{Example, Objective, TargetStats};
+use crate::objective::{Objective, Sample, TargetStats};
 
 pub(crate) struct ShardedModel<'a> {
     pub(crate) decoder: &'a Decoder,
@@ -56,10 +56,10 @@ impl ShardedModel<'_> {
         Ok(ForwardPass { model: self, weights, activations })
     }
 
-    /// Waits for the device, and splits the head's statistics by example.
-    pub(crate) fn read_stats(&self, examples: &[Example], stats: &Tensor) -> Result<Vec<Vec<TargetStats>>> {
+    /// Waits for the device, and splits the head's statistics by sample.
+    pub(crate) fn read_stats(&self, samples: &[Sample], stats: &Tensor) -> Result<Vec<Vec<TargetStats>>> {
         let mut stats = TargetStats::parse(&self.device.read(stats)?).into_iter();
-        Ok(examples.iter().map(|example| stats.by_ref().take(example.targets()).collect()).collect())
+        Ok(samples.iter().map(|sample| stats.by_ref().take(sample.targets()).collect()).collect())
     }
 }
 
@@ -69,21 +69,21 @@ impl ForwardPass<'_> {
         self.model.decoder.score(&mut self.weights, &self.activations)
     }
 
-    /// Leaves the gradient of `loss_scale` times the examples' summed loss, and returns what [`Self::score`] does.
+    /// Leaves the gradient of `loss_scale` times the samples' summed loss, and returns what [`Self::score`] does.
     pub(crate) fn backward(mut self, micro_batch: &MicroBatch, loss_scale: f32) -> Result<Tensor> {
         let ShardedModel { decoder, objective, .. } = *self.model;
-        let examples = &micro_batch.examples;
+        let samples = &micro_batch.samples;
         let stats = if objective.needs_log_probs() {
-            self.model.read_stats(examples, &self.score()?)?
+            self.model.read_stats(samples, &self.score()?)?
         } else {
-            vec![Vec::new(); examples.len()]
+            vec![Vec::new(); samples.len()]
         };
         let mut target_weights = Vec::new();
-        for (example, stats) in examples.iter().zip(&stats) {
+        for (sample, stats) in samples.iter().zip(&stats) {
             target_weights
-                .extend(objective.target_weights(example, stats).iter().map(|weight| weight * loss_scale));
+                .extend(objective.target_weights(sample, stats).iter().map(|weight| weight * loss_scale));
         }
-        // Targets that belong to no example, such as an idle rank's, have zero weight.
+        // Targets that belong to no sample, such as an idle rank's, have zero weight.
         target_weights.resize(micro_batch.targets(), 0.0);
         decoder.backward(&mut self.weights, self.activations, &target_weights)
     }

@@ -11,15 +11,15 @@ use serde_json::json;
 
 use super::microbatch::MicroBatch;
 use super::sharded_model::{ShardedModel, layout};
-use crate::objective::{Example, Metric, Objective, Scores, TargetStats};
+use crate::objective::{Metric, Objective, Sample, Scores, TargetStats};
 
 /// The loss of a pair of documents is -ln σ(log p(first) - log p(second)).
 struct PreferFirst;
 
 impl PreferFirst {
-    fn margin(example: &Example, stats: &[TargetStats]) -> f32 {
+    fn margin(sample: &Sample, stats: &[TargetStats]) -> f32 {
         let log_prob = |stats: &[TargetStats]| stats.iter().map(|target| target.log_prob).sum::<f32>();
-        let (first, second) = stats.split_at(example.target_counts[0]);
+        let (first, second) = stats.split_at(sample.target_counts[0]);
         log_prob(first) - log_prob(second)
     }
 }
@@ -45,13 +45,13 @@ impl Objective for PreferFirst {
         true
     }
 
-    fn target_weights(&self, example: &Example, stats: &[TargetStats]) -> Vec<f32> {
-        let weight = 1.0 / (1.0 + Self::margin(example, stats).exp());
-        [vec![weight; example.target_counts[0]], vec![-weight; example.target_counts[1]]].concat()
+    fn target_weights(&self, sample: &Sample, stats: &[TargetStats]) -> Vec<f32> {
+        let weight = 1.0 / (1.0 + Self::margin(sample, stats).exp());
+        [vec![weight; sample.target_counts[0]], vec![-weight; sample.target_counts[1]]].concat()
     }
 
-    fn score(&self, example: &Example, stats: &[TargetStats]) -> Scores {
-        Scores { loss: f64::from(-Self::margin(example, stats)).exp().ln_1p(), metrics: Vec::new() }
+    fn score(&self, sample: &Sample, stats: &[TargetStats]) -> Scores {
+        Scores { loss: f64::from(-Self::margin(sample, stats)).exp().ln_1p(), metrics: Vec::new() }
     }
 }
 
@@ -80,7 +80,7 @@ fn an_objective_that_reads_log_probs_gets_the_gradient_of_its_loss() {
             Sequence { tokens: &[3, 5, 7], targets: vec![(1, 7), (2, 9)], dropout_key: None },
             Sequence { tokens: &[3, 5, 2], targets: vec![(1, 2), (2, 4)], dropout_key: None },
         ],
-        examples: vec![Example { row_index: 0, target_counts: vec![2, 2] }],
+        samples: vec![Sample { row_index: 0, target_counts: vec![2, 2] }],
     };
     let batch = model.upload(&micro_batch).unwrap();
 
@@ -110,8 +110,8 @@ fn an_objective_that_reads_log_probs_gets_the_gradient_of_its_loss() {
     let loss_at = |step: f32| {
         load(&gradient, step / norm);
         let stats = model.forward(&batch, Purpose::Evaluation).unwrap().score().unwrap();
-        let stats = model.read_stats(&micro_batch.examples, &stats).unwrap();
-        LOSS_SCALE * PreferFirst.score(&micro_batch.examples[0], &stats[0]).loss as f32
+        let stats = model.read_stats(&micro_batch.samples, &stats).unwrap();
+        LOSS_SCALE * PreferFirst.score(&micro_batch.samples[0], &stats[0]).loss as f32
     };
     let slope = (loss_at(STEP) - loss_at(-STEP)) / (2.0 * STEP);
     assert!(norm > 0.1 && (slope - norm).abs() < 5e-3 * norm, "the slope is {slope}, and the norm {norm}");

@@ -51,7 +51,7 @@ pub(crate) struct Exporter<'a> {
     pub(crate) dtype: hub::Dtype,
     /// This is measured at the start, since the files may be gone later.
     small_file_bytes: u64,
-    /// Only rank 0 has it, and writes all but the weights.
+    /// Only rank 0 has the tokenizer, since it alone writes the files other than weights.
     tokenizer: Option<Tokenizer>,
 }
 

@@ -12,7 +12,7 @@ use crate::output::checksums::WrittenFiles;
 use crate::plan::Plan;
 use crate::weights::identity::BaseIdentity;
 
-/// So many elements of a frozen table are copied at once.
+/// The number of a frozen table's elements that are copied at once.
 const CHUNK: usize = 1 << 18;
 
 /// One value for each trainable element: a file, or for a very large model several.

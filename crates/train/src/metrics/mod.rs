@@ -20,9 +20,9 @@ pub(crate) struct StepResult {
     pub(crate) loss: f64,
     pub(crate) grad_norm: f64,
     pub(crate) lr: f64,
-    /// TRL averages a metric within each of its forward passes, and then over the passes. This counts them.
-    pub(crate) passes: u64,
-    /// The objective's metrics, each with the sum of its averages over the passes.
+    /// The number of TRL's dataloader batches in the step. TRL averages a metric within each, and then over them.
+    pub(crate) batches: u64,
+    /// The objective's metrics, each with the sum of its averages over those batches.
     pub(crate) metrics: Vec<(&'static Metric, f64)>,
     /// Whether any rank had been asked to stop by then.
     pub(crate) asked_to_stop: bool,
@@ -50,7 +50,8 @@ pub(crate) struct Totals {
     pub(crate) tokens: u64,
     pub(crate) seconds: f64,
     loss: f64,
-    passes: u64,
+    #[serde(rename = "passes")]
+    batches: u64,
     /// The objective's metrics, by their checkpoint keys.
     #[serde(flatten)]
     metrics: BTreeMap<String, f64>,
@@ -65,7 +66,7 @@ impl Totals {
         if step.applies() {
             self.applied += 1;
             self.loss += step.loss;
-            self.passes += step.passes;
+            self.batches += step.batches;
         }
         for (metric, value) in &step.metrics {
             let sum = self.metrics.entry(metric.checkpoint_key.to_owned()).or_default();
@@ -82,7 +83,7 @@ impl Totals {
     }
 
     fn mean(&self, metric: &Metric) -> f64 {
-        self.metrics[metric.checkpoint_key] / self.passes as f64
+        self.metrics[metric.checkpoint_key] / self.batches as f64
     }
 
     pub(crate) fn mean_loss(&self) -> f64 {
@@ -118,7 +119,7 @@ impl Progress {
     /// Whether a run can have counted this, so that counting on cannot overflow.
     pub(crate) fn is_plausible(&self) -> bool {
         let steps = self.run.steps;
-        let sums = [&self.run, &self.since_log].map(|totals| [totals.rows, totals.tokens, totals.passes]);
+        let sums = [&self.run, &self.since_log].map(|totals| [totals.rows, totals.tokens, totals.batches]);
         let (watched, best) =
             (self.last_watched.unwrap_or(0), self.best.as_ref().map_or(0, |best| best.step));
         let within_run = [

@@ -16,8 +16,8 @@ pub(crate) trait Objective {
     /// Returns metrics that follow from an evaluation's mean loss.
     fn derived_metrics(&self, mean_loss: f64) -> Vec<(&'static str, f64)>;
 
-    /// Whether a row's documents make one [`Example`], and so run in one micro-batch on one rank. If not, each
-    /// document is an example.
+    /// Whether a row's documents make one [`Sample`], and so run in one micro-batch on one rank. If not, each
+    /// document is a sample.
     fn keeps_rows_whole(&self) -> bool;
 
     /// Returns what a row adds to the denominator of the loss and of each metric.
@@ -27,12 +27,12 @@ pub(crate) trait Objective {
     /// through the head.
     fn needs_log_probs(&self) -> bool;
 
-    /// Returns the derivative of the example's loss with respect to -log p of each of its targets. `stats` is empty
+    /// Returns the derivative of the sample's loss with respect to -log p of each of its targets. `stats` is empty
     /// unless the objective [needs it](Self::needs_log_probs).
-    fn target_weights(&self, example: &Example, stats: &[TargetStats]) -> Vec<f32>;
+    fn target_weights(&self, sample: &Sample, stats: &[TargetStats]) -> Vec<f32>;
 
-    /// Returns the example's loss and metrics, before they are divided by the denominator.
-    fn score(&self, example: &Example, stats: &[TargetStats]) -> Scores;
+    /// Returns the sample's loss and metrics, before they are divided by the denominator.
+    fn score(&self, sample: &Sample, stats: &[TargetStats]) -> Scores;
 }
 
 /// Returns the job's objective.
@@ -50,14 +50,14 @@ pub(crate) struct Metric {
 
 /// Documents of one row that the objective scores together.
 #[derive(Clone, Debug)]
-pub(crate) struct Example {
+pub(crate) struct Sample {
     /// The index of the row among those that the engine was given.
     pub(crate) row_index: usize,
     /// The number of targets in each document. Their statistics and weights lie end to end in this order.
     pub(crate) target_counts: Vec<usize>,
 }
 
-impl Example {
+impl Sample {
     pub(crate) fn targets(&self) -> usize {
         self.target_counts.iter().sum()
     }
@@ -81,7 +81,7 @@ impl TargetStats {
     }
 }
 
-/// Sums over examples.
+/// Sums over samples.
 #[derive(Clone, Debug)]
 pub(crate) struct Scores {
     pub(crate) loss: f64,

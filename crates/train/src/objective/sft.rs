@@ -2,7 +2,7 @@
 
 use data::Row;
 
-use super::{Example, Metric, Objective, Scores, TargetStats};
+use super::{Metric, Objective, Sample, Scores, TargetStats};
 
 pub(crate) struct Sft;
 
@@ -30,11 +30,11 @@ impl Objective for Sft {
         false
     }
 
-    fn target_weights(&self, example: &Example, _: &[TargetStats]) -> Vec<f32> {
-        vec![1.0; example.targets()]
+    fn target_weights(&self, sample: &Sample, _: &[TargetStats]) -> Vec<f32> {
+        vec![1.0; sample.targets()]
     }
 
-    fn score(&self, _: &Example, stats: &[TargetStats]) -> Scores {
+    fn score(&self, _: &Sample, stats: &[TargetStats]) -> Scores {
         let loss = stats.iter().map(|target| -f64::from(target.log_prob)).sum();
         let entropy = stats.iter().map(|target| f64::from(target.entropy)).sum();
         let correct = stats.iter().filter(|target| target.is_argmax).count() as f64;

@@ -182,7 +182,7 @@ impl<'a> Cleanup<'a> {
     pub(crate) fn apply(self) -> Result<Vec<Event>> {
         let dir = self.dir;
         for partial in &self.obsolete.partials {
-            // One that cannot go only takes space.
+            // A partial folder that cannot be removed only wastes space.
             let _ = remove_partial(&dir.join(partial));
         }
         // A run that began in another folder brings its best checkpoint along. Copying can fail, so it comes first.

@@ -6,7 +6,7 @@ use anyhow::{Context, Result, ensure};
 use config::Options;
 use config::compat::peft;
 use config::flags::OnResume::{
-    BaseModel, Data, FinalResult, Hyperparameter, LogOrSave, MaskedResult, RunLength,
+    BaseModel, Data, FinalResult, Hyperparameter, LogOrSave, RedactedResult, RunLength,
 };
 use config::flags::key;
 use config::recorded::RecordedFlags;
@@ -34,7 +34,7 @@ pub struct FinishedRun {
 
 /// Returns the job's flags, with one value for all spellings that mean the same, and a hash in place of a path.
 fn normalized_flags(options: &Options, inputs: &Inputs, total_steps: u64) -> RecordedFlags {
-    let classes = [BaseModel, RunLength, Hyperparameter, FinalResult, MaskedResult, LogOrSave];
+    let classes = [BaseModel, RunLength, Hyperparameter, FinalResult, RedactedResult, LogOrSave];
     let (mut flags, best) =
         (RecordedFlags::new(&options.effective_flags, &classes), options.saving.best.as_ref());
     let template = inputs.train.chat_template.as_ref();
@@ -136,7 +136,7 @@ impl Finished {
         } else {
             normalized_flags(options, inputs, run.steps)
         };
-        let mut classes = vec![Hyperparameter, FinalResult, MaskedResult];
+        let mut classes = vec![Hyperparameter, FinalResult, RedactedResult];
         classes.extend((!self.knows_base()).then_some(BaseModel));
         classes.extend(run.recipe.is_none().then_some(Data));
         let changes = now.changes_since(&run.flags, &classes);

@@ -45,7 +45,7 @@ impl Plan {
             let head_dim = decoder.spec.max_head_dim();
             ensure!(head_dim <= max, "heads wider than {max} cannot run on a GPU; pass --device cpu");
             // On a GPU the head's GEMMs are bound by memory bandwidth unless a chunk has thousands of rows.
-            decoder.allow_logits(capacity.bytes / 128);
+            decoder.grow_logit_chunks(capacity.bytes / 128);
         }
         let parameters: usize = decoder.parameters.iter().map(Parameter::elements).sum();
         ensure!(parameters <= MAX_PARAMETERS, "the model has {parameters} parameters; see its config.json");
@@ -106,7 +106,7 @@ impl Plan {
         let (total, mut notes) = (self.steps.total, Vec::new());
         if options.schedule.ends_in_warmup(total) {
             notes.push(format!(
-                "The run ends after step {total}, within its warm-up, so --learning_rate is never reached."
+                "The run ends after step {total}, within its warmup, so --learning_rate is never reached."
             ));
         }
         if let Some(interval) = options.logging.cadence.interval(total).filter(|&interval| interval > total)

@@ -10,8 +10,9 @@ pub(crate) struct Steps {
     rows: usize,
     /// This is fewer than `rows` under `--dataloader_drop_last`.
     pub(crate) rows_per_epoch: usize,
-    /// The rows in one of TRL's forward passes, over all ranks. They matter only to how epochs and accuracy are logged.
-    rows_per_pass: usize,
+    /// The rows in one of TRL's dataloader batches, over all ranks. They matter only to how epochs and accuracy are
+    /// logged.
+    rows_per_batch: usize,
     pub(crate) rows_per_step: usize,
     pub(crate) per_epoch: u64,
     pub(crate) total: u64,
@@ -23,7 +24,7 @@ pub(crate) struct Step {
     /// Steps count from 1.
     pub(crate) number: u64,
     pub(crate) rows: Vec<u32>,
-    pub(crate) rows_per_pass: usize,
+    pub(crate) rows_per_batch: usize,
     /// The epochs that are done after this step.
     pub(crate) epoch: f64,
     pub(crate) ends_epoch: bool,
@@ -44,20 +45,20 @@ impl Steps {
              make --num_processes a multiple of that size",
             batch.ranks_per_batch
         );
-        let rows_per_pass = batch.train_rows(ranks);
-        let rows_per_epoch = if batch.drop_last { rows - rows % rows_per_pass } else { rows };
+        let rows_per_batch = batch.train_rows(ranks);
+        let rows_per_epoch = if batch.drop_last { rows - rows % rows_per_batch } else { rows };
         ensure!(
             rows_per_epoch > 0,
-            "--dataloader_drop_last drops all {rows} rows, since {ranks} rank(s) take {rows_per_pass} at once; \
+            "--dataloader_drop_last drops all {rows} rows, since {ranks} rank(s) take {rows_per_batch} at once; \
              turn it off or lower --per_device_train_batch_size"
         );
-        let rows_per_step = rows_per_pass.saturating_mul(batch.accumulation);
+        let rows_per_step = rows_per_batch.saturating_mul(batch.accumulation);
         let per_epoch = rows_per_epoch.div_ceil(rows_per_step) as u64;
         let total = length.total_steps(per_epoch);
         Ok(Self {
             rows,
             rows_per_epoch,
-            rows_per_pass,
+            rows_per_batch,
             rows_per_step,
             per_epoch,
             total,
@@ -75,12 +76,12 @@ impl Steps {
             }
             let start = within * self.rows_per_step;
             let end = self.rows_per_epoch.min(start.saturating_add(self.rows_per_step));
-            let passes = |rows: usize| rows.div_ceil(self.rows_per_pass) as f64;
+            let batches = |rows: usize| rows.div_ceil(self.rows_per_batch) as f64;
             Step {
                 number: index + 1,
                 rows: order[start..end].to_vec(),
-                rows_per_pass: self.rows_per_pass,
-                epoch: epoch as f64 + passes(end) / passes(self.rows_per_epoch),
+                rows_per_batch: self.rows_per_batch,
+                epoch: epoch as f64 + batches(end) / batches(self.rows_per_epoch),
                 ends_epoch: end == self.rows_per_epoch,
             }
         })
@@ -129,7 +130,7 @@ mod tests {
     }
 
     #[test]
-    fn drop_last_keeps_only_full_passes() {
+    fn drop_last_keeps_only_full_batches() {
         let lengths: Vec<_> =
             steps(35, 2, 3, 2, true).unwrap().after(3).map(|step| step.rows.len()).collect();
         assert_eq!(lengths, [12, 12, 6]);

@@ -44,11 +44,11 @@ pub(crate) struct Trainer<'a> {
     pub(crate) newest: Option<(u64, CheckpointKind)>,
     /// The step of the newest checkpoint that can be resumed, and that a finite step has followed.
     pub(crate) last_good_step: Option<u64>,
-    /// Only rank 0 has one, and only under `--save_total_limit`.
+    /// Only rank 0 has a pruner, and only under `--save_total_limit`.
     pub(crate) pruner: Option<Pruner<'a>>,
     pub(crate) train_data: Dataset,
     pub(crate) eval_data: Option<Dataset>,
-    /// Only rank 0 has it.
+    /// Only rank 0 writes the journal.
     pub(crate) journal: Option<Journal>,
     pub(crate) progress: Progress,
     pub(crate) stop_requests: StopRequests,

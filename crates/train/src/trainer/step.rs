@@ -11,7 +11,7 @@ use crate::objective::Scores;
 use crate::plan::steps::Step;
 
 impl Trainer<'_> {
-    /// Leaves the gradient of the step's loss: the sum over all ranks' examples, divided by the step's denominator.
+    /// Leaves the gradient of the step's loss: the sum over all ranks' samples, divided by the step's denominator.
     pub(super) fn forward_backward(&self, step: &Step) -> Result<StepResult> {
         let denominator = self.denominator(&step.rows);
         let loss_scale = 1.0 / denominator.max(1) as f64;
@@ -20,7 +20,7 @@ impl Trainer<'_> {
         let scores = self.engine.run(&self.train_data, &step.rows, mode)?;
 
         let loss = scores.iter().map(|row| row.loss).sum::<f64>() * loss_scale;
-        let (passes, metrics) = self.average_by_pass(step, &scores);
+        let (batches, metrics) = self.average_by_batch(step, &scores);
         let squared_norm = self.engine.model.params.finish_gradients()?;
         let asked_to_stop = self.stop_requests.reached_this_rank().into();
         let has_warnings = self.devices.has_warnings().into();
@@ -42,7 +42,7 @@ impl Trainer<'_> {
             asked_to_stop: sums[2] > 0.0,
             has_warnings: sums[3] > 0.0,
             lr: self.options.schedule.lr(step.number - 1, self.plan.steps.total),
-            passes,
+            batches,
             metrics: self.plan.objective.metrics().iter().zip(sums[4..].iter().copied()).collect(),
         })
     }
@@ -51,25 +51,25 @@ impl Trainer<'_> {
         rows.iter().map(|&row| self.plan.objective.denominator(&self.train_data.row(row as usize))).sum()
     }
 
-    /// TRL averages each metric within a forward pass. Returns the number of its passes that have targets, and this
+    /// TRL averages each metric within a dataloader batch. Returns the number of batches that have targets, and this
     /// rank's part of each metric's sum of those averages.
-    fn average_by_pass(&self, step: &Step, scores: &[Scores]) -> (u64, Vec<f64>) {
-        let mut passes = 0;
+    fn average_by_batch(&self, step: &Step, scores: &[Scores]) -> (u64, Vec<f64>) {
+        let mut batches = 0;
         let mut sums = vec![0.0; self.plan.objective.metrics().len()];
-        for (rows, scores) in step.rows.chunks(step.rows_per_pass).zip(scores.chunks(step.rows_per_pass)) {
+        for (rows, scores) in step.rows.chunks(step.rows_per_batch).zip(scores.chunks(step.rows_per_batch)) {
             let denominator = self.denominator(rows);
             if denominator == 0 {
                 continue;
             }
-            passes += 1;
+            batches += 1;
             for (metric, sum) in sums.iter_mut().enumerate() {
                 *sum += scores.iter().map(|row| row.metrics[metric]).sum::<f64>() / denominator as f64;
             }
         }
-        (passes, sums)
+        (batches, sums)
     }
 
-    /// Clips by the global gradient norm, as `torch.nn.utils.clip_grad_norm_` does, and updates the weights.
+    /// Applies gradient clipping by the global norm, as `torch.nn.utils.clip_grad_norm_` does, and updates the weights.
     pub(super) fn optimizer_step(&self, result: &StepResult) -> Result<()> {
         let max_norm = self.options.optimizer.max_grad_norm;
         let clip = max_norm.map_or(1.0, |max_norm| (max_norm / (result.grad_norm + 1e-6)).min(1.0));

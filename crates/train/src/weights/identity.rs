@@ -27,7 +27,7 @@ const IGNORED_FIELDS: [&str; 9] = [
 /// The keys in a safetensors header. There the hashes go wherever the weights go, and PEFT ignores them.
 const CONFIG_KEY: &str = "shardtune.base_config_hash";
 const WEIGHTS_KEY: &str = "shardtune.base_weights_hash";
-/// So many elements of a tensor are hashed together.
+/// The number of a tensor's elements that are hashed together.
 const BLOCK: usize = 4096;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

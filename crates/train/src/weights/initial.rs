@@ -17,7 +17,7 @@ use crate::weights::stored_adapter::StoredAdapter;
 
 /// Buffers that old versions of transformers saved with the weights.
 const BUFFERS: [&str; 3] = [".attn.bias", ".attn.masked_bias", ".rotary_emb.inv_freq"];
-/// So many elements are read at once.
+/// The number of elements that are read at once.
 const CHUNK: usize = 1 << 18;
 
 pub struct InitialWeights<'a> {

@@ -88,7 +88,7 @@ declare_flags! {
         assistant_only_loss: bool = honoured(Bool, "false", Data, "Train on the assistant's turns only.");
         chat_template_path: Option<String> = honoured(Text, "", FinalResult,
             "A Jinja file, or a model whose chat template is borrowed.").per_machine();
-        eos_token: Option<String> = honoured(Text, "", MaskedResult,
+        eos_token: Option<String> = honoured(Text, "", RedactedResult,
             "The token that ends a row, in place of the tokenizer's.");
         additional_special_tokens: Option<Vec<String>> = honoured(List, "", FinalResult,
             "Special tokens to add to the vocabulary.");
@@ -131,9 +131,9 @@ declare_flags! {
             "The learning rate schedule.");
         lr_scheduler_kwargs: Option<Map<String, Value>> = honoured(Object, "", Hyperparameter,
             "The schedule's arguments, under transformers' names.");
-        warmup_steps: f64 = honoured(Steps, "0", Hyperparameter, "Steps of warm-up; below 1, a share of the run.");
+        warmup_steps: f64 = honoured(Steps, "0", Hyperparameter, "Steps of warmup; below 1, a share of the run.");
         warmup_ratio: f64 = honoured(Number, "0", Hyperparameter,
-            "Warm-up as a share of the run, if --warmup_steps is 0.");
+            "Warmup as a share of the run, if --warmup_steps is 0.");
         optim: OptimizerName = honoured(Choice(&["adamw_torch_fused", "adamw_torch"]), "adamw_torch_fused", Unchecked,
             "The optimizer. Both names mean the same AdamW.").remedy(ONLY_ADAMW);
         adam_beta1: f64 = honoured(Fraction, "0.9", Hyperparameter, "The decay of AdamW's first moment.");

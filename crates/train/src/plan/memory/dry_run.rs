@@ -137,7 +137,7 @@ impl DryRank<'_> {
             targets: (0..run_tokens as u32).map(|position| (position, 0)).collect(),
             dropout_key: is_training.then_some(0),
         };
-        let micro_batch = MicroBatch { sequences: vec![sequence], examples: Vec::new() };
+        let micro_batch = MicroBatch { sequences: vec![sequence], samples: Vec::new() };
         let batch = self.model.upload(&micro_batch)?;
 
         let mut forward = self.model.forward(&batch, purpose)?;

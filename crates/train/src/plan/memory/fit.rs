@@ -19,7 +19,8 @@ const MIN_LENGTH: usize = 16;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 pub(crate) struct MemoryPlan {
     pub(crate) micro_batch_tokens: usize,
-    /// The first so many blocks keep only their input, and run again in the backward pass.
+    /// The number of blocks under activation checkpointing, counted from the first. They run again in the backward
+    /// pass.
     pub(crate) recomputed_blocks: usize,
     /// The memory that each rank needs.
     pub(crate) usage: Usage,

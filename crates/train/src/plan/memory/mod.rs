@@ -32,7 +32,7 @@ pub(crate) struct Capacity {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Hardware {
-    /// `local_ranks` share a machine's memory, each with so many threads.
+    /// `local_ranks` share a machine's memory, and each has `threads`.
     Cpu {
         local_ranks: usize,
         threads: usize,

@@ -25,23 +25,24 @@ pub(crate) struct Workload<'a> {
     pub(crate) offload: bool,
     pub(crate) train: TokenBounds,
     pub(crate) eval: Option<TokenBounds>,
-    /// The user may have fixed this and the next.
+    /// The value of `--micro_batch_tokens`, if it was given.
     pub(crate) micro_batch_tokens: Option<usize>,
+    /// The value of `--activation_checkpointing`, if it was given.
     pub(crate) recompute: Option<bool>,
 }
 
 /// Bounds on the tokens that one rank gets. A document's last token predicts nothing, and is not computed.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct TokenBounds {
-    /// The tokens of the longest example, which no micro-batch can split.
+    /// The tokens of the longest sample, which no micro-batch can split.
     pub(super) longest: usize,
     pub(super) per_step: usize,
-    /// Whether every example is the longest.
+    /// Whether every sample is the longest.
     pub(super) uniform: bool,
 }
 
 impl TokenBounds {
-    /// The bounds are for `rows` at a time over `ranks`. With `whole_rows`, a row is one example.
+    /// The bounds are for `rows` at a time over `ranks`. With `whole_rows`, a row is one sample.
     pub(crate) fn new(data: &Statistics, rows: usize, ranks: usize, whole_rows: bool) -> Self {
         let longest = if whole_rows { data.longest_row } else { data.longest_document };
         let longest = longest.saturating_sub(1).max(1);
@@ -54,7 +55,7 @@ impl TokenBounds {
         Self { longest, per_step: per_step.min(data.tokens as usize).max(longest), uniform }
     }
 
-    /// Returns the most tokens in one micro-batch. An example that is over the budget runs alone.
+    /// Returns the most tokens in one micro-batch. A sample that is over the budget runs alone.
     pub(super) fn per_micro_batch(self, budget: usize) -> usize {
         let tokens = budget.clamp(self.longest, self.per_step);
         if self.uniform { tokens - tokens % self.longest } else { tokens }
@@ -70,7 +71,7 @@ impl Workload<'_> {
         self.strategy.shards(self.ranks, self.hybrid_shards)
     }
 
-    /// Returns the tokens of the longest example, in training or in evaluation.
+    /// Returns the tokens of the longest sample, in training or in evaluation.
     pub(super) fn longest(&self) -> usize {
         self.eval.map_or(0, |eval| eval.longest).max(self.train.longest)
     }

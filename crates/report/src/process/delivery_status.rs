@@ -9,7 +9,7 @@ use crate::journal::Run;
 use crate::sinks::context::Status;
 use crate::text::{Line, LineKind};
 
-pub(crate) struct StatusTracker {
+pub(crate) struct DeliveryStatus {
     /// The hashes of the messages already shown, because a restarted reporter repeats them.
     shown: HashSet<u64>,
     hasher: RandomState,
@@ -18,7 +18,7 @@ pub(crate) struct StatusTracker {
     last_error: Option<String>,
 }
 
-impl StatusTracker {
+impl DeliveryStatus {
     pub(crate) fn new() -> Self {
         Self {
             shown: HashSet::new(),
