@@ -77,8 +77,8 @@ impl Workload<'_> {
         let device = Rc::new(Dry::default());
         let comm_device = Rc::new(Dry::default());
         let mesh = Mesh {
-            shards: self.dry_group(&comm_device, self.shards()),
-            replicas: self.dry_group(&comm_device, self.ranks / self.shards()),
+            shards: self.dry_group(&comm_device, self.shards(), self.shards()),
+            replicas: self.dry_group(&comm_device, self.ranks / self.shards(), self.ranks),
             reshard_after_forward: self.strategy.reshards_after_forward(),
         };
         let model = ShardedModel {
@@ -98,13 +98,14 @@ impl Workload<'_> {
         Ok(DryRank { model, optimizer: self.optimizer, device, comm_device })
     }
 
-    fn dry_group(&self, device: &Rc<Dry>, size: usize) -> Rc<dyn Collectives> {
+    /// The group has `size` members, which are spread over `span` consecutive ranks.
+    fn dry_group(&self, device: &Rc<Dry>, size: usize, span: usize) -> Rc<dyn Collectives> {
         if size == 1 {
             return Rc::new(SingleRank(device.clone()));
         }
         let transport = match self.capacity.hardware {
             Hardware::Gpu => Transport::Nccl { reduce_dtype: self.compute },
-            Hardware::Cpu { local_ranks, .. } if local_ranks.is_multiple_of(size) => Transport::SharedMemory,
+            Hardware::Cpu { local_ranks, .. } if local_ranks.is_multiple_of(span) => Transport::SharedMemory,
             Hardware::Cpu { .. } => Transport::Mpi,
         };
         Rc::new(DryCollectives::new(device.clone(), size, transport))

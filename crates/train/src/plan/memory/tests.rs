@@ -127,3 +127,41 @@ fn memory_is_linear_in_the_tokens_and_holds_one_chunk_of_logits() {
     assert!(bytes(32000, 16384) <= 4 * bytes(32000, 4096));
     assert!(bytes(1 << 20, 16384) <= bytes(32000, 16384) * 21 / 20);
 }
+
+#[test]
+fn every_strategy_is_refused_with_a_remedy_on_any_mesh() {
+    let decoder = Decoder::new(llama());
+    for strategy in [
+        Strategy::FullShard,
+        Strategy::ShardGradOp,
+        Strategy::NoShard,
+        Strategy::HybridShard,
+        Strategy::HybridShardZero2,
+    ] {
+        for (ranks, local_ranks, hybrid_shards) in [(2, 2, 2), (4, 4, 2), (4, 2, 2), (6, 3, 6)] {
+            for hardware in [Hardware::Cpu { local_ranks, threads: 1 }, Hardware::Gpu] {
+                let capacity = Capacity { bytes: GB, max_useful_tokens: 2048, hardware };
+                let job = Workload { strategy, hybrid_shards, capacity, ..workload(&decoder, ranks, 0) };
+                let refusal = job.fit().unwrap_err().to_string();
+                assert!(refusal.contains("It would fit with"), "{refusal}");
+            }
+        }
+    }
+}
+
+#[test]
+fn replicas_on_other_machines_all_reduce_through_buffers_of_their_own() {
+    let decoder = Decoder::new(llama());
+    let buffers = |local_ranks| {
+        let hardware = Hardware::Cpu { local_ranks, threads: 1 };
+        let capacity = Capacity { bytes: 200 * GB, max_useful_tokens: 2048, hardware };
+        let job = Workload {
+            strategy: Strategy::HybridShard,
+            hybrid_shards: 2,
+            capacity,
+            ..workload(&decoder, 4, 0)
+        };
+        job.usage(4096, 0).unwrap().gathered_units
+    };
+    assert!(buffers(2) > buffers(4));
+}

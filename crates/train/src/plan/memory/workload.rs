@@ -68,7 +68,8 @@ impl Workload<'_> {
     }
 
     pub(super) fn shards(&self) -> usize {
-        self.strategy.shards(self.ranks, self.hybrid_shards)
+        // The search for a remedy tries fewer ranks than the job's shard groups have.
+        self.strategy.shards(self.ranks, self.hybrid_shards.min(self.ranks))
     }
 
     /// Returns the tokens of the longest sample, in training or in evaluation.
