@@ -211,13 +211,14 @@ impl Checkpoints<'_> {
         agree(world, Err(refusal))
     }
 
-    /// Returns a warning about flags that have changed.
+    /// Fails unless this job can resume from the checkpoint. Returns a warning about flags that have changed.
     fn check_compatible(
         &self,
         verified: &VerifiedCheckpoint,
-        record: &Record,
+        record: &mut Record,
         recipe: &Recipe,
     ) -> Result<Option<String>> {
+        record.progress.keep_metrics(self.plan.objective.metrics())?;
         let decoder = &self.plan.decoder;
         let has_adapter = verified.files().any(|file| file == Path::new(ADAPTER_CONFIG));
         if let Some(lora) = self.options.lora.as_ref().filter(|_| has_adapter) {

@@ -4,7 +4,8 @@ pub(crate) mod log_history;
 
 use std::collections::BTreeMap;
 
-use serde::{Deserialize, Serialize};
+use anyhow::ensure;
+use serde::{Deserialize, Deserializer, Serialize};
 use serde_json::Value;
 
 use crate::metrics::log_history::LogHistory;
@@ -53,8 +54,14 @@ pub(crate) struct Totals {
     #[serde(rename = "passes")]
     batches: u64,
     /// The objective's metrics, by their checkpoint keys.
-    #[serde(flatten)]
+    #[serde(flatten, deserialize_with = "numeric_fields")]
     metrics: BTreeMap<String, f64>,
+}
+
+/// The checkpoint format lets a writer add fields of any type, which a reader ignores.
+fn numeric_fields<'de, D: Deserializer<'de>>(deserializer: D) -> Result<BTreeMap<String, f64>, D::Error> {
+    let fields = BTreeMap::<String, Value>::deserialize(deserializer)?;
+    Ok(fields.into_iter().filter_map(|(key, value)| Some((key, value.as_f64()?))).collect())
 }
 
 impl Totals {
@@ -133,6 +140,18 @@ impl Progress {
         sums.as_flattened().iter().all(|&sum| sum < 1 << 62) && within_run.iter().all(|&count| count <= steps)
     }
 
+    /// Drops the sums that were read from a checkpoint but are not of these `metrics`. Fails if one of theirs is
+    /// missing.
+    pub(crate) fn keep_metrics(&mut self, metrics: &[Metric]) -> anyhow::Result<()> {
+        for totals in [&mut self.run, &mut self.since_log] {
+            totals.metrics.retain(|key, _| metrics.iter().any(|metric| metric.checkpoint_key == key));
+            for Metric { name, checkpoint_key } in metrics {
+                ensure!(totals.metrics.contains_key(*checkpoint_key), "its record has no sum of {name}");
+            }
+        }
+        Ok(())
+    }
+
     pub(crate) fn add(&mut self, step: &StepResult, epoch: f64, seconds: f64) {
         self.run.add(step, seconds);
         self.since_log.add(step, seconds);
@@ -190,4 +209,40 @@ pub(crate) fn with_num_tokens(
 ) -> Vec<(&'static str, f64)> {
     metrics.insert(metrics.len().min(1), ("num_tokens", tokens as f64));
     metrics
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+    use crate::objective::Objective;
+    use crate::objective::sft::Sft;
+
+    fn progress_with(totals: &Value) -> Value {
+        json!({
+            "run": totals, "since_log": totals, "epoch": 0.5, "skipped_in_a_row": 0, "last_watched": null, "best": null,
+        })
+    }
+
+    fn resume(totals: &Value) -> anyhow::Result<Value> {
+        let mut progress: Progress = serde_json::from_value(progress_with(totals))?;
+        progress.keep_metrics(Sft.metrics())?;
+        Ok(json!(progress))
+    }
+
+    #[test]
+    fn stored_sums_need_their_metrics_and_ignore_unknown_fields() {
+        let totals = json!({
+            "steps": 2, "applied": 2, "rows": 8, "tokens": 90, "seconds": 1.5, "loss": 7.25, "passes": 4,
+            "accuracy": 0.75, "entropy": 9.5,
+        });
+        let mut extended = totals.clone();
+        extended["note"] = json!("text");
+        extended["count"] = json!(3);
+        assert_eq!(resume(&extended).unwrap(), progress_with(&totals));
+
+        extended["entropy"] = Value::Null;
+        assert_eq!(resume(&extended).unwrap_err().to_string(), "its record has no sum of entropy");
+    }
 }
