@@ -1,21 +1,31 @@
 //! The plan, the training loop, evaluation and checkpoints. Nothing here knows where its reports go.
+//!
+//! Each module imports only from those after it:
+//!
+//! ```text
+//! setup ─► trainer ─► checkpoint ─► export ─► plan ─► engine, inputs ─► output ─► records
+//!       ─► metrics ─► objective ─► weights ─► distributed
+//! ```
 
 mod checkpoint;
 mod distributed;
 mod engine;
 pub mod export;
+mod inputs;
 mod metrics;
 mod objective;
 pub mod output;
 mod plan;
+pub mod records;
 mod setup;
 mod trainer;
 pub mod weights;
 
+pub use distributed::capacity::size;
 pub use distributed::devices::on_abort;
 pub use distributed::gpus::{Gpus, kernel_cache};
+pub use distributed::host_memory::total_bytes;
 pub use distributed::stop::{Stopped, stop_signals};
 pub use output::exported_files;
-pub use plan::memory::{size, total_bytes};
 pub use setup::preview::{Preview, preview};
 pub use setup::{Outcome, run};

@@ -10,9 +10,9 @@ use super::Checkpoints;
 use super::read::VerifiedCheckpoint;
 use crate::distributed::consensus::agree;
 use crate::engine::Engine;
+use crate::inputs::Inputs;
 use crate::metrics::{Best, Progress};
 use crate::objective::Objective;
-use crate::setup::inputs::Inputs;
 
 /// Speeds are left out: they differ from rank to rank, and say nothing of the model.
 pub(crate) fn check_metric(options: &Options, inputs: &Inputs, objective: &dyn Objective) -> Result<()> {

@@ -4,10 +4,8 @@
 //! So whenever the job dies, each `checkpoint-N` is complete.
 
 mod best;
-mod format;
 mod prune;
 mod read;
-pub(crate) mod recipe;
 mod resume;
 
 use std::path::{Path, PathBuf};
@@ -15,25 +13,24 @@ use std::path::{Path, PathBuf};
 use anyhow::Result;
 use config::Options;
 use config::options::Cadence;
-use format::VERSION;
 use fsdp::State;
 use hub::Dtype;
 use report::Event;
 
-use crate::checkpoint::recipe::Provenance;
 use crate::distributed::consensus::on_rank0;
 use crate::engine::Engine;
 use crate::export::Exporter;
 use crate::export::tensor_files::TensorFiles;
 use crate::metrics::Progress;
-use crate::output::checksums::{WrittenFiles, write_json};
 use crate::output::{self, checkpoints};
 use crate::plan::Plan;
 use crate::plan::steps::Step;
+use crate::records::{
+    CHECKPOINT_VERSION, CHECKSUMS, Contents, Provenance, RECORD, Record, WrittenFiles, write_json,
+};
 use crate::weights::identity::BaseIdentity;
 
 pub(crate) use best::check_metric;
-pub(crate) use format::{CHECKSUMS, Contents, RECORD, Record};
 pub(crate) use prune::Pruner;
 pub(crate) use read::VerifiedCheckpoint;
 pub(crate) use resume::ResumeFrom;
@@ -120,7 +117,11 @@ impl Checkpoints<'_> {
     ) -> Result<Vec<PathBuf>> {
         written.files.extend(self.exporter.write_metadata(dir, dtype, None, progress)?);
         let (run, base, recipe) = (run.clone(), Some(base.clone()), recipe.clone());
-        write_json(dir, RECORD, &Record { format_version: VERSION, run, contents, base, recipe, progress })?;
+        write_json(
+            dir,
+            RECORD,
+            &Record { format_version: CHECKPOINT_VERSION, run, contents, base, recipe, progress },
+        )?;
         written.files.push(RECORD.into());
         write_json(dir, CHECKSUMS, &written.checksums(dir)?)?;
         written.files.push(CHECKSUMS.into());

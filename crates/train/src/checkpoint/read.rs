@@ -11,12 +11,13 @@ use hub::Weights;
 use model::Decoder;
 use serde::Deserialize;
 
-use super::format::{CHECKSUMS, RECORD, Record, VERSION};
 use crate::distributed::consensus::{agree, combine_checksums, share_failure};
 use crate::engine::Engine;
-use crate::export::TRAINER_STATE;
 use crate::metrics::log_history::Entry;
-use crate::output::checksums::{Checksum, Checksums, plain_file_bytes, read_json};
+use crate::records::{
+    CHECKPOINT_VERSION, CHECKSUMS, Checksum, Checksums, RECORD, Record, TRAINER_STATE, plain_file_bytes,
+    read_json,
+};
 
 /// A file for each 50 GB of tensors, and a few small ones, stay far below this.
 const MAX_FILES: usize = 1000;
@@ -63,7 +64,7 @@ impl VerifiedCheckpoint {
         }
         let Versioned { format_version } = read_json(&self.dir, RECORD)?;
         ensure!(
-            format_version <= VERSION.into(),
+            format_version <= CHECKPOINT_VERSION.into(),
             "it has format version {format_version}: use a newer shardtune"
         );
         let mut record: Record = read_json(&self.dir, RECORD)?;

@@ -8,15 +8,13 @@ use config::flags::OnResume::{self, BaseModel, Hyperparameter, RunLength};
 use config::options::Cadence;
 use hub::{ADAPTER_CONFIG, Dtype, ModelFiles};
 
-use super::format::{Contents, Record};
 use super::read::VerifiedCheckpoint;
 use super::{CheckpointKind, Checkpoints};
-use crate::checkpoint::recipe::Recipe;
 use crate::distributed::consensus::{agree, broadcast, on_rank0, share_failure};
 use crate::engine::Engine;
 use crate::metrics::{Best, Progress};
-use crate::output::checksums::read_json;
 use crate::output::{RunFiles, checkpoints, is_same};
+use crate::records::{Contents, Recipe, Record, read_json};
 use crate::weights::adapter;
 use crate::weights::identity::{Base, BaseIdentity};
 

@@ -14,8 +14,9 @@ use cuda::{Gpu, GpuInfo, GpuSettings, NcclGroup, NcclSettings};
 use fsdp::Mesh;
 use kernels::{Backend, Cpu, Dtype, Isa};
 
+use crate::distributed::capacity::Capacity;
 use crate::distributed::gpus::kernel_cache;
-use crate::plan::memory::{self, Capacity};
+use crate::distributed::host_memory;
 
 type Hook = Box<dyn Fn(&str) + Send + Sync>;
 
@@ -123,7 +124,7 @@ impl Devices {
 
     /// Returns this rank's peak so far. On the CPU it is the resident set, so pages that ranks share count for each.
     pub(crate) fn peak_bytes(&self) -> usize {
-        memory::peak_resident_bytes()
+        host_memory::peak_resident_bytes()
             .filter(|_| self.gpu.is_none())
             .unwrap_or_else(|| self.device.peak_bytes())
     }

@@ -2,7 +2,6 @@
 //!
 //! [`Exporter::weights_stem`] and [`Exporter::write_metadata`] are all that knows which files such a folder has.
 
-mod record;
 mod rounding;
 pub(crate) mod tensor_files;
 
@@ -17,22 +16,18 @@ use model::Decoder;
 use report::Event;
 use serde_json::json;
 
-use crate::checkpoint::recipe::Provenance;
 use crate::distributed::consensus::on_rank0;
 use crate::engine::Engine;
 use crate::export::tensor_files::TensorFiles;
+use crate::inputs::{Inputs, normalized_flags};
 use crate::metrics::Progress;
-use crate::output::checksums::WrittenFiles;
-use crate::output::{self, FinishedRun, checkpoints, moves};
+use crate::output::{self, checkpoints, moves};
 use crate::plan::Plan;
-use crate::setup::inputs::Inputs;
+use crate::records::{ExportRecord, FinishedRun, Provenance, TRAINER_STATE, WrittenFiles};
 use crate::weights::identity::{Base, BaseIdentity};
 use crate::weights::read_spec;
 
-pub use record::{ExportRecord, FileList};
 pub use rounding::Rounding;
-
-pub(crate) const TRAINER_STATE: &str = "trainer_state.json";
 
 /// Returns how a model that is saved in `dtype` differs from its `base`, as far as the `decoder` tells.
 pub fn settings(base: &ModelFiles, decoder: &Decoder, dtype: hub::Dtype) -> Result<ExportSettings> {
@@ -139,7 +134,9 @@ impl<'a> Exporter<'a> {
                 let has_card = output::is_present(&dir.join(ModelCard::FILE));
                 let card = (!has_card).then(|| self.card(base, progress));
                 written.files.extend(self.write_metadata(&partial, self.dtype, card, progress)?);
-                let run = FinishedRun::new(self.options, self.inputs, progress.run.steps, recipe);
+                let steps = progress.run.steps;
+                let flags = normalized_flags(self.options, self.inputs, steps);
+                let run = FinishedRun { steps, recipe: Some(recipe.clone()), flags };
                 let record = ExportRecord::new(base.clone(), Some(run), written.checksums(&partial)?);
                 record.write(&partial)?;
                 let aside = moves::publish_export(dir, &record)?;

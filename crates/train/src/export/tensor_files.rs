@@ -8,8 +8,8 @@ use hub::{Dtype, WeightLayout, WeightWriter};
 
 use crate::distributed::consensus::{agree, combine_checksums, on_rank0};
 use crate::engine::Engine;
-use crate::output::checksums::WrittenFiles;
 use crate::plan::Plan;
+use crate::records::WrittenFiles;
 use crate::weights::identity::BaseIdentity;
 
 /// The number of a frozen table's elements that are copied at once.

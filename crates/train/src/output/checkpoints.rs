@@ -8,8 +8,7 @@ use report::Event;
 use serde::Deserialize;
 
 use super::{files_under, is_folder, is_present, moves, remove_partial};
-use crate::checkpoint::{CHECKSUMS, RECORD, VerifiedCheckpoint};
-use crate::output::checksums::{Checksums, read_json};
+use crate::records::{CHECKSUMS, Checksums, RECORD, TRAINER_STATE, read_json};
 
 pub(crate) fn name(step: u64) -> String {
     format!("checkpoint-{step}")
@@ -30,7 +29,7 @@ fn trash_path(dir: &Path, step: u64) -> PathBuf {
 }
 
 /// Whether this is the name of one of those two.
-pub(super) fn is_partial(name: &str) -> bool {
+pub(crate) fn is_partial(name: &str) -> bool {
     let middle = name.strip_prefix(".checkpoint-").and_then(|rest| rest.strip_suffix(".partial"));
     middle.is_some_and(|middle| middle.trim_end_matches(".old").parse::<u64>().is_ok())
 }
@@ -40,7 +39,7 @@ pub(crate) fn steps(dir: &Path) -> Result<Vec<u64>> {
     Ok(steps_among(&super::names(dir)?))
 }
 
-pub(super) fn steps_among(names: &[String]) -> Vec<u64> {
+pub(crate) fn steps_among(names: &[String]) -> Vec<u64> {
     super::numbers(names, "checkpoint")
 }
 
@@ -66,7 +65,7 @@ fn listed_files(checkpoint: &Path) -> Option<Vec<PathBuf>> {
 
 /// Returns the files in a checkpoint that [`remove`] deletes, and the others, which someone has added. A link has
 /// neither.
-pub(super) fn own_and_added_files(checkpoint: &Path) -> (Vec<PathBuf>, Vec<PathBuf>) {
+pub(crate) fn own_and_added_files(checkpoint: &Path) -> (Vec<PathBuf>, Vec<PathBuf>) {
     if !is_folder(checkpoint) {
         return (Vec::new(), Vec::new());
     }
@@ -80,7 +79,7 @@ pub(super) fn own_and_added_files(checkpoint: &Path) -> (Vec<PathBuf>, Vec<PathB
 
 fn is_checkpoint_file_name(file: &Path) -> bool {
     let name = file.iter().next().unwrap_or_default().to_string_lossy();
-    let is_state = [RECORD, CHECKSUMS, crate::export::TRAINER_STATE].contains(&&*name);
+    let is_state = [RECORD, CHECKSUMS, TRAINER_STATE].contains(&&*name);
     // An optimizer state that is not known by its name here stays, as a file that someone added would.
     let is_optimizer_state = name.starts_with("exp_avg");
     is_state || is_optimizer_state || hub::is_model_or_tokenizer_file(&name)
@@ -119,16 +118,14 @@ pub(crate) fn publish(dir: &Path, step: u64, files: &[PathBuf], run: &str) -> Re
 }
 
 /// Makes a checkpoint from another folder the partial one of `step`: of links if it can, else of copies.
-/// Returns its files.
-pub(super) fn stage_copy(dir: &Path, step: u64, source: &VerifiedCheckpoint) -> Result<Vec<PathBuf>> {
+pub(crate) fn stage_copy(dir: &Path, step: u64, source: &Path, files: &[PathBuf]) -> Result<()> {
     let partial = partial_path(dir, step);
-    let files: Vec<PathBuf> = source.files().map(Path::to_owned).collect();
-    for name in &files {
-        let (from, to) = (source.dir.join(name), partial.join(name));
+    for name in files {
+        let (from, to) = (source.join(name), partial.join(name));
         let copy = |_| fs::copy(&from, &to).and_then(|_| File::open(&to)?.sync_all());
         fs::create_dir_all(to.parent().unwrap_or(&partial))
             .and_then(|()| fs::hard_link(from.canonicalize()?, &to).or_else(copy))
             .with_context(|| format!("cannot copy {} to {}", from.display(), to.display()))?;
     }
-    Ok(files)
+    Ok(())
 }

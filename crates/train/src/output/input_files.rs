@@ -4,11 +4,7 @@ use std::collections::HashMap;
 use std::ffi::OsString;
 use std::path::{Component, Path, PathBuf};
 
-use config::Options;
-use hub::{ModelFiles, Need};
-
 use super::{FileId, file_id};
-use crate::setup::inputs::Inputs;
 
 /// Linux follows no more links than this in one path.
 const MAX_LINKS: usize = 40;
@@ -22,28 +18,7 @@ pub(crate) struct InputFiles {
 }
 
 impl InputFiles {
-    pub(crate) fn new(options: &Options, inputs: &Inputs) -> Self {
-        let mut files = Self::default();
-        files.add(inputs.files.paths(), &format!("the starting model, {}", inputs.files.name()));
-        if let Some(adapter) = &inputs.adapter {
-            files.add(adapter.paths(), &format!("the starting adapter, {}", adapter.name()));
-        }
-        for path in inputs.splits().flat_map(|split| &split.files) {
-            files.add([path], &format!("the data file, {}", path.display()));
-        }
-        if let Some(path) = &options.data.chat_template_path {
-            let input = format!("the chat template, {path}");
-            files.add([path], &input);
-            if let Some(Ok(template_model)) =
-                Path::new(path).is_dir().then(|| ModelFiles::find(path, None, Need::Metadata))
-            {
-                files.add(template_model.paths(), &input);
-            }
-        }
-        files
-    }
-
-    pub(super) fn add(&mut self, paths: impl IntoIterator<Item = impl AsRef<Path>>, input: &str) {
+    pub(crate) fn add(&mut self, paths: impl IntoIterator<Item = impl AsRef<Path>>, input: &str) {
         for path in paths {
             let (path, mut links_left) = (path.as_ref(), MAX_LINKS);
             if let Ok(file) = path.metadata() {
@@ -79,7 +54,7 @@ impl InputFiles {
     }
 
     /// Returns an input that would change if `path` were written to.
-    pub(super) fn stored_in(&self, path: &Path) -> Option<&str> {
+    pub(crate) fn stored_in(&self, path: &Path) -> Option<&str> {
         self.files.get(&file_id(&path.metadata().ok()?)).map(String::as_str)
     }
 }

@@ -1,17 +1,13 @@
 //! The output folder. Only rank 0 changes it, and by three rules:
 //!
 //! - A file is a run's only if that run recorded it ([`RunFiles`]), and an input is never touched ([`InputFiles`]).
-//! - Every refusal comes before the first move or deletion ([`Cleanup`]).
+//! - Every refusal comes before the first move or deletion (`setup/cleanup.rs`).
 //! - Whenever the job is killed, each model is whole in one folder, or the next job makes it so ([`moves`]).
 
 pub(crate) mod checkpoints;
-pub mod checksums;
-mod cleanup;
-mod disk_space;
-mod finished;
 mod input_files;
 pub mod moves;
-mod overwritten;
+pub(crate) mod overwritten;
 mod run_files;
 
 use std::fs::{self, File, Metadata, TryLockError};
@@ -22,9 +18,6 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 
-pub(crate) use cleanup::Cleanup;
-pub(crate) use disk_space::DiskSpace;
-pub(crate) use finished::{Finished, FinishedRun};
 pub(crate) use input_files::InputFiles;
 pub(crate) use overwritten::delete_overwritten;
 pub(crate) use run_files::RunFiles;
@@ -94,14 +87,14 @@ pub(crate) fn is_same(a: &Path, b: &Path) -> bool {
 }
 
 /// Returns all that is `entry` or lies below it, but for folders, as paths inside `dir`. Links are not followed.
-fn files_under(dir: &Path, entry: &Path) -> Vec<PathBuf> {
+pub(crate) fn files_under(dir: &Path, entry: &Path) -> Vec<PathBuf> {
     let walk = walkdir::WalkDir::new(dir.join(entry)).follow_root_links(false).into_iter().flatten();
     let files = walk.filter(|found| !found.file_type().is_dir());
     files.filter_map(|file| Some(file.path().strip_prefix(dir).ok()?.to_owned())).collect()
 }
 
 /// Removes `entry` of `dir` with all below it, and then the folders between the two that it leaves empty.
-fn remove(dir: &Path, entry: &Path) -> Result<()> {
+pub(crate) fn remove(dir: &Path, entry: &Path) -> Result<()> {
     let path = dir.join(entry);
     let removed = if is_folder(&path) { fs::remove_dir_all(&path) } else { fs::remove_file(&path) };
     match removed {

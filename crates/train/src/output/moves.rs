@@ -9,8 +9,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result};
 
 use super::{file_id, is_folder, is_present, overwritten, remove_empty_parents, remove_partial, sync_folder};
-use crate::export::{ExportRecord, FileList};
-use crate::output::checksums::{read_json, write_json};
+use crate::records::{ExportRecord, FileList, read_json, write_json};
 
 /// This folder becomes `previous-N`.
 pub(super) const PARTIAL_PREVIOUS: &str = ".previous.partial";

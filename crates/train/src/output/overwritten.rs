@@ -7,12 +7,11 @@ use anyhow::Result;
 
 use super::moves::previous_folders;
 use super::{InputFiles, is_folder};
-use crate::export::FileList;
-use crate::output::checksums::{read_json, write_json};
+use crate::records::{FileList, read_json, write_json};
 
 const LIST: &str = ".overwritten.json";
 
-pub(super) fn mark(folder: &Path, files: &FileList) -> Result<()> {
+pub(crate) fn mark(folder: &Path, files: &FileList) -> Result<()> {
     write_json(folder, LIST, files)
 }
 
@@ -23,7 +22,7 @@ fn marked_folders(dir: &Path) -> Result<Vec<PathBuf>> {
 }
 
 /// A job that is not told to overwrite is no replacement for a model that waits.
-pub(super) fn keep_all(dir: &Path) -> Result<()> {
+pub(crate) fn keep_all(dir: &Path) -> Result<()> {
     marked_folders(dir)?.iter().try_for_each(|folder| super::remove(folder, LIST.as_ref()))
 }
 

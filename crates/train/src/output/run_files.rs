@@ -4,20 +4,21 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 use hub::ModelCard;
+use serde::Deserialize;
 
 use super::{checkpoints, is_present, moves};
-use crate::export::{ExportRecord, TRAINER_STATE};
+use crate::records::{ExportRecord, FinishedRun, RECORD, Record, TRAINER_STATE, journal_flags, read_json};
 
 pub(crate) struct RunFiles {
     /// All names in the folder, whoever made them.
-    pub(super) names: Vec<String>,
+    pub(crate) names: Vec<String>,
     /// The steps of shardtune's checkpoints, in rising order.
-    pub(super) checkpoints: Vec<u64>,
-    pub(super) export: Option<ExportRecord>,
+    pub(crate) checkpoints: Vec<u64>,
+    pub(crate) export: Option<ExportRecord>,
     /// Those of the export's files that are still there, its record included.
-    pub(super) export_files: Vec<PathBuf>,
+    pub(crate) export_files: Vec<PathBuf>,
     /// Hidden folders that a killed job left half written.
-    pub(super) partials: Vec<PathBuf>,
+    pub(crate) partials: Vec<PathBuf>,
 }
 
 impl RunFiles {
@@ -25,7 +26,7 @@ impl RunFiles {
         let names = super::names(dir)?;
         let mut checkpoints = checkpoints::steps_among(&names);
         checkpoints.retain(|&step| checkpoints::is_ours(&checkpoints::path(dir, step)));
-        let export = ExportRecord::find(dir);
+        let export = ExportRecord::read(dir).or_else(|| export_in_journal(dir));
         let mut export_files = export.as_ref().map(ExportRecord::paths).unwrap_or_default();
         // A card that a person has written anew describes their project, and not this model.
         let is_users_card =
@@ -63,6 +64,21 @@ impl RunFiles {
         }
         entries
     }
+}
+
+/// Returns what the journal says of the model in `dir`.
+fn export_in_journal(dir: &Path) -> Option<ExportRecord> {
+    #[derive(Deserialize)]
+    struct TrainerState {
+        global_step: u64,
+    }
+    // The journal also lists exports that have been moved away since.
+    let TrainerState { global_step: steps } = read_json(dir, TRAINER_STATE).ok()?;
+    let (start, saved) = report::last_export(dir).filter(|(_, saved)| saved.step == steps)?;
+    let last: Option<Record> = read_json(&checkpoints::path(dir, steps), RECORD).ok();
+    let run =
+        FinishedRun { steps, recipe: last.map(|record| record.recipe), flags: journal_flags(&start.config) };
+    Some(ExportRecord::from_journal(run, saved.files))
 }
 
 /// Returns the files of the model that shardtune saved in `dir`, without the records of its run, which name local

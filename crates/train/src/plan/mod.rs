@@ -10,10 +10,12 @@ use fsdp::{AdamW, Layout, Optimizer};
 use kernels::Dtype;
 use model::{Decoder, Parameter};
 
+use crate::distributed::capacity::{Capacity, Hardware, size};
+use crate::distributed::host_memory;
+use crate::inputs::Inputs;
 use crate::objective::{self, Objective};
-use crate::plan::memory::{Capacity, Hardware, MemoryPlan, TokenBounds, Workload, size};
+use crate::plan::memory::{MemoryPlan, TokenBounds, Workload};
 use crate::plan::steps::Steps;
-use crate::setup::inputs::Inputs;
 
 /// This is far above any real model, and small enough that no count of bytes overflows.
 const MAX_PARAMETERS: usize = 1 << 44;
@@ -90,7 +92,7 @@ impl Plan {
     pub(crate) fn shortage(&self, local_ranks: usize) -> Option<String> {
         let usage = self.fit.usage;
         let on_host = if self.capacity.hardware == Hardware::Gpu { usage.offloaded } else { usage.total() };
-        let (needed, available) = (on_host * local_ranks, memory::available_bytes()?);
+        let (needed, available) = (on_host * local_ranks, host_memory::available_bytes()?);
         (needed > available).then(|| {
             format!(
                 "The plan needs {} of this machine's memory, and {} is free now. If the run is killed, stop other \

@@ -1,7 +1,6 @@
 //! Which rows make up each step: those that TRL's step holds, less the ones it repeats to fill an epoch's end.
 
 use anyhow::{Result, ensure};
-use config::Options;
 use config::options::{Batch, Length};
 use data::{Sampling, epoch_order};
 
@@ -28,13 +27,6 @@ pub(crate) struct Step {
     /// The epochs that are done after this step.
     pub(crate) epoch: f64,
     pub(crate) ends_epoch: bool,
-}
-
-/// Returns the rows that `--max_steps` takes from a stream, or `None` if all of the data is needed.
-pub(crate) fn rows_streamed(options: &Options, ranks: usize) -> Option<usize> {
-    let Length::Steps(steps) = options.length else { return None };
-    let rows_per_step = options.batch.train_rows(ranks).saturating_mul(options.batch.accumulation);
-    options.data.dataset_streaming.then(|| rows_per_step.saturating_mul(steps as usize))
 }
 
 impl Steps {

@@ -6,11 +6,12 @@ use config::Options;
 use fsdp::{ShardedParams, State};
 
 use crate::checkpoint::ResumeFrom;
-use crate::checkpoint::recipe::Recipe;
 use crate::distributed::consensus::{agree, broadcast, on_rank0};
-use crate::output::{Finished, RunFiles};
+use crate::inputs::Inputs;
+use crate::output::RunFiles;
 use crate::plan::Plan;
-use crate::setup::inputs::Inputs;
+use crate::records::Recipe;
+use crate::setup::finished::Finished;
 use crate::weights::adapter;
 use crate::weights::identity::{Base, BaseIdentity, WeightsHash};
 use crate::weights::initial::InitialWeights;

@@ -1,10 +1,10 @@
 //! Sets a rank up, from its options to its first step.
 
 mod base_checks;
-pub(crate) mod inputs;
+mod cleanup;
+mod disk_space;
+mod finished;
 pub(crate) mod preview;
-mod untrained_tokens;
-pub(crate) mod vocabulary;
 
 use anyhow::Result;
 use comm::{Identity, Peers};
@@ -15,8 +15,8 @@ use fsdp::ShardedParams;
 use hub::Tokenizer;
 use report::{Event, Journal};
 
-use crate::checkpoint::recipe::{Provenance, Recipe};
 use crate::checkpoint::{self, Checkpoints, Pruner};
+use crate::distributed::capacity::Capacity;
 use crate::distributed::cluster;
 use crate::distributed::consensus::{agree, on_rank0};
 use crate::distributed::devices::Devices;
@@ -25,12 +25,14 @@ use crate::distributed::stop::{StopRequests, Stopped};
 use crate::engine::Engine;
 use crate::engine::sharded_model::ShardedModel;
 use crate::export::Exporter;
+use crate::inputs::{Inputs, compare_inputs};
 use crate::objective;
-use crate::output::{self, Cleanup, InputFiles};
+use crate::output::{self};
 use crate::plan::Plan;
-use crate::plan::memory::Capacity;
+use crate::plan::steps::Steps;
+use crate::records::{Provenance, Recipe};
 use crate::setup::base_checks::BaseChecks;
-use crate::setup::inputs::Inputs;
+use crate::setup::cleanup::Cleanup;
 use crate::trainer::Trainer;
 use crate::trainer::phase::Phase;
 use crate::weights::identity::BaseIdentity;
@@ -73,14 +75,15 @@ fn set_up_and_train(
         output::moves::recover(dir)?;
     }
     let (inputs, tokenizer) = share_inputs(options, peers, gpu_info.as_ref())?;
-    cluster::compare_inputs(options, &inputs, peers)?;
+    compare_inputs(options, &inputs, peers)?;
     let devices = Devices::open(options, peers, gpu_info)?;
     let (world, device) = (&*devices.world, &devices.device);
     let plan = Plan::new(options, &inputs, (identity.world_size, identity.local_size), devices.capacity)?;
     let mesh = devices.mesh(options, peers, plan.layout.shards)?;
     let weights = InitialWeights::open(&inputs.files, inputs.adapter.as_ref(), &plan.decoder, options.seed)?;
     let base_checks = BaseChecks { options, inputs: &inputs, plan: &plan, weights: &weights, world };
-    let recipe = Recipe::new(options, &inputs, &plan);
+    let Steps { rows_per_step, rows_per_epoch, .. } = plan.steps;
+    let recipe = Recipe::new(options, &inputs.train, inputs.eval.as_ref(), rows_per_step, rows_per_epoch);
     if let Some(message) = base_checks.is_complete(&recipe)? {
         drop(mesh);
         devices.close()?;
@@ -91,7 +94,7 @@ fn set_up_and_train(
         Exporter::new(options, &inputs, &plan, weights.dtype(), tokenizer.filter(|_| identity.rank == 0));
     let checkpoints = Checkpoints { options, plan: &plan, exporter: &exporter };
     let resume_from = checkpoints.find_resume_point(world, &inputs.files, &recipe)?;
-    let input_files = InputFiles::new(options, &inputs);
+    let input_files = inputs.input_files(options);
     // Loading takes long, so the cleanup is planned first for its refusals, and again when it is applied.
     let warnings = on_rank0(world, || {
         base_checks.check_base(&resume_from, BaseIdentity::of_config(inputs.files.config()))?;

@@ -9,12 +9,13 @@ use hub::Dtype;
 use serde::Serialize;
 
 use crate::checkpoint::Checkpoints;
+use crate::distributed::capacity::{Capacity, Hardware, size};
 use crate::distributed::gpus::Gpus;
 use crate::export::Exporter;
-use crate::output::DiskSpace;
+use crate::inputs::Inputs;
 use crate::plan::Plan;
-use crate::plan::memory::{Capacity, Hardware, MemoryPlan, size};
-use crate::setup::inputs::Inputs;
+use crate::plan::memory::MemoryPlan;
+use crate::setup::disk_space::DiskSpace;
 
 #[derive(Serialize)]
 pub struct Preview {

@@ -15,17 +15,17 @@ use data::Dataset;
 use kernels::profile;
 use report::{Event, Journal, Watch};
 
-use crate::checkpoint::recipe::Provenance;
 use crate::checkpoint::{CheckpointKind, Checkpoints, Pruner};
 use crate::distributed::consensus::on_rank0;
 use crate::distributed::devices::Devices;
 use crate::distributed::stop::{StopRequests, Stopped};
 use crate::engine::Engine;
+use crate::inputs::Inputs;
 use crate::metrics::{Progress, StepResult};
 use crate::output::InputFiles;
 use crate::plan::Plan;
 use crate::plan::steps::Step;
-use crate::setup::inputs::Inputs;
+use crate::records::Provenance;
 use crate::trainer::phase::Phase;
 
 /// The run fails after this many steps in a row whose loss or gradient is not finite.

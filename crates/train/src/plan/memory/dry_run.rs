@@ -11,7 +11,8 @@ use kernels::{Backend, Dry};
 use model::Sequence;
 
 use super::usage::GPU_RUNTIME_BYTES;
-use super::{Hardware, Usage, Workload};
+use super::{Usage, Workload};
+use crate::distributed::capacity::Hardware;
 use crate::engine::microbatch::MicroBatch;
 use crate::engine::sharded_model::ShardedModel;
 

@@ -9,7 +9,8 @@ use kernels::Dtype;
 use model::{Decoder, LoraSource};
 use serde::Serialize;
 
-use super::{Capacity, Hardware, TokenBounds, USABLE_FRACTION, Usage, Workload, size};
+use super::{TokenBounds, Usage, Workload};
+use crate::distributed::capacity::{Capacity, Hardware, USABLE_FRACTION, size};
 
 /// No remedy asks for more ranks than this.
 const MAX_RANKS: usize = 1024;

@@ -1,98 +1,12 @@
-//! The memory plan: what a rank has, what a job needs of it, and how the job shrinks until it fits.
+//! The memory plan: what a job needs on each rank, and how the job shrinks until it fits.
 
 mod dry_run;
 mod fit;
-mod host;
 #[cfg(test)]
 mod tests;
 mod usage;
 mod workload;
 
-use anyhow::Result;
-use comm::Collectives;
-use config::Options;
-
 pub(crate) use fit::MemoryPlan;
-pub use host::total_bytes;
-pub(crate) use host::{available_bytes, peak_resident_bytes};
 pub(crate) use usage::Usage;
 pub(crate) use workload::{TokenBounds, Workload};
-
-/// The share of the memory that a plan may fill. The rest is for the system, and for the plan's own error.
-const USABLE_FRACTION: f64 = 0.9;
-
-/// What one rank has to work with.
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct Capacity {
-    pub(crate) bytes: usize,
-    /// A micro-batch of more tokens than this runs no faster.
-    pub(crate) max_useful_tokens: usize,
-    pub(crate) hardware: Hardware,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Hardware {
-    /// `local_ranks` share a machine's memory, and each has `threads`.
-    Cpu {
-        local_ranks: usize,
-        threads: usize,
-    },
-    Gpu,
-}
-
-impl Capacity {
-    /// Returns the capacity of each of this machine's `local_ranks`.
-    pub(crate) fn cpu(options: &Options, local_ranks: usize) -> Result<Self> {
-        Ok(Self::cpu_with(options, local_ranks, host::total_bytes()?))
-    }
-
-    pub(crate) fn cpu_with(options: &Options, local_ranks: usize, machine_bytes: usize) -> Self {
-        let threads = options.threads_per_rank(local_ranks);
-        Self {
-            bytes: capped(options, machine_bytes) / local_ranks,
-            // Past some thousand tokens a thread, packing weights and reducing gradients are a percent or two.
-            max_useful_tokens: 2048 * threads.min(4),
-            hardware: Hardware::Cpu { local_ranks, threads },
-        }
-    }
-
-    pub(crate) fn gpu(options: &Options, device_bytes: usize) -> Self {
-        Self { bytes: capped(options, device_bytes), max_useful_tokens: 16384, hardware: Hardware::Gpu }
-    }
-
-    /// Every rank must make the same plan, so all take the capacity of the one with the least memory.
-    pub(crate) fn agreed(self, world: &dyn Collectives) -> Result<Self> {
-        let (local_ranks, threads) = match self.hardware {
-            Hardware::Cpu { local_ranks, threads } => (local_ranks, threads),
-            Hardware::Gpu => (1, 0),
-        };
-        let own = [self.bytes, self.max_useful_tokens, local_ranks, threads];
-        let all = world.all_gather_u64(&own.map(|number| number as u64))?;
-        let least = all.iter().map(|theirs| std::array::from_fn(|i| theirs[i] as usize)).min();
-        let [bytes, max_useful_tokens, local_ranks, threads] = least.unwrap_or(own);
-        let hardware = if self.hardware == Hardware::Gpu {
-            Hardware::Gpu
-        } else {
-            Hardware::Cpu { local_ranks, threads }
-        };
-        Ok(Self { bytes, max_useful_tokens, hardware })
-    }
-
-    /// Returns the number of ranks that share one memory.
-    pub(crate) fn ranks_sharing(self) -> usize {
-        if let Hardware::Cpu { local_ranks, .. } = self.hardware { local_ranks } else { 1 }
-    }
-
-    pub(crate) fn usable_bytes(self) -> usize {
-        (self.bytes as f64 * USABLE_FRACTION) as usize
-    }
-}
-
-fn capped(options: &Options, bytes: usize) -> usize {
-    options.max_memory.map_or(bytes, |most| most.min(bytes))
-}
-
-/// Formats a size for people, in the decimal units in which hardware is sold.
-pub fn size(bytes: usize) -> String {
-    bytesize::ByteSize(bytes as u64).display().si().to_string()
-}

@@ -6,7 +6,8 @@ use kernels::Dtype;
 use model::{Decoder, LoraSource, ModelSpec};
 use serde_json::json;
 
-use super::{Capacity, Hardware, TokenBounds, Workload};
+use super::{TokenBounds, Workload};
+use crate::distributed::capacity::{Capacity, Hardware};
 use crate::objective::sft::Sft;
 
 const GB: usize = 1_000_000_000;

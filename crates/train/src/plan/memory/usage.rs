@@ -4,7 +4,7 @@ use std::fmt;
 
 use serde::Serialize;
 
-use super::size;
+use crate::distributed::capacity::size;
 
 /// CUDA's context, and what cuBLASLt, cuDNN and NCCL hold.
 pub(super) const GPU_RUNTIME_BYTES: usize = 3 << 29;

@@ -6,7 +6,7 @@ use fsdp::{Layout, Optimizer};
 use kernels::Dtype;
 use model::Decoder;
 
-use super::Capacity;
+use crate::distributed::capacity::Capacity;
 use crate::engine::sharded_model;
 use crate::objective::Objective;
 

@@ -1,23 +1,28 @@
 //! The model's files and the tokenized data. One rank of each machine finds them, and tells the others.
 
+mod compare;
+mod flags;
+mod untrained_tokens;
+mod vocabulary;
+
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
+pub(crate) use compare::compare_inputs;
 use config::Options;
+use config::options::Length;
 use data::{DataOptions, ModelLimits, Prepared, Split, TemplateTime};
+pub(crate) use flags::normalized_flags;
 use hub::{ADAPTER_CONFIG, ModelFiles, Need, Tokenizer};
 use model::Decoder;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use twox_hash::XxHash3_64;
 
-use crate::checkpoint::{RECORD, Record};
-use crate::export::ExportRecord;
-use crate::output::checksums::{Checksum, read_json};
-use crate::output::{RunFiles, checkpoints};
-use crate::plan::steps;
-use crate::setup::vocabulary::Vocabulary;
+use crate::inputs::vocabulary::Vocabulary;
+use crate::output::{InputFiles, RunFiles, checkpoints};
+use crate::records::{Checksum, ExportRecord, RECORD, Record, read_json};
 use crate::weights::read_spec;
 
 #[derive(Serialize, Deserialize)]
@@ -47,7 +52,7 @@ impl Inputs {
         let data = DataOptions {
             template_override,
             template_time: resumed_template_time(options),
-            rows_needed: steps::rows_streamed(options, ranks),
+            rows_needed: rows_streamed(options, ranks),
             ..options.data.clone()
         };
         let prepare = |split| data::prepare(&data, split, &tokenizer, limits, RunFiles::entries);
@@ -76,9 +81,38 @@ impl Inputs {
         self.vocabulary.decoder(options, &self.files, self.adapter.as_ref())
     }
 
+    /// Lists the files that the job reads, which must stay where they are.
+    pub(crate) fn input_files(&self, options: &Options) -> InputFiles {
+        let mut files = InputFiles::default();
+        files.add(self.files.paths(), &format!("the starting model, {}", self.files.name()));
+        if let Some(adapter) = &self.adapter {
+            files.add(adapter.paths(), &format!("the starting adapter, {}", adapter.name()));
+        }
+        for path in self.splits().flat_map(|split| &split.files) {
+            files.add([path], &format!("the data file, {}", path.display()));
+        }
+        if let Some(path) = &options.data.chat_template_path {
+            let input = format!("the chat template, {path}");
+            files.add([path], &input);
+            if let Some(Ok(template_model)) =
+                Path::new(path).is_dir().then(|| ModelFiles::find(path, None, Need::Metadata))
+            {
+                files.add(template_model.paths(), &input);
+            }
+        }
+        files
+    }
+
     pub(crate) fn splits(&self) -> impl Iterator<Item = &Prepared> {
         std::iter::once(&self.train).chain(&self.eval)
     }
+}
+
+/// Returns the rows that `--max_steps` takes from a stream, or `None` if all of the data is needed.
+fn rows_streamed(options: &Options, ranks: usize) -> Option<usize> {
+    let Length::Steps(steps) = options.length else { return None };
+    let rows_per_step = options.batch.train_rows(ranks).saturating_mul(options.batch.accumulation);
+    options.data.dataset_streaming.then(|| rows_per_step.saturating_mul(steps as usize))
 }
 
 /// Returns the checkpoints that this job may resume from, the likeliest first. The one that it takes is verified later.

@@ -9,8 +9,9 @@ use config::options::Cadence;
 use hub::Dtype;
 use report::Event;
 
-use crate::checkpoint::{CheckpointKind, Checkpoints, Contents};
+use crate::checkpoint::{CheckpointKind, Checkpoints};
 use crate::metrics::log_history::LogHistory;
+use crate::records::Contents;
 
 /// This much is always kept free for small files.
 const MARGIN_BYTES: u64 = 32 << 20;

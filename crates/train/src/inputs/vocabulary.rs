@@ -12,7 +12,7 @@ use model::{Decoder, ModelSpec};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use crate::setup::untrained_tokens;
+use super::untrained_tokens;
 use crate::weights::initial::InitialWeights;
 use crate::weights::stored_adapter::{StoredAdapter, TRAINABLE_TOKENS, listed_tokens};
 use crate::weights::{adapter, read_spec};

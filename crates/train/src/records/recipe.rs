@@ -7,8 +7,6 @@ use config::recorded::RecordedFlags;
 use data::{Prepared, Sampling, TemplateTime};
 use serde::{Deserialize, Serialize};
 
-use crate::plan::Plan;
-use crate::setup::inputs::Inputs;
 use crate::weights::identity::Base;
 
 /// Where a run came from. Every checkpoint and export records it.
@@ -43,15 +41,21 @@ pub(crate) struct Recipe {
 }
 
 impl Recipe {
-    pub(crate) fn new(options: &Options, inputs: &Inputs, plan: &Plan) -> Self {
+    pub(crate) fn new(
+        options: &Options,
+        train: &Prepared,
+        eval: Option<&Prepared>,
+        rows_per_step: usize,
+        rows_per_epoch: usize,
+    ) -> Self {
         Self {
-            data_fingerprint: inputs.train.fingerprint.clone(),
-            streamed_rows: inputs.train.is_partial.then_some(inputs.train.statistics.rows),
-            data: Some(inputs.train.clone()),
-            eval_fingerprint: inputs.eval.as_ref().map(|eval| eval.fingerprint.clone()),
-            template_time: inputs.train.template_time,
-            rows_per_step: plan.steps.rows_per_step,
-            rows_per_epoch: plan.steps.rows_per_epoch,
+            data_fingerprint: train.fingerprint.clone(),
+            streamed_rows: train.is_partial.then_some(train.statistics.rows),
+            data: Some(train.clone()),
+            eval_fingerprint: eval.map(|eval| eval.fingerprint.clone()),
+            template_time: train.template_time,
+            rows_per_step,
+            rows_per_epoch,
             shuffle_seed: match options.batch.sampling {
                 Sampling::Random { seed } => Some(seed),
                 Sampling::Sequential => None,

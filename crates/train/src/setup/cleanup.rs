@@ -6,10 +6,13 @@ use std::path::{Path, PathBuf};
 use anyhow::{Result, bail, ensure};
 use report::Event;
 
-use super::disk_space::{DiskSpace, freed_bytes};
-use super::{InputFiles, RunFiles, checkpoints, files_under, is_same, moves, overwritten, remove_partial};
+use super::disk_space::freed_bytes;
 use crate::checkpoint::{Checkpoints, ResumeFrom};
-use crate::export::{ExportRecord, FileList, TRAINER_STATE};
+use crate::output::{
+    self, InputFiles, RunFiles, checkpoints, files_under, is_same, moves, overwritten, remove_partial,
+};
+use crate::records::{ExportRecord, FileList, TRAINER_STATE};
+use crate::setup::disk_space::DiskSpace;
 
 pub(crate) struct Cleanup<'a> {
     dir: &'a Path,
@@ -117,7 +120,7 @@ impl<'a> Cleanup<'a> {
                 || [TRAINER_STATE, ExportRecord::FILE].contains(&name)
         };
         let is_obsolete = |file: &PathBuf| self.obsolete.model.iter().any(|entry| file.starts_with(entry));
-        let mut names = super::names(self.dir)?;
+        let mut names = output::names(self.dir)?;
         names.retain(|name| is_needed(name) && !files_under(self.dir, name.as_ref()).iter().all(is_obsolete));
         ensure!(
             names.is_empty(),
@@ -190,8 +193,12 @@ impl<'a> Cleanup<'a> {
             .resume_from
             .best()
             .filter(|(step, best)| !is_same(&best.dir, &checkpoints::path(dir, *step)));
-        let staged = best.map(|(step, best)| anyhow::Ok((step, checkpoints::stage_copy(dir, step, best)?)));
-        let staged = staged.transpose()?;
+        let mut staged = None;
+        if let Some((step, best)) = best {
+            let files: Vec<PathBuf> = best.files().map(Path::to_owned).collect();
+            checkpoints::stage_copy(dir, step, &best.dir, &files)?;
+            staged = Some((step, files));
+        }
 
         if !self.overwrites && self.resumed_here.is_none() {
             overwritten::keep_all(dir)?;
@@ -235,7 +242,7 @@ impl<'a> Cleanup<'a> {
             .then(|| moves::set_aside(dir, &obsolete.model, obsolete.own_model.as_ref()))
             .transpose()?;
         obsolete.checkpoints.iter().try_for_each(|&step| checkpoints::remove(dir, step))?;
-        obsolete.reports.iter().try_for_each(|entry| super::remove(dir, entry))?;
+        obsolete.reports.iter().try_for_each(|entry| output::remove(dir, entry))?;
         let mut text = format!("The files of the earlier run in {} were deleted", dir.display());
         match aside {
             None => {}

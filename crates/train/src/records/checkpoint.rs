@@ -2,11 +2,11 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::checkpoint::recipe::Recipe;
 use crate::metrics::Progress;
+use crate::records::Recipe;
 use crate::weights::identity::Base;
 
-pub(super) const VERSION: u32 = 1;
+pub(crate) const CHECKPOINT_VERSION: u32 = 1;
 /// This file lists every other file of the folder.
 pub(crate) const CHECKSUMS: &str = "checksums.json";
 pub(crate) const RECORD: &str = "shardtune_state.json";
@@ -22,7 +22,7 @@ pub(crate) enum Contents {
 
 #[derive(Serialize, Deserialize)]
 pub(crate) struct Record<P = Progress> {
-    pub(super) format_version: u32,
+    pub(crate) format_version: u32,
     /// The journal's id for the run when it first began. Every resume keeps it.
     pub(crate) run: String,
     pub(crate) contents: Contents,
@@ -35,7 +35,7 @@ pub(crate) struct Record<P = Progress> {
 
 impl Record {
     /// Whether the base's weights are on record. If so, they decide whether a model is the base, and its name does not.
-    pub(super) fn knows_base(&self) -> bool {
+    pub(crate) fn knows_base(&self) -> bool {
         self.base.as_ref().is_some_and(|base| base.identity.weights_hash.is_some())
     }
 }

@@ -6,9 +6,7 @@ use std::path::{Path, PathBuf};
 use anyhow::Result;
 use serde::{Deserialize, Serialize};
 
-use super::TRAINER_STATE;
-use crate::output::FinishedRun;
-use crate::output::checksums::{Checksum, Checksums, read_json, write_json};
+use crate::records::{Checksum, Checksums, FinishedRun, TRAINER_STATE, read_json, write_json};
 use crate::weights::identity::Base;
 
 const VERSION: u32 = 1;
@@ -35,28 +33,18 @@ impl ExportRecord {
         Self { format_version: VERSION, base: Some(base), run, files }
     }
 
+    /// Makes the record of an export that only the journal describes. Its files have no checksums.
+    pub(crate) fn from_journal(run: FinishedRun, files: Vec<PathBuf>) -> Self {
+        let files = FileList(files.into_iter().map(|path| (path, None)).collect());
+        Self { format_version: VERSION, base: None, run: Some(run), files }
+    }
+
     pub fn write(&self, dir: &Path) -> Result<()> {
         write_json(dir, Self::FILE, self)
     }
 
     pub fn read(dir: &Path) -> Option<Self> {
         read_json::<Self>(dir, Self::FILE).ok().filter(|record| record.format_version <= VERSION)
-    }
-
-    /// Returns the record in `dir`, or else what the journal says of the model there.
-    pub(crate) fn find(dir: &Path) -> Option<Self> {
-        #[derive(Deserialize)]
-        struct TrainerState {
-            global_step: u64,
-        }
-        Self::read(dir).or_else(|| {
-            // The journal also lists exports that have been moved away since.
-            let TrainerState { global_step } = read_json(dir, TRAINER_STATE).ok()?;
-            let (start, saved) = report::last_export(dir).filter(|(_, saved)| saved.step == global_step)?;
-            let files = FileList(saved.files.into_iter().map(|path| (path, None)).collect());
-            let run = Some(FinishedRun::from_journal(dir, saved.step, &start));
-            Some(Self { format_version: VERSION, base: None, run, files })
-        })
     }
 
     /// Returns all files, in the order in which they take their places. A model cannot be loaded before its weights

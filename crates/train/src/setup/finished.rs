@@ -4,75 +4,14 @@ use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
 use config::Options;
-use config::compat::peft;
-use config::flags::OnResume::{
-    BaseModel, Data, FinalResult, Hyperparameter, LogOrSave, RedactedResult, RunLength,
-};
-use config::flags::key;
-use config::recorded::RecordedFlags;
-use data::TemplateTime;
+use config::flags::OnResume::{BaseModel, Data, FinalResult, Hyperparameter, LogOrSave, RedactedResult};
 use hub::ModelFiles;
 use serde::{Deserialize, Serialize};
-use serde_json::{Map, Value};
-use twox_hash::XxHash3_64;
 
-use super::{RunFiles, checkpoints, is_same};
-use crate::checkpoint::recipe::Recipe;
-use crate::checkpoint::{Contents, RECORD, Record};
-use crate::output::checksums::read_json;
-use crate::setup::inputs::Inputs;
+use crate::inputs::{Inputs, normalized_flags};
+use crate::output::{RunFiles, checkpoints, is_same};
+use crate::records::{Contents, FinishedRun, RECORD, Recipe, Record, journal_flags, read_json};
 use crate::weights::identity::BaseIdentity;
-
-/// The part of an export's record that describes its run.
-#[derive(Clone, Serialize, Deserialize)]
-pub struct FinishedRun {
-    steps: u64,
-    recipe: Option<Recipe>,
-    /// These are [`normalized_flags`], or [`journal_flags`] if the export has no record of its own.
-    flags: RecordedFlags,
-}
-
-/// Returns the job's flags, with one value for all spellings that mean the same, and a hash in place of a path.
-fn normalized_flags(options: &Options, inputs: &Inputs, total_steps: u64) -> RecordedFlags {
-    let classes = [BaseModel, RunLength, Hyperparameter, FinalResult, RedactedResult, LogOrSave];
-    let (mut flags, best) =
-        (RecordedFlags::new(&options.effective_flags, &classes), options.saving.best.as_ref());
-    let template = inputs.train.chat_template.as_ref();
-    flags.set(
-        key::chat_template_path,
-        template.map(|text| format!("hash {:016x}", XxHash3_64::oneshot(text.as_bytes()))),
-    );
-    flags.set(key::adapter_name_or_path, inputs.adapter_hash.as_ref().map(|hash| format!("hash {hash}")));
-    flags.set(key::metric_for_best_model, best.map(|best| best.metric.clone()));
-    flags.set(key::greater_is_better, best.map(|best| best.greater_is_better));
-    flags.set(key::eval_steps, options.evaluation.cadence.interval(total_steps));
-    if options.lora.is_none() {
-        for flag in peft::lora_flags() {
-            flags.set(flag, Value::Null);
-        }
-    }
-    flags
-}
-
-/// Returns the flags of a job as they can be compared with the journal of another.
-fn journal_flags(effective_flags: &Map<String, Value>) -> RecordedFlags {
-    RecordedFlags::new(effective_flags, &[BaseModel, RunLength, Hyperparameter, FinalResult, Data, LogOrSave])
-}
-
-impl FinishedRun {
-    pub(crate) fn new(options: &Options, inputs: &Inputs, steps: u64, recipe: &Recipe) -> Self {
-        Self { steps, recipe: Some(recipe.clone()), flags: normalized_flags(options, inputs, steps) }
-    }
-
-    pub(crate) fn template_time(&self) -> Option<TemplateTime> {
-        self.recipe.as_ref()?.template_time
-    }
-
-    pub(crate) fn from_journal(dir: &Path, steps: u64, start: &report::Start) -> Self {
-        let last: Option<Record> = read_json(&checkpoints::path(dir, steps), RECORD).ok();
-        Self { steps, recipe: last.map(|record| record.recipe), flags: journal_flags(&start.config) }
-    }
-}
 
 /// A run that finished in the output folder, and to which this job would add no step.
 #[derive(Serialize, Deserialize)]
