@@ -28,7 +28,7 @@ struct Member {
     char data[ROUND_BYTES];
 };
 
-struct Board {
+struct SharedState {
     std::atomic<uint64_t> arrivals;
     Member members[MOST_RANKS];
 };
@@ -41,15 +41,15 @@ size_t element_bytes(ncclDataType_t type) {
 } // namespace
 
 struct ncclComm {
-    Board *board;
+    SharedState *shared;
     int rank, size;
     uint64_t barriers = 0;
     std::atomic<ncclResult_t> error{ncclSuccess};
 
     // Like the real thing, it waits for ever.
     void barrier() {
-        board->arrivals++;
-        for (barriers++; board->arrivals < barriers * size;) usleep(50);
+        shared->arrivals++;
+        for (barriers++; shared->arrivals < barriers * size;) usleep(50);
     }
 
     // Shows `count` elements of each member to all, a round at a time: use(first element, elements).
@@ -58,10 +58,10 @@ struct ncclComm {
         check_access(sent, count * bytes);
         for (size_t first = 0; first < count; first += ROUND_BYTES / bytes) {
             size_t len = std::min(count - first, ROUND_BYTES / bytes);
-            board->members[rank].call = call;
-            memcpy(board->members[rank].data, sent + first * bytes, len * bytes);
+            shared->members[rank].call = call;
+            memcpy(shared->members[rank].data, sent + first * bytes, len * bytes);
             barrier();
-            const Call &other = board->members[(rank + 1) % size].call;
+            const Call &other = shared->members[(rank + 1) % size].call;
             REQUIRE(!strcmp(other.name, call.name) && other.count == call.count && other.type == call.type,
                     "rank %d is in %s of %zu, and the next in %s of %zu", rank, call.name, call.count, other.name, other.count);
             use(first, len);
@@ -77,7 +77,7 @@ struct ncclComm {
             for (size_t i = 0; received && i < len; i++) {
                 float total = 0;
                 for (int member = 0; member < size; member++) {
-                    total += read(board->members[member].data, i, is_bf16);
+                    total += read(shared->members[member].data, i, is_bf16);
                     if (is_bf16) total = rounded(total, 7);
                 }
                 write(received, first + i, is_bf16, total);
@@ -122,17 +122,17 @@ ncclResult_t ncclGetUniqueId(ncclUniqueId *id) {
     *id = {};
     snprintf(id->internal, sizeof id->internal, "%s/gpu-sim-XXXXXX", std::filesystem::temp_directory_path().c_str());
     int file = mkstemp(id->internal);
-    return file >= 0 && ftruncate(file, sizeof(Board)) == 0 && close(file) == 0 ? ncclSuccess : ncclSystemError;
+    return file >= 0 && ftruncate(file, sizeof(SharedState)) == 0 && close(file) == 0 ? ncclSuccess : ncclSystemError;
 }
 
 ncclResult_t ncclCommInitRank(ncclComm_t *made, int size, ncclUniqueId id, int rank) {
     if (rank < 0 || rank >= size || size > MOST_RANKS) return ncclInvalidArgument;
     int file = open(id.internal, O_RDWR | O_CLOEXEC);
-    void *board = mmap(nullptr, sizeof(Board), PROT_READ | PROT_WRITE, MAP_SHARED, file, 0);
-    if (board == MAP_FAILED) return ncclSystemError;
+    void *shared = mmap(nullptr, sizeof(SharedState), PROT_READ | PROT_WRITE, MAP_SHARED, file, 0);
+    if (shared == MAP_FAILED) return ncclSystemError;
     close(file);
-    ncclComm_t comm = *made = new ncclComm{static_cast<Board *>(board), rank, size};
-    Member *members = comm->board->members;
+    ncclComm_t comm = *made = new ncclComm{static_cast<SharedState *>(shared), rank, size};
+    Member *members = comm->shared->members;
     snprintf(members[rank].place, sizeof members[rank].place, "%d on %s", current_gpu(), getenv("NCCL_HOSTID") ?: "this host");
     comm->barrier();
     unlink(id.internal);
@@ -145,7 +145,7 @@ ncclResult_t ncclCommInitRank(ncclComm_t *made, int size, ncclUniqueId id, int r
 ncclResult_t ncclCommDestroy(ncclComm_t comm) {
     finish_all_streams();
     comm->barrier();
-    munmap(comm->board, sizeof(Board));
+    munmap(comm->shared, sizeof(SharedState));
     delete comm;
     return ncclSuccess;
 }
@@ -163,7 +163,7 @@ ncclResult_t ncclAllGather(const void *sent, void *received, size_t count, ncclD
         check_access(received, comm->size * count * bytes);
         comm->share(call, static_cast<const char *>(sent), count, [&](size_t first, size_t len) {
             for (int member = 0; member < comm->size; member++) {
-                memcpy(static_cast<char *>(received) + (member * count + first) * bytes, comm->board->members[member].data, len * bytes);
+                memcpy(static_cast<char *>(received) + (member * count + first) * bytes, comm->shared->members[member].data, len * bytes);
             }
         });
     });

@@ -166,9 +166,9 @@ fn a_client_without_the_secret_learns_nothing_and_does_not_end_the_job() {
     cluster.connect("127.0.0.1").unwrap().write_all(b"GET / HTTP/1.1\r\n\r\n").unwrap();
     let version = env!("CARGO_PKG_VERSION");
     let hello = format!(r#"{{"Hello":{{"version":"{version}","world_size":2,"rank":1,"facts":[]}}}}"#);
-    let (mut stranger, mut answer) = (cluster.connect("127.0.0.1").unwrap(), Vec::new());
-    stranger.write_all(&frame(&hello)).unwrap();
-    stranger.read_to_end(&mut answer).unwrap();
+    let (mut outsider, mut answer) = (cluster.connect("127.0.0.1").unwrap(), Vec::new());
+    outsider.write_all(&frame(&hello)).unwrap();
+    outsider.read_to_end(&mut answer).unwrap();
     let answer = String::from_utf8_lossy(&answer);
     assert!(!answer.contains("--") && answer.contains("it proved no secret"), "{answer}");
     assert_rendezvous_completed([first, cluster.machine(1, "").spawn()]);

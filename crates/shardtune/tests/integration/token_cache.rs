@@ -1,4 +1,4 @@
-//! The cache of tokenised data: damage is repaired, and the size limit keeps what is in use or is not the cache's.
+//! The cache of tokenized data: damage is repaired, and the size limit keeps what is in use or is not the cache's.
 
 use std::fs::{self, File};
 use std::time::{Duration, SystemTime};
@@ -115,7 +115,7 @@ fn only_what_the_cache_made_is_removed() {
 }
 
 #[test]
-fn data_larger_than_the_limit_trains_and_is_not_tokenised_again() {
+fn data_larger_than_the_limit_trains_and_is_not_tokenized_again() {
     let sandbox = Sandbox::with_dropout();
     let unused = added_by(&sandbox, plan(&sandbox, 40));
     let job = |flags: &str| {
