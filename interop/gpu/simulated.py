@@ -160,10 +160,12 @@ def settings(suite: Suite) -> None:
     ])  # fmt: skip
     expect = suite.tally.expect
     expect(
-        all(e.count("cuDNN") and FALLBACK_WARNING not in e.printed for e in (hopper, ampere)), "bf16 attention is cuDNN's"
+        all(e.count("cuDNN") and FALLBACK_WARNING not in e.printed for e in (hopper, ampere)),
+        "bf16 attention is cuDNN's",
     )
     expect(
-        all(ended.printed.count(FALLBACK_WARNING) == 1 for ended in (refused, fp32)), "the fallback kernel is announced once"
+        all(ended.printed.count(FALLBACK_WARNING) == 1 for ended in (refused, fp32)),
+        "the fallback kernel is announced once",
     )
     expect(hopper.count("cuDNN plan") <= 4, f"ragged steps compile {hopper.count('cuDNN plan')} plans")
     expect(hopper.count("device block") == 2, "device memory is taken twice: on opening the GPU, and for the plan")
