@@ -95,10 +95,10 @@ impl ShardedParams {
     pub fn bytes(&self) -> StateBytes {
         let bytes = |tensor: &Tensor| tensor.len() * tensor.dtype().bytes();
         let mut sum = StateBytes::default();
-        for Shard { compute, training } in &self.shards {
-            sum.compute_weights += bytes(compute);
-            let Some(TrainingState { master, gradient, states }) = training else { continue };
-            if compute.dtype() != Dtype::F32 {
+        for shard in &self.shards {
+            sum.compute_weights += bytes(&shard.compute);
+            let Some(TrainingState { master, gradient, states }) = &shard.training else { continue };
+            if shard.compute_copy().is_some() {
                 sum.master_weights += bytes(master);
             }
             sum.gradients += bytes(gradient);
@@ -159,7 +159,7 @@ impl ShardedParams {
                 (&training.states[index], self.optimizer_states[index].storage)
             }
         };
-        let has_copy = state == State::Weights && tensor.dtype() != shard.compute.dtype();
+        let compute_copy = shard.compute_copy().filter(|_| state == State::Weights);
         let mut chunks = Vec::new();
         for slice in flat.slices(self.mesh.shards.rank()) {
             for start in slice.in_shard.clone().step_by(CHUNK) {
@@ -170,11 +170,19 @@ impl ShardedParams {
                     len: range.len(),
                     stored: storage.view(tensor, range.clone()),
                     storage,
-                    compute_copy: has_copy.then(|| shard.compute.col_range(range)),
+                    compute_copy: compute_copy.map(|copy| copy.col_range(range)),
                 });
             }
         }
         chunks
+    }
+}
+
+impl Shard {
+    /// Returns the weights that must be rewritten whenever the master weights change. A frozen shard has no master
+    /// weights, and in fp32 the two are one tensor.
+    pub(crate) fn compute_copy(&self) -> Option<&Tensor> {
+        (self.training.is_some() && self.compute.dtype() != Dtype::F32).then_some(&self.compute)
     }
 }
 

@@ -42,13 +42,12 @@ impl ShardedParams {
         let mut segments = Vec::new();
         for (flat, shard) in self.layout.flats.iter().zip(&self.shards) {
             let Some(training) = &shard.training else { continue };
-            let has_copy = shard.compute.dtype() != Dtype::F32;
             for (range, decays) in flat.segments(self.mesh.shards.rank()) {
                 segments.push(Segment {
                     weights: training.master.col_range(range.clone()),
                     gradient: training.gradient.col_range(range.clone()),
                     states: self.state_views(&training.states, &range),
-                    compute_copy: has_copy.then(|| shard.compute.col_range(range)),
+                    compute_copy: shard.compute_copy().map(|copy| copy.col_range(range)),
                     decays,
                 });
             }
