@@ -32,6 +32,15 @@ pub(crate) enum Mode {
     },
 }
 
+impl Mode {
+    fn dropout_key(self) -> Option<u64> {
+        match self {
+            Self::Evaluate => None,
+            Self::Train { dropout_key, .. } => Some(dropout_key),
+        }
+    }
+}
+
 impl Engine<'_> {
     /// All ranks call this with the same rows. Returns what this rank's micro-batches add to each row's scores.
     pub(crate) fn run(&self, dataset: &Dataset, rows: &[u32], mode: Mode) -> Result<Vec<Scores>> {
@@ -43,18 +52,13 @@ impl Engine<'_> {
         let mut queued = Vec::new();
         for (round, by_rank) in rounds.iter().enumerate() {
             let own = by_rank[self.world.rank()].iter().map(|&index| &groups[index]);
-            let (micro_batch, stats) = match mode {
-                Mode::Evaluate => {
-                    let micro_batch = microbatch::build(dataset, own, None);
-                    let batch = self.model.upload(&micro_batch)?;
-                    (micro_batch, self.model.forward(&batch, Purpose::Evaluation)?.score()?)
-                }
-                Mode::Train { loss_scale, dropout_key } => {
-                    let micro_batch = microbatch::build(dataset, own, Some(dropout_key));
-                    let batch = self.model.upload(&micro_batch)?;
+            let micro_batch = microbatch::build(dataset, own, mode.dropout_key());
+            let batch = self.model.upload(&micro_batch)?;
+            let stats = match mode {
+                Mode::Evaluate => self.model.forward(&batch, Purpose::Evaluation)?.score()?,
+                Mode::Train { loss_scale, .. } => {
                     let forward = self.model.forward(&batch, Purpose::Training { accumulate: round > 0 })?;
-                    let stats = forward.backward(&micro_batch, loss_scale)?;
-                    (micro_batch, stats)
+                    forward.backward(&micro_batch, loss_scale)?
                 }
             };
             queued.push((micro_batch.samples, stats));
