@@ -226,11 +226,7 @@ fn environment(variables: Value) -> Result<Vec<(String, String)>> {
         _ => bail!("it must hold lines of the form `NAME: value`"),
     };
     let variable = |(name, value): (String, Value)| {
-        let text = match value {
-            Value::String(text) => text,
-            Value::Bool(_) | Value::Number(_) => value.to_string(),
-            _ => bail!("{name} must be text or a number"),
-        };
+        let text = flags::scalar_text(&value).with_context(|| format!("{name} must be text or a number"))?;
         let is_valid = !name.is_empty() && !name.contains(['=', '\0']) && !text.contains('\0');
         ensure!(is_valid, "{name:?} cannot be an environment variable");
         Ok((name, text))

@@ -103,7 +103,7 @@ impl Kind {
     }
 }
 
-fn scalar_text(raw: &Value) -> Option<String> {
+pub(crate) fn scalar_text(raw: &Value) -> Option<String> {
     match raw {
         Value::String(text) => Some(text.clone()),
         Value::Bool(_) | Value::Number(_) => Some(raw.to_string()),

@@ -27,7 +27,7 @@ pub(crate) use declaration::FLAGS_READ;
 pub use declaration::{Flag, Key, OnResume, Support};
 pub use docs::{json, markdown};
 pub use kind::Kind;
-pub(crate) use kind::{is_unset, parse_bool};
+pub(crate) use kind::{is_unset, parse_bool, scalar_text};
 
 /// The typed key of each flag that code reads, under the flag's own name.
 pub mod key {
