@@ -6,6 +6,7 @@ mod compare;
 mod full;
 mod fuzz;
 mod gpu;
+mod gpu_cost;
 mod interop;
 mod soak;
 mod tools;
@@ -44,6 +45,8 @@ enum Task {
     Soak(soak::SoakOptions),
     /// Check the GPU back end on simulated GPUs, or with `-- sft FLAGS` run shardtune on eight of them.
     GpuSim(gpu::SimulationOptions),
+    /// Count a full-size step on H100s without computing it, and print the time and the share of peak that follow.
+    GpuCost(gpu_cost::CostOptions),
     /// Check the GPU kernels with the real NVRTC, and the attention graphs with the real cuDNN.
     GpuOffline(gpu::OfflineOptions),
     /// Run jobs on two hosts, made as network namespaces, over MPICH and on simulated GPUs. It needs root.
@@ -89,6 +92,7 @@ impl Task {
             Self::Bench(options) => bench::run(&options),
             Self::Soak(options) => soak::run(&options),
             Self::GpuSim(options) => gpu::simulate(&options),
+            Self::GpuCost(options) => gpu_cost::run(&options),
             Self::GpuOffline(options) => gpu::check_with_real_libraries(&options),
             Self::Cluster(options) => cluster::check(&options),
             Self::Fuzz(options) => fuzz::run_targets(&options),

@@ -138,7 +138,7 @@ CUresult cuDeviceGet(CUdevice *device, int ordinal) {
 }
 
 CUresult cuDeviceGetName(char *name, int room, CUdevice device) {
-    snprintf(name, room, "Simulated GPU %d", visible.at(device));
+    snprintf(name, room, fault("is-an-h100") ? "Simulated H100 %d" : "Simulated GPU %d", visible.at(device));
     return CUDA_SUCCESS;
 }
 
@@ -146,6 +146,7 @@ CUresult cuDeviceGetAttribute(int *value, CUdevice_attribute attribute, CUdevice
     int capability = setting("GPU_SIM_CAPABILITY", 90);
     if (attribute == CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR) *value = capability / 10;
     else if (attribute == CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR) *value = capability % 10;
+    else if (attribute == CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT) *value = fault("is-an-h100") ? 132 : 2;
     else fail("device attribute %d is not simulated", attribute);
     return CUDA_SUCCESS;
 }

@@ -7,12 +7,14 @@ use anyhow::Result;
 use kernels::{Backend, Dtype, Op, Profiling, Tensor};
 
 use crate::api::{self, Toolkit};
-use crate::attention::CudnnAttention;
-use crate::launch::Kernels;
-use crate::matmul::{Cublas, WORKSPACE_BYTES};
+use crate::attention::{AttentionShape, CudnnAttention, CudnnCall};
+use crate::cublas::{Cublas, WORKSPACE_BYTES};
+use crate::launch::{Argument, Grid, Kernel, Kernels};
+use crate::matmul::Gemm;
 use crate::memory::Allocator;
+use crate::queue::{Architecture, Queue};
 use crate::stream::{Context, Stream};
-use crate::{GpuInfo, compile};
+use crate::{GpuInfo, compile, ops};
 
 /// This much is left free, since cuBLASLt and cuDNN load each kernel at its first use, and NCCL makes its buffers then.
 const LEFT_FOR_LIBRARIES: usize = 1 << 30;
@@ -33,15 +35,15 @@ pub struct GpuSettings {
 
 /// One GPU, used from the thread that opened it.
 pub struct Gpu {
-    pub(crate) info: GpuInfo,
+    info: GpuInfo,
     pub(crate) toolkit: &'static Toolkit,
     pub(crate) context: Context,
     pub(crate) compute: Stream,
     /// All groups share this stream, so that their collectives keep the order in which they were started.
     pub(crate) communication: Stream,
-    pub(crate) kernels: Kernels,
-    pub(crate) cublas: Cublas,
-    pub(crate) cudnn_attention: Option<CudnnAttention>,
+    kernels: Kernels,
+    cublas: Cublas,
+    cudnn: CudnnAttention,
     memory: Allocator,
     settings: GpuSettings,
     warnings: RefCell<Vec<String>>,
@@ -53,7 +55,8 @@ impl Gpu {
         info.ensure_usable(false)?;
         let driver = api::driver()?;
         let (toolkit, context) = (api::toolkit(driver.version)?, Context::open(&driver.api, info)?);
-        let code = compile::cached(&toolkit.nvrtc, info.capability, settings.kernel_cache.as_deref())?;
+        let code =
+            compile::cached(&toolkit.nvrtc, info.architecture.capability, settings.kernel_cache.as_deref())?;
         let compute = context.stream(false)?;
         let memory = Allocator::new(context, compute, driver.library)?;
         let workspace = memory.allocate(1, WORKSPACE_BYTES / 4, Dtype::F32)?;
@@ -65,9 +68,7 @@ impl Gpu {
             communication: context.stream(true)?,
             kernels: Kernels::load(compute, &code)?,
             cublas: Cublas::new(&toolkit.cublas.api, compute, workspace, settings.tf32)?,
-            cudnn_attention: (!settings.disable_cudnn)
-                .then(|| CudnnAttention::new(&toolkit.cudnn, compute))
-                .transpose()?,
+            cudnn: CudnnAttention::new(&toolkit.cudnn.api, compute)?,
             memory,
             settings,
             warnings: RefCell::default(),
@@ -94,13 +95,6 @@ impl Gpu {
     pub fn take_warnings(&self) -> Vec<String> {
         let warnings = self.warnings.borrow();
         warnings[self.warnings_taken.replace(warnings.len())..].to_vec()
-    }
-
-    pub(crate) fn warn(&self, text: String) {
-        let mut warnings = self.warnings.borrow_mut();
-        if !warnings.contains(&text) {
-            warnings.push(text);
-        }
     }
 }
 
@@ -144,23 +138,43 @@ impl Backend for Gpu {
     }
 
     fn execute(&self, op: Op) -> Result<()> {
-        match op {
-            Op::Matmul(op) => self.matmul(op),
-            Op::Zero(op) => self.memory.zero(op.out),
-            Op::DropoutAdd(op) => self.dropout_add(op),
-            Op::SumRows(op) => self.sum_rows(op.x, None, op.out),
-            Op::GatherRows(op) => self.gather_rows(op),
-            Op::ScatterAddRows(op) => self.scatter_add_rows(op),
-            Op::Norm(op) => self.norm(op),
-            Op::NormBackward(op) => self.norm_backward(op),
-            Op::Activate(op) => self.activate(op),
-            Op::ActivateBackward(op) => self.activate_backward(op),
-            Op::Rope(op) => self.rope(op),
-            Op::Attention(op) => self.attention(op, None),
-            Op::AttentionBackward(op) => self.attention(op.forward, Some((op.d_out, op.d_qkv))),
-            Op::CrossEntropy(op) => self.cross_entropy(op),
-            Op::SumSquares(op) => self.sum_squares(op),
-            Op::AdamW(op) => self.adamw(op),
+        ops::execute(self, op)
+    }
+}
+
+impl Queue for Gpu {
+    fn architecture(&self) -> Architecture {
+        self.info.architecture
+    }
+
+    fn launch(&self, kernel: Kernel, grid: Grid, arguments: &mut [Argument]) -> Result<()> {
+        self.kernels.launch(kernel, grid, arguments)
+    }
+
+    fn memset(&self, out: &Tensor) -> Result<()> {
+        self.memory.zero(out)
+    }
+
+    fn gemm(&self, gemm: Gemm) -> Result<bool> {
+        self.cublas.gemm(gemm)
+    }
+
+    fn cudnn_version(&self) -> Option<usize> {
+        (!self.settings.disable_cudnn).then_some(self.toolkit.cudnn.version)
+    }
+
+    fn plan_attention(&self, shape: AttentionShape) -> Result<()> {
+        self.cudnn.plan(shape)
+    }
+
+    fn run_attention(&self, call: CudnnCall) -> Result<()> {
+        self.cudnn.run(self, call)
+    }
+
+    fn warn(&self, text: String) {
+        let mut warnings = self.warnings.borrow_mut();
+        if !warnings.contains(&text) {
+            warnings.push(text);
         }
     }
 }

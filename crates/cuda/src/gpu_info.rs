@@ -7,14 +7,14 @@ use anyhow::{Context, Result, ensure};
 use cudarc::driver::sys::{CUdevice, CUdevice_attribute as Attribute, CUresult};
 
 use crate::api::{self, Driver, LibraryInfo, out_param, text};
+use crate::{Architecture, Card};
 
 /// One GPU, among those that `CUDA_VISIBLE_DEVICES` leaves visible.
 #[derive(Clone, Debug)]
 pub struct GpuInfo {
     pub ordinal: usize,
     pub name: String,
-    /// The compute capability, with 9.0 written as 90.
-    pub capability: usize,
+    pub architecture: Architecture,
     pub total_bytes: usize,
     pub(crate) device: CUdevice,
 }
@@ -22,7 +22,7 @@ pub struct GpuInfo {
 impl fmt::Display for GpuInfo {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let gibibytes = self.total_bytes as f64 / f64::from(1 << 30);
-        write!(f, "{} (sm_{}, {gibibytes:.0} GiB)", self.name, self.capability)
+        write!(f, "{} (sm_{}, {gibibytes:.0} GiB)", self.name, self.architecture.capability)
     }
 }
 
@@ -68,7 +68,10 @@ fn list(driver: &Driver) -> Result<Vec<GpuInfo>> {
             Ok(GpuInfo {
                 ordinal: ordinal as usize,
                 name: text(name.as_ptr()),
-                capability: (10 * major + minor) as usize,
+                architecture: Architecture {
+                    capability: (10 * major + minor) as usize,
+                    multiprocessors: get(Attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)? as usize,
+                },
                 total_bytes: out_param(|bytes| driver.cuDeviceTotalMem_v2(bytes, device))?,
                 device,
             })
@@ -78,11 +81,16 @@ fn list(driver: &Driver) -> Result<Vec<GpuInfo>> {
 }
 
 impl GpuInfo {
+    /// Returns `None` for a card whose speed is not known.
+    pub fn card(&self) -> Option<&'static Card> {
+        Card::recognise(&self.name, self.architecture)
+    }
+
     /// Checks all that can be checked without opening the GPU. `in_group` adds NCCL.
     pub fn ensure_usable(&self, in_group: bool) -> Result<()> {
         let ordinal = self.ordinal;
         ensure!(
-            self.capability >= 80,
+            self.architecture.capability >= 80,
             "GPU {ordinal}, {self}, is older than Ampere; choose others with --gpu_ids, or pass --device cpu"
         );
         libraries(in_group).into_iter().try_for_each(|library| library.map(drop))

@@ -10,6 +10,7 @@ use kernels::{Dropout, Dtype, Tensor};
 
 use crate::api::out_param;
 use crate::compile::kernel_names;
+use crate::memory::bytes_of;
 use crate::stream::Stream;
 
 pub(crate) const BLOCK: usize = 256;
@@ -19,13 +20,31 @@ pub(crate) const GROUP: usize = 8;
 /// A kernel's argument, as little-endian words. The driver reads as many bytes as the parameter has, so a tensor also
 /// serves as a bare pointer, and a count as an integer of any width.
 #[derive(Clone, Copy)]
-pub(crate) struct Argument([u64; 8]);
+pub(crate) struct Argument {
+    words: [u64; 8],
+    /// The bytes that the kernel reads and writes through it, for the cost model.
+    pub(crate) bytes_moved: usize,
+}
+
+pub(crate) type Kernel = &'static str;
+/// The number of threads.
+pub(crate) type Grid = usize;
+
+/// Makes the argument for a tensor that the kernel both reads and writes.
+pub(crate) fn updated(tensor: &Tensor) -> Argument {
+    Argument::from(tensor).moving(2 * bytes_of(tensor))
+}
 
 impl Argument {
     pub(crate) fn of_words<const N: usize>(words: [u64; N]) -> Self {
         let mut all = [0; 8];
         all[..N].copy_from_slice(&words);
-        Self(all)
+        Self { words: all, bytes_moved: 0 }
+    }
+
+    /// Says that the kernel moves these `bytes`, where that is not each element once.
+    pub(crate) fn moving(self, bytes: usize) -> Self {
+        Self { bytes_moved: bytes, ..self }
     }
 
     /// Makes a `Matrix` argument, which unlike `Floats` may be a range of columns.
@@ -33,7 +52,7 @@ impl Argument {
         let Some(tensor) = tensor else { return Self::of_words([]) };
         let (stride, is_bf16) = (tensor.stride() as u64, tensor.dtype() == Dtype::Bf16);
         let (row_step, col_step) = if transposed { (1, stride) } else { (stride, 1) };
-        Self::of_words([tensor.address() as u64, is_bf16.into(), row_step, col_step])
+        Self::of_words([tensor.address() as u64, is_bf16.into(), row_step, col_step]).moving(bytes_of(tensor))
     }
 }
 
@@ -85,7 +104,7 @@ impl From<f32> for Argument {
 /// `launch!(gpu, kernel[threads](arguments))` queues a kernel on the compute stream.
 macro_rules! launch {
     ($gpu:expr, $kernel:ident[$threads:expr]($($argument:expr),* $(,)?)) => {
-        $gpu.kernels.launch(stringify!($kernel), $threads, [$($crate::launch::Argument::from($argument)),*])
+        $gpu.launch(stringify!($kernel), $threads, &mut [$($crate::launch::Argument::from($argument)),*])
     };
 }
 pub(crate) use launch;
@@ -113,17 +132,13 @@ impl Kernels {
         Ok(Self { stream, functions: kernel_names().map(function).collect::<Result<_>>()? })
     }
 
-    pub(crate) fn launch<const N: usize>(
-        &self,
-        name: &str,
-        threads: usize,
-        mut arguments: [Argument; N],
-    ) -> Result<()> {
+    pub(crate) fn launch(&self, name: &str, threads: usize, arguments: &mut [Argument]) -> Result<()> {
         if threads == 0 {
             return Ok(());
         }
         let (function, blocks) = (self.functions[name], u32::try_from(threads.div_ceil(BLOCK))?);
-        let mut pointers = arguments.each_mut().map(|argument| argument.0.as_mut_ptr().cast::<c_void>());
+        let mut pointers: Vec<*mut c_void> =
+            arguments.iter_mut().map(|argument| argument.words.as_mut_ptr().cast()).collect();
         let (Stream { driver, raw }, pointers) = (self.stream, pointers.as_mut_ptr());
         // SAFETY: the driver copies the arguments now. Kernels touch only GPU memory, which Rust never refers to.
         unsafe {

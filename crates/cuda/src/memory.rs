@@ -24,8 +24,8 @@ const STAGING_BYTES: usize = 4 << 20;
 /// The host waits only when it is this many staging buffers of uploads ahead of the GPU.
 const STAGING_BUFFERS: usize = 4;
 
+/// Returns the bytes of the elements, without those between the rows of a range of columns.
 pub(crate) fn bytes_of(tensor: &Tensor) -> usize {
-    assert!(tensor.is_contiguous(), "{tensor:?} is not contiguous");
     tensor.len() * tensor.dtype().bytes()
 }
 
@@ -145,7 +145,7 @@ impl Allocator {
 
     /// A copy from pageable memory might wait for the whole stream, so the bytes go through a staging buffer.
     pub(crate) fn upload(&self, bytes: &[u8], to: &Tensor) -> Result<()> {
-        assert_eq!(bytes.len(), bytes_of(to));
+        assert!(to.is_contiguous() && bytes.len() == bytes_of(to));
         let (mut staging, stream) = (self.staging.borrow_mut(), self.stream);
         for (part, address) in bytes.chunks(STAGING_BYTES).zip((to.address() as u64..).step_by(STAGING_BYTES))
         {
@@ -167,7 +167,7 @@ impl Allocator {
     }
 
     pub(crate) fn download(&self, from: &Tensor, bytes: &mut [u8]) -> Result<()> {
-        assert_eq!(bytes.len(), bytes_of(from));
+        assert!(from.is_contiguous() && bytes.len() == bytes_of(from));
         let (to, stream) = (bytes.as_mut_ptr().expose_provenance() as u64, self.stream);
         // SAFETY: both sides have this many bytes, and the copy has ended when the stream has.
         unsafe { stream.driver.cuMemcpyAsync(to, from.address() as u64, bytes.len(), stream.raw) }?;

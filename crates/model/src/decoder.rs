@@ -217,12 +217,12 @@ impl Decoder {
         self.blocks.len() + 2
     }
 
-    fn head_unit(&self) -> usize {
+    pub(crate) fn head_unit(&self) -> usize {
         self.blocks.len() + 1
     }
 
     /// The backward pass ends with this unit, since nothing below it trains.
-    fn lowest_trainable_unit(&self) -> usize {
+    pub(crate) fn lowest_trainable_unit(&self) -> usize {
         self.parameters.iter().find(|parameter| parameter.trainable).map_or(0, |parameter| parameter.unit)
     }
 

@@ -68,11 +68,6 @@ impl ModelSpec {
         self.attentions().map(|(_, attention)| attention.heads.head_dim).max().unwrap_or(0)
     }
 
-    /// The most elements that any attention's queries have for one token.
-    pub fn max_query_size(&self) -> usize {
-        self.attentions().map(|(_, attention)| attention.heads.query_size()).max().unwrap_or(0)
-    }
-
     /// Yields each attention with the index of its layer.
     pub(crate) fn attentions(&self) -> impl Iterator<Item = (usize, &AttentionSpec)> {
         self.layers.iter().enumerate().flat_map(|(layer, sublayers)| {

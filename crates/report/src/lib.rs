@@ -43,3 +43,4 @@ pub use page::write_page;
 pub use process::{Observers, reporter_main, sync};
 pub use sinks::trackio::TrackioConfig;
 pub use sinks::wandb::WandbRunPath;
+pub use text::format_duration;

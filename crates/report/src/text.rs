@@ -128,6 +128,7 @@ impl EventFormatter {
         show("grad_norm", "grad", |x| format!("{:6}", format_float(x)));
         show("learning_rate", "lr", |x| if x == 0.0 { format!("{x:<7}") } else { format!("{x:.2e}") });
         parts.extend(log.tokens_per_second.map(format_speed));
+        parts.extend(log.share_of_peak.map(format_share_of_peak));
         let left = self.steps.saturating_sub(log.step);
         if left > 0 {
             parts.extend(
@@ -205,9 +206,14 @@ pub(crate) fn format_speed(tokens_per_second: f64) -> String {
     format!("{} tok/s", HumanCount(tokens_per_second.round() as u64))
 }
 
-pub(crate) fn format_duration(seconds: f64) -> String {
+pub(crate) fn format_share_of_peak(share: f64) -> String {
+    format!("{:.0}% of peak", 100.0 * share)
+}
+
+pub fn format_duration(seconds: f64) -> String {
     let whole = Duration::try_from_secs_f64(seconds.round()).unwrap_or_default().as_secs();
     match whole {
+        _ if (0.0..0.995).contains(&seconds) => format!("{seconds:.2}s"),
         0..10 if seconds >= 0.0 => format!("{seconds:.1}s"),
         0..60 => format!("{whole}s"),
         60..3600 => format!("{}m{:02}s", whole / 60, whole % 60),

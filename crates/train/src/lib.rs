@@ -27,5 +27,5 @@ pub use distributed::gpus::{Gpus, kernel_cache};
 pub use distributed::host_memory::total_bytes;
 pub use distributed::stop::{Stopped, stop_signals};
 pub use output::exported_files;
-pub use setup::preview::{Preview, preview};
+pub use setup::preview::{Elsewhere, Preview, preview};
 pub use setup::{Outcome, run};

@@ -1,4 +1,4 @@
-//! Collectives for planning memory. They move nothing, but allocate what a real transport would, for as long.
+//! Collectives for planning memory on a CPU. They move nothing, but allocate what a real transport would, for as long.
 
 use std::cell::RefCell;
 use std::rc::Rc;
@@ -16,8 +16,6 @@ pub enum Transport {
     SharedMemory,
     /// An all-gather and a reduce-scatter each receive into a new buffer of the unsharded size.
     Mpi,
-    /// An all-gather receives into a new buffer. A reduce-scatter works in place, after a cast to `reduce_dtype`.
-    Nccl { reduce_dtype: Dtype },
 }
 
 /// Rank 0 of a group whose other ranks do not exist.
@@ -77,7 +75,6 @@ impl Collectives for DryCollectives {
         let in_flight = match self.transport {
             Transport::SharedMemory => vec![unreduced],
             Transport::Mpi => vec![self.device.allocate_like(&unreduced, Dtype::F32)?, unreduced],
-            Transport::Nccl { reduce_dtype } => vec![self.device.cast(&unreduced, reduce_dtype)?],
         };
         Ok(Pending::new(move || {
             if self.transport == Transport::SharedMemory {
@@ -95,7 +92,6 @@ impl Collectives for DryCollectives {
                 all_reduce::with_fixed_buffers(self, &*self.device, &self.all_reduce_shard, tensor)
             }
             Transport::Mpi => all_reduce::with_temporary_buffers(self, &*self.device, tensor),
-            Transport::Nccl { .. } => Ok(()),
         }
     }
 
@@ -132,8 +128,6 @@ mod tests {
         for (transport, expected) in [
             (Transport::SharedMemory, [0, UNSHARDED, UNSHARDED]),
             (Transport::Mpi, [UNSHARDED / 2, 2 * UNSHARDED, 0]),
-            (Transport::Nccl { reduce_dtype: Dtype::F32 }, [UNSHARDED / 2, UNSHARDED, 0]),
-            (Transport::Nccl { reduce_dtype: Dtype::Bf16 }, [UNSHARDED / 2, UNSHARDED / 2, 0]),
         ] {
             let device = Rc::new(Dry::default());
             let group = DryCollectives::new(device.clone(), RANKS, transport);

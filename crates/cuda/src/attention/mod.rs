@@ -3,24 +3,21 @@
 mod descriptor;
 mod fused;
 mod graph;
+mod plans;
 
-use std::cell::RefCell;
 use std::ops::Range;
-use std::rc::Rc;
 
 use anyhow::{Result, bail, ensure};
-use cudarc::cudnn::sys::cudnnHandle_t;
-use kernels::{Attention, AttentionParams, Backend, Dtype, Qkv, Tensor};
+use kernels::{Attention, AttentionParams, Dtype, Qkv, Tensor};
 
 pub(crate) use descriptor::Target;
 pub use fused::AttentionShape;
 pub(crate) use fused::Plans;
 use graph::Role;
+pub(crate) use plans::{CudnnAttention, CudnnCall};
 
-use crate::Gpu;
-use crate::api::{Cudnn, Loaded, out_param};
 use crate::launch::{Argument, GROUP, WARP, launch};
-use crate::stream::Stream;
+use crate::queue::Queue;
 
 /// A plan takes about a second to compile, so counts and lengths are rounded up to powers of two, from these.
 const MIN_SLOTS: usize = 4;
@@ -33,32 +30,6 @@ const TILE: usize = 128;
 const EMPTY_SLOTS_SINCE: usize = 92500;
 /// The largest `head_dim` that the fallback kernels take.
 pub const MAX_HEAD_DIM: usize = WARP * GROUP;
-
-/// Bounds the bytes of scratch that attention takes beside its operands. `width` is heads · head_dim.
-pub fn attention_scratch_bytes(tokens: usize, longest: usize, width: usize) -> usize {
-    // The backward pass sums three gradients in four bytes an element, for each token or each padded position.
-    let positions = (tokens + TILE).max(MAX_PADDED_POSITIONS).max(longest.next_power_of_two());
-    12 * width * positions
-}
-
-pub(crate) struct CudnnAttention {
-    cudnn: &'static Loaded<Cudnn>,
-    /// The handle is never destroyed, since that would wait for the GPU.
-    handle: cudnnHandle_t,
-    /// The plans made so far. An entry is `None` where cuDNN refuses the shape.
-    plans: RefCell<Vec<(AttentionShape, Option<Rc<Plans>>)>>,
-}
-
-impl CudnnAttention {
-    pub(crate) fn new(cudnn: &'static Loaded<Cudnn>, stream: Stream) -> Result<Self> {
-        // SAFETY: the first call writes the handle that the second is given.
-        let handle = unsafe {
-            let handle = out_param(|handle| cudnn.api.cudnnCreate(handle))?;
-            cudnn.api.cudnnSetStream(handle, stream.raw.cast()).map(|()| handle)?
-        };
-        Ok(Self { cudnn, handle, plans: RefCell::default() })
-    }
-}
 
 impl AttentionShape {
     /// This is the rule of cuDNN's front end. The kernels of sm_8x and sm_12x, and heads that 16 does not divide, go
@@ -108,143 +79,126 @@ impl AttentionShape {
 /// `d_out` and `d_qkv`, which only the backward pass has.
 type Gradients<'a> = Option<(&'a Tensor, &'a Qkv)>;
 
-impl Gpu {
-    /// Runs the backward pass if there are `gradients`, and else the forward pass.
-    pub(crate) fn attention(&self, op: Attention, gradients: Gradients) -> Result<()> {
-        let Some(cudnn_attention) = &self.cudnn_attention else {
-            return self.fallback_attention(op, gradients);
-        };
-        let calls = AttentionShape::of(op.params, self.info.capability)
-            .calls(op.params.sequences.count(), cudnn_attention.cudnn.version >= EMPTY_SLOTS_SINCE);
-        let planned = |(sequences, shape)| {
-            Some((sequences, shape, self.plans(cudnn_attention, shape, op.out.dtype())?))
-        };
-        match calls.map(planned).collect::<Option<Vec<_>>>() {
-            Some(calls) => calls
-                .into_iter()
-                .try_for_each(|call| self.run_cudnn(op, gradients, cudnn_attention.handle, call)),
-            None => self.fallback_attention(op, gradients),
+/// Runs the backward pass if there are `gradients`, and else the forward pass.
+pub(crate) fn attention(queue: &dyn Queue, op: Attention, gradients: Gradients) -> Result<()> {
+    let Some(version) = queue.cudnn_version() else { return fallback_attention(queue, op, gradients) };
+    match plan_calls(queue, op, version) {
+        Ok(calls) => calls.into_iter().try_for_each(|call| run_cudnn(queue, op, gradients, call)),
+        Err(reason) => {
+            queue.warn(format!("attention runs on a slow fallback kernel, not cuDNN's: {reason:#}"));
+            fallback_attention(queue, op, gradients)
         }
     }
+}
 
-    fn plans(
-        &self,
-        CudnnAttention { cudnn, handle, plans }: &CudnnAttention,
-        shape: AttentionShape,
-        dtype: Dtype,
-    ) -> Option<Rc<Plans>> {
-        let refused = |reason: &str| {
-            self.warn(format!("attention runs on a slow fallback kernel, not cuDNN's: {reason}"))
-        };
-        if dtype != Dtype::Bf16 {
-            refused("it needs --bf16");
-            return None;
-        }
-        let mut plans = plans.borrow_mut();
-        let index = plans.iter().position(|(known, _)| *known == shape).unwrap_or_else(|| {
-            let supported = shape.ensure_supported(self.info.capability, cudnn.version);
-            let new = supported.and_then(|()| Plans::new(&cudnn.api, Target::Handle(*handle), shape));
-            plans.push((shape, new.inspect_err(|error| refused(&format!("{error:#}"))).ok().map(Rc::new)));
-            plans.len() - 1
-        });
-        plans[index].1.clone()
+/// Returns the sequences and the shape of each call of cuDNN, or the reason why it cannot run them.
+fn plan_calls(
+    queue: &dyn Queue,
+    op: Attention,
+    version: usize,
+) -> Result<Vec<(Range<usize>, AttentionShape)>> {
+    ensure!(op.out.dtype() == Dtype::Bf16, "it needs --bf16");
+    let capability = queue.architecture().capability;
+    let shape = AttentionShape::of(op.params, capability);
+    shape.ensure_supported(capability, version)?;
+    let calls: Vec<_> = shape.calls(op.params.sequences.count(), version >= EMPTY_SLOTS_SINCE).collect();
+    calls.iter().try_for_each(|&(_, shape)| queue.plan_attention(shape))?;
+    Ok(calls)
+}
+
+fn run_cudnn(
+    queue: &dyn Queue,
+    op: Attention,
+    gradients: Gradients,
+    (chosen, shape): (Range<usize>, AttentionShape),
+) -> Result<()> {
+    let Attention { params: attention, qkv, out, lse } = op;
+    let AttentionShape { slots, length, heads, kv_heads, head_dim, padded, .. } = shape;
+    let sequences = attention.sequences;
+    let bytes = |bytes: usize| queue.allocate(1, bytes.div_ceil(4), Dtype::U32);
+    let (lengths, seed, rng_offset) = (&bytes(4 * slots)?, &bytes(8)?, &bytes(8)?);
+    let offsets = || bytes(8 * (slots + 1));
+    let (q_offsets, kv_offsets, lse_offsets) = (&offsets()?, &offsets()?, &offsets()?);
+    let padded_lse = padded.then(|| queue.allocate(slots * heads, length, Dtype::F32)).transpose()?;
+    let mut given = vec![
+        (Role::Q, &qkv.q),
+        (Role::K, &qkv.k),
+        (Role::V, &qkv.v),
+        (Role::Out, out),
+        (Role::Lse, padded_lse.as_ref().unwrap_or(lse)),
+        (Role::Lengths, lengths),
+        (Role::QOffsets, q_offsets),
+        (Role::KvOffsets, kv_offsets),
+        (Role::LseOffsets, lse_offsets),
+        (Role::Seed, seed),
+        (Role::RngOffset, rng_offset),
+    ];
+    if let Some((d_out, Qkv { q, k, v })) = gradients {
+        given.extend([(Role::DOut, d_out), (Role::DQ, q), (Role::DK, k), (Role::DV, v)]);
     }
-
-    fn run_cudnn(
-        &self,
-        op: Attention,
-        gradients: Gradients,
-        handle: cudnnHandle_t,
-        (chosen, shape, plans): (Range<usize>, AttentionShape, Rc<Plans>),
-    ) -> Result<()> {
-        let Attention { params: attention, qkv, out, lse } = op;
-        let AttentionShape { slots, length, heads, kv_heads, head_dim, padded, .. } = shape;
-        let sequences = attention.sequences;
-        let bytes = |bytes: usize| self.allocate(1, bytes.div_ceil(4), Dtype::U32);
-        let (lengths, seed, rng_offset) = (&bytes(4 * slots)?, &bytes(8)?, &bytes(8)?);
-        let offsets = || bytes(8 * (slots + 1));
-        let (q_offsets, kv_offsets, lse_offsets) = (&offsets()?, &offsets()?, &offsets()?);
-        let padded_lse = padded.then(|| self.allocate(slots * heads, length, Dtype::F32)).transpose()?;
-        let mut given = vec![
-            (Role::Q, &qkv.q),
-            (Role::K, &qkv.k),
-            (Role::V, &qkv.v),
-            (Role::Out, out),
-            (Role::Lse, padded_lse.as_ref().unwrap_or(lse)),
-            (Role::Lengths, lengths),
-            (Role::QOffsets, q_offsets),
-            (Role::KvOffsets, kv_offsets),
-            (Role::LseOffsets, lse_offsets),
-            (Role::Seed, seed),
-            (Role::RngOffset, rng_offset),
-        ];
-        if let Some((d_out, Qkv { q, k, v })) = gradients {
-            given.extend([(Role::DOut, d_out), (Role::DQ, q), (Role::DK, k), (Role::DV, v)]);
-        }
-        let (graph, backward) =
-            if gradients.is_some() { (&plans.backward, true) } else { (&plans.forward, false) };
-        let scratch_tokens = if padded { slots * length } else { sequences.tokens() + TILE };
-        let filled = chosen.len();
-        let starts = &sequences.starts_on_device().col_range(chosen.start..chosen.end + 1);
-        let copy_lse = |wanted: bool| {
-            let Some(padded) = padded_lse.as_ref().filter(|_| wanted) else { return Ok(()) };
-            launch!(self, copy_lse[padded.len()](starts, filled, slots, heads, length, lse, padded, backward))
-        };
-        launch!(
-            self,
-            describe_slots[slots + 1](
-                starts,
-                filled,
-                slots,
-                heads,
-                kv_heads,
-                head_dim,
-                attention.dropout,
-                lengths,
-                q_offsets,
-                kv_offsets,
-                lse_offsets,
-                seed,
-                rng_offset,
-            )
-        )?;
-        copy_lse(backward)?;
-        graph.run(handle, &given, scratch_tokens, bytes)?;
-        copy_lse(!backward)
-    }
-
-    fn fallback_attention(&self, op: Attention, gradients: Gradients) -> Result<()> {
-        let Attention { params: attention, qkv: Qkv { q, k, v }, out, lse } = op;
-        let AttentionParams { sequences, heads, kv_heads, head_dim, scale, window, dropout } = attention;
-        let tokens = sequences.tokens();
-        ensure!(head_dim <= MAX_HEAD_DIM, "heads wider than {MAX_HEAD_DIM} cannot run on a GPU");
-        let (starts, count) = (sequences.starts_on_device().address(), sequences.starts().len() - 1);
-        let fields = [
+    let backward = gradients.is_some();
+    let scratch_tokens = if padded { slots * length } else { sequences.tokens() + TILE };
+    let filled = chosen.len();
+    let starts = &sequences.starts_on_device().col_range(chosen.start..chosen.end + 1);
+    let copy_lse = |wanted: bool| {
+        let Some(padded) = padded_lse.as_ref().filter(|_| wanted) else { return Ok(()) };
+        launch!(queue, copy_lse[padded.len()](starts, filled, slots, heads, length, lse, padded, backward))
+    };
+    launch!(
+        queue,
+        describe_slots[slots + 1](
             starts,
-            count,
-            tokens,
+            filled,
+            slots,
             heads,
             kv_heads,
             head_dim,
-            window.unwrap_or(tokens),
-            scale.to_bits() as usize,
-        ];
-        let shape = Argument::of_words(fields.map(|field| field as u64));
-        let by_query = tokens * heads * WARP;
-        let by_key = tokens * kv_heads * WARP;
-        let Some((d_out, d_qkv)) = gradients else {
-            return launch!(self, attention_forward[by_query](shape, dropout, q, k, v, out, lse));
-        };
-        let delta = &self.allocate_like(lse, Dtype::F32)?;
-        launch!(
-            self,
-            attention_backward_queries[by_query](shape, dropout, q, k, v, out, lse, d_out, delta, &d_qkv.q)
-        )?;
-        launch!(
-            self,
-            attention_backward_keys[by_key](shape, dropout, q, k, v, lse, d_out, delta, &d_qkv.k, &d_qkv.v)
+            attention.dropout,
+            lengths,
+            q_offsets,
+            kv_offsets,
+            lse_offsets,
+            seed,
+            rng_offset,
         )
-    }
+    )?;
+    copy_lse(backward)?;
+    let starts = &sequences.starts()[chosen.start..=chosen.end];
+    queue.run_attention(CudnnCall { shape, backward, starts, scratch_tokens, given: &given })?;
+    copy_lse(!backward)
+}
+
+fn fallback_attention(queue: &dyn Queue, op: Attention, gradients: Gradients) -> Result<()> {
+    let Attention { params: attention, qkv: Qkv { q, k, v }, out, lse } = op;
+    let AttentionParams { sequences, heads, kv_heads, head_dim, scale, window, dropout } = attention;
+    let tokens = sequences.tokens();
+    ensure!(head_dim <= MAX_HEAD_DIM, "heads wider than {MAX_HEAD_DIM} cannot run on a GPU");
+    let (starts, count) = (sequences.starts_on_device().address(), sequences.starts().len() - 1);
+    let fields = [
+        starts,
+        count,
+        tokens,
+        heads,
+        kv_heads,
+        head_dim,
+        window.unwrap_or(tokens),
+        scale.to_bits() as usize,
+    ];
+    let shape = Argument::of_words(fields.map(|field| field as u64));
+    let by_query = tokens * heads * WARP;
+    let by_key = tokens * kv_heads * WARP;
+    let Some((d_out, d_qkv)) = gradients else {
+        return launch!(queue, attention_forward[by_query](shape, dropout, q, k, v, out, lse));
+    };
+    let delta = &queue.allocate_like(lse, Dtype::F32)?;
+    launch!(
+        queue,
+        attention_backward_queries[by_query](shape, dropout, q, k, v, out, lse, d_out, delta, &d_qkv.q)
+    )?;
+    launch!(
+        queue,
+        attention_backward_keys[by_key](shape, dropout, q, k, v, lse, d_out, delta, &d_qkv.k, &d_qkv.v)
+    )
 }
 
 #[cfg(test)]

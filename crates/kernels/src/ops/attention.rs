@@ -43,6 +43,12 @@ pub struct AttentionParams<'a> {
     pub dropout: Option<Dropout<'a>>,
 }
 
+/// Returns the pairs of a query and a key that it sees, in one head of a sequence of `length`.
+pub fn causal_pairs(length: usize, window: Option<usize>) -> usize {
+    let growing = window.unwrap_or(length).min(length);
+    growing * (growing + 1) / 2 + (length - growing) * growing
+}
+
 /// Queries [tokens, heads · head_dim] with keys and values [tokens, kv_heads · head_dim], all of one dtype.
 #[derive(Clone, Debug)]
 pub struct Qkv {

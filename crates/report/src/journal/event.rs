@@ -101,6 +101,9 @@ pub struct Step {
     /// The input tokens of this step, summed over the ranks.
     pub tokens: u64,
     pub seconds: f64,
+    /// The model's FLOPs over those that the GPUs could do in that time (MFU), if their peak is known.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub share_of_peak: Option<f64>,
 }
 
 /// One entry of TRL's `log_history`: a training entry, an evaluation, or the final entry.
@@ -110,11 +113,13 @@ pub struct Log {
     /// The metrics under TRL's keys (`loss`, `eval_loss`, `train_runtime`, `epoch`), without `step`.
     #[serde(with = "float::map")]
     pub metrics: Vec<(String, f64)>,
-    /// The mean over the steps since the last entry. Only training entries have this field and the next two.
+    /// The mean over the steps since the last entry. Only training entries have this field and the next three.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub tokens_per_second: Option<f64>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub step_seconds: Option<f64>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub share_of_peak: Option<f64>,
     /// The peak memory of each rank, in bytes.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub peak_memory: Vec<u64>,
@@ -149,8 +154,11 @@ impl Log {
                 Some((section @ ("eval" | "test"), rest)) => (format!("{section}/{rest}"), *x),
                 _ => (format!("train/{key}"), *x),
             });
-        let speed =
-            [("perf/tokens_per_second", self.tokens_per_second), ("perf/step_seconds", self.step_seconds)];
+        let speed = [
+            ("perf/tokens_per_second", self.tokens_per_second),
+            ("perf/step_seconds", self.step_seconds),
+            ("perf/share_of_peak", self.share_of_peak),
+        ];
         let speed = speed.into_iter().filter_map(|(key, x)| Some((key.to_owned(), x?)));
         let memory = self.peak_memory.iter().enumerate();
         let memory =

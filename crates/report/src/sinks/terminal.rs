@@ -11,7 +11,10 @@ use console::Style;
 use indicatif::{ProgressBar, ProgressDrawTarget, ProgressStyle};
 
 use crate::journal::{Attempt, Event, JsonlTail, Step};
-use crate::text::{EventFormatter, LABEL_WIDTH, Line, LineKind, format_duration, format_float, format_speed};
+use crate::text::{
+    EventFormatter, LABEL_WIDTH, Line, LineKind, format_duration, format_float, format_share_of_peak,
+    format_speed,
+};
 
 const POLL_INTERVAL: Duration = Duration::from_millis(100);
 /// Without a progress bar, a step gets a line of its own after this long without output.
@@ -102,8 +105,11 @@ impl View {
         let tokens: u64 = self.recent_steps.iter().map(|step| step.tokens).sum();
         let steps_left = self.bar.length().unwrap_or(0).saturating_sub(step.step);
         let left = format_duration(seconds / self.recent_steps.len() as f64 * steps_left as f64);
+        let busy: Option<f64> =
+            self.recent_steps.iter().map(|step| Some(step.share_of_peak? * step.seconds)).sum();
+        let share = busy.map_or(String::new(), |busy| format!("  {}", format_share_of_peak(busy / seconds)));
         let status = format!(
-            "loss {}  {}  {left} left",
+            "loss {}  {}{share}  {left} left",
             format_float(step.loss),
             format_speed(tokens as f64 / seconds)
         );

@@ -41,7 +41,14 @@ fn start(sinks: SinkConfig) -> Start {
 fn train(journal: &mut Journal, steps: std::ops::RangeInclusive<u64>) {
     for step in steps {
         let loss = 1.0 / step as f64;
-        journal.append(Event::Step(Step { step, epoch: 0.5, loss, tokens: 100, seconds: 0.5 }));
+        journal.append(Event::Step(Step {
+            step,
+            epoch: 0.5,
+            loss,
+            tokens: 100,
+            seconds: 0.5,
+            share_of_peak: None,
+        }));
         journal.append(log(step, &[("loss", loss), ("epoch", 0.5)]));
     }
 }

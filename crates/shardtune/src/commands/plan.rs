@@ -1,11 +1,13 @@
-//! `shardtune plan`: shows the steps, the memory and some rows of a job, without loading weights.
+//! `shardtune plan`: shows the steps, the memory, the time and some rows of a job, without loading weights.
 
 use std::io::{self, IsTerminal};
 
 use anyhow::Result;
+use clap::builder::PossibleValuesParser;
 use clap::{ArgMatches, Command, value_parser};
 use config::flags::{Kind, Position};
 use config::validate::JobConfig;
+use cuda::Card;
 
 use super::args::{self, command_with_flags, option};
 use super::train_args::TrainArgs;
@@ -30,6 +32,8 @@ pub(super) fn command() -> Command {
                 "Plan for other hardware: GPUs with this much each, such as 80GB, or CPU ranks with --device cpu",
             )
             .value_parser(parse_size),
+            option("gpu", "CARD", "Plan for GPUs of this kind, and estimate the time")
+                .value_parser(PossibleValuesParser::new(Card::all().iter().map(|card| card.name))),
         ])
 }
 
@@ -42,8 +46,11 @@ pub(super) fn run(matches: &ArgMatches) -> Result<(), Failure> {
 fn render(job: &JobConfig, matches: &ArgMatches) -> Result<String> {
     let show_rows = matches.get_one::<usize>("show_rows").copied();
     let ranks = (job.placement.local_ranks(), job.placement.machines);
-    let rank_memory = matches.get_one("rank_memory").copied();
-    let preview = train::preview(&job.options, ranks, rank_memory, show_rows.unwrap_or(DEFAULT_ROWS))?;
+    let elsewhere = train::Elsewhere {
+        card: matches.get_one::<String>("gpu").and_then(|name| Card::named(name)),
+        rank_memory: matches.get_one("rank_memory").copied(),
+    };
+    let preview = train::preview(&job.options, ranks, elsewhere, show_rows.unwrap_or(DEFAULT_ROWS))?;
     if matches.get_flag("json") {
         return Ok(serde_json::to_string(&preview)? + "\n");
     }

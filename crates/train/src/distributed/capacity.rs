@@ -3,6 +3,7 @@
 use anyhow::Result;
 use comm::Collectives;
 use config::Options;
+use cuda::Card;
 
 use super::host_memory;
 
@@ -18,14 +19,22 @@ pub(crate) struct Capacity {
     pub(crate) hardware: Hardware,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug)]
 pub(crate) enum Hardware {
     /// `local_ranks` share a machine's memory, and each has `threads`.
-    Cpu {
-        local_ranks: usize,
-        threads: usize,
-    },
-    Gpu,
+    Cpu { local_ranks: usize, threads: usize },
+    /// A machine has `local_ranks` GPUs. There is no `card` if their speed is not known.
+    Gpu { local_ranks: usize, card: Option<&'static Card> },
+}
+
+impl Hardware {
+    pub(crate) fn is_gpu(self) -> bool {
+        matches!(self, Self::Gpu { .. })
+    }
+
+    pub(crate) fn card(self) -> Option<&'static Card> {
+        if let Self::Gpu { card, .. } = self { card } else { None }
+    }
 }
 
 impl Capacity {
@@ -44,24 +53,33 @@ impl Capacity {
         }
     }
 
-    pub(crate) fn gpu(options: &Options, device_bytes: usize) -> Self {
-        Self { bytes: capped(options, device_bytes), max_useful_tokens: 16384, hardware: Hardware::Gpu }
+    pub(crate) fn gpu(
+        options: &Options,
+        local_ranks: usize,
+        device_bytes: usize,
+        card: Option<&'static Card>,
+    ) -> Self {
+        let hardware = Hardware::Gpu { local_ranks, card };
+        Self { bytes: capped(options, device_bytes), max_useful_tokens: 16384, hardware }
     }
 
     /// Every rank must make the same plan, so all take the capacity of the one with the least memory.
     pub(crate) fn agreed(self, world: &dyn Collectives) -> Result<Self> {
-        let (local_ranks, threads) = match self.hardware {
+        let cards = Card::all();
+        // The last number is a CPU's threads, or a card's place in the list.
+        let (local_ranks, kind) = match self.hardware {
             Hardware::Cpu { local_ranks, threads } => (local_ranks, threads),
-            Hardware::Gpu => (1, 0),
+            Hardware::Gpu { local_ranks, card } => {
+                (local_ranks, cards.iter().take_while(|&other| Some(other) != card).count())
+            }
         };
-        let own = [self.bytes, self.max_useful_tokens, local_ranks, threads];
+        let own = [self.bytes, self.max_useful_tokens, local_ranks, kind];
         let all = world.all_gather_u64(&own.map(|number| number as u64))?;
         let least = all.iter().map(|theirs| std::array::from_fn(|i| theirs[i] as usize)).min();
-        let [bytes, max_useful_tokens, local_ranks, threads] = least.unwrap_or(own);
-        let hardware = if self.hardware == Hardware::Gpu {
-            Hardware::Gpu
-        } else {
-            Hardware::Cpu { local_ranks, threads }
+        let [bytes, max_useful_tokens, local_ranks, kind] = least.unwrap_or(own);
+        let hardware = match self.hardware {
+            Hardware::Cpu { .. } => Hardware::Cpu { local_ranks, threads: kind },
+            Hardware::Gpu { .. } => Hardware::Gpu { local_ranks, card: cards.get(kind) },
         };
         Ok(Self { bytes, max_useful_tokens, hardware })
     }

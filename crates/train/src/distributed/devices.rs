@@ -64,7 +64,11 @@ impl Devices {
                     kernel_cache: kernel_cache(),
                 };
                 let gpu = Rc::new(Gpu::open(&gpu_info, settings)?);
-                (gpu.clone(), Some(gpu), Capacity::gpu(options, gpu_info.total_bytes))
+                (
+                    gpu.clone(),
+                    Some(gpu),
+                    Capacity::gpu(options, local_size, gpu_info.total_bytes, gpu_info.card()),
+                )
             }
             None => {
                 let cpu = Cpu::new(Isa::choose()?, options.threads_per_rank(local_size))?;

@@ -63,6 +63,15 @@ pub(super) fn document_groups(dataset: &Dataset, rows: &[u32], whole_rows: bool)
     groups
 }
 
+/// Returns the tokens that are computed, and the targets, of each document of `rows`.
+pub(crate) fn tokens_and_targets(dataset: &Dataset, rows: &[u32]) -> Vec<(usize, usize)> {
+    let sizes = |group: DocumentGroup| {
+        let (view, inputs) = (dataset.row(group.row as usize), group.inputs[0].clone());
+        (inputs.len(), inputs.filter(|index| view.label(index + 1).is_some()).count())
+    };
+    document_groups(dataset, rows, false).into_iter().map(sizes).collect()
+}
+
 /// `dropout_key` names the seed and the step; `None` turns dropout off.
 pub(super) fn build<'a, 'g>(
     dataset: &'a Dataset,

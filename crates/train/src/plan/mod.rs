@@ -1,6 +1,6 @@
 //! Everything that is decided before a weight is loaded. Every rank makes the same plan.
 
-pub(crate) mod memory;
+pub(crate) mod fit;
 pub(crate) mod steps;
 
 use anyhow::{Result, ensure};
@@ -10,11 +10,11 @@ use fsdp::{AdamW, Layout, Optimizer};
 use kernels::Dtype;
 use model::{Decoder, Parameter};
 
-use crate::distributed::capacity::{Capacity, Hardware, size};
+use crate::distributed::capacity::{Capacity, size};
 use crate::distributed::host_memory;
 use crate::inputs::Inputs;
 use crate::objective::{self, Objective};
-use crate::plan::memory::{MemoryPlan, TokenBounds, Workload};
+use crate::plan::fit::{Choices, Estimate, Fit, TokenBounds, TypicalStep, Workload};
 use crate::plan::steps::Steps;
 
 /// This is far above any real model, and small enough that no count of bytes overflows.
@@ -30,7 +30,9 @@ pub(crate) struct Plan {
     pub(crate) steps: Steps,
     pub(crate) longest_document: usize,
     pub(crate) capacity: Capacity,
-    pub(crate) fit: MemoryPlan,
+    pub(crate) fit: Fit,
+    /// Only a card whose speed is known has an estimate.
+    pub(crate) estimate: Option<Estimate>,
 }
 
 impl Plan {
@@ -42,7 +44,7 @@ impl Plan {
         capacity: Capacity,
     ) -> Result<Self> {
         let mut decoder = inputs.decoder(options)?;
-        if capacity.hardware == Hardware::Gpu {
+        if capacity.hardware.is_gpu() {
             let max = cuda::MAX_HEAD_DIM;
             let head_dim = decoder.spec.max_head_dim();
             ensure!(head_dim <= max, "heads wider than {max} cannot run on a GPU; pass --device cpu");
@@ -61,6 +63,7 @@ impl Plan {
             objective: &*objective,
             optimizer: &*optimizer,
             compute,
+            tf32: options.tf32,
             strategy: options.strategy,
             ranks,
             hybrid_shards: options.shards(ranks, local_ranks),
@@ -68,10 +71,13 @@ impl Plan {
             offload: options.offload,
             train: tokens(&inputs.train.statistics, steps.rows_per_step),
             eval: inputs.eval.as_ref().map(|eval| tokens(&eval.statistics, usize::MAX)),
+            typical: TypicalStep::new(&inputs.train.statistics, steps.rows_per_step, ranks),
             micro_batch_tokens: options.micro_batch_tokens,
             recompute: options.recompute,
         };
         let (layout, fit) = (workload.layout(), workload.fit()?);
+        let estimate =
+            if capacity.hardware.card().is_some() { workload.estimate(fit.choices)? } else { None };
         let longest_document =
             inputs.splits().map(|split| split.statistics.longest_document).fold(1, usize::max);
         Ok(Self {
@@ -85,13 +91,14 @@ impl Plan {
             longest_document,
             capacity,
             fit,
+            estimate,
         })
     }
 
     /// A plan counts on the whole machine, so that it repeats. This says if others hold too much of it now.
     pub(crate) fn shortage(&self, local_ranks: usize) -> Option<String> {
         let usage = self.fit.usage;
-        let on_host = if self.capacity.hardware == Hardware::Gpu { usage.offloaded } else { usage.total() };
+        let on_host = if self.capacity.hardware.is_gpu() { usage.offloaded } else { usage.total() };
         let (needed, available) = (on_host * local_ranks, host_memory::available_bytes()?);
         (needed > available).then(|| {
             format!(
@@ -130,11 +137,11 @@ impl Plan {
     pub(crate) fn summary(&self, options: &Options, inputs: &Inputs, device: String) -> report::PlanSummary {
         let (parameters, data) = (&self.decoder.parameters, &inputs.train.statistics);
         let count = |parameter: &Parameter| parameter.elements() as u64;
-        let recomputed = match self.fit.recomputed_blocks {
+        let Fit { choices: Choices { micro_batch_tokens, recomputed_blocks }, usage } = self.fit;
+        let recomputed = match recomputed_blocks {
             0 => String::new(),
             blocks => format!(", {blocks} of {} blocks recomputed", self.decoder.num_blocks()),
         };
-        let MemoryPlan { micro_batch_tokens, usage, .. } = self.fit;
         let details = [
             ("micro-batch", format!("up to {micro_batch_tokens} tokens a rank{recomputed}")),
             ("memory", format!("{} of {} a rank\n{usage}", size(usage.total()), size(self.capacity.bytes))),
@@ -143,6 +150,14 @@ impl Plan {
         let (shards, replicas) = (self.layout.shards, self.ranks / self.layout.shards);
         if shards > 1 && replicas > 1 {
             details.push(("groups".to_owned(), format!("{replicas} replicas of {shards} shards")));
+        }
+        if let Some(Estimate { step_seconds, share_of_peak, .. }) = self.estimate {
+            let [step, total] =
+                [1, self.steps.total].map(|steps| report::format_duration(steps as f64 * step_seconds));
+            let share = 100.0 * share_of_peak;
+            let text =
+                format!("about {step} a step and {total} for all steps, at {share:.0}% of the GPU's peak");
+            details.push(("estimate".to_owned(), text));
         }
         details.extend(inputs.vocabulary.details());
         details.push(("source".to_owned(), inputs.train.notes.join("\n")));

@@ -35,6 +35,7 @@ use crate::setup::base_checks::BaseChecks;
 use crate::setup::cleanup::Cleanup;
 use crate::trainer::Trainer;
 use crate::trainer::phase::Phase;
+use crate::trainer::speed::Speed;
 use crate::weights::identity::BaseIdentity;
 use crate::weights::initial::InitialWeights;
 
@@ -114,10 +115,14 @@ fn set_up_and_train(
         device: device.clone(),
         runtime: plan.decoder.runtime(device.clone(), plan.compute, plan.longest_document)?,
         params,
-        recomputed_blocks: plan.fit.recomputed_blocks,
+        recomputed_blocks: plan.fit.choices.recomputed_blocks,
     };
-    let engine =
-        Engine { model, world, micro_batch_tokens: plan.fit.micro_batch_tokens, initial_weights: &weights };
+    let engine = Engine {
+        model,
+        world,
+        micro_batch_tokens: plan.fit.choices.micro_batch_tokens,
+        initial_weights: &weights,
+    };
     let progress = checkpoints.restore(&resume_from, &engine)?;
     let open_data = || Ok((inputs.train.open()?, inputs.eval.as_ref().map(Prepared::open).transpose()?));
     let (train_data, eval_data) = agree(world, open_data())?;
@@ -160,6 +165,7 @@ fn set_up_and_train(
         eval_data,
         journal,
         progress,
+        speed: Speed::new(options, &plan),
         stop_requests,
         phase,
     };
@@ -183,7 +189,7 @@ fn share_inputs(
         // Weights may take long to download, so a job that cannot work even here is refused first.
         checkpoint::check_metric(options, &inputs, &*objective::choose())?;
         let here = match gpu_info {
-            Some(gpu_info) => Capacity::gpu(options, gpu_info.total_bytes),
+            Some(gpu_info) => Capacity::gpu(options, local_size, gpu_info.total_bytes, gpu_info.card()),
             None => Capacity::cpu(options, local_size)?,
         };
         Plan::new(options, &inputs, (world_size, local_size), here)?;

@@ -2,25 +2,28 @@
 
 use std::fmt::Write;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use config::Options;
 use config::options::Device;
+use cuda::{Card, GpuInfo};
 use hub::Dtype;
 use serde::Serialize;
 
 use crate::checkpoint::Checkpoints;
-use crate::distributed::capacity::{Capacity, Hardware, size};
+use crate::distributed::capacity::{Capacity, size};
 use crate::distributed::gpus::Gpus;
 use crate::export::Exporter;
 use crate::inputs::Inputs;
 use crate::plan::Plan;
-use crate::plan::memory::MemoryPlan;
+use crate::plan::fit::{Estimate, Fit};
 use crate::setup::disk_space::DiskSpace;
 
 #[derive(Serialize)]
 pub struct Preview {
     plan: report::PlanSummary,
     memory: Memory,
+    /// Only a card whose speed is known has one.
+    estimate: Option<Times>,
     /// The most that the output folder will hold.
     disk_bytes: u64,
     train: data::Preview,
@@ -34,29 +37,52 @@ struct Memory {
     total: usize,
     capacity: usize,
     #[serde(flatten)]
-    fit: MemoryPlan,
+    fit: Fit,
 }
 
-/// Plans for `local_ranks` on each of `machines` like this one, or elsewhere with `rank_memory` bytes each.
-/// It shows `rows` rows of each split.
+#[derive(Serialize)]
+struct Times {
+    /// The time of all steps, without loading, evaluating and saving.
+    total_seconds: f64,
+    #[serde(flatten)]
+    step: Estimate,
+}
+
+/// What each rank has, on hardware that need not be here. With neither field it is this machine.
+#[derive(Clone, Copy)]
+pub struct Elsewhere {
+    pub card: Option<&'static Card>,
+    /// This takes the place of the card's own memory.
+    pub rank_memory: Option<usize>,
+}
+
+/// Plans for `local_ranks` on each of `machines`. It shows `rows` rows of each split.
 pub fn preview(
     options: &Options,
     (local_ranks, machines): (Option<usize>, usize),
-    rank_memory: Option<usize>,
+    Elsewhere { card, rank_memory }: Elsewhere,
     rows: usize,
 ) -> Result<Preview> {
+    ensure!(card.is_none() || options.device != Device::Cpu, "--gpu plans for GPUs; leave out --device cpu");
+    let rank_memory = rank_memory.or(card.map(Card::bytes));
     let gpu_infos = if rank_memory.is_none() { Gpus::of(options)?.gpu_infos().to_vec() } else { Vec::new() };
     let ranks = local_ranks.unwrap_or(gpu_infos.len().max(1));
-    let rank_memory = rank_memory.or(gpu_infos.iter().take(ranks).map(|gpu_info| gpu_info.total_bytes).min());
+    let smallest = gpu_infos.iter().take(ranks).min_by_key(|gpu_info| gpu_info.total_bytes);
+    let rank_memory = rank_memory.or(smallest.map(|gpu_info| gpu_info.total_bytes));
+    let card = card.or(smallest.and_then(GpuInfo::card));
     let (inputs, tokenizer) = Inputs::find(options, ranks * machines)?;
     let capacity = match (rank_memory, options.device) {
         (Some(bytes), Device::Cpu) => Capacity::cpu_with(options, ranks, bytes.saturating_mul(ranks)),
-        (Some(bytes), _) => Capacity::gpu(options, bytes),
+        (Some(bytes), _) => Capacity::gpu(options, ranks, bytes, card),
         (None, _) => Capacity::cpu(options, ranks)?,
     };
     let plan = Plan::new(options, &inputs, (ranks * machines, ranks), capacity)?;
-    let device = if capacity.hardware == Hardware::Gpu { "GPU" } else { "CPU" };
-    let mut summary = plan.summary(options, &inputs, device.to_owned());
+    let device = match card {
+        Some(card) => format!("GPU ({})", card.name),
+        None if capacity.hardware.is_gpu() => "GPU".to_owned(),
+        None => "CPU".to_owned(),
+    };
+    let mut summary = plan.summary(options, &inputs, device);
     let (disk_bytes, checkpoints) = disk(options, &inputs, &plan)?;
     let disk =
         format!("{} for the export, {checkpoints} checkpoint(s) and the logs", size(disk_bytes as usize));
@@ -66,6 +92,10 @@ pub fn preview(
         plan: summary,
         disk_bytes,
         memory: Memory { total: plan.fit.usage.total(), capacity: capacity.bytes, fit: plan.fit },
+        estimate: plan
+            .estimate
+            .clone()
+            .map(|step| Times { total_seconds: plan.steps.total as f64 * step.step_seconds, step }),
         train: show(&inputs.train)?,
         eval: inputs.eval.as_ref().map(show).transpose()?,
         warnings: inputs

@@ -4,6 +4,7 @@ mod evaluate;
 mod finish;
 mod histograms;
 pub(crate) mod phase;
+pub(crate) mod speed;
 mod step;
 
 use std::time::Instant;
@@ -27,6 +28,7 @@ use crate::plan::Plan;
 use crate::plan::steps::Step;
 use crate::records::Provenance;
 use crate::trainer::phase::Phase;
+use crate::trainer::speed::Speed;
 
 /// The run fails after this many steps in a row whose loss or gradient is not finite.
 const MAX_SKIPPED_IN_A_ROW: u64 = 5;
@@ -51,6 +53,7 @@ pub(crate) struct Trainer<'a> {
     /// Only rank 0 writes the journal.
     pub(crate) journal: Option<Journal>,
     pub(crate) progress: Progress,
+    pub(crate) speed: Option<Speed>,
     pub(crate) stop_requests: StopRequests,
     pub(crate) phase: &'a Phase<'a>,
 }
@@ -98,14 +101,15 @@ impl Trainer<'_> {
 
     fn record(
         &mut self,
-        &Step { number: step, epoch, .. }: &Step,
+        &Step { number: step, epoch, ref rows, .. }: &Step,
         result: &StepResult,
         started: Instant,
     ) -> Result<()> {
         let StepResult { loss, grad_norm, tokens, .. } = *result;
         let seconds = started.elapsed().as_secs_f64();
         self.progress.add(result, epoch, seconds);
-        self.emit(Event::Step(report::Step { step, epoch, loss, tokens, seconds }));
+        let share_of_peak = self.speed.as_mut().map(|speed| speed.add(&self.train_data, rows, seconds));
+        self.emit(Event::Step(report::Step { step, epoch, loss, tokens, seconds, share_of_peak }));
         if !result.is_finite() {
             self.emit(Event::Skipped(report::Skipped { step, loss, grad_norm }));
         } else if result.denominator == 0 {
@@ -156,7 +160,8 @@ impl Trainer<'_> {
     fn log(&mut self, latest: &StepResult) -> Result<()> {
         let peak_memory = self.engine.world.all_gather_u64(&[self.devices.peak_bytes() as u64])?.concat();
         let entry = self.progress.training_entry(latest);
-        self.emit(Event::Log(report::Log { peak_memory, ..entry }));
+        let share_of_peak = self.speed.as_mut().map(Speed::take);
+        self.emit(Event::Log(report::Log { peak_memory, share_of_peak, ..entry }));
         Ok(())
     }
 

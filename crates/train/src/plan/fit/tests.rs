@@ -1,12 +1,13 @@
 //! Plans for Llama 2 7B, on hardware that need not be here.
 
 use config::options::Strategy;
+use cuda::Card;
 use fsdp::AdamW;
 use kernels::Dtype;
 use model::{Decoder, LoraSource, ModelSpec};
 use serde_json::json;
 
-use super::{TokenBounds, Workload};
+use super::{Choices, TokenBounds, TypicalStep, Workload};
 use crate::distributed::capacity::{Capacity, Hardware};
 use crate::objective::sft::Sft;
 
@@ -17,6 +18,14 @@ fn llama() -> ModelSpec {
     ModelSpec::from_config(&json!({"model_type": "llama"})).unwrap()
 }
 
+fn gpus(card: &str) -> Hardware {
+    Hardware::Gpu { local_ranks: 8, card: Some(Card::named(card).unwrap()) }
+}
+
+fn plain(micro_batch_tokens: usize, recomputed_blocks: usize) -> Choices {
+    Choices { micro_batch_tokens, recomputed_blocks }
+}
+
 /// Eight rows of up to 4,096 tokens for each GPU.
 fn workload(decoder: &Decoder, ranks: usize, bytes: usize) -> Workload<'_> {
     Workload {
@@ -24,13 +33,15 @@ fn workload(decoder: &Decoder, ranks: usize, bytes: usize) -> Workload<'_> {
         objective: &Sft,
         optimizer: &AdamW { beta1: 0.9, beta2: 0.999, epsilon: 1e-8, weight_decay: 0.0 },
         compute: Dtype::Bf16,
+        tf32: false,
         strategy: Strategy::FullShard,
         ranks,
         hybrid_shards: ranks,
-        capacity: Capacity { bytes, max_useful_tokens: 16384, hardware: Hardware::Gpu },
+        capacity: Capacity { bytes, max_useful_tokens: 16384, hardware: gpus("h100") },
         offload: false,
         train: TokenBounds { longest: 4096, per_step: 8 * 4096, uniform: false },
         eval: None,
+        typical: TypicalStep { tokens: 8 * 4096, length: 4096, target_share: 1.0 },
         micro_batch_tokens: None,
         recompute: None,
     }
@@ -58,10 +69,10 @@ fn micro_batches_shrink_first_and_then_as_few_blocks_as_must_be_are_recomputed()
         let workload = workload(&decoder, 8, gigabytes * GB);
         let (fit, usable) = (workload.fit().unwrap(), workload.capacity.usable_bytes());
         assert!(fit.usage.total() <= usable);
-        if let Some(fewer) = fit.recomputed_blocks.checked_sub(1) {
-            assert!(workload.usage(4096, fewer).unwrap().total() > usable);
+        if let Some(fewer) = fit.choices.recomputed_blocks.checked_sub(1) {
+            assert!(workload.usage(plain(4096, fewer)).unwrap().total() > usable);
         }
-        (fit.micro_batch_tokens, fit.recomputed_blocks)
+        (fit.choices.micro_batch_tokens, fit.choices.recomputed_blocks)
     });
     assert_eq!(roomy, (16384, 0));
     assert!(matches!(shrunk, (4097..16384, 0)), "{shrunk:?}");
@@ -72,9 +83,12 @@ fn micro_batches_shrink_first_and_then_as_few_blocks_as_must_be_are_recomputed()
 fn a_flag_wins_and_the_plan_fits_around_it() {
     let decoder = Decoder::new(llama());
     let fit = Workload { micro_batch_tokens: Some(20000), ..workload(&decoder, 8, 80 * GB) }.fit().unwrap();
-    assert!(matches!((fit.micro_batch_tokens, fit.recomputed_blocks), (20000, 1..32)), "{fit:?}");
+    assert!(
+        matches!((fit.choices.micro_batch_tokens, fit.choices.recomputed_blocks), (20000, 1..32)),
+        "{fit:?}"
+    );
     let fit = Workload { recompute: Some(true), ..workload(&decoder, 8, 200 * GB) }.fit().unwrap();
-    assert_eq!((fit.micro_batch_tokens, fit.recomputed_blocks), (16384, 32));
+    assert_eq!((fit.choices.micro_batch_tokens, fit.choices.recomputed_blocks), (16384, 32));
     let refusal =
         Workload { recompute: Some(false), ..workload(&decoder, 8, 32 * GB) }.fit().unwrap_err().to_string();
     assert!(
@@ -109,7 +123,7 @@ fn on_a_cpu_the_remedy_is_fewer_ranks() {
 
 #[test]
 fn frozen_layers_keep_less_and_those_below_the_first_adapter_nothing() {
-    let kept = |decoder: Decoder| workload(&decoder, 8, 80 * GB).usage(4096, 0).unwrap().activations;
+    let kept = |decoder: Decoder| workload(&decoder, 8, 80 * GB).usage(plain(4096, 0)).unwrap().activations;
     let adapted = |config| Decoder::with_lora(llama(), &config, LoraSource::Flags).unwrap();
     let full = kept(Decoder::new(llama()));
     let queries_and_values = kept(adapted(json!({})));
@@ -122,7 +136,7 @@ fn frozen_layers_keep_less_and_those_below_the_first_adapter_nothing() {
 fn memory_is_linear_in_the_tokens_and_holds_one_chunk_of_logits() {
     let bytes = |vocab_size: usize, tokens: usize| {
         let decoder = Decoder::new(llama().with_vocab_size(vocab_size));
-        let usage = workload(&decoder, 8, 80 * GB).usage(tokens, 32).unwrap();
+        let usage = workload(&decoder, 8, 80 * GB).usage(plain(tokens, 32)).unwrap();
         usage.activations + usage.workspace
     };
     assert!(bytes(32000, 16384) <= 4 * bytes(32000, 4096));
@@ -140,7 +154,7 @@ fn every_strategy_is_refused_with_a_remedy_on_any_mesh() {
         Strategy::HybridShardZero2,
     ] {
         for (ranks, local_ranks, hybrid_shards) in [(2, 2, 2), (4, 4, 2), (4, 2, 2), (6, 3, 6)] {
-            for hardware in [Hardware::Cpu { local_ranks, threads: 1 }, Hardware::Gpu] {
+            for hardware in [Hardware::Cpu { local_ranks, threads: 1 }, gpus("h100")] {
                 let capacity = Capacity { bytes: GB, max_useful_tokens: 2048, hardware };
                 let job = Workload { strategy, hybrid_shards, capacity, ..workload(&decoder, ranks, 0) };
                 let refusal = job.fit().unwrap_err().to_string();
@@ -162,7 +176,7 @@ fn replicas_on_other_machines_all_reduce_through_buffers_of_their_own() {
             capacity,
             ..workload(&decoder, 4, 0)
         };
-        job.usage(4096, 0).unwrap().gathered_units
+        job.usage(plain(4096, 0)).unwrap().gathered_units
     };
     assert!(buffers(2) > buffers(4));
 }

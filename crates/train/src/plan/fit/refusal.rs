@@ -1,15 +1,12 @@
-//! Shrinks a job until it fits: smaller micro-batches first, which cost little, and then as few recomputed blocks as
-//! it takes. If nothing fits, finds what would.
+//! Says why a job does not fit, and what would make it fit.
 
-use std::ops::RangeInclusive;
-
-use anyhow::{Result, bail};
+use anyhow::Result;
 use config::options::Strategy;
 use kernels::Dtype;
 use model::{Decoder, LoraSource};
-use serde::Serialize;
 
-use super::{TokenBounds, Usage, Workload};
+use super::workload::binary_search;
+use super::{Choices, TokenBounds, Usage, Workload};
 use crate::distributed::capacity::{Capacity, Hardware, USABLE_FRACTION, size};
 
 /// No remedy asks for more ranks than this.
@@ -17,63 +14,19 @@ const MAX_RANKS: usize = 1024;
 /// No remedy asks for shorter rows than this.
 const MIN_LENGTH: usize = 16;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
-pub(crate) struct MemoryPlan {
-    pub(crate) micro_batch_tokens: usize,
-    /// The number of blocks under activation checkpointing, counted from the first. They run again in the backward
-    /// pass.
-    pub(crate) recomputed_blocks: usize,
-    /// The memory that each rank needs.
-    pub(crate) usage: Usage,
-}
-
 impl Workload<'_> {
-    pub(crate) fn fit(&self) -> Result<MemoryPlan> {
-        let (budgets, blocks) = self.choices();
-        let fits = |budget, blocks| Ok(self.usage(budget, blocks)?.total() <= self.capacity.usable_bytes());
-        let Some(recomputed_blocks) = binary_search(blocks.clone(), |blocks| fits(*budgets.start(), blocks))?
-        else {
-            bail!(self.refusal()?);
-        };
-        // Where blocks are recomputed only to fit, the memory left is less than one block's.
-        let (smallest, largest) = budgets.into_inner();
-        let reduction =
-            binary_search(0..=largest - smallest, |reduction| fits(largest - reduction, recomputed_blocks))?;
-        let micro_batch_tokens = reduction.map_or(smallest, |reduction| largest - reduction);
-        Ok(MemoryPlan {
-            micro_batch_tokens,
-            recomputed_blocks,
-            usage: self.usage(micro_batch_tokens, recomputed_blocks)?,
-        })
-    }
-
-    /// Returns the micro-batch budgets and the numbers of recomputed blocks that the flags leave open.
-    fn choices(&self) -> (RangeInclusive<usize>, RangeInclusive<usize>) {
-        let (shortest, blocks) = (self.train.longest, self.decoder.num_blocks());
-        let budgets = match self.micro_batch_tokens {
-            Some(tokens) => tokens..=tokens,
-            None => shortest..=self.capacity.max_useful_tokens.max(shortest),
-        };
-        let blocks = match self.recompute {
-            Some(true) => blocks..=blocks,
-            Some(false) => 0..=0,
-            None => 0..=blocks,
-        };
-        (budgets, blocks)
-    }
-
     fn least_usage(&self) -> Result<Usage> {
-        let (budgets, blocks) = self.choices();
-        self.usage(*budgets.start(), *blocks.end())
+        let (budgets, blocks) = self.open_ranges();
+        self.usage(Choices { micro_batch_tokens: *budgets.start(), recomputed_blocks: *blocks.end() })
     }
 
     fn can_fit(&self) -> Result<bool> {
         Ok(self.least_usage()?.total() <= self.capacity.usable_bytes())
     }
 
-    fn refusal(&self) -> Result<String> {
+    pub(super) fn refusal(&self) -> Result<String> {
         let (usage, capacity) = (self.least_usage()?, self.capacity);
-        let memory = if capacity.hardware == Hardware::Gpu { "on each GPU" } else { "on the machine" };
+        let memory = if capacity.hardware.is_gpu() { "on each GPU" } else { "on the machine" };
         let mut remedies = self.remedies()?;
         // The figure is rounded up by more than the last digit shown.
         let needed = (usage.total() as f64 / USABLE_FRACTION) as usize * capacity.ranks_sharing();
@@ -147,23 +100,4 @@ impl Workload<'_> {
         };
         Ok(binary_search(0..=longest.saturating_sub(MIN_LENGTH), shorter_by)?.map(|by| longest - by))
     }
-}
-
-/// Returns the least number in `range` that `holds` is true of, given that it is then true of all above.
-fn binary_search(
-    range: RangeInclusive<usize>,
-    holds: impl Fn(usize) -> Result<bool>,
-) -> Result<Option<usize>> {
-    let (mut fails, mut passes) = range.into_inner();
-    if holds(fails)? {
-        return Ok(Some(fails));
-    }
-    if passes <= fails || !holds(passes)? {
-        return Ok(None);
-    }
-    while passes - fails > 1 {
-        let middle = fails.midpoint(passes);
-        if holds(middle)? { passes = middle } else { fails = middle }
-    }
-    Ok(Some(passes))
 }

@@ -1,0 +1,65 @@
+//! cuDNN's handle, and the attention plans that it has compiled.
+
+use std::cell::RefCell;
+
+use anyhow::{Result, anyhow};
+use cudarc::cudnn::sys::cudnnHandle_t;
+use kernels::{Backend, Dtype, Tensor};
+
+use super::descriptor::Target;
+use super::fused::{AttentionShape, Plans};
+use super::graph::Role;
+use crate::api::{Cudnn, out_param};
+use crate::stream::Stream;
+
+/// One pass over some of a micro-batch's sequences.
+#[derive(Clone, Copy)]
+pub(crate) struct CudnnCall<'a> {
+    pub(crate) shape: AttentionShape,
+    pub(crate) backward: bool,
+    /// Each sequence's first token, and then the end of the last.
+    pub(crate) starts: &'a [u32],
+    /// The tokens for which the backward pass needs scratch.
+    pub(crate) scratch_tokens: usize,
+    pub(super) given: &'a [(Role, &'a Tensor)],
+}
+
+pub(crate) struct CudnnAttention {
+    api: &'static Cudnn,
+    /// The handle is never destroyed, since that would wait for the GPU.
+    handle: cudnnHandle_t,
+    /// Each shape so far, with its plans or cuDNN's reason for refusing it.
+    plans: RefCell<Vec<(AttentionShape, Result<Plans>)>>,
+}
+
+impl CudnnAttention {
+    pub(crate) fn new(api: &'static Cudnn, stream: Stream) -> Result<Self> {
+        // SAFETY: the first call writes the handle that the second is given.
+        let handle = unsafe {
+            let handle = out_param(|handle| api.cudnnCreate(handle))?;
+            api.cudnnSetStream(handle, stream.raw.cast()).map(|()| handle)?
+        };
+        Ok(Self { api, handle, plans: RefCell::default() })
+    }
+
+    pub(crate) fn plan(&self, shape: AttentionShape) -> Result<()> {
+        self.with_plans(shape, |_| Ok(()))
+    }
+
+    pub(crate) fn run(&self, device: &dyn Backend, call: CudnnCall) -> Result<()> {
+        let allocate = |bytes: usize| device.allocate(1, bytes.div_ceil(4), Dtype::U32);
+        self.with_plans(call.shape, |plans| {
+            let graph = if call.backward { &plans.backward } else { &plans.forward };
+            graph.run(self.handle, call.given, call.scratch_tokens, allocate)
+        })
+    }
+
+    fn with_plans(&self, shape: AttentionShape, work: impl FnOnce(&Plans) -> Result<()>) -> Result<()> {
+        let mut plans = self.plans.borrow_mut();
+        let index = plans.iter().position(|(known, _)| *known == shape).unwrap_or_else(|| {
+            plans.push((shape, Plans::new(self.api, Target::Handle(self.handle), shape)));
+            plans.len() - 1
+        });
+        work(plans[index].1.as_ref().map_err(|refusal| anyhow!("{refusal:#}"))?)
+    }
+}

@@ -1,0 +1,202 @@
+//! A GPU that places tensors and counts work, but has no memory and computes nothing.
+
+use std::cell::{Cell, RefCell};
+use std::collections::BTreeSet;
+use std::rc::Rc;
+
+use anyhow::Result;
+use kernels::{Backend, Dry, Dtype, Op, Tensor};
+
+use super::card::Link;
+use super::rates::{HOST_BYTES_PER_SECOND, HOST_WAIT_SECONDS, LAUNCH_SECONDS};
+use super::{Card, Cost};
+use crate::attention::{AttentionShape, CudnnCall};
+use crate::launch::{Argument, Grid, Kernel};
+use crate::matmul::Gemm;
+use crate::memory::bytes_of;
+use crate::queue::{Architecture, Queue};
+use crate::{GpuSettings, ops};
+
+/// The oldest cuDNN that takes packed rows on every architecture.
+const CUDNN_VERSION: usize = 91801;
+
+pub struct DryGpu {
+    card: Card,
+    settings: GpuSettings,
+    memory: Rc<Dry>,
+    cost: RefCell<Cost>,
+    kernels: RefCell<BTreeSet<Kernel>>,
+    /// How often the work that is queued now counts.
+    repeats: Cell<usize>,
+    in_optimizer: Cell<bool>,
+    /// When the communication stream falls idle. The compute stream's clock is the cost's total time.
+    communication_ends: Cell<f64>,
+}
+
+impl DryGpu {
+    /// Tensors are placed in `memory`.
+    pub fn new(card: Card, settings: GpuSettings, memory: Rc<Dry>) -> Self {
+        Self {
+            card,
+            settings,
+            memory,
+            cost: RefCell::default(),
+            kernels: RefCell::default(),
+            repeats: Cell::new(1),
+            in_optimizer: Cell::new(false),
+            communication_ends: Cell::new(0.0),
+        }
+    }
+
+    pub fn card(&self) -> &Card {
+        &self.card
+    }
+
+    /// Returns the cost of the work since the last call.
+    pub fn take_cost(&self) -> Cost {
+        self.communication_ends.set(0.0);
+        self.cost.take()
+    }
+
+    /// Runs `work` once, and counts it `repeats` times. It must wait for every collective that it starts.
+    pub fn repeated<T>(&self, repeats: usize, work: impl FnOnce() -> T) -> T {
+        self.repeats.set(repeats);
+        let result = work();
+        self.repeats.set(1);
+        result
+    }
+
+    /// Returns every kernel that has been launched.
+    pub(crate) fn take_kernels(&self) -> BTreeSet<Kernel> {
+        self.kernels.take()
+    }
+
+    fn now(&self) -> f64 {
+        self.cost.borrow().seconds.total()
+    }
+
+    /// Counts one launch. `add` counts the rest, and is given the number of repeats.
+    fn count_launch(&self, add: impl FnOnce(&mut Cost, usize)) {
+        let (mut cost, repeats) = (self.cost.borrow_mut(), self.repeats.get());
+        cost.launches += repeats;
+        cost.seconds.gaps += repeats as f64 * LAUNCH_SECONDS;
+        add(&mut cost, repeats);
+    }
+
+    fn count_kernel(&self, bytes: usize) {
+        self.count_launch(|cost, repeats| {
+            let bytes = bytes.saturating_mul(repeats);
+            let (total_bytes, seconds) = match self.in_optimizer.get() {
+                true => (&mut cost.optimizer_bytes, &mut cost.seconds.optimizer),
+                false => (&mut cost.kernel_bytes, &mut cost.seconds.kernels),
+            };
+            *total_bytes = total_bytes.saturating_add(bytes);
+            *seconds += self.card.memory_seconds(bytes);
+        });
+    }
+
+    /// Queues a collective in which this rank sends `bytes`. Returns the wait for it.
+    pub(super) fn start_collective(&self, link: Link, bytes: usize) -> impl FnOnce() + use<'_> {
+        let repeats = self.repeats.get();
+        let seconds = repeats as f64 * link.seconds(bytes);
+        let ends = self.now().max(self.communication_ends.get()) + seconds;
+        self.communication_ends.set(ends);
+        let mut cost = self.cost.borrow_mut();
+        cost.collectives += repeats;
+        cost.collective_bytes = cost.collective_bytes.saturating_add(bytes.saturating_mul(repeats));
+        move || {
+            let exposed = (ends - self.now()).max(0.0);
+            let overlapped = (seconds - exposed).max(0.0);
+            self.cost.borrow_mut().seconds.communication += exposed + link.slowdown() * overlapped;
+        }
+    }
+}
+
+impl Backend for DryGpu {
+    fn describe(&self) -> String {
+        self.memory.describe()
+    }
+
+    fn allocate(&self, rows: usize, cols: usize, dtype: Dtype) -> Result<Tensor> {
+        self.memory.allocate(rows, cols, dtype)
+    }
+
+    fn peak_bytes(&self) -> usize {
+        self.memory.peak_bytes()
+    }
+
+    fn upload(&self, bytes: &[u8], to: &Tensor) -> Result<()> {
+        self.memory.upload(bytes, to)
+    }
+
+    fn download(&self, from: &Tensor, bytes: &mut [u8]) -> Result<()> {
+        let (mut cost, repeats) = (self.cost.borrow_mut(), self.repeats.get());
+        cost.host_waits += repeats;
+        cost.seconds.gaps += repeats as f64 * HOST_WAIT_SECONDS;
+        self.memory.download(from, bytes)
+    }
+
+    fn execute(&self, op: Op) -> Result<()> {
+        self.in_optimizer.set(matches!(op, Op::SumSquares(_) | Op::AdamW(_)));
+        if let Op::AdamW(op) = op
+            && self.settings.offload
+        {
+            let bytes = [op.weights, op.exp_avg, op.exp_avg_sq].map(bytes_of).iter().sum::<usize>();
+            self.cost.borrow_mut().seconds.optimizer += bytes as f64 / HOST_BYTES_PER_SECOND;
+        }
+        ops::execute(self, op)
+    }
+}
+
+impl Queue for DryGpu {
+    fn architecture(&self) -> Architecture {
+        self.card.architecture
+    }
+
+    fn launch(&self, kernel: Kernel, _: Grid, arguments: &mut [Argument]) -> Result<()> {
+        self.kernels.borrow_mut().insert(kernel);
+        self.count_kernel(arguments.iter().map(|argument| argument.bytes_moved).sum());
+        Ok(())
+    }
+
+    fn memset(&self, out: &Tensor) -> Result<()> {
+        self.count_kernel(bytes_of(out));
+        Ok(())
+    }
+
+    fn gemm(&self, Gemm { op, batch }: Gemm) -> Result<bool> {
+        let (m, n, k) = op.dimensions();
+        let flops = [2, batch.count, m, n, k].map(|factor| factor as f64).iter().product();
+        let bytes =
+            batch.count * [op.a, op.b, op.out].into_iter().chain(op.addend).map(bytes_of).sum::<usize>();
+        let seconds = self.card.gemm_seconds(flops, bytes, op.a.dtype(), self.settings.tf32);
+        self.count_launch(|cost, repeats| {
+            *cost.gemms.entry(format!("{m} x {n} x {k}")).or_default() += repeats;
+            cost.seconds.gemms += repeats as f64 * seconds;
+        });
+        Ok(true)
+    }
+
+    fn cudnn_version(&self) -> Option<usize> {
+        (!self.settings.disable_cudnn).then_some(CUDNN_VERSION)
+    }
+
+    fn plan_attention(&self, _: AttentionShape) -> Result<()> {
+        Ok(())
+    }
+
+    fn run_attention(&self, call: CudnnCall) -> Result<()> {
+        let CudnnCall { shape, backward, starts, .. } = call;
+        let width = shape.heads * shape.head_dim;
+        // The backward pass sums three gradients in four bytes an element.
+        let _scratch =
+            self.allocate(call.scratch_tokens, if backward { 3 * width } else { 0 }, Dtype::F32)?;
+        let lengths = starts.windows(2).map(|bounds| (bounds[1] - bounds[0]) as usize);
+        let pairs = lengths.clone().map(|length| kernels::causal_pairs(length, shape.window)).sum();
+        let seconds = self.card.attention_seconds(lengths.sum(), pairs, width, backward);
+        self.count_launch(|cost, repeats| cost.seconds.attention += repeats as f64 * seconds);
+        Ok(())
+    }
+
+    fn warn(&self, _: String) {}
+}

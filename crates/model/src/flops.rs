@@ -1,0 +1,71 @@
+//! The arithmetic that training needs, from which the share of a GPU's peak (MFU) follows.
+//!
+//! Only GEMMs and attention count. Masked scores, recomputed blocks and the gradients of frozen weights do not.
+
+use kernels::causal_pairs;
+
+use crate::Decoder;
+use crate::params::Role;
+
+pub struct Flops {
+    per_token: f64,
+    per_target: f64,
+    /// For each attention, the FLOPs of one query with one key, and its window.
+    attentions: Vec<(f64, Option<usize>)>,
+}
+
+impl Flops {
+    /// Returns the FLOPs of the forward and the backward pass over one sequence.
+    pub fn of(&self, tokens: usize, targets: usize) -> f64 {
+        let attention =
+            self.attentions.iter().map(|&(flops, window)| flops * causal_pairs(tokens, window) as f64);
+        self.per_token * tokens as f64 + self.per_target * targets as f64 + attention.sum::<f64>()
+    }
+}
+
+impl Decoder {
+    pub fn flops(&self) -> Flops {
+        let lowest = self.lowest_trainable_unit();
+        let mut flops = Flops { per_token: 0.0, per_target: 0.0, attentions: Vec::new() };
+        for (index, parameter) in self.parameters.iter().enumerate() {
+            let is_tied_head = self.tied_parameter() == Some(index);
+            let is_multiplied = match parameter.role {
+                Role::Linear | Role::Head => true,
+                // Of an adapter on the embedding, the large matrix is only looked up.
+                Role::Adapter => parameter.unit > 0,
+                Role::Embedding | Role::Vector => is_tied_head,
+            };
+            let unit = if is_tied_head { self.head_unit() } else { parameter.unit };
+            // A weight has a GEMM for the output, one for the input's gradient, and one for its own.
+            let gemms = 1 + usize::from(unit >= lowest) + usize::from(parameter.trainable);
+            let total = if unit == self.head_unit() { &mut flops.per_target } else { &mut flops.per_token };
+            *total += if is_multiplied { 2.0 * gemms as f64 * parameter.elements() as f64 } else { 0.0 };
+        }
+        for (layer, attention) in self.spec.attentions() {
+            let gemms = if layer + 1 >= lowest { 6.0 } else { 2.0 };
+            flops.attentions.push((2.0 * gemms * attention.heads.query_size() as f64, attention.window));
+        }
+        flops
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use crate::{Decoder, LoraSource, ModelSpec};
+
+    #[test]
+    fn a_weight_costs_six_flops_a_token_if_it_trains_and_four_if_it_is_frozen() {
+        let spec = || ModelSpec::from_config(&json!({"model_type": "llama"})).unwrap();
+        let (blocks, head) = (32.0 * 4096.0 * (4.0 * 4096.0 + 3.0 * 11008.0), 32000.0 * 4096.0);
+        let attention = 12.0 * 32.0 * 4096.0 * (1000.0 * 1001.0 / 2.0);
+        let full = Decoder::new(spec()).flops().of(1000, 10);
+        assert_eq!(full, 6.0 * (1000.0 * blocks + 10.0 * head) + attention);
+
+        let adapters = 32.0 * 2.0 * 2.0 * 8.0 * 4096.0;
+        let lora =
+            Decoder::with_lora(spec(), &json!({"r": 8}), LoraSource::Flags).unwrap().flops().of(1000, 10);
+        assert_eq!(lora, 4.0 * (1000.0 * blocks + 10.0 * head) + 6.0 * 1000.0 * adapters + attention);
+    }
+}

@@ -1,0 +1,93 @@
+//! Measures a rank's memory in a dry run. The figures include the gaps that the allocator leaves, and only what lies
+//! outside our allocator is a constant.
+
+use anyhow::Result;
+use fsdp::Purpose;
+use kernels::Backend;
+
+use super::dry_rank::{self, DryRank, MAX_DRY_RUN_TOKENS};
+use super::usage::GPU_RUNTIME_BYTES;
+use super::{Choices, TokenBounds, Usage, Workload};
+use crate::distributed::capacity::Hardware;
+
+/// A rank's heap and stacks, and its buffers for loading and saving.
+const RANK_BYTES: usize = 6 << 20;
+/// A thread's packed GEMM operands, and its scratch for attention.
+const THREAD_BYTES: usize = 8 << 20;
+/// The program's code, the launcher and the reporter, once on a machine.
+const MACHINE_BYTES: usize = 32 << 20;
+/// The tokenizer, which rank 0 keeps for the export.
+const BYTES_PER_VOCABULARY_ENTRY: usize = 800;
+
+/// The bytes that one micro-batch takes on the device.
+struct Footprint {
+    /// What the forward pass keeps for the backward pass.
+    activations: usize,
+    /// The peak, activations included.
+    peak: usize,
+}
+
+impl Workload<'_> {
+    pub(super) fn fits(&self, choices: Choices) -> Result<bool> {
+        Ok(self.usage(choices)?.total() <= self.capacity.usable_bytes())
+    }
+
+    pub(super) fn usage(&self, choices: Choices) -> Result<Usage> {
+        let rank = self.dry_rank(choices)?;
+        let state = rank.model.params.bytes();
+        // Besides its shards, a rank holds the RoPE tables for the whole run.
+        let tables =
+            rank.memory.bytes_in_use() - state.master_weights - state.gradients - state.optimizer_states;
+
+        let budget = choices.micro_batch_tokens;
+        let training = rank.measure(self.train, budget, Purpose::Training { accumulate: false })?;
+        let mut peak = training.peak;
+        if let Some(eval) = self.eval {
+            // A device remembers only its highest peak, so evaluation gets its own.
+            peak = peak.max(self.dry_rank(choices)?.measure(eval, budget, Purpose::Evaluation)?.peak);
+        }
+
+        let offloads = self.offload && self.capacity.hardware.is_gpu();
+        let on_device = |bytes| if offloads { 0 } else { bytes };
+        Ok(Usage {
+            weights: state.compute_weights + on_device(state.master_weights),
+            gradients: state.gradients,
+            moments: on_device(state.optimizer_states),
+            gathered_units: rank.comm_memory.peak_bytes() - state.compute_weights,
+            activations: training.activations,
+            workspace: peak - training.activations + tables + self.bytes_outside_allocator(),
+            offloaded: if offloads { state.master_weights + state.optimizer_states } else { 0 },
+        })
+    }
+
+    /// Allows for the program and its libraries.
+    fn bytes_outside_allocator(&self) -> usize {
+        let Hardware::Cpu { local_ranks, threads } = self.capacity.hardware else { return GPU_RUNTIME_BYTES };
+        let once = MACHINE_BYTES + BYTES_PER_VOCABULARY_ENTRY * self.decoder.spec.vocab_size();
+        RANK_BYTES + threads * THREAD_BYTES + once / local_ranks
+    }
+}
+
+impl DryRank<'_> {
+    /// Runs a whole step of one micro-batch, the largest that `bounds` allow, whose tokens all have targets.
+    fn measure(&self, bounds: TokenBounds, budget: usize, purpose: Purpose) -> Result<Footprint> {
+        let resident = self.memory.bytes_in_use();
+        let tokens = bounds.per_micro_batch(budget);
+        let zeros = vec![0; tokens.min(MAX_DRY_RUN_TOKENS)];
+        let is_training = purpose != Purpose::Evaluation;
+        let micro_batch = dry_rank::micro_batch(&zeros, bounds.longest, 1.0, is_training);
+        let batch = self.model.upload(&micro_batch)?;
+
+        let mut forward = self.model.forward(&batch, purpose)?;
+        let activations = self.memory.bytes_in_use() - resident;
+        if is_training {
+            forward.backward(&micro_batch, 1.0)?;
+            self.optimizer_step()?;
+        } else {
+            forward.score()?;
+        }
+        // The cap keeps sums of these figures from overflowing.
+        let scaled = |bytes: usize| (bytes as f64 * (tokens as f64 / zeros.len() as f64)).min(2e18) as usize;
+        Ok(Footprint { activations: scaled(activations), peak: scaled(self.memory.peak_bytes() - resident) })
+    }
+}

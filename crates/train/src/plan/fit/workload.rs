@@ -1,0 +1,159 @@
+//! All that decides a job's memory and speed, and what is left for the plan to choose.
+
+use std::ops::RangeInclusive;
+
+use anyhow::Result;
+use config::options::Strategy;
+use data::{Bucket, Statistics};
+use fsdp::{Layout, Optimizer};
+use kernels::Dtype;
+use model::Decoder;
+use serde::Serialize;
+
+use crate::distributed::capacity::Capacity;
+use crate::engine::sharded_model;
+use crate::objective::Objective;
+
+#[derive(Clone, Copy)]
+pub(crate) struct Workload<'a> {
+    pub(crate) decoder: &'a Decoder,
+    pub(crate) objective: &'a dyn Objective,
+    pub(crate) optimizer: &'a dyn Optimizer,
+    pub(crate) compute: Dtype,
+    pub(crate) tf32: bool,
+    pub(crate) strategy: Strategy,
+    pub(crate) ranks: usize,
+    /// The size of a shard group, if the strategy is a hybrid.
+    pub(crate) hybrid_shards: usize,
+    pub(crate) capacity: Capacity,
+    /// Whether the master weights and the optimizer's states lie in host memory, beside a GPU.
+    pub(crate) offload: bool,
+    pub(crate) train: TokenBounds,
+    pub(crate) eval: Option<TokenBounds>,
+    pub(crate) typical: TypicalStep,
+    /// The value of `--micro_batch_tokens`, if it was given.
+    pub(crate) micro_batch_tokens: Option<usize>,
+    /// The value of `--activation_checkpointing`, if it was given.
+    pub(crate) recompute: Option<bool>,
+}
+
+/// How a plan trades memory for time. Beyond rounding, none of this changes a result.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+pub(crate) struct Choices {
+    pub(crate) micro_batch_tokens: usize,
+    /// The number of blocks under activation checkpointing, counted from the first. They run again in the backward
+    /// pass.
+    pub(crate) recomputed_blocks: usize,
+}
+
+/// What one rank computes in an average step.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct TypicalStep {
+    pub(super) tokens: usize,
+    /// The length of the sequence in which the average token lies.
+    pub(super) length: usize,
+    /// The share of the tokens that have a target.
+    pub(super) target_share: f64,
+}
+
+impl TypicalStep {
+    /// A step has `rows` over `ranks`.
+    pub(crate) fn new(data: &Statistics, rows: usize, ranks: usize) -> Self {
+        let computed = (data.tokens as f64 - data.rows as f64).max(1.0);
+        let tokens = computed / data.rows as f64 * rows.min(data.rows) as f64 / ranks as f64;
+        let longest = data.longest_document.saturating_sub(1).max(1) as f64;
+        // A bucket's rows are from half of its bound to all of it.
+        let length = |bucket: &Bucket| (0.75 * bucket.up_to as f64).min(longest);
+        let moment = |power| {
+            data.lengths.iter().map(|bucket| bucket.rows as f64 * length(bucket).powi(power)).sum::<f64>()
+        };
+        let is_uniform = computed >= longest * data.rows as f64 && data.longest_document == data.longest_row;
+        let length = if is_uniform { longest } else { moment(2) / moment(1) };
+        Self {
+            tokens: (tokens.round() as usize).max(1),
+            length: (length.round() as usize).max(1),
+            target_share: (data.targets.max(1) as f64 / computed).min(1.0),
+        }
+    }
+}
+
+/// Bounds on the tokens that one rank gets. A document's last token predicts nothing, and is not computed.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct TokenBounds {
+    /// The tokens of the longest sample, which no micro-batch can split.
+    pub(super) longest: usize,
+    pub(super) per_step: usize,
+    /// Whether every sample is the longest.
+    pub(super) uniform: bool,
+}
+
+impl TokenBounds {
+    /// The bounds are for `rows` at a time over `ranks`. With `whole_rows`, a row is one sample.
+    pub(crate) fn new(data: &Statistics, rows: usize, ranks: usize, whole_rows: bool) -> Self {
+        let longest = if whole_rows { data.longest_row } else { data.longest_document };
+        let longest = longest.saturating_sub(1).max(1);
+        let several_in_a_row = data.longest_document < data.longest_row;
+        let uniform = !several_in_a_row && data.targets == (data.rows * longest) as u64;
+        // The documents of packed rows are balanced singly, so one more may land on a rank.
+        let is_packed = several_in_a_row || data.rows + data.rows_dropped != data.rows_read;
+        let spill = if is_packed && !uniform { longest } else { 0 };
+        let per_step = rows.min(data.rows).div_ceil(ranks) * data.longest_row.saturating_sub(1) + spill;
+        Self { longest, per_step: per_step.min(data.tokens as usize).max(longest), uniform }
+    }
+
+    /// Returns the most tokens in one micro-batch. A sample that is over the budget runs alone.
+    pub(super) fn per_micro_batch(self, budget: usize) -> usize {
+        let tokens = budget.clamp(self.longest, self.per_step);
+        if self.uniform { tokens - tokens % self.longest } else { tokens }
+    }
+}
+
+impl Workload<'_> {
+    pub(crate) fn layout(&self) -> Layout {
+        sharded_model::layout(self.decoder, self.shards())
+    }
+
+    /// Returns the micro-batch budgets and the numbers of recomputed blocks that the flags leave open.
+    pub(super) fn open_ranges(&self) -> (RangeInclusive<usize>, RangeInclusive<usize>) {
+        let (shortest, blocks) = (self.train.longest, self.decoder.num_blocks());
+        let budgets = match self.micro_batch_tokens {
+            Some(tokens) => tokens..=tokens,
+            None => shortest..=self.capacity.max_useful_tokens.max(shortest),
+        };
+        let blocks = match self.recompute {
+            Some(true) => blocks..=blocks,
+            Some(false) => 0..=0,
+            None => 0..=blocks,
+        };
+        (budgets, blocks)
+    }
+
+    pub(super) fn shards(&self) -> usize {
+        // The search for a remedy tries fewer ranks than the job's shard groups have.
+        self.strategy.shards(self.ranks, self.hybrid_shards.min(self.ranks))
+    }
+
+    /// Returns the tokens of the longest sample, in training or in evaluation.
+    pub(super) fn longest(&self) -> usize {
+        self.eval.map_or(0, |eval| eval.longest).max(self.train.longest)
+    }
+}
+
+/// Returns the least number in `range` that `holds` is true of, given that it is then true of all above.
+pub(super) fn binary_search(
+    range: RangeInclusive<usize>,
+    holds: impl Fn(usize) -> Result<bool>,
+) -> Result<Option<usize>> {
+    let (mut fails, mut passes) = range.into_inner();
+    if holds(fails)? {
+        return Ok(Some(fails));
+    }
+    if passes <= fails || !holds(passes)? {
+        return Ok(None);
+    }
+    while passes - fails > 1 {
+        let middle = fails.midpoint(passes);
+        if holds(middle)? { passes = middle } else { fails = middle }
+    }
+    Ok(Some(passes))
+}

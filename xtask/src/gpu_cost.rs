@@ -1,0 +1,161 @@
+//! Counts a full-size step on H100s without computing it, through `shardtune plan`, and prints the time that follows.
+
+use std::fs;
+use std::process::Command;
+
+use anyhow::{Context, Result};
+use serde_json::{Map, Value, json};
+
+use crate::tools::{Binary, output};
+
+/// The tokens that are computed in each row. A row's last token is only a target.
+const ROW_TOKENS: usize = 1024;
+/// llmq's figures are for steps of this many tokens.
+const LLMQ_STEP: usize = 524_288;
+/// The tokens a second that llmq publishes for H100s in bf16, with the model and the number of GPUs. They are from
+/// `benchmarks/H100x1.md` and `H100x8.md` of github.com/IST-DASLab/llmq.
+const LLMQ: [(Model, usize, f64); 5] = [
+    (QWEN_05B, 1, 149e3),
+    (QWEN_15B, 1, 58.9e3),
+    (QWEN_3B, 1, 30.9e3),
+    (QWEN_15B, 8, 457e3),
+    (QWEN_7B, 8, 112e3),
+];
+
+#[derive(clap::Args)]
+pub(crate) struct CostOptions {
+    #[command(flatten)]
+    binary: Binary,
+    /// Print JSON. A model's counts are for 8,192 tokens a GPU, and its share_of_peak for 65,536 tokens a step
+    #[arg(long)]
+    json: bool,
+}
+
+#[derive(Clone, Copy)]
+struct Model {
+    name: &'static str,
+    model_type: &'static str,
+    /// The vocabulary, hidden and intermediate sizes, and the numbers of layers, heads and KV heads.
+    sizes: [usize; 6],
+    tied: bool,
+}
+
+const QWEN_05B: Model = qwen("qwen2.5-0.5b", [151_936, 896, 4864, 24, 14, 2], true);
+const QWEN_15B: Model = qwen("qwen2.5-1.5b", [151_936, 1536, 8960, 28, 12, 2], true);
+const QWEN_3B: Model = qwen("qwen2.5-3b", [151_936, 2048, 11008, 36, 16, 2], true);
+const QWEN_7B: Model = qwen("qwen2.5-7b", [152_064, 3584, 18944, 28, 28, 4], false);
+const LLAMA_8B: Model =
+    Model { name: "llama-3-8b", model_type: "llama", sizes: [128_256, 4096, 14336, 32, 32, 8], tied: false };
+
+const fn qwen(name: &'static str, sizes: [usize; 6], tied: bool) -> Model {
+    Model { name, model_type: "qwen2", sizes, tied }
+}
+
+pub(crate) fn run(options: &CostOptions) -> Result<()> {
+    let binary = options.binary.given_or_built(&[])?;
+    let estimate = |model: Model, gpus, tokens| model.estimate(Command::new(&binary), gpus, tokens);
+    let mut models = Map::new();
+    for (model, gpus) in [(QWEN_15B, 1), (LLAMA_8B, 8)] {
+        let mut counted = estimate(model, gpus, 8192 * gpus)?;
+        let timed = estimate(model, gpus, 65_536)?;
+        if !options.json {
+            print_step(model, gpus, 8192 * gpus, &counted);
+            if gpus * 8192 != 65_536 {
+                print_step(model, gpus, 65_536, &timed);
+            }
+        }
+        counted["share_of_peak_when_counted"] = counted["share_of_peak"].take();
+        counted["share_of_peak"] = timed["share_of_peak"].clone();
+        models.insert(model.name.to_owned(), counted);
+    }
+    if options.json {
+        println!("{:#}", Value::Object(models));
+        return Ok(());
+    }
+    println!("The rates against llmq, in tokens a second at {LLMQ_STEP} tokens a step");
+    for (model, gpus, published) in LLMQ {
+        let speed = LLMQ_STEP as f64 / number(&estimate(model, gpus, LLMQ_STEP)?["step_seconds"]);
+        let ratio = speed / published;
+        println!(
+            "  {:13} on {gpus}: {speed:7.0} calculated, {published:7.0} published, {ratio:.2}",
+            model.name
+        );
+    }
+    Ok(())
+}
+
+impl Model {
+    /// Returns the plan's estimate for a step of `tokens` over all `gpus`, with the plan's choices.
+    fn estimate(self, mut plan: Command, gpus: usize, tokens: usize) -> Result<Value> {
+        let folder = tempfile::tempdir()?;
+        let [vocab_size, hidden_size, intermediate_size, layers, heads, kv_heads] = self.sizes;
+        let config = json!({
+            "model_type": self.model_type, "vocab_size": vocab_size, "hidden_size": hidden_size,
+            "intermediate_size": intermediate_size, "num_hidden_layers": layers, "num_attention_heads": heads,
+            "num_key_value_heads": kv_heads, "tie_word_embeddings": self.tied,
+        });
+        let tokenizer = json!({
+            "version": "1.0", "added_tokens": [], "pre_tokenizer": {"type": "Whitespace"},
+            "model": {"type": "WordLevel", "vocab": {"end": 0, "a": 1}, "unk_token": "end"},
+        });
+        let special = json!({"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": "end"});
+        for (name, contents) in [("config", config), ("tokenizer", tokenizer), ("tokenizer_config", special)]
+        {
+            fs::write(folder.path().join(name).with_extension("json"), contents.to_string())?;
+        }
+        let rows = tokens / ROW_TOKENS;
+        let row = format!("{}\n", json!({"input_ids": vec![1; ROW_TOKENS + 1]}));
+        fs::write(folder.path().join("rows.jsonl"), row.repeat(rows))?;
+
+        let flags = format!(
+            "plan --json --gpu h100 --bf16 --model_name_or_path . --dataset_name rows.jsonl --max_length {} \
+             --num_processes {gpus} --per_device_train_batch_size {}",
+            ROW_TOKENS + 1,
+            rows / gpus
+        );
+        plan.args(flags.split(' ')).current_dir(&folder).env("SHARDTUNE_CACHE", folder.path().join("cache"));
+        let mut planned: Value = serde_json::from_str(&output(&mut plan)?).context("the plan is not JSON")?;
+        let mut estimate = planned["estimate"].take();
+        estimate["memory"] = planned["memory"].take();
+        Ok(estimate)
+    }
+}
+
+fn print_step(model: Model, gpus: usize, tokens: usize, step: &Value) {
+    let gigabytes = |value: &Value| number(value) / 1e9;
+    let (seconds, memory) = (number(&step["step_seconds"]), &step["memory"]);
+    println!("{} on {gpus} H100, {tokens} tokens a step; counts are for one GPU", model.name);
+    println!(
+        "  plan         {} micro-batch(es), {} blocks recomputed, {:.1} GB",
+        step["micro_batches"],
+        memory["recomputed_blocks"],
+        gigabytes(&memory["total"])
+    );
+    println!("  launches     {}, and {} host waits", step["launches"], step["host_waits"]);
+    println!(
+        "  our kernels  {:.1} GB, and {:.1} GB in the gradient norm and the optimizer",
+        gigabytes(&step["kernel_bytes"]),
+        gigabytes(&step["optimizer_bytes"])
+    );
+    println!(
+        "  collectives  {}, which send {:.1} GB",
+        step["collectives"],
+        gigabytes(&step["collective_bytes"])
+    );
+    for (shape, count) in step["gemms"].as_object().into_iter().flatten() {
+        println!("  GEMM         {:4} of {shape}", number(count));
+    }
+    let parts = step["seconds"].as_object().into_iter().flatten();
+    let parts: Vec<_> = parts.map(|(part, seconds)| format!("{part} {:.1}", 1e3 * number(seconds))).collect();
+    println!("  ms           {}", parts.join(", "));
+    println!(
+        "  step         {:.0} ms, {:.0} tokens/s, {:.1}% of peak\n",
+        1e3 * seconds,
+        tokens as f64 / seconds,
+        100.0 * number(&step["share_of_peak"])
+    );
+}
+
+fn number(value: &Value) -> f64 {
+    value.as_f64().unwrap_or(f64::NAN)
+}
