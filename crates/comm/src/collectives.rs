@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, bail, ensure};
 use kernels::{Backend, DropoutAdd, Dtype, Gradient, Tensor, profile};
 
 /// A process group: ranks that exchange tensors.
@@ -22,15 +22,21 @@ pub trait Collectives {
     /// until every rank has dropped it and passed a later [`barrier`](Self::barrier) or gather of host values.
     fn all_gather(&self, shard: &Tensor) -> Result<Pending<'_, Tensor>>;
 
-    /// Allocates an fp32 buffer, of unspecified contents, that [`reduce_scatter`](Self::reduce_scatter) will be given.
-    /// `len` is a multiple of the group's size.
+    /// Gathers the shards into `whole`, of which this rank's `shard` is already its part. Only a transport that gathers
+    /// into a device's own memory can.
+    fn all_gather_in_place(&self, _shard: &Tensor, _whole: &Tensor) -> Result<Pending<'_, ()>> {
+        bail!("this transport cannot keep weights gathered")
+    }
+
+    /// Allocates a buffer, of unspecified contents, that [`reduce_scatter`](Self::reduce_scatter) will be given. It has
+    /// the dtype in which the group reduces gradients. `len` is a multiple of the group's size.
     fn allocate_unsharded_grad(&self, len: usize) -> Result<Tensor>;
 
     /// Sums `unreduced` over the ranks, and gives each its part of the sum.
     fn reduce_scatter(&self, unreduced: Tensor, shard: Gradient) -> Result<Pending<'_, ()>>;
 
-    /// Replaces an fp32 vector by its sum over the ranks.
-    fn all_reduce(&self, tensor: &Tensor) -> Result<()>;
+    /// Replaces an fp32 gradient by its sum over the ranks.
+    fn all_reduce(&self, gradient: &Tensor) -> Result<Pending<'_, ()>>;
 
     /// Returns every rank's host `values`, by rank. The host waits for all ranks, even with no values.
     fn all_gather_u64(&self, values: &[u64]) -> Result<Vec<Vec<u64>>>;
@@ -68,6 +74,14 @@ pub struct Pending<'a, T>(Box<dyn FnOnce() -> Result<T> + 'a>);
 impl<'a, T> Pending<'a, T> {
     pub fn new(wait: impl FnOnce() -> Result<T> + 'a) -> Self {
         Self(Box::new(wait))
+    }
+
+    /// Stands for a collective that is complete already.
+    pub fn ready(result: T) -> Self
+    where
+        T: 'a,
+    {
+        Self::new(|| Ok(result))
     }
 
     pub fn wait(self) -> Result<T> {

@@ -53,7 +53,7 @@ fn gathers_and_reductions_give_every_rank_its_part() {
         for len in [1, 1_000_001] {
             let tensor = device.allocate(1, len, Dtype::F32).unwrap();
             device.write(&ramp(len, rank + 1), &tensor).unwrap();
-            group.all_reduce(&tensor).unwrap();
+            group.all_reduce(&tensor).unwrap().wait().unwrap();
             assert!(device.read(&tensor).unwrap() == ramp(len, 6));
         }
         assert_eq!(group.all_reduce_f64(&[rank as f64; 5000]).unwrap(), [3.0; 5000]);

@@ -1,146 +1,186 @@
 // Definitions that all kernels share. No header is included, so NVRTC needs nothing but itself.
 //
-// An operand's dtype is a run-time flag. These kernels are memory-bound, so a uniform branch costs nothing, and one
-// small module serves every mixture of fp32 and bf16.
+// A kernel is a template, and is compiled for the types and sizes that a run gives it. So no load lies behind a branch
+// on a dtype, and a thread requests all of its operands before it uses the first.
+//
+// A thread loads and stores a group of N elements at once. N is 1 for operands that are not aligned to a group.
 
 typedef unsigned short bf16;
 typedef unsigned int u32;
 typedef unsigned long long u64;
 typedef long long i64;
+// The element type of an optional operand that is not given.
+struct Absent {};
 
-// This many blocks must fit on a multiprocessor together. Four leave each thread 64 registers.
-#define RESIDENT_BLOCKS 4
-#define KERNEL extern "C" __global__ void __launch_bounds__(BLOCK, RESIDENT_BLOCKS)
+// It takes the most threads in a block, and perhaps the blocks that must fit on a multiprocessor together.
+#define KERNEL(...) __global__ void __launch_bounds__(__VA_ARGS__)
 #define INLINE __device__ __forceinline__
 #define UNROLL _Pragma("unroll")
-#define EACH(i) UNROLL for (int i = 0; i < GROUP; i++)
+#define EACH(i, count) UNROLL for (int i = 0; i < (count); i++)
 
 constexpr int BLOCK = 256;
+constexpr int MAX_BLOCK = 1024;
 constexpr int WARP = 32;
-// A thread loads and stores a group of this many elements at once, which is 16 bytes of bf16.
-constexpr int GROUP = 8;
 constexpr float LOWEST = -1e30f;
 
-// An fp32 or bf16 array. One that is absent has no data.
-struct Floats {
-    char *data;
-    u64 is_bf16;
+template <class T> constexpr bool IS_GIVEN = sizeof(T) > 1;
+template <class T> constexpr bool IS_BF16 = sizeof(T) == 2;
+
+// A matrix whose rows may lie apart.
+template <class T> struct Rows {
+    T *data;
+    i64 stride;
+
+    INLINE T *at(i64 row, i64 col) const { return data + row * stride + col; }
 };
 
-struct Group {
-    float at[GROUP];
-};
-
-struct __align__(16) Words {
-    u32 at[4];
-};
-
-INLINE u32 round_to_bf16(float x) {
+// Rounds two floats to bf16. The first goes into the low half.
+INLINE u32 round_pair(float low, float high) {
 #ifdef __CUDA_ARCH__
-    bf16 rounded;
-    asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(rounded) : "f"(x));
-    return rounded;
+    u32 pair;
+    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+    return pair;
 #else
-    u32 bits = __float_as_uint(x);
-    return x != x ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+    auto round = [](float x) {
+        u32 bits = __float_as_uint(x);
+        return x != x ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+    };
+    return round(low) | round(high) << 16;
 #endif
 }
 
-INLINE float get(Floats x, i64 i) {
-    return x.is_bf16 ? __uint_as_float((u32)((const bf16 *)x.data)[i] << 16) : ((const float *)x.data)[i];
-}
+// A group as it lies in memory. An element is widened only where it is used, so bf16 takes half the registers.
+template <class T, int N> struct __align__(N * sizeof(T) < 16 ? N * sizeof(T) : 16) Group {
+    u32 words[N * sizeof(T) / 4];
 
-INLINE void set(Floats x, i64 i, float value) {
-    if (x.is_bf16) ((bf16 *)x.data)[i] = (bf16)round_to_bf16(value);
-    else ((float *)x.data)[i] = value;
-}
-
-// Returns the group at `first` as 16-byte words, or null if it is partial or misaligned.
-INLINE Words *as_words(Floats x, i64 first, i64 available) {
-    char *address = x.data + first * (x.is_bf16 ? 2 : 4);
-    return available >= GROUP && (u64)address % 16 == 0 ? (Words *)address : nullptr;
-}
-
-// Elements past the `available` ones, and all those of an absent array, are `fill`.
-INLINE Group load(Floats x, i64 first, i64 available, float fill = 0.f) {
-    Group group;
-    const Words *words = as_words(x, first, available);
-    if (!x.data) {
-        EACH(i) group.at[i] = fill;
-    } else if (!words) {
-        EACH(i) group.at[i] = i < available ? get(x, first + i) : fill;
-    } else if (x.is_bf16) {
-        Words pairs = words[0];
-        EACH(i) group.at[i] = __uint_as_float(i % 2 ? pairs.at[i / 2] & 0xffff0000u : pairs.at[i / 2] << 16);
-    } else {
-        Words low = words[0], high = words[1];
-        EACH(i) group.at[i] = __uint_as_float(i < 4 ? low.at[i % 4] : high.at[i % 4]);
+    INLINE float operator[](int i) const {
+        if constexpr (IS_BF16<T>) return __uint_as_float(i % 2 ? words[i / 2] & 0xffff0000u : words[i / 2] << 16);
+        else return __uint_as_float(words[i]);
     }
-    return group;
-}
 
-INLINE void store(Floats x, i64 first, i64 available, const Group &group) {
-    Words *words = as_words(x, first, available);
-    Words low, high;
-    if (!words) {
-        EACH(i) if (i < available) set(x, first + i, group.at[i]);
-    } else if (x.is_bf16) {
-        UNROLL for (int i = 0; i < 4; i++) {
-            low.at[i] = round_to_bf16(group.at[2 * i]) | round_to_bf16(group.at[2 * i + 1]) << 16;
-        }
-        words[0] = low;
-    } else {
-        UNROLL for (int i = 0; i < 4; i++) {
-            low.at[i] = __float_as_uint(group.at[i]);
-            high.at[i] = __float_as_uint(group.at[4 + i]);
-        }
-        words[0] = low;
-        words[1] = high;
-    }
-}
-
-INLINE i64 thread_index() { return (i64)blockIdx.x * BLOCK + threadIdx.x; }
-INLINE i64 warp_index() { return thread_index() / WARP; }
-INLINE int lane() { return threadIdx.x % WARP; }
-
-// The position of this thread's group, where each row of `cols` elements has a thread for each group.
-struct GroupPosition {
-    i64 row, col, available;
-
-    INLINE explicit GroupPosition(i64 cols) {
-        u64 groups = (cols + GROUP - 1) / GROUP;
-        row = (u64)thread_index() / groups;
-        col = (thread_index() - row * groups) * GROUP;
-        available = cols - col;
+    INLINE void set(const float (&values)[N]) {
+        if constexpr (IS_BF16<T>) EACH(i, N / 2) words[i] = round_pair(values[2 * i], values[2 * i + 1]);
+        else EACH(i, N) words[i] = __float_as_uint(values[i]);
     }
 };
 
+template <> struct Group<bf16, 1> {
+    bf16 bits;
+
+    INLINE float operator[](int) const { return __uint_as_float((u32)bits << 16); }
+    INLINE void set(const float (&values)[1]) { bits = (bf16)round_pair(values[0], 0.f); }
+};
+
+// An absent group reads as -0, which the compiler drops from any sum.
+template <int N> struct Group<Absent, N> {
+    INLINE float operator[](int) const { return -0.f; }
+};
+
+// Loads from global memory. Left to itself, the compiler splits some wide accesses and moves some loads down to their
+// first use, so the wide ones are written out.
+template <int N, class T> INLINE Group<T, N> load(const T *from) {
+    Group<T, N> group = {};
+#ifdef __CUDA_ARCH__
+    if constexpr (IS_GIVEN<T> && N > 1) {
+        u32 *w = group.words;
+        if constexpr (sizeof group == 8) asm volatile("ld.global.v2.u32 {%0, %1}, [%2];" : "=r"(w[0]), "=r"(w[1]) : "l"(from));
+        else EACH(i, sizeof group / 16) {
+            asm volatile("ld.global.v4.u32 {%0, %1, %2, %3}, [%4];"
+                         : "=r"(w[4 * i]), "=r"(w[4 * i + 1]), "=r"(w[4 * i + 2]), "=r"(w[4 * i + 3])
+                         : "l"((const char *)from + 16 * i));
+        }
+    } else
+#endif
+    if constexpr (IS_GIVEN<T>) group = *(const Group<T, N> *)from;
+    return group;
+}
+
+template <int N, class T> INLINE void store(T *to, const Group<T, N> &group) {
+#ifdef __CUDA_ARCH__
+    if constexpr (N > 1) {
+        const u32 *w = group.words;
+        if constexpr (sizeof group == 8) asm volatile("st.global.v2.u32 [%2], {%0, %1};" ::"r"(w[0]), "r"(w[1]), "l"(to));
+        else EACH(i, sizeof group / 16) {
+            asm volatile("st.global.v4.u32 [%4], {%0, %1, %2, %3};" ::"r"(w[4 * i]), "r"(w[4 * i + 1]), "r"(w[4 * i + 2]),
+                         "r"(w[4 * i + 3]), "l"((char *)to + 16 * i));
+        }
+    } else
+#endif
+        *(Group<T, N> *)to = group;
+}
+
+// Rounds the values to the type of `to`, unless that is absent.
+template <int N, class T> INLINE void store(T *to, const float (&values)[N]) {
+    if constexpr (IS_GIVEN<T>) {
+        Group<T, N> group;
+        group.set(values);
+        store(to, group);
+    }
+}
+
+// Returns an element of a factor, which is 1 if the factor is absent.
+template <class T, int N> INLINE float factor(const Group<T, N> &group, int i) { return IS_GIVEN<T> ? group[i] : 1.f; }
+
+// Returns exp(x) as precisely as a result of type T needs. For bf16 that takes two instructions.
+template <class T> INLINE float exp_for(float x) {
+#ifdef __CUDA_ARCH__
+    if constexpr (IS_BF16<T>) {
+        asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(x) : "f"(x * 1.4426950409f));
+        return x;
+    }
+#endif
+    return expf(x);
+}
+
+INLINE i64 thread_index() { return (i64)blockIdx.x * blockDim.x + threadIdx.x; }
+INLINE int lane() { return threadIdx.x % WARP; }
+
+// Where this thread's group starts, if each row of `cols` elements has a thread for each group.
+template <int N> struct Position {
+    i64 row, col;
+
+    INLINE explicit Position(i64 cols) {
+        u64 groups = cols / N;
+        row = (u64)thread_index() / groups;
+        col = (thread_index() - row * groups) * N;
+    }
+};
+
+// Returns the shared memory that the launch asked for.
+template <class T> INLINE T *dynamic_shared() {
+#ifdef __CUDA_ARCH__
+    extern __shared__ __align__(16) char shared_bytes[];
+#endif
+    return (T *)shared_bytes;
+}
+
 struct Sum {
+    static constexpr float NEUTRAL = 0.f;
     INLINE static float of(float a, float b) { return a + b; }
 };
 
 struct Max {
+    static constexpr float NEUTRAL = LOWEST;
     INLINE static float of(float a, float b) { return fmaxf(a, b); }
 };
 
-// Every thread gets the result, and the order of the terms is fixed.
-template <class Operation> INLINE float warp_reduce(float value) {
-    UNROLL for (int distance = WARP / 2; distance > 0; distance /= 2) {
+// Reduces over each run of LANES lanes. Every thread gets the result, and the order of the terms is fixed.
+template <class Operation, int LANES = WARP> INLINE float warp_reduce(float value) {
+    UNROLL for (int distance = LANES / 2; distance > 0; distance /= 2) {
         value = Operation::of(value, __shfl_xor_sync(0xffffffffu, value, distance));
     }
     return value;
 }
 
 template <class Operation> INLINE float block_reduce(float value) {
-    __shared__ float of_warp[BLOCK / WARP];
+    __shared__ float of_warp[MAX_BLOCK / WARP];
     value = warp_reduce<Operation>(value);
     if (lane() == 0) of_warp[threadIdx.x / WARP] = value;
     __syncthreads();
-    value = of_warp[0];
-    UNROLL for (int warp = 1; warp < BLOCK / WARP; warp++) value = Operation::of(value, of_warp[warp]);
+    value = lane() < blockDim.x / WARP ? of_warp[lane()] : Operation::NEUTRAL;
     // The next call writes `of_warp` again.
     __syncthreads();
-    return value;
+    return warp_reduce<Operation>(value);
 }
 
 // This dropout matches the CPU's bit for bit. With no token keys, nothing is dropped.

@@ -19,9 +19,15 @@ struct Operation {
 struct Layout {
     cudaDataType type;
     int64_t rows, cols, leading;
+    int32_t batch_count = 1;
+    int64_t batch_step = 0;
 
     bool is_bf16() const { return type == CUDA_R_16BF; }
     size_t element_bytes() const { return is_bf16() ? 2 : 4; }
+
+    char *matrix(const void *base, int index) const {
+        return const_cast<char *>(static_cast<const char *>(base)) + index * batch_step * element_bytes();
+    }
 
     void check(const void *base) const {
         for (int64_t col = 0; col < cols; col++) {
@@ -69,7 +75,7 @@ cublasStatus_t validate(const Operation &operation, const Layout &a, const Layou
     auto [depth, n] = shape(b, operation.transposes[1]);
     if (k != depth || d.rows != m || d.cols != n || c.rows != m || c.cols != n) return CUBLAS_STATUS_INVALID_VALUE;
     for (const Layout *x : {&a, &b, &c, &d}) {
-        if (x->leading < x->rows) return CUBLAS_STATUS_INVALID_VALUE;
+        if (x->leading < x->rows || x->batch_count != d.batch_count) return CUBLAS_STATUS_INVALID_VALUE;
     }
     bool types = a.type == b.type && c.type == d.type && (d.type == a.type || d.type == CUDA_R_32F);
     bool compute = operation.compute == CUBLAS_COMPUTE_32F || (operation.compute == CUBLAS_COMPUTE_32F_FAST_TF32 && !a.is_bf16());
@@ -126,6 +132,15 @@ cublasStatus_t cublasLtMatrixLayoutCreate(cublasLtMatrixLayout_t *handle, cudaDa
     return create(handle, Layout{type, int64_t(rows), int64_t(cols), leading});
 }
 
+cublasStatus_t cublasLtMatrixLayoutSetAttribute(cublasLtMatrixLayout_t handle, cublasLtMatrixLayoutAttribute_t name,
+                                                const void *value, size_t bytes) {
+    switch (name) {
+    case CUBLASLT_MATRIX_LAYOUT_BATCH_COUNT: return assign(as<Layout>(handle).batch_count, value, bytes);
+    case CUBLASLT_MATRIX_LAYOUT_STRIDED_BATCH_OFFSET: return assign(as<Layout>(handle).batch_step, value, bytes);
+    default: fail("layout attribute %d is not simulated", name);
+    }
+}
+
 cublasStatus_t cublasLtMatmulPreferenceCreate(cublasLtMatmulPreference_t *handle) { return create(handle, Preference{}); }
 
 cublasStatus_t cublasLtMatmulPreferenceSetAttribute(cublasLtMatmulPreference_t handle,
@@ -179,10 +194,15 @@ cublasStatus_t cublasLtMatmul(cublasLtHandle_t, cublasLtMatmulDesc_t handle, con
     Algorithm algorithm;
     memcpy(static_cast<void *>(&algorithm), chosen, sizeof algorithm);
     const void *operands[] = {a, b, c, d};
+    const Layout *layouts[] = {&a_layout, &b_layout, &c_layout, &d_layout};
     for (int i = 0; i < 4; i++) {
-        REQUIRE(uintptr_t(operands[i]) % algorithm.preference.alignments[i] == 0, "operand %c is misaligned", 'A' + i);
+        uintptr_t addresses = uintptr_t(operands[i]) | uintptr_t(layouts[i]->matrix(operands[i], 1));
+        REQUIRE(addresses % algorithm.preference.alignments[i] == 0, "operand %c is misaligned", 'A' + i);
     }
-    REQUIRE(uintptr_t(operation.bias) % algorithm.bias_alignment == 0, "the bias is misaligned");
+    // An algorithm that the heuristic offered may still be refused, as here for any bias beside seven rows.
+    if (operation.epilogue == CUBLASLT_EPILOGUE_BIAS && d_layout.cols == 7) return CUBLAS_STATUS_NOT_SUPPORTED;
+    if (fault("cublas-refuses")) return CUBLAS_STATUS_NOT_SUPPORTED;
+    REQUIRE(uintptr_t(operation.bias) % std::max(algorithm.bias_alignment, 16u) == 0, "the bias is misaligned");
     REQUIRE(workspace_bytes >= algorithm.preference.workspace_bytes && uintptr_t(workspace) % 256 == 0, "bad workspace");
     REQUIRE(c != d || c_layout.leading == d_layout.leading, "C is D, with another layout");
     REQUIRE(!gpu_can_reach(alpha_pointer) && !gpu_can_reach(beta_pointer), "alpha and beta belong on the host");
@@ -192,7 +212,7 @@ cublasStatus_t cublasLtMatmul(cublasLtHandle_t, cublasLtMatmulDesc_t handle, con
     // The fault transposes a square operand, so that no shape gives it away.
     if (fault("swapped-transpose") && a_layout.rows == a_layout.cols) operation.transposes[0] ^= CUBLAS_OP_T;
 
-    enqueue(stream, "cublasLtMatmul", [=] {
+    auto multiply = [=](const void *a, const void *b, const void *c, void *d) {
         bool tf32 = operation.compute == CUBLAS_COMPUTE_32F_FAST_TF32, biased = operation.epilogue == CUBLASLT_EPILOGUE_BIAS;
         trace(tf32 ? "cuBLASLt TF32" : "cuBLASLt");
         std::vector<float> left = along_depth(a, a_layout, operation.transposes[0] != CUBLAS_OP_N, tf32);
@@ -211,6 +231,15 @@ cublasStatus_t cublasLtMatmul(cublasLtHandle_t, cublasLtMatmulDesc_t handle, con
                 write(d, row + col * d_layout.leading, is_bf16, value);
             }
         }
+    };
+    enqueue(stream, "cublasLtMatmul", [=] {
+        for (int i = 0; i < d_layout.batch_count; i++) {
+            multiply(a_layout.matrix(a, i), b_layout.matrix(b, i), c_layout.matrix(c, i), d_layout.matrix(d, i));
+        }
+        // The back end's row-major output is the transpose of D.
+        int64_t depth = operation.transposes[0] == CUBLAS_OP_N ? a_layout.cols : a_layout.rows;
+        std::string shape = d_layout.batch_count > 1 ? std::to_string(d_layout.batch_count) + " x " : "";
+        count("GEMM", shape + std::to_string(d_layout.cols) + " x " + std::to_string(d_layout.rows) + " x " + std::to_string(depth));
     });
     return CUBLAS_STATUS_SUCCESS;
 }

@@ -112,6 +112,7 @@ cudnnStatus_t cudnnBackendExecute(cudnnHandle_t handle, cudnnBackendDescriptor_t
     auto run = bind_graph(engine.get(CUDNN_ATTR_ENGINE_OPERATION_GRAPH, CUDNN_TYPE_BACKEND_DESCRIPTOR).descriptors[0], addresses);
     enqueue(handle->stream, "cudnnBackendExecute", [=] {
         trace("cuDNN");
+        sim::count("cuDNN", "attention");
         clobber(workspace, WORKSPACE_BYTES);
         run();
     });

@@ -177,6 +177,7 @@ CUresult cuStreamCreateWithPriority(CUstream *stream, unsigned flags, int priori
 
 CUresult cuStreamSynchronize(CUstream stream) {
     reach({stream, stream->queued});
+    count("host wait", "stream");
     return CUDA_SUCCESS;
 }
 
@@ -208,6 +209,14 @@ CUresult cuEventQuery(CUevent event) {
 
 CUresult cuEventSynchronize(CUevent event) {
     reach(*event);
+    return CUDA_SUCCESS;
+}
+
+// The header would rename it to a version that only newer drivers have. Each item of a stream takes a microsecond.
+#undef cuEventElapsedTime
+extern "C" CUresult cuEventElapsedTime(float *milliseconds, CUevent start, CUevent end) {
+    if (cuEventQuery(start) || cuEventQuery(end)) return CUDA_ERROR_NOT_READY;
+    *milliseconds = 1e-3f * (end->count - start->count);
     return CUDA_SUCCESS;
 }
 

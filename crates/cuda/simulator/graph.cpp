@@ -252,6 +252,7 @@ class Slot {
     Slot(const Bound &bound, int64_t slot) : bound(bound), slot(slot), length(bound.integer(*bound.lengths, slot)) {}
 
     void run() {
+        REQUIRE(length > 0 || !fault("cudnn-9.19"), "slot %ld is empty, which this version does not support", slot);
         if (length == 0) return;
         for (const Shared &operation : bound.operations()) {
             switch (operation->kind) {

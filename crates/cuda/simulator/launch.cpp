@@ -11,6 +11,7 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <utility>
 
 #include "memory.h"
 #include "simulator.h"
@@ -22,9 +23,14 @@ using namespace sim;
 struct CUfunc_st {
     std::string name;
     const Entry *entry;
+    // Its constants and its static shared memory lie in these.
+    std::vector<std::pair<const char *, const char *>> segments;
+    // The dynamic shared memory that a launch may ask for.
+    unsigned max_shared_bytes = 48 << 10;
 };
 
-Index threadIdx, blockIdx, gridDim;
+Index threadIdx, blockIdx, blockDim, gridDim;
+alignas(16) char shared_bytes[227 << 10];
 
 namespace {
 
@@ -53,12 +59,11 @@ struct {
 
 Fibre fibres[MOST_THREADS];
 jmp_buf scheduler;
-const Entry *kernel;
-unsigned block_threads;
+const CUfunc_st *kernel;
+unsigned block_threads, block_shared_bytes;
 Barrier block_barrier, warp_barriers[MOST_THREADS / WARP];
 // Shuffles alternate between the two, so that one barrier for each is enough.
 float shuffled[2][MOST_THREADS];
-std::vector<std::pair<const char *, const char *>> segments;
 
 __attribute__((noinline)) void yield() {
     if (!_setjmp(fibres[threadIdx.x].place)) _longjmp(scheduler, 1);
@@ -66,7 +71,7 @@ __attribute__((noinline)) void yield() {
 
 void run_threads() {
     for (;;) {
-        kernel->call(own.pointers);
+        kernel->entry->call(own.pointers);
         fibres[threadIdx.x].finished = true;
         yield();
     }
@@ -109,6 +114,7 @@ bool run_warp(unsigned first) {
 }
 
 void run_block() {
+    memset(shared_bytes, 0xff, block_shared_bytes);
     for (unsigned thread = 0; thread < block_threads; thread++) fibres[thread].finished = false, fibres[thread].shuffles = 0;
     for (bool moved = true; std::exchange(moved, false);) {
         for (unsigned first = 0; first < block_threads; first += WARP) moved |= run_warp(first);
@@ -117,17 +123,19 @@ void run_block() {
     REQUIRE(all, "some threads of block %u wait at a barrier that others never reach", blockIdx.x);
 }
 
-inline void check(const char *address, size_t bytes) {
+inline void check(const char *address, size_t bytes, bool is_store) {
     size_t offset = offset_of(address);
     if (offset < SPACE) {
         if (!(shadow[offset] & shadow[offset + bytes - 1])) check_access(address, bytes);
+        if (is_counting) count_access(address, bytes, is_store);
         return;
     }
     if (size_t(address - reinterpret_cast<char *>(&own)) < sizeof own) return;
-    for (const Index *index : {&threadIdx, &blockIdx, &gridDim}) {
-        if (address == reinterpret_cast<const char *>(index)) return;
+    if (address >= shared_bytes && address + bytes <= shared_bytes + block_shared_bytes) return;
+    for (const Index *index : {&threadIdx, &blockIdx, &blockDim, &gridDim}) {
+        if (size_t(address - reinterpret_cast<const char *>(index)) < sizeof(Index)) return;
     }
-    for (auto [begin, end] : segments) {
+    for (auto [begin, end] : kernel->segments) {
         if (begin <= address && address < end) return;
     }
     check_access(address, bytes);
@@ -139,24 +147,22 @@ extern "C" {
 
 void __syncthreads() { wait(block_barrier, block_threads); }
 
-void __syncwarp() { wait(warp_barriers[threadIdx.x / WARP], WARP); }
-
 float __shfl_xor_sync(unsigned lanes, float value, int distance) {
     REQUIRE(lanes == ~0u && unsigned(distance) < WARP, "only shuffles of a whole warp are simulated");
     unsigned thread = threadIdx.x;
     float *values = shuffled[fibres[thread].shuffles++ % 2];
     values[thread] = value;
-    __syncwarp();
+    wait(warp_barriers[thread / WARP], WARP);
     return values[thread ^ distance];
 }
 
 // The compiler calls these before each access.
 #define CHECKS(bytes)                                                                                                  \
-    void __asan_load##bytes##_noabort(const char *address) { check(address, bytes); }                                  \
-    void __asan_store##bytes##_noabort(const char *address) { check(address, bytes); }
+    void __asan_load##bytes##_noabort(const char *address) { check(address, bytes, false); }                           \
+    void __asan_store##bytes##_noabort(const char *address) { check(address, bytes, true); }
 CHECKS(1) CHECKS(2) CHECKS(4) CHECKS(8) CHECKS(16)
-void __asan_loadN_noabort(const char *address, size_t bytes) { check(address, bytes); }
-void __asan_storeN_noabort(const char *address, size_t bytes) { check(address, bytes); }
+void __asan_loadN_noabort(const char *address, size_t bytes) { check(address, bytes, false); }
+void __asan_storeN_noabort(const char *address, size_t bytes) { check(address, bytes, true); }
 void __asan_handle_no_return() {}
 void __ubsan_handle_type_mismatch_v1_abort(void *, void *address) { fail("%p is misaligned", address); }
 }
@@ -170,31 +176,47 @@ CUresult cuModuleLoadData(CUmodule *module, const void *image) {
     std::string path = "/proc/self/fd/" + std::to_string(file);
     void *library = dlopen(path.c_str(), RTLD_NOW);
     REQUIRE(library, "%s", dlerror());
-    // Its constants and its shared memory lie in its segments.
-    auto note_segments = [](dl_phdr_info *info, size_t, void *wanted) {
-        for (int i = 0; *static_cast<std::string *>(wanted) == info->dlpi_name && i < info->dlpi_phnum; i++) {
-            const char *begin = reinterpret_cast<const char *>(info->dlpi_addr + info->dlpi_phdr[i].p_vaddr);
-            if (info->dlpi_phdr[i].p_type == PT_LOAD) segments.emplace_back(begin, begin + info->dlpi_phdr[i].p_memsz);
-        }
-        return 0;
-    };
-    dl_iterate_phdr(note_segments, &path);
     *module = static_cast<CUmodule>(library);
     return CUDA_SUCCESS;
 }
 
+// A module holds one kernel, and the stand-in for NVRTC lowers its name to itself.
 CUresult cuModuleGetFunction(CUfunction *function, CUmodule module, const char *name) {
-    auto entry = static_cast<const Entry *>(dlsym(module, ("entry_" + std::string(name)).c_str()));
-    *function = new CUfunc_st{name, entry};
-    return entry ? CUDA_SUCCESS : CUDA_ERROR_NOT_FOUND;
+    auto instance = static_cast<const char *>(dlsym(module, "instance"));
+    if (!instance || strcmp(instance, name)) return CUDA_ERROR_NOT_FOUND;
+    *function = new CUfunc_st{{name, strcspn(name, "<")}, static_cast<const Entry *>(dlsym(module, "entry")), {}};
+    auto note_segments = [](dl_phdr_info *info, size_t, void *made) {
+        auto function = static_cast<CUfunction>(made);
+        bool is_its_library = false;
+        function->segments.clear();
+        for (int i = 0; i < info->dlpi_phnum; i++) {
+            if (info->dlpi_phdr[i].p_type != PT_LOAD) continue;
+            const char *begin = reinterpret_cast<const char *>(info->dlpi_addr + info->dlpi_phdr[i].p_vaddr);
+            function->segments.emplace_back(begin, begin + info->dlpi_phdr[i].p_memsz);
+            is_its_library |= size_t(reinterpret_cast<const char *>(function->entry) - begin) < info->dlpi_phdr[i].p_memsz;
+        }
+        return int(is_its_library);
+    };
+    dl_iterate_phdr(note_segments, *function);
+    return CUDA_SUCCESS;
+}
+
+CUresult cuFuncSetAttribute(CUfunction function, CUfunction_attribute attribute, int value) {
+    REQUIRE(attribute == CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, "attribute %d is not simulated", attribute);
+    long capability = setting("GPU_SIM_CAPABILITY", 90);
+    if (value > (capability == 80 ? 163 : capability / 10 == 9 || capability / 10 == 10 ? 227 : 99) << 10) {
+        return CUDA_ERROR_INVALID_VALUE;
+    }
+    function->max_shared_bytes = value;
+    return CUDA_SUCCESS;
 }
 
 CUresult cuLaunchKernel(CUfunction function, unsigned grid_x, unsigned grid_y, unsigned grid_z, unsigned block_x,
-                        unsigned block_y, unsigned block_z, unsigned shared_bytes, CUstream stream, void **arguments,
+                        unsigned block_y, unsigned block_z, unsigned shared, CUstream stream, void **arguments,
                         void **extra) {
-    if (grid_x == 0 || grid_x >= 1u << 31 || block_x == 0 || block_x > MOST_THREADS) return CUDA_ERROR_INVALID_VALUE;
-    REQUIRE(grid_y * grid_z * block_y * block_z == 1 && block_x % WARP == 0 && !shared_bytes && !extra,
-            "only whole warps in one dimension, with static shared memory, are simulated");
+    bool grid_fits = grid_x - 1 < (1u << 31) - 1 && grid_y - 1 < 65535 && grid_z - 1 < 65535;
+    if (!grid_fits || block_x - 1 >= MOST_THREADS || shared > function->max_shared_bytes) return CUDA_ERROR_INVALID_VALUE;
+    REQUIRE(block_y * block_z == 1 && block_x % WARP == 0 && !extra, "only whole warps in one dimension are simulated");
     std::vector<std::string> copies;
     for (size_t i = 0; i < function->entry->count; i++) {
         REQUIRE(i < MOST_ARGUMENTS && function->entry->sizes[i] <= ARGUMENT_BYTES, "the arguments are too large");
@@ -203,11 +225,18 @@ CUresult cuLaunchKernel(CUfunction function, unsigned grid_x, unsigned grid_y, u
     enqueue(stream, function->name.c_str(), [=] {
         trace(function->name);
         for (size_t i = 0; i < copies.size(); i++) own.pointers[i] = memcpy(own.arguments[i], copies[i].data(), copies[i].size());
-        kernel = function->entry;
+        kernel = function;
         block_threads = block_x;
-        gridDim.x = grid_x;
+        block_shared_bytes = shared;
+        blockDim = {block_x, 1, 1};
+        gridDim = {grid_x, grid_y, grid_z};
         // Blocks run last to first, since nothing may count on their order.
-        for (blockIdx.x = grid_x; blockIdx.x-- > 0;) run_block();
+        for (blockIdx.z = grid_z; blockIdx.z-- > 0;) {
+            for (blockIdx.y = grid_y; blockIdx.y-- > 0;) {
+                for (blockIdx.x = grid_x; blockIdx.x-- > 0;) run_block();
+            }
+        }
+        count("kernel", function->name, take_bytes_moved());
     });
     return CUDA_SUCCESS;
 }

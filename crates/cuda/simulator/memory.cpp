@@ -120,6 +120,7 @@ CUresult cuMemcpyAsync(CUdeviceptr to_address, CUdeviceptr from_address, size_t 
 
 CUresult cuMemsetD8Async(CUdeviceptr address, unsigned char value, size_t bytes, CUstream stream) {
     enqueue(stream, "a memset", [=] {
+        count("kernel", "memset", bytes);
         check_access(reinterpret_cast<void *>(address), bytes);
         memset(reinterpret_cast<void *>(address), value, bytes);
     });

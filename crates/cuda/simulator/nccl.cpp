@@ -90,6 +90,9 @@ struct ncclComm {
         strcpy(call.name, name);
         enqueue(stream, name, [=, this] {
             trace(name);
+            // In a ring, a rank sends all but its own part once, or in an all-reduce twice.
+            size_t part = strcmp(name, "ncclAllReduce") ? count : 2 * (count / size);
+            sim::count("collective", name, part * (size - 1) * element_bytes(type));
             if (rank == 1 && !strcmp(name, "ncclReduceScatter")) {
                 if (fault("collective-fails")) error = ncclRemoteError;
                 while (error != ncclSuccess || fault("collective-stalls")) pause();
@@ -126,6 +129,7 @@ ncclResult_t ncclGetUniqueId(ncclUniqueId *id) {
 }
 
 ncclResult_t ncclCommInitRank(ncclComm_t *made, int size, ncclUniqueId id, int rank) {
+    if (setting("NCCL_COMM_BLOCKING", 1) == 0) return ncclInProgress;
     if (rank < 0 || rank >= size || size > MOST_RANKS) return ncclInvalidArgument;
     int file = open(id.internal, O_RDWR | O_CLOEXEC);
     void *shared = mmap(nullptr, sizeof(SharedState), PROT_READ | PROT_WRITE, MAP_SHARED, file, 0);

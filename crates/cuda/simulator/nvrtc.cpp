@@ -10,7 +10,7 @@
 #include "simulator.h"
 
 struct _nvrtcProgram {
-    std::string source, log, code;
+    std::string source, instance, log, code;
 };
 
 static std::string contents(const std::string &path) {
@@ -19,26 +19,20 @@ static std::string contents(const std::string &path) {
     return text.str();
 }
 
-static std::string exports(const std::string &source) {
-    std::istringstream lines(source);
-    std::string text, prefix = "KERNEL ";
-    for (std::string line; getline(lines, line);) {
-        if (!line.starts_with(prefix)) continue;
-        std::string name = line.substr(prefix.size(), line.find('(') - prefix.size());
-        text += "extern \"C\" const Entry entry_" + name + " = Export<" + name + ">::entry;\n";
-    }
-    return text;
+static std::string exports(const std::string &instance) {
+    std::string exported = "\nextern \"C\" __attribute__((visibility(\"default\"))) const ";
+    return exported + "char instance[] = \"" + instance + "\";" + exported + "Entry entry = Export<&" + instance + " >::entry;\n";
 }
 
 static bool compile(_nvrtcProgram &program, const std::string &path) {
     std::string folder = SIMULATOR_FOLDER "/draft-XXXXXX";
     REQUIRE(mkdtemp(folder.data()), "cannot make %s", folder.c_str());
-    std::ofstream(folder + "/kernels.cpp") << "#include \"../device.h\"\n" << program.source << exports(program.source);
+    std::ofstream(folder + "/kernels.cpp") << "#include \"../device.h\"\n" << program.source << exports(program.instance);
     std::string command = "cd '" + folder + "' && exec 2>log && "
-                          "g++ -std=c++20 -O2 -fpeel-loops -fno-strict-aliasing -fPIC -fno-plt -w -c kernels.cpp "
+                          "g++ -std=c++20 -O2 -fpeel-loops -fno-strict-aliasing -fPIC -fvisibility=hidden -fno-plt -w -c kernels.cpp "
                           "-fsanitize=kernel-address,alignment -fno-sanitize-recover=alignment --param asan-stack=0 "
                           "--param asan-globals=0 --param asan-instrumentation-with-call-threshold=0 && "
-                          "g++ -shared kernels.o '" SIMULATOR_FOLDER "/libsimulator.so' -o kernels.so";
+                          "g++ -shared -nostdlib kernels.o -lm '" SIMULATOR_FOLDER "/libsimulator.so' -o kernels.so";
     bool compiled = system(command.c_str()) == 0;
     program.log = contents(folder + "/log");
     if (compiled) std::filesystem::rename(folder + "/kernels.so", path);
@@ -56,8 +50,19 @@ const char *nvrtcGetErrorString(nvrtcResult) { return "the simulator's compiler 
 
 nvrtcResult nvrtcCreateProgram(nvrtcProgram *program, const char *source, const char *, int, const char *const *,
                                const char *const *) {
-    *program = new _nvrtcProgram{source, "", ""};
+    *program = new _nvrtcProgram{source, "", "", ""};
     return NVRTC_SUCCESS;
+}
+
+nvrtcResult nvrtcAddNameExpression(nvrtcProgram program, const char *const expression) {
+    REQUIRE(program->instance.empty(), "only one kernel in a program is simulated");
+    program->instance = expression;
+    return NVRTC_SUCCESS;
+}
+
+nvrtcResult nvrtcGetLoweredName(nvrtcProgram program, const char *const expression, const char **symbol) {
+    *symbol = program->instance.c_str();
+    return program->instance == expression && !program->code.empty() ? NVRTC_SUCCESS : NVRTC_ERROR_NAME_EXPRESSION_NOT_VALID;
 }
 
 nvrtcResult nvrtcCompileProgram(nvrtcProgram program, int count, const char *const *options) {
@@ -65,7 +70,7 @@ nvrtcResult nvrtcCompileProgram(nvrtcProgram program, int count, const char *con
     REQUIRE(count > 0 && options[0] == wanted, "the code would not run on this GPU");
     sim::trace("NVRTC");
     // Kept beside the simulator, since tests give shardtune an empty cache.
-    std::string kept = SIMULATOR_FOLDER "/kernels-" + std::to_string(std::hash<std::string>()(program->source));
+    std::string kept = SIMULATOR_FOLDER "/kernels-" + std::to_string(std::hash<std::string>()(program->source + program->instance));
     if (!std::filesystem::exists(kept) && !compile(*program, kept)) return NVRTC_ERROR_COMPILATION;
     std::string library = contents(kept);
     uint64_t bytes = library.size();

@@ -7,6 +7,7 @@
 //   GPU_SIM_CAPABILITY  their compute capability (90)
 //   GPU_SIM_MEBIBYTES   the memory of each (16384)
 //   GPU_SIM_TRACE       a file that is told the name of each kernel and library that ran
+//   GPU_SIM_COUNTS      a file that gets a line for each launch, GEMM, collective and host wait of the first GPU
 //   GPU_SIM_FAULT       what to do wrong on purpose; see the calls of `fault`
 #pragma once
 
@@ -28,6 +29,13 @@ bool fault(const char *name);
 void trace(const std::string &name);
 // The GPU whose context is current on this thread.
 int current_gpu();
+
+extern const bool is_counting;
+// Writes a line of the counts.
+void count(const char *kind, const std::string &name, size_t bytes = 0);
+void count_access(const void *address, size_t bytes, bool is_store);
+// Returns the bytes that were read plus those that were written since the last call, each only once, as through a cache.
+size_t take_bytes_moved();
 
 // The work runs only when the host waits for it, or for something that depends on it.
 void enqueue(CUstream stream, const char *name, std::function<void()> work);

@@ -1,62 +1,107 @@
-//! Compiles our kernels with NVRTC, once for each kind of GPU, and keeps the result on disk.
+//! Compiles each instance of a kernel with NVRTC, once for each kind of GPU, and keeps the result on disk.
 
 use std::ffi::{CStr, CString};
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::io::Write;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::{fs, ptr};
 
 use anyhow::{Context, Result};
 
 use crate::api::{Loaded, Nvrtc, out_param, text};
+use crate::launch::Kernel;
 
-const SOURCE: &str = concat!(
-    include_str!("../kernels/common.cu"),
+const COMMON: &str = include_str!("../kernels/common.cu");
+const SOURCES: [&str; 9] = [
+    include_str!("../kernels/activation.cu"),
+    include_str!("../kernels/cudnn_operands.cu"),
     include_str!("../kernels/elementwise.cu"),
-    include_str!("../kernels/reductions.cu"),
-    include_str!("../kernels/attention.cu"),
-);
-const OPTIONS: [&CStr; 2] = [c"--std=c++17", c"--ptxas-options=-v"];
+    include_str!("../kernels/loss.cu"),
+    include_str!("../kernels/matmul.cu"),
+    include_str!("../kernels/norm.cu"),
+    include_str!("../kernels/optim.cu"),
+    include_str!("../kernels/sums.cu"),
+    include_str!("../kernels/tiled_attention.cu"),
+];
+/// Warning 177 is of a constant that this instance does not use.
+const OPTIONS: [&CStr; 3] = [c"--std=c++17", c"--diag-suppress=177", c"--ptxas-options=-v"];
 
 pub(crate) fn kernel_names() -> impl Iterator<Item = &'static str> {
-    SOURCE.lines().filter_map(|line| Some(line.strip_prefix("KERNEL ")?.split_once('(')?.0))
+    SOURCES.into_iter().flat_map(names_in)
 }
 
-/// Returns the cubin for sm_`capability`. A cache that is damaged or cannot be written only costs time.
-pub(crate) fn cached(nvrtc: &Loaded<Nvrtc>, capability: usize, cache: Option<&Path>) -> Result<Vec<u8>> {
-    let name =
-        format!("sm_{capability}-{:016x}.cubin", digest((SOURCE, OPTIONS, nvrtc.version, &nvrtc.info.path)));
-    let path = cache.map(|folder| folder.join(name));
-    if let Some(code) = path.as_deref().and_then(read) {
-        return Ok(code);
+/// A kernel's definition has a line that starts `KERNEL(threads) name(`.
+fn names_in(source: &str) -> impl Iterator<Item = &str> {
+    source
+        .lines()
+        .filter_map(|line| Some(line.strip_prefix("KERNEL(")?.split_once(") ")?.1.split_once('(')?.0))
+}
+
+fn source_of(kernel: &Kernel) -> String {
+    let file = SOURCES.into_iter().find(|source| names_in(source).any(|name| name == kernel.name));
+    [COMMON, file.expect("every kernel that is launched has a definition")].concat()
+}
+
+pub(crate) struct Compiler {
+    pub(crate) nvrtc: &'static Loaded<Nvrtc>,
+    pub(crate) capability: usize,
+    /// The folder in which cubins are kept.
+    pub(crate) cache: Option<PathBuf>,
+}
+
+/// The machine code of one kernel.
+pub(crate) struct Cubin {
+    /// The kernel's mangled name.
+    pub(crate) symbol: CString,
+    pub(crate) code: Vec<u8>,
+}
+
+impl Compiler {
+    /// A cache that is damaged or cannot be written only costs time.
+    pub(crate) fn cached(&self, kernel: &Kernel) -> Result<Cubin> {
+        let Self { nvrtc, capability, cache } = self;
+        let key = digest((source_of(kernel), kernel.to_string(), OPTIONS, nvrtc.version, &nvrtc.info.path));
+        let path =
+            cache.as_ref().map(|folder| folder.join(format!("{}-sm_{capability}-{key:016x}", kernel.name)));
+        // A file holds the symbol with its closing zero, and then the code.
+        if let Some(file) = path.as_deref().and_then(read)
+            && let Ok(symbol) = CStr::from_bytes_until_nul(&file)
+        {
+            return Ok(Cubin { symbol: symbol.into(), code: file[symbol.count_bytes() + 1..].to_vec() });
+        }
+        let (cubin, _) = self.compile(kernel).with_context(|| {
+            let (version, path) = (&nvrtc.info.version, nvrtc.info.path.display());
+            format!("NVRTC {version} ({path}) cannot compile {kernel} for sm_{capability}; a newer one may")
+        })?;
+        _ = path.map(|path| write(&path, &[cubin.symbol.as_bytes_with_nul(), &cubin.code].concat()));
+        Ok(cubin)
     }
-    let (code, _) = compile(&nvrtc.api, capability).with_context(|| {
-        let (version, path) = (&nvrtc.info.version, nvrtc.info.path.display());
-        format!("NVRTC {version} ({path}) cannot compile for sm_{capability}; a newer one may")
-    })?;
-    _ = path.map(|path| write(&path, &code));
-    Ok(code)
-}
 
-/// Returns the cubin, and the assembler's report of each kernel's registers and spills.
-pub(crate) fn compile(nvrtc: &Nvrtc, capability: usize) -> Result<(Vec<u8>, String)> {
-    let source = CString::new(SOURCE)?;
-    let architecture = CString::new(format!("--gpu-architecture=sm_{capability}"))?;
-    let options = [architecture.as_ptr(), OPTIONS[0].as_ptr(), OPTIONS[1].as_ptr()];
-    // SAFETY: the strings outlive the calls, and each buffer has the size that NVRTC asks for.
-    unsafe {
-        let (name, none) = (c"shardtune.cu".as_ptr(), ptr::null());
-        let mut program =
-            out_param(|program| nvrtc.nvrtcCreateProgram(program, source.as_ptr(), name, 0, none, none))?;
-        let compiled = nvrtc.nvrtcCompileProgram(program, options.len() as i32, options.as_ptr());
-        let mut log = vec![0; out_param(|bytes| nvrtc.nvrtcGetProgramLogSize(program, bytes))? + 1];
-        nvrtc.nvrtcGetProgramLog(program, log.as_mut_ptr())?;
-        let log = text(log.as_ptr());
-        compiled.with_context(|| log.trim().to_owned())?;
-        let mut code = vec![0_u8; out_param(|bytes| nvrtc.nvrtcGetCUBINSize(program, bytes))?];
-        nvrtc.nvrtcGetCUBIN(program, code.as_mut_ptr().cast())?;
-        nvrtc.nvrtcDestroyProgram(&mut program)?;
-        Ok((code, log))
+    /// Also returns the assembler's report of the kernel's registers and spills.
+    pub(crate) fn compile(&self, kernel: &Kernel) -> Result<(Cubin, String)> {
+        let nvrtc = &self.nvrtc.api;
+        let (source, instance) = (CString::new(source_of(kernel))?, CString::new(kernel.to_string())?);
+        let architecture = CString::new(format!("--gpu-architecture=sm_{}", self.capability))?;
+        let options: Vec<_> = [&*architecture].into_iter().chain(OPTIONS).map(CStr::as_ptr).collect();
+        // SAFETY: the strings outlive the calls, each buffer has the size that NVRTC asks for, and the symbol is copied
+        // while the program lives.
+        unsafe {
+            let (name, none) = (c"shardtune.cu".as_ptr(), ptr::null());
+            let mut program =
+                out_param(|program| nvrtc.nvrtcCreateProgram(program, source.as_ptr(), name, 0, none, none))?;
+            nvrtc.nvrtcAddNameExpression(program, instance.as_ptr())?;
+            let compiled = nvrtc.nvrtcCompileProgram(program, options.len() as i32, options.as_ptr());
+            let mut log = vec![0; out_param(|bytes| nvrtc.nvrtcGetProgramLogSize(program, bytes))? + 1];
+            nvrtc.nvrtcGetProgramLog(program, log.as_mut_ptr())?;
+            let log = text(log.as_ptr());
+            compiled.with_context(|| log.trim().to_owned())?;
+            let symbol = out_param(|symbol| nvrtc.nvrtcGetLoweredName(program, instance.as_ptr(), symbol))?;
+            let symbol = CStr::from_ptr(symbol).to_owned();
+            let mut code = vec![0_u8; out_param(|bytes| nvrtc.nvrtcGetCUBINSize(program, bytes))?];
+            nvrtc.nvrtcGetCUBIN(program, code.as_mut_ptr().cast())?;
+            nvrtc.nvrtcDestroyProgram(&mut program)?;
+            Ok((Cubin { symbol, code }, log))
+        }
     }
 }
 

@@ -6,23 +6,64 @@
 use std::cell::RefCell;
 use std::collections::HashMap;
 use std::collections::hash_map::Entry;
-use std::ptr;
+use std::{fmt, ptr};
 
 use anyhow::Result;
 use cudarc::cublaslt::sys::cublasLtMatmulDescAttributes_t::*;
 use cudarc::cublaslt::sys::cublasLtMatmulPreferenceAttributes_t::*;
+use cudarc::cublaslt::sys::cublasLtMatrixLayoutAttribute_t::*;
 use cudarc::cublaslt::sys::{self, cublasComputeType_t, cublasLtEpilogue_t, cudaDataType_t};
-use kernels::{ALIGNMENT, Dtype, Tensor};
+use kernels::{ALIGNMENT, Dtype, Matmul, Tensor};
 
 use crate::api::{CublasLt, out_param};
-use crate::matmul::Gemm;
-use crate::memory::{bytes_of, pointer};
+use crate::launch::bytes_of;
+use crate::memory::pointer;
 use crate::stream::Stream;
 
 /// The workspace has the size that NVIDIA recommends from Hopper on.
 pub(crate) const WORKSPACE_BYTES: usize = 32 << 20;
 /// Ragged data never stops bringing new shapes, so the cache is bounded. Planning again takes microseconds.
 const MAX_PLANS: usize = 4096;
+
+/// One GEMM, or a batch of them with the same shape.
+#[derive(Clone, Copy)]
+pub(crate) struct Gemm<'a> {
+    /// The first of the batch.
+    pub(crate) op: Matmul<'a>,
+    pub(crate) batch: Batch,
+}
+
+/// A step counts the elements from one matrix of the batch to the next. The addend has the output's.
+#[derive(Clone, Copy)]
+pub(crate) struct Batch {
+    pub(crate) count: usize,
+    pub(crate) a_step: usize,
+    pub(crate) b_step: usize,
+    pub(crate) out_step: usize,
+}
+
+impl<'a> From<Matmul<'a>> for Gemm<'a> {
+    fn from(op: Matmul<'a>) -> Self {
+        Self { op, batch: Batch { count: 1, a_step: 0, b_step: 0, out_step: 0 } }
+    }
+}
+
+impl Gemm<'_> {
+    pub(crate) fn flops(&self) -> f64 {
+        let (m, n, k) = self.op.dimensions();
+        [2, self.batch.count, m, n, k].map(|factor| factor as f64).iter().product()
+    }
+}
+
+impl fmt::Display for Gemm<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let (m, n, k) = self.op.dimensions();
+        match self.batch.count {
+            1 => write!(f, "{m} x {n} x {k}"),
+            count => write!(f, "{count} x {m} x {n} x {k}"),
+        }
+    }
+}
 
 pub(crate) struct Cublas {
     api: &'static CublasLt,
@@ -41,6 +82,7 @@ struct Problem {
     /// cuBLASLt's A, B, C and D.
     operands: [Operand; 4],
     transposed: [bool; 2],
+    batch_count: usize,
     bias_alignment: Option<u32>,
 }
 
@@ -48,6 +90,7 @@ struct Problem {
 struct Operand {
     shape: (usize, usize),
     stride: usize,
+    batch_step: usize,
     dtype: Dtype,
     alignment: u32,
 }
@@ -72,8 +115,9 @@ impl<T: Copy> Drop for Owned<T> {
     }
 }
 
-fn alignment(tensor: &Tensor) -> u32 {
-    1 << (tensor.address() | ALIGNMENT).trailing_zeros()
+/// Returns the alignment that all matrices of a batch have.
+fn alignment(tensor: &Tensor, batch_step: usize) -> u32 {
+    1 << (tensor.address() | (batch_step * tensor.dtype().bytes()) | ALIGNMENT).trailing_zeros()
 }
 
 impl Cublas {
@@ -83,19 +127,20 @@ impl Cublas {
         Ok(Self { api, handle, stream, workspace, tf32, plans: RefCell::default() })
     }
 
-    /// Queues `op`, or returns false if cuBLASLt has no algorithm for it.
-    pub(crate) fn gemm(&self, Gemm { op, .. }: Gemm) -> Result<bool> {
+    /// Queues the GEMM, or returns false if cuBLASLt refuses it.
+    pub(crate) fn gemm(&self, Gemm { op, batch }: Gemm) -> Result<bool> {
         let tensors = [op.b, op.a, op.addend.unwrap_or(op.out), op.out];
-        let operand = |t: &Tensor| Operand {
-            shape: t.shape(),
-            stride: t.stride(),
-            dtype: t.dtype(),
-            alignment: alignment(t),
+        let steps = [batch.b_step, batch.a_step, batch.out_step, batch.out_step];
+        let operand = |index: usize| {
+            let (t, batch_step) = (tensors[index], if batch.count > 1 { steps[index] } else { 0 });
+            let alignment = alignment(t, batch_step);
+            Operand { shape: t.shape(), stride: t.stride(), batch_step, dtype: t.dtype(), alignment }
         };
         let problem = Problem {
-            operands: tensors.map(operand),
+            operands: std::array::from_fn(operand),
+            batch_count: batch.count,
             transposed: [op.transpose_b, op.transpose_a],
-            bias_alignment: op.bias.map(alignment),
+            bias_alignment: op.bias.map(|bias| alignment(bias, 0)),
         };
         let mut plans = self.plans.borrow_mut();
         if plans.len() > MAX_PLANS {
@@ -112,7 +157,7 @@ impl Cublas {
         let ([a, b, c, d], layouts) = (tensors.map(pointer), layouts.each_ref().map(|layout| layout.raw));
         let (alpha, beta) = (op.scale, f32::from(op.addend.is_some()));
         // SAFETY: the layouts describe these tensors, and the two factors are read before the call returns.
-        unsafe {
+        let outcome = unsafe {
             self.api.cublasLtMatmul(
                 self.handle,
                 operation.raw,
@@ -131,13 +176,20 @@ impl Cublas {
                 bytes_of(&self.workspace),
                 self.stream.raw.cast(),
             )
-        }?;
-        Ok(true)
+        };
+        match outcome {
+            // An algorithm that the heuristic offered may still be refused, and then nothing has been queued.
+            Err(error) if CublasLt::is_refusal(&error) => {
+                *plan = None;
+                Ok(false)
+            }
+            outcome => outcome.map(|()| true),
+        }
     }
 
     fn plan(&self, problem: Problem, bias: Option<&Tensor>) -> Result<Option<Plan>> {
         let (api, operation) = (self.api, self.operation(problem, bias)?);
-        let [a, b, c, d] = problem.operands.map(|operand| self.layout(operand));
+        let [a, b, c, d] = problem.operands.map(|operand| self.layout(operand, problem.batch_count));
         let (layouts, preference) = ([a?, b?, c?, d?], self.preference(problem)?);
         let ([a, b, c, d], mut found) = (layouts.each_ref().map(|layout| layout.raw), 0);
         // SAFETY: there is room for the one result asked for, and all zeros is a valid result.
@@ -204,7 +256,8 @@ impl Cublas {
 
     fn layout(
         &self,
-        Operand { shape: (rows, cols), stride, dtype, .. }: Operand,
+        Operand { shape: (rows, cols), stride, batch_step, dtype, .. }: Operand,
+        batch_count: usize,
     ) -> Result<Owned<sys::cublasLtMatrixLayout_t>> {
         let api = self.api;
         let dtype =
@@ -213,7 +266,16 @@ impl Cublas {
         let raw = unsafe {
             out_param(|to| api.cublasLtMatrixLayoutCreate(to, dtype, cols as u64, rows as u64, stride as i64))
         }?;
-        Ok(Owned { api, raw, destroy: CublasLt::cublasLtMatrixLayoutDestroy })
+        let layout = Owned { api, raw, destroy: CublasLt::cublasLtMatrixLayoutDestroy };
+        // SAFETY: cuBLASLt checks the size against the attribute's.
+        let set = |name, value: &[u8]| unsafe {
+            api.cublasLtMatrixLayoutSetAttribute(raw, name, value.as_ptr().cast(), value.len())
+        };
+        if batch_count > 1 {
+            set(CUBLASLT_MATRIX_LAYOUT_BATCH_COUNT, &(batch_count as i32).to_ne_bytes())?;
+            set(CUBLASLT_MATRIX_LAYOUT_STRIDED_BATCH_OFFSET, &(batch_step as i64).to_ne_bytes())?;
+        }
+        Ok(layout)
     }
 
     fn preference(&self, problem: Problem) -> Result<Owned<sys::cublasLtMatmulPreference_t>> {

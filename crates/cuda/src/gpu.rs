@@ -2,19 +2,22 @@
 
 use std::cell::{Cell, RefCell};
 use std::path::PathBuf;
+use std::time::Duration;
 
 use anyhow::Result;
-use kernels::{Backend, Dtype, Op, Profiling, Tensor};
+use kernels::{Backend, Dtype, Op, Tensor};
 
 use crate::api::{self, Toolkit};
-use crate::attention::{AttentionShape, CudnnAttention, CudnnCall};
-use crate::cublas::{Cublas, WORKSPACE_BYTES};
-use crate::launch::{Argument, Grid, Kernel, Kernels};
-use crate::matmul::Gemm;
+use crate::attention::{AttentionShape, CudnnAttention, CudnnCall, ExpectedSequences};
+use crate::compile::Compiler;
+use crate::cublas::{Cublas, Gemm, WORKSPACE_BYTES};
+use crate::launch::{Argument, Grid, Kernel, bytes_of};
 use crate::memory::Allocator;
+use crate::modules::Modules;
 use crate::queue::{Architecture, Queue};
 use crate::stream::{Context, Stream};
-use crate::{GpuInfo, compile, ops};
+use crate::timeline::{Timeline, Work};
+use crate::{GpuInfo, ops};
 
 /// This much is left free, since cuBLASLt and cuDNN load each kernel at its first use, and NCCL makes its buffers then.
 const LEFT_FOR_LIBRARIES: usize = 1 << 30;
@@ -25,9 +28,9 @@ pub struct GpuSettings {
     pub tf32: bool,
     /// Whether master weights and optimizer states are kept in pinned host memory.
     pub offload: bool,
-    /// Whether the host waits for each operation, so that the profile has the GPU's times.
+    /// Whether each launch is timed.
     pub profile: bool,
-    /// Whether attention always runs on the fallback kernels.
+    /// Whether attention always runs in tiles on cuBLASLt.
     pub disable_cudnn: bool,
     /// The folder in which compiled kernels are kept.
     pub kernel_cache: Option<PathBuf>,
@@ -41,10 +44,12 @@ pub struct Gpu {
     pub(crate) compute: Stream,
     /// All groups share this stream, so that their collectives keep the order in which they were started.
     pub(crate) communication: Stream,
-    kernels: Kernels,
+    modules: Modules,
     cublas: Cublas,
     cudnn: CudnnAttention,
+    expected_sequences: Cell<Option<ExpectedSequences>>,
     memory: Allocator,
+    timeline: Option<Timeline>,
     settings: GpuSettings,
     warnings: RefCell<Vec<String>>,
     warnings_taken: Cell<usize>,
@@ -55,8 +60,8 @@ impl Gpu {
         info.ensure_usable(false)?;
         let driver = api::driver()?;
         let (toolkit, context) = (api::toolkit(driver.version)?, Context::open(&driver.api, info)?);
-        let code =
-            compile::cached(&toolkit.nvrtc, info.architecture.capability, settings.kernel_cache.as_deref())?;
+        let (nvrtc, capability) = (&toolkit.nvrtc, info.architecture.capability);
+        let compiler = Compiler { nvrtc, capability, cache: settings.kernel_cache.clone() };
         let compute = context.stream(false)?;
         let memory = Allocator::new(context, compute, driver.library)?;
         let workspace = memory.allocate(1, WORKSPACE_BYTES / 4, Dtype::F32)?;
@@ -66,10 +71,12 @@ impl Gpu {
             context,
             compute,
             communication: context.stream(true)?,
-            kernels: Kernels::load(compute, &code)?,
+            modules: Modules::new(compute, compiler),
             cublas: Cublas::new(&toolkit.cublas.api, compute, workspace, settings.tf32)?,
             cudnn: CudnnAttention::new(&toolkit.cudnn.api, compute)?,
+            expected_sequences: Cell::new(None),
             memory,
+            timeline: settings.profile.then(|| Timeline::new(compute)),
             settings,
             warnings: RefCell::default(),
             warnings_taken: Cell::new(0),
@@ -91,10 +98,26 @@ impl Gpu {
         self.memory.arena.reserve(bytes.min(free))
     }
 
+    /// Fixes the shapes of attention for a whole run, so that only a few are compiled.
+    pub fn expect(&self, sequences: ExpectedSequences) {
+        self.expected_sequences.set(Some(sequences));
+    }
+
     /// Returns the new warnings about slow paths and short memory. Each is returned once.
     pub fn take_warnings(&self) -> Vec<String> {
         let warnings = self.warnings.borrow();
         warnings[self.warnings_taken.replace(warnings.len())..].to_vec()
+    }
+
+    /// Queues a launch. Only a profile calls `describe`.
+    fn timed<T>(
+        &self,
+        describe: impl FnOnce() -> (String, Work),
+        launch: impl FnOnce() -> Result<T>,
+    ) -> Result<T> {
+        let Some(timeline) = &self.timeline else { return launch() };
+        let (label, work) = describe();
+        timeline.time(label, work, launch)
     }
 }
 
@@ -133,8 +156,8 @@ impl Backend for Gpu {
         self.compute.synchronize()
     }
 
-    fn profiling(&self) -> Profiling {
-        if self.settings.profile { Profiling::Synchronized } else { Profiling::Off }
+    fn take_profile(&self) -> Result<Vec<(String, Duration)>> {
+        self.timeline.as_ref().map_or(Ok(Vec::new()), Timeline::take)
     }
 
     fn execute(&self, op: Op) -> Result<()> {
@@ -148,19 +171,30 @@ impl Queue for Gpu {
     }
 
     fn launch(&self, kernel: Kernel, grid: Grid, arguments: &mut [Argument]) -> Result<()> {
-        self.kernels.launch(kernel, grid, arguments)
+        let bytes = arguments.iter().map(|argument| argument.bytes_moved).sum();
+        self.timed(
+            || (kernel.to_string(), Work::Bytes(bytes)),
+            || self.modules.launch(&kernel, grid, arguments),
+        )
     }
 
     fn memset(&self, out: &Tensor) -> Result<()> {
-        self.memory.zero(out)
+        self.timed(|| ("memset".to_owned(), Work::Bytes(bytes_of(out))), || self.memory.zero(out))
     }
 
     fn gemm(&self, gemm: Gemm) -> Result<bool> {
-        self.cublas.gemm(gemm)
+        self.timed(
+            || (format!("{} {gemm}", Op::from(gemm.op).label()), Work::Flops(gemm.flops())),
+            || self.cublas.gemm(gemm),
+        )
     }
 
     fn cudnn_version(&self) -> Option<usize> {
         (!self.settings.disable_cudnn).then_some(self.toolkit.cudnn.version)
+    }
+
+    fn expected_sequences(&self) -> Option<ExpectedSequences> {
+        self.expected_sequences.get()
     }
 
     fn plan_attention(&self, shape: AttentionShape) -> Result<()> {
@@ -168,7 +202,8 @@ impl Queue for Gpu {
     }
 
     fn run_attention(&self, call: CudnnCall) -> Result<()> {
-        self.cudnn.run(self, call)
+        let label = if call.backward { "cuDNN's attention, backward" } else { "cuDNN's attention" };
+        self.timed(|| (label.to_owned(), Work::Flops(call.flops(0))), || self.cudnn.run(self, call))
     }
 
     fn warn(&self, text: String) {

@@ -16,6 +16,7 @@ use libloading::os::unix::Library;
 
 use crate::annotated::Annotator;
 use crate::api::out_param;
+use crate::launch::bytes_of;
 use crate::stream::{Context, Event, Stream};
 
 /// The smallest block that is allocated when the reserved memory has no room.
@@ -23,11 +24,6 @@ const GROWTH_BYTES: usize = 64 << 20;
 const STAGING_BYTES: usize = 4 << 20;
 /// The host waits only when it is this many staging buffers of uploads ahead of the GPU.
 const STAGING_BUFFERS: usize = 4;
-
-/// Returns the bytes of the elements, without those between the rows of a range of columns.
-pub(crate) fn bytes_of(tensor: &Tensor) -> usize {
-    tensor.len() * tensor.dtype().bytes()
-}
 
 pub(crate) fn pointer(tensor: &Tensor) -> *mut c_void {
     std::ptr::without_provenance_mut(tensor.address())

@@ -28,7 +28,7 @@ use crate::watchdog::Watchdog;
 
 #[derive(Clone, Copy)]
 pub struct NcclSettings {
-    /// The dtype to which gradients are rounded for a reduce-scatter.
+    /// The dtype in which gradients cross between ranks.
     pub reduce_dtype: Dtype,
     /// This rank's number in the whole job, for messages.
     pub global_rank: usize,
@@ -49,11 +49,17 @@ pub struct NcclGroup {
     reduce_dtype: Dtype,
 }
 
-/// Lets ranks that share a GPU form a group, slowly: NCCL takes each for a machine of its own, and uses loopback.
-/// It is for testing, and must be called before any of NVIDIA's libraries is loaded.
-pub fn allow_shared_gpus(rank: usize) {
+/// Sets the variables that NCCL reads. It must be called before any of NVIDIA's libraries is loaded.
+///
+/// With `shares_gpu`, which is for testing, NCCL takes each rank for a machine of its own and uses loopback.
+pub fn configure_nccl(rank: usize, shares_gpu: bool) {
+    // A user's own setting would make calls return before they are queued, and the events after them mean nothing.
+    let mut variables = vec![("NCCL_COMM_BLOCKING", "1")];
     let host = format!("shardtune-rank-{rank}");
-    for (name, value) in [("NCCL_HOSTID", &*host), ("NCCL_NET", "Socket"), ("NCCL_SOCKET_IFNAME", "lo")] {
+    if shares_gpu {
+        variables.extend([("NCCL_HOSTID", &*host), ("NCCL_NET", "Socket"), ("NCCL_SOCKET_IFNAME", "lo")]);
+    }
+    for (name, value) in variables {
         // SAFETY: Rust's own readers take a lock, and no C library has started a thread yet.
         unsafe { std::env::set_var(name, value) };
     }
@@ -112,20 +118,14 @@ impl NcclGroup {
         Ok(InFlight { compute, done: Some(done), _tensors: tensors.iter().copied().cloned().collect() })
     }
 
-    fn gather(&self, name: &'static str, part: &Tensor) -> Result<(Tensor, InFlight)> {
-        let gathered = self.gpu.allocate(1, self.size * part.len(), part.dtype())?;
-        // SAFETY: `gathered` has room for every member's part.
-        let in_flight = self.start(name, &[part, &gathered], |stream| unsafe {
-            self.nccl.ncclAllGather(
-                pointer(part),
-                pointer(&gathered),
-                part.len(),
-                nccl_dtype(part),
-                self.comm.get(),
-                stream,
-            )
-        })?;
-        Ok((gathered, in_flight))
+    /// `part` may be this member's own part of `whole`.
+    fn gather(&self, name: &'static str, part: &Tensor, whole: &Tensor) -> Result<InFlight> {
+        assert_eq!(whole.len(), self.size * part.len());
+        let (sent, received, dtype) = (pointer(part), pointer(whole), nccl_dtype(part));
+        // SAFETY: `whole` has room for every member's part.
+        self.start(name, &[part, whole], |stream| unsafe {
+            self.nccl.ncclAllGather(sent, received, part.len(), dtype, self.comm.get(), stream)
+        })
     }
 }
 
@@ -170,16 +170,22 @@ impl Collectives for NcclGroup {
     }
 
     fn all_gather(&self, shard: &Tensor) -> Result<Pending<'_, Tensor>> {
-        let (gathered, mut in_flight) = self.gather("an all-gather of weights", shard)?;
-        Ok(Pending::new(move || in_flight.wait().map(|()| gathered)))
+        let whole = self.gpu.allocate(1, self.size * shard.len(), shard.dtype())?;
+        let pending = self.all_gather_in_place(shard, &whole)?;
+        Ok(Pending::new(move || pending.wait().map(|()| whole)))
+    }
+
+    fn all_gather_in_place(&self, shard: &Tensor, whole: &Tensor) -> Result<Pending<'_, ()>> {
+        let mut in_flight = self.gather("an all-gather of weights", shard, whole)?;
+        Ok(Pending::new(move || in_flight.wait()))
     }
 
     fn allocate_unsharded_grad(&self, len: usize) -> Result<Tensor> {
-        self.gpu.allocate(1, len, Dtype::F32)
+        self.gpu.allocate(1, len, self.reduce_dtype)
     }
 
-    fn reduce_scatter(&self, unreduced: Tensor, shard: Gradient) -> Result<Pending<'_, ()>> {
-        let (sent, len) = (self.gpu.cast(&unreduced, self.reduce_dtype)?, shard.tensor.len());
+    fn reduce_scatter(&self, sent: Tensor, shard: Gradient) -> Result<Pending<'_, ()>> {
+        let len = shard.tensor.len();
         assert_eq!(sent.len(), self.size * len);
         let sum = sent.col_range(self.rank * len..(self.rank + 1) * len);
         // SAFETY: NCCL works in place when the result is this member's own part of what is sent.
@@ -197,22 +203,26 @@ impl Collectives for NcclGroup {
         Ok(Pending::new(move || in_flight.wait().and_then(|()| self.gpu.add_to_gradient(&sum, &shard))))
     }
 
-    fn all_reduce(&self, tensor: &Tensor) -> Result<()> {
-        let (data, len) = (pointer(tensor), tensor.len());
+    fn all_reduce(&self, gradient: &Tensor) -> Result<Pending<'_, ()>> {
+        let (sum, gradient) = (self.gpu.cast(gradient, self.reduce_dtype)?, gradient.clone());
+        let (data, len, dtype) = (pointer(&sum), sum.len(), nccl_dtype(&sum));
         // SAFETY: NCCL works in place when both pointers are the same.
-        let queue = |stream| unsafe {
-            self.nccl.ncclAllReduce(data, data, len, nccl_dtype(tensor), ncclSum, self.comm.get(), stream)
-        };
-        self.start("an all-reduce of gradients", &[tensor], queue)?.wait()
+        let mut in_flight = self.start("an all-reduce of gradients", &[&sum], |stream| unsafe {
+            self.nccl.ncclAllReduce(data, data, len, dtype, ncclSum, self.comm.get(), stream)
+        })?;
+        Ok(Pending::new(move || {
+            in_flight.wait()?;
+            if sum.dtype() == gradient.dtype() { Ok(()) } else { self.gpu.copy(&sum, &gradient) }
+        }))
     }
 
     fn all_gather_u64(&self, values: &[u64]) -> Result<Vec<Vec<u64>>> {
         // One value is added, since an empty collective would wait for no rank.
         let sent = [values, &[0]].concat();
-        let (all, mut in_flight) =
-            self.gather("an exchange of scalars", &self.gpu.indices(bytemuck::cast_slice(&sent))?)?;
+        let own = self.gpu.indices(bytemuck::cast_slice(&sent))?;
+        let all = self.gpu.allocate(1, self.size * own.len(), own.dtype())?;
+        self.gather("an exchange of scalars", &own, &all)?.wait()?;
         let mut received = vec![0; self.size * sent.len()];
-        in_flight.wait()?;
         self.gpu.download(&all, bytemuck::cast_slice_mut(&mut received))?;
         Ok(received.chunks(sent.len()).map(|theirs| theirs[..values.len()].to_vec()).collect())
     }

@@ -6,9 +6,9 @@
 use anyhow::Result;
 use kernels::{Backend, Tensor};
 
-use crate::attention::{AttentionShape, CudnnCall};
+use crate::attention::{AttentionShape, CudnnCall, ExpectedSequences};
+use crate::cublas::Gemm;
 use crate::launch::{Argument, Grid, Kernel};
-use crate::matmul::Gemm;
 
 /// What the shape of a launch depends on.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -43,6 +43,8 @@ pub(crate) trait Queue: Backend {
 
     /// Returns `None` if attention is not to run on cuDNN.
     fn cudnn_version(&self) -> Option<usize>;
+
+    fn expected_sequences(&self) -> Option<ExpectedSequences>;
 
     /// Compiles both passes, unless that is done already. An error is cuDNN's reason for refusing them.
     fn plan_attention(&self, shape: AttentionShape) -> Result<()>;

@@ -1,6 +1,7 @@
 //! A GPU's context, its streams, and the events that order them.
 
 use std::ffi::c_int;
+use std::time::Duration;
 
 use anyhow::Result;
 use cudarc::driver::sys::{CUcontext, CUevent, CUevent_flags, CUresult, CUstream, CUstream_flags};
@@ -61,7 +62,16 @@ pub(crate) struct Stream {
 impl Stream {
     /// Records an event at the end of what has been queued so far.
     pub(crate) fn record_event(self) -> Result<Event> {
-        let (driver, flags) = (self.driver, CUevent_flags::CU_EVENT_DISABLE_TIMING);
+        self.record(CUevent_flags::CU_EVENT_DISABLE_TIMING)
+    }
+
+    /// Records an event that also takes the time, which costs the GPU a microsecond or two.
+    pub(crate) fn record_timed_event(self) -> Result<Event> {
+        self.record(CUevent_flags::CU_EVENT_DEFAULT)
+    }
+
+    fn record(self, flags: CUevent_flags) -> Result<Event> {
+        let driver = self.driver;
         // SAFETY: the first call writes the event that the second is given.
         unsafe {
             let event = Event { driver, raw: out_param(|event| driver.cuEventCreate(event, flags as u32))? };
@@ -98,6 +108,15 @@ impl Event {
             status if status == CUresult::CUDA_ERROR_NOT_READY as c_int => Ok(false),
             status => self.driver.check("cuEventQuery", status).map(|()| true),
         }
+    }
+
+    /// Both events are timed ones, and complete.
+    pub(crate) fn since(&self, earlier: &Self) -> Result<Duration> {
+        let mut milliseconds = 0.0;
+        // SAFETY: both events are alive, and the call writes the number.
+        let status = unsafe { (self.driver.cuEventElapsedTime)(&mut milliseconds, earlier.raw, self.raw) };
+        self.driver.check("cuEventElapsedTime", status)?;
+        Ok(Duration::try_from_secs_f32(milliseconds / 1e3).unwrap_or_default())
     }
 
     /// Blocks the host until the event is complete.

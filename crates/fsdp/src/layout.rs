@@ -4,7 +4,8 @@ use std::ops::Range;
 
 use kernels::Storage;
 
-/// Every parameter and every shard starts at a multiple of this many elements, so that it is aligned in bf16 too.
+/// Every shard, and every parameter that is not fused, starts at a multiple of this many elements. It is then aligned
+/// in bf16 too.
 const ALIGNED_ELEMENTS: usize = kernels::ALIGNMENT / 2;
 
 /// One parameter. Its index in the list given to [`Layout::new`] names it everywhere else.
@@ -14,6 +15,8 @@ pub struct ParamInfo {
     pub len: usize,
     pub trainable: bool,
     pub decays: bool,
+    /// Whether it starts where the parameter before it ends, so that one GEMM can take both.
+    pub is_fused: bool,
     /// A trainable parameter is dense.
     pub storage: Storage,
 }
@@ -25,8 +28,18 @@ pub struct Layout {
     pub(crate) parameters: usize,
     pub(crate) units: usize,
     pub shards: usize,
-    /// Whether the last unit also uses the first one's parameters.
-    pub(crate) tied: bool,
+    pub(crate) first_unit: FirstUnit,
+}
+
+/// What uses the first unit's weights after its own forward pass.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum FirstUnit {
+    /// Nothing does: the backward pass of a plain lookup only writes gradients.
+    Lookup,
+    /// Its backward pass does, as in any other unit.
+    ReadInBackward,
+    /// The last unit uses them too.
+    Tied,
 }
 
 /// A unit's trainable parameters, or its frozen ones of one storage format, end to end. Ranges count elements.
@@ -58,14 +71,14 @@ pub(crate) struct Slice {
 }
 
 impl Layout {
-    pub fn new(params: &[ParamInfo], units: usize, tied: bool, shards: usize) -> Self {
+    pub fn new(params: &[ParamInfo], units: usize, first_unit: FirstUnit, shards: usize) -> Self {
         let flat_key = |index: usize| (params[index].unit, params[index].trainable, params[index].storage);
         let mut order: Vec<usize> = (0..params.len()).collect();
         // The parameters that decay lie together, so that the optimizer sees few segments.
         order.sort_by_key(|&index| (flat_key(index), !params[index].decays));
         let groups = order.chunk_by(|&a, &b| flat_key(a) == flat_key(b));
         let flats = groups.map(|members| FlatParam::new(params, members, shards)).collect();
-        Self { flats, parameters: params.len(), units, shards, tied }
+        Self { flats, parameters: params.len(), units, shards, first_unit }
     }
 }
 
@@ -75,8 +88,8 @@ impl FlatParam {
         let mut slots = Vec::new();
         let mut end = 0_usize;
         for &parameter in members {
-            let ParamInfo { len, decays, .. } = params[parameter];
-            let start = end.next_multiple_of(ALIGNED_ELEMENTS);
+            let ParamInfo { len, decays, is_fused, .. } = params[parameter];
+            let start = if is_fused { end } else { end.next_multiple_of(ALIGNED_ELEMENTS) };
             end = start + len;
             slots.push(Slot { parameter, range: start..end, decays });
         }
@@ -127,17 +140,17 @@ mod tests {
 
         #[test]
         fn the_shards_hold_every_element_once(
-            params in prop::collection::vec((0..3usize, 1..700usize, any::<bool>(), any::<bool>()), 1..12),
+            params in prop::collection::vec((0..3usize, 1..700usize, any::<bool>(), any::<bool>(), any::<bool>()), 1..12),
             shards in 1..10usize,
         ) {
-            let params: Vec<_> = params.into_iter().map(|(unit, len, trainable, decays)| ParamInfo { unit, len, trainable, decays, storage: Storage::Dense }).collect();
+            let params: Vec<_> = params.into_iter().map(|(unit, len, trainable, decays, is_fused)| ParamInfo { unit, len, trainable, decays, is_fused, storage: Storage::Dense }).collect();
             let mut covered = vec![0; params.len()];
-            for flat in &Layout::new(&params, 3, false, shards).flats {
+            for flat in &Layout::new(&params, 3, FirstUnit::Lookup, shards).flats {
                 for shard in 0..shards {
                     let segments = flat.segments(shard);
                     for slice in flat.slices(shard) {
                         prop_assert_eq!(slice.first, covered[slice.parameter]);
-                        prop_assert_eq!(slice.in_shard.start % ALIGNED_ELEMENTS, 0);
+                        prop_assert!(params[slice.parameter].is_fused || slice.in_shard.start % ALIGNED_ELEMENTS == 0);
                         let segment = segments.iter().find(|(segment, _)| segment.contains(&slice.in_shard.start));
                         prop_assert_eq!(segment.map(|segment| segment.1), Some(params[slice.parameter].decays));
                         covered[slice.parameter] += slice.in_shard.len();

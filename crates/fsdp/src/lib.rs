@@ -14,7 +14,7 @@ mod step;
 #[cfg(test)]
 mod tests;
 
-pub use layout::{Layout, ParamInfo};
+pub use layout::{FirstUnit, Layout, ParamInfo};
 pub use mesh::Mesh;
 pub use optim::{AdamW, Optimizer, OptimizerState, Segment, StepSettings};
 pub use pass::{Gathered, Pass, Purpose};

@@ -10,4 +10,7 @@ pub struct Mesh {
     pub replicas: Rc<dyn Collectives>,
     /// Whether a unit is freed after its forward pass and all-gathered again for its backward pass.
     pub reshard_after_forward: bool,
+    /// This many units, from the last, stay gathered for good. They are all-gathered only after their weights change:
+    /// once a step, and if they are frozen once a run.
+    pub resident_units: usize,
 }

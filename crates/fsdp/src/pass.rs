@@ -3,7 +3,8 @@
 //! ```text
 //! forward(u):   start all-gather u + 1, wait for all-gather u, compute, release u
 //! backward(u):  start all-gather u - 1, wait for all-gather u, compute, release u,
-//!               start reduce-scatter u, wait for reduce-scatter u + 1
+//!               start reduce-scatter u, wait for reduce-scatter u + 1,
+//!               and in a step's last pass: start the replicas' all-reduce u + 1, wait for all-reduce u + 2
 //! ```
 //!
 //! In training the last unit needs no forward call: it computes the loss and its gradient in one. A tied first unit
@@ -16,14 +17,17 @@ use anyhow::Result;
 use comm::Pending;
 use kernels::{Gradient, Tensor};
 
-use crate::sharded::ShardedParams;
+use crate::layout::FirstUnit;
+use crate::sharded::{Resident, Shard, ShardedParams};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Purpose {
     Evaluation,
-    /// A step's first micro-batch replaces the gradients, and later ones accumulate.
     Training {
+        /// A step's first micro-batch replaces the gradients, and later ones accumulate.
         accumulate: bool,
+        /// A step's last micro-batch also sums the gradients over the replicas.
+        is_last: bool,
     },
 }
 
@@ -44,8 +48,10 @@ pub struct Pass<'a> {
     all_gathers: BTreeMap<usize, Pending<'a, Tensor>>,
     /// Unsharded gradients that await their reduce-scatter, by flat parameter index.
     unsharded_gradients: BTreeMap<usize, Tensor>,
-    /// The one reduce-scatter in flight.
-    reduce_scatter: Option<Pending<'a, ()>>,
+    /// The one reduce-scatter in flight, with the gradient shard that it completes.
+    reduce_scatter: Option<(Pending<'a, ()>, Tensor)>,
+    /// The one all-reduce over the replicas in flight.
+    all_reduce: Option<Pending<'a, ()>>,
 }
 
 impl ShardedParams {
@@ -58,6 +64,7 @@ impl ShardedParams {
             all_gathers: BTreeMap::new(),
             unsharded_gradients: BTreeMap::new(),
             reduce_scatter: None,
+            all_reduce: None,
         }
     }
 }
@@ -66,13 +73,14 @@ impl<'a> Pass<'a> {
     /// Units are visited in order, from 0.
     pub fn forward<T>(&mut self, unit: usize, compute: impl FnOnce(Gathered) -> Result<T>) -> Result<T> {
         let ShardedParams { layout, mesh, .. } = self.params;
-        self.all_gather(unit, Some(unit + 1))?;
+        self.all_gather(Some(unit), Some(unit + 1))?;
         let result = compute(Gathered { weights: &self.weights, gradients: &self.gradients })?;
         // The backward pass begins with the last two units, so to reshard those would gain nothing.
         let is_needed_soon = unit + 2 >= layout.units;
-        let stays_for_backward =
-            self.purpose != Purpose::Evaluation && (is_needed_soon || !mesh.reshard_after_forward);
-        let stays_for_head = layout.tied && unit == 0;
+        let stays_for_backward = self.purpose != Purpose::Evaluation
+            && self.is_read_in_backward(unit)
+            && (is_needed_soon || !mesh.reshard_after_forward);
+        let stays_for_head = layout.first_unit == FirstUnit::Tied && unit == 0;
         if !stays_for_backward && !stays_for_head {
             self.release(unit);
         }
@@ -83,8 +91,10 @@ impl<'a> Pass<'a> {
     pub fn backward<T>(&mut self, unit: usize, compute: impl FnOnce(Gathered) -> Result<T>) -> Result<T> {
         let layout = &self.params.layout;
         let is_final = layout.flats.iter().all(|flat| !flat.trainable || flat.unit >= unit);
-        self.all_gather(unit, (!is_final).then(|| unit - 1))?;
-        if layout.tied && unit + 1 == layout.units {
+        let [present, prefetch] = [Some(unit), (!is_final).then(|| unit - 1)]
+            .map(|unit| unit.filter(|&unit| self.is_read_in_backward(unit)));
+        self.all_gather(present, prefetch)?;
+        if layout.first_unit == FirstUnit::Tied && unit + 1 == layout.units {
             self.allocate_gradients(0)?;
         }
         self.allocate_gradients(unit)?;
@@ -93,13 +103,20 @@ impl<'a> Pass<'a> {
 
         // This unit's reduce-scatter overlaps the next unit's computation, so only the previous one is waited for.
         let started = self.start_reduce_scatter(unit)?;
-        if let Some(previous) = std::mem::replace(&mut self.reduce_scatter, started) {
-            previous.wait()?;
+        self.finish_reduce_scatter()?;
+        self.reduce_scatter = started;
+        // With one shard there is nothing to wait for, and the all-reduce can start at once.
+        if is_final || layout.shards == 1 {
+            self.finish_reduce_scatter()?;
         }
-        if is_final && let Some(last) = self.reduce_scatter.take() {
+        if is_final && let Some(last) = self.all_reduce.take() {
             last.wait()?;
         }
         Ok(result)
+    }
+
+    fn is_read_in_backward(&self, unit: usize) -> bool {
+        unit > 0 || self.params.layout.first_unit != FirstUnit::Lookup
     }
 
     /// Returns the indices of a unit's flat parameters.
@@ -109,15 +126,16 @@ impl<'a> Pass<'a> {
     }
 
     /// Makes the weights of `unit` present, and starts to gather those of `prefetch`.
-    fn all_gather(&mut self, unit: usize, prefetch: Option<usize>) -> Result<()> {
-        let ShardedParams { layout, mesh, shards, .. } = self.params;
-        for index in self.flats(unit).chain(prefetch.map_or(0..0, |next| self.flats(next))) {
+    fn all_gather(&mut self, unit: Option<usize>, prefetch: Option<usize>) -> Result<()> {
+        let layout = &self.params.layout;
+        let [present, prefetched] = [unit, prefetch].map(|unit| unit.map_or(0..0, |unit| self.flats(unit)));
+        for index in present.clone().chain(prefetched) {
             let is_present = self.weights[layout.flats[index].slots[0].parameter].is_some();
             if !is_present && !self.all_gathers.contains_key(&index) {
-                self.all_gathers.insert(index, mesh.shards.all_gather(&shards[index].compute)?);
+                self.all_gathers.insert(index, self.start_all_gather(index)?);
             }
         }
-        for index in self.flats(unit) {
+        for index in present {
             let Some(pending) = self.all_gathers.remove(&index) else { continue };
             let unsharded = pending.wait()?;
             let flat = &layout.flats[index];
@@ -126,6 +144,20 @@ impl<'a> Pass<'a> {
             }
         }
         Ok(())
+    }
+
+    fn start_all_gather(&self, index: usize) -> Result<Pending<'a, Tensor>> {
+        let (group, Shard { compute, resident, .. }) = (&self.params.mesh.shards, &self.params.shards[index]);
+        let Some(Resident { whole, is_current }) = resident else { return group.all_gather(compute) };
+        if is_current.get() {
+            return Ok(Pending::ready(whole.clone()));
+        }
+        let pending = group.all_gather_in_place(compute, whole)?;
+        Ok(Pending::new(move || {
+            pending.wait()?;
+            is_current.set(true);
+            Ok(whole.clone())
+        }))
     }
 
     fn release(&mut self, unit: usize) {
@@ -137,7 +169,7 @@ impl<'a> Pass<'a> {
 
     /// Returns where this rank's shard of a flat parameter's gradient ends up, if it is trainable.
     fn gradient_shard(&self, index: usize) -> Option<Gradient> {
-        let accumulate = self.purpose == Purpose::Training { accumulate: true };
+        let accumulate = matches!(self.purpose, Purpose::Training { accumulate: true, .. });
         Some(Gradient { tensor: self.params.shards[index].training.as_ref()?.gradient.clone(), accumulate })
     }
 
@@ -166,14 +198,24 @@ impl<'a> Pass<'a> {
     }
 
     /// A unit has at most one trainable flat parameter.
-    fn start_reduce_scatter(&mut self, unit: usize) -> Result<Option<Pending<'a, ()>>> {
-        for index in self.flats(unit) {
-            if let Some(unsharded) = self.unsharded_gradients.remove(&index)
-                && let Some(shard) = self.gradient_shard(index)
-            {
-                return self.params.mesh.shards.reduce_scatter(unsharded, shard).map(Some);
-            }
+    fn start_reduce_scatter(&mut self, unit: usize) -> Result<Option<(Pending<'a, ()>, Tensor)>> {
+        let trainable = self.flats(unit).find_map(|index| Some((index, self.gradient_shard(index)?)));
+        let Some((index, shard)) = trainable else { return Ok(None) };
+        let pending = match self.unsharded_gradients.remove(&index) {
+            Some(unsharded) => self.params.mesh.shards.reduce_scatter(unsharded, shard.clone())?,
+            None => Pending::ready(()),
+        };
+        Ok(Some((pending, shard.tensor)))
+    }
+
+    /// In a step's last pass, the shard then goes on to the replicas. That too overlaps the next unit's computation.
+    fn finish_reduce_scatter(&mut self) -> Result<()> {
+        let Some((pending, shard)) = self.reduce_scatter.take() else { return Ok(()) };
+        pending.wait()?;
+        if !matches!(self.purpose, Purpose::Training { is_last: true, .. }) {
+            return Ok(());
         }
-        Ok(None)
+        let started = self.params.mesh.replicas.all_reduce(&shard)?;
+        self.all_reduce.replace(started).map_or(Ok(()), Pending::wait)
     }
 }

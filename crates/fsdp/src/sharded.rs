@@ -1,5 +1,6 @@
 //! One rank's shards of the weights, the gradients and the optimizer's states, and how they are loaded and saved.
 
+use std::cell::Cell;
 use std::rc::Rc;
 
 use anyhow::Result;
@@ -16,7 +17,7 @@ const CHUNK: usize = 1 << 18;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum State {
     Weights,
-    /// The gradients are valid from [`ShardedParams::finish_gradients`] until the next pass.
+    /// The gradients are valid from the end of a step's last pass until the next pass.
     Gradients,
     /// The state with this index in [`Optimizer::states`](crate::Optimizer::states).
     Optimizer(usize),
@@ -45,8 +46,16 @@ pub struct ShardedParams {
 pub(crate) struct Shard {
     /// The weights that are all-gathered, in their storage format. In fp32 these are the master weights themselves.
     pub(crate) compute: Tensor,
+    pub(crate) resident: Option<Resident>,
     /// A frozen shard has none.
     pub(crate) training: Option<TrainingState>,
+}
+
+/// The unsharded weights of a unit that stays gathered. This rank's shard is a part of them.
+pub(crate) struct Resident {
+    pub(crate) whole: Tensor,
+    /// Whether the other ranks' parts are those of the present weights.
+    pub(crate) is_current: Cell<bool>,
 }
 
 pub(crate) struct TrainingState {
@@ -78,15 +87,24 @@ impl ShardedParams {
     ) -> Result<Self> {
         assert_eq!(layout.shards, mesh.shards.size());
         let shard = |flat: &FlatParam| {
-            let storage = flat.storage;
-            let compute =
-                mesh.shards.allocate_shard(storage.stored_len(flat.shard_len), storage.dtype(compute))?;
+            let (len, dtype) = (flat.storage.stored_len(flat.shard_len), flat.storage.dtype(compute));
+            let (compute, resident) = if layout.shards > 1 && flat.unit + mesh.resident_units >= layout.units
+            {
+                let (whole, rank) =
+                    (mesh.shards.allocate_shard(layout.shards * len, dtype)?, mesh.shards.rank());
+                (
+                    whole.col_range(rank * len..(rank + 1) * len),
+                    Some(Resident { whole, is_current: Cell::new(false) }),
+                )
+            } else {
+                (mesh.shards.allocate_shard(len, dtype)?, None)
+            };
             let training = if flat.trainable {
                 Some(TrainingState::new(&*device, optimizer_states, &compute)?)
             } else {
                 None
             };
-            Ok(Shard { compute, training })
+            Ok(Shard { compute, resident, training })
         };
         let shards = layout.flats.iter().map(shard).collect::<Result<_>>()?;
         Ok(Self { device, mesh, layout, optimizer_states, shards })
@@ -115,6 +133,9 @@ impl ShardedParams {
         wanted: impl Fn(usize) -> bool,
         mut read: impl FnMut(usize, usize, &mut [f32]) -> Result<()>,
     ) -> Result<()> {
+        if state == State::Weights {
+            self.shards.iter().for_each(Shard::weights_changed);
+        }
         let mut buffer = vec![0.0; CHUNK];
         for chunk in self.chunks(state).filter(|chunk| wanted(chunk.parameter)) {
             let values = &mut buffer[..chunk.len];
@@ -179,6 +200,11 @@ impl ShardedParams {
 }
 
 impl Shard {
+    /// All ranks call it, since it decides which all-gathers follow.
+    pub(crate) fn weights_changed(&self) {
+        self.resident.iter().for_each(|resident| resident.is_current.set(false));
+    }
+
     /// Returns the weights that must be rewritten whenever the master weights change. A frozen shard has no master
     /// weights, and in fp32 the two are one tensor.
     pub(crate) fn compute_copy(&self) -> Option<&Tensor> {

@@ -6,17 +6,14 @@ use anyhow::Result;
 use kernels::{Dtype, SumSquares, Tensor};
 
 use crate::optim::{Optimizer, Segment, StepSettings};
-use crate::sharded::ShardedParams;
+use crate::sharded::{Shard, ShardedParams};
 
 impl ShardedParams {
-    /// Follows a step's last pass. It all-reduces the gradients over the replicas, and returns this rank's part of
-    /// their squared norm. The parts of all ranks add up to the whole.
-    pub fn finish_gradients(&self) -> Result<f64> {
+    /// Follows a step's last pass, and returns this rank's part of the gradients' squared norm. The parts of all ranks
+    /// add up to the whole.
+    pub fn squared_gradient_norm(&self) -> Result<f64> {
+        // The replicas hold the same gradients, so they take the segments in turns.
         let replicas = &self.mesh.replicas;
-        for training in self.shards.iter().filter_map(|shard| shard.training.as_ref()) {
-            replicas.all_reduce(&training.gradient)?;
-        }
-        // The replicas now hold the same gradients, so they take the segments in turns.
         let segments: Vec<_> =
             self.segments().into_iter().skip(replicas.rank()).step_by(replicas.size()).collect();
         if segments.is_empty() {
@@ -35,6 +32,7 @@ impl ShardedParams {
         for segment in self.segments() {
             optimizer.update(&*self.device, settings, segment)?;
         }
+        self.shards.iter().filter(|shard| shard.training.is_some()).for_each(Shard::weights_changed);
         Ok(())
     }
 

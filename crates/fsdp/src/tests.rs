@@ -1,22 +1,26 @@
 //! The order of all-gathers, computation and reduce-scatters, as rank 0 of 2 sees it through recording collectives.
 //!
 //! In a trace, `AG1` starts the all-gather of unit 1 and `ag1` waits for it; `RS` and `rs` are the same for a
-//! reduce-scatter, with `+` if it accumulates. `F1` and `B1` are the unit's forward and backward computation.
+//! reduce-scatter, with `+` if it accumulates, and `AR` and `ar` for the replicas' all-reduce.
+//! `F1` and `B1` are the unit's forward and backward computation.
 
 use std::cell::RefCell;
 use std::rc::Rc;
 
 use anyhow::Result;
-use comm::{Collectives, Pending, SingleRank};
+use comm::{Collectives, Pending};
 use kernels::{Backend, Dry, Dtype, Gradient, Storage, Tensor};
 
-use crate::{Gathered, Layout, Mesh, ParamInfo, Purpose, ShardedParams};
+use crate::{
+    AdamW, FirstUnit, Gathered, Layout, Mesh, Optimizer, ParamInfo, Purpose, ShardedParams, StepSettings,
+};
 
 const UNITS: usize = 4;
 const SHARDS: usize = 2;
 /// Unit u has shards of (u + 1) times this length, by which the recorder knows it.
 const SHARD_LEN: usize = 128;
-const FIRST_MICRO_BATCH: Purpose = Purpose::Training { accumulate: false };
+const FIRST_MICRO_BATCH: Purpose = Purpose::Training { accumulate: false, is_last: false };
+const OPTIMIZER: AdamW = AdamW { beta1: 0.9, beta2: 0.9, epsilon: 1.0, weight_decay: 0.0 };
 
 #[derive(Default)]
 struct Recorder {
@@ -57,6 +61,10 @@ impl Collectives for Recorder {
         Ok(self.start("AG", shard, "", unsharded))
     }
 
+    fn all_gather_in_place(&self, shard: &Tensor, _: &Tensor) -> Result<Pending<'_, ()>> {
+        Ok(self.start("AG", shard, "", ()))
+    }
+
     fn allocate_unsharded_grad(&self, len: usize) -> Result<Tensor> {
         self.device.allocate(1, len, Dtype::F32)
     }
@@ -65,8 +73,8 @@ impl Collectives for Recorder {
         Ok(self.start("RS", &shard.tensor, if shard.accumulate { "+" } else { "" }, ()))
     }
 
-    fn all_reduce(&self, _: &Tensor) -> Result<()> {
-        unreachable!("a pass does not all-reduce")
+    fn all_reduce(&self, shard: &Tensor) -> Result<Pending<'_, ()>> {
+        Ok(self.start("AR", shard, "", ()))
     }
 
     fn all_gather_u64(&self, _: &[u64]) -> Result<Vec<Vec<u64>>> {
@@ -79,12 +87,18 @@ impl Collectives for Recorder {
 struct Case {
     purpose: Purpose,
     reshard_after_forward: bool,
-    tied: bool,
+    resident_units: usize,
+    first_unit: FirstUnit,
     lowest_trainable_unit: usize,
 }
 
-const FULL_SHARD: Case =
-    Case { purpose: FIRST_MICRO_BATCH, reshard_after_forward: true, tied: false, lowest_trainable_unit: 0 };
+const FULL_SHARD: Case = Case {
+    purpose: FIRST_MICRO_BATCH,
+    reshard_after_forward: true,
+    resident_units: 0,
+    first_unit: FirstUnit::ReadInBackward,
+    lowest_trainable_unit: 0,
+};
 
 /// What a pass did, and the units whose weights were present during each visit.
 struct Observed {
@@ -95,7 +109,10 @@ struct Observed {
 impl Case {
     fn run(self) -> Observed {
         let recorder = Rc::new(Recorder::default());
-        let params = self.params(&recorder);
+        self.run_on(&self.params(&recorder), &recorder)
+    }
+
+    fn run_on(self, params: &ShardedParams, recorder: &Recorder) -> Observed {
         let mut present = Vec::new();
         let mut visit = |direction: char, unit: usize, gathered: Gathered| {
             recorder.record(format!("{direction}{unit}"));
@@ -123,16 +140,18 @@ impl Case {
             len: (unit + 1) * SHARD_LEN * SHARDS,
             trainable: unit >= self.lowest_trainable_unit,
             decays: true,
+            is_fused: false,
             storage: Storage::Dense,
         };
-        let layout = Layout::new(&Vec::from_iter((0..UNITS).map(info)), UNITS, self.tied, SHARDS);
+        let layout = Layout::new(&Vec::from_iter((0..UNITS).map(info)), UNITS, self.first_unit, SHARDS);
         let device = Rc::new(Dry::default());
         let mesh = Mesh {
             shards: recorder.clone(),
-            replicas: Rc::new(SingleRank(device.clone())),
+            replicas: recorder.clone(),
+            resident_units: self.resident_units,
             reshard_after_forward: self.reshard_after_forward,
         };
-        ShardedParams::new(device, mesh, layout, Dtype::Bf16, &[]).unwrap()
+        ShardedParams::new(device, mesh, layout, Dtype::Bf16, OPTIMIZER.states()).unwrap()
     }
 }
 
@@ -156,7 +175,7 @@ fn without_resharding_each_unit_is_gathered_once() {
 
 #[test]
 fn a_tied_embedding_stays_gathered_and_is_reduced_once() {
-    let observed = Case { tied: true, ..FULL_SHARD }.run();
+    let observed = Case { first_unit: FirstUnit::Tied, ..FULL_SHARD }.run();
     assert_eq!(observed.trace, format!("{FORWARD} ag3 B3 RS3 AG1 B2 RS2 rs3 ag1 B1 RS1 rs2 B0 RS0 rs1 rs0"));
     assert_eq!(observed.present, "0 01 02 023 02 01 0");
 }
@@ -169,7 +188,8 @@ fn nothing_below_the_lowest_trainable_unit_is_gathered_again() {
 
 #[test]
 fn later_micro_batches_accumulate_in_the_same_order() {
-    let later = Case { purpose: Purpose::Training { accumulate: true }, ..FULL_SHARD }.run().trace;
+    let later =
+        Case { purpose: Purpose::Training { accumulate: true, is_last: false }, ..FULL_SHARD }.run().trace;
     assert_eq!(later.replace('+', ""), FULL_SHARD.run().trace);
     assert_eq!(later.matches('+').count(), 2 * UNITS);
 }
@@ -179,4 +199,35 @@ fn evaluation_holds_one_unit_and_reduces_nothing() {
     let observed = Case { purpose: Purpose::Evaluation, reshard_after_forward: false, ..FULL_SHARD }.run();
     assert_eq!(observed.trace, format!("{FORWARD} ag3 F3"));
     assert_eq!(observed.present, "0 1 2 3");
+}
+
+#[test]
+fn a_plain_lookup_is_not_gathered_for_its_backward_pass() {
+    let observed = Case { first_unit: FirstUnit::Lookup, ..FULL_SHARD }.run();
+    assert_eq!(observed.trace, format!("{FORWARD} ag3 B3 RS3 AG1 B2 RS2 rs3 ag1 B1 RS1 rs2 B0 RS0 rs1 rs0"));
+}
+
+#[test]
+fn replicas_reduce_each_unit_behind_the_last_backward_pass() {
+    let observed =
+        Case { purpose: Purpose::Training { accumulate: false, is_last: true }, ..FULL_SHARD }.run();
+    let backward =
+        "ag3 B3 RS3 AG1 B2 RS2 rs3 AR3 AG0 ag1 B1 RS1 rs2 AR2 ar3 ag0 B0 RS0 rs1 AR1 ar2 rs0 AR0 ar1 ar0";
+    assert_eq!(observed.trace, format!("{FORWARD} {backward}"));
+}
+
+#[test]
+fn resident_units_are_gathered_only_after_their_weights_change() {
+    let case = Case { resident_units: 3, lowest_trainable_unit: 2, ..FULL_SHARD };
+    let recorder = Rc::new(Recorder::default());
+    let params = case.params(&recorder);
+    let gathers = || {
+        let trace = case.run_on(&params, &recorder).trace;
+        trace.split(' ').filter(|event| event.starts_with("AG")).collect::<Vec<_>>().join(" ")
+    };
+    assert_eq!([gathers(), gathers()], ["AG0 AG1 AG2 AG3", "AG0"]);
+    params.optimizer_step(&OPTIMIZER, StepSettings { step: 1, lr: 0.0, clip: 1.0 }).unwrap();
+    assert_eq!(gathers(), "AG0 AG2 AG3", "the frozen unit 1 has not changed");
+    params.load(crate::State::Weights, |_| false, |_, _, _| Ok(())).unwrap();
+    assert_eq!(gathers(), "AG0 AG1 AG2 AG3");
 }

@@ -1,5 +1,7 @@
 //! The one trait between the model and a device.
 
+use std::time::Duration;
+
 use anyhow::Result;
 
 use crate::{DropoutAdd, Dtype, Gradient, Op, Tensor, Zero, profile};
@@ -32,8 +34,14 @@ pub trait Backend {
         Ok(())
     }
 
-    fn profiling(&self) -> Profiling {
-        Profiling::Off
+    /// Whether an operation is finished when `execute` returns. The host's clock then times it for [`profile`].
+    fn is_synchronous(&self) -> bool {
+        false
+    }
+
+    /// Waits, and returns what the device's own clock has timed since the last call, by label.
+    fn take_profile(&self) -> Result<Vec<(String, Duration)>> {
+        Ok(Vec::new())
     }
 
     /// Returns an fp32 vector that only the optimizer touches, so a device may keep it in slower memory.
@@ -67,9 +75,9 @@ pub trait Backend {
         run(self, DropoutAdd { x, dropout: None, addend: to.addend(), out: &to.tensor }.into())
     }
 
-    /// Returns `x` itself if it already has `dtype`, and otherwise a converted copy.
+    /// Returns `x` itself if it is contiguous and has `dtype`, and otherwise a copy that is and has.
     fn cast(&self, x: &Tensor, dtype: Dtype) -> Result<Tensor> {
-        if x.dtype() == dtype {
+        if x.dtype() == dtype && x.is_contiguous() {
             return Ok(x.clone());
         }
         let out = self.allocate_like(x, dtype)?;
@@ -95,16 +103,6 @@ pub trait Backend {
     }
 }
 
-/// How a back end's operations are timed for [`profile`].
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Profiling {
-    Off,
-    /// The call is timed, which suits a device that finishes an operation before it returns.
-    HostTime,
-    /// The host waits before and after each operation, so that the time is the device's.
-    Synchronized,
-}
-
 // A trait object cannot have a generic method, so `run` is not part of the trait.
 impl dyn Backend + '_ {
     /// Checks the operands of `op`, and queues it. An operand that does not fit is a bug in the caller, and panics.
@@ -115,20 +113,6 @@ impl dyn Backend + '_ {
 
 fn run(device: &(impl Backend + ?Sized), op: Op) -> Result<()> {
     op.check();
-    match device.profiling() {
-        Profiling::Off => device.execute(op),
-        Profiling::HostTime => {
-            let _span = profile::span(op.label());
-            device.execute(op)
-        }
-        Profiling::Synchronized => {
-            // Every earlier operation was waited for, so only collectives can still be running.
-            let waiting = profile::span(profile::WAITING_FOR_RANKS);
-            device.synchronize()?;
-            drop(waiting);
-            let _span = profile::span(op.label());
-            device.execute(op)?;
-            device.synchronize()
-        }
-    }
+    let _span = device.is_synchronous().then(|| profile::span(op.label()));
+    device.execute(op)
 }

@@ -16,6 +16,11 @@ pub fn check(device: &dyn Backend, dtype: Dtype) -> Vec<(&'static str, Result<()
     names().map(|name| (name, check_one(device, dtype, name, FP32_TOLERANCE))).collect()
 }
 
+/// Runs every case and compares nothing, for a device that only takes note of what it is given.
+pub fn run_all(device: &dyn Backend, dtype: Dtype) -> Result<()> {
+    cases().try_for_each(|case| (case.run)(&Fixture::new(device, dtype)).map(drop))
+}
+
 pub fn names() -> impl Iterator<Item = &'static str> {
     cases().map(|case| case.name)
 }

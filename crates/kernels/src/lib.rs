@@ -19,7 +19,7 @@ mod storage;
 mod tensor;
 
 pub use arena::Arena;
-pub use backend::{Backend, Profiling};
+pub use backend::Backend;
 pub use cpu::{Cpu, Isa};
 pub use dropout::{Dropout, fold_in};
 pub use dry::Dry;

@@ -29,16 +29,15 @@ impl Drop for Span {
     }
 }
 
-/// Returns the time under each name since the last call, longest first.
-pub fn take() -> Vec<(&'static str, Duration)> {
-    let mut totals: Vec<_> = TOTALS.take().into_iter().collect();
-    totals.sort_by_key(|&(_, time)| std::cmp::Reverse(time));
-    totals
+/// Returns the time under each name since the last call.
+pub fn take() -> Vec<(String, Duration)> {
+    TOTALS.take().into_iter().map(|(name, time)| (name.to_owned(), time)).collect()
 }
 
-/// Formats a line for each of `spans`, and one for the rest of `seconds`.
-pub fn table(spans: &[(&str, Duration)], seconds: f64) -> String {
-    let spans = spans.iter().map(|&(name, time)| (name, time.as_secs_f64()));
+/// Formats a line for each of `spans`, longest first, and one for the rest of `seconds`.
+pub fn table(mut spans: Vec<(String, Duration)>, seconds: f64) -> String {
+    spans.sort_by_key(|&(_, time)| std::cmp::Reverse(time));
+    let spans = spans.iter().map(|(name, time)| (name.as_str(), time.as_secs_f64()));
     let rest = (seconds - spans.clone().map(|(_, time)| time).sum::<f64>()).max(0.0);
     let line =
         |(name, time): (&str, f64)| format!("{:9.1} ms {:5.1}%  {name}", 1e3 * time, 100.0 * time / seconds);

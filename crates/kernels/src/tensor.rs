@@ -112,6 +112,15 @@ impl Tensor {
         Self { offset: self.offset + range.start * self.dtype.bytes(), cols: range.len(), ..self.clone() }
     }
 
+    /// Views two vectors as one, if `next` starts where this one ends.
+    pub fn joined(&self, next: &Self) -> Option<Self> {
+        let is_adjacent = Rc::ptr_eq(&self.memory, &next.memory)
+            && (self.rows, next.rows, self.dtype) == (1, 1, next.dtype)
+            && self.offset + self.cols * self.dtype.bytes() == next.offset;
+        let cols = self.cols + next.cols;
+        is_adjacent.then(|| Self { cols, stride: cols, ..self.clone() })
+    }
+
     pub fn reshape(&self, rows: usize, cols: usize) -> Self {
         assert!(self.is_contiguous() && rows * cols == self.len(), "{self:?} as {rows} x {cols}");
         Self { rows, cols, stride: cols, ..self.clone() }
@@ -124,7 +133,7 @@ impl fmt::Debug for Tensor {
     }
 }
 
-/// The destination of a parameter's fp32 gradient.
+/// The destination of a parameter's gradient: fp32, or the compute dtype if ranks then reduce it in that.
 #[derive(Clone, Debug)]
 pub struct Gradient {
     pub tensor: Tensor,

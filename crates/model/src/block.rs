@@ -30,6 +30,15 @@ pub(crate) struct Block {
     sublayers: Vec<Sublayer>,
 }
 
+/// How much a block's forward pass saves. The less it is, the more the backward pass recomputes.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Saving {
+    /// This is activation checkpointing.
+    Input,
+    AllButMlpActivation,
+    All,
+}
+
 /// What a block's backward pass needs.
 pub(crate) enum Saved {
     Activations(Vec<SublayerSaved>),
@@ -48,27 +57,34 @@ impl Block {
         Self { sublayers: specs.iter().map(declare).collect() }
     }
 
-    /// Replaces `stream` by the block's output. With `recompute`, only the input is saved.
-    pub(crate) fn forward(&self, cx: Context, stream: &mut Stream, recompute: bool) -> Result<Saved> {
-        if !recompute {
-            return self.forward_saving(cx, stream).map(Saved::Activations);
-        }
-        let input = stream.clone();
+    /// Replaces `stream` by the block's output.
+    pub(crate) fn forward(&self, cx: Context, stream: &mut Stream, saving: Saving) -> Result<Saved> {
+        let input = (saving == Saving::Input).then(|| stream.clone());
+        let mut activations = Vec::new();
         for sublayer in &self.sublayers {
-            sublayer.forward(cx, stream)?;
+            let mut saved = sublayer.forward(cx, stream)?;
+            if saving == Saving::AllButMlpActivation {
+                saved.mixer.shrink();
+            }
+            activations.extend(input.is_none().then_some(saved));
         }
-        Ok(Saved::Input(input))
+        Ok(input.map_or(Saved::Activations(activations), Saved::Input))
     }
 
-    fn forward_saving(&self, cx: Context, stream: &mut Stream) -> Result<Vec<SublayerSaved>> {
-        self.sublayers.iter().map(|sublayer| sublayer.forward(cx, stream)).collect()
+    /// Nothing needs the block's output again, so its last GEMM is left out.
+    fn recompute(&self, cx: Context, mut stream: Stream) -> Result<Vec<SublayerSaved>> {
+        let (last, others) = self.sublayers.split_last().expect("a block has a sublayer");
+        let mut activations: Vec<_> =
+            others.iter().map(|each| each.forward(cx, &mut stream)).collect::<Result<_>>()?;
+        activations.push(last.forward_without_output(cx, stream)?);
+        Ok(activations)
     }
 
     /// `d_stream` comes in as the gradient of the output and leaves as that of the input.
     pub(crate) fn backward(&self, cx: Context, saved: Saved, d_stream: &mut Stream) -> Result<()> {
         let activations = match saved {
             Saved::Activations(activations) => activations,
-            Saved::Input(mut stream) => self.forward_saving(cx, &mut stream)?,
+            Saved::Input(stream) => self.recompute(cx, stream)?,
         };
         for (sublayer, saved) in self.sublayers.iter().zip(activations).rev() {
             sublayer.backward(cx, saved, d_stream)?;
@@ -109,7 +125,7 @@ impl Sublayer {
         let dropout = cx.dropout(self.dropout);
         // With no dropout, the mixer's last matmul adds the residual.
         let y = Destination { tensor: &sum, addend: dropout.is_none().then_some(x) };
-        let mixer = self.mixer.forward(cx, normed, &mut stream.side, y)?;
+        let mixer = self.mixer.forward(cx, normed, &mut stream.side, Some(y))?;
         if dropout.is_some() {
             cx.device().run(DropoutAdd { x: &sum, dropout, addend: Some(x), out: &sum })?;
         }
@@ -118,26 +134,54 @@ impl Sublayer {
         Ok(SublayerSaved { pre_norm, mixer, norm_after_sum })
     }
 
-    fn backward(&self, cx: Context, saved: SublayerSaved, d_stream: &mut Stream) -> Result<()> {
-        let Stream { hidden: d_hidden, side: d_side } = d_stream;
-        if let Some((norm, saved)) = self.norm_after_sum.as_ref().zip(saved.norm_after_sum) {
-            norm.backward(cx, saved, d_hidden, Destination::replacing(d_hidden))?;
+    fn forward_without_output(&self, cx: Context, mut stream: Stream) -> Result<SublayerSaved> {
+        // A norm after the sum saves the sum.
+        if self.norm_after_sum.is_some() {
+            return self.forward(cx, &mut stream);
         }
+        let (normed, pre_norm) =
+            norm::forward_or_cast(self.pre_norm.as_ref(), cx, &stream.hidden, cx.compute())?;
+        let mixer = self.mixer.forward(cx, normed, &mut stream.side, None)?;
+        Ok(SublayerSaved { pre_norm, mixer, norm_after_sum: None })
+    }
+
+    fn backward(&self, cx: Context, saved: SublayerSaved, d_stream: &mut Stream) -> Result<()> {
+        let Stream { hidden: d_hidden, compute_copy, side: d_side } = d_stream;
+        // A mixer takes the gradient in the compute dtype, but with dropout a plain copy is of no use to it. The
+        // sublayer below is taken to be like this one.
+        let wants_copy = cx.compute() != Dtype::F32 && cx.dropout(self.dropout).is_none();
+        if let Some((norm, saved)) = self.norm_after_sum.as_ref().zip(saved.norm_after_sum) {
+            *compute_copy =
+                wants_copy.then(|| cx.device().allocate_like(d_hidden, cx.compute())).transpose()?;
+            norm.backward_with_copy(
+                cx,
+                saved,
+                d_hidden,
+                Destination::replacing(d_hidden),
+                compute_copy.as_ref(),
+            )?;
+        }
+        let d_y = self.dropout_backward(cx, d_hidden, compute_copy.take())?;
         let Some((pre_norm, norm_saved)) = self.pre_norm.as_ref().zip(saved.pre_norm) else {
-            let d_y = self.dropout_backward(cx, d_hidden)?;
             return self.mixer.backward(cx, saved.mixer, &d_y, d_side, Destination::adding_to(d_hidden));
         };
-        let d_normed = cx.device().allocate_like(d_hidden, Dtype::F32)?;
-        let d_y = self.dropout_backward(cx, d_hidden)?;
+        let d_normed = cx.device().allocate_like(d_hidden, cx.compute())?;
         self.mixer.backward(cx, saved.mixer, &d_y, d_side, Destination::replacing(&d_normed))?;
-        pre_norm.backward(cx, norm_saved, &d_normed, Destination::adding_to(d_hidden))
+        *compute_copy = wants_copy.then(|| d_normed.clone());
+        pre_norm.backward_with_copy(
+            cx,
+            norm_saved,
+            &d_normed,
+            Destination::adding_to(d_hidden),
+            compute_copy.as_ref(),
+        )
     }
 
     /// Returns the gradient of the mixer's output, in the compute dtype.
-    fn dropout_backward(&self, cx: Context, d_sum: &Tensor) -> Result<Tensor> {
+    fn dropout_backward(&self, cx: Context, d_sum: &Tensor, compute_copy: Option<Tensor>) -> Result<Tensor> {
         let dropout = cx.dropout(self.dropout);
         if dropout.is_none() {
-            return cx.device().cast(d_sum, cx.compute());
+            return compute_copy.map_or_else(|| cx.device().cast(d_sum, cx.compute()), Ok);
         }
         let d_y = cx.device().allocate_like(d_sum, cx.compute())?;
         cx.device().run(DropoutAdd { x: d_sum, dropout, addend: None, out: &d_y })?;

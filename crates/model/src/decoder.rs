@@ -9,7 +9,7 @@ use kernels::{Backend, Dtype, Gradient, Tensor};
 use serde_json::Value;
 
 use crate::batch::{Batch, Sequence};
-use crate::block::{self, Block};
+use crate::block::{self, Block, Saving};
 use crate::context::{Context, Runtime, UnitWeights};
 use crate::layers::embedding::{self, Embedding};
 use crate::layers::head::Head;
@@ -50,8 +50,16 @@ impl WeightProvider for Resident {
 pub enum Keep {
     /// No backward pass will follow.
     Nothing,
-    /// This is activation checkpointing: the first `recomputed_blocks` keep only their input.
-    ForBackward { recomputed_blocks: usize },
+    ForBackward(Recomputation),
+}
+
+/// What the backward pass computes again, so that the forward pass need not keep it.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Recomputation {
+    /// This is activation checkpointing: this many blocks, from the first, keep only their input.
+    pub recomputed_blocks: usize,
+    /// This many blocks, from the last, also keep the output of their MLP's activation.
+    pub kept_mlp_activations: usize,
 }
 
 /// The result of a forward pass up to the head.
@@ -89,9 +97,9 @@ impl Decoder {
         batch: &'a Batch,
         keep: Keep,
     ) -> Result<Activations<'a>> {
-        let (lowest_kept_unit, recomputed_blocks) = match keep {
-            Keep::Nothing => (self.units(), self.blocks.len()),
-            Keep::ForBackward { recomputed_blocks } => (self.lowest_trainable_unit(), recomputed_blocks),
+        let (lowest_kept_unit, Recomputation { recomputed_blocks, kept_mlp_activations }) = match keep {
+            Keep::Nothing => (self.units(), Recomputation::default()),
+            Keep::ForBackward(recomputation) => (self.lowest_trainable_unit(), recomputation),
         };
         let (hidden, saved) =
             provider.forward(0, |unit| self.embedding.forward(Context { runtime, batch, unit }))?;
@@ -100,9 +108,15 @@ impl Decoder {
         let mut blocks = Vec::new();
         for (index, block) in self.blocks.iter().enumerate() {
             let is_kept = index + 1 >= lowest_kept_unit;
-            let recompute = !is_kept || index < recomputed_blocks;
+            let saving = if !is_kept || index < recomputed_blocks {
+                Saving::Input
+            } else if index + kept_mlp_activations < self.blocks.len() {
+                Saving::AllButMlpActivation
+            } else {
+                Saving::All
+            };
             let saved = provider.forward(index + 1, |unit| {
-                block.forward(Context { runtime, batch, unit }, &mut stream, recompute)
+                block.forward(Context { runtime, batch, unit }, &mut stream, saving)
             })?;
             if is_kept {
                 blocks.push(saved);
@@ -141,6 +155,7 @@ impl Decoder {
                 block.backward(Context { runtime, batch, unit }, saved, &mut d_stream)
             })?;
         }
+        d_stream.compute_copy = None;
         if let Some(saved) = embedding {
             provider.backward(0, |unit| {
                 self.embedding.backward(Context { runtime, batch, unit }, saved, d_stream.hidden)
@@ -224,6 +239,11 @@ impl Decoder {
     /// The backward pass ends with this unit, since nothing below it trains.
     pub(crate) fn lowest_trainable_unit(&self) -> usize {
         self.parameters.iter().find(|parameter| parameter.trainable).map_or(0, |parameter| parameter.unit)
+    }
+
+    /// Whether the embedding's backward pass reads any of its weights. That of a plain lookup does not.
+    pub fn embedding_backward_needs_weights(&self) -> bool {
+        self.embedding.backward_needs_weights()
     }
 
     /// Returns the token embedding's parameter, if the head uses it too.

@@ -35,7 +35,7 @@ mod tests;
 pub use batch::{Batch, Sequence};
 pub use context::{Runtime, UnitWeights};
 pub use decode::DecodeSession;
-pub use decoder::{Activations, Decoder, Keep, Resident, WeightProvider};
+pub use decoder::{Activations, Decoder, Keep, Recomputation, Resident, WeightProvider};
 pub use flops::Flops;
 pub use layers::head::HEAD_WEIGHT;
 pub use lora::{LoraSource, PEFT_PREFIX};

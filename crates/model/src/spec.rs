@@ -63,11 +63,6 @@ impl ModelSpec {
         self.embedding.positions.map(|positions| positions.max_positions)
     }
 
-    /// The largest `head_dim` of any attention.
-    pub fn max_head_dim(&self) -> usize {
-        self.attentions().map(|(_, attention)| attention.heads.head_dim).max().unwrap_or(0)
-    }
-
     /// Yields each attention with the index of its layer.
     pub(crate) fn attentions(&self) -> impl Iterator<Item = (usize, &AttentionSpec)> {
         self.layers.iter().enumerate().flat_map(|(layer, sublayers)| {

@@ -10,6 +10,8 @@ use kernels::{Backend, DropoutAdd, Dtype, Tensor};
 pub(crate) struct Stream {
     /// The residual stream, fp32 [tokens, hidden_size].
     pub(crate) hidden: Tensor,
+    /// In a gradient, `hidden` in the compute dtype, if the norm that wrote it has made that copy on the way.
+    pub(crate) compute_copy: Option<Tensor>,
     pub(crate) side: SideValues,
 }
 
@@ -29,7 +31,7 @@ pub(crate) struct SideValues(BTreeMap<SideKey, Tensor>);
 
 impl Stream {
     pub(crate) fn new(hidden: Tensor) -> Self {
-        Self { hidden, side: SideValues::default() }
+        Self { hidden, compute_copy: None, side: SideValues::default() }
     }
 }
 

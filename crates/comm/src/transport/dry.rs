@@ -60,7 +60,7 @@ impl Collectives for DryCollectives {
     fn all_gather(&self, shard: &Tensor) -> Result<Pending<'_, Tensor>> {
         let device = if self.transport == Transport::SharedMemory { &self.peers } else { &*self.device };
         let unsharded = device.allocate(1, self.size * shard.len(), shard.dtype())?;
-        Ok(Pending::new(|| Ok(unsharded)))
+        Ok(Pending::ready(unsharded))
     }
 
     fn allocate_unsharded_grad(&self, len: usize) -> Result<Tensor> {
@@ -84,14 +84,17 @@ impl Collectives for DryCollectives {
         }))
     }
 
-    fn all_reduce(&self, tensor: &Tensor) -> Result<()> {
+    fn all_reduce(&self, tensor: &Tensor) -> Result<Pending<'_, ()>> {
         // Later rounds need no more than the first, and running them would make planning as slow as the model is large.
         let tensor = &tensor.col_range(0..tensor.len().min(all_reduce::longest_round(self)));
         match self.transport {
             Transport::SharedMemory => {
                 all_reduce::with_fixed_buffers(self, &*self.device, &self.all_reduce_shard, tensor)
+                    .map(Pending::ready)
             }
-            Transport::Mpi => all_reduce::with_temporary_buffers(self, &*self.device, tensor),
+            Transport::Mpi => {
+                all_reduce::with_temporary_buffers(self, &*self.device, tensor).map(Pending::ready)
+            }
         }
     }
 
@@ -115,7 +118,11 @@ mod tests {
             let [long, endless] = [1 << 24, 1 << 50].map(|len| {
                 let device = Rc::new(Dry::default());
                 let gradient = Dry::default().allocate(1, len, Dtype::F32).unwrap();
-                DryCollectives::new(device.clone(), RANKS, transport).all_reduce(&gradient).unwrap();
+                DryCollectives::new(device.clone(), RANKS, transport)
+                    .all_reduce(&gradient)
+                    .unwrap()
+                    .wait()
+                    .unwrap();
                 device.peak_bytes()
             });
             assert!(long > 0 && long == endless, "{transport:?}: {long} and {endless}");

@@ -23,8 +23,7 @@ impl Collectives for SingleRank {
     }
 
     fn all_gather(&self, shard: &Tensor) -> Result<Pending<'_, Tensor>> {
-        let whole = shard.clone();
-        Ok(Pending::new(|| Ok(whole)))
+        Ok(Pending::ready(shard.clone()))
     }
 
     fn allocate_unsharded_grad(&self, len: usize) -> Result<Tensor> {
@@ -33,11 +32,11 @@ impl Collectives for SingleRank {
 
     fn reduce_scatter(&self, unreduced: Tensor, shard: Gradient) -> Result<Pending<'_, ()>> {
         self.0.add_to_gradient(&unreduced, &shard)?;
-        Ok(Pending::new(|| Ok(())))
+        Ok(Pending::ready(()))
     }
 
-    fn all_reduce(&self, _tensor: &Tensor) -> Result<()> {
-        Ok(())
+    fn all_reduce(&self, _tensor: &Tensor) -> Result<Pending<'_, ()>> {
+        Ok(Pending::ready(()))
     }
 
     fn all_gather_u64(&self, values: &[u64]) -> Result<Vec<Vec<u64>>> {

@@ -98,6 +98,7 @@ table! {
         cuEventDestroy_v2(event: cu::CUevent);
         cuModuleLoadData(module: *mut cu::CUmodule, image: *const c_void);
         cuModuleGetFunction(function: *mut cu::CUfunction, module: cu::CUmodule, name: *const c_char);
+        cuFuncSetAttribute(function: cu::CUfunction, attribute: cu::CUfunction_attribute, value: c_int);
         cuLaunchKernel(
             function: cu::CUfunction, grid_x: c_uint, grid_y: c_uint, grid_z: c_uint, block_x: c_uint,
             block_y: c_uint, block_z: c_uint, shared_bytes: c_uint, stream: cu::CUstream,
@@ -107,6 +108,7 @@ table! {
     raw {
         cuInit(c_uint) -> c_int;
         cuEventQuery(cu::CUevent) -> c_int;
+        cuEventElapsedTime(*mut f32, cu::CUevent, cu::CUevent) -> c_int;
         cuGetErrorString(c_int, *mut *const c_char) -> c_int;
     }
 }
@@ -130,6 +132,8 @@ table! {
             program: *mut rtc::nvrtcProgram, source: *const c_char, name: *const c_char, header_count: c_int,
             headers: *const *const c_char, header_names: *const *const c_char
         );
+        nvrtcAddNameExpression(program: rtc::nvrtcProgram, expression: *const c_char);
+        nvrtcGetLoweredName(program: rtc::nvrtcProgram, expression: *const c_char, symbol: *mut *const c_char);
         nvrtcCompileProgram(program: rtc::nvrtcProgram, option_count: c_int, options: *const *const c_char);
         nvrtcGetProgramLogSize(program: rtc::nvrtcProgram, bytes: *mut usize);
         nvrtcGetProgramLog(program: rtc::nvrtcProgram, log: *mut c_char);
@@ -163,6 +167,10 @@ table! {
         cublasLtMatmulDescDestroy(operation: lt::cublasLtMatmulDesc_t);
         cublasLtMatrixLayoutCreate(
             layout: *mut lt::cublasLtMatrixLayout_t, dtype: lt::cudaDataType, rows: u64, cols: u64, leading: i64
+        );
+        cublasLtMatrixLayoutSetAttribute(
+            layout: lt::cublasLtMatrixLayout_t, attribute: lt::cublasLtMatrixLayoutAttribute_t, value: *const c_void,
+            bytes: usize
         );
         cublasLtMatrixLayoutDestroy(layout: lt::cublasLtMatrixLayout_t);
         cublasLtMatmulPreferenceCreate(preference: *mut lt::cublasLtMatmulPreference_t);

@@ -18,7 +18,7 @@ use crate::memory::pointer;
 
 /// What a tensor of the graph stands for when the graph runs.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Role {
+pub(crate) enum Role {
     Q,
     K,
     V,

@@ -4,7 +4,7 @@ use std::cell::RefCell;
 
 use anyhow::{Result, anyhow};
 use cudarc::cudnn::sys::cudnnHandle_t;
-use kernels::{Backend, Dtype, Tensor};
+use kernels::{Backend, Dtype, Tensor, causal_pairs};
 
 use super::descriptor::Target;
 use super::fused::{AttentionShape, Plans};
@@ -21,7 +21,19 @@ pub(crate) struct CudnnCall<'a> {
     pub(crate) starts: &'a [u32],
     /// The tokens for which the backward pass needs scratch.
     pub(crate) scratch_tokens: usize,
-    pub(super) given: &'a [(Role, &'a Tensor)],
+    pub(crate) given: &'a [(Role, &'a Tensor)],
+}
+
+impl CudnnCall<'_> {
+    /// Returns the FLOPs if each query sees `extra_keys` more keys than it does. The forward pass is two GEMMs and
+    /// the backward pass five.
+    pub(crate) fn flops(&self, extra_keys: usize) -> f64 {
+        let lengths = self.starts.windows(2).map(|bounds| (bounds[1] - bounds[0]) as usize);
+        let pairs: usize =
+            lengths.map(|length| causal_pairs(length, self.shape.window) + length * extra_keys).sum();
+        let gemms = if self.backward { 5.0 } else { 2.0 };
+        2.0 * gemms * (self.shape.heads * self.shape.head_dim) as f64 * pairs as f64
+    }
 }
 
 pub(crate) struct CudnnAttention {

@@ -8,12 +8,12 @@ use anyhow::Result;
 use kernels::{Backend, Dry, Dtype, Op, Tensor};
 
 use super::card::Link;
-use super::rates::{HOST_BYTES_PER_SECOND, HOST_WAIT_SECONDS, LAUNCH_SECONDS};
+use super::rates::{EXTRA_KEYS, HOST_BYTES_PER_SECOND, HOST_WAIT_SECONDS, LAUNCH_SECONDS};
 use super::{Card, Cost};
-use crate::attention::{AttentionShape, CudnnCall};
+use crate::attention::{AttentionShape, CudnnCall, ExpectedSequences, MAX_PADDED_POSITIONS};
+use crate::cublas::Gemm;
+use crate::launch::bytes_of;
 use crate::launch::{Argument, Grid, Kernel};
-use crate::matmul::Gemm;
-use crate::memory::bytes_of;
 use crate::queue::{Architecture, Queue};
 use crate::{GpuSettings, ops};
 
@@ -164,14 +164,13 @@ impl Queue for DryGpu {
         Ok(())
     }
 
-    fn gemm(&self, Gemm { op, batch }: Gemm) -> Result<bool> {
-        let (m, n, k) = op.dimensions();
-        let flops = [2, batch.count, m, n, k].map(|factor| factor as f64).iter().product();
+    fn gemm(&self, gemm: Gemm) -> Result<bool> {
+        let Gemm { op, batch } = gemm;
         let bytes =
             batch.count * [op.a, op.b, op.out].into_iter().chain(op.addend).map(bytes_of).sum::<usize>();
-        let seconds = self.card.gemm_seconds(flops, bytes, op.a.dtype(), self.settings.tf32);
+        let seconds = self.card.gemm_seconds(gemm.flops(), bytes, op.a.dtype(), self.settings.tf32);
         self.count_launch(|cost, repeats| {
-            *cost.gemms.entry(format!("{m} x {n} x {k}")).or_default() += repeats;
+            *cost.gemms.entry(gemm.to_string()).or_default() += repeats;
             cost.seconds.gemms += repeats as f64 * seconds;
         });
         Ok(true)
@@ -181,19 +180,20 @@ impl Queue for DryGpu {
         (!self.settings.disable_cudnn).then_some(CUDNN_VERSION)
     }
 
+    fn expected_sequences(&self) -> Option<ExpectedSequences> {
+        None
+    }
+
     fn plan_attention(&self, _: AttentionShape) -> Result<()> {
         Ok(())
     }
 
     fn run_attention(&self, call: CudnnCall) -> Result<()> {
-        let CudnnCall { shape, backward, starts, .. } = call;
-        let width = shape.heads * shape.head_dim;
-        // The backward pass sums three gradients in four bytes an element.
-        let _scratch =
-            self.allocate(call.scratch_tokens, if backward { 3 * width } else { 0 }, Dtype::F32)?;
-        let lengths = starts.windows(2).map(|bounds| (bounds[1] - bounds[0]) as usize);
-        let pairs = lengths.clone().map(|length| kernels::causal_pairs(length, shape.window)).sum();
-        let seconds = self.card.attention_seconds(lengths.sum(), pairs, width, backward);
+        let CudnnCall { shape, backward, scratch_tokens, .. } = call;
+        // The backward pass sums three gradients in four bytes an element. Shorter rows than these may fill more slots.
+        let tokens = if shape.padded { scratch_tokens.max(MAX_PADDED_POSITIONS) } else { scratch_tokens };
+        self.allocate(tokens, if backward { 3 * shape.heads * shape.head_dim } else { 0 }, Dtype::F32)?;
+        let seconds = self.card.gemm_seconds(call.flops(EXTRA_KEYS), 0, Dtype::Bf16, false);
         self.count_launch(|cost, repeats| cost.seconds.attention += repeats as f64 * seconds);
         Ok(())
     }

@@ -8,7 +8,7 @@ use kernels::{Backend, Dry, Dtype, Gradient, Tensor};
 
 use super::DryGpu;
 use super::card::Link;
-use crate::memory::bytes_of;
+use crate::launch::bytes_of;
 
 /// Rank 0 of a group whose other ranks do not exist. Each method mirrors that of [`NcclGroup`](crate::NcclGroup).
 pub struct DryGroup {
@@ -55,18 +55,25 @@ impl Collectives for DryGroup {
         Ok(self.start(&gathered.clone(), 1, || Ok(gathered)))
     }
 
-    fn allocate_unsharded_grad(&self, len: usize) -> Result<Tensor> {
-        self.buffers.allocate(1, len, Dtype::F32)
+    fn all_gather_in_place(&self, _: &Tensor, whole: &Tensor) -> Result<Pending<'_, ()>> {
+        Ok(self.start(whole, 1, || Ok(())))
     }
 
-    fn reduce_scatter(&self, unreduced: Tensor, shard: Gradient) -> Result<Pending<'_, ()>> {
-        let sent = self.gpu.cast(&unreduced, self.reduce_dtype)?;
+    fn allocate_unsharded_grad(&self, len: usize) -> Result<Tensor> {
+        self.buffers.allocate(1, len, self.reduce_dtype)
+    }
+
+    fn reduce_scatter(&self, sent: Tensor, shard: Gradient) -> Result<Pending<'_, ()>> {
         let sum = sent.col_range(0..shard.tensor.len());
         Ok(self.start(&sent, 1, move || self.gpu.add_to_gradient(&sum, &shard)))
     }
 
-    fn all_reduce(&self, tensor: &Tensor) -> Result<()> {
-        self.start(tensor, 2, || Ok(())).wait()
+    fn all_reduce(&self, gradient: &Tensor) -> Result<Pending<'_, ()>> {
+        let (sum, gradient) = (self.gpu.cast(gradient, self.reduce_dtype)?, gradient.clone());
+        let finish = move |sum: Tensor| {
+            if sum.dtype() == gradient.dtype() { Ok(()) } else { self.gpu.copy(&sum, &gradient) }
+        };
+        Ok(self.start(&sum.clone(), 2, move || finish(sum)))
     }
 
     fn all_gather_u64(&self, values: &[u64]) -> Result<Vec<Vec<u64>>> {

@@ -23,7 +23,7 @@ pub struct Cost {
     /// The bytes that our kernels read and write, outside the gradient norm and the optimizer.
     pub kernel_bytes: usize,
     pub optimizer_bytes: usize,
-    /// The number of GEMMs of each shape, by `m x n x k`.
+    /// The number of GEMMs of each shape, by `m x n x k`, with the size of a batch before that.
     pub gemms: BTreeMap<String, usize>,
     pub collectives: usize,
     /// The bytes that the rank sends in those.

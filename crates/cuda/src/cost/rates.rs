@@ -9,7 +9,7 @@ const GEMM_SHARE: f64 = 0.667;
 /// The share of the memory's bandwidth that a copy reaches.
 const BANDWIDTH_SHARE: f64 = 0.895;
 /// Attention runs at the GEMMs' rate, as if each query saw this many more keys than it does.
-const EXTRA_KEYS: f64 = 700.0;
+pub(super) const EXTRA_KEYS: usize = 700;
 /// The GPU idles this long around each launch.
 pub(super) const LAUNCH_SECONDS: f64 = 2e-6;
 /// The GPU idles this long once the host has waited for it.
@@ -26,20 +26,6 @@ impl Card {
 
     pub(super) fn memory_seconds(&self, bytes: usize) -> f64 {
         bytes as f64 / (BANDWIDTH_SHARE * self.peak_bytes_per_second())
-    }
-
-    /// `pairs` counts each query with each key that it sees, and `width` is heads · head_dim. The forward pass is two
-    /// GEMMs and the backward pass five.
-    pub(super) fn attention_seconds(
-        &self,
-        queries: usize,
-        pairs: usize,
-        width: usize,
-        backward: bool,
-    ) -> f64 {
-        let gemms = if backward { 5.0 } else { 2.0 };
-        let flops = gemms * 2.0 * width as f64 * (pairs as f64 + EXTRA_KEYS * queries as f64);
-        self.gemm_seconds(flops, 0, Dtype::Bf16, false)
     }
 }
 

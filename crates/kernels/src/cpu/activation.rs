@@ -29,16 +29,19 @@ pub(super) fn backward(cpu: &Cpu, op: ActivateBackward) -> Result<()> {
     let isa = cpu.isa;
     let activation = op.activation;
     let [x, d_out] = [op.x, op.d_out].map(RawMatrix::of);
-    let up = op.up.map(RawMatrix::of);
+    let (up, out) = (op.up.map(RawMatrix::of), op.out.map(RawMatrix::of));
     cpu.threads.parallel_blocks(op.x.shape(), |rows, cols| {
         vectorised!(isa, V => for row in rows {
             let (x, up, d_out) = (x.raw_row(row), optional_row(up, row), d_out.raw_row(row));
+            let out = optional_row(out, row);
             for col in cols.clone().step_by(V::LANES) {
                 let (value, slope) = value_and_slope::<V>(activation, x.load(col));
                 let d = d_out.load::<V>(col);
                 let factor = times(V::splat(1.0), up, col);
                 x.store(col, d * factor * slope);
-                d_out.store(col, value * factor);
+                if let Some(out) = out {
+                    out.store(col, value * factor);
+                }
                 if let Some(up) = up {
                     up.store(col, d * value);
                 }

@@ -3,11 +3,11 @@
 use anyhow::Result;
 
 use super::Cpu;
-use super::raw_row::{mask_factors, optional_row, plus};
+use super::raw_row::{RawRow, mask_factors, optional_row, plus};
 use super::simd::{Isa, Vector, vectorised};
 use super::threads::scratch;
 use crate::dropout::Mask;
-use crate::host::{RawMatrix, bytes_of};
+use crate::host::RawMatrix;
 use crate::{Dropout, DropoutAdd, Dtype, Gradient, SumRows, Zero};
 
 /// A [`Dropout`] that threads can share.
@@ -30,7 +30,8 @@ impl RawDropout {
 }
 
 pub(super) fn zero(op: Zero) -> Result<()> {
-    bytes_of(op.out).fill(0);
+    let out = RawMatrix::of(op.out);
+    (0..out.rows).for_each(|row| out.raw_row(row).fill_zero());
     Ok(())
 }
 
@@ -62,9 +63,9 @@ pub(super) fn copy_rows(isa: Isa, x: RawMatrix, out: RawMatrix) {
     });
 }
 
-/// Adds the given rows of `x` to the one row of `total`.
+/// Adds the given rows of `x` to the one fp32 row of `total`.
 #[inline(always)]
-pub(super) fn add_rows<V: Vector>(x: RawMatrix, rows: impl Iterator<Item = usize>, total: RawMatrix) {
+fn add_rows<V: Vector>(x: RawMatrix, rows: impl Iterator<Item = usize>, total: RawMatrix) {
     let total = total.raw_row(0);
     for row in rows {
         let x = x.raw_row(row);
@@ -74,13 +75,27 @@ pub(super) fn add_rows<V: Vector>(x: RawMatrix, rows: impl Iterator<Item = usize
     }
 }
 
+/// Sets `out` to the sum of `addend` and the given rows of `x`. It rounds only once, so `out` may be bf16.
+#[inline(always)]
+pub(super) fn sum_into<V: Vector>(
+    x: RawMatrix,
+    rows: impl Iterator<Item = usize> + Clone,
+    addend: Option<RawRow>,
+    out: RawRow,
+) {
+    for col in out.columns::<V>() {
+        let mut total = plus(V::zero(), addend, col);
+        for row in rows.clone() {
+            total = total + x.raw_row(row).load(col);
+        }
+        out.store(col, total);
+    }
+}
+
 /// Finishes a sum over rows, for which each task has left one fp32 row in `partials`.
 pub(super) fn finish_sum(isa: Isa, partials: RawMatrix, out: &Gradient) {
-    let total = RawMatrix::of(&out.tensor);
-    if !out.accumulate {
-        total.raw_row(0).fill_zero();
-    }
-    vectorised!(isa, V => add_rows::<V>(partials, 0..partials.rows, total));
+    let total = RawMatrix::of(&out.tensor).raw_row(0);
+    vectorised!(isa, V => sum_into::<V>(partials, 0..partials.rows, out.accumulate.then_some(total), total));
 }
 
 pub(super) fn sum_rows(cpu: &Cpu, op: SumRows) -> Result<()> {

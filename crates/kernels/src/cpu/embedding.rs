@@ -3,7 +3,7 @@
 use anyhow::Result;
 
 use super::Cpu;
-use super::elementwise::add_rows;
+use super::elementwise::sum_into;
 use super::raw_row::{optional_row, plus};
 use super::simd::vectorised;
 use super::threads::rows_per_task;
@@ -33,9 +33,9 @@ pub(super) fn scatter_add_rows(cpu: &Cpu, op: ScatterAddRows) -> Result<()> {
     let [rows, starts, members] = [rows, starts, members].map(|vector| RawMatrix::of(vector).row::<u32>(0));
     cpu.threads.parallel_ranges(rows.len(), rows_per_task(x.cols), |_, groups| {
         vectorised!(isa, V => for group in groups {
-            let row = rows[group] as usize;
+            let row = table.raw_row(rows[group] as usize);
             let members = &members[starts[group] as usize..starts[group + 1] as usize];
-            add_rows::<V>(x, members.iter().map(|&member| member as usize), table.with_rows(row..row + 1));
+            sum_into::<V>(x, members.iter().map(|&member| member as usize), Some(row), row);
         });
     })
 }

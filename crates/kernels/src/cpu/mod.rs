@@ -18,7 +18,7 @@ pub use simd::Isa;
 use threads::Threads;
 
 use crate::host::bytes_of;
-use crate::{Arena, Backend, Dtype, HostMemory, Op, Profiling, Tensor};
+use crate::{Arena, Backend, Dtype, HostMemory, Op, Tensor};
 
 pub struct Cpu {
     isa: Isa,
@@ -69,8 +69,8 @@ impl Backend for Cpu {
         Ok(())
     }
 
-    fn profiling(&self) -> Profiling {
-        Profiling::HostTime
+    fn is_synchronous(&self) -> bool {
+        true
     }
 
     fn execute(&self, op: Op) -> Result<()> {

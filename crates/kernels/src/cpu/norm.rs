@@ -1,10 +1,10 @@
-//! LayerNorm and RMSNorm. Each row is read from memory once, and its later passes hit L1.
+//! LayerNorm and RMSNorm. Each vector is read from memory once, and its later passes hit L1.
 
 use anyhow::Result;
 
 use super::Cpu;
 use super::elementwise::finish_sum;
-use super::raw_row::{optional_row, plus, times};
+use super::raw_row::{RawRow, optional_row, plus, times};
 use super::simd::{Vector, vectorised};
 use super::threads::{rows_per_task, scratch};
 use crate::host::RawMatrix;
@@ -16,11 +16,12 @@ pub(super) fn forward(cpu: &Cpu, op: Norm) -> Result<()> {
     let epsilon = op.epsilon;
     let [x, out, stats] = [op.x, op.out, op.stats].map(RawMatrix::of);
     let (weight, bias) = (op.weight.map(RawMatrix::of), op.bias.map(RawMatrix::of));
-    cpu.threads.parallel_ranges(x.rows, rows_per_task(x.cols), |_, rows| {
+    let (per_row, dim) = (stats.rows / x.rows, op.x.len() / stats.rows);
+    cpu.threads.parallel_ranges(stats.rows, rows_per_task(dim), |_, rows| {
         let (weight, bias) = (optional_row(weight, 0), optional_row(bias, 0));
-        let width = x.cols as f32;
+        let width = dim as f32;
         vectorised!(isa, V => for row in rows {
-            let (x, out) = (x.raw_row(row), out.raw_row(row));
+            let (x, out) = (vector(x, per_row, row), vector(out, per_row, row));
             let mut sum = V::zero();
             if centred {
                 for col in x.columns::<V>() {
@@ -49,20 +50,22 @@ pub(super) fn backward(cpu: &Cpu, op: NormBackward) -> Result<()> {
     let centred = op.kind == NormKind::Layer;
     let [x, stats, d_out, d_x] = [op.x, op.stats, op.d_out, op.d_x].map(RawMatrix::of);
     let (weight, addend) = (op.weight.map(RawMatrix::of), op.addend.map(RawMatrix::of));
-    let task_rows = rows_per_task(x.cols);
+    let copy = op.d_x_copy.map(RawMatrix::of);
+    let (per_row, dim) = (stats.rows / x.rows, op.x.len() / stats.rows);
+    let task_rows = rows_per_task(dim);
     // Each task sums its share of a parameter's gradient into a row of its own.
-    let partials = |_: &Gradient| scratch(x.rows.div_ceil(task_rows), x.cols, Dtype::F32);
+    let partials = |_: &Gradient| scratch(stats.rows.div_ceil(task_rows), dim, Dtype::F32);
     let d_weights = op.d_weight.map(partials).transpose()?;
     let d_biases = op.d_bias.map(partials).transpose()?;
     let (d_weights, d_biases) = (d_weights.as_ref().map(RawMatrix::of), d_biases.as_ref().map(RawMatrix::of));
-    cpu.threads.parallel_ranges(x.rows, task_rows, |task, rows| {
+    cpu.threads.parallel_ranges(stats.rows, task_rows, |task, rows| {
         let weight = optional_row(weight, 0);
         let (d_weight, d_bias) = (optional_row(d_weights, task), optional_row(d_biases, task));
         d_weight.iter().chain(&d_bias).for_each(|partial| partial.fill_zero());
-        let width = x.cols as f32;
+        let width = dim as f32;
         vectorised!(isa, V => for row in rows {
-            let (x, d_out, d_x) = (x.raw_row(row), d_out.raw_row(row), d_x.raw_row(row));
-            let addend = optional_row(addend, row);
+            let (x, d_out, d_x) = (vector(x, per_row, row), vector(d_out, per_row, row), vector(d_x, per_row, row));
+            let (addend, copy) = (optional_vector(addend, per_row, row), optional_vector(copy, per_row, row));
             let (mean, rstd) = (V::splat(stats.row(row)[0]), V::splat(stats.row(row)[1]));
             let (mut sum_g, mut sum_gn) = (V::zero(), V::zero());
             for col in x.columns::<V>() {
@@ -83,7 +86,11 @@ pub(super) fn backward(cpu: &Cpu, op: NormBackward) -> Result<()> {
             for col in x.columns::<V>() {
                 let normed = (x.load::<V>(col) - mean) * rstd;
                 let g = times(d_out.load::<V>(col), weight, col);
-                d_x.store(col, plus((g - mean_g - normed * mean_gn) * rstd, addend, col));
+                let result = plus((g - mean_g - normed * mean_gn) * rstd, addend, col);
+                d_x.store(col, result);
+                if let Some(copy) = copy {
+                    copy.store(col, result);
+                }
             }
         });
     })?;
@@ -94,4 +101,16 @@ pub(super) fn backward(cpu: &Cpu, op: NormBackward) -> Result<()> {
         finish_sum(isa, partials, d_bias);
     }
     Ok(())
+}
+
+/// Returns the vector with this `index`, where each row holds `per_row` of them.
+#[inline(always)]
+fn vector(matrix: RawMatrix, per_row: usize, index: usize) -> RawRow {
+    let dim = matrix.cols / per_row;
+    matrix.raw_row(index / per_row).part(index % per_row * dim..(index % per_row + 1) * dim)
+}
+
+#[inline(always)]
+fn optional_vector(matrix: Option<RawMatrix>, per_row: usize, index: usize) -> Option<RawRow> {
+    Some(vector(matrix?, per_row, index))
 }

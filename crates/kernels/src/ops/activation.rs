@@ -20,7 +20,7 @@ pub enum Activation {
     Silu,
 }
 
-/// `out = activation(x) · up`, all of one shape and dtype.
+/// `out = activation(x) · up`, all of one shape and dtype. `x` and `up` may be ranges of columns.
 #[derive(Clone, Copy)]
 pub struct Activate<'a> {
     pub activation: Activation,
@@ -45,14 +45,15 @@ impl Operation for Activate<'_> {
     }
 }
 
-/// The backward pass of [`Activate`], in place. `x` and `up` become their gradients. `d_out` becomes the forward
-/// output again, which therefore need not be saved.
+/// The backward pass of [`Activate`], in place: `x` and `up` become their gradients.
 #[derive(Clone, Copy)]
 pub struct ActivateBackward<'a> {
     pub activation: Activation,
     pub x: &'a Tensor,
     pub up: Option<&'a Tensor>,
     pub d_out: &'a Tensor,
+    /// This gets the forward output again, for a caller that has not saved it. It may be `d_out` itself.
+    pub out: Option<&'a Tensor>,
 }
 
 impl Operation for ActivateBackward<'_> {
@@ -63,10 +64,11 @@ impl Operation for ActivateBackward<'_> {
     fn check(&self) {
         check_inputs(self.x, self.up);
         check::typed("d_out", self.d_out, self.x.shape(), self.x.dtype());
+        check::typed("out", self.out, self.x.shape(), self.x.dtype());
     }
 
     fn reference(&self) {
-        let Self { activation, x, up, d_out } = *self;
+        let Self { activation, x, up, d_out, out } = *self;
         for (i, j) in elements(x) {
             let (value, slope) = value_and_slope(activation, get(x, i, j));
             let factor = get_or(1.0, up, i, j);
@@ -75,14 +77,16 @@ impl Operation for ActivateBackward<'_> {
             if let Some(up) = up {
                 set(up, i, j, d * value);
             }
-            set(d_out, i, j, value * factor);
+            if let Some(out) = out {
+                set(out, i, j, value * factor);
+            }
         }
     }
 }
 
 fn check_inputs(x: &Tensor, up: Option<&Tensor>) {
-    check::float("x", x, x.shape());
-    check::typed("up", up, x.shape(), x.dtype());
+    check::strided_float("x", x, x.shape());
+    check::strided("up", up, x.shape(), x.dtype());
 }
 
 /// Returns f(x) and f'(x). Every activation has the form x · gate(x).
@@ -112,14 +116,18 @@ fn case(fixture: &Fixture) -> Result<Vec<Tensor>> {
     let mut results = Vec::new();
     for activation in [Activation::Relu, Activation::Gelu, Activation::GeluTanh, Activation::Silu] {
         // The larger range saturates every exponential.
-        for (gated, range) in [(false, 4.0), (true, 4.0), (true, 300.0)] {
-            let x = fixture.filled(23, 101, dtype, || range * fixture.uniform())?;
-            let up = fixture.random(23, 101, dtype)?;
-            let d_out = fixture.random(23, 101, dtype)?;
-            let out = fixture.output(23, 101, dtype)?;
-            device.run(Activate { activation, x: &x, up: gated.then_some(&up), out: &out })?;
-            device.run(ActivateBackward { activation, x: &x, up: gated.then_some(&up), d_out: &d_out })?;
-            results.extend([out, x, up, d_out]);
+        for (gated, range, cols) in [(false, 4.0, 101), (true, 4.0, 104), (true, 300.0, 104)] {
+            // The two inputs are the halves of one GEMM's output.
+            let both = fixture.random(23, 2 * cols, dtype)?;
+            let (x, up) = (&both.col_range(0..cols), &both.col_range(cols..2 * cols));
+            let up = gated.then_some(up);
+            device.copy(&fixture.filled(23, cols, dtype, || range * fixture.uniform())?, x)?;
+            let d_out = fixture.random(23, cols, dtype)?;
+            let out = fixture.output(23, cols, dtype)?;
+            device.run(Activate { activation, x, up, out: &out })?;
+            let again = (range < 100.0).then_some(&d_out);
+            device.run(ActivateBackward { activation, x, up, d_out: &d_out, out: again })?;
+            results.extend([out, both.col_range(0..cols), both.col_range(cols..2 * cols), d_out]);
         }
     }
     Ok(results)

@@ -1,5 +1,7 @@
 //! Causal attention over packed sequences, with grouped queries (GQA), a sliding window and dropout.
 
+use std::cell::RefCell;
+use std::collections::HashMap;
 use std::ops::Range;
 
 use anyhow::Result;
@@ -61,6 +63,7 @@ pub struct Qkv {
 pub struct Sequences {
     starts: Vec<u32>,
     on_device: Tensor,
+    derived: RefCell<HashMap<Vec<usize>, Tensor>>,
 }
 
 impl Sequences {
@@ -71,7 +74,7 @@ impl Sequences {
             assert!(length > 0, "a sequence is empty");
             starts.push(starts[starts.len() - 1] + length as u32);
         }
-        Ok(Self { on_device: device.indices(&starts)?, starts })
+        Ok(Self { on_device: device.indices(&starts)?, starts, derived: RefCell::default() })
     }
 
     /// Returns each sequence's first token, and then the token count.
@@ -82,6 +85,18 @@ impl Sequences {
     /// Returns [`Self::starts`] as U32 [1, sequences + 1].
     pub fn starts_on_device(&self) -> &Tensor {
         &self.on_device
+    }
+
+    /// Returns a table that a back end derives from these bounds. It is made once for each `key`, and not in each layer.
+    pub fn derived(&self, key: &[usize], make: impl FnOnce() -> Result<Tensor>) -> Result<Tensor> {
+        if let Some(table) = self.derived.borrow().get(key) {
+            return Ok(table.clone());
+        }
+        make().inspect(|table| _ = self.derived.borrow_mut().insert(key.to_vec(), table.clone()))
+    }
+
+    pub fn longest(&self) -> usize {
+        self.ranges().map(|sequence| sequence.len()).max().unwrap_or(0)
     }
 
     pub fn ranges(&self) -> impl Iterator<Item = Range<usize>> + '_ {
@@ -217,13 +232,15 @@ pub(super) const CASES: &[Case] = &[
 
 fn case(fixture: &Fixture, dropout_rate: Option<f32>) -> Result<Vec<Tensor>> {
     let Fixture { device, dtype, .. } = *fixture;
-    let shapes: [(&[usize], _, _, _, _); 6] = [
+    let shapes: [(&[usize], _, _, _, _); 8] = [
         (&[1, 2, 37], 6, 2, 14, None),
         (&[203, 64], 2, 1, 64, None),
         (&[5, 230], 2, 2, 10, Some(11)),
         (&[150], 1, 1, 80, Some(70)),
         (&[40, 1, 17, 9, 2], 4, 2, 128, None),
         (&[3; 131], 2, 1, 8, None),
+        (&[19, 5], 2, 1, 512, None),
+        (&[430, 120, 3], 4, 2, 6, Some(100)),
     ];
     let mut results = Vec::new();
     for (lengths, heads, kv_heads, head_dim, window) in shapes {

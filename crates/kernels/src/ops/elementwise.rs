@@ -7,7 +7,8 @@ use super::support::scalar::{dropout_factor, fill, fill_gradient, get, get_or, s
 use super::{Case, Fixture, Operation};
 use crate::{Dropout, Dtype, Gradient, Tensor};
 
-/// Sets `out`, of any dtype, to zero. [`Backend::zero`](crate::Backend::zero) is short for it.
+/// Sets `out` to zero: a tensor of any dtype, or a range of columns of floats.
+/// [`Backend::zero`](crate::Backend::zero) is short for it.
 #[derive(Clone, Copy)]
 pub struct Zero<'a> {
     pub out: &'a Tensor,
@@ -19,7 +20,9 @@ impl Operation for Zero<'_> {
     }
 
     fn check(&self) {
-        check::typed("out", self.out, self.out.shape(), self.out.dtype());
+        if !self.out.is_contiguous() {
+            check::strided_float("out", self.out, self.out.shape());
+        }
     }
 
     fn reference(&self) {
@@ -27,7 +30,8 @@ impl Operation for Zero<'_> {
     }
 }
 
-/// `out = dropout(x) + addend`, all of one shape. With neither option it is a copy or a cast.
+/// `out = dropout(x) + addend`, all of one shape. With neither option it is a copy or a cast. Any operand may
+/// be a range of columns.
 #[derive(Clone, Copy)]
 pub struct DropoutAdd<'a> {
     pub x: &'a Tensor,
@@ -44,10 +48,10 @@ impl Operation for DropoutAdd<'_> {
 
     fn check(&self) {
         let shape = self.x.shape();
-        check::float("x", self.x, shape);
+        check::strided_float("x", self.x, shape);
         check::dropout(self.dropout, self.x.rows());
-        check::float("addend", self.addend, shape);
-        check::float("out", self.out, shape);
+        check::strided_float("addend", self.addend, shape);
+        check::strided_float("out", self.out, shape);
     }
 
     fn reference(&self) {
@@ -56,7 +60,7 @@ impl Operation for DropoutAdd<'_> {
     }
 }
 
-/// Sums the rows of `x`, [rows, cols], into `out`, [1, cols].
+/// Sums the rows of `x`, [rows, cols], into `out`, [1, cols]. `x` may be a range of columns.
 #[derive(Clone, Copy)]
 pub struct SumRows<'a> {
     pub x: &'a Tensor,
@@ -69,7 +73,7 @@ impl Operation for SumRows<'_> {
     }
 
     fn check(&self) {
-        check::float("x", self.x, self.x.shape());
+        check::strided_float("x", self.x, self.x.shape());
         check::gradient("out", Some(self.out), self.x.cols());
     }
 
@@ -84,8 +88,8 @@ pub(super) const CASES: &[Case] = &[Case { name: "dropout and sums", run: case }
 fn case(fixture: &Fixture) -> Result<Vec<Tensor>> {
     let Fixture { device, dtype, .. } = *fixture;
     let mut results = Vec::new();
-    for (rows, cols) in [(150, 101), (1, 70_001)] {
-        let x = fixture.random(rows, cols, dtype)?;
+    for (rows, cols) in [(150, 101), (1, 70_001), (1100, 72)] {
+        let x = fixture.random(rows, 2 * cols, dtype)?.col_range(cols..2 * cols);
         let residual = fixture.random(rows, cols, Dtype::F32)?;
         let dropped = fixture.output(rows, cols, dtype)?;
         let token_keys = &fixture.token_keys(rows)?;
@@ -95,13 +99,16 @@ fn case(fixture: &Fixture) -> Result<Vec<Tensor>> {
 
         let zeroed = fixture.output(rows, cols, dtype)?;
         device.zero(&zeroed)?;
+        let wide = fixture.random(rows, 3 * cols, dtype)?;
+        device.zero(&wide.col_range(0..cols))?;
+        device.copy(&dropped, &wide.col_range(2 * cols..3 * cols))?;
 
-        for accumulate in [false, true] {
-            let total = fixture.gradient(cols, accumulate)?;
+        for (gradient_dtype, accumulate) in [(dtype, false), (Dtype::F32, true)] {
+            let total = fixture.gradient(cols, gradient_dtype, accumulate)?;
             device.run(SumRows { x: &x, out: &total })?;
             results.push(total.tensor);
         }
-        results.extend([dropped, residual, zeroed]);
+        results.extend([dropped, residual, zeroed, wide]);
     }
     Ok(results)
 }

@@ -107,16 +107,20 @@ impl Operation for ScatterAddRows<'_> {
 pub(super) const CASES: &[Case] = &[Case { name: "embedding lookups", run: case }];
 
 fn case(fixture: &Fixture) -> Result<Vec<Tensor>> {
+    Ok([lookups(fixture, 61, Dtype::F32)?, lookups(fixture, 64, fixture.dtype)?].concat())
+}
+
+fn lookups(fixture: &Fixture, cols: usize, gradient_dtype: Dtype) -> Result<Vec<Tensor>> {
     let Fixture { device, dtype, .. } = *fixture;
     let lookup = fixture.integers(90, 20);
     let indices = &device.indices(&lookup)?;
-    let table = &fixture.random(23, 61, dtype)?;
-    let found = fixture.output(90, 61, dtype)?;
-    let summed = fixture.random(90, 61, Dtype::F32)?;
+    let table = &fixture.random(23, cols, dtype)?;
+    let found = fixture.output(90, cols, dtype)?;
+    let summed = fixture.random(90, cols, Dtype::F32)?;
     device.run(GatherRows { table, indices, addend: None, out: &found })?;
     device.run(GatherRows { table, indices, addend: Some(&summed), out: &summed })?;
 
-    let d_table = fixture.random(23, 61, Dtype::F32)?;
+    let d_table = fixture.random(23, cols, gradient_dtype)?;
     let groups = &RowGroups::new(device, &lookup, Some(3))?;
     device.run(ScatterAddRows { x: &found, groups, table: &d_table })?;
     let no_groups = &RowGroups::new(device, &[3], Some(3))?;

@@ -13,7 +13,7 @@ pub const TARGET_STATS: usize = 3;
 /// The cross-entropy of each row of `logits` with its target.
 #[derive(Clone, Copy)]
 pub struct CrossEntropy<'a> {
-    /// The logits, [rows, vocab_size], which the gradient may overwrite.
+    /// The logits, [rows, vocab_size], which the gradient may overwrite. They may be a range of columns.
     pub logits: &'a Tensor,
     /// Each row's token id: U32 [1, rows].
     pub targets: &'a Tensor,
@@ -31,7 +31,7 @@ impl Operation for CrossEntropy<'_> {
 
     fn check(&self) {
         let rows = self.logits.rows();
-        check::float("logits", self.logits, self.logits.shape());
+        check::strided_float("logits", self.logits, self.logits.shape());
         check::indices("targets", self.targets, rows);
         check::typed("weights", self.weights, (1, rows), Dtype::F32);
         check::typed("stats", self.stats, (rows, TARGET_STATS), Dtype::F32);
@@ -62,15 +62,20 @@ pub(super) const CASES: &[Case] = &[Case { name: "cross-entropy", run: case }];
 fn case(fixture: &Fixture) -> Result<Vec<Tensor>> {
     let Fixture { device, dtype, .. } = *fixture;
     let mut results = Vec::new();
-    for (rows, vocab_size, with_gradient) in [(60, 5, false), (14, 5003, true)] {
+    // The last row is longer than a GPU's shared memory.
+    let shapes =
+        [(60, 5, 5, false), (14, 5003, 5003, true), (14, 5003, 5008, true), (2, 130_001, 130_008, true)];
+    for (rows, vocab_size, stride, with_gradient) in shapes {
         // The logits are whole numbers, so that some rows tie for the largest.
-        let logits = fixture.filled(rows, vocab_size, dtype, || (4.0 * fixture.uniform()).round())?;
+        let padded = fixture.filled(rows, stride, dtype, || (4.0 * fixture.uniform()).round())?;
+        let logits = padded.col_range(0..vocab_size);
         let targets = &device.indices(&fixture.integers(rows, vocab_size))?;
         let weights = &fixture.random(1, rows, Dtype::F32)?;
         let weights = with_gradient.then_some(weights);
         let stats = fixture.output(rows, TARGET_STATS, Dtype::F32)?;
         device.run(CrossEntropy { logits: &logits, targets, weights, stats: &stats })?;
         results.extend([logits, stats]);
+        results.extend((stride > vocab_size).then(|| padded.col_range(vocab_size..stride)));
     }
     Ok(results)
 }

@@ -2,7 +2,7 @@
 //!
 //! An operation is a struct of named operands, outputs included. Its file also holds its profile label, the checks
 //! on its operands, its definition in f64 and its conformance case. To add one, write that file, name it in the list
-//! below, and add the match arm that the compiler then asks for in `cpu/mod.rs` and in the `cuda` crate's `gpu.rs`.
+//! below, and add the match arm that the compiler then asks for in `cpu/mod.rs` and in the `cuda` crate's `ops/mod.rs`.
 //!
 //! Unless an operation says otherwise:
 //! - arithmetic is fp32, and each float operand may be stored as fp32 or bf16;
@@ -90,7 +90,8 @@ operations! {
 }
 
 impl Op<'_> {
-    pub(crate) fn label(&self) -> &'static str {
+    /// Returns the name under which a profile shows it.
+    pub fn label(&self) -> &'static str {
         self.operation().label()
     }
 

@@ -15,7 +15,10 @@ pub enum NormKind {
     Rms,
 }
 
-/// Normalises each row of `x`, then multiplies by `weight` and adds `bias`, which are both [1, cols].
+/// Normalises each vector of `x`, then multiplies by `weight` and adds `bias`, which are both [1, dim].
+///
+/// A row of `x` is one vector, or several of them as in QK norm. The rows of `stats` tell how many. `x` may be a range
+/// of columns.
 #[derive(Clone, Copy)]
 pub struct Norm<'a> {
     pub kind: NormKind,
@@ -24,7 +27,7 @@ pub struct Norm<'a> {
     pub weight: Option<&'a Tensor>,
     pub bias: Option<&'a Tensor>,
     pub out: &'a Tensor,
-    /// An output for the backward pass, fp32 [rows, 2]: each row's mean (0 in RMSNorm) and its rstd, the factor
+    /// An output for the backward pass, fp32 [vectors, 2]: each vector's mean (0 in RMSNorm) and its rstd, the factor
     /// that normalised it.
     pub stats: &'a Tensor,
 }
@@ -35,27 +38,26 @@ impl Operation for Norm<'_> {
     }
 
     fn check(&self) {
-        let (rows, cols) = self.x.shape();
-        check::float("x", self.x, (rows, cols));
-        check::float("weight", self.weight, (1, cols));
-        check::float("bias", self.bias, (1, cols));
-        check::float("out", self.out, (rows, cols));
-        check::typed("stats", self.stats, (rows, 2), Dtype::F32);
+        let dim = check_input(self.x, self.weight, self.stats);
+        check::float("bias", self.bias, (1, dim));
+        check::float("out", self.out, self.x.shape());
     }
 
     fn reference(&self) {
         let Self { kind, epsilon, x, weight, bias, out, stats } = *self;
-        for i in 0..x.rows() {
-            let mean = if kind == NormKind::Layer { mean_of(x.cols(), |j| get(x, i, j)) } else { 0.0 };
-            let variance = mean_of(x.cols(), |j| (get(x, i, j) - mean).powi(2));
-            set(stats, i, 0, mean);
-            set(stats, i, 1, 1.0 / (variance + f64::from(epsilon)).sqrt());
+        for index in 0..stats.rows() {
+            let (x, out) = (vector(x, stats, index), vector(out, stats, index));
+            let mean = if kind == NormKind::Layer { mean_of(x.cols(), |j| get(&x, 0, j)) } else { 0.0 };
+            let variance = mean_of(x.cols(), |j| (get(&x, 0, j) - mean).powi(2));
+            set(stats, index, 0, mean);
+            set(stats, index, 1, 1.0 / (variance + f64::from(epsilon)).sqrt());
+            let n = |j| (get(&x, 0, j) - get(stats, index, 0)) * get(stats, index, 1);
+            fill(&out, |_, j| n(j) * get_or(1.0, weight, 0, j) + get_or(0.0, bias, 0, j));
         }
-        fill(out, |i, j| normalised(x, stats, i, j) * get_or(1.0, weight, 0, j) + get_or(0.0, bias, 0, j));
     }
 }
 
-/// The backward pass of [`Norm`]. With n the normalised row and g = d_out · weight:
+/// The backward pass of [`Norm`]. With n the normalised vector and g = d_out · weight:
 ///
 /// ```text
 /// d_x = rstd · (g - mean(g) - n · mean(g · n)) + addend        RMSNorm has no mean(g)
@@ -70,8 +72,10 @@ pub struct NormBackward<'a> {
     pub d_out: &'a Tensor,
     /// The gradient that bypassed the norm on the residual path.
     pub addend: Option<&'a Tensor>,
-    /// The input's gradient. It may be `d_out` or `addend` itself.
+    /// The input's gradient. It may be `d_out` or `addend` itself, or a range of columns.
     pub d_x: &'a Tensor,
+    /// This also gets the input's gradient, in the dtype in which the next GEMMs take it. It may be `d_out` itself.
+    pub d_x_copy: Option<&'a Tensor>,
     pub d_weight: Option<&'a Gradient>,
     pub d_bias: Option<&'a Gradient>,
 }
@@ -82,40 +86,59 @@ impl Operation for NormBackward<'_> {
     }
 
     fn check(&self) {
-        let (rows, cols) = self.x.shape();
-        check::float("x", self.x, (rows, cols));
-        check::float("weight", self.weight, (1, cols));
-        check::typed("stats", self.stats, (rows, 2), Dtype::F32);
-        check::float("d_out", self.d_out, (rows, cols));
-        check::float("addend", self.addend, (rows, cols));
-        check::float("d_x", self.d_x, (rows, cols));
-        check::gradient("d_weight", self.d_weight, cols);
-        check::gradient("d_bias", self.d_bias, cols);
+        let (dim, shape) = (check_input(self.x, self.weight, self.stats), self.x.shape());
+        check::float("d_out", self.d_out, shape);
+        check::float("addend", self.addend, shape);
+        check::strided_float("d_x", self.d_x, shape);
+        check::float("d_x_copy", self.d_x_copy, shape);
+        check::gradient("d_weight", self.d_weight, dim);
+        check::gradient("d_bias", self.d_bias, dim);
     }
 
     fn reference(&self) {
-        let Self { kind, x, weight, stats, d_out, addend, d_x, d_weight, d_bias } = *self;
-        let (rows, cols) = x.shape();
-        let n = |i, j| normalised(x, stats, i, j);
-        let g = |i, j| get(d_out, i, j) * get_or(1.0, weight, 0, j);
-        fill_gradient(d_weight, |j| sum(rows, |i| get(d_out, i, j) * n(i, j)));
-        fill_gradient(d_bias, |j| sum(rows, |i| get(d_out, i, j)));
-        for i in 0..rows {
-            let mean_g = if kind == NormKind::Layer { mean_of(cols, |j| g(i, j)) } else { 0.0 };
-            let mean_gn = mean_of(cols, |j| g(i, j) * n(i, j));
-            fill(&d_x.row_range(i..i + 1), |_, j| {
-                (g(i, j) - mean_g - n(i, j) * mean_gn) * get(stats, i, 1) + get_or(0.0, addend, i, j)
+        let Self { kind, x, weight, stats, d_out, addend, d_x, d_x_copy, d_weight, d_bias } = *self;
+        let (vectors, dim) = (stats.rows(), x.len() / stats.rows());
+        let at = |tensor, i, j| get(&vector(tensor, stats, i), 0, j);
+        let n = |i, j| (at(x, i, j) - get(stats, i, 0)) * get(stats, i, 1);
+        let g = |i, j| at(d_out, i, j) * get_or(1.0, weight, 0, j);
+        fill_gradient(d_weight, |j| sum(vectors, |i| at(d_out, i, j) * n(i, j)));
+        fill_gradient(d_bias, |j| sum(vectors, |i| at(d_out, i, j)));
+        for i in 0..vectors {
+            let mean_g = if kind == NormKind::Layer { mean_of(dim, |j| g(i, j)) } else { 0.0 };
+            let mean_gn = mean_of(dim, |j| g(i, j) * n(i, j));
+            fill(&vector(d_x, stats, i), |_, j| {
+                let bypass = addend.map_or(0.0, |addend| at(addend, i, j));
+                (g(i, j) - mean_g - n(i, j) * mean_gn) * get(stats, i, 1) + bypass
             });
+        }
+        if let Some(copy) = d_x_copy {
+            fill(copy, |i, j| get(d_x, i, j));
         }
     }
 }
 
-fn mean_of(count: usize, term: impl Fn(usize) -> f64) -> f64 {
-    sum(count, term) / count as f64
+/// Returns the length of a vector.
+fn check_input(x: &Tensor, weight: Option<&Tensor>, stats: &Tensor) -> usize {
+    let per_row = stats.rows() / x.rows();
+    assert!(
+        per_row > 0 && x.cols().is_multiple_of(per_row),
+        "`stats` is {stats:?}, and does not divide {x:?}"
+    );
+    check::strided_float("x", x, x.shape());
+    check::float("weight", weight, (1, x.cols() / per_row));
+    check::typed("stats", stats, (x.rows() * per_row, 2), Dtype::F32);
+    x.cols() / per_row
 }
 
-fn normalised(x: &Tensor, stats: &Tensor, row: usize, col: usize) -> f64 {
-    (get(x, row, col) - get(stats, row, 0)) * get(stats, row, 1)
+/// Views the vector that has this row of `stats`.
+fn vector(tensor: &Tensor, stats: &Tensor, index: usize) -> Tensor {
+    let (per_row, dim) = (stats.rows() / tensor.rows(), tensor.len() / stats.rows());
+    let (row, first) = (index / per_row, index % per_row * dim);
+    tensor.row_range(row..row + 1).col_range(first..first + dim)
+}
+
+fn mean_of(count: usize, term: impl Fn(usize) -> f64) -> f64 {
+    sum(count, term) / count as f64
 }
 
 pub(super) const CASES: &[Case] = &[Case { name: "norms", run: case }];
@@ -123,26 +146,29 @@ pub(super) const CASES: &[Case] = &[Case { name: "norms", run: case }];
 fn case(fixture: &Fixture) -> Result<Vec<Tensor>> {
     let Fixture { device, dtype, .. } = *fixture;
     let mut results = Vec::new();
-    for (kind, rows, cols, affine) in [
-        (NormKind::Layer, 150, 60, true),
-        (NormKind::Layer, 3, 1100, false),
-        (NormKind::Layer, 61, 1100, true),
-        (NormKind::Rms, 131, 14, true),
+    for (kind, rows, per_row, dim, affine) in [
+        (NormKind::Layer, 150, 1, 60, true),
+        (NormKind::Layer, 3, 1, 1100, false),
+        (NormKind::Layer, 61, 1, 1100, true),
+        (NormKind::Rms, 131, 1, 14, true),
+        (NormKind::Rms, 45, 3, 128, true),
     ] {
-        let biased = affine && kind == NormKind::Layer;
-        let weight = fixture.random(1, cols, dtype)?;
-        let bias = fixture.random(1, cols, dtype)?;
+        let (cols, biased) = (per_row * dim, affine && kind == NormKind::Layer);
+        let weight = fixture.random(1, dim, dtype)?;
+        let bias = fixture.random(1, dim, dtype)?;
         let weight = affine.then_some(&weight);
         let bias = biased.then_some(&bias);
-        let x = &fixture.random(rows, cols, if kind == NormKind::Rms { dtype } else { Dtype::F32 })?;
+        let x_dtype = if kind == NormKind::Rms { dtype } else { Dtype::F32 };
+        let x = &fixture.random(rows, 2 * cols, x_dtype)?.col_range(cols..2 * cols);
         let out = fixture.output(rows, cols, dtype)?;
-        let stats = fixture.output(rows, 2, Dtype::F32)?;
+        let stats = fixture.output(rows * per_row, 2, Dtype::F32)?;
         device.run(Norm { kind, epsilon: 1e-2, x, weight, bias, out: &out, stats: &stats })?;
 
         let d_out = fixture.random(rows, cols, dtype)?;
         let d_x = fixture.random(rows, cols, Dtype::F32)?;
-        let d_weight = fixture.gradient(cols, !affine)?;
-        let d_bias = fixture.gradient(cols, true)?;
+        let d_x_copy = fixture.output(rows, cols, dtype)?;
+        let d_weight = fixture.gradient(dim, if per_row > 1 { dtype } else { Dtype::F32 }, !affine)?;
+        let d_bias = fixture.gradient(dim, Dtype::F32, true)?;
         let backward = NormBackward {
             kind,
             x,
@@ -151,12 +177,16 @@ fn case(fixture: &Fixture) -> Result<Vec<Tensor>> {
             d_out: &d_out,
             addend: Some(&d_x),
             d_x: &d_x,
+            d_x_copy: Some(&d_x_copy),
             d_weight: affine.then_some(&d_weight),
             d_bias: biased.then_some(&d_bias),
         };
         device.run(backward)?;
-        device.run(NormBackward { addend: None, d_x: &d_out, d_weight: None, d_bias: None, ..backward })?;
-        results.extend([out, stats, d_x, d_out, d_weight.tensor, d_bias.tensor]);
+        let alone = NormBackward { addend: None, d_x_copy: None, d_weight: None, d_bias: None, ..backward };
+        let wide = fixture.random(rows, 2 * cols, dtype)?;
+        device.run(NormBackward { d_x: &wide.col_range(0..cols), ..alone })?;
+        device.run(NormBackward { d_x: &d_out, ..alone })?;
+        results.extend([out, stats, d_x, d_x_copy, wide, d_out, d_weight.tensor, d_bias.tensor]);
     }
     Ok(results)
 }

@@ -100,7 +100,7 @@ pub(super) const CASES: &[Case] =
 
 fn sum_squares_case(fixture: &Fixture) -> Result<Vec<Tensor>> {
     let mut results = Vec::new();
-    for len in [1, 61, 150_001] {
+    for len in [1, 61, 40_000, 150_001] {
         let out = fixture.output(1, 1, Dtype::F32)?;
         fixture.device.run(SumSquares { x: &fixture.random(1, len, Dtype::F32)?, out: &out })?;
         results.push(out);
@@ -109,7 +109,10 @@ fn sum_squares_case(fixture: &Fixture) -> Result<Vec<Tensor>> {
 }
 
 fn adamw_case(fixture: &Fixture) -> Result<Vec<Tensor>> {
-    const LEN: usize = 70_003;
+    Ok([adamw_update(fixture, 70_003)?, adamw_update(fixture, 5000)?].concat())
+}
+
+fn adamw_update(fixture: &Fixture, len: usize) -> Result<Vec<Tensor>> {
     let scalars = AdamWScalars {
         clip: 0.7,
         one_minus_beta1: 0.2,
@@ -119,12 +122,12 @@ fn adamw_case(fixture: &Fixture) -> Result<Vec<Tensor>> {
         variance_correction: 1.5,
         epsilon: 1e-2,
     };
-    let gradient = fixture.random(1, LEN, Dtype::F32)?;
-    let weights = fixture.random(1, LEN, Dtype::F32)?;
-    let exp_avg = fixture.random(1, LEN, Dtype::F32)?;
-    let exp_avg_sq = fixture.filled(1, LEN, Dtype::F32, || fixture.uniform().abs())?;
+    let gradient = fixture.random(1, len, Dtype::F32)?;
+    let weights = fixture.random(1, len, Dtype::F32)?;
+    let exp_avg = fixture.random(1, len, Dtype::F32)?;
+    let exp_avg_sq = fixture.filled(1, len, Dtype::F32, || fixture.uniform().abs())?;
     let bf16_copy =
-        if fixture.dtype == Dtype::Bf16 { Some(fixture.output(1, LEN, Dtype::Bf16)?) } else { None };
+        if fixture.dtype == Dtype::Bf16 { Some(fixture.output(1, len, Dtype::Bf16)?) } else { None };
     fixture.device.run(AdamW {
         scalars,
         gradient: &gradient,

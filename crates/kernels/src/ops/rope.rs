@@ -7,7 +7,7 @@ use super::support::scalar::{elements, get, index, set};
 use super::{Case, Fixture, Operation};
 use crate::{Dtype, Tensor};
 
-/// Rotates elements i and i + head_dim / 2 of each head of `x`, in place.
+/// Rotates elements i and i + head_dim / 2 of each head of `x`. It and `out` may be ranges of columns.
 #[derive(Clone, Copy)]
 pub struct Rope<'a> {
     /// Queries or keys, or their gradient: [tokens, heads · head_dim].
@@ -18,6 +18,8 @@ pub struct Rope<'a> {
     pub positions: &'a Tensor,
     /// Whether to rotate the other way, which is the backward pass.
     pub backward: bool,
+    /// The result, with the shape and dtype of `x`. It may be `x` itself.
+    pub out: &'a Tensor,
 }
 
 impl Operation for Rope<'_> {
@@ -26,8 +28,9 @@ impl Operation for Rope<'_> {
     }
 
     fn check(&self) {
-        let Self { x, table, positions, .. } = *self;
-        check::float("x", x, x.shape());
+        let Self { x, table, positions, out, .. } = *self;
+        check::strided_float("x", x, x.shape());
+        check::strided("out", out, x.shape(), x.dtype());
         check::typed("table", table, table.shape(), Dtype::F32);
         check::indices("positions", positions, x.rows());
         let whole_pairs = table.cols().is_multiple_of(2) && x.cols().is_multiple_of(table.cols());
@@ -38,7 +41,7 @@ impl Operation for Rope<'_> {
     }
 
     fn reference(&self) {
-        let Self { x, table, positions, backward } = *self;
+        let Self { x, table, positions, backward, out } = *self;
         let head_dim = table.cols();
         let half = head_dim / 2;
         let sign = if backward { -1.0 } else { 1.0 };
@@ -47,8 +50,8 @@ impl Operation for Rope<'_> {
             let cos = get(table, position, j % head_dim);
             let sin = sign * get(table, position, j % head_dim + half);
             let (first, second) = (get(x, token, j), get(x, token, j + half));
-            set(x, token, j, first * cos - second * sin);
-            set(x, token, j + half, second * cos + first * sin);
+            set(out, token, j, first * cos - second * sin);
+            set(out, token, j + half, second * cos + first * sin);
         }
     }
 }
@@ -59,11 +62,13 @@ fn case(fixture: &Fixture) -> Result<Vec<Tensor>> {
     let Fixture { device, dtype, .. } = *fixture;
     let mut results = Vec::new();
     for (head_dim, backward) in [(14, false), (64, true)] {
-        let x = fixture.random(70, 3 * head_dim, dtype)?;
+        let wide = fixture.random(70, 5 * head_dim, dtype)?;
+        let (x, out) = (&wide.col_range(head_dim..4 * head_dim), fixture.output(70, 3 * head_dim, dtype)?);
         let table = &fixture.random(9, head_dim, Dtype::F32)?;
         let positions = &device.indices(&fixture.integers(70, 9))?;
-        device.run(Rope { x: &x, table, positions, backward })?;
-        results.push(x);
+        device.run(Rope { x, table, positions, backward, out: &out })?;
+        device.run(Rope { x, table, positions, backward, out: x })?;
+        results.extend([out, wide]);
     }
     Ok(results)
 }

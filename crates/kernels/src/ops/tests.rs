@@ -6,7 +6,7 @@ use std::collections::HashSet;
 use anyhow::Result;
 
 use super::*;
-use crate::{Backend, Dry, Dtype, Tensor};
+use crate::{Backend, Dry, Dtype, Tensor, conformance};
 
 /// A dry device that records which operations it is given, by their type.
 #[derive(Default)]
@@ -45,9 +45,7 @@ impl Backend for Recorder {
 #[test]
 fn every_operation_has_a_conformance_case() {
     let recorder = Recorder::default();
-    for case in cases() {
-        (case.run)(&Fixture::new(&recorder, Dtype::F32)).unwrap();
-    }
+    conformance::run_all(&recorder, Dtype::F32).unwrap();
     let seen = recorder.seen.borrow();
     let missing: Vec<_> = Op::NAMES.iter().filter(|name| !seen.contains(*name)).collect();
     assert!(missing.is_empty(), "no case runs {missing:?}");
@@ -63,9 +61,11 @@ fn a_wrong_shape_panics_even_in_a_dry_run() {
 }
 
 #[test]
-#[should_panic(expected = "`x` is F32[2 x 3], and is not contiguous")]
+#[should_panic(expected = "`out` is F32[2 x 3], and is not contiguous")]
 fn a_range_of_columns_is_refused_where_rows_must_be_contiguous() {
-    let device = Dry::default();
-    let [wide, out] = [4, 3].map(|cols| device.allocate(2, cols, Dtype::F32).unwrap());
-    device.copy(&wide.col_range(0..3), &out).unwrap();
+    let device: &dyn Backend = &Dry::default();
+    let [x, wide] = [3, 4].map(|cols| device.allocate(2, cols, Dtype::F32).unwrap());
+    device
+        .run(Activate { activation: Activation::Relu, x: &x, up: None, out: &wide.col_range(0..3) })
+        .unwrap();
 }

@@ -89,6 +89,10 @@ impl Embedding {
         Ok((x, saved))
     }
 
+    pub(crate) fn backward_needs_weights(&self) -> bool {
+        self.project_in.is_some() || self.adapter.is_some()
+    }
+
     pub(crate) fn backward(&self, cx: Context, saved: Saved, d_x: Tensor) -> Result<()> {
         self.dropout_in_place(cx, &d_x)?;
         if let Some((table, offset)) = self.positions

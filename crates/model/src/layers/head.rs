@@ -20,6 +20,9 @@ pub const HEAD_WEIGHT: &str = "lm_head.weight";
 
 /// Every chunk passes over the LM head's weight and its gradient once more, so chunks should not be small.
 const CHUNK_LOGITS: usize = 1 << 26;
+/// A row of logits starts at a multiple of this. With an odd stride, such as GPT-2's 50,257, a GPU's GEMMs are several
+/// times slower.
+const LOGIT_ALIGNMENT: usize = 64;
 
 pub(crate) struct Head {
     norm: Option<Norm>,
@@ -134,15 +137,21 @@ impl Head {
         hidden: &Tensor,
         backward: Option<Backward>,
     ) -> Result<Tensor> {
-        let num_targets = hidden.rows();
+        let (num_targets, vocab_size) = (hidden.rows(), self.lm_head.out_features());
         let stats = cx.device().allocate(num_targets, TARGET_STATS, Dtype::F32)?;
-        let max_chunk_rows = (self.chunk_logits / self.lm_head.out_features()).max(1);
+        let max_chunk_rows = (self.chunk_logits / vocab_size).max(1);
         let chunk_rows = num_targets.div_ceil(num_targets.div_ceil(max_chunk_rows));
         for start in (0..num_targets).step_by(chunk_rows) {
             let rows = start..num_targets.min(start + chunk_rows);
             let hidden = hidden.row_range(rows.clone());
             let lm_head = self.lm_head.for_chunk(cx, rows.clone());
-            let (logits, saved) = lm_head.forward(cx, &hidden)?;
+            let padded = cx.device().allocate(
+                rows.len(),
+                vocab_size.next_multiple_of(LOGIT_ALIGNMENT),
+                cx.compute(),
+            )?;
+            let logits = padded.col_range(0..vocab_size);
+            let saved = lm_head.forward_into(cx, &hidden, Destination::replacing(&logits))?;
             if let Some(trainable_rows) = &self.trainable_rows {
                 trainable_rows.write_logits(cx, &hidden, &logits)?;
             }

@@ -3,8 +3,6 @@
 //! It is written first and the base's matmul adds to it, so that in bf16 a small change is not rounded away against
 //! an output that is rounded already.
 
-use std::ops::Range;
-
 use anyhow::Result;
 use kernels::{Dropout, DropoutAdd, Matmul, Tensor};
 
@@ -21,8 +19,6 @@ pub(super) struct LoraLinear {
     dropout: DropoutSite,
     /// The dropout keys of the input's rows, if those are only some of the batch's.
     pub(super) chunk_keys: Option<Tensor>,
-    /// This layer's range of B's rows: all of them, unless the weight is fused.
-    pub(super) outputs: Range<usize>,
 }
 
 impl LoraLinear {
@@ -41,7 +37,7 @@ impl LoraLinear {
             fan_in_fan_out,
         });
         let dropout = DropoutSite::new(dropout, &scope.prefix);
-        Some(Self { a, b, scale, dropout, chunk_keys: None, outputs: 0..out_features })
+        Some(Self { a, b, scale, dropout, chunk_keys: None })
     }
 
     pub(super) fn on_target_rows(self) -> Self {
@@ -49,25 +45,28 @@ impl LoraLinear {
     }
 
     /// Returns `lora_hidden` = dropout(x) Aᵀ, [tokens, rank].
-    pub(super) fn forward(&self, cx: Context, x: &Tensor, y: Destination) -> Result<Tensor> {
+    pub(super) fn project(&self, cx: Context, x: &Tensor) -> Result<Tensor> {
         let lora_hidden = cx.device().allocate(x.rows(), self.a.rows, cx.compute())?;
-        let dropped = self.dropped(cx, x)?;
-        cx.device()
-            .run(Matmul { transpose_b: true, ..Matmul::new(&dropped, &cx.weight(self.a)?, &lora_hidden) })?;
+        let (dropped, a) = (self.dropped(cx, x)?, cx.weight(self.a)?);
+        cx.device().run(Matmul { transpose_b: true, ..Matmul::new(&dropped, &a, &lora_hidden) })?;
+        Ok(lora_hidden)
+    }
+
+    /// y = scale · lora_hidden Bᵀ
+    pub(super) fn expand(&self, cx: Context, lora_hidden: &Tensor, y: Destination) -> Result<()> {
         cx.device().run(Matmul {
             transpose_b: true,
             scale: self.scale,
             addend: y.addend,
-            ..Matmul::new(&lora_hidden, &self.rows_of_b(cx)?, y.tensor)
-        })?;
-        Ok(lora_hidden)
+            ..Matmul::new(lora_hidden, &cx.weight(self.b)?, y.tensor)
+        })
     }
 
     /// d_x = dropout(d_lora_hidden A). Returns `d_lora_hidden` = scale · d_y B.
     pub(super) fn backward_input(&self, cx: Context, d_y: &Tensor, d_x: Destination) -> Result<Tensor> {
         let device = cx.device();
         let d_lora_hidden = device.allocate(d_y.rows(), self.a.rows, cx.compute())?;
-        device.run(Matmul { scale: self.scale, ..Matmul::new(d_y, &self.rows_of_b(cx)?, &d_lora_hidden) })?;
+        device.run(Matmul { scale: self.scale, ..Matmul::new(d_y, &cx.weight(self.b)?, &d_lora_hidden) })?;
         let a = cx.weight(self.a)?;
         let dropout = self.dropout(cx);
         if dropout.is_some() {
@@ -89,8 +88,7 @@ impl LoraLinear {
         accumulate: bool,
     ) -> Result<()> {
         let d_a = cx.gradient(self.a).expect("an adapter always trains");
-        // The parts of a fused weight share A, and come in order.
-        let addend = (d_a.accumulate || accumulate || self.outputs.start > 0).then_some(&d_a.tensor);
+        let addend = (d_a.accumulate || accumulate).then_some(&d_a.tensor);
         let dropped = self.dropped(cx, x)?;
         cx.device().run(Matmul {
             transpose_a: true,
@@ -107,19 +105,14 @@ impl LoraLinear {
         d_y: &Tensor,
         accumulate: bool,
     ) -> Result<()> {
-        let whole = cx.gradient(self.b).expect("an adapter always trains");
-        let d_b = whole.tensor.row_range(self.outputs.clone());
-        let addend = (whole.accumulate || accumulate).then_some(&d_b);
+        let d_b = cx.gradient(self.b).expect("an adapter always trains");
+        let addend = (d_b.accumulate || accumulate).then_some(&d_b.tensor);
         cx.device().run(Matmul {
             transpose_a: true,
             scale: self.scale,
             addend,
-            ..Matmul::new(d_y, lora_hidden, &d_b)
+            ..Matmul::new(d_y, lora_hidden, &d_b.tensor)
         })
-    }
-
-    fn rows_of_b(&self, cx: Context) -> Result<Tensor> {
-        Ok(cx.weight(self.b)?.row_range(self.outputs.clone()))
     }
 
     fn dropout<'a>(&'a self, cx: Context<'a>) -> Option<Dropout<'a>> {

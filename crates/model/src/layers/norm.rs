@@ -53,42 +53,49 @@ impl Norm {
 
     pub(crate) fn forward(&self, cx: Context, x: &Tensor, dtype: Dtype) -> Result<(Tensor, Saved)> {
         let y = cx.device().allocate_like(x, dtype)?;
-        let x = self.as_rows(x);
-        let stats = cx.device().allocate(x.rows(), 2, Dtype::F32)?;
+        let stats = cx.device().allocate(x.len() / self.dim, 2, Dtype::F32)?;
         let weight = self.weight.map(|weight| cx.weight(weight)).transpose()?;
         let bias = self.bias.map(|bias| cx.weight(bias)).transpose()?;
         cx.device().run(kernels::Norm {
             kind: self.kind,
             epsilon: self.epsilon,
-            x: &x,
+            x,
             weight: weight.as_ref(),
             bias: bias.as_ref(),
-            out: &self.as_rows(&y),
+            out: &y,
             stats: &stats,
         })?;
-        Ok((y, Saved { x, stats }))
+        Ok((y, Saved { x: x.clone(), stats }))
     }
 
     /// `d_x` may be `d_y`.
     pub(crate) fn backward(&self, cx: Context, saved: Saved, d_y: &Tensor, d_x: Destination) -> Result<()> {
+        self.backward_with_copy(cx, saved, d_y, d_x, None)
+    }
+
+    /// This also writes the result to `d_x_copy`, which may be `d_y`.
+    pub(crate) fn backward_with_copy(
+        &self,
+        cx: Context,
+        saved: Saved,
+        d_y: &Tensor,
+        d_x: Destination,
+        d_x_copy: Option<&Tensor>,
+    ) -> Result<()> {
         let weight = self.weight.map(|weight| cx.weight(weight)).transpose()?;
         let d_weight = self.weight.and_then(|weight| cx.gradient(weight));
         let d_bias = self.bias.and_then(|bias| cx.gradient(bias));
-        let addend = d_x.addend.map(|addend| self.as_rows(addend));
         cx.device().run(NormBackward {
             kind: self.kind,
             x: &saved.x,
             weight: weight.as_ref(),
             stats: &saved.stats,
-            d_out: &self.as_rows(d_y),
-            addend: addend.as_ref(),
-            d_x: &self.as_rows(d_x.tensor),
+            d_out: d_y,
+            addend: d_x.addend,
+            d_x: d_x.tensor,
+            d_x_copy,
             d_weight: d_weight.as_ref(),
             d_bias: d_bias.as_ref(),
         })
-    }
-
-    fn as_rows(&self, tensor: &Tensor) -> Tensor {
-        tensor.reshape(tensor.len() / self.dim, self.dim)
     }
 }

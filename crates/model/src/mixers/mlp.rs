@@ -19,67 +19,69 @@ pub(crate) struct MlpSpec {
 }
 
 pub(crate) struct Mlp {
+    /// In a gated MLP, this is the gate and `up` side by side.
     input: Linear,
-    up: Option<Linear>,
+    intermediate_size: usize,
     activation: Activation,
     output: Linear,
 }
 
-/// The activation's output, the largest tensor of a block, is not saved: the backward pass recomputes it.
 pub(crate) struct Saved {
-    pre_activation: Tensor,
-    up_output: Option<Tensor>,
+    projected: Tensor,
     input: linear::Saved,
-    up: Option<linear::Saved>,
     output: linear::Saved,
+}
+
+impl Saved {
+    /// Frees the activation's output. The backward pass then recomputes it, for the price of writing it again.
+    pub(crate) fn drop_activation(&mut self) {
+        self.output.x = None;
+    }
 }
 
 impl Mlp {
     pub(crate) fn declare(scope: &mut Scope, spec: &MlpSpec, hidden_size: usize) -> Self {
+        let MlpSpec { input, up, output, intermediate_size, activation } = *spec;
+        let inputs = [input].into_iter().chain(up).map(|module| (module, intermediate_size));
         Self {
-            input: Linear::declare(scope, spec.input, hidden_size, spec.intermediate_size),
-            up: spec.up.map(|up| Linear::declare(scope, up, hidden_size, spec.intermediate_size)),
-            activation: spec.activation,
-            output: Linear::declare(scope, spec.output, spec.intermediate_size, hidden_size),
-        }
-    }
-
-    pub(crate) fn forward(&self, cx: Context, x: Tensor, y: Destination) -> Result<Saved> {
-        let (pre_activation, input) = self.input.forward(cx, &x)?;
-        let (up_output, up) = self.up.as_ref().map(|up| up.forward(cx, &x)).transpose()?.unzip();
-        let hidden = cx.device().allocate_like(&pre_activation, cx.compute())?;
-        let activation = self.activation;
-        cx.device().run(Activate { activation, x: &pre_activation, up: up_output.as_ref(), out: &hidden })?;
-        let mut output = self.output.forward_into(cx, &hidden, y)?;
-        output.x = None;
-        Ok(Saved { pre_activation, up_output, input, up, output })
-    }
-
-    pub(crate) fn backward(
-        &self,
-        cx: Context,
-        saved: Saved,
-        d_y: &Tensor,
-        mut d_x: Destination,
-    ) -> Result<()> {
-        let Saved { pre_activation, up_output, input, up, mut output } = saved;
-        let d_hidden = cx.device().allocate_like(&pre_activation, cx.compute())?;
-        let pending = self.output.backward_input(cx, d_y, Destination::replacing(&d_hidden))?;
-        let activation = self.activation;
-        cx.device().run(ActivateBackward {
+            input: Linear::declare_fused(scope, hidden_size, inputs),
+            intermediate_size,
             activation,
-            x: &pre_activation,
-            up: up_output.as_ref(),
-            d_out: &d_hidden,
-        })?;
-        // In place, that turned the activation's inputs into their gradients, and `d_hidden` into its output.
-        let (d_pre_activation, d_up_output, hidden) = (pre_activation, up_output, d_hidden);
-        output.x = Some(hidden);
-        self.output.backward_parameters(cx, output, pending, false)?;
-        if let (Some(layer), Some(saved), Some(d_up_output)) = (&self.up, up, d_up_output) {
-            layer.backward_into(cx, saved, &d_up_output, d_x)?;
-            d_x = Destination::adding_to(d_x.tensor);
+            output: Linear::declare(scope, output, intermediate_size, hidden_size),
         }
-        self.input.backward_into(cx, input, &d_pre_activation, d_x)
+    }
+
+    pub(crate) fn forward(&self, cx: Context, x: Tensor, y: Option<Destination>) -> Result<Saved> {
+        let (projected, input) = self.input.forward(cx, &x)?;
+        let (gate, up) = self.split(&projected);
+        let hidden = cx.device().allocate_like(&gate, cx.compute())?;
+        cx.device().run(Activate { activation: self.activation, x: &gate, up: up.as_ref(), out: &hidden })?;
+        let output = self.output.forward_into(cx, &hidden, y)?;
+        Ok(Saved { projected, input, output })
+    }
+
+    pub(crate) fn backward(&self, cx: Context, saved: Saved, d_y: &Tensor, d_x: Destination) -> Result<()> {
+        let Saved { projected, input, mut output } = saved;
+        let (gate, up) = self.split(&projected);
+        let d_hidden = cx.device().allocate_like(&gate, cx.compute())?;
+        let pending = self.output.backward_input(cx, d_y, Destination::replacing(&d_hidden))?;
+        let recomputes = output.x.is_none() && self.output.needs_input();
+        cx.device().run(ActivateBackward {
+            activation: self.activation,
+            x: &gate,
+            up: up.as_ref(),
+            d_out: &d_hidden,
+            out: recomputes.then_some(&d_hidden),
+        })?;
+        // In place, that turned `projected` into its gradient, and perhaps `d_hidden` into the activation's output.
+        output.x = output.x.or(recomputes.then_some(d_hidden));
+        self.output.backward_parameters(cx, output, pending, false)?;
+        self.input.backward_into(cx, input, &projected, d_x)
+    }
+
+    /// Returns the activation's input, and in a gated MLP its factor.
+    fn split(&self, projected: &Tensor) -> (Tensor, Option<Tensor>) {
+        let size = self.intermediate_size;
+        (projected.col_range(0..size), (projected.cols() > size).then(|| projected.col_range(size..2 * size)))
     }
 }

@@ -33,6 +33,15 @@ pub(crate) enum Saved {
     Mlp(Box<mlp::Saved>),
 }
 
+impl Saved {
+    /// Frees what the backward pass can recompute without a GEMM.
+    pub(crate) fn shrink(&mut self) {
+        if let Self::Mlp(mlp) = self {
+            mlp.drop_activation();
+        }
+    }
+}
+
 impl Mixer {
     /// `scope` is the layer's, and `layer` its index.
     pub(crate) fn declare(scope: &mut Scope, spec: &MixerSpec, hidden_size: usize, layer: usize) -> Self {
@@ -44,13 +53,14 @@ impl Mixer {
         }
     }
 
-    /// `x` has the compute dtype, and `y` is fp32. Both are [tokens, hidden_size].
+    /// `x` has the compute dtype, and `y` is fp32. Both are [tokens, hidden_size]. With no `y`, it computes only
+    /// what the backward pass needs.
     pub(crate) fn forward(
         &self,
         cx: Context,
         x: Tensor,
         side: &mut SideValues,
-        y: Destination,
+        y: Option<Destination>,
     ) -> Result<Saved> {
         Ok(match self {
             Self::Attention(attention) => Saved::Attention(attention.forward(cx, x, side, y)?.into()),

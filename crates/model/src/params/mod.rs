@@ -15,6 +15,8 @@ pub struct Parameter {
     pub trainable: bool,
     /// The format in which it is held and all-gathered.
     pub storage: Storage,
+    /// Whether it shares a GEMM with the weight or bias before it, and should start where that one ends.
+    pub is_fused: bool,
     pub(crate) role: Role,
 }
 
@@ -97,7 +99,15 @@ impl Scope<'_> {
         let trainable =
             role == Role::Adapter || lora.as_ref().is_none_or(|lora| lora.trained.contains(&name));
         let storage = Storage::Dense;
-        parameters.push(Parameter { name, shape: shape.to_vec(), unit: self.unit, trainable, storage, role });
+        parameters.push(Parameter {
+            name,
+            shape: shape.to_vec(),
+            unit: self.unit,
+            trainable,
+            storage,
+            is_fused: false,
+            role,
+        });
         let (&cols, leading) = shape.split_last().expect("a parameter has a dimension");
         ParamRef { index: parameters.len() - 1, rows: leading.iter().product(), cols, trainable, storage }
     }

@@ -6,11 +6,11 @@
 
 use std::rc::Rc;
 
-use kernels::{Backend, Dtype, Gradient, TARGET_STATS};
+use kernels::{Backend, Dtype, Gradient, TARGET_STATS, Tensor};
 use serde_json::{Value, json};
 
 use super::{cpu, random, random_weights, spec, upload, with, with_shared_kv};
-use crate::{Decoder, Keep, LoraSource, ModelSpec, Resident, Sequence};
+use crate::{Decoder, Keep, LoraSource, ModelSpec, Recomputation, Resident, Sequence};
 
 macro_rules! gradient_tests {
     ($($name:ident: $decoder:expr;)+) => {
@@ -32,6 +32,8 @@ gradient_tests! {
     fused_qkv_layer_norm_and_learned_positions: full(small("gpt2", json!({})));
     narrow_embedding: full(small("opt", json!({"word_embed_proj_dim": 6})));
     norm_after_sum: full(small("opt", json!({"do_layer_norm_before": false})));
+    lora_on_some_parts_of_a_gemm: lora_on(small("qwen2", json!({})), json!({"target_modules": ["q_proj", "v_proj", "up_proj"]}));
+    one_part_of_a_gemm_trains: lora_on(small("qwen2", json!({})), json!({"target_modules": ["q_proj"], "modules_to_save": ["k_proj"]}));
     lora: lora_on(small("llama", json!({})), json!({}));
     lora_on_fused_qkv: lora_on(small("gpt2", json!({})), json!({}));
     lora_on_narrow_embedding: lora_on(small("opt", json!({"word_embed_proj_dim": 6})), json!({}));
@@ -89,12 +91,19 @@ fn check(mut decoder: Decoder) {
     assert!((run.loss(&weights) - in_one_chunk).abs() < 1e-5, "the loss depends on the head's chunks");
 
     let gradients = run.gradients(&weights, f32::NAN, false);
-    let recomputing = Run { recomputed_blocks: decoder.num_blocks(), ..run };
-    assert_eq!(
-        recomputing.gradients(&weights, f32::NAN, false),
-        gradients,
-        "recomputation changes the gradients"
-    );
+    for (recomputed_blocks, kept_mlp_activations) in [(decoder.num_blocks(), 0), (0, 1)] {
+        let other = Run { recomputation: Recomputation { recomputed_blocks, kept_mlp_activations }, ..run };
+        assert_eq!(
+            other.gradients(&weights, f32::NAN, false),
+            gradients,
+            "recomputation changes the gradients"
+        );
+    }
+    let unfused = Run { fused: false, ..run }.gradients(&weights, f32::NAN, false);
+    for ((index, fused), (_, unfused)) in gradients.iter().zip(&unfused) {
+        let is_close = fused.iter().zip(unfused).all(|(a, b)| (a - b).abs() < 1e-5);
+        assert!(is_close, "{} depends on which GEMMs are fused", decoder.parameters[*index].name);
+    }
     let accumulated = run.gradients(&weights, 1.0, true);
 
     for ((index, gradient), (_, accumulated)) in gradients.iter().zip(&accumulated) {
@@ -121,12 +130,14 @@ struct Run<'a> {
     decoder: &'a Decoder,
     device: &'a Rc<dyn Backend>,
     dropout_key: Option<u64>,
-    recomputed_blocks: usize,
+    recomputation: Recomputation,
+    /// Whether parameters lie end to end, as under FSDP, so that they share GEMMs.
+    fused: bool,
 }
 
 impl<'a> Run<'a> {
     fn new(decoder: &'a Decoder, device: &'a Rc<dyn Backend>) -> Self {
-        Self { decoder, device, dropout_key: Some(1), recomputed_blocks: 0 }
+        Self { decoder, device, dropout_key: Some(1), recomputation: Recomputation::default(), fused: true }
     }
 
     fn loss(self, weights: &[Vec<f32>]) -> f64 {
@@ -149,11 +160,12 @@ impl<'a> Run<'a> {
     /// Returns each trainable parameter's index and gradient. The gradients hold `earlier` before the pass.
     fn gradients(self, weights: &[Vec<f32>], earlier: f32, accumulate: bool) -> Vec<(usize, Vec<f32>)> {
         let device = &**self.device;
-        let mut gradients = Vec::new();
-        for parameter in &self.decoder.parameters {
-            let tensor = upload(device, &vec![earlier; parameter.elements()]);
-            gradients.push(parameter.trainable.then_some(Gradient { tensor, accumulate }));
-        }
+        let parameters = &self.decoder.parameters;
+        let values: Vec<_> = parameters.iter().map(|parameter| vec![earlier; parameter.elements()]).collect();
+        let tensors = parameters.iter().zip(self.upload_all(&values));
+        let gradients: Vec<_> = tensors
+            .map(|(parameter, tensor)| parameter.trainable.then_some(Gradient { tensor, accumulate }))
+            .collect();
         self.pass(weights, gradients.clone());
         let read = |(index, gradient): (usize, Option<Gradient>)| {
             Some((index, device.read(&gradient?.tensor).unwrap()))
@@ -161,9 +173,27 @@ impl<'a> Run<'a> {
         gradients.into_iter().enumerate().filter_map(read).collect()
     }
 
+    /// Takes values for each parameter.
+    fn upload_all(self, values: &[Vec<f32>]) -> Vec<Tensor> {
+        let device = &**self.device;
+        if !self.fused {
+            return values.iter().map(|values| upload(device, values)).collect();
+        }
+        let mut order: Vec<usize> = (0..values.len()).collect();
+        let parameters = &self.decoder.parameters;
+        order.sort_by_key(|&index| (parameters[index].trainable, parameters[index].decays()));
+        let flat = upload(device, &order.iter().flat_map(|&index| values[index].clone()).collect::<Vec<_>>());
+        let view = |index: usize| {
+            let first: usize =
+                order.iter().take_while(|&&other| other != index).map(|&other| values[other].len()).sum();
+            flat.col_range(first..first + values[index].len())
+        };
+        (0..values.len()).map(view).collect()
+    }
+
     /// Returns the head's statistics. The backward pass runs unless `gradients` is empty.
     fn pass(self, weights: &[Vec<f32>], gradients: Vec<Option<Gradient>>) -> Vec<f32> {
-        let Self { decoder, device, dropout_key, recomputed_blocks } = self;
+        let Self { decoder, device, dropout_key, recomputation, .. } = self;
         let sequences = [
             Sequence { tokens: &[3, 5, 7, 2, 9, 4], targets: vec![(1, 7), (3, 9), (5, 2)], dropout_key },
             Sequence {
@@ -174,13 +204,13 @@ impl<'a> Run<'a> {
         ];
         let runtime = decoder.runtime(device.clone(), Dtype::F32, 8).unwrap();
         let batch = decoder.batch(&runtime, &sequences).unwrap();
-        let weights = weights.iter().map(|values| Some(upload(&**device, values))).collect();
+        let weights = self.upload_all(weights).into_iter().map(Some).collect();
         let mut provider = Resident { weights, gradients };
         let stats = if provider.gradients.is_empty() {
             let activations = decoder.forward(&mut provider, &runtime, &batch, Keep::Nothing).unwrap();
             decoder.score(&mut provider, &activations)
         } else {
-            let keep = Keep::ForBackward { recomputed_blocks };
+            let keep = Keep::ForBackward(recomputation);
             let activations = decoder.forward(&mut provider, &runtime, &batch, keep).unwrap();
             decoder.backward(&mut provider, activations, &TARGET_WEIGHTS)
         };

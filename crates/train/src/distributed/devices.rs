@@ -10,7 +10,7 @@ use anyhow::Result;
 use comm::{Collectives, Identity, Peers, RankGroups, SingleRank};
 use config::Options;
 use config::options::Precision;
-use cuda::{Gpu, GpuInfo, GpuSettings, NcclGroup, NcclSettings};
+use cuda::{ExpectedSequences, Gpu, GpuInfo, GpuSettings, NcclGroup, NcclSettings};
 use fsdp::Mesh;
 use kernels::{Backend, Cpu, Dtype, Isa};
 
@@ -91,12 +91,19 @@ impl Devices {
     }
 
     /// All ranks call it.
-    pub(crate) fn mesh(&self, options: &Options, peers: &Peers, shards: usize) -> Result<Mesh> {
+    pub(crate) fn mesh(
+        &self,
+        options: &Options,
+        peers: &Peers,
+        shards: usize,
+        resident_units: usize,
+    ) -> Result<Mesh> {
         let [shards, replicas] = RankGroups::mesh(peers.machines(), shards);
         Ok(Mesh {
             shards: self.group(options, peers, &shards)?,
             replicas: self.group(options, peers, &replicas)?,
             reshard_after_forward: options.strategy.reshards_after_forward(),
+            resident_units,
         })
     }
 
@@ -133,9 +140,11 @@ impl Devices {
             .unwrap_or_else(|| self.device.peak_bytes())
     }
 
-    /// On a GPU, takes the planned memory once.
-    pub(crate) fn reserve(&self, bytes: usize) -> Result<()> {
-        self.gpu.as_ref().map_or(Ok(()), |gpu| gpu.reserve(bytes))
+    /// On a GPU, takes the planned memory once, and fixes the shapes of attention.
+    pub(crate) fn prepare(&self, bytes: usize, sequences: ExpectedSequences) -> Result<()> {
+        let Some(gpu) = &self.gpu else { return Ok(()) };
+        gpu.expect(sequences);
+        gpu.reserve(bytes)
     }
 
     /// Whether this rank's device has a warning, such as that it took a slow path.

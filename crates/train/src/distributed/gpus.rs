@@ -57,8 +57,8 @@ impl Gpus {
 
     /// Returns a rank's GPU, with as much of its memory as is that rank's share. A rank calls it before any other work.
     pub fn take(device: Device, ids: Option<&[usize]>, identity: &Identity) -> Result<Option<GpuInfo>> {
-        if may_share() {
-            cuda::allow_shared_gpus(identity.rank);
+        if device != Device::Cpu && identity.world_size > 1 {
+            cuda::configure_nccl(identity.rank, may_share());
         }
         let gpus = Self::choose(device, ids)?;
         let Some(index) = identity.local_rank.checked_rem(gpus.0.len()) else { return Ok(None) };

@@ -57,8 +57,9 @@ impl Engine<'_> {
             let stats = match mode {
                 Mode::Evaluate => self.model.forward(&batch, Purpose::Evaluation)?.score()?,
                 Mode::Train { loss_scale, .. } => {
-                    let forward = self.model.forward(&batch, Purpose::Training { accumulate: round > 0 })?;
-                    forward.backward(&micro_batch, loss_scale)?
+                    let purpose =
+                        Purpose::Training { accumulate: round > 0, is_last: round + 1 == rounds.len() };
+                    self.model.forward(&batch, purpose)?.backward(&micro_batch, loss_scale)?
                 }
             };
             queued.push((micro_batch.samples, stats));

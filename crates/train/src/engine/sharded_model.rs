@@ -5,9 +5,11 @@
 use std::rc::Rc;
 
 use anyhow::Result;
-use fsdp::{Gathered, Layout, ParamInfo, Pass, Purpose, ShardedParams};
+use fsdp::{FirstUnit, Gathered, Layout, ParamInfo, Pass, Purpose, ShardedParams};
 use kernels::{Backend, Tensor};
-use model::{Activations, Batch, Decoder, Keep, Parameter, Runtime, UnitWeights, WeightProvider};
+use model::{
+    Activations, Batch, Decoder, Keep, Parameter, Recomputation, Runtime, UnitWeights, WeightProvider,
+};
 
 use super::microbatch::MicroBatch;
 use crate::objective::{Objective, Sample, TargetStats};
@@ -18,7 +20,7 @@ pub(crate) struct ShardedModel<'a> {
     pub(crate) device: Rc<dyn Backend>,
     pub(crate) runtime: Runtime,
     pub(crate) params: ShardedParams,
-    pub(crate) recomputed_blocks: usize,
+    pub(crate) recomputation: Recomputation,
 }
 
 /// A forward pass that has reached the head.
@@ -35,10 +37,16 @@ pub(crate) fn layout(decoder: &Decoder, shards: usize) -> Layout {
         len: parameter.elements(),
         trainable: parameter.trainable,
         decays: parameter.decays(),
+        is_fused: parameter.is_fused,
         storage: parameter.storage,
     };
     let params: Vec<ParamInfo> = decoder.parameters.iter().map(info).collect();
-    Layout::new(&params, decoder.units(), decoder.tied_parameter().is_some(), shards)
+    let first_unit = match decoder.tied_parameter() {
+        Some(_) => FirstUnit::Tied,
+        None if decoder.embedding_backward_needs_weights() => FirstUnit::ReadInBackward,
+        None => FirstUnit::Lookup,
+    };
+    Layout::new(&params, decoder.units(), first_unit, shards)
 }
 
 impl ShardedModel<'_> {
@@ -49,7 +57,7 @@ impl ShardedModel<'_> {
     pub(crate) fn forward<'a>(&'a self, batch: &'a Batch, purpose: Purpose) -> Result<ForwardPass<'a>> {
         let keep = match purpose {
             Purpose::Evaluation => Keep::Nothing,
-            Purpose::Training { .. } => Keep::ForBackward { recomputed_blocks: self.recomputed_blocks },
+            Purpose::Training { .. } => Keep::ForBackward(self.recomputation),
         };
         let mut weights = FsdpWeights(self.params.pass(purpose));
         let activations = self.decoder.forward(&mut weights, &self.runtime, batch, keep)?;

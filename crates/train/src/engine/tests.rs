@@ -6,7 +6,7 @@ use comm::SingleRank;
 use data::Row;
 use fsdp::{Mesh, Purpose, ShardedParams, State};
 use kernels::{Cpu, Dtype, Isa, fold_in};
-use model::{Decoder, ModelSpec, Sequence};
+use model::{Decoder, ModelSpec, Recomputation, Sequence};
 use serde_json::json;
 
 use super::microbatch::MicroBatch;
@@ -66,14 +66,15 @@ fn an_objective_that_reads_log_probs_gets_the_gradient_of_its_loss() {
     let decoder = Decoder::new(ModelSpec::from_config(&config).unwrap());
     let device = Rc::new(Cpu::new(Isa::choose().unwrap(), 1).unwrap());
     let group = Rc::new(SingleRank(device.clone()));
-    let mesh = Mesh { shards: group.clone(), replicas: group, reshard_after_forward: true };
+    let mesh =
+        Mesh { shards: group.clone(), replicas: group, reshard_after_forward: true, resident_units: 0 };
     let model = ShardedModel {
         decoder: &decoder,
         objective: &PreferFirst,
         runtime: decoder.runtime(device.clone(), Dtype::F32, 8).unwrap(),
         params: ShardedParams::new(device.clone(), mesh, layout(&decoder, 1), Dtype::F32, &[]).unwrap(),
         device,
-        recomputed_blocks: 1,
+        recomputation: Recomputation { recomputed_blocks: 1, ..Default::default() },
     };
     let micro_batch = MicroBatch {
         sequences: vec![
@@ -98,9 +99,9 @@ fn an_objective_that_reads_log_probs_gets_the_gradient_of_its_loss() {
     let mut gradient: Vec<_> =
         decoder.parameters.iter().map(|parameter| vec![0.0; parameter.elements()]).collect();
     load(&gradient, 0.0);
-    let forward = model.forward(&batch, Purpose::Training { accumulate: false }).unwrap();
+    let forward = model.forward(&batch, Purpose::Training { accumulate: false, is_last: true }).unwrap();
     forward.backward(&micro_batch, LOSS_SCALE).unwrap();
-    let norm = model.params.finish_gradients().unwrap().sqrt() as f32;
+    let norm = model.params.squared_gradient_norm().unwrap().sqrt() as f32;
     let copy = |parameter: usize, _, values: &[f32]| {
         gradient[parameter].copy_from_slice(values);
         Ok(())

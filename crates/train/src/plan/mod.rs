@@ -6,6 +6,7 @@ pub(crate) mod steps;
 use anyhow::{Result, ensure};
 use config::Options;
 use config::options::{OptimizerName, Precision};
+use cuda::ExpectedSequences;
 use fsdp::{AdamW, Layout, Optimizer};
 use kernels::Dtype;
 use model::{Decoder, Parameter};
@@ -29,6 +30,7 @@ pub(crate) struct Plan {
     pub(crate) compute: Dtype,
     pub(crate) steps: Steps,
     pub(crate) longest_document: usize,
+    pub(crate) expected_sequences: ExpectedSequences,
     pub(crate) capacity: Capacity,
     pub(crate) fit: Fit,
     /// Only a card whose speed is known has an estimate.
@@ -45,9 +47,6 @@ impl Plan {
     ) -> Result<Self> {
         let mut decoder = inputs.decoder(options)?;
         if capacity.hardware.is_gpu() {
-            let max = cuda::MAX_HEAD_DIM;
-            let head_dim = decoder.spec.max_head_dim();
-            ensure!(head_dim <= max, "heads wider than {max} cannot run on a GPU; pass --device cpu");
             // On a GPU the head's GEMMs are bound by memory bandwidth unless a chunk has thousands of rows.
             decoder.grow_logit_chunks(capacity.bytes / 128);
         }
@@ -78,6 +77,7 @@ impl Plan {
         let (layout, fit) = (workload.layout(), workload.fit()?);
         let estimate =
             if capacity.hardware.card().is_some() { workload.estimate(fit.choices)? } else { None };
+        let expected_sequences = workload.expected_sequences(fit.choices);
         let longest_document =
             inputs.splits().map(|split| split.statistics.longest_document).fold(1, usize::max);
         Ok(Self {
@@ -89,6 +89,7 @@ impl Plan {
             compute,
             steps,
             longest_document,
+            expected_sequences,
             capacity,
             fit,
             estimate,
@@ -137,7 +138,8 @@ impl Plan {
     pub(crate) fn summary(&self, options: &Options, inputs: &Inputs, device: String) -> report::PlanSummary {
         let (parameters, data) = (&self.decoder.parameters, &inputs.train.statistics);
         let count = |parameter: &Parameter| parameter.elements() as u64;
-        let Fit { choices: Choices { micro_batch_tokens, recomputed_blocks }, usage } = self.fit;
+        let Fit { choices: Choices { micro_batch_tokens, recomputed_blocks, resident_units, .. }, usage } =
+            self.fit;
         let recomputed = match recomputed_blocks {
             0 => String::new(),
             blocks => format!(", {blocks} of {} blocks recomputed", self.decoder.num_blocks()),
@@ -148,6 +150,10 @@ impl Plan {
         ];
         let mut details = details.map(|(label, text)| (label.to_owned(), text)).to_vec();
         let (shards, replicas) = (self.layout.shards, self.ranks / self.layout.shards);
+        if resident_units > 0 {
+            let text = format!("{resident_units} of {} units stay gathered", self.decoder.units());
+            details.push(("sharding".to_owned(), text));
+        }
         if shards > 1 && replicas > 1 {
             details.push(("groups".to_owned(), format!("{replicas} replicas of {shards} shards")));
         }

@@ -80,7 +80,7 @@ fn set_up_and_train(
     let devices = Devices::open(options, peers, gpu_info)?;
     let (world, device) = (&*devices.world, &devices.device);
     let plan = Plan::new(options, &inputs, (identity.world_size, identity.local_size), devices.capacity)?;
-    let mesh = devices.mesh(options, peers, plan.layout.shards)?;
+    let mesh = devices.mesh(options, peers, plan.layout.shards, plan.fit.choices.resident_units)?;
     let weights = InitialWeights::open(&inputs.files, inputs.adapter.as_ref(), &plan.decoder, options.seed)?;
     let base_checks = BaseChecks { options, inputs: &inputs, plan: &plan, weights: &weights, world };
     let Steps { rows_per_step, rows_per_epoch, .. } = plan.steps;
@@ -103,7 +103,7 @@ fn set_up_and_train(
         Ok([weights.check_unused()?, plan.shortage(identity.local_size)])
     })?;
 
-    devices.reserve(plan.fit.usage.gpu_tensors())?;
+    devices.prepare(plan.fit.usage.gpu_tensors(), plan.expected_sequences)?;
     let shards = mesh.shards.clone();
     let params =
         ShardedParams::new(device.clone(), mesh, plan.layout.clone(), plan.compute, plan.optimizer.states())?;
@@ -115,7 +115,7 @@ fn set_up_and_train(
         device: device.clone(),
         runtime: plan.decoder.runtime(device.clone(), plan.compute, plan.longest_document)?,
         params,
-        recomputed_blocks: plan.fit.choices.recomputed_blocks,
+        recomputation: plan.fit.choices.recomputation(),
     };
     let engine = Engine {
         model,
@@ -171,6 +171,7 @@ fn set_up_and_train(
     };
     drop(resume_from);
     kernels::profile::take();
+    device.take_profile()?;
     trainer.run()?;
     devices.close()?;
     Ok(Outcome::Trained)

@@ -106,6 +106,7 @@ impl Trainer<'_> {
         started: Instant,
     ) -> Result<()> {
         let StepResult { loss, grad_norm, tokens, .. } = *result;
+        let on_device = self.devices.device.take_profile()?;
         let seconds = started.elapsed().as_secs_f64();
         self.progress.add(result, epoch, seconds);
         let share_of_peak = self.speed.as_mut().map(|speed| speed.add(&self.train_data, rows, seconds));
@@ -121,11 +122,11 @@ impl Trainer<'_> {
                 .into_iter()
                 .for_each(|warning| self.emit(Event::warning(warning)));
         }
-        let spans = profile::take();
+        let spans = [profile::take(), on_device].concat();
         if self.options.profile && step == self.plan.steps.total {
             self.emit(Event::info(format!(
                 "Where rank 0 spent step {step}:\n{}",
-                profile::table(&spans, seconds)
+                profile::table(spans, seconds)
             )));
         }
         if self.progress.skipped_in_a_row < MAX_SKIPPED_IN_A_ROW {
@@ -209,7 +210,7 @@ impl Trainer<'_> {
         self.emit(Event::Log(entry));
         // Its time is no part of the next step's profile.
         profile::take();
-        Ok(())
+        self.devices.device.take_profile().map(drop)
     }
 
     pub(crate) fn save(&mut self, kind: CheckpointKind) -> Result<()> {

@@ -21,7 +21,7 @@ impl Trainer<'_> {
 
         let loss = scores.iter().map(|row| row.loss).sum::<f64>() * loss_scale;
         let (batches, metrics) = self.average_by_batch(step, &scores);
-        let squared_norm = self.engine.model.params.finish_gradients()?;
+        let squared_norm = self.engine.model.params.squared_gradient_norm()?;
         let asked_to_stop = self.stop_requests.reached_this_rank().into();
         let has_warnings = self.devices.has_warnings().into();
         // This is the step's only all-reduce on the host.

@@ -70,8 +70,8 @@ impl Collectives for MpiGroup {
         Ok(Pending::new(move || sum_in_rank_order(&*self.device, &parts.wait()?, &shard)))
     }
 
-    fn all_reduce(&self, tensor: &Tensor) -> Result<()> {
-        all_reduce::with_temporary_buffers(self, &*self.device, tensor)
+    fn all_reduce(&self, tensor: &Tensor) -> Result<Pending<'_, ()>> {
+        all_reduce::with_temporary_buffers(self, &*self.device, tensor).map(Pending::ready)
     }
 
     fn all_gather_u64(&self, values: &[u64]) -> Result<Vec<Vec<u64>>> {

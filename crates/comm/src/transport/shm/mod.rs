@@ -158,8 +158,9 @@ impl Collectives for SharedMemory {
         }))
     }
 
-    fn all_reduce(&self, tensor: &Tensor) -> Result<()> {
+    fn all_reduce(&self, tensor: &Tensor) -> Result<Pending<'_, ()>> {
         all_reduce::with_fixed_buffers(self, &*self.device, &self.all_reduce_shard, tensor)
+            .map(Pending::ready)
     }
 
     fn all_gather_u64(&self, values: &[u64]) -> Result<Vec<Vec<u64>>> {

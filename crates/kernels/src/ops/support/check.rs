@@ -35,8 +35,18 @@ pub(in crate::ops) fn strided<'a>(
 #[track_caller]
 pub(in crate::ops) fn float<'a>(name: &str, operand: impl Into<Option<&'a Tensor>>, shape: Shape) {
     let Some(tensor) = operand.into() else { return };
-    let dtype = if tensor.dtype() == Dtype::Bf16 { Dtype::Bf16 } else { Dtype::F32 };
-    typed(name, tensor, shape, dtype);
+    typed(name, tensor, shape, float_dtype(tensor));
+}
+
+/// Asserts that the operand has this shape, and is fp32 or bf16. It may be a range of columns.
+#[track_caller]
+pub(in crate::ops) fn strided_float<'a>(name: &str, operand: impl Into<Option<&'a Tensor>>, shape: Shape) {
+    let Some(tensor) = operand.into() else { return };
+    strided(name, tensor, shape, float_dtype(tensor));
+}
+
+fn float_dtype(tensor: &Tensor) -> Dtype {
+    if tensor.dtype() == Dtype::Bf16 { Dtype::Bf16 } else { Dtype::F32 }
 }
 
 /// Asserts that the operand is a U32 vector of `len` elements.
@@ -45,10 +55,10 @@ pub(in crate::ops) fn indices(name: &str, operand: &Tensor, len: usize) {
     typed(name, operand, (1, len), Dtype::U32);
 }
 
-/// Asserts that the gradient is an fp32 vector of `len` elements.
+/// Asserts that the gradient is a float vector of `len` elements.
 #[track_caller]
 pub(in crate::ops) fn gradient(name: &str, operand: Option<&Gradient>, len: usize) {
-    typed(name, operand.map(|gradient| &gradient.tensor), (1, len), Dtype::F32);
+    float(name, operand.map(|gradient| &gradient.tensor), (1, len));
 }
 
 /// Asserts that the dropout has a key for each of `tokens`.

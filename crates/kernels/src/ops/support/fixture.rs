@@ -62,9 +62,8 @@ impl<'a> Fixture<'a> {
         self.filled(rows, cols, dtype, || f32::NAN)
     }
 
-    pub(crate) fn gradient(&self, len: usize, accumulate: bool) -> Result<Gradient> {
-        let tensor =
-            if accumulate { self.random(1, len, Dtype::F32)? } else { self.output(1, len, Dtype::F32)? };
+    pub(crate) fn gradient(&self, len: usize, dtype: Dtype, accumulate: bool) -> Result<Gradient> {
+        let tensor = if accumulate { self.random(1, len, dtype)? } else { self.output(1, len, dtype)? };
         Ok(Gradient { tensor, accumulate })
     }
 

@@ -2,6 +2,8 @@
 
 mod spec;
 
+use std::ops::Range;
+
 use anyhow::Result;
 use kernels::{AttentionBackward, AttentionParams, DropoutAdd, Dtype, Qkv, Rope, Tensor};
 pub(crate) use spec::{AttentionSpec, Heads, QkvSpec};
@@ -17,16 +19,18 @@ pub(crate) struct Attention {
     spec: AttentionSpec,
     /// The layer that makes the keys and values: this one, unless they are shared.
     kv_layer: usize,
-    q: Projection,
-    /// Under shared KV, a reader has neither of these.
-    kv: Option<[Projection; 2]>,
+    /// This makes the queries, keys and values side by side. Under shared KV, a reader makes only the queries.
+    projection: Linear,
+    /// There is one for each of those.
+    inputs: Vec<Input>,
     dropout: DropoutSite,
     output: Linear,
 }
 
 pub(crate) struct Saved {
-    q: ProjectionSaved,
-    kv: Option<[ProjectionSaved; 2]>,
+    projection: linear::Saved,
+    /// There is one for each input.
+    norms: Vec<Option<norm::Saved>>,
     qkv: Qkv,
     attended: Tensor,
     lse: Tensor,
@@ -36,33 +40,38 @@ pub(crate) struct Saved {
 impl Attention {
     pub(crate) fn declare(scope: &mut Scope, spec: &AttentionSpec, hidden_size: usize, layer: usize) -> Self {
         let (q_size, kv_size) = (spec.heads.query_size(), spec.heads.kv_size());
-        let has_own_kv = spec.kv_from_layer.is_none();
-        let (q, kv) = match spec.qkv {
+        let count = if spec.kv_from_layer.is_none() { 3 } else { 1 };
+        let projection = match spec.qkv {
             QkvSpec::Separate { q, k, v } => {
-                let q = Linear::declare(scope, q, hidden_size, q_size);
-                (
-                    q,
-                    has_own_kv
-                        .then(|| [k, v].map(|linear| Linear::declare(scope, linear, hidden_size, kv_size))),
-                )
+                let modules = [(q, q_size), (k, kv_size), (v, kv_size)];
+                Linear::declare_fused(scope, hidden_size, modules.into_iter().take(count))
             }
             QkvSpec::Fused(fused) => {
-                assert!(has_own_kv, "a fused projection makes its own keys and values");
-                let fused = Linear::declare(scope, fused, hidden_size, q_size + 2 * kv_size);
-                let kv = [q_size, q_size + kv_size].map(|first| fused.split(first..first + kv_size));
-                (fused.split(0..q_size), Some(kv))
+                assert!(count == 3, "a fused projection makes its own keys and values");
+                Linear::declare(scope, fused, hidden_size, q_size + 2 * kv_size)
             }
         };
         let output = Linear::declare(scope, spec.output, q_size, hidden_size);
-        let mut rotated = |linear, norm: Option<_>| Projection {
-            linear,
+        let inputs = [
+            (0..q_size, spec.q_norm, spec.rope),
+            (q_size..q_size + kv_size, spec.k_norm, spec.rope),
+            (q_size + kv_size..q_size + 2 * kv_size, None, None),
+        ];
+        let inputs = inputs.into_iter().take(count).map(|(columns, norm, rope)| Input {
+            columns,
             norm: norm.map(|norm| Norm::declare(scope, norm, spec.heads.head_dim)),
-            rope: spec.rope,
-        };
-        let q = rotated(q, spec.q_norm);
-        let kv = kv.map(|[k, v]| [rotated(k, spec.k_norm), Projection { linear: v, norm: None, rope: None }]);
+            rope,
+        });
+        let inputs = inputs.collect();
         let dropout = DropoutSite::new(spec.dropout, &scope.within("probabilities").prefix);
-        Self { spec: *spec, kv_layer: spec.kv_from_layer.unwrap_or(layer), q, kv, dropout, output }
+        Self {
+            spec: *spec,
+            kv_layer: spec.kv_from_layer.unwrap_or(layer),
+            projection,
+            inputs,
+            dropout,
+            output,
+        }
     }
 
     pub(crate) fn forward(
@@ -70,17 +79,16 @@ impl Attention {
         cx: Context,
         x: Tensor,
         side: &mut SideValues,
-        y: Destination,
+        y: Option<Destination>,
     ) -> Result<Saved> {
         let [keys, values] = self.side_keys();
-        let (q, q_saved) = self.q.forward(cx, &x)?;
-        let (qkv, kv_saved) = match &self.kv {
-            Some([k, v]) => {
-                let (k, k_saved) = k.forward(cx, &x)?;
-                let (v, v_saved) = v.forward(cx, &x)?;
-                (Qkv { q, k, v }, Some([k_saved, v_saved]))
-            }
-            None => (Qkv { q, k: side.get(keys), v: side.get(values) }, None),
+        let (projected, projection) = self.projection.forward(cx, &x)?;
+        let inputs = self.inputs.iter().map(|input| input.forward(cx, &projected));
+        let (made, norms): (Vec<_>, Vec<_>) = inputs.collect::<Result<_>>()?;
+        drop(projected);
+        let qkv = match &made[..] {
+            [q, k, v] => Qkv { q: q.clone(), k: k.clone(), v: v.clone() },
+            _ => Qkv { q: made[0].clone(), k: side.get(keys), v: side.get(values) },
         };
         if self.spec.shares_kv {
             side.insert(keys, qkv.k.clone());
@@ -95,7 +103,7 @@ impl Attention {
             Some(kv_cache) => kv_cache.attend(cx.device(), self.kv_layer, attention)?,
         }
         let output = self.output.forward_into(cx, &attended, y)?;
-        Ok(Saved { q: q_saved, kv: kv_saved, qkv, attended, lse, output })
+        Ok(Saved { projection, norms, qkv, attended, lse, output })
     }
 
     pub(crate) fn backward(
@@ -107,33 +115,31 @@ impl Attention {
         d_x: Destination,
     ) -> Result<()> {
         let device = cx.device();
-        let Saved { q, kv, qkv, attended, lse, output } = saved;
+        let Saved { projection, norms, qkv, attended, lse, output } = saved;
         let d_attended = self.output.backward(cx, output, d_y)?;
         let like = |tensor| device.allocate_like(tensor, cx.compute());
         let d_qkv = Qkv { q: like(&qkv.q)?, k: like(&qkv.k)?, v: like(&qkv.v)? };
         let forward = kernels::Attention { params: self.params(cx), qkv: &qkv, out: &attended, lse: &lse };
         device.run(AttentionBackward { forward, d_out: &d_attended, d_qkv: &d_qkv })?;
+        drop((qkv, attended, d_attended));
 
-        self.q.backward(cx, q, d_qkv.q, d_x)?;
-        let d_kv = self.side_keys().into_iter().zip([d_qkv.k, d_qkv.v]);
-        let Some((projections, saved)) = self.kv.as_ref().zip(kv) else {
-            for (key, gradient) in d_kv {
-                d_side.add_gradient(device, key, &gradient)?;
-            }
-            return Ok(());
-        };
-        for ((projection, saved), (key, gradient)) in projections.iter().zip(saved).zip(d_kv) {
-            if let Some(from_readers) = d_side.take(key) {
+        for (key, gradient) in self.side_keys().into_iter().zip([&d_qkv.k, &d_qkv.v]) {
+            if self.spec.kv_from_layer.is_some() {
+                d_side.add_gradient(device, key, gradient)?;
+            } else if let Some(from_readers) = d_side.take(key) {
                 device.run(DropoutAdd {
                     x: &from_readers,
                     dropout: None,
-                    addend: Some(&gradient),
-                    out: &gradient,
+                    addend: Some(gradient),
+                    out: gradient,
                 })?;
             }
-            projection.backward(cx, saved, gradient, Destination::adding_to(d_x.tensor))?;
         }
-        Ok(())
+        let d_projected = device.allocate(d_y.rows(), self.projection.out_features(), cx.compute())?;
+        for ((input, norm), gradient) in self.inputs.iter().zip(norms).zip([d_qkv.q, d_qkv.k, d_qkv.v]) {
+            input.backward(cx, norm, &gradient, &d_projected)?;
+        }
+        self.projection.backward_into(cx, projection, &d_projected, d_x)
     }
 
     fn side_keys(&self) -> [SideKey; 2] {
@@ -154,37 +160,51 @@ impl Attention {
     }
 }
 
-/// Makes the queries, the keys or the values: rope(norm(linear(x))).
-struct Projection {
-    linear: Linear,
+/// The queries, the keys or the values: rope(norm(some columns of the projection)).
+///
+/// Attention takes each as a tensor of its own, since cuDNN's backward pass is costly or refused on a range of columns.
+/// The first pass over the columns also moves them there.
+struct Input {
+    columns: Range<usize>,
     norm: Option<Norm>,
     rope: Option<usize>,
 }
 
-struct ProjectionSaved {
-    linear: linear::Saved,
-    norm: Option<norm::Saved>,
-}
-
-impl Projection {
-    fn forward(&self, cx: Context, x: &Tensor) -> Result<(Tensor, ProjectionSaved)> {
-        let (projected, linear) = self.linear.forward(cx, x)?;
-        let (y, norm) = norm::forward_or_cast(self.norm.as_ref(), cx, &projected, cx.compute())?;
-        self.rope_in_place(cx, &y, false)?;
-        Ok((y, ProjectionSaved { linear, norm }))
+impl Input {
+    fn forward(&self, cx: Context, projected: &Tensor) -> Result<(Tensor, Option<norm::Saved>)> {
+        let x = projected.col_range(self.columns.clone());
+        let Some(norm) = &self.norm else {
+            let y = cx.device().allocate_like(&x, cx.compute())?;
+            return self.rotate(cx, &x, &y, false).map(|()| (y, None));
+        };
+        let (y, saved) = norm.forward(cx, &x, cx.compute())?;
+        self.rotate(cx, &y, &y, false).map(|()| (y, Some(saved)))
     }
 
-    fn backward(&self, cx: Context, saved: ProjectionSaved, d_y: Tensor, d_x: Destination) -> Result<()> {
-        self.rope_in_place(cx, &d_y, true)?;
-        if let Some((norm, saved)) = self.norm.as_ref().zip(saved.norm) {
-            norm.backward(cx, saved, &d_y, Destination::replacing(&d_y))?;
+    /// It may overwrite `d_y`.
+    fn backward(
+        &self,
+        cx: Context,
+        saved: Option<norm::Saved>,
+        d_y: &Tensor,
+        d_projected: &Tensor,
+    ) -> Result<()> {
+        let d_x = d_projected.col_range(self.columns.clone());
+        let Some((norm, saved)) = self.norm.as_ref().zip(saved) else {
+            return self.rotate(cx, d_y, &d_x, true);
+        };
+        self.rotate(cx, d_y, d_y, true)?;
+        norm.backward(cx, saved, d_y, Destination::replacing(&d_x))
+    }
+
+    /// Without RoPE, this only copies `x` to `out`, unless it is there already.
+    fn rotate(&self, cx: Context, x: &Tensor, out: &Tensor, backward: bool) -> Result<()> {
+        match self.rope.map(|rope| &cx.runtime.rope_tables[rope]) {
+            Some(table) => {
+                cx.device().run(Rope { x, table, positions: &cx.batch.positions.rows, backward, out })
+            }
+            None if x.address() == out.address() => Ok(()),
+            None => cx.device().copy(x, out),
         }
-        self.linear.backward_into(cx, saved.linear, &d_y, d_x)
-    }
-
-    fn rope_in_place(&self, cx: Context, x: &Tensor, backward: bool) -> Result<()> {
-        let Some(rope) = self.rope else { return Ok(()) };
-        let table = &cx.runtime.rope_tables[rope];
-        cx.device().run(Rope { x, table, positions: &cx.batch.positions.rows, backward })
     }
 }

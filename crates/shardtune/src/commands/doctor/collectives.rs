@@ -109,7 +109,8 @@ fn measure(device: &dyn Backend, group: &dyn Collectives, checklist: &mut Checkl
             .map(|()| sum)
     };
     run("reduce-scatter", 1, &scatter, &|i| total(rank * shard_len + i))?;
-    let reduce = || device.copy(&whole, &copy).and_then(|()| group.all_reduce(&copy)).map(|()| copy.clone());
+    let reduce =
+        || device.copy(&whole, &copy).and_then(|()| group.all_reduce(&copy)?.wait()).map(|()| copy.clone());
     run("all-reduce", 2, &reduce, &total)?;
     group.barrier()
 }

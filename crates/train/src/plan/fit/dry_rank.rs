@@ -42,6 +42,7 @@ impl Workload<'_> {
             shards: group(self.shards(), self.shards()),
             replicas: group(self.ranks / self.shards(), self.ranks),
             reshard_after_forward: self.strategy.reshards_after_forward(),
+            resident_units: choices.resident_units,
         };
         let states = self.optimizer.states();
         let model = ShardedModel {
@@ -50,7 +51,7 @@ impl Workload<'_> {
             params: ShardedParams::new(device.clone(), mesh, self.layout(), self.compute, states)?,
             runtime: self.decoder.dry_runtime(device.clone(), self.compute, self.longest())?,
             device,
-            recomputed_blocks: choices.recomputed_blocks,
+            recomputation: choices.recomputation(),
         };
         Ok(DryRank { model, optimizer: self.optimizer, memory, comm_memory, gpu })
     }
@@ -79,7 +80,7 @@ impl Workload<'_> {
 
 impl DryRank<'_> {
     pub(super) fn optimizer_step(&self) -> Result<()> {
-        self.model.params.finish_gradients()?;
+        self.model.params.squared_gradient_norm()?;
         self.model.params.optimizer_step(self.optimizer, StepSettings { step: 1, lr: 0.0, clip: 1.0 })
     }
 }

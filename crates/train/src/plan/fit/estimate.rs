@@ -24,9 +24,8 @@ impl Workload<'_> {
     pub(crate) fn estimate(&self, choices: Choices) -> Result<Option<Estimate>> {
         let rank = self.dry_rank(choices)?;
         let Some(gpu) = &rank.gpu else { return Ok(None) };
-        let TypicalStep { tokens, length, target_share } = self.typical;
-        let largest = self.train.per_micro_batch(choices.micro_batch_tokens);
-        let rounds = tokens.div_ceil(largest.min(MAX_DRY_RUN_TOKENS));
+        let TypicalStep { tokens, length, target_share, .. } = self.typical;
+        let rounds = self.rounds(choices.micro_batch_tokens).max(tokens.div_ceil(MAX_DRY_RUN_TOKENS));
         let zeros = vec![0; tokens.div_ceil(rounds)];
         let micro_batch = dry_rank::micro_batch(&zeros, length, target_share, true);
         let run = |purpose| {
@@ -35,10 +34,18 @@ impl Workload<'_> {
             rank.model.device.download(&stats, &mut [])
         };
 
+        // Frozen units that stay gathered cost something only in a run's first step.
+        if choices.resident_units > 0 {
+            run(Purpose::Training { accumulate: false, is_last: true })?;
+            rank.optimizer_step()?;
+        }
         gpu.take_cost();
-        run(Purpose::Training { accumulate: false })?;
+        run(Purpose::Training { accumulate: false, is_last: rounds == 1 })?;
+        if rounds > 2 {
+            gpu.repeated(rounds - 2, || run(Purpose::Training { accumulate: true, is_last: false }))?;
+        }
         if rounds > 1 {
-            gpu.repeated(rounds - 1, || run(Purpose::Training { accumulate: true }))?;
+            run(Purpose::Training { accumulate: true, is_last: true })?;
         }
         rank.optimizer_step()?;
         self.dry_group(Some(gpu), &rank.comm_memory, self.ranks, self.ranks).barrier()?;

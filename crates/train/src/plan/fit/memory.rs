@@ -40,7 +40,8 @@ impl Workload<'_> {
             rank.memory.bytes_in_use() - state.master_weights - state.gradients - state.optimizer_states;
 
         let budget = choices.micro_batch_tokens;
-        let training = rank.measure(self.train, budget, Purpose::Training { accumulate: false })?;
+        let training =
+            rank.measure(self.train, budget, Purpose::Training { accumulate: false, is_last: true })?;
         let mut peak = training.peak;
         if let Some(eval) = self.eval {
             // A device remembers only its highest peak, so evaluation gets its own.

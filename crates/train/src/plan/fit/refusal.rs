@@ -17,7 +17,7 @@ const MIN_LENGTH: usize = 16;
 impl Workload<'_> {
     fn least_usage(&self) -> Result<Usage> {
         let (budgets, blocks) = self.open_ranges();
-        self.usage(Choices { micro_batch_tokens: *budgets.start(), recomputed_blocks: *blocks.end() })
+        self.usage(Choices::lean(*budgets.start(), *blocks.end()))
     }
 
     fn can_fit(&self) -> Result<bool> {

@@ -22,10 +22,6 @@ fn gpus(card: &str) -> Hardware {
     Hardware::Gpu { local_ranks: 8, card: Some(Card::named(card).unwrap()) }
 }
 
-fn plain(micro_batch_tokens: usize, recomputed_blocks: usize) -> Choices {
-    Choices { micro_batch_tokens, recomputed_blocks }
-}
-
 /// Eight rows of up to 4,096 tokens for each GPU.
 fn workload(decoder: &Decoder, ranks: usize, bytes: usize) -> Workload<'_> {
     Workload {
@@ -41,7 +37,7 @@ fn workload(decoder: &Decoder, ranks: usize, bytes: usize) -> Workload<'_> {
         offload: false,
         train: TokenBounds { longest: 4096, per_step: 8 * 4096, uniform: false },
         eval: None,
-        typical: TypicalStep { tokens: 8 * 4096, length: 4096, target_share: 1.0 },
+        typical: TypicalStep { tokens: 8 * 4096, sequences: 8, length: 4096, target_share: 1.0 },
         micro_batch_tokens: None,
         recompute: None,
     }
@@ -70,7 +66,7 @@ fn micro_batches_shrink_first_and_then_as_few_blocks_as_must_be_are_recomputed()
         let (fit, usable) = (workload.fit().unwrap(), workload.capacity.usable_bytes());
         assert!(fit.usage.total() <= usable);
         if let Some(fewer) = fit.choices.recomputed_blocks.checked_sub(1) {
-            assert!(workload.usage(plain(4096, fewer)).unwrap().total() > usable);
+            assert!(workload.usage(Choices::lean(4096, fewer)).unwrap().total() > usable);
         }
         (fit.choices.micro_batch_tokens, fit.choices.recomputed_blocks)
     });
@@ -123,7 +119,8 @@ fn on_a_cpu_the_remedy_is_fewer_ranks() {
 
 #[test]
 fn frozen_layers_keep_less_and_those_below_the_first_adapter_nothing() {
-    let kept = |decoder: Decoder| workload(&decoder, 8, 80 * GB).usage(plain(4096, 0)).unwrap().activations;
+    let kept =
+        |decoder: Decoder| workload(&decoder, 8, 80 * GB).usage(Choices::lean(4096, 0)).unwrap().activations;
     let adapted = |config| Decoder::with_lora(llama(), &config, LoraSource::Flags).unwrap();
     let full = kept(Decoder::new(llama()));
     let queries_and_values = kept(adapted(json!({})));
@@ -136,7 +133,7 @@ fn frozen_layers_keep_less_and_those_below_the_first_adapter_nothing() {
 fn memory_is_linear_in_the_tokens_and_holds_one_chunk_of_logits() {
     let bytes = |vocab_size: usize, tokens: usize| {
         let decoder = Decoder::new(llama().with_vocab_size(vocab_size));
-        let usage = workload(&decoder, 8, 80 * GB).usage(plain(tokens, 32)).unwrap();
+        let usage = workload(&decoder, 8, 80 * GB).usage(Choices::lean(tokens, 32)).unwrap();
         usage.activations + usage.workspace
     };
     assert!(bytes(32000, 16384) <= 4 * bytes(32000, 4096));
@@ -176,7 +173,7 @@ fn replicas_on_other_machines_all_reduce_through_buffers_of_their_own() {
             capacity,
             ..workload(&decoder, 4, 0)
         };
-        job.usage(plain(4096, 0)).unwrap().gathered_units
+        job.usage(Choices::lean(4096, 0)).unwrap().gathered_units
     };
     assert!(buffers(2) > buffers(4));
 }

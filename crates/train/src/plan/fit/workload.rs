@@ -4,10 +4,11 @@ use std::ops::RangeInclusive;
 
 use anyhow::Result;
 use config::options::Strategy;
+use cuda::ExpectedSequences;
 use data::{Bucket, Statistics};
 use fsdp::{Layout, Optimizer};
 use kernels::Dtype;
-use model::Decoder;
+use model::{Decoder, Recomputation};
 use serde::Serialize;
 
 use crate::distributed::capacity::Capacity;
@@ -44,12 +45,31 @@ pub(crate) struct Choices {
     /// The number of blocks under activation checkpointing, counted from the first. They run again in the backward
     /// pass.
     pub(crate) recomputed_blocks: usize,
+    /// The number of blocks, counted from the last, that keep the output of their MLP's activation.
+    pub(crate) kept_mlp_activations: usize,
+    /// The number of units, counted from the last, whose weights stay gathered.
+    pub(crate) resident_units: usize,
+}
+
+impl Choices {
+    /// Returns the choices that keep nothing that is only a matter of speed.
+    pub(super) fn lean(micro_batch_tokens: usize, recomputed_blocks: usize) -> Self {
+        Self { micro_batch_tokens, recomputed_blocks, kept_mlp_activations: 0, resident_units: 0 }
+    }
+
+    pub(crate) fn recomputation(self) -> Recomputation {
+        Recomputation {
+            recomputed_blocks: self.recomputed_blocks,
+            kept_mlp_activations: self.kept_mlp_activations,
+        }
+    }
 }
 
 /// What one rank computes in an average step.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct TypicalStep {
     pub(super) tokens: usize,
+    pub(super) sequences: usize,
     /// The length of the sequence in which the average token lies.
     pub(super) length: usize,
     /// The share of the tokens that have a target.
@@ -59,18 +79,23 @@ pub(crate) struct TypicalStep {
 impl TypicalStep {
     /// A step has `rows` over `ranks`.
     pub(crate) fn new(data: &Statistics, rows: usize, ranks: usize) -> Self {
-        let computed = (data.tokens as f64 - data.rows as f64).max(1.0);
-        let tokens = computed / data.rows as f64 * rows.min(data.rows) as f64 / ranks as f64;
+        let several_in_a_row =
+            data.longest_document < data.longest_row || data.targets + (data.rows as u64) < data.tokens;
+        let documents =
+            if several_in_a_row { data.rows.max(data.rows_read - data.rows_dropped) } else { data.rows };
+        let computed = (data.tokens as f64 - documents as f64).max(1.0);
+        let share_of_data = rows.min(data.rows) as f64 / (data.rows * ranks) as f64;
         let longest = data.longest_document.saturating_sub(1).max(1) as f64;
         // A bucket's rows are from half of its bound to all of it.
         let length = |bucket: &Bucket| (0.75 * bucket.up_to as f64).min(longest);
         let moment = |power| {
             data.lengths.iter().map(|bucket| bucket.rows as f64 * length(bucket).powi(power)).sum::<f64>()
         };
-        let is_uniform = computed >= longest * data.rows as f64 && data.longest_document == data.longest_row;
+        let is_uniform = computed >= longest * documents as f64;
         let length = if is_uniform { longest } else { moment(2) / moment(1) };
         Self {
-            tokens: (tokens.round() as usize).max(1),
+            tokens: ((computed * share_of_data).round() as usize).max(1),
+            sequences: ((documents as f64 * share_of_data).round() as usize).max(1),
             length: (length.round() as usize).max(1),
             target_share: (data.targets.max(1) as f64 / computed).min(1.0),
         }
@@ -101,6 +126,11 @@ impl TokenBounds {
         Self { longest, per_step: per_step.min(data.tokens as usize).max(longest), uniform }
     }
 
+    /// Returns the least budget under which a micro-batch can hold `tokens`.
+    pub(super) fn budget_for(self, tokens: usize) -> usize {
+        if self.uniform { tokens.next_multiple_of(self.longest) } else { tokens }
+    }
+
     /// Returns the most tokens in one micro-batch. A sample that is over the budget runs alone.
     pub(super) fn per_micro_batch(self, budget: usize) -> usize {
         let tokens = budget.clamp(self.longest, self.per_step);
@@ -126,6 +156,16 @@ impl Workload<'_> {
             None => 0..=blocks,
         };
         (budgets, blocks)
+    }
+
+    /// Returns the micro-batches into which a typical step falls.
+    pub(super) fn rounds(&self, budget: usize) -> usize {
+        self.typical.tokens.div_ceil(self.train.per_micro_batch(budget))
+    }
+
+    pub(crate) fn expected_sequences(&self, choices: Choices) -> ExpectedSequences {
+        let count = self.typical.sequences.div_ceil(self.rounds(choices.micro_batch_tokens));
+        ExpectedSequences { count, longest: self.longest() }
     }
 
     pub(super) fn shards(&self) -> usize {

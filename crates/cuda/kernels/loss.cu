@@ -1,0 +1,97 @@
+// Cross-entropy with its gradient and its metrics. A block takes each row of logits.
+
+// Starts to copy 16 bytes to shared memory, past the registers. `finish_copies` waits for this thread's copies.
+template <class T> INLINE void start_copy(T *shared, const T *global) {
+#ifdef __CUDA_ARCH__
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"((u32)__cvta_generic_to_shared(shared)), "l"(global) : "memory");
+#else
+    *shared = *global;
+#endif
+}
+
+INLINE void finish_copies() {
+#ifdef __CUDA_ARCH__
+    asm volatile("cp.async.wait_all;" ::: "memory");
+#endif
+}
+
+// An online softmax. With m the largest logit so far, it holds Σ exp(x - m) and Σ exp(x - m) · (x - m).
+template <class T> struct Softmax {
+    int target;
+    float chosen;
+    float largest = LOWEST, total = 0.f, moment = 0.f;
+    // Whether a logit is above the target's, or equal to it and earlier.
+    bool is_beaten = false;
+
+    INLINE void raise(float new_largest) {
+        float shift = largest - new_largest, rescale = exp_for<T>(shift);
+        moment = (moment + total * shift) * rescale;
+        total *= rescale;
+        largest = new_largest;
+    }
+
+    template <int N> INLINE void add(const Group<T, N> x, int col) {
+        float most = x[0];
+        EACH(i, N) most = fmaxf(most, x[i]);
+        if (most > largest) raise(most);
+        if (most >= chosen && !is_beaten) EACH(i, N) is_beaten |= (x[i] > chosen) | ((x[i] == chosen) & (col + i < target));
+        EACH(i, N) {
+            float term = exp_for<T>(x[i] - largest);
+            total += term;
+            moment += term * (x[i] - largest);
+        }
+    }
+
+    // Writes weight · (softmax - one-hot), where `share` is weight / total.
+    template <int N> INLINE void write_gradient(const Group<T, N> x, int col, T *row, float weight, float share) const {
+        float gradient[N];
+        EACH(i, N) gradient[i] = exp_for<T>(x[i] - largest) * share;
+        if ((u32)(target - col) < N) EACH(i, N) gradient[i] -= col + i == target ? weight : 0.f;
+        store(row + col, gradient);
+    }
+};
+
+// Calls `visit(group, col)` on this thread's groups from `begin` to `end`, with several loads in flight.
+template <int N, class T, class Visit> INLINE void for_each_group(const T *row, int begin, int end, Visit visit) {
+    constexpr int IN_FLIGHT = 4;
+    int step = blockDim.x * N;
+    for (int col = begin + threadIdx.x * N; col < end; col += IN_FLIGHT * step) {
+        Group<T, N> groups[IN_FLIGHT];
+        EACH(g, IN_FLIGHT) if (col + g * step < end) groups[g] = load<N>(row + col + g * step);
+        EACH(g, IN_FLIGHT) if (col + g * step < end) visit(groups[g], col + g * step);
+    }
+}
+
+// The first `cached` logits wait in shared memory between the statistics and the gradient, and only the rest are read
+// twice. Each thread reads back only what it has put there. Logits past the last whole group go singly.
+template <int N, class T>
+KERNEL(MAX_BLOCK, 1) cross_entropy(Rows<T> logits, const u32 *targets, const float *weights, float *stats, int cols,
+                                int cached) {
+    T *row = logits.at(blockIdx.x, 0), *cache = dynamic_shared<T>();
+    auto for_each_cached = [&](auto visit) {
+        for (int col = threadIdx.x * N; col < cached; col += blockDim.x * N) visit(*(Group<T, N> *)(cache + col), col);
+    };
+    for_each_cached([&](Group<T, N> &group, int col) { start_copy(&group, (const Group<T, N> *)(row + col)); });
+    int target = targets[blockIdx.x], whole = cols - cols % N;
+    Softmax<T> softmax = {target, load<1>(row + target)[0]};
+    auto add = [&](auto group, int col) { softmax.add(group, col); };
+    for_each_group<N>(row, cached, whole, add);
+    for_each_group<1>(row, whole, cols, add);
+    finish_copies();
+    for_each_cached(add);
+
+    softmax.raise(block_reduce<Max>(softmax.largest));
+    float total = block_reduce<Sum>(softmax.total), moment = block_reduce<Sum>(softmax.moment);
+    float beaten = block_reduce<Max>(softmax.is_beaten);
+    if (threadIdx.x == 0) {
+        stats[3 * (i64)blockIdx.x] = logf(total) + (softmax.largest - softmax.chosen);
+        stats[3 * (i64)blockIdx.x + 1] = 1.f - beaten;
+        stats[3 * (i64)blockIdx.x + 2] = logf(total) - moment / total;
+    }
+    if (!weights) return;
+    float weight = weights[blockIdx.x], share = weight / total;
+    auto write = [&](auto group, int col) { softmax.write_gradient(group, col, row, weight, share); };
+    for_each_group<N>(row, cached, whole, write);
+    for_each_group<1>(row, whole, cols, write);
+    for_each_cached(write);
+}

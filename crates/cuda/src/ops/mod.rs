@@ -1,0 +1,37 @@
+//! Turns each operation into launches. A file here has the kernels of the same name in `kernels/`.
+
+mod activation;
+mod attention;
+mod elementwise;
+mod loss;
+mod matmul;
+mod norm;
+mod optim;
+mod sums;
+mod tiled_attention;
+
+use anyhow::Result;
+use kernels::Op;
+
+use crate::queue::Queue;
+
+pub(crate) fn execute(queue: &dyn Queue, op: Op) -> Result<()> {
+    match op {
+        Op::Matmul(op) => matmul::gemm(queue, op.into()),
+        Op::Zero(op) => elementwise::zero(queue, op),
+        Op::DropoutAdd(op) => elementwise::dropout_add(queue, op),
+        Op::SumRows(op) => sums::sum_rows(queue, op.x, op.out),
+        Op::GatherRows(op) => elementwise::gather_rows(queue, op),
+        Op::ScatterAddRows(op) => elementwise::scatter_add_rows(queue, op),
+        Op::Norm(op) => norm::forward(queue, op),
+        Op::NormBackward(op) => norm::backward(queue, op),
+        Op::Activate(op) => activation::forward(queue, op),
+        Op::ActivateBackward(op) => activation::backward(queue, op),
+        Op::Rope(op) => elementwise::rope(queue, op),
+        Op::Attention(op) => attention::attention(queue, op, None),
+        Op::AttentionBackward(op) => attention::attention(queue, op.forward, Some((op.d_out, op.d_qkv))),
+        Op::CrossEntropy(op) => loss::cross_entropy(queue, op),
+        Op::SumSquares(op) => sums::sum_squares(queue, op),
+        Op::AdamW(op) => optim::adamw(queue, op),
+    }
+}
