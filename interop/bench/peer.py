@@ -54,7 +54,8 @@ def run_trl(args: argparse.Namespace, model: Any, tokenizer: Any, texts: list[st
         config = SFTConfig(
             out, max_steps=args.steps, per_device_train_batch_size=args.batch, logging_steps=1,
             max_length=args.max_length, bf16=args.bf16, use_cpu=not CUDA, report_to="none",
-            gradient_checkpointing=False, save_strategy="no", disable_tqdm=True,
+            gradient_accumulation_steps=args.accumulation, gradient_checkpointing=False, save_strategy="no",
+            disable_tqdm=True,
         )  # fmt: skip
         data = Dataset.from_dict({"text": texts})
         SFTTrainer(model, config, train_dataset=data, processing_class=tokenizer, callbacks=[Clock]).train()
@@ -79,17 +80,18 @@ def run_torch(args: argparse.Namespace, model: Any, tokenizer: Any, texts: list[
 
     marks, tokens = [(now(), 0)], 0
     for step in range(args.steps):
-        rows = [texts[(step * args.batch * WORLD + i) % len(texts)] for i in range(args.batch * WORLD)]
-        encoded = tokenizer(rows, truncation=True, max_length=args.max_length).input_ids
-        batch = tokenizer.pad({"input_ids": encoded[RANK::WORLD]}, return_tensors="pt").to(device)
-        labels = batch.input_ids.masked_fill(batch.attention_mask == 0, -100)
-        with torch.autocast(device.type, torch.bfloat16, enabled=args.bf16 and WORLD == 1):
-            loss = model(**batch, labels=labels, use_cache=False).loss
-        loss.backward()
+        for first in range(step * args.accumulation, (step + 1) * args.accumulation):
+            rows = [texts[(first * args.batch * WORLD + i) % len(texts)] for i in range(args.batch * WORLD)]
+            encoded = tokenizer(rows, truncation=True, max_length=args.max_length).input_ids
+            batch = tokenizer.pad({"input_ids": encoded[RANK::WORLD]}, return_tensors="pt").to(device)
+            labels = batch.input_ids.masked_fill(batch.attention_mask == 0, -100)
+            with torch.autocast(device.type, torch.bfloat16, enabled=args.bf16 and WORLD == 1):
+                loss = model(**batch, labels=labels, use_cache=False).loss
+            (loss / args.accumulation).backward()
+            tokens += sum(map(len, encoded))
         norm = torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
         optimizer.zero_grad()
-        tokens += sum(map(len, encoded))
         marks.append((now(), tokens))
     if RANK == 0:
         print(json.dumps({"loss": loss.item(), "grad_norm": norm.item()}))
@@ -106,7 +108,8 @@ def main() -> None:
     parser.add_argument("--bf16", action="store_true")
     parser.add_argument("--compile", action="store_true")
     parser.add_argument("--lora", action="store_true")
-    parser.add_argument("--batch", type=int, default=4, help="rows per process and step")
+    parser.add_argument("--batch", type=int, default=4, help="rows per process and batch")
+    parser.add_argument("--accumulation", type=int, default=1, help="batches per step")
     parser.add_argument("--max_length", type=int, default=512)
     parser.add_argument("--steps", type=int, default=5)
     parser.add_argument("--warmup", type=int, default=2)

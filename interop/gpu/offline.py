@@ -78,19 +78,20 @@ def check_libraries(tool: str, tally: Tally) -> None:
         tally.expect(found, f"Python's wheels are found and have every function: {[Path(p).name for p in paths]}")
 
 
-def check_kernels(tool: str, env: dict[str, str], tally: Tally) -> None:
-    names = sorted(run([tool, "names"]).split())
+def check_kernels(tool: str, env: dict[str, str], folder: Path, tally: Tally) -> None:
+    names = set(run([tool, "names"]).split())
     for capability in sample([80, 90, 100], 1, "architectures"):
         with tally.attempt(f"NVRTC for sm_{capability}"):
-            log = run([tool, "kernels", str(capability)], env)
-            pattern = r"properties for (\w+)\n\D*(\d+) bytes stack frame, (\d+) bytes spill stores, (\d+) bytes spill"
-            found = re.findall(pattern, log)
-            spilled = [name for name, *sizes in found if any(map(int, sizes))]
+            log = run([tool, "kernels", str(capability), str(folder)], env)
+            pattern = r"^kernel (.*?)$.*?(\d+) bytes stack frame, (\d+) bytes spill stores, (\d+) bytes spill"
+            found = re.findall(pattern, log, re.MULTILINE | re.DOTALL)
+            spilled = [kernel for kernel, *sizes in found if any(map(int, sizes))]
+            missed = names - {kernel.partition("<")[0] for kernel, *_ in found}
             max_registers = max(map(int, re.findall(r"Used (\d+) registers", log)))
             tally.expect(
-                sorted(name for name, *_ in found) == names and not spilled and "warning" not in log,
-                f"sm_{capability}: {len(found)} of {len(names)} kernels compile with at most {max_registers} "
-                f"registers; stack or spills in {spilled or 'none'}",
+                not missed and not spilled and "warning" not in log,
+                f"sm_{capability}: {len(found)} instances of {len(names) - len(missed)} of {len(names)} kernels compile "
+                f"with at most {max_registers} registers; stack or spills in {spilled or 'none'}",
             )
 
 
@@ -118,7 +119,7 @@ def main() -> None:
         build_mock_driver(folder)
         path = os.pathsep.join(map(str, [folder, WHEELS / "cu13/lib", WHEELS / "cudnn/lib"]))
         env = os.environ | {"LD_LIBRARY_PATH": path}
-        check_kernels(sys.argv[1], env, tally)
+        check_kernels(sys.argv[1], env, folder, tally)
         check_attention(sys.argv[1], env, tally)
     tally.exit()
 

@@ -1,0 +1,54 @@
+"""Random models of real shapes, written once each. On the CPU they are shrunk."""
+
+import random
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers as hf
+
+from gpu.real.check import Check
+from reference.families import FAMILIES
+from reference.make_case import WORDS, make_tokenizer
+
+QWEN: dict[str, Any] = dict(model_type="qwen2", vocab_size=151936, hidden_size=1536, intermediate_size=8960)
+QWEN |= dict(num_hidden_layers=28, num_attention_heads=12, num_key_value_heads=2, tie_word_embeddings=True)
+OPT: dict[str, Any] = dict(model_type="opt", vocab_size=50272, hidden_size=1024, word_embed_proj_dim=512, ffn_dim=4096)
+OPT |= dict(num_hidden_layers=24, num_attention_heads=16, do_layer_norm_before=False)
+SHALLOW = QWEN | dict(num_hidden_layers=2, vocab_size=32000, tie_word_embeddings=False)
+CONFIGS = {
+    "Qwen2.5-1.5B": QWEN,
+    "OPT-350m": OPT,
+    # Two of Qwen's blocks, and variants of those that take other kernels.
+    "shallow": SHALLOW,
+    "heads of 256": SHALLOW | dict(model_type="qwen3", head_dim=256, num_attention_heads=8),
+    "heads of 512": SHALLOW | dict(model_type="qwen3", head_dim=512, num_attention_heads=8),
+    "window": SHALLOW | dict(model_type="mistral", sliding_window=300, vocab_size=50257),
+}
+SHRUNK = dict(num_hidden_layers=1, vocab_size=1021, hidden_size=192, intermediate_size=256, ffn_dim=256)
+
+
+def config_of(check: Check, name: str) -> dict[str, Any]:
+    fields = CONFIGS[name]
+    return fields if check.on_gpu else fields | {key: value for key, value in SHRUNK.items() if key in fields}
+
+
+def model_folder(check: Check, name: str) -> Path:
+    folder = check.folder / name.replace(" ", "-")
+    if folder.exists():
+        return folder
+    fields = config_of(check, name)
+    torch.manual_seed(0)
+    with torch.device(check.device):
+        model = hf.AutoModelForCausalLM.from_config(hf.AutoConfig.for_model(**fields), dtype=torch.bfloat16)
+    model.save_pretrained(folder)
+    texts = [" ".join(random.Random(0).choices(WORDS, k=4000))]
+    make_tokenizer(texts, 512, **FAMILIES[fields["model_type"]].tokenizer).save_pretrained(folder)
+    del model
+    torch.cuda.empty_cache()
+    return folder
+
+
+def ragged_lengths(count: int, longest: int, rng: random.Random) -> list[int]:
+    """Returns lengths like a fine-tuning set's: most are a fraction of the longest, and a few reach it."""
+    return [max(2, min(longest, round(longest * rng.lognormvariate(-1.8, 0.9)))) for _ in range(count)]
