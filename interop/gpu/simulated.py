@@ -3,17 +3,20 @@
 cargo xtask gpu-sim [--quick] [PART...]
 """
 
+import collections
 import functools
 import itertools
 import json
 import os
+import random
 import shutil
 import subprocess
 import tempfile
 from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
 import torch
 import transformers as hf
@@ -28,6 +31,8 @@ from support.harness import (
     REPOSITORY,
     RunFailed,
     Tally,
+    events,
+    flag_words,
     named_parts,
     run_seed,
     sample,
@@ -38,7 +43,7 @@ from support.harness import (
 SIMULATOR = Path(os.environ["SHARDTUNE_SIMULATOR"])
 KERNELS = REPOSITORY / "crates/cuda/kernels"
 LIBRARY_CALLS = {"cuBLASLt", "cuBLASLt TF32", "cuDNN", "ncclAllGather", "ncclReduceScatter", "ncclAllReduce"}
-FALLBACK_WARNING = "slow fallback kernel, not cuDNN's"
+FALLBACK_WARNING = "slower fallback, not on cuDNN"
 
 
 @dataclass
@@ -96,12 +101,19 @@ class Suite:
         done = subprocess.run(command(folder / "out"), env=variables, capture_output=True, text=True, timeout=900)
         return Finished(done.returncode, done.stdout + done.stderr, folder / "out", trace.read_text().splitlines())
 
-    def train(self, run: GpuRun) -> Finished:
+    def flags(self, run: GpuRun) -> dict[str, object]:
         case = self.case(run.family, run.odd)
         flags = case.flags(run.ranks) | {"save_strategy": "no"}
         flags |= {"num_processes": run.ranks, "bf16": run.bf16, "device": "cuda"} | dict(run.flags)
-        given = {name: value for name, value in flags.items() if value is not None}
-        return self.start(lambda output: sft_command(output_dir=output, **given), run.env)
+        return {name: value for name, value in flags.items() if value is not None}
+
+    def train(self, run: GpuRun) -> Finished:
+        flags = self.flags(run)
+        return self.start(lambda output: sft_command(output_dir=output, **flags), run.env)
+
+    def plan(self, run: GpuRun) -> Any:
+        command = [BINARY, "plan", "--json", *flag_words(self.flags(run))]
+        return json.loads(self.start(lambda _: command, run.env).printed.splitlines()[0])
 
     def compare(self, run: GpuRun, ended: Finished, loosely: bool = False) -> tuple[bool, str]:
         if ended.status != 0:
@@ -133,7 +145,7 @@ def kernels(suite: Suite) -> None:
     failures = [line for line in ended.printed.splitlines() if not line.startswith("ok")]
     suite.tally.expect(ended.status == 0, f"doctor, {ended.printed.count('ok  ')} checks: {' '.join(failures)}")
     lines = (line for source in KERNELS.iterdir() for line in source.read_text().splitlines())
-    names = {line.split()[1].partition("(")[0] for line in lines if line.startswith("KERNEL ")}
+    names = {line.partition(") ")[2].partition("(")[0] for line in lines if line.startswith("KERNEL(")}
     missed = (names | LIBRARY_CALLS) - set(ended.trace)
     suite.tally.expect(len(names) > 0 and not missed, f"of {len(names)} kernels it misses {missed or 'none'}")
 
@@ -165,18 +177,18 @@ def settings(suite: Suite) -> None:
     )
     expect(
         all(ended.printed.count(FALLBACK_WARNING) == 1 for ended in (refused, fp32)),
-        "the fallback kernel is announced once",
+        "the fallback is announced once",
     )
     expect(hopper.count("cuDNN plan") <= 4, f"ragged steps compile {hopper.count('cuDNN plan')} plans")
     expect(hopper.count("device block") == 2, "device memory is taken twice: on opening the GPU, and for the plan")
-    expect(offloaded.count("NVRTC") == 0, "compiled kernels come from the cache")
+    expect(suite.train(GpuRun("mistral", bf16=True)).count("NVRTC") == 0, "compiled kernels come from the cache")
     expect(offloaded.count("pinned block") > 2 * hopper.count("pinned block"), "offloaded state is pinned")
     expect("Simulated GPU 5" in default.printed and "ncclAllGather" in default.trace, "auto takes the GPUs named")
     older, lopsided = suite.expect_parity([
         GpuRun("mistral", bf16=True, env={"GPU_SIM_FAULT": "cudnn-9.19"}),
         GpuRun(ranks=2, bf16=True, env={"GPU_SIM_FAULT": "cudnn-refuses-on-1"}),
     ])  # fmt: skip
-    expect(older.count("cuDNN") > hopper.count("cuDNN"), "an older cuDNN gets more calls, with no slot empty")
+    expect(older.count("cuDNN") > 0 and FALLBACK_WARNING not in older.printed, "an older cuDNN gets no empty slot")
     expect(lopsided.printed.count(FALLBACK_WARNING) == 1, "a slow path on another rank than the first is announced")
     (tf32,) = suite.expect_parity([GpuRun(flags={"tf32": True})], loosely=True)
     expect("cuBLASLt TF32" in tf32.trace and "cuBLASLt" not in tf32.trace, "--tf32 reaches every GEMM")
@@ -184,6 +196,10 @@ def settings(suite: Suite) -> None:
         GpuRun("gpt2", True, 3, flags={"fsdp_sharding_strategy": "SHARD_GRAD_OP", "micro_batch_tokens": 100}),
         GpuRun("opt350", True, 2, flags={"fsdp_offload_params": True}),
         GpuRun(ranks=8, bf16=True),
+        GpuRun("qwen2", ranks=2, bf16=True, flags={"fsdp_sharding_strategy": "NO_SHARD", "micro_batch_tokens": 100}),
+        GpuRun("llama", ranks=4, bf16=True, flags={"parallelism_config_dp_shard_size": 2, "parallelism_config_dp_replicate_size": 2}),
+        GpuRun("qwen2", ranks=2, env={"NCCL_COMM_BLOCKING": "0"}),
+        GpuRun("qwen2", env={"GPU_SIM_FAULT": "cublas-refuses"}),
         GpuRun(ranks=2, env={"CUDA_VISIBLE_DEVICES": "6", "SHARDTUNE_SHARE_GPUS": "1"}),
     ])  # fmt: skip
 
@@ -234,6 +250,66 @@ def features(suite: Suite) -> None:
         suite.tally.expect(error <= 1e-5, f"{name} is within {error:.1e} of the CPU")
 
 
+def write_ids(path: Path, lengths: Iterable[int]) -> Path:
+    """Writes rows of these lengths, whose tokens the tiny models all have."""
+    rng = random.Random(0)
+    path.write_text("".join(json.dumps({"input_ids": rng.choices(range(300), k=n)}) + "\n" for n in lengths))
+    return path
+
+
+def counts(suite: Suite) -> None:
+    """The cost model, which computes nothing, counts what a step really launches, moves and communicates."""
+    rows = write_ids(suite.folder / "even.jsonl", [48] * 24)
+    for run in (
+        GpuRun("qwen2"),
+        GpuRun("qwen3", ranks=2, flags={"micro_batch_tokens": 200}),
+        GpuRun("gpt2", ranks=2, flags={"fsdp_sharding_strategy": "NO_SHARD", "activation_checkpointing": True}),
+    ):
+        run.bf16, run.flags = True, {"dataset_name": rows, "logging_steps": 100, **run.flags}
+        run.env = {"GPU_SIM_FAULT": "is-an-h100"}
+        with suite.tally.attempt(str(run)):
+            # Loading and the export are the same in both runs, so they differ by one step.
+            shorter, longer = (count_work(suite, run, steps) for steps in (2, 3))
+            longer.subtract(shorter)
+            estimate = suite.plan(run)["estimate"]
+            modelled = {key: estimate[key] for key in ("launches", "collectives", "host_waits")} | estimate["gemms"]
+            real = {key: count for key, count in longer.items() if count and "bytes" not in key}
+            differing = {key for key in modelled | real if modelled.get(key, 0) != real.get(key, 0)}
+            suite.tally.expect(not differing, f"{run}: {real['launches']} launches; counts differ in {differing or 'none'}")
+            for key in ("kernel_bytes", "optimizer_bytes", "collective_bytes"):
+                claim = f"{key} is {longer[key]}, and the model has {estimate[key]}"
+                suite.tally.expect(abs(estimate[key] - longer[key]) <= 0.02 * longer[key], claim)
+
+
+def count_work(suite: Suite, run: GpuRun, steps: int) -> collections.Counter[str]:
+    """Returns the simulator's counts for the first GPU, under the names of the plan's estimate."""
+    file = Path(tempfile.mkdtemp(dir=suite.folder)) / "counts"
+    ended = suite.train(replace(run, flags={**run.flags, "max_steps": steps}, env={**run.env, "GPU_SIM_COUNTS": str(file)}))
+    if ended.status != 0 or any("share_of_peak" not in step for step in events(ended.output, "step")):
+        raise RunFailed(str(ended))
+    counter: collections.Counter[str] = collections.Counter()
+    for kind, name, size in (line.split("\t") for line in file.read_text().splitlines()):
+        counter[{"collective": "collectives", "host wait": "host_waits"}.get(kind, "launches")] += 1
+        counter[name] += kind == "GEMM"
+        counter[f"{'optimizer' if name in ('adamw', 'sum_blocks') else kind}_bytes"] += int(size)
+    return counter
+
+
+def plans(suite: Suite) -> None:
+    """A long run on ragged rows compiles few attention plans, even on a cuDNN that takes no empty slot."""
+    rng = random.Random(suite.seed)
+    rows = write_ids(suite.folder / "ragged.jsonl", (min(300, 2 + int(rng.paretovariate(1.3))) for _ in range(3001)))
+    flags = {"dataset_name": rows, "max_length": 300, "max_steps": 1000, "packing": True, "logging_steps": 500}
+    flags |= {"per_device_train_batch_size": 1, "gradient_accumulation_steps": 1, "learning_rate": 1e-4}
+    model = hf.LlamaConfig(vocab_size=304, hidden_size=16, intermediate_size=16, num_hidden_layers=1, num_attention_heads=1)
+    folder = shutil.copytree(suite.case("llama", False).folder / "model", suite.folder / "smallest")
+    hf.AutoModelForCausalLM.from_config(model).save_pretrained(folder)
+    ended = suite.train(GpuRun("llama", bf16=True, flags=flags | {"model_name_or_path": folder}, env={"GPU_SIM_FAULT": "cudnn-9.19"}))
+    compiled = ended.count("cuDNN plan")
+    passed = ended.status == 0 and FALLBACK_WARNING not in ended.printed and 0 < compiled <= 8
+    suite.tally.expect(passed, f"a thousand ragged steps compile {compiled} plans" if ended.status == 0 else str(ended))
+
+
 def sabotage(suite: Suite) -> None:
     """Injected faults fail a parity case, which shows that the suite can notice them."""
     for fault in ("compute-skips-waits", "collectives-skip-waits", "swapped-transpose"):
@@ -271,8 +347,8 @@ def failures(suite: Suite) -> None:
         suite.expect_error(GpuRun(ranks=2, flags=auto, env=nowhere), f"{missing} is not in", "pip install")
 
 
-PARTS = {part.__name__: part for part in (kernels, parity, settings, dropout, features, sabotage, failures)}
-QUICK_PARTS = ["kernels", "parity", "sabotage", "failures"]
+PARTS = {part.__name__: part for part in (kernels, parity, settings, dropout, features, counts, plans, sabotage, failures)}
+QUICK_PARTS = ["kernels", "parity", "counts", "sabotage", "failures"]
 
 
 def main() -> None:

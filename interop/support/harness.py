@@ -11,7 +11,7 @@ import sys
 import tempfile
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 BINARY = os.environ.get("SHARDTUNE_BIN", "shardtune")
 INTEROP = Path(__file__).resolve().parents[1]
@@ -63,6 +63,12 @@ def scratch() -> Iterator[Path]:
 def write_texts(path: Path, texts: Iterable[str]) -> Path:
     path.write_text("".join(json.dumps({"text": text}) + "\n" for text in texts))
     return path
+
+
+def events(output: Path, kind: str) -> list[dict[str, Any]]:
+    """Returns the journal's events of one kind."""
+    every = map(json.loads, (output / "events.jsonl").read_text().splitlines())
+    return [event for event in every if event["event"] == kind]
 
 
 def run(

@@ -72,9 +72,15 @@ pub(crate) fn run(options: &CostOptions) -> Result<()> {
         println!("{:#}", Value::Object(models));
         return Ok(());
     }
-    println!("The rates against llmq, in tokens a second at {LLMQ_STEP} tokens a step");
+    println!("The same rates on llmq's work, in tokens a second at {LLMQ_STEP} tokens a step");
     for (model, gpus, published) in LLMQ {
-        let speed = LLMQ_STEP as f64 / number(&estimate(model, gpus, LLMQ_STEP)?["step_seconds"]);
+        // llmq has the same GEMMs and attention, but its own kernels move other bytes.
+        let ours = estimate(model, gpus, LLMQ_STEP)?;
+        let bytes_ratio =
+            model.llmq_bytes_per_token() * (LLMQ_STEP / gpus) as f64 / number(&ours["kernel_bytes"]);
+        let seconds =
+            number(&ours["step_seconds"]) + (bytes_ratio - 1.0) * number(&ours["seconds"]["kernels"]);
+        let speed = LLMQ_STEP as f64 / seconds;
         let ratio = speed / published;
         println!(
             "  {:13} on {gpus}: {speed:7.0} calculated, {published:7.0} published, {ratio:.2}",
@@ -85,6 +91,15 @@ pub(crate) fn run(options: &CostOptions) -> Result<()> {
 }
 
 impl Model {
+    /// llmq's residual stream is bf16. In a block, the activation moves 16 bytes for each of its elements, the two norms
+    /// 32, RoPE 8 and the biases' gradient 2. The loss passes over the logits three times.
+    fn llmq_bytes_per_token(self) -> f64 {
+        let [vocab_size, hidden_size, intermediate_size, layers, heads, kv_heads] = self.sizes;
+        let kv_size = hidden_size / heads * kv_heads;
+        let rope_and_biases = 8 * (hidden_size + kv_size) + 2 * (hidden_size + 2 * kv_size);
+        (layers * (16 * intermediate_size + 32 * hidden_size + rope_and_biases) + 6 * vocab_size) as f64
+    }
+
     /// Returns the plan's estimate for a step of `tokens` over all `gpus`, with the plan's choices.
     fn estimate(self, mut plan: Command, gpus: usize, tokens: usize) -> Result<Value> {
         let folder = tempfile::tempdir()?;
@@ -126,9 +141,11 @@ fn print_step(model: Model, gpus: usize, tokens: usize, step: &Value) {
     let (seconds, memory) = (number(&step["step_seconds"]), &step["memory"]);
     println!("{} on {gpus} H100, {tokens} tokens a step; counts are for one GPU", model.name);
     println!(
-        "  plan         {} micro-batch(es), {} blocks recomputed, {:.1} GB",
+        "  plan         {} micro-batch(es), {} blocks recomputed, {} MLP activations kept, {} units resident, {:.1} GB",
         step["micro_batches"],
         memory["recomputed_blocks"],
+        memory["kept_mlp_activations"],
+        memory["resident_units"],
         gigabytes(&memory["total"])
     );
     println!("  launches     {}, and {} host waits", step["launches"], step["host_waits"]);

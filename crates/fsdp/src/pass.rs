@@ -18,7 +18,7 @@ use comm::Pending;
 use kernels::{Gradient, Tensor};
 
 use crate::layout::FirstUnit;
-use crate::sharded::{Resident, Shard, ShardedParams};
+use crate::sharded::ShardedParams;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Purpose {
@@ -127,12 +127,12 @@ impl<'a> Pass<'a> {
 
     /// Makes the weights of `unit` present, and starts to gather those of `prefetch`.
     fn all_gather(&mut self, unit: Option<usize>, prefetch: Option<usize>) -> Result<()> {
-        let layout = &self.params.layout;
+        let ShardedParams { layout, mesh, shards, .. } = self.params;
         let [present, prefetched] = [unit, prefetch].map(|unit| unit.map_or(0..0, |unit| self.flats(unit)));
         for index in present.clone().chain(prefetched) {
             let is_present = self.weights[layout.flats[index].slots[0].parameter].is_some();
             if !is_present && !self.all_gathers.contains_key(&index) {
-                self.all_gathers.insert(index, self.start_all_gather(index)?);
+                self.all_gathers.insert(index, shards[index].all_gather(&*mesh.shards)?);
             }
         }
         for index in present {
@@ -144,20 +144,6 @@ impl<'a> Pass<'a> {
             }
         }
         Ok(())
-    }
-
-    fn start_all_gather(&self, index: usize) -> Result<Pending<'a, Tensor>> {
-        let (group, Shard { compute, resident, .. }) = (&self.params.mesh.shards, &self.params.shards[index]);
-        let Some(Resident { whole, is_current }) = resident else { return group.all_gather(compute) };
-        if is_current.get() {
-            return Ok(Pending::ready(whole.clone()));
-        }
-        let pending = group.all_gather_in_place(compute, whole)?;
-        Ok(Pending::new(move || {
-            pending.wait()?;
-            is_current.set(true);
-            Ok(whole.clone())
-        }))
     }
 
     fn release(&mut self, unit: usize) {

@@ -4,6 +4,7 @@ use std::cell::Cell;
 use std::rc::Rc;
 
 use anyhow::Result;
+use comm::{Collectives, Pending};
 use kernels::{Backend, Dtype, Storage, Tensor};
 
 use crate::layout::{FlatParam, Layout};
@@ -53,9 +54,9 @@ pub(crate) struct Shard {
 
 /// The unsharded weights of a unit that stays gathered. This rank's shard is a part of them.
 pub(crate) struct Resident {
-    pub(crate) whole: Tensor,
+    whole: Tensor,
     /// Whether the other ranks' parts are those of the present weights.
-    pub(crate) is_current: Cell<bool>,
+    is_current: Cell<bool>,
 }
 
 pub(crate) struct TrainingState {
@@ -200,6 +201,22 @@ impl ShardedParams {
 }
 
 impl Shard {
+    /// Starts to all-gather the weights, unless they stay gathered and have not changed.
+    pub(crate) fn all_gather<'a>(&'a self, group: &'a dyn Collectives) -> Result<Pending<'a, Tensor>> {
+        let Some(Resident { whole, is_current }) = &self.resident else {
+            return group.all_gather(&self.compute);
+        };
+        if is_current.get() {
+            return Ok(Pending::ready(whole.clone()));
+        }
+        let pending = group.all_gather_in_place(&self.compute, whole)?;
+        Ok(Pending::new(move || {
+            pending.wait()?;
+            is_current.set(true);
+            Ok(whole.clone())
+        }))
+    }
+
     /// All ranks call it, since it decides which all-gathers follow.
     pub(crate) fn weights_changed(&self) {
         self.resident.iter().for_each(|resident| resident.is_current.set(false));

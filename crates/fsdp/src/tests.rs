@@ -231,3 +231,12 @@ fn resident_units_are_gathered_only_after_their_weights_change() {
     params.load(crate::State::Weights, |_| false, |_, _, _| Ok(())).unwrap();
     assert_eq!(gathers(), "AG0 AG1 AG2 AG3");
 }
+
+#[test]
+fn the_first_resident_units_are_gathered_during_the_update() {
+    let (case, recorder) = (Case { resident_units: UNITS, ..FULL_SHARD }, Rc::new(Recorder::default()));
+    let params = case.params(&recorder);
+    params.optimizer_step(&OPTIMIZER, StepSettings { step: 1, lr: 0.0, clip: 1.0 }).unwrap();
+    let trace = case.run_on(&params, &recorder).trace;
+    assert!(trace.starts_with("AG0 AG1 ag0 ag1 F0 AG2 F1 AG3 ag2 F2 ag3 B3"), "{trace}");
+}

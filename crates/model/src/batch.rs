@@ -10,7 +10,7 @@ use crate::kv_cache::KvCache;
 pub struct Sequence<'a> {
     /// There is at least one token.
     pub tokens: &'a [u32],
-    /// The positions that have a target, ascending, each with the token that it should predict.
+    /// The positions that have a target, ascending and each once, each with the token that it should predict.
     pub targets: Vec<(u32, u32)>,
     /// With a token's position, this decides its dropout masks. `None`, in all sequences, turns dropout off.
     pub dropout_key: Option<u64>,

@@ -146,10 +146,9 @@ impl Decoder {
         target_weights: &[f32],
     ) -> Result<Tensor> {
         let Activations { runtime, batch, embedding, blocks, hidden } = activations;
-        let (stats, d_hidden) = provider.backward(self.head_unit(), move |unit| {
+        let (stats, mut d_stream) = provider.backward(self.head_unit(), move |unit| {
             self.head.score_and_backward(Context { runtime, batch, unit }, &hidden, target_weights)
         })?;
-        let mut d_stream = Stream::new(d_hidden);
         for ((index, block), saved) in self.blocks.iter().enumerate().rev().zip(blocks.into_iter().rev()) {
             provider.backward(index + 1, |unit| {
                 block.backward(Context { runtime, batch, unit }, saved, &mut d_stream)

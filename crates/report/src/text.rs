@@ -220,3 +220,26 @@ pub fn format_duration(seconds: f64) -> String {
         _ => format!("{}h{:02}m", whole / 3600, whole / 60 % 60),
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_share_of_peak_reaches_the_log_line_and_the_charts_only_if_it_is_known() {
+        for (share_of_peak, line) in
+            [(Some(0.573), "3/3  58,900 tok/s  57% of peak"), (None, "3/3  58,900 tok/s")]
+        {
+            let log = Log { step: 3, tokens_per_second: Some(58_900.0), share_of_peak, ..Log::default() };
+            assert_eq!(EventFormatter { steps: 3, ..EventFormatter::default() }.entry(&log), line);
+            let charted = log.logger_metrics().find(|(key, _)| key == "perf/share_of_peak");
+            assert_eq!(charted.map(|(_, share)| share), share_of_peak);
+        }
+    }
+
+    #[test]
+    fn durations_keep_two_digits_or_more() {
+        let texts = [0.164, 0.996, 7.26, 42.0, 75.0, 7500.0].map(format_duration);
+        assert_eq!(texts, ["0.16s", "1.0s", "7.3s", "42s", "1m15s", "2h05m"]);
+    }
+}

@@ -119,8 +119,3 @@ class Check:
         if (slow := [line.strip() for line in printed.splitlines() if FALLBACK in line]) and not may_fall_back:
             raise RunFailed("\n".join(slow))
         return output
-
-
-def events(output: Path, kind: str) -> list[dict[str, Any]]:
-    every = map(json.loads, (output / "events.jsonl").read_text().splitlines())
-    return [event for event in every if event["event"] == kind]

@@ -18,11 +18,11 @@ import torch
 import transformers as hf
 from safetensors.torch import load_file
 
-from gpu.real.check import FALLBACK, Check, events
+from gpu.real.check import FALLBACK, Check
 from gpu.real.models import config_of, model_folder, ragged_lengths
 from reference.check_case import BOUNDS, logged_steps, relative
 from reference.make_case import PROMPT
-from support.harness import RunFailed
+from support.harness import RunFailed, events
 
 LORA_RANK, LORA_ALPHA = 16, 32
 LORA = {"use_peft": True, "lora_r": LORA_RANK, "lora_alpha": LORA_ALPHA, "lora_dropout": 0}

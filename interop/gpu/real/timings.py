@@ -7,11 +7,11 @@ import sys
 from pathlib import Path
 from typing import NamedTuple
 
-from gpu.real.check import Check, events
+from gpu.real.check import Check
 from gpu.real.models import model_folder, ragged_lengths
 from reference.check_case import logged_steps
 from reference.make_case import WORDS
-from support.harness import INTEROP, write_texts
+from support.harness import INTEROP, events, write_texts
 
 WARM_UP = 3
 

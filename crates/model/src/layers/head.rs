@@ -13,6 +13,7 @@ use super::norm::{self, Norm, NormSpec};
 use super::trainable_tokens::TrainableRows;
 use crate::context::Context;
 use crate::params::{Role, Scope};
+use crate::stream::Stream;
 
 pub(crate) const HEAD_MODULE: &str = "lm_head";
 /// The name of the LM head's weight, which a tied model does not store.
@@ -96,7 +97,7 @@ impl Head {
         cx: Context,
         x: &Tensor,
         target_weights: &[f32],
-    ) -> Result<(Tensor, Tensor)> {
+    ) -> Result<(Tensor, Stream)> {
         let device = cx.device();
         let (hidden, saved) = self.forward_to_lm_head(cx, x)?;
         let d_hidden = device.allocate_like(&hidden, cx.compute())?;
@@ -109,20 +110,50 @@ impl Head {
             Some((project_out, saved)) => project_out.backward(cx, saved, &d_hidden)?,
             None => d_hidden,
         };
-        if let Some((norm, saved)) = self.norm.as_ref().zip(saved.norm) {
+        Ok((stats, self.backward_to_stream(cx, saved.norm, x, d_normed)?))
+    }
+
+    /// Returns the gradient of the residual stream `x`, given that of its normalised target rows.
+    fn backward_to_stream(
+        &self,
+        cx: Context,
+        saved: Option<norm::Saved>,
+        x: &Tensor,
+        d_normed: Tensor,
+    ) -> Result<Stream> {
+        let device = cx.device();
+        let d_x = Stream::new(device.allocate_like(x, Dtype::F32)?);
+        if let Some((norm, saved)) = self.norm.as_ref().zip(saved) {
+            if d_normed.rows() == x.rows() {
+                let compute_copy = (cx.compute() != Dtype::F32).then(|| d_normed.clone());
+                norm.backward_with_copy(
+                    cx,
+                    saved,
+                    &d_normed,
+                    Destination::replacing(&d_x.hidden),
+                    compute_copy.as_ref(),
+                )?;
+                return Ok(Stream { compute_copy, ..d_x });
+            }
             norm.backward(cx, saved, &d_normed, Destination::replacing(&d_normed))?;
         }
-        let d_x = device.allocate_like(x, Dtype::F32)?;
-        device.zero(&d_x)?;
-        device.run(ScatterAddRows { x: &d_normed, groups: &cx.batch.target_rows.groups, table: &d_x })?;
-        Ok((stats, d_x))
+        device.zero(&d_x.hidden)?;
+        device.run(ScatterAddRows {
+            x: &d_normed,
+            groups: &cx.batch.target_rows.groups,
+            table: &d_x.hidden,
+        })?;
+        Ok(d_x)
     }
 
     /// Returns the LM head's input for the tokens that have a target.
     fn forward_to_lm_head(&self, cx: Context, x: &Tensor) -> Result<(Tensor, Saved)> {
         let indices = &cx.batch.target_rows.rows;
-        let selected = cx.device().allocate(indices.len(), x.cols(), Dtype::F32)?;
-        cx.device().run(GatherRows { table: x, indices, addend: None, out: &selected })?;
+        let mut selected = x.clone();
+        if indices.len() < x.rows() {
+            selected = cx.device().allocate(indices.len(), x.cols(), Dtype::F32)?;
+            cx.device().run(GatherRows { table: x, indices, addend: None, out: &selected })?;
+        }
         let (normed, norm) = norm::forward_or_cast(self.norm.as_ref(), cx, &selected, cx.compute())?;
         let Some(project_out) = &self.project_out else {
             return Ok((normed, Saved { norm, project_out: None }));

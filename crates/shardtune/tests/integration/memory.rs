@@ -81,6 +81,26 @@ fn a_plan_for_other_hardware_needs_only_the_config() {
 }
 
 #[test]
+fn a_plan_for_a_named_gpu_estimates_the_time() {
+    let sandbox = Sandbox::new();
+    sandbox.copy_in(&fixture("llama").join("model"), "model");
+    sandbox.write("model/config.json", r#"{"model_type": "llama"}"#);
+    let flags = "--model_name_or_path model --bf16 true --num_processes 8 --max_steps 100";
+    let estimate = |hardware: &str| plan(&sandbox, &format!("{flags} {hardware}"))["estimate"].take();
+    let seconds = |estimate: &Value, key: &str| estimate[key].as_f64().unwrap();
+    let (fast, slow) = (estimate("--gpu h100"), estimate("--gpu l40s"));
+    assert_eq!(seconds(&fast, "total_seconds"), 100.0 * seconds(&fast, "step_seconds"));
+    assert!(2.0 * seconds(&fast, "step_seconds") < seconds(&slow, "step_seconds"));
+    assert!(estimate("--rank_memory 80GB").is_null() && plan(&sandbox, "")["estimate"].is_null());
+
+    let command = || sandbox.shardtune("plan").on_case("llama").words("--max_length 48");
+    let printed = command().words("--gpu h100").succeeds().stdout;
+    assert!(printed.contains("on GPU (h100)") && printed.contains("estimate  about "), "{printed}");
+    command().words("--gpu h101").run().failed(2, "rtx-4090");
+    command().words("--gpu h100 --device cpu").run().failed(1, "leave out --device cpu");
+}
+
+#[test]
 fn the_plan_does_not_grow_with_accumulation_or_steps() {
     let sandbox = Sandbox::new();
     let flags = "--per_device_train_batch_size 2 --micro_batch_tokens 60";

@@ -1,5 +1,7 @@
 //! Plans for Llama 2 7B, on hardware that need not be here.
 
+mod speed;
+
 use config::options::Strategy;
 use cuda::Card;
 use fsdp::AdamW;
@@ -59,12 +61,16 @@ fn state_is_eighteen_bytes_a_trained_parameter_and_two_a_frozen_one() {
 }
 
 #[test]
-fn micro_batches_shrink_first_and_then_as_few_blocks_as_must_be_are_recomputed() {
+fn on_a_cpu_micro_batches_shrink_first_and_then_as_few_blocks_as_must_be_are_recomputed() {
     let decoder = Decoder::new(llama());
     let [roomy, shrunk, tight] = [200, 80, 32].map(|gigabytes| {
-        let workload = workload(&decoder, 8, gigabytes * GB);
+        let hardware = Hardware::Cpu { local_ranks: 8, threads: 1 };
+        let capacity = Capacity { bytes: gigabytes * GB, max_useful_tokens: 16384, hardware };
+        let workload = Workload { capacity, ..workload(&decoder, 8, 0) };
         let (fit, usable) = (workload.fit().unwrap(), workload.capacity.usable_bytes());
-        assert!(fit.usage.total() <= usable);
+        assert!(
+            fit.usage.total() <= usable && fit.choices.kept_mlp_activations + fit.choices.resident_units == 0
+        );
         if let Some(fewer) = fit.choices.recomputed_blocks.checked_sub(1) {
             assert!(workload.usage(Choices::lean(4096, fewer)).unwrap().total() > usable);
         }
