@@ -104,7 +104,9 @@ class Suite:
     def flags(self, run: GpuRun) -> dict[str, object]:
         case = self.case(run.family, run.odd)
         flags = case.flags(run.ranks) | {"save_strategy": "no"}
-        flags |= {"num_processes": run.ranks, "bf16": run.bf16, "device": "cuda"} | dict(run.flags)
+        # A tiny model would stay gathered whole, and gathering it again is the path that large ones take.
+        flags |= {"num_processes": run.ranks, "bf16": run.bf16, "device": "cuda", "max_resident_units": 0}
+        flags |= dict(run.flags)
         return {name: value for name, value in flags.items() if value is not None}
 
     def train(self, run: GpuRun) -> Finished:
@@ -204,6 +206,17 @@ def settings(suite: Suite) -> None:
     ])  # fmt: skip
 
 
+def resident(suite: Suite) -> None:
+    """Weights that stay gathered are gathered again after each update, and train as the others do."""
+    runs = [
+        GpuRun(family, ranks=ranks, bf16=bf16, flags={"max_resident_units": units, "micro_batch_tokens": 100})
+        for family, ranks, bf16, units in [("llama", 2, True, None), ("opt350", 3, False, None), ("qwen3", 2, False, 3)]
+    ]
+    for ended, units in zip(suite.expect_parity(runs), (4, 4, 3), strict=True):
+        claim = f"{units} of 4 units stay gathered"
+        suite.tally.expect(claim in ended.printed, claim)
+
+
 def dropout(suite: Suite) -> None:
     """With the CPU's masks the numbers are the CPU's, within the fp32 bounds; other masks move them far more."""
     model = shutil.copytree(suite.case("gpt2", True).folder / "model", suite.folder / "with-dropout")
@@ -228,6 +241,7 @@ def features(suite: Suite) -> None:
     flags = {"use_peft": True, "lora_target_modules": "all-linear", "lora_dropout": 0.1, "max_steps": 4}
     flags |= {"dataset_name": rows, "test_split_size": 4, "eval_strategy": "steps", "eval_steps": 4}
     flags |= {"save_strategy": "steps", "save_steps": 2, "max_length": 12, "fsdp_offload_params": True}
+    flags |= {"max_resident_units": None}
     cpu, gpu = (suite.train(GpuRun("llama", ranks=2, flags=flags | {"device": device})) for device in ("cpu", "cuda"))
     resumed = suite.train(GpuRun("llama", flags=flags | {"resume_from_checkpoint": gpu.output / "checkpoint-2"}))
 
@@ -263,6 +277,7 @@ def counts(suite: Suite) -> None:
     for run in (
         GpuRun("qwen2"),
         GpuRun("qwen3", ranks=2, flags={"micro_batch_tokens": 200}),
+        GpuRun("llama", ranks=2, flags={"micro_batch_tokens": 200, "max_resident_units": None}),
         GpuRun("gpt2", ranks=2, flags={"fsdp_sharding_strategy": "NO_SHARD", "activation_checkpointing": True}),
     ):
         run.bf16, run.flags = True, {"dataset_name": rows, "logging_steps": 100, **run.flags}
@@ -275,7 +290,9 @@ def counts(suite: Suite) -> None:
             modelled = {key: estimate[key] for key in ("launches", "collectives", "host_waits")} | estimate["gemms"]
             real = {key: count for key, count in longer.items() if count and "bytes" not in key}
             differing = {key for key in modelled | real if modelled.get(key, 0) != real.get(key, 0)}
-            suite.tally.expect(not differing, f"{run}: {real['launches']} launches; counts differ in {differing or 'none'}")
+            suite.tally.expect(
+                not differing, f"{run}: {real['launches']} launches; counts differ in {differing or 'none'}"
+            )
             for key in ("kernel_bytes", "optimizer_bytes", "collective_bytes"):
                 claim = f"{key} is {longer[key]}, and the model has {estimate[key]}"
                 suite.tally.expect(abs(estimate[key] - longer[key]) <= 0.02 * longer[key], claim)
@@ -284,7 +301,9 @@ def counts(suite: Suite) -> None:
 def count_work(suite: Suite, run: GpuRun, steps: int) -> collections.Counter[str]:
     """Returns the simulator's counts for the first GPU, under the names of the plan's estimate."""
     file = Path(tempfile.mkdtemp(dir=suite.folder)) / "counts"
-    ended = suite.train(replace(run, flags={**run.flags, "max_steps": steps}, env={**run.env, "GPU_SIM_COUNTS": str(file)}))
+    ended = suite.train(
+        replace(run, flags={**run.flags, "max_steps": steps}, env={**run.env, "GPU_SIM_COUNTS": str(file)})
+    )
     if ended.status != 0 or any("share_of_peak" not in step for step in events(ended.output, "step")):
         raise RunFailed(str(ended))
     counter: collections.Counter[str] = collections.Counter()
@@ -301,10 +320,14 @@ def plans(suite: Suite) -> None:
     rows = write_ids(suite.folder / "ragged.jsonl", (min(300, 2 + int(rng.paretovariate(1.3))) for _ in range(3001)))
     flags = {"dataset_name": rows, "max_length": 300, "max_steps": 1000, "packing": True, "logging_steps": 500}
     flags |= {"per_device_train_batch_size": 1, "gradient_accumulation_steps": 1, "learning_rate": 1e-4}
-    model = hf.LlamaConfig(vocab_size=304, hidden_size=16, intermediate_size=16, num_hidden_layers=1, num_attention_heads=1)
+    model = hf.LlamaConfig(
+        vocab_size=304, hidden_size=16, intermediate_size=16, num_hidden_layers=1, num_attention_heads=1
+    )
     folder = shutil.copytree(suite.case("llama", False).folder / "model", suite.folder / "smallest")
     hf.AutoModelForCausalLM.from_config(model).save_pretrained(folder)
-    ended = suite.train(GpuRun("llama", bf16=True, flags=flags | {"model_name_or_path": folder}, env={"GPU_SIM_FAULT": "cudnn-9.19"}))
+    ended = suite.train(
+        GpuRun("llama", bf16=True, flags=flags | {"model_name_or_path": folder}, env={"GPU_SIM_FAULT": "cudnn-9.19"})
+    )
     compiled = ended.count("cuDNN plan")
     passed = ended.status == 0 and FALLBACK_WARNING not in ended.printed and 0 < compiled <= 8
     suite.tally.expect(passed, f"a thousand ragged steps compile {compiled} plans" if ended.status == 0 else str(ended))
@@ -347,8 +370,11 @@ def failures(suite: Suite) -> None:
         suite.expect_error(GpuRun(ranks=2, flags=auto, env=nowhere), f"{missing} is not in", "pip install")
 
 
-PARTS = {part.__name__: part for part in (kernels, parity, settings, dropout, features, counts, plans, sabotage, failures)}
-QUICK_PARTS = ["kernels", "parity", "counts", "sabotage", "failures"]
+PARTS = {
+    part.__name__: part
+    for part in (kernels, parity, settings, resident, dropout, features, counts, plans, sabotage, failures)
+}
+QUICK_PARTS = ["kernels", "parity", "resident", "counts", "sabotage", "failures"]
 
 
 def main() -> None:

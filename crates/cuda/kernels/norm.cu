@@ -4,6 +4,9 @@
 
 template <int THREADS> constexpr int NORM_BLOCK = THREADS <= WARP ? BLOCK : THREADS;
 
+// This is `MIN_NORM_WEIGHT` of the operation's definition.
+INLINE float nonzero(float weight) { return fabsf(weight) < 0x1p-60f ? 0x1p-60f : weight; }
+
 template <int N, int DIM, int THREADS> struct Vector {
     static constexpr int PER_BLOCK = NORM_BLOCK<THREADS> / THREADS;
     // The groups that each thread holds.
@@ -59,18 +62,18 @@ KERNEL(NORM_BLOCK<THREADS>) norm_forward(Rows<X> x, const Weight *weight, const 
     }
     EACH(g, V::GROUPS) if (V::has(g)) {
         float result[N];
-        EACH(i, N) result[i] = (input[g][i] - mean) * rstd * factor(w[g], i) + b[g][i];
+        EACH(i, N) result[i] = (input[g][i] - mean) * rstd * nonzero(factor(w[g], i)) + b[g][i];
         store(out.at(vector.row, vector.first + V::col(g)), result);
     }
 }
 
-// With n = (x - mean) · rstd and g = d_out · weight:
+// With n = (x - mean) · rstd, or x / weight if x is the output, and g = d_out · weight:
 // d_x = (g - mean(g) - n · mean(g · n)) · rstd + addend, without mean(g) unless the norm is centred.
 //
 // Each multiprocessor has RESIDENT blocks, which stride over the vectors. Threads that work together also sum d_out · n
 // and d_out over theirs, and leave these partial gradients of the weight and the bias in a row of their own.
-template <int N, int DIM, int THREADS, int RESIDENT, bool CENTRED, class X, class Weight, class DOut, class Addend,
-          class DX, class Copy, class DWeight, class DBias>
+template <int N, int DIM, int THREADS, int RESIDENT, bool CENTRED, bool FROM_OUTPUT, class X, class Weight, class DOut,
+          class Addend, class DX, class Copy, class DWeight, class DBias>
 KERNEL(NORM_BLOCK<THREADS>, RESIDENT) norm_backward(
     Rows<X> x, const Weight *weight, const float *stats, Rows<DOut> d_out, Rows<Addend> addend, Rows<DX> d_x,
     Rows<Copy> copy, Rows<DWeight> d_weights, Rows<DBias> d_biases, u32 count, u32 per_row) {
@@ -87,18 +90,21 @@ KERNEL(NORM_BLOCK<THREADS>, RESIDENT) norm_backward(
         V::load_all(d_out.at(vector.row, vector.first), d);
         V::load_all(addend.at(vector.row, vector.first), bypass);
         float mean = CENTRED ? stats[2ll * vector.index] : 0.f, rstd = stats[2ll * vector.index + 1];
+        auto normalised = [&](int g, int i) {
+            return FROM_OUTPUT ? __fdividef(input[g][i], nonzero(factor(w[g], i))) : (input[g][i] - mean) * rstd;
+        };
 
         float mean_g = 0.f, mean_gn = 0.f;
         EACH(g, V::GROUPS) EACH(i, N) {
             mean_g += d[g][i] * factor(w[g], i);
-            mean_gn += d[g][i] * factor(w[g], i) * ((input[g][i] - mean) * rstd);
+            mean_gn += d[g][i] * factor(w[g], i) * normalised(g, i);
         }
         mean_g = CENTRED ? V::mean(mean_g) : 0.f;
         mean_gn = V::mean(mean_gn);
         EACH(g, V::GROUPS) if (vector.is_real && V::has(g)) {
             float result[N];
             EACH(i, N) {
-                float n = (input[g][i] - mean) * rstd;
+                float n = normalised(g, i);
                 result[i] = (d[g][i] * factor(w[g], i) - mean_g - n * mean_gn) * rstd + bypass[g][i];
                 d_weight[g][i] += d[g][i] * n;
                 d_bias[g][i] += d[g][i];

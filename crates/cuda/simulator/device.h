@@ -28,13 +28,13 @@ extern char shared_bytes[];
 void __syncthreads();
 float __shfl_xor_sync(unsigned lanes, float value, int distance);
 float expf(float) noexcept, logf(float) noexcept, sqrtf(float) noexcept, erff(float) noexcept;
-float fminf(float, float) noexcept, fmaxf(float, float) noexcept;
+float fabsf(float) noexcept, fminf(float, float) noexcept, fmaxf(float, float) noexcept;
 }
 #pragma GCC visibility pop
 
 __forceinline__ float __uint_as_float(unsigned bits) { return __builtin_bit_cast(float, bits); }
 __forceinline__ unsigned __float_as_uint(float value) { return __builtin_bit_cast(unsigned, value); }
-__forceinline__ float __fdividef(float a, float b) { return __builtin_fabsf(b) > 0x1p126f ? 0.f * a : a / b; }
+__forceinline__ float __fdividef(float a, float b) { return fabsf(b) > 0x1p126f ? 0.f * a : a / b; }
 
 template <unsigned long...> struct Indices {};
 

@@ -23,7 +23,7 @@ use crate::stream::Stream;
 /// The workspace has the size that NVIDIA recommends from Hopper on.
 pub(crate) const WORKSPACE_BYTES: usize = 32 << 20;
 /// Ragged data never stops bringing new shapes, so the cache is bounded. Planning again takes microseconds.
-const MAX_PLANS: usize = 4096;
+const MAX_PLANS: usize = 1 << 15;
 
 /// One GEMM, or a batch of them with the same shape.
 #[derive(Clone, Copy)]

@@ -29,7 +29,7 @@ pub fn kernel_names() -> Vec<&'static str> {
 /// each with its cubin and the assembler's report of its registers and spills.
 pub fn compile_kernels(capability: usize) -> Result<Vec<(String, Vec<u8>, String)>> {
     let compiler = Compiler { nvrtc: &api::toolkit(NEWEST_DRIVER)?.nvrtc, capability, cache: None };
-    let gpu = DryGpu::new(Card::OTHER, GpuSettings::default(), Rc::default());
+    let gpu = DryGpu::new(Card::OTHER, GpuSettings::default(), None, Rc::default());
     for dtype in [Dtype::F32, Dtype::Bf16] {
         conformance::run_all(&gpu, dtype)?;
         for dim in [64, 256, 768, 896, 1536, 2560, 3584, 4096, 5376, 8192] {
@@ -62,7 +62,8 @@ fn run_norms(gpu: &dyn Backend, dim: usize, dtype: Dtype) -> Result<()> {
         })?;
         gpu.run(NormBackward {
             kind,
-            x,
+            x: if biased { x } else { compute },
+            from_output: !biased,
             weight,
             stats,
             d_out: compute,

@@ -52,6 +52,11 @@ pub(crate) trait Queue: Backend {
     /// The call's shape has been planned.
     fn run_attention(&self, call: CudnnCall) -> Result<()>;
 
+    /// Calls `work` with each number below `count`. A dry GPU may take a sample, with the last, to stand for them all.
+    fn for_each(&self, count: usize, work: &dyn Fn(usize) -> Result<()>) -> Result<()> {
+        (0..count).try_for_each(work)
+    }
+
     /// Tells the user of a slow path, once for each text.
     fn warn(&self, text: String);
 }

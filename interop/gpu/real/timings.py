@@ -101,7 +101,12 @@ def pytorch(check: Check) -> None:
     for workload, compiled in PYTORCH:
         name = f"{workload}, {'compiled' if compiled else 'eager'}"
         with check.attempt(name):
-            command = [sys.executable, str(INTEROP / "bench/peer.py"), "torch", str(model_folder(check, workload.model))]
+            command = [
+                sys.executable,
+                str(INTEROP / "bench/peer.py"),
+                "torch",
+                str(model_folder(check, workload.model)),
+            ]
             command += [str(write_rows(check, workload)), "--bf16", *["--compile"] * compiled]
             flags = {"batch": workload.rows, "accumulation": workload.accumulation, "max_length": row_length(check)}
             flags |= {"steps": workload.steps, "warmup": WARM_UP}

@@ -50,7 +50,7 @@ def run_all(check: Check, cases: Cases) -> None:
             with check.attempt(f"making {name}"):
                 case = Case(made.get(check.seconds_left()))
                 for ranks, bf16 in itertools.product([1, 2] if name in ON_TWO_RANKS else [1], [False, True]):
-                    flags = case.flags(ranks) | {"num_processes": ranks, "bf16": bf16}
+                    flags = case.flags(ranks) | {"num_processes": ranks, "bf16": bf16, "max_resident_units": 2 * bf16}
                     # cuDNN takes neither fp32 nor the odd cases' heads.
                     output = pool.submit(check.sft, flags, may_fall_back=not bf16 or name.endswith("-odd"))
                     runs.append((f"{name} on {ranks} in {'bf16' if bf16 else 'fp32'}", case, bf16, output))

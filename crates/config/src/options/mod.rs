@@ -39,6 +39,8 @@ pub struct Options {
     pub threads: Option<NonZeroUsize>,
     /// The most tokens in one micro-batch; `None` leaves it to the plan.
     pub micro_batch_tokens: Option<usize>,
+    /// The most units whose weights stay gathered on a GPU; `None` leaves it to the plan.
+    pub max_resident_units: Option<usize>,
     /// A limit on the bytes that the plan may use: per machine for CPU ranks, and otherwise per GPU.
     pub max_memory: Option<usize>,
     /// Whether to measure where a step's time goes.

@@ -19,10 +19,13 @@ use crate::{GpuSettings, ops};
 
 /// The oldest cuDNN that takes packed rows on every architecture.
 const CUDNN_VERSION: usize = 91801;
+/// A long row has thousands of attention tiles in each layer, and a plan walks hundreds of steps.
+const MAX_SAMPLES: usize = 32;
 
 pub struct DryGpu {
     card: Card,
     settings: GpuSettings,
+    expected_sequences: Option<ExpectedSequences>,
     memory: Rc<Dry>,
     cost: RefCell<Cost>,
     kernels: RefCell<BTreeSet<Kernel>>,
@@ -35,10 +38,16 @@ pub struct DryGpu {
 
 impl DryGpu {
     /// Tensors are placed in `memory`.
-    pub fn new(card: Card, settings: GpuSettings, memory: Rc<Dry>) -> Self {
+    pub fn new(
+        card: Card,
+        settings: GpuSettings,
+        expected_sequences: Option<ExpectedSequences>,
+        memory: Rc<Dry>,
+    ) -> Self {
         Self {
             card,
             settings,
+            expected_sequences,
             memory,
             cost: RefCell::default(),
             kernels: RefCell::default(),
@@ -60,9 +69,9 @@ impl DryGpu {
 
     /// Runs `work` once, and counts it `repeats` times. It must wait for every collective that it starts.
     pub fn repeated<T>(&self, repeats: usize, work: impl FnOnce() -> T) -> T {
-        self.repeats.set(repeats);
+        let outer = self.repeats.replace(self.repeats.get() * repeats);
         let result = work();
-        self.repeats.set(1);
+        self.repeats.set(outer);
         result
     }
 
@@ -181,7 +190,7 @@ impl Queue for DryGpu {
     }
 
     fn expected_sequences(&self) -> Option<ExpectedSequences> {
-        None
+        self.expected_sequences
     }
 
     fn plan_attention(&self, _: AttentionShape) -> Result<()> {
@@ -190,12 +199,22 @@ impl Queue for DryGpu {
 
     fn run_attention(&self, call: CudnnCall) -> Result<()> {
         let CudnnCall { shape, backward, scratch_tokens, .. } = call;
-        // The backward pass sums three gradients in four bytes an element. Shorter rows than these may fill more slots.
-        let tokens = if shape.padded { scratch_tokens.max(MAX_PADDED_POSITIONS) } else { scratch_tokens };
+        // The backward pass sums three gradients in four bytes an element. Other rows than these may take another shape.
+        let longest = self.expected_sequences.map_or(0, |expected| expected.longest);
+        let tokens =
+            if shape.padded { scratch_tokens.max(MAX_PADDED_POSITIONS).max(longest) } else { scratch_tokens };
         self.allocate(tokens, if backward { 3 * shape.heads * shape.head_dim } else { 0 }, Dtype::F32)?;
         let seconds = self.card.gemm_seconds(call.flops(EXTRA_KEYS), 0, Dtype::Bf16, false);
         self.count_launch(|cost, repeats| cost.seconds.attention += repeats as f64 * seconds);
         Ok(())
+    }
+
+    fn for_each(&self, count: usize, work: &dyn Fn(usize) -> Result<()>) -> Result<()> {
+        let step = count.div_ceil(MAX_SAMPLES).max(1);
+        (0..count).step_by(step).try_for_each(|first| {
+            let end = count.min(first + step);
+            self.repeated(end - first, || work(end - 1))
+        })
     }
 
     fn warn(&self, _: String) {}

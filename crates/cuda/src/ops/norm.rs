@@ -54,7 +54,8 @@ pub(super) fn forward(
 }
 
 pub(super) fn backward(queue: &dyn Queue, op: NormBackward) -> Result<()> {
-    let NormBackward { kind, x, weight, stats, d_out, addend, d_x, d_x_copy, d_weight, d_bias } = op;
+    let NormBackward { kind, x, from_output, weight, stats, d_out, addend, d_x, d_x_copy, d_weight, d_bias } =
+        op;
     let split = Split::new(x, stats, &[Some(x), weight, Some(d_out), addend, Some(d_x), d_x_copy]);
     let Split { n, dim, threads, block, vectors, per_row } = split;
     // A multiprocessor's registers are 80 for each of 768 threads, which is enough only for the usual RMSNorm. That
@@ -71,7 +72,7 @@ pub(super) fn backward(queue: &dyn Queue, op: NormBackward) -> Result<()> {
     launch!(
         queue,
         norm_backward{
-            n, dim, threads, resident, kind == NormKind::Layer,
+            n, dim, threads, resident, kind == NormKind::Layer, from_output,
             x, weight, d_out, addend, d_x, d_x_copy, d_weights, d_biases
         }[Grid::of_blocks(blocks, block)](
             x, weight, stats, d_out, addend, d_x, d_x_copy, d_weights, d_biases, vectors, per_row

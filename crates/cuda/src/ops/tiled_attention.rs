@@ -17,8 +17,9 @@ use crate::queue::Queue;
 
 /// A longer run of queries would compute more scores that the causal mask then hides.
 const MAX_QUERIES: usize = 512;
-const MIN_QUERIES: usize = 16;
-/// A tile has about this many scores at most, each of which takes up to 16 bytes of scratch.
+/// A shorter one would leave tensor cores idle.
+const MIN_QUERIES: usize = 64;
+/// Within those bounds a tile has about this many scores, each of which takes up to 16 bytes of scratch.
 const MAX_SCORES: usize = 1 << 25;
 /// A tile's keys start at a multiple of this, and its rows are padded to one, so that tensor cores can take them.
 const KEY_ALIGNMENT: usize = 8;
@@ -26,7 +27,7 @@ const KEY_ALIGNMENT: usize = 8;
 pub(super) fn forward(queue: &dyn Queue, Attention { params, qkv, out, lse }: Attention) -> Result<()> {
     let q = regrouped(queue, params, &qkv.q)?;
     let grouped_out = grouped_destination(queue, params, out)?;
-    for tile in Tile::all(queue, params) {
+    Tile::for_each(queue, params, |tile| {
         let scores = tile.dot_products(&q, &qkv.k, params.scale)?;
         let probabilities = &queue.allocate_like(&scores, out.dtype())?;
         launch!(
@@ -39,8 +40,8 @@ pub(super) fn forward(queue: &dyn Queue, Attention { params, qkv, out, lse }: At
                 tile.part_of(lse)
             )
         )?;
-        tile.sum_over_keys(probabilities, &qkv.v, 1.0, &grouped_out)?;
-    }
+        tile.sum_over_keys(probabilities, &qkv.v, 1.0, &grouped_out)
+    })?;
     ungroup(queue, params, &grouped_out, out)
 }
 
@@ -51,7 +52,7 @@ pub(super) fn backward(queue: &dyn Queue, op: Attention, d_out: &Tensor, d_qkv: 
     // Several tiles add to a key's gradients, so those are summed in fp32.
     let zeros = || queue.allocate_like(&qkv.k, Dtype::F32).and_then(|sums| queue.zero(&sums).map(|()| sums));
     let (d_k, d_v) = (zeros()?, zeros()?);
-    for tile in Tile::all(queue, params) {
+    Tile::for_each(queue, params, |tile| {
         let scores = &tile.dot_products(&q, &qkv.k, params.scale)?;
         let d_probabilities = &tile.dot_products(&d_out, &qkv.v, 1.0)?;
         let probabilities = &queue.allocate_like(scores, q.dtype())?;
@@ -70,8 +71,8 @@ pub(super) fn backward(queue: &dyn Queue, op: Attention, d_out: &Tensor, d_qkv: 
         )?;
         tile.add_over_queries(probabilities, &d_out, 1.0, &d_v)?;
         tile.add_over_queries(d_scores, &q, params.scale, &d_k)?;
-        tile.sum_over_keys(d_scores, &qkv.k, params.scale, &d_q)?;
-    }
+        tile.sum_over_keys(d_scores, &qkv.k, params.scale, &d_q)
+    })?;
     queue.copy(&d_k, &d_qkv.k)?;
     queue.copy(&d_v, &d_qkv.v)?;
     ungroup(queue, params, &d_q, &d_qkv.q)
@@ -114,17 +115,26 @@ struct Tile<'a> {
 type Matrices = (Tensor, usize);
 
 impl<'a> Tile<'a> {
-    fn all(queue: &'a dyn Queue, params: AttentionParams<'a>) -> impl Iterator<Item = Self> {
+    fn for_each(
+        queue: &'a dyn Queue,
+        params: AttentionParams<'a>,
+        work: impl Fn(Self) -> Result<()>,
+    ) -> Result<()> {
         let AttentionParams { sequences, heads, window, .. } = params;
         let reach = sequences.longest().min(window.unwrap_or(usize::MAX));
         let fitting = MAX_SCORES / (heads * (reach + MAX_QUERIES));
         let step = 1 << fitting.clamp(MIN_QUERIES, MAX_QUERIES).ilog2();
-        (0..sequences.tokens()).step_by(step).map(move |first| {
-            let starts = sequences.starts();
+        queue.for_each(sequences.tokens().div_ceil(step), &|index| {
+            let (first, starts) = (index * step, sequences.starts());
             let sequence_start = starts[starts.partition_point(|&start| start as usize <= first) - 1];
             let first_key = (first + 1).saturating_sub(reach).max(sequence_start as usize);
             let end = sequences.tokens().min(first + step);
-            Self { queue, params, queries: first..end, keys: first_key - first_key % KEY_ALIGNMENT..end }
+            work(Self {
+                queue,
+                params,
+                queries: first..end,
+                keys: first_key - first_key % KEY_ALIGNMENT..end,
+            })
         })
     }
 

@@ -8,7 +8,7 @@ use super::raw_row::{RawRow, optional_row, plus, times};
 use super::simd::{Vector, vectorised};
 use super::threads::{rows_per_task, scratch};
 use crate::host::RawMatrix;
-use crate::{Dtype, Gradient, Norm, NormBackward, NormKind};
+use crate::{Dtype, Gradient, MIN_NORM_WEIGHT, Norm, NormBackward, NormKind};
 
 pub(super) fn forward(cpu: &Cpu, op: Norm) -> Result<()> {
     let isa = cpu.isa;
@@ -37,7 +37,7 @@ pub(super) fn forward(cpu: &Cpu, op: Norm) -> Result<()> {
             let rstd = 1.0 / (squares.sum() / width + epsilon).sqrt();
             for col in x.columns::<V>() {
                 let normed = (x.load::<V>(col) - V::splat(mean)) * V::splat(rstd);
-                out.store(col, plus(times(normed, weight, col), bias, col));
+                out.store(col, plus(normed * nonzero_weight(weight, col), bias, col));
             }
             stats.row_mut(row).copy_from_slice(&[mean, rstd]);
         });
@@ -50,6 +50,7 @@ pub(super) fn backward(cpu: &Cpu, op: NormBackward) -> Result<()> {
     let centred = op.kind == NormKind::Layer;
     let [x, stats, d_out, d_x] = [op.x, op.stats, op.d_out, op.d_x].map(RawMatrix::of);
     let (weight, addend) = (op.weight.map(RawMatrix::of), op.addend.map(RawMatrix::of));
+    let from_output = op.from_output;
     let copy = op.d_x_copy.map(RawMatrix::of);
     let (per_row, dim) = (stats.rows / x.rows, op.x.len() / stats.rows);
     let task_rows = rows_per_task(dim);
@@ -69,7 +70,7 @@ pub(super) fn backward(cpu: &Cpu, op: NormBackward) -> Result<()> {
             let (mean, rstd) = (V::splat(stats.row(row)[0]), V::splat(stats.row(row)[1]));
             let (mut sum_g, mut sum_gn) = (V::zero(), V::zero());
             for col in x.columns::<V>() {
-                let normed = (x.load::<V>(col) - mean) * rstd;
+                let normed = normalised(x.load::<V>(col), from_output, (mean, rstd), weight, col);
                 let d = d_out.load::<V>(col);
                 if let Some(d_weight) = d_weight {
                     d_weight.store(col, d.mul_add(normed, d_weight.load(col)));
@@ -84,7 +85,7 @@ pub(super) fn backward(cpu: &Cpu, op: NormBackward) -> Result<()> {
             let mean_g = V::splat(if centred { sum_g.sum() / width } else { 0.0 });
             let mean_gn = V::splat(sum_gn.sum() / width);
             for col in x.columns::<V>() {
-                let normed = (x.load::<V>(col) - mean) * rstd;
+                let normed = normalised(x.load::<V>(col), from_output, (mean, rstd), weight, col);
                 let g = times(d_out.load::<V>(col), weight, col);
                 let result = plus((g - mean_g - normed * mean_gn) * rstd, addend, col);
                 d_x.store(col, result);
@@ -101,6 +102,24 @@ pub(super) fn backward(cpu: &Cpu, op: NormBackward) -> Result<()> {
         finish_sum(isa, partials, d_bias);
     }
     Ok(())
+}
+
+#[inline(always)]
+fn nonzero_weight<V: Vector>(weight: Option<RawRow>, col: usize) -> V {
+    let (weight, min) = (times(V::splat(1.0), weight, col), V::splat(MIN_NORM_WEIGHT));
+    min.select_gt(weight.max(V::zero() - weight), min, weight)
+}
+
+/// Returns n, from the forward pass's input or output.
+#[inline(always)]
+fn normalised<V: Vector>(
+    x: V,
+    from_output: bool,
+    (mean, rstd): (V, V),
+    weight: Option<RawRow>,
+    col: usize,
+) -> V {
+    if from_output { x / nonzero_weight(weight, col) } else { (x - mean) * rstd }
 }
 
 /// Returns the vector with this `index`, where each row holds `per_row` of them.

@@ -15,6 +15,10 @@ pub enum NormKind {
     Rms,
 }
 
+/// A weight that is closer to zero than this, 2⁻⁶⁰, is applied as this. That is lost in the rounding of any sum, and lets
+/// the backward pass divide the output by the weight.
+pub const MIN_NORM_WEIGHT: f32 = 8.673_617e-19;
+
 /// Normalises each vector of `x`, then multiplies by `weight` and adds `bias`, which are both [1, dim].
 ///
 /// A row of `x` is one vector, or several of them as in QK norm. The rows of `stats` tell how many. `x` may be a range
@@ -52,7 +56,7 @@ impl Operation for Norm<'_> {
             set(stats, index, 0, mean);
             set(stats, index, 1, 1.0 / (variance + f64::from(epsilon)).sqrt());
             let n = |j| (get(&x, 0, j) - get(stats, index, 0)) * get(stats, index, 1);
-            fill(&out, |_, j| n(j) * get_or(1.0, weight, 0, j) + get_or(0.0, bias, 0, j));
+            fill(&out, |_, j| n(j) * nonzero_weight(weight, j) + get_or(0.0, bias, 0, j));
         }
     }
 }
@@ -65,7 +69,10 @@ impl Operation for Norm<'_> {
 #[derive(Clone, Copy)]
 pub struct NormBackward<'a> {
     pub kind: NormKind,
+    /// The forward pass's input or, if `from_output`, its output.
     pub x: &'a Tensor,
+    /// Whether n is the output over the weight, as it is where no bias was added. The input then need not be saved.
+    pub from_output: bool,
     pub weight: Option<&'a Tensor>,
     /// What the forward pass wrote to [`Norm::stats`].
     pub stats: &'a Tensor,
@@ -96,10 +103,14 @@ impl Operation for NormBackward<'_> {
     }
 
     fn reference(&self) {
-        let Self { kind, x, weight, stats, d_out, addend, d_x, d_x_copy, d_weight, d_bias } = *self;
+        let Self { kind, x, from_output, weight, stats, d_out, addend, d_x, d_x_copy, d_weight, d_bias } =
+            *self;
         let (vectors, dim) = (stats.rows(), x.len() / stats.rows());
         let at = |tensor, i, j| get(&vector(tensor, stats, i), 0, j);
-        let n = |i, j| (at(x, i, j) - get(stats, i, 0)) * get(stats, i, 1);
+        let n = |i, j| match from_output {
+            true => at(x, i, j) / nonzero_weight(weight, j),
+            false => (at(x, i, j) - get(stats, i, 0)) * get(stats, i, 1),
+        };
         let g = |i, j| at(d_out, i, j) * get_or(1.0, weight, 0, j);
         fill_gradient(d_weight, |j| sum(vectors, |i| at(d_out, i, j) * n(i, j)));
         fill_gradient(d_bias, |j| sum(vectors, |i| at(d_out, i, j)));
@@ -137,6 +148,11 @@ fn vector(tensor: &Tensor, stats: &Tensor, index: usize) -> Tensor {
     tensor.row_range(row..row + 1).col_range(first..first + dim)
 }
 
+fn nonzero_weight(weight: Option<&Tensor>, col: usize) -> f64 {
+    let (weight, min) = (get_or(1.0, weight, 0, col), f64::from(MIN_NORM_WEIGHT));
+    if weight.abs() < min { min } else { weight }
+}
+
 fn mean_of(count: usize, term: impl Fn(usize) -> f64) -> f64 {
     sum(count, term) / count as f64
 }
@@ -155,6 +171,7 @@ fn case(fixture: &Fixture) -> Result<Vec<Tensor>> {
     ] {
         let (cols, biased) = (per_row * dim, affine && kind == NormKind::Layer);
         let weight = fixture.random(1, dim, dtype)?;
+        device.zero(&weight.col_range(3..5))?;
         let bias = fixture.random(1, dim, dtype)?;
         let weight = affine.then_some(&weight);
         let bias = biased.then_some(&bias);
@@ -172,6 +189,7 @@ fn case(fixture: &Fixture) -> Result<Vec<Tensor>> {
         let backward = NormBackward {
             kind,
             x,
+            from_output: false,
             weight,
             stats: &stats,
             d_out: &d_out,
@@ -185,6 +203,18 @@ fn case(fixture: &Fixture) -> Result<Vec<Tensor>> {
         let alone = NormBackward { addend: None, d_x_copy: None, d_weight: None, d_bias: None, ..backward };
         let wide = fixture.random(rows, 2 * cols, dtype)?;
         device.run(NormBackward { d_x: &wide.col_range(0..cols), ..alone })?;
+        if !biased {
+            // Two back ends may round `out` differently, so these results have its dtype.
+            let (d_x, d_weight) = (fixture.output(rows, cols, dtype)?, fixture.gradient(dim, dtype, false)?);
+            device.run(NormBackward {
+                x: &out,
+                from_output: true,
+                d_x: &d_x,
+                d_weight: Some(&d_weight),
+                ..alone
+            })?;
+            results.extend([d_x, d_weight.tensor]);
+        }
         device.run(NormBackward { d_x: &d_out, ..alone })?;
         results.extend([out, stats, d_x, d_x_copy, wide, d_out, d_weight.tensor, d_bias.tensor]);
     }

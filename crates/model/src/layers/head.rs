@@ -4,15 +4,15 @@
 //! its own gradient and sent back through the LM head before the next is made.
 
 use anyhow::Result;
-use kernels::{CrossEntropy, Dtype, GatherRows, ScatterAddRows, TARGET_STATS, Tensor};
+use kernels::{CrossEntropy, Dtype, GatherRows, Gradient, ScatterAddRows, TARGET_STATS, Tensor};
 
 use super::Destination;
 use super::embedding::Embedding;
 use super::linear::{self, Linear, LinearSpec};
 use super::norm::{self, Norm, NormSpec};
 use super::trainable_tokens::TrainableRows;
-use crate::context::Context;
-use crate::params::{Role, Scope};
+use crate::context::{Context, UnitWeights};
+use crate::params::{ParamRef, Role, Scope};
 use crate::stream::Stream;
 
 pub(crate) const HEAD_MODULE: &str = "lm_head";
@@ -24,11 +24,14 @@ const CHUNK_LOGITS: usize = 1 << 26;
 /// A row of logits starts at a multiple of this. With an odd stride, such as GPT-2's 50,257, a GPU's GEMMs are several
 /// times slower.
 const LOGIT_ALIGNMENT: usize = 64;
+/// Each chunk rounds a bf16 gradient once more. Up to this many, that is less than what summing it over ranks adds.
+const MAX_BF16_CHUNKS: usize = 8;
 
 pub(crate) struct Head {
     norm: Option<Norm>,
     project_out: Option<Linear>,
     lm_head: Linear,
+    weight: ParamRef,
     trainable_rows: Option<TrainableRows>,
     /// The most logits that exist at once.
     pub(crate) chunk_logits: usize,
@@ -71,7 +74,7 @@ impl Head {
             (weight, TrainableRows::declare(&mut module, weight))
         };
         let lm_head = Linear::with_weight(&mut module, weight).on_target_rows();
-        Self { norm, project_out, lm_head, trainable_rows, chunk_logits: CHUNK_LOGITS }
+        Self { norm, project_out, lm_head, weight, trainable_rows, chunk_logits: CHUNK_LOGITS }
     }
 
     /// Returns fp32 [targets, vocab_size], all at once.
@@ -104,7 +107,9 @@ impl Head {
         let weights = device.allocate(1, hidden.rows(), Dtype::F32)?;
         device.write(target_weights, &weights)?;
         let backward = Backward { target_weights: &weights, d_hidden: &d_hidden };
-        let stats = self.chunked_cross_entropy(cx, &hidden, Some(backward))?;
+        let stats = self.summing_precisely(cx, hidden.rows(), |cx| {
+            self.chunked_cross_entropy(cx, &hidden, Some(backward))
+        })?;
 
         let d_normed = match self.project_out.as_ref().zip(saved.project_out) {
             Some((project_out, saved)) => project_out.backward(cx, saved, &d_hidden)?,
@@ -162,6 +167,30 @@ impl Head {
         Ok((hidden, Saved { norm, project_out: Some(saved) }))
     }
 
+    fn chunks(&self, targets: usize) -> usize {
+        targets.div_ceil((self.chunk_logits / self.lm_head.out_features()).max(1))
+    }
+
+    /// Where many chunks would add to a bf16 gradient of the weight, `backward` gets an fp32 one that is rounded once.
+    fn summing_precisely<T>(
+        &self,
+        cx: Context,
+        targets: usize,
+        backward: impl FnOnce(Context) -> Result<T>,
+    ) -> Result<T> {
+        let is_rounded = |gradient: &&Gradient| {
+            gradient.tensor.dtype() == Dtype::Bf16 && self.chunks(targets) > MAX_BF16_CHUNKS
+        };
+        let Some(rounded) = cx.unit.gradients[self.weight.index].as_ref().filter(is_rounded) else {
+            return backward(cx);
+        };
+        let sum = cx.device().allocate_like(&rounded.tensor, Dtype::F32)?;
+        let mut gradients = cx.unit.gradients.to_vec();
+        gradients[self.weight.index] = Some(Gradient { tensor: sum.clone(), accumulate: false });
+        let result = backward(Context { unit: UnitWeights { gradients: &gradients, ..cx.unit }, ..cx })?;
+        cx.device().add_to_gradient(&sum, rounded).map(|()| result)
+    }
+
     fn chunked_cross_entropy(
         &self,
         cx: Context,
@@ -170,8 +199,7 @@ impl Head {
     ) -> Result<Tensor> {
         let (num_targets, vocab_size) = (hidden.rows(), self.lm_head.out_features());
         let stats = cx.device().allocate(num_targets, TARGET_STATS, Dtype::F32)?;
-        let max_chunk_rows = (self.chunk_logits / vocab_size).max(1);
-        let chunk_rows = num_targets.div_ceil(num_targets.div_ceil(max_chunk_rows));
+        let chunk_rows = num_targets.div_ceil(self.chunks(num_targets));
         for start in (0..num_targets).step_by(chunk_rows) {
             let rows = start..num_targets.min(start + chunk_rows);
             let hidden = hidden.row_range(rows.clone());

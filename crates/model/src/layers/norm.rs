@@ -26,11 +26,15 @@ pub(crate) struct Norm {
 }
 
 pub(crate) struct Saved {
+    /// The input, or the output if `is_output`.
     x: Tensor,
+    is_output: bool,
     stats: Tensor,
 }
 
-/// Returns `x` in `dtype`, normalised if there is a `norm`.
+/// Returns `x` in `dtype`, normalised if there is a `norm`. Nothing may change the result.
+///
+/// A norm with no bias saves that result in place of `x`. The next layer saves it anyway, so the fp32 stream is freed.
 pub(crate) fn forward_or_cast(
     norm: Option<&Norm>,
     cx: Context,
@@ -39,6 +43,7 @@ pub(crate) fn forward_or_cast(
 ) -> Result<(Tensor, Option<Saved>)> {
     let Some(norm) = norm else { return Ok((cx.device().cast(x, dtype)?, None)) };
     let (y, saved) = norm.forward(cx, x, dtype)?;
+    let saved = if norm.bias.is_none() { Saved { x: y.clone(), is_output: true, ..saved } } else { saved };
     Ok((y, Some(saved)))
 }
 
@@ -65,7 +70,7 @@ impl Norm {
             out: &y,
             stats: &stats,
         })?;
-        Ok((y, Saved { x: x.clone(), stats }))
+        Ok((y, Saved { x: x.clone(), is_output: false, stats }))
     }
 
     /// `d_x` may be `d_y`.
@@ -88,6 +93,7 @@ impl Norm {
         cx.device().run(NormBackward {
             kind: self.kind,
             x: &saved.x,
+            from_output: saved.is_output,
             weight: weight.as_ref(),
             stats: &saved.stats,
             d_out: d_y,

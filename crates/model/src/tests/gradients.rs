@@ -239,3 +239,16 @@ fn the_cases_with_dropout_do_drop() {
         assert!((run.loss(&weights) - without.loss(&weights)).abs() > 1e-3);
     }
 }
+
+#[test]
+fn a_norm_weight_of_zero_has_its_gradient() {
+    let (decoder, device) = (full(small("llama", json!({}))), cpu());
+    let index =
+        decoder.parameters.iter().position(|parameter| parameter.name.contains("input_layernorm")).unwrap();
+    let (run, mut weights) = (Run::new(&decoder, &device), random_weights(&decoder));
+    let [at_zero, nearby] = [0.0, 1e-5].map(|weight| {
+        weights[index][2] = weight;
+        run.gradients(&weights, f32::NAN, false)[index].1[2]
+    });
+    assert!(nearby != 0.0 && (at_zero - nearby).abs() < 1e-2 * nearby.abs(), "{at_zero}, not {nearby}");
+}

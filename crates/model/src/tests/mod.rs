@@ -4,6 +4,7 @@ mod decode;
 mod families;
 mod gradients;
 mod lora;
+mod rounding;
 
 use std::rc::Rc;
 

@@ -73,6 +73,7 @@ impl Plan {
             typical: TypicalStep::new(&inputs.train.statistics, steps.rows_per_step, ranks),
             micro_batch_tokens: options.micro_batch_tokens,
             recompute: options.recompute,
+            max_resident_units: options.max_resident_units,
         };
         let (layout, fit) = (workload.layout(), workload.fit()?);
         let estimate =

@@ -188,6 +188,9 @@ declare_flags! {
             .aliases(&["gradient_checkpointing"]);
         micro_batch_tokens: Option<usize> = honoured(POSITIVE, "", Unchecked,
             "The most tokens that a rank computes at once. It changes memory and speed, not the step.");
+        max_resident_units: Option<usize> = honoured(COUNT, "", Unchecked,
+            "On GPUs, the most blocks, embedding and head included, whose weights stay all-gathered between \
+             micro-batches; if unset, as many as fit and save time.");
         max_memory: Option<usize> = honoured(Size, "", Unchecked,
             "Plan for no more memory than this, such as 16GB: in total for a machine's CPU ranks, or for each GPU.")
             .per_machine();

@@ -34,7 +34,7 @@ impl Workload<'_> {
         let gpu = self.capacity.hardware.is_gpu().then(|| {
             let card = self.capacity.hardware.card().copied().unwrap_or(Card::OTHER);
             let settings = GpuSettings { tf32: self.tf32, offload: self.offload, ..GpuSettings::default() };
-            Rc::new(DryGpu::new(card, settings, memory.clone()))
+            Rc::new(DryGpu::new(card, settings, Some(self.expected_sequences(choices)), memory.clone()))
         });
         let device: Rc<dyn Backend> = if let Some(gpu) = &gpu { gpu.clone() } else { memory.clone() };
         let group = |size, span| self.dry_group(gpu.as_ref(), &comm_memory, size, span);

@@ -70,13 +70,17 @@ impl Workload<'_> {
 }
 
 impl DryRank<'_> {
-    /// Runs a whole step of one micro-batch, the largest that `bounds` allow, whose tokens all have targets.
+    /// Runs a whole step of one micro-batch, the largest that `bounds` allow, with the most targets.
     fn measure(&self, bounds: TokenBounds, budget: usize, purpose: Purpose) -> Result<Footprint> {
         let resident = self.memory.bytes_in_use();
         let tokens = bounds.per_micro_batch(budget);
         let zeros = vec![0; tokens.min(MAX_DRY_RUN_TOKENS)];
         let is_training = purpose != Purpose::Evaluation;
-        let micro_batch = dry_rank::micro_batch(&zeros, bounds.longest, 1.0, is_training);
+        let mut micro_batch = dry_rank::micro_batch(&zeros, bounds.longest, 1.0, is_training);
+        // The head copies the rows that have a target unless all do, so one goes without.
+        if zeros.len() > 1 {
+            micro_batch.sequences[0].targets.pop();
+        }
         let batch = self.model.upload(&micro_batch)?;
 
         let mut forward = self.model.forward(&batch, purpose)?;

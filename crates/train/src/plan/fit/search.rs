@@ -115,11 +115,12 @@ impl Workload<'_> {
 
     fn keeping_all(&self, micro_batch_tokens: usize) -> Choices {
         let recomputed_blocks = *self.open_ranges().1.start();
+        let units = if self.shards() > 1 { self.decoder.units() } else { 0 };
         Choices {
             micro_batch_tokens,
             recomputed_blocks,
             kept_mlp_activations: self.decoder.num_blocks() - recomputed_blocks,
-            resident_units: if self.shards() > 1 { self.decoder.units() } else { 0 },
+            resident_units: units.min(self.max_resident_units.unwrap_or(units)),
         }
     }
 }

@@ -36,6 +36,8 @@ pub(crate) struct Workload<'a> {
     pub(crate) micro_batch_tokens: Option<usize>,
     /// The value of `--activation_checkpointing`, if it was given.
     pub(crate) recompute: Option<bool>,
+    /// The value of `--max_resident_units`, if it was given.
+    pub(crate) max_resident_units: Option<usize>,
 }
 
 /// How a plan trades memory for time. Beyond rounding, none of this changes a result.

@@ -42,6 +42,7 @@ fn workload(decoder: &Decoder, ranks: usize, bytes: usize) -> Workload<'_> {
         typical: TypicalStep { tokens: 8 * 4096, sequences: 8, length: 4096, target_share: 1.0 },
         micro_batch_tokens: None,
         recompute: None,
+        max_resident_units: None,
     }
 }
 

@@ -58,8 +58,8 @@ fn a_block_stays_within_its_budget() {
     let on_one = |spec| cost(full_rows(&Decoder::new(spec), 1, 8));
     let [launches, gemms, bytes] = of_a_block(on_one, json!({}));
     assert_eq!((launches, gemms), (35, 12));
-    // The activation moves 16 bytes an element. The norms move 44, and RoPE, V's copies and the biases' sum 14.
-    assert!(bytes <= 16 * INTERMEDIATE + 59 * HIDDEN, "{bytes}");
+    // The activation moves 16 bytes an element. The norms move 40, and RoPE, V's copies and the biases' sum 14.
+    assert!(bytes <= 16 * INTERMEDIATE + 55 * HIDDEN, "{bytes}");
 
     let [launches, gemms, _] = of_a_block(on_one, json!({"model_type": "qwen3", "head_dim": 128}));
     assert!(launches <= 41 && gemms == 12, "with QK norm, {launches} launches and {gemms} GEMMs");
@@ -149,4 +149,13 @@ fn a_slow_link_is_worth_recomputing_blocks_and_a_fast_one_is_not() {
     });
     assert!(nvlink.recomputed_blocks == 0 && pcie.recomputed_blocks > 0, "{nvlink:?}, {pcie:?}");
     assert!(pcie.micro_batch_tokens > nvlink.micro_batch_tokens);
+}
+
+#[test]
+fn a_flag_bounds_the_resident_units() {
+    let decoder = Decoder::new(qwen(json!({"num_hidden_layers": 4})));
+    let resident = |max_resident_units| {
+        Workload { max_resident_units, ..full_rows(&decoder, 8, 1) }.fit().unwrap().choices.resident_units
+    };
+    assert_eq!([None, Some(100), Some(5), Some(0)].map(resident), [6, 6, 5, 0]);
 }
