@@ -14,7 +14,7 @@ from pathlib import Path
 import torch
 import transformers as hf
 
-from gpu.real import first_step, tiny_cases, timings
+from gpu.real import first_step, timings, tiny_cases
 from gpu.real.check import Check
 from support.harness import scratch
 

@@ -31,9 +31,11 @@ class Attention(NamedTuple):
     head_dim: int
     window: int = 0
     dropout: float = 0
+    slots: int = 8
+    length: int = 1024
 
     def words(self) -> list[str]:
-        return [str(self.capability), properties(self.capability), "8", "1024", *map(str, self[1:])]
+        return [str(self.capability), properties(self.capability), *map(str, [*self[-2:], *self[1:-2]])]
 
 
 ATTENTIONS = [
@@ -41,6 +43,9 @@ ATTENTIONS = [
     Attention(90, 16, 16, 64, dropout=0.1),
     Attention(90, 8, 2, 64, window=256, dropout=0.1),
     Attention(90, 4, 2, 72),
+    Attention(90, 8, 2, 256, slots=13, length=1408),
+    Attention(90, 12, 2, 128, slots=1, length=128),
+    Attention(80, 12, 2, 128, slots=21, length=768),
     Attention(80, 12, 2, 128, window=256),
     Attention(89, 16, 16, 64, dropout=0.1),
     Attention(100, 12, 2, 128),
@@ -90,8 +95,8 @@ def check_kernels(tool: str, env: dict[str, str], folder: Path, tally: Tally) ->
             max_registers = max(map(int, re.findall(r"Used (\d+) registers", log)))
             tally.expect(
                 not missed and not spilled and "warning" not in log,
-                f"sm_{capability}: {len(found)} instances of {len(names) - len(missed)} of {len(names)} kernels compile "
-                f"with at most {max_registers} registers; stack or spills in {spilled or 'none'}",
+                f"sm_{capability}: {len(found)} instances of {len(names) - len(missed)} of {len(names)} kernels "
+                f"compile with at most {max_registers} registers; stack or spills in {spilled or 'none'}",
             )
 
 

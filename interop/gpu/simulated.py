@@ -173,6 +173,7 @@ def settings(suite: Suite) -> None:
         GpuRun(ranks=2, flags={"num_processes": None, "device": "auto", "gpu_ids": "5,3"}),
     ])  # fmt: skip
     expect = suite.tally.expect
+    two_by_two = {"parallelism_config_dp_shard_size": 2, "parallelism_config_dp_replicate_size": 2}
     expect(
         all(e.count("cuDNN") and FALLBACK_WARNING not in e.printed for e in (hopper, ampere)),
         "bf16 attention is cuDNN's",
@@ -199,7 +200,7 @@ def settings(suite: Suite) -> None:
         GpuRun("opt350", True, 2, flags={"fsdp_offload_params": True}),
         GpuRun(ranks=8, bf16=True),
         GpuRun("qwen2", ranks=2, bf16=True, flags={"fsdp_sharding_strategy": "NO_SHARD", "micro_batch_tokens": 100}),
-        GpuRun("llama", ranks=4, bf16=True, flags={"parallelism_config_dp_shard_size": 2, "parallelism_config_dp_replicate_size": 2}),
+        GpuRun("llama", ranks=4, bf16=True, flags=two_by_two),
         GpuRun("qwen2", ranks=2, env={"NCCL_COMM_BLOCKING": "0"}),
         GpuRun("qwen2", env={"GPU_SIM_FAULT": "cublas-refuses"}),
         GpuRun(ranks=2, env={"CUDA_VISIBLE_DEVICES": "6", "SHARDTUNE_SHARE_GPUS": "1"}),

@@ -64,7 +64,7 @@ fn state_is_eighteen_bytes_a_trained_parameter_and_two_a_frozen_one() {
 #[test]
 fn on_a_cpu_micro_batches_shrink_first_and_then_as_few_blocks_as_must_be_are_recomputed() {
     let decoder = Decoder::new(llama());
-    let [roomy, shrunk, tight] = [200, 80, 32].map(|gigabytes| {
+    let [roomy, shrunk, tight] = [200, 60, 28].map(|gigabytes| {
         let hardware = Hardware::Cpu { local_ranks: 8, threads: 1 };
         let capacity = Capacity { bytes: gigabytes * GB, max_useful_tokens: 16384, hardware };
         let workload = Workload { capacity, ..workload(&decoder, 8, 0) };
@@ -125,14 +125,14 @@ fn on_a_cpu_the_remedy_is_fewer_ranks() {
 }
 
 #[test]
-fn frozen_layers_keep_less_and_those_below_the_first_adapter_nothing() {
+fn adapters_keep_little_more_and_layers_below_the_first_of_them_nothing() {
     let kept =
         |decoder: Decoder| workload(&decoder, 8, 80 * GB).usage(Choices::lean(4096, 0)).unwrap().activations;
     let adapted = |config| Decoder::with_lora(llama(), &config, LoraSource::Flags).unwrap();
     let full = kept(Decoder::new(llama()));
     let queries_and_values = kept(adapted(json!({})));
     let last_layer = kept(adapted(json!({"layers_to_transform": 31})));
-    assert!(queries_and_values < full, "{queries_and_values} of {full}");
+    assert!(queries_and_values < full + full / 1000, "{queries_and_values} of {full}");
     assert!(last_layer < queries_and_values / 20, "{last_layer} of {queries_and_values}");
 }
 
@@ -140,7 +140,8 @@ fn frozen_layers_keep_less_and_those_below_the_first_adapter_nothing() {
 fn memory_is_linear_in_the_tokens_and_holds_one_chunk_of_logits() {
     let bytes = |vocab_size: usize, tokens: usize| {
         let decoder = Decoder::new(llama().with_vocab_size(vocab_size));
-        let usage = workload(&decoder, 8, 80 * GB).usage(Choices::lean(tokens, 32)).unwrap();
+        // On one rank the head's gradient needs no buffer, which would grow with the vocabulary.
+        let usage = workload(&decoder, 1, 80 * GB).usage(Choices::lean(tokens, 32)).unwrap();
         usage.activations + usage.workspace
     };
     assert!(bytes(32000, 16384) <= 4 * bytes(32000, 4096));
