@@ -85,9 +85,10 @@ def check_libraries(tool: str, tally: Tally) -> None:
 
 def check_kernels(tool: str, env: dict[str, str], folder: Path, tally: Tally) -> None:
     names = set(run([tool, "names"]).split())
-    for capability in sample([80, 90, 100], 1, "architectures"):
-        with tally.attempt(f"NVRTC for sm_{capability}"):
-            log = run([tool, "kernels", str(capability), str(folder)], env)
+    # Users have older compilers than the pinned one, and those accept less.
+    for major, capability in [(12, 90), *sample([(13, 80), (13, 90), (13, 100)], 1, "architectures")]:
+        with tally.attempt(what := f"NVRTC {major} for sm_{capability}"):
+            log = run([tool, "kernels", str(major), str(capability), str(folder)], env)
             pattern = r"^kernel (.*?)$.*?(\d+) bytes stack frame, (\d+) bytes spill stores, (\d+) bytes spill"
             found = re.findall(pattern, log, re.MULTILINE | re.DOTALL)
             spilled = [kernel for kernel, *sizes in found if any(map(int, sizes))]
@@ -95,7 +96,7 @@ def check_kernels(tool: str, env: dict[str, str], folder: Path, tally: Tally) ->
             max_registers = max(map(int, re.findall(r"Used (\d+) registers", log)))
             tally.expect(
                 not missed and not spilled and "warning" not in log,
-                f"sm_{capability}: {len(found)} instances of {len(names) - len(missed)} of {len(names)} kernels "
+                f"{what}: {len(found)} instances of {len(names) - len(missed)} of {len(names)} kernels "
                 f"compile with at most {max_registers} registers; stack or spills in {spilled or 'none'}",
             )
 
@@ -122,7 +123,7 @@ def main() -> None:
     check_libraries(sys.argv[1], tally)
     with scratch() as folder:
         build_mock_driver(folder)
-        path = os.pathsep.join(map(str, [folder, WHEELS / "cu13/lib", WHEELS / "cudnn/lib"]))
+        path = os.pathsep.join(map(str, [folder, WHEELS / "cu13/lib", WHEELS / "cudnn/lib", WHEELS / "cuda_nvrtc/lib"]))
         env = os.environ | {"LD_LIBRARY_PATH": path}
         check_kernels(sys.argv[1], env, folder, tally)
         check_attention(sys.argv[1], env, tally)

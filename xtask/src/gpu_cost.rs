@@ -91,8 +91,8 @@ pub(crate) fn run(options: &CostOptions) -> Result<()> {
 }
 
 impl Model {
-    /// llmq's residual stream is bf16. In a block, the activation moves 16 bytes for each of its elements, the two norms
-    /// 32, RoPE 8 and the biases' gradient 2. The loss passes over the logits three times.
+    /// llmq's residual stream is bf16. In a block, the activation moves 16 bytes for each of its elements, the two
+    /// norms 32, RoPE 8 and the biases' gradient 2. The loss passes over the logits three times.
     fn llmq_bytes_per_token(self) -> f64 {
         let [vocab_size, hidden_size, intermediate_size, layers, heads, kv_heads] = self.sizes;
         let kv_size = hidden_size / heads * kv_heads;

@@ -3,7 +3,7 @@
 //! ```text
 //! offline libraries
 //! offline names
-//! offline kernels CAPABILITY FOLDER    (which gets the cubins)
+//! offline kernels CUDA_MAJOR CAPABILITY FOLDER    (which gets the cubins)
 //! offline attention CAPABILITY PROPERTIES SLOTS LENGTH HEADS KV_HEADS HEAD_DIM WINDOW DROPOUT    (0 for none)
 //! ```
 
@@ -17,8 +17,8 @@ fn main() -> Result<()> {
     match words.iter().map(String::as_str).collect::<Vec<_>>()[..] {
         ["libraries"] => offline::libraries()?.iter().for_each(|found| println!("{}", found.path.display())),
         ["names"] => println!("{}", offline::kernel_names().join("\n")),
-        ["kernels", capability, folder] => {
-            for (kernel, cubin, log) in offline::compile_kernels(capability.parse()?)? {
+        ["kernels", cuda_major, capability, folder] => {
+            for (kernel, cubin, log) in offline::compile_kernels(cuda_major.parse()?, capability.parse()?)? {
                 std::fs::write(format!("{folder}/{kernel}.cubin"), cubin)?;
                 println!("kernel {kernel}\n{log}");
             }

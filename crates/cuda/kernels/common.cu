@@ -59,8 +59,10 @@ template <class T, int N> struct __align__(N * sizeof(T) < 16 ? N * sizeof(T) : 
     }
 
     INLINE void set(const float (&values)[N]) {
-        if constexpr (IS_BF16<T>) EACH(i, N / 2) words[i] = round_pair(values[2 * i], values[2 * i + 1]);
-        else EACH(i, N) words[i] = __float_as_uint(values[i]);
+        EACH(i, sizeof words / 4) {
+            if constexpr (IS_BF16<T>) words[i] = round_pair(values[2 * i], values[2 * i + 1]);
+            else words[i] = __float_as_uint(values[i]);
+        }
     }
 };
 
@@ -76,37 +78,54 @@ template <int N> struct Group<Absent, N> {
     INLINE float operator[](int) const { return -0.f; }
 };
 
-// Loads from global memory. Left to itself, the compiler splits some wide accesses and moves some loads down to their
-// first use, so the wide ones are written out.
+// Left to itself, the compiler splits some wide accesses into several, so those of global memory are written out.
+template <int WORDS> INLINE void load_words(u32 *w, const void *from) {
+#ifdef __CUDA_ARCH__
+    if constexpr (WORDS == 2) {
+        asm volatile("ld.global.v2.u32 {%0, %1}, [%2];" : "=r"(w[0]), "=r"(w[1]) : "l"(from));
+    } else {
+        asm volatile("ld.global.v4.u32 {%0, %1, %2, %3}, [%4];"
+                     : "=r"(w[0]), "=r"(w[1]), "=r"(w[2]), "=r"(w[3])
+                     : "l"(from));
+    }
+#else
+    *(Group<float, WORDS> *)w = *(const Group<float, WORDS> *)from;
+#endif
+}
+
+template <int WORDS> INLINE void store_words(void *to, const u32 *w) {
+#ifdef __CUDA_ARCH__
+    if constexpr (WORDS == 2) {
+        asm volatile("st.global.v2.u32 [%0], {%1, %2};" ::"l"(to), "r"(w[0]), "r"(w[1]));
+    } else {
+        asm volatile("st.global.v4.u32 [%0], {%1, %2, %3, %4};" ::"l"(to), "r"(w[0]), "r"(w[1]), "r"(w[2]), "r"(w[3]));
+    }
+#else
+    *(Group<float, WORDS> *)to = *(const Group<float, WORDS> *)w;
+#endif
+}
+
+// The words of a group that one instruction moves: 8 or 16 bytes.
+template <class T, int N> constexpr int WORDS_AT_ONCE = N * sizeof(T) < 16 ? 2 : 4;
+
 template <int N, class T> INLINE Group<T, N> load(const T *from) {
     Group<T, N> group = {};
-#ifdef __CUDA_ARCH__
-    if constexpr (IS_GIVEN<T> && N > 1) {
-        u32 *w = group.words;
-        if constexpr (sizeof group == 8) asm volatile("ld.global.v2.u32 {%0, %1}, [%2];" : "=r"(w[0]), "=r"(w[1]) : "l"(from));
-        else EACH(i, sizeof group / 16) {
-            asm volatile("ld.global.v4.u32 {%0, %1, %2, %3}, [%4];"
-                         : "=r"(w[4 * i]), "=r"(w[4 * i + 1]), "=r"(w[4 * i + 2]), "=r"(w[4 * i + 3])
-                         : "l"((const char *)from + 16 * i));
+    if constexpr (IS_GIVEN<T> && N == 1) {
+        group = *(const Group<T, N> *)from;
+    } else if constexpr (IS_GIVEN<T>) {
+        EACH(i, (sizeof group + 15) / 16) {
+            load_words<WORDS_AT_ONCE<T, N>>(group.words + 4 * i, (const u32 *)from + 4 * i);
         }
-    } else
-#endif
-    if constexpr (IS_GIVEN<T>) group = *(const Group<T, N> *)from;
+    }
     return group;
 }
 
 template <int N, class T> INLINE void store(T *to, const Group<T, N> &group) {
-#ifdef __CUDA_ARCH__
-    if constexpr (N > 1) {
-        const u32 *w = group.words;
-        if constexpr (sizeof group == 8) asm volatile("st.global.v2.u32 [%2], {%0, %1};" ::"r"(w[0]), "r"(w[1]), "l"(to));
-        else EACH(i, sizeof group / 16) {
-            asm volatile("st.global.v4.u32 [%4], {%0, %1, %2, %3};" ::"r"(w[4 * i]), "r"(w[4 * i + 1]), "r"(w[4 * i + 2]),
-                         "r"(w[4 * i + 3]), "l"((char *)to + 16 * i));
-        }
-    } else
-#endif
+    if constexpr (N == 1) {
         *(Group<T, N> *)to = group;
+    } else {
+        EACH(i, (sizeof group + 15) / 16) store_words<WORDS_AT_ONCE<T, N>>((u32 *)to + 4 * i, group.words + 4 * i);
+    }
 }
 
 // Rounds the values to the type of `to`, unless that is absent.

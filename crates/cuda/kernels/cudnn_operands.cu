@@ -4,8 +4,8 @@
 // the last offset. Offsets count elements. The seed follows from the first token's key, so the backward pass finds the
 // same one.
 KERNEL(BLOCK) describe_slots(const u32 *starts, i64 sequences, i64 slots, i64 heads, i64 kv_heads, i64 head_dim,
-                             Dropout dropout, int *lengths, i64 *q_offsets, i64 *kv_offsets, i64 *lse_offsets, u64 *seed,
-                             u64 *rng_offset) {
+                             Dropout dropout, int *lengths, i64 *q_offsets, i64 *kv_offsets, i64 *lse_offsets,
+                             u64 *seed, u64 *rng_offset) {
     i64 slot = thread_index();
     if (slot > slots) return;
     i64 start = starts[slot < sequences ? slot : sequences];

@@ -21,7 +21,8 @@ KERNEL(BLOCK) zero_columns(Rows<T> out, i64 rows, i64 cols) {
 }
 
 template <int N, class Table, class Addend, class Out>
-KERNEL(BLOCK) gather_rows(Rows<Table> table, const u32 *indices, Rows<Addend> addend, Rows<Out> out, i64 rows, i64 cols) {
+KERNEL(BLOCK) gather_rows(Rows<Table> table, const u32 *indices, Rows<Addend> addend, Rows<Out> out, i64 rows,
+                          i64 cols) {
     auto [row, col] = Position<N>(cols);
     if (row >= rows) return;
     auto other = load<N>(addend.at(row, col));

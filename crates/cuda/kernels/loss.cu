@@ -3,7 +3,8 @@
 // Starts to copy 16 bytes to shared memory, past the registers. `finish_copies` waits for this thread's copies.
 template <class T> INLINE void start_copy(T *shared, const T *global) {
 #ifdef __CUDA_ARCH__
-    asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"((u32)__cvta_generic_to_shared(shared)), "l"(global) : "memory");
+    u32 to = __cvta_generic_to_shared(shared);
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(to), "l"(global) : "memory");
 #else
     *shared = *global;
 #endif
@@ -34,7 +35,9 @@ template <class T> struct Softmax {
         float most = x[0];
         EACH(i, N) most = fmaxf(most, x[i]);
         if (most > largest) raise(most);
-        if (most >= chosen && !is_beaten) EACH(i, N) is_beaten |= (x[i] > chosen) | ((x[i] == chosen) & (col + i < target));
+        if (most >= chosen && !is_beaten) {
+            EACH(i, N) is_beaten |= (x[i] > chosen) | ((x[i] == chosen) & (col + i < target));
+        }
         EACH(i, N) {
             float term = exp_for<T>(x[i] - largest);
             total += term;

@@ -72,36 +72,48 @@ KERNEL(NORM_BLOCK<THREADS>) norm_forward(Rows<X> x, const Weight *weight, const 
 //
 // Each multiprocessor has RESIDENT blocks, which stride over the vectors. Threads that work together also sum d_out · n
 // and d_out over theirs, and leave these partial gradients of the weight and the bias in a row of their own.
-template <int N, int DIM, int THREADS, int RESIDENT, bool CENTRED, bool FROM_OUTPUT, class X, class Weight, class DOut,
-          class Addend, class DX, class Copy, class DWeight, class DBias>
+template <int N, int DIM, int THREADS, int RESIDENT, bool CENTRED, bool FROM_OUTPUT, class X, class Weight,
+          class DOut, class Addend, class DX, class Copy, class DWeight, class DBias>
 KERNEL(NORM_BLOCK<THREADS>, RESIDENT) norm_backward(
     Rows<X> x, const Weight *weight, const float *stats, Rows<DOut> d_out, Rows<Addend> addend, Rows<DX> d_x,
     Rows<Copy> copy, Rows<DWeight> d_weights, Rows<DBias> d_biases, u32 count, u32 per_row) {
     using V = Vector<N, DIM, THREADS>;
-    Group<Weight, N> w[V::GROUPS];
-    V::load_all(weight, w);
+    // A long vector, or a full multiprocessor, leaves no registers in which the addend could wait.
+    constexpr bool LOADS_LATE = V::GROUPS > 3 || RESIDENT * NORM_BLOCK<THREADS> > 896;
     float d_weight[V::GROUPS][N] = {}, d_bias[V::GROUPS][N] = {};
-    for (u32 start = blockIdx.x * V::PER_BLOCK; start < count; start += gridDim.x * V::PER_BLOCK) {
+    Group<Weight, N> w[V::GROUPS];
+    Group<X, N> input[V::GROUPS];
+    Group<DOut, N> d[V::GROUPS];
+    Group<Addend, N> bypass[V::GROUPS];
+    float mean = 0.f, rstd;
+    // A turn of the loop ends by loading the next vector. Loaded at its start, the addend would be put off by the
+    // assembler until the other operands had arrived.
+    auto fetch = [&](u32 start) {
         V vector(start + threadIdx.x / THREADS, count, per_row);
-        Group<X, N> input[V::GROUPS];
-        Group<DOut, N> d[V::GROUPS];
-        Group<Addend, N> bypass[V::GROUPS];
         V::load_all(x.at(vector.row, vector.first), input);
         V::load_all(d_out.at(vector.row, vector.first), d);
-        V::load_all(addend.at(vector.row, vector.first), bypass);
-        float mean = CENTRED ? stats[2ll * vector.index] : 0.f, rstd = stats[2ll * vector.index + 1];
-        auto normalised = [&](int g, int i) {
-            return FROM_OUTPUT ? __fdividef(input[g][i], nonzero(factor(w[g], i))) : (input[g][i] - mean) * rstd;
-        };
+        if (!LOADS_LATE) V::load_all(addend.at(vector.row, vector.first), bypass);
+        // The weight comes from the cache each time, since what follows from it would take too many registers.
+        V::load_all(weight, w);
+        if (CENTRED) mean = stats[2ll * vector.index];
+        rstd = stats[2ll * vector.index + 1];
+        return vector;
+    };
+    auto normalised = [&](int g, int i) {
+        return FROM_OUTPUT ? __fdividef(input[g][i], nonzero(factor(w[g], i))) : (input[g][i] - mean) * rstd;
+    };
 
+    u32 start = blockIdx.x * V::PER_BLOCK;
+    for (V vector = fetch(start);; vector = fetch(start)) {
         float mean_g = 0.f, mean_gn = 0.f;
         EACH(g, V::GROUPS) EACH(i, N) {
             mean_g += d[g][i] * factor(w[g], i);
-            mean_gn += d[g][i] * factor(w[g], i) * normalised(g, i);
+            mean_gn += d[g][i] * (FROM_OUTPUT ? input[g][i] : factor(w[g], i) * normalised(g, i));
         }
         mean_g = CENTRED ? V::mean(mean_g) : 0.f;
         mean_gn = V::mean(mean_gn);
         EACH(g, V::GROUPS) if (vector.is_real && V::has(g)) {
+            if (LOADS_LATE) bypass[g] = load<N>(addend.at(vector.row, vector.first + V::col(g)));
             float result[N];
             EACH(i, N) {
                 float n = normalised(g, i);
@@ -112,6 +124,8 @@ KERNEL(NORM_BLOCK<THREADS>, RESIDENT) norm_backward(
             store(d_x.at(vector.row, vector.first + V::col(g)), result);
             store(copy.at(vector.row, vector.first + V::col(g)), result);
         }
+        start += gridDim.x * V::PER_BLOCK;
+        if (start >= count) break;
     }
     EACH(g, V::GROUPS) if (V::has(g)) {
         store(d_weights.at(thread_index() / THREADS, V::col(g)), d_weight[g]);

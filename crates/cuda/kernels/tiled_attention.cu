@@ -23,7 +23,8 @@ struct TileRow {
 
     INLINE TileRow(Tile tile, Dropout dropout) {
         u32 row = thread_index() / WARP, group = tile.heads / tile.kv_heads;
-        u32 token = tile.first_query + row / group % tile.queries, head = row / group / tile.queries * group + row % group;
+        u32 token = tile.first_query + row / group % tile.queries;
+        u32 head = row / group / tile.queries * group + row % group;
         u32 low = 0, high = tile.sequences;
         while (high - low > 1) {
             u32 middle = (low + high) / 2;

@@ -23,8 +23,10 @@ const SOURCES: [&str; 9] = [
     include_str!("../kernels/sums.cu"),
     include_str!("../kernels/tiled_attention.cu"),
 ];
-/// Warning 177 is of a constant that this instance does not use.
-const OPTIONS: [&CStr; 3] = [c"--std=c++17", c"--diag-suppress=177", c"--ptxas-options=-v"];
+/// NVRTC 13.0 and older take a generic lambda for host code unless told otherwise. Warning 177 is of a constant
+/// that this instance does not use.
+const OPTIONS: [&CStr; 4] =
+    [c"--std=c++17", c"--device-as-default-execution-space", c"--diag-suppress=177", c"--ptxas-options=-v"];
 
 pub(crate) fn kernel_names() -> impl Iterator<Item = &'static str> {
     SOURCES.into_iter().flat_map(names_in)

@@ -27,8 +27,8 @@ pub fn kernel_names() -> Vec<&'static str> {
 
 /// Compiles every instance of a kernel that the conformance cases launch, and those of common models' sizes. Returns
 /// each with its cubin and the assembler's report of its registers and spills.
-pub fn compile_kernels(capability: usize) -> Result<Vec<(String, Vec<u8>, String)>> {
-    let compiler = Compiler { nvrtc: &api::toolkit(NEWEST_DRIVER)?.nvrtc, capability, cache: None };
+pub fn compile_kernels(cuda_major: usize, capability: usize) -> Result<Vec<(String, Vec<u8>, String)>> {
+    let compiler = Compiler { nvrtc: Box::leak(Box::new(api::nvrtc(cuda_major)?)), capability, cache: None };
     let gpu = DryGpu::new(Card::OTHER, GpuSettings::default(), None, Rc::default());
     for dtype in [Dtype::F32, Dtype::Bf16] {
         conformance::run_all(&gpu, dtype)?;

@@ -106,7 +106,7 @@ fn cudnn() -> Result<Loaded<Cudnn>> {
     Ok(Loaded { api, version, info, library })
 }
 
-fn nvrtc(major: usize) -> Result<Loaded<Nvrtc>> {
+pub(crate) fn nvrtc(major: usize) -> Result<Loaded<Nvrtc>> {
     let (library, api) = find(&format!("libnvrtc.so.{major}"), Nvrtc::load)?;
     let mut minor = 0;
     // SAFETY: the call writes both numbers.

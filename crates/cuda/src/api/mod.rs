@@ -13,7 +13,7 @@ use std::mem::MaybeUninit;
 use anyhow::Result;
 
 pub use find::LibraryInfo;
-pub(crate) use find::{Loaded, Toolkit, driver, nccl, toolkit};
+pub(crate) use find::{Loaded, Toolkit, driver, nccl, nvrtc, toolkit};
 pub(crate) use tables::{CublasLt, Cudnn, Driver, Nccl, Nvrtc};
 
 /// Returns the value that `call` writes through its out-parameter.

@@ -199,7 +199,8 @@ impl Queue for DryGpu {
 
     fn run_attention(&self, call: CudnnCall) -> Result<()> {
         let CudnnCall { shape, backward, scratch_tokens, .. } = call;
-        // The backward pass sums three gradients in four bytes an element. Other rows than these may take another shape.
+        // The backward pass sums three gradients in four bytes an element.
+        // Other rows than these may take another shape.
         let longest = self.expected_sequences.map_or(0, |expected| expected.longest);
         let tokens =
             if shape.padded { scratch_tokens.max(MAX_PADDED_POSITIONS).max(longest) } else { scratch_tokens };

@@ -87,7 +87,7 @@ impl Sequences {
         &self.on_device
     }
 
-    /// Returns a table that a back end derives from these bounds. It is made once for each `key`, and not in each layer.
+    /// Returns a table that a back end derives from these bounds. All layers share the one for each `key`.
     pub fn derived(&self, key: &[usize], make: impl FnOnce() -> Result<Tensor>) -> Result<Tensor> {
         if let Some(table) = self.derived.borrow().get(key) {
             return Ok(table.clone());

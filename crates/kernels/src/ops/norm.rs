@@ -15,8 +15,8 @@ pub enum NormKind {
     Rms,
 }
 
-/// A weight that is closer to zero than this, 2⁻⁶⁰, is applied as this. That is lost in the rounding of any sum, and lets
-/// the backward pass divide the output by the weight.
+/// A weight that is closer to zero than this, 2⁻⁶⁰, is applied as this. That is lost in the rounding of any sum, and
+/// lets the backward pass divide the output by the weight.
 pub const MIN_NORM_WEIGHT: f32 = 8.673_617e-19;
 
 /// Normalises each vector of `x`, then multiplies by `weight` and adds `bias`, which are both [1, dim].
