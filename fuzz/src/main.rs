@@ -182,7 +182,8 @@ fn template(name: &str, content: &[u8]) {
 }
 
 fn plan(options: &config::Options) {
-    _ = train::preview(options, (None, 1), None, 3).map(|preview| preview.render(Default::default()));
+    _ = train::preview(options, (None, 1), train::Elsewhere { card: None, rank_memory: None }, 3)
+        .map(|preview| preview.render(Default::default()));
 }
 
 fn write_job_inputs() {

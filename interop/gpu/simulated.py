@@ -150,6 +150,13 @@ def kernels(suite: Suite) -> None:
     names = {line.partition(") ")[2].partition("(")[0] for line in lines if line.startswith("KERNEL(")}
     missed = (names | LIBRARY_CALLS) - set(ended.trace)
     suite.tally.expect(len(names) > 0 and not missed, f"of {len(names)} kernels it misses {missed or 'none'}")
+    if QUICK:
+        return
+    ended = suite.start(lambda _: [BINARY, "doctor"], {"GPU_SIM_COUNT": "1", "GPU_SIM_FAULT": "kernels-fault"})
+    failed = [line[10:].partition(":")[0] for line in ended.printed.splitlines() if line.startswith("FAIL  GPU ")]
+    expected = [f"{name} in {dtype}" for dtype in ("fp32", "bf16") for name in ("embedding lookups", "RoPE")]
+    passed = ended.status == 1 and failed == expected and "ok    GPU cuDNN's attention\n" in ended.printed
+    suite.tally.expect(passed, f"two faulty kernels fail only their own checks: {failed}")
 
 
 def parity(suite: Suite) -> None:

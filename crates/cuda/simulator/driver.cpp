@@ -37,6 +37,7 @@ struct CUstream_st {
 namespace sim {
 
 const char *running = "a call from the host";
+bool context_is_spoilt;
 static thread_local CUcontext context;
 static std::vector<CUstream> streams;
 static std::vector<int> visible;
@@ -178,7 +179,7 @@ CUresult cuStreamCreateWithPriority(CUstream *stream, unsigned flags, int priori
 CUresult cuStreamSynchronize(CUstream stream) {
     reach({stream, stream->queued});
     count("host wait", "stream");
-    return CUDA_SUCCESS;
+    return context_is_spoilt ? CUDA_ERROR_ILLEGAL_ADDRESS : CUDA_SUCCESS;
 }
 
 CUresult cuStreamWaitEvent(CUstream stream, CUevent event, unsigned) {

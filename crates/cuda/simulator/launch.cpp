@@ -224,6 +224,9 @@ CUresult cuLaunchKernel(CUfunction function, unsigned grid_x, unsigned grid_y, u
     }
     enqueue(stream, function->name.c_str(), [=] {
         trace(function->name);
+        // This fault has one kernel spoil the context, and another end the process.
+        context_is_spoilt |= fault("kernels-fault") && function->name == "rope";
+        REQUIRE(!fault("kernels-fault") || function->name != "gather_rows", "a crash");
         for (size_t i = 0; i < copies.size(); i++) own.pointers[i] = memcpy(own.arguments[i], copies[i].data(), copies[i].size());
         kernel = function;
         block_threads = block_x;

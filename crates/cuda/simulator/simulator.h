@@ -40,6 +40,8 @@ size_t take_bytes_moved();
 // The work runs only when the host waits for it, or for something that depends on it.
 void enqueue(CUstream stream, const char *name, std::function<void()> work);
 void finish_all_streams();
+// A kernel has faulted, and the context reports that from then on.
+extern bool context_is_spoilt;
 // The name of the running work, for messages.
 extern const char *running;
 

@@ -33,4 +33,4 @@ pub use gpu::{Gpu, GpuSettings};
 pub use gpu_info::{GpuInfo, libraries, visible_gpus};
 pub use nccl::{NcclGroup, NcclSettings, configure_nccl};
 pub use queue::Architecture;
-pub use self_check::self_check;
+pub use self_check::SelfCheck;

@@ -18,30 +18,53 @@ const TF32_TOLERANCE: f32 = 2e-3;
 /// This is a share of the largest element. The probabilities, their gradients and the result are each rounded to 2⁻⁸.
 const BF16_TOLERANCE: f32 = 2e-2;
 
-/// Passes each outcome to `report` as it comes. A failed case does not stop the rest.
-pub fn self_check(
-    info: &GpuInfo,
-    kernel_cache: Option<PathBuf>,
-    report: &mut dyn FnMut(&str, Result<()>),
-) -> Result<()> {
-    let settings = GpuSettings { kernel_cache, ..GpuSettings::default() };
-    let fallback = Gpu::open(info, GpuSettings { disable_cudnn: true, ..settings.clone() })?;
-    for (dtype, label) in [(Dtype::F32, "fp32"), (Dtype::Bf16, "bf16")] {
-        for name in conformance::names() {
-            let tolerance =
-                if (dtype, name) == (Dtype::Bf16, MATMUL) { TENSOR_CORE_TOLERANCE } else { FP32_TOLERANCE };
-            report(&format!("{name} in {label}"), conformance::check_one(&fallback, dtype, name, tolerance));
+type Check = Box<dyn Fn(&Gpu) -> Result<()>>;
+
+/// One comparison, on a GPU that is opened for it.
+pub struct SelfCheck {
+    pub name: String,
+    /// The fast settings are cuDNN and TF32. The others check our fallback attention, and exact fp32.
+    is_fast: bool,
+    check: Check,
+}
+
+impl SelfCheck {
+    pub fn all() -> Vec<Self> {
+        let mut checks = Vec::new();
+        for (dtype, label) in [(Dtype::F32, "fp32"), (Dtype::Bf16, "bf16")] {
+            for name in conformance::names() {
+                let tolerance = if (dtype, name) == (Dtype::Bf16, MATMUL) {
+                    TENSOR_CORE_TOLERANCE
+                } else {
+                    FP32_TOLERANCE
+                };
+                let check = Box::new(move |gpu: &Gpu| conformance::check_one(gpu, dtype, name, tolerance));
+                checks.push(Self { name: format!("{name} in {label}"), is_fast: false, check });
+            }
         }
+        let fast = |name: &str, check: fn(&Gpu) -> Result<()>| Self {
+            name: name.to_owned(),
+            is_fast: true,
+            check: Box::new(move |gpu| check(gpu).and_then(|()| ensure_cudnn_ran(gpu))),
+        };
+        checks.extend([
+            fast("matmul in TF32", |gpu| conformance::check_one(gpu, Dtype::F32, MATMUL, TF32_TOLERANCE)),
+            fast("cuDNN's attention with dropout", |gpu| check_cudnn_dropout(gpu)),
+            fast("cuDNN's attention", |gpu| {
+                conformance::check_one(gpu, Dtype::Bf16, "attention", FP32_TOLERANCE)
+            }),
+        ]);
+        checks
     }
-    let fast = Gpu::open(info, GpuSettings { tf32: true, ..settings })?;
-    report("matmul in TF32", conformance::check_one(&fast, Dtype::F32, MATMUL, TF32_TOLERANCE));
-    report(
-        "cuDNN's attention with dropout",
-        check_cudnn_dropout(&fast).and_then(|()| ensure_cudnn_ran(&fast)),
-    );
-    let outcome = conformance::check_one(&fast, Dtype::Bf16, "attention", FP32_TOLERANCE);
-    report("cuDNN's attention", outcome.and_then(|()| ensure_cudnn_ran(&fast)));
-    Ok(())
+
+    /// After a failure the process may be unable to use the GPU again, since CUDA keeps a kernel's fault for good.
+    pub fn run(&self, info: &GpuInfo, kernel_cache: Option<PathBuf>) -> Result<()> {
+        let (tf32, disable_cudnn) = (self.is_fast, !self.is_fast);
+        (self.check)(&Gpu::open(
+            info,
+            GpuSettings { tf32, disable_cudnn, kernel_cache, ..GpuSettings::default() },
+        )?)
+    }
 }
 
 /// Some cases have heads that only the fallback kernel takes. Any other refusal would hide cuDNN from the check.

@@ -4,8 +4,11 @@
 
 mod checklist;
 mod collectives;
+mod gpu_kernels;
 mod process;
 mod training;
+
+use std::path::PathBuf;
 
 use anyhow::{Context, Result, ensure};
 use clap::{Arg, ArgMatches, Command, value_parser};
@@ -18,6 +21,7 @@ use super::args::{device, option, value};
 use crate::console::print;
 use crate::subprocess;
 use checklist::Checklist;
+use gpu_kernels::CURSOR;
 use process::{CheckProcess, FAILURE_PRINTED};
 
 pub(super) const NAME: &str = "doctor";
@@ -28,6 +32,7 @@ pub(super) fn command() -> Command {
         option("num_processes", "N", "Ranks to check together [default: one for each GPU, or 2 on the CPU]")
             .value_parser(value_parser!(u8).range(1..)),
         Arg::new("part").long("part").hide(true),
+        Arg::new(CURSOR).long(CURSOR).value_parser(value_parser!(PathBuf)).hide(true),
     ])
 }
 
@@ -35,7 +40,7 @@ pub(super) fn run(matches: &ArgMatches) -> Result<()> {
     let device: Device = serde_json::from_value(value::<String>(matches, "device").into())?;
     let mut checklist = Checklist::default();
     if let Some(part) = matches.get_one::<String>("part") {
-        if let Err(error) = run_part(part, device, &mut checklist) {
+        if let Err(error) = run_part(part, device, matches.get_one(CURSOR), &mut checklist) {
             checklist.record(part, Err(error));
         }
         std::process::exit(if checklist.failed { FAILURE_PRINTED } else { 0 });
@@ -46,8 +51,10 @@ pub(super) fn run(matches: &ArgMatches) -> Result<()> {
     spawn_part("kernels", "cpu", 1, &mut checklist);
     let (device, ranks) = if gpus > 0 { ("cuda", gpus) } else { ("cpu", 2) };
     let ranks = matches.get_one::<u8>("num_processes").map_or(ranks, |&ranks| ranks.into());
-    if gpus > 0 {
-        spawn_part("kernels", device, 1, &mut checklist);
+    if gpus > 0
+        && let Err(error) = gpu_kernels::check(&mut checklist)
+    {
+        checklist.record("kernels", Err(error));
     }
     if let Err(error) = training::check(device, ranks, &mut checklist) {
         checklist.record("training", Err(error));
@@ -103,17 +110,14 @@ fn list_gpus(device: Device, checklist: &mut Checklist) -> usize {
     if cuda::libraries(false).iter().all(Result::is_ok) { gpu_infos.len() } else { 0 }
 }
 
-fn run_part(part: &str, device: Device, checklist: &mut Checklist) -> Result<()> {
+fn run_part(part: &str, device: Device, cursor: Option<&PathBuf>, checklist: &mut Checklist) -> Result<()> {
     let identity = Identity::discover()?;
     let gpu_info = Gpus::take(device, None, &identity)?;
     if part == "collectives" {
         return collectives::check(&identity, gpu_info.as_ref(), checklist);
     }
-    if let Some(gpu_info) = gpu_info {
-        let mut report = |name: &str, outcome: Result<()>| {
-            checklist.record(&format!("GPU {name}"), outcome.map(|()| String::new()))
-        };
-        return cuda::self_check(&gpu_info, train::kernel_cache(), &mut report);
+    if let Some((gpu_info, cursor)) = gpu_info.zip(cursor) {
+        return gpu_kernels::run_until_failure(&gpu_info, cursor, checklist);
     }
     for (dtype, label) in [(Dtype::F32, "fp32"), (Dtype::Bf16, "bf16")] {
         let mut outcomes = conformance::check(&cpu()?, dtype).into_iter();
