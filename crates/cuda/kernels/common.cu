@@ -121,6 +121,10 @@ template <int N, class T> INLINE Group<T, N> load(const T *from) {
 }
 
 template <int N, class T> INLINE void store(T *to, const Group<T, N> &group) {
+#ifndef __CUDA_ARCH__
+    // The simulator's compiler would not report a store to an address that it has just seen loaded.
+    asm("" : "+r"(to));
+#endif
     if constexpr (N == 1) {
         *(Group<T, N> *)to = group;
     } else {
