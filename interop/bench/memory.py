@@ -93,7 +93,8 @@ def cap(args: argparse.Namespace, tally: Tally) -> None:
     job = workload(args.workloads) | dict(max_steps=2)
     plain = measure(job)
     print(f"     with no cap: {plain}; losses {plain.losses}")
-    for share in (0.99, 0.85):
+    # The lower cap leaves little more than the weights, gradients and moments, so nearly every block is recomputed.
+    for share in (0.99, 0.91):
         limit = int(share * plain.peak)
         capped = measure(job | dict(max_memory=f"{limit}MiB"))
         # Micro-batches of other sizes round differently in bf16.
