@@ -104,7 +104,10 @@ impl Workload<'_> {
             self.raise(choices, 0..=blocks, |c, blocks| c.kept_mlp_activations = blocks)
         };
         let (gathered, kept) = (gathering(lean)?, keeping(lean)?);
-        let mut candidates = vec![lean, kept, gathered, keeping(gathered)?, gathering(kept)?];
+        let mut candidates = vec![lean, kept];
+        if gathered != lean {
+            candidates.extend([gathered, keeping(gathered)?, gathering(kept)?]);
+        }
         // On a slow link, recomputing blocks may cost less than gathering weights.
         if gathered.resident_units < all.resident_units {
             candidates.extend(self.least_recomputed(Choices { resident_units: all.resident_units, ..lean })?);
