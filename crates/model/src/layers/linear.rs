@@ -275,9 +275,13 @@ impl Operands {
     fn fuse(parts: impl IntoIterator<Item = Self>) -> Vec<Self> {
         let mut fused: Vec<Self> = Vec::new();
         for part in parts {
-            let joined = fused.last().and_then(|last| last.joined(&part));
-            fused.truncate(fused.len() - usize::from(joined.is_some()));
-            fused.push(joined.unwrap_or(part));
+            if let Some(last) = fused.last_mut()
+                && let Some(joined) = last.joined(&part)
+            {
+                *last = joined;
+            } else {
+                fused.push(part);
+            }
         }
         fused
     }
