@@ -16,7 +16,6 @@ use cudarc::cublaslt::sys::{self, cublasComputeType_t, cublasLtEpilogue_t, cudaD
 use kernels::{ALIGNMENT, Dtype, Matmul, Tensor};
 
 use crate::api::{CublasLt, out_param};
-use crate::launch::bytes_of;
 use crate::memory::pointer;
 use crate::stream::Stream;
 
@@ -173,7 +172,7 @@ impl Cublas {
                 layouts[3],
                 algorithm,
                 pointer(&self.workspace),
-                bytes_of(&self.workspace),
+                self.workspace.bytes(),
                 self.stream.raw.cast(),
             )
         };
@@ -287,7 +286,7 @@ impl Cublas {
         let set = |name, value: &[u8]| unsafe {
             api.cublasLtMatmulPreferenceSetAttribute(raw, name, value.as_ptr().cast(), value.len())
         };
-        set(CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, &(bytes_of(&self.workspace) as u64).to_ne_bytes())?;
+        set(CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, &(self.workspace.bytes() as u64).to_ne_bytes())?;
         // The partial sums of a split-K GEMM stay in fp32.
         let schemes = sys::cublasLtReductionScheme_t::CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE as u32;
         set(CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK, &schemes.to_ne_bytes())?;

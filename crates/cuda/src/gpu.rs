@@ -11,7 +11,7 @@ use crate::api::{self, Toolkit};
 use crate::attention::{AttentionShape, CudnnAttention, CudnnCall, ExpectedSequences};
 use crate::compile::Compiler;
 use crate::cublas::{Cublas, Gemm, WORKSPACE_BYTES};
-use crate::launch::{Argument, Grid, Kernel, bytes_of};
+use crate::launch::{Argument, Grid, Kernel};
 use crate::memory::Allocator;
 use crate::modules::Modules;
 use crate::queue::{Architecture, Queue};
@@ -179,7 +179,7 @@ impl Queue for Gpu {
     }
 
     fn memset(&self, out: &Tensor) -> Result<()> {
-        self.timed(|| ("memset".to_owned(), Work::Bytes(bytes_of(out))), || self.memory.zero(out))
+        self.timed(|| ("memset".to_owned(), Work::Bytes(out.bytes())), || self.memory.zero(out))
     }
 
     fn gemm(&self, gemm: Gemm) -> Result<bool> {

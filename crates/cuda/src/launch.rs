@@ -22,11 +22,6 @@ macro_rules! launch {
 }
 pub(crate) use launch;
 
-/// Returns the bytes of the elements, without those between the rows of a range of columns.
-pub(crate) fn bytes_of(tensor: &Tensor) -> usize {
-    tensor.len() * tensor.dtype().bytes()
-}
-
 /// Returns how many elements a thread loads at once: 16 bytes of the widest dtype among `operands`, or 1 unless each
 /// run of `run` elements in every row starts on such a group.
 pub(crate) fn group_len(run: usize, operands: &[Option<&Tensor>]) -> usize {
@@ -145,7 +140,7 @@ impl Argument {
 impl From<&Tensor> for Argument {
     fn from(tensor: &Tensor) -> Self {
         assert!(!tensor.on_host(), "{tensor:?} is not a tensor of the GPU");
-        Self { bytes_moved: bytes_of(tensor), ..Self::of_fields(&[tensor.address(), tensor.stride()]) }
+        Self { bytes_moved: tensor.bytes(), ..Self::of_fields(&[tensor.address(), tensor.stride()]) }
     }
 }
 

@@ -16,7 +16,6 @@ use libloading::os::unix::Library;
 
 use crate::annotated::Annotator;
 use crate::api::out_param;
-use crate::launch::bytes_of;
 use crate::stream::{Context, Event, Stream};
 
 /// The smallest block that is allocated when the reserved memory has no room.
@@ -141,7 +140,7 @@ impl Allocator {
 
     /// A copy from pageable memory might wait for the whole stream, so the bytes go through a staging buffer.
     pub(crate) fn upload(&self, bytes: &[u8], to: &Tensor) -> Result<()> {
-        assert!(to.is_contiguous() && bytes.len() == bytes_of(to));
+        assert!(to.is_contiguous() && bytes.len() == to.bytes());
         let (mut staging, stream) = (self.staging.borrow_mut(), self.stream);
         for (part, address) in bytes.chunks(STAGING_BYTES).zip((to.address() as u64..).step_by(STAGING_BYTES))
         {
@@ -163,7 +162,7 @@ impl Allocator {
     }
 
     pub(crate) fn download(&self, from: &Tensor, bytes: &mut [u8]) -> Result<()> {
-        assert!(from.is_contiguous() && bytes.len() == bytes_of(from));
+        assert!(from.is_contiguous() && bytes.len() == from.bytes());
         let (to, stream) = (bytes.as_mut_ptr().expose_provenance() as u64, self.stream);
         // SAFETY: both sides have this many bytes, and the copy has ended when the stream has.
         unsafe { stream.driver.cuMemcpyAsync(to, from.address() as u64, bytes.len(), stream.raw) }?;
@@ -172,6 +171,6 @@ impl Allocator {
 
     pub(crate) fn zero(&self, out: &Tensor) -> Result<()> {
         // SAFETY: the tensor covers this many bytes.
-        unsafe { self.stream.driver.cuMemsetD8Async(out.address() as u64, 0, bytes_of(out), self.stream.raw) }
+        unsafe { self.stream.driver.cuMemsetD8Async(out.address() as u64, 0, out.bytes(), self.stream.raw) }
     }
 }

@@ -112,16 +112,15 @@ impl ShardedParams {
     }
 
     pub fn bytes(&self) -> StateBytes {
-        let bytes = |tensor: &Tensor| tensor.len() * tensor.dtype().bytes();
         let mut sum = StateBytes::default();
         for shard in &self.shards {
-            sum.compute_weights += bytes(&shard.compute);
+            sum.compute_weights += shard.compute.bytes();
             let Some(TrainingState { master, gradient, states }) = &shard.training else { continue };
             if shard.compute_copy().is_some() {
-                sum.master_weights += bytes(master);
+                sum.master_weights += master.bytes();
             }
-            sum.gradients += bytes(gradient);
-            sum.optimizer_states += states.iter().map(bytes).sum::<usize>();
+            sum.gradients += gradient.bytes();
+            sum.optimizer_states += states.iter().map(Tensor::bytes).sum::<usize>();
         }
         sum
     }

@@ -121,10 +121,5 @@ impl RawMatrix {
 pub(crate) fn bytes_of<'a>(tensor: &Tensor) -> &'a mut [u8] {
     assert!(tensor.is_contiguous());
     // SAFETY: a contiguous tensor covers exactly this many bytes of its memory.
-    unsafe {
-        std::slice::from_raw_parts_mut(
-            RawMatrix::of(tensor).pointer(0, 0),
-            tensor.len() * tensor.dtype().bytes(),
-        )
-    }
+    unsafe { std::slice::from_raw_parts_mut(RawMatrix::of(tensor).pointer(0, 0), tensor.bytes()) }
 }

@@ -83,6 +83,11 @@ impl Tensor {
         self.rows * self.cols
     }
 
+    /// Returns the bytes of the elements, without those between the rows of a range of columns.
+    pub fn bytes(&self) -> usize {
+        self.len() * self.dtype.bytes()
+    }
+
     pub fn is_empty(&self) -> bool {
         self.len() == 0
     }

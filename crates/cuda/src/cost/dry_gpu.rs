@@ -12,7 +12,6 @@ use super::rates::{EXTRA_KEYS, HOST_BYTES_PER_SECOND, HOST_WAIT_SECONDS, LAUNCH_
 use super::{Card, Cost};
 use crate::attention::{AttentionShape, CudnnCall, ExpectedSequences, MAX_PADDED_POSITIONS};
 use crate::cublas::Gemm;
-use crate::launch::bytes_of;
 use crate::launch::{Argument, Grid, Kernel};
 use crate::queue::{Architecture, Queue};
 use crate::{GpuSettings, ops};
@@ -150,7 +149,7 @@ impl Backend for DryGpu {
         if let Op::AdamW(op) = op
             && self.settings.offload
         {
-            let bytes = [op.weights, op.exp_avg, op.exp_avg_sq].map(bytes_of).iter().sum::<usize>();
+            let bytes = [op.weights, op.exp_avg, op.exp_avg_sq].map(Tensor::bytes).iter().sum::<usize>();
             self.cost.borrow_mut().seconds.optimizer += bytes as f64 / HOST_BYTES_PER_SECOND;
         }
         ops::execute(self, op)
@@ -169,14 +168,14 @@ impl Queue for DryGpu {
     }
 
     fn memset(&self, out: &Tensor) -> Result<()> {
-        self.count_kernel(bytes_of(out));
+        self.count_kernel(out.bytes());
         Ok(())
     }
 
     fn gemm(&self, gemm: Gemm) -> Result<bool> {
         let Gemm { op, batch } = gemm;
         let bytes =
-            batch.count * [op.a, op.b, op.out].into_iter().chain(op.addend).map(bytes_of).sum::<usize>();
+            batch.count * [op.a, op.b, op.out].into_iter().chain(op.addend).map(Tensor::bytes).sum::<usize>();
         let seconds = self.card.gemm_seconds(gemm.flops(), bytes, op.a.dtype(), self.settings.tf32);
         self.count_launch(|cost, repeats| {
             *cost.gemms.entry(gemm.to_string()).or_default() += repeats;

@@ -8,7 +8,6 @@ use kernels::{Backend, Dry, Dtype, Gradient, Tensor};
 
 use super::DryGpu;
 use super::card::Link;
-use crate::launch::bytes_of;
 
 /// Rank 0 of a group whose other ranks do not exist. Each method mirrors that of [`NcclGroup`](crate::NcclGroup).
 pub struct DryGroup {
@@ -29,7 +28,7 @@ impl DryGroup {
         finish: impl FnOnce() -> Result<T> + 'a,
     ) -> Pending<'a, T> {
         let link = if self.spans_machines { Link::Network } else { self.gpu.card().link };
-        let wait = self.gpu.start_collective(link, passes * (bytes_of(whole) / self.size) * (self.size - 1));
+        let wait = self.gpu.start_collective(link, passes * (whole.bytes() / self.size) * (self.size - 1));
         Pending::new(move || {
             wait();
             finish()

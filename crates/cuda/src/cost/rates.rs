@@ -1,4 +1,4 @@
-//! How much of a card's data sheet each kind of work reaches. `docs/gpu.md` says where each rate comes from.
+//! How much of a card's data sheet each kind of work reaches. `docs/gpu-speed.md` gives each rate's source.
 
 use kernels::Dtype;
 

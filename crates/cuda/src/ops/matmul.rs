@@ -4,7 +4,7 @@ use anyhow::Result;
 use kernels::{Matmul, Tensor};
 
 use crate::cublas::Gemm;
-use crate::launch::{Argument, Grid, bytes_of, launch};
+use crate::launch::{Argument, Grid, launch};
 use crate::queue::Queue;
 
 /// cuBLASLt's heuristic has been seen to pick kernels that fault on a bias with less alignment than this.
@@ -39,7 +39,7 @@ fn naive(queue: &dyn Queue, Gemm { op, batch }: Gemm, depth: usize) -> Result<()
     let matrices = |tensor: &Tensor, transposed: bool, batch_step: usize| {
         let (row_step, col_step) = if transposed { (1, tensor.stride()) } else { (tensor.stride(), 1) };
         let fields = Argument::of_fields(&[tensor.address(), row_step, col_step, batch_step]);
-        Argument { bytes_moved: batch.count * bytes_of(tensor), ..fields }
+        Argument { bytes_moved: batch.count * tensor.bytes(), ..fields }
     };
     let (m, n) = out.shape();
     let mut grid = Grid::of_threads(m * n);
