@@ -47,7 +47,8 @@ impl RopeSpec {
         let original = "original_max_position_embeddings";
         let original_positions = config.size(original, rope.size(original, max_positions)?)? as f64;
         match rope.or("rope_type", rope.or("type", "default".to_owned())?)?.as_str() {
-            "default" => {}
+            // On text, the axes of multimodal RoPE all have one position.
+            "default" | "mrope" => {}
             "linear" => spec.interpolate(rope.positive("factor", None)?, |_, _| 1.0),
             "llama3" => spec.scale_as_llama3(rope, original_positions as f32)?,
             "yarn" => spec.scale_as_yarn(rope, theta, original_positions, max_positions as f64)?,

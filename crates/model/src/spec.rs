@@ -13,6 +13,10 @@ use crate::rope::RopeSpec;
 pub struct ModelSpec {
     /// The module that holds all but the head. Checkpoints of the bare model lack the first part of this name.
     pub(crate) base_module: &'static str,
+    /// Whether the checkpoint is a multimodal one, of which this is the language model.
+    pub(crate) is_wrapped: bool,
+    /// How names begin in transformers' memory, and how in the family's released files, where the two differ.
+    pub(crate) stored_prefixes: &'static [(&'static str, &'static str)],
     /// The list of layers within that module.
     pub(crate) layers_module: &'static str,
     pub(crate) hidden_size: usize,
@@ -38,6 +42,18 @@ impl LoraDefaults {
 }
 
 impl ModelSpec {
+    /// Whether the checkpoint is a multimodal one, of which this is the language model.
+    pub fn is_wrapped(&self) -> bool {
+        self.is_wrapped
+    }
+
+    /// Returns the name that a parameter has in the family's released files.
+    pub fn stored_name(&self, name: &str) -> String {
+        let renamed =
+            |(prefix, stored): &(&str, &str)| Some(format!("{stored}{}", name.strip_prefix(prefix)?));
+        self.stored_prefixes.iter().find_map(renamed).unwrap_or_else(|| name.to_owned())
+    }
+
     pub fn vocab_size(&self) -> usize {
         self.embedding.vocab_size
     }

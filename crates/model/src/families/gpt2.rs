@@ -49,6 +49,8 @@ pub(super) fn spec(config: HfConfig) -> Result<ModelSpec> {
     };
     Ok(ModelSpec {
         base_module: "transformer",
+        is_wrapped: false,
+        stored_prefixes: &[],
         layers_module: "h",
         hidden_size,
         embedding: EmbeddingSpec {

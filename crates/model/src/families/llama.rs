@@ -15,6 +15,7 @@ use crate::rope::RopeSpec;
 use crate::spec::{LoraDefaults, ModelSpec};
 
 /// The values of fields that `config.json` leaves out.
+#[derive(Clone, Copy)]
 pub(super) struct Defaults {
     pub(super) vocab_size: usize,
     pub(super) hidden_size: usize,
@@ -24,6 +25,7 @@ pub(super) struct Defaults {
     pub(super) num_key_value_heads: Option<usize>,
     pub(super) head_dim: Option<usize>,
     pub(super) max_position_embeddings: usize,
+    pub(super) rms_norm_eps: f64,
     pub(super) rope_theta: f64,
     pub(super) tie_word_embeddings: bool,
     pub(super) pad_token_id: Option<i64>,
@@ -38,6 +40,7 @@ pub(super) const DEFAULTS: Defaults = Defaults {
     num_key_value_heads: None,
     head_dim: None,
     max_position_embeddings: 2048,
+    rms_norm_eps: 1e-6,
     rope_theta: 10_000.0,
     tie_word_embeddings: false,
     pad_token_id: None,
@@ -54,8 +57,13 @@ pub(super) struct Biases {
 impl Biases {
     /// Reads `attention_bias` and `mlp_bias`.
     pub(super) fn from_config(config: HfConfig) -> Result<Self> {
-        let attention = config.or("attention_bias", false)?;
-        Ok(Self { qkv: attention, o_proj: attention, mlp: config.or("mlp_bias", false)? })
+        Ok(Self { mlp: config.or("mlp_bias", false)?, ..Self::of_attention(config)? })
+    }
+
+    /// Reads `attention_bias` alone.
+    pub(super) fn of_attention(config: HfConfig) -> Result<Self> {
+        let bias = config.or("attention_bias", false)?;
+        Ok(Self { qkv: bias, o_proj: bias, mlp: false })
     }
 }
 
@@ -86,12 +94,15 @@ pub(super) fn base(config: HfConfig, defaults: Defaults, biases: Biases) -> Resu
         intermediate_size: config.size("intermediate_size", defaults.intermediate_size)?,
         activation: config.activation("hidden_act", "silu")?,
     };
+    let norm = rms_norm(config, defaults)?;
     let layer = vec![
-        SublayerSpec::pre_norm(rms_norm(config, "input_layernorm")?, MixerSpec::Attention(attention)),
-        SublayerSpec::pre_norm(rms_norm(config, "post_attention_layernorm")?, MixerSpec::Mlp(mlp)),
+        SublayerSpec::pre_norm(norm.named("input_layernorm"), MixerSpec::Attention(attention)),
+        SublayerSpec::pre_norm(norm.named("post_attention_layernorm"), MixerSpec::Mlp(mlp)),
     ];
     Ok(ModelSpec {
         base_module: "model",
+        is_wrapped: false,
+        stored_prefixes: &[],
         layers_module: "layers",
         hidden_size,
         embedding: EmbeddingSpec {
@@ -104,15 +115,16 @@ pub(super) fn base(config: HfConfig, defaults: Defaults, biases: Biases) -> Resu
             dropout: 0.0,
         },
         layers: vec![layer; config.layers("num_hidden_layers", defaults.num_hidden_layers)?],
-        final_norm: Some(rms_norm(config, "norm")?),
+        final_norm: Some(norm),
         ropes: vec![RopeSpec::from_config(config, heads.head_dim, max_positions, defaults.rope_theta)?],
         lora: LoraDefaults::Q_AND_V,
     })
 }
 
-pub(super) fn rms_norm(config: HfConfig, module: &'static str) -> Result<NormSpec> {
-    let epsilon = config.positive("rms_norm_eps", Some(1e-6))? as f32;
-    Ok(NormSpec { module, kind: NormKind::Rms, epsilon, affine: true })
+/// Returns the final norm, which the others are like.
+pub(super) fn rms_norm(config: HfConfig, defaults: Defaults) -> Result<NormSpec> {
+    let epsilon = config.positive("rms_norm_eps", Some(defaults.rms_norm_eps))? as f32;
+    Ok(NormSpec { module: "norm", kind: NormKind::Rms, epsilon, affine: true })
 }
 
 /// Gives the sliding `window` to the layers that `layer_types` marks, or without that list to those whose index

@@ -8,10 +8,13 @@ mod mistral;
 mod opt;
 mod qwen2;
 mod qwen3;
+mod qwen_vl;
 mod smollm3;
+mod wrappers;
 
 use anyhow::{Context, Result, bail, ensure};
 use serde_json::Value;
+use wrappers::WRAPPERS;
 
 use crate::hf_config::HfConfig;
 use crate::spec::ModelSpec;
@@ -27,7 +30,9 @@ const FAMILIES: &[(&str, ReadSpec)] = &[
     ("mistral", mistral::spec),
     ("opt", opt::spec),
     ("qwen2", qwen2::spec),
+    ("qwen2_5_vl_text", qwen_vl::qwen2_5_spec),
     ("qwen3", qwen3::spec),
+    ("qwen3_vl_text", qwen_vl::qwen3_spec),
     ("smollm3", smollm3::spec),
 ];
 
@@ -35,17 +40,35 @@ impl ModelSpec {
     /// Reads a `config.json` of transformers 4 or 5.
     pub fn from_config(config: &Value) -> Result<Self> {
         let config = HfConfig(config);
-        let known = FAMILIES.iter().map(|&(name, _)| name).collect::<Vec<_>>().join(", ");
         let model_type: String = config
             .optional("model_type")?
-            .with_context(|| format!("`model_type` is missing; it must be one of {known}"))?;
-        let Some((_, read_spec)) = FAMILIES.iter().find(|(name, _)| *name == model_type) else {
-            bail!("`model_type` is {model_type:?}, which is not implemented; {known} are");
-        };
-        config.refuse("quantization_config", "start from the model's unquantised weights")?;
-        config.refuse("pruned_heads", "start from a model with all its heads")?;
-        config.refuse("add_cross_attention", "only decoder-only models can be trained")?;
-        ensure!(config.or("is_causal", true)?, "`is_causal` is false; only causal attention is implemented");
-        read_spec(config)
+            .with_context(|| format!("`model_type` is missing; it must be one of {}", known_types()))?;
+        match WRAPPERS.iter().find(|wrapper| wrapper.model_type == model_type) {
+            Some(wrapper) => refuse_common_fields(config).and_then(|()| wrapper.spec(config)),
+            None => language_model(&model_type, config),
+        }
     }
+}
+
+fn language_model(model_type: &str, config: HfConfig) -> Result<ModelSpec> {
+    let Some((_, read_spec)) = FAMILIES.iter().find(|(name, _)| *name == model_type) else {
+        bail!("`model_type` is {model_type:?}, which is not implemented; {} are", known_types());
+    };
+    refuse_common_fields(config)?;
+    read_spec(config)
+}
+
+fn refuse_common_fields(config: HfConfig) -> Result<()> {
+    config.refuse("quantization_config", "start from the model's unquantised weights")?;
+    config.refuse("pruned_heads", "start from a model with all its heads")?;
+    config.refuse("add_cross_attention", "only decoder-only models can be trained")?;
+    ensure!(config.or("is_causal", true)?, "`is_causal` is false; only causal attention is implemented");
+    Ok(())
+}
+
+fn known_types() -> String {
+    let wrappers = WRAPPERS.iter().map(|wrapper| wrapper.model_type);
+    let mut types: Vec<&str> = FAMILIES.iter().map(|&(name, _)| name).chain(wrappers).collect();
+    types.sort_unstable();
+    types.join(", ")
 }

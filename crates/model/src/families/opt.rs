@@ -50,6 +50,8 @@ pub(super) fn spec(config: HfConfig) -> Result<ModelSpec> {
     ];
     Ok(ModelSpec {
         base_module: "model.decoder",
+        is_wrapped: false,
+        stored_prefixes: &[],
         layers_module: "layers",
         hidden_size,
         embedding: EmbeddingSpec {

@@ -15,17 +15,18 @@ pub(super) const DEFAULTS: Defaults = Defaults {
 };
 
 pub(super) fn spec(config: HfConfig) -> Result<ModelSpec> {
-    base(config, DEFAULTS, Biases { qkv: true, ..Biases::default() })
+    let mut model = llama::base(config, DEFAULTS, Biases { qkv: true, ..Biases::default() })?;
+    set_windows(config, &mut model, 28)?;
+    Ok(model)
 }
 
-pub(super) fn base(config: HfConfig, defaults: Defaults, biases: Biases) -> Result<ModelSpec> {
-    let mut model = llama::base(config, defaults, biases)?;
+/// `max_window_layers` is the default of that field, which is the first layer that slides.
+pub(super) fn set_windows(config: HfConfig, model: &mut ModelSpec, max_window_layers: usize) -> Result<()> {
     let window = if config.or("use_sliding_window", false)? {
         config.nullable_size("sliding_window", Some(4096))?
     } else {
         None
     };
-    let first_sliding_layer: usize = config.or("max_window_layers", 28)?;
-    llama::set_windows(config, &mut model, window, |layer| layer >= first_sliding_layer)?;
-    Ok(model)
+    let first_sliding_layer = config.or("max_window_layers", max_window_layers)?;
+    llama::set_windows(config, model, window, |layer| layer >= first_sliding_layer)
 }

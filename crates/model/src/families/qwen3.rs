@@ -7,13 +7,21 @@ use super::qwen2;
 use crate::hf_config::HfConfig;
 use crate::spec::ModelSpec;
 
+pub(super) const DEFAULTS: Defaults = Defaults { head_dim: Some(128), ..qwen2::DEFAULTS };
+
 pub(super) fn spec(config: HfConfig) -> Result<ModelSpec> {
-    let bias = config.or("attention_bias", false)?;
-    let biases = Biases { qkv: bias, o_proj: bias, mlp: false };
-    let mut model = qwen2::base(config, Defaults { head_dim: Some(128), ..qwen2::DEFAULTS }, biases)?;
+    let mut model = base(config, DEFAULTS)?;
+    qwen2::set_windows(config, &mut model, 28)?;
+    Ok(model)
+}
+
+/// Returns a Llama with QK norm.
+pub(super) fn base(config: HfConfig, defaults: Defaults) -> Result<ModelSpec> {
+    let mut model = llama::base(config, defaults, Biases::of_attention(config)?)?;
+    let norm = llama::rms_norm(config, defaults)?;
     for (_, attention) in model.attentions_mut() {
-        attention.q_norm = Some(llama::rms_norm(config, "self_attn.q_norm")?);
-        attention.k_norm = Some(llama::rms_norm(config, "self_attn.k_norm")?);
+        attention.q_norm = Some(norm.named("self_attn.q_norm"));
+        attention.k_norm = Some(norm.named("self_attn.k_norm"));
     }
     Ok(model)
 }

@@ -16,6 +16,12 @@ pub(crate) struct NormSpec {
     pub(crate) affine: bool,
 }
 
+impl NormSpec {
+    pub(crate) fn named(self, module: &'static str) -> Self {
+        Self { module, ..self }
+    }
+}
+
 pub(crate) struct Norm {
     kind: NormKind,
     epsilon: f32,

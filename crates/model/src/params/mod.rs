@@ -29,6 +29,10 @@ pub(crate) enum Role {
     Head,
     /// A bias or a norm's weight.
     Vector,
+    /// Any other weight, such as a convolution's.
+    Other,
+    /// A stored tensor that never trains.
+    Buffer,
     Adapter,
 }
 
@@ -45,6 +49,11 @@ impl Parameter {
     /// Weight decay skips biases and norm weights.
     pub fn decays(&self) -> bool {
         self.role != Role::Vector
+    }
+
+    /// Whether it is stored with the weights but never trains, like a buffer of PyTorch.
+    pub fn is_buffer(&self) -> bool {
+        self.role == Role::Buffer
     }
 
     /// Whether the base model holds it, as it does all but an adapter's matrices.
@@ -96,8 +105,11 @@ impl Scope<'_> {
     pub(crate) fn parameter(&mut self, name: &str, role: Role, shape: &[usize]) -> ParamRef {
         let Registry { lora, parameters, .. } = self.registry;
         let name = format!("{}{name}", self.prefix);
-        let trainable =
-            role == Role::Adapter || lora.as_ref().is_none_or(|lora| lora.trained.contains(&name));
+        let trainable = match role {
+            Role::Adapter => true,
+            Role::Buffer => false,
+            _ => lora.as_ref().is_none_or(|lora| lora.trained.contains(&name)),
+        };
         let storage = Storage::Dense;
         parameters.push(Parameter {
             name,
