@@ -7,16 +7,17 @@
 
 use aho_corasick::{AhoCorasick, MatchKind};
 use anyhow::{Result, anyhow};
-use serde_json::{Value, json};
+use serde_json::Value;
 use tokenizers::{AddedToken, Model, ModelWrapper, Tokenizer};
 
 use super::piece_cache::{PieceCache, PieceKey};
 
-/// The pre-tokenizer expressions of Llama 3 and Qwen. GPT-2's is built into the byte-level step. None of them
-/// matches across a position that [`is_word_boundary`] accepts, or looks back over one.
-const KNOWN_SPLIT_REGEXES: [&str; 2] = [
+/// The pre-tokenizer expressions of Llama 3, Qwen2 and Qwen3.5. GPT-2's is built into the byte-level step. None
+/// of them matches across a position that [`is_word_boundary`] accepts, or looks back over one.
+const KNOWN_SPLIT_REGEXES: [&str; 3] = [
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+",
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+",
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?[\p{L}\p{M}]+|\p{N}| ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+",
 ];
 
 /// Ids, and the bytes of the text that each stands for.
@@ -217,9 +218,11 @@ fn has_fast_path(tokenizer: &Tokenizer, added: &[(u32, AddedToken)], needs_offse
         step["type"] == "ByteLevel" && step["add_prefix_space"] == false && step["use_regex"] == use_regex
     };
     let is_known_split = |step: &Value| {
-        KNOWN_SPLIT_REGEXES.iter().any(|expression| {
-            *step == json!({"type": "Split", "pattern": {"Regex": expression}, "behavior": "Isolated", "invert": false})
-        })
+        // These expressions match every character, so removing what lies between matches is the same split.
+        let keeps_words = step["behavior"] == if step["invert"] == true { "Removed" } else { "Isolated" };
+        step["type"] == "Split"
+            && keeps_words
+            && KNOWN_SPLIT_REGEXES.iter().any(|known| step["pattern"]["Regex"] == *known)
     };
     let splits_words = match &splitters[..] {
         [bytes] => is_byte_level(bytes, true),
@@ -251,6 +254,7 @@ fn steps(mut stage: Value, key: &str) -> Vec<Value> {
 mod tests {
     use proptest::prelude::*;
     use proptest::test_runner::{Config, RngSeed, TestRunner};
+    use serde_json::json;
     use tokenizers::pre_tokenizers::byte_level::ByteLevel;
 
     use super::*;
@@ -330,6 +334,11 @@ mod tests {
             let split = json!({"type": "Split", "pattern": {"Regex": expression}, "behavior": "Isolated", "invert": false});
             json!([split, bytes(false, false)])
         };
+        let removing = |invert: bool| {
+            let mut steps = split(KNOWN_SPLIT_REGEXES[0]);
+            (steps[0]["behavior"], steps[0]["invert"]) = ("Removed".into(), invert.into());
+            steps
+        };
         let (gpt2, nfc) = (json!([bytes(true, false)]), json!({"type": "NFC"}));
         let digits = |each: bool| json!([{"type": "Digits", "individual_digits": each}, bytes(true, false)]);
         let plain = json!([added("<s>", false, false), added("<s>a", false, false)]);
@@ -340,6 +349,9 @@ mod tests {
             (true, tokenizer(Value::Null, digits(false), json!([]))),
             (true, tokenizer(Value::Null, split(KNOWN_SPLIT_REGEXES[0]), plain.clone())),
             (true, tokenizer(nfc.clone(), split(KNOWN_SPLIT_REGEXES[1]), plain.clone())),
+            (true, tokenizer(nfc.clone(), split(KNOWN_SPLIT_REGEXES[2]), plain.clone())),
+            (true, tokenizer(Value::Null, removing(true), plain.clone())),
+            (false, tokenizer(Value::Null, removing(false), plain.clone())),
             (false, tokenizer(nfc, gpt2.clone(), two_rounds)),
             (false, tokenizer(Value::Null, split(r"\S+\s*"), plain.clone())),
             (false, tokenizer(Value::Null, json!([bytes(true, true)]), plain)),
