@@ -96,10 +96,11 @@ impl Example {
 
 /// Reads the field of `--dataset_text_field`, which holds a text or a whole chat.
 fn named_field(row: &mut Fields) -> Result<Example> {
-    if !holds_messages(row, Field::Text) {
+    let is_text = !holds_messages(row, Field::Text);
+    refusals::refuse_media(row, is_text)?;
+    if is_text {
         return row.required(Field::Text, text).map(Example::Text);
     }
-    refusals::refuse_media(row, false)?;
     refusals::refuse_bad_reply(row)?;
     let turns = row.required(Field::Text, messages::messages)?;
     ensure!(

@@ -76,6 +76,8 @@ pub(super) const CONTEXT: [(Field, &[&str]); 7] = [
             "video_path",
             "audio_path",
             "pixel_values",
+            "pixel_values_videos",
+            "input_features",
         ],
     ),
 ];

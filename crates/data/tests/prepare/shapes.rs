@@ -196,6 +196,36 @@ fn fields_that_change_a_rows_meaning_refuse_it() {
 }
 
 #[test]
+fn media_is_refused_in_any_row_and_any_message() {
+    let case = Case::new();
+    let asking = |content: Value| json!({"messages": [{"role": "user", "content": content}, {"role": "assistant", "content": "A"}]});
+    let result = |part: Value| {
+        let (question, reply) =
+            (json!({"role": "user", "content": "Q"}), json!({"role": "assistant", "content": "A"}));
+        json!({"messages": [question, {"role": "tool", "content": [part]}, reply]})
+    };
+    let pair = json!({"prompt": asking(json!([{"type": "video", "path": "a.mp4"}]))["messages"], "completion": exchange()});
+    for (row, cause) in [
+        (json!({"messages": exchange(), "image": {"bytes": null, "path": "a.png"}}), "`image` holds media"),
+        (json!({"input_ids": [1, 2], "input_features": [[0.5]]}), "`input_features` holds media"),
+        (asking(json!([{"type": "text", "text": "Q"}, {"type": "image"}])), "part 2: its type is `image`"),
+        (asking(json!({"type": "audio", "url": "a.wav"})), "its type is `audio`"),
+        (pair, "its type is `video`"),
+        (result(json!({"type": "image", "text": null})), "its type is `image`"),
+        (result(json!({"type": "image", "url": "a.png"})), "its type is `image`"),
+    ] {
+        let mut rows = vec![json!({"messages": exchange()}); 2000];
+        rows.push(row);
+        let options = case.rows(&rows, json!({"allow_lost_content": true}));
+        for words in ["line 2001", cause, "remove such rows"] {
+            case.refuses(&options, words);
+        }
+    }
+    let captioned = json!({"caption": "A cat.", "image": "a.png"});
+    case.refuses(&case.rows(&[captioned], json!({"dataset_text_field": "caption"})), "`image` holds media");
+}
+
+#[test]
 fn the_same_names_with_another_meaning_are_only_listed() {
     let case = Case::new();
     let rows = [

@@ -11,6 +11,8 @@ use crate::rows::refusals::{MEDIA_REMEDY, is_media};
 
 const TEXT_PARTS: [&str; 4] = ["text", "input_text", "output_text", "refusal"];
 const TEXT_MEMBERS: [&str; 5] = ["type", "text", "value", "annotations", "cache_control"];
+/// The members with which transformers' processors find a part's media. A placeholder has only its type.
+const MEDIA_MEMBERS: [&str; 4] = ["type", "url", "path", "base64"];
 
 /// What a message's typed parts hold besides text.
 #[derive(Default)]
@@ -25,15 +27,20 @@ impl Parts {
     /// anything but parts.
     pub(super) fn read(&mut self, content: &mut Value, is_tool_result: bool) -> Result<()> {
         // Search results may have these types too, but they have further members and hold no media.
+        let has_only = |part: &Value, members: &[&str]| {
+            let is_listed =
+                |(name, value): (&String, &Value)| members.contains(&name.as_str()) || is_blank(value);
+            part.as_object().is_some_and(|part| part.iter().all(is_listed))
+        };
         let is_text = |part: &Value| {
-            let is_usual =
-                |(name, value): (&String, &Value)| TEXT_MEMBERS.contains(&name.as_str()) || is_blank(value);
             part["type"].as_str().is_some_and(|kind| TEXT_PARTS.contains(&kind))
-                && part.as_object().is_some_and(|part| part.iter().all(is_usual))
+                && has_only(part, &TEXT_MEMBERS)
         };
         let holds_media = |part: &Value| {
             let holds = |kind| [kind, "source", "data", "value"].iter().any(|&name| !part[name].is_null());
-            part["type"].as_str().is_some_and(|kind| is_media(kind) && holds(kind))
+            part["type"]
+                .as_str()
+                .is_some_and(|kind| is_media(kind) && (holds(kind) || has_only(part, &MEDIA_MEMBERS)))
         };
         let are_parts =
             |parts: &[Value]| !parts.is_empty() && parts.iter().all(is_text) || parts.iter().any(holds_media);
