@@ -10,6 +10,7 @@ use super::ModelCard;
 use crate::disk::{create_dir, write_json};
 use crate::repo::file_names::{ADAPTER_CONFIG, TEMPLATE_FOLDER};
 use crate::repo::model_files::RAW_PROMPTS;
+use crate::tokenizer::USUAL_ROLES;
 use crate::{Dtype, ModelFiles, SpecialToken, Tokenizer, write_atomically};
 
 /// How the trained model differs from the one that it started as.
@@ -182,12 +183,16 @@ fn align_token_ids(config: &mut Value, rows: u64, roles: &Roles, extra_eos_ids: 
 }
 
 fn tokenizer_config(tokenizer: &Tokenizer, roles: &Roles) -> Value {
-    const KEPT: [&str; 7] = [
+    const KEPT: [&str; 11] = [
         "add_prefix_space",
+        "chat_control_tokens",
         "clean_up_tokenization_spaces",
         "model_max_length",
         "padding_side",
+        "processor_class",
         "response_schema",
+        "response_template",
+        "sanitize_control_tokens",
         "split_special_tokens",
         "truncation_side",
     ];
@@ -201,6 +206,10 @@ fn tokenizer_config(tokenizer: &Tokenizer, roles: &Roles) -> Value {
     config
         .extend(kept.filter(|(_, value)| !value.is_null()).map(|(key, value)| (key.clone(), value.clone())));
     config.extend(tokenizer.special_tokens_map(roles));
+    // A processor asks its tokenizer for roles such as `image_token`, and transformers 4 finds them only here.
+    let unusual = roles.iter().filter(|(role, _)| !USUAL_ROLES.contains(&role.as_str()));
+    let unusual = Map::from_iter(unusual.map(|(role, token)| (role.clone(), json!(token.text))));
+    config.extend((!unusual.is_empty()).then(|| ("extra_special_tokens".to_owned(), unusual.into())));
     // With this list present, the token files of an older model in the same folder are not read.
     let added: BTreeMap<_, _> = tokenizer.added_tokens().collect();
     config.insert("added_tokens_decoder".into(), json!(added));

@@ -12,12 +12,14 @@ use super::file_names::{ADAPTER_CONFIG, TEMPLATE_FOLDER, is_copied, template_nam
 use super::{HubEnv, Repo, RepoKind};
 use crate::disk::{leads_outside, read_json, stays_inside};
 
-const OPTIONAL: [&str; 5] = [
+const OPTIONAL: [&str; 7] = [
     "generation_config.json",
     "tokenizer_config.json",
     "special_tokens_map.json",
     "added_tokens.json",
     "chat_template.jinja",
+    "chat_template.json",
+    "processor_config.json",
 ];
 /// shardtune's key in `generation_config.json`. That file travels with a model, while the export's record may
 /// not.
@@ -167,9 +169,16 @@ impl ModelFiles {
         self.metadata.contains_key("tokenizer.json")
     }
 
-    /// The tokens that end generation, according to `generation_config.json`.
+    /// The tokens that end generation, according to `generation_config.json` or, without that file, the config.
     pub fn generation_eos_ids(&self) -> Vec<u32> {
-        let ids = self.generation_config.get("eos_token_id").unwrap_or(&Value::Null);
+        const KEY: &str = "eos_token_id";
+        let ids = match &self.config[KEY] {
+            _ if !self.generation_config.is_empty() => {
+                self.generation_config.get(KEY).unwrap_or(&Value::Null)
+            }
+            Value::Null => &self.config["text_config"][KEY],
+            ids => ids,
+        };
         let ids = ids.as_array().map_or(std::slice::from_ref(ids), Vec::as_slice);
         ids.iter().filter_map(|id| id.as_u64()?.try_into().ok()).collect()
     }

@@ -125,6 +125,27 @@ fn the_exported_folder_describes_the_trained_model() {
 }
 
 #[test]
+fn the_exported_tokenizer_keeps_what_a_processor_asks_of_it() {
+    let config = json!({
+        "processor_class": "Gemma4Processor",
+        "response_template": {"start": "a"},
+        "boi_token": "<boi>",
+        "model_specific_special_tokens": {"image_token": "<image>"},
+        "extra_special_tokens": ["<video>"],
+    });
+    let (source, out) = (bpe_folder(config.clone(), &[]), TempDir::new().unwrap());
+    export_folder(source.path(), out.path(), &ExportSettings::new(Dtype::F32));
+    let saved: Value = read_json(&out.path().join("tokenizer_config.json")).unwrap();
+    for key in ["processor_class", "response_template", "boi_token"] {
+        assert_eq!(saved[key], config[key]);
+    }
+    assert_eq!(saved["extra_special_tokens"], json!({"boi_token": "<boi>", "image_token": "<image>"}));
+    assert_eq!(saved["additional_special_tokens"], json!(["<video>"]));
+    let [before, after] = [&source, &out].map(|dir| ids(&load(dir.path()).unwrap(), "<boi><image><video>"));
+    assert_eq!((before.len(), &before), (3, &after));
+}
+
+#[test]
 fn the_card_escapes_names() {
     let (source, out) = (bpe_folder(json!({}), &[]), TempDir::new().unwrap());
     let readme = out.path().join("README.md");

@@ -3,6 +3,7 @@ use std::path::Path;
 use anyhow::Result;
 use serde_json::{Value, json};
 use tempfile::TempDir;
+use tokenizers::{OffsetReferential, OffsetType, PreTokenizedString, PreTokenizer};
 
 use super::{assert_refused, find, folder};
 use crate::{Need, SpecialToken, Tokenizer};
@@ -101,6 +102,94 @@ fn chat_templates_come_from_files_or_else_the_config() {
     let files = [("chat_template.jinja", "C"), ("additional_chat_templates/tool_use.jinja", "D")];
     assert_eq!(templates(json!("A"), &files).unwrap(), json!({"default": "C", "tool_use": "D"}));
     assert_refused(templates(json!([{"name": "../rag", "template": "B"}]), &[]), "cannot be named");
+}
+
+#[test]
+fn a_multimodal_model_takes_its_processors_template() {
+    let template = |model: &str, files: &[(&str, &str)]| {
+        let dir = bpe_folder(json!({"chat_template": "A"}), &[&[("config.json", model)], files].concat());
+        load(dir.path()).map(|tokenizer| tokenizer.chat_template().unwrap().to_owned())
+    };
+    let (text, multimodal) =
+        (r#"{"model_type": "qwen2"}"#, r#"{"model_type": "qwen2_5_vl", "vision_config": {}}"#);
+    let files = [
+        ("chat_template.jinja", "B"),
+        ("chat_template.json", r#"{"chat_template": "C"}"#),
+        ("processor_config.json", r#"{"chat_template": "D"}"#),
+    ];
+    assert_eq!(
+        [0, 1, 2, 3].map(|count| template(multimodal, &files[..count]).unwrap()),
+        ["A", "B", "C", "D"]
+    );
+    assert_eq!(template(multimodal, &[files[1], ("processor_config.json", "{}")]).unwrap(), "C");
+    assert_eq!(template(text, &files).unwrap(), "B");
+    let damaged = [("chat_template.json", r#"{"chat_template": 1}"#)];
+    assert_refused(template(multimodal, &damaged), "`chat_template` in chat_template.json");
+}
+
+/// The `tokenizer.json` that `config` makes of the small vocabulary.
+fn tokenizer_file(config: Value) -> Value {
+    serde_json::to_value(load(bpe_folder(config, &[]).path()).unwrap().inner()).unwrap()
+}
+
+fn load_as(model_type: &str, config: Value, file: &Value) -> Tokenizer {
+    let (model, file) = (json!({"model_type": model_type}).to_string(), file.to_string());
+    load(bpe_folder(config, &[("config.json", &model), ("tokenizer.json", &file)]).path()).unwrap()
+}
+
+#[test]
+fn an_expression_for_words_that_is_known_to_be_wrong_is_corrected() {
+    let qwen = json!({"tokenizer_class": "Qwen2Tokenizer"});
+    let file = tokenizer_file(qwen.clone());
+    let words = |tokenizer: &Tokenizer, text: &str| {
+        let mut text = PreTokenizedString::from(text);
+        tokenizer.inner().get_pre_tokenizer().unwrap().pre_tokenize(&mut text).unwrap();
+        text.get_splits(OffsetReferential::Original, OffsetType::Byte).len()
+    };
+    let [old, new] = ["qwen3", "qwen3_5"].map(|model_type| load_as(model_type, qwen.clone(), &file));
+    assert_eq!((words(&old, "किताब"), words(&new, "किताब")), (3, 1));
+
+    let fix = json!({"tokenizer_class": "TokenizersBackend", "fix_mistral_regex": true});
+    let [fixed, other] = ["mistral3", "granite"].map(|model_type| load_as(model_type, fix.clone(), &file));
+    let unasked = load_as("mistral3", json!({}), &file);
+    assert_eq!([&fixed, &other, &unasked].map(|tokenizer| words(tokenizer, "camelCase")), [2, 1, 1]);
+    assert_ne!(fixed.fingerprint(), other.fingerprint());
+}
+
+#[test]
+fn gemmas_and_gpt_neoxs_classes_have_their_own_defaults() {
+    let mut file = tokenizer_file(opt_config());
+    for (id, token) in (11..).zip(["<bos>", "<eos>", "<|padding|>"]) {
+        file["model"]["vocab"][token] = id.into();
+    }
+    let roles = |tokenizer: &Tokenizer| {
+        ["bos_token", "eos_token", "pad_token"].map(|role| tokenizer.special_tokens()[role].id)
+    };
+    let [gemma, neox] = ["gemma2", "gpt_neox"].map(|model_type| load_as(model_type, json!({}), &file));
+    assert_eq!((roles(&gemma), ids(&gemma, "ab")), ([11, 12, 1], vec![2, 7]));
+    assert_eq!((roles(&neox), ids(&neox, "ab")), ([3, 3, 13], vec![7]));
+    assert_eq!(gemma.config()["padding_side"], "left");
+}
+
+#[test]
+fn the_configs_flags_of_a_token_replace_the_files() {
+    let config = json!({"added_tokens_decoder": {"2": {"content": "</s>", "special": true, "rstrip": true}}});
+    let file = tokenizer_file(opt_config());
+    assert_eq!(ids(&load_as("phi3", json!({}), &file), "</s> ab"), [2, 2, 8]);
+    assert_eq!(ids(&load_as("phi3", config, &file), "</s> ab"), [2, 2, 7]);
+}
+
+#[test]
+fn generation_ends_as_the_config_says_unless_it_has_a_file_of_its_own() {
+    let ends =
+        |files: &[(&str, &str)]| find(folder(files).path(), Need::Metadata).unwrap().generation_eos_ids();
+    let nested = ("config.json", r#"{"text_config": {"eos_token_id": 4}}"#);
+    assert_eq!(ends(&[nested]), [4]);
+    assert_eq!(
+        ends(&[("config.json", r#"{"eos_token_id": [1, 2], "text_config": {"eos_token_id": 1}}"#)]),
+        [1, 2]
+    );
+    assert_eq!(ends(&[nested, ("generation_config.json", r#"{"eos_token_id": 5}"#)]), [5]);
 }
 
 #[test]

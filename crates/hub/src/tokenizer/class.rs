@@ -4,34 +4,42 @@ use std::path::Path;
 
 use anyhow::{Context, Result, anyhow, bail};
 use serde_json::{Map, Value};
-use tokenizers::SplitDelimiterBehavior::Isolated;
 use tokenizers::models::bpe::{BPE, Vocab};
 use tokenizers::normalizers::NFC;
 use tokenizers::pre_tokenizers::byte_level::ByteLevel;
 use tokenizers::pre_tokenizers::sequence::Sequence;
-use tokenizers::pre_tokenizers::split::{Split, SplitPattern};
 
 use super::is_on;
+use super::words::{self, QWEN2_WORDS, QWEN3_5_WORDS};
 use crate::disk::{read_json, read_text};
-
-const QWEN_WORDS: &str = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+";
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) enum TokenizerClass {
+    Gemma,
     Gpt2,
-    Qwen2,
+    GptNeoX,
     Llama,
+    Qwen2,
+    Qwen3_5,
     Other,
 }
 
 impl TokenizerClass {
     pub(super) fn of(config: &Map<String, Value>, model: &Value) -> Self {
+        let model_type = model["model_type"].as_str();
+        // Qwen3.5's files name Qwen2's class, and transformers overrules them.
+        if model_type == Some("qwen3_5") {
+            return Self::Qwen3_5;
+        }
         let named =
             config.get("tokenizer_class").and_then(Value::as_str).or(model["tokenizer_class"].as_str());
-        match named.map(|name| name.trim_end_matches("Fast")).or(model["model_type"].as_str()) {
+        match named.map(|name| name.trim_end_matches("Fast")).or(model_type) {
+            Some("GemmaTokenizer" | "gemma" | "gemma2" | "gemma3" | "gemma3_text") => Self::Gemma,
             Some("GPT2Tokenizer" | "gpt2" | "opt") => Self::Gpt2,
-            Some("Qwen2Tokenizer" | "qwen2" | "qwen3") => Self::Qwen2,
+            Some("GPTNeoXTokenizer" | "gpt_neox") => Self::GptNeoX,
             Some("LlamaTokenizer" | "llama" | "mistral") => Self::Llama,
+            Some("Qwen2Tokenizer" | "qwen2" | "qwen2_5_vl" | "qwen3" | "qwen3_vl") => Self::Qwen2,
+            Some("Qwen3_5Tokenizer" | "qwen3_5_text") => Self::Qwen3_5,
             _ => Self::Other,
         }
     }
@@ -40,9 +48,19 @@ impl TokenizerClass {
     pub(super) fn default_roles(self) -> &'static [(&'static str, &'static str)] {
         const END: &str = "<|endoftext|>";
         match self {
+            Self::Gemma => &[
+                ("bos_token", "<bos>"),
+                ("eos_token", "<eos>"),
+                ("mask_token", "<mask>"),
+                ("pad_token", "<pad>"),
+                ("unk_token", "<unk>"),
+            ],
             Self::Gpt2 => &[("bos_token", END), ("eos_token", END), ("unk_token", END)],
-            Self::Qwen2 => &[("eos_token", END), ("pad_token", END), ("unk_token", END)],
+            Self::GptNeoX => {
+                &[("bos_token", END), ("eos_token", END), ("pad_token", "<|padding|>"), ("unk_token", END)]
+            }
             Self::Llama => &[("bos_token", "<s>"), ("eos_token", "</s>"), ("unk_token", "<unk>")],
+            Self::Qwen2 | Self::Qwen3_5 => &[("eos_token", END), ("pad_token", END), ("unk_token", END)],
             Self::Other => &[],
         }
     }
@@ -54,11 +72,15 @@ impl TokenizerClass {
         merges: &Path,
         config: &Map<String, Value>,
     ) -> Result<tokenizers::Tokenizer> {
-        if !matches!(self, Self::Gpt2 | Self::Qwen2) {
-            bail!(
-                "it has no tokenizer.json, and its `tokenizer_class` is neither GPT2Tokenizer nor Qwen2Tokenizer"
-            );
-        }
+        let words = match self {
+            Self::Gpt2 | Self::GptNeoX => None,
+            Self::Qwen2 => Some(QWEN2_WORDS),
+            Self::Qwen3_5 => Some(QWEN3_5_WORDS),
+            Self::Gemma | Self::Llama | Self::Other => bail!(
+                "it has no tokenizer.json, and its `tokenizer_class` is not GPT-2's, GPT-NeoX's or Qwen's. To get \
+                 that file, load its tokenizer in transformers and call save_pretrained"
+            ),
+        };
         let model = BPE::builder()
             .vocab_and_merges(read_json::<Vocab>(vocab)?, read_merges(merges)?)
             .build()
@@ -66,12 +88,14 @@ impl TokenizerClass {
         let mut tokenizer = tokenizers::Tokenizer::new(model);
         tokenizer.with_decoder(Some(ByteLevel::default()));
         let bytes = ByteLevel::default().add_prefix_space(is_on(config, "add_prefix_space"));
-        if self == Self::Gpt2 {
-            tokenizer.with_pre_tokenizer(Some(bytes));
-        } else {
-            let words = Split::new(SplitPattern::Regex(QWEN_WORDS.into()), Isolated, false);
-            let steps = vec![words.map_err(anyhow::Error::from_boxed)?.into(), bytes.use_regex(false).into()];
-            tokenizer.with_pre_tokenizer(Some(Sequence::new(steps)));
+        match words {
+            Some(words) => {
+                let steps = vec![words::split(words)?, bytes.use_regex(false).into()];
+                tokenizer.with_pre_tokenizer(Some(Sequence::new(steps)))
+            }
+            None => tokenizer.with_pre_tokenizer(Some(bytes)),
+        };
+        if self != Self::Gpt2 {
             tokenizer.with_normalizer(Some(NFC)).map_err(anyhow::Error::from_boxed)?;
         }
         Ok(tokenizer)

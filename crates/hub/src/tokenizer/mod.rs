@@ -1,25 +1,26 @@
 //! A model's tokenizer, put together from its files as transformers 5 does it, except that
-//! `tokenizer.json` always decides how text is split.
+//! `tokenizer.json` decides how text is split, unless its expression for words is known to be wrong.
 
 mod add_tokens;
+mod chat_templates;
 mod class;
 mod companions;
 mod special;
+mod words;
 
 use std::collections::BTreeMap;
 
 use anyhow::{Context, Result, anyhow, bail};
 use ring::digest;
-use serde::Deserialize;
 use serde_json::{Map, Value};
 use tokenizers::processors::template::TemplateProcessing;
 
 use crate::disk::read_text;
-use crate::repo::file_names::template_name;
 use crate::repo::hash::hex;
 use crate::{ModelFiles, catch_panic};
 use class::TokenizerClass;
 use companions::Companions;
+pub(crate) use special::USUAL_ROLES;
 
 /// Saving a tokenizer takes memory for every id up to its largest, used or not.
 const MAX_ID: u32 = 1 << 24;
@@ -51,8 +52,11 @@ impl Tokenizer {
     }
 
     fn assemble(files: &ModelFiles) -> Result<Self> {
-        let config = special::merged_config(files)?;
+        let mut config = special::merged_config(files)?;
         let class = TokenizerClass::of(&config, files.config());
+        if class == TokenizerClass::Gemma {
+            config.entry("padding_side").or_insert("left".into());
+        }
         let file = |name: &str| files.metadata().get(name);
         let mut inner: tokenizers::Tokenizer =
             match (file("tokenizer.json"), file("vocab.json"), file("merges.txt")) {
@@ -67,22 +71,22 @@ impl Tokenizer {
             };
         inner.with_padding(None).with_truncation(None).map_err(anyhow::Error::from_boxed)?;
         inner.set_encode_special_tokens(is_on(&config, "split_special_tokens"));
+        words::correct(&mut inner, class, &config, files.config())?;
         let roles = special::register(&mut inner, files, &config, class)?;
         if file("tokenizer.json").is_none() {
             inner.with_post_processor(Some(post_processor(&config, &roles)?));
+        } else if class == TokenizerClass::GptNeoX {
+            // This class drops the file's post-processor, and so adds neither BOS nor EOS.
+            inner.with_post_processor(Some(post_processor(&Map::new(), &roles)?));
         }
         if let Some(id) = inner.get_vocab(true).into_values().max().filter(|&id| id > MAX_ID) {
             bail!("it has the token id {id}, over the limit of {MAX_ID}");
         }
         // A post-processor that names an unknown token panics on first use, which must happen here, where panics are caught.
         _ = inner.encode("", true);
-        let chat_templates = chat_templates(files, &config)?;
-        // An export keeps each template in a file of that name.
-        if let Some(name) = chat_templates.keys().find(|name| name.contains(['/', '\0'])) {
-            bail!("a chat template cannot be named {name:?}");
-        }
+        let chat_templates = chat_templates::read(files, &config)?;
         let additional_special_tokens = special::additional(&config).map(|token| token.content).collect();
-        let (companions, fingerprint) = (Companions::read(files)?, fingerprint(files, class)?);
+        let (companions, fingerprint) = (Companions::read(files)?, fingerprint(files, class, &inner)?);
         Ok(Self { inner, config, roles, chat_templates, additional_special_tokens, companions, fingerprint })
     }
 
@@ -147,35 +151,11 @@ fn post_processor(
         .build()?)
 }
 
-/// Templates in files of their own replace those in `tokenizer_config.json`.
-fn chat_templates(files: &ModelFiles, config: &Map<String, Value>) -> Result<BTreeMap<String, String>> {
-    #[derive(Deserialize)]
-    struct Named {
-        name: String,
-        template: String,
-    }
-
-    let mut templates = BTreeMap::new();
-    for (file, path) in files.metadata() {
-        if let Some(name) = template_name(file).or((file == "chat_template.jinja").then_some("default")) {
-            // Python translates line ends when it reads a text file.
-            templates.insert(name.to_owned(), read_text(path)?.replace("\r\n", "\n"));
-        }
-    }
-    Ok(match config.get("chat_template").filter(|_| templates.is_empty()) {
-        None | Some(Value::Null) => templates,
-        Some(Value::String(template)) => [("default".to_owned(), template.clone())].into(),
-        Some(list) => Vec::<Named>::deserialize(list)
-            .context("`chat_template` in tokenizer_config.json is neither a text nor a list of named ones")?
-            .into_iter()
-            .map(|named| (named.name, named.template))
-            .collect(),
-    })
-}
-
-fn fingerprint(files: &ModelFiles, class: TokenizerClass) -> Result<String> {
+fn fingerprint(files: &ModelFiles, class: TokenizerClass, inner: &tokenizers::Tokenizer) -> Result<String> {
     let mut hash = digest::Context::new(&digest::SHA256);
     hash.update(format!("{} {class:?}", env!("CARGO_PKG_VERSION")).as_bytes());
+    // A correction of the pre-tokenizer also depends on `config.json`, which is not among these files.
+    hash.update(&serde_json::to_vec(&inner.get_pre_tokenizer())?);
     for (file, path) in files.metadata().iter().filter(|(file, _)| *file != "generation_config.json") {
         let text = read_text(path)?;
         hash.update(format!("\n{file} {}\n", text.len()).as_bytes());

@@ -12,6 +12,10 @@ use crate::ModelFiles;
 /// The list that replaced `special_tokens_map.json` and `added_tokens.json`.
 const DECODER: &str = "added_tokens_decoder";
 
+/// The roles that every tokenizer knows. A model may name others, such as `image_token`.
+pub(crate) const USUAL_ROLES: [&str; 7] =
+    ["bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token"];
+
 /// `tokenizer_config.json`, overlaid with `special_tokens_map.json` where that still counts.
 pub(super) fn merged_config(files: &ModelFiles) -> Result<Map<String, Value>> {
     let mut config = files.object("tokenizer_config.json")?;
@@ -29,8 +33,11 @@ pub(super) fn register(
     class: TokenizerClass,
 ) -> Result<BTreeMap<String, SpecialToken>> {
     let mut roles: Vec<(String, AddedToken)> = Vec::new();
-    let named_extras = config.get("extra_special_tokens").and_then(Value::as_object).into_iter().flatten();
-    for (role, value) in config.iter().filter(|(key, _)| key.ends_with("_token")).chain(named_extras) {
+    let named = |key: &str| config.get(key).and_then(Value::as_object).into_iter().flatten();
+    let own_keys = config.iter().filter(|(key, _)| key.ends_with("_token"));
+    for (role, value) in
+        named("model_specific_special_tokens").chain(own_keys).chain(named("extra_special_tokens"))
+    {
         roles.extend(token(value, true).map(|token| (role.clone(), token.special(true))));
     }
     let extras: Vec<_> = additional(config).collect();
@@ -38,7 +45,15 @@ pub(super) fn register(
     let is_special =
         |text: &str| roles.iter().map(|(_, token)| token).chain(&extras).any(|t| t.content == text);
     let numbered = numbered_tokens(files, config, is_special)?;
-    add_missing(tokenizer, numbered.values())?;
+    if config.contains_key(DECODER) {
+        // Its flags, such as whether a token takes the spaces after it, replace those of `tokenizer.json`.
+        let known = tokenizer.get_added_vocabulary().get_added_tokens_decoder();
+        let changed = numbered.iter().filter(|&(id, token)| known.get(id) != Some(token));
+        let changed = Vec::from_iter(changed.map(|(_, token)| token.clone()));
+        tokenizer.add_tokens(changed).map_err(anyhow::Error::from_boxed)?;
+    } else {
+        add_missing(tokenizer, numbered.values())?;
+    }
     for (&id, token) in &numbered {
         let text = &token.content;
         ensure!(
@@ -53,8 +68,7 @@ pub(super) fn register(
         }
     }
     // New tokens get their ids in transformers' order.
-    let order = ["bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token"];
-    roles.sort_by_key(|(role, _)| order.iter().position(|known| known == role).unwrap_or(order.len()));
+    roles.sort_by_key(|(role, _)| USUAL_ROLES.iter().position(|known| known == role).unwrap_or(usize::MAX));
     add_missing(tokenizer, roles.iter().map(|(_, token)| token).chain(&extras))?;
     let with_id = |(role, token): (String, AddedToken)| {
         Some((role, SpecialToken { id: tokenizer.token_to_id(&token.content)?, text: token.content }))
