@@ -80,7 +80,7 @@ def check_gpt2(texts: list[str], folder: Path, tally: Tally) -> None:
     tokenizer = hf.AutoTokenizer.from_pretrained(model)
     reference = hf.AutoModelForCausalLM.from_pretrained(model, dtype=torch.float64).eval()
     with torch.no_grad():
-        want = mean_loss(reference, [encode(tokenizer, text) for text in texts]).item()
+        want = mean_loss(reference, [encode(tokenizer, text, 48) for text in texts]).item()
     error = relative(logged_steps(out)[0]["loss"], want)
     tally.expect(error <= 1e-5, f"GPT-2: the first loss is within {error:.1e} of transformers' (bound 1e-05)")
     load(out, torch.float32)

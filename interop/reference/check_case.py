@@ -20,7 +20,9 @@ import torch
 import transformers as hf
 
 from reference.float64_loop import mean_loss
+from reference.loading import from_pretrained
 from reference.make_case import encode
+from reference.wrappers import not_carried
 
 # Relative errors: (float32 bound, bfloat16 bound). PyTorch itself reaches about 1e-5 on one
 # tensor in float32, and 0.15 in bfloat16 (OPT, whose ReLUs flip). Only the float32 bounds are
@@ -72,7 +74,7 @@ def relative(got: float, want: float) -> float:
 
 def load(folder: Path, dtype: torch.dtype = torch.float64) -> Any:
     """Loads the model in a folder, which must have no missing, stray or misshapen tensor."""
-    model, info = hf.AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, output_loading_info=True)
+    model, info = from_pretrained(folder, dtype, output_loading_info=True)
     if problems := {kind: keys for kind, keys in info.items() if keys}:
         raise Mismatch(f"{folder}: {problems}")
     return model.eval()
@@ -85,6 +87,13 @@ def logged_steps(output: Path) -> list[dict[str, Any]]:
     if not states:
         raise Mismatch(f"no trainer_state.json in {output} or its checkpoints")
     return [entry for entry in json.loads(states[-1].read_text())["log_history"] if "loss" in entry]
+
+
+def check_carried(case: Path, output: Path) -> None:
+    """The export of a wrapper must have the case's towers, extra tensors and processor files, byte for byte."""
+    names = json.loads((case / "expected.json").read_text()).get("carried")
+    if names and (changed := list(not_carried(case / "model", output, names))):
+        raise Mismatch(f"{output} lacks or has changed {changed}")
 
 
 class Case:
@@ -106,6 +115,7 @@ class Case:
         try:
             errors = [*self.log_errors(output), *self.model_errors(output)]
             self.check_tokenizer(output)
+            check_carried(self.folder, output)
         except (OSError, RuntimeError) as refusal:  # from_pretrained raises these.
             raise Mismatch(refusal) from refusal
         worst = []
@@ -148,7 +158,8 @@ class Case:
     def check_tokenizer(self, output: Path) -> None:
         tokenizer = hf.AutoTokenizer.from_pretrained(output)
         lines = (self.folder / "train.jsonl").read_text(encoding="utf-8").splitlines()
-        if [encode(tokenizer, json.loads(line)["text"]) for line in lines] != self.expected["input_ids"]:
+        max_length = self.expected["flags"]["max_length"]
+        if [encode(tokenizer, json.loads(line)["text"], max_length) for line in lines] != self.expected["input_ids"]:
             raise Mismatch(f"the tokenizer in {output} is missing or gives other ids than the case's")
 
 

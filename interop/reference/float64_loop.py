@@ -1,16 +1,28 @@
-"""The reference trainer: a float64 loop over transformers' own model, with clipped AdamW written out.
-
-transformers computes RMSNorm and the RoPE angles in float32 even so.
-"""
+"""The reference trainer: a float64 loop over transformers' own model, with clipped AdamW written out."""
 
 import contextlib
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
+from unittest import mock
 
 import torch
+import transformers as hf
 
 T = TypeVar("T")
+
+
+@contextlib.contextmanager
+def without_float32_casts() -> Iterator[None]:
+    """transformers casts to float32 for norms, RoPE angles, softmax and the delta rule, even in a float64 model.
+    Inside this block, those casts are to float64."""
+    with contextlib.ExitStack() as stack:
+        # Integers that are divided take the default dtype.
+        stack.callback(torch.set_default_dtype, torch.get_default_dtype())
+        torch.set_default_dtype(torch.float64)
+        stack.enter_context(mock.patch.multiple(torch, float32=torch.float64, float=torch.float64))
+        stack.enter_context(mock.patch.object(torch.Tensor, "float", torch.Tensor.double))
+        yield
 
 
 def mean_loss(model: Any, rows: list[list[int]]) -> torch.Tensor:
@@ -37,31 +49,36 @@ def learning_rate(flags: dict[str, Any], done: int) -> float:
     return peak * (1 + math.cos(math.pi * (done - warmup) / (total - warmup))) / 2
 
 
-def trainable(model: Any) -> list[torch.Tensor]:
-    return [p for p in model.parameters() if p.requires_grad]
-
-
-def gradients(model: Any, rows: list[list[int]]) -> tuple[float, tuple[torch.Tensor, ...], float]:
-    """Returns the loss, the gradients and their norm."""
+def gradients(model: Any, rows: list[list[int]]) -> tuple[float, dict[str, torch.Tensor], float]:
+    """Returns the loss, the gradients by name, and their norm. Text gives a tower no gradient, not even zero."""
     loss = mean_loss(model, rows)
-    grads = torch.autograd.grad(loss, trainable(model))
-    return loss.item(), grads, math.sqrt(sum(g.square().sum().item() for g in grads))
+    trainable = {name: p for name, p in model.named_parameters() if p.requires_grad}
+    found = torch.autograd.grad(loss, list(trainable.values()), allow_unused=True)
+    grads = {name: g for name, g in zip(trainable, found, strict=True) if g is not None}
+    return loss.item(), grads, math.sqrt(sum(g.square().sum().item() for g in grads.values()))
+
+
+def decay_parameter_names(model: Any) -> set[str]:
+    # The method reads nothing from its trainer.
+    return set(hf.Trainer.get_decay_parameter_names(None, model))
 
 
 def train(model: Any, rows: list[list[int]], flags: dict[str, Any]) -> list[dict[str, float]]:
     """Trains on all rows in every step. Returns the log, with one entry for each step."""
-    params = trainable(model)
-    moments = [(torch.zeros_like(p), torch.zeros_like(p)) for p in params]
+    params = dict(model.named_parameters())
+    moments = {name: (torch.zeros_like(p), torch.zeros_like(p)) for name, p in params.items()}
+    decaying = decay_parameter_names(model)
     b1, b2, log = flags["adam_beta1"], flags["adam_beta2"], []
     for step in range(1, flags["max_steps"] + 1):
         loss, grads, norm = gradients(model, rows)
         clip = min(1.0, flags["max_grad_norm"] / (norm + 1e-6))
         lr = learning_rate(flags, step - 1)
         with torch.no_grad():
-            for p, g, (m, v) in zip(params, grads, moments, strict=True):
+            for name, g in grads.items():
+                p, (m, v) = params[name], moments[name]
                 m.lerp_(clip * g, 1 - b1)
                 v.lerp_((clip * g) ** 2, 1 - b2)
-                if p.ndim > 1:  # Matrices and embeddings decay; biases and norm weights do not.
+                if name in decaying:
                     p *= 1 - lr * flags["weight_decay"]
                 p -= lr * (m / (1 - b1**step)) / ((v / (1 - b2**step)).sqrt() + flags["adam_epsilon"])
         log.append(dict(step=step, loss=loss, grad_norm=norm, learning_rate=lr, num_tokens=step * sum(map(len, rows))))

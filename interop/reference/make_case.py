@@ -4,7 +4,8 @@
 
 CASE/model/         tiny random checkpoint (float32, dropout 0) and its tokenizer
 CASE/train.jsonl    24 texts of ragged length
-CASE/expected.json  trainer flags, token ids, and each step's loss, grad norm and learning rate
+CASE/expected.json  trainer flags, token ids, and each step's loss, grad norm and learning rate;
+                    for a multimodal wrapper, also the tensors that must be carried unchanged
 CASE/final/         the expected final weights, as a float64 checkpoint
 
 Every optimizer step takes all 24 rows, so neither the shuffle nor the split over ranks can
@@ -13,7 +14,7 @@ expected.json's "flags", and its "batch_flags" for the number of ranks; then run
 """
 
 import argparse
-import copy
+import contextlib
 import json
 import random
 from pathlib import Path
@@ -23,14 +24,16 @@ import torch
 import transformers as hf
 
 from reference.families import FAMILIES, VARIANTS, Family, Fields
-from reference.float64_loop import gradients, mean_loss, train
+from reference.float64_loop import gradients, mean_loss, train, without_float32_casts
+from reference.loading import auto_class, from_pretrained, is_wrapper
+from reference.wrappers import add_carried
 
 ROWS = 24
 
 # These are far from the defaults on purpose: a flag that is ignored or misapplied must show.
 FLAGS: dict[str, Any] = {
     "dataset_text_field": "text",
-    "max_length": 48,
+    "max_length": None,  # Each family has its own.
     "max_steps": 8,
     "learning_rate": 0.004,
     "lr_scheduler_type": "cosine",
@@ -53,9 +56,9 @@ river stone green quickly under seven carries don't we'll It's 7 42 2048 3.14 na
 PROMPT = "the river carries seven green stones, don't we"
 
 
-def make_texts(rng: random.Random) -> list[str]:
-    # The rows of 60 and 70 words are truncated.
-    lengths = [1, 2, 60, 70] + [rng.randint(3, 30) for _ in range(ROWS - 4)]
+def make_texts(rng: random.Random, max_length: int) -> list[str]:
+    # The two longest rows have more words than max_length, so they are truncated.
+    lengths = [1, 2, max_length + 12, max_length + 22] + [rng.randint(3, 30) for _ in range(ROWS - 4)]
     rng.shuffle(lengths)
     gaps = [" "] * 12 + [", ", ". ", "\n", "  "]
     return ["".join(rng.choice(WORDS) + rng.choice(gaps) for _ in range(n)).strip() for n in lengths]
@@ -73,29 +76,50 @@ def make_tokenizer(
     return kind(vocab=vocab, merges=[tuple(merge) for merge in bpe["merges"]], **(options or {}))
 
 
-def make_config(family: Family, vocab_size: int, odd: bool, tokenizer: Any) -> Any:
-    fields = dict(vocab_size=vocab_size, bos_token_id=tokenizer.bos_token_id, eos_token_id=tokenizer.eos_token_id)
-    fields |= family.config | (family.odd_sizes if odd else {})
-    # Config classes fill in the dictionaries that they are given.
-    return hf.AutoConfig.for_model(**copy.deepcopy(fields))
-
-
-def make_model(config: Any, seed: int, dtype: torch.dtype = torch.float32) -> Any:
-    model = hf.AutoModelForCausalLM.from_config(config, dtype=dtype)
+def make_model(family: Family, config: Any, seed: int, dtype: torch.dtype) -> Any:
+    model = auto_class(config).from_config(config, dtype=dtype)
     generator = torch.Generator().manual_seed(seed)
     with torch.no_grad():
         for name, p in model.named_parameters():
-            noise = torch.randn(p.shape, generator=generator)
-            is_norm_weight = p.ndim == 1 and name.endswith("weight")
-            p.copy_(1 + 0.2 * noise if is_norm_weight else 0.1 * noise)
+            scale = next((scale for suffix, scale in family.weight_scales.items() if name.endswith(suffix)), 1)
+            p.copy_(scale * starting_weights(name, p, torch.randn(p.shape, generator=generator)))
+        for name, buffer in model.named_buffers():
+            if name.endswith("layer_scalar"):
+                buffer.copy_(0.5 + 0.4 * torch.rand(buffer.shape, generator=generator))
     return model
 
 
-def encode(tokenizer: Any, text: str) -> list[int]:
+def starting_weights(name: str, initial: torch.Tensor, noise: torch.Tensor) -> torch.Tensor:
+    """Returns values with which every part of a layer matters. `initial` holds those that transformers gives."""
+    if name.endswith("A_log"):
+        # The first head remembers some 200 tokens, and the last forgets within one.
+        return torch.linspace(-5, 1.5, len(noise)) + 0.1 * noise
+    if name.endswith("dt_bias") or initial.ndim == 3:
+        # A depthwise convolution sums only a few inputs.
+        return 0.5 * noise
+    if initial.ndim == 1 and name.endswith("weight"):
+        # A norm starts at 1, or at 0 if it multiplies by 1 + w.
+        return initial + 0.2 * noise
+    return 0.1 * noise
+
+
+def write_model(family: Family, fields: Fields, verbatim: bool, seed: int, dtype: torch.dtype, folder: Path) -> Any:
+    """Writes a random model, and returns its config. Unless `verbatim`, config.json is as transformers saves it."""
+    folder.mkdir(parents=True, exist_ok=True)
+    # The fields go through a file, since one can change the class that transformers picks.
+    (folder / "config.json").write_text(json.dumps(fields))
+    model = make_model(family, hf.AutoConfig.from_pretrained(folder), seed, dtype)
+    model.save_pretrained(folder)
+    if verbatim:
+        (folder / "config.json").write_text(json.dumps(fields | {"architectures": [type(model).__name__]}, indent=2))
+    return model.config
+
+
+def encode(tokenizer: Any, text: str, max_length: int) -> list[int]:
     """EOS is appended as text unless already there; truncation comes after, and may remove it."""
     if not text.endswith(tokenizer.eos_token):
         text += tokenizer.eos_token
-    return list(tokenizer(text)["input_ids"][: FLAGS["max_length"]])
+    return list(tokenizer(text)["input_ids"][:max_length])
 
 
 def zero_gradient_ranges(model: Any, family: Family) -> dict[str, list[int]]:
@@ -109,36 +133,36 @@ def zero_gradient_ranges(model: Any, family: Family) -> dict[str, list[int]]:
     }
 
 
-def make_case(name: str, seed: int, odd: bool, out: Path, dtype: torch.dtype = torch.float32) -> dict[str, Any]:
+def make_case(
+    name: str, seed: int, odd: bool, out: Path, dtype: torch.dtype = torch.float32, keep_casts: bool = False
+) -> dict[str, Any]:
     """Returns what expected.json holds. `name` is a family or a variant; the starting weights are `dtype`."""
     family_name = VARIANTS.get(name, name)
     family = FAMILIES[family_name]
-    texts = make_texts(random.Random(seed))
+    texts = make_texts(random.Random(seed), family.max_length)
     vocab_size = 331 if odd else 352
     # The embedding has spare rows, as in the real OPT and Qwen.
     tokenizer = make_tokenizer(texts, vocab_size - 6, **family.tokenizer)
     # A trainer must not give this text a second EOS.
     texts[texts.index(min(texts, key=len))] += tokenizer.eos_token
-    config = make_config(family, vocab_size, odd, tokenizer)
-    if changes := family.variants.get(name):
-        # The changes go through a file, since a field can change the class that transformers picks.
-        (out / "model").mkdir(parents=True, exist_ok=True)
-        (out / "model" / "config.json").write_text(json.dumps(config.to_dict() | changes))
-        config = hf.AutoConfig.from_pretrained(out / "model")
-    model = make_model(config, seed, dtype)
-    model.save_pretrained(out / "model")
+    tokens = dict(vocab_size=vocab_size, bos_token_id=tokenizer.bos_token_id, eos_token_id=tokenizer.eos_token_id)
+    # A variant keeps its spellings and omissions, so that the trainer has to read them as transformers does.
+    is_variant = name in VARIANTS
+    config = write_model(family, family.config_file(odd, name, tokens), is_variant, seed, dtype, out / "model")
+    carried = add_carried(out / "model", {} if is_variant else family.extra_tensors) if is_wrapper(config) else []
     tokenizer.save_pretrained(out / "model")
     lines = [json.dumps({"text": text}, ensure_ascii=False) + "\n" for text in texts]
     (out / "train.jsonl").write_text("".join(lines), encoding="utf-8")
 
-    # The tokenizer is loaded again, as a trainer will see it.
+    # The tokenizer and the model are loaded again, as a trainer will see them.
     tokenizer = hf.AutoTokenizer.from_pretrained(out / "model")
-    rows = [encode(tokenizer, text) for text in texts]
-    model = model.double().eval()
-    flags = dict(FLAGS, max_grad_norm=round(0.85 * gradients(model, rows)[2], 2))
-    log = train(model, rows, flags)
-    with torch.no_grad():
-        final_loss = mean_loss(model, rows).item()
+    rows = [encode(tokenizer, text, family.max_length) for text in texts]
+    model = from_pretrained(out / "model", torch.float64).eval()
+    with contextlib.nullcontext() if keep_casts else without_float32_casts():
+        flags = dict(FLAGS, max_length=family.max_length, max_grad_norm=round(0.85 * gradients(model, rows)[2], 2))
+        log = train(model, rows, flags)
+        with torch.no_grad():
+            final_loss = mean_loss(model, rows).item()
     model.save_pretrained(out / "final")
     batch_flags = {
         ranks: dict(per_device_train_batch_size=size, gradient_accumulation_steps=steps)
@@ -155,6 +179,8 @@ def make_case(name: str, seed: int, odd: bool, out: Path, dtype: torch.dtype = t
         zero_gradient=zero_gradient_ranges(model, family),
         input_ids=rows,
     )
+    if carried:
+        expected["carried"] = carried
     fields = [f" {json.dumps(key)}: {json.dumps(value)}" for key, value in expected.items()]
     (out / "expected.json").write_text("{\n" + ",\n".join(fields) + "\n}\n")
     return expected

@@ -20,6 +20,7 @@ from reference.check_case import load
 from reference.families import FAMILIES
 from reference.float64_loop import greedy
 from reference.make_case import PROMPT, make_case
+from reference.wrappers import copy_carried
 from support.harness import FIXTURES, REPOSITORY, named_parts
 
 
@@ -27,9 +28,12 @@ def write_parity_case(name: str) -> None:
     """Writes a family's odd-sized case. To halve its size, it starts from 16-bit weights and ends in float32."""
     family, case = FAMILIES[name], FIXTURES / name
     shutil.rmtree(case, ignore_errors=True)
-    make_case(name, family.fixture_seed, True, case, getattr(torch, family.fixture_dtype))
+    dtype = getattr(torch, family.fixture_dtype)
+    expected = make_case(name, family.fixture_seed, True, case, dtype, family.fixture_keeps_casts)
     load(case / "final", torch.float32).save_pretrained(case / "final")
     (case / "final" / "generation_config.json").unlink()
+    if "carried" in expected:
+        copy_carried(case / "model", case / "final", expected["carried"])
     write_completion(case)
 
 
