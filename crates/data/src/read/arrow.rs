@@ -14,7 +14,7 @@ use indicatif::ProgressBar;
 use serde_json::{Map, Value};
 
 use super::{Body, Record, Sink, as_text, check_size};
-use crate::rows::Schema;
+use crate::rows::{MEDIA_REMEDY, Schema, is_media};
 
 const END_OF_STREAM: [u8; 8] = [0xff, 0xff, 0xff, 0xff, 0, 0, 0, 0];
 
@@ -106,8 +106,11 @@ fn to_json(array: &dyn Array, index: usize, field: &Field, bytes: &mut usize) ->
             let mut members = Map::new();
             for (column, member) in array.as_struct().columns().iter().zip(fields) {
                 // A struct has every member that any row has, so null stands for one that was not written.
-                let value = to_json(column, index, member, bytes)?;
-                members.extend((!value.is_null()).then(|| (member.name().clone(), value)));
+                let (name, value) = (member.name(), to_json(column, index, member, bytes));
+                // The bytes of an image cannot be decoded as text.
+                ensure!(value.is_ok() || !is_media(name), "`{name}` holds media. {MEDIA_REMEDY}");
+                let value = value?;
+                members.extend((!value.is_null()).then(|| (name.clone(), value)));
             }
             members.into()
         }
@@ -125,4 +128,27 @@ fn to_json(array: &dyn Array, index: usize, field: &Field, bytes: &mut usize) ->
             kind => bail!("the type {kind} is neither text, a number nor a list or struct of those")
         ),
     })
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::Arc;
+
+    use arrow_array::{ArrayRef, BinaryArray, StructArray};
+
+    use super::*;
+
+    #[test]
+    fn the_bytes_of_an_image_in_a_part_are_named_as_media() {
+        let holding =
+            |name: &str, array: ArrayRef| Arc::new(StructArray::try_from(vec![(name, array)]).unwrap());
+        let png = holding("bytes", Arc::new(BinaryArray::from_vec(vec![b"\x89PNG"])));
+        let error = |name: &str| {
+            let part = holding(name, png.clone());
+            let field = Field::new("part", part.data_type().clone(), true);
+            to_json(&*part, 0, &field, &mut 0).unwrap_err().to_string()
+        };
+        assert!(error("image").starts_with("`image` holds media"));
+        assert!(error("text").starts_with("this is not UTF-8"));
+    }
 }

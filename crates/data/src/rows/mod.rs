@@ -15,4 +15,5 @@ mod suggest;
 
 pub(crate) use example::{Example, Pretokenized, TrainOn};
 pub(crate) use fields::{Field, Fields};
+pub(crate) use refusals::{MEDIA_REMEDY, is_media};
 pub(crate) use schema::{Columns, Schema};

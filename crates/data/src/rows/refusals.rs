@@ -8,11 +8,11 @@ use super::fields::{Field, Fields};
 use crate::chat::message::{Message, is_system, is_tool_result, role};
 use crate::json::{is_blank, parse_if_text};
 
-pub(super) const MEDIA_REMEDY: &str = "Only text is trained, and a reply about media that the model never sees would teach it to guess; remove such rows";
+pub(crate) const MEDIA_REMEDY: &str = "Only text is trained, and a reply about media that the model never sees would teach it to guess; remove such rows";
 const IF_UNRELATED: &str = "If the field means something else, rename it, or choose the `columns` of a `datasets:` entry in a --config file";
 
 /// Whether a part's type or a message's member, such as `image_url` or `input_audio`, is one for media.
-pub(super) fn is_media(name: &str) -> bool {
+pub(crate) fn is_media(name: &str) -> bool {
     let kind = name.trim_start_matches("input_").trim_end_matches("_url").trim_end_matches('s');
     ["image", "video", "audio"].contains(&kind)
 }
