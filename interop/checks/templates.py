@@ -1,4 +1,4 @@
-"""Every chat template in TRL's package renders chats of every form as transformers does.
+"""Every chat template in TRL's package, and Granite's, renders chats of every form as transformers does.
 
 python -m checks.templates [FILE.jinja ...]
 """
@@ -19,6 +19,7 @@ from unittest import mock
 
 import tokenizers
 import transformers
+from huggingface_hub import snapshot_download
 from transformers.utils import chat_template_utils
 
 from support.harness import BINARY, RunFailed, Tally, flag_words, sample, scratch
@@ -28,6 +29,8 @@ TOKENS = {"bos_token": "<s>", "eos_token": "</s>"}
 SPELLINGS = [*(bytes([byte]) for byte in range(256)), *(token.encode() for token in TOKENS.values())]
 NOW = datetime.datetime(2025, 3, 4, tzinfo=datetime.UTC)
 MIN_SHARE_MASKED = 0.9
+# TRL has no copy of these models' templates.
+HUB_MODELS = ["ibm-granite/granite-3.3-2b-instruct", "ibm-granite/granite-4.0-350m"]
 FORMS = {name: forms(row) for name, row in CHATS.items()}
 GENERATION = re.compile(r"\{%[-+]?\s*generation\b")
 # This matches parts or a result printed as Python prints them, or JSON text quoted once more.
@@ -225,6 +228,17 @@ def trl_templates() -> list[Path]:
     return sorted(Path(trl.origin).parent.glob("chat_templates/*.jinja"))
 
 
+def hub_template(model: str, folder: Path) -> Path:
+    files = Path(snapshot_download(model, allow_patterns=["chat_template.jinja", "tokenizer_config.json"]))
+    if (files / "chat_template.jinja").exists():
+        source = (files / "chat_template.jinja").read_text(encoding="utf-8")
+    else:
+        source = json.loads((files / "tokenizer_config.json").read_text(encoding="utf-8"))["chat_template"]
+    path = folder / f"{Path(model).name}.jinja"
+    path.write_text(source, encoding="utf-8")
+    return path
+
+
 def sample_templates(paths: list[Path]) -> list[Path]:
     """A sample keeps each stock template together with its version with markers."""
     stems = sample(sorted({path.stem.removesuffix("_training") for path in paths}), 16, "templates")
@@ -232,9 +246,11 @@ def sample_templates(paths: list[Path]) -> list[Path]:
 
 
 def main() -> None:
-    all_paths = [Path(name) for name in sys.argv[1:]] or trl_templates()
-    paths = sample_templates(all_paths)
     with scratch() as folder:
+        all_paths = [Path(name) for name in sys.argv[1:]]
+        all_paths = all_paths or [*trl_templates(), *(hub_template(model, folder) for model in HUB_MODELS)]
+        paths = sample_templates(all_paths)
+        unmarked = [path for path in all_paths if not GENERATION.search(path.read_text(encoding="utf-8"))]
         os.environ["SHARDTUNE_CACHE"] = str(folder / "cache")
         with ProcessPoolExecutor(len(os.sched_getaffinity(0)), initializer=fix_clock) as pool:
             results = pool.map(partial(check_template, make_model(folder / "model")), paths)
@@ -249,7 +265,6 @@ def main() -> None:
             counts["marked"] += compare_with_marked(tally, name, outcome, marked)
     print(f"{len(paths)} templates, {len(CHATS)} chats: {counts['rendered']} rendered, {counts['refused']} refused")
     print(f"assistant-only loss refuses {counts['unmasked']} more; {counts['marked']} masks were compared with TRL's")
-    unmarked = [path for path in all_paths if not GENERATION.search(path.read_text(encoding="utf-8"))]
     for kind, group in [("templates", all_paths), ("templates without markers", unmarked)]:
         tried = {path.stem: outcomes[path.stem] for path in group if path in paths}
         failing = [name for name, outcome in tried.items() if outcome.counts["unmasked"] or not outcome.masked]
