@@ -28,8 +28,13 @@ pub trait Collectives {
         bail!("this transport cannot keep weights gathered")
     }
 
-    /// Allocates a buffer, of unspecified contents, that [`reduce_scatter`](Self::reduce_scatter) will be given. It has
-    /// the dtype in which the group reduces gradients. `len` is a multiple of the group's size.
+    /// Returns the dtype in which the group reduces gradients.
+    fn gradient_dtype(&self) -> Dtype {
+        Dtype::F32
+    }
+
+    /// Allocates a buffer of that dtype, with unspecified contents, that [`reduce_scatter`](Self::reduce_scatter) will be
+    /// given. `len` is a multiple of the group's size.
     fn allocate_unsharded_grad(&self, len: usize) -> Result<Tensor>;
 
     /// Sums `unreduced` over the ranks, and gives each its part of the sum.

@@ -177,6 +177,22 @@ template <class T> INLINE T *dynamic_shared() {
     return (T *)shared_bytes;
 }
 
+// Starts to copy 16 bytes to shared memory, past the registers. `finish_copies` waits for this thread's copies.
+template <class T> INLINE void start_copy(T *shared, const T *global) {
+#ifdef __CUDA_ARCH__
+    u32 to = __cvta_generic_to_shared(shared);
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(to), "l"(global) : "memory");
+#else
+    *shared = *global;
+#endif
+}
+
+INLINE void finish_copies() {
+#ifdef __CUDA_ARCH__
+    asm volatile("cp.async.wait_all;" ::: "memory");
+#endif
+}
+
 struct Sum {
     static constexpr float NEUTRAL = 0.f;
     INLINE static float of(float a, float b) { return a + b; }

@@ -12,6 +12,18 @@ KERNEL(BLOCK) dropout_add(Rows<X> x, Dropout dropout, Rows<Addend> addend, Rows<
     store(out.at(row, col), sum);
 }
 
+template <int N, class X, class Scalar, class Addend, class Out>
+KERNEL(BLOCK) scale(const X *x, float multiplier, const Scalar *scalar, const Addend *addend, Out *out, i64 len) {
+    i64 first = thread_index() * N;
+    if (first >= len) return;
+    auto value = load<N>(x + first);
+    auto other = load<N>(addend + first);
+    multiplier *= factor(load<1>(scalar), 0);
+    float sum[N];
+    EACH(i, N) sum[i] = multiplier * value[i] + other[i];
+    store(out + first, sum);
+}
+
 // A memset serves any tensor whose rows lie end to end.
 template <int N, class T>
 KERNEL(BLOCK) zero_columns(Rows<T> out, i64 rows, i64 cols) {
@@ -34,10 +46,10 @@ KERNEL(BLOCK) gather_rows(Rows<Table> table, const u32 *indices, Rows<Addend> ad
 
 template <int N, class X, class Table>
 KERNEL(BLOCK) scatter_add_rows(Rows<X> x, const u32 *table_rows, const u32 *starts, const u32 *members,
-                               Rows<Table> table, i64 row_groups, i64 cols) {
+                               Rows<Table> table, u32 first_row, i64 row_groups, i64 cols) {
     auto [row, col] = Position<N>(cols);
     if (row >= row_groups) return;
-    Table *to = table.at(table_rows[row], col);
+    Table *to = table.at(table_rows[row] - first_row, col);
     auto before = load<N>(to);
     float total[N] = {};
     u32 end = starts[row + 1];
@@ -50,13 +62,13 @@ KERNEL(BLOCK) scatter_add_rows(Rows<X> x, const u32 *table_rows, const u32 *star
     store(to, total);
 }
 
-// Each token has a thread for each group in the first halves of its heads.
+// Each token has a thread for each group in the first half of what turns in each head.
 template <int N, class T>
 KERNEL(BLOCK) rope(Rows<T> x, Rows<float> table, const u32 *positions, Rows<T> out, float direction, i64 tokens,
-                   u32 heads, u32 half) {
+                   u32 heads, u32 head_dim, u32 half) {
     auto [token, in_halves] = Position<N>(heads * half);
     if (token >= tokens) return;
-    u32 angle = (u32)in_halves % half, col = 2 * (u32)in_halves - angle;
+    u32 angle = (u32)in_halves % half, col = (u32)in_halves / half * head_dim + angle;
     auto a = load<N>(x.at(token, col)), b = load<N>(x.at(token, col + half));
     const float *angles = table.at(positions[token], angle);
     auto cosine = load<N>(angles), sine = load<N>(angles + half);

@@ -1,25 +1,9 @@
 // Cross-entropy with its gradient and its metrics. A block takes each row of logits.
 
-// Starts to copy 16 bytes to shared memory, past the registers. `finish_copies` waits for this thread's copies.
-template <class T> INLINE void start_copy(T *shared, const T *global) {
-#ifdef __CUDA_ARCH__
-    u32 to = __cvta_generic_to_shared(shared);
-    asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(to), "l"(global) : "memory");
-#else
-    *shared = *global;
-#endif
-}
-
-INLINE void finish_copies() {
-#ifdef __CUDA_ARCH__
-    asm volatile("cp.async.wait_all;" ::: "memory");
-#endif
-}
-
 // An online softmax. With m the largest logit so far, it holds Σ exp(x - m) and Σ exp(x - m) · (x - m).
-template <class T> struct Softmax {
+template <class T, bool CAPPED> struct Softmax {
     int target;
-    float chosen;
+    float cap, chosen;
     float largest = LOWEST, total = 0.f, moment = 0.f;
     // Whether a logit is above the target's, or equal to it and earlier.
     bool is_beaten = false;
@@ -31,7 +15,9 @@ template <class T> struct Softmax {
         largest = new_largest;
     }
 
-    template <int N> INLINE void add(const Group<T, N> x, int col) {
+    template <int N> INLINE void add(const Group<T, N> logits, int col) {
+        float x[N];
+        EACH(i, N) x[i] = soft_capped<CAPPED>(logits[i], cap).value;
         float most = x[0];
         EACH(i, N) most = fmaxf(most, x[i]);
         if (most > largest) raise(most);
@@ -48,8 +34,11 @@ template <class T> struct Softmax {
     // Writes weight · (softmax - one-hot), where `share` is weight / total.
     template <int N> INLINE void write_gradient(const Group<T, N> x, int col, T *row, float weight, float share) const {
         float gradient[N];
-        EACH(i, N) gradient[i] = exp_for<T>(x[i] - largest) * share;
+        Activated capped[N];
+        EACH(i, N) capped[i] = soft_capped<CAPPED>(x[i], cap);
+        EACH(i, N) gradient[i] = exp_for<T>(capped[i].value - largest) * share;
         if ((u32)(target - col) < N) EACH(i, N) gradient[i] -= col + i == target ? weight : 0.f;
+        if constexpr (CAPPED) EACH(i, N) gradient[i] *= capped[i].slope;
         store(row + col, gradient);
     }
 };
@@ -67,16 +56,16 @@ template <int N, class T, class Visit> INLINE void for_each_group(const T *row, 
 
 // The first `cached` logits wait in shared memory between the statistics and the gradient, and only the rest are read
 // twice. Each thread reads back only what it has put there. Logits past the last whole group go singly.
-template <int N, class T>
+template <int N, class T, bool CAPPED>
 KERNEL(MAX_BLOCK, 1) cross_entropy(Rows<T> logits, const u32 *targets, const float *weights, float *stats, int cols,
-                                int cached) {
+                                int cached, float cap) {
     T *row = logits.at(blockIdx.x, 0), *cache = dynamic_shared<T>();
     auto for_each_cached = [&](auto visit) {
         for (int col = threadIdx.x * N; col < cached; col += blockDim.x * N) visit(*(Group<T, N> *)(cache + col), col);
     };
     for_each_cached([&](Group<T, N> &group, int col) { start_copy(&group, (const Group<T, N> *)(row + col)); });
     int target = targets[blockIdx.x], whole = cols - cols % N;
-    Softmax<T> softmax = {target, load<1>(row + target)[0]};
+    Softmax<T, CAPPED> softmax = {target, cap, soft_capped<CAPPED>(load<1>(row + target)[0], cap).value};
     auto add = [&](auto group, int col) { softmax.add(group, col); };
     for_each_group<N>(row, cached, whole, add);
     for_each_group<1>(row, whole, cols, add);

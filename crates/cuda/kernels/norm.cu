@@ -1,13 +1,15 @@
-// LayerNorm and RMSNorm. THREADS threads hold a vector of DIM elements in registers, so it is read only once.
+// LayerNorm, RMSNorm and the L2 norm. THREADS threads hold a vector of DIM elements in registers, so it is read once.
 //
 // Up to a warp, THREADS is a power of two and a block takes several vectors. Beyond that, it is the whole block.
+
+enum Kind { LAYER, RMS, L2 };
 
 template <int THREADS> constexpr int NORM_BLOCK = THREADS <= WARP ? BLOCK : THREADS;
 
 // This is `MIN_NORM_WEIGHT` of the operation's definition.
 INLINE float nonzero(float weight) { return fabsf(weight) < 0x1p-60f ? 0x1p-60f : weight; }
 
-template <int N, int DIM, int THREADS> struct Vector {
+template <int N, int DIM, int THREADS, int KIND> struct Vector {
     static constexpr int PER_BLOCK = NORM_BLOCK<THREADS> / THREADS;
     // The groups that each thread holds.
     static constexpr int GROUPS = (DIM + N * THREADS - 1) / (N * THREADS);
@@ -31,15 +33,19 @@ template <int N, int DIM, int THREADS> struct Vector {
     }
 
     INLINE static float mean(float partial) {
-        if constexpr (THREADS <= WARP) return warp_reduce<Sum, THREADS>(partial) / DIM;
-        else return block_reduce<Sum>(partial) / DIM;
+        constexpr int DIVISOR = KIND == L2 ? 1 : DIM;
+        if constexpr (THREADS <= WARP) return warp_reduce<Sum, THREADS>(partial) / DIVISOR;
+        else return block_reduce<Sum>(partial) / DIVISOR;
     }
 };
 
-template <int N, int DIM, int THREADS, bool CENTRED, class X, class Weight, class Bias, class Out>
-KERNEL(NORM_BLOCK<THREADS>) norm_forward(Rows<X> x, const Weight *weight, const Bias *bias, Rows<Out> out, float *stats,
-                                         float epsilon, u32 count, u32 per_row) {
-    using V = Vector<N, DIM, THREADS>;
+template <int N, int DIM, int THREADS, int KIND, bool ZERO_CENTERED, class X, class Weight, class Bias, class Addend,
+          class Out>
+KERNEL(NORM_BLOCK<THREADS>) norm_forward(Rows<X> x, const Weight *weight, const Bias *bias, Rows<Addend> addend,
+                                         Rows<Out> out, float *stats, float epsilon, u32 count, u32 per_row) {
+    using V = Vector<N, DIM, THREADS, KIND>;
+    constexpr bool CENTRED = KIND == LAYER;
+    auto weight_at = [](Group<Weight, N> w, int i) { return ZERO_CENTERED ? 1.f + w[i] : factor(w, i); };
     V vector(thread_index() / THREADS, count, per_row);
     Group<X, N> input[V::GROUPS];
     Group<Weight, N> w[V::GROUPS];
@@ -47,6 +53,8 @@ KERNEL(NORM_BLOCK<THREADS>) norm_forward(Rows<X> x, const Weight *weight, const 
     V::load_all(x.at(vector.row, vector.first), input);
     V::load_all(weight, w);
     V::load_all(bias, b);
+    Group<Addend, N> residual[V::GROUPS];
+    V::load_all(addend.at(vector.row, vector.first), residual);
 
     float mean = 0.f, squares = 0.f;
     if constexpr (CENTRED) {
@@ -62,7 +70,7 @@ KERNEL(NORM_BLOCK<THREADS>) norm_forward(Rows<X> x, const Weight *weight, const 
     }
     EACH(g, V::GROUPS) if (V::has(g)) {
         float result[N];
-        EACH(i, N) result[i] = (input[g][i] - mean) * rstd * nonzero(factor(w[g], i)) + b[g][i];
+        EACH(i, N) result[i] = (input[g][i] - mean) * rstd * nonzero(weight_at(w[g], i)) + b[g][i] + residual[g][i];
         store(out.at(vector.row, vector.first + V::col(g)), result);
     }
 }
@@ -72,12 +80,14 @@ KERNEL(NORM_BLOCK<THREADS>) norm_forward(Rows<X> x, const Weight *weight, const 
 //
 // Each multiprocessor has RESIDENT blocks, which stride over the vectors. Threads that work together also sum d_out · n
 // and d_out over theirs, and leave these partial gradients of the weight and the bias in a row of their own.
-template <int N, int DIM, int THREADS, int RESIDENT, bool CENTRED, bool FROM_OUTPUT, class X, class Weight,
-          class DOut, class Addend, class DX, class Copy, class DWeight, class DBias>
+template <int N, int DIM, int THREADS, int RESIDENT, int KIND, bool ZERO_CENTERED, bool FROM_OUTPUT, class X,
+          class Weight, class DOut, class Addend, class DX, class Copy, class DWeight, class DBias>
 KERNEL(NORM_BLOCK<THREADS>, RESIDENT) norm_backward(
     Rows<X> x, const Weight *weight, const float *stats, Rows<DOut> d_out, Rows<Addend> addend, Rows<DX> d_x,
     Rows<Copy> copy, Rows<DWeight> d_weights, Rows<DBias> d_biases, u32 count, u32 per_row) {
-    using V = Vector<N, DIM, THREADS>;
+    using V = Vector<N, DIM, THREADS, KIND>;
+    constexpr bool CENTRED = KIND == LAYER;
+    auto weight_at = [](Group<Weight, N> w, int i) { return ZERO_CENTERED ? 1.f + w[i] : factor(w, i); };
     // A long vector, or a full multiprocessor, leaves no registers in which the addend could wait.
     constexpr bool LOADS_LATE = V::GROUPS > 3 || RESIDENT * NORM_BLOCK<THREADS> > 896;
     float d_weight[V::GROUPS][N] = {}, d_bias[V::GROUPS][N] = {};
@@ -100,15 +110,15 @@ KERNEL(NORM_BLOCK<THREADS>, RESIDENT) norm_backward(
         return vector;
     };
     auto normalised = [&](int g, int i) {
-        return FROM_OUTPUT ? __fdividef(input[g][i], nonzero(factor(w[g], i))) : (input[g][i] - mean) * rstd;
+        return FROM_OUTPUT ? __fdividef(input[g][i], nonzero(weight_at(w[g], i))) : (input[g][i] - mean) * rstd;
     };
 
     u32 start = blockIdx.x * V::PER_BLOCK;
     for (V vector = fetch(start);; vector = fetch(start)) {
         float mean_g = 0.f, mean_gn = 0.f;
         EACH(g, V::GROUPS) EACH(i, N) {
-            mean_g += d[g][i] * factor(w[g], i);
-            mean_gn += d[g][i] * (FROM_OUTPUT ? input[g][i] : factor(w[g], i) * normalised(g, i));
+            mean_g += d[g][i] * weight_at(w[g], i);
+            mean_gn += d[g][i] * (FROM_OUTPUT ? input[g][i] : weight_at(w[g], i) * normalised(g, i));
         }
         mean_g = CENTRED ? V::mean(mean_g) : 0.f;
         mean_gn = V::mean(mean_gn);
@@ -117,7 +127,7 @@ KERNEL(NORM_BLOCK<THREADS>, RESIDENT) norm_backward(
             float result[N];
             EACH(i, N) {
                 float n = normalised(g, i);
-                result[i] = (d[g][i] * factor(w[g], i) - mean_g - n * mean_gn) * rstd + bypass[g][i];
+                result[i] = (d[g][i] * weight_at(w[g], i) - mean_g - n * mean_gn) * rstd + bypass[g][i];
                 d_weight[g][i] += d[g][i] * n;
                 d_bias[g][i] += d[g][i];
             }

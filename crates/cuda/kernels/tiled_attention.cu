@@ -47,14 +47,26 @@ struct TileRow {
     INLINE float kept(Dropout dropout, int col) const { return mask_factor(dropout, mask, first_position + col); }
 };
 
+// A thread's scores, after the soft cap.
+template <bool CAPPED> struct Scores {
+    Activated capped[SCORES];
+
+    INLINE Scores(const float *from, float cap) {
+        auto x = load<SCORES>(from);
+        EACH(i, SCORES) capped[i] = soft_capped<CAPPED>(x[i], cap);
+    }
+
+    INLINE float operator[](int i) const { return capped[i].value; }
+};
+
 // probabilities = dropout(softmax(scores)), and zero where the key is not seen. The second pass hits the cache.
-template <class T>
-KERNEL(BLOCK) tile_softmax(Tile tile, Dropout dropout, const float *scores, T *probabilities, float *lse) {
+template <class T, bool CAPPED>
+KERNEL(BLOCK) tile_softmax(Tile tile, Dropout dropout, float cap, const float *scores, T *probabilities, float *lse) {
     if (!TileRow::exists(tile)) return;
     TileRow row(tile, dropout);
     float largest = LOWEST, total = 0.f;
     _Pragma("unroll 2") for (int col = row.first_seen(); col < row.end; col += WARP * SCORES) {
-        auto x = load<SCORES>(scores + row.offset + col);
+        Scores<CAPPED> x(scores + row.offset + col, cap);
         float most = largest;
         EACH(i, SCORES) if (row.sees(col + i)) most = fmaxf(most, x[i]);
         total *= exp_for<T>(largest - most);
@@ -68,7 +80,7 @@ KERNEL(BLOCK) tile_softmax(Tile tile, Dropout dropout, const float *scores, T *p
     _Pragma("unroll 2") for (int col = lane() * SCORES; col < tile.stride; col += WARP * SCORES) {
         float p[SCORES] = {};
         if (row.sees_any_from(col)) {
-            auto x = load<SCORES>(scores + row.offset + col);
+            Scores<CAPPED> x(scores + row.offset + col, cap);
             EACH(i, SCORES) if (row.sees(col + i)) p[i] = exp_for<T>(x[i] - most) * share * row.kept(dropout, col + i);
         }
         store(probabilities + row.offset + col, p);
@@ -77,25 +89,27 @@ KERNEL(BLOCK) tile_softmax(Tile tile, Dropout dropout, const float *scores, T *p
 
 // With p = exp(score - lse), the dropout factor m, and d = d_out · v in `d_probabilities`:
 // probabilities = p · m and d_scores = p · (m · d - Σ p · m · d).
-template <class T>
-KERNEL(BLOCK) tile_softmax_backward(Tile tile, Dropout dropout, const float *scores, const float *d_probabilities,
-                                    const float *lse, T *probabilities, T *d_scores) {
+template <class T, bool CAPPED>
+KERNEL(BLOCK) tile_softmax_backward(Tile tile, Dropout dropout, float cap, const float *scores,
+                                    const float *d_probabilities, const float *lse, T *probabilities, T *d_scores) {
     if (!TileRow::exists(tile)) return;
     TileRow row(tile, dropout);
     float row_lse = lse[row.lse_index], delta = 0.f;
     _Pragma("unroll 2") for (int col = row.first_seen(); col < row.end; col += WARP * SCORES) {
-        auto x = load<SCORES>(scores + row.offset + col), d = load<SCORES>(d_probabilities + row.offset + col);
+        Scores<CAPPED> x(scores + row.offset + col, cap);
+        auto d = load<SCORES>(d_probabilities + row.offset + col);
         EACH(i, SCORES) if (row.sees(col + i)) delta += exp_for<T>(x[i] - row_lse) * row.kept(dropout, col + i) * d[i];
     }
     delta = warp_reduce<Sum>(delta);
     _Pragma("unroll 2") for (int col = lane() * SCORES; col < tile.stride; col += WARP * SCORES) {
         float dropped[SCORES] = {}, d_score[SCORES] = {};
         if (row.sees_any_from(col)) {
-            auto x = load<SCORES>(scores + row.offset + col), d = load<SCORES>(d_probabilities + row.offset + col);
+            Scores<CAPPED> x(scores + row.offset + col, cap);
+            auto d = load<SCORES>(d_probabilities + row.offset + col);
             EACH(i, SCORES) if (row.sees(col + i)) {
                 float p = exp_for<T>(x[i] - row_lse), kept = row.kept(dropout, col + i);
                 dropped[i] = p * kept;
-                d_score[i] = p * (kept * d[i] - delta);
+                d_score[i] = p * (kept * d[i] - delta) * x.capped[i].slope;
             }
         }
         store(probabilities + row.offset + col, dropped);

@@ -28,6 +28,7 @@ extern char shared_bytes[];
 void __syncthreads();
 float __shfl_xor_sync(unsigned lanes, float value, int distance);
 float expf(float) noexcept, logf(float) noexcept, sqrtf(float) noexcept, erff(float) noexcept;
+float tanhf(float) noexcept, log1pf(float) noexcept;
 float fabsf(float) noexcept, fminf(float, float) noexcept, fmaxf(float, float) noexcept;
 }
 #pragma GCC visibility pop

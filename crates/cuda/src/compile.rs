@@ -11,10 +11,13 @@ use anyhow::{Context, Result};
 use crate::api::{Loaded, Nvrtc, out_param, text};
 use crate::launch::Kernel;
 
-const COMMON: &str = include_str!("../kernels/common.cu");
-const SOURCES: [&str; 9] = [
+const COMMON: &str = concat!(include_str!("../kernels/common.cu"), include_str!("../kernels/functions.cu"));
+const SOURCES: [&str; 12] = [
     include_str!("../kernels/activation.cu"),
+    include_str!("../kernels/conv.cu"),
     include_str!("../kernels/cudnn_operands.cu"),
+    include_str!("../kernels/delta_gates.cu"),
+    concat!(include_str!("../kernels/tiles.cu"), include_str!("../kernels/delta_rule.cu")),
     include_str!("../kernels/elementwise.cu"),
     include_str!("../kernels/loss.cu"),
     include_str!("../kernels/matmul.cu"),

@@ -96,11 +96,22 @@ pub(crate) struct Grid {
     pub(crate) threads: usize,
     /// The dynamic shared memory of a block, which `dynamic_shared` returns.
     pub(crate) shared_bytes: usize,
+    /// Most kernels have none, and take as long as their operands do to move.
+    pub(crate) work: Option<TileWork>,
+}
+
+/// What the cost model counts of a kernel that multiplies tiles in shared memory.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct TileWork {
+    pub(crate) flops: f64,
+    pub(crate) dtype: Dtype,
+    /// How often in turn a multiprocessor waits for memory with nothing else to do.
+    pub(crate) waits: usize,
 }
 
 impl Grid {
     pub(crate) fn of_blocks(blocks: usize, threads: usize) -> Self {
-        Self { blocks: [blocks, 1, 1], threads, shared_bytes: 0 }
+        Self { blocks: [blocks, 1, 1], threads, shared_bytes: 0, work: None }
     }
 
     /// Returns at least this many threads.

@@ -180,6 +180,10 @@ impl Collectives for NcclGroup {
         Ok(Pending::new(move || in_flight.wait()))
     }
 
+    fn gradient_dtype(&self) -> Dtype {
+        self.reduce_dtype
+    }
+
     fn allocate_unsharded_grad(&self, len: usize) -> Result<Tensor> {
         self.gpu.allocate(1, len, self.reduce_dtype)
     }

@@ -56,7 +56,9 @@ fn run_norms(gpu: &dyn Backend, dim: usize, dtype: Dtype) -> Result<()> {
             epsilon: 0.0,
             x,
             weight,
+            zero_centered: false,
             bias: weight.filter(|_| biased),
+            addend: None,
             out: compute,
             stats,
         })?;
@@ -65,6 +67,7 @@ fn run_norms(gpu: &dyn Backend, dim: usize, dtype: Dtype) -> Result<()> {
             x: if biased { x } else { compute },
             from_output: !biased,
             weight,
+            zero_centered: false,
             stats,
             d_out: compute,
             addend: Some(stream),

@@ -104,6 +104,7 @@ fn check_cudnn_dropout(gpu: &dyn Backend) -> Result<()> {
         kv_heads: HEADS,
         head_dim: SIDE,
         scale,
+        softcap: None,
         window: None,
         dropout: None,
     };

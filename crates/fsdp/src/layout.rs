@@ -19,6 +19,22 @@ pub struct ParamInfo {
     pub is_fused: bool,
     /// A trainable parameter is dense.
     pub storage: Storage,
+    pub table: Option<Table>,
+}
+
+/// A matrix with a row for each token or position. It is a flat parameter of its own, whose shards are whole rows.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Table {
+    pub cols: usize,
+    /// Whether the head multiplies by it. Otherwise it is only looked up, and the backward pass does not read it.
+    pub is_head: bool,
+}
+
+impl Table {
+    /// Returns the fewest rows after which a row is aligned again.
+    pub(crate) fn aligned_rows(self) -> usize {
+        ALIGNED_ELEMENTS >> self.cols.trailing_zeros().min(ALIGNED_ELEMENTS.ilog2())
+    }
 }
 
 #[derive(Clone, Debug)]
@@ -28,26 +44,18 @@ pub struct Layout {
     pub(crate) parameters: usize,
     pub(crate) units: usize,
     pub shards: usize,
-    pub(crate) first_unit: FirstUnit,
+    /// Whether the last unit uses the first one's parameters too, apart from tables that are only looked up.
+    is_tied: bool,
 }
 
-/// What uses the first unit's weights after its own forward pass.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum FirstUnit {
-    /// Nothing does: the backward pass of a plain lookup only writes gradients.
-    Lookup,
-    /// Its backward pass does, as in any other unit.
-    ReadInBackward,
-    /// The last unit uses them too.
-    Tied,
-}
-
-/// A unit's trainable parameters, or its frozen ones of one storage format, end to end. Ranges count elements.
+/// A table, or a unit's other parameters end to end: the trainable ones, or the frozen ones of one storage format.
+/// Ranges count elements.
 #[derive(Clone, Debug)]
 pub(crate) struct FlatParam {
     pub(crate) unit: usize,
     pub(crate) trainable: bool,
     pub(crate) storage: Storage,
+    pub(crate) table: Option<Table>,
     pub(crate) slots: Vec<Slot>,
     pub(crate) shard_len: usize,
 }
@@ -71,14 +79,24 @@ pub(crate) struct Slice {
 }
 
 impl Layout {
-    pub fn new(params: &[ParamInfo], units: usize, first_unit: FirstUnit, shards: usize) -> Self {
-        let flat_key = |index: usize| (params[index].unit, params[index].trainable, params[index].storage);
+    pub fn new(params: &[ParamInfo], units: usize, shards: usize) -> Self {
+        let flat_key = |index: usize| {
+            let ParamInfo { unit, trainable, storage, table, .. } = params[index];
+            (unit, trainable, storage, table.map(|_| index))
+        };
         let mut order: Vec<usize> = (0..params.len()).collect();
         // The parameters that decay lie together, so that the optimizer sees few segments.
         order.sort_by_key(|&index| (flat_key(index), !params[index].decays));
         let groups = order.chunk_by(|&a, &b| flat_key(a) == flat_key(b));
         let flats = groups.map(|members| FlatParam::new(params, members, shards)).collect();
-        Self { flats, parameters: params.len(), units, shards, first_unit }
+        let is_tied =
+            params.iter().any(|param| param.unit == 0 && param.table.is_some_and(|table| table.is_head));
+        Self { flats, parameters: params.len(), units, shards, is_tied }
+    }
+
+    /// Whether the last unit uses this flat parameter of the first.
+    pub(crate) fn is_shared_with_head(&self, flat: &FlatParam) -> bool {
+        self.is_tied && flat.unit == 0 && flat.is_read_in_backward()
     }
 }
 
@@ -93,9 +111,14 @@ impl FlatParam {
             end = start + len;
             slots.push(Slot { parameter, range: start..end, decays });
         }
-        let ParamInfo { unit, trainable, storage, .. } = params[members[0]];
-        let shard_len = end.div_ceil(shards).next_multiple_of(ALIGNED_ELEMENTS);
-        Self { unit, trainable, storage, slots, shard_len }
+        let ParamInfo { unit, trainable, storage, table, .. } = params[members[0]];
+        let alignment = table.map_or(ALIGNED_ELEMENTS, |table| table.aligned_rows() * table.cols);
+        let shard_len = end.div_ceil(shards).next_multiple_of(alignment);
+        Self { unit, trainable, storage, table, slots, shard_len }
+    }
+
+    pub(crate) fn is_read_in_backward(&self) -> bool {
+        self.table.is_none_or(|table| table.is_head)
     }
 
     pub(crate) fn slices(&self, shard: usize) -> impl Iterator<Item = Slice> + '_ {
@@ -140,12 +163,16 @@ mod tests {
 
         #[test]
         fn the_shards_hold_every_element_once(
-            params in prop::collection::vec((0..3usize, 1..700usize, any::<bool>(), any::<bool>(), any::<bool>()), 1..12),
+            params in prop::collection::vec((0..3usize, 1..700usize, any::<bool>(), any::<bool>(), any::<bool>(), prop::option::weighted(0.2, 1..70usize)), 1..12),
             shards in 1..10usize,
         ) {
-            let params: Vec<_> = params.into_iter().map(|(unit, len, trainable, decays, is_fused)| ParamInfo { unit, len, trainable, decays, is_fused, storage: Storage::Dense }).collect();
+            let params: Vec<_> = params.into_iter().map(|(unit, rows, trainable, decays, is_fused, cols)| {
+                let table = cols.map(|cols| Table { cols, is_head: false });
+                ParamInfo { unit, len: rows * cols.unwrap_or(1), trainable, decays, is_fused, storage: Storage::Dense, table }
+            }).collect();
             let mut covered = vec![0; params.len()];
-            for flat in &Layout::new(&params, 3, FirstUnit::Lookup, shards).flats {
+            for flat in &Layout::new(&params, 3, shards).flats {
+                prop_assert!(flat.table.is_none_or(|table| flat.slots.len() == 1 && flat.shard_len % table.cols == 0));
                 for shard in 0..shards {
                     let segments = flat.segments(shard);
                     for slice in flat.slices(shard) {

@@ -11,11 +11,13 @@ mod optim;
 mod pass;
 mod sharded;
 mod step;
+mod tables;
 #[cfg(test)]
 mod tests;
 
-pub use layout::{FirstUnit, Layout, ParamInfo};
+pub use layout::{Layout, ParamInfo, Table};
 pub use mesh::Mesh;
 pub use optim::{AdamW, Optimizer, OptimizerState, Segment, StepSettings};
 pub use pass::{Gathered, Pass, Purpose};
 pub use sharded::{ShardedParams, State, StateBytes};
+pub use tables::TableGradients;

@@ -5,14 +5,15 @@
 //! `F1` and `B1` are the unit's forward and backward computation.
 
 use std::cell::RefCell;
+use std::ops::Range;
 use std::rc::Rc;
 
 use anyhow::Result;
-use comm::{Collectives, Pending};
+use comm::{Collectives, DryCollectives, Pending, SingleRank, Transport};
 use kernels::{Backend, Dry, Dtype, Gradient, Storage, Tensor};
 
 use crate::{
-    AdamW, FirstUnit, Gathered, Layout, Mesh, Optimizer, ParamInfo, Purpose, ShardedParams, StepSettings,
+    AdamW, Gathered, Layout, Mesh, Optimizer, ParamInfo, Purpose, ShardedParams, StepSettings, Table,
 };
 
 const UNITS: usize = 4;
@@ -65,8 +66,12 @@ impl Collectives for Recorder {
         Ok(self.start("AG", shard, "", ()))
     }
 
+    fn gradient_dtype(&self) -> Dtype {
+        Dtype::Bf16
+    }
+
     fn allocate_unsharded_grad(&self, len: usize) -> Result<Tensor> {
-        self.device.allocate(1, len, Dtype::F32)
+        self.device.allocate(1, len, Dtype::Bf16)
     }
 
     fn reduce_scatter(&self, _: Tensor, shard: Gradient) -> Result<Pending<'_, ()>> {
@@ -88,7 +93,8 @@ struct Case {
     purpose: Purpose,
     reshard_after_forward: bool,
     resident_units: usize,
-    first_unit: FirstUnit,
+    /// This is given if the first unit is a table.
+    table: Option<Table>,
     lowest_trainable_unit: usize,
 }
 
@@ -96,7 +102,7 @@ const FULL_SHARD: Case = Case {
     purpose: FIRST_MICRO_BATCH,
     reshard_after_forward: true,
     resident_units: 0,
-    first_unit: FirstUnit::ReadInBackward,
+    table: None,
     lowest_trainable_unit: 0,
 };
 
@@ -118,8 +124,10 @@ impl Case {
             recorder.record(format!("{direction}{unit}"));
             let units = (0..UNITS).filter(|&unit| gathered.weights[unit].is_some());
             present.push(units.map(|unit| unit.to_string()).collect::<String>());
-            assert_eq!(gathered.gradients[unit].is_some(), direction == 'B');
-            Ok(())
+            let is_in_pieces =
+                direction == 'B' && unit == 0 && self.table.is_some_and(|table| !table.is_head);
+            assert_eq!(gathered.gradients[unit].is_some(), direction == 'B' && !is_in_pieces);
+            if is_in_pieces { gathered.tables.add(0, &mut |_, _| Ok(())) } else { Ok(()) }
         };
         let mut pass = params.pass(self.purpose);
         let is_training = self.purpose != Purpose::Evaluation;
@@ -142,8 +150,9 @@ impl Case {
             decays: true,
             is_fused: false,
             storage: Storage::Dense,
+            table: self.table.filter(|_| unit == 0),
         };
-        let layout = Layout::new(&Vec::from_iter((0..UNITS).map(info)), UNITS, self.first_unit, SHARDS);
+        let layout = Layout::new(&Vec::from_iter((0..UNITS).map(info)), UNITS, SHARDS);
         let device = Rc::new(Dry::default());
         let mesh = Mesh {
             shards: recorder.clone(),
@@ -175,7 +184,7 @@ fn without_resharding_each_unit_is_gathered_once() {
 
 #[test]
 fn a_tied_embedding_stays_gathered_and_is_reduced_once() {
-    let observed = Case { first_unit: FirstUnit::Tied, ..FULL_SHARD }.run();
+    let observed = Case { table: Some(Table { cols: 1, is_head: true }), ..FULL_SHARD }.run();
     assert_eq!(observed.trace, format!("{FORWARD} ag3 B3 RS3 AG1 B2 RS2 rs3 ag1 B1 RS1 rs2 B0 RS0 rs1 rs0"));
     assert_eq!(observed.present, "0 01 02 023 02 01 0");
 }
@@ -203,8 +212,46 @@ fn evaluation_holds_one_unit_and_reduces_nothing() {
 
 #[test]
 fn a_plain_lookup_is_not_gathered_for_its_backward_pass() {
-    let observed = Case { first_unit: FirstUnit::Lookup, ..FULL_SHARD }.run();
-    assert_eq!(observed.trace, format!("{FORWARD} ag3 B3 RS3 AG1 B2 RS2 rs3 ag1 B1 RS1 rs2 B0 RS0 rs1 rs0"));
+    let observed = Case { table: Some(Table { cols: 1, is_head: false }), ..FULL_SHARD }.run();
+    assert_eq!(observed.trace, format!("{FORWARD} ag3 B3 RS3 AG1 B2 RS2 rs3 ag1 B1 RS1 rs2 rs1 B0 RS0 rs0"));
+}
+
+#[test]
+fn no_rank_holds_more_than_an_eighth_of_a_large_tables_fp32_gradient() {
+    for (rows, cols, shards, is_head) in
+        [(262_144, 8960, 8, false), (262_208, 1152, 3, true), (248_320, 1001, 64, true)]
+    {
+        let table = Some(Table { cols, is_head });
+        let info = ParamInfo {
+            unit: 0,
+            len: rows * cols,
+            trainable: true,
+            decays: true,
+            is_fused: false,
+            storage: Storage::Dense,
+            table,
+        };
+        let (device, buffers) = (Rc::new(Dry::default()), Rc::new(Dry::default()));
+        let mesh = Mesh {
+            shards: Rc::new(DryCollectives::new(buffers.clone(), shards, Transport::SharedMemory)),
+            replicas: Rc::new(SingleRank(device.clone())),
+            reshard_after_forward: true,
+            resident_units: 0,
+        };
+        let params =
+            ShardedParams::new(device, mesh, Layout::new(&[info], 1, shards), Dtype::F32, &[]).unwrap();
+        let (resident, mut writes) = (buffers.bytes_in_use(), vec![0; rows]);
+        let mut write = |rows: Range<usize>, gradient: Gradient| {
+            assert_eq!(gradient.tensor.len(), rows.len() * cols);
+            writes[rows].iter_mut().for_each(|count| *count += 1);
+            Ok(())
+        };
+        params.pass(FIRST_MICRO_BATCH).backward(0, |gathered| gathered.tables.add(0, &mut write)).unwrap();
+        assert!(writes.iter().all(|&count| count == 1));
+        // Aligning the pieces to whole rows adds a little.
+        let share = (buffers.peak_bytes() - resident) as f64 / (4 * rows * cols) as f64;
+        assert!(share < 0.135, "{share} of {rows} x {cols}");
+    }
 }
 
 #[test]

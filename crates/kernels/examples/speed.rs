@@ -96,6 +96,7 @@ fn attention(cpu: &Cpu, dtype: Dtype, tokens: usize) -> Result<()> {
             kv_heads,
             head_dim,
             scale: 0.125,
+            softcap: None,
             window: None,
             dropout: None,
         };

@@ -4,6 +4,7 @@ use anyhow::Result;
 use kernels::{Backend, RowGroups, Sequences, Tensor, fold_in};
 
 use crate::kv_cache::KvCache;
+use crate::mixer_states::MixerStates;
 
 /// Tokens that attend to each other. Positions count from 0.
 #[derive(Clone, Debug)]
@@ -22,7 +23,10 @@ pub struct Batch {
     /// The same tokens on the host, from which LoRA on the embedding derives its own indices.
     pub(crate) token_ids: Vec<u32>,
     padding_token: Option<u32>,
-    pub(crate) positions: RowIndices,
+    /// Each token's position in its sequence.
+    pub(crate) positions: Tensor,
+    /// Each token's row in the tables of RoPE or of learned positions.
+    pub(crate) position_rows: RowIndices,
     /// The rows of the tokens that have a target. Only these go through the head.
     pub(crate) target_rows: RowIndices,
     pub(crate) targets: Tensor,
@@ -30,8 +34,9 @@ pub struct Batch {
     pub(crate) dropout_keys: Option<Tensor>,
     /// The dropout keys of the target rows alone.
     pub(crate) target_dropout_keys: Option<Tensor>,
-    /// Only generation has a KV cache.
+    /// Only generation has these two.
     pub(crate) kv_cache: Option<KvCache>,
+    pub(crate) mixer_states: Option<MixerStates>,
 }
 
 /// The rows that a gather reads, and the same grouped by row for the scatter of the backward pass.
@@ -49,13 +54,16 @@ impl RowIndices {
 
 impl Batch {
     /// The sequences have at least one target among them. The embedding of `padding_token` gets no gradient.
+    /// `first_position_row` takes a sequence's length.
     pub(crate) fn new(
         device: &dyn Backend,
         sequences: &[Sequence],
         padding_token: Option<u32>,
+        first_position_row: impl Fn(usize) -> usize,
     ) -> Result<Self> {
         let mut tokens = Vec::new();
         let mut positions = Vec::new();
+        let mut position_rows = Vec::new();
         let mut target_rows = Vec::new();
         let mut targets = Vec::new();
         let mut keys = Vec::new();
@@ -64,6 +72,8 @@ impl Batch {
             let len = sequence.tokens.len() as u32;
             tokens.extend(sequence.tokens);
             positions.extend(0..len);
+            let first_position_row = first_position_row(sequence.tokens.len()) as u32;
+            position_rows.extend(first_position_row..first_position_row + len);
             target_rows.extend(sequence.targets.iter().map(|(position, _)| first_row + position));
             targets.extend(sequence.targets.iter().map(|(_, token)| token));
             if let Some(key) = sequence.dropout_key {
@@ -77,12 +87,14 @@ impl Batch {
             dropout_keys: upload_keys(device, &keys)?,
             target_dropout_keys: upload_keys(device, &target_keys)?,
             tokens: RowIndices::new(device, &tokens, padding_token)?,
-            positions: RowIndices::new(device, &positions, None)?,
+            positions: device.indices(&positions)?,
+            position_rows: RowIndices::new(device, &position_rows, None)?,
             target_rows: RowIndices::new(device, &target_rows, None)?,
             targets: device.indices(&targets)?,
             token_ids: tokens,
             padding_token,
             kv_cache: None,
+            mixer_states: None,
         })
     }
 

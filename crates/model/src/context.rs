@@ -1,5 +1,6 @@
 //! What a layer works with: the device, the micro-batch, and the weights of its unit.
 
+use std::ops::Range;
 use std::rc::Rc;
 
 use anyhow::Result;
@@ -23,6 +24,20 @@ pub struct UnitWeights<'a> {
     pub weights: &'a [Option<Tensor>],
     /// Only a backward pass has gradients, and only for trainable parameters.
     pub gradients: &'a [Option<Gradient>],
+    /// A trainable table may have no gradient above, and is then written through this.
+    pub tables: Option<&'a dyn ShardedTables>,
+}
+
+/// Writes the gradient of some of a table's rows. The tensor is flat.
+pub type WriteRows<'a> = &'a mut dyn FnMut(Range<usize>, Gradient) -> Result<()>;
+
+/// Takes a table's gradient some rows at a time. Several ranks run the model, and must all make the same calls.
+pub trait ShardedTables {
+    /// Returns the largest `count` that any of them gives.
+    fn largest(&self, count: usize) -> Result<usize>;
+
+    /// Adds to the gradient of the parameter with this index. `write` is called for each of its rows once.
+    fn add_gradient(&self, table: usize, write: WriteRows) -> Result<()>;
 }
 
 #[derive(Clone, Copy)]
@@ -76,6 +91,15 @@ impl<'a> Context<'a> {
     pub(crate) fn gradient(self, param: ParamRef) -> Option<Gradient> {
         let flat = self.unit.gradients[param.index].as_ref()?;
         Some(Gradient { tensor: flat.tensor.reshape(param.rows, param.cols), ..*flat })
+    }
+
+    pub(crate) fn sharded_tables(self) -> &'a dyn ShardedTables {
+        self.unit.tables.expect("a provider that withholds a table's gradient takes it in pieces")
+    }
+
+    /// Rounds a constant to the compute dtype.
+    pub(crate) fn rounded(self, value: f32) -> f32 {
+        if self.compute() == Dtype::Bf16 { half::bf16::from_f32(value).to_f32() } else { value }
     }
 
     /// Returns the gradient's tensor for an operation that can only add to it.

@@ -16,7 +16,6 @@ use crate::layers::head::Head;
 use crate::params::adapters::{Adapter, TrainableTokens};
 use crate::params::{Parameter, Registry, Role};
 use crate::spec::ModelSpec;
-use crate::stream::Stream;
 
 /// Makes a unit's weights available while `compute` runs. Under FSDP this is where they are all-gathered.
 pub trait WeightProvider {
@@ -37,7 +36,7 @@ pub struct Resident {
 
 impl WeightProvider for Resident {
     fn forward<T>(&mut self, _: usize, compute: impl FnOnce(UnitWeights) -> Result<T>) -> Result<T> {
-        compute(UnitWeights { weights: &self.weights, gradients: &self.gradients })
+        compute(UnitWeights { weights: &self.weights, gradients: &self.gradients, tables: None })
     }
 
     fn backward<T>(&mut self, unit: usize, compute: impl FnOnce(UnitWeights) -> Result<T>) -> Result<T> {
@@ -101,10 +100,9 @@ impl Decoder {
             Keep::Nothing => (self.units(), Recomputation::default()),
             Keep::ForBackward(recomputation) => (self.lowest_trainable_unit(), recomputation),
         };
-        let (hidden, saved) =
+        let (mut stream, saved) =
             provider.forward(0, |unit| self.embedding.forward(Context { runtime, batch, unit }))?;
         let embedding = (lowest_kept_unit == 0).then_some(saved);
-        let mut stream = Stream::new(hidden);
         let mut blocks = Vec::new();
         for (index, block) in self.blocks.iter().enumerate() {
             let is_kept = index + 1 >= lowest_kept_unit;
@@ -131,8 +129,8 @@ impl Decoder {
         provider.forward(self.head_unit(), |unit| self.head.score(Context { runtime, batch, unit }, hidden))
     }
 
-    /// Returns fp32 [targets, vocab_size], all at once.
-    pub fn logits(&self, provider: &mut impl WeightProvider, activations: &Activations) -> Result<Tensor> {
+    /// Returns [targets, vocab_size] on the host, all at once.
+    pub fn logits(&self, provider: &mut impl WeightProvider, activations: &Activations) -> Result<Vec<f32>> {
         let Activations { runtime, batch, hidden, .. } = activations;
         provider.forward(self.head_unit(), |unit| self.head.logits(Context { runtime, batch, unit }, hidden))
     }
@@ -157,7 +155,7 @@ impl Decoder {
         d_stream.compute_copy = None;
         if let Some(saved) = embedding {
             provider.backward(0, |unit| {
-                self.embedding.backward(Context { runtime, batch, unit }, saved, d_stream.hidden)
+                self.embedding.backward(Context { runtime, batch, unit }, saved, d_stream)
             })?;
         }
         Ok(stats)
@@ -171,7 +169,7 @@ impl Decoder {
     }
 
     pub(crate) fn declare(spec: ModelSpec, mut registry: Registry) -> Self {
-        let ModelSpec { base_module, layers_module, hidden_size, final_norm, .. } = spec;
+        let ModelSpec { base_module, layers_module, hidden_size, .. } = spec;
         let embedding =
             Embedding::declare(registry.scope(0).within(base_module), &spec.embedding, hidden_size);
         let mut blocks = Vec::new();
@@ -184,7 +182,7 @@ impl Decoder {
                 index,
             ));
         }
-        let head = Head::declare(registry.scope(blocks.len() + 1), base_module, final_norm, &embedding);
+        let head = Head::declare(registry.scope(blocks.len() + 1), base_module, spec.head, &embedding);
         Self {
             spec,
             parameters: registry.parameters,
@@ -209,13 +207,16 @@ impl Decoder {
 
     /// Allocates as [`runtime`](Self::runtime) does, but fills no table: for a device that computes nothing.
     pub fn dry_runtime(&self, device: Rc<dyn Backend>, compute: Dtype, max_length: usize) -> Result<Runtime> {
-        let tables = self.spec.ropes.iter().map(|rope| device.allocate(max_length, rope.dim(), Dtype::F32));
+        let tables =
+            self.spec.ropes.iter().map(|rope| device.allocate(rope.rows(max_length), rope.dim(), Dtype::F32));
         Ok(Runtime { rope_tables: tables.collect::<Result<_>>()?, device, compute })
     }
 
     /// The sequences have at least one target among them.
     pub fn batch(&self, runtime: &Runtime, sequences: &[Sequence]) -> Result<Batch> {
-        Batch::new(&*runtime.device, sequences, self.spec.padding_token())
+        Batch::new(&*runtime.device, sequences, self.spec.padding_token(), |len| {
+            self.spec.first_position_row(len)
+        })
     }
 
     /// Lets each chunk of the head's cross-entropy hold up to `logits` elements, if that is more than the default.
@@ -240,9 +241,9 @@ impl Decoder {
         self.parameters.iter().find(|parameter| parameter.trainable).map_or(0, |parameter| parameter.unit)
     }
 
-    /// Whether the embedding's backward pass reads any of its weights. That of a plain lookup does not.
-    pub fn embedding_backward_needs_weights(&self) -> bool {
-        self.embedding.backward_needs_weights()
+    /// Returns the parameter that the head multiplies by.
+    pub fn head_parameter(&self) -> usize {
+        self.head.weight.index
     }
 
     /// Returns the token embedding's parameter, if the head uses it too.

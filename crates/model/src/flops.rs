@@ -1,10 +1,12 @@
 //! The arithmetic that training needs, from which the share of a GPU's peak (MFU) follows.
 //!
-//! Only GEMMs and attention count. Masked scores, recomputed blocks and the gradients of frozen weights do not.
+//! Only GEMMs, attention and the delta rule count. Masked scores, recomputed blocks and the gradients of
+//! frozen weights do not.
 
 use kernels::causal_pairs;
 
 use crate::Decoder;
+use crate::mixers::MixerSpec;
 use crate::params::Role;
 
 pub struct Flops {
@@ -44,6 +46,12 @@ impl Decoder {
         for (layer, attention) in self.spec.attentions() {
             let gemms = if layer + 1 >= lowest { 6.0 } else { 2.0 };
             flops.attentions.push((2.0 * gemms * attention.heads.query_size() as f64, attention.window));
+        }
+        for (layer, mixer) in self.spec.mixers() {
+            let MixerSpec::DeltaNet(spec) = mixer else { continue };
+            // A token's key reads the state and writes it, and its query reads it.
+            let products = if layer + 1 >= lowest { 9.0 } else { 3.0 };
+            flops.per_token += 2.0 * products * (spec.heads.key_dim * spec.heads.value_size()) as f64;
         }
         flops
     }

@@ -59,6 +59,13 @@ impl<'a> HfConfig<'a> {
         Ok(value)
     }
 
+    /// Reads a positive constant that the kernels take in fp32.
+    pub(crate) fn factor(self, key: &str, default: f32) -> Result<f32> {
+        let value = self.positive(key, Some(default.into()))?;
+        ensure!((value as f32).is_normal(), "`{key}` is {value:e}, which is outside the range of float32");
+        Ok(value as f32)
+    }
+
     pub(crate) fn dropout(self, key: &str, default: f32) -> Result<f32> {
         let rate = self.or(key, default)?;
         ensure!((0.0..1.0).contains(&rate), "`{key}` is {rate}; it must be at least 0 and below 1");

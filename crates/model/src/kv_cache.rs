@@ -54,7 +54,7 @@ fn attend_from_one_token(
     qkv: &Qkv,
     out: &Tensor,
 ) -> Result<()> {
-    let AttentionParams { heads, kv_heads, head_dim, scale, .. } = params;
+    let AttentionParams { heads, kv_heads, head_dim, scale, softcap, .. } = params;
     let queries = qkv.q.reshape(heads, head_dim);
     let out = out.reshape(heads, head_dim);
     let group = heads / kv_heads;
@@ -72,6 +72,9 @@ fn attend_from_one_token(
         })?;
     }
     let mut on_host = device.read(&scores)?;
+    if let Some(cap) = softcap {
+        on_host.iter_mut().for_each(|score| *score = cap * (*score / cap).tanh());
+    }
     on_host.chunks_mut(scores.cols()).for_each(softmax);
     let probabilities = device.allocate_like(&scores, out.dtype())?;
     device.write(&on_host, &probabilities)?;

@@ -7,7 +7,7 @@
 //! Each module imports only from those after it:
 //!
 //! ```text
-//! families, lora, decode ─► decoder ─► spec ─► block ─► mixers ─► layers ─► context, stream ─► batch, params
+//! families, lora, decode ─► decoder ─► spec ─► block ─► sublayer ─► mixers ─► layers ─► context ─► batch, params
 //! ```
 //!
 //! A micro-batch is [tokens, hidden_size], with its sequences end to end. The residual stream and its gradient are
@@ -24,16 +24,18 @@ mod hf_config;
 mod kv_cache;
 mod layers;
 mod lora;
+mod mixer_states;
 mod mixers;
 mod params;
 mod rope;
 mod spec;
 mod stream;
+mod sublayer;
 #[cfg(test)]
 mod tests;
 
 pub use batch::{Batch, Sequence};
-pub use context::{Runtime, UnitWeights};
+pub use context::{Runtime, ShardedTables, UnitWeights, WriteRows};
 pub use decode::DecodeSession;
 pub use decoder::{Activations, Decoder, Keep, Recomputation, Resident, WeightProvider};
 pub use flops::Flops;

@@ -2,12 +2,13 @@
 //!
 //! The spec of each part lies beside the layer that it describes.
 
-use crate::block::SublayerSpec;
 use crate::layers::embedding::EmbeddingSpec;
-use crate::layers::norm::NormSpec;
+use crate::layers::head::HeadSpec;
 use crate::mixers::MixerSpec;
 use crate::mixers::attention::AttentionSpec;
+use crate::mixers::mlp::MlpSpec;
 use crate::rope::RopeSpec;
+use crate::sublayer::SublayerSpec;
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct ModelSpec {
@@ -23,13 +24,13 @@ pub struct ModelSpec {
     pub(crate) embedding: EmbeddingSpec,
     /// Each layer is a list of sublayers, and becomes one block.
     pub(crate) layers: Vec<Vec<SublayerSpec>>,
-    pub(crate) final_norm: Option<NormSpec>,
+    pub(crate) head: HeadSpec,
     /// The RoPE tables, to which attention sublayers refer by index.
     pub(crate) ropes: Vec<RopeSpec>,
     pub(crate) lora: LoraDefaults,
 }
 
-/// What PEFT assumes of a family.
+/// What PEFT assumes of a family. Where it assumes nothing, the targets are whatever makes queries and values.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) struct LoraDefaults {
     pub(crate) target_modules: &'static [&'static str],
@@ -38,7 +39,11 @@ pub(crate) struct LoraDefaults {
 }
 
 impl LoraDefaults {
-    pub(crate) const Q_AND_V: Self = Self { target_modules: &["q_proj", "v_proj"], fan_in_fan_out: false };
+    pub(crate) const Q_AND_V: Self = Self::on(&["q_proj", "v_proj"]);
+
+    pub(crate) const fn on(target_modules: &'static [&'static str]) -> Self {
+        Self { target_modules, fan_in_fan_out: false }
+    }
 }
 
 impl ModelSpec {
@@ -58,9 +63,13 @@ impl ModelSpec {
         self.embedding.vocab_size
     }
 
-    /// Returns the same model with `vocab_size` rows in its embedding and its head.
+    /// Returns the same model with `vocab_size` rows in its embedding and its head, and no fewer in its
+    /// per-layer embeddings.
     pub fn with_vocab_size(mut self, vocab_size: usize) -> Self {
         self.embedding.vocab_size = vocab_size;
+        if let Some(per_layer) = &mut self.embedding.per_layer {
+            per_layer.vocab_size = per_layer.vocab_size.max(vocab_size);
+        }
         self
     }
 
@@ -79,23 +88,47 @@ impl ModelSpec {
         self.embedding.positions.map(|positions| positions.max_positions)
     }
 
+    /// Returns the row for position 0 of a sequence of `len` tokens, in the tables of learned positions or of RoPE.
+    pub(crate) fn first_position_row(&self, len: usize) -> usize {
+        match self.embedding.positions {
+            Some(positions) => positions.offset,
+            None => self.ropes.first().map_or(0, |rope| rope.first_row(len)),
+        }
+    }
+
+    /// Yields each mixer with the index of its layer.
+    pub(crate) fn mixers(&self) -> impl Iterator<Item = (usize, &MixerSpec)> {
+        let layers = self.layers.iter().enumerate();
+        layers.flat_map(|(layer, sublayers)| sublayers.iter().map(move |sublayer| (layer, &sublayer.mixer)))
+    }
+
     /// Yields each attention with the index of its layer.
     pub(crate) fn attentions(&self) -> impl Iterator<Item = (usize, &AttentionSpec)> {
-        self.layers.iter().enumerate().flat_map(|(layer, sublayers)| {
-            sublayers.iter().filter_map(move |sublayer| match &sublayer.mixer {
-                MixerSpec::Attention(attention) => Some((layer, attention)),
-                _ => None,
-            })
+        self.mixers().filter_map(|(layer, mixer)| match mixer {
+            MixerSpec::Attention(attention) => Some((layer, attention)),
+            _ => None,
         })
     }
 
     /// Yields the same, for a family that derives from another and changes its attentions.
     pub(crate) fn attentions_mut(&mut self) -> impl Iterator<Item = (usize, &mut AttentionSpec)> {
-        self.layers.iter_mut().enumerate().flat_map(|(layer, sublayers)| {
-            sublayers.iter_mut().filter_map(move |sublayer| match &mut sublayer.mixer {
-                MixerSpec::Attention(attention) => Some((layer, attention)),
-                _ => None,
-            })
+        self.mixers_mut().filter_map(|(layer, mixer)| match mixer {
+            MixerSpec::Attention(attention) => Some((layer, attention)),
+            _ => None,
+        })
+    }
+
+    pub(crate) fn mlps_mut(&mut self) -> impl Iterator<Item = &mut MlpSpec> {
+        self.mixers_mut().filter_map(|(_, mixer)| match mixer {
+            MixerSpec::Mlp(mlp) => Some(mlp),
+            _ => None,
+        })
+    }
+
+    fn mixers_mut(&mut self) -> impl Iterator<Item = (usize, &mut MixerSpec)> {
+        let layers = self.layers.iter_mut().enumerate();
+        layers.flat_map(|(layer, sublayers)| {
+            sublayers.iter_mut().map(move |sublayer| (layer, &mut sublayer.mixer))
         })
     }
 }

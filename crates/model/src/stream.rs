@@ -22,6 +22,10 @@ pub(crate) enum SideKey {
     Keys(usize),
     /// The values of the attention in this layer.
     Values(usize),
+    /// Every layer's per-layer embedding, side by side.
+    PerLayerInputs,
+    /// The input that two parallel sublayers share, while it goes from one to the other.
+    ParallelInput,
 }
 
 /// In the forward pass, a writer calls [`insert`](Self::insert) and its readers call [`get`](Self::get). In the
@@ -60,6 +64,19 @@ impl SideValues {
         device.run(DropoutAdd { x: gradient, dropout: None, addend: earlier, out: &sum })?;
         self.0.insert(key, sum);
         Ok(())
+    }
+
+    /// Returns the gradient of `value` for one of several readers, which each write columns of their own.
+    pub(crate) fn shared_gradient(
+        &mut self,
+        device: &dyn Backend,
+        key: SideKey,
+        value: &Tensor,
+    ) -> Result<Tensor> {
+        if let Some(gradient) = self.0.get(&key) {
+            return Ok(gradient.clone());
+        }
+        device.allocate_like(value, value.dtype()).inspect(|gradient| self.insert(key, gradient.clone()))
     }
 
     /// Returns the summed gradient, or `None` if nothing has read the value.

@@ -25,8 +25,8 @@ pub struct DryCollectives {
     transport: Transport,
     /// Stands for other ranks' shared memory, which is not counted here.
     peers: Dry,
-    /// In shared memory, the gradient buffers that are not in use.
-    idle_buffers: RefCell<Vec<Tensor>>,
+    /// In shared memory, each gradient buffer with whether it is in use.
+    grad_buffers: RefCell<Vec<(Tensor, bool)>>,
     all_reduce_shard: RefCell<Option<Tensor>>,
 }
 
@@ -38,7 +38,7 @@ impl DryCollectives {
             size,
             transport,
             peers: Dry::default(),
-            idle_buffers: RefCell::default(),
+            grad_buffers: RefCell::default(),
             all_reduce_shard: RefCell::default(),
         }
     }
@@ -64,21 +64,25 @@ impl Collectives for DryCollectives {
     }
 
     fn allocate_unsharded_grad(&self, len: usize) -> Result<Tensor> {
-        let mut idle = self.idle_buffers.borrow_mut();
-        match idle.iter().position(|buffer| buffer.len() == len) {
-            Some(index) => Ok(idle.remove(index)),
-            None => self.device.allocate(1, len, Dtype::F32),
+        if self.transport == Transport::Mpi {
+            return self.device.allocate(1, len, Dtype::F32);
         }
+        let mut buffers = self.grad_buffers.borrow_mut();
+        let free = buffers.iter_mut().filter(|(buffer, in_use)| buffer.len() >= len && !in_use);
+        if let Some((buffer, in_use)) = free.min_by_key(|(buffer, _)| buffer.len()) {
+            *in_use = true;
+            return Ok(buffer.col_range(0..len));
+        }
+        self.device.allocate(1, len, Dtype::F32).inspect(|buffer| buffers.push((buffer.clone(), true)))
     }
 
     fn reduce_scatter(&self, unreduced: Tensor, _shard: Gradient) -> Result<Pending<'_, ()>> {
-        let in_flight = match self.transport {
-            Transport::SharedMemory => vec![unreduced],
-            Transport::Mpi => vec![self.device.allocate_like(&unreduced, Dtype::F32)?, unreduced],
-        };
+        let receives = self.transport == Transport::Mpi;
+        let received = receives.then(|| self.device.allocate_like(&unreduced, Dtype::F32)).transpose()?;
         Ok(Pending::new(move || {
-            if self.transport == Transport::SharedMemory {
-                self.idle_buffers.borrow_mut().extend(in_flight);
+            drop(received);
+            for (buffer, in_use) in self.grad_buffers.borrow_mut().iter_mut() {
+                *in_use &= buffer.address() != unreduced.address();
             }
             Ok(())
         }))

@@ -49,7 +49,9 @@ impl Shapes {
         capability: usize,
         version: usize,
     ) -> Result<Self> {
-        let AttentionParams { sequences, heads, kv_heads, head_dim, scale, window, dropout } = params;
+        let AttentionParams { sequences, heads, kv_heads, head_dim, scale, softcap, window, dropout } =
+            params;
+        ensure!(softcap.is_none(), "our graphs for it have no soft cap");
         let max_head_dim = if capability / 10 == 9 { 256 } else { 128 };
         ensure!(
             head_dim.is_multiple_of(8) && head_dim <= max_head_dim,
@@ -120,6 +122,7 @@ mod tests {
             kv_heads: 2,
             head_dim: 64,
             scale: 1.0,
+            softcap: None,
             window: None,
             dropout: None,
         };

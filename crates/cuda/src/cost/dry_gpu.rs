@@ -12,7 +12,7 @@ use super::rates::{EXTRA_KEYS, HOST_BYTES_PER_SECOND, HOST_WAIT_SECONDS, LAUNCH_
 use super::{Card, Cost};
 use crate::attention::{AttentionShape, CudnnCall, ExpectedSequences, MAX_PADDED_POSITIONS};
 use crate::cublas::Gemm;
-use crate::launch::{Argument, Grid, Kernel};
+use crate::launch::{Argument, Grid, Kernel, TileWork};
 use crate::queue::{Architecture, Queue};
 use crate::{GpuSettings, ops};
 
@@ -91,7 +91,8 @@ impl DryGpu {
         add(&mut cost, repeats);
     }
 
-    fn count_kernel(&self, bytes: usize) {
+    fn count_kernel(&self, bytes: usize, work: Option<TileWork>) {
+        let once = self.card.kernel_seconds(bytes, work);
         self.count_launch(|cost, repeats| {
             let bytes = bytes.saturating_mul(repeats);
             let (total_bytes, seconds) = match self.in_optimizer.get() {
@@ -99,7 +100,7 @@ impl DryGpu {
                 false => (&mut cost.kernel_bytes, &mut cost.seconds.kernels),
             };
             *total_bytes = total_bytes.saturating_add(bytes);
-            *seconds += self.card.memory_seconds(bytes);
+            *seconds += repeats as f64 * once;
         });
     }
 
@@ -161,14 +162,14 @@ impl Queue for DryGpu {
         self.card.architecture
     }
 
-    fn launch(&self, kernel: Kernel, _: Grid, arguments: &mut [Argument]) -> Result<()> {
+    fn launch(&self, kernel: Kernel, grid: Grid, arguments: &mut [Argument]) -> Result<()> {
         self.kernels.borrow_mut().insert(kernel);
-        self.count_kernel(arguments.iter().map(|argument| argument.bytes_moved).sum());
+        self.count_kernel(arguments.iter().map(|argument| argument.bytes_moved).sum(), grid.work);
         Ok(())
     }
 
     fn memset(&self, out: &Tensor) -> Result<()> {
-        self.count_kernel(out.bytes());
+        self.count_kernel(out.bytes(), None);
         Ok(())
     }
 

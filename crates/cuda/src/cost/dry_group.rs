@@ -58,6 +58,10 @@ impl Collectives for DryGroup {
         Ok(self.start(whole, 1, || Ok(())))
     }
 
+    fn gradient_dtype(&self) -> Dtype {
+        self.reduce_dtype
+    }
+
     fn allocate_unsharded_grad(&self, len: usize) -> Result<Tensor> {
         self.buffers.allocate(1, len, self.reduce_dtype)
     }

@@ -3,11 +3,16 @@
 use kernels::Dtype;
 
 use super::card::{Card, Link};
+use crate::launch::TileWork;
 
 /// The share of peak that GEMMs sustain in a training step, where the card's power limit sets its clock.
 const GEMM_SHARE: f64 = 0.667;
 /// The share of the memory's bandwidth that a copy reaches.
 const BANDWIDTH_SHARE: f64 = 0.895;
+/// The share of peak that our own GEMMs within a block reach. Shared memory's bandwidth allows twice that.
+const TILE_SHARE: f64 = 0.12;
+/// Such a block waits this long for its tiles.
+const TILE_WAIT_SECONDS: f64 = 1e-6;
 /// Attention runs at the GEMMs' rate, as if each query saw this many more keys than it does.
 pub(super) const EXTRA_KEYS: usize = 700;
 /// The GPU idles this long around each launch.
@@ -24,7 +29,13 @@ impl Card {
         arithmetic.max(self.memory_seconds(bytes))
     }
 
-    pub(super) fn memory_seconds(&self, bytes: usize) -> f64 {
+    pub(super) fn kernel_seconds(&self, bytes: usize, work: Option<TileWork>) -> f64 {
+        let Some(TileWork { flops, dtype, waits }) = work else { return self.memory_seconds(bytes) };
+        let arithmetic = flops / (TILE_SHARE * self.peak_flops(dtype, false));
+        arithmetic + self.memory_seconds(bytes).max(waits as f64 * TILE_WAIT_SECONDS)
+    }
+
+    fn memory_seconds(&self, bytes: usize) -> f64 {
         bytes as f64 / (BANDWIDTH_SHARE * self.peak_bytes_per_second())
     }
 }

@@ -25,11 +25,13 @@ pub(super) fn backward(queue: &dyn Queue, op: ActivateBackward) -> Result<()> {
 }
 
 /// Returns the value of the kernels' `enum Activation`.
-fn code(activation: Activation) -> usize {
+pub(super) fn code(activation: Activation) -> usize {
     match activation {
         Activation::Relu => 0,
         Activation::Gelu => 1,
         Activation::GeluTanh => 2,
         Activation::Silu => 3,
+        Activation::Sigmoid => 4,
+        Activation::Identity => 5,
     }
 }

@@ -1,7 +1,7 @@
-//! Copies, dropout, row lookups and RoPE.
+//! Copies, dropout, scaling, row lookups and RoPE.
 
 use anyhow::Result;
-use kernels::{DropoutAdd, GatherRows, Rope, RowGroups, ScatterAddRows, Zero};
+use kernels::{DropoutAdd, GatherRows, Rope, RowGroups, Scale, ScatterAddRows, Zero};
 
 use crate::launch::{Argument, Grid, group_len, launch};
 use crate::queue::Queue;
@@ -22,6 +22,12 @@ pub(super) fn dropout_add(
     let n = group_len(cols, &[Some(x), addend, Some(out)]);
     let grid = Grid::of_threads(out.len() / n);
     launch!(queue, dropout_add { n, x, addend, out }[grid](x, dropout, addend, out, rows, cols))
+}
+
+pub(super) fn scale(queue: &dyn Queue, Scale { x, factor, scalar, addend, out }: Scale) -> Result<()> {
+    let n = group_len(x.cols(), &[Some(x), addend, Some(out)]);
+    let grid = Grid::of_threads(x.len() / n);
+    launch!(queue, scale { n, x, scalar, addend, out }[grid](x, factor, scalar, addend, out, x.len()))
 }
 
 pub(super) fn gather_rows(
@@ -45,43 +51,55 @@ pub(super) fn gather_rows(
 }
 
 pub(super) fn scatter_add_rows(queue: &dyn Queue, op: ScatterAddRows) -> Result<()> {
-    let ScatterAddRows { x, groups: RowGroups { rows, starts, members }, table } = op;
+    let ScatterAddRows { x, groups, table } = op;
+    let RowGroups { rows, starts, members, first_row, .. } = groups;
     let (count, cols) = (rows.len(), x.cols());
     let n = group_len(cols, &[Some(x), Some(table)]);
     let grid = Grid::of_threads(count * cols / n);
+    let added = groups.lookups();
     launch!(
         queue,
         scatter_add_rows { n, x, table }[grid](
-            x,
+            Argument::moving(x, added * cols),
             rows,
             starts,
-            members,
+            Argument::moving(members, added),
             Argument::moving(table, 2 * count * cols),
+            *first_row,
             count,
             cols
         )
     )
 }
 
-pub(super) fn rope(queue: &dyn Queue, Rope { x, table, positions, backward, out }: Rope) -> Result<()> {
-    let (heads, half) = (x.cols() / table.cols(), table.cols() / 2);
+pub(super) fn rope(queue: &dyn Queue, op: Rope) -> Result<()> {
+    let Rope { mut x, head_dim, table, positions, backward, out } = op;
+    let (heads, half) = (x.cols() / head_dim, table.cols() / 2);
+    // The kernel touches only the elements that turn.
+    if table.cols() < head_dim && x.address() != out.address() {
+        queue.copy(x, out)?;
+        x = out;
+    }
+    let turned = x.rows() * heads * table.cols();
     let direction = if backward { -1.0 } else { 1.0 };
-    let n = group_len(half, &[Some(x), Some(out)]);
+    let n = [half, head_dim].map(|run| group_len(run, &[Some(x), Some(out)]));
+    let n = n[0].min(n[1]);
     // The table is read in groups of the same length.
     let n = if group_len(half, &[Some(table)]) > 1 { n } else { 1 };
-    let grid = Grid::of_threads(x.len() / 2 / n);
+    let grid = Grid::of_threads(turned / 2 / n);
     // Sequences share the table's rows, so at most this many come from memory.
     let angles = table.rows().min(x.rows()) * table.cols();
     launch!(
         queue,
         rope { n, x }[grid](
-            x,
+            Argument::moving(x, turned),
             Argument::moving(table, angles),
             positions,
-            out,
+            Argument::moving(out, turned),
             direction,
             x.rows(),
             heads,
+            head_dim,
             half
         )
     )

@@ -12,7 +12,7 @@ const STATIC_SHARED_BYTES: usize = 1 << 10;
 const GROUPS_PER_THREAD: usize = 4;
 
 pub(super) fn cross_entropy(queue: &dyn Queue, op: CrossEntropy) -> Result<()> {
-    let CrossEntropy { logits, targets, weights, stats } = op;
+    let CrossEntropy { logits, softcap, targets, weights, stats } = op;
     let ((rows, cols), element_bytes) = (logits.shape(), logits.dtype().bytes());
     // Only the rows' starts must be aligned, since the kernel takes a last part of a group singly.
     let n = group_len(0, &[Some(logits)]);
@@ -23,13 +23,14 @@ pub(super) fn cross_entropy(queue: &dyn Queue, op: CrossEntropy) -> Result<()> {
     let moved = if weights.is_some() { 3 * cols - cached } else { cols };
     launch!(
         queue,
-        cross_entropy { n, logits }[grid](
+        cross_entropy { n, logits, softcap.is_some() }[grid](
             Argument::moving(logits, rows * moved),
             targets,
             weights,
             stats,
             cols,
-            cached
+            cached,
+            softcap
         )
     )
 }

@@ -2,6 +2,9 @@
 
 mod activation;
 mod attention;
+mod conv;
+mod delta_gates;
+mod delta_rule;
 mod elementwise;
 mod loss;
 mod matmul;
@@ -20,6 +23,7 @@ pub(crate) fn execute(queue: &dyn Queue, op: Op) -> Result<()> {
         Op::Matmul(op) => matmul::gemm(queue, op.into()),
         Op::Zero(op) => elementwise::zero(queue, op),
         Op::DropoutAdd(op) => elementwise::dropout_add(queue, op),
+        Op::Scale(op) => elementwise::scale(queue, op),
         Op::SumRows(op) => sums::sum_rows(queue, op.x, op.out),
         Op::GatherRows(op) => elementwise::gather_rows(queue, op),
         Op::ScatterAddRows(op) => elementwise::scatter_add_rows(queue, op),
@@ -30,6 +34,12 @@ pub(crate) fn execute(queue: &dyn Queue, op: Op) -> Result<()> {
         Op::Rope(op) => elementwise::rope(queue, op),
         Op::Attention(op) => attention::attention(queue, op, None),
         Op::AttentionBackward(op) => attention::attention(queue, op.forward, Some((op.d_out, op.d_qkv))),
+        Op::CausalConv(op) => conv::forward(queue, op),
+        Op::CausalConvBackward(op) => conv::backward(queue, op),
+        Op::DeltaGates(op) => delta_gates::forward(queue, op),
+        Op::DeltaGatesBackward(op) => delta_gates::backward(queue, op),
+        Op::DeltaRule(op) => delta_rule::forward(queue, op),
+        Op::DeltaRuleBackward(op) => delta_rule::backward(queue, op),
         Op::CrossEntropy(op) => loss::cross_entropy(queue, op),
         Op::SumSquares(op) => sums::sum_squares(queue, op),
         Op::AdamW(op) => optim::adamw(queue, op),

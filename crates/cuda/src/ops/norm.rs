@@ -1,4 +1,4 @@
-//! LayerNorm and RMSNorm.
+//! LayerNorm, RMSNorm and the L2 norm.
 
 use anyhow::Result;
 use kernels::{Dtype, Gradient, Norm, NormBackward, NormKind, Tensor};
@@ -40,28 +40,34 @@ impl Split {
     }
 }
 
-pub(super) fn forward(
-    queue: &dyn Queue,
-    Norm { kind, epsilon, x, weight, bias, out, stats }: Norm,
-) -> Result<()> {
-    let split = Split::new(x, stats, &[Some(x), weight, bias, Some(out)]);
+pub(super) fn forward(queue: &dyn Queue, op: Norm) -> Result<()> {
+    let Norm { kind, epsilon, x, weight, zero_centered, bias, addend, out, stats } = op;
+    let split = Split::new(x, stats, &[Some(x), weight, bias, addend, Some(out)]);
     let Split { n, dim, threads, block, vectors, per_row } = split;
     launch!(
         queue,
-        norm_forward{n, dim, threads, kind == NormKind::Layer, x, weight, bias, out}
-            [Grid::of_blocks(split.blocks(), block)](x, weight, bias, out, stats, epsilon, vectors, per_row)
+        norm_forward{n, dim, threads, code(kind), zero_centered, x, weight, bias, addend, out}
+            [Grid::of_blocks(split.blocks(), block)](x, weight, bias, addend, out, stats, epsilon, vectors, per_row)
     )
 }
 
+/// Returns the value of the kernels' `enum Kind`.
+fn code(kind: NormKind) -> usize {
+    match kind {
+        NormKind::Layer => 0,
+        NormKind::Rms => 1,
+        NormKind::L2 => 2,
+    }
+}
+
 pub(super) fn backward(queue: &dyn Queue, op: NormBackward) -> Result<()> {
-    let NormBackward { kind, x, from_output, weight, stats, d_out, addend, d_x, d_x_copy, d_weight, d_bias } =
-        op;
+    let NormBackward { kind, x, weight, stats, d_out, addend, d_x, d_x_copy, d_weight, d_bias, .. } = op;
     let split = Split::new(x, stats, &[Some(x), weight, Some(d_out), addend, Some(d_x), d_x_copy]);
     let Split { n, dim, threads, block, vectors, per_row } = split;
     // A multiprocessor's registers are 80 for each of 768 threads, which is enough only for the usual RMSNorm. That
     // gets at least two blocks, so that one loads while the other computes.
     let is_light =
-        kind == NormKind::Rms && d_out.dtype() == Dtype::Bf16 && dim <= 4 * GROUPS_PER_THREAD * threads;
+        kind != NormKind::Layer && d_out.dtype() == Dtype::Bf16 && dim <= 4 * GROUPS_PER_THREAD * threads;
     let resident = if is_light { (768 / block).max(2) } else { MAX_THREADS / block };
     let all_resident = queue.architecture().multiprocessors * resident;
     let blocks =
@@ -72,7 +78,7 @@ pub(super) fn backward(queue: &dyn Queue, op: NormBackward) -> Result<()> {
     launch!(
         queue,
         norm_backward{
-            n, dim, threads, resident, kind == NormKind::Layer, from_output,
+            n, dim, threads, resident, code(kind), op.zero_centered, op.from_output,
             x, weight, d_out, addend, d_x, d_x_copy, d_weights, d_biases
         }[Grid::of_blocks(blocks, block)](
             x, weight, stats, d_out, addend, d_x, d_x_copy, d_weights, d_biases, vectors, per_row

@@ -1,4 +1,4 @@
-//! Attention for what cuDNN does not take, such as fp32 or heads of 512: cuBLASLt's GEMMs over tiles of scores.
+//! Attention for what cuDNN does not take, such as fp32, soft caps or heads of 512: cuBLASLt's GEMMs over tiles of scores.
 //!
 //! A tile is a run of queries with all keys that any of them sees. It ignores the bounds of sequences, which the
 //! softmax masks, so many short sequences take no more launches than one long one. Each GEMM is a batch over the KV
@@ -32,9 +32,10 @@ pub(super) fn forward(queue: &dyn Queue, Attention { params, qkv, out, lse }: At
         let probabilities = &queue.allocate_like(&scores, out.dtype())?;
         launch!(
             queue,
-            tile_softmax { out }[tile.grid()](
+            tile_softmax { out, params.softcap.is_some() }[tile.grid()](
                 tile.argument(),
                 params.dropout,
+                params.softcap,
                 &scores,
                 probabilities,
                 tile.part_of(lse)
@@ -59,9 +60,10 @@ pub(super) fn backward(queue: &dyn Queue, op: Attention, d_out: &Tensor, d_qkv: 
         let d_scores = &queue.allocate_like(scores, q.dtype())?;
         launch!(
             queue,
-            tile_softmax_backward { d_scores }[tile.grid()](
+            tile_softmax_backward { d_scores, params.softcap.is_some() }[tile.grid()](
                 tile.argument(),
                 params.dropout,
+                params.softcap,
                 scores,
                 d_probabilities,
                 tile.part_of(lse),

@@ -50,12 +50,14 @@ pub(super) fn backward(cpu: &Cpu, op: ActivateBackward) -> Result<()> {
     })
 }
 
-/// Returns f(x) and f'(x). Every activation has the form x · gate(x).
+/// Returns f(x) and f'(x). Every activation but the sigmoid has the form x · gate(x).
 #[inline(always)]
-fn value_and_slope<V: Vector>(f: Activation, x: V) -> (V, V) {
+pub(super) fn value_and_slope<V: Vector>(f: Activation, x: V) -> (V, V) {
     let (zero, one) = (V::zero(), V::splat(1.0));
     let (gate, d_gate) = match f {
         Activation::Relu => return (zero.max(x), x.select_gt(zero, one, zero)),
+        Activation::Identity => return (x, one),
+        Activation::Sigmoid => return sigmoid(x),
         Activation::Silu => sigmoid(x),
         Activation::GeluTanh => {
             // (1 + tanh u) / 2 = σ(2u)

@@ -1,14 +1,14 @@
-//! Zeroing, dropout with a residual add, and sums over rows.
+//! Zeroing, dropout or scaling with a residual add, and sums over rows.
 
 use anyhow::Result;
 
 use super::Cpu;
 use super::raw_row::{RawRow, mask_factors, optional_row, plus};
-use super::simd::{Isa, Vector, vectorised};
+use super::simd::{Isa, Portable, Vector, vectorised};
 use super::threads::scratch;
 use crate::dropout::Mask;
 use crate::host::RawMatrix;
-use crate::{Dropout, DropoutAdd, Dtype, Gradient, SumRows, Zero};
+use crate::{Dropout, DropoutAdd, Dtype, Gradient, Scale, SumRows, Zero};
 
 /// A [`Dropout`] that threads can share.
 #[derive(Clone, Copy)]
@@ -48,6 +48,22 @@ pub(super) fn dropout_add(cpu: &Cpu, op: DropoutAdd) -> Result<()> {
                 let value = x.load::<V>(col);
                 let kept = if let Some(mask) = mask { value * mask_factors(mask, col) } else { value };
                 out.store(col, plus(kept, addend, col));
+            }
+        });
+    })
+}
+
+pub(super) fn scale(cpu: &Cpu, op: Scale) -> Result<()> {
+    let isa = cpu.isa;
+    let scalar = op.scalar.map_or(1.0, |scalar| RawMatrix::of(scalar).raw_row(0).get::<Portable>(0));
+    let factor = op.factor * scalar;
+    let [x, out] = [op.x, op.out].map(RawMatrix::of);
+    let addend = op.addend.map(RawMatrix::of);
+    cpu.threads.parallel_blocks(op.out.shape(), |rows, cols| {
+        vectorised!(isa, V => for row in rows {
+            let (x, addend, out) = (x.raw_row(row), optional_row(addend, row), out.raw_row(row));
+            for col in cols.clone().step_by(V::LANES) {
+                out.store(col, plus(x.load::<V>(col) * V::splat(factor), addend, col));
             }
         });
     })

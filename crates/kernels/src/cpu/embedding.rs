@@ -29,11 +29,11 @@ pub(super) fn gather_rows(cpu: &Cpu, op: GatherRows) -> Result<()> {
 pub(super) fn scatter_add_rows(cpu: &Cpu, op: ScatterAddRows) -> Result<()> {
     let isa = cpu.isa;
     let [x, table] = [op.x, op.table].map(RawMatrix::of);
-    let RowGroups { rows, starts, members } = op.groups;
+    let RowGroups { rows, starts, members, first_row, .. } = op.groups;
     let [rows, starts, members] = [rows, starts, members].map(|vector| RawMatrix::of(vector).row::<u32>(0));
     cpu.threads.parallel_ranges(rows.len(), rows_per_task(x.cols), |_, groups| {
         vectorised!(isa, V => for group in groups {
-            let row = table.raw_row(rows[group] as usize);
+            let row = table.raw_row(rows[group] as usize - first_row);
             let members = &members[starts[group] as usize..starts[group + 1] as usize];
             sum_into::<V>(x, members.iter().map(|&member| member as usize), Some(row), row);
         });

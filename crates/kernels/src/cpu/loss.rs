@@ -10,22 +10,48 @@ use crate::host::RawMatrix;
 use crate::{CrossEntropy, Dtype, TARGET_STATS};
 
 pub(super) fn cross_entropy(cpu: &Cpu, op: CrossEntropy) -> Result<()> {
-    let isa = cpu.isa;
+    let (isa, softcap) = (cpu.isa, op.softcap);
     let [logits, stats] = [op.logits, op.stats].map(RawMatrix::of);
     let targets = RawMatrix::of(op.targets).row::<u32>(0);
     let weights = op.weights.map(|weights| RawMatrix::of(weights).row::<f32>(0));
     let task_rows = rows_per_task(logits.cols);
     cpu.threads.parallel_for(logits.rows.div_ceil(task_rows), &|task| {
-        let exps = scratch(1, logits.cols, Dtype::F32)?;
-        let exps = RawMatrix::of(&exps).raw_row(0);
+        let buffers = scratch(2, logits.cols, Dtype::F32)?;
+        let [exps, capped] = [0, 1].map(|row| RawMatrix::of(&buffers).raw_row(row));
         for (row, &target) in targets.iter().enumerate().skip(task * task_rows).take(task_rows) {
             let logits = logits.raw_row(row);
             let weight = weights.map(|weights| weights[row]);
-            let found = vectorised!(isa, V => one_row::<V>(logits, target as usize, weight, exps));
+            let found = vectorised!(isa, V => match softcap {
+                None => one_row::<V>(logits, target as usize, weight, exps),
+                Some(cap) => one_capped_row::<V>(logits, cap, target as usize, weight, [exps, capped]),
+            });
             stats.row_mut(row).copy_from_slice(&found);
         }
         Ok(())
     })
+}
+
+#[inline(always)]
+fn one_capped_row<V: Vector>(
+    logits: RawRow,
+    cap: f32,
+    target: usize,
+    weight: Option<f32>,
+    [exps, capped]: [RawRow; 2],
+) -> [f32; TARGET_STATS] {
+    let inverse = V::splat(1.0 / cap);
+    for col in logits.columns::<V>() {
+        capped.store(col, (logits.load::<V>(col) * inverse).tanh() * V::splat(cap));
+    }
+    // This turns `capped` into its gradient.
+    let stats = one_row::<V>(capped, target, weight, exps);
+    if weight.is_some() {
+        for col in logits.columns::<V>() {
+            let tanh = (logits.load::<V>(col) * inverse).tanh();
+            logits.store(col, capped.load::<V>(col) * (V::splat(1.0) - tanh * tanh));
+        }
+    }
+    stats
 }
 
 /// Returns the row's stats. `exps` is scratch for the softmax's numerators.

@@ -2,6 +2,9 @@
 
 mod activation;
 mod attention;
+mod conv;
+mod delta_gates;
+mod delta_rule;
 mod elementwise;
 mod embedding;
 mod loss;
@@ -78,6 +81,7 @@ impl Backend for Cpu {
             Op::Matmul(op) => matmul::matmul(self, op),
             Op::Zero(op) => elementwise::zero(op),
             Op::DropoutAdd(op) => elementwise::dropout_add(self, op),
+            Op::Scale(op) => elementwise::scale(self, op),
             Op::SumRows(op) => elementwise::sum_rows(self, op),
             Op::GatherRows(op) => embedding::gather_rows(self, op),
             Op::ScatterAddRows(op) => embedding::scatter_add_rows(self, op),
@@ -88,6 +92,12 @@ impl Backend for Cpu {
             Op::Rope(op) => rope::rope(self, op),
             Op::Attention(op) => attention::forward(self, op),
             Op::AttentionBackward(op) => attention::backward(self, op),
+            Op::CausalConv(op) => conv::forward(self, op),
+            Op::CausalConvBackward(op) => conv::backward(self, op),
+            Op::DeltaGates(op) => delta_gates::forward(self, op),
+            Op::DeltaGatesBackward(op) => delta_gates::backward(self, op),
+            Op::DeltaRule(op) => delta_rule::forward(self, op),
+            Op::DeltaRuleBackward(op) => delta_rule::backward(self, op),
             Op::CrossEntropy(op) => loss::cross_entropy(self, op),
             Op::SumSquares(op) => optim::sum_squares(self, op),
             Op::AdamW(op) => optim::adamw(self, op),

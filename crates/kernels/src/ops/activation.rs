@@ -18,6 +18,10 @@ pub enum Activation {
     GeluTanh,
     /// x σ(x)
     Silu,
+    /// σ(x), which as a gate scales attention's output
+    Sigmoid,
+    /// x, which with a gate is a plain product
+    Identity,
 }
 
 /// `out = activation(x) · up`, all of one shape and dtype. `x` and `up` may be ranges of columns.
@@ -89,8 +93,9 @@ fn check_inputs(x: &Tensor, up: Option<&Tensor>) {
     check::strided("up", up, x.shape(), x.dtype());
 }
 
-/// Returns f(x) and f'(x). Every activation has the form x · gate(x).
-fn value_and_slope(activation: Activation, x: f64) -> (f64, f64) {
+/// Returns f(x) and f'(x). Every activation but the sigmoid has the form x · gate(x).
+pub(super) fn value_and_slope(activation: Activation, x: f64) -> (f64, f64) {
+    let sigmoid = 1.0 / (1.0 + (-x).exp());
     let (gate, d_gate) = match activation {
         Activation::Relu => (f64::from(x > 0.0), 0.0),
         Activation::Gelu => {
@@ -101,10 +106,9 @@ fn value_and_slope(activation: Activation, x: f64) -> (f64, f64) {
             let tanh = (c * (x + 0.044715 * x.powi(3))).tanh();
             ((1.0 + tanh) / 2.0, (1.0 - tanh * tanh) * c * (1.0 + 3.0 * 0.044715 * x * x) / 2.0)
         }
-        Activation::Silu => {
-            let sigmoid = 1.0 / (1.0 + (-x).exp());
-            (sigmoid, sigmoid * (1.0 - sigmoid))
-        }
+        Activation::Silu => (sigmoid, sigmoid * (1.0 - sigmoid)),
+        Activation::Sigmoid => return (sigmoid, sigmoid * (1.0 - sigmoid)),
+        Activation::Identity => (1.0, 0.0),
     };
     (x * gate, gate + x * d_gate)
 }
@@ -114,7 +118,8 @@ pub(super) const CASES: &[Case] = &[Case { name: "activations", run: case }];
 fn case(fixture: &Fixture) -> Result<Vec<Tensor>> {
     let Fixture { device, dtype, .. } = *fixture;
     let mut results = Vec::new();
-    for activation in [Activation::Relu, Activation::Gelu, Activation::GeluTanh, Activation::Silu] {
+    use Activation::*;
+    for activation in [Relu, Gelu, GeluTanh, Silu, Sigmoid, Identity] {
         // The larger range saturates every exponential.
         for (gated, range, cols) in [(false, 4.0, 101), (true, 4.0, 104), (true, 300.0, 104)] {
             // The two inputs are the halves of one GEMM's output.

@@ -1,4 +1,4 @@
-//! Causal attention over packed sequences, with grouped queries (GQA), a sliding window and dropout.
+//! Causal attention over packed sequences, with grouped queries (GQA), a sliding window, a soft cap and dropout.
 
 use std::cell::RefCell;
 use std::collections::HashMap;
@@ -7,7 +7,7 @@ use std::ops::Range;
 use anyhow::Result;
 
 use super::support::check;
-use super::support::scalar::{dropout_factor, fill, get, log_sum_exp, set, sum};
+use super::support::scalar::{dropout_factor, fill, get, log_sum_exp, set, soft_capped, sum};
 use super::{Case, Fixture, Operation};
 use crate::{Backend, Dropout, Dtype, Tensor};
 
@@ -39,6 +39,8 @@ pub struct AttentionParams<'a> {
     pub kv_heads: usize,
     pub head_dim: usize,
     pub scale: f32,
+    /// With this cap c, each scaled score x counts as c · tanh(x / c).
+    pub softcap: Option<f32>,
     /// The sliding window: a token sees itself and the `window - 1` tokens before it.
     pub window: Option<usize>,
     /// Dropout on the probabilities. Each query token and head has a mask over the key's position in its sequence.
@@ -168,7 +170,8 @@ impl Operation for AttentionBackward<'_> {
             };
             let delta: f64 = keys.iter().map(|key| key.probability * d_probability(key)).sum();
             for key in &keys {
-                let d_score = key.probability * (d_probability(key) - delta) * f64::from(params.scale);
+                let d_score =
+                    key.probability * (d_probability(key) - delta) * key.slope * f64::from(params.scale);
                 for d in 0..params.head_dim {
                     d_q[token][q_col + d] += d_score * get(&qkv.k, key.token, kv_col + d);
                     d_k[key.token][kv_col + d] += d_score * get(&qkv.q, token, q_col + d);
@@ -198,11 +201,13 @@ struct Query {
 struct Key {
     token: usize,
     probability: f64,
+    /// The soft cap's slope at its score.
+    slope: f64,
     dropout: f64,
 }
 
 fn for_each_query(params: AttentionParams, qkv: &Qkv, mut visit: impl FnMut(Query)) {
-    let AttentionParams { sequences, heads, kv_heads, head_dim, scale, window, dropout } = params;
+    let AttentionParams { sequences, heads, kv_heads, head_dim, scale, softcap, window, dropout } = params;
     for sequence in sequences.ranges() {
         for token in sequence.clone() {
             let visible =
@@ -212,10 +217,12 @@ fn for_each_query(params: AttentionParams, qkv: &Qkv, mut visit: impl FnMut(Quer
                 let kv_col = head / (heads / kv_heads) * head_dim;
                 let dot =
                     |key| sum(head_dim, |d| get(&qkv.q, token, q_col + d) * get(&qkv.k, key, kv_col + d));
-                let scores: Vec<f64> = visible.clone().map(|key| dot(key) * f64::from(scale)).collect();
+                let (scores, slopes): (Vec<f64>, Vec<f64>) =
+                    visible.clone().map(|key| soft_capped(dot(key) * f64::from(scale), softcap)).unzip();
                 let lse = log_sum_exp(&scores);
-                let keys = visible.clone().zip(scores).map(|(key, score)| Key {
+                let keys = visible.clone().zip(scores).zip(slopes).map(|((key, score), slope)| Key {
                     token: key,
+                    slope,
                     probability: (score - lse).exp(),
                     dropout: dropout_factor(dropout, token, head, key - sequence.start),
                 });
@@ -226,30 +233,41 @@ fn for_each_query(params: AttentionParams, qkv: &Qkv, mut visit: impl FnMut(Quer
 }
 
 pub(super) const CASES: &[Case] = &[
-    Case { name: "attention", run: |fixture| case(fixture, None) },
-    Case { name: "attention with dropout", run: |fixture| case(fixture, Some(0.2)) },
+    Case { name: "attention", run: |fixture| case(fixture, &SHAPES, None, None) },
+    Case { name: "attention with dropout", run: |fixture| case(fixture, &SHAPES, Some(0.2), None) },
+    Case { name: "attention with a soft cap", run: |fixture| case(fixture, &SHAPES[..3], None, Some(2.5)) },
 ];
 
-fn case(fixture: &Fixture, dropout_rate: Option<f32>) -> Result<Vec<Tensor>> {
+/// The sequences' lengths, the query heads, the KV heads, their size, and the window.
+type Shape = (&'static [usize], usize, usize, usize, Option<usize>);
+
+const SHAPES: [Shape; 8] = [
+    (&[1, 2, 37], 6, 2, 14, None),
+    (&[203, 64], 2, 1, 64, None),
+    (&[5, 230], 2, 2, 10, Some(11)),
+    (&[150], 1, 1, 80, Some(70)),
+    (&[40, 1, 17, 9, 2], 4, 2, 128, None),
+    (&[3; 131], 2, 1, 8, None),
+    (&[19, 5], 2, 1, 512, None),
+    (&[430, 120, 3], 4, 2, 6, Some(100)),
+];
+
+fn case(
+    fixture: &Fixture,
+    shapes: &[Shape],
+    dropout_rate: Option<f32>,
+    softcap: Option<f32>,
+) -> Result<Vec<Tensor>> {
     let Fixture { device, dtype, .. } = *fixture;
-    let shapes: [(&[usize], _, _, _, _); 8] = [
-        (&[1, 2, 37], 6, 2, 14, None),
-        (&[203, 64], 2, 1, 64, None),
-        (&[5, 230], 2, 2, 10, Some(11)),
-        (&[150], 1, 1, 80, Some(70)),
-        (&[40, 1, 17, 9, 2], 4, 2, 128, None),
-        (&[3; 131], 2, 1, 8, None),
-        (&[19, 5], 2, 1, 512, None),
-        (&[430, 120, 3], 4, 2, 6, Some(100)),
-    ];
     let mut results = Vec::new();
-    for (lengths, heads, kv_heads, head_dim, window) in shapes {
+    for &(lengths, heads, kv_heads, head_dim, window) in shapes {
         let sequences = &Sequences::new(device, lengths.iter().copied())?;
         let tokens = sequences.tokens();
         let token_keys = &fixture.token_keys(tokens)?;
         let dropout = dropout_rate.map(|rate| Dropout { rate, site: 9, token_keys });
         let scale = (head_dim as f32).powf(-0.5);
-        let params = AttentionParams { sequences, heads, kv_heads, head_dim, scale, window, dropout };
+        let params =
+            AttentionParams { sequences, heads, kv_heads, head_dim, scale, softcap, window, dropout };
 
         let input = |heads| fixture.random(tokens, heads * head_dim, dtype);
         let output = |heads| fixture.output(tokens, heads * head_dim, dtype);

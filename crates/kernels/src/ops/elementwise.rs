@@ -1,4 +1,4 @@
-//! Zeroing, dropout with a residual add, and the sum over rows that gives a bias's gradient.
+//! Zeroing, dropout or scaling with a residual add, and the sum over rows that gives a bias's gradient.
 
 use anyhow::Result;
 
@@ -60,6 +60,45 @@ impl Operation for DropoutAdd<'_> {
     }
 }
 
+/// `out = factor · scalar · x + addend`. All but the scalar have one shape.
+#[derive(Clone, Copy)]
+pub struct Scale<'a> {
+    pub x: &'a Tensor,
+    pub factor: f32,
+    /// A second factor, which lies on the device: [1, 1].
+    pub scalar: Option<&'a Tensor>,
+    pub addend: Option<&'a Tensor>,
+    /// The result. It may be `x` or `addend` itself.
+    pub out: &'a Tensor,
+}
+
+impl<'a> Scale<'a> {
+    /// Returns `x = factor · x`. Set the other fields with struct update syntax.
+    pub fn in_place(x: &'a Tensor, factor: f32) -> Self {
+        Self { x, factor, scalar: None, addend: None, out: x }
+    }
+}
+
+impl Operation for Scale<'_> {
+    fn label(&self) -> &'static str {
+        "casts, adds and dropout"
+    }
+
+    fn check(&self) {
+        let shape = self.x.shape();
+        check::float("x", self.x, shape);
+        check::float("scalar", self.scalar, (1, 1));
+        check::float("addend", self.addend, shape);
+        check::float("out", self.out, shape);
+    }
+
+    fn reference(&self) {
+        let Self { x, factor, scalar, addend, out } = *self;
+        let factor = f64::from(factor) * get_or(1.0, scalar, 0, 0);
+        fill(out, |i, j| factor * get(x, i, j) + get_or(0.0, addend, i, j));
+    }
+}
+
 /// Sums the rows of `x`, [rows, cols], into `out`, [1, cols]. `x` may be a range of columns.
 #[derive(Clone, Copy)]
 pub struct SumRows<'a> {
@@ -103,12 +142,17 @@ fn case(fixture: &Fixture) -> Result<Vec<Tensor>> {
         device.zero(&wide.col_range(0..cols))?;
         device.copy(&dropped, &wide.col_range(2 * cols..3 * cols))?;
 
+        let (scaled, scalar) = (fixture.random(rows, cols, Dtype::F32)?, fixture.random(1, 1, dtype)?);
+        device.run(Scale { scalar: Some(&scalar), ..Scale::in_place(&scaled, 1.0) })?;
+        let branch = fixture.random(rows, cols, dtype)?;
+        device.run(Scale { addend: Some(&scaled), out: &scaled, ..Scale::in_place(&branch, 0.22) })?;
+
         for (gradient_dtype, accumulate) in [(dtype, false), (Dtype::F32, true)] {
             let total = fixture.gradient(cols, gradient_dtype, accumulate)?;
             device.run(SumRows { x: &x, out: &total })?;
             results.push(total.tensor);
         }
-        results.extend([dropped, residual, zeroed, wide]);
+        results.extend([dropped, residual, zeroed, wide, scaled]);
     }
     Ok(results)
 }

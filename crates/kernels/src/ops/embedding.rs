@@ -1,5 +1,7 @@
 //! Row lookups in a table, and their gradient.
 
+use std::ops::Range;
+
 use anyhow::Result;
 
 use super::support::check;
@@ -47,7 +49,7 @@ pub struct ScatterAddRows<'a> {
 }
 
 /// The indices of a lookup, grouped by table row, so that a scatter needs no atomics and adds in one fixed order.
-/// All three fields are U32 vectors.
+/// The three tensors are U32 vectors.
 pub struct RowGroups {
     /// The distinct table rows.
     pub rows: Tensor,
@@ -55,6 +57,10 @@ pub struct RowGroups {
     pub starts: Tensor,
     /// Positions in the lookup, ascending within each group.
     pub members: Tensor,
+    /// The row of the whole table at which the operation's `table` starts.
+    pub first_row: usize,
+    /// Each group's row and size.
+    on_host: Vec<(u32, usize)>,
 }
 
 impl RowGroups {
@@ -63,17 +69,37 @@ impl RowGroups {
         let row_of = |member: &u32| indices[*member as usize];
         let mut members: Vec<u32> = (0..indices.len() as u32).filter(|i| Some(row_of(i)) != skip).collect();
         members.sort_by_key(row_of);
-        let mut rows = Vec::new();
+        let mut on_host = Vec::new();
         let mut starts = vec![0];
         for group in members.chunk_by(|a, b| row_of(a) == row_of(b)) {
-            rows.push(row_of(&group[0]));
+            on_host.push((row_of(&group[0]), group.len()));
             starts.push(starts[starts.len() - 1] + group.len() as u32);
         }
         Ok(Self {
-            rows: device.indices(&rows)?,
+            rows: device.indices(&Vec::from_iter(on_host.iter().map(|&(row, _)| row)))?,
             starts: device.indices(&starts)?,
             members: device.indices(&members)?,
+            first_row: 0,
+            on_host,
         })
+    }
+
+    /// Counts the members of all groups.
+    pub fn lookups(&self) -> usize {
+        self.on_host.iter().map(|&(_, size)| size).sum()
+    }
+
+    /// Returns the groups for a table that holds only these rows of the whole.
+    pub fn within(&self, rows: Range<usize>) -> Self {
+        let [first, end] = [rows.start, rows.end]
+            .map(|bound| self.on_host.partition_point(|&(row, _)| (row as usize) < bound));
+        Self {
+            rows: self.rows.col_range(first..end),
+            starts: self.starts.col_range(first..end + 1),
+            members: self.members.clone(),
+            first_row: rows.start,
+            on_host: self.on_host[first..end].to_vec(),
+        }
     }
 }
 
@@ -83,7 +109,7 @@ impl Operation for ScatterAddRows<'_> {
     }
 
     fn check(&self) {
-        let RowGroups { rows, starts, members } = self.groups;
+        let RowGroups { rows, starts, members, .. } = self.groups;
         check::float("x", self.x, (self.x.rows(), self.table.cols()));
         check::indices("groups.rows", rows, rows.len());
         check::indices("groups.starts", starts, rows.len() + 1);
@@ -94,7 +120,7 @@ impl Operation for ScatterAddRows<'_> {
     fn reference(&self) {
         let Self { x, groups, table } = *self;
         for group in 0..groups.rows.len() {
-            let row = index(&groups.rows, group);
+            let row = index(&groups.rows, group) - groups.first_row;
             let start = index(&groups.starts, group);
             let size = index(&groups.starts, group + 1) - start;
             fill(&table.row_range(row..row + 1), |_, j| {
@@ -123,6 +149,11 @@ fn lookups(fixture: &Fixture, cols: usize, gradient_dtype: Dtype) -> Result<Vec<
     let d_table = fixture.random(23, cols, gradient_dtype)?;
     let groups = &RowGroups::new(device, &lookup, Some(3))?;
     device.run(ScatterAddRows { x: &found, groups, table: &d_table })?;
+    device.run(ScatterAddRows {
+        x: &found,
+        groups: &groups.within(5..11),
+        table: &d_table.row_range(5..11),
+    })?;
     let no_groups = &RowGroups::new(device, &[3], Some(3))?;
     device.run(ScatterAddRows { x: &found.row_range(0..1), groups: no_groups, table: &d_table })?;
     Ok(vec![found, summed, d_table])

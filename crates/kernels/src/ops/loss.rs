@@ -3,7 +3,7 @@
 use anyhow::Result;
 
 use super::support::check;
-use super::support::scalar::{fill, get, index, log_sum_exp, set, sum};
+use super::support::scalar::{fill, get, index, log_sum_exp, set, soft_capped, sum};
 use super::{Case, Fixture, Operation};
 use crate::{Dtype, Tensor};
 
@@ -15,6 +15,8 @@ pub const TARGET_STATS: usize = 3;
 pub struct CrossEntropy<'a> {
     /// The logits, [rows, vocab_size], which the gradient may overwrite. They may be a range of columns.
     pub logits: &'a Tensor,
+    /// With this cap c, each logit x counts as c · tanh(x / c).
+    pub softcap: Option<f32>,
     /// Each row's token id: U32 [1, rows].
     pub targets: &'a Tensor,
     /// Each row's weight: fp32 [1, rows]. If it is given, `logits` becomes the gradient of Σ weight · loss.
@@ -38,9 +40,10 @@ impl Operation for CrossEntropy<'_> {
     }
 
     fn reference(&self) {
-        let Self { logits, targets, weights, stats } = *self;
+        let Self { logits, softcap, targets, weights, stats } = *self;
         for i in 0..logits.rows() {
-            let row: Vec<f64> = (0..logits.cols()).map(|j| get(logits, i, j)).collect();
+            let (row, slopes): (Vec<f64>, Vec<f64>) =
+                (0..logits.cols()).map(|j| soft_capped(get(logits, i, j), softcap)).unzip();
             let target = index(targets, i);
             let lse = log_sum_exp(&row);
             let probability = |j: usize| (row[j] - lse).exp();
@@ -50,7 +53,7 @@ impl Operation for CrossEntropy<'_> {
             set(stats, i, 2, sum(row.len(), |j| probability(j) * (lse - row[j])));
             if let Some(weights) = weights {
                 fill(&logits.row_range(i..i + 1), |_, j| {
-                    (probability(j) - f64::from(j == target)) * get(weights, 0, i)
+                    (probability(j) - f64::from(j == target)) * get(weights, 0, i) * slopes[j]
                 });
             }
         }
@@ -63,9 +66,14 @@ fn case(fixture: &Fixture) -> Result<Vec<Tensor>> {
     let Fixture { device, dtype, .. } = *fixture;
     let mut results = Vec::new();
     // The last row is longer than a GPU's shared memory.
-    let shapes =
-        [(60, 5, 5, false), (14, 5003, 5003, true), (14, 5003, 5008, true), (2, 130_001, 130_008, true)];
-    for (rows, vocab_size, stride, with_gradient) in shapes {
+    let shapes = [
+        (60, 5, 5, false, None),
+        (14, 5003, 5003, true, None),
+        (14, 5003, 5008, true, None),
+        (14, 5003, 5008, true, Some(5.0)),
+        (2, 130_001, 130_008, true, None),
+    ];
+    for (rows, vocab_size, stride, with_gradient, softcap) in shapes {
         // The logits are whole numbers, so that some rows tie for the largest.
         let padded = fixture.filled(rows, stride, dtype, || (4.0 * fixture.uniform()).round())?;
         let logits = padded.col_range(0..vocab_size);
@@ -73,7 +81,7 @@ fn case(fixture: &Fixture) -> Result<Vec<Tensor>> {
         let weights = &fixture.random(1, rows, Dtype::F32)?;
         let weights = with_gradient.then_some(weights);
         let stats = fixture.output(rows, TARGET_STATS, Dtype::F32)?;
-        device.run(CrossEntropy { logits: &logits, targets, weights, stats: &stats })?;
+        device.run(CrossEntropy { logits: &logits, softcap, targets, weights, stats: &stats })?;
         results.extend([logits, stats]);
         results.extend((stride > vocab_size).then(|| padded.col_range(vocab_size..stride)));
     }

@@ -11,6 +11,9 @@
 
 mod activation;
 mod attention;
+mod conv;
+mod delta_gates;
+mod delta_rule;
 mod elementwise;
 mod embedding;
 mod loss;
@@ -79,12 +82,15 @@ macro_rules! operations {
 
 operations! {
     matmul: Matmul;
-    elementwise: Zero, DropoutAdd, SumRows;
+    elementwise: Zero, DropoutAdd, Scale, SumRows;
     embedding: GatherRows, ScatterAddRows;
     norm: Norm, NormBackward;
     activation: Activate, ActivateBackward;
     rope: Rope;
     attention: Attention, AttentionBackward;
+    conv: CausalConv, CausalConvBackward;
+    delta_gates: DeltaGates, DeltaGatesBackward;
+    delta_rule: DeltaRule, DeltaRuleBackward;
     loss: CrossEntropy;
     optim: SumSquares, AdamW;
 }

@@ -3,15 +3,16 @@
 use anyhow::Result;
 use kernels::NormKind;
 
-use crate::block::SublayerSpec;
 use crate::hf_config::HfConfig;
 use crate::layers::embedding::{EmbeddingSpec, LearnedPositions};
+use crate::layers::head::HeadSpec;
 use crate::layers::linear::LinearSpec;
 use crate::layers::norm::NormSpec;
 use crate::mixers::MixerSpec;
 use crate::mixers::attention::{AttentionSpec, Heads, QkvSpec};
 use crate::mixers::mlp::MlpSpec;
 use crate::spec::{LoraDefaults, ModelSpec};
+use crate::sublayer::{BranchSpec, SublayerSpec};
 
 pub(super) fn spec(config: HfConfig) -> Result<ModelSpec> {
     // transformers also takes the other families' names for these fields, and lets them win.
@@ -37,16 +38,17 @@ pub(super) fn spec(config: HfConfig) -> Result<ModelSpec> {
         activation: config.activation("activation_function", "gelu_new")?,
     };
 
-    let epsilon = config.positive("layer_norm_epsilon", Some(1e-5))? as f32;
-    let norm = |module| NormSpec { module, kind: NormKind::Layer, epsilon, affine: true };
-    let dropout = config.dropout("resid_pdrop", 0.1)?;
-    let sublayer = |module, mixer| SublayerSpec { dropout, ..SublayerSpec::pre_norm(norm(module), mixer) };
+    let epsilon = config.factor("layer_norm_epsilon", 1e-5)?;
+    let norm = |module| NormSpec::new(module, NormKind::Layer, epsilon);
+    let branch = BranchSpec::Dropout(config.dropout("resid_pdrop", 0.1)?);
+    let sublayer = |module, mixer| SublayerSpec { branch, ..SublayerSpec::pre_norm(norm(module), mixer) };
     let scales_by_depth = config.or("scale_attn_by_inverse_layer_idx", false)?;
     let layer = |depth: usize| {
         let scale = if scales_by_depth { attention.scale / depth as f32 } else { attention.scale };
         let attention = AttentionSpec { scale, ..attention };
         vec![sublayer("ln_1", MixerSpec::Attention(attention)), sublayer("ln_2", MixerSpec::Mlp(mlp))]
     };
+    let (vocab_size, tied) = (config.size("vocab_size", 50257)?, config.or("tie_word_embeddings", true)?);
     Ok(ModelSpec {
         base_module: "transformer",
         is_wrapped: false,
@@ -54,16 +56,12 @@ pub(super) fn spec(config: HfConfig) -> Result<ModelSpec> {
         layers_module: "h",
         hidden_size,
         embedding: EmbeddingSpec {
-            module: "wte",
-            vocab_size: config.size("vocab_size", 50257)?,
-            embedding_size: hidden_size,
-            tied: config.or("tie_word_embeddings", true)?,
-            padding_token: None,
             positions: Some(LearnedPositions { module: "wpe", max_positions, offset: 0 }),
             dropout: config.dropout("embd_pdrop", 0.1)?,
+            ..EmbeddingSpec::new("wte", vocab_size, hidden_size, tied)
         },
         layers: (1..=num_layers).map(layer).collect(),
-        final_norm: Some(norm("ln_f")),
+        head: HeadSpec::new(norm("ln_f")),
         ropes: Vec::new(),
         lora: LoraDefaults { target_modules: &["c_attn"], fan_in_fan_out: true },
     })

@@ -2,6 +2,7 @@
 
 use anyhow::Result;
 
+use super::layer_types;
 use super::llama::{self, Biases, Defaults};
 use crate::hf_config::HfConfig;
 use crate::spec::ModelSpec;
@@ -15,6 +16,11 @@ const DEFAULTS: Defaults = Defaults {
 
 pub(super) fn spec(config: HfConfig) -> Result<ModelSpec> {
     let mut model = llama::base(config, DEFAULTS, Biases::default())?;
-    llama::set_windows(config, &mut model, config.nullable_size("sliding_window", Some(4096))?, |_| true)?;
+    layer_types::set_windows(
+        config,
+        &mut model,
+        config.nullable_size("sliding_window", Some(4096))?,
+        |_| true,
+    )?;
     Ok(model)
 }

@@ -2,12 +2,22 @@
 //!
 //! The defaults in these files are those of transformers' config classes.
 
+mod gemma;
+mod gemma4;
 mod gpt2;
+mod gpt_neox;
+mod granite;
+mod layer_types;
+mod lfm2;
 mod llama;
+mod ministral3;
 mod mistral;
+mod olmo3;
 mod opt;
+mod phi3;
 mod qwen2;
 mod qwen3;
+mod qwen3_5;
 mod qwen_vl;
 mod smollm3;
 mod wrappers;
@@ -23,15 +33,28 @@ type ReadSpec = fn(HfConfig) -> Result<ModelSpec>;
 
 /// The registry: each `model_type` with the function that reads its config.
 const FAMILIES: &[(&str, ReadSpec)] = &[
+    ("gemma", gemma::spec),
+    ("gemma2", gemma::gemma2_spec),
+    ("gemma3_text", gemma::gemma3_spec),
+    ("gemma4_text", gemma4::spec),
+    ("gemma4_unified_text", gemma4::unified_spec),
     ("gpt2", gpt2::spec),
+    ("gpt_neox", gpt_neox::spec),
+    ("granite", granite::spec),
+    ("granitemoehybrid", granite::hybrid_spec),
+    ("lfm2", lfm2::spec),
     ("llama", llama::spec),
     // transformers saves a Mistral that has `layer_types` under this name.
     ("ministral", mistral::spec),
+    ("ministral3", ministral3::spec),
     ("mistral", mistral::spec),
+    ("olmo3", olmo3::spec),
     ("opt", opt::spec),
+    ("phi3", phi3::spec),
     ("qwen2", qwen2::spec),
     ("qwen2_5_vl_text", qwen_vl::qwen2_5_spec),
     ("qwen3", qwen3::spec),
+    ("qwen3_5_text", qwen3_5::spec),
     ("qwen3_vl_text", qwen_vl::qwen3_spec),
     ("smollm3", smollm3::spec),
 ];
@@ -66,9 +89,13 @@ fn refuse_common_fields(config: HfConfig) -> Result<()> {
     Ok(())
 }
 
+pub(crate) fn language_models() -> impl Iterator<Item = &'static str> {
+    FAMILIES.iter().map(|&(name, _)| name)
+}
+
 fn known_types() -> String {
     let wrappers = WRAPPERS.iter().map(|wrapper| wrapper.model_type);
-    let mut types: Vec<&str> = FAMILIES.iter().map(|&(name, _)| name).chain(wrappers).collect();
+    let mut types: Vec<&str> = language_models().chain(wrappers).collect();
     types.sort_unstable();
     types.join(", ")
 }

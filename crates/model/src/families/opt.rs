@@ -3,15 +3,16 @@
 use anyhow::Result;
 use kernels::NormKind;
 
-use crate::block::SublayerSpec;
 use crate::hf_config::HfConfig;
 use crate::layers::embedding::{EmbeddingSpec, LearnedPositions};
+use crate::layers::head::HeadSpec;
 use crate::layers::linear::LinearSpec;
 use crate::layers::norm::NormSpec;
 use crate::mixers::MixerSpec;
 use crate::mixers::attention::{AttentionSpec, Heads, QkvSpec};
 use crate::mixers::mlp::MlpSpec;
 use crate::spec::{LoraDefaults, ModelSpec};
+use crate::sublayer::{BranchSpec, SublayerSpec};
 
 pub(super) fn spec(config: HfConfig) -> Result<ModelSpec> {
     config.refuse("layerdrop", "set it to 0")?;
@@ -34,20 +35,20 @@ pub(super) fn spec(config: HfConfig) -> Result<ModelSpec> {
     };
 
     let affine = config.or("layer_norm_elementwise_affine", true)?;
-    let norm = |module| NormSpec { module, kind: NormKind::Layer, epsilon: 1e-5, affine };
+    let norm = |module| NormSpec { affine, ..NormSpec::new(module, NormKind::Layer, 1e-5) };
     let norm_before = config.or("do_layer_norm_before", true)?;
     let has_final_norm = norm_before && !config.or("_remove_final_layer_norm", false)?;
     let dropout = config.dropout("dropout", 0.1)?;
     let sublayer = |module, mixer| SublayerSpec {
         pre_norm: norm_before.then_some(norm(module)),
-        mixer,
-        dropout,
         norm_after_sum: (!norm_before).then_some(norm(module)),
+        ..SublayerSpec::new(mixer, BranchSpec::Dropout(dropout))
     };
     let layer = vec![
         sublayer("self_attn_layer_norm", MixerSpec::Attention(attention)),
         sublayer("final_layer_norm", MixerSpec::Mlp(mlp)),
     ];
+    let embedding_size = config.size("word_embed_proj_dim", hidden_size)?;
     Ok(ModelSpec {
         base_module: "model.decoder",
         is_wrapped: false,
@@ -55,16 +56,17 @@ pub(super) fn spec(config: HfConfig) -> Result<ModelSpec> {
         layers_module: "layers",
         hidden_size,
         embedding: EmbeddingSpec {
-            module: "embed_tokens",
-            vocab_size,
-            embedding_size: config.size("word_embed_proj_dim", hidden_size)?,
-            tied: config.or("tie_word_embeddings", true)?,
             padding_token: config.padding_token(vocab_size, Some(1))?,
             positions: Some(LearnedPositions { module: "embed_positions", max_positions, offset: 2 }),
-            dropout: 0.0,
+            ..EmbeddingSpec::new(
+                "embed_tokens",
+                vocab_size,
+                embedding_size,
+                config.or("tie_word_embeddings", true)?,
+            )
         },
         layers: vec![layer; config.layers("num_hidden_layers", 12)?],
-        final_norm: has_final_norm.then_some(norm("final_layer_norm")),
+        head: HeadSpec { norm: has_final_norm.then_some(norm("final_layer_norm")), ..HeadSpec::default() },
         ropes: Vec::new(),
         lora: LoraDefaults::Q_AND_V,
     })

@@ -2,6 +2,7 @@
 
 use anyhow::Result;
 
+use super::layer_types;
 use super::llama::{self, Biases, Defaults};
 use crate::hf_config::HfConfig;
 use crate::spec::ModelSpec;
@@ -28,5 +29,5 @@ pub(super) fn set_windows(config: HfConfig, model: &mut ModelSpec, max_window_la
         None
     };
     let first_sliding_layer = config.or("max_window_layers", max_window_layers)?;
-    llama::set_windows(config, model, window, |layer| layer >= first_sliding_layer)
+    layer_types::set_windows(config, model, window, |layer| layer >= first_sliding_layer)
 }

@@ -18,10 +18,6 @@ pub(super) fn spec(config: HfConfig) -> Result<ModelSpec> {
 /// Returns a Llama with QK norm.
 pub(super) fn base(config: HfConfig, defaults: Defaults) -> Result<ModelSpec> {
     let mut model = llama::base(config, defaults, Biases::of_attention(config)?)?;
-    let norm = llama::rms_norm(config, defaults)?;
-    for (_, attention) in model.attentions_mut() {
-        attention.q_norm = Some(norm.named("self_attn.q_norm"));
-        attention.k_norm = Some(norm.named("self_attn.k_norm"));
-    }
+    llama::add_qk_norms(&mut model, llama::rms_norm(config, defaults)?);
     Ok(model)
 }

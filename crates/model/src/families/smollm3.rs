@@ -2,6 +2,7 @@
 
 use anyhow::{Result, ensure};
 
+use super::layer_types;
 use super::llama::{self, Biases, Defaults};
 use crate::hf_config::HfConfig;
 use crate::spec::ModelSpec;
@@ -24,12 +25,12 @@ pub(super) fn spec(config: HfConfig) -> Result<ModelSpec> {
     let has_rope = has_rope(config, model.layers.len())?;
     for (layer, attention) in model.attentions_mut() {
         if !has_rope[layer] {
-            attention.rope = None;
+            attention.set_rope(None);
         }
     }
     let window =
         if config.or("use_sliding_window", false)? { config.optional_size("sliding_window")? } else { None };
-    llama::set_windows(config, &mut model, window, |layer| !has_rope[layer])?;
+    layer_types::set_windows(config, &mut model, window, |layer| !has_rope[layer])?;
     Ok(model)
 }
 

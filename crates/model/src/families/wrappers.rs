@@ -17,11 +17,20 @@ const LLAVA_PREFIXES: &[(&str, &str)] =
     &[("model.language_model.", "language_model.model."), ("lm_head.", "language_model.lm_head.")];
 
 pub(super) const WRAPPERS: &[Wrapper] = &[
+    Wrapper { model_type: "gemma3", text_types: &["gemma3_text"], stored_prefixes: LLAVA_PREFIXES },
+    Wrapper { model_type: "gemma4", text_types: &["gemma4_text"], stored_prefixes: &[] },
+    Wrapper { model_type: "gemma4_unified", text_types: &["gemma4_unified_text"], stored_prefixes: &[] },
+    Wrapper {
+        model_type: "mistral3",
+        text_types: &["mistral", "ministral", "ministral3"],
+        stored_prefixes: LLAVA_PREFIXES,
+    },
     Wrapper {
         model_type: "qwen2_5_vl",
         text_types: &["qwen2_5_vl_text"],
         stored_prefixes: &[("model.language_model.", "model.")],
     },
+    Wrapper { model_type: "qwen3_5", text_types: &["qwen3_5_text"], stored_prefixes: &[] },
     Wrapper { model_type: "qwen3_vl", text_types: &["qwen3_vl_text"], stored_prefixes: &[] },
 ];
 
@@ -36,6 +45,8 @@ impl Wrapper {
         // The wrapper's own field decides, where it has one. Qwen2.5-VL is tied if either says so.
         let stays_tied = self.model_type == "qwen2_5_vl" && model.embedding.tied;
         model.embedding.tied = stays_tied || config.or("tie_word_embeddings", model.embedding.tied)?;
+        // Gemma 3's wrapper has a head of its own, which knows no cap.
+        model.head.softcap.take_if(|_| self.model_type == "gemma3");
         model.base_module = "model.language_model";
         model.stored_prefixes = self.stored_prefixes;
         model.is_wrapped = true;

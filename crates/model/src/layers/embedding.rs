@@ -1,14 +1,17 @@
-//! Tokens to the residual stream: dropout(project_in(table[token]) + positions[position]).
+//! Tokens to the residual stream: dropout(project_in(scale · table[token]) + positions[position]).
 
 use anyhow::Result;
-use kernels::{DropoutAdd, Dtype, GatherRows, ScatterAddRows, Tensor};
+use kernels::{DropoutAdd, Dtype, GatherRows, Scale, Tensor};
 
 use super::Destination;
 use super::linear::{self, Linear, LinearSpec};
 use super::lora_embedding::LoraEmbedding;
+use super::per_layer_embedding::{self, PerLayerEmbedding, PerLayerSpec};
+use super::table;
 use super::trainable_tokens::TrainableRows;
 use crate::context::{Context, DropoutSite};
 use crate::params::{ParamRef, Role, Scope};
+use crate::stream::{SideKey, Stream};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) struct EmbeddingSpec {
@@ -21,6 +24,32 @@ pub(crate) struct EmbeddingSpec {
     pub(crate) padding_token: Option<u32>,
     pub(crate) positions: Option<LearnedPositions>,
     pub(crate) dropout: f32,
+    pub(crate) scale: Option<EmbeddingScale>,
+    pub(crate) per_layer: Option<PerLayerSpec>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum EmbeddingScale {
+    By(f32),
+    /// √hidden_size, rounded to the compute dtype as it was in Gemma's pretraining.
+    RootOfHiddenSize,
+}
+
+impl EmbeddingSpec {
+    /// Returns a plain table.
+    pub(crate) fn new(module: &'static str, vocab_size: usize, embedding_size: usize, tied: bool) -> Self {
+        Self {
+            module,
+            vocab_size,
+            embedding_size,
+            tied,
+            padding_token: None,
+            positions: None,
+            dropout: 0.0,
+            scale: None,
+            per_layer: None,
+        }
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -37,8 +66,9 @@ pub(crate) struct Embedding {
     pub(super) trainable_rows: Option<TrainableRows>,
     pub(super) tied: bool,
     project_in: Option<Linear>,
-    /// The table of learned positions, with its row for position 0.
-    positions: Option<(ParamRef, usize)>,
+    positions: Option<ParamRef>,
+    scale: Option<EmbeddingScale>,
+    per_layer: Option<PerLayerEmbedding>,
     pub(super) hidden_size: usize,
     dropout: DropoutSite,
 }
@@ -46,64 +76,72 @@ pub(crate) struct Embedding {
 pub(crate) struct Saved {
     lora_hidden: Option<Tensor>,
     project_in: Option<linear::Saved>,
+    per_layer: Option<per_layer_embedding::Saved>,
 }
 
 impl Embedding {
     pub(crate) fn declare(mut scope: Scope, spec: &EmbeddingSpec, hidden_size: usize) -> Self {
-        let EmbeddingSpec { vocab_size, embedding_size, tied, .. } = *spec;
+        let EmbeddingSpec { vocab_size, embedding_size, tied, scale, .. } = *spec;
         let mut module = scope.within(spec.module);
         let tokens = module.parameter("weight", Role::Embedding, &[vocab_size, embedding_size]);
         let adapter = LoraEmbedding::declare(&mut module, tokens);
         let trainable_rows = TrainableRows::declare(&mut module, tokens);
         let positions = spec.positions.map(|LearnedPositions { module, max_positions, offset }| {
             let shape = [max_positions + offset, hidden_size];
-            (scope.within(module).parameter("weight", Role::Embedding, &shape), offset)
+            scope.within(module).parameter("weight", Role::Embedding, &shape)
         });
         let project_in = (embedding_size != hidden_size).then(|| {
             Linear::declare(&mut scope, LinearSpec::new("project_in", false), embedding_size, hidden_size)
         });
+        let per_layer = spec.per_layer.map(|spec| PerLayerEmbedding::declare(&mut scope, spec, hidden_size));
         let dropout = DropoutSite::new(spec.dropout, &scope.prefix);
-        Self { tokens, adapter, trainable_rows, tied, project_in, positions, hidden_size, dropout }
+        Self {
+            tokens,
+            adapter,
+            trainable_rows,
+            tied,
+            project_in,
+            positions,
+            scale,
+            per_layer,
+            hidden_size,
+            dropout,
+        }
     }
 
-    /// Returns fp32 [tokens, hidden_size].
-    pub(crate) fn forward(&self, cx: Context) -> Result<(Tensor, Saved)> {
-        let (x, saved) = match &self.project_in {
-            None => {
-                let (x, lora_hidden) = self.lookup(cx, Dtype::F32)?;
-                (x, Saved { lora_hidden, project_in: None })
-            }
+    pub(crate) fn forward(&self, cx: Context) -> Result<(Stream, Saved)> {
+        let (x, lora_hidden, project_in) = match &self.project_in {
+            None => self.lookup(cx, Dtype::F32).map(|(x, lora_hidden)| (x, lora_hidden, None))?,
             Some(project_in) => {
                 let x = cx.device().allocate(cx.batch.tokens.rows.len(), self.hidden_size, Dtype::F32)?;
                 let (embedded, lora_hidden) = self.lookup(cx, cx.compute())?;
                 let saved = project_in.forward_into(cx, &embedded, Destination::replacing(&x))?;
-                (x, Saved { lora_hidden, project_in: Some(saved) })
+                (x, lora_hidden, Some(saved))
             }
         };
-        if let Some((table, offset)) = self.positions {
-            let table = cx.weight(table)?.row_range(offset..table.rows);
-            let indices = &cx.batch.positions.rows;
-            cx.device().run(GatherRows { table: &table, indices, addend: Some(&x), out: &x })?;
+        if let Some(table) = self.positions {
+            let indices = &cx.batch.position_rows.rows;
+            cx.device().run(GatherRows { table: &cx.weight(table)?, indices, addend: Some(&x), out: &x })?;
         }
         self.dropout_in_place(cx, &x)?;
-        Ok((x, saved))
+        let mut stream = Stream::new(x);
+        let mut saved = Saved { lora_hidden, project_in, per_layer: None };
+        if let Some(per_layer) = &self.per_layer {
+            let (inputs, per_layer) = per_layer.forward(cx, &stream.hidden)?;
+            stream.side.insert(SideKey::PerLayerInputs, inputs);
+            saved.per_layer = Some(per_layer);
+        }
+        Ok((stream, saved))
     }
 
-    pub(crate) fn backward_needs_weights(&self) -> bool {
-        self.project_in.is_some() || self.adapter.is_some()
-    }
-
-    pub(crate) fn backward(&self, cx: Context, saved: Saved, d_x: Tensor) -> Result<()> {
+    pub(crate) fn backward(&self, cx: Context, saved: Saved, d_stream: Stream) -> Result<()> {
+        let Stream { hidden: d_x, side: d_side, .. } = d_stream;
+        if let Some((per_layer, saved)) = self.per_layer.as_ref().zip(saved.per_layer) {
+            per_layer.backward(cx, saved, &d_side.get(SideKey::PerLayerInputs), &d_x)?;
+        }
         self.dropout_in_place(cx, &d_x)?;
-        if let Some((table, offset)) = self.positions
-            && let Some(d_table) = cx.gradient(table)
-        {
-            let d_table = cx.zero_unless_accumulating(d_table)?.row_range(offset..table.rows);
-            cx.device().run(ScatterAddRows {
-                x: &d_x,
-                groups: &cx.batch.positions.groups,
-                table: &d_table,
-            })?;
+        if let Some(table) = self.positions {
+            table::lookup_backward(cx, table, &cx.batch.position_rows.groups, &d_x, false)?;
         }
         let d_embedded = match self.project_in.as_ref().zip(saved.project_in) {
             None => d_x,
@@ -111,15 +149,9 @@ impl Embedding {
                 project_in.backward(cx, saved, &cx.device().cast(&d_x, cx.compute())?)?
             }
         };
-        if let Some(d_table) = cx.gradient(self.tokens) {
-            // A tied head has written every row already.
-            let d_table = if self.tied { d_table.tensor } else { cx.zero_unless_accumulating(d_table)? };
-            cx.device().run(ScatterAddRows {
-                x: &d_embedded,
-                groups: &cx.batch.tokens.groups,
-                table: &d_table,
-            })?;
-        }
+        self.scale_in_place(cx, &d_embedded)?;
+        // A tied head has written every row already.
+        table::lookup_backward(cx, self.tokens, &cx.batch.tokens.groups, &d_embedded, self.tied)?;
         if let Some(trainable_rows) = &self.trainable_rows {
             trainable_rows.lookup_backward(cx, &d_embedded, self.tied)?;
         }
@@ -143,7 +175,17 @@ impl Embedding {
             trainable_rows.lookup(cx, &embedded)?;
         }
         let lora_hidden = self.adapter.as_ref().map(|adapter| adapter.forward(cx, &embedded)).transpose()?;
+        self.scale_in_place(cx, &embedded)?;
         Ok((embedded, lora_hidden))
+    }
+
+    fn scale_in_place(&self, cx: Context, x: &Tensor) -> Result<()> {
+        let factor = match self.scale {
+            None => return Ok(()),
+            Some(EmbeddingScale::By(factor)) => factor,
+            Some(EmbeddingScale::RootOfHiddenSize) => cx.rounded((self.hidden_size as f32).sqrt()),
+        };
+        cx.device().run(Scale::in_place(x, factor))
     }
 
     /// Dropout is its own backward pass.

@@ -4,12 +4,15 @@
 //! its own gradient and sent back through the LM head before the next is made.
 
 use anyhow::Result;
-use kernels::{CrossEntropy, Dtype, GatherRows, Gradient, ScatterAddRows, TARGET_STATS, Tensor};
+use kernels::{
+    CrossEntropy, Dtype, GatherRows, Gradient, Matmul, Scale, ScatterAddRows, TARGET_STATS, Tensor,
+};
 
 use super::Destination;
 use super::embedding::Embedding;
 use super::linear::{self, Linear, LinearSpec};
 use super::norm::{self, Norm, NormSpec};
+use super::table;
 use super::trainable_tokens::TrainableRows;
 use crate::context::{Context, UnitWeights};
 use crate::params::{ParamRef, Role, Scope};
@@ -26,12 +29,31 @@ const CHUNK_LOGITS: usize = 1 << 26;
 const LOGIT_ALIGNMENT: usize = 64;
 /// Each chunk rounds a bf16 gradient once more. Up to this many, that is less than what summing it over ranks adds.
 const MAX_BF16_CHUNKS: usize = 8;
+/// Where the weight's gradient is reduced after every chunk, a chunk has room for this many targets.
+const MIN_REDUCED_TARGETS: usize = 512;
+
+/// logits = softcap(scale · lm_head(norm(x))). What is absent does nothing.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub(crate) struct HeadSpec {
+    pub(crate) norm: Option<NormSpec>,
+    pub(crate) scale: Option<f32>,
+    /// With this cap c, each logit x becomes c · tanh(x / c).
+    pub(crate) softcap: Option<f32>,
+}
+
+impl HeadSpec {
+    pub(crate) fn new(norm: NormSpec) -> Self {
+        Self { norm: Some(norm), ..Self::default() }
+    }
+}
 
 pub(crate) struct Head {
     norm: Option<Norm>,
+    scale: Option<f32>,
+    softcap: Option<f32>,
     project_out: Option<Linear>,
     lm_head: Linear,
-    weight: ParamRef,
+    pub(crate) weight: ParamRef,
     trainable_rows: Option<TrainableRows>,
     /// The most logits that exist at once.
     pub(crate) chunk_logits: usize,
@@ -55,7 +77,7 @@ impl Head {
     pub(crate) fn declare(
         mut scope: Scope,
         base_module: &str,
-        norm: Option<NormSpec>,
+        HeadSpec { norm, scale, softcap }: HeadSpec,
         embedding: &Embedding,
     ) -> Self {
         let (vocab_size, embedding_size) = (embedding.tokens.rows, embedding.tokens.cols);
@@ -74,16 +96,29 @@ impl Head {
             (weight, TrainableRows::declare(&mut module, weight))
         };
         let lm_head = Linear::with_weight(&mut module, weight).on_target_rows();
-        Self { norm, project_out, lm_head, weight, trainable_rows, chunk_logits: CHUNK_LOGITS }
+        Self {
+            norm,
+            scale,
+            softcap,
+            project_out,
+            lm_head,
+            weight,
+            trainable_rows,
+            chunk_logits: CHUNK_LOGITS,
+        }
     }
 
-    /// Returns fp32 [targets, vocab_size], all at once.
-    pub(crate) fn logits(&self, cx: Context, x: &Tensor) -> Result<Tensor> {
+    /// Returns [targets, vocab_size] on the host, all at once.
+    pub(crate) fn logits(&self, cx: Context, x: &Tensor) -> Result<Vec<f32>> {
         let (hidden, _) = self.forward_to_lm_head(cx, x)?;
         let logits = cx.device().allocate(hidden.rows(), self.lm_head.out_features(), Dtype::F32)?;
         self.lm_head.forward_into(cx, &hidden, Destination::replacing(&logits))?;
         if let Some(trainable_rows) = &self.trainable_rows {
             trainable_rows.write_logits(cx, &hidden, &logits)?;
+        }
+        let mut logits = cx.device().read(&logits)?;
+        if let Some(cap) = self.softcap {
+            logits.iter_mut().for_each(|logit| *logit = cap * (*logit / cap).tanh());
         }
         Ok(logits)
     }
@@ -91,7 +126,7 @@ impl Head {
     /// Returns fp32 [targets, [`TARGET_STATS`]], in the order of the batch's sequences.
     pub(crate) fn score(&self, cx: Context, x: &Tensor) -> Result<Tensor> {
         let (hidden, _) = self.forward_to_lm_head(cx, x)?;
-        self.chunked_cross_entropy(cx, &hidden, None)
+        self.chunked_cross_entropy(cx, &hidden, self.chunks(hidden.rows(), 1), None)
     }
 
     /// Returns the same, and `d_x` of the targets' losses summed with `target_weights`.
@@ -107,14 +142,17 @@ impl Head {
         let weights = device.allocate(1, hidden.rows(), Dtype::F32)?;
         device.write(target_weights, &weights)?;
         let backward = Backward { target_weights: &weights, d_hidden: &d_hidden };
-        let stats = self.summing_precisely(cx, hidden.rows(), |cx| {
-            self.chunked_cross_entropy(cx, &hidden, Some(backward))
+        let stats = self.in_chunks(cx, hidden.rows(), |cx, chunks| {
+            self.chunked_cross_entropy(cx, &hidden, chunks, Some(backward))
         })?;
 
         let d_normed = match self.project_out.as_ref().zip(saved.project_out) {
             Some((project_out, saved)) => project_out.backward(cx, saved, &d_hidden)?,
             None => d_hidden,
         };
+        if let Some(scale) = self.scale {
+            device.run(Scale::in_place(&d_normed, scale))?;
+        }
         Ok((stats, self.backward_to_stream(cx, saved.norm, x, d_normed)?))
     }
 
@@ -159,7 +197,13 @@ impl Head {
             selected = cx.device().allocate(indices.len(), x.cols(), Dtype::F32)?;
             cx.device().run(GatherRows { table: x, indices, addend: None, out: &selected })?;
         }
-        let (normed, norm) = norm::forward_or_cast(self.norm.as_ref(), cx, &selected, cx.compute())?;
+        let (mut normed, norm) = norm::forward_or_cast(self.norm.as_ref(), cx, &selected, cx.compute())?;
+        // The input is far smaller than the logits, so it takes their scale.
+        if let Some(scale) = self.scale {
+            let scaled = cx.device().allocate_like(&normed, cx.compute())?;
+            cx.device().run(Scale { out: &scaled, ..Scale::in_place(&normed, scale) })?;
+            normed = scaled;
+        }
         let Some(project_out) = &self.project_out else {
             return Ok((normed, Saved { norm, project_out: None }));
         };
@@ -167,27 +211,46 @@ impl Head {
         Ok((hidden, Saved { norm, project_out: Some(saved) }))
     }
 
-    fn chunks(&self, targets: usize) -> usize {
-        targets.div_ceil((self.chunk_logits / self.lm_head.out_features()).max(1))
+    /// Counts the chunks, if each has room for at least `min_targets`.
+    fn chunks(&self, targets: usize, min_targets: usize) -> usize {
+        targets.div_ceil((self.chunk_logits / self.lm_head.out_features()).max(min_targets))
     }
 
-    /// Where many chunks would add to a bf16 gradient of the weight, `backward` gets an fp32 one that is rounded once.
-    fn summing_precisely<T>(
+    /// Calls `backward` with the number of chunks that suits how the weight's gradient is held.
+    fn in_chunks<T>(
         &self,
         cx: Context,
         targets: usize,
-        backward: impl FnOnce(Context) -> Result<T>,
+        backward: impl FnOnce(Context, usize) -> Result<T>,
     ) -> Result<T> {
-        let is_rounded = |gradient: &&Gradient| {
-            gradient.tensor.dtype() == Dtype::Bf16 && self.chunks(targets) > MAX_BF16_CHUNKS
-        };
+        if table::is_in_pieces(cx, self.weight) {
+            let chunks = self.chunks(targets, MIN_REDUCED_TARGETS);
+            // Every chunk of any rank is a reduction for all, to which a rank with fewer adds zeros.
+            let reductions = cx.sharded_tables().largest(chunks)?;
+            let result = backward(cx, chunks)?;
+            for _ in chunks..reductions {
+                table::write_gradient(cx, self.weight, true, |_, rows| {
+                    cx.zero_unless_accumulating(rows).map(drop)
+                })?;
+            }
+            return Ok(result);
+        }
+        let chunks = self.chunks(targets, 1);
+        let is_rounded =
+            |gradient: &&Gradient| gradient.tensor.dtype() == Dtype::Bf16 && chunks > MAX_BF16_CHUNKS;
         let Some(rounded) = cx.unit.gradients[self.weight.index].as_ref().filter(is_rounded) else {
-            return backward(cx);
+            return backward(cx, chunks);
         };
+        // Either the chunks are longer, or they add to an fp32 gradient that is rounded once, whichever takes less
+        // memory. That gradient is as large as the bf16 logits of twice as many targets as the weight has columns.
+        if targets.div_ceil(MAX_BF16_CHUNKS) <= targets.div_ceil(chunks) + 2 * self.weight.cols {
+            return backward(cx, MAX_BF16_CHUNKS);
+        }
         let sum = cx.device().allocate_like(&rounded.tensor, Dtype::F32)?;
         let mut gradients = cx.unit.gradients.to_vec();
         gradients[self.weight.index] = Some(Gradient { tensor: sum.clone(), accumulate: false });
-        let result = backward(Context { unit: UnitWeights { gradients: &gradients, ..cx.unit }, ..cx })?;
+        let result =
+            backward(Context { unit: UnitWeights { gradients: &gradients, ..cx.unit }, ..cx }, chunks)?;
         cx.device().add_to_gradient(&sum, rounded).map(|()| result)
     }
 
@@ -195,13 +258,15 @@ impl Head {
         &self,
         cx: Context,
         hidden: &Tensor,
+        chunks: usize,
         backward: Option<Backward>,
     ) -> Result<Tensor> {
         let (num_targets, vocab_size) = (hidden.rows(), self.lm_head.out_features());
         let stats = cx.device().allocate(num_targets, TARGET_STATS, Dtype::F32)?;
-        let chunk_rows = num_targets.div_ceil(self.chunks(num_targets));
-        for start in (0..num_targets).step_by(chunk_rows) {
-            let rows = start..num_targets.min(start + chunk_rows);
+        for chunk in 0..chunks {
+            // The first chunk is the longest, so that the others fit where it lay.
+            let [start, end] = [chunk, chunk + 1].map(|bound| (num_targets * bound).div_ceil(chunks));
+            let rows = start..end;
             let hidden = hidden.row_range(rows.clone());
             let lm_head = self.lm_head.for_chunk(cx, rows.clone());
             let padded = cx.device().allocate(
@@ -217,6 +282,7 @@ impl Head {
             let weights = backward.map(|backward| backward.target_weights.col_range(rows.clone()));
             cx.device().run(CrossEntropy {
                 logits: &logits,
+                softcap: self.softcap,
                 targets: &cx.batch.targets.col_range(rows.clone()),
                 weights: weights.as_ref(),
                 stats: &stats.row_range(rows.clone()),
@@ -229,6 +295,13 @@ impl Head {
             let accumulate = start > 0;
             let pending = lm_head.backward_input(cx, d_logits, Destination::replacing(&d_hidden))?;
             lm_head.backward_parameters(cx, saved, pending, accumulate)?;
+            if table::is_in_pieces(cx, self.weight) {
+                table::write_gradient(cx, self.weight, accumulate, |tokens, d_weight| {
+                    let d_logits = d_logits.col_range(tokens);
+                    let product = Matmul::new(&d_logits, &hidden, &d_weight.tensor);
+                    cx.device().run(Matmul { transpose_a: true, addend: d_weight.addend(), ..product })
+                })?;
+            }
             if let Some(trainable_rows) = &self.trainable_rows {
                 trainable_rows.logits_backward(cx, &hidden, d_logits, &d_hidden, accumulate)?;
             }

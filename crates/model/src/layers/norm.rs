@@ -1,4 +1,4 @@
-//! LayerNorm and RMSNorm, over rows or over each head of a row.
+//! LayerNorm, RMSNorm and the L2 norm, over rows or over each head of a row.
 
 use anyhow::Result;
 use kernels::{Dtype, NormBackward, NormKind, Tensor};
@@ -14,9 +14,15 @@ pub(crate) struct NormSpec {
     pub(crate) epsilon: f32,
     /// Whether it has a weight and, in a LayerNorm, a bias.
     pub(crate) affine: bool,
+    /// Whether it multiplies by 1 + weight.
+    pub(crate) zero_centered: bool,
 }
 
 impl NormSpec {
+    pub(crate) fn new(module: &'static str, kind: NormKind, epsilon: f32) -> Self {
+        Self { module, kind, epsilon, affine: true, zero_centered: false }
+    }
+
     pub(crate) fn named(self, module: &'static str) -> Self {
         Self { module, ..self }
     }
@@ -25,6 +31,7 @@ impl NormSpec {
 pub(crate) struct Norm {
     kind: NormKind,
     epsilon: f32,
+    zero_centered: bool,
     /// Each run of this many elements is normalised by itself.
     dim: usize,
     weight: Option<ParamRef>,
@@ -39,8 +46,6 @@ pub(crate) struct Saved {
 }
 
 /// Returns `x` in `dtype`, normalised if there is a `norm`. Nothing may change the result.
-///
-/// A norm with no bias saves that result in place of `x`. The next layer saves it anyway, so the fp32 stream is freed.
 pub(crate) fn forward_or_cast(
     norm: Option<&Norm>,
     cx: Context,
@@ -48,22 +53,38 @@ pub(crate) fn forward_or_cast(
     dtype: Dtype,
 ) -> Result<(Tensor, Option<Saved>)> {
     let Some(norm) = norm else { return Ok((cx.device().cast(x, dtype)?, None)) };
-    let (y, saved) = norm.forward(cx, x, dtype)?;
-    let saved = if norm.bias.is_none() { Saved { x: y.clone(), is_output: true, ..saved } } else { saved };
-    Ok((y, Some(saved)))
+    norm.forward_saving_output(cx, x, dtype).map(|(y, saved)| (y, Some(saved)))
 }
 
 impl Norm {
     pub(crate) fn declare(scope: &mut Scope, spec: NormSpec, dim: usize) -> Self {
-        let NormSpec { module, kind, epsilon, affine } = spec;
+        let NormSpec { module, kind, epsilon, affine, zero_centered } = spec;
         let mut scope = scope.within(module);
         let weight = affine.then(|| scope.parameter("weight", Role::Vector, &[dim]));
         let bias = (affine && kind == NormKind::Layer).then(|| scope.parameter("bias", Role::Vector, &[dim]));
-        Self { kind, epsilon, dim, weight, bias }
+        Self { kind, epsilon, zero_centered: zero_centered && affine, dim, weight, bias }
     }
 
     pub(crate) fn forward(&self, cx: Context, x: &Tensor, dtype: Dtype) -> Result<(Tensor, Saved)> {
         let y = cx.device().allocate_like(x, dtype)?;
+        self.forward_into(cx, x, Destination::replacing(&y)).map(|saved| (y, saved))
+    }
+
+    /// With no bias, this saves the result in place of `x`, so nothing may change the result. The next layer saves it
+    /// anyway, and `x` is freed.
+    pub(crate) fn forward_saving_output(
+        &self,
+        cx: Context,
+        x: &Tensor,
+        dtype: Dtype,
+    ) -> Result<(Tensor, Saved)> {
+        let (y, saved) = self.forward(cx, x, dtype)?;
+        let saved =
+            if self.bias.is_none() { Saved { x: y.clone(), is_output: true, ..saved } } else { saved };
+        Ok((y, saved))
+    }
+
+    pub(crate) fn forward_into(&self, cx: Context, x: &Tensor, y: Destination) -> Result<Saved> {
         let stats = cx.device().allocate(x.len() / self.dim, 2, Dtype::F32)?;
         let weight = self.weight.map(|weight| cx.weight(weight)).transpose()?;
         let bias = self.bias.map(|bias| cx.weight(bias)).transpose()?;
@@ -72,11 +93,13 @@ impl Norm {
             epsilon: self.epsilon,
             x,
             weight: weight.as_ref(),
+            zero_centered: self.zero_centered,
             bias: bias.as_ref(),
-            out: &y,
+            addend: y.addend,
+            out: y.tensor,
             stats: &stats,
         })?;
-        Ok((y, Saved { x: x.clone(), is_output: false, stats }))
+        Ok(Saved { x: x.clone(), is_output: false, stats })
     }
 
     /// `d_x` may be `d_y`.
@@ -101,6 +124,7 @@ impl Norm {
             x: &saved.x,
             from_output: saved.is_output,
             weight: weight.as_ref(),
+            zero_centered: self.zero_centered,
             stats: &saved.stats,
             d_out: d_y,
             addend: d_x.addend,

@@ -1,16 +1,21 @@
-//! A mixer is what a sublayer applies between its norms: attention or an MLP.
+//! A mixer is what a sublayer applies between its norms: attention, a delta net, a short convolution or an MLP.
 //!
 //! A new mixer is a file in this folder, with a spec and with `declare`, `forward` and `backward`. It gets a
 //! variant in each enum below, and a line in `tests/gradients.rs`. A family then lists it in a sublayer. A mixer that
 //! mixes tokens must start afresh at each of `cx.batch.sequences`, as attention does.
 
 pub(crate) mod attention;
+pub(crate) mod delta_net;
+mod gate;
 pub(crate) mod mlp;
+pub(crate) mod short_conv;
 
 use anyhow::Result;
 use attention::{Attention, AttentionSpec};
+use delta_net::{DeltaNet, DeltaNetSpec};
 use kernels::Tensor;
 use mlp::{Mlp, MlpSpec};
+use short_conv::{ShortConv, ShortConvSpec};
 
 use crate::context::Context;
 use crate::layers::Destination;
@@ -20,16 +25,22 @@ use crate::stream::SideValues;
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) enum MixerSpec {
     Attention(AttentionSpec),
+    DeltaNet(DeltaNetSpec),
+    ShortConv(ShortConvSpec),
     Mlp(MlpSpec),
 }
 
 pub(crate) enum Mixer {
     Attention(Box<Attention>),
+    DeltaNet(Box<DeltaNet>),
+    ShortConv(Box<ShortConv>),
     Mlp(Box<Mlp>),
 }
 
 pub(crate) enum Saved {
     Attention(Box<attention::Saved>),
+    DeltaNet(Box<delta_net::Saved>),
+    ShortConv(Box<short_conv::Saved>),
     Mlp(Box<mlp::Saved>),
 }
 
@@ -49,12 +60,16 @@ impl Mixer {
             MixerSpec::Attention(spec) => {
                 Self::Attention(Attention::declare(scope, spec, hidden_size, layer).into())
             }
-            MixerSpec::Mlp(spec) => Self::Mlp(Mlp::declare(scope, spec, hidden_size).into()),
+            MixerSpec::DeltaNet(spec) => Self::DeltaNet(DeltaNet::declare(scope, spec, hidden_size).into()),
+            MixerSpec::ShortConv(spec) => {
+                Self::ShortConv(ShortConv::declare(scope, spec, hidden_size).into())
+            }
+            MixerSpec::Mlp(spec) => Self::Mlp(Mlp::declare(scope, spec, hidden_size, layer).into()),
         }
     }
 
-    /// `x` has the compute dtype, and `y` is fp32. Both are [tokens, hidden_size]. With no `y`, it computes only
-    /// what the backward pass needs.
+    /// `x` has the compute dtype, and `y` that or fp32. Both are [tokens, hidden_size]. With no `y`, it computes
+    /// only what the backward pass needs.
     pub(crate) fn forward(
         &self,
         cx: Context,
@@ -64,7 +79,9 @@ impl Mixer {
     ) -> Result<Saved> {
         Ok(match self {
             Self::Attention(attention) => Saved::Attention(attention.forward(cx, x, side, y)?.into()),
-            Self::Mlp(mlp) => Saved::Mlp(mlp.forward(cx, x, y)?.into()),
+            Self::DeltaNet(net) => Saved::DeltaNet(net.forward(cx, x, y)?.into()),
+            Self::ShortConv(conv) => Saved::ShortConv(conv.forward(cx, x, y)?.into()),
+            Self::Mlp(mlp) => Saved::Mlp(mlp.forward(cx, x, side, y)?.into()),
         })
     }
 
@@ -81,7 +98,9 @@ impl Mixer {
             (Self::Attention(attention), Saved::Attention(saved)) => {
                 attention.backward(cx, *saved, d_y, d_side, d_x)
             }
-            (Self::Mlp(mlp), Saved::Mlp(saved)) => mlp.backward(cx, *saved, d_y, d_x),
+            (Self::DeltaNet(net), Saved::DeltaNet(saved)) => net.backward(cx, *saved, d_y, d_x),
+            (Self::ShortConv(conv), Saved::ShortConv(saved)) => conv.backward(cx, *saved, d_y, d_x),
+            (Self::Mlp(mlp), Saved::Mlp(saved)) => mlp.backward(cx, *saved, d_y, d_side, d_x),
             _ => unreachable!("a mixer gets back what its own forward pass saved"),
         }
     }

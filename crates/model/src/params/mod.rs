@@ -46,9 +46,14 @@ impl Parameter {
         self.name.rsplit_once('.').map_or("", |(module, _)| module)
     }
 
-    /// Weight decay skips biases and norm weights.
+    /// Weight decay skips biases and norm weights, as transformers' Trainer does.
     pub fn decays(&self) -> bool {
         self.role != Role::Vector
+    }
+
+    /// Whether it is a matrix with a row for each token or position.
+    pub fn is_table(&self) -> bool {
+        matches!(self.role, Role::Embedding | Role::Head)
     }
 
     /// Whether it is stored with the weights but never trains, like a buffer of PyTorch.

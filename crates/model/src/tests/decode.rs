@@ -1,25 +1,14 @@
 //! Incremental decoding against a forward pass over the whole text.
 
 use kernels::Dtype;
-use serde_json::json;
 
-use super::{cpu, opt_350m, random_weights, spec, tiny, upload, with, with_shared_kv};
+use super::{cpu, every_family, random_weights, upload};
 use crate::{DecodeSession, Decoder, Resident};
 
 #[test]
-fn the_kv_cache_gives_the_logits_of_the_whole_text() {
-    let small_opt = json!({
-        "vocab_size": 100, "hidden_size": 32, "ffn_dim": 48, "word_embed_proj_dim": 16,
-        "num_hidden_layers": 2, "num_attention_heads": 4,
-    });
+fn the_kv_cache_and_the_mixers_states_give_the_logits_of_the_whole_text() {
     let tokens = [5, 9, 77, 3, 41, 9, 12, 60, 2];
-    for spec in [
-        spec(&tiny("qwen3")),
-        with_shared_kv(spec(&tiny("qwen3"))),
-        spec(&with(tiny("mistral"), json!({"sliding_window": 4}))),
-        spec(&with(opt_350m(), small_opt)),
-        spec(&json!({"model_type": "gpt2", "vocab_size": 100, "n_embd": 30, "n_head": 3, "n_layer": 2})),
-    ] {
+    for spec in every_family() {
         let (decoder, device) = (Decoder::new(spec), cpu());
         let weights = random_weights(&decoder).iter().map(|values| Some(upload(&*device, values))).collect();
         let mut weights = Resident { weights, gradients: Vec::new() };

@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use super::{assert_refused, count, llama_like, opt_350m, smollm2, spec, tied, tiny, with};
+use super::{assert_refused, count, features, llama_like, opt_350m, smollm2, spec, tied, tiny, with};
 use crate::{Decoder, ModelSpec};
 
 #[test]
@@ -19,6 +19,31 @@ fn published_models_have_their_parameter_counts() {
         (tied(llama_like("qwen3", [151_936, 1024, 3072, 28, 16, 8])), 596_049_920),
     ] {
         assert_eq!(count(&Decoder::new(spec(&config))), parameters, "{config}");
+    }
+}
+
+#[test]
+fn released_configs_give_one_model_in_either_spelling() {
+    let files = std::fs::read_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/src/tests/configs")).unwrap();
+    let paths: Vec<_> = files.map(|file| file.unwrap().path()).collect();
+    assert!(!paths.is_empty());
+    for path in paths {
+        let file: Value = serde_json::from_slice(&std::fs::read(&path).unwrap()).unwrap();
+        let read =
+            |key| ModelSpec::from_config(&file[key]).unwrap_or_else(|error| panic!("{path:?}: {error:#}"));
+        assert!(read("config") == read("resaved"), "{path:?} differs as transformers 5 writes it");
+        assert_eq!(count(&Decoder::new(read("config"))), file["parameters"], "{path:?}");
+    }
+}
+
+#[test]
+fn weight_decay_skips_the_names_that_trainer_skips() {
+    for decoder in super::every_family().map(Decoder::new) {
+        for parameter in decoder.parameters.iter().filter(|parameter| parameter.trainable) {
+            // GPT-2's norms are skipped for their class.
+            let is_skipped = ["bias", "norm", ".ln_"].iter().any(|word| parameter.name.contains(word));
+            assert_eq!(parameter.decays(), !is_skipped, "{}", parameter.name);
+        }
     }
 }
 
@@ -77,14 +102,14 @@ fn a_pad_id_counts_from_either_end_and_null_is_none() {
 fn what_is_not_implemented_or_not_possible_is_refused_by_name() {
     let rope = |fields: Value| json!({"rope_scaling": fields});
     for (family, changes, words) in [
-        ("mixtral", json!({}), "\"mixtral\", which is not implemented"),
+        ("mixtral", json!({}), "\"mixtral\", which is not implemented; gemma, gemma2, gemma3,"),
         ("llama", json!({"model_type": null}), "`model_type` is missing"),
         ("llama", json!({"quantization_config": {"bits": 4}}), "`quantization_config`"),
         ("llama", json!({"is_causal": false}), "`is_causal`"),
         ("llama", json!({"hidden_act": "relu2"}), "`hidden_act` is \"relu2\""),
         ("llama", json!({"partial_rotary_factor": 0.5}), "`partial_rotary_factor`"),
         ("llama", rope(json!({"type": "dynamic", "factor": 2})), "\"dynamic\""),
-        ("llama", rope(json!({"rope_type": "longrope"})), "\"longrope\""),
+        ("llama", rope(json!({"rope_type": "longrope"})), "`short_factor` is missing"),
         ("llama", rope(json!({"type": "linear"})), "`factor` is missing"),
         ("llama", rope(json!({"type": "yarn", "factor": 0})), "`factor` is 0"),
         ("llama", rope(json!({"type": "llama3", "low_freq_factor": 4, "high_freq_factor": 1})), "is above"),
@@ -108,5 +133,32 @@ fn what_is_not_implemented_or_not_possible_is_refused_by_name() {
         ("gpt2", json!({"pruned_heads": {"0": [1]}}), "`pruned_heads`"),
     ] {
         assert_refused(ModelSpec::from_config(&with(tiny(family), changes)), words);
+    }
+    let text = |fields: Value| json!({"text_config": fields});
+    for (family, changes, words) in [
+        ("gemma3_text", json!({"use_bidirectional_attention": true}), "only causal attention"),
+        ("gemma3_text", json!({"rope_parameters": {"rope_theta": 5}}), "a set for \"sliding_attention\""),
+        ("gemma3_text", rope(json!({"type": "longrope"})), "only one type of layer"),
+        ("gemma2", json!({"attn_logit_softcapping": 0}), "`attn_logit_softcapping` is 0"),
+        ("gemma4_text", json!({"enable_moe_block": true}), "`enable_moe_block`"),
+        ("gemma4_text", json!({"num_kv_shared_layers": 3}), "no earlier layer of its type"),
+        ("gemma4_text", json!({"num_kv_shared_layers": 9}), "no earlier layer of its type"),
+        ("gemma4_text", json!({"vocab_size_per_layer_input": 99}), "without a row"),
+        ("gemma4_text", json!({"per_layer_config": {"1": {"sliding_window": 9}}}), "sets `sliding_window`"),
+        ("gpt_neox", json!({"rotary_pct": 0.1}), "an even head size"),
+        ("granite", json!({"logits_scaling": 1e-60}), "outside the range of float32"),
+        ("granitemoehybrid", json!({"num_local_experts": 4}), "experts are not implemented"),
+        ("granitemoehybrid", json!({"layer_types": vec!["mamba"; 4]}), "Mamba"),
+        ("lfm2", json!({"conv_L_cache": 9}), "`conv_L_cache` is 9"),
+        ("lfm2", json!({"block_ffn_dim_multiplier": 1e30}), "makes the MLP"),
+        ("phi3", json!({"partial_rotary_factor": 1}), "must have 4 numbers"),
+        ("qwen3_5_text", json!({"linear_num_key_heads": 3}), "does not divide 4 value heads"),
+        ("qwen3_5_text", json!({"linear_key_head_dim": 256}), "the most is 128"),
+        ("qwen3_5", text(json!({"hidden_size": 0})), "in `text_config`: `hidden_size` is 0"),
+        ("qwen3_5", text(json!([])), "must be an object"),
+        ("mistral3", text(json!({"model_type": "mistral4"})), "mistral3 holds mistral or"),
+        ("gemma3", json!({"quantization_config": {"bits": 4}}), "`quantization_config`"),
+    ] {
+        assert_refused(ModelSpec::from_config(&with(with(tiny(family), features(family)), changes)), words);
     }
 }

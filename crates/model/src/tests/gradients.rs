@@ -9,8 +9,9 @@ use std::rc::Rc;
 use kernels::{Backend, Dtype, Gradient, TARGET_STATS, Tensor};
 use serde_json::{Value, json};
 
-use super::{cpu, random, random_weights, spec, upload, with, with_shared_kv};
-use crate::{Decoder, Keep, LoraSource, ModelSpec, Recomputation, Resident, Sequence};
+use super::provider::Provider;
+use super::{cpu, features, random, random_weights, spec, upload, with};
+use crate::{Decoder, Keep, LoraSource, ModelSpec, Recomputation, Sequence};
 
 macro_rules! gradient_tests {
     ($($name:ident: $decoder:expr;)+) => {
@@ -28,7 +29,24 @@ gradient_tests! {
     attention_dropout: full(small("llama", json!({"attention_dropout": 0.3})));
     sliding_window: full(small("mistral", json!({"sliding_window": 3})));
     qk_norm: full(small("qwen3", json!({})));
-    shared_kv: full(with_shared_kv(small("qwen3", json!({"num_hidden_layers": 3}))));
+    delta_net_and_gated_attention: full(featured("qwen3_5_text"));
+    short_convolution: full(featured("lfm2"));
+    scaled_embedding_and_zero_centered_norms: full(featured("gemma"));
+    soft_caps_and_branch_norms: full(featured("gemma2"));
+    per_layer_embeddings_and_shared_kv: full(featured("gemma4_text"));
+    keys_as_values: full(featured("gemma4_unified_text"));
+    fused_gate_and_partial_long_rope: full(featured("phi3"));
+    norms_over_all_heads_and_none_before_a_mixer: full(featured("olmo3"));
+    scaled_branches_and_logits: full(featured("granitemoehybrid"));
+    growing_queries: full(featured("ministral3"));
+    parallel_sublayers: full(featured("gpt_neox"));
+    parallel_sublayers_with_dropout: full(small("gpt_neox", json!({"rotary_pct": 0.5, "hidden_dropout": 0.2})));
+    lora_on_a_delta_net: lora_on(featured("qwen3_5_text"), json!({}));
+    lora_on_a_short_convolution: lora_on(featured("lfm2"), json!({}));
+    lora_on_per_layer_embeddings: lora_on(featured("gemma4_text"), json!({}));
+    lora_on_a_reader_of_shared_kv: lora_on(featured("gemma4_text"), json!({"layers_to_transform": 3}));
+    lora_on_scaled_tables: lora_on(featured("granite"), on_tables());
+    scaled_trainable_tokens: lora_on(featured("gemma2"), tokens(json!([9, 2, 3])));
     fused_qkv_layer_norm_and_learned_positions: full(small("gpt2", json!({})));
     narrow_embedding: full(small("opt", json!({"word_embed_proj_dim": 6})));
     norm_after_sum: full(small("opt", json!({"do_layer_norm_before": false})));
@@ -54,6 +72,10 @@ fn small(family: &str, changes: Value) -> ModelSpec {
         "max_position_embeddings": 8, "activation_function": "gelu",
     });
     spec(&with(config, changes))
+}
+
+fn featured(family: &str) -> ModelSpec {
+    small(family, features(family))
 }
 
 fn full(spec: ModelSpec) -> Decoder {
@@ -99,10 +121,14 @@ fn check(mut decoder: Decoder) {
             "recomputation changes the gradients"
         );
     }
-    let unfused = Run { fused: false, ..run }.gradients(&weights, f32::NAN, false);
-    for ((index, fused), (_, unfused)) in gradients.iter().zip(&unfused) {
-        let is_close = fused.iter().zip(unfused).all(|(a, b)| (a - b).abs() < 1e-5);
-        assert!(is_close, "{} depends on which GEMMs are fused", decoder.parameters[*index].name);
+    for (other, what) in [
+        (Run { fused: false, ..run }, "which GEMMs are fused"),
+        (Run { tables_in_pieces: true, ..run }, "how tables are reduced"),
+    ] {
+        for ((index, usual), (_, other)) in gradients.iter().zip(other.gradients(&weights, f32::NAN, false)) {
+            let is_close = usual.iter().zip(other).all(|(a, b)| (a - b).abs() < 1e-5);
+            assert!(is_close, "{} depends on {what}", decoder.parameters[*index].name);
+        }
     }
     let accumulated = run.gradients(&weights, 1.0, true);
 
@@ -133,11 +159,19 @@ struct Run<'a> {
     recomputation: Recomputation,
     /// Whether parameters lie end to end, as under FSDP, so that they share GEMMs.
     fused: bool,
+    tables_in_pieces: bool,
 }
 
 impl<'a> Run<'a> {
     fn new(decoder: &'a Decoder, device: &'a Rc<dyn Backend>) -> Self {
-        Self { decoder, device, dropout_key: Some(1), recomputation: Recomputation::default(), fused: true }
+        Self {
+            decoder,
+            device,
+            dropout_key: Some(1),
+            recomputation: Recomputation::default(),
+            fused: true,
+            tables_in_pieces: false,
+        }
     }
 
     fn loss(self, weights: &[Vec<f32>]) -> f64 {
@@ -146,7 +180,7 @@ impl<'a> Run<'a> {
         losses.zip(TARGET_WEIGHTS).map(|(loss, weight)| f64::from(loss) * f64::from(weight)).sum()
     }
 
-    /// Returns the central difference of the loss as one parameter moves along `direction`.
+    /// Returns the slope of the loss, by central differences, as one parameter moves along `direction`.
     fn slope(self, weights: &[Vec<f32>], parameter: usize, direction: &[f32]) -> f32 {
         let loss_at = |step: f32| {
             let mut moved = weights.to_vec();
@@ -154,7 +188,9 @@ impl<'a> Run<'a> {
             moved[parameter].iter_mut().zip(direction).for_each(|(value, along)| *value += scale * along);
             self.loss(&moved)
         };
-        (loss_at(STEP) - loss_at(-STEP)) as f32 / (2.0 * STEP)
+        let central = |step: f32| (loss_at(step) - loss_at(-step)) as f32 / (2.0 * step);
+        // Norms of such short vectors curve sharply. Richardson's extrapolation removes that error of second order.
+        (4.0 * central(STEP) - central(2.0 * STEP)) / 3.0
     }
 
     /// Returns each trainable parameter's index and gradient. The gradients hold `earlier` before the pass.
@@ -205,8 +241,9 @@ impl<'a> Run<'a> {
         let runtime = decoder.runtime(device.clone(), Dtype::F32, 8).unwrap();
         let batch = decoder.batch(&runtime, &sequences).unwrap();
         let weights = self.upload_all(weights).into_iter().map(Some).collect();
-        let mut provider = Resident { weights, gradients };
-        let stats = if provider.gradients.is_empty() {
+        let is_forward_only = gradients.is_empty();
+        let mut provider = Provider::new(decoder, weights, gradients, self.tables_in_pieces);
+        let stats = if is_forward_only {
             let activations = decoder.forward(&mut provider, &runtime, &batch, Keep::Nothing).unwrap();
             decoder.score(&mut provider, &activations)
         } else {

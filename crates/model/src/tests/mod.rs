@@ -1,9 +1,11 @@
 //! Tests of whole decoders, and what they share. The parity cases compare the mathematics with transformers'.
 
 mod decode;
+mod documents;
 mod families;
 mod gradients;
 mod lora;
+mod provider;
 mod rounding;
 
 use std::rc::Rc;
@@ -38,6 +40,62 @@ fn llama_like(
 
 fn tiny(family: &str) -> Value {
     llama_like(family, [100, 32, 48, 3, 4, 2])
+}
+
+/// Returns what a family needs beyond its sizes, for all of its mathematics to show in a tiny model of four layers.
+fn features(family: &str) -> Value {
+    let alternating = |other| json!([other, "full_attention", other, "full_attention"]);
+    let sliding = json!({"layer_types": alternating("sliding_attention"), "sliding_window": 3});
+    let gemma4 = with(
+        sliding.clone(),
+        json!({"global_head_dim": 16, "final_logit_softcapping": 2, "num_kv_shared_layers": 2}),
+    );
+    let granite = json!({"embedding_multiplier": 3, "logits_scaling": 1.5, "residual_multiplier": 0.6, "attention_multiplier": 0.3});
+    let own = match family {
+        "gemma2" => with(
+            sliding,
+            json!({"attn_logit_softcapping": 0.5, "final_logit_softcapping": 2, "query_pre_attn_scalar": 3}),
+        ),
+        "gemma3_text" | "olmo3" => with(sliding, json!({"query_pre_attn_scalar": 3})),
+        "gemma4_text" => with(
+            gemma4,
+            json!({"hidden_size_per_layer_input": 5, "vocab_size_per_layer_input": 100, "use_double_wide_mlp": true}),
+        ),
+        "gemma4_unified_text" => {
+            with(gemma4, json!({"attention_k_eq_v": true, "num_global_key_value_heads": 2}))
+        }
+        "gpt_neox" => json!({"rotary_pct": 0.5}),
+        "granite" => granite,
+        "granitemoehybrid" => with(
+            granite,
+            json!({"num_local_experts": 0, "layer_types": vec!["attention"; 4], "shared_intermediate_size": 10}),
+        ),
+        "lfm2" => json!({"layer_types": alternating("conv"), "conv_bias": true, "block_multiple_of": 4}),
+        "ministral3" => {
+            json!({"rope_parameters": {"llama_4_scaling_beta": 0.5, "original_max_position_embeddings": 2}})
+        }
+        "mistral" => json!({"sliding_window": 4}),
+        "phi3" => json!({
+            "partial_rotary_factor": 0.5, "original_max_position_embeddings": 4,
+            "rope_scaling": {"type": "longrope", "short_factor": [1, 2], "long_factor": [3, 5]},
+        }),
+        "qwen3_5_text" => json!({
+            "layer_types": alternating("linear_attention"), "partial_rotary_factor": 0.5, "linear_num_key_heads": 2,
+            "linear_num_value_heads": 4, "linear_key_head_dim": 5, "linear_value_head_dim": 3,
+        }),
+        _ => json!({}),
+    };
+    with(json!({"num_hidden_layers": 4, "head_dim": 8, "pad_token_id": null}), own)
+}
+
+/// Yields a tiny model of each family, and those of options that change the way through a model.
+fn every_family() -> impl Iterator<Item = ModelSpec> {
+    let model = |family, changes| {
+        let sizes = json!({"ffn_dim": 48, "max_position_embeddings": 256});
+        spec(&with(with(with(tiny(family), sizes), features(family)), changes))
+    };
+    let options = [model("opt", json!({"word_embed_proj_dim": 16, "do_layer_norm_before": false}))];
+    crate::families::language_models().map(move |family| model(family, json!({}))).chain(options)
 }
 
 fn tied(config: Value) -> Value {
@@ -82,13 +140,4 @@ fn upload(device: &dyn Backend, values: &[f32]) -> Tensor {
     let tensor = device.allocate(1, values.len(), Dtype::F32).unwrap();
     device.write(values, &tensor).unwrap();
     tensor
-}
-
-/// Makes every layer after the first read the first one's keys and values.
-fn with_shared_kv(mut spec: ModelSpec) -> ModelSpec {
-    for (layer, attention) in spec.attentions_mut() {
-        attention.shares_kv = layer == 0;
-        attention.kv_from_layer = (layer > 0).then_some(0);
-    }
-    spec
 }

@@ -5,10 +5,11 @@
 use std::rc::Rc;
 
 use anyhow::Result;
-use fsdp::{FirstUnit, Gathered, Layout, ParamInfo, Pass, Purpose, ShardedParams};
+use fsdp::{Gathered, Layout, ParamInfo, Pass, Purpose, ShardedParams, Table, TableGradients};
 use kernels::{Backend, Tensor};
 use model::{
-    Activations, Batch, Decoder, Keep, Parameter, Recomputation, Runtime, UnitWeights, WeightProvider,
+    Activations, Batch, Decoder, Keep, Parameter, Recomputation, Runtime, ShardedTables, UnitWeights,
+    WeightProvider, WriteRows,
 };
 
 use super::microbatch::MicroBatch;
@@ -32,21 +33,20 @@ pub(crate) struct ForwardPass<'a> {
 
 /// Lays the decoder's parameters out over `shards` ranks.
 pub(crate) fn layout(decoder: &Decoder, shards: usize) -> Layout {
-    let info = |parameter: &Parameter| ParamInfo {
-        unit: parameter.unit,
-        len: parameter.elements(),
-        trainable: parameter.trainable,
-        decays: parameter.decays(),
-        is_fused: parameter.is_fused,
-        storage: parameter.storage,
+    let info = |(index, parameter): (usize, &Parameter)| {
+        let is_head = index == decoder.head_parameter();
+        ParamInfo {
+            unit: parameter.unit,
+            len: parameter.elements(),
+            trainable: parameter.trainable,
+            decays: parameter.decays(),
+            is_fused: parameter.is_fused,
+            storage: parameter.storage,
+            table: parameter.is_table().then(|| Table { cols: parameter.shape[1], is_head }),
+        }
     };
-    let params: Vec<ParamInfo> = decoder.parameters.iter().map(info).collect();
-    let first_unit = match decoder.tied_parameter() {
-        Some(_) => FirstUnit::Tied,
-        None if decoder.embedding_backward_needs_weights() => FirstUnit::ReadInBackward,
-        None => FirstUnit::Lookup,
-    };
-    Layout::new(&params, decoder.units(), first_unit, shards)
+    let params: Vec<ParamInfo> = decoder.parameters.iter().enumerate().map(info).collect();
+    Layout::new(&params, decoder.units(), shards)
 }
 
 impl ShardedModel<'_> {
@@ -102,10 +102,27 @@ struct FsdpWeights<'a>(Pass<'a>);
 
 impl WeightProvider for FsdpWeights<'_> {
     fn forward<T>(&mut self, unit: usize, compute: impl FnOnce(UnitWeights) -> Result<T>) -> Result<T> {
-        self.0.forward(unit, |Gathered { weights, gradients }| compute(UnitWeights { weights, gradients }))
+        self.0.forward(unit, |gathered| lend(gathered, compute))
     }
 
     fn backward<T>(&mut self, unit: usize, compute: impl FnOnce(UnitWeights) -> Result<T>) -> Result<T> {
-        self.0.backward(unit, |Gathered { weights, gradients }| compute(UnitWeights { weights, gradients }))
+        self.0.backward(unit, |gathered| lend(gathered, compute))
+    }
+}
+
+fn lend<T>(gathered: Gathered, compute: impl FnOnce(UnitWeights) -> Result<T>) -> Result<T> {
+    let Gathered { weights, gradients, tables } = gathered;
+    compute(UnitWeights { weights, gradients, tables: Some(&FsdpTables(tables)) })
+}
+
+struct FsdpTables<'a>(&'a TableGradients<'a>);
+
+impl ShardedTables for FsdpTables<'_> {
+    fn largest(&self, count: usize) -> Result<usize> {
+        self.0.largest(count)
+    }
+
+    fn add_gradient(&self, table: usize, write: WriteRows) -> Result<()> {
+        self.0.add(table, write)
     }
 }

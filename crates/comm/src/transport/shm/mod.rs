@@ -35,7 +35,7 @@ pub struct SharedMemory {
     all_reduce_shard: RefCell<Option<Tensor>>,
 }
 
-/// Every rank's buffer for one reduce-scatter at a time: [ranks, length].
+/// Every rank's buffer for one reduce-scatter at a time: [ranks, length]. A shorter one may use its start.
 struct GradBuffer {
     region: Tensor,
     /// The ticket to wait for before the buffer is reused, or `None` while it is in use.
@@ -123,10 +123,10 @@ impl Collectives for SharedMemory {
     fn allocate_unsharded_grad(&self, len: usize) -> Result<Tensor> {
         let mut grad_buffers = self.grad_buffers.borrow_mut();
         let free =
-            grad_buffers.iter_mut().find(|buffer| buffer.region.cols() == len && buffer.released.is_some());
-        if let Some(buffer) = free {
+            grad_buffers.iter_mut().filter(|buffer| buffer.region.cols() >= len && buffer.released.is_some());
+        if let Some(buffer) = free.min_by_key(|buffer| buffer.region.cols()) {
             buffer.released.take().map_or(Ok(()), |ticket| self.counters.wait(ticket))?;
-            return Ok(self.own_row(&buffer.region));
+            return Ok(self.own_row(&buffer.region).col_range(0..len));
         }
         let region = self.allocate_region(len, Dtype::F32)?;
         let own = self.own_row(&region);

@@ -166,8 +166,10 @@ impl AttentionKernel {
                 [whole_tile::<V, PAIRS>(q, keys, panel), whole_tile::<V, PAIRS>(d_out, values, panel)];
             let [p_panel, d_s_panel] =
                 [strip.panels[0].raw_row(panel).typed(false), strip.panels[1].raw_row(panel).typed(false)];
-            let unmasked =
-                self.dropout.is_none() && visible_to_all.start <= key && key + width <= visible_to_all.end;
+            let unmasked = self.dropout.is_none()
+                && self.cap.is_none()
+                && visible_to_all.start <= key
+                && key + width <= visible_to_all.end;
             for row in (0..TILE_ROWS).step_by(2) {
                 let tile_rows = TileRows {
                     d_s: [
@@ -195,7 +197,7 @@ impl AttentionKernel {
         }
     }
 
-    /// Finishes rows `row` and `row + 1` of the tile at `key`. A `UNMASKED` tile has no dropout and hides no key.
+    /// Finishes two rows of the tile at `key`, from `row`. An `UNMASKED` tile has no dropout or cap, and hides no key.
     #[inline(always)]
     fn two_rows<V: Vector, const PAIRS: bool, const UNMASKED: bool>(
         &self,
@@ -210,13 +212,18 @@ impl AttentionKernel {
             let (col, mut kept, mut d_s) = (vector * V::LANES, [V::zero(); 2], [V::zero(); 2]);
             for i in 0..2 {
                 let (query, mut d_p) = (&queries[row + i], d_p[row + i][vector]);
-                let p = scores[row + i][vector].mul_add(scale, V::splat(-query.lse)).exp();
+                let (mut score, mut slope) = (scores[row + i][vector], scale);
+                if !UNMASKED && let Some(cap) = self.cap {
+                    let tanh = (score * V::splat(1.0 / cap)).tanh();
+                    (score, slope) = (tanh * V::splat(cap), scale * (V::splat(1.0) - tanh * tanh));
+                }
+                let p = score.mul_add(scale, V::splat(-query.lse)).exp();
                 kept[i] = p;
                 if !UNMASKED && let Some(mask) = query.mask {
                     let factors = mask_factors::<V>(mask, key + col);
                     (kept[i], d_p) = (p * factors, d_p * factors);
                 }
-                d_s[i] = p * scale * (d_p - V::splat(query.delta));
+                d_s[i] = p * slope * (d_p - V::splat(query.delta));
                 if !UNMASKED {
                     kept[i] = mask_keys(kept[i], key + col, &query.visible, V::zero());
                     d_s[i] = mask_keys(d_s[i], key + col, &query.visible, V::zero());

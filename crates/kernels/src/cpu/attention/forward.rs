@@ -76,6 +76,11 @@ impl AttentionKernel {
         let (mut shifts, mut totals, lowest) = ([0.0; STRIP], [0.0; STRIP], V::splat(f32::NEG_INFINITY));
         for (row, query) in strip.queries.clone().enumerate() {
             let (scores, visible) = (strip.scores.raw_row(row).typed(false), self.visible(query));
+            if let Some(cap) = self.cap {
+                for col in scores.columns::<V>() {
+                    scores.store(col, (scores.load::<V>(col) * V::splat(1.0 / cap)).tanh() * V::splat(cap));
+                }
+            }
             let (start, end) = (visible.start - strip.first_key, visible.end - strip.first_key);
             for col in
                 (0..start).step_by(V::LANES).chain((end - end % V::LANES..scores.len()).step_by(V::LANES))

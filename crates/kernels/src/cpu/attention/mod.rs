@@ -27,6 +27,8 @@ struct AttentionKernel {
     /// The number of query heads for each KV head.
     group: usize,
     scale: f32,
+    /// The soft cap of the scores before they are scaled.
+    cap: Option<f32>,
     window: usize,
     dropout: Option<RawDropout>,
     qkv: [RawMatrix; 3],
@@ -69,6 +71,7 @@ fn plan(cpu: &Cpu, Attention { params, qkv, out, lse }: Attention) -> (Attention
         head_dim: params.head_dim,
         group: params.heads / params.kv_heads,
         scale: params.scale,
+        cap: params.softcap.map(|cap| cap / params.scale),
         window: params.window.unwrap_or(usize::MAX),
         dropout: params.dropout.map(RawDropout::of),
         qkv: raw_qkv(qkv),

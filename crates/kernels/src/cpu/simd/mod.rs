@@ -182,6 +182,16 @@ pub(super) trait Vector:
         r.polynomial(series) * shifted.low_bits_as_exponent()
     }
 
+    /// Returns tanh x within 2e-7, and near zero within a few ULPs.
+    #[inline(always)]
+    fn tanh(self) -> Self {
+        let (one, square) = (Self::splat(1.0), self * self);
+        let far = one - Self::splat(2.0) / (Self::splat(40.0).min(self + self).exp() + one);
+        // Near zero that difference cancels, and Taylor's series takes over.
+        let near = self * square.polynomial([62.0 / 2835.0, -17.0 / 315.0, 2.0 / 15.0, -1.0 / 3.0, 1.0]);
+        square.select_gt(Self::splat(0.09), far, near)
+    }
+
     /// Evaluates a polynomial whose coefficients run from the highest power down.
     #[inline(always)]
     fn polynomial<const N: usize>(self, coefficients: [f32; N]) -> Self {

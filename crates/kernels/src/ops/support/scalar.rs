@@ -60,6 +60,13 @@ pub(in crate::ops) fn log_sum_exp(values: &[f64]) -> f64 {
     max + values.iter().map(|value| (value - max).exp()).sum::<f64>().ln()
 }
 
+/// Returns cap · tanh(x / cap) and its slope, or with no cap x and 1.
+pub(in crate::ops) fn soft_capped(x: f64, cap: Option<f32>) -> (f64, f64) {
+    let Some(cap) = cap.map(f64::from) else { return (x, 1.0) };
+    let tanh = (x / cap).tanh();
+    (cap * tanh, 1.0 - tanh * tanh)
+}
+
 /// Returns what dropout multiplies an element by: 0, or 1 / (1 - rate).
 pub(in crate::ops) fn dropout_factor(
     dropout: Option<Dropout>,

@@ -15,13 +15,19 @@ pub(crate) struct AttentionSpec {
     pub(crate) heads: Heads,
     /// The factor on the scores, before the softmax.
     pub(crate) scale: f32,
+    /// With this cap c, each scaled score x becomes c · tanh(x / c).
+    pub(crate) softcap: Option<f32>,
     /// The sliding window: a token sees itself and the `window - 1` tokens before it.
     pub(crate) window: Option<usize>,
-    /// An index into the model's `ropes`. Without one, the queries and keys are not rotated.
-    pub(crate) rope: Option<usize>,
+    /// Indices into the model's `ropes`. Without them, the queries and keys are not rotated.
+    pub(crate) q_rope: Option<usize>,
+    pub(crate) k_rope: Option<usize>,
     /// QK norm, over each head and before RoPE.
     pub(crate) q_norm: Option<NormSpec>,
     pub(crate) k_norm: Option<NormSpec>,
+    pub(crate) v_norm: Option<NormSpec>,
+    /// Whether those norms take all of a token's heads together.
+    pub(crate) norms_span_heads: bool,
     /// The dropout rate of the probabilities.
     pub(crate) dropout: f32,
     /// Shared KV: this attention projects only queries, and reads the keys and values of this earlier layer.
@@ -32,13 +38,14 @@ pub(crate) struct AttentionSpec {
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum QkvSpec {
-    Separate {
-        q: LinearSpec,
-        k: LinearSpec,
-        v: LinearSpec,
-    },
+    /// With no `v`, the values start as the keys do, before their norm and RoPE.
+    Separate { q: LinearSpec, k: LinearSpec, v: Option<LinearSpec> },
+    /// `q` makes each head's query and then its gate, whose sigmoid multiplies that head's output.
+    Gated { q: LinearSpec, k: LinearSpec, v: LinearSpec },
     /// One weight holds the queries, the keys and the values, in that order.
     Fused(LinearSpec),
+    /// One weight holds the query, the key and the value of each head in turn.
+    FusedByHead(LinearSpec),
 }
 
 /// With fewer KV heads than query heads, this is grouped-query attention (GQA).
@@ -57,14 +64,23 @@ impl AttentionSpec {
             output,
             heads,
             scale: (heads.head_dim as f64).powf(-0.5) as f32,
+            softcap: None,
             window: None,
-            rope: None,
+            q_rope: None,
+            k_rope: None,
             q_norm: None,
             k_norm: None,
+            v_norm: None,
+            norms_span_heads: false,
             dropout: 0.0,
             kv_from_layer: None,
             shares_kv: false,
         }
+    }
+
+    /// Gives the queries and the keys the same RoPE.
+    pub(crate) fn set_rope(&mut self, rope: Option<usize>) {
+        (self.q_rope, self.k_rope) = (rope, rope);
     }
 }
 
@@ -74,7 +90,7 @@ impl QkvSpec {
         Self::Separate {
             q: LinearSpec::new("self_attn.q_proj", bias),
             k: LinearSpec::new("self_attn.k_proj", bias),
-            v: LinearSpec::new("self_attn.v_proj", bias),
+            v: Some(LinearSpec::new("self_attn.v_proj", bias)),
         }
     }
 }

@@ -1,0 +1,108 @@
+//! A short causal convolution over each channel by itself, as transformers' depthwise `Conv1d`.
+
+use std::ops::Range;
+
+use anyhow::{Result, ensure};
+use kernels::{Activation, CausalConv, CausalConvBackward, ConvParams, Gradient, MAX_CONV_WIDTH, Tensor};
+
+use crate::context::Context;
+use crate::hf_config::HfConfig;
+use crate::params::{ParamRef, Role, Scope};
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) struct ConvSpec {
+    pub(crate) module: &'static str,
+    /// A token sees itself and the `width - 1` tokens before it.
+    pub(crate) width: usize,
+    pub(crate) bias: bool,
+    pub(crate) activation: Activation,
+}
+
+impl ConvSpec {
+    pub(crate) fn width_from(config: HfConfig, key: &str, default: usize) -> Result<usize> {
+        let width = config.size(key, default)?;
+        ensure!(width <= MAX_CONV_WIDTH, "`{key}` is {width}; the most is {MAX_CONV_WIDTH}");
+        Ok(width)
+    }
+}
+
+#[derive(Clone)]
+pub(crate) struct Conv {
+    weight: ParamRef,
+    bias: Option<ParamRef>,
+    activation: Activation,
+    /// The channels that this layer convolves.
+    channels: Range<usize>,
+}
+
+impl Conv {
+    pub(crate) fn declare(scope: &mut Scope, spec: ConvSpec, channels: usize) -> Self {
+        let mut scope = scope.within(spec.module);
+        Self {
+            weight: scope.parameter("weight", Role::Other, &[channels, 1, spec.width]),
+            bias: spec.bias.then(|| scope.parameter("bias", Role::Vector, &[channels])),
+            activation: spec.activation,
+            channels: 0..channels,
+        }
+    }
+
+    /// Returns a layer that takes only these columns of the input, so that their output is a tensor of its own.
+    pub(crate) fn part(&self, channels: Range<usize>) -> Self {
+        Self { channels, ..self.clone() }
+    }
+
+    pub(crate) fn forward(&self, cx: Context, x: &Tensor) -> Result<Tensor> {
+        let x = x.col_range(self.channels.clone());
+        let earlier = self.weight.cols - 1;
+        let Some(states) = cx.batch.mixer_states.as_ref().filter(|_| earlier > 0) else {
+            return self.convolve(cx, &x, &cx.batch.positions);
+        };
+        // In generation, the inputs of the tokens before the batch go in front of it.
+        let (device, rows) = (cx.device(), earlier + x.rows());
+        let history =
+            states.get(device, (self.weight.index, self.channels.start), (earlier, x.cols()), x.dtype())?;
+        let extended = device.allocate(rows, x.cols(), x.dtype())?;
+        device.copy(&history, &extended.row_range(0..earlier))?;
+        device.copy(&x, &extended.row_range(earlier..rows))?;
+        device.copy(&extended.row_range(x.rows()..rows), &history)?;
+        let out = self.convolve(cx, &extended, &device.indices(&Vec::from_iter(0..rows as u32))?)?;
+        Ok(out.row_range(earlier..rows))
+    }
+
+    fn convolve(&self, cx: Context, x: &Tensor, positions: &Tensor) -> Result<Tensor> {
+        let out = cx.device().allocate_like(x, x.dtype())?;
+        let (weight, bias) = self.weights(cx)?;
+        let params =
+            ConvParams { x, positions, weight: &weight, bias: bias.as_ref(), activation: self.activation };
+        cx.device().run(CausalConv { params, out: &out }).map(|()| out)
+    }
+
+    /// `x` and `d_x` have all channels, and `d_y` those of this layer.
+    pub(crate) fn backward(&self, cx: Context, x: &Tensor, d_y: &Tensor, d_x: &Tensor) -> Result<()> {
+        let (weight, bias) = self.weights(cx)?;
+        let gradient = |param: ParamRef, per_channel: usize| {
+            let Gradient { tensor, accumulate } = cx.gradient(param)?;
+            let elements = self.channels.start * per_channel..self.channels.end * per_channel;
+            Some(Gradient { tensor: tensor.reshape(1, tensor.len()).col_range(elements), accumulate })
+        };
+        cx.device().run(CausalConvBackward {
+            params: ConvParams {
+                x: &x.col_range(self.channels.clone()),
+                positions: &cx.batch.positions,
+                weight: &weight,
+                bias: bias.as_ref(),
+                activation: self.activation,
+            },
+            d_out: d_y,
+            d_x: &d_x.col_range(self.channels.clone()),
+            d_weight: gradient(self.weight, self.weight.cols).as_ref(),
+            d_bias: self.bias.and_then(|bias| gradient(bias, 1)).as_ref(),
+        })
+    }
+
+    fn weights(&self, cx: Context) -> Result<(Tensor, Option<Tensor>)> {
+        let bias = self.bias.map(|bias| cx.weight(bias)).transpose()?;
+        let weight = cx.weight(self.weight)?.row_range(self.channels.clone());
+        Ok((weight, bias.map(|bias| bias.col_range(self.channels.clone()))))
+    }
+}
