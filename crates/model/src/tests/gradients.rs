@@ -95,7 +95,7 @@ fn tokens(indices: Value) -> Value {
     json!({"trainable_token_indices": indices})
 }
 
-/// The distance that a parameter moves each way, along a unit direction.
+/// The furthest that a parameter moves each way, along a unit direction.
 const STEP: f32 = 1e-2;
 const RANDOM_DIRECTIONS: u64 = 3;
 /// The weights differ, and one is negative, as under a preference loss.
@@ -142,7 +142,8 @@ fn check(mut decoder: Decoder) {
         for direction in random_directions.chain([gradient.clone()]).filter(|direction| norm(direction) > 0.0)
         {
             let expected = dot(gradient, &direction) / norm(&direction);
-            let slope = run.slope(&weights, *index, &direction);
+            // A steep loss also curves sharply, and there a shorter step still stands out from the rounding.
+            let slope = run.slope(&weights, *index, &direction, STEP / (10.0 * norm(gradient)).max(1.0));
             // An fp32 loss near 5 is off by some 1e-6, which the division by the step makes 1e-4.
             let tolerance = 5e-3 * norm(gradient) + 1e-4;
             assert!((slope - expected).abs() <= tolerance, "{name}: the slope is {slope}, not {expected}");
@@ -180,17 +181,15 @@ impl<'a> Run<'a> {
         losses.zip(TARGET_WEIGHTS).map(|(loss, weight)| f64::from(loss) * f64::from(weight)).sum()
     }
 
-    /// Returns the slope of the loss, by central differences, as one parameter moves along `direction`.
-    fn slope(self, weights: &[Vec<f32>], parameter: usize, direction: &[f32]) -> f32 {
+    /// Returns the central difference of the loss as one parameter moves along `direction`.
+    fn slope(self, weights: &[Vec<f32>], parameter: usize, direction: &[f32], step: f32) -> f32 {
         let loss_at = |step: f32| {
             let mut moved = weights.to_vec();
             let scale = step / norm(direction);
             moved[parameter].iter_mut().zip(direction).for_each(|(value, along)| *value += scale * along);
             self.loss(&moved)
         };
-        let central = |step: f32| (loss_at(step) - loss_at(-step)) as f32 / (2.0 * step);
-        // Norms of such short vectors curve sharply. Richardson's extrapolation removes that error of second order.
-        (4.0 * central(STEP) - central(2.0 * STEP)) / 3.0
+        (loss_at(step) - loss_at(-step)) as f32 / (2.0 * step)
     }
 
     /// Returns each trainable parameter's index and gradient. The gradients hold `earlier` before the pass.
