@@ -20,6 +20,6 @@ pub use repo::file_names::{
 pub use repo::model_files::{ModelFiles, Need};
 pub use repo::{DatasetRepo, UploadRepo, hf_home};
 pub use tokenizer::{SpecialToken, Tokenizer};
-pub use weights::Weights;
 pub use weights::crc32::partial_crc32;
 pub use weights::dtype::Dtype;
+pub use weights::{RawTensor, Weights};

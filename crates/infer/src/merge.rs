@@ -12,6 +12,7 @@ use train::output::{self, moves};
 use train::records::{ExportRecord, WrittenFiles};
 use train::weights::identity::{Base, BaseIdentity, WeightsHash};
 use train::weights::initial::InitialWeights;
+use train::weights::stored_model::SavedModel;
 use train::weights::{adapter, read_spec};
 
 /// The number of a weight's elements that are in memory at once.
@@ -84,6 +85,7 @@ impl Merge {
             adapter::check_base((adapter, recorded.as_ref()), (&base, found), adapter::DIFFERENT_BASE_HINT)
         };
         check(&BaseIdentity::of_config(base.config()))?;
+        weights.check_towers_unchanged()?;
         let warnings = Vec::from_iter(weights.check_unused()?);
         // An adapter's folder has the tokenizer and the template that it was trained with.
         let mut tokenizer = Tokenizer::load(if adapter.has_tokenizer() { adapter } else { &base })?;
@@ -95,15 +97,20 @@ impl Merge {
             ..export::settings(&base, &decoder, dtype)?
         };
 
-        let tensors = decoder.parameters.iter().filter(|parameter| parameter.is_of_base());
-        let layout =
-            WeightLayout::new("model", tensors.map(|p| (p.name.clone(), p.shape.clone())), dtype, &[]);
+        let saved = weights.saved_model();
+        let tensors = saved
+            .parameters
+            .iter()
+            .map(|(name, index)| (name.clone(), decoder.parameters[*index].shape.clone()));
+        let layout = WeightLayout::new("model", tensors, dtype, &saved.copies, &[]);
         layout.create(dir)?;
         let writer = layout.writer(dir)?;
         let mut rounding = (dtype != hub::Dtype::F32).then(|| Rounding::new(dtype));
-        let identity =
-            BaseIdentity::new(base.config(), write_merged(&decoder, &weights, &writer, rounding.as_mut())?);
+        let hash = write_merged((&decoder, &saved), &weights, &writer, rounding.as_mut())?;
+        let identity = BaseIdentity::new(base.config(), hash);
         check(&identity)?;
+        writer.copy(weights.stored(), 0, 1)?;
+        writer.sync()?;
         let mut written =
             WrittenFiles { files: layout.finish(dir)?, crcs: layout.checksums(&writer.partial_crc32s()) };
         written.files.extend(hub::write_model_folder(dir, &base, &tokenizer, &settings)?);
@@ -124,7 +131,7 @@ impl Merge {
 
 /// Returns the hash of the base's weights.
 fn write_merged(
-    decoder: &Decoder,
+    (decoder, saved): (&Decoder, &SavedModel),
     weights: &InitialWeights,
     writer: &WeightWriter,
     mut rounding: Option<&mut Rounding>,
@@ -139,7 +146,9 @@ fn write_merged(
         anyhow::Ok(tensor)
     };
     let of_base = decoder.parameters.iter().enumerate().filter(|(_, parameter)| parameter.is_of_base());
-    for (place, (index, parameter)) in of_base.enumerate() {
+    for (index, parameter) in of_base {
+        // A buffer that is copied has no place here, but the hash covers it.
+        let place = saved.parameters.iter().position(|&(_, saved)| saved == index);
         let adapter = decoder.adapter_of(index);
         let mut whole = |index: usize| load(index, 0, decoder.parameters[index].shape[0]);
         let factors = adapter
@@ -167,10 +176,11 @@ fn write_merged(
                 weights.read_untrained(index, first_row * cols, &mut before)?;
                 rounding.add(&before, &merged);
             }
-            writer.write(place, first_row * cols, &merged)?;
+            if let Some(place) = place {
+                writer.write(place, first_row * cols, &merged)?;
+            }
         }
     }
-    writer.sync()?;
     Ok(hash)
 }
 

@@ -7,7 +7,7 @@
 //! Each module imports only from those after it:
 //!
 //! ```text
-//! families, lora, decode ─► decoder ─► spec ─► block ─► sublayer ─► mixers ─► layers ─► context ─► batch, params
+//! families, lora, decode ─► decoder, naming ─► spec ─► block ─► sublayer ─► mixers ─► layers ─► context ─► batch, params
 //! ```
 //!
 //! A micro-batch is [tokens, hidden_size], with its sequences end to end. The residual stream and its gradient are
@@ -26,6 +26,7 @@ mod layers;
 mod lora;
 mod mixer_states;
 mod mixers;
+mod naming;
 mod params;
 mod rope;
 mod spec;
@@ -41,6 +42,7 @@ pub use decoder::{Activations, Decoder, Keep, Recomputation, Resident, WeightPro
 pub use flops::Flops;
 pub use layers::head::HEAD_WEIGHT;
 pub use lora::{LoraSource, PEFT_PREFIX};
+pub use naming::Naming;
 pub use params::Parameter;
 pub use params::adapters::{Adapter, TrainableTokens};
 pub use spec::ModelSpec;

@@ -30,7 +30,7 @@ impl ModelCard {
         std::fs::read_to_string(dir.join(Self::FILE)).is_ok_and(|text| text.contains(GENERATED))
     }
 
-    pub(super) fn write(&self, dir: &Path, is_adapter: bool) -> Result<()> {
+    pub(super) fn write(&self, dir: &Path, is_adapter: bool, takes_images: bool) -> Result<()> {
         // The Hub refuses a card whose base model is a local path. A JSON string is a YAML string.
         let base = match self.base_is_on_hub {
             true => format!("base_model: {}\n", Value::from(self.base_model.as_str())),
@@ -43,16 +43,17 @@ impl ModelCard {
         let version = env!("CARGO_PKG_VERSION");
         let (library, what) =
             if is_adapter { ("peft", "LoRA adapter") } else { ("transformers", "language model") };
+        let task = if takes_images { "image-text-to-text" } else { "text-generation" };
         write_atomically(
             &dir.join(Self::FILE),
             format!(
-                "---\n{base}library_name: {library}\npipeline_tag: text-generation\n\
+                "---\n{base}library_name: {library}\npipeline_tag: {task}\n\
                  tags: [{GENERATED}, sft, shardtune]\n---\n\n\
                  # A fine-tuned {what}\n\n\
                  Trained by supervised fine-tuning with shardtune {version}.\n\n\
                  | | |\n|---|---|\n{rows}\n\
                  ```python\nfrom transformers import pipeline\n\n\
-                 generate = pipeline(\"text-generation\", model=\"PATH_OF_THIS_FOLDER\")\n```\n"
+                 generate = pipeline(\"{task}\", model=\"PATH_OF_THIS_FOLDER\")\n```\n"
             ),
         )
     }

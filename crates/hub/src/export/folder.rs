@@ -9,7 +9,7 @@ use serde_json::{Map, Value, json};
 use super::ModelCard;
 use crate::disk::{create_dir, write_json};
 use crate::repo::file_names::{ADAPTER_CONFIG, TEMPLATE_FOLDER};
-use crate::repo::model_files::RAW_PROMPTS;
+use crate::repo::model_files::{RAW_PROMPTS, TEXT_CONFIG};
 use crate::tokenizer::USUAL_ROLES;
 use crate::{Dtype, ModelFiles, SpecialToken, Tokenizer, write_atomically};
 
@@ -28,6 +28,8 @@ pub struct ExportSettings {
     pub eos_token: Option<String>,
     /// The rows of the embedding, if they are no longer as the config says.
     pub vocab_size: Option<usize>,
+    /// The same for the table of per-layer embeddings.
+    pub per_layer_vocab_size: Option<usize>,
     /// Whether the head, which was tied to the embedding, has become a tensor of its own.
     pub unties_head: bool,
     /// `None` leaves out `README.md`, as a checkpoint does.
@@ -46,6 +48,7 @@ impl ExportSettings {
             raw_prompts: None,
             eos_token: None,
             vocab_size: None,
+            per_layer_vocab_size: None,
             unties_head: false,
             card: None,
             adapter: None,
@@ -55,8 +58,8 @@ impl ExportSettings {
 
 type Roles = BTreeMap<String, SpecialToken>;
 
-/// Writes the configs, the tokenizer, its chat templates and the model card into `dir`, which holds no earlier
-/// model. Returns the files' paths inside it. Nothing is read from the disk.
+/// Writes the configs, the tokenizer, its chat templates, the processor's files and the model card into `dir`, which
+/// holds no earlier model. Returns the files' paths inside it. Nothing is read from the disk.
 pub fn write_model_folder(
     dir: &Path,
     files: &ModelFiles,
@@ -73,6 +76,10 @@ pub fn write_model_folder(
         write_atomically(&dir.join(name), contents)?;
         written.push(name.into());
     }
+    for (name, contents) in files.processor_files() {
+        write_atomically(&dir.join(name), contents)?;
+        written.push(name.into());
+    }
     write_json(&dir.join("generation_config.json"), &generation)?;
     let (config_name, config) = match &settings.adapter {
         Some(adapter) => (ADAPTER_CONFIG, adapter_config(files, adapter)?),
@@ -83,7 +90,7 @@ pub fn write_model_folder(
         ["tokenizer.json", "tokenizer_config.json", "generation_config.json", config_name].map(PathBuf::from),
     );
     if let Some(card) = &settings.card {
-        card.write(dir, settings.adapter.is_some())?;
+        card.write(dir, settings.adapter.is_some(), files.config()["vision_config"].is_object())?;
         written.push(ModelCard::FILE.into());
     }
     Ok(written)
@@ -117,17 +124,35 @@ fn roles(tokenizer: &Tokenizer, settings: &ExportSettings) -> Result<Roles> {
 }
 
 fn model_config(files: &ModelFiles, roles: &Roles, settings: &ExportSettings) -> Value {
-    let mut config = files.config().clone();
+    let edited = |config| edited_config(config, embedding_rows(files, settings), roles, settings);
+    let source = files.config();
+    let mut config = edited(source);
+    if source[TEXT_CONFIG].is_object() {
+        config[TEXT_CONFIG] = edited(&source[TEXT_CONFIG]);
+        // transformers reads these two at both levels. Other fields stay at the top only if the source repeats them there.
+        let is_read_at_top = |key: &str| key.ends_with("dtype") || key == "tie_word_embeddings";
+        if let Some(fields) = config.as_object_mut() {
+            fields.retain(|key, _| is_read_at_top(key) || source.get(key).is_some());
+        }
+    }
+    config
+}
+
+fn edited_config(source: &Value, rows: u64, roles: &Roles, settings: &ExportSettings) -> Value {
+    let mut config = source.clone();
     config["dtype"] = settings.dtype.name().into();
     config["torch_dtype"] = settings.dtype.name().into();
     config["use_cache"] = false.into();
     if let Some(size) = settings.vocab_size {
         config["vocab_size"] = size.into();
     }
+    if let Some(size) = settings.per_layer_vocab_size {
+        config["vocab_size_per_layer_input"] = size.into();
+    }
     if settings.unties_head {
         config["tie_word_embeddings"] = false.into();
     }
-    align_token_ids(&mut config, embedding_rows(files, settings), roles, &[]);
+    align_token_ids(&mut config, rows, roles, &[]);
     if let Some(config) = config.as_object_mut() {
         // The first is a path on this machine; the second names code that the export does not hold.
         config.shift_remove("_name_or_path");
@@ -139,8 +164,10 @@ fn model_config(files: &ModelFiles, roles: &Roles, settings: &ExportSettings) ->
 fn generation_config(files: &ModelFiles, roles: &Roles, settings: &ExportSettings) -> Value {
     let mut config = Value::from(files.generation_config().clone());
     for key in ["bos_token_id", "eos_token_id", "pad_token_id"] {
-        if config[key].is_null() && !files.config()[key].is_null() {
-            config[key] = files.config()[key].clone();
+        for source in [files.config(), files.text_config()] {
+            if config[key].is_null() && !source[key].is_null() {
+                config[key] = source[key].clone();
+            }
         }
     }
     align_token_ids(&mut config, embedding_rows(files, settings), roles, &settings.extra_eos_ids);
@@ -157,7 +184,11 @@ fn generation_config(files: &ModelFiles, roles: &Roles, settings: &ExportSetting
 }
 
 fn embedding_rows(files: &ModelFiles, settings: &ExportSettings) -> u64 {
-    settings.vocab_size.map(|size| size as u64).or(files.config()["vocab_size"].as_u64()).unwrap_or(u64::MAX)
+    settings
+        .vocab_size
+        .map(|size| size as u64)
+        .or(files.text_config()["vocab_size"].as_u64())
+        .unwrap_or(u64::MAX)
 }
 
 /// Sets a config's token ids to the tokenizer's, if the embedding has `rows` for them. Earlier EOS ids are

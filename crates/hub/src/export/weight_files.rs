@@ -4,6 +4,8 @@
 //! calls `create`; each rank writes its slices through a `writer` and syncs it; one rank calls `finish`.
 //! The folder must be a new one that nobody reads yet, since the files are not complete until then.
 
+use std::cmp::Reverse;
+use std::collections::BTreeMap;
 use std::fs::{File, OpenOptions};
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
@@ -18,30 +20,34 @@ use rustix::fs::{Advice, FallocateFlags, fadvise, fallocate};
 use rustix::io::Errno;
 use serde_json::{Map, Value, json};
 
-use crate::Dtype;
 use crate::disk::{create_dir, write_json};
 use crate::weights::crc32;
 use crate::weights::dtype::CHUNK;
+use crate::{Dtype, RawTensor, Weights};
 
 /// The size of one file at most, as in transformers.
 const MAX_SHARD_BYTES: u64 = 50_000_000_000;
 /// A writer flushes and drops the file's pages each time it has written this much. Left alone, the page cache
 /// would grow by as much as the optimizer takes, and finding those pages costs more than writing them.
 const CACHED_BYTES: u64 = 32 << 20;
+/// The bytes of a tensor that are copied at once.
+const COPIED_BYTES: usize = 1 << 20;
 
 /// The place of every tensor in the files of an export.
 #[derive(Debug)]
 pub struct WeightLayout {
     stem: String,
     dtype: Dtype,
+    /// The tensors of that type, in the order in which they were given.
     tensors: Vec<TensorLocation>,
+    copies: Vec<TensorLocation>,
     shards: Vec<Shard>,
 }
 
 #[derive(Debug)]
 struct TensorLocation {
     name: String,
-    len: usize,
+    bytes: usize,
     shard: usize,
     /// The offset of the data, counted from the end of the header.
     first_byte: u64,
@@ -55,52 +61,57 @@ struct Shard {
 }
 
 impl WeightLayout {
-    /// Lays out `STEM.safetensors`, or past 50 GB its shards and index. `tensors` are names and shapes, and
-    /// `metadata` goes into each file's header.
+    /// Lays out `STEM.safetensors`, or past 50 GB its shards and index. `tensors` are the names and shapes of those
+    /// that are written in `dtype`, and `copies` keep their own types. `metadata` goes into each file's header.
     pub fn new(
         stem: &str,
         tensors: impl IntoIterator<Item = (String, Vec<usize>)>,
         dtype: Dtype,
+        copies: &[RawTensor],
         metadata: &[(&str, &str)],
     ) -> Self {
-        Self::with_shard_limit(stem, tensors, dtype, metadata, MAX_SHARD_BYTES)
+        Self::with_shard_limit(stem, tensors, dtype, copies, metadata, MAX_SHARD_BYTES)
     }
 
     pub(crate) fn with_shard_limit(
         stem: &str,
         tensors: impl IntoIterator<Item = (String, Vec<usize>)>,
         dtype: Dtype,
+        copies: &[RawTensor],
         metadata: &[(&str, &str)],
         max_shard_bytes: u64,
     ) -> Self {
         let metadata: Value = [("format", "pt")].iter().chain(metadata).copied().collect();
         let empty_shard = || (Map::from_iter([("__metadata__".to_owned(), metadata.clone())]), 0);
-        let type_name = match dtype {
-            Dtype::F32 => "F32",
-            Dtype::F16 => "F16",
-            Dtype::Bf16 => "BF16",
-        };
-        let (mut full, mut open, mut placed) = (Vec::new(), empty_shard(), Vec::new());
-        for (name, shape) in tensors {
-            let len: usize = shape.iter().product();
-            let bytes = (len * dtype.size()) as u64;
-            if open.1 > 0 && open.1 + bytes > max_shard_bytes {
+        let element_type = dtype.element_type();
+        let tensors = tensors.into_iter().map(|(name, shape)| RawTensor { name, shape, element_type });
+        let mut all: Vec<_> = tensors.chain(copies.iter().cloned()).enumerate().collect();
+        // The format allows no gaps, so only an order by falling width keeps every tensor aligned.
+        all.sort_by_key(|(_, tensor)| Reverse(tensor.element_type.bitsize()));
+
+        let (mut full, mut open, mut placed) = (Vec::new(), empty_shard(), BTreeMap::new());
+        for (index, RawTensor { name, shape, element_type }) in all {
+            let bytes = shape.iter().product::<usize>() * element_type.bitsize() / 8;
+            if open.1 > 0 && open.1 + bytes as u64 > max_shard_bytes {
                 full.push(std::mem::replace(&mut open, empty_shard()));
             }
             let (header, end) = &mut open;
-            let entry = json!({"dtype": type_name, "shape": shape, "data_offsets": [*end, *end + bytes]});
+            let first_byte = *end;
+            *end += bytes as u64;
+            let entry = json!({"dtype": element_type, "shape": shape, "data_offsets": [first_byte, *end]});
             header.insert(name.clone(), entry);
-            placed.push(TensorLocation { name, len, shard: full.len(), first_byte: *end });
-            *end += bytes;
+            placed.insert(index, TensorLocation { name, bytes, shard: full.len(), first_byte });
         }
         full.push(open);
+        let mut tensors: Vec<_> = placed.into_values().collect();
+        let copies = tensors.split_off(tensors.len() - copies.len());
 
         let count = full.len();
         let shards = full.into_iter().zip(1..).map(|((header, data_bytes), number)| {
             let part = if count == 1 { String::new() } else { format!("-{number:05}-of-{count:05}") };
             Shard { name: format!("{stem}{part}.safetensors"), header: encode_header(header), data_bytes }
         });
-        Self { stem: stem.to_owned(), dtype, tensors: placed, shards: shards.collect() }
+        Self { stem: stem.to_owned(), dtype, tensors, copies, shards: shards.collect() }
     }
 
     /// The total size of the files.
@@ -157,8 +168,8 @@ impl WeightLayout {
 
     fn index(&self) -> Value {
         let total_size: u64 = self.shards.iter().map(|shard| shard.data_bytes).sum();
-        let files =
-            self.tensors.iter().map(|tensor| (tensor.name.as_str(), self.shards[tensor.shard].name.as_str()));
+        let tensors = self.tensors.iter().chain(&self.copies);
+        let files = tensors.map(|tensor| (tensor.name.as_str(), self.shards[tensor.shard].name.as_str()));
         json!({"metadata": {"total_size": total_size}, "weight_map": files.collect::<Value>()})
     }
 }
@@ -221,15 +232,34 @@ impl WeightWriter<'_> {
     /// Stores `values` as the elements from `first` on of the layout's tensor number `tensor`.
     pub fn write(&self, tensor: usize, first: usize, values: &[f32]) -> Result<()> {
         let WeightLayout { dtype, tensors, shards, .. } = self.layout;
-        let TensorLocation { name, len, shard, first_byte } = &tensors[tensor];
+        let TensorLocation { name, bytes, shard, first_byte } = &tensors[tensor];
+        let len = bytes / dtype.size();
         ensure!(
-            first + values.len() <= *len,
+            first + values.len() <= len,
             "`{name}` has {len} elements, not {} from {first} on",
             values.len()
         );
         let at = shards[*shard].header.len() as u64 + first_byte + (first * dtype.size()) as u64;
         write_floats(&self.files[*shard], at, *dtype, values)
             .with_context(|| format!("cannot write `{name}` to {}", shards[*shard].name))
+    }
+
+    /// Writes one rank's share of the layout's copies, which `source` holds. The `ranks` take turns.
+    pub fn copy(&self, source: &Weights, rank: usize, ranks: usize) -> Result<()> {
+        let WeightLayout { copies, shards, .. } = self.layout;
+        let pieces = copies
+            .iter()
+            .flat_map(|copy| (0..copy.bytes).step_by(COPIED_BYTES).map(move |first| (copy, first)));
+        let mut piece = Vec::new();
+        for (TensorLocation { name, bytes, shard, first_byte }, first) in pieces.skip(rank).step_by(ranks) {
+            piece.resize(COPIED_BYTES.min(bytes - first), 0);
+            source.read_bytes(name, first, &mut piece)?;
+            let at = shards[*shard].header.len() as u64 + first_byte + first as u64;
+            self.files[*shard]
+                .write_all_at(&piece, at)
+                .with_context(|| format!("cannot write `{name}` to {}", shards[*shard].name))?;
+        }
+        Ok(())
     }
 
     /// Returns once what this rank wrote is on the disk.

@@ -17,14 +17,22 @@ const CONFIGS: [&str; 7] = [
     TEMPLATE_FOLDER,
 ];
 
+/// The settings with which a multimodal model's processor prepares images, videos and sound.
+pub(crate) const PROCESSOR_FILES: [&str; 4] = [
+    "audio_tokenizer_config.json",
+    "preprocessor_config.json",
+    "processor_config.json",
+    "video_preprocessor_config.json",
+];
+
 /// Whether an export beside this file would replace it, or be loaded together with it.
 pub fn is_model_file(name: &str) -> bool {
     CONFIGS.contains(&name) || is_weights_file(name)
 }
 
-/// Whether a saved model or its tokenizer may have a file of this name.
+/// Whether a saved model, its tokenizer or its processor may have a file of this name.
 pub fn is_model_or_tokenizer_file(name: &str) -> bool {
-    is_model_file(name) || is_tokenizer_companion(name)
+    is_model_file(name) || is_tokenizer_companion(name) || PROCESSOR_FILES.contains(&name)
 }
 
 /// Whether this is a file of weights, a shard, or the shards' index.

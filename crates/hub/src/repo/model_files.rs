@@ -8,9 +8,9 @@ use anyhow::{Context, Result, bail, ensure};
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
-use super::file_names::{ADAPTER_CONFIG, TEMPLATE_FOLDER, is_copied, template_name};
+use super::file_names::{ADAPTER_CONFIG, PROCESSOR_FILES, TEMPLATE_FOLDER, is_copied, template_name};
 use super::{HubEnv, Repo, RepoKind};
-use crate::disk::{leads_outside, read_json, stays_inside};
+use crate::disk::{leads_outside, read_bytes, read_json, stays_inside};
 
 const OPTIONAL: [&str; 7] = [
     "generation_config.json",
@@ -24,6 +24,8 @@ const OPTIONAL: [&str; 7] = [
 /// shardtune's key in `generation_config.json`. That file travels with a model, while the export's record may
 /// not.
 pub(crate) const RAW_PROMPTS: &str = "shardtune_raw_prompts";
+/// The field in which a multimodal model's config holds that of its language model.
+pub(crate) const TEXT_CONFIG: &str = "text_config";
 /// The weight files, in transformers' order of preference.
 const WEIGHTS: [&str; 4] = [
     "model.safetensors",
@@ -55,8 +57,10 @@ pub struct ModelFiles {
     metadata: BTreeMap<String, PathBuf>,
     /// The tokenizer's files that go into an export as they are, by name.
     copied: BTreeMap<String, PathBuf>,
+    /// The contents of the processor's files, by name. Every save needs these too.
+    processor_files: BTreeMap<String, Vec<u8>>,
     weights: Vec<PathBuf>,
-    /// The remaining files: the config, and the index of sharded weights.
+    /// The remaining files: the config, the processor's, and the index of sharded weights.
     other_paths: Vec<PathBuf>,
 }
 
@@ -113,6 +117,12 @@ impl ModelFiles {
         for file in location.names().iter().filter(|file| is_copied(file)) {
             copied.insert(file.clone(), location.fetch(file)?);
         }
+        let (mut processor_files, mut other_paths) = (BTreeMap::new(), vec![config_path]);
+        for file in PROCESSOR_FILES.into_iter().filter(|file| location.has(file)) {
+            let path = location.fetch(file)?;
+            processor_files.insert(file.to_owned(), read_bytes(&path)?);
+            other_paths.push(path);
+        }
         let generation_config =
             metadata.get("generation_config.json").map_or(Ok(Map::new()), |path| read_json(path))?;
         let (index, weights) =
@@ -128,8 +138,9 @@ impl ModelFiles {
             generation_config,
             metadata,
             copied,
+            processor_files,
             weights,
-            other_paths: index.into_iter().chain([config_path]).collect(),
+            other_paths: index.into_iter().chain(other_paths).collect(),
         })
     }
 
@@ -161,6 +172,16 @@ impl ModelFiles {
         &self.config
     }
 
+    /// The settings of the language model: `text_config` if there is one, or else the whole config.
+    pub fn text_config(&self) -> &Value {
+        Some(&self.config[TEXT_CONFIG]).filter(|text| text.is_object()).unwrap_or(&self.config)
+    }
+
+    /// The contents of the processor's files, by name.
+    pub fn processor_files(&self) -> &BTreeMap<String, Vec<u8>> {
+        &self.processor_files
+    }
+
     pub fn is_adapter(&self) -> bool {
         self.is_adapter
     }
@@ -176,7 +197,7 @@ impl ModelFiles {
             _ if !self.generation_config.is_empty() => {
                 self.generation_config.get(KEY).unwrap_or(&Value::Null)
             }
-            Value::Null => &self.config["text_config"][KEY],
+            Value::Null => &self.text_config()[KEY],
             ids => ids,
         };
         let ids = ids.as_array().map_or(std::slice::from_ref(ids), Vec::as_slice);

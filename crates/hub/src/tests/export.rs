@@ -1,6 +1,7 @@
 use std::fs;
 use std::path::Path;
 
+use safetensors::tensor::{SafeTensors, TensorView};
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
@@ -36,7 +37,7 @@ fn export(layout: &WeightLayout, dir: &Path) {
 
 fn assert_holds_the_tensors(dir: &Path, dtype: Dtype) {
     let weights = open_weights(dir).unwrap();
-    assert_eq!(weights.stored_dtype(), dtype);
+    assert_eq!(weights.stored_dtype(weights.names()), dtype);
     for (name, shape) in tensors() {
         assert_eq!(weights.shape(&name).unwrap(), shape);
         assert!(whole(&weights, &name) == values(&shape), "{name}");
@@ -47,7 +48,7 @@ fn assert_holds_the_tensors(dir: &Path, dtype: Dtype) {
 fn slices_written_by_ranks_make_a_valid_file() {
     for dtype in [Dtype::F32, Dtype::F16, Dtype::Bf16] {
         let (dir, layout) =
-            (folder(&[("notes", "")]), WeightLayout::new("model", tensors(), dtype, &[("base", "1f")]));
+            (folder(&[("notes", "")]), WeightLayout::new("model", tensors(), dtype, &[], &[("base", "1f")]));
         export(&layout, dir.path());
         assert_holds_the_tensors(dir.path(), dtype);
         let bytes = fs::read(dir.path().join("model.safetensors")).unwrap();
@@ -62,7 +63,10 @@ fn slices_written_by_ranks_make_a_valid_file() {
 fn weights_past_the_limit_get_shards_and_an_index() {
     let dir = folder(&[] as &[(&str, &str)]);
     let dir = dir.path();
-    export(&WeightLayout::with_shard_limit("model", tensors(), Dtype::Bf16, &[], 6 * CHUNK as u64 + 52), dir);
+    export(
+        &WeightLayout::with_shard_limit("model", tensors(), Dtype::Bf16, &[], &[], 6 * CHUNK as u64 + 52),
+        dir,
+    );
     assert_eq!(
         names_in(dir).join(" "),
         "config.json model-00001-of-00002.safetensors model-00002-of-00002.safetensors model.safetensors.index.json"
@@ -73,9 +77,72 @@ fn weights_past_the_limit_get_shards_and_an_index() {
 }
 
 #[test]
+fn copies_keep_their_types_and_bytes_and_are_aligned_sharded_and_checksummed() {
+    use safetensors::Dtype::{BF16, BOOL, F32, F64, I64};
+    let stored = [
+        ("flags", BOOL, vec![3]),
+        ("count", I64, vec![]),
+        ("empty", F64, vec![0, 2]),
+        ("tower", F32, vec![700_001]),
+        ("odd", BF16, vec![5]),
+    ];
+    let bytes: Vec<u8> = (0..2_800_004).map(|at| (at % 253) as u8).collect();
+    let views = stored.clone().map(|(name, dtype, shape)| {
+        let len = shape.iter().product::<usize>() * dtype.bitsize() / 8;
+        (name, TensorView::new(dtype, shape, &bytes[..len]).unwrap())
+    });
+    let source = folder(&[("model.safetensors", safetensors::serialize(views.clone(), None).unwrap())]);
+    let source = open_weights(source.path()).unwrap();
+    let copies = stored.map(|(name, ..)| source.raw_tensor(name).unwrap());
+
+    let out = folder(&[] as &[(&str, &str)]);
+    let layout = WeightLayout::with_shard_limit("model", tensors(), Dtype::Bf16, &copies, &[], 3_000_000);
+    layout.create(out.path()).unwrap();
+    let mut partials = [0; 2];
+    for (rank, (_, shape)) in tensors().iter().enumerate() {
+        let writer = layout.writer(out.path()).unwrap();
+        writer.write(rank, 0, &values(shape)).unwrap();
+        writer.copy(&source, rank, 3).unwrap();
+        partials.iter_mut().zip(writer.partial_crc32s()).for_each(|(sum, partial)| *sum ^= partial);
+    }
+    assert_eq!(layout.finish(out.path()).unwrap().len(), 3);
+
+    let index: Value = read_json(&out.path().join("model.safetensors.index.json")).unwrap();
+    for (name, view) in views {
+        let file = fs::read(out.path().join(index["weight_map"][name].as_str().unwrap())).unwrap();
+        assert!(SafeTensors::deserialize(&file).unwrap().tensor(name).unwrap() == view, "{name}");
+    }
+    for (name, crc) in layout.checksums(&partials) {
+        let file = fs::read(out.path().join(name)).unwrap();
+        assert_eq!(crc32fast::hash(&file), crc);
+        for (name, info) in SafeTensors::read_metadata(&file).unwrap().1.tensors() {
+            assert_eq!(info.data_offsets.0 % (info.dtype.bitsize() / 8), 0, "{name}");
+        }
+    }
+    let written = open_weights(out.path()).unwrap();
+    assert!(tensors().iter().all(|(name, shape)| whole(&written, name) == values(shape)));
+}
+
+#[test]
+fn copies_from_torch_save_are_in_row_major_order() {
+    let source =
+        open_weights(folder(&[("pytorch_model.bin", include_bytes!("fixtures/zip.bin"))]).path()).unwrap();
+    let copies: Vec<_> = source.names().filter_map(|name| source.raw_tensor(name)).collect();
+    let (out, layout) = (folder(&[("notes", "")]), WeightLayout::new("model", [], Dtype::F16, &copies, &[]));
+    layout.create(out.path()).unwrap();
+    layout.writer(out.path()).unwrap().copy(&source, 0, 1).unwrap();
+    let written = open_weights(out.path()).unwrap();
+    for name in ["single", "half", "brain", "tail", "transposed", "scalar"] {
+        assert_eq!(whole(&written, name), whole(&source, name), "{name}");
+        assert_eq!(written.stored_dtype([name]), source.stored_dtype([name]), "{name}");
+    }
+    assert_refused(written.check("mask"), "stored as BOOL");
+}
+
+#[test]
 fn what_does_not_fit_is_refused() {
     let dir = TempDir::new().unwrap();
-    let layout = WeightLayout::new("model", tensors(), Dtype::F16, &[]);
+    let layout = WeightLayout::new("model", tensors(), Dtype::F16, &[], &[]);
     layout.create(dir.path()).unwrap();
     let writer = layout.writer(dir.path()).unwrap();
     assert_refused(writer.write(0, 14, &[0.0; 2]), "15 elements");
@@ -143,6 +210,34 @@ fn the_exported_tokenizer_keeps_what_a_processor_asks_of_it() {
     assert_eq!(saved["additional_special_tokens"], json!(["<video>"]));
     let [before, after] = [&source, &out].map(|dir| ids(&load(dir.path()).unwrap(), "<boi><image><video>"));
     assert_eq!((before.len(), &before), (3, &after));
+}
+
+#[test]
+fn a_wrappers_config_is_edited_where_transformers_reads_it() {
+    let config = r#"{"model_type": "opt", "eos_token_id": [1, 5], "vision_config": {"dtype": "bfloat16"},
+                     "text_config": {"vocab_size": 8, "dtype": "bfloat16", "eos_token_id": 1}}"#;
+    let source = bpe_folder(opt_config(), &[("config.json", config), ("processor_config.json", "{ }")]);
+    let settings = ExportSettings {
+        vocab_size: Some(12),
+        per_layer_vocab_size: Some(12),
+        unties_head: true,
+        ..ExportSettings::new(Dtype::F32)
+    };
+    let out = TempDir::new().unwrap();
+    export_folder(source.path(), out.path(), &settings);
+    assert_eq!(
+        read_json::<Value>(&out.path().join("config.json")).unwrap(),
+        json!({
+            "model_type": "opt", "eos_token_id": [1, 5, 2], "vision_config": {"dtype": "bfloat16"},
+            "dtype": "float32", "torch_dtype": "float32", "tie_word_embeddings": false,
+            "text_config": {
+                "vocab_size": 12, "vocab_size_per_layer_input": 12, "dtype": "float32", "torch_dtype": "float32",
+                "use_cache": false, "tie_word_embeddings": false,
+                "bos_token_id": 2, "eos_token_id": [1, 2], "pad_token_id": 1,
+            },
+        })
+    );
+    assert_eq!(fs::read(out.path().join("processor_config.json")).unwrap(), b"{ }");
 }
 
 #[test]

@@ -41,7 +41,7 @@ fn every_range_of_every_form_of_torch_save_is_read() {
     for bytes in [ZIP, LEGACY, PROTOCOL_4] {
         let weights = open_weights(folder(&[("pytorch_model.bin", bytes)]).path()).unwrap();
         assert_eq!(weights.names().count(), 7);
-        assert_eq!(weights.stored_dtype(), Dtype::F32);
+        assert_eq!(weights.stored_dtype(weights.names()), Dtype::F32);
         for (name, shape, values) in expected {
             assert_eq!(weights.shape(name), Some(shape));
             for (first, end) in (0..=values.len()).flat_map(|end| (0..=end).map(move |first| (first, end))) {
@@ -51,7 +51,7 @@ fn every_range_of_every_form_of_torch_save_is_read() {
             }
             assert_refused(weights.read(name, values.len(), &mut [0.0]), "elements");
         }
-        assert_refused(weights.read("mask", 0, &mut [0.0]), "stored as bool");
+        assert_refused(weights.read("mask", 0, &mut [0.0]), "stored as BOOL");
         assert_refused(weights.read("absent", 0, &mut []), "no tensor");
     }
 }

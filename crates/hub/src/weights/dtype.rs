@@ -12,6 +12,16 @@ pub enum Dtype {
 }
 
 impl Dtype {
+    pub(crate) const ALL: [Self; 3] = [Self::F16, Self::Bf16, Self::F32];
+
+    pub(crate) fn element_type(self) -> safetensors::Dtype {
+        match self {
+            Self::F32 => safetensors::Dtype::F32,
+            Self::F16 => safetensors::Dtype::F16,
+            Self::Bf16 => safetensors::Dtype::BF16,
+        }
+    }
+
     /// Bytes per element.
     pub fn size(self) -> usize {
         match self {

@@ -14,7 +14,8 @@ use std::fs::File;
 use std::os::unix::fs::FileExt;
 use std::path::PathBuf;
 
-use anyhow::{Context, Result, anyhow, ensure};
+use ::safetensors::Dtype as ElementType;
+use anyhow::{Context, Result, ensure};
 use half::slice::{HalfBitsSliceExt, HalfFloatSliceExt};
 use half::{bf16, f16};
 
@@ -37,11 +38,18 @@ pub struct Weights {
 #[derive(Debug)]
 struct StoredTensor {
     shape: Vec<usize>,
-    /// `Err` holds the name of a type that cannot be trained, such as that of a mask saved beside the weights.
-    dtype: Result<Dtype, String>,
+    element_type: ElementType,
     first_byte: u64,
     /// The strides in elements, or `None` for row-major order.
     strides: Option<Vec<usize>>,
+}
+
+/// A stored tensor of any type, to be copied byte for byte.
+#[derive(Clone, Debug)]
+pub struct RawTensor {
+    pub(crate) name: String,
+    pub(crate) shape: Vec<usize>,
+    pub(crate) element_type: ElementType,
 }
 
 impl Weights {
@@ -85,13 +93,19 @@ impl Weights {
         Some(&self.tensors.get(name)?.1.shape)
     }
 
-    /// The type that most of the elements are stored in.
-    pub fn stored_dtype(&self) -> Dtype {
+    pub fn raw_tensor(&self, name: &str) -> Option<RawTensor> {
+        let StoredTensor { shape, element_type, .. } = &self.tensors.get(name)?.1;
+        Some(RawTensor { name: name.to_owned(), shape: shape.clone(), element_type: *element_type })
+    }
+
+    /// The type that most elements of the tensors `names` are stored in.
+    pub fn stored_dtype(&self, names: impl IntoIterator<Item = impl AsRef<str>>) -> Dtype {
+        let tensors: Vec<_> = names.into_iter().filter_map(|name| self.tensors.get(name.as_ref())).collect();
         let elements = |dtype: &Dtype| -> usize {
-            let of_type = self.tensors.values().filter(|(_, stored)| stored.dtype == Ok(*dtype));
+            let of_type = tensors.iter().filter(|(_, stored)| stored.element_type == dtype.element_type());
             of_type.map(|(_, stored)| stored.len()).sum()
         };
-        [Dtype::F16, Dtype::Bf16, Dtype::F32].into_iter().max_by_key(elements).unwrap_or(Dtype::F32)
+        Dtype::ALL.into_iter().max_by_key(elements).unwrap_or(Dtype::F32)
     }
 
     /// Fails if [`Self::read`] would refuse the tensor, as it does one of integers.
@@ -101,10 +115,19 @@ impl Weights {
 
     /// Fills `out` with a tensor's elements from `first` on, counted in row-major order.
     pub fn read(&self, name: &str, first: usize, out: &mut [f32]) -> Result<()> {
+        self.with_tensor(name, |file, stored| stored.read_floats(file, first, out))
+    }
+
+    /// Fills `out` with a tensor's bytes from `first` on, in row-major order. The range holds whole elements.
+    pub(crate) fn read_bytes(&self, name: &str, first: usize, out: &mut [u8]) -> Result<()> {
+        self.with_tensor(name, |file, stored| stored.read_bytes(file, first, out))
+    }
+
+    fn with_tensor(&self, name: &str, read: impl FnOnce(&File, &StoredTensor) -> Result<()>) -> Result<()> {
         let (index, stored) =
             self.tensors.get(name).with_context(|| format!("the model has no tensor `{name}`"))?;
         let (path, file) = &self.files[*index];
-        stored.read(file, first, out).with_context(|| format!("cannot read `{name}` from {}", path.display()))
+        read(file, stored).with_context(|| format!("cannot read `{name}` from {}", path.display()))
     }
 }
 
@@ -113,19 +136,38 @@ impl StoredTensor {
         self.shape.iter().product()
     }
 
-    fn read(&self, file: &File, first: usize, out: &mut [f32]) -> Result<()> {
-        let dtype = self.dtype.clone().map_err(|other| {
-            anyhow!("it is stored as {other}; only float32, float16 and bfloat16 weights can be trained")
+    fn read_floats(&self, file: &File, first: usize, out: &mut [f32]) -> Result<()> {
+        let dtype = Dtype::ALL.into_iter().find(|dtype| dtype.element_type() == self.element_type);
+        let dtype = dtype.with_context(|| {
+            format!(
+                "it is stored as {}; only float32, float16 and bfloat16 weights can be trained",
+                self.element_type
+            )
         })?;
         let (len, count) = (self.len(), out.len());
         ensure!(first <= len && count <= len - first, "it has {len} elements, not {count} from {first} on");
-        let read_run = |start: usize, out: &mut [f32]| {
-            read_floats(file, self.first_byte + (start * dtype.size()) as u64, dtype, out)
-        };
-        let Some(strides) = &self.strides else { return read_run(first, out) };
+        if dtype == Dtype::F32 {
+            return self.read_bytes(file, first * dtype.size(), bytemuck::cast_slice_mut(out));
+        }
+        let mut buffer = vec![0u16; count.min(CHUNK)];
+        for (out, first) in out.chunks_mut(CHUNK).zip((first..).step_by(CHUNK)) {
+            let bits = &mut buffer[..out.len()];
+            self.read_bytes(file, first * dtype.size(), bytemuck::cast_slice_mut(bits))?;
+            match dtype {
+                Dtype::F16 => bits.reinterpret_cast::<f16>().convert_to_f32_slice(out),
+                _ => bits.reinterpret_cast::<bf16>().convert_to_f32_slice(out),
+            }
+        }
+        Ok(())
+    }
+
+    fn read_bytes(&self, file: &File, first: usize, out: &mut [u8]) -> Result<()> {
+        let read_run = |start: usize, out: &mut [u8]| file.read_exact_at(out, self.first_byte + start as u64);
+        let Some(strides) = &self.strides else { return Ok(read_run(first, out)?) };
 
         // The tensor is a strided view, such as a transposed matrix. Nearby elements are read together and then
         // scattered.
+        let width = self.element_type.bitsize() / 8;
         let place = |mut element: usize| {
             let mut place = 0;
             for (size, stride) in self.shape.iter().zip(strides).rev() {
@@ -134,33 +176,20 @@ impl StoredTensor {
             }
             place
         };
-        let mut places: Vec<(usize, usize)> = (first..first + count).map(place).zip(0..).collect();
+        let elements = first / width..(first + out.len()) / width;
+        let mut places: Vec<(usize, usize)> = elements.map(place).zip(0..).collect();
         places.sort_unstable();
         let mut run = Vec::new();
         for near in places.chunk_by(|a, b| b.0 - a.0 <= MAX_GAP) {
-            let low = near[0].0;
-            run.resize(near[near.len() - 1].0 - low + 1, 0.0);
-            read_run(low, &mut run)?;
-            near.iter().for_each(|&(place, index)| out[index] = run[place - low]);
+            let (low, high) = (near[0].0, near[near.len() - 1].0);
+            run.resize((high - low + 1) * width, 0);
+            read_run(low * width, &mut run)?;
+            for &(place, index) in near {
+                out[index * width..][..width].copy_from_slice(&run[(place - low) * width..][..width]);
+            }
         }
         Ok(())
     }
-}
-
-fn read_floats(file: &File, first_byte: u64, dtype: Dtype, out: &mut [f32]) -> Result<()> {
-    if dtype == Dtype::F32 {
-        return Ok(file.read_exact_at(bytemuck::cast_slice_mut(out), first_byte)?);
-    }
-    let mut buffer = vec![0u16; out.len().min(CHUNK)];
-    for (out, at) in out.chunks_mut(CHUNK).zip((first_byte..).step_by(2 * CHUNK)) {
-        let bits = &mut buffer[..out.len()];
-        file.read_exact_at(bytemuck::cast_slice_mut(bits), at)?;
-        match dtype {
-            Dtype::F16 => bits.reinterpret_cast::<f16>().convert_to_f32_slice(out),
-            _ => bits.reinterpret_cast::<bf16>().convert_to_f32_slice(out),
-        }
-    }
-    Ok(())
 }
 
 const TRUNCATED: &str = "it is truncated or damaged: download or copy it again";

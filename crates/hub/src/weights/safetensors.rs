@@ -8,7 +8,6 @@ use anyhow::{Context, Result, ensure};
 use safetensors::tensor::Metadata;
 
 use super::{StoredTensor, TRUNCATED};
-use crate::Dtype;
 
 /// The format's own limit.
 const MAX_HEADER_BYTES: u64 = 100_000_000;
@@ -31,14 +30,11 @@ pub(super) fn index(
     metadata.extend(header.metadata().clone().unwrap_or_default());
 
     let tensors = header.tensors().into_iter().map(|(name, info)| {
-        let dtype = match info.dtype {
-            safetensors::Dtype::F32 => Ok(Dtype::F32),
-            safetensors::Dtype::F16 => Ok(Dtype::F16),
-            safetensors::Dtype::BF16 => Ok(Dtype::Bf16),
-            other => Err(other.to_string()),
-        };
         let first_byte = data_start + info.data_offsets.0 as u64;
-        (name, StoredTensor { shape: info.shape.clone(), dtype, first_byte, strides: None })
+        (
+            name,
+            StoredTensor { shape: info.shape.clone(), element_type: info.dtype, first_byte, strides: None },
+        )
     });
     Ok(tensors.collect())
 }

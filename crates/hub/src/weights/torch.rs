@@ -15,8 +15,7 @@ use anyhow::{Context, Result, bail, ensure};
 use zip::{CompressionMethod, ZipArchive};
 
 use super::pickle::{Object, Pickle};
-use super::{StoredTensor, TRUNCATED};
-use crate::Dtype;
+use super::{ElementType, StoredTensor, TRUNCATED};
 
 /// The bytes of each storage in the file, by key.
 type Storages = HashMap<String, Range<u64>>;
@@ -76,7 +75,7 @@ fn open_legacy(file: &File) -> Result<(Vec<(String, View)>, Storages)> {
     let views = state_dict(&Pickle::read(&mut reader)?)?;
     let keys = Pickle::read(&mut reader)?;
     let sizes: HashMap<&str, u64> =
-        views.iter().map(|(_, view)| (view.key.as_str(), view.element_size)).collect();
+        views.iter().map(|(_, view)| (view.key.as_str(), view.element_size())).collect();
     let (mut storages, mut at) = (Storages::new(), reader.stream_position()?);
     for &key in keys.items(keys.root()).context(TRUNCATED)? {
         let key = keys.text(key).context(TRUNCATED)?;
@@ -102,8 +101,7 @@ fn state_dict(pickle: &Pickle) -> Result<Vec<(String, View)>> {
 /// A tensor as the pickle describes it. `offset` and `strides` count elements.
 struct View {
     key: String,
-    dtype: Result<Dtype, String>,
-    element_size: u64,
+    element_type: ElementType,
     offset: usize,
     shape: Vec<usize>,
     strides: Vec<usize>,
@@ -121,16 +119,17 @@ impl View {
             return None;
         };
         let &[_, storage_type, key, ..] = pickle.items(storage)? else { return None };
-        let element_type = pickle.text(storage_type)?.strip_prefix("torch.")?.strip_suffix("Storage")?;
-        let other = || Err(element_type.to_lowercase());
-        let (dtype, element_size) = match element_type {
-            "Float" => (Ok(Dtype::F32), 4),
-            "Half" => (Ok(Dtype::F16), 2),
-            "BFloat16" => (Ok(Dtype::Bf16), 2),
-            "Double" | "Long" => (other(), 8),
-            "Int" => (other(), 4),
-            "Short" => (other(), 2),
-            "Bool" | "Byte" | "Char" => (other(), 1),
+        let element_type = match pickle.text(storage_type)?.strip_prefix("torch.")?.strip_suffix("Storage")? {
+            "Float" => ElementType::F32,
+            "Half" => ElementType::F16,
+            "BFloat16" => ElementType::BF16,
+            "Double" => ElementType::F64,
+            "Long" => ElementType::I64,
+            "Int" => ElementType::I32,
+            "Short" => ElementType::I16,
+            "Char" => ElementType::I8,
+            "Byte" => ElementType::U8,
+            "Bool" => ElementType::BOOL,
             _ => return None,
         };
         let sizes = |tuple| -> Option<Vec<usize>> {
@@ -139,13 +138,17 @@ impl View {
         };
         let (shape, strides) = (sizes(shape)?, sizes(strides)?);
         let (key, offset) = (pickle.text(key)?.to_owned(), pickle.size(offset)?);
-        (shape.len() == strides.len()).then_some(Self { key, dtype, element_size, offset, shape, strides })
+        (shape.len() == strides.len()).then_some(Self { key, element_type, offset, shape, strides })
+    }
+
+    fn element_size(&self) -> u64 {
+        self.element_type.bitsize() as u64 / 8
     }
 
     /// Returns `None` if the view reaches past its storage, or has more elements than the storage.
     fn place(self, storages: &Storages) -> Option<StoredTensor> {
         let bytes = storages.get(&self.key)?;
-        let capacity = usize::try_from((bytes.end - bytes.start) / self.element_size).ok()?;
+        let capacity = usize::try_from((bytes.end - bytes.start) / self.element_size()).ok()?;
         let (mut len, mut last, mut row_major) = (1usize, self.offset, true);
         for (&size, &stride) in self.shape.iter().zip(&self.strides).rev() {
             row_major &= size == 1 || stride == len;
@@ -155,9 +158,9 @@ impl View {
         let is_empty = self.shape.contains(&0);
         let fits = if is_empty { self.offset <= capacity } else { last < capacity && len <= capacity };
         fits.then(|| StoredTensor {
+            first_byte: bytes.start + self.offset as u64 * self.element_size(),
             shape: self.shape,
-            dtype: self.dtype,
-            first_byte: bytes.start + self.offset as u64 * self.element_size,
+            element_type: self.element_type,
             strides: (!row_major).then_some(self.strides),
         })
     }

@@ -59,8 +59,8 @@ pub(super) struct LoraConfig {
     pub(super) modules_to_save: Vec<String>,
     pub(super) ensure_weight_tying: bool,
     tokens: Tokens,
-    rank: ByModule<usize>,
-    alpha: ByModule<f64>,
+    pub(super) rank: ByModule<usize>,
+    pub(super) alpha: ByModule<f64>,
     dropout: f32,
     use_rslora: bool,
 }
@@ -87,7 +87,7 @@ enum Tokens {
 }
 
 /// A value, and the patterns of modules that have another. The first that matches wins.
-struct ByModule<T> {
+pub(super) struct ByModule<T> {
     default: T,
     exceptions: Vec<(Regex, T)>,
 }
@@ -236,7 +236,11 @@ impl<T: Copy + DeserializeOwned> ByModule<T> {
     }
 
     fn of(&self, module: &str) -> T {
+        self.exception(module).unwrap_or(self.default)
+    }
+
+    pub(super) fn exception(&self, module: &str) -> Option<T> {
         let exception = self.exceptions.iter().find(|(pattern, _)| pattern.is_match(module.as_bytes()));
-        exception.map_or(self.default, |(_, value)| *value)
+        exception.map(|(_, value)| *value)
     }
 }

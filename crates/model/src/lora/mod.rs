@@ -8,6 +8,7 @@ mod init;
 mod names;
 mod selection;
 mod tie;
+mod wrapper;
 
 pub use config::LoraSource;
 pub use names::PEFT_PREFIX;

@@ -7,6 +7,7 @@ use serde_json::{Value, json};
 
 use super::config::{LoraConfig, LoraSource, Modules, Targets, is_named, is_within};
 use super::tie::Tie;
+use super::wrapper::confine_to_language_model;
 use crate::decoder::Decoder;
 use crate::layers::head::{HEAD_MODULE, HEAD_WEIGHT};
 use crate::params::adapters::LoraPlan;
@@ -44,6 +45,9 @@ impl Decoder {
         selection.choose_tokens(&base, &lora)?;
         let mut decoder =
             Self::declare(base.spec, Registry { lora: Some(selection.plan), ..Registry::default() });
+        if decoder.spec.is_wrapped() {
+            confine_to_language_model(&mut selection.config, &decoder)?;
+        }
         decoder.adapter_config = Some(selection.config);
         Ok(decoder)
     }
@@ -74,10 +78,7 @@ impl Selection {
     }
 
     fn choose_adapters(&mut self, base: &Decoder, lora: &LoraConfig, tie: Tie) -> Result<()> {
-        let in_chosen_block = |Parameter { unit, .. }: &Parameter| {
-            lora.layers_to_transform.is_empty()
-                || (1..=base.num_blocks()).contains(unit) && lora.layers_to_transform.contains(&(unit - 1))
-        };
+        let in_chosen_block = |parameter| is_in_chosen_block(base, lora, parameter);
         let tables: Vec<usize> = base.vocabulary_tables().collect();
         let frozen = base.parameters.iter().enumerate().filter(|(_, p)| !self.plan.trained.contains(&p.name));
         for (index, parameter) in frozen.filter(|(_, p)| p.name.ends_with(".weight") && in_chosen_block(p)) {
@@ -103,7 +104,8 @@ impl Selection {
         }
         ensure!(
             !self.plan.adapters.is_empty(),
-            "the LoRA targets match no linear layer that is frozen; this model has {}",
+            "the LoRA targets match no linear layer that is frozen; {} has {}",
+            searched_model(base),
             linear_names(base).join(", ")
         );
         Ok(())
@@ -132,6 +134,16 @@ impl Selection {
     }
 }
 
+pub(super) fn is_in_chosen_block(base: &Decoder, lora: &LoraConfig, parameter: &Parameter) -> bool {
+    let (chosen, unit) = (&lora.layers_to_transform, parameter.unit);
+    chosen.is_empty() || (1..=base.num_blocks()).contains(&unit) && chosen.contains(&(unit - 1))
+}
+
+/// Says in a message where a name was looked for.
+fn searched_model(base: &Decoder) -> &'static str {
+    if base.spec.is_wrapped() { "the towers do not train, and the language model" } else { "this model" }
+}
+
 fn last_part(module: &str) -> String {
     module.rsplit('.').next().unwrap_or(module).to_owned()
 }
@@ -143,19 +155,27 @@ fn linear_names(base: &Decoder) -> Vec<String> {
 }
 
 fn implied_names(base: &Decoder, targets: &Targets) -> Vec<String> {
-    match targets {
-        Targets::AllLinear => linear_names(base),
-        _ => base.spec.lora.target_modules.iter().map(|&name| name.to_owned()).collect(),
+    if let Targets::AllLinear = targets {
+        return linear_names(base);
     }
+    // A family's defaults cover each kind of layer, and a model may lack a kind.
+    let defaults = base.spec.lora.target_modules.iter().filter(|name| has_module(base, name));
+    defaults.map(|&name| name.to_owned()).collect()
+}
+
+/// Whether a module that has a weight of its own is called `name`.
+fn has_module(base: &Decoder, name: &str) -> bool {
+    let mut modules = base.parameters.iter().filter_map(|parameter| parameter.name.strip_suffix(".weight"));
+    name == HEAD_MODULE || modules.any(|module| is_named(module, name))
 }
 
 fn refuse_unmatched(base: &Decoder, lora: &LoraConfig) -> Result<()> {
     if let Targets::Given(Modules::Names(names)) = &lora.targets {
         for name in names {
             ensure!(
-                name == HEAD_MODULE
-                    || base.parameters.iter().any(|parameter| is_named(parameter.module(), name)),
-                "--lora_target_modules {name} matches no layer; this model has {}, and all-linear alone means them all",
+                has_module(base, name),
+                "--lora_target_modules {name} matches no layer; {} has {}, and all-linear alone means them all",
+                searched_model(base),
                 linear_names(base).join(", ")
             );
         }
@@ -163,7 +183,8 @@ fn refuse_unmatched(base: &Decoder, lora: &LoraConfig) -> Result<()> {
     for name in &lora.modules_to_save {
         ensure!(
             name == HEAD_MODULE || base.parameters.iter().any(|parameter| is_within(&parameter.name, name)),
-            "--lora_modules_to_save {name} matches no module with weights, such as {} or {HEAD_MODULE}",
+            "--lora_modules_to_save {name} matches no module with weights; {} has {} and {HEAD_MODULE}, for example",
+            searched_model(base),
             base.spec.embedding.module
         );
     }

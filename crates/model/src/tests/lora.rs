@@ -1,8 +1,13 @@
 //! Which parameters an adapter's config makes, and how they start.
 
-use serde_json::json;
+use serde_json::{Value, json};
 
-use super::{adapt, assert_refused, count, opt_350m, smollm2, tied, tiny};
+use super::{adapt, assert_refused, count, opt_350m, smollm2, spec, tied, tiny};
+use crate::{Decoder, LoraSource, Naming};
+
+fn wrapper() -> Value {
+    json!({"model_type": "qwen2_5_vl", "text_config": tiny("qwen2_5_vl_text")})
+}
 
 #[test]
 fn adapters_train_as_many_parameters_as_peft_counts() {
@@ -37,6 +42,72 @@ fn a_saved_config_makes_the_same_adapter_again() {
         first.saved_tensors().into_iter().filter(|&(_, index)| Some(index) == first.tied_parameter());
     let names: Vec<String> = of_table.map(|(name, _)| name).collect();
     assert_eq!(names, ["base_model.model.transformer.wte.weight", "base_model.model.lm_head.weight"]);
+}
+
+#[test]
+fn a_wrappers_saved_config_matches_only_its_language_model() {
+    for (lora, pattern, saved_modules) in [
+        (
+            json!({}),
+            r"model\.language_model\.layers\.\d+\.(self_attn\.q_proj|self_attn\.v_proj)",
+            json!(null),
+        ),
+        (
+            json!({"target_modules": ["up_proj"], "layers_to_transform": [0, 2], "modules_to_save": ["norm"]}),
+            r"model\.language_model\.layers\.(0|2)\.(mlp\.up_proj)",
+            json!(["model.language_model.norm"]),
+        ),
+        (
+            json!({"target_modules": ["embed_tokens", "lm_head"], "modules_to_save": ["1.mlp", "1.mlp.up_proj"]}),
+            r"model\.language_model\.embed_tokens|lm_head",
+            json!(["model.language_model.layers.1.mlp"]),
+        ),
+    ] {
+        let first = adapt(&wrapper(), lora).unwrap();
+        let saved = first.adapter_config.clone().unwrap();
+        assert_eq!((&saved["target_modules"], &saved["modules_to_save"]), (&json!(pattern), &saved_modules));
+        assert_eq!(saved.get("layers_to_transform"), None);
+        let again = Decoder::with_lora(spec(&wrapper()), &saved, LoraSource::File).unwrap();
+        assert_eq!((again.parameters, again.adapter_config), (first.parameters, first.adapter_config));
+    }
+}
+
+#[test]
+fn a_name_in_a_tower_is_refused() {
+    for lora in [
+        json!({"target_modules": ["q_proj", "qkv"]}),
+        json!({"target_modules": ".*visual.*"}),
+        json!({"modules_to_save": ["merger"]}),
+    ] {
+        assert_refused(adapt(&wrapper(), lora), "the towers do not train");
+    }
+}
+
+#[test]
+fn a_config_with_older_names_makes_the_same_adapter() {
+    let config = |prefix: &str| {
+        json!({
+            "target_modules": format!(r"{prefix}\.layers\.[01]\..*[qv]_proj"),
+            "exclude_modules": [format!("{prefix}.layers.1.self_attn.v_proj")],
+            "modules_to_save": [format!("{prefix}.norm")],
+            "rank_pattern": {format!("^{prefix}.layers.0.self_attn.q_proj"): 3},
+            "alpha_pattern": {format!("^{prefix}.layers.1.self_attn.q_proj"): 5},
+            "trainable_token_indices": {format!("{prefix}.embed_tokens"): [7]},
+        })
+    };
+    let want = adapt(&wrapper(), config("model.language_model")).unwrap();
+    let renamed = Decoder::new(spec(&wrapper())).renamed_adapter_config(&config("model"), Naming::Released);
+    let got = adapt(&wrapper(), renamed.unwrap()).unwrap();
+    assert_eq!(Vec::from_iter(got.adapters.iter().map(|adapter| adapter.scale)), [8.0 / 3.0, 1.0, 5.0 / 8.0]);
+    assert_eq!((got.parameters, got.trainable_tokens), (want.parameters, want.trainable_tokens));
+}
+
+#[test]
+fn a_default_target_that_the_model_lacks_is_left_out() {
+    let mut model = spec(&tiny("llama"));
+    model.lora.target_modules = &["in_proj", "v_proj"];
+    let decoder = Decoder::with_lora(model, &json!({}), LoraSource::Flags).unwrap();
+    assert_eq!(decoder.adapter_config.unwrap()["target_modules"], json!(["v_proj"]));
 }
 
 #[test]

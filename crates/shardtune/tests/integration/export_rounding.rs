@@ -13,7 +13,7 @@ fn weights(sandbox: &Sandbox, folder: &str) -> (Dtype, Vec<f32>) {
         weights.read(name, 0, &mut values).unwrap();
         values
     };
-    (weights.stored_dtype(), names.into_iter().flat_map(read).collect())
+    (weights.stored_dtype(weights.names()), names.into_iter().flat_map(read).collect())
 }
 
 /// Returns the expected message, computed from the files. It holds ‖rounded − exact‖ / ‖exact − base‖, and the

@@ -33,3 +33,4 @@ mod token_cache;
 mod training;
 mod upload;
 mod wandb_sweeps;
+mod wrappers;

@@ -138,7 +138,7 @@ impl Checkpoints<'_> {
         CheckpointKind { contents, dtype }: CheckpointKind,
         base: Option<&BaseIdentity>,
     ) -> Vec<TensorFiles> {
-        let files = |(state, stem)| TensorFiles::new(self.plan, state, stem, dtype, base);
+        let files = |(state, stem)| self.exporter.tensor_files(state, stem, dtype, base);
         self.states(contents).map(files).collect()
     }
 

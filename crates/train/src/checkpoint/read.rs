@@ -18,6 +18,7 @@ use crate::records::{
     CHECKPOINT_VERSION, CHECKSUMS, Checksum, Checksums, RECORD, Record, TRAINER_STATE, plain_file_bytes,
     read_json,
 };
+use crate::weights::stored_model::full_names;
 
 /// A file for each 50 GB of tensors, and a few small ones, stay far below this.
 const MAX_FILES: usize = 1000;
@@ -77,9 +78,13 @@ impl VerifiedCheckpoint {
         Ok(record)
     }
 
-    /// Returns the tensors under a file stem, which must be exactly the decoder's trainable parameters and any saved
-    /// tables.
-    pub(super) fn tensors(&self, stem: &str, decoder: &Decoder) -> Result<Weights> {
+    /// Returns the tensors of a `state`, which lie under a file stem, and the name of each parameter that is loaded from
+    /// them. An adapter must have no others but its frozen ones.
+    pub(super) fn tensors(
+        &self,
+        (state, stem): (State, &str),
+        decoder: &Decoder,
+    ) -> Result<(Weights, HashMap<usize, String>)> {
         let has_stem = |name: &&PathBuf| {
             let part = name.to_str().and_then(|name| name.strip_prefix(stem)?.strip_suffix(".safetensors"));
             part.is_some_and(|part| part.is_empty() || part.starts_with('-'))
@@ -90,29 +95,29 @@ impl VerifiedCheckpoint {
             "the model has changed: the checkpoint has no {stem}.safetensors (see --use_peft)"
         );
         let tensors = Weights::open_files(&self.dir.to_string_lossy(), &paths)?;
-        let expected = decoder.saved_tensors();
+        let is_adapter = decoder.adapter_config.is_some();
+        let expected =
+            if is_adapter { decoder.saved_tensors() } else { model_tensors(&tensors, decoder, state) };
         for (name, index) in &expected {
             let shape = &decoder.parameters[*index].shape;
             let saved =
                 tensors.shape(name).with_context(|| format!("the model has changed: `{name}` is new"))?;
             ensure!(saved == shape, "the model has changed: `{name}` had the shape {saved:?}, not {shape:?}");
         }
-        let tables =
-            decoder.saved_tables.iter().filter(|&&table| tensors.shape(&decoder.peft_name(table)).is_some());
+        let mut frozen = decoder.saved_frozen();
+        frozen.retain(|&index| tensors.shape(&decoder.peft_name(index)).is_some());
         ensure!(
-            tensors.names().count() == expected.len() + tables.count(),
+            !is_adapter || tensors.names().count() == expected.len() + frozen.len(),
             "the model has changed: it has fewer tensors to save than the checkpoint"
         );
-        Ok(tensors)
+        Ok((tensors, expected.into_iter().map(|(name, index)| (index, name)).collect()))
     }
 
     /// All ranks call this, and each reads only its own slices.
     pub(super) fn load(&self, engine: &Engine, state: State, stem: &str) -> Result<()> {
-        let names: HashMap<usize, String> =
-            engine.model.decoder.saved_tensors().into_iter().map(|(name, index)| (index, name)).collect();
         // A gathered unit may be the shards themselves: nobody writes until all have stopped reading.
         engine.world.barrier()?;
-        let loaded = self.tensors(stem, engine.model.decoder).and_then(|tensors| {
+        let loaded = self.tensors((state, stem), engine.model.decoder).and_then(|(tensors, names)| {
             engine.model.params.load(
                 state,
                 |index| names.contains_key(&index),
@@ -121,6 +126,18 @@ impl VerifiedCheckpoint {
         });
         agree(engine.world, loaded)
     }
+}
+
+/// Lists the parameters of a whole model that have a `state`, each by its name among `tensors` and its index. Buffers
+/// are among the weights, since a resumed run may read nothing of its base.
+fn model_tensors(tensors: &Weights, decoder: &Decoder, state: State) -> Vec<(String, usize)> {
+    let parameters =
+        decoder.parameters.iter().zip(0..).filter(|(p, _)| p.trainable || state == State::Weights);
+    let stored_name = |name: &str| {
+        let found = full_names(&decoder.spec, name).into_iter().find(|name| tensors.shape(name).is_some());
+        found.unwrap_or_else(|| name.to_owned())
+    };
+    parameters.map(|(parameter, index)| (stored_name(&parameter.name), index)).collect()
 }
 
 /// Whether transformers' trainer wrote this folder.

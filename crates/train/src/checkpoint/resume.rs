@@ -6,6 +6,7 @@ use anyhow::{Context, Result, anyhow, ensure};
 use comm::Collectives;
 use config::flags::OnResume::{self, BaseModel, Hyperparameter, RunLength};
 use config::options::Cadence;
+use fsdp::State;
 use hub::{ADAPTER_CONFIG, Dtype, ModelFiles};
 
 use super::read::VerifiedCheckpoint;
@@ -156,10 +157,10 @@ impl Checkpoints<'_> {
 
     /// With no step left to run, the fp32 weights are all that a job needs.
     fn is_resumable(&self, verified: &VerifiedCheckpoint, record: &Record) -> bool {
-        let weights = || verified.tensors(self.exporter.weights_stem(), &self.plan.decoder);
+        let weights = || verified.tensors((State::Weights, self.exporter.weights_stem()), &self.plan.decoder);
         record.contents == Contents::Everything
             || record.progress.run.steps == self.plan.steps.total
-                && weights().is_ok_and(|weights| weights.stored_dtype() == Dtype::F32)
+                && weights().is_ok_and(|(weights, names)| weights.stored_dtype(names.values()) == Dtype::F32)
     }
 
     fn find_newest(
@@ -222,7 +223,7 @@ impl Checkpoints<'_> {
         if let Some(lora) = self.options.lora.as_ref().filter(|_| has_adapter) {
             adapter::check_unchanged(decoder, lora, &read_json(&verified.dir, ADAPTER_CONFIG)?)?;
         }
-        self.states(record.contents).try_for_each(|(_, stem)| verified.tensors(stem, decoder).map(drop))?;
+        self.states(record.contents).try_for_each(|state| verified.tensors(state, decoder).map(drop))?;
         recipe.check_same_rows(&record.recipe)?;
         let (done, total) = (record.progress.run.steps, self.plan.steps.total);
         ensure!(

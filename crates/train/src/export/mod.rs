@@ -26,14 +26,19 @@ use crate::plan::Plan;
 use crate::records::{ExportRecord, FinishedRun, Provenance, TRAINER_STATE, WrittenFiles};
 use crate::weights::identity::{Base, BaseIdentity};
 use crate::weights::read_spec;
+use crate::weights::stored_model::SavedModel;
 
 pub use rounding::Rounding;
 
 /// Returns how a model that is saved in `dtype` differs from its `base`, as far as the `decoder` tells.
 pub fn settings(base: &ModelFiles, decoder: &Decoder, dtype: hub::Dtype) -> Result<ExportSettings> {
     let (before, after) = (read_spec(base)?, &decoder.spec);
+    let vocab_size = Some(after.vocab_size()).filter(|&size| size != before.vocab_size());
+    let per_layer_table =
+        decoder.parameters.iter().find(|p| p.name.ends_with(".embed_tokens_per_layer.weight"));
     Ok(ExportSettings {
-        vocab_size: Some(after.vocab_size()).filter(|&size| size != before.vocab_size()),
+        vocab_size,
+        per_layer_vocab_size: vocab_size.and(per_layer_table).map(|table| table.shape[0]),
         unties_head: before.is_tied() && !after.is_tied(),
         ..ExportSettings::new(dtype)
     })
@@ -44,6 +49,7 @@ pub(crate) struct Exporter<'a> {
     inputs: &'a Inputs,
     plan: &'a Plan,
     pub(crate) dtype: hub::Dtype,
+    model: SavedModel,
     /// This is measured at the start, since the files may be gone later.
     small_file_bytes: u64,
     /// Only rank 0 has the tokenizer, since it alone writes the files other than weights.
@@ -57,10 +63,19 @@ impl<'a> Exporter<'a> {
         inputs: &'a Inputs,
         plan: &'a Plan,
         stored: hub::Dtype,
+        model: SavedModel,
         tokenizer: Option<Tokenizer>,
     ) -> Self {
         let dtype = options.model.export_dtype.or_stored(stored);
-        Self { options, inputs, plan, dtype, small_file_bytes: inputs.files.metadata_bytes(), tokenizer }
+        Self {
+            options,
+            inputs,
+            plan,
+            dtype,
+            model,
+            small_file_bytes: inputs.files.metadata_bytes(),
+            tokenizer,
+        }
     }
 
     /// The trainable parameters go into `STEM.safetensors`.
@@ -102,9 +117,10 @@ impl<'a> Exporter<'a> {
         Ok(files)
     }
 
-    /// On rank 0, this returns the files that the export may have beside `tokenizer.json`.
-    pub(crate) fn tokenizer_companions(&self) -> Vec<&str> {
-        self.tokenizer.iter().flat_map(Tokenizer::companion_names).collect()
+    /// On rank 0, this returns the files that the export may have beside `tokenizer.json`: its own and the processor's.
+    pub(crate) fn companions(&self) -> Vec<&str> {
+        let of_processor = self.inputs.files.processor_files().keys().map(String::as_str);
+        self.tokenizer.iter().flat_map(Tokenizer::companion_names).chain(of_processor).collect()
     }
 
     /// Returns the size of the export, without its log.
@@ -147,7 +163,17 @@ impl<'a> Exporter<'a> {
     }
 
     fn weights(&self, base: Option<&BaseIdentity>) -> TensorFiles {
-        TensorFiles::new(self.plan, State::Weights, self.weights_stem(), self.dtype, base)
+        self.tensor_files(State::Weights, self.weights_stem(), self.dtype, base)
+    }
+
+    pub(crate) fn tensor_files(
+        &self,
+        state: State,
+        stem: &str,
+        dtype: hub::Dtype,
+        base: Option<&BaseIdentity>,
+    ) -> TensorFiles {
+        TensorFiles::new((&self.plan.decoder, &self.model), state, stem, dtype, base)
     }
 
     fn card(&self, base: &Base, progress: &Progress) -> ModelCard {

@@ -47,10 +47,14 @@ impl Rounding {
         let (decoder, world) = (&engine.model.decoder, engine.world);
         let (mut rounding, mut hash, mut before) = (Self::new(dtype), WeightsHash::default(), Vec::new());
         let is_trained = |parameter: usize| decoder.parameters[parameter].trainable;
-        let read = engine.model.params.save(State::Weights, is_trained, |parameter, first, after| {
+        // The base's hash covers its buffers too.
+        let is_read = |parameter: usize| is_trained(parameter) || decoder.parameters[parameter].is_buffer();
+        let read = engine.model.params.save(State::Weights, is_read, |parameter, first, after| {
             before.resize(after.len(), 0.0);
             engine.initial_weights.read(parameter, first, &mut before, &mut hash)?;
-            rounding.add(&before, after);
+            if is_trained(parameter) {
+                rounding.add(&before, after);
+            }
             Ok(())
         });
         let is_read = share_failure(world, read)?.is_ok();

@@ -1,18 +1,19 @@
-//! Safetensors files of the trainable parameters, which all ranks fill at once, each with its own slices.
+//! Safetensors files of a model, an adapter or an optimizer's state, which all ranks fill at once, each with its own slices.
 
 use std::path::Path;
 
 use anyhow::Result;
 use fsdp::State;
 use hub::{Dtype, WeightLayout, WeightWriter};
+use model::Decoder;
 
 use crate::distributed::consensus::{agree, combine_checksums, on_rank0};
 use crate::engine::Engine;
-use crate::plan::Plan;
 use crate::records::WrittenFiles;
 use crate::weights::identity::BaseIdentity;
+use crate::weights::stored_model::SavedModel;
 
-/// The number of a frozen table's elements that are copied at once.
+/// The number of a frozen parameter's elements that are copied at once.
 const CHUNK: usize = 1 << 18;
 
 /// One value for each trainable element: a file, or for a very large model several.
@@ -26,27 +27,29 @@ pub(crate) struct TensorFiles {
 impl TensorFiles {
     /// An adapter's weights record their `base`, without which they mean nothing.
     pub(crate) fn new(
-        plan: &Plan,
+        (decoder, model): (&Decoder, &SavedModel),
         state: State,
         stem: &str,
         dtype: Dtype,
         base: Option<&BaseIdentity>,
     ) -> Self {
-        let (parameters, mut saved) = (&plan.decoder.parameters, plan.decoder.saved_tensors());
+        let (parameters, is_adapter) = (&decoder.parameters, decoder.adapter_config.is_some());
+        let mut saved = if is_adapter { decoder.saved_tensors() } else { model.parameters.clone() };
         if state == State::Weights {
-            saved.extend(
-                plan.decoder.saved_tables.iter().map(|&table| (plan.decoder.peft_name(table), table)),
-            );
+            saved.extend(decoder.saved_frozen().into_iter().map(|index| (decoder.peft_name(index), index)));
+        } else {
+            saved.retain(|&(_, index)| parameters[index].trainable);
         }
+        let copies = if state == State::Weights && !is_adapter { &model.copies[..] } else { &[] };
         let mut tensor_indices = vec![Vec::new(); parameters.len()];
         saved
             .iter()
             .enumerate()
             .for_each(|(tensor_index, &(_, index))| tensor_indices[index].push(tensor_index));
         let tensors = saved.into_iter().map(|(name, index)| (name, parameters[index].shape.clone()));
-        let is_adapter = state == State::Weights && plan.decoder.adapter_config.is_some();
-        let metadata = base.filter(|_| is_adapter).map(BaseIdentity::metadata).unwrap_or_default();
-        Self { state, layout: WeightLayout::new(stem, tensors, dtype, &metadata), tensor_indices }
+        let base = base.filter(|_| state == State::Weights && is_adapter);
+        let metadata = base.map(BaseIdentity::metadata).unwrap_or_default();
+        Self { state, layout: WeightLayout::new(stem, tensors, dtype, copies, &metadata), tensor_indices }
     }
 
     pub(crate) fn bytes(&self) -> u64 {
@@ -75,20 +78,21 @@ impl TensorFiles {
                     .try_for_each(|&tensor_index| writer.write(tensor_index, first, values))
             },
         )?;
-        self.copy_frozen_tables(engine, &writer)?;
+        self.write_frozen(engine, &writer)?;
+        writer.copy(engine.initial_weights.stored(), engine.world.rank(), engine.world.size())?;
         writer.sync()?;
         Ok(writer.partial_crc32s())
     }
 
-    /// The ranks take turns. They read the starting weights, since the shards hold a frozen table rounded.
-    fn copy_frozen_tables(&self, engine: &Engine, writer: &WeightWriter) -> Result<()> {
+    /// The ranks take turns. They read the starting weights, since the shards hold a frozen parameter rounded.
+    fn write_frozen(&self, engine: &Engine, writer: &WeightWriter) -> Result<()> {
         let (decoder, world) = (&engine.model.decoder, engine.world);
-        for &table in &decoder.saved_tables {
-            let Some(&tensor_index) = self.tensor_indices[table].first() else { continue };
-            let len = decoder.parameters[table].elements();
+        for (index, parameter) in decoder.parameters.iter().enumerate().filter(|(_, p)| !p.trainable) {
+            let Some(&tensor_index) = self.tensor_indices[index].first() else { continue };
+            let len = parameter.elements();
             for first in (0..len).step_by(CHUNK).skip(world.rank()).step_by(world.size()) {
                 let mut values = vec![0.0; CHUNK.min(len - first)];
-                engine.initial_weights.read_table(table, first, &mut values)?;
+                engine.initial_weights.read_frozen(index, first, &mut values)?;
                 writer.write(tensor_index, first, &values)?;
             }
         }

@@ -77,7 +77,7 @@ impl<'a> Cleanup<'a> {
             bail!("{input}, is where this run would keep its journal; choose another --output_dir");
         }
         cleanup.obsolete = cleanup.find_obsolete(run_files)?;
-        cleanup.check_nothing_is_in_the_way(&checkpoints.exporter.tokenizer_companions())?;
+        cleanup.check_nothing_is_in_the_way(&checkpoints.exporter.companions())?;
         cleanup.check_keeps_inputs()?;
         cleanup.check_disk_space(&DiskSpace::new(checkpoints, resume_from.step().unwrap_or(0), staying))?;
         Ok(cleanup)

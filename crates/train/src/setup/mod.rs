@@ -91,8 +91,8 @@ fn set_up_and_train(
         return Ok(Outcome::WasComplete(message));
     }
 
-    let exporter =
-        Exporter::new(options, &inputs, &plan, weights.dtype(), tokenizer.filter(|_| identity.rank == 0));
+    let tokenizer = tokenizer.filter(|_| identity.rank == 0);
+    let exporter = Exporter::new(options, &inputs, &plan, weights.dtype(), weights.saved_model(), tokenizer);
     let checkpoints = Checkpoints { options, plan: &plan, exporter: &exporter };
     let resume_from = checkpoints.find_resume_point(world, &inputs.files, &recipe)?;
     let input_files = inputs.input_files(options);
@@ -100,6 +100,7 @@ fn set_up_and_train(
     let warnings = on_rank0(world, || {
         base_checks.check_base(&resume_from, BaseIdentity::of_config(inputs.files.config()))?;
         Cleanup::plan(&checkpoints, &resume_from, &input_files)?;
+        weights.check_towers_unchanged()?;
         Ok([weights.check_unused()?, plan.shortage(identity.local_size)])
     })?;
 

@@ -6,7 +6,7 @@ use anyhow::{Result, ensure};
 use config::Options;
 use config::options::Device;
 use cuda::{Card, GpuInfo};
-use hub::Dtype;
+use hub::{Dtype, ModelFiles, Need};
 use serde::Serialize;
 
 use crate::checkpoint::Checkpoints;
@@ -17,6 +17,7 @@ use crate::inputs::Inputs;
 use crate::plan::Plan;
 use crate::plan::fit::{Estimate, Fit};
 use crate::setup::disk_space::DiskSpace;
+use crate::weights::stored_model::{SavedModel, StoredModel};
 
 #[derive(Serialize)]
 pub struct Preview {
@@ -83,9 +84,13 @@ pub fn preview(
         None => "CPU".to_owned(),
     };
     let mut summary = plan.summary(options, &inputs, device);
-    let (disk_bytes, checkpoints) = disk(options, &inputs, &plan)?;
-    let disk =
+    let stored = stored_model(&inputs.files);
+    let (disk_bytes, checkpoints) = disk(options, &inputs, &plan, stored.as_ref());
+    let mut disk =
         format!("{} for the export, {checkpoints} checkpoint(s) and the logs", size(disk_bytes as usize));
+    if stored.is_none() && plan.decoder.spec.is_wrapped() && options.lora.is_none() {
+        disk += ", without their copies of the towers";
+    }
     summary.details.push(("disk".to_owned(), disk));
     let show = |split| data::Preview::new(split, &tokenizer, rows);
     Ok(Preview {
@@ -106,13 +111,27 @@ pub fn preview(
     })
 }
 
+/// Reads the headers of weights that lie in a folder. A plan downloads none, and also works without any.
+fn stored_model(files: &ModelFiles) -> Option<StoredModel> {
+    let folder = files.hub_name().is_none().then(|| files.name())?;
+    StoredModel::open(&ModelFiles::find(folder, None, Need::Weights).ok()?).ok()
+}
+
 /// Returns the most bytes that the output folder will hold, and the number of checkpoints among them.
-fn disk(options: &Options, inputs: &Inputs, plan: &Plan) -> Result<(u64, u64)> {
-    let declared = ["dtype", "torch_dtype"].iter().find_map(|key| inputs.files.config()[key].as_str());
-    let stored = [Dtype::F16, Dtype::Bf16].into_iter().find(|dtype| Some(dtype.name()) == declared);
-    let exporter = Exporter::new(options, inputs, plan, stored.unwrap_or(Dtype::F32), None);
+fn disk(options: &Options, inputs: &Inputs, plan: &Plan, stored: Option<&StoredModel>) -> (u64, u64) {
+    let (dtype, model) = match stored {
+        Some(stored) => (stored.dtype(), stored.saved(&plan.decoder, |_| false)),
+        None => (declared_dtype(&inputs.files), SavedModel::without_copies(&plan.decoder)),
+    };
+    let exporter = Exporter::new(options, inputs, plan, dtype, model, None);
     let (count, bytes) = DiskSpace::new(&Checkpoints { options, plan, exporter: &exporter }, 0, 0).peak;
-    Ok((bytes, count))
+    (bytes, count)
+}
+
+fn declared_dtype(files: &ModelFiles) -> Dtype {
+    let mut configs = [files.text_config(), files.config()].into_iter();
+    let declared = configs.find_map(|config| config["dtype"].as_str().or(config["torch_dtype"].as_str()));
+    [Dtype::F16, Dtype::Bf16].into_iter().find(|dtype| Some(dtype.name()) == declared).unwrap_or(Dtype::F32)
 }
 
 impl Preview {

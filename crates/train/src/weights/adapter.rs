@@ -29,6 +29,7 @@ pub(crate) fn new_decoder(model: ModelSpec, lora: &Lora, trainable_tokens: &Valu
 /// Returns the `existing` adapter, to be trained further on the model `base`.
 pub(crate) fn continued_decoder(base: ModelSpec, lora: &Lora, existing: &ModelFiles) -> Result<Decoder> {
     let (stored, base_size) = (stored_decoder(base.clone(), existing)?, base.vocab_size());
+    let mut config = StoredAdapter::config(existing, &base)?;
     let (model, name) = (base.with_vocab_size(stored.spec.vocab_size()), existing.name());
     ensure!(
         model.is_tied() == stored.spec.is_tied() || existing.config()["ensure_weight_tying"] != true,
@@ -43,7 +44,6 @@ pub(crate) fn continued_decoder(base: ModelSpec, lora: &Lora, existing: &ModelFi
         lora.trainable_tokens.as_ref().is_none_or(is_repeated),
         "--lora_trainable_token_indices is not what the adapter {name} has, {own_ids:?}; leave the flag out"
     );
-    let mut config = existing.config().clone();
     // The flags that made an adapter may be repeated, but only its dropout can change.
     for field in &lora.fields {
         let own = std::mem::replace(&mut config[&field.name], field.value.clone());
@@ -110,7 +110,8 @@ pub fn check_base(
 /// Returns the adapter on the model `base`, with the vocabulary that it was trained with.
 pub fn stored_decoder(base: ModelSpec, adapter: &ModelFiles) -> Result<Decoder> {
     let vocab_size = StoredAdapter::vocab_size(adapter, &base)?;
-    Decoder::with_lora(base.with_vocab_size(vocab_size), adapter.config(), LoraSource::File)
+    StoredAdapter::config(adapter, &base)
+        .and_then(|config| Decoder::with_lora(base.with_vocab_size(vocab_size), &config, LoraSource::File))
         .with_context(|| format!("in the adapter_config.json of {}", adapter.name()))
 }
 

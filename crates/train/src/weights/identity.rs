@@ -24,6 +24,8 @@ const IGNORED_FIELDS: [&str; 9] = [
     "transformers_version",
     "use_cache",
 ];
+/// The configs within a multimodal model's, which have such fields too.
+const INNER_CONFIGS: [&str; 3] = ["audio_config", "text_config", "vision_config"];
 /// The keys in a safetensors header. There the hashes go wherever the weights go, and PEFT ignores them.
 const CONFIG_KEY: &str = "shardtune.base_config_hash";
 const WEIGHTS_KEY: &str = "shardtune.base_weights_hash";
@@ -56,9 +58,7 @@ impl Base {
 impl BaseIdentity {
     pub fn of_config(config: &Value) -> Self {
         let mut config = config.clone();
-        if let Some(fields) = config.as_object_mut() {
-            fields.retain(|key, _| !IGNORED_FIELDS.contains(&key.as_str()));
-        }
+        remove_ignored_fields(&mut config);
         config.sort_all_objects();
         make_numbers_floats(&mut config);
         Self { config_hash: hex(XxHash3_128::oneshot(config.to_string().as_bytes())), weights_hash: None }
@@ -100,6 +100,14 @@ impl fmt::Display for BaseIdentity {
         // A recorded hash is untrusted text.
         write!(f, "config {}", self.config_hash.escape_debug())?;
         self.weights_hash.iter().try_for_each(|hash| write!(f, ", weights {}", hash.escape_debug()))
+    }
+}
+
+fn remove_ignored_fields(config: &mut Value) {
+    let Some(fields) = config.as_object_mut() else { return };
+    fields.retain(|key, _| !IGNORED_FIELDS.contains(&key.as_str()));
+    for key in INNER_CONFIGS {
+        fields.get_mut(key).into_iter().for_each(remove_ignored_fields);
     }
 }
 
@@ -232,5 +240,8 @@ mod tests {
             identity(json!({"layers": 2, "use_cache": false, "rope": {"type": "yarn", "theta": 1e4}}))
         );
         assert_ne!(first, identity(json!({"layers": 2, "rope": {"type": "yarn", "theta": 10001}})));
+        let wrapper = |text: Value| identity(json!({"text_config": text}));
+        assert_eq!(wrapper(json!({"layers": 2})), wrapper(json!({"layers": 2, "use_cache": false})));
+        assert_ne!(wrapper(json!({"layers": 2})), wrapper(json!({"layers": 3})));
     }
 }

@@ -3,30 +3,24 @@
 //! The decoder may have another vocabulary than the stored model, and a head of its own where that has a tied one.
 
 use std::cell::OnceCell;
-use std::collections::{HashMap, HashSet};
+use std::collections::HashMap;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::Result;
 use comm::Collectives;
 use hub::{ModelFiles, Weights};
 use model::{Decoder, HEAD_WEIGHT as HEAD, Parameter, TrainableTokens};
 
 use crate::distributed::consensus::agree;
+use crate::weights::CHUNK;
 use crate::weights::identity::{BaseIdentity, WeightsHash};
-use crate::weights::read_spec;
 use crate::weights::stored_adapter::StoredAdapter;
-
-/// Buffers that old versions of transformers saved with the weights.
-const BUFFERS: [&str; 3] = [".attn.bias", ".attn.masked_bias", ".rotary_emb.inv_freq"];
-/// The number of elements that are read at once.
-const CHUNK: usize = 1 << 18;
+use crate::weights::stored_model::{SavedModel, StoredModel};
 
 pub struct InitialWeights<'a> {
     decoder: &'a Decoder,
-    weights: Weights,
+    model: StoredModel,
     /// The stored tensor of each parameter. An adapter's matrices have none.
     sources: Vec<Option<Source>>,
-    /// The stored name of the embedding, if the model's config ties the head to it.
-    tied: Option<String>,
     adapter: Option<StoredAdapter>,
     seed: u64,
 }
@@ -42,20 +36,6 @@ struct Source {
     mean_row: OnceCell<Vec<f32>>,
 }
 
-/// Returns the name under which `weights` hold a parameter of the model `base`.
-fn stored_name<'a>(weights: &Weights, base: &'a Decoder, index: usize) -> Result<&'a str> {
-    let Parameter { name, shape, .. } = &base.parameters[index];
-    // A checkpoint of the bare model lacks the first part of each name, and a tied one may keep either copy.
-    let bare = name.split_once('.').filter(|_| name != HEAD).map(|(_, rest)| rest);
-    let tied = (base.tied_parameter() == Some(index)).then_some(HEAD);
-    let mut spellings = [Some(name.as_str()), bare, tied].into_iter().flatten();
-    let (stored, stored_shape) = spellings
-        .find_map(|spelling| Some((spelling, weights.shape(spelling)?)))
-        .with_context(|| format!("its weights lack `{name}`"))?;
-    ensure!(stored_shape == shape, "`{stored}` has the shape {stored_shape:?}, not {shape:?}");
-    Ok(stored)
-}
-
 impl<'a> InitialWeights<'a> {
     /// Fails unless every parameter is there, in its shape. With no `adapter`, the decoder's are drawn from `seed`.
     pub fn open(
@@ -64,29 +44,37 @@ impl<'a> InitialWeights<'a> {
         decoder: &'a Decoder,
         seed: u64,
     ) -> Result<Self> {
-        let (weights, base) = (Weights::open(files)?, Decoder::new(read_spec(files)?));
-        let names = (0..base.parameters.len()).map(|index| stored_name(&weights, &base, index));
-        let names: Vec<&str> = names.collect::<Result<_>>().with_context(|| {
-            format!("{} is not the causal language model that its config.json describes", files.name())
-        })?;
-        names.iter().try_for_each(|name| weights.check(name))?;
-
+        let model = StoredModel::open(files)?;
+        let StoredModel { base, names, .. } = &model;
         let in_base: HashMap<&str, usize> =
             base.parameters.iter().map(|p| p.name.as_str()).zip(0..).collect();
         let source = |parameter: &Parameter| {
             let own = in_base.get(parameter.name.as_str()).copied();
             let index = own.or(base.tied_parameter().filter(|_| parameter.name == HEAD))?;
-            let (name, len) = (names[index].to_owned(), base.parameters[index].elements());
+            let (name, len) = (names[index].clone(), base.parameters[index].elements());
             Some(Source { name, len, is_hashed: own.is_some(), mean_row: OnceCell::new() })
         };
         let sources = decoder.parameters.iter().map(source).collect();
-        let tied = base.tied_parameter().map(|index| names[index].to_owned());
-        let adapter = adapter.map(|files| StoredAdapter::open(files, decoder, tied.is_some())).transpose()?;
-        Ok(Self { decoder, weights, sources, tied, adapter, seed })
+        let is_tied = base.spec.is_tied();
+        let adapter = adapter.map(|files| StoredAdapter::open(files, decoder, is_tied)).transpose()?;
+        Ok(Self { decoder, model, sources, adapter, seed })
     }
 
+    /// Returns the type that the language model is stored in.
     pub fn dtype(&self) -> hub::Dtype {
-        self.weights.stored_dtype()
+        self.model.dtype()
+    }
+
+    /// Returns all tensors of the starting model, from which a saved model takes its copies.
+    pub fn stored(&self) -> &Weights {
+        &self.model.weights
+    }
+
+    /// Returns the tensors that the decoder has when it is saved whole.
+    pub fn saved_model(&self) -> SavedModel {
+        let is_replaced = |index| self.adapter.as_ref().is_some_and(|adapter| adapter.holds(index));
+        self.model
+            .saved(self.decoder, |index| self.decoder.parameters[index].is_buffer() && !is_replaced(index))
     }
 
     /// Returns what the adapter, if there is one, says of the base that it was trained on.
@@ -112,10 +100,10 @@ impl<'a> InitialWeights<'a> {
         Ok(())
     }
 
-    /// Reads a frozen table as it is saved: with its own rows for the tokens that have trainable ones.
-    pub(crate) fn read_table(&self, table: usize, first: usize, values: &mut [f32]) -> Result<()> {
-        self.read_untrained(table, first, values)?;
-        self.overlay_adapter(table, first, values)
+    /// Reads a frozen parameter as it is saved. A table has its own rows for the tokens that have trainable ones.
+    pub(crate) fn read_frozen(&self, parameter: usize, first: usize, values: &mut [f32]) -> Result<()> {
+        self.read_untrained(parameter, first, values)?;
+        self.overlay_adapter(parameter, first, values)
     }
 
     fn overlay_adapter(&self, parameter: usize, first: usize, values: &mut [f32]) -> Result<()> {
@@ -127,7 +115,7 @@ impl<'a> InitialWeights<'a> {
             return Ok(());
         };
         let parameter = &self.decoder.parameters[index];
-        let read = |first, block: &mut [f32]| self.weights.read(&source.name, first, block);
+        let read = |first, block: &mut [f32]| self.stored().read(&source.name, first, block);
         let (tensor, end) = ((parameter.name.as_str(), source.len), first + values.len());
         hash.add(tensor, first, &values[..end.min(source.len).saturating_sub(first)], read)?;
         // No rank loads the rows that a smaller vocabulary has dropped, so the one with the last row hashes them.
@@ -161,7 +149,7 @@ impl<'a> InitialWeights<'a> {
     pub fn read_untrained(&self, parameter: usize, first: usize, values: &mut [f32]) -> Result<()> {
         if let Some(source) = &self.sources[parameter] {
             let (stored, added) = values.split_at_mut(source.len.saturating_sub(first).min(values.len()));
-            self.weights.read(&source.name, first.min(source.len), stored)?;
+            self.stored().read(&source.name, first.min(source.len), stored)?;
             if !added.is_empty() {
                 let mean = self.mean_row(source, self.decoder.parameters[parameter].shape[1])?;
                 let repeated = mean.iter().cycle().skip((first + stored.len()) % mean.len());
@@ -203,7 +191,7 @@ impl<'a> InitialWeights<'a> {
             (vec![0.0; embedding_size], vec![0.0; CHUNK.next_multiple_of(embedding_size)]);
         for first in (0..table.len).step_by(buffer.len()) {
             let len = buffer.len().min(table.len - first);
-            self.weights.read(&table.name, first, &mut buffer[..len])?;
+            self.stored().read(&table.name, first, &mut buffer[..len])?;
             for row in buffer[..len].chunks(embedding_size) {
                 sums.iter_mut().zip(row).for_each(|(sum, &value)| *sum += f64::from(value));
             }
@@ -212,41 +200,13 @@ impl<'a> InitialWeights<'a> {
         Ok(table.mean_row.get_or_init(|| sums.iter().map(|sum| (sum / rows) as f32).collect()))
     }
 
-    /// Looks at what the decoder does not load: refuses a head that a tie would throw away, and returns a warning
-    /// about any other tensor.
+    /// Refuses stored tensors that contradict each other, and returns a warning about any that suggest a wrong config.
     pub fn check_unused(&self) -> Result<Option<String>> {
-        let used: HashSet<&str> = self.sources.iter().flatten().map(|source| source.name.as_str()).collect();
-        let is_unused =
-            |name: &&str| !used.contains(name) && !BUFFERS.iter().any(|buffer| name.ends_with(buffer));
-        let mut unused: Vec<&str> = self.weights.names().filter(is_unused).collect();
-        if let Some(tied) = self.tied.as_ref().filter(|_| unused.contains(&HEAD)) {
-            ensure!(
-                self.head_equals(tied)?,
-                "config.json ties the head to the embedding, but the stored `{HEAD}` differs from it; \
-                 set \"tie_word_embeddings\": false there"
-            );
-            unused.retain(|&name| name != HEAD);
-        }
-        Ok(unused.first().map(|first| {
-            format!("The model's config has no use for {} stored tensor(s), such as `{first}`; the export leaves them out.", unused.len())
-        }))
+        self.model.check_unused()
     }
 
-    fn head_equals(&self, embedding: &str) -> Result<bool> {
-        let shape = self.weights.shape(embedding);
-        if self.weights.shape(HEAD) != shape {
-            return Ok(false);
-        }
-        let elements: usize = shape.unwrap_or_default().iter().product();
-        let (mut ours, mut heads) = (vec![0.0; CHUNK], vec![0.0; CHUNK]);
-        for first in (0..elements).step_by(CHUNK) {
-            let len = CHUNK.min(elements - first);
-            self.weights.read(embedding, first, &mut ours[..len])?;
-            self.weights.read(HEAD, first, &mut heads[..len])?;
-            if ours.iter().zip(&heads).any(|(a, b)| a.to_bits() != b.to_bits()) {
-                return Ok(false);
-            }
-        }
-        Ok(true)
+    /// Refuses an adapter that changes a tower, since nothing that is saved from here on would have that change.
+    pub fn check_towers_unchanged(&self) -> Result<()> {
+        self.adapter.as_ref().map_or(Ok(()), |adapter| adapter.check_towers_unchanged(&self.model))
     }
 }

@@ -1,13 +1,16 @@
 //! The tensors of an adapter that exists, ours or PEFT's.
 
-use std::collections::BTreeSet;
+use std::cmp::Reverse;
+use std::collections::{BTreeSet, HashSet};
 
-use anyhow::{Context, Result, anyhow, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use hub::{ModelFiles, Weights};
-use model::{Decoder, HEAD_WEIGHT, ModelSpec, PEFT_PREFIX};
+use model::{Decoder, HEAD_WEIGHT, ModelSpec, Naming, PEFT_PREFIX};
 use serde_json::Value;
 
 use crate::weights::identity::BaseIdentity;
+use crate::weights::stored_model::StoredModel;
+use crate::weights::{CHUNK, are_equal};
 
 /// The field of PEFT's config that lists the tokens whose rows train.
 pub(crate) const TRAINABLE_TOKENS: &str = "trainable_token_indices";
@@ -17,11 +20,19 @@ const TABLE_WEIGHTS: [&str; 3] = ["weight", "base_layer.weight", "token_adapter.
 const TABLE_COPIES: [&str; 2] = ["modules_to_save.weight", "original_module.weight"];
 /// An adapter's matrices that have a token's entries, each with the axis along which tokens lie.
 const TABLE_FACTORS: [(&str, usize); 2] = [("lora_embedding_A", 1), ("lora_B.weight", 0)];
+/// Each adapter's matrix that starts random, and the one that starts at zero.
+const FACTOR_PAIRS: [[&str; 2]; 2] =
+    [[".lora_A.weight", ".lora_B.weight"], [".lora_embedding_B", ".lora_embedding_A"]];
 
 pub(crate) struct StoredAdapter {
+    name: String,
     weights: Weights,
+    /// How the model that it was trained on named its modules.
+    naming: Naming,
     /// The stored name of each parameter. One that the base supplies has none.
     names: Vec<Option<String>>,
+    /// The stored tensors that belong to a tower.
+    of_towers: Vec<String>,
 }
 
 /// Returns the tokens that an adapter's config lists as trainable, in any module.
@@ -32,17 +43,37 @@ pub(crate) fn listed_tokens(config: &Value) -> BTreeSet<u64> {
 }
 
 /// Returns what the names of the embedding's tensors begin with, and those of the head's.
-fn table_prefixes(decoder: &Decoder) -> [String; 2] {
+fn table_prefixes(decoder: &Decoder, naming: Naming) -> [String; 2] {
     let embedding = decoder.vocabulary_tables().next().map(|index| decoder.parameters[index].name.as_str());
     [embedding.unwrap_or_default(), HEAD_WEIGHT]
-        .map(|name| format!("{PEFT_PREFIX}{}", name.trim_end_matches("weight")))
+        .map(|name| format!("{PEFT_PREFIX}{}", naming.rename(&decoder.spec, name).trim_end_matches("weight")))
+}
+
+/// Returns the naming under which most of an adapter's tensors lie in a module of the model.
+fn find_naming(weights: &Weights, decoder: &Decoder) -> Naming {
+    let matches = |naming: &Naming| {
+        let of_base = decoder.parameters.iter().filter(|parameter| parameter.is_of_base());
+        let modules =
+            of_base.map(|parameter| parameter.module()).chain([HEAD_WEIGHT.trim_end_matches(".weight")]);
+        let modules: HashSet<String> =
+            modules.map(|module| format!("{PEFT_PREFIX}{}", naming.rename(&decoder.spec, module))).collect();
+        let is_inside = |name: &&str| name.match_indices('.').any(|(end, _)| modules.contains(&name[..end]));
+        Reverse(weights.names().filter(is_inside).count())
+    };
+    Naming::ALL.into_iter().min_by_key(matches).unwrap_or(Naming::InMemory)
 }
 
 impl StoredAdapter {
+    /// Returns the adapter's config, with the modules named as `base` names them.
+    pub(crate) fn config(files: &ModelFiles, base: &ModelSpec) -> Result<Value> {
+        let base = Decoder::new(base.clone());
+        base.renamed_adapter_config(files.config(), find_naming(&Weights::open(files)?, &base))
+    }
+
     /// Returns the size of the vocabulary that the adapter was trained with on `base`. Its config does not say.
     pub(crate) fn vocab_size(files: &ModelFiles, base: &ModelSpec) -> Result<usize> {
-        let weights = Weights::open(files)?;
-        for prefix in table_prefixes(&Decoder::new(base.clone())) {
+        let (weights, decoder) = (Weights::open(files)?, Decoder::new(base.clone()));
+        for prefix in table_prefixes(&decoder, find_naming(&weights, &decoder)) {
             for (name, axis) in TABLE_WEIGHTS.map(|name| (name, 0)).into_iter().chain(TABLE_FACTORS) {
                 if let Some(shape @ [(1..), (1..)]) = weights.shape(&format!("{prefix}{name}")) {
                     return Ok(shape[axis]);
@@ -54,23 +85,32 @@ impl StoredAdapter {
         Ok(ids.into_iter().fold(base.vocab_size(), |size, id| size + usize::from(id == size as u64)))
     }
 
-    /// Fails unless it holds the decoder's trainable parameters, in their shapes, and besides them only the embedding
-    /// and the head. `tied` says whether those two are one tensor in the base.
+    /// Fails unless it holds the decoder's trainable parameters, in their shapes, and besides them only frozen ones
+    /// and the towers'. `tied` says whether the embedding and the head are one tensor in the base.
     pub(crate) fn open(files: &ModelFiles, decoder: &Decoder, tied: bool) -> Result<Self> {
-        let mut adapter =
-            Self { weights: Weights::open(files)?, names: vec![None; decoder.parameters.len()] };
+        let weights = Weights::open(files)?;
+        let mut adapter = Self {
+            name: files.name().to_owned(),
+            naming: find_naming(&weights, decoder),
+            weights,
+            names: vec![None; decoder.parameters.len()],
+            of_towers: Vec::new(),
+        };
         adapter.match_tensors(decoder, tied).with_context(|| {
             format!(
                 "the adapter {} does not suit this model; name the one that it was trained on",
                 files.name()
             )
         })?;
-        adapter.weights.names().try_for_each(|name| adapter.weights.check(name))?;
+        adapter.names.iter().flatten().try_for_each(|name| adapter.weights.check(name))?;
         Ok(adapter)
     }
 
     fn match_tensors(&mut self, decoder: &Decoder, tied: bool) -> Result<()> {
         let mut tensors = decoder.saved_tensors();
+        tensors.iter_mut().for_each(|(name, _)| *name = self.stored_name(decoder, name));
+        let buffers = (0..decoder.parameters.len()).filter(|&index| decoder.parameters[index].is_buffer());
+        tensors.extend(buffers.filter_map(|index| Some((self.find_frozen(decoder, index)?, index))));
         tensors.extend(self.frozen_tables(decoder, tied));
         for (name, index) in &tensors {
             let shape = &decoder.parameters[*index].shape;
@@ -78,7 +118,7 @@ impl StoredAdapter {
             ensure!(stored == shape, "its `{name}` has the shape {stored:?}, not {shape:?}");
             self.names[*index].get_or_insert_with(|| name.clone());
         }
-        let [embedding, head] = table_prefixes(decoder);
+        let [embedding, head] = table_prefixes(decoder, self.naming);
         let is_copy = |name: &str| {
             let of_head = name.strip_prefix(&head);
             let is_of_tied_head = decoder.spec.is_tied()
@@ -88,10 +128,71 @@ impl StoredAdapter {
                 || of_head.or(name.strip_prefix(&embedding)).is_some_and(|name| TABLE_COPIES.contains(&name))
         };
         let is_stray = |stored: &&str| tensors.iter().all(|(name, _)| name != stored) && !is_copy(stored);
-        self.weights
-            .names()
-            .find(is_stray)
-            .map_or(Ok(()), |name| Err(anyhow!("its `{name}` has no place in the model")))
+        let language_model = format!("{PEFT_PREFIX}{}", self.naming.prefix(&decoder.spec));
+        let had_towers = decoder.spec.is_wrapped() || self.naming == Naming::Counterpart;
+        for name in self.weights.names().filter(is_stray) {
+            let is_outside = !name.starts_with(&language_model) && !name.starts_with(&head);
+            if had_towers && is_outside {
+                self.of_towers.push(name.to_owned());
+            } else {
+                // Some releases of transformers have modules that nothing reads, as in Gemma 4's shared-KV layers.
+                ensure!(self.is_of_untrained_pair(name)?, "its `{name}` has no place in the model");
+            }
+        }
+        Ok(())
+    }
+
+    /// Returns this adapter's name for the tensor that PEFT would now call `name`.
+    fn stored_name(&self, decoder: &Decoder, name: &str) -> String {
+        format!("{PEFT_PREFIX}{}", self.naming.rename(&decoder.spec, name.trim_start_matches(PEFT_PREFIX)))
+    }
+
+    fn find_frozen(&self, decoder: &Decoder, index: usize) -> Option<String> {
+        Some(self.stored_name(decoder, &decoder.peft_name(index)))
+            .filter(|name| self.weights.shape(name).is_some())
+    }
+
+    /// Whether the tensor is either matrix of an adapter whose update is zero.
+    fn is_of_untrained_pair(&self, name: &str) -> Result<bool> {
+        let zero_at_first = FACTOR_PAIRS.iter().find_map(|pair| {
+            let module = pair.iter().find_map(|end| name.strip_suffix(end))?;
+            Some(format!("{module}{}", pair[1]))
+        });
+        let Some((shape, name)) = zero_at_first.and_then(|name| Some((self.weights.shape(&name)?, name)))
+        else {
+            return Ok(false);
+        };
+        let elements: usize = shape.iter().product();
+        for first in (0..elements).step_by(CHUNK) {
+            let mut values = vec![0.0; CHUNK.min(elements - first)];
+            self.weights.read(&name, first, &mut values)?;
+            if values.iter().any(|&value| value != 0.0) {
+                return Ok(false);
+            }
+        }
+        Ok(true)
+    }
+
+    /// Fails unless each of the towers' tensors is as training on text leaves it: a matrix of an untrained adapter,
+    /// or a copy of a tensor of the `base`.
+    pub(crate) fn check_towers_unchanged(&self, base: &StoredModel) -> Result<()> {
+        for name in &self.of_towers {
+            // transformers renames the outer modules of a tower as it loads them.
+            let ending = name.rmatch_indices('.').nth(1).map_or(name.as_str(), |(start, _)| &name[start..]);
+            let is_original = |stored: &str| {
+                stored.ends_with(ending)
+                    && are_equal((&self.weights, name), (&base.weights, stored))
+                        .is_ok_and(|is_equal| is_equal)
+            };
+            if !self.is_of_untrained_pair(name)? && !base.other_tensors().any(is_original) {
+                bail!(
+                    "the adapter {} changes a tower, in `{name}`, and only its language model's part would be kept; \
+                     merge it with PEFT's `merge_and_unload`, and go on from the result",
+                    self.name
+                );
+            }
+        }
+        Ok(())
     }
 
     /// Returns the frozen embedding and head that the adapter holds. PEFT saves those that are resized or have an
@@ -99,8 +200,7 @@ impl StoredAdapter {
     fn frozen_tables(&self, decoder: &Decoder, tied: bool) -> Vec<(String, usize)> {
         let frozen: Vec<usize> =
             decoder.vocabulary_tables().filter(|&table| !decoder.parameters[table].trainable).collect();
-        let stored =
-            |table: usize| Some(decoder.peft_name(table)).filter(|name| self.weights.shape(name).is_some());
+        let stored = |table: usize| self.find_frozen(decoder, table);
         // PEFT loads either into the one tensor that a tied base has for both.
         let shared = frozen.iter().find_map(|&table| stored(table)).filter(|_| tied);
         frozen.iter().filter_map(|&table| Some((stored(table).or(shared.clone())?, table))).collect()
