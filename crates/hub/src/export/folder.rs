@@ -76,8 +76,12 @@ pub fn write_model_folder(
         write_atomically(&dir.join(name), contents)?;
         written.push(name.into());
     }
+    let template = settings.chat_template.as_deref().or(tokenizer.chat_template());
     for (name, contents) in files.processor_files() {
-        write_atomically(&dir.join(name), contents)?;
+        match without_other_template(contents, template) {
+            Some(config) => write_json(&dir.join(name), &config)?,
+            None => write_atomically(&dir.join(name), contents)?,
+        }
         written.push(name.into());
     }
     write_json(&dir.join("generation_config.json"), &generation)?;
@@ -94,6 +98,14 @@ pub fn write_model_folder(
         written.push(ModelCard::FILE.into());
     }
     Ok(written)
+}
+
+/// A processor prefers a template in its config to `chat_template.jinja`. This returns such a config without it, if
+/// it is not the `template` that is saved.
+fn without_other_template(contents: &[u8], template: Option<&str>) -> Option<Map<String, Value>> {
+    let mut config: Map<String, Value> = serde_json::from_slice(contents).ok()?;
+    let own = config.shift_remove("chat_template")?;
+    (!own.is_null() && own.as_str() != template).then_some(config)
 }
 
 /// A local base model is named by its absolute path, so that the adapter loads from any working directory.

@@ -241,6 +241,26 @@ fn a_wrappers_config_is_edited_where_transformers_reads_it() {
 }
 
 #[test]
+fn a_processors_own_template_stays_only_while_it_is_the_saved_one() {
+    let (config, processor) = (r#"{"vision_config": {}}"#, r#"{"chat_template": "old", "patch_size": 2}"#);
+    let mut tokenizer = opt_config();
+    tokenizer["tokenizer_class"] = json!("GPT2Tokenizer");
+    let source = bpe_folder(tokenizer, &[("config.json", config), ("processor_config.json", processor)]);
+    let saved = |chat_template| {
+        let out = TempDir::new().unwrap();
+        export_folder(
+            source.path(),
+            out.path(),
+            &ExportSettings { chat_template, ..ExportSettings::new(Dtype::F32) },
+        );
+        let template = load(out.path()).unwrap().chat_template().unwrap().to_owned();
+        (fs::read_to_string(out.path().join("processor_config.json")).unwrap(), template)
+    };
+    assert_eq!(saved(None), (processor.to_owned(), "old".to_owned()));
+    assert_eq!(saved(Some("new".into())), ("{\n  \"patch_size\": 2\n}\n".to_owned(), "new".to_owned()));
+}
+
+#[test]
 fn the_card_escapes_names() {
     let (source, out) = (bpe_folder(json!({}), &[]), TempDir::new().unwrap());
     let readme = out.path().join("README.md");
