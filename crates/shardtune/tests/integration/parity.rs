@@ -1,10 +1,11 @@
 //! Each family trains as a float64 loop over transformers' own model does. The cases in `fixtures` come
 //! from `cargo xtask fixtures`, and are judged as `interop/reference/check_case.py` judges fresh ones.
 
+use std::fs;
 use std::path::Path;
 
 use hub::{ModelFiles, Need, Weights};
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use crate::common::{Sandbox, fixture, parity_cases};
 
@@ -54,6 +55,33 @@ fn every_case_under_another_sharding() {
     }
 }
 
+/// Only the middle document has targets, so the loss and the gradient are its own. It lies across the row's 64th
+/// token, where a delta net's chunk would end, and is short for Phi-3's longrope although the row is long.
+#[test]
+fn every_case_keeps_packed_documents_apart() {
+    let trained = json!({"input_ids": (40..67).collect::<Vec<u32>>()});
+    let untrained = |token: u32, count| json!({"input_ids": vec![token; count], "labels": vec![-100; count]});
+    let between = |token| format!("{}\n{trained}\n{}", untrained(token, 50), untrained(token, 9));
+    for case in parity_cases() {
+        let first_step = |rows: &str, flags: &str| {
+            let sandbox = Sandbox::new();
+            sandbox.write("rows.jsonl", rows);
+            let once =
+                "--dataset_name rows.jsonl --max_length 128 --max_steps 1 --logging_steps 1 --bf16 false";
+            let one_row = "--num_processes 1 --per_device_train_batch_size 1";
+            sandbox.sft(&case, once).words(one_row).words(flags).succeeds();
+            logged_steps(&sandbox, "out").remove(0)
+        };
+        let alone = first_step(&trained.to_string(), "");
+        let [packed, changed] = [70, 80].map(|token| first_step(&between(token), "--packing"));
+        assert_eq!(packed["num_tokens"], f64::from(50 + 27 + 9), "{case}: the three documents share a row");
+        for (key, bound) in [("loss", FP32.loss), ("grad_norm", FP32.grad_norm)] {
+            assert_eq!(packed[key], changed[key], "{case}: the {key} depends on the neighbours");
+            assert_near(&packed[key], &alone[key], bound, &format!("{case}: the packed {key}"));
+        }
+    }
+}
+
 #[test]
 fn hybrid_sharding() {
     let sizes = |replicas, shards| {
@@ -78,8 +106,7 @@ fn check(family: &str, ranks: usize, bf16: bool, flags: &str) {
     // A failed test shows this line, which names the case.
     println!("{family} on {ranks} rank(s), --bf16 {bf16} {flags}");
     let (sandbox, case) = (Sandbox::new(), fixture(family));
-    let expected: Value =
-        serde_json::from_slice(&std::fs::read(case.join("expected.json")).unwrap()).unwrap();
+    let expected: Value = serde_json::from_slice(&fs::read(case.join("expected.json")).unwrap()).unwrap();
     let bounds = if bf16 { &BF16 } else { &FP32 };
     let case_flags = words(&expected["flags"]) + &words(&expected["batch_flags"][ranks.to_string()]);
     sandbox.sft(family, &format!("{case_flags} --num_processes {ranks} --bf16 {bf16} {flags}")).succeeds();
@@ -93,6 +120,9 @@ fn check(family: &str, ranks: usize, bf16: bool, flags: &str) {
         }
     }
     check_update(&case, &sandbox.path("out"), &expected["zero_gradient"], bounds);
+    if let Some(carried) = expected["carried"].as_array() {
+        check_carried(&case.join("model"), &sandbox.path("out"), carried);
+    }
 
     // A step on the export begins with its loss, in which a damaged config or tokenizer shows too.
     let again = "--output_dir again --num_processes 1 --per_device_train_batch_size 24 --max_steps 1";
@@ -132,6 +162,27 @@ fn check_update(case: &Path, output: &Path, zero_gradient: &Value, bounds: &Boun
     }
     let error = all_errors / all_updates;
     assert!(error <= bounds.all_tensors, "the whole update is off by {error:.1e}");
+}
+
+/// The export of a wrapper has its towers, extra tensors and processor files as they came.
+fn check_carried(source: &Path, output: &Path, tensors: &[Value]) {
+    let both = |name: &str| [source, output].map(|folder| fs::read(folder.join(name)).expect(name));
+    let [before, after] = both("model.safetensors");
+    for name in tensors.iter().map(|name| name.as_str().unwrap()) {
+        assert_eq!(dtype_and_bytes(&after, name), dtype_and_bytes(&before, name), "{name}");
+    }
+    for name in ["preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json"] {
+        let [before, after] = both(name);
+        assert_eq!(after, before, "{name}");
+    }
+}
+
+fn dtype_and_bytes<'a>(safetensors: &'a [u8], name: &str) -> (Value, &'a [u8]) {
+    let (length, rest) = safetensors.split_first_chunk().unwrap();
+    let (header, data) = rest.split_at(u64::from_le_bytes(*length) as usize);
+    let entry = serde_json::from_slice::<Value>(header).unwrap()[name].take();
+    let [from, to] = [0, 1].map(|end| entry["data_offsets"][end].as_u64().expect(name) as usize);
+    (entry["dtype"].clone(), &data[from..to])
 }
 
 /// Writes a JSON object as flags.
