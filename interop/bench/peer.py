@@ -6,7 +6,8 @@
 
 All keep fp32 master weights, clip to 1.0 and use no activation checkpointing. Throughput counts
 real (unpadded) tokens over all ranks after the warm-up steps. --lora (one process) trains rank-16
-PEFT adapters on all linear layers, over a base frozen in the compute type.
+PEFT adapters on all linear layers, over a base frozen in the compute type. --widen is for a CPU with no
+bf16 instructions: see widening.py.
 """
 
 import argparse
@@ -21,6 +22,8 @@ import torch
 import torch.distributed as dist
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from transformers import AutoModelForCausalLM, AutoTokenizer, TrainerCallback
+
+from bench.widening import widen_bf16_products
 
 CUDA = torch.cuda.is_available()
 WORLD = int(os.environ.get("WORLD_SIZE", 1))
@@ -107,6 +110,7 @@ def main() -> None:
     parser.add_argument("data")
     parser.add_argument("--bf16", action="store_true")
     parser.add_argument("--compile", action="store_true")
+    parser.add_argument("--widen", action="store_true")
     parser.add_argument("--lora", action="store_true")
     parser.add_argument("--batch", type=int, default=4, help="rows per process and batch")
     parser.add_argument("--accumulation", type=int, default=1, help="batches per step")
@@ -114,6 +118,8 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=5)
     parser.add_argument("--warmup", type=int, default=2)
     args = parser.parse_args()
+    if args.widen:
+        widen_bf16_products()
 
     tokenizer = AutoTokenizer.from_pretrained(args.model, padding_side="right")
     dtype = torch.bfloat16 if args.lora and args.bf16 else torch.float32

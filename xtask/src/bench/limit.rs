@@ -5,7 +5,7 @@ use std::path::Path;
 use anyhow::{Context, Result};
 use serde_json::Value;
 
-use super::{MAX_LENGTH, Precision};
+use super::Precision;
 
 #[derive(Clone, Copy)]
 pub(super) struct SpeedLimit {
@@ -14,34 +14,45 @@ pub(super) struct SpeedLimit {
 }
 
 impl SpeedLimit {
-    pub(super) fn new(peak_flops: f64, model: &Path) -> Result<Self> {
+    pub(super) fn new(peak_flops: f64, model: &Path, length: u16) -> Result<Self> {
         let config = serde_json::from_slice(&std::fs::read(model.join("config.json"))?)?;
-        let flops = flops_per_token(&config).context("the model's config lacks a size")?;
+        let flops = flops_per_token(&config, length.into()).context("the model's config lacks a size")?;
         Ok(Self { peak_flops, tokens_per_second: peak_flops / flops })
     }
 }
 
-/// Returns 6 x (weights in GEMMs + layers x hidden_size x length), which holds for full rows.
-fn flops_per_token(config: &Value) -> Option<f64> {
+/// Returns 6 x the multiply-adds of a token's forward pass, which holds for full rows that are within any window.
+fn flops_per_token(config: &Value, length: f64) -> Option<f64> {
     let size = |key: &str| config[key].as_f64();
     let layers = size("num_hidden_layers")?;
     let hidden_size = size("hidden_size")?;
     let vocab_size = size("vocab_size")?;
-    let (block, head) = if config["model_type"] == "opt" {
+    if config["model_type"] == "opt" {
         let embedding = size("word_embed_proj_dim")?;
         let projections = if embedding == hidden_size { 0.0 } else { 2.0 * hidden_size * embedding };
-        (
-            4.0 * hidden_size * hidden_size + 2.0 * hidden_size * size("ffn_dim")?,
-            vocab_size * embedding + projections,
-        )
-    } else {
-        let kv_size = hidden_size * size("num_key_value_heads")? / size("num_attention_heads")?;
-        (
-            2.0 * hidden_size * (hidden_size + kv_size) + 3.0 * hidden_size * size("intermediate_size")?,
-            vocab_size * hidden_size,
-        )
-    };
-    Some(6.0 * (layers * block + head + layers * hidden_size * MAX_LENGTH as f64))
+        let block = hidden_size * (4.0 * hidden_size + 2.0 * size("ffn_dim")? + length);
+        return Some(6.0 * (layers * block + vocab_size * embedding + projections));
+    }
+    let heads = size("num_attention_heads")?;
+    let head_dim = size("head_dim").unwrap_or(hidden_size / heads);
+    let (q_size, kv_size) = (heads * head_dim, size("num_key_value_heads")? * head_dim);
+    let gate_size = if config["model_type"] == "qwen3_5_text" { q_size } else { 0.0 };
+    let attention = hidden_size * (2.0 * (q_size + kv_size) + gate_size) + q_size * length;
+    let mut total = hidden_size * (vocab_size + layers * 3.0 * size("intermediate_size")?);
+    for layer in 0..layers as usize {
+        let is_delta_net = config["layer_types"][layer] == "linear_attention";
+        total += if is_delta_net { delta_net_multiply_adds(config)? } else { attention };
+    }
+    Some(6.0 * total)
+}
+
+/// Counts the projections, and the recurrence's three products with its state.
+fn delta_net_multiply_adds(config: &Value) -> Option<f64> {
+    let size = |key: &str| config[key].as_f64();
+    let (key_dim, value_heads) = (size("linear_key_head_dim")?, size("linear_num_value_heads")?);
+    let keys = size("linear_num_key_heads")? * key_dim;
+    let values = value_heads * size("linear_value_head_dim")?;
+    Some(size("hidden_size")? * (2.0 * keys + 3.0 * values + 2.0 * value_heads) + 3.0 * key_dim * values)
 }
 
 #[cfg(not(target_arch = "x86_64"))]

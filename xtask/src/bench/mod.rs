@@ -16,8 +16,6 @@ use options::{Data, MEMORY_PARTS, Peer, Precision, name};
 use table::ResultRow;
 use trainer::Bench;
 
-const MAX_LENGTH: usize = 512;
-
 /// What every trainer of one table is asked to do.
 #[derive(Clone)]
 struct BenchJob {
@@ -25,13 +23,14 @@ struct BenchJob {
     data: PathBuf,
     precision: Precision,
     batch: usize,
+    max_length: u16,
     steps: usize,
     warmup: usize,
 }
 
 pub(crate) fn run(options: &BenchOptions) -> Result<()> {
     let (steps, warmup) = (options.steps(), options.warmup());
-    let (rounds, batch) = (options.rounds(), options.batch());
+    let (rounds, batch, max_length) = (options.rounds(), options.batch(), options.max_length);
     ensure!(warmup < steps && rounds > 0, "no step would be timed: see --steps, --warmup and --rounds");
     for &ranks in &options.ranks {
         ensure!(
@@ -50,23 +49,31 @@ pub(crate) fn run(options: &BenchOptions) -> Result<()> {
         }
         return measure_other_cost(options, &python, &binary, rounds);
     }
-    let workloads = options.workloads.prepare(&python)?;
+    let workloads = options.workloads.prepare_with(&python, &options.models())?;
     let flags = options.flags.clone();
-    let bench = Bench { python, binary, baseline, flags, avx2: options.avx2, lora: options.lora };
+    let bench = Bench {
+        python,
+        binary,
+        baseline,
+        flags,
+        avx2: options.avx2,
+        widen: options.widen,
+        lora: options.lora,
+    };
 
     for &precision in &options.precision {
         let peak = limit::peak_flops(precision).filter(|_| !options.avx2 && !options.lora);
-        for &model in options.models() {
+        for model in &options.models() {
             for &data in &options.data {
                 let lora = if options.lora { ", LoRA" } else { "" };
-                let title = format!("{}, {} rows, {}{lora}", name(model), name(data), name(precision));
-                let model = workloads.join(name(model));
+                let title = format!("{model}, {} rows, {}{lora}", name(data), name(precision));
+                let model = workloads.join(model);
                 let file = workloads.join(name(data) + ".jsonl");
                 let limit = match peak.filter(|_| data == Data::Full) {
-                    Some(peak) => Some(limit::SpeedLimit::new(peak, &model)?),
+                    Some(peak) => Some(limit::SpeedLimit::new(peak, &model, max_length)?),
                     None => None,
                 };
-                let job = BenchJob { model, data: file, precision, batch, steps, warmup };
+                let job = BenchJob { model, data: file, precision, batch, max_length, steps, warmup };
                 let rows = measure(&bench, &job, options, rounds)?;
                 println!("\n### {title}: {batch} rows a step, steps {} to {steps}, {rounds} x\n", warmup + 1);
                 print!("{}", table::render(&rows, limit));
@@ -94,12 +101,12 @@ fn measure_other_cost(options: &BenchOptions, python: &Python, binary: &Path, ro
         return checkpoints::run(binary, &workloads, options.ranks[0], rounds, &options.flags);
     } else {
         let mut script = python.module("bench.memory");
-        script.arg(options.workloads.prepare(python)?);
+        script.arg(options.workloads.prepare_with(python, &options.models())?);
         match &options.memory {
             Some(parts) if !parts.is_empty() => script.args(parts),
             _ => script.args(MEMORY_PARTS),
         };
-        script.arg("--models").args(options.models().iter().map(|&model| name(model)));
+        script.arg("--models").args(options.models());
         script
     };
     tools::run(script.env("SHARDTUNE_BIN", binary))

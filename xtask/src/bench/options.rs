@@ -14,7 +14,7 @@ pub(crate) struct BenchOptions {
     /// One short round against eager FSDP2 on SmolLM2, for speed only; other options still apply
     #[arg(long)]
     quick: bool,
-    /// Models to train [default: both]
+    /// Models to train [default: smollm2-135m,opt-350m]
     #[arg(long, value_delimiter = ',')]
     models: Vec<Model>,
     #[arg(long, value_delimiter = ',', default_value = "full")]
@@ -33,6 +33,9 @@ pub(crate) struct BenchOptions {
     /// Rows in a step, over all ranks [default: 4; with --baseline: 2]
     #[arg(long)]
     batch: Option<usize>,
+    /// Tokens to which a row is truncated
+    #[arg(long, default_value_t = 512, value_parser = clap::value_parser!(u16).range(2..=512))]
+    pub(super) max_length: u16,
     /// Steps of each run, the warm-up included [default: 5; with --quick or --baseline: 3]
     #[arg(long)]
     steps: Option<usize>,
@@ -51,6 +54,9 @@ pub(crate) struct BenchOptions {
     /// Hold both sides to AVX2
     #[arg(long)]
     pub(super) avx2: bool,
+    /// Let the peers widen their bf16 products to fp32, as shardtune does on a CPU with no bf16 instructions
+    #[arg(long)]
+    pub(super) widen: bool,
     /// Time the preparation of this many chats against TRL's, in place of training
     #[arg(long, value_name = "CHATS", num_args = 0..=1, default_missing_value = "100000")]
     pub(super) preparation: Option<usize>,
@@ -78,11 +84,16 @@ pub(super) enum Model {
     Smollm2,
     #[value(name = "opt-350m", alias = "opt")]
     Opt,
+    #[value(name = "gemma-3-270m", alias = "gemma3")]
+    Gemma3,
+    /// With 8 of its 24 layers
+    #[value(name = "qwen3.5-0.8b", alias = "qwen3.5")]
+    Qwen35,
 }
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
 pub(super) enum Data {
-    /// Every row has 512 tokens, so nobody pads
+    /// Every row has --max-length tokens, so nobody pads
     Full,
     /// Rows of about 30 to 500 tokens
     Ragged,
@@ -141,12 +152,13 @@ impl BenchOptions {
         !self.speed_only && !self.quick
     }
 
-    pub(super) fn models(&self) -> &[Model] {
-        match (self.models.is_empty(), self.quick) {
+    pub(super) fn models(&self) -> Vec<String> {
+        let models: &[Model] = match (self.models.is_empty(), self.quick) {
             (false, _) => &self.models,
             (true, true) => &[Model::Smollm2],
-            (true, false) => Model::value_variants(),
-        }
+            (true, false) => &[Model::Smollm2, Model::Opt],
+        };
+        models.iter().copied().map(name).collect()
     }
 
     /// Returns the trainers of one table. The others are compared with the first.

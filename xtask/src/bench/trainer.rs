@@ -10,7 +10,7 @@ use anyhow::{Context, Result, ensure};
 use serde_json::Value;
 use tempfile::TempDir;
 
-use super::{BenchJob, MAX_LENGTH, Peer, Precision, name};
+use super::{BenchJob, Peer, Precision, name};
 use crate::tools::{Python, cache, json_lines, output};
 
 /// These variables hold shardtune, and the three libraries that PyTorch computes with, to AVX2.
@@ -61,6 +61,7 @@ pub(super) struct Bench {
     pub baseline: Option<PathBuf>,
     pub flags: Vec<String>,
     pub avx2: bool,
+    pub widen: bool,
     pub lora: bool,
 }
 
@@ -139,7 +140,7 @@ impl Bench {
         command.arg("--output_dir").arg(out).args([
             format!("--num_processes={ranks}"),
             format!("--per_device_train_batch_size={}", job.batch / ranks),
-            format!("--max_length={MAX_LENGTH}"),
+            format!("--max_length={}", job.max_length),
             format!("--max_steps={}", job.steps),
             format!("--bf16={}", job.precision == Precision::Bf16),
         ]);
@@ -163,12 +164,13 @@ impl Bench {
         command.args(["-m", "bench.peer", if let Peer::Trl = peer { "trl" } else { "torch" }]);
         command.arg(&job.model).arg(&job.data).args([
             format!("--batch={}", job.batch / ranks),
-            format!("--max_length={MAX_LENGTH}"),
+            format!("--max_length={}", job.max_length),
             format!("--steps={}", job.steps),
             format!("--warmup={}", job.warmup),
         ]);
         command.args((job.precision == Precision::Bf16).then_some("--bf16"));
         command.args(matches!(peer, Peer::TorchCompiled | Peer::Fsdp2Compiled).then_some("--compile"));
+        command.args(self.widen.then_some("--widen"));
         command.args(self.lora.then_some("--lora"));
         Ok(command)
     }

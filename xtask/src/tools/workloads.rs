@@ -30,4 +30,14 @@ impl Workloads {
         }
         Ok(dir)
     }
+
+    /// Also makes those of `models` that are not there. The large ones are written only when a run names them.
+    pub(crate) fn prepare_with(&self, python: &Python, models: &[String]) -> Result<PathBuf> {
+        let dir = self.prepare(python)?;
+        for model in models.iter().filter(|model| !dir.join(model).exists()) {
+            eprintln!("Making {model} in {}", dir.display());
+            run(python.module("bench.workloads").arg(&dir).args(["--model", model]))?;
+        }
+        Ok(dir)
+    }
 }
