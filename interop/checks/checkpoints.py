@@ -1,4 +1,7 @@
-"""A checkpoint loads in transformers and holds PyTorch's own AdamW state; TRL's checkpoints start a run."""
+"""A checkpoint loads in transformers and holds PyTorch's own AdamW state; TRL's checkpoints start a run.
+
+Every family's checkpoint loads whole too, and resumes on other ranks to the end that its parity case expects.
+"""
 
 import json
 import subprocess
@@ -11,7 +14,9 @@ import transformers as hf
 import trl
 from safetensors.torch import load_file
 
-from support.harness import FIXTURES, Tally, scratch, sft, sft_command
+from reference.check_case import Case, load
+from reference.families import FAMILIES
+from support.harness import FIXTURES, Tally, sample, scratch, sft, sft_command
 
 CASE = FIXTURES / "llama"
 # One step holds all 24 rows, so their order cannot matter.
@@ -53,8 +58,21 @@ def compare(ours: Path, theirs: Path, tally: Tally) -> None:
         tally.expect(error < 1e-4, f"{stem} is TRL's to within {error:.1e}")
 
 
+def check_family(family: str, folder: Path, tally: Tally) -> None:
+    case, checkpoint = Case(FIXTURES / family), folder / "first/checkpoint-4"
+    sft(num_processes=3, output_dir=folder / "first", save_steps=4, **case.flags(3))
+    load(checkpoint)
+    sft(num_processes=2, output_dir=folder / "resumed", resume_from_checkpoint=checkpoint, **case.flags(2))
+    worst = case.compare(folder / "resumed", bf16=False)[-1]
+    tally.expect(worst.ratio <= 1, f"{family:16} resumes: {worst.details()}")
+
+
 def main() -> None:
+    hf.logging.disable_progress_bar()
     tally = Tally()
+    for family in sample(FAMILIES, 6, "families"):
+        with scratch() as folder, tally.attempt(family):
+            check_family(family, folder, tally)
     with scratch() as folder, tally.attempt("checkpoints"):
         flags = FLAGS | {"dataset_name": CASE / "train.jsonl", "num_processes": 3, "per_device_train_batch_size": 8}
         sft(**flags, model_name_or_path=CASE / "model", output_dir=folder / "ours", dtype="bfloat16")

@@ -25,10 +25,15 @@ def compare(tally: Tally, name: str, source: Path | str, want: dict[str, Any], *
 
 
 def check_family(family: str, seed: int, folder: Path, tally: Tally) -> None:
-    make_case(family, seed, seed % 2 == 1, folder)
+    case = make_case(family, seed, seed % 2 == 1, folder)
     source = folder / "model"
-    model, prompt = load(source, torch.float32), hf.AutoTokenizer.from_pretrained(source)(PROMPT).input_ids
+    model, tokenizer = load(source, torch.float32), hf.AutoTokenizer.from_pretrained(source)
+    prompt = tokenizer(PROMPT).input_ids
     compare(tally, family, source, greedy(model, prompt, 40), "--prompt", PROMPT)
+    # A random model may soon repeat one token, so it also continues a word and a prompt as long as the longest row.
+    for text in ("river", tokenizer.decode(max(case["input_ids"], key=len), skip_special_tokens=True)):
+        ids = tokenizer(text).input_ids
+        compare(tally, f"{family} after {len(ids)} tokens", source, greedy(model, ids, 40), "--prompt", text)
     lora = peft.LoraConfig(target_modules="all-linear", init_lora_weights=False, fan_in_fan_out=family == "gpt2")
     adapted = peft.get_peft_model(model, lora).eval()
     adapted.save_pretrained(folder / "adapter")
@@ -50,7 +55,7 @@ def main() -> None:
     seed = run_seed()
     tally = Tally()
     with scratch() as folder:
-        for index, family in sample(enumerate(FAMILIES), 3, "families"):
+        for index, family in sample(enumerate(FAMILIES), 6, "families"):
             with tally.attempt(family):
                 check_family(family, seed + index, folder / family, tally)
     with tally.attempt("SmolLM2"):

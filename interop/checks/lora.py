@@ -19,10 +19,11 @@ import transformers as hf
 from safetensors.torch import load_file
 from trl import clone_chat_template
 
-from reference.check_case import BOUNDS, load, logged_steps, relative
+from reference.check_case import BOUNDS, check_carried, load, logged_steps, relative
 from reference.families import FAMILIES
-from reference.float64_loop import avoid_relu_kinks, gradients, mean_loss, train
+from reference.float64_loop import avoid_relu_kinks, gradients, mean_loss, train, without_float32_casts
 from reference.make_case import make_case
+from reference.wrappers import TOWER
 from support.harness import BINARY, Tally, named_parts, run, run_seed, sample, scratch, sft, sft_command
 
 ALL: dict[str, Any] = dict(target_modules="all-linear")
@@ -111,8 +112,9 @@ class Reference:
         model.save_pretrained(self.folder / "start")
         model = model.double().eval()
         self.rows = self.case["input_ids"]
-        self.flags = self.case["flags"] | dict(max_grad_norm=round(0.85 * gradients(model, self.rows)[2], 4))
-        self.log = train(model, self.rows, self.flags)
+        with without_float32_casts():
+            self.flags = self.case["flags"] | dict(max_grad_norm=round(0.85 * gradients(model, self.rows)[2], 4))
+            self.log = train(model, self.rows, self.flags)
         model.save_pretrained(self.folder / "end")
 
     def inputs(self, ranks: int) -> dict[str, Any]:
@@ -124,7 +126,12 @@ class Reference:
         steps = list(zip(logged_steps(output), self.log, strict=True))
         errors = {key: max(relative(got[key], want[key]) for got, want in steps) for key in ("loss", "grad_norm")}
         start, end, got = map(tensors, (self.folder / "start", self.folder / "end", output))
-        norms = [((got[key] - end[key]).norm().item(), (end[key] - start[key]).norm().item()) for key in self.trained]
+        # Text gives a tower's adapters no gradient, so they must stay as they were.
+        idle = {key for key in self.trained if TOWER.search(key)}
+        assert all(torch.equal(got[key], start[key]) for key in idle), "an adapter of a tower has changed"
+        norms = [
+            ((got[key] - end[key]).norm().item(), (end[key] - start[key]).norm().item()) for key in self.trained - idle
+        ]
         errors["update, one tensor"] = max(error / update for error, update in norms)
         errors["update, all tensors"] = math.hypot(*(n[0] for n in norms)) / math.hypot(*(n[1] for n in norms))
         return errors
@@ -145,7 +152,8 @@ def check_output(reference: Reference, output: Path, name: str, tally: Tally) ->
     merged, ids = load(output / "merged"), torch.tensor([max(reference.rows, key=len)])
     error = (merged(input_ids=ids).logits - model(input_ids=ids).logits).abs().max().item()
     tally.expect(error <= 1e-5, f"{name}: merged and unmerged logits agree within {error:.1e}")
-    is_tied = merged.lm_head.weight is merged.get_input_embeddings().weight
+    check_carried(reference.folder, output / "merged")
+    is_tied = merged.get_output_embeddings().weight is merged.get_input_embeddings().weight
     stays_tied = load(reference.base).config.tie_word_embeddings and not name.startswith(UNTYING)
     tally.expect(is_tied == stays_tied, f"{name}: the merged model is tied as PEFT's is", quiet=True)
 
@@ -213,7 +221,7 @@ def main() -> None:
     seed = run_seed()
     tally = Tally()
     special = [name for name in CASES if name not in FAMILIES]
-    default = [*sample(FAMILIES, 2, "families"), *sample(special, 4, "special cases"), "added-tokens"]
+    default = [*sample(FAMILIES, 4, "families"), *sample(special, 4, "special cases"), "added-tokens"]
     names = named_parts([*CASES, "added-tokens"], default)
     for name in [name for name in names if name in CASES]:
         with scratch() as folder, tally.attempt(name):

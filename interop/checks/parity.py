@@ -2,7 +2,7 @@
 
     python -m checks.parity [FAMILY...]
 
-A quick run gives each family one case and three ways to shard it.
+A quick run gives half of the families one case each, and two ways to shard it.
 """
 
 import itertools
@@ -59,7 +59,7 @@ def check(case: Case, name: str, shardings: list[Sharding], outputs: Path, tally
                 nearest[sharding.bf16].append(worst)
     for bf16, errors in nearest.items():
         if errors:
-            print(f"{name:12} {'bf16' if bf16 else 'fp32'} {max(errors, key=lambda error: error.ratio)}", flush=True)
+            print(f"{name:20} {'bf16' if bf16 else 'fp32'} {max(errors, key=lambda error: error.ratio)}", flush=True)
     shutil.rmtree(outputs, ignore_errors=True)
 
 
@@ -71,14 +71,13 @@ def main() -> None:
     shardings = list(itertools.starmap(Sharding, itertools.product(RANKS, STRATEGIES, [False, True])))
     # In a quick run the families take turns through one shuffled list, so that every sharding is still tried.
     turns = itertools.cycle(random.Random(seed).sample(shardings, len(shardings)))
-    quick_shardings = {family: list(itertools.islice(turns, 3)) for family in FAMILIES}
     with scratch() as folder:
-        for family in named_parts(FAMILIES):
+        for family in named_parts(FAMILIES, sample(FAMILIES, len(FAMILIES) // 2, "families")):
             for odd in sample([False, True], 1, f"cases of {family}"):
                 name = f"{family}-odd" if odd else family
                 make = partial(make_case, family, odd=odd, out=folder / name)
                 avoid_relu_kinks(make, seed + 2 * list(FAMILIES).index(family) + odd)
-                chosen = quick_shardings[family] if QUICK else shardings
+                chosen = list(itertools.islice(turns, 2)) if QUICK else shardings
                 check(Case(folder / name), name, chosen, folder / "outputs", tally)
     tally.exit()
 

@@ -1,24 +1,33 @@
-"""Real checkpoints from the Hub: SmolLM2 follows TRL's loss curve, and GPT-2 starts at transformers' loss."""
+"""Real checkpoints from the Hub: SmolLM2, Pythia and Granite follow TRL's loss curve, and GPT-2 starts at
+transformers' loss.
+
+    python -m checks.real_models [MODEL...]
+
+A quick run leaves out Granite.
+"""
 
 import json
 import math
 import random
 from pathlib import Path
-from typing import Any
 
 import torch
 import transformers as hf
-from datasets import Dataset, disable_progress_bars
+from datasets import disable_progress_bars
 from huggingface_hub import snapshot_download
-from trl import SFTConfig, SFTTrainer
 
 from reference.check_case import load, logged_steps, relative
 from reference.float64_loop import mean_loss
 from reference.make_case import encode
-from support.harness import Tally, run_seed, sample, scratch, sft, write_texts
+from support.harness import QUICK, Tally, named_parts, run_seed, sample, scratch, sft, write_texts
 from support.synthetic import write_prose
+from support.trl_run import train_with_trl
 
-SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+FOLLOWING_TRL = {
+    "SmolLM2": "HuggingFaceTB/SmolLM2-135M-Instruct",
+    "Pythia": "EleutherAI/pythia-70m",
+    "Granite": "ibm-granite/granite-4.0-350m",
+}
 GPT2 = "openai-community/gpt2"
 # Two spaces before a digit are where transformers' GPT2Tokenizer departs from SmolLM2's tokenizer.json.
 AWKWARD = ["Sum:  12 +  30 = 42", "naïve café 数据 🙂\n\n\tend"]
@@ -32,37 +41,29 @@ def make_texts(seed: int, folder: Path) -> list[str]:
     return sample(prose, 4, "rows of prose") + AWKWARD
 
 
-def train_with_trl(texts: list[str], flags: dict[str, Any], out: Path) -> list[dict[str, Any]]:
-    """Loads offline, so that transformers has to read the cache as shardtune's download left it."""
-    model = hf.AutoModelForCausalLM.from_pretrained(SMOLLM2, dtype=torch.float32, local_files_only=True)
-    tokenizer = hf.PreTrainedTokenizerFast.from_pretrained(SMOLLM2, local_files_only=True)
-    config = SFTConfig(
-        out, per_device_train_batch_size=4, use_cpu=True, activation_checkpointing=False, disable_tqdm=True, **flags
-    )
-    trainer = SFTTrainer(model, config, train_dataset=Dataset.from_dict({"text": texts}), processing_class=tokenizer)
-    trainer.remove_callback(hf.PrinterCallback)
-    trainer.train()
-    return [entry for entry in trainer.state.log_history if "loss" in entry]
-
-
-def check_smollm2(texts: list[str], seed: int, folder: Path, tally: Tally) -> None:
+def check_curve(name: str, texts: list[str], seed: int, folder: Path, tally: Tally) -> None:
+    repository = FOLLOWING_TRL[name]
     flags = dict(num_train_epochs=2, learning_rate=5e-5, seed=seed, bf16=False, logging_steps=1, save_strategy="no")
-    out, data = folder / "smollm2", write_texts(folder / "train.jsonl", texts)
-    sft(num_processes=2, model_name_or_path=SMOLLM2, dataset_name=data, output_dir=out,
+    out, data = folder / name, write_texts(folder / "train.jsonl", texts)
+    sft(num_processes=2, model_name_or_path=repository, dataset_name=data, output_dir=out,
         per_device_train_batch_size=2, **flags)  # fmt: skip
-    pairs = list(zip(logged_steps(out), train_with_trl(texts, flags, folder / "trl"), strict=True))
-    tally.expect(len(pairs) == 2 * math.ceil(len(texts) / 4), f"SmolLM2: two epochs take {len(pairs)} steps")
+    # These load offline, so that transformers has to read the cache as shardtune's download left it.
+    model = hf.AutoModelForCausalLM.from_pretrained(repository, dtype=torch.float32, local_files_only=True)
+    source = hf.PreTrainedTokenizerFast.from_pretrained(repository, local_files_only=True)
+    curve = train_with_trl(model, source, texts, flags | dict(per_device_train_batch_size=4))
+    pairs = list(zip(logged_steps(out), curve, strict=True))
+    tally.expect(len(pairs) == 2 * math.ceil(len(texts) / 4), f"{name}: two epochs take {len(pairs)} steps")
     bounds = {"loss": 2e-4, "entropy": 2e-4, "grad_norm": 2e-3, "learning_rate": 1e-6, "num_tokens": 0, "epoch": 1e-9}
     for key, bound in bounds.items():
         error = max(relative(ours[key], theirs[key]) for ours, theirs in pairs)
-        tally.expect(error <= bound, f"SmolLM2: {key} is within {error:.1e} of TRL's (bound {bound:.0e})")
+        tally.expect(error <= bound, f"{name}: {key} is within {error:.1e} of TRL's (bound {bound:.0e})")
 
     load(out, torch.float32)
-    source = hf.PreTrainedTokenizerFast.from_pretrained(SMOLLM2, local_files_only=True)
     exported, chat = hf.AutoTokenizer.from_pretrained(out), [{"role": "user", "content": AWKWARD[0]}]
-    tally.expect(exported(texts).input_ids == source(texts).input_ids, "SmolLM2: the export splits text as trained")
-    rendered = [tokenizer.apply_chat_template(chat, tokenize=False) for tokenizer in (exported, source)]
-    tally.expect(rendered[0] == rendered[1], "SmolLM2: the export keeps the chat template")
+    tally.expect(exported(texts).input_ids == source(texts).input_ids, f"{name}: the export splits text as trained")
+    if source.chat_template:
+        rendered = [tokenizer.apply_chat_template(chat, tokenize=False) for tokenizer in (exported, source)]
+        tally.expect(rendered[0] == rendered[1], f"{name}: the export keeps the chat template")
 
 
 def check_gpt2(texts: list[str], folder: Path, tally: Tally) -> None:
@@ -93,10 +94,12 @@ def main() -> None:
     tally = Tally()
     with scratch() as folder:
         texts = make_texts(seed, folder)
-        with tally.attempt("SmolLM2"):
-            check_smollm2(texts, seed, folder, tally)
-        with tally.attempt("GPT-2"):
-            check_gpt2(texts, folder, tally)
+        for name in named_parts([*FOLLOWING_TRL, "GPT-2"], ["SmolLM2", "Pythia", "GPT-2"] if QUICK else None):
+            with tally.attempt(name):
+                if name in FOLLOWING_TRL:
+                    check_curve(name, texts, seed, folder, tally)
+                else:
+                    check_gpt2(texts, folder, tally)
     tally.exit()
 
 

@@ -20,14 +20,14 @@ def main() -> None:
     torch.set_num_threads(1)
     seed = run_seed()
     tally = Tally()
-    for name in named_parts(VARIANTS, sample(VARIANTS, 7, "variants")):
+    for name in named_parts(VARIANTS, sample(VARIANTS, 12, "variants")):
         with scratch() as folder, tally.attempt(name):
             make = partial(make_case, name, odd=True, out=folder / "case")
             avoid_relu_kinks(make, seed + list(VARIANTS).index(name))
             case = Case(folder / "case")
             sft(num_processes=2, output_dir=folder / "out", **case.flags(2))
             worst = case.compare(folder / "out", bf16=False)[-1]
-            tally.expect(worst.ratio <= 1, f"{name:24} {worst.details()}")
+            tally.expect(worst.ratio <= 1, f"{name:32} {worst.details()}")
     tally.exit()
 
 

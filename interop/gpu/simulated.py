@@ -160,12 +160,15 @@ def kernels(suite: Suite) -> None:
 
 
 def parity(suite: Suite) -> None:
+    """SHARDTUNE_CASE names the families to run, with commas between them."""
+    named = os.environ.get("SHARDTUNE_CASE")
+    families = named.split(",") if named else sample(FAMILIES, 4, "families")
     if QUICK:
-        first, second = sample(FAMILIES, 2, "families")
-        suite.expect_parity([GpuRun(first, False, 2, True), GpuRun(second, True, 2, False)])
+        settings = itertools.cycle([(False, 2, True), (True, 3, False)])
+        suite.expect_parity(GpuRun(family, *next(settings)) for family in families)
     else:
         suite.expect_parity(
-            itertools.starmap(GpuRun, itertools.product(FAMILIES, [False, True], [1, 2], [False, True]))
+            itertools.starmap(GpuRun, itertools.product(families, [False, True], [1, 3], [False, True]))
         )
 
 
