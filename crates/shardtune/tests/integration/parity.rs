@@ -119,7 +119,7 @@ fn check(family: &str, ranks: usize, bf16: bool, flags: &str) {
             assert_near(&got[key], &want[key], bound, &format!("{key} of step {}", want["step"]));
         }
     }
-    check_update(&case, &sandbox.path("out"), &expected["zero_gradient"], bounds);
+    check_update(&case, &sandbox.path("out"), &expected, bounds);
     if let Some(carried) = expected["carried"].as_array() {
         check_carried(&case.join("model"), &sandbox.path("out"), carried);
     }
@@ -136,14 +136,17 @@ fn check(family: &str, ranks: usize, bf16: bool, flags: &str) {
     );
 }
 
-fn check_update(case: &Path, output: &Path, zero_gradient: &Value, bounds: &Bounds) {
+fn check_update(case: &Path, output: &Path, expected: &Value, bounds: &Bounds) {
     let folders = [&case.join("model"), &case.join("final"), output];
     let [start, want, got] = folders.map(|dir| {
         Weights::open(&ModelFiles::find(dir.to_str().unwrap(), None, Need::Weights).unwrap()).unwrap()
     });
     assert_eq!(got.names().collect::<Vec<_>>(), want.names().collect::<Vec<_>>());
     let (mut all_errors, mut all_updates) = (0.0, 0.0);
-    for name in want.names() {
+    // Carried tensors are compared as bytes. Some are infinite, such as the limits in Gemma 4's tower.
+    let is_carried =
+        |name: &str| expected["carried"].as_array().is_some_and(|all| all.contains(&name.into()));
+    for name in want.names().filter(|name| !is_carried(name)) {
         assert_eq!(got.shape(name), want.shape(name), "{name}");
         let [start, want, got] = [&start, &want, &got].map(|weights| {
             let mut values = vec![0.0; weights.shape(name).unwrap().iter().product()];
@@ -151,7 +154,8 @@ fn check_update(case: &Path, output: &Path, zero_gradient: &Value, bounds: &Boun
             values
         });
         // Where the true gradient is zero, Adam only amplifies rounding noise.
-        let [from, to] = [0, 1].map(|end| zero_gradient[name][end].as_u64().unwrap_or(0) as usize);
+        let [from, to] =
+            [0, 1].map(|end| expected["zero_gradient"][name][end].as_u64().unwrap_or(0) as usize);
         let distance = |other: &[f32]| {
             let compared = (0..want.len()).filter(|at| !(from..to).contains(at));
             compared.map(|at| f64::from(other[at] - want[at]).powi(2)).sum::<f64>().sqrt()
