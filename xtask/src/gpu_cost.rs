@@ -6,7 +6,7 @@ use std::process::Command;
 use anyhow::{Context, Result};
 use serde_json::{Map, Value, json};
 
-use crate::tools::{Binary, output};
+use crate::tools::{Binary, output, repository};
 
 /// The tokens that are computed in each row. A row's last token is only a target.
 const ROW_TOKENS: usize = 1024;
@@ -21,6 +21,9 @@ const LLMQ: [(Model, usize, f64); 5] = [
     (QWEN_15B, 8, 457e3),
     (QWEN_7B, 8, 112e3),
 ];
+/// Models among the `model` crate's test configs, each with its number of GPUs.
+const RELEASED: [(&str, usize); 4] =
+    [("Qwen3.5-0.8B", 1), ("Qwen3.5-9B", 8), ("gemma-3-1b-it", 1), ("gemma-4-E2B-it", 8)];
 
 #[derive(clap::Args)]
 pub(crate) struct CostOptions {
@@ -53,11 +56,16 @@ const fn qwen(name: &'static str, sizes: [usize; 6], tied: bool) -> Model {
 
 pub(crate) fn run(options: &CostOptions) -> Result<()> {
     let binary = options.binary.given_or_built(&[])?;
-    let estimate = |model: Model, gpus, tokens| model.estimate(Command::new(&binary), gpus, tokens);
+    let estimate = |config: &Value, gpus, tokens| estimate(Command::new(&binary), config, gpus, tokens);
     let mut models = Map::new();
-    for (model, gpus) in [(QWEN_15B, 1), (LLAMA_8B, 8)] {
-        let mut counted = estimate(model, gpus, 8192 * gpus)?;
-        let timed = estimate(model, gpus, 65_536)?;
+    let mut jobs =
+        Vec::from([(QWEN_15B, 1), (LLAMA_8B, 8)].map(|(model, gpus)| (model.name, model.config(), gpus)));
+    for (name, gpus) in RELEASED {
+        jobs.push((name, released_config(name)?, gpus));
+    }
+    for (model, config, gpus) in jobs {
+        let mut counted = estimate(&config, gpus, 8192 * gpus)?;
+        let timed = estimate(&config, gpus, 65_536)?;
         if !options.json {
             print_step(model, gpus, 8192 * gpus, &counted);
             if gpus * 8192 != 65_536 {
@@ -66,7 +74,7 @@ pub(crate) fn run(options: &CostOptions) -> Result<()> {
         }
         counted["share_of_peak_when_counted"] = counted["share_of_peak"].take();
         counted["share_of_peak"] = timed["share_of_peak"].clone();
-        models.insert(model.name.to_owned(), counted);
+        models.insert(model.to_owned(), counted);
     }
     if options.json {
         println!("{:#}", Value::Object(models));
@@ -75,7 +83,7 @@ pub(crate) fn run(options: &CostOptions) -> Result<()> {
     println!("The same rates on llmq's work, in tokens a second at {LLMQ_STEP} tokens a step");
     for (model, gpus, published) in LLMQ {
         // llmq has the same GEMMs and attention, but its own kernels move other bytes.
-        let ours = estimate(model, gpus, LLMQ_STEP)?;
+        let ours = estimate(&model.config(), gpus, LLMQ_STEP)?;
         let bytes_ratio =
             model.llmq_bytes_per_token() * (LLMQ_STEP / gpus) as f64 / number(&ours["kernel_bytes"]);
         let seconds =
@@ -100,46 +108,53 @@ impl Model {
         (layers * (16 * intermediate_size + 32 * hidden_size + rope_and_biases) + 6 * vocab_size) as f64
     }
 
-    /// Returns the plan's estimate for a step of `tokens` over all `gpus`, with the plan's choices.
-    fn estimate(self, mut plan: Command, gpus: usize, tokens: usize) -> Result<Value> {
-        let folder = tempfile::tempdir()?;
+    fn config(self) -> Value {
         let [vocab_size, hidden_size, intermediate_size, layers, heads, kv_heads] = self.sizes;
-        let config = json!({
+        json!({
             "model_type": self.model_type, "vocab_size": vocab_size, "hidden_size": hidden_size,
             "intermediate_size": intermediate_size, "num_hidden_layers": layers, "num_attention_heads": heads,
             "num_key_value_heads": kv_heads, "tie_word_embeddings": self.tied,
-        });
-        let tokenizer = json!({
-            "version": "1.0", "added_tokens": [], "pre_tokenizer": {"type": "Whitespace"},
-            "model": {"type": "WordLevel", "vocab": {"end": 0, "a": 1}, "unk_token": "end"},
-        });
-        let special = json!({"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": "end"});
-        for (name, contents) in [("config", config), ("tokenizer", tokenizer), ("tokenizer_config", special)]
-        {
-            fs::write(folder.path().join(name).with_extension("json"), contents.to_string())?;
-        }
-        let rows = tokens / ROW_TOKENS;
-        let row = format!("{}\n", json!({"input_ids": vec![1; ROW_TOKENS + 1]}));
-        fs::write(folder.path().join("rows.jsonl"), row.repeat(rows))?;
-
-        let flags = format!(
-            "plan --json --gpu h100 --bf16 --model_name_or_path . --dataset_name rows.jsonl --max_length {} \
-             --num_processes {gpus} --per_device_train_batch_size {}",
-            ROW_TOKENS + 1,
-            rows / gpus
-        );
-        plan.args(flags.split(' ')).current_dir(&folder).env("SHARDTUNE_CACHE", folder.path().join("cache"));
-        let mut planned: Value = serde_json::from_str(&output(&mut plan)?).context("the plan is not JSON")?;
-        let mut estimate = planned["estimate"].take();
-        estimate["memory"] = planned["memory"].take();
-        Ok(estimate)
+        })
     }
 }
 
-fn print_step(model: Model, gpus: usize, tokens: usize, step: &Value) {
+fn released_config(name: &str) -> Result<Value> {
+    let path = repository().join(format!("crates/model/src/tests/configs/{name}.json"));
+    Ok(serde_json::from_slice::<Value>(&fs::read(path)?)?["config"].take())
+}
+
+/// Returns the plan's estimate for a step of `tokens` over all `gpus`, with the plan's choices.
+fn estimate(mut plan: Command, config: &Value, gpus: usize, tokens: usize) -> Result<Value> {
+    let folder = tempfile::tempdir()?;
+    let tokenizer = json!({
+        "version": "1.0", "added_tokens": [], "pre_tokenizer": {"type": "Whitespace"},
+        "model": {"type": "WordLevel", "vocab": {"end": 0, "a": 1}, "unk_token": "end"},
+    });
+    let special = json!({"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": "end"});
+    for (name, contents) in [("config", config), ("tokenizer", &tokenizer), ("tokenizer_config", &special)] {
+        fs::write(folder.path().join(name).with_extension("json"), contents.to_string())?;
+    }
+    let rows = tokens / ROW_TOKENS;
+    let row = format!("{}\n", json!({"input_ids": vec![1; ROW_TOKENS + 1]}));
+    fs::write(folder.path().join("rows.jsonl"), row.repeat(rows))?;
+
+    let flags = format!(
+        "plan --json --gpu h100 --bf16 --model_name_or_path . --dataset_name rows.jsonl --max_length {} \
+             --num_processes {gpus} --per_device_train_batch_size {}",
+        ROW_TOKENS + 1,
+        rows / gpus
+    );
+    plan.args(flags.split(' ')).current_dir(&folder).env("SHARDTUNE_CACHE", folder.path().join("cache"));
+    let mut planned: Value = serde_json::from_str(&output(&mut plan)?).context("the plan is not JSON")?;
+    let mut estimate = planned["estimate"].take();
+    estimate["memory"] = planned["memory"].take();
+    Ok(estimate)
+}
+
+fn print_step(model: &str, gpus: usize, tokens: usize, step: &Value) {
     let gigabytes = |value: &Value| number(value) / 1e9;
     let (seconds, memory) = (number(&step["step_seconds"]), &step["memory"]);
-    println!("{} on {gpus} H100, {tokens} tokens a step; counts are for one GPU", model.name);
+    println!("{model} on {gpus} H100, {tokens} tokens a step; counts are for one GPU");
     println!(
         "  plan         {} micro-batch(es), {} blocks recomputed, {} MLP activations kept, {} units resident, {:.1} GB",
         step["micro_batches"],

@@ -42,9 +42,13 @@ impl Wrapper {
             None if self.model_type == "qwen2_5_vl" => super::language_model(self.text_types[0], config)?,
             None => self.text_spec(HfConfig(&Value::Null))?,
         };
-        // The wrapper's own field decides, where it has one. Qwen2.5-VL is tied if either says so.
-        let stays_tied = self.model_type == "qwen2_5_vl" && model.embedding.tied;
-        model.embedding.tied = stays_tied || config.or("tie_word_embeddings", model.embedding.tied)?;
+        let (text_is_tied, is_tied) = (model.embedding.tied, config.optional("tie_word_embeddings")?);
+        model.embedding.tied = match self.model_type {
+            "qwen2_5_vl" => text_is_tied || is_tied == Some(true),
+            // transformers 5 writes true here by default, even for the sizes that have a head of their own.
+            "mistral3" => text_is_tied && is_tied != Some(false),
+            _ => is_tied.unwrap_or(text_is_tied),
+        };
         // Gemma 3's wrapper has a head of its own, which knows no cap.
         model.head.softcap.take_if(|_| self.model_type == "gemma3");
         model.base_module = "model.language_model";

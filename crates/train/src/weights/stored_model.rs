@@ -39,6 +39,9 @@ impl SavedModel {
     }
 }
 
+const UNTIED_REMEDY: &str = "; if its head is its embedding, set \"tie_word_embeddings\": true in config.json, and in \
+                             its `text_config` if it has one";
+
 /// Returns the names that the parameter `name` may have in a checkpoint of the whole model.
 pub(crate) fn full_names(spec: &ModelSpec, name: &str) -> Vec<String> {
     // A language model may have been cut out of a wrapper, but a wrapper never has the names of one that stands alone.
@@ -75,9 +78,10 @@ impl StoredModel {
         for (index, Parameter { name, shape, .. }) in self.base.parameters.iter().enumerate() {
             let spellings = spellings(&self.base, index);
             let mut found = spellings.iter().filter_map(|name| Some((name, self.weights.shape(name)?)));
-            let (stored, stored_shape) = found
-                .next()
-                .with_context(|| format!("its weights lack `{}`", self.base.spec.stored_name(name)))?;
+            let (stored, stored_shape) = found.next().with_context(|| {
+                let remedy = if name == HEAD { UNTIED_REMEDY } else { "" };
+                format!("its weights lack `{}`{remedy}", self.base.spec.stored_name(name))
+            })?;
             ensure!(stored_shape == shape, "`{stored}` has the shape {stored_shape:?}, not {shape:?}");
             self.repeats
                 .extend(found.filter(|(name, _)| *name != stored).map(|(name, _)| (name.clone(), index)));
