@@ -43,6 +43,13 @@ fn only_the_needed_files_are_downloaded_and_each_once() {
 }
 
 #[test]
+fn a_processors_files_are_downloaded_with_the_configs() {
+    let hub = FakeHub::with(&[("config.json", "{}"), ("video_preprocessor_config.json", "{ }")]);
+    let files = find_on(&hub.env(), Need::Metadata).unwrap();
+    assert_eq!(files.processor_files()["video_preprocessor_config.json"], b"{ }");
+}
+
+#[test]
 fn a_new_commit_costs_only_the_files_that_changed() {
     let hub = FakeHub::with(MODEL);
     find_on(&hub.env(), Need::Weights).unwrap();

@@ -93,3 +93,27 @@ fn an_adapters_part_in_a_tower_is_dropped_only_if_it_changes_nothing() {
     sandbox.assert_wraps("merged", "want", RELEASED);
     go_on().succeeds();
 }
+
+#[test]
+fn an_adapter_with_the_released_names_merges_like_one_with_todays() {
+    let gemma3 = [("model.language_model.", "language_model.model."), ("lm_head", "language_model.lm_head")];
+    for (family, renamings) in [("gemma3", &gemma3[..]), ("gpt_neox", &[("lm_head", "embed_out")])] {
+        let sandbox = Sandbox::new();
+        let lora = "--use_peft --lora_target_modules all-linear --lora_modules_to_save lm_head --max_steps 2";
+        sandbox.sft(family, lora).succeeds();
+        sandbox.shardtune("merge out --output_dir want").succeeds();
+        let mut tensors = sandbox.read_safetensors("out/adapter_model");
+        let mut config = String::from_utf8(sandbox.bytes("out/adapter_config.json")).unwrap();
+        let in_pattern = |name: &str| name.replace('.', r"\\.");
+        for (today, released) in renamings {
+            tensors = renamed(tensors, today, released);
+            config = config.replace(today, released);
+            config =
+                config.replace(&in_pattern(&format!("\"{today}")), &in_pattern(&format!("\"{released}")));
+        }
+        sandbox.write_safetensors("out/adapter_model", &tensors);
+        sandbox.write("out/adapter_config.json", config);
+        sandbox.shardtune("merge out --output_dir got").succeeds();
+        assert!(sandbox.read_safetensors("got/model") == sandbox.read_safetensors("want/model"), "{family}");
+    }
+}

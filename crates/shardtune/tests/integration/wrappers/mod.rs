@@ -1,6 +1,7 @@
-//! Multimodal checkpoints. Each test wraps the tiny Qwen2, which computes on text what Qwen2.5-VL does.
+//! Multimodal checkpoints. Most tests wrap the tiny Qwen2, which computes on text what Qwen2.5-VL does.
 
 mod adapters;
+mod buffers;
 mod whole_models;
 
 use std::collections::BTreeMap;
@@ -44,6 +45,11 @@ fn tower(prefix: &str) -> Tensors {
         (format!("{prefix}mask"), Tensor::new("BOOL", &[3], [1, 0, 1])),
         ("mtp.fc.weight".to_owned(), Tensor::new("F16", &[1], [1, 2])),
     ])
+}
+
+/// Returns the flag that adds more tokens than the fixtures have spare rows.
+fn new_tokens() -> String {
+    (0..40).fold("--additional_special_tokens".to_owned(), |flag, number| format!("{flag} <new{number}>"))
 }
 
 /// Replaces the first `from` in each name.

@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use super::{IN_MEMORY, RELEASED, Tensor};
+use super::{IN_MEMORY, RELEASED, Tensor, new_tokens};
 use crate::common::Sandbox;
 
 const UNUSED: &str = "has no use for";
@@ -49,12 +49,13 @@ fn a_flat_config_or_the_language_models_own_keeps_its_form_and_the_tensors_names
             *config = config["text_config"].take();
             config["model_type"] = json!(model_type);
         });
-        let flags = "--additional_special_tokens <new> --save_strategy no";
+        let flags = &format!("--save_strategy no {}", new_tokens());
         sandbox.tune_on_text("plain", "alone", flags).succeeds();
         assert!(!sandbox.tune_on_text("base", "out", flags).succeeds().stderr.contains(UNUSED));
         sandbox.assert_wraps("out", "alone", names);
         let config = sandbox.json("out/config.json");
-        assert_eq!(config["vocab_size"], sandbox.json("alone/config.json")["vocab_size"]);
+        assert_eq!(config["vocab_size"], sandbox.read_safetensors("out/model")["lm_head.weight"].shape[0]);
+        assert_ne!(config["vocab_size"], sandbox.json("base/config.json")["vocab_size"]);
         assert_eq!(config.get("text_config"), None);
     }
 }
