@@ -7,9 +7,11 @@ pub const ADAPTER_CONFIG: &str = "adapter_config.json";
 pub(crate) const SPECIAL_TOKENS_MAP: &str = "special_tokens_map.json";
 pub(crate) const ADDED_TOKENS: &str = "added_tokens.json";
 
-const CONFIGS: [&str; 7] = [
+const CONFIGS: [&str; 8] = [
     ADAPTER_CONFIG,
     "chat_template.jinja",
+    // No export has this file, but a processor would prefer it to the exported template.
+    "chat_template.json",
     "config.json",
     "generation_config.json",
     "tokenizer.json",

@@ -103,3 +103,14 @@ fn the_plan_counts_the_tower_on_the_disk_and_not_in_memory() {
     // The export and two checkpoints each have the tower.
     assert_eq!(more / 2_400_000, 3);
 }
+
+#[test]
+fn another_processors_template_cannot_stay_beside_the_export() {
+    let sandbox = Sandbox::with_wrapper(RELEASED);
+    std::fs::create_dir(sandbox.path("out")).unwrap();
+    sandbox.write("out/chat_template.json", r#"{"chat_template": "Stale"}"#);
+    sandbox
+        .tune_on_text("base", "out", "--save_strategy no")
+        .run()
+        .failed(1, "chat_template.json, which no run has recorded");
+}
