@@ -40,8 +40,8 @@ template <int N, class T, int WIDTH, int ACTIVATION> struct Window {
 template <int N, class T, class Bias, int WIDTH, int ACTIVATION>
 KERNEL(BLOCK) causal_conv(Rows<T> x, const u32 *positions, const T *weight, const Bias *bias, Rows<T> out, i64 tokens,
                           i64 channels, int strip) {
-    auto [index, col] = Position<N>(channels);
-    i64 first = index * strip, end = first + strip < tokens ? first + strip : tokens;
+    Position<N> place(channels);
+    i64 index = place.row, col = place.col, first = index * strip, end = first + strip < tokens ? first + strip : tokens;
     if (first >= tokens) return;
     Window<N, T, WIDTH, ACTIVATION> window(x, weight, bias, first, col);
     for_each_prefetched(first, end, [&](i64 token) { return load<N>(x.at(token, col)); }, [&](i64 token, auto input) {
@@ -57,8 +57,8 @@ template <int N, class T, class Bias, class DWeight, class DBias, int WIDTH, int
 KERNEL(BLOCK, 1) causal_conv_backward(Rows<T> x, const u32 *positions, const T *weight, const Bias *bias, Rows<T> d_out,
                                    Rows<T> d_x, Rows<DWeight> d_weights, Rows<DBias> d_biases, i64 tokens, i64 channels,
                                    int strip) {
-    auto [index, col] = Position<N>(channels);
-    i64 first = index * strip, end = first + strip < tokens ? first + strip : tokens;
+    Position<N> place(channels);
+    i64 index = place.row, col = place.col, first = index * strip, end = first + strip < tokens ? first + strip : tokens;
     if (first >= tokens) return;
     Window<N, T, WIDTH, ACTIVATION> window(x, weight, bias, first, col);
     // An input's gradient is complete once the WIDTH - 1 tokens after it have gone by.

@@ -1,6 +1,6 @@
 // GEMMs within a block: the operands are tiles in shared memory, and the fp32 sums stay in registers.
 //
-// In bf16 they run on tensor cores. In fp32, and on the simulator, each thread computes the same sums in plain loops.
+// In bf16 they run on tensor cores. In fp32 each thread computes the same sums in plain loops.
 
 constexpr int WARPS = BLOCK / WARP;
 // A warp multiplies squares of this side.
@@ -44,36 +44,46 @@ INLINE void finish_fetches() {
     __syncthreads();
 }
 
-#ifdef __CUDA_ARCH__
 // Loads a square's four quarters: its lines' halves in turn, first for the depth's low half and then for its high one.
 // A line is a row of the left operand or a column of the right. LINES_ARE_ROWS says how the tile holds them.
-template <bool LINES_ARE_ROWS, class Source> INLINE void load_square(u32 (&q)[4], const Source &tile, int line, int depth) {
+template <bool LINES_ARE_ROWS, class Source>
+INLINE void load_square(u32 (&q)[4], const Source &tile, int line, int depth) {
     line += lane() / 8 % 2 * 8;
     depth += lane() / 16 * 8;
+    const bf16 *row = LINES_ARE_ROWS ? &tile.data[line + lane() % 8][depth] : &tile.data[depth + lane() % 8][line];
+#ifdef __CUDA_ARCH__
+    u32 from = __cvta_generic_to_shared(row);
     if constexpr (LINES_ARE_ROWS) {
-        u32 from = __cvta_generic_to_shared(&tile.data[line + lane() % 8][depth]);
         asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
                      : "=r"(q[0]), "=r"(q[1]), "=r"(q[2]), "=r"(q[3]) : "r"(from) : "memory");
     } else {
-        u32 from = __cvta_generic_to_shared(&tile.data[depth + lane() % 8][line]);
         asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
                      : "=r"(q[0]), "=r"(q[1]), "=r"(q[2]), "=r"(q[3]) : "r"(from) : "memory");
     }
+#else
+    ldmatrix_x4(q, row, !LINES_ARE_ROWS);
+#endif
 }
 
 INLINE void multiply_squares(float (&sums)[8], const u32 (&a)[4], const u32 (&b)[4]) {
     EACH(half, 2) {
         float *s = sums + 4 * half;
-        asm volatile("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, "
-                     "{%0, %1, %2, %3};"
+#ifdef __CUDA_ARCH__
+        asm volatile("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 "
+                     "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
                      : "+f"(s[0]), "+f"(s[1]), "+f"(s[2]), "+f"(s[3])
                      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[half]), "r"(b[2 + half]));
+#else
+        mma_m16n8k16(s, a, b[half], b[2 + half]);
+#endif
     }
 }
+
+#ifdef __CUDA_ARCH__
 #define UNCHECKED INLINE
 #else
 // The simulator would otherwise check each of a GEMM's reads, whose bounds are all constants.
-#define UNCHECKED __attribute__((no_sanitize_address, no_sanitize("alignment"), flatten))
+#define UNCHECKED __attribute__((no_sanitize("kernel-address", "alignment")))
 #endif
 
 // Which operands of a product are transposed.
@@ -113,7 +123,6 @@ template <int M, int N> struct Sums {
         constexpr int DEPTH = FORM == AT_B ? A_ROWS : A_COLS;
         static_assert((FORM == AT_B ? A_COLS : A_ROWS) == M && (FORM == A_BT ? B_COLS : B_ROWS) == DEPTH);
         static_assert(FORM == A_BT ? B_ROWS >= N : B_COLS == N);
-#ifdef __CUDA_ARCH__
         if constexpr (IS_BF16<T>) {
             EACH(step, DEPTH / SIDE) {
                 u32 left[4], right[4];
@@ -124,16 +133,16 @@ template <int M, int N> struct Sums {
                     multiply_squares(values[i], left, right);
                 }
             }
-        } else
-#endif
+        } else {
             add_in_loops<FORM, DEPTH>(a, b);
+        }
     }
 
     template <Form FORM, int DEPTH, class A, class B> UNCHECKED void add_in_loops(const A &a, const B &b) {
         EACH(i, OWN) if (has(i)) {
             _Pragma("unroll 2") for (int k = 0; k < DEPTH; k++) EACH(e, 8) {
                 int r = row(i, e), c = col(i, e);
-                values[i][e] += (FORM == AT_B ? a(k, r) : a(r, k)) * (FORM == A_BT ? b(c, k) : b(k, c));
+                values[i][e] += (FORM == AT_B ? a.data[k][r] : a.data[r][k]) * (FORM == A_BT ? b.data[c][k] : b.data[k][c]);
             }
         }
     }

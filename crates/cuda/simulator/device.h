@@ -27,6 +27,9 @@ extern Index threadIdx, blockIdx, blockDim, gridDim;
 extern char shared_bytes[];
 void __syncthreads();
 float __shfl_xor_sync(unsigned lanes, float value, int distance);
+// These are the PTX instructions of the same names, for 16-bit elements.
+void ldmatrix_x4(unsigned *registers, const void *row, bool transposed);
+void mma_m16n8k16(float *sums, const unsigned *a, unsigned b_low, unsigned b_high);
 float expf(float) noexcept, logf(float) noexcept, sqrtf(float) noexcept, erff(float) noexcept;
 float tanhf(float) noexcept, log1pf(float) noexcept;
 float fabsf(float) noexcept, fminf(float, float) noexcept, fmaxf(float, float) noexcept;

@@ -11,6 +11,7 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <array>
 #include <utility>
 
 #include "memory.h"
@@ -47,7 +48,7 @@ struct Fibre {
     bool started, finished;
     // The barrier that the thread waits for, if any.
     const Barrier *barrier;
-    unsigned generation, shuffles;
+    unsigned generation, exchanges;
 };
 
 // Arguments and stacks are the only host memory that a kernel may touch, besides its own shared memory.
@@ -62,8 +63,6 @@ jmp_buf scheduler;
 const CUfunc_st *kernel;
 unsigned block_threads, block_shared_bytes;
 Barrier block_barrier, warp_barriers[MOST_THREADS / WARP];
-// Shuffles alternate between the two, so that one barrier for each is enough.
-float shuffled[2][MOST_THREADS];
 
 __attribute__((noinline)) void yield() {
     if (!_setjmp(fibres[threadIdx.x].place)) _longjmp(scheduler, 1);
@@ -98,6 +97,16 @@ void wait(Barrier &barrier, unsigned threads) {
     yield();
 }
 
+// Returns what each lane of the warp gives. Calls alternate between two arrays, so one barrier for each is enough.
+template <class T> const T *exchange(const T &value) {
+    static T given[2][MOST_THREADS];
+    unsigned thread = threadIdx.x;
+    T *values = given[fibres[thread].exchanges++ % 2];
+    values[thread] = value;
+    wait(warp_barriers[thread / WARP], WARP);
+    return values + thread / WARP * WARP;
+}
+
 // Returns whether any thread ran.
 bool run_warp(unsigned first) {
     bool any = false;
@@ -115,7 +124,7 @@ bool run_warp(unsigned first) {
 
 void run_block() {
     memset(shared_bytes, 0xff, block_shared_bytes);
-    for (unsigned thread = 0; thread < block_threads; thread++) fibres[thread].finished = false, fibres[thread].shuffles = 0;
+    for (unsigned thread = 0; thread < block_threads; thread++) fibres[thread].finished = false, fibres[thread].exchanges = 0;
     for (bool moved = true; std::exchange(moved, false);) {
         for (unsigned first = 0; first < block_threads; first += WARP) moved |= run_warp(first);
     }
@@ -149,11 +158,44 @@ void __syncthreads() { wait(block_barrier, block_threads); }
 
 float __shfl_xor_sync(unsigned lanes, float value, int distance) {
     REQUIRE(lanes == ~0u && unsigned(distance) < WARP, "only shuffles of a whole warp are simulated");
-    unsigned thread = threadIdx.x;
-    float *values = shuffled[fibres[thread].shuffles++ % 2];
-    values[thread] = value;
-    wait(warp_barriers[thread / WARP], WARP);
-    return values[thread ^ distance];
+    return ::exchange(value)[threadIdx.x % WARP ^ distance];
+}
+
+// Each eight lanes give the rows of one 8 x 8 matrix. Lane 4g + t gets elements 2t and 2t + 1 of each one's row g, or
+// if transposed of its column g.
+void ldmatrix_x4(unsigned *registers, const void *row, bool transposed) {
+    size_t offset = static_cast<const char *>(row) - shared_bytes;
+    REQUIRE(offset % 16 == 0 && offset < block_shared_bytes, "ldmatrix is given %p, which is no row in shared memory", row);
+    // The row is read before the warp meets, since a lane that goes on first may overwrite it.
+    const auto *rows = ::exchange(*static_cast<const std::array<uint16_t, 8> *>(row));
+    unsigned g = threadIdx.x % WARP / 4, t = threadIdx.x % 4;
+    for (unsigned matrix = 0; matrix < 4; matrix++, rows += 8) {
+        auto element = [&](unsigned i) -> unsigned { return transposed ? rows[2 * t + i][g] : rows[g][2 * t + i]; };
+        registers[matrix] = element(0) | element(1) << 16;
+    }
+}
+
+// Lane 4g + t holds depths 2t, 2t + 1, 2t + 8 and 2t + 9 of A's rows g and g + 8 and of B's column g, and columns 2t
+// and 2t + 1 of those rows of the sums.
+void mma_m16n8k16(float *sums, const unsigned *a, unsigned b_low, unsigned b_high) {
+    struct Fragments {
+        float rows[2][4], column[4];
+    };
+    auto low = [](unsigned pair) { return __uint_as_float(pair << 16); };
+    auto high = [](unsigned pair) { return __uint_as_float(pair & 0xffff0000u); };
+    const Fragments *lanes = ::exchange(Fragments{
+        {{low(a[0]), high(a[0]), low(a[2]), high(a[2])}, {low(a[1]), high(a[1]), low(a[3]), high(a[3])}},
+        {low(b_low), high(b_low), low(b_high), high(b_high)},
+    });
+    unsigned g = threadIdx.x % WARP / 4, t = threadIdx.x % 4;
+    for (unsigned i = 0; i < 4; i++) {
+        const Fragments *of_row = lanes + 4 * g, *of_column = lanes + 4 * (2 * t + i % 2);
+        float terms[4] = {};
+        for (unsigned part = 0; part < 4; part++) {
+            for (unsigned k = 0; k < 4; k++) terms[k] += of_row[part].rows[i / 2][k] * of_column[part].column[k];
+        }
+        sums[i] += (terms[0] + terms[1]) + (terms[2] + terms[3]);
+    }
 }
 
 // The compiler calls these before each access.
