@@ -71,7 +71,8 @@ def tensors(folder: Path) -> dict[str, torch.Tensor]:
 
 def load_base(base: Path, vocab_size: int | None) -> Any:
     model = load(base, torch.float32)
-    model.resize_token_embeddings(vocab_size)
+    if vocab_size:
+        model.resize_token_embeddings(vocab_size)
     return model
 
 
@@ -108,7 +109,11 @@ class Reference:
         # B starts at random too, so that the first step already depends on all of the adapter.
         config = peft.LoraConfig(task_type="CAUSAL_LM", r=5, lora_alpha=3, init_lora_weights=False, **fields)
         model = peft.get_peft_model(load_base(self.base, self.vocab_size), config)
-        self.trained = trained_names(model)
+        # PEFT adapts a wrapper's towers too, where training on text leaves B at zero. shardtune leaves them out.
+        for name, p in model.named_parameters():
+            if TOWER.search(name) and "lora_B" in name:
+                torch.nn.init.zeros_(p)
+        self.trained = {name for name in trained_names(model) if not TOWER.search(name)}
         model.save_pretrained(self.folder / "start")
         model = model.double().eval()
         self.rows = self.case["input_ids"]
@@ -126,12 +131,7 @@ class Reference:
         steps = list(zip(logged_steps(output), self.log, strict=True))
         errors = {key: max(relative(got[key], want[key]) for got, want in steps) for key in ("loss", "grad_norm")}
         start, end, got = map(tensors, (self.folder / "start", self.folder / "end", output))
-        # Text gives a tower's adapters no gradient, so they must stay as they were.
-        idle = {key for key in self.trained if TOWER.search(key)}
-        assert all(torch.equal(got[key], start[key]) for key in idle), "an adapter of a tower has changed"
-        norms = [
-            ((got[key] - end[key]).norm().item(), (end[key] - start[key]).norm().item()) for key in self.trained - idle
-        ]
+        norms = [((got[key] - end[key]).norm().item(), (end[key] - start[key]).norm().item()) for key in self.trained]
         errors["update, one tensor"] = max(error / update for error, update in norms)
         errors["update, all tensors"] = math.hypot(*(n[0] for n in norms)) / math.hypot(*(n[1] for n in norms))
         return errors
