@@ -285,11 +285,15 @@ def write_ids(path: Path, lengths: Iterable[int]) -> Path:
 def counts(suite: Suite) -> None:
     """The cost model, which computes nothing, counts what a step really launches, moves and communicates."""
     rows = write_ids(suite.folder / "even.jsonl", [48] * 24)
+    long_rows = write_ids(suite.folder / "long.jsonl", [129] * 24)
     for run in (
         GpuRun("qwen2"),
         GpuRun("qwen3", ranks=2, flags={"micro_batch_tokens": 200}),
         GpuRun("llama", ranks=2, flags={"micro_batch_tokens": 200, "max_resident_units": None}),
         GpuRun("gpt2", ranks=2, flags={"fsdp_sharding_strategy": "NO_SHARD", "activation_checkpointing": True}),
+        GpuRun("qwen3_5", flags={"dataset_name": long_rows}),
+        GpuRun("gemma4", ranks=2, flags={"micro_batch_tokens": 200}),
+        GpuRun("lfm2"),
     ):
         run.bf16, run.flags = True, {"dataset_name": rows, "logging_steps": 100, **run.flags}
         run.env = {"GPU_SIM_FAULT": "is-an-h100"}

@@ -15,6 +15,15 @@ pub struct Sequence<'a> {
     pub targets: Vec<(u32, u32)>,
     /// With a token's position, this decides its dropout masks. `None`, in all sequences, turns dropout off.
     pub dropout_key: Option<u64>,
+    /// The tokens of its whole document, by which LongRoPE chooses its frequencies. It may go on past `tokens`.
+    pub document_len: usize,
+}
+
+impl<'a> Sequence<'a> {
+    /// Returns a whole document, with no dropout.
+    pub fn new(tokens: &'a [u32], targets: Vec<(u32, u32)>) -> Self {
+        Self { tokens, targets, dropout_key: None, document_len: tokens.len() }
+    }
 }
 
 pub struct Batch {
@@ -54,7 +63,7 @@ impl RowIndices {
 
 impl Batch {
     /// The sequences have at least one target among them. The embedding of `padding_token` gets no gradient.
-    /// `first_position_row` takes a sequence's length.
+    /// `first_position_row` takes a document's length.
     pub(crate) fn new(
         device: &dyn Backend,
         sequences: &[Sequence],
@@ -72,7 +81,7 @@ impl Batch {
             let len = sequence.tokens.len() as u32;
             tokens.extend(sequence.tokens);
             positions.extend(0..len);
-            let first_position_row = first_position_row(sequence.tokens.len()) as u32;
+            let first_position_row = first_position_row(sequence.document_len) as u32;
             position_rows.extend(first_position_row..first_position_row + len);
             target_rows.extend(sequence.targets.iter().map(|(position, _)| first_row + position));
             targets.extend(sequence.targets.iter().map(|(_, token)| token));

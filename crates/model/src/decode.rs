@@ -64,8 +64,7 @@ impl<'a> DecodeSession<'a> {
         let (first, end) = (self.kv_cache.len, self.tokens.len());
         // A target picks the row that enters the head; its token is not read.
         let targets = vec![((end - first - 1) as u32, 0)];
-        let mut batch = decoder
-            .batch(runtime, &[Sequence { tokens: &self.tokens[first..], targets, dropout_key: None }])?;
+        let mut batch = decoder.batch(runtime, &[Sequence::new(&self.tokens[first..], targets)])?;
         let rows = (first..end).map(|position| (first_row + position) as u32);
         batch.position_rows.rows = runtime.device.indices(&Vec::from_iter(rows))?;
         batch.kv_cache = Some(self.kv_cache.clone());

@@ -196,7 +196,7 @@ impl Decoder {
         }
     }
 
-    /// No sequence will have more than `max_length` tokens.
+    /// No document will have more than `max_length` tokens.
     pub fn runtime(&self, device: Rc<dyn Backend>, compute: Dtype, max_length: usize) -> Result<Runtime> {
         let runtime = self.dry_runtime(device, compute, max_length)?;
         for (rope, table) in self.spec.ropes.iter().zip(&runtime.rope_tables) {

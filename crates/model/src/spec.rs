@@ -88,7 +88,7 @@ impl ModelSpec {
         self.embedding.positions.map(|positions| positions.max_positions)
     }
 
-    /// Returns the row for position 0 of a sequence of `len` tokens, in the tables of learned positions or of RoPE.
+    /// Returns the row for position 0 of a document of `len` tokens, in the tables of learned positions or of RoPE.
     pub(crate) fn first_position_row(&self, len: usize) -> usize {
         match self.embedding.positions {
             Some(positions) => positions.offset,

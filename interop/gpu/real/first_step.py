@@ -36,7 +36,7 @@ class Job:
     model: str = "shallow"
     ragged: bool = True
     flags: Mapping[str, object] = field(default_factory=dict)
-    # cuDNN takes neither fp32 nor heads of 512.
+    # cuDNN takes neither fp32, nor heads of 512, nor a soft cap.
     may_fall_back: bool = False
 
 
@@ -54,6 +54,11 @@ JOBS = [
     Job("heads of 256 with QK norm", "heads of 256"),
     Job("heads of 512 with QK norm", "heads of 512", may_fall_back=True),
     Job("a sliding window and an odd vocabulary", "window"),
+    Job("a delta net and gated attention", "delta net"),
+    Job("a delta net in fp32", "delta net", flags={"bf16": False}, may_fall_back=True),
+    Job("a short convolution", "short convolution"),
+    Job("soft caps and norms on the branches", "soft caps", may_fall_back=True),
+    Job("per-layer embeddings on two ranks", "per-layer embeddings", flags={"num_processes": 2}, may_fall_back=True),
 ]
 
 

@@ -16,7 +16,17 @@ QWEN |= dict(num_hidden_layers=28, num_attention_heads=12, num_key_value_heads=2
 OPT: dict[str, Any] = dict(model_type="opt", vocab_size=50272, hidden_size=1024, word_embed_proj_dim=512, ffn_dim=4096)
 OPT |= dict(num_hidden_layers=24, num_attention_heads=16, do_layer_norm_before=False)
 SHALLOW = QWEN | dict(num_hidden_layers=2, vocab_size=32000, tie_word_embeddings=False)
+QWEN3_5: dict[str, Any] = dict(model_type="qwen3_5_text", vocab_size=248320, hidden_size=1024, intermediate_size=3584)
+QWEN3_5 |= dict(num_hidden_layers=24, num_attention_heads=8, num_key_value_heads=2, linear_num_value_heads=16)
+QWEN3_5 |= dict(tie_word_embeddings=True)
+GEMMA3: dict[str, Any] = dict(model_type="gemma3_text", vocab_size=262144, hidden_size=1152, intermediate_size=6912)
+GEMMA3 |= dict(num_hidden_layers=26, num_attention_heads=4, num_key_value_heads=1, sliding_window=512)
+# Its last two layers share the keys and values of the first two.
+GEMMA4 = SHALLOW | dict(model_type="gemma4_text", num_hidden_layers=4, num_kv_shared_layers=2, num_attention_heads=8)
+GEMMA4 |= dict(layer_types=["sliding_attention", "full_attention"] * 2, vocab_size_per_layer_input=32000)
 CONFIGS = {
+    "Qwen3.5-0.8B": QWEN3_5,
+    "Gemma-3-1B": GEMMA3,
     "Qwen2.5-1.5B": QWEN,
     "OPT-350m": OPT,
     # Two of Qwen's blocks, and variants of those that take other kernels.
@@ -24,13 +34,22 @@ CONFIGS = {
     "heads of 256": SHALLOW | dict(model_type="qwen3", head_dim=256, num_attention_heads=8),
     "heads of 512": SHALLOW | dict(model_type="qwen3", head_dim=512, num_attention_heads=8),
     "window": SHALLOW | dict(model_type="mistral", sliding_window=300, vocab_size=50257),
+    "delta net": QWEN3_5 | dict(num_hidden_layers=4, vocab_size=32000, linear_num_value_heads=32),
+    "short convolution": SHALLOW | dict(model_type="lfm2", layer_types=["conv", "full_attention"]),
+    "soft caps": SHALLOW | dict(model_type="gemma2", sliding_window=300),
+    "per-layer embeddings": GEMMA4,
 }
 SHRUNK = dict(num_hidden_layers=1, vocab_size=1021, hidden_size=192, intermediate_size=256, ffn_dim=256)
 
 
 def config_of(check: Check, name: str) -> dict[str, Any]:
     fields = CONFIGS[name]
-    return fields if check.on_gpu else fields | {key: value for key, value in SHRUNK.items() if key in fields}
+    if check.on_gpu:
+        return fields
+    shrunk = fields | {key: value for key, value in SHRUNK.items() if key in fields}
+    if "layer_types" in fields:
+        shrunk["num_hidden_layers"] = len(fields["layer_types"])
+    return shrunk
 
 
 def model_folder(check: Check, name: str) -> Path:
@@ -43,7 +62,7 @@ def model_folder(check: Check, name: str) -> Path:
         model = hf.AutoModelForCausalLM.from_config(hf.AutoConfig.for_model(**fields), dtype=torch.bfloat16)
     model.save_pretrained(folder)
     texts = [" ".join(random.Random(0).choices(WORDS, k=4000))]
-    make_tokenizer(texts, 512, **FAMILIES[fields["model_type"]].tokenizer).save_pretrained(folder)
+    make_tokenizer(texts, 512, **FAMILIES[fields["model_type"].removesuffix("_text")].tokenizer).save_pretrained(folder)
     del model
     torch.cuda.empty_cache()
     return folder

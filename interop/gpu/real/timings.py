@@ -32,7 +32,9 @@ class Workload(NamedTuple):
 SMALL_STEP = Workload("Qwen2.5-1.5B")
 LARGE_STEP = Workload("Qwen2.5-1.5B", accumulation=8, steps=8)
 RAGGED = Workload("Qwen2.5-1.5B", rows=32, ragged=True)
+DELTA_NET = Workload("Qwen3.5-0.8B")
 OURS = [SMALL_STEP, LARGE_STEP, RAGGED, Workload("Qwen2.5-1.5B", lora=True), Workload("OPT-350m")]
+OURS += [DELTA_NET, Workload("Gemma-3-1B")]
 # Each workload comes with whether PyTorch compiles it. The headline comes first, in case time runs out.
 PYTORCH = [(LARGE_STEP, True), (SMALL_STEP, True), (LARGE_STEP, False), (SMALL_STEP, False)]
 
@@ -88,7 +90,7 @@ def ours(check: Check) -> None:
 
 
 def profile(check: Check) -> None:
-    for workload in (SMALL_STEP, RAGGED):
+    for workload in (SMALL_STEP, RAGGED, DELTA_NET):
         with check.attempt(str(workload)):
             output = train(check, workload, max_steps=8, profile=True)
             (table,) = (event["text"] for event in events(output, "notice") if event["text"].startswith("Where rank 0"))

@@ -51,8 +51,9 @@ def run_all(check: Check, cases: Cases) -> None:
                 case = Case(made.get(check.seconds_left()))
                 for ranks, bf16 in itertools.product([1, 2] if name in ON_TWO_RANKS else [1], [False, True]):
                     flags = case.flags(ranks) | {"num_processes": ranks, "bf16": bf16, "max_resident_units": 2 * bf16}
-                    # cuDNN takes neither fp32 nor the odd cases' heads.
-                    output = pool.submit(check.sft, flags, may_fall_back=not bf16 or name.endswith("-odd"))
+                    # cuDNN takes neither fp32 nor the odd cases' heads, nor Gemma 2's soft cap.
+                    may_fall_back = not bf16 or name.endswith("-odd") or name == "gemma2"
+                    output = pool.submit(check.sft, flags, may_fall_back)
                     runs.append((f"{name} on {ranks} in {'bf16' if bf16 else 'fp32'}", case, bf16, output))
         for what, case, bf16, output in runs:
             with check.attempt(what):

@@ -22,11 +22,7 @@ fn changing_one_document_leaves_the_losses_of_the_others() {
             };
             let documents: Vec<_> = LENGTHS.into_iter().enumerate().map(document).collect();
             let targets = |len: usize| (0..len as u32).map(|position| (position, 5)).collect();
-            let sequences = documents.iter().map(|tokens| Sequence {
-                tokens,
-                targets: targets(tokens.len()),
-                dropout_key: None,
-            });
+            let sequences = documents.iter().map(|tokens| Sequence::new(tokens, targets(tokens.len())));
             let batch = decoder.batch(&runtime, &sequences.collect::<Vec<_>>()).unwrap();
             let activations = decoder.forward(&mut weights, &runtime, &batch, Keep::Nothing).unwrap();
             let stats = device.read(&decoder.score(&mut weights, &activations).unwrap()).unwrap();

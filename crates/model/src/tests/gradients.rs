@@ -230,11 +230,10 @@ impl<'a> Run<'a> {
     fn pass(self, weights: &[Vec<f32>], gradients: Vec<Option<Gradient>>) -> Vec<f32> {
         let Self { decoder, device, dropout_key, recomputation, .. } = self;
         let sequences = [
-            Sequence { tokens: &[3, 5, 7, 2, 9, 4], targets: vec![(1, 7), (3, 9), (5, 2)], dropout_key },
+            Sequence { dropout_key, ..Sequence::new(&[3, 5, 7, 2, 9, 4], vec![(1, 7), (3, 9), (5, 2)]) },
             Sequence {
-                tokens: &[7, 7, 10],
-                targets: vec![(0, 7), (2, 6)],
                 dropout_key: dropout_key.map(|key| key + 1),
+                ..Sequence::new(&[7, 7, 10], vec![(0, 7), (2, 6)])
             },
         ];
         let runtime = decoder.runtime(device.clone(), Dtype::F32, 8).unwrap();

@@ -13,7 +13,7 @@ fn the_heads_gradient_is_not_rounded_once_for_each_of_many_chunks() {
     let tokens: Vec<u32> = (0..TOKENS).map(|position| position % 7).collect();
     let targets = (0..TOKENS).map(|position| (position, position % 5)).collect();
     let runtime = decoder.runtime(device.clone(), Dtype::Bf16, tokens.len()).unwrap();
-    let batch = decoder.batch(&runtime, &[Sequence { tokens: &tokens, targets, dropout_key: None }]).unwrap();
+    let batch = decoder.batch(&runtime, &[Sequence::new(&tokens, targets)]).unwrap();
     let [rounded, exact] = [Dtype::Bf16, Dtype::F32].map(|dtype| {
         let mut provider = Resident { weights: Vec::new(), gradients: Vec::new() };
         for values in random_weights(&decoder) {

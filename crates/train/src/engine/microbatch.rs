@@ -33,13 +33,19 @@ pub(super) struct DocumentGroup {
     row_index: usize,
     /// The index of the row in the data set.
     row: u32,
-    /// The tokens of each document that are computed: all before its last target, which nothing later can affect.
-    inputs: Vec<Range<usize>>,
+    documents: Vec<Document>,
+}
+
+#[derive(Clone, Debug)]
+struct Document {
+    /// The tokens that are computed: all before the last target, which nothing later can affect.
+    inputs: Range<usize>,
+    len: usize,
 }
 
 impl DocumentGroup {
     pub(super) fn tokens(&self) -> usize {
-        self.inputs.iter().map(Range::len).sum()
+        self.documents.iter().map(|document| document.inputs.len()).sum()
     }
 }
 
@@ -53,10 +59,10 @@ pub(super) fn document_groups(dataset: &Dataset, rows: &[u32], whole_rows: bool)
             else {
                 continue;
             };
-            let inputs = span.start..last_target;
+            let document = Document { inputs: span.start..last_target, len: span.len() };
             match groups.last_mut() {
-                Some(group) if whole_rows && group.row_index == row_index => group.inputs.push(inputs),
-                _ => groups.push(DocumentGroup { row_index, row, inputs: vec![inputs] }),
+                Some(group) if whole_rows && group.row_index == row_index => group.documents.push(document),
+                _ => groups.push(DocumentGroup { row_index, row, documents: vec![document] }),
             }
         }
     }
@@ -66,7 +72,7 @@ pub(super) fn document_groups(dataset: &Dataset, rows: &[u32], whole_rows: bool)
 /// Returns the tokens that are computed, and the targets, of each document of `rows`.
 pub(crate) fn tokens_and_targets(dataset: &Dataset, rows: &[u32]) -> Vec<(usize, usize)> {
     let sizes = |group: DocumentGroup| {
-        let (view, inputs) = (dataset.row(group.row as usize), group.inputs[0].clone());
+        let (view, inputs) = (dataset.row(group.row as usize), group.documents[0].inputs.clone());
         (inputs.len(), inputs.filter(|index| view.label(index + 1).is_some()).count())
     };
     document_groups(dataset, rows, false).into_iter().map(sizes).collect()
@@ -82,13 +88,15 @@ pub(super) fn build<'a, 'g>(
     let mut samples = Vec::new();
     for group in groups {
         let first = sequences.len();
-        sequences.extend(group.inputs.iter().map(|inputs| sequence(dataset, group.row, inputs, dropout_key)));
+        sequences.extend(
+            group.documents.iter().map(|document| sequence(dataset, group.row, document, dropout_key)),
+        );
         let target_counts = sequences[first..].iter().map(|sequence| sequence.targets.len()).collect();
         samples.push(Sample { row_index: group.row_index, target_counts });
     }
     if sequences.is_empty() {
         // An idle rank still joins every collective, so it runs one token that belongs to no sample.
-        sequences.push(Sequence { tokens: &[0], targets: vec![(0, 0)], dropout_key: None });
+        sequences.push(Sequence::new(&[0], vec![(0, 0)]));
     }
     MicroBatch { sequences, samples }
 }
@@ -96,7 +104,7 @@ pub(super) fn build<'a, 'g>(
 fn sequence<'a>(
     dataset: &'a Dataset,
     row: u32,
-    inputs: &Range<usize>,
+    Document { inputs, len }: &Document,
     dropout_key: Option<u64>,
 ) -> Sequence<'a> {
     let view = dataset.row(row as usize);
@@ -105,6 +113,7 @@ fn sequence<'a>(
         tokens: &view.tokens()[inputs.clone()],
         targets: (0..).zip(inputs.clone()).filter_map(target).collect(),
         dropout_key: dropout_key.map(|key| fold_in(fold_in(key, row.into()), inputs.start as u64)),
+        document_len: *len,
     }
 }
 

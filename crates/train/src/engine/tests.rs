@@ -78,8 +78,8 @@ fn an_objective_that_reads_log_probs_gets_the_gradient_of_its_loss() {
     };
     let micro_batch = MicroBatch {
         sequences: vec![
-            Sequence { tokens: &[3, 5, 7], targets: vec![(1, 7), (2, 9)], dropout_key: None },
-            Sequence { tokens: &[3, 5, 2], targets: vec![(1, 2), (2, 4)], dropout_key: None },
+            Sequence::new(&[3, 5, 7], vec![(1, 7), (2, 9)]),
+            Sequence::new(&[3, 5, 2], vec![(1, 2), (2, 4)]),
         ],
         samples: vec![Sample { row_index: 0, target_counts: vec![2, 2] }],
     };

@@ -79,6 +79,12 @@ impl Workload<'_> {
 }
 
 impl DryRank<'_> {
+    /// Returns tokens from all over the vocabulary, since a lookup's gradient costs by the rows that it reaches.
+    pub(super) fn tokens(&self, count: usize) -> Vec<u32> {
+        let vocab_size = self.model.decoder.spec.vocab_size();
+        (0..count).map(|index| (index * vocab_size / count) as u32).collect()
+    }
+
     pub(super) fn optimizer_step(&self) -> Result<()> {
         self.model.params.squared_gradient_norm()?;
         self.model.params.optimizer_step(self.optimizer, StepSettings { step: 1, lr: 0.0, clip: 1.0 })
@@ -97,7 +103,8 @@ pub(super) fn micro_batch(
         (0..count).map(|position| (position, 0)).collect()
     };
     let dropout_key = is_training.then_some(0);
-    let sequences =
-        tokens.chunks(length).map(|tokens| Sequence { tokens, targets: targets(tokens.len()), dropout_key });
+    let sequences = tokens
+        .chunks(length)
+        .map(|tokens| Sequence { dropout_key, ..Sequence::new(tokens, targets(tokens.len())) });
     MicroBatch { sequences: sequences.collect(), samples: Vec::new() }
 }

@@ -26,8 +26,8 @@ impl Workload<'_> {
         let Some(gpu) = &rank.gpu else { return Ok(None) };
         let TypicalStep { tokens, length, target_share, .. } = self.typical;
         let rounds = self.rounds(choices.micro_batch_tokens).max(tokens.div_ceil(MAX_DRY_RUN_TOKENS));
-        let zeros = vec![0; tokens.div_ceil(rounds)];
-        let micro_batch = dry_rank::micro_batch(&zeros, length, target_share, true);
+        let ids = rank.tokens(tokens.div_ceil(rounds));
+        let micro_batch = dry_rank::micro_batch(&ids, length, target_share, true);
         let run = |purpose| {
             let batch = rank.model.upload(&micro_batch)?;
             let stats = rank.model.forward(&batch, purpose)?.backward(&micro_batch, 1.0)?;

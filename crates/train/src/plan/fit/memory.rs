@@ -74,11 +74,11 @@ impl DryRank<'_> {
     fn measure(&self, bounds: TokenBounds, budget: usize, purpose: Purpose) -> Result<Footprint> {
         let resident = self.memory.bytes_in_use();
         let tokens = bounds.per_micro_batch(budget);
-        let zeros = vec![0; tokens.min(MAX_DRY_RUN_TOKENS)];
+        let ids = self.tokens(tokens.min(MAX_DRY_RUN_TOKENS));
         let is_training = purpose != Purpose::Evaluation;
-        let mut micro_batch = dry_rank::micro_batch(&zeros, bounds.longest, 1.0, is_training);
+        let mut micro_batch = dry_rank::micro_batch(&ids, bounds.longest, 1.0, is_training);
         // The head copies the rows that have a target unless all do, so one goes without.
-        if zeros.len() > 1 {
+        if ids.len() > 1 {
             micro_batch.sequences[0].targets.pop();
         }
         let batch = self.model.upload(&micro_batch)?;
@@ -92,7 +92,7 @@ impl DryRank<'_> {
             forward.score()?;
         }
         // The cap keeps sums of these figures from overflowing.
-        let scaled = |bytes: usize| (bytes as f64 * (tokens as f64 / zeros.len() as f64)).min(2e18) as usize;
+        let scaled = |bytes: usize| (bytes as f64 * (tokens as f64 / ids.len() as f64)).min(2e18) as usize;
         Ok(Footprint { activations: scaled(activations), peak: scaled(self.memory.peak_bytes() - resident) })
     }
 }
