@@ -1,5 +1,5 @@
-"""Real checkpoints from the Hub: SmolLM2 and Granite follow TRL's loss curve, Pythia takes TRL's first step, and GPT-2
-starts at transformers' loss.
+"""Real checkpoints from the Hub: SmolLM2 and Granite follow TRL's loss curve, and GPT-2 and Pythia start at
+transformers' loss.
 
     python -m checks.real_models [MODEL...]
 
@@ -25,11 +25,10 @@ from support.trl_run import train_with_trl
 
 FOLLOWING_TRL = {
     "SmolLM2": "HuggingFaceTB/SmolLM2-135M-Instruct",
-    "Pythia": "EleutherAI/pythia-70m",
     "Granite": "ibm-granite/granite-4.0-350m",
 }
-# Pythia magnifies rounding: within four steps, TRL's own fp32 loss strays from float64's by up to 4e-3.
-FIRST_STEP_ONLY = {"Pythia"}
+PYTHIA = "EleutherAI/pythia-70m"
+CURVE_BOUNDS = {"loss": 2e-4, "entropy": 2e-4, "grad_norm": 2e-3, "learning_rate": 1e-6, "num_tokens": 0, "epoch": 1e-9}
 GPT2 = "openai-community/gpt2"
 # Two spaces before a digit are where transformers' GPT2Tokenizer departs from SmolLM2's tokenizer.json.
 AWKWARD = ["Sum:  12 +  30 = 42", "naïve café 数据 🙂\n\n\tend"]
@@ -55,19 +54,15 @@ def check_curve(name: str, texts: list[str], seed: int, folder: Path, tally: Tal
     curve = train_with_trl(model, source, texts, flags | dict(per_device_train_batch_size=4))
     pairs = list(zip(logged_steps(out), curve, strict=True))
     tally.expect(len(pairs) == 2 * math.ceil(len(texts) / 4), f"{name}: two epochs take {len(pairs)} steps")
-    if name in FIRST_STEP_ONLY:
-        pairs = pairs[:1]
-    bounds = {"loss": 2e-4, "entropy": 2e-4, "grad_norm": 2e-3, "learning_rate": 1e-6, "num_tokens": 0, "epoch": 1e-9}
-    for key, bound in bounds.items():
+    for key, bound in CURVE_BOUNDS.items():
         error = max(relative(ours[key], theirs[key]) for ours, theirs in pairs)
         tally.expect(error <= bound, f"{name}: {key} is within {error:.1e} of TRL's (bound {bound:.0e})")
 
     load(out, torch.float32)
     exported, chat = hf.AutoTokenizer.from_pretrained(out), [{"role": "user", "content": AWKWARD[0]}]
     tally.expect(exported(texts).input_ids == source(texts).input_ids, f"{name}: the export splits text as trained")
-    if source.chat_template:
-        rendered = [tokenizer.apply_chat_template(chat, tokenize=False) for tokenizer in (exported, source)]
-        tally.expect(rendered[0] == rendered[1], f"{name}: the export keeps the chat template")
+    rendered = [tokenizer.apply_chat_template(chat, tokenize=False) for tokenizer in (exported, source)]
+    tally.expect(rendered[0] == rendered[1], f"{name}: the export keeps the chat template")
 
 
 def check_gpt2(texts: list[str], folder: Path, tally: Tally) -> None:
@@ -91,19 +86,36 @@ def check_gpt2(texts: list[str], folder: Path, tally: Tally) -> None:
     load(out, torch.float32)
 
 
+def check_pythia(texts: list[str], folder: Path, tally: Tally) -> None:
+    """Pythia magnifies rounding, so that no fp32 curve can be followed: TRL's own first gradient norm may be 2e-4 from
+    float64's, and its fourth loss 4e-3."""
+    out = folder / "pythia"
+    sft(num_processes=2, model_name_or_path=PYTHIA, dataset_name=write_texts(folder / "train.jsonl", texts),
+        output_dir=out, per_device_train_batch_size=len(texts) // 2, max_length=48, max_steps=1, bf16=False,
+        logging_steps=1, save_strategy="no")  # fmt: skip
+    tokenizer = hf.AutoTokenizer.from_pretrained(PYTHIA)
+    reference = hf.AutoModelForCausalLM.from_pretrained(PYTHIA, dtype=torch.float64).eval()
+    with torch.no_grad():
+        want = mean_loss(reference, [encode(tokenizer, text, 48) for text in texts]).item()
+    error, bound = relative(logged_steps(out)[0]["loss"], want), CURVE_BOUNDS["loss"]
+    tally.expect(error <= bound, f"Pythia: the first loss is within {error:.1e} of transformers' (bound {bound:.0e})")
+    load(out, torch.float32)
+
+
 def main() -> None:
     hf.logging.disable_progress_bar()
     disable_progress_bars()
     seed = run_seed()
     tally = Tally()
+    first_steps = {"GPT-2": check_gpt2, "Pythia": check_pythia}
     with scratch() as folder:
         texts = make_texts(seed, folder)
-        for name in named_parts([*FOLLOWING_TRL, "GPT-2"], ["SmolLM2", "Pythia", "GPT-2"] if QUICK else None):
+        for name in named_parts([*FOLLOWING_TRL, *first_steps], ["SmolLM2", *first_steps] if QUICK else None):
             with tally.attempt(name):
                 if name in FOLLOWING_TRL:
                     check_curve(name, texts, seed, folder, tally)
                 else:
-                    check_gpt2(texts, folder, tally)
+                    first_steps[name](texts, folder, tally)
     tally.exit()
 
 
