@@ -127,6 +127,7 @@ fn check(family: &str, ranks: usize, bf16: bool, flags: &str) {
     // A step on the export begins with its loss, in which a damaged config or tokenizer shows too.
     let again = "--output_dir again --num_processes 1 --per_device_train_batch_size 24 --max_steps 1";
     let again = sandbox.sft(family, &format!("{again} --logging_steps 1 --bf16 false"));
+    let again = again.flag("max_length", expected["flags"]["max_length"].to_string());
     again.flag("model_name_or_path", sandbox.path("out")).succeeds();
     assert_near(
         &logged_steps(&sandbox, "again")[0]["loss"],
