@@ -29,7 +29,9 @@ pub(crate) fn copy_model_with_dropout(case: &Path, to: &Path) -> Result<()> {
         fs::copy(file.path(), to.join(file.file_name()))?;
     }
     let mut config = read_json(&to.join("config.json"))?;
-    for (name, value) in config.as_object_mut().context("config.json is not an object")? {
+    let language_model =
+        if config["text_config"].is_object() { &mut config["text_config"] } else { &mut config };
+    for (name, value) in language_model.as_object_mut().context("config.json is not an object")? {
         if name.ends_with("dropout") || name.ends_with("pdrop") {
             *value = 0.1.into();
         }
