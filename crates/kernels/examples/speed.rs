@@ -1,17 +1,17 @@
-//! Measures the GFLOP/s of GEMM and attention on one core, at the shapes of the benchmark's models.
+//! Measures the GFLOP/s of GEMM, attention and the delta rule on one core, at the shapes of the benchmark's models.
 //!
-//! `cargo run --release -p shardtune-kernels --example speed [fp32] [attention] [TOKENS]`
+//! `cargo run --release -p shardtune-kernels --example speed [fp32] [mixers] [TOKENS]`
 
 use std::time::Instant;
 
 use anyhow::Result;
 use shardtune_kernels::{
-    Attention, AttentionBackward, AttentionParams, Backend, Cpu, Dtype, Isa, Matmul, Qkv, Sequences, Tensor,
-    fold_in,
+    Attention, AttentionBackward, AttentionParams, Backend, Cpu, DeltaHeads, DeltaParams, DeltaRule,
+    DeltaRuleBackward, Dtype, Gates, Isa, Matmul, Qkv, Scale, Sequences, Tensor, fold_in,
 };
 
 /// Each linear layer's `out_features` and `in_features`.
-const LAYERS: [(usize, usize); 8] = [
+const LAYERS: [(usize, usize); 9] = [
     (576, 576),
     (192, 576),
     (1536, 576),
@@ -20,6 +20,7 @@ const LAYERS: [(usize, usize); 8] = [
     (1024, 1024),
     (4096, 1024),
     (1024, 4096),
+    (262_208, 640),
 ];
 /// The weights take this much, so that each GEMM finds them in no cache, as in training.
 const WEIGHT_BYTES: usize = 64 << 20;
@@ -37,10 +38,11 @@ fn main() -> Result<()> {
         "d_x",
         "d_W"
     );
-    if !words.iter().any(|word| word == "attention") {
+    if !words.iter().any(|word| word == "mixers") {
         LAYERS.into_iter().try_for_each(|(outputs, inputs)| linear(&cpu, dtype, tokens, outputs, inputs))?;
     }
-    attention(&cpu, dtype, tokens)
+    attention(&cpu, dtype, tokens)?;
+    delta_rule(&cpu, dtype, tokens)
 }
 
 fn random(cpu: &Cpu, rows: usize, cols: usize, dtype: Dtype) -> Result<Tensor> {
@@ -87,9 +89,9 @@ fn linear(cpu: &Cpu, dtype: Dtype, tokens: usize, outputs: usize, inputs: usize)
 
 /// Counts only the FLOPs below the diagonal, and none that are recomputed.
 fn attention(cpu: &Cpu, dtype: Dtype, tokens: usize) -> Result<()> {
-    let (length, head_dim) = (tokens.min(512), 64);
+    let length = tokens.min(512);
     let sequences = &Sequences::new(cpu, vec![length; tokens / length])?;
-    for (heads, kv_heads) in [(9, 3), (16, 16)] {
+    for (heads, kv_heads, head_dim) in [(9, 3, 64), (16, 16, 64), (4, 1, 256)] {
         let params = AttentionParams {
             sequences,
             heads,
@@ -112,5 +114,27 @@ fn attention(cpu: &Cpu, dtype: Dtype, tokens: usize) -> Result<()> {
             gigaflops(2 * operations, |_| cpu.run(AttentionBackward { forward: op, d_out, d_qkv }))?;
         println!("{:>14} {forward:8.1} {backward:8.1}", format!("{heads}/{kv_heads} heads"));
     }
+    Ok(())
+}
+
+/// Counts only the three products with the state that a token needs, and not those within a chunk.
+fn delta_rule(cpu: &Cpu, dtype: Dtype, tokens: usize) -> Result<()> {
+    let (length, heads) =
+        (tokens.min(512), DeltaHeads { key_heads: 16, value_heads: 16, key_dim: 128, value_dim: 128 });
+    let sequences = &Sequences::new(cpu, vec![length; tokens / length])?;
+    let like = || random(cpu, sequences.tokens(), heads.value_size(), dtype);
+    let qkv = || anyhow::Ok(Qkv { q: like()?, k: like()?, v: like()? });
+    let gates = || Gates::allocate(cpu, sequences.tokens(), heads.value_heads);
+    let (qkv, d_qkv, gates, d_gates) = (&qkv()?, &qkv()?, &gates()?, &gates()?);
+    cpu.run(Scale::in_place(&qkv.k, 0.1))?;
+    for gate in [&gates.log_decay, &gates.log_beta] {
+        cpu.write(&vec![-0.1; gate.len()], gate)?;
+    }
+    let (params, out, d_out) = (DeltaParams { sequences, heads, scale: 0.1, qkv, gates }, &like()?, &like()?);
+    let operations = 6 * out.len() * heads.key_dim;
+    let forward = gigaflops(operations, |_| cpu.run(DeltaRule { params, out, state: None }))?;
+    let backward =
+        gigaflops(2 * operations, |_| cpu.run(DeltaRuleBackward { params, d_out, d_qkv, d_gates }))?;
+    println!("{:>14} {forward:8.1} {backward:8.1}", "delta rule");
     Ok(())
 }

@@ -22,8 +22,11 @@ fn every_kernel_matches_its_reference() {
 fn large_matmuls_are_exact() {
     let draw =
         |seed, len| -> Vec<f32> { (0..len as u64).map(|i| (fold_in(seed, i) % 3) as f32 - 1.0).collect() };
-    // The cases are split among threads, split into two left blocks, and too deep to be packed at once.
-    for (threads, m, n, k) in [(3, 131, 200, 300), (1, 1400, 3, 2100), (1, 71, 3, 120_001)] {
+    // The cases are split among threads, split into two left blocks, and too deep to be packed at once, the last with
+    // several right blocks.
+    for (threads, m, n, k) in
+        [(3, 131, 200, 300), (1, 1400, 3, 2100), (1, 71, 3, 120_001), (1, 36, 135, 120_001)]
+    {
         let (a, b) = (draw(1, m * k), draw(2, k * n));
         for transpose_a in [false, true] {
             let left = |row: usize, at: usize| a[if transpose_a { at * m + row } else { row * k + at }];

@@ -24,8 +24,8 @@ pub const HEAD_WEIGHT: &str = "lm_head.weight";
 
 /// Every chunk passes over the LM head's weight and its gradient once more, so chunks should not be small.
 const CHUNK_LOGITS: usize = 1 << 26;
-/// A row of logits starts at a multiple of this. With an odd stride, such as GPT-2's 50,257, a GPU's GEMMs are several
-/// times slower.
+/// The stride of the logits is an odd multiple of this. At one such as GPT-2's 50,257, a GPU's GEMMs are several times
+/// slower, and at one such as Gemma's 262,144, all rows compete for the same sets of a CPU's caches.
 const LOGIT_ALIGNMENT: usize = 64;
 /// Each chunk rounds a bf16 gradient once more. Up to this many, that is less than what summing it over ranks adds.
 const MAX_BF16_CHUNKS: usize = 8;
@@ -271,7 +271,7 @@ impl Head {
             let lm_head = self.lm_head.for_chunk(cx, rows.clone());
             let padded = cx.device().allocate(
                 rows.len(),
-                vocab_size.next_multiple_of(LOGIT_ALIGNMENT),
+                (vocab_size.div_ceil(LOGIT_ALIGNMENT) | 1) * LOGIT_ALIGNMENT,
                 cx.compute(),
             )?;
             let logits = padded.col_range(0..vocab_size);

@@ -28,6 +28,8 @@ const LEFT_BLOCK_MIN_ROWS: usize = 1020;
 /// A left block that would take more than this when packed, as one with a vocabulary for its depth does, is
 /// packed a depth block at a time instead.
 const LEFT_BLOCK_MAX_BYTES: usize = 16 << 20;
+/// Such a left block is multiplied by as many columns at once as have this many bytes of sums.
+const SUMS_BYTES: usize = 3 << 20;
 /// Below this many multiply-adds, waking another thread costs more than it saves.
 const TASK_MIN_MULTIPLY_ADDS: usize = 1 << 21;
 
@@ -107,19 +109,31 @@ fn by_right_blocks(
     let whole = (4 * m * gemm.words(k) <= LEFT_BLOCK_MAX_BYTES).then(|| gemm.pack_left(left)).transpose()?;
     let depths = blocks(k, PANEL_MULTIPLE, BLOCK_WORDS * gemm.elements_per_word());
     let deepest = depths.clone().map(|depth| depth.len()).max().unwrap_or(k);
-    for cols in blocks(right.lines(), PANEL_MULTIPLE, block_bytes / (4 * gemm.words(deepest))) {
-        let last = output.part(0..m, cols.clone());
-        // Sums between depth blocks stay in fp32, and compact, whatever the output is.
-        let sums = (deepest < k).then(|| scratch(m, cols.len(), Dtype::F32)).transpose()?;
-        let sums = sums.as_ref().map(RawMatrix::of);
+    let block_cols = block_bytes / (4 * gemm.words(deepest));
+    // A left operand that is packed a depth block at a time should serve many right blocks each time.
+    let group_cols = if whole.is_some() { block_cols } else { block_cols.max(SUMS_BYTES / (4 * m)) };
+    for group in blocks(right.lines(), PANEL_MULTIPLE, group_cols) {
+        let (right, last) = (right.part(group.clone(), 0..k), output.part(0..m, group.clone()));
+        // Sums between depth blocks stay in fp32, and each block's are compact, whatever the output is.
+        let columns: Vec<_> = blocks(group.len(), PANEL_MULTIPLE, block_cols).collect();
+        let sums =
+            columns.iter().map(|cols| (deepest < k).then(|| scratch(m, cols.len(), Dtype::F32)).transpose());
+        let sums: Vec<_> = sums.collect::<Result<_>>()?;
         for depth in depths.clone() {
-            let panels = gemm.pack_right(right.part(cols.clone(), depth.clone()))?;
-            let partial_sums = sums.filter(|_| depth.start > 0);
-            let output = sums.filter(|_| depth.end < k).map_or(last, Output::unscaled);
-            let multiply = |left| gemm.multiply(left, panels.view(), partial_sums, output);
-            match &whole {
-                Some(whole) => multiply(whole.matrix.with_cols(depth)),
-                None => multiply(gemm.pack_left(left.part(0..m, depth))?.matrix),
+            let packed;
+            let left = match &whole {
+                Some(whole) => whole.matrix.with_cols(depth.clone()),
+                None => {
+                    packed = gemm.pack_left(left.part(0..m, depth.clone()))?;
+                    packed.matrix
+                }
+            };
+            for (cols, sums) in columns.iter().zip(&sums) {
+                let panels = gemm.pack_right(right.part(cols.clone(), depth.clone()))?;
+                let sums = sums.as_ref().map(RawMatrix::of);
+                let output =
+                    sums.filter(|_| depth.end < k).map_or(last.part(0..m, cols.clone()), Output::unscaled);
+                gemm.multiply(left, panels.view(), sums.filter(|_| depth.start > 0), output);
             }
         }
     }
