@@ -28,6 +28,11 @@ pub trait Collectives {
         bail!("this transport cannot keep weights gathered")
     }
 
+    /// Whether these are CPU ranks that a network joins, so that each byte of a collective is costly.
+    fn is_over_network(&self) -> bool {
+        false
+    }
+
     /// Returns the dtype in which the group reduces gradients.
     fn gradient_dtype(&self) -> Dtype {
         Dtype::F32

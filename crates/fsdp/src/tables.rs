@@ -46,6 +46,10 @@ impl<'a> TableGradients<'a> {
         Self { params, accumulate, written: RefCell::default() }
     }
 
+    pub fn is_over_network(&self) -> bool {
+        self.params.mesh.shards.is_over_network()
+    }
+
     /// Returns the largest `count` of the ranks that reduce together. The host waits for them.
     pub fn largest(&self, count: usize) -> Result<usize> {
         let counts = self.params.mesh.shards.all_gather_u64(&[count as u64])?.concat();

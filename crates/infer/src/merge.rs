@@ -98,11 +98,10 @@ impl Merge {
         };
 
         let saved = weights.saved_model();
-        let tensors = saved
-            .parameters
-            .iter()
-            .map(|(name, index)| (name.clone(), decoder.parameters[*index].shape.clone()));
-        let layout = WeightLayout::new("model", tensors, dtype, &saved.copies, &[]);
+        let tensors = saved.parameters.iter().map(|(name, index)| {
+            (name.clone(), decoder.parameters[*index].shape.clone(), saved.dtype_of(*index, dtype))
+        });
+        let layout = WeightLayout::new("model", tensors, &saved.copies, &[]);
         layout.create(dir)?;
         let writer = layout.writer(dir)?;
         let mut rounding = (dtype != hub::Dtype::F32).then(|| Rounding::new(dtype));

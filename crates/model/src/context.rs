@@ -33,6 +33,9 @@ pub type WriteRows<'a> = &'a mut dyn FnMut(Range<usize>, Gradient) -> Result<()>
 
 /// Takes a table's gradient some rows at a time. Several ranks run the model, and must all make the same calls.
 pub trait ShardedTables {
+    /// Whether each gradient crosses a network, so that few of them are worth more memory.
+    fn is_over_network(&self) -> bool;
+
     /// Returns the largest `count` that any of them gives.
     fn largest(&self, count: usize) -> Result<usize>;
 

@@ -53,6 +53,10 @@ impl Collectives for DryCollectives {
         self.size
     }
 
+    fn is_over_network(&self) -> bool {
+        self.transport == Transport::Mpi
+    }
+
     fn allocate_shard(&self, len: usize, dtype: Dtype) -> Result<Tensor> {
         self.device.allocate(1, len, dtype)
     }

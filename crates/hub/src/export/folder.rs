@@ -163,6 +163,10 @@ fn edited_config(source: &Value, rows: u64, roles: &Roles, settings: &ExportSett
     }
     if settings.unties_head {
         config["tie_word_embeddings"] = false.into();
+        // LFM2 has a second name for it, which wins.
+        if let Some(is_tied) = config.get_mut("tie_embedding") {
+            *is_tied = false.into();
+        }
     }
     align_token_ids(&mut config, rows, roles, &[]);
     if let Some(config) = config.as_object_mut() {

@@ -37,9 +37,8 @@ const COPIED_BYTES: usize = 1 << 20;
 #[derive(Debug)]
 pub struct WeightLayout {
     stem: String,
-    dtype: Dtype,
-    /// The tensors of that type, in the order in which they were given.
-    tensors: Vec<TensorLocation>,
+    /// The tensors that are written, in the order in which they were given.
+    tensors: Vec<(TensorLocation, Dtype)>,
     copies: Vec<TensorLocation>,
     shards: Vec<Shard>,
 }
@@ -61,31 +60,31 @@ struct Shard {
 }
 
 impl WeightLayout {
-    /// Lays out `STEM.safetensors`, or past 50 GB its shards and index. `tensors` are the names and shapes of those
-    /// that are written in `dtype`, and `copies` keep their own types. `metadata` goes into each file's header.
+    /// Lays out `STEM.safetensors`, or past 50 GB its shards and index. `tensors` are the names, shapes and types of
+    /// those that are written, and `copies` keep their own. `metadata` goes into each file's header.
     pub fn new(
         stem: &str,
-        tensors: impl IntoIterator<Item = (String, Vec<usize>)>,
-        dtype: Dtype,
+        tensors: impl IntoIterator<Item = (String, Vec<usize>, Dtype)>,
         copies: &[RawTensor],
         metadata: &[(&str, &str)],
     ) -> Self {
-        Self::with_shard_limit(stem, tensors, dtype, copies, metadata, MAX_SHARD_BYTES)
+        Self::with_shard_limit(stem, tensors, copies, metadata, MAX_SHARD_BYTES)
     }
 
     pub(crate) fn with_shard_limit(
         stem: &str,
-        tensors: impl IntoIterator<Item = (String, Vec<usize>)>,
-        dtype: Dtype,
+        tensors: impl IntoIterator<Item = (String, Vec<usize>, Dtype)>,
         copies: &[RawTensor],
         metadata: &[(&str, &str)],
         max_shard_bytes: u64,
     ) -> Self {
         let metadata: Value = [("format", "pt")].iter().chain(metadata).copied().collect();
         let empty_shard = || (Map::from_iter([("__metadata__".to_owned(), metadata.clone())]), 0);
-        let element_type = dtype.element_type();
-        let tensors = tensors.into_iter().map(|(name, shape)| RawTensor { name, shape, element_type });
-        let mut all: Vec<_> = tensors.chain(copies.iter().cloned()).enumerate().collect();
+        let raw = |(name, shape, dtype): (_, _, Dtype)| {
+            (RawTensor { name, shape, element_type: dtype.element_type() }, dtype)
+        };
+        let (tensors, dtypes): (Vec<_>, Vec<_>) = tensors.into_iter().map(raw).unzip();
+        let mut all: Vec<_> = tensors.into_iter().chain(copies.iter().cloned()).enumerate().collect();
         // The format allows no gaps, so only an order by falling width keeps every tensor aligned.
         all.sort_by_key(|(_, tensor)| Reverse(tensor.element_type.bitsize()));
 
@@ -105,13 +104,14 @@ impl WeightLayout {
         full.push(open);
         let mut tensors: Vec<_> = placed.into_values().collect();
         let copies = tensors.split_off(tensors.len() - copies.len());
+        let tensors = tensors.into_iter().zip(dtypes).collect();
 
         let count = full.len();
         let shards = full.into_iter().zip(1..).map(|((header, data_bytes), number)| {
             let part = if count == 1 { String::new() } else { format!("-{number:05}-of-{count:05}") };
             Shard { name: format!("{stem}{part}.safetensors"), header: encode_header(header), data_bytes }
         });
-        Self { stem: stem.to_owned(), dtype, tensors, copies, shards: shards.collect() }
+        Self { stem: stem.to_owned(), tensors, copies, shards: shards.collect() }
     }
 
     /// The total size of the files.
@@ -168,7 +168,7 @@ impl WeightLayout {
 
     fn index(&self) -> Value {
         let total_size: u64 = self.shards.iter().map(|shard| shard.data_bytes).sum();
-        let tensors = self.tensors.iter().chain(&self.copies);
+        let tensors = self.tensors.iter().map(|(tensor, _)| tensor).chain(&self.copies);
         let files = tensors.map(|tensor| (tensor.name.as_str(), self.shards[tensor.shard].name.as_str()));
         json!({"metadata": {"total_size": total_size}, "weight_map": files.collect::<Value>()})
     }
@@ -231,8 +231,8 @@ impl ChecksummedFile {
 impl WeightWriter<'_> {
     /// Stores `values` as the elements from `first` on of the layout's tensor number `tensor`.
     pub fn write(&self, tensor: usize, first: usize, values: &[f32]) -> Result<()> {
-        let WeightLayout { dtype, tensors, shards, .. } = self.layout;
-        let TensorLocation { name, bytes, shard, first_byte } = &tensors[tensor];
+        let WeightLayout { tensors, shards, .. } = self.layout;
+        let (TensorLocation { name, bytes, shard, first_byte }, dtype) = &tensors[tensor];
         let len = bytes / dtype.size();
         ensure!(
             first + values.len() <= len,

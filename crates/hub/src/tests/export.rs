@@ -15,6 +15,10 @@ fn tensors() -> [(String, Vec<usize>); 3] {
     [("small".into(), vec![3, 5]), ("large".into(), vec![3 * CHUNK + 11]), ("one".into(), vec![1])]
 }
 
+fn typed(dtype: Dtype) -> [(String, Vec<usize>, Dtype); 3] {
+    tensors().map(|(name, shape)| (name, shape, dtype))
+}
+
 /// Values that every type holds exactly.
 fn values(shape: &[usize]) -> Vec<f32> {
     (0..shape.iter().product()).map(|at: usize| (at % 251) as f32 - 100.0).collect()
@@ -48,7 +52,7 @@ fn assert_holds_the_tensors(dir: &Path, dtype: Dtype) {
 fn slices_written_by_ranks_make_a_valid_file() {
     for dtype in [Dtype::F32, Dtype::F16, Dtype::Bf16] {
         let (dir, layout) =
-            (folder(&[("notes", "")]), WeightLayout::new("model", tensors(), dtype, &[], &[("base", "1f")]));
+            (folder(&[("notes", "")]), WeightLayout::new("model", typed(dtype), &[], &[("base", "1f")]));
         export(&layout, dir.path());
         assert_holds_the_tensors(dir.path(), dtype);
         let bytes = fs::read(dir.path().join("model.safetensors")).unwrap();
@@ -64,7 +68,7 @@ fn weights_past_the_limit_get_shards_and_an_index() {
     let dir = folder(&[] as &[(&str, &str)]);
     let dir = dir.path();
     export(
-        &WeightLayout::with_shard_limit("model", tensors(), Dtype::Bf16, &[], &[], 6 * CHUNK as u64 + 52),
+        &WeightLayout::with_shard_limit("model", typed(Dtype::Bf16), &[], &[], 6 * CHUNK as u64 + 52),
         dir,
     );
     assert_eq!(
@@ -96,7 +100,7 @@ fn copies_keep_their_types_and_bytes_and_are_aligned_sharded_and_checksummed() {
     let copies = stored.map(|(name, ..)| source.raw_tensor(name).unwrap());
 
     let out = folder(&[] as &[(&str, &str)]);
-    let layout = WeightLayout::with_shard_limit("model", tensors(), Dtype::Bf16, &copies, &[], 3_000_000);
+    let layout = WeightLayout::with_shard_limit("model", typed(Dtype::Bf16), &copies, &[], 3_000_000);
     layout.create(out.path()).unwrap();
     let mut partials = [0; 2];
     for (rank, (_, shape)) in tensors().iter().enumerate() {
@@ -128,7 +132,7 @@ fn copies_from_torch_save_are_in_row_major_order() {
     let source =
         open_weights(folder(&[("pytorch_model.bin", include_bytes!("fixtures/zip.bin"))]).path()).unwrap();
     let copies: Vec<_> = source.names().filter_map(|name| source.raw_tensor(name)).collect();
-    let (out, layout) = (folder(&[("notes", "")]), WeightLayout::new("model", [], Dtype::F16, &copies, &[]));
+    let (out, layout) = (folder(&[("notes", "")]), WeightLayout::new("model", [], &copies, &[]));
     layout.create(out.path()).unwrap();
     layout.writer(out.path()).unwrap().copy(&source, 0, 1).unwrap();
     let written = open_weights(out.path()).unwrap();
@@ -142,7 +146,7 @@ fn copies_from_torch_save_are_in_row_major_order() {
 #[test]
 fn what_does_not_fit_is_refused() {
     let dir = TempDir::new().unwrap();
-    let layout = WeightLayout::new("model", tensors(), Dtype::F16, &[], &[]);
+    let layout = WeightLayout::new("model", typed(Dtype::F16), &[], &[]);
     layout.create(dir.path()).unwrap();
     let writer = layout.writer(dir.path()).unwrap();
     assert_refused(writer.write(0, 14, &[0.0; 2]), "15 elements");

@@ -1,6 +1,6 @@
 //! OLMo 3: a norm after each branch and none before it, QK norm over all heads together, and sliding windows.
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 
 use super::layer_types;
 use super::llama::{self, Biases, Defaults};
@@ -32,7 +32,18 @@ pub(super) fn spec(config: HfConfig) -> Result<ModelSpec> {
     layer_types::set_windows(config, &mut model, window, |layer| (layer + 1) % 4 != 0)?;
 
     let (head_dim, max_positions) = llama::rope_sizes(config, DEFAULTS)?;
-    for rope in RopeParameters::by_layer_type(config)? {
+    // The first releases of transformers 5 wrote one set, whose scaling is that of the full layers.
+    let ropes = if RopeParameters::is_flat(config)? {
+        let full = RopeParameters::flat(config)?;
+        ensure!(
+            full.rope_type()? != "longrope",
+            "`rope_parameters` has \"longrope\" for only one type of layer"
+        );
+        [full.unscaled(), full]
+    } else {
+        RopeParameters::by_layer_type(config)?
+    };
+    for rope in ropes {
         let rope = rope.or_field("rope_theta", config, "rope_theta").or("rope_theta", DEFAULTS.rope_theta);
         model.ropes.push(RopeSpec::new(&rope, head_dim, max_positions)?);
     }

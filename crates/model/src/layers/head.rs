@@ -224,7 +224,9 @@ impl Head {
         backward: impl FnOnce(Context, usize) -> Result<T>,
     ) -> Result<T> {
         if table::is_in_pieces(cx, self.weight) {
-            let chunks = self.chunks(targets, MIN_REDUCED_TARGETS);
+            // Over a network, a chunk's logits may have as many elements as the weight.
+            let affordable = if cx.sharded_tables().is_over_network() { self.weight.cols } else { 0 };
+            let chunks = self.chunks(targets, MIN_REDUCED_TARGETS.max(affordable));
             // Every chunk of any rank is a reduction for all, to which a rank with fewer adds zeros.
             let reductions = cx.sharded_tables().largest(chunks)?;
             let result = backward(cx, chunks)?;

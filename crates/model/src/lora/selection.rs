@@ -10,6 +10,7 @@ use super::tie::Tie;
 use super::wrapper::confine_to_language_model;
 use crate::decoder::Decoder;
 use crate::layers::head::{HEAD_MODULE, HEAD_WEIGHT};
+use crate::naming::Naming;
 use crate::params::adapters::LoraPlan;
 use crate::params::{Parameter, Registry, Role};
 use crate::spec::ModelSpec;
@@ -19,8 +20,9 @@ impl Decoder {
     /// decoder's spec is `spec`, but perhaps no longer tied.
     pub fn with_lora(spec: ModelSpec, config: &Value, source: LoraSource) -> Result<Self> {
         let mut base = Decoder::new(spec);
-        let mut lora = LoraConfig::new(config)?;
         let mut config = config.clone();
+        rename_head(&base.spec, &mut config);
+        let mut lora = LoraConfig::new(&config)?;
         if !matches!(lora.targets, Targets::Given(_)) {
             let names = implied_names(&base, &lora.targets);
             config["target_modules"] = json!(names);
@@ -142,6 +144,15 @@ pub(super) fn is_in_chosen_block(base: &Decoder, lora: &LoraConfig, parameter: &
 /// Says in a message where a name was looked for.
 fn searched_model(base: &Decoder) -> &'static str {
     if base.spec.is_wrapped() { "the towers do not train, and the language model" } else { "this model" }
+}
+
+/// GPT-NeoX's head is `embed_out` in its files and in transformers 4, and commands still call it so.
+fn rename_head(spec: &ModelSpec, config: &mut Value) {
+    let released = Naming::Released.rename(spec, HEAD_MODULE);
+    for key in ["target_modules", "modules_to_save"] {
+        let names = config.get_mut(key).and_then(Value::as_array_mut).into_iter().flatten();
+        names.filter(|name| **name == released).for_each(|name| *name = HEAD_MODULE.into());
+    }
 }
 
 fn last_part(module: &str) -> String {

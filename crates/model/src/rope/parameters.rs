@@ -33,10 +33,8 @@ impl RopeParameters {
         let by_type = Value::Object(fields(config, "rope_parameters")?);
         let [sliding, full] =
             ["sliding_attention", "full_attention"].map(|key| fields(HfConfig(&by_type), key));
-        let is_by_type =
-            by_type.as_object().is_some_and(|sets| sets.values().all(|set| set.is_object() || set.is_null()));
         ensure!(
-            is_by_type,
+            !Self::is_flat(config)?,
             "`rope_parameters` must have a set for \"sliding_attention\" and one for \"full_attention\""
         );
         let mut full = full?;
@@ -51,6 +49,16 @@ impl RopeParameters {
             );
         }
         Ok(sets)
+    }
+
+    /// Whether `rope_parameters` is one set, and not one for each type of layer.
+    pub(crate) fn is_flat(config: HfConfig) -> Result<bool> {
+        Ok(fields(config, "rope_parameters")?.values().any(|value| !value.is_object() && !value.is_null()))
+    }
+
+    /// Returns the same base frequency with no scaling.
+    pub(crate) fn unscaled(&self) -> Self {
+        Self::new(Map::new()).or_field("rope_theta", self.fields(), "rope_theta")
     }
 
     fn new(fields: Map<String, Value>) -> Self {

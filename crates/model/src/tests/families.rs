@@ -69,6 +69,17 @@ fn transformers_4_and_5_spell_the_same_rope_parameters() {
 }
 
 #[test]
+fn olmo_3_scales_only_its_full_layers_in_every_spelling() {
+    let yarn = json!({"rope_type": "yarn", "factor": 8.0, "original_max_position_embeddings": 64});
+    let (theta, olmo) = (json!({"rope_theta": 500.0}), |fields| spec(&with(tiny("olmo3"), fields)));
+    let full = with(yarn.clone(), theta.clone());
+    let by_type = olmo(json!({"rope_parameters": {"full_attention": full, "sliding_attention": theta}}));
+    assert_ne!(by_type.ropes[0], by_type.ropes[1]);
+    assert_eq!(olmo(json!({"rope_parameters": full})), by_type);
+    assert_eq!(olmo(json!({"rope_theta": 500.0, "rope_scaling": yarn})), by_type);
+}
+
+#[test]
 fn windows_go_to_the_blocks_that_transformers_gives_them() {
     let on = json!({"use_sliding_window": true, "sliding_window": 5, "max_window_layers": 2});
     let types = json!({"layer_types": ["sliding_attention", "full_attention", "full_attention"]});

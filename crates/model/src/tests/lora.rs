@@ -191,3 +191,11 @@ fn a_new_adapter_is_uniform_and_zero_however_it_is_sliced() {
     assert!(draw(adapter.a, 2, 0) != a && draw(decoder.adapters[1].a, 1, 0) != a);
     assert!(draw(adapter.b, 1, 0).iter().all(|&value| value == 0.0));
 }
+
+#[test]
+fn gpt_neoxs_head_may_have_its_released_name() {
+    for key in ["target_modules", "modules_to_save"] {
+        let saved = |head| adapt(&tiny("gpt_neox"), json!({key: ["dense", head]})).unwrap().saved_tensors();
+        assert_eq!(saved("embed_out"), saved("lm_head"));
+    }
+}

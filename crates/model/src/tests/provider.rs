@@ -42,6 +42,10 @@ impl WeightProvider for Provider {
 }
 
 impl ShardedTables for Provider {
+    fn is_over_network(&self) -> bool {
+        false
+    }
+
     /// Another rank is taken to have one more.
     fn largest(&self, count: usize) -> Result<usize> {
         Ok(count + 1)

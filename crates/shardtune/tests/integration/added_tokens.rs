@@ -99,8 +99,8 @@ impl Sandbox {
     }
 
     fn write_tensors(&self, folder: &str, stem: &str, tensors: &Tensors) {
-        let shapes = tensors.iter().map(|(name, (shape, _))| (name.clone(), shape.clone()));
-        let (layout, dir) = (WeightLayout::new(stem, shapes, Dtype::F32, &[], &[]), self.path(folder));
+        let shapes = tensors.iter().map(|(name, (shape, _))| (name.clone(), shape.clone(), Dtype::F32));
+        let (layout, dir) = (WeightLayout::new(stem, shapes, &[], &[]), self.path(folder));
         _ = std::fs::remove_file(dir.join(format!("{stem}.safetensors")));
         layout.create(&dir).unwrap();
         let writer = layout.writer(&dir).unwrap();

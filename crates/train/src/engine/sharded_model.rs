@@ -118,6 +118,10 @@ fn lend<T>(gathered: Gathered, compute: impl FnOnce(UnitWeights) -> Result<T>) -
 struct FsdpTables<'a>(&'a TableGradients<'a>);
 
 impl ShardedTables for FsdpTables<'_> {
+    fn is_over_network(&self) -> bool {
+        self.0.is_over_network()
+    }
+
     fn largest(&self, count: usize) -> Result<usize> {
         self.0.largest(count)
     }

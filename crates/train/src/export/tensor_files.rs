@@ -46,10 +46,12 @@ impl TensorFiles {
             .iter()
             .enumerate()
             .for_each(|(tensor_index, &(_, index))| tensor_indices[index].push(tensor_index));
-        let tensors = saved.into_iter().map(|(name, index)| (name, parameters[index].shape.clone()));
+        let tensors = saved
+            .into_iter()
+            .map(|(name, index)| (name, parameters[index].shape.clone(), model.dtype_of(index, dtype)));
         let base = base.filter(|_| state == State::Weights && is_adapter);
         let metadata = base.map(BaseIdentity::metadata).unwrap_or_default();
-        Self { state, layout: WeightLayout::new(stem, tensors, dtype, copies, &metadata), tensor_indices }
+        Self { state, layout: WeightLayout::new(stem, tensors, copies, &metadata), tensor_indices }
     }
 
     pub(crate) fn bytes(&self) -> u64 {

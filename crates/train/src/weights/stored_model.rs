@@ -28,14 +28,21 @@ pub struct SavedModel {
     pub parameters: Vec<(String, usize)>,
     /// The starting model's tensors that are copied, such as a vision tower's.
     pub copies: Vec<RawTensor>,
+    /// The parameters that a 16-bit model stores in fp32, as Qwen3.5 does its decay rates.
+    in_fp32: HashSet<usize>,
 }
 
 impl SavedModel {
+    /// Returns the type of a parameter in a model that is saved in `dtype`.
+    pub fn dtype_of(&self, parameter: usize, dtype: hub::Dtype) -> hub::Dtype {
+        if self.in_fp32.contains(&parameter) { hub::Dtype::F32 } else { dtype }
+    }
+
     /// Stands in for the real one in a plan that has not seen the weights.
     pub(crate) fn without_copies(decoder: &Decoder) -> Self {
         let of_base = decoder.parameters.iter().zip(0..).filter(|(parameter, _)| parameter.is_of_base());
         let named = of_base.map(|(parameter, index)| (decoder.spec.stored_name(&parameter.name), index));
-        Self { parameters: named.collect(), copies: Vec::new() }
+        Self { parameters: named.collect(), copies: Vec::new(), in_fp32: HashSet::new() }
     }
 }
 
@@ -97,10 +104,17 @@ impl StoredModel {
 
     /// Returns the tensors of `decoder` once it is saved. Those that `is_copied` stay as they are stored.
     pub(crate) fn saved(&self, decoder: &Decoder, is_copied: impl Fn(usize) -> bool) -> SavedModel {
-        let mut saved = SavedModel { parameters: Vec::new(), copies: Vec::new() };
+        let mut saved = SavedModel { parameters: Vec::new(), copies: Vec::new(), in_fp32: HashSet::new() };
+        let is_16_bit = self.dtype() != hub::Dtype::F32;
         for (parameter, index) in decoder.parameters.iter().zip(0..).filter(|(p, _)| p.is_of_base()) {
             let mut names = full_names(&decoder.spec, &parameter.name).into_iter();
-            match names.find(|name| self.weights.shape(name).is_some()) {
+            let stored = names.find(|name| self.weights.shape(name).is_some());
+            if is_16_bit
+                && stored.as_ref().is_some_and(|name| self.weights.stored_dtype([name]) == hub::Dtype::F32)
+            {
+                saved.in_fp32.insert(index);
+            }
+            match stored {
                 Some(name) if is_copied(index) => saved.copies.extend(self.weights.raw_tensor(&name)),
                 Some(name) => saved.parameters.push((name, index)),
                 // As in transformers, a bare model's tensors get the names of the whole one.
@@ -142,7 +156,7 @@ impl StoredModel {
             ensure!(
                 !(heads.contains(repeat) && self.base.spec.is_tied()),
                 "config.json ties the head to the embedding, but the stored `{repeat}` differs from it; \
-                 set \"tie_word_embeddings\": false there"
+                 set \"tie_word_embeddings\" to false there, and LFM2's \"tie_embedding\" too"
             );
             bail!(
                 "the stored `{name}` and `{repeat}` are one parameter, but they differ; remove one of them"

@@ -43,6 +43,10 @@ impl MpiGroup {
 }
 
 impl Collectives for MpiGroup {
+    fn is_over_network(&self) -> bool {
+        true
+    }
+
     fn rank(&self) -> usize {
         self.rank
     }

@@ -90,8 +90,9 @@ fn write_weights(folder: &Path) -> Result<()> {
     tensors.extend(
         ["input", "post_attention"].map(|name| (format!("layers.0.{name}_layernorm"), vec![HIDDEN_SIZE])),
     );
-    let named = tensors.iter().map(|(name, shape)| (format!("model.{name}.weight"), shape.clone()));
-    let layout = hub::WeightLayout::new("model", named, hub::Dtype::F32, &[], &[]);
+    let named =
+        tensors.iter().map(|(name, shape)| (format!("model.{name}.weight"), shape.clone(), hub::Dtype::F32));
+    let layout = hub::WeightLayout::new("model", named, &[], &[]);
     layout.create(folder)?;
     let writer = layout.writer(folder)?;
     for (index, (_, shape)) in tensors.iter().enumerate() {

@@ -2,6 +2,7 @@
 
 mod adapters;
 mod buffers;
+mod stored_types;
 mod whole_models;
 
 use std::collections::BTreeMap;
