@@ -26,7 +26,9 @@ template <int N, class T, int WIDTH, int ACTIVATION> struct Window {
 
     // Moves on to the next token, and forgets those of an earlier sequence.
     INLINE void push(Group<T, N> input, u32 position) {
-        UNROLL for (int back = WIDTH - 1; back > 0; back--) EACH(i, N) inputs[back][i] = back <= position ? inputs[back - 1][i] : 0.f;
+        UNROLL for (int back = WIDTH - 1; back > 0; back--) {
+            EACH(i, N) inputs[back][i] = back <= position ? inputs[back - 1][i] : 0.f;
+        }
         EACH(i, N) inputs[0][i] = input[i];
     }
 
@@ -41,7 +43,8 @@ template <int N, class T, class Bias, int WIDTH, int ACTIVATION>
 KERNEL(BLOCK) causal_conv(Rows<T> x, const u32 *positions, const T *weight, const Bias *bias, Rows<T> out, i64 tokens,
                           i64 channels, int strip) {
     Position<N> place(channels);
-    i64 index = place.row, col = place.col, first = index * strip, end = first + strip < tokens ? first + strip : tokens;
+    i64 index = place.row, col = place.col;
+    i64 first = index * strip, end = first + strip < tokens ? first + strip : tokens;
     if (first >= tokens) return;
     Window<N, T, WIDTH, ACTIVATION> window(x, weight, bias, first, col);
     for_each_prefetched(first, end, [&](i64 token) { return load<N>(x.at(token, col)); }, [&](i64 token, auto input) {
@@ -54,11 +57,12 @@ KERNEL(BLOCK) causal_conv(Rows<T> x, const u32 *positions, const T *weight, cons
 
 // Each strip leaves its part of the gradients of the weight and the bias in a row of their own.
 template <int N, class T, class Bias, class DWeight, class DBias, int WIDTH, int ACTIVATION>
-KERNEL(BLOCK, 1) causal_conv_backward(Rows<T> x, const u32 *positions, const T *weight, const Bias *bias, Rows<T> d_out,
-                                   Rows<T> d_x, Rows<DWeight> d_weights, Rows<DBias> d_biases, i64 tokens, i64 channels,
-                                   int strip) {
+KERNEL(BLOCK, 1) causal_conv_backward(
+    Rows<T> x, const u32 *positions, const T *weight, const Bias *bias, Rows<T> d_out, Rows<T> d_x,
+    Rows<DWeight> d_weights, Rows<DBias> d_biases, i64 tokens, i64 channels, int strip) {
     Position<N> place(channels);
-    i64 index = place.row, col = place.col, first = index * strip, end = first + strip < tokens ? first + strip : tokens;
+    i64 index = place.row, col = place.col;
+    i64 first = index * strip, end = first + strip < tokens ? first + strip : tokens;
     if (first >= tokens) return;
     Window<N, T, WIDTH, ACTIVATION> window(x, weight, bias, first, col);
     // An input's gradient is complete once the WIDTH - 1 tokens after it have gone by.
@@ -66,7 +70,9 @@ KERNEL(BLOCK, 1) causal_conv_backward(Rows<T> x, const u32 *positions, const T *
     struct Loaded {
         Group<T, N> input, d;
     };
-    auto fetch = [&](i64 token) { return token < tokens ? Loaded{load<N>(x.at(token, col)), load<N>(d_out.at(token, col))} : Loaded{}; };
+    auto fetch = [&](i64 token) {
+        return token < tokens ? Loaded{load<N>(x.at(token, col)), load<N>(d_out.at(token, col))} : Loaded{};
+    };
     for_each_prefetched(first, end + WIDTH - 1, fetch, [&](i64 token, Loaded loaded) {
         u32 position = token < tokens ? positions[token] : 0;
         window.push(loaded.input, position);

@@ -38,7 +38,8 @@ template <int C> struct Decays {
 
     INLINE void compute(const float *log_decay, Chunk chunk, Heads heads, u32 head) {
         int token = threadIdx.x;
-        if (token < C) logs[token] = token < chunk.len ? log_decay[(i64)(chunk.start + token) * heads.value_heads + head] : 0.f;
+        i64 gate = (i64)(chunk.start + token) * heads.value_heads + head;
+        if (token < C) logs[token] = token < chunk.len ? log_decay[gate] : 0.f;
         __syncthreads();
         if (token < C) {
             float sum = 0.f, error = 0.f;
@@ -59,7 +60,8 @@ template <int C> struct Decays {
     }
 };
 
-template <int C> INLINE void fetch_factors(Factors (&to)[C], const Factors *from, u32 start, u32 len, Heads heads, u32 head) {
+template <int C>
+INLINE void fetch_factors(Factors (&to)[C], const Factors *from, u32 start, u32 len, Heads heads, u32 head) {
     int token = threadIdx.x;
     if (token < len) start_copy(to + token, from + (i64)(start + token) * heads.value_heads + head);
     else if (token < C) to[token] = {};
@@ -67,8 +69,9 @@ template <int C> INLINE void fetch_factors(Factors (&to)[C], const Factors *from
 
 // Writes each chunk's T and P, a row for each token, and its factors. A block takes one chunk of one key head.
 template <int N, class T, int KEY>
-KERNEL(BLOCK, 1) delta_prepare(const Chunk *chunks, Heads heads, float scale, Rows<T> q, Rows<T> k, const float *log_decay,
-                            const float *log_beta, Factors *factors, Rows<T> inverses, Rows<T> scores) {
+KERNEL(BLOCK, 1) delta_prepare(
+    const Chunk *chunks, Heads heads, float scale, Rows<T> q, Rows<T> k, const float *log_decay,
+    const float *log_beta, Factors *factors, Rows<T> inverses, Rows<T> scores) {
     constexpr int C = CHUNK<T>;
     struct Shared {
         Tile<T, C, KEY> keys, queries;
@@ -142,7 +145,8 @@ template <int N, class T, int KEY> struct Scan {
 
     // The first of `values` gets `by_value`.
     template <bool WITH_QUERIES>
-    INLINE void fetch(u32 start, Rows<T> q, Rows<T> k, Rows<T> by_value, const Factors *factors, Rows<T> inverses, Rows<T> scores) {
+    INLINE void fetch(u32 start, Rows<T> q, Rows<T> k, Rows<T> by_value, const Factors *factors, Rows<T> inverses,
+                      Rows<T> scores) {
         u32 key_head = head / heads.group;
         shared.keys.template fetch<N>(head_of(k, start, key_head, heads.key_dim), len(start), heads.key_dim);
         shared.inverse.template fetch<16 / sizeof(T)>(head_of(inverses, start, head, C), len(start), C);
@@ -158,15 +162,17 @@ template <int N, class T, int KEY> struct Scan {
 // Writes O to `out`. For the backward pass it instead writes U there, and the states between chunks to `states`.
 // Generation's `kept` state, if given, is that before the sequence and then that after it.
 template <int N, class T, int KEY, bool FOR_BACKWARD>
-KERNEL(BLOCK, 2) delta_scan(const u32 *starts, Heads heads, float scale, Rows<T> q, Rows<T> k, Rows<T> v, const Factors *factors,
-                            Rows<T> inverses, Rows<T> scores, Rows<T> out, Rows<T> states, Rows<float> kept) {
+KERNEL(BLOCK, 2) delta_scan(
+    const u32 *starts, Heads heads, float scale, Rows<T> q, Rows<T> k, Rows<T> v, const Factors *factors,
+    Rows<T> inverses, Rows<T> scores, Rows<T> out, Rows<T> states, Rows<float> kept) {
     constexpr int C = CHUNK<T>;
     Scan<N, T, KEY> scan(starts, heads);
     auto &shared = scan.shared;
     auto &values = shared.values[0], &u = shared.values[1], &decayed_u = shared.values[2], &result = shared.values[3];
     auto with_kept = [&](Sums<KEY, COLUMNS> &state, auto visit) {
         if (kept.data) state.each([&](int row, int col, float &value) {
-            if (row < heads.key_dim && col < scan.cols) visit(*kept.at(scan.head * heads.key_dim + row, scan.col + col), value);
+            if (row >= heads.key_dim || col >= scan.cols) return;
+            visit(*kept.at(scan.head * heads.key_dim + row, scan.col + col), value);
         });
     };
     Sums<KEY, COLUMNS> state;
@@ -177,7 +183,8 @@ KERNEL(BLOCK, 2) delta_scan(const u32 *starts, Heads heads, float scale, Rows<T>
         state.store(shared.state);
         finish_fetches();
         if (FOR_BACKWARD && start > scan.begin) {
-            shared.state.template write<N>(state_before(states, heads, start, scan.head, scan.col), heads.key_dim, scan.cols);
+            Rows<T> to = state_before(states, heads, start, scan.head, scan.col);
+            shared.state.template write<N>(to, heads.key_dim, scan.cols);
         }
         Sums<C, COLUMNS> key_reads, writes, output;
         key_reads.template add<A_B>(shared.keys, shared.state);
@@ -206,9 +213,9 @@ KERNEL(BLOCK, 2) delta_scan(const u32 *starts, Heads heads, float scale, Rows<T>
 
 // Writes dR and dV, and the gradients of the states between chunks.
 template <int N, class T, int KEY>
-KERNEL(BLOCK, 2) delta_scan_backward(const u32 *starts, Heads heads, float scale, Rows<T> q, Rows<T> k, Rows<T> d_out,
-                                     const Factors *factors, Rows<T> inverses, Rows<T> scores, Rows<T> d_r, Rows<T> d_v,
-                                     Rows<T> d_states) {
+KERNEL(BLOCK, 2) delta_scan_backward(
+    const u32 *starts, Heads heads, float scale, Rows<T> q, Rows<T> k, Rows<T> d_out, const Factors *factors,
+    Rows<T> inverses, Rows<T> scores, Rows<T> d_r, Rows<T> d_v, Rows<T> d_states) {
     constexpr int C = CHUNK<T>;
     Scan<N, T, KEY> scan(starts, heads);
     auto &shared = scan.shared;
@@ -222,14 +229,17 @@ KERNEL(BLOCK, 2) delta_scan_backward(const u32 *starts, Heads heads, float scale
         d_state.store(shared.state);
         finish_fetches();
         if (start + C < scan.end) {
-            shared.state.template write<N>(state_before(d_states, heads, start + C, scan.head, scan.col), heads.key_dim, scan.cols);
+            Rows<T> to = state_before(d_states, heads, start + C, scan.head, scan.col);
+            shared.state.template write<N>(to, heads.key_dim, scan.cols);
         }
         Sums<C, COLUMNS> d_writes, solved;
         d_writes.template add<A_B>(shared.keys, shared.state);
         d_writes.each([&](int row, int, float &value) { value *= shared.factors[row].to_end; });
         d_writes.template add<AT_B>(shared.scores, first);
         d_writes.store(d_u);
-        d_writes.store(y, [&](int row, int col, float) { return scale * shared.factors[row].from_start * first(row, col); });
+        d_writes.store(y, [&](int row, int col, float) {
+            return scale * shared.factors[row].from_start * first(row, col);
+        });
         __syncthreads();
         solved.template add<AT_B>(shared.inverse, d_u);
         solved.store(first);
@@ -249,9 +259,10 @@ KERNEL(BLOCK, 2) delta_scan_backward(const u32 *starts, Heads heads, float scale
 
 // Writes dQ, dK and the gates' gradients. A block takes one chunk of one key head, and DEPTH columns of values at once.
 template <int N, class T, int KEY, int DEPTH>
-KERNEL(BLOCK, 1) delta_gradients(const Chunk *chunks, Heads heads, float scale, Rows<T> q, Rows<T> k, const float *log_decay,
-                                 const Factors *all_factors, Rows<T> u, Rows<T> d_r, Rows<T> d_out, Rows<T> states,
-                                 Rows<T> d_states, Rows<T> d_q, Rows<T> d_k, float *d_log_decay, float *d_log_beta) {
+KERNEL(BLOCK, 1) delta_gradients(
+    const Chunk *chunks, Heads heads, float scale, Rows<T> q, Rows<T> k, const float *log_decay,
+    const Factors *all_factors, Rows<T> u, Rows<T> d_r, Rows<T> d_out, Rows<T> states, Rows<T> d_states, Rows<T> d_q,
+    Rows<T> d_k, float *d_log_decay, float *d_log_beta) {
     constexpr int C = CHUNK<T>;
     struct Operands {
         Tile<T, C, DEPTH> left;
@@ -285,8 +296,9 @@ KERNEL(BLOCK, 1) delta_gradients(const Chunk *chunks, Heads heads, float scale, 
         // sums += left rightᵀ, over the head's value columns.
         auto multiply = [&](auto &sums, Rows<T> left, Rows<T> right, int right_rows) {
             for (int col = 0; col < heads.value_dim; col += DEPTH) {
-                shared.operands.left.template fetch<N>({left.data + col, left.stride}, chunk.len, heads.value_dim - col);
-                shared.operands.right.template fetch<N>({right.data + col, right.stride}, right_rows, heads.value_dim - col);
+                int cols = heads.value_dim - col;
+                shared.operands.left.template fetch<N>({left.data + col, left.stride}, chunk.len, cols);
+                shared.operands.right.template fetch<N>({right.data + col, right.stride}, right_rows, cols);
                 finish_fetches();
                 sums.template add<A_BT>(shared.operands.left, shared.operands.right);
                 __syncthreads();
@@ -329,16 +341,20 @@ KERNEL(BLOCK, 1) delta_gradients(const Chunk *chunks, Heads heads, float scale, 
         __syncthreads();
 
         // Adds factor · left stateᵀ to `d_x`, and returns each row of that times its row of `x`.
-        auto through_state = [&](Sums<C, KEY> &d_x, const Tile<T, C, KEY> &x, Rows<T> left, Rows<T> state, auto factor) {
+        auto through_state = [&](auto &d_x, const auto &x, Rows<T> left, Rows<T> state, auto factor) {
             Sums<C, KEY> part;
             multiply(part, of_values(left), state, heads.key_dim);
-            part.each([&](int row, int, float &value, float &total) { total += value *= factor(factors[row]); }, d_x);
+            part.each([&](int row, int, float &value, float &total) {
+                value *= factor(factors[row]);
+                total += value;
+            }, d_x);
             return part.row_dot(x, shared.partials);
         };
         Rows<T> state = state_before(states, heads, chunk.start, head);
         Rows<T> d_next = state_before(d_states, heads, chunk.start + C, head);
         if (!chunk.is_first) {
-            read = through_state(d_queries, shared.queries, d_out, state, [&](Factors f) { return scale * f.from_start; });
+            auto of_query = [&](Factors f) { return scale * f.from_start; };
+            read = through_state(d_queries, shared.queries, d_out, state, of_query);
             read += through_state(d_keys, shared.keys, d_r, state, [](Factors f) { return -f.beta * f.from_start; });
         }
         if (!chunk.is_last) written = through_state(d_keys, shared.keys, u, d_next, [](Factors f) { return f.to_end; });
@@ -350,7 +366,10 @@ KERNEL(BLOCK, 1) delta_gradients(const Chunk *chunks, Heads heads, float scale, 
             }
             d_decay += factors[C - 1].from_start * block_reduce<Sum>(carried);
         }
-        if (token < C) reads[token] = read, writes[token] = written;
+        if (token < C) {
+            reads[token] = read;
+            writes[token] = written;
+        }
         __syncthreads();
         if (token < chunk.len) {
             for (int row = 0; row < C; row++) d_decay += row < token ? writes[row] : reads[row];

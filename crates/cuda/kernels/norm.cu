@@ -80,8 +80,8 @@ KERNEL(NORM_BLOCK<THREADS>) norm_forward(Rows<X> x, const Weight *weight, const 
 //
 // Each multiprocessor has RESIDENT blocks, which stride over the vectors. Threads that work together also sum d_out · n
 // and d_out over theirs, and leave these partial gradients of the weight and the bias in a row of their own.
-template <int N, int DIM, int THREADS, int RESIDENT, int KIND, bool ZERO_CENTERED, bool FROM_OUTPUT, class X,
-          class Weight, class DOut, class Addend, class DX, class Copy, class DWeight, class DBias>
+template <int N, int DIM, int THREADS, int RESIDENT, int KIND, bool ZERO_CENTERED, bool FROM_OUTPUT,
+          class X, class Weight, class DOut, class Addend, class DX, class Copy, class DWeight, class DBias>
 KERNEL(NORM_BLOCK<THREADS>, RESIDENT) norm_backward(
     Rows<X> x, const Weight *weight, const float *stats, Rows<DOut> d_out, Rows<Addend> addend, Rows<DX> d_x,
     Rows<Copy> copy, Rows<DWeight> d_weights, Rows<DBias> d_biases, u32 count, u32 per_row) {

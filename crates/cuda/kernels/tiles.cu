@@ -142,7 +142,8 @@ template <int M, int N> struct Sums {
         EACH(i, OWN) if (has(i)) {
             _Pragma("unroll 2") for (int k = 0; k < DEPTH; k++) EACH(e, 8) {
                 int r = row(i, e), c = col(i, e);
-                values[i][e] += (FORM == AT_B ? a.data[k][r] : a.data[r][k]) * (FORM == A_BT ? b.data[c][k] : b.data[k][c]);
+                float left = FORM == AT_B ? a.data[k][r] : a.data[r][k];
+                values[i][e] += left * (FORM == A_BT ? b.data[c][k] : b.data[k][c]);
             }
         }
     }

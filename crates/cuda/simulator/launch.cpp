@@ -165,7 +165,7 @@ float __shfl_xor_sync(unsigned lanes, float value, int distance) {
 // if transposed of its column g.
 void ldmatrix_x4(unsigned *registers, const void *row, bool transposed) {
     size_t offset = static_cast<const char *>(row) - shared_bytes;
-    REQUIRE(offset % 16 == 0 && offset < block_shared_bytes, "ldmatrix is given %p, which is no row in shared memory", row);
+    REQUIRE(offset % 16 == 0 && offset < block_shared_bytes, "ldmatrix: %p is no row in shared memory", row);
     // The row is read before the warp meets, since a lane that goes on first may overwrite it.
     const auto *rows = ::exchange(*static_cast<const std::array<uint16_t, 8> *>(row));
     unsigned g = threadIdx.x % WARP / 4, t = threadIdx.x % 4;
