@@ -259,7 +259,10 @@ impl Decoder {
 
     /// Counts the parameters outside the embeddings, from which transformers estimates FLOPs.
     pub fn non_embedding_parameters(&self) -> usize {
-        let outside = self.parameters.iter().filter(|parameter| parameter.role != Role::Embedding);
+        let outside = self
+            .parameters
+            .iter()
+            .filter(|parameter| !matches!(parameter.role, Role::Embedding | Role::Buffer));
         outside.map(Parameter::elements).sum()
     }
 }

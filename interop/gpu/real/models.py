@@ -60,6 +60,11 @@ def model_folder(check: Check, name: str) -> Path:
     torch.manual_seed(0)
     with torch.device(check.device):
         model = hf.AutoModelForCausalLM.from_config(hf.AutoConfig.for_model(**fields), dtype=torch.bfloat16)
+    if fields["model_type"] == "gemma4_text":
+        # Gemma 4 does not scale its scores. With norm weights of 1, PyTorch's own bf16 gradients are 90% off.
+        for module, weight in model.named_parameters():
+            if module.endswith("k_norm.weight"):
+                weight.data *= len(weight) ** -0.5
     model.save_pretrained(folder)
     texts = [" ".join(random.Random(0).choices(WORDS, k=4000))]
     make_tokenizer(texts, 512, **FAMILIES[fields["model_type"].removesuffix("_text")].tokenizer).save_pretrained(folder)

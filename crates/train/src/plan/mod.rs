@@ -174,7 +174,7 @@ impl Plan {
         }
         report::PlanSummary {
             model: options.model.name_or_path.clone(),
-            parameters: parameters.iter().map(count).sum(),
+            parameters: parameters.iter().filter(|parameter| !parameter.is_buffer()).map(count).sum(),
             trainable_parameters: parameters.iter().filter(|parameter| parameter.trainable).map(count).sum(),
             ranks: self.ranks,
             strategy: serde_json::json!(options.strategy).as_str().unwrap_or_default().to_owned(),
