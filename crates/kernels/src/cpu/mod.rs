@@ -7,6 +7,7 @@ mod delta_gates;
 mod delta_rule;
 mod elementwise;
 mod embedding;
+mod head_tasks;
 mod loss;
 mod matmul;
 mod norm;

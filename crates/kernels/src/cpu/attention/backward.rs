@@ -11,9 +11,10 @@ use std::ops::Range;
 
 use anyhow::Result;
 
-use super::{AttentionKernel, Task, chunks, mask_keys, score_scratch};
+use super::{AttentionKernel, mask_keys, score_scratch};
 use crate::Dtype;
 use crate::cpu::elementwise::{RawDropout, copy_rows};
+use crate::cpu::head_tasks::{Task, chunks};
 use crate::cpu::matmul::{Gemm, Operand, Output, TILE_ROWS, whole_tile};
 use crate::cpu::raw_row::{RawRow, mask_factors};
 use crate::cpu::simd::{Vector, prefetch, vectorised};
@@ -58,7 +59,7 @@ impl AttentionKernel {
         [d_q, d_k, d_v]: [RawMatrix; 3],
     ) -> Result<()> {
         let (gemm, len, [q, k, v]) = (self.gemm, task.tokens.len(), self.qkv);
-        let (k, v) = (self.head(k, task, task.kv_head), self.head(v, task, task.kv_head));
+        let (k, v) = (self.head(k, task, task.key_head), self.head(v, task, task.key_head));
         let keys_by_dim = gemm.pack_right(Operand::rows_of(k))?;
         let values_by_dim = gemm.pack_right(Operand::rows_of(v))?;
         let keys_by_token = gemm.pack_right(Operand::columns_of(k))?;
@@ -127,7 +128,7 @@ impl AttentionKernel {
         for (sum, to) in sums.into_iter().zip([d_v, d_k]) {
             let by_token =
                 Gemm::new(self.isa, Dtype::F32).pack_left(Operand::columns_of(sum.with_cols(0..len)))?;
-            copy_rows(self.isa, by_token.matrix, self.head(to, task, task.kv_head));
+            copy_rows(self.isa, by_token.matrix, self.head(to, task, task.key_head));
         }
         Ok(())
     }

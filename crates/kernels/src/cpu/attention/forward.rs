@@ -4,9 +4,10 @@ use std::ops::Range;
 
 use anyhow::Result;
 
-use super::{AttentionKernel, Task, chunks, mask_keys, score_scratch};
+use super::{AttentionKernel, mask_keys, score_scratch};
 use crate::Dtype;
 use crate::cpu::elementwise::RawDropout;
+use crate::cpu::head_tasks::{Task, chunks};
 use crate::cpu::matmul::{Operand, Output, TILE_ROWS};
 use crate::cpu::raw_row::mask_factors;
 use crate::cpu::simd::{MAX_LANES, Vector, vectorised};
@@ -32,8 +33,8 @@ struct Strip {
 impl AttentionKernel {
     pub(super) fn forward(&self, task: &Task) -> Result<()> {
         let (gemm, len, [q, k, v]) = (self.gemm, task.tokens.len(), self.qkv);
-        let keys_by_dim = gemm.pack_right(Operand::rows_of(self.head(k, task, task.kv_head)))?;
-        let values = gemm.pack_right(Operand::columns_of(self.head(v, task, task.kv_head)))?;
+        let keys_by_dim = gemm.pack_right(Operand::rows_of(self.head(k, task, task.key_head)))?;
+        let values = gemm.pack_right(Operand::columns_of(self.head(v, task, task.key_head)))?;
         let buffers = [score_scratch(STRIP, len, Dtype::F32)?, score_scratch(STRIP, len, gemm.dtype())?];
         let sums = scratch(STRIP, self.head_dim, Dtype::F32)?;
         for head in self.query_heads(task) {

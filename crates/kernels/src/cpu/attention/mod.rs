@@ -13,11 +13,12 @@ use anyhow::Result;
 
 use super::Cpu;
 use super::elementwise::RawDropout;
+use super::head_tasks::{Task, head_tasks, raw_qkv};
 use super::matmul::{Gemm, PANEL_MULTIPLE};
 use super::simd::{Isa, MAX_LANES, Vector};
 use super::threads::scratch;
 use crate::host::RawMatrix;
-use crate::{Attention, AttentionBackward, Dtype, Qkv, Tensor};
+use crate::{Attention, AttentionBackward, Dtype, Tensor};
 
 /// The operands and settings that all tasks share.
 struct AttentionKernel {
@@ -36,16 +37,6 @@ struct AttentionKernel {
     lse: RawMatrix,
 }
 
-#[derive(Clone)]
-struct Task {
-    tokens: Range<usize>,
-    kv_head: usize,
-}
-
-fn raw_qkv(qkv: &Qkv) -> [RawMatrix; 3] {
-    [&qkv.q, &qkv.k, &qkv.v].map(RawMatrix::of)
-}
-
 pub(super) fn forward(cpu: &Cpu, op: Attention) -> Result<()> {
     let (kernel, tasks) = plan(cpu, op);
     cpu.threads.parallel_for(tasks.len(), &|index| kernel.forward(&tasks[index]))
@@ -58,13 +49,7 @@ pub(super) fn backward(cpu: &Cpu, op: AttentionBackward) -> Result<()> {
     cpu.threads.parallel_for(tasks.len(), &|index| kernel.backward(&tasks[index], d_out, d_qkv))
 }
 
-/// Returns the tasks longest first, so that threads finish together.
 fn plan(cpu: &Cpu, Attention { params, qkv, out, lse }: Attention) -> (AttentionKernel, Vec<Task>) {
-    let heads_of = |tokens: Range<usize>| {
-        (0..params.kv_heads).map(move |kv_head| Task { tokens: tokens.clone(), kv_head })
-    };
-    let mut tasks: Vec<Task> = params.sequences.ranges().flat_map(heads_of).collect();
-    tasks.sort_by_key(|task| std::cmp::Reverse(task.tokens.len()));
     let kernel = AttentionKernel {
         isa: cpu.isa,
         gemm: Gemm::new(cpu.isa, qkv.q.dtype()),
@@ -78,11 +63,7 @@ fn plan(cpu: &Cpu, Attention { params, qkv, out, lse }: Attention) -> (Attention
         out: RawMatrix::of(out),
         lse: RawMatrix::of(lse),
     };
-    (kernel, tasks)
-}
-
-fn chunks(range: Range<usize>, size: usize) -> impl Iterator<Item = Range<usize>> {
-    range.clone().step_by(size).map(move |start| start..range.end.min(start + size))
+    (kernel, head_tasks(params.sequences, params.kv_heads))
 }
 
 /// Allocates scores for `rows` queries against whole panels of `len` keys. Its rows do not compete for cache sets.
@@ -96,7 +77,7 @@ impl AttentionKernel {
     }
 
     fn query_heads(&self, task: &Task) -> Range<usize> {
-        task.kv_head * self.group..(task.kv_head + 1) * self.group
+        task.key_head * self.group..(task.key_head + 1) * self.group
     }
 
     /// Returns the keys that `query` sees.

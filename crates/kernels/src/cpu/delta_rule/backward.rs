@@ -6,7 +6,8 @@ use anyhow::Result;
 
 use super::chunk::Chunk;
 use super::matrices::{Scratch, transposed};
-use super::{DeltaKernel, Task};
+use super::{CHUNK, DeltaKernel};
+use crate::cpu::head_tasks::{Task, chunks, raw_qkv};
 use crate::host::RawMatrix;
 use crate::{DeltaHeads, DeltaRuleBackward};
 
@@ -21,7 +22,7 @@ impl Gradients {
     pub(super) fn of(DeltaRuleBackward { d_out, d_qkv, d_gates, .. }: DeltaRuleBackward) -> Self {
         Self {
             d_out: RawMatrix::of(d_out),
-            d_qkv: [&d_qkv.q, &d_qkv.k, &d_qkv.v].map(RawMatrix::of),
+            d_qkv: raw_qkv(d_qkv),
             d_log_decay: RawMatrix::of(&d_gates.log_decay),
             d_log_beta: RawMatrix::of(&d_gates.log_beta),
         }
@@ -42,7 +43,8 @@ impl DeltaKernel {
         let (math, DeltaHeads { key_dim, value_dim, .. }) = (self.math, self.heads);
         let in_task =
             |tokens: &Range<usize>| tokens.start - task.tokens.start..tokens.end - task.tokens.start;
-        let states = Scratch::new((task.chunks().len() + 1) * key_dim, value_dim)?;
+        let task_chunks = || chunks(task.tokens.clone(), CHUNK);
+        let states = Scratch::new((task_chunks().len() + 1) * key_dim, value_dim)?;
         let state_before = |index: usize| states.with_rows(index * key_dim..(index + 1) * key_dim);
         (0..key_dim).for_each(|row| states.raw_row(row).fill_zero());
         let writes = Scratch::new(task.tokens.len(), value_dim)?;
@@ -51,14 +53,14 @@ impl DeltaKernel {
             [Scratch::zeros(task.tokens.len(), key_dim)?, Scratch::zeros(task.tokens.len(), key_dim)?];
 
         for head in self.value_heads(task) {
-            for (index, tokens) in task.chunks().enumerate() {
+            for (index, tokens) in task_chunks().enumerate() {
                 let chunk = Chunk::new(self, tokens.clone(), head)?;
                 let u = chunk.writes(*math.product(chunk.keys(), state_before(index))?)?;
                 math.copy(*u, writes.with_rows(in_task(&tokens)));
                 chunk.advance(state_before(index), *u, state_before(index + 1))?;
             }
             let d_state = Scratch::zeros(key_dim, value_dim)?;
-            for (index, tokens) in task.chunks().enumerate().rev() {
+            for (index, tokens) in task_chunks().enumerate().rev() {
                 let (rows, chunk) = (in_task(&tokens), Chunk::new(self, tokens.clone(), head)?);
                 let forward = Recomputed {
                     tokens,

@@ -13,6 +13,7 @@ use chunk::Chunk;
 use matrices::{Arithmetic, Scratch};
 
 use super::Cpu;
+use super::head_tasks::{Task, chunks, head_tasks, raw_qkv};
 use super::matmul::TILE_ROWS;
 use crate::host::RawMatrix;
 use crate::{DeltaHeads, DeltaParams, DeltaRule, DeltaRuleBackward};
@@ -30,11 +31,6 @@ struct DeltaKernel {
     log_beta: RawMatrix,
 }
 
-struct Task {
-    tokens: Range<usize>,
-    key_head: usize,
-}
-
 pub(super) fn forward(cpu: &Cpu, op: DeltaRule) -> Result<()> {
     let (kernel, tasks) = plan(cpu, op.params);
     let (out, kept) = (RawMatrix::of(op.out), op.state.map(RawMatrix::of));
@@ -47,31 +43,19 @@ pub(super) fn backward(cpu: &Cpu, op: DeltaRuleBackward) -> Result<()> {
     cpu.threads.parallel_for(tasks.len(), &|index| kernel.backward(&tasks[index], &gradients))
 }
 
-/// Returns the tasks longest first, so that threads finish together.
 fn plan(
     cpu: &Cpu,
     DeltaParams { sequences, heads, scale, qkv, gates }: DeltaParams,
 ) -> (DeltaKernel, Vec<Task>) {
-    let heads_of = |tokens: Range<usize>| {
-        (0..heads.key_heads).map(move |key_head| Task { tokens: tokens.clone(), key_head })
-    };
-    let mut tasks: Vec<Task> = sequences.ranges().flat_map(heads_of).collect();
-    tasks.sort_by_key(|task| std::cmp::Reverse(task.tokens.len()));
     let kernel = DeltaKernel {
         math: Arithmetic::new(cpu.isa),
         heads,
         scale,
-        qkv: [&qkv.q, &qkv.k, &qkv.v].map(RawMatrix::of),
+        qkv: raw_qkv(qkv),
         log_decay: RawMatrix::of(&gates.log_decay),
         log_beta: RawMatrix::of(&gates.log_beta),
     };
-    (kernel, tasks)
-}
-
-impl Task {
-    fn chunks(&self) -> impl DoubleEndedIterator<Item = Range<usize>> + ExactSizeIterator {
-        self.tokens.clone().step_by(CHUNK).map(|start| start..self.tokens.end.min(start + CHUNK))
-    }
+    (kernel, head_tasks(sequences, heads.key_heads))
 }
 
 impl DeltaKernel {
@@ -92,7 +76,7 @@ impl DeltaKernel {
         for head in self.value_heads(task) {
             let fresh = Scratch::zeros(key_dim, value_dim)?;
             let state = kept.map_or(*fresh, |kept| kept.with_rows(head * key_dim..(head + 1) * key_dim));
-            for tokens in task.chunks() {
+            for tokens in chunks(task.tokens.clone(), CHUNK) {
                 let chunk = Chunk::new(self, tokens.clone(), head)?;
                 let reads = self.math.product(*chunk.keys_and_queries, state)?;
                 let (key_reads, query_reads) = chunk.halves(*reads);
