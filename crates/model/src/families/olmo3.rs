@@ -1,6 +1,6 @@
 //! OLMo 3: a norm after each branch and none before it, QK norm over all heads together, and sliding windows.
 
-use anyhow::{Result, ensure};
+use anyhow::Result;
 
 use super::layer_types;
 use super::llama::{self, Biases, Defaults};
@@ -34,12 +34,7 @@ pub(super) fn spec(config: HfConfig) -> Result<ModelSpec> {
     let (head_dim, max_positions) = llama::rope_sizes(config, DEFAULTS)?;
     // The first releases of transformers 5 wrote one set, whose scaling is that of the full layers.
     let ropes = if RopeParameters::is_flat(config)? {
-        let full = RopeParameters::flat(config)?;
-        ensure!(
-            full.rope_type()? != "longrope",
-            "`rope_parameters` has \"longrope\" for only one type of layer"
-        );
-        [full.unscaled(), full]
+        RopeParameters::flat_by_layer_type(config)?
     } else {
         RopeParameters::by_layer_type(config)?
     };

@@ -40,7 +40,16 @@ impl RopeParameters {
         let mut full = full?;
         let scaling = Self::new(fields(config, "rope_scaling")?);
         full.extend(scaling.0.as_object().cloned().unwrap_or_default());
-        let sets = [Self::new(sliding?), Self::new(full)];
+        Self::paired([Self::new(sliding?), Self::new(full)])
+    }
+
+    /// Reads one set as those of the sliding and the full layers. Only the full layers are scaled.
+    pub(crate) fn flat_by_layer_type(config: HfConfig) -> Result<[Self; 2]> {
+        let full = Self::flat(config)?;
+        Self::paired([full.unscaled(), full])
+    }
+
+    fn paired(sets: [Self; 2]) -> Result<[Self; 2]> {
         for set in &sets {
             // A sequence has one row of the tables for all layers.
             ensure!(
@@ -57,7 +66,7 @@ impl RopeParameters {
     }
 
     /// Returns the same base frequency with no scaling.
-    pub(crate) fn unscaled(&self) -> Self {
+    fn unscaled(&self) -> Self {
         Self::new(Map::new()).or_field("rope_theta", self.fields(), "rope_theta")
     }
 
