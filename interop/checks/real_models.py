@@ -65,14 +65,8 @@ def check_curve(name: str, texts: list[str], seed: int, folder: Path, tally: Tal
     tally.expect(rendered[0] == rendered[1], f"{name}: the export keeps the chat template")
 
 
-def check_gpt2(texts: list[str], folder: Path, tally: Tally) -> None:
-    names = ["config.json", "generation_config.json", "model.safetensors", "tokenizer.json", "tokenizer_config.json"]
-    snapshot, model, out = Path(snapshot_download(GPT2, allow_patterns=names)), folder / "gpt2", folder / "gpt2-out"
-    model.mkdir()
-    for name in names[1:]:
-        (model / name).symlink_to(snapshot / name)
-    config = json.loads((snapshot / "config.json").read_text()) | dict(embd_pdrop=0, attn_pdrop=0, resid_pdrop=0)
-    (model / "config.json").write_text(json.dumps(config))
+def check_first_loss(name: str, model: str | Path, bound: float, texts: list[str], folder: Path, tally: Tally) -> None:
+    out = folder / f"{name}-out"
     sft(num_processes=2, model_name_or_path=model, dataset_name=write_texts(folder / "train.jsonl", texts),
         output_dir=out, per_device_train_batch_size=len(texts) // 2, max_length=48, max_steps=1, bf16=False,
         logging_steps=1, save_strategy="no")  # fmt: skip
@@ -82,24 +76,25 @@ def check_gpt2(texts: list[str], folder: Path, tally: Tally) -> None:
     with torch.no_grad():
         want = mean_loss(reference, [encode(tokenizer, text, 48) for text in texts]).item()
     error = relative(logged_steps(out)[0]["loss"], want)
-    tally.expect(error <= 1e-5, f"GPT-2: the first loss is within {error:.1e} of transformers' (bound 1e-05)")
+    tally.expect(error <= bound, f"{name}: the first loss is within {error:.1e} of transformers' (bound {bound:.0e})")
     load(out, torch.float32)
+
+
+def check_gpt2(texts: list[str], folder: Path, tally: Tally) -> None:
+    names = ["config.json", "generation_config.json", "model.safetensors", "tokenizer.json", "tokenizer_config.json"]
+    snapshot, model = Path(snapshot_download(GPT2, allow_patterns=names)), folder / "gpt2"
+    model.mkdir()
+    for name in names[1:]:
+        (model / name).symlink_to(snapshot / name)
+    config = json.loads((snapshot / "config.json").read_text()) | dict(embd_pdrop=0, attn_pdrop=0, resid_pdrop=0)
+    (model / "config.json").write_text(json.dumps(config))
+    check_first_loss("GPT-2", model, 1e-5, texts, folder, tally)
 
 
 def check_pythia(texts: list[str], folder: Path, tally: Tally) -> None:
     """Pythia magnifies rounding, so that no fp32 curve can be followed: TRL's own first gradient norm may be 2e-4 from
     float64's, and its fourth loss 4e-3."""
-    out = folder / "pythia"
-    sft(num_processes=2, model_name_or_path=PYTHIA, dataset_name=write_texts(folder / "train.jsonl", texts),
-        output_dir=out, per_device_train_batch_size=len(texts) // 2, max_length=48, max_steps=1, bf16=False,
-        logging_steps=1, save_strategy="no")  # fmt: skip
-    tokenizer = hf.AutoTokenizer.from_pretrained(PYTHIA)
-    reference = hf.AutoModelForCausalLM.from_pretrained(PYTHIA, dtype=torch.float64).eval()
-    with torch.no_grad():
-        want = mean_loss(reference, [encode(tokenizer, text, 48) for text in texts]).item()
-    error, bound = relative(logged_steps(out)[0]["loss"], want), CURVE_BOUNDS["loss"]
-    tally.expect(error <= bound, f"Pythia: the first loss is within {error:.1e} of transformers' (bound {bound:.0e})")
-    load(out, torch.float32)
+    check_first_loss("Pythia", PYTHIA, CURVE_BOUNDS["loss"], texts, folder, tally)
 
 
 def main() -> None:
