@@ -193,6 +193,19 @@ INLINE void finish_copies() {
 #endif
 }
 
+// Closes a batch of copies. `await_copies` waits until no more than PENDING of this thread's batches are unfinished.
+INLINE void commit_copies() {
+#ifdef __CUDA_ARCH__
+    asm volatile("cp.async.commit_group;" ::: "memory");
+#endif
+}
+
+template <int PENDING> INLINE void await_copies() {
+#ifdef __CUDA_ARCH__
+    asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory");
+#endif
+}
+
 struct Sum {
     static constexpr float NEUTRAL = 0.f;
     INLINE static float of(float a, float b) { return a + b; }

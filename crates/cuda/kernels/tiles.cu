@@ -16,16 +16,16 @@ template <class T, int ROWS, int COLS> struct __align__(16) Tile {
         ((Group<T, N> *)&data[row][col])->set(values);
     }
 
-    template <int N, class Visit> INLINE void for_each_group(Visit visit) {
-        for (int index = threadIdx.x; index < ROWS * COLS / N; index += BLOCK) {
+    template <int N, int THREADS = BLOCK, class Visit> INLINE void for_each_group(Visit visit) {
+        for (int index = threadIdx.x; index < ROWS * COLS / N; index += THREADS) {
             int row = index / (COLS / N), col = index % (COLS / N) * N;
             visit(*(Group<T, N> *)&data[row][col], row, col);
         }
     }
 
     // Starts to copy a matrix in, with zeros past its ends. `finish_fetches` completes it.
-    template <int N> INLINE void fetch(Rows<T> from, int rows, int cols) {
-        for_each_group<N>([&](Group<T, N> &group, int row, int col) {
+    template <int N, int THREADS = BLOCK> INLINE void fetch(Rows<T> from, int rows, int cols) {
+        for_each_group<N, THREADS>([&](Group<T, N> &group, int row, int col) {
             if (row >= rows || col >= cols) group = {};
             else if constexpr (N == 1) group = load<N>(from.at(row, col));
             else start_copy(&group, (const Group<T, N> *)from.at(row, col));
@@ -79,6 +79,10 @@ INLINE void multiply_squares(float (&sums)[8], const u32 (&a)[4], const u32 (&b)
     }
 }
 
+// The place of a thread's sum e in its square.
+INLINE int row_in_square(int e) { return lane() / 4 + e / 2 % 2 * 8; }
+INLINE int col_in_square(int e) { return lane() % 4 * 2 + e / 4 * 8 + e % 2; }
+
 #ifdef __CUDA_ARCH__
 #define UNCHECKED INLINE
 #else
@@ -97,8 +101,8 @@ template <int M, int N> struct Sums {
 
     INLINE static int square(int i) { return threadIdx.x / WARP * OWN + i; }
     INLINE static bool has(int i) { return SQUARES % WARPS == 0 || square(i) < SQUARES; }
-    INLINE static int row(int i, int e) { return square(i) / ACROSS * SIDE + lane() / 4 + e / 2 % 2 * 8; }
-    INLINE static int col(int i, int e) { return square(i) % ACROSS * SIDE + lane() % 4 * 2 + e / 4 * 8 + e % 2; }
+    INLINE static int row(int i, int e) { return square(i) / ACROSS * SIDE + row_in_square(e); }
+    INLINE static int col(int i, int e) { return square(i) % ACROSS * SIDE + col_in_square(e); }
 
     // Calls `visit(row, col, element, others' elements...)`.
     template <class Visit, class... Others> INLINE void each(Visit visit, Others &...others) {

@@ -12,17 +12,21 @@ use crate::api::{Loaded, Nvrtc, out_param, text};
 use crate::launch::Kernel;
 
 const COMMON: &str = concat!(include_str!("../kernels/common.cu"), include_str!("../kernels/functions.cu"));
-const SOURCES: [&str; 12] = [
+const SOURCES: [&str; 16] = [
     include_str!("../kernels/activation.cu"),
     include_str!("../kernels/conv.cu"),
     include_str!("../kernels/cudnn_operands.cu"),
     include_str!("../kernels/delta_gates.cu"),
     concat!(include_str!("../kernels/tiles.cu"), include_str!("../kernels/delta_rule.cu")),
     include_str!("../kernels/elementwise.cu"),
+    include_str!("../kernels/glu.cu"),
+    concat!(include_str!("../kernels/tiles.cu"), include_str!("../kernels/grouped_matmul.cu")),
     include_str!("../kernels/loss.cu"),
     include_str!("../kernels/matmul.cu"),
     include_str!("../kernels/norm.cu"),
     include_str!("../kernels/optim.cu"),
+    include_str!("../kernels/routing.cu"),
+    include_str!("../kernels/sinks.cu"),
     include_str!("../kernels/sums.cu"),
     include_str!("../kernels/tiled_attention.cu"),
 ];

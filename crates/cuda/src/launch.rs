@@ -96,22 +96,23 @@ pub(crate) struct Grid {
     pub(crate) threads: usize,
     /// The dynamic shared memory of a block, which `dynamic_shared` returns.
     pub(crate) shared_bytes: usize,
-    /// Most kernels have none, and take as long as their operands do to move.
-    pub(crate) work: Option<TileWork>,
+    pub(crate) work: Work,
 }
 
-/// What the cost model counts of a kernel that multiplies tiles in shared memory.
+/// What the cost model counts of a kernel, beside the bytes that it moves.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct TileWork {
-    pub(crate) flops: f64,
-    pub(crate) dtype: Dtype,
-    /// How often in turn a multiprocessor waits for memory with nothing else to do.
-    pub(crate) waits: usize,
+pub(crate) enum Work {
+    /// Most kernels take as long as their operands do to move.
+    None,
+    /// It multiplies tiles in shared memory. `waits` times in turn, a multiprocessor has nothing to do but wait for those.
+    Tiles { flops: f64, dtype: Dtype, waits: usize },
+    /// It is a grouped GEMM, which fetches its tiles while it multiplies others.
+    Grouped { flops: f64, dtype: Dtype },
 }
 
 impl Grid {
     pub(crate) fn of_blocks(blocks: usize, threads: usize) -> Self {
-        Self { blocks: [blocks, 1, 1], threads, shared_bytes: 0, work: None }
+        Self { blocks: [blocks, 1, 1], threads, shared_bytes: 0, work: Work::None }
     }
 
     /// Returns at least this many threads.

@@ -33,7 +33,7 @@ impl SelfCheck {
         let mut checks = Vec::new();
         for (dtype, label) in [(Dtype::F32, "fp32"), (Dtype::Bf16, "bf16")] {
             for name in conformance::names() {
-                let tolerance = if (dtype, name) == (Dtype::Bf16, MATMUL) {
+                let tolerance = if dtype == Dtype::Bf16 && name.ends_with(MATMUL) {
                     TENSOR_CORE_TOLERANCE
                 } else {
                     FP32_TOLERANCE
@@ -51,7 +51,8 @@ impl SelfCheck {
             fast("matmul in TF32", |gpu| conformance::check_one(gpu, Dtype::F32, MATMUL, TF32_TOLERANCE)),
             fast("cuDNN's attention with dropout", |gpu| check_cudnn_dropout(gpu)),
             fast("cuDNN's attention", |gpu| {
-                conformance::check_one(gpu, Dtype::Bf16, "attention", FP32_TOLERANCE)
+                conformance::check_one(gpu, Dtype::Bf16, "attention", FP32_TOLERANCE)?;
+                conformance::check_one(gpu, Dtype::Bf16, "attention with sinks", FP32_TOLERANCE)
             }),
         ]);
         checks

@@ -20,6 +20,8 @@ pub struct ParamInfo {
     /// A trainable parameter is dense.
     pub storage: Storage,
     pub table: Option<Table>,
+    /// The number of experts whose matrices it stacks, if it does. All such parameters of a unit have as many.
+    pub experts: Option<usize>,
 }
 
 /// A matrix with a row for each token or position. It is a flat parameter of its own, whose shards are whole rows.
@@ -43,16 +45,20 @@ pub struct Layout {
     pub(crate) flats: Vec<FlatParam>,
     pub(crate) parameters: usize,
     pub(crate) units: usize,
+    /// The experts of each group, by unit. With one shard nothing is gathered, so there are no groups.
+    pub(crate) expert_groups: Vec<Vec<Range<usize>>>,
     pub shards: usize,
     /// Whether the last unit uses the first one's parameters too, apart from tables that are only looked up.
     is_tied: bool,
 }
 
-/// A table, or a unit's other parameters end to end: the trainable ones, or the frozen ones of one storage format.
-/// Ranges count elements.
+/// A table, or the parameters of a unit or of a group of its experts end to end: the trainable ones, or the frozen ones
+/// of one storage format. Ranges count elements.
 #[derive(Clone, Debug)]
 pub(crate) struct FlatParam {
     pub(crate) unit: usize,
+    /// The index of its group among the unit's `expert_groups`.
+    pub(crate) group: Option<usize>,
     pub(crate) trainable: bool,
     pub(crate) storage: Storage,
     pub(crate) table: Option<Table>,
@@ -60,10 +66,12 @@ pub(crate) struct FlatParam {
     pub(crate) shard_len: usize,
 }
 
-/// Where one parameter lies in its flat parameter.
+/// Where one parameter, or a group's part of one, lies in its flat parameter.
 #[derive(Clone, Debug)]
 pub(crate) struct Slot {
     pub(crate) parameter: usize,
+    /// The index of its first element within the parameter.
+    first: usize,
     pub(crate) range: Range<usize>,
     decays: bool,
 }
@@ -78,20 +86,63 @@ pub(crate) struct Slice {
     pub(crate) decays: bool,
 }
 
+/// What a slot is to hold: a parameter, or the part of one that a group of experts has.
+struct Member {
+    parameter: usize,
+    group: Option<usize>,
+    elements: Range<usize>,
+}
+
+/// Splits a unit's experts evenly into groups of about `group_len` elements at most. There are two or more, so that one
+/// is gathered while another computes.
+fn expert_groups(params: &[ParamInfo], unit: usize, group_len: usize) -> Vec<Range<usize>> {
+    let stacked = params.iter().filter(|param| param.unit == unit && param.experts.is_some());
+    let Some(experts) = stacked.clone().find_map(|param| param.experts) else { return Vec::new() };
+    let expert_len: usize = stacked.map(|param| param.len / experts).sum();
+    let groups = experts.div_ceil((group_len / expert_len).max(1)).max(2).min(experts);
+    (0..groups).map(|group| group * experts / groups..(group + 1) * experts / groups).collect()
+}
+
 impl Layout {
-    pub fn new(params: &[ParamInfo], units: usize, shards: usize) -> Self {
-        let flat_key = |index: usize| {
-            let ParamInfo { unit, trainable, storage, table, .. } = params[index];
-            (unit, trainable, storage, table.map(|_| index))
+    /// A group of experts has at most `group_len` elements, unless it is one expert.
+    pub fn new(params: &[ParamInfo], units: usize, shards: usize, group_len: usize) -> Self {
+        let groups_of = |unit| if shards > 1 { expert_groups(params, unit, group_len) } else { Vec::new() };
+        let expert_groups: Vec<_> = (0..units).map(groups_of).collect();
+        let mut members = Vec::new();
+        for (parameter, &ParamInfo { unit, len, experts, .. }) in params.iter().enumerate() {
+            let Some(expert_len) = experts.filter(|_| shards > 1).map(|experts| len / experts) else {
+                members.push(Member { parameter, group: None, elements: 0..len });
+                continue;
+            };
+            members.extend(expert_groups[unit].iter().enumerate().map(|(group, experts)| Member {
+                parameter,
+                group: Some(group),
+                elements: experts.start * expert_len..experts.end * expert_len,
+            }));
+        }
+        let flat_key = |&Member { parameter, group, .. }: &Member| {
+            let ParamInfo { unit, trainable, storage, table, .. } = params[parameter];
+            (unit, group, trainable, storage, table.map(|_| parameter))
         };
-        let mut order: Vec<usize> = (0..params.len()).collect();
         // The parameters that decay lie together, so that the optimizer sees few segments.
-        order.sort_by_key(|&index| (flat_key(index), !params[index].decays));
-        let groups = order.chunk_by(|&a, &b| flat_key(a) == flat_key(b));
-        let flats = groups.map(|members| FlatParam::new(params, members, shards)).collect();
+        members.sort_by_key(|member| (flat_key(member), !params[member.parameter].decays));
+        let by_flat = members.chunk_by(|a, b| flat_key(a) == flat_key(b));
+        let flats = by_flat.map(|members| FlatParam::new(params, members, shards)).collect();
         let is_tied =
             params.iter().any(|param| param.unit == 0 && param.table.is_some_and(|table| table.is_head));
-        Self { flats, parameters: params.len(), units, shards, is_tied }
+        Self { flats, parameters: params.len(), units, expert_groups, shards, is_tied }
+    }
+
+    /// Returns the indices of a unit's flat parameters that are `wanted`: those of one `group`, or those of none.
+    pub(crate) fn flats_of(
+        &self,
+        unit: usize,
+        group: Option<usize>,
+        wanted: impl Fn(&FlatParam) -> bool,
+    ) -> Vec<usize> {
+        let first = self.flats.partition_point(|flat| (flat.unit, flat.group) < (unit, group));
+        let end = self.flats.partition_point(|flat| (flat.unit, flat.group) <= (unit, group));
+        (first..end).filter(|&index| wanted(&self.flats[index])).collect()
     }
 
     /// Whether the last unit uses this flat parameter of the first.
@@ -101,20 +152,19 @@ impl Layout {
 }
 
 impl FlatParam {
-    /// `members` are indices into `params`.
-    fn new(params: &[ParamInfo], members: &[usize], shards: usize) -> Self {
+    fn new(params: &[ParamInfo], members: &[Member], shards: usize) -> Self {
         let mut slots = Vec::new();
         let mut end = 0_usize;
-        for &parameter in members {
-            let ParamInfo { len, decays, is_fused, .. } = params[parameter];
+        for &Member { parameter, ref elements, .. } in members {
+            let ParamInfo { decays, is_fused, .. } = params[parameter];
             let start = if is_fused { end } else { end.next_multiple_of(ALIGNED_ELEMENTS) };
-            end = start + len;
-            slots.push(Slot { parameter, range: start..end, decays });
+            end = start + elements.len();
+            slots.push(Slot { parameter, first: elements.start, range: start..end, decays });
         }
-        let ParamInfo { unit, trainable, storage, table, .. } = params[members[0]];
+        let ParamInfo { unit, trainable, storage, table, .. } = params[members[0].parameter];
         let alignment = table.map_or(ALIGNED_ELEMENTS, |table| table.aligned_rows() * table.cols);
         let shard_len = end.div_ceil(shards).next_multiple_of(alignment);
-        Self { unit, trainable, storage, table, slots, shard_len }
+        Self { unit, group: members[0].group, trainable, storage, table, slots, shard_len }
     }
 
     pub(crate) fn is_read_in_backward(&self) -> bool {
@@ -123,12 +173,12 @@ impl FlatParam {
 
     pub(crate) fn slices(&self, shard: usize) -> impl Iterator<Item = Slice> + '_ {
         let held = shard * self.shard_len..(shard + 1) * self.shard_len;
-        self.slots.iter().filter_map(move |Slot { parameter, range, decays }| {
+        self.slots.iter().filter_map(move |Slot { parameter, first, range, decays }| {
             let start = range.start.max(held.start);
             let end = range.end.min(held.end);
             (start < end).then(|| Slice {
                 parameter: *parameter,
-                first: start - range.start,
+                first: first + start - range.start,
                 in_shard: start - held.start..end - held.start,
                 decays: *decays,
             })
@@ -163,15 +213,21 @@ mod tests {
 
         #[test]
         fn the_shards_hold_every_element_once(
-            params in prop::collection::vec((0..3usize, 1..700usize, any::<bool>(), any::<bool>(), any::<bool>(), prop::option::weighted(0.2, 1..70usize)), 1..12),
+            params in prop::collection::vec((0..3usize, 1..700usize, any::<bool>(), any::<bool>(), any::<bool>(), prop::option::weighted(0.2, 1..70usize), any::<bool>()), 1..12),
             shards in 1..10usize,
+            (experts, group_len) in (1..9usize, 1..4000usize),
         ) {
-            let params: Vec<_> = params.into_iter().map(|(unit, rows, trainable, decays, is_fused, cols)| {
+            let params: Vec<_> = params.into_iter().map(|(unit, rows, trainable, decays, is_fused, cols, is_stacked)| {
                 let table = cols.map(|cols| Table { cols, is_head: false });
-                ParamInfo { unit, len: rows * cols.unwrap_or(1), trainable, decays, is_fused, storage: Storage::Dense, table }
+                let experts = (is_stacked && table.is_none()).then_some(experts);
+                let len = rows * cols.or(experts).unwrap_or(1);
+                ParamInfo { unit, len, trainable, decays, is_fused, storage: Storage::Dense, table, experts }
             }).collect();
             let mut covered = vec![0; params.len()];
-            for flat in &Layout::new(&params, 3, shards).flats {
+            let layout = Layout::new(&params, 3, shards, group_len);
+            for flat in &layout.flats {
+                let is_several = flat.group.is_some_and(|group| layout.expert_groups[flat.unit][group].len() > 1);
+                prop_assert!(!is_several || flat.slots.iter().map(|slot| slot.range.len()).sum::<usize>() <= group_len);
                 prop_assert!(flat.table.is_none_or(|table| flat.slots.len() == 1 && flat.shard_len % table.cols == 0));
                 for shard in 0..shards {
                     let segments = flat.segments(shard);

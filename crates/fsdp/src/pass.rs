@@ -10,13 +10,17 @@
 //! In training the last unit needs no forward call: it computes the loss and its gradient in one. A tied first unit
 //! stays gathered throughout, and is reduced once, after both of its uses. A table may instead be reduced in pieces,
 //! during the computation that writes its gradient.
+//!
+//! A unit's experts are no part of those all-gathers. Its computation asks for them, and their groups then go by as units
+//! do, but from the first to the last in both directions. The next unit's first group follows the last.
 
-use std::collections::BTreeMap;
+use std::cell::RefCell;
+use std::ops::Range;
 
 use anyhow::Result;
-use comm::Pending;
 use kernels::{Gradient, Tensor};
 
+use crate::in_flight::InFlight;
 use crate::layout::FlatParam;
 use crate::sharded::ShardedParams;
 use crate::tables::TableGradients;
@@ -33,7 +37,7 @@ pub enum Purpose {
 }
 
 impl Purpose {
-    fn accumulates(self) -> bool {
+    pub(crate) fn accumulates(self) -> bool {
         matches!(self, Self::Training { accumulate: true, .. })
     }
 }
@@ -46,22 +50,36 @@ pub struct Gathered<'a> {
     pub gradients: &'a [Option<Gradient>],
     /// A trainable table that has no gradient above is written through this.
     pub tables: &'a TableGradients<'a>,
+    /// If the unit's experts come in groups, they are not above but come through this.
+    pub groups: Option<&'a dyn GatheredGroups>,
+}
+
+/// Takes some experts, and the unit's views together with their parts of the stacked parameters.
+type VisitGroup<'a> = &'a mut dyn FnMut(Range<usize>, Gathered) -> Result<()>;
+
+/// A unit's experts, a group at a time. All ranks must make the same calls.
+pub trait GatheredGroups {
+    /// A forward call does this once. A backward call may, to recompute, before it goes back.
+    fn forward(&self, visit: VisitGroup) -> Result<()>;
+
+    /// A backward call does this once. `visit` must write each of the group's gradients.
+    fn backward(&self, visit: VisitGroup) -> Result<()>;
 }
 
 pub struct Pass<'a> {
     params: &'a ShardedParams,
     purpose: Purpose,
-    weights: Vec<Option<Tensor>>,
-    gradients: Vec<Option<Gradient>>,
-    /// All-gathers in flight, by flat parameter index.
-    all_gathers: BTreeMap<usize, Pending<'a, Tensor>>,
-    /// Unsharded gradients that await their reduce-scatter, by flat parameter index.
-    unsharded_gradients: BTreeMap<usize, Tensor>,
+    in_flight: RefCell<InFlight<'a>>,
     tables: TableGradients<'a>,
-    /// One unit's reduce-scatters in flight, each with the gradient shard that it completes.
-    reduce_scatters: Vec<(Pending<'a, ()>, Tensor)>,
-    /// The one all-reduce over the replicas in flight.
-    all_reduce: Option<Pending<'a, ()>>,
+}
+
+/// A visit to one unit.
+struct Visit<'a, 'p> {
+    pass: &'a Pass<'p>,
+    unit: usize,
+    is_backward: bool,
+    /// The unit that is visited after this one.
+    next: Option<usize>,
 }
 
 impl ShardedParams {
@@ -69,31 +87,26 @@ impl ShardedParams {
         Pass {
             params: self,
             purpose,
-            weights: vec![None; self.layout.parameters],
-            gradients: vec![None; self.layout.parameters],
-            all_gathers: BTreeMap::new(),
-            unsharded_gradients: BTreeMap::new(),
+            in_flight: RefCell::new(InFlight::new(self, purpose)),
             tables: TableGradients::new(self, purpose.accumulates()),
-            reduce_scatters: Vec::new(),
-            all_reduce: None,
         }
     }
 }
 
-impl<'a> Pass<'a> {
+impl Pass<'_> {
     /// Units are visited in order, from 0.
     pub fn forward<T>(&mut self, unit: usize, compute: impl FnOnce(Gathered) -> Result<T>) -> Result<T> {
-        let ShardedParams { layout, mesh, .. } = self.params;
-        self.all_gather(&self.flats(unit, |_| true), &self.flats(unit + 1, |_| true))?;
-        let result = compute(self.gathered())?;
+        let layout = &self.params.layout;
+        let visit = Visit { pass: self, unit, is_backward: false, next: Some(unit + 1) };
+        visit.all_gather(|_| true)?;
+        let result = visit.lend(None, compute)?;
         // The backward pass begins with the last two units, so to reshard those would gain nothing.
-        let is_needed_soon = unit + 2 >= layout.units;
-        let stays_for_backward =
-            self.purpose != Purpose::Evaluation && (is_needed_soon || !mesh.reshard_after_forward);
+        let is_needed_soon = self.purpose != Purpose::Evaluation && unit + 2 >= layout.units;
+        let stays_for_backward = is_needed_soon || self.stays_gathered();
         let stays = |flat: &FlatParam| {
             layout.is_shared_with_head(flat) || stays_for_backward && flat.is_read_in_backward()
         };
-        self.release(&self.flats(unit, |flat| !stays(flat)));
+        self.in_flight.borrow_mut().release(&layout.flats_of(unit, None, |flat| !stays(flat)));
         Ok(result)
     }
 
@@ -101,125 +114,96 @@ impl<'a> Pass<'a> {
     pub fn backward<T>(&mut self, unit: usize, compute: impl FnOnce(Gathered) -> Result<T>) -> Result<T> {
         let (params, layout) = (self.params, &self.params.layout);
         let is_final = layout.flats.iter().all(|flat| !flat.trainable || flat.unit >= unit);
-        let prefetched =
-            if is_final { Vec::new() } else { self.flats(unit - 1, FlatParam::is_read_in_backward) };
-        self.all_gather(&self.flats(unit, FlatParam::is_read_in_backward), &prefetched)?;
-        let own = self.flats(unit, |_| true);
-        // Collectives are waited for in the order in which they start.
+        let visit = Visit { pass: self, unit, is_backward: true, next: (!is_final).then(|| unit - 1) };
+        visit.all_gather(FlatParam::is_read_in_backward)?;
+        let own = layout.flats_of(unit, None, |_| true);
+        let mut in_flight = self.in_flight.borrow_mut();
+        // Reductions are waited for in the order in which they start.
         if own.iter().any(|&index| params.is_reduced_in_pieces(&layout.flats[index])) {
-            self.finish_reduce_scatters()?;
+            in_flight.finish_reduce_scatters()?;
         }
         if unit + 1 == layout.units {
-            self.allocate_gradients(&self.flats(0, |flat| layout.is_shared_with_head(flat)))?;
+            in_flight.allocate_gradients(&layout.flats_of(0, None, |flat| layout.is_shared_with_head(flat)))?;
         }
-        self.allocate_gradients(&own)?;
-        let result = compute(self.gathered())?;
-        self.release(&own);
+        in_flight.allocate_gradients(&own)?;
+        drop(in_flight);
+        let result = visit.lend(None, compute)?;
 
-        // This unit's reduce-scatter overlaps the next unit's computation, so only the previous one is waited for.
-        let started = self.start_reduce_scatters(&own)?;
-        self.finish_reduce_scatters()?;
-        self.reduce_scatters = started;
+        let mut in_flight = self.in_flight.borrow_mut();
+        in_flight.release(&own);
+        in_flight.reduce_scatter(&own)?;
         // With one shard there is nothing to wait for, and the all-reduce can start at once.
         if is_final || layout.shards == 1 {
-            self.finish_reduce_scatters()?;
+            in_flight.finish_reduce_scatters()?;
         }
-        if is_final && let Some(last) = self.all_reduce.take() {
-            last.wait()?;
+        if is_final {
+            in_flight.finish_all_reduce()?;
         }
         Ok(result)
     }
 
-    fn gathered(&self) -> Gathered<'_> {
-        Gathered { weights: &self.weights, gradients: &self.gradients, tables: &self.tables }
+    /// Whether the strategy keeps all weights from the forward pass to the backward pass.
+    fn stays_gathered(&self) -> bool {
+        self.purpose != Purpose::Evaluation && !self.params.mesh.reshard_after_forward
+    }
+}
+
+impl Visit<'_, '_> {
+    /// Gathers the unit's flat parameters that are `wanted`. It prefetches the first group of experts that will be asked
+    /// for, and then the next unit.
+    fn all_gather(&self, wanted: impl Fn(&FlatParam) -> bool) -> Result<()> {
+        let layout = &self.pass.params.layout;
+        let mut prefetched = self.first_group(if self.groups().is_empty() { self.next } else { Some(self.unit) });
+        prefetched.extend(self.next.iter().flat_map(|&next| layout.flats_of(next, None, &wanted)));
+        self.pass.in_flight.borrow_mut().all_gather(&layout.flats_of(self.unit, None, &wanted), &prefetched)
     }
 
-    /// Returns the indices of a unit's flat parameters that are `wanted`.
-    fn flats(&self, unit: usize, wanted: impl Fn(&FlatParam) -> bool) -> Vec<usize> {
-        let flats = &self.params.layout.flats;
-        let own =
-            flats.partition_point(|flat| flat.unit < unit)..flats.partition_point(|flat| flat.unit <= unit);
-        own.filter(|&index| wanted(&flats[index])).collect()
+    fn groups(&self) -> &[Range<usize>] {
+        &self.pass.params.layout.expert_groups[self.unit]
     }
 
-    /// Makes some flat parameters' weights `present`, and starts to gather others.
-    fn all_gather(&mut self, present: &[usize], prefetched: &[usize]) -> Result<()> {
-        let ShardedParams { layout, mesh, shards, .. } = self.params;
-        for &index in present.iter().chain(prefetched) {
-            let is_present = self.weights[layout.flats[index].slots[0].parameter].is_some();
-            if !is_present && !self.all_gathers.contains_key(&index) {
-                self.all_gathers.insert(index, shards[index].all_gather(&*mesh.shards)?);
-            }
-        }
-        for &index in present {
-            let Some(pending) = self.all_gathers.remove(&index) else { continue };
-            let unsharded = pending.wait()?;
-            let flat = &layout.flats[index];
-            for slot in &flat.slots {
-                self.weights[slot.parameter] = Some(flat.storage.view(&unsharded, slot.range.clone()));
-            }
-        }
-        Ok(())
+    fn first_group(&self, unit: Option<usize>) -> Vec<usize> {
+        unit.map_or(Vec::new(), |unit| self.pass.params.layout.flats_of(unit, Some(0), |_| true))
     }
 
-    fn release(&mut self, flats: &[usize]) {
-        for slot in flats.iter().flat_map(|&index| &self.params.layout.flats[index].slots) {
-            self.weights[slot.parameter] = None;
-            self.gradients[slot.parameter] = None;
-        }
+    /// Gathers a group and prefetches the next, which after the last is the first of the unit `then`. Returns the group's
+    /// flat parameters.
+    fn all_gather_group(&self, group: usize, then: Option<usize>) -> Result<Vec<usize>> {
+        let flats = |group| self.pass.params.layout.flats_of(self.unit, Some(group), |_| true);
+        let prefetched = if group + 1 < self.groups().len() { flats(group + 1) } else { self.first_group(then) };
+        let own = flats(group);
+        self.pass.in_flight.borrow_mut().all_gather(&own, &prefetched).map(|()| own)
     }
 
-    /// Returns where this rank's shard of a flat parameter's gradient ends up, if it is trainable.
-    fn gradient_shard(&self, index: usize) -> Option<Gradient> {
-        let accumulate = self.purpose.accumulates();
-        Some(Gradient { tensor: self.params.shards[index].training.as_ref()?.gradient.clone(), accumulate })
+    fn lend<T>(&self, group: Option<usize>, compute: impl FnOnce(Gathered) -> Result<T>) -> Result<T> {
+        let is_lent = |flat: &FlatParam| flat.group.is_none() || (flat.unit, flat.group) == (self.unit, group);
+        let (weights, gradients) = self.pass.in_flight.borrow().views(is_lent);
+        let groups = (group.is_none() && !self.groups().is_empty()).then_some(self as &dyn GatheredGroups);
+        compute(Gathered { weights: &weights, gradients: &gradients, tables: &self.pass.tables, groups })
     }
+}
 
-    fn allocate_gradients(&mut self, flats: &[usize]) -> Result<()> {
-        let ShardedParams { layout, mesh, .. } = self.params;
-        for &index in flats {
-            let flat = &layout.flats[index];
-            let Some(shard) = self.gradient_shard(index) else { continue };
-            if self.gradients[flat.slots[0].parameter].is_some() || self.params.is_reduced_in_pieces(flat) {
-                continue;
-            }
-            // A lone shard is the whole gradient, and is written in place.
-            let unsharded = if layout.shards == 1 {
-                shard
-            } else {
-                let tensor = mesh.shards.allocate_unsharded_grad(flat.shard_len * layout.shards)?;
-                self.unsharded_gradients.insert(index, tensor.clone());
-                Gradient { tensor, accumulate: false }
-            };
-            for slot in &flat.slots {
-                let tensor = unsharded.tensor.col_range(slot.range.clone());
-                self.gradients[slot.parameter] = Some(Gradient { tensor, ..unsharded });
+impl GatheredGroups for Visit<'_, '_> {
+    fn forward(&self, visit: VisitGroup) -> Result<()> {
+        let then = if self.is_backward { Some(self.unit) } else { self.next };
+        for (group, experts) in self.groups().iter().enumerate() {
+            let own = self.all_gather_group(group, then)?;
+            self.lend(Some(group), |gathered| visit(experts.clone(), gathered))?;
+            if !self.pass.stays_gathered() {
+                self.pass.in_flight.borrow_mut().release(&own);
             }
         }
         Ok(())
     }
 
-    fn start_reduce_scatters(&mut self, flats: &[usize]) -> Result<Vec<(Pending<'a, ()>, Tensor)>> {
-        let mut started = Vec::new();
-        for &index in flats {
-            let Some(shard) = self.gradient_shard(index) else { continue };
-            let pending = match self.unsharded_gradients.remove(&index) {
-                Some(unsharded) => self.params.mesh.shards.reduce_scatter(unsharded, shard.clone())?,
-                None => Pending::ready(()),
-            };
-            started.push((pending, shard.tensor));
-        }
-        Ok(started)
-    }
-
-    /// In a step's last pass, each shard then goes on to the replicas. That too overlaps the next unit's computation.
-    fn finish_reduce_scatters(&mut self) -> Result<()> {
-        for (pending, shard) in std::mem::take(&mut self.reduce_scatters) {
-            pending.wait()?;
-            if matches!(self.purpose, Purpose::Training { is_last: true, .. }) {
-                let started = self.params.mesh.replicas.all_reduce(&shard)?;
-                self.all_reduce.replace(started).map_or(Ok(()), Pending::wait)?;
-            }
+    fn backward(&self, visit: VisitGroup) -> Result<()> {
+        for (group, experts) in self.groups().iter().enumerate() {
+            let own = self.all_gather_group(group, self.next)?;
+            self.pass.in_flight.borrow_mut().allocate_gradients(&own)?;
+            self.lend(Some(group), |gathered| visit(experts.clone(), gathered))?;
+            let mut in_flight = self.pass.in_flight.borrow_mut();
+            in_flight.release(&own);
+            in_flight.reduce_scatter(&own)?;
         }
         Ok(())
     }

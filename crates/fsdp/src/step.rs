@@ -41,7 +41,7 @@ impl ShardedParams {
                 optimizer.update(&*self.device, settings, segment)?;
             }
             shard.weights_changed();
-            if flat.unit < UNITS_GATHERED_EARLY && shard.resident.is_some() {
+            if flat.unit < UNITS_GATHERED_EARLY && flat.group.is_none() && shard.resident.is_some() {
                 all_gathers.push(shard.all_gather(&*self.mesh.shards)?);
             }
         }

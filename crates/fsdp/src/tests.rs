@@ -151,8 +151,9 @@ impl Case {
             is_fused: false,
             storage: Storage::Dense,
             table: self.table.filter(|_| unit == 0),
+            experts: None,
         };
-        let layout = Layout::new(&Vec::from_iter((0..UNITS).map(info)), UNITS, SHARDS);
+        let layout = Layout::new(&Vec::from_iter((0..UNITS).map(info)), UNITS, SHARDS, usize::MAX);
         let device = Rc::new(Dry::default());
         let mesh = Mesh {
             shards: recorder.clone(),
@@ -230,6 +231,7 @@ fn no_rank_holds_more_than_an_eighth_of_a_large_tables_fp32_gradient() {
             is_fused: false,
             storage: Storage::Dense,
             table,
+            experts: None,
         };
         let (device, buffers) = (Rc::new(Dry::default()), Rc::new(Dry::default()));
         let mesh = Mesh {
@@ -239,7 +241,7 @@ fn no_rank_holds_more_than_an_eighth_of_a_large_tables_fp32_gradient() {
             resident_units: 0,
         };
         let params =
-            ShardedParams::new(device, mesh, Layout::new(&[info], 1, shards), Dtype::F32, &[]).unwrap();
+            ShardedParams::new(device, mesh, Layout::new(&[info], 1, shards, usize::MAX), Dtype::F32, &[]).unwrap();
         let (resident, mut writes) = (buffers.bytes_in_use(), vec![0; rows]);
         let mut write = |rows: Range<usize>, gradient: Gradient| {
             assert_eq!(gradient.tensor.len(), rows.len() * cols);

@@ -12,7 +12,7 @@ use super::rates::{EXTRA_KEYS, HOST_BYTES_PER_SECOND, HOST_WAIT_SECONDS, LAUNCH_
 use super::{Card, Cost};
 use crate::attention::{AttentionShape, CudnnCall, ExpectedSequences, MAX_PADDED_POSITIONS};
 use crate::cublas::Gemm;
-use crate::launch::{Argument, Grid, Kernel, TileWork};
+use crate::launch::{Argument, Grid, Kernel, Work};
 use crate::queue::{Architecture, Queue};
 use crate::{GpuSettings, ops};
 
@@ -91,7 +91,7 @@ impl DryGpu {
         add(&mut cost, repeats);
     }
 
-    fn count_kernel(&self, bytes: usize, work: Option<TileWork>) {
+    fn count_kernel(&self, bytes: usize, work: Work) {
         let once = self.card.kernel_seconds(bytes, work);
         self.count_launch(|cost, repeats| {
             let bytes = bytes.saturating_mul(repeats);
@@ -169,7 +169,7 @@ impl Queue for DryGpu {
     }
 
     fn memset(&self, out: &Tensor) -> Result<()> {
-        self.count_kernel(out.bytes(), None);
+        self.count_kernel(out.bytes(), Work::None);
         Ok(())
     }
 

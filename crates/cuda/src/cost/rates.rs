@@ -3,7 +3,7 @@
 use kernels::Dtype;
 
 use super::card::{Card, Link};
-use crate::launch::TileWork;
+use crate::launch::Work;
 
 /// The share of peak that GEMMs sustain in a training step, where the card's power limit sets its clock.
 const GEMM_SHARE: f64 = 0.667;
@@ -13,6 +13,8 @@ const BANDWIDTH_SHARE: f64 = 0.895;
 const TILE_SHARE: f64 = 0.12;
 /// Such a block waits this long for its tiles.
 const TILE_WAIT_SECONDS: f64 = 1e-6;
+/// The share of peak that our grouped GEMMs reach. They use `mma`, which cannot fill Hopper's tensor cores.
+const GROUPED_SHARE: f64 = 0.4;
 /// Attention runs at the GEMMs' rate, as if each query saw this many more keys than it does.
 pub(super) const EXTRA_KEYS: usize = 700;
 /// The GPU idles this long around each launch.
@@ -29,10 +31,15 @@ impl Card {
         arithmetic.max(self.memory_seconds(bytes))
     }
 
-    pub(super) fn kernel_seconds(&self, bytes: usize, work: Option<TileWork>) -> f64 {
-        let Some(TileWork { flops, dtype, waits }) = work else { return self.memory_seconds(bytes) };
-        let arithmetic = flops / (TILE_SHARE * self.peak_flops(dtype, false));
-        arithmetic + self.memory_seconds(bytes).max(waits as f64 * TILE_WAIT_SECONDS)
+    pub(super) fn kernel_seconds(&self, bytes: usize, work: Work) -> f64 {
+        let moving = self.memory_seconds(bytes);
+        match work {
+            Work::None => moving,
+            Work::Tiles { flops, dtype, waits } => {
+                flops / (TILE_SHARE * self.peak_flops(dtype, false)) + moving.max(waits as f64 * TILE_WAIT_SECONDS)
+            }
+            Work::Grouped { flops, dtype } => moving.max(flops / (GROUPED_SHARE * self.peak_flops(dtype, false))),
+        }
     }
 
     fn memory_seconds(&self, bytes: usize) -> f64 {

@@ -3,7 +3,7 @@
 use anyhow::Result;
 use kernels::{DeltaHeads, DeltaParams, DeltaRule, DeltaRuleBackward, Dtype, Qkv, Tensor};
 
-use crate::launch::{Argument, BLOCK, Grid, TileWork, group_len, launch};
+use crate::launch::{Argument, BLOCK, Grid, Work, group_len, launch};
 use crate::queue::Queue;
 
 /// Tiles are made of squares of this side.
@@ -193,8 +193,8 @@ impl<'a> Prepared<'a> {
         Grid { shared_bytes, work, ..Grid::of_blocks(sequences.count() * blocks_per_sequence, BLOCK) }
     }
 
-    fn work(&self, multiply_adds: usize, waits: usize) -> Option<TileWork> {
-        Some(TileWork { flops: 2.0 * multiply_adds as f64, dtype: self.scores.dtype(), waits })
+    fn work(&self, multiply_adds: usize, waits: usize) -> Work {
+        Work::Tiles { flops: 2.0 * multiply_adds as f64, dtype: self.scores.dtype(), waits }
     }
 
     /// Makes the argument for states, of which only those between two chunks of a sequence are moved.

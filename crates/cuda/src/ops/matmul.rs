@@ -1,10 +1,10 @@
 //! GEMMs go to cuBLASLt, and what it refuses to a plain kernel.
 
 use anyhow::Result;
-use kernels::{Matmul, Tensor};
+use kernels::{Matmul, Tensor, Transpose};
 
 use crate::cublas::Gemm;
-use crate::launch::{Argument, Grid, launch};
+use crate::launch::{Argument, BLOCK, Grid, WARP, launch};
 use crate::queue::Queue;
 
 /// cuBLASLt's heuristic has been seen to pick kernels that fault on a bias with less alignment than this.
@@ -58,4 +58,10 @@ fn naive(queue: &dyn Queue, Gemm { op, batch }: Gemm, depth: usize) -> Result<()
             depth,
         )
     )
+}
+
+pub(super) fn transpose(queue: &dyn Queue, Transpose { x, out }: Transpose) -> Result<()> {
+    let (rows, cols) = x.shape();
+    let grid = Grid::of_blocks(rows.div_ceil(WARP) * cols.div_ceil(WARP), BLOCK);
+    launch!(queue, transpose { x, out }[grid](x, out, rows, cols))
 }

@@ -6,10 +6,14 @@ mod conv;
 mod delta_gates;
 mod delta_rule;
 mod elementwise;
+mod glu;
+mod grouped_matmul;
 mod loss;
 mod matmul;
 mod norm;
 mod optim;
+mod routing;
+mod sinks;
 mod sums;
 mod tiled_attention;
 
@@ -21,10 +25,14 @@ use crate::queue::Queue;
 pub(crate) fn execute(queue: &dyn Queue, op: Op) -> Result<()> {
     match op {
         Op::Matmul(op) => matmul::gemm(queue, op.into()),
+        Op::GroupedMatmul(op) => grouped_matmul::matmul(queue, op),
+        Op::GroupedWeightGradient(op) => grouped_matmul::weight_gradient(queue, op),
+        Op::GroupedSumRows(op) => sums::sum_groups(queue, op),
         Op::Zero(op) => elementwise::zero(queue, op),
         Op::DropoutAdd(op) => elementwise::dropout_add(queue, op),
         Op::Scale(op) => elementwise::scale(queue, op),
         Op::SumRows(op) => sums::sum_rows(queue, op.x, op.out),
+        Op::Transpose(op) => matmul::transpose(queue, op),
         Op::GatherRows(op) => elementwise::gather_rows(queue, op),
         Op::ScatterAddRows(op) => elementwise::scatter_add_rows(queue, op),
         Op::Norm(op) => norm::forward(queue, op),
@@ -34,6 +42,13 @@ pub(crate) fn execute(queue: &dyn Queue, op: Op) -> Result<()> {
         Op::Rope(op) => elementwise::rope(queue, op),
         Op::Attention(op) => attention::attention(queue, op, None),
         Op::AttentionBackward(op) => attention::attention(queue, op.forward, Some((op.d_out, op.d_qkv))),
+        Op::AttentionSinks(op) => sinks::forward(queue, op),
+        Op::AttentionSinksBackward(op) => sinks::backward(queue, op),
+        Op::Route(op) => routing::route(queue, op),
+        Op::RouteBackward(op) => routing::backward(queue, op),
+        Op::CombineRows(op) => routing::combine_rows(queue, op),
+        Op::WeightedGlu(op) => glu::forward(queue, op),
+        Op::WeightedGluBackward(op) => glu::backward(queue, op),
         Op::CausalConv(op) => conv::forward(queue, op),
         Op::CausalConvBackward(op) => conv::backward(queue, op),
         Op::DeltaGates(op) => delta_gates::forward(queue, op),

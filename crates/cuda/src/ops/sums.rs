@@ -1,8 +1,9 @@
 //! Sums over rows and over whole vectors. Long ones take two launches, the second over the first's partial sums.
 
 use anyhow::Result;
-use kernels::{Dtype, Gradient, SumSquares, Tensor};
+use kernels::{Dtype, Gradient, GroupedSumRows, SumSquares, Tensor};
 
+use super::grouped_matmul::rows_of;
 use crate::launch::{BLOCK, Grid, group_len, launch};
 use crate::queue::Queue;
 
@@ -28,6 +29,14 @@ pub(super) fn sum_rows(queue: &dyn Queue, x: &Tensor, out: &Gradient) -> Result<
     let partials = queue.allocate(rows.div_ceil(STRIP), cols, Dtype::F32)?;
     sum(STRIP, None, &partials)?;
     sum_rows(queue, &partials, out)
+}
+
+pub(super) fn sum_groups(queue: &dyn Queue, GroupedSumRows { group, x, out }: GroupedSumRows) -> Result<()> {
+    let (cols, addend, out) = (x.cols(), out.addend(), &out.tensor);
+    let n = group_len(cols, &[Some(x)]);
+    let mut grid = Grid::of_blocks(cols.div_ceil(COLUMN_LANES * n), BLOCK);
+    grid.blocks[1] = group.experts();
+    launch!(queue, sum_groups { n, x, addend, out }[grid](&group.starts, rows_of(group, x, 1), addend, out, cols))
 }
 
 pub(super) fn sum_squares(queue: &dyn Queue, SumSquares { x, out }: SumSquares) -> Result<()> {

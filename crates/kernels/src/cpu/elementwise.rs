@@ -1,14 +1,14 @@
-//! Zeroing, dropout or scaling with a residual add, and sums over rows.
+//! Zeroing, dropout or scaling with a residual add, sums over rows, and transposition.
 
 use anyhow::Result;
 
 use super::Cpu;
 use super::raw_row::{RawRow, mask_factors, optional_row, plus};
-use super::simd::{Isa, Portable, Vector, vectorised};
-use super::threads::scratch;
+use super::simd::{Isa, MAX_LANES, Portable, Vector, vectorised};
+use super::threads::{rows_per_task, scratch};
 use crate::dropout::Mask;
 use crate::host::RawMatrix;
-use crate::{Dropout, DropoutAdd, Dtype, Gradient, Scale, SumRows, Zero};
+use crate::{Dropout, DropoutAdd, Dtype, Gradient, Scale, SumRows, Transpose, Zero};
 
 /// A [`Dropout`] that threads can share.
 #[derive(Clone, Copy)]
@@ -125,4 +125,23 @@ pub(super) fn sum_rows(cpu: &Cpu, op: SumRows) -> Result<()> {
     })?;
     finish_sum(isa, partials, op.out);
     Ok(())
+}
+
+pub(super) fn transpose(cpu: &Cpu, op: Transpose) -> Result<()> {
+    let isa = cpu.isa;
+    let [x, out] = [op.x, op.out].map(RawMatrix::of);
+    cpu.threads.parallel_ranges(x.rows, rows_per_task(x.cols).next_multiple_of(MAX_LANES), |_, rows| {
+        vectorised!(isa, V => for row in rows.step_by(V::LANES) {
+            for col in (0..x.cols).step_by(V::LANES) {
+                let mut square = [V::zero(); MAX_LANES];
+                for (vector, row) in square[..V::LANES].iter_mut().zip(row..x.rows) {
+                    *vector = x.raw_row(row).load(col);
+                }
+                V::transpose(&mut square);
+                for (&vector, col) in square[..V::LANES].iter().zip(col..x.cols) {
+                    out.raw_row(col).store(row, vector);
+                }
+            }
+        });
+    })
 }

@@ -7,6 +7,7 @@ mod delta_gates;
 mod delta_rule;
 mod elementwise;
 mod embedding;
+mod glu;
 mod head_tasks;
 mod loss;
 mod matmul;
@@ -14,7 +15,9 @@ mod norm;
 mod optim;
 mod raw_row;
 mod rope;
+mod routing;
 mod simd;
+mod sinks;
 mod threads;
 
 use anyhow::Result;
@@ -80,10 +83,14 @@ impl Backend for Cpu {
     fn execute(&self, op: Op) -> Result<()> {
         match op {
             Op::Matmul(op) => matmul::matmul(self, op),
+            Op::GroupedMatmul(op) => matmul::grouped::matmul(self, op),
+            Op::GroupedWeightGradient(op) => matmul::grouped::weight_gradient(self, op),
+            Op::GroupedSumRows(op) => matmul::grouped::sum_rows(self, op),
             Op::Zero(op) => elementwise::zero(op),
             Op::DropoutAdd(op) => elementwise::dropout_add(self, op),
             Op::Scale(op) => elementwise::scale(self, op),
             Op::SumRows(op) => elementwise::sum_rows(self, op),
+            Op::Transpose(op) => elementwise::transpose(self, op),
             Op::GatherRows(op) => embedding::gather_rows(self, op),
             Op::ScatterAddRows(op) => embedding::scatter_add_rows(self, op),
             Op::Norm(op) => norm::forward(self, op),
@@ -93,6 +100,13 @@ impl Backend for Cpu {
             Op::Rope(op) => rope::rope(self, op),
             Op::Attention(op) => attention::forward(self, op),
             Op::AttentionBackward(op) => attention::backward(self, op),
+            Op::AttentionSinks(op) => sinks::forward(self, op),
+            Op::AttentionSinksBackward(op) => sinks::backward(self, op),
+            Op::Route(op) => routing::route(self, op),
+            Op::RouteBackward(op) => routing::backward(self, op),
+            Op::CombineRows(op) => routing::combine_rows(self, op),
+            Op::WeightedGlu(op) => glu::forward(self, op),
+            Op::WeightedGluBackward(op) => glu::backward(self, op),
             Op::CausalConv(op) => conv::forward(self, op),
             Op::CausalConvBackward(op) => conv::backward(self, op),
             Op::DeltaGates(op) => delta_gates::forward(self, op),

@@ -7,7 +7,7 @@ use std::ops::Range;
 use anyhow::Result;
 
 use super::support::check;
-use super::support::scalar::{dropout_factor, fill, get, log_sum_exp, set, soft_capped, sum};
+use super::support::scalar::{dropout_factor, fill, get, get_or, log_sum_exp, set, soft_capped, sum};
 use super::{Case, Fixture, Operation};
 use crate::{Backend, Dropout, Dtype, Tensor};
 
@@ -25,7 +25,7 @@ pub struct Attention<'a> {
 /// The backward pass of [`Attention`]. Each gradient has the shape and dtype of its tensor.
 #[derive(Clone, Copy)]
 pub struct AttentionBackward<'a> {
-    /// The forward pass, with the outputs that it wrote.
+    /// The forward pass, with the outputs that it wrote, or that [sinks](super::AttentionSinks) have made of those.
     pub forward: Attention<'a>,
     pub d_out: &'a Tensor,
     pub d_qkv: &'a Qkv,
@@ -134,7 +134,7 @@ impl Operation for Attention<'_> {
 
     fn reference(&self) {
         let Self { params, qkv, out, lse } = *self;
-        for_each_query(params, qkv, |query| {
+        for_each_query(params, qkv, None, |query| {
             set(lse, query.token, query.head, query.lse);
             for d in 0..params.head_dim {
                 let term =
@@ -160,10 +160,10 @@ impl Operation for AttentionBackward<'_> {
     }
 
     fn reference(&self) {
-        let Self { forward: Attention { params, qkv, .. }, d_out, d_qkv } = *self;
+        let Self { forward: Attention { params, qkv, lse, .. }, d_out, d_qkv } = *self;
         let [mut d_q, mut d_k, mut d_v] =
             [&qkv.q, &qkv.k, &qkv.v].map(|like| vec![vec![0.0; like.cols()]; like.rows()]);
-        for_each_query(params, qkv, |Query { token, q_col, kv_col, keys, .. }| {
+        for_each_query(params, qkv, Some(lse), |Query { token, q_col, kv_col, keys, .. }| {
             let d_probability = |key: &Key| {
                 let term = |d| get(d_out, token, q_col + d) * get(&qkv.v, key.token, kv_col + d);
                 key.dropout * sum(params.head_dim, term)
@@ -206,7 +206,8 @@ struct Key {
     dropout: f64,
 }
 
-fn for_each_query(params: AttentionParams, qkv: &Qkv, mut visit: impl FnMut(Query)) {
+/// Each softmax is divided by its own sum, unless `lse` gives the logarithm of another.
+fn for_each_query(params: AttentionParams, qkv: &Qkv, lse: Option<&Tensor>, mut visit: impl FnMut(Query)) {
     let AttentionParams { sequences, heads, kv_heads, head_dim, scale, softcap, window, dropout } = params;
     for sequence in sequences.ranges() {
         for token in sequence.clone() {
@@ -219,7 +220,7 @@ fn for_each_query(params: AttentionParams, qkv: &Qkv, mut visit: impl FnMut(Quer
                     |key| sum(head_dim, |d| get(&qkv.q, token, q_col + d) * get(&qkv.k, key, kv_col + d));
                 let (scores, slopes): (Vec<f64>, Vec<f64>) =
                     visible.clone().map(|key| soft_capped(dot(key) * f64::from(scale), softcap)).unzip();
-                let lse = log_sum_exp(&scores);
+                let lse = get_or(log_sum_exp(&scores), lse, token, head);
                 let keys = visible.clone().zip(scores).zip(slopes).map(|((key, score), slope)| Key {
                     token: key,
                     slope,

@@ -1,4 +1,4 @@
-//! Zeroing, dropout or scaling with a residual add, and the sum over rows that gives a bias's gradient.
+//! Zeroing, dropout or scaling with a residual add, the sum over rows that gives a bias's gradient, and transposition.
 
 use anyhow::Result;
 
@@ -122,6 +122,28 @@ impl Operation for SumRows<'_> {
     }
 }
 
+/// `out = xᵀ`. The dtypes may differ.
+#[derive(Clone, Copy)]
+pub struct Transpose<'a> {
+    pub x: &'a Tensor,
+    pub out: &'a Tensor,
+}
+
+impl Operation for Transpose<'_> {
+    fn label(&self) -> &'static str {
+        "casts, adds and dropout"
+    }
+
+    fn check(&self) {
+        check::float("x", self.x, self.x.shape());
+        check::float("out", self.out, (self.x.cols(), self.x.rows()));
+    }
+
+    fn reference(&self) {
+        fill(self.out, |i, j| get(self.x, j, i));
+    }
+}
+
 pub(super) const CASES: &[Case] = &[Case { name: "dropout and sums", run: case }];
 
 fn case(fixture: &Fixture) -> Result<Vec<Tensor>> {
@@ -154,5 +176,8 @@ fn case(fixture: &Fixture) -> Result<Vec<Tensor>> {
         }
         results.extend([dropped, residual, zeroed, wide, scaled]);
     }
+    let transposed = fixture.output(37, 70, dtype)?;
+    device.run(Transpose { x: &fixture.random(70, 37, dtype)?, out: &transposed })?;
+    results.push(transposed);
     Ok(results)
 }

@@ -16,11 +16,15 @@ mod delta_gates;
 mod delta_rule;
 mod elementwise;
 mod embedding;
+mod glu;
+mod grouped_matmul;
 mod loss;
 mod matmul;
 mod norm;
 mod optim;
 mod rope;
+mod routing;
+mod sinks;
 mod support;
 #[cfg(test)]
 mod tests;
@@ -82,12 +86,16 @@ macro_rules! operations {
 
 operations! {
     matmul: Matmul;
-    elementwise: Zero, DropoutAdd, Scale, SumRows;
+    grouped_matmul: GroupedMatmul, GroupedWeightGradient, GroupedSumRows;
+    elementwise: Zero, DropoutAdd, Scale, SumRows, Transpose;
     embedding: GatherRows, ScatterAddRows;
     norm: Norm, NormBackward;
     activation: Activate, ActivateBackward;
     rope: Rope;
     attention: Attention, AttentionBackward;
+    sinks: AttentionSinks, AttentionSinksBackward;
+    routing: Route, RouteBackward, CombineRows;
+    glu: WeightedGlu, WeightedGluBackward;
     conv: CausalConv, CausalConvBackward;
     delta_gates: DeltaGates, DeltaGatesBackward;
     delta_rule: DeltaRule, DeltaRuleBackward;

@@ -5,6 +5,7 @@
 //! to each tile as it leaves the registers.
 
 mod gemm;
+pub(super) mod grouped;
 mod pack;
 mod tile;
 
@@ -34,32 +35,63 @@ const SUMS_BYTES: usize = 3 << 20;
 const TASK_MIN_MULTIPLY_ADDS: usize = 1 << 21;
 
 pub(super) fn matmul(cpu: &Cpu, op: Matmul) -> Result<()> {
-    let (m, n, k) = op.dimensions();
-    let gemm = Gemm::new(cpu.isa, op.a.dtype());
-    let left = Operand { matrix: RawMatrix::of(op.a), depth_along_rows: !op.transpose_a };
-    let right = Operand { matrix: RawMatrix::of(op.b), depth_along_rows: op.transpose_b };
-    let output = Output {
-        matrix: RawMatrix::of(op.out),
-        scale: op.scale,
-        bias: op.bias.map(RawMatrix::of),
-        addend: op.addend.map(RawMatrix::of),
+    let product = Product {
+        left: Operand { matrix: RawMatrix::of(op.a), depth_along_rows: !op.transpose_a },
+        right: Operand { matrix: RawMatrix::of(op.b), depth_along_rows: op.transpose_b },
+        output: Output {
+            matrix: RawMatrix::of(op.out),
+            scale: op.scale,
+            bias: op.bias.map(RawMatrix::of),
+            addend: op.addend.map(RawMatrix::of),
+        },
     };
-    let tasks = cpu.threads.count().min(m * n * k / TASK_MIN_MULTIPLY_ADDS).max(1);
-    let (row_parts, col_parts) = split(tasks, m, n);
-    let block_bytes = cpu.right_block_bytes;
-    cpu.threads.parallel_for(tasks, &|task| {
-        let rows = nth_part(m, TILE_ROWS, task / col_parts, row_parts);
-        let cols = nth_part(n, PANEL_MULTIPLE, task % col_parts, col_parts);
-        if rows.is_empty() || cols.is_empty() {
-            return Ok(());
-        }
-        let (left, right) = (left.part(rows.clone(), 0..k), right.part(cols.clone(), 0..k));
-        by_left_blocks(gemm, block_bytes, left, right, output.part(rows, cols))
-    })
+    let (gemm, block_bytes) = (Gemm::new(cpu.isa, op.a.dtype()), cpu.right_block_bytes);
+    let tasks = product.split(cpu.threads.count().min(product.multiply_adds() / TASK_MIN_MULTIPLY_ADDS).max(1));
+    cpu.threads.parallel_for(tasks.len(), &|index| tasks[index].run(gemm, block_bytes))
+}
+
+/// The operands of one GEMM, or of a part of one.
+#[derive(Clone, Copy)]
+struct Product {
+    left: Operand,
+    right: Operand,
+    output: Output,
+}
+
+impl Product {
+    fn multiply_adds(&self) -> usize {
+        self.left.lines() * self.right.lines() * self.left.depth()
+    }
+
+    /// Splits the output into at most `tasks` parts.
+    fn split(&self, tasks: usize) -> Vec<Self> {
+        let (m, n, k) = (self.left.lines(), self.right.lines(), self.left.depth());
+        let (row_parts, col_parts) = factor(tasks, m, n);
+        let part = |task: usize| {
+            let rows = nth_part(m, TILE_ROWS, task / col_parts, row_parts);
+            let cols = nth_part(n, PANEL_MULTIPLE, task % col_parts, col_parts);
+            (!rows.is_empty() && !cols.is_empty()).then(|| Self {
+                left: self.left.part(rows.clone(), 0..k),
+                right: self.right.part(cols.clone(), 0..k),
+                output: self.output.part(rows, cols),
+            })
+        };
+        (0..tasks).filter_map(part).collect()
+    }
+
+    /// Runs it on this thread, a block of the left operand at a time.
+    fn run(&self, gemm: Gemm, block_bytes: usize) -> Result<()> {
+        let Self { left, right, output } = *self;
+        let (m, n, k) = (left.lines(), right.lines(), left.depth());
+        let max_rows = (LEFT_BLOCK_BYTES / (4 * gemm.words(k))).max(LEFT_BLOCK_MIN_ROWS) * 5 / 4;
+        blocks(m, TILE_ROWS, max_rows).try_for_each(|rows| {
+            by_right_blocks(gemm, block_bytes, left.part(rows.clone(), 0..k), right, output.part(rows, 0..n))
+        })
+    }
 }
 
 /// Factors `tasks` into parts of the rows and of the columns, so that the largest task is as cheap as possible.
-fn split(tasks: usize, m: usize, n: usize) -> (usize, usize) {
+fn factor(tasks: usize, m: usize, n: usize) -> (usize, usize) {
     // Fetching and packing one line of an operand takes as long as multiplying it by about this many others.
     const PACKING_COST: usize = 16;
     let cost = |&(row_parts, col_parts): &(usize, usize)| {
@@ -82,20 +114,6 @@ fn nth_part(len: usize, unit: usize, index: usize, parts: usize) -> Range<usize>
 fn blocks(len: usize, unit: usize, max_len: usize) -> impl Iterator<Item = Range<usize>> + Clone {
     let parts = len.div_ceil(unit).div_ceil((max_len / unit).max(1));
     (0..parts).map(move |index| nth_part(len, unit, index, parts))
-}
-
-fn by_left_blocks(
-    gemm: Gemm,
-    block_bytes: usize,
-    left: Operand,
-    right: Operand,
-    output: Output,
-) -> Result<()> {
-    let (m, n, k) = (left.lines(), right.lines(), left.depth());
-    let max_rows = (LEFT_BLOCK_BYTES / (4 * gemm.words(k))).max(LEFT_BLOCK_MIN_ROWS) * 5 / 4;
-    blocks(m, TILE_ROWS, max_rows).try_for_each(|rows| {
-        by_right_blocks(gemm, block_bytes, left.part(rows.clone(), 0..k), right, output.part(rows, 0..n))
-    })
 }
 
 fn by_right_blocks(

@@ -4,7 +4,7 @@ use std::cell::Cell;
 
 use anyhow::Result;
 
-use crate::{Backend, Dtype, Gradient, Tensor, fold_in};
+use crate::{Backend, Dtype, ExpertGroup, Gradient, Tensor, fold_in};
 
 /// A conformance case. Its sizes should leave a remainder in every tile, block and chunk.
 pub(crate) struct Case {
@@ -65,6 +65,12 @@ impl<'a> Fixture<'a> {
     pub(crate) fn gradient(&self, len: usize, dtype: Dtype, accumulate: bool) -> Result<Gradient> {
         let tensor = if accumulate { self.random(1, len, dtype)? } else { self.output(1, len, dtype)? };
         Ok(Gradient { tensor, accumulate })
+    }
+
+    /// Returns a group with these `starts`, and a number of rows that has some to spare.
+    pub(crate) fn expert_group(&self, starts: &[u32]) -> Result<(ExpertGroup, usize)> {
+        let (first, end) = (starts[0] as usize, starts[starts.len() - 1] as usize);
+        Ok((ExpertGroup { starts: self.device.indices(starts)?, even_rows: end - first }, end + 3))
     }
 
     /// Returns random dropout keys for `tokens`.

@@ -27,7 +27,8 @@ pub(in crate::ops) fn index(vector: &Tensor, i: usize) -> usize {
 pub(in crate::ops) fn set(tensor: &Tensor, row: usize, col: usize, value: f64) {
     match tensor.dtype() {
         Dtype::Bf16 => RawMatrix::of(tensor).row_mut(row)[col] = bf16::from_f32(value as f32),
-        _ => RawMatrix::of(tensor).row_mut(row)[col] = value as f32,
+        Dtype::F32 => RawMatrix::of(tensor).row_mut(row)[col] = value as f32,
+        Dtype::U32 => RawMatrix::of(tensor).row_mut(row)[col] = value as u32,
     }
 }
 
