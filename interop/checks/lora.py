@@ -21,8 +21,9 @@ from trl import clone_chat_template
 
 from reference.check_case import BOUNDS, check_carried, load, logged_steps, relative
 from reference.families import FAMILIES
-from reference.float64_loop import avoid_relu_kinks, gradients, mean_loss, train, without_float32_casts
+from reference.float64_loop import gradients, mean_loss, train, without_float32_casts
 from reference.make_case import make_case
+from reference.redrawing import redraw_until_clear
 from reference.wrappers import TOWER
 from support.harness import BINARY, Tally, named_parts, run, run_seed, sample, scratch, sft, sft_command
 
@@ -102,7 +103,7 @@ class Reference:
         self.base = folder / "model"
         self.case = make_case(family, seed, True, folder)
         self.vocab_size = RESIZED_VOCAB_SIZE if name.startswith("resized") else None
-        avoid_relu_kinks(partial(self.train, fields), seed)
+        redraw_until_clear(partial(self.train, fields), seed)
 
     def train(self, fields: dict[str, Any], seed: int) -> None:
         torch.manual_seed(seed)

@@ -18,8 +18,8 @@ import transformers as hf
 
 from reference.check_case import Case, WorstError
 from reference.families import FAMILIES
-from reference.float64_loop import avoid_relu_kinks
 from reference.make_case import make_case
+from reference.redrawing import redraw_until_clear
 from support.harness import QUICK, Tally, named_parts, run_seed, sample, scratch, sft
 
 RANKS = [1, 2, 3, 8]
@@ -76,7 +76,7 @@ def main() -> None:
             for odd in sample([False, True], 1, f"cases of {family}"):
                 name = f"{family}-odd" if odd else family
                 make = partial(make_case, family, odd=odd, out=folder / name)
-                avoid_relu_kinks(make, seed + 2 * list(FAMILIES).index(family) + odd)
+                redraw_until_clear(make, seed + 2 * list(FAMILIES).index(family) + odd)
                 chosen = list(itertools.islice(turns, 2)) if QUICK else shardings
                 check(Case(folder / name), name, chosen, folder / "outputs", tally)
     tally.exit()

@@ -16,8 +16,8 @@ import transformers as hf
 
 from reference.check_case import BOUNDS, Case, check_carried, load, logged_steps, relative
 from reference.families import FAMILIES
-from reference.float64_loop import avoid_relu_kinks
 from reference.make_case import make_case
+from reference.redrawing import redraw_until_clear
 from support.harness import Tally, named_parts, run_seed, sample, scratch, sft
 from support.trl_run import train_with_trl
 
@@ -56,9 +56,13 @@ def check(family: str, folder: Path, tally: Tally) -> None:
     pairs = list(zip(logged_steps(output), train_with_trl(model, tokenizer, texts, flags), strict=True))
     loss = max(abs(ours["loss"] - theirs["loss"]) for ours, theirs in pairs)
     norm = max(relative(ours["grad_norm"], theirs["grad_norm"]) for ours, theirs in pairs)
+    # Only a mixture of experts has the key. TRL leaves it out where the coefficient is zero.
+    aux_loss = max(abs(ours["aux_loss"] - theirs["aux_loss"]) if "aux_loss" in theirs else 0 for ours, theirs in pairs)
     update, where = worst_update(case, exported, model)
-    holds = loss <= LOSS_BOUND and norm <= BOUNDS["grad_norm"][0] and update <= BOUNDS["update, one tensor"][0]
-    tally.expect(holds, f"{family:16} loss {loss:.1e}; grad_norm {norm:.1e}; update {update:.1e} in {where}")
+    holds = max(loss, aux_loss) <= LOSS_BOUND and norm <= BOUNDS["grad_norm"][0]
+    losses = f"loss {loss:.1e}" + (f"; aux_loss {aux_loss:.1e}" if aux_loss else "")
+    claim = f"{family:16} {losses}; grad_norm {norm:.1e}; update {update:.1e} in {where}"
+    tally.expect(holds and update <= BOUNDS["update, one tensor"][0], claim)
 
 
 def main() -> None:
@@ -69,7 +73,7 @@ def main() -> None:
     tally = Tally()
     for family in named_parts(FAMILIES, sample(FAMILIES, 5, "families against TRL")):
         with scratch() as folder, tally.attempt(family):
-            avoid_relu_kinks(partial(make_case, family, odd=True, out=folder), seed + list(FAMILIES).index(family))
+            redraw_until_clear(partial(make_case, family, odd=True, out=folder), seed + list(FAMILIES).index(family))
             check(family, folder, tally)
     tally.exit()
 

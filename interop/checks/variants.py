@@ -10,8 +10,8 @@ import transformers as hf
 
 from reference.check_case import Case
 from reference.families import VARIANTS
-from reference.float64_loop import avoid_relu_kinks
 from reference.make_case import make_case
+from reference.redrawing import redraw_until_clear
 from support.harness import Tally, named_parts, run_seed, sample, scratch, sft
 
 
@@ -23,7 +23,7 @@ def main() -> None:
     for name in named_parts(VARIANTS, sample(VARIANTS, 12, "variants")):
         with scratch() as folder, tally.attempt(name):
             make = partial(make_case, name, odd=True, out=folder / "case")
-            avoid_relu_kinks(make, seed + list(VARIANTS).index(name))
+            redraw_until_clear(make, seed + list(VARIANTS).index(name))
             case = Case(folder / "case")
             sft(num_processes=2, output_dir=folder / "out", **case.flags(2))
             worst = case.compare(folder / "out", bf16=False)[-1]

@@ -23,8 +23,8 @@ import transformers as hf
 
 from reference.check_case import Case, logged_steps, relative
 from reference.families import FAMILIES
-from reference.float64_loop import avoid_relu_kinks
 from reference.make_case import make_case
+from reference.redrawing import redraw_until_clear
 from support.harness import (
     BINARY,
     QUICK,
@@ -88,7 +88,7 @@ class Suite:
     def new_case(self, family: str, odd: bool) -> Case:
         folder = self.folder / f"{family}-{odd}"
         make = functools.partial(make_case, family, odd=odd, out=folder)
-        avoid_relu_kinks(make, self.seed + 2 * list(FAMILIES).index(family) + odd)
+        redraw_until_clear(make, self.seed + 2 * list(FAMILIES).index(family) + odd)
         return Case(folder)
 
     def start(self, command: Callable[[Path], list[str]], env: Mapping[str, str]) -> Finished:

@@ -2,14 +2,13 @@
 
 import contextlib
 import math
-from collections.abc import Callable, Iterator
-from typing import Any, TypeVar
+from collections.abc import Iterator
+from typing import Any
 from unittest import mock
 
 import torch
 import transformers as hf
-
-T = TypeVar("T")
+from transformers.models.qwen3_moe.modeling_qwen3_moe import load_balancing_loss_func
 
 
 @contextlib.contextmanager
@@ -26,12 +25,21 @@ def without_float32_casts() -> Iterator[None]:
 
 
 def mean_loss(model: Any, rows: list[list[int]]) -> torch.Tensor:
-    """Returns the next-token cross-entropy, averaged over all targets. Rows run singly, so nothing is padded."""
-    total = torch.zeros((), dtype=torch.float64)
+    """Returns the next-token cross-entropy, averaged over all targets, plus the auxiliary loss of all rows together.
+    Rows run singly, so nothing is padded."""
+    config = model.config.get_text_config()
+    coefficient = getattr(config, "router_aux_loss_coef", 0)
+    options = dict(output_router_logits=True) if coefficient else {}
+    total, router_logits = torch.zeros((), dtype=torch.float64), []
     for row in map(torch.tensor, rows):
-        logits = model(input_ids=row[None], use_cache=False).logits[0]
-        total = total + torch.nn.functional.cross_entropy(logits[:-1], row[1:], reduction="sum")
-    return total / sum(len(row) - 1 for row in rows)
+        output = model(input_ids=row[None], use_cache=False, **options)
+        total = total + torch.nn.functional.cross_entropy(output.logits[0, :-1], row[1:], reduction="sum")
+        router_logits += output.router_logits if coefficient else []
+    loss = total / sum(len(row) - 1 for row in rows)
+    if coefficient:
+        experts = router_logits[0].shape[-1]
+        loss = loss + coefficient * load_balancing_loss_func(tuple(router_logits), experts, config.num_experts_per_tok)
+    return loss
 
 
 def greedy(model: Any, prompt: list[int], count: int) -> dict[str, Any]:
@@ -83,22 +91,3 @@ def train(model: Any, rows: list[list[int]], flags: dict[str, Any]) -> list[dict
                 p -= lr * (m / (1 - b1**step)) / ((v / (1 - b2**step)).sqrt() + flags["adam_epsilon"])
         log.append(dict(step=step, loss=loss, grad_norm=norm, learning_rate=lr, num_tokens=step * sum(map(len, rows))))
     return log
-
-
-class NearReluKink(Exception):
-    """A ReLU's input is so near zero that float32 may put it on the other side."""
-
-
-def avoid_relu_kinks(make: Callable[[int], T], seed: int) -> T:
-    """Calls `make` with `seed`, and with later ones until no ReLU in its training is within rounding of zero.
-    One that flips moves the gradient norm by about 1e-4, in any float32 trainer."""
-
-    def reject_kink(module: torch.nn.Module, inputs: tuple[torch.Tensor, ...]) -> None:
-        if isinstance(module, torch.nn.ReLU) and inputs[0].requires_grad and inputs[0].abs().min() < 1e-6:
-            raise NearReluKink
-
-    with torch.nn.modules.module.register_module_forward_pre_hook(reject_kink):
-        while True:
-            with contextlib.suppress(NearReluKink):
-                return make(seed)
-            seed += 1000

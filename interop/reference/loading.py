@@ -18,6 +18,8 @@ def auto_class(config: Any) -> Any:
 
 def from_pretrained(folder: Path, dtype: torch.dtype, **options: Any) -> Any:
     config = hf.AutoConfig.from_pretrained(folder)
+    # PyTorch's grouped GEMM takes neither float64 nor odd sizes.
+    options["experts_implementation"] = "eager"
     # SDPA cannot cap scores.
     if getattr(config, "attn_logit_softcapping", None):
         options["attn_implementation"] = "eager"

@@ -17,6 +17,7 @@ import argparse
 import contextlib
 import json
 import random
+import re
 from pathlib import Path
 from typing import Any
 
@@ -54,6 +55,8 @@ WORDS = """the a of and to in shard rank gather scatter weight gradient step tok
 river stone green quickly under seven carries don't we'll It's 7 42 2048 3.14 naïve café 数据 🙂""".split()
 
 PROMPT = "the river carries seven green stones, don't we"
+
+ROUTER = re.compile(r"(mlp\.gate|router|router\.proj)\.(weight|bias)$")
 
 
 def make_texts(rng: random.Random, max_length: int) -> list[str]:
@@ -94,10 +97,14 @@ def starting_weights(name: str, initial: torch.Tensor, noise: torch.Tensor) -> t
     if name.endswith("A_log"):
         # The first head remembers some 200 tokens, and the last forgets within one.
         return torch.linspace(-5, 1.5, len(noise)) + 0.1 * noise
-    if name.endswith("dt_bias") or initial.ndim == 3:
+    if ROUTER.search(name):
+        # Of two opposite logits one is positive, so no token chooses the experts in the middle, whose logits are zero.
+        pairs = (len(noise) - 1) // 2
+        return 0.1 * torch.cat([noise[:pairs], 0 * noise[pairs:-pairs], -noise[:pairs]])
+    if name.endswith(("dt_bias", "sinks")) or initial.ndim == 3 and "experts" not in name:
         # A depthwise convolution sums only a few inputs.
         return 0.5 * noise
-    if initial.ndim == 1 and name.endswith("weight"):
+    if initial.ndim == 1 and name.endswith(("weight", "scale")):
         # A norm starts at 1, or at 0 if it multiplies by 1 + w.
         return initial + 0.2 * noise
     return 0.1 * noise
@@ -159,7 +166,10 @@ def make_case(
     rows = [encode(tokenizer, text, family.max_length) for text in texts]
     model = from_pretrained(out / "model", torch.float64).eval()
     with contextlib.nullcontext() if keep_casts else without_float32_casts():
-        flags = dict(FLAGS, max_length=family.max_length, max_grad_norm=round(0.85 * gradients(model, rows)[2], 2))
+        _, grads, norm = gradients(model, rows)
+        stacked = [grad for name, grad in grads.items() if name.endswith("experts.down_proj")]
+        assert not stacked or any(not expert.any() for grad in stacked for expert in grad), "no expert is empty"
+        flags = dict(FLAGS, max_length=family.max_length, max_grad_norm=round(0.85 * norm, 2))
         log = train(model, rows, flags)
         with torch.no_grad():
             final_loss = mean_loss(model, rows).item()

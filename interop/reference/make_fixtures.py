@@ -9,6 +9,7 @@ import json
 import shutil
 import sys
 from collections import OrderedDict
+from functools import partial
 from pathlib import Path
 
 import pyarrow
@@ -20,6 +21,7 @@ from reference.check_case import load
 from reference.families import FAMILIES
 from reference.float64_loop import greedy
 from reference.make_case import PROMPT, make_case
+from reference.redrawing import redraw_until_clear
 from reference.wrappers import copy_carried
 from support.harness import FIXTURES, REPOSITORY, named_parts
 
@@ -29,7 +31,8 @@ def write_parity_case(name: str) -> None:
     family, case = FAMILIES[name], FIXTURES / name
     shutil.rmtree(case, ignore_errors=True)
     dtype = getattr(torch, family.fixture_dtype)
-    expected = make_case(name, family.fixture_seed, True, case, dtype, family.fixture_keeps_casts)
+    make = partial(make_case, name, odd=True, out=case, dtype=dtype, keep_casts=family.fixture_keeps_casts)
+    expected = redraw_until_clear(make, family.fixture_seed)
     load(case / "final", torch.float32).save_pretrained(case / "final")
     (case / "final" / "generation_config.json").unlink()
     if "carried" in expected:

@@ -56,13 +56,18 @@ impl<'a> InFlight<'a> {
     }
 
     /// Returns the weights and the gradients that are present and `wanted`, by parameter index.
-    pub(crate) fn views(&self, wanted: impl Fn(&FlatParam) -> bool) -> (Vec<Option<Tensor>>, Vec<Option<Gradient>>) {
+    pub(crate) fn views(
+        &self,
+        wanted: impl Fn(&FlatParam) -> bool,
+    ) -> (Vec<Option<Tensor>>, Vec<Option<Gradient>>) {
         let layout = &self.params.layout;
-        let slots = |index: usize| if wanted(&layout.flats[index]) { &layout.flats[index].slots[..] } else { &[] };
+        let slots =
+            |index: usize| if wanted(&layout.flats[index]) { &layout.flats[index].slots[..] } else { &[] };
         let (mut weights, mut gradients) = (vec![None; layout.parameters], vec![None; layout.parameters]);
         for (&index, unsharded) in &self.weights {
             for slot in slots(index) {
-                weights[slot.parameter] = Some(layout.flats[index].storage.view(unsharded, slot.range.clone()));
+                weights[slot.parameter] =
+                    Some(layout.flats[index].storage.view(unsharded, slot.range.clone()));
             }
         }
         for (&index, unsharded) in &self.gradients {

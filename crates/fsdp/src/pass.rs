@@ -123,7 +123,8 @@ impl Pass<'_> {
             in_flight.finish_reduce_scatters()?;
         }
         if unit + 1 == layout.units {
-            in_flight.allocate_gradients(&layout.flats_of(0, None, |flat| layout.is_shared_with_head(flat)))?;
+            in_flight
+                .allocate_gradients(&layout.flats_of(0, None, |flat| layout.is_shared_with_head(flat)))?;
         }
         in_flight.allocate_gradients(&own)?;
         drop(in_flight);
@@ -153,7 +154,8 @@ impl Visit<'_, '_> {
     /// for, and then the next unit.
     fn all_gather(&self, wanted: impl Fn(&FlatParam) -> bool) -> Result<()> {
         let layout = &self.pass.params.layout;
-        let mut prefetched = self.first_group(if self.groups().is_empty() { self.next } else { Some(self.unit) });
+        let mut prefetched =
+            self.first_group(if self.groups().is_empty() { self.next } else { Some(self.unit) });
         prefetched.extend(self.next.iter().flat_map(|&next| layout.flats_of(next, None, &wanted)));
         self.pass.in_flight.borrow_mut().all_gather(&layout.flats_of(self.unit, None, &wanted), &prefetched)
     }
@@ -170,13 +172,15 @@ impl Visit<'_, '_> {
     /// flat parameters.
     fn all_gather_group(&self, group: usize, then: Option<usize>) -> Result<Vec<usize>> {
         let flats = |group| self.pass.params.layout.flats_of(self.unit, Some(group), |_| true);
-        let prefetched = if group + 1 < self.groups().len() { flats(group + 1) } else { self.first_group(then) };
+        let prefetched =
+            if group + 1 < self.groups().len() { flats(group + 1) } else { self.first_group(then) };
         let own = flats(group);
         self.pass.in_flight.borrow_mut().all_gather(&own, &prefetched).map(|()| own)
     }
 
     fn lend<T>(&self, group: Option<usize>, compute: impl FnOnce(Gathered) -> Result<T>) -> Result<T> {
-        let is_lent = |flat: &FlatParam| flat.group.is_none() || (flat.unit, flat.group) == (self.unit, group);
+        let is_lent =
+            |flat: &FlatParam| flat.group.is_none() || (flat.unit, flat.group) == (self.unit, group);
         let (weights, gradients) = self.pass.in_flight.borrow().views(is_lent);
         let groups = (group.is_none() && !self.groups().is_empty()).then_some(self as &dyn GatheredGroups);
         compute(Gathered { weights: &weights, gradients: &gradients, tables: &self.pass.tables, groups })

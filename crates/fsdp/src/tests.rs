@@ -241,7 +241,8 @@ fn no_rank_holds_more_than_an_eighth_of_a_large_tables_fp32_gradient() {
             resident_units: 0,
         };
         let params =
-            ShardedParams::new(device, mesh, Layout::new(&[info], 1, shards, usize::MAX), Dtype::F32, &[]).unwrap();
+            ShardedParams::new(device, mesh, Layout::new(&[info], 1, shards, usize::MAX), Dtype::F32, &[])
+                .unwrap();
         let (resident, mut writes) = (buffers.bytes_in_use(), vec![0; rows]);
         let mut write = |rows: Range<usize>, gradient: Gradient| {
             assert_eq!(gradient.tensor.len(), rows.len() * cols);

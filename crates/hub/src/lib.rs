@@ -22,4 +22,4 @@ pub use repo::{DatasetRepo, UploadRepo, hf_home};
 pub use tokenizer::{SpecialToken, Tokenizer};
 pub use weights::crc32::partial_crc32;
 pub use weights::dtype::Dtype;
-pub use weights::{RawTensor, Weights};
+pub use weights::{RawTensor, Weights, split_over_tensors};

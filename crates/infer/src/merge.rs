@@ -4,15 +4,15 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use config::options::ExportDtype;
-use hub::{ExportSettings, ModelFiles, Need, Tokenizer, WeightLayout, WeightWriter};
-use kernels::{Backend, Cpu, Dtype, Isa, Matmul, Tensor};
+use hub::{ExportSettings, ModelFiles, Need, Tokenizer, WeightWriter};
+use kernels::{Backend, Cpu, Dtype, Isa, Matmul, Tensor, Transpose};
 use model::{Adapter, Decoder};
+use train::export::parameter_layout::ParameterLayout;
 use train::export::{self, Rounding};
 use train::output::{self, moves};
 use train::records::{ExportRecord, WrittenFiles};
 use train::weights::identity::{Base, BaseIdentity, WeightsHash};
 use train::weights::initial::InitialWeights;
-use train::weights::stored_model::SavedModel;
 use train::weights::{adapter, read_spec};
 
 /// The number of a weight's elements that are in memory at once.
@@ -98,14 +98,13 @@ impl Merge {
         };
 
         let saved = weights.saved_model();
-        let tensors = saved.parameters.iter().map(|(name, index)| {
-            (name.clone(), decoder.parameters[*index].shape.clone(), saved.dtype_of(*index, dtype))
-        });
-        let layout = WeightLayout::new("model", tensors, &saved.copies, &[]);
+        let written = saved.parameters.iter().map(|named| saved.written(named.clone(), dtype));
+        let places = ParameterLayout::new(&decoder, "model", written, &saved.copies, &[]);
+        let layout = &places.files;
         layout.create(dir)?;
         let writer = layout.writer(dir)?;
         let mut rounding = (dtype != hub::Dtype::F32).then(|| Rounding::new(dtype));
-        let hash = write_merged((&decoder, &saved), &weights, &writer, rounding.as_mut())?;
+        let hash = write_merged((&decoder, &places), &weights, &writer, rounding.as_mut())?;
         let identity = BaseIdentity::new(base.config(), hash);
         check(&identity)?;
         writer.copy(weights.stored(), 0, 1)?;
@@ -130,7 +129,7 @@ impl Merge {
 
 /// Returns the hash of the base's weights.
 fn write_merged(
-    (decoder, saved): (&Decoder, &SavedModel),
+    (decoder, places): (&Decoder, &ParameterLayout),
     weights: &InitialWeights,
     writer: &WeightWriter,
     mut rounding: Option<&mut Rounding>,
@@ -146,12 +145,13 @@ fn write_merged(
     };
     let of_base = decoder.parameters.iter().enumerate().filter(|(_, parameter)| parameter.is_of_base());
     for (index, parameter) in of_base {
-        // A buffer that is copied has no place here, but the hash covers it.
-        let place = saved.parameters.iter().position(|&(_, saved)| saved == index);
+        let experts = parameter.experts().unwrap_or(1);
         let adapter = decoder.adapter_of(index);
         let mut whole = |index: usize| load(index, 0, decoder.parameters[index].shape[0]);
         let factors = adapter
-            .map(|adapter| anyhow::Ok((adapter, [whole(adapter.a)?, whole(adapter.b)?])))
+            .map(|adapter| {
+                anyhow::Ok((adapter, [whole(adapter.a)?, by_expert(&cpu, whole(adapter.b)?, experts)?]))
+            })
             .transpose()?;
         let trainable = decoder
             .trainable_tokens_of(index)
@@ -160,11 +160,17 @@ fn write_merged(
         let is_trained = adapter.is_some() || trainable.is_some() || parameter.trainable;
         let mut rounding = rounding.as_deref_mut().filter(|_| is_trained);
         let cols = parameter.shape[parameter.shape.len() - 1];
-        let (rows, at_once) = (parameter.elements() / cols, CHUNK.div_ceil(cols));
-        for first_row in (0..rows).step_by(at_once) {
-            let part = load(index, first_row, at_once.min(rows - first_row))?;
-            if let Some((adapter, matrices)) = &factors {
-                add_lora_delta(&cpu, adapter, matrices, first_row, &part)?;
+        let (rows, at_once) = (parameter.elements() / experts / cols, CHUNK.div_ceil(cols));
+        for (expert, row) in
+            (0..experts).flat_map(|expert| (0..rows).step_by(at_once).map(move |row| (expert, row)))
+        {
+            let first_row = expert * rows + row;
+            let part = load(index, first_row, at_once.min(rows - row))?;
+            if let Some((adapter, stacked)) = &factors {
+                let own = stacked.each_ref().map(|all| {
+                    all.row_range(all.rows() / experts * expert..all.rows() / experts * (expert + 1))
+                });
+                add_lora_delta(&cpu, adapter, &own, row, &part)?;
             }
             if let Some((ids, rows)) = &trainable {
                 replace_rows(&cpu, ids, rows, first_row, &part)?;
@@ -175,12 +181,18 @@ fn write_merged(
                 weights.read_untrained(index, first_row * cols, &mut before)?;
                 rounding.add(&before, &merged);
             }
-            if let Some(place) = place {
-                writer.write(place, first_row * cols, &merged)?;
-            }
+            // A buffer that is copied has no place here, but the hash has covered it.
+            places.write(writer, index, first_row * cols, &merged)?;
         }
     }
     Ok(hash)
+}
+
+/// Stacks an adapter's B by expert, as A is. PEFT has the experts alternate along its rows.
+fn by_expert(cpu: &dyn Backend, b: Tensor, experts: usize) -> Result<Tensor> {
+    let stacked = cpu.allocate(experts, b.len() / experts, Dtype::F32)?;
+    cpu.run(Transpose { x: &b.reshape(b.len() / experts, experts), out: &stacked })?;
+    Ok(stacked.reshape(experts * b.rows(), b.cols() / experts))
 }
 
 /// Puts each of `rows` in the place of its token. `part` is a table's rows from `first_row` on.
@@ -199,7 +211,7 @@ fn replace_rows(
     Ok(())
 }
 
-/// `part` is a weight's rows from `first_row` on.
+/// `part` is a weight's rows, or one expert's, from `first_row` on.
 fn add_lora_delta(
     cpu: &dyn Backend,
     adapter: &Adapter,

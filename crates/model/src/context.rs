@@ -26,6 +26,24 @@ pub struct UnitWeights<'a> {
     pub gradients: &'a [Option<Gradient>],
     /// A trainable table may have no gradient above, and is then written through this.
     pub tables: Option<&'a dyn ShardedTables>,
+    /// The experts' stacked weights may be absent above, and then come through this.
+    pub expert_groups: Option<&'a dyn ExpertGroups>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Direction {
+    Forward,
+    /// The visit writes the group's gradients.
+    Backward,
+}
+
+/// Takes some experts, and the unit's weights together with their parts of the stacked ones.
+pub type VisitExperts<'a> = &'a mut dyn FnMut(Range<usize>, UnitWeights) -> Result<()>;
+
+/// Gives a unit's experts a group at a time. Several ranks run the model, and must all make the same calls.
+pub trait ExpertGroups {
+    /// A unit's forward pass goes forward once. Its backward pass may do so too, and then goes backward once.
+    fn for_each(&self, direction: Direction, visit: VisitExperts) -> Result<()>;
 }
 
 /// Writes the gradient of some of a table's rows. The tensor is flat.

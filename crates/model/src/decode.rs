@@ -29,7 +29,7 @@ impl Decoder {
         let state_bytes = self.spec.mixers().map(|(_, mixer)| match mixer {
             MixerSpec::DeltaNet(spec) => spec.state_bytes(compute),
             MixerSpec::ShortConv(spec) => (spec.conv.width - 1) * self.spec.hidden_size * compute.bytes(),
-            MixerSpec::Attention(_) | MixerSpec::Mlp(_) => 0,
+            MixerSpec::Attention(_) | MixerSpec::Mlp(_) | MixerSpec::Moe(_) => 0,
         });
         cache_bytes
             .saturating_add(state_bytes.sum())

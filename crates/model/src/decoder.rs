@@ -16,6 +16,7 @@ use crate::layers::head::Head;
 use crate::params::adapters::{Adapter, TrainableTokens};
 use crate::params::{Parameter, Registry, Role};
 use crate::spec::ModelSpec;
+use crate::stream::SideKey;
 
 /// Makes a unit's weights available while `compute` runs. Under FSDP this is where they are all-gathered.
 pub trait WeightProvider {
@@ -36,7 +37,12 @@ pub struct Resident {
 
 impl WeightProvider for Resident {
     fn forward<T>(&mut self, _: usize, compute: impl FnOnce(UnitWeights) -> Result<T>) -> Result<T> {
-        compute(UnitWeights { weights: &self.weights, gradients: &self.gradients, tables: None })
+        compute(UnitWeights {
+            weights: &self.weights,
+            gradients: &self.gradients,
+            tables: None,
+            expert_groups: None,
+        })
     }
 
     fn backward<T>(&mut self, unit: usize, compute: impl FnOnce(UnitWeights) -> Result<T>) -> Result<T> {
@@ -70,6 +76,12 @@ pub struct Activations<'a> {
     /// The saved activations of each block that the backward pass will reach, in order.
     blocks: Vec<block::Saved>,
     hidden: Tensor,
+    /// Only a model with experts has these: fp32 [layers, 2 · experts], for [`ExpertLoad::add`](crate::ExpertLoad::add).
+    /// A layer's row has how often it chose each expert, and then the sum of each one's probabilities.
+    pub router_stats: Option<Tensor>,
+    /// If this is set, the backward pass adds it to the gradient of every token's probabilities of the experts, in every
+    /// layer: fp32 [1, experts].
+    pub d_router_probabilities: Option<Tensor>,
 }
 
 pub struct Decoder {
@@ -103,6 +115,13 @@ impl Decoder {
         let (mut stream, saved) =
             provider.forward(0, |unit| self.embedding.forward(Context { runtime, batch, unit }))?;
         let embedding = (lowest_kept_unit == 0).then_some(saved);
+        let allocate = |(experts, _)| runtime.device.allocate(self.blocks.len(), 2 * experts, Dtype::F32);
+        let router_stats = self.spec.experts_and_top_k().map(allocate).transpose()?;
+        if let Some(stats) = &router_stats {
+            // A dense layer writes no row.
+            runtime.device.zero(stats)?;
+            stream.side.insert(SideKey::RouterStats, stats.clone());
+        }
         let mut blocks = Vec::new();
         for (index, block) in self.blocks.iter().enumerate() {
             let is_kept = index + 1 >= lowest_kept_unit;
@@ -120,13 +139,26 @@ impl Decoder {
                 blocks.push(saved);
             }
         }
-        Ok(Activations { runtime, batch, embedding, blocks, hidden: stream.hidden })
+        Ok(Activations {
+            runtime,
+            batch,
+            embedding,
+            blocks,
+            hidden: stream.hidden,
+            router_stats,
+            d_router_probabilities: None,
+        })
     }
 
     /// Returns fp32 [targets, [`TARGET_STATS`](kernels::TARGET_STATS)], in the order of the batch's sequences.
     pub fn score(&self, provider: &mut impl WeightProvider, activations: &Activations) -> Result<Tensor> {
         let Activations { runtime, batch, hidden, .. } = activations;
         provider.forward(self.head_unit(), |unit| self.head.score(Context { runtime, batch, unit }, hidden))
+    }
+
+    /// Ends a pass that is run for its routers alone. The provider has begun to gather the head.
+    pub fn skip_head(&self, provider: &mut impl WeightProvider) -> Result<()> {
+        provider.forward(self.head_unit(), |_| Ok(()))
     }
 
     /// Returns [targets, vocab_size] on the host, all at once.
@@ -143,10 +175,14 @@ impl Decoder {
         activations: Activations,
         target_weights: &[f32],
     ) -> Result<Tensor> {
-        let Activations { runtime, batch, embedding, blocks, hidden } = activations;
+        let Activations { runtime, batch, embedding, blocks, hidden, d_router_probabilities, .. } =
+            activations;
         let (stats, mut d_stream) = provider.backward(self.head_unit(), move |unit| {
             self.head.score_and_backward(Context { runtime, batch, unit }, &hidden, target_weights)
         })?;
+        if let Some(gradient) = d_router_probabilities {
+            d_stream.side.insert(SideKey::RouterStats, gradient);
+        }
         for ((index, block), saved) in self.blocks.iter().enumerate().rev().zip(blocks.into_iter().rev()) {
             provider.backward(index + 1, |unit| {
                 block.backward(Context { runtime, batch, unit }, saved, &mut d_stream)

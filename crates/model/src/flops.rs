@@ -1,7 +1,9 @@
 //! The arithmetic that training needs, from which the share of a GPU's peak (MFU) follows.
 //!
-//! Only GEMMs, attention and the delta rule count. Masked scores, recomputed blocks and the gradients of
-//! frozen weights do not.
+//! Only GEMMs, attention and the delta rule count. Masked scores, experts that a token does not choose, recomputed
+//! blocks and the gradients of frozen weights do not.
+
+use std::collections::HashSet;
 
 use kernels::causal_pairs;
 
@@ -29,10 +31,19 @@ impl Decoder {
     pub fn flops(&self) -> Flops {
         let lowest = self.lowest_trainable_unit();
         let mut flops = Flops { per_token: 0.0, per_target: 0.0, attentions: Vec::new() };
+        let active_share =
+            self.spec.experts_and_top_k().map_or(1.0, |(experts, top_k)| top_k as f64 / experts as f64);
+        let stacked =
+            (0..self.parameters.len()).filter(|&index| self.parameters[index].role == Role::Experts);
+        let of_experts: HashSet<usize> = stacked
+            .flat_map(|index| {
+                self.adapter_of(index).map_or([index; 3], |adapter| [index, adapter.a, adapter.b])
+            })
+            .collect();
         for (index, parameter) in self.parameters.iter().enumerate() {
             let is_tied_head = self.tied_parameter() == Some(index);
             let is_multiplied = match parameter.role {
-                Role::Linear | Role::Head => true,
+                Role::Linear | Role::Router | Role::Experts | Role::Head => true,
                 // Of an adapter on the embedding, the large matrix is only looked up.
                 Role::Adapter => parameter.unit > 0,
                 Role::Embedding | Role::Vector | Role::Other | Role::Buffer => is_tied_head,
@@ -41,7 +52,9 @@ impl Decoder {
             // A weight has a GEMM for the output, one for the input's gradient, and one for its own.
             let gemms = 1 + usize::from(unit >= lowest) + usize::from(parameter.trainable);
             let total = if unit == self.head_unit() { &mut flops.per_target } else { &mut flops.per_token };
-            *total += if is_multiplied { 2.0 * gemms as f64 * parameter.elements() as f64 } else { 0.0 };
+            let share = if of_experts.contains(&index) { active_share } else { 1.0 };
+            *total +=
+                if is_multiplied { 2.0 * gemms as f64 * share * parameter.elements() as f64 } else { 0.0 };
         }
         for (layer, attention) in self.spec.attentions() {
             let gemms = if layer + 1 >= lowest { 6.0 } else { 2.0 };

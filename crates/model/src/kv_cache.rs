@@ -32,7 +32,7 @@ impl KvCache {
 
     /// Stores the batch's keys and values, and attends. The batch is the prompt, or one token after it.
     pub(crate) fn attend(&self, device: &dyn Backend, layer: usize, attention: Attention) -> Result<()> {
-        let Attention { params, qkv, out, .. } = attention;
+        let Attention { params, qkv, .. } = attention;
         let [keys, values] = &self.layers[&layer];
         let end = self.len + qkv.q.rows();
         device.copy(&qkv.k, &keys.row_range(self.len..end))?;
@@ -43,17 +43,12 @@ impl KvCache {
         let visible = end.saturating_sub(params.window.unwrap_or(end))..end;
         let cached =
             Qkv { q: qkv.q.clone(), k: keys.row_range(visible.clone()), v: values.row_range(visible) };
-        attend_from_one_token(device, params, &cached, out)
+        attend_from_one_token(device, Attention { qkv: &cached, ..attention })
     }
 }
 
 /// Runs two matmuls for each KV head, whose rows are its query heads. The small softmax between them is on the host.
-fn attend_from_one_token(
-    device: &dyn Backend,
-    params: AttentionParams,
-    qkv: &Qkv,
-    out: &Tensor,
-) -> Result<()> {
+fn attend_from_one_token(device: &dyn Backend, Attention { params, qkv, out, lse }: Attention) -> Result<()> {
     let AttentionParams { heads, kv_heads, head_dim, scale, softcap, .. } = params;
     let queries = qkv.q.reshape(heads, head_dim);
     let out = out.reshape(heads, head_dim);
@@ -75,7 +70,7 @@ fn attend_from_one_token(
     if let Some(cap) = softcap {
         on_host.iter_mut().for_each(|score| *score = cap * (*score / cap).tanh());
     }
-    on_host.chunks_mut(scores.cols()).for_each(softmax);
+    device.write(&Vec::from_iter(on_host.chunks_mut(scores.cols()).map(softmax)), lse)?;
     let probabilities = device.allocate_like(&scores, out.dtype())?;
     device.write(&on_host, &probabilities)?;
     for kv_head in 0..kv_heads {
@@ -85,9 +80,11 @@ fn attend_from_one_token(
     Ok(())
 }
 
-fn softmax(scores: &mut [f32]) {
+/// Returns the log-sum-exp.
+fn softmax(scores: &mut [f32]) -> f32 {
     let largest = scores.iter().copied().fold(f32::NEG_INFINITY, f32::max);
     scores.iter_mut().for_each(|score| *score = (*score - largest).exp());
     let sum = scores.iter().copied().map(f64::from).sum::<f64>() as f32;
     scores.iter_mut().for_each(|score| *score /= sum);
+    largest + sum.ln()
 }

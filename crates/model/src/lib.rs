@@ -7,7 +7,7 @@
 //! Each module imports only from those after it:
 //!
 //! ```text
-//! families, lora, decode ─► decoder, naming ─► spec ─► block ─► sublayer ─► mixers ─► layers ─► context ─► batch, params
+//! families, lora, decode, expert_load ─► decoder, naming ─► spec ─► block ─► sublayer ─► mixers ─► layers ─► context ─► batch, params
 //! ```
 //!
 //! A micro-batch is [tokens, hidden_size], with its sequences end to end. The residual stream and its gradient are
@@ -18,6 +18,7 @@ mod block;
 mod context;
 mod decode;
 mod decoder;
+mod expert_load;
 mod families;
 mod flops;
 mod hf_config;
@@ -36,9 +37,10 @@ mod sublayer;
 mod tests;
 
 pub use batch::{Batch, Sequence};
-pub use context::{Runtime, ShardedTables, UnitWeights, WriteRows};
+pub use context::{Direction, ExpertGroups, Runtime, ShardedTables, UnitWeights, VisitExperts, WriteRows};
 pub use decode::DecodeSession;
 pub use decoder::{Activations, Decoder, Keep, Recomputation, Resident, WeightProvider};
+pub use expert_load::ExpertLoad;
 pub use flops::Flops;
 pub use layers::head::HEAD_WEIGHT;
 pub use lora::{LoraSource, PEFT_PREFIX};

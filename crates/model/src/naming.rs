@@ -1,5 +1,6 @@
 //! The names under which files hold a model's tensors. They have changed between releases of transformers.
 
+use crate::mixers::moe::{DOWN, GATE_UP};
 use crate::spec::ModelSpec;
 
 /// How names begin in a language model that stands alone, and in one inside a wrapper.
@@ -36,5 +37,26 @@ impl Naming {
     /// Returns what the names of all parameters but the head's begin with.
     pub fn prefix(self, spec: &ModelSpec) -> String {
         self.rename(spec, spec.base_module) + "."
+    }
+}
+
+impl ModelSpec {
+    /// Returns the tensors that hold a stacked parameter in a file that has it expert by expert, and the shape of each.
+    /// Their elements, end to end, are the parameter's. It returns `None` if there is no such form.
+    pub fn expert_by_expert<'a>(
+        &self,
+        stacked_name: &'a str,
+        shape: &[usize],
+    ) -> Option<(impl Iterator<Item = String> + Clone + use<'a>, [usize; 2])> {
+        let (&[experts, rows, cols], (module, name)) = (shape.first_chunk()?, stacked_name.rsplit_once('.')?);
+        let parts: &[&str] = match name {
+            _ if self.moes().next()?.1.experts.fan_in_fan_out => return None,
+            GATE_UP => &["gate_proj", "up_proj"],
+            DOWN => &[DOWN],
+            _ => return None,
+        };
+        let of_expert =
+            move |expert| parts.iter().map(move |part| format!("{module}.{expert}.{part}.weight"));
+        Some(((0..experts).flat_map(of_expert), [rows / parts.len(), cols]))
     }
 }

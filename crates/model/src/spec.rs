@@ -7,6 +7,7 @@ use crate::layers::head::HeadSpec;
 use crate::mixers::MixerSpec;
 use crate::mixers::attention::AttentionSpec;
 use crate::mixers::mlp::MlpSpec;
+use crate::mixers::moe::MoeSpec;
 use crate::rope::RopeSpec;
 use crate::sublayer::SublayerSpec;
 
@@ -28,6 +29,8 @@ pub struct ModelSpec {
     /// The RoPE tables, to which attention sublayers refer by index.
     pub(crate) ropes: Vec<RopeSpec>,
     pub(crate) lora: LoraDefaults,
+    /// The weight of the [auxiliary loss](crate::ExpertLoad). It is 0 if the model has no experts.
+    pub router_aux_loss_coef: f64,
 }
 
 /// What PEFT assumes of a family. Where it assumes nothing, the targets are whatever makes queries and values.
@@ -36,13 +39,22 @@ pub(crate) struct LoraDefaults {
     pub(crate) target_modules: &'static [&'static str],
     /// Whether the targets' weights are stored [in, out].
     pub(crate) fan_in_fan_out: bool,
+    /// Whether a config that names `target_parameters` gets no default modules.
+    pub(crate) yields_to_parameters: bool,
+    /// Whether targets may name the router and the experts as the modules that they once were.
+    pub(crate) names_experts_as_modules: bool,
 }
 
 impl LoraDefaults {
     pub(crate) const Q_AND_V: Self = Self::on(&["q_proj", "v_proj"]);
 
     pub(crate) const fn on(target_modules: &'static [&'static str]) -> Self {
-        Self { target_modules, fan_in_fan_out: false }
+        Self {
+            target_modules,
+            fan_in_fan_out: false,
+            yields_to_parameters: false,
+            names_experts_as_modules: false,
+        }
     }
 }
 
@@ -110,7 +122,24 @@ impl ModelSpec {
         })
     }
 
-    /// Yields the same, for a family that derives from another and changes its attentions.
+    /// Yields each mixture of experts with the index of its layer.
+    pub(crate) fn moes(&self) -> impl Iterator<Item = (usize, &MoeSpec)> {
+        self.mixers().filter_map(|(layer, mixer)| match mixer {
+            MixerSpec::Moe(moe) => Some((layer, moe)),
+            _ => None,
+        })
+    }
+
+    /// Returns a layer's number of experts, and how many each token chooses. All layers that have any agree.
+    pub fn experts_and_top_k(&self) -> Option<(usize, usize)> {
+        self.moes().next().map(|(_, moe)| (moe.experts.count, moe.router.top_k))
+    }
+
+    pub fn has_aux_loss(&self) -> bool {
+        self.router_aux_loss_coef > 0.0
+    }
+
+    /// Yields each attention with the index of its layer, for a family that derives from another and changes its attentions.
     pub(crate) fn attentions_mut(&mut self) -> impl Iterator<Item = (usize, &mut AttentionSpec)> {
         self.mixers_mut().filter_map(|(layer, mixer)| match mixer {
             MixerSpec::Attention(attention) => Some((layer, attention)),

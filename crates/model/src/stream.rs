@@ -26,6 +26,8 @@ pub(crate) enum SideKey {
     PerLayerInputs,
     /// The input that two parallel sublayers share, while it goes from one to the other.
     ParallelInput,
+    /// What the routers count, each in a row of its own. Its gradient is that of any token's probabilities.
+    RouterStats,
 }
 
 /// In the forward pass, a writer calls [`insert`](Self::insert) and its readers call [`get`](Self::get). In the
@@ -46,7 +48,11 @@ impl SideValues {
     }
 
     pub(crate) fn get(&self, key: SideKey) -> Tensor {
-        self.0.get(&key).expect("a spec puts the writer of a side value before its readers").clone()
+        self.find(key).expect("a spec puts the writer of a side value before its readers").clone()
+    }
+
+    pub(crate) fn find(&self, key: SideKey) -> Option<&Tensor> {
+        self.0.get(&key)
     }
 
     /// The readers' gradients are summed in fp32.

@@ -16,8 +16,8 @@ import transformers as hf
 from gpu.real.check import Check
 from reference.check_case import Case
 from reference.families import FAMILIES
-from reference.float64_loop import avoid_relu_kinks
 from reference.make_case import make_case
+from reference.redrawing import redraw_until_clear
 from support.harness import RunFailed
 
 ON_TWO_RANKS = ("qwen3", "gpt2-odd")
@@ -28,7 +28,7 @@ Cases = dict[str, "AsyncResult[Path]"]
 def make(family: str, odd: bool, folder: Path, seed: int) -> Path:
     hf.logging.disable_progress_bar()
     torch.set_num_threads(1)
-    avoid_relu_kinks(partial(make_case, family, odd=odd, out=folder), seed)
+    redraw_until_clear(partial(make_case, family, odd=odd, out=folder), seed)
     return folder
 
 

@@ -10,12 +10,13 @@ use crate::options::{Lora, LoraField, Options};
 use crate::values::FlagValues;
 
 /// Returns the flags that describe an adapter, and so mean nothing in full fine-tuning.
-pub fn lora_flags() -> [&'static Flag; 7] {
+pub fn lora_flags() -> [&'static Flag; 8] {
     [
         key::lora_r,
         key::lora_alpha,
         key::lora_dropout,
         key::lora_target_modules,
+        key::lora_target_parameters,
         key::lora_modules_to_save,
         key::use_rslora,
         key::lora_trainable_token_indices,
@@ -35,6 +36,7 @@ pub(crate) fn lora(values: &FlagValues) -> Result<Option<Lora>> {
         field(values, key::lora_alpha, "lora_alpha"),
         field(values, key::lora_dropout, "lora_dropout"),
         field(values, key::lora_target_modules, "target_modules"),
+        field(values, key::lora_target_parameters, "target_parameters"),
         field(values, key::lora_modules_to_save, "modules_to_save"),
         field(values, key::use_rslora, "use_rslora"),
     ];

@@ -81,6 +81,8 @@ pub struct Model {
     /// `None` means `main`.
     pub revision: Option<String>,
     pub export_dtype: ExportDtype,
+    /// `None` keeps that of the model's config.
+    pub router_aux_loss_coef: Option<f64>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

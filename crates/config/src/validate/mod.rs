@@ -113,6 +113,7 @@ fn model(values: &FlagValues) -> Result<Model> {
             .context("--model_name_or_path is required: a folder, or a name on the Hub")?,
         revision: values.get(key::model_revision),
         export_dtype: values.get(key::dtype),
+        router_aux_loss_coef: values.get(key::router_aux_loss_coef),
     })
 }
 

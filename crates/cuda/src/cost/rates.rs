@@ -36,9 +36,12 @@ impl Card {
         match work {
             Work::None => moving,
             Work::Tiles { flops, dtype, waits } => {
-                flops / (TILE_SHARE * self.peak_flops(dtype, false)) + moving.max(waits as f64 * TILE_WAIT_SECONDS)
+                flops / (TILE_SHARE * self.peak_flops(dtype, false))
+                    + moving.max(waits as f64 * TILE_WAIT_SECONDS)
             }
-            Work::Grouped { flops, dtype } => moving.max(flops / (GROUPED_SHARE * self.peak_flops(dtype, false))),
+            Work::Grouped { flops, dtype } => {
+                moving.max(flops / (GROUPED_SHARE * self.peak_flops(dtype, false)))
+            }
         }
     }
 

@@ -16,7 +16,15 @@ pub(super) fn forward(queue: &dyn Queue, op: WeightedGlu) -> Result<()> {
     launch!(
         queue,
         weighted_glu { n, x, glu }[grid](
-            first, end, moved(op, x, 1), moved(op, op.weights, 1), moved(op, op.out, 1), alpha, limit, rows, cols
+            first,
+            end,
+            moved(op, x, 1),
+            moved(op, op.weights, 1),
+            moved(op, op.out, 1),
+            alpha,
+            limit,
+            rows,
+            cols
         )
     )
 }
@@ -66,7 +74,8 @@ impl Shape {
             Glu::Clamped { alpha, limit } => (code(Activation::Identity) + 1, alpha, limit),
         };
         let most_blocks = BLOCKS_PER_MULTIPROCESSOR * queue.architecture().multiprocessors;
-        let starts = group.map(|group| [0, group.experts()].map(|index| group.starts.col_range(index..index + 1)));
+        let starts =
+            group.map(|group| [0, group.experts()].map(|index| group.starts.col_range(index..index + 1)));
         Self {
             n: group_len(out.cols(), &[Some(x), Some(out)]),
             glu,

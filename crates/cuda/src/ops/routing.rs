@@ -7,30 +7,56 @@ use crate::launch::{BLOCK, Grid, WARP, group_len, launch};
 use crate::queue::Queue;
 
 pub(super) fn route(queue: &dyn Queue, op: Route) -> Result<()> {
-    let Route { params: RouterParams { renormalize, expert_scales }, logits, out, counts, dense_weights } = op;
+    let Route { params: RouterParams { renormalize, expert_scales }, logits, out, counts, dense_weights } =
+        op;
     let Routing { probabilities, choices, rows, tokens, weights, starts } = out;
     let (experts, top_k) = (logits.cols(), choices.cols());
     let dense = &dense_weights.cloned().map_or_else(|| queue.allocate_like(logits, Dtype::F32), Ok)?;
     launch!(
         queue,
         choose_experts { expert_scales }[Grid::of_threads(logits.rows() * WARP)](
-            logits, expert_scales, renormalize, probabilities, choices, dense, logits.rows(), experts, top_k
+            logits,
+            expert_scales,
+            renormalize,
+            probabilities,
+            choices,
+            dense,
+            logits.rows(),
+            experts,
+            top_k
         )
     )?;
     launch!(
         queue,
         sort_choices { counts }[Grid::of_blocks(experts, BLOCK)](
-            choices, dense, rows, tokens, weights, starts, counts, choices.len(), top_k
+            choices,
+            dense,
+            rows,
+            tokens,
+            weights,
+            starts,
+            counts,
+            choices.len(),
+            top_k
         )
     )
 }
 
 pub(super) fn backward(queue: &dyn Queue, op: RouteBackward) -> Result<()> {
-    let RouteBackward { params, routing, d_weights, d_dense_weights, d_probabilities, d_logits, d_scale_terms } = op;
+    let RouteBackward {
+        params,
+        routing,
+        d_weights,
+        d_dense_weights,
+        d_probabilities,
+        d_logits,
+        d_scale_terms,
+    } = op;
     let (scales, (tokens, experts)) = (params.expert_scales, d_logits.shape());
     launch!(
         queue,
-        route_backward { scales, d_dense_weights, d_probabilities, d_scale_terms }[Grid::of_threads(tokens * WARP)](
+        route_backward { scales, d_dense_weights, d_probabilities, d_scale_terms }
+            [Grid::of_threads(tokens * WARP)](
             &routing.probabilities,
             &routing.choices,
             &routing.rows,
@@ -48,7 +74,10 @@ pub(super) fn backward(queue: &dyn Queue, op: RouteBackward) -> Result<()> {
     )
 }
 
-pub(super) fn combine_rows(queue: &dyn Queue, CombineRows { x, rows, addend, out }: CombineRows) -> Result<()> {
+pub(super) fn combine_rows(
+    queue: &dyn Queue,
+    CombineRows { x, rows, addend, out }: CombineRows,
+) -> Result<()> {
     let (tokens, cols) = out.shape();
     let n = group_len(cols, &[Some(x), addend, Some(out)]);
     let grid = Grid::of_threads(out.len() / n);

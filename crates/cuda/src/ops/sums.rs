@@ -36,7 +36,10 @@ pub(super) fn sum_groups(queue: &dyn Queue, GroupedSumRows { group, x, out }: Gr
     let n = group_len(cols, &[Some(x)]);
     let mut grid = Grid::of_blocks(cols.div_ceil(COLUMN_LANES * n), BLOCK);
     grid.blocks[1] = group.experts();
-    launch!(queue, sum_groups { n, x, addend, out }[grid](&group.starts, rows_of(group, x, 1), addend, out, cols))
+    launch!(
+        queue,
+        sum_groups { n, x, addend, out }[grid](&group.starts, rows_of(group, x, 1), addend, out, cols)
+    )
 }
 
 pub(super) fn sum_squares(queue: &dyn Queue, SumSquares { x, out }: SumSquares) -> Result<()> {

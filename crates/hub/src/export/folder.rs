@@ -9,7 +9,7 @@ use serde_json::{Map, Value, json};
 use super::ModelCard;
 use crate::disk::{create_dir, write_json};
 use crate::repo::file_names::{ADAPTER_CONFIG, TEMPLATE_FOLDER};
-use crate::repo::model_files::{RAW_PROMPTS, TEXT_CONFIG};
+use crate::repo::model_files::{QUANTIZATION_CONFIG, RAW_PROMPTS, TEXT_CONFIG};
 use crate::tokenizer::USUAL_ROLES;
 use crate::{Dtype, ModelFiles, SpecialToken, Tokenizer, write_atomically};
 
@@ -173,6 +173,8 @@ fn edited_config(source: &Value, rows: u64, roles: &Roles, settings: &ExportSett
         // The first is a path on this machine; the second names code that the export does not hold.
         config.shift_remove("_name_or_path");
         config.shift_remove("auto_map");
+        // The weights were decoded as they were loaded.
+        config.shift_remove(QUANTIZATION_CONFIG);
     }
     config
 }

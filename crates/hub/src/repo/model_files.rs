@@ -26,6 +26,7 @@ const OPTIONAL: [&str; 7] = [
 pub(crate) const RAW_PROMPTS: &str = "shardtune_raw_prompts";
 /// The field in which a multimodal model's config holds that of its language model.
 pub(crate) const TEXT_CONFIG: &str = "text_config";
+pub(crate) const QUANTIZATION_CONFIG: &str = "quantization_config";
 /// The weight files, in transformers' order of preference.
 const WEIGHTS: [&str; 4] = [
     "model.safetensors",

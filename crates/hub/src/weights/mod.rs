@@ -1,47 +1,49 @@
 //! Reads any range of any tensor in a checkpoint, without loading the rest.
 //!
 //! Opening reads only the headers, which give each tensor's location. After that, all formats are read in the
-//! same way.
+//! same way, and quantised tensors as if they were not.
 
 pub(crate) mod crc32;
 pub(crate) mod dtype;
+mod file_tensor;
 mod pickle;
+mod quantized;
 mod safetensors;
 mod torch;
 
 use std::collections::{BTreeMap, HashMap};
-use std::fs::File;
-use std::os::unix::fs::FileExt;
+use std::ops::Range;
 use std::path::PathBuf;
+use std::sync::{Arc, Mutex};
 
 use ::safetensors::Dtype as ElementType;
 use anyhow::{Context, Result, ensure};
-use half::slice::{HalfBitsSliceExt, HalfFloatSliceExt};
-use half::{bf16, f16};
+use file_tensor::{FileTensor, StoredTensor};
+use half::bf16;
+use quantized::{Fp8, Mxfp4, PackedExpert};
+use serde_json::Value;
 
-use crate::weights::dtype::CHUNK;
+use crate::repo::model_files::QUANTIZATION_CONFIG;
 use crate::{Dtype, ModelFiles, disk};
-
-/// Elements of a view that are this close in the file are fetched in one read.
-const MAX_GAP: usize = 8;
 
 /// A checkpoint, open for reading from any number of threads.
 #[derive(Debug)]
 pub struct Weights {
-    files: Vec<(PathBuf, File)>,
-    /// Each tensor with the index of its file.
-    tensors: BTreeMap<String, (usize, StoredTensor)>,
+    tensors: BTreeMap<String, Tensor>,
     metadata: HashMap<String, String>,
+    last_expert: Mutex<PackedExpert>,
 }
 
-/// Where a tensor lies. Its format's reader has checked that all of it is inside the file.
 #[derive(Debug)]
-struct StoredTensor {
-    shape: Vec<usize>,
-    element_type: ElementType,
-    first_byte: u64,
-    /// The strides in elements, or `None` for row-major order.
-    strides: Option<Vec<usize>>,
+enum Tensor {
+    InFile(FileTensor),
+    Fp8(Fp8),
+    Mxfp4(Mxfp4),
+    /// Tensors of one length, end to end.
+    Joined {
+        shape: Vec<usize>,
+        parts: Vec<Tensor>,
+    },
 }
 
 /// A stored tensor of any type, to be copied byte for byte.
@@ -55,28 +57,65 @@ pub struct RawTensor {
 impl Weights {
     /// `files` must have been found with [`Need::Weights`](crate::Need::Weights).
     pub fn open(files: &ModelFiles) -> Result<Self> {
-        Self::open_files(files.name(), files.weights())
+        let quantization = [files.config(), files.text_config()].map(|config| &config[QUANTIZATION_CONFIG]);
+        Self::open_quantized(
+            files.name(),
+            files.weights(),
+            quantization[usize::from(quantization[0].is_null())],
+        )
     }
 
     /// The tensors of all `paths` together. Errors call them the weights of `owner`.
     pub fn open_files(owner: &str, paths: &[PathBuf]) -> Result<Self> {
-        let mut weights = Self { files: Vec::new(), tensors: BTreeMap::new(), metadata: HashMap::new() };
-        for (index, path) in paths.iter().enumerate() {
-            let file = disk::open(path)?;
+        Self::open_quantized(owner, paths, &Value::Null)
+    }
+
+    fn open_quantized(owner: &str, paths: &[PathBuf], quantization: &Value) -> Result<Self> {
+        let (mut stored, mut metadata) = (BTreeMap::new(), HashMap::new());
+        for path in paths {
+            let file = Arc::new((path.clone(), disk::open(path)?));
             let is_safetensors = path.extension().is_some_and(|extension| extension == "safetensors");
             let tensors = if is_safetensors {
-                safetensors::index(&file, &mut weights.metadata)
+                safetensors::index(&file.1, &mut metadata)
             } else {
-                torch::index(&file)
+                torch::index(&file.1)
             };
-            for (name, stored) in tensors.with_context(|| format!("cannot read {}", path.display()))? {
-                ensure!(!weights.tensors.contains_key(&name), "{owner} holds `{name}` twice");
-                weights.tensors.insert(name, (index, stored));
+            for (name, tensor) in tensors.with_context(|| format!("cannot read {}", path.display()))? {
+                ensure!(!stored.contains_key(&name), "{owner} holds `{name}` twice");
+                stored.insert(name, FileTensor { file: file.clone(), stored: tensor });
             }
-            weights.files.push((path.clone(), file));
         }
-        ensure!(!weights.tensors.is_empty(), "the weights of {owner} hold no tensors");
-        Ok(weights)
+        ensure!(!stored.is_empty(), "the weights of {owner} hold no tensors");
+        let tensors =
+            quantized::decode(stored, quantization).with_context(|| format!("in the weights of {owner}"))?;
+        Ok(Self { tensors, metadata, last_expert: Mutex::default() })
+    }
+
+    /// Replaces the tensors `parts`, which must all have `part_shape`, by one that holds their elements end to end.
+    pub fn join(
+        &mut self,
+        (name, shape): (&str, &[usize]),
+        parts: impl Iterator<Item = String>,
+        part_shape: &[usize],
+    ) -> Result<()> {
+        ensure!(
+            !self.tensors.contains_key(name),
+            "`{name}` is stored both whole and in parts; remove one of them"
+        );
+        let take = |part: String| {
+            self.check(&part)?;
+            let tensor = self.tensors.remove(&part).expect("it has just been checked");
+            ensure!(
+                tensor.shape() == part_shape,
+                "`{part}` has the shape {:?}, not {part_shape:?}",
+                tensor.shape()
+            );
+            Ok(tensor)
+        };
+        let parts: Vec<Tensor> = parts.map(take).collect::<Result<_>>()?;
+        assert_eq!(parts.iter().map(Tensor::len).sum::<usize>(), shape.iter().product::<usize>());
+        self.tensors.insert(name.to_owned(), Tensor::Joined { shape: shape.to_vec(), parts });
+        Ok(())
     }
 
     /// The tensors' names as stored, sorted.
@@ -90,20 +129,25 @@ impl Weights {
     }
 
     pub fn shape(&self, name: &str) -> Option<&[usize]> {
-        Some(&self.tensors.get(name)?.1.shape)
+        Some(self.tensors.get(name)?.shape())
     }
 
+    /// A quantised tensor is copied decoded, in bf16. A joined one is not to be copied.
     pub fn raw_tensor(&self, name: &str) -> Option<RawTensor> {
-        let StoredTensor { shape, element_type, .. } = &self.tensors.get(name)?.1;
-        Some(RawTensor { name: name.to_owned(), shape: shape.clone(), element_type: *element_type })
+        let tensor = self.tensors.get(name).filter(|tensor| !matches!(tensor, Tensor::Joined { .. }))?;
+        Some(RawTensor {
+            name: name.to_owned(),
+            shape: tensor.shape().to_vec(),
+            element_type: tensor.element_type(),
+        })
     }
 
     /// The type that most elements of the tensors `names` are stored in.
     pub fn stored_dtype(&self, names: impl IntoIterator<Item = impl AsRef<str>>) -> Dtype {
         let tensors: Vec<_> = names.into_iter().filter_map(|name| self.tensors.get(name.as_ref())).collect();
         let elements = |dtype: &Dtype| -> usize {
-            let of_type = tensors.iter().filter(|(_, stored)| stored.element_type == dtype.element_type());
-            of_type.map(|(_, stored)| stored.len()).sum()
+            let of_type = tensors.iter().filter(|tensor| tensor.element_type() == dtype.element_type());
+            of_type.map(|tensor| tensor.len()).sum()
         };
         Dtype::ALL.into_iter().max_by_key(elements).unwrap_or(Dtype::F32)
     }
@@ -115,81 +159,84 @@ impl Weights {
 
     /// Fills `out` with a tensor's elements from `first` on, counted in row-major order.
     pub fn read(&self, name: &str, first: usize, out: &mut [f32]) -> Result<()> {
-        self.with_tensor(name, |file, stored| stored.read_floats(file, first, out))
+        self.with_tensor(name, |tensor| {
+            let (len, count) = (tensor.len(), out.len());
+            ensure!(
+                first <= len && count <= len - first,
+                "it has {len} elements, not {count} from {first} on"
+            );
+            self.read_floats(tensor, first, out)
+        })
     }
 
-    /// Fills `out` with a tensor's bytes from `first` on, in row-major order. The range holds whole elements.
+    fn read_floats(&self, tensor: &Tensor, first: usize, out: &mut [f32]) -> Result<()> {
+        match tensor {
+            Tensor::InFile(tensor) => tensor.read_floats(first, out),
+            Tensor::Fp8(tensor) => tensor.read(first, out),
+            Tensor::Mxfp4(tensor) => tensor.read(&self.last_expert, first, out),
+            Tensor::Joined { parts, .. } => split_over_tensors(parts[0].len(), first, out.len())
+                .try_for_each(|(part, start, range)| self.read_floats(&parts[part], start, &mut out[range])),
+        }
+    }
+
+    /// Fills `out` with the bytes of a [`RawTensor`] from `first` on, in row-major order. The range holds whole elements.
     pub(crate) fn read_bytes(&self, name: &str, first: usize, out: &mut [u8]) -> Result<()> {
-        self.with_tensor(name, |file, stored| stored.read_bytes(file, first, out))
+        self.with_tensor(name, |tensor| {
+            if let Tensor::InFile(tensor) = tensor {
+                return tensor.read_bytes(first, out);
+            }
+            let (pairs, _) = out.as_chunks_mut();
+            let mut values = vec![0.0; pairs.len()];
+            self.read_floats(tensor, first / size_of::<bf16>(), &mut values)?;
+            pairs
+                .iter_mut()
+                .zip(values)
+                .for_each(|(bytes, value)| *bytes = bf16::from_f32(value).to_le_bytes());
+            Ok(())
+        })
     }
 
-    fn with_tensor(&self, name: &str, read: impl FnOnce(&File, &StoredTensor) -> Result<()>) -> Result<()> {
-        let (index, stored) =
-            self.tensors.get(name).with_context(|| format!("the model has no tensor `{name}`"))?;
-        let (path, file) = &self.files[*index];
-        read(file, stored).with_context(|| format!("cannot read `{name}` from {}", path.display()))
+    fn with_tensor(&self, name: &str, read: impl FnOnce(&Tensor) -> Result<()>) -> Result<()> {
+        let tensor = self.tensors.get(name).with_context(|| format!("the model has no tensor `{name}`"))?;
+        read(tensor).with_context(|| format!("cannot read `{name}`"))
     }
 }
 
-impl StoredTensor {
+impl Tensor {
+    fn shape(&self) -> &[usize] {
+        match self {
+            Self::InFile(tensor) => tensor.shape(),
+            Self::Fp8(tensor) => tensor.shape(),
+            Self::Mxfp4(tensor) => tensor.shape(),
+            Self::Joined { shape, .. } => shape,
+        }
+    }
+
     fn len(&self) -> usize {
-        self.shape.iter().product()
+        self.shape().iter().product()
     }
 
-    fn read_floats(&self, file: &File, first: usize, out: &mut [f32]) -> Result<()> {
-        let dtype = Dtype::ALL.into_iter().find(|dtype| dtype.element_type() == self.element_type);
-        let dtype = dtype.with_context(|| {
-            format!(
-                "it is stored as {}; only float32, float16 and bfloat16 weights can be trained",
-                self.element_type
-            )
-        })?;
-        let (len, count) = (self.len(), out.len());
-        ensure!(first <= len && count <= len - first, "it has {len} elements, not {count} from {first} on");
-        if dtype == Dtype::F32 {
-            return self.read_bytes(file, first * dtype.size(), bytemuck::cast_slice_mut(out));
+    /// A decoded tensor counts as bf16, which is what such models are made from and served in.
+    fn element_type(&self) -> ElementType {
+        match self {
+            Self::InFile(tensor) => tensor.element_type(),
+            Self::Fp8(_) | Self::Mxfp4(_) => ElementType::BF16,
+            Self::Joined { parts, .. } => parts[0].element_type(),
         }
-        let mut buffer = vec![0u16; count.min(CHUNK)];
-        for (out, first) in out.chunks_mut(CHUNK).zip((first..).step_by(CHUNK)) {
-            let bits = &mut buffer[..out.len()];
-            self.read_bytes(file, first * dtype.size(), bytemuck::cast_slice_mut(bits))?;
-            match dtype {
-                Dtype::F16 => bits.reinterpret_cast::<f16>().convert_to_f32_slice(out),
-                _ => bits.reinterpret_cast::<bf16>().convert_to_f32_slice(out),
-            }
-        }
-        Ok(())
     }
+}
 
-    fn read_bytes(&self, file: &File, first: usize, out: &mut [u8]) -> Result<()> {
-        let read_run = |start: usize, out: &mut [u8]| file.read_exact_at(out, self.first_byte + start as u64);
-        let Some(strides) = &self.strides else { return Ok(read_run(first, out)?) };
-
-        // The tensor is a strided view, such as a transposed matrix. Nearby elements are read together and then
-        // scattered.
-        let width = self.element_type.bitsize() / 8;
-        let place = |mut element: usize| {
-            let mut place = 0;
-            for (size, stride) in self.shape.iter().zip(strides).rev() {
-                place += element % size * stride;
-                element /= size;
-            }
-            place
-        };
-        let elements = first / width..(first + out.len()) / width;
-        let mut places: Vec<(usize, usize)> = elements.map(place).zip(0..).collect();
-        places.sort_unstable();
-        let mut run = Vec::new();
-        for near in places.chunk_by(|a, b| b.0 - a.0 <= MAX_GAP) {
-            let (low, high) = (near[0].0, near[near.len() - 1].0);
-            run.resize((high - low + 1) * width, 0);
-            read_run(low * width, &mut run)?;
-            for &(place, index) in near {
-                out[index * width..][..width].copy_from_slice(&run[(place - low) * width..][..width]);
-            }
-        }
-        Ok(())
-    }
+/// Splits `count` elements from `first` on over tensors of `tensor_len` that lie end to end. It yields each tensor's
+/// index, the first of those elements in it, and their range among the `count`.
+pub fn split_over_tensors(
+    tensor_len: usize,
+    first: usize,
+    count: usize,
+) -> impl Iterator<Item = (usize, usize, Range<usize>)> {
+    (first / tensor_len..(first + count).div_ceil(tensor_len)).map(move |tensor| {
+        let (start, end) = (first.max(tensor * tensor_len), (first + count).min((tensor + 1) * tensor_len));
+        (tensor, start % tensor_len, start - first..end - first)
+    })
 }
 
 const TRUNCATED: &str = "it is truncated or damaged: download or copy it again";

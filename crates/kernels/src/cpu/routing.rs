@@ -39,7 +39,8 @@ impl Weighting<'_> {
 }
 
 pub(super) fn route(cpu: &Cpu, op: Route) -> Result<()> {
-    let [logits, probabilities, choices] = [op.logits, &op.out.probabilities, &op.out.choices].map(RawMatrix::of);
+    let [logits, probabilities, choices] =
+        [op.logits, &op.out.probabilities, &op.out.choices].map(RawMatrix::of);
     cpu.threads.parallel_ranges(logits.rows, rows_per_task(WORK_PER_EXPERT * logits.cols), |_, tokens| {
         for token in tokens {
             softmax(logits.row(token), probabilities.row_mut(token));
@@ -62,7 +63,8 @@ fn choose(logits: &[f32], chosen: &mut [u32]) {
     let key = |expert: usize| logits[expert].max(f32::MIN);
     for expert in 0..logits.len() {
         let kept = expert.min(chosen.len());
-        let beaten = chosen[..kept].iter().rev().take_while(|&&other| key(expert) > key(other as usize)).count();
+        let beaten =
+            chosen[..kept].iter().rev().take_while(|&&other| key(expert) > key(other as usize)).count();
         let place = kept - beaten;
         if place < chosen.len() {
             chosen.copy_within(place..kept.min(chosen.len() - 1), place + 1);
@@ -84,7 +86,8 @@ fn sort(Route { params, out, counts, dense_weights, .. }: Route) {
 
     dense_weights.inspect(|dense| vector::<f32>(dense).fill(0.0));
     let [probabilities, choices, rows] = [probabilities, choices, rows].map(RawMatrix::of);
-    let (tokens, weights, dense) = (vector::<u32>(tokens), vector::<f32>(weights), dense_weights.map(RawMatrix::of));
+    let (tokens, weights, dense) =
+        (vector::<u32>(tokens), vector::<f32>(weights), dense_weights.map(RawMatrix::of));
     let (weighting, mut next_rows) = (Weighting::of(params), starts.to_vec());
     for token in 0..choices.rows {
         let (p, chosen) = (probabilities.row::<f32>(token), choices.row::<u32>(token));
@@ -102,7 +105,8 @@ fn sort(Route { params, out, counts, dense_weights, .. }: Route) {
 
 pub(super) fn backward(cpu: &Cpu, op: RouteBackward) -> Result<()> {
     let Routing { probabilities, choices, rows, .. } = op.routing;
-    let [probabilities, choices, rows, d_logits] = [probabilities, choices, rows, op.d_logits].map(RawMatrix::of);
+    let [probabilities, choices, rows, d_logits] =
+        [probabilities, choices, rows, op.d_logits].map(RawMatrix::of);
     let [d_dense, terms] = [op.d_dense_weights, op.d_scale_terms].map(|tensor| tensor.map(RawMatrix::of));
     let (weighting, d_weights) = (Weighting::of(op.params), RawMatrix::of(op.d_weights).row::<f32>(0));
     let d_probabilities = op.d_probabilities.map(|tensor| RawMatrix::of(tensor).row::<f32>(0));
@@ -117,14 +121,17 @@ pub(super) fn backward(cpu: &Cpu, op: RouteBackward) -> Result<()> {
             let mut mean = 0.0;
             for (&expert, &row) in chosen.iter().zip(rows.row::<u32>(token)) {
                 let expert = expert as usize;
-                let d_weight = d_weights[row as usize] + d_dense.map_or(0.0, |dense| dense.row::<f32>(token)[expert]);
+                let d_weight =
+                    d_weights[row as usize] + d_dense.map_or(0.0, |dense| dense.row::<f32>(token)[expert]);
                 let d_scale = d_weight * p[expert] / divisor;
                 terms.inspect(|terms| terms.row_mut::<f32>(token)[expert] = d_scale);
                 d_logits[expert] = d_scale * weighting.scale(expert);
                 mean += d_logits[expert];
             }
             if weighting.renormalize {
-                chosen.iter().for_each(|&expert| d_logits[expert as usize] -= p[expert as usize] / divisor * mean);
+                chosen
+                    .iter()
+                    .for_each(|&expert| d_logits[expert as usize] -= p[expert as usize] / divisor * mean);
             } else {
                 d_logits.iter_mut().zip(p).for_each(|(d, p)| *d -= p * mean);
             }

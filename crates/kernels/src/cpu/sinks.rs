@@ -29,7 +29,8 @@ pub(super) fn forward(cpu: &Cpu, op: AttentionSinks) -> Result<()> {
 
 pub(super) fn backward(cpu: &Cpu, op: AttentionSinksBackward) -> Result<()> {
     let (isa, head_dim) = (cpu.isa, op.forward.head_dim());
-    let [sinks, out, lse, d_out] = [op.forward.sinks, op.forward.out, op.forward.lse, op.d_out].map(RawMatrix::of);
+    let [sinks, out, lse, d_out] =
+        [op.forward.sinks, op.forward.out, op.forward.lse, op.d_out].map(RawMatrix::of);
     let task_tokens = rows_per_task(out.cols);
     let partials = scratch(out.rows.div_ceil(task_tokens), sinks.cols, Dtype::F32)?;
     let sums = RawMatrix::of(&partials);

@@ -54,7 +54,8 @@ impl WeightedGlu<'_> {
     fn factors(&self, row: usize, col: usize) -> [(usize, f64, f64); 2] {
         match self.glu {
             Glu::Halves(activation) => {
-                let ((value, slope), up_col) = (value_and_slope(activation, get(self.x, row, col)), self.out.cols() + col);
+                let ((value, slope), up_col) =
+                    (value_and_slope(activation, get(self.x, row, col)), self.out.cols() + col);
                 [(col, value, slope), (up_col, get(self.x, row, up_col), 1.0)]
             }
             Glu::Clamped { alpha, limit } => {
@@ -129,12 +130,16 @@ fn case(fixture: &Fixture) -> Result<Vec<Tensor>> {
     let clamped = Glu::Clamped { alpha: 1.702, limit: 1.5 };
     for glu in [Glu::Halves(Activation::Silu), Glu::Halves(Activation::GeluTanh), clamped] {
         for (group, cols) in [(None, 37), (Some(&group), 296)] {
-            let (x, weights) = (fixture.random(rows, 2 * cols, dtype)?, &fixture.random(1, rows, Dtype::F32)?);
+            let (x, weights) =
+                (fixture.random(rows, 2 * cols, dtype)?, &fixture.random(1, rows, Dtype::F32)?);
             let (out, d_out) = (fixture.random(rows, cols, dtype)?, fixture.random(rows, cols, dtype)?);
             let d_weights = fixture.random(1, rows, Dtype::F32)?;
             let forward = WeightedGlu { glu, group, x: &x, weights, out: &out };
             device.run(forward)?;
-            device.run(WeightedGluBackward { forward: WeightedGlu { out: &d_out, ..forward }, d_weights: &d_weights })?;
+            device.run(WeightedGluBackward {
+                forward: WeightedGlu { out: &d_out, ..forward },
+                d_weights: &d_weights,
+            })?;
             results.extend([x, out, d_out, d_weights]);
         }
     }

@@ -83,10 +83,12 @@ impl Operation for GroupedMatmul<'_> {
     fn reference(&self) {
         let Self { group, x, weights, transpose, scale, bias, accumulate, out } = *self;
         for (expert, rows) in group.rows_on_host().enumerate() {
-            let (x, weight, out) = (x.row_range(rows.clone()), of_expert(group, weights, expert), out.row_range(rows));
+            let (x, weight, out) =
+                (x.row_range(rows.clone()), of_expert(group, weights, expert), out.row_range(rows));
             let bias = bias.map(|bias| of_expert(group, bias, expert));
             let (bias, addend) = (bias.as_ref(), accumulate.then_some(&out));
-            Matmul { transpose_b: transpose, scale, bias, addend, ..Matmul::new(&x, &weight, &out) }.reference();
+            Matmul { transpose_b: transpose, scale, bias, addend, ..Matmul::new(&x, &weight, &out) }
+                .reference();
         }
     }
 }
@@ -108,7 +110,8 @@ impl Operation for GroupedWeightGradient<'_> {
     fn reference(&self) {
         let Self { group, a, b, scale, out } = *self;
         for (expert, rows) in group.rows_on_host().enumerate() {
-            let (a, b, own) = (a.row_range(rows.clone()), b.row_range(rows), of_expert(group, &out.tensor, expert));
+            let (a, b, own) =
+                (a.row_range(rows.clone()), b.row_range(rows), of_expert(group, &out.tensor, expert));
             let addend = out.accumulate.then_some(&own);
             Matmul { transpose_a: true, scale, addend, ..Matmul::new(&a, &b, &own) }.reference();
         }
@@ -130,7 +133,8 @@ impl Operation for GroupedSumRows<'_> {
         let Self { group, x, out } = *self;
         let rows: Vec<_> = group.rows_on_host().collect();
         fill(&out.tensor, |expert, col| {
-            rows[expert].clone().map(|row| get(x, row, col)).sum::<f64>() + get_or(0.0, out.addend(), expert, col)
+            rows[expert].clone().map(|row| get(x, row, col)).sum::<f64>()
+                + get_or(0.0, out.addend(), expert, col)
         });
     }
 }

@@ -149,7 +149,8 @@ impl RouterParams<'_> {
 
     /// Returns the experts that a token has chosen, and what their probabilities are divided by.
     fn chosen(&self, routing: &Routing, token: usize) -> (Vec<usize>, f64) {
-        let chosen = Vec::from_iter((0..routing.choices.cols()).map(|j| get(&routing.choices, token, j) as usize));
+        let chosen =
+            Vec::from_iter((0..routing.choices.cols()).map(|j| get(&routing.choices, token, j) as usize));
         let total = chosen.iter().map(|&expert| get(&routing.probabilities, token, expert)).sum();
         (chosen, if self.renormalize { total } else { 1.0 })
     }
@@ -216,7 +217,8 @@ impl Operation for RouteBackward<'_> {
     }
 
     fn reference(&self) {
-        let Self { params, routing, d_weights, d_dense_weights, d_probabilities, d_logits, d_scale_terms } = *self;
+        let Self { params, routing, d_weights, d_dense_weights, d_probabilities, d_logits, d_scale_terms } =
+            *self;
         let (tokens, experts) = d_logits.shape();
         d_scale_terms.inspect(|terms| fill(terms, |_, _| 0.0));
         for token in 0..tokens {
@@ -271,16 +273,26 @@ fn case(fixture: &Fixture) -> Result<Vec<Tensor>> {
     for (tokens, experts, top_k, renormalize, has_options) in
         [(1, 1, 1, true, false), (3, 70, 35, true, false), (150, 9, 2, false, true), (37, 128, 8, true, true)]
     {
-        let (input, output) =
-            (|rows| fixture.random(rows, experts, Dtype::F32), |rows| fixture.output(rows, experts, Dtype::F32));
+        let (input, output) = (
+            |rows| fixture.random(rows, experts, Dtype::F32),
+            |rows| fixture.output(rows, experts, Dtype::F32),
+        );
         // There are so few values that many logits tie.
-        let logits = &fixture.filled(tokens, experts, Dtype::F32, || (9.0 * fixture.uniform()).round() / 3.0)?;
+        let logits =
+            &fixture.filled(tokens, experts, Dtype::F32, || (9.0 * fixture.uniform()).round() / 3.0)?;
         let (scales, d_dense, d_probabilities) = (input(1)?, input(tokens)?, input(1)?);
-        let (counts, dense, terms, d_logits) = (output(1)?, output(tokens)?, output(tokens)?, output(tokens)?);
+        let (counts, dense, terms, d_logits) =
+            (output(1)?, output(tokens)?, output(tokens)?, output(tokens)?);
         let optional = |tensor| has_options.then_some(tensor);
         let params = RouterParams { renormalize, expert_scales: optional(&scales) };
         let routing = &Routing::allocate(device, tokens, experts, top_k)?;
-        device.run(Route { params, logits, out: routing, counts: Some(&counts), dense_weights: optional(&dense) })?;
+        device.run(Route {
+            params,
+            logits,
+            out: routing,
+            counts: Some(&counts),
+            dense_weights: optional(&dense),
+        })?;
         device.run(RouteBackward {
             params,
             routing,
@@ -297,9 +309,15 @@ fn case(fixture: &Fixture) -> Result<Vec<Tensor>> {
             let table = &fixture.random(tokens, cols, dtype)?;
             let sorted = &fixture.output(tokens * top_k, cols, dtype)?;
             device.run(GatherRows { table, indices: &routing.tokens, addend: None, out: sorted })?;
-            let (alone, summed) = (fixture.output(tokens, cols, dtype)?, fixture.random(tokens, cols, Dtype::F32)?);
+            let (alone, summed) =
+                (fixture.output(tokens, cols, dtype)?, fixture.random(tokens, cols, Dtype::F32)?);
             device.run(CombineRows { x: sorted, rows: &routing.rows, addend: None, out: &alone })?;
-            device.run(CombineRows { x: sorted, rows: &routing.rows, addend: Some(&summed), out: &summed })?;
+            device.run(CombineRows {
+                x: sorted,
+                rows: &routing.rows,
+                addend: Some(&summed),
+                out: &summed,
+            })?;
             results.extend([alone, summed]);
         }
     }

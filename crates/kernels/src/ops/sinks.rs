@@ -75,7 +75,8 @@ impl Operation for AttentionSinksBackward<'_> {
     fn reference(&self) {
         let (AttentionSinks { sinks, out, lse }, head_dim) = (self.forward, self.forward.head_dim());
         let term = |token, head| {
-            let product = |d| get(self.d_out, token, head * head_dim + d) * get(out, token, head * head_dim + d);
+            let product =
+                |d| get(self.d_out, token, head * head_dim + d) * get(out, token, head * head_dim + d);
             -(get(sinks, 0, head) - get(lse, token, head)).exp() * sum(head_dim, product)
         };
         fill_gradient(Some(self.d_sinks), |head| sum(out.rows(), |token| term(token, head)));
@@ -90,8 +91,16 @@ fn case(fixture: &Fixture) -> Result<Vec<Tensor>> {
     for (heads, head_dim, window) in [(6, 14, None), (4, 64, Some(9))] {
         let sequences = &Sequences::new(device, [1, 37, 12])?;
         let (tokens, kv_heads, scale) = (sequences.tokens(), 2, (head_dim as f32).powf(-0.5));
-        let params =
-            AttentionParams { sequences, heads, kv_heads, head_dim, scale, softcap: None, window, dropout: None };
+        let params = AttentionParams {
+            sequences,
+            heads,
+            kv_heads,
+            head_dim,
+            scale,
+            softcap: None,
+            window,
+            dropout: None,
+        };
         let input = |heads| fixture.random(tokens, heads * head_dim, dtype);
         let qkv = &Qkv { q: input(heads)?, k: input(kv_heads)?, v: input(kv_heads)? };
         let d_qkv = Qkv { q: input(heads)?, k: input(kv_heads)?, v: input(kv_heads)? };

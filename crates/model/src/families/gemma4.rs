@@ -1,9 +1,10 @@
 //! Gemma 4: Gemma 3 with plain norms, a norm on the values, and wider heads in its full layers. Late layers may share
-//! the keys and values of earlier ones, and the small sizes give every layer an embedding of its own.
+//! the keys and values of earlier ones, the small sizes give every layer an embedding of its own, and one size has experts.
 
 use std::collections::BTreeMap;
 
 use anyhow::{Context, Result, ensure};
+use kernels::Glu;
 use serde_json::Value;
 
 use super::llama::{self, Biases, Defaults};
@@ -15,6 +16,7 @@ use crate::layers::per_layer_embedding::PerLayerSpec;
 use crate::mixers::MixerSpec;
 use crate::mixers::attention::{Heads, QkvSpec};
 use crate::mixers::mlp::{MlpSpec, Up};
+use crate::mixers::moe::{MoeSpec, SharedSpec};
 use crate::rope::{PARTIAL_FACTOR, RopeParameters, RopeSpec};
 use crate::spec::ModelSpec;
 use crate::sublayer::{BranchSpec, SublayerSpec};
@@ -23,8 +25,10 @@ const DEFAULTS: Defaults =
     Defaults { vocab_size: 262_144, num_hidden_layers: 30, zero_centered_norms: false, ..gemma::GEMMA3 };
 
 pub(super) fn spec(config: HfConfig) -> Result<ModelSpec> {
-    config.refuse("enable_moe_block", "take a dense Gemma 4, such as E2B, E4B, 12B or 31B")?;
     let mut model = base(config, DEFAULTS, 512)?;
+    if config.or("enable_moe_block", false)? {
+        add_experts(config, &mut model)?;
+    }
     if config.or("hidden_size_per_layer_input", 256)? != 0 {
         add_per_layer_embeddings(config, &mut model)?;
     }
@@ -130,6 +134,29 @@ fn share_keys_and_values(config: HfConfig, model: &mut ModelSpec) -> Result<()> 
     }
     if config.or("use_double_wide_mlp", false)? {
         model.mlps_mut().skip(first_reader).for_each(|mlp| mlp.intermediate_size *= 2);
+    }
+    Ok(())
+}
+
+/// Puts experts beside each layer's MLP. The router and both branches read the residual stream through norms of their own.
+fn add_experts(config: HfConfig, model: &mut ModelSpec) -> Result<()> {
+    let size = |key| config.optional_size(key)?.with_context(|| format!("`enable_moe_block` needs `{key}`"));
+    let mut moe = MoeSpec::new(
+        ("router.proj", size("top_k_experts")?),
+        ("experts", size("num_experts")?),
+        size("moe_intermediate_size")?,
+        Glu::Halves(config.activation(DEFAULTS.activation.0, DEFAULTS.activation.1)?),
+    )?;
+    let norm = llama::rms_norm(config, DEFAULTS)?;
+    moe.router.scaling_norm = Some(norm.named("router"));
+    let mlp_norms =
+        ["pre_feedforward_layernorm", "post_feedforward_layernorm_1"].map(|name| norm.named(name));
+    let expert_norms =
+        ["pre_feedforward_layernorm_2", "post_feedforward_layernorm_2"].map(|name| norm.named(name));
+    for sublayer in model.layers.iter_mut().flatten() {
+        let MixerSpec::Mlp(mlp) = sublayer.mixer else { continue };
+        moe.shared = Some(SharedSpec::Normed { mlp, mlp_norms, expert_norms });
+        (sublayer.pre_norm, sublayer.mixer) = (None, MixerSpec::Moe(moe));
     }
     Ok(())
 }

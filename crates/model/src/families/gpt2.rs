@@ -63,6 +63,7 @@ pub(super) fn spec(config: HfConfig) -> Result<ModelSpec> {
         layers: (1..=num_layers).map(layer).collect(),
         head: HeadSpec::new(norm("ln_f")),
         ropes: Vec::new(),
-        lora: LoraDefaults { target_modules: &["c_attn"], fan_in_fan_out: true },
+        lora: LoraDefaults { fan_in_fan_out: true, ..LoraDefaults::on(&["c_attn"]) },
+        router_aux_loss_coef: 0.0,
     })
 }

@@ -58,5 +58,6 @@ pub(super) fn spec(config: HfConfig) -> Result<ModelSpec> {
         head: HeadSpec::new(norm),
         ropes: vec![RopeSpec::partial(&rope, heads.head_dim, config.or("max_position_embeddings", 2048)?)?],
         lora: LoraDefaults::on(&["query_key_value"]),
+        router_aux_loss_coef: 0.0,
     })
 }

@@ -125,6 +125,7 @@ pub(super) fn without_ropes(config: HfConfig, defaults: Defaults, biases: Biases
         head: HeadSpec::new(norm),
         ropes: Vec::new(),
         lora: LoraDefaults::Q_AND_V,
+        router_aux_loss_coef: 0.0,
     })
 }
 

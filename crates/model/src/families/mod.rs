@@ -6,18 +6,21 @@ mod gemma;
 mod gemma4;
 mod gpt2;
 mod gpt_neox;
+mod gpt_oss;
 mod granite;
 mod layer_types;
 mod lfm2;
 mod llama;
 mod ministral3;
 mod mistral;
+mod moe;
 mod olmo3;
 mod opt;
 mod phi3;
 mod qwen2;
 mod qwen3;
 mod qwen3_5;
+mod qwen_moe;
 mod qwen_vl;
 mod smollm3;
 mod wrappers;
@@ -40,6 +43,7 @@ const FAMILIES: &[(&str, ReadSpec)] = &[
     ("gemma4_unified_text", gemma4::unified_spec),
     ("gpt2", gpt2::spec),
     ("gpt_neox", gpt_neox::spec),
+    ("gpt_oss", gpt_oss::spec),
     ("granite", granite::spec),
     ("granitemoehybrid", granite::hybrid_spec),
     ("lfm2", lfm2::spec),
@@ -54,7 +58,9 @@ const FAMILIES: &[(&str, ReadSpec)] = &[
     ("qwen2", qwen2::spec),
     ("qwen2_5_vl_text", qwen_vl::qwen2_5_spec),
     ("qwen3", qwen3::spec),
+    ("qwen3_5_moe_text", qwen_moe::qwen3_5_spec),
     ("qwen3_5_text", qwen3_5::spec),
+    ("qwen3_moe", qwen_moe::qwen3_spec),
     ("qwen3_vl_text", qwen_vl::qwen3_spec),
     ("smollm3", smollm3::spec),
 ];
@@ -82,7 +88,16 @@ fn language_model(model_type: &str, config: HfConfig) -> Result<ModelSpec> {
 }
 
 fn refuse_common_fields(config: HfConfig) -> Result<()> {
-    config.refuse("quantization_config", "start from the model's unquantised weights")?;
+    // These two formats are decoded as the weights load.
+    if !config
+        .raw("quantization_config")
+        .is_some_and(|given| ["fp8", "mxfp4"].iter().any(|&name| given["quant_method"] == name))
+    {
+        config.refuse(
+            "quantization_config",
+            "only FP8 and MXFP4 are decoded, so start from the model's unquantised weights",
+        )?;
+    }
     config.refuse("pruned_heads", "start from a model with all its heads")?;
     config.refuse("add_cross_attention", "only decoder-only models can be trained")?;
     ensure!(config.or("is_causal", true)?, "`is_causal` is false; only causal attention is implemented");

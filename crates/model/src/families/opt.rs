@@ -69,5 +69,6 @@ pub(super) fn spec(config: HfConfig) -> Result<ModelSpec> {
         head: HeadSpec { norm: has_final_norm.then_some(norm("final_layer_norm")), ..HeadSpec::default() },
         ropes: Vec::new(),
         lora: LoraDefaults::Q_AND_V,
+        router_aux_loss_coef: 0.0,
     })
 }

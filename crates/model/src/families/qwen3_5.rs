@@ -14,7 +14,7 @@ use crate::mixers::delta_net::DeltaNetSpec;
 use crate::rope::{PARTIAL_FACTOR, RopeParameters, RopeSpec};
 use crate::spec::{LoraDefaults, ModelSpec};
 
-const DEFAULTS: Defaults = Defaults {
+pub(super) const DEFAULTS: Defaults = Defaults {
     vocab_size: 248_320,
     intermediate_size: 12288,
     num_attention_heads: 16,
@@ -26,16 +26,20 @@ const DEFAULTS: Defaults = Defaults {
 };
 
 pub(super) fn spec(config: HfConfig) -> Result<ModelSpec> {
-    let mut model = llama::without_ropes(config, DEFAULTS, Biases::of_attention(config)?)?;
-    let norm = llama::rms_norm(config, DEFAULTS)?;
+    base(config, DEFAULTS)
+}
+
+pub(super) fn base(config: HfConfig, defaults: Defaults) -> Result<ModelSpec> {
+    let mut model = llama::without_ropes(config, defaults, Biases::of_attention(config)?)?;
+    let norm = llama::rms_norm(config, defaults)?;
     llama::add_qk_norms(&mut model, norm);
     for (_, attention) in model.attentions_mut() {
         if let QkvSpec::Separate { q, k, v: Some(v) } = attention.qkv {
             attention.qkv = QkvSpec::Gated { q, k, v };
         }
     }
-    let rope = RopeParameters::flat(config)?.or("rope_theta", DEFAULTS.rope_theta).or(PARTIAL_FACTOR, 0.25);
-    let (head_dim, max_positions) = llama::rope_sizes(config, DEFAULTS)?;
+    let rope = RopeParameters::flat(config)?.or("rope_theta", defaults.rope_theta).or(PARTIAL_FACTOR, 0.25);
+    let (head_dim, max_positions) = llama::rope_sizes(config, defaults)?;
     model.ropes = vec![RopeSpec::partial(&rope, head_dim, max_positions)?];
 
     let delta_net = DeltaNetSpec {

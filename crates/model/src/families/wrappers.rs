@@ -31,6 +31,7 @@ pub(super) const WRAPPERS: &[Wrapper] = &[
         stored_prefixes: &[("model.language_model.", "model.")],
     },
     Wrapper { model_type: "qwen3_5", text_types: &["qwen3_5_text"], stored_prefixes: &[] },
+    Wrapper { model_type: "qwen3_5_moe", text_types: &["qwen3_5_moe_text"], stored_prefixes: &[] },
     Wrapper { model_type: "qwen3_vl", text_types: &["qwen3_vl_text"], stored_prefixes: &[] },
 ];
 

@@ -65,6 +65,12 @@ impl Norm {
         Self { kind, epsilon, zero_centered: zero_centered && affine, dim, weight, bias }
     }
 
+    /// Makes a norm with no bias, of a weight that is declared already.
+    pub(crate) fn with_weight(spec: NormSpec, weight: ParamRef) -> Self {
+        let NormSpec { kind, epsilon, zero_centered, .. } = spec;
+        Self { kind, epsilon, zero_centered, dim: weight.cols, weight: Some(weight), bias: None }
+    }
+
     pub(crate) fn forward(&self, cx: Context, x: &Tensor, dtype: Dtype) -> Result<(Tensor, Saved)> {
         let y = cx.device().allocate_like(x, dtype)?;
         self.forward_into(cx, x, Destination::replacing(&y)).map(|saved| (y, saved))

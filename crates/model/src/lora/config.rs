@@ -14,7 +14,7 @@ use crate::params::adapters::AdapterShape;
 const MAX_RANK: usize = 1 << 14;
 
 /// The list has the fields that are read, and then those that cannot change the mathematics by themselves.
-const KNOWN_FIELDS: [&str; 27] = [
+const KNOWN_FIELDS: [&str; 28] = [
     "peft_type",
     "task_type",
     "r",
@@ -22,6 +22,7 @@ const KNOWN_FIELDS: [&str; 27] = [
     "lora_dropout",
     "use_rslora",
     "target_modules",
+    "target_parameters",
     "exclude_modules",
     "layers_to_transform",
     "rank_pattern",
@@ -53,6 +54,8 @@ pub enum LoraSource {
 
 pub(super) struct LoraConfig {
     pub(super) targets: Targets,
+    /// Each is the end of a parameter's name. Nothing narrows these.
+    pub(super) target_parameters: Vec<String>,
     excluded: Option<Modules>,
     /// If this is not empty, a list of targets applies to these layers only.
     pub(super) layers_to_transform: Vec<usize>,
@@ -61,7 +64,7 @@ pub(super) struct LoraConfig {
     tokens: Tokens,
     pub(super) rank: ByModule<usize>,
     pub(super) alpha: ByModule<f64>,
-    dropout: f32,
+    pub(super) dropout: f32,
     use_rslora: bool,
 }
 
@@ -88,7 +91,7 @@ enum Tokens {
 
 /// A value, and the patterns of modules that have another. The first that matches wins.
 pub(super) struct ByModule<T> {
-    default: T,
+    pub(super) default: T,
     exceptions: Vec<(Regex, T)>,
 }
 
@@ -112,6 +115,7 @@ impl LoraConfig {
         };
         Ok(Self {
             targets,
+            target_parameters: config.or("target_parameters", Vec::new())?,
             tokens,
             excluded: Modules::read(config, "exclude_modules")?,
             layers_to_transform,
@@ -128,6 +132,10 @@ impl LoraConfig {
     pub(super) fn targets(&self, module: &str) -> bool {
         matches!(&self.targets, Targets::Given(targets) if targets.matches(module))
             && !self.excluded.as_ref().is_some_and(|excluded| excluded.matches(module))
+    }
+
+    pub(super) fn targets_parameter(&self, parameter: &str) -> bool {
+        self.target_parameters.iter().any(|name| is_named(parameter, name))
     }
 
     /// Whether a parameter lies in a module that trains whole.
@@ -154,6 +162,7 @@ impl LoraConfig {
         Ok(tokens)
     }
 
+    /// `module` may also be a targeted parameter.
     pub(super) fn shape_of(&self, module: &str) -> Result<AdapterShape> {
         let (rank, alpha) = (self.rank.of(module), self.alpha.of(module));
         ensure!((1..=MAX_RANK).contains(&rank), "the LoRA rank is {rank}; it must be from 1 to {MAX_RANK}");

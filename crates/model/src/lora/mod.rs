@@ -6,6 +6,7 @@
 mod config;
 mod init;
 mod names;
+mod parameters;
 mod selection;
 mod tie;
 mod wrapper;

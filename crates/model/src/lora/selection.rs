@@ -6,6 +6,7 @@ use anyhow::{Result, ensure};
 use serde_json::{Value, json};
 
 use super::config::{LoraConfig, LoraSource, Modules, Targets, is_named, is_within};
+use super::parameters::{self, FORMER_MODULES, short_name};
 use super::tie::Tie;
 use super::wrapper::confine_to_language_model;
 use crate::decoder::Decoder;
@@ -24,9 +25,13 @@ impl Decoder {
         rename_head(&base.spec, &mut config);
         let mut lora = LoraConfig::new(&config)?;
         if !matches!(lora.targets, Targets::Given(_)) {
-            let names = implied_names(&base, &lora.targets);
+            let names = implied_names(&base, &lora);
             config["target_modules"] = json!(names);
             lora.targets = Targets::Given(Modules::Names(names));
+        }
+        if base.spec.lora.names_experts_as_modules {
+            parameters::convert_former_modules(&base, &lora, &mut config)?;
+            lora = LoraConfig::new(&config)?;
         }
         if source == LoraSource::Flags {
             refuse_unmatched(&base, &lora)?;
@@ -43,6 +48,11 @@ impl Decoder {
 
         let mut selection = Selection { plan: LoraPlan::default(), config };
         selection.choose_trained(&base, &lora);
+        for parameter in parameters::targeted(&base, &lora, source)? {
+            if !selection.plan.trained.contains(&parameter.name) {
+                selection.plan.adapters.insert(parameter.name.clone(), lora.shape_of(&parameter.name)?);
+            }
+        }
         selection.choose_adapters(&base, &lora, tie)?;
         selection.choose_tokens(&base, &lora)?;
         let mut decoder =
@@ -88,6 +98,11 @@ impl Selection {
             if !(lora.targets(module) || is_table && tie == Tie::UntiedWithBothAdapted) {
                 continue;
             }
+            ensure!(
+                parameter.role != Role::Router,
+                "`{module}` is no linear module; adapt the router with --lora_target_parameters {}",
+                short_name(&parameter.name)
+            );
             ensure!(
                 is_table || parameter.role == Role::Linear,
                 "`{module}` cannot have an adapter: only {}, {HEAD_MODULE} and the linear layers can ({}). \
@@ -165,9 +180,14 @@ fn linear_names(base: &Decoder) -> Vec<String> {
     names.into_iter().collect()
 }
 
-fn implied_names(base: &Decoder, targets: &Targets) -> Vec<String> {
-    if let Targets::AllLinear = targets {
-        return linear_names(base);
+fn implied_names(base: &Decoder, lora: &LoraConfig) -> Vec<String> {
+    if let Targets::AllLinear = lora.targets {
+        let has_former = base.spec.lora.names_experts_as_modules && base.spec.experts_and_top_k().is_some();
+        let former = FORMER_MODULES.iter().filter(|_| has_former).map(|(module, _)| (*module).to_owned());
+        return BTreeSet::from_iter(linear_names(base).into_iter().chain(former)).into_iter().collect();
+    }
+    if base.spec.lora.yields_to_parameters && !lora.target_parameters.is_empty() {
+        return Vec::new();
     }
     // A family's defaults cover each kind of layer, and a model may lack a kind.
     let defaults = base.spec.lora.target_modules.iter().filter(|name| has_module(base, name));
@@ -181,11 +201,15 @@ fn has_module(base: &Decoder, name: &str) -> bool {
 }
 
 fn refuse_unmatched(base: &Decoder, lora: &LoraConfig) -> Result<()> {
+    let of_experts = match base.spec.experts_and_top_k() {
+        Some(_) => ". The experts take --lora_target_parameters experts.gate_up_proj experts.down_proj",
+        None => "",
+    };
     if let Targets::Given(Modules::Names(names)) = &lora.targets {
         for name in names {
             ensure!(
                 has_module(base, name),
-                "--lora_target_modules {name} matches no layer; {} has {}, and all-linear alone means them all",
+                "--lora_target_modules {name} matches no layer; {} has {}, and all-linear alone means them all{of_experts}",
                 searched_model(base),
                 linear_names(base).join(", ")
             );

@@ -34,8 +34,14 @@ impl Decoder {
         }
         set_saved_modules(&mut renamed, self, &lora.modules_to_save, naming);
 
+        let names = self.parameters.iter().map(|parameter| parameter.name.as_str());
+        let parameters: Vec<&str> = names.filter(|name| lora.targets_parameter(&theirs(name))).collect();
+        if !lora.target_parameters.is_empty() {
+            renamed["target_parameters"] = json!(parameters);
+        }
+
         let (mut ranks, mut alphas) = (Map::new(), Map::new());
-        for module in modules {
+        for module in modules.into_iter().chain(parameters) {
             let name = theirs(module);
             ranks.extend(lora.rank.exception(&name).map(|rank| (module.to_owned(), rank.into())));
             alphas.extend(lora.alpha.exception(&name).map(|alpha| (module.to_owned(), alpha.into())));
@@ -58,9 +64,14 @@ impl Decoder {
 
 /// Spells out the `config` of `adapted`, so that it matches nothing in the towers.
 pub(super) fn confine_to_language_model(config: &mut Value, adapted: &Decoder) -> Result<()> {
-    let modules_to_save = LoraConfig::new(config)?.modules_to_save;
-    set_targets(config, target_pattern(adapted).into());
-    set_saved_modules(config, adapted, &modules_to_save, Naming::InMemory);
+    let lora = LoraConfig::new(config)?;
+    let pattern = target_pattern(adapted, &lora);
+    set_targets(config, if pattern.is_empty() { json!([]) } else { pattern.into() });
+    set_saved_modules(config, adapted, &lora.modules_to_save, Naming::InMemory);
+    if !lora.target_parameters.is_empty() {
+        let names = adapted.adapters.iter().map(|adapter| &adapted.parameters[adapter.weight].name);
+        config["target_parameters"] = names.filter(|name| lora.targets_parameter(name)).cloned().collect();
+    }
     Ok(())
 }
 
@@ -92,9 +103,10 @@ fn set_saved_modules(config: &mut Value, decoder: &Decoder, names: &[String], na
 }
 
 /// Returns a regular expression that matches the full names of the adapted modules, and no other.
-fn target_pattern(decoder: &Decoder) -> String {
+fn target_pattern(decoder: &Decoder, lora: &LoraConfig) -> String {
     let layers = format!("{}.{}.", decoder.spec.base_module, decoder.spec.layers_module);
-    let adapted: BTreeSet<usize> = decoder.adapters.iter().map(|adapter| adapter.weight).collect();
+    let mut adapted: BTreeSet<usize> = decoder.adapters.iter().map(|adapter| adapter.weight).collect();
+    adapted.retain(|&index| !lora.targets_parameter(&decoder.parameters[index].name));
     let mut alternatives = Vec::new();
     // For each module of a layer, these are the layers in which it has an adapter, and whether any has none.
     let mut by_module: BTreeMap<&str, (Vec<&str>, bool)> = BTreeMap::new();

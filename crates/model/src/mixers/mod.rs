@@ -1,4 +1,5 @@
-//! A mixer is what a sublayer applies between its norms: attention, a delta net, a short convolution or an MLP.
+//! A mixer is what a sublayer applies between its norms: attention, a delta net, a short convolution, an MLP or a
+//! mixture of experts.
 //!
 //! A new mixer is a file in this folder, with a spec and with `declare`, `forward` and `backward`. It gets a
 //! variant in each enum below, and a line in `tests/gradients.rs`. A family then lists it in a sublayer. A mixer that
@@ -8,6 +9,7 @@ pub(crate) mod attention;
 pub(crate) mod delta_net;
 mod gate;
 pub(crate) mod mlp;
+pub(crate) mod moe;
 pub(crate) mod short_conv;
 
 use anyhow::Result;
@@ -15,6 +17,7 @@ use attention::{Attention, AttentionSpec};
 use delta_net::{DeltaNet, DeltaNetSpec};
 use kernels::Tensor;
 use mlp::{Mlp, MlpSpec};
+use moe::{Moe, MoeSpec};
 use short_conv::{ShortConv, ShortConvSpec};
 
 use crate::context::Context;
@@ -28,6 +31,7 @@ pub(crate) enum MixerSpec {
     DeltaNet(DeltaNetSpec),
     ShortConv(ShortConvSpec),
     Mlp(MlpSpec),
+    Moe(MoeSpec),
 }
 
 pub(crate) enum Mixer {
@@ -35,6 +39,7 @@ pub(crate) enum Mixer {
     DeltaNet(Box<DeltaNet>),
     ShortConv(Box<ShortConv>),
     Mlp(Box<Mlp>),
+    Moe(Box<Moe>),
 }
 
 pub(crate) enum Saved {
@@ -42,13 +47,16 @@ pub(crate) enum Saved {
     DeltaNet(Box<delta_net::Saved>),
     ShortConv(Box<short_conv::Saved>),
     Mlp(Box<mlp::Saved>),
+    Moe(Box<moe::Saved>),
 }
 
 impl Saved {
     /// Frees what the backward pass can recompute without a GEMM.
     pub(crate) fn shrink(&mut self) {
-        if let Self::Mlp(mlp) = self {
-            mlp.drop_activation();
+        match self {
+            Self::Mlp(mlp) => mlp.drop_activation(),
+            Self::Moe(moe) => moe.drop_activation(),
+            _ => {}
         }
     }
 }
@@ -65,6 +73,7 @@ impl Mixer {
                 Self::ShortConv(ShortConv::declare(scope, spec, hidden_size).into())
             }
             MixerSpec::Mlp(spec) => Self::Mlp(Mlp::declare(scope, spec, hidden_size, layer).into()),
+            MixerSpec::Moe(spec) => Self::Moe(Moe::declare(scope, spec, hidden_size, layer).into()),
         }
     }
 
@@ -82,6 +91,7 @@ impl Mixer {
             Self::DeltaNet(net) => Saved::DeltaNet(net.forward(cx, x, y)?.into()),
             Self::ShortConv(conv) => Saved::ShortConv(conv.forward(cx, x, y)?.into()),
             Self::Mlp(mlp) => Saved::Mlp(mlp.forward(cx, x, side, y)?.into()),
+            Self::Moe(moe) => Saved::Moe(moe.forward(cx, x, side, y)?.into()),
         })
     }
 
@@ -101,6 +111,7 @@ impl Mixer {
             (Self::DeltaNet(net), Saved::DeltaNet(saved)) => net.backward(cx, *saved, d_y, d_x),
             (Self::ShortConv(conv), Saved::ShortConv(saved)) => conv.backward(cx, *saved, d_y, d_x),
             (Self::Mlp(mlp), Saved::Mlp(saved)) => mlp.backward(cx, *saved, d_y, d_side, d_x),
+            (Self::Moe(moe), Saved::Moe(saved)) => moe.backward(cx, *saved, d_y, d_side, d_x),
             _ => unreachable!("a mixer gets back what its own forward pass saved"),
         }
     }

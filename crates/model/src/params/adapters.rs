@@ -27,9 +27,9 @@ pub(crate) struct AdapterShape {
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Adapter {
     pub weight: usize,
-    /// A is [rank, in].
+    /// A is [rank, in], or for stacked experts [experts · rank, in].
     pub a: usize,
-    /// B is [out, rank].
+    /// B is [out, rank], or for stacked experts [out, rank · experts].
     pub b: usize,
     pub scale: f32,
     /// Whether the weight is stored [in, out].

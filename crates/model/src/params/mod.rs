@@ -26,6 +26,10 @@ pub(crate) enum Role {
     Embedding,
     /// The weight of a linear layer before the head.
     Linear,
+    /// The same, if it is a router's and transformers has no linear module for it.
+    Router,
+    /// A matrix for each expert, stacked.
+    Experts,
     Head,
     /// A bias or a norm's weight.
     Vector,
@@ -54,6 +58,11 @@ impl Parameter {
     /// Whether it is a matrix with a row for each token or position.
     pub fn is_table(&self) -> bool {
         matches!(self.role, Role::Embedding | Role::Head)
+    }
+
+    /// Returns the number of experts whose matrices it stacks, if it does.
+    pub fn experts(&self) -> Option<usize> {
+        (self.role == Role::Experts).then(|| self.shape[0])
     }
 
     /// Whether it is stored with the weights but never trains, like a buffer of PyTorch.

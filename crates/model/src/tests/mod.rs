@@ -51,6 +51,11 @@ fn features(family: &str) -> Value {
         json!({"global_head_dim": 16, "final_logit_softcapping": 2, "num_kv_shared_layers": 2}),
     );
     let granite = json!({"embedding_multiplier": 3, "logits_scaling": 1.5, "residual_multiplier": 0.6, "attention_multiplier": 0.3});
+    let qwen3_5 = json!({
+        "layer_types": alternating("linear_attention"), "partial_rotary_factor": 0.5, "linear_num_key_heads": 2,
+        "linear_num_value_heads": 4, "linear_key_head_dim": 5, "linear_value_head_dim": 3,
+    });
+    let experts = json!({"num_experts": 5, "num_experts_per_tok": 2, "moe_intermediate_size": 6});
     let own = match family {
         "gemma2" => with(
             sliding,
@@ -65,6 +70,9 @@ fn features(family: &str) -> Value {
             with(gemma4, json!({"attention_k_eq_v": true, "num_global_key_value_heads": 2}))
         }
         "gpt_neox" => json!({"rotary_pct": 0.5}),
+        "gpt_oss" => {
+            with(sliding, json!({"num_local_experts": 5, "num_experts_per_tok": 2, "swiglu_limit": 3}))
+        }
         "granite" => granite,
         "granitemoehybrid" => with(
             granite,
@@ -79,13 +87,19 @@ fn features(family: &str) -> Value {
             "partial_rotary_factor": 0.5, "original_max_position_embeddings": 4,
             "rope_scaling": {"type": "longrope", "short_factor": [1, 2], "long_factor": [3, 5]},
         }),
-        "qwen3_5_text" => json!({
-            "layer_types": alternating("linear_attention"), "partial_rotary_factor": 0.5, "linear_num_key_heads": 2,
-            "linear_num_value_heads": 4, "linear_key_head_dim": 5, "linear_value_head_dim": 3,
-        }),
+        "qwen3_5_text" => qwen3_5,
+        "qwen3_5_moe_text" => with(qwen3_5, with(experts, json!({"shared_expert_intermediate_size": 7}))),
+        "qwen3_moe" => with(experts, json!({"mlp_only_layers": [2]})),
         _ => json!({}),
     };
     with(json!({"num_hidden_layers": 4, "head_dim": 8, "pad_token_id": null}), own)
+}
+
+fn gemma4_experts() -> Value {
+    json!({
+        "enable_moe_block": true, "num_experts": 5, "top_k_experts": 2, "moe_intermediate_size": 6,
+        "hidden_size_per_layer_input": 0,
+    })
 }
 
 /// Yields a tiny model of each family, and those of options that change the way through a model.
@@ -94,7 +108,10 @@ fn every_family() -> impl Iterator<Item = ModelSpec> {
         let sizes = json!({"ffn_dim": 48, "max_position_embeddings": 256});
         spec(&with(with(with(tiny(family), sizes), features(family)), changes))
     };
-    let options = [model("opt", json!({"word_embed_proj_dim": 16, "do_layer_norm_before": false}))];
+    let options = [
+        model("opt", json!({"word_embed_proj_dim": 16, "do_layer_norm_before": false})),
+        model("gemma4_text", gemma4_experts()),
+    ];
     crate::families::language_models().map(move |family| model(family, json!({}))).chain(options)
 }
 

@@ -21,6 +21,15 @@ use crate::journal::{self, End, Event, Log, Record, Run, Step, format_time};
 use crate::text::{self, EventFormatter, LineKind, format_duration, format_speed};
 
 const MAX_NOTES: usize = 200;
+const LOGGED_CURVES: [&str; 7] = [
+    "eval_loss",
+    "learning_rate",
+    "grad_norm",
+    "mean_token_accuracy",
+    "aux_loss",
+    "expert_max_load",
+    "expert_idle_share",
+];
 
 /// Writes the last run of each of `output_dirs`, finished or not, to one page, and returns its path.
 ///
@@ -172,7 +181,7 @@ impl RunSummary {
         let memory = log.peak_memory.iter().copied().max();
         self.peak_memory = self.peak_memory.max(memory);
         if is_kept {
-            for key in ["eval_loss", "learning_rate", "grad_norm", "mean_token_accuracy"] {
+            for key in LOGGED_CURVES {
                 self.plot(key, log.step, log.get(key));
             }
             self.plot("memory", log.step, memory.map(|bytes| bytes as f64 / 1e9));

@@ -10,6 +10,9 @@ const CHARTS = [
   ["speed", "Tokens per second", "from zero"],
   ["memory", "Peak GB of a rank", "from zero"],
   ["mean_token_accuracy", "Token accuracy"],
+  ["aux_loss", "Auxiliary loss"],
+  ["expert_max_load", "Busiest expert, times its even share", "from zero"],
+  ["expert_idle_share", "Share of idle experts", "from zero"],
 ];
 const MARGIN = { left: 50, right: 10, top: 8, bottom: 22 };
 

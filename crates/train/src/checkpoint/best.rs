@@ -11,8 +11,9 @@ use super::read::VerifiedCheckpoint;
 use crate::distributed::consensus::agree;
 use crate::engine::Engine;
 use crate::inputs::Inputs;
-use crate::metrics::{Best, Progress};
+use crate::metrics::{Best, Progress, experts};
 use crate::objective::Objective;
+use crate::weights::read_spec;
 
 /// Speeds are left out: they differ from rank to rank, and say nothing of the model.
 pub(crate) fn check_metric(options: &Options, inputs: &Inputs, objective: &dyn Objective) -> Result<()> {
@@ -20,7 +21,11 @@ pub(crate) fn check_metric(options: &Options, inputs: &Inputs, objective: &dyn O
     let by_source =
         eval.sources.iter().filter(|_| eval.sources.len() > 1).map(|source| format!("{source}_loss"));
     let derived = objective.derived_metrics(0.0).into_iter().map(|(name, _)| name);
-    let averaged = objective.metrics().iter().map(|metric| metric.name);
+    let averaged = objective
+        .metrics()
+        .iter()
+        .chain(experts::metrics(&read_spec(&inputs.files)?))
+        .map(|metric| metric.name);
     let overall = ["loss"].into_iter().chain(derived).chain(averaged).map(str::to_owned);
     let known: Vec<String> = overall.chain(by_source).map(|name| format!("eval_{name}")).collect();
     ensure!(

@@ -18,6 +18,7 @@ use crate::records::{
     CHECKPOINT_VERSION, CHECKSUMS, Checksum, Checksums, RECORD, Record, TRAINER_STATE, plain_file_bytes,
     read_json,
 };
+use crate::weights::experts;
 use crate::weights::stored_model::full_names;
 
 /// A file for each 50 GB of tensors, and a few small ones, stay far below this.
@@ -94,7 +95,11 @@ impl VerifiedCheckpoint {
             !paths.is_empty(),
             "the model has changed: the checkpoint has no {stem}.safetensors (see --use_peft)"
         );
-        let tensors = Weights::open_files(&self.dir.to_string_lossy(), &paths)?;
+        let mut tensors = Weights::open_files(&self.dir.to_string_lossy(), &paths)?;
+        experts::join(&mut tensors, decoder, |index| {
+            full_names(&decoder.spec, &decoder.parameters[index].name)
+        })
+        .context("the model has changed")?;
         let is_adapter = decoder.adapter_config.is_some();
         let expected =
             if is_adapter { decoder.saved_tensors() } else { model_tensors(&tensors, decoder, state) };

@@ -13,7 +13,7 @@ use super::read::VerifiedCheckpoint;
 use super::{CheckpointKind, Checkpoints};
 use crate::distributed::consensus::{agree, broadcast, on_rank0, share_failure};
 use crate::engine::Engine;
-use crate::metrics::{Best, Progress};
+use crate::metrics::{Best, Progress, experts};
 use crate::output::{RunFiles, checkpoints, is_same};
 use crate::records::{Contents, Recipe, Record, read_json};
 use crate::weights::adapter;
@@ -217,7 +217,8 @@ impl Checkpoints<'_> {
         record: &mut Record,
         recipe: &Recipe,
     ) -> Result<Option<String>> {
-        record.progress.keep_metrics(self.plan.objective.metrics())?;
+        let metrics = self.plan.objective.metrics().iter().chain(experts::metrics(&self.plan.decoder.spec));
+        record.progress.keep_metrics(&Vec::from_iter(metrics))?;
         let decoder = &self.plan.decoder;
         let has_adapter = verified.files().any(|file| file == Path::new(ADAPTER_CONFIG));
         if let Some(lora) = self.options.lora.as_ref().filter(|_| has_adapter) {

@@ -9,9 +9,9 @@ use std::ops::Range;
 
 use data::Dataset;
 use kernels::fold_in;
-use model::Sequence;
+use model::{ModelSpec, Sequence};
 
-use crate::objective::Sample;
+use crate::objective::{Objective, Sample};
 
 /// What one rank runs in one round.
 pub(crate) struct MicroBatch<'a> {
@@ -21,6 +21,11 @@ pub(crate) struct MicroBatch<'a> {
 }
 
 impl MicroBatch<'_> {
+    /// Whether the rank has no document in this round.
+    pub(crate) fn is_idle(&self) -> bool {
+        self.samples.is_empty()
+    }
+
     pub(crate) fn targets(&self) -> usize {
         self.sequences.iter().map(|sequence| sequence.targets.len()).sum()
     }
@@ -38,7 +43,8 @@ pub(super) struct DocumentGroup {
 
 #[derive(Clone, Debug)]
 struct Document {
-    /// The tokens that are computed: all before the last target, which nothing later can affect.
+    /// The tokens that are computed: all before the last target, which nothing later can affect. An auxiliary loss
+    /// counts every token, so with one they are the whole document.
     inputs: Range<usize>,
     len: usize,
 }
@@ -49,19 +55,34 @@ impl DocumentGroup {
     }
 }
 
-/// Makes a group of each document, or with `whole_rows` of each row. Documents with no target are left out.
-pub(super) fn document_groups(dataset: &Dataset, rows: &[u32], whole_rows: bool) -> Vec<DocumentGroup> {
+/// What a loss needs of a row.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Needs {
+    /// Whether its documents must run together.
+    pub(crate) whole_rows: bool,
+    /// Whether tokens count that no target follows.
+    pub(crate) every_token: bool,
+}
+
+impl Needs {
+    pub(crate) fn of(objective: &dyn Objective, spec: &ModelSpec) -> Self {
+        Self { whole_rows: objective.keeps_rows_whole(), every_token: spec.has_aux_loss() }
+    }
+}
+
+/// Makes a group of each document, or of each row. Documents with nothing to compute are left out.
+pub(super) fn document_groups(dataset: &Dataset, rows: &[u32], needs: Needs) -> Vec<DocumentGroup> {
     let mut groups: Vec<DocumentGroup> = Vec::new();
     for (row_index, &row) in rows.iter().enumerate() {
         let view = dataset.row(row as usize);
         for span in view.documents() {
-            let Some(last_target) = span.clone().rev().find(|&position| view.label(position).is_some())
-            else {
-                continue;
-            };
-            let document = Document { inputs: span.start..last_target, len: span.len() };
+            let last_target = || span.clone().rev().find(|&position| view.label(position).is_some());
+            let Some(end) = needs.every_token.then_some(span.end).or_else(last_target) else { continue };
+            let document = Document { inputs: span.start..end, len: span.len() };
             match groups.last_mut() {
-                Some(group) if whole_rows && group.row_index == row_index => group.documents.push(document),
+                Some(group) if needs.whole_rows && group.row_index == row_index => {
+                    group.documents.push(document)
+                }
                 _ => groups.push(DocumentGroup { row_index, row, documents: vec![document] }),
             }
         }
@@ -75,7 +96,7 @@ pub(crate) fn tokens_and_targets(dataset: &Dataset, rows: &[u32]) -> Vec<(usize,
         let (view, inputs) = (dataset.row(group.row as usize), group.documents[0].inputs.clone());
         (inputs.len(), inputs.filter(|index| view.label(index + 1).is_some()).count())
     };
-    document_groups(dataset, rows, false).into_iter().map(sizes).collect()
+    document_groups(dataset, rows, Needs::default()).into_iter().map(sizes).collect()
 }
 
 /// `dropout_key` names the seed and the step; `None` turns dropout off.
@@ -96,7 +117,11 @@ pub(super) fn build<'a, 'g>(
     }
     if sequences.is_empty() {
         // An idle rank still joins every collective, so it runs one token that belongs to no sample.
-        sequences.push(Sequence::new(&[0], vec![(0, 0)]));
+        sequences.push(Sequence::new(&[0], Vec::new()));
+    }
+    if sequences.iter().all(|sequence| sequence.targets.is_empty()) {
+        // The head needs a row. This target belongs to no sample either, and so has no weight.
+        sequences[0].targets.push((0, 0));
     }
     MicroBatch { sequences, samples }
 }
@@ -111,7 +136,7 @@ fn sequence<'a>(
     let target = |(position, index): (u32, usize)| Some((position, view.label(index + 1)?));
     Sequence {
         tokens: &view.tokens()[inputs.clone()],
-        targets: (0..).zip(inputs.clone()).filter_map(target).collect(),
+        targets: (0..).zip(inputs.clone()).take(len - 1).filter_map(target).collect(),
         dropout_key: dropout_key.map(|key| fold_in(fold_in(key, row.into()), inputs.start as u64)),
         document_len: *len,
     }

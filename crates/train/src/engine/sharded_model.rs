@@ -5,11 +5,13 @@
 use std::rc::Rc;
 
 use anyhow::Result;
-use fsdp::{Gathered, Layout, ParamInfo, Pass, Purpose, ShardedParams, Table, TableGradients};
+use fsdp::{
+    Gathered, GatheredGroups, Layout, ParamInfo, Pass, Purpose, ShardedParams, Table, TableGradients,
+};
 use kernels::{Backend, Tensor};
 use model::{
-    Activations, Batch, Decoder, Keep, Parameter, Recomputation, Runtime, ShardedTables, UnitWeights,
-    WeightProvider, WriteRows,
+    Activations, Batch, Decoder, Direction, ExpertGroups, Keep, Parameter, Recomputation, Runtime,
+    ShardedTables, UnitWeights, VisitExperts, WeightProvider, WriteRows,
 };
 
 use super::microbatch::MicroBatch;
@@ -31,8 +33,8 @@ pub(crate) struct ForwardPass<'a> {
     activations: Activations<'a>,
 }
 
-/// Lays the decoder's parameters out over `shards` ranks.
-pub(crate) fn layout(decoder: &Decoder, shards: usize) -> Layout {
+/// Lays the decoder's parameters out over `shards` ranks, with its experts in groups of up to `group_len` elements.
+pub(crate) fn layout(decoder: &Decoder, shards: usize, group_len: usize) -> Layout {
     let info = |(index, parameter): (usize, &Parameter)| {
         let is_head = index == decoder.head_parameter();
         ParamInfo {
@@ -43,10 +45,11 @@ pub(crate) fn layout(decoder: &Decoder, shards: usize) -> Layout {
             is_fused: parameter.is_fused,
             storage: parameter.storage,
             table: parameter.is_table().then(|| Table { cols: parameter.shape[1], is_head }),
+            experts: parameter.experts(),
         }
     };
     let params: Vec<ParamInfo> = decoder.parameters.iter().enumerate().map(info).collect();
-    Layout::new(&params, decoder.units(), shards)
+    Layout::new(&params, decoder.units(), shards, group_len)
 }
 
 impl ShardedModel<'_> {
@@ -64,6 +67,13 @@ impl ShardedModel<'_> {
         Ok(ForwardPass { model: self, weights, activations })
     }
 
+    /// Runs the blocks only to see what their routers choose. Returns what [`ForwardPass::router_stats`] does.
+    pub(crate) fn route(&self, batch: &Batch) -> Result<Option<Tensor>> {
+        let mut forward = self.forward(batch, Purpose::Evaluation)?;
+        self.decoder.skip_head(&mut forward.weights)?;
+        Ok(forward.router_stats())
+    }
+
     /// Waits for the device, and splits the head's statistics by sample.
     pub(crate) fn read_stats(&self, samples: &[Sample], stats: &Tensor) -> Result<Vec<Vec<TargetStats>>> {
         let mut stats = TargetStats::parse(&self.device.read(stats)?).into_iter();
@@ -72,6 +82,17 @@ impl ShardedModel<'_> {
 }
 
 impl ForwardPass<'_> {
+    /// Returns what the routers have counted, still on the device, if the model has any.
+    pub(crate) fn router_stats(&self) -> Option<Tensor> {
+        self.activations.router_stats.clone()
+    }
+
+    /// Has the backward pass add an auxiliary loss, given its gradient for any token's probabilities of the experts.
+    pub(crate) fn with_aux_loss(mut self, gradient: Option<Tensor>) -> Self {
+        self.activations.d_router_probabilities = gradient;
+        self
+    }
+
     /// Returns the head's statistics for each target, still on the device.
     pub(crate) fn score(&mut self) -> Result<Tensor> {
         self.model.decoder.score(&mut self.weights, &self.activations)
@@ -111,8 +132,22 @@ impl WeightProvider for FsdpWeights<'_> {
 }
 
 fn lend<T>(gathered: Gathered, compute: impl FnOnce(UnitWeights) -> Result<T>) -> Result<T> {
-    let Gathered { weights, gradients, tables } = gathered;
-    compute(UnitWeights { weights, gradients, tables: Some(&FsdpTables(tables)) })
+    let Gathered { weights, gradients, tables, groups } = gathered;
+    let groups = groups.map(FsdpGroups);
+    let expert_groups = groups.as_ref().map(|groups| groups as &dyn ExpertGroups);
+    compute(UnitWeights { weights, gradients, tables: Some(&FsdpTables(tables)), expert_groups })
+}
+
+struct FsdpGroups<'a>(&'a dyn GatheredGroups);
+
+impl ExpertGroups for FsdpGroups<'_> {
+    fn for_each(&self, direction: Direction, visit: VisitExperts) -> Result<()> {
+        let mut visit = |experts, gathered: Gathered| lend(gathered, |weights| visit(experts, weights));
+        match direction {
+            Direction::Forward => self.0.forward(&mut visit),
+            Direction::Backward => self.0.backward(&mut visit),
+        }
+    }
 }
 
 struct FsdpTables<'a>(&'a TableGradients<'a>);

@@ -72,7 +72,8 @@ fn an_objective_that_reads_log_probs_gets_the_gradient_of_its_loss() {
         decoder: &decoder,
         objective: &PreferFirst,
         runtime: decoder.runtime(device.clone(), Dtype::F32, 8).unwrap(),
-        params: ShardedParams::new(device.clone(), mesh, layout(&decoder, 1), Dtype::F32, &[]).unwrap(),
+        params: ShardedParams::new(device.clone(), mesh, layout(&decoder, 1, usize::MAX), Dtype::F32, &[])
+            .unwrap(),
         device,
         recomputation: Recomputation { recomputed_blocks: 1, ..Default::default() },
     };

@@ -2,6 +2,7 @@
 //!
 //! [`Exporter::weights_stem`] and [`Exporter::write_metadata`] are all that knows which files such a folder has.
 
+pub mod parameter_layout;
 mod rounding;
 pub(crate) mod tensor_files;
 

@@ -4,11 +4,12 @@ use std::path::Path;
 
 use anyhow::Result;
 use fsdp::State;
-use hub::{Dtype, WeightLayout, WeightWriter};
+use hub::{Dtype, WeightWriter};
 use model::Decoder;
 
 use crate::distributed::consensus::{agree, combine_checksums, on_rank0};
 use crate::engine::Engine;
+use crate::export::parameter_layout::{ParameterLayout, Written};
 use crate::records::WrittenFiles;
 use crate::weights::identity::BaseIdentity;
 use crate::weights::stored_model::SavedModel;
@@ -19,9 +20,7 @@ const CHUNK: usize = 1 << 18;
 /// One value for each trainable element: a file, or for a very large model several.
 pub(crate) struct TensorFiles {
     state: State,
-    layout: WeightLayout,
-    /// For each parameter, the layout's tensors that hold it.
-    tensor_indices: Vec<Vec<usize>>,
+    layout: ParameterLayout,
 }
 
 impl TensorFiles {
@@ -40,45 +39,37 @@ impl TensorFiles {
         } else {
             saved.retain(|&(_, index)| parameters[index].trainable);
         }
-        let copies = if state == State::Weights && !is_adapter { &model.copies[..] } else { &[] };
-        let mut tensor_indices = vec![Vec::new(); parameters.len()];
-        saved
-            .iter()
-            .enumerate()
-            .for_each(|(tensor_index, &(_, index))| tensor_indices[index].push(tensor_index));
-        let tensors = saved
-            .into_iter()
-            .map(|(name, index)| (name, parameters[index].shape.clone(), model.dtype_of(index, dtype)));
+        let is_model = state == State::Weights && !is_adapter;
+        let copies = if is_model { &model.copies[..] } else { &[] };
+        // Only a whole model's weights must have the layout that they came in.
+        let written = saved.into_iter().map(|named| model.written(named, dtype));
+        let written = written.map(|each| Written { is_by_expert: each.is_by_expert && is_model, ..each });
         let base = base.filter(|_| state == State::Weights && is_adapter);
         let metadata = base.map(BaseIdentity::metadata).unwrap_or_default();
-        Self { state, layout: WeightLayout::new(stem, tensors, copies, &metadata), tensor_indices }
+        Self { state, layout: ParameterLayout::new(decoder, stem, written, copies, &metadata) }
     }
 
     pub(crate) fn bytes(&self) -> u64 {
-        self.layout.total_bytes()
+        self.layout.files.total_bytes()
     }
 
     /// All ranks call this, and it returns once the files are on the disk. Rank 0 adds them to `written`.
     pub(crate) fn write(&self, engine: &Engine, dir: &Path, written: &mut WrittenFiles) -> Result<()> {
         let world = engine.world;
-        on_rank0(world, || self.layout.create(dir))?;
+        on_rank0(world, || self.layout.files.create(dir))?;
         let shares = agree(world, self.fill(engine, dir))?;
-        written.crcs.extend(self.layout.checksums(&combine_checksums(world, &shares)?));
-        written.files.extend(on_rank0(world, || self.layout.finish(dir))?);
+        written.crcs.extend(self.layout.files.checksums(&combine_checksums(world, &shares)?));
+        written.files.extend(on_rank0(world, || self.layout.files.finish(dir))?);
         Ok(())
     }
 
     /// Returns this rank's share of each file's checksum.
     fn fill(&self, engine: &Engine, dir: &Path) -> Result<Vec<u32>> {
-        let writer = self.layout.writer(dir)?;
+        let writer = self.layout.files.writer(dir)?;
         engine.model.params.save(
             self.state,
             |parameter| engine.model.decoder.parameters[parameter].trainable,
-            |parameter, first, values| {
-                self.tensor_indices[parameter]
-                    .iter()
-                    .try_for_each(|&tensor_index| writer.write(tensor_index, first, values))
-            },
+            |parameter, first, values| self.layout.write(&writer, parameter, first, values),
         )?;
         self.write_frozen(engine, &writer)?;
         writer.copy(engine.initial_weights.stored(), engine.world.rank(), engine.world.size())?;
@@ -89,13 +80,17 @@ impl TensorFiles {
     /// The ranks take turns. They read the starting weights, since the shards hold a frozen parameter rounded.
     fn write_frozen(&self, engine: &Engine, writer: &WeightWriter) -> Result<()> {
         let (decoder, world) = (&engine.model.decoder, engine.world);
-        for (index, parameter) in decoder.parameters.iter().enumerate().filter(|(_, p)| !p.trainable) {
-            let Some(&tensor_index) = self.tensor_indices[index].first() else { continue };
+        for (index, parameter) in decoder
+            .parameters
+            .iter()
+            .enumerate()
+            .filter(|&(index, p)| !p.trainable && self.layout.holds(index))
+        {
             let len = parameter.elements();
             for first in (0..len).step_by(CHUNK).skip(world.rank()).step_by(world.size()) {
                 let mut values = vec![0.0; CHUNK.min(len - first)];
                 engine.initial_weights.read_frozen(index, first, &mut values)?;
-                writer.write(tensor_index, first, &values)?;
+                self.layout.write(writer, index, first, &values)?;
             }
         }
         Ok(())

@@ -1,5 +1,6 @@
 //! What a run has measured so far, and the entries that TRL would log of it.
 
+pub(crate) mod experts;
 pub(crate) mod log_history;
 
 use std::collections::BTreeMap;
@@ -23,7 +24,7 @@ pub(crate) struct StepResult {
     pub(crate) lr: f64,
     /// The number of TRL's dataloader batches in the step. TRL averages a metric within each, and then over them.
     pub(crate) batches: u64,
-    /// The objective's metrics, each with the sum of its averages over those batches.
+    /// The objective's metrics and the experts', each with the sum of its averages over those batches.
     pub(crate) metrics: Vec<(&'static Metric, f64)>,
     /// Whether any rank had been asked to stop by then.
     pub(crate) asked_to_stop: bool,
@@ -53,7 +54,7 @@ pub(crate) struct Totals {
     loss: f64,
     #[serde(rename = "passes")]
     batches: u64,
-    /// The objective's metrics, by their checkpoint keys.
+    /// The other metrics, by their checkpoint keys.
     #[serde(flatten, deserialize_with = "numeric_fields")]
     metrics: BTreeMap<String, f64>,
 }
@@ -142,7 +143,7 @@ impl Progress {
 
     /// Drops the sums that were read from a checkpoint but are not of these `metrics`. Fails if one of theirs is
     /// missing.
-    pub(crate) fn keep_metrics(&mut self, metrics: &[Metric]) -> anyhow::Result<()> {
+    pub(crate) fn keep_metrics(&mut self, metrics: &[&Metric]) -> anyhow::Result<()> {
         for totals in [&mut self.run, &mut self.since_log] {
             totals.metrics.retain(|key, _| metrics.iter().any(|metric| metric.checkpoint_key == key));
             for Metric { name, checkpoint_key } in metrics {
@@ -227,7 +228,7 @@ mod tests {
 
     fn resume(totals: &Value) -> anyhow::Result<Value> {
         let mut progress: Progress = serde_json::from_value(progress_with(totals))?;
-        progress.keep_metrics(Sft.metrics())?;
+        progress.keep_metrics(&Vec::from_iter(Sft.metrics()))?;
         Ok(json!(progress))
     }
 

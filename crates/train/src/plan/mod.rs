@@ -13,6 +13,7 @@ use model::{Decoder, Parameter};
 
 use crate::distributed::capacity::{Capacity, size};
 use crate::distributed::host_memory;
+use crate::engine::microbatch::Needs;
 use crate::inputs::Inputs;
 use crate::objective::{self, Objective};
 use crate::plan::fit::{Choices, Estimate, Fit, TokenBounds, TypicalStep, Workload};
@@ -46,6 +47,13 @@ impl Plan {
         capacity: Capacity,
     ) -> Result<Self> {
         let mut decoder = inputs.decoder(options)?;
+        if let Some(coefficient) = options.model.router_aux_loss_coef {
+            ensure!(
+                coefficient == 0.0 || decoder.spec.experts_and_top_k().is_some(),
+                "--router_aux_loss_coef balances a mixture of experts, and this model is none; leave it out"
+            );
+            decoder.spec.router_aux_loss_coef = coefficient;
+        }
         if capacity.hardware.is_gpu() {
             // On a GPU the head's GEMMs are bound by memory bandwidth unless a chunk has thousands of rows.
             decoder.grow_logit_chunks(capacity.bytes / 128);
@@ -56,7 +64,8 @@ impl Plan {
         let compute = if options.precision == Precision::Bf16 { Dtype::Bf16 } else { Dtype::F32 };
         let objective = objective::choose();
         let optimizer = choose_optimizer(options);
-        let tokens = |data, rows| TokenBounds::new(data, rows, ranks, objective.keeps_rows_whole());
+        let needs = Needs::of(&*objective, &decoder.spec);
+        let tokens = |data, rows| TokenBounds::new(data, rows, ranks, needs);
         let workload = Workload {
             decoder: &decoder,
             objective: &*objective,
@@ -70,7 +79,7 @@ impl Plan {
             offload: options.offload,
             train: tokens(&inputs.train.statistics, steps.rows_per_step),
             eval: inputs.eval.as_ref().map(|eval| tokens(&eval.statistics, usize::MAX)),
-            typical: TypicalStep::new(&inputs.train.statistics, steps.rows_per_step, ranks),
+            typical: TypicalStep::new(&inputs.train.statistics, steps.rows_per_step, ranks, needs),
             micro_batch_tokens: options.micro_batch_tokens,
             recompute: options.recompute,
             max_resident_units: options.max_resident_units,
@@ -165,6 +174,13 @@ impl Plan {
             let text =
                 format!("about {step} a step and {total} for all steps, at {share:.0}% of the GPU's peak");
             details.push(("estimate".to_owned(), text));
+        }
+        if let Some((experts, top_k)) = self.decoder.spec.experts_and_top_k() {
+            let coefficient = self.decoder.spec.router_aux_loss_coef;
+            let text = format!(
+                "{top_k} of {experts} for each token, with an auxiliary loss of weight {coefficient}"
+            );
+            details.push(("experts".to_owned(), text));
         }
         details.extend(inputs.vocabulary.details());
         details.push(("source".to_owned(), inputs.train.notes.join("\n")));

@@ -4,8 +4,10 @@ use std::time::Instant;
 
 use anyhow::Result;
 use data::Dataset;
+use model::ExpertLoad;
 
 use crate::engine::{Engine, Mode};
+use crate::metrics::experts::Balance;
 use crate::metrics::with_num_tokens;
 use crate::objective::Scores;
 
@@ -21,15 +23,20 @@ pub(crate) fn evaluate(
     tokens_trained: u64,
 ) -> Result<Vec<(String, f64)>> {
     let start = Instant::now();
-    let objective = engine.model.objective;
+    let (objective, spec) = (engine.model.objective, &engine.model.decoder.spec);
     let rows_at_once = ROWS_PER_RANK * engine.world.size();
     // The losses and their denominators are by source.
     let mut losses = vec![0.0; sources.len()];
     let mut denominators = vec![0.0; sources.len()];
     let mut total = Scores::zero(objective);
+    let mut load = ExpertLoad::new(spec);
     for first in (0..dataset.len()).step_by(rows_at_once) {
         let rows: Vec<u32> = (first as u32..dataset.len().min(first + rows_at_once) as u32).collect();
-        for (&row, scores) in rows.iter().zip(engine.run(dataset, &rows, Mode::Evaluate)?) {
+        let measured = engine.run(dataset, &rows, Mode::Evaluate)?;
+        if let Some((load, more)) = load.as_mut().zip(measured.load) {
+            load.sums.iter_mut().zip(more.sums).for_each(|(sum, more)| *sum += more);
+        }
+        for (&row, scores) in rows.iter().zip(measured.scores) {
             let row = dataset.row(row as usize);
             losses[row.source()] += scores.loss;
             denominators[row.source()] += objective.denominator(&row) as f64;
@@ -38,12 +45,14 @@ pub(crate) fn evaluate(
     }
     let sums = engine.world.all_reduce_f64(&[losses, total.metrics].concat())?;
     let (losses, metric_sums) = sums.split_at(sources.len());
+    let balance = Balance::of(engine.world, spec, load)?;
     let seconds = start.elapsed().as_secs_f64();
 
     let denominator: f64 = denominators.iter().sum();
     let loss = losses.iter().sum::<f64>() / denominator;
     let mut overall = vec![
-        ("loss", loss),
+        // As in TRL, this includes any auxiliary loss. The perplexity and the losses by source do not.
+        ("loss", loss + balance.loss),
         ("runtime", seconds),
         ("samples_per_second", dataset.len() as f64 / seconds),
         ("steps_per_second", dataset.len().div_ceil(rows_per_batch) as f64 / seconds),
@@ -51,6 +60,7 @@ pub(crate) fn evaluate(
     let means =
         objective.metrics().iter().zip(metric_sums).map(|(metric, sum)| (metric.name, sum / denominator));
     overall.extend(with_num_tokens(means.collect(), tokens_trained));
+    overall.extend(balance.metrics.into_iter().map(|(metric, value)| (metric.name, value)));
     overall.extend(objective.derived_metrics(loss));
     let mut metrics: Vec<_> =
         overall.into_iter().map(|(key, value)| (format!("eval_{key}"), value)).collect();

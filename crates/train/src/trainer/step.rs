@@ -5,8 +5,9 @@ use fsdp::StepSettings;
 use kernels::fold_in;
 
 use super::Trainer;
-use crate::engine::Mode;
+use crate::engine::{Measured, Mode};
 use crate::metrics::StepResult;
+use crate::metrics::experts::Balance;
 use crate::objective::Scores;
 use crate::plan::steps::Step;
 
@@ -17,18 +18,20 @@ impl Trainer<'_> {
         let loss_scale = 1.0 / denominator.max(1) as f64;
         let dropout_key = fold_in(self.options.seed, step.number);
         let mode = Mode::Train { loss_scale: loss_scale as f32, dropout_key };
-        let scores = self.engine.run(&self.train_data, &step.rows, mode)?;
+        let Measured { scores, load } = self.engine.run(&self.train_data, &step.rows, mode)?;
+        let balance = Balance::of(self.engine.world, &self.plan.decoder.spec, load)?;
 
         let loss = scores.iter().map(|row| row.loss).sum::<f64>() * loss_scale;
         let (batches, metrics) = self.average_by_batch(step, &scores);
         let squared_norm = self.engine.model.params.squared_gradient_norm()?;
         let asked_to_stop = self.stop_requests.reached_this_rank().into();
         let has_warnings = self.devices.has_warnings().into();
-        // This is the step's only all-reduce on the host.
+        // This is a dense model's only all-reduce on the host.
         let sums = self
             .engine
             .world
             .all_reduce_f64(&[&[loss, squared_norm, asked_to_stop, has_warnings], &metrics[..]].concat())?;
+        let of_experts = balance.metrics.into_iter().map(|(metric, value)| (metric, value * batches as f64));
         Ok(StepResult {
             rows: step.rows.len() as u64,
             tokens: step
@@ -37,13 +40,20 @@ impl Trainer<'_> {
                 .map(|&row| self.train_data.row(row as usize).tokens().len() as u64)
                 .sum(),
             denominator,
-            loss: sums[0],
+            loss: sums[0] + balance.loss,
             grad_norm: sums[1].sqrt(),
             asked_to_stop: sums[2] > 0.0,
             has_warnings: sums[3] > 0.0,
             lr: self.options.schedule.lr(step.number - 1, self.plan.steps.total),
             batches,
-            metrics: self.plan.objective.metrics().iter().zip(sums[4..].iter().copied()).collect(),
+            metrics: self
+                .plan
+                .objective
+                .metrics()
+                .iter()
+                .zip(sums[4..].iter().copied())
+                .chain(of_experts)
+                .collect(),
         })
     }
 

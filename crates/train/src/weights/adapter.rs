@@ -19,7 +19,10 @@ pub(crate) fn new_decoder(model: ModelSpec, lora: &Lora, trainable_tokens: &Valu
     let mut config: Value =
         lora.fields.iter().map(|field| (field.name.clone(), field.value.clone())).collect();
     config["ensure_weight_tying"] = true.into();
-    // Older releases of PEFT do not know the field.
+    // Older releases of PEFT know neither field.
+    if let Some(fields) = config.as_object_mut() {
+        fields.retain(|name, value| name != "target_parameters" || !value.is_null());
+    }
     if !trainable_tokens.is_null() {
         config[TRAINABLE_TOKENS] = trainable_tokens.clone();
     }

@@ -1,6 +1,7 @@
 //! Where a model's weights come from: its stored tensors, an adapter's, and the identity of the base.
 
 pub mod adapter;
+pub(crate) mod experts;
 pub mod identity;
 pub mod initial;
 pub(crate) mod stored_adapter;

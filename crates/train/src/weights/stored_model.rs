@@ -6,7 +6,8 @@ use anyhow::{Context, Result, bail, ensure};
 use hub::{ModelFiles, RawTensor, Weights};
 use model::{Decoder, HEAD_WEIGHT as HEAD, ModelSpec, Naming, Parameter};
 
-use crate::weights::{are_equal, read_spec};
+use crate::export::parameter_layout::Written;
+use crate::weights::{are_equal, experts, read_spec};
 
 /// Masks and tables that old versions of transformers saved with the weights, and that every version computes.
 const COMPUTED_BUFFERS: [&str; 5] =
@@ -20,9 +21,12 @@ pub(crate) struct StoredModel {
     pub(crate) names: Vec<String>,
     /// Further stored copies of its parameters, each with the parameter's index.
     repeats: HashMap<String, usize>,
+    /// The names of the parameters that it stores expert by expert.
+    by_expert: Vec<String>,
 }
 
 /// The tensors of a saved model.
+#[derive(Default)]
 pub struct SavedModel {
     /// The parameters that are written, each by its name there and its index.
     pub parameters: Vec<(String, usize)>,
@@ -30,19 +34,22 @@ pub struct SavedModel {
     pub copies: Vec<RawTensor>,
     /// The parameters that a 16-bit model stores in fp32, as Qwen3.5 does its decay rates.
     in_fp32: HashSet<usize>,
+    /// The parameters that are written expert by expert.
+    by_expert: HashSet<usize>,
 }
 
 impl SavedModel {
-    /// Returns the type of a parameter in a model that is saved in `dtype`.
-    pub fn dtype_of(&self, parameter: usize, dtype: hub::Dtype) -> hub::Dtype {
-        if self.in_fp32.contains(&parameter) { hub::Dtype::F32 } else { dtype }
+    /// Returns how a parameter is written under `name`, in a model that is saved in `dtype`.
+    pub fn written(&self, (name, index): (String, usize), dtype: hub::Dtype) -> Written {
+        let dtype = if self.in_fp32.contains(&index) { hub::Dtype::F32 } else { dtype };
+        Written { name, index, dtype, is_by_expert: self.by_expert.contains(&index) }
     }
 
     /// Stands in for the real one in a plan that has not seen the weights.
     pub(crate) fn without_copies(decoder: &Decoder) -> Self {
         let of_base = decoder.parameters.iter().zip(0..).filter(|(parameter, _)| parameter.is_of_base());
         let named = of_base.map(|(parameter, index)| (decoder.spec.stored_name(&parameter.name), index));
-        Self { parameters: named.collect(), copies: Vec::new(), in_fp32: HashSet::new() }
+        Self { parameters: named.collect(), ..Self::default() }
     }
 }
 
@@ -73,7 +80,8 @@ impl StoredModel {
     /// Fails unless every parameter is there, in its shape. It reads only the files' headers.
     pub(crate) fn open(files: &ModelFiles) -> Result<Self> {
         let (weights, base) = (Weights::open(files)?, Decoder::new(read_spec(files)?));
-        let mut model = Self { weights, base, names: Vec::new(), repeats: HashMap::new() };
+        let mut model =
+            Self { weights, base, names: Vec::new(), repeats: HashMap::new(), by_expert: Vec::new() };
         model.match_tensors().with_context(|| {
             format!("{} is not the causal language model that its config.json describes", files.name())
         })?;
@@ -82,6 +90,7 @@ impl StoredModel {
     }
 
     fn match_tensors(&mut self) -> Result<()> {
+        self.by_expert = experts::join(&mut self.weights, &self.base, |index| spellings(&self.base, index))?;
         for (index, Parameter { name, shape, .. }) in self.base.parameters.iter().enumerate() {
             let spellings = spellings(&self.base, index);
             let mut found = spellings.iter().filter_map(|name| Some((name, self.weights.shape(name)?)));
@@ -104,7 +113,7 @@ impl StoredModel {
 
     /// Returns the tensors of `decoder` once it is saved. Those that `is_copied` stay as they are stored.
     pub(crate) fn saved(&self, decoder: &Decoder, is_copied: impl Fn(usize) -> bool) -> SavedModel {
-        let mut saved = SavedModel { parameters: Vec::new(), copies: Vec::new(), in_fp32: HashSet::new() };
+        let mut saved = SavedModel::default();
         let is_16_bit = self.dtype() != hub::Dtype::F32;
         for (parameter, index) in decoder.parameters.iter().zip(0..).filter(|(p, _)| p.is_of_base()) {
             let mut names = full_names(&decoder.spec, &parameter.name).into_iter();
@@ -113,6 +122,9 @@ impl StoredModel {
                 && stored.as_ref().is_some_and(|name| self.weights.stored_dtype([name]) == hub::Dtype::F32)
             {
                 saved.in_fp32.insert(index);
+            }
+            if self.by_expert.contains(&parameter.name) {
+                saved.by_expert.insert(index);
             }
             match stored {
                 Some(name) if is_copied(index) => saved.copies.extend(self.weights.raw_tensor(&name)),

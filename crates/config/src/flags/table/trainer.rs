@@ -42,7 +42,8 @@ declare_flags! {
         use_cache = refused(Bool, "false", "Set use_cache in the exported config.json instead.");
         pad_token = refused(Text, "",
             "Leave it out: nothing is padded. To export one, set it in tokenizer_config.json.");
-        router_aux_loss_coef = refused(Number, "", "Mixtures of experts are not supported.");
+        router_aux_loss_coef: Option<f64> = honoured(Number, "", Hyperparameter,
+            "The weight of the loss that balances a mixture of experts. The default is the model's own, and 0 is off.");
     }
 
     "Data" {
@@ -170,6 +171,8 @@ declare_flags! {
         lora_target_modules: Option<Vec<String>> = honoured(List, "", FinalResult,
             "The layers to adapt: names, one regular expression, or all-linear; the queries and values if unset.")
             .aliases(&["target_modules"]);
+        lora_target_parameters: Option<Vec<String>> = honoured(List, "", FinalResult,
+            "Weights to adapt that are no linear layer's, such as experts.gate_up_proj and experts.down_proj.");
         lora_modules_to_save: Option<Vec<String>> = honoured(List, "", FinalResult,
             "Modules that are trained in full and saved with the adapter.");
         lora_trainable_token_indices: Vec<String> = honoured(List, "auto", FinalResult,

@@ -18,7 +18,6 @@ const SAGEMAKER: &str = "SageMaker jobs are not started from here; run shardtune
 
 declare_flags! {
     "Other adapters, and quantisation" {
-        lora_target_parameters = refused(List, "", "Name the layers with --lora_target_modules.");
         lora_task_type = refused(Text, "CAUSAL_LM", "Only causal language models can be trained.");
         use_dora = refused(Bool, "false", "DoRA is not supported; leave it out.");
         load_in_8bit = refused(Bool, "false", QUANTISED);

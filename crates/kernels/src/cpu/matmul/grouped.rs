@@ -43,7 +43,12 @@ pub(in crate::cpu) fn weight_gradient(cpu: &Cpu, op: GroupedWeightGradient) -> R
             products.push(Product {
                 left: Operand::columns_of(a.with_rows(rows.clone())),
                 right: Operand::columns_of(b.with_rows(rows)),
-                output: Output { matrix, scale: op.scale, bias: None, addend: op.out.accumulate.then_some(matrix) },
+                output: Output {
+                    matrix,
+                    scale: op.scale,
+                    bias: None,
+                    addend: op.out.accumulate.then_some(matrix),
+                },
             });
         } else if !op.out.accumulate {
             (0..matrix.rows).for_each(|row| matrix.raw_row(row).fill_zero());
@@ -56,7 +61,8 @@ fn run_all(cpu: &Cpu, gemm: Gemm, products: Vec<Product>) -> Result<()> {
     let (threads, block_bytes) = (cpu.threads.count(), cpu.right_block_bytes);
     let total: usize = products.iter().map(Product::multiply_adds).sum();
     let largest_task = total.div_ceil(threads * TASKS_PER_THREAD).max(TASK_MIN_MULTIPLY_ADDS);
-    let parts = |product: &Product| product.split(product.multiply_adds().div_ceil(largest_task).min(threads));
+    let parts =
+        |product: &Product| product.split(product.multiply_adds().div_ceil(largest_task).min(threads));
     let mut tasks: Vec<Product> = products.iter().flat_map(parts).collect();
     tasks.sort_by_key(|task| Reverse(task.multiply_adds()));
     cpu.threads.parallel_for(tasks.len(), &|index| tasks[index].run(gemm, block_bytes))

@@ -46,7 +46,8 @@ pub(super) fn matmul(cpu: &Cpu, op: Matmul) -> Result<()> {
         },
     };
     let (gemm, block_bytes) = (Gemm::new(cpu.isa, op.a.dtype()), cpu.right_block_bytes);
-    let tasks = product.split(cpu.threads.count().min(product.multiply_adds() / TASK_MIN_MULTIPLY_ADDS).max(1));
+    let tasks =
+        product.split(cpu.threads.count().min(product.multiply_adds() / TASK_MIN_MULTIPLY_ADDS).max(1));
     cpu.threads.parallel_for(tasks.len(), &|index| tasks[index].run(gemm, block_bytes))
 }
 

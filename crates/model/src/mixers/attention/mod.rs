@@ -1,10 +1,13 @@
-//! Causal self-attention: the projections, attention, an optional gate, and the output projection.
+//! Causal self-attention: the projections, attention, optional sinks and gate, and the output projection.
 
 mod projection;
 mod spec;
 
 use anyhow::Result;
-use kernels::{Activation, AttentionBackward, AttentionParams, DropoutAdd, Dtype, Qkv, Tensor};
+use kernels::{
+    Activation, AttentionBackward, AttentionParams, AttentionSinks, AttentionSinksBackward, DropoutAdd,
+    Dtype, Qkv, Tensor,
+};
 use projection::{Projected, Projection};
 pub(crate) use spec::{AttentionSpec, Heads, QkvSpec};
 
@@ -12,7 +15,7 @@ use super::gate;
 use crate::context::{Context, DropoutSite};
 use crate::layers::Destination;
 use crate::layers::linear::{self, Linear};
-use crate::params::Scope;
+use crate::params::{ParamRef, Role, Scope};
 use crate::stream::{SideKey, SideValues};
 
 pub(crate) struct Attention {
@@ -20,6 +23,7 @@ pub(crate) struct Attention {
     /// The layer that makes the keys and values: this one, unless they are shared.
     kv_layer: usize,
     projection: Projection,
+    sinks: Option<ParamRef>,
     dropout: DropoutSite,
     output: Linear,
 }
@@ -39,6 +43,7 @@ impl Attention {
             spec: *spec,
             kv_layer: spec.kv_from_layer.unwrap_or(layer),
             projection: Projection::declare(scope, spec, hidden_size),
+            sinks: spec.sinks.map(|name| scope.parameter(name, Role::Other, &[spec.heads.num_heads])),
             dropout: DropoutSite::new(spec.dropout, &scope.within("probabilities").prefix),
             output: Linear::declare(scope, spec.output, spec.heads.query_size(), hidden_size),
         }
@@ -68,6 +73,9 @@ impl Attention {
         match &cx.batch.kv_cache {
             None => cx.device().run(attention)?,
             Some(kv_cache) => kv_cache.attend(cx.device(), self.kv_layer, attention)?,
+        }
+        if let Some(sinks) = self.sinks {
+            cx.device().run(AttentionSinks { sinks: &cx.weight(sinks)?, out: &attended, lse: &lse })?;
         }
         let output = match &gate {
             None => self.output.forward_into(cx, &attended, y)?,
@@ -108,6 +116,10 @@ impl Attention {
         let d_qkv = Qkv { q: like(&qkv.q)?, k: like(&qkv.k)?, v: like(&qkv.v)? };
         let forward = kernels::Attention { params: self.params(cx), qkv: &qkv, out: &attended, lse: &lse };
         device.run(AttentionBackward { forward, d_out: &d_attended, d_qkv: &d_qkv })?;
+        if let Some((sinks, d_sinks)) = self.sinks.and_then(|sinks| Some((sinks, cx.gradient(sinks)?))) {
+            let forward = AttentionSinks { sinks: &cx.weight(sinks)?, out: &attended, lse: &lse };
+            device.run(AttentionSinksBackward { forward, d_out: &d_attended, d_sinks: &d_sinks })?;
+        }
         drop((qkv, attended, d_attended));
 
         for (key, gradient) in self.side_keys().into_iter().zip([&d_qkv.k, &d_qkv.v]) {

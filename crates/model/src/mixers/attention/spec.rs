@@ -17,6 +17,8 @@ pub(crate) struct AttentionSpec {
     pub(crate) scale: f32,
     /// With this cap c, each scaled score x becomes c · tanh(x / c).
     pub(crate) softcap: Option<f32>,
+    /// The name of a learned logit for each head, which joins every softmax and has no value.
+    pub(crate) sinks: Option<&'static str>,
     /// The sliding window: a token sees itself and the `window - 1` tokens before it.
     pub(crate) window: Option<usize>,
     /// Indices into the model's `ropes`. Without them, the queries and keys are not rotated.
@@ -65,6 +67,7 @@ impl AttentionSpec {
             heads,
             scale: (heads.head_dim as f64).powf(-0.5) as f32,
             softcap: None,
+            sinks: None,
             window: None,
             q_rope: None,
             k_rope: None,

@@ -30,9 +30,15 @@ impl Workload<'_> {
         let micro_batch = dry_rank::micro_batch(&ids, length, target_share, true);
         let run = |purpose| {
             let batch = rank.model.upload(&micro_batch)?;
-            let stats = rank.model.forward(&batch, purpose)?.backward(&micro_batch, 1.0)?;
-            rank.model.device.download(&stats, &mut [])
+            let forward = rank.model.forward(&batch, purpose)?;
+            let router_stats = forward.router_stats();
+            let stats = forward.backward(&micro_batch, 1.0)?;
+            router_stats
+                .iter()
+                .chain([&stats])
+                .try_for_each(|stats| rank.model.device.download(stats, &mut []))
         };
+        let count_choices = || rank.model.route(&rank.model.upload(&micro_batch)?);
 
         // Frozen units that stay gathered cost something only in a run's first step.
         if choices.resident_units > 0 {
@@ -40,6 +46,13 @@ impl Workload<'_> {
             rank.optimizer_step()?;
         }
         gpu.take_cost();
+        if rounds > 1 && self.decoder.spec.has_aux_loss() {
+            // Resident units are gathered only by the first of these passes.
+            count_choices()?;
+            if rounds > 2 {
+                gpu.repeated(rounds - 2, count_choices)?;
+            }
+        }
         run(Purpose::Training { accumulate: false, is_last: rounds == 1 })?;
         if rounds > 2 {
             gpu.repeated(rounds - 2, || run(Purpose::Training { accumulate: true, is_last: false }))?;

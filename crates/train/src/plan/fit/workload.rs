@@ -12,8 +12,16 @@ use model::{Decoder, Recomputation};
 use serde::Serialize;
 
 use crate::distributed::capacity::Capacity;
+use crate::engine::microbatch::Needs;
 use crate::engine::sharded_model;
 use crate::objective::Objective;
+
+/// A group of experts has up to this many elements. It takes the larger number to fill a GPU, and that is still less
+/// than a block of an 8B dense model.
+const CPU_GROUP_ELEMENTS: usize = 1 << 25;
+const GPU_GROUP_ELEMENTS: usize = 1 << 27;
+/// An expert sees only its share of a micro-batch, so larger ones pay, but by no more than this factor.
+const MAX_SPARSITY: usize = 8;
 
 #[derive(Clone, Copy)]
 pub(crate) struct Workload<'a> {
@@ -80,14 +88,15 @@ pub(crate) struct TypicalStep {
 
 impl TypicalStep {
     /// A step has `rows` over `ranks`.
-    pub(crate) fn new(data: &Statistics, rows: usize, ranks: usize) -> Self {
+    pub(crate) fn new(data: &Statistics, rows: usize, ranks: usize, needs: Needs) -> Self {
+        let skipped = skipped_tokens(needs);
         let several_in_a_row =
             data.longest_document < data.longest_row || data.targets + (data.rows as u64) < data.tokens;
         let documents =
             if several_in_a_row { data.rows.max(data.rows_read - data.rows_dropped) } else { data.rows };
-        let computed = (data.tokens as f64 - documents as f64).max(1.0);
+        let computed = (data.tokens as f64 - (skipped * documents) as f64).max(1.0);
         let share_of_data = rows.min(data.rows) as f64 / (data.rows * ranks) as f64;
-        let longest = data.longest_document.saturating_sub(1).max(1) as f64;
+        let longest = data.longest_document.saturating_sub(skipped).max(1) as f64;
         // A bucket's rows are from half of its bound to all of it.
         let length = |bucket: &Bucket| (0.75 * bucket.up_to as f64).min(longest);
         let moment = |power| {
@@ -104,7 +113,12 @@ impl TypicalStep {
     }
 }
 
-/// Bounds on the tokens that one rank gets. A document's last token predicts nothing, and is not computed.
+/// A document's last token predicts nothing, and is computed only for an auxiliary loss.
+fn skipped_tokens(needs: Needs) -> usize {
+    usize::from(!needs.every_token)
+}
+
+/// Bounds on the tokens that one rank gets.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct TokenBounds {
     /// The tokens of the longest sample, which no micro-batch can split.
@@ -115,16 +129,18 @@ pub(crate) struct TokenBounds {
 }
 
 impl TokenBounds {
-    /// The bounds are for `rows` at a time over `ranks`. With `whole_rows`, a row is one sample.
-    pub(crate) fn new(data: &Statistics, rows: usize, ranks: usize, whole_rows: bool) -> Self {
-        let longest = if whole_rows { data.longest_row } else { data.longest_document };
-        let longest = longest.saturating_sub(1).max(1);
+    /// The bounds are for `rows` at a time over `ranks`.
+    pub(crate) fn new(data: &Statistics, rows: usize, ranks: usize, needs: Needs) -> Self {
+        let (sample, skipped) =
+            (if needs.whole_rows { data.longest_row } else { data.longest_document }, skipped_tokens(needs));
+        let longest = sample.saturating_sub(skipped).max(1);
         let several_in_a_row = data.longest_document < data.longest_row;
-        let uniform = !several_in_a_row && data.targets == (data.rows * longest) as u64;
+        let uniform =
+            !several_in_a_row && data.targets == (data.rows * sample.saturating_sub(1).max(1)) as u64;
         // The documents of packed rows are balanced singly, so one more may land on a rank.
         let is_packed = several_in_a_row || data.rows + data.rows_dropped != data.rows_read;
         let spill = if is_packed && !uniform { longest } else { 0 };
-        let per_step = rows.min(data.rows).div_ceil(ranks) * data.longest_row.saturating_sub(1) + spill;
+        let per_step = rows.min(data.rows).div_ceil(ranks) * data.longest_row.saturating_sub(skipped) + spill;
         Self { longest, per_step: per_step.min(data.tokens as usize).max(longest), uniform }
     }
 
@@ -142,15 +158,21 @@ impl TokenBounds {
 
 impl Workload<'_> {
     pub(crate) fn layout(&self) -> Layout {
-        sharded_model::layout(self.decoder, self.shards())
+        let group_len = if self.capacity.hardware.is_gpu() { GPU_GROUP_ELEMENTS } else { CPU_GROUP_ELEMENTS };
+        sharded_model::layout(self.decoder, self.shards(), group_len)
     }
 
     /// Returns the micro-batch budgets and the numbers of recomputed blocks that the flags leave open.
     pub(super) fn open_ranges(&self) -> (RangeInclusive<usize>, RangeInclusive<usize>) {
         let (shortest, blocks) = (self.train.longest, self.decoder.num_blocks());
+        let sparsity = self
+            .decoder
+            .spec
+            .experts_and_top_k()
+            .map_or(1, |(experts, top_k)| (experts / top_k).min(MAX_SPARSITY));
         let budgets = match self.micro_batch_tokens {
             Some(tokens) => tokens..=tokens,
-            None => shortest..=self.capacity.max_useful_tokens.max(shortest),
+            None => shortest..=(sparsity * self.capacity.max_useful_tokens).max(shortest),
         };
         let blocks = match self.recompute {
             Some(true) => blocks..=blocks,

@@ -1,0 +1,39 @@
+//! What is logged of a mixture of experts.
+
+use anyhow::Result;
+use comm::Collectives;
+use model::{ExpertLoad, ModelSpec};
+
+use crate::objective::Metric;
+
+const METRICS: &[Metric] = &[
+    Metric { name: "aux_loss", checkpoint_key: "aux_loss" },
+    Metric { name: "expert_max_load", checkpoint_key: "expert_max_load" },
+    Metric { name: "expert_idle_share", checkpoint_key: "expert_idle_share" },
+];
+
+/// A dense model has none.
+pub(crate) fn metrics(spec: &ModelSpec) -> &'static [Metric] {
+    if spec.experts_and_top_k().is_some() { METRICS } else { &[] }
+}
+
+/// The experts' load over all ranks.
+#[derive(Default)]
+pub(crate) struct Balance {
+    /// What the auxiliary loss adds to the loss.
+    pub(crate) loss: f64,
+    pub(crate) metrics: Vec<(&'static Metric, f64)>,
+}
+
+impl Balance {
+    /// All ranks call this, each with its own load, unless the model has no experts.
+    pub(crate) fn of(world: &dyn Collectives, spec: &ModelSpec, own: Option<ExpertLoad>) -> Result<Self> {
+        let Some(mut load) = own else { return Ok(Self::default()) };
+        load.sums = world.all_reduce_f64(&load.sums)?;
+        let values = [load.aux_loss(), load.max_load(), load.idle_share()];
+        Ok(Self {
+            loss: spec.router_aux_loss_coef * values[0],
+            metrics: METRICS.iter().zip(values).collect(),
+        })
+    }
+}
