@@ -38,6 +38,7 @@ libfuzzer_sys::fuzz_target!(|input: &[u8]| {
         "folder" => output_folder(name, content),
         "journal" => journal(content),
         "model" => model(name, content),
+        "quantized" => quantized(name, content),
         "rows" => rows(name, content),
         "template" => template(name, content),
         other => panic!("there is no target {other}"),
@@ -111,6 +112,20 @@ fn model(name: &str, content: &[u8]) {
         }
         fs::write(Path::new("model").join(name), content).unwrap();
         train("");
+    }
+}
+
+/// Here the first line is the model's `quantization_config`. Each tensor is read in two parts, as by two ranks.
+fn quantized(config: &str, content: &[u8]) {
+    fs::write("config.json", format!(r#"{{"model_type": "opt", "quantization_config": {config}}}"#)).unwrap();
+    fs::write("model.safetensors", content).unwrap();
+    let found = hub::ModelFiles::find(".", None, hub::Need::Weights);
+    let Ok(weights) = found.and_then(|files| hub::Weights::open(&files)) else { return };
+    for name in weights.names() {
+        let mut values = vec![0.0; weights.shape(name).unwrap().iter().product()];
+        let third = values.len() / 3;
+        let (first, second) = values.split_at_mut(third);
+        _ = weights.read(name, 0, first).and_then(|()| weights.read(name, third, second));
     }
 }
 

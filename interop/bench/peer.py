@@ -124,6 +124,9 @@ def main() -> None:
     tokenizer = AutoTokenizer.from_pretrained(args.model, padding_side="right")
     dtype = torch.bfloat16 if args.lora and args.bf16 else torch.float32
     model: Any = AutoModelForCausalLM.from_pretrained(args.model, dtype=dtype)
+    # As in TRL and in shardtune, a mixture of experts trains with its auxiliary loss.
+    if getattr(model.config, "router_aux_loss_coef", 0):
+        model.config.output_router_logits = True
     if args.lora:
         from peft import LoraConfig, get_peft_model
 

@@ -10,6 +10,7 @@ With --model it adds one of these to such a folder, with random weights and Smol
 
 gemma-3-270m/  Gemma-3-270m's architecture
 qwen3.5-0.8b/  the language model of Qwen3.5-0.8B, cut to 8 of its 24 layers so that FSDP2 fits in 24 GB
+moe-64x8/      six layers of Qwen3-30B-A3B at half its width, with 64 experts of which 8 are active
 """
 
 import argparse
@@ -17,6 +18,7 @@ import json
 import random
 import shutil
 from pathlib import Path
+from typing import Any
 
 import torch
 import transformers as hf
@@ -26,15 +28,26 @@ from support.harness import REPOSITORY
 from support.synthetic import write_opt_350m, write_prose
 
 RELEASED_CONFIGS = REPOSITORY / "crates/model/src/tests/configs"
-# The file of the released config, and the number of its layers that are kept.
-RANDOM_MODELS = {"gemma-3-270m": ("gemma-3-270m.json", 18), "qwen3.5-0.8b": ("Qwen3.5-0.8B.json", 8)}
+MOE: dict[str, Any] = dict(model_type="qwen3_moe", vocab_size=49152, hidden_size=1024, num_hidden_layers=6)
+MOE |= dict(num_attention_heads=16, num_key_value_heads=2, head_dim=128, tie_word_embeddings=True)
+MOE |= dict(num_experts=64, num_experts_per_tok=8, moe_intermediate_size=384, norm_topk_prob=True)
+
+
+def first_layers(file: str, layers: int) -> dict[str, Any]:
+    released = json.loads((RELEASED_CONFIGS / file).read_text())["config"]
+    fields: dict[str, Any] = released.get("text_config", released)
+    return fields | dict(num_hidden_layers=layers, layer_types=fields["layer_types"][:layers])
+
+
+RANDOM_MODELS = {
+    "gemma-3-270m": first_layers("gemma-3-270m.json", 18),
+    "qwen3.5-0.8b": first_layers("Qwen3.5-0.8B.json", 8),
+    "moe-64x8": MOE,
+}
 
 
 def write_random_model(name: str, workloads: Path) -> None:
-    file, layers = RANDOM_MODELS[name]
-    released = json.loads((RELEASED_CONFIGS / file).read_text())["config"]
-    fields = released.get("text_config", released)
-    fields |= dict(num_hidden_layers=layers, layer_types=fields["layer_types"][:layers])
+    fields = RANDOM_MODELS[name]
     torch.manual_seed(0)
     # The folder gets its name once it is whole.
     partial = workloads / f"{name}.partial"

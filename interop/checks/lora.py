@@ -30,6 +30,7 @@ from support.harness import BINARY, Tally, named_parts, run, run_seed, sample, s
 ALL: dict[str, Any] = dict(target_modules="all-linear")
 TIED: dict[str, Any] = dict(modules_to_save=["lm_head"], ensure_weight_tying=True)
 ON_TABLES: dict[str, Any] = dict(target_modules=["q_proj", "embed_tokens", "lm_head"])
+ON_EXPERTS: dict[str, Any] = dict(target_parameters=["experts.gate_up_proj", "experts.down_proj"])
 TOKEN_IDS = [1, 2, 3, 270, 300]
 # The vocabulary size of the cases whose names begin with "resized".
 RESIZED_VOCAB_SIZE = 400
@@ -53,6 +54,14 @@ CASES: dict[str, tuple[str, dict[str, Any]]] = {family: (family, ALL) for family
     "resized-by-trl": (
         "llama",
         dict(trainable_token_indices=dict(embed_tokens=TOKEN_IDS), modules_to_save=["lm_head"]),
+    ),
+    "experts": ("gpt_oss", ALL | ON_EXPERTS),
+    "experts-alone": ("qwen3_moe", ON_EXPERTS),
+    "experts-as-modules": ("qwen3_moe", dict(target_modules=["q_proj", "gate_proj", "up_proj"])),
+    "experts-in-a-wrapper": ("gemma4_moe", dict(target_modules=r".*language_model.*v_proj") | ON_EXPERTS),
+    "experts-of-one-layer": (
+        "qwen3_5_moe",
+        dict(target_modules=["q_proj"], target_parameters=["1.mlp.experts.down_proj", "mlp.gate.weight"]),
     ),
     "patterns": (
         "qwen2",
@@ -174,8 +183,10 @@ def check_training(reference: Reference, name: str, tally: Tally) -> None:
 def check_new_adapter(reference: Reference, name: str, tally: Tally) -> None:
     """The flags choose the modules that PEFT's fields do. Dropout is on, and must be off in evaluation."""
     fields, output = CASES[name][1], reference.folder / "new"
-    command = sft_command(use_peft=True, lora_r=5, lora_dropout=0.2, output_dir=output, **reference.inputs(2))
-    for field in fields.keys() & {"target_modules", "modules_to_save"}:
+    # An adapter on a parameter can have no dropout.
+    dropout = 0 if peft.LoraConfig.from_pretrained(reference.folder / "start").target_parameters else 0.2
+    command = sft_command(use_peft=True, lora_r=5, lora_dropout=dropout, output_dir=output, **reference.inputs(2))
+    for field in fields.keys() & {"target_modules", "target_parameters", "modules_to_save"}:
         command += [f"--lora_{field}", *([fields[field]] if isinstance(fields[field], str) else fields[field])]
     if "trainable_token_indices" in fields:
         command += ["--lora_trainable_token_indices", *map(str, TOKEN_IDS)]

@@ -154,7 +154,7 @@ def kernels(suite: Suite) -> None:
         return
     ended = suite.start(lambda _: [BINARY, "doctor"], {"GPU_SIM_COUNT": "1", "GPU_SIM_FAULT": "kernels-fault"})
     failed = [line[10:].partition(":")[0] for line in ended.printed.splitlines() if line.startswith("FAIL  GPU ")]
-    expected = [f"{name} in {dtype}" for dtype in ("fp32", "bf16") for name in ("embedding lookups", "RoPE")]
+    expected = [f"{name} in {dtype}" for dtype in ("fp32", "bf16") for name in ("embedding lookups", "RoPE", "routing")]
     passed = ended.status == 1 and failed == expected and "ok    GPU cuDNN's attention\n" in ended.printed
     suite.tally.expect(passed, f"two faulty kernels fail only their own checks: {failed}")
 
@@ -294,6 +294,7 @@ def counts(suite: Suite) -> None:
         GpuRun("qwen3_5", flags={"dataset_name": long_rows}),
         GpuRun("gemma4", ranks=2, flags={"micro_batch_tokens": 200}),
         GpuRun("lfm2"),
+        GpuRun("gpt_oss", ranks=2, flags={"micro_batch_tokens": 200}),
     ):
         run.bf16, run.flags = True, {"dataset_name": rows, "logging_steps": 100, **run.flags}
         run.env = {"GPU_SIM_FAULT": "is-an-h100"}

@@ -38,7 +38,12 @@ fn flops_per_token(config: &Value, length: f64) -> Option<f64> {
     let (q_size, kv_size) = (heads * head_dim, size("num_key_value_heads")? * head_dim);
     let gate_size = if config["model_type"] == "qwen3_5_text" { q_size } else { 0.0 };
     let attention = hidden_size * (2.0 * (q_size + kv_size) + gate_size) + q_size * length;
-    let mut total = hidden_size * (vocab_size + layers * 3.0 * size("intermediate_size")?);
+    // Of a mixture of experts, only the router and the chosen experts count.
+    let mlp = match size("num_experts_per_tok") {
+        Some(top_k) => size("num_local_experts")? + top_k * 3.0 * size("moe_intermediate_size")?,
+        None => 3.0 * size("intermediate_size")?,
+    };
+    let mut total = hidden_size * (vocab_size + layers * mlp);
     for layer in 0..layers as usize {
         let is_delta_net = config["layer_types"][layer] == "linear_attention";
         total += if is_delta_net { delta_net_multiply_adds(config)? } else { attention };

@@ -89,6 +89,9 @@ pub(super) enum Model {
     /// With 8 of its 24 layers
     #[value(name = "qwen3.5-0.8b", alias = "qwen3.5")]
     Qwen35,
+    /// Qwen3's mixture of experts at half its width, with 64 experts of which 8 are active
+    #[value(name = "moe-64x8", alias = "moe")]
+    Moe,
 }
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]

@@ -10,8 +10,18 @@ use anyhow::{Result, ensure};
 use crate::tools::{Python, cache, repository, run};
 use seeds::seeds;
 
-const TARGETS: [&str; 9] =
-    ["checkpoint", "files", "flags", "folder", "journal", "model", "rendezvous", "rows", "template"];
+const TARGETS: [&str; 10] = [
+    "checkpoint",
+    "files",
+    "flags",
+    "folder",
+    "journal",
+    "model",
+    "quantized",
+    "rendezvous",
+    "rows",
+    "template",
+];
 
 #[derive(clap::Args)]
 pub(crate) struct FuzzOptions {

@@ -10,6 +10,20 @@ use crate::tools::repository;
 /// The output folder of a released version's run, whose files are seeds.
 const OUTPUT_DIR: &str = "crates/shardtune/tests/fixtures/format-1/out";
 
+/// Each is a `quantization_config`, and the header of a safetensors file with 68 bytes of data.
+const QUANTIZED: [(&str, &str); 2] = [
+    (
+        r#"{"quant_method": "fp8", "weight_block_size": [3, 4]}"#,
+        r#"{"w": {"dtype": "F8_E4M3", "shape": [2, 5, 6], "data_offsets": [0, 60]},
+            "w_scale_inv": {"dtype": "U8", "shape": [2, 2, 2], "data_offsets": [60, 68]}}"#,
+    ),
+    (
+        r#"{"quant_method": "mxfp4"}"#,
+        r#"{"w_blocks": {"dtype": "U8", "shape": [2, 1, 2, 16], "data_offsets": [0, 64]},
+            "w_scales": {"dtype": "U8", "shape": [2, 1, 2], "data_offsets": [64, 68]}}"#,
+    ),
+];
+
 /// Returns a target's seeds. Each has a first line, for most targets a file's name, and then the content.
 pub(super) fn seeds(target: &str) -> Result<Vec<Vec<u8>>> {
     let named = |name: &str, content: &[u8]| [name.as_bytes(), b"\n", content].concat();
@@ -49,7 +63,7 @@ pub(super) fn seeds(target: &str) -> Result<Vec<Vec<u8>>> {
             let pickles = ["legacy", "nested", "protocol4", "zip"].map(|name| {
                 file("pytorch_model.bin", format!("crates/hub/src/tests/fixtures/{name}.bin").as_ref())
             });
-            let configs = ["opt", "gpt2", "mistral", "qwen3"].map(|family| {
+            let configs = ["opt", "gpt2", "mistral", "qwen3", "qwen3_moe", "gpt_oss"].map(|family| {
                 file(
                     "config.json",
                     format!("crates/shardtune/tests/fixtures/{family}/model/config.json").as_ref(),
@@ -58,6 +72,11 @@ pub(super) fn seeds(target: &str) -> Result<Vec<Vec<u8>>> {
             let index =
                 named("model.safetensors.index.json", br#"{"weight_map": {"a": "shard.safetensors"}}"#);
             own.iter().map(saved).chain(pickles).chain(configs).chain([Ok(index)]).collect::<Result<_>>()?
+        }
+        "quantized" => {
+            let file =
+                |header: &str| [&(header.len() as u64).to_le_bytes(), header.as_bytes(), &[60; 68]].concat();
+            QUANTIZED.iter().map(|(config, header)| named(config, &file(header))).collect()
         }
         "rendezvous" => {
             let frame =

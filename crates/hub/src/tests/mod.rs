@@ -1,6 +1,7 @@
 mod export;
 mod fake_hub;
 mod finding;
+mod quantized;
 mod server;
 mod tokenizer;
 mod transfers;

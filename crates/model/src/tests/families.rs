@@ -17,6 +17,8 @@ fn published_models_have_their_parameter_counts() {
         (llama_like("llama", [128_256, 4096, 14336, 32, 32, 8]), 8_030_261_248),
         (llama_like("qwen2", [152_064, 3584, 18944, 28, 28, 4]), 7_615_616_512),
         (tied(llama_like("qwen3", [151_936, 1024, 3072, 28, 16, 8])), 596_049_920),
+        (json!({"model_type": "qwen3_moe", "num_hidden_layers": 48, "head_dim": 128}), 30_532_122_624),
+        (json!({"model_type": "gpt_oss"}), 116_829_156_672),
     ] {
         assert_eq!(count(&Decoder::new(spec(&config))), parameters, "{config}");
     }

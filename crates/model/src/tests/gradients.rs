@@ -10,7 +10,7 @@ use kernels::{Backend, Dtype, Gradient, TARGET_STATS, Tensor};
 use serde_json::{Value, json};
 
 use super::provider::Provider;
-use super::{cpu, features, random, random_weights, spec, upload, with};
+use super::{cpu, features, gemma4_experts, random, random_weights, spec, upload, with};
 use crate::{Decoder, Keep, LoraSource, ModelSpec, Recomputation, Sequence};
 
 macro_rules! gradient_tests {
@@ -41,6 +41,14 @@ gradient_tests! {
     growing_queries: full(featured("ministral3"));
     parallel_sublayers: full(featured("gpt_neox"));
     parallel_sublayers_with_dropout: full(small("gpt_neox", json!({"rotary_pct": 0.5, "hidden_dropout": 0.2})));
+    experts_beside_a_dense_layer: full(small("qwen3_moe", all_chosen(features("qwen3_moe"))));
+    shared_expert: full(featured("qwen3_5_moe_text"));
+    sinks_and_experts_with_biases: full(featured("gpt_oss"));
+    experts_with_norms_and_scales: full(small("gemma4_text", all_chosen(with(features("gemma4_text"), gemma4_experts()))));
+    lora_on_experts_and_the_router: lora_on(featured("qwen3_moe"), json!({"lora_dropout": 0}));
+    lora_on_transposed_experts: lora_on(featured("gpt_oss"), on_parameters(&["gate_up_proj", "down_proj"]));
+    lora_on_one_projection_of_experts: lora_on(featured("qwen3_5_moe_text"), on_parameters(&["experts.down_proj"]));
+    lora_beside_frozen_experts: lora_on(featured("qwen3_5_moe_text"), json!({}));
     lora_on_a_delta_net: lora_on(featured("qwen3_5_text"), json!({}));
     lora_on_a_short_convolution: lora_on(featured("lfm2"), json!({}));
     lora_on_per_layer_embeddings: lora_on(featured("gemma4_text"), json!({}));
@@ -78,6 +86,11 @@ fn featured(family: &str) -> ModelSpec {
     small(family, features(family))
 }
 
+/// In some models a finite difference would step over a tie between experts. With all of them chosen there is none.
+fn all_chosen(config: Value) -> Value {
+    with(config, json!({"num_experts": 3, "num_experts_per_tok": 3, "top_k_experts": 3}))
+}
+
 fn full(spec: ModelSpec) -> Decoder {
     Decoder::new(spec)
 }
@@ -89,6 +102,10 @@ fn lora_on(spec: ModelSpec, changes: Value) -> Decoder {
 
 fn on_tables() -> Value {
     json!({"target_modules": ["embed_tokens", "lm_head", "q_proj"]})
+}
+
+fn on_parameters(names: &[&str]) -> Value {
+    json!({"target_modules": null, "target_parameters": names, "lora_dropout": 0})
 }
 
 fn tokens(indices: Value) -> Value {
@@ -123,7 +140,7 @@ fn check(mut decoder: Decoder) {
     }
     for (other, what) in [
         (Run { fused: false, ..run }, "which GEMMs are fused"),
-        (Run { tables_in_pieces: true, ..run }, "how tables are reduced"),
+        (Run { is_sharded: true, ..run }, "how tables are reduced, or experts grouped"),
     ] {
         for ((index, usual), (_, other)) in gradients.iter().zip(other.gradients(&weights, f32::NAN, false)) {
             let is_close = usual.iter().zip(other).all(|(a, b)| (a - b).abs() < 1e-5);
@@ -160,7 +177,7 @@ struct Run<'a> {
     recomputation: Recomputation,
     /// Whether parameters lie end to end, as under FSDP, so that they share GEMMs.
     fused: bool,
-    tables_in_pieces: bool,
+    is_sharded: bool,
 }
 
 impl<'a> Run<'a> {
@@ -171,14 +188,12 @@ impl<'a> Run<'a> {
             dropout_key: Some(1),
             recomputation: Recomputation::default(),
             fused: true,
-            tables_in_pieces: false,
+            is_sharded: false,
         }
     }
 
     fn loss(self, weights: &[Vec<f32>]) -> f64 {
-        let stats = self.pass(weights, Vec::new());
-        let losses = stats.into_iter().step_by(TARGET_STATS);
-        losses.zip(TARGET_WEIGHTS).map(|(loss, weight)| f64::from(loss) * f64::from(weight)).sum()
+        self.pass(weights, Vec::new())
     }
 
     /// Returns the central difference of the loss as one parameter moves along `direction`.
@@ -226,8 +241,8 @@ impl<'a> Run<'a> {
         (0..values.len()).map(view).collect()
     }
 
-    /// Returns the head's statistics. The backward pass runs unless `gradients` is empty.
-    fn pass(self, weights: &[Vec<f32>], gradients: Vec<Option<Gradient>>) -> Vec<f32> {
+    /// Returns the loss. The backward pass runs unless `gradients` is empty.
+    fn pass(self, weights: &[Vec<f32>], gradients: Vec<Option<Gradient>>) -> f64 {
         let Self { decoder, device, dropout_key, recomputation, .. } = self;
         let sequences = [
             Sequence { dropout_key, ..Sequence::new(&[3, 5, 7, 2, 9, 4], vec![(1, 7), (3, 9), (5, 2)]) },
@@ -240,16 +255,28 @@ impl<'a> Run<'a> {
         let batch = decoder.batch(&runtime, &sequences).unwrap();
         let weights = self.upload_all(weights).into_iter().map(Some).collect();
         let is_forward_only = gradients.is_empty();
-        let mut provider = Provider::new(decoder, weights, gradients, self.tables_in_pieces);
+        let mut provider = Provider::new(decoder, weights, gradients, self.is_sharded);
+        let keep = if is_forward_only { Keep::Nothing } else { Keep::ForBackward(recomputation) };
+        let mut activations = decoder.forward(&mut provider, &runtime, &batch, keep).unwrap();
+        // With its counts held fixed, an auxiliary loss is linear in the experts' probabilities.
+        let mut aux_loss = 0.0;
+        if let Some(stats) = &activations.router_stats {
+            let slopes = random(0, stats.cols() / 2);
+            let of_layer = |stats: &[f32]| f64::from(dot(&stats[slopes.len()..], &slopes));
+            aux_loss = device.read(stats).unwrap().chunks(stats.cols()).map(of_layer).sum();
+            activations.d_router_probabilities = Some(upload(&**device, &slopes));
+        }
         let stats = if is_forward_only {
-            let activations = decoder.forward(&mut provider, &runtime, &batch, Keep::Nothing).unwrap();
             decoder.score(&mut provider, &activations)
         } else {
-            let keep = Keep::ForBackward(recomputation);
-            let activations = decoder.forward(&mut provider, &runtime, &batch, keep).unwrap();
             decoder.backward(&mut provider, activations, &TARGET_WEIGHTS)
         };
-        device.read(&stats.unwrap()).unwrap()
+        let losses = device.read(&stats.unwrap()).unwrap().into_iter().step_by(TARGET_STATS);
+        aux_loss
+            + losses
+                .zip(TARGET_WEIGHTS)
+                .map(|(loss, weight)| f64::from(loss) * f64::from(weight))
+                .sum::<f64>()
     }
 }
 

@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use super::{adapt, assert_refused, count, opt_350m, smollm2, spec, tied, tiny};
+use super::{adapt, assert_refused, count, features, opt_350m, smollm2, spec, tied, tiny, with};
 use crate::{Decoder, LoraSource, Naming};
 
 fn wrapper() -> Value {
@@ -197,5 +197,34 @@ fn gpt_neoxs_head_may_have_its_released_name() {
     for key in ["target_modules", "modules_to_save"] {
         let saved = |head| adapt(&tiny("gpt_neox"), json!({key: ["dense", head]})).unwrap().saved_tensors();
         assert_eq!(saved("embed_out"), saved("lm_head"));
+    }
+}
+
+#[test]
+fn the_experts_of_qwen3_are_also_named_as_the_modules_that_they_were() {
+    let model = with(tiny("qwen3_moe"), features("qwen3_moe"));
+    let lora = json!({"r": 2, "lora_alpha": 3, "target_modules": ["q_proj", "gate", "gate_proj", "up_proj"]});
+    let first = adapt(&model, lora).unwrap();
+    let saved = first.adapter_config.clone().unwrap();
+    assert_eq!(saved["target_modules"], json!(["q_proj", "gate_proj", "up_proj"]), "one layer is dense");
+    assert_eq!(saved["target_parameters"], json!(["gate.weight", "gate_up_proj"]));
+    assert_eq!(saved["rank_pattern"], json!({r".*\.gate_up_proj": 4}));
+    assert!(first.adapters.iter().all(|adapter| adapter.scale == 1.5));
+    let again = Decoder::with_lora(spec(&model), &saved, LoraSource::File).unwrap();
+    assert_eq!((count(&again), again.saved_tensors()), (count(&first), first.saved_tensors()));
+}
+
+#[test]
+fn adapters_on_experts_that_peft_would_not_make_are_refused() {
+    for (family, lora, words) in [
+        ("qwen3_moe", json!({"target_modules": ["up_proj"]}), "name both"),
+        ("qwen3_moe", json!({"target_modules": "all-linear", "lora_dropout": 0.1}), "--lora_dropout 0"),
+        ("gpt_oss", json!({"target_modules": ["down_proj"]}), "The experts take --lora_target_parameters"),
+        ("gpt_oss", json!({"target_modules": ["router"]}), "--lora_target_parameters router.weight"),
+        ("gpt_oss", json!({"target_parameters": ["up_proj"]}), "matches no parameter"),
+        ("gpt_oss", json!({"target_parameters": ["down_proj_bias"]}), "the choices are experts.down_proj"),
+        ("llama", json!({"target_modules": ["q_proj"], "target_parameters": ["q_proj.weight"]}), "in both"),
+    ] {
+        assert_refused(adapt(&with(tiny(family), features(family)), lora), words);
     }
 }

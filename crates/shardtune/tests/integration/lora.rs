@@ -15,10 +15,6 @@ const JOB: &str = "--bf16 false --learning_rate 1e-2 --max_steps 3 --logging_ste
                    --eval_strategy steps --eval_steps 3 --eval_on_start --per_device_train_batch_size 24 \
                    --save_strategy no";
 
-fn logged(sandbox: &Sandbox, out: &str, key: &str) -> Vec<f64> {
-    sandbox.events_of(out, "log").iter().filter_map(|log| log["metrics"][key].as_f64()).collect()
-}
-
 fn adapter(sandbox: &Sandbox, out: &str) -> BTreeMap<String, Vec<f32>> {
     let weights =
         Weights::open(&ModelFiles::find_adapter(sandbox.path(out).to_str().unwrap()).unwrap()).unwrap();
@@ -41,12 +37,8 @@ fn an_adapter_trains_alike_on_any_ranks_and_strategy() {
         let sandbox = Sandbox::new();
         let train = |out: &str, flags: &str| {
             sandbox.sft(family, &format!("{JOB} {LORA} --output_dir {out} {flags}")).succeeds();
-            [
-                logged(&sandbox, out, "loss"),
-                logged(&sandbox, out, "grad_norm"),
-                logged(&sandbox, out, "eval_loss"),
-            ]
-            .concat()
+            [sandbox.logged(out, "loss"), sandbox.logged(out, "grad_norm"), sandbox.logged(out, "eval_loss")]
+                .concat()
         };
         let one_rank = train("one_rank", "");
         assert!(one_rank.len() == 8 && one_rank[7] < one_rank[6], "{one_rank:?}");
@@ -94,7 +86,7 @@ fn merging_and_further_training_both_begin_where_training_ended() {
         job(&format!("{LORA} {flags} --adapter_name_or_path out --output_dir further --max_steps 1"))
             .succeeds();
         for out in ["of-merged", "further"] {
-            assert_near(logged(&sandbox, out, "eval_loss")[0], logged(&sandbox, "out", "eval_loss")[1]);
+            assert_near(sandbox.logged(out, "eval_loss")[0], sandbox.logged("out", "eval_loss")[1]);
         }
         let merged = Weights::open_files("merged", &[sandbox.path("merged/model.safetensors")]).unwrap();
         assert_eq!(merged.shape("lm_head.weight").is_none(), is_tied);

@@ -16,6 +16,7 @@ mod cli;
 mod corruption;
 mod data;
 mod devices;
+mod experts;
 mod export_rounding;
 mod format_v1;
 mod generate;

@@ -68,7 +68,8 @@ fn every_case_keeps_packed_documents_apart() {
             sandbox.write("rows.jsonl", rows);
             let once =
                 "--dataset_name rows.jsonl --max_length 128 --max_steps 1 --logging_steps 1 --bf16 false";
-            let one_row = "--num_processes 1 --per_device_train_batch_size 1";
+            // An auxiliary loss would count the neighbours' tokens too.
+            let one_row = "--num_processes 1 --per_device_train_batch_size 1 --router_aux_loss_coef 0";
             sandbox.sft(&case, once).words(one_row).words(flags).succeeds();
             logged_steps(&sandbox, "out").remove(0)
         };

@@ -131,6 +131,11 @@ impl Sandbox {
         self.events_of(folder, "step").iter().map(|step| step["loss"].as_f64().unwrap()).collect()
     }
 
+    /// Returns every logged value of a metric.
+    pub(crate) fn logged(&self, folder: &str, key: &str) -> Vec<f64> {
+        self.events_of(folder, "log").iter().filter_map(|log| log["metrics"][key].as_f64()).collect()
+    }
+
     /// Returns the N of each `checkpoint-N`, in rising order.
     pub(crate) fn checkpoints(&self, folder: &str) -> Vec<u64> {
         let step = |name: &String| name.strip_prefix("checkpoint-")?.parse().ok();

@@ -1,0 +1,114 @@
+//! Quantised and joined tensors. `interop/checks/experts.py` compares whole models with transformers'.
+
+use anyhow::Result;
+use safetensors::Dtype::{self as ElementType, F8_E4M3, F32, U8};
+use safetensors::tensor::TensorView;
+use serde_json::{Value, json};
+
+use super::{assert_refused, folder, open_weights, whole};
+use crate::{Dtype, Weights};
+
+type Stored<'a> = (&'a str, ElementType, &'a [usize], &'a [u8]);
+
+fn open(quantization: Value, tensors: &[Stored]) -> Result<Weights> {
+    let views = tensors
+        .iter()
+        .map(|&(name, kind, shape, bytes)| (name, TensorView::new(kind, shape.to_vec(), bytes).unwrap()));
+    let config = json!({"model_type": "opt", "quantization_config": quantization}).to_string();
+    let weights = safetensors::serialize(views, None).unwrap();
+    open_weights(folder(&[("config.json", config.into_bytes()), ("model.safetensors", weights)]).path())
+}
+
+fn fp8() -> Value {
+    json!({"quant_method": "fp8", "weight_block_size": [2, 3]})
+}
+
+fn mxfp4() -> Value {
+    json!({"quant_method": "mxfp4"})
+}
+
+/// A rank's slice may begin and end anywhere.
+#[track_caller]
+fn assert_every_range(weights: &Weights, name: &str, expected: &[f32]) {
+    assert_eq!(whole(weights, name), expected);
+    for (first, end) in (0..=expected.len()).flat_map(|end| (0..=end).map(move |first| (first, end))) {
+        let mut out = vec![f32::NAN; end - first];
+        weights.read(name, first, &mut out).unwrap();
+        assert_eq!(out, expected[first..end], "{first}..{end}");
+    }
+}
+
+#[test]
+fn fp8_codes_have_their_values() {
+    let codes = [0x00, 0x01, 0x07, 0x08, 0x38, 0x3c, 0xc0, 0x7e, 0x7f];
+    let scale = ("w_scale_inv", F32, &[][..], &1f32.to_le_bytes()[..]);
+    let values = whole(&open(fp8(), &[("w", F8_E4M3, &[1, 9], &codes), scale]).unwrap(), "w");
+    assert_eq!(values[..8], [0.0, 1.0 / 512.0, 7.0 / 512.0, 1.0 / 64.0, 1.0, 1.5, -2.0, 448.0]);
+    assert!(values[8].is_nan());
+}
+
+#[test]
+fn each_fp8_block_has_its_scale_even_where_the_edge_cuts_it() {
+    let scales = [1f32, 2., 3., 4., 5., 6., 7., 8.];
+    let tensors = [
+        ("w", F8_E4M3, &[2, 3, 4][..], &[0x38; 24][..]),
+        ("w_scale_inv", F32, &[2, 2, 2], bytemuck::cast_slice(&scales)),
+    ];
+    let weights = open(fp8(), &tensors).unwrap();
+    assert_eq!((weights.names().collect::<Vec<_>>(), weights.stored_dtype(["w"])), (vec!["w"], Dtype::Bf16));
+    let first = [1., 1., 1., 2., 1., 1., 1., 2., 3., 3., 3., 4.];
+    assert_every_range(&weights, "w", &[first, first.map(|scale| scale + 4.0)].concat());
+}
+
+#[test]
+fn mxfp4_is_decoded_low_nibble_first_and_transposed() {
+    let magnitudes = [0., 0.5, 1., 1.5, 2., 3., 4., 6.];
+    let code = |stored: usize| (stored * 7 + stored / 32) % 16;
+    let blocks: Vec<u8> = (0..64).map(|byte| (code(2 * byte) | code(2 * byte + 1) << 4) as u8).collect();
+    let tensors = [
+        ("w_blocks", U8, &[2, 2, 1, 16][..], &blocks[..]),
+        ("w_scales", U8, &[2, 2, 1], &[127, 128, 125, 130]),
+    ];
+    let weights = open(mxfp4(), &tensors).unwrap();
+    assert_eq!(weights.shape("w"), Some(&[2, 32, 2][..]));
+    let value = |at: usize| {
+        let (block, row) = (at / 64 * 2 + at % 2, at / 2 % 32);
+        let code = code(32 * block + row);
+        magnitudes[code % 8] * [1.0, -1.0][code / 8] * [1.0, 2.0, 0.25, 8.0][block]
+    };
+    assert_every_range(&weights, "w", &(0..128).map(value).collect::<Vec<f32>>());
+}
+
+#[test]
+fn scales_that_do_not_suit_their_weights_are_refused() {
+    let (values, scales) =
+        (("w", F8_E4M3, &[2, 2][..], &[0; 4][..]), ("w_scales", U8, &[1, 1, 1][..], &[0][..]));
+    let blocks = ("w_blocks", U8, &[1, 1, 1, 16][..], &[0; 16][..]);
+    for (config, tensors, words) in [
+        (fp8(), &[values, ("w_scale_inv", U8, &[3, 1], &[0; 3])][..], "does not suit [2, 2]"),
+        (fp8(), &[values, ("w_scale_inv", U8, &[0, 1], &[])], "does not suit [2, 2]"),
+        (fp8(), &[("w", U8, &[1, 1], &[0]), ("w_scale_inv", U8, &[], &[0])], "not as F8_E4M3"),
+        (mxfp4(), &[scales], "no `w_blocks`"),
+        (mxfp4(), &[scales, ("w_blocks", U8, &[1, 1, 2, 8], &[0; 16])], "not MXFP4"),
+        (mxfp4(), &[scales, blocks, values], "both quantised and not"),
+    ] {
+        assert_refused(open(config, tensors), words);
+    }
+    assert_refused(open(fp8(), &[values]).unwrap().read("w", 0, &mut [0.0]), "stored as F8_E4M3");
+}
+
+#[test]
+fn parts_are_joined_in_the_order_given() {
+    let values = [1f32, 2., 3., 4., 5., 6.];
+    let part = |name, at: usize| (name, F32, &[1, 2][..], bytemuck::cast_slice(&values[at..at + 2]));
+    let join = |name, parts: [&str; 3], part_shape: [usize; 2]| {
+        let mut weights = open(Value::Null, &[part("9", 0), part("10", 2), part("11", 4)])?;
+        weights.join((name, &[3, 1, 2]), parts.into_iter().map(str::to_owned), &part_shape).map(|()| weights)
+    };
+    let weights = join("all", ["9", "10", "11"], [1, 2]).unwrap();
+    assert_eq!(weights.names().collect::<Vec<_>>(), ["all"]);
+    assert_every_range(&weights, "all", &values);
+    assert_refused(join("all", ["9", "10", "12"], [1, 2]), "`12`");
+    assert_refused(join("all", ["9", "10", "11"], [2, 1]), "`9` has the shape [1, 2], not [2, 1]");
+    assert_refused(join("9", ["9", "10", "11"], [1, 2]), "both whole and in parts");
+}
