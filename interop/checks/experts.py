@@ -9,6 +9,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import peft
 import torch
 import transformers as hf
 from safetensors.torch import load_file, save_file
@@ -78,6 +79,31 @@ def check_layout(family: str, by_expert: bool, folder: Path, tally: Tally) -> No
     tally.expect(holds, f"{family}, {'expert by expert' if by_expert else 'fused'}: the export is the source")
 
 
+def check_old_adapter(folder: Path, tally: Tally) -> None:
+    """Under transformers 4, each projection of each expert was a module with an adapter of its own."""
+    source, adapter, rank = folder / "source", folder / "adapter", 3
+    write_source("qwen3_moe", source)
+    targets, factors = ["q_proj", "gate_proj", "up_proj", "down_proj"], {}
+    for name, weight in load_file(source / WEIGHTS).items():
+        module = "base_model.model." + name.removesuffix(".weight")
+        if module.endswith(tuple(targets)):
+            factors[f"{module}.lora_A.weight"] = torch.randn(rank, weight.shape[1])
+            factors[f"{module}.lora_B.weight"] = torch.randn(weight.shape[0], rank)
+    config = peft.LoraConfig(r=rank, lora_alpha=2 * rank, target_modules=targets, base_model_name_or_path=str(source))
+    config.save_pretrained(adapter)
+    save_file(factors, adapter / "adapter_model.safetensors")
+    # Three ranks load it and save it in today's form.
+    pass_through(source, folder / "again", "float32", adapter_name_or_path=adapter)
+    for stored in (adapter, folder / "again"):
+        run([BINARY, "merge", str(stored), "--output_dir", str(stored / "merged"), "--dtype", "float32"])
+        merged, error = load_file(stored / "merged" / WEIGHTS), 0.0
+        for name, weight in load_file(source / WEIGHTS).items():
+            a, b = (factors.get("base_model.model." + name.replace("weight", f"lora_{x}.weight")) for x in "AB")
+            update = 0 if a is None or b is None else 2 * b @ a
+            error = max(error, (merged[name] - (weight.float() + update)).abs().max().item())
+        tally.expect(error <= 1e-5, f"an adapter stored expert by expert merges within {error:.1e}, from {stored.name}")
+
+
 def fp8(name: str, tensor: torch.Tensor) -> Tensors:
     """Every code but the two of NaN occurs, and the scales are no powers of two. The values' layer stays as it is."""
     if not name.endswith("proj.weight") or "v_proj" in name:
@@ -131,6 +157,8 @@ def main() -> None:
         for by_expert in (False, True):
             with scratch() as folder, tally.attempt(family):
                 check_layout(family, by_expert, folder, tally)
+    with scratch() as folder, tally.attempt("an adapter from transformers 4"):
+        check_old_adapter(folder, tally)
     for family in ("qwen3", "qwen3_moe"):
         with scratch() as folder, tally.attempt(f"{family} in FP8"):
             check_quantised(family, fp8, folder, tally)

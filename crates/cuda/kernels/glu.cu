@@ -1,7 +1,7 @@
 // An expert's gated activation, times its routing weight. The warps take the rows in turns.
 
-// The clamped unit is no activation of its own, and takes the number after the last.
-constexpr int CLAMPED = IDENTITY + 1;
+// The clamped unit is no activation of its own, and takes a number that none will have.
+constexpr int CLAMPED = 100;
 
 // The gates and the ups of N outputs, as they lie in a row with `cols` of each.
 template <int N, class T, int GLU> struct Pairs {

@@ -40,8 +40,8 @@ KERNEL(BLOCK) choose_experts(Rows<float> logits, const Scales *scales, int renor
 
 // A block takes an expert. Its rows follow those of all lower experts, and lie in the order of the threads that find them.
 template <class Counts>
-KERNEL(BLOCK) sort_choices(const u32 *choices, Rows<float> dense_weights, u32 *rows, u32 *tokens, float *weights,
-                           u32 *starts, Counts *counts, u32 len, u32 top_k) {
+KERNEL(BLOCK) sort_choices(const u32 *__restrict__ choices, Rows<float> dense_weights, u32 *rows, u32 *tokens,
+                           float *weights, u32 *starts, Counts *counts, u32 len, u32 top_k) {
     __shared__ u32 of_lower[BLOCK], of_own[BLOCK];
     u32 expert = blockIdx.x, lower = 0, own = 0;
     _Pragma("unroll 8") for (u32 i = threadIdx.x; i < len; i += BLOCK) {
@@ -75,10 +75,10 @@ KERNEL(BLOCK) sort_choices(const u32 *choices, Rows<float> dense_weights, u32 *r
 // A warp takes a token. A softmax's backward pass is p · d_p - p · Σ p · d_p, and renormalising makes the weights a
 // softmax over the chosen logits alone.
 template <class Scales, class Dense, class Balance, class Terms>
-KERNEL(BLOCK) route_backward(Rows<float> probabilities, Rows<u32> choices, Rows<u32> rows, const Scales *scales,
-                             int renormalize, const float *d_weights, Rows<Dense> d_dense_weights,
-                             const Balance *d_probabilities, Rows<float> d_logits, Rows<Terms> d_scale_terms, i64 tokens,
-                             int experts, int top_k) {
+KERNEL(BLOCK, 4) route_backward(Rows<float> probabilities, Rows<u32> choices, Rows<u32> rows, const Scales *scales,
+                                int renormalize, const float *d_weights, Rows<Dense> d_dense_weights,
+                                const Balance *d_probabilities, Rows<float> d_logits, Rows<Terms> d_scale_terms,
+                                i64 tokens, int experts, int top_k) {
     i64 token = thread_index() / WARP;
     if (token >= tokens) return;
     const float *p = probabilities.at(token, 0);

@@ -34,7 +34,7 @@ KERNEL(BLOCK) sum_strips(Rows<X> x, const Addend *addend, Rows<Out> out, i64 row
 
 // Adds each expert's rows of `x` into its row of `out`. The grid's x runs over the columns, and its y over the experts.
 template <int N, class X, class Addend, class Out>
-KERNEL(BLOCK) sum_groups(const u32 *starts, Rows<X> x, Rows<Addend> addend, Rows<Out> out, i64 cols) {
+KERNEL(BLOCK, 2) sum_groups(const u32 *starts, Rows<X> x, Rows<Addend> addend, Rows<Out> out, i64 cols) {
     u32 expert = blockIdx.y, begin = starts[expert];
     i64 tile = (i64)blockIdx.x * COLUMN_LANES * N;
     sum_columns<N>(x, begin, starts[expert + 1] - begin, tile, cols, addend.at(expert, 0), out.at(expert, 0));

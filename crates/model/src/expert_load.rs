@@ -38,6 +38,11 @@ impl ExpertLoad {
         }
     }
 
+    /// Adds the load of other tokens.
+    pub fn merge(&mut self, other: &Self) {
+        self.sums.iter_mut().zip(&other.sums).for_each(|(sum, more)| *sum += more);
+    }
+
     fn counts(&self) -> &[f64] {
         &self.sums[self.experts..]
     }

@@ -1,12 +1,14 @@
 //! An expert's gated activation, times its routing weight.
 
 use anyhow::Result;
-use kernels::{Activation, Glu, Tensor, WeightedGlu, WeightedGluBackward};
+use kernels::{Glu, Tensor, WeightedGlu, WeightedGluBackward};
 
 use super::activation::code;
 use crate::launch::{Argument, BLOCK, Grid, WARP, group_len, launch};
 use crate::queue::Queue;
 
+/// This mirrors `glu.cu`.
+const CLAMPED: usize = 100;
 /// This many blocks fill a multiprocessor.
 const BLOCKS_PER_MULTIPROCESSOR: usize = 2048 / BLOCK;
 
@@ -71,7 +73,7 @@ impl Shape {
     fn of(queue: &dyn Queue, WeightedGlu { glu, group, x, out, .. }: WeightedGlu) -> Self {
         let (glu, alpha, limit) = match glu {
             Glu::Halves(activation) => (code(activation), 0.0, 0.0),
-            Glu::Clamped { alpha, limit } => (code(Activation::Identity) + 1, alpha, limit),
+            Glu::Clamped { alpha, limit } => (CLAMPED, alpha, limit),
         };
         let most_blocks = BLOCKS_PER_MULTIPROCESSOR * queue.architecture().multiprocessors;
         let starts =

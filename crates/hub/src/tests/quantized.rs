@@ -88,6 +88,12 @@ fn scales_that_do_not_suit_their_weights_are_refused() {
         (fp8(), &[values, ("w_scale_inv", U8, &[3, 1], &[0; 3])][..], "does not suit [2, 2]"),
         (fp8(), &[values, ("w_scale_inv", U8, &[0, 1], &[])], "does not suit [2, 2]"),
         (fp8(), &[("w", U8, &[1, 1], &[0]), ("w_scale_inv", U8, &[], &[0])], "not as F8_E4M3"),
+        (
+            fp8(),
+            &[("w", F8_E4M3, &[0, 1, 1 << 44], &[]), ("w_scale_inv", U8, &[0, 1, 1 << 44], &[])],
+            "has the shape",
+        ),
+        (mxfp4(), &[("w_blocks", U8, &[1, 0, 1, 16], &[]), ("w_scales", U8, &[1, 0, 1], &[])], "not MXFP4"),
         (mxfp4(), &[scales], "no `w_blocks`"),
         (mxfp4(), &[scales, ("w_blocks", U8, &[1, 1, 2, 8], &[0; 16])], "not MXFP4"),
         (mxfp4(), &[scales, blocks, values], "both quantised and not"),

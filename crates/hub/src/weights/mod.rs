@@ -20,7 +20,7 @@ use ::safetensors::Dtype as ElementType;
 use anyhow::{Context, Result, ensure};
 use file_tensor::{FileTensor, StoredTensor};
 use half::bf16;
-use quantized::{Fp8, Mxfp4, PackedExpert};
+use quantized::{Fp8, LastExpert, Mxfp4};
 use serde_json::Value;
 
 use crate::repo::model_files::QUANTIZATION_CONFIG;
@@ -31,7 +31,7 @@ use crate::{Dtype, ModelFiles, disk};
 pub struct Weights {
     tensors: BTreeMap<String, Tensor>,
     metadata: HashMap<String, String>,
-    last_expert: Mutex<PackedExpert>,
+    last_expert: Mutex<LastExpert>,
 }
 
 #[derive(Debug)]

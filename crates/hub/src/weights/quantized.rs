@@ -1,18 +1,22 @@
 //! FP8 and MXFP4 checkpoints. Each weight and its scales become one tensor, which is decoded as it is read.
 
 use std::collections::BTreeMap;
-use std::sync::Mutex;
+use std::sync::{LazyLock, Mutex};
 
 use anyhow::{Context, Result, bail, ensure};
 use safetensors::Dtype as ElementType;
 use serde_json::Value;
 
-use super::Tensor;
 use super::file_tensor::FileTensor;
+use super::{Tensor, split_over_tensors};
 
 /// An MXFP4 block has this many elements, two to a byte, and one scale.
 const MXFP4_BLOCK: usize = 32;
 const E2M1: [f32; 16] = [0., 0.5, 1., 1.5, 2., 3., 4., 6., -0., -0.5, -1., -1.5, -2., -3., -4., -6.];
+/// The value of each code, by the byte of its scale.
+static SCALED_E2M1: LazyLock<[[f32; 16]; 256]> = LazyLock::new(|| {
+    std::array::from_fn(|scale| E2M1.map(|value| (f64::from(value) * power_of_two(scale as u8)) as f32))
+});
 
 /// Replaces the quantised tensors among `stored` by decoded ones, as the model's `quantization_config` says.
 pub(super) fn decode(
@@ -93,7 +97,7 @@ impl Fp8 {
             "it is stored as {}, not as F8_E4M3",
             values.element_type()
         );
-        let Some((stack, &matrix @ [(1..), (1..)])) = shape.split_last_chunk() else {
+        let Some((stack, &matrix)) = shape.split_last_chunk::<2>().filter(|_| !shape.contains(&0)) else {
             bail!("it has the shape {shape:?}")
         };
         let matrices: usize = stack.iter().product();
@@ -166,18 +170,40 @@ pub(super) struct Mxfp4 {
 
 /// One expert's stored bytes. A decoded row takes an element of each stored one, so it cannot be read by itself.
 #[derive(Debug, Default)]
-pub(super) struct PackedExpert {
+pub(super) struct LastExpert {
     /// Where its tensor lies, and its index there.
     key: Option<((usize, u64), usize)>,
     blocks: Vec<u8>,
     scales: Vec<u8>,
+    /// The index of the strip of `MXFP4_BLOCK` rows that `decoded` holds.
+    strip: Option<usize>,
+    decoded: Vec<f32>,
+}
+
+impl LastExpert {
+    /// Decodes one of the expert's `strips`. Each column of a strip is one stored block.
+    fn decode(&mut self, strip: usize, strips: usize) {
+        if self.strip.replace(strip) == Some(strip) {
+            return;
+        }
+        let cols = self.scales.len() / strips;
+        self.decoded.resize(MXFP4_BLOCK * cols, 0.0);
+        let (blocks, _) = self.blocks.as_chunks::<{ MXFP4_BLOCK / 2 }>();
+        for col in 0..cols {
+            let values = &SCALED_E2M1[usize::from(self.scales[col * strips + strip])];
+            for (pair, &byte) in blocks[col * strips + strip].iter().enumerate() {
+                self.decoded[2 * pair * cols + col] = values[usize::from(byte & 15)];
+                self.decoded[(2 * pair + 1) * cols + col] = values[usize::from(byte >> 4)];
+            }
+        }
+    }
 }
 
 impl Mxfp4 {
     fn new(blocks: FileTensor, scales: FileTensor) -> Result<Self> {
         let is_bytes = [&blocks, &scales].iter().all(|tensor| tensor.element_type() == ElementType::U8);
         match *scales.shape() {
-            [experts, cols, groups]
+            [experts @ (1..), cols @ (1..), groups @ (1..)]
                 if is_bytes && blocks.shape() == [experts, cols, groups, MXFP4_BLOCK / 2] =>
             {
                 Ok(Self { shape: [experts, groups * MXFP4_BLOCK, cols], blocks, scales })
@@ -195,35 +221,29 @@ impl Mxfp4 {
     }
 
     /// `last` keeps the expert that was read last, since the next read is likely to go on with it.
-    pub(super) fn read(&self, last: &Mutex<PackedExpert>, first: usize, out: &mut [f32]) -> Result<()> {
+    pub(super) fn read(&self, last: &Mutex<LastExpert>, first: usize, out: &mut [f32]) -> Result<()> {
         let [_, rows, cols] = self.shape;
-        let powers: [f64; 256] = std::array::from_fn(|byte| power_of_two(byte as u8));
-        let (mut packed, mut done) = (last.lock().unwrap_or_else(|poisoned| poisoned.into_inner()), 0);
-        while done < out.len() {
-            let at = first + done;
-            let (expert, row, first_col) = (at / (rows * cols), at / cols % rows, at % cols);
-            self.fetch(expert, &mut packed)?;
-            let end = out.len().min(done + cols - first_col);
-            for (value, col) in out[done..end].iter_mut().zip(first_col..) {
-                let stored = col * rows + row;
-                let code = packed.blocks[stored / 2] >> (row % 2 * 4) & 15;
-                let scale = powers[usize::from(packed.scales[stored / MXFP4_BLOCK])];
-                *value = (f64::from(E2M1[usize::from(code)]) * scale) as f32;
-            }
-            done = end;
+        let mut last = last.lock().unwrap_or_else(|poisoned| poisoned.into_inner());
+        for (strip, start, range) in split_over_tensors(MXFP4_BLOCK * cols, first, out.len()) {
+            let strips = rows / MXFP4_BLOCK;
+            self.fetch(strip / strips, &mut last)?;
+            last.decode(strip % strips, strips);
+            let len = range.len();
+            out[range].copy_from_slice(&last.decoded[start..start + len]);
         }
         Ok(())
     }
 
-    fn fetch(&self, expert: usize, packed: &mut PackedExpert) -> Result<()> {
+    fn fetch(&self, expert: usize, last: &mut LastExpert) -> Result<()> {
         let (key, len) = ((self.blocks.place(), expert), self.shape[1] * self.shape[2]);
-        if packed.key.take() != Some(key) {
-            packed.blocks.resize(len / 2, 0);
-            packed.scales.resize(len / MXFP4_BLOCK, 0);
-            self.blocks.read_bytes(expert * len / 2, &mut packed.blocks)?;
-            self.scales.read_bytes(expert * len / MXFP4_BLOCK, &mut packed.scales)?;
+        if last.key.take() != Some(key) {
+            last.strip = None;
+            last.blocks.resize(len / 2, 0);
+            last.scales.resize(len / MXFP4_BLOCK, 0);
+            self.blocks.read_bytes(expert * len / 2, &mut last.blocks)?;
+            self.scales.read_bytes(expert * len / MXFP4_BLOCK, &mut last.scales)?;
         }
-        packed.key = Some(key);
+        last.key = Some(key);
         Ok(())
     }
 }

@@ -54,5 +54,5 @@ pub(super) fn spec(config: HfConfig) -> Result<ModelSpec> {
     )?;
     (spec.router.linear.bias, spec.experts.bias, spec.experts.fan_in_fan_out) = (true, true, true);
     model.layers.iter_mut().for_each(|layer| layer[1].mixer = MixerSpec::Moe(spec));
-    moe::with_aux_loss(config, model)
+    moe::with_training_defaults(config, model)
 }

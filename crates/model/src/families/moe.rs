@@ -16,8 +16,8 @@ pub(super) fn expert_count(config: HfConfig, default: usize) -> Result<usize> {
     Ok(count.or(local).unwrap_or(default))
 }
 
-/// These are also the families for which PEFT has no default targets.
-pub(super) fn with_aux_loss(config: HfConfig, mut model: ModelSpec) -> Result<ModelSpec> {
+/// Reads the auxiliary loss's coefficient. PEFT has no default targets for these families, so ours yield to parameters.
+pub(super) fn with_training_defaults(config: HfConfig, mut model: ModelSpec) -> Result<ModelSpec> {
     let coefficient = config.or("router_aux_loss_coef", 0.001)?;
     ensure!(coefficient >= 0.0, "`router_aux_loss_coef` is {coefficient}; it must be at least 0");
     model.router_aux_loss_coef = model.experts_and_top_k().map_or(0.0, |_| coefficient);

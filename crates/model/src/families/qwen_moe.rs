@@ -40,7 +40,7 @@ pub(super) fn qwen3_spec(config: HfConfig) -> Result<ModelSpec> {
         }
     }
     model.lora.names_experts_as_modules = true;
-    moe::with_aux_loss(config, model)
+    moe::with_training_defaults(config, model)
 }
 
 pub(super) fn qwen3_5_spec(config: HfConfig) -> Result<ModelSpec> {
@@ -52,7 +52,7 @@ pub(super) fn qwen3_5_spec(config: HfConfig) -> Result<ModelSpec> {
     };
     let spec = MoeSpec { shared: Some(shared), ..experts(config, 256, 512)? };
     model.layers.iter_mut().for_each(|layer| layer[1].mixer = MixerSpec::Moe(spec));
-    moe::with_aux_loss(config, model)
+    moe::with_training_defaults(config, model)
 }
 
 /// It takes the defaults of the number of experts and of their size.

@@ -22,7 +22,7 @@ fn is_of_moe(parameter: &Parameter) -> bool {
 pub(super) fn convert_former_modules(base: &Decoder, lora: &LoraConfig, config: &mut Value) -> Result<()> {
     let (mut modules, mut parameters) = (Vec::new(), BTreeSet::from_iter(lora.target_parameters.clone()));
     let mut halves = BTreeSet::new();
-    for name in spelt_out(base, lora) {
+    for name in spelt_out(base, lora)? {
         let former = FORMER_MODULES.iter().find(|(module, _)| is_named(&name, module));
         let renamed =
             former.map(|(module, parameter)| format!("{}{parameter}", &name[..name.len() - module.len()]));
@@ -56,20 +56,31 @@ pub(super) fn convert_former_modules(base: &Decoder, lora: &LoraConfig, config: 
 }
 
 /// Returns the targets as names. PEFT keeps only the last part of what a regular expression matches, and so adapts
-/// layers that it does not match; full names mean the same to PEFT as to us.
-fn spelt_out(base: &Decoder, lora: &LoraConfig) -> Vec<String> {
+/// layers that it does not match; full names mean the same to PEFT as to us. An expression may also count the experts, as
+/// their former names did.
+fn spelt_out(base: &Decoder, lora: &LoraConfig) -> Result<Vec<String>> {
     if let Targets::Given(Modules::Names(names)) = &lora.targets {
-        return names.clone();
+        return Ok(names.clone());
     }
     let mut modules = BTreeSet::new();
     for parameter in &base.parameters {
-        modules.extend(parameter.name.strip_suffix(".weight").map(str::to_owned));
-        let former = FORMER_MODULES
-            .iter()
-            .filter(|(_, name)| parameter.role == Role::Experts && is_named(&parameter.name, name));
-        modules.extend(former.map(|(module, _)| format!("{}.{module}", parameter.module())));
+        let module = parameter.module();
+        modules
+            .extend((parameter.name.ends_with(".weight") && lora.targets(module)).then(|| module.to_owned()));
+        let Some(experts) = parameter.experts() else { continue };
+        for (former, _) in FORMER_MODULES.iter().filter(|(_, name)| is_named(&parameter.name, name)) {
+            let name = format!("{module}.{former}");
+            let matched =
+                (0..experts).filter(|expert| lora.targets(&format!("{module}.{expert}.{former}"))).count();
+            ensure!(
+                matched == 0 || matched == experts,
+                "--lora_target_modules matches {matched} of the {experts} experts in `{module}`, which share one \
+                 adapter; match all of them or none"
+            );
+            modules.extend((matched > 0 || lora.targets(&name)).then_some(name));
+        }
     }
-    modules.into_iter().filter(|module| lora.targets(module)).collect()
+    Ok(Vec::from_iter(modules))
 }
 
 /// Returns the parameters that `target_parameters` names.
@@ -103,8 +114,17 @@ pub(super) fn targeted<'a>(
             "`{name}` is in both --lora_target_modules and --lora_target_parameters; leave it out of one"
         );
         ensure!(
+            !lora.saves(name),
+            "`{name}` is both to have an adapter and to train whole; leave it out of the targets or of \
+             --lora_modules_to_save"
+        );
+        let remedy = match source {
+            LoraSource::Flags => "give --lora_dropout 0",
+            LoraSource::File => "set lora_dropout to 0 in its adapter_config.json",
+        };
+        ensure!(
             lora.dropout == 0.0,
-            "an adapter on `{}` can have no dropout, and PEFT would not load it; give --lora_dropout 0",
+            "an adapter on `{}` can have no dropout, and PEFT would not load it; {remedy}",
             short_name(name)
         );
     }

@@ -49,9 +49,7 @@ impl Decoder {
         let mut selection = Selection { plan: LoraPlan::default(), config };
         selection.choose_trained(&base, &lora);
         for parameter in parameters::targeted(&base, &lora, source)? {
-            if !selection.plan.trained.contains(&parameter.name) {
-                selection.plan.adapters.insert(parameter.name.clone(), lora.shape_of(&parameter.name)?);
-            }
+            selection.plan.adapters.insert(parameter.name.clone(), lora.shape_of(&parameter.name)?);
         }
         selection.choose_adapters(&base, &lora, tie)?;
         selection.choose_tokens(&base, &lora)?;

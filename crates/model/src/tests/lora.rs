@@ -212,6 +212,11 @@ fn the_experts_of_qwen3_are_also_named_as_the_modules_that_they_were() {
     assert!(first.adapters.iter().all(|adapter| adapter.scale == 1.5));
     let again = Decoder::with_lora(spec(&model), &saved, LoraSource::File).unwrap();
     assert_eq!((count(&again), again.saved_tensors()), (count(&first), first.saved_tensors()));
+    let counted = adapt(&model, json!({"target_modules": r".*\.1\.mlp\.experts\.\d+\.down_proj"})).unwrap();
+    assert_eq!(
+        counted.adapter_config.unwrap()["target_parameters"],
+        json!(["model.layers.1.mlp.experts.down_proj"])
+    );
 }
 
 #[test]
@@ -219,6 +224,8 @@ fn adapters_on_experts_that_peft_would_not_make_are_refused() {
     for (family, lora, words) in [
         ("qwen3_moe", json!({"target_modules": ["up_proj"]}), "name both"),
         ("qwen3_moe", json!({"target_modules": "all-linear", "lora_dropout": 0.1}), "--lora_dropout 0"),
+        ("qwen3_moe", json!({"target_modules": "all-linear", "modules_to_save": ["gate"]}), "to train whole"),
+        ("qwen3_moe", json!({"target_modules": r".*experts\.[01]\.down_proj"}), "2 of the 5 experts"),
         ("gpt_oss", json!({"target_modules": ["down_proj"]}), "The experts take --lora_target_parameters"),
         ("gpt_oss", json!({"target_modules": ["router"]}), "--lora_target_parameters router.weight"),
         ("gpt_oss", json!({"target_parameters": ["up_proj"]}), "matches no parameter"),

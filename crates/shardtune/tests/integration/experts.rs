@@ -19,7 +19,7 @@ fn tensor_names(sandbox: &Sandbox, folder: &str) -> Vec<String> {
     Weights::open(&files).unwrap().names().map(str::to_owned).collect()
 }
 
-/// On five ranks, a step of four rows leaves one idle. The last row has no target.
+/// On five ranks, a step of four rows leaves one idle. The last row goes on past its one target.
 #[test]
 fn the_auxiliary_loss_and_the_load_do_not_depend_on_how_a_step_is_split() {
     let sandbox = Sandbox::new();
@@ -162,6 +162,6 @@ fn the_plan_fits_the_published_mixtures_on_eight_80_gb_cards() {
         assert!((memory("", "moments") / parameters - 1.0).abs() < 1e-3);
         assert!(memory(ON_EXPERTS, "moments") < parameters / 100.0);
         // Whole blocks would take four times a block's bf16 bytes: two gathered, and two gradients.
-        assert!(memory("--max_resident_units 0", "gathered") < 2.0 * 2.0 * block);
+        assert!(memory("--max_resident_units 0", "gathered_units") < 2.0 * 2.0 * block);
     }
 }

@@ -34,7 +34,7 @@ pub(crate) fn evaluate(
         let rows: Vec<u32> = (first as u32..dataset.len().min(first + rows_at_once) as u32).collect();
         let measured = engine.run(dataset, &rows, Mode::Evaluate)?;
         if let Some((load, more)) = load.as_mut().zip(measured.load) {
-            load.sums.iter_mut().zip(more.sums).for_each(|(sum, more)| *sum += more);
+            load.merge(&more);
         }
         for (&row, scores) in rows.iter().zip(measured.scores) {
             let row = dataset.row(row as usize);

@@ -1,13 +1,14 @@
 //! The tensors of an adapter that exists, ours or PEFT's.
 
 use std::cmp::Reverse;
-use std::collections::{BTreeSet, HashSet};
+use std::collections::{BTreeSet, HashMap, HashSet};
 
 use anyhow::{Context, Result, bail, ensure};
 use hub::{ModelFiles, Weights};
 use model::{Decoder, HEAD_WEIGHT, ModelSpec, Naming, PEFT_PREFIX};
 use serde_json::Value;
 
+use crate::weights::experts::{self, SeparateB};
 use crate::weights::identity::BaseIdentity;
 use crate::weights::stored_model::StoredModel;
 use crate::weights::{CHUNK, are_equal};
@@ -31,6 +32,8 @@ pub(crate) struct StoredAdapter {
     naming: Naming,
     /// The stored name of each parameter. One that the base supplies has none.
     names: Vec<Option<String>>,
+    /// The matrices B that are stored expert by expert, by parameter.
+    separate: HashMap<usize, SeparateB>,
     /// The stored tensors that belong to a tower.
     of_towers: Vec<String>,
 }
@@ -94,6 +97,7 @@ impl StoredAdapter {
             naming: find_naming(&weights, decoder),
             weights,
             names: vec![None; decoder.parameters.len()],
+            separate: HashMap::new(),
             of_towers: Vec::new(),
         };
         adapter.match_tensors(decoder, tied).with_context(|| {
@@ -107,13 +111,20 @@ impl StoredAdapter {
     }
 
     fn match_tensors(&mut self, decoder: &Decoder, tied: bool) -> Result<()> {
+        for adapter in &decoder.adapters {
+            let name = |index: usize| {
+                format!("{PEFT_PREFIX}{}", self.naming.rename(&decoder.spec, &decoder.parameters[index].name))
+            };
+            let separate = experts::join_adapter(&mut self.weights, (decoder, adapter), name)?;
+            self.separate.extend(separate.map(|separate| (adapter.b, separate)));
+        }
         let mut tensors = decoder.saved_tensors();
         tensors.iter_mut().for_each(|(name, _)| *name = self.stored_name(decoder, name));
         let buffers = (0..decoder.parameters.len()).filter(|&index| decoder.parameters[index].is_buffer());
         tensors.extend(buffers.filter_map(|index| Some((self.find_frozen(decoder, index)?, index))));
         tensors.extend(self.frozen_tables(decoder, tied));
         for (name, index) in &tensors {
-            let shape = &decoder.parameters[*index].shape;
+            let shape = self.separate.get(index).map_or(&decoder.parameters[*index].shape[..], |b| &b.shape);
             let stored = self.weights.shape(name).with_context(|| format!("it lacks `{name}`"))?;
             ensure!(stored == shape, "its `{name}` has the shape {stored:?}, not {shape:?}");
             self.names[*index].get_or_insert_with(|| name.clone());
@@ -216,6 +227,10 @@ impl StoredAdapter {
 
     /// Leaves `values` as they are if the adapter does not hold the parameter.
     pub(crate) fn read(&self, parameter: usize, first: usize, values: &mut [f32]) -> Result<()> {
-        self.names[parameter].as_ref().map_or(Ok(()), |name| self.weights.read(name, first, values))
+        let Some(name) = &self.names[parameter] else { return Ok(()) };
+        match self.separate.get(&parameter) {
+            Some(separate) => separate.read(&self.weights, name, first, values),
+            None => self.weights.read(name, first, values),
+        }
     }
 }

@@ -4,7 +4,7 @@ use crate::flags::declaration::{accepted, declare_flags, refused};
 use crate::flags::kind::INTEGER;
 use crate::flags::kind::Kind::*;
 
-const QUANTISED: &str = "Leave it out: quantised models are not supported. \
+const QUANTISED: &str = "Leave it out: weights are not held quantised. \
                          Under LoRA the base is sharded in bf16, 2 bytes a weight.";
 const DEEPSPEED: &str =
     "DeepSpeed's own files are not read. Leave it out, and give the stage as --use_deepspeed --zero_stage N.";
@@ -35,7 +35,7 @@ declare_flags! {
         deepspeed_hostfile = refused(Text, "", RUN_ON_EACH_MACHINE);
         deepspeed_exclusion_filter = refused(Text, "", RUN_ON_EACH_MACHINE);
         deepspeed_inclusion_filter = refused(Text, "", RUN_ON_EACH_MACHINE);
-        deepspeed_moe_layer_cls_names = accepted(Text, "", "No supported family has such layers.");
+        deepspeed_moe_layer_cls_names = accepted(Text, "", "Experts are found by the model's family, and sharded like any other weights.");
         megatron_lm_config = refused(Object, "", MEGATRON);
         use_megatron_lm = refused(Switch, "false", MEGATRON);
         megatron_lm_tp_degree = refused(INTEGER, "1", MEGATRON);
