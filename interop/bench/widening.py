@@ -17,7 +17,9 @@ LIBRARY = torch.library.Library("aten", "IMPL")
 
 
 def blocked_mm(a: torch.Tensor, b: torch.Tensor, out: torch.Tensor | None = None) -> torch.Tensor:
-    rows, depth, columns = ([slice(at, at + BLOCK) for at in range(0, size, BLOCK)] for size in (*a.shape, b.shape[1]))
+    # An empty expert's gradient has a depth of zero, which is one block too.
+    sizes = [max(size, 1) for size in (*a.shape, b.shape[1])]
+    rows, depth, columns = ([slice(at, at + BLOCK) for at in range(0, size, BLOCK)] for size in sizes)
     out = a.new_empty(a.shape[0], b.shape[1]) if out is None else out
     for i, j in itertools.product(rows, columns):
         total = a[i, depth[0]].float() @ b[depth[0], j].float()
