@@ -98,9 +98,9 @@ def starting_weights(name: str, initial: torch.Tensor, noise: torch.Tensor) -> t
         # The first head remembers some 200 tokens, and the last forgets within one.
         return torch.linspace(-5, 1.5, len(noise)) + 0.1 * noise
     if ROUTER.search(name):
-        # Of two opposite logits one is positive, so no token chooses the experts in the middle, whose logits are zero.
+        # Of two opposite logits one is positive, so at first no token chooses the expert whose logit is zero.
         pairs = (len(noise) - 1) // 2
-        return 0.1 * torch.cat([noise[:pairs], 0 * noise[pairs:-pairs], -noise[:pairs]])
+        return 0.1 * torch.cat([noise[:pairs], 0 * noise[pairs : pairs + 1], noise[pairs + 1 : -pairs], -noise[:pairs]])
     if name.endswith(("dt_bias", "sinks")) or initial.ndim == 3 and "experts" not in name:
         # A depthwise convolution sums only a few inputs.
         return 0.5 * noise

@@ -12,6 +12,8 @@ T = TypeVar("T")
 KINK_MARGIN = 1e-6
 # How near the last chosen logit of a token may come to the next, as a share of the logits' standard deviation.
 TIE_MARGIN = 1e-5
+# About one draw in two is clear.
+MAX_DRAWS = 40
 
 
 class TooNear(Exception):
@@ -47,7 +49,7 @@ def redraw_until_clear(make: Callable[[int], T], seed: int) -> T:
     hooks = torch.nn.modules.module
     before, after = hooks.register_module_forward_pre_hook, hooks.register_module_forward_hook
     with before(torch.no_grad()(reject_kinks)), after(torch.no_grad()(reject_ties)):
-        while True:
+        for draw in range(MAX_DRAWS):
             with contextlib.suppress(TooNear):
-                return make(seed)
-            seed += 1000
+                return make(seed + 1000 * draw)
+    raise TooNear(f"all of {MAX_DRAWS} draws come near a kink or a tie")

@@ -59,6 +59,8 @@ JOBS = [
     Job("a short convolution", "short convolution"),
     Job("soft caps and norms on the branches", "soft caps", may_fall_back=True),
     Job("per-layer embeddings on two ranks", "per-layer embeddings", flags={"num_processes": 2}, may_fall_back=True),
+    Job("experts on two ranks", "experts", flags={"num_processes": 2, "max_resident_units": 0}),
+    Job("sinks, and experts with biases", "sinks"),
 ]
 
 

@@ -24,11 +24,15 @@ GEMMA3 |= dict(num_hidden_layers=26, num_attention_heads=4, num_key_value_heads=
 # Its last two layers share the keys and values of the first two.
 GEMMA4 = SHALLOW | dict(model_type="gemma4_text", num_hidden_layers=4, num_kv_shared_layers=2, num_attention_heads=8)
 GEMMA4 |= dict(layer_types=["sliding_attention", "full_attention"] * 2, vocab_size_per_layer_input=32000)
+# The reference takes one row at a time, and so has no auxiliary loss.
+EXPERTS: dict[str, Any] = dict(num_local_experts=32, num_experts_per_tok=4, router_aux_loss_coef=0.0)
 CONFIGS = {
     "Qwen3.5-0.8B": QWEN3_5,
     "Gemma-3-1B": GEMMA3,
     "Qwen2.5-1.5B": QWEN,
     "OPT-350m": OPT,
+    # Four of its 48 layers fill one GPU.
+    "Qwen3-30B-A3B": dict(model_type="qwen3_moe", vocab_size=151936, hidden_size=2048, num_hidden_layers=4, head_dim=128),
     # Two of Qwen's blocks, and variants of those that take other kernels.
     "shallow": SHALLOW,
     "heads of 256": SHALLOW | dict(model_type="qwen3", head_dim=256, num_attention_heads=8),
@@ -38,6 +42,8 @@ CONFIGS = {
     "short convolution": SHALLOW | dict(model_type="lfm2", layer_types=["conv", "full_attention"]),
     "soft caps": SHALLOW | dict(model_type="gemma2", sliding_window=300),
     "per-layer embeddings": GEMMA4,
+    "experts": SHALLOW | EXPERTS | dict(model_type="qwen3_moe", moe_intermediate_size=384),
+    "sinks": SHALLOW | EXPERTS | dict(model_type="gpt_oss", intermediate_size=384, head_dim=64),
 }
 SHRUNK = dict(num_hidden_layers=1, vocab_size=1021, hidden_size=192, intermediate_size=256, ffn_dim=256)
 
@@ -65,7 +71,8 @@ def model_folder(check: Check, name: str) -> Path:
         for module, weight in model.named_parameters():
             if module.endswith("k_norm.weight"):
                 weight.data *= len(weight) ** -0.5
-    model.save_pretrained(folder)
+    # The experts stay fused, under the names that their gradients have.
+    model.save_pretrained(folder, save_original_format=False)
     texts = [" ".join(random.Random(0).choices(WORDS, k=4000))]
     make_tokenizer(texts, 512, **FAMILIES[fields["model_type"].removesuffix("_text")].tokenizer).save_pretrained(folder)
     del model

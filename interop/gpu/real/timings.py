@@ -34,7 +34,7 @@ LARGE_STEP = Workload("Qwen2.5-1.5B", accumulation=8, steps=8)
 RAGGED = Workload("Qwen2.5-1.5B", rows=32, ragged=True)
 DELTA_NET = Workload("Qwen3.5-0.8B")
 OURS = [SMALL_STEP, LARGE_STEP, RAGGED, Workload("Qwen2.5-1.5B", lora=True), Workload("OPT-350m")]
-OURS += [DELTA_NET, Workload("Gemma-3-1B")]
+OURS += [DELTA_NET, Workload("Gemma-3-1B"), Workload("Qwen3-30B-A3B")]
 # Each workload comes with whether PyTorch compiles it. The headline comes first, in case time runs out.
 PYTORCH = [(LARGE_STEP, True), (SMALL_STEP, True), (LARGE_STEP, False), (SMALL_STEP, False)]
 
