@@ -91,6 +91,13 @@ class Suite:
         redraw_until_clear(make, self.seed + 2 * list(FAMILIES).index(family) + odd)
         return Case(folder)
 
+    def changed_model(self, family: str, odd: bool, **fields: object) -> Path:
+        """Returns a copy of a case's model, with these fields in its config."""
+        model = shutil.copytree(self.case(family, odd).folder / "model", self.folder / f"changed-{family}")
+        config = json.loads((model / "config.json").read_text())
+        (model / "config.json").write_text(json.dumps(config | fields))
+        return model
+
     def start(self, command: Callable[[Path], list[str]], env: Mapping[str, str]) -> Finished:
         folder = Path(tempfile.mkdtemp(dir=self.folder))
         trace = folder / "trace"
@@ -230,9 +237,7 @@ def resident(suite: Suite) -> None:
 
 def dropout(suite: Suite) -> None:
     """With the CPU's masks the numbers are the CPU's, within the fp32 bounds; other masks move them far more."""
-    model = shutil.copytree(suite.case("gpt2", True).folder / "model", suite.folder / "with-dropout")
-    config = json.loads((model / "config.json").read_text())
-    (model / "config.json").write_text(json.dumps(config | {"resid_pdrop": 0.2, "embd_pdrop": 0.1, "attn_pdrop": 0.1}))
+    model = suite.changed_model("gpt2", True, resid_pdrop=0.2, embd_pdrop=0.1, attn_pdrop=0.1)
 
     def steps(ranks: int, **flags: object) -> list[dict[str, float]]:
         return logged_steps(
@@ -286,6 +291,8 @@ def counts(suite: Suite) -> None:
     """The cost model, which computes nothing, counts what a step really launches, moves and communicates."""
     rows = write_ids(suite.folder / "even.jsonl", [48] * 24)
     long_rows = write_ids(suite.folder / "long.jsonl", [129] * 24)
+    # The cost model takes routing to be even, as it is where every token chooses every expert.
+    even_routing = suite.changed_model("gpt_oss", False, num_experts_per_tok=12)
     for run in (
         GpuRun("qwen2"),
         GpuRun("qwen3", ranks=2, flags={"micro_batch_tokens": 200}),
@@ -294,7 +301,7 @@ def counts(suite: Suite) -> None:
         GpuRun("qwen3_5", flags={"dataset_name": long_rows}),
         GpuRun("gemma4", ranks=2, flags={"micro_batch_tokens": 200}),
         GpuRun("lfm2"),
-        GpuRun("gpt_oss", ranks=2, flags={"micro_batch_tokens": 200}),
+        GpuRun("gpt_oss", ranks=2, flags={"micro_batch_tokens": 200, "model_name_or_path": even_routing}),
     ):
         run.bf16, run.flags = True, {"dataset_name": rows, "logging_steps": 100, **run.flags}
         run.env = {"GPU_SIM_FAULT": "is-an-h100"}

@@ -30,7 +30,8 @@ def mean_loss(model: Any, rows: list[list[int]]) -> torch.Tensor:
     config = model.config.get_text_config()
     coefficient = getattr(config, "router_aux_loss_coef", 0)
     options = dict(output_router_logits=True) if coefficient else {}
-    total, router_logits = torch.zeros((), dtype=torch.float64), []
+    total = torch.zeros((), dtype=torch.float64)
+    router_logits: list[torch.Tensor] = []
     for row in map(torch.tensor, rows):
         output = model(input_ids=row[None], use_cache=False, **options)
         total = total + torch.nn.functional.cross_entropy(output.logits[0, :-1], row[1:], reduction="sum")

@@ -32,7 +32,9 @@ CONFIGS = {
     "Qwen2.5-1.5B": QWEN,
     "OPT-350m": OPT,
     # Four of its 48 layers fill one GPU.
-    "Qwen3-30B-A3B": dict(model_type="qwen3_moe", vocab_size=151936, hidden_size=2048, num_hidden_layers=4, head_dim=128),
+    "Qwen3-30B-A3B": dict(
+        model_type="qwen3_moe", vocab_size=151936, hidden_size=2048, num_hidden_layers=4, head_dim=128
+    ),
     # Two of Qwen's blocks, and variants of those that take other kernels.
     "shallow": SHALLOW,
     "heads of 256": SHALLOW | dict(model_type="qwen3", head_dim=256, num_attention_heads=8),

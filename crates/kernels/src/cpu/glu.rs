@@ -43,8 +43,9 @@ fn for_each_row(cpu: &Cpu, op: WeightedGlu, visit: impl Fn(usize, f32, RawRow, R
     let ([x, out], all) = ([op.x, op.out].map(RawMatrix::of), op.rows_on_host());
     let weights = RawMatrix::of(op.weights).row::<f32>(0);
     cpu.threads.parallel_ranges(all.len(), rows_per_task(x.cols), |_, rows| {
-        for row in all.start + rows.start..all.start + rows.end {
-            visit(row, weights[row], x.raw_row(row), out.raw_row(row));
+        let rows = all.start + rows.start..all.start + rows.end;
+        for (row, &weight) in rows.clone().zip(&weights[rows]) {
+            visit(row, weight, x.raw_row(row), out.raw_row(row));
         }
     })
 }

@@ -47,7 +47,7 @@ fn the_auxiliary_loss_and_the_load_do_not_depend_on_how_a_step_is_split() {
 #[test]
 fn the_flag_replaces_the_configs_coefficient() {
     let sandbox = Sandbox::new();
-    for (family, own) in [("gpt_oss", 0.3), ("gemma4_moe", 0.0)] {
+    for (family, own) in [("gpt_oss", 0.05), ("gemma4_moe", 0.0)] {
         let first = |out: &str, flags: &str| {
             let out = format!("{family}-{out}");
             sandbox.sft(family, JOB).words(EVALUATED).flag("output_dir", &out).words(flags).succeeds();

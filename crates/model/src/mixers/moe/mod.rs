@@ -27,6 +27,7 @@ pub(crate) struct Moe {
     shared: Option<Shared>,
 }
 
+#[expect(clippy::large_enum_variant, reason = "a layer has one")]
 enum Shared {
     Gated(SharedExpert),
     Normed { mlp: Mlp, mlp_norms: Sandwich, expert_norms: Sandwich },
@@ -39,6 +40,7 @@ pub(crate) struct Saved {
     shared: Option<SharedSaved>,
 }
 
+#[expect(clippy::large_enum_variant, reason = "a layer saves one")]
 enum SharedSaved {
     Gated(shared_expert::Saved),
     Normed { mlp: mlp::Saved, mlp_norms: [norm::Saved; 2], expert_norms: [norm::Saved; 2] },

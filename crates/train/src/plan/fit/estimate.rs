@@ -3,6 +3,7 @@
 use anyhow::Result;
 use cuda::Cost;
 use fsdp::Purpose;
+use kernels::Tensor;
 use serde::Serialize;
 
 use super::dry_rank::{self, MAX_DRY_RUN_TOKENS};
@@ -28,17 +29,20 @@ impl Workload<'_> {
         let rounds = self.rounds(choices.micro_batch_tokens).max(tokens.div_ceil(MAX_DRY_RUN_TOKENS));
         let ids = rank.tokens(tokens.div_ceil(rounds));
         let micro_batch = dry_rank::micro_batch(&ids, length, target_share, true);
+        let has_aux_loss = self.decoder.spec.has_aux_loss();
+        let read =
+            |stats: Option<&Tensor>| stats.map_or(Ok(()), |stats| rank.model.device.download(stats, &mut []));
         let run = |purpose| {
             let batch = rank.model.upload(&micro_batch)?;
             let forward = rank.model.forward(&batch, purpose)?;
             let router_stats = forward.router_stats();
-            let stats = forward.backward(&micro_batch, 1.0)?;
-            router_stats
-                .iter()
-                .chain([&stats])
-                .try_for_each(|stats| rank.model.device.download(stats, &mut []))
+            if has_aux_loss && matches!(purpose, Purpose::Training { accumulate: false, .. }) {
+                read(router_stats.as_ref())?;
+            }
+            read(Some(&forward.backward(&micro_batch, 1.0)?))?;
+            read(router_stats.as_ref())
         };
-        let count_choices = || rank.model.route(&rank.model.upload(&micro_batch)?);
+        let count_choices = || read(rank.model.route(&rank.model.upload(&micro_batch)?)?.as_ref());
 
         // Frozen units that stay gathered cost something only in a run's first step.
         if choices.resident_units > 0 {
@@ -46,7 +50,7 @@ impl Workload<'_> {
             rank.optimizer_step()?;
         }
         gpu.take_cost();
-        if rounds > 1 && self.decoder.spec.has_aux_loss() {
+        if rounds > 1 && has_aux_loss {
             // Resident units are gathered only by the first of these passes.
             count_choices()?;
             if rounds > 2 {
@@ -61,7 +65,11 @@ impl Workload<'_> {
             run(Purpose::Training { accumulate: true, is_last: true })?;
         }
         rank.optimizer_step()?;
-        self.dry_group(Some(gpu), &rank.comm_memory, self.ranks, self.ranks).barrier()?;
+        // The host sums the metrics over the ranks, the experts' load, and the counts for an auxiliary loss.
+        let sums =
+            1 + usize::from(self.decoder.spec.experts_and_top_k().is_some()) + usize::from(has_aux_loss);
+        let world = self.dry_group(Some(gpu), &rank.comm_memory, self.ranks, self.ranks);
+        (0..sums).try_for_each(|_| world.barrier())?;
 
         let cost = gpu.take_cost();
         let step_seconds = cost.seconds.total();
