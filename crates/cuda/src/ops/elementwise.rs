@@ -40,7 +40,7 @@ pub(super) fn gather_rows(
     launch!(
         queue,
         gather_rows { n, table, addend, out }[grid](
-            Argument::moving(table, out.len()),
+            Argument::moving(table, out.len().min(table.len())),
             indices,
             addend,
             out,

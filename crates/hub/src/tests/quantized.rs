@@ -1,6 +1,8 @@
 //! Quantised and joined tensors. `interop/checks/experts.py` compares whole models with transformers'.
 
 use anyhow::Result;
+use proptest::prelude::*;
+use proptest::test_runner::RngSeed;
 use safetensors::Dtype::{self as ElementType, F8_E4M3, F32, U8};
 use safetensors::tensor::TensorView;
 use serde_json::{Value, json};
@@ -117,4 +119,19 @@ fn parts_are_joined_in_the_order_given() {
     assert_refused(join("all", ["9", "10", "12"], [1, 2]), "`12`");
     assert_refused(join("all", ["9", "10", "11"], [2, 1]), "`9` has the shape [1, 2], not [2, 1]");
     assert_refused(join("9", ["9", "10", "11"], [1, 2]), "both whole and in parts");
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(0), ..ProptestConfig::default() })]
+
+    #[test]
+    fn fp8_scales_of_any_shape_are_refused_or_cover_every_weight(
+        shape in prop::collection::vec(0..5usize, 0..4),
+        of_scales in prop::collection::vec(0..3usize, 0..4),
+    ) {
+        let [ones, twos] = [(&shape, 0x38), (&of_scales, 128)].map(|(shape, byte)| vec![byte; shape.iter().product()]);
+        if let Ok(weights) = open(fp8(), &[("w", F8_E4M3, &shape, &ones), ("w_scale_inv", U8, &of_scales, &twos)]) {
+            prop_assert_eq!(whole(&weights, "w"), vec![2.0; ones.len()]);
+        }
+    }
 }
