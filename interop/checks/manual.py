@@ -12,6 +12,7 @@ from standins.wandb.rig import StandIn
 from support.harness import BINARY, FIXTURES, REPOSITORY, Tally, run, scratch
 
 MODELS = ["HuggingFaceTB/SmolLM2-135M-Instruct", "facebook/opt-350m", "Qwen/Qwen2.5-1.5B", "Qwen/Qwen2.5-7B"]
+MODELS += ["openai/gpt-oss-20b"]
 TEMPLATE = (
     "{% for m in messages %}{{ m.role }}: {{ m.content }}{{ eos_token }}{% endfor %}"
     "{% if add_generation_prompt %}assistant: {% endif %}"

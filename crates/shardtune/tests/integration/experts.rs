@@ -19,27 +19,26 @@ fn tensor_names(sandbox: &Sandbox, folder: &str) -> Vec<String> {
     Weights::open(&files).unwrap().names().map(str::to_owned).collect()
 }
 
-/// On five ranks, a step of four rows leaves one idle. The last row goes on past its one target.
+/// The rows pack into two. Of their five documents one goes on past its only target, and one has none, so that some
+/// micro-batches have no target. On six ranks, one is idle.
 #[test]
 fn the_auxiliary_loss_and_the_load_do_not_depend_on_how_a_step_is_split() {
     let sandbox = Sandbox::new();
-    let row = |tokens: std::ops::Range<u32>| json!({"input_ids": Vec::from_iter(tokens)}).to_string();
+    let row = |tokens: std::ops::Range<u32>| json!({"input_ids": Vec::from_iter(tokens)});
     let short_answer = json!({"input_ids": [5, 6, 7, 8, 9], "labels": [-100, 6, -100, -100, -100]});
-    sandbox.write("rows.jsonl", [row(10..40), row(50..57), row(60..81), short_answer.to_string()].join("\n"));
+    let no_answer = json!({"input_ids": [90, 91, 92], "labels": [-100, -100, -100]});
+    let rows = [row(10..40), row(50..57), row(60..81), short_answer, no_answer];
+    sandbox.write("rows.jsonl", rows.map(|row| row.to_string()).join("\n"));
     let train = |out: &str, flags: &str| {
-        sandbox
-            .sft("qwen3_moe", JOB)
-            .words("--dataset_name rows.jsonl")
-            .flag("output_dir", out)
-            .words(flags)
-            .succeeds();
-        let keys = ["loss", "grad_norm", "aux_loss", "expert_max_load", "expert_idle_share"];
+        let job = sandbox.sft("qwen3_moe", JOB).words("--dataset_name rows.jsonl --packing");
+        job.flag("output_dir", out).words(flags).succeeds();
+        let keys = ["num_tokens", "loss", "grad_norm", "aux_loss", "expert_max_load", "expert_idle_share"];
         keys.map(|key| sandbox.logged(out, key)).concat()
     };
     let whole = train("whole", "");
-    assert_eq!(whole.len(), 10);
+    assert_eq!((whole.len(), whole[0]), (12, f64::from(30 + 7 + 21 + 5 + 3)));
     assert_close(&train("split", "--micro_batch_tokens 1 --activation_checkpointing"), &whole);
-    assert_close(&train("five", "--num_processes 5"), &whole);
+    assert_close(&train("six", "--num_processes 6"), &whole);
     let replicated = "--num_processes 2 --micro_batch_tokens 1 --fsdp_sharding_strategy NO_SHARD";
     assert_close(&train("replicated", replicated), &whole);
 }
