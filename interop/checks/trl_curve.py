@@ -56,8 +56,9 @@ def check(family: str, folder: Path, tally: Tally) -> None:
     pairs = list(zip(logged_steps(output), train_with_trl(model, tokenizer, texts, flags), strict=True))
     loss = max(abs(ours["loss"] - theirs["loss"]) for ours, theirs in pairs)
     norm = max(relative(ours["grad_norm"], theirs["grad_norm"]) for ours, theirs in pairs)
-    # Only a mixture of experts has the key. TRL leaves it out where the coefficient is zero.
-    aux_loss = max(abs(ours["aux_loss"] - theirs["aux_loss"]) if "aux_loss" in theirs else 0 for ours, theirs in pairs)
+    # TRL leaves the key out where the coefficient is zero, and logs 0 for a Granite without experts.
+    balanced = [(ours, theirs) for ours, theirs in pairs if theirs.get("aux_loss")]
+    aux_loss = max((abs(ours["aux_loss"] - theirs["aux_loss"]) for ours, theirs in balanced), default=0)
     update, where = worst_update(case, exported, model)
     holds = max(loss, aux_loss) <= LOSS_BOUND and norm <= BOUNDS["grad_norm"][0]
     losses = f"loss {loss:.1e}" + (f"; aux_loss {aux_loss:.1e}" if aux_loss else "")

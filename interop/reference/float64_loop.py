@@ -28,7 +28,9 @@ def mean_loss(model: Any, rows: list[list[int]]) -> torch.Tensor:
     """Returns the next-token cross-entropy, averaged over all targets, plus the auxiliary loss of all rows together.
     Rows run singly, so nothing is padded."""
     config = model.config.get_text_config()
-    coefficient = getattr(config, "router_aux_loss_coef", 0)
+    # Granite's config has a coefficient even where it has no experts.
+    has_experts = any(type(module).__name__.endswith("Router") for module in model.modules())
+    coefficient = getattr(config, "router_aux_loss_coef", 0) if has_experts else 0
     options = dict(output_router_logits=True) if coefficient else {}
     total = torch.zeros((), dtype=torch.float64)
     router_logits: list[torch.Tensor] = []
