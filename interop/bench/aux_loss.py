@@ -13,6 +13,8 @@ from typing import Any
 import torch
 import transformers as hf
 
+from reference.loading import is_router
+
 MICRO_BATCHES, ROWS, LENGTH = 4, 2, 512
 
 
@@ -20,7 +22,7 @@ MICRO_BATCHES, ROWS, LENGTH = 4, 2, 512
 def route(model: Any, ids: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
     """Returns the routers' inputs and probabilities, both [layers, tokens, ...], and each expert's count of choices."""
     seen: list[tuple[torch.Tensor, ...]] = []
-    routers = [module for module in model.modules() if type(module).__name__.endswith("Router")]
+    routers = filter(is_router, model.modules())
     hooks = [router.register_forward_hook(lambda _, x, out: seen.append((x[0], out[0], out[2]))) for router in routers]
     model.model(ids)
     for hook in hooks:

@@ -14,11 +14,12 @@ import torch
 import transformers as hf
 from safetensors.torch import load_file, save_file
 
+from checks import model_files
 from reference.check_case import load
 from reference.families import FAMILIES
 from reference.loading import from_pretrained
 from reference.make_case import make_tokenizer, write_model
-from support.harness import BINARY, Tally, run, run_seed, scratch, sft, write_texts
+from support.harness import BINARY, Tally, run, run_seed, scratch, write_texts
 
 Tensors = dict[str, torch.Tensor]
 WEIGHTS = "model.safetensors"
@@ -36,9 +37,7 @@ def write_source(name: str, folder: Path, **changes: Any) -> None:
 
 def pass_through(source: Path, out: Path, dtype: str, **flags: object) -> None:
     """Three ranks cut the experts and the blocks of scales at odd places. Their update of zero may turn -0 into 0."""
-    data = write_texts(source.parent / "train.jsonl", TEXTS)
-    sft(num_processes=3, model_name_or_path=source, dataset_name=data, output_dir=out, dtype=dtype, max_length=48,
-        learning_rate=0, max_steps=1, save_strategy="no", **flags)  # fmt: skip
+    model_files.pass_through(source, write_texts(source.parent / "train.jsonl", TEXTS), out, dtype, **flags)
 
 
 def merge_through(source: Path, out: Path, dtype: str) -> None:

@@ -46,9 +46,9 @@ FORMATS: dict[str, Callable[[Any, Path], None]] = {
 }
 
 
-def pass_through(model: Path, data: Path, out: Path, dtype: str = "float32") -> None:
+def pass_through(model: Path, data: Path, out: Path, dtype: str = "float32", **flags: object) -> None:
     sft(num_processes=3, model_name_or_path=model, dataset_name=data, output_dir=out, dtype=dtype, max_length=48,
-        learning_rate=0, max_steps=1, logging_steps=1, save_strategy="no")  # fmt: skip
+        learning_rate=0, max_steps=1, logging_steps=1, save_strategy="no", **flags)  # fmt: skip
 
 
 def check_weights(case: Path, form: str, stored: str, exported: str, folder: Path, tally: Tally) -> None:

@@ -10,6 +10,8 @@ import torch
 import transformers as hf
 from transformers.models.qwen3_moe.modeling_qwen3_moe import load_balancing_loss_func
 
+from reference.loading import is_router
+
 
 @contextlib.contextmanager
 def without_float32_casts() -> Iterator[None]:
@@ -29,7 +31,7 @@ def mean_loss(model: Any, rows: list[list[int]]) -> torch.Tensor:
     Rows run singly, so nothing is padded."""
     config = model.config.get_text_config()
     # Granite's config has a coefficient even where it has no experts.
-    has_experts = any(type(module).__name__.endswith("Router") for module in model.modules())
+    has_experts = any(map(is_router, model.modules()))
     coefficient = getattr(config, "router_aux_loss_coef", 0) if has_experts else 0
     options = dict(output_router_logits=True) if coefficient else {}
     total = torch.zeros((), dtype=torch.float64)

@@ -11,6 +11,10 @@ def is_wrapper(config: Any) -> bool:
     return config.get_text_config() is not config
 
 
+def is_router(module: torch.nn.Module) -> bool:
+    return type(module).__name__.endswith("Router")
+
+
 def auto_class(config: Any) -> Any:
     """For some wrappers AutoModelForCausalLM drops the towers, whereas TRL trains and saves the whole model."""
     return hf.AutoModelForImageTextToText if is_wrapper(config) else hf.AutoModelForCausalLM

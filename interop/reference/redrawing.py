@@ -6,6 +6,8 @@ from typing import Any, TypeVar
 
 import torch
 
+from reference.loading import is_router
+
 T = TypeVar("T")
 
 # How near an activation may come to a kink. One that crosses it moves the gradient norm by about 1e-4.
@@ -34,11 +36,10 @@ def reject_kinks(module: Any, inputs: tuple[torch.Tensor, ...]) -> None:
 
 
 def reject_ties(module: torch.nn.Module, _: Any, output: Any) -> None:
-    name = type(module).__name__
-    if name.endswith("Router"):
+    if is_router(module):
         scores, _, chosen = output
         # Gemma's router returns probabilities.
-        logits = scores.log() if name.startswith("Gemma") else scores
+        logits = scores.log() if type(module).__name__.startswith("Gemma") else scores
         best = logits.topk(chosen.shape[-1] + 1).values
         if (best[:, -2] - best[:, -1]).min() < TIE_MARGIN * logits.std(-1).mean():
             raise TooNear

@@ -13,7 +13,9 @@ use super::{Tensor, split_over_tensors};
 /// An MXFP4 block has this many elements, two to a byte, and one scale.
 const MXFP4_BLOCK: usize = 32;
 const E2M1: [f32; 16] = [0., 0.5, 1., 1.5, 2., 3., 4., 6., -0., -0.5, -1., -1.5, -2., -3., -4., -6.];
-/// The value of each code, by the byte of its scale.
+/// The value of each FP8 code.
+static E4M3: LazyLock<[f32; 256]> = LazyLock::new(|| std::array::from_fn(|byte| e4m3(byte as u8)));
+/// The value of each MXFP4 code, by the byte of its scale.
 static SCALED_E2M1: LazyLock<[[f32; 16]; 256]> = LazyLock::new(|| {
     std::array::from_fn(|scale| E2M1.map(|value| (f64::from(value) * power_of_two(scale as u8)) as f32))
 });
@@ -127,7 +129,7 @@ impl Fp8 {
 
     pub(super) fn read(&self, first: usize, out: &mut [f32]) -> Result<()> {
         let ([rows, cols], [block_rows, block_cols]) = (self.matrix, self.block);
-        let table: [f32; 256] = std::array::from_fn(|byte| e4m3(byte as u8));
+        let table = &*E4M3;
         let mut bytes = vec![0; out.len()];
         self.values.read_bytes(first, &mut bytes)?;
         let (mut scales, mut scales_row, mut done) = (vec![0.0; cols.div_ceil(block_cols)], None, 0);

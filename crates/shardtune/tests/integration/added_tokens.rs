@@ -75,7 +75,7 @@ impl Sandbox {
     }
 
     fn eval_losses(&self, out: &str) -> Vec<f64> {
-        self.events_of(out, "log").iter().filter_map(|log| log["metrics"]["eval_loss"].as_f64()).collect()
+        self.logged(out, "eval_loss")
     }
 
     fn trainable_tokens(&self, out: &str) -> Value {

@@ -21,11 +21,8 @@ pub(crate) fn check_metric(options: &Options, inputs: &Inputs, objective: &dyn O
     let by_source =
         eval.sources.iter().filter(|_| eval.sources.len() > 1).map(|source| format!("{source}_loss"));
     let derived = objective.derived_metrics(0.0).into_iter().map(|(name, _)| name);
-    let averaged = objective
-        .metrics()
-        .iter()
-        .chain(experts::metrics(&read_spec(&inputs.files)?))
-        .map(|metric| metric.name);
+    let averaged =
+        experts::all_metrics(objective, &read_spec(&inputs.files)?).into_iter().map(|metric| metric.name);
     let overall = ["loss"].into_iter().chain(derived).chain(averaged).map(str::to_owned);
     let known: Vec<String> = overall.chain(by_source).map(|name| format!("eval_{name}")).collect();
     ensure!(

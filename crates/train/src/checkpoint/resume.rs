@@ -217,9 +217,8 @@ impl Checkpoints<'_> {
         record: &mut Record,
         recipe: &Recipe,
     ) -> Result<Option<String>> {
-        let metrics = self.plan.objective.metrics().iter().chain(experts::metrics(&self.plan.decoder.spec));
-        record.progress.keep_metrics(&Vec::from_iter(metrics))?;
         let decoder = &self.plan.decoder;
+        record.progress.keep_metrics(&experts::all_metrics(&*self.plan.objective, &decoder.spec))?;
         let has_adapter = verified.files().any(|file| file == Path::new(ADAPTER_CONFIG));
         if let Some(lora) = self.options.lora.as_ref().filter(|_| has_adapter) {
             adapter::check_unchanged(decoder, lora, &read_json(&verified.dir, ADAPTER_CONFIG)?)?;

@@ -4,7 +4,7 @@ use anyhow::Result;
 use comm::Collectives;
 use model::{ExpertLoad, ModelSpec};
 
-use crate::objective::Metric;
+use crate::objective::{Metric, Objective};
 
 const METRICS: &[Metric] = &[
     Metric { name: "aux_loss", checkpoint_key: "aux_loss" },
@@ -12,9 +12,10 @@ const METRICS: &[Metric] = &[
     Metric { name: "expert_idle_share", checkpoint_key: "expert_idle_share" },
 ];
 
-/// A dense model has none.
-pub(crate) fn metrics(spec: &ModelSpec) -> &'static [Metric] {
-    if spec.experts_and_top_k().is_some() { METRICS } else { &[] }
+/// Returns all metrics that a run averages: the objective's, and then those of any experts.
+pub(crate) fn all_metrics(objective: &dyn Objective, spec: &ModelSpec) -> Vec<&'static Metric> {
+    let of_experts = if spec.experts_and_top_k().is_some() { METRICS } else { &[] };
+    objective.metrics().iter().chain(of_experts).collect()
 }
 
 /// The experts' load over all ranks.

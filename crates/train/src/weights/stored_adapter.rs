@@ -45,11 +45,16 @@ pub(crate) fn listed_tokens(config: &Value) -> BTreeSet<u64> {
     lists.into_iter().filter_map(Value::as_array).flatten().filter_map(Value::as_u64).collect()
 }
 
+/// Returns an adapter's name, under `naming`, for what PEFT or the model would now call `name`.
+fn stored_name(naming: Naming, decoder: &Decoder, name: &str) -> String {
+    format!("{PEFT_PREFIX}{}", naming.rename(&decoder.spec, name.trim_start_matches(PEFT_PREFIX)))
+}
+
 /// Returns what the names of the embedding's tensors begin with, and those of the head's.
 fn table_prefixes(decoder: &Decoder, naming: Naming) -> [String; 2] {
     let embedding = decoder.vocabulary_tables().next().map(|index| decoder.parameters[index].name.as_str());
     [embedding.unwrap_or_default(), HEAD_WEIGHT]
-        .map(|name| format!("{PEFT_PREFIX}{}", naming.rename(&decoder.spec, name).trim_end_matches("weight")))
+        .map(|name| stored_name(naming, decoder, name).trim_end_matches("weight").to_owned())
 }
 
 /// Returns the naming under which most of an adapter's tensors lie in a module of the model.
@@ -58,8 +63,7 @@ fn find_naming(weights: &Weights, decoder: &Decoder) -> Naming {
         let of_base = decoder.parameters.iter().filter(|parameter| parameter.is_of_base());
         let modules =
             of_base.map(|parameter| parameter.module()).chain([HEAD_WEIGHT.trim_end_matches(".weight")]);
-        let modules: HashSet<String> =
-            modules.map(|module| format!("{PEFT_PREFIX}{}", naming.rename(&decoder.spec, module))).collect();
+        let modules: HashSet<String> = modules.map(|module| stored_name(*naming, decoder, module)).collect();
         let is_inside = |name: &&str| name.match_indices('.').any(|(end, _)| modules.contains(&name[..end]));
         Reverse(weights.names().filter(is_inside).count())
     };
@@ -112,14 +116,12 @@ impl StoredAdapter {
 
     fn match_tensors(&mut self, decoder: &Decoder, tied: bool) -> Result<()> {
         for adapter in &decoder.adapters {
-            let name = |index: usize| {
-                format!("{PEFT_PREFIX}{}", self.naming.rename(&decoder.spec, &decoder.parameters[index].name))
-            };
+            let name = |index: usize| stored_name(self.naming, decoder, &decoder.parameters[index].name);
             let separate = experts::join_adapter(&mut self.weights, (decoder, adapter), name)?;
             self.separate.extend(separate.map(|separate| (adapter.b, separate)));
         }
         let mut tensors = decoder.saved_tensors();
-        tensors.iter_mut().for_each(|(name, _)| *name = self.stored_name(decoder, name));
+        tensors.iter_mut().for_each(|(name, _)| *name = stored_name(self.naming, decoder, name));
         let buffers = (0..decoder.parameters.len()).filter(|&index| decoder.parameters[index].is_buffer());
         tensors.extend(buffers.filter_map(|index| Some((self.find_frozen(decoder, index)?, index))));
         tensors.extend(self.frozen_tables(decoder, tied));
@@ -153,13 +155,8 @@ impl StoredAdapter {
         Ok(())
     }
 
-    /// Returns this adapter's name for the tensor that PEFT would now call `name`.
-    fn stored_name(&self, decoder: &Decoder, name: &str) -> String {
-        format!("{PEFT_PREFIX}{}", self.naming.rename(&decoder.spec, name.trim_start_matches(PEFT_PREFIX)))
-    }
-
     fn find_frozen(&self, decoder: &Decoder, index: usize) -> Option<String> {
-        Some(self.stored_name(decoder, &decoder.peft_name(index)))
+        Some(stored_name(self.naming, decoder, &decoder.peft_name(index)))
             .filter(|name| self.weights.shape(name).is_some())
     }
 
