@@ -10,7 +10,7 @@ use crate::options::{Lora, LoraField, Options};
 use crate::values::FlagValues;
 
 /// Returns the flags that describe an adapter, and so mean nothing in full fine-tuning.
-pub fn lora_flags() -> [&'static Flag; 8] {
+pub fn lora_flags() -> [&'static Flag; 9] {
     [
         key::lora_r,
         key::lora_alpha,
@@ -19,6 +19,7 @@ pub fn lora_flags() -> [&'static Flag; 8] {
         key::lora_target_parameters,
         key::lora_modules_to_save,
         key::use_rslora,
+        key::use_dora,
         key::lora_trainable_token_indices,
     ]
 }
@@ -39,6 +40,7 @@ pub(crate) fn lora(values: &FlagValues) -> Result<Option<Lora>> {
         field(values, key::lora_target_parameters, "target_parameters"),
         field(values, key::lora_modules_to_save, "modules_to_save"),
         field(values, key::use_rslora, "use_rslora"),
+        field(values, key::use_dora, "use_dora"),
     ];
     // An existing adapter has its own config, which a flag's default must not contradict.
     let fields = fields.into_iter().filter(|(is_given, _)| adapter.is_none() || *is_given);

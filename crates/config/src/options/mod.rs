@@ -18,6 +18,8 @@ pub struct Options {
     pub model: Model,
     /// `None` tunes every weight.
     pub lora: Option<Lora>,
+    pub freezing: Freezing,
+    pub loss: Loss,
     pub data: DataOptions,
     pub batch: Batch,
     pub length: Length,
@@ -83,6 +85,48 @@ pub struct Model {
     pub export_dtype: ExportDtype,
     /// `None` keeps that of the model's config.
     pub router_aux_loss_coef: Option<f64>,
+    /// `None` holds the weights as the model's files have them.
+    pub quantization: Option<Quantization>,
+}
+
+/// How bitsandbytes would hold the frozen weights under an adapter.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Quantization {
+    FourBit { values: FourBitType, nested: bool },
+    Int8,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum FourBitType {
+    Nf4,
+    Fp4,
+}
+
+/// The regular expressions that choose the parameters of a partial fine-tune.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Freezing {
+    pub frozen: Vec<String>,
+    /// If there are any, a parameter that matches none is frozen too.
+    pub unfrozen: Vec<String>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Loss {
+    pub kind: LossType,
+    /// In [0, 1).
+    pub label_smoothing: f64,
+    /// 0 adds no noise.
+    pub neftune_alpha: f64,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum LossType {
+    #[default]
+    #[serde(alias = "chunked_nll")]
+    Nll,
+    Dft,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -170,8 +214,10 @@ impl Length {
 /// The values of `--optim`. `train` makes an optimizer for each, in `choose_optimizer`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum OptimizerName {
-    #[serde(rename = "adamw_torch", alias = "adamw_torch_fused")]
+    #[serde(rename = "adamw_torch", alias = "adamw_torch_fused", alias = "paged_adamw_32bit")]
     AdamW,
+    #[serde(rename = "adamw_8bit", alias = "adamw_bnb_8bit", alias = "paged_adamw_8bit")]
+    AdamW8bit,
 }
 
 /// The optimizer, its hyperparameters, and gradient clipping.

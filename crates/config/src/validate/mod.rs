@@ -1,5 +1,6 @@
 //! Reads the flags into a [`JobConfig`], and checks the rules that involve more than one flag.
 
+mod method;
 pub mod notes;
 pub mod placement;
 #[cfg(test)]
@@ -42,6 +43,8 @@ impl JobConfig {
         let mut options = Options {
             model: model(values)?,
             lora: peft::lora(values)?,
+            freezing: method::freezing(values)?,
+            loss: method::loss(values)?,
             data: data(values)?,
             batch: batch(values)?,
             length: length(values)?,
@@ -114,6 +117,7 @@ fn model(values: &FlagValues) -> Result<Model> {
         revision: values.get(key::model_revision),
         export_dtype: values.get(key::dtype),
         router_aux_loss_coef: values.get(key::router_aux_loss_coef),
+        quantization: method::quantization(values)?,
     })
 }
 

@@ -2,7 +2,7 @@
 
 use data::Truncation;
 
-use super::placement;
+use super::{method, placement};
 use crate::compat::{deepspeed, peft};
 use crate::flags::value_types::{DistributedType, MixedPrecision};
 use crate::flags::{self, Flag, Support, key};
@@ -15,6 +15,7 @@ pub fn collect(values: &FlagValues, options: &Options) -> Vec<String> {
     notes.extend(ineffective_flags(values, options));
     notes.extend(deepspeed::note(values, options));
     notes.extend(peft::note(values, options));
+    notes.extend(method::note(values, options));
     notes.extend(placement::note(values));
     notes.extend(options.sinks.trackio().map(|report::TrackioConfig { project, folder }| {
         format!("Trackio's project {project:?} is written to {folder} and to no Space or server; `trackio show` opens it")

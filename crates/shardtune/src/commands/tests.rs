@@ -309,7 +309,7 @@ fn refusals_give_the_flag_the_value_and_the_remedy() {
         ("--fp16", "--fp16 true is refused. Use bf16"),
         ("--mixed_precision fp16", "--mixed_precision fp16 is refused: the choices are no, bf16. Use bf16"),
         ("--optim adafactor", "use --optim adamw_torch"),
-        ("--use_dora --load_in_4bit", "2 flags cannot be used as given:\n  --use_dora true is refused. DoRA"),
+        ("--tpu --use_megatron_lm", "2 flags cannot be used as given:\n  --"),
         ("--max_memory 24", "such as 16GB"),
         ("--num_machines 2 --num_processes 3", "a multiple of --num_machines 2"),
         ("--num_machines 2 --machine_rank 2", "count from 0"),

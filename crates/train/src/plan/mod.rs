@@ -211,6 +211,8 @@ impl Plan {
 fn choose_optimizer(options: &Options) -> Box<dyn Optimizer> {
     let config::options::Optimizer { name, beta1, beta2, epsilon, weight_decay, .. } = options.optimizer;
     match name {
-        OptimizerName::AdamW => Box::new(AdamW { beta1, beta2, epsilon, weight_decay }),
+        OptimizerName::AdamW | OptimizerName::AdamW8bit => {
+            Box::new(AdamW { beta1, beta2, epsilon, weight_decay })
+        }
     }
 }

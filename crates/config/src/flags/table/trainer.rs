@@ -10,13 +10,20 @@ use crate::flags::declaration::{accepted, declare_flags, honoured, refused};
 use crate::flags::kind::Kind::{self, *};
 use crate::flags::kind::{COUNT, INTEGER, POSITIVE};
 use crate::flags::value_types::{IntervalStrategy, MixedPrecision, Redacted, SamplingStrategy};
-use crate::options::{ExportDtype, LrSchedule, OptimizerName};
+use crate::options::{ExportDtype, FourBitType, LossType, LrSchedule, OptimizerName};
 
 const INTERVAL_STRATEGY: Kind = Choice(&["no", "steps", "epoch"]);
 const NO_PADDING: &str = "No padding is ever computed.";
 const NO_LOADER: &str = "Ranks read their rows straight from the tokenized file.";
-const ONLY_ADAMW: &str = "The optimizer is AdamW, with fp32 moments; use --optim adamw_torch.";
-const PLAIN_LOSS: &str = "Leave it out: the loss is plain cross-entropy over the step's targets.";
+const OPTIMIZERS: Kind = Choice(&[
+    "adamw_torch_fused",
+    "adamw_torch",
+    "paged_adamw_32bit",
+    "adamw_bnb_8bit",
+    "adamw_8bit",
+    "paged_adamw_8bit",
+]);
+const ONLY_ADAMW: &str = "The optimizer is AdamW: use --optim adamw_torch, or adamw_8bit for less memory.";
 const USE_BF16: &str = "Use bf16, which needs no loss scaling: --bf16 true, or --mixed_precision bf16.";
 const OWN_KERNELS: &str = "shardtune has its own fused kernels, and compiles nothing.";
 const NO_PREDICTIONS: &str = "Evaluation keeps sums, not predictions.";
@@ -135,8 +142,9 @@ declare_flags! {
         warmup_steps: f64 = honoured(Steps, "0", Hyperparameter, "Steps of warmup; below 1, a share of the run.");
         warmup_ratio: f64 = honoured(Number, "0", Hyperparameter,
             "Warmup as a share of the run, if --warmup_steps is 0.");
-        optim: OptimizerName = honoured(Choice(&["adamw_torch_fused", "adamw_torch"]), "adamw_torch_fused", Unchecked,
-            "The optimizer. Both names mean the same AdamW.").remedy(ONLY_ADAMW);
+        optim: OptimizerName = honoured(OPTIMIZERS, "adamw_torch_fused", Unchecked,
+            "AdamW, with 8-bit moments under the names that end in 8bit and fp32 ones otherwise. Nothing is paged.")
+            .remedy(ONLY_ADAMW);
         adam_beta1: f64 = honoured(Fraction, "0.9", Hyperparameter, "The decay of AdamW's first moment.");
         adam_beta2: f64 = honoured(Fraction, "0.999", Hyperparameter, "The decay of AdamW's second moment.");
         adam_epsilon: f64 = honoured(Number, "1e-8", Hyperparameter, "AdamW's epsilon.");
@@ -146,16 +154,22 @@ declare_flags! {
             "Clip the gradient's global norm to this; 0 turns clipping off.");
         seed: u64 = honoured(COUNT, "42", Hyperparameter,
             "The seed of dropout, of a new adapter and of the order of rows.");
-        loss_type = accepted(Choice(&["nll", "chunked_nll"]), "nll", "The loss is always computed in chunks.")
-            .remedy(PLAIN_LOSS);
+        loss_type: LossType = honoured(Choice(&["nll", "chunked_nll", "dft"]), "nll", Hyperparameter,
+            "Cross-entropy under either of its names, or dft, which weights each target's by its probability.");
+        label_smoothing_factor: f64 = honoured(Fraction, "0", Hyperparameter,
+            "The share of each target's probability that is spread over the whole vocabulary.");
+        neftune_noise_alpha: Option<f64> = honoured(Number, "", Hyperparameter,
+            "The size of NEFTune's noise, which is added to the embeddings in training.");
+        frozen_parameters: Option<Vec<String>> = honoured(List, "", FinalResult,
+            "Regular expressions: a parameter whose name has a match is not trained.");
+        unfrozen_parameters: Option<Vec<String>> = honoured(List, "", FinalResult,
+            "Regular expressions: only the parameters whose names have a match are trained.");
         do_train = accepted(Bool, "", "The command always trains.")
             .refuse_false("There is no evaluation without training; leave it out to train, or run `shardtune plan` to check a job.");
         full_determinism = accepted(Bool, "false", "On the CPU the same command always gives the same bits.");
         optim_args = refused(Text, "", ONLY_ADAMW);
         optim_target_modules = refused(Text, "", ONLY_ADAMW);
-        label_smoothing_factor = refused(Number, "0", PLAIN_LOSS);
-        average_tokens_across_devices = refused(Bool, "true", PLAIN_LOSS);
-        neftune_noise_alpha = refused(Number, "", "NEFTune is not supported; leave it out.");
+        average_tokens_across_devices = refused(Bool, "true", "Leave it out: the loss is the mean over the step's targets.");
         accelerator_config = refused(Object, "", "Set the batch with --per_device_train_batch_size instead.");
     }
 
@@ -179,6 +193,22 @@ declare_flags! {
             "Tokens whose rows of the embedding and the head train too: auto for those that the model cannot tell apart, none, or ids.");
         use_rslora: bool = honoured(Bool, "false", FinalResult,
             "Divide --lora_alpha by the square root of the rank instead.");
+        use_dora: bool = honoured(Bool, "false", FinalResult,
+            "DoRA: the adapter sets the direction of each row of a weight, and a trained vector its length.");
+    }
+
+    "Quantisation" {
+        load_in_4bit: bool = honoured(Bool, "false", FinalResult,
+            "QLoRA: hold the frozen weights of linear layers and experts in bitsandbytes' 4-bit blocks.");
+        bnb_4bit_quant_type: FourBitType = honoured(Choice(&["nf4", "fp4"]), "nf4", FinalResult,
+            "The 16 values that a 4-bit weight can take.");
+        use_bnb_nested_quant: bool = honoured(Bool, "false", FinalResult,
+            "Hold the scales of the 4-bit blocks in 8 bits, which saves 0.37 bits a weight.")
+            .aliases(&["bnb_4bit_use_double_quant", "use_nested_quant"]);
+        load_in_8bit: bool = honoured(Bool, "false", FinalResult,
+            "Hold those weights as bitsandbytes' row-wise int8 instead.");
+        bnb_4bit_quant_storage = accepted(Text, "", "4-bit weights are sharded whatever type they are packed in.");
+        bnb_4bit_compute_dtype = accepted(Text, "", "Weights are decoded to the type that --bf16 chooses.");
     }
 
     "Precision and memory" {

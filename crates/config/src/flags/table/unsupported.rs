@@ -4,8 +4,6 @@ use crate::flags::declaration::{accepted, declare_flags, refused};
 use crate::flags::kind::INTEGER;
 use crate::flags::kind::Kind::*;
 
-const QUANTISED: &str = "Leave it out: weights are not held quantised. \
-                         Under LoRA the base is sharded in bf16, 2 bytes a weight.";
 const DEEPSPEED: &str =
     "DeepSpeed's own files are not read. Leave it out, and give the stage as --use_deepspeed --zero_stage N.";
 const NVME: &str = "Nothing is offloaded to disk; leave it out, and offload to cpu.";
@@ -17,14 +15,8 @@ const ONLY_TPU: &str = "It matters only on a TPU.";
 const SAGEMAKER: &str = "SageMaker jobs are not started from here; run shardtune on the instance.";
 
 declare_flags! {
-    "Other adapters, and quantisation" {
+    "Other tasks" {
         lora_task_type = refused(Text, "CAUSAL_LM", "Only causal language models can be trained.");
-        use_dora = refused(Bool, "false", "DoRA is not supported; leave it out.");
-        load_in_8bit = refused(Bool, "false", QUANTISED);
-        load_in_4bit = refused(Bool, "false", QUANTISED);
-        bnb_4bit_quant_type = refused(Text, "nf4", QUANTISED);
-        bnb_4bit_quant_storage = refused(Text, "", QUANTISED);
-        use_bnb_nested_quant = refused(Bool, "false", QUANTISED);
     }
 
     "Other engines" {
