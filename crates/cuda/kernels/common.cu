@@ -256,10 +256,14 @@ INLINE u64 mask_key(Dropout dropout, i64 token, int head) {
     return fold_in(fold_in(token_key, dropout.site), head);
 }
 
-INLINE float mask_factor(Dropout dropout, u64 key, u32 element) {
-    if (!dropout.token_keys) return 1.f;
+INLINE u32 mask_hash(u64 key, u32 element) {
     u32 x = element + (u32)key;
     x = (x ^ x >> 16) * 0x21f0aaadu ^ (u32)(key >> 32);
     x = (x ^ x >> 15) * 0x735a2d97u;
-    return (x ^ x >> 15) >= dropout.threshold ? dropout.scale : 0.f;
+    return x ^ x >> 15;
+}
+
+INLINE float mask_factor(Dropout dropout, u64 key, u32 element) {
+    if (!dropout.token_keys) return 1.f;
+    return mask_hash(key, element) >= dropout.threshold ? dropout.scale : 0.f;
 }

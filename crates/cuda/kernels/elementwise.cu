@@ -12,6 +12,17 @@ KERNEL(BLOCK) dropout_add(Rows<X> x, Dropout dropout, Rows<Addend> addend, Rows<
     store(out.at(row, col), sum);
 }
 
+template <int N, class T>
+KERNEL(BLOCK) add_noise(Rows<T> x, const float *bounds, Dropout keys, i64 rows, i64 cols) {
+    auto [row, col] = Position<N>(cols);
+    if (row >= rows) return;
+    auto value = load<N>(x.at(row, col));
+    u64 key = mask_key(keys, row, 0);
+    float sum[N], bound = bounds[row];
+    EACH(i, N) sum[i] = value[i] + bound * ((mask_hash(key, col + i) >> 8) * 0x1p-23f - 1.f);
+    store(x.at(row, col), sum);
+}
+
 template <int N, class X, class Scalar, class Addend, class Out>
 KERNEL(BLOCK) scale(const X *x, float multiplier, const Scalar *scalar, const Addend *addend, Out *out, i64 len) {
     i64 first = thread_index() * N;

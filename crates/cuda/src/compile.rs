@@ -9,15 +9,18 @@ use std::{fs, ptr};
 use anyhow::{Context, Result};
 
 use crate::api::{Loaded, Nvrtc, out_param, text};
+use crate::codebooks;
 use crate::launch::Kernel;
 
 const COMMON: &str = concat!(include_str!("../kernels/common.cu"), include_str!("../kernels/functions.cu"));
-const SOURCES: [&str; 16] = [
+const SOURCES: [&str; 18] = [
     include_str!("../kernels/activation.cu"),
     include_str!("../kernels/conv.cu"),
     include_str!("../kernels/cudnn_operands.cu"),
     include_str!("../kernels/delta_gates.cu"),
     concat!(include_str!("../kernels/tiles.cu"), include_str!("../kernels/delta_rule.cu")),
+    include_str!("../kernels/dequantize.cu"),
+    include_str!("../kernels/dora.cu"),
     include_str!("../kernels/elementwise.cu"),
     include_str!("../kernels/glu.cu"),
     concat!(include_str!("../kernels/tiles.cu"), include_str!("../kernels/grouped_matmul.cu")),
@@ -48,7 +51,9 @@ fn names_in(source: &str) -> impl Iterator<Item = &str> {
 
 fn source_of(kernel: &Kernel) -> String {
     let file = SOURCES.into_iter().find(|source| names_in(source).any(|name| name == kernel.name));
-    [COMMON, file.expect("every kernel that is launched has a definition")].concat()
+    let file = file.expect("every kernel that is launched has a definition");
+    let tables = if file.contains(codebooks::USE) { codebooks::source() } else { String::new() };
+    [COMMON, &tables, file].concat()
 }
 
 pub(crate) struct Compiler {

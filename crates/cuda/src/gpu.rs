@@ -132,11 +132,11 @@ impl Backend for Gpu {
         self.memory.allocate(rows, cols, dtype)
     }
 
-    fn allocate_optimizer_state(&self, len: usize) -> Result<Tensor> {
+    fn allocate_optimizer_state(&self, len: usize, dtype: Dtype) -> Result<Tensor> {
         if self.settings.offload {
-            self.memory.allocate_pinned(len)
+            self.memory.allocate_pinned(len, dtype)
         } else {
-            self.allocate(1, len, Dtype::F32)
+            self.allocate(1, len, dtype)
         }
     }
 

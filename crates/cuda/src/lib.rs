@@ -9,6 +9,7 @@
 mod annotated;
 mod api;
 mod attention;
+mod codebooks;
 mod compile;
 mod cost;
 mod cublas;

@@ -133,9 +133,9 @@ impl Allocator {
         }
     }
 
-    pub(crate) fn allocate_pinned(&self, len: usize) -> Result<Tensor> {
-        let block = Block::pinned(self.stream, len * Dtype::F32.bytes())?;
-        Ok(Tensor::new(Rc::new(block), 1, len, Dtype::F32))
+    pub(crate) fn allocate_pinned(&self, len: usize, dtype: Dtype) -> Result<Tensor> {
+        let block = Block::pinned(self.stream, len * dtype.bytes())?;
+        Ok(Tensor::new(Rc::new(block), 1, len, dtype))
     }
 
     /// A copy from pageable memory might wait for the whole stream, so the bytes go through a staging buffer.

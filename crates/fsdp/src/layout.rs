@@ -1,12 +1,17 @@
 //! Where each parameter lies, and which rank holds which of its elements.
 
+use std::cmp::Reverse;
 use std::ops::Range;
 
 use kernels::Storage;
+use quant::moments;
 
 /// Every shard, and every parameter that is not fused, starts at a multiple of this many elements. It is then aligned
 /// in bf16 too.
 const ALIGNED_ELEMENTS: usize = kernels::ALIGNMENT / 2;
+
+/// A shard has a multiple of this many super-blocks, and so of the 16 bytes that a collective moves at once.
+const SHARD_SUPER_BLOCKS: usize = 4;
 
 /// One parameter. Its index in the list given to [`Layout::new`] names it everywhere else.
 #[derive(Clone, Copy, Debug)]
@@ -17,11 +22,20 @@ pub struct ParamInfo {
     pub decays: bool,
     /// Whether it starts where the parameter before it ends, so that one GEMM can take both.
     pub is_fused: bool,
-    /// A trainable parameter is dense.
+    /// A trainable parameter is not quantised.
     pub storage: Storage,
+    /// Whether its optimizer states are. Their blocks count from its first element, and no shard cuts one.
+    pub has_quantized_states: bool,
     pub table: Option<Table>,
     /// The number of experts whose matrices it stacks, if it does. All such parameters of a unit have as many.
     pub experts: Option<usize>,
+}
+
+impl ParamInfo {
+    /// It starts, and is cut, only at multiples of this power of two.
+    fn granularity(&self) -> usize {
+        if self.has_quantized_states { moments::BLOCK } else { self.storage.granularity() }
+    }
 }
 
 /// A matrix with a row for each token or position. It is a flat parameter of its own, whose shards are whole rows.
@@ -73,7 +87,20 @@ pub(crate) struct Slot {
     /// The index of its first element within the parameter.
     first: usize,
     pub(crate) range: Range<usize>,
-    decays: bool,
+    update: Update,
+}
+
+/// How the optimizer treats an element.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct Update {
+    pub(crate) decays: bool,
+    pub(crate) has_quantized_states: bool,
+}
+
+impl Update {
+    fn of(&ParamInfo { decays, has_quantized_states, .. }: &ParamInfo) -> Self {
+        Self { decays, has_quantized_states }
+    }
 }
 
 /// The elements of one parameter that one rank holds.
@@ -83,7 +110,7 @@ pub(crate) struct Slice {
     /// The index of the first of them within the parameter.
     pub(crate) first: usize,
     pub(crate) in_shard: Range<usize>,
-    pub(crate) decays: bool,
+    pub(crate) update: Update,
 }
 
 /// What a slot is to hold: a parameter, or the part of one that a group of experts has.
@@ -124,8 +151,8 @@ impl Layout {
             let ParamInfo { unit, trainable, storage, table, .. } = params[parameter];
             (unit, group, trainable, storage, table.map(|_| parameter))
         };
-        // The parameters that decay lie together, so that the optimizer sees few segments.
-        members.sort_by_key(|member| (flat_key(member), !params[member.parameter].decays));
+        // The parameters that are updated alike lie together, so that the optimizer sees few segments.
+        members.sort_by_key(|member| (flat_key(member), Reverse(Update::of(&params[member.parameter]))));
         let by_flat = members.chunk_by(|a, b| flat_key(a) == flat_key(b));
         let flats = by_flat.map(|members| FlatParam::new(params, members, shards)).collect();
         let is_tied =
@@ -156,13 +183,26 @@ impl FlatParam {
         let mut slots = Vec::new();
         let mut end = 0_usize;
         for &Member { parameter, ref elements, .. } in members {
-            let ParamInfo { decays, is_fused, .. } = params[parameter];
-            let start = if is_fused { end } else { end.next_multiple_of(ALIGNED_ELEMENTS) };
+            let param = &params[parameter];
+            let start = end.next_multiple_of(param.granularity().max(if param.is_fused {
+                1
+            } else {
+                ALIGNED_ELEMENTS
+            }));
             end = start + elements.len();
-            slots.push(Slot { parameter, first: elements.start, range: start..end, decays });
+            slots.push(Slot {
+                parameter,
+                first: elements.start,
+                range: start..end,
+                update: Update::of(param),
+            });
         }
         let ParamInfo { unit, trainable, storage, table, .. } = params[members[0].parameter];
         let alignment = table.map_or(ALIGNED_ELEMENTS, |table| table.aligned_rows() * table.cols);
+        let granularities = members.iter().map(|member| params[member.parameter].granularity());
+        let granularity = granularities.fold(SHARD_SUPER_BLOCKS * storage.granularity(), usize::max);
+        // This is their least common multiple.
+        let alignment = alignment << granularity.ilog2().saturating_sub(alignment.trailing_zeros());
         let shard_len = end.div_ceil(shards).next_multiple_of(alignment);
         Self { unit, group: members[0].group, trainable, storage, table, slots, shard_len }
     }
@@ -173,28 +213,28 @@ impl FlatParam {
 
     pub(crate) fn slices(&self, shard: usize) -> impl Iterator<Item = Slice> + '_ {
         let held = shard * self.shard_len..(shard + 1) * self.shard_len;
-        self.slots.iter().filter_map(move |Slot { parameter, first, range, decays }| {
+        self.slots.iter().filter_map(move |Slot { parameter, first, range, update }| {
             let start = range.start.max(held.start);
             let end = range.end.min(held.end);
             (start < end).then(|| Slice {
                 parameter: *parameter,
                 first: first + start - range.start,
                 in_shard: start - held.start..end - held.start,
-                decays: *decays,
+                update: *update,
             })
         })
     }
 
-    /// Returns the shard's longest ranges that hold no padding, each with whether it decays. Padding is never
+    /// Returns the shard's longest ranges that hold no padding, each of one update. Padding is never
     /// initialised, so nothing may read it.
-    pub(crate) fn segments(&self, shard: usize) -> Vec<(Range<usize>, bool)> {
-        let mut segments: Vec<(Range<usize>, bool)> = Vec::new();
-        for Slice { in_shard, decays, .. } in self.slices(shard) {
+    pub(crate) fn segments(&self, shard: usize) -> Vec<(Range<usize>, Update)> {
+        let mut segments: Vec<(Range<usize>, Update)> = Vec::new();
+        for Slice { in_shard, update, .. } in self.slices(shard) {
             match segments.last_mut() {
-                Some((last, same)) if last.end == in_shard.start && *same == decays => {
+                Some((last, same)) if last.end == in_shard.start && *same == update => {
                     last.end = in_shard.end
                 }
-                _ => segments.push((in_shard, decays)),
+                _ => segments.push((in_shard, update)),
             }
         }
         segments
@@ -213,15 +253,19 @@ mod tests {
 
         #[test]
         fn the_shards_hold_every_element_once(
-            params in prop::collection::vec((0..3usize, 1..700usize, any::<bool>(), any::<bool>(), any::<bool>(), prop::option::weighted(0.2, 1..70usize), any::<bool>()), 1..12),
+            params in prop::collection::vec((0..3usize, 1..700usize, any::<bool>(), any::<bool>(), any::<bool>(), prop::option::weighted(0.2, 1..70usize), any::<bool>(), 0..8usize), 1..12),
             shards in 1..10usize,
             (experts, group_len) in (1..9usize, 1..4000usize),
         ) {
-            let params: Vec<_> = params.into_iter().map(|(unit, rows, trainable, decays, is_fused, cols, is_stacked)| {
+            let params: Vec<_> = params.into_iter().map(|(unit, rows, trainable, decays, is_fused, cols, is_stacked, scheme)| {
                 let table = cols.map(|cols| Table { cols, is_head: false });
                 let experts = (is_stacked && table.is_none()).then_some(experts);
-                let len = rows * cols.or(experts).unwrap_or(1);
-                ParamInfo { unit, len, trainable, decays, is_fused, storage: Storage::Dense, table, experts }
+                let format = quant::Scheme::ALL.get(scheme).filter(|_| !trainable && table.is_none());
+                let storage = format.and_then(|scheme| scheme.format(64)).map_or(Storage::Dense, Storage::Quantized);
+                let has_quantized_states = trainable && scheme < 4;
+                let param = ParamInfo { unit, len: 0, trainable, decays, is_fused, storage, has_quantized_states, table, experts };
+                let of_experts = experts.map(|experts| experts * rows.next_multiple_of(param.granularity()));
+                ParamInfo { len: of_experts.unwrap_or(rows * cols.unwrap_or(1)), ..param }
             }).collect();
             let mut covered = vec![0; params.len()];
             let layout = Layout::new(&params, 3, shards, group_len);
@@ -235,7 +279,9 @@ mod tests {
                         prop_assert_eq!(slice.first, covered[slice.parameter]);
                         prop_assert!(params[slice.parameter].is_fused || slice.in_shard.start % ALIGNED_ELEMENTS == 0);
                         let segment = segments.iter().find(|(segment, _)| segment.contains(&slice.in_shard.start));
-                        prop_assert_eq!(segment.map(|segment| segment.1), Some(params[slice.parameter].decays));
+                        prop_assert_eq!(segment.map(|segment| segment.1), Some(Update::of(&params[slice.parameter])));
+                        let granularity = params[slice.parameter].granularity();
+                        prop_assert!(slice.first % granularity == 0 && slice.in_shard.start % granularity == 0);
                         covered[slice.parameter] += slice.in_shard.len();
                     }
                     let held: usize = flat.slices(shard).map(|slice| slice.in_shard.len()).sum();

@@ -5,6 +5,7 @@
 //! ([`ShardedParams`]). A [`Pass`] all-gathers one unit ahead of the computation, and reduce-scatters one unit behind
 //! it. A unit's experts go the same way, a group at a time.
 
+mod chunks;
 mod in_flight;
 mod layout;
 mod mesh;
@@ -16,9 +17,10 @@ mod tables;
 #[cfg(test)]
 mod tests;
 
+pub use chunks::State;
 pub use layout::{Layout, ParamInfo, Table};
 pub use mesh::Mesh;
 pub use optim::{AdamW, Optimizer, OptimizerState, Segment, StepSettings};
 pub use pass::{Gathered, GatheredGroups, Pass, Purpose};
-pub use sharded::{ShardedParams, State, StateBytes};
+pub use sharded::{ShardedParams, StateBytes};
 pub use tables::TableGradients;

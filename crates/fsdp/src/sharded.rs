@@ -1,28 +1,16 @@
-//! One rank's shards of the weights, the gradients and the optimizer's states, and how they are loaded and saved.
+//! One rank's shards of the weights, the gradients and the optimizer's states.
 
 use std::cell::Cell;
+use std::ops::Range;
 use std::rc::Rc;
 
 use anyhow::Result;
 use comm::{Collectives, Pending};
 use kernels::{Backend, Dtype, Storage, Tensor};
 
-use crate::layout::{FlatParam, Layout};
+use crate::layout::{FlatParam, Layout, Update};
 use crate::mesh::Mesh;
 use crate::optim::OptimizerState;
-
-/// Elements that pass through the host at once when loading or saving.
-const CHUNK: usize = 1 << 18;
-
-/// Selects a parameter's weights, its gradients or one of its optimizer states. A frozen parameter has only weights.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum State {
-    Weights,
-    /// The gradients are valid from the end of a step's last pass until the next pass.
-    Gradients,
-    /// The state with this index in [`Optimizer::states`](crate::Optimizer::states).
-    Optimizer(usize),
-}
 
 /// The memory of one rank's shards.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -62,19 +50,14 @@ pub(crate) struct Resident {
 pub(crate) struct TrainingState {
     pub(crate) master: Tensor,
     pub(crate) gradient: Tensor,
-    pub(crate) states: Vec<Tensor>,
+    pub(crate) segments: Vec<SegmentStates>,
 }
 
-/// A bounded piece of one parameter's state on this rank.
-struct Chunk {
-    parameter: usize,
-    /// The index of its first element within the parameter.
-    first: usize,
-    len: usize,
-    stored: Tensor,
-    storage: Storage,
-    /// Master weights have a copy in the compute dtype, unless that is fp32.
-    compute_copy: Option<Tensor>,
+/// The optimizer's states for a range of a shard.
+pub(crate) struct SegmentStates {
+    pub(crate) range: Range<usize>,
+    pub(crate) update: Update,
+    pub(crate) states: Vec<Tensor>,
 }
 
 impl ShardedParams {
@@ -101,7 +84,12 @@ impl ShardedParams {
                 (mesh.shards.allocate_shard(len, dtype)?, None)
             };
             let training = if flat.trainable {
-                Some(TrainingState::new(&*device, optimizer_states, &compute)?)
+                Some(TrainingState::new(
+                    &*device,
+                    optimizer_states,
+                    &compute,
+                    flat.segments(mesh.shards.rank()),
+                )?)
             } else {
                 None
             };
@@ -115,87 +103,15 @@ impl ShardedParams {
         let mut sum = StateBytes::default();
         for shard in &self.shards {
             sum.compute_weights += shard.compute.bytes();
-            let Some(TrainingState { master, gradient, states }) = &shard.training else { continue };
+            let Some(TrainingState { master, gradient, segments }) = &shard.training else { continue };
             if shard.compute_copy().is_some() {
                 sum.master_weights += master.bytes();
             }
             sum.gradients += gradient.bytes();
-            sum.optimizer_states += states.iter().map(Tensor::bytes).sum::<usize>();
+            sum.optimizer_states +=
+                segments.iter().flat_map(|segment| &segment.states).map(Tensor::bytes).sum::<usize>();
         }
         sum
-    }
-
-    /// Fills this rank's part of `state` for the parameters that are `wanted`.
-    /// `read(parameter, first element, values)` is asked for one bounded chunk at a time.
-    pub fn load(
-        &self,
-        state: State,
-        wanted: impl Fn(usize) -> bool,
-        mut read: impl FnMut(usize, usize, &mut [f32]) -> Result<()>,
-    ) -> Result<()> {
-        if state == State::Weights {
-            self.shards.iter().for_each(Shard::weights_changed);
-        }
-        let mut buffer = vec![0.0; CHUNK];
-        for chunk in self.chunks(state).filter(|chunk| wanted(chunk.parameter)) {
-            let values = &mut buffer[..chunk.len];
-            read(chunk.parameter, chunk.first, values)?;
-            chunk.storage.encode(&*self.device, values, &chunk.stored)?;
-            if let Some(copy) = &chunk.compute_copy {
-                self.device.copy(&chunk.stored, copy)?;
-            }
-        }
-        Ok(())
-    }
-
-    /// Calls `write(parameter, first element, values)` on bounded chunks of `state`, for the parameters that are
-    /// `wanted`. Over all ranks, replicas included, each element comes once.
-    pub fn save(
-        &self,
-        state: State,
-        wanted: impl Fn(usize) -> bool,
-        mut write: impl FnMut(usize, usize, &[f32]) -> Result<()>,
-    ) -> Result<()> {
-        let replicas = &self.mesh.replicas;
-        let chunks = self.chunks(state).filter(|chunk| wanted(chunk.parameter));
-        for chunk in chunks.skip(replicas.rank()).step_by(replicas.size()) {
-            let decoded = chunk.storage.decode(&*self.device, &chunk.stored, Dtype::F32)?;
-            write(chunk.parameter, chunk.first, &self.device.read(&decoded)?)?;
-        }
-        Ok(())
-    }
-
-    fn chunks(&self, state: State) -> impl Iterator<Item = Chunk> + '_ {
-        let flats = self.layout.flats.iter().zip(&self.shards);
-        flats.flat_map(move |(flat, shard)| self.chunks_of(flat, shard, state))
-    }
-
-    fn chunks_of(&self, flat: &FlatParam, shard: &Shard, state: State) -> Vec<Chunk> {
-        let (tensor, storage) = match (state, &shard.training) {
-            (State::Weights, None) => (&shard.compute, flat.storage),
-            (_, None) => return Vec::new(),
-            (State::Weights, Some(training)) => (&training.master, Storage::Dense),
-            (State::Gradients, Some(training)) => (&training.gradient, Storage::Dense),
-            (State::Optimizer(index), Some(training)) => {
-                (&training.states[index], self.optimizer_states[index].storage)
-            }
-        };
-        let compute_copy = shard.compute_copy().filter(|_| state == State::Weights);
-        let mut chunks = Vec::new();
-        for slice in flat.slices(self.mesh.shards.rank()) {
-            for start in slice.in_shard.clone().step_by(CHUNK) {
-                let range = start..slice.in_shard.end.min(start + CHUNK);
-                chunks.push(Chunk {
-                    parameter: slice.parameter,
-                    first: slice.first + (start - slice.in_shard.start),
-                    len: range.len(),
-                    stored: storage.view(tensor, range.clone()),
-                    storage,
-                    compute_copy: compute_copy.map(|copy| copy.col_range(range)),
-                });
-            }
-        }
-        chunks
     }
 }
 
@@ -230,19 +146,36 @@ impl Shard {
 
 impl TrainingState {
     /// Trainable weights are dense, so `compute` has one element for each of the shard's.
-    fn new(device: &dyn Backend, declared: &[OptimizerState], compute: &Tensor) -> Result<Self> {
+    fn new(
+        device: &dyn Backend,
+        declared: &[OptimizerState],
+        compute: &Tensor,
+        segments: Vec<(Range<usize>, Update)>,
+    ) -> Result<Self> {
         let len = compute.len();
         let gradient = device.allocate(1, len, Dtype::F32)?;
         let master = match compute.dtype() {
             Dtype::F32 => compute.clone(),
-            _ => device.allocate_optimizer_state(len)?,
+            _ => device.allocate_optimizer_state(len, Dtype::F32)?,
         };
-        let mut states = Vec::new();
-        for state in declared {
-            let tensor = device.allocate_optimizer_state(state.storage.stored_len(len))?;
-            device.zero(&tensor)?;
-            states.push(tensor);
-        }
-        Ok(Self { master, gradient, states })
+        let zeros = |storage: Storage, len: usize| {
+            let tensor =
+                device.allocate_optimizer_state(storage.stored_len(len), storage.dtype(Dtype::F32))?;
+            device.zero(&tensor).map(|()| tensor)
+        };
+        let allocate = |(range, update): (Range<usize>, Update)| {
+            let states = declared
+                .iter()
+                .map(|state| zeros(state.storage(update), range.len()))
+                .collect::<Result<_>>()?;
+            Ok(SegmentStates { range, update, states })
+        };
+        Ok(Self { master, gradient, segments: segments.into_iter().map(allocate).collect::<Result<_>>()? })
+    }
+}
+
+impl OptimizerState {
+    pub(crate) fn storage(self, update: Update) -> Storage {
+        if update.has_quantized_states { Storage::Quantized(self.format) } else { Storage::Fp32 }
     }
 }

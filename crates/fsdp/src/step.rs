@@ -1,13 +1,10 @@
 //! The end of a training step on this rank's shards: the gradient norm, and then the optimizer's update.
 
-use std::ops::Range;
-
 use anyhow::Result;
-use kernels::{Dtype, SumSquares, Tensor};
+use kernels::{Dtype, SumSquares};
 
-use crate::layout::FlatParam;
 use crate::optim::{Optimizer, Segment, StepSettings};
-use crate::sharded::{Shard, ShardedParams};
+use crate::sharded::{SegmentStates, Shard, ShardedParams};
 
 /// No computation of a pass can hide the all-gathers of the embedding and the first block. Where those stay gathered,
 /// the update of the other units hides them.
@@ -19,8 +16,7 @@ impl ShardedParams {
     pub fn squared_gradient_norm(&self) -> Result<f64> {
         // The replicas hold the same gradients, so they take the segments in turns.
         let replicas = &self.mesh.replicas;
-        let flats = self.layout.flats.iter().zip(&self.shards);
-        let segments = flats.flat_map(|(flat, shard)| self.segments(flat, shard));
+        let segments = self.shards.iter().flat_map(segments);
         let segments: Vec<_> = segments.skip(replicas.rank()).step_by(replicas.size()).collect();
         if segments.is_empty() {
             return Ok(0.0);
@@ -37,7 +33,7 @@ impl ShardedParams {
     pub fn optimizer_step(&self, optimizer: &dyn Optimizer, settings: StepSettings) -> Result<()> {
         let mut all_gathers = Vec::new();
         for (flat, shard) in self.layout.flats.iter().zip(&self.shards).filter(|(flat, _)| flat.trainable) {
-            for segment in self.segments(flat, shard) {
+            for segment in segments(shard) {
                 optimizer.update(&*self.device, settings, segment)?;
             }
             shard.weights_changed();
@@ -47,22 +43,18 @@ impl ShardedParams {
         }
         all_gathers.into_iter().try_for_each(|pending| pending.wait().map(drop))
     }
+}
 
-    /// A frozen shard has none.
-    fn segments(&self, flat: &FlatParam, shard: &Shard) -> Vec<Segment> {
-        let Some(training) = &shard.training else { return Vec::new() };
-        let segment = |(range, decays): (Range<usize>, bool)| Segment {
-            weights: training.master.col_range(range.clone()),
-            gradient: training.gradient.col_range(range.clone()),
-            states: self.state_views(&training.states, &range),
-            compute_copy: shard.compute_copy().map(|copy| copy.col_range(range)),
-            decays,
-        };
-        flat.segments(self.mesh.shards.rank()).into_iter().map(segment).collect()
-    }
-
-    fn state_views(&self, states: &[Tensor], range: &Range<usize>) -> Vec<Tensor> {
-        let declared = self.optimizer_states.iter().zip(states);
-        declared.map(|(state, tensor)| state.storage.view(tensor, range.clone())).collect()
-    }
+/// A frozen shard has none.
+fn segments(shard: &Shard) -> Vec<Segment> {
+    let Some(training) = &shard.training else { return Vec::new() };
+    let segment = |SegmentStates { range, update, states }: &SegmentStates| Segment {
+        weights: training.master.col_range(range.clone()),
+        gradient: training.gradient.col_range(range.clone()),
+        states: states.clone(),
+        has_quantized_states: update.has_quantized_states,
+        compute_copy: shard.compute_copy().map(|copy| copy.col_range(range.clone())),
+        decays: update.decays,
+    };
+    training.segments.iter().map(segment).collect()
 }

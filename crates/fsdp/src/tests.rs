@@ -21,7 +21,7 @@ const SHARDS: usize = 2;
 /// Unit u has shards of (u + 1) times this length, by which the recorder knows it.
 const SHARD_LEN: usize = 128;
 const FIRST_MICRO_BATCH: Purpose = Purpose::Training { accumulate: false, is_last: false };
-const OPTIMIZER: AdamW = AdamW { beta1: 0.9, beta2: 0.9, epsilon: 1.0, weight_decay: 0.0 };
+const OPTIMIZER: AdamW = AdamW { beta1: 0.9, beta2: 0.9, epsilon: 1.0, weight_decay: 0.0, is_8bit: false };
 
 #[derive(Default)]
 struct Recorder {
@@ -150,6 +150,7 @@ impl Case {
             decays: true,
             is_fused: false,
             storage: Storage::Dense,
+            has_quantized_states: false,
             table: self.table.filter(|_| unit == 0),
             experts: None,
         };
@@ -230,6 +231,7 @@ fn no_rank_holds_more_than_an_eighth_of_a_large_tables_fp32_gradient() {
             decays: true,
             is_fused: false,
             storage: Storage::Dense,
+            has_quantized_states: false,
             table,
             experts: None,
         };

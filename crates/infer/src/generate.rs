@@ -12,10 +12,10 @@ use model::{DecodeSession, Decoder, Parameter, Resident};
 use serde::Serialize;
 use train::weights::identity::{BaseIdentity, WeightsHash};
 use train::weights::initial::InitialWeights;
-use train::weights::{adapter, read_spec};
+use train::weights::{adapter, quantization, read_spec};
 use train::{Gpus, kernel_cache};
 
-use crate::Sampler;
+use crate::{BaseQuantization, Sampler};
 
 /// The number of a weight's elements that are read at once.
 const CHUNK: usize = 1 << 22;
@@ -28,6 +28,7 @@ pub struct Generate {
     pub base: Option<String>,
     /// Whether that may differ from the model that the adapter was trained on.
     pub allow_different_base: bool,
+    pub quantization: BaseQuantization,
     pub prompt: Prompt,
     pub max_new_tokens: usize,
     pub sampler: Sampler,
@@ -58,7 +59,9 @@ impl Generate {
     /// `show` gets the text piece by piece, as it is made.
     pub fn run(&self, show: impl FnMut(&str) -> Result<()>) -> Result<Completion> {
         self.sampler.check()?;
-        let source = Source::find(self)?;
+        let mut source = Source::find(self)?;
+        let scheme = self.quantization.scheme(source.adapter.as_ref())?;
+        quantization::choose(&mut source.decoder, &source.base, scheme)?;
         let tokenizer = source.tokenizer()?;
         let model = &source.decoder.spec;
         let was_trained_raw = source.adapter.as_ref().unwrap_or(&source.base).takes_raw_prompts();
@@ -124,7 +127,7 @@ impl Source {
         if !files.is_adapter() {
             ensure!(base.is_none(), "{model} is a whole model, so it takes no --model_name_or_path");
             ensure!(!allow_different_base, "{model} is a whole model, so it takes no --allow_different_base");
-            return Ok(Self { decoder: Decoder::new(read_spec(&files)?), base: files, adapter: None });
+            return Ok(Self { decoder: Decoder::frozen(read_spec(&files)?), base: files, adapter: None });
         }
         let base = adapter::find_base(&files, base.as_deref(), Need::Weights)?;
         let decoder = adapter::stored_decoder(read_spec(&base)?, &files)?;
@@ -159,11 +162,19 @@ impl Source {
         check(BaseIdentity::of_config(self.base.config()))?;
         let (mut values, mut hash) = (vec![0.0; CHUNK], WeightsHash::default());
         let load = |(index, parameter): (usize, &Parameter)| {
-            let tensor = device.allocate(1, parameter.elements(), compute)?;
-            for first in (0..tensor.len()).step_by(CHUNK) {
-                let part = tensor.col_range(first..tensor.len().min(first + CHUNK));
-                weights.read(index, first, &mut values[..part.len()], &mut hash)?;
-                device.write(&values[..part.len()], &part)?;
+            let (storage, len) = (parameter.storage, parameter.elements());
+            let tensor = device.allocate(1, storage.stored_len(len), storage.dtype(compute))?;
+            for first in (0..len).step_by(CHUNK) {
+                let elements = first..len.min(first + CHUNK);
+                let part = storage.view(&tensor, elements.clone());
+                if storage.format().is_some() {
+                    let mut stored = vec![0; part.bytes()];
+                    weights.read_quantized(index, elements, &mut stored, &mut hash)?;
+                    device.upload(&stored, &part)?;
+                } else {
+                    weights.read(index, first, &mut values[..part.len()], &mut hash)?;
+                    device.write(&values[..part.len()], &part)?;
+                }
             }
             Ok(Some(tensor))
         };
@@ -180,8 +191,8 @@ fn open_device(device: Device, needed: usize) -> Result<Rc<dyn Backend>> {
     let [shown_needed, shown_total] = [needed, total].map(train::size);
     ensure!(
         needed <= total,
-        "the weights and the cache need {shown_needed}, and the device has {shown_total}; give --bf16, fewer \
-         --max_new_tokens or another --device"
+        "the weights and the cache need {shown_needed}, and the device has {shown_total}; give --bf16, \
+         --base_quantization nf4, fewer --max_new_tokens or another --device"
     );
     let Some(gpu_info) = gpu_info else {
         let cores = std::thread::available_parallelism().context("cannot count the cores")?;

@@ -2,8 +2,11 @@
 
 mod generate;
 mod merge;
+mod merged_weights;
+mod quantization;
 mod sampling;
 
 pub use generate::{Completion, Ending, Generate};
 pub use merge::{Merge, Merged};
+pub use quantization::BaseQuantization;
 pub use sampling::Sampler;

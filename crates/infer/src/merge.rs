@@ -1,22 +1,20 @@
-//! Folds an adapter into its base, W + scale · B A, and writes a plain model. It holds some rows of one tensor.
+//! Folds an adapter into its base, and writes a plain model.
 
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use config::options::ExportDtype;
-use hub::{ExportSettings, ModelFiles, Need, Tokenizer, WeightWriter};
-use kernels::{Backend, Cpu, Dtype, Isa, Matmul, Tensor, Transpose};
-use model::{Adapter, Decoder};
+use hub::{ExportSettings, ModelFiles, Need, Tokenizer};
 use train::export::parameter_layout::ParameterLayout;
 use train::export::{self, Rounding};
 use train::output::{self, moves};
 use train::records::{ExportRecord, WrittenFiles};
-use train::weights::identity::{Base, BaseIdentity, WeightsHash};
+use train::weights::identity::{Base, BaseIdentity};
 use train::weights::initial::InitialWeights;
-use train::weights::{adapter, read_spec};
+use train::weights::{adapter, quantization, read_spec};
 
-/// The number of a weight's elements that are in memory at once.
-const CHUNK: usize = 1 << 22;
+use crate::BaseQuantization;
+use crate::merged_weights::write_merged;
 
 #[derive(Clone, Debug)]
 pub struct Merge {
@@ -26,6 +24,8 @@ pub struct Merge {
     pub base: Option<String>,
     /// Whether that may differ from the model that the adapter was trained on.
     pub allow_different_base: bool,
+    /// With this, the adapter goes into the weights as they are once they are quantised and decoded.
+    pub dequantize: Option<BaseQuantization>,
     pub dtype: ExportDtype,
     pub output_dir: PathBuf,
 }
@@ -77,8 +77,18 @@ impl Merge {
     /// Writes the whole model into the new folder `dir`.
     fn write(&self, adapter: &ModelFiles, dir: &Path) -> Result<(ExportRecord, Merged)> {
         let find_base = |need| adapter::find_base(adapter, self.base.as_deref(), need);
-        let decoder = adapter::stored_decoder(read_spec(&find_base(Need::Metadata)?)?, adapter)?;
+        let mut decoder = adapter::stored_decoder(read_spec(&find_base(Need::Metadata)?)?, adapter)?;
         let base = find_base(Need::Weights)?;
+        if let Some(quantization) = self.dequantize {
+            let scheme = quantization.scheme(Some(adapter))?;
+            ensure!(
+                scheme.is_some() || !base.quantization_config().is_null(),
+                "--dequantize needs a quantised base, and the adapter {} records none; name it with \
+                 --base_quantization, or leave out --dequantize",
+                adapter.name()
+            );
+            quantization::choose(&mut decoder, &base, scheme)?;
+        }
         let weights = InitialWeights::open(&base, Some(adapter), &decoder, 0)?;
         let recorded = weights.recorded_base().filter(|_| !self.allow_different_base);
         let check = |found: &BaseIdentity| {
@@ -116,6 +126,12 @@ impl Merge {
         record.write(dir)?;
 
         let mut merged = Merged { base: base.name().to_owned(), notes: Vec::new(), warnings };
+        if let Some(scheme) = quantization::recorded(adapter)?.filter(|_| self.dequantize.is_none()) {
+            merged.notes.push(format!(
+                "The adapter was trained over {scheme} weights, and is merged into the original ones. --dequantize \
+                 gives the model exactly as it was trained."
+            ));
+        }
         match rounding {
             Some(rounding) if rounding.is_large() => {
                 merged.warnings.push(format!("{rounding}. Keep the adapter, or merge with --dtype float32."))
@@ -125,108 +141,4 @@ impl Merge {
         }
         Ok((record, merged))
     }
-}
-
-/// Returns the hash of the base's weights.
-fn write_merged(
-    (decoder, places): (&Decoder, &ParameterLayout),
-    weights: &InitialWeights,
-    writer: &WeightWriter,
-    mut rounding: Option<&mut Rounding>,
-) -> Result<WeightsHash> {
-    let mut hash = WeightsHash::default();
-    let cpu = Cpu::new(Isa::choose()?, std::thread::available_parallelism()?.get())?;
-    let mut load = |index: usize, first_row: usize, rows: usize| {
-        let cols = *decoder.parameters[index].shape.last().context("a parameter has no shape")?;
-        let (mut values, tensor) = (vec![0.0; rows * cols], cpu.allocate(rows, cols, Dtype::F32)?);
-        weights.read(index, first_row * cols, &mut values, &mut hash)?;
-        cpu.write(&values, &tensor)?;
-        anyhow::Ok(tensor)
-    };
-    let of_base = decoder.parameters.iter().enumerate().filter(|(_, parameter)| parameter.is_of_base());
-    for (index, parameter) in of_base {
-        let experts = parameter.experts().unwrap_or(1);
-        let adapter = decoder.adapter_of(index);
-        let mut whole = |index: usize| load(index, 0, decoder.parameters[index].shape[0]);
-        let factors = adapter
-            .map(|adapter| {
-                anyhow::Ok((adapter, [whole(adapter.a)?, by_expert(&cpu, whole(adapter.b)?, experts)?]))
-            })
-            .transpose()?;
-        let trainable = decoder
-            .trainable_tokens_of(index)
-            .map(|rows| anyhow::Ok((&rows.ids, whole(rows.rows)?)))
-            .transpose()?;
-        let is_trained = adapter.is_some() || trainable.is_some() || parameter.trainable;
-        let mut rounding = rounding.as_deref_mut().filter(|_| is_trained);
-        let cols = parameter.shape[parameter.shape.len() - 1];
-        let (rows, at_once) = (parameter.elements() / experts / cols, CHUNK.div_ceil(cols));
-        for (expert, row) in
-            (0..experts).flat_map(|expert| (0..rows).step_by(at_once).map(move |row| (expert, row)))
-        {
-            let first_row = expert * rows + row;
-            let part = load(index, first_row, at_once.min(rows - row))?;
-            if let Some((adapter, stacked)) = &factors {
-                let own = stacked.each_ref().map(|all| {
-                    all.row_range(all.rows() / experts * expert..all.rows() / experts * (expert + 1))
-                });
-                add_lora_delta(&cpu, adapter, &own, row, &part)?;
-            }
-            if let Some((ids, rows)) = &trainable {
-                replace_rows(&cpu, ids, rows, first_row, &part)?;
-            }
-            let merged = cpu.read(&part)?;
-            if let Some(rounding) = &mut rounding {
-                let mut before = vec![0.0; merged.len()];
-                weights.read_untrained(index, first_row * cols, &mut before)?;
-                rounding.add(&before, &merged);
-            }
-            // A buffer that is copied has no place here, but the hash has covered it.
-            places.write(writer, index, first_row * cols, &merged)?;
-        }
-    }
-    Ok(hash)
-}
-
-/// Stacks an adapter's B by expert, as A is. PEFT has the experts alternate along its rows.
-fn by_expert(cpu: &dyn Backend, b: Tensor, experts: usize) -> Result<Tensor> {
-    let stacked = cpu.allocate(experts, b.len() / experts, Dtype::F32)?;
-    cpu.run(Transpose { x: &b.reshape(b.len() / experts, experts), out: &stacked })?;
-    Ok(stacked.reshape(experts * b.rows(), b.cols() / experts))
-}
-
-/// Puts each of `rows` in the place of its token. `part` is a table's rows from `first_row` on.
-fn replace_rows(
-    cpu: &dyn Backend,
-    ids: &[u32],
-    rows: &Tensor,
-    first_row: usize,
-    part: &Tensor,
-) -> Result<()> {
-    for (row, &id) in ids.iter().enumerate() {
-        if let Some(place) = (id as usize).checked_sub(first_row).filter(|&place| place < part.rows()) {
-            cpu.copy(&rows.row_range(row..row + 1), &part.row_range(place..place + 1))?;
-        }
-    }
-    Ok(())
-}
-
-/// `part` is a weight's rows, or one expert's, from `first_row` on.
-fn add_lora_delta(
-    cpu: &dyn Backend,
-    adapter: &Adapter,
-    [a, b]: &[Tensor; 2],
-    first_row: usize,
-    part: &Tensor,
-) -> Result<()> {
-    let (rows, Adapter { scale, fan_in_fan_out, .. }) = (first_row..first_row + part.rows(), *adapter);
-    // A weight that is stored [in, out] gains Aᵀ Bᵀ.
-    let (left, right) = if fan_in_fan_out { (a.col_range(rows), b) } else { (b.row_range(rows), a) };
-    cpu.run(Matmul {
-        transpose_a: fan_in_fan_out,
-        transpose_b: fan_in_fan_out,
-        scale,
-        addend: Some(part),
-        ..Matmul::new(&left, right, part)
-    })
 }

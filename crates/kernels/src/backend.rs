@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use anyhow::Result;
+use quant::Format;
 
 use crate::{DropoutAdd, Dtype, Gradient, Op, Tensor, Zero, profile};
 
@@ -44,9 +45,9 @@ pub trait Backend {
         Ok(Vec::new())
     }
 
-    /// Returns an fp32 vector that only the optimizer touches, so a device may keep it in slower memory.
-    fn allocate_optimizer_state(&self, len: usize) -> Result<Tensor> {
-        self.allocate(1, len, Dtype::F32)
+    /// Returns a vector that only the optimizer touches, so a device may keep it in slower memory.
+    fn allocate_optimizer_state(&self, len: usize, dtype: Dtype) -> Result<Tensor> {
+        self.allocate(1, len, dtype)
     }
 
     /// Allocates a tensor with the shape of `other`.
@@ -99,6 +100,14 @@ pub trait Backend {
     fn read(&self, from: &Tensor) -> Result<Vec<f32>> {
         let mut values = vec![0.0; from.len()];
         self.download(&self.cast(from, Dtype::F32)?, bytemuck::cast_slice_mut(&mut values))?;
+        Ok(values)
+    }
+
+    /// Downloads a quantised vector of `len` elements, and decodes it.
+    fn read_quantized(&self, from: &Tensor, format: Format, len: usize) -> Result<Vec<f32>> {
+        let (mut stored, mut values) = (vec![0; from.bytes()], vec![0.0; len]);
+        self.download(from, &mut stored)?;
+        format.decode(&stored, 0, &mut values);
         Ok(values)
     }
 }

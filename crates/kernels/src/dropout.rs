@@ -42,13 +42,25 @@ impl Mask {
         }
     }
 
-    /// Returns what `element` is multiplied by. The hash uses two 32-bit multiplications, so that it vectorises.
+    /// Returns what `element` is multiplied by.
     #[inline(always)]
     pub(crate) fn factor(self, element: u32) -> f32 {
+        if self.hash(element) >= self.threshold { self.scale } else { 0.0 }
+    }
+
+    /// Returns a draw from [-1, 1) for `element`.
+    #[inline(always)]
+    pub(crate) fn uniform(self, element: u32) -> f32 {
+        (self.hash(element) >> 8) as i32 as f32 / (1 << 23) as f32 - 1.0
+    }
+
+    /// It uses two 32-bit multiplications, so that it vectorises.
+    #[inline(always)]
+    fn hash(self, element: u32) -> u32 {
         let mut x = element.wrapping_add(self.key[0]);
         x = (x ^ (x >> 16)).wrapping_mul(0x21f0_aaad) ^ self.key[1];
         x = (x ^ (x >> 15)).wrapping_mul(0x735a_2d97);
-        if x ^ (x >> 15) >= self.threshold { self.scale } else { 0.0 }
+        x ^ (x >> 15)
     }
 }
 
@@ -73,6 +85,16 @@ mod tests {
     fn drops_at_the_given_rate() {
         for rate in [0.01, 0.1, 0.5, 0.9] {
             assert_rate(f64::from(rate), |token, element| dropped(rate, 3, token, element));
+        }
+    }
+
+    #[test]
+    fn noise_is_uniform() {
+        let draw = |token, element| Mask::new(0.0, 3, &[token, 0], 0).uniform(element);
+        for bound in [-1.0, -0.9, 0.0, 0.5] {
+            assert_rate(f64::from(1.0 + bound).max(1e-9) / 2.0, |token, element| {
+                draw(token, element) < bound
+            });
         }
     }
 

@@ -11,7 +11,7 @@ pub const ALIGNMENT: usize = 256;
 pub enum Dtype {
     F32,
     Bf16,
-    /// Token ids, positions and other indices.
+    /// Token ids, positions and other indices, or the words of quantised elements.
     U32,
 }
 

@@ -32,6 +32,8 @@ pub struct Batch {
     /// The same tokens on the host, from which LoRA on the embedding derives its own indices.
     pub(crate) token_ids: Vec<u32>,
     padding_token: Option<u32>,
+    /// The number of tokens in each sequence, and in its whole document.
+    lengths: Vec<(usize, usize)>,
     /// Each token's position in its sequence.
     pub(crate) positions: Tensor,
     /// Each token's row in the tables of RoPE or of learned positions.
@@ -102,9 +104,18 @@ impl Batch {
             targets: device.indices(&targets)?,
             token_ids: tokens,
             padding_token,
+            lengths: sequences
+                .iter()
+                .map(|sequence| (sequence.tokens.len(), sequence.document_len))
+                .collect(),
             kv_cache: None,
             mixer_states: None,
         })
+    }
+
+    /// Yields for each token the length of its document.
+    pub(crate) fn document_lens(&self) -> impl Iterator<Item = usize> {
+        self.lengths.iter().flat_map(|&(tokens, document_len)| std::iter::repeat_n(document_len, tokens))
     }
 
     /// Yields each token, or `None` where its embedding gets no gradient.

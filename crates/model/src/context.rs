@@ -5,6 +5,7 @@ use std::rc::Rc;
 
 use anyhow::Result;
 use kernels::{Backend, Dropout, Dtype, Gradient, Tensor, fold_in};
+use quant::Format;
 
 use crate::batch::Batch;
 use crate::params::ParamRef;
@@ -15,6 +16,8 @@ pub struct Runtime {
     pub(crate) compute: Dtype,
     /// A table of cosines and sines for each of the spec's `ropes`.
     pub(crate) rope_tables: Vec<Tensor>,
+    /// The format of each parameter that is held quantised.
+    pub(crate) formats: Vec<Option<Format>>,
 }
 
 /// Flat views of parameters, by parameter index. Those of the unit that is running are present.
@@ -72,7 +75,7 @@ pub(crate) struct Context<'a> {
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct DropoutSite {
     rate: f32,
-    key: u64,
+    pub(crate) key: u64,
     /// Whether its rows are only the tokens that have a target.
     on_target_rows: bool,
 }
@@ -101,11 +104,14 @@ impl<'a> Context<'a> {
         self.runtime.compute
     }
 
-    /// Returns the weight as a matrix of the compute dtype. Every layer gets its weights here, so this is the one
-    /// place where a storage format is decoded.
+    /// Returns the parameter as the vector that holds it.
+    pub(crate) fn stored(self, param: ParamRef) -> &'a Tensor {
+        self.unit.weights[param.index].as_ref().expect("a unit runs only while it is gathered")
+    }
+
+    /// Returns a parameter that is not quantised as a matrix of the compute dtype.
     pub(crate) fn weight(self, param: ParamRef) -> Result<Tensor> {
-        let stored = self.unit.weights[param.index].as_ref().expect("a unit runs only while it is gathered");
-        Ok(param.storage.decode(self.device(), stored, self.compute())?.reshape(param.rows, param.cols))
+        Ok(self.device().cast(self.stored(param), self.compute())?.reshape(param.rows, param.cols))
     }
 
     /// Returns `None` if the parameter is frozen.

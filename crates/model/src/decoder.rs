@@ -5,7 +5,8 @@
 use std::rc::Rc;
 
 use anyhow::Result;
-use kernels::{Backend, Dtype, Gradient, Tensor};
+use kernels::{Backend, Dtype, Gradient, Tensor, TokenLoss};
+use quant::Scheme;
 use serde_json::Value;
 
 use crate::batch::{Batch, Sequence};
@@ -167,7 +168,7 @@ impl Decoder {
         provider.forward(self.head_unit(), |unit| self.head.logits(Context { runtime, batch, unit }, hidden))
     }
 
-    /// Writes the gradients of Σ weight · (-log p(target)), with one of `target_weights` for each of the batch's
+    /// Writes the gradients of Σ weight · the target's loss, with one of `target_weights` for each of the batch's
     /// targets. Returns what [`score`](Self::score) does, which the head computes on the way.
     pub fn backward(
         &self,
@@ -245,7 +246,8 @@ impl Decoder {
     pub fn dry_runtime(&self, device: Rc<dyn Backend>, compute: Dtype, max_length: usize) -> Result<Runtime> {
         let tables =
             self.spec.ropes.iter().map(|rope| device.allocate(rope.rows(max_length), rope.dim(), Dtype::F32));
-        Ok(Runtime { rope_tables: tables.collect::<Result<_>>()?, device, compute })
+        let formats = self.parameters.iter().map(|parameter| parameter.storage.format()).collect();
+        Ok(Runtime { rope_tables: tables.collect::<Result<_>>()?, formats, device, compute })
     }
 
     /// The sequences have at least one target among them.
@@ -258,6 +260,25 @@ impl Decoder {
     /// Lets each chunk of the head's cross-entropy hold up to `logits` elements, if that is more than the default.
     pub fn grow_logit_chunks(&mut self, logits: usize) {
         self.head.chunk_logits = self.head.chunk_logits.max(logits);
+    }
+
+    pub fn set_token_loss(&mut self, loss: TokenLoss) {
+        self.head.loss = loss;
+    }
+
+    /// Has training add NEFTune's noise to the embeddings, unless `alpha` is 0.
+    pub fn set_neftune_alpha(&mut self, alpha: f32) {
+        self.embedding.neftune_alpha = alpha;
+    }
+
+    /// Returns the scheme by which weights are quantised as they are loaded, if any are.
+    pub fn quantized_by(&self) -> Option<Scheme> {
+        self.parameters.iter().find_map(|parameter| parameter.quantized_by)
+    }
+
+    /// Whether training leaves any of the base's parameters as they are, and so needs the base's files to the end.
+    pub fn has_frozen(&self) -> bool {
+        self.parameters.iter().any(|parameter| parameter.is_counted() && !parameter.trainable)
     }
 
     pub fn num_blocks(&self) -> usize {
@@ -298,7 +319,7 @@ impl Decoder {
         let outside = self
             .parameters
             .iter()
-            .filter(|parameter| !matches!(parameter.role, Role::Embedding | Role::Buffer));
+            .filter(|parameter| parameter.is_counted() && parameter.role != Role::Embedding);
         outside.map(Parameter::elements).sum()
     }
 }

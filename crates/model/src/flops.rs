@@ -46,7 +46,7 @@ impl Decoder {
                 Role::Linear | Role::Router | Role::Experts | Role::Head => true,
                 // Of an adapter on the embedding, the large matrix is only looked up.
                 Role::Adapter => parameter.unit > 0,
-                Role::Embedding | Role::Vector | Role::Other | Role::Buffer => is_tied_head,
+                Role::Embedding | Role::Vector | Role::Other | Role::Buffer | Role::Derived => is_tied_head,
             };
             let unit = if is_tied_head { self.head_unit() } else { parameter.unit };
             // A weight has a GEMM for the output, one for the input's gradient, and one for its own.

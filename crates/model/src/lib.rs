@@ -7,7 +7,7 @@
 //! Each module imports only from those after it:
 //!
 //! ```text
-//! families, lora, decode, expert_load ─► decoder, naming ─► spec ─► block ─► sublayer ─► mixers ─► layers ─► context ─► batch, params
+//! families, lora, freezing, decode, expert_load ─► decoder, naming ─► spec ─► block ─► sublayer ─► mixers ─► layers ─► context ─► batch, params
 //! ```
 //!
 //! A micro-batch is [tokens, hidden_size], with its sequences end to end. The residual stream and its gradient are
@@ -21,6 +21,7 @@ mod decoder;
 mod expert_load;
 mod families;
 mod flops;
+mod freezing;
 mod hf_config;
 mod kv_cache;
 mod layers;
@@ -46,5 +47,5 @@ pub use layers::head::HEAD_WEIGHT;
 pub use lora::{LoraSource, PEFT_PREFIX};
 pub use naming::Naming;
 pub use params::Parameter;
-pub use params::adapters::{Adapter, TrainableTokens};
+pub use params::adapters::{Adapter, Dora, TrainableTokens};
 pub use spec::ModelSpec;

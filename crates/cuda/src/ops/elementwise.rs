@@ -1,7 +1,7 @@
-//! Copies, dropout, scaling, row lookups and RoPE.
+//! Copies, dropout, noise, scaling, row lookups and RoPE.
 
 use anyhow::Result;
-use kernels::{DropoutAdd, GatherRows, Rope, RowGroups, Scale, ScatterAddRows, Zero};
+use kernels::{AddNoise, Dropout, DropoutAdd, GatherRows, Rope, RowGroups, Scale, ScatterAddRows, Zero};
 
 use crate::launch::{Argument, Grid, group_len, launch};
 use crate::queue::Queue;
@@ -22,6 +22,12 @@ pub(super) fn dropout_add(
     let n = group_len(cols, &[Some(x), addend, Some(out)]);
     let grid = Grid::of_threads(out.len() / n);
     launch!(queue, dropout_add { n, x, addend, out }[grid](x, dropout, addend, out, rows, cols))
+}
+
+pub(super) fn add_noise(queue: &dyn Queue, AddNoise { x, bounds, site, token_keys }: AddNoise) -> Result<()> {
+    let (n, keys) = (group_len(x.cols(), &[Some(x)]), Dropout { rate: 0.0, site, token_keys });
+    let grid = Grid::of_threads(x.len() / n);
+    launch!(queue, add_noise { n, x }[grid](Argument::updated(x), bounds, keys, x.rows(), x.cols()))
 }
 
 pub(super) fn scale(queue: &dyn Queue, Scale { x, factor, scalar, addend, out }: Scale) -> Result<()> {

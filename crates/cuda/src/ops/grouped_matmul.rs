@@ -31,7 +31,7 @@ fn copy_len(operands: [&Tensor; 2], out: &Tensor) -> usize {
 }
 
 pub(super) fn matmul(queue: &dyn Queue, op: GroupedMatmul) -> Result<()> {
-    let GroupedMatmul { group, x, weights, transpose, scale, bias, accumulate, out } = op;
+    let GroupedMatmul { group, x, weights, transpose, scale, bias, accumulate, out, .. } = op;
     let (experts, n, k) = (group.experts(), out.cols(), x.cols());
     let most_blocks = (x.rows() / SIDE + experts) * n.div_ceil(SIDE);
     let blocks = most_blocks.min(BLOCKS_PER_MULTIPROCESSOR * queue.architecture().multiprocessors);

@@ -1,7 +1,7 @@
 //! Cross-entropy.
 
 use anyhow::Result;
-use kernels::CrossEntropy;
+use kernels::{CrossEntropy, TokenLoss};
 
 use crate::launch::{Argument, Grid, MAX_BLOCK, WARP, group_len, launch};
 use crate::queue::Queue;
@@ -12,7 +12,7 @@ const STATIC_SHARED_BYTES: usize = 1 << 10;
 const GROUPS_PER_THREAD: usize = 4;
 
 pub(super) fn cross_entropy(queue: &dyn Queue, op: CrossEntropy) -> Result<()> {
-    let CrossEntropy { logits, softcap, targets, weights, stats } = op;
+    let CrossEntropy { logits, softcap, loss, targets, weights, stats } = op;
     let ((rows, cols), element_bytes) = (logits.shape(), logits.dtype().bytes());
     // Only the rows' starts must be aligned, since the kernel takes a last part of a group singly.
     let n = group_len(0, &[Some(logits)]);
@@ -23,14 +23,16 @@ pub(super) fn cross_entropy(queue: &dyn Queue, op: CrossEntropy) -> Result<()> {
     let moved = if weights.is_some() { 3 * cols - cached } else { cols };
     launch!(
         queue,
-        cross_entropy { n, logits, softcap.is_some() }[grid](
+        cross_entropy { n, logits, softcap.is_some(), loss.smoothing() > 0.0 }[grid](
             Argument::moving(logits, rows * moved),
             targets,
             weights,
             stats,
             cols,
             cached,
-            softcap
+            softcap,
+            loss.smoothing(),
+            loss == TokenLoss::Dft
         )
     )
 }

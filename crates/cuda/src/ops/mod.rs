@@ -5,6 +5,8 @@ mod attention;
 mod conv;
 mod delta_gates;
 mod delta_rule;
+mod dequantize;
+mod dora;
 mod elementwise;
 mod glu;
 mod grouped_matmul;
@@ -24,7 +26,9 @@ use crate::queue::Queue;
 
 pub(crate) fn execute(queue: &dyn Queue, op: Op) -> Result<()> {
     match op {
+        Op::Matmul(op) if let Some(format) = op.b_format => dequantize::gemm(queue, op, format),
         Op::Matmul(op) => matmul::gemm(queue, op.into()),
+        Op::GroupedMatmul(op) if let Some(format) = op.format => dequantize::grouped_gemm(queue, op, format),
         Op::GroupedMatmul(op) => grouped_matmul::matmul(queue, op),
         Op::GroupedWeightGradient(op) => grouped_matmul::weight_gradient(queue, op),
         Op::GroupedSumRows(op) => sums::sum_groups(queue, op),
@@ -35,6 +39,9 @@ pub(crate) fn execute(queue: &dyn Queue, op: Op) -> Result<()> {
         Op::Transpose(op) => matmul::transpose(queue, op),
         Op::GatherRows(op) => elementwise::gather_rows(queue, op),
         Op::ScatterAddRows(op) => elementwise::scatter_add_rows(queue, op),
+        Op::AddNoise(op) => elementwise::add_noise(queue, op),
+        Op::DoraFactors(op) => dora::factors(queue, op),
+        Op::ScaleColumns(op) => dora::scale_columns(queue, op),
         Op::Norm(op) => norm::forward(queue, op),
         Op::NormBackward(op) => norm::backward(queue, op),
         Op::Activate(op) => activation::forward(queue, op),

@@ -7,11 +7,17 @@ mod adamw;
 
 pub use adamw::AdamW;
 use anyhow::Result;
-use kernels::{Backend, Storage, Tensor};
+use kernels::{Backend, Tensor};
+use quant::Format;
+
+use crate::ParamInfo;
 
 pub trait Optimizer {
     /// Lists what is kept for each trainable element. Every state starts at zero.
     fn states(&self) -> &'static [OptimizerState];
+
+    /// Whether a trainable parameter's states are held in their [formats](OptimizerState::format), and not in fp32.
+    fn quantizes_states(&self, param: &ParamInfo) -> bool;
 
     /// Clips the gradient and updates the weights, the states and the compute copy of one segment.
     fn update(&self, device: &dyn Backend, settings: StepSettings, segment: Segment) -> Result<()>;
@@ -21,8 +27,8 @@ pub trait Optimizer {
 pub struct OptimizerState {
     /// PyTorch's name for it, which is also the stem of its file in a checkpoint.
     pub name: &'static str,
-    /// A dense state is fp32.
-    pub storage: Storage,
+    /// Its format where it is quantised, which must be one of [`quant::moments`].
+    pub format: Format,
 }
 
 /// What changes from one optimizer step to the next.
@@ -42,6 +48,7 @@ pub struct Segment {
     pub gradient: Tensor,
     /// The states, in the order of [`Optimizer::states`].
     pub states: Vec<Tensor>,
+    pub has_quantized_states: bool,
     /// The weights in the compute dtype, unless that is fp32.
     pub compute_copy: Option<Tensor>,
     /// Whether weight decay applies.

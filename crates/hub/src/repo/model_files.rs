@@ -183,6 +183,17 @@ impl ModelFiles {
         &self.processor_files
     }
 
+    /// Returns the config's `quantization_config`, which is null for most models.
+    pub fn quantization_config(&self) -> &Value {
+        let own = &self.config[QUANTIZATION_CONFIG];
+        if own.is_null() { &self.text_config()[QUANTIZATION_CONFIG] } else { own }
+    }
+
+    /// Whether they were found with [`Need::Weights`].
+    pub fn has_weights(&self) -> bool {
+        !self.weights.is_empty()
+    }
+
     pub fn is_adapter(&self) -> bool {
         self.is_adapter
     }

@@ -1,11 +1,12 @@
 //! A tensor as it lies in a file.
 
 use std::fs::File;
+use std::ops::Range;
 use std::os::unix::fs::FileExt;
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use half::slice::{HalfBitsSliceExt, HalfFloatSliceExt};
 use half::{bf16, f16};
 use safetensors::Dtype as ElementType;
@@ -41,6 +42,10 @@ impl FileTensor {
         self.shape().iter().product()
     }
 
+    pub(super) fn byte_len(&self) -> usize {
+        self.len() * self.element_type().bitsize() / 8
+    }
+
     /// Tells it from the other tensors that are open.
     pub(super) fn place(&self) -> (usize, u64) {
         (Arc::as_ptr(&self.file).addr(), self.stored.first_byte)
@@ -71,6 +76,19 @@ impl FileTensor {
             }
         }
         Ok(())
+    }
+
+    pub(super) fn floats(&self, elements: Range<usize>) -> Result<Vec<f32>> {
+        let mut values = vec![0.0; elements.len()];
+        self.read_floats(elements.start, &mut values).map(|()| values)
+    }
+
+    /// The range may cut an element, but only if the tensor is in row-major order.
+    pub(super) fn bytes(&self, range: Range<usize>) -> Result<Vec<u8>> {
+        let is_whole = self.stored.strides.is_none() || self.element_type().bitsize() == 8;
+        ensure!(is_whole, "its codes are stored as a strided view");
+        let mut bytes = vec![0; range.len()];
+        self.read_bytes(range.start, &mut bytes).map(|()| bytes)
     }
 
     pub(super) fn read_bytes(&self, first: usize, out: &mut [u8]) -> Result<()> {

@@ -1,7 +1,7 @@
 //! Reads any range of any tensor in a checkpoint, without loading the rest.
 //!
 //! Opening reads only the headers, which give each tensor's location. After that, all formats are read in the
-//! same way, and quantised tensors as if they were not.
+//! same way. A quantised tensor can be read as if it were not, or in its own codes.
 
 pub(crate) mod crc32;
 pub(crate) mod dtype;
@@ -14,16 +14,18 @@ mod torch;
 use std::collections::{BTreeMap, HashMap};
 use std::ops::Range;
 use std::path::PathBuf;
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, PoisonError};
 
 use ::safetensors::Dtype as ElementType;
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use file_tensor::{FileTensor, StoredTensor};
 use half::bf16;
-use quantized::{Fp8, LastExpert, Mxfp4};
+use quant::Format;
+use quantized::bitsandbytes::{Bitsandbytes, LastMatrix};
+use quantized::fp8::Fp8;
+use quantized::mxfp4::{LastExpert, Mxfp4};
 use serde_json::Value;
 
-use crate::repo::model_files::QUANTIZATION_CONFIG;
 use crate::{Dtype, ModelFiles, disk};
 
 /// A checkpoint, open for reading from any number of threads.
@@ -32,6 +34,7 @@ pub struct Weights {
     tensors: BTreeMap<String, Tensor>,
     metadata: HashMap<String, String>,
     last_expert: Mutex<LastExpert>,
+    last_matrix: Mutex<LastMatrix>,
 }
 
 #[derive(Debug)]
@@ -39,6 +42,7 @@ enum Tensor {
     InFile(FileTensor),
     Fp8(Fp8),
     Mxfp4(Mxfp4),
+    Bitsandbytes(Box<Bitsandbytes>),
     /// Tensors of one length, end to end.
     Joined {
         shape: Vec<usize>,
@@ -57,12 +61,7 @@ pub struct RawTensor {
 impl Weights {
     /// `files` must have been found with [`Need::Weights`](crate::Need::Weights).
     pub fn open(files: &ModelFiles) -> Result<Self> {
-        let quantization = [files.config(), files.text_config()].map(|config| &config[QUANTIZATION_CONFIG]);
-        Self::open_quantized(
-            files.name(),
-            files.weights(),
-            quantization[usize::from(quantization[0].is_null())],
-        )
+        Self::open_quantized(files.name(), files.weights(), files.quantization_config())
     }
 
     /// The tensors of all `paths` together. Errors call them the weights of `owner`.
@@ -86,9 +85,9 @@ impl Weights {
             }
         }
         ensure!(!stored.is_empty(), "the weights of {owner} hold no tensors");
-        let tensors =
-            quantized::decode(stored, quantization).with_context(|| format!("in the weights of {owner}"))?;
-        Ok(Self { tensors, metadata, last_expert: Mutex::default() })
+        let tensors = quantized::recognise(stored, quantization)
+            .with_context(|| format!("in the weights of {owner}"))?;
+        Ok(Self { tensors, metadata, last_expert: Mutex::default(), last_matrix: Mutex::default() })
     }
 
     /// Replaces the tensors `parts`, which must all have `part_shape`, by one that holds their elements end to end.
@@ -116,6 +115,32 @@ impl Weights {
         assert_eq!(parts.iter().map(Tensor::len).sum::<usize>(), shape.iter().product::<usize>());
         self.tensors.insert(name.to_owned(), Tensor::Joined { shape: shape.to_vec(), parts });
         Ok(())
+    }
+
+    /// Says that the model has this weight as [in, out]. bitsandbytes stores it as [out, in] all the same, so such a one
+    /// is read transposed from now on.
+    pub fn expect_fan_in_fan_out(&mut self, name: &str) {
+        if let Some(Tensor::Bitsandbytes(tensor)) = self.tensors.get_mut(name) {
+            tensor.transpose();
+        }
+    }
+
+    /// Returns a format that holds a quantised tensor's own codes, if those lie along [out, in]. `fan_in_fan_out` says
+    /// that its [shape](Self::shape) is [in, out].
+    pub fn format(&self, name: &str, fan_in_fan_out: bool) -> Option<Format> {
+        self.tensors.get(name)?.format(fan_in_fan_out)
+    }
+
+    /// Writes the super-blocks of `elements`, which count along [out, in] and start a super-block. `format` is the
+    /// tensor's [own](Self::format), or what [`Format::starting_every`] has made of that.
+    pub fn read_quantized(
+        &self,
+        name: &str,
+        format: Format,
+        elements: Range<usize>,
+        stored: &mut [u8],
+    ) -> Result<()> {
+        self.with_tensor(name, |tensor| tensor.read_quantized(format, elements, stored))
     }
 
     /// The tensors' names as stored, sorted.
@@ -172,8 +197,13 @@ impl Weights {
     fn read_floats(&self, tensor: &Tensor, first: usize, out: &mut [f32]) -> Result<()> {
         match tensor {
             Tensor::InFile(tensor) => tensor.read_floats(first, out),
-            Tensor::Fp8(tensor) => tensor.read(first, out),
-            Tensor::Mxfp4(tensor) => tensor.read(&self.last_expert, first, out),
+            Tensor::Fp8(tensor) => tensor.codes(first..first + out.len()).map(|codes| codes.decode(out)),
+            Tensor::Mxfp4(tensor) => {
+                tensor.read(&mut self.last_expert.lock().unwrap_or_else(PoisonError::into_inner), first, out)
+            }
+            Tensor::Bitsandbytes(tensor) => {
+                tensor.read(&mut self.last_matrix.lock().unwrap_or_else(PoisonError::into_inner), first, out)
+            }
             Tensor::Joined { parts, .. } => split_over_tensors(parts[0].len(), first, out.len())
                 .try_for_each(|(part, start, range)| self.read_floats(&parts[part], start, &mut out[range])),
         }
@@ -208,6 +238,7 @@ impl Tensor {
             Self::InFile(tensor) => tensor.shape(),
             Self::Fp8(tensor) => tensor.shape(),
             Self::Mxfp4(tensor) => tensor.shape(),
+            Self::Bitsandbytes(tensor) => tensor.shape(),
             Self::Joined { shape, .. } => shape,
         }
     }
@@ -220,9 +251,43 @@ impl Tensor {
     fn element_type(&self) -> ElementType {
         match self {
             Self::InFile(tensor) => tensor.element_type(),
-            Self::Fp8(_) | Self::Mxfp4(_) => ElementType::BF16,
+            Self::Fp8(_) | Self::Mxfp4(_) | Self::Bitsandbytes(_) => ElementType::BF16,
             Self::Joined { parts, .. } => parts[0].element_type(),
         }
+    }
+
+    fn format(&self, fan_in_fan_out: bool) -> Option<Format> {
+        match self {
+            Self::InFile(_) => None,
+            Self::Fp8(tensor) => tensor.format().filter(|_| !fan_in_fan_out),
+            Self::Mxfp4(_) => fan_in_fan_out.then_some(Format::MXFP4),
+            Self::Bitsandbytes(tensor) => {
+                tensor.format().filter(|_| tensor.is_transposed() == fan_in_fan_out)
+            }
+            Self::Joined { parts, .. } => {
+                let format = parts[0].format(fan_in_fan_out)?;
+                let is_shared = parts.iter().all(|part| part.format(fan_in_fan_out) == Some(format));
+                format.starting_every(parts[0].len()).filter(|_| is_shared)
+            }
+        }
+    }
+
+    fn read_quantized(&self, format: Format, elements: Range<usize>, stored: &mut [u8]) -> Result<()> {
+        let codes = match self {
+            Self::InFile(_) => bail!("it is no longer quantised"),
+            Self::Fp8(tensor) => tensor.codes(elements)?,
+            Self::Mxfp4(tensor) => tensor.codes(elements)?,
+            Self::Bitsandbytes(tensor) => tensor.codes(elements)?,
+            Self::Joined { parts, .. } => {
+                let mut split = split_over_tensors(parts[0].len(), elements.start, elements.len());
+                return split.try_for_each(|(part, start, range)| {
+                    let stored = &mut stored[format.bytes(range.start)..format.bytes(range.end)];
+                    parts[part].read_quantized(format, start..start + range.len(), stored)
+                });
+            }
+        };
+        codes.pack(format, stored);
+        Ok(())
     }
 }
 

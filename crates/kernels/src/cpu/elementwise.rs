@@ -1,4 +1,4 @@
-//! Zeroing, dropout or scaling with a residual add, sums over rows, and transposition.
+//! Zeroing, dropout or scaling with a residual add, noise, sums over rows, and transposition.
 
 use anyhow::Result;
 
@@ -8,7 +8,7 @@ use super::simd::{Isa, MAX_LANES, Portable, Vector, vectorised};
 use super::threads::{rows_per_task, scratch};
 use crate::dropout::Mask;
 use crate::host::RawMatrix;
-use crate::{Dropout, DropoutAdd, Dtype, Gradient, Scale, SumRows, Transpose, Zero};
+use crate::{AddNoise, Dropout, DropoutAdd, Dtype, Gradient, Scale, SumRows, Transpose, Zero};
 
 /// A [`Dropout`] that threads can share.
 #[derive(Clone, Copy)]
@@ -64,6 +64,23 @@ pub(super) fn scale(cpu: &Cpu, op: Scale) -> Result<()> {
             let (x, addend, out) = (x.raw_row(row), optional_row(addend, row), out.raw_row(row));
             for col in cols.clone().step_by(V::LANES) {
                 out.store(col, plus(x.load::<V>(col) * V::splat(factor), addend, col));
+            }
+        });
+    })
+}
+
+pub(super) fn add_noise(cpu: &Cpu, op: AddNoise) -> Result<()> {
+    let (isa, site) = (cpu.isa, op.site);
+    let [x, bounds, token_keys] = [op.x, op.bounds, op.token_keys].map(RawMatrix::of);
+    cpu.threads.parallel_blocks(op.x.shape(), |rows, cols| {
+        vectorised!(isa, V => for row in rows {
+            let (mask, bound) = (Mask::new(0.0, site, token_keys.row(row), 0), bounds.row::<f32>(0)[row]);
+            for col in cols.clone().step_by(V::LANES) {
+                let mut draws = [0.0; MAX_LANES];
+                for (draw, element) in draws[..V::LANES].iter_mut().zip(col as u32..) {
+                    *draw = mask.uniform(element);
+                }
+                x.raw_row(row).store(col, V::from_lanes(&draws).mul_add(V::splat(bound), x.raw_row(row).load(col)));
             }
         });
     })

@@ -7,10 +7,13 @@ use super::raw_row::RawRow;
 use super::simd::{Vector, vectorised};
 use super::threads::{rows_per_task, scratch};
 use crate::host::RawMatrix;
-use crate::{CrossEntropy, Dtype, TARGET_STATS};
+use crate::{CrossEntropy, Dtype, TARGET_STATS, TokenLoss};
+
+/// Logits are summed this many at a time. One chain of additions over a large vocabulary would lose digits.
+const SPAN: usize = 2048;
 
 pub(super) fn cross_entropy(cpu: &Cpu, op: CrossEntropy) -> Result<()> {
-    let (isa, softcap) = (cpu.isa, op.softcap);
+    let (isa, softcap, loss) = (cpu.isa, op.softcap, op.loss);
     let [logits, stats] = [op.logits, op.stats].map(RawMatrix::of);
     let targets = RawMatrix::of(op.targets).row::<u32>(0);
     let weights = op.weights.map(|weights| RawMatrix::of(weights).row::<f32>(0));
@@ -22,8 +25,8 @@ pub(super) fn cross_entropy(cpu: &Cpu, op: CrossEntropy) -> Result<()> {
             let logits = logits.raw_row(row);
             let weight = weights.map(|weights| weights[row]);
             let found = vectorised!(isa, V => match softcap {
-                None => one_row::<V>(logits, target as usize, weight, exps),
-                Some(cap) => one_capped_row::<V>(logits, cap, target as usize, weight, [exps, capped]),
+                None => one_row::<V>(logits, loss, target as usize, weight, exps),
+                Some(cap) => one_capped_row::<V>(logits, cap, loss, target as usize, weight, [exps, capped]),
             });
             stats.row_mut(row).copy_from_slice(&found);
         }
@@ -35,6 +38,7 @@ pub(super) fn cross_entropy(cpu: &Cpu, op: CrossEntropy) -> Result<()> {
 fn one_capped_row<V: Vector>(
     logits: RawRow,
     cap: f32,
+    loss: TokenLoss,
     target: usize,
     weight: Option<f32>,
     [exps, capped]: [RawRow; 2],
@@ -44,7 +48,7 @@ fn one_capped_row<V: Vector>(
         capped.store(col, (logits.load::<V>(col) * inverse).tanh() * V::splat(cap));
     }
     // This turns `capped` into its gradient.
-    let stats = one_row::<V>(capped, target, weight, exps);
+    let stats = one_row::<V>(capped, loss, target, weight, exps);
     if weight.is_some() {
         for col in logits.columns::<V>() {
             let tanh = (logits.load::<V>(col) * inverse).tanh();
@@ -58,6 +62,7 @@ fn one_capped_row<V: Vector>(
 #[inline(always)]
 fn one_row<V: Vector>(
     logits: RawRow,
+    loss: TokenLoss,
     target: usize,
     weight: Option<f32>,
     exps: RawRow,
@@ -68,23 +73,44 @@ fn one_row<V: Vector>(
 
     // With z = logit - largest and w = eᶻ: total = Σ w, and entropy = ln total - Σ w z / total.
     let (mut total, mut weighted) = (V::zero(), V::zero());
-    for col in logits.columns::<V>() {
-        let z = V::splat(-88.0).max(logits.load_or(col, V::splat(f32::NEG_INFINITY)) - V::splat(largest));
-        let exp = z.exp();
-        exps.store(col, exp);
-        (total, weighted) = (total + exp, exp.mul_add(z, weighted));
+    for span in (0..logits.len()).step_by(SPAN) {
+        let (mut span_total, mut span_weighted) = (V::zero(), V::zero());
+        for col in (span..logits.len().min(span + SPAN)).step_by(V::LANES) {
+            let z = V::splat(-88.0).max(logits.load_or(col, V::splat(f32::NEG_INFINITY)) - V::splat(largest));
+            let exp = z.exp();
+            exps.store(col, exp);
+            (span_total, span_weighted) = (span_total + exp, exp.mul_add(z, span_weighted));
+        }
+        (total, weighted) = (total + span_total, weighted + span_weighted);
     }
     let total = total.sum();
+    let nll = total.ln() + (largest - chosen);
+    let (smoothing, vocab_size) = (loss.smoothing(), logits.len() as f32);
+    let (value, factor) = match loss {
+        TokenLoss::Nll => (nll, 1.0),
+        TokenLoss::Smoothed(_) => (nll + smoothing * (chosen - sum::<V>(logits) / vocab_size), 1.0),
+        TokenLoss::Dft => (nll, (-nll).exp()),
+    };
 
     if let Some(weight) = weight {
         // The gradient is softmax - one-hot. Subtracting before rounding lets a confident target keep its small
         // gradient.
         let at_target = exps.part(target..target + 1);
-        at_target.store(0, at_target.load::<V>(0) - V::splat(total));
+        at_target.store(0, at_target.load::<V>(0) - V::splat((1.0 - smoothing) * total));
+        let (weight, spread) = (weight * factor, smoothing / vocab_size);
         for col in logits.columns::<V>() {
-            logits.store(col, exps.load::<V>(col) * V::splat(weight / total));
+            logits.store(col, exps.load::<V>(col) * V::splat(weight / total) - V::splat(weight * spread));
         }
     }
     let hit = chosen == largest && before < largest;
-    [total.ln() + (largest - chosen), f32::from(hit), total.ln() - weighted.sum() / total]
+    [factor * value, f32::from(hit), total.ln() - weighted.sum() / total]
+}
+
+#[inline(always)]
+fn sum<V: Vector>(row: RawRow) -> f32 {
+    let mut sum = V::zero();
+    for col in row.columns::<V>() {
+        sum = sum + row.load(col);
+    }
+    sum.sum()
 }

@@ -5,6 +5,7 @@ mod attention;
 mod conv;
 mod delta_gates;
 mod delta_rule;
+mod dora;
 mod elementwise;
 mod embedding;
 mod glu;
@@ -93,6 +94,9 @@ impl Backend for Cpu {
             Op::Transpose(op) => elementwise::transpose(self, op),
             Op::GatherRows(op) => embedding::gather_rows(self, op),
             Op::ScatterAddRows(op) => embedding::scatter_add_rows(self, op),
+            Op::AddNoise(op) => elementwise::add_noise(self, op),
+            Op::DoraFactors(op) => dora::factors(self, op),
+            Op::ScaleColumns(op) => dora::scale_columns(self, op),
             Op::Norm(op) => norm::forward(self, op),
             Op::NormBackward(op) => norm::backward(self, op),
             Op::Activate(op) => activation::forward(self, op),

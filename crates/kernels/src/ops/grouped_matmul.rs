@@ -3,9 +3,10 @@
 //! The matrices of a group's experts are stacked, each below the last.
 
 use anyhow::Result;
+use quant::Format;
 
 use super::support::check;
-use super::support::scalar::{fill, get, get_or};
+use super::support::scalar::{decoded, fill, get, get_or};
 use super::{Case, ExpertGroup, Fixture, Matmul, Operation};
 use crate::{Dtype, Gradient, Tensor};
 
@@ -18,6 +19,8 @@ pub struct GroupedMatmul<'a> {
     pub x: &'a Tensor,
     /// [experts · k, n], or [experts · n, k] if each is transposed.
     pub weights: &'a Tensor,
+    /// If this is set, `weights` is quantised, as the `b` of a [`Matmul`] may be.
+    pub format: Option<Format>,
     pub transpose: bool,
     pub scale: f32,
     /// [experts, n]
@@ -31,7 +34,22 @@ pub struct GroupedMatmul<'a> {
 impl<'a> GroupedMatmul<'a> {
     /// Returns `out = x weights`. Set the other fields with struct update syntax.
     pub fn new(group: &'a ExpertGroup, x: &'a Tensor, weights: &'a Tensor, out: &'a Tensor) -> Self {
-        Self { group, x, weights, transpose: false, scale: 1.0, bias: None, accumulate: false, out }
+        Self {
+            group,
+            x,
+            weights,
+            format: None,
+            transpose: false,
+            scale: 1.0,
+            bias: None,
+            accumulate: false,
+            out,
+        }
+    }
+
+    fn weights_shape(&self) -> (usize, usize) {
+        let (experts, k, n) = (self.group.experts(), self.x.cols(), self.out.cols());
+        if self.transpose { (experts * n, k) } else { (experts * k, n) }
     }
 }
 
@@ -74,14 +92,18 @@ impl Operation for GroupedMatmul<'_> {
         let experts = self.group.experts();
         self.group.check();
         check::float("x", self.x, (rows, k));
-        let shape = if self.transpose { (experts * n, k) } else { (experts * k, n) };
-        check::typed("weights", self.weights, shape, dtype);
+        match self.format {
+            Some(format) => check::quantized("weights", self.weights, format, experts * n * k),
+            None => check::typed("weights", self.weights, self.weights_shape(), dtype),
+        }
         check::typed("bias", self.bias, (experts, n), dtype);
         check::typed("out", self.out, (rows, n), dtype);
     }
 
     fn reference(&self) {
-        let Self { group, x, weights, transpose, scale, bias, accumulate, out } = *self;
+        let Self { group, x, weights, format, transpose, scale, bias, accumulate, out } = *self;
+        let dense = format.map(|format| decoded(weights, format, self.weights_shape(), x.dtype()));
+        let weights = dense.as_ref().unwrap_or(weights);
         for (expert, rows) in group.rows_on_host().enumerate() {
             let (x, weight, out) =
                 (x.row_range(rows.clone()), of_expert(group, weights, expert), out.row_range(rows));

@@ -1,9 +1,10 @@
 //! Matrix multiplication (GEMM), with a fused bias and residual.
 
 use anyhow::Result;
+use quant::Format;
 
 use super::support::check;
-use super::support::scalar::{fill, get, get_or, sum};
+use super::support::scalar::{decoded, fill, get, get_or, sum};
 use super::{Case, Fixture, Operation};
 use crate::{Dtype, Tensor};
 
@@ -16,6 +17,8 @@ pub struct Matmul<'a> {
     /// The right operand, of `a`'s dtype: [k, n], or [n, k] if transposed.
     pub b: &'a Tensor,
     pub transpose_b: bool,
+    /// If this is set, `b` is that matrix quantised: a U32 vector, whose values are rounded to `a`'s dtype.
+    pub b_format: Option<Format>,
     pub scale: f32,
     /// A vector of `a`'s dtype that is added to every row: [1, n].
     pub bias: Option<&'a Tensor>,
@@ -28,14 +31,24 @@ pub struct Matmul<'a> {
 impl<'a> Matmul<'a> {
     /// Returns `out = a b`. Set the other fields with struct update syntax.
     pub fn new(a: &'a Tensor, b: &'a Tensor, out: &'a Tensor) -> Self {
-        Self { a, transpose_a: false, b, transpose_b: false, scale: 1.0, bias: None, addend: None, out }
+        Self {
+            a,
+            transpose_a: false,
+            b,
+            transpose_b: false,
+            b_format: None,
+            scale: 1.0,
+            bias: None,
+            addend: None,
+            out,
+        }
     }
 
     /// Returns (m, n, k).
     pub fn dimensions(&self) -> (usize, usize, usize) {
         let (m, k) = transposed_if(self.transpose_a, self.a.shape());
         let (_, n) = transposed_if(self.transpose_b, self.b.shape());
-        (m, n, k)
+        (m, if self.b_format.is_some() { self.out.cols() } else { n }, k)
     }
 }
 
@@ -57,15 +70,20 @@ impl Operation for Matmul<'_> {
         let dtype = self.a.dtype();
         let out_dtype = if self.out.dtype() == Dtype::F32 { Dtype::F32 } else { dtype };
         assert!(dtype != Dtype::U32, "`a` is {:?}, and must hold floats", self.a);
-        check::strided("b", self.b, transposed_if(self.transpose_b, (k, n)), dtype);
+        match self.b_format {
+            Some(format) => check::quantized("b", self.b, format, k * n),
+            None => check::strided("b", self.b, transposed_if(self.transpose_b, (k, n)), dtype),
+        }
         check::strided("bias", self.bias, (1, n), dtype);
         check::strided("addend", self.addend, (m, n), out_dtype);
         check::strided("out", self.out, (m, n), out_dtype);
     }
 
     fn reference(&self) {
-        let Self { a, transpose_a, b, transpose_b, scale, bias, addend, out } = *self;
-        let (_, _, k) = self.dimensions();
+        let Self { a, transpose_a, b, transpose_b, b_format, scale, bias, addend, out } = *self;
+        let (_, n, k) = self.dimensions();
+        let dense = b_format.map(|format| decoded(b, format, transposed_if(transpose_b, (k, n)), a.dtype()));
+        let b = dense.as_ref().unwrap_or(b);
         let at = |tensor, transpose, row, col| {
             let (row, col) = transposed_if(transpose, (row, col));
             get(tensor, row, col)
@@ -77,7 +95,7 @@ impl Operation for Matmul<'_> {
     }
 }
 
-pub(super) const CASES: &[Case] = &[Case { name: "matmul", run: case }];
+pub(super) const CASES: &[Case] = &[Case { name: "matmul", run: case }, super::quantized_matmul::CASE];
 
 fn case(fixture: &Fixture) -> Result<Vec<Tensor>> {
     let Fixture { device, dtype, .. } = *fixture;

@@ -88,14 +88,12 @@ fn language_model(model_type: &str, config: HfConfig) -> Result<ModelSpec> {
 }
 
 fn refuse_common_fields(config: HfConfig) -> Result<()> {
-    // These two formats are decoded as the weights load.
-    if !config
-        .raw("quantization_config")
-        .is_some_and(|given| ["fp8", "mxfp4"].iter().any(|&name| given["quant_method"] == name))
-    {
+    if !config.raw("quantization_config").is_some_and(|given| {
+        ["bitsandbytes", "fp8", "mxfp4"].iter().any(|&name| given["quant_method"] == name)
+    }) {
         config.refuse(
             "quantization_config",
-            "only FP8 and MXFP4 are decoded, so start from the model's unquantised weights",
+            "only bitsandbytes, FP8 and MXFP4 are read, so start from the model's unquantised weights",
         )?;
     }
     config.refuse("pruned_heads", "start from a model with all its heads")?;

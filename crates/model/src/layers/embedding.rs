@@ -1,11 +1,11 @@
-//! Tokens to the residual stream: dropout(project_in(scale · table[token]) + positions[position]).
+//! Tokens to the residual stream: dropout(project_in(scale · table[token] + noise) + positions[position]).
 
 use anyhow::Result;
-use kernels::{DropoutAdd, Dtype, GatherRows, Scale, Tensor};
+use kernels::{AddNoise, DropoutAdd, Dtype, GatherRows, Scale, Tensor};
 
 use super::Destination;
 use super::linear::{self, Linear, LinearSpec};
-use super::lora_embedding::LoraEmbedding;
+use super::lora_embedding::{self, LoraEmbedding};
 use super::per_layer_embedding::{self, PerLayerEmbedding, PerLayerSpec};
 use super::table;
 use super::trainable_tokens::TrainableRows;
@@ -71,10 +71,11 @@ pub(crate) struct Embedding {
     per_layer: Option<PerLayerEmbedding>,
     pub(super) hidden_size: usize,
     dropout: DropoutSite,
+    pub(crate) neftune_alpha: f32,
 }
 
 pub(crate) struct Saved {
-    lora_hidden: Option<Tensor>,
+    adapter: Option<lora_embedding::Saved>,
     project_in: Option<linear::Saved>,
     per_layer: Option<per_layer_embedding::Saved>,
 }
@@ -106,17 +107,18 @@ impl Embedding {
             per_layer,
             hidden_size,
             dropout,
+            neftune_alpha: 0.0,
         }
     }
 
     pub(crate) fn forward(&self, cx: Context) -> Result<(Stream, Saved)> {
-        let (x, lora_hidden, project_in) = match &self.project_in {
-            None => self.lookup(cx, Dtype::F32).map(|(x, lora_hidden)| (x, lora_hidden, None))?,
+        let (x, adapter, project_in) = match &self.project_in {
+            None => self.lookup(cx, Dtype::F32).map(|(x, adapter)| (x, adapter, None))?,
             Some(project_in) => {
                 let x = cx.device().allocate(cx.batch.tokens.rows.len(), self.hidden_size, Dtype::F32)?;
-                let (embedded, lora_hidden) = self.lookup(cx, cx.compute())?;
+                let (embedded, adapter) = self.lookup(cx, cx.compute())?;
                 let saved = project_in.forward_into(cx, &embedded, Destination::replacing(&x))?;
-                (x, lora_hidden, Some(saved))
+                (x, adapter, Some(saved))
             }
         };
         if let Some(table) = self.positions {
@@ -125,7 +127,7 @@ impl Embedding {
         }
         self.dropout_in_place(cx, &x)?;
         let mut stream = Stream::new(x);
-        let mut saved = Saved { lora_hidden, project_in, per_layer: None };
+        let mut saved = Saved { adapter, project_in, per_layer: None };
         if let Some(per_layer) = &self.per_layer {
             let (inputs, per_layer) = per_layer.forward(cx, &stream.hidden)?;
             stream.side.insert(SideKey::PerLayerInputs, inputs);
@@ -155,14 +157,14 @@ impl Embedding {
         if let Some(trainable_rows) = &self.trainable_rows {
             trainable_rows.lookup_backward(cx, &d_embedded, self.tied)?;
         }
-        if let Some((adapter, lora_hidden)) = self.adapter.as_ref().zip(saved.lora_hidden) {
-            adapter.backward(cx, &lora_hidden, &d_embedded)?;
+        if let Some((adapter, saved)) = self.adapter.as_ref().zip(saved.adapter) {
+            adapter.backward(cx, saved, &d_embedded)?;
         }
         Ok(())
     }
 
-    /// Returns the tokens' embeddings, and the adapter's `lora_hidden`.
-    fn lookup(&self, cx: Context, dtype: Dtype) -> Result<(Tensor, Option<Tensor>)> {
+    /// Returns the tokens' embeddings, and what the adapter saves.
+    fn lookup(&self, cx: Context, dtype: Dtype) -> Result<(Tensor, Option<lora_embedding::Saved>)> {
         let indices = &cx.batch.tokens.rows;
         let embedded = cx.device().allocate(indices.len(), self.tokens.cols, dtype)?;
         cx.device().run(GatherRows {
@@ -174,9 +176,28 @@ impl Embedding {
         if let Some(trainable_rows) = &self.trainable_rows {
             trainable_rows.lookup(cx, &embedded)?;
         }
-        let lora_hidden = self.adapter.as_ref().map(|adapter| adapter.forward(cx, &embedded)).transpose()?;
+        let saved = self.adapter.as_ref().map(|adapter| adapter.forward(cx, &embedded)).transpose()?;
         self.scale_in_place(cx, &embedded)?;
-        Ok((embedded, lora_hidden))
+        self.add_noise(cx, &embedded)?;
+        Ok((embedded, saved))
+    }
+
+    /// NEFTune's noise lies within ±alpha / √(the document's length · embedding_size). It needs no backward pass.
+    fn add_noise(&self, cx: Context, embedded: &Tensor) -> Result<()> {
+        let Some(token_keys) = cx.batch.dropout_keys.as_ref().filter(|_| self.neftune_alpha > 0.0) else {
+            return Ok(());
+        };
+        // transformers adds it to the output of the embedding's module, which has Gemma's scale but not Granite's.
+        let later_scale = if let Some(EmbeddingScale::By(factor)) = self.scale { factor } else { 1.0 };
+        let bound = |len: usize| later_scale * self.neftune_alpha / ((len * embedded.cols()) as f32).sqrt();
+        let bounds = &cx.device().allocate(1, embedded.rows(), Dtype::F32)?;
+        cx.device().write(&Vec::from_iter(cx.batch.document_lens().map(bound)), bounds)?;
+        cx.device().run(AddNoise {
+            x: embedded,
+            bounds,
+            site: DropoutSite::new(0.0, "neftune").key,
+            token_keys,
+        })
     }
 
     fn scale_in_place(&self, cx: Context, x: &Tensor) -> Result<()> {

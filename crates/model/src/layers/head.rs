@@ -5,7 +5,7 @@
 
 use anyhow::Result;
 use kernels::{
-    CrossEntropy, Dtype, GatherRows, Gradient, Matmul, Scale, ScatterAddRows, TARGET_STATS, Tensor,
+    CrossEntropy, Dtype, GatherRows, Gradient, Matmul, Scale, ScatterAddRows, TARGET_STATS, Tensor, TokenLoss,
 };
 
 use super::Destination;
@@ -57,6 +57,7 @@ pub(crate) struct Head {
     trainable_rows: Option<TrainableRows>,
     /// The most logits that exist at once.
     pub(crate) chunk_logits: usize,
+    pub(crate) loss: TokenLoss,
 }
 
 struct Saved {
@@ -105,6 +106,7 @@ impl Head {
             weight,
             trainable_rows,
             chunk_logits: CHUNK_LOGITS,
+            loss: TokenLoss::Nll,
         }
     }
 
@@ -285,6 +287,7 @@ impl Head {
             cx.device().run(CrossEntropy {
                 logits: &logits,
                 softcap: self.softcap,
+                loss: self.loss,
                 targets: &cx.batch.targets.col_range(rows.clone()),
                 weights: weights.as_ref(),
                 stats: &stats.row_range(rows.clone()),

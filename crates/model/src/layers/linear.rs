@@ -2,6 +2,7 @@
 //!
 //! Modules with one input, such as Q, K and V, are the parts of one layer, and their outputs lie side by side. Each
 //! keeps its own parameters and its own adapter. Where the parameters lie end to end, one GEMM serves them all.
+//! A part under DoRA runs by itself.
 
 use std::ops::Range;
 
@@ -9,7 +10,9 @@ use anyhow::Result;
 use kernels::{Gradient, Matmul, SumRows, Tensor};
 
 use super::Destination;
+use super::dora_linear::{self, DoraLinear};
 use super::lora_linear::LoraLinear;
+use super::weight::Weight;
 use crate::context::Context;
 use crate::params::{ParamRef, Role, Scope};
 
@@ -48,14 +51,16 @@ struct Part {
 pub(crate) struct Saved {
     /// A caller that can recompute the input may take it, and put it back before [`Linear::backward_parameters`].
     pub(crate) x: Option<Tensor>,
-    /// There is one for each adapter.
+    /// There is one for each plain adapter.
     lora_hidden: Vec<Tensor>,
+    dora: Vec<dora_linear::Saved>,
 }
 
 /// What [`Linear::backward_input`] leaves for [`Linear::backward_parameters`].
 pub(crate) struct PendingWeightGrad<'a> {
     d_y: &'a Tensor,
     d_lora_hidden: Vec<Tensor>,
+    dora: Vec<dora_linear::Pending>,
 }
 
 impl Linear {
@@ -80,6 +85,7 @@ impl Linear {
             let shape =
                 if fan_in_fan_out { [in_features, out_features] } else { [out_features, in_features] };
             let weight = scope.parameter("weight", Role::Linear, &shape);
+            scope.registry.parameters[weight.index].fan_in_fan_out = fan_in_fan_out;
             let bias = bias.then(|| scope.parameter("bias", Role::Vector, &[out_features]));
             for param in bias.into_iter().chain([weight]) {
                 scope.registry.parameters[param.index].is_fused = !parts.is_empty();
@@ -141,9 +147,18 @@ impl Linear {
     ) -> Result<Saved> {
         let lora_hidden =
             self.adapters().map(|(adapter, _)| adapter.project(cx, x)).collect::<Result<_>>()?;
-        let saved = Saved { x: self.needs_input().then(|| x.clone()), lora_hidden };
-        let Some(mut y) = y.into() else { return Ok(saved) };
-        assert!(y.addend.is_none() || self.parts.len() == 1, "a fused layer has an addend");
+        let mut saved = Saved { x: self.needs_input().then(|| x.clone()), lora_hidden, dora: Vec::new() };
+        let y = y.into();
+        assert!(y.is_none_or(|y| y.addend.is_none()) || self.parts.len() == 1, "a fused layer has an addend");
+        for (part, outputs) in self.dora_parts(cx)? {
+            let own = y.map(|y| y.tensor.col_range(outputs));
+            saved.dora.push(part.forward(
+                cx,
+                x,
+                y.zip(own.as_ref()).map(|(y, tensor)| Destination { tensor, ..y }),
+            )?);
+        }
+        let Some(mut y) = y else { return Ok(saved) };
 
         if !saved.lora_hidden.is_empty() {
             for ((adapter, outputs), lora_hidden) in self.adapters().zip(&saved.lora_hidden) {
@@ -154,13 +169,12 @@ impl Linear {
             }
             y = Destination::adding_to(y.tensor);
         }
-        for Operands { weight, bias, fan_in_fan_out, outputs } in self.weights(cx)? {
+        for Operands { weight, bias, outputs } in self.weights(cx)? {
             let addend = y.addend.map(|addend| addend.col_range(outputs.clone()));
             cx.device().run(Matmul {
-                transpose_b: !fan_in_fan_out,
                 bias: bias.as_ref(),
                 addend: addend.as_ref(),
-                ..Matmul::new(x, &weight, &y.tensor.col_range(outputs))
+                ..weight.forward(x, &y.tensor.col_range(outputs))
             })?;
         }
         Ok(saved)
@@ -196,15 +210,17 @@ impl Linear {
             d_lora_hidden.push(adapter.backward_input(cx, &d_y.col_range(outputs), d_x)?);
             d_x = Destination::adding_to(d_x.tensor);
         }
-        for Operands { weight, fan_in_fan_out, outputs, .. } in self.weights(cx)? {
-            cx.device().run(Matmul {
-                transpose_b: fan_in_fan_out,
-                addend: d_x.addend,
-                ..Matmul::new(&d_y.col_range(outputs), &weight, d_x.tensor)
-            })?;
+        let mut dora = Vec::new();
+        for (part, outputs) in self.dora_parts(cx)? {
+            dora.push(part.backward_input(cx, &d_y.col_range(outputs), d_x)?);
             d_x = Destination::adding_to(d_x.tensor);
         }
-        Ok(PendingWeightGrad { d_y, d_lora_hidden })
+        for Operands { weight, outputs, .. } in self.weights(cx)? {
+            cx.device()
+                .run(Matmul { addend: d_x.addend, ..weight.backward(&d_y.col_range(outputs), d_x.tensor) })?;
+            d_x = Destination::adding_to(d_x.tensor);
+        }
+        Ok(PendingWeightGrad { d_y, d_lora_hidden, dora })
     }
 
     /// d_W = d_yᵀ x and d_b = Σ d_y. `accumulate` says that this micro-batch has already written them once.
@@ -215,58 +231,91 @@ impl Linear {
         pending: PendingWeightGrad,
         accumulate: bool,
     ) -> Result<()> {
-        let PendingWeightGrad { d_y, d_lora_hidden } = pending;
+        let PendingWeightGrad { d_y, d_lora_hidden, dora } = pending;
         let x = || saved.x.as_ref().expect("a layer that trains saves its input");
         let adapted = self.adapters().zip(saved.lora_hidden.iter().zip(&d_lora_hidden));
         for ((adapter, outputs), (lora_hidden, d_lora_hidden)) in adapted {
             adapter.backward_a(cx, x(), d_lora_hidden, accumulate)?;
             adapter.backward_b(cx, lora_hidden, &d_y.col_range(outputs), accumulate)?;
         }
+        for ((part, outputs), both) in self.dora_parts(cx)?.into_iter().zip(saved.dora.into_iter().zip(dora))
+        {
+            part.backward_parameters(cx, (x(), &d_y.col_range(outputs)), both, accumulate)?;
+        }
 
         // A unit's gradients all accumulate, or none does.
-        let mut gradients = self.parts.iter().filter_map(|part| cx.gradient(part.weight));
-        let accumulate = accumulate || gradients.any(|gradient| gradient.accumulate);
-        let gradients = self.parts.iter().filter_map(|part| {
-            let d_bias = part.bias.and_then(|bias| cx.gradient(bias));
-            Some(part.operands(cx.gradient(part.weight)?.tensor, d_bias.map(|d_bias| d_bias.tensor)))
-        });
-        for Operands { weight: d_weight, bias: d_bias, fan_in_fan_out, outputs } in Operands::fuse(gradients)
-        {
-            let (d_y, addend) = (&d_y.col_range(outputs), accumulate.then_some(&d_weight));
-            let (a, b) = if fan_in_fan_out { (x(), d_y) } else { (d_y, x()) };
-            cx.device().run(Matmul { transpose_a: true, addend, ..Matmul::new(a, b, &d_weight) })?;
-            if let Some(tensor) = d_bias {
-                cx.device().run(SumRows { x: d_y, out: &Gradient { tensor, accumulate } })?;
+        let params = self.parts.iter().flat_map(|part| part.bias.into_iter().chain([part.weight]));
+        let accumulate =
+            accumulate || params.filter_map(|param| cx.gradient(param)).any(|own| own.accumulate);
+        let write_bias = |d_y: &Tensor, d_bias: Option<Tensor>| {
+            d_bias.map_or(Ok(()), |tensor| {
+                cx.device().run(SumRows { x: d_y, out: &Gradient { tensor, accumulate } })
+            })
+        };
+        let mut gradients = Vec::new();
+        for Part { weight, bias, fan_in_fan_out, outputs, .. } in &self.parts {
+            let (bias, outputs) = (bias.and_then(|bias| Some(cx.gradient(bias)?.tensor)), outputs.clone());
+            match cx.gradient(*weight) {
+                Some(own) => gradients.push(Operands {
+                    weight: Weight::dense(own.tensor, *fan_in_fan_out),
+                    bias,
+                    outputs,
+                }),
+                None => write_bias(&d_y.col_range(outputs), bias)?,
             }
+        }
+        for Operands { weight: d_weight, bias: d_bias, outputs } in Operands::fuse(gradients) {
+            let (d_y, addend) = (&d_y.col_range(outputs), accumulate.then_some(&d_weight.tensor));
+            let (a, b) = if d_weight.fan_in_fan_out { (x(), d_y) } else { (d_y, x()) };
+            cx.device().run(Matmul { transpose_a: true, addend, ..Matmul::new(a, b, &d_weight.tensor) })?;
+            write_bias(d_y, d_bias)?;
         }
         Ok(())
     }
 
-    /// Yields each adapter with its columns of the output.
+    /// Yields each plain adapter with its columns of the output.
     fn adapters(&self) -> impl Iterator<Item = (&LoraLinear, Range<usize>)> {
-        self.parts.iter().filter_map(|part| Some((part.adapter.as_ref()?, part.outputs.clone())))
+        let plain = self.parts.iter().filter(|part| !part.is_dora());
+        plain.filter_map(|part| Some((part.adapter.as_ref()?, part.outputs.clone())))
     }
 
+    fn dora_parts(&self, cx: Context) -> Result<Vec<(DoraLinear<'_>, Range<usize>)>> {
+        let mut parts = Vec::new();
+        for part in &self.parts {
+            let Some(lora @ &LoraLinear { magnitude: Some(magnitude), .. }) = part.adapter.as_ref() else {
+                continue;
+            };
+            let Operands { weight, bias, outputs } = part.operands(cx)?;
+            parts.push((DoraLinear { lora, magnitude, weight, bias }, outputs));
+        }
+        Ok(parts)
+    }
+
+    /// Returns the GEMMs of the parts that are not under DoRA.
     fn weights(&self, cx: Context) -> Result<Vec<Operands>> {
-        let of_part = |part: &Part| {
-            let bias = part.bias.map(|bias| cx.weight(bias)).transpose()?;
-            Ok(part.operands(cx.weight(part.weight)?, bias))
-        };
-        self.parts.iter().map(of_part).collect::<Result<Vec<_>>>().map(Operands::fuse)
+        let plain = self.parts.iter().filter(|part| !part.is_dora());
+        plain.map(|part| part.operands(cx)).collect::<Result<Vec<_>>>().map(Operands::fuse)
     }
 }
 
 impl Part {
-    fn operands(&self, weight: Tensor, bias: Option<Tensor>) -> Operands {
-        Operands { weight, bias, fan_in_fan_out: self.fan_in_fan_out, outputs: self.outputs.clone() }
+    fn is_dora(&self) -> bool {
+        self.adapter.as_ref().is_some_and(|adapter| adapter.magnitude.is_some())
+    }
+
+    fn operands(&self, cx: Context) -> Result<Operands> {
+        Ok(Operands {
+            weight: Weight::of(cx, self.weight, self.fan_in_fan_out)?,
+            bias: self.bias.map(|bias| cx.weight(bias)).transpose()?,
+            outputs: self.outputs.clone(),
+        })
     }
 }
 
 /// The weight and the bias of one GEMM, or their gradients.
 struct Operands {
-    weight: Tensor,
+    weight: Weight,
     bias: Option<Tensor>,
-    fan_in_fan_out: bool,
     outputs: Range<usize>,
 }
 
@@ -287,17 +336,11 @@ impl Operands {
     }
 
     fn joined(&self, next: &Self) -> Option<Self> {
-        if self.fan_in_fan_out || next.fan_in_fan_out || self.outputs.end != next.outputs.start {
-            return None;
-        }
-        let flat = |weight: &Tensor| weight.reshape(1, weight.len());
-        let outputs = self.outputs.start..next.outputs.end;
-        let weight =
-            flat(&self.weight).joined(&flat(&next.weight))?.reshape(outputs.len(), self.weight.cols());
+        let weight = self.weight.joined(&next.weight).filter(|_| self.outputs.end == next.outputs.start)?;
         let bias = match (&self.bias, &next.bias) {
             (None, None) => None,
             (first, second) => Some(first.as_ref()?.joined(second.as_ref()?)?),
         };
-        Some(Self { weight, bias, fan_in_fan_out: false, outputs })
+        Some(Self { weight, bias, outputs: self.outputs.start..next.outputs.end })
     }
 }

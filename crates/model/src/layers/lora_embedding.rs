@@ -4,8 +4,10 @@
 //! [rank · vocab_size, 1].
 
 use anyhow::Result;
-use kernels::{GatherRows, Matmul, RowGroups, ScatterAddRows, Tensor};
+use kernels::{GatherRows, Matmul, RowGroups, ScaleColumns, ScatterAddRows, Tensor};
 
+use super::magnitude::{Factors, Magnitude};
+use super::weight::Weight;
 use crate::context::Context;
 use crate::params::adapters::{Adapter, AdapterShape, EMBEDDING_A, EMBEDDING_B};
 use crate::params::{ParamRef, Role, Scope};
@@ -14,24 +16,37 @@ use crate::params::{ParamRef, Role, Scope};
 const SKIPPED: u32 = u32::MAX;
 
 pub(super) struct LoraEmbedding {
+    table: ParamRef,
     a: ParamRef,
     b: ParamRef,
     scale: f32,
+    /// As in PEFT, DoRA has a magnitude for each column of the table.
+    magnitude: Option<Magnitude>,
+}
+
+pub(super) struct Saved {
+    /// A[:, token]ᵀ, [tokens, rank].
+    lora_hidden: Tensor,
+    /// DoRA's factors, which need the table, and the embeddings before those.
+    dora: Option<(Factors, Tensor)>,
 }
 
 impl LoraEmbedding {
     /// Returns `None` if `table` is to have no adapter.
     pub(super) fn declare(scope: &mut Scope, table: ParamRef) -> Option<Self> {
-        let AdapterShape { rank, scale, .. } = scope.adapter_for(table)?;
+        let AdapterShape { rank, scale, is_dora, .. } = scope.adapter_for(table)?;
         let a = scope.parameter(EMBEDDING_A, Role::Adapter, &[rank, table.rows]);
         let b = scope.parameter(EMBEDDING_B, Role::Adapter, &[table.cols, rank]);
-        let adapter = Adapter { weight: table.index, a: a.index, b: b.index, scale, fan_in_fan_out: true };
+        let magnitude = is_dora.then(|| Magnitude::declare(scope, table.cols));
+        let dora = magnitude.map(Magnitude::indices);
+        let adapter =
+            Adapter { weight: table.index, a: a.index, b: b.index, scale, fan_in_fan_out: true, dora };
         scope.registry.adapters.push(adapter);
-        Some(Self { a, b, scale })
+        Some(Self { table, a, b, scale, magnitude })
     }
 
-    /// Adds to `embedded`. Returns `lora_hidden` = A[:, token]ᵀ, [tokens, rank].
-    pub(super) fn forward(&self, cx: Context, embedded: &Tensor) -> Result<Tensor> {
+    /// Adds to `embedded`.
+    pub(super) fn forward(&self, cx: Context, embedded: &Tensor) -> Result<Saved> {
         let device = cx.device();
         let lora_hidden = device.allocate(embedded.rows(), self.a.rows, cx.compute())?;
         let indices = device.indices(&self.indices_in_a(cx.batch.token_ids.iter().copied().map(Some)))?;
@@ -48,15 +63,28 @@ impl LoraEmbedding {
             addend: Some(embedded),
             ..Matmul::new(&lora_hidden, &cx.weight(self.b)?, embedded)
         })?;
-        Ok(lora_hidden)
+        let Some(magnitude) = self.magnitude else { return Ok(Saved { lora_hidden, dora: None }) };
+        let factors =
+            magnitude.factors(cx, &Weight::of(cx, self.table, true)?, [self.a, self.b], self.scale)?;
+        let z = device.allocate_like(embedded, embedded.dtype())?;
+        device.copy(embedded, &z)?;
+        device.run(ScaleColumns::new(&z, &factors.factors, embedded))?;
+        Ok(Saved { lora_hidden, dora: Some((factors, z)) })
     }
 
     /// d_B = scale · d_embeddedᵀ lora_hidden, and each token's column of d_A gains scale · d_embedded B.
-    pub(super) fn backward(&self, cx: Context, lora_hidden: &Tensor, d_embedded: &Tensor) -> Result<()> {
+    pub(super) fn backward(&self, cx: Context, saved: Saved, d_embedded: &Tensor) -> Result<()> {
         let (device, scale) = (cx.device(), self.scale);
         let [d_a, d_b] =
             [self.a, self.b].map(|matrix| cx.gradient(matrix).expect("an adapter always trains"));
-        let d_embedded = device.cast(d_embedded, cx.compute())?;
+        let lora_hidden = &saved.lora_hidden;
+        let d_embedded = match self.magnitude.zip(saved.dora) {
+            Some((magnitude, (factors, z))) => {
+                magnitude.backward(cx, &factors, z, d_embedded, false)?;
+                factors.backward(cx, d_embedded)?
+            }
+            None => device.cast(d_embedded, cx.compute())?,
+        };
         device.run(Matmul {
             transpose_a: true,
             scale,

@@ -7,15 +7,18 @@ use anyhow::Result;
 use kernels::{Dropout, DropoutAdd, Matmul, Tensor};
 
 use super::Destination;
+use super::magnitude::Magnitude;
 use crate::context::{Context, DropoutSite};
 use crate::params::adapters::{Adapter, AdapterShape};
 use crate::params::{ParamRef, Role, Scope};
 
 #[derive(Clone)]
 pub(super) struct LoraLinear {
-    a: ParamRef,
-    b: ParamRef,
-    scale: f32,
+    pub(super) a: ParamRef,
+    pub(super) b: ParamRef,
+    pub(super) scale: f32,
+    /// Under DoRA, the adapter is a part of a [`DoraLinear`](super::dora_linear::DoraLinear).
+    pub(super) magnitude: Option<Magnitude>,
     dropout: DropoutSite,
     /// The dropout keys of the input's rows, if those are only some of the batch's.
     pub(super) chunk_keys: Option<Tensor>,
@@ -24,20 +27,22 @@ pub(super) struct LoraLinear {
 impl LoraLinear {
     /// Returns `None` if `weight` is to have no adapter.
     pub(super) fn declare(scope: &mut Scope, weight: ParamRef, fan_in_fan_out: bool) -> Option<Self> {
-        let AdapterShape { rank, scale, dropout } = scope.adapter_for(weight)?;
+        let AdapterShape { rank, scale, dropout, is_dora } = scope.adapter_for(weight)?;
         let (in_features, out_features) =
             if fan_in_fan_out { (weight.rows, weight.cols) } else { (weight.cols, weight.rows) };
         let a = scope.parameter("lora_A.weight", Role::Adapter, &[rank, in_features]);
         let b = scope.parameter("lora_B.weight", Role::Adapter, &[out_features, rank]);
+        let magnitude = is_dora.then(|| Magnitude::declare(scope, out_features));
         scope.registry.adapters.push(Adapter {
             weight: weight.index,
             a: a.index,
             b: b.index,
             scale,
             fan_in_fan_out,
+            dora: magnitude.map(Magnitude::indices),
         });
         let dropout = DropoutSite::new(dropout, &scope.prefix);
-        Some(Self { a, b, scale, dropout, chunk_keys: None })
+        Some(Self { a, b, scale, magnitude, dropout, chunk_keys: None })
     }
 
     pub(super) fn on_target_rows(self) -> Self {
@@ -115,13 +120,13 @@ impl LoraLinear {
         })
     }
 
-    fn dropout<'a>(&'a self, cx: Context<'a>) -> Option<Dropout<'a>> {
+    pub(super) fn dropout<'a>(&'a self, cx: Context<'a>) -> Option<Dropout<'a>> {
         let dropout = cx.dropout(self.dropout)?;
         Some(Dropout { token_keys: self.chunk_keys.as_ref().unwrap_or(dropout.token_keys), ..dropout })
     }
 
     /// Returns dropout(x). The backward pass recomputes it, since each adapter has its own mask and would save a copy.
-    fn dropped(&self, cx: Context, x: &Tensor) -> Result<Tensor> {
+    pub(super) fn dropped(&self, cx: Context, x: &Tensor) -> Result<Tensor> {
         let dropout = self.dropout(cx);
         if dropout.is_none() {
             return Ok(x.clone());

@@ -1,15 +1,18 @@
 //! The layers from which mixers, blocks and the decoder are built. None asks which family it serves.
 
 pub(crate) mod conv;
+mod dora_linear;
 pub(crate) mod embedding;
 pub(crate) mod head;
 pub(crate) mod linear;
 mod lora_embedding;
 mod lora_linear;
+mod magnitude;
 pub(crate) mod norm;
 pub(crate) mod per_layer_embedding;
 mod table;
 mod trainable_tokens;
+pub(crate) mod weight;
 
 use kernels::Tensor;
 

@@ -14,13 +14,14 @@ use crate::params::adapters::AdapterShape;
 const MAX_RANK: usize = 1 << 14;
 
 /// The list has the fields that are read, and then those that cannot change the mathematics by themselves.
-const KNOWN_FIELDS: [&str; 28] = [
+const KNOWN_FIELDS: [&str; 29] = [
     "peft_type",
     "task_type",
     "r",
     "lora_alpha",
     "lora_dropout",
     "use_rslora",
+    "use_dora",
     "target_modules",
     "target_parameters",
     "exclude_modules",
@@ -66,6 +67,7 @@ pub(super) struct LoraConfig {
     pub(super) alpha: ByModule<f64>,
     pub(super) dropout: f32,
     use_rslora: bool,
+    pub(super) use_dora: bool,
 }
 
 pub(super) enum Targets {
@@ -125,6 +127,7 @@ impl LoraConfig {
             alpha: ByModule::read(config, config.or("lora_alpha", 8.0)?, "alpha_pattern")?,
             dropout: config.dropout("lora_dropout", 0.0)?,
             use_rslora: config.or("use_rslora", false)?,
+            use_dora: config.or("use_dora", false)?,
         })
     }
 
@@ -172,7 +175,7 @@ impl LoraConfig {
             scale.is_normal(),
             "`lora_alpha` is {alpha}, with which the adapter cannot learn; try twice the rank"
         );
-        Ok(AdapterShape { rank, scale, dropout: self.dropout })
+        Ok(AdapterShape { rank, scale, dropout: self.dropout, is_dora: self.use_dora })
     }
 }
 
@@ -190,7 +193,7 @@ fn refuse_variants(config: HfConfig) -> Result<()> {
     let fields = config.0.as_object().into_iter().flat_map(Map::keys);
     fields
         .filter(|key| !KNOWN_FIELDS.contains(&key.as_str()))
-        .try_for_each(|key| config.refuse(key, "only plain and rank-stabilised LoRA are"))
+        .try_for_each(|key| config.refuse(key, "only LoRA, its rank-stabilised form and DoRA are"))
 }
 
 impl Modules {

@@ -118,6 +118,11 @@ pub(super) fn targeted<'a>(
             "`{name}` is both to have an adapter and to train whole; leave it out of the targets or of \
              --lora_modules_to_save"
         );
+        ensure!(
+            !lora.use_dora,
+            "PEFT has no DoRA for `{}`, which it adapts as a parameter; leave out --use_dora, or target only modules",
+            short_name(name)
+        );
         let remedy = match source {
             LoraSource::Flags => "give --lora_dropout 0",
             LoraSource::File => "set lora_dropout to 0 in its adapter_config.json",

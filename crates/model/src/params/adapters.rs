@@ -5,6 +5,8 @@ use std::collections::{BTreeMap, BTreeSet};
 /// PEFT's names for the matrices of an adapter on the embedding.
 pub(crate) const EMBEDDING_A: &str = "lora_embedding_A";
 pub(crate) const EMBEDDING_B: &str = "lora_embedding_B";
+/// The name of DoRA's vector in PEFT's files.
+pub(crate) const MAGNITUDE: &str = "lora_magnitude_vector";
 
 /// What LoRA does to each parameter of the base, by the parameter's name.
 #[derive(Default)]
@@ -21,6 +23,7 @@ pub(crate) struct AdapterShape {
     pub(crate) rank: usize,
     pub(crate) scale: f32,
     pub(crate) dropout: f32,
+    pub(crate) is_dora: bool,
 }
 
 /// The adapter of one weight. The first three fields are parameter indices.
@@ -34,6 +37,16 @@ pub struct Adapter {
     pub scale: f32,
     /// Whether the weight is stored [in, out].
     pub fan_in_fan_out: bool,
+    pub dora: Option<Dora>,
+}
+
+/// The parameter indices of DoRA's two vectors, each with an element for each output.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Dora {
+    /// These train. They start as the `base_norms`.
+    pub magnitudes: usize,
+    /// The norm of each output's frozen weights, which is worked out as they are loaded.
+    pub base_norms: usize,
 }
 
 /// Rows that train in place of some of a frozen table's. The first two fields are parameter indices.

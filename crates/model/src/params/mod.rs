@@ -2,8 +2,11 @@
 
 pub(crate) mod adapters;
 
+use std::collections::BTreeSet;
+
 use adapters::{Adapter, AdapterShape, LoraPlan, TrainableTokens};
 use kernels::Storage;
+use quant::Scheme;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Parameter {
@@ -13,8 +16,12 @@ pub struct Parameter {
     /// The embedding is unit 0, the blocks follow, and the head is last.
     pub unit: usize,
     pub trainable: bool,
-    /// The format in which it is held and all-gathered.
+    /// The format in which it is held and all-gathered. Quantised, it is [out, in], whatever its shape.
     pub storage: Storage,
+    /// The scheme by which it is quantised as it is loaded. One that the files have quantised has none.
+    pub quantized_by: Option<Scheme>,
+    /// Whether it is a linear layer's or the experts', and its shape ends in [in, out].
+    pub fan_in_fan_out: bool,
     /// Whether it shares a GEMM with the weight or bias before it, and should start where that one ends.
     pub is_fused: bool,
     pub(crate) role: Role,
@@ -38,6 +45,8 @@ pub(crate) enum Role {
     /// A stored tensor that never trains.
     Buffer,
     Adapter,
+    /// What is worked out from a frozen weight, and never saved.
+    Derived,
 }
 
 impl Parameter {
@@ -70,9 +79,25 @@ impl Parameter {
         self.role == Role::Buffer
     }
 
-    /// Whether the base model holds it, as it does all but an adapter's matrices.
+    /// Whether the base model holds it, as it does all but what an adapter adds.
     pub fn is_of_base(&self) -> bool {
-        self.role != Role::Adapter
+        !matches!(self.role, Role::Adapter | Role::Derived)
+    }
+
+    /// Whether PyTorch would count it among the model's parameters.
+    pub fn is_counted(&self) -> bool {
+        !matches!(self.role, Role::Buffer | Role::Derived)
+    }
+
+    /// Whether it may be held quantised. As in transformers, the tables and the routers may not.
+    pub fn is_quantizable(&self) -> bool {
+        !self.trainable && matches!(self.role, Role::Linear | Role::Experts)
+    }
+
+    /// Returns the number of matrices that it stacks, and the outputs and inputs of each.
+    pub fn matrices(&self) -> (usize, [usize; 2]) {
+        let (stack, &[rows, cols]) = self.shape.split_last_chunk().expect("it has matrices");
+        (stack.iter().product(), if self.fan_in_fan_out { [cols, rows] } else { [rows, cols] })
     }
 }
 
@@ -83,14 +108,14 @@ pub(crate) struct ParamRef {
     pub(crate) rows: usize,
     pub(crate) cols: usize,
     pub(crate) trainable: bool,
-    pub(crate) storage: Storage,
 }
 
 /// What the layers have declared so far.
 #[derive(Default)]
 pub(crate) struct Registry {
-    /// Without LoRA, everything trains.
+    /// Without LoRA, everything trains that is not named in `frozen`.
     pub(crate) lora: Option<LoraPlan>,
+    pub(crate) frozen: BTreeSet<String>,
     pub(crate) parameters: Vec<Parameter>,
     pub(crate) adapters: Vec<Adapter>,
     pub(crate) trainable_tokens: Vec<TrainableTokens>,
@@ -117,25 +142,26 @@ impl Scope<'_> {
 
     /// Declares a parameter of this module, with one or more dimensions.
     pub(crate) fn parameter(&mut self, name: &str, role: Role, shape: &[usize]) -> ParamRef {
-        let Registry { lora, parameters, .. } = self.registry;
+        let Registry { lora, frozen, parameters, .. } = self.registry;
         let name = format!("{}{name}", self.prefix);
         let trainable = match role {
             Role::Adapter => true,
-            Role::Buffer => false,
-            _ => lora.as_ref().is_none_or(|lora| lora.trained.contains(&name)),
+            Role::Buffer | Role::Derived => false,
+            _ => lora.as_ref().map_or(!frozen.contains(&name), |lora| lora.trained.contains(&name)),
         };
-        let storage = Storage::Dense;
         parameters.push(Parameter {
             name,
             shape: shape.to_vec(),
             unit: self.unit,
             trainable,
-            storage,
+            storage: Storage::Dense,
+            quantized_by: None,
+            fan_in_fan_out: false,
             is_fused: false,
             role,
         });
         let (&cols, leading) = shape.split_last().expect("a parameter has a dimension");
-        ParamRef { index: parameters.len() - 1, rows: leading.iter().product(), cols, trainable, storage }
+        ParamRef { index: parameters.len() - 1, rows: leading.iter().product(), cols, trainable }
     }
 
     /// Returns the tokens whose rows in `table` are to train, if there are any.

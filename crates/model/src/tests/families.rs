@@ -158,7 +158,11 @@ fn what_is_not_implemented_or_not_possible_is_refused_by_name() {
         ("qwen3_moe", json!({"num_experts": 1 << 20}), "the most is 16384"),
         ("qwen3_moe", json!({"num_local_experts": 6}), "`num_local_experts` differ"),
         ("gpt_oss", json!({"router_aux_loss_coef": -1}), "`router_aux_loss_coef` is -1"),
-        ("gpt_oss", json!({"quantization_config": {"quant_method": "awq"}}), "only FP8 and MXFP4"),
+        (
+            "gpt_oss",
+            json!({"quantization_config": {"quant_method": "awq"}}),
+            "only bitsandbytes, FP8 and MXFP4",
+        ),
         ("gemma4_text", json!({"num_kv_shared_layers": 3}), "no earlier layer of its type"),
         ("gemma4_text", json!({"num_kv_shared_layers": 9}), "no earlier layer of its type"),
         ("gemma4_text", json!({"vocab_size_per_layer_input": 99}), "without a row"),

@@ -2,8 +2,11 @@
 
 use std::path::PathBuf;
 
+use clap::builder::PossibleValuesParser;
 use clap::{Arg, ArgAction, ArgMatches, Command, value_parser};
 use config::flags::{self, Position};
+use infer::BaseQuantization;
+use quant::Scheme;
 
 const MORE_FLAGS: &str = "Dashes and underscores are the same in a flag's name. `shardtune flags` also lists the \
                           flags of accelerate and TRL that have no effect here or are refused.";
@@ -37,6 +40,21 @@ pub(super) fn json() -> Arg {
 
 pub(super) fn allow_different_base() -> Arg {
     switch("allow_different_base", "Take a base model other than the one that the adapter was trained on")
+}
+
+pub(super) fn base_quantization() -> Arg {
+    let names = Scheme::ALL.map(|scheme| scheme.to_string()).into_iter().chain(["none".to_owned()]);
+    option(
+        "base_quantization",
+        "SCHEME",
+        "Quantise the base so [default: as the adapter was trained, if it says]",
+    )
+    .value_parser(PossibleValuesParser::new(names))
+}
+
+pub(super) fn quantization_of(matches: &ArgMatches) -> BaseQuantization {
+    let name = matches.get_one::<String>("base_quantization");
+    name.map_or(BaseQuantization::AsTrained, |name| BaseQuantization::Given(name.parse().ok()))
 }
 
 pub(super) fn output_dir() -> Arg {

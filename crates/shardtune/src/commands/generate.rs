@@ -7,7 +7,7 @@ use clap::{Arg, ArgMatches, Command, value_parser};
 use data::Prompt;
 use infer::{Ending, Generate, Sampler};
 
-use super::args::{allow_different_base, device, option, switch, value};
+use super::args::{allow_different_base, base_quantization, device, option, quantization_of, switch, value};
 use crate::console::{self, print};
 
 pub(super) const NAME: &str = "generate";
@@ -36,6 +36,7 @@ pub(super) fn command() -> Command {
         option("seed", "N", "The seed of sampling").value_parser(value_parser!(u64)).default_value("42"),
         option("model_name_or_path", "MODEL", "An adapter's base model, in place of the one that it names"),
         allow_different_base(),
+        base_quantization(),
         device("auto takes a GPU if there is one"),
         switch("bf16", "Compute in bf16, in half the memory"),
         switch("json", "Print the tokens, the text and the ending as JSON, for scripts"),
@@ -73,6 +74,7 @@ fn request(matches: &ArgMatches) -> Result<Generate> {
     let count = |name| matches.get_one::<usize>(name).copied();
     let samples = count("top_k").is_some() || number("top_p").is_some();
     Ok(Generate {
+        quantization: quantization_of(matches),
         model: value(matches, "MODEL"),
         base: text("model_name_or_path"),
         allow_different_base: matches.get_flag("allow_different_base"),

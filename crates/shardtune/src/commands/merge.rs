@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use anyhow::Result;
 use clap::{Arg, ArgMatches, Command, value_parser};
 
-use super::args::{allow_different_base, option, value};
+use super::args::{allow_different_base, base_quantization, option, quantization_of, switch, value};
 use crate::console;
 
 pub(super) const NAME: &str = "merge";
@@ -20,6 +20,11 @@ pub(super) fn command() -> Command {
             .value_parser(value_parser!(PathBuf)),
         option("model_name_or_path", "MODEL", "The base model, in place of the one that the adapter names"),
         allow_different_base(),
+        switch(
+            "dequantize",
+            "Merge into the base as it was trained, quantised and decoded, and not into its original weights",
+        ),
+        base_quantization().requires("dequantize"),
         option("dtype", "TYPE", "The type of the weights; auto keeps the base model's")
             .value_parser(["float32", "bfloat16", "float16", "auto"])
             .default_value("float32"),
@@ -31,6 +36,7 @@ pub(super) fn run(matches: &ArgMatches) -> Result<()> {
         adapter: value(matches, "ADAPTER"),
         base: matches.get_one("model_name_or_path").cloned(),
         allow_different_base: matches.get_flag("allow_different_base"),
+        dequantize: matches.get_flag("dequantize").then(|| quantization_of(matches)),
         dtype: serde_json::from_value(value::<String>(matches, "dtype").into())?,
         output_dir: value(matches, "output_dir"),
     };

@@ -18,8 +18,8 @@ use crate::records::{
     CHECKPOINT_VERSION, CHECKSUMS, Checksum, Checksums, RECORD, Record, TRAINER_STATE, plain_file_bytes,
     read_json,
 };
-use crate::weights::experts;
 use crate::weights::stored_model::full_names;
+use crate::weights::{experts, quantization};
 
 /// A file for each 50 GB of tensors, and a few small ones, stay far below this.
 const MAX_FILES: usize = 1000;
@@ -103,6 +103,22 @@ impl VerifiedCheckpoint {
         let is_adapter = decoder.adapter_config.is_some();
         let expected =
             if is_adapter { decoder.saved_tensors() } else { model_tensors(&tensors, decoder, state) };
+        if state == State::Weights {
+            let (earlier, now) = (quantization::recorded_in(&tensors)?, decoder.quantized_by());
+            ensure!(
+                earlier == now,
+                "its base was held otherwise; give {}, as the run did",
+                quantization::flags(earlier)
+            );
+        } else if !is_adapter {
+            ensure!(
+                tensors.names().count() == expected.len(),
+                "the model has changed: {} parameters trained, and now {} would (see --frozen_parameters and \
+                 --unfrozen_parameters)",
+                tensors.names().count(),
+                expected.len()
+            );
+        }
         for (name, index) in &expected {
             let shape = &decoder.parameters[*index].shape;
             let saved =

@@ -71,8 +71,8 @@ impl ResumeFrom {
 
     /// Whether the job must read the weights of the model in `files`. Fine-tuning in full resumes without them,
     /// but a model under another name has to prove that it is the same.
-    pub(crate) fn needs_base_weights(&self, files: &ModelFiles, recipe: &Recipe, is_lora: bool) -> bool {
-        let Some((_, record)) = self.checkpoint.as_ref().filter(|_| !is_lora) else { return true };
+    pub(crate) fn needs_base_weights(&self, files: &ModelFiles, recipe: &Recipe, has_frozen: bool) -> bool {
+        let Some((_, record)) = self.checkpoint.as_ref().filter(|_| !has_frozen) else { return true };
         let is_own_checkpoint = checkpoints::is_of_run(files.name().as_ref(), &record.run);
         record.knows_base() && recipe.flags.renames_base(&record.recipe.flags) && !is_own_checkpoint
     }

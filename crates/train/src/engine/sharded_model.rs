@@ -6,7 +6,8 @@ use std::rc::Rc;
 
 use anyhow::Result;
 use fsdp::{
-    Gathered, GatheredGroups, Layout, ParamInfo, Pass, Purpose, ShardedParams, Table, TableGradients,
+    Gathered, GatheredGroups, Layout, Optimizer, ParamInfo, Pass, Purpose, ShardedParams, Table,
+    TableGradients,
 };
 use kernels::{Backend, Tensor};
 use model::{
@@ -34,19 +35,26 @@ pub(crate) struct ForwardPass<'a> {
 }
 
 /// Lays the decoder's parameters out over `shards` ranks, with its experts in groups of up to `group_len` elements.
-pub(crate) fn layout(decoder: &Decoder, shards: usize, group_len: usize) -> Layout {
+pub(crate) fn layout(
+    decoder: &Decoder,
+    optimizer: &dyn Optimizer,
+    shards: usize,
+    group_len: usize,
+) -> Layout {
     let info = |(index, parameter): (usize, &Parameter)| {
         let is_head = index == decoder.head_parameter();
-        ParamInfo {
+        let info = ParamInfo {
             unit: parameter.unit,
             len: parameter.elements(),
             trainable: parameter.trainable,
             decays: parameter.decays(),
             is_fused: parameter.is_fused,
             storage: parameter.storage,
+            has_quantized_states: false,
             table: parameter.is_table().then(|| Table { cols: parameter.shape[1], is_head }),
             experts: parameter.experts(),
-        }
+        };
+        ParamInfo { has_quantized_states: info.trainable && optimizer.quantizes_states(&info), ..info }
     };
     let params: Vec<ParamInfo> = decoder.parameters.iter().enumerate().map(info).collect();
     Layout::new(&params, decoder.units(), shards, group_len)

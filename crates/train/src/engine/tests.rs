@@ -18,7 +18,7 @@ struct PreferFirst;
 
 impl PreferFirst {
     fn margin(sample: &Sample, stats: &[TargetStats]) -> f32 {
-        let log_prob = |stats: &[TargetStats]| stats.iter().map(|target| target.log_prob).sum::<f32>();
+        let log_prob = |stats: &[TargetStats]| stats.iter().map(|target| -target.loss).sum::<f32>();
         let (first, second) = stats.split_at(sample.target_counts[0]);
         log_prob(first) - log_prob(second)
     }
@@ -39,6 +39,10 @@ impl Objective for PreferFirst {
 
     fn denominator(&self, _: &Row) -> u64 {
         1
+    }
+
+    fn token_loss(&self) -> kernels::TokenLoss {
+        kernels::TokenLoss::Nll
     }
 
     fn needs_log_probs(&self) -> bool {

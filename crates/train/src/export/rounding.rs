@@ -59,8 +59,9 @@ impl Rounding {
         });
         let is_read = share_failure(world, read)?.is_ok();
         let (rounding, hash) = (rounding.sum(world)?, hash.sum(world)?.to_string());
-        // Under LoRA only a part of the base has been read.
-        let recorded = base.weights_hash.as_ref().filter(|_| decoder.adapter_config.is_none());
+        // The frozen part of the base has not been read.
+        let recorded =
+            base.weights_hash.as_ref().filter(|_| decoder.adapter_config.is_none() && !decoder.has_frozen());
         Ok((is_read && recorded.is_none_or(|recorded| *recorded == hash)).then_some(rounding))
     }
 

@@ -12,6 +12,7 @@ use crate::engine::Engine;
 use crate::export::parameter_layout::{ParameterLayout, Written};
 use crate::records::WrittenFiles;
 use crate::weights::identity::BaseIdentity;
+use crate::weights::quantization::SCHEME_KEY;
 use crate::weights::stored_model::SavedModel;
 
 /// The number of a frozen parameter's elements that are copied at once.
@@ -24,7 +25,7 @@ pub(crate) struct TensorFiles {
 }
 
 impl TensorFiles {
-    /// An adapter's weights record their `base`, without which they mean nothing.
+    /// An adapter's weights record their `base` and how it was quantised, without which they mean nothing.
     pub(crate) fn new(
         (decoder, model): (&Decoder, &SavedModel),
         state: State,
@@ -45,7 +46,9 @@ impl TensorFiles {
         let written = saved.into_iter().map(|named| model.written(named, dtype));
         let written = written.map(|each| Written { is_by_expert: each.is_by_expert && is_model, ..each });
         let base = base.filter(|_| state == State::Weights && is_adapter);
-        let metadata = base.map(BaseIdentity::metadata).unwrap_or_default();
+        let mut metadata = base.map(BaseIdentity::metadata).unwrap_or_default();
+        let scheme = base.and(decoder.quantized_by()).map(|scheme| scheme.to_string());
+        metadata.extend(scheme.as_deref().map(|scheme| (SCHEME_KEY, scheme)));
         Self { state, layout: ParameterLayout::new(decoder, stem, written, copies, &metadata) }
     }
 

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::ops::Range;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use config::Options;
 use config::options::Lora;
 use data::Prepared;
@@ -160,7 +160,7 @@ impl Vocabulary {
     ) -> Result<Decoder> {
         let base = read_spec(files)?;
         let model = base.clone().with_vocab_size(self.size);
-        let Some(lora) = &options.lora else { return Ok(Decoder::new(model)) };
+        let Some(lora) = &options.lora else { return self.without_adapter(options, model) };
         let mut decoder = match adapter {
             Some(adapter) => adapter::continued_decoder(base.clone(), lora, adapter)?,
             None => adapter::new_decoder(model, lora, &self.trainable_tokens)?,
@@ -174,6 +174,21 @@ impl Vocabulary {
         };
         let frozen = decoder.vocabulary_tables().filter(|&table| !decoder.parameters[table].trainable);
         decoder.saved_tables = frozen.filter(|&table| differs_from_base(table)).collect();
+        Ok(decoder)
+    }
+
+    fn without_adapter(&self, options: &Options, model: ModelSpec) -> Result<Decoder> {
+        let decoder = Decoder::partly_frozen(model, &options.freezing.frozen, &options.freezing.unfrozen)?;
+        let frozen = decoder
+            .vocabulary_tables()
+            .map(|table| &decoder.parameters[table])
+            .find(|table| !table.trainable);
+        if let Some(table) = frozen.filter(|_| !self.added.is_empty()) {
+            bail!(
+                "`{}` is frozen, so the added tokens could not be learnt; let it train, or add none",
+                table.name
+            );
+        }
         Ok(decoder)
     }
 

@@ -228,7 +228,7 @@ mod tests {
 
     fn resume(totals: &Value) -> anyhow::Result<Value> {
         let mut progress: Progress = serde_json::from_value(progress_with(totals))?;
-        progress.keep_metrics(&Vec::from_iter(Sft.metrics()))?;
+        progress.keep_metrics(&Vec::from_iter(Sft(kernels::TokenLoss::Nll).metrics()))?;
         Ok(json!(progress))
     }
 

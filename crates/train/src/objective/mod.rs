@@ -1,15 +1,20 @@
 //! Objectives, that is, losses: the targets' log-probabilities go in, and a weight for each target and named metrics
-//! come out. The model's backward pass then differentiates Σ weight · (-log p(target)).
+//! come out. The model's backward pass then differentiates Σ weight · the target's loss, which is usually -log p(target).
 //!
 //! A new loss is a file in this folder that implements [`Objective`], and a case of [`choose`]. The engine, the loop,
 //! evaluation and the memory plan have no branch on it.
 
 pub(crate) mod sft;
 
+use config::Options;
+use config::options::{Loss, LossType};
 use data::Row;
-use kernels::TARGET_STATS;
+use kernels::{TARGET_STATS, TokenLoss};
 
 pub(crate) trait Objective {
+    /// Returns the loss that the head works out for each target.
+    fn token_loss(&self) -> TokenLoss;
+
     /// Lists what is logged beside the loss, in the order of [`Scores::metrics`].
     fn metrics(&self) -> &'static [Metric];
 
@@ -27,7 +32,7 @@ pub(crate) trait Objective {
     /// through the head.
     fn needs_log_probs(&self) -> bool;
 
-    /// Returns the derivative of the sample's loss with respect to -log p of each of its targets. `stats` is empty
+    /// Returns the derivative of the sample's loss with respect to that of each of its targets. `stats` is empty
     /// unless the objective [needs it](Self::needs_log_probs).
     fn target_weights(&self, sample: &Sample, stats: &[TargetStats]) -> Vec<f32>;
 
@@ -36,8 +41,12 @@ pub(crate) trait Objective {
 }
 
 /// Returns the job's objective.
-pub(crate) fn choose() -> Box<dyn Objective> {
-    Box::new(sft::Sft)
+pub(crate) fn choose(options: &Options) -> Box<dyn Objective> {
+    Box::new(sft::Sft(match options.loss {
+        Loss { kind: LossType::Dft, .. } => TokenLoss::Dft,
+        Loss { label_smoothing, .. } if label_smoothing > 0.0 => TokenLoss::Smoothed(label_smoothing as f32),
+        Loss { .. } => TokenLoss::Nll,
+    }))
 }
 
 #[derive(Debug)]
@@ -66,7 +75,8 @@ impl Sample {
 /// What the head computes for one target.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct TargetStats {
-    pub(crate) log_prob: f32,
+    /// The [token loss](Objective::token_loss), which is -log p(target) unless the objective asks for another.
+    pub(crate) loss: f32,
     /// Whether the target has the largest logit.
     pub(crate) is_argmax: bool,
     /// The entropy of the prediction, in nats.
@@ -77,7 +87,7 @@ impl TargetStats {
     /// Reads the rows that the cross-entropy kernel writes.
     pub(crate) fn parse(values: &[f32]) -> Vec<Self> {
         let rows = values.as_chunks::<TARGET_STATS>().0.iter();
-        rows.map(|&[loss, hit, entropy]| Self { log_prob: -loss, is_argmax: hit > 0.0, entropy }).collect()
+        rows.map(|&[loss, hit, entropy]| Self { loss, is_argmax: hit > 0.0, entropy }).collect()
     }
 }
 

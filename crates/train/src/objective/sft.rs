@@ -1,12 +1,17 @@
-//! Supervised fine-tuning: the mean cross-entropy over all targets.
+//! Supervised fine-tuning: the mean loss over all targets.
 
 use data::Row;
+use kernels::TokenLoss;
 
 use super::{Metric, Objective, Sample, Scores, TargetStats};
 
-pub(crate) struct Sft;
+pub(crate) struct Sft(pub(crate) TokenLoss);
 
 impl Objective for Sft {
+    fn token_loss(&self) -> TokenLoss {
+        self.0
+    }
+
     fn metrics(&self) -> &'static [Metric] {
         &[
             Metric { name: "entropy", checkpoint_key: "entropy" },
@@ -15,7 +20,7 @@ impl Objective for Sft {
     }
 
     fn derived_metrics(&self, mean_loss: f64) -> Vec<(&'static str, f64)> {
-        vec![("perplexity", mean_loss.exp())]
+        Vec::from_iter((self.0 == TokenLoss::Nll).then(|| ("perplexity", mean_loss.exp())))
     }
 
     fn keeps_rows_whole(&self) -> bool {
@@ -35,7 +40,7 @@ impl Objective for Sft {
     }
 
     fn score(&self, _: &Sample, stats: &[TargetStats]) -> Scores {
-        let loss = stats.iter().map(|target| -f64::from(target.log_prob)).sum();
+        let loss = stats.iter().map(|target| f64::from(target.loss)).sum();
         let entropy = stats.iter().map(|target| f64::from(target.entropy)).sum();
         let correct = stats.iter().filter(|target| target.is_argmax).count() as f64;
         Scores { loss, metrics: vec![entropy, correct] }

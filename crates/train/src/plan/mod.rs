@@ -18,6 +18,7 @@ use crate::inputs::Inputs;
 use crate::objective::{self, Objective};
 use crate::plan::fit::{Choices, Estimate, Fit, TokenBounds, TypicalStep, Workload};
 use crate::plan::steps::Steps;
+use crate::weights::quantization;
 
 /// This is far above any real model, and small enough that no count of bytes overflows.
 const MAX_PARAMETERS: usize = 1 << 44;
@@ -62,7 +63,9 @@ impl Plan {
         ensure!(parameters <= MAX_PARAMETERS, "the model has {parameters} parameters; see its config.json");
         let steps = Steps::new(inputs.train.statistics.rows, ranks, options.batch, options.length)?;
         let compute = if options.precision == Precision::Bf16 { Dtype::Bf16 } else { Dtype::F32 };
-        let objective = objective::choose();
+        let objective = objective::choose(options);
+        decoder.set_token_loss(objective.token_loss());
+        decoder.set_neftune_alpha(options.loss.neftune_alpha as f32);
         let optimizer = choose_optimizer(options);
         let needs = Needs::of(&*objective, &decoder.spec);
         let tokens = |data, rows| TokenBounds::new(data, rows, ranks, needs);
@@ -182,6 +185,7 @@ impl Plan {
             );
             details.push(("experts".to_owned(), text));
         }
+        details.extend(quantization::describe(&self.decoder).map(|text| ("quantised".to_owned(), text)));
         details.extend(inputs.vocabulary.details());
         details.push(("source".to_owned(), inputs.train.notes.join("\n")));
         if let Some(eval) = &inputs.eval {
@@ -190,7 +194,7 @@ impl Plan {
         }
         report::PlanSummary {
             model: options.model.name_or_path.clone(),
-            parameters: parameters.iter().filter(|parameter| !parameter.is_buffer()).map(count).sum(),
+            parameters: parameters.iter().filter(|parameter| parameter.is_counted()).map(count).sum(),
             trainable_parameters: parameters.iter().filter(|parameter| parameter.trainable).map(count).sum(),
             ranks: self.ranks,
             strategy: serde_json::json!(options.strategy).as_str().unwrap_or_default().to_owned(),
@@ -210,9 +214,9 @@ impl Plan {
 
 fn choose_optimizer(options: &Options) -> Box<dyn Optimizer> {
     let config::options::Optimizer { name, beta1, beta2, epsilon, weight_decay, .. } = options.optimizer;
+    let adamw = AdamW { beta1, beta2, epsilon, weight_decay, is_8bit: false };
     match name {
-        OptimizerName::AdamW | OptimizerName::AdamW8bit => {
-            Box::new(AdamW { beta1, beta2, epsilon, weight_decay })
-        }
+        OptimizerName::AdamW => Box::new(adamw),
+        OptimizerName::AdamW8bit => Box::new(AdamW { is_8bit: true, ..adamw }),
     }
 }

@@ -72,14 +72,20 @@ impl BaseChecks<'_> {
         shards: &dyn Collectives,
     ) -> Result<Base> {
         let (world, files) = (self.world, &self.inputs.files);
-        if !broadcast(world, 0, &resume_from.needs_base_weights(files, recipe, self.options.lora.is_some()))?
-        {
+        let has_frozen = self.options.lora.is_some() || self.plan.decoder.has_frozen();
+        if !broadcast(world, 0, &resume_from.needs_base_weights(files, recipe, has_frozen))? {
             return resume_from.base(files, BaseIdentity::of_config(files.config()));
         }
         let mut hash = WeightsHash::default();
         let read =
             |parameter, first, values: &mut [f32]| self.weights.read(parameter, first, values, &mut hash);
-        agree(world, sharded.load(State::Weights, |_| true, read).context("while loading the weights"))?;
+        let loaded = sharded.load(State::Weights, |_| true, read).and_then(|()| {
+            sharded.load_quantized(|parameter, elements, stored| {
+                self.weights.read_quantized(parameter, elements, stored, &mut hash)
+            })
+        });
+        self.weights.finish_loading();
+        agree(world, loaded.context("while loading the weights"))?;
         let hash = hash.sum(shards)?;
         let is_shared = hash.is_shared(world)?;
         let check = || {

@@ -101,7 +101,7 @@ fn set_up_and_train(
         base_checks.check_base(&resume_from, BaseIdentity::of_config(inputs.files.config()))?;
         Cleanup::plan(&checkpoints, &resume_from, &input_files)?;
         weights.check_towers_unchanged()?;
-        Ok([weights.check_unused()?, plan.shortage(identity.local_size)])
+        Ok([weights.check_unused()?, weights.compare_quantization()?, plan.shortage(identity.local_size)])
     })?;
 
     devices.prepare(plan.fit.usage.gpu_tensors(), plan.expected_sequences)?;
@@ -189,7 +189,7 @@ fn share_inputs(
         let (mut inputs, found) = Inputs::find(options, world_size)?;
         let tokenizer = tokenizer.insert(found);
         // Weights may take long to download, so a job that cannot work even here is refused first.
-        checkpoint::check_metric(options, &inputs, &*objective::choose())?;
+        checkpoint::check_metric(options, &inputs, &*objective::choose(options))?;
         let here = match gpu_info {
             Some(gpu_info) => Capacity::gpu(options, local_size, gpu_info.total_bytes, gpu_info.card()),
             None => Capacity::cpu(options, local_size)?,

@@ -68,9 +68,12 @@ pub(crate) fn trainable_tokens(decoder: &Decoder) -> Vec<u32> {
     ids.into_iter().collect()
 }
 
-/// Whether the same tensors mean the same model to both.
+/// Whether the same tensors mean the same model to both, however each holds its base.
 fn is_same(a: &Decoder, b: &Decoder) -> bool {
-    a.parameters == b.parameters && a.adapters == b.adapters && a.trainable_tokens == b.trainable_tokens
+    let declared = |decoder: &Decoder| {
+        Vec::from_iter(decoder.parameters.iter().map(|p| (p.name.clone(), p.shape.clone(), p.trainable)))
+    };
+    declared(a) == declared(b) && a.adapters == b.adapters && a.trainable_tokens == b.trainable_tokens
 }
 
 /// Fails unless `decoder` reads tensors as they were meant under the `saved` adapter config.
@@ -82,7 +85,9 @@ pub(crate) fn check_unchanged(decoder: &Decoder, lora: &Lora, saved: &Value) -> 
     let config = decoder.adapter_config.as_ref().unwrap_or(&Value::Null);
     let change = |LoraField { flag, name, .. }: &LoraField| {
         let (was, now) = (&saved[name], &config[name]);
-        (was != now && name != "lora_dropout").then(|| format!("--{flag} from {was} to {now}"))
+        let is_off = |value: &Value| value.is_null() || *value == false;
+        (was != now && !(is_off(was) && is_off(now)) && name != "lora_dropout")
+            .then(|| format!("--{flag} from {was} to {now}"))
     };
     let mut changes: Vec<String> = lora.fields.iter().filter_map(change).collect();
     let (was, now) = (&saved[TRAINABLE_TOKENS], &config[TRAINABLE_TOKENS]);

@@ -2,17 +2,20 @@
 //!
 //! The decoder may have another vocabulary than the stored model, and a head of its own where that has a tied one.
 
-use std::cell::OnceCell;
+use std::cell::{OnceCell, RefCell};
 use std::collections::HashMap;
+use std::ops::Range;
 
 use anyhow::Result;
 use comm::Collectives;
 use hub::{ModelFiles, Weights};
-use model::{Decoder, HEAD_WEIGHT as HEAD, Parameter, TrainableTokens};
+use model::{Adapter, Decoder, HEAD_WEIGHT as HEAD, Parameter, TrainableTokens};
 
 use crate::distributed::consensus::agree;
 use crate::weights::CHUNK;
 use crate::weights::identity::{BaseIdentity, WeightsHash};
+use crate::weights::norms::output_norms;
+use crate::weights::quantizer::{Job, Quantizer};
 use crate::weights::stored_adapter::StoredAdapter;
 use crate::weights::stored_model::{SavedModel, StoredModel};
 
@@ -23,6 +26,9 @@ pub struct InitialWeights<'a> {
     sources: Vec<Option<Source>>,
     adapter: Option<StoredAdapter>,
     seed: u64,
+    quantizer: RefCell<Quantizer>,
+    /// The norms that DoRA has asked for, by weight and outputs. Its two vectors ask for the same.
+    norms: RefCell<HashMap<(usize, Range<usize>), Vec<f32>>>,
 }
 
 /// The stored tensor that a parameter starts as.
@@ -57,7 +63,15 @@ impl<'a> InitialWeights<'a> {
         let sources = decoder.parameters.iter().map(source).collect();
         let is_tied = base.spec.is_tied();
         let adapter = adapter.map(|files| StoredAdapter::open(files, decoder, is_tied)).transpose()?;
-        Ok(Self { decoder, model, sources, adapter, seed })
+        Ok(Self {
+            decoder,
+            model,
+            sources,
+            adapter,
+            seed,
+            quantizer: RefCell::default(),
+            norms: RefCell::default(),
+        })
     }
 
     /// Returns the type that the language model is stored in.
@@ -91,13 +105,55 @@ impl<'a> InitialWeights<'a> {
         values: &mut [f32],
         hash: &mut WeightsHash,
     ) -> Result<()> {
-        self.read_untrained(parameter, first, values)?;
-        self.add_to_hash(parameter, first, values, hash)?;
+        let is_replaced = self.adapter.as_ref().is_some_and(|adapter| adapter.holds(parameter));
+        if self.sources[parameter].is_some() || !is_replaced {
+            self.read_untrained(parameter, first, values)?;
+            self.add_to_hash(parameter, first, values, hash)?;
+        }
         self.overlay_adapter(parameter, first, values)?;
         if let Some(trainable) = self.decoder.trainable_tokens_of(parameter) {
             trainable.clear(self.decoder.parameters[parameter].shape[1], first, values);
         }
         Ok(())
+    }
+
+    /// Writes the super-blocks of a quantised parameter's `elements`, the first of which starts one. The stored elements
+    /// with the same indices go into `hash`.
+    pub fn read_quantized(
+        &self,
+        parameter: usize,
+        elements: Range<usize>,
+        stored: &mut [u8],
+        hash: &mut WeightsHash,
+    ) -> Result<()> {
+        self.read(parameter, elements.start, &mut vec![0.0; elements.len()], hash)?;
+        if let Some(job) = self.quantizing(parameter) {
+            return self.quantizer.borrow_mut().quantize(job, elements, stored);
+        }
+        let (source, format) = self.sources[parameter]
+            .as_ref()
+            .zip(self.decoder.parameters[parameter].storage.format())
+            .expect("it is a quantised weight of the base");
+        self.stored().read_quantized(&source.name, format, elements, stored)
+    }
+
+    /// Reads a frozen parameter with the values that its quantisation, if it has any, leaves.
+    pub fn read_decoded(&self, parameter: usize, first: usize, values: &mut [f32]) -> Result<()> {
+        match self.quantizing(parameter) {
+            Some(job) => self.quantizer.borrow_mut().read_decoded(job, first, values),
+            None => self.read_frozen(parameter, first, values),
+        }
+    }
+
+    /// Frees what was kept to load the weights.
+    pub(crate) fn finish_loading(&self) {
+        self.quantizer.take();
+    }
+
+    fn quantizing(&self, index: usize) -> Option<Job<'_>> {
+        let (parameter, name) = (&self.decoder.parameters[index], &self.sources[index].as_ref()?.name);
+        let (scheme, format) = (parameter.quantized_by?, parameter.storage.format()?);
+        Some(Job { weights: self.stored(), name, parameter, scheme, format })
     }
 
     /// Reads a frozen parameter as it is saved. A table has its own rows for the tokens that have trainable ones.
@@ -159,9 +215,25 @@ impl<'a> InitialWeights<'a> {
             self.decoder.trainable_tokens.iter().find(|rows| rows.rows == parameter)
         {
             self.read_trainable_rows(trainable, first, values)?;
+        } else if let Some(adapter) = self.decoder.adapters.iter().find(|adapter| {
+            adapter.dora.is_some_and(|dora| [dora.magnitudes, dora.base_norms].contains(&parameter))
+        }) {
+            self.read_norms(adapter, first, values)?;
         } else {
             self.decoder.parameters[parameter].init_adapter(self.seed, first, values);
         }
+        Ok(())
+    }
+
+    fn read_norms(&self, adapter: &Adapter, first: usize, values: &mut [f32]) -> Result<()> {
+        let key = (adapter.weight, first..first + values.len());
+        if !self.norms.borrow().contains_key(&key) {
+            let read = |first, values: &mut [f32]| self.read_decoded(adapter.weight, first, values);
+            let norms =
+                output_norms(adapter, &self.decoder.parameters[adapter.weight].shape, key.1.clone(), read)?;
+            self.norms.borrow_mut().insert(key.clone(), norms);
+        }
+        values.copy_from_slice(&self.norms.borrow()[&key]);
         Ok(())
     }
 
@@ -203,6 +275,13 @@ impl<'a> InitialWeights<'a> {
     /// Refuses stored tensors that contradict each other, and returns a warning about any that suggest a wrong config.
     pub fn check_unused(&self) -> Result<Option<String>> {
         self.model.check_unused()
+    }
+
+    /// Returns a warning if the adapter was trained over a base that was quantised, and not as it is now.
+    pub(crate) fn compare_quantization(&self) -> Result<Option<String>> {
+        self.adapter
+            .as_ref()
+            .map_or(Ok(None), |adapter| adapter.compare_quantization(self.decoder.quantized_by()))
     }
 
     /// Refuses an adapter that changes a tower, since nothing that is saved from here on would have that change.

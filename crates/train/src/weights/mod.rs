@@ -4,6 +4,9 @@ pub mod adapter;
 pub(crate) mod experts;
 pub mod identity;
 pub mod initial;
+pub mod norms;
+pub mod quantization;
+mod quantizer;
 pub(crate) mod stored_adapter;
 pub mod stored_model;
 

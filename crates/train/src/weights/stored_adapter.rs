@@ -6,12 +6,13 @@ use std::collections::{BTreeSet, HashMap, HashSet};
 use anyhow::{Context, Result, bail, ensure};
 use hub::{ModelFiles, Weights};
 use model::{Decoder, HEAD_WEIGHT, ModelSpec, Naming, PEFT_PREFIX};
+use quant::Scheme;
 use serde_json::Value;
 
 use crate::weights::experts::{self, SeparateB};
 use crate::weights::identity::BaseIdentity;
 use crate::weights::stored_model::StoredModel;
-use crate::weights::{CHUNK, are_equal};
+use crate::weights::{CHUNK, are_equal, quantization};
 
 /// The field of PEFT's config that lists the tokens whose rows train.
 pub(crate) const TRAINABLE_TOKENS: &str = "trainable_token_indices";
@@ -21,9 +22,12 @@ const TABLE_WEIGHTS: [&str; 3] = ["weight", "base_layer.weight", "token_adapter.
 const TABLE_COPIES: [&str; 2] = ["modules_to_save.weight", "original_module.weight"];
 /// An adapter's matrices that have a token's entries, each with the axis along which tokens lie.
 const TABLE_FACTORS: [(&str, usize); 2] = [("lora_embedding_A", 1), ("lora_B.weight", 0)];
-/// Each adapter's matrix that starts random, and the one that starts at zero.
-const FACTOR_PAIRS: [[&str; 2]; 2] =
-    [[".lora_A.weight", ".lora_B.weight"], [".lora_embedding_B", ".lora_embedding_A"]];
+/// Each tensor of an adapter that does not start at zero, and the matrix beside it that does.
+const FACTOR_PAIRS: [[&str; 2]; 3] = [
+    [".lora_A.weight", ".lora_B.weight"],
+    [".lora_magnitude_vector", ".lora_B.weight"],
+    [".lora_embedding_B", ".lora_embedding_A"],
+];
 
 pub(crate) struct StoredAdapter {
     name: String,
@@ -216,6 +220,15 @@ impl StoredAdapter {
 
     pub(crate) fn base(&self) -> Option<BaseIdentity> {
         BaseIdentity::recorded_in(&self.weights)
+    }
+
+    /// Returns a warning if it was trained over a base that was quantised, and not by the scheme `now`.
+    pub(crate) fn compare_quantization(&self, now: Option<Scheme>) -> Result<Option<String>> {
+        let earlier = quantization::recorded_in(&self.weights)?;
+        Ok((earlier.is_some() && earlier != now).then(|| {
+            let [earlier, now] = [earlier, now].map(quantization::flags);
+            format!("The adapter {} was trained with {earlier}, and goes on with {now}.", self.name)
+        }))
     }
 
     pub(crate) fn holds(&self, parameter: usize) -> bool {

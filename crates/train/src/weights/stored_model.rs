@@ -91,8 +91,12 @@ impl StoredModel {
 
     fn match_tensors(&mut self) -> Result<()> {
         self.by_expert = experts::join(&mut self.weights, &self.base, |index| spellings(&self.base, index))?;
-        for (index, Parameter { name, shape, .. }) in self.base.parameters.iter().enumerate() {
+        for (index, Parameter { name, shape, fan_in_fan_out, .. }) in self.base.parameters.iter().enumerate()
+        {
             let spellings = spellings(&self.base, index);
+            if *fan_in_fan_out {
+                spellings.iter().for_each(|name| self.weights.expect_fan_in_fan_out(name));
+            }
             let mut found = spellings.iter().filter_map(|name| Some((name, self.weights.shape(name)?)));
             let (stored, stored_shape) = found.next().with_context(|| {
                 let remedy = if name == HEAD { UNTIED_REMEDY } else { "" };

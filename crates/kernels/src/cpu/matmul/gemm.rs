@@ -22,7 +22,7 @@ const CACHED_ROWS: usize = 128;
 
 #[derive(Clone, Copy)]
 pub(in crate::cpu) struct Gemm {
-    isa: Isa,
+    pub(super) isa: Isa,
     pairs: bool,
     pub(in crate::cpu) panel_width: usize,
 }
@@ -105,15 +105,19 @@ impl Gemm {
     }
 
     pub(in crate::cpu) fn pack_right(self, operand: Operand) -> Result<Panels> {
-        assert!(self.can_pack(operand));
         let panels = self.panels(operand.lines(), operand.depth())?;
-        let matrix = panels.view();
+        self.pack_into(operand, panels.view());
+        Ok(panels)
+    }
+
+    /// `matrix` is a view of [`Panels`].
+    pub(super) fn pack_into(self, operand: Operand, matrix: RawMatrix) {
+        assert!(self.can_pack(operand));
         vectorised!(self.isa, V => if V::HAS_BF16_DOT && self.pairs {
             pack::panels::<V, true>(operand, matrix);
         } else {
             pack::panels::<V, false>(operand, matrix);
         });
-        Ok(panels)
     }
 
     /// Multiplies over `left`'s depth, for as many columns as `output` has. The sums start from the fp32 matrix

@@ -5,7 +5,7 @@ use std::ops::Range;
 
 use anyhow::Result;
 
-use super::{Gemm, Operand, Output, Product, TASK_MIN_MULTIPLY_ADDS};
+use super::{Gemm, Operand, Output, Product, QuantizedOperand, Right, TASK_MIN_MULTIPLY_ADDS};
 use crate::cpu::Cpu;
 use crate::cpu::elementwise::sum_into;
 use crate::cpu::simd::vectorised;
@@ -18,15 +18,28 @@ const TASKS_PER_THREAD: usize = 2;
 pub(in crate::cpu) fn matmul(cpu: &Cpu, op: GroupedMatmul) -> Result<()> {
     let [x, weights, out] = [op.x, op.weights, op.out].map(RawMatrix::of);
     let (bias, height) = (op.bias.map(RawMatrix::of), weights.rows / op.group.experts());
+    let right = |expert: usize| match op.format {
+        Some(format) => {
+            let shape = (out.cols, x.cols);
+            Right::Quantized(QuantizedOperand::new(
+                (op.weights, format),
+                expert,
+                shape,
+                op.transpose,
+                x.dtype,
+            ))
+        }
+        None => Right::Dense(Operand {
+            matrix: weights.with_rows(expert * height..(expert + 1) * height),
+            depth_along_rows: op.transpose,
+        }),
+    };
     let product = |(expert, rows): (usize, Range<usize>)| {
         let matrix = out.with_rows(rows.clone());
         let bias = bias.map(|bias| bias.with_rows(expert..expert + 1));
         Product {
             left: Operand::rows_of(x.with_rows(rows)),
-            right: Operand {
-                matrix: weights.with_rows(expert * height..(expert + 1) * height),
-                depth_along_rows: op.transpose,
-            },
+            right: right(expert),
             output: Output { matrix, scale: op.scale, bias, addend: op.accumulate.then_some(matrix) },
         }
     };
@@ -42,7 +55,7 @@ pub(in crate::cpu) fn weight_gradient(cpu: &Cpu, op: GroupedWeightGradient) -> R
         if !rows.is_empty() {
             products.push(Product {
                 left: Operand::columns_of(a.with_rows(rows.clone())),
-                right: Operand::columns_of(b.with_rows(rows)),
+                right: Right::Dense(Operand::columns_of(b.with_rows(rows))),
                 output: Output {
                     matrix,
                     scale: op.scale,

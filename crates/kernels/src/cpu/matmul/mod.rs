@@ -2,17 +2,20 @@
 //!
 //! A block of the right operand is packed into panels and stays in L2. The left operand passes over it six rows at a
 //! time, and is read in place whenever its rows run along k. The epilogue applies the bias, the residual and rounding
-//! to each tile as it leaves the registers.
+//! to each tile as it leaves the registers. A quantised right operand is decoded as it is packed.
 
 mod gemm;
 pub(super) mod grouped;
 mod pack;
+mod quantized;
 mod tile;
 
 use std::ops::Range;
 
 use anyhow::Result;
+use gemm::Panels;
 pub(super) use gemm::{Gemm, Operand, Output, PANEL_MULTIPLE};
+use quantized::QuantizedOperand;
 pub(super) use tile::{TILE_ROWS, whole_tile};
 
 use super::Cpu;
@@ -35,9 +38,16 @@ const SUMS_BYTES: usize = 3 << 20;
 const TASK_MIN_MULTIPLY_ADDS: usize = 1 << 21;
 
 pub(super) fn matmul(cpu: &Cpu, op: Matmul) -> Result<()> {
+    let (_, n, k) = op.dimensions();
+    let right = match op.b_format {
+        Some(format) => {
+            Right::Quantized(QuantizedOperand::new((op.b, format), 0, (n, k), op.transpose_b, op.a.dtype()))
+        }
+        None => Right::Dense(Operand { matrix: RawMatrix::of(op.b), depth_along_rows: op.transpose_b }),
+    };
     let product = Product {
         left: Operand { matrix: RawMatrix::of(op.a), depth_along_rows: !op.transpose_a },
-        right: Operand { matrix: RawMatrix::of(op.b), depth_along_rows: op.transpose_b },
+        right,
         output: Output {
             matrix: RawMatrix::of(op.out),
             scale: op.scale,
@@ -55,8 +65,37 @@ pub(super) fn matmul(cpu: &Cpu, op: Matmul) -> Result<()> {
 #[derive(Clone, Copy)]
 struct Product {
     left: Operand,
-    right: Operand,
+    right: Right,
     output: Output,
+}
+
+#[derive(Clone, Copy)]
+enum Right {
+    Dense(Operand),
+    Quantized(QuantizedOperand),
+}
+
+impl Right {
+    fn lines(self) -> usize {
+        match self {
+            Self::Dense(operand) => operand.lines(),
+            Self::Quantized(operand) => operand.lines,
+        }
+    }
+
+    fn part(self, lines: Range<usize>, depth: Range<usize>) -> Self {
+        match self {
+            Self::Dense(operand) => Self::Dense(operand.part(lines, depth)),
+            Self::Quantized(operand) => Self::Quantized(operand.part(lines, depth)),
+        }
+    }
+
+    fn pack(self, gemm: Gemm) -> Result<Panels> {
+        match self {
+            Self::Dense(operand) => gemm.pack_right(operand),
+            Self::Quantized(operand) => operand.pack(gemm),
+        }
+    }
 }
 
 impl Product {
@@ -121,10 +160,10 @@ fn by_right_blocks(
     gemm: Gemm,
     block_bytes: usize,
     left: Operand,
-    right: Operand,
+    right: Right,
     output: Output,
 ) -> Result<()> {
-    let (m, k) = (left.lines(), right.depth());
+    let (m, k) = (left.lines(), left.depth());
     let whole = (4 * m * gemm.words(k) <= LEFT_BLOCK_MAX_BYTES).then(|| gemm.pack_left(left)).transpose()?;
     let depths = blocks(k, PANEL_MULTIPLE, BLOCK_WORDS * gemm.elements_per_word());
     let deepest = depths.clone().map(|depth| depth.len()).max().unwrap_or(k);
@@ -148,7 +187,7 @@ fn by_right_blocks(
                 }
             };
             for (cols, sums) in columns.iter().zip(&sums) {
-                let panels = gemm.pack_right(right.part(cols.clone(), depth.clone()))?;
+                let panels = right.part(cols.clone(), depth.clone()).pack(gemm)?;
                 let sums = sums.as_ref().map(RawMatrix::of);
                 let output =
                     sums.filter(|_| depth.end < k).map_or(last.part(0..m, cols.clone()), Output::unscaled);

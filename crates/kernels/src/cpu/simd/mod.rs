@@ -134,6 +134,8 @@ pub(super) trait Vector:
     fn zip(self, other: Self) -> (Self, Self);
     fn sum(self) -> f32;
     fn largest(self) -> f32;
+    /// Each lane takes the entry that the next four bits of `codes` name, from the lowest.
+    fn look_up(table: &[f32; 16], codes: u64) -> Self;
 
     /// Packs two vectors of widened bf16 values into one vector of pairs.
     fn pair(self, _second: Self) -> Self {
@@ -159,6 +161,29 @@ pub(super) trait Vector:
     fn from_lanes(lanes: &[f32; MAX_LANES]) -> Self {
         // SAFETY: no vector is longer than the array.
         unsafe { Self::load(lanes.as_ptr()) }
+    }
+
+    /// Loads the first `LANES` of `values`.
+    #[inline(always)]
+    fn from_slice(values: &[f32]) -> Self {
+        // SAFETY: the slicing checks the length.
+        unsafe { Self::load(values[..Self::LANES].as_ptr()) }
+    }
+
+    #[inline(always)]
+    fn to_slice(self, values: &mut [f32]) {
+        // SAFETY: the slicing checks the length.
+        unsafe { self.store(values[..Self::LANES].as_mut_ptr()) }
+    }
+
+    #[inline(always)]
+    fn rounded_to_bf16(self) -> Self {
+        let mut halves = [0; MAX_LANES];
+        // SAFETY: no vector is longer than the array.
+        unsafe {
+            self.store_bf16(halves.as_mut_ptr());
+            Self::load_bf16(halves.as_ptr())
+        }
     }
 
     /// Returns the lanes `first`, `first + 1`, ...

@@ -108,4 +108,9 @@ impl Vector for Portable {
     fn largest(self) -> f32 {
         self.0.into_iter().fold(f32::NEG_INFINITY, f32::max)
     }
+
+    #[inline(always)]
+    fn look_up(table: &[f32; 16], codes: u64) -> Self {
+        Self(from_fn(|i| table[(codes >> (4 * i) & 15) as usize]))
+    }
 }

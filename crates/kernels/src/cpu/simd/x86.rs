@@ -111,6 +111,11 @@ impl<const BF16: bool> Vector for Avx512<BF16> {
         }
         fn sum(self) -> f32 { _mm512_reduce_add_ps(self.0) }
         fn largest(self) -> f32 { _mm512_reduce_max_ps(self.0) }
+        fn look_up(table: &[f32; 16], codes: u64) -> Self {
+            let halves = _mm512_mask_set1_epi32(_mm512_set1_epi32(codes as i32), 0xff00, (codes >> 32) as i32);
+            let shifts = _mm512_setr_epi32(0, 4, 8, 12, 16, 20, 24, 28, 0, 4, 8, 12, 16, 20, 24, 28);
+            Self(_mm512_permutexvar_ps(_mm512_srlv_epi32(halves, shifts), _mm512_loadu_ps(table.as_ptr())))
+        }
         fn pair(self, second: Self) -> Self {
             let first = _mm512_castsi512_ps(_mm512_srli_epi32::<16>(_mm512_castps_si512(self.0)));
             Self(_mm512_or_ps(first, second.0))
@@ -175,6 +180,13 @@ impl Vector for Avx2 {
             let four = _mm_max_ps(_mm256_castps256_ps128(self.0), _mm256_extractf128_ps::<1>(self.0));
             let two = _mm_max_ps(four, _mm_movehl_ps(four, four));
             _mm_cvtss_f32(_mm_max_ss(two, _mm_movehdup_ps(two)))
+        }
+        fn look_up(table: &[f32; 16], codes: u64) -> Self {
+            let codes = _mm256_srlv_epi32(_mm256_set1_epi32(codes as i32), _mm256_setr_epi32(0, 4, 8, 12, 16, 20, 24, 28));
+            // A permutation reads three bits, and the fourth chooses between two of them.
+            let low = _mm256_permutevar8x32_ps(_mm256_loadu_ps(table.as_ptr()), codes);
+            let high = _mm256_permutevar8x32_ps(_mm256_loadu_ps(table[8..].as_ptr()), codes);
+            Self(_mm256_blendv_ps(low, high, _mm256_castsi256_ps(_mm256_slli_epi32::<28>(codes))))
         }
     }
 }

@@ -1,6 +1,8 @@
 //! Checks on one operand. An optional operand that is absent passes.
 
-use crate::{Dropout, Dtype, Gradient, Tensor};
+use quant::Format;
+
+use crate::{Dropout, Dtype, Gradient, Storage, Tensor};
 
 type Shape = (usize, usize);
 
@@ -53,6 +55,12 @@ fn float_dtype(tensor: &Tensor) -> Dtype {
 #[track_caller]
 pub(in crate::ops) fn indices(name: &str, operand: &Tensor, len: usize) {
     typed(name, operand, (1, len), Dtype::U32);
+}
+
+/// Asserts that the operand holds `len` elements in this format.
+#[track_caller]
+pub(in crate::ops) fn quantized(name: &str, operand: &Tensor, format: Format, len: usize) {
+    indices(name, operand, Storage::Quantized(format).stored_len(len));
 }
 
 /// Asserts that the gradient is a float vector of `len` elements.

@@ -67,6 +67,11 @@ impl<'a> Fixture<'a> {
         Ok(Gradient { tensor, accumulate })
     }
 
+    /// Uploads the super-blocks of a quantised vector.
+    pub(crate) fn words(&self, stored: &[u8]) -> Result<Tensor> {
+        self.device.indices(&bytemuck::pod_collect_to_vec(stored))
+    }
+
     /// Returns a group with these `starts`, and a number of rows that has some to spare.
     pub(crate) fn expert_group(&self, starts: &[u32]) -> Result<(ExpertGroup, usize)> {
         let (first, end) = (starts[0] as usize, starts[starts.len() - 1] as usize);

@@ -1,10 +1,11 @@
 //! Reads and writes host tensors one f64 element at a time, for the references.
 
 use half::bf16;
+use quant::Format;
 
 use crate::dropout::Mask;
-use crate::host::RawMatrix;
-use crate::{Dropout, Dtype, Gradient, Tensor};
+use crate::host::{RawMatrix, bytes_of};
+use crate::{Backend, Dropout, Dtype, Gradient, Reference, Tensor};
 
 pub(in crate::ops) fn get(tensor: &Tensor, row: usize, col: usize) -> f64 {
     let matrix = RawMatrix::of(tensor);
@@ -30,6 +31,20 @@ pub(in crate::ops) fn set(tensor: &Tensor, row: usize, col: usize, value: f64) {
         Dtype::F32 => RawMatrix::of(tensor).row_mut(row)[col] = value as f32,
         Dtype::U32 => RawMatrix::of(tensor).row_mut(row)[col] = value as u32,
     }
+}
+
+/// Returns the matrix that a quantised vector holds, rounded to `dtype`.
+pub(in crate::ops) fn decoded(
+    stored: &Tensor,
+    format: Format,
+    (rows, cols): (usize, usize),
+    dtype: Dtype,
+) -> Tensor {
+    let mut values = vec![0.0; rows * cols];
+    format.decode(bytes_of(stored), 0, &mut values);
+    let matrix = Reference::default().allocate(rows, cols, dtype).expect("a reference's operands are small");
+    fill(&matrix, |row, col| values[row * cols + col].into());
+    matrix
 }
 
 /// Returns the row and column of every element, in row-major order.

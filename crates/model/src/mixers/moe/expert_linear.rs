@@ -7,6 +7,7 @@ use kernels::{Dtype, ExpertGroup, Gradient, GroupedMatmul, GroupedWeightGradient
 
 use super::ExpertsSpec;
 use crate::context::Context;
+use crate::layers::weight::Weight;
 use crate::params::adapters::Adapter;
 use crate::params::{ParamRef, Role, Scope};
 
@@ -62,6 +63,7 @@ impl ExpertLinear {
         let [rows, cols] =
             if fan_in_fan_out { [in_features, out_features] } else { [out_features, in_features] };
         let weight = scope.parameter(name, Role::Experts, &[experts, rows, cols]);
+        scope.registry.parameters[weight.index].fan_in_fan_out = fan_in_fan_out;
         Self { weight, experts, in_features, out_features, fan_in_fan_out, adapter: None }
     }
 
@@ -77,6 +79,7 @@ impl ExpertLinear {
             b: b.index,
             scale,
             fan_in_fan_out,
+            dora: None,
         });
         self.adapter = Some(ExpertLora { a, b, rank, scale });
         true
@@ -125,11 +128,13 @@ impl Prepared<'_> {
             let op = GroupedMatmul::new(group.rows, &lora_hidden, &b, y);
             device.run(GroupedMatmul { transpose: true, scale: lora.adapter.scale, ..op })?;
         }
+        let weight = Weight::of(group.cx, layer.weight_of(group), layer.fan_in_fan_out)?;
         device.run(GroupedMatmul {
-            transpose: !layer.fan_in_fan_out,
+            format: weight.format,
+            transpose: !weight.fan_in_fan_out,
             bias: bias.map(|bias| layer.part_for(group, bias)).as_ref(),
             accumulate: self.lora.is_some(),
-            ..GroupedMatmul::new(group.rows, x, &group.cx.weight(layer.weight_of(group))?, y)
+            ..GroupedMatmul::new(group.rows, x, &weight.tensor, y)
         })
     }
 
@@ -156,10 +161,12 @@ impl Prepared<'_> {
             anyhow::Ok(d_lora_hidden)
         };
         let d_lora_hidden = self.lora.as_ref().map(through_adapter).transpose()?;
+        let weight = Weight::of(cx, layer.weight_of(group), layer.fan_in_fan_out)?;
         device.run(GroupedMatmul {
-            transpose: layer.fan_in_fan_out,
+            format: weight.format,
+            transpose: weight.fan_in_fan_out,
             accumulate: d_lora_hidden.is_some(),
-            ..GroupedMatmul::new(group.rows, d_y, &cx.weight(layer.weight_of(group))?, d_x)
+            ..GroupedMatmul::new(group.rows, d_y, &weight.tensor, d_x)
         })?;
         Ok(d_lora_hidden)
     }

@@ -4,10 +4,12 @@ use anyhow::Result;
 use config::options::Strategy;
 use kernels::Dtype;
 use model::{Decoder, LoraSource};
+use quant::{Codebook, Scheme};
 
 use super::workload::binary_search;
 use super::{Choices, TokenBounds, Usage, Workload};
 use crate::distributed::capacity::{Capacity, Hardware, USABLE_FRACTION, size};
+use crate::weights::quantization;
 
 /// No remedy asks for more ranks than this.
 const MAX_RANKS: usize = 1024;
@@ -45,9 +47,7 @@ impl Workload<'_> {
 
     /// Each remedy has been tried in a dry run, and is enough by itself.
     fn remedies(&self) -> Result<Vec<String>> {
-        let all_linear = serde_json::json!({"r": 16, "target_modules": "all-linear"});
-        let adapted = Decoder::with_lora(self.decoder.spec.clone(), &all_linear, LoraSource::Flags)?;
-        let full_tuning = self.decoder.adapters.is_empty();
+        let (adapted, full_tuning) = (self.adapted()?, self.decoder.adapters.is_empty());
         let changes = [
             ("--micro_batch_tokens left out", Self { micro_batch_tokens: None, ..*self }),
             ("--activation_checkpointing left out", Self { recompute: None, ..*self }),
@@ -60,6 +60,7 @@ impl Workload<'_> {
         for (flags, changed) in changes {
             remedies.extend(changed.can_fit()?.then(|| flags.to_owned()));
         }
+        remedies.extend(self.quantization_that_fits()?);
         let unfixed = Self { micro_batch_tokens: None, recompute: None, ..*self };
         if self.micro_batch_tokens.is_some()
             && self.recompute.is_some()
@@ -71,6 +72,29 @@ impl Workload<'_> {
         remedies.extend(self.ranks_that_fit()?.map(|ranks| format!("--num_processes {ranks}")));
         remedies.extend(self.length_that_fits()?.map(|length| format!("--max_length {length}")));
         Ok(remedies)
+    }
+
+    /// Returns the model under the job's adapter, or else under a usual one, with no weight quantised.
+    fn adapted(&self) -> Result<Decoder> {
+        let all_linear = serde_json::json!({"r": 16, "target_modules": "all-linear"});
+        let config = self.decoder.adapter_config.as_ref().unwrap_or(&all_linear);
+        Decoder::with_lora(self.decoder.spec.clone(), config, LoraSource::File)
+    }
+
+    /// Four bits change the result, so they are only ever offered.
+    fn quantization_that_fits(&self) -> Result<Option<String>> {
+        for nested in [false, true] {
+            let (scheme, mut decoder) =
+                (Scheme::FourBit { codebook: Codebook::Nf4, nested }, self.adapted()?);
+            let mut weights = decoder.parameters.iter_mut().filter(|parameter| parameter.is_quantizable());
+            let is_possible =
+                weights.all(|parameter| quantization::quantize_on_load(parameter, scheme).is_ok());
+            if is_possible && (Workload { decoder: &decoder, ..*self }).can_fit()? {
+                let adapter = if self.decoder.adapters.is_empty() { "--use_peft " } else { "" };
+                return Ok(Some(format!("{adapter}{}", quantization::flags(Some(scheme)))));
+            }
+        }
+        Ok(None)
     }
 
     /// Each further GPU brings its memory. On a CPU, each further rank takes from the same memory.

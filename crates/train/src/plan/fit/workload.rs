@@ -159,7 +159,7 @@ impl TokenBounds {
 impl Workload<'_> {
     pub(crate) fn layout(&self) -> Layout {
         let group_len = if self.capacity.hardware.is_gpu() { GPU_GROUP_ELEMENTS } else { CPU_GROUP_ELEMENTS };
-        sharded_model::layout(self.decoder, self.shards(), group_len)
+        sharded_model::layout(self.decoder, self.optimizer, self.shards(), group_len)
     }
 
     /// Returns the micro-batch budgets and the numbers of recomputed blocks that the flags leave open.

@@ -28,8 +28,8 @@ fn gpus(card: &str) -> Hardware {
 fn workload(decoder: &Decoder, ranks: usize, bytes: usize) -> Workload<'_> {
     Workload {
         decoder,
-        objective: &Sft,
-        optimizer: &AdamW { beta1: 0.9, beta2: 0.999, epsilon: 1e-8, weight_decay: 0.0 },
+        objective: &Sft(kernels::TokenLoss::Nll),
+        optimizer: &AdamW { beta1: 0.9, beta2: 0.999, epsilon: 1e-8, weight_decay: 0.0, is_8bit: false },
         compute: Dtype::Bf16,
         tf32: false,
         strategy: Strategy::FullShard,
