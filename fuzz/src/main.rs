@@ -126,6 +126,14 @@ fn quantized(config: &str, content: &[u8]) {
         let third = values.len() / 3;
         let (first, second) = values.split_at_mut(third);
         _ = weights.read(name, 0, first).and_then(|()| weights.read(name, third, second));
+        if let Some(format) = weights.format(name, false).or(weights.format(name, true)) {
+            _ = weights.read_quantized(
+                name,
+                format,
+                0..values.len(),
+                &mut vec![0; format.bytes(values.len())],
+            );
+        }
     }
 }
 

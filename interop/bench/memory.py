@@ -4,6 +4,7 @@ plan    the plan is within 10% of the peak, with and without LoRA and recomputat
 growth  the peak does not grow with steps or accumulation, nor faster than the length of a row
 cap     under --max_memory the same command fits itself and gives the same losses, or refuses at once
 large   a random model of Qwen2.5-7B's shape takes a LoRA step in 24 GB; it needs 16 GB of disk
+qlora   one of Qwen3-14B's shape takes a QLoRA step in 13 GB; it needs 30 GB of disk
 """
 
 import argparse
@@ -23,6 +24,10 @@ LORA: dict[str, Any] = dict(use_peft=True, lora_target_modules="all-linear")
 QWEN_7B = dict(
     model_type="qwen2", vocab_size=152064, hidden_size=3584, intermediate_size=18944, num_hidden_layers=28,
     num_attention_heads=28, num_key_value_heads=4, rope_theta=1e6, dtype="bfloat16",
+)  # fmt: skip
+QWEN_14B = dict(
+    model_type="qwen3", vocab_size=151936, hidden_size=5120, intermediate_size=17408, num_hidden_layers=40,
+    num_attention_heads=40, num_key_value_heads=8, head_dim=128, rope_theta=1e6, dtype="bfloat16",
 )  # fmt: skip
 
 
@@ -109,12 +114,12 @@ def cap(args: argparse.Namespace, tally: Tally) -> None:
         tally.expect(refused, f"in 200 MB it refuses, after {time.monotonic() - began:.1f} s")
 
 
-def write_large_model(folder: Path, tokenizer: Path) -> None:
+def write_large_model(config: dict[str, Any], folder: Path, tokenizer: Path) -> None:
     """Its matrices repeat one run of random numbers, so that it is written as fast as the disk allows."""
     import torch
     import transformers as hf
 
-    (folder / "config.json").write_text(json.dumps(QWEN_7B))
+    (folder / "config.json").write_text(json.dumps(config))
     for name in ("tokenizer.json", "tokenizer_config.json"):
         shutil.copy(tokenizer / name, folder)
     with torch.device("meta"):
@@ -134,15 +139,24 @@ def write_large_model(folder: Path, tokenizer: Path) -> None:
 
 def large(args: argparse.Namespace, tally: Tally) -> None:
     with scratch() as folder:
-        write_large_model(folder, args.workloads / "smollm2-135m")
+        write_large_model(QWEN_7B, folder, args.workloads / "smollm2-135m")
         job = workload(args.workloads) | LORA | dict(model_name_or_path=folder, per_device_train_batch_size=1)
         measured = measure(job | dict(max_length=32, max_memory="24GB"))
         fits = measured.holds() and measured.peak <= 24e9 / 2**20
         tally.expect(fits, f"Qwen2.5-7B's shape, two rows of 32 tokens, loss {measured.losses[0]:.2f}: {measured}")
 
 
+def qlora(args: argparse.Namespace, tally: Tally) -> None:
+    with scratch() as folder:
+        write_large_model(QWEN_14B, folder, args.workloads / "smollm2-135m")
+        job = workload(args.workloads) | LORA | dict(model_name_or_path=folder, per_device_train_batch_size=1)
+        measured = measure(job | dict(max_length=64, max_steps=1, load_in_4bit=True))
+        fits = measured.holds() and measured.peak <= 13e9 / 2**20
+        tally.expect(fits, f"Qwen3-14B's shape, two rows of 64 tokens, loss {measured.losses[0]:.2f}: {measured}")
+
+
 def main() -> None:
-    parts = {part.__name__: part for part in (plan, growth, cap, large)}
+    parts = {part.__name__: part for part in (plan, growth, cap, large, qlora)}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("workloads", type=Path)
     parser.add_argument("parts", nargs="+", choices=parts)

@@ -6,8 +6,8 @@
 
 All keep fp32 master weights, clip to 1.0 and use no activation checkpointing. Throughput counts
 real (unpadded) tokens over all ranks after the warm-up steps. --lora (one process) trains rank-16
-PEFT adapters on all linear layers, over a base frozen in the compute type. --widen is for a CPU with no
-bf16 instructions: see widening.py.
+PEFT adapters on all linear layers, over a base frozen in the compute type or, with --load_in_4bit,
+in bitsandbytes' nf4. --widen is for a CPU with no bf16 instructions: see widening.py.
 """
 
 import argparse
@@ -21,7 +21,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
-from transformers import AutoModelForCausalLM, AutoTokenizer, TrainerCallback
+from transformers import AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig, TrainerCallback
 
 from bench.widening import widen_bf16_products
 
@@ -112,6 +112,7 @@ def main() -> None:
     parser.add_argument("--compile", action="store_true")
     parser.add_argument("--widen", action="store_true")
     parser.add_argument("--lora", action="store_true")
+    parser.add_argument("--load_in_4bit", action="store_true")
     parser.add_argument("--batch", type=int, default=4, help="rows per process and batch")
     parser.add_argument("--accumulation", type=int, default=1, help="batches per step")
     parser.add_argument("--max_length", type=int, default=512)
@@ -123,7 +124,9 @@ def main() -> None:
 
     tokenizer = AutoTokenizer.from_pretrained(args.model, padding_side="right")
     dtype = torch.bfloat16 if args.lora and args.bf16 else torch.float32
-    model: Any = AutoModelForCausalLM.from_pretrained(args.model, dtype=dtype)
+    nf4: dict[str, Any] = dict(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=dtype)
+    quantization = dict(quantization_config=BitsAndBytesConfig(**nf4)) if args.load_in_4bit else {}
+    model: Any = AutoModelForCausalLM.from_pretrained(args.model, dtype=dtype, **quantization)
     # As in TRL and in shardtune, a mixture of experts trains with its auxiliary loss.
     if getattr(model.config, "router_aux_loss_coef", 0):
         model.config.output_router_logits = True

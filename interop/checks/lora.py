@@ -5,6 +5,7 @@
 The reference is the float64 loop over PEFT's own model, from an adapter that PEFT saved.
 """
 
+import contextlib
 import json
 import math
 import shutil
@@ -31,11 +32,12 @@ ALL: dict[str, Any] = dict(target_modules="all-linear")
 TIED: dict[str, Any] = dict(modules_to_save=["lm_head"], ensure_weight_tying=True)
 ON_TABLES: dict[str, Any] = dict(target_modules=["q_proj", "embed_tokens", "lm_head"])
 ON_EXPERTS: dict[str, Any] = dict(target_parameters=["experts.gate_up_proj", "experts.down_proj"])
+DORA: dict[str, Any] = dict(use_dora=True)
 TOKEN_IDS = [1, 2, 3, 270, 300]
 # The vocabulary size of the cases whose names begin with "resized".
 RESIZED_VOCAB_SIZE = 400
 # These cases untie a tied head from the embedding.
-UNTYING = ("on-tied-tables", "on-tied-head", "resized-saved")
+UNTYING = ("on-tied-tables", "on-tied-head", "resized-saved", "dora-on-scaled-tables")
 # The family and the fields of LoraConfig, by the case's name.
 CASES: dict[str, tuple[str, dict[str, Any]]] = {family: (family, ALL) for family in FAMILIES} | {
     "default-targets": ("opt350", dict(use_rslora=True)),
@@ -63,6 +65,10 @@ CASES: dict[str, tuple[str, dict[str, Any]]] = {family: (family, ALL) for family
         "qwen3_5_moe",
         dict(target_modules=["q_proj"], target_parameters=["1.mlp.experts.down_proj", "mlp.gate.weight"]),
     ),
+    "dora": ("qwen2", ALL | DORA),
+    "dora-transposed": ("gpt2", ALL | DORA),
+    "dora-on-tables": ("mistral", ON_TABLES | DORA),
+    "dora-on-scaled-tables": ("gemma", dict(target_modules=["v_proj", "embed_tokens"]) | DORA),
     "patterns": (
         "qwen2",
         dict(
@@ -86,17 +92,17 @@ def load_base(base: Path, vocab_size: int | None) -> Any:
     return model
 
 
-def adapted(base: Path, adapter: Path, vocab_size: int | None = None) -> Any:
+def adapted(base: Any, adapter: Path, is_resized: bool = False) -> Any:
     """Loads an adapter as users do. It must hold every tensor that PEFT trains, and no tensor that PEFT lacks."""
     with warnings.catch_warnings():
         warnings.filterwarnings("error", message=".*(missing adapter keys|Unexpected keyword|fan_in_fan_out|tying)")
-        if "lm_head.lora_A" in " ".join(tensors(adapter)) or vocab_size:
+        if "lm_head.lora_A" in " ".join(tensors(adapter)) or is_resized:
             # PEFT says these of its own adapters too: of a head that is untied, and of GPT-2's one plain linear layer.
             warnings.filterwarnings("ignore", message=".*(a tied layer is part of|fan_in_fan_out is set to True)")
-        model = peft.PeftModel.from_pretrained(load_base(base, vocab_size), adapter)
+        model = peft.PeftModel.from_pretrained(base, adapter)
     stored, trained = tensors(adapter).keys(), trained_names(model)
     assert trained <= stored <= trained | model.state_dict().keys(), stored ^ trained
-    return model.double().eval()
+    return model.eval()
 
 
 def trained_names(model: Any) -> set[str]:
@@ -106,28 +112,39 @@ def trained_names(model: Any) -> set[str]:
 class Reference:
     """PEFT's run: CASE/start is the adapter that it began with, and CASE/end the one that it left."""
 
-    def __init__(self, name: str, seed: int, folder: Path) -> None:
-        family, fields = CASES[name]
+    def __init__(
+        self,
+        family: str,
+        fields: dict[str, Any],
+        seed: int,
+        folder: Path,
+        vocab_size: int | None = None,
+        in_float64: bool = True,
+    ) -> None:
         self.folder = folder
         self.base = folder / "model"
         self.case = make_case(family, seed, True, folder)
-        self.vocab_size = RESIZED_VOCAB_SIZE if name.startswith("resized") else None
+        self.vocab_size = vocab_size
+        self.in_float64 = in_float64
         redraw_until_clear(partial(self.train, fields), seed)
+
+    def load_base(self) -> Any:
+        return load_base(self.base, self.vocab_size)
 
     def train(self, fields: dict[str, Any], seed: int) -> None:
         torch.manual_seed(seed)
         # B starts at random too, so that the first step already depends on all of the adapter.
         config = peft.LoraConfig(task_type="CAUSAL_LM", r=5, lora_alpha=3, init_lora_weights=False, **fields)
-        model = peft.get_peft_model(load_base(self.base, self.vocab_size), config)
+        model = peft.get_peft_model(self.load_base(), config)
         # PEFT adapts a wrapper's towers too, where training on text leaves B at zero. shardtune leaves them out.
         for name, p in model.named_parameters():
             if TOWER.search(name) and "lora_B" in name:
                 torch.nn.init.zeros_(p)
         self.trained = {name for name in trained_names(model) if not TOWER.search(name)}
         model.save_pretrained(self.folder / "start")
-        model = model.double().eval()
+        model = (model.double() if self.in_float64 else model).eval()
         self.rows = self.case["input_ids"]
-        with without_float32_casts():
+        with without_float32_casts() if self.in_float64 else contextlib.nullcontext():
             self.flags = self.case["flags"] | dict(max_grad_norm=round(0.85 * gradients(model, self.rows)[2], 4))
             self.log = train(model, self.rows, self.flags)
         model.save_pretrained(self.folder / "end")
@@ -154,7 +171,7 @@ def last_eval_loss(output: Path) -> float:
 
 @torch.no_grad()
 def check_output(reference: Reference, output: Path, name: str, tally: Tally) -> None:
-    model = adapted(reference.base, output, reference.vocab_size)
+    model = adapted(reference.load_base(), output, bool(reference.vocab_size)).double()
     error = abs(last_eval_loss(output) - mean_loss(model, reference.rows).item())
     tally.expect(error <= 1e-5, f"{name}: PEFT finds our eval_loss within {error:.1e}")
 
@@ -190,7 +207,7 @@ def check_new_adapter(reference: Reference, name: str, tally: Tally) -> None:
         command += [f"--lora_{field}", *([fields[field]] if isinstance(fields[field], str) else fields[field])]
     if "trainable_token_indices" in fields:
         command += ["--lora_trainable_token_indices", *map(str, TOKEN_IDS)]
-    run(command + ["--use_rslora"] * ("use_rslora" in fields))
+    run(command + [f"--{switch}" for switch in fields.keys() & {"use_rslora", "use_dora"}])
     shapes = [{key: value.shape for key, value in tensors(at).items()} for at in (output, reference.folder / "start")]
     expected = {key: shapes[1][key] for key in reference.trained}
     tally.expect(shapes[0] == expected, f"{name}: a new adapter has PEFT's {len(expected)} tensors")
@@ -237,7 +254,8 @@ def main() -> None:
     names = named_parts([*CASES, "added-tokens"], default)
     for name in [name for name in names if name in CASES]:
         with scratch() as folder, tally.attempt(name):
-            reference = Reference(name, seed + list(CASES).index(name), folder)
+            vocab_size = RESIZED_VOCAB_SIZE if name.startswith("resized") else None
+            reference = Reference(*CASES[name], seed + list(CASES).index(name), folder, vocab_size)
             check_training(reference, name, tally)
             if not name.startswith(("last-block", "patterns", "resized")):  # No flag sets the fields of these.
                 check_new_adapter(reference, name, tally)

@@ -21,9 +21,11 @@ from typing import Any
 import torch
 import transformers as hf
 
+from checks.quantization import QuantizedReference
 from reference.check_case import Case, logged_steps, relative
 from reference.families import FAMILIES
 from reference.make_case import make_case
+from reference.quantizing import SCHEMES, scheme_flags
 from reference.redrawing import redraw_until_clear
 from support.harness import (
     BINARY,
@@ -251,6 +253,18 @@ def dropout(suite: Suite) -> None:
         suite.tally.expect(same <= bound < other, claim)
 
 
+def numbers(ended: Finished) -> list[float]:
+    if ended.status != 0:
+        raise RunFailed(str(ended))
+    log = json.loads((ended.output / "trainer_state.json").read_text())["log_history"]
+    return [entry[key] for entry in log for key in ("loss", "grad_norm", "eval_loss") if key in entry]
+
+
+def expect_as_on_cpu(suite: Suite, name: str, wanted: Finished, ended: Finished) -> None:
+    error = max(itertools.starmap(relative, zip(numbers(ended), numbers(wanted), strict=True)))
+    suite.tally.expect(error <= 1e-5, f"{name} is within {error:.1e} of the CPU")
+
+
 def features(suite: Suite) -> None:
     """Adapters, evaluation and resuming give on GPUs what they give on the CPU."""
     rows = suite.case("llama", False).folder / "train.jsonl"
@@ -260,13 +274,6 @@ def features(suite: Suite) -> None:
     flags |= {"max_resident_units": None}
     cpu, gpu = (suite.train(GpuRun("llama", ranks=2, flags=flags | {"device": device})) for device in ("cpu", "cuda"))
     resumed = suite.train(GpuRun("llama", flags=flags | {"resume_from_checkpoint": gpu.output / "checkpoint-2"}))
-
-    def numbers(ended: Finished) -> list[float]:
-        if ended.status != 0:
-            raise RunFailed(str(ended))
-        log = json.loads((ended.output / "trainer_state.json").read_text())["log_history"]
-        return [entry[key] for entry in log for key in ("loss", "grad_norm", "eval_loss") if key in entry]
-
     pairs = {"LoRA with evaluation on 2 GPUs": [cpu, gpu], "its checkpoint, resumed on 1,": [cpu, resumed]}
     on_tables: dict[str, dict[str, object]] = {
         "LoRA with trainable token rows": {"lora_trainable_token_indices": "1,2,5"},
@@ -276,8 +283,34 @@ def features(suite: Suite) -> None:
         more = more | {"use_peft": True, "max_steps": 2, "dataset_name": rows, "max_length": 12}
         pairs[name] = [suite.train(GpuRun("llama", flags=more | {"device": device})) for device in ("cpu", "cuda")]
     for name, (wanted, ended) in pairs.items():
-        error = max(itertools.starmap(relative, zip(numbers(ended), numbers(wanted), strict=True)))
-        suite.tally.expect(error <= 1e-5, f"{name} is within {error:.1e} of the CPU")
+        expect_as_on_cpu(suite, name, wanted, ended)
+
+
+def qlora(suite: Suite) -> None:
+    """QLoRA follows PEFT over bitsandbytes."""
+    for scheme, ranks in sample(itertools.product(SCHEMES[:4], (1, 3)), 1, "QLoRA runs"):
+        reference = QuantizedReference("qwen2", scheme, suite.seed, suite.folder / f"{scheme}-{ranks}")
+        flags = reference.inputs(ranks) | {"adapter_name_or_path": reference.folder / "start", "save_strategy": "no"}
+        ended = suite.train(GpuRun("qwen2", ranks=ranks, flags=flags))
+        if ended.status != 0:
+            raise RunFailed(str(ended))
+        reference.expect_followed(ended.output, f"QLoRA over {scheme} on {ranks}", suite.tally)
+
+
+def methods(suite: Suite) -> None:
+    """The other formats, adapters, losses and optimizers give on two GPUs what they give on the CPU."""
+    lora: dict[str, object] = {"use_peft": True, "lora_target_modules": "all-linear"}
+    runs: list[tuple[str, dict[str, object]]] = [
+        ("gpt_oss", lora | scheme_flags("nf4-nested")),
+        ("qwen3_moe", lora | scheme_flags("int8") | {"lora_dropout": 0}),
+        ("gpt2", lora | scheme_flags("fp4") | {"use_dora": True}),
+        ("llama", {"optim": "adamw_8bit", "fsdp_offload_params": True, "label_smoothing_factor": 0.1}),
+        ("qwen2", {"loss_type": "dft", "neftune_noise_alpha": 5, "frozen_parameters": "proj.weight"}),
+    ]
+    for family, flags in sample(runs, 2, "methods"):
+        short = flags | {"max_steps": 3, "warmup_steps": 0, "max_length": 12}
+        cpu, gpu = (suite.train(GpuRun(family, ranks=2, flags=short | {"device": name})) for name in ("cpu", "cuda"))
+        expect_as_on_cpu(suite, str(GpuRun(family, ranks=2, flags=flags)), cpu, gpu)
 
 
 def write_ids(path: Path, lengths: Iterable[int]) -> Path:
@@ -301,6 +334,8 @@ def counts(suite: Suite) -> None:
         GpuRun("qwen3_5", flags={"dataset_name": long_rows}),
         GpuRun("gemma4", ranks=2, flags={"micro_batch_tokens": 200}),
         GpuRun("lfm2"),
+        GpuRun("qwen2", ranks=2, flags={"use_peft": True, "load_in_4bit": True, "use_dora": True}),
+        GpuRun("llama", flags={"optim": "adamw_8bit"}),
         GpuRun("gpt_oss", ranks=2, flags={"micro_batch_tokens": 200, "model_name_or_path": even_routing}),
     ):
         run.bf16, run.flags = True, {"dataset_name": rows, "logging_steps": 100, **run.flags}
@@ -333,7 +368,7 @@ def count_work(suite: Suite, run: GpuRun, steps: int) -> collections.Counter[str
     for kind, name, size in (line.split("\t") for line in file.read_text().splitlines()):
         counter[{"collective": "collectives", "host wait": "host_waits"}.get(kind, "launches")] += 1
         counter[name] += kind == "GEMM"
-        counter[f"{'optimizer' if name in ('adamw', 'sum_blocks') else kind}_bytes"] += int(size)
+        counter[f"{'optimizer' if name in ('adamw', 'adamw_8bit', 'sum_blocks') else kind}_bytes"] += int(size)
     return counter
 
 
@@ -395,9 +430,9 @@ def failures(suite: Suite) -> None:
 
 PARTS = {
     part.__name__: part
-    for part in (kernels, parity, settings, resident, dropout, features, counts, plans, sabotage, failures)
+    for part in (kernels, parity, settings, resident, dropout, features, qlora, methods, counts, plans, sabotage, failures)
 }
-QUICK_PARTS = ["kernels", "parity", "resident", "counts", "sabotage", "failures"]
+QUICK_PARTS = ["kernels", "parity", "resident", "qlora", "methods", "counts", "sabotage", "failures"]
 
 
 def main() -> None:

@@ -261,7 +261,7 @@ mod tests {
                 let table = cols.map(|cols| Table { cols, is_head: false });
                 let experts = (is_stacked && table.is_none()).then_some(experts);
                 let format = quant::Scheme::ALL.get(scheme).filter(|_| !trainable && table.is_none());
-                let storage = format.and_then(|scheme| scheme.format(64)).map_or(Storage::Dense, Storage::Quantized);
+                let storage = format.map(|scheme| scheme.format(64)).map_or(Storage::Dense, Storage::Quantized);
                 let has_quantized_states = trainable && scheme < 4;
                 let param = ParamInfo { unit, len: 0, trainable, decays, is_fused, storage, has_quantized_states, table, experts };
                 let of_experts = experts.map(|experts| experts * rows.next_multiple_of(param.granularity()));

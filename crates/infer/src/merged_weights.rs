@@ -36,7 +36,6 @@ pub(crate) fn write_merged(
             let rounding = rounding.as_deref_mut().filter(|_| is_trained);
             let mut before = vec![0.0; if rounding.is_some() { values.len() } else { 0 }];
             if parameter.quantized_by.is_some() {
-                weights.read_decoded(index, first, &mut values)?;
                 before.clone_from(&values);
             } else {
                 weights.read_untrained(index, first, &mut before)?;

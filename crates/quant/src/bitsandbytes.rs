@@ -36,13 +36,11 @@ impl Scheme {
         if self == Self::Int8 { 8 } else { 4 }
     }
 
-    /// Returns the format that holds a matrix of `cols` columns, if any does.
-    pub fn format(self, cols: usize) -> Option<Format> {
+    /// Returns the format that holds a matrix of `cols` columns.
+    pub fn format(self, cols: usize) -> Format {
         match self {
-            Self::FourBit { codebook, nested: true } => Some(Format { codebook, scaling: Scaling::Nested }),
-            Self::FourBit { codebook, nested: false } => {
-                Some(Format::with_float_scales(codebook, BLOCK_4BIT))
-            }
+            Self::FourBit { codebook, nested: true } => Format { codebook, scaling: Scaling::Nested },
+            Self::FourBit { codebook, nested: false } => Format::with_float_scales(codebook, BLOCK_4BIT),
             Self::Int8 => Format::for_runs(Codebook::Int8, &[cols]),
         }
     }

@@ -1,8 +1,8 @@
 //! How quantised elements lie in memory.
 //!
 //! The elements of a block share a scale. A super-block is one or more blocks: all of their codes, and then all that
-//! gives their scales. It needs nothing outside itself, so a tensor can be cut into shards between any two. Its size
-//! is a multiple of four bytes. Of two 4-bit codes in a byte, the first has the low bits.
+//! gives their scales. It needs nothing outside itself, so a tensor can be cut into shards between any two.
+//! Of two 4-bit codes in a byte, the first has the low bits.
 
 use crate::Codebook;
 
@@ -74,11 +74,15 @@ impl Format {
         Self { codebook, scaling: Scaling::Float { block_len } }
     }
 
-    /// Returns a format for 8-bit codes whose scale can change after every multiple of any of `runs` elements. There is
-    /// none if that is too often.
-    pub fn for_runs(codebook: Codebook, runs: &[usize]) -> Option<Self> {
+    /// Returns a format for 8-bit codes whose scale can change after every multiple of any of `runs` elements.
+    pub fn for_runs(codebook: Codebook, runs: &[usize]) -> Self {
         let block_len = 1 << runs.iter().fold(MAX_BLOCK, |all, run| all | run).trailing_zeros();
-        (block_len >= 4).then_some(Self::with_float_scales(codebook, block_len))
+        Self::with_float_scales(codebook, block_len)
+    }
+
+    /// Whether a super-block is whole 32-bit words, as a device needs it to be.
+    pub fn is_in_words(self) -> bool {
+        self.super_block_bytes().is_multiple_of(4)
     }
 
     /// Returns a format for the same values that has a super-block start at every multiple of `len`, if there is one.

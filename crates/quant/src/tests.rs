@@ -43,10 +43,11 @@ fn zeros_stay_zeros_and_values_that_are_not_finite_are_refused() {
 
 #[test]
 fn a_format_yields_to_shorter_super_blocks_where_matrices_are_short() {
-    let nested = Scheme::ALL[1].format(8).unwrap();
+    let nested = Scheme::ALL[1].format(8);
     let plain = Scheme::ALL[0].format(8);
-    assert_eq!([8192, 640, 96].map(|len| nested.starting_every(len)), [Some(nested), plain, None]);
-    let block_len = |cols| Scheme::Int8.format(cols).map(Format::block_len);
+    assert_eq!([8192, 640, 96].map(|len| nested.starting_every(len)), [Some(nested), Some(plain), None]);
+    let block_len =
+        |cols| Some(Scheme::Int8.format(cols)).filter(|format| format.is_in_words()).map(Format::block_len);
     assert_eq!([4096, 576, 12, 6].map(block_len), [Some(128), Some(64), Some(4), None]);
     assert!(Scheme::ALL.iter().all(|scheme| scheme.to_string().parse::<Scheme>().unwrap() == *scheme));
 }
@@ -59,7 +60,7 @@ proptest! {
         codes in prop::collection::vec(any::<u8>(), 1..9000),
         start in any::<prop::sample::Index>(),
     ) {
-        let formats = Scheme::ALL.map(|scheme| scheme.format(48).unwrap());
+        let formats = Scheme::ALL.map(|scheme| scheme.format(48));
         for format in formats.into_iter().chain([Format::MXFP4]) {
             let codes: Vec<u8> = codes.iter().map(|code| code >> (8 - format.codebook.bits())).collect();
             let scale_at = |element: usize| {

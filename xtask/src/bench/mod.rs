@@ -58,14 +58,21 @@ pub(crate) fn run(options: &BenchOptions) -> Result<()> {
         flags,
         avx2: options.avx2,
         widen: options.widen,
-        lora: options.lora,
+        lora: options.lora || options.qlora,
+        qlora: options.qlora,
     };
 
     for &precision in &options.precision {
-        let peak = limit::peak_flops(precision).filter(|_| !options.avx2 && !options.lora);
+        let peak = limit::peak_flops(precision).filter(|_| !options.avx2 && !bench.lora);
         for model in &options.models() {
             for &data in &options.data {
-                let lora = if options.lora { ", LoRA" } else { "" };
+                let lora = if bench.qlora {
+                    ", QLoRA"
+                } else if bench.lora {
+                    ", LoRA"
+                } else {
+                    ""
+                };
                 let title = format!("{model}, {} rows, {}{lora}", name(data), name(precision));
                 let model = workloads.join(model);
                 let file = workloads.join(name(data) + ".jsonl");

@@ -7,7 +7,7 @@ use clap::ValueEnum;
 use super::trainer::{Build, Trainer};
 use crate::tools::{Binary, Workloads};
 
-pub(super) const MEMORY_PARTS: [&str; 4] = ["plan", "growth", "cap", "large"];
+pub(super) const MEMORY_PARTS: [&str; 5] = ["plan", "growth", "cap", "large", "qlora"];
 
 #[derive(clap::Args)]
 pub(crate) struct BenchOptions {
@@ -66,6 +66,9 @@ pub(crate) struct BenchOptions {
     /// Train rank-16 adapters on all linear layers; the peer is PEFT in the bare loop
     #[arg(long)]
     pub(super) lora: bool,
+    /// The same over a 4-bit base, also against shardtune's own LoRA; the peer is PEFT with bitsandbytes
+    #[arg(long, conflicts_with = "lora")]
+    pub(super) qlora: bool,
     /// Measure memory against the plan, in place of speed [default: all parts]
     #[arg(long, value_name = "PARTS", value_delimiter = ',', num_args = 0.., value_parser = MEMORY_PARTS)]
     pub(super) memory: Option<Vec<String>>,
@@ -169,6 +172,9 @@ impl BenchOptions {
         let mut trainers = Vec::new();
         for &ranks in &self.ranks {
             trainers.push(Trainer::Shardtune { build: Build::Current, ranks });
+            if self.qlora {
+                trainers.push(Trainer::Shardtune { build: Build::Unquantized, ranks });
+            }
             if self.baseline.is_some() {
                 trainers.push(Trainer::Shardtune { build: Build::Baseline, ranks });
             }
@@ -184,7 +190,7 @@ impl BenchOptions {
         match &self.peers {
             Some(peers) => peers,
             None if self.baseline.is_some() => &[],
-            None if self.lora => &[Peer::Torch],
+            None if self.lora || self.qlora => &[Peer::Torch],
             None if self.quick => &[Peer::Fsdp2],
             None => Peer::value_variants(),
         }

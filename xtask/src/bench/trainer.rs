@@ -21,10 +21,12 @@ const AVX2_ONLY: [(&str, &str); 4] = [
     ("MKL_ENABLE_INSTRUCTIONS", "AVX2"),
 ];
 
-/// Which of two shardtune binaries runs.
+/// Which shardtune runs.
 #[derive(Clone, Copy)]
 pub(super) enum Build {
     Current,
+    /// The current one, with LoRA in place of QLoRA.
+    Unquantized,
     Baseline,
 }
 
@@ -38,6 +40,7 @@ impl fmt::Display for Trainer {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         let (name, ranks) = match *self {
             Self::Shardtune { build: Build::Current, ranks } => ("shardtune".to_owned(), ranks),
+            Self::Shardtune { build: Build::Unquantized, ranks } => ("shardtune's LoRA".to_owned(), ranks),
             Self::Shardtune { build: Build::Baseline, ranks } => ("baseline".to_owned(), ranks),
             Self::Peer { peer, ranks } => (name(peer), ranks),
         };
@@ -63,6 +66,7 @@ pub(super) struct Bench {
     pub avx2: bool,
     pub widen: bool,
     pub lora: bool,
+    pub qlora: bool,
 }
 
 impl Bench {
@@ -132,7 +136,7 @@ impl Bench {
 
     fn shardtune(&self, build: Build, ranks: usize, job: &BenchJob, out: &Path) -> Result<Command> {
         let mut command = Command::new(match build {
-            Build::Current => &self.binary,
+            Build::Current | Build::Unquantized => &self.binary,
             Build::Baseline => self.baseline.as_ref().context("there is no --baseline")?,
         });
         command.args(["sft", "--logging_steps=1", "--save_strategy=no", "--report_to=none"]);
@@ -147,6 +151,7 @@ impl Bench {
         if self.lora {
             command.args(["--use_peft", "--lora_target_modules=all-linear"]);
         }
+        command.args((self.qlora && !matches!(build, Build::Unquantized)).then_some("--load_in_4bit"));
         command.args(&self.flags);
         Ok(command)
     }
@@ -172,6 +177,7 @@ impl Bench {
         command.args(matches!(peer, Peer::TorchCompiled | Peer::Fsdp2Compiled).then_some("--compile"));
         command.args(self.widen.then_some("--widen"));
         command.args(self.lora.then_some("--lora"));
+        command.args(self.qlora.then_some("--load_in_4bit"));
         Ok(command)
     }
 }

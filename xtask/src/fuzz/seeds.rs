@@ -11,7 +11,18 @@ use crate::tools::repository;
 const OUTPUT_DIR: &str = "crates/shardtune/tests/fixtures/format-1/out";
 
 /// Each is a `quantization_config`, and the header of a safetensors file with 68 bytes of data.
-const QUANTIZED: [(&str, &str); 2] = [
+const QUANTIZED: [(&str, &str); 4] = [
+    (
+        r#"{"quant_method": "bitsandbytes"}"#,
+        r#"{"w.weight.quant_state.bitsandbytes__nf4": {"dtype": "U8", "shape": [32], "data_offsets": [0, 32]},
+            "w.weight": {"dtype": "U8", "shape": [32, 1], "data_offsets": [32, 64]},
+            "w.weight.absmax": {"dtype": "F32", "shape": [1], "data_offsets": [64, 68]}}"#,
+    ),
+    (
+        r#"{"quant_method": "bitsandbytes"}"#,
+        r#"{"w.weight": {"dtype": "I8", "shape": [2, 30], "data_offsets": [0, 60]},
+            "w.SCB": {"dtype": "F32", "shape": [2], "data_offsets": [60, 68]}}"#,
+    ),
     (
         r#"{"quant_method": "fp8", "weight_block_size": [3, 4]}"#,
         r#"{"w": {"dtype": "F8_E4M3", "shape": [2, 5, 6], "data_offsets": [0, 60]},
@@ -74,8 +85,11 @@ pub(super) fn seeds(target: &str) -> Result<Vec<Vec<u8>>> {
             own.iter().map(saved).chain(pickles).chain(configs).chain([Ok(index)]).collect::<Result<_>>()?
         }
         "quantized" => {
-            let file =
-                |header: &str| [&(header.len() as u64).to_le_bytes(), header.as_bytes(), &[60; 68]].concat();
+            // The first seed reads a quant_state from these 68 bytes, and the others take them as codes.
+            let data = format!("{:68}", r#"{"shape":[7,9],"blocksize":64}"#);
+            let file = |header: &str| {
+                [&(header.len() as u64).to_le_bytes(), header.as_bytes(), data.as_bytes()].concat()
+            };
             QUANTIZED.iter().map(|(config, header)| named(config, &file(header))).collect()
         }
         "rendezvous" => {

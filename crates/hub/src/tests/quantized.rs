@@ -3,6 +3,7 @@
 use anyhow::Result;
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
+use quant::Codebook;
 use safetensors::Dtype::{self as ElementType, F8_E4M3, F32, U8};
 use safetensors::tensor::TensorView;
 use serde_json::{Value, json};
@@ -133,5 +134,100 @@ proptest! {
         if let Ok(weights) = open(fp8(), &[("w", F8_E4M3, &shape, &ones), ("w_scale_inv", U8, &of_scales, &twos)]) {
             prop_assert_eq!(whole(&weights, "w"), vec![2.0; ones.len()]);
         }
+    }
+}
+
+/// Returns what `read_quantized` gives for the super-blocks from `first` on, decoded.
+fn held(weights: &Weights, name: &str, fan_in_fan_out: bool, first: usize) -> Vec<f32> {
+    let (format, len) = (weights.format(name, fan_in_fan_out).unwrap(), whole(weights, name).len());
+    let (mut stored, mut values) = (vec![0; format.bytes(len - first)], vec![0.0; len - first]);
+    weights.read_quantized(name, format, first..len, &mut stored).unwrap();
+    format.decode(&stored, 0, &mut values);
+    values
+}
+
+fn transposed(values: &[f32], rows: usize) -> Vec<f32> {
+    let cols = values.len() / rows;
+    (0..values.len()).map(|index| values[index % rows * cols + index / rows]).collect()
+}
+
+#[test]
+fn fp8_and_mxfp4_can_be_held_in_their_own_codes() {
+    let bytes: Vec<u8> = (0..160).map(|index| index % 120).collect();
+    let scales: Vec<u8> = (120..130).collect();
+    let config = json!({"quant_method": "fp8", "weight_block_size": [3, 8]});
+    let weights =
+        open(config, &[("w", F8_E4M3, &[5, 12], &bytes[..60]), ("w_scale_inv", U8, &[2, 2], &scales[..4])]);
+    let weights = weights.unwrap();
+    assert_eq!(held(&weights, "w", false, 20), whole(&weights, "w")[20..]);
+    assert_eq!(weights.format("w", true), None);
+
+    let weights =
+        open(mxfp4(), &[("w_blocks", U8, &[1, 5, 2, 16], &bytes), ("w_scales", U8, &[1, 5, 2], &scales)]);
+    let weights = weights.unwrap();
+    assert_eq!(held(&weights, "w", true, 128), transposed(&whole(&weights, "w"), 64)[128..]);
+}
+
+fn bitsandbytes() -> Value {
+    json!({"quant_method": "bitsandbytes"})
+}
+
+/// Opens a matrix of 3 by 25 whose code at each index is that index's lowest four bits.
+fn open_4bit(state: Value, scales: &[Stored]) -> Result<Weights> {
+    let codes: Vec<u8> = (0..38).map(|pair| (pair % 8 * 2) << 4 | (pair % 8 * 2 + 1)).collect();
+    let state = state.to_string().into_bytes();
+    let own: [Stored; 2] = [
+        ("w.weight", ElementType::BF16, &[19, 1], &codes),
+        ("w.weight.quant_state.bitsandbytes__nf4", U8, &[state.len()], &state),
+    ];
+    open(bitsandbytes(), &[&own, scales].concat())
+}
+
+#[test]
+fn bitsandbytes_weights_have_their_values_in_any_range_and_transposed() {
+    let expected = |scales: [f32; 2]| {
+        Vec::from_iter((0..75).map(|index| Codebook::Nf4.values()[index % 16] * scales[index / 64]))
+    };
+    let (state, absmax) = (json!({"shape": [3, 25], "blocksize": 64}), [0.5_f32, 3.0]);
+    let mut weights =
+        open_4bit(state, &[("w.weight.absmax", F32, &[2], bytemuck::cast_slice(&absmax))]).unwrap();
+    assert_every_range(&weights, "w.weight", &expected(absmax));
+    weights.expect_fan_in_fan_out("w.weight");
+    assert_eq!((weights.shape("w.weight"), weights.names().count()), (Some(&[25, 3][..]), 1));
+    assert_every_range(&weights, "w.weight", &transposed(&expected(absmax), 3));
+    assert_eq!(held(&weights, "w.weight", true, 64), expected(absmax)[64..]);
+
+    let state = json!({"shape": [3, 25], "blocksize": 64, "nested_blocksize": 256, "nested_offset": 3.0});
+    for (map, scales) in [(Codebook::Dynamic.values(), [3.0, 5.0]), (&[-1.0; 256], [1.0, 1.0])] {
+        let nested: [Stored; 3] = [
+            ("w.weight.absmax", U8, &[2], &[127, 255]),
+            ("w.weight.nested_absmax", F32, &[1], &2.0_f32.to_le_bytes()),
+            ("w.weight.nested_quant_map", F32, &[256], bytemuck::cast_slice(map)),
+        ];
+        let weights = open_4bit(state.clone(), &nested).unwrap();
+        assert_every_range(&weights, "w.weight", &expected(scales));
+        assert_eq!(held(&weights, "w.weight", false, 0), expected(scales));
+    }
+
+    let absmax = [127.0_f32, 254.0];
+    let int8: [Stored; 2] = [
+        ("w.weight", ElementType::I8, &[2, 2], &[1, 255, 129, 3]),
+        ("w.SCB", F32, &[2], bytemuck::cast_slice(&absmax)),
+    ];
+    assert_every_range(&open(bitsandbytes(), &int8).unwrap(), "w.weight", &[1.0, -1.0, -254.0, 6.0]);
+}
+
+#[test]
+fn a_bitsandbytes_weight_that_contradicts_itself_is_refused() {
+    let absmax: Stored = ("w.weight.absmax", F32, &[2], &[0; 8]);
+    for (state, scales, words) in [
+        (json!({"shape": [3, 25], "blocksize": 64}), &[][..], "no `w.weight.absmax`"),
+        (json!({"shape": [3, 25], "blocksize": 32}), &[absmax], "its scales are 2 of F32, not 3"),
+        (json!({"shape": [3, 25], "blocksize": 0}), &[absmax], "its blocksize is 0"),
+        (json!({"shape": [1_u64 << 40, 1_u64 << 40], "blocksize": 64}), &[absmax], "do not suit the shape"),
+        (json!({"shape": [3, 25], "blocksize": 64, "nested_blocksize": 256}), &[absmax], "with an offset"),
+        (json!([]), &[absmax], "its quant_state is damaged"),
+    ] {
+        assert_refused(open_4bit(state, scales), words);
     }
 }

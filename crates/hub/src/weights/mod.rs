@@ -259,11 +259,9 @@ impl Tensor {
     fn format(&self, fan_in_fan_out: bool) -> Option<Format> {
         match self {
             Self::InFile(_) => None,
-            Self::Fp8(tensor) => tensor.format().filter(|_| !fan_in_fan_out),
+            Self::Fp8(tensor) => (!fan_in_fan_out).then(|| tensor.format()),
             Self::Mxfp4(_) => fan_in_fan_out.then_some(Format::MXFP4),
-            Self::Bitsandbytes(tensor) => {
-                tensor.format().filter(|_| tensor.is_transposed() == fan_in_fan_out)
-            }
+            Self::Bitsandbytes(tensor) => (tensor.is_transposed() == fan_in_fan_out).then(|| tensor.format()),
             Self::Joined { parts, .. } => {
                 let format = parts[0].format(fan_in_fan_out)?;
                 let is_shared = parts.iter().all(|part| part.format(fan_in_fan_out) == Some(format));

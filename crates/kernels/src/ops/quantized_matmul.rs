@@ -13,7 +13,7 @@ fn case(fixture: &Fixture) -> Result<Vec<Tensor>> {
     let [nf4, _, _, nested_fp4, int8] = Scheme::ALL.map(|scheme| scheme.format(4));
     let fp8 = Format::for_runs(Codebook::E4m3, &[]);
     let mut results = Vec::new();
-    for format in [nf4, nested_fp4, int8, fp8, Some(Format::MXFP4)].into_iter().flatten() {
+    for format in [nf4, nested_fp4, int8, fp8, Format::MXFP4] {
         // Rows of the first weight start in the middle of a byte, and those of the second in the middle of a block.
         for (m, rows, cols) in [(3, 27, 101), (7, 1100, 80), (5, 70, 1152)] {
             let (weight, bias) = (random(fixture, format, rows * cols)?, fixture.random(1, rows, dtype)?);

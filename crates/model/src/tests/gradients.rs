@@ -11,7 +11,7 @@ use serde_json::{Value, json};
 
 use super::provider::Provider;
 use super::{cpu, features, gemma4_experts, random, random_weights, spec, upload, with};
-use crate::{Decoder, Keep, LoraSource, ModelSpec, Recomputation, Sequence};
+use crate::{Decoder, Dora, Keep, LoraSource, ModelSpec, Recomputation, Sequence};
 
 macro_rules! gradient_tests {
     ($($name:ident: $decoder:expr;)+) => {
@@ -66,6 +66,9 @@ gradient_tests! {
     lora_on_the_last_layer: lora_on(small("llama", json!({})), json!({"layers_to_transform": 1}));
     lora_on_tables: lora_on(small("llama", json!({})), on_tables());
     lora_on_tied_tables: lora_on(small("opt", json!({"word_embed_proj_dim": 6})), on_tables());
+    dora: lora_on(small("qwen2", json!({})), json!({"use_dora": true, "target_modules": ["q_proj", "v_proj", "down_proj"]}));
+    dora_on_transposed_weights: lora_on(small("gpt2", json!({})), json!({"use_dora": true, "lora_dropout": 0}));
+    dora_on_tables: lora_on(featured("granite"), with(on_tables(), json!({"use_dora": true})));
     trainable_tokens: lora_on(small("llama", json!({})), tokens(json!({"embed_tokens": [7, 3], "lm_head": [9, 10, 2]})));
     tied_trainable_tokens: lora_on(small("opt", json!({"word_embed_proj_dim": 6})), tokens(json!([9, 2, 3])));
 }
@@ -124,6 +127,11 @@ fn check(mut decoder: Decoder) {
     for tokens in &decoder.trainable_tokens {
         tokens.clear(decoder.parameters[tokens.table].shape[1], 0, &mut weights[tokens.table]);
     }
+    // DoRA's backward pass takes the norms as constants, which they nearly are when the base's are this large.
+    for Dora { magnitudes, base_norms } in decoder.adapters.iter().filter_map(|adapter| adapter.dora) {
+        weights[base_norms].fill(200.0);
+        weights[magnitudes].iter_mut().for_each(|magnitude| *magnitude = 200.0 * (1.0 + *magnitude));
+    }
     let in_one_chunk = Run::new(&decoder, &device).loss(&weights);
     decoder.head.chunk_logits = 2 * VOCAB_SIZE;
     let run = Run::new(&decoder, &device);
@@ -170,7 +178,7 @@ fn check(mut decoder: Decoder) {
 
 /// Runs one micro-batch of two sequences.
 #[derive(Clone, Copy)]
-struct Run<'a> {
+pub(super) struct Run<'a> {
     decoder: &'a Decoder,
     device: &'a Rc<dyn Backend>,
     dropout_key: Option<u64>,
@@ -181,7 +189,7 @@ struct Run<'a> {
 }
 
 impl<'a> Run<'a> {
-    fn new(decoder: &'a Decoder, device: &'a Rc<dyn Backend>) -> Self {
+    pub(super) fn new(decoder: &'a Decoder, device: &'a Rc<dyn Backend>) -> Self {
         Self {
             decoder,
             device,
@@ -208,7 +216,12 @@ impl<'a> Run<'a> {
     }
 
     /// Returns each trainable parameter's index and gradient. The gradients hold `earlier` before the pass.
-    fn gradients(self, weights: &[Vec<f32>], earlier: f32, accumulate: bool) -> Vec<(usize, Vec<f32>)> {
+    pub(super) fn gradients(
+        self,
+        weights: &[Vec<f32>],
+        earlier: f32,
+        accumulate: bool,
+    ) -> Vec<(usize, Vec<f32>)> {
         let device = &**self.device;
         let parameters = &self.decoder.parameters;
         let values: Vec<_> = parameters.iter().map(|parameter| vec![earlier; parameter.elements()]).collect();

@@ -3,6 +3,7 @@
 mod decode;
 mod documents;
 mod families;
+mod freezing;
 mod gradients;
 mod lora;
 mod provider;

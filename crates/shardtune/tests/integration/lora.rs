@@ -152,7 +152,7 @@ fn mistakes_are_refused_and_lose_nothing() {
     merge("").run().failed(1, "name it with --model_name_or_path");
     merge("--dtype auto").flag("model_name_or_path", fixture("llama").join("model")).succeeds();
     assert_eq!(sandbox.json("merged/config.json")["dtype"], "bfloat16");
-    sandbox.edit_json("out/adapter_config.json", |config| config["use_dora"] = json!(true));
-    job("--adapter_name_or_path out").run().failed(1, "`use_dora`");
+    sandbox.edit_json("out/adapter_config.json", |config| config["use_qalora"] = json!(true));
+    job("--adapter_name_or_path out").run().failed(1, "`use_qalora`");
     assert!(adapter(&sandbox, "out") == trained);
 }

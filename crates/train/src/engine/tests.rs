@@ -72,12 +72,19 @@ fn an_objective_that_reads_log_probs_gets_the_gradient_of_its_loss() {
     let group = Rc::new(SingleRank(device.clone()));
     let mesh =
         Mesh { shards: group.clone(), replicas: group, reshard_after_forward: true, resident_units: 0 };
+    let optimizer = fsdp::AdamW { beta1: 0.9, beta2: 0.9, epsilon: 1.0, weight_decay: 0.0, is_8bit: false };
     let model = ShardedModel {
         decoder: &decoder,
         objective: &PreferFirst,
         runtime: decoder.runtime(device.clone(), Dtype::F32, 8).unwrap(),
-        params: ShardedParams::new(device.clone(), mesh, layout(&decoder, 1, usize::MAX), Dtype::F32, &[])
-            .unwrap(),
+        params: ShardedParams::new(
+            device.clone(),
+            mesh,
+            layout(&decoder, &optimizer, 1, usize::MAX),
+            Dtype::F32,
+            &[],
+        )
+        .unwrap(),
         device,
         recomputation: Recomputation { recomputed_blocks: 1, ..Default::default() },
     };

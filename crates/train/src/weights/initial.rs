@@ -96,8 +96,8 @@ impl<'a> InitialWeights<'a> {
         self.adapter.as_ref()?.base()
     }
 
-    /// Reads the elements from `first` on, as the layers need them. The base's go into `hash`, even where the
-    /// adapter replaces them.
+    /// Reads the elements from `first` on, as the layers need them. The base's go into `hash`, as they are
+    /// stored, even where the adapter replaces them or they are quantised.
     pub fn read(
         &self,
         parameter: usize,
@@ -107,10 +107,12 @@ impl<'a> InitialWeights<'a> {
     ) -> Result<()> {
         let is_replaced = self.adapter.as_ref().is_some_and(|adapter| adapter.holds(parameter));
         if self.sources[parameter].is_some() || !is_replaced {
-            self.read_untrained(parameter, first, values)?;
-            self.add_to_hash(parameter, first, values, hash)?;
+            self.read_and_hash(parameter, first, values, hash)?;
         }
         self.overlay_adapter(parameter, first, values)?;
+        if let Some(job) = self.quantizing(parameter) {
+            self.quantizer.borrow_mut().read_decoded(job, first, values)?;
+        }
         if let Some(trainable) = self.decoder.trainable_tokens_of(parameter) {
             trainable.clear(self.decoder.parameters[parameter].shape[1], first, values);
         }
@@ -126,7 +128,7 @@ impl<'a> InitialWeights<'a> {
         stored: &mut [u8],
         hash: &mut WeightsHash,
     ) -> Result<()> {
-        self.read(parameter, elements.start, &mut vec![0.0; elements.len()], hash)?;
+        self.read_and_hash(parameter, elements.start, &mut vec![0.0; elements.len()], hash)?;
         if let Some(job) = self.quantizing(parameter) {
             return self.quantizer.borrow_mut().quantize(job, elements, stored);
         }
@@ -152,7 +154,8 @@ impl<'a> InitialWeights<'a> {
 
     fn quantizing(&self, index: usize) -> Option<Job<'_>> {
         let (parameter, name) = (&self.decoder.parameters[index], &self.sources[index].as_ref()?.name);
-        let (scheme, format) = (parameter.quantized_by?, parameter.storage.format()?);
+        let (scheme, (_, [_, inputs])) = (parameter.quantized_by?, parameter.matrices());
+        let format = parameter.storage.format().unwrap_or(scheme.format(inputs));
         Some(Job { weights: self.stored(), name, parameter, scheme, format })
     }
 
@@ -166,7 +169,14 @@ impl<'a> InitialWeights<'a> {
         self.adapter.as_ref().map_or(Ok(()), |adapter| adapter.read(parameter, first, values))
     }
 
-    fn add_to_hash(&self, index: usize, first: usize, values: &[f32], hash: &mut WeightsHash) -> Result<()> {
+    fn read_and_hash(
+        &self,
+        index: usize,
+        first: usize,
+        values: &mut [f32],
+        hash: &mut WeightsHash,
+    ) -> Result<()> {
+        self.read_untrained(index, first, values)?;
         let Some(source) = self.sources[index].as_ref().filter(|source| source.is_hashed) else {
             return Ok(());
         };
@@ -195,8 +205,9 @@ impl<'a> InitialWeights<'a> {
         });
         let (mut hash, mut values) = (WeightsHash::default(), vec![0.0; CHUNK]);
         let mut own_chunks = chunks.skip(world.rank()).step_by(world.size());
-        let read = own_chunks
-            .try_for_each(|(index, first, len)| self.read(index, first, &mut values[..len], &mut hash));
+        let read = own_chunks.try_for_each(|(index, first, len)| {
+            self.read_and_hash(index, first, &mut values[..len], &mut hash)
+        });
         agree(world, read)?;
         hash.sum(world)
     }

@@ -62,35 +62,28 @@ pub fn choose(decoder: &mut Decoder, files: &ModelFiles, asked: Option<Scheme>) 
         asked.filter(|asked| bitsandbytes_scheme(config).is_none_or(|stored| asked.bits() < stored.bits()));
     let stored = stored_formats(decoder, files)?;
     for parameter in decoder.parameters.iter_mut().filter(|parameter| parameter.is_quantizable()) {
-        let format = stored.get(&parameter.name).and_then(|&format| for_all_experts(parameter, format));
+        let format = stored.get(&parameter.name).copied();
         match asked.filter(|asked| format.is_none_or(|format| asked.bits() < format.codebook.bits())) {
-            Some(scheme) => quantize_on_load(parameter, scheme)?,
-            None => parameter.storage = format.map_or(Storage::Dense, Storage::Quantized),
+            Some(scheme) => quantize_on_load(parameter, scheme),
+            None => parameter.storage = format.map_or(Storage::Dense, |format| storage(parameter, format)),
         }
     }
     Ok(())
 }
 
-pub(crate) fn quantize_on_load(parameter: &mut Parameter, scheme: Scheme) -> Result<()> {
+pub(crate) fn quantize_on_load(parameter: &mut Parameter, scheme: Scheme) {
     let (_, [_, inputs]) = parameter.matrices();
-    let format =
-        scheme.format(inputs).and_then(|format| for_all_experts(parameter, format)).with_context(|| {
-            let (name, shape) = (&parameter.name, &parameter.shape);
-            format!(
-                "`{name}` has the shape {shape:?}, which does not fill blocks of {scheme}; leave out {}",
-                flags(Some(scheme))
-            )
-        })?;
-    (parameter.storage, parameter.quantized_by) = (Storage::Quantized(format), Some(scheme));
-    Ok(())
+    (parameter.storage, parameter.quantized_by) = (storage(parameter, scheme.format(inputs)), Some(scheme));
 }
 
-/// Experts are gathered in groups, so each must start a super-block.
-fn for_all_experts(parameter: &Parameter, format: Format) -> Option<Format> {
-    match parameter.experts() {
+/// Experts are gathered in groups, so each must start a super-block. A shape that suits no format, as only a toy model
+/// has, is held decoded.
+fn storage(parameter: &Parameter, format: Format) -> Storage {
+    let format = match parameter.experts() {
         Some(experts) => format.starting_every(parameter.elements() / experts),
         None => Some(format),
-    }
+    };
+    format.filter(|format| format.is_in_words()).map_or(Storage::Dense, Storage::Quantized)
 }
 
 /// Returns the formats of the files' quantised tensors, by parameter. A plan that has no weights goes by the config.
@@ -109,16 +102,16 @@ fn stored_formats(decoder: &Decoder, files: &ModelFiles) -> Result<HashMap<Strin
 fn declared_format(decoder: &Decoder, parameter: &Parameter, config: &Value) -> Option<Format> {
     let (_, [_, inputs]) = parameter.matrices();
     let format = match config["quant_method"].as_str()? {
-        "mxfp4" => parameter.experts().map(|_| Format::MXFP4),
+        "mxfp4" => parameter.experts().map(|_| Format::MXFP4)?,
         "fp8" => Format::for_runs(Codebook::E4m3, &[inputs]),
         _ => bitsandbytes_scheme(config)?.format(inputs),
     };
     let lists = ["llm_int8_skip_modules", "modules_to_not_convert"].map(|key| config[key].as_array());
     let mut skipped = lists.into_iter().flatten().flatten().filter_map(Value::as_str);
     let names = full_names(&decoder.spec, &parameter.name);
-    format.filter(|_| {
-        !skipped.any(|module| names.iter().any(|name| format!(".{name}").contains(&format!(".{module}."))))
-    })
+    let is_within =
+        |module: &str| names.iter().any(|name| format!(".{name}").contains(&format!(".{module}.")));
+    (!skipped.any(is_within)).then_some(format)
 }
 
 /// Reads transformers' `BitsAndBytesConfig`.

@@ -142,14 +142,14 @@ impl Bitsandbytes {
         }
     }
 
-    pub(in crate::weights) fn format(&self) -> Option<Format> {
+    pub(in crate::weights) fn format(&self) -> Format {
         let Self { codebook, block_len, .. } = *self;
         match &self.nested {
             _ if codebook == Codebook::Int8 => Scheme::Int8.format(block_len),
             Some(Nested { map: None, .. }) if block_len >= BLOCK_4BIT => {
                 Scheme::FourBit { codebook, nested: true }.format(block_len)
             }
-            _ => Some(Format::with_float_scales(codebook, block_len.min(BLOCK_4BIT))),
+            _ => Format::with_float_scales(codebook, block_len.min(BLOCK_4BIT)),
         }
     }
 

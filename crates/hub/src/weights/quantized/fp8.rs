@@ -56,7 +56,7 @@ impl Fp8 {
         self.values.shape()
     }
 
-    pub(in crate::weights) fn format(&self) -> Option<Format> {
+    pub(in crate::weights) fn format(&self) -> Format {
         Format::for_runs(Codebook::E4m3, &[self.matrix[1], self.block[1]])
     }
 

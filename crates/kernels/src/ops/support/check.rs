@@ -60,6 +60,7 @@ pub(in crate::ops) fn indices(name: &str, operand: &Tensor, len: usize) {
 /// Asserts that the operand holds `len` elements in this format.
 #[track_caller]
 pub(in crate::ops) fn quantized(name: &str, operand: &Tensor, format: Format, len: usize) {
+    assert!(format.is_in_words(), "`{name}` is in {format:?}");
     indices(name, operand, Storage::Quantized(format).stored_len(len));
 }
 

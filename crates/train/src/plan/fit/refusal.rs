@@ -86,10 +86,9 @@ impl Workload<'_> {
         for nested in [false, true] {
             let (scheme, mut decoder) =
                 (Scheme::FourBit { codebook: Codebook::Nf4, nested }, self.adapted()?);
-            let mut weights = decoder.parameters.iter_mut().filter(|parameter| parameter.is_quantizable());
-            let is_possible =
-                weights.all(|parameter| quantization::quantize_on_load(parameter, scheme).is_ok());
-            if is_possible && (Workload { decoder: &decoder, ..*self }).can_fit()? {
+            let weights = decoder.parameters.iter_mut().filter(|parameter| parameter.is_quantizable());
+            weights.for_each(|parameter| quantization::quantize_on_load(parameter, scheme));
+            if (Workload { decoder: &decoder, ..*self }).can_fit()? {
                 let adapter = if self.decoder.adapters.is_empty() { "--use_peft " } else { "" };
                 return Ok(Some(format!("{adapter}{}", quantization::flags(Some(scheme)))));
             }

@@ -12,9 +12,12 @@ use serde_json::json;
 use super::{Choices, TokenBounds, TypicalStep, Workload};
 use crate::distributed::capacity::{Capacity, Hardware};
 use crate::objective::sft::Sft;
+use crate::weights::quantization::quantize_on_load;
 
 const GB: usize = 1_000_000_000;
 const PARAMETERS: usize = 6_738_415_616;
+
+const ADAMW: AdamW = AdamW { beta1: 0.9, beta2: 0.999, epsilon: 1e-8, weight_decay: 0.0, is_8bit: false };
 
 fn llama() -> ModelSpec {
     ModelSpec::from_config(&json!({"model_type": "llama"})).unwrap()
@@ -29,7 +32,7 @@ fn workload(decoder: &Decoder, ranks: usize, bytes: usize) -> Workload<'_> {
     Workload {
         decoder,
         objective: &Sft(kernels::TokenLoss::Nll),
-        optimizer: &AdamW { beta1: 0.9, beta2: 0.999, epsilon: 1e-8, weight_decay: 0.0, is_8bit: false },
+        optimizer: &ADAMW,
         compute: Dtype::Bf16,
         tf32: false,
         strategy: Strategy::FullShard,
@@ -114,6 +117,31 @@ fn a_refusal_names_the_fewest_ranks_that_fit_and_nothing_that_would_not() {
         refusal.contains("--use_peft") && !refusal.contains("--max_length") && !refusal.contains("offload"),
         "{refusal}"
     );
+}
+
+#[test]
+fn eight_bit_moments_and_frozen_parameters_save_their_share() {
+    let (full, eight_bit) = (Decoder::new(llama()), AdamW { is_8bit: true, ..ADAMW });
+    let state = |workload: Workload| {
+        let usage = workload.usage(Choices::lean(4096, 0)).unwrap();
+        [usage.gradients, usage.moments].map(|bytes| bytes * 80 / PARAMETERS)
+    };
+    // These are tenths of a byte. The embedding keeps fp32 moments.
+    assert_eq!(state(Workload { optimizer: &eight_bit, ..workload(&full, 8, 80 * GB) }), [40, 21]);
+    let attention = Decoder::partly_frozen(llama(), &[], &["self_attn".to_owned()]).unwrap();
+    assert_eq!(state(workload(&attention, 8, 80 * GB)), [12, 25]);
+}
+
+#[test]
+fn four_bits_are_offered_where_they_would_do_and_never_chosen() {
+    let (full, mut lora) =
+        (Decoder::new(llama()), Decoder::with_lora(llama(), &json!({}), LoraSource::Flags).unwrap());
+    let refusal = |decoder: &Decoder| workload(decoder, 1, 12 * GB).fit().unwrap_err().to_string();
+    assert!(refusal(&full).contains("\n  --use_peft --load_in_4bit\n"), "{}", refusal(&full));
+    assert!(refusal(&lora).contains("\n  --load_in_4bit\n"), "{}", refusal(&lora));
+    let weights = lora.parameters.iter_mut().filter(|parameter| parameter.is_quantizable());
+    weights.for_each(|parameter| quantize_on_load(parameter, quant::Scheme::ALL[0]));
+    assert_eq!(workload(&lora, 1, 12 * GB).fit().unwrap().usage.weights / (GB / 10), 41);
 }
 
 #[test]
