@@ -33,6 +33,7 @@ libfuzzer_sys::fuzz_target!(|input: &[u8]| {
     env::set_current_dir(&folder).unwrap();
     match TARGET.as_str() {
         "checkpoint" => checkpoint(name, content),
+        "deepspeed" => deepspeed(content),
         "files" => data_files(name, content),
         "flags" => flags(name, content),
         "folder" => output_folder(name, content),
@@ -63,6 +64,16 @@ fn checkpoint(name: &str, content: &[u8]) {
         fs::write("saved/checksums.json", json!(checksums).to_string()).unwrap();
     }
     train("--resume_from_checkpoint saved");
+}
+
+fn deepspeed(content: &[u8]) {
+    fs::write("zero.json", content).unwrap();
+    let flags = if content.len().is_multiple_of(2) { "" } else { FLAGS };
+    let line = format!("--model_name_or_path m --dataset_name d --deepspeed zero.json {flags}");
+    if let Ok(options) = shardtune::options_of(&line.split_whitespace().collect::<Vec<_>>()) {
+        _ = options.check_batch_size(2);
+        options.schedule.lr(2, 3);
+    }
 }
 
 /// Here the first line is a command line, which may name the content as `file`.

@@ -68,6 +68,8 @@ def check_files(table: dict[str, Any], tally: Tally) -> None:
                     [BINARY, "launch", "--config_file", str(file), "sft.py", *flags, "--output_dir", str(folder / name)]
                 )
                 tally.expect((folder / name / "model.safetensors").is_file(), f"TRL's {file.name} trains")
+                plans = [run([BINARY, "plan", "--json", "--accelerate_config", it, *flags]) for it in (name, str(file))]
+                tally.expect(plans[0] == plans[1], f"the preset {name} plans as TRL's file does")
 
 
 def main() -> None:

@@ -10,10 +10,12 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, bail, ensure};
 use serde_json::{Map, Value};
 
+use crate::compat::deepspeed::DeepSpeedFile;
+use crate::compat::{nested, presets};
 use crate::flags::{self, Flag, Key, Kind, key};
 use crate::values::{FlagValues, Layer};
 
-const MAX_UNKNOWN_KEYS: usize = 10;
+pub(crate) const MAX_UNKNOWN_KEYS: usize = 10;
 
 /// The flags as the user wrote them, before validation.
 #[derive(Default)]
@@ -21,6 +23,9 @@ pub struct RawFlags {
     entries: BTreeMap<&'static str, Entry>,
     /// An error message for each key that names no flag.
     unknown_keys: Vec<String>,
+    /// Keys that are no flags, or that another key outranks, and that have no effect.
+    idle_keys: Vec<String>,
+    deepspeed: Option<DeepSpeedFile>,
     /// The variables under `env:` in the `--config` file.
     pub environment: Vec<(String, String)>,
     /// accelerate's default configuration file, if it was read.
@@ -40,7 +45,7 @@ impl RawFlags {
         Ok(flags)
     }
 
-    /// Adds the files of `--config` and `--config_file`. `default_file` is read if there is no `--config_file`.
+    /// Adds all files and nested objects that the flags name. `default_file` is read if there is no `--config_file`.
     pub fn with_files(mut self, default_file: Option<PathBuf>) -> Result<Self> {
         if let Some(path) = self.text(key::config).map(PathBuf::from) {
             let mut keys = read_mapping(&path).context("--config")?;
@@ -57,10 +62,50 @@ impl RawFlags {
             self.default_file.clone_from(&accelerate_file);
         }
         if let Some(path) = accelerate_file {
-            let keys = read_mapping(&path).context("--config_file")?;
+            let keys = presets::read(&path).unwrap_or_else(|| read_mapping(&path));
+            let keys = keys.context("--config_file or --accelerate_config")?;
             self.add_mapping(keys, "", Layer::AccelerateFile, Some(&path))?;
         }
+        for object in nested::OBJECTS {
+            self.unpack(object)?;
+        }
+        self.read_deepspeed_file()?;
         Ok(self)
+    }
+
+    /// Replaces a nested object with the flags that its keys stand for. As in TRL, they win over the same flags
+    /// beside it.
+    fn unpack(&mut self, object: &nested::Object) -> Result<()> {
+        let Some(Entry { raw, layer, file }) = self.entries.remove(object.flag) else { return Ok(()) };
+        if flags::is_unset(&raw) {
+            return Ok(());
+        }
+        let place = file.as_ref().map_or(String::new(), |file| format!(" in {}", file.display()));
+        let unpacked = object_or_file(&raw).and_then(|keys| object.unpack(keys, &mut self.idle_keys));
+        let given = unpacked.with_context(|| format!("--{}{place}", object.flag))?;
+        self.add(given, layer, file.as_deref())
+    }
+
+    /// The trainer's `--deepspeed` wins over accelerate's `--deepspeed_config_file`, as in transformers.
+    fn read_deepspeed_file(&mut self) -> Result<()> {
+        for flag in [key::deepspeed, key::deepspeed_config_file] {
+            let Some(raw) = self.raw(flag).cloned() else { continue };
+            let Some(mut entry) = self.entries.remove(flag.name).filter(|_| !flags::is_unset(&raw)) else {
+                continue;
+            };
+            // The JSON itself is not kept, since it may hold a logger's key.
+            let name = path_in(&raw).unwrap_or("DeepSpeed's configuration").to_owned();
+            if self.deepspeed.is_some() {
+                self.idle_keys.push(format!("--{}", flag.name));
+            } else {
+                let keys = object_or_file(&raw).with_context(|| format!("--{}", flag.name))?;
+                let turns_on = flag.name == key::deepspeed.name;
+                self.deepspeed = Some(DeepSpeedFile::new(name.clone(), keys, entry.layer, turns_on));
+            }
+            entry.raw = name.into();
+            self.entries.insert(flag.name, entry);
+        }
+        Ok(())
     }
 
     /// Parses and checks every value. The error has a line for each flag at fault.
@@ -75,10 +120,15 @@ impl RawFlags {
             }
         }
         match errors.as_slice() {
-            [] => Ok(values),
+            [] => {}
             [error] => bail!("{error}"),
             _ => bail!("{} flags cannot be used as given:\n  {}", errors.len(), errors.join("\n  ")),
         }
+        values.idle_keys.clone_from(&self.idle_keys);
+        if let Some(file) = &self.deepspeed {
+            file.apply(&mut values)?;
+        }
+        Ok(values)
     }
 
     /// Returns a value as it was written. This is the only way to a secret, which [`FlagValues`] does not hold.
@@ -104,8 +154,8 @@ impl RawFlags {
     ) -> Result<()> {
         let place = file.map_or("on the command line".to_owned(), |file| format!("in {}", file.display()));
         let mut found: Vec<(&Flag, Value)> = Vec::new();
-        for (written, raw) in keys {
-            let name = format!("{prefix}{}", written.strip_prefix(prefix).unwrap_or(&written));
+        for (written, raw) in &keys {
+            let name = format!("{prefix}{}", written.strip_prefix(prefix).unwrap_or(written));
             let Some(flag) = flags::find(&name) else {
                 // A file that is no configuration at all has thousands of keys, and each hint takes a search.
                 ensure!(
@@ -113,8 +163,7 @@ impl RawFlags {
                     "{}\n  and more",
                     self.unknown_keys.join("\n  ")
                 );
-                let hint = flags::nearest(&name)
-                    .map_or("leave it out".into(), |near| format!("did you mean {near}?"));
+                let hint = flags::hint(&name, "");
                 self.unknown_keys.push(format!("unknown key {written:?} {place}; {hint}"));
                 continue;
             };
@@ -122,7 +171,14 @@ impl RawFlags {
             let is_read_earlier = flag.name == key::config.name
                 || (flag.name == key::config_file.name && layer == Layer::AccelerateFile);
             ensure!(!is_nested_group && !is_read_earlier, "{written} cannot be given {place}");
-            let clashes = found.iter().any(|(other, value)| other.name == flag.name && *value != raw);
+            // A file that has served several releases may give a flag under an old name too, which TRL drops.
+            if let Some(current) =
+                keys.get(flag.name).filter(|value| written != flag.name && !value.is_null())
+            {
+                self.idle_keys.extend((current != raw).then(|| format!("{written} beside {}", flag.name)));
+                continue;
+            }
+            let clashes = found.iter().any(|(other, value)| other.name == flag.name && value != raw);
             ensure!(
                 !clashes,
                 "{} is given twice {place}, once as {written}, with different values",
@@ -130,7 +186,7 @@ impl RawFlags {
             );
             // Generated files write null for what is unset.
             if !raw.is_null() || flag.kind == Kind::Limit {
-                found.push((flag, raw));
+                found.push((flag, raw.clone()));
             }
         }
         self.add(found, layer, file)
@@ -146,8 +202,8 @@ impl RawFlags {
         values.sort_by_key(|(flag, _)| !holds_other_flags(flag));
         for (flag, raw) in values {
             match (flag.kind, raw) {
-                (Kind::Group(_), Value::String(text)) if text.is_empty() => {}
-                (Kind::Group(prefix), Value::String(path)) if !path.trim_start().starts_with('{') => {
+                (Kind::Group(_), raw) if flags::is_unset(&raw) => {}
+                (Kind::Group(prefix), ref raw) if let Some(path) = path_in(raw) => {
                     let keys = read_mapping(path.as_ref()).with_context(|| format!("--{}", flag.name))?;
                     self.add_mapping(keys, prefix, layer, Some(path.as_ref()))?;
                 }
@@ -159,6 +215,9 @@ impl RawFlags {
                         && let Ok(Value::Object(keys)) = kind.parse(&raw) =>
                 {
                     self.add_mapping(without_auto(keys), "", layer, file)?;
+                }
+                (_, raw) if flag.name == key::deepspeed_config.name && path_in(&raw).is_some() => {
+                    self.add(vec![(key::deepspeed, raw)], layer, file)?;
                 }
                 (_, raw) if self.entries.get(flag.name).is_none_or(|entry| entry.layer <= layer) => {
                     self.entries.insert(flag.name, Entry { raw, layer, file: file.map(Path::to_owned) });
@@ -172,7 +231,24 @@ impl RawFlags {
 
 /// Whether the keys of the flag's value are flags themselves, which take its place.
 pub(crate) fn holds_other_flags(flag: &Flag) -> bool {
-    matches!(flag.kind, Kind::Group(_)) || flag.name == key::deepspeed_config.name
+    matches!(flag.kind, Kind::Group(_))
+        || flag.name == key::deepspeed_config.name
+        || nested::OBJECTS.iter().any(|object| object.flag == flag.name)
+}
+
+/// Returns the text of a value that is not JSON.
+fn path_in(raw: &Value) -> Option<&str> {
+    raw.as_str().filter(|text| !text.trim_start().starts_with('{'))
+}
+
+fn object_or_file(raw: &Value) -> Result<Map<String, Value>> {
+    match path_in(raw) {
+        Some(path) => read_mapping(path.as_ref()),
+        None => match Kind::Object.parse(raw) {
+            Ok(Value::Object(keys)) => Ok(keys),
+            _ => bail!("it must be a file, or {}", Kind::Object.describe()),
+        },
+    }
 }
 
 /// In DeepSpeed's settings, `auto` leaves the choice to the trainer's own flag, as if the key were not there.
@@ -209,6 +285,8 @@ fn read_mapping(path: &Path) -> Result<Map<String, Value>> {
         leading_zero_numbers_as_strings: true,
         non_finite_float_policy: serde_saphyr::options::NonFiniteFloatPolicy::AsString,
         with_snippet: false,
+        // As in Python's readers, and as on the command line.
+        duplicate_keys: serde_saphyr::options::DuplicateKeyPolicy::LastWins,
     };
     match serde_saphyr::from_reader_with_options(file, options)
         .with_context(|| format!("cannot read {}", path.display()))?

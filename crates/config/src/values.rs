@@ -6,6 +6,7 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
 
+use crate::compat::deepspeed::Findings;
 use crate::flags::{self, Flag, Key, Kind, Support};
 
 /// Where a value came from. A later layer wins.
@@ -22,6 +23,9 @@ pub(crate) enum Layer {
 #[derive(Debug, Default, Serialize, Deserialize)]
 pub struct FlagValues {
     given: BTreeMap<String, (Value, Layer)>,
+    /// Keys of files and of nested objects that are no flags, and have no effect.
+    pub(crate) idle_keys: Vec<String>,
+    pub(crate) deepspeed: Findings,
 }
 
 impl FlagValues {

@@ -43,6 +43,8 @@ pub struct DataOptions {
     /// `None` means on for rows that have a prompt and a completion.
     pub completion_only_loss: Option<bool>,
     pub assistant_only_loss: bool,
+    /// The text of a template, in place of `chat_template_path`.
+    pub chat_template: Option<String>,
     /// A Jinja file, or a model whose template is borrowed.
     pub chat_template_path: Option<String>,
     /// What [`add_tokens`](crate::add_tokens) loaded from `chat_template_path`. If this is `None`, it is loaded again.
@@ -51,6 +53,8 @@ pub struct DataOptions {
     /// The time that the template printed when the run began. `None` for a new run.
     pub template_time: Option<crate::TemplateTime>,
     pub eos_token: Option<String>,
+    /// Nothing is padded, but a chat template may print it.
+    pub pad_token: Option<String>,
     /// Special tokens that are added to the vocabulary.
     pub additional_special_tokens: Vec<String>,
     /// Shuffles the rows once, before packing and again after it.
@@ -111,10 +115,12 @@ impl Default for DataOptions {
             eval_packing: None,
             completion_only_loss: None,
             assistant_only_loss: false,
+            chat_template: None,
             chat_template_path: None,
             template_override: None,
             template_time: None,
             eos_token: None,
+            pad_token: None,
             additional_special_tokens: Vec::new(),
             shuffle_dataset: false,
             seed: 42,

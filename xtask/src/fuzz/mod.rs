@@ -10,8 +10,9 @@ use anyhow::{Result, ensure};
 use crate::tools::{Python, cache, repository, run};
 use seeds::seeds;
 
-const TARGETS: [&str; 10] = [
+const TARGETS: [&str; 11] = [
     "checkpoint",
+    "deepspeed",
     "files",
     "flags",
     "folder",

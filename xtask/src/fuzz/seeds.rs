@@ -41,6 +41,7 @@ pub(super) fn seeds(target: &str) -> Result<Vec<Vec<u8>>> {
                 .map(saved)
                 .collect::<Result<_>>()?
         }
+        "deepspeed" => written(DEEPSPEED),
         "files" => written(DATASET_CARDS),
         "flags" => written(FLAGS),
         "folder" => {
@@ -98,6 +99,19 @@ const DATASET_CARDS: &[(&str, &str)] = &[
     ("state.json", r#"{"_data_files": [{"filename": "train.csv"}], "_split": null}"#),
 ];
 
+const DEEPSPEED: &[(&str, &str)] = &[
+    (
+        "",
+        r#"{"bf16": {"enabled": "auto"}, "train_batch_size": 4, "gradient_clipping": 0.5, "tensor_parallel": {"autotp_size": 2},
+            "zero_optimization": {"stage": 3, "offload_param": {"device": "cpu"}, "stage3_max_live_parameters": 1e9}}"#,
+    ),
+    (
+        "",
+        r#"{"optimizer": {"type": "Adam", "params": {"lr": 0.1, "betas": [0.9, "auto"], "weight_decay": 1, "adam_w_mode": true}},
+            "scheduler": {"type": "WarmupDecayLR", "params": {"warmup_min_lr": 0, "warmup_num_steps": 2, "total_num_steps": 3}}}"#,
+    ),
+];
+
 const TEMPLATES: &[(&str, &str)] = &[
     (
         "chat",
@@ -123,6 +137,11 @@ const FLAGS: &[(&str, &str)] = &[
         "--model_name_or_path m --dataset_name d --config_file file --use_peft --lora_r 4 --lora_target_modules q.*",
         "distributed_type: DEEPSPEED\nnum_processes: 4\nnum_machines: 2\ndeepspeed_config:\n  zero_stage: 3\n\
          fsdp_config:\n  fsdp_version: 2\nparallelism_config: {dp_shard_size: 2, dp_replicate_size: 2}\n",
+    ),
+    (
+        "--model_name_or_path m --dataset_name d --config file --accelerate_config zero2 --nproc_per_node 2 --rdzv_endpoint a:1",
+        "model_init_kwargs:\n  dtype: bf16\n  quantization_config: {load_in_4bit: true}\nuse_peft: true\n\
+         dataset_kwargs: {skip_prepare_dataset: true}\naccelerator_config: {even_batches: false}\n",
     ),
 ];
 

@@ -2,5 +2,7 @@
 
 pub(crate) mod accelerate;
 pub(crate) mod deepspeed;
+pub(crate) mod nested;
 pub mod peft;
+pub(crate) mod presets;
 pub mod script;

@@ -7,7 +7,7 @@ use anyhow::{Result, anyhow, bail, ensure};
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
-use super::kind::{Kind, is_unset};
+use super::kind::{Kind, is_none, is_unset};
 
 /// Declares the flags of one file of the table, under the headings that the help gives them.
 ///
@@ -54,8 +54,8 @@ pub struct Flag {
     /// The advice that follows the error about a value that the flag does not take.
     pub(super) remedy: &'static str,
     pub(super) refuses_false: bool,
-    /// The words that a list may hold. If this is empty, it may hold any.
-    members: &'static [&'static str],
+    /// Other spellings of values, each with the value that it means.
+    pub(super) synonyms: &'static [(&'static str, &'static str)],
     /// Fails if a value cannot be read as the type of the flag's key.
     check_type: fn(&Value) -> serde_json::Result<()>,
 }
@@ -142,7 +142,7 @@ pub(super) const fn honoured(
         help,
         remedy: "",
         refuses_false: false,
-        members: &[],
+        synonyms: &[],
         check_type: |_| Ok(()),
     }
 }
@@ -174,8 +174,8 @@ impl Flag {
         Self { short: Some(letter), ..self }
     }
 
-    pub(super) const fn members(self, members: &'static [&'static str]) -> Self {
-        Self { members, ..self }
+    pub(super) const fn synonyms(self, synonyms: &'static [(&'static str, &'static str)]) -> Self {
+        Self { synonyms, ..self }
     }
 
     pub(super) const fn remedy(self, remedy: &'static str) -> Self {
@@ -228,28 +228,23 @@ impl Flag {
 
     /// Parses and checks `raw`. The error continues a sentence that starts with the flag's name and value.
     pub fn validate(&self, raw: &Value) -> Result<Value> {
+        let is_written =
+            |spelling: &str| raw.as_str().is_some_and(|text| text.eq_ignore_ascii_case(spelling));
+        let meant = self.synonyms.iter().find(|(spelling, _)| is_written(spelling));
+        let raw = &meant.map_or_else(|| raw.clone(), |&(_, value)| value.into());
         let value = match (self.support, self.kind.parse(raw)) {
             (Support::Refused, Ok(value)) if value == self.default_value() => return Ok(value),
             (Support::Refused, _) if self.default.is_empty() && is_unset(raw) => return Ok(Value::Null),
             (Support::Refused, _) => bail!("is refused. {}", self.help),
+            // Scripts write Python's None for a flag that they leave unset.
+            (_, Err(_)) if self.default.is_empty() && is_none(raw) => Value::Null,
             (_, Err(error)) if self.remedy.is_empty() || self.refuses_false => return Err(error),
             (_, Err(error)) => bail!("{error} {}", self.remedy),
             (_, Ok(value)) => value,
         };
-        ensure!(
-            !self.has_unknown_member(&value),
-            "is refused: give --{} any of {}.",
-            self.name,
-            self.members.join(", ")
-        );
         ensure!(!(self.refuses_false && value == false), "is refused. {}", self.remedy);
         (self.check_type)(&value).map_err(|error| anyhow!("is not valid: {error}."))?;
         Ok(value)
-    }
-
-    fn has_unknown_member(&self, list: &Value) -> bool {
-        let mut words = list.as_array().into_iter().flatten().filter_map(Value::as_str);
-        !self.members.is_empty() && words.any(|word| !self.members.contains(&word))
     }
 }
 
@@ -269,6 +264,7 @@ mod tests {
             assert!(flag.names().all(|name| names.insert(name)), "{} shares a name", flag.name);
             let default_parses = flag.default.is_empty() || flag.kind.parse(&flag.default.into()).is_ok();
             assert!(default_parses, "the default of {} is not of its kind", flag.name);
+            assert!(flag.synonyms.iter().all(|&(_, value)| flag.kind.parse(&value.into()).is_ok()));
             assert!(flag.help.ends_with('.'), "the help of {} is not a sentence", flag.name);
         }
     }

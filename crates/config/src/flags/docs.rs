@@ -10,7 +10,7 @@ const INTRODUCTION: &str = "\
 # Flags
 
 This page is the output of `shardtune flags`. It holds every flag of accelerate 1.16.0's launcher and of
-TRL 1.20.0's `sft.py`, their spellings of May 2024, and shardtune's own. [Migrating](migrating.md) has the
+TRL 1.20.0's `sft.py`, those of their earlier releases, and shardtune's own. [Migrating](migrating.md) has the
 syntax and the configuration files.
 
 | Support | Meaning |
@@ -49,6 +49,9 @@ fn row(flags: &[Flag]) -> String {
     }
     if let ([_], Kind::Choice(choices)) = (flags, flag.kind) {
         let _ = write!(notes, " Takes `{}`.", choices.join("`, `"));
+    }
+    for (spelling, value) in flag.synonyms {
+        let _ = write!(notes, " `{spelling}` is `{value}`.");
     }
     if !flag.remedy.is_empty() {
         let refused = if flag.refuses_false { "`false` is" } else { "Other values are" };

@@ -46,7 +46,11 @@ pub(super) const POSITIVE: Kind = Kind::Integer(1);
 impl Kind {
     /// The error continues a sentence that starts with the flag's name and value.
     pub fn parse(self, raw: &Value) -> Result<Value> {
-        let text = scalar_text(raw);
+        // Files write a single value as a list too.
+        let text = match raw.as_array().map(Vec::as_slice) {
+            Some([only]) => scalar_text(only),
+            _ => scalar_text(raw),
+        };
         let text = text.as_deref();
         let number =
             text.and_then(|text| text.trim().parse::<f64>().ok()).filter(|number| number.is_finite());
@@ -83,7 +87,7 @@ impl Kind {
         value.ok_or_else(|| anyhow!("must be {}.", self.describe()))
     }
 
-    pub(super) fn describe(self) -> String {
+    pub(crate) fn describe(self) -> String {
         match self {
             Self::Switch | Self::Bool => "true or false",
             Self::Integer(i64::MIN) => "a whole number",
@@ -127,7 +131,7 @@ fn parse_integer(text: &str) -> Option<i64> {
     text.parse().ok().or_else(|| text.parse().ok().filter(whole).map(|number| number as i64))
 }
 
-fn is_none(raw: &Value) -> bool {
+pub(super) fn is_none(raw: &Value) -> bool {
     raw.is_null() || raw.as_str().is_some_and(|text| ["none", "null"].contains(&text.to_lowercase().as_str()))
 }
 
@@ -179,6 +183,7 @@ mod tests {
             (Kind::Steps, json!(["10", "10.0", 10]), json!(10)),
             (Kind::Steps, json!([".25", 0.25]), json!(0.25)),
             (Kind::Size, json!(["1.5GB", "1500 mb", "1.5G", 1_500_000_000]), json!(1_500_000_000)),
+            (Kind::Text, json!(["all", ["all"]]), json!("all")),
             (Kind::Limit, json!(["None", "null", null]), json!(null)),
             (Kind::Choice(&["no", "steps"]), json!(["NO", false]), json!("no")),
             (Kind::List, json!(["a b", "a,b", "['a', 'b']", ["a", "b"]]), json!(["a", "b"])),
@@ -200,7 +205,7 @@ mod tests {
             (Kind::Steps, json!([1.5, -1])),
             (Kind::Limit, json!([0])),
             (Kind::Size, json!([24, "-1GB", "lots"])),
-            (Kind::Text, json!([["a"], {"a": 1}])),
+            (Kind::Text, json!([["a", "b"], {"a": 1}])),
             (Kind::Object, json!(["[1]", "{'a': 1}"])),
         ] {
             for raw in spellings.as_array().unwrap() {

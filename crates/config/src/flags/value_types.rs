@@ -16,10 +16,12 @@ pub enum IntervalStrategy {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
-#[serde(rename_all = "lowercase")]
+#[serde(rename_all = "snake_case")]
 pub enum SamplingStrategy {
     Random,
     Sequential,
+    BatchRebalance,
+    GroupByLength,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
@@ -27,6 +29,7 @@ pub enum SamplingStrategy {
 pub enum MixedPrecision {
     No,
     Bf16,
+    Fp16,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]

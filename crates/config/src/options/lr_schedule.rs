@@ -1,4 +1,5 @@
-//! Learning-rate schedules (LR schedules), with the formulas and argument names of transformers' `get_scheduler`.
+//! Learning-rate schedules (LR schedules), with the formulas and argument names of transformers' `get_scheduler`
+//! and of DeepSpeed's `lr_schedules`.
 //!
 //! s is the number of steps done, w the warmup steps, T the total, and p = (s - w) / max(1, T - w).
 
@@ -50,6 +51,25 @@ enum Shape {
         warmup_type: Ramp,
         decay_type: Ramp,
     },
+    DeepSpeed(DeepSpeedShape),
+}
+
+/// DeepSpeed's schedules run one step behind transformers', and warm up for at least two steps.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+struct DeepSpeedShape {
+    /// The share of the peak from which the warmup starts.
+    start: f64,
+    is_logarithmic: bool,
+    decay: DeepSpeedDecay,
+    /// The step at which the decay ends; `None` is the run's last.
+    total: Option<f64>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+enum DeepSpeedDecay {
+    None,
+    Linear,
+    Cosine { floor: f64 },
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -72,6 +92,9 @@ impl LrSchedule {
         "cosine_with_min_lr",
         "cosine_warmup_with_min_lr",
         "warmup_stable_decay",
+        "WarmupLR",
+        "WarmupDecayLR",
+        "WarmupCosineLR",
     ];
 
     /// `kwargs` is `--lr_scheduler_kwargs`; a key that the schedule does not take is an error.
@@ -91,7 +114,10 @@ impl LrSchedule {
     /// Whether the last step is still on the way up to the peak.
     pub fn ends_in_warmup(&self, total_steps: u64) -> bool {
         let (s, w) = (total_steps as f64 - 1.0, self.warmup_steps(total_steps) as f64);
-        s < w && self.shape.during_warmup(s, w) < 1.0
+        match self.shape {
+            Shape::DeepSpeed(shape) => shape.warmup(s, w) < 1.0,
+            shape => s < w && shape.during_warmup(s, w) < 1.0,
+        }
     }
 
     /// The learning rate of the step that follows `steps_done` steps.
@@ -132,6 +158,9 @@ impl Shape {
                 warmup_type: kwargs.ramp("warmup_type")?.unwrap_or(Ramp::Linear),
                 decay_type: kwargs.ramp("decay_type")?.unwrap_or(Ramp::Cosine),
             },
+            "WarmupLR" | "WarmupDecayLR" | "WarmupCosineLR" => {
+                Self::DeepSpeed(DeepSpeedShape::new(name, peak, kwargs)?)
+            }
             _ => bail!("there is no such schedule; choose from {}", LrSchedule::NAMES.join(", ")),
         })
     }
@@ -143,6 +172,7 @@ impl Shape {
             Self::StableDecay { floor, warmup_type, .. } => {
                 with_floor(floor, warmup_type.falling(1.0 - s / w, 0.5))
             }
+            Self::DeepSpeed(shape) => shape.factor(s, w, f64::INFINITY),
             _ => s / w,
         }
     }
@@ -152,6 +182,7 @@ impl Shape {
         let p = (s - w) / span;
         match self {
             Self::Constant => 1.0,
+            Self::DeepSpeed(shape) => shape.factor(s, w, total),
             Self::Polynomial { floor, power } => with_floor(floor, (1.0 - p).max(0.0).powf(power)),
             Self::Cosine { floor, cycles } => with_floor(floor, cosine(cycles * p)),
             Self::CosineAhead { floor, cycles, .. } => {
@@ -172,6 +203,48 @@ impl Shape {
                     _ => floor,
                 }
             }
+        }
+    }
+}
+
+impl DeepSpeedShape {
+    fn new(name: &str, peak: f64, kwargs: &mut Kwargs) -> Result<Self> {
+        let decay = match name {
+            "WarmupLR" => DeepSpeedDecay::None,
+            "WarmupDecayLR" => DeepSpeedDecay::Linear,
+            _ => DeepSpeedDecay::Cosine { floor: kwargs.number("cos_min_ratio")?.unwrap_or(1e-4) },
+        };
+        let start = match decay {
+            DeepSpeedDecay::Cosine { .. } => kwargs.number("warmup_min_ratio")?.unwrap_or(0.0),
+            _ => kwargs.number("warmup_min_lr")?.filter(|_| peak > 0.0).map_or(0.0, |min_lr| min_lr / peak),
+        };
+        let is_logarithmic = match kwargs.get("warmup_type") {
+            None => true,
+            Some(kind) if kind == "log" || kind == "linear" => kind == "log",
+            Some(kind) => bail!("warmup_type must be log or linear, not {kind}"),
+        };
+        let total = if decay == DeepSpeedDecay::None { None } else { kwargs.number("total_num_steps")? };
+        Ok(Self { start, is_logarithmic, decay, total })
+    }
+
+    /// Rises from 0 to 1, and stays there.
+    fn warmup(self, s: f64, w: f64) -> f64 {
+        let (i, w) = ((s - 1.0).max(0.0), w.max(2.0));
+        let progress = if self.is_logarithmic { (i + 1.0).ln() / w.ln() } else { i / w };
+        progress.min(1.0)
+    }
+
+    fn factor(self, s: f64, w: f64, total: f64) -> f64 {
+        let (i, w) = (s - 1.0, w.max(2.0));
+        let total = self.total.unwrap_or(total);
+        let span = (total - w).max(1.0);
+        match self.decay {
+            DeepSpeedDecay::Cosine { .. } if s == 0.0 => 0.0,
+            DeepSpeedDecay::Cosine { floor } if i >= w => {
+                with_floor(floor, cosine(((s - w) / span).min(1.0) / 2.0))
+            }
+            DeepSpeedDecay::Linear if i >= w => with_floor(self.start, ((total - i) / span).max(0.0)),
+            _ => with_floor(self.start, self.warmup(s, w)),
         }
     }
 }
@@ -258,7 +331,7 @@ mod tests {
         LrSchedule::new(name, 0.5, warmup, &serde_json::from_str(kwargs).unwrap())
     }
 
-    /// What transformers 5.27.1 gives after 0, 2, 3, 8 and 11 of 12 steps, at a peak of 0.5.
+    /// What transformers 5.27.1 and DeepSpeed 0.20.4 give after 0, 2, 3, 8 and 11 of 12 steps, at a peak of 0.5.
     #[rustfmt::skip]
     const LEARNING_RATES: &[(&str, u64, &str, [f64; 5])] = &[
         ("linear", 0, "{}", [0.5, 0.4166666667, 0.375, 0.1666666667, 0.0416666667]),
@@ -286,10 +359,17 @@ mod tests {
             [0.0, 0.375, 0.2867992836, 0.1011379824, 0.0232687054]),
         ("warmup_stable_decay", 3, r#"{"num_decay_steps": 4, "num_stable_steps": 2, "warmup_type": "1-sqrt", "decay_type": "linear"}"#,
             [0.0, 0.2113248654, 0.5, 0.125, 0.0]),
+        ("WarmupLR", 4, "{}", [0.0, 0.25, 0.3962406252, 0.5, 0.5]),
+        ("WarmupLR", 0, r#"{"warmup_min_lr": 0.1}"#, [0.1, 0.5, 0.5, 0.5, 0.5]),
+        ("WarmupDecayLR", 4, r#"{"warmup_min_lr": 0.1, "warmup_type": "linear"}"#, [0.1, 0.2, 0.3, 0.35, 0.2]),
+        ("WarmupDecayLR", 3, r#"{"total_num_steps": 9}"#, [0.0, 0.3154648768, 0.5, 0.1666666667, 0.0]),
+        ("WarmupCosineLR", 4, "{}", [0.0, 0.25, 0.3962406252, 0.250025, 0.0190782139]),
+        ("WarmupCosineLR", 3, r#"{"warmup_min_ratio": 0.2, "cos_min_ratio": 0.1, "warmup_type": "linear"}"#,
+            [0.0, 0.2333333333, 0.3666666667, 0.23592916, 0.0635691603]),
     ];
 
     #[test]
-    fn learning_rates_match_transformers() {
+    fn learning_rates_match_transformers_and_deepspeed() {
         assert!(LrSchedule::NAMES.iter().all(|name| LEARNING_RATES.iter().any(|case| case.0 == *name)));
         for &(name, warmup, kwargs, rates) in LEARNING_RATES {
             let schedule = schedule(name, Steps::Count(warmup), kwargs).unwrap();
@@ -314,6 +394,7 @@ mod tests {
             ("cosine", r#"{"num_cycles": "many"}"#, "num_cycles must be a number"),
             ("cosine_with_min_lr", "{}", "one of min_lr and min_lr_rate"),
             ("polynomial", r#"{"lr_end": 1}"#, "must be below --learning_rate"),
+            ("WarmupLR", r#"{"warmup_type": "cosine"}"#, "log or linear"),
             ("warmup_stable_decay", "{}", "num_decay_steps is required"),
         ] {
             let error = format!("{:#}", schedule(name, Steps::Count(0), kwargs).unwrap_err());

@@ -6,6 +6,7 @@ use std::num::NonZeroUsize;
 use std::path::PathBuf;
 use std::time::Duration;
 
+use anyhow::{Result, bail};
 use data::{DataOptions, Sampling};
 use report::SinkConfig;
 use serde::{Deserialize, Serialize};
@@ -22,6 +23,8 @@ pub struct Options {
     pub loss: Loss,
     pub data: DataOptions,
     pub batch: Batch,
+    /// The rows of a step according to DeepSpeed's file. Only the number of ranks shows if the flags agree.
+    pub deepspeed_batch_size: Option<usize>,
     pub length: Length,
     pub optimizer: Optimizer,
     pub schedule: LrSchedule,
@@ -68,6 +71,20 @@ impl Options {
         self.strategy.shards(ranks, self.cluster.hybrid_shards.unwrap_or(local_ranks))
     }
 
+    /// Fails if DeepSpeed's file expects a step to have other rows than it has on `ranks`.
+    pub fn check_batch_size(&self, ranks: usize) -> Result<()> {
+        let rows = self.batch.train_rows(ranks).saturating_mul(self.batch.accumulation);
+        if let Some(expected) = self.deepspeed_batch_size.filter(|&expected| expected != rows) {
+            bail!(
+                "DeepSpeed's train_batch_size is {expected}, but {ranks} rank(s) with --per_device_train_batch_size {} \
+                 and --gradient_accumulation_steps {} make {rows}; change one of them, or set it to \"auto\"",
+                self.batch.per_device_train,
+                self.batch.accumulation
+            );
+        }
+        Ok(())
+    }
+
     /// Unless a number was asked for, the `local_ranks` of a machine share the cores that the affinity
     /// mask and the cgroup's quota allow.
     pub fn threads_per_rank(&self, local_ranks: usize) -> usize {
@@ -83,6 +100,8 @@ pub struct Model {
     /// `None` means `main`.
     pub revision: Option<String>,
     pub export_dtype: ExportDtype,
+    /// The value of `use_cache` in the exported config.
+    pub use_cache: bool,
     /// `None` keeps that of the model's config.
     pub router_aux_loss_coef: Option<f64>,
     /// `None` holds the weights as the model's files have them.
@@ -177,7 +196,7 @@ pub struct Batch {
     pub per_device_train: usize,
     pub per_device_eval: usize,
     pub accumulation: usize,
-    /// How many ranks count as one device: the size of context or sequence parallelism.
+    /// How many ranks count as one device: the size of tensor, context or sequence parallelism.
     pub ranks_per_batch: usize,
     pub drop_last: bool,
     /// Its seed is `--data_seed`, or else `--seed`.
@@ -215,8 +234,11 @@ impl Length {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum OptimizerName {
     #[serde(rename = "adamw_torch", alias = "adamw_torch_fused", alias = "paged_adamw_32bit")]
+    #[serde(alias = "adamw_torch_xla", alias = "adamw_torch_npu_fused", alias = "adamw_apex_fused")]
+    #[serde(alias = "adamw_anyprecision", alias = "adamw_hf")]
     AdamW,
     #[serde(rename = "adamw_8bit", alias = "adamw_bnb_8bit", alias = "paged_adamw_8bit")]
+    #[serde(alias = "adamw_torch_8bit", alias = "adamw_torch_4bit")]
     AdamW8bit,
 }
 

@@ -3,17 +3,17 @@
 mod method;
 pub mod notes;
 pub mod placement;
+mod reporting;
 #[cfg(test)]
 mod tests;
 pub mod upload;
 
 use std::num::NonZeroUsize;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
 use data::{DataOptions, Sampling};
-use report::SinkConfig;
 use serde_json::json;
 
 use crate::compat::deepspeed::Zero;
@@ -47,6 +47,7 @@ impl JobConfig {
             loss: method::loss(values)?,
             data: data(values)?,
             batch: batch(values)?,
+            deepspeed_batch_size: values.deepspeed.train_batch_size,
             length: length(values)?,
             optimizer: optimizer(values)?,
             schedule: schedule(values)?,
@@ -76,7 +77,7 @@ impl JobConfig {
             seed: values.get(key::seed),
             output_dir: output_dir(values)?,
             run_name: values.get(key::run_name),
-            sinks: SinkConfig::new(&values.get(key::report_to), &values.get(key::project), &hub::hf_home())?,
+            sinks: reporting::sinks(values)?,
             collective_timeout: Duration::from_secs(values.get(key::ddp_timeout).min(u32::MAX.into())),
             effective_flags: values.effective(),
         };
@@ -99,6 +100,7 @@ fn record_overrides(options: &mut Options) {
     let overrides = [
         (key::resume_from_checkpoint.name, json!(resume)),
         (key::bf16.name, json!(options.precision == Precision::Bf16)),
+        (key::fp16.name, json!(false)),
         (key::max_grad_norm.name, json!(options.optimizer.max_grad_norm.unwrap_or(0.0))),
         (key::fsdp_sharding_strategy.name, json!(options.strategy)),
         (key::activation_checkpointing.name, json!(options.recompute)),
@@ -110,12 +112,14 @@ fn record_overrides(options: &mut Options) {
 
 fn model(values: &FlagValues) -> Result<Model> {
     let name = values.get(key::model_name_or_path);
+    let name = name.filter(|name| !name.is_empty());
+    let name_or_path = name.context("--model_name_or_path is required: a folder, or a name on the Hub")?;
     Ok(Model {
-        name_or_path: name
-            .filter(|name| !name.is_empty())
-            .context("--model_name_or_path is required: a folder, or a name on the Hub")?,
-        revision: values.get(key::model_revision),
+        // As in transformers, a folder is taken as it is.
+        revision: values.get(key::model_revision).filter(|_| !Path::new(&name_or_path).is_dir()),
+        name_or_path,
         export_dtype: values.get(key::dtype),
+        use_cache: values.get(key::use_cache),
         router_aux_loss_coef: values.get(key::router_aux_loss_coef),
         quantization: method::quantization(values)?,
     })
@@ -139,6 +143,8 @@ fn data(values: &FlagValues) -> Result<DataOptions> {
         dataset_name.is_some() || !datasets.is_empty(),
         "--dataset_name is required: a file, a folder, or a name on the Hub"
     );
+    let prepares = !values.get(key::skip_prepare_dataset);
+    let (chat_template, chat_template_path) = chat_template(values)?;
     Ok(DataOptions {
         dataset_name: dataset_name.filter(|_| datasets.is_empty()),
         dataset_config: values.get(key::dataset_config),
@@ -153,21 +159,40 @@ fn data(values: &FlagValues) -> Result<DataOptions> {
         prompt_template: values.get(key::prompt_template),
         completion_template: values.get(key::completion_template),
         allow_lost_content: values.get(key::allow_lost_content),
-        max_length: values.get(key::max_length),
+        max_length: values.get(key::max_length).filter(|_| prepares),
         truncation_mode: values.get(key::truncation_mode),
-        packing: values.get(key::packing),
+        packing: values.get(key::packing) && prepares,
         packing_strategy: values.get(key::packing_strategy),
-        eval_packing: values.get(key::eval_packing),
+        eval_packing: values.get(key::eval_packing).filter(|_| prepares),
         completion_only_loss: values.get(key::completion_only_loss),
         assistant_only_loss: values.get(key::assistant_only_loss),
-        chat_template_path: values.get(key::chat_template_path),
+        chat_template,
+        chat_template_path,
         eos_token: values.get(key::eos_token),
+        pad_token: values.get(key::pad_token).filter(|token| !token.is_empty()),
         additional_special_tokens: values.get(key::additional_special_tokens).unwrap_or_default(),
-        shuffle_dataset: values.get(key::shuffle_dataset),
+        shuffle_dataset: values.get(key::shuffle_dataset) && prepares,
         seed: values.get(key::seed),
         dataset_num_proc: threads(values, key::dataset_num_proc)?,
         ..DataOptions::default()
     })
+}
+
+/// Returns the text of a chat template and the path of one. If both are given, the later source wins.
+fn chat_template(values: &FlagValues) -> Result<(Option<String>, Option<String>)> {
+    let (text, path) = (values.get(key::chat_template), values.get(key::chat_template_path));
+    let (text_layer, path_layer) = (values.layer(key::chat_template), values.layer(key::chat_template_path));
+    let Some(text) = text.filter(|_| text_layer >= path_layer) else { return Ok((None, path)) };
+    ensure!(
+        text_layer > path_layer,
+        "--chat_template and --chat_template_path each give a template; leave one out"
+    );
+    ensure!(
+        text.contains("{{") || text.contains("{%"),
+        "--chat_template takes Jinja, and not a template's name. Leave it out for the model's own, or give \
+         --chat_template_path a file or a model that has the template"
+    );
+    Ok((Some(text), None))
 }
 
 fn eval_dataset_name(values: &FlagValues) -> Option<String> {
@@ -185,8 +210,11 @@ fn batch(values: &FlagValues) -> Result<Batch> {
         ranks_per_batch: placement::ranks_per_batch(values)?,
         drop_last: values.get(key::dataloader_drop_last),
         sampling: match values.get(key::train_sampling_strategy) {
-            SamplingStrategy::Random if !is_stream => Sampling::Random { seed },
-            SamplingStrategy::Random | SamplingStrategy::Sequential => Sampling::Sequential,
+            _ if is_stream => Sampling::Sequential,
+            SamplingStrategy::Sequential => Sampling::Sequential,
+            SamplingStrategy::Random | SamplingStrategy::GroupByLength => Sampling::Random { seed },
+            // transformers gives this sampler none of the job's seeds.
+            SamplingStrategy::BatchRebalance => Sampling::Random { seed: 42 },
         },
     };
     ensure!(
@@ -235,7 +263,11 @@ fn schedule(values: &FlagValues) -> Result<LrSchedule> {
 
 fn precision(values: &FlagValues) -> Precision {
     let is_mixed = values.get(key::mixed_precision) == Some(MixedPrecision::Bf16);
-    if values.get(key::bf16) || is_mixed { Precision::Bf16 } else { Precision::Fp32 }
+    if asks_for_fp16(values) || values.get(key::bf16) || is_mixed { Precision::Bf16 } else { Precision::Fp32 }
+}
+
+fn asks_for_fp16(values: &FlagValues) -> bool {
+    values.get(key::fp16) || values.get(key::mixed_precision) == Some(MixedPrecision::Fp16)
 }
 
 fn evaluation(values: &FlagValues) -> Result<Evaluation> {
@@ -264,7 +296,7 @@ fn saving(values: &FlagValues) -> Result<Saving> {
     };
     Ok(Saving {
         cadence: cadence(values, key::save_strategy, key::save_steps)?,
-        total_limit: values.get(key::save_total_limit).filter(|&limit| limit > 0),
+        total_limit: values.get(key::save_total_limit).filter(|&limit| limit > 0).map(|limit| limit as usize),
         only_model: values.get(key::save_only_model),
         best: best_model(values)?,
         resume,

@@ -2,27 +2,22 @@
 
 use data::Truncation;
 
-use super::{method, placement};
+use super::{asks_for_fp16, method, placement, reporting};
 use crate::compat::{deepspeed, peft};
-use crate::flags::value_types::{DistributedType, MixedPrecision};
+use crate::flags::value_types::{DistributedType, MixedPrecision, SamplingStrategy};
 use crate::flags::{self, Flag, Support, key};
-use crate::options::{Cadence, Device, Options};
+use crate::options::{Cadence, Device, Options, Resume};
 use crate::values::{FlagValues, Layer};
 
 pub fn collect(values: &FlagValues, options: &Options) -> Vec<String> {
     let mut notes = accepted_flags(values, options);
     notes.extend(precision(values).map(str::to_owned));
     notes.extend(ineffective_flags(values, options));
-    notes.extend(deepspeed::note(values, options));
+    notes.extend(deepspeed::notes(values, options));
     notes.extend(peft::note(values, options));
     notes.extend(method::note(values, options));
-    notes.extend(placement::note(values));
-    notes.extend(options.sinks.trackio().map(|report::TrackioConfig { project, folder }| {
-        format!("Trackio's project {project:?} is written to {folder} and to no Space or server; `trackio show` opens it")
-    }));
-    if is_in_sweep() && !reports_to(values, "wandb") {
-        notes.push("WANDB_SWEEP_ID is set, but without --report_to wandb the sweep gets no results".into());
-    }
+    notes.extend(placement::notes(values));
+    notes.extend(reporting::notes(values, &options.sinks));
     if values.is_given(key::test_split_size) && !options.evaluation.is_wanted() {
         let note = "--test_split_size holds rows out of training, but without --eval_strategy nothing evaluates them";
         notes.push(note.into());
@@ -56,6 +51,7 @@ fn accepted_flags(values: &FlagValues, options: &Options) -> Vec<String> {
         .filter(|flag| flag.support == Support::Accepted && is_changed(flag))
         .filter(|flag| unmet.iter().all(|(name, _)| *name != flag.name))
         .map(Flag::spellings)
+        .chain(values.idle_keys.iter().cloned())
         .collect();
     let mut notes = Vec::new();
     if !unneeded.is_empty() {
@@ -66,6 +62,9 @@ fn accepted_flags(values: &FlagValues, options: &Options) -> Vec<String> {
 }
 
 fn precision(values: &FlagValues) -> Option<&'static str> {
+    if asks_for_fp16(values) {
+        return Some("fp16 is asked for, but the job trains in bf16, which needs no loss scaling");
+    }
     match (values.get(key::mixed_precision)?, values.get(key::bf16)) {
         (MixedPrecision::No, true) if !values.is_given(key::bf16) => {
             Some("mixed_precision no leaves bf16 on, as in TRL; --bf16 false computes in fp32")
@@ -77,15 +76,6 @@ fn precision(values: &FlagValues) -> Option<&'static str> {
     }
 }
 
-fn is_in_sweep() -> bool {
-    std::env::var_os("WANDB_SWEEP_ID").is_some_and(|id| !id.is_empty())
-}
-
-/// `sink` must be one of those that `all` stands for.
-fn reports_to(values: &FlagValues, sink: &str) -> bool {
-    values.get(key::report_to).iter().any(|name| name == sink || name == "all")
-}
-
 /// A flag, a condition, and the text of the note that applies if the flag is given and the condition holds.
 type Rule = (&'static Flag, bool, &'static str);
 
@@ -94,11 +84,59 @@ fn applicable(values: &FlagValues, rules: &[Rule]) -> Vec<(&'static str, &'stati
     rules.map(|&(flag, _, text)| (flag.name, text)).collect()
 }
 
-/// Returns the accepted flags that ask for something that does not happen, each with what happens instead.
+/// Returns the flags that ask for something that does not happen, each with what happens instead.
 fn unmet_requests(values: &FlagValues, options: &Options) -> Vec<(&'static str, &'static str)> {
     let evaluates = options.evaluation.is_wanted();
     let pushes_checkpoints = values.get(key::push_to_hub) && values.get(key::hub_strategy) != "end";
+    let resumes = options.saving.resume != Resume::default();
+    let optim = values.inspect(key::optim);
     let rules: &[Rule] = &[
+        (
+            key::group_by_length,
+            values.get(key::group_by_length),
+            "groups no rows, since nothing is padded; each step takes random rows",
+        ),
+        (
+            key::train_sampling_strategy,
+            values.get(key::train_sampling_strategy) == SamplingStrategy::GroupByLength,
+            "group_by_length groups no rows, since nothing is padded; each step takes random rows",
+        ),
+        (
+            key::average_tokens_across_devices,
+            !values.get(key::average_tokens_across_devices),
+            "false does not weight the ranks equally: the loss is the mean over all targets of the step",
+        ),
+        (
+            key::ignore_data_skip,
+            values.get(key::ignore_data_skip),
+            match resumes {
+                true => {
+                    "does not start the epoch again: a resumed run finds its place in the data at no cost"
+                }
+                false => "has no effect without --resume_from_checkpoint",
+            },
+        ),
+        (
+            key::optim,
+            optim == "adamw_hf",
+            "adamw_hf is PyTorch's AdamW here, in which epsilon counts for less at first",
+        ),
+        (
+            key::optim,
+            optim == "adamw_torch_8bit" || optim == "adamw_torch_4bit",
+            "holds the moments as bitsandbytes' adamw_8bit does, and not as torchao does",
+        ),
+        (
+            key::save_safetensors,
+            !values.get(key::save_safetensors),
+            "false writes no pytorch_model.bin: weights are always safetensors",
+        ),
+        (
+            key::save_on_each_node,
+            values.get(key::save_on_each_node) && values.get(key::num_machines) > 1,
+            "saves only once, so --output_dir must be a folder that all machines share",
+        ),
+        (key::cache_dir, true, "does not move the downloads; the variable HF_HOME does"),
         (
             key::do_eval,
             values.get(key::do_eval) && !evaluates,
@@ -121,7 +159,7 @@ fn unmet_requests(values: &FlagValues, options: &Options) -> Vec<(&'static str, 
         ),
         (
             key::logging_dir,
-            reports_to(values, "tensorboard"),
+            reporting::reports_to(values, "tensorboard"),
             "does not move TensorBoard's files; the variable TENSORBOARD_LOGGING_DIR does",
         ),
         (
@@ -147,7 +185,13 @@ fn ineffective_flags(values: &FlagValues, options: &Options) -> Vec<String> {
         (values.get(key::warmup_steps) > 0.0, values.get(key::warmup_ratio) > 0.0);
     let no_warmup = "under --lr_scheduler_type constant; use constant_with_warmup";
     let (pushes, no_upload) = (values.get(key::push_to_hub), "without --push_to_hub");
+    let (is_ready, not_prepared) = (values.get(key::skip_prepare_dataset), "under skip_prepare_dataset");
+    let has_revision = values.get(key::model_revision).is_some_and(|revision| revision != "main");
     let rules: &[Rule] = &[
+        (key::model_revision, has_revision && options.model.revision.is_none(), "on a model in a folder"),
+        (key::max_length, is_ready, not_prepared),
+        (key::packing, is_ready && values.get(key::packing), not_prepared),
+        (key::shuffle_dataset, is_ready && values.get(key::shuffle_dataset), not_prepared),
         (key::metric_for_best_model, evaluation.cadence == Cadence::Never, "without --eval_strategy"),
         (
             key::greater_is_better,
@@ -166,9 +210,10 @@ fn ineffective_flags(values: &FlagValues, options: &Options) -> Vec<String> {
         (
             key::project,
             options.sinks.trackio().is_none(),
-            "without --report_to trackio; W&B reads WANDB_PROJECT",
+            "without --report_to trackio; W&B takes --wandb_project",
         ),
         (key::hub_model_id, !pushes, no_upload),
+        (key::push_to_hub_organization, !pushes, no_upload),
         (key::hub_revision, !pushes, no_upload),
         (key::hub_private_repo, !pushes, no_upload),
         (key::hub_token, !pushes, no_upload),

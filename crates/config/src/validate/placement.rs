@@ -27,6 +27,7 @@ impl Placement {
         if let Some(machine) = machine_rank.filter(|&machine| machine >= machines) {
             bail!("--machine_rank {machine} must be below --num_machines {machines}: machines count from 0");
         }
+        check_no_remote_start(values, machines)?;
         let (ranks, max_ranks) = (world_size(values, machines)?, MAX_LOCAL_RANKS * machines);
         if let Some(ranks) = ranks {
             ensure!(
@@ -82,14 +83,45 @@ impl Placement {
     }
 }
 
+/// Such a command is typed on one machine only, where it would wait in vain for the others.
+fn check_no_remote_start(values: &FlagValues, machines: usize) -> Result<()> {
+    let launcher = values.get(key::deepspeed_multinode_launcher);
+    let uses_ssh = launcher.is_some_and(|name| !["standard", "nossh"].contains(&name.as_str()));
+    let has_hostfile = values.get(key::mpirun_hostfile).is_some_and(|path| !path.is_empty());
+    let flag = if uses_ssh { key::deepspeed_multinode_launcher } else { key::mpirun_hostfile };
+    ensure!(
+        machines == 1 || !(uses_ssh || has_hostfile) || values.layer(key::machine_rank) > values.layer(flag),
+        "--{} would start the other machines, which shardtune does not. Run the command on each, with its \
+         --machine_rank, or under mpirun or srun",
+        flag.name
+    );
+    Ok(())
+}
+
+/// Of `--num_processes` and `--nproc_per_node`, the later source wins, and within one source the former.
+fn asked_ranks(values: &FlagValues, machines: usize) -> Result<Option<usize>> {
+    let per_machine = values.get(key::nproc_per_node);
+    let Some(word) =
+        per_machine.filter(|_| values.layer(key::nproc_per_node) > values.layer(key::num_processes))
+    else {
+        return Ok(values.get(key::num_processes));
+    };
+    match (word.as_str(), word.parse::<usize>()) {
+        ("gpu" | "auto", _) => Ok(None),
+        (_, Ok(ranks @ 1..=MAX_LOCAL_RANKS)) => Ok(Some(ranks * machines)),
+        _ => bail!("--nproc_per_node {word} must be gpu, auto, or a number from 1 to {MAX_LOCAL_RANKS}"),
+    }
+}
+
 fn world_size(values: &FlagValues, machines: usize) -> Result<Option<usize>> {
     // A file that says `distributed_type: NO` gets one process from accelerate, whatever number it holds.
     let is_not_distributed = values.get(key::distributed_type) == Some(DistributedType::No);
-    let overriding: [&Flag; _] = [key::num_processes, key::use_fsdp, key::multi_gpu, key::use_deepspeed];
+    let overriding: [&Flag; _] =
+        [key::num_processes, key::nproc_per_node, key::use_fsdp, key::multi_gpu, key::use_deepspeed];
     let is_overridden =
         overriding.iter().any(|flag| values.layer(flag) > values.layer(key::distributed_type));
     let is_single_process = is_not_distributed && !is_overridden && machines == 1;
-    let asked = values.get(key::num_processes).filter(|_| !is_single_process);
+    let asked = asked_ranks(values, machines)?.filter(|_| !is_single_process);
     let (replicas, shards) = dp_sizes(values);
     let batches = replicas.saturating_mul(shards);
     match batches.saturating_mul(ranks_per_batch(values)?) {
@@ -108,7 +140,7 @@ fn dp_sizes(values: &FlagValues) -> (usize, usize) {
     (values.get(key::parallelism_config_dp_replicate_size), values.get(key::parallelism_config_dp_shard_size))
 }
 
-/// Context and sequence parallelism split each row of one batch across several ranks. The step has the same
+/// Tensor, context and sequence parallelism have several ranks compute one batch together. The step has the same
 /// result if those ranks get whole rows of that batch instead.
 pub(super) fn ranks_per_batch(values: &FlagValues) -> Result<usize> {
     let (cp_size, sp_size) =
@@ -117,17 +149,32 @@ pub(super) fn ranks_per_batch(values: &FlagValues) -> Result<usize> {
         cp_size == 1 || sp_size == 1,
         "--parallelism_config_cp_size and --parallelism_config_sp_size exclude each other; leave one out"
     );
-    Ok(cp_size * sp_size)
+    Ok((cp_size * sp_size).saturating_mul(values.get(key::parallelism_config_tp_size)))
 }
 
-pub(super) fn note(values: &FlagValues) -> Option<String> {
-    let sizes = [key::parallelism_config_cp_size, key::parallelism_config_sp_size];
-    let (flag, size) =
-        sizes.into_iter().map(|key| (key.name, values.get(key))).find(|&(_, size)| size > 1)?;
-    Some(format!(
-        "--{flag} {size} splits no row, so each row must fit on one rank; {size} ranks count as one device and \
-         share its batch, which divides the rows of a step by {size}"
-    ))
+pub(super) fn notes(values: &FlagValues) -> Vec<String> {
+    let whole_rows = "splits no row, so each row must fit on one rank";
+    let sizes = [
+        (key::parallelism_config_cp_size, whole_rows),
+        (key::parallelism_config_sp_size, whole_rows),
+        (key::parallelism_config_tp_size, "splits no layer"),
+    ];
+    let mut notes = Vec::new();
+    for (flag, what) in sizes {
+        if let size @ 2.. = values.get(flag) {
+            notes.push(format!(
+                "--{} {size} {what}; {size} ranks count as one device and share its batch, which divides the rows of \
+                 a step by {size}",
+                flag.name
+            ));
+        }
+    }
+    if values.is_given(key::nproc_per_node)
+        && values.layer(key::nproc_per_node) == values.layer(key::num_processes)
+    {
+        notes.push("--nproc_per_node has no effect beside --num_processes".into());
+    }
+    notes
 }
 
 pub(super) fn cluster(values: &FlagValues) -> Result<Cluster> {
@@ -137,12 +184,28 @@ pub(super) fn cluster(values: &FlagValues) -> Result<Cluster> {
     };
     // accelerate takes 0 for any free port, which only the ranks of one machine could find.
     let is_single_machine = values.get(key::num_machines) == 1;
-    let given = values.get(key::main_process_port).filter(|&port| port > 0 || !is_single_machine);
+    let (host, endpoint_port) = endpoint(values)?;
+    let given = endpoint_port.or(values.get(key::main_process_port));
+    let given = given.filter(|&port| port > 0 || !is_single_machine);
     Ok(Cluster {
-        main_address: values.get(key::main_process_ip).filter(|host| !host.is_empty()),
+        main_address: host.or(values.get(key::main_process_ip)).filter(|host| !host.is_empty()),
         main_port: given.map(port).transpose()?,
         hybrid_shards: ranks_per_replica(values)?,
     })
+}
+
+/// Returns the host and the port of `--rdzv_endpoint`. An IPv6 address is in brackets.
+fn endpoint(values: &FlagValues) -> Result<(Option<String>, Option<u64>)> {
+    let Some(endpoint) = values.get(key::rdzv_endpoint).filter(|text| !text.is_empty()) else {
+        return Ok((None, None));
+    };
+    let (host, port) = match endpoint.rsplit_once(':').filter(|_| !endpoint.ends_with(']')) {
+        Some((host, port)) => (host, Some(port)),
+        None => (endpoint.as_str(), None),
+    };
+    let port = port.map(str::parse).transpose().ok();
+    let port = port.with_context(|| format!("--rdzv_endpoint {endpoint} must be HOST or HOST:PORT"))?;
+    Ok((Some(host.trim_matches(['[', ']']).to_owned()), port))
 }
 
 /// Returns the number of ranks that shard one replica, if the mesh sizes give one above 1.

@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 
 use crate::flags::{self, key};
 use crate::layering::RawFlags;
@@ -23,11 +23,6 @@ impl UploadOptions {
         if !values.get(key::push_to_hub) {
             return Ok(None);
         }
-        let strategy = values.get(key::hub_strategy);
-        ensure!(
-            ["end", "every_save"].contains(&strategy.as_str()),
-            "--hub_strategy {strategy} is refused: only the finished model is uploaded. Use --hub_strategy end."
-        );
         let is_set = |text: &String| !flags::is_unset(&text.as_str().into());
         let output_dir = std::path::absolute(output_dir)?;
         let repo_id = values
@@ -35,6 +30,10 @@ impl UploadOptions {
             .filter(is_set)
             .or_else(|| Some(output_dir.file_name()?.to_str()?.to_owned()))
             .context("--push_to_hub cannot name a repository after this --output_dir; give --hub_model_id")?;
+        let repo_id = match values.get(key::push_to_hub_organization).filter(is_set) {
+            Some(owner) if !repo_id.contains('/') => format!("{owner}/{repo_id}"),
+            _ => repo_id,
+        };
         Ok(Some(Self {
             output_dir,
             repo_id,

@@ -312,7 +312,9 @@ impl Summary {
                 .push("--completion_only_loss masks nothing: no row has a prompt and a completion.".into());
         }
         if config.replaces_template && !self.diagnostics.has(Diagnostic::Chat) {
-            warnings.push("--chat_template_path only goes into the export: no row has messages.".into());
+            warnings.push(
+                "The chat template that was given only goes into the export: no row has messages.".into(),
+            );
         }
         warnings
     }

@@ -63,7 +63,7 @@ impl<'a> SourceRequest<'a> {
                 let seeks_others = has_own_split && !is_train && Format::named(path).is_none();
                 let entry = SourceOptions {
                     path: path.clone(),
-                    name: options.dataset_config.clone(),
+                    name: dataset_config(options, path.as_ref(), split, warnings),
                     split: Some(options.dataset_train_split.clone()),
                     data_files: options.data_files.clone().filter(|_| !seeks_others).map(DataFiles::Many),
                     ..Default::default()
@@ -135,6 +135,35 @@ impl<'a> SourceRequest<'a> {
     fn means_only_split(&self, split: &str) -> bool {
         self.is_for_evaluation && split == "test"
     }
+}
+
+/// A command keeps its `--dataset_config` when files of the user's own take the place of a Hub data set. It is left
+/// out only if it cannot have been meant to choose among those files.
+fn dataset_config(
+    options: &DataOptions,
+    path: &Path,
+    split: Split,
+    warnings: &mut Vec<String>,
+) -> Option<String> {
+    let config = options.dataset_config.clone()?;
+    let may_be_meant = |entry: std::fs::DirEntry| {
+        let name = entry.file_name().to_string_lossy().into_owned();
+        entry.path().is_dir()
+            || name.contains(&config)
+            || ["README.md", ".huggingface.yaml"].contains(&name.as_str())
+    };
+    let is_plain =
+        path.is_file() || path.read_dir().is_ok_and(|entries| !entries.flatten().any(may_be_meant));
+    if !is_plain {
+        return Some(config);
+    }
+    if split == Split::Train && config != "default" {
+        warnings.push(format!(
+            "--dataset_config {config} is not used, since {} has no configurations",
+            path.display()
+        ));
+    }
+    None
 }
 
 fn check(options: &DataOptions) -> Result<()> {

@@ -30,7 +30,9 @@ pub(crate) struct TokenizeConfig {
 impl TokenizeConfig {
     pub(crate) fn new(options: &DataOptions, tokenizer: &Tokenizer, vocab_size: usize) -> Result<Self> {
         let (mut templates, mut eos) = (tokenizer.chat_templates().clone(), None);
-        if let Some(path) = &options.chat_template_path {
+        if let Some(template) = &options.chat_template {
+            templates = [("default".into(), template.clone())].into();
+        } else if let Some(path) = &options.chat_template_path {
             let TemplateOverride { template, eos_token } = match &options.template_override {
                 Some(loaded) => loaded.clone(),
                 None => borrow_template(path)?.0,
@@ -42,13 +44,14 @@ impl TokenizeConfig {
         let roles = tokenizer.special_tokens().iter();
         let mut special_tokens: BTreeMap<_, _> =
             roles.map(|(role, token)| (role.clone(), token.text.clone())).collect();
-        if let Some(eos) = &eos {
+        for (role, token) in [("eos_token", &eos), ("pad_token", &options.pad_token)] {
+            let Some(token) = token else { continue };
             ensure!(
-                tokenizer.inner().token_to_id(eos).is_some(),
-                "--eos_token {eos:?} is not a token of the model's vocabulary; name one that is, or add it \
+                tokenizer.inner().token_to_id(token).is_some(),
+                "--{role} {token:?} is not a token of the model's vocabulary; name one that is, or add it \
                  with --additional_special_tokens"
             );
-            special_tokens.insert("eos_token".into(), eos.clone());
+            special_tokens.insert(role.into(), token.clone());
         }
         if let Some(eos) = special_tokens.get("eos_token").cloned() {
             special_tokens.entry("pad_token".into()).or_insert(eos);
@@ -58,7 +61,7 @@ impl TokenizeConfig {
             tokenizer: tokenizer.fingerprint().to_owned(),
             special_tokens,
             templates,
-            replaces_template: options.chat_template_path.is_some(),
+            replaces_template: options.chat_template.is_some() || options.chat_template_path.is_some(),
             replaces_eos: eos.is_some(),
             completion_only_loss: options.completion_only_loss,
             assistant_only_loss: options.assistant_only_loss,

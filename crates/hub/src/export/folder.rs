@@ -26,6 +26,9 @@ pub struct ExportSettings {
     pub raw_prompts: Option<bool>,
     /// Replaces the tokenizer's EOS; it must be in the vocabulary.
     pub eos_token: Option<String>,
+    /// The same for its pad token.
+    pub pad_token: Option<String>,
+    pub use_cache: bool,
     /// The rows of the embedding, if they are no longer as the config says.
     pub vocab_size: Option<usize>,
     /// The same for the table of per-layer embeddings.
@@ -47,6 +50,8 @@ impl ExportSettings {
             chat_template: None,
             raw_prompts: None,
             eos_token: None,
+            pad_token: None,
+            use_cache: false,
             vocab_size: None,
             per_layer_vocab_size: None,
             unties_head: false,
@@ -125,9 +130,10 @@ fn adapter_config(base: &ModelFiles, fields: &Value) -> Result<Value> {
 /// Returns the special tokens as they were trained. EOS is the pad token if there is no other.
 fn roles(tokenizer: &Tokenizer, settings: &ExportSettings) -> Result<Roles> {
     let mut roles = tokenizer.special_tokens().clone();
-    if let Some(text) = &settings.eos_token {
+    for (role, text) in [("eos_token", &settings.eos_token), ("pad_token", &settings.pad_token)] {
+        let Some(text) = text else { continue };
         let id = tokenizer.inner().token_to_id(text).with_context(|| format!("`{text}` is not one token"))?;
-        roles.insert("eos_token".to_owned(), SpecialToken { text: text.clone(), id });
+        roles.insert(role.to_owned(), SpecialToken { text: text.clone(), id });
     }
     if let Some(eos) = roles.get("eos_token").cloned() {
         roles.entry("pad_token".to_owned()).or_insert(eos);
@@ -154,7 +160,7 @@ fn edited_config(source: &Value, rows: u64, roles: &Roles, settings: &ExportSett
     let mut config = source.clone();
     config["dtype"] = settings.dtype.name().into();
     config["torch_dtype"] = settings.dtype.name().into();
-    config["use_cache"] = false.into();
+    config["use_cache"] = settings.use_cache.into();
     if let Some(size) = settings.vocab_size {
         config["vocab_size"] = size.into();
     }

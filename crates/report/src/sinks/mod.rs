@@ -42,9 +42,17 @@ impl SinkConfig {
         names
     };
 
-    /// Validates `--report_to`, and has each sink that it names validate its own settings. `project` is `--project`.
-    pub fn new(report_to: &[String], project: &str, hf_home: &Path) -> Result<Self> {
-        Self::with_options(report_to, &SinkOptions { project, hf_home, env: std::env::vars_os().collect() })
+    /// Validates `--report_to`, and has each sink that it names validate its own settings. `project` is `--project`,
+    /// and `variables` override those of the environment.
+    pub fn new(
+        report_to: &[String],
+        project: &str,
+        hf_home: &Path,
+        variables: &[(&str, String)],
+    ) -> Result<Self> {
+        let overrides = variables.iter().map(|(name, value)| (name.into(), value.into()));
+        let env = std::env::vars_os().chain(overrides).collect();
+        Self::with_options(report_to, &SinkOptions { project, hf_home, env })
     }
 
     pub(crate) fn with_options(report_to: &[String], options: &SinkOptions) -> Result<Self> {

@@ -59,7 +59,7 @@ fn a_resumed_run_keeps_its_id_and_each_start_brings_its_config() {
 #[test]
 fn a_project_name_that_trackio_cannot_use_is_refused() {
     for project in ["", &"x".repeat(201), "registry-models"] {
-        let configure = |sink: &str| SinkConfig::new(&[sink.into()], project, Path::new("unused"));
+        let configure = |sink: &str| SinkConfig::new(&[sink.into()], project, Path::new("unused"), &[]);
         assert!(configure("trackio").unwrap_err().to_string().contains("--project"));
         assert!(configure("tensorboard").is_ok());
     }

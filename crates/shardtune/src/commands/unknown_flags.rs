@@ -62,10 +62,7 @@ fn unknown_flag(error: &clap::Error) -> Option<String> {
 /// clap would not suggest a hidden flag, and most of the table is hidden.
 fn message(flag: &str) -> String {
     let negated = flag.replace('-', "_").strip_prefix("__no_").and_then(flags::find);
-    let hint = negated
-        .and_then(negation_hint)
-        .or_else(|| flags::nearest(&flag[2..]).map(|near| format!("did you mean --{near}?")))
-        .unwrap_or_else(|| "leave it out, or see `shardtune flags`".into());
+    let hint = negated.and_then(negation_hint).unwrap_or_else(|| flags::hint(&flag[2..], "--"));
     format!("unknown flag {flag}; {hint}")
 }
 

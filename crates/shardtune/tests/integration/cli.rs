@@ -43,7 +43,8 @@ fn an_unknown_flag_suggests_the_nearest_spelling() {
     let sandbox = Sandbox::new();
     for (line, message) in [
         ("sft --lerning_rate 1", "unknown flag --lerning_rate; did you mean --learning_rate?"),
-        ("sft --torch-compil=true", "did you mean --torch_compile?"),
+        ("sft --torch-compil=true", "--torch-compil; `shardtune flags` lists"),
+        ("sft --lora_rank 8", "did you mean --lora_r?"),
         ("launch --num_process 2 sft.py", "did you mean --num_processes?"),
         ("launch sft.py --model gpt2", "did you mean --model_name_or_path?"),
         ("sft --no-packing", "did you mean --packing false?"),
@@ -51,10 +52,10 @@ fn an_unknown_flag_suggests_the_nearest_spelling() {
         ("launch --no_use_fsdp sft.py", "did you mean --use_fsdp=false?"),
         ("generate m --promt x", "a similar argument exists: '--prompt'"),
         ("sft --zzzqqq", "--zzzqqq"),
-        ("launch --zzz sft.py --qqq", "`shardtune flags`\n  unknown flag --qqq"),
+        ("launch --zzz sft.py --qqq", "that exist\n  unknown flag --qqq"),
         (
             "sft --zzz=1 --seed 1 --qqq a b --block_size 9",
-            "unknown flag --qqq; leave it out, or see `shardtune flags`\n  unknown flag --block_size; did you mean --max_length?",
+            "unknown flag --qqq; `shardtune flags` lists those that exist\n  unknown flag --block_size; did you mean --max_length?",
         ),
     ] {
         sandbox.shardtune(line).run().failed(USAGE, message);
@@ -73,7 +74,7 @@ fn only_the_fine_tuning_script_is_launched() {
 #[test]
 fn a_bad_request_starts_nothing() {
     let sandbox = Sandbox::new();
-    sandbox.sft("opt", "--fp16").run().failed(USAGE, "bf16");
+    sandbox.sft("opt", "--mixed_precision fp8").run().failed(USAGE, "bf16");
     sandbox.sft("opt", "--config absent.yaml").run().failed(USAGE, "cannot open absent.yaml");
     sandbox.shardtune("sft --dataset_name d").run().failed(USAGE, "--model_name_or_path is required");
     sandbox

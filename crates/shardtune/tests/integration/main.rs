@@ -26,6 +26,7 @@ mod lora;
 mod memory;
 mod output_dir;
 mod parity;
+mod public_commands;
 mod rendezvous;
 mod report_page;
 mod reporting;

@@ -102,7 +102,6 @@ fn an_upload_that_cannot_work_starts_nothing() {
     }
     push(&sandbox, &hub(&[]), "--hub_model_id a/b/c").run().failed(FAILED, "not a Hub name");
     push(&sandbox, &hub(&[]), "").env("HF_HUB_OFFLINE", "1").run().failed(FAILED, "HF_HUB_OFFLINE");
-    push(&sandbox, &hub(&[]), "--hub_strategy checkpoint").run().failed(2, "--hub_strategy end");
     assert!(!sandbox.path("out").exists());
 }
 

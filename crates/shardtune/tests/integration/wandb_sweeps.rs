@@ -21,7 +21,9 @@ fn trial(server: &Server, sandbox: &Sandbox) -> TestCommand {
 fn an_agents_run_is_in_its_sweep_with_the_sweeps_values() {
     let (sandbox, server) = (Sandbox::new(), Server::start());
     server.state().runs.insert("tuning/trial".into(), json!({"config": "{}"}));
-    trial(&server, &sandbox).env("WANDB_RESUME", "never").succeeds();
+    let run = trial(&server, &sandbox).words("--wandb_project other").env("WANDB_RESUME", "never").succeeds();
+    assert!(run.stderr.contains("--wandb_project has no effect in a sweep"), "{run:?}");
+    assert_eq!(sandbox.events("out")[0]["sinks"]["wandb"]["address"]["project"], "tuning");
     server.assert_history_matches_journal(&sandbox);
     let run = server.run();
     assert_eq!(run["sweep"], "sweep7");

@@ -108,6 +108,8 @@ impl<'a> Exporter<'a> {
             chat_template: data.chat_template.clone(),
             raw_prompts: data.raw_prompts.or(continued.map(ModelFiles::takes_raw_prompts)),
             eos_token: data.eos_token.clone(),
+            pad_token: self.options.data.pad_token.clone(),
+            use_cache: self.options.model.use_cache,
             card,
             adapter,
             ..settings(&self.inputs.files, &self.plan.decoder, dtype)?

@@ -40,6 +40,7 @@ pub(crate) struct Inputs {
 impl Inputs {
     /// Finds everything but the model's weights, for a job of `ranks`.
     pub(crate) fn find(options: &Options, ranks: usize) -> Result<(Self, Tokenizer)> {
+        options.check_batch_size(ranks)?;
         let files = find_model(options, Need::Metadata)?;
         let (model, mut tokenizer) = (read_spec(&files)?, Tokenizer::load(&files)?);
         let adapter = options.lora.as_ref().and_then(|lora| lora.adapter.as_deref());

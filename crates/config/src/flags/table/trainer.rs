@@ -6,7 +6,7 @@ use data::{Packing, SourceOptions, Truncation};
 use serde_json::{Map, Value};
 
 use crate::flags::OnResume::*;
-use crate::flags::declaration::{accepted, declare_flags, honoured, refused};
+use crate::flags::declaration::{accepted, declare_flags, honoured, partial};
 use crate::flags::kind::Kind::{self, *};
 use crate::flags::kind::{COUNT, INTEGER, POSITIVE};
 use crate::flags::value_types::{IntervalStrategy, MixedPrecision, Redacted, SamplingStrategy};
@@ -14,19 +14,38 @@ use crate::options::{ExportDtype, FourBitType, LossType, LrSchedule, OptimizerNa
 
 const INTERVAL_STRATEGY: Kind = Choice(&["no", "steps", "epoch"]);
 const NO_PADDING: &str = "No padding is ever computed.";
-const NO_LOADER: &str = "Ranks read their rows straight from the tokenized file.";
+pub(super) const NO_LOADER: &str = "Ranks read their rows straight from the tokenized file.";
 const OPTIMIZERS: Kind = Choice(&[
     "adamw_torch_fused",
     "adamw_torch",
     "paged_adamw_32bit",
+    "adamw_torch_xla",
+    "adamw_torch_npu_fused",
+    "adamw_apex_fused",
+    "adamw_anyprecision",
+    "adamw_hf",
     "adamw_bnb_8bit",
     "adamw_8bit",
     "paged_adamw_8bit",
+    "adamw_torch_8bit",
+    "adamw_torch_4bit",
 ]);
 const ONLY_ADAMW: &str = "The optimizer is AdamW: use --optim adamw_torch, or adamw_8bit for less memory.";
-const USE_BF16: &str = "Use bf16, which needs no loss scaling: --bf16 true, or --mixed_precision bf16.";
-const OWN_KERNELS: &str = "shardtune has its own fused kernels, and compiles nothing.";
-const NO_PREDICTIONS: &str = "Evaluation keeps sums, not predictions.";
+const OTHER_OPTIMIZERS: &str = "It is for optimizers other than AdamW.";
+const DTYPE_SPELLINGS: &[(&str, &str)] = &[
+    ("None", "float32"),
+    ("float", "float32"),
+    ("fp32", "float32"),
+    ("torch.float32", "float32"),
+    ("bf16", "bfloat16"),
+    ("torch.bfloat16", "bfloat16"),
+    ("half", "float16"),
+    ("fp16", "float16"),
+    ("torch.float16", "float16"),
+];
+const SAME_PRECISION: &str = "Evaluation computes as training does.";
+pub(super) const OWN_KERNELS: &str = "shardtune has its own fused kernels, and compiles nothing.";
+pub(super) const NO_PREDICTIONS: &str = "Evaluation keeps sums, not predictions.";
 const ONE_LOG: &str = "The job has one log, which holds everything.";
 const TRACKIO: &str = "Trackio's logs stay on this machine, and `trackio sync` sends them to a Space.";
 const FINAL_UPLOAD_ONLY: &str = "Only the finished model is uploaded.";
@@ -39,16 +58,17 @@ declare_flags! {
             "The branch, tag or commit of a model on the Hub.");
         dtype: ExportDtype = honoured(Choice(&["float32", "bfloat16", "float16", "auto"]), "float32", FinalResult,
             "The type of the exported weights; auto keeps the starting model's. Master weights are always fp32.")
-            .aliases(&["torch_dtype"]);
+            .aliases(&["torch_dtype"]).synonyms(DTYPE_SPELLINGS);
         attn_implementation = accepted(Text, "", "Attention is always exact and tiled.");
         trust_remote_code = accepted(Bool, "false", "A model's code is never run; an unknown family is an error.");
         use_auth_token: Option<bool> = accepted(Bool, "", "The token of HF_TOKEN or `hf auth login` is always used.")
+            .remedy("Give the token itself as the variable HF_TOKEN.").may_hold_secret();
+        model_init_kwargs = honoured(Object, "", Unchecked,
+            "Arguments of from_pretrained that have a flag, such as dtype, revision and quantization_config.")
             .may_hold_secret();
-        model_init_kwargs = refused(Object, "",
-            "Use --model_revision and --dtype, or edit config.json in a copy of the model.");
-        use_cache = refused(Bool, "false", "Set use_cache in the exported config.json instead.");
-        pad_token = refused(Text, "",
-            "Leave it out: nothing is padded. To export one, set it in tokenizer_config.json.");
+        use_cache: bool = honoured(Bool, "false", FinalResult, "The value of use_cache in the exported config.json.");
+        pad_token: Option<String> = honoured(Text, "", RedactedResult,
+            "The pad token of the exported tokenizer and configs. Training pads nothing.");
         router_aux_loss_coef: Option<f64> = honoured(Number, "", Hyperparameter,
             "The weight of the loss that balances a mixture of experts. The default is the model's own, and 0 is off.");
     }
@@ -57,7 +77,7 @@ declare_flags! {
         dataset_name: Option<String> = honoured(Text, "", Data, "The data: a file, a folder, or a name on the Hub.")
             .per_machine();
         dataset_config: Option<String> = honoured(Text, "", Data, "The data set's configuration.")
-            .aliases(&["dataset_config_name"]);
+            .aliases(&["dataset_config_name", "dataset_configs"]);
         dataset_train_split: String = honoured(Text, "train", Data, "The split to train on.")
             .aliases(&["dataset_train_name"]);
         dataset_test_split: String = honoured(Text, "test", Unchecked, "The split to evaluate on.")
@@ -88,7 +108,7 @@ declare_flags! {
             "Which end of a long row is kept.");
         packing: bool = honoured(Bool, "false", Data, "Join short rows into rows of --max_length.");
         packing_strategy: Packing = honoured(Choice(&["bfd", "bfd_split", "wrapped"]), "bfd", Data,
-            "How rows are joined.");
+            "How rows are joined.").synonyms(&[("ffd", "bfd"), ("bfd-requeue", "bfd_split")]);
         eval_packing: Option<bool> = honoured(Bool, "", Unchecked,
             "Pack the evaluation rows; follows --packing if unset.");
         completion_only_loss: Option<bool> = honoured(Bool, "", Data,
@@ -96,19 +116,24 @@ declare_flags! {
         assistant_only_loss: bool = honoured(Bool, "false", Data, "Train on the assistant's turns only.");
         chat_template_path: Option<String> = honoured(Text, "", FinalResult,
             "A Jinja file, or a model whose chat template is borrowed.").per_machine();
+        chat_template: Option<String> = honoured(Text, "", Unchecked,
+            "The chat template itself, as the alignment handbook's recipes give it.");
         eos_token: Option<String> = honoured(Text, "", RedactedResult,
             "The token that ends a row, in place of the tokenizer's.");
         additional_special_tokens: Option<Vec<String>> = honoured(List, "", FinalResult,
             "Special tokens to add to the vocabulary.");
         shuffle_dataset: bool = honoured(Bool, "false", Data, "Shuffle the rows once, before packing.");
-        train_sampling_strategy: SamplingStrategy = honoured(Choice(&["random", "sequential"]), "random", Data,
-            "The order of the rows in an epoch.")
-            .remedy("Nothing is padded, so grouping by length would gain nothing.");
+        train_sampling_strategy: SamplingStrategy = honoured(
+            Choice(&["random", "sequential", "batch_rebalance", "group_by_length"]), "random", Data,
+            "The order of the rows in an epoch. batch_rebalance is random under the seed 42, as in TRL, and \
+             group_by_length is as --group_by_length.");
+        group_by_length: bool = partial(Bool, "false", Unchecked,
+            "Rows are shuffled but not grouped, since nothing is padded. A step holds other rows than TRL's.");
         data_seed: Option<u64> = honoured(COUNT, "", Data, "The seed of the order of rows; follows --seed if unset.");
         dataloader_drop_last: bool = honoured(Bool, "false", Data,
             "Drop the rows that do not fill an epoch's last batches.");
         dataset_num_proc: Option<usize> = honoured(POSITIVE, "", Unchecked,
-            "Threads that tokenize; every core if unset.").per_machine();
+            "Threads that tokenize; every core if unset.").aliases(&["preprocessing_num_workers"]).per_machine();
         padding_free = accepted(Bool, "false", NO_PADDING);
         pad_to_multiple_of = accepted(Text, "auto", NO_PADDING);
         length_column_name = accepted(Text, "length", NO_PADDING);
@@ -122,28 +147,30 @@ declare_flags! {
         num_of_sequences = accepted(POSITIVE, "", NO_LOADER);
         chars_per_token = accepted(Number, "", NO_LOADER);
         remove_unused_columns = accepted(Bool, "true", "The plan lists the fields of a row that are not read.");
-        group_by_length = refused(Bool, "false", "Leave it out: nothing is padded, so it would gain nothing.");
-        dataset_kwargs = refused(Object, "", "Leave it out: rows with an input_ids field are used as they are.");
-        label_names = refused(List, "", "Leave it out: ready labels are read from the field named labels.");
+        label_names = accepted(List, "", "Ready labels are always read from the field named labels.");
+        dataset_kwargs = honoured(Object, "", Unchecked,
+            "As in TRL, only its key skip_prepare_dataset has an effect.");
+        skip_prepare_dataset: bool = honoured(Bool, "false", Data,
+            "Take rows of input_ids as they are: do not truncate, pack or shuffle them first.");
     }
 
     "Training" {
         per_device_train_batch_size: usize = honoured(POSITIVE, "8", Data,
-            "Rows per rank in each gradient accumulation step.").aliases(&["batch_size"]);
+            "Rows per rank in each gradient accumulation step.").aliases(&["batch_size", "per_gpu_train_batch_size"]);
         gradient_accumulation_steps: usize = honoured(POSITIVE, "1", Data, "Batches per optimizer step.");
         num_train_epochs: f64 = honoured(Number, "3", RunLength, "Passes over the data.");
         max_steps: i64 = honoured(INTEGER, "-1", RunLength,
             "If positive, the number of steps, in place of --num_train_epochs.");
         learning_rate: f64 = honoured(Number, "2e-5", Hyperparameter, "The peak learning rate.");
         lr_scheduler_type: String = honoured(Choice(LrSchedule::NAMES), "linear", Hyperparameter,
-            "The learning rate schedule.");
+            "The learning rate schedule: one of transformers', or of DeepSpeed's, whose names start with Warmup.");
         lr_scheduler_kwargs: Option<Map<String, Value>> = honoured(Object, "", Hyperparameter,
-            "The schedule's arguments, under transformers' names.");
+            "The schedule's arguments, under transformers' or DeepSpeed's names.");
         warmup_steps: f64 = honoured(Steps, "0", Hyperparameter, "Steps of warmup; below 1, a share of the run.");
         warmup_ratio: f64 = honoured(Number, "0", Hyperparameter,
             "Warmup as a share of the run, if --warmup_steps is 0.");
         optim: OptimizerName = honoured(OPTIMIZERS, "adamw_torch_fused", Unchecked,
-            "AdamW, with 8-bit moments under the names that end in 8bit and fp32 ones otherwise. Nothing is paged.")
+            "AdamW, with 8-bit moments under the names that end in 8bit or 4bit, and fp32 ones otherwise. Nothing is paged.")
             .remedy(ONLY_ADAMW);
         adam_beta1: f64 = honoured(Fraction, "0.9", Hyperparameter, "The decay of AdamW's first moment.");
         adam_beta2: f64 = honoured(Fraction, "0.999", Hyperparameter, "The decay of AdamW's second moment.");
@@ -167,10 +194,12 @@ declare_flags! {
         do_train = accepted(Bool, "", "The command always trains.")
             .refuse_false("There is no evaluation without training; leave it out to train, or run `shardtune plan` to check a job.");
         full_determinism = accepted(Bool, "false", "On the CPU the same command always gives the same bits.");
-        optim_args = refused(Text, "", ONLY_ADAMW);
-        optim_target_modules = refused(Text, "", ONLY_ADAMW);
-        average_tokens_across_devices = refused(Bool, "true", "Leave it out: the loss is the mean over the step's targets.");
-        accelerator_config = refused(Object, "", "Set the batch with --per_device_train_batch_size instead.");
+        optim_args = accepted(Text, "", OTHER_OPTIMIZERS);
+        optim_target_modules = accepted(List, "", OTHER_OPTIMIZERS);
+        average_tokens_across_devices: bool = partial(Bool, "true", Unchecked,
+            "The loss is always the mean over the step's targets, and never a mean of each rank's mean.");
+        accelerator_config = honoured(Object, "", Unchecked,
+            "In JSON or a file. gradient_accumulation_kwargs.num_steps and split_batches act as their flags.");
     }
 
     "LoRA" {
@@ -214,8 +243,10 @@ declare_flags! {
     "Precision and memory" {
         bf16: bool = honoured(Bool, "true", Hyperparameter,
             "Compute in bf16 over fp32 master weights; false computes in fp32.");
-        mixed_precision: Option<MixedPrecision> = honoured(Choice(&["no", "bf16"]), "", Unchecked,
-            "bf16 turns --bf16 on. As in TRL, no does not turn it off.").remedy(USE_BF16);
+        mixed_precision: Option<MixedPrecision> = honoured(Choice(&["no", "bf16", "fp16"]), "", Unchecked,
+            "bf16 and fp16 turn --bf16 on. As in TRL, no does not turn it off.").remedy("Use bf16.");
+        fp16: bool = partial(Bool, "false", Unchecked,
+            "Compute in 16 bits, but in bf16, which has the range of fp32 and needs no loss scaling.");
         activation_checkpointing: Option<bool> = honoured(Bool, "", Unchecked,
             "Recompute each block's activations in the backward pass, to save memory; if unset, only as many blocks as the memory plan needs.")
             .aliases(&["gradient_checkpointing"]);
@@ -231,7 +262,7 @@ declare_flags! {
         activation_checkpointing_kwargs = accepted(Object, "", "Recomputation gives the same numbers either way.")
             .aliases(&["gradient_checkpointing_kwargs"]);
         gradient_checkpointing_use_reentrant = accepted(Bool, "false",
-            "Recomputation gives the same numbers either way.");
+            "Recomputation gives the same numbers either way.").aliases(&["use_reentrant"]);
         activation_offloading = accepted(Bool, "false", "Activations stay on the device, or are recomputed.");
         auto_find_batch_size = accepted(Bool, "false", "A step is split into micro-batches, whatever its size.");
         torch_empty_cache_steps = accepted(POSITIVE, "", "There is no PyTorch cache to empty.");
@@ -247,9 +278,8 @@ declare_flags! {
         dynamo_use_dynamic = accepted(Switch, "false", OWN_KERNELS);
         dynamo_use_regional_compilation = accepted(Switch, "false", OWN_KERNELS);
         ipex_config = accepted(Object, "", OWN_KERNELS);
-        fp16 = refused(Bool, "false", USE_BF16);
-        fp16_full_eval = refused(Bool, "false", USE_BF16);
-        bf16_full_eval = refused(Bool, "false", "Leave it out: evaluation computes as training does.");
+        fp16_full_eval = accepted(Bool, "false", SAME_PRECISION);
+        bf16_full_eval = accepted(Bool, "false", SAME_PRECISION);
     }
 
     "Evaluation" {
@@ -260,7 +290,8 @@ declare_flags! {
         eval_on_start: bool = honoured(Bool, "false", FinalResult, "Evaluate before the first step too.");
         eval_delay: f64 = honoured(Number, "0", FinalResult, "Steps or epochs to wait before evaluations begin.");
         per_device_eval_batch_size: usize = honoured(POSITIVE, "8", Unchecked,
-            "Sets what eval_steps_per_second counts; evaluation itself runs in micro-batches that fit.");
+            "Sets what eval_steps_per_second counts; evaluation itself runs in micro-batches that fit.")
+            .aliases(&["per_gpu_eval_batch_size"]);
         do_eval: bool = accepted(Bool, "false",
             "As in TRL's script, it turns evaluation neither on nor off; --eval_strategy does.");
         do_predict: bool = accepted(Bool, "false",
@@ -275,11 +306,15 @@ declare_flags! {
 
     "Logging" {
         report_to: Vec<String> = honoured(List, "none", LogOrSave,
-            "Where to report: wandb, tensorboard, trackio, all (the first two) or none.").aliases(&["log_with"])
-            .members(report::SinkConfig::NAMES).per_machine();
-        run_name: Option<String> = honoured(Text, "", Unchecked, "The run's name in reports.").per_machine();
+            "Where to report: wandb, tensorboard, trackio, all (the first two) or none. \
+             transformers' other loggers get nothing, and the run says so.").aliases(&["log_with"]).per_machine();
+        run_name: Option<String> = honoured(Text, "", Unchecked, "The run's name in reports.")
+            .aliases(&["wandb_run_name"]).per_machine();
         project: String = honoured(Text, "huggingface", Unchecked,
-            "Trackio's project. W&B's is the variable WANDB_PROJECT.").aliases(&["trackio_project"]);
+            "Trackio's project.").aliases(&["trackio_project"]);
+        wandb_project: Option<String> = honoured(Text, "", Unchecked, "W&B's project, in place of WANDB_PROJECT.");
+        wandb_entity: Option<String> = honoured(Text, "", Unchecked, "W&B's team or user, in place of WANDB_ENTITY.");
+        wandb_run_group: Option<String> = honoured(Text, "", Unchecked, "W&B's group, in place of WANDB_RUN_GROUP.");
         logging_strategy: IntervalStrategy = honoured(INTERVAL_STRATEGY, "steps", LogOrSave, "When to log.");
         logging_steps: f64 = honoured(Steps, "10", LogOrSave, "Steps between logs; below 1, a share of the run.");
         logging_first_step: bool = honoured(Bool, "false", Unchecked, "Log the first step too.");
@@ -290,8 +325,6 @@ declare_flags! {
         logging_nan_inf_filter = accepted(Bool, "true", "A step that is not finite is skipped, and the run says so.");
         include_num_input_tokens_seen = accepted(Words, "no", "num_tokens is always logged.");
         include_tokens_per_second = accepted(Bool, "false", "Tokens per second are always logged.");
-        wandb_project = refused(Text, "", "Set the variable WANDB_PROJECT instead.");
-        wandb_entity = refused(Text, "", "Set the variable WANDB_ENTITY instead.");
         log_level = accepted(Text, "passive", ONE_LOG);
         log_level_replica = accepted(Text, "warning", ONE_LOG);
         log_on_each_node = accepted(Bool, "true", ONE_LOG);
@@ -299,6 +332,8 @@ declare_flags! {
         debug = accepted(Words, "", ONE_LOG);
         quiet = accepted(Switch, "false", ONE_LOG).short('q');
         tee = accepted(Text, "0", ONE_LOG).short('t');
+        redirects = accepted(Text, "0", ONE_LOG);
+        local_ranks_filter = accepted(Text, "", ONE_LOG);
         log_dir = accepted(Text, "", ONE_LOG).per_machine();
         role = accepted(Text, "default", ONE_LOG);
         trackio_space_id = accepted(Text, "", TRACKIO);
@@ -314,8 +349,8 @@ declare_flags! {
         save_strategy: IntervalStrategy = honoured(Choice(&["no", "steps", "epoch", "best"]), "steps", LogOrSave,
             "When to write a checkpoint; best is after each evaluation that beats the earlier ones.");
         save_steps: f64 = honoured(Steps, "500", LogOrSave, "Steps between checkpoints. The last step gets one too.");
-        save_total_limit: Option<usize> = honoured(COUNT, "", LogOrSave,
-            "Keep this many checkpoints; the newest and the best always stay.");
+        save_total_limit: Option<i64> = honoured(INTEGER, "", LogOrSave,
+            "If positive, keep this many checkpoints; the newest and the best always stay.");
         save_only_model: bool = honoured(Bool, "false", LogOrSave,
             "Leave the optimizer out of checkpoints, which then cannot be resumed.");
         resume_from_checkpoint: Option<String> = honoured(Text, "", Unchecked,
@@ -330,16 +365,18 @@ declare_flags! {
             "How many times a job that fails in training restarts from its last checkpoint.");
         enable_jit_checkpoint = accepted(Bool, "false", "SIGTERM always saves a checkpoint.");
         restore_callback_states_from_checkpoint = accepted(Bool, "false", "There are no callbacks.");
-        ignore_data_skip = refused(Bool, "false",
-            "Leave it out: a resumed run finds its place in the data at no cost.");
-        save_safetensors = refused(Bool, "true", "Leave it out: weights are always written as safetensors.");
+        ignore_data_skip: bool = partial(Bool, "false", Unchecked,
+            "A resumed run starts at once, but from its place in the data, and not from the start of the epoch.");
+        save_safetensors: bool = accepted(Bool, "true", "Weights are always written as safetensors.");
         push_to_hub: bool = honoured(Bool, "false", Unchecked, "Upload the finished model to the Hub.");
         hub_model_id: Option<String> = honoured(Text, "", Unchecked,
-            "The repository to upload to; the output folder's name if unset.");
+            "The repository to upload to; the output folder's name if unset.").aliases(&["push_to_hub_model_id"]);
+        push_to_hub_organization: Option<String> = honoured(Text, "", Unchecked,
+            "The repository's owner, if --hub_model_id names none.");
         hub_revision: Option<String> = honoured(Text, "", Unchecked, "The branch to upload to.");
         hub_private_repo: Option<bool> = honoured(Bool, "", Unchecked, "Make the repository private, if it is new.");
         hub_token: Option<Redacted> = honoured(Secret, "", Unchecked,
-            "The token to upload with, in place of HF_TOKEN or the saved one.");
+            "The token to upload with, in place of HF_TOKEN or the saved one.").aliases(&["push_to_hub_token"]);
         hub_strategy: String = accepted(Text, "every_save", FINAL_UPLOAD_ONLY);
         hub_always_push = accepted(Bool, "false", FINAL_UPLOAD_ONLY);
     }

@@ -25,8 +25,8 @@ impl WandbRunPath {
             );
             Ok(())
         };
-        check("entity (WANDB_ENTITY)", &self.entity, "/")?;
-        check("project (WANDB_PROJECT)", &self.project, "/\\#?%:")?;
+        check("entity (WANDB_ENTITY or --wandb_entity)", &self.entity, "/")?;
+        check("project (WANDB_PROJECT or --wandb_project)", &self.project, "/\\#?%:")?;
         check("run id (WANDB_RUN_ID)", &self.id, ":;,#?/'")?;
         ensure!(self.id.iter().all(|id| id.trim() == id), "WANDB_RUN_ID must not begin or end with a space");
         Ok(())

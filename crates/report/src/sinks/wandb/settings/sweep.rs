@@ -37,5 +37,5 @@ fn read(path: &str) -> Result<Object> {
 /// The parameters are recorded in the journal, which must hold no secret.
 fn is_secret(name: &str) -> bool {
     let last_word = name.rsplit(['_', '-']).next().unwrap_or(name);
-    name != "eos_token" && ["token", "key", "env", "commands"].contains(&last_word)
+    !["eos_token", "pad_token"].contains(&name) && ["token", "key", "env", "commands"].contains(&last_word)
 }

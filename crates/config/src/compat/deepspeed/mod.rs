@@ -1,7 +1,11 @@
-//! Maps accelerate's DeepSpeed settings to FSDP. ZeRO and FSDP shard the same tensors and compute the same step.
+//! Maps DeepSpeed's settings to FSDP. ZeRO and FSDP shard the same tensors and compute the same step.
+
+mod file;
+mod idle_keys;
 
 use serde_json::json;
 
+pub(crate) use self::file::{DeepSpeedFile, Findings};
 use crate::flags::value_types::DistributedType;
 use crate::flags::{Flag, key};
 use crate::options::{Options, Strategy};
@@ -31,8 +35,6 @@ impl Zero {
             return None;
         }
 
-        let offload_devices =
-            [values.get(key::offload_optimizer_device), values.get(key::offload_param_device)];
         let overrides_max_grad_norm = values.layer(key::gradient_clipping) > values.layer(key::max_grad_norm);
         Some(Self {
             layer: values.layer(key::zero_stage).map_or(layer, |stage| stage.max(layer)),
@@ -41,20 +43,41 @@ impl Zero {
                 Some("3") => Strategy::FullShard,
                 _ => Strategy::ShardGradOp,
             },
-            offloads: offload_devices.iter().flatten().any(|device| device == "cpu"),
+            offloads: offload_devices(values).any(|device| device != "none"),
             gradient_clipping: values.get(key::gradient_clipping).filter(|_| overrides_max_grad_norm),
         })
     }
 }
 
-pub(crate) fn note(values: &FlagValues, options: &Options) -> Option<String> {
-    if Zero::from_flags(values).is_some() {
-        let strategy = json!(options.strategy);
-        let strategy = strategy.as_str().unwrap_or_default();
-        return Some(format!("DeepSpeed is not used; FSDP's {strategy} takes the place of ZeRO"));
+fn offload_devices(values: &FlagValues) -> impl Iterator<Item = String> {
+    [values.get(key::offload_optimizer_device), values.get(key::offload_param_device)].into_iter().flatten()
+}
+
+pub(crate) fn notes(values: &FlagValues, options: &Options) -> Vec<String> {
+    if Zero::from_flags(values).is_none() {
+        return Vec::from_iter(unused_flag(values));
     }
-    let zero_flags: [&Flag; _] =
-        [key::zero_stage, key::offload_optimizer_device, key::offload_param_device, key::gradient_clipping];
+    let strategy = json!(options.strategy);
+    let strategy = strategy.as_str().unwrap_or_default();
+    let mut notes = vec![format!("DeepSpeed is not used; FSDP's {strategy} takes the place of ZeRO")];
+    if offload_devices(values).any(|device| device == "nvme") {
+        notes.push("nothing is offloaded to NVMe; host memory takes its place".into());
+    }
+    notes.extend(values.deepspeed.notes.iter().cloned());
+    notes
+}
+
+fn unused_flag(values: &FlagValues) -> Option<String> {
+    if values.is_given(key::deepspeed) {
+        return Some("--deepspeed has no effect, since a later flag asks for FSDP".into());
+    }
+    let zero_flags: [&Flag; _] = [
+        key::deepspeed_config_file,
+        key::zero_stage,
+        key::offload_optimizer_device,
+        key::offload_param_device,
+        key::gradient_clipping,
+    ];
     let unused = zero_flags.iter().find(|flag| values.layer(flag) > Some(Layer::AccelerateFile))?;
     Some(format!("--{} has no effect without --use_deepspeed", unused.name))
 }

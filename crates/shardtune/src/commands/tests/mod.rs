@@ -1,0 +1,48 @@
+//! Command lines and files as people write them, and the options that they must give.
+
+mod command_line;
+mod deepspeed;
+mod files;
+mod messages;
+mod method;
+mod offered;
+
+use std::io::Write;
+
+use config::Options;
+use tempfile::NamedTempFile;
+
+use super::train_args::TrainArgs;
+use super::{launch, program};
+use crate::exit::Failure;
+
+const REQUIRED_FLAGS: &str = "--model_name_or_path m --dataset_name d";
+
+/// `+` stands for a space inside a word.
+fn parse(line: &str) -> Result<TrainArgs, Failure> {
+    let words = line.split_whitespace().map(|word| word.replace('+', " "));
+    let matches = program().try_get_matches_from(["shardtune".into()].into_iter().chain(words)).unwrap();
+    match matches.subcommand().unwrap() {
+        ("launch", matches) => launch::train_args(matches),
+        (_, matches) => TrainArgs::from_matches(matches),
+    }
+}
+
+fn sft(flags: &str) -> TrainArgs {
+    parse(&format!("sft {REQUIRED_FLAGS} {flags}")).unwrap()
+}
+
+fn options(flags: &str) -> Options {
+    sft(flags).job.options
+}
+
+fn error(flags: &str) -> String {
+    parse(&format!("sft {REQUIRED_FLAGS} {flags}")).err().expect(flags).message
+}
+
+/// Runs `check` with the path of a file that holds `content`.
+fn with_file<T>(content: impl AsRef<[u8]>, check: impl FnOnce(&str) -> T) -> T {
+    let mut file = NamedTempFile::new().unwrap();
+    file.write_all(content.as_ref()).unwrap();
+    check(file.path().to_str().unwrap())
+}
