@@ -8,10 +8,7 @@ use super::{Flag, Support};
 const OTHER_NAMES: &[(&str, &[&str])] = &[
     ("model_name_or_path", &["base_model", "model_id", "model_path"]),
     ("model_revision", &["revision", "revision_of_model"]),
-    (
-        "dataset_name",
-        &["dataset", "train_dataset", "dataset_id_or_path", "dataset_path", "data_path", "train_file"],
-    ),
+    ("dataset_name", &["dataset", "train_dataset", "dataset_path", "data_path", "train_file"]),
     ("eval_dataset_name", &["eval_dataset", "test_datasets", "validation_file"]),
     ("test_split_size", &["val_set_size", "val_size"]),
     ("max_length", &["block_size", "cutoff_len", "model_max_length", "sequence_len"]),
@@ -75,11 +72,6 @@ const ADVICE: &[(&[&str], &str)] = &[
     (&["max_samples", "max_train_samples"], "slice the split, as in --dataset_train_split 'train[:1000]'"),
     (&["dataset_dir"], "give --dataset_name the file or the folder itself"),
     (
-        &["dataset_mixer", "dataset_mixture"],
-        "list a mixture under datasets: in the --config file, each entry with its path and split",
-    ),
-    (&["dataset_splits"], "give --dataset_train_split and --dataset_test_split"),
-    (
         &["evals_per_epoch"],
         "give --eval_strategy epoch, or steps with --eval_steps, which may be a share of the run",
     ),
@@ -91,10 +83,7 @@ const ADVICE: &[(&[&str], &str)] = &[
     ),
     (&["use_dft_loss"], "give --loss_type dft"),
     (&["disable_gradient_checkpointing"], "give --activation_checkpointing false"),
-    (
-        &["tokenizer_name", "tokenizer_name_or_path", "tokenizer_config"],
-        "the tokenizer is always the one beside the model",
-    ),
+    (&["tokenizer_name", "tokenizer_config"], "the tokenizer is always the one beside the model"),
     (&["token", "hf_token", "hf_hub_token"], "set the variable HF_TOKEN"),
     (&["wandb_watch"], "set the variable WANDB_WATCH"),
     (&["wandb_log_model"], "set the variable WANDB_LOG_MODEL"),

@@ -114,6 +114,11 @@ fn model(values: &FlagValues) -> Result<Model> {
     let name = values.get(key::model_name_or_path);
     let name = name.filter(|name| !name.is_empty());
     let name_or_path = name.context("--model_name_or_path is required: a folder, or a name on the Hub")?;
+    ensure!(
+        values.get(key::tokenizer_name_or_path).is_none_or(|name| name.is_empty() || name == name_or_path),
+        "--tokenizer_name_or_path is not the model, whose own tokenizer is always used; copy that tokenizer's files into \
+         a copy of the model, or borrow its template with --chat_template_path"
+    );
     Ok(Model {
         // As in transformers, a folder is taken as it is.
         revision: values.get(key::model_revision).filter(|_| !Path::new(&name_or_path).is_dir()),
@@ -139,10 +144,13 @@ fn device(values: &FlagValues) -> Result<Device> {
 fn data(values: &FlagValues) -> Result<DataOptions> {
     let datasets = values.get(key::datasets).unwrap_or_default();
     let dataset_name = values.get(key::dataset_name).filter(|name| !name.is_empty());
+    let names_data = dataset_name.is_some() || !datasets.is_empty();
     ensure!(
-        dataset_name.is_some() || !datasets.is_empty(),
-        "--dataset_name is required: a file, a folder, or a name on the Hub"
+        names_data || !values.is_given(key::dataset_mixture),
+        "dataset_mixture and dataset_mixer are not read: list the data under datasets:, each entry with its path and \
+         split, or give --dataset_name"
     );
+    ensure!(names_data, "--dataset_name is required: a file, a folder, or a name on the Hub");
     let prepares = !values.get(key::skip_prepare_dataset);
     let (chat_template, chat_template_path) = chat_template(values)?;
     Ok(DataOptions {

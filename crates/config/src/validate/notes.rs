@@ -136,6 +136,7 @@ fn unmet_requests(values: &FlagValues, options: &Options) -> Vec<(&'static str, 
             values.get(key::save_on_each_node) && values.get(key::num_machines) > 1,
             "saves only once, so --output_dir must be a folder that all machines share",
         ),
+        (key::dataset_mixture, true, "is not read, as in TRL: --dataset_name or datasets: names the data"),
         (key::cache_dir, true, "does not move the downloads; the variable HF_HOME does"),
         (
             key::do_eval,

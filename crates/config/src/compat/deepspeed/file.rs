@@ -2,13 +2,13 @@
 //!
 //! `auto` leaves a setting to its flag. Any other value becomes the flag's, unless the user gave another.
 
-use anyhow::{Result, bail};
+use anyhow::{Result, bail, ensure};
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
 
 use super::{Zero, idle_keys};
 use crate::compat::nested::flatten;
-use crate::flags::{Flag, Kind, key};
+use crate::flags::{Flag, Kind, is_unset, key};
 use crate::layering::MAX_UNKNOWN_KEYS;
 use crate::options::OptimizerName;
 use crate::values::{FlagValues, Layer};
@@ -60,6 +60,11 @@ impl DeepSpeedFile {
         if Zero::from_flags(values).is_none() {
             return Ok(());
         }
+        ensure!(
+            !self.keys.is_empty(),
+            "{} holds no settings; it must at least give zero_optimization.stage",
+            self.name
+        );
         let mut reader = Reader { file: self, unread: self.keys.clone(), values, errors: Vec::new() };
         reader.sharding();
         reader.batch();
@@ -94,7 +99,7 @@ impl Reader<'_> {
             self.read_or(&format!("zero_optimization.{section}.device"), flag, json!(default));
         }
         // 0 turns it off.
-        if let Some(size) = self.take("tensor_parallel.autotp_size").filter(|size| *size != 0) {
+        if let Some(size) = self.take("tensor_parallel.autotp_size").filter(|size| !is_unset(size)) {
             self.agree("tensor_parallel.autotp_size", key::parallelism_config_tp_size, &size);
         }
     }

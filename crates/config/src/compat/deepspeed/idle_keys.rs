@@ -83,6 +83,9 @@ const ZERO: &[&str] = &[
     "zero_hpz_partition_size",
 ];
 
+/// The sections of which one key does act.
+const PARTLY_READ: &[&str] = &["bf16", "bfloat16", "fp16", "offload_optimizer", "offload_param"];
+
 /// Switches that change the result, unless they have this value.
 const NEUTRAL: &[(&str, bool)] = &[
     ("optimizer.params.amsgrad", false),
@@ -93,13 +96,14 @@ const NEUTRAL: &[(&str, bool)] = &[
 ];
 
 /// Returns the name under which a note lists the key at `path`, or `None` if the key may change the result.
-pub(super) fn name(path: &str, value: &Value) -> Option<&'static str> {
+pub(super) fn name(path: &str, value: &Value) -> Option<String> {
     if let Some(&(key, _)) = NEUTRAL.iter().find(|&&(key, neutral)| key == path && *value == neutral) {
-        return Some(key);
+        return Some(key.into());
     }
     let (path, keys) = match path.strip_prefix("zero_optimization.") {
         Some(inner) => (inner.strip_prefix("stage3_").unwrap_or(inner), ZERO),
         None => (path, GENERAL),
     };
-    keys.iter().copied().find(|key| is_within(path, key))
+    let key = keys.iter().find(|key| is_within(path, key))?;
+    Some(if PARTLY_READ.contains(key) { format!("the rest of {key}") } else { (*key).into() })
 }

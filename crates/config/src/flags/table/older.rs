@@ -1,5 +1,7 @@
 //! Flags that public commands carry, though today's accelerate and TRL no longer take them or never did.
 
+use serde_json::{Map, Value};
+
 use super::trainer::{NO_LOADER, NO_PREDICTIONS, OWN_KERNELS};
 use crate::flags::declaration::{accepted, declare_flags, refused};
 use crate::flags::kind::INTEGER;
@@ -7,6 +9,7 @@ use crate::flags::kind::Kind::*;
 
 const LOSS_SCALING: &str = "It tunes fp16, whose place bf16 takes.";
 const OTHER_DEVICES: &str = "--device chooses what trains.";
+const OTHER_DATA: &str = "As in TRL's script, only --dataset_name or a datasets: list names the data.";
 const PLACEMENT: &str = "Each rank reads its own slice of the weights onto its own device.";
 
 declare_flags! {
@@ -32,6 +35,10 @@ declare_flags! {
     "Flags of scripts that extend TRL's, and keys of --model_init_kwargs" {
         use_flash_attention_2 = accepted(Bool, "false", "Attention is always exact and tiled.")
             .aliases(&["use_flash_attn"]);
+        tokenizer_name_or_path: Option<String> = accepted(Text, "",
+            "The tokenizer is always the model's own, so this must be the same as --model_name_or_path.").per_machine();
+        dataset_mixture: Option<Map<String, Value>> = accepted(Object, "", OTHER_DATA).aliases(&["dataset_mixer"]);
+        dataset_splits = accepted(List, "", OTHER_DATA);
         use_kernels = accepted(Bool, "false", OWN_KERNELS);
         experts_implementation = accepted(Text, "", OWN_KERNELS);
         device_map = accepted(Text, "", PLACEMENT);

@@ -75,7 +75,7 @@ declare_flags! {
 
     "Data" {
         dataset_name: Option<String> = honoured(Text, "", Data, "The data: a file, a folder, or a name on the Hub.")
-            .per_machine();
+            .aliases(&["dataset_id_or_path"]).per_machine();
         dataset_config: Option<String> = honoured(Text, "", Data, "The data set's configuration.")
             .aliases(&["dataset_config_name", "dataset_configs"]);
         dataset_train_split: String = honoured(Text, "train", Data, "The split to train on.")
@@ -373,7 +373,8 @@ declare_flags! {
             "The repository to upload to; the output folder's name if unset.").aliases(&["push_to_hub_model_id"]);
         push_to_hub_organization: Option<String> = honoured(Text, "", Unchecked,
             "The repository's owner, if --hub_model_id names none.");
-        hub_revision: Option<String> = honoured(Text, "", Unchecked, "The branch to upload to.");
+        hub_revision: Option<String> = honoured(Text, "", Unchecked, "The branch to upload to.")
+            .aliases(&["hub_model_revision"]);
         hub_private_repo: Option<bool> = honoured(Bool, "", Unchecked, "Make the repository private, if it is new.");
         hub_token: Option<Redacted> = honoured(Secret, "", Unchecked,
             "The token to upload with, in place of HF_TOKEN or the saved one.").aliases(&["push_to_hub_token"]);

@@ -65,7 +65,7 @@ fn auto_leaves_each_setting_to_its_flag() {
                  --per_device_train_batch_size 2 --gradient_accumulation_steps 5 --lr_scheduler_type cosine";
     let args = job(&automatic(), flags);
     assert_eq!(meaning(args.job.options), meaning(options(&format!("{flags} --fsdp_offload_params"))));
-    let idle = "no effect: fp16, offload_param, overlap_comm, prefetch_bucket_size, sub_group_size";
+    let idle = "no effect: the rest of fp16, the rest of offload_param, overlap_comm, prefetch_bucket_size, sub_group_size";
     assert!(args.notes.len() == 2 && args.notes[1].ends_with(idle), "{:?}", args.notes);
 }
 
@@ -201,6 +201,7 @@ fn contradictions_and_other_keys_are_refused_by_name() {
         ),
         (json!({"scheduler": {"type": "OneCycle"}}), "", "the choices are WarmupLR"),
         (many, "", "without it\n  and more"),
+        (json!({}), "", "holds no settings"),
         (json!([1]), "", "must hold"),
     ] {
         let error = with_file(file.to_string(), |path| error(&format!("--deepspeed {path} {flags}")));

@@ -17,6 +17,8 @@ fn refusals_give_the_flag_the_value_and_the_remedy() {
         ("--rdzv_endpoint host:port", "HOST or HOST:PORT"),
         ("--num_machines 2 --deepspeed_multinode_launcher pdsh", "Run the command on each"),
         ("--num_machines 2 --mpirun_hostfile hosts", "--mpirun_hostfile would start the other machines"),
+        ("--tokenizer_name_or_path other", "whose own tokenizer is always used"),
+        (r#"--dataset_name= --dataset_mixer {"a":1}"#, "list the data under datasets:"),
         ("--chat_template llama3", "takes Jinja"),
         ("--chat_template {{a}} --chat_template_path a.jinja", "leave one out"),
         ("--optim adafactor", "use --optim adamw_torch"),
@@ -113,6 +115,7 @@ fn a_request_that_is_not_met_gets_one_note_and_changes_nothing() {
         ("--no_average_tokens_across_devices", "mean over all targets"),
         ("--report_to mlflow swanlab", "nothing is reported to mlflow or swanlab"),
         ("--save_safetensors false", "no pytorch_model.bin"),
+        (r#"--dataset_mixer {"a":1}"#, "--dataset_mixture is not read"),
         ("--cache_dir here", "HF_HOME"),
         (
             "--bf16_full_eval --fp8_backend te --label_names labels",
