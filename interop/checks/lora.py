@@ -68,7 +68,7 @@ CASES: dict[str, tuple[str, dict[str, Any]]] = {family: (family, ALL) for family
     "dora": ("qwen2", ALL | DORA),
     "dora-transposed": ("gpt2", ALL | DORA),
     "dora-on-tables": ("mistral", ON_TABLES | DORA),
-    "dora-on-scaled-tables": ("gemma", dict(target_modules=["v_proj", "embed_tokens"]) | DORA),
+    "dora-on-scaled-tables": ("gemma", ON_TABLES | DORA),
     "patterns": (
         "qwen2",
         dict(

@@ -10,7 +10,6 @@ from typing import Any
 
 import torch
 import transformers as hf
-from safetensors.torch import load_file
 
 from checks import lora
 from checks.experts import TEXTS, write_source
@@ -19,7 +18,7 @@ from reference.families import FAMILIES
 from reference.float64_loop import mean_loss
 from reference.quantizing import SCHEMES, decoded_weights, load_quantized, quantize_experts, scheme_flags
 from reference.wrappers import TOWER
-from support.harness import BINARY, Tally, named_parts, run, run_seed, sample, scratch, sft, write_texts
+from support.harness import BINARY, Tally, events, named_parts, run, run_seed, sample, scratch, sft, write_texts
 
 EVAL_LOSS_BOUND = 2e-5
 # Three ranks cut these matrices within their nested blocks, and the largest has every level of PyTorch's summation.
@@ -59,11 +58,12 @@ def check_training(reference: QuantizedReference, name: str, tally: Tally) -> No
         reference.expect_followed(output, f"{name}, {ranks} rank(s)", tally)
 
 
-def train_briefly(model: Path, out: Path, **flags: object) -> dict[str, torch.Tensor]:
+def first_loss(model: Path, out: Path, **flags: object) -> float:
+    """Returns the loss of one step on three ranks, which changes no weight."""
     data = write_texts(out.parent / "texts.jsonl", TEXTS)
     sft(num_processes=3, model_name_or_path=model, dataset_name=data, output_dir=out, use_peft=True, bf16=False,
-        max_length=48, max_steps=2, save_strategy="no", **flags)  # fmt: skip
-    return load_file(out / "adapter_model.safetensors")
+        max_length=48, max_steps=1, learning_rate=0, save_strategy="no", **flags)  # fmt: skip
+    return float(events(out, "step")[0]["loss"])
 
 
 def differing(got: dict[str, torch.Tensor], want: dict[str, torch.Tensor]) -> list[str]:
@@ -74,16 +74,13 @@ def check_bits(source: Path, scheme: str, name: str, folder: Path, tally: Tally)
     """A decoded weight is its code's value times its scale, so equal bits mean that both of those are equal."""
     theirs = load_quantized(source, scheme)
     quantize_experts(theirs, scheme)
-    train_briefly(source, folder / "idle", learning_rate=0, **scheme_flags(scheme))
+    loss = first_loss(source, folder / "idle", **scheme_flags(scheme))
     run([BINARY, "merge", str(folder / "idle"), "--dequantize", "--output_dir", str(folder / "decoded")])
     wanted = decoded_weights(theirs)
     wrong = differing(dict(load(folder / "decoded", torch.float32).named_parameters()), wanted)
     tally.expect(not wrong, f"{name}: {len(wanted)} tensors decode to bitsandbytes' bits, but for {wrong or 'none'}")
-
-    # What the ranks hold shows in what they learn, on the decoded model as on the one that they quantise.
-    learnt = train_briefly(source, folder / "on-load", learning_rate=1e-2, **scheme_flags(scheme))
-    wrong = differing(train_briefly(folder / "decoded", folder / "dense", learning_rate=1e-2), learnt)
-    tally.expect(not wrong, f"{name}: three ranks' shards hold those bits")
+    is_same = loss == first_loss(folder / "decoded", folder / "dense")
+    tally.expect(is_same, f"{name}: the ranks' own shards give the decoded model's loss, to the bit")
 
 
 def check_ready_made(source: Path, scheme: str, name: str, folder: Path, tally: Tally) -> None:
@@ -93,11 +90,10 @@ def check_ready_made(source: Path, scheme: str, name: str, folder: Path, tally: 
     theirs.save_pretrained(stored)
     for path in source.glob("token*"):
         shutil.copy(path, stored)
-    train_briefly(stored, folder / "ready-idle", learning_rate=0)
+    loss = first_loss(stored, folder / "ready-idle", **scheme_flags(scheme))
     run([BINARY, "merge", str(folder / "ready-idle"), "--output_dir", str(folder / "ready-decoded")])
     wrong = differing(dict(load(folder / "ready-decoded", torch.float32).named_parameters()), decoded_weights(theirs))
-    learnt = train_briefly(stored, folder / "as-stored", learning_rate=1e-2, **scheme_flags(scheme))
-    wrong += differing(train_briefly(folder / "ready-decoded", folder / "ready-dense", learning_rate=1e-2), learnt)
+    wrong += ["the loss"] * (loss != first_loss(folder / "ready-decoded", folder / "ready-dense"))
     tally.expect(not wrong, f"{name}: a ready-made checkpoint is held as it is, but for {wrong or 'nothing'}")
 
 

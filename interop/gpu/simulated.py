@@ -297,6 +297,18 @@ def qlora(suite: Suite) -> None:
         reference.expect_followed(ended.output, f"QLoRA over {scheme} on {ranks}", suite.tally)
 
 
+def offloading(suite: Suite) -> None:
+    """Frozen weights in host memory train as those on the GPU do. The least memory that fits puts them there."""
+    for ranks in (1, 2):
+        flags = {"use_peft": True, "load_in_4bit": True, "fsdp_offload_params": True, "max_steps": 2, "max_length": 12}
+        flags |= {"activation_checkpointing": True, "micro_batch_tokens": 12}
+        roomy = GpuRun("llama", ranks=ranks, flags=flags)
+        tight = replace(roomy, flags=flags | {"max_memory": int((suite.plan(roomy)["memory"]["total"] - 9000) / 0.9)})
+        ended = suite.train(tight)
+        holds = "units lie in host memory" in ended.printed and numbers(ended) == numbers(suite.train(roomy))
+        suite.tally.expect(holds, f"{tight} offloads frozen weights, and logs the same numbers")
+
+
 def methods(suite: Suite) -> None:
     """The other formats, adapters, losses and optimizers give on two GPUs what they give on the CPU."""
     lora: dict[str, object] = {"use_peft": True, "lora_target_modules": "all-linear"}
@@ -430,7 +442,7 @@ def failures(suite: Suite) -> None:
 
 PARTS = {
     part.__name__: part
-    for part in (kernels, parity, settings, resident, dropout, features, qlora, methods, counts, plans, sabotage, failures)
+    for part in (kernels, parity, settings, resident, dropout, features, qlora, offloading, methods, counts, plans, sabotage, failures)
 }
 QUICK_PARTS = ["kernels", "parity", "resident", "qlora", "methods", "counts", "sabotage", "failures"]
 

@@ -11,6 +11,8 @@ from transformers.pytorch_utils import Conv1D
 from reference.loading import from_pretrained
 
 SCHEMES = ["nf4", "nf4-nested", "fp4", "fp4-nested", "int8"]
+# bitsandbytes would compile its decoder anew for each odd shape.
+torch.compiler.set_stance("force_eager")
 
 
 def scheme_flags(scheme: str) -> dict[str, object]:

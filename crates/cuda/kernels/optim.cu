@@ -47,11 +47,10 @@ struct Moment {
     }
 
     INLINE void round(const float *midpoints, float least_scale) {
-        float most = 0.f, least = 0.f;
-        EACH(i, LEN) most = fmaxf(most, values[i]), least = fminf(least, values[i]);
-        most = warp_reduce<Max>(most), least = -warp_reduce<Max>(-least);
-        float scale = most >= -least ? most : least;
-        if (fabsf(scale) < least_scale) scale = 0.f;
+        float scale = 0.f;
+        EACH(i, LEN) scale = fmaxf(scale, fabsf(values[i]));
+        scale = warp_reduce<Max>(scale);
+        if (scale < least_scale) scale = 0.f;
         float inverse = scale == 0.f ? 0.f : 1.f / scale;
         u32 words[WORDS] = {};
         EACH(i, LEN) {

@@ -140,6 +140,10 @@ impl Backend for Gpu {
         }
     }
 
+    fn allocate_offloaded(&self, len: usize, dtype: Dtype) -> Result<Tensor> {
+        self.memory.allocate_pinned(len, dtype)
+    }
+
     fn peak_bytes(&self) -> usize {
         self.memory.arena.peak_bytes()
     }

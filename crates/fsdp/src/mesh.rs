@@ -13,4 +13,7 @@ pub struct Mesh {
     /// This many units, from the last, stay gathered for good. They are all-gathered only after their weights change:
     /// once a step, and if they are frozen once a run.
     pub resident_units: usize,
+    /// This many units, from the first, have their frozen shards in host memory beside a GPU, unless they stay gathered.
+    /// An all-gather reads them there. With one shard there is none, so only tables that are looked up go there.
+    pub offloaded_units: usize,
 }

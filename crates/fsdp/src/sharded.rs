@@ -17,6 +17,8 @@ use crate::optim::OptimizerState;
 pub struct StateBytes {
     /// The weights that are all-gathered.
     pub compute_weights: usize,
+    /// More of those, which lie in host memory beside a GPU.
+    pub offloaded_weights: usize,
     /// The fp32 master weights, where they are not the same tensors.
     pub master_weights: usize,
     pub gradients: usize,
@@ -35,6 +37,7 @@ pub struct ShardedParams {
 pub(crate) struct Shard {
     /// The weights that are all-gathered, in their storage format. In fp32 these are the master weights themselves.
     pub(crate) compute: Tensor,
+    is_offloaded: bool,
     pub(crate) resident: Option<Resident>,
     /// A frozen shard has none.
     pub(crate) training: Option<TrainingState>,
@@ -72,14 +75,18 @@ impl ShardedParams {
         assert_eq!(layout.shards, mesh.shards.size());
         let shard = |flat: &FlatParam| {
             let (len, dtype) = (flat.storage.stored_len(flat.shard_len), flat.storage.dtype(compute));
-            let (compute, resident) = if layout.shards > 1 && flat.unit + mesh.resident_units >= layout.units
-            {
+            let is_resident = layout.shards > 1 && flat.unit + mesh.resident_units >= layout.units;
+            let can_be_offloaded = !flat.trainable && (layout.shards > 1 || !flat.is_read_in_backward());
+            let is_offloaded = flat.unit < mesh.offloaded_units && can_be_offloaded && !is_resident;
+            let (compute, resident) = if is_resident {
                 let (whole, rank) =
                     (mesh.shards.allocate_shard(layout.shards * len, dtype)?, mesh.shards.rank());
                 (
                     whole.col_range(rank * len..(rank + 1) * len),
                     Some(Resident { whole, is_current: Cell::new(false) }),
                 )
+            } else if is_offloaded {
+                (device.allocate_offloaded(len, dtype)?, None)
             } else {
                 (mesh.shards.allocate_shard(len, dtype)?, None)
             };
@@ -93,7 +100,7 @@ impl ShardedParams {
             } else {
                 None
             };
-            Ok(Shard { compute, resident, training })
+            Ok(Shard { compute, is_offloaded, resident, training })
         };
         let shards = layout.flats.iter().map(shard).collect::<Result<_>>()?;
         Ok(Self { device, mesh, layout, optimizer_states, shards })
@@ -102,7 +109,9 @@ impl ShardedParams {
     pub fn bytes(&self) -> StateBytes {
         let mut sum = StateBytes::default();
         for shard in &self.shards {
-            sum.compute_weights += shard.compute.bytes();
+            let weights =
+                if shard.is_offloaded { &mut sum.offloaded_weights } else { &mut sum.compute_weights };
+            *weights += shard.compute.bytes();
             let Some(TrainingState { master, gradient, segments }) = &shard.training else { continue };
             if shard.compute_copy().is_some() {
                 sum.master_weights += master.bytes();

@@ -159,7 +159,8 @@ impl Case {
         let mesh = Mesh {
             shards: recorder.clone(),
             replicas: recorder.clone(),
-            resident_units: self.resident_units,
+            resident_units: self,
+            offloaded_units: 0.resident_units,
             reshard_after_forward: self.reshard_after_forward,
         };
         ShardedParams::new(device, mesh, layout, Dtype::Bf16, OPTIMIZER.states()).unwrap()
@@ -241,6 +242,7 @@ fn no_rank_holds_more_than_an_eighth_of_a_large_tables_fp32_gradient() {
             replicas: Rc::new(SingleRank(device.clone())),
             reshard_after_forward: true,
             resident_units: 0,
+            offloaded_units: 0,
         };
         let params =
             ShardedParams::new(device, mesh, Layout::new(&[info], 1, shards, usize::MAX), Dtype::F32, &[])

@@ -61,7 +61,7 @@ impl Generate {
         self.sampler.check()?;
         let mut source = Source::find(self)?;
         let scheme = self.quantization.scheme(source.adapter.as_ref())?;
-        quantization::choose(&mut source.decoder, &source.base, scheme)?;
+        quantization::choose(&mut source.decoder, &source.base, scheme);
         let tokenizer = source.tokenizer()?;
         let model = &source.decoder.spec;
         let was_trained_raw = source.adapter.as_ref().unwrap_or(&source.base).takes_raw_prompts();

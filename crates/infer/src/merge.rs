@@ -87,7 +87,7 @@ impl Merge {
                  --base_quantization, or leave out --dequantize",
                 adapter.name()
             );
-            quantization::choose(&mut decoder, &base, scheme)?;
+            quantization::choose(&mut decoder, &base, scheme);
         }
         let weights = InitialWeights::open(&base, Some(adapter), &decoder, 0)?;
         let recorded = weights.recorded_base().filter(|_| !self.allow_different_base);

@@ -50,6 +50,11 @@ pub trait Backend {
         self.allocate(1, len, dtype)
     }
 
+    /// Returns a vector that a GPU reads across the bus, from the host's memory.
+    fn allocate_offloaded(&self, len: usize, dtype: Dtype) -> Result<Tensor> {
+        self.allocate(1, len, dtype)
+    }
+
     /// Allocates a tensor with the shape of `other`.
     fn allocate_like(&self, other: &Tensor, dtype: Dtype) -> Result<Tensor> {
         self.allocate(other.rows(), other.cols(), dtype)

@@ -53,7 +53,7 @@ fn a_format_yields_to_shorter_super_blocks_where_matrices_are_short() {
 }
 
 proptest! {
-    #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), cases: 64, ..ProptestConfig::default() })]
+    #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..ProptestConfig::default() })]
 
     #[test]
     fn any_range_decodes_to_its_codes_times_their_scales(

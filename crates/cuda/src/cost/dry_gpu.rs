@@ -66,6 +66,12 @@ impl DryGpu {
         self.cost.take()
     }
 
+    /// Counts what all-gathers fetch of offloaded weights. None of that time is taken to be hidden.
+    pub fn read_from_host(&self, bytes: usize) {
+        self.cost.borrow_mut().seconds.communication +=
+            (self.repeats.get() * bytes) as f64 / HOST_BYTES_PER_SECOND;
+    }
+
     /// Runs `work` once, and counts it `repeats` times. It must wait for every collective that it starts.
     pub fn repeated<T>(&self, repeats: usize, work: impl FnOnce() -> T) -> T {
         let outer = self.repeats.replace(self.repeats.get() * repeats);
@@ -128,6 +134,10 @@ impl Backend for DryGpu {
 
     fn allocate(&self, rows: usize, cols: usize, dtype: Dtype) -> Result<Tensor> {
         self.memory.allocate(rows, cols, dtype)
+    }
+
+    fn allocate_offloaded(&self, len: usize, dtype: Dtype) -> Result<Tensor> {
+        Dry::default().allocate(1, len, dtype)
     }
 
     fn peak_bytes(&self) -> usize {

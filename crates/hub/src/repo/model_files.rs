@@ -189,11 +189,6 @@ impl ModelFiles {
         if own.is_null() { &self.text_config()[QUANTIZATION_CONFIG] } else { own }
     }
 
-    /// Whether they were found with [`Need::Weights`].
-    pub fn has_weights(&self) -> bool {
-        !self.weights.is_empty()
-    }
-
     pub fn is_adapter(&self) -> bool {
         self.is_adapter
     }

@@ -30,8 +30,8 @@ fn any_parameters_of_any_family_can_be_frozen() {
             let found = Run::new(&decoder, &device).gradients(&weights, f32::NAN, false);
             assert_eq!(found.len(), chosen.len());
             for ((_, found), index) in found.iter().zip(chosen) {
-                kernels::conformance::ensure_close(found, &expected[index].1, 1e-3)
-                    .unwrap_or_else(|error| panic!("{}: {error}", names[index]));
+                let is_close = found.iter().zip(&expected[index].1).all(|(a, b)| (a - b).abs() < 1e-5);
+                assert!(is_close, "{} depends on what is frozen", names[index]);
             }
         }
     }

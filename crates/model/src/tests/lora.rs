@@ -133,7 +133,7 @@ fn adapters_that_cannot_be_trained_are_refused_by_name() {
         (json!({"r": 0}), "rank is 0"),
         (json!({"rank_pattern": {"v_proj": 1 << 20}}), "rank is 1048576"),
         (json!({"lora_alpha": 0}), "`lora_alpha`"),
-        (json!({"use_dora": true}), "`use_dora`"),
+        (json!({"use_qalora": true}), "`use_qalora`"),
         (json!({"lora_bias": true}), "`lora_bias`"),
         (json!({"a_future_variant": {"on": 1}}), "`a_future_variant`"),
         (json!({"bias": "all"}), "`bias`"),

@@ -182,3 +182,10 @@ fn wandb_goes_through_the_same_proxy_and_plain_http_needs_no_certificates() {
     command.env("all_proxy", &proxy.endpoint).env("no_proxy", "127.0.0.1/32").succeeds();
     assert_eq!(proxy.requests("")[0].path, "http://127.0.0.2:9/graphql");
 }
+
+#[test]
+fn an_adapter_records_the_revision_of_its_base() {
+    let (sandbox, hub) = (Sandbox::new(), hub());
+    sft(&sandbox, &hub).words("--use_peft --model_revision main").succeeds();
+    assert_eq!(sandbox.json("out/adapter_config.json")["revision"], "main");
+}

@@ -128,7 +128,7 @@ fn mistakes_are_refused_and_lose_nothing() {
     let sandbox = Sandbox::new();
     let job = |flags: &str| sandbox.sft("llama", "--max_steps 1 --output_dir next").words(flags);
     job("--use_peft --output_dir out --model_revision main").succeeds();
-    assert_eq!(sandbox.json("out/adapter_config.json")["revision"], "main");
+    assert!(sandbox.json("out/adapter_config.json")["revision"].is_null(), "a folder has no revision");
     let trained = adapter(&sandbox, "out");
     for (flags, message) in [
         ("--use_peft --lora_target_modules q_proj fc1", "fc1 matches no layer"),

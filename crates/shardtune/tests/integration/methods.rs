@@ -26,7 +26,7 @@ fn eight_bit_moments_resume_to_the_same_bits_and_on_other_ranks() {
     job(&format!("{ON_THREE} {RESUME} --output_dir again"));
     sandbox.assert_same_result("out", "again");
     job(&format!("{RESUME} --output_dir one"));
-    assert_close(&sandbox.logged("one", "loss"), &sandbox.logged("out", "loss"));
+    assert_close(&sandbox.logged("one", "loss"), &sandbox.logged("out", "loss")[2..]);
 
     // Each block of a large linear layer has its own 256 values at most, wherever the ranks' shards have cut it.
     let moments =

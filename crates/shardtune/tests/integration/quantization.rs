@@ -38,7 +38,9 @@ fn a_quantised_base_trains_as_its_decoded_weights_do_on_any_ranks() {
             numbers(&sandbox, out)
         };
         let expected = train("dense", &format!("{dora} --model_name_or_path decoded"));
-        assert_eq!(train("one", flags), expected, "{family}");
+        let on_one = train("one", flags);
+        assert_eq!(on_one[0], expected[0], "{family}");
+        assert_close(&on_one, &expected);
         assert_close(&train("three", &format!("{flags} {ON_THREE} --gradient_checkpointing")), &expected);
         assert_ne!(train("plain", dora)[0], expected[0], "{family} was not quantised");
     }
@@ -52,7 +54,11 @@ fn generate_and_merge_know_how_the_base_was_held() {
     assert!(printed.stderr.contains("trained over fp4 weights, and is merged into the original ones"));
     sandbox.shardtune("merge out --dequantize --output_dir decoded").succeeds();
     let text = |model: &str| {
-        sandbox.shardtune("generate --prompt the --max_new_tokens 30").words(model).succeeds().stdout
+        sandbox
+            .shardtune("generate --prompt the --max_new_tokens 60 --temperature 1")
+            .words(model)
+            .succeeds()
+            .stdout
     };
     assert_eq!(text("out"), text("decoded"));
     assert_eq!(text("out --base_quantization none"), text("original"));

@@ -97,6 +97,7 @@ impl Devices {
         peers: &Peers,
         shards: usize,
         resident_units: usize,
+        offloaded_units: usize,
     ) -> Result<Mesh> {
         let [shards, replicas] = RankGroups::mesh(peers.machines(), shards);
         Ok(Mesh {
@@ -104,6 +105,7 @@ impl Devices {
             replicas: self.group(options, peers, &replicas)?,
             reshard_after_forward: options.strategy.reshards_after_forward(),
             resident_units,
+            offloaded_units,
         })
     }
 

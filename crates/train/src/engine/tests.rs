@@ -70,8 +70,13 @@ fn an_objective_that_reads_log_probs_gets_the_gradient_of_its_loss() {
     let decoder = Decoder::new(ModelSpec::from_config(&config).unwrap());
     let device = Rc::new(Cpu::new(Isa::choose().unwrap(), 1).unwrap());
     let group = Rc::new(SingleRank(device.clone()));
-    let mesh =
-        Mesh { shards: group.clone(), replicas: group, reshard_after_forward: true, resident_units: 0 };
+    let mesh = Mesh {
+        shards: group.clone(),
+        replicas: group,
+        reshard_after_forward: true,
+        resident_units: 0,
+        offloaded_units: 0,
+    };
     let optimizer = fsdp::AdamW { beta1: 0.9, beta2: 0.9, epsilon: 1.0, weight_decay: 0.0, is_8bit: false };
     let model = ShardedModel {
         decoder: &decoder,

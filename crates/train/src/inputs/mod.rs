@@ -85,7 +85,7 @@ impl Inputs {
                 &mut decoder,
                 &self.files,
                 options.model.quantization.map(quantization::scheme),
-            )?;
+            );
         }
         Ok(decoder)
     }

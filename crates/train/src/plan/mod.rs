@@ -80,6 +80,7 @@ impl Plan {
             hybrid_shards: options.shards(ranks, local_ranks),
             capacity,
             offload: options.offload,
+            offloaded_units: 0,
             train: tokens(&inputs.train.statistics, steps.rows_per_step),
             eval: inputs.eval.as_ref().map(|eval| tokens(&eval.statistics, usize::MAX)),
             typical: TypicalStep::new(&inputs.train.statistics, steps.rows_per_step, ranks, needs),
@@ -88,6 +89,7 @@ impl Plan {
             max_resident_units: options.max_resident_units,
         };
         let (layout, fit) = (workload.layout(), workload.fit()?);
+        let workload = Workload { offloaded_units: fit.offloaded_units, ..workload };
         let estimate =
             if capacity.hardware.card().is_some() { workload.estimate(fit.choices)? } else { None };
         let expected_sequences = workload.expected_sequences(fit.choices);
@@ -151,8 +153,11 @@ impl Plan {
     pub(crate) fn summary(&self, options: &Options, inputs: &Inputs, device: String) -> report::PlanSummary {
         let (parameters, data) = (&self.decoder.parameters, &inputs.train.statistics);
         let count = |parameter: &Parameter| parameter.elements() as u64;
-        let Fit { choices: Choices { micro_batch_tokens, recomputed_blocks, resident_units, .. }, usage } =
-            self.fit;
+        let Fit {
+            choices: Choices { micro_batch_tokens, recomputed_blocks, resident_units, .. },
+            offloaded_units,
+            usage,
+        } = self.fit;
         let recomputed = match recomputed_blocks {
             0 => String::new(),
             blocks => format!(", {blocks} of {} blocks recomputed", self.decoder.num_blocks()),
@@ -166,6 +171,13 @@ impl Plan {
         if resident_units > 0 {
             let text = format!("{resident_units} of {} units stay gathered", self.decoder.units());
             details.push(("sharding".to_owned(), text));
+        }
+        if offloaded_units > 0 {
+            let text = format!(
+                "the frozen weights of {offloaded_units} of {} units lie in host memory",
+                self.decoder.units()
+            );
+            details.push(("offloading".to_owned(), text));
         }
         if shards > 1 && replicas > 1 {
             details.push(("groups".to_owned(), format!("{replicas} replicas of {shards} shards")));

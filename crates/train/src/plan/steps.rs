@@ -33,7 +33,7 @@ impl Steps {
     pub(crate) fn new(rows: usize, ranks: usize, batch: Batch, length: Length) -> Result<Self> {
         ensure!(
             ranks.is_multiple_of(batch.ranks_per_batch),
-            "context or sequence parallelism has groups of {} ranks, but the job has {ranks}; \
+            "context, sequence or tensor parallelism has groups of {} ranks, but the job has {ranks}; \
              make --num_processes a multiple of that size",
             batch.ranks_per_batch
         );

@@ -96,8 +96,8 @@ impl Recipe {
         ensure!(
             self.rows_per_step == saved.rows_per_step,
             "the global batch has changed from {} rows to {}: it is --num_processes times \
-             --per_device_train_batch_size times --gradient_accumulation_steps, over any size of context or \
-             sequence parallelism",
+             --per_device_train_batch_size times --gradient_accumulation_steps, over any size of context, \
+             sequence or tensor parallelism",
             saved.rows_per_step,
             self.rows_per_step
         );

@@ -80,7 +80,13 @@ fn set_up_and_train(
     let devices = Devices::open(options, peers, gpu_info)?;
     let (world, device) = (&*devices.world, &devices.device);
     let plan = Plan::new(options, &inputs, (identity.world_size, identity.local_size), devices.capacity)?;
-    let mesh = devices.mesh(options, peers, plan.layout.shards, plan.fit.choices.resident_units)?;
+    let mesh = devices.mesh(
+        options,
+        peers,
+        plan.layout.shards,
+        plan.fit.choices.resident_units,
+        plan.fit.offloaded_units,
+    )?;
     let weights = InitialWeights::open(&inputs.files, inputs.adapter.as_ref(), &plan.decoder, options.seed)?;
     let base_checks = BaseChecks { options, inputs: &inputs, plan: &plan, weights: &weights, world };
     let Steps { rows_per_step, rows_per_epoch, .. } = plan.steps;

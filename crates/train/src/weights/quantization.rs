@@ -55,12 +55,12 @@ pub(crate) fn flags(scheme: Option<Scheme>) -> String {
 
 /// Sets the storage of the decoder's frozen linear layers and experts. One that `files` have quantised stays so, unless
 /// `asked` takes fewer bits.
-pub fn choose(decoder: &mut Decoder, files: &ModelFiles, asked: Option<Scheme>) -> Result<()> {
+pub fn choose(decoder: &mut Decoder, files: &ModelFiles, asked: Option<Scheme>) {
     let config = files.quantization_config();
     // A ready-made model leaves some layers dense on purpose, and transformers keeps them so.
     let asked =
         asked.filter(|asked| bitsandbytes_scheme(config).is_none_or(|stored| asked.bits() < stored.bits()));
-    let stored = stored_formats(decoder, files)?;
+    let stored = stored_formats(decoder, files);
     for parameter in decoder.parameters.iter_mut().filter(|parameter| parameter.is_quantizable()) {
         let format = stored.get(&parameter.name).copied();
         match asked.filter(|asked| format.is_none_or(|format| asked.bits() < format.codebook.bits())) {
@@ -68,7 +68,6 @@ pub fn choose(decoder: &mut Decoder, files: &ModelFiles, asked: Option<Scheme>) 
             None => parameter.storage = format.map_or(Storage::Dense, |format| storage(parameter, format)),
         }
     }
-    Ok(())
 }
 
 pub(crate) fn quantize_on_load(parameter: &mut Parameter, scheme: Scheme) {
@@ -86,17 +85,19 @@ fn storage(parameter: &Parameter, format: Format) -> Storage {
     format.filter(|format| format.is_in_words()).map_or(Storage::Dense, Storage::Quantized)
 }
 
-/// Returns the formats of the files' quantised tensors, by parameter. A plan that has no weights goes by the config.
-fn stored_formats(decoder: &Decoder, files: &ModelFiles) -> Result<HashMap<String, Format>> {
+/// Returns the formats of the files' quantised tensors, by parameter. A plan needs no weights, and without them it goes
+/// by the config. Loading then says what is wrong with them.
+fn stored_formats(decoder: &Decoder, files: &ModelFiles) -> HashMap<String, Format> {
     let config = files.quantization_config();
-    if config.is_null() || !files.has_weights() {
+    let Some(Ok(StoredModel { weights, base, names, .. })) =
+        config.is_object().then(|| StoredModel::open(files))
+    else {
         let declared = |p: &Parameter| Some((p.name.clone(), declared_format(decoder, p, config)?));
-        return Ok(decoder.parameters.iter().filter(|p| p.is_quantizable()).filter_map(declared).collect());
-    }
-    let StoredModel { weights, base, names, .. } = StoredModel::open(files)?;
+        return decoder.parameters.iter().filter(|p| p.is_quantizable()).filter_map(declared).collect();
+    };
     let stored =
         |(p, name): (&Parameter, &String)| Some((p.name.clone(), weights.format(name, p.fan_in_fan_out)?));
-    Ok(base.parameters.iter().zip(&names).filter_map(stored).collect())
+    base.parameters.iter().zip(&names).filter_map(stored).collect()
 }
 
 fn declared_format(decoder: &Decoder, parameter: &Parameter, config: &Value) -> Option<Format> {

@@ -169,7 +169,7 @@ declare_flags! {
         warmup_steps: f64 = honoured(Steps, "0", Hyperparameter, "Steps of warmup; below 1, a share of the run.");
         warmup_ratio: f64 = honoured(Number, "0", Hyperparameter,
             "Warmup as a share of the run, if --warmup_steps is 0.");
-        optim: OptimizerName = honoured(OPTIMIZERS, "adamw_torch_fused", Unchecked,
+        optim: OptimizerName = honoured(OPTIMIZERS, "adamw_torch_fused", Hyperparameter,
             "AdamW, with 8-bit moments under the names that end in 8bit or 4bit, and fp32 ones otherwise. Nothing is paged.")
             .remedy(ONLY_ADAMW);
         adam_beta1: f64 = honoured(Fraction, "0.9", Hyperparameter, "The decay of AdamW's first moment.");

@@ -43,6 +43,7 @@ impl Workload<'_> {
             replicas: group(self.ranks / self.shards(), self.ranks),
             reshard_after_forward: self.strategy.reshards_after_forward(),
             resident_units: choices.resident_units,
+            offloaded_units: self.offloaded_units,
         };
         let states = self.optimizer.states();
         let model = ShardedModel {

@@ -32,7 +32,10 @@ impl Workload<'_> {
         let has_aux_loss = self.decoder.spec.has_aux_loss();
         let read =
             |stats: Option<&Tensor>| stats.map_or(Ok(()), |stats| rank.model.device.download(stats, &mut []));
+        // A lookup on one GPU reads only its own rows, but an all-gather reads whole shards, in each direction.
+        let fetched = if self.shards() > 1 { 2 * rank.model.params.bytes().offloaded_weights } else { 0 };
         let run = |purpose| {
+            gpu.read_from_host(fetched);
             let batch = rank.model.upload(&micro_batch)?;
             let forward = rank.model.forward(&batch, purpose)?;
             let router_stats = forward.router_stats();

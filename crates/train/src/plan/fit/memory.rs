@@ -57,7 +57,8 @@ impl Workload<'_> {
             gathered_units: rank.comm_memory.peak_bytes() - state.compute_weights,
             activations: training.activations,
             workspace: peak - training.activations + tables + self.bytes_outside_allocator(),
-            offloaded: if offloads { state.master_weights + state.optimizer_states } else { 0 },
+            offloaded: state.offloaded_weights
+                + if offloads { state.master_weights + state.optimizer_states } else { 0 },
         })
     }
 

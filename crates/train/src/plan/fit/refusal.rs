@@ -7,7 +7,7 @@ use model::{Decoder, LoraSource};
 use quant::{Codebook, Scheme};
 
 use super::workload::binary_search;
-use super::{Choices, TokenBounds, Usage, Workload};
+use super::{TokenBounds, Usage, Workload};
 use crate::distributed::capacity::{Capacity, Hardware, USABLE_FRACTION, size};
 use crate::weights::quantization;
 
@@ -18,8 +18,7 @@ const MIN_LENGTH: usize = 16;
 
 impl Workload<'_> {
     fn least_usage(&self) -> Result<Usage> {
-        let (budgets, blocks) = self.open_ranges();
-        self.usage(Choices::lean(*budgets.start(), *blocks.end()))
+        Self { offloaded_units: self.most_offloaded_units(), ..*self }.usage(self.leanest())
     }
 
     fn can_fit(&self) -> Result<bool> {

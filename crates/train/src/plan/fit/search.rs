@@ -12,6 +12,7 @@ use super::{Choices, Usage, Workload};
 pub(crate) struct Fit {
     #[serde(flatten)]
     pub(crate) choices: Choices,
+    pub(crate) offloaded_units: usize,
     /// The memory that each rank needs.
     pub(crate) usage: Usage,
 }
@@ -23,14 +24,27 @@ const WORTHWHILE: f64 = 0.998;
 type Setter = fn(&mut Choices, usize);
 
 impl Workload<'_> {
+    /// Frozen weights are offloaded only if nothing else fits, and no more of them than that takes.
     pub(crate) fn fit(&self) -> Result<Fit> {
+        let offloading = |offloaded_units| Self { offloaded_units, ..*self };
+        let least =
+            binary_search(0..=self.most_offloaded_units(), |units| offloading(units).fits(self.leanest()))?;
+        offloading(least.unwrap_or(0)).fit_on_device()
+    }
+
+    pub(super) fn leanest(&self) -> Choices {
+        let (budgets, blocks) = self.open_ranges();
+        Choices::lean(*budgets.start(), *blocks.end())
+    }
+
+    fn fit_on_device(&self) -> Result<Fit> {
         let (budgets, _) = self.open_ranges();
         let Some(smallest) = self.least_recomputed(Choices::lean(*budgets.start(), 0))? else {
             bail!(self.refusal()?);
         };
         let choices =
             if self.capacity.hardware.is_gpu() { self.fastest(smallest)? } else { self.widest(smallest)? };
-        Ok(Fit { choices, usage: self.usage(choices)? })
+        Ok(Fit { choices, offloaded_units: self.offloaded_units, usage: self.usage(choices)? })
     }
 
     /// Returns `choices` with as few recomputed blocks as it takes to fit, if any number does.

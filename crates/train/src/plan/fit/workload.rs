@@ -8,7 +8,7 @@ use cuda::ExpectedSequences;
 use data::{Bucket, Statistics};
 use fsdp::{Layout, Optimizer};
 use kernels::Dtype;
-use model::{Decoder, Recomputation};
+use model::{Adapter, Decoder, Recomputation};
 use serde::Serialize;
 
 use crate::distributed::capacity::Capacity;
@@ -37,6 +37,8 @@ pub(crate) struct Workload<'a> {
     pub(crate) capacity: Capacity,
     /// Whether the master weights and the optimizer's states lie in host memory, beside a GPU.
     pub(crate) offload: bool,
+    /// The number of units, counted from the first, whose frozen weights lie there. [`Self::fit`] chooses it.
+    pub(crate) offloaded_units: usize,
     pub(crate) train: TokenBounds,
     pub(crate) eval: Option<TokenBounds>,
     pub(crate) typical: TypicalStep,
@@ -180,6 +182,19 @@ impl Workload<'_> {
             None => 0..=blocks,
         };
         (budgets, blocks)
+    }
+
+    /// The embedding is cheap to offload, so it needs no flag. DoRA, though, multiplies by all of it.
+    pub(super) fn most_offloaded_units(&self) -> usize {
+        let Self { decoder, capacity, .. } = self;
+        let is_multiplied =
+            |adapter: &Adapter| adapter.dora.is_some() && decoder.parameters[adapter.weight].unit == 0;
+        match self.shards() {
+            _ if !capacity.hardware.is_gpu() || !decoder.has_frozen() => 0,
+            1 => usize::from(!decoder.adapters.iter().any(is_multiplied)),
+            _ if self.offload => decoder.units(),
+            _ => 1,
+        }
     }
 
     /// Returns the micro-batches into which a typical step falls.

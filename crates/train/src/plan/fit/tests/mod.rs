@@ -40,6 +40,7 @@ fn workload(decoder: &Decoder, ranks: usize, bytes: usize) -> Workload<'_> {
         hybrid_shards: ranks,
         capacity: Capacity { bytes, max_useful_tokens: 16384, hardware: gpus("h100") },
         offload: false,
+        offloaded_units: 0,
         train: TokenBounds { longest: 4096, per_step: 8 * 4096, uniform: false },
         eval: None,
         typical: TypicalStep { tokens: 8 * 4096, sequences: 8, length: 4096, target_share: 1.0 },
@@ -142,6 +143,36 @@ fn four_bits_are_offered_where_they_would_do_and_never_chosen() {
     let weights = lora.parameters.iter_mut().filter(|parameter| parameter.is_quantizable());
     weights.for_each(|parameter| quantize_on_load(parameter, quant::Scheme::ALL[0]));
     assert_eq!(workload(&lora, 1, 12 * GB).fit().unwrap().usage.weights / (GB / 10), 41);
+}
+
+#[test]
+fn qlora_fits_14b_on_16_gb_and_with_offloading_70b_on_two_of_24() {
+    let fit = |sizes: serde_json::Value, ranks, bytes, offload| {
+        let spec = ModelSpec::from_config(&sizes).unwrap();
+        let all_linear = json!({"r": 16, "lora_dropout": 0.05, "target_modules": "all-linear"});
+        let mut decoder = Decoder::with_lora(spec, &all_linear, LoraSource::Flags).unwrap();
+        decoder.grow_logit_chunks(bytes / 128);
+        let weights = decoder.parameters.iter_mut().filter(|parameter| parameter.is_quantizable());
+        weights.for_each(|parameter| quantize_on_load(parameter, quant::Scheme::ALL[0]));
+        let train = TokenBounds { longest: 1024, per_step: 1024, uniform: true };
+        let typical = TypicalStep { tokens: 1024, sequences: 1, length: 1024, target_share: 1.0 };
+        Workload { train, typical, offload, ..workload(&decoder, ranks, bytes) }.fit()
+    };
+    let qwen = json!({
+        "model_type": "qwen3", "vocab_size": 151936, "hidden_size": 5120, "intermediate_size": 17408,
+        "num_hidden_layers": 40, "num_attention_heads": 40, "num_key_value_heads": 8, "head_dim": 128,
+    });
+    let offloaded =
+        [16, 24].map(|gigabytes| fit(qwen.clone(), 1, gigabytes * GB, false).unwrap().usage.offloaded);
+    assert_eq!(offloaded, [2 * 151936 * 5120, 0]);
+
+    let llama = json!({
+        "model_type": "llama", "vocab_size": 128256, "hidden_size": 8192, "intermediate_size": 28672,
+        "num_hidden_layers": 80, "num_attention_heads": 64, "num_key_value_heads": 8,
+    });
+    let refusal = fit(llama.clone(), 2, 24 * GB, false).unwrap_err().to_string();
+    assert!(refusal.contains("--fsdp_offload_params true"), "{refusal}");
+    assert!((2..60).contains(&fit(llama, 2, 24 * GB, true).unwrap().offloaded_units));
 }
 
 #[test]
