@@ -159,8 +159,8 @@ impl Case {
         let mesh = Mesh {
             shards: recorder.clone(),
             replicas: recorder.clone(),
-            resident_units: self,
-            offloaded_units: 0.resident_units,
+            resident_units: self.resident_units,
+            offloaded_units: 0,
             reshard_after_forward: self.reshard_after_forward,
         };
         ShardedParams::new(device, mesh, layout, Dtype::Bf16, OPTIMIZER.states()).unwrap()

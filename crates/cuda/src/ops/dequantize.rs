@@ -8,15 +8,15 @@ use super::{grouped_matmul, matmul};
 use crate::launch::{Argument, Grid, group_len, launch};
 use crate::queue::Queue;
 
-/// The most weights that are decoded at once. A GEMM with this many still fills a GPU.
-const BUFFER_ELEMENTS: usize = 1 << 27;
+/// About this many weights are decoded at once for each multiprocessor, which is enough to keep it busy.
+const ELEMENTS_PER_MULTIPROCESSOR: usize = 1 << 20;
 /// Parts of a GEMM start at multiples of this many outputs, which keeps them aligned.
 const OUTPUT_MULTIPLE: usize = 128;
 
 /// The parts split the outputs and never the sum, so each result is rounded once.
 pub(super) fn gemm(queue: &dyn Queue, op: Matmul, format: Format) -> Result<()> {
     let (_, n, k) = op.dimensions();
-    let at_once = n.div_ceil((n * k).div_ceil(BUFFER_ELEMENTS)).next_multiple_of(OUTPUT_MULTIPLE);
+    let at_once = n.div_ceil(parts(queue, n * k)).next_multiple_of(OUTPUT_MULTIPLE);
     for start in (0..n).step_by(at_once) {
         let outputs = start..n.min(start + at_once);
         let ((rows, cols), first, stride) =
@@ -34,7 +34,7 @@ pub(super) fn gemm(queue: &dyn Queue, op: Matmul, format: Format) -> Result<()> 
 pub(super) fn grouped_gemm(queue: &dyn Queue, op: GroupedMatmul, format: Format) -> Result<()> {
     let (experts, n, k) = (op.group.experts(), op.out.cols(), op.x.cols());
     let (rows, cols) = if op.transpose { (n, k) } else { (k, n) };
-    let at_once = experts.div_ceil((experts * n * k).div_ceil(BUFFER_ELEMENTS));
+    let at_once = experts.div_ceil(parts(queue, experts * n * k));
     for start in (0..experts).step_by(at_once) {
         let own = start..experts.min(start + at_once);
         let weights = &queue.allocate(own.len() * rows, cols, op.x.dtype())?;
@@ -50,6 +50,10 @@ pub(super) fn grouped_gemm(queue: &dyn Queue, op: GroupedMatmul, format: Format)
         )?;
     }
     Ok(())
+}
+
+fn parts(queue: &dyn Queue, elements: usize) -> usize {
+    elements.div_ceil(ELEMENTS_PER_MULTIPROCESSOR * queue.architecture().multiprocessors)
 }
 
 /// Fills `out` from a matrix of `stride` columns, starting at its element `first`.
