@@ -90,11 +90,15 @@ def check_ready_made(source: Path, scheme: str, name: str, folder: Path, tally: 
     theirs.save_pretrained(stored)
     for path in source.glob("token*"):
         shutil.copy(path, stored)
-    loss = first_loss(stored, folder / "ready-idle", **scheme_flags(scheme))
+    loss = first_loss(stored, folder / "ready-idle")
     run([BINARY, "merge", str(folder / "ready-idle"), "--output_dir", str(folder / "ready-decoded")])
     wrong = differing(dict(load(folder / "ready-decoded", torch.float32).named_parameters()), decoded_weights(theirs))
     wrong += ["the loss"] * (loss != first_loss(folder / "ready-decoded", folder / "ready-dense"))
     tally.expect(not wrong, f"{name}: a ready-made checkpoint is held as it is, but for {wrong or 'nothing'}")
+    # transformers has left any experts dense, so the flag quantises those and nothing else.
+    is_same = loss == first_loss(stored, folder / "ready-asked", **scheme_flags(scheme))
+    has_experts = any(name.endswith("experts") for name, _ in theirs.named_modules())
+    tally.expect(is_same != has_experts, f"{name}: the flag changes only a ready-made checkpoint's experts", quiet=True)
 
 
 def check_weights(family: str, scheme: str, tally: Tally, **sizes: int) -> None:

@@ -81,7 +81,10 @@ impl RawFlags {
             return Ok(());
         }
         let place = file.as_ref().map_or(String::new(), |file| format!(" in {}", file.display()));
-        let unpacked = object_or_file(&raw).and_then(|keys| object.unpack(keys, &mut self.idle_keys));
+        let flag = flags::all().find(|flag| flag.name == object.flag).expect("each object has a flag");
+        let is_given = |flag: &Flag| self.entries.contains_key(flag.name);
+        let unpacked =
+            object_or_file(flag, &raw).and_then(|keys| object.unpack(keys, is_given, &mut self.idle_keys));
         let given = unpacked.with_context(|| format!("--{}{place}", object.flag))?;
         self.add(given, layer, file.as_deref())
     }
@@ -98,7 +101,7 @@ impl RawFlags {
             if self.deepspeed.is_some() {
                 self.idle_keys.push(format!("--{}", flag.name));
             } else {
-                let keys = object_or_file(&raw).with_context(|| format!("--{}", flag.name))?;
+                let keys = object_or_file(flag, &raw).with_context(|| format!("--{}", flag.name))?;
                 let turns_on = flag.name == key::deepspeed.name;
                 self.deepspeed = Some(DeepSpeedFile::new(name.clone(), keys, entry.layer, turns_on));
             }
@@ -241,8 +244,12 @@ fn path_in(raw: &Value) -> Option<&str> {
     raw.as_str().filter(|text| !text.trim_start().starts_with('{'))
 }
 
-fn object_or_file(raw: &Value) -> Result<Map<String, Value>> {
-    match path_in(raw) {
+fn object_or_file(flag: &Flag, raw: &Value) -> Result<Map<String, Value>> {
+    // An error would show the path, which may be no path but a token.
+    let is_named_like_a_file = |path: &str| [".json", ".yaml", ".yml"].iter().any(|end| path.ends_with(end));
+    let may_be_shown =
+        |path: &&str| !flag.may_hold_secret || is_named_like_a_file(path) || Path::new(path).exists();
+    match path_in(raw).filter(may_be_shown) {
         Some(path) => read_mapping(path.as_ref()),
         None => match Kind::Object.parse(raw) {
             Ok(Value::Object(keys)) => Ok(keys),

@@ -1,9 +1,11 @@
 //! The values of flags as checkpoints and exports store them, and what has changed since.
 
+use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
-use crate::flags::{self, Flag, OnResume};
+use crate::flags::{self, Flag, OnResume, key};
+use crate::options::{LossType, OptimizerName};
 
 /// Values of flags, by name. Which flags are stored and compared follows from each one's [`OnResume`].
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -20,14 +22,19 @@ impl RecordedFlags {
         self.0.insert(flag.name.to_owned(), value.into());
     }
 
+    /// Completes a record of all flags from a release that lacked some. Its runs behaved as their defaults do.
+    pub fn with_defaults(mut self) -> Self {
+        for flag in flags::all() {
+            self.0.entry(flag.name).or_insert_with(|| flag.default_value());
+        }
+        self
+    }
+
     /// Describes each change among the flags of `classes`. A flag that `earlier` did not record has not changed.
     pub fn changes_since(&self, earlier: &Self, classes: &[OnResume]) -> Vec<String> {
-        // A switch that is not given is off.
-        let is_off = |value: &Value| value.is_null() || *value == false;
         let change = |flag: &Flag| {
             let (was, now) = (earlier.0.get(flag.name)?, self.0.get(flag.name)?);
-            let is_same = was == now || is_off(was) && is_off(now);
-            (!is_same).then(|| format!("--{} from {was} to {now}", flag.name))
+            (!mean_the_same(flag, was, now)).then(|| format!("--{} from {was} to {now}", flag.name))
         };
         flags_of(classes).filter_map(change).collect()
     }
@@ -35,6 +42,18 @@ impl RecordedFlags {
     pub fn renames_base(&self, earlier: &Self) -> bool {
         !self.changes_since(earlier, &[OnResume::BaseModel]).is_empty()
     }
+}
+
+fn mean_the_same(flag: &Flag, a: &Value, b: &Value) -> bool {
+    fn read_alike<T: DeserializeOwned + PartialEq>(a: &Value, b: &Value) -> bool {
+        T::deserialize(a).is_ok_and(|a| T::deserialize(b).is_ok_and(|b| a == b))
+    }
+    // A switch that is not given is off.
+    let is_off = |value: &Value| value.is_null() || *value == false;
+    a == b
+        || is_off(a) && is_off(b)
+        || flag.name == key::optim.name && read_alike::<OptimizerName>(a, b)
+        || flag.name == key::loss_type.name && read_alike::<LossType>(a, b)
 }
 
 fn flags_of(classes: &[OnResume]) -> impl Iterator<Item = &'static Flag> {
@@ -56,6 +75,14 @@ mod tests {
     fn only_the_flags_of_the_given_classes_are_stored() {
         let stored = recorded(json!({"dtype": "auto", "seed": 1, "max_steps": 4, "vocab_size": 8}));
         assert_eq!(json!(stored), json!({"max_steps": 4, "seed": 1}));
+    }
+
+    #[test]
+    fn two_names_of_one_thing_are_no_change_and_a_later_flag_had_its_default() {
+        let earlier = recorded(json!({"optim": "adamw_torch", "loss_type": "chunked_nll"})).with_defaults();
+        let changes = |now| recorded(now).changes_since(&earlier, &[Hyperparameter]);
+        assert!(changes(json!({"optim": "paged_adamw_32bit", "loss_type": "nll", "seed": 42})).is_empty());
+        assert_eq!(changes(json!({"optim": "adamw_8bit", "neftune_noise_alpha": 5})).len(), 2);
     }
 
     #[test]

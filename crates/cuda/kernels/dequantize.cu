@@ -1,10 +1,8 @@
 // Decodes a part of a quantised matrix, with a thread per group. `quant::Format` describes the layout.
 
-// The values of `quant::Scaling`.
-constexpr int FLOAT_SCALE = 0, EXPONENT_SCALE = 1;
-
 // A group lies within one block. The matrix has `stride` columns, and the part starts at its element `first`.
-template <int N, int CODEBOOK, int BITS, int SCALING, int BLOCK_LEN, int SUPER_LEN, int SUPER_BYTES, class Out>
+template <int N, int CODEBOOK, int BITS, bool NESTED, bool EXPONENT, int BLOCK_LEN, int SUPER_LEN, int SUPER_BYTES,
+          class Out>
 KERNEL(BLOCK) dequantize(const u32 *stored, i64 first, i64 stride, Out *out, i64 rows, i64 cols) {
     constexpr int PER_WORD = 32 / BITS, CODE_WORDS = SUPER_LEN / PER_WORD, BLOCKS = SUPER_LEN / BLOCK_LEN;
     auto [row, col] = Position<N>(cols);
@@ -17,13 +15,13 @@ KERNEL(BLOCK) dequantize(const u32 *stored, i64 first, i64 stride, Out *out, i64
     EACH(i, sizeof words / 4) words[i] = super_block[index / PER_WORD + i];
     u32 scale_word = scales[block / 4], byte = scale_word >> block % 4 * 8 & 255;
     float scale;
-    if constexpr (SCALING == FLOAT_SCALE) {
-        scale = __uint_as_float(scale_word);
-    } else if constexpr (SCALING == EXPONENT_SCALE) {
-        scale = __uint_as_float(byte ? byte << 23 : 1 << 22);
-    } else {
+    if constexpr (NESTED) {
         float absmax = __uint_as_float(scales[BLOCKS / 4]), offset = __uint_as_float(scales[BLOCKS / 4 + 1]);
         scale = code_value(DYNAMIC, byte) * absmax + offset;
+    } else if constexpr (EXPONENT) {
+        scale = __uint_as_float(byte ? byte << 23 : 1 << 22);
+    } else {
+        scale = __uint_as_float(scale_word);
     }
     float values[N];
     EACH(i, N) {

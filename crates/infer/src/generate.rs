@@ -12,7 +12,8 @@ use model::{DecodeSession, Decoder, Parameter, Resident};
 use serde::Serialize;
 use train::weights::identity::{BaseIdentity, WeightsHash};
 use train::weights::initial::InitialWeights;
-use train::weights::{adapter, quantization, read_spec};
+use train::weights::quantization::StoredQuantization;
+use train::weights::{adapter, read_spec};
 use train::{Gpus, kernel_cache};
 
 use crate::{BaseQuantization, Sampler};
@@ -61,7 +62,7 @@ impl Generate {
         self.sampler.check()?;
         let mut source = Source::find(self)?;
         let scheme = self.quantization.scheme(source.adapter.as_ref())?;
-        quantization::choose(&mut source.decoder, &source.base, scheme);
+        StoredQuantization::of(&source.base)?.choose(&mut source.decoder, scheme);
         let tokenizer = source.tokenizer()?;
         let model = &source.decoder.spec;
         let was_trained_raw = source.adapter.as_ref().unwrap_or(&source.base).takes_raw_prompts();

@@ -11,6 +11,7 @@ use train::output::{self, moves};
 use train::records::{ExportRecord, WrittenFiles};
 use train::weights::identity::{Base, BaseIdentity};
 use train::weights::initial::InitialWeights;
+use train::weights::quantization::StoredQuantization;
 use train::weights::{adapter, quantization, read_spec};
 
 use crate::BaseQuantization;
@@ -87,7 +88,7 @@ impl Merge {
                  --base_quantization, or leave out --dequantize",
                 adapter.name()
             );
-            quantization::choose(&mut decoder, &base, scheme);
+            StoredQuantization::of(&base)?.choose(&mut decoder, scheme);
         }
         let weights = InitialWeights::open(&base, Some(adapter), &decoder, 0)?;
         let recorded = weights.recorded_base().filter(|_| !self.allow_different_base);

@@ -95,6 +95,12 @@ impl DropoutSite {
     }
 }
 
+impl Runtime {
+    pub fn compute(&self) -> Dtype {
+        self.compute
+    }
+}
+
 impl<'a> Context<'a> {
     pub(crate) fn device(self) -> &'a dyn Backend {
         &*self.runtime.device

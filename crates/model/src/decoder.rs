@@ -276,7 +276,7 @@ impl Decoder {
         self.parameters.iter().find_map(|parameter| parameter.quantized_by)
     }
 
-    /// Whether training leaves any of the base's parameters as they are, and so needs the base's files to the end.
+    /// Whether training leaves any of the base's parameters as they are.
     pub fn has_frozen(&self) -> bool {
         self.parameters.iter().any(|parameter| parameter.is_counted() && !parameter.trainable)
     }

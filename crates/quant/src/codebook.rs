@@ -64,7 +64,14 @@ impl Codebook {
 
     /// Returns what users call weights with these codes.
     pub fn name(self) -> &'static str {
-        ["nf4", "fp4", "MXFP4", "int8", "FP8", "dynamic", "unsigned dynamic"][self as usize]
+        match self {
+            Self::Nf4 => "nf4",
+            Self::Fp4 => "fp4",
+            Self::E2m1 => "MXFP4",
+            Self::Int8 => "int8",
+            Self::E4m3 => "FP8",
+            Self::Dynamic | Self::UnsignedDynamic => "the dynamic map",
+        }
     }
 
     /// Returns the value of each code.

@@ -80,16 +80,19 @@ pub(crate) const OBJECTS: &[Object] = &[
 ];
 
 impl Object {
-    /// Returns the flags that `keys` give, and adds the keys without effect to `idle_keys`.
+    /// Returns the flags that `keys` give, and adds the keys without effect to `idle_keys`. `is_given` tells
+    /// which flags have a value already.
     pub(crate) fn unpack(
         &self,
         keys: Map<String, Value>,
+        is_given: impl Fn(&Flag) -> bool,
         idle_keys: &mut Vec<String>,
     ) -> Result<Vec<(&'static Flag, Value)>> {
         let mut given = Vec::new();
         let keys = flatten(keys);
         // bitsandbytes' own default is not that of TRL's flag. A type that is given comes later, and wins.
-        if keys.get("quantization_config.load_in_4bit") == Some(&Value::Bool(true)) {
+        let is_4bit = keys.get("quantization_config.load_in_4bit") == Some(&Value::Bool(true));
+        if is_4bit && !is_given(flags::key::bnb_4bit_quant_type) {
             given.push((&**flags::key::bnb_4bit_quant_type, "fp4".into()));
         }
         for (path, raw) in keys {

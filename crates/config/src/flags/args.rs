@@ -53,7 +53,7 @@ fn argument(flag: &Flag, position: Position) -> Arg {
         (Kind::Switch | Kind::Words, Position::BeforeScript) => bare(argument).require_equals(true),
         (Kind::Switch | Kind::Bool, _) => bare(argument),
         (Kind::Words, _) => bare(argument).num_args(0..),
-        (Kind::List, Position::Anywhere) => argument.num_args(1..),
+        (Kind::List | Kind::Patterns, Position::Anywhere) => argument.num_args(1..),
         (Kind::Choice(choices), _) => argument.value_parser(SuggestedChoices(choices)),
         (Kind::Text | Kind::Group(_), _) => argument.value_hint(ValueHint::AnyPath),
         _ => argument,
@@ -81,6 +81,7 @@ fn placeholder(kind: Kind) -> &'static str {
         Kind::Size => "SIZE",
         Kind::Text | Kind::Secret => "TEXT",
         Kind::Choice(_) | Kind::List | Kind::Words => "WORD",
+        Kind::Patterns => "REGEX",
         Kind::Object | Kind::Mappings | Kind::Group(_) => "JSON",
     }
 }

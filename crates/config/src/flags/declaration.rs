@@ -281,7 +281,7 @@ mod tests {
             Kind::Text => json!(["any text"]),
             Kind::Secret => json!([null, "(hidden)"]),
             Kind::Choice(choices) => json!(choices),
-            Kind::List | Kind::Words => json!([[], ["any", "words"]]),
+            Kind::List | Kind::Words | Kind::Patterns => json!([[], ["any", "words"]]),
             Kind::Object | Kind::Group(_) => json!([{"key": 1}]),
             Kind::Mappings => json!([[]]),
         }

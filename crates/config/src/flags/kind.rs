@@ -29,6 +29,8 @@ pub enum Kind {
     Choice(&'static [&'static str]),
     /// One or more words.
     List,
+    /// One or more regular expressions, which may hold commas.
+    Patterns,
     /// A list that may also be a bare switch, which reads as the one word `true`.
     Words,
     /// A JSON object; in a file, a mapping.
@@ -75,7 +77,8 @@ impl Kind {
             Self::Text => text.map(Value::from),
             Self::Secret => Some(if is_unset(raw) { Value::Null } else { "(hidden)".into() }),
             Self::Choice(choices) => return parse_choice(choices, raw),
-            Self::List | Self::Words => parse_words(raw),
+            Self::List | Self::Words => parse_words(raw, &[' ', ',']),
+            Self::Patterns => parse_words(raw, &[' ']),
             Self::Object | Self::Group(_) => match raw {
                 Value::String(text) => serde_json::from_str(text).ok().filter(Value::is_object),
                 _ => Some(raw.clone()).filter(Value::is_object),
@@ -100,6 +103,7 @@ impl Kind {
             Self::Text | Self::Secret => "text",
             Self::Choice(choices) => return format!("one of {}", choices.join(", ")),
             Self::List | Self::Words => "a list of words",
+            Self::Patterns => "a list of regular expressions",
             Self::Object | Self::Group(_) => r#"a JSON object, such as '{"key": 1}'"#,
             Self::Mappings => "a list of mappings in a --config file",
         }
@@ -157,14 +161,14 @@ fn parse_choice(choices: &[&str], raw: &Value) -> Result<Value> {
     bail!("is refused: the choices are {}.", choices.join(", "))
 }
 
-fn parse_words(raw: &Value) -> Option<Value> {
+fn parse_words(raw: &Value, separators: &[char]) -> Option<Value> {
     // `wandb agent` writes a list as Python prints it. The quote tells that from a regular expression.
     if let Some(list) = raw.as_str().filter(|text| text.starts_with("['") && text.ends_with("']")) {
-        return parse_words(&serde_saphyr::from_str(list).ok()?);
+        return parse_words(&serde_saphyr::from_str(list).ok()?, separators);
     }
     let items = raw.as_array().map_or(std::slice::from_ref(raw), Vec::as_slice);
     let items = items.iter().map(scalar_text).collect::<Option<Vec<_>>>()?;
-    Some(items.iter().flat_map(|item| item.split([' ', ','])).filter(|word| !word.is_empty()).collect())
+    Some(items.iter().flat_map(|item| item.split(separators)).filter(|word| !word.is_empty()).collect())
 }
 
 #[cfg(test)]
@@ -186,6 +190,7 @@ mod tests {
             (Kind::Text, json!(["all", ["all"]]), json!("all")),
             (Kind::Limit, json!(["None", "null", null]), json!(null)),
             (Kind::Choice(&["no", "steps"]), json!(["NO", false]), json!("no")),
+            (Kind::Patterns, json!(["a{1,2} b", ["a{1,2}", "b"]]), json!(["a{1,2}", "b"])),
             (Kind::List, json!(["a b", "a,b", "['a', 'b']", ["a", "b"]]), json!(["a", "b"])),
             (Kind::Object, json!([r#"{"a": 1}"#, {"a": 1}]), json!({"a": 1})),
         ] {

@@ -66,11 +66,6 @@ fn decode(
     let (rows, cols) = out.shape();
     // A power of two divides all of these if it divides their bitwise or.
     let n = group_len(cols | stride | first | format.block_len(), &[Some(out)]);
-    let scaling: usize = match format.scaling {
-        Scaling::Float { .. } => 0,
-        Scaling::Exponent => 1,
-        Scaling::Nested => 2,
-    };
     let stored = Argument::moving(stored, Storage::Quantized(format).stored_len(out.len()));
     launch!(
         queue,
@@ -78,7 +73,8 @@ fn decode(
             n,
             format.codebook as usize,
             format.codebook.bits(),
-            scaling,
+            format.scaling == Scaling::Nested,
+            format.scaling == Scaling::Exponent,
             format.block_len(),
             format.super_block_len(),
             format.super_block_bytes(),

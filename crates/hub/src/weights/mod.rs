@@ -143,6 +143,12 @@ impl Weights {
         self.with_tensor(name, |tensor| tensor.read_quantized(format, elements, stored))
     }
 
+    /// Frees what was kept decoded for the next read.
+    pub fn free_buffers(&self) {
+        *self.last_expert.lock().unwrap_or_else(PoisonError::into_inner) = LastExpert::default();
+        *self.last_matrix.lock().unwrap_or_else(PoisonError::into_inner) = LastMatrix::default();
+    }
+
     /// The tensors' names as stored, sorted.
     pub fn names(&self) -> impl Iterator<Item = &str> {
         self.tensors.keys().map(String::as_str)
@@ -167,12 +173,13 @@ impl Weights {
         })
     }
 
-    /// The type that most elements of the tensors `names` are stored in.
+    /// The type that most elements of the tensors `names` are stored in. Quantised ones count only if all are.
     pub fn stored_dtype(&self, names: impl IntoIterator<Item = impl AsRef<str>>) -> Dtype {
         let tensors: Vec<_> = names.into_iter().filter_map(|name| self.tensors.get(name.as_ref())).collect();
-        let elements = |dtype: &Dtype| -> usize {
+        let elements = |dtype: &Dtype| -> (usize, usize) {
             let of_type = tensors.iter().filter(|tensor| tensor.element_type() == dtype.element_type());
-            of_type.map(|tensor| tensor.len()).sum()
+            let dense = of_type.clone().filter(|tensor| !tensor.is_quantized());
+            (dense.map(|tensor| tensor.len()).sum(), of_type.map(|tensor| tensor.len()).sum())
         };
         Dtype::ALL.into_iter().max_by_key(elements).unwrap_or(Dtype::F32)
     }
@@ -253,6 +260,14 @@ impl Tensor {
             Self::InFile(tensor) => tensor.element_type(),
             Self::Fp8(_) | Self::Mxfp4(_) | Self::Bitsandbytes(_) => ElementType::BF16,
             Self::Joined { parts, .. } => parts[0].element_type(),
+        }
+    }
+
+    fn is_quantized(&self) -> bool {
+        match self {
+            Self::InFile(_) => false,
+            Self::Fp8(_) | Self::Mxfp4(_) | Self::Bitsandbytes(_) => true,
+            Self::Joined { parts, .. } => parts[0].is_quantized(),
         }
     }
 

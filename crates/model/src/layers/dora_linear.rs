@@ -54,7 +54,8 @@ impl DoraLinear<'_> {
                 ..ScaleColumns::new(&z, &factors, y)
             })?;
             if self.lora.dropout(cx).is_some() {
-                let (rest, x) = (&dropped, device.cast(x, x.dtype())?);
+                // The cast makes a range of columns contiguous.
+                let (rest, x) = (&dropped, device.cast(x, cx.compute())?);
                 device.run(Scale { addend: Some(&x), ..Scale::in_place(rest, -1.0) })?;
                 device.run(Matmul { addend: Some(y), ..self.weight.forward(rest, y) })?;
             }

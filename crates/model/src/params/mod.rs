@@ -89,7 +89,7 @@ impl Parameter {
         !matches!(self.role, Role::Buffer | Role::Derived)
     }
 
-    /// Whether it may be held quantised. As in transformers, the tables and the routers may not.
+    /// Whether it may be held quantised. As in transformers, no table may, nor a router that is no linear module.
     pub fn is_quantizable(&self) -> bool {
         !self.trainable && matches!(self.role, Role::Linear | Role::Experts)
     }

@@ -30,7 +30,10 @@ fn any_parameters_of_any_family_can_be_frozen() {
             let found = Run::new(&decoder, &device).gradients(&weights, f32::NAN, false);
             assert_eq!(found.len(), chosen.len());
             for ((_, found), index) in found.iter().zip(chosen) {
-                let is_close = found.iter().zip(&expected[index].1).all(|(a, b)| (a - b).abs() < 1e-5);
+                // Projections that are frozen apart are multiplied apart, which changes the order of sums.
+                let expected = &expected[index].1;
+                let scale = expected.iter().fold(1.0, |most, value| value.abs().max(most));
+                let is_close = found.iter().zip(expected).all(|(a, b)| (a - b).abs() < 1e-5 * scale);
                 assert!(is_close, "{} depends on what is frozen", names[index]);
             }
         }

@@ -72,6 +72,24 @@ fn frozen_parameters_have_no_moments_and_are_exported_as_they_came() {
 }
 
 #[test]
+fn a_checkpoint_alone_knows_its_frozen_parameters_and_their_values() {
+    let sandbox = Sandbox::new();
+    sandbox.copy_in(&fixture("llama").join("model"), "model");
+    let job = |flags: &str| sandbox.sft("llama", &format!("{JOB} --model_name_or_path model {flags}"));
+    job("--max_steps 2 --save_only_model --output_dir whole").succeeds();
+    let export_again = "--max_steps 2 --resume_from_checkpoint whole/checkpoint-2 --output_dir refused";
+    job(&format!("{export_again} --frozen_parameters mlp")).run().failed(1, "other parameters were frozen");
+
+    job("--frozen_parameters mlp").succeeds();
+    job(&format!("--frozen_parameters mlp {RESUME} --model_name_or_path out/checkpoint-2 --output_dir own"))
+        .succeeds();
+    sandbox.assert_same_result("out", "own");
+    sandbox.write("model/model.safetensors", sandbox.bytes("whole/model.safetensors"));
+    job(&format!("--frozen_parameters mlp {RESUME} --output_dir rewritten")).succeeds();
+    sandbox.assert_same_result("out", "rewritten");
+}
+
+#[test]
 fn noise_and_losses_do_not_depend_on_the_ranks_and_evaluation_has_no_noise() {
     let sandbox = Sandbox::new();
     let train = |out: &str, flags: &str| {

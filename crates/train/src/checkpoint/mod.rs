@@ -26,7 +26,8 @@ use crate::output::{self, checkpoints};
 use crate::plan::Plan;
 use crate::plan::steps::Step;
 use crate::records::{
-    CHECKPOINT_VERSION, CHECKSUMS, Contents, Provenance, RECORD, Record, WrittenFiles, write_json,
+    CHECKPOINT_VERSION, CHECKSUMS, Contents, Provenance, RECORD, Record, WrittenFiles, frozen_hash,
+    write_json,
 };
 use crate::weights::identity::BaseIdentity;
 
@@ -117,10 +118,11 @@ impl Checkpoints<'_> {
     ) -> Result<Vec<PathBuf>> {
         written.files.extend(self.exporter.write_metadata(dir, dtype, None, progress)?);
         let (run, base, recipe) = (run.clone(), Some(base.clone()), recipe.clone());
+        let frozen = frozen_hash(&self.plan.decoder);
         write_json(
             dir,
             RECORD,
-            &Record { format_version: CHECKPOINT_VERSION, run, contents, base, recipe, progress },
+            &Record { format_version: CHECKPOINT_VERSION, run, contents, base, frozen, recipe, progress },
         )?;
         written.files.push(RECORD.into());
         write_json(dir, CHECKSUMS, &written.checksums(dir)?)?;

@@ -110,14 +110,6 @@ impl VerifiedCheckpoint {
                 "its base was held otherwise; give {}, as the run did",
                 quantization::flags(earlier)
             );
-        } else if !is_adapter {
-            ensure!(
-                tensors.names().count() == expected.len(),
-                "the model has changed: {} parameters trained, and now {} would (see --frozen_parameters and \
-                 --unfrozen_parameters)",
-                tensors.names().count(),
-                expected.len()
-            );
         }
         for (name, index) in &expected {
             let shape = &decoder.parameters[*index].shape;

@@ -15,7 +15,7 @@ use crate::distributed::consensus::{agree, broadcast, on_rank0, share_failure};
 use crate::engine::Engine;
 use crate::metrics::{Best, Progress, experts};
 use crate::output::{RunFiles, checkpoints, is_same};
-use crate::records::{Contents, Recipe, Record, read_json};
+use crate::records::{Contents, Recipe, Record, frozen_hash, read_json};
 use crate::weights::adapter;
 use crate::weights::identity::{Base, BaseIdentity};
 
@@ -71,8 +71,8 @@ impl ResumeFrom {
 
     /// Whether the job must read the weights of the model in `files`. Fine-tuning in full resumes without them,
     /// but a model under another name has to prove that it is the same.
-    pub(crate) fn needs_base_weights(&self, files: &ModelFiles, recipe: &Recipe, has_frozen: bool) -> bool {
-        let Some((_, record)) = self.checkpoint.as_ref().filter(|_| !has_frozen) else { return true };
+    pub(crate) fn needs_base_weights(&self, files: &ModelFiles, recipe: &Recipe, is_lora: bool) -> bool {
+        let Some((_, record)) = self.checkpoint.as_ref().filter(|_| !is_lora) else { return true };
         let is_own_checkpoint = checkpoints::is_of_run(files.name().as_ref(), &record.run);
         record.knows_base() && recipe.flags.renames_base(&record.recipe.flags) && !is_own_checkpoint
     }
@@ -223,6 +223,11 @@ impl Checkpoints<'_> {
         if let Some(lora) = self.options.lora.as_ref().filter(|_| has_adapter) {
             adapter::check_unchanged(decoder, lora, &read_json(&verified.dir, ADAPTER_CONFIG)?)?;
         }
+        ensure!(
+            has_adapter || self.options.lora.is_some() || record.frozen == frozen_hash(decoder),
+            "other parameters were frozen; give the run's own --frozen_parameters and --unfrozen_parameters, or start a \
+             new run with the checkpoint as --model_name_or_path"
+        );
         self.states(record.contents).try_for_each(|state| verified.tensors(state, decoder).map(drop))?;
         recipe.check_same_rows(&record.recipe)?;
         let (done, total) = (record.progress.run.steps, self.plan.steps.total);

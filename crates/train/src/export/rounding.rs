@@ -47,8 +47,8 @@ impl Rounding {
         let (decoder, world) = (&engine.model.decoder, engine.world);
         let (mut rounding, mut hash, mut before) = (Self::new(dtype), WeightsHash::default(), Vec::new());
         let is_trained = |parameter: usize| decoder.parameters[parameter].trainable;
-        // The base's hash covers its buffers too.
-        let is_read = |parameter: usize| is_trained(parameter) || decoder.parameters[parameter].is_buffer();
+        // The base's hash covers its buffers and frozen parameters too.
+        let is_read = |parameter: usize| is_trained(parameter) || decoder.adapter_config.is_none();
         let read = engine.model.params.save(State::Weights, is_read, |parameter, first, after| {
             before.resize(after.len(), 0.0);
             engine.initial_weights.read(parameter, first, &mut before, &mut hash)?;
@@ -59,9 +59,8 @@ impl Rounding {
         });
         let is_read = share_failure(world, read)?.is_ok();
         let (rounding, hash) = (rounding.sum(world)?, hash.sum(world)?.to_string());
-        // The frozen part of the base has not been read.
-        let recorded =
-            base.weights_hash.as_ref().filter(|_| decoder.adapter_config.is_none() && !decoder.has_frozen());
+        // Under LoRA only a part of the base has been read.
+        let recorded = base.weights_hash.as_ref().filter(|_| decoder.adapter_config.is_none());
         Ok((is_read && recorded.is_none_or(|recorded| *recorded == hash)).then_some(rounding))
     }
 

@@ -9,6 +9,7 @@ use model::Decoder;
 
 use crate::distributed::consensus::{agree, combine_checksums, on_rank0};
 use crate::engine::Engine;
+use crate::engine::sharded_model::ShardedModel;
 use crate::export::parameter_layout::{ParameterLayout, Written};
 use crate::records::WrittenFiles;
 use crate::weights::identity::BaseIdentity;
@@ -74,14 +75,32 @@ impl TensorFiles {
             |parameter| engine.model.decoder.parameters[parameter].trainable,
             |parameter, first, values| self.layout.write(&writer, parameter, first, values),
         )?;
-        self.write_frozen(engine, &writer)?;
+        match engine.model.decoder.adapter_config {
+            Some(_) => self.write_beside_adapter(engine, &writer)?,
+            None => self.write_frozen(engine, &writer)?,
+        }
         writer.copy(engine.initial_weights.stored(), engine.world.rank(), engine.world.size())?;
         writer.sync()?;
         Ok(writer.partial_crc32s())
     }
 
-    /// The ranks take turns. They read the starting weights, since the shards hold a frozen parameter rounded.
+    /// Writes what a partial fine-tune has frozen. In bf16 the shards hold that rounded, so the starting files give the
+    /// lost bits, for as long as they agree with the shards. If they have been rewritten, the shards are what was trained.
     fn write_frozen(&self, engine: &Engine, writer: &WeightWriter) -> Result<()> {
+        let ShardedModel { decoder, params, runtime, .. } = &engine.model;
+        let is_frozen = |index: usize| !decoder.parameters[index].trainable && self.layout.holds(index);
+        let held_as = if runtime.compute() == kernels::Dtype::Bf16 { Dtype::Bf16 } else { Dtype::F32 };
+        params.save(self.state, is_frozen, |index, first, held| {
+            let mut stored = vec![0.0; held.len()];
+            let agrees = engine.initial_weights.read_frozen(index, first, &mut stored).is_ok()
+                && stored.iter().zip(held).all(|(&stored, &held)| held_as.round(stored) == held);
+            self.layout.write(writer, index, first, if agrees { &stored } else { held })
+        })
+    }
+
+    /// Writes the frozen tables and buffers that an adapter has. The ranks take turns, and read the starting weights,
+    /// since the shards hold those rounded, and without the rows that train.
+    fn write_beside_adapter(&self, engine: &Engine, writer: &WeightWriter) -> Result<()> {
         let (decoder, world) = (&engine.model.decoder, engine.world);
         for (index, parameter) in decoder
             .parameters

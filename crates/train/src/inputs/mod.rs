@@ -23,7 +23,7 @@ use twox_hash::XxHash3_64;
 use crate::inputs::vocabulary::Vocabulary;
 use crate::output::{InputFiles, RunFiles, checkpoints};
 use crate::records::{Checksum, ExportRecord, RECORD, Record, read_json};
-use crate::weights::{quantization, read_spec};
+use crate::weights::read_spec;
 
 #[derive(Serialize, Deserialize)]
 pub(crate) struct Inputs {
@@ -79,15 +79,7 @@ impl Inputs {
     }
 
     pub(crate) fn decoder(&self, options: &Options) -> Result<Decoder> {
-        let mut decoder = self.vocabulary.decoder(options, &self.files, self.adapter.as_ref())?;
-        if options.lora.is_some() {
-            quantization::choose(
-                &mut decoder,
-                &self.files,
-                options.model.quantization.map(quantization::scheme),
-            );
-        }
-        Ok(decoder)
+        self.vocabulary.decoder(options, &self.files, self.adapter.as_ref())
     }
 
     /// Lists the files that the job reads, which must stay where they are.

@@ -18,7 +18,7 @@ use crate::inputs::Inputs;
 use crate::objective::{self, Objective};
 use crate::plan::fit::{Choices, Estimate, Fit, TokenBounds, TypicalStep, Workload};
 use crate::plan::steps::Steps;
-use crate::weights::quantization;
+use crate::weights::quantization::{self, StoredQuantization};
 
 /// This is far above any real model, and small enough that no count of bytes overflows.
 const MAX_PARAMETERS: usize = 1 << 44;
@@ -48,6 +48,10 @@ impl Plan {
         capacity: Capacity,
     ) -> Result<Self> {
         let mut decoder = inputs.decoder(options)?;
+        let stored = StoredQuantization::of(&inputs.files)?;
+        if options.lora.is_some() {
+            stored.choose(&mut decoder, options.model.quantization.map(quantization::scheme));
+        }
         if let Some(coefficient) = options.model.router_aux_loss_coef {
             ensure!(
                 coefficient == 0.0 || decoder.spec.experts_and_top_k().is_some(),
@@ -71,6 +75,7 @@ impl Plan {
         let tokens = |data, rows| TokenBounds::new(data, rows, ranks, needs);
         let workload = Workload {
             decoder: &decoder,
+            stored: &stored,
             objective: &*objective,
             optimizer: &*optimizer,
             compute,
@@ -197,7 +202,9 @@ impl Plan {
             );
             details.push(("experts".to_owned(), text));
         }
-        details.extend(quantization::describe(&self.decoder).map(|text| ("quantised".to_owned(), text)));
+        let asked = options.model.quantization.map(quantization::scheme);
+        details
+            .extend(quantization::describe(&self.decoder, asked).map(|text| ("quantised".to_owned(), text)));
         details.extend(inputs.vocabulary.details());
         details.push(("source".to_owned(), inputs.train.notes.join("\n")));
         if let Some(eval) = &inputs.eval {

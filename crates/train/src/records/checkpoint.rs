@@ -1,6 +1,8 @@
 //! What a checkpoint holds besides a loadable model. `docs/checkpoints.md` describes it for other readers.
 
+use model::Decoder;
 use serde::{Deserialize, Serialize};
+use twox_hash::XxHash3_64;
 
 use crate::metrics::Progress;
 use crate::records::Recipe;
@@ -29,8 +31,20 @@ pub(crate) struct Record<P = Progress> {
     /// A version 1 checkpoint may lack the base.
     #[serde(default)]
     pub(crate) base: Option<Base>,
+    /// Only a partial fine-tune has this [`frozen_hash`].
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) frozen: Option<String>,
     pub(crate) recipe: Recipe,
     pub(crate) progress: P,
+}
+
+/// Returns a hash of the names of the parameters that a run with no adapter freezes, if there are any.
+pub(crate) fn frozen_hash(decoder: &Decoder) -> Option<String> {
+    let frozen = decoder.parameters.iter().filter(|parameter| parameter.is_counted() && !parameter.trainable);
+    let mut names: Vec<&str> = frozen.map(|parameter| parameter.name.as_str()).collect();
+    names.sort_unstable();
+    let hash = format!("{:016x}", XxHash3_64::oneshot(names.join("\n").as_bytes()));
+    (decoder.adapter_config.is_none() && !names.is_empty()).then_some(hash)
 }
 
 impl Record {

@@ -6,7 +6,7 @@ mod export;
 mod finished_run;
 mod recipe;
 
-pub(crate) use checkpoint::{CHECKPOINT_VERSION, CHECKSUMS, Contents, RECORD, Record};
+pub(crate) use checkpoint::{CHECKPOINT_VERSION, CHECKSUMS, Contents, RECORD, Record, frozen_hash};
 pub use checksums::{Checksum, Checksums, WrittenFiles};
 pub(crate) use checksums::{plain_file_bytes, read_json, write_json};
 pub use export::{ExportRecord, FileList};

@@ -72,8 +72,8 @@ impl BaseChecks<'_> {
         shards: &dyn Collectives,
     ) -> Result<Base> {
         let (world, files) = (self.world, &self.inputs.files);
-        let has_frozen = self.options.lora.is_some() || self.plan.decoder.has_frozen();
-        if !broadcast(world, 0, &resume_from.needs_base_weights(files, recipe, has_frozen))? {
+        if !broadcast(world, 0, &resume_from.needs_base_weights(files, recipe, self.options.lora.is_some()))?
+        {
             return resume_from.base(files, BaseIdentity::of_config(files.config()));
         }
         let mut hash = WeightsHash::default();

@@ -78,7 +78,7 @@ impl Finished {
         let mut classes = vec![Hyperparameter, FinalResult, RedactedResult];
         classes.extend((!self.knows_base()).then_some(BaseModel));
         classes.extend(run.recipe.is_none().then_some(Data));
-        let changes = now.changes_since(&run.flags, &classes);
+        let changes = now.changes_since(&run.flags.clone().with_defaults(), &classes);
         ensure!(changes.is_empty(), "the flags have changed: {}", changes.join(", "));
         if let Some(saved) = &run.recipe {
             recipe.check_same_rows(saved)?;

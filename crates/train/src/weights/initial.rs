@@ -150,6 +150,7 @@ impl<'a> InitialWeights<'a> {
     /// Frees what was kept to load the weights.
     pub(crate) fn finish_loading(&self) {
         self.quantizer.take();
+        self.stored().free_buffers();
     }
 
     fn quantizing(&self, index: usize) -> Option<Job<'_>> {

@@ -10,6 +10,7 @@ use model::{Decoder, Parameter};
 use quant::{Codebook, Format, Scheme};
 use serde_json::Value;
 
+use crate::weights::read_spec;
 use crate::weights::stored_model::{StoredModel, full_names};
 
 /// The key in an adapter's safetensors header. It names the scheme by which its base was quantised while loading.
@@ -53,26 +54,49 @@ pub(crate) fn flags(scheme: Option<Scheme>) -> String {
     }
 }
 
-/// Sets the storage of the decoder's frozen linear layers and experts. One that `files` have quantised stays so, unless
-/// `asked` takes fewer bits.
-pub fn choose(decoder: &mut Decoder, files: &ModelFiles, asked: Option<Scheme>) {
-    let config = files.quantization_config();
-    // A ready-made model leaves some layers dense on purpose, and transformers keeps them so.
-    let asked =
-        asked.filter(|asked| bitsandbytes_scheme(config).is_none_or(|stored| asked.bits() < stored.bits()));
-    let stored = stored_formats(decoder, files);
-    for parameter in decoder.parameters.iter_mut().filter(|parameter| parameter.is_quantizable()) {
-        let format = stored.get(&parameter.name).copied();
-        match asked.filter(|asked| format.is_none_or(|format| asked.bits() < format.codebook.bits())) {
-            Some(scheme) => quantize_on_load(parameter, scheme),
-            None => parameter.storage = format.map_or(Storage::Dense, |format| storage(parameter, format)),
-        }
-    }
+/// What a model's files have quantised already.
+#[derive(Default)]
+pub struct StoredQuantization {
+    /// The scheme of a ready-made bitsandbytes checkpoint.
+    scheme: Option<Scheme>,
+    /// The format of each such parameter, by its name.
+    formats: HashMap<String, Format>,
 }
 
-pub(crate) fn quantize_on_load(parameter: &mut Parameter, scheme: Scheme) {
-    let (_, [_, inputs]) = parameter.matrices();
-    (parameter.storage, parameter.quantized_by) = (storage(parameter, scheme.format(inputs)), Some(scheme));
+impl StoredQuantization {
+    /// A plan needs no weights, and without them it goes by the config. Loading then says what is wrong with them.
+    pub fn of(files: &ModelFiles) -> Result<Self> {
+        let config = files.quantization_config();
+        if !config.is_object() {
+            return Ok(Self::default());
+        }
+        let formats = if let Ok(StoredModel { weights, base, names, .. }) = StoredModel::open(files) {
+            let stored = |(p, name): (&Parameter, &String)| {
+                Some((p.name.clone(), weights.format(name, p.fan_in_fan_out)?))
+            };
+            base.parameters.iter().zip(&names).filter_map(stored).collect()
+        } else {
+            let base = Decoder::frozen(read_spec(files)?);
+            let declared = |p: &Parameter| Some((p.name.clone(), declared_format(files, &base, p)?));
+            base.parameters.iter().filter(|p| p.is_quantizable()).filter_map(declared).collect()
+        };
+        Ok(Self { scheme: bitsandbytes_scheme(config), formats })
+    }
+
+    /// Sets the storage of the decoder's frozen linear layers and experts. One that the files have quantised stays so,
+    /// unless `asked` takes fewer bits.
+    pub fn choose(&self, decoder: &mut Decoder, asked: Option<Scheme>) {
+        for parameter in decoder.parameters.iter_mut().filter(|parameter| parameter.is_quantizable()) {
+            let stored = self.formats.get(&parameter.name).copied();
+            // A ready-made model leaves some linear layers dense on purpose, but experts only because transformers must.
+            let of_checkpoint = self.scheme.filter(|_| parameter.experts().is_none()).map(Scheme::bits);
+            let bits = stored.map(|format| format.codebook.bits()).or(of_checkpoint);
+            parameter.quantized_by = asked.filter(|asked| bits.is_none_or(|bits| asked.bits() < bits));
+            let (_, [_, inputs]) = parameter.matrices();
+            let format = parameter.quantized_by.map(|scheme| scheme.format(inputs)).or(stored);
+            parameter.storage = format.map_or(Storage::Dense, |format| storage(parameter, format));
+        }
+    }
 }
 
 /// Experts are gathered in groups, so each must start a super-block. A shape that suits no format, as only a toy model
@@ -85,26 +109,16 @@ fn storage(parameter: &Parameter, format: Format) -> Storage {
     format.filter(|format| format.is_in_words()).map_or(Storage::Dense, Storage::Quantized)
 }
 
-/// Returns the formats of the files' quantised tensors, by parameter. A plan needs no weights, and without them it goes
-/// by the config. Loading then says what is wrong with them.
-fn stored_formats(decoder: &Decoder, files: &ModelFiles) -> HashMap<String, Format> {
+fn declared_format(files: &ModelFiles, decoder: &Decoder, parameter: &Parameter) -> Option<Format> {
     let config = files.quantization_config();
-    let Some(Ok(StoredModel { weights, base, names, .. })) =
-        config.is_object().then(|| StoredModel::open(files))
-    else {
-        let declared = |p: &Parameter| Some((p.name.clone(), declared_format(decoder, p, config)?));
-        return decoder.parameters.iter().filter(|p| p.is_quantizable()).filter_map(declared).collect();
-    };
-    let stored =
-        |(p, name): (&Parameter, &String)| Some((p.name.clone(), weights.format(name, p.fan_in_fan_out)?));
-    base.parameters.iter().zip(&names).filter_map(stored).collect()
-}
-
-fn declared_format(decoder: &Decoder, parameter: &Parameter, config: &Value) -> Option<Format> {
+    // Only transformers 4 had experts that were linear layers, which bitsandbytes could replace.
+    let is_from_v4 =
+        files.config()["transformers_version"].as_str().is_some_and(|version| version.starts_with("4."));
     let (_, [_, inputs]) = parameter.matrices();
     let format = match config["quant_method"].as_str()? {
         "mxfp4" => parameter.experts().map(|_| Format::MXFP4)?,
         "fp8" => Format::for_runs(Codebook::E4m3, &[inputs]),
+        _ if parameter.experts().is_some() && !is_from_v4 => return None,
         _ => bitsandbytes_scheme(config)?.format(inputs),
     };
     let lists = ["llm_int8_skip_modules", "modules_to_not_convert"].map(|key| config[key].as_array());
@@ -124,7 +138,7 @@ fn bitsandbytes_scheme(config: &Value) -> Option<Scheme> {
 }
 
 /// Describes the quantised weights for the plan, a line for each kind.
-pub(crate) fn describe(decoder: &Decoder) -> Option<String> {
+pub(crate) fn describe(decoder: &Decoder, asked: Option<Scheme>) -> Option<String> {
     let mut kinds: Vec<(String, usize, usize)> = Vec::new();
     for parameter in &decoder.parameters {
         let Some(format) = parameter.storage.format() else { continue };
@@ -143,5 +157,11 @@ pub(crate) fn describe(decoder: &Decoder) -> Option<String> {
         let (share, bits) = (100.0 * *elements as f64 / all as f64, 8.0 * *bytes as f64 / *elements as f64);
         format!("{share:.0}% of the weights in {kind}, at {bits:.2} bits each")
     };
-    (!kinds.is_empty()).then(|| Vec::from_iter(kinds.iter().map(line)).join("\n"))
+    let mut lines: Vec<String> = kinds.iter().map(line).collect();
+    if asked.is_some()
+        && decoder.parameters.iter().any(|p| p.storage.format().is_some() && p.quantized_by.is_none())
+    {
+        lines.push(format!("{} has no effect on those that are stored quantised", flags(asked)));
+    }
+    (!lines.is_empty()).then(|| lines.join("\n"))
 }

@@ -128,7 +128,7 @@ declare_flags! {
         fsdp_state_dict_type = accepted(Choice(&["FULL_STATE_DICT", "SHARDED_STATE_DICT", "LOCAL_STATE_DICT"]), "",
             "The final save always writes a whole model.");
         fsdp_offload_params: bool = honoured(Bool, "false", Unchecked,
-            "On GPUs, keep master weights and moments in host memory, and as many frozen weights as it takes to fit.").aliases(&["fsdp_cpu_offload"]);
+            "On GPUs, keep master weights and moments in host memory, and if several share the model, as many frozen weights as it takes to fit.").aliases(&["fsdp_cpu_offload"]);
         fsdp_activation_checkpointing_offload = accepted(Bool, "false",
             "Activations stay on the device, or are recomputed.");
         use_parallelism_config: bool = accepted(Switch, "false", "The sizes below are always read.");

@@ -187,9 +187,9 @@ declare_flags! {
             "The share of each target's probability that is spread over the whole vocabulary.");
         neftune_noise_alpha: Option<f64> = honoured(Number, "", Hyperparameter,
             "The size of NEFTune's noise, which is added to the embeddings in training.");
-        frozen_parameters: Option<Vec<String>> = honoured(List, "", FinalResult,
+        frozen_parameters: Option<Vec<String>> = honoured(Patterns, "", FinalResult,
             "Regular expressions: a parameter whose name has a match is not trained.");
-        unfrozen_parameters: Option<Vec<String>> = honoured(List, "", FinalResult,
+        unfrozen_parameters: Option<Vec<String>> = honoured(Patterns, "", FinalResult,
             "Regular expressions: only the parameters whose names have a match are trained.");
         do_train = accepted(Bool, "", "The command always trains.")
             .refuse_false("There is no evaluation without training; leave it out to train, or run `shardtune plan` to check a job.");

@@ -146,6 +146,11 @@ fn model_init_kwargs_act_as_their_flags() {
     assert_eq!(model.revision.unwrap(), "v3");
     assert_eq!(args.notes, ["not needed here, and without effect: device_map in --model_init_kwargs"]);
 
+    let named = r#"--use_peft --bnb_4bit_quant_type nf4 --model_init_kwargs {"quantization_config":{"load_in_4bit":true}}"#;
+    assert_eq!(
+        options(named).model.quantization,
+        Some(Quantization::FourBit { values: FourBitType::Nf4, nested: false })
+    );
     let quantization = |keys: &str| {
         options(&format!(r#"--use_peft --model_init_kwargs {{"quantization_config":{{{keys}}}}}"#))
             .model

@@ -99,6 +99,7 @@ fn secrets_reach_no_option_note_or_error() {
     let TrainArgs { values, job, notes, .. } = sft("--push_to_hub --hub_token hf_secret");
     assert!(!format!("{values:?} {job:?} {notes:?}").contains("hf_secret"));
     assert!(!error(r#"--model_init_kwargs {"token":"s3cret"}"#).contains("s3cret"));
+    assert!(!error("--model_init_kwargs token=s3cret").contains("s3cret"));
     let TrainArgs { values, job, notes, .. } = sft(
         r#"--aws_secret_access_key s3cret --push_to_hub_token s3cret --deepspeed {"comet":{"api_key":"s3cret"}}"#,
     );

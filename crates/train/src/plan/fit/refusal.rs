@@ -46,20 +46,18 @@ impl Workload<'_> {
 
     /// Each remedy has been tried in a dry run, and is enough by itself.
     fn remedies(&self) -> Result<Vec<String>> {
-        let (adapted, full_tuning) = (self.adapted()?, self.decoder.adapters.is_empty());
         let changes = [
             ("--micro_batch_tokens left out", Self { micro_batch_tokens: None, ..*self }),
             ("--activation_checkpointing left out", Self { recompute: None, ..*self }),
             ("--fsdp_sharding_strategy FULL_SHARD", Self { strategy: Strategy::FullShard, ..*self }),
             ("--fsdp_offload_params true", Self { offload: true, ..*self }),
             ("--bf16 true", Self { compute: Dtype::Bf16, ..*self }),
-            ("--use_peft", Workload { decoder: if full_tuning { &adapted } else { self.decoder }, ..*self }),
         ];
         let mut remedies = Vec::new();
         for (flags, changed) in changes {
             remedies.extend(changed.can_fit()?.then(|| flags.to_owned()));
         }
-        remedies.extend(self.quantization_that_fits()?);
+        remedies.extend(self.adapter_that_fits()?);
         let unfixed = Self { micro_batch_tokens: None, recompute: None, ..*self };
         if self.micro_batch_tokens.is_some()
             && self.recompute.is_some()
@@ -73,24 +71,27 @@ impl Workload<'_> {
         Ok(remedies)
     }
 
-    /// Returns the model under the job's adapter, or else under a usual one, with no weight quantised.
-    fn adapted(&self) -> Result<Decoder> {
+    /// Tries the job's adapter, or else a usual one, over ever fewer bits. Those change the result, so they are only ever
+    /// offered.
+    fn adapter_that_fits(&self) -> Result<Option<String>> {
         let all_linear = serde_json::json!({"r": 16, "target_modules": "all-linear"});
-        let config = self.decoder.adapter_config.as_ref().unwrap_or(&all_linear);
-        Decoder::with_lora(self.decoder.spec.clone(), config, LoraSource::File)
-    }
-
-    /// Four bits change the result, so they are only ever offered.
-    fn quantization_that_fits(&self) -> Result<Option<String>> {
-        for nested in [false, true] {
-            let (scheme, mut decoder) =
-                (Scheme::FourBit { codebook: Codebook::Nf4, nested }, self.adapted()?);
-            let weights = decoder.parameters.iter_mut().filter(|parameter| parameter.is_quantizable());
-            weights.for_each(|parameter| quantization::quantize_on_load(parameter, scheme));
-            if (Workload { decoder: &decoder, ..*self }).can_fit()? {
-                let adapter = if self.decoder.adapters.is_empty() { "--use_peft " } else { "" };
-                return Ok(Some(format!("{adapter}{}", quantization::flags(Some(scheme)))));
+        let config = self.decoder.adapter_config.as_ref();
+        let mut decoder =
+            Decoder::with_lora(self.decoder.spec.clone(), config.unwrap_or(&all_linear), LoraSource::File)?;
+        let nf4 = [false, true].map(|nested| Some(Scheme::FourBit { codebook: Codebook::Nf4, nested }));
+        for scheme in config.is_none().then_some(None).into_iter().chain(nf4) {
+            self.stored.choose(&mut decoder, scheme);
+            if !(Workload { decoder: &decoder, ..*self }).can_fit()? {
+                continue;
             }
+            let mut words = Vec::from_iter(config.is_none().then(|| "--use_peft".to_owned()));
+            words.extend(scheme.map(|_| quantization::flags(scheme)));
+            if self.decoder.quantized_by() == Some(Scheme::Int8) {
+                words.push("in place of --load_in_8bit".to_owned());
+            } else if config.is_none() && self.decoder.has_frozen() {
+                words.push("in place of --frozen_parameters and --unfrozen_parameters".to_owned());
+            }
+            return Ok(Some(words.join(" ")));
         }
         Ok(None)
     }

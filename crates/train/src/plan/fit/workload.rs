@@ -15,6 +15,7 @@ use crate::distributed::capacity::Capacity;
 use crate::engine::microbatch::Needs;
 use crate::engine::sharded_model;
 use crate::objective::Objective;
+use crate::weights::quantization::StoredQuantization;
 
 /// A group of experts has up to this many elements. It takes the larger number to fill a GPU, and that is still less
 /// than a block of an 8B dense model.
@@ -26,6 +27,7 @@ const MAX_SPARSITY: usize = 8;
 #[derive(Clone, Copy)]
 pub(crate) struct Workload<'a> {
     pub(crate) decoder: &'a Decoder,
+    pub(crate) stored: &'a StoredQuantization,
     pub(crate) objective: &'a dyn Objective,
     pub(crate) optimizer: &'a dyn Optimizer,
     pub(crate) compute: Dtype,

@@ -2,6 +2,8 @@
 
 mod speed;
 
+use std::sync::LazyLock;
+
 use config::options::Strategy;
 use cuda::Card;
 use fsdp::AdamW;
@@ -12,11 +14,12 @@ use serde_json::json;
 use super::{Choices, TokenBounds, TypicalStep, Workload};
 use crate::distributed::capacity::{Capacity, Hardware};
 use crate::objective::sft::Sft;
-use crate::weights::quantization::quantize_on_load;
+use crate::weights::quantization::StoredQuantization;
 
 const GB: usize = 1_000_000_000;
 const PARAMETERS: usize = 6_738_415_616;
 
+static UNQUANTIZED: LazyLock<StoredQuantization> = LazyLock::new(StoredQuantization::default);
 const ADAMW: AdamW = AdamW { beta1: 0.9, beta2: 0.999, epsilon: 1e-8, weight_decay: 0.0, is_8bit: false };
 
 fn llama() -> ModelSpec {
@@ -31,6 +34,7 @@ fn gpus(card: &str) -> Hardware {
 fn workload(decoder: &Decoder, ranks: usize, bytes: usize) -> Workload<'_> {
     Workload {
         decoder,
+        stored: &UNQUANTIZED,
         objective: &Sft(kernels::TokenLoss::Nll),
         optimizer: &ADAMW,
         compute: Dtype::Bf16,
@@ -140,8 +144,7 @@ fn four_bits_are_offered_where_they_would_do_and_never_chosen() {
     let refusal = |decoder: &Decoder| workload(decoder, 1, 12 * GB).fit().unwrap_err().to_string();
     assert!(refusal(&full).contains("\n  --use_peft --load_in_4bit\n"), "{}", refusal(&full));
     assert!(refusal(&lora).contains("\n  --load_in_4bit\n"), "{}", refusal(&lora));
-    let weights = lora.parameters.iter_mut().filter(|parameter| parameter.is_quantizable());
-    weights.for_each(|parameter| quantize_on_load(parameter, quant::Scheme::ALL[0]));
+    UNQUANTIZED.choose(&mut lora, Some(quant::Scheme::ALL[0]));
     assert_eq!(workload(&lora, 1, 12 * GB).fit().unwrap().usage.weights / (GB / 10), 41);
 }
 
@@ -152,8 +155,7 @@ fn qlora_fits_14b_on_16_gb_and_with_offloading_70b_on_two_of_24() {
         let all_linear = json!({"r": 16, "lora_dropout": 0.05, "target_modules": "all-linear"});
         let mut decoder = Decoder::with_lora(spec, &all_linear, LoraSource::Flags).unwrap();
         decoder.grow_logit_chunks(bytes / 128);
-        let weights = decoder.parameters.iter_mut().filter(|parameter| parameter.is_quantizable());
-        weights.for_each(|parameter| quantize_on_load(parameter, quant::Scheme::ALL[0]));
+        UNQUANTIZED.choose(&mut decoder, Some(quant::Scheme::ALL[0]));
         let train = TokenBounds { longest: 1024, per_step: 1024, uniform: true };
         let typical = TypicalStep { tokens: 1024, sequences: 1, length: 1024, target_share: 1.0 };
         Workload { train, typical, offload, ..workload(&decoder, ranks, bytes) }.fit()
