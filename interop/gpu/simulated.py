@@ -442,7 +442,21 @@ def failures(suite: Suite) -> None:
 
 PARTS = {
     part.__name__: part
-    for part in (kernels, parity, settings, resident, dropout, features, qlora, offloading, methods, counts, plans, sabotage, failures)
+    for part in (
+        kernels,
+        parity,
+        settings,
+        resident,
+        dropout,
+        features,
+        qlora,
+        offloading,
+        methods,
+        counts,
+        plans,
+        sabotage,
+        failures,
+    )
 }
 QUICK_PARTS = ["kernels", "parity", "resident", "qlora", "methods", "counts", "sabotage", "failures"]
 

@@ -39,7 +39,9 @@ def round_trip(matrix: torch.Tensor, scheme: str) -> torch.Tensor:
         codes, absmax, _ = bnb.functional.int8_vectorwise_quant(matrix.half().contiguous())
         return int8_values(codes, absmax)
     options = dict(quant_type=scheme[:3], compress_statistics="nested" in scheme)
-    return torch.as_tensor(bnb.functional.dequantize_4bit(*bnb.functional.quantize_4bit(matrix.contiguous(), **options)))
+    return torch.as_tensor(
+        bnb.functional.dequantize_4bit(*bnb.functional.quantize_4bit(matrix.contiguous(), **options))
+    )
 
 
 def int8_values(codes: torch.Tensor, absmax: torch.Tensor) -> torch.Tensor:

@@ -46,6 +46,7 @@ JOBS = [
     Job("packed rows", flags={"packing": True}),
     Job("LoRA on Q and V", flags=LORA),
     Job("LoRA on all linear layers", flags=LORA | {"lora_target_modules": "all-linear"}),
+    Job("8-bit AdamW", flags={"optim": "adamw_8bit"}),
     Job("offload and activation checkpointing", flags={"fsdp_offload_params": True, "activation_checkpointing": True}),
     Job("two ranks, sharded", flags={"num_processes": 2, "micro_batch_tokens": 2048, "max_resident_units": 0}),
     Job("two ranks, kept gathered", flags={"num_processes": 2, "micro_batch_tokens": 2048}),
@@ -62,6 +63,7 @@ JOBS = [
     Job("experts on two ranks", "experts", flags={"num_processes": 2, "max_resident_units": 0}),
     Job("sinks, and experts with biases", "sinks"),
 ]
+QLORA = LORA | {"lora_target_modules": "all-linear", "load_in_4bit": True, "use_bnb_nested_quant": True}
 
 
 def make_rows(check: Check, job: Job) -> Rows:
@@ -135,6 +137,17 @@ def judge(check: Check, name: str, errors: Mapping[str, float], bf16: bool = Tru
     check.say(f"ok    {name}: {details}")
 
 
+def judge_qlora(check: Check, job: Job) -> None:
+    """The reference is the base as the CPU decodes it, which a merge with an untrained adapter writes out."""
+    flags, decoded = ONE_STEP | flags_of(check, job), check.folder / job.name
+    untrained = check.sft(flags | {"learning_rate": 0})
+    check.run([check.binary, "merge", str(untrained), "--dequantize", "--output_dir", str(decoded)])
+    model: Any = hf.AutoModelForCausalLM.from_pretrained(decoded, dtype=torch.float32)
+    loss = differentiate(model.to(check.device), make_rows(check, job))
+    judge(check, job.name, first_step_errors(model, loss, check.sft(flags)))
+    shutil.rmtree(decoded)
+
+
 def train_and_resume(check: Check, flags: Mapping[str, object]) -> tuple[Path, Path]:
     """Both runs end at step 4. The first evaluates its starting weights, and the second starts from its step 2."""
     flags = {**flags, "max_steps": 4, "learning_rate": 1e-4, "eval_strategy": "steps", "eval_on_start": True}
@@ -199,4 +212,7 @@ def run_all(check: Check) -> None:
                 with check.attempt("generation"):
                     judge_generation(check, model, generated)
     del model
+    for job in (Job("QLoRA", flags=QLORA), Job("QLoRA on two ranks", flags=QLORA | {"num_processes": 2})):
+        with check.attempt(job.name):
+            judge_qlora(check, job)
     torch.cuda.empty_cache()

@@ -14,6 +14,12 @@ from reference.make_case import WORDS
 from support.harness import INTEROP, events, write_texts
 
 WARM_UP = 3
+LORA = {"use_peft": True, "lora_r": 16, "lora_target_modules": "all-linear", "lora_dropout": 0.05}
+METHODS: dict[str, dict[str, object]] = {
+    "LoRA": LORA,
+    "QLoRA": LORA | {"load_in_4bit": True},
+    "8-bit AdamW": {"optim": "adamw_8bit"},
+}
 
 
 class Workload(NamedTuple):
@@ -22,19 +28,19 @@ class Workload(NamedTuple):
     accumulation: int = 1
     steps: int = 23
     ragged: bool = False
-    lora: bool = False
+    method: str = ""
 
     def __str__(self) -> str:
         rows = f"{self.rows * self.accumulation} {'ragged' if self.ragged else 'full'} rows"
-        return f"{self.model}, {'LoRA, ' * self.lora}{rows}"
+        return f"{self.model}, {rows}{f', {self.method}' if self.method else ''}"
 
 
 SMALL_STEP = Workload("Qwen2.5-1.5B")
 LARGE_STEP = Workload("Qwen2.5-1.5B", accumulation=8, steps=8)
 RAGGED = Workload("Qwen2.5-1.5B", rows=32, ragged=True)
 DELTA_NET = Workload("Qwen3.5-0.8B")
-OURS = [SMALL_STEP, LARGE_STEP, RAGGED, Workload("Qwen2.5-1.5B", lora=True), Workload("OPT-350m")]
-OURS += [DELTA_NET, Workload("Gemma-3-1B"), Workload("Qwen3-30B-A3B")]
+OURS = [SMALL_STEP, LARGE_STEP, RAGGED, *(Workload("Qwen2.5-1.5B", method=name) for name in METHODS)]
+OURS += [Workload("OPT-350m"), DELTA_NET, Workload("Gemma-3-1B"), Workload("Qwen3-30B-A3B")]
 # Each workload comes with whether PyTorch compiles it. The headline comes first, in case time runs out.
 PYTORCH = [(LARGE_STEP, True), (SMALL_STEP, True), (LARGE_STEP, False), (SMALL_STEP, False)]
 
@@ -57,16 +63,14 @@ def train(check: Check, workload: Workload, **more: object) -> Path:
         "per_device_train_batch_size": workload.rows, "gradient_accumulation_steps": workload.accumulation,
         "lr_scheduler_type": "constant",
     }  # fmt: skip
-    if workload.lora:
-        flags |= {"use_peft": True, "lora_r": 16, "lora_target_modules": "all-linear", "lora_dropout": 0.05}
-    return check.sft(flags | more)
+    return check.sft(flags | METHODS.get(workload.method, {}) | more)
 
 
 def show(check: Check, name: str, result: dict[str, float], beside: str) -> None:
     """A speed means nothing without a loss and a gradient norm that show that the model trained."""
     check.record(name, result)
     numbers = f"loss {result['loss']:.4f}, gradient norm {result['grad_norm']:.4f}"
-    check.say(f"{name:44}{result['tokens_per_second']:9.0f} tokens/s  {beside}; {numbers}")
+    check.say(f"{name:48}{result['tokens_per_second']:9.0f} tokens/s  {beside}; {numbers}")
 
 
 def ours(check: Check) -> None:
