@@ -19,6 +19,9 @@ use crate::weights::quantizer::{Job, Quantizer};
 use crate::weights::stored_adapter::StoredAdapter;
 use crate::weights::stored_model::{SavedModel, StoredModel};
 
+/// A parameter's index, and a range in it.
+type Part = (usize, Range<usize>);
+
 pub struct InitialWeights<'a> {
     decoder: &'a Decoder,
     model: StoredModel,
@@ -28,7 +31,7 @@ pub struct InitialWeights<'a> {
     seed: u64,
     quantizer: RefCell<Quantizer>,
     /// The norms that DoRA has asked for, by weight and outputs. Its two vectors ask for the same.
-    norms: RefCell<HashMap<(usize, Range<usize>), Vec<f32>>>,
+    norms: RefCell<HashMap<Part, Vec<f32>>>,
 }
 
 /// The stored tensor that a parameter starts as.
