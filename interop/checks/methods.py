@@ -24,7 +24,7 @@ from checks.trl_curve import LOSS_BOUND
 from reference.check_case import BOUNDS, load, logged_steps, relative
 from reference.draws import hashes
 from reference.make_case import make_case, make_texts
-from support.harness import Tally, named_parts, run_seed, scratch, sft, write_texts
+from support.harness import Tally, run_parts, run_seed, sft, write_texts
 from support.trl_run import train_with_trl
 
 Log = list[dict[str, Any]]
@@ -151,11 +151,7 @@ def main() -> None:
     torch.set_num_threads(1)
     torch.manual_seed(run_seed())
     warnings.simplefilter("ignore")
-    tally = Tally()
-    for name in named_parts(PARTS):
-        with scratch() as folder, tally.attempt(name):
-            PARTS[name](folder, tally)
-    tally.exit()
+    run_parts(PARTS)
 
 
 if __name__ == "__main__":

@@ -14,7 +14,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from standins.wandb.rig import BackgroundJob, StandIn, tiny_flags
 from standins.wandb.validation import Json
-from support.harness import BINARY, FIXTURES, Tally, named_parts, run, scratch, sft_command
+from support.harness import BINARY, FIXTURES, Tally, run, run_parts, sft_command
 
 
 def losses(job: BackgroundJob) -> list[tuple[int, float]]:
@@ -171,12 +171,7 @@ def histograms(folder: Path, tally: Tally) -> None:
 
 def main() -> None:
     hf.logging.disable_progress_bar()
-    tally = Tally()
-    checks = {check.__name__: check for check in [offline_and_tensorboard, beside_trl, histograms]}
-    for name in named_parts(checks):
-        with scratch() as folder, tally.attempt(name):
-            checks[name](folder, tally)
-    tally.exit()
+    run_parts({check.__name__: check for check in [offline_and_tensorboard, beside_trl, histograms]})
 
 
 if __name__ == "__main__":

@@ -9,7 +9,7 @@ import shlex
 import subprocess
 import sys
 import tempfile
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -121,3 +121,12 @@ class Tally:
     def exit(self) -> None:
         print(f"{self.passed} passed, {self.failed} failed")
         sys.exit(1 if self.failed > 0 or self.passed == 0 else 0)
+
+
+def run_parts(parts: Mapping[str, Callable[[Path, Tally], None]]) -> None:
+    """Runs the parts that the command line names, each in a folder of its own, and exits with their result."""
+    tally = Tally()
+    for name in named_parts(parts):
+        with scratch() as folder, tally.attempt(name):
+            parts[name](folder, tally)
+    tally.exit()
