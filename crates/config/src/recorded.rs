@@ -5,7 +5,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
 use crate::flags::{self, Flag, OnResume, key};
-use crate::options::{LossType, OptimizerName};
+use crate::options::{OptimizerName, SftLoss};
 
 /// Values of flags, by name. Which flags are stored and compared follows from each one's [`OnResume`].
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -53,7 +53,7 @@ fn mean_the_same(flag: &Flag, a: &Value, b: &Value) -> bool {
     a == b
         || is_off(a) && is_off(b)
         || flag.name == key::optim.name && read_alike::<OptimizerName>(a, b)
-        || flag.name == key::loss_type.name && read_alike::<LossType>(a, b)
+        || flag.name == key::loss_type.name && read_alike::<SftLoss>(a, b)
 }
 
 fn flags_of(classes: &[OnResume]) -> impl Iterator<Item = &'static Flag> {

@@ -28,7 +28,7 @@ mod tokenize;
 
 pub use chat::TemplateTime;
 pub use options::{
-    DataFiles, DataOptions, ModelLimits, Packing, SourceOptions, Split, TemplateOverride, Truncation,
+    DataFiles, DataOptions, ModelLimits, Packing, RowKind, SourceOptions, Split, TemplateOverride, Truncation,
 };
 pub use order::{Sampling, epoch_order};
 pub use pack::{Bucket, Statistics};

@@ -10,6 +10,7 @@ use serde::{Deserialize, Serialize};
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct DataOptions {
+    pub row_kind: RowKind,
     /// A file, a folder or a Hub data set.
     pub dataset_name: Option<String>,
     pub dataset_config: Option<String>,
@@ -35,6 +36,12 @@ pub struct DataOptions {
     pub allow_lost_content: bool,
     /// `None` turns truncation off.
     pub max_length: Option<usize>,
+    /// Of a preference row's prompt, only the last so many tokens are kept.
+    pub max_prompt_length: Option<usize>,
+    /// Of each of its answers, only the first so many tokens are kept.
+    pub max_completion_length: Option<usize>,
+    /// For KTO's KL term, the rows of a step. Each row then gets a second document: see [`RowKind::Unpaired`].
+    pub kl_batch_size: Option<usize>,
     pub truncation_mode: Truncation,
     pub packing: bool,
     pub packing_strategy: Packing,
@@ -94,6 +101,7 @@ impl DataOptions {
 impl Default for DataOptions {
     fn default() -> Self {
         Self {
+            row_kind: RowKind::Supervised,
             dataset_name: None,
             dataset_config: None,
             data_files: None,
@@ -109,6 +117,9 @@ impl Default for DataOptions {
             completion_template: None,
             allow_lost_content: false,
             max_length: Some(1024),
+            max_prompt_length: None,
+            max_completion_length: None,
+            kl_batch_size: None,
             truncation_mode: Truncation::KeepStart,
             packing: false,
             packing_strategy: Packing::Bfd,
@@ -128,6 +139,20 @@ impl Default for DataOptions {
             cache_dir: None,
         }
     }
+}
+
+/// What the objective needs a row to be.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum RowKind {
+    /// A text or a chat, or several of them packed.
+    Supervised,
+    /// Two documents: the prompt with the chosen answer, and the prompt with the rejected one.
+    Paired,
+    /// The prompt with an answer that is [desirable](crate::Row::is_desirable) or not. Under
+    /// [`kl_batch_size`](DataOptions::kl_batch_size), a second document has the prompt with the answer of the batch's
+    /// previous row.
+    Unpaired,
 }
 
 /// The chat template of `--chat_template_path`.

@@ -1,5 +1,6 @@
 //! The typed and validated options of a training job. `train` reads these, and never a flag's own value.
 
+mod loss;
 mod lr_schedule;
 
 use std::num::NonZeroUsize;
@@ -12,6 +13,7 @@ use report::SinkConfig;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
+pub use loss::{Dpo, DpoLoss, FDivergence, Kto, KtoLoss, Loss, Objective, Sft, SftLoss};
 pub use lr_schedule::LrSchedule;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -128,24 +130,6 @@ pub struct Freezing {
     pub frozen: Vec<String>,
     /// If there are any, a parameter that matches none is frozen too.
     pub unfrozen: Vec<String>,
-}
-
-#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct Loss {
-    pub kind: LossType,
-    /// In [0, 1).
-    pub label_smoothing: f64,
-    /// 0 adds no noise.
-    pub neftune_alpha: f64,
-}
-
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "lowercase")]
-pub enum LossType {
-    #[default]
-    #[serde(alias = "chunked_nll")]
-    Nll,
-    Dft,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

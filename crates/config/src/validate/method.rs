@@ -4,7 +4,7 @@ use anyhow::{Result, bail, ensure};
 
 use crate::compat::peft;
 use crate::flags::{Flag, key};
-use crate::options::{Freezing, Loss, LossType, Options, Quantization};
+use crate::options::{Freezing, Loss, Objective, Options, Quantization, Sft, SftLoss};
 use crate::values::FlagValues;
 
 pub(super) fn quantization(values: &FlagValues) -> Result<Option<Quantization>> {
@@ -39,16 +39,14 @@ pub(super) fn freezing(values: &FlagValues) -> Result<Freezing> {
 }
 
 pub(super) fn loss(values: &FlagValues) -> Result<Loss> {
-    let loss = Loss {
-        kind: values.get(key::loss_type),
-        label_smoothing: values.get(key::label_smoothing_factor),
-        neftune_alpha: values.get(key::neftune_noise_alpha).unwrap_or(0.0),
-    };
+    let sft =
+        Sft { loss: values.get(key::loss_type), label_smoothing: values.get(key::label_smoothing_factor) };
     ensure!(
-        loss.kind != LossType::Dft || loss.label_smoothing == 0.0,
+        sft.loss != SftLoss::Dft || sft.label_smoothing == 0.0,
         "--loss_type dft has no label smoothing, and TRL would ignore --label_smoothing_factor; leave one out"
     );
-    Ok(loss)
+    let neftune_alpha = values.get(key::neftune_noise_alpha).unwrap_or(0.0);
+    Ok(Loss { objective: Objective::Sft(sft), neftune_alpha, disable_dropout: false })
 }
 
 pub(super) fn note(values: &FlagValues, options: &Options) -> Option<String> {

@@ -154,6 +154,10 @@ fn data(values: &FlagValues) -> Result<DataOptions> {
     let prepares = !values.get(key::skip_prepare_dataset);
     let (chat_template, chat_template_path) = chat_template(values)?;
     Ok(DataOptions {
+        row_kind: data::RowKind::Supervised,
+        max_prompt_length: None,
+        max_completion_length: None,
+        kl_batch_size: None,
         dataset_name: dataset_name.filter(|_| datasets.is_empty()),
         dataset_config: values.get(key::dataset_config),
         data_files: values.get(key::data_files),

@@ -3,7 +3,7 @@
 //! Everything is in the machine's byte order:
 //!
 //! ```text
-//! rows    u32 words; each row is  tokens, breaks, targets, source, has_own_labels
+//! rows    u32 words; each row is  tokens, breaks, targets, source, flags
 //!                                 [token ids] [document starts] [a bit for each trained token] [labels, if its own]
 //! index   u64 for each row: the word at which it starts
 //! meta    JSON that describes the contents
@@ -33,6 +33,8 @@ use crate::store::sequence::{Sequence, UNTRAINED};
 
 const MAGIC: u64 = u64::from_le_bytes(*b"stunero2");
 const HEADER_WORDS: usize = 5;
+const HAS_OWN_LABELS: u32 = 1;
+const IS_UNDESIRABLE: u32 = 2;
 const COUNTS_BYTES: usize = size_of::<[u64; 4]>();
 const TAIL_BYTES: usize = COUNTS_BYTES + checksum::BYTES;
 
@@ -53,6 +55,7 @@ pub struct Row<'a> {
     labels: &'a [u32],
     target_count: u32,
     source: u32,
+    is_desirable: bool,
 }
 
 impl Dataset {
@@ -92,8 +95,9 @@ impl Dataset {
         let (tokens, rest) = rest.split_at(length);
         let (breaks, rest) = rest.split_at(header[1] as usize);
         let (trained, rest) = rest.split_at(length.div_ceil(32));
-        let labels = if header[4] == 0 { tokens } else { &rest[..length] };
-        Row { tokens, breaks, trained, labels, target_count: header[2], source: header[3] }
+        let labels = if header[4] & HAS_OWN_LABELS == 0 { tokens } else { &rest[..length] };
+        let is_desirable = header[4] & IS_UNDESIRABLE == 0;
+        Row { tokens, breaks, trained, labels, target_count: header[2], source: header[3], is_desirable }
     }
 
     /// The [fingerprint](crate::Prepared::fingerprint) of the first `rows` rows alone, in the order of the file.
@@ -104,7 +108,7 @@ impl Dataset {
         let mut digest = XxHash3_128::new();
         for index in 0..rows {
             let (words, row) = (self.words_from(index), self.row(index));
-            let own_labels = if words[4] == 0 { 0 } else { row.labels.len() };
+            let own_labels = if words[4] & HAS_OWN_LABELS == 0 { 0 } else { row.labels.len() };
             let length = HEADER_WORDS + row.tokens.len() + row.breaks.len() + row.trained.len() + own_labels;
             digest.write(cast_slice(&words[..length]));
         }
@@ -153,6 +157,11 @@ impl<'a> Row<'a> {
     /// rows never mix sources.
     pub fn source(&self) -> usize {
         self.source as usize
+    }
+
+    /// KTO's `label`. Rows of other kinds are all desirable.
+    pub fn is_desirable(&self) -> bool {
+        self.is_desirable
     }
 
     /// A copy of the tokens in `range`.

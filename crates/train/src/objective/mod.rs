@@ -7,7 +7,7 @@
 pub(crate) mod sft;
 
 use config::Options;
-use config::options::{Loss, LossType};
+use config::options::{self, SftLoss};
 use data::Row;
 use kernels::{TARGET_STATS, TokenLoss};
 
@@ -42,10 +42,12 @@ pub(crate) trait Objective {
 
 /// Returns the job's objective.
 pub(crate) fn choose(options: &Options) -> Box<dyn Objective> {
-    Box::new(sft::Sft(match options.loss {
-        Loss { kind: LossType::Dft, .. } => TokenLoss::Dft,
-        Loss { label_smoothing, .. } if label_smoothing > 0.0 => TokenLoss::Smoothed(label_smoothing as f32),
-        Loss { .. } => TokenLoss::Nll,
+    Box::new(sft::Sft(match options.loss.objective {
+        options::Objective::Sft(sft) if sft.loss == SftLoss::Dft => TokenLoss::Dft,
+        options::Objective::Sft(sft) if sft.label_smoothing > 0.0 => {
+            TokenLoss::Smoothed(sft.label_smoothing as f32)
+        }
+        _ => TokenLoss::Nll,
     }))
 }
 

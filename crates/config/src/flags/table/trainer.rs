@@ -10,7 +10,7 @@ use crate::flags::declaration::{accepted, declare_flags, honoured, partial};
 use crate::flags::kind::Kind::{self, *};
 use crate::flags::kind::{COUNT, INTEGER, POSITIVE};
 use crate::flags::value_types::{IntervalStrategy, MixedPrecision, Redacted, SamplingStrategy};
-use crate::options::{ExportDtype, FourBitType, LossType, LrSchedule, OptimizerName};
+use crate::options::{ExportDtype, FourBitType, LrSchedule, OptimizerName, SftLoss};
 
 const INTERVAL_STRATEGY: Kind = Choice(&["no", "steps", "epoch"]);
 const NO_PADDING: &str = "No padding is ever computed.";
@@ -181,7 +181,7 @@ declare_flags! {
             "Clip the gradient's global norm to this; 0 turns clipping off.");
         seed: u64 = honoured(COUNT, "42", Hyperparameter,
             "The seed of dropout, of a new adapter and of the order of rows.");
-        loss_type: LossType = honoured(Choice(&["nll", "chunked_nll", "dft"]), "nll", Hyperparameter,
+        loss_type: SftLoss = honoured(Choice(&["nll", "chunked_nll", "dft"]), "nll", Hyperparameter,
             "Cross-entropy under either of its names, or dft, which weights each target's by its probability.");
         label_smoothing_factor: f64 = honoured(Fraction, "0", Hyperparameter,
             "The share of each target's probability that is spread over the whole vocabulary.");

@@ -1,6 +1,6 @@
 //! The flags that choose what trains, on which loss, with which optimizer, and how the other weights are held.
 
-use config::options::{FourBitType, Freezing, Loss, LossType, OptimizerName, Quantization};
+use config::options::{FourBitType, Freezing, Objective, OptimizerName, Quantization, Sft, SftLoss};
 
 use super::{error, options, sft};
 
@@ -29,8 +29,12 @@ fn quantisation_follows_trls_flags() {
 fn the_loss_and_the_frozen_parameters_reach_their_options() {
     let smoothed =
         options("--loss_type chunked_nll --label_smoothing_factor 0.1 --neftune_noise_alpha 5").loss;
-    assert_eq!(smoothed, Loss { kind: LossType::Nll, label_smoothing: 0.1, neftune_alpha: 5.0 });
-    assert_eq!(options("--loss_type dft").loss, Loss { kind: LossType::Dft, ..Loss::default() });
+    assert_eq!(smoothed.objective, Objective::Sft(Sft { loss: SftLoss::Nll, label_smoothing: 0.1 }));
+    assert_eq!(smoothed.neftune_alpha, 5.0);
+    assert_eq!(
+        options("--loss_type dft").loss.objective,
+        Objective::Sft(Sft { loss: SftLoss::Dft, ..Sft::default() })
+    );
     assert_eq!(
         options("--frozen_parameters embed norm --unfrozen_parameters layers").freezing,
         Freezing { frozen: vec!["embed".into(), "norm".into()], unfrozen: vec!["layers".into()] }
