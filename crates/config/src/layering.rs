@@ -10,6 +10,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, bail, ensure};
 use serde_json::{Map, Value};
 
+use crate::Method;
 use crate::compat::deepspeed::DeepSpeedFile;
 use crate::compat::{nested, presets};
 use crate::flags::{self, Flag, Key, Kind, key};
@@ -20,8 +21,9 @@ pub(crate) const MAX_UNKNOWN_KEYS: usize = 10;
 /// The flags as the user wrote them, before validation.
 #[derive(Default)]
 pub struct RawFlags {
+    method: Method,
     entries: BTreeMap<&'static str, Entry>,
-    /// An error message for each key that names no flag.
+    /// An error message for each key that names no flag of the command.
     unknown_keys: Vec<String>,
     /// Keys that are no flags, or that another key outranks, and that have no effect.
     idle_keys: Vec<String>,
@@ -39,8 +41,13 @@ struct Entry {
 }
 
 impl RawFlags {
-    pub fn new(command_line: Vec<(&'static Flag, Value)>) -> Result<Self> {
-        let mut flags = Self::default();
+    pub fn new(method: Method, mut command_line: Vec<(&'static Flag, Value)>) -> Result<Self> {
+        let mut flags = Self { method, ..Self::default() };
+        // Before SCRIPT, the parser takes the flags of every command.
+        for (flag, _) in command_line.extract_if(.., |(flag, _)| !flag.is_taken_by(method)) {
+            let hint = flags::hint(flag.name, "--", method);
+            flags.unknown_keys.push(format!("unknown flag --{}; {hint}", flag.name));
+        }
         flags.add(command_line, Layer::CommandLine, None)?;
         Ok(flags)
     }
@@ -113,8 +120,10 @@ impl RawFlags {
 
     /// Parses and checks every value. The error has a line for each flag at fault.
     pub fn validate(&self) -> Result<FlagValues> {
-        let (mut values, mut errors) = (FlagValues::default(), self.unknown_keys.clone());
-        for (flag, entry) in flags::all().filter_map(|flag| Some((flag, self.entries.get(flag.name)?))) {
+        let (mut values, mut errors) = (FlagValues::new(self.method), self.unknown_keys.clone());
+        for (flag, entry) in
+            flags::of(self.method).filter_map(|flag| Some((flag, self.entries.get(flag.name)?)))
+        {
             match flag.validate(&entry.raw) {
                 Ok(value) => values.insert(flag, value, entry.layer),
                 Err(error) => {
@@ -139,7 +148,7 @@ impl RawFlags {
         self.raw(key)?.as_str()
     }
 
-    pub(crate) fn is_on(&self, key: &Key<bool>) -> bool {
+    fn is_on(&self, key: &Key<bool>) -> bool {
         self.raw(key).is_some_and(|raw| key.kind.parse(raw).is_ok_and(|on| on == true))
     }
 
@@ -159,14 +168,14 @@ impl RawFlags {
         let mut found: Vec<(&Flag, Value)> = Vec::new();
         for (written, raw) in &keys {
             let name = format!("{prefix}{}", written.strip_prefix(prefix).unwrap_or(written));
-            let Some(flag) = flags::find(&name) else {
+            let Some(flag) = flags::find(&name).filter(|flag| flag.is_taken_by(self.method)) else {
                 // A file that is no configuration at all has thousands of keys, and each hint takes a search.
                 ensure!(
                     self.unknown_keys.len() < MAX_UNKNOWN_KEYS,
                     "{}\n  and more",
                     self.unknown_keys.join("\n  ")
                 );
-                let hint = flags::hint(&name, "");
+                let hint = flags::hint(&name, "", self.method);
                 self.unknown_keys.push(format!("unknown key {written:?} {place}; {hint}"));
                 continue;
             };

@@ -10,9 +10,11 @@
 pub mod compat;
 pub mod flags;
 pub mod layering;
+mod method;
 pub mod options;
 pub mod recorded;
 pub mod validate;
 pub mod values;
 
+pub use method::Method;
 pub use options::{LrSchedule, Options};

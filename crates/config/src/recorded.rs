@@ -1,11 +1,14 @@
 //! The values of flags as checkpoints and exports store them, and what has changed since.
 
+use anyhow::{Result, ensure};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
+use crate::Method;
+use crate::flags::value_types::LossType;
 use crate::flags::{self, Flag, OnResume, key};
-use crate::options::{OptimizerName, SftLoss};
+use crate::options::OptimizerName;
 
 /// Values of flags, by name. Which flags are stored and compared follows from each one's [`OnResume`].
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -15,7 +18,7 @@ impl RecordedFlags {
     /// Takes the flags of the given `classes` from `Options::effective_flags`, or from a journal's copy of it.
     pub fn new(effective_flags: &Map<String, Value>, classes: &[OnResume]) -> Self {
         let entry = |flag: &Flag| Some((flag.name.to_owned(), effective_flags.get(flag.name)?.clone()));
-        Self(flags_of(classes).filter_map(entry).collect())
+        Self(flags_of(method_of(effective_flags), classes).filter_map(entry).collect())
     }
 
     pub fn set(&mut self, flag: &Flag, value: impl Into<Value>) {
@@ -24,7 +27,7 @@ impl RecordedFlags {
 
     /// Completes a record of all flags from a release that lacked some. Its runs behaved as their defaults do.
     pub fn with_defaults(mut self) -> Self {
-        for flag in flags::all() {
+        for flag in flags::of(method_of(&self.0)) {
             self.0.entry(flag.name).or_insert_with(|| flag.default_value());
         }
         self
@@ -36,7 +39,17 @@ impl RecordedFlags {
             let (was, now) = (earlier.0.get(flag.name)?, self.0.get(flag.name)?);
             (!mean_the_same(flag, was, now)).then(|| format!("--{} from {was} to {now}", flag.name))
         };
-        flags_of(classes).filter_map(change).collect()
+        flags_of(method_of(&self.0), classes).filter_map(change).collect()
+    }
+
+    pub fn check_same_command(&self, earlier: &Self) -> Result<()> {
+        let (was, now) = (method_of(&earlier.0), method_of(&self.0));
+        ensure!(
+            was == now,
+            "it was trained by `shardtune {was}`, and not by {now}; to go on from its weights with {now}, give it as \
+             --model_name_or_path, or as --adapter_name_or_path if it is an adapter, with another --output_dir"
+        );
+        Ok(())
     }
 
     pub fn renames_base(&self, earlier: &Self) -> bool {
@@ -53,11 +66,17 @@ fn mean_the_same(flag: &Flag, a: &Value, b: &Value) -> bool {
     a == b
         || is_off(a) && is_off(b)
         || flag.name == key::optim.name && read_alike::<OptimizerName>(a, b)
-        || flag.name == key::loss_type.name && read_alike::<SftLoss>(a, b)
+        || flag.name == key::loss_type.name && read_alike::<LossType>(a, b)
 }
 
-fn flags_of(classes: &[OnResume]) -> impl Iterator<Item = &'static Flag> {
-    classes.iter().flat_map(|&class| flags::all().filter(move |flag| flag.on_resume == class))
+/// A release that recorded no `--loss_type` had only `sft`.
+fn method_of(values: &Map<String, Value>) -> Method {
+    let loss_type = values.get(key::loss_type.name).and_then(|value| LossType::deserialize(value).ok());
+    loss_type.map_or(Method::Sft, |loss_type| loss_type.method())
+}
+
+fn flags_of(method: Method, classes: &[OnResume]) -> impl Iterator<Item = &'static Flag> {
+    classes.iter().flat_map(move |&class| flags::of(method).filter(move |flag| flag.on_resume == class))
 }
 
 #[cfg(test)]

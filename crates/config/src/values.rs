@@ -6,6 +6,7 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
 
+use crate::Method;
 use crate::compat::deepspeed::Findings;
 use crate::flags::{self, Flag, Key, Kind, Support};
 
@@ -22,6 +23,7 @@ pub(crate) enum Layer {
 /// The flags that were given, each with a value that its declaration allows. The launcher sends these to its ranks.
 #[derive(Debug, Default, Serialize, Deserialize)]
 pub struct FlagValues {
+    pub(crate) method: Method,
     given: BTreeMap<String, (Value, Layer)>,
     /// Keys of files and of nested objects that are no flags, and have no effect.
     pub(crate) idle_keys: Vec<String>,
@@ -29,7 +31,11 @@ pub struct FlagValues {
 }
 
 impl FlagValues {
-    /// Returns the value that was given, or else the flag's default.
+    pub(crate) fn new(method: Method) -> Self {
+        Self { method, ..Self::default() }
+    }
+
+    /// Returns the value that was given, or else the flag's default, even if only other commands take the flag.
     pub(crate) fn get<T: DeserializeOwned>(&self, key: &Key<T>) -> T {
         serde_json::from_value(self.get_json(key))
             .expect("`Flag::validate` checks each value against its key's type")
@@ -43,7 +49,8 @@ impl FlagValues {
 
     /// Returns a value that is only shown to the user, which does not count as a use of the flag.
     pub(crate) fn inspect(&self, flag: &Flag) -> Value {
-        self.given.get(flag.name).map_or_else(|| flag.default_value(), |(value, _)| value.clone())
+        let default = || flag.under(self.method).default_value();
+        self.given.get(flag.name).map_or_else(default, |(value, _)| value.clone())
     }
 
     /// Returns `None` if the flag was not given, which orders before every layer.
@@ -55,10 +62,12 @@ impl FlagValues {
         self.given.contains_key(flag.name)
     }
 
-    /// Returns the value of every flag that is neither refused nor secret. A group holds its members' values.
+    /// Returns the value of each of the command's flags that is neither refused nor secret. A group holds its members' values.
     pub(crate) fn effective(&self) -> Map<String, Value> {
-        let shown =
-            || flags::all().filter(|flag| flag.support != Support::Refused && flag.kind != Kind::Secret);
+        let shown = || {
+            flags::of(self.method)
+                .filter(|flag| flag.support != Support::Refused && flag.kind != Kind::Secret)
+        };
         let value = |flag: &Flag| match flag.kind {
             Kind::Group(prefix) => shown()
                 .filter(|member| member.name != flag.name)

@@ -57,6 +57,22 @@ pub(crate) const OBJECTS: &[Object] = &[
         remedy: "To change the model, edit config.json in a copy of it",
     },
     Object {
+        flag: "ref_model_init_kwargs",
+        flags: &[],
+        renamed: &[],
+        idle: &[
+            "dtype",
+            "torch_dtype",
+            "attn_implementation",
+            "use_flash_attention_2",
+            "trust_remote_code",
+            "use_cache",
+            "low_cpu_mem_usage",
+            "device_map",
+        ],
+        remedy: "The reference is the model that the run starts from, so give the key in --model_init_kwargs",
+    },
+    Object {
         flag: "dataset_kwargs",
         flags: &["skip_prepare_dataset"],
         renamed: &[],

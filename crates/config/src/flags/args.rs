@@ -5,6 +5,7 @@ use clap::{Arg, ArgAction, ArgMatches, ValueHint};
 use serde_json::Value;
 
 use super::{Flag, Kind, Support, table};
+use crate::Method;
 
 /// Where the flags stand on the command line.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -14,11 +15,18 @@ pub enum Position {
     Anywhere,
 }
 
-pub fn arguments(position: Position) -> Vec<Arg> {
+/// Before SCRIPT the command is not yet known, so the flags of the other commands are there too, but hidden.
+pub fn arguments(method: Method, position: Position) -> Vec<Arg> {
     let mut arguments = Vec::new();
     for section in table::sections() {
         for flag in section.flags {
+            let flag = &flag.under(method);
             let mut argument = argument(flag, position).help_heading(section.title);
+            match position {
+                _ if flag.is_taken_by(method) => {}
+                Position::BeforeScript => argument = argument.hide(true),
+                Position::Anywhere => continue,
+            }
             if let Some(negation) = flag.negation() {
                 argument = argument.overrides_with(&negation);
                 arguments.push(named(&negation, &[]).action(ArgAction::SetTrue).hide(true));
@@ -31,11 +39,13 @@ pub fn arguments(position: Position) -> Vec<Arg> {
 
 /// Returns the flags that were on the command line, with their values as typed.
 pub fn from_matches(matches: &ArgMatches) -> Vec<(&'static Flag, Value)> {
+    // Asking clap for a flag that the command lacks is an error, which here means that it was not given.
+    let is_set = |name: String| matches!(matches.try_get_one(&name), Ok(Some(&true)));
     let given = super::all().filter_map(|flag| {
-        if flag.negation().is_some_and(|negation| matches.get_flag(&negation)) {
+        if flag.negation().is_some_and(is_set) {
             return Some((flag, false.into()));
         }
-        let mut words = matches.get_many::<String>(flag.name)?.map(String::as_str);
+        let mut words = matches.try_get_many::<String>(flag.name).ok()??.map(String::as_str);
         Some((flag, if words.len() == 1 { words.next().into() } else { words.collect() }))
     });
     given.collect()
@@ -53,8 +63,13 @@ fn argument(flag: &Flag, position: Position) -> Arg {
         (Kind::Switch | Kind::Words, Position::BeforeScript) => bare(argument).require_equals(true),
         (Kind::Switch | Kind::Bool, _) => bare(argument),
         (Kind::Words, _) => bare(argument).num_args(0..),
-        (Kind::List | Kind::Patterns, Position::Anywhere) => argument.num_args(1..),
-        (Kind::Choice(choices), _) => argument.value_parser(SuggestedChoices(choices)),
+        (Kind::List | Kind::Patterns | Kind::Numbers, Position::Anywhere) => argument.num_args(1..),
+        (Kind::Choices(choices), Position::Anywhere) => {
+            argument.num_args(1..).value_parser(SuggestedChoices(choices))
+        }
+        (Kind::Choice(choices) | Kind::Choices(choices), _) => {
+            argument.value_parser(SuggestedChoices(choices))
+        }
         (Kind::Text | Kind::Group(_), _) => argument.value_hint(ValueHint::AnyPath),
         _ => argument,
     }
@@ -77,10 +92,10 @@ fn placeholder(kind: Kind) -> &'static str {
     match kind {
         Kind::Switch | Kind::Bool => "BOOL",
         Kind::Integer(_) | Kind::Limit | Kind::Steps => "N",
-        Kind::Number | Kind::Fraction => "X",
+        Kind::Number | Kind::Fraction | Kind::Numbers => "X",
         Kind::Size => "SIZE",
         Kind::Text | Kind::Secret => "TEXT",
-        Kind::Choice(_) | Kind::List | Kind::Words => "WORD",
+        Kind::Choice(_) | Kind::Choices(_) | Kind::List | Kind::Words => "WORD",
         Kind::Patterns => "REGEX",
         Kind::Object | Kind::Mappings | Kind::Group(_) => "JSON",
     }

@@ -8,6 +8,7 @@ use serde::de::DeserializeOwned;
 use serde_json::Value;
 
 use super::kind::{Kind, is_none, is_unset};
+use crate::Method;
 
 /// Declares the flags of one file of the table, under the headings that the help gives them.
 ///
@@ -56,6 +57,12 @@ pub struct Flag {
     pub(super) refuses_false: bool,
     /// Other spellings of values, each with the value that it means.
     pub(super) synonyms: &'static [(&'static str, &'static str)],
+    /// The commands that take the flag.
+    pub(super) methods: &'static [Method],
+    /// The commands that have another default, each with that default.
+    method_defaults: &'static [(Method, &'static str)],
+    /// The commands under which the flag differs in more than its default, each with what it is there.
+    variants: &'static [(Method, Flag)],
     /// Fails if a value cannot be read as the type of the flag's key.
     check_type: fn(&Value) -> serde_json::Result<()>,
 }
@@ -143,6 +150,9 @@ pub(super) const fn honoured(
         remedy: "",
         refuses_false: false,
         synonyms: &[],
+        methods: &Method::ALL,
+        method_defaults: &[],
+        variants: &[],
         check_type: |_| Ok(()),
     }
 }
@@ -186,6 +196,19 @@ impl Flag {
         Self { refuses_false: true, remedy, ..self }
     }
 
+    pub(super) const fn only(self, methods: &'static [Method]) -> Self {
+        Self { methods, ..self }
+    }
+
+    pub(super) const fn defaults(self, method_defaults: &'static [(Method, &'static str)]) -> Self {
+        Self { method_defaults, ..self }
+    }
+
+    /// A variant keeps the flag's names and the type of its key.
+    pub(super) const fn variants(self, variants: &'static [(Method, Flag)]) -> Self {
+        Self { variants, ..self }
+    }
+
     pub(super) const fn per_machine(self) -> Self {
         Self { is_per_machine: true, ..self }
     }
@@ -205,6 +228,20 @@ impl Flag {
 }
 
 impl Flag {
+    pub fn is_taken_by(&self, method: Method) -> bool {
+        self.methods.contains(&method)
+    }
+
+    /// Returns the flag with the kind, the default and the help that it has under `method`.
+    pub fn under(&self, method: Method) -> Self {
+        if let Some(&(_, variant)) = self.variants.iter().find(|(other, _)| *other == method) {
+            let Self { name, aliases, short, methods, check_type, .. } = *self;
+            return Self { name, aliases, short, methods, check_type, ..variant };
+        }
+        let default = self.method_defaults.iter().find(|(other, _)| *other == method);
+        Self { default: default.map_or(self.default, |&(_, default)| default), ..*self }
+    }
+
     pub(super) fn names(&self) -> impl Iterator<Item = &'static str> {
         std::iter::once(self.name).chain(self.aliases.iter().copied())
     }
@@ -228,10 +265,7 @@ impl Flag {
 
     /// Parses and checks `raw`. The error continues a sentence that starts with the flag's name and value.
     pub fn validate(&self, raw: &Value) -> Result<Value> {
-        let is_written =
-            |spelling: &str| raw.as_str().is_some_and(|text| text.eq_ignore_ascii_case(spelling));
-        let meant = self.synonyms.iter().find(|(spelling, _)| is_written(spelling));
-        let raw = &meant.map_or_else(|| raw.clone(), |&(_, value)| value.into());
+        let raw = &self.without_synonyms(raw);
         let value = match (self.support, self.kind.parse(raw)) {
             (Support::Refused, Ok(value)) if value == self.default_value() => return Ok(value),
             (Support::Refused, _) if self.default.is_empty() && is_unset(raw) => return Ok(Value::Null),
@@ -245,6 +279,21 @@ impl Flag {
         ensure!(!(self.refuses_false && value == false), "is refused. {}", self.remedy);
         (self.check_type)(&value).map_err(|error| anyhow!("is not valid: {error}."))?;
         Ok(value)
+    }
+
+    fn without_synonyms(&self, raw: &Value) -> Value {
+        let meant = |word: &Value| {
+            let is_written =
+                |spelling: &str| word.as_str().is_some_and(|text| text.eq_ignore_ascii_case(spelling));
+            let synonym = self.synonyms.iter().find(|(spelling, _)| is_written(spelling));
+            synonym.map_or_else(|| word.clone(), |&(_, value)| value.into())
+        };
+        match self.kind {
+            Kind::Choices(_) if let Ok(Value::Array(words)) = Kind::List.parse(raw) => {
+                words.iter().map(meant).collect()
+            }
+            _ => meant(raw),
+        }
     }
 }
 
@@ -262,6 +311,8 @@ mod tests {
         let mut names = HashSet::new();
         for flag in flags::all() {
             assert!(flag.names().all(|name| names.insert(name)), "{} shares a name", flag.name);
+        }
+        for flag in Method::ALL.into_iter().flat_map(flags::of) {
             let default_parses = flag.default.is_empty() || flag.kind.parse(&flag.default.into()).is_ok();
             assert!(default_parses, "the default of {} is not of its kind", flag.name);
             assert!(flag.synonyms.iter().all(|&(_, value)| flag.kind.parse(&value.into()).is_ok()));
@@ -281,6 +332,8 @@ mod tests {
             Kind::Text => json!(["any text"]),
             Kind::Secret => json!([null, "(hidden)"]),
             Kind::Choice(choices) => json!(choices),
+            Kind::Choices(choices) => json!([choices]),
+            Kind::Numbers => json!([[-0.5, 2.0]]),
             Kind::List | Kind::Words | Kind::Patterns => json!([[], ["any", "words"]]),
             Kind::Object | Kind::Group(_) => json!([{"key": 1}]),
             Kind::Mappings => json!([[]]),
@@ -289,7 +342,7 @@ mod tests {
 
     #[test]
     fn the_type_of_each_key_holds_every_value_of_its_flag() {
-        for flag in flags::all() {
+        for flag in Method::ALL.into_iter().flat_map(flags::of) {
             for value in samples(flag.kind).as_array().unwrap().iter().chain([&flag.default_value()]) {
                 let outcome = (flag.check_type)(value);
                 assert!(outcome.is_ok(), "the type of --{} cannot hold {value}: {outcome:?}", flag.name);

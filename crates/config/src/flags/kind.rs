@@ -27,6 +27,10 @@ pub enum Kind {
     Secret,
     /// One of these words, in any case.
     Choice(&'static [&'static str]),
+    /// One or more of these words, in any case.
+    Choices(&'static [&'static str]),
+    /// One or more numbers, of either sign.
+    Numbers,
     /// One or more words.
     List,
     /// One or more regular expressions, which may hold commas.
@@ -77,6 +81,13 @@ impl Kind {
             Self::Text => text.map(Value::from),
             Self::Secret => Some(if is_unset(raw) { Value::Null } else { "(hidden)".into() }),
             Self::Choice(choices) => return parse_choice(choices, raw),
+            Self::Choices(choices) => match parse_words(raw, &[' ', ',']) {
+                Some(Value::Array(words)) if !words.is_empty() => {
+                    return words.iter().map(|word| parse_choice(choices, word)).collect();
+                }
+                _ => None,
+            },
+            Self::Numbers => parse_numbers(raw),
             Self::List | Self::Words => parse_words(raw, &[' ', ',']),
             Self::Patterns => parse_words(raw, &[' ']),
             Self::Object | Self::Group(_) => match raw {
@@ -102,6 +113,8 @@ impl Kind {
             Self::Size => "a size of at least 1MB, such as 16GB or 80GiB",
             Self::Text | Self::Secret => "text",
             Self::Choice(choices) => return format!("one of {}", choices.join(", ")),
+            Self::Choices(choices) => return format!("one or more of {}", choices.join(", ")),
+            Self::Numbers => "a list of numbers",
             Self::List | Self::Words => "a list of words",
             Self::Patterns => "a list of regular expressions",
             Self::Object | Self::Group(_) => r#"a JSON object, such as '{"key": 1}'"#,
@@ -171,6 +184,13 @@ fn parse_words(raw: &Value, separators: &[char]) -> Option<Value> {
     Some(items.iter().flat_map(|item| item.split(separators)).filter(|word| !word.is_empty()).collect())
 }
 
+fn parse_numbers(raw: &Value) -> Option<Value> {
+    // `wandb agent` writes a list in brackets.
+    let words = parse_words(raw, &[' ', ',', '[', ']'])?;
+    let number = |word: &Value| word.as_str()?.parse::<f64>().ok().filter(|number| number.is_finite());
+    words.as_array().filter(|words| !words.is_empty())?.iter().map(number).collect()
+}
+
 #[cfg(test)]
 mod tests {
     use serde_json::json;
@@ -192,6 +212,8 @@ mod tests {
             (Kind::Choice(&["no", "steps"]), json!(["NO", false]), json!("no")),
             (Kind::Patterns, json!(["a{1,2} b", ["a{1,2}", "b"]]), json!(["a{1,2}", "b"])),
             (Kind::List, json!(["a b", "a,b", "['a', 'b']", ["a", "b"]]), json!(["a", "b"])),
+            (Kind::Choices(&["a", "b"]), json!(["A b", "['a', 'b']", ["a", "b"]]), json!(["a", "b"])),
+            (Kind::Numbers, json!(["1 -.5", "[1.0, -0.5]", [1, -0.5], ["1", "-5e-1"]]), json!([1.0, -0.5])),
             (Kind::Object, json!([r#"{"a": 1}"#, {"a": 1}]), json!({"a": 1})),
         ] {
             for raw in spellings.as_array().unwrap() {
@@ -209,6 +231,8 @@ mod tests {
             (Kind::Fraction, json!([1, -0.1])),
             (Kind::Steps, json!([1.5, -1])),
             (Kind::Limit, json!([0])),
+            (Kind::Choices(&["a"]), json!(["a b", "", []])),
+            (Kind::Numbers, json!(["1 nan", "inf", "one", []])),
             (Kind::Size, json!([24, "-1GB", "lots"])),
             (Kind::Text, json!([["a", "b"], {"a": 1}])),
             (Kind::Object, json!(["[1]", "{'a': 1}"])),

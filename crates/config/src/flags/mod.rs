@@ -1,4 +1,4 @@
-//! The table of flags: every flag of accelerate's launcher and of TRL's script, and shardtune's own.
+//! The table of flags: every flag of accelerate's launcher and of TRL's scripts, and shardtune's own.
 //!
 //! A flag is declared once, in `table/`:
 //!
@@ -11,6 +11,9 @@
 //! the help, the configuration files, `docs/flags.md`, and the comparisons on resume and between machines all
 //! come from the declaration.
 //!
+//! Every command takes a flag, unless `.only(..)` names those that do. `.defaults(..)` gives a command its own
+//! default, and `.variants(..)` its own kind, support and help. [`of`] lists the flags as one command has them.
+//!
 //! To add a flag, declare it and read it in `validate/` with `values.get(key::weight_decay)`. Tests then ask for
 //! a new `docs/flags.md`, and for a line in `crates/shardtune/tests/fixtures/offered.txt`.
 
@@ -21,6 +24,10 @@ mod kind;
 mod suggestions;
 mod table;
 pub mod value_types;
+
+use std::sync::LazyLock;
+
+use crate::Method;
 
 pub use args::{Position, arguments, from_matches};
 #[cfg(test)]
@@ -35,11 +42,23 @@ pub use suggestions::hint;
 pub mod key {
     pub use super::table::launcher::*;
     pub use super::table::older::*;
+    pub use super::table::preferences::*;
     pub use super::table::trainer::*;
 }
 
+/// Lists the flags of every command, as they are declared.
 pub fn all() -> impl Iterator<Item = &'static Flag> {
     table::sections().flat_map(|section| section.flags)
+}
+
+/// Lists the flags that `method` takes, each [as it is there](Flag::under).
+pub fn of(method: Method) -> impl Iterator<Item = &'static Flag> {
+    static TABLES: LazyLock<[Vec<Flag>; Method::ALL.len()]> = LazyLock::new(|| {
+        let table =
+            |method| all().filter(move |flag| flag.is_taken_by(method)).map(move |flag| flag.under(method));
+        Method::ALL.map(|method| table(method).collect())
+    });
+    TABLES[method as usize].iter()
 }
 
 /// Finds the flag that a user or a file names, by name or alias, with dashes or underscores.

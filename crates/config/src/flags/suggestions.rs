@@ -3,6 +3,7 @@
 //! People take any suggestion, so none names a flag without effect, and none advises leaving out an unknown setting.
 
 use super::{Flag, Support};
+use crate::Method;
 
 /// Each flag, with its names in axolotl, LlamaFactory and scripts that extend TRL's.
 const OTHER_NAMES: &[(&str, &[&str])] = &[
@@ -33,6 +34,14 @@ const OTHER_NAMES: &[(&str, &[&str])] = &[
     ("use_bnb_nested_quant", &["double_quantization"]),
     ("bnb_4bit_quant_type", &["quantization_type"]),
     ("unfrozen_parameters", &["freeze_trainable_layers", "freeze_trainable_modules"]),
+    ("beta", &["pref_beta", "dpo_beta", "kto_beta", "rl_beta"]),
+    ("loss_type", &["pref_loss", "dpo_loss", "dpo_loss_type"]),
+    ("label_smoothing", &["dpo_label_smoothing"]),
+    ("use_weighting", &["dpo_use_weighting"]),
+    ("rpo_alpha", &["pref_ftx", "dpo_ftx"]),
+    ("desirable_weight", &["kto_chosen_weight", "kto_desirable_weight"]),
+    ("undesirable_weight", &["kto_rejected_weight", "kto_undesirable_weight"]),
+    ("max_prompt_length", &["max_prompt_len"]),
     ("bf16", &["pure_bf16"]),
     ("run_name", &["wandb_name"]),
     ("project", &["trackio_project_name"]),
@@ -62,7 +71,11 @@ const ADVICE: &[(&[&str], &str)] = &[
         "give --load_in_4bit or --load_in_8bit, with --use_peft",
     ),
     (&["lora_target_linear"], "give --lora_target_modules all-linear"),
-    (&["stage", "rl"], "only supervised fine-tuning is done; remove it if that is what it asks for"),
+    (&["stage", "rl"], "the command chooses the method: remove it, and run `shardtune sft`, `dpo` or `kto`"),
+    (
+        &["ref_model", "ref_model_name_or_path", "ref_model_adapters"],
+        "the reference is always the model that the run starts from, so remove it if that is what it names",
+    ),
     (&["template"], "the model's own chat template is used, or the one that --chat_template_path names"),
     (
         &["train_on_inputs", "train_on_prompt", "roles_to_train"],
@@ -109,20 +122,35 @@ const ADVICE: &[(&[&str], &str)] = &[
 ];
 
 /// Returns what follows "unknown flag NAME; ". `dashes` goes before the name of a flag that is suggested.
-pub fn hint(name: &str, dashes: &str) -> String {
+pub fn hint(name: &str, dashes: &str, method: Method) -> String {
     // A comparison takes time in proportion to the word's length, and no flag's name is this long.
     let word = name.chars().take(100).collect::<String>().replace('-', "_").to_lowercase();
     if let Some((_, advice)) = ADVICE.iter().find(|(names, _)| names.contains(&word.as_str())) {
         return (*advice).into();
     }
     let renamed = OTHER_NAMES.iter().find(|(_, names)| names.contains(&word.as_str()));
-    match renamed.map(|&(flag, _)| flag).or_else(|| nearest(&word)) {
+    let renamed = renamed.map(|&(flag, _)| flag);
+    if let Some(flag) = super::find(renamed.unwrap_or(&word)).filter(|flag| !flag.is_taken_by(method)) {
+        return of_other_commands(flag, dashes, method);
+    }
+    match renamed.or_else(|| nearest(&word, method)) {
         Some(flag) => format!("did you mean {dashes}{flag}?"),
-        None => "`shardtune flags` lists those that exist".into(),
+        None if method == Method::Sft => "`shardtune flags` lists those that exist".into(),
+        None => format!("`shardtune flags {method}` lists those that exist"),
     }
 }
 
-fn nearest(word: &str) -> Option<&'static str> {
+fn of_other_commands(flag: &Flag, dashes: &str, method: Method) -> String {
+    let commands: Vec<_> = flag.methods.iter().map(|method| format!("`shardtune {method}`")).collect();
+    let hint = format!("{dashes}{} is for {}, and not for {method}", flag.name, commands.join(" and "));
+    // TRL's sft.py takes --label_smoothing as short for --label_smoothing_factor.
+    match super::of(method).find(|own| acts(own) && own.name.starts_with(flag.name)) {
+        Some(own) => format!("{hint}; did you mean {dashes}{}?", own.name),
+        None => hint,
+    }
+}
+
+fn nearest(word: &str, method: Method) -> Option<&'static str> {
     let similarity = |candidate: &str| {
         let spelling = strsim::normalized_damerau_levenshtein(word, candidate);
         // argparse takes abbreviations, so people write --gradient_accumulation.
@@ -130,7 +158,7 @@ fn nearest(word: &str) -> Option<&'static str> {
     };
     // A flag that acts is more likely to be meant. The others compete so that their typos get no wrong suggestion.
     let score = |flag: &Flag, similarity: f64| if acts(flag) { similarity } else { similarity - 0.1 };
-    super::all()
+    super::of(method)
         .flat_map(|flag| flag.names().map(move |name| (flag, similarity(name))))
         // A shared ending such as _config must not be enough.
         .filter(|&(_, similarity)| similarity >= 0.7)
@@ -163,16 +191,21 @@ mod tests {
             ("lora_rank", "lora_r"),
             ("micro-batch-size", "per_device_train_batch_size"),
         ] {
-            assert_eq!(hint(written, "--"), format!("did you mean --{meant}?"));
+            assert_eq!(hint(written, "--", Method::Sft), format!("did you mean --{meant}?"));
         }
-        assert_eq!(["zzzzqqq", "peft_config", "swanlab_workspace"].map(nearest), [None; 3]);
+        assert_eq!(
+            ["zzzzqqq", "peft_config", "swanlab_workspace"].map(|word| nearest(word, Method::Sft)),
+            [None; 3]
+        );
     }
 
     #[test]
     fn a_typo_never_leads_to_a_flag_without_effect() {
-        for flag in flags::all().filter(|flag| !acts(flag)) {
-            let suggested = nearest(&format!("{}x", flag.name));
-            assert!(suggested.is_none_or(|name| acts(flags::find(name).unwrap())), "{}", flag.name);
+        for method in Method::ALL {
+            for flag in flags::of(method).filter(|flag| !acts(flag)) {
+                let suggested = nearest(&format!("{}x", flag.name), method).and_then(flags::find);
+                assert!(suggested.is_none_or(|flag| acts(&flag.under(method))), "{}", flag.name);
+            }
         }
     }
 

@@ -1,21 +1,24 @@
 //! Reads the flags into a [`JobConfig`], and checks the rules that involve more than one flag.
 
-mod method;
+mod loss;
 pub mod notes;
 pub mod placement;
 mod reporting;
+mod rows;
 #[cfg(test)]
 mod tests;
 pub mod upload;
+mod weights;
 
 use std::num::NonZeroUsize;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
-use data::{DataOptions, Sampling};
+use data::Sampling;
 use serde_json::json;
 
+use crate::Method;
 use crate::compat::deepspeed::Zero;
 use crate::compat::{accelerate, peft};
 use crate::flags::value_types::{IntervalStrategy, MixedPrecision, SamplingStrategy};
@@ -43,9 +46,9 @@ impl JobConfig {
         let mut options = Options {
             model: model(values)?,
             lora: peft::lora(values)?,
-            freezing: method::freezing(values)?,
-            loss: method::loss(values)?,
-            data: data(values)?,
+            freezing: weights::freezing(values)?,
+            loss: loss::loss(values)?,
+            data: rows::data(values)?,
             batch: batch(values)?,
             deepspeed_batch_size: values.deepspeed.train_batch_size,
             length: length(values)?,
@@ -126,7 +129,7 @@ fn model(values: &FlagValues) -> Result<Model> {
         export_dtype: values.get(key::dtype),
         use_cache: values.get(key::use_cache),
         router_aux_loss_coef: values.get(key::router_aux_loss_coef),
-        quantization: method::quantization(values)?,
+        quantization: weights::quantization(values)?,
     })
 }
 
@@ -139,76 +142,6 @@ fn device(values: &FlagValues) -> Result<Device> {
         "--use_cpu and --device cuda contradict each other; leave one out"
     );
     Ok(if use_cpu && cpu_layer >= device_layer { Device::Cpu } else { device })
-}
-
-fn data(values: &FlagValues) -> Result<DataOptions> {
-    let datasets = values.get(key::datasets).unwrap_or_default();
-    let dataset_name = values.get(key::dataset_name).filter(|name| !name.is_empty());
-    let names_data = dataset_name.is_some() || !datasets.is_empty();
-    ensure!(
-        names_data || !values.is_given(key::dataset_mixture),
-        "dataset_mixture and dataset_mixer are not read: list the data under datasets:, each entry with its path and \
-         split, or give --dataset_name"
-    );
-    ensure!(names_data, "--dataset_name is required: a file, a folder, or a name on the Hub");
-    let prepares = !values.get(key::skip_prepare_dataset);
-    let (chat_template, chat_template_path) = chat_template(values)?;
-    Ok(DataOptions {
-        row_kind: data::RowKind::Supervised,
-        max_prompt_length: None,
-        max_completion_length: None,
-        kl_batch_size: None,
-        dataset_name: dataset_name.filter(|_| datasets.is_empty()),
-        dataset_config: values.get(key::dataset_config),
-        data_files: values.get(key::data_files),
-        eval_dataset_name: eval_dataset_name(values),
-        dataset_streaming: values.get(key::dataset_streaming),
-        dataset_train_split: values.get(key::dataset_train_split),
-        dataset_test_split: values.get(key::dataset_test_split),
-        datasets,
-        test_split_size: values.get(key::test_split_size),
-        dataset_text_field: values.get(key::dataset_text_field),
-        prompt_template: values.get(key::prompt_template),
-        completion_template: values.get(key::completion_template),
-        allow_lost_content: values.get(key::allow_lost_content),
-        max_length: values.get(key::max_length).filter(|_| prepares),
-        truncation_mode: values.get(key::truncation_mode),
-        packing: values.get(key::packing) && prepares,
-        packing_strategy: values.get(key::packing_strategy),
-        eval_packing: values.get(key::eval_packing).filter(|_| prepares),
-        completion_only_loss: values.get(key::completion_only_loss),
-        assistant_only_loss: values.get(key::assistant_only_loss),
-        chat_template,
-        chat_template_path,
-        eos_token: values.get(key::eos_token),
-        pad_token: values.get(key::pad_token).filter(|token| !token.is_empty()),
-        additional_special_tokens: values.get(key::additional_special_tokens).unwrap_or_default(),
-        shuffle_dataset: values.get(key::shuffle_dataset) && prepares,
-        seed: values.get(key::seed),
-        dataset_num_proc: threads(values, key::dataset_num_proc)?,
-        ..DataOptions::default()
-    })
-}
-
-/// Returns the text of a chat template and the path of one. If both are given, the later source wins.
-fn chat_template(values: &FlagValues) -> Result<(Option<String>, Option<String>)> {
-    let (text, path) = (values.get(key::chat_template), values.get(key::chat_template_path));
-    let (text_layer, path_layer) = (values.layer(key::chat_template), values.layer(key::chat_template_path));
-    let Some(text) = text.filter(|_| text_layer >= path_layer) else { return Ok((None, path)) };
-    ensure!(
-        text_layer > path_layer,
-        "--chat_template and --chat_template_path each give a template; leave one out"
-    );
-    ensure!(
-        text.contains("{{") || text.contains("{%"),
-        "--chat_template takes Jinja, and not a template's name. Leave it out for the model's own, or give \
-         --chat_template_path a file or a model that has the template"
-    );
-    Ok((Some(text), None))
-}
-
-fn eval_dataset_name(values: &FlagValues) -> Option<String> {
-    values.get(key::eval_dataset_name).filter(|name| !name.is_empty())
 }
 
 fn batch(values: &FlagValues) -> Result<Batch> {
@@ -285,7 +218,7 @@ fn asks_for_fp16(values: &FlagValues) -> bool {
 fn evaluation(values: &FlagValues) -> Result<Evaluation> {
     let eval_steps = values.get(key::eval_steps).and_then(steps);
     // A user who names evaluation data wants it evaluated.
-    let is_implied = !values.is_given(key::eval_strategy) && eval_dataset_name(values).is_some();
+    let is_implied = !values.is_given(key::eval_strategy) && rows::eval_dataset_name(values).is_some();
     Ok(Evaluation {
         cadence: match eval_steps {
             Some(interval) if is_implied || values.get(key::eval_strategy) == IntervalStrategy::Steps => {
@@ -330,9 +263,13 @@ fn best_model(values: &FlagValues) -> Result<Option<BestModel>> {
     let Some(metric) = metric.or(always_saved.then(|| "loss".into())).filter(|_| evaluates) else {
         return Ok(None);
     };
-    let greater_is_better = values.get(key::greater_is_better);
+    let should_rise = match values.method {
+        // transformers' rule would make the highest perplexity the best.
+        Method::Sft => metric.ends_with("accuracy"),
+        Method::Dpo | Method::Kto => !metric.ends_with("loss"),
+    };
     Ok(Some(BestModel {
-        greater_is_better: greater_is_better.unwrap_or(metric.ends_with("accuracy")),
+        greater_is_better: values.get(key::greater_is_better).unwrap_or(should_rise),
         metric: format!("eval_{}", metric.strip_prefix("eval_").unwrap_or(&metric)),
         always_saved,
         load_at_end,

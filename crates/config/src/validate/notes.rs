@@ -2,7 +2,8 @@
 
 use data::Truncation;
 
-use super::{asks_for_fp16, method, placement, reporting};
+use super::{asks_for_fp16, loss, placement, reporting, weights};
+use crate::Method;
 use crate::compat::{deepspeed, peft};
 use crate::flags::value_types::{DistributedType, MixedPrecision, SamplingStrategy};
 use crate::flags::{self, Flag, Support, key};
@@ -15,7 +16,7 @@ pub fn collect(values: &FlagValues, options: &Options) -> Vec<String> {
     notes.extend(ineffective_flags(values, options));
     notes.extend(deepspeed::notes(values, options));
     notes.extend(peft::note(values, options));
-    notes.extend(method::note(values, options));
+    notes.extend(weights::note(values, options));
     notes.extend(placement::notes(values));
     notes.extend(reporting::notes(values, &options.sinks));
     if values.is_given(key::test_split_size) && !options.evaluation.is_wanted() {
@@ -47,7 +48,7 @@ fn accepted_flags(values: &FlagValues, options: &Options) -> Vec<String> {
         is_chosen && value != default && (is_turned_off || !flags::is_unset(&value))
     };
     let unmet = unmet_requests(values, options);
-    let unneeded: Vec<_> = flags::all()
+    let unneeded: Vec<_> = flags::of(values.method)
         .filter(|flag| flag.support == Support::Accepted && is_changed(flag))
         .filter(|flag| unmet.iter().all(|(name, _)| *name != flag.name))
         .map(Flag::spellings)
@@ -77,7 +78,7 @@ fn precision(values: &FlagValues) -> Option<&'static str> {
 }
 
 /// A flag, a condition, and the text of the note that applies if the flag is given and the condition holds.
-type Rule = (&'static Flag, bool, &'static str);
+pub(super) type Rule = (&'static Flag, bool, &'static str);
 
 fn applicable(values: &FlagValues, rules: &[Rule]) -> Vec<(&'static str, &'static str)> {
     let rules = rules.iter().filter(|&&(flag, holds, _)| holds && values.is_given(flag));
@@ -104,7 +105,38 @@ fn unmet_requests(values: &FlagValues, options: &Options) -> Vec<(&'static str, 
         (
             key::average_tokens_across_devices,
             !values.get(key::average_tokens_across_devices),
-            "false does not weight the ranks equally: the loss is the mean over all targets of the step",
+            match values.method {
+                Method::Sft => {
+                    "false does not weight the ranks equally: the loss is the mean over all targets of the step"
+                }
+                _ => {
+                    "false does not weight the ranks equally: the loss is the mean over all rows of the step"
+                }
+            },
+        ),
+        (
+            key::label_smoothing_factor,
+            values.method != Method::Sft && values.get(key::label_smoothing_factor) > 0.0,
+            "smooths no preference loss, as in TRL; DPO's own flag is --label_smoothing",
+        ),
+        (
+            key::generate_during_eval,
+            values.get(key::generate_during_eval),
+            "generates no samples; `shardtune generate` runs a model",
+        ),
+        (
+            key::truncation_mode,
+            values.method == Method::Kto
+                && values.get(key::truncation_mode) == Some(Truncation::KeepEnd)
+                && options.data.max_prompt_length.is_none(),
+            "keep_end is about the prompt, which only --max_prompt_length shortens; --max_length keeps a row's start",
+        ),
+        (
+            key::truncation_mode,
+            values.method == Method::Dpo
+                && options.data.truncation_mode == Truncation::KeepStart
+                && options.data.max_prompt_length.is_some(),
+            "keep_start is about --max_length; --max_prompt_length always keeps a prompt's end",
         ),
         (
             key::ignore_data_skip,
@@ -219,5 +251,6 @@ fn ineffective_flags(values: &FlagValues, options: &Options) -> Vec<String> {
         (key::hub_private_repo, !pushes, no_upload),
         (key::hub_token, !pushes, no_upload),
     ];
-    applicable(values, rules).iter().map(|(name, why)| format!("--{name} has no effect {why}")).collect()
+    let rules = [rules, &loss::ineffective_flags(values, options)].concat();
+    applicable(values, &rules).iter().map(|(name, why)| format!("--{name} has no effect {why}")).collect()
 }

@@ -4,6 +4,7 @@ use std::path::PathBuf;
 
 use clap::builder::PossibleValuesParser;
 use clap::{Arg, ArgAction, ArgMatches, Command, value_parser};
+use config::Method;
 use config::flags::{self, Position};
 use infer::BaseQuantization;
 use quant::Scheme;
@@ -11,9 +12,12 @@ use quant::Scheme;
 const MORE_FLAGS: &str = "Dashes and underscores are the same in a flag's name. `shardtune flags` also lists the \
                           flags of accelerate and TRL that have no effect here or are refused.";
 
-/// Makes a command that takes every flag of the table.
-pub(super) fn command_with_flags(name: &'static str, position: Position) -> Command {
-    Command::new(name).args(flags::arguments(position)).args_override_self(true).after_help(MORE_FLAGS)
+/// Makes a command that takes the flags that `method` has in the table.
+pub(super) fn command_with_flags(name: &'static str, method: Method, position: Position) -> Command {
+    Command::new(name)
+        .args(flags::arguments(method, position))
+        .args_override_self(true)
+        .after_help(MORE_FLAGS)
 }
 
 /// Makes a flag whose name may be written with dashes too.

@@ -9,19 +9,20 @@ mod launch;
 mod merge;
 mod plan;
 mod report;
-mod sft;
 mod sync;
 mod train_args;
+mod training;
 mod unknown_flags;
 
 use std::ffi::OsString;
 
 use clap::{Arg, ArgMatches, Command, value_parser};
+use config::Method;
 
 use crate::exit::{self, Failure};
 use crate::subprocess::{RANK, REPORTER};
 
-pub use sft::options_of;
+pub use training::options_of;
 
 const EXAMPLE: &str = "\
 Example:
@@ -38,8 +39,8 @@ fn program() -> Command {
         .subcommand_required(true)
         .arg_required_else_help(true)
         .max_term_width(110)
+        .subcommands(Method::ALL.map(training::command))
         .subcommands([
-            sft::command(),
             launch::command(),
             plan::command(),
             generate::command(),
@@ -57,7 +58,7 @@ fn program() -> Command {
 /// `words` starts with the program's name. Help, the version and clap's own errors end the process here.
 pub(crate) fn parse(words: impl IntoIterator<Item = OsString>) -> Result<ArgMatches, Failure> {
     let script_line = |matches: &ArgMatches| match matches.subcommand()? {
-        (launch::NAME, matches) => Some(launch::script_line(matches)),
+        (launch::NAME, matches) => Some(launch::script_line(launch::method(matches).ok()?, matches)),
         _ => None,
     };
     unknown_flags::parse(program(), words.into_iter().collect(), script_line)
@@ -66,7 +67,7 @@ pub(crate) fn parse(words: impl IntoIterator<Item = OsString>) -> Result<ArgMatc
 pub(crate) fn run(matches: &ArgMatches) -> Result<(), Failure> {
     let (name, matches) = matches.subcommand().expect("clap requires a command");
     match name {
-        sft::NAME => sft::run(matches)?,
+        _ if let Some(method) = Method::named(name) => training::run(method, matches)?,
         launch::NAME => launch::run(matches)?,
         plan::NAME => plan::run(matches)?,
         generate::NAME => generate::run(matches)?,

@@ -5,6 +5,7 @@ use std::io::{self, IsTerminal};
 use anyhow::Result;
 use clap::builder::PossibleValuesParser;
 use clap::{ArgMatches, Command, value_parser};
+use config::Method;
 use config::flags::{Kind, Position};
 use config::validate::JobConfig;
 use cuda::Card;
@@ -17,28 +18,40 @@ use crate::exit::Failure;
 pub(super) const NAME: &str = "plan";
 const DEFAULT_ROWS: usize = 3;
 
+/// With no command after it, `plan` takes the flags of `sft`.
 pub(super) fn command() -> Command {
+    let subcommand = |method: Method| {
+        command_for(method.name(), method).about(format!("Show what `{method}` would do with these flags"))
+    };
+    command_for(NAME, Method::Sft)
+        .about("Show what `sft`, `dpo` or `kto` would do with these flags, without loading weights")
+        .subcommands(Method::ALL.map(subcommand))
+        .args_conflicts_with_subcommands(true)
+        .disable_help_subcommand(true)
+}
+
+fn command_for(name: &'static str, method: Method) -> Command {
     let parse_size =
         |text: &str| anyhow::Ok(serde_json::from_value::<usize>(Kind::Size.parse(&text.into())?)?);
-    command_with_flags(NAME, Position::Anywhere)
-        .about("Show what `sft` would do with these flags, without loading weights")
-        .args([
-            args::json(),
-            option("show_rows", "N", "Rows to show whole, as the model sees them [default: 3, shortened]")
-                .value_parser(value_parser!(usize)),
-            option(
-                "rank_memory",
-                "SIZE",
-                "Plan for other hardware: GPUs with this much each, such as 80GB, or CPU ranks with --device cpu",
-            )
-            .value_parser(parse_size),
-            option("gpu", "CARD", "Plan for GPUs of this kind, and estimate the time")
-                .value_parser(PossibleValuesParser::new(Card::all().iter().map(|card| card.name))),
-        ])
+    command_with_flags(name, method, Position::Anywhere).args([
+        args::json(),
+        option("show_rows", "N", "Rows to show whole, as the model sees them [default: 3, shortened]")
+            .value_parser(value_parser!(usize)),
+        option(
+            "rank_memory",
+            "SIZE",
+            "Plan for other hardware: GPUs with this much each, such as 80GB, or CPU ranks with --device cpu",
+        )
+        .value_parser(parse_size),
+        option("gpu", "CARD", "Plan for GPUs of this kind, and estimate the time")
+            .value_parser(PossibleValuesParser::new(Card::all().iter().map(|card| card.name))),
+    ])
 }
 
 pub(super) fn run(matches: &ArgMatches) -> Result<(), Failure> {
-    let args = TrainArgs::from_matches(matches)?;
+    let named = matches.subcommand().and_then(|(name, matches)| Some((Method::named(name)?, matches)));
+    let (method, matches) = named.unwrap_or((Method::Sft, matches));
+    let args = TrainArgs::from_matches(method, matches)?;
     args.print_notes();
     Ok(print(render(&args.job, matches)?)?)
 }

@@ -1,9 +1,10 @@
-//! The command line of `sft`, `launch` or `plan`, validated from end to end before anything is started.
+//! The command line of `sft`, `dpo`, `kto`, `launch` or `plan`, validated from end to end before anything is started.
 
 use std::path::PathBuf;
 
 use anyhow::Result;
 use clap::ArgMatches;
+use config::Method;
 use config::compat::script;
 use config::flags::{self, Flag};
 use config::layering::RawFlags;
@@ -23,17 +24,18 @@ pub(super) struct TrainArgs {
 }
 
 impl TrainArgs {
-    pub(super) fn from_matches(matches: &ArgMatches) -> Result<Self, Failure> {
-        Self::new(flags::from_matches(matches), None, None).map_err(Failure::usage)
+    pub(super) fn from_matches(method: Method, matches: &ArgMatches) -> Result<Self, Failure> {
+        Self::new(method, flags::from_matches(matches), None, None).map_err(Failure::usage)
     }
 
     /// `default_file` is read if there is no `--config_file`. This also sets the variables of the `--config` file.
     pub(super) fn new(
+        method: Method,
         command_line: Vec<(&'static Flag, Value)>,
         script: Option<&str>,
         default_file: Option<PathBuf>,
     ) -> Result<Self> {
-        let raw = RawFlags::new(command_line)?.with_files(default_file)?;
+        let raw = RawFlags::new(method, command_line)?.with_files(default_file)?;
         let mut values = raw.validate()?;
         set_environment(&raw.environment);
         let mut notes = Vec::new();

@@ -5,6 +5,7 @@ use std::ffi::OsString;
 use anyhow::anyhow;
 use clap::error::{ContextKind, ErrorKind};
 use clap::{ArgMatches, Command};
+use config::Method;
 use config::flags::{self, Flag, Kind, key};
 
 use crate::exit::Failure;
@@ -32,9 +33,10 @@ pub(super) fn parse(
             }
             Err(error) => error,
         };
-        match unknown_flag(&error).filter(|_| takes_table(&command, &words)) {
-            Some(flag) => {
-                messages.push(message(&flag));
+        let method = method_of(&command, &words);
+        match method.and_then(|method| Some((method, unknown_flag(&error, method)?))) {
+            Some((method, flag)) => {
+                messages.push(message(&flag, method));
                 if !remove_flag(&mut words, &flag) {
                     break;
                 }
@@ -46,23 +48,33 @@ pub(super) fn parse(
     Err(Failure::usage(anyhow!(messages.join("\n  "))))
 }
 
-/// Whether the command that `words` name takes the table's flags. For any other, clap's suggestions are the right ones.
-fn takes_table(program: &Command, words: &[OsString]) -> bool {
-    let command = words.get(1).and_then(|name| program.find_subcommand(name)).unwrap_or(program);
-    command.get_arguments().any(|argument| argument.get_id() == key::config_file.name)
+/// Returns whose flags the command that `words` name takes. If it takes none of the table's, clap's suggestions are the
+/// right ones.
+fn method_of(program: &Command, words: &[OsString]) -> Option<Method> {
+    let mut command = program;
+    for word in words.iter().skip(1) {
+        let Some(subcommand) = command.find_subcommand(word) else { break };
+        command = subcommand;
+    }
+    let takes_table = command.get_arguments().any(|argument| argument.get_id() == key::config_file.name);
+    takes_table.then(|| Method::named(command.get_name()).unwrap_or(Method::Sft))
 }
 
-/// Returns the word that `error` is about, if it looks like a flag and is not in the table.
-fn unknown_flag(error: &clap::Error) -> Option<String> {
+/// Returns the word that `error` is about, if it looks like a flag and is none of `method`.
+fn unknown_flag(error: &clap::Error, method: Method) -> Option<String> {
     let word = error.get(ContextKind::InvalidArg)?.to_string();
-    let is_unknown = flags::find(word.strip_prefix("--")?).is_none();
+    let is_unknown = flags::find(word.strip_prefix("--")?).is_none_or(|flag| !flag.is_taken_by(method));
     (error.kind() == ErrorKind::UnknownArgument && is_unknown).then_some(word)
 }
 
 /// clap would not suggest a hidden flag, and most of the table is hidden.
-fn message(flag: &str) -> String {
+fn message(flag: &str, method: Method) -> String {
     let negated = flag.replace('-', "_").strip_prefix("__no_").and_then(flags::find);
-    let hint = negated.and_then(negation_hint).unwrap_or_else(|| flags::hint(&flag[2..], "--"));
+    let hint = match negated {
+        Some(negated) if !negated.is_taken_by(method) => flags::hint(negated.name, "--", method),
+        Some(negated) if let Some(hint) = negation_hint(&negated.under(method)) => hint,
+        _ => flags::hint(&flag[2..], "--", method),
+    };
     format!("unknown flag {flag}; {hint}")
 }
 

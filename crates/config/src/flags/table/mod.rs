@@ -2,11 +2,20 @@
 
 pub(super) mod launcher;
 pub(super) mod older;
+pub(super) mod preferences;
 pub(super) mod trainer;
 mod unsupported;
 
 use super::declaration::Section;
+use crate::Method;
+
+const SFT: &[Method] = &[Method::Sft];
+const DPO: &[Method] = &[Method::Dpo];
+const KTO: &[Method] = &[Method::Kto];
+const DPO_AND_KTO: &[Method] = &[Method::Dpo, Method::Kto];
 
 pub(super) fn sections() -> impl Iterator<Item = &'static Section> {
-    [trainer::SECTIONS, launcher::SECTIONS, older::SECTIONS, unsupported::SECTIONS].into_iter().flatten()
+    [trainer::SECTIONS, preferences::SECTIONS, launcher::SECTIONS, older::SECTIONS, unsupported::SECTIONS]
+        .into_iter()
+        .flatten()
 }

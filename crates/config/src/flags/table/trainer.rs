@@ -1,19 +1,22 @@
-//! The flags of TRL's script, and shardtune's own flags on the same subjects.
+//! The flags of TRL's scripts, and shardtune's own flags on the same subjects.
 
 use std::path::PathBuf;
 
 use data::{Packing, SourceOptions, Truncation};
 use serde_json::{Map, Value};
 
+use super::SFT;
+use super::preferences::{KTO_TRUNCATION_MODE, LOSS_TYPES, SMOOTHING_FACTORS};
+use crate::Method::{Dpo, Kto};
 use crate::flags::OnResume::*;
 use crate::flags::declaration::{accepted, declare_flags, honoured, partial};
 use crate::flags::kind::Kind::{self, *};
 use crate::flags::kind::{COUNT, INTEGER, POSITIVE};
-use crate::flags::value_types::{IntervalStrategy, MixedPrecision, Redacted, SamplingStrategy};
-use crate::options::{ExportDtype, FourBitType, LrSchedule, OptimizerName, SftLoss};
+use crate::flags::value_types::{IntervalStrategy, LossType, MixedPrecision, Redacted, SamplingStrategy};
+use crate::options::{ExportDtype, FourBitType, LrSchedule, OptimizerName};
 
 const INTERVAL_STRATEGY: Kind = Choice(&["no", "steps", "epoch"]);
-const NO_PADDING: &str = "No padding is ever computed.";
+pub(super) const NO_PADDING: &str = "No padding is ever computed.";
 pub(super) const NO_LOADER: &str = "Ranks read their rows straight from the tokenized file.";
 const OPTIMIZERS: Kind = Choice(&[
     "adamw_torch_fused",
@@ -94,26 +97,26 @@ declare_flags! {
             "A mixture of data sets, listed in a --config file.").per_machine();
         test_split_size: Option<f64> = honoured(Number, "", Data,
             "The share of the rows, or their number, held out for evaluation.");
-        dataset_text_field: String = honoured(Text, "text", Data, "The field that holds a row's text.");
+        dataset_text_field: String = honoured(Text, "text", Data, "The field that holds a row's text.").only(SFT);
         prompt_template: Option<String> = honoured(Text, "", Data,
-            "Jinja over a row's fields that makes the user's turn, such as '{{ question }}'.");
+            "Jinja over a row's fields that makes the user's turn, such as '{{ question }}'.").only(SFT);
         completion_template: Option<String> = honoured(Text, "", Data,
-            "Jinja over a row's fields that makes the reply, such as '{{ answer }}'.");
+            "Jinja over a row's fields that makes the reply, such as '{{ answer }}'.").only(SFT);
         allow_lost_content: bool = honoured(Bool, "false", Unchecked,
             "Train chats of which the chat template leaves out a text, a call or a tool, as TRL does.");
         max_length: Option<usize> = honoured(Limit, "1024", Data,
             "Longer rows are truncated to this many tokens; None truncates nothing.")
             .aliases(&["max_seq_length", "seq_length"]);
-        truncation_mode: Truncation = honoured(Choice(&["keep_start", "keep_end"]), "keep_start", Data,
-            "Which end of a long row is kept.");
-        packing: bool = honoured(Bool, "false", Data, "Join short rows into rows of --max_length.");
+        truncation_mode: Option<Truncation> = honoured(Choice(&["keep_start", "keep_end"]), "keep_start", Data,
+            "Which end of a long row is kept.").variants(&[(Kto, KTO_TRUNCATION_MODE)]);
+        packing: bool = honoured(Bool, "false", Data, "Join short rows into rows of --max_length.").only(SFT);
         packing_strategy: Packing = honoured(Choice(&["bfd", "bfd_split", "wrapped"]), "bfd", Data,
-            "How rows are joined.").synonyms(&[("ffd", "bfd"), ("bfd-requeue", "bfd_split")]);
+            "How rows are joined.").synonyms(&[("ffd", "bfd"), ("bfd-requeue", "bfd_split")]).only(SFT);
         eval_packing: Option<bool> = honoured(Bool, "", Unchecked,
-            "Pack the evaluation rows; follows --packing if unset.");
+            "Pack the evaluation rows; follows --packing if unset.").only(SFT);
         completion_only_loss: Option<bool> = honoured(Bool, "", Data,
-            "Train on completions only; on if unset and rows have a prompt and a completion.");
-        assistant_only_loss: bool = honoured(Bool, "false", Data, "Train on the assistant's turns only.");
+            "Train on completions only; on if unset and rows have a prompt and a completion.").only(SFT);
+        assistant_only_loss: bool = honoured(Bool, "false", Data, "Train on the assistant's turns only.").only(SFT);
         chat_template_path: Option<String> = honoured(Text, "", FinalResult,
             "A Jinja file, or a model whose chat template is borrowed.").per_machine();
         chat_template: Option<String> = honoured(Text, "", Unchecked,
@@ -122,11 +125,11 @@ declare_flags! {
             "The token that ends a row, in place of the tokenizer's.");
         additional_special_tokens: Option<Vec<String>> = honoured(List, "", FinalResult,
             "Special tokens to add to the vocabulary.");
-        shuffle_dataset: bool = honoured(Bool, "false", Data, "Shuffle the rows once, before packing.");
+        shuffle_dataset: bool = honoured(Bool, "false", Data, "Shuffle the rows once, before packing.").only(SFT);
         train_sampling_strategy: SamplingStrategy = honoured(
             Choice(&["random", "sequential", "batch_rebalance", "group_by_length"]), "random", Data,
             "The order of the rows in an epoch. batch_rebalance is random under the seed 42, as in TRL, and \
-             group_by_length is as --group_by_length.");
+             group_by_length is as --group_by_length.").defaults(&[(Kto, "sequential")]);
         group_by_length: bool = partial(Bool, "false", Unchecked,
             "Rows are shuffled but not grouped, since nothing is padded. A step holds other rows than TRL's.");
         data_seed: Option<u64> = honoured(COUNT, "", Data, "The seed of the order of rows; follows --seed if unset.");
@@ -144,14 +147,14 @@ declare_flags! {
         dataloader_multiprocessing_context = accepted(Text, "", NO_LOADER);
         dataloader_in_order = accepted(Bool, "true", NO_LOADER);
         dataset_batch_size = accepted(POSITIVE, "", NO_LOADER);
-        num_of_sequences = accepted(POSITIVE, "", NO_LOADER);
-        chars_per_token = accepted(Number, "", NO_LOADER);
+        num_of_sequences = accepted(POSITIVE, "", NO_LOADER).only(SFT);
+        chars_per_token = accepted(Number, "", NO_LOADER).only(SFT);
         remove_unused_columns = accepted(Bool, "true", "The plan lists the fields of a row that are not read.");
         label_names = accepted(List, "", "Ready labels are always read from the field named labels.");
         dataset_kwargs = honoured(Object, "", Unchecked,
-            "As in TRL, only its key skip_prepare_dataset has an effect.");
+            "As in TRL, only its key skip_prepare_dataset has an effect.").only(SFT);
         skip_prepare_dataset: bool = honoured(Bool, "false", Data,
-            "Take rows of input_ids as they are: do not truncate, pack or shuffle them first.");
+            "Take rows of input_ids as they are: do not truncate, pack or shuffle them first.").only(SFT);
     }
 
     "Training" {
@@ -161,7 +164,8 @@ declare_flags! {
         num_train_epochs: f64 = honoured(Number, "3", RunLength, "Passes over the data.");
         max_steps: i64 = honoured(INTEGER, "-1", RunLength,
             "If positive, the number of steps, in place of --num_train_epochs.");
-        learning_rate: f64 = honoured(Number, "2e-5", Hyperparameter, "The peak learning rate.");
+        learning_rate: f64 = honoured(Number, "2e-5", Hyperparameter, "The peak learning rate.")
+            .defaults(&[(Dpo, "1e-6"), (Kto, "1e-6")]);
         lr_scheduler_type: String = honoured(Choice(LrSchedule::NAMES), "linear", Hyperparameter,
             "The learning rate schedule: one of transformers', or of DeepSpeed's, whose names start with Warmup.");
         lr_scheduler_kwargs: Option<Map<String, Value>> = honoured(Object, "", Hyperparameter,
@@ -181,10 +185,11 @@ declare_flags! {
             "Clip the gradient's global norm to this; 0 turns clipping off.");
         seed: u64 = honoured(COUNT, "42", Hyperparameter,
             "The seed of dropout, of a new adapter and of the order of rows.");
-        loss_type: SftLoss = honoured(Choice(&["nll", "chunked_nll", "dft"]), "nll", Hyperparameter,
-            "Cross-entropy under either of its names, or dft, which weights each target's by its probability.");
+        loss_type: LossType = honoured(Choice(&["nll", "chunked_nll", "dft"]), "nll", Hyperparameter,
+            "Cross-entropy under either of its names, or dft, which weights each target's by its probability.")
+            .variants(LOSS_TYPES);
         label_smoothing_factor: f64 = honoured(Fraction, "0", Hyperparameter,
-            "The share of each target's probability that is spread over the whole vocabulary.");
+            "The share of each target's probability that is spread over the whole vocabulary.").variants(SMOOTHING_FACTORS);
         neftune_noise_alpha: Option<f64> = honoured(Number, "", Hyperparameter,
             "The size of NEFTune's noise, which is added to the embeddings in training.");
         frozen_parameters: Option<Vec<String>> = honoured(Patterns, "", FinalResult,
@@ -197,7 +202,7 @@ declare_flags! {
         optim_args = accepted(Text, "", OTHER_OPTIMIZERS);
         optim_target_modules = accepted(List, "", OTHER_OPTIMIZERS);
         average_tokens_across_devices: bool = partial(Bool, "true", Unchecked,
-            "The loss is always the mean over the step's targets, and never a mean of each rank's mean.");
+            "The loss is always the mean over the whole step, and never a mean of each rank's mean.");
         accelerator_config = honoured(Object, "", Unchecked,
             "In JSON or a file. gradient_accumulation_kwargs.num_steps and split_batches act as their flags.");
     }
@@ -360,7 +365,7 @@ declare_flags! {
         metric_for_best_model: Option<String> = honoured(Text, "", FinalResult,
             "The evaluation metric that chooses the best checkpoint; loss if unset.");
         greater_is_better: Option<bool> = honoured(Bool, "", FinalResult,
-            "Whether that metric should rise; if unset, only an accuracy should.");
+            "Whether that metric should rise; if unset, under sft only an accuracy should, and otherwise all but a loss.");
         max_restarts: u64 = honoured(COUNT, "0", Unchecked,
             "How many times a job that fails in training restarts from its last checkpoint.");
         enable_jit_checkpoint = accepted(Bool, "false", "SIGTERM always saves a checkpoint.");

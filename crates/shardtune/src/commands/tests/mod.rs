@@ -9,7 +9,7 @@ mod offered;
 
 use std::io::Write;
 
-use config::Options;
+use config::{Method, Options};
 use tempfile::NamedTempFile;
 
 use super::train_args::TrainArgs;
@@ -24,7 +24,7 @@ fn parse(line: &str) -> Result<TrainArgs, Failure> {
     let matches = program().try_get_matches_from(["shardtune".into()].into_iter().chain(words)).unwrap();
     match matches.subcommand().unwrap() {
         ("launch", matches) => launch::train_args(matches),
-        (_, matches) => TrainArgs::from_matches(matches),
+        (name, matches) => TrainArgs::from_matches(Method::named(name).unwrap_or_default(), matches),
     }
 }
 

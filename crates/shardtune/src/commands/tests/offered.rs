@@ -2,28 +2,47 @@
 
 use std::collections::BTreeSet;
 
-use clap::Arg;
-use config::flags::Position;
+use clap::{Arg, Command};
+use config::Method;
+use config::flags::{self, Position};
 
 use crate::commands::program;
 
-/// Lists each spelling in the table that is not refused, and then each command with the flags that are its own.
-fn offered() -> BTreeSet<String> {
-    let table = config::flags::json();
+/// Lists each spelling of the command's flags that is not refused.
+fn spellings(method: Method) -> BTreeSet<String> {
+    let table = flags::json(method);
     let working = table.as_array().unwrap().iter().filter(|flag| flag["fate"] != "refused");
     let spellings = working.flat_map(|flag| flag["spellings"].as_array().unwrap());
-    let mut lines: BTreeSet<_> = spellings.map(|word| word.as_str().unwrap().to_owned()).collect();
-    let of_table: Vec<Arg> = config::flags::arguments(Position::Anywhere).into_iter().collect();
-    for command in program().get_subcommands().filter(|command| !command.is_hide_set()) {
-        let name = command.get_name();
-        let takes_table = ["sft", "launch", "plan"].contains(&name);
+    spellings.map(|word| word.as_str().unwrap().to_owned()).collect()
+}
+
+/// Lists the flags of the table that all three commands take, and then each command with the flags that are its own.
+fn offered() -> BTreeSet<String> {
+    let tables = Method::ALL.map(spellings);
+    let mut lines = BTreeSet::new();
+    for (method, table) in Method::ALL.iter().zip(&tables) {
+        for word in table {
+            let is_shared = tables.iter().all(|table| table.contains(word));
+            lines.insert(if is_shared { word.clone() } else { format!("{method} {word}") });
+        }
+    }
+    let of_table = flags::arguments(Method::Sft, Position::BeforeScript);
+    add_subcommands(&program(), "", &of_table, &mut lines);
+    lines
+}
+
+fn add_subcommands(parent: &Command, prefix: &str, of_table: &[Arg], lines: &mut BTreeSet<String>) {
+    for command in parent.get_subcommands().filter(|command| !command.is_hide_set()) {
+        let name = format!("{prefix}{}", command.get_name());
+        let takes_table = command.get_arguments().any(|arg| arg.get_id() == "config_file");
         let is_own = |arg: &&Arg| {
             !(arg.is_hide_set() || takes_table && of_table.iter().any(|a| a.get_id() == arg.get_id()))
         };
         let own = command.get_arguments().filter(is_own).filter_map(Arg::get_long);
-        lines.extend(own.map(|long| format!("{name} --{long}")).chain([name.to_owned()]));
+        lines.extend(own.map(|long| format!("{name} --{long}")));
+        add_subcommands(command, &format!("{name} "), of_table, lines);
+        lines.insert(name);
     }
-    lines
 }
 
 #[test]

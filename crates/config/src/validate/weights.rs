@@ -1,10 +1,10 @@
-//! The flags that choose what trains, on which loss, and how the rest of the weights are held.
+//! The flags that choose what trains, and how the rest of the weights are held.
 
 use anyhow::{Result, bail, ensure};
 
 use crate::compat::peft;
 use crate::flags::{Flag, key};
-use crate::options::{Freezing, Loss, Objective, Options, Quantization, Sft, SftLoss};
+use crate::options::{Freezing, Options, Quantization};
 use crate::values::FlagValues;
 
 pub(super) fn quantization(values: &FlagValues) -> Result<Option<Quantization>> {
@@ -36,17 +36,6 @@ pub(super) fn freezing(values: &FlagValues) -> Result<Freezing> {
          with one, --lora_target_modules and --lora_modules_to_save choose what trains"
     );
     Ok(freezing)
-}
-
-pub(super) fn loss(values: &FlagValues) -> Result<Loss> {
-    let sft =
-        Sft { loss: values.get(key::loss_type), label_smoothing: values.get(key::label_smoothing_factor) };
-    ensure!(
-        sft.loss != SftLoss::Dft || sft.label_smoothing == 0.0,
-        "--loss_type dft has no label smoothing, and TRL would ignore --label_smoothing_factor; leave one out"
-    );
-    let neftune_alpha = values.get(key::neftune_noise_alpha).unwrap_or(0.0);
-    Ok(Loss { objective: Objective::Sft(sft), neftune_alpha, disable_dropout: false })
 }
 
 pub(super) fn note(values: &FlagValues, options: &Options) -> Option<String> {
