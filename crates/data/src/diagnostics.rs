@@ -29,6 +29,12 @@ pub(crate) enum Diagnostic {
     AlpacaPrompt,
     /// A prompt was trained as it is, though the model has a chat template.
     RawPrompt,
+    /// A preference row's answers follow no text.
+    NoPrompt,
+    /// A pair becomes two of KTO's rows.
+    PairSplit,
+    IdenticalAnswers,
+    TruncatedToIdentical,
 }
 
 /// The diagnostics of one row.
@@ -80,6 +86,7 @@ impl DiagnosticCounts {
                 Diagnostic::Weighted => "Messages of weight 0 are left untrained",
                 Diagnostic::AlpacaPrompt => "The model has no chat template, so Alpaca's prompt is used",
                 Diagnostic::RawPrompt => "The prompt is trained as it is, without the model's chat template,",
+                Diagnostic::PairSplit => "A pair is split into a desirable and an undesirable row",
                 _ => return None,
             };
             Some(format!("{what} in {}.", count(*rows, "row")))
@@ -116,6 +123,18 @@ impl DiagnosticCounts {
                 Diagnostic::MaskUnused => (
                     "`completion_mask` is not applied",
                     "Beside `input_ids` alone, it needs --completion_only_loss true.",
+                ),
+                Diagnostic::NoPrompt => (
+                    "The prompt is empty",
+                    "The answers are scored with nothing before them. If a field holds the prompt, name it `prompt`.",
+                ),
+                Diagnostic::IdenticalAnswers => (
+                    "The chosen and the rejected answer are identical",
+                    "Such pairs are kept, but state no preference. Remove them.",
+                ),
+                Diagnostic::TruncatedToIdentical => (
+                    "Truncation makes the chosen and the rejected answer identical",
+                    "Such pairs are kept, but state no preference. Raise --max_length, and --max_completion_length if it is set.",
                 ),
                 _ => return None,
             };

@@ -66,7 +66,7 @@ pub struct DataOptions {
     pub additional_special_tokens: Vec<String>,
     /// Shuffles the rows once, before packing and again after it.
     pub shuffle_dataset: bool,
-    /// The run's `--seed`, for `shuffle_dataset` and `test_split_size`.
+    /// The run's `--seed`, for `shuffle_dataset`, `test_split_size` and the order of KTO's rows.
     pub seed: u64,
     /// Threads that tokenize; `None` uses every core.
     pub dataset_num_proc: Option<usize>,
@@ -78,6 +78,9 @@ impl DataOptions {
     /// Refuses options that are invalid whatever the data is.
     pub fn check(&self) -> Result<()> {
         ensure!(self.max_length.is_none_or(|length| length >= 2), "--max_length must be at least 2, or None");
+        ensure!(self.max_prompt_length != Some(0), "--max_prompt_length must be at least 1, or None");
+        ensure!(self.max_completion_length != Some(0), "--max_completion_length must be at least 1, or None");
+        ensure!(self.kl_batch_size != Some(0), "a step must have at least one row");
         ensure!(
             self.max_length.is_some() || !(self.packing || self.eval_packing == Some(true)),
             "--packing fills rows of --max_length, which cannot be None"
@@ -142,10 +145,11 @@ impl Default for DataOptions {
 }
 
 /// What the objective needs a row to be.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum RowKind {
     /// A text or a chat, or several of them packed.
+    #[default]
     Supervised,
     /// Two documents: the prompt with the chosen answer, and the prompt with the rejected one.
     Paired,

@@ -45,6 +45,11 @@ pub(crate) fn numpy_permutation(rows: usize, seed: u64) -> Vec<u32> {
     order
 }
 
+/// Shuffles `items` as `datasets` shuffles rows.
+pub(crate) fn permuted<T: Copy>(items: &[T], seed: u64) -> Vec<T> {
+    numpy_permutation(items.len(), seed).into_iter().map(|index| items[index as usize]).collect()
+}
+
 /// NumPy's default generator: PCG XSL RR 128/64, which hands out each output as two halves.
 struct Pcg64 {
     state: u128,

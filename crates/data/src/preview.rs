@@ -8,6 +8,7 @@ use indicatif::HumanCount;
 use serde::Serialize;
 
 use crate::display::count;
+use crate::options::RowKind;
 use crate::pack::Statistics;
 use crate::prepare::Prepared;
 use crate::store::Row;
@@ -29,6 +30,7 @@ pub struct Preview {
     pub rows: Vec<RowPreview>,
 }
 
+/// A row without its KL document, which is not trained.
 #[derive(Debug, Serialize)]
 pub struct RowPreview {
     pub source: usize,
@@ -40,7 +42,11 @@ pub struct RowPreview {
 
 #[derive(Debug, Serialize)]
 pub struct DocumentPreview {
+    /// In a preference row: `chosen`, `rejected`, `desirable` or `undesirable`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub answer: Option<&'static str>,
     pub tokens: usize,
+    pub targets: usize,
     /// The text, split wherever training starts or stops.
     pub pieces: Vec<TextSpan>,
 }
@@ -62,7 +68,9 @@ impl Preview {
     /// Shows the first `rows` rows, or all if there are fewer.
     pub fn new(prepared: &Prepared, tokenizer: &Tokenizer, rows: usize) -> Result<Self> {
         let dataset = prepared.open()?;
-        let rows = (0..rows.min(dataset.len())).map(|index| RowPreview::new(dataset.row(index), tokenizer));
+        let kind = prepared.statistics.row_kind;
+        let rows =
+            (0..rows.min(dataset.len())).map(|index| RowPreview::new(dataset.row(index), kind, tokenizer));
         let Prepared { sources, fingerprint, statistics, warnings, notes, end_of_turn_id, .. } =
             prepared.clone();
         Ok(Self {
@@ -85,7 +93,9 @@ impl Preview {
     }
 
     fn write(&self, out: &mut String, PreviewStyle { colour, whole_rows }: PreviewStyle) -> fmt::Result {
-        writeln!(out, "{}\n\nTokens in a row, before truncation:", self.statistics)?;
+        let kind = self.statistics.row_kind;
+        let measured = if kind == RowKind::Paired { "a prompt with its longer answer" } else { "a row" };
+        writeln!(out, "{}\n\nTokens in {measured}, before truncation:", self.statistics)?;
         let buckets = &self.statistics.lengths;
         let tallest = buckets.iter().map(|bucket| bucket.rows).max().unwrap_or(1);
         for (index, bucket) in buckets.iter().enumerate().skip_while(|(_, bucket)| bucket.rows == 0) {
@@ -105,13 +115,25 @@ impl Preview {
         for (row, number) in self.rows.iter().zip(1..) {
             let targets = row.labels.iter().filter(|&&label| label != IGNORE_INDEX).count();
             write!(out, "\nRow {number}: {}, {targets} trained", count(row.input_ids.len(), "token"))?;
-            if row.documents.len() > 1 {
+            if kind == RowKind::Supervised && row.documents.len() > 1 {
                 write!(out, ", {} documents", row.documents.len())?;
             }
             if self.sources.len() > 1 {
                 write!(out, ", from {}", self.sources[row.source])?;
             }
             for document in &row.documents {
+                match (document.answer, kind) {
+                    (Some(answer), RowKind::Paired) => {
+                        write!(
+                            out,
+                            "\n  {answer}: {}, {} trained",
+                            count(document.tokens, "token"),
+                            document.targets
+                        )?;
+                    }
+                    (Some(answer), _) => write!(out, ", {answer}")?,
+                    (None, _) => {}
+                }
                 out.push_str("\n  > ");
                 for (piece, number) in document.pieces.iter().zip(1..) {
                     let (open, close) = if piece.trained { (open, close) } else { ("", "") };
@@ -128,13 +150,19 @@ impl Preview {
 }
 
 impl RowPreview {
-    fn new(row: Row, tokenizer: &Tokenizer) -> Result<Self> {
-        let tokens = row.tokens();
+    fn new(row: Row, kind: RowKind, tokenizer: &Tokenizer) -> Result<Self> {
+        let answers = match kind {
+            RowKind::Supervised => vec![None; row.documents().count()],
+            RowKind::Paired => vec![Some("chosen"), Some("rejected")],
+            RowKind::Unpaired => vec![Some(if row.is_desirable() { "desirable" } else { "undesirable" })],
+        };
+        let end = row.documents().take(answers.len()).last().map_or(0, |document| document.end);
+        let tokens = &row.tokens()[..end];
         let decode = |ids: &[u32]| tokenizer.inner().decode(ids, false).map_err(|error| anyhow!(error));
         let labels: Vec<i64> =
             (0..tokens.len()).map(|position| row.label(position).map_or(IGNORE_INDEX, i64::from)).collect();
         let mut documents = Vec::new();
-        for document in row.documents() {
+        for (document, answer) in row.documents().zip(answers) {
             let (mut pieces, mut start) = (Vec::new(), document.start);
             for run in labels[document.clone()].chunk_by(|a, b| (*a == IGNORE_INDEX) == (*b == IGNORE_INDEX))
             {
@@ -147,7 +175,8 @@ impl RowPreview {
                 pieces.push(TextSpan { text, trained: run[0] != IGNORE_INDEX });
                 start = end;
             }
-            documents.push(DocumentPreview { tokens: document.len(), pieces });
+            let targets = labels[document.clone()].iter().filter(|&&label| label != IGNORE_INDEX).count();
+            documents.push(DocumentPreview { answer, tokens: document.len(), targets, pieces });
         }
         Ok(Self { source: row.source(), input_ids: tokens.to_vec(), labels, documents })
     }

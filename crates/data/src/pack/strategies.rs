@@ -7,7 +7,7 @@ use std::ops::Range;
 use crate::options::Packing;
 use crate::store::sequence::Sequence;
 
-/// Rows are packed this many at a time, which bounds the memory and is part of TRL's result.
+/// Rows are packed, and pairs are split, this many at a time, which bounds the memory and is part of TRL's result.
 pub(crate) const GROUP: usize = 1000;
 
 /// A row's index in its group, and a range of its tokens.

@@ -18,13 +18,13 @@ use crate::diagnostics::{Diagnostic, DiagnosticCounts};
 use crate::display::count;
 use crate::options::{DataOptions, ModelLimits, Split};
 use crate::pack::Statistics;
-use crate::pack::{PackOptions, PackSummary, StreamCounter, TokenizedPart};
+use crate::pack::{PackOptions, PackSummary, StreamCounter, TokenizedPart, TokenizedRows};
 use crate::source::{self, ListRunFiles, Source};
 use crate::store::{Cache, Lease};
 use crate::store::{Dataset, DatasetWriter};
 use crate::tokenize::Labeler;
 use crate::tokenize::TokenizeConfig;
-use crate::tokenize::Workers;
+use crate::tokenize::{Workers, place_of_row};
 
 /// One split, tokenized. One process of a machine makes it and sends it to the others.
 ///
@@ -120,7 +120,7 @@ pub fn prepare(
             let (labeler, mut counter) = (builder.labeler()?, StreamCounter::new(pack_options, rows_needed));
             let inputs =
                 stream::inputs(&sources, &mut counter, &builder.cached_tokenizer(&labeler)?, &mut warnings)?;
-            pack_options.first_rows = counter.rows_taken();
+            pack_options.stream = counter.length();
             inputs
         }
     };
@@ -156,14 +156,14 @@ pub fn prepare(
     let what = if split == Split::Train { "training" } else { "evaluation" };
     check(&summary.packed.statistics, limits)
         .with_context(|| format!("the {what} data, {}", sources.join(", ")))?;
-    warnings.extend(summary.warnings(split, &config, tokenizer));
+    warnings.extend(summary.warnings(&pack_options, &config, tokenizer));
     if split == Split::Eval {
         warnings.iter_mut().for_each(|warning| warning.insert_str(0, "Evaluation data: "));
     }
     Ok(Prepared {
         path,
         fingerprint: summary.fingerprint,
-        is_partial: pack_options.first_rows.is_some(),
+        is_partial: pack_options.stream.is_some(),
         statistics: summary.packed.statistics,
         warnings,
         notes,
@@ -241,9 +241,24 @@ impl<'a> SplitBuilder<'a> {
         let end_of_turn_id = diagnostics.has(Diagnostic::Chat).then(|| labeler.end_of_turn()).flatten();
         let eos = self.config.token("eos_token").and_then(|token| self.tokenizer.inner().token_to_id(token));
         let end_tokens: Vec<u32> = end_of_turn_id.into_iter().chain(eos).collect();
-        let selected = pack_options.select_rows(parts.iter().map(|part| part.rows.len()).sum())?;
-        let packed = pack_options.truncate_and_pack(&parts, selected, &end_tokens, writer);
+        let rows = TokenizedRows::new(parts);
+        let selected = pack_options.select_rows(rows.len())?;
+        let packed = pack_options.truncate_and_pack(&rows, selected, &end_tokens, writer);
         let packed = packed.with_context(|| self.cache.unwritable())?;
+        let Statistics { pairs_identical, pairs_truncated_to_identical, .. } = packed.statistics;
+        for (diagnostic, pairs, first) in [
+            (Diagnostic::IdenticalAnswers, pairs_identical, packed.first_identical),
+            (
+                Diagnostic::TruncatedToIdentical,
+                pairs_truncated_to_identical,
+                packed.first_truncated_to_identical,
+            ),
+        ] {
+            let Some((part, row)) = first.map(|first| rows.locate(first)) else { continue };
+            let InputRange { files, source, .. } = &inputs[part];
+            let place = place_of_row(files, &source.schema, wanted_rows[part].start + row)?;
+            diagnostics.add(diagnostic, pairs, || place);
+        }
         let alpaca_template = diagnostics.has(Diagnostic::AlpacaPrompt).then(|| labeler.alpaca_template());
         Ok(Summary {
             fingerprint: writer.fingerprint(),
@@ -277,7 +292,7 @@ fn check(statistics: &Statistics, limits: ModelLimits) -> Result<()> {
 }
 
 impl Summary {
-    fn warnings(&self, split: Split, config: &TokenizeConfig, tokenizer: &Tokenizer) -> Vec<String> {
+    fn warnings(&self, options: &PackOptions, config: &TokenizeConfig, tokenizer: &Tokenizer) -> Vec<String> {
         let mut warnings: Vec<String> = self.diagnostics.warnings().collect();
         let Statistics { rows_read, rows_truncated, rows_dropped, rows_without_targets, .. } =
             self.packed.statistics;
@@ -294,14 +309,19 @@ impl Summary {
                 "No target is left in {rows} of {rows_read}: kept, but training nothing.{raise}"
             ));
         }
-        if split == Split::Eval {
+        if options.split == Split::Eval {
             return warnings;
         }
         if !self.packed.trains_end {
             let end = self.end_of_turn_id.and_then(|id| tokenizer.inner().id_to_token(id));
             let end = end.as_deref().or(config.token("eos_token")).map(|token| format!(" {token}"));
-            let advice =
-                if rows_truncated > 0 { raise } else { " Check the template, the masks and --eos_token." };
+            let limits_answers =
+                options.preference.is_some_and(|limits| limits.max_completion_length.is_some());
+            let advice = match rows_truncated {
+                0 => " Check the template, the masks and --eos_token.",
+                _ if limits_answers => " Raise --max_completion_length or --max_length.",
+                _ => raise,
+            };
             let end = end.unwrap_or_default();
             warnings.push(format!(
                 "The end token{end} is never a target, so the model will not learn to stop.{advice}"

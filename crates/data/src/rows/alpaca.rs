@@ -38,6 +38,20 @@ pub(crate) fn template(adds_bos: bool) -> String {
 
 /// Returns the turns of `history`, followed by the instruction and its output.
 pub(crate) fn messages(row: &mut Fields) -> Result<Vec<Message>> {
+    // LlamaFactory's older pairs are a list of two outputs.
+    ensure!(
+        !row.peek(Field::Output).any(|(_, output)| output.is_some_and(Value::is_array)),
+        preference_pair("output")
+    );
+    let mut messages = prompt(row)?;
+    let output = cell(row, Field::Output)?;
+    ensure!(!output.trim().is_empty(), "`output` is empty; fill it in or remove the row");
+    messages.push(new_message("assistant", output));
+    Ok(messages)
+}
+
+/// Returns the turns of `history`, followed by the instruction.
+pub(super) fn prompt(row: &mut Fields) -> Result<Vec<Message>> {
     let pairs =
         |history| if is_blank(&history) { Ok(Vec::new()) } else { typed::<Vec<[String; 2]>>(history) };
     let history = row.optional(Field::History, pairs)?.unwrap_or_default();
@@ -46,24 +60,20 @@ pub(crate) fn messages(row: &mut Fields) -> Result<Vec<Message>> {
         messages.extend([new_message("user", question), new_message("assistant", reply)]);
     }
 
-    // LlamaFactory's older pairs are a list of two outputs.
-    ensure!(
-        !row.peek(Field::Output).any(|(_, output)| output.is_some_and(Value::is_array)),
-        preference_pair("output")
-    );
-    let mut cell =
-        |field| anyhow::Ok(row.optional(field, |value| Ok(as_written(value)))?.unwrap_or_default());
-    let (mut instruction, mut input, output) =
-        (cell(Field::Instruction)?, cell(Field::Input)?, cell(Field::Output)?);
+    let empty = row.empty_field_message(Field::Instruction);
+    let (mut instruction, mut input) = (cell(row, Field::Instruction)?, cell(row, Field::Input)?);
     if instruction.trim().is_empty() {
         instruction = std::mem::take(&mut input);
     }
-    ensure!(!instruction.trim().is_empty(), "`instruction` is empty; fill it in or remove the row");
-    ensure!(!output.trim().is_empty(), "`output` is empty; fill it in or remove the row");
+    ensure!(!instruction.trim().is_empty(), empty);
     let mut request = new_message("user", instruction);
     request.extend((!input.trim().is_empty()).then(|| (INPUT.to_owned(), input.into())));
-    messages.extend([request, new_message("assistant", output)]);
+    messages.push(request);
     Ok(messages)
+}
+
+fn cell(row: &mut Fields, field: Field) -> Result<String> {
+    Ok(row.optional(field, |value| Ok(as_written(value)))?.unwrap_or_default())
 }
 
 /// Converts a number or an object to the text that a table's cell would hold.

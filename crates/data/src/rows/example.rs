@@ -4,11 +4,13 @@ use anyhow::{Result, bail, ensure};
 use serde_json::{Map, Value};
 
 use super::fields::{Field, Fields};
+use super::preference::Preference;
 use super::schema::Schema;
 use super::{alpaca, messages, refusals};
 use crate::chat::message::{Chat, Message, is_assistant, is_system};
 use crate::chat::tools;
 use crate::json::{text, typed, unexpected};
+use crate::options::RowKind;
 
 pub(crate) enum Example {
     Text(String),
@@ -20,6 +22,7 @@ pub(crate) enum Example {
     /// A chat that was made from columns. A model with no chat template gets it in Alpaca's prompt.
     Instruction(Chat, TrainOn),
     Pretokenized(Pretokenized),
+    Preference(Preference),
 }
 
 /// Which messages the kind of row asks to train. Flags and weights can narrow that further.
@@ -58,6 +61,9 @@ impl Example {
     /// Takes the fields that it uses out of `row`. If they allow several kinds of example, it chooses as TRL
     /// does.
     pub(crate) fn new(row: &mut Fields, schema: &Schema) -> Result<Self> {
+        if schema.row_kind != RowKind::Supervised {
+            return Preference::new(row, schema.row_kind).map(Self::Preference);
+        }
         let has_prompt = row.has(Field::Prompt) && row.has(Field::Completion);
         if row.has(Field::Text) && schema.prefers_text && !row.has(Field::InputIds) {
             return named_field(row);
@@ -112,7 +118,7 @@ fn named_field(row: &mut Fields) -> Result<Example> {
 }
 
 /// Whether a field is a list, or a table's cell with a list of messages in JSON.
-fn holds_messages(row: &Fields, field: Field) -> bool {
+pub(super) fn holds_messages(row: &Fields, field: Field) -> bool {
     let is_written_out = |text: &str| {
         text.trim_start().starts_with('[')
             && serde_json::from_str(text).is_ok_and(|list| messages::is_messages(&list))
@@ -134,12 +140,16 @@ fn completion(row: &mut Fields) -> Result<Example> {
     Ok(Example::Chat(chat, TrainOn::After(added + prompt_messages)))
 }
 
-/// Builds a chat from `messages` and the row's other fields. Also returns how many messages were prepended.
-fn chat(row: &mut Fields, mut messages: Vec<Message>) -> Result<(Chat, usize)> {
+fn chat(row: &mut Fields, messages: Vec<Message>) -> Result<(Chat, usize)> {
     refusals::refuse_unanswered(&messages)?;
+    with_chat_fields(row, messages)
+}
+
+/// Builds a chat from `messages` and the row's other fields. Also returns how many messages were prepended.
+pub(super) fn with_chat_fields(row: &mut Fields, mut messages: Vec<Message>) -> Result<(Chat, usize)> {
     let given = messages.len();
     // A chat's own system message takes precedence over the `system` column, as in LlamaFactory.
-    if !is_system(&messages[0]) {
+    if !messages.first().is_some_and(is_system) {
         messages.splice(..0, row.optional(Field::System, messages::system_message)?.flatten());
     }
     let mut tools = row.optional(Field::Tools, tools::tools)?.unwrap_or_default();

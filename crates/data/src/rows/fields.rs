@@ -6,6 +6,8 @@ use anyhow::{Context, Result};
 use serde::Serialize;
 use serde_json::Value;
 
+use crate::display::list_names;
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 pub(crate) enum Field {
     Text,
@@ -54,14 +56,14 @@ pub(super) const CONTENT: [(Field, &str); 14] = [
     (Field::Functions, "functions"),
 ];
 
-/// The fields that are read from every kind of row, each with its possible names.
+/// The fields that are read from every kind of row, each with its possible names in order of precedence.
 pub(super) const CONTEXT: [(Field, &[&str]); 7] = [
     (Field::System, &["system"]),
     (Field::Tools, &["tools"]),
     (Field::TemplateArguments, &["chat_template_kwargs"]),
     (Field::Chosen, &["chosen", "chosen_messages", "chosen_response", "preferred_output"]),
     (Field::Rejected, &["rejected", "rejected_messages", "rejected_response", "non_preferred_output"]),
-    (Field::Label, &["label", "kto_tag"]),
+    (Field::Label, &["kto_tag", "label"]),
     (
         Field::Media,
         &[
@@ -82,6 +84,18 @@ pub(super) const CONTEXT: [(Field, &[&str]); 7] = [
     ),
 ];
 
+/// Further names of `instruction` in preference rows, for which there are no row templates.
+pub(super) const QUESTIONS: [&str; 2] = ["question", "query"];
+
+/// A column that is read.
+#[derive(Clone, Copy)]
+pub(super) struct Column {
+    pub field: Field,
+    pub index: usize,
+    /// Of several columns for one field, the lowest rank that is not null is taken.
+    pub rank: usize,
+}
+
 /// One row's values.
 pub(crate) struct Fields {
     names: Arc<[String]>,
@@ -93,6 +107,7 @@ pub(crate) struct Fields {
 struct Cell {
     field: Field,
     column: usize,
+    rank: usize,
     value: Result<Value>,
 }
 
@@ -104,18 +119,18 @@ impl Cell {
 }
 
 impl Fields {
-    /// `columns` holds the field and the column index of each of `values`.
+    /// `columns` holds the column of each of `values`.
     pub(super) fn new(
         names: Arc<[String]>,
-        columns: &[(Field, usize)],
+        columns: &[Column],
         values: impl IntoIterator<Item = Result<Value>>,
     ) -> Self {
-        let cell = |(&(field, column), value)| Cell { field, column, value };
+        let cell = |(&Column { field, index, rank }, value)| Cell { field, column: index, rank, value };
         Self { names, cells: columns.iter().zip(values).map(cell).collect(), taken: Vec::new() }
     }
     /// A row that is one text, as a line of a text file is.
     pub(crate) fn text(text: String) -> Self {
-        let cells = vec![Cell { field: Field::Text, column: 0, value: Ok(Value::String(text)) }];
+        let cells = vec![Cell { field: Field::Text, column: 0, rank: 0, value: Ok(Value::String(text)) }];
         Self { names: Arc::new(["text".to_owned()]), cells, taken: Vec::new() }
     }
 
@@ -134,13 +149,18 @@ impl Fields {
         cells.map(|cell| (self.names[cell.column].as_str(), cell.value.as_ref().ok()))
     }
 
+    fn position(&self, wanted: Field) -> Option<usize> {
+        let cells = self.cells.iter().enumerate().filter(|(_, cell)| cell.field == wanted);
+        cells.min_by_key(|(_, cell)| (cell.is_null(), cell.rank)).map(|(index, _)| index)
+    }
+
     /// Takes a value out of the row, and names the field in any error.
     pub(crate) fn optional<T>(
         &mut self,
         wanted: Field,
         convert: impl FnOnce(Value) -> Result<T>,
     ) -> Result<Option<T>> {
-        let Some(index) = self.cells.iter().position(|cell| cell.field == wanted) else { return Ok(None) };
+        let Some(index) = self.position(wanted) else { return Ok(None) };
         let Cell { column, value, .. } = self.cells.swap_remove(index);
         self.taken.push(column);
         let converted = value.and_then(|value| (!value.is_null()).then(|| convert(value)).transpose());
@@ -152,9 +172,19 @@ impl Fields {
         wanted: Field,
         convert: impl FnOnce(Value) -> Result<T>,
     ) -> Result<T> {
-        let empty = self.cells.iter().find(|cell| cell.field == wanted).map(|cell| cell.column);
+        let empty = self.position(wanted).map(|index| self.cells[index].column);
         self.optional(wanted, convert)?
             .with_context(|| empty_message(empty.map(|column| &self.names[column])))
+    }
+
+    /// Returns the error for a field that has no content.
+    pub(super) fn empty_field_message(&self, wanted: Field) -> String {
+        empty_message(self.position(wanted).map(|index| &self.names[self.cells[index].column]))
+    }
+
+    /// Lists the names of all columns, for an error.
+    pub(super) fn listed(&self) -> String {
+        listed(&self.names)
     }
 
     /// Returns the error for a row whose content fields are all null.
@@ -170,6 +200,10 @@ impl Fields {
         let names = self.names.iter().enumerate();
         names.filter(|(column, _)| !self.taken.contains(column)).map(|(_, name)| name.clone()).collect()
     }
+}
+
+pub(super) fn listed(names: &[String]) -> String {
+    format!("The fields are: {}", list_names(names.iter()))
 }
 
 fn empty_message<'a>(names: impl IntoIterator<Item = &'a String>) -> String {

@@ -35,7 +35,7 @@ fn is_content(value: &Value) -> bool {
 }
 
 /// Reads a boolean, or a table's cell that spells one.
-fn as_boolean(value: &Value) -> Option<bool> {
+pub(super) fn as_boolean(value: &Value) -> Option<bool> {
     let spelled =
         |text: &str| [false, true].into_iter().find(|one| text.trim().eq_ignore_ascii_case(&one.to_string()));
     value.as_bool().or_else(|| spelled(value.as_str()?))
@@ -43,9 +43,9 @@ fn as_boolean(value: &Value) -> Option<bool> {
 
 pub(super) fn preference_pair(name: &str) -> String {
     format!(
-        "the row is a preference pair (see `{name}`), which is for preference training such as DPO, and not for \
-         sft. To train the chosen replies alone, make the turns with --prompt_template and --completion_template, \
-         or name a field that holds a whole chat with --dataset_text_field"
+        "the row is a preference pair (see `{name}`), which is for preference training: use `shardtune dpo` or \
+         `shardtune kto`. To train the chosen replies alone, make the turns with --prompt_template and \
+         --completion_template, or name a field that holds a whole chat with --dataset_text_field"
     )
 }
 
@@ -71,18 +71,22 @@ fn last_text(value: &Value) -> Option<Value> {
 pub(super) fn refuse_bad_reply(row: &Fields) -> Result<()> {
     match row.peek(Field::Label).find(|&(_, value)| value.and_then(as_boolean) == Some(false)) {
         Some((name, _)) => bail!(
-            "`{name}` is false, which marks a bad reply. That is for preference training such as KTO, and sft would \
-             teach the reply; remove such rows. {IF_UNRELATED}"
+            "`{name}` is false, which marks a bad reply. That is for preference training, and sft would teach the \
+             reply; use `shardtune kto`, or remove such rows. {IF_UNRELATED}"
         ),
         None => Ok(()),
     }
 }
 
-/// Refuses a chat with no reply. A custom role counts as one, since it may be the role that replies.
-pub(super) fn refuse_unanswered(messages: &[Message]) -> Result<()> {
+/// A custom role counts as a reply, since it may be the role that replies.
+pub(super) fn has_reply(messages: &[Message]) -> bool {
     let asks = |message: &Message| is_system(message) || is_tool_result(message) || role(message) == "user";
+    !messages.iter().all(asks)
+}
+
+pub(super) fn refuse_unanswered(messages: &[Message]) -> Result<()> {
     ensure!(
-        !messages.iter().all(asks),
+        has_reply(messages),
         "the chat has no reply of the assistant's, so only the question would be trained; add the reply or remove \
          the row. If the reply is in a field of its own, make the turns with --prompt_template and \
          --completion_template"

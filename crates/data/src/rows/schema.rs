@@ -6,16 +6,17 @@ use anyhow::{Result, bail};
 use serde::Serialize;
 use serde_json::Value;
 
-use super::fields::{CONTENT, CONTEXT, Field, Fields};
+use super::fields::{CONTENT, CONTEXT, Column, Field, Fields, QUESTIONS, listed};
+use super::preference::wrong_kind;
 use super::refusals::preference_pair;
 use super::row_templates::RowTemplates;
 use super::suggest::suggest_flags;
-use crate::display::list_names;
-use crate::options::DataOptions;
+use crate::options::{DataOptions, RowKind};
 
 /// How one source's rows are read.
 #[derive(Clone, Serialize)]
 pub(crate) struct Schema {
+    pub(super) row_kind: RowKind,
     /// The names to look for. A column that two of them match is read as the earlier.
     wanted: Vec<Wanted>,
     /// Whether the user named the text field, and so wants it rather than anything else in the row.
@@ -51,6 +52,10 @@ impl Schema {
                 .chain(CONTENT)
                 .collect(),
         };
+        let row_kind = options.row_kind;
+        if row_kind != RowKind::Supervised {
+            names.extend(QUESTIONS.map(|name| (Field::Instruction, name)));
+        }
         for (field, spellings) in CONTEXT {
             names.extend(spellings.iter().map(|&name| (field, name)));
         }
@@ -62,7 +67,13 @@ impl Schema {
             name: name.to_owned(),
             folded: fold(name),
         });
-        Ok(Self { wanted: wanted.collect(), prefers_text: text_field != "text", templates, columns })
+        Ok(Self {
+            row_kind,
+            wanted: wanted.collect(),
+            prefers_text: text_field != "text",
+            templates,
+            columns,
+        })
     }
 
     /// Finds the fields among the `names` of a file's columns, or of one row's members.
@@ -70,7 +81,7 @@ impl Schema {
         let names: Arc<[String]> = names.into();
         let folded: Vec<String> = names.iter().map(|name| fold(name)).collect();
         let mut read = Vec::new();
-        for Wanted { field, name, folded: wanted } in &self.wanted {
+        for (rank, Wanted { field, name, folded: wanted }) in self.wanted.iter().enumerate() {
             let mut matches: Vec<usize> =
                 (0..names.len()).filter(|&index| folded[index] == *wanted).collect();
             if matches.iter().any(|&index| names[index] == *name) {
@@ -78,17 +89,20 @@ impl Schema {
             }
             match matches[..] {
                 [] => {}
-                [index] => read.push((*field, index)),
+                [index] => read.push(Column { field: *field, index, rank }),
                 _ => bail!("{} fields are named `{name}`; rename all but one", matches.len()),
             }
         }
-        read.sort_by_key(|&(_, index)| index);
-        read.dedup_by_key(|&mut (_, index)| index);
+        read.sort_by_key(|column| column.index);
+        read.dedup_by_key(|column| column.index);
         Ok(Columns { schema: self, names, read })
     }
 
     /// Whether a row can be trained on, given which fields it `has`.
     fn makes_example(&self, has: impl Fn(Field) -> bool) -> bool {
+        if self.row_kind != RowKind::Supervised {
+            return wrong_kind::may_fit(self.row_kind, has);
+        }
         if let Some(templates) = &self.templates {
             return (0..templates.variables.len()).map(Field::Variable).any(has);
         }
@@ -103,7 +117,7 @@ pub(crate) struct Columns<'a> {
     schema: &'a Schema,
     names: Arc<[String]>,
     /// In the order of the columns.
-    read: Vec<(Field, usize)>,
+    read: Vec<Column>,
 }
 
 impl Columns<'_> {
@@ -113,25 +127,27 @@ impl Columns<'_> {
 
     /// The columns that a reader must decode, in rising order.
     pub(crate) fn indices(&self) -> impl Iterator<Item = usize> + '_ {
-        self.read.iter().map(|&(_, index)| index)
+        self.read.iter().map(|column| column.index)
     }
 
     /// Fails, with the remedy, unless a row of these columns can be trained on.
     pub(crate) fn check(&self) -> Result<()> {
-        let name =
-            |wanted| self.read.iter().find(|&&(field, _)| field == wanted).map(|&(_, i)| &self.names[i]);
+        let column = |wanted| self.read.iter().find(|column| column.field == wanted);
+        let name = |wanted| column(wanted).map(|column| &self.names[column.index]);
         if self.schema.makes_example(|field| name(field).is_some()) {
             return Ok(());
+        }
+        let selected =
+            self.schema.columns.as_ref().map(|columns| format!(", of which `columns` keeps {columns:?}"));
+        let fields = listed(&self.names) + &selected.unwrap_or_default();
+        if self.schema.row_kind != RowKind::Supervised {
+            bail!(wrong_kind::message(self.schema.row_kind, |field| name(field).is_some(), &fields));
         }
         if let (None, Some(chosen), Some(_)) =
             (&self.schema.templates, name(Field::Chosen), name(Field::Rejected))
         {
             bail!(preference_pair(chosen));
         }
-        let present = list_names(self.names.iter());
-        let selected =
-            self.schema.columns.as_ref().map(|columns| format!(", of which `columns` keeps {columns:?}"));
-        let fields = format!("The fields are: {present}{}", selected.unwrap_or_default());
         if self.schema.templates.is_some() {
             bail!("--prompt_template and --completion_template name no field of this row. {fields}");
         }

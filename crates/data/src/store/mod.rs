@@ -173,6 +173,7 @@ impl<'a> Row<'a> {
             tokens: self.tokens[range.clone()].to_vec(),
             labels: range.map(|position| self.label(position).unwrap_or(UNTRAINED)).collect(),
             source: self.source,
+            is_undesirable: !self.is_desirable,
         }
     }
 }
@@ -185,8 +186,10 @@ impl From<&Sequence> for StoredRow {
         let pairs = row.labels.iter().zip(&row.tokens);
         let has_own_labels =
             pairs.fold(false, |found, (&label, &token)| found | (label != token && label != UNTRAINED));
+        let flag = |is_set: bool, flag: u32| if is_set { flag } else { 0 };
+        let flags = flag(has_own_labels, HAS_OWN_LABELS) | flag(row.is_undesirable, IS_UNDESIRABLE);
         let header: [usize; HEADER_WORDS] =
-            [row.len(), row.breaks.len(), row.target_count(), row.source as usize, has_own_labels.into()];
+            [row.len(), row.breaks.len(), row.target_count(), row.source as usize, flags as usize];
         let mut words =
             Vec::with_capacity(HEADER_WORDS + row.len() + row.breaks.len() + row.len().div_ceil(32));
         words.extend(header.map(|value| value as u32));

@@ -12,12 +12,24 @@ pub(crate) struct Sequence {
     /// The start of each document except the first.
     pub breaks: Vec<u32>,
     pub source: u32,
+    pub is_undesirable: bool,
 }
 
 impl Sequence {
     /// Makes one document in which every token is trained.
     pub(crate) fn new(tokens: Vec<u32>) -> Self {
         Self { labels: tokens.clone(), tokens, ..Self::default() }
+    }
+
+    /// Appends a document in which only `answer` is trained.
+    pub(crate) fn push_document(&mut self, prompt: &[u32], answer: &[u32]) {
+        if !self.tokens.is_empty() {
+            self.breaks.push(self.len() as u32);
+        }
+        self.tokens.extend_from_slice(prompt);
+        self.labels.resize(self.len(), UNTRAINED);
+        self.tokens.extend_from_slice(answer);
+        self.labels.extend_from_slice(answer);
     }
 
     pub(crate) fn len(&self) -> usize {

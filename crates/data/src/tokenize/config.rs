@@ -8,12 +8,13 @@ use serde::Serialize;
 
 use super::template_path::borrow_template;
 use crate::chat::TemplateTime;
-use crate::options::{DataOptions, TemplateOverride};
+use crate::options::{DataOptions, RowKind, TemplateOverride};
 
 /// Everything besides the example itself that decides its tokens and labels. It is part of the cache key.
 #[derive(Serialize)]
 pub(crate) struct TokenizeConfig {
     tokenizer: String,
+    pub row_kind: RowKind,
     /// The special tokens, keyed by the names that templates use, such as `eos_token`.
     pub special_tokens: BTreeMap<String, String>,
     pub templates: BTreeMap<String, String>,
@@ -59,6 +60,7 @@ impl TokenizeConfig {
         let reads_clock = templates.values().any(|template| template.contains("strftime_now"));
         Ok(Self {
             tokenizer: tokenizer.fingerprint().to_owned(),
+            row_kind: options.row_kind,
             special_tokens,
             templates,
             replaces_template: options.chat_template.is_some() || options.chat_template_path.is_some(),

@@ -20,9 +20,9 @@ pub(crate) const IGNORE_INDEX: i64 = -100;
 const USUAL_ROLES: [&str; 6] = ["system", "developer", "user", "assistant", "tool", "ipython"];
 
 pub(crate) struct Labeler<'a> {
-    config: &'a TokenizeConfig,
+    pub(super) config: &'a TokenizeConfig,
     tokenizer: &'a Tokenizer,
-    encoder: Encoder<'a>,
+    pub(super) encoder: Encoder<'a>,
     /// The encoder for rows whose turns are masked one by one. It is built on first use, like the renderers.
     encoder_with_offsets: OnceLock<Result<Encoder<'a>, String>>,
     bos: Option<u32>,
@@ -57,15 +57,11 @@ impl<'a> Labeler<'a> {
                 self.chat(chat, trained, piece_cache, &mut diagnostics)?
             }
             Example::Instruction(mut chat, trained) => {
-                if self.config.templates.is_empty() {
-                    self.eos()?;
-                    diagnostics.push(Diagnostic::AlpacaPrompt);
-                } else {
-                    alpaca::join_inputs(&mut chat);
-                }
+                self.adapt_instruction(&mut chat, &mut diagnostics)?;
                 self.chat(chat, trained, piece_cache, &mut diagnostics)?
             }
             Example::Pretokenized(pretokenized) => self.pretokenized(pretokenized, &mut diagnostics)?,
+            Example::Preference(preference) => self.preference(preference, piece_cache, &mut diagnostics)?,
             _ if self.config.assistant_only_loss => {
                 bail!(
                     "--assistant_only_loss needs messages, and this row is plain text; see --completion_only_loss"
@@ -123,7 +119,7 @@ impl<'a> Labeler<'a> {
     }
 
     /// Whether the model has a chat template, and `prompt` was not written with it.
-    fn is_raw(&self, prompt: &str) -> bool {
+    pub(super) fn is_raw(&self, prompt: &str) -> bool {
         const QUESTION: &str = "A question";
         let after_question = self.after_question.get_or_init(|| {
             let text =
@@ -163,7 +159,7 @@ impl<'a> Labeler<'a> {
         self.config.token("eos_token").context("the tokenizer has no end token; give --eos_token")
     }
 
-    fn with_eos(&self, mut text: String) -> Result<String> {
+    pub(super) fn with_eos(&self, mut text: String) -> Result<String> {
         let eos = self.eos()?;
         if !text.ends_with(eos) {
             text.push_str(eos);
@@ -171,7 +167,25 @@ impl<'a> Labeler<'a> {
         Ok(text)
     }
 
-    fn ensure_template(&self) -> Result<()> {
+    /// Prepares a chat that was made from columns for the model's template, or else for Alpaca's prompt.
+    pub(super) fn adapt_instruction(&self, chat: &mut Chat, diagnostics: &mut Diagnostics) -> Result<()> {
+        if self.config.templates.is_empty() {
+            self.eos()?;
+            diagnostics.push(Diagnostic::AlpacaPrompt);
+        } else {
+            alpaca::join_inputs(chat);
+        }
+        Ok(())
+    }
+
+    pub(super) fn diagnose_roles(chat: &Chat, diagnostics: &mut Diagnostics) {
+        diagnostics.push(Diagnostic::Chat);
+        if chat.messages.iter().any(|message| !USUAL_ROLES.contains(&role(message))) {
+            diagnostics.push(Diagnostic::UnusualRole);
+        }
+    }
+
+    pub(super) fn ensure_template(&self) -> Result<()> {
         ensure!(
             !self.config.templates.is_empty(),
             "the row is a chat, but the model has no chat template; give one with --chat_template_path, or tune \
@@ -180,7 +194,7 @@ impl<'a> Labeler<'a> {
         Ok(())
     }
 
-    fn renderer(&self, has_tools: bool, find_assistant: bool) -> Result<&Renderer> {
+    pub(super) fn renderer(&self, has_tools: bool, find_assistant: bool) -> Result<&Renderer> {
         let templates = &self.config.templates;
         let for_tools = templates.get("tool_use").filter(|_| has_tools);
         once(&self.renderers[usize::from(for_tools.is_some())][usize::from(find_assistant)], || {
@@ -204,10 +218,7 @@ impl<'a> Labeler<'a> {
         piece_cache: &mut PieceCache,
         diagnostics: &mut Diagnostics,
     ) -> Result<Sequence> {
-        diagnostics.push(Diagnostic::Chat);
-        if chat.messages.iter().any(|message| !USUAL_ROLES.contains(&role(message))) {
-            diagnostics.push(Diagnostic::UnusualRole);
-        }
+        Self::diagnose_roles(&chat, diagnostics);
         let masks_prompts = trained == TrainOn::Replies && self.config.completion_only_loss != Some(false);
         diagnostics.extend(masks_prompts.then_some(Diagnostic::PromptMasked));
         let turns = TurnMask::new(&chat, self.config.assistant_only_loss || masks_prompts, diagnostics)?;

@@ -1,7 +1,7 @@
 //! The first pass of preparation: each row becomes its untruncated token ids and labels.
 //!
 //! ```text
-//! workers ─► labels ─► chat template ─► encoder (piece_cache) ─► turn_mask
+//! workers ─► labels (preference) ─► chat template ─► encoder (piece_cache) ─► turn_mask
 //! ```
 
 mod added_tokens;
@@ -9,6 +9,7 @@ mod config;
 mod encoder;
 mod labels;
 mod piece_cache;
+mod preference;
 mod template_path;
 mod turn_mask;
 mod workers;
@@ -16,4 +17,4 @@ mod workers;
 pub use added_tokens::add_tokens;
 pub(crate) use config::TokenizeConfig;
 pub(crate) use labels::{IGNORE_INDEX, Labeler};
-pub(crate) use workers::{Workers, count_rows};
+pub(crate) use workers::{Workers, count_rows, place_of_row};

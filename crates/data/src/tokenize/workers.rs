@@ -163,6 +163,20 @@ pub(crate) fn count_rows(files: &[DataFile], schema: &Schema) -> Result<usize> {
     Ok(rows)
 }
 
+/// Names the place of a row, which is counted on from one file to the next.
+pub(crate) fn place_of_row(files: &[DataFile], schema: &Schema, row: usize) -> Result<String> {
+    let (mut rows_before, mut place) = (0, None);
+    each_record(files, schema, "Finding a row", |file, record| {
+        if rows_before < row {
+            rows_before += 1;
+            return ControlFlow::Continue(());
+        }
+        place = Some(files[file].place(record.number));
+        ControlFlow::Break(())
+    })?;
+    place.context("the data changed while it was read; start again")
+}
+
 /// Reads `files` in order, under a progress bar if there is a terminal.
 fn each_record(
     files: &[DataFile],

@@ -9,6 +9,8 @@ mod forms;
 mod jinja;
 mod layouts;
 mod packing;
+mod preference_order;
+mod preference_rows;
 mod rows;
 mod shapes;
 mod sources;

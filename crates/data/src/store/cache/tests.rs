@@ -15,6 +15,7 @@ fn row(length: usize) -> StoredRow {
         labels: vec![1; length],
         breaks: Vec::new(),
         source: 0,
+        is_undesirable: false,
     })
 }
 
