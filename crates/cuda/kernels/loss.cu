@@ -1,12 +1,11 @@
 // Cross-entropy with its gradient and its metrics. A block takes each row of logits.
 
-// An online softmax. With m the largest logit so far, it holds Σ exp(x - m) and Σ exp(x - m) · (x - m).
+// An online softmax. With m the largest logit so far, it holds Σ exp(x - m), Σ exp(x - m) · (x - m),
+// Σ exp(x - m)² and Σ x.
 template <class T, bool CAPPED, bool SMOOTHED> struct Softmax {
     int target;
     float cap, chosen;
-    float largest = LOWEST, total = 0.f, moment = 0.f;
-    // Only label smoothing needs Σ x.
-    float sum = 0.f;
+    float largest = LOWEST, total = 0.f, moment = 0.f, squares = 0.f, sum = 0.f;
     // Whether a logit is above the target's, or equal to it and earlier.
     bool is_beaten = false;
 
@@ -14,6 +13,7 @@ template <class T, bool CAPPED, bool SMOOTHED> struct Softmax {
         float shift = largest - new_largest, rescale = exp_for<T>(shift);
         moment = (moment + total * shift) * rescale;
         total *= rescale;
+        squares *= rescale * rescale;
         largest = new_largest;
     }
 
@@ -30,7 +30,8 @@ template <class T, bool CAPPED, bool SMOOTHED> struct Softmax {
             float term = exp_for<T>(x[i] - largest);
             total += term;
             moment += term * (x[i] - largest);
-            if constexpr (SMOOTHED) sum += x[i];
+            squares += term * term;
+            sum += x[i];
         }
     }
 
@@ -79,14 +80,17 @@ KERNEL(MAX_BLOCK, 1) cross_entropy(Rows<T> logits, const u32 *targets, const flo
 
     softmax.raise(block_reduce<Max>(softmax.largest));
     float total = block_reduce<Sum>(softmax.total), moment = block_reduce<Sum>(softmax.moment);
+    float squares = block_reduce<Sum>(softmax.squares), mean_logit = block_reduce<Sum>(softmax.sum) / cols;
     float beaten = block_reduce<Max>(softmax.is_beaten);
     float nll = logf(total) + (softmax.largest - softmax.chosen), loss = nll, dft_factor = is_dft ? expf(-nll) : 1.f;
-    if constexpr (SMOOTHED) loss += smoothing * (softmax.chosen - block_reduce<Sum>(softmax.sum) / cols);
+    if constexpr (SMOOTHED) loss += smoothing * (softmax.chosen - mean_logit);
     if (threadIdx.x == 0) {
-        stats += 3 * (i64)blockIdx.x;
+        stats += 5 * (i64)blockIdx.x;
         stats[0] = dft_factor * loss;
         stats[1] = 1.f - beaten;
         stats[2] = logf(total) - moment / total;
+        stats[3] = mean_logit;
+        stats[4] = logf(squares / (total * total));
     }
     if (!weights) return;
     float weight = dft_factor * weights[blockIdx.x], share = weight / total, spread = weight * smoothing / cols;

@@ -18,6 +18,7 @@ pub struct Runtime {
     pub(crate) rope_tables: Vec<Tensor>,
     /// The format of each parameter that is held quantised.
     pub(crate) formats: Vec<Option<Format>>,
+    pub(crate) has_dropout: bool,
 }
 
 /// Flat views of parameters, by parameter index. Those of the unit that is running are present.
@@ -143,11 +144,11 @@ impl<'a> Context<'a> {
         Ok(gradient.tensor)
     }
 
-    /// Returns `None` in evaluation, or at a rate of 0.
+    /// Returns `None` in evaluation, if dropout is disabled, or at a rate of 0.
     pub(crate) fn dropout(self, site: DropoutSite) -> Option<Dropout<'a>> {
         let keys =
             if site.on_target_rows { &self.batch.target_dropout_keys } else { &self.batch.dropout_keys };
-        let token_keys = keys.as_ref().filter(|_| site.rate > 0.0)?;
+        let token_keys = keys.as_ref().filter(|_| self.runtime.has_dropout && site.rate > 0.0)?;
         Some(Dropout { rate: site.rate, site: site.key, token_keys })
     }
 }

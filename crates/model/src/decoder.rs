@@ -97,6 +97,7 @@ pub struct Decoder {
     embedding: Embedding,
     blocks: Vec<Block>,
     pub(crate) head: Head,
+    has_dropout: bool,
 }
 
 impl Decoder {
@@ -228,6 +229,7 @@ impl Decoder {
             saved_tables: Vec::new(),
             adapter_config: None,
             embedding,
+            has_dropout: true,
             blocks,
             head,
         }
@@ -247,7 +249,13 @@ impl Decoder {
         let tables =
             self.spec.ropes.iter().map(|rope| device.allocate(rope.rows(max_length), rope.dim(), Dtype::F32));
         let formats = self.parameters.iter().map(|parameter| parameter.storage.format()).collect();
-        Ok(Runtime { rope_tables: tables.collect::<Result<_>>()?, formats, device, compute })
+        Ok(Runtime {
+            rope_tables: tables.collect::<Result<_>>()?,
+            formats,
+            device,
+            compute,
+            has_dropout: self.has_dropout,
+        })
     }
 
     /// The sequences have at least one target among them.
@@ -264,6 +272,11 @@ impl Decoder {
 
     pub fn set_token_loss(&mut self, loss: TokenLoss) {
         self.head.loss = loss;
+    }
+
+    /// Turns off all dropout, the adapter's too. The configs keep their rates.
+    pub fn disable_dropout(&mut self) {
+        self.has_dropout = false;
     }
 
     /// Has training add NEFTune's noise to the embeddings, unless `alpha` is 0.

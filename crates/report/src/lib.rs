@@ -33,8 +33,8 @@ mod tests;
 mod text;
 
 pub use journal::{
-    End, Event, Histogram, Histograms, Journal, Level, Log, Notice, PlanSummary, Saved, SinkConfig, Skipped,
-    Start, Step, Watch,
+    End, Event, Histogram, Histograms, Journal, Level, Log, Notice, PlanSummary, Reference, Saved,
+    SinkConfig, Skipped, Start, Step, Watch,
 };
 pub use output_files::{
     check_journal, estimate_bytes, is_offline_run, last_export, run_start_time, written_files,
@@ -43,4 +43,4 @@ pub use page::write_page;
 pub use process::{Observers, reporter_main, sync};
 pub use sinks::trackio::TrackioConfig;
 pub use sinks::wandb::WandbRunPath;
-pub use text::format_duration;
+pub use text::{format_count, format_duration};

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use indicatif::{DecimalBytes, HumanCount};
 
-use crate::journal::{Event, Level, Log, PlanSummary, Start};
+use crate::journal::{Event, Level, Log, PlanSummary, Reference, Start};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum LineKind {
@@ -76,6 +76,7 @@ impl EventFormatter {
                     .flat_map(|(label, text)| Line::from_text(LineKind::Output, label, text))
                     .collect();
             }
+            Event::Reference(pass) if pass.is_done() => (LineKind::Output, "reference", finished_pass(pass)),
             Event::Log(log) if log.is_final() => (LineKind::Output, "trained", final_entry(log)),
             Event::Log(log) if log.get("loss").is_some() => (LineKind::Output, "step", self.entry(log)),
             Event::Log(log) => (LineKind::Output, "eval", self.entry(log)),
@@ -106,7 +107,7 @@ impl EventFormatter {
                 let reason = end.reason.as_deref().unwrap_or("no reason was recorded");
                 (LineKind::Error, "ended", format!("with exit code {}: {reason}", end.exit_code))
             }
-            Event::Step(_) | Event::Histograms(_) | Event::End(_) => return Vec::new(),
+            Event::Reference(_) | Event::Step(_) | Event::Histograms(_) | Event::End(_) => return Vec::new(),
         };
         Line::from_text(kind, label, &text)
     }
@@ -124,7 +125,15 @@ impl EventFormatter {
         };
         show("epoch", "epoch", |x| format!("{x:.2}"));
         show("loss", "loss", format_float);
-        show("mean_token_accuracy", "acc", |x| format!("{:4.1}%", 100.0 * x));
+        let percent = |x| format!("{:4.1}%", 100.0 * x);
+        // Preference tuning is judged by its rewards, and the line has no room for both accuracies.
+        if log.metrics.iter().any(|(key, _)| key.contains("rewards/")) {
+            show("rewards/accuracies", "reward acc", percent);
+            show("rewards/margins", "margin", format_float);
+            show("kl", "kl", format_float);
+        } else {
+            show("mean_token_accuracy", "acc", percent);
+        }
         show("grad_norm", "grad", |x| format!("{:6}", format_float(x)));
         show("learning_rate", "lr", |x| if x == 0.0 { format!("{x:<7}") } else { format!("{x:.2e}") });
         parts.extend(log.tokens_per_second.map(format_speed));
@@ -174,13 +183,26 @@ pub(crate) fn plan(start: &Start) -> Vec<(String, String)> {
         .collect()
 }
 
+fn finished_pass(&Reference { rows, rows_cached, seconds, .. }: &Reference) -> String {
+    let scored = format!(
+        "scored {} in {}",
+        format_count(rows.saturating_sub(rows_cached), "row"),
+        format_duration(seconds)
+    );
+    match rows_cached {
+        0 => scored,
+        _ if rows_cached >= rows => format!("{} from the cache", format_count(rows, "row")),
+        _ => format!("{scored}, and had {} in the cache", HumanCount(rows_cached)),
+    }
+}
+
 fn final_entry(log: &Log) -> String {
     let time = format_duration(log.get("train_runtime").unwrap_or_default());
     let loss = log.get("train_loss").map(|x| format!(", mean loss {}", format_float(x))).unwrap_or_default();
     format!("to step {} in {time}{loss}", log.step)
 }
 
-pub(crate) fn format_count(n: u64, noun: &str) -> String {
+pub fn format_count(n: u64, noun: &str) -> String {
     format!("{} {noun}{}", HumanCount(n), if n == 1 { "" } else { "s" })
 }
 

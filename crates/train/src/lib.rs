@@ -4,7 +4,7 @@
 //!
 //! ```text
 //! setup ─► trainer ─► checkpoint ─► export ─► plan ─► engine, inputs ─► output ─► records
-//!       ─► metrics ─► objective ─► weights ─► distributed
+//!       ─► metrics ─► reference ─► objective ─► weights ─► distributed
 //! ```
 
 mod checkpoint;
@@ -17,6 +17,7 @@ mod objective;
 pub mod output;
 mod plan;
 pub mod records;
+mod reference;
 mod setup;
 mod trainer;
 pub mod weights;

@@ -75,7 +75,7 @@ impl Options {
 
     /// Fails if DeepSpeed's file expects a step to have other rows than it has on `ranks`.
     pub fn check_batch_size(&self, ranks: usize) -> Result<()> {
-        let rows = self.batch.train_rows(ranks).saturating_mul(self.batch.accumulation);
+        let rows = self.batch.step_rows(ranks);
         if let Some(expected) = self.deepspeed_batch_size.filter(|&expected| expected != rows) {
             bail!(
                 "DeepSpeed's train_batch_size is {expected}, but {ranks} rank(s) with --per_device_train_batch_size {} \
@@ -191,6 +191,11 @@ impl Batch {
     /// The number of rows in one gradient accumulation step, over all `ranks`.
     pub fn train_rows(self, ranks: usize) -> usize {
         self.per_device_train.saturating_mul(ranks / self.ranks_per_batch)
+    }
+
+    /// The number of rows in one step of the optimizer.
+    pub fn step_rows(self, ranks: usize) -> usize {
+        self.train_rows(ranks).saturating_mul(self.accumulation)
     }
 
     pub fn eval_rows(self, ranks: usize) -> usize {

@@ -71,24 +71,28 @@ fn one_row<V: Vector>(
     let largest = before.max(logits.part(target..logits.len()).largest::<V>());
     let chosen = logits.get::<V>(target);
 
-    // With z = logit - largest and w = eᶻ: total = Σ w, and entropy = ln total - Σ w z / total.
-    let (mut total, mut weighted) = (V::zero(), V::zero());
+    // With z = logit - largest and w = eᶻ: total = Σ w, entropy = ln total - Σ w z / total, and Σ p² = Σ w² / total².
+    let (mut total, mut weighted, mut squares) = (V::zero(), V::zero(), V::zero());
     for span in (0..logits.len()).step_by(SPAN) {
-        let (mut span_total, mut span_weighted) = (V::zero(), V::zero());
+        let (mut span_total, mut span_weighted, mut span_squares) = (V::zero(), V::zero(), V::zero());
         for col in (span..logits.len().min(span + SPAN)).step_by(V::LANES) {
             let z = V::splat(-88.0).max(logits.load_or(col, V::splat(f32::NEG_INFINITY)) - V::splat(largest));
             let exp = z.exp();
             exps.store(col, exp);
             (span_total, span_weighted) = (span_total + exp, exp.mul_add(z, span_weighted));
+            // The floor keeps the square from being subnormal, which is slow.
+            let floored = exp.max(V::splat(1e-18));
+            span_squares = floored.mul_add(floored, span_squares);
         }
-        (total, weighted) = (total + span_total, weighted + span_weighted);
+        (total, weighted, squares) = (total + span_total, weighted + span_weighted, squares + span_squares);
     }
     let total = total.sum();
     let nll = total.ln() + (largest - chosen);
     let (smoothing, vocab_size) = (loss.smoothing(), logits.len() as f32);
+    let mean_logit = sum::<V>(logits) / vocab_size;
     let (value, factor) = match loss {
         TokenLoss::Nll => (nll, 1.0),
-        TokenLoss::Smoothed(_) => (nll + smoothing * (chosen - sum::<V>(logits) / vocab_size), 1.0),
+        TokenLoss::Smoothed(_) => (nll + smoothing * (chosen - mean_logit), 1.0),
         TokenLoss::Dft => (nll, (-nll).exp()),
     };
 
@@ -103,7 +107,8 @@ fn one_row<V: Vector>(
         }
     }
     let hit = chosen == largest && before < largest;
-    [factor * value, f32::from(hit), total.ln() - weighted.sum() / total]
+    let entropy = total.ln() - weighted.sum() / total;
+    [factor * value, f32::from(hit), entropy, mean_logit, (squares.sum() / (total * total)).ln()]
 }
 
 #[inline(always)]

@@ -8,7 +8,7 @@ use super::{Case, Fixture, Operation};
 use crate::{Dtype, Tensor};
 
 /// The number of columns in [`CrossEntropy::stats`].
-pub const TARGET_STATS: usize = 3;
+pub const TARGET_STATS: usize = 5;
 
 /// What a target adds to the loss, given the predicted probabilities p.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
@@ -41,7 +41,7 @@ pub struct CrossEntropy<'a> {
     /// Each row's weight: fp32 [1, rows]. If it is given, `logits` becomes the gradient of Σ weight · loss.
     pub weights: Option<&'a Tensor>,
     /// The output, fp32 [rows, [`TARGET_STATS`]]: the unweighted loss; 1 if the target is the first largest logit,
-    /// else 0; and the entropy of the prediction in nats.
+    /// else 0; the entropy of the prediction in nats; the mean logit; and ln Σ p².
     pub stats: &'a Tensor,
 }
 
@@ -70,6 +70,8 @@ impl Operation for CrossEntropy<'_> {
             let argmax = (0..row.len()).fold(0, |best, j| if row[j] > row[best] { j } else { best });
             set(stats, i, 1, f64::from(argmax == target));
             set(stats, i, 2, sum(row.len(), |j| probability(j) * (lse - row[j])));
+            set(stats, i, 3, sum(row.len(), |j| row[j]) / row.len() as f64);
+            set(stats, i, 4, sum(row.len(), |j| probability(j).powi(2)).ln());
             let wanted = |j: usize| (1.0 - smoothing) * f64::from(j == target) + smoothing / row.len() as f64;
             let factor = if loss == TokenLoss::Dft { probability(target) } else { 1.0 };
             set(stats, i, 0, factor * sum(row.len(), |j| wanted(j) * (lse - row[j])));

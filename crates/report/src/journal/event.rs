@@ -13,6 +13,7 @@ use super::sink_config::SinkConfig;
 pub enum Event {
     /// [`Journal::begin`](crate::Journal::begin) writes this.
     Start(Box<Start>),
+    Reference(Reference),
     Step(Step),
     Log(Log),
     Histograms(Histograms),
@@ -89,6 +90,29 @@ pub struct PlanSummary {
     pub packed_from: Option<u64>,
     /// Further lines to show, each a label and its text.
     pub details: Vec<(String, String)>,
+}
+
+/// The progress of the pass that computes the reference model's log-probabilities, before the first step.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Reference {
+    pub rows: u64,
+    /// These include the rows that came from the cache.
+    pub rows_done: u64,
+    pub rows_cached: u64,
+    /// The time since the pass began.
+    pub seconds: f64,
+}
+
+impl Reference {
+    pub fn is_done(&self) -> bool {
+        self.rows_done >= self.rows
+    }
+
+    /// Returns `None` until a row has been computed.
+    pub(crate) fn seconds_left(&self) -> Option<f64> {
+        let computed = self.rows_done.checked_sub(self.rows_cached).filter(|&rows| rows > 0)?;
+        Some(self.seconds * self.rows.saturating_sub(self.rows_done) as f64 / computed as f64)
+    }
 }
 
 /// One optimizer step.

@@ -14,7 +14,8 @@ mod time;
 mod writer;
 
 pub use event::{
-    End, Event, Histogram, Histograms, Level, Log, Notice, PlanSummary, Saved, Skipped, Start, Step,
+    End, Event, Histogram, Histograms, Level, Log, Notice, PlanSummary, Reference, Saved, Skipped, Start,
+    Step,
 };
 pub(crate) use host::HostInfo;
 pub(crate) use reader::{Attempt, RecordReader, Run};

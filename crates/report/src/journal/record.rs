@@ -52,6 +52,7 @@ impl Record {
         let TaggedHeader { event, version, run, seq, time, runtime } = serde_json::from_str(line).ok()?;
         let event = match event {
             "start" => body(line, Event::Start),
+            "reference" => body(line, Event::Reference),
             "step" => body(line, Event::Step),
             "log" => body(line, Event::Log),
             "histograms" => body(line, Event::Histograms),

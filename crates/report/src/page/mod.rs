@@ -21,11 +21,22 @@ use crate::journal::{self, End, Event, Log, Record, Run, Step, format_time};
 use crate::text::{self, EventFormatter, LineKind, format_duration, format_speed};
 
 const MAX_NOTES: usize = 200;
-const LOGGED_CURVES: [&str; 7] = [
+const LOGGED_CURVES: &[&str] = &[
     "eval_loss",
     "learning_rate",
     "grad_norm",
     "mean_token_accuracy",
+    "rewards/accuracies",
+    "eval_rewards/accuracies",
+    "rewards/margins",
+    "eval_rewards/margins",
+    "rewards/chosen",
+    "rewards/rejected",
+    "logps/chosen",
+    "logps/rejected",
+    "logits/chosen",
+    "logits/rejected",
+    "kl",
     "aux_loss",
     "expert_max_load",
     "expert_idle_share",
@@ -181,7 +192,7 @@ impl RunSummary {
         let memory = log.peak_memory.iter().copied().max();
         self.peak_memory = self.peak_memory.max(memory);
         if is_kept {
-            for key in LOGGED_CURVES {
+            for &key in LOGGED_CURVES {
                 self.plot(key, log.step, log.get(key));
             }
             self.plot("memory", log.step, memory.map(|bytes| bytes as f64 / 1e9));

@@ -10,7 +10,7 @@ use anyhow::Result;
 use console::Style;
 use indicatif::{ProgressBar, ProgressDrawTarget, ProgressStyle};
 
-use crate::journal::{Attempt, Event, JsonlTail, Step};
+use crate::journal::{Attempt, Event, JsonlTail, Reference, Step};
 use crate::text::{
     EventFormatter, LABEL_WIDTH, Line, LineKind, format_duration, format_float, format_share_of_peak,
     format_speed,
@@ -52,6 +52,8 @@ struct View {
     formatter: EventFormatter,
     wants_bar: bool,
     bar: ProgressBar,
+    /// The step that training starts from, and its last.
+    steps: (u64, u64),
     recent_steps: VecDeque<Step>,
     last_printed: Instant,
 }
@@ -62,6 +64,7 @@ impl View {
             formatter: EventFormatter::default(),
             wants_bar,
             bar: ProgressBar::hidden(),
+            steps: (0, 0),
             recent_steps: VecDeque::new(),
             last_printed: Instant::now(),
         }
@@ -74,26 +77,57 @@ impl View {
         self.print(&lines);
         match event {
             Event::Start(start) => {
-                let template =
-                    format!("{:>LABEL_WIDTH$}  {{prefix}} {{bar:24.cyan/dim}} {{wide_msg}}", "training");
-                let style = ProgressStyle::with_template(&template).expect("the template is well formed");
-                let step = start.resumed_from.unwrap_or(0);
-                let target = if self.wants_bar {
-                    ProgressDrawTarget::stderr_with_hz(10)
-                } else {
-                    ProgressDrawTarget::hidden()
-                };
-                self.bar = ProgressBar::with_draw_target(Some(start.plan.steps), target)
-                    .with_style(style.progress_chars("━╸─"))
-                    .with_position(step)
-                    .with_prefix(self.formatter.position(step));
-                self.bar.tick();
+                self.steps = (start.resumed_from.unwrap_or(0), start.plan.steps);
+                self.begin_training();
             }
+            Event::Reference(pass) if pass.is_done() => self.begin_training(),
+            Event::Reference(pass) => self.advance_reference(pass),
             Event::Step(step) => self.advance(step),
             Event::Log(log) if log.is_final() => self.bar.finish_and_clear(),
             Event::End(_) => self.bar.finish_and_clear(),
             _ => {}
         }
+    }
+
+    fn begin_training(&mut self) {
+        let (step, total) = self.steps;
+        self.begin_bar("training", total);
+        self.set_progress(step, self.formatter.position(step), String::new());
+    }
+
+    fn begin_bar(&mut self, label: &str, total: u64) {
+        let template = format!("{label:>LABEL_WIDTH$}  {{prefix}} {{bar:24.cyan/dim}} {{wide_msg}}");
+        let style = ProgressStyle::with_template(&template).expect("the template is well formed");
+        let target = if self.wants_bar {
+            ProgressDrawTarget::stderr_with_hz(10)
+        } else {
+            ProgressDrawTarget::hidden()
+        };
+        self.bar.finish_and_clear();
+        self.bar = ProgressBar::with_draw_target(Some(total), target).with_style(style.progress_chars("━╸─"));
+    }
+
+    fn set_progress(&self, done: u64, position: String, status: String) {
+        self.bar.update(|state| state.set_pos(done));
+        self.bar.set_prefix(position);
+        self.bar.set_message(status);
+    }
+
+    /// Without a bar, the progress gets a line now and then.
+    fn show_progress(&mut self, label: &str, done: u64, position: String, status: String) {
+        if self.bar.is_hidden() && self.last_printed.elapsed() > STEP_LINE_INTERVAL {
+            self.print(&Line::from_text(LineKind::Output, label, &format!("{position}  {status}")));
+        }
+        self.set_progress(done, position, status);
+    }
+
+    fn advance_reference(&mut self, pass: &Reference) {
+        let left = pass.seconds_left().map(|seconds| format!("{} left", format_duration(seconds)));
+        if left.is_none() {
+            self.begin_bar("reference", pass.rows);
+        }
+        let position = format!("{}/{} rows", pass.rows_done, pass.rows);
+        self.show_progress("reference", pass.rows_done, position, left.unwrap_or_default());
     }
 
     fn advance(&mut self, step: &Step) {
@@ -103,7 +137,7 @@ impl View {
         self.recent_steps.push_back(step.clone());
         let seconds: f64 = self.recent_steps.iter().map(|step| step.seconds).sum();
         let tokens: u64 = self.recent_steps.iter().map(|step| step.tokens).sum();
-        let steps_left = self.bar.length().unwrap_or(0).saturating_sub(step.step);
+        let steps_left = self.steps.1.saturating_sub(step.step);
         let left = format_duration(seconds / self.recent_steps.len() as f64 * steps_left as f64);
         let busy: Option<f64> =
             self.recent_steps.iter().map(|step| Some(step.share_of_peak? * step.seconds)).sum();
@@ -113,13 +147,7 @@ impl View {
             format_float(step.loss),
             format_speed(tokens as f64 / seconds)
         );
-        let position = self.formatter.position(step.step);
-        if self.bar.is_hidden() && self.last_printed.elapsed() > STEP_LINE_INTERVAL {
-            self.print(&Line::from_text(LineKind::Output, "training", &format!("{position}  {status}")));
-        }
-        self.bar.update(|state| state.set_pos(step.step));
-        self.bar.set_prefix(position);
-        self.bar.set_message(status);
+        self.show_progress("training", step.step, self.formatter.position(step.step), status);
     }
 
     fn print(&mut self, lines: &[Line]) {

@@ -27,6 +27,7 @@ mod memory;
 mod methods;
 mod output_dir;
 mod parity;
+mod preferences;
 mod public_commands;
 mod quantization;
 mod rendezvous;

@@ -6,6 +6,7 @@
 mod best;
 mod prune;
 mod read;
+mod reference;
 mod resume;
 
 use std::path::{Path, PathBuf};
@@ -19,6 +20,7 @@ use report::Event;
 
 use crate::distributed::consensus::on_rank0;
 use crate::engine::Engine;
+use crate::engine::splits::Data;
 use crate::export::Exporter;
 use crate::export::tensor_files::TensorFiles;
 use crate::metrics::Progress;
@@ -87,6 +89,7 @@ impl Checkpoints<'_> {
         engine: &Engine,
         provenance: &Provenance,
         progress: &Progress,
+        data: &Data,
         kind: CheckpointKind,
     ) -> Result<Vec<Event>> {
         let (dir, step) = (&self.options.output_dir, progress.run.steps);
@@ -97,6 +100,7 @@ impl Checkpoints<'_> {
                 files.write(engine, &partial, &mut written)?;
             }
             on_rank0(engine.world, || {
+                written.files.extend(reference::write(&partial, data)?);
                 let files = self.complete(&partial, written, provenance, progress, kind)?;
                 let notice = checkpoints::publish(dir, step, &files, &provenance.run)?;
                 let (epoch, checkpoint) = (progress.epoch, Some(checkpoints::name(step).into()));

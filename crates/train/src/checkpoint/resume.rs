@@ -6,13 +6,15 @@ use anyhow::{Context, Result, anyhow, ensure};
 use comm::Collectives;
 use config::flags::OnResume::{self, BaseModel, Hyperparameter, RunLength};
 use config::options::Cadence;
+use data::Split;
 use fsdp::State;
 use hub::{ADAPTER_CONFIG, Dtype, ModelFiles};
 
 use super::read::VerifiedCheckpoint;
-use super::{CheckpointKind, Checkpoints};
+use super::{CheckpointKind, Checkpoints, reference};
 use crate::distributed::consensus::{agree, broadcast, on_rank0, share_failure};
 use crate::engine::Engine;
+use crate::engine::splits::Data;
 use crate::metrics::{Best, Progress, experts};
 use crate::output::{RunFiles, checkpoints, is_same};
 use crate::records::{Contents, Recipe, Record, frozen_hash, read_json};
@@ -67,6 +69,20 @@ impl ResumeFrom {
     /// Returns the checkpoints that the job reads.
     pub(crate) fn checkpoints(&self) -> impl Iterator<Item = &VerifiedCheckpoint> {
         self.checkpoint.iter().map(|(verified, _)| verified).chain(&self.best)
+    }
+
+    pub(crate) fn progress(&self) -> Progress {
+        self.checkpoint.as_ref().map(|(_, record)| record.progress.clone()).unwrap_or_default()
+    }
+
+    /// Adds what the checkpoint knows of the reference. Its training rows are this job's, but its evaluation's may not be.
+    pub(crate) fn read_reference(&self, recipe: &Recipe, data: &mut Data) -> Result<()> {
+        let Some((verified, record)) = &self.checkpoint else { return Ok(()) };
+        reference::read(verified, Split::Train, data)?;
+        if record.recipe.eval_fingerprint == recipe.eval_fingerprint {
+            reference::read(verified, Split::Eval, data)?;
+        }
+        Ok(())
     }
 
     /// Whether the job must read the weights of the model in `files`. Fine-tuning in full resumes without them,
@@ -148,11 +164,10 @@ impl Checkpoints<'_> {
         Ok(resume_from)
     }
 
-    /// All ranks call this.
-    pub(crate) fn restore(&self, resume_from: &ResumeFrom, engine: &Engine) -> Result<Progress> {
-        let Some((verified, record)) = &resume_from.checkpoint else { return Ok(Progress::default()) };
-        self.states(record.contents).try_for_each(|(state, stem)| verified.load(engine, state, stem))?;
-        Ok(record.progress.clone())
+    /// All ranks call this. It loads the checkpoint's weights and the optimizer's states.
+    pub(crate) fn restore(&self, resume_from: &ResumeFrom, engine: &Engine) -> Result<()> {
+        let Some((verified, record)) = &resume_from.checkpoint else { return Ok(()) };
+        self.states(record.contents).try_for_each(|(state, stem)| verified.load(engine, state, stem))
     }
 
     /// With no step left to run, the fp32 weights are all that a job needs.
@@ -230,6 +245,11 @@ impl Checkpoints<'_> {
         );
         self.states(record.contents).try_for_each(|state| verified.tensors(state, decoder).map(drop))?;
         recipe.check_same_rows(&record.recipe)?;
+        ensure!(
+            recipe.reference_adapter == record.recipe.reference_adapter,
+            "the reference model has changed, since the run began from another adapter or from none; give the run's \
+             own --adapter_name_or_path"
+        );
         let (done, total) = (record.progress.run.steps, self.plan.steps.total);
         ensure!(
             done <= total,

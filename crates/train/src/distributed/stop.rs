@@ -26,23 +26,28 @@ fn is_ignored(signal: i32) -> bool {
         .is_some_and(|mask| mask >> (signal - 1) & 1 == 1)
 }
 
-/// The error of a run that was asked to stop, and saved a checkpoint first.
+/// The error of a run that was asked to stop.
 #[derive(Debug)]
 pub struct Stopped {
     pub signal: i32,
-    pub step: u64,
-    pub checkpoint: PathBuf,
+    /// The last step, and the checkpoint that was saved of it. The reference pass saves none.
+    pub saved: Option<(u64, PathBuf)>,
 }
 
 impl fmt::Display for Stopped {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        write!(f, "stopped by {}", signal_name(self.signal).unwrap_or("a signal"))?;
+        let Some((step, checkpoint)) = &self.saved else {
+            return write!(
+                f,
+                " in the reference pass; the same command goes on from what the cache has of it"
+            );
+        };
         write!(
             f,
-            "stopped by {} after step {}, which is saved in {}; to go on, run the same command with \
+            " after step {step}, which is saved in {}; to go on, run the same command with \
              --resume_from_checkpoint true",
-            signal_name(self.signal).unwrap_or("a signal"),
-            self.step,
-            self.checkpoint.display()
+            checkpoint.display()
         )
     }
 }

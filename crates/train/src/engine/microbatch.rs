@@ -11,12 +11,12 @@ use data::Dataset;
 use kernels::fold_in;
 use model::{ModelSpec, Sequence};
 
-use crate::objective::{Objective, Sample};
+use crate::objective::{Documents, Objective, Sample};
 
 /// What one rank runs in one round.
 pub(crate) struct MicroBatch<'a> {
     pub(crate) sequences: Vec<Sequence<'a>>,
-    /// The samples cover the sequences in order, each with one for each of its documents.
+    /// The samples cover the sequences in order.
     pub(crate) samples: Vec<Sample>,
 }
 
@@ -43,6 +43,8 @@ pub(super) struct DocumentGroup {
 
 #[derive(Clone, Debug)]
 struct Document {
+    /// Its index in the row.
+    index: usize,
     /// The tokens that are computed: all before the last target, which nothing later can affect. An auxiliary loss
     /// counts every token, so with one they are the whole document.
     inputs: Range<usize>,
@@ -58,29 +60,30 @@ impl DocumentGroup {
 /// What a loss needs of a row.
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Needs {
-    /// Whether its documents must run together.
-    pub(crate) whole_rows: bool,
+    pub(crate) documents: Documents,
     /// Whether tokens count that no target follows.
     pub(crate) every_token: bool,
 }
 
 impl Needs {
     pub(crate) fn of(objective: &dyn Objective, spec: &ModelSpec) -> Self {
-        Self { whole_rows: objective.keeps_rows_whole(), every_token: spec.has_aux_loss() }
+        Self { documents: objective.trained(), every_token: spec.has_aux_loss() }
     }
 }
 
-/// Makes a group of each document, or of each row. Documents with nothing to compute are left out.
+/// Makes a group of each document that is needed, or of each pair. Documents with nothing to compute are left out.
 pub(super) fn document_groups(dataset: &Dataset, rows: &[u32], needs: Needs) -> Vec<DocumentGroup> {
     let mut groups: Vec<DocumentGroup> = Vec::new();
     for (row_index, &row) in rows.iter().enumerate() {
         let view = dataset.row(row as usize);
-        for span in view.documents() {
+        for (index, span) in
+            view.documents().enumerate().filter(|&(index, _)| needs.documents.includes(index))
+        {
             let last_target = || span.clone().rev().find(|&position| view.label(position).is_some());
             let Some(end) = needs.every_token.then_some(span.end).or_else(last_target) else { continue };
-            let document = Document { inputs: span.start..end, len: span.len() };
+            let document = Document { index, inputs: span.start..end, len: span.len() };
             match groups.last_mut() {
-                Some(group) if needs.whole_rows && group.row_index == row_index => {
+                Some(group) if needs.documents == Documents::Pair && group.row_index == row_index => {
                     group.documents.push(document)
                 }
                 _ => groups.push(DocumentGroup { row_index, row, documents: vec![document] }),
@@ -90,29 +93,33 @@ pub(super) fn document_groups(dataset: &Dataset, rows: &[u32], needs: Needs) -> 
     groups
 }
 
-/// Returns the tokens that are computed, and the targets, of each document of `rows`.
-pub(crate) fn tokens_and_targets(dataset: &Dataset, rows: &[u32]) -> Vec<(usize, usize)> {
-    let sizes = |group: DocumentGroup| {
-        let (view, inputs) = (dataset.row(group.row as usize), group.documents[0].inputs.clone());
-        (inputs.len(), inputs.filter(|index| view.label(index + 1).is_some()).count())
-    };
-    document_groups(dataset, rows, Needs::default()).into_iter().map(sizes).collect()
+/// Returns the tokens that are computed, and the targets, of each of these `documents` of `rows`.
+pub(crate) fn tokens_and_targets(
+    dataset: &Dataset,
+    rows: &[u32],
+    documents: Documents,
+) -> Vec<(usize, usize)> {
+    let groups = document_groups(dataset, rows, Needs { documents, every_token: false });
+    let sequences = build(dataset, &groups, None).sequences;
+    let computed = sequences.iter().filter(|_| !groups.is_empty());
+    computed.map(|sequence| (sequence.tokens.len(), sequence.targets.len())).collect()
 }
 
 /// `dropout_key` names the seed and the step; `None` turns dropout off.
-pub(super) fn build<'a, 'g>(
+pub(super) fn build<'a>(
     dataset: &'a Dataset,
-    groups: impl Iterator<Item = &'g DocumentGroup>,
+    groups: &[DocumentGroup],
     dropout_key: Option<u64>,
 ) -> MicroBatch<'a> {
     let mut sequences = Vec::new();
     let mut samples = Vec::new();
     for group in groups {
-        let first = sequences.len();
-        sequences.extend(
-            group.documents.iter().map(|document| sequence(dataset, group.row, document, dropout_key)),
-        );
-        let target_counts = sequences[first..].iter().map(|sequence| sequence.targets.len()).collect();
+        let mut target_counts = [0; 2];
+        for document in &group.documents {
+            let sequence = sequence(dataset, group.row, document, dropout_key);
+            target_counts[document.index.min(1)] = sequence.targets.len();
+            sequences.push(sequence);
+        }
         samples.push(Sample { row_index: group.row_index, target_counts });
     }
     if sequences.is_empty() {
@@ -129,7 +136,7 @@ pub(super) fn build<'a, 'g>(
 fn sequence<'a>(
     dataset: &'a Dataset,
     row: u32,
-    Document { inputs, len }: &Document,
+    Document { inputs, len, .. }: &Document,
     dropout_key: Option<u64>,
 ) -> Sequence<'a> {
     let view = dataset.row(row as usize);

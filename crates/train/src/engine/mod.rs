@@ -3,6 +3,7 @@
 mod aux_loss;
 pub(crate) mod microbatch;
 pub(crate) mod sharded_model;
+pub(crate) mod splits;
 #[cfg(test)]
 mod tests;
 
@@ -12,11 +13,13 @@ use comm::Collectives;
 use data::Dataset;
 use fsdp::Purpose;
 use kernels::Tensor;
-use microbatch::Needs;
+use microbatch::{DocumentGroup, Needs};
 use model::ExpertLoad;
 use sharded_model::ShardedModel;
+use splits::SplitData;
 
-use crate::objective::Scores;
+use crate::objective::answer::Answer;
+use crate::objective::{Documents, Scores, StepRow};
 use crate::weights::initial::InitialWeights;
 
 pub(crate) struct Engine<'a> {
@@ -57,15 +60,12 @@ pub(crate) struct Measured {
 
 impl Engine<'_> {
     /// All ranks call this with the same rows.
-    pub(crate) fn run(&self, dataset: &Dataset, rows: &[u32], mode: Mode) -> Result<Measured> {
-        let ShardedModel { objective, decoder, .. } = self.model;
-        let groups = microbatch::document_groups(dataset, rows, Needs::of(objective, &decoder.spec));
-        let lengths: Vec<usize> = groups.iter().map(|group| group.tokens()).collect();
-        let rounds = microbatch::balance(&lengths, self.world.size(), self.micro_batch_tokens);
-        let micro_batches = rounds.iter().map(|by_rank| {
-            let own = by_rank[self.world.rank()].iter().map(|&index| &groups[index]);
-            microbatch::build(dataset, own, mode.dropout_key())
-        });
+    pub(crate) fn run(&self, split: &SplitData, rows: &[u32], mode: Mode) -> Result<Measured> {
+        let objective = self.model.objective;
+        let loss = objective.loss(self.step_rows(split, rows, mode)?);
+        let own = self.own_groups(&split.dataset, rows, objective.trained());
+        let micro_batches =
+            own.iter().map(|groups| microbatch::build(&split.dataset, groups, mode.dropout_key()));
 
         let mut aux_loss = AuxLoss::begin(self, mode, micro_batches.clone().skip(1))?;
         let (mut queued, mut routed) = (Vec::new(), Vec::new());
@@ -74,7 +74,7 @@ impl Engine<'_> {
             let purpose = match mode {
                 Mode::Evaluate => Purpose::Evaluation,
                 Mode::Train { .. } => {
-                    Purpose::Training { accumulate: round > 0, is_last: round + 1 == rounds.len() }
+                    Purpose::Training { accumulate: round > 0, is_last: round + 1 == own.len() }
                 }
             };
             let mut forward = self.model.forward(&batch, purpose)?;
@@ -83,7 +83,7 @@ impl Engine<'_> {
                 Mode::Evaluate => forward.score()?,
                 Mode::Train { loss_scale, .. } => {
                     let gradient = aux_loss.gradient(self, router_stats.as_ref())?;
-                    forward.with_aux_loss(gradient).backward(&micro_batch, loss_scale)?
+                    forward.with_aux_loss(gradient).backward(&micro_batch, &*loss, loss_scale)?
                 }
             };
             queued.push((micro_batch.samples, stats));
@@ -94,10 +94,76 @@ impl Engine<'_> {
         let mut scores = vec![Scores::zero(objective); rows.len()];
         for (samples, stats) in queued {
             for (sample, stats) in samples.iter().zip(self.model.read_stats(&samples, &stats)?) {
-                scores[sample.row_index].add(&objective.score(sample, &stats));
+                scores[sample.row_index].add(&loss.score(sample, &stats));
             }
         }
         Ok(Measured { scores, load: self.read_load(&routed)? })
+    }
+
+    /// All ranks call this with the same rows, and all get each row's two answers. It only runs forward, in the
+    /// micro-batches that [`Self::run`] makes of these `documents`, so the two round alike.
+    pub(crate) fn score_answers(
+        &self,
+        dataset: &Dataset,
+        rows: &[u32],
+        documents: Documents,
+        mode: Mode,
+    ) -> Result<Vec<[Answer; 2]>> {
+        let mut queued = Vec::new();
+        for groups in self.own_groups(dataset, rows, documents) {
+            let micro_batch = microbatch::build(dataset, &groups, mode.dropout_key());
+            let stats =
+                self.model.forward(&self.model.upload(&micro_batch)?, Purpose::Evaluation)?.score()?;
+            queued.push((micro_batch.samples, stats));
+        }
+        let mut own = vec![[Answer::default(); 2]; rows.len()];
+        for (samples, stats) in queued {
+            for (sample, stats) in samples.iter().zip(self.model.read_stats(&samples, &stats)?) {
+                own[sample.row_index] = Answer::both(sample, &stats);
+            }
+        }
+        // One rank has scored each row, and the others add zeros.
+        let own: Vec<f64> = own.into_iter().flatten().flat_map(Answer::flatten).collect();
+        let sums = self.world.all_reduce_f64(&own)?;
+        let answers: Vec<Answer> = sums.as_chunks().0.iter().copied().map(Answer::unflatten).collect();
+        Ok(answers.as_chunks().0.to_vec())
+    }
+
+    /// Returns what the objective knows of each row before the step's micro-batches run.
+    fn step_rows(
+        &self,
+        SplitData { dataset, reference }: &SplitData,
+        rows: &[u32],
+        mode: Mode,
+    ) -> Result<Vec<StepRow>> {
+        let objective = self.model.objective;
+        let scored = match objective.scored_first() {
+            Some(documents) => self.score_answers(dataset, rows, documents, mode)?,
+            None => vec![Default::default(); rows.len()],
+        };
+        let step_row = |(&row, scored): (&u32, [Answer; 2])| {
+            let view = dataset.row(row as usize);
+            let first = view.documents().take(1).flatten();
+            StepRow {
+                is_desirable: view.is_desirable(),
+                first_targets: first.filter(|&position| view.label(position).is_some()).count(),
+                reference: if objective.has_reference() { reference.of(row) } else { Default::default() },
+                scored,
+            }
+        };
+        Ok(rows.iter().zip(scored).map(step_row).collect())
+    }
+
+    /// Returns what this rank runs in each round.
+    fn own_groups(&self, dataset: &Dataset, rows: &[u32], documents: Documents) -> Vec<Vec<DocumentGroup>> {
+        let needs = Needs { documents, ..Needs::of(self.model.objective, &self.model.decoder.spec) };
+        let groups = microbatch::document_groups(dataset, rows, needs);
+        let lengths: Vec<usize> = groups.iter().map(DocumentGroup::tokens).collect();
+        let rounds = microbatch::balance(&lengths, self.world.size(), self.micro_batch_tokens);
+        let own = |by_rank: &Vec<Vec<usize>>| {
+            by_rank[self.world.rank()].iter().map(|&index| groups[index].clone()).collect()
+        };
+        rounds.iter().map(own).collect()
     }
 
     /// Waits for the device, and sums the routers' statistics of some micro-batches.

@@ -16,7 +16,7 @@ use model::{
 };
 
 use super::microbatch::MicroBatch;
-use crate::objective::{Objective, Sample, TargetStats};
+use crate::objective::{Loss, Objective, Sample, TargetStats};
 
 pub(crate) struct ShardedModel<'a> {
     pub(crate) decoder: &'a Decoder,
@@ -107,10 +107,14 @@ impl ForwardPass<'_> {
     }
 
     /// Leaves the gradient of `loss_scale` times the samples' summed loss, and returns what [`Self::score`] does.
-    pub(crate) fn backward(mut self, micro_batch: &MicroBatch, loss_scale: f32) -> Result<Tensor> {
-        let ShardedModel { decoder, objective, .. } = *self.model;
-        let samples = &micro_batch.samples;
-        let stats = if objective.needs_log_probs() {
+    pub(crate) fn backward(
+        mut self,
+        micro_batch: &MicroBatch,
+        loss: &dyn Loss,
+        loss_scale: f32,
+    ) -> Result<Tensor> {
+        let (decoder, samples) = (self.model.decoder, &micro_batch.samples);
+        let stats = if loss.needs_log_probs() {
             self.model.read_stats(samples, &self.score()?)?
         } else {
             vec![Vec::new(); samples.len()]
@@ -118,7 +122,7 @@ impl ForwardPass<'_> {
         let mut target_weights = Vec::new();
         for (sample, stats) in samples.iter().zip(&stats) {
             target_weights
-                .extend(objective.target_weights(sample, stats).iter().map(|weight| weight * loss_scale));
+                .extend(loss.target_weights(sample, stats).iter().map(|weight| weight * loss_scale));
         }
         // Targets that belong to no sample, such as an idle rank's, have zero weight.
         target_weights.resize(micro_batch.targets(), 0.0);

@@ -3,7 +3,7 @@
 use std::rc::Rc;
 
 use comm::SingleRank;
-use data::Row;
+use config::options::DpoLoss;
 use fsdp::{Mesh, Purpose, ShardedParams, State};
 use kernels::{Cpu, Dtype, Isa, fold_in};
 use model::{Decoder, ModelSpec, Recomputation, Sequence};
@@ -11,53 +11,8 @@ use serde_json::json;
 
 use super::microbatch::MicroBatch;
 use super::sharded_model::{ShardedModel, layout};
-use crate::objective::{Metric, Objective, Sample, Scores, TargetStats};
-
-/// The loss of a pair of documents is -ln σ(log p(first) - log p(second)).
-struct PreferFirst;
-
-impl PreferFirst {
-    fn margin(sample: &Sample, stats: &[TargetStats]) -> f32 {
-        let log_prob = |stats: &[TargetStats]| stats.iter().map(|target| -target.loss).sum::<f32>();
-        let (first, second) = stats.split_at(sample.target_counts[0]);
-        log_prob(first) - log_prob(second)
-    }
-}
-
-impl Objective for PreferFirst {
-    fn metrics(&self) -> &'static [Metric] {
-        &[]
-    }
-
-    fn derived_metrics(&self, _: f64) -> Vec<(&'static str, f64)> {
-        Vec::new()
-    }
-
-    fn keeps_rows_whole(&self) -> bool {
-        true
-    }
-
-    fn denominator(&self, _: &Row) -> u64 {
-        1
-    }
-
-    fn token_loss(&self) -> kernels::TokenLoss {
-        kernels::TokenLoss::Nll
-    }
-
-    fn needs_log_probs(&self) -> bool {
-        true
-    }
-
-    fn target_weights(&self, sample: &Sample, stats: &[TargetStats]) -> Vec<f32> {
-        let weight = 1.0 / (1.0 + Self::margin(sample, stats).exp());
-        [vec![weight; sample.target_counts[0]], vec![-weight; sample.target_counts[1]]].concat()
-    }
-
-    fn score(&self, sample: &Sample, stats: &[TargetStats]) -> Scores {
-        Scores { loss: f64::from(-Self::margin(sample, stats)).exp().ln_1p(), metrics: Vec::new() }
-    }
-}
+use crate::objective::dpo::Dpo;
+use crate::objective::{self, Objective, Sample, StepRow};
 
 #[test]
 fn an_objective_that_reads_log_probs_gets_the_gradient_of_its_loss() {
@@ -78,9 +33,11 @@ fn an_objective_that_reads_log_probs_gets_the_gradient_of_its_loss() {
         offloaded_units: 0,
     };
     let optimizer = fsdp::AdamW { beta1: 0.9, beta2: 0.9, epsilon: 1.0, weight_decay: 0.0, is_8bit: false };
+    let objective = Dpo(config::options::Dpo { beta: 1.0, ..objective::tests::dpo(DpoLoss::Sigmoid) });
+    let loss = objective.loss(vec![StepRow::default()]);
     let model = ShardedModel {
         decoder: &decoder,
-        objective: &PreferFirst,
+        objective: &objective,
         runtime: decoder.runtime(device.clone(), Dtype::F32, 8).unwrap(),
         params: ShardedParams::new(
             device.clone(),
@@ -98,7 +55,7 @@ fn an_objective_that_reads_log_probs_gets_the_gradient_of_its_loss() {
             Sequence::new(&[3, 5, 7], vec![(1, 7), (2, 9)]),
             Sequence::new(&[3, 5, 2], vec![(1, 2), (2, 4)]),
         ],
-        samples: vec![Sample { row_index: 0, target_counts: vec![2, 2] }],
+        samples: vec![Sample { row_index: 0, target_counts: [2, 2] }],
     };
     let batch = model.upload(&micro_batch).unwrap();
 
@@ -117,7 +74,7 @@ fn an_objective_that_reads_log_probs_gets_the_gradient_of_its_loss() {
         decoder.parameters.iter().map(|parameter| vec![0.0; parameter.elements()]).collect();
     load(&gradient, 0.0);
     let forward = model.forward(&batch, Purpose::Training { accumulate: false, is_last: true }).unwrap();
-    forward.backward(&micro_batch, LOSS_SCALE).unwrap();
+    forward.backward(&micro_batch, &*loss, LOSS_SCALE).unwrap();
     let norm = model.params.squared_gradient_norm().unwrap().sqrt() as f32;
     let copy = |parameter: usize, _, values: &[f32]| {
         gradient[parameter].copy_from_slice(values);
@@ -129,7 +86,7 @@ fn an_objective_that_reads_log_probs_gets_the_gradient_of_its_loss() {
         load(&gradient, step / norm);
         let stats = model.forward(&batch, Purpose::Evaluation).unwrap().score().unwrap();
         let stats = model.read_stats(&micro_batch.samples, &stats).unwrap();
-        LOSS_SCALE * PreferFirst.score(&micro_batch.samples[0], &stats[0]).loss as f32
+        LOSS_SCALE * loss.score(&micro_batch.samples[0], &stats[0]).loss as f32
     };
     let slope = (loss_at(STEP) - loss_at(-STEP)) / (2.0 * STEP);
     assert!(norm > 0.1 && (slope - norm).abs() < 5e-3 * norm, "the slope is {slope}, and the norm {norm}");

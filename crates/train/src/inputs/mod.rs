@@ -8,10 +8,10 @@ mod vocabulary;
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 pub(crate) use compare::compare_inputs;
 use config::Options;
-use config::options::Length;
+use config::options::{Kto, KtoLoss, Length, Objective};
 use data::{DataOptions, ModelLimits, Prepared, Split, TemplateTime};
 pub(crate) use flags::normalized_flags;
 use hub::{ADAPTER_CONFIG, ModelFiles, Need, Tokenizer};
@@ -54,6 +54,7 @@ impl Inputs {
             template_override,
             template_time: resumed_template_time(options),
             rows_needed: rows_streamed(options, ranks),
+            kl_batch_size: kl_batch_size(options, ranks)?,
             ..options.data.clone()
         };
         let prepare = |split| data::prepare(&data, split, &tokenizer, limits, RunFiles::entries);
@@ -112,8 +113,19 @@ impl Inputs {
 /// Returns the rows that `--max_steps` takes from a stream, or `None` if all of the data is needed.
 fn rows_streamed(options: &Options, ranks: usize) -> Option<usize> {
     let Length::Steps(steps) = options.length else { return None };
-    let rows_per_step = options.batch.train_rows(ranks).saturating_mul(options.batch.accumulation);
-    options.data.dataset_streaming.then(|| rows_per_step.saturating_mul(steps as usize))
+    options.data.dataset_streaming.then(|| options.batch.step_rows(ranks).saturating_mul(steps as usize))
+}
+
+/// Returns the rows among which KTO mismatches prompts and answers, if its loss has a KL term.
+fn kl_batch_size(options: &Options, ranks: usize) -> Result<Option<usize>> {
+    let Objective::Kto(Kto { loss: KtoLoss::Kto, .. }) = options.loss.objective else { return Ok(None) };
+    let rows = options.batch.step_rows(ranks);
+    ensure!(
+        rows > 1,
+        "KTO estimates its KL term by giving each prompt another row's answer, and a step has only one row; raise \
+         --per_device_train_batch_size or --gradient_accumulation_steps, or use --loss_type apo_zero_unpaired"
+    );
+    Ok(Some(rows))
 }
 
 /// Returns the checkpoints that this job may resume from, the likeliest first. The one that it takes is verified later.

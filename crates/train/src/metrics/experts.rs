@@ -6,11 +6,8 @@ use model::{ExpertLoad, ModelSpec};
 
 use crate::objective::{Metric, Objective};
 
-const METRICS: &[Metric] = &[
-    Metric { name: "aux_loss", checkpoint_key: "aux_loss" },
-    Metric { name: "expert_max_load", checkpoint_key: "expert_max_load" },
-    Metric { name: "expert_idle_share", checkpoint_key: "expert_idle_share" },
-];
+const METRICS: &[Metric] =
+    &[Metric::named("aux_loss"), Metric::named("expert_max_load"), Metric::named("expert_idle_share")];
 
 /// Returns all metrics that a run averages: the objective's, and then those of any experts.
 pub(crate) fn all_metrics(objective: &dyn Objective, spec: &ModelSpec) -> Vec<&'static Metric> {

@@ -10,7 +10,7 @@ use serde::{Deserialize, Deserializer, Serialize};
 use serde_json::Value;
 
 use crate::metrics::log_history::LogHistory;
-use crate::objective::Metric;
+use crate::objective::{Mean, Metric};
 
 /// One step, summed over all ranks.
 #[derive(Clone, Debug)]
@@ -24,8 +24,8 @@ pub(crate) struct StepResult {
     pub(crate) lr: f64,
     /// The number of TRL's dataloader batches in the step. TRL averages a metric within each, and then over them.
     pub(crate) batches: u64,
-    /// The objective's metrics and the experts', each with the sum of its averages over those batches.
-    pub(crate) metrics: Vec<(&'static Metric, f64)>,
+    /// The objective's metrics and the experts', each with its averages in those batches that have one.
+    pub(crate) metrics: Vec<(&'static Metric, Mean)>,
     /// Whether any rank had been asked to stop by then.
     pub(crate) asked_to_stop: bool,
     /// Whether any rank's device has a warning.
@@ -65,6 +65,11 @@ fn numeric_fields<'de, D: Deserializer<'de>>(deserializer: D) -> Result<BTreeMap
     Ok(fields.into_iter().filter_map(|(key, value)| Some((key, value.as_f64()?))).collect())
 }
 
+/// Returns the key that counts the batches without this metric, such as KTO's that have no desirable row.
+fn absent_key(metric: &Metric) -> String {
+    format!("{}:absent", metric.checkpoint_key)
+}
+
 impl Totals {
     fn add(&mut self, step: &StepResult, seconds: f64) {
         self.steps += 1;
@@ -76,10 +81,14 @@ impl Totals {
             self.loss += step.loss;
             self.batches += step.batches;
         }
-        for (metric, value) in &step.metrics {
+        for (metric, mean) in &step.metrics {
             let sum = self.metrics.entry(metric.checkpoint_key.to_owned()).or_default();
             if step.applies() {
-                *sum += value;
+                *sum += mean.sum;
+            }
+            let absent = step.batches as f64 - mean.count;
+            if step.applies() && absent > 0.0 {
+                *self.metrics.entry(absent_key(metric)).or_default() += absent;
             }
         }
     }
@@ -90,8 +99,10 @@ impl Totals {
         std::mem::replace(self, Self { metrics, ..Self::default() })
     }
 
-    fn mean(&self, metric: &Metric) -> f64 {
-        self.metrics[metric.checkpoint_key] / self.batches as f64
+    /// Returns `None` if there were batches, and none had the metric.
+    fn mean(&self, metric: &Metric) -> Option<f64> {
+        let present = self.batches as f64 - self.metrics.get(&absent_key(metric)).unwrap_or(&0.0);
+        (present > 0.0 || self.batches == 0).then(|| self.metrics[metric.checkpoint_key] / present)
     }
 
     pub(crate) fn mean_loss(&self) -> f64 {
@@ -145,7 +156,9 @@ impl Progress {
     /// missing.
     pub(crate) fn keep_metrics(&mut self, metrics: &[&Metric]) -> anyhow::Result<()> {
         for totals in [&mut self.run, &mut self.since_log] {
-            totals.metrics.retain(|key, _| metrics.iter().any(|metric| metric.checkpoint_key == key));
+            totals.metrics.retain(|key, _| {
+                metrics.iter().any(|metric| metric.checkpoint_key == key || absent_key(metric) == *key)
+            });
             for Metric { name, checkpoint_key } in metrics {
                 ensure!(totals.metrics.contains_key(*checkpoint_key), "its record has no sum of {name}");
             }
@@ -165,7 +178,7 @@ impl Progress {
         let steps = self.since_log.take();
         let common =
             [("loss", steps.mean_loss()), ("grad_norm", latest.grad_norm), ("learning_rate", latest.lr)];
-        let means = latest.metrics.iter().map(|(metric, _)| (metric.name, steps.mean(metric)));
+        let means = latest.metrics.iter().filter_map(|(metric, _)| Some((metric.name, steps.mean(metric)?)));
         let entry = self.entry(common.into_iter().chain(with_num_tokens(means.collect(), self.run.tokens)));
         self.add_to_history(&entry);
         let step_seconds = Some(steps.seconds / steps.steps as f64);
@@ -203,12 +216,13 @@ impl Progress {
     }
 }
 
-/// Adds `num_tokens` to an objective's metrics where TRL logs it, which is after the first of them.
+/// Adds `num_tokens` to an objective's metrics where TRL logs it, which is after the entropy.
 pub(crate) fn with_num_tokens(
     mut metrics: Vec<(&'static str, f64)>,
     tokens: u64,
 ) -> Vec<(&'static str, f64)> {
-    metrics.insert(metrics.len().min(1), ("num_tokens", tokens as f64));
+    let entropy = metrics.iter().position(|&(name, _)| name == Metric::ENTROPY.name);
+    metrics.insert(entropy.map_or(0, |index| index + 1), ("num_tokens", tokens as f64));
     metrics
 }
 

@@ -4,59 +4,120 @@
 //! A new loss is a file in this folder that implements [`Objective`], and a case of [`choose`]. The engine, the loop,
 //! evaluation and the memory plan have no branch on it.
 
+pub(crate) mod answer;
+pub(crate) mod dpo;
+mod dual;
+mod kto;
+mod scores;
 pub(crate) mod sft;
+#[cfg(test)]
+pub(crate) mod tests;
 
-use config::Options;
-use config::options::{self, SftLoss};
-use data::Row;
+use config::options;
+use data::{Row, Statistics};
 use kernels::{TARGET_STATS, TokenLoss};
+
+use answer::{Answer, LogProb};
+pub(crate) use scores::{Mean, Metric, Scores};
 
 pub(crate) trait Objective {
     /// Returns the loss that the head works out for each target.
-    fn token_loss(&self) -> TokenLoss;
+    fn token_loss(&self) -> TokenLoss {
+        TokenLoss::Nll
+    }
 
     /// Lists what is logged beside the loss, in the order of [`Scores::metrics`].
     fn metrics(&self) -> &'static [Metric];
 
+    /// Returns each metric's value, if it has one, from its sums over some rows.
+    fn metric_values(&self, sums: &[Mean]) -> Vec<Option<f64>> {
+        sums.iter().map(|mean| mean.value()).collect()
+    }
+
     /// Returns metrics that follow from an evaluation's mean loss.
-    fn derived_metrics(&self, mean_loss: f64) -> Vec<(&'static str, f64)>;
+    fn derived_metrics(&self, _mean_loss: f64) -> Vec<(&'static str, f64)> {
+        Vec::new()
+    }
 
-    /// Whether a row's documents make one [`Sample`], and so run in one micro-batch on one rank. If not, each
-    /// document is a sample.
-    fn keeps_rows_whole(&self) -> bool;
+    /// Returns the documents of a row that train.
+    fn trained(&self) -> Documents;
 
-    /// Returns what a row adds to the denominator of the loss and of each metric.
+    /// Returns the documents that are scored, for all of a step's rows, before its first backward pass.
+    fn scored_first(&self) -> Option<Documents> {
+        None
+    }
+
+    /// Whether the loss compares the model with itself as it started. Such a loss is defined over a step's rows, so its
+    /// metrics are means over the step, and evaluation takes as many rows at a time.
+    fn has_reference(&self) -> bool;
+
+    /// Returns what a row adds to the denominator of the loss.
     fn denominator(&self, row: &Row) -> u64;
 
+    /// Returns a warning if the hyperparameters do not suit the training data.
+    fn check_data(&self, _data: &Statistics) -> Option<String> {
+        None
+    }
+
+    /// Returns the loss of a step that has these rows.
+    fn loss(&self, rows: Vec<StepRow>) -> Box<dyn Loss + '_>;
+}
+
+/// An objective on the rows of one step.
+pub(crate) trait Loss {
     /// Whether [`target_weights`](Self::target_weights) reads the log-probabilities, which costs one more forward pass
     /// through the head.
     fn needs_log_probs(&self) -> bool;
 
-    /// Returns the derivative of the sample's loss with respect to that of each of its targets. `stats` is empty
-    /// unless the objective [needs it](Self::needs_log_probs).
+    /// Returns the derivative of the step's summed loss with respect to the loss of each of the sample's targets.
+    /// `stats` is empty unless the loss [needs it](Self::needs_log_probs).
     fn target_weights(&self, sample: &Sample, stats: &[TargetStats]) -> Vec<f32>;
 
-    /// Returns the sample's loss and metrics, before they are divided by the denominator.
+    /// Returns what the sample adds to the loss, before it is divided by the denominator, and to the metrics.
     fn score(&self, sample: &Sample, stats: &[TargetStats]) -> Scores;
 }
 
 /// Returns the job's objective.
-pub(crate) fn choose(options: &Options) -> Box<dyn Objective> {
-    Box::new(sft::Sft(match options.loss.objective {
-        options::Objective::Sft(sft) if sft.loss == SftLoss::Dft => TokenLoss::Dft,
-        options::Objective::Sft(sft) if sft.label_smoothing > 0.0 => {
-            TokenLoss::Smoothed(sft.label_smoothing as f32)
-        }
-        _ => TokenLoss::Nll,
-    }))
+pub(crate) fn choose(objective: &options::Objective) -> Box<dyn Objective> {
+    match objective {
+        options::Objective::Sft(options) => Box::new(sft::Sft::new(*options)),
+        options::Objective::Dpo(options) => Box::new(dpo::Dpo(options.clone())),
+        options::Objective::Kto(options) => Box::new(kto::Kto(*options)),
+    }
 }
 
-#[derive(Debug)]
-pub(crate) struct Metric {
-    /// TRL's name for it in the log.
-    pub(crate) name: &'static str,
-    /// The key of its running sum in a checkpoint.
-    pub(crate) checkpoint_key: &'static str,
+/// Which of a row's documents run, and how they make samples.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) enum Documents {
+    /// Each is a sample.
+    #[default]
+    Each,
+    /// Both are one sample, and so run in one micro-batch on one rank.
+    Pair,
+    First,
+    Second,
+}
+
+impl Documents {
+    pub(crate) fn includes(self, index: usize) -> bool {
+        match self {
+            Self::Each | Self::Pair => true,
+            Self::First => index == 0,
+            Self::Second => index == 1,
+        }
+    }
+}
+
+/// What every rank knows of one of a step's rows.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct StepRow {
+    pub(crate) is_desirable: bool,
+    /// The number of targets in its first document.
+    pub(crate) first_targets: usize,
+    /// Its two documents under the reference model, if the objective [has one](Objective::has_reference).
+    pub(crate) reference: [LogProb; 2],
+    /// Those of them that were [scored first](Objective::scored_first), under the model that trains.
+    pub(crate) scored: [Answer; 2],
 }
 
 /// Documents of one row that the objective scores together.
@@ -64,8 +125,8 @@ pub(crate) struct Metric {
 pub(crate) struct Sample {
     /// The index of the row among those that the engine was given.
     pub(crate) row_index: usize,
-    /// The number of targets in each document. Their statistics and weights lie end to end in this order.
-    pub(crate) target_counts: Vec<usize>,
+    /// The targets of the row's first document and of any other. Their statistics and weights lie end to end.
+    pub(crate) target_counts: [usize; 2],
 }
 
 impl Sample {
@@ -75,7 +136,7 @@ impl Sample {
 }
 
 /// What the head computes for one target.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct TargetStats {
     /// The [token loss](Objective::token_loss), which is -log p(target) unless the objective asks for another.
     pub(crate) loss: f32,
@@ -83,32 +144,21 @@ pub(crate) struct TargetStats {
     pub(crate) is_argmax: bool,
     /// The entropy of the prediction, in nats.
     pub(crate) entropy: f32,
+    pub(crate) mean_logit: f32,
+    /// ln Σ p², over the vocabulary.
+    pub(crate) log_sum_squares: f32,
 }
 
 impl TargetStats {
     /// Reads the rows that the cross-entropy kernel writes.
     pub(crate) fn parse(values: &[f32]) -> Vec<Self> {
-        let rows = values.as_chunks::<TARGET_STATS>().0.iter();
-        rows.map(|&[loss, hit, entropy]| Self { loss, is_argmax: hit > 0.0, entropy }).collect()
-    }
-}
-
-/// Sums over samples.
-#[derive(Clone, Debug)]
-pub(crate) struct Scores {
-    pub(crate) loss: f64,
-    pub(crate) metrics: Vec<f64>,
-}
-
-impl Scores {
-    pub(crate) fn zero(objective: &dyn Objective) -> Self {
-        Self { loss: 0.0, metrics: vec![0.0; objective.metrics().len()] }
-    }
-
-    pub(crate) fn add(&mut self, other: &Self) {
-        self.loss += other.loss;
-        for (sum, value) in self.metrics.iter_mut().zip(&other.metrics) {
-            *sum += value;
-        }
+        let parse = |&[loss, hit, entropy, mean_logit, log_sum_squares]: &[f32; TARGET_STATS]| Self {
+            loss,
+            is_argmax: hit > 0.0,
+            entropy,
+            mean_logit,
+            log_sum_squares,
+        };
+        values.as_chunks().0.iter().map(parse).collect()
     }
 }

@@ -7,6 +7,7 @@ use anyhow::{Result, ensure};
 use config::Options;
 use config::options::{OptimizerName, Precision};
 use cuda::ExpectedSequences;
+use data::Prepared;
 use fsdp::{AdamW, Layout, Optimizer};
 use kernels::Dtype;
 use model::{Decoder, Parameter};
@@ -14,14 +15,19 @@ use model::{Decoder, Parameter};
 use crate::distributed::capacity::{Capacity, size};
 use crate::distributed::host_memory;
 use crate::engine::microbatch::Needs;
+use crate::engine::splits::{Data, SplitData};
 use crate::inputs::Inputs;
 use crate::objective::{self, Objective};
 use crate::plan::fit::{Choices, Estimate, Fit, TokenBounds, TypicalStep, Workload};
 use crate::plan::steps::Steps;
+use crate::reference::Table;
 use crate::weights::quantization::{self, StoredQuantization};
 
 /// This is far above any real model, and small enough that no count of bytes overflows.
 const MAX_PARAMETERS: usize = 1 << 44;
+
+/// An evaluation gives the engine this many rows at once for each rank, which is enough to fill the micro-batches evenly.
+const EVAL_ROWS_PER_RANK: usize = 256;
 
 pub(crate) struct Plan {
     pub(crate) decoder: Decoder,
@@ -67,9 +73,12 @@ impl Plan {
         ensure!(parameters <= MAX_PARAMETERS, "the model has {parameters} parameters; see its config.json");
         let steps = Steps::new(inputs.train.statistics.rows, ranks, options.batch, options.length)?;
         let compute = if options.precision == Precision::Bf16 { Dtype::Bf16 } else { Dtype::F32 };
-        let objective = objective::choose(options);
+        let objective = objective::choose(&options.loss.objective);
         decoder.set_token_loss(objective.token_loss());
         decoder.set_neftune_alpha(options.loss.neftune_alpha as f32);
+        if options.loss.disable_dropout {
+            decoder.disable_dropout();
+        }
         let optimizer = choose_optimizer(options);
         let needs = Needs::of(&*objective, &decoder.spec);
         let tokens = |data, rows| TokenBounds::new(data, rows, ranks, needs);
@@ -113,6 +122,30 @@ impl Plan {
             capacity,
             fit,
             estimate,
+        })
+    }
+
+    /// Returns the batches in which the engine gets an evaluation's rows.
+    pub(crate) fn eval_batches(&self, rows: usize) -> Vec<Vec<u32>> {
+        let size = if self.objective.has_reference() {
+            self.steps.rows_per_step
+        } else {
+            EVAL_ROWS_PER_RANK * self.ranks
+        };
+        Vec::from_iter(0..rows as u32).chunks(size).map(<[u32]>::to_vec).collect()
+    }
+
+    /// Maps the tokenized data. Its reference is yet to be filled.
+    pub(crate) fn open_data(&self, inputs: &Inputs) -> Result<Data> {
+        let open = |prepared: &Prepared, wanted: &dyn Fn(usize) -> Vec<Vec<u32>>| {
+            let dataset = prepared.open()?;
+            let reference =
+                self.objective.has_reference().then(|| Table::new(dataset.len(), wanted(dataset.len())));
+            anyhow::Ok(SplitData { dataset, reference: reference.unwrap_or_default() })
+        };
+        Ok(Data {
+            train: open(&inputs.train, &|_| self.steps.first_uses())?,
+            eval: inputs.eval.as_ref().map(|eval| open(eval, &|rows| self.eval_batches(rows))).transpose()?,
         })
     }
 
@@ -205,6 +238,16 @@ impl Plan {
         let asked = options.model.quantization.map(quantization::scheme);
         details
             .extend(quantization::describe(&self.decoder, asked).map(|text| ("quantised".to_owned(), text)));
+        if self.objective.has_reference() {
+            let eval_rows = inputs.eval.as_ref().map_or(0, |eval| eval.statistics.rows);
+            let rows =
+                report::format_count((self.steps.first_uses().concat().len() + eval_rows) as u64, "row");
+            let model = if inputs.adapter.is_some() { "model with its adapter" } else { "model" };
+            details.push((
+                "reference".to_owned(),
+                format!("the starting {model}, which scores {rows} before the first step"),
+            ));
+        }
         details.extend(inputs.vocabulary.details());
         details.push(("source".to_owned(), inputs.train.notes.join("\n")));
         if let Some(eval) = &inputs.eval {

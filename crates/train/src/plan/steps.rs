@@ -44,7 +44,7 @@ impl Steps {
             "--dataloader_drop_last drops all {rows} rows, since {ranks} rank(s) take {rows_per_batch} at once; \
              turn it off or lower --per_device_train_batch_size"
         );
-        let rows_per_step = rows_per_batch.saturating_mul(batch.accumulation);
+        let rows_per_step = batch.step_rows(ranks);
         let per_epoch = rows_per_epoch.div_ceil(rows_per_step) as u64;
         let total = length.total_steps(per_epoch);
         Ok(Self {
@@ -56,6 +56,20 @@ impl Steps {
             total,
             sampling: batch.sampling,
         })
+    }
+
+    /// Returns the rows that the run uses, each once, in the steps in which it first does.
+    pub(crate) fn first_uses(self) -> Vec<Vec<u32>> {
+        let first_epoch = self.after(0).take(self.per_epoch as usize);
+        let mut batches: Vec<Vec<u32>> = first_epoch.map(|step| step.rows).collect();
+        // A later epoch drops other rows than the first.
+        if self.total > self.per_epoch
+            && self.rows_per_epoch < self.rows
+            && self.sampling != Sampling::Sequential
+        {
+            batches.push(epoch_order(self.rows, self.sampling, 0).split_off(self.rows_per_epoch));
+        }
+        batches
     }
 
     /// Returns the steps that follow the first `done`.
@@ -118,6 +132,16 @@ mod tests {
         assert_eq!((rows(4).unwrap(), batch.eval_rows(4)), (30, 2));
         for ranks in [1, 3] {
             assert!(rows(ranks).unwrap_err().to_string().contains("groups of 2 ranks"));
+        }
+    }
+
+    #[test]
+    fn first_uses_cover_every_step_and_no_row_past_the_last() {
+        for (drop_last, total, used) in [(false, 2, 24), (false, 7, 35), (true, 3, 30), (true, 9, 35)] {
+            let steps = Steps::new(35, 2, batch(3, 2, drop_last), Length::Steps(total)).unwrap();
+            let rows = steps.first_uses().concat();
+            assert_eq!(rows.len(), used);
+            assert!(steps.after(0).flat_map(|step| step.rows).all(|row| rows.contains(&row)));
         }
     }
 

@@ -37,6 +37,9 @@ pub(crate) struct Recipe {
     rows_per_epoch: usize,
     /// This is `None` if the rows are read in the order of the file.
     shuffle_seed: Option<u64>,
+    /// A hash of the starting adapter, if it is part of a reference model.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) reference_adapter: Option<String>,
     pub(crate) flags: RecordedFlags,
 }
 
@@ -47,6 +50,7 @@ impl Recipe {
         eval: Option<&Prepared>,
         rows_per_step: usize,
         rows_per_epoch: usize,
+        reference_adapter: Option<String>,
     ) -> Self {
         Self {
             data_fingerprint: train.fingerprint.clone(),
@@ -60,6 +64,7 @@ impl Recipe {
                 Sampling::Random { seed } => Some(seed),
                 Sampling::Sequential => None,
             },
+            reference_adapter,
             flags: RecordedFlags::new(&options.effective_flags, &[BaseModel, RunLength, Hyperparameter]),
         }
     }

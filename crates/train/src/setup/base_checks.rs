@@ -62,18 +62,20 @@ impl BaseChecks<'_> {
         Ok(())
     }
 
-    /// All ranks call this. It loads the starting weights, unless the checkpoint has all of them, and returns
-    /// the run's base.
+    /// All ranks call this. It returns the run's base, and loads the starting weights unless the checkpoint has all of
+    /// them and there is no reference pass to run.
     pub(crate) fn load_base(
         &self,
         resume_from: &ResumeFrom,
         recipe: &Recipe,
+        has_reference_pass: bool,
         sharded: &ShardedParams,
         shards: &dyn Collectives,
     ) -> Result<Base> {
         let (world, files) = (self.world, &self.inputs.files);
-        if !broadcast(world, 0, &resume_from.needs_base_weights(files, recipe, self.options.lora.is_some()))?
-        {
+        let is_needed =
+            has_reference_pass || resume_from.needs_base_weights(files, recipe, self.options.lora.is_some());
+        if !broadcast(world, 0, &is_needed)? {
             return resume_from.base(files, BaseIdentity::of_config(files.config()));
         }
         let mut hash = WeightsHash::default();

@@ -10,7 +10,6 @@ use anyhow::Result;
 use comm::{Identity, Peers};
 use config::Options;
 use cuda::GpuInfo;
-use data::Prepared;
 use fsdp::ShardedParams;
 use hub::Tokenizer;
 use report::{Event, Journal};
@@ -90,7 +89,9 @@ fn set_up_and_train(
     let weights = InitialWeights::open(&inputs.files, inputs.adapter.as_ref(), &plan.decoder, options.seed)?;
     let base_checks = BaseChecks { options, inputs: &inputs, plan: &plan, weights: &weights, world };
     let Steps { rows_per_step, rows_per_epoch, .. } = plan.steps;
-    let recipe = Recipe::new(options, &inputs.train, inputs.eval.as_ref(), rows_per_step, rows_per_epoch);
+    let adapter = inputs.adapter_hash.clone().filter(|_| plan.objective.has_reference());
+    let recipe =
+        Recipe::new(options, &inputs.train, inputs.eval.as_ref(), rows_per_step, rows_per_epoch, adapter);
     if let Some(message) = base_checks.is_complete(&recipe)? {
         drop(mesh);
         devices.close()?;
@@ -110,11 +111,15 @@ fn set_up_and_train(
         Ok([weights.check_unused()?, weights.compare_quantization()?, plan.shortage(identity.local_size)])
     })?;
 
+    let mut data = agree(world, plan.open_data(&inputs))?;
+    agree(world, resume_from.read_reference(&recipe, &mut data))?;
+    let has_reference_pass = data.rows_lacking() > 0;
+
     devices.prepare(plan.fit.usage.gpu_tensors(), plan.expected_sequences)?;
     let shards = mesh.shards.clone();
     let params =
         ShardedParams::new(device.clone(), mesh, plan.layout.clone(), plan.compute, plan.optimizer.states())?;
-    let base = base_checks.load_base(&resume_from, &recipe, &params, &*shards)?;
+    let base = base_checks.load_base(&resume_from, &recipe, has_reference_pass, &params, &*shards)?;
     drop(shards);
     let model = ShardedModel {
         decoder: &plan.decoder,
@@ -130,9 +135,10 @@ fn set_up_and_train(
         micro_batch_tokens: plan.fit.choices.micro_batch_tokens,
         initial_weights: &weights,
     };
-    let progress = checkpoints.restore(&resume_from, &engine)?;
-    let open_data = || Ok((inputs.train.open()?, inputs.eval.as_ref().map(Prepared::open).transpose()?));
-    let (train_data, eval_data) = agree(world, open_data())?;
+    // The reference pass needs the starting weights, so a checkpoint's then wait until it is over.
+    if !has_reference_pass {
+        checkpoints.restore(&resume_from, &engine)?;
+    }
     let stop_requests = StopRequests::listen()?;
 
     let pids = world.all_gather_u64(&[std::process::id().into()])?;
@@ -148,7 +154,9 @@ fn set_up_and_train(
         };
         let mut journal = Journal::begin(dir, start)?;
         let of_data = inputs.splits().flat_map(|split| &split.warnings);
-        let warnings = of_data.chain(warnings.iter().flatten()).chain(&resume_from.warnings);
+        let of_objective = plan.objective.check_data(&inputs.train.statistics);
+        let warnings =
+            of_data.chain(&of_objective).chain(warnings.iter().flatten()).chain(&resume_from.warnings);
         let notes = plan.short_run_notes(options).into_iter().map(Event::info);
         warnings.map(Event::warning).chain(notes).chain(notices).for_each(|notice| journal.append(notice));
         let run = resume_from.run().unwrap_or_else(|| journal.run_id().to_owned());
@@ -156,7 +164,7 @@ fn set_up_and_train(
         Ok((Some(journal), run, pruner))
     })?;
 
-    let trainer = Trainer {
+    let mut trainer = Trainer {
         options,
         inputs: &inputs,
         devices: &devices,
@@ -168,17 +176,19 @@ fn set_up_and_train(
         newest: resume_from.saved_in(dir),
         last_good_step: None,
         pruner,
-        train_data,
-        eval_data,
+        data,
         journal,
-        progress,
+        progress: resume_from.progress(),
         speed: Speed::new(options, &plan),
         stop_requests,
         phase,
     };
+    if has_reference_pass {
+        trainer.run_reference_pass()?;
+        checkpoints.restore(&resume_from, &trainer.engine)?;
+    }
     drop(resume_from);
-    kernels::profile::take();
-    device.take_profile()?;
+    trainer.discard_profile()?;
     trainer.run()?;
     devices.close()?;
     Ok(Outcome::Trained)
@@ -195,7 +205,7 @@ fn share_inputs(
         let (mut inputs, found) = Inputs::find(options, world_size)?;
         let tokenizer = tokenizer.insert(found);
         // Weights may take long to download, so a job that cannot work even here is refused first.
-        checkpoint::check_metric(options, &inputs, &*objective::choose(options))?;
+        checkpoint::check_metric(options, &inputs, &*objective::choose(&options.loss.objective))?;
         let here = match gpu_info {
             Some(gpu_info) => Capacity::gpu(options, local_size, gpu_info.total_bytes, gpu_info.card()),
             None => Capacity::cpu(options, local_size)?,

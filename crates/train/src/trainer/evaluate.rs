@@ -3,36 +3,34 @@
 use std::time::Instant;
 
 use anyhow::Result;
-use data::Dataset;
 use model::ExpertLoad;
 
+use crate::engine::splits::SplitData;
 use crate::engine::{Engine, Mode};
 use crate::metrics::experts::Balance;
 use crate::metrics::with_num_tokens;
-use crate::objective::Scores;
+use crate::objective::{Mean, Scores};
 
-/// The engine gets this many rows at once for each rank, which is enough to fill the micro-batches evenly.
-const ROWS_PER_RANK: usize = 256;
-
-/// Returns TRL's metrics, and ours. `sources` names the data sets of a mixture; `rows_per_batch` only scales a speed.
+/// Returns TRL's metrics, and ours. `sources` names the data sets of a mixture, and the engine gets `batches` one at a
+/// time. `rows_per_batch` only scales a speed.
 pub(crate) fn evaluate(
     engine: &Engine,
-    dataset: &Dataset,
+    split: &SplitData,
     sources: &[String],
+    batches: &[Vec<u32>],
     rows_per_batch: usize,
     tokens_trained: u64,
 ) -> Result<Vec<(String, f64)>> {
     let start = Instant::now();
     let (objective, spec) = (engine.model.objective, &engine.model.decoder.spec);
-    let rows_at_once = ROWS_PER_RANK * engine.world.size();
+    let dataset = &split.dataset;
     // The losses and their denominators are by source.
     let mut losses = vec![0.0; sources.len()];
     let mut denominators = vec![0.0; sources.len()];
     let mut total = Scores::zero(objective);
     let mut load = ExpertLoad::new(spec);
-    for first in (0..dataset.len()).step_by(rows_at_once) {
-        let rows: Vec<u32> = (first as u32..dataset.len().min(first + rows_at_once) as u32).collect();
-        let measured = engine.run(dataset, &rows, Mode::Evaluate)?;
+    for rows in batches {
+        let measured = engine.run(split, rows, Mode::Evaluate)?;
         if let Some((load, more)) = load.as_mut().zip(measured.load) {
             load.merge(&more);
         }
@@ -43,7 +41,9 @@ pub(crate) fn evaluate(
             total.add(&scores);
         }
     }
-    let sums = engine.world.all_reduce_f64(&[losses, total.metrics].concat())?;
+    let sums = engine
+        .world
+        .all_reduce_f64(&Vec::from_iter(losses.into_iter().chain(Mean::flatten(&total.metrics))))?;
     let (losses, metric_sums) = sums.split_at(sources.len());
     let balance = Balance::of(engine.world, spec, load)?;
     let seconds = start.elapsed().as_secs_f64();
@@ -57,8 +57,9 @@ pub(crate) fn evaluate(
         ("samples_per_second", dataset.len() as f64 / seconds),
         ("steps_per_second", dataset.len().div_ceil(rows_per_batch) as f64 / seconds),
     ];
+    let values = objective.metric_values(&Mean::unflatten(metric_sums));
     let means =
-        objective.metrics().iter().zip(metric_sums).map(|(metric, sum)| (metric.name, sum / denominator));
+        objective.metrics().iter().zip(values).filter_map(|(metric, value)| Some((metric.name, value?)));
     overall.extend(with_num_tokens(means.collect(), tokens_trained));
     overall.extend(balance.metrics.into_iter().map(|(metric, value)| (metric.name, value)));
     overall.extend(objective.derived_metrics(loss));

@@ -76,9 +76,9 @@ impl Trainer<'_> {
         let Some(last) = self.plan.steps.after(self.progress.run.steps - 1).next() else {
             return Ok(true);
         };
-        let with_targets =
-            last.rows.iter().filter(|&&row| self.train_data.row(row as usize).target_count() > 0);
-        let shortest = with_targets.min_by_key(|&&row| self.train_data.row(row as usize).tokens().len());
+        let dataset = &self.data.train.dataset;
+        let with_targets = last.rows.iter().filter(|&&row| dataset.row(row as usize).target_count() > 0);
+        let shortest = with_targets.min_by_key(|&&row| dataset.row(row as usize).tokens().len());
         let rows = shortest.or(last.rows.first()).into_iter().copied().collect();
         Ok(self.forward_backward(&Step { rows, ..last })?.is_finite())
     }

@@ -4,6 +4,7 @@ mod evaluate;
 mod finish;
 mod histograms;
 pub(crate) mod phase;
+mod reference_pass;
 pub(crate) mod speed;
 mod step;
 
@@ -12,7 +13,6 @@ use std::time::Instant;
 use anyhow::{Result, bail};
 use config::Options;
 use config::options::Cadence;
-use data::Dataset;
 use kernels::profile;
 use report::{Event, Journal, Watch};
 
@@ -21,6 +21,7 @@ use crate::distributed::consensus::on_rank0;
 use crate::distributed::devices::Devices;
 use crate::distributed::stop::{StopRequests, Stopped};
 use crate::engine::Engine;
+use crate::engine::splits::Data;
 use crate::inputs::Inputs;
 use crate::metrics::{Progress, StepResult};
 use crate::output::InputFiles;
@@ -48,8 +49,7 @@ pub(crate) struct Trainer<'a> {
     pub(crate) last_good_step: Option<u64>,
     /// Only rank 0 has a pruner, and only under `--save_total_limit`.
     pub(crate) pruner: Option<Pruner<'a>>,
-    pub(crate) train_data: Dataset,
-    pub(crate) eval_data: Option<Dataset>,
+    pub(crate) data: Data,
     /// Only rank 0 writes the journal.
     pub(crate) journal: Option<Journal>,
     pub(crate) progress: Progress,
@@ -109,7 +109,8 @@ impl Trainer<'_> {
         let on_device = self.devices.device.take_profile()?;
         let seconds = started.elapsed().as_secs_f64();
         self.progress.add(result, epoch, seconds);
-        let share_of_peak = self.speed.as_mut().map(|speed| speed.add(&self.train_data, rows, seconds));
+        let share_of_peak =
+            self.speed.as_mut().map(|speed| speed.add(&self.data.train.dataset, rows, seconds));
         self.emit(Event::Step(report::Step { step, epoch, loss, tokens, seconds, share_of_peak }));
         if !result.is_finite() {
             self.emit(Event::Skipped(report::Skipped { step, loss, grad_norm }));
@@ -193,22 +194,27 @@ impl Trainer<'_> {
     }
 
     fn evaluate(&mut self) -> Result<()> {
-        let Some((dataset, prepared)) = self.eval_data.as_ref().zip(self.inputs.eval.as_ref()) else {
+        let Some((split, prepared)) = self.data.eval.as_ref().zip(self.inputs.eval.as_ref()) else {
             return Ok(());
         };
         self.phase.enter(format!("in the evaluation after step {}", self.progress.run.steps));
         let rows_per_batch = self.options.batch.eval_rows(self.plan.ranks);
         let metrics = evaluate::evaluate(
             &self.engine,
-            dataset,
+            split,
             &prepared.sources,
+            &self.plan.eval_batches(split.dataset.len()),
             rows_per_batch,
             self.progress.run.tokens,
         )?;
         let entry = self.progress.entry(metrics);
         self.progress.add_to_history(&entry);
         self.emit(Event::Log(entry));
-        // Its time is no part of the next step's profile.
+        self.discard_profile()
+    }
+
+    /// What has run since the last step is no part of the next one's profile.
+    pub(crate) fn discard_profile(&self) -> Result<()> {
         profile::take();
         self.devices.device.take_profile().map(drop)
     }
@@ -216,7 +222,8 @@ impl Trainer<'_> {
     pub(crate) fn save(&mut self, kind: CheckpointKind) -> Result<()> {
         let step = self.progress.run.steps;
         self.phase.enter(format!("while saving the checkpoint of step {step}"));
-        let events = self.checkpoints.save(&self.engine, &self.provenance, &self.progress, kind)?;
+        let events =
+            self.checkpoints.save(&self.engine, &self.provenance, &self.progress, &self.data, kind)?;
         events.into_iter().for_each(|event| self.emit(event));
         self.newest = Some((step, kind));
         if let Some(pruner) = &mut self.pruner {
@@ -248,7 +255,7 @@ impl Trainer<'_> {
         }
         // The launcher stops all ranks when one exits, so each waits until the others are done.
         self.engine.world.barrier()?;
-        Err(Stopped { signal, step, checkpoint: self.checkpoints.path(step) }.into())
+        Err(Stopped { signal, saved: Some((step, self.checkpoints.path(step))) }.into())
     }
 
     pub(crate) fn emit(&mut self, event: Event) {

@@ -8,7 +8,7 @@ use super::Trainer;
 use crate::engine::{Measured, Mode};
 use crate::metrics::StepResult;
 use crate::metrics::experts::Balance;
-use crate::objective::Scores;
+use crate::objective::{Mean, Metric, Scores};
 use crate::plan::steps::Step;
 
 impl Trainer<'_> {
@@ -18,65 +18,73 @@ impl Trainer<'_> {
         let loss_scale = 1.0 / denominator.max(1) as f64;
         let dropout_key = fold_in(self.options.seed, step.number);
         let mode = Mode::Train { loss_scale: loss_scale as f32, dropout_key };
-        let Measured { scores, load } = self.engine.run(&self.train_data, &step.rows, mode)?;
+        let Measured { scores, load } = self.engine.run(&self.data.train, &step.rows, mode)?;
         let balance = Balance::of(self.engine.world, &self.plan.decoder.spec, load)?;
 
         let loss = scores.iter().map(|row| row.loss).sum::<f64>() * loss_scale;
-        let (batches, metrics) = self.average_by_batch(step, &scores);
         let squared_norm = self.engine.model.params.squared_gradient_norm()?;
         let asked_to_stop = self.stop_requests.reached_this_rank().into();
         let has_warnings = self.devices.has_warnings().into();
-        // This is a dense model's only all-reduce on the host.
-        let sums = self
-            .engine
-            .world
-            .all_reduce_f64(&[&[loss, squared_norm, asked_to_stop, has_warnings], &metrics[..]].concat())?;
-        let of_experts = balance.metrics.into_iter().map(|(metric, value)| (metric, value * batches as f64));
+        let mut own = vec![loss, squared_norm, asked_to_stop, has_warnings];
+        let batches = self.sum_by_batch(step, &scores);
+        own.extend(batches.iter().flat_map(|batch| Mean::flatten(&batch.metrics)));
+        // In SFT, this is a dense model's only all-reduce on the host.
+        let sums = self.engine.world.all_reduce_f64(&own)?;
+
+        let batches = batches.len() as f64;
+        let mut metrics = self.average_batches(&Mean::unflatten(&sums[4..]));
+        let of_batches = |value: f64| Mean { sum: value * batches, count: batches };
+        metrics.extend(balance.metrics.into_iter().map(|(metric, value)| (metric, of_batches(value))));
         Ok(StepResult {
             rows: step.rows.len() as u64,
-            tokens: step
-                .rows
-                .iter()
-                .map(|&row| self.train_data.row(row as usize).tokens().len() as u64)
-                .sum(),
+            tokens: step.rows.iter().map(|&row| self.tokens(row)).sum(),
             denominator,
             loss: sums[0] + balance.loss,
             grad_norm: sums[1].sqrt(),
             asked_to_stop: sums[2] > 0.0,
             has_warnings: sums[3] > 0.0,
             lr: self.options.schedule.lr(step.number - 1, self.plan.steps.total),
-            batches,
-            metrics: self
-                .plan
-                .objective
-                .metrics()
-                .iter()
-                .zip(sums[4..].iter().copied())
-                .chain(of_experts)
-                .collect(),
+            batches: batches as u64,
+            metrics,
         })
     }
 
     fn denominator(&self, rows: &[u32]) -> u64 {
-        rows.iter().map(|&row| self.plan.objective.denominator(&self.train_data.row(row as usize))).sum()
+        let dataset = &self.data.train.dataset;
+        rows.iter().map(|&row| self.plan.objective.denominator(&dataset.row(row as usize))).sum()
     }
 
-    /// TRL averages each metric within a dataloader batch. Returns the number of batches that have targets, and this
-    /// rank's part of each metric's sum of those averages.
-    fn average_by_batch(&self, step: &Step, scores: &[Scores]) -> (u64, Vec<f64>) {
-        let mut batches = 0;
-        let mut sums = vec![0.0; self.plan.objective.metrics().len()];
-        for (rows, scores) in step.rows.chunks(step.rows_per_batch).zip(scores.chunks(step.rows_per_batch)) {
-            let denominator = self.denominator(rows);
-            if denominator == 0 {
-                continue;
-            }
-            batches += 1;
-            for (metric, sum) in sums.iter_mut().enumerate() {
-                *sum += scores.iter().map(|row| row.metrics[metric]).sum::<f64>() / denominator as f64;
+    /// Counts the tokens of the row's documents that train.
+    fn tokens(&self, row: u32) -> u64 {
+        let documents = self.data.train.dataset.row(row as usize).documents().enumerate();
+        let trained = documents.filter(|&(index, _)| self.plan.objective.trained().includes(index));
+        trained.map(|(_, span)| span.len() as u64).sum()
+    }
+
+    /// TRL averages each metric within a dataloader batch. Returns this rank's sums for each batch that has targets.
+    fn sum_by_batch(&self, step: &Step, scores: &[Scores]) -> Vec<Scores> {
+        let objective = &*self.plan.objective;
+        let size = if objective.has_reference() { step.rows.len() } else { step.rows_per_batch };
+        let batches =
+            step.rows.chunks(size).zip(scores.chunks(size)).filter(|(rows, _)| self.denominator(rows) > 0);
+        let sum = |(_, scores): (_, &[Scores])| {
+            let mut sum = Scores::zero(objective);
+            scores.iter().for_each(|row| sum.add(row));
+            sum
+        };
+        batches.map(sum).collect()
+    }
+
+    /// Returns each metric with its values in the batches, whose sums over all ranks lie end to end.
+    fn average_batches(&self, sums: &[Mean]) -> Vec<(&'static Metric, Mean)> {
+        let objective = &self.plan.objective;
+        let mut metrics = Vec::from_iter(objective.metrics().iter().map(|metric| (metric, Mean::default())));
+        for batch in sums.chunks(metrics.len()) {
+            for ((_, mean), value) in metrics.iter_mut().zip(objective.metric_values(batch)) {
+                *mean = *mean + value.map(Mean::of_one).unwrap_or_default();
             }
         }
-        (batches, sums)
+        metrics
     }
 
     /// Applies gradient clipping by the global norm, as `torch.nn.utils.clip_grad_norm_` does, and updates the weights.

@@ -79,7 +79,7 @@ static NAMES: LazyLock<[(EntryKind, Regex); 4]> = LazyLock::new(|| {
         (EntryKind::Partial, format!(r"^{PREFIX}{key}\.({random}\.partial|lock)$")),
         (EntryKind::LegacyPartial, format!(r"^\.tmp{random}\.partial$")),
         (EntryKind::Legacy, format!(r"^{key}\.(tokens|rows)$")),
-        (EntryKind::Current, format!(r"^{PREFIX}{key}\.(tokens|rows)$")),
+        (EntryKind::Current, format!(r"^{PREFIX}{key}\.(tokens|rows|reference)$")),
     ];
     names.map(|(kind, pattern)| (kind, Regex::new(&pattern).expect("the pattern is valid")))
 });

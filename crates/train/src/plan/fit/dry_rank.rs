@@ -6,13 +6,13 @@ use anyhow::Result;
 use comm::{Collectives, DryCollectives, SingleRank, Transport};
 use cuda::{Card, DryGpu, DryGroup, GpuSettings};
 use fsdp::{Mesh, Optimizer, ShardedParams, StepSettings};
-use kernels::{Backend, Dry};
+use kernels::{Backend, Dry, Tensor};
 use model::Sequence;
 
 use super::{Choices, Workload};
 use crate::distributed::capacity::Hardware;
 use crate::engine::microbatch::MicroBatch;
-use crate::engine::sharded_model::ShardedModel;
+use crate::engine::sharded_model::{ForwardPass, ShardedModel};
 
 /// A dry run of this length takes milliseconds. Longer micro-batches are scaled from it.
 pub(super) const MAX_DRY_RUN_TOKENS: usize = 1 << 17;
@@ -50,7 +50,7 @@ impl Workload<'_> {
             decoder: self.decoder,
             objective: self.objective,
             params: ShardedParams::new(device.clone(), mesh, self.layout(), self.compute, states)?,
-            runtime: self.decoder.dry_runtime(device.clone(), self.compute, self.longest())?,
+            runtime: self.decoder.dry_runtime(device.clone(), self.compute, self.longest_document())?,
             device,
             recomputation: choices.recomputation(),
         };
@@ -84,6 +84,11 @@ impl DryRank<'_> {
     pub(super) fn tokens(&self, count: usize) -> Vec<u32> {
         let vocab_size = self.model.decoder.spec.vocab_size();
         (0..count).map(|index| (index * vocab_size / count) as u32).collect()
+    }
+
+    /// The micro-batch has no sample, so the loss only decides which passes run.
+    pub(super) fn backward(&self, forward: ForwardPass, micro_batch: &MicroBatch) -> Result<Tensor> {
+        forward.backward(micro_batch, &*self.model.objective.loss(Vec::new()), 1.0)
     }
 
     pub(super) fn optimizer_step(&self) -> Result<()> {

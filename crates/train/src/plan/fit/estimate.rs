@@ -42,7 +42,7 @@ impl Workload<'_> {
             if has_aux_loss && matches!(purpose, Purpose::Training { accumulate: false, .. }) {
                 read(router_stats.as_ref())?;
             }
-            read(Some(&forward.backward(&micro_batch, 1.0)?))?;
+            read(Some(&rank.backward(forward, &micro_batch)?))?;
             read(router_stats.as_ref())
         };
         let count_choices = || read(rank.model.route(&rank.model.upload(&micro_batch)?)?.as_ref());
@@ -53,6 +53,16 @@ impl Workload<'_> {
             rank.optimizer_step()?;
         }
         gpu.take_cost();
+        if self.objective.scored_first().is_some() {
+            let score = || {
+                let batch = rank.model.upload(&micro_batch)?;
+                read(Some(&rank.model.forward(&batch, Purpose::Evaluation)?.score()?))
+            };
+            score()?;
+            if rounds > 1 {
+                gpu.repeated(rounds - 1, score)?;
+            }
+        }
         if rounds > 1 && has_aux_loss {
             // Resident units are gathered only by the first of these passes.
             count_choices()?;

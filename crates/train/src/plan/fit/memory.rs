@@ -77,7 +77,7 @@ impl DryRank<'_> {
         let tokens = bounds.per_micro_batch(budget);
         let ids = self.tokens(tokens.min(MAX_DRY_RUN_TOKENS));
         let is_training = purpose != Purpose::Evaluation;
-        let mut micro_batch = dry_rank::micro_batch(&ids, bounds.longest, 1.0, is_training);
+        let mut micro_batch = dry_rank::micro_batch(&ids, bounds.longest_document, 1.0, is_training);
         // The head copies the rows that have a target unless all do, so one goes without.
         if ids.len() > 1 {
             micro_batch.sequences[0].targets.pop();
@@ -87,7 +87,7 @@ impl DryRank<'_> {
         let mut forward = self.model.forward(&batch, purpose)?;
         let activations = self.memory.bytes_in_use() - resident;
         if is_training {
-            forward.backward(&micro_batch, 1.0)?;
+            self.backward(forward, &micro_batch)?;
             self.optimizer_step()?;
         } else {
             forward.score()?;

@@ -115,10 +115,9 @@ impl Workload<'_> {
     }
 
     fn length_that_fits(&self) -> Result<Option<usize>> {
-        let longest = self.longest();
+        let longest = self.longest_document();
         let shorter_by = |by: usize| {
-            let truncate =
-                |tokens: TokenBounds| TokenBounds { longest: tokens.longest.min(longest - by), ..tokens };
+            let truncate = |tokens: TokenBounds| tokens.truncated(longest - by);
             Self { train: truncate(self.train), eval: self.eval.map(truncate), ..*self }.can_fit()
         };
         Ok(binary_search(0..=longest.saturating_sub(MIN_LENGTH), shorter_by)?.map(|by| longest - by))

@@ -14,7 +14,7 @@ use serde::Serialize;
 use crate::distributed::capacity::Capacity;
 use crate::engine::microbatch::Needs;
 use crate::engine::sharded_model;
-use crate::objective::Objective;
+use crate::objective::{Documents, Objective};
 use crate::weights::quantization::StoredQuantization;
 
 /// A group of experts has up to this many elements. It takes the larger number to fill a GPU, and that is still less
@@ -96,8 +96,11 @@ impl TypicalStep {
         let skipped = skipped_tokens(needs);
         let several_in_a_row =
             data.longest_document < data.longest_row || data.targets + (data.rows as u64) < data.tokens;
-        let documents =
-            if several_in_a_row { data.rows.max(data.rows_read - data.rows_dropped) } else { data.rows };
+        let documents = match needs.documents {
+            Documents::Pair => 2 * data.rows,
+            Documents::Each if several_in_a_row => data.rows.max(data.rows_read - data.rows_dropped),
+            _ => data.rows,
+        };
         let computed = (data.tokens as f64 - (skipped * documents) as f64).max(1.0);
         let share_of_data = rows.min(data.rows) as f64 / (data.rows * ranks) as f64;
         let longest = data.longest_document.saturating_sub(skipped).max(1) as f64;
@@ -127,6 +130,8 @@ fn skipped_tokens(needs: Needs) -> usize {
 pub(crate) struct TokenBounds {
     /// The tokens of the longest sample, which no micro-batch can split.
     pub(super) longest: usize,
+    /// Those of the longest document. A pair is one sample of two.
+    pub(super) longest_document: usize,
     pub(super) per_step: usize,
     /// Whether every sample is the longest.
     pub(super) uniform: bool,
@@ -135,17 +140,29 @@ pub(crate) struct TokenBounds {
 impl TokenBounds {
     /// The bounds are for `rows` at a time over `ranks`.
     pub(crate) fn new(data: &Statistics, rows: usize, ranks: usize, needs: Needs) -> Self {
-        let (sample, skipped) =
-            (if needs.whole_rows { data.longest_row } else { data.longest_document }, skipped_tokens(needs));
-        let longest = sample.saturating_sub(skipped).max(1);
+        let sample =
+            if needs.documents == Documents::Pair { data.longest_row } else { data.longest_document };
+        let skipped = skipped_tokens(needs);
+        let [longest, longest_document] =
+            [sample, data.longest_document].map(|tokens| tokens.saturating_sub(skipped).max(1));
         let several_in_a_row = data.longest_document < data.longest_row;
         let uniform =
             !several_in_a_row && data.targets == (data.rows * sample.saturating_sub(1).max(1)) as u64;
         // The documents of packed rows are balanced singly, so one more may land on a rank.
         let is_packed = several_in_a_row || data.rows + data.rows_dropped != data.rows_read;
-        let spill = if is_packed && !uniform { longest } else { 0 };
+        let spill = if needs.documents == Documents::Each && is_packed && !uniform { longest } else { 0 };
         let per_step = rows.min(data.rows).div_ceil(ranks) * data.longest_row.saturating_sub(skipped) + spill;
-        Self { longest, per_step: per_step.min(data.tokens as usize).max(longest), uniform }
+        Self { longest, longest_document, per_step: per_step.min(data.tokens as usize).max(longest), uniform }
+    }
+
+    /// Returns the bounds if no document has more than `length` tokens.
+    pub(super) fn truncated(self, length: usize) -> Self {
+        let documents = self.longest.div_ceil(self.longest_document);
+        Self {
+            longest: self.longest.min(documents * length),
+            longest_document: self.longest_document.min(length),
+            ..self
+        }
     }
 
     /// Returns the least budget under which a micro-batch can hold `tokens`.
@@ -206,7 +223,7 @@ impl Workload<'_> {
 
     pub(crate) fn expected_sequences(&self, choices: Choices) -> ExpectedSequences {
         let count = self.typical.sequences.div_ceil(self.rounds(choices.micro_batch_tokens));
-        ExpectedSequences { count, longest: self.longest() }
+        ExpectedSequences { count, longest: self.longest_document() }
     }
 
     pub(super) fn shards(&self) -> usize {
@@ -214,9 +231,9 @@ impl Workload<'_> {
         self.strategy.shards(self.ranks, self.hybrid_shards.min(self.ranks))
     }
 
-    /// Returns the tokens of the longest sample, in training or in evaluation.
-    pub(super) fn longest(&self) -> usize {
-        self.eval.map_or(0, |eval| eval.longest).max(self.train.longest)
+    /// Returns the tokens of the longest document, in training or in evaluation.
+    pub(super) fn longest_document(&self) -> usize {
+        self.eval.map_or(0, |eval| eval.longest_document).max(self.train.longest_document)
     }
 }
 
