@@ -1,8 +1,9 @@
-"""The table of flags lacks nothing that accelerate's launcher and TRL's script take, and has their defaults."""
+"""The table of flags lacks nothing that accelerate's launcher and TRL's scripts take, and has their defaults."""
 
 import argparse
 import dataclasses
 import json
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -10,7 +11,7 @@ from typing import Any
 import trl
 from accelerate.commands.config.config_args import ClusterConfig
 from accelerate.commands.launch import launch_command_parser
-from trl.scripts.sft import make_parser
+from trl.scripts import dpo, kto, sft
 
 from support.harness import BINARY, FIXTURES, Tally, flag_words, run, scratch
 
@@ -44,13 +45,13 @@ def check_parser(name: str, parser: argparse.ArgumentParser, table: dict[str, An
     for action in actions:
         for spelling in action.option_strings:
             known = spelling[:2] + spelling[2:].replace("-", "_")
-            tally.expect(known in table, f"{name}'s {spelling} is in the table", quiet=True)
+            tally.expect(known in table, f"{name}: {spelling} is in the table", quiet=True)
         flag = table.get(f"--{action.dest}")
         if flag is None or action.option_strings[0].startswith(("--no_", "--no-")):
             continue
         theirs = LATE_DEFAULTS.get(action.dest) if action.default is None else action.default
         expected = OUR_DEFAULTS.get(action.dest, theirs)
-        claim = f"{name}'s --{action.dest} defaults to {expected!r}; the table has {flag['default']!r}"
+        claim = f"{name}: --{action.dest} defaults to {expected!r}; the table has {flag['default']!r}"
         tally.expect(words(flag["default"]) == words(expected), claim, quiet=True)
     print(f"{name}: {len(actions)} flags")
 
@@ -72,13 +73,29 @@ def check_files(table: dict[str, Any], tally: Tally) -> None:
                 tally.expect(plans[0] == plans[1], f"the preset {name} plans as TRL's file does")
 
 
+def table_of(command: str) -> dict[str, Any]:
+    flags = json.loads(run([BINARY, "flags", command, "--json"]))
+    return {spelling: flag for flag in flags for spelling in flag["spellings"]}
+
+
+def check_losses(command: str, parser: argparse.ArgumentParser, table: dict[str, Any], tally: Tally) -> None:
+    """DPO's parser declares no choices, so its losses and divergences are read from its help."""
+    for action in options(parser):
+        if action.dest in ("loss_type", "f_divergence_type"):
+            theirs = set(action.choices or re.findall(r"`'?(\w+)'?`", (action.help or "").split(".")[1]))
+            ours = set(table[f"--{action.dest}"]["takes"].split(" of ")[1].split(", "))
+            tally.expect(ours == theirs, f"{command}'s --{action.dest} takes TRL's {len(theirs)} values")
+
+
 def main() -> None:
-    flags = json.loads(run([BINARY, "flags", "--json"]))
-    table = {spelling: flag for flag in flags for spelling in flag["spellings"]}
     tally = Tally()
-    check_parser("accelerate", launch_command_parser(), table, tally)
-    check_parser("TRL", make_parser(), table, tally)
-    check_files(table, tally)
+    for command, script in dict(sft=sft, dpo=dpo, kto=kto).items():
+        table = table_of(command)
+        check_parser(f"accelerate under {command}", launch_command_parser(), table, tally)
+        check_parser(f"TRL's {command}.py", script.make_parser(), table, tally)
+        if command != "sft":
+            check_losses(command, script.make_parser(), table, tally)
+    check_files(table_of("sft"), tally)
     tally.exit()
 
 

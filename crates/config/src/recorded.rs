@@ -1,6 +1,5 @@
 //! The values of flags as checkpoints and exports store them, and what has changed since.
 
-use anyhow::{Result, ensure};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
@@ -35,21 +34,16 @@ impl RecordedFlags {
 
     /// Describes each change among the flags of `classes`. A flag that `earlier` did not record has not changed.
     pub fn changes_since(&self, earlier: &Self, classes: &[OnResume]) -> Vec<String> {
+        let (earlier_method, method) = (method_of(&earlier.0), method_of(&self.0));
+        // Two commands differ in their defaults too, and a list of those would hide the cause.
+        if earlier_method != method && classes.contains(&key::loss_type.on_resume) {
+            return vec![format!("the command from {earlier_method} to {method}")];
+        }
         let change = |flag: &Flag| {
             let (was, now) = (earlier.0.get(flag.name)?, self.0.get(flag.name)?);
             (!mean_the_same(flag, was, now)).then(|| format!("--{} from {was} to {now}", flag.name))
         };
-        flags_of(method_of(&self.0), classes).filter_map(change).collect()
-    }
-
-    pub fn check_same_command(&self, earlier: &Self) -> Result<()> {
-        let (was, now) = (method_of(&earlier.0), method_of(&self.0));
-        ensure!(
-            was == now,
-            "it was trained by `shardtune {was}`, and not by {now}; to go on from its weights with {now}, give it as \
-             --model_name_or_path, or as --adapter_name_or_path if it is an adapter, with another --output_dir"
-        );
-        Ok(())
+        flags_of(method, classes).filter_map(change).collect()
     }
 
     pub fn renames_base(&self, earlier: &Self) -> bool {
@@ -102,6 +96,26 @@ mod tests {
         let changes = |now| recorded(now).changes_since(&earlier, &[Hyperparameter]);
         assert!(changes(json!({"optim": "paged_adamw_32bit", "loss_type": "nll", "seed": 42})).is_empty());
         assert_eq!(changes(json!({"optim": "adamw_8bit", "neftune_noise_alpha": 5})).len(), 2);
+    }
+
+    #[test]
+    fn a_record_has_the_flags_and_the_defaults_of_its_own_command() {
+        // A journal's copy of the flags also holds the keys of the model's config.
+        let sft = recorded(json!({"loss_type": "ForCausalLM", "beta": 1.0})).with_defaults();
+        assert_eq!((sft.0.get("beta"), &sft.0["learning_rate"]), (None, &json!(2e-5)));
+        let dpo = recorded(json!({"loss_type": ["sft"], "beta": 0.2})).with_defaults();
+        assert_eq!((dpo.0.get("packing"), &dpo.0["learning_rate"]), (None, &json!(1e-6)));
+        let now = recorded(json!({"loss_type": ["sft"], "beta": 0.1}));
+        assert_eq!(now.changes_since(&dpo, &[Hyperparameter]), ["--beta from 0.2 to 0.1"]);
+    }
+
+    #[test]
+    fn another_command_is_the_one_change_that_is_named() {
+        let kto = recorded(json!({"loss_type": "kto", "seed": 1}));
+        for (earlier, command) in [(json!({"seed": 2}), "sft"), (json!({"loss_type": ["sigmoid"]}), "dpo")] {
+            let changes = kto.changes_since(&recorded(earlier), &[Hyperparameter]);
+            assert_eq!(changes, [format!("the command from {command} to kto")]);
+        }
     }
 
     #[test]

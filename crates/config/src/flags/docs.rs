@@ -14,7 +14,7 @@ This page is the output of `shardtune flags`. It holds every flag of accelerate 
 TRL 1.20.0's `sft.py`, `dpo.py` and `kto.py`, those of their earlier releases, and shardtune's own.
 [Migrating](migrating.md) has the syntax and the configuration files.
 
-A row whose notes start with commands in bold holds only for those. `shardtune flags dpo` lists the flags of one command.
+A row whose notes start with commands in bold holds only for those. `shardtune flags COMMAND` lists the flags of one.
 
 | Support | Meaning |
 |---|---|

@@ -125,7 +125,10 @@ const ADVICE: &[(&[&str], &str)] = &[
 pub fn hint(name: &str, dashes: &str, method: Method) -> String {
     // A comparison takes time in proportion to the word's length, and no flag's name is this long.
     let word = name.chars().take(100).collect::<String>().replace('-', "_").to_lowercase();
-    if let Some((_, advice)) = ADVICE.iter().find(|(names, _)| names.contains(&word.as_str())) {
+    let advice = ADVICE.iter().find(|(names, _)| names.contains(&word.as_str()));
+    let fits =
+        |advice: &str| advised_flags(advice).filter_map(super::find).all(|flag| flag.is_taken_by(method));
+    if let Some((_, advice)) = advice.filter(|(_, advice)| fits(advice)) {
         return (*advice).into();
     }
     let renamed = OTHER_NAMES.iter().find(|(_, names)| names.contains(&word.as_str()));
@@ -138,6 +141,10 @@ pub fn hint(name: &str, dashes: &str, method: Method) -> String {
         None if method == Method::Sft => "`shardtune flags` lists those that exist".into(),
         None => format!("`shardtune flags {method}` lists those that exist"),
     }
+}
+
+fn advised_flags(advice: &str) -> impl Iterator<Item = &str> {
+    advice.split([' ', ',', ';']).filter_map(|word| word.strip_prefix("--"))
 }
 
 fn of_other_commands(flag: &Flag, dashes: &str, method: Method) -> String {
@@ -216,8 +223,7 @@ mod tests {
         for name in unknown {
             assert!(flags::find(name).is_none(), "{name} is a flag");
         }
-        let words = ADVICE.iter().flat_map(|entry| entry.1.split([' ', ',', ';']));
-        let advised = words.filter_map(|word| word.strip_prefix("--"));
+        let advised = ADVICE.iter().flat_map(|entry| advised_flags(entry.1));
         for name in OTHER_NAMES.iter().map(|entry| entry.0).chain(advised) {
             assert!(flags::find(name).is_some_and(acts), "{name}");
         }

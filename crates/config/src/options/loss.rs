@@ -2,6 +2,8 @@
 
 use serde::{Deserialize, Serialize};
 
+use crate::Method;
+
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Loss {
     pub objective: Objective,
@@ -16,6 +18,16 @@ pub enum Objective {
     Sft(Sft),
     Dpo(Dpo),
     Kto(Kto),
+}
+
+impl Objective {
+    pub fn method(&self) -> Method {
+        match self {
+            Self::Sft(_) => Method::Sft,
+            Self::Dpo(_) => Method::Dpo,
+            Self::Kto(_) => Method::Kto,
+        }
+    }
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]

@@ -13,6 +13,10 @@ const GENERATED: &str = "generated_from_trainer";
 /// What the card says of the run.
 #[derive(Clone, Debug, Default)]
 pub struct ModelCard {
+    /// The training method as TRL tags it, such as `dpo`.
+    pub method_tag: &'static str,
+    /// The method's name in a sentence.
+    pub method_name: &'static str,
     /// A name on the Hub, or a folder's.
     pub base_model: String,
     pub base_is_on_hub: bool,
@@ -40,6 +44,7 @@ impl ModelCard {
         let facts = self.facts.iter().map(|(label, value)| (label.as_str(), value.as_str()));
         let row = |(label, value)| format!("| {} | {} |\n", plain(label), plain(value));
         let rows: String = sources.into_iter().chain(facts).map(row).collect();
+        let Self { method_tag, method_name, .. } = self;
         let version = env!("CARGO_PKG_VERSION");
         let (library, what) =
             if is_adapter { ("peft", "LoRA adapter") } else { ("transformers", "language model") };
@@ -48,9 +53,9 @@ impl ModelCard {
             &dir.join(Self::FILE),
             format!(
                 "---\n{base}library_name: {library}\npipeline_tag: {task}\n\
-                 tags: [{GENERATED}, sft, shardtune]\n---\n\n\
+                 tags: [{GENERATED}, {method_tag}, shardtune]\n---\n\n\
                  # A fine-tuned {what}\n\n\
-                 Trained by supervised fine-tuning with shardtune {version}.\n\n\
+                 Trained by {method_name} with shardtune {version}.\n\n\
                  | | |\n|---|---|\n{rows}\n\
                  ```python\nfrom transformers import pipeline\n\n\
                  generate = pipeline(\"{task}\", model=\"PATH_OF_THIS_FOLDER\")\n```\n"

@@ -31,6 +31,53 @@ fn help_shows_what_is_honoured() {
 }
 
 #[test]
+fn each_command_shows_its_own_flags_and_defaults() {
+    let sandbox = Sandbox::new();
+    for (method, own, other) in
+        [("dpo", "--ld_alpha", "--desirable_weight"), ("kto", "--desirable_weight", "--ld_alpha")]
+    {
+        for line in ["X --help", "launch X.py --help", "plan X --help", "flags X", "flags X --json"] {
+            let text = sandbox.shardtune(&line.replace('X', method)).succeeds().stdout;
+            assert!(text.contains(own) && text.contains("1e-6"), "{text}");
+            assert!(!text.contains(other) && !text.contains("--packing") && !text.contains("2e-5"), "{text}");
+        }
+    }
+    for line in ["sft --help", "plan --help", "plan sft --help", "flags sft", "flags --json"] {
+        assert!(!sandbox.shardtune(line).succeeds().stdout.contains("--beta"), "{line}");
+    }
+    let script = sandbox.shardtune("completions fish").succeeds().stdout;
+    let completes = |command: &str, flag: &str| {
+        script.lines().any(|line| line.contains(&format!("using_subcommand {command}\" -l {flag} ")))
+    };
+    assert!(completes("dpo", "beta") && completes("sft", "packing") && !completes("dpo", "packing"));
+}
+
+#[test]
+fn a_flag_of_another_command_says_which_takes_it() {
+    let sandbox = Sandbox::new();
+    for (line, message) in [
+        ("sft --beta 0.1", "--beta is for `shardtune dpo` and `shardtune kto`, and not for sft"),
+        ("plan --label_smoothing 0.1", "not for sft; did you mean --label_smoothing_factor?"),
+        ("sft --no_disable_dropout", "--disable_dropout is for `shardtune dpo`"),
+        ("dpo --assistant_only_loss", "--assistant_only_loss is for `shardtune sft`, and not for dpo"),
+        ("dpo --sample_packing", "--packing is for `shardtune sft`"),
+        ("dpo --train_on_inputs", "`shardtune flags dpo` lists"),
+        ("dpo --pref_beta 0.1", "did you mean --beta?"),
+        ("plan kto --ld_alpha 0.5", "--ld_alpha is for `shardtune dpo`, and not for kto"),
+        ("launch --zzz kto.py --packing", "that exist\n  unknown flag --packing; --packing is for"),
+    ] {
+        sandbox.shardtune(line).run().failed(USAGE, message);
+    }
+}
+
+#[test]
+fn plan_with_no_command_plans_sft() {
+    let sandbox = Sandbox::new();
+    let plan = |line| sandbox.shardtune(line).on_case("llama").succeeds().stdout;
+    assert_eq!(plan("plan --json --run_name dpo"), plan("plan sft --json --run_name dpo"));
+}
+
+#[test]
 fn completions_know_the_flags() {
     for shell in ["bash", "zsh", "fish"] {
         let script = Sandbox::new().shardtune("completions").words(shell).succeeds().stdout;
@@ -63,9 +110,9 @@ fn an_unknown_flag_suggests_the_nearest_spelling() {
 }
 
 #[test]
-fn only_the_fine_tuning_script_is_launched() {
+fn only_the_scripts_of_the_commands_are_launched() {
     let sandbox = Sandbox::new();
-    for script in ["dpo.py --beta 0.1", "-m trl.scripts.dpo", "trl.scripts.sft"] {
+    for script in ["online_dpo.py --judge pair_rm", "-m trl.scripts.grpo", "trl.scripts.sft"] {
         sandbox.shardtune("launch --use_fsdp").words(script).run().failed(USAGE, "runs no Python");
     }
     sandbox.shardtune("launch --use_fsdp").run().failed(USAGE, "SCRIPT");

@@ -2,7 +2,18 @@
 
 use serde_json::json;
 
-use crate::common::{Sandbox, fixture};
+use crate::common::{Sandbox, TestCommand, fixture};
+
+/// Returns `shardtune LINE` for one step on 60 pairs, into the folder `out`.
+fn on_pairs(sandbox: &Sandbox, line: &str) -> TestCommand {
+    let pair =
+        |n| json!({"prompt": format!("the tide of day {n}"), "chosen": " is in", "rejected": " is out"});
+    sandbox.write("pairs.jsonl", (0..60).map(|n| format!("{}\n", pair(n))).collect::<String>());
+    sandbox
+        .shardtune(line)
+        .on_case("llama")
+        .words("--dataset_name pairs.jsonl --max_steps 1 --output_dir out")
+}
 
 #[test]
 fn the_pad_token_and_use_cache_reach_the_export() {
@@ -83,4 +94,34 @@ fn a_dataset_config_is_dropped_only_where_it_could_choose_nothing() {
     }
     sandbox.write("data/english-train.jsonl", &rows);
     job("data").failed(1, "declares no configurations");
+}
+
+#[test]
+fn an_older_dpo_command_reaches_every_rank_and_the_card() {
+    let sandbox = Sandbox::new();
+    let line = "launch --num_processes 2 examples/scripts/dpo.py --no_remove_unused_columns --sanity_check \
+                --max_prompt_length 4 --max_target_length 8 --rpo_alpha 0.5 --use_peft --per_device_train_batch_size 5";
+    on_pairs(&sandbox, line).succeeds();
+    let config = &sandbox.events("out")[0]["config"];
+    assert_eq!((&config["loss_type"], &config["learning_rate"]), (&json!(["sigmoid"]), &json!(1e-6)));
+    assert_eq!(sandbox.json("out/trainer_state.json")["epoch"], 10.0 / 50.0);
+    let card = String::from_utf8(sandbox.bytes("out/README.md")).unwrap();
+    assert!(
+        card.contains(", dpo, shardtune]") && card.contains("by direct preference optimization"),
+        "{card}"
+    );
+}
+
+#[test]
+fn a_run_of_one_command_is_not_resumed_by_another() {
+    let sandbox = Sandbox::new();
+    on_pairs(&sandbox, "dpo").succeeds();
+    let resume = |line| on_pairs(&sandbox, line).words("--resume_from_checkpoint true");
+    assert!(resume("dpo").succeeds().stdout.contains("is complete"));
+    resume("dpo --beta 0.2").run().failed(1, "--beta from 0.1 to 0.2");
+    resume("kto").run().failed(1, "the command from dpo to kto");
+    resume("kto").words("--max_steps 2").run().failed(1, "cannot resume from");
+    assert!(
+        resume("dpo --beta 0.2").words("--max_steps 2").succeeds().stderr.contains("--beta from 0.1 to 0.2")
+    );
 }

@@ -189,7 +189,15 @@ impl<'a> Exporter<'a> {
         ];
         let facts = facts.map(|(label, value)| (label.to_owned(), value)).to_vec();
         let dataset = self.inputs.train.sources.join(", ");
-        ModelCard { base_model: base.name.clone(), base_is_on_hub: base.on_hub, dataset, facts }
+        let method = self.options.loss.objective.method();
+        ModelCard {
+            method_tag: method.name(),
+            method_name: method.full_name(),
+            base_model: base.name.clone(),
+            base_is_on_hub: base.on_hub,
+            dataset,
+            facts,
+        }
     }
 
     /// The result has the fields of transformers' `TrainerState`, so that its `load_from_json` reads it.

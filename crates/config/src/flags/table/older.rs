@@ -44,7 +44,8 @@ declare_flags! {
             .only(DPO_AND_KTO);
         rpo_alpha: Option<f64> = honoured(Number, "", Hyperparameter,
             "Adds the sft loss on the chosen answers, with this weight (RPO).").only(DPO);
-        sanity_check: bool = honoured(Bool, "false", Data, "Take only the first 50 rows of each split.").only(DPO);
+        sanity_check: bool = honoured(Bool, "false", Data, "Take only the first 50 rows of each split.")
+            .only(DPO_AND_KTO);
         generate_during_eval: bool = accepted(Bool, "false",
             "Evaluation generates no samples; `shardtune generate` runs a model.").only(DPO_AND_KTO);
         reference_free = refused(Bool, "",

@@ -30,7 +30,7 @@ const DPO_LOSSES: Kind = Choices(&[
 const DPO_LOSS_TYPE: Flag =
     honoured(DPO_LOSSES, "sigmoid", Hyperparameter, "The losses, which are summed with --loss_weights.")
         .synonyms(&[("aot_pair", "aot_unpaired")])
-        .remedy("For kto_pair, run `shardtune kto`, which takes pairs too.");
+        .remedy("In place of kto_pair, run `shardtune kto`, which takes pairs too.");
 const KTO_LOSS_TYPE: Flag = honoured(
     Choice(&["kto", "apo_zero_unpaired"]),
     "kto",

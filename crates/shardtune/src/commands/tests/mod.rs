@@ -6,6 +6,8 @@ mod files;
 mod messages;
 mod method;
 mod offered;
+mod preferences;
+mod scripts;
 
 use std::io::Write;
 
@@ -24,12 +26,20 @@ fn parse(line: &str) -> Result<TrainArgs, Failure> {
     let matches = program().try_get_matches_from(["shardtune".into()].into_iter().chain(words)).unwrap();
     match matches.subcommand().unwrap() {
         ("launch", matches) => launch::train_args(matches),
-        (name, matches) => TrainArgs::from_matches(Method::named(name).unwrap_or_default(), matches),
+        (name, matches) => TrainArgs::from_matches(Method::named(name).unwrap(), matches),
     }
 }
 
+fn job(command: &str, flags: &str) -> TrainArgs {
+    parse(&format!("{command} {REQUIRED_FLAGS} {flags}")).unwrap()
+}
+
+fn refusal(command: &str, flags: &str) -> String {
+    parse(&format!("{command} {REQUIRED_FLAGS} {flags}")).err().expect(flags).message
+}
+
 fn sft(flags: &str) -> TrainArgs {
-    parse(&format!("sft {REQUIRED_FLAGS} {flags}")).unwrap()
+    job("sft", flags)
 }
 
 fn options(flags: &str) -> Options {
@@ -37,7 +47,7 @@ fn options(flags: &str) -> Options {
 }
 
 fn error(flags: &str) -> String {
-    parse(&format!("sft {REQUIRED_FLAGS} {flags}")).err().expect(flags).message
+    refusal("sft", flags)
 }
 
 /// Runs `check` with the path of a file that holds `content`.
