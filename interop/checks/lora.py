@@ -109,6 +109,19 @@ def trained_names(model: Any) -> set[str]:
     return set(peft.get_peft_model_state_dict(model, save_embedding_layers=False))
 
 
+def with_random_adapter(base: Any, folder: Path, **fields: Any) -> Any:
+    """Adds an adapter with these fields of LoraConfig, and saves it in `folder`."""
+    # B starts at random too, so that the first step already depends on all of the adapter.
+    config = peft.LoraConfig(task_type="CAUSAL_LM", r=5, lora_alpha=3, init_lora_weights=False, **fields)
+    model = peft.get_peft_model(base, config)
+    # PEFT adapts a wrapper's towers too, where training on text leaves B at zero. shardtune leaves them out.
+    for name, p in model.named_parameters():
+        if TOWER.search(name) and "lora_B" in name:
+            torch.nn.init.zeros_(p)
+    model.save_pretrained(folder)
+    return model
+
+
 class Reference:
     """PEFT's run: CASE/start is the adapter that it began with, and CASE/end the one that it left."""
 
@@ -133,15 +146,8 @@ class Reference:
 
     def train(self, fields: dict[str, Any], seed: int) -> None:
         torch.manual_seed(seed)
-        # B starts at random too, so that the first step already depends on all of the adapter.
-        config = peft.LoraConfig(task_type="CAUSAL_LM", r=5, lora_alpha=3, init_lora_weights=False, **fields)
-        model = peft.get_peft_model(self.load_base(), config)
-        # PEFT adapts a wrapper's towers too, where training on text leaves B at zero. shardtune leaves them out.
-        for name, p in model.named_parameters():
-            if TOWER.search(name) and "lora_B" in name:
-                torch.nn.init.zeros_(p)
+        model = with_random_adapter(self.load_base(), self.folder / "start", **fields)
         self.trained = {name for name in trained_names(model) if not TOWER.search(name)}
-        model.save_pretrained(self.folder / "start")
         model = (model.double() if self.in_float64 else model).eval()
         self.rows = self.case["input_ids"]
         with without_float32_casts() if self.in_float64 else contextlib.nullcontext():

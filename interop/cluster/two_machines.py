@@ -20,7 +20,20 @@ import transformers as hf
 from cluster.hosts import LINK, TIMEOUT_SECONDS, Finished, Host, Process, two_hosts
 from reference.check_case import Case
 from reference.families import FAMILIES
-from support.harness import FIXTURES, RunFailed, Tally, named_parts, sample, scratch, sft, sft_command
+from reference.preference_case import BOUND, PreferenceCase, largest_difference, read_log
+from support.harness import (
+    FIXTURES,
+    RunFailed,
+    Tally,
+    named_parts,
+    run_seed,
+    sample,
+    scratch,
+    sft,
+    sft_command,
+    train,
+    train_command,
+)
 
 STRATEGIES = ["FULL_SHARD", "HYBRID_SHARD"]
 DEVICES_AND_STRATEGIES = [("cpu", "FULL_SHARD"), ("cuda", "HYBRID_SHARD")]
@@ -49,10 +62,10 @@ class Suite:
         """On GPUs the hosts share a cache, so that the kernels are compiled once."""
         return ON_GPUS if flags["device"] == "cuda" else {"SHARDTUNE_CACHE": str(self.folder / f"cache-{machine}")}
 
-    def start(self, machine: int, flags: Flags) -> Process:
+    def start(self, machine: int, flags: Flags, command: str = "sft") -> Process:
         place = {"num_machines": 2, "num_processes": 4, "main_process_ip": self.hosts[0].address}
-        command = sft_command(**place, machine_rank=machine, **flags)
-        return self.hosts[machine].start(command, self.env(machine, flags))
+        words = train_command(command, machine_rank=machine, **flags | place)
+        return self.hosts[machine].start(words, self.env(machine, flags))
 
     def launch(self, flags: Flags, on_second: Mapping[str, object] | None = None) -> list[Process]:
         """Machine 0 comes last, so the other has to wait for it."""
@@ -152,6 +165,18 @@ def gpus(suite: Suite) -> None:
     for family, strategy, bf16 in sample(cases, 1, "cases on GPUs"):
         flags = suite.flags(family, device="cuda", fsdp_sharding_strategy=strategy, bf16=bf16)
         suite.expect_parity(f"{family} {strategy} on GPUs", flags, suite.launch(flags))
+
+
+def preferences(suite: Suite) -> None:
+    """DPO logs what it does on one rank, though the hosts share no cache of the reference's log-probabilities."""
+    case = PreferenceCase("llama", run_seed(), suite.folder / "preferences")
+    alone, apart = suite.folder / "dpo-alone", suite.folder / "dpo-apart"
+    train("dpo", output_dir=alone, device="cpu", **case.flags("dpo", 1))
+    flags = case.flags("dpo", 4) | {"output_dir": apart, "device": "cpu"}
+    for machine in [suite.start(number, flags, "dpo") for number in (1, 0)]:
+        machine.succeed()
+    worst = largest_difference(read_log(apart), read_log(alone))
+    suite.tally.expect(worst.error <= BOUND, f"DPO is within {worst}")
 
 
 def long_job(suite: Suite, **more: object) -> Flags:
@@ -254,7 +279,10 @@ def differences(suite: Suite) -> None:
         suite.tally.expect(not events(flags, "start"), "it is found before the run begins", quiet=True)
 
 
-PARTS = {part.__name__: part for part in [parity, same_bits, torchrun, mpirun, gpus, lost_link, faults, differences]}
+PARTS = {
+    part.__name__: part
+    for part in [parity, same_bits, torchrun, mpirun, gpus, preferences, lost_link, faults, differences]
+}
 
 
 def main() -> None:

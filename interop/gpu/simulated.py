@@ -7,6 +7,7 @@ import collections
 import functools
 import itertools
 import json
+import math
 import os
 import random
 import shutil
@@ -25,6 +26,7 @@ from checks.quantization import QuantizedReference
 from reference.check_case import Case, logged_steps, relative
 from reference.families import FAMILIES
 from reference.make_case import make_case
+from reference.preference_case import BOUND, LN_2_BOUNDS, Log, PreferenceCase, largest_difference, read_log
 from reference.quantizing import SCHEMES, scheme_flags
 from reference.redrawing import redraw_until_clear
 from support.harness import (
@@ -40,6 +42,7 @@ from support.harness import (
     sample,
     scratch,
     sft_command,
+    train_command,
 )
 
 SIMULATOR = Path(os.environ["SHARDTUNE_SIMULATOR"])
@@ -325,6 +328,29 @@ def methods(suite: Suite) -> None:
         expect_as_on_cpu(suite, str(GpuRun(family, ranks=2, flags=flags)), cpu, gpu)
 
 
+def preferences(suite: Suite) -> None:
+    """DPO and KTO log on GPUs what they log on the CPU, within the bound that holds the CPU to TRL."""
+
+    def log(command: str, ranks: int, device: str, **more: object) -> Log:
+        # Each number of ranks has a case, and the CPU a cache, so that no run finds another's reference.
+        case = PreferenceCase("qwen2", suite.seed + ranks, suite.folder / f"preferences-{ranks}")
+        env = {"SHARDTUNE_CACHE": str(suite.folder / "cpu-cache")} if device == "cpu" else {}
+        flags = case.flags(command, ranks) | {"num_train_epochs": 1, "max_length": 24, "max_resident_units": 0} | more
+        ended = suite.start(lambda out: train_command(command, output_dir=out, device=device, **flags), env)
+        if ended.status != 0:
+            raise RunFailed(str(ended))
+        return read_log(ended.output)
+
+    # WPO's weights need one more statistic of the logits.
+    weighted: dict[str, object] = {"loss_type": ["sigmoid", "sft"], "use_weighting": True}
+    for command, flags in (("dpo", weighted), ("kto", {})):
+        for ranks in sample([1, 3], 1, f"numbers of GPUs for {command}"):
+            worst = largest_difference(log(command, ranks, "cuda", **flags), log(command, ranks, "cpu", **flags))
+            suite.tally.expect(worst.error <= BOUND, f"{command} on {ranks} is within {worst}")
+    error = abs(log("dpo", 2, "cuda", bf16=True, max_steps=1)[0]["loss"] - math.log(2))
+    suite.tally.expect(error <= LN_2_BOUNDS[True], f"in bf16, DPO starts {error:.1e} from ln 2")
+
+
 def write_ids(path: Path, lengths: Iterable[int]) -> Path:
     """Writes rows of these lengths, whose tokens the tiny models all have."""
     rng = random.Random(0)
@@ -452,13 +478,14 @@ PARTS = {
         qlora,
         offloading,
         methods,
+        preferences,
         counts,
         plans,
         sabotage,
         failures,
     )
 }
-QUICK_PARTS = ["kernels", "parity", "resident", "qlora", "methods", "counts", "sabotage", "failures"]
+QUICK_PARTS = ["kernels", "parity", "resident", "qlora", "methods", "preferences", "counts", "sabotage", "failures"]
 
 
 def main() -> None:

@@ -122,6 +122,25 @@ def write_model(family: Family, fields: Fields, verbatim: bool, seed: int, dtype
     return model.config
 
 
+def write_checkpoint(
+    name: str, texts: list[str], seed: int, odd: bool, dtype: torch.dtype, folder: Path
+) -> tuple[Any, list[str]]:
+    """Writes the random model of a family or a variant, with a tokenizer that is trained on `texts`.
+
+    Returns that tokenizer, and the names of the tensors that an export must carry unchanged."""
+    family = FAMILIES[VARIANTS.get(name, name)]
+    vocab_size = 331 if odd else 352
+    # The embedding has spare rows, as in the real OPT and Qwen.
+    tokenizer = make_tokenizer(texts, vocab_size - 6, **family.tokenizer)
+    tokens = dict(vocab_size=vocab_size, bos_token_id=tokenizer.bos_token_id, eos_token_id=tokenizer.eos_token_id)
+    # A variant keeps its spellings and omissions, so that the trainer has to read them as transformers does.
+    is_variant = name in VARIANTS
+    config = write_model(family, family.config_file(odd, name, tokens), is_variant, seed, dtype, folder)
+    carried = add_carried(folder, {} if is_variant else family.extra_tensors) if is_wrapper(config) else []
+    tokenizer.save_pretrained(folder)
+    return tokenizer, carried
+
+
 def encode(tokenizer: Any, text: str, max_length: int) -> list[int]:
     """EOS is appended as text unless already there; truncation comes after, and may remove it."""
     if not text.endswith(tokenizer.eos_token):
@@ -147,17 +166,9 @@ def make_case(
     family_name = VARIANTS.get(name, name)
     family = FAMILIES[family_name]
     texts = make_texts(random.Random(seed), family.max_length)
-    vocab_size = 331 if odd else 352
-    # The embedding has spare rows, as in the real OPT and Qwen.
-    tokenizer = make_tokenizer(texts, vocab_size - 6, **family.tokenizer)
+    tokenizer, carried = write_checkpoint(name, texts, seed, odd, dtype, out / "model")
     # A trainer must not give this text a second EOS.
     texts[texts.index(min(texts, key=len))] += tokenizer.eos_token
-    tokens = dict(vocab_size=vocab_size, bos_token_id=tokenizer.bos_token_id, eos_token_id=tokenizer.eos_token_id)
-    # A variant keeps its spellings and omissions, so that the trainer has to read them as transformers does.
-    is_variant = name in VARIANTS
-    config = write_model(family, family.config_file(odd, name, tokens), is_variant, seed, dtype, out / "model")
-    carried = add_carried(out / "model", {} if is_variant else family.extra_tensors) if is_wrapper(config) else []
-    tokenizer.save_pretrained(out / "model")
     lines = [json.dumps({"text": text}, ensure_ascii=False) + "\n" for text in texts]
     (out / "train.jsonl").write_text("".join(lines), encoding="utf-8")
 

@@ -60,9 +60,13 @@ def scratch() -> Iterator[Path]:
         yield Path(folder)
 
 
-def write_texts(path: Path, texts: Iterable[str]) -> Path:
-    path.write_text("".join(json.dumps({"text": text}) + "\n" for text in texts))
+def write_rows(path: Path, rows: Iterable[Mapping[str, object]]) -> Path:
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
     return path
+
+
+def write_texts(path: Path, texts: Iterable[str]) -> Path:
+    return write_rows(path, ({"text": text} for text in texts))
 
 
 def events(output: Path, kind: str) -> list[dict[str, Any]]:
@@ -87,15 +91,28 @@ def run(
 
 
 def flag_words(flags: Mapping[str, object]) -> list[str]:
-    return [word for name, value in flags.items() for word in (f"--{name}", str(value))]
+    """A list gives its flag several values."""
+    words = []
+    for name, value in flags.items():
+        words += [f"--{name}", *map(str, value if isinstance(value, list) else [value])]
+    return words
+
+
+def train_command(command: str, /, **flags: object) -> list[str]:
+    """`command` is sft, dpo or kto."""
+    return [BINARY, command, *flag_words(flags)]
+
+
+def train(command: str, /, **flags: object) -> str:
+    return run(train_command(command, **flags))
 
 
 def sft_command(**flags: object) -> list[str]:
-    return [BINARY, "sft", *flag_words(flags)]
+    return train_command("sft", **flags)
 
 
 def sft(**flags: object) -> str:
-    return run(sft_command(**flags))
+    return train("sft", **flags)
 
 
 class Tally:
@@ -123,10 +140,10 @@ class Tally:
         sys.exit(1 if self.failed > 0 or self.passed == 0 else 0)
 
 
-def run_parts(parts: Mapping[str, Callable[[Path, Tally], None]]) -> None:
+def run_parts(parts: Mapping[str, Callable[[Path, Tally], None]], default: Iterable[str] | None = None) -> None:
     """Runs the parts that the command line names, each in a folder of its own, and exits with their result."""
     tally = Tally()
-    for name in named_parts(parts):
+    for name in named_parts(parts, default):
         with scratch() as folder, tally.attempt(name):
             parts[name](folder, tally)
     tally.exit()

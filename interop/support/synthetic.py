@@ -10,6 +10,8 @@ import torch
 from huggingface_hub import hf_hub_download
 from transformers import OPTConfig, OPTModel
 
+from support.harness import write_texts
+
 
 def write_opt_350m(out: Path, layers: int = 24, hidden_size: int = 1024) -> None:
     """Writes random weights in the layout of the Hub repository. The checks ask for fewer and smaller layers."""
@@ -33,10 +35,12 @@ def write_opt_350m(out: Path, layers: int = 24, hidden_size: int = 1024) -> None
     (out / "tokenizer_config.json").write_text(json.dumps({**added, "add_bos_token": True}))
 
 
-def write_prose(path: Path, word_counts: list[int], rng: random.Random) -> None:
-    """Writes a row for each count, with that many consecutive words of Python's own documentation."""
+def make_prose(word_counts: list[int], rng: random.Random) -> list[str]:
+    """Returns a text for each count, with that many consecutive words of Python's own documentation."""
     words = " ".join(topics[name] for name in sorted(topics)).split()
-    with path.open("w") as file:
-        for count in word_counts:
-            start = rng.randrange(len(words) - count)
-            print(json.dumps({"text": " ".join(words[start : start + count])}), file=file)
+    starts = [rng.randrange(len(words) - count) for count in word_counts]
+    return [" ".join(words[start : start + count]) for start, count in zip(starts, word_counts, strict=True)]
+
+
+def write_prose(path: Path, word_counts: list[int], rng: random.Random) -> None:
+    write_texts(path, make_prose(word_counts, rng))
