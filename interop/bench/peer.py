@@ -1,13 +1,18 @@
 """Times the PyTorch stack on a workload from workloads.py. The last line printed is JSON.
 
   peer.py trl   MODEL DATA [--bf16]             TRL's SFTTrainer, one process
+  peer.py dpo   MODEL DATA [--bf16]             TRL's DPOTrainer, one process
   peer.py torch MODEL DATA [--bf16 --compile]   a bare loop with fused AdamW, one process
   torchrun --nproc_per_node 2 --master_addr 127.0.0.1 peer.py torch ...   the same under FSDP2
 
-All keep fp32 master weights, clip to 1.0 and use no activation checkpointing. Throughput counts
-real (unpadded) tokens over all ranks after the warm-up steps. --lora (one process) trains rank-16
-PEFT adapters on all linear layers, over a base frozen in the compute type or, with --load_in_4bit,
-in bitsandbytes' nf4. --widen is for a CPU with no bf16 instructions: see widening.py.
+All keep fp32 master weights and clip to 1.0. Throughput counts real (unpadded) tokens over all
+ranks after the warm-up steps. --lora (one process) trains rank-16 PEFT adapters on all linear
+layers, over a base frozen in the compute type or, with --load_in_4bit, in bitsandbytes' nf4.
+--widen is for a CPU with no bf16 instructions: see widening.py.
+
+TRL recomputes activations only with --checkpointing. With --precompute its DPO takes the reference's
+log-probabilities from one pass, and pads a batch to its longest row and not to a multiple of 128.
+That pass's time is shared among the steps by their tokens, so DATA must hold only their rows.
 """
 
 import argparse
@@ -16,6 +21,7 @@ import os
 import resource
 import tempfile
 import time
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -29,6 +35,16 @@ CUDA = torch.cuda.is_available()
 WORLD = int(os.environ.get("WORLD_SIZE", 1))
 RANK = int(os.environ.get("RANK", 0))
 
+Rows = list[dict[str, str]]
+
+
+@dataclass
+class Progress:
+    # The time and the running token count before the first step and after each step.
+    marks: list[tuple[float, int]]
+    # What a pass over the rows took before the first step.
+    reference_seconds: float = 0
+
 
 def now() -> float:
     if CUDA:
@@ -36,37 +52,45 @@ def now() -> float:
     return time.perf_counter()
 
 
-def run_trl(args: argparse.Namespace, model: Any, tokenizer: Any, texts: list[str]) -> list[tuple[float, int]]:
-    """Returns the time and the running token count before the first step and after each step."""
+def run_trl(args: argparse.Namespace, model: Any, tokenizer: Any, rows: Rows) -> Progress:
+    import trl
     from datasets import Dataset
-    from trl import SFTConfig, SFTTrainer
 
-    marks: list[tuple[float, int]] = []
+    progress = Progress([])
 
     class Clock(TrainerCallback):  # type: ignore[misc]
         def on_step_begin(self, *_: Any, **__: Any) -> None:
-            if not marks:
-                marks.append((now(), 0))
+            if not progress.marks:
+                progress.marks.append((now(), 0))
 
         def on_log(self, *_: Any, **given: Any) -> None:
             logs = given["logs"]
             if "loss" in logs:
-                marks.append((now(), int(logs["num_tokens"])))
+                progress.marks.append((now(), int(logs["num_tokens"])))
 
+    class TimedDpoTrainer(trl.DPOTrainer):  # type: ignore[misc]
+        def _precompute_ref_logps(self, *given: Any) -> Any:
+            began = now()
+            dataset = super()._precompute_ref_logps(*given)
+            progress.reference_seconds += now() - began
+            return dataset
+
+    config, trainer = (trl.DPOConfig, TimedDpoTrainer) if args.peer == "dpo" else (trl.SFTConfig, trl.SFTTrainer)
+    precomputing = dict(precompute_ref_log_probs=True, pad_to_multiple_of=None) if args.precompute else {}
     with tempfile.TemporaryDirectory() as out:
-        config = SFTConfig(
+        flags = config(
             out, max_steps=args.steps, per_device_train_batch_size=args.batch, logging_steps=1,
             max_length=args.max_length, bf16=args.bf16, use_cpu=not CUDA, report_to="none",
-            gradient_accumulation_steps=args.accumulation, gradient_checkpointing=False, save_strategy="no",
-            disable_tqdm=True,
+            gradient_accumulation_steps=args.accumulation, activation_checkpointing=args.checkpointing,
+            save_strategy="no", disable_tqdm=True, **precomputing,
         )  # fmt: skip
-        data = Dataset.from_dict({"text": texts})
-        SFTTrainer(model, config, train_dataset=data, processing_class=tokenizer, callbacks=[Clock]).train()
-    return marks
+        trainer(
+            model, args=flags, train_dataset=Dataset.from_list(rows), processing_class=tokenizer, callbacks=[Clock]
+        ).train()
+    return progress
 
 
-def run_torch(args: argparse.Namespace, model: Any, tokenizer: Any, texts: list[str]) -> list[tuple[float, int]]:
-    """Returns the time and the running token count before the first step and after each step."""
+def run_torch(args: argparse.Namespace, model: Any, tokenizer: Any, rows: Rows) -> Progress:
     device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0))) if CUDA else torch.device("cpu")
     model.to(device).train()
     blocks = [m for m in model.modules() if type(m).__name__ in model._no_split_modules]
@@ -84,8 +108,8 @@ def run_torch(args: argparse.Namespace, model: Any, tokenizer: Any, texts: list[
     marks, tokens = [(now(), 0)], 0
     for step in range(args.steps):
         for first in range(step * args.accumulation, (step + 1) * args.accumulation):
-            rows = [texts[(first * args.batch * WORLD + i) % len(texts)] for i in range(args.batch * WORLD)]
-            encoded = tokenizer(rows, truncation=True, max_length=args.max_length).input_ids
+            texts = [rows[(first * args.batch * WORLD + i) % len(rows)]["text"] for i in range(args.batch * WORLD)]
+            encoded = tokenizer(texts, truncation=True, max_length=args.max_length).input_ids
             batch = tokenizer.pad({"input_ids": encoded[RANK::WORLD]}, return_tensors="pt").to(device)
             labels = batch.input_ids.masked_fill(batch.attention_mask == 0, -100)
             with torch.autocast(device.type, torch.bfloat16, enabled=args.bf16 and WORLD == 1):
@@ -100,16 +124,18 @@ def run_torch(args: argparse.Namespace, model: Any, tokenizer: Any, texts: list[
         print(json.dumps({"loss": loss.item(), "grad_norm": norm.item()}))
     if WORLD > 1:
         dist.destroy_process_group()
-    return marks
+    return Progress(marks)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("peer", choices=["trl", "torch"])
+    parser.add_argument("peer", choices=["trl", "dpo", "torch"])
     parser.add_argument("model")
     parser.add_argument("data")
     parser.add_argument("--bf16", action="store_true")
     parser.add_argument("--compile", action="store_true")
+    parser.add_argument("--checkpointing", action="store_true")
+    parser.add_argument("--precompute", action="store_true")
     parser.add_argument("--widen", action="store_true")
     parser.add_argument("--lora", action="store_true")
     parser.add_argument("--load_in_4bit", action="store_true")
@@ -136,13 +162,15 @@ def main() -> None:
         lora = LoraConfig(r=16, lora_alpha=32, lora_dropout=0.05, target_modules="all-linear", task_type="CAUSAL_LM")
         model = get_peft_model(model, lora)
     with open(args.data) as file:
-        texts = [json.loads(line)["text"] for line in file]
-    marks = {"trl": run_trl, "torch": run_torch}[args.peer](args, model, tokenizer, texts)
+        rows = [json.loads(line) for line in file]
+    progress = (run_torch if args.peer == "torch" else run_trl)(args, model, tokenizer, rows)
 
-    (start, before), (end, after) = marks[args.warmup], marks[-1]
+    (start, before), (end, after) = progress.marks[args.warmup], progress.marks[-1]
+    seconds = end - start + progress.reference_seconds * (after - before) / after
     result = {
-        "tokens_per_second": round((after - before) / (end - start), 1),
-        "first_step_began": time.time() - (now() - marks[0][0]),
+        "tokens_per_second": round((after - before) / seconds, 1),
+        "first_step_began": time.time() - (now() - progress.marks[0][0]),
+        "reference_seconds": progress.reference_seconds,
         "rank0_peak_rss_mb": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss // 1024,
     }
     if CUDA:

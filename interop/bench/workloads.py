@@ -6,8 +6,9 @@ smollm2-135m/  the real HuggingFaceTB/SmolLM2-135M-Instruct
 full.jsonl     rows longer than 512 tokens: at --max_length 512 no trainer pads anything
 ragged.jsonl   rows of about 30 to 500 tokens, as fine-tuning sets have them
 
-With --model it adds one of these to such a folder, with random weights and SmolLM2's tokenizer:
+With --add it adds one of these to such a folder. The models have random weights and SmolLM2's tokenizer.
 
+pairs.jsonl    preference pairs, in which a prompt and an answer together are as ragged as those rows
 gemma-3-270m/  Gemma-3-270m's architecture
 qwen3.5-0.8b/  the language model of Qwen3.5-0.8B, cut to 8 of its 24 layers so that FSDP2 fits in 24 GB
 moe-64x8/      six layers of Qwen3-30B-A3B at half its width, with 64 experts of which 8 are active
@@ -24,9 +25,11 @@ import torch
 import transformers as hf
 from huggingface_hub import snapshot_download
 
-from support.harness import REPOSITORY
-from support.synthetic import write_opt_350m, write_prose
+from support.harness import REPOSITORY, write_rows
+from support.pairs import Pair, strings
+from support.synthetic import make_prose, write_opt_350m, write_prose
 
+PAIRS = "pairs.jsonl"
 RELEASED_CONFIGS = REPOSITORY / "crates/model/src/tests/configs"
 MOE: dict[str, Any] = dict(model_type="qwen3_moe", vocab_size=49152, hidden_size=1024, num_hidden_layers=6)
 MOE |= dict(num_attention_heads=16, num_key_value_heads=2, head_dim=128, tie_word_embeddings=True)
@@ -58,6 +61,11 @@ def write_random_model(name: str, workloads: Path) -> None:
     partial.rename(workloads / name)
 
 
+def ragged_counts(rng: random.Random, log_median: float, least: int, most: int) -> list[int]:
+    """Returns the numbers of words in 512 texts."""
+    return [int(min(most, max(least, rng.lognormvariate(log_median, 0.7)))) for _ in range(512)]
+
+
 def write_common(out: Path) -> None:
     write_opt_350m(out / "opt-350m")
     snapshot_download(
@@ -67,17 +75,25 @@ def write_common(out: Path) -> None:
     )
     rng = random.Random(0)
     write_prose(out / "full.jsonl", [600] * 512, rng)
-    ragged = [int(min(330, max(20, rng.lognormvariate(4.4, 0.7)))) for _ in range(512)]
-    write_prose(out / "ragged.jsonl", ragged, rng)
+    write_prose(out / "ragged.jsonl", ragged_counts(rng, 4.4, 20, 330), rng)
+
+
+def write_pairs(out: Path) -> None:
+    rng = random.Random(0)
+    prompts = make_prose(ragged_counts(rng, 3.2, 5, 80), rng)
+    chosen, rejected = (make_prose(ragged_counts(rng, 4.0, 15, 250), rng) for _ in range(2))
+    write_rows(out / PAIRS, (strings(Pair(*texts)) for texts in zip(prompts, chosen, rejected, strict=True)))
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("out", type=Path)
-    parser.add_argument("--model", choices=RANDOM_MODELS)
+    parser.add_argument("--add", choices=[*RANDOM_MODELS, PAIRS])
     args = parser.parse_args()
-    if args.model:
-        write_random_model(args.model, args.out)
+    if args.add == PAIRS:
+        write_pairs(args.out)
+    elif args.add:
+        write_random_model(args.add, args.out)
     else:
         write_common(args.out)
 

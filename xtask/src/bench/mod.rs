@@ -6,9 +6,11 @@ mod options;
 mod table;
 mod trainer;
 
+use std::fs;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Result, ensure};
+use tempfile::NamedTempFile;
 
 use crate::tools::{self, Python, existing_file};
 pub(crate) use options::BenchOptions;
@@ -38,6 +40,10 @@ pub(crate) fn run(options: &BenchOptions) -> Result<()> {
             "--batch {batch} cannot be shared by {ranks} ranks"
         );
     }
+    for &peer in options.peers() {
+        ensure!(peer.is_trl() || !options.dpo, "the peer {} has no DPO", name(peer));
+        ensure!(options.dpo || !peer.precomputes(), "the peer {} needs --dpo", name(peer));
+    }
     let baseline = options.baseline.as_deref().map(existing_file).transpose()?;
     let python = Python::pinned()?;
     let binary = options.binary.given_or_release()?;
@@ -49,13 +55,16 @@ pub(crate) fn run(options: &BenchOptions) -> Result<()> {
         }
         return measure_other_cost(options, &python, &binary, rounds);
     }
-    let workloads = options.workloads.prepare_with(&python, &options.models())?;
+    let mut needed = options.models();
+    needed.extend(options.data().iter().map(|data| data.file().to_owned()));
+    let workloads = options.workloads.prepare_with(&python, &needed)?;
     let flags = options.flags.clone();
     let bench = Bench {
         python,
         binary,
         baseline,
         flags,
+        dpo: options.dpo,
         avx2: options.avx2,
         widen: options.widen,
         lora: options.lora || options.qlora,
@@ -65,7 +74,7 @@ pub(crate) fn run(options: &BenchOptions) -> Result<()> {
     for &precision in &options.precision {
         let peak = limit::peak_flops(precision).filter(|_| !options.avx2 && !bench.lora);
         for model in &options.models() {
-            for &data in &options.data {
+            for &data in options.data() {
                 let lora = if bench.qlora {
                     ", QLoRA"
                 } else if bench.lora {
@@ -73,9 +82,12 @@ pub(crate) fn run(options: &BenchOptions) -> Result<()> {
                 } else {
                     ""
                 };
-                let title = format!("{model}, {} rows, {}{lora}", name(data), name(precision));
+                let title = format!("{model}, {}, {}{lora}", data.title(), name(precision));
                 let model = workloads.join(model);
-                let file = workloads.join(name(data) + ".jsonl");
+                let file = workloads.join(data.file());
+                // TRL precomputes the reference for a whole file, so every trainer gets just the run's rows.
+                let used = options.dpo.then(|| first_rows(&file, batch * steps)).transpose()?;
+                let file = used.as_ref().map_or(file, |used| used.path().to_owned());
                 let limit = match peak.filter(|_| data == Data::Full) {
                     Some(peak) => Some(limit::SpeedLimit::new(peak, &model, max_length)?),
                     None => None,
@@ -84,7 +96,7 @@ pub(crate) fn run(options: &BenchOptions) -> Result<()> {
                 let rows = measure(&bench, &job, options, rounds)?;
                 println!("\n### {title}: {batch} rows a step, steps {} to {steps}, {rounds} x\n", warmup + 1);
                 print!("{}", table::render(&rows, limit));
-                if options.measures_costs() && options.baseline.is_none() {
+                if options.measures_costs() && options.baseline.is_none() && !options.dpo {
                     let share = 100.0 * bench.reporter_share(options.ranks[0], &job)?;
                     println!("Reporting each step to W&B takes {share:.2}% of the ranks' CPU time.");
                 }
@@ -92,6 +104,15 @@ pub(crate) fn run(options: &BenchOptions) -> Result<()> {
         }
     }
     Ok(())
+}
+
+fn first_rows(file: &Path, count: usize) -> Result<NamedTempFile> {
+    let text = fs::read_to_string(file)?;
+    let rows: Vec<_> = text.split_inclusive('\n').take(count).collect();
+    ensure!(rows.len() == count, "{} has too few rows for --batch and --steps", file.display());
+    let copy = NamedTempFile::with_suffix(".jsonl")?;
+    fs::write(&copy, rows.concat())?;
+    Ok(copy)
 }
 
 /// Runs the measurement that `options` names in place of training speed.

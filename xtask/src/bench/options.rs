@@ -18,10 +18,13 @@ pub(crate) struct BenchOptions {
     #[arg(long, value_delimiter = ',')]
     models: Vec<Model>,
     #[arg(long, value_delimiter = ',', default_value = "full")]
-    pub(super) data: Vec<Data>,
+    data: Vec<Data>,
+    /// Run DPO on ragged pairs against TRL's DPOTrainer, by default on SmolLM2. The reference pass counts
+    #[arg(long, conflicts_with_all = ["data", "quick"])]
+    pub(super) dpo: bool,
     #[arg(long, value_delimiter = ',', default_value = "bf16")]
     pub(super) precision: Vec<Precision>,
-    /// PyTorch trainers to time. With no value, shardtune runs alone [default: all; with --baseline: none]
+    /// PyTorch trainers to time. With no value, shardtune runs alone [default: trl and the bare loops; with --dpo: trl]
     #[arg(long, value_delimiter = ',', num_args = 0..)]
     peers: Option<Vec<Peer>>,
     /// Another build of shardtune, to measure in turns with this one
@@ -36,10 +39,10 @@ pub(crate) struct BenchOptions {
     /// Tokens to which a row is truncated
     #[arg(long, default_value_t = 512, value_parser = clap::value_parser!(u16).range(2..=512))]
     pub(super) max_length: u16,
-    /// Steps of each run, the warm-up included [default: 5; with --quick or --baseline: 3]
+    /// Steps of each run, the warm-up included [default: 5; with --quick, --baseline or --dpo: 3]
     #[arg(long)]
     steps: Option<usize>,
-    /// Steps that are not timed [default: 2; with --quick or --baseline: 1]
+    /// Steps that are not timed [default: 2; with --quick, --baseline or --dpo: 1]
     #[arg(long)]
     warmup: Option<usize>,
     /// Turns that each trainer gets [default: 3; with --quick: 1]
@@ -103,6 +106,28 @@ pub(super) enum Data {
     Full,
     /// Rows of about 30 to 500 tokens
     Ragged,
+    /// Preference pairs, which `--dpo` chooses.
+    #[value(skip)]
+    Pairs,
+}
+
+impl Data {
+    /// Returns the name of its file among the workloads.
+    pub(super) fn file(self) -> &'static str {
+        match self {
+            Self::Full => "full.jsonl",
+            Self::Ragged => "ragged.jsonl",
+            Self::Pairs => "pairs.jsonl",
+        }
+    }
+
+    pub(super) fn title(self) -> &'static str {
+        match self {
+            Self::Full => "full rows",
+            Self::Ragged => "ragged rows",
+            Self::Pairs => "DPO on ragged pairs",
+        }
+    }
 }
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
@@ -113,14 +138,34 @@ pub(super) enum Precision {
 
 #[derive(Clone, Copy, ValueEnum)]
 pub(super) enum Peer {
-    /// TRL's SFTTrainer in one process
+    /// TRL's trainer in one process
     Trl,
+    /// With activation checkpointing, as TRL has it by default
+    TrlCheckpointing,
+    /// For --dpo: with --precompute_ref_log_probs, and padding only to a batch's longest row
+    TrlPrecomputed,
+    /// For --dpo: both of those
+    TrlPrecomputedCheckpointing,
     /// A bare PyTorch loop in one process
     Torch,
     TorchCompiled,
     /// The bare loop under FSDP2
     Fsdp2,
     Fsdp2Compiled,
+}
+
+impl Peer {
+    pub(super) fn is_trl(self) -> bool {
+        self.recomputes() || matches!(self, Self::Trl | Self::TrlPrecomputed)
+    }
+
+    pub(super) fn recomputes(self) -> bool {
+        matches!(self, Self::TrlCheckpointing | Self::TrlPrecomputedCheckpointing)
+    }
+
+    pub(super) fn precomputes(self) -> bool {
+        matches!(self, Self::TrlPrecomputed | Self::TrlPrecomputedCheckpointing)
+    }
 }
 
 /// Returns a value as the command line spells it.
@@ -130,8 +175,9 @@ pub(super) fn name(value: impl ValueEnum) -> String {
 
 impl BenchOptions {
     /// Runs are short in a comparison of two builds too, so that it has time for several rounds.
+    /// A step of TRL's DPO takes as long as several of its SFT.
     fn has_short_runs(&self) -> bool {
-        self.quick || self.baseline.is_some()
+        self.quick || self.baseline.is_some() || self.dpo
     }
 
     pub(super) fn steps(&self) -> usize {
@@ -159,12 +205,16 @@ impl BenchOptions {
     }
 
     pub(super) fn models(&self) -> Vec<String> {
-        let models: &[Model] = match (self.models.is_empty(), self.quick) {
+        let models: &[Model] = match (self.models.is_empty(), self.quick || self.dpo) {
             (false, _) => &self.models,
             (true, true) => &[Model::Smollm2],
             (true, false) => &[Model::Smollm2, Model::Opt],
         };
         models.iter().copied().map(name).collect()
+    }
+
+    pub(super) fn data(&self) -> &[Data] {
+        if self.dpo { &[Data::Pairs] } else { &self.data }
     }
 
     /// Returns the trainers of one table. The others are compared with the first.
@@ -186,13 +236,14 @@ impl BenchOptions {
         trainers
     }
 
-    fn peers(&self) -> &[Peer] {
+    pub(super) fn peers(&self) -> &[Peer] {
         match &self.peers {
             Some(peers) => peers,
             None if self.baseline.is_some() => &[],
+            None if self.dpo => &[Peer::Trl],
             None if self.lora || self.qlora => &[Peer::Torch],
             None if self.quick => &[Peer::Fsdp2],
-            None => Peer::value_variants(),
+            None => &[Peer::Trl, Peer::Torch, Peer::TorchCompiled, Peer::Fsdp2, Peer::Fsdp2Compiled],
         }
     }
 }

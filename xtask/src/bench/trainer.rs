@@ -21,6 +21,9 @@ const AVX2_ONLY: [(&str, &str); 4] = [
     ("MKL_ENABLE_INSTRUCTIONS", "AVX2"),
 ];
 
+/// The folder within a run's scratch folder that shardtune writes to.
+const OUTPUT_DIR: &str = "out";
+
 /// Which shardtune runs.
 #[derive(Clone, Copy)]
 pub(super) enum Build {
@@ -50,9 +53,9 @@ impl fmt::Display for Trainer {
 
 #[derive(Debug, PartialEq)]
 pub(super) struct Timing {
-    /// The throughput of all ranks after the warm-up. Padding does not count.
+    /// The throughput of all ranks after the warm-up. Padding does not count, and the reference pass does.
     pub tokens_per_second: f64,
-    /// Seconds from the command's start to that of its first step.
+    /// Seconds from the command's start to that of its first step, less those of the reference pass.
     pub start_up: f64,
     /// The loss and gradient norm of shardtune's last step, which expose a speed-up that changes the result.
     pub loss_and_grad_norm: Option<(f64, f64)>,
@@ -63,6 +66,7 @@ pub(super) struct Bench {
     pub binary: PathBuf,
     pub baseline: Option<PathBuf>,
     pub flags: Vec<String>,
+    pub dpo: bool,
     pub avx2: bool,
     pub widen: bool,
     pub lora: bool,
@@ -76,12 +80,14 @@ impl Bench {
         let began = SystemTime::now().duration_since(UNIX_EPOCH)?.as_secs_f64();
         let printed = output(&mut command)?;
         if let Trainer::Shardtune { .. } = trainer {
-            return from_journal(&fs::read_to_string(out.path().join("events.jsonl"))?, began, job.warmup);
+            let journal = fs::read_to_string(out.path().join(OUTPUT_DIR).join("events.jsonl"))?;
+            let reference = if self.dpo { reference_seconds(&journal)? } else { 0.0 };
+            return from_journal(&journal, began, job.warmup, reference);
         }
         let result = json_lines(&printed).last().context("the peer printed no result")?;
         Ok(Timing {
             tokens_per_second: number(&result["tokens_per_second"])?,
-            start_up: number(&result["first_step_began"])? - began,
+            start_up: number(&result["first_step_began"])? - began - number(&result["reference_seconds"])?,
             loss_and_grad_norm: None,
         })
     }
@@ -94,10 +100,10 @@ impl Bench {
     pub(super) fn planned_megabytes(&self, trainer: Trainer, job: &BenchJob) -> Result<Option<f64>> {
         let Trainer::Shardtune { ranks, .. } = trainer else { return Ok(None) };
         let out = TempDir::new_in(cache()?)?;
-        let sft = self.command(trainer, job, out.path())?;
-        let mut plan = Command::new(sft.get_program());
-        plan.args(["plan", "--json"]).args(sft.get_args().skip(1));
-        plan.envs(sft.get_envs().filter_map(|(name, value)| Some((name, value?))));
+        let training = self.command(trainer, job, out.path())?;
+        let mut plan = Command::new(training.get_program());
+        plan.args(["plan", "--json"]).args(training.get_args().skip(1));
+        plan.envs(training.get_envs().filter_map(|(name, value)| Some((name, value?))));
         let planned = json_lines(&output(&mut plan)?).last().context("`shardtune plan` printed no JSON")?;
         Ok(Some(number(&planned["memory"]["total"])? * ranks as f64 / f64::from(1 << 20)))
     }
@@ -139,9 +145,14 @@ impl Bench {
             Build::Current | Build::Unquantized => &self.binary,
             Build::Baseline => self.baseline.as_ref().context("there is no --baseline")?,
         });
-        command.args(["sft", "--logging_steps=1", "--save_strategy=no", "--report_to=none"]);
+        command.arg(if self.dpo { "dpo" } else { "sft" });
+        if self.dpo {
+            // An empty cache makes each run pay for its reference pass.
+            command.env("SHARDTUNE_CACHE", out.join("cache"));
+        }
+        command.args(["--logging_steps=1", "--save_strategy=no", "--report_to=none"]);
         command.arg("--model_name_or_path").arg(&job.model).arg("--dataset_name").arg(&job.data);
-        command.arg("--output_dir").arg(out).args([
+        command.arg("--output_dir").arg(out.join(OUTPUT_DIR)).args([
             format!("--num_processes={ranks}"),
             format!("--per_device_train_batch_size={}", job.batch / ranks),
             format!("--max_length={}", job.max_length),
@@ -166,7 +177,8 @@ impl Bench {
             let threads = std::thread::available_parallelism()?.get() / ranks;
             command.env("OMP_NUM_THREADS", threads.max(1).to_string());
         }
-        command.args(["-m", "bench.peer", if let Peer::Trl = peer { "trl" } else { "torch" }]);
+        let trl = if self.dpo { "dpo" } else { "trl" };
+        command.args(["-m", "bench.peer", if peer.is_trl() { trl } else { "torch" }]);
         command.arg(&job.model).arg(&job.data).args([
             format!("--batch={}", job.batch / ranks),
             format!("--max_length={}", job.max_length),
@@ -175,6 +187,8 @@ impl Bench {
         ]);
         command.args((job.precision == Precision::Bf16).then_some("--bf16"));
         command.args(matches!(peer, Peer::TorchCompiled | Peer::Fsdp2Compiled).then_some("--compile"));
+        command.args(peer.recomputes().then_some("--checkpointing"));
+        command.args(peer.precomputes().then_some("--precompute"));
         command.args(self.widen.then_some("--widen"));
         command.args(self.lora.then_some("--lora"));
         command.args(self.qlora.then_some("--load_in_4bit"));
@@ -182,8 +196,17 @@ impl Bench {
     }
 }
 
+/// Returns the duration of the reference pass, which must have run to its end.
+fn reference_seconds(journal: &str) -> Result<f64> {
+    let last = json_lines(journal).filter(|event| event["event"] == "reference").last();
+    let whole = last.filter(|event| event["rows_done"] == event["rows"]);
+    number(&whole.context("the journal holds no whole reference pass")?["seconds"])
+}
+
 /// Times steps by the journal's clock, as the peers do by theirs, so that the gaps between steps count.
-fn from_journal(journal: &str, began: f64, warmup: usize) -> Result<Timing> {
+///
+/// The seconds of the `reference` pass are shared among all steps by their tokens.
+fn from_journal(journal: &str, began: f64, warmup: usize, reference: f64) -> Result<Timing> {
     let of_kind = |kind: &'static str| json_lines(journal).filter(move |event| event["event"] == kind);
     let steps: Vec<Value> = of_kind("step").collect();
     ensure!(steps.len() > warmup, "the journal holds only {} steps", steps.len());
@@ -191,12 +214,14 @@ fn from_journal(journal: &str, began: f64, warmup: usize) -> Result<Timing> {
     for step in &steps {
         marks.push(number(&step["time"])?);
     }
-    let tokens: f64 = steps[warmup..].iter().map(|step| number(&step["tokens"])).sum::<Result<_>>()?;
+    let tokens_in = |steps: &[Value]| steps.iter().map(|step| number(&step["tokens"])).sum::<Result<f64>>();
+    let tokens = tokens_in(&steps[warmup..])?;
+    let seconds = marks[steps.len()] - marks[warmup] + reference * tokens / tokens_in(&steps)?;
     let logs = of_kind("log").map(|log| log["metrics"].clone());
     let last = logs.filter(|metrics| !metrics["grad_norm"].is_null()).last().unwrap_or_default();
     Ok(Timing {
-        tokens_per_second: tokens / (marks[steps.len()] - marks[warmup]),
-        start_up: marks[0] - began,
+        tokens_per_second: tokens / seconds,
+        start_up: marks[0] - began - reference,
         loss_and_grad_norm: Some((number(&last["loss"])?, number(&last["grad_norm"])?)),
     })
 }
@@ -219,6 +244,18 @@ mod tests {
             {"event": "log", "metrics": {"train_loss": 3}}"#;
         let expected =
             Timing { tokens_per_second: 60.0, start_up: 2.0, loss_and_grad_norm: Some((2.5, 0.5)) };
-        assert_eq!(from_journal(journal, 100.0, 1).unwrap(), expected);
+        assert_eq!(from_journal(journal, 100.0, 1, 0.0).unwrap(), expected);
+    }
+
+    #[test]
+    fn the_timed_steps_pay_for_their_share_of_the_reference_pass() {
+        let journal = r#"{"event": "reference", "rows_done": 2, "rows": 4, "seconds": 1}
+            {"event": "reference", "rows_done": 4, "rows": 4, "seconds": 4}
+            {"event": "step", "time": 110, "seconds": 5, "tokens": 100}
+            {"event": "step", "time": 117, "seconds": 7, "tokens": 300}
+            {"event": "log", "metrics": {"loss": 0.6, "grad_norm": 0.5}}"#;
+        let timing = from_journal(journal, 100.0, 1, reference_seconds(journal).unwrap()).unwrap();
+        assert_eq!((timing.tokens_per_second, timing.start_up), (30.0, 1.0));
+        assert!(reference_seconds(journal.lines().next().unwrap()).is_err());
     }
 }

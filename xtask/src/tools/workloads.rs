@@ -31,12 +31,12 @@ impl Workloads {
         Ok(dir)
     }
 
-    /// Also makes those of `models` that are not there. The large ones are written only when a run names them.
-    pub(crate) fn prepare_with(&self, python: &Python, models: &[String]) -> Result<PathBuf> {
+    /// Also makes those of `names` that are not there. The pairs and the large models are written only when needed.
+    pub(crate) fn prepare_with(&self, python: &Python, names: &[String]) -> Result<PathBuf> {
         let dir = self.prepare(python)?;
-        for model in models.iter().filter(|model| !dir.join(model).exists()) {
-            eprintln!("Making {model} in {}", dir.display());
-            run(python.module("bench.workloads").arg(&dir).args(["--model", model]))?;
+        for name in names.iter().filter(|name| !dir.join(name).exists()) {
+            eprintln!("Making {name} in {}", dir.display());
+            run(python.module("bench.workloads").arg(&dir).args(["--add", name]))?;
         }
         Ok(dir)
     }
