@@ -15,7 +15,8 @@ const TIME_SENSITIVE: [&str; 5] = ["headline", "reporting", "reporting_faults", 
 const BACKGROUND_WORKERS: usize = 2;
 const BACKGROUND_NICENESS: i32 = 10;
 /// These start first, so that no long check is left to run alone at the end.
-const SLOWEST: [&str; 6] = ["real_models", "data", "lora", "parity", "variants", "quantization"];
+const SLOWEST: [&str; 8] =
+    ["real_models", "preferences", "example", "data", "lora", "parity", "variants", "quantization"];
 
 #[derive(clap::Args)]
 pub(crate) struct InteropOptions {
