@@ -62,7 +62,8 @@ impl FlagValues {
         self.given.contains_key(flag.name)
     }
 
-    /// Returns the value of each of the command's flags that is neither refused nor secret. A group holds its members' values.
+    /// Returns the value of each of the command's flags that is neither refused nor secret. A group holds its
+    /// members' values.
     pub(crate) fn effective(&self) -> Map<String, Value> {
         let shown = || {
             flags::of(self.method)

@@ -57,7 +57,7 @@ declare_flags! {
             .may_hold_secret().only(DPO_AND_KTO);
         model_adapter_name = accepted(Text, "", "A run has one adapter, which needs no name.").only(DPO_AND_KTO);
         ref_adapter_name = refused(Text, "",
-            "Give the adapter as --adapter_name_or_path: it is trained further, and its starting weights are the reference.")
+            "Give the adapter as --adapter_name_or_path: it trains further, and its first weights are the reference.")
             .only(DPO_AND_KTO);
         tools = refused(Text, "", "Put the tools in a field of each row, named tools.").only(DPO);
         is_encoder_decoder = refused(Bool, "", "Only causal language models can be trained.").only(DPO_AND_KTO);

@@ -189,7 +189,8 @@ declare_flags! {
             "Cross-entropy under either of its names, or dft, which weights each target's by its probability.")
             .variants(LOSS_TYPES);
         label_smoothing_factor: f64 = honoured(Fraction, "0", Hyperparameter,
-            "The share of each target's probability that is spread over the whole vocabulary.").variants(SMOOTHING_FACTORS);
+            "The share of each target's probability that is spread over the whole vocabulary.")
+            .variants(SMOOTHING_FACTORS);
         neftune_noise_alpha: Option<f64> = honoured(Number, "", Hyperparameter,
             "The size of NEFTune's noise, which is added to the embeddings in training.");
         frozen_parameters: Option<Vec<String>> = honoured(Patterns, "", FinalResult,
