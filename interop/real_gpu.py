@@ -14,7 +14,7 @@ from pathlib import Path
 import torch
 import transformers as hf
 
-from gpu.real import first_step, timings, tiny_cases
+from gpu.real import first_step, preferences, timings, tiny_cases
 from gpu.real.check import Check
 from support.harness import scratch
 
@@ -30,6 +30,7 @@ def doctor(check: Check) -> None:
 def parity(check: Check) -> None:
     with tiny_cases.being_made(check) as cases:
         first_step.run_all(check)
+        preferences.run_all(check)
         tiny_cases.run_all(check, cases)
 
 

@@ -110,12 +110,12 @@ class Check:
             raise RunFailed(f"status {status}\n{printed[-1500:]}")
         return printed
 
-    def sft(self, flags: Mapping[str, object], may_fall_back: bool = False) -> Path:
+    def train(self, flags: Mapping[str, object], may_fall_back: bool = False, command: str = "sft") -> Path:
         """Trains, and returns the output folder. A slow path is a failure, unless cuDNN cannot take the model."""
         output = Path(tempfile.mkdtemp(dir=self.folder))
         every: dict[str, object] = {"device": self.device, "num_processes": 1, "output_dir": output}
         every |= {"save_strategy": "no", "report_to": "none", "logging_steps": 1} | dict(flags)
-        printed = self.run([self.binary, "sft", *flag_words(every)])
+        printed = self.run([self.binary, command, *flag_words(every)])
         if (slow := [line.strip() for line in printed.splitlines() if FALLBACK in line]) and not may_fall_back:
             raise RunFailed("\n".join(slow))
         return output

@@ -140,11 +140,11 @@ def judge(check: Check, name: str, errors: Mapping[str, float], bf16: bool = Tru
 def judge_qlora(check: Check, job: Job) -> None:
     """The reference is the base as the CPU decodes it, which a merge with an untrained adapter writes out."""
     flags, decoded = ONE_STEP | flags_of(check, job), check.folder / job.name
-    untrained = check.sft(flags | {"learning_rate": 0})
+    untrained = check.train(flags | {"learning_rate": 0})
     check.run([check.binary, "merge", str(untrained), "--dequantize", "--output_dir", str(decoded)])
     model: Any = hf.AutoModelForCausalLM.from_pretrained(decoded, dtype=torch.float32)
     loss = differentiate(model.to(check.device), make_rows(check, job))
-    judge(check, job.name, first_step_errors(model, loss, check.sft(flags)))
+    judge(check, job.name, first_step_errors(model, loss, check.train(flags)))
     shutil.rmtree(decoded)
 
 
@@ -152,8 +152,8 @@ def train_and_resume(check: Check, flags: Mapping[str, object]) -> tuple[Path, P
     """Both runs end at step 4. The first evaluates its starting weights, and the second starts from its step 2."""
     flags = {**flags, "max_steps": 4, "learning_rate": 1e-4, "eval_strategy": "steps", "eval_on_start": True}
     flags |= {"eval_dataset_name": flags["dataset_name"], "eval_steps": 4}
-    whole = check.sft(flags | {"save_strategy": "steps", "save_steps": 2})
-    return whole, check.sft(flags | {"resume_from_checkpoint": whole / "checkpoint-2"})
+    whole = check.train(flags | {"save_strategy": "steps", "save_steps": 2})
+    return whole, check.train(flags | {"resume_from_checkpoint": whole / "checkpoint-2"})
 
 
 def judge_resumed(check: Check, loss: float, runs: "Future[tuple[Path, Path]]") -> None:
@@ -188,7 +188,7 @@ def run_all(check: Check) -> None:
     with ThreadPoolExecutor(4) as pool:
         # The largest job and its reference each need most of the GPU.
         with check.attempt(largest.name):
-            output, model = check.sft(ONE_STEP | flags[largest.name]), load(check, largest.model)
+            output, model = check.train(ONE_STEP | flags[largest.name]), load(check, largest.model)
             loss = differentiate(model, make_rows(check, largest))
             judge(check, largest.name, first_step_errors(model, loss, output))
             shutil.rmtree(output)
@@ -197,7 +197,7 @@ def run_all(check: Check) -> None:
 
         resumed = pool.submit(train_and_resume, check, flags[shallow.name])
         generated = pool.submit(check.run, generate)
-        outputs = [pool.submit(check.sft, ONE_STEP | flags[job.name], job.may_fall_back) for job in others]
+        outputs = [pool.submit(check.train, ONE_STEP | flags[job.name], job.may_fall_back) for job in others]
         for name in dict.fromkeys(job.model for job in others):
             model = load(check, name)
             loss = differentiate(model, make_rows(check, Job("", name)))

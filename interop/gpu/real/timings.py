@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from gpu.real.check import Check
 from gpu.real.models import model_folder, ragged_lengths
+from gpu.real.preferences import write_pairs
 from reference.check_case import logged_steps
 from reference.make_case import WORDS
 from support.harness import INTEROP, events, write_texts
@@ -40,7 +41,13 @@ LARGE_STEP = Workload("Qwen2.5-1.5B", accumulation=8, steps=8)
 RAGGED = Workload("Qwen2.5-1.5B", rows=32, ragged=True)
 DELTA_NET = Workload("Qwen3.5-0.8B")
 OURS = [SMALL_STEP, LARGE_STEP, RAGGED, *(Workload("Qwen2.5-1.5B", method=name) for name in METHODS)]
-OURS += [Workload("OPT-350m"), DELTA_NET, Workload("Gemma-3-1B"), Workload("Qwen3-30B-A3B")]
+OURS += [
+    RAGGED._replace(method="DPO"),
+    Workload("OPT-350m"),
+    DELTA_NET,
+    Workload("Gemma-3-1B"),
+    Workload("Qwen3-30B-A3B"),
+]
 # Each workload comes with whether PyTorch compiles it. The headline comes first, in case time runs out.
 PYTORCH = [(LARGE_STEP, True), (SMALL_STEP, True), (LARGE_STEP, False), (SMALL_STEP, False)]
 
@@ -51,6 +58,8 @@ def row_length(check: Check) -> int:
 
 def write_rows(check: Check, workload: Workload) -> Path:
     rng, count, length = random.Random(0), workload.rows * workload.accumulation * workload.steps, row_length(check)
+    if workload.method == "DPO":
+        return write_pairs(check.folder / "timed.jsonl", count, length // 2)
     # A word is at least one token, so a full row is truncated to the full length.
     lengths = ragged_lengths(count, length, rng) if workload.ragged else [length] * count
     return write_texts(check.folder / "timed.jsonl", (" ".join(rng.choices(WORDS, k=words)) for words in lengths))
@@ -63,7 +72,8 @@ def train(check: Check, workload: Workload, **more: object) -> Path:
         "per_device_train_batch_size": workload.rows, "gradient_accumulation_steps": workload.accumulation,
         "lr_scheduler_type": "constant",
     }  # fmt: skip
-    return check.sft(flags | METHODS.get(workload.method, {}) | more)
+    command = "dpo" if workload.method == "DPO" else "sft"
+    return check.train(flags | METHODS.get(workload.method, {}) | more, command=command)
 
 
 def show(check: Check, name: str, result: dict[str, float], beside: str) -> None:

@@ -53,7 +53,7 @@ def run_all(check: Check, cases: Cases) -> None:
                     flags = case.flags(ranks) | {"num_processes": ranks, "bf16": bf16, "max_resident_units": 2 * bf16}
                     # cuDNN takes neither fp32 nor the odd cases' heads, nor Gemma 2's soft cap.
                     may_fall_back = not bf16 or name.endswith("-odd") or name == "gemma2"
-                    output = pool.submit(check.sft, flags, may_fall_back)
+                    output = pool.submit(check.train, flags, may_fall_back)
                     runs.append((f"{name} on {ranks} in {'bf16' if bf16 else 'fp32'}", case, bf16, output))
         for what, case, bf16, output in runs:
             with check.attempt(what):

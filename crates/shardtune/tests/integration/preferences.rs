@@ -4,7 +4,7 @@ use std::f64::consts::LN_2;
 use std::fs;
 
 use rustix::process::Signal;
-use serde_json::{Value, json};
+use serde_json::json;
 
 use crate::common::output::{assert_close, send_signal};
 use crate::common::{Sandbox, TestCommand, fixture, parity_cases};
@@ -178,23 +178,20 @@ fn the_cache_serves_only_the_same_model_and_survives_damage() {
 fn a_signal_stops_the_pass_and_the_next_run_goes_on_from_it() {
     let sandbox = sandbox();
     sandbox.write("pairs.jsonl", pairs(20_000));
-    for signal in [Signal::TERM, Signal::KILL] {
+    let cached_bytes =
+        || -> usize { sandbox.cached_references().iter().map(|file| sandbox.bytes(file).len()).sum() };
+    let mut before = 0;
+    for (signal, status) in [(Signal::TERM, Some(143)), (Signal::KILL, None)] {
         let mut job = sandbox.prefer("dpo", "--max_steps 100000").spawn();
-        let is_running = |pass: &Value| pass["rows_done"].as_u64() > pass["rows_cached"].as_u64();
-        let pass = job.wait_for("progress", || {
-            let events = sandbox.events("out");
-            let start = events.iter().rposition(|event| event["event"] == "start")?;
-            let is_over = events[start..].iter().any(|event| event["event"] == "end");
-            events[start..].iter().find(|event| !is_over && is_running(event)).cloned()
+        job.wait_for("progress", || {
+            (!sandbox.events("out").is_empty() && cached_bytes() > before).then_some(())
         });
-        assert_eq!(pass["rows_cached"] == 0, signal == Signal::TERM);
         send_signal(job.pid(), signal);
-        let output = job.finish();
-        assert!(output.was_killed() || output.status == Some(143), "{output:?}");
-        if pass["rows_done"] == pass["rows"] {
-            return;
-        }
+        assert_eq!(job.finish().status, status);
+        before = cached_bytes();
     }
+    sandbox.prefer("dpo", "--max_steps 2 --output_dir next").succeeds();
+    assert_eq!(sandbox.reference_passes("next"), [(12, 12)]);
 }
 
 #[test]

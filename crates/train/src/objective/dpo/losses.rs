@@ -1,4 +1,4 @@
-//! The loss of one pair, for each `--loss_type`. `docs/preferences.md` names the paper behind each.
+//! The loss of one pair, for each `--loss_type`. `docs/preferences.md` has the formulas.
 
 use std::f64::consts::LN_2;
 
