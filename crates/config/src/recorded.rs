@@ -1,5 +1,6 @@
 //! The values of flags as checkpoints and exports store them, and what has changed since.
 
+use anyhow::{Result, ensure};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
@@ -32,18 +33,25 @@ impl RecordedFlags {
         self
     }
 
+    /// Fails if `earlier` is of another command. Two commands differ in their defaults too, and a list of those changes
+    /// would hide the cause.
+    pub fn check_same_method(&self, earlier: &Self) -> Result<()> {
+        let (was, now) = (method_of(&earlier.0), method_of(&self.0));
+        ensure!(
+            was == now,
+            "it is a run of {was}, which {now} cannot continue; to tune its weights with {now}, give it as \
+             --model_name_or_path or --adapter_name_or_path, with another --output_dir"
+        );
+        Ok(())
+    }
+
     /// Describes each change among the flags of `classes`. A flag that `earlier` did not record has not changed.
     pub fn changes_since(&self, earlier: &Self, classes: &[OnResume]) -> Vec<String> {
-        let (earlier_method, method) = (method_of(&earlier.0), method_of(&self.0));
-        // Two commands differ in their defaults too, and a list of those would hide the cause.
-        if earlier_method != method && classes.contains(&key::loss_type.on_resume) {
-            return vec![format!("the command from {earlier_method} to {method}")];
-        }
         let change = |flag: &Flag| {
             let (was, now) = (earlier.0.get(flag.name)?, self.0.get(flag.name)?);
             (!mean_the_same(flag, was, now)).then(|| format!("--{} from {was} to {now}", flag.name))
         };
-        flags_of(method, classes).filter_map(change).collect()
+        flags_of(method_of(&self.0), classes).filter_map(change).collect()
     }
 
     pub fn renames_base(&self, earlier: &Self) -> bool {
@@ -110,12 +118,13 @@ mod tests {
     }
 
     #[test]
-    fn another_command_is_the_one_change_that_is_named() {
+    fn a_run_of_another_command_is_refused() {
         let kto = recorded(json!({"loss_type": "kto", "seed": 1}));
         for (earlier, command) in [(json!({"seed": 2}), "sft"), (json!({"loss_type": ["sigmoid"]}), "dpo")] {
-            let changes = kto.changes_since(&recorded(earlier), &[Hyperparameter]);
-            assert_eq!(changes, [format!("the command from {command} to kto")]);
+            let refusal = kto.check_same_method(&recorded(earlier)).unwrap_err().to_string();
+            assert!(refusal.starts_with(&format!("it is a run of {command}, which kto cannot")));
         }
+        kto.check_same_method(&recorded(json!({"loss_type": "apo_zero_unpaired"}))).unwrap();
     }
 
     #[test]

@@ -157,6 +157,14 @@ const FLAGS: &[(&str, &str)] = &[
         "model_init_kwargs:\n  dtype: bf16\n  quantization_config: {load_in_4bit: true}\nuse_peft: true\n\
          dataset_kwargs: {skip_prepare_dataset: true}\naccelerator_config: {even_batches: false}\n",
     ),
+    (
+        "dpo --model_name_or_path m --dataset_name d --config file --rpo_alpha 1 --max_prompt_length 9 --ld_alpha 0.5",
+        "loss_type: [robust, hinge]\nloss_weights: [1, 0.5]\nlabel_smoothing: 0.1\nf_divergence_type: alpha_divergence\n",
+    ),
+    (
+        "kto --model_name_or_path m --dataset_name d --config file --beta 0.2",
+        "desirable_weight: 1.3\nloss_type: kto\n",
+    ),
 ];
 
 const MESSAGES: &[&str] = &[

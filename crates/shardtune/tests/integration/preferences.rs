@@ -136,6 +136,17 @@ fn a_killed_run_resumes_to_the_same_bits_with_no_second_pass_and_on_other_ranks(
 }
 
 #[test]
+fn one_command_does_not_resume_another() {
+    let sandbox = sandbox();
+    sandbox.prefer("dpo", "").succeeds();
+    for resume in ["true", "out/checkpoint-2"] {
+        let job = sandbox.prefer("kto", &format!("--resume_from_checkpoint {resume}"));
+        sandbox
+            .assert_untouched("out", || job.run().failed(1, "it is a run of dpo, which kto cannot continue"));
+    }
+}
+
+#[test]
 fn a_longer_run_scores_its_new_rows_with_the_starting_weights() {
     let sandbox = sandbox();
     let job = |flags: &str| sandbox.prefer("dpo", &format!("--lr_scheduler_type constant {flags}"));

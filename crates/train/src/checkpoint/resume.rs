@@ -233,6 +233,7 @@ impl Checkpoints<'_> {
         recipe: &Recipe,
     ) -> Result<Option<String>> {
         let decoder = &self.plan.decoder;
+        recipe.flags.check_same_method(&record.recipe.flags)?;
         record.progress.keep_metrics(&experts::all_metrics(&*self.plan.objective, &decoder.spec))?;
         let has_adapter = verified.files().any(|file| file == Path::new(ADAPTER_CONFIG));
         if let Some(lora) = self.options.lora.as_ref().filter(|_| has_adapter) {

@@ -35,6 +35,7 @@ impl BaseChecks<'_> {
             Finished::find(options, total)
         })?;
         let Some(finished) = broadcast(world, 0, &found)? else { return Ok(None) };
+        agree(world, finished.check_same_method(options, recipe))?;
         let message = agree(
             world,
             finished.explain(options, finished.check_is_this_job(options, self.inputs, total, recipe)),

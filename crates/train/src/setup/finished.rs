@@ -61,6 +61,11 @@ impl Finished {
         self.base.as_ref().map_or(Ok(()), |recorded| found.check(files.name(), recorded))
     }
 
+    pub(crate) fn check_same_method(&self, options: &Options, recipe: &Recipe) -> Result<()> {
+        let checked = recipe.flags.check_same_method(&self.run.flags);
+        checked.with_context(|| format!("cannot resume the run in {}", options.output_dir.display()))
+    }
+
     /// Fails if the job asks for another result than the run has. Otherwise returns what to tell the user.
     pub(crate) fn check_is_this_job(
         &self,
