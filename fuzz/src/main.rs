@@ -159,7 +159,7 @@ fn rendezvous(mut bytes: &[u8]) {
     }
 }
 
-/// The length of the content chooses the flags.
+/// The rows are read for `sft`, and for `dpo` or `kto`. The length of the content chooses the flags.
 fn rows(name: &str, content: &[u8]) {
     if !["rows.jsonl", "rows.json", "rows.csv", "rows.tsv", "rows.txt"].contains(&name) {
         return;
@@ -177,6 +177,17 @@ fn rows(name: &str, content: &[u8]) {
         "--prompt_template {{prompt}} --completion_template {{completion}}",
     ];
     plan(&options(&format!("--dataset_name {name} {}", more[content.len() % more.len()])));
+    let limits = ["--max_length None", "--max_length 8", "--max_prompt_length 2 --max_completion_length 3"];
+    let limit = limits[content.len() % limits.len()];
+    let preference = [
+        ("dpo", ""),
+        ("dpo", "--truncation_mode keep_end"),
+        ("kto", ""),
+        ("kto", "--dataset_streaming"),
+        ("kto", "--test_split_size 0.5 --eval_strategy epoch"),
+    ];
+    let (command, more) = preference[content.len() % preference.len()];
+    plan(&options_for(command, &format!("--dataset_name {name} {limit} {more}")));
 }
 
 /// Fuzzes a data set's card or `state.json` beside rows that it may name, or else one file in a binary format.
@@ -238,7 +249,12 @@ fn copy(from: &Path, to: &Path) {
 }
 
 fn options(more: &str) -> config::Options {
-    let words: Vec<_> = FLAGS.split_whitespace().chain(more.split_whitespace()).collect();
+    options_for("sft", more)
+}
+
+fn options_for(command: &str, more: &str) -> config::Options {
+    let line = format!("{command} {FLAGS} {more}");
+    let words: Vec<_> = line.split_whitespace().collect();
     let mut options = shardtune::options_of(&words).unwrap();
     options.data.cache_dir = Some("cache".into());
     options

@@ -11,7 +11,7 @@ import random
 import re
 import subprocess
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -260,14 +260,8 @@ def check_evaluation(tally: Tally, rng: random.Random, model: Path) -> None:
         tally.expect(error <= EVALUATION_TOLERANCE, f"eval_loss on {ranks} ranks is within {error:.1e} of PyTorch's")
 
 
-def main() -> None:
-    checks = {
-        "rows": check_rows,
-        "files": check_files,
-        "templates": check_templates,
-        "curve": check_curve,
-        "evaluation": check_evaluation,
-    }
+def run_checks(checks: Mapping[str, Callable[[Tally, random.Random, Path], None]]) -> None:
+    """Runs the checks that the command line names, on one model and with a cache of their own."""
     seed = run_seed()
     tally = Tally()
     torch.manual_seed(seed)
@@ -284,6 +278,17 @@ def main() -> None:
             with tally.attempt(name):
                 checks[name](tally, random.Random(seed), model)
     tally.exit()
+
+
+def main() -> None:
+    checks = {
+        "rows": check_rows,
+        "files": check_files,
+        "templates": check_templates,
+        "curve": check_curve,
+        "evaluation": check_evaluation,
+    }
+    run_checks(checks)
 
 
 if __name__ == "__main__":

@@ -9,6 +9,7 @@
 //!
 //! `source` selects files, `read` splits them into records, and `rows` makes an example of each. `tokenize` gives an
 //! example its ids and labels, with `chat` rendering the chat template. `pack` truncates, packs and shuffles.
+//! In `rows`, `tokenize` and `pack`, a module `preference` does the same for the rows of DPO and KTO.
 
 mod chat;
 mod diagnostics;
