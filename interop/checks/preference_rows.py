@@ -38,9 +38,9 @@ def paired_cases(rng: random.Random) -> Iterator[Case]:
     yield "implicit strings", joined, joined
 
     chats = [(chat(rng), turn("assistant", text(rng))) for _ in range(60)]
-    explicit = [dict(prompt=turns[:-1], chosen=turns[-1:], rejected=[other]) for turns, other in chats]
+    explicit: list[Row] = [dict(prompt=turns[:-1], chosen=turns[-1:], rejected=[other]) for turns, other in chats]
     yield "messages", explicit, explicit
-    implicit = [dict(chosen=turns, rejected=[*turns[:-1], other]) for turns, other in chats]
+    implicit: list[Row] = [dict(chosen=turns, rejected=[*turns[:-1], other]) for turns, other in chats]
     implicit += [dict(chosen=turns, rejected=turns + turns[-2:]) for turns, _ in chats[:3]]
     yield "implicit messages", implicit, implicit
     quoted = [row | dict(prompt=row["chosen"][0]["content"], messages=row["chosen"]) for row in implicit]
@@ -63,7 +63,7 @@ def paired_cases(rng: random.Random) -> Iterator[Case]:
 def labelled_cases(rng: random.Random) -> Iterator[Case]:
     strings = [dict(prompt=text(rng), completion=text(rng), label=rng.random() < 0.7) for _ in range(61)]
     yield "labelled strings", strings, strings
-    chats = [dict(messages=chat(rng), label=rng.random() < 0.4) for _ in range(61)]
+    chats: list[Row] = [dict(messages=chat(rng), label=rng.random() < 0.4) for _ in range(61)]
     split = [dict(prompt=row["messages"][:-1], completion=row["messages"][-1:], label=row["label"]) for row in chats]
     yield "labelled messages", split, split
     yield "labelled chats", chats, split

@@ -4,21 +4,22 @@
 
 mod input;
 mod stream;
+mod summary;
 
 use std::collections::HashSet;
 use std::path::PathBuf;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, bail};
 use hub::Tokenizer;
 use serde::{Deserialize, Serialize};
 
 use self::input::{CachedTokenizer, InputRange, wanted_rows};
+use self::summary::{Summary, check};
 use crate::chat::TemplateTime;
 use crate::diagnostics::{Diagnostic, DiagnosticCounts};
-use crate::display::count;
 use crate::options::{DataOptions, ModelLimits, Split};
 use crate::pack::Statistics;
-use crate::pack::{PackOptions, PackSummary, StreamCounter, TokenizedPart, TokenizedRows};
+use crate::pack::{PackOptions, StreamCounter, TokenizedPart, TokenizedRows};
 use crate::source::{self, ListRunFiles, Source};
 use crate::store::{Cache, Lease};
 use crate::store::{Dataset, DatasetWriter};
@@ -81,19 +82,6 @@ impl PartialEq for KeepInCache {
     fn eq(&self, _: &Self) -> bool {
         true
     }
-}
-
-/// The metadata of a second-pass file.
-#[derive(Serialize, Deserialize)]
-struct Summary {
-    fingerprint: String,
-    #[serde(rename = "arranged")]
-    packed: PackSummary,
-    #[serde(rename = "remarks")]
-    diagnostics: DiagnosticCounts,
-    end_of_turn_id: Option<u32>,
-    /// Alpaca's template, if any row was rendered with it.
-    alpaca_template: Option<String>,
 }
 
 /// Finds, checks and tokenizes one split, or takes it from the cache.
@@ -267,75 +255,5 @@ impl<'a> SplitBuilder<'a> {
             end_of_turn_id,
             alpaca_template,
         })
-    }
-}
-
-fn check(statistics: &Statistics, limits: ModelLimits) -> Result<()> {
-    let Statistics { rows_read, rows_truncated, longest_document, .. } = *statistics;
-    ensure!(rows_read > 0, "there are no rows");
-    let remedy = match rows_truncated {
-        0 => "Each row is masked throughout, or is one token long".into(),
-        _ => format!(
-            "--max_length truncates {}; raise it, up to {}",
-            count(rows_truncated, "row"),
-            statistics.longest_read
-        ),
-    };
-    ensure!(statistics.targets > 0, "there are no targets: no token would be trained. {remedy}");
-    let positions = limits.max_positions.unwrap_or(usize::MAX);
-    ensure!(
-        longest_document <= positions,
-        "a row has {longest_document} tokens, but the model has learned only {positions} positions; \
-         give --max_length {positions}"
-    );
-    Ok(())
-}
-
-impl Summary {
-    fn warnings(&self, options: &PackOptions, config: &TokenizeConfig, tokenizer: &Tokenizer) -> Vec<String> {
-        let mut warnings: Vec<String> = self.diagnostics.warnings().collect();
-        let Statistics { rows_read, rows_truncated, rows_dropped, rows_without_targets, .. } =
-            self.packed.statistics;
-        let raise = if rows_truncated > 0 { " Raise --max_length." } else { "" };
-        if rows_dropped > 0 {
-            warnings.push(format!(
-                "No target is left in {} of {rows_read}: dropped.{raise}",
-                count(rows_dropped, "row")
-            ));
-        }
-        if rows_without_targets > 0 {
-            let rows = count(rows_without_targets, "row");
-            warnings.push(format!(
-                "No target is left in {rows} of {rows_read}: kept, but training nothing.{raise}"
-            ));
-        }
-        if options.split == Split::Eval {
-            return warnings;
-        }
-        if !self.packed.trains_end {
-            let end = self.end_of_turn_id.and_then(|id| tokenizer.inner().id_to_token(id));
-            let end = end.as_deref().or(config.token("eos_token")).map(|token| format!(" {token}"));
-            let limits_answers =
-                options.preference.is_some_and(|limits| limits.max_completion_length.is_some());
-            let advice = match rows_truncated {
-                0 => " Check the template, the masks and --eos_token.",
-                _ if limits_answers => " Raise --max_completion_length or --max_length.",
-                _ => raise,
-            };
-            let end = end.unwrap_or_default();
-            warnings.push(format!(
-                "The end token{end} is never a target, so the model will not learn to stop.{advice}"
-            ));
-        }
-        if config.completion_only_loss == Some(true) && !self.diagnostics.has(Diagnostic::PromptMasked) {
-            warnings
-                .push("--completion_only_loss masks nothing: no row has a prompt and a completion.".into());
-        }
-        if config.replaces_template && !self.diagnostics.has(Diagnostic::Chat) {
-            warnings.push(
-                "The chat template that was given only goes into the export: no row has messages.".into(),
-            );
-        }
-        warnings
     }
 }

@@ -215,6 +215,7 @@ fn broken_rows_are_refused_with_the_cause() {
             json!({"prompt": "Q", "chosen": true, "rejected": "B"}),
             "field `chosen`: expected text or messages",
         ),
+        (json!({"prompt": null, "chosen": "The A", "rejected": "The B"}), "`prompt` is empty"),
         (json!({"question": " ", "chosen": "A", "rejected": "B"}), "`question` is empty"),
         (json!({"chosen": [q, a], "rejected": [user("Other"), b]}), "the row has no prompt"),
         (json!({"chosen": [a], "rejected": [b]}), "the row has no prompt"),

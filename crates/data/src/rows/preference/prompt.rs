@@ -1,6 +1,6 @@
 //! Finds the prompt that a preference row gives apart from its answers.
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use serde_json::{Map, Value};
 
 use super::Content;
@@ -46,7 +46,11 @@ impl Prompt {
             let turns = Content::Messages(alpaca::prompt(row)?);
             return Ok(Some(Self { is_instruction: true, ..Self::new(turns) }));
         }
-        Ok(None)
+        // Answers that lack their prompt would pass for whole texts.
+        match [Field::Prompt, Field::Instruction].into_iter().find(|&field| row.has_column(field)) {
+            Some(empty) => bail!(row.empty_field_message(empty)),
+            None => Ok(None),
+        }
     }
 }
 
