@@ -136,13 +136,21 @@ fn a_killed_run_resumes_to_the_same_bits_with_no_second_pass_and_on_other_ranks(
 }
 
 #[test]
-fn one_command_does_not_resume_another() {
+fn an_answer_with_no_target_has_no_reward_and_its_partner_trains() {
     let sandbox = sandbox();
-    sandbox.prefer("dpo", "").succeeds();
-    for resume in ["true", "out/checkpoint-2"] {
-        let job = sandbox.prefer("kto", &format!("--resume_from_checkpoint {resume}"));
-        sandbox
-            .assert_untouched("out", || job.run().failed(1, "it is a run of dpo, which kto cannot continue"));
+    // With no prompt and no BOS, an empty answer is one token, which nothing predicts.
+    let rows = [("", " river stone"), (" seven rank", "")];
+    let row =
+        |(chosen, rejected)| format!("{}\n", json!({"prompt": "", "chosen": chosen, "rejected": rejected}));
+    sandbox.write("pairs.jsonl", rows.map(row).concat());
+    for command in ["dpo", "kto"] {
+        sandbox.prefer(command, &format!("{ON_THREE} --save_strategy no --output_dir {command}")).succeeds();
+        let [chosen, rejected] =
+            ["rewards/chosen", "rewards/rejected"].map(|key| sandbox.logged(command, key));
+        assert!(
+            chosen[0] == 0.0 && chosen[5] > 0.0 && rejected[5] < 0.0,
+            "{command}: {chosen:?}, {rejected:?}"
+        );
     }
 }
 

@@ -119,8 +119,8 @@ fn a_run_of_one_command_is_not_resumed_by_another() {
     let resume = |line| on_pairs(&sandbox, line).words("--resume_from_checkpoint true");
     assert!(resume("dpo").succeeds().stdout.contains("is complete"));
     resume("dpo --beta 0.2").run().failed(1, "--beta from 0.1 to 0.2");
-    resume("kto").run().failed(1, "the command from dpo to kto");
-    resume("kto").words("--max_steps 2").run().failed(1, "cannot resume from");
+    resume("kto").run().failed(1, "it is a run of dpo, which kto cannot continue");
+    resume("kto").words("--max_steps 2").run().failed(1, "it is a run of dpo");
     assert!(
         resume("dpo --beta 0.2").words("--max_steps 2").succeeds().stderr.contains("--beta from 0.1 to 0.2")
     );
