@@ -7,7 +7,7 @@ dataset_name: examples/lighthouse-pairs
 num_processes: 2
 per_device_train_batch_size: 3
 num_train_epochs: 1
-learning_rate: 1.0e-5
+learning_rate: 3.0e-5
 logging_steps: 1
 eval_strategy: epoch
 output_dir: out-dpo

@@ -12,7 +12,7 @@ from standins.wandb.rig import StandIn
 from support.harness import BINARY, FIXTURES, REPOSITORY, Tally, run, scratch
 
 MODELS = ["HuggingFaceTB/SmolLM2-135M-Instruct", "facebook/opt-350m", "Qwen/Qwen2.5-1.5B", "Qwen/Qwen2.5-7B"]
-MODELS += ["openai/gpt-oss-20b"]
+MODELS += ["openai/gpt-oss-20b", "my-sft-model"]
 TEMPLATE = (
     "{% for m in messages %}{{ m.role }}: {{ m.content }}{{ eos_token }}{% endfor %}"
     "{% if add_generation_prompt %}assistant: {% endif %}"
@@ -41,6 +41,7 @@ def write_inputs(folder: Path, env: dict[str, str]) -> None:
     for name in ("rows.jsonl", "timdettmers/openassistant-guanaco/train.jsonl"):
         shutil.copy(FIXTURES / "llama/train.jsonl", folder / name)
     shutil.copy(folder / "examples/lighthouse/train.jsonl", folder / "chats.jsonl")
+    shutil.copy(folder / "examples/lighthouse-pairs/train.jsonl", folder / "pairs.jsonl")
     (folder / "quiz.csv").write_text("question,hint,right answer\nIs the tide in?,Look at the boats.,Not yet.\n")
     (folder / "job.yaml").write_text(f"model_name_or_path: {MODELS[0]}\ndataset_name: rows.jsonl\noutput_dir: job\n")
     run([BINARY, "sft", "--config", "examples/lighthouse.yaml"], env, folder)

@@ -1,6 +1,6 @@
 """Three ranks of `dpo` and `kto` log what one process of TRL does in fp32: the same metrics, each within 1e-4.
 
-    python -m checks.preferences [dpo] [kto] [formats] [evaluation] [adapters] [experts] [families]
+    python -m checks.preferences [dpo] [kto] [formats] [batching] [evaluation] [adapters] [experts] [families]
 
 TRL takes a step as one batch, since what it works out over a device's batch is defined here over the step.
 """
@@ -56,7 +56,8 @@ DPO_SETTINGS: list[dict[str, Any]] = [
     dict(use_weighting=True, loss_type=["sigmoid", "sft"], ld_alpha=0.5),
     # Some prompts fill these lengths alone. IPO divides by the number of an answer's tokens that are left.
     dict(max_length=14, loss_type=["sigmoid", "ipo"]),
-    dict(max_length=14, loss_type=["sigmoid", "ipo"], truncation_mode="keep_end"),
+    # Where no prompt is left, TRL's IPO also counts the first token, which it does not score.
+    dict(max_length=14, loss_type=["sigmoid", "sft"], ld_alpha=0.5, truncation_mode="keep_end"),
 ]
 KTO_SETTINGS: list[dict[str, Any]] = [
     dict(),
@@ -72,6 +73,8 @@ KTO_SETTINGS: list[dict[str, Any]] = [
 class Job:
     command: str
     flags: dict[str, Any] = field(default_factory=dict)
+    # The flags that TRL does not get.
+    ours: dict[str, Any] = field(default_factory=dict)
     # By default the rows are strings.
     form: Format | None = None
     eval_rows: int = ROWS_PER_STEP
@@ -82,7 +85,7 @@ class Job:
     left_out: str = ""
 
     def __str__(self) -> str:
-        settings = self.flags | (self.adapter or {})
+        settings = self.flags | self.ours | (self.adapter or {})
         words = [self.command, self.form and self.form.__name__, self.scheme]
         words += [f"{self.eval_rows} held-out rows"] * (self.eval_rows != ROWS_PER_STEP)
         return ", ".join([*filter(None, words), *(f"{name} {value}" for name, value in settings.items())])
@@ -108,7 +111,7 @@ def run_trl(case: PreferenceCase, job: Job) -> Log:
 
 
 def run_shardtune(case: PreferenceCase, job: Job) -> Log:
-    flags = case.flags(job.command, RANKS, case.rows(job.command, job.rows_as, job.eval_rows)) | job.flags
+    flags = case.flags(job.command, RANKS, case.rows(job.command, job.rows_as, job.eval_rows)) | job.flags | job.ours
     flags |= {} if job.adapter is None else dict(adapter_name_or_path=case.folder / "start")
     flags |= scheme_flags(job.scheme) if job.scheme else {}
     with scratch() as output:
@@ -177,6 +180,18 @@ def formats(folder: Path, tally: Tally) -> None:
             expect_followed(case, job, logs[for_trl(form)], tally)
 
 
+def batching(folder: Path, tally: Tally) -> None:
+    """Splitting a step changes none of the losses that depend on all of its rows."""
+    case = PreferenceCase("llama", run_seed(), folder)
+    for job in (Job("dpo", dict(loss_type=["aot", "aot_unpaired", "sft"])), Job("kto")):
+        theirs = run_trl(case, job)
+        small = dict(micro_batch_tokens=case.max_length, activation_checkpointing=True)
+        expect_followed(case, replace(job, ours=small), theirs, tally)
+        # As in TRL, the epoch counts batches, so it depends on their size where the last step is short.
+        accumulated = dict(per_device_train_batch_size=1, gradient_accumulation_steps=ROWS_PER_STEP // RANKS)
+        expect_followed(case, replace(job, ours=accumulated, left_out="epoch"), theirs, tally)
+
+
 def evaluation(folder: Path, tally: Tally) -> None:
     """Over several batches TRL logs means of their means, which are the set's only where the batches weigh alike."""
     case = PreferenceCase("llama", run_seed(), folder)
@@ -226,7 +241,7 @@ def families(folder: Path, tally: Tally) -> None:
 
 
 PARTS: dict[str, Callable[[Path, Tally], None]] = {
-    part.__name__: part for part in (dpo, kto, formats, evaluation, adapters, experts, families)
+    part.__name__: part for part in (dpo, kto, formats, batching, evaluation, adapters, experts, families)
 }
 
 

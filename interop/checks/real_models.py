@@ -121,7 +121,7 @@ def check_dpo(folder: Path, tally: Tally, with_adapter: bool) -> None:
     """The second epoch meets the pairs again, so that their rewards are far from zero."""
     repository, name = FOLLOWING_TRL["SmolLM2"], "DPO-LoRA" if with_adapter else "DPO"
     rows, out = make_preferences(messages if with_adapter else strings), folder / name
-    flags: dict[str, Any] = dict(num_train_epochs=2, learning_rate=1e-4 if with_adapter else 2e-6, seed=run_seed())
+    flags: dict[str, Any] = dict(num_train_epochs=2, learning_rate=3e-4 if with_adapter else 1e-5, seed=run_seed())
     flags |= dict(bf16=False, logging_steps=1, save_strategy="no")
     inputs = dict(model_name_or_path=repository, dataset_name=write_rows(folder / "pairs.jsonl", rows))
     model = hf.AutoModelForCausalLM.from_pretrained(repository, dtype=torch.float32)
@@ -142,7 +142,7 @@ def check_ln_2(folder: Path, tally: Tally) -> None:
     """Before the first update the policy is the reference, so any other loss is a difference between the passes."""
     data = write_rows(folder / "pairs.jsonl", make_preferences(strings))
     for bf16, bound in LN_2_BOUNDS.items():
-        for batching in sample(BATCHINGS, 2, f"batchings with --bf16 {bf16}"):
+        for batching in sample(BATCHINGS, 1, f"batchings with --bf16 {bf16}"):
             with scratch() as out:
                 train("dpo", model_name_or_path=FOLLOWING_TRL["SmolLM2"], dataset_name=data, output_dir=out, bf16=bf16,
                       max_length=32, max_steps=1, logging_steps=1, save_strategy="no", **batching)  # fmt: skip

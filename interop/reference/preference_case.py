@@ -30,6 +30,8 @@ TEMPLATE = (
     "{% if add_generation_prompt %}assistant\n{% endif %}"
 )
 TIMINGS = r".*(runtime|per_second)"
+# TRL has no measures of the experts' balance, and leaves out an auxiliary loss whose coefficient is zero.
+OPTIONAL = r"(eval_)?(expert_idle_share|expert_max_load|aux_loss)"
 
 
 def make_pairs(count: int, rng: random.Random) -> list[Pair]:
@@ -82,10 +84,8 @@ class PreferenceCase:
             dataset_name=write_rows(self.folder / f"{command}-train.jsonl", train),
             eval_dataset_name=write_rows(self.folder / f"{command}-test.jsonl", test),
         )
-        # Three ranks accumulate, so that a step is no device's batch.
-        rounds = 2 if ranks == 3 else 1
-        batch = dict(per_device_train_batch_size=ROWS_PER_STEP // ranks // rounds, gradient_accumulation_steps=rounds)
-        return self.shared_flags() | files | batch | dict(num_processes=ranks)
+        batch = dict(num_processes=ranks, per_device_train_batch_size=ROWS_PER_STEP // ranks)
+        return self.shared_flags() | files | batch
 
 
 def read_log(output: Path) -> Log:
@@ -111,8 +111,11 @@ def largest_difference(got: Log, want: Log, left_out: str = "") -> Difference:
         raise Mismatch(f"the log has {len(got)} entries, and should have {len(want)}")
     differences = []
     for ours, theirs in zip(got, want, strict=True):
-        if ours.keys() != theirs.keys():
-            extra, missing = sorted(ours.keys() - theirs.keys()), sorted(theirs.keys() - ours.keys())
+        # TRL logs an auxiliary loss of 0 for a Granite without experts.
+        theirs = {key: value for key, value in theirs.items() if value or not key.endswith("aux_loss")}
+        extra = [key for key in ours if key not in theirs and not re.fullmatch(OPTIONAL, key)]
+        missing = [key for key in theirs if key not in ours]
+        if extra or missing:
             raise Mismatch(f"step {theirs['step']} logs {extra} too, and lacks {missing}")
         for key, value in theirs.items():
             if not re.fullmatch(f"{TIMINGS}|{left_out}", key):
