@@ -25,23 +25,32 @@ impl ResultRow {
         self.sorted(|timing| timing.tokens_per_second)
     }
 
-    fn cells(&self, first_speed: f64, limit: Option<SpeedLimit>) -> Vec<String> {
+    fn peaks(&self) -> Vec<f64> {
+        let mut peaks = self.peak_megabytes.clone();
+        peaks.sort_by(f64::total_cmp);
+        peaks
+    }
+
+    fn peak(&self) -> Option<f64> {
+        (!self.peak_megabytes.is_empty()).then(|| median(&self.peaks()))
+    }
+
+    fn cells(&self, first: &Self, limit: Option<SpeedLimit>) -> Vec<String> {
         let speeds = self.speeds();
         let speed = median(&speeds);
         let start_ups = self.sorted(|timing| timing.start_up);
-        let mut peaks = self.peak_megabytes.clone();
-        peaks.sort_by(f64::total_cmp);
-        let peak = (!peaks.is_empty()).then(|| median(&peaks));
+        let peak = self.peak();
         let memory = self.planned_megabytes.zip(peak);
         let numbers = self.timings.last().and_then(|timing| timing.loss_and_grad_norm);
         let cells = [
             Some(self.trainer.to_string()),
             Some(format!("{speed:.1}")),
             spread(&speeds).map(percent),
-            Some(format!("{:.2}", first_speed / speed)),
+            Some(format!("{:.2}", median(&first.speeds()) / speed)),
             limit.map(|limit| percent(speed / limit.tokens_per_second)),
             peak.map(|megabytes| format!("{megabytes:.0}")),
-            spread(&peaks).map(percent),
+            spread(&self.peaks()).map(percent),
+            first.peak().zip(peak).map(|(first, peak)| percent(first / peak)),
             memory.map(|(planned, peak)| format!("{:+.1}%", 100.0 * (planned / peak - 1.0))),
             Some(format!("{:.2}", median(&start_ups))),
             spread(&start_ups).map(percent),
@@ -62,15 +71,15 @@ pub(super) fn render(rows: &[ResultRow], limit: Option<SpeedLimit>) -> String {
         "of limit",
         "MiB",
         "spread",
+        "first row's share",
         "plan error",
         "start-up s",
         "spread",
         "loss",
         "grad norm",
     ];
-    let first_speed = median(&rows[0].speeds());
     let mut lines = vec![headers.map(str::to_owned).into(), vec!["---".to_owned(); headers.len()]];
-    lines.extend(rows.iter().map(|row| row.cells(first_speed, limit)));
+    lines.extend(rows.iter().map(|row| row.cells(&rows[0], limit)));
     let width = |column: usize| lines.iter().map(|line| line[column].len()).max().unwrap_or(0);
     let mut text = String::new();
     for line in &lines {
