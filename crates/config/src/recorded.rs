@@ -1,6 +1,6 @@
 //! The values of flags as checkpoints and exports store them, and what has changed since.
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, bail, ensure};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
@@ -45,13 +45,43 @@ impl RecordedFlags {
         Ok(())
     }
 
+    /// Fails if KTO's loss has changed. Only one of the two has the KL term, whose documents are part of the data.
+    pub fn check_same_kto_loss(&self, earlier: &Self) -> Result<()> {
+        let change = self.change(earlier, key::loss_type).filter(|_| method_of(&self.0) == Method::Kto);
+        change.map_or(Ok(()), |change| {
+            bail!("KTO cannot change {change}, since only one of them has the KL term's rows")
+        })
+    }
+
+    /// Describes each change after which an evaluation's metrics cannot be compared with `earlier`'s.
+    pub fn changes_of_loss(&self, earlier: &Self) -> Vec<String> {
+        let of_loss: [&Flag; 14] = [
+            key::loss_type,
+            key::label_smoothing_factor,
+            key::router_aux_loss_coef,
+            key::beta,
+            key::loss_weights,
+            key::label_smoothing,
+            key::f_divergence_type,
+            key::f_alpha_divergence_coef,
+            key::ld_alpha,
+            key::use_weighting,
+            key::discopop_tau,
+            key::rpo_alpha,
+            key::desirable_weight,
+            key::undesirable_weight,
+        ];
+        of_loss.into_iter().filter_map(|flag| self.change(earlier, flag)).collect()
+    }
+
     /// Describes each change among the flags of `classes`. A flag that `earlier` did not record has not changed.
     pub fn changes_since(&self, earlier: &Self, classes: &[OnResume]) -> Vec<String> {
-        let change = |flag: &Flag| {
-            let (was, now) = (earlier.0.get(flag.name)?, self.0.get(flag.name)?);
-            (!mean_the_same(flag, was, now)).then(|| format!("--{} from {was} to {now}", flag.name))
-        };
-        flags_of(method_of(&self.0), classes).filter_map(change).collect()
+        flags_of(method_of(&self.0), classes).filter_map(|flag| self.change(earlier, flag)).collect()
+    }
+
+    fn change(&self, earlier: &Self, flag: &Flag) -> Option<String> {
+        let (was, now) = (earlier.0.get(flag.name)?, self.0.get(flag.name)?);
+        (!mean_the_same(flag, was, now)).then(|| format!("--{} from {was} to {now}", flag.name))
     }
 
     pub fn renames_base(&self, earlier: &Self) -> bool {

@@ -30,3 +30,4 @@ pub use distributed::stop::{Stopped, stop_signals};
 pub use output::exported_files;
 pub use setup::preview::{Elsewhere, Preview, preview};
 pub use setup::{Outcome, run};
+pub use trainer::phase::REFERENCE_PHASE;

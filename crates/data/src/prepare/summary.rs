@@ -91,9 +91,11 @@ pub(super) fn check(statistics: &Statistics, limits: ModelLimits) -> Result<()> 
     };
     ensure!(statistics.targets > 0, "there are no targets: no token would be trained. {remedy}");
     let positions = limits.max_positions.unwrap_or(usize::MAX);
+    let is_kl_document = longest_document > statistics.longest_row;
+    let what = if is_kl_document { "a prompt with another row's answer, for the KL term," } else { "a row" };
     ensure!(
         longest_document <= positions,
-        "a row has {longest_document} tokens, but the model has learned only {positions} positions; \
+        "{what} has {longest_document} tokens, but the model has learned only {positions} positions; \
          give --max_length {positions}"
     );
     Ok(())

@@ -194,6 +194,19 @@ fn the_cache_serves_only_the_same_model_and_survives_damage() {
 }
 
 #[test]
+fn a_cache_of_many_rows_reaches_every_rank() {
+    let sandbox = sandbox();
+    sandbox.write("pairs.jsonl", pairs(1200));
+    let job = "--num_processes 2 --per_device_train_batch_size 600 --max_steps 1 --max_prompt_length 2 --max_completion_length 2 --output_dir";
+    for folder in ["cold", "warm"] {
+        sandbox.prefer("dpo", &format!("{job} {folder}")).succeeds();
+    }
+    let [(rows, cached)] = sandbox.reference_passes("warm")[..] else { panic!("there is not one pass") };
+    assert!(rows > 1024 && cached == rows, "{cached} of {rows}");
+    sandbox.assert_same_result("cold", "warm");
+}
+
+#[test]
 fn a_signal_stops_the_pass_and_the_next_run_goes_on_from_it() {
     let sandbox = sandbox();
     sandbox.write("pairs.jsonl", pairs(20_000));
@@ -254,6 +267,18 @@ fn ktos_metrics_are_means_over_the_steps_that_have_them() {
         [&rejected[..]; 2]
     );
     job("--per_device_train_batch_size 1").run().failed(1, "a step has only one row");
+    for (change, cause) in [
+        ("--loss_type apo_zero_unpaired", "--loss_type"),
+        ("--per_device_train_batch_size 4", "global batch"),
+    ] {
+        job(&format!("{change} --resume_from_checkpoint whole/checkpoint-3 --output_dir refused"))
+            .run()
+            .failed(1, cause);
+    }
+    sandbox.write("desirable.jsonl", (1..4).map(row).collect::<String>());
+    let best =
+        "--eval_dataset_name desirable.jsonl --eval_strategy epoch --metric_for_best_model rewards/margins";
+    job(best).run().failed(1, "is not measured on this evaluation data");
 }
 
 #[test]
@@ -265,6 +290,10 @@ fn a_reward_chooses_the_best_checkpoint_and_reaches_the_report_page() {
     let largest = sandbox.logged("out", "eval_rewards/margins").into_iter().fold(0.0, f64::max);
     assert!(largest > 0.0);
     assert_eq!(sandbox.json("out/trainer_state.json")["best_metric"], largest);
+    let resume = "--resume_from_checkpoint out/checkpoint-6 --output_dir on --max_steps 8 --beta 0.001";
+    let warned = sandbox.prefer("dpo", &format!("{EVALUATING} {flags} {resume}")).succeeds().stderr;
+    assert!(warned.contains("starts anew: the loss has changed, through --beta"), "{warned}");
+    assert_eq!(sandbox.json("on/trainer_state.json")["best_global_step"], 8);
     sandbox.shardtune("report out").succeeds();
     assert!(
         String::from_utf8(sandbox.bytes("out/report.html"))

@@ -21,13 +21,16 @@ pub(crate) fn check_metric(options: &Options, inputs: &Inputs, objective: &dyn O
     let by_source =
         eval.sources.iter().filter(|_| eval.sources.len() > 1).map(|source| format!("{source}_loss"));
     let derived = objective.derived_metrics(0.0).into_iter().map(|(name, _)| name);
-    let averaged =
-        experts::all_metrics(objective, &read_spec(&inputs.files)?).into_iter().map(|metric| metric.name);
+    let all = experts::all_metrics(objective, &read_spec(&inputs.files)?);
+    let averaged = all
+        .into_iter()
+        .filter(|metric| objective.is_measured(metric, &eval.statistics))
+        .map(|metric| metric.name);
     let overall = ["loss"].into_iter().chain(derived).chain(averaged).map(str::to_owned);
     let known: Vec<String> = overall.chain(by_source).map(|name| format!("eval_{name}")).collect();
     ensure!(
         known.contains(&best.metric),
-        "--metric_for_best_model {} is not measured; the choices are {}",
+        "--metric_for_best_model {} is not measured on this evaluation data; the choices are {}",
         best.metric,
         known.join(", ")
     );

@@ -149,7 +149,10 @@ impl Checkpoints<'_> {
         };
         if let Some(best) = record.progress.best.take().filter(is_wanted) {
             let eval_fingerprint = &record.recipe.eval_fingerprint;
-            let found = if eval_fingerprint.is_some() && *eval_fingerprint != recipe.eval_fingerprint {
+            let changes = recipe.flags.changes_of_loss(&record.recipe.flags);
+            let found = if !changes.is_empty() {
+                Err(anyhow!("the loss has changed, through {}", changes.join(", ")))
+            } else if eval_fingerprint.is_some() && *eval_fingerprint != recipe.eval_fingerprint {
                 Err(anyhow!("the evaluation data has changed"))
             } else {
                 find_best(world, verified, record, best.step)?
@@ -245,6 +248,7 @@ impl Checkpoints<'_> {
              new run with the checkpoint as --model_name_or_path"
         );
         self.states(record.contents).try_for_each(|state| verified.tensors(state, decoder).map(drop))?;
+        recipe.flags.check_same_kto_loss(&record.recipe.flags)?;
         recipe.check_same_rows(&record.recipe)?;
         ensure!(
             recipe.reference_adapter == record.recipe.reference_adapter,

@@ -114,10 +114,10 @@ impl ForwardPass<'_> {
         loss_scale: f32,
     ) -> Result<Tensor> {
         let (decoder, samples) = (self.model.decoder, &micro_batch.samples);
-        let stats = if loss.needs_log_probs() {
-            self.model.read_stats(samples, &self.score()?)?
-        } else {
-            vec![Vec::new(); samples.len()]
+        let scored = loss.needs_log_probs().then(|| self.score()).transpose()?;
+        let stats = match &scored {
+            Some(scored) => self.model.read_stats(samples, scored)?,
+            None => vec![Vec::new(); samples.len()],
         };
         let mut target_weights = Vec::new();
         for (sample, stats) in samples.iter().zip(&stats) {
@@ -126,7 +126,9 @@ impl ForwardPass<'_> {
         }
         // Targets that belong to no sample, such as an idle rank's, have zero weight.
         target_weights.resize(micro_batch.targets(), 0.0);
-        decoder.backward(&mut self.weights, self.activations, &target_weights)
+        let on_the_way = decoder.backward(&mut self.weights, self.activations, &target_weights)?;
+        // The backward pass may sum a row's logits in another order, and only `score` rounds as the reference did.
+        Ok(scored.unwrap_or(on_the_way))
     }
 }
 

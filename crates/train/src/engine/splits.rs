@@ -15,6 +15,13 @@ pub(crate) struct SplitData {
     pub(crate) reference: Table,
 }
 
+impl SplitData {
+    /// Returns whether each row that needs a reference is desirable.
+    pub(crate) fn labels(&self) -> Vec<bool> {
+        self.reference.wanted().map(|row| self.dataset.row(row as usize).is_desirable()).collect()
+    }
+}
+
 impl Data {
     pub(crate) fn splits(&self) -> impl Iterator<Item = (Split, &SplitData)> {
         [(Split::Train, &self.train)].into_iter().chain(self.eval.iter().map(|eval| (Split::Eval, eval)))

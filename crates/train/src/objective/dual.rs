@@ -75,7 +75,7 @@ impl<T: Into<Self>> Sub<T> for Dual {
     type Output = Self;
 
     fn sub(self, other: T) -> Self {
-        self + other.into().neg()
+        self.add(-other.into())
     }
 }
 
@@ -84,8 +84,8 @@ impl<T: Into<Self>> Mul<T> for Dual {
 
     fn mul(self, other: T) -> Self {
         let other = other.into();
-        let slopes = [0, 1].map(|i| self.slopes[i] * other.value + self.value * other.slopes[i]);
-        Self { value: self.value * other.value, slopes }
+        // The product rule: each factor varies in turn, while the other is constant.
+        self.chain(self.value * other.value, other.value).add(other.chain(0.0, self.value))
     }
 }
 

@@ -59,13 +59,23 @@ impl Objective for Kto {
         1
     }
 
+    fn is_measured(&self, metric: &Metric, data: &Statistics) -> bool {
+        let (has_desirable, has_undesirable) = (data.rows_undesirable < data.rows, data.rows_undesirable > 0);
+        match metric.name.split_once('/') {
+            Some((_, "chosen")) => has_desirable,
+            Some((_, "rejected")) => has_undesirable,
+            Some((_, "margins")) => has_desirable && has_undesirable,
+            _ => true,
+        }
+    }
+
     /// The paper advises that the desirable rows weigh from 1 to 4/3 times as much as the others, all together.
-    fn check_data(&self, data: &Statistics) -> Option<String> {
+    fn check_data(&self, data: &Statistics, labels: &[bool]) -> Option<String> {
         let (desirable, undesirable) = (data.rows - data.rows_undesirable, data.rows_undesirable);
-        if desirable == 0 || undesirable == 0 {
-            let kind = if desirable == 0 { "undesirable" } else { "desirable" };
+        if labels.iter().all(|&label| label == labels[0]) {
+            let kind = if labels.contains(&true) { "desirable" } else { "undesirable" };
             return Some(format!(
-                "Every row is {kind}, so KTO has no contrast to learn from. Check the labels."
+                "Every row that the run uses is {kind}, so KTO has no contrast to learn from. Check the labels and their order."
             ));
         }
         let balanced = self.0.undesirable_weight * undesirable as f64 / desirable as f64;

@@ -54,8 +54,14 @@ pub(crate) trait Objective {
     /// Returns what a row adds to the denominator of the loss.
     fn denominator(&self, row: &Row) -> u64;
 
-    /// Returns a warning if the hyperparameters do not suit the training data.
-    fn check_data(&self, _data: &Statistics) -> Option<String> {
+    /// Whether a metric gets a value on this data.
+    fn is_measured(&self, _metric: &Metric, _data: &Statistics) -> bool {
+        true
+    }
+
+    /// Returns a warning if the training data does not suit the objective. `labels` are those of the rows that the
+    /// reference is needed for.
+    fn check_data(&self, _data: &Statistics, _labels: &[bool]) -> Option<String> {
         None
     }
 

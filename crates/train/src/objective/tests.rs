@@ -190,10 +190,9 @@ fn ktos_kl_is_the_steps_mean_and_never_negative() {
 
 #[test]
 fn kto_advises_a_weight_for_unbalanced_labels() {
-    let advice = |rows_undesirable| {
-        kto(KtoLoss::Kto).check_data(&Statistics { rows: 100, rows_undesirable, ..Statistics::default() })
-    };
-    assert_eq!([advice(50), advice(72)], [None, None]);
-    assert!(advice(20).unwrap().ends_with("--desirable_weight from 0.125 to 0.167."));
-    assert!(advice(0).unwrap().starts_with("Every row is desirable"));
+    let data = |rows_undesirable| Statistics { rows: 100, rows_undesirable, ..Statistics::default() };
+    let advice = |undesirable, labels: &[bool]| kto(KtoLoss::Kto).check_data(&data(undesirable), labels);
+    assert_eq!([advice(50, &[true, false]), advice(72, &[true, false])], [None, None]);
+    assert!(advice(20, &[true, false]).unwrap().ends_with("--desirable_weight from 0.125 to 0.167."));
+    assert!(advice(50, &[true, true]).unwrap().starts_with("Every row that the run uses is desirable"));
 }

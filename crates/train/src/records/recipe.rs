@@ -78,6 +78,15 @@ impl Recipe {
 
     /// Fails if any step would get other rows than it had under `saved`.
     pub(crate) fn check_same_rows(&self, saved: &Self) -> Result<()> {
+        // KTO's rows and a stream's length follow from the batch, so a change of that is named first.
+        ensure!(
+            self.rows_per_step == saved.rows_per_step,
+            "the global batch has changed from {} rows to {}: it is --num_processes times \
+             --per_device_train_batch_size times --gradient_accumulation_steps, over any size of context, \
+             sequence or tensor parallelism",
+            saved.rows_per_step,
+            self.rows_per_step
+        );
         let date = match self.template_time.filter(|&time| Some(time) != saved.template_time) {
             Some(_) => {
                 ". The chat template prints the date: set SOURCE_DATE_EPOCH to when the data was first tokenized"
@@ -96,15 +105,7 @@ impl Recipe {
         ensure!(
             is_same,
             "the training data has changed: its rows, the tokenizer, or a flag that shapes them, such as \
-             --dataset_name, --max_length or --packing{date}"
-        );
-        ensure!(
-            self.rows_per_step == saved.rows_per_step,
-            "the global batch has changed from {} rows to {}: it is --num_processes times \
-             --per_device_train_batch_size times --gradient_accumulation_steps, over any size of context, \
-             sequence or tensor parallelism",
-            saved.rows_per_step,
-            self.rows_per_step
+             --dataset_name or --max_length{date}"
         );
         ensure!(
             extends_stream || self.rows_per_epoch == saved.rows_per_epoch,

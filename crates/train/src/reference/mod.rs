@@ -12,7 +12,7 @@ pub(crate) use cache::CacheFile;
 use crate::objective::answer::LogProb;
 
 /// A record is six little-endian words: the row, `whole` and `tail` of each answer, and XXH3-64 of those five.
-const RECORD_BYTES: usize = 48;
+pub(crate) const RECORD_BYTES: usize = 48;
 const HASHED_BYTES: usize = 40;
 
 /// The log-probabilities of each row's two answers, as far as they are known.
@@ -26,6 +26,10 @@ pub(crate) struct Table {
 impl Table {
     pub(crate) fn new(rows: usize, wanted: Vec<Vec<u32>>) -> Self {
         Self { by_row: vec![None; rows], wanted }
+    }
+
+    pub(crate) fn wanted(&self) -> impl Iterator<Item = u32> {
+        self.wanted.iter().flatten().copied()
     }
 
     /// Returns the rows that are wanted and not known, still in their batches.

@@ -6,7 +6,7 @@ mod disk_space;
 mod finished;
 pub(crate) mod preview;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use comm::{Identity, Peers};
 use config::Options;
 use cuda::GpuInfo;
@@ -119,7 +119,13 @@ fn set_up_and_train(
     let shards = mesh.shards.clone();
     let params =
         ShardedParams::new(device.clone(), mesh, plan.layout.clone(), plan.compute, plan.optimizer.states())?;
-    let base = base_checks.load_base(&resume_from, &recipe, has_reference_pass, &params, &*shards)?;
+    let base = base_checks.load_base(&resume_from, &recipe, has_reference_pass, &params, &*shards);
+    let base = match resume_from.step() {
+        Some(_) if has_reference_pass => base.context(
+            "the checkpoint has no reference for some rows, so the starting weights must score them",
+        ),
+        _ => base,
+    }?;
     drop(shards);
     let model = ShardedModel {
         decoder: &plan.decoder,
@@ -154,7 +160,7 @@ fn set_up_and_train(
         };
         let mut journal = Journal::begin(dir, start)?;
         let of_data = inputs.splits().flat_map(|split| &split.warnings);
-        let of_objective = plan.objective.check_data(&inputs.train.statistics);
+        let of_objective = plan.objective.check_data(&inputs.train.statistics, &data.train.labels());
         let warnings =
             of_data.chain(&of_objective).chain(warnings.iter().flatten()).chain(&resume_from.warnings);
         let notes = plan.short_run_notes(options).into_iter().map(Event::info);

@@ -4,6 +4,9 @@ use std::cell::RefCell;
 
 use crate::distributed::stop::Stopped;
 
+/// A signal in this phase saves no checkpoint.
+pub const REFERENCE_PHASE: &str = "in the reference pass";
+
 pub(crate) struct Phase<'a> {
     latest: RefCell<Option<String>>,
     announce: &'a dyn Fn(&str),

@@ -8,6 +8,8 @@ use report::Event;
 use serde_json::{Value, json};
 
 use super::Trainer;
+use super::phase::REFERENCE_PHASE;
+use crate::distributed::consensus::broadcast;
 use crate::distributed::stop::Stopped;
 use crate::engine::Mode;
 use crate::objective::Documents;
@@ -16,6 +18,7 @@ use crate::reference::{self, CacheFile};
 
 /// The journal gets the progress this often.
 const REPORT_INTERVAL: Duration = Duration::from_secs(1);
+const PIECE_BYTES: usize = 1024 * reference::RECORD_BYTES;
 
 /// The rows that one split still lacks, and where their values are kept.
 struct Work {
@@ -28,7 +31,7 @@ struct Work {
 impl Trainer<'_> {
     /// All ranks call this, with the starting weights loaded.
     pub(crate) fn run_reference_pass(&mut self) -> Result<()> {
-        self.phase.enter("while computing the reference's log-probabilities".to_owned());
+        self.phase.enter(REFERENCE_PHASE.to_owned());
         let started = Instant::now();
         let rows = self.data.rows_lacking();
         let mut work = Vec::new();
@@ -66,7 +69,12 @@ impl Trainer<'_> {
             let key = self.cache_key(prepared, split)?;
             cache = (self.engine.world.rank() == 0).then(|| CacheFile::new(&prepared.path, &key));
             let records = cache.as_ref().map(CacheFile::read).unwrap_or_default();
-            self.data.add_reference(split, &self.engine.world.all_gather_bytes(&records)?[0]);
+            // An all-gather takes memory for every rank's share, so the records go in pieces.
+            let (world, mut pieces) = (self.engine.world, records.chunks(PIECE_BYTES));
+            for _ in 0..broadcast(world, 0, &pieces.len())? {
+                self.data
+                    .add_reference(split, &world.all_gather_bytes(pieces.next().unwrap_or_default())?[0]);
+            }
         }
         Ok(Work { split, batches: self.data.get(split).reference.lacking(), cache })
     }
@@ -77,7 +85,7 @@ impl Trainer<'_> {
         let first_row = reference::records([0].into_iter().zip(self.score(split, &[0])?));
         // On a GPU, a row's rounding also depends on the rest of its micro-batch.
         let batching = self.plan.capacity.hardware.is_gpu().then(|| {
-            let rows = (self.plan.steps.rows_per_step, self.options.batch.sampling);
+            let rows = (split, self.plan.steps.rows_per_step, self.options.batch.sampling);
             (rows, self.plan.ranks, self.engine.micro_batch_tokens)
         });
         let model = (&self.provenance.base.identity, &self.inputs.adapter_hash);
