@@ -31,12 +31,15 @@ RANKS = 3
 # A loss must move by this much in a run, and differ by this much from another setting's.
 VISIBLE = 10 * BOUND
 
-PLAIN_LOSSES = "sigmoid hinge ipo nca_pair bco_pair sppo_hard aot aot_unpaired apo_zero apo_down discopop sft".split()
-PLAIN_LOSSES += ["sigmoid_norm"]
+PLAIN_LOSSES = (
+    "sigmoid hinge ipo nca_pair bco_pair sppo_hard aot aot_unpaired apo_zero apo_down sft sigmoid_norm".split()
+)
 SMOOTHED_LOSSES = "exo_pair robust udpo aot aot_unpaired".split()
 DPO_LOSSES: list[dict[str, Any]] = [
     *(dict(loss_type=[name]) for name in PLAIN_LOSSES),
     *(dict(loss_type=[name], label_smoothing=0.2) for name in SMOOTHED_LOSSES),
+    # At the default beta and tau, DiscoPOP is so steep in a margin that it magnifies its rounding.
+    dict(loss_type=["discopop"], beta=0.02),
 ]
 DPO_SETTINGS: list[dict[str, Any]] = [
     dict(loss_type=["sigmoid", "bco_pair", "sft"], loss_weights=[0.8, 0.2, 1.5]),
@@ -46,9 +49,9 @@ DPO_SETTINGS: list[dict[str, Any]] = [
     dict(loss_type=["discopop"], discopop_tau=0.5),
     dict(f_divergence_type="js_divergence"),
     # The other two divergences are exponential in the log-ratios, whose rounding they would magnify at a higher rate.
-    dict(learning_rate=2e-4),
-    dict(f_divergence_type="forward_kl", learning_rate=2e-4),
-    dict(f_divergence_type="alpha_divergence", f_alpha_divergence_coef=0.3, learning_rate=2e-4),
+    dict(learning_rate=5e-5),
+    dict(f_divergence_type="forward_kl", learning_rate=5e-5),
+    dict(f_divergence_type="alpha_divergence", f_alpha_divergence_coef=2.2, learning_rate=5e-5),
     dict(f_divergence_type="js_divergence", loss_type=["ipo", "sigmoid_norm"]),
     dict(ld_alpha=0.3),
     dict(ld_alpha=0.0, loss_type=["aot", "ipo", "sft"]),
