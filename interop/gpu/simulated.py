@@ -339,10 +339,7 @@ def preferences(suite: Suite) -> None:
         ended = suite.start(lambda out: train_command(command, output_dir=out, device=device, **flags), env)
         if ended.status != 0:
             raise RunFailed(str(ended))
-        entries = read_log(ended.output)
-        # The first step's rewards are all ties. On a GPU the two passes may differ in a last bit, which breaks some.
-        entries[0].pop("rewards/accuracies", None)
-        return entries
+        return read_log(ended.output)
 
     # WPO's weights need one more statistic of the logits.
     weighted: dict[str, object] = {"loss_type": ["sigmoid", "sft"], "use_weighting": True}
