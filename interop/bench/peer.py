@@ -11,8 +11,8 @@ layers, over a base frozen in the compute type or, with --load_in_4bit, in bitsa
 --widen is for a CPU with no bf16 instructions: see widening.py.
 
 TRL recomputes activations only with --checkpointing. With --precompute its DPO takes the reference's
-log-probabilities from one pass, and pads a batch to its longest row and not to a multiple of 128.
-That pass's time is shared among the steps by their tokens, so DATA must hold only their rows.
+log-probabilities from one pass. That pass's time is shared among the steps by their tokens, so DATA
+must hold only their rows.
 """
 
 import argparse
@@ -76,7 +76,7 @@ def run_trl(args: argparse.Namespace, model: Any, tokenizer: Any, rows: Rows) ->
             return dataset
 
     config, trainer = (trl.DPOConfig, TimedDpoTrainer) if args.peer == "dpo" else (trl.SFTConfig, trl.SFTTrainer)
-    precomputing = dict(precompute_ref_log_probs=True, pad_to_multiple_of=None) if args.precompute else {}
+    precomputing = dict(precompute_ref_log_probs=True) if args.precompute else {}
     with tempfile.TemporaryDirectory() as out:
         flags = config(
             out, max_steps=args.steps, per_device_train_batch_size=args.batch, logging_steps=1,

@@ -142,7 +142,7 @@ pub(super) enum Peer {
     Trl,
     /// With activation checkpointing, as TRL has it by default
     TrlCheckpointing,
-    /// For --dpo: with --precompute_ref_log_probs, and padding only to a batch's longest row
+    /// For --dpo: with --precompute_ref_log_probs
     TrlPrecomputed,
     /// For --dpo: both of those
     TrlPrecomputedCheckpointing,
