@@ -1,6 +1,5 @@
 """Judges the reference pass in bf16: at the first step every reward must be zero, however the rows are batched."""
 
-import json
 import math
 import random
 from pathlib import Path
@@ -9,10 +8,11 @@ from gpu.real.check import Check
 from gpu.real.models import model_folder, ragged_lengths
 from reference.check_case import logged_steps
 from reference.make_case import WORDS
-from support.harness import RunFailed
+from reference.preference_case import LN_2_BOUNDS
+from support.harness import RunFailed, write_rows
+from support.pairs import Pair, strings
 
 FIRST_LOSSES = {"dpo": math.log(2), "kto": 0.5}
-BOUND = 1e-3
 BATCHINGS: dict[str, dict[str, object]] = {
     "one rank": {"per_device_train_batch_size": 16},
     "two ranks, recomputed": {
@@ -26,11 +26,12 @@ BATCHINGS: dict[str, dict[str, object]] = {
 
 def write_pairs(path: Path, count: int, longest: int) -> Path:
     rng = random.Random(0)
-    with path.open("w") as file:
-        for _ in range(count):
-            texts = ("".join(f" {word}" for word in rng.choices(WORDS, k=k)) for k in ragged_lengths(3, longest, rng))
-            print(json.dumps(dict(zip(["prompt", "chosen", "rejected"], texts, strict=True))), file=file)
-    return path
+
+    def pair() -> Pair:
+        prompt, chosen, rejected = (" ".join(rng.choices(WORDS, k=k)) for k in ragged_lengths(3, longest, rng))
+        return Pair(f" {prompt}", chosen, rejected)
+
+    return write_rows(path, (strings(pair()) for _ in range(count)))
 
 
 def run_all(check: Check) -> None:
@@ -41,6 +42,6 @@ def run_all(check: Check) -> None:
             with check.attempt(what := f"{command} on {name}"):
                 loss = logged_steps(check.train(flags | batching, command=command))[0]["loss"]
                 check.record(what, {"loss": loss})
-                if not abs(loss - wanted) <= BOUND:
+                if not abs(loss - wanted) <= LN_2_BOUNDS[True]:
                     raise RunFailed(f"the first loss is {loss}, not {wanted}")
                 check.say(f"ok    {what}: the first loss is {loss:.6f}")
