@@ -101,6 +101,7 @@ fn check_cudnn_dropout(gpu: &dyn Backend) -> Result<()> {
         (&Sequences::new(gpu, [SIDE; 2])?, &gpu.indices(&[7; 2 * TOKENS])?.reshape(TOKENS, 2));
     let without_dropout = AttentionParams {
         sequences,
+        keys: None,
         heads: HEADS,
         kv_heads: HEADS,
         head_dim: SIDE,

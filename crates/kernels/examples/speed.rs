@@ -94,6 +94,7 @@ fn attention(cpu: &Cpu, dtype: Dtype, tokens: usize) -> Result<()> {
     for (heads, kv_heads, head_dim) in [(9, 3, 64), (16, 16, 64), (4, 1, 256)] {
         let params = AttentionParams {
             sequences,
+            keys: None,
             heads,
             kv_heads,
             head_dim,

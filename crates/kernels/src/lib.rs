@@ -15,6 +15,7 @@ mod host;
 mod ops;
 pub mod profile;
 mod reference;
+mod sequences;
 mod storage;
 mod tensor;
 
@@ -26,5 +27,6 @@ pub use dry::Dry;
 pub use host::HostMemory;
 pub use ops::*;
 pub use reference::Reference;
+pub use sequences::{KeyRanges, Sequences};
 pub use storage::Storage;
 pub use tensor::{ALIGNMENT, Dtype, Gradient, Memory, Tensor};

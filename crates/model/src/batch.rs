@@ -1,10 +1,13 @@
 //! One micro-batch, on the device.
 
 use anyhow::Result;
-use kernels::{Backend, RowGroups, Sequences, Tensor, fold_in};
+use kernels::{Backend, Dtype, RowGroups, Sequences, Tensor, fold_in};
 
+use crate::forks::Forks;
 use crate::kv_cache::KvCache;
 use crate::mixer_states::MixerStates;
+use crate::prefix_tree::{Node, PrefixTree};
+use crate::targets::Targets;
 
 /// Tokens that attend to each other. Positions count from 0.
 #[derive(Clone, Debug)]
@@ -17,34 +20,37 @@ pub struct Sequence<'a> {
     pub dropout_key: Option<u64>,
     /// The tokens of its whole document, by which LongRoPE chooses its frequencies. It may go on past `tokens`.
     pub document_len: usize,
+    /// This many of its first tokens are also those of the sequence before it, and are computed once for both. The two
+    /// then have no dropout, and the same [`first_position_row`](crate::ModelSpec::first_position_row).
+    pub shared: usize,
 }
 
 impl<'a> Sequence<'a> {
     /// Returns a whole document, with no dropout.
     pub fn new(tokens: &'a [u32], targets: Vec<(u32, u32)>) -> Self {
-        Self { tokens, targets, dropout_key: None, document_len: tokens.len() }
+        Self { tokens, targets, dropout_key: None, document_len: tokens.len(), shared: 0 }
     }
 }
 
 pub struct Batch {
+    /// The segments of its [`PrefixTree`]. Without `forks`, each starts at position 0.
     pub(crate) sequences: Sequences,
+    pub(crate) forks: Option<Forks>,
+    /// If any token is shared, the number of documents that have each: fp32 [1, tokens].
+    pub(crate) multiplicities: Option<Tensor>,
     pub(crate) tokens: RowIndices,
     /// The same tokens on the host, from which LoRA on the embedding derives its own indices.
     pub(crate) token_ids: Vec<u32>,
     padding_token: Option<u32>,
-    /// The number of tokens in each sequence, and in its whole document.
-    lengths: Vec<(usize, usize)>,
-    /// Each token's position in its sequence.
+    /// For each token, the length of its document.
+    pub(crate) document_lens: Vec<u32>,
+    /// Each token's position in its document.
     pub(crate) positions: Tensor,
     /// Each token's row in the tables of RoPE or of learned positions.
     pub(crate) position_rows: RowIndices,
-    /// The rows of the tokens that have a target. Only these go through the head.
-    pub(crate) target_rows: RowIndices,
-    pub(crate) targets: Tensor,
+    pub(crate) targets: Targets,
     /// A dropout key for each token, U32 [tokens, 2], unless dropout is off.
     pub(crate) dropout_keys: Option<Tensor>,
-    /// The dropout keys of the target rows alone.
-    pub(crate) target_dropout_keys: Option<Tensor>,
     /// Only generation has these two.
     pub(crate) kv_cache: Option<KvCache>,
     pub(crate) mixer_states: Option<MixerStates>,
@@ -58,7 +64,7 @@ pub(crate) struct RowIndices {
 
 impl RowIndices {
     /// The row `skip` gets no gradient.
-    fn new(device: &dyn Backend, rows: &[u32], skip: Option<u32>) -> Result<Self> {
+    pub(crate) fn new(device: &dyn Backend, rows: &[u32], skip: Option<u32>) -> Result<Self> {
         Ok(Self { rows: device.indices(rows)?, groups: RowGroups::new(device, rows, skip)? })
     }
 }
@@ -72,50 +78,38 @@ impl Batch {
         padding_token: Option<u32>,
         first_position_row: impl Fn(usize) -> usize,
     ) -> Result<Self> {
-        let mut tokens = Vec::new();
-        let mut positions = Vec::new();
-        let mut position_rows = Vec::new();
-        let mut target_rows = Vec::new();
-        let mut targets = Vec::new();
-        let mut keys = Vec::new();
-        for sequence in sequences {
-            let first_row = tokens.len() as u32;
-            let len = sequence.tokens.len() as u32;
-            tokens.extend(sequence.tokens);
-            positions.extend(0..len);
-            let first_position_row = first_position_row(sequence.document_len) as u32;
-            position_rows.extend(first_position_row..first_position_row + len);
-            target_rows.extend(sequence.targets.iter().map(|(position, _)| first_row + position));
-            targets.extend(sequence.targets.iter().map(|(_, token)| token));
-            if let Some(key) = sequence.dropout_key {
-                keys.extend((0..len).map(|position| fold_in(key, position.into())));
-            }
-        }
-        let target_keys: Vec<u64> =
-            target_rows.iter().filter_map(|&row| keys.get(row as usize).copied()).collect();
+        let tree = PrefixTree::new(sequences);
+        let of_rows = |value: &dyn Fn(&Sequence, usize) -> u32| {
+            Vec::from_iter(tree.nodes.iter().map(|node| value(&sequences[node.document], node.position)))
+        };
+        let tokens = of_rows(&|sequence, position| sequence.tokens[position]);
+        let positions = of_rows(&|_, position| position as u32);
+        let position_rows =
+            of_rows(&|sequence, position| (first_position_row(sequence.document_len) + position) as u32);
+        let key = |node: &Node| Some(fold_in(sequences[node.document].dropout_key?, node.position as u64));
+        let keys: Vec<u64> = tree.nodes.iter().filter_map(key).collect();
+        let is_shared = tree.nodes.iter().any(|node| node.multiplicity > 1);
+        assert!(!is_shared || keys.is_empty(), "under dropout, each document needs rows of its own");
+        let multiplicities = || {
+            let counts = Vec::from_iter(tree.nodes.iter().map(|node| node.multiplicity as f32));
+            let tensor = device.allocate(1, counts.len(), Dtype::F32)?;
+            device.write(&counts, &tensor).map(|()| tensor)
+        };
         Ok(Self {
-            sequences: Sequences::new(device, sequences.iter().map(|sequence| sequence.tokens.len()))?,
+            sequences: Sequences::new(device, tree.segments.iter().map(|segment| segment.rows.len()))?,
+            forks: tree.has_forks().then(|| Forks::new(device, &tree.segments)).transpose()?,
+            multiplicities: is_shared.then(multiplicities).transpose()?,
             dropout_keys: upload_keys(device, &keys)?,
-            target_dropout_keys: upload_keys(device, &target_keys)?,
             tokens: RowIndices::new(device, &tokens, padding_token)?,
             positions: device.indices(&positions)?,
             position_rows: RowIndices::new(device, &position_rows, None)?,
-            target_rows: RowIndices::new(device, &target_rows, None)?,
-            targets: device.indices(&targets)?,
+            targets: Targets::new(device, &tree.targets, tokens.len(), &keys)?,
             token_ids: tokens,
             padding_token,
-            lengths: sequences
-                .iter()
-                .map(|sequence| (sequence.tokens.len(), sequence.document_len))
-                .collect(),
+            document_lens: of_rows(&|sequence, _| sequence.document_len as u32),
             kv_cache: None,
             mixer_states: None,
         })
-    }
-
-    /// Yields for each token the length of its document.
-    pub(crate) fn document_lens(&self) -> impl Iterator<Item = usize> {
-        self.lengths.iter().flat_map(|&(tokens, document_len)| std::iter::repeat_n(document_len, tokens))
     }
 
     /// Yields each token, or `None` where its embedding gets no gradient.
@@ -125,7 +119,7 @@ impl Batch {
 }
 
 /// Each key becomes a row of its low and its high half.
-fn upload_keys(device: &dyn Backend, keys: &[u64]) -> Result<Option<Tensor>> {
+pub(crate) fn upload_keys(device: &dyn Backend, keys: &[u64]) -> Result<Option<Tensor>> {
     if keys.is_empty() {
         return Ok(None);
     }

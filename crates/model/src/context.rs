@@ -147,7 +147,7 @@ impl<'a> Context<'a> {
     /// Returns `None` in evaluation, if dropout is disabled, or at a rate of 0.
     pub(crate) fn dropout(self, site: DropoutSite) -> Option<Dropout<'a>> {
         let keys =
-            if site.on_target_rows { &self.batch.target_dropout_keys } else { &self.batch.dropout_keys };
+            if site.on_target_rows { &self.batch.targets.dropout_keys } else { &self.batch.dropout_keys };
         let token_keys = keys.as_ref().filter(|_| self.runtime.has_dropout && site.rate > 0.0)?;
         Some(Dropout { rate: site.rate, site: site.key, token_keys })
     }

@@ -21,6 +21,7 @@ mod decoder;
 mod expert_load;
 mod families;
 mod flops;
+mod forks;
 mod freezing;
 mod hf_config;
 mod kv_cache;
@@ -30,10 +31,12 @@ mod mixer_states;
 mod mixers;
 mod naming;
 mod params;
+mod prefix_tree;
 mod rope;
 mod spec;
 mod stream;
 mod sublayer;
+mod targets;
 #[cfg(test)]
 mod tests;
 

@@ -100,8 +100,12 @@ impl ModelSpec {
         self.embedding.positions.map(|positions| positions.max_positions)
     }
 
+    pub fn has_delta_net(&self) -> bool {
+        self.mixers().any(|(_, mixer)| matches!(mixer, MixerSpec::DeltaNet(_)))
+    }
+
     /// Returns the row for position 0 of a document of `len` tokens, in the tables of learned positions or of RoPE.
-    pub(crate) fn first_position_row(&self, len: usize) -> usize {
+    pub fn first_position_row(&self, len: usize) -> usize {
         match self.embedding.positions {
             Some(positions) => positions.offset,
             None => self.ropes.first().map_or(0, |rope| rope.first_row(len)),

@@ -49,7 +49,7 @@ impl Shapes {
         capability: usize,
         version: usize,
     ) -> Result<Self> {
-        let AttentionParams { sequences, heads, kv_heads, head_dim, scale, softcap, window, dropout } =
+        let AttentionParams { sequences, heads, kv_heads, head_dim, scale, softcap, window, dropout, .. } =
             params;
         ensure!(softcap.is_none(), "our graphs for it have no soft cap");
         let max_head_dim = if capability / 10 == 9 { 256 } else { 128 };
@@ -118,6 +118,7 @@ mod tests {
         let sequences = &Sequences::new(&Dry::default(), lengths.iter().copied()).unwrap();
         let params = AttentionParams {
             sequences,
+            keys: None,
             heads: 4,
             kv_heads: 2,
             head_dim: 64,

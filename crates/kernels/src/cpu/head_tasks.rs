@@ -1,4 +1,4 @@
-//! How attention and the delta rule split a micro-batch among threads.
+//! How the delta rule splits a micro-batch among threads.
 
 use std::ops::Range;
 

@@ -1,7 +1,5 @@
 //! Causal attention over packed sequences, with grouped queries (GQA), a sliding window, a soft cap and dropout.
 
-use std::cell::RefCell;
-use std::collections::HashMap;
 use std::ops::Range;
 
 use anyhow::Result;
@@ -9,7 +7,7 @@ use anyhow::Result;
 use super::support::check;
 use super::support::scalar::{dropout_factor, fill, get, get_or, log_sum_exp, set, soft_capped, sum};
 use super::{Case, Fixture, Operation};
-use crate::{Backend, Dropout, Dtype, Tensor};
+use crate::{Dropout, Dtype, KeyRanges, Sequences, Tensor};
 
 /// `out = dropout(softmax(scale · q kᵀ)) v`, causal within each sequence.
 #[derive(Clone, Copy)]
@@ -22,7 +20,8 @@ pub struct Attention<'a> {
     pub lse: &'a Tensor,
 }
 
-/// The backward pass of [`Attention`]. Each gradient has the shape and dtype of its tensor.
+/// The backward pass of [`Attention`]. Each gradient has the shape and dtype of its tensor, and every key belongs to a
+/// sequence.
 #[derive(Clone, Copy)]
 pub struct AttentionBackward<'a> {
     /// The forward pass, with the outputs that it wrote, or that [sinks](super::AttentionSinks) have made of those.
@@ -34,6 +33,9 @@ pub struct AttentionBackward<'a> {
 #[derive(Clone, Copy)]
 pub struct AttentionParams<'a> {
     pub sequences: &'a Sequences,
+    /// Without these, a sequence's keys are in the rows of its queries. With them it may have more keys, and its queries
+    /// are the last of those positions: the causal mask is aligned to the bottom right. That rules out dropout.
+    pub keys: Option<&'a KeyRanges>,
     pub heads: usize,
     /// The number of KV heads. Query head h reads KV head h / (heads / kv_heads).
     pub kv_heads: usize,
@@ -47,71 +49,29 @@ pub struct AttentionParams<'a> {
     pub dropout: Option<Dropout<'a>>,
 }
 
+impl AttentionParams<'_> {
+    /// Yields the rows of each sequence's queries, and those of its keys.
+    pub fn ranges(&self) -> impl Iterator<Item = (Range<usize>, Range<usize>)> {
+        let with_keys = |(index, queries): (usize, Range<usize>)| {
+            let keys = self.keys.map_or(queries.clone(), |keys| keys.ranges()[index].clone());
+            (queries, keys)
+        };
+        self.sequences.ranges().enumerate().map(with_keys)
+    }
+}
+
 /// Returns the pairs of a query and a key that it sees, in one head of a sequence of `length`.
 pub fn causal_pairs(length: usize, window: Option<usize>) -> usize {
     let growing = window.unwrap_or(length).min(length);
     growing * (growing + 1) / 2 + (length - growing) * growing
 }
 
-/// Queries [tokens, heads · head_dim] with keys and values [tokens, kv_heads · head_dim], all of one dtype.
+/// Queries [tokens, heads · head_dim] with keys and values [keys, kv_heads · head_dim], all of one dtype.
 #[derive(Clone, Debug)]
 pub struct Qkv {
     pub q: Tensor,
     pub k: Tensor,
     pub v: Tensor,
-}
-
-/// The bounds of sequences that lie end to end with no padding: FlashAttention's `cu_seqlens`.
-pub struct Sequences {
-    starts: Vec<u32>,
-    on_device: Tensor,
-    derived: RefCell<HashMap<Vec<usize>, Tensor>>,
-}
-
-impl Sequences {
-    /// Every length must be positive.
-    pub fn new(device: &dyn Backend, lengths: impl IntoIterator<Item = usize>) -> Result<Self> {
-        let mut starts = vec![0];
-        for length in lengths {
-            assert!(length > 0, "a sequence is empty");
-            starts.push(starts[starts.len() - 1] + length as u32);
-        }
-        Ok(Self { on_device: device.indices(&starts)?, starts, derived: RefCell::default() })
-    }
-
-    /// Returns each sequence's first token, and then the token count.
-    pub fn starts(&self) -> &[u32] {
-        &self.starts
-    }
-
-    /// Returns [`Self::starts`] as U32 [1, sequences + 1].
-    pub fn starts_on_device(&self) -> &Tensor {
-        &self.on_device
-    }
-
-    /// Returns a table that a back end derives from these bounds. All layers share the one for each `key`.
-    pub fn derived(&self, key: &[usize], make: impl FnOnce() -> Result<Tensor>) -> Result<Tensor> {
-        if let Some(table) = self.derived.borrow().get(key) {
-            return Ok(table.clone());
-        }
-        make().inspect(|table| _ = self.derived.borrow_mut().insert(key.to_vec(), table.clone()))
-    }
-
-    pub fn longest(&self) -> usize {
-        self.ranges().map(|sequence| sequence.len()).max().unwrap_or(0)
-    }
-
-    pub fn ranges(&self) -> impl Iterator<Item = Range<usize>> + '_ {
-        self.starts.windows(2).map(|pair| pair[0] as usize..pair[1] as usize)
-    }
-
-    pub fn count(&self) -> usize {
-        self.starts.len() - 1
-    }
-
-    pub fn tokens(&self) -> usize {
-        self.starts[self.count()] as usize
-    }
 }
 
 impl Operation for Attention<'_> {
@@ -120,13 +80,22 @@ impl Operation for Attention<'_> {
     }
 
     fn check(&self) {
-        let AttentionParams { sequences, heads, kv_heads, head_dim, dropout, .. } = self.params;
+        let AttentionParams { sequences, keys, heads, kv_heads, head_dim, dropout, .. } = self.params;
         let Qkv { q, k, v } = self.qkv;
         let tokens = sequences.tokens();
         assert!(heads.is_multiple_of(kv_heads), "{kv_heads} KV heads do not divide {heads} query heads");
         check::dropout(dropout, tokens);
         check::float("q", q, (tokens, heads * head_dim));
-        check::typed("k", k, (tokens, kv_heads * head_dim), q.dtype());
+        check::typed("k", k, (keys.map_or(tokens, |_| k.rows()), kv_heads * head_dim), q.dtype());
+        if let Some(keys) = keys {
+            assert!(dropout.is_none() && keys.ranges().len() == sequences.count());
+            for (queries, keys) in self.params.ranges() {
+                assert!(
+                    queries.len() <= keys.len() && keys.end <= k.rows(),
+                    "{queries:?} with keys {keys:?}"
+                );
+            }
+        }
         check::typed("v", v, k.shape(), q.dtype());
         check::typed("out", self.out, q.shape(), q.dtype());
         check::typed("lse", self.lse, (tokens, heads), Dtype::F32);
@@ -153,6 +122,7 @@ impl Operation for AttentionBackward<'_> {
     fn check(&self) {
         self.forward.check();
         let Qkv { q, k, v } = self.forward.qkv;
+        assert_eq!(self.forward.params.ranges().map(|(_, keys)| keys.len()).sum::<usize>(), k.rows());
         check::typed("d_out", self.d_out, q.shape(), q.dtype());
         check::typed("d_q", &self.d_qkv.q, q.shape(), q.dtype());
         check::typed("d_k", &self.d_qkv.k, k.shape(), q.dtype());
@@ -208,11 +178,12 @@ struct Key {
 
 /// Each softmax is divided by its own sum, unless `lse` gives the logarithm of another.
 fn for_each_query(params: AttentionParams, qkv: &Qkv, lse: Option<&Tensor>, mut visit: impl FnMut(Query)) {
-    let AttentionParams { sequences, heads, kv_heads, head_dim, scale, softcap, window, dropout } = params;
-    for sequence in sequences.ranges() {
-        for token in sequence.clone() {
+    let AttentionParams { heads, kv_heads, head_dim, scale, softcap, window, dropout, .. } = params;
+    for (queries, sequence) in params.ranges() {
+        for token in queries.clone() {
+            let own_key = sequence.end - (queries.end - token);
             let visible =
-                (sequence.start..=token).filter(|key| window.is_none_or(|window| token - key < window));
+                (sequence.start..=own_key).filter(|key| window.is_none_or(|window| own_key - key < window));
             for head in 0..heads {
                 let q_col = head * head_dim;
                 let kv_col = head / (heads / kv_heads) * head_dim;
@@ -237,6 +208,8 @@ pub(super) const CASES: &[Case] = &[
     Case { name: "attention", run: |fixture| case(fixture, &SHAPES, None, None) },
     Case { name: "attention with dropout", run: |fixture| case(fixture, &SHAPES, Some(0.2), None) },
     Case { name: "attention with a soft cap", run: |fixture| case(fixture, &SHAPES[..3], None, Some(2.5)) },
+    Case { name: "attention after a prefix", run: after_prefix },
+    Case { name: "attention over a KV cache", run: over_cache },
 ];
 
 /// The sequences' lengths, the query heads, the KV heads, their size, and the window.
@@ -259,27 +232,91 @@ fn case(
     dropout_rate: Option<f32>,
     softcap: Option<f32>,
 ) -> Result<Vec<Tensor>> {
-    let Fixture { device, dtype, .. } = *fixture;
     let mut results = Vec::new();
     for &(lengths, heads, kv_heads, head_dim, window) in shapes {
-        let sequences = &Sequences::new(device, lengths.iter().copied())?;
+        let sequences = &Sequences::new(fixture.device, lengths.iter().copied())?;
         let tokens = sequences.tokens();
         let token_keys = &fixture.token_keys(tokens)?;
         let dropout = dropout_rate.map(|rate| Dropout { rate, site: 9, token_keys });
         let scale = (head_dim as f32).powf(-0.5);
-        let params =
-            AttentionParams { sequences, heads, kv_heads, head_dim, scale, softcap, window, dropout };
-
-        let input = |heads| fixture.random(tokens, heads * head_dim, dtype);
-        let output = |heads| fixture.output(tokens, heads * head_dim, dtype);
-        let qkv = Qkv { q: input(heads)?, k: input(kv_heads)?, v: input(kv_heads)? };
-        let d_qkv = Qkv { q: output(heads)?, k: output(kv_heads)?, v: output(kv_heads)? };
-        let out = output(heads)?;
-        let lse = fixture.output(tokens, heads, Dtype::F32)?;
-        let forward = Attention { params, qkv: &qkv, out: &out, lse: &lse };
-        device.run(forward)?;
-        device.run(AttentionBackward { forward, d_out: &input(heads)?, d_qkv: &d_qkv })?;
-        results.extend([out, d_qkv.q, d_qkv.k, d_qkv.v]);
+        let params = AttentionParams {
+            sequences,
+            keys: None,
+            heads,
+            kv_heads,
+            head_dim,
+            scale,
+            softcap,
+            window,
+            dropout,
+        };
+        results.extend(run(fixture, params, tokens, true)?);
     }
     Ok(results)
+}
+
+/// Each sequence's queries and the keys before them, and then the heads and the window as in a [`Shape`].
+type PrefixShape = (&'static [(usize, usize)], usize, usize, usize, Option<usize>);
+
+const PREFIX_SHAPES: [PrefixShape; 5] = [
+    (&[(37, 1), (1, 70), (9, 0), (2, 5)], 6, 2, 16, None),
+    (&[(203, 131), (64, 64)], 2, 1, 64, None),
+    (&[(30, 7), (5, 230), (200, 90)], 2, 2, 8, Some(11)),
+    (&[(1, 3), (1, 140), (1, 0), (1, 63), (1, 64)], 4, 2, 128, Some(70)),
+    (&[(19, 600)], 3, 1, 14, None),
+];
+
+fn after_prefix(fixture: &Fixture) -> Result<Vec<Tensor>> {
+    prefix_case(fixture, 0)
+}
+
+fn over_cache(fixture: &Fixture) -> Result<Vec<Tensor>> {
+    prefix_case(fixture, 13)
+}
+
+/// `gap` unused rows follow each sequence's keys. With any, there is no backward pass.
+fn prefix_case(fixture: &Fixture, gap: usize) -> Result<Vec<Tensor>> {
+    let mut results = Vec::new();
+    for (lengths, heads, kv_heads, head_dim, window) in PREFIX_SHAPES {
+        let (mut ranges, mut key_rows) = (Vec::new(), 0);
+        for (queries, earlier) in lengths {
+            ranges.push(key_rows..key_rows + earlier + queries);
+            key_rows += earlier + queries + gap;
+        }
+        let params = AttentionParams {
+            sequences: &Sequences::new(fixture.device, lengths.iter().map(|&(queries, _)| queries))?,
+            keys: Some(&KeyRanges::new(fixture.device, ranges)?),
+            heads,
+            kv_heads,
+            head_dim,
+            scale: (head_dim as f32).powf(-0.5),
+            softcap: (head_dim == 14).then_some(2.5),
+            window,
+            dropout: None,
+        };
+        results.extend(run(fixture, params, key_rows, gap == 0)?);
+    }
+    Ok(results)
+}
+
+/// Returns the output for random inputs, and then any gradients.
+fn run(fixture: &Fixture, params: AttentionParams, key_rows: usize, backward: bool) -> Result<Vec<Tensor>> {
+    let Fixture { device, dtype, .. } = *fixture;
+    let tokens = params.sequences.tokens();
+    let (q_size, kv_size) = (params.heads * params.head_dim, params.kv_heads * params.head_dim);
+    let made_by = |make: &dyn Fn(usize, usize) -> Result<Tensor>| {
+        anyhow::Ok(Qkv { q: make(tokens, q_size)?, k: make(key_rows, kv_size)?, v: make(key_rows, kv_size)? })
+    };
+    let qkv = made_by(&|rows, cols| fixture.random(rows, cols, dtype))?;
+    let out = fixture.output(tokens, q_size, dtype)?;
+    let lse = fixture.output(tokens, params.heads, Dtype::F32)?;
+    let forward = Attention { params, qkv: &qkv, out: &out, lse: &lse };
+    device.run(forward)?;
+    if !backward {
+        return Ok(vec![out]);
+    }
+    let d_qkv = made_by(&|rows, cols| fixture.output(rows, cols, dtype))?;
+    let d_out = &fixture.random(tokens, q_size, dtype)?;
+    device.run(AttentionBackward { forward, d_out, d_qkv: &d_qkv })?;
+    Ok(vec![out, d_qkv.q, d_qkv.k, d_qkv.v])
 }

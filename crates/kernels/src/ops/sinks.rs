@@ -7,8 +7,8 @@ use anyhow::Result;
 
 use super::support::check;
 use super::support::scalar::{elements, fill_gradient, get, log_sum_exp, set, sum};
-use super::{Attention, AttentionBackward, AttentionParams, Case, Fixture, Operation, Qkv, Sequences};
-use crate::{Dtype, Gradient, Tensor};
+use super::{Attention, AttentionBackward, AttentionParams, Case, Fixture, Operation, Qkv};
+use crate::{Dtype, Gradient, Sequences, Tensor};
 
 /// In place, `lse' = log(exp(lse) + exp(sink))` and `out' = exp(lse - lse') · out`.
 #[derive(Clone, Copy)]
@@ -93,6 +93,7 @@ fn case(fixture: &Fixture) -> Result<Vec<Tensor>> {
         let (tokens, kv_heads, scale) = (sequences.tokens(), 2, (head_dim as f32).powf(-0.5));
         let params = AttentionParams {
             sequences,
+            keys: None,
             heads,
             kv_heads,
             head_dim,

@@ -189,9 +189,10 @@ impl Embedding {
         };
         // transformers adds it to the output of the embedding's module, which has Gemma's scale but not Granite's.
         let later_scale = if let Some(EmbeddingScale::By(factor)) = self.scale { factor } else { 1.0 };
-        let bound = |len: usize| later_scale * self.neftune_alpha / ((len * embedded.cols()) as f32).sqrt();
+        let bound =
+            |&len: &u32| later_scale * self.neftune_alpha / ((len as usize * embedded.cols()) as f32).sqrt();
         let bounds = &cx.device().allocate(1, embedded.rows(), Dtype::F32)?;
-        cx.device().write(&Vec::from_iter(cx.batch.document_lens().map(bound)), bounds)?;
+        cx.device().write(&Vec::from_iter(cx.batch.document_lens.iter().map(bound)), bounds)?;
         cx.device().run(AddNoise {
             x: embedded,
             bounds,

@@ -118,7 +118,7 @@ impl Head {
         if let Some(trainable_rows) = &self.trainable_rows {
             trainable_rows.write_logits(cx, &hidden, &logits)?;
         }
-        let mut logits = cx.device().read(&logits)?;
+        let mut logits = cx.device().read(&cx.batch.targets.by_document(cx.device(), logits)?)?;
         if let Some(cap) = self.softcap {
             logits.iter_mut().for_each(|logit| *logit = cap * (*logit / cap).tanh());
         }
@@ -128,7 +128,8 @@ impl Head {
     /// Returns fp32 [targets, [`TARGET_STATS`]], in the order of the batch's sequences.
     pub(crate) fn score(&self, cx: Context, x: &Tensor) -> Result<Tensor> {
         let (hidden, _) = self.forward_to_lm_head(cx, x)?;
-        self.chunked_cross_entropy(cx, &hidden, self.chunks(hidden.rows(), 1), None)
+        let stats = self.chunked_cross_entropy(cx, &hidden, self.chunks(hidden.rows(), 1), None)?;
+        cx.batch.targets.by_document(cx.device(), stats)
     }
 
     /// Returns the same, and `d_x` of the targets' losses summed with `target_weights`.
@@ -142,7 +143,7 @@ impl Head {
         let (hidden, saved) = self.forward_to_lm_head(cx, x)?;
         let d_hidden = device.allocate_like(&hidden, cx.compute())?;
         let weights = device.allocate(1, hidden.rows(), Dtype::F32)?;
-        device.write(target_weights, &weights)?;
+        device.write(&cx.batch.targets.sum_weights(target_weights), &weights)?;
         let backward = Backward { target_weights: &weights, d_hidden: &d_hidden };
         let stats = self.in_chunks(cx, hidden.rows(), |cx, chunks| {
             self.chunked_cross_entropy(cx, &hidden, chunks, Some(backward))
@@ -155,7 +156,8 @@ impl Head {
         if let Some(scale) = self.scale {
             device.run(Scale::in_place(&d_normed, scale))?;
         }
-        Ok((stats, self.backward_to_stream(cx, saved.norm, x, d_normed)?))
+        let d_stream = self.backward_to_stream(cx, saved.norm, x, d_normed)?;
+        Ok((cx.batch.targets.by_document(device, stats)?, d_stream))
     }
 
     /// Returns the gradient of the residual stream `x`, given that of its normalised target rows.
@@ -169,7 +171,7 @@ impl Head {
         let device = cx.device();
         let d_x = Stream::new(device.allocate_like(x, Dtype::F32)?);
         if let Some((norm, saved)) = self.norm.as_ref().zip(saved) {
-            if d_normed.rows() == x.rows() {
+            if cx.batch.targets.are_all_rows {
                 let compute_copy = (cx.compute() != Dtype::F32).then(|| d_normed.clone());
                 norm.backward_with_copy(
                     cx,
@@ -185,7 +187,7 @@ impl Head {
         device.zero(&d_x.hidden)?;
         device.run(ScatterAddRows {
             x: &d_normed,
-            groups: &cx.batch.target_rows.groups,
+            groups: &cx.batch.targets.rows.groups,
             table: &d_x.hidden,
         })?;
         Ok(d_x)
@@ -193,9 +195,9 @@ impl Head {
 
     /// Returns the LM head's input for the tokens that have a target.
     fn forward_to_lm_head(&self, cx: Context, x: &Tensor) -> Result<(Tensor, Saved)> {
-        let indices = &cx.batch.target_rows.rows;
+        let indices = &cx.batch.targets.rows.rows;
         let mut selected = x.clone();
-        if indices.len() < x.rows() {
+        if !cx.batch.targets.are_all_rows {
             selected = cx.device().allocate(indices.len(), x.cols(), Dtype::F32)?;
             cx.device().run(GatherRows { table: x, indices, addend: None, out: &selected })?;
         }
@@ -288,7 +290,7 @@ impl Head {
                 logits: &logits,
                 softcap: self.softcap,
                 loss: self.loss,
-                targets: &cx.batch.targets.col_range(rows.clone()),
+                targets: &cx.batch.targets.tokens.col_range(rows.clone()),
                 weights: weights.as_ref(),
                 stats: &stats.row_range(rows.clone()),
             })?;

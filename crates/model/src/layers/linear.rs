@@ -117,7 +117,7 @@ impl Linear {
         let mut layer = self.clone();
         for adapter in layer.parts.iter_mut().filter_map(|part| part.adapter.as_mut()) {
             adapter.chunk_keys =
-                cx.batch.target_dropout_keys.as_ref().map(|keys| keys.row_range(rows.clone()));
+                cx.batch.targets.dropout_keys.as_ref().map(|keys| keys.row_range(rows.clone()));
         }
         layer
     }

@@ -8,6 +8,7 @@ mod gradients;
 mod lora;
 mod provider;
 mod rounding;
+mod sharing;
 
 use std::rc::Rc;
 

@@ -146,6 +146,7 @@ fn sequence<'a>(
         targets: (0..).zip(inputs.clone()).take(len - 1).filter_map(target).collect(),
         dropout_key: dropout_key.map(|key| fold_in(fold_in(key, row.into()), inputs.start as u64)),
         document_len: *len,
+        shared: 0,
     }
 }
 

@@ -11,10 +11,10 @@ use std::ops::Range;
 
 use anyhow::Result;
 
-use super::{AttentionKernel, mask_keys, score_scratch};
+use super::{AttentionKernel, Task, mask_keys, score_scratch};
 use crate::Dtype;
 use crate::cpu::elementwise::{RawDropout, copy_rows};
-use crate::cpu::head_tasks::{Task, chunks};
+use crate::cpu::head_tasks::chunks;
 use crate::cpu::matmul::{Gemm, Operand, Output, TILE_ROWS, whole_tile};
 use crate::cpu::raw_row::{RawRow, mask_factors};
 use crate::cpu::simd::{Vector, prefetch, vectorised};
@@ -26,8 +26,8 @@ const BLOCK: usize = 32 * TILE_ROWS;
 
 /// One tile's height of queries, against the panels of `keys`.
 struct Strip {
-    /// The first token of the sequence.
-    sequence_start: usize,
+    /// The row of the first query.
+    first_token: usize,
     head: usize,
     queries: Range<usize>,
     keys: Range<usize>,
@@ -58,8 +58,8 @@ impl AttentionKernel {
         d_out: RawMatrix,
         [d_q, d_k, d_v]: [RawMatrix; 3],
     ) -> Result<()> {
-        let (gemm, len, [q, k, v]) = (self.gemm, task.tokens.len(), self.qkv);
-        let (k, v) = (self.head(k, task, task.key_head), self.head(v, task, task.key_head));
+        let (gemm, len, [q, k, v]) = (self.gemm, task.keys.len(), self.qkv);
+        let (k, v) = (self.kv_head(k, task), self.kv_head(v, task));
         let keys_by_dim = gemm.pack_right(Operand::rows_of(k))?;
         let values_by_dim = gemm.pack_right(Operand::rows_of(v))?;
         let keys_by_token = gemm.pack_right(Operand::columns_of(k))?;
@@ -76,12 +76,13 @@ impl AttentionKernel {
                 [gemm.pack_left(Operand::columns_of(d_out))?, gemm.pack_left(Operand::columns_of(q))?];
             let q_rows = gemm.pack_left(Operand::rows_of(q))?;
             let d_out_rows = gemm.pack_left(Operand::rows_of(d_out))?;
-            for block in chunks(0..len, BLOCK) {
+            for block in chunks(task.positions(), BLOCK) {
                 let first_key = self.first_panel_key(block.start);
                 for queries in chunks(block.clone(), TILE_ROWS) {
-                    let own = |matrix: RawMatrix| matrix.with_rows(queries.clone());
+                    let rows = task.among_queries(queries.clone());
+                    let own = |matrix: RawMatrix| matrix.with_rows(rows.clone());
                     let strip = Strip {
-                        sequence_start: task.tokens.start,
+                        first_token: task.queries.start + rows.start,
                         head,
                         queries: queries.clone(),
                         keys: first_key..queries.end,
@@ -113,7 +114,8 @@ impl AttentionKernel {
                     // Strips that end before the panel have not written it.
                     let skipped = key.saturating_sub(block.start) / TILE_ROWS * TILE_ROWS;
                     for ((left, right), sum) in transposed.iter().zip(&panels).zip(sums) {
-                        let left = left.matrix.with_cols(block.start + skipped..block.end);
+                        let left =
+                            left.matrix.with_cols(task.among_queries(block.start + skipped..block.end));
                         let sum = sum.with_cols(key..key + gemm.panel_width);
                         gemm.multiply(
                             left,
@@ -128,7 +130,7 @@ impl AttentionKernel {
         for (sum, to) in sums.into_iter().zip([d_v, d_k]) {
             let by_token =
                 Gemm::new(self.isa, Dtype::F32).pack_left(Operand::columns_of(sum.with_cols(0..len)))?;
-            copy_rows(self.isa, by_token.matrix, self.head(to, task, task.key_head));
+            copy_rows(self.isa, by_token.matrix, self.kv_head(to, task));
         }
         Ok(())
     }
@@ -144,7 +146,7 @@ impl AttentionKernel {
                 prefetch(strip.out.pointer(row + TILE_ROWS, col));
                 delta = out.load::<V>(col).mul_add(d_out.load(col), delta);
             }
-            let token = strip.sequence_start + position;
+            let token = strip.first_token + row;
             queries[row] = Query {
                 visible: self.visible(position),
                 lse: self.lse.row(token)[strip.head],

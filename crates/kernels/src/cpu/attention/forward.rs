@@ -4,10 +4,10 @@ use std::ops::Range;
 
 use anyhow::Result;
 
-use super::{AttentionKernel, mask_keys, score_scratch};
+use super::{AttentionKernel, Task, mask_keys, score_scratch};
 use crate::Dtype;
 use crate::cpu::elementwise::RawDropout;
-use crate::cpu::head_tasks::{Task, chunks};
+use crate::cpu::head_tasks::chunks;
 use crate::cpu::matmul::{Operand, Output, TILE_ROWS};
 use crate::cpu::raw_row::mask_factors;
 use crate::cpu::simd::{MAX_LANES, Vector, vectorised};
@@ -20,8 +20,8 @@ const STRIP: usize = 2 * TILE_ROWS;
 
 /// A strip of queries. Its matrices have a row per query, and a column per key from `first_key` to a vector's end.
 struct Strip {
-    /// The first token of the sequence.
-    sequence_start: usize,
+    /// The row of the first query.
+    first_token: usize,
     head: usize,
     queries: Range<usize>,
     first_key: usize,
@@ -32,25 +32,25 @@ struct Strip {
 
 impl AttentionKernel {
     pub(super) fn forward(&self, task: &Task) -> Result<()> {
-        let (gemm, len, [q, k, v]) = (self.gemm, task.tokens.len(), self.qkv);
-        let keys_by_dim = gemm.pack_right(Operand::rows_of(self.head(k, task, task.key_head)))?;
-        let values = gemm.pack_right(Operand::columns_of(self.head(v, task, task.key_head)))?;
+        let (gemm, len, [q, k, v]) = (self.gemm, task.keys.len(), self.qkv);
+        let keys_by_dim = gemm.pack_right(Operand::rows_of(self.kv_head(k, task)))?;
+        let values = gemm.pack_right(Operand::columns_of(self.kv_head(v, task)))?;
         let buffers = [score_scratch(STRIP, len, Dtype::F32)?, score_scratch(STRIP, len, gemm.dtype())?];
         let sums = scratch(STRIP, self.head_dim, Dtype::F32)?;
         for head in self.query_heads(task) {
             let q = gemm.pack_left(Operand::rows_of(self.head(q, task, head)))?;
             let out = self.head(self.out, task, head);
-            for queries in chunks(0..len, STRIP) {
+            for queries in chunks(task.positions(), STRIP) {
                 let (rows, first_key) = (0..queries.len(), self.first_panel_key(queries.start));
                 let keys = queries.end - first_key;
                 let [scores, weights] = buffers
                     .each_ref()
                     .map(|b| RawMatrix::of(b).part(rows.clone(), 0..keys.next_multiple_of(MAX_LANES)));
-                let q = q.matrix.with_rows(queries.clone());
-                let out = out.with_rows(queries.clone());
+                let own = task.among_queries(queries.clone());
+                let first_token = task.queries.start + own.start;
+                let (q, out) = (q.matrix.with_rows(own.clone()), out.with_rows(own));
                 let sums = RawMatrix::of(&sums).with_rows(rows);
-                let strip =
-                    Strip { sequence_start: task.tokens.start, head, queries, first_key, scores, weights };
+                let strip = Strip { first_token, head, queries, first_key, scores, weights };
 
                 gemm.multiply(q, keys_by_dim.starting_at(first_key, 0), None, Output::unscaled(scores));
                 let totals = vectorised!(self.isa, V => if weights.dtype == Dtype::Bf16 {
@@ -90,10 +90,10 @@ impl AttentionKernel {
             }
             shifts[row] = scores.largest::<V>() * self.scale;
         }
-        for (row, query) in strip.queries.clone().enumerate() {
+        for row in 0..strip.queries.len() {
             let scores = strip.scores.raw_row(row).typed(false);
             let weights = strip.weights.raw_row(row).typed(BF16);
-            let mask = RawDropout::mask(self.dropout, strip.sequence_start + query, strip.head);
+            let mask = RawDropout::mask(self.dropout, strip.first_token + row, strip.head);
             let mut sum = V::zero();
             for col in scores.columns::<V>() {
                 let weight =
@@ -110,8 +110,8 @@ impl AttentionKernel {
         }
         // Other threads write the other heads of these rows.
         let lse = self.lse.with_cols(strip.head..strip.head + 1);
-        for (row, query) in strip.queries.clone().enumerate() {
-            lse.row_mut::<f32>(strip.sequence_start + query)[0] = shifts[row] + totals[row].ln();
+        for row in 0..strip.queries.len() {
+            lse.row_mut::<f32>(strip.first_token + row)[0] = shifts[row] + totals[row].ln();
         }
         totals
     }

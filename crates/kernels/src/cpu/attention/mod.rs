@@ -7,13 +7,14 @@
 mod backward;
 mod forward;
 
+use std::cmp::Reverse;
 use std::ops::Range;
 
 use anyhow::Result;
 
 use super::Cpu;
 use super::elementwise::RawDropout;
-use super::head_tasks::{Task, head_tasks, raw_qkv};
+use super::head_tasks::raw_qkv;
 use super::matmul::{Gemm, PANEL_MULTIPLE};
 use super::simd::{Isa, MAX_LANES, Vector};
 use super::threads::scratch;
@@ -35,6 +36,26 @@ struct AttentionKernel {
     qkv: [RawMatrix; 3],
     out: RawMatrix,
     lse: RawMatrix,
+}
+
+/// One KV head of one sequence, with the rows of its queries and of its keys.
+struct Task {
+    queries: Range<usize>,
+    keys: Range<usize>,
+    key_head: usize,
+}
+
+impl Task {
+    /// Returns the positions of the queries among the keys.
+    fn positions(&self) -> Range<usize> {
+        self.keys.len() - self.queries.len()..self.keys.len()
+    }
+
+    /// Counts some of those positions from the first query.
+    fn among_queries(&self, positions: Range<usize>) -> Range<usize> {
+        let first = self.positions().start;
+        positions.start - first..positions.end - first
+    }
 }
 
 pub(super) fn forward(cpu: &Cpu, op: Attention) -> Result<()> {
@@ -63,7 +84,16 @@ fn plan(cpu: &Cpu, Attention { params, qkv, out, lse }: Attention) -> (Attention
         out: RawMatrix::of(out),
         lse: RawMatrix::of(lse),
     };
-    (kernel, head_tasks(params.sequences, params.kv_heads))
+    let heads_of = |(queries, keys): (Range<usize>, Range<usize>)| {
+        (0..params.kv_heads).map(move |key_head| Task {
+            queries: queries.clone(),
+            keys: keys.clone(),
+            key_head,
+        })
+    };
+    let mut tasks: Vec<Task> = params.ranges().flat_map(heads_of).collect();
+    tasks.sort_by_key(|task| Reverse(task.queries.len() * (task.keys.len() + task.positions().start)));
+    (kernel, tasks)
 }
 
 /// Allocates scores for `rows` queries against whole panels of `len` keys. Its rows do not compete for cache sets.
@@ -73,7 +103,11 @@ fn score_scratch(rows: usize, len: usize, dtype: Dtype) -> Result<Tensor> {
 
 impl AttentionKernel {
     fn head(&self, matrix: RawMatrix, task: &Task, head: usize) -> RawMatrix {
-        matrix.part(task.tokens.clone(), head * self.head_dim..(head + 1) * self.head_dim)
+        matrix.part(task.queries.clone(), head * self.head_dim..(head + 1) * self.head_dim)
+    }
+
+    fn kv_head(&self, matrix: RawMatrix, task: &Task) -> RawMatrix {
+        matrix.part(task.keys.clone(), task.key_head * self.head_dim..(task.key_head + 1) * self.head_dim)
     }
 
     fn query_heads(&self, task: &Task) -> Range<usize> {

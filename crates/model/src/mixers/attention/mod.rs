@@ -1,5 +1,6 @@
 //! Causal self-attention: the projections, attention, optional sinks and gate, and the output projection.
 
+mod forks;
 mod projection;
 mod spec;
 
@@ -70,9 +71,10 @@ impl Attention {
         let attended = cx.device().allocate_like(&qkv.q, cx.compute())?;
         let lse = cx.device().allocate(x.rows(), self.spec.heads.num_heads, Dtype::F32)?;
         let attention = kernels::Attention { params: self.params(cx), qkv: &qkv, out: &attended, lse: &lse };
-        match &cx.batch.kv_cache {
-            None => cx.device().run(attention)?,
-            Some(kv_cache) => kv_cache.attend(cx.device(), self.kv_layer, attention)?,
+        match (&cx.batch.kv_cache, &cx.batch.forks) {
+            (None, None) => cx.device().run(attention)?,
+            (None, Some(tree)) => forks::forward(cx.device(), tree, attention)?,
+            (Some(kv_cache), _) => kv_cache.attend(cx.device(), self.kv_layer, attention)?,
         }
         if let Some(sinks) = self.sinks {
             cx.device().run(AttentionSinks { sinks: &cx.weight(sinks)?, out: &attended, lse: &lse })?;
@@ -115,7 +117,11 @@ impl Attention {
         };
         let d_qkv = Qkv { q: like(&qkv.q)?, k: like(&qkv.k)?, v: like(&qkv.v)? };
         let forward = kernels::Attention { params: self.params(cx), qkv: &qkv, out: &attended, lse: &lse };
-        device.run(AttentionBackward { forward, d_out: &d_attended, d_qkv: &d_qkv })?;
+        let backward = AttentionBackward { forward, d_out: &d_attended, d_qkv: &d_qkv };
+        match &cx.batch.forks {
+            None => device.run(backward)?,
+            Some(tree) => forks::backward(device, tree, backward)?,
+        }
         if let Some((sinks, d_sinks)) = self.sinks.and_then(|sinks| Some((sinks, cx.gradient(sinks)?))) {
             let forward = AttentionSinks { sinks: &cx.weight(sinks)?, out: &attended, lse: &lse };
             device.run(AttentionSinksBackward { forward, d_out: &d_attended, d_sinks: &d_sinks })?;
@@ -150,6 +156,7 @@ impl Attention {
         let AttentionSpec { heads, scale, softcap, window, .. } = self.spec;
         AttentionParams {
             sequences: &cx.batch.sequences,
+            keys: None,
             heads: heads.num_heads,
             kv_heads: heads.num_kv_heads,
             head_dim: heads.head_dim,
