@@ -1,8 +1,9 @@
 // The router of a mixture of experts. No kernel uses atomics, so an expert's rows have the same order every time.
 
 // A warp takes a token. `dense_weights` gets the weight of each chosen expert, and 0 for the others.
-template <class Scales>
-KERNEL(BLOCK) choose_experts(Rows<float> logits, const Scales *scales, int renormalize, Rows<float> probabilities,
+template <class Scales, class Multiplicities, class Weighted>
+KERNEL(BLOCK) choose_experts(Rows<float> logits, const Scales *scales, const Multiplicities *multiplicities,
+                             int renormalize, Rows<float> probabilities, Rows<Weighted> weighted_probabilities,
                              Rows<u32> choices, Rows<float> dense_weights, i64 tokens, int experts, int top_k) {
     i64 token = thread_index() / WARP;
     if (token >= tokens) return;
@@ -30,18 +31,21 @@ KERNEL(BLOCK) choose_experts(Rows<float> logits, const Scales *scales, int renor
         chosen_total += expf(last_key - largest);
         if (lane() == 0) *choices.at(token, j) = last;
     }
+    float multiplicity = factor(load<1>(multiplicities + token), 0);
     for (int expert = lane(); expert < experts; expert += WARP) {
         float numerator = expf(row[expert] - largest);
         float weight = numerator / (renormalize ? chosen_total : total) * factor(load<1>(scales + expert), 0);
         *probabilities.at(token, expert) = numerator / total;
+        store(weighted_probabilities.at(token, expert), {multiplicity * (numerator / total)});
         *dense_weights.at(token, expert) = comes_later(expert) ? 0.f : weight;
     }
 }
 
 // A block takes an expert. Its rows follow those of all lower experts, and lie in the order of the threads that find them.
-template <class Counts>
-KERNEL(BLOCK) sort_choices(const u32 *__restrict__ choices, Rows<float> dense_weights, u32 *rows, u32 *tokens,
-                           float *weights, u32 *starts, Counts *counts, u32 len, u32 top_k) {
+template <class Multiplicities, class Counts>
+KERNEL(BLOCK) sort_choices(const u32 *__restrict__ choices, Rows<float> dense_weights,
+                           const Multiplicities *multiplicities, u32 *rows, u32 *tokens, float *weights, u32 *starts,
+                           Counts *counts, u32 len, u32 top_k) {
     __shared__ u32 of_lower[BLOCK], of_own[BLOCK];
     u32 expert = blockIdx.x, lower = 0, own = 0;
     _Pragma("unroll 8") for (u32 i = threadIdx.x; i < len; i += BLOCK) {
@@ -61,24 +65,28 @@ KERNEL(BLOCK) sort_choices(const u32 *__restrict__ choices, Rows<float> dense_we
     if (threadIdx.x == 0) {
         if (expert == 0) starts[0] = 0;
         starts[expert + 1] = start + count;
-        store(counts + expert, {(float)count});
     }
     u32 row = start + earlier;
+    float own_multiplicities = 0.f;
     _Pragma("unroll 8") for (u32 i = threadIdx.x; i < len; i += BLOCK) {
         if (choices[i] != expert) continue;
         rows[i] = row;
         tokens[row] = i / top_k;
         weights[row++] = *dense_weights.at(i / top_k, expert);
+        own_multiplicities += load<1>(multiplicities + i / top_k)[0];
     }
+    float total = count;
+    if constexpr (IS_GIVEN<Multiplicities>) total = block_reduce<Sum>(own_multiplicities);
+    if (threadIdx.x == 0) store(counts + expert, {total});
 }
 
 // A warp takes a token. A softmax's backward pass is p · d_p - p · Σ p · d_p, and renormalising makes the weights a
 // softmax over the chosen logits alone.
-template <class Scales, class Dense, class Balance, class Terms>
+template <class Scales, class Multiplicities, class Dense, class Balance, class Terms>
 KERNEL(BLOCK, 4) route_backward(Rows<float> probabilities, Rows<u32> choices, Rows<u32> rows, const Scales *scales,
-                                int renormalize, const float *d_weights, Rows<Dense> d_dense_weights,
-                                const Balance *d_probabilities, Rows<float> d_logits, Rows<Terms> d_scale_terms,
-                                i64 tokens, int experts, int top_k) {
+                                const Multiplicities *multiplicities, int renormalize, const float *d_weights,
+                                Rows<Dense> d_dense_weights, const Balance *d_probabilities, Rows<float> d_logits,
+                                Rows<Terms> d_scale_terms, i64 tokens, int experts, int top_k) {
     i64 token = thread_index() / WARP;
     if (token >= tokens) return;
     const float *p = probabilities.at(token, 0);
@@ -97,13 +105,15 @@ KERNEL(BLOCK, 4) route_backward(Rows<float> probabilities, Rows<u32> choices, Ro
     float divisor = renormalize ? chosen_total : 1.f;
     mean = warp_reduce<Sum>(mean) / divisor;
     balance_mean = warp_reduce<Sum>(balance_mean);
+    float multiplicity = factor(load<1>(multiplicities + token), 0);
 
     for (int expert = lane(); expert < experts; expert += WARP) {
         int j = 0;
         while (j < top_k && chosen[j] != expert) j++;
         float share = p[expert] / divisor, d = j < top_k ? d_weight(j) : 0.f;
         float d_logit = renormalize && j == top_k ? 0.f : share * (d * scale(expert) - mean);
-        *d_logits.at(token, expert) = d_logit + p[expert] * (load<1>(d_probabilities + expert)[0] - balance_mean);
+        float from_balancing = p[expert] * (load<1>(d_probabilities + expert)[0] - balance_mean);
+        *d_logits.at(token, expert) = d_logit + multiplicity * from_balancing;
         store(d_scale_terms.at(token, expert), {d * share});
     }
 }

@@ -7,18 +7,21 @@ use crate::launch::{BLOCK, Grid, WARP, group_len, launch};
 use crate::queue::Queue;
 
 pub(super) fn route(queue: &dyn Queue, op: Route) -> Result<()> {
-    let Route { params: RouterParams { renormalize, expert_scales }, logits, out, counts, dense_weights } =
-        op;
+    let Route { params, logits, out, counts, weighted_probabilities, dense_weights } = op;
+    let RouterParams { renormalize, expert_scales, multiplicities } = params;
     let Routing { probabilities, choices, rows, tokens, weights, starts } = out;
     let (experts, top_k) = (logits.cols(), choices.cols());
     let dense = &dense_weights.cloned().map_or_else(|| queue.allocate_like(logits, Dtype::F32), Ok)?;
     launch!(
         queue,
-        choose_experts { expert_scales }[Grid::of_threads(logits.rows() * WARP)](
+        choose_experts { expert_scales, multiplicities, weighted_probabilities }
+            [Grid::of_threads(logits.rows() * WARP)](
             logits,
             expert_scales,
+            multiplicities,
             renormalize,
             probabilities,
+            weighted_probabilities,
             choices,
             dense,
             logits.rows(),
@@ -28,9 +31,10 @@ pub(super) fn route(queue: &dyn Queue, op: Route) -> Result<()> {
     )?;
     launch!(
         queue,
-        sort_choices { counts }[Grid::of_blocks(experts, BLOCK)](
+        sort_choices { multiplicities, counts }[Grid::of_blocks(experts, BLOCK)](
             choices,
             dense,
+            multiplicities,
             rows,
             tokens,
             weights,
@@ -52,16 +56,18 @@ pub(super) fn backward(queue: &dyn Queue, op: RouteBackward) -> Result<()> {
         d_logits,
         d_scale_terms,
     } = op;
-    let (scales, (tokens, experts)) = (params.expert_scales, d_logits.shape());
+    let RouterParams { renormalize, expert_scales: scales, multiplicities } = params;
+    let (tokens, experts) = d_logits.shape();
     launch!(
         queue,
-        route_backward { scales, d_dense_weights, d_probabilities, d_scale_terms }
+        route_backward { scales, multiplicities, d_dense_weights, d_probabilities, d_scale_terms }
             [Grid::of_threads(tokens * WARP)](
             &routing.probabilities,
             &routing.choices,
             &routing.rows,
             scales,
-            params.renormalize,
+            multiplicities,
+            renormalize,
             d_weights,
             d_dense_weights,
             d_probabilities,

@@ -17,16 +17,19 @@ fn vector<'a, T: bytemuck::Pod>(tensor: &Tensor) -> &'a mut [T] {
     RawMatrix::of(&tensor.reshape(1, tensor.len())).row_mut(0)
 }
 
-/// Turns probabilities into weights.
+/// [`RouterParams`] that threads can share.
 #[derive(Clone, Copy)]
 struct Weighting<'a> {
     renormalize: bool,
     expert_scales: Option<&'a [f32]>,
+    multiplicities: Option<&'a [f32]>,
 }
 
 impl Weighting<'_> {
-    fn of(RouterParams { renormalize, expert_scales }: RouterParams) -> Self {
-        Self { renormalize, expert_scales: expert_scales.map(|scales| RawMatrix::of(scales).row(0)) }
+    fn of(RouterParams { renormalize, expert_scales, multiplicities }: RouterParams) -> Self {
+        let [expert_scales, multiplicities] =
+            [expert_scales, multiplicities].map(|tensor| tensor.map(|tensor| RawMatrix::of(tensor).row(0)));
+        Self { renormalize, expert_scales, multiplicities }
     }
 
     fn divisor(self, probabilities: &[f32], chosen: &[u32]) -> f32 {
@@ -36,15 +39,24 @@ impl Weighting<'_> {
     fn scale(self, expert: usize) -> f32 {
         self.expert_scales.map_or(1.0, |scales| scales[expert])
     }
+
+    fn multiplicity(self, token: usize) -> f32 {
+        self.multiplicities.map_or(1.0, |multiplicities| multiplicities[token])
+    }
 }
 
 pub(super) fn route(cpu: &Cpu, op: Route) -> Result<()> {
     let [logits, probabilities, choices] =
         [op.logits, &op.out.probabilities, &op.out.choices].map(RawMatrix::of);
+    let (weighting, weighted) = (Weighting::of(op.params), op.weighted_probabilities.map(RawMatrix::of));
     cpu.threads.parallel_ranges(logits.rows, rows_per_task(WORK_PER_EXPERT * logits.cols), |_, tokens| {
         for token in tokens {
             softmax(logits.row(token), probabilities.row_mut(token));
             choose(logits.row(token), choices.row_mut(token));
+            if let Some(weighted) = weighted {
+                let pairs = weighted.row_mut::<f32>(token).iter_mut().zip(probabilities.row::<f32>(token));
+                pairs.for_each(|(to, p)| *to = weighting.multiplicity(token) * p);
+            }
         }
     })?;
     sort(op);
@@ -79,9 +91,6 @@ fn sort(Route { params, out, counts, dense_weights, .. }: Route) {
     let starts = vector::<u32>(starts);
     starts.fill(0);
     vector::<u32>(choices).iter().for_each(|&expert| starts[expert as usize + 1] += 1);
-    if let Some(counts) = counts {
-        vector::<f32>(counts).iter_mut().zip(&starts[1..]).for_each(|(to, &count)| *to = count as f32);
-    }
     (1..starts.len()).for_each(|expert| starts[expert] += starts[expert - 1]);
 
     dense_weights.inspect(|dense| vector::<f32>(dense).fill(0.0));
@@ -99,6 +108,12 @@ fn sort(Route { params, out, counts, dense_weights, .. }: Route) {
             next_rows[expert] += 1;
             (tokens[*row as usize], weights[*row as usize]) = (token as u32, weight);
             dense.inspect(|dense| dense.row_mut::<f32>(token)[expert] = weight);
+        }
+    }
+    if let Some(counts) = counts {
+        for (count, bounds) in vector::<f32>(counts).iter_mut().zip(starts.windows(2)) {
+            let own = &tokens[bounds[0] as usize..bounds[1] as usize];
+            *count = own.iter().map(|&token| weighting.multiplicity(token as usize)).sum();
         }
     }
 }
@@ -137,7 +152,9 @@ pub(super) fn backward(cpu: &Cpu, op: RouteBackward) -> Result<()> {
             }
             if let Some(d_p) = d_probabilities {
                 let mean: f32 = p.iter().zip(d_p).map(|(p, d_p)| p * d_p).sum();
-                d_logits.iter_mut().zip(p.iter().zip(d_p)).for_each(|(d, (p, d_p))| *d += p * (d_p - mean));
+                for (d, (p, d_p)) in d_logits.iter_mut().zip(p.iter().zip(d_p)) {
+                    *d += weighting.multiplicity(token) * p * (d_p - mean);
+                }
             }
         }
     })

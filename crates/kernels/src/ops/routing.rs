@@ -90,6 +90,8 @@ pub struct RouterParams<'a> {
     pub renormalize: bool,
     /// fp32 [1, experts]
     pub expert_scales: Option<&'a Tensor>,
+    /// How often each token counts in the statistics of a load-balancing loss, if not once: fp32 [1, tokens].
+    pub multiplicities: Option<&'a Tensor>,
 }
 
 /// Chooses the `top_k` largest logits of each token. Of equal ones it takes the first, and NaN counts as the least.
@@ -99,8 +101,10 @@ pub struct Route<'a> {
     /// fp32 [tokens, experts]
     pub logits: &'a Tensor,
     pub out: &'a Routing,
-    /// The number of each expert's rows, fp32 [1, experts].
+    /// For each expert, the sum of the multiplicities of the tokens that choose it: fp32 [1, experts].
     pub counts: Option<&'a Tensor>,
+    /// Each token's probabilities times its multiplicity, fp32 [tokens, experts].
+    pub weighted_probabilities: Option<&'a Tensor>,
     /// The weights again, fp32 [tokens, experts], with zeros for the experts that are not chosen.
     pub dense_weights: Option<&'a Tensor>,
 }
@@ -114,7 +118,7 @@ pub struct RouteBackward<'a> {
     pub d_weights: &'a Tensor,
     /// [tokens, experts]
     pub d_dense_weights: Option<&'a Tensor>,
-    /// The gradient of every token's probabilities, [1, experts], as a load-balancing loss gives it.
+    /// The gradient of every token's weighted probabilities, [1, experts], as a load-balancing loss gives it.
     pub d_probabilities: Option<&'a Tensor>,
     /// The result, [tokens, experts].
     pub d_logits: &'a Tensor,
@@ -139,12 +143,17 @@ impl RouterParams<'_> {
         let ((tokens, experts), top_k) = (routing.probabilities.shape(), routing.choices.cols());
         assert!((1..=experts).contains(&top_k), "a token cannot choose {top_k} of {experts} experts");
         check::typed("expert_scales", self.expert_scales, (1, experts), Dtype::F32);
+        check::typed("multiplicities", self.multiplicities, (1, tokens), Dtype::F32);
         check::typed("probabilities", &routing.probabilities, (tokens, experts), Dtype::F32);
         check::typed("choices", &routing.choices, (tokens, top_k), Dtype::U32);
         check::typed("rows", &routing.rows, (tokens, top_k), Dtype::U32);
         check::indices("tokens", &routing.tokens, tokens * top_k);
         check::typed("weights", &routing.weights, (1, tokens * top_k), Dtype::F32);
         check::indices("starts", &routing.starts, experts + 1);
+    }
+
+    fn multiplicity(&self, token: usize) -> f64 {
+        get_or(1.0, self.multiplicities, 0, token)
     }
 
     /// Returns the experts that a token has chosen, and what their probabilities are divided by.
@@ -166,11 +175,12 @@ impl Operation for Route<'_> {
         self.params.check(self.out);
         check::typed("logits", self.logits, shape, Dtype::F32);
         check::typed("counts", self.counts, (1, shape.1), Dtype::F32);
+        check::typed("weighted_probabilities", self.weighted_probabilities, shape, Dtype::F32);
         check::typed("dense_weights", self.dense_weights, shape, Dtype::F32);
     }
 
     fn reference(&self) {
-        let Self { params, logits, out, counts, dense_weights } = *self;
+        let Self { params, logits, out, counts, weighted_probabilities, dense_weights } = *self;
         let (tokens, experts) = logits.shape();
         for token in 0..tokens {
             let row = Vec::from_iter((0..experts).map(|expert| get(logits, token, expert)));
@@ -179,6 +189,11 @@ impl Operation for Route<'_> {
             let mut order = Vec::from_iter(0..experts);
             order.sort_by(|&a, &b| (row[b].max(f64::MIN) + 0.0).total_cmp(&(row[a].max(f64::MIN) + 0.0)));
             fill(&out.choices.row_range(token..token + 1), |_, j| order[j] as f64);
+        }
+        if let Some(weighted) = weighted_probabilities {
+            fill(weighted, |token, expert| {
+                params.multiplicity(token) * get(&out.probabilities, token, expert)
+            });
         }
         dense_weights.inspect(|dense| fill(dense, |_, _| 0.0));
         let mut row = 0;
@@ -195,7 +210,9 @@ impl Operation for Route<'_> {
                 dense_weights.inspect(|dense| set(dense, token, expert, weight));
                 row += 1;
             }
-            counts.inspect(|counts| set(counts, 0, expert, (row - index(&out.starts, expert)) as f64));
+            let own_rows = index(&out.starts, expert)..row;
+            let count = own_rows.map(|row| params.multiplicity(index(&out.tokens, row))).sum();
+            counts.inspect(|counts| set(counts, 0, expert, count));
         }
         set(&out.starts, 0, experts, row as f64);
     }
@@ -224,7 +241,9 @@ impl Operation for RouteBackward<'_> {
         for token in 0..tokens {
             let p = |expert| get(&routing.probabilities, token, expert);
             let (chosen, divisor) = params.chosen(routing, token);
-            let mut d_p = Vec::from_iter((0..experts).map(|expert| get_or(0.0, d_probabilities, 0, expert)));
+            let from_balancing =
+                |expert| params.multiplicity(token) * get_or(0.0, d_probabilities, 0, expert);
+            let mut d_p = Vec::from_iter((0..experts).map(from_balancing));
             let mut d_divisor = 0.0;
             for (j, &expert) in chosen.iter().enumerate() {
                 let row = get(&routing.rows, token, j) as usize;
@@ -270,9 +289,12 @@ pub(super) const CASES: &[Case] = &[Case { name: "routing", run: case }];
 fn case(fixture: &Fixture) -> Result<Vec<Tensor>> {
     let Fixture { device, dtype, .. } = *fixture;
     let mut results = Vec::new();
-    for (tokens, experts, top_k, renormalize, has_options) in
-        [(1, 1, 1, true, false), (3, 70, 35, true, false), (150, 9, 2, false, true), (37, 128, 8, true, true)]
-    {
+    for (tokens, experts, top_k, renormalize, has_options, shares_tokens) in [
+        (1, 1, 1, true, false, false),
+        (3, 70, 35, true, false, true),
+        (150, 9, 2, false, true, true),
+        (37, 128, 8, true, true, false),
+    ] {
         let (input, output) = (
             |rows| fixture.random(rows, experts, Dtype::F32),
             |rows| fixture.output(rows, experts, Dtype::F32),
@@ -281,16 +303,24 @@ fn case(fixture: &Fixture) -> Result<Vec<Tensor>> {
         let logits =
             &fixture.filled(tokens, experts, Dtype::F32, || (9.0 * fixture.uniform()).round() / 3.0)?;
         let (scales, d_dense, d_probabilities) = (input(1)?, input(tokens)?, input(1)?);
-        let (counts, dense, terms, d_logits) =
-            (output(1)?, output(tokens)?, output(tokens)?, output(tokens)?);
+        let (counts, weighted, dense, terms, d_logits) =
+            (output(1)?, output(tokens)?, output(tokens)?, output(tokens)?, output(tokens)?);
+        let multiplicities =
+            fixture.filled(1, tokens, Dtype::F32, || (4.0 * fixture.uniform()).round() + 5.0)?;
+        let if_shared = |tensor| shares_tokens.then_some(tensor);
         let optional = |tensor| has_options.then_some(tensor);
-        let params = RouterParams { renormalize, expert_scales: optional(&scales) };
+        let params = RouterParams {
+            renormalize,
+            expert_scales: optional(&scales),
+            multiplicities: if_shared(&multiplicities),
+        };
         let routing = &Routing::allocate(device, tokens, experts, top_k)?;
         device.run(Route {
             params,
             logits,
             out: routing,
             counts: Some(&counts),
+            weighted_probabilities: if_shared(&weighted),
             dense_weights: optional(&dense),
         })?;
         device.run(RouteBackward {
@@ -304,6 +334,7 @@ fn case(fixture: &Fixture) -> Result<Vec<Tensor>> {
         })?;
         results.extend([routing.probabilities.clone(), counts, d_logits]);
         results.extend([dense, terms].into_iter().filter(|_| has_options));
+        results.extend(shares_tokens.then_some(weighted));
 
         for cols in [13, 24] {
             let table = &fixture.random(tokens, cols, dtype)?;

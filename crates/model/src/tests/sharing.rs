@@ -108,7 +108,6 @@ fn convolutions_and_recurrences_carry_their_state_across_a_fork() {
 }
 
 #[test]
-#[ignore]
 fn routers_count_a_shared_token_for_each_document() {
     check(|spec| !has_state(spec) && spec.experts_and_top_k().is_some());
 }

@@ -87,18 +87,21 @@ impl Router {
         self.scale(cx, &logits)?;
 
         let routing = Routing::allocate(device, x.rows(), experts, self.spec.top_k)?;
-        let dense = wants_dense_weights.then(|| device.allocate_like(&logits, Dtype::F32)).transpose()?;
+        let like_logits = || device.allocate_like(&logits, Dtype::F32);
+        let dense = wants_dense_weights.then(like_logits).transpose()?;
+        let weighted = cx.batch.multiplicities.is_some().then(like_logits).transpose()?;
         let stats = side.get(SideKey::RouterStats).row_range(self.layer..self.layer + 1);
         let scales = self.expert_scales(cx)?;
         device.run(Route {
-            params: RouterParams { renormalize: self.spec.renormalize, expert_scales: scales.as_ref() },
+            params: self.params(cx, scales.as_ref()),
             logits: &logits,
             out: &routing,
             counts: Some(&stats.col_range(0..experts)),
+            weighted_probabilities: weighted.as_ref(),
             dense_weights: dense.as_ref(),
         })?;
         let sums = Gradient { tensor: stats.col_range(experts..2 * experts), accumulate: false };
-        device.run(SumRows { x: &routing.probabilities, out: &sums })?;
+        device.run(SumRows { x: weighted.as_ref().unwrap_or(&routing.probabilities), out: &sums })?;
         let dense_weights = dense.map(|dense| device.cast(&dense, cx.compute())).transpose()?;
         Ok((Choices { routing, dense_weights }, Saved { norm, linear }))
     }
@@ -117,7 +120,7 @@ impl Router {
         let (d_logits, terms) = (like_logits()?, d_scales.as_ref().map(|_| like_logits()).transpose()?);
         let scales = self.expert_scales(cx)?;
         device.run(RouteBackward {
-            params: RouterParams { renormalize: self.spec.renormalize, expert_scales: scales.as_ref() },
+            params: self.params(cx, scales.as_ref()),
             routing,
             d_weights: &d_weights.by_row,
             d_dense_weights: d_weights.dense.as_ref(),
@@ -135,6 +138,11 @@ impl Router {
         };
         let d_normed = self.linear.backward(cx, saved.linear, &d_logits)?;
         scaling.norm.backward(cx, norm_saved, &d_normed, d_x)
+    }
+
+    fn params<'a>(&self, cx: Context<'a>, expert_scales: Option<&'a Tensor>) -> RouterParams<'a> {
+        let multiplicities = cx.batch.multiplicities.as_ref();
+        RouterParams { renormalize: self.spec.renormalize, expert_scales, multiplicities }
     }
 
     /// This is its own backward pass.
