@@ -1,5 +1,7 @@
 //! One micro-batch, on the device.
 
+use std::ops::Range;
+
 use anyhow::Result;
 use kernels::{Backend, Dtype, RowGroups, Sequences, Tensor, fold_in};
 
@@ -35,6 +37,8 @@ impl<'a> Sequence<'a> {
 pub struct Batch {
     /// The segments of its [`PrefixTree`]. Without `forks`, each starts at position 0.
     pub(crate) sequences: Sequences,
+    /// The positions of each segment's tokens.
+    pub(crate) segment_positions: Vec<Range<usize>>,
     pub(crate) forks: Option<Forks>,
     /// If any token is shared, the number of documents that have each: fp32 [1, tokens].
     pub(crate) multiplicities: Option<Tensor>,
@@ -97,6 +101,11 @@ impl Batch {
         };
         Ok(Self {
             sequences: Sequences::new(device, tree.segments.iter().map(|segment| segment.rows.len()))?,
+            segment_positions: tree
+                .segments
+                .iter()
+                .map(|each| each.position..each.position + each.rows.len())
+                .collect(),
             forks: tree.has_forks().then(|| Forks::new(device, &tree.segments)).transpose()?,
             multiplicities: is_shared.then(multiplicities).transpose()?,
             dropout_keys: upload_keys(device, &keys)?,

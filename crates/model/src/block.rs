@@ -9,6 +9,9 @@ use crate::sublayer::{self, Sublayer, SublayerSpec};
 
 pub(crate) struct Block {
     sublayers: Vec<Sublayer>,
+    /// Nothing but the head reads the last block's output, so its last sublayer may run only on the rows that have a
+    /// target. If it does, this is the index of that sublayer's first parameter.
+    first_on_target_rows: Option<usize>,
 }
 
 /// How much a block's forward pass saves. The less it is, the more the backward pass recomputes.
@@ -33,17 +36,40 @@ impl Block {
         specs: &[SublayerSpec],
         hidden_size: usize,
         layer: usize,
+        is_last: bool,
     ) -> Self {
-        let declare = |index| Sublayer::declare(&mut scope, &specs[index..], hidden_size, layer);
-        Self { sublayers: (0..specs.len()).map(declare).collect() }
+        let (mut sublayers, mut first_parameter) = (Vec::new(), 0);
+        for index in 0..specs.len() {
+            first_parameter = scope.registry.parameters.len();
+            sublayers.push(Sublayer::declare(&mut scope, &specs[index..], hidden_size, layer));
+        }
+        let selects_targets = is_last && specs.last().is_some_and(SublayerSpec::is_row_by_row);
+        Self { sublayers, first_on_target_rows: selects_targets.then_some(first_parameter) }
+    }
+
+    pub(crate) fn first_on_target_rows(&self) -> Option<usize> {
+        self.first_on_target_rows
+    }
+
+    fn is_on_target_rows(&self, sublayer: usize) -> bool {
+        self.first_on_target_rows.is_some() && sublayer + 1 == self.sublayers.len()
+    }
+
+    /// Leaves in `stream` the rows that a sublayer runs on, and returns their context.
+    fn enter<'a>(&self, sublayer: usize, cx: Context<'a>, stream: &mut Stream) -> Result<Context<'a>> {
+        if !self.is_on_target_rows(sublayer) {
+            return Ok(cx);
+        }
+        stream.hidden = cx.batch.targets.select(cx.device(), &stream.hidden)?;
+        Ok(cx.on_target_rows())
     }
 
     /// Replaces `stream` by the block's output.
     pub(crate) fn forward(&self, cx: Context, stream: &mut Stream, saving: Saving) -> Result<Saved> {
         let input = (saving == Saving::Input).then(|| stream.clone());
         let mut activations = Vec::new();
-        for sublayer in &self.sublayers {
-            let mut saved = sublayer.forward(cx, stream)?;
+        for (index, sublayer) in self.sublayers.iter().enumerate() {
+            let mut saved = sublayer.forward(self.enter(index, cx, stream)?, stream)?;
             if saving == Saving::AllButMlpActivation {
                 saved.mixer.shrink();
             }
@@ -57,6 +83,7 @@ impl Block {
         let (last, others) = self.sublayers.split_last().expect("a block has a sublayer");
         let mut activations: Vec<_> =
             others.iter().map(|each| each.forward(cx, &mut stream)).collect::<Result<_>>()?;
+        let cx = self.enter(others.len(), cx, &mut stream)?;
         activations.push(last.forward_without_output(cx, stream)?);
         Ok(activations)
     }
@@ -67,8 +94,13 @@ impl Block {
             Saved::Activations(activations) => activations,
             Saved::Input(stream) => self.recompute(cx, stream)?,
         };
-        for (sublayer, saved) in self.sublayers.iter().zip(activations).rev() {
-            sublayer.backward(cx, saved, d_stream)?;
+        for (index, (sublayer, saved)) in self.sublayers.iter().zip(activations).enumerate().rev() {
+            if self.is_on_target_rows(index) {
+                sublayer.backward(cx.on_target_rows(), saved, d_stream)?;
+                cx.batch.targets.select_backward(cx.device(), d_stream)?;
+            } else {
+                sublayer.backward(cx, saved, d_stream)?;
+            }
         }
         Ok(())
     }

@@ -70,6 +70,8 @@ pub(crate) struct Context<'a> {
     pub(crate) runtime: &'a Runtime,
     pub(crate) batch: &'a Batch,
     pub(crate) unit: UnitWeights<'a>,
+    /// The dropout keys of the rows that the layer is given, unless dropout is off.
+    pub(crate) dropout_keys: Option<&'a Tensor>,
 }
 
 /// A place where dropout is applied.
@@ -77,22 +79,12 @@ pub(crate) struct Context<'a> {
 pub(crate) struct DropoutSite {
     rate: f32,
     pub(crate) key: u64,
-    /// Whether its rows are only the tokens that have a target.
-    on_target_rows: bool,
 }
 
 impl DropoutSite {
     /// `module` is a full name, so it tells both the layer and the site. The masks depend on it.
     pub(crate) fn new(rate: f32, module: &str) -> Self {
-        Self {
-            rate,
-            key: module.bytes().fold(0, |key, byte| fold_in(key, byte.into())),
-            on_target_rows: false,
-        }
-    }
-
-    pub(crate) fn on_target_rows(self) -> Self {
-        Self { on_target_rows: true, ..self }
+        Self { rate, key: module.bytes().fold(0, |key, byte| fold_in(key, byte.into())) }
     }
 }
 
@@ -103,6 +95,15 @@ impl Runtime {
 }
 
 impl<'a> Context<'a> {
+    pub(crate) fn new(runtime: &'a Runtime, batch: &'a Batch, unit: UnitWeights<'a>) -> Self {
+        Self { runtime, batch, unit, dropout_keys: batch.dropout_keys.as_ref() }
+    }
+
+    /// Returns the context of layers that are given only the targets' rows.
+    pub(crate) fn on_target_rows(self) -> Self {
+        Self { dropout_keys: self.batch.targets.dropout_keys.as_ref(), ..self }
+    }
+
     pub(crate) fn device(self) -> &'a dyn Backend {
         &*self.runtime.device
     }
@@ -146,9 +147,7 @@ impl<'a> Context<'a> {
 
     /// Returns `None` in evaluation, if dropout is disabled, or at a rate of 0.
     pub(crate) fn dropout(self, site: DropoutSite) -> Option<Dropout<'a>> {
-        let keys =
-            if site.on_target_rows { &self.batch.targets.dropout_keys } else { &self.batch.dropout_keys };
-        let token_keys = keys.as_ref().filter(|_| self.runtime.has_dropout && site.rate > 0.0)?;
+        let token_keys = self.dropout_keys.filter(|_| self.runtime.has_dropout && site.rate > 0.0)?;
         Some(Dropout { rate: site.rate, site: site.key, token_keys })
     }
 }

@@ -2,6 +2,7 @@
 //!
 //! Unit 0 is the embedding, block i is unit i + 1, and the head is the last.
 
+use std::ops::Range;
 use std::rc::Rc;
 
 use anyhow::Result;
@@ -68,6 +69,15 @@ pub struct Recomputation {
     pub kept_mlp_activations: usize,
 }
 
+/// What training draws at random for each row, so that no two rows can share a token.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Noise {
+    /// The model's own config has dropout.
+    Dropout,
+    Neftune,
+    LoraDropout,
+}
+
 /// The result of a forward pass up to the head.
 pub struct Activations<'a> {
     runtime: &'a Runtime,
@@ -98,6 +108,9 @@ pub struct Decoder {
     blocks: Vec<Block>,
     pub(crate) head: Head,
     has_dropout: bool,
+    has_lora_dropout: bool,
+    /// The parameters below the head that only the rows with a target pass through.
+    pub(crate) on_target_rows: Range<usize>,
 }
 
 impl Decoder {
@@ -115,7 +128,7 @@ impl Decoder {
             Keep::ForBackward(recomputation) => (self.lowest_trainable_unit(), recomputation),
         };
         let (mut stream, saved) =
-            provider.forward(0, |unit| self.embedding.forward(Context { runtime, batch, unit }))?;
+            provider.forward(0, |unit| self.embedding.forward(Context::new(runtime, batch, unit)))?;
         let embedding = (lowest_kept_unit == 0).then_some(saved);
         let allocate = |(experts, _)| runtime.device.allocate(self.blocks.len(), 2 * experts, Dtype::F32);
         let router_stats = self.spec.experts_and_top_k().map(allocate).transpose()?;
@@ -135,7 +148,7 @@ impl Decoder {
                 Saving::All
             };
             let saved = provider.forward(index + 1, |unit| {
-                block.forward(Context { runtime, batch, unit }, &mut stream, saving)
+                block.forward(Context::new(runtime, batch, unit), &mut stream, saving)
             })?;
             if is_kept {
                 blocks.push(saved);
@@ -155,7 +168,9 @@ impl Decoder {
     /// Returns fp32 [targets, [`TARGET_STATS`](kernels::TARGET_STATS)], in the order of the batch's sequences.
     pub fn score(&self, provider: &mut impl WeightProvider, activations: &Activations) -> Result<Tensor> {
         let Activations { runtime, batch, hidden, .. } = activations;
-        provider.forward(self.head_unit(), |unit| self.head.score(Context { runtime, batch, unit }, hidden))
+        provider.forward(self.head_unit(), |unit| {
+            self.head.score(Context::new(runtime, batch, unit).on_target_rows(), hidden)
+        })
     }
 
     /// Ends a pass that is run for its routers alone. The provider has begun to gather the head.
@@ -166,7 +181,9 @@ impl Decoder {
     /// Returns [targets, vocab_size] on the host, all at once.
     pub fn logits(&self, provider: &mut impl WeightProvider, activations: &Activations) -> Result<Vec<f32>> {
         let Activations { runtime, batch, hidden, .. } = activations;
-        provider.forward(self.head_unit(), |unit| self.head.logits(Context { runtime, batch, unit }, hidden))
+        provider.forward(self.head_unit(), |unit| {
+            self.head.logits(Context::new(runtime, batch, unit).on_target_rows(), hidden)
+        })
     }
 
     /// Writes the gradients of Σ weight · the target's loss, with one of `target_weights` for each of the batch's
@@ -180,20 +197,24 @@ impl Decoder {
         let Activations { runtime, batch, embedding, blocks, hidden, d_router_probabilities, .. } =
             activations;
         let (stats, mut d_stream) = provider.backward(self.head_unit(), move |unit| {
-            self.head.score_and_backward(Context { runtime, batch, unit }, &hidden, target_weights)
+            self.head.score_and_backward(
+                Context::new(runtime, batch, unit).on_target_rows(),
+                &hidden,
+                target_weights,
+            )
         })?;
         if let Some(gradient) = d_router_probabilities {
             d_stream.side.insert(SideKey::RouterStats, gradient);
         }
         for ((index, block), saved) in self.blocks.iter().enumerate().rev().zip(blocks.into_iter().rev()) {
             provider.backward(index + 1, |unit| {
-                block.backward(Context { runtime, batch, unit }, saved, &mut d_stream)
+                block.backward(Context::new(runtime, batch, unit), saved, &mut d_stream)
             })?;
         }
         d_stream.compute_copy = None;
         if let Some(saved) = embedding {
             provider.backward(0, |unit| {
-                self.embedding.backward(Context { runtime, batch, unit }, saved, d_stream)
+                self.embedding.backward(Context::new(runtime, batch, unit), saved, d_stream)
             })?;
         }
         Ok(stats)
@@ -218,9 +239,14 @@ impl Decoder {
                 sublayers,
                 hidden_size,
                 index,
+                index + 1 == spec.layers.len(),
             ));
         }
-        let head = Head::declare(registry.scope(blocks.len() + 1), base_module, spec.head, &embedding);
+        let end = registry.parameters.len();
+        let on_target_rows = blocks.last().and_then(Block::first_on_target_rows).map(|first| first..end);
+        let scope = registry.scope(blocks.len() + 1);
+        let head = Head::declare(scope, base_module, spec.head, &embedding, on_target_rows.is_none());
+        let mut shapes = registry.lora.iter().flat_map(|lora| lora.adapters.values());
         Self {
             spec,
             parameters: registry.parameters,
@@ -230,6 +256,8 @@ impl Decoder {
             adapter_config: None,
             embedding,
             has_dropout: true,
+            has_lora_dropout: shapes.any(|shape| shape.dropout > 0.0),
+            on_target_rows: on_target_rows.unwrap_or_default(),
             blocks,
             head,
         }
@@ -282,6 +310,16 @@ impl Decoder {
     /// Has training add NEFTune's noise to the embeddings, unless `alpha` is 0.
     pub fn set_neftune_alpha(&mut self, alpha: f32) {
         self.embedding.neftune_alpha = alpha;
+    }
+
+    /// Returns the first kind of noise that training has.
+    pub fn noise(&self) -> Option<Noise> {
+        let kinds = [
+            (Noise::Dropout, self.has_dropout && self.spec.has_dropout()),
+            (Noise::Neftune, self.embedding.neftune_alpha > 0.0),
+            (Noise::LoraDropout, self.has_dropout && self.has_lora_dropout),
+        ];
+        kinds.into_iter().find_map(|(kind, is_on)| is_on.then_some(kind))
     }
 
     /// Returns the scheme by which weights are quantised as they are loaded, if any are.

@@ -7,9 +7,9 @@ use std::collections::HashSet;
 
 use kernels::causal_pairs;
 
-use crate::Decoder;
 use crate::mixers::MixerSpec;
 use crate::params::Role;
+use crate::{Batch, Decoder};
 
 pub struct Flops {
     per_token: f64,
@@ -24,6 +24,13 @@ impl Flops {
         let attention =
             self.attentions.iter().map(|&(flops, window)| flops * causal_pairs(tokens, window) as f64);
         self.per_token * tokens as f64 + self.per_target * targets as f64 + attention.sum::<f64>()
+    }
+
+    /// Returns the same for a micro-batch, in which what documents share counts once.
+    pub fn of_batch(&self, batch: &Batch) -> f64 {
+        let of_segments =
+            batch.segment_positions.iter().map(|span| self.of(span.end, 0) - self.of(span.start, 0));
+        of_segments.sum::<f64>() + self.of(0, batch.targets.tokens.len())
     }
 }
 
@@ -51,7 +58,8 @@ impl Decoder {
             let unit = if is_tied_head { self.head_unit() } else { parameter.unit };
             // A weight has a GEMM for the output, one for the input's gradient, and one for its own.
             let gemms = 1 + usize::from(unit >= lowest) + usize::from(parameter.trainable);
-            let total = if unit == self.head_unit() { &mut flops.per_target } else { &mut flops.per_token };
+            let is_per_target = unit == self.head_unit() || self.on_target_rows.contains(&index);
+            let total = if is_per_target { &mut flops.per_target } else { &mut flops.per_token };
             let share = if of_experts.contains(&index) { active_share } else { 1.0 };
             *total +=
                 if is_multiplied { 2.0 * gemms as f64 * share * parameter.elements() as f64 } else { 0.0 };
@@ -79,7 +87,9 @@ mod tests {
     #[test]
     fn a_weight_costs_six_flops_a_token_if_it_trains_and_four_if_it_is_frozen() {
         let spec = || ModelSpec::from_config(&json!({"model_type": "llama"})).unwrap();
-        let (blocks, head) = (32.0 * 4096.0 * (4.0 * 4096.0 + 3.0 * 11008.0), 32000.0 * 4096.0);
+        // The last MLP runs only on the targets, as the head does.
+        let mlp = 3.0 * 4096.0 * 11008.0;
+        let (blocks, head) = (32.0 * 4.0 * 4096.0 * 4096.0 + 31.0 * mlp, 32000.0 * 4096.0 + mlp);
         let attention = 12.0 * 32.0 * 4096.0 * (1000.0 * 1001.0 / 2.0);
         let full = Decoder::new(spec()).flops().of(1000, 10);
         assert_eq!(full, 6.0 * (1000.0 * blocks + 10.0 * head) + attention);

@@ -43,7 +43,7 @@ mod tests;
 pub use batch::{Batch, Sequence};
 pub use context::{Direction, ExpertGroups, Runtime, ShardedTables, UnitWeights, VisitExperts, WriteRows};
 pub use decode::DecodeSession;
-pub use decoder::{Activations, Decoder, Keep, Recomputation, Resident, WeightProvider};
+pub use decoder::{Activations, Decoder, Keep, Noise, Recomputation, Resident, WeightProvider};
 pub use expert_load::ExpertLoad;
 pub use flops::Flops;
 pub use layers::head::HEAD_WEIGHT;

@@ -9,7 +9,7 @@ use crate::mixers::attention::AttentionSpec;
 use crate::mixers::mlp::MlpSpec;
 use crate::mixers::moe::MoeSpec;
 use crate::rope::RopeSpec;
-use crate::sublayer::SublayerSpec;
+use crate::sublayer::{BranchSpec, SublayerSpec};
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct ModelSpec {
@@ -98,6 +98,14 @@ impl ModelSpec {
     /// The longest sequence that learned position embeddings cover.
     pub fn max_positions(&self) -> Option<usize> {
         self.embedding.positions.map(|positions| positions.max_positions)
+    }
+
+    pub(crate) fn has_dropout(&self) -> bool {
+        let drops_branch =
+            |sublayer: &SublayerSpec| matches!(sublayer.branch, BranchSpec::Dropout(rate) if rate > 0.0);
+        self.embedding.dropout > 0.0
+            || self.attentions().any(|(_, attention)| attention.dropout > 0.0)
+            || self.layers.iter().flatten().any(drops_branch)
     }
 
     pub fn has_delta_net(&self) -> bool {

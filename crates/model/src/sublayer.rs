@@ -6,6 +6,7 @@ use kernels::{DropoutAdd, Dtype, Scale, Tensor};
 use crate::context::{Context, DropoutSite};
 use crate::layers::Destination;
 use crate::layers::norm::{self, Norm, NormSpec};
+use crate::mixers::mlp::Up;
 use crate::mixers::{self, Mixer, MixerSpec};
 use crate::params::{ParamRef, Role, Scope};
 use crate::stream::{SideKey, SideValues, Stream};
@@ -36,6 +37,11 @@ impl SublayerSpec {
     /// The usual form: y = x + mixer(norm(x)).
     pub(crate) fn pre_norm(norm: NormSpec, mixer: MixerSpec) -> Self {
         Self { pre_norm: Some(norm), ..Self::new(mixer, BranchSpec::Dropout(0.0)) }
+    }
+
+    /// Whether it can run on some rows alone. A router would then count only those.
+    pub(crate) fn is_row_by_row(&self) -> bool {
+        !self.is_parallel && matches!(self.mixer, MixerSpec::Mlp(mlp) if mlp.up != Some(Up::PerLayerInput))
     }
 
     pub(crate) fn new(mixer: MixerSpec, branch: BranchSpec) -> Self {

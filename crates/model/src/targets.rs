@@ -1,15 +1,17 @@
 //! A micro-batch's targets. Documents that predict the same token from a shared row have one target between them.
 
 use anyhow::Result;
-use kernels::{Backend, GatherRows, Tensor};
+use kernels::{Backend, Dtype, GatherRows, ScatterAddRows, Tensor};
 
 use crate::batch::{RowIndices, upload_keys};
+use crate::stream::Stream;
 
 pub(crate) struct Targets {
     /// Each target's row. Only these go through the head, and one at a fork may go several times.
-    pub(crate) rows: RowIndices,
+    rows: RowIndices,
+    batch_rows: usize,
     /// Whether `rows` are all of the micro-batch's, in order.
-    pub(crate) are_all_rows: bool,
+    are_all_rows: bool,
     pub(crate) tokens: Tensor,
     /// The dropout keys of `rows`, unless dropout is off.
     pub(crate) dropout_keys: Option<Tensor>,
@@ -37,11 +39,34 @@ impl Targets {
         let keys: Vec<u64> = target_rows.iter().filter_map(|&row| keys.get(row as usize).copied()).collect();
         Ok(Self {
             rows: RowIndices::new(device, &target_rows, None)?,
+            batch_rows: rows,
             are_all_rows: target_rows.iter().copied().eq(0..rows as u32),
             tokens: device.indices(&tokens)?,
             dropout_keys: upload_keys(device, &keys)?,
             slots: (distinct != wanted).then(slots).transpose()?,
         })
+    }
+
+    /// Returns the targets' rows of the residual stream.
+    pub(crate) fn select(&self, device: &dyn Backend, x: &Tensor) -> Result<Tensor> {
+        if self.are_all_rows {
+            return Ok(x.clone());
+        }
+        let out = device.allocate(self.tokens.len(), x.cols(), Dtype::F32)?;
+        device.run(GatherRows { table: x, indices: &self.rows.rows, addend: None, out: &out }).map(|()| out)
+    }
+
+    /// The backward pass of [`Self::select`].
+    pub(crate) fn select_backward(&self, device: &dyn Backend, d_stream: &mut Stream) -> Result<()> {
+        if self.are_all_rows {
+            return Ok(());
+        }
+        d_stream.compute_copy = None;
+        let table = device.allocate(self.batch_rows, d_stream.hidden.cols(), Dtype::F32)?;
+        device.zero(&table)?;
+        device.run(ScatterAddRows { x: &d_stream.hidden, groups: &self.rows.groups, table: &table })?;
+        d_stream.hidden = table;
+        Ok(())
     }
 
     /// Sums the weights of the documents' targets.

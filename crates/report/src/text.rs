@@ -136,7 +136,7 @@ impl EventFormatter {
         }
         show("grad_norm", "grad", |x| format!("{:6}", format_float(x)));
         show("learning_rate", "lr", |x| if x == 0.0 { format!("{x:<7}") } else { format!("{x:.2e}") });
-        parts.extend(log.tokens_per_second.map(format_speed));
+        parts.extend(log.tokens_per_second.map(|speed| format_speed(speed, log.tokens_computed_per_second)));
         parts.extend(log.share_of_peak.map(format_share_of_peak));
         let left = self.steps.saturating_sub(log.step);
         if left > 0 {
@@ -224,8 +224,13 @@ pub(crate) fn format_float(x: f64) -> String {
     }
 }
 
-pub(crate) fn format_speed(tokens_per_second: f64) -> String {
-    format!("{} tok/s", HumanCount(tokens_per_second.round() as u64))
+/// Takes the tokens a second that are trained on, and those that are computed if prefixes are shared.
+pub(crate) fn format_speed(trained: f64, computed: Option<f64>) -> String {
+    let whole = |speed: f64| HumanCount(speed.round() as u64);
+    match computed {
+        Some(computed) => format!("{} tok/s ({} computed)", whole(trained), whole(computed)),
+        None => format!("{} tok/s", whole(trained)),
+    }
 }
 
 pub(crate) fn format_share_of_peak(share: f64) -> String {

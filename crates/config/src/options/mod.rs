@@ -46,6 +46,7 @@ pub struct Options {
     pub threads: Option<NonZeroUsize>,
     /// The most tokens in one micro-batch; `None` leaves it to the plan.
     pub micro_batch_tokens: Option<usize>,
+    pub share_prefixes: bool,
     /// The most units whose weights stay gathered on a GPU; `None` leaves it to the plan.
     pub max_resident_units: Option<usize>,
     /// A limit on the bytes that the plan may use: per machine for CPU ranks, and otherwise per GPU.

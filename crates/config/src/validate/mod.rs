@@ -67,6 +67,7 @@ impl JobConfig {
             },
             threads: threads(values, key::num_cpu_threads_per_process)?.and_then(NonZeroUsize::new),
             micro_batch_tokens: values.get(key::micro_batch_tokens),
+            share_prefixes: values.get(key::share_prefixes),
             max_resident_units: values.get(key::max_resident_units),
             max_memory: values.get(key::max_memory),
             profile: values.get(key::profile),

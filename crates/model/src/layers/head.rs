@@ -4,9 +4,7 @@
 //! its own gradient and sent back through the LM head before the next is made.
 
 use anyhow::Result;
-use kernels::{
-    CrossEntropy, Dtype, GatherRows, Gradient, Matmul, Scale, ScatterAddRows, TARGET_STATS, Tensor, TokenLoss,
-};
+use kernels::{CrossEntropy, Dtype, Gradient, Matmul, Scale, TARGET_STATS, Tensor, TokenLoss};
 
 use super::Destination;
 use super::embedding::Embedding;
@@ -48,6 +46,8 @@ impl HeadSpec {
 }
 
 pub(crate) struct Head {
+    /// Whether its input has all rows. Otherwise the last block has left only the targets'.
+    selects_targets: bool,
     norm: Option<Norm>,
     scale: Option<f32>,
     softcap: Option<f32>,
@@ -80,6 +80,7 @@ impl Head {
         base_module: &str,
         HeadSpec { norm, scale, softcap }: HeadSpec,
         embedding: &Embedding,
+        selects_targets: bool,
     ) -> Self {
         let (vocab_size, embedding_size) = (embedding.tokens.rows, embedding.tokens.cols);
         let hidden_size = embedding.hidden_size;
@@ -87,7 +88,7 @@ impl Head {
         let norm = norm.map(|norm| Norm::declare(&mut base, norm, hidden_size));
         let project_out = (embedding_size != hidden_size).then(|| {
             let spec = LinearSpec::new("project_out", false);
-            Linear::declare(&mut base, spec, hidden_size, embedding_size).on_target_rows()
+            Linear::declare(&mut base, spec, hidden_size, embedding_size)
         });
         let mut module = scope.within(HEAD_MODULE);
         let (weight, trainable_rows) = if embedding.tied {
@@ -96,8 +97,9 @@ impl Head {
             let weight = module.parameter("weight", Role::Head, &[vocab_size, embedding_size]);
             (weight, TrainableRows::declare(&mut module, weight))
         };
-        let lm_head = Linear::with_weight(&mut module, weight).on_target_rows();
+        let lm_head = Linear::with_weight(&mut module, weight);
         Self {
+            selects_targets,
             norm,
             scale,
             softcap,
@@ -156,51 +158,37 @@ impl Head {
         if let Some(scale) = self.scale {
             device.run(Scale::in_place(&d_normed, scale))?;
         }
-        let d_stream = self.backward_to_stream(cx, saved.norm, x, d_normed)?;
+        let d_stream = self.backward_to_stream(cx, saved.norm, d_normed)?;
         Ok((cx.batch.targets.by_document(device, stats)?, d_stream))
     }
 
-    /// Returns the gradient of the residual stream `x`, given that of its normalised target rows.
+    /// Returns the gradient of the residual stream, given that of its normalised target rows.
     fn backward_to_stream(
         &self,
         cx: Context,
         saved: Option<norm::Saved>,
-        x: &Tensor,
         d_normed: Tensor,
     ) -> Result<Stream> {
         let device = cx.device();
-        let d_x = Stream::new(device.allocate_like(x, Dtype::F32)?);
-        if let Some((norm, saved)) = self.norm.as_ref().zip(saved) {
-            if cx.batch.targets.are_all_rows {
-                let compute_copy = (cx.compute() != Dtype::F32).then(|| d_normed.clone());
-                norm.backward_with_copy(
-                    cx,
-                    saved,
-                    &d_normed,
-                    Destination::replacing(&d_x.hidden),
-                    compute_copy.as_ref(),
-                )?;
-                return Ok(Stream { compute_copy, ..d_x });
+        let mut d_x = Stream::new(device.allocate_like(&d_normed, Dtype::F32)?);
+        match self.norm.as_ref().zip(saved) {
+            Some((norm, saved)) => {
+                d_x.compute_copy = (cx.compute() != Dtype::F32).then(|| d_normed.clone());
+                let d_hidden = Destination::replacing(&d_x.hidden);
+                norm.backward_with_copy(cx, saved, &d_normed, d_hidden, d_x.compute_copy.as_ref())?;
             }
-            norm.backward(cx, saved, &d_normed, Destination::replacing(&d_normed))?;
+            None => device.copy(&d_normed, &d_x.hidden)?,
         }
-        device.zero(&d_x.hidden)?;
-        device.run(ScatterAddRows {
-            x: &d_normed,
-            groups: &cx.batch.targets.rows.groups,
-            table: &d_x.hidden,
-        })?;
+        if self.selects_targets {
+            cx.batch.targets.select_backward(device, &mut d_x)?;
+        }
         Ok(d_x)
     }
 
     /// Returns the LM head's input for the tokens that have a target.
     fn forward_to_lm_head(&self, cx: Context, x: &Tensor) -> Result<(Tensor, Saved)> {
-        let indices = &cx.batch.targets.rows.rows;
-        let mut selected = x.clone();
-        if !cx.batch.targets.are_all_rows {
-            selected = cx.device().allocate(indices.len(), x.cols(), Dtype::F32)?;
-            cx.device().run(GatherRows { table: x, indices, addend: None, out: &selected })?;
-        }
+        let selected =
+            if self.selects_targets { cx.batch.targets.select(cx.device(), x)? } else { x.clone() };
         let (mut normed, norm) = norm::forward_or_cast(self.norm.as_ref(), cx, &selected, cx.compute())?;
         // The input is far smaller than the logits, so it takes their scale.
         if let Some(scale) = self.scale {
@@ -274,7 +262,8 @@ impl Head {
             let [start, end] = [chunk, chunk + 1].map(|bound| (num_targets * bound).div_ceil(chunks));
             let rows = start..end;
             let hidden = hidden.row_range(rows.clone());
-            let lm_head = self.lm_head.for_chunk(cx, rows.clone());
+            let keys = cx.dropout_keys.map(|keys| keys.row_range(rows.clone()));
+            let (lm_head, cx) = (&self.lm_head, Context { dropout_keys: keys.as_ref(), ..cx });
             let padded = cx.device().allocate(
                 rows.len(),
                 (vocab_size.div_ceil(LOGIT_ALIGNMENT) | 1) * LOGIT_ALIGNMENT,

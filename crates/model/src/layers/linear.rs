@@ -104,24 +104,6 @@ impl Linear {
         Self { in_features: weight.cols, parts: vec![part] }
     }
 
-    /// Marks a layer of the head, whose rows are only the tokens that have a target.
-    pub(crate) fn on_target_rows(mut self) -> Self {
-        for part in &mut self.parts {
-            part.adapter = part.adapter.take().map(LoraLinear::on_target_rows);
-        }
-        self
-    }
-
-    /// Returns such a layer for an input that holds only these of the target rows.
-    pub(crate) fn for_chunk(&self, cx: Context, rows: Range<usize>) -> Self {
-        let mut layer = self.clone();
-        for adapter in layer.parts.iter_mut().filter_map(|part| part.adapter.as_mut()) {
-            adapter.chunk_keys =
-                cx.batch.targets.dropout_keys.as_ref().map(|keys| keys.row_range(rows.clone()));
-        }
-        layer
-    }
-
     pub(crate) fn out_features(&self) -> usize {
         self.parts[self.parts.len() - 1].outputs.end
     }

@@ -20,8 +20,6 @@ pub(super) struct LoraLinear {
     /// Under DoRA, the adapter is a part of a [`DoraLinear`](super::dora_linear::DoraLinear).
     pub(super) magnitude: Option<Magnitude>,
     dropout: DropoutSite,
-    /// The dropout keys of the input's rows, if those are only some of the batch's.
-    pub(super) chunk_keys: Option<Tensor>,
 }
 
 impl LoraLinear {
@@ -42,11 +40,7 @@ impl LoraLinear {
             dora: magnitude.map(Magnitude::indices),
         });
         let dropout = DropoutSite::new(dropout, &scope.prefix);
-        Some(Self { a, b, scale, magnitude, dropout, chunk_keys: None })
-    }
-
-    pub(super) fn on_target_rows(self) -> Self {
-        Self { dropout: self.dropout.on_target_rows(), ..self }
+        Some(Self { a, b, scale, magnitude, dropout })
     }
 
     /// Returns `lora_hidden` = dropout(x) Aᵀ, [tokens, rank].
@@ -120,9 +114,8 @@ impl LoraLinear {
         })
     }
 
-    pub(super) fn dropout<'a>(&'a self, cx: Context<'a>) -> Option<Dropout<'a>> {
-        let dropout = cx.dropout(self.dropout)?;
-        Some(Dropout { token_keys: self.chunk_keys.as_ref().unwrap_or(dropout.token_keys), ..dropout })
+    pub(super) fn dropout<'a>(&self, cx: Context<'a>) -> Option<Dropout<'a>> {
+        cx.dropout(self.dropout)
     }
 
     /// Returns dropout(x). The backward pass recomputes it, since each adapter has its own mask and would save a copy.

@@ -124,6 +124,9 @@ pub struct Step {
     pub loss: f64,
     /// The input tokens of this step, summed over the ranks.
     pub tokens: u64,
+    /// The same, with a token that several rows share counted once in each micro-batch.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub tokens_computed: Option<u64>,
     pub seconds: f64,
     /// The model's FLOPs over those that the GPUs could do in that time (MFU), if their peak is known.
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -137,9 +140,12 @@ pub struct Log {
     /// The metrics under TRL's keys (`loss`, `eval_loss`, `train_runtime`, `epoch`), without `step`.
     #[serde(with = "float::map")]
     pub metrics: Vec<(String, f64)>,
-    /// The mean over the steps since the last entry. Only training entries have this field and the next three.
+    /// The mean over the steps since the last entry. Only training entries have this field and the next four.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub tokens_per_second: Option<f64>,
+    /// Only a run that shares prefixes has this.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub tokens_computed_per_second: Option<f64>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub step_seconds: Option<f64>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -180,6 +186,7 @@ impl Log {
             });
         let speed = [
             ("perf/tokens_per_second", self.tokens_per_second),
+            ("perf/tokens_computed_per_second", self.tokens_computed_per_second),
             ("perf/step_seconds", self.step_seconds),
             ("perf/share_of_peak", self.share_of_peak),
         ];

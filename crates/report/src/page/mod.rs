@@ -83,7 +83,7 @@ fn run_data(output_dir: &Path) -> Result<Value> {
         ("step", Some(format!("{}/{}", summary.step, start.plan.steps)), None),
         ("loss", loss, loss_caption),
         ("eval loss", eval_loss, eval_caption),
-        ("speed", (summary.seconds > 0.0).then(|| format_speed(summary.tokens / summary.seconds)), None),
+        ("speed", (summary.seconds > 0.0).then(|| summary.speed()), None),
         ("peak memory", summary.peak_memory.map(|bytes| DecimalBytes(bytes).to_string()), None),
         ("time", Some(format_duration(summary.runtime)), None),
     ];
@@ -114,6 +114,7 @@ struct RunSummary {
     step: u64,
     losses: Losses,
     tokens: f64,
+    tokens_computed: f64,
     seconds: f64,
     peak_memory: Option<u64>,
     runtime: f64,
@@ -121,6 +122,11 @@ struct RunSummary {
 }
 
 impl RunSummary {
+    fn speed(&self) -> String {
+        let computed = (self.tokens_computed < self.tokens).then(|| self.tokens_computed / self.seconds);
+        format_speed(self.tokens / self.seconds, computed)
+    }
+
     fn add(&mut self, Record { header, event }: Record) {
         self.runtime = header.runtime;
         let is_kept = !self.is_rolled_back(header.seq, &event);
@@ -181,6 +187,7 @@ impl RunSummary {
     fn add_step(&mut self, step: &Step, is_kept: bool) {
         self.step = step.step;
         self.tokens += step.tokens as f64;
+        self.tokens_computed += step.tokens_computed.unwrap_or(step.tokens) as f64;
         self.seconds += step.seconds;
         if is_kept {
             self.plot("loss", step.step, Some(step.loss));

@@ -137,6 +137,9 @@ impl View {
         self.recent_steps.push_back(step.clone());
         let seconds: f64 = self.recent_steps.iter().map(|step| step.seconds).sum();
         let tokens: u64 = self.recent_steps.iter().map(|step| step.tokens).sum();
+        let computed: Option<u64> = self.recent_steps.iter().map(|step| step.tokens_computed).sum();
+        let computed =
+            computed.filter(|&computed| computed < tokens).map(|computed| computed as f64 / seconds);
         let steps_left = self.steps.1.saturating_sub(step.step);
         let left = format_duration(seconds / self.recent_steps.len() as f64 * steps_left as f64);
         let busy: Option<f64> =
@@ -145,7 +148,7 @@ impl View {
         let status = format!(
             "loss {}  {}{share}  {left} left",
             format_float(step.loss),
-            format_speed(tokens as f64 / seconds)
+            format_speed(tokens as f64 / seconds, computed)
         );
         self.show_progress("training", step.step, self.formatter.position(step.step), status);
     }

@@ -47,6 +47,7 @@ fn train(journal: &mut Journal, steps: std::ops::RangeInclusive<u64>) {
             loss,
             tokens: 100,
             seconds: 0.5,
+            tokens_computed: None,
             share_of_peak: None,
         }));
         journal.append(log(step, &[("loss", loss), ("epoch", 0.5)]));

@@ -33,6 +33,7 @@ mod quantization;
 mod rendezvous;
 mod report_page;
 mod reporting;
+mod sharing;
 mod signals;
 mod token_cache;
 mod training;

@@ -1,16 +1,13 @@
-//! Splits a step's documents into micro-batches, and balances those over the ranks.
-//!
-//! A round is one step of gradient accumulation, in which each rank runs one micro-batch. Ranks synchronise at every
-//! unit, so they should carry equal loads in each round, and not merely over the step.
+//! Turns a step's rows into micro-batches.
 
-use std::cmp::Reverse;
-use std::collections::BinaryHeap;
 use std::ops::Range;
 
 use data::Dataset;
 use kernels::fold_in;
 use model::{ModelSpec, Sequence};
 
+use super::balance::balance;
+use super::prefixes::{self, Text};
 use crate::objective::{Documents, Objective, Sample};
 
 /// What one rank runs in one round.
@@ -33,7 +30,7 @@ impl MicroBatch<'_> {
 
 /// Documents of one row that must run in the same micro-batch.
 #[derive(Clone, Debug)]
-pub(super) struct DocumentGroup {
+pub(crate) struct DocumentGroup {
     /// The index of the row among the step's rows.
     row_index: usize,
     /// The index of the row in the data set.
@@ -49,12 +46,58 @@ struct Document {
     /// counts every token, so with one they are the whole document.
     inputs: Range<usize>,
     len: usize,
+    /// This many of its first tokens are computed with the document before it in its micro-batch.
+    shared: usize,
 }
 
 impl DocumentGroup {
-    pub(super) fn tokens(&self) -> usize {
+    pub(crate) fn tokens(&self) -> usize {
         self.documents.iter().map(|document| document.inputs.len()).sum()
     }
+
+    pub(crate) fn shared_tokens(&self) -> usize {
+        self.documents.iter().map(|document| document.shared).sum()
+    }
+
+    fn texts<'a>(&self, dataset: &'a Dataset, spec: &ModelSpec) -> Vec<Text<'a>> {
+        let text = |document: &Document| Text {
+            first_position_row: spec.first_position_row(document.len),
+            tokens: &dataset.row(self.row as usize).tokens()[document.inputs.clone()],
+        };
+        self.documents.iter().map(text).collect()
+    }
+}
+
+/// The limits within which documents are assigned to micro-batches.
+#[derive(Clone, Copy)]
+pub(crate) struct Batching {
+    pub(crate) ranks: usize,
+    /// The most tokens in a micro-batch of more than one group.
+    pub(crate) budget: usize,
+    /// The same after sharing, if documents may share prefixes.
+    pub(crate) shared_budget: Option<usize>,
+}
+
+/// Returns the groups of each micro-batch, by round and then by rank.
+pub(crate) fn assign(
+    dataset: &Dataset,
+    rows: &[u32],
+    (needs, spec): (Needs, &ModelSpec),
+    Batching { ranks, budget, shared_budget }: Batching,
+) -> Vec<Vec<Vec<DocumentGroup>>> {
+    let groups = document_groups(dataset, rows, needs);
+    let separate = balance(&Vec::from_iter(groups.iter().map(DocumentGroup::tokens)), ranks, budget);
+    let texts = Vec::from_iter(groups.iter().map(|group| group.texts(dataset, spec)));
+    let place = |&prefixes::Member { group, ref shared }: &prefixes::Member| {
+        let mut group = groups[group].clone();
+        group.documents.iter_mut().zip(shared).for_each(|(document, &shared)| document.shared = shared);
+        group
+    };
+    let rounds = prefixes::share(&texts, separate, shared_budget);
+    rounds
+        .iter()
+        .map(|round| round.iter().map(|list| list.members.iter().map(place).collect()).collect())
+        .collect()
 }
 
 /// What a loss needs of a row.
@@ -72,7 +115,7 @@ impl Needs {
 }
 
 /// Makes a group of each document that is needed, or of each pair. Documents with nothing to compute are left out.
-pub(super) fn document_groups(dataset: &Dataset, rows: &[u32], needs: Needs) -> Vec<DocumentGroup> {
+fn document_groups(dataset: &Dataset, rows: &[u32], needs: Needs) -> Vec<DocumentGroup> {
     let mut groups: Vec<DocumentGroup> = Vec::new();
     for (row_index, &row) in rows.iter().enumerate() {
         let view = dataset.row(row as usize);
@@ -81,7 +124,7 @@ pub(super) fn document_groups(dataset: &Dataset, rows: &[u32], needs: Needs) -> 
         {
             let last_target = || span.clone().rev().find(|&position| view.label(position).is_some());
             let Some(end) = needs.every_token.then_some(span.end).or_else(last_target) else { continue };
-            let document = Document { index, inputs: span.start..end, len: span.len() };
+            let document = Document { index, inputs: span.start..end, len: span.len(), shared: 0 };
             match groups.last_mut() {
                 Some(group) if needs.documents == Documents::Pair && group.row_index == row_index => {
                     group.documents.push(document)
@@ -91,18 +134,6 @@ pub(super) fn document_groups(dataset: &Dataset, rows: &[u32], needs: Needs) -> 
         }
     }
     groups
-}
-
-/// Returns the tokens that are computed, and the targets, of each of these `documents` of `rows`.
-pub(crate) fn tokens_and_targets(
-    dataset: &Dataset,
-    rows: &[u32],
-    documents: Documents,
-) -> Vec<(usize, usize)> {
-    let groups = document_groups(dataset, rows, Needs { documents, every_token: false });
-    let sequences = build(dataset, &groups, None).sequences;
-    let computed = sequences.iter().filter(|_| !groups.is_empty());
-    computed.map(|sequence| (sequence.tokens.len(), sequence.targets.len())).collect()
 }
 
 /// `dropout_key` names the seed and the step; `None` turns dropout off.
@@ -136,7 +167,7 @@ pub(super) fn build<'a>(
 fn sequence<'a>(
     dataset: &'a Dataset,
     row: u32,
-    Document { inputs, len, .. }: &Document,
+    Document { inputs, len, shared, .. }: &Document,
     dropout_key: Option<u64>,
 ) -> Sequence<'a> {
     let view = dataset.row(row as usize);
@@ -146,74 +177,6 @@ fn sequence<'a>(
         targets: (0..).zip(inputs.clone()).take(len - 1).filter_map(target).collect(),
         dropout_key: dropout_key.map(|key| fold_in(fold_in(key, row.into()), inputs.start as u64)),
         document_len: *len,
-        shared: 0,
-    }
-}
-
-/// Returns the indices into `lengths` of each micro-batch, by round and then by rank. There are as few rounds as keep
-/// each micro-batch within `budget` tokens or to one item, and at least one. A micro-batch may be empty.
-pub(super) fn balance(lengths: &[usize], ranks: usize, budget: usize) -> Vec<Vec<Vec<usize>>> {
-    let mut longest_first: Vec<usize> = (0..lengths.len()).collect();
-    longest_first.sort_by_key(|&index| Reverse(lengths[index]));
-    let min_lists = lengths.iter().map(|&length| length.min(budget)).sum::<usize>().div_ceil(budget);
-    let mut rounds = min_lists.div_ceil(ranks).max(1);
-    loop {
-        // Each item joins the lightest list.
-        let mut lists: BinaryHeap<_> = (0..rounds * ranks).map(|_| Reverse((0, Vec::new()))).collect();
-        for &index in &longest_first {
-            let Reverse((load, members)) = &mut *lists.peek_mut().expect("there is at least one list");
-            *load += lengths[index];
-            members.push(index);
-        }
-        let lists = lists.into_sorted_vec();
-        if lists.iter().all(|Reverse((load, members))| *load <= budget || members.len() == 1) {
-            return lists
-                .chunks(ranks)
-                .map(|round| round.iter().map(|Reverse((_, members))| members.clone()).collect())
-                .collect();
-        }
-        rounds += 1 + rounds / 32;
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use proptest::prelude::*;
-    use proptest::test_runner::RngSeed;
-
-    use super::*;
-
-    #[test]
-    fn ranks_carry_like_loads_in_each_round() {
-        let lengths = [30, 100, 35, 95];
-        let loads = |list: &Vec<usize>| list.iter().map(|&index| lengths[index]).sum::<usize>();
-        let assigned = |budget| {
-            balance(&lengths, 2, budget)
-                .iter()
-                .map(|round| round.iter().map(loads).collect())
-                .collect::<Vec<Vec<_>>>()
-        };
-        assert_eq!(assigned(200), [[130, 130]]);
-        assert_eq!(assigned(100), [[100, 95], [35, 30]]);
-    }
-
-    proptest! {
-        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..ProptestConfig::default() })]
-
-        #[test]
-        fn every_document_is_assigned_once_within_the_budget(
-            lengths in prop::collection::vec(1..300usize, 0..80),
-            ranks in 1..9usize,
-            budget in 1..1000usize,
-        ) {
-            let rounds = balance(&lengths, ranks, budget);
-            prop_assert!(!rounds.is_empty() && rounds.iter().all(|round| round.len() == ranks));
-            for list in rounds.iter().flatten() {
-                prop_assert!(list.len() == 1 || list.iter().map(|&index| lengths[index]).sum::<usize>() <= budget);
-            }
-            let mut assigned: Vec<usize> = rounds.into_iter().flatten().flatten().collect();
-            assigned.sort_unstable();
-            prop_assert_eq!(assigned, (0..lengths.len()).collect::<Vec<_>>());
-        }
+        shared: *shared,
     }
 }

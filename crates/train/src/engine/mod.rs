@@ -1,7 +1,9 @@
 //! Runs a set of rows through the sharded model in micro-batches, with gradient accumulation.
 
 mod aux_loss;
+mod balance;
 pub(crate) mod microbatch;
+mod prefixes;
 pub(crate) mod sharded_model;
 pub(crate) mod splits;
 #[cfg(test)]
@@ -10,10 +12,9 @@ mod tests;
 use anyhow::Result;
 use aux_loss::AuxLoss;
 use comm::Collectives;
-use data::Dataset;
 use fsdp::Purpose;
 use kernels::Tensor;
-use microbatch::{DocumentGroup, Needs};
+use microbatch::{Batching, DocumentGroup, Needs};
 use model::ExpertLoad;
 use sharded_model::ShardedModel;
 use splits::SplitData;
@@ -41,21 +42,16 @@ pub(crate) enum Mode {
     },
 }
 
-impl Mode {
-    fn dropout_key(self) -> Option<u64> {
-        match self {
-            Self::Evaluate => None,
-            Self::Train { dropout_key, .. } => Some(dropout_key),
-        }
-    }
-}
-
 /// What one rank's micro-batches have measured.
 pub(crate) struct Measured {
     /// What they add to each row's scores.
     pub(crate) scores: Vec<Scores>,
     /// Only a model with experts has one.
     pub(crate) load: Option<ExpertLoad>,
+    /// The tokens that were not computed again, since other documents have them too.
+    pub(crate) shared_tokens: usize,
+    /// What training on the rest takes, by [`model::Flops`].
+    pub(crate) flops: f64,
 }
 
 impl Engine<'_> {
@@ -63,14 +59,16 @@ impl Engine<'_> {
     pub(crate) fn run(&self, split: &SplitData, rows: &[u32], mode: Mode) -> Result<Measured> {
         let objective = self.model.objective;
         let loss = objective.loss(self.step_rows(split, rows, mode)?);
-        let own = self.own_groups(&split.dataset, rows, objective.trained());
+        let own = self.own_groups(split, rows, objective.trained(), mode);
         let micro_batches =
-            own.iter().map(|groups| microbatch::build(&split.dataset, groups, mode.dropout_key()));
+            own.iter().map(|groups| microbatch::build(&split.dataset, groups, self.dropout_key(mode)));
 
         let mut aux_loss = AuxLoss::begin(self, mode, micro_batches.clone().skip(1))?;
         let (mut queued, mut routed) = (Vec::new(), Vec::new());
+        let (model_flops, mut flops) = (self.model.decoder.flops(), 0.0);
         for (round, micro_batch) in micro_batches.enumerate() {
             let batch = self.model.upload(&micro_batch)?;
+            flops += if micro_batch.is_idle() { 0.0 } else { model_flops.of_batch(&batch) };
             let purpose = match mode {
                 Mode::Evaluate => Purpose::Evaluation,
                 Mode::Train { .. } => {
@@ -97,21 +95,22 @@ impl Engine<'_> {
                 scores[sample.row_index].add(&loss.score(sample, &stats));
             }
         }
-        Ok(Measured { scores, load: self.read_load(&routed)? })
+        let shared_tokens = own.iter().flatten().map(DocumentGroup::shared_tokens).sum();
+        Ok(Measured { scores, load: self.read_load(&routed)?, shared_tokens, flops })
     }
 
     /// All ranks call this with the same rows, and all get each row's two answers. It only runs forward, in the
     /// micro-batches that [`Self::run`] makes of these `documents`, so the two round alike.
     pub(crate) fn score_answers(
         &self,
-        dataset: &Dataset,
+        split: &SplitData,
         rows: &[u32],
         documents: Documents,
         mode: Mode,
     ) -> Result<Vec<[Answer; 2]>> {
         let mut queued = Vec::new();
-        for groups in self.own_groups(dataset, rows, documents) {
-            let micro_batch = microbatch::build(dataset, &groups, mode.dropout_key());
+        for groups in self.own_groups(split, rows, documents, mode) {
+            let micro_batch = microbatch::build(&split.dataset, &groups, self.dropout_key(mode));
             let stats =
                 self.model.forward(&self.model.upload(&micro_batch)?, Purpose::Evaluation)?.score()?;
             queued.push((micro_batch.samples, stats));
@@ -130,24 +129,22 @@ impl Engine<'_> {
     }
 
     /// Returns what the objective knows of each row before the step's micro-batches run.
-    fn step_rows(
-        &self,
-        SplitData { dataset, reference }: &SplitData,
-        rows: &[u32],
-        mode: Mode,
-    ) -> Result<Vec<StepRow>> {
+    fn step_rows(&self, split: &SplitData, rows: &[u32], mode: Mode) -> Result<Vec<StepRow>> {
         let objective = self.model.objective;
         let scored = match objective.scored_first() {
-            Some(documents) => self.score_answers(dataset, rows, documents, mode)?,
+            Some(documents) => self.score_answers(split, rows, documents, mode)?,
             None => vec![Default::default(); rows.len()],
         };
         let step_row = |(&row, scored): (&u32, [Answer; 2])| {
-            let view = dataset.row(row as usize);
+            let view = split.dataset.row(row as usize);
+            if !objective.has_reference() {
+                return StepRow { scored, ..StepRow::default() };
+            }
             let first = view.documents().take(1).flatten();
             StepRow {
                 is_desirable: view.is_desirable(),
                 first_targets: first.filter(|&position| view.label(position).is_some()).count(),
-                reference: if objective.has_reference() { reference.of(row) } else { Default::default() },
+                reference: split.reference.of(row),
                 scored,
             }
         };
@@ -155,15 +152,28 @@ impl Engine<'_> {
     }
 
     /// Returns what this rank runs in each round.
-    fn own_groups(&self, dataset: &Dataset, rows: &[u32], documents: Documents) -> Vec<Vec<DocumentGroup>> {
-        let needs = Needs { documents, ..Needs::of(self.model.objective, &self.model.decoder.spec) };
-        let groups = microbatch::document_groups(dataset, rows, needs);
-        let lengths: Vec<usize> = groups.iter().map(DocumentGroup::tokens).collect();
-        let rounds = microbatch::balance(&lengths, self.world.size(), self.micro_batch_tokens);
-        let own = |by_rank: &Vec<Vec<usize>>| {
-            by_rank[self.world.rank()].iter().map(|&index| groups[index].clone()).collect()
+    fn own_groups(
+        &self,
+        split: &SplitData,
+        rows: &[u32],
+        documents: Documents,
+        mode: Mode,
+    ) -> Vec<Vec<DocumentGroup>> {
+        let spec = &self.model.decoder.spec;
+        let needs = Needs { documents, ..Needs::of(self.model.objective, spec) };
+        let batching = Batching {
+            ranks: self.world.size(),
+            budget: self.micro_batch_tokens,
+            shared_budget: split.shared_budget.filter(|_| self.dropout_key(mode).is_none()),
         };
-        rounds.iter().map(own).collect()
+        let rounds = microbatch::assign(&split.dataset, rows, (needs, spec), batching);
+        rounds.into_iter().map(|mut by_rank| by_rank.swap_remove(self.world.rank())).collect()
+    }
+
+    /// Returns `None` unless something is drawn at random for each row.
+    fn dropout_key(&self, mode: Mode) -> Option<u64> {
+        let Mode::Train { dropout_key, .. } = mode else { return None };
+        self.model.decoder.noise().map(|_| dropout_key)
     }
 
     /// Waits for the device, and sums the routers' statistics of some micro-batches.

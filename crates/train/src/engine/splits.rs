@@ -13,6 +13,8 @@ pub(crate) struct SplitData {
     pub(crate) dataset: Dataset,
     /// It wants no row unless the objective has a reference model.
     pub(crate) reference: Table,
+    /// If its documents share prefixes, the most tokens that a micro-batch then computes.
+    pub(crate) shared_budget: Option<usize>,
 }
 
 impl SplitData {

@@ -17,6 +17,9 @@ use crate::objective::{Mean, Metric};
 pub(crate) struct StepResult {
     pub(crate) rows: u64,
     pub(crate) tokens: u64,
+    /// Those of `tokens` that were not computed again, since other rows have them too.
+    pub(crate) shared_tokens: u64,
+    pub(crate) flops: f64,
     /// What the objective divides the summed loss by. For SFT it is the number of targets.
     pub(crate) denominator: u64,
     pub(crate) loss: f64,
@@ -33,6 +36,10 @@ pub(crate) struct StepResult {
 }
 
 impl StepResult {
+    pub(crate) fn tokens_computed(&self) -> u64 {
+        self.tokens - self.shared_tokens
+    }
+
     pub(crate) fn is_finite(&self) -> bool {
         self.loss.is_finite() && self.grad_norm.is_finite()
     }

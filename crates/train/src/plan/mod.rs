@@ -1,6 +1,7 @@
 //! Everything that is decided before a weight is loaded. Every rank makes the same plan.
 
 pub(crate) mod fit;
+pub(crate) mod sharing;
 pub(crate) mod steps;
 
 use anyhow::{Result, ensure};
@@ -19,6 +20,7 @@ use crate::engine::splits::{Data, SplitData};
 use crate::inputs::Inputs;
 use crate::objective::{self, Objective};
 use crate::plan::fit::{Choices, Estimate, Fit, TokenBounds, TypicalStep, Workload};
+use crate::plan::sharing::{Savings, Sharing, Survey};
 use crate::plan::steps::Steps;
 use crate::reference::Table;
 use crate::weights::quantization::{self, StoredQuantization};
@@ -41,6 +43,7 @@ pub(crate) struct Plan {
     pub(crate) expected_sequences: ExpectedSequences,
     pub(crate) capacity: Capacity,
     pub(crate) fit: Fit,
+    pub(crate) sharing: Sharing,
     /// Only a card whose speed is known has an estimate.
     pub(crate) estimate: Option<Estimate>,
 }
@@ -81,7 +84,26 @@ impl Plan {
         }
         let optimizer = choose_optimizer(options);
         let needs = Needs::of(&*objective, &decoder.spec);
-        let tokens = |data, rows| TokenBounds::new(data, rows, ranks, needs);
+        let eval_rows = eval_rows(&*objective, steps, ranks);
+        let survey = |data, batches| {
+            options
+                .share_prefixes
+                .then(|| Survey::new(data, batches, (needs, &decoder.spec), ranks))
+                .transpose()
+        };
+        let train_survey = survey(&inputs.train, sharing::sample_steps(steps))?;
+        let eval_survey = match &inputs.eval {
+            Some(eval) => survey(eval, sharing::sample_in_order(eval.statistics.rows, eval_rows))?,
+            None => None,
+        };
+        let [train_savings, eval_savings] =
+            [&train_survey, &eval_survey].map(|survey| survey.as_ref().and_then(Survey::best_savings));
+        // Under noise only the reference pass could share, and its forward pass fits wherever training does.
+        let in_training = train_savings.filter(|_| decoder.noise().is_none());
+        let tokens = |data, rows, savings: Option<Savings>| {
+            TokenBounds::new(data, rows, ranks, needs).sharing(savings.is_some())
+        };
+        let typical = TypicalStep::new(&inputs.train.statistics, steps.rows_per_step, ranks, needs);
         let workload = Workload {
             decoder: &decoder,
             stored: &stored,
@@ -95,15 +117,26 @@ impl Plan {
             capacity,
             offload: options.offload,
             offloaded_units: 0,
-            train: tokens(&inputs.train.statistics, steps.rows_per_step),
-            eval: inputs.eval.as_ref().map(|eval| tokens(&eval.statistics, usize::MAX)),
-            typical: TypicalStep::new(&inputs.train.statistics, steps.rows_per_step, ranks, needs),
+            train: tokens(&inputs.train.statistics, steps.rows_per_step, in_training),
+            eval: inputs.eval.as_ref().map(|eval| tokens(&eval.statistics, usize::MAX, eval_savings)),
+            typical: in_training.map_or(typical, |savings| typical.computing(savings.computed())),
+            useful_for_sharing: in_training.map_or(0, Savings::useful_budget),
             micro_batch_tokens: options.micro_batch_tokens,
             recompute: options.recompute,
             max_resident_units: options.max_resident_units,
         };
         let (layout, fit) = (workload.layout(), workload.fit()?);
-        let workload = Workload { offloaded_units: fit.offloaded_units, ..workload };
+        let budget = fit.choices.micro_batch_tokens;
+        let train_budget = train_savings.map(|_| workload.train.per_micro_batch(budget));
+        let savings = train_survey.zip(train_budget).map(|(survey, shared)| survey.savings(budget, shared));
+        let sharing = Sharing {
+            train_budget,
+            eval_budget: eval_savings.and(workload.eval).map(|eval| eval.per_micro_batch(budget)),
+            savings: savings.unwrap_or_default(),
+            noise: decoder.noise(),
+        };
+        let typical = in_training.map_or(typical, |_| typical.computing(sharing.savings.computed()));
+        let workload = Workload { offloaded_units: fit.offloaded_units, typical, ..workload };
         let estimate =
             if capacity.hardware.card().is_some() { workload.estimate(fit.choices)? } else { None };
         let expected_sequences = workload.expected_sequences(fit.choices);
@@ -121,31 +154,32 @@ impl Plan {
             expected_sequences,
             capacity,
             fit,
+            sharing,
             estimate,
         })
     }
 
     /// Returns the batches in which the engine gets an evaluation's rows.
     pub(crate) fn eval_batches(&self, rows: usize) -> Vec<Vec<u32>> {
-        let size = if self.objective.has_reference() {
-            self.steps.rows_per_step
-        } else {
-            EVAL_ROWS_PER_RANK * self.ranks
-        };
+        let size = eval_rows(&*self.objective, self.steps, self.ranks);
         Vec::from_iter(0..rows as u32).chunks(size).map(<[u32]>::to_vec).collect()
     }
 
     /// Maps the tokenized data. Its reference is yet to be filled.
     pub(crate) fn open_data(&self, inputs: &Inputs) -> Result<Data> {
-        let open = |prepared: &Prepared, wanted: &dyn Fn(usize) -> Vec<Vec<u32>>| {
+        let open = |prepared: &Prepared, shared_budget, wanted: &dyn Fn(usize) -> Vec<Vec<u32>>| {
             let dataset = prepared.open()?;
             let reference =
                 self.objective.has_reference().then(|| Table::new(dataset.len(), wanted(dataset.len())));
-            anyhow::Ok(SplitData { dataset, reference: reference.unwrap_or_default() })
+            anyhow::Ok(SplitData { dataset, reference: reference.unwrap_or_default(), shared_budget })
         };
         Ok(Data {
-            train: open(&inputs.train, &|_| self.steps.first_uses())?,
-            eval: inputs.eval.as_ref().map(|eval| open(eval, &|rows| self.eval_batches(rows))).transpose()?,
+            train: open(&inputs.train, self.sharing.train_budget, &|_| self.steps.first_uses())?,
+            eval: inputs
+                .eval
+                .as_ref()
+                .map(|eval| open(eval, self.sharing.eval_budget, &|rows| self.eval_batches(rows)))
+                .transpose()?,
         })
     }
 
@@ -205,6 +239,7 @@ impl Plan {
             ("memory", format!("{} of {} a rank\n{usage}", size(usage.total()), size(self.capacity.bytes))),
         ];
         let mut details = details.map(|(label, text)| (label.to_owned(), text)).to_vec();
+        details.extend(self.sharing.describe(data.tokens).map(|text| ("sharing".to_owned(), text)));
         let (shards, replicas) = (self.layout.shards, self.ranks / self.layout.shards);
         if resident_units > 0 {
             let text = format!("{resident_units} of {} units stay gathered", self.decoder.units());
@@ -272,6 +307,11 @@ impl Plan {
             details,
         }
     }
+}
+
+/// Returns the number of rows that an evaluation gives the engine at once.
+fn eval_rows(objective: &dyn Objective, steps: Steps, ranks: usize) -> usize {
+    if objective.has_reference() { steps.rows_per_step } else { EVAL_ROWS_PER_RANK * ranks }
 }
 
 fn choose_optimizer(options: &Options) -> Box<dyn Optimizer> {

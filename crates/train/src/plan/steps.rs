@@ -58,6 +58,11 @@ impl Steps {
         })
     }
 
+    /// Returns all steps of the first epoch, even if the run ends within it.
+    pub(crate) fn first_epoch(self) -> impl Iterator<Item = Step> {
+        Self { total: self.per_epoch, ..self }.after(0)
+    }
+
     /// Returns the rows that the run uses, each once, in the steps in which it first does.
     pub(crate) fn first_uses(self) -> Vec<Vec<u32>> {
         let first_epoch = self.after(0).take(self.per_epoch as usize);

@@ -16,6 +16,7 @@ use crate::export::Exporter;
 use crate::inputs::Inputs;
 use crate::plan::Plan;
 use crate::plan::fit::{Estimate, Fit};
+use crate::plan::sharing;
 use crate::setup::disk_space::DiskSpace;
 use crate::weights::stored_model::{SavedModel, StoredModel};
 
@@ -23,6 +24,7 @@ use crate::weights::stored_model::{SavedModel, StoredModel};
 pub struct Preview {
     plan: report::PlanSummary,
     memory: Memory,
+    sharing: sharing::Summary,
     /// Only a card whose speed is known has one.
     estimate: Option<Times>,
     /// The most that the output folder will hold.
@@ -96,6 +98,7 @@ pub fn preview(
     Ok(Preview {
         plan: summary,
         disk_bytes,
+        sharing: plan.sharing.summary(),
         memory: Memory { total: plan.fit.usage.total(), capacity: capacity.bytes, fit: plan.fit },
         estimate: plan
             .estimate

@@ -53,7 +53,7 @@ pub(crate) struct Trainer<'a> {
     /// Only rank 0 writes the journal.
     pub(crate) journal: Option<Journal>,
     pub(crate) progress: Progress,
-    pub(crate) speed: Option<Speed>,
+    pub(crate) speed: Speed,
     pub(crate) stop_requests: StopRequests,
     pub(crate) phase: &'a Phase<'a>,
 }
@@ -101,7 +101,7 @@ impl Trainer<'_> {
 
     fn record(
         &mut self,
-        &Step { number: step, epoch, ref rows, .. }: &Step,
+        &Step { number: step, epoch, .. }: &Step,
         result: &StepResult,
         started: Instant,
     ) -> Result<()> {
@@ -109,9 +109,17 @@ impl Trainer<'_> {
         let on_device = self.devices.device.take_profile()?;
         let seconds = started.elapsed().as_secs_f64();
         self.progress.add(result, epoch, seconds);
-        let share_of_peak =
-            self.speed.as_mut().map(|speed| speed.add(&self.data.train.dataset, rows, seconds));
-        self.emit(Event::Step(report::Step { step, epoch, loss, tokens, seconds, share_of_peak }));
+        let share_of_peak = self.speed.add(result, seconds);
+        let tokens_computed = Some(result.tokens_computed());
+        self.emit(Event::Step(report::Step {
+            step,
+            epoch,
+            loss,
+            tokens,
+            tokens_computed,
+            seconds,
+            share_of_peak,
+        }));
         if !result.is_finite() {
             self.emit(Event::Skipped(report::Skipped { step, loss, grad_norm }));
         } else if result.denominator == 0 {
@@ -161,9 +169,8 @@ impl Trainer<'_> {
 
     fn log(&mut self, latest: &StepResult) -> Result<()> {
         let peak_memory = self.engine.world.all_gather_u64(&[self.devices.peak_bytes() as u64])?.concat();
-        let entry = self.progress.training_entry(latest);
-        let share_of_peak = self.speed.as_mut().map(Speed::take);
-        self.emit(Event::Log(report::Log { peak_memory, share_of_peak, ..entry }));
+        let entry = self.speed.complete(self.progress.training_entry(latest));
+        self.emit(Event::Log(report::Log { peak_memory, ..entry }));
         Ok(())
     }
 

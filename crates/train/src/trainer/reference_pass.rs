@@ -83,10 +83,12 @@ impl Trainer<'_> {
     /// of one row's values stand for all that decides this: the dtype, the quantisation, the kernels and the hardware.
     fn cache_key(&self, prepared: &Prepared, split: Split) -> Result<Value> {
         let first_row = reference::records([0].into_iter().zip(self.score(split, &[0])?));
-        // On a GPU, a row's rounding also depends on the rest of its micro-batch.
-        let batching = self.plan.capacity.hardware.is_gpu().then(|| {
+        // On a GPU, and where a fork moves the delta rule's chunks, a row's rounding also depends on its micro-batch.
+        let shared_budget = self.data.get(split).shared_budget;
+        let moves_chunks = shared_budget.is_some() && self.plan.decoder.spec.has_delta_net();
+        let batching = (self.plan.capacity.hardware.is_gpu() || moves_chunks).then(|| {
             let rows = (split, self.plan.steps.rows_per_step, self.options.batch.sampling);
-            (rows, self.plan.ranks, self.engine.micro_batch_tokens)
+            (rows, self.plan.ranks, self.engine.micro_batch_tokens, shared_budget)
         });
         let model = (&self.provenance.base.identity, &self.inputs.adapter_hash);
         Ok(json!((model, &prepared.fingerprint, first_row, batching)))
@@ -94,9 +96,9 @@ impl Trainer<'_> {
 
     /// Scores the rows' documents in the same micro-batches as a step does.
     fn score(&self, split: Split, rows: &[u32]) -> Result<Vec<[LogProb; 2]>> {
-        let dataset = &self.data.get(split).dataset;
         let objective = &self.plan.objective;
-        let score = |documents| self.engine.score_answers(dataset, rows, documents, Mode::Evaluate);
+        let score =
+            |documents| self.engine.score_answers(self.data.get(split), rows, documents, Mode::Evaluate);
         let mut answers = score(objective.trained())?;
         if objective.scored_first() == Some(Documents::Second) {
             for (answers, [_, second]) in answers.iter_mut().zip(score(Documents::Second)?) {

@@ -1,47 +1,49 @@
-//! The share of the GPUs' peak that training reaches (MFU).
+//! The speed of what is computed: tokens a second after sharing, and the share of the GPUs' peak (MFU).
 
 use config::Options;
-use data::Dataset;
-use model::Flops;
 
-use crate::engine::microbatch;
-use crate::objective::Documents;
+use crate::metrics::StepResult;
 use crate::plan::Plan;
 
 pub(crate) struct Speed {
-    model: Flops,
-    trained: Documents,
-    /// The peak FLOP/s of all ranks together.
-    peak: f64,
-    /// The sums since the last log entry.
+    /// The peak FLOP/s of all ranks together, if the card's is known.
+    peak: Option<f64>,
+    shares_prefixes: bool,
+    since_log: Sums,
+}
+
+#[derive(Default)]
+struct Sums {
+    tokens: u64,
     flops: f64,
     seconds: f64,
 }
 
 impl Speed {
-    /// Returns `None` unless the card's peak is known.
-    pub(crate) fn new(options: &Options, plan: &Plan) -> Option<Self> {
-        let peak = plan.ranks as f64 * plan.capacity.hardware.card()?.peak_flops(plan.compute, options.tf32);
-        Some(Self {
-            model: plan.decoder.flops(),
-            trained: plan.objective.trained(),
-            peak,
-            flops: 0.0,
-            seconds: 0.0,
-        })
+    pub(crate) fn new(options: &Options, plan: &Plan) -> Self {
+        let card = plan.capacity.hardware.card();
+        Self {
+            peak: card.map(|card| plan.ranks as f64 * card.peak_flops(plan.compute, options.tf32)),
+            shares_prefixes: plan.sharing.in_training(),
+            since_log: Sums::default(),
+        }
     }
 
-    /// Adds a step of these `rows`, and returns its own share.
-    pub(super) fn add(&mut self, dataset: &Dataset, rows: &[u32], seconds: f64) -> f64 {
-        let sizes = microbatch::tokens_and_targets(dataset, rows, self.trained);
-        let flops: f64 = sizes.into_iter().map(|(tokens, targets)| self.model.of(tokens, targets)).sum();
-        self.flops += flops;
-        self.seconds += seconds;
-        flops / (self.peak * seconds)
+    /// Adds a step, and returns its own share of the peak.
+    pub(super) fn add(&mut self, step: &StepResult, seconds: f64) -> Option<f64> {
+        self.since_log.tokens += step.tokens_computed();
+        self.since_log.flops += step.flops;
+        self.since_log.seconds += seconds;
+        self.peak.map(|peak| step.flops / (peak * seconds))
     }
 
-    /// Returns the share over the steps since the last call.
-    pub(super) fn take(&mut self) -> f64 {
-        std::mem::take(&mut self.flops) / (self.peak * std::mem::take(&mut self.seconds))
+    /// Adds the speeds of the steps since the last call to their log entry.
+    pub(super) fn complete(&mut self, entry: report::Log) -> report::Log {
+        let Sums { tokens, flops, seconds } = std::mem::take(&mut self.since_log);
+        report::Log {
+            tokens_computed_per_second: self.shares_prefixes.then(|| tokens as f64 / seconds),
+            share_of_peak: self.peak.map(|peak| flops / (peak * seconds)),
+            ..entry
+        }
     }
 }

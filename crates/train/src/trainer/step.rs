@@ -18,26 +18,29 @@ impl Trainer<'_> {
         let loss_scale = 1.0 / denominator.max(1) as f64;
         let dropout_key = fold_in(self.options.seed, step.number);
         let mode = Mode::Train { loss_scale: loss_scale as f32, dropout_key };
-        let Measured { scores, load } = self.engine.run(&self.data.train, &step.rows, mode)?;
+        let Measured { scores, load, shared_tokens, flops } =
+            self.engine.run(&self.data.train, &step.rows, mode)?;
         let balance = Balance::of(self.engine.world, &self.plan.decoder.spec, load)?;
 
         let loss = scores.iter().map(|row| row.loss).sum::<f64>() * loss_scale;
         let squared_norm = self.engine.model.params.squared_gradient_norm()?;
         let asked_to_stop = self.stop_requests.reached_this_rank().into();
         let has_warnings = self.devices.has_warnings().into();
-        let mut own = vec![loss, squared_norm, asked_to_stop, has_warnings];
+        let mut own = vec![loss, squared_norm, asked_to_stop, has_warnings, shared_tokens as f64, flops];
         let batches = self.sum_by_batch(step, &scores);
         own.extend(batches.iter().flat_map(|batch| Mean::flatten(&batch.metrics)));
         // In SFT, this is a dense model's only all-reduce on the host.
         let sums = self.engine.world.all_reduce_f64(&own)?;
 
         let batches = batches.len() as f64;
-        let mut metrics = self.average_batches(&Mean::unflatten(&sums[4..]));
+        let mut metrics = self.average_batches(&Mean::unflatten(&sums[6..]));
         let of_batches = |value: f64| Mean { sum: value * batches, count: batches };
         metrics.extend(balance.metrics.into_iter().map(|(metric, value)| (metric, of_batches(value))));
         Ok(StepResult {
             rows: step.rows.len() as u64,
             tokens: step.rows.iter().map(|&row| self.tokens(row)).sum(),
+            shared_tokens: sums[4] as u64,
+            flops: sums[5],
             denominator,
             loss: sums[0] + balance.loss,
             grad_norm: sums[1].sqrt(),

@@ -258,6 +258,8 @@ declare_flags! {
             .aliases(&["gradient_checkpointing"]);
         micro_batch_tokens: Option<usize> = honoured(POSITIVE, "", Unchecked,
             "The most tokens that a rank computes at once. It changes memory and speed, not the step.");
+        share_prefixes: bool = honoured(Bool, "true", Unchecked,
+            "Compute the tokens with which several rows of a step begin only once. It changes speed, not the step.");
         max_resident_units: Option<usize> = honoured(COUNT, "", Unchecked,
             "On GPUs, the most blocks, embedding and head included, whose weights stay all-gathered between \
              micro-batches; if unset, as many as fit and save time.");

@@ -181,7 +181,7 @@ fn for_each_group(
     visit: impl Fn(Group) -> Result<()>,
 ) -> Result<()> {
     let mut visit = |experts: Range<usize>, unit: UnitWeights| {
-        let cx = Context { runtime: cx.runtime, batch: cx.batch, unit };
+        let cx = Context { unit, ..cx };
         visit(Group { cx, rows: &routing.group(experts.clone()), experts: &experts })
     };
     match cx.unit.expert_groups {

@@ -102,15 +102,34 @@ pub(super) fn micro_batch(
     tokens: &[u32],
     length: usize,
     target_share: f64,
-    is_training: bool,
+    has_noise: bool,
 ) -> MicroBatch<'_> {
     let targets = |len: usize| {
         let count = (target_share * len as f64).ceil() as u32;
         (0..count).map(|position| (position, 0)).collect()
     };
-    let dropout_key = is_training.then_some(0);
+    let dropout_key = has_noise.then_some(0);
     let sequences = tokens
         .chunks(length)
         .map(|tokens| Sequence { dropout_key, ..Sequence::new(tokens, targets(tokens.len())) });
     MicroBatch { sequences: sequences.collect(), samples: Vec::new() }
+}
+
+/// Returns a tree with as many rows as there are `tokens`, each with a target, and no document longer than `length`. Its
+/// branches are so short that attention holds all the copies of keys that it may.
+pub(super) fn forked_micro_batch(tokens: &[u32], length: usize) -> MicroBatch<'_> {
+    let (root, branch) = (length.min(tokens.len()) / 2, (length / 16).max(1));
+    let sequence = |start: usize| {
+        // Only the lengths matter here, so each document reads the first of the tokens.
+        let len = root + branch.min(tokens.len() - start);
+        let shared = if start == root { 0 } else { root };
+        Sequence {
+            shared,
+            ..Sequence::new(&tokens[..len], (0..len as u32).map(|position| (position, 0)).collect())
+        }
+    };
+    MicroBatch {
+        sequences: (root..tokens.len()).step_by(branch).map(sequence).collect(),
+        samples: Vec::new(),
+    }
 }

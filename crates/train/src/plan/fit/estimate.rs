@@ -28,7 +28,7 @@ impl Workload<'_> {
         let TypicalStep { tokens, length, target_share, .. } = self.typical;
         let rounds = self.rounds(choices.micro_batch_tokens).max(tokens.div_ceil(MAX_DRY_RUN_TOKENS));
         let ids = rank.tokens(tokens.div_ceil(rounds));
-        let micro_batch = dry_rank::micro_batch(&ids, length, target_share, true);
+        let micro_batch = dry_rank::micro_batch(&ids, length, target_share, self.decoder.noise().is_some());
         let has_aux_loss = self.decoder.spec.has_aux_loss();
         let read =
             |stats: Option<&Tensor>| stats.map_or(Ok(()), |stats| rank.model.device.download(stats, &mut []));

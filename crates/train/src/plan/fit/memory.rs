@@ -40,12 +40,17 @@ impl Workload<'_> {
             rank.memory.bytes_in_use() - state.master_weights - state.gradients - state.optimizer_states;
 
         let budget = choices.micro_batch_tokens;
-        let training =
-            rank.measure(self.train, budget, Purpose::Training { accumulate: false, is_last: true })?;
-        let mut peak = training.peak;
+        let train = Purpose::Training { accumulate: false, is_last: true };
+        let training = rank.measure(self.train, budget, train, false)?;
+        let mut others = Vec::from_iter(self.train.shares.then_some((self.train, train, true)));
         if let Some(eval) = self.eval {
-            // A device remembers only its highest peak, so evaluation gets its own.
-            peak = peak.max(self.dry_rank(choices)?.measure(eval, budget, Purpose::Evaluation)?.peak);
+            others.push((eval, Purpose::Evaluation, false));
+            others.extend(eval.shares.then_some((eval, Purpose::Evaluation, true)));
+        }
+        let mut peak = training.peak;
+        for (bounds, purpose, has_forks) in others {
+            // A device remembers only its highest peak, so each gets its own.
+            peak = peak.max(self.dry_rank(choices)?.measure(bounds, budget, purpose, has_forks)?.peak);
         }
 
         let offloads = self.offload && self.capacity.hardware.is_gpu();
@@ -72,12 +77,27 @@ impl Workload<'_> {
 
 impl DryRank<'_> {
     /// Runs a whole step of one micro-batch, the largest that `bounds` allow, with the most targets.
-    fn measure(&self, bounds: TokenBounds, budget: usize, purpose: Purpose) -> Result<Footprint> {
+    fn measure(
+        &self,
+        bounds: TokenBounds,
+        budget: usize,
+        purpose: Purpose,
+        has_forks: bool,
+    ) -> Result<Footprint> {
         let resident = self.memory.bytes_in_use();
         let tokens = bounds.per_micro_batch(budget);
         let ids = self.tokens(tokens.min(MAX_DRY_RUN_TOKENS));
         let is_training = purpose != Purpose::Evaluation;
-        let mut micro_batch = dry_rank::micro_batch(&ids, bounds.longest_document, 1.0, is_training);
+        let mut micro_batch = if has_forks {
+            dry_rank::forked_micro_batch(&ids, bounds.longest_document)
+        } else {
+            dry_rank::micro_batch(
+                &ids,
+                bounds.longest_document,
+                1.0,
+                is_training && self.model.decoder.noise().is_some(),
+            )
+        };
         // The head copies the rows that have a target unless all do, so one goes without.
         if ids.len() > 1 {
             micro_batch.sequences[0].targets.pop();

@@ -23,6 +23,8 @@ const CPU_GROUP_ELEMENTS: usize = 1 << 25;
 const GPU_GROUP_ELEMENTS: usize = 1 << 27;
 /// An expert sees only its share of a micro-batch, so larger ones pay, but by no more than this factor.
 const MAX_SPARSITY: usize = 8;
+/// So they do where rows have long prefixes in common.
+const MAX_GROWTH_FOR_SHARING: usize = 4;
 
 #[derive(Clone, Copy)]
 pub(crate) struct Workload<'a> {
@@ -44,6 +46,8 @@ pub(crate) struct Workload<'a> {
     pub(crate) train: TokenBounds,
     pub(crate) eval: Option<TokenBounds>,
     pub(crate) typical: TypicalStep,
+    /// Up to this many tokens, larger micro-batches share more.
+    pub(crate) useful_for_sharing: usize,
     /// The value of `--micro_batch_tokens`, if it was given.
     pub(crate) micro_batch_tokens: Option<usize>,
     /// The value of `--activation_checkpointing`, if it was given.
@@ -118,6 +122,15 @@ impl TypicalStep {
             target_share: (data.targets.max(1) as f64 / computed).min(1.0),
         }
     }
+
+    /// Returns the step if only this `share` of its tokens are computed. What is shared is taken to have no targets.
+    pub(crate) fn computing(self, share: f64) -> Self {
+        Self {
+            tokens: ((self.tokens as f64 * share).round() as usize).max(1),
+            target_share: (self.target_share / share).min(1.0),
+            ..self
+        }
+    }
 }
 
 /// A document's last token predicts nothing, and is computed only for an auxiliary loss.
@@ -135,6 +148,8 @@ pub(crate) struct TokenBounds {
     pub(super) per_step: usize,
     /// Whether every sample is the longest.
     pub(super) uniform: bool,
+    /// Whether documents share prefixes, so that a micro-batch may have forks.
+    pub(super) shares: bool,
 }
 
 impl TokenBounds {
@@ -152,7 +167,12 @@ impl TokenBounds {
         let is_packed = several_in_a_row || data.rows + data.rows_dropped != data.rows_read;
         let spill = if needs.documents == Documents::Each && is_packed && !uniform { longest } else { 0 };
         let per_step = rows.min(data.rows).div_ceil(ranks) * data.longest_row.saturating_sub(skipped) + spill;
-        Self { longest, longest_document, per_step: per_step.min(data.tokens as usize).max(longest), uniform }
+        let per_step = per_step.min(data.tokens as usize).max(longest);
+        Self { longest, longest_document, per_step, uniform, shares: false }
+    }
+
+    pub(crate) fn sharing(self, shares: bool) -> Self {
+        Self { shares, ..self }
     }
 
     /// Returns the bounds if no document has more than `length` tokens.
@@ -171,7 +191,7 @@ impl TokenBounds {
     }
 
     /// Returns the most tokens in one micro-batch. A sample that is over the budget runs alone.
-    pub(super) fn per_micro_batch(self, budget: usize) -> usize {
+    pub(crate) fn per_micro_batch(self, budget: usize) -> usize {
         let tokens = budget.clamp(self.longest, self.per_step);
         if self.uniform { tokens - tokens % self.longest } else { tokens }
     }
@@ -191,9 +211,11 @@ impl Workload<'_> {
             .spec
             .experts_and_top_k()
             .map_or(1, |(experts, top_k)| (experts / top_k).min(MAX_SPARSITY));
+        let useful = self.capacity.max_useful_tokens;
+        let useful = (sparsity * useful).max(self.useful_for_sharing.min(MAX_GROWTH_FOR_SHARING * useful));
         let budgets = match self.micro_batch_tokens {
             Some(tokens) => tokens..=tokens,
-            None => shortest..=(sparsity * self.capacity.max_useful_tokens).max(shortest),
+            None => shortest..=useful.max(shortest),
         };
         let blocks = match self.recompute {
             Some(true) => blocks..=blocks,

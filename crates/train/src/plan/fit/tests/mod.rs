@@ -45,12 +45,19 @@ fn workload(decoder: &Decoder, ranks: usize, bytes: usize) -> Workload<'_> {
         capacity: Capacity { bytes, max_useful_tokens: 16384, hardware: gpus("h100") },
         offload: false,
         offloaded_units: 0,
-        train: TokenBounds { longest: 4096, longest_document: 4096, per_step: 8 * 4096, uniform: false },
+        train: TokenBounds {
+            longest: 4096,
+            longest_document: 4096,
+            per_step: 8 * 4096,
+            uniform: false,
+            shares: false,
+        },
         eval: None,
         typical: TypicalStep { tokens: 8 * 4096, sequences: 8, length: 4096, target_share: 1.0 },
         micro_batch_tokens: None,
         recompute: None,
         max_resident_units: None,
+        useful_for_sharing: 0,
     }
 }
 
@@ -156,7 +163,13 @@ fn qlora_fits_14b_on_16_gb_and_with_offloading_70b_on_two_of_24() {
         let mut decoder = Decoder::with_lora(spec, &all_linear, LoraSource::Flags).unwrap();
         decoder.grow_logit_chunks(bytes / 128);
         UNQUANTIZED.choose(&mut decoder, Some(quant::Scheme::ALL[0]));
-        let train = TokenBounds { longest: 1024, longest_document: 1024, per_step: 1024, uniform: true };
+        let train = TokenBounds {
+            longest: 1024,
+            longest_document: 1024,
+            per_step: 1024,
+            uniform: true,
+            shares: false,
+        };
         let typical = TypicalStep { tokens: 1024, sequences: 1, length: 1024, target_share: 1.0 };
         Workload { train, typical, offload, ..workload(&decoder, ranks, bytes) }.fit()
     };

@@ -26,7 +26,13 @@ fn qwen(changes: Value) -> ModelSpec {
 /// Each H100 has `rows` full rows of 1,024 tokens in a step.
 fn full_rows(decoder: &Decoder, ranks: usize, rows: usize) -> Workload<'_> {
     Workload {
-        train: TokenBounds { longest: 1024, longest_document: 1024, per_step: rows * 1024, uniform: true },
+        train: TokenBounds {
+            longest: 1024,
+            longest_document: 1024,
+            per_step: rows * 1024,
+            uniform: true,
+            shares: false,
+        },
         typical: TypicalStep { tokens: rows * 1024, sequences: rows, length: 1024, target_share: 1.0 },
         ..workload(decoder, ranks, 85 * GB)
     }
