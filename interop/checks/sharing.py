@@ -125,9 +125,9 @@ def expect_agreement(case: TreeCase, folder: Path, train: Train, tally: Tally) -
         )
 
 
-def cases(kind: str, max_words: int = TreeCase.max_words) -> list[TreeCase]:
+def tree_cases(kind: str) -> list[TreeCase]:
     cells = itertools.product(KINDS[kind], ["sft", "packed", "dpo", "kto"], [1, 3])
-    return [TreeCase(family, command, ranks, max_words) for family, command, ranks in cells]
+    return [TreeCase(family, command, ranks) for family, command, ranks in cells]
 
 
 def on_cpu(command: str, flags: dict[str, Any]) -> Path:
@@ -139,7 +139,7 @@ def on_cpu(command: str, flags: dict[str, Any]) -> Path:
 
 def kinds(folder: Path, tally: Tally) -> None:
     for kind in KINDS:
-        for case in sample(cases(kind), 2, f"cases of {kind} families"):
+        for case in sample(tree_cases(kind), 2, f"cases of {kind} families"):
             expect_agreement(case, folder, on_cpu, tally)
 
 

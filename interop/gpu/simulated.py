@@ -23,6 +23,7 @@ import torch
 import transformers as hf
 
 from checks.quantization import QuantizedReference
+from checks.sharing import KINDS, expect_agreement, tree_cases
 from reference.check_case import Case, logged_steps, relative
 from reference.families import FAMILIES
 from reference.make_case import make_case
@@ -351,6 +352,22 @@ def preferences(suite: Suite) -> None:
     suite.tally.expect(error <= LN_2_BOUNDS[True], f"in bf16, DPO starts {error:.1e} from ln 2")
 
 
+def sharing(suite: Suite) -> None:
+    """Shared prefixes change no metric and no gradient."""
+
+    def train(command: str, flags: dict[str, Any]) -> Path:
+        flags |= {"device": "cuda", "max_resident_units": 0}
+        env = {"SHARDTUNE_CACHE": tempfile.mkdtemp(dir=suite.folder)}
+        ended = suite.start(lambda output: train_command(command, output_dir=output, **flags), env)
+        if ended.status != 0:
+            raise RunFailed(str(ended))
+        return ended.output
+
+    cases = [case for kind, families in KINDS.items() for case in tree_cases(kind) if case.family == families[0]]
+    for case in sample([replace(case, max_words=15) for case in cases if case.command != "kto"], 1, "trees"):
+        expect_agreement(case, suite.folder, train, suite.tally)
+
+
 def write_ids(path: Path, lengths: Iterable[int]) -> Path:
     """Writes rows of these lengths, whose tokens the tiny models all have."""
     rng = random.Random(0)
@@ -479,13 +496,25 @@ PARTS = {
         offloading,
         methods,
         preferences,
+        sharing,
         counts,
         plans,
         sabotage,
         failures,
     )
 }
-QUICK_PARTS = ["kernels", "parity", "resident", "qlora", "methods", "preferences", "counts", "sabotage", "failures"]
+QUICK_PARTS = [
+    "kernels",
+    "parity",
+    "resident",
+    "qlora",
+    "methods",
+    "preferences",
+    "sharing",
+    "counts",
+    "sabotage",
+    "failures",
+]
 
 
 def main() -> None:

@@ -5,7 +5,7 @@ use serde_json::Value;
 use crate::common::{Sandbox, fixture};
 
 const JOB: &str = "--max_length 48 --per_device_train_batch_size 12 --num_processes 2 --max_steps 3 --bf16 false \
-                   --logging_steps 1 --learning_rate 3e-3 --num_cpu_threads_per_process 1";
+                   --logging_steps 1 --learning_rate 3e-3 --num_cpu_threads_per_process 1 --share_prefixes false";
 
 fn plan(sandbox: &Sandbox, flags: &str) -> Value {
     serde_json::from_str(
