@@ -12,8 +12,16 @@ struct Heads {
     u32 value_heads, group, key_dim, value_dim;
 };
 
+constexpr u32 NO_SLOT = ~0u;
+
+// The backward pass has the states at the chunk's two ends, or their gradients, in the slots `before` and `after`.
 struct Chunk {
-    u32 start, len, is_first, is_last;
+    u32 start, len, before, after;
+};
+
+// Where a sequence's carried states lie.
+struct Slots {
+    u32 initial, last;
 };
 
 // Returns one head's columns of a matrix, from a row on and from a column of that head on.
@@ -21,10 +29,14 @@ template <class T> INLINE Rows<T> head_of(Rows<T> x, i64 row, u32 head, u32 dim,
     return {x.at(row, (i64)head * dim + col), x.stride};
 }
 
-// Returns a head's state before the chunk that starts at `token`. A sequence's first chunk has none, so those that do
-// lie at least a chunk apart.
-template <class T> INLINE Rows<T> state_before(Rows<T> states, Heads heads, u32 token, u32 head, u32 col = 0) {
-    return {states.at(((i64)(token / CHUNK<T>) * heads.value_heads + head) * heads.key_dim, col), states.stride};
+template <class T> INLINE Rows<T> state_in(Rows<T> states, Heads heads, u32 slot, u32 head, u32 col = 0) {
+    return {states.at(((i64)slot * heads.value_heads + head) * heads.key_dim, col), states.stride};
+}
+
+// Returns a head's state before the chunk that starts at `token`, which is not a sequence's first. Such chunks lie at
+// least a chunk apart.
+template <class T> INLINE Rows<T> state_before(Rows<T> states, Heads heads, u32 token, u32 head, u32 col) {
+    return state_in(states, heads, token / CHUNK<T>, head, col);
 }
 
 // A token's factors: exp(γ), w and β. They are zero past the chunk's end.
@@ -117,7 +129,8 @@ KERNEL(BLOCK, 1) delta_prepare(
     }
 }
 
-// What a block of either scan works on. Its x runs over the sequences, their value heads, and each head's columns.
+// What a block of either scan works on. Its x runs over the sequences or the groups of siblings, their value heads, and
+// each head's columns.
 template <int N, class T, int KEY> struct Scan {
     static constexpr int C = CHUNK<T>;
     struct Shared {
@@ -128,16 +141,31 @@ template <int N, class T, int KEY> struct Scan {
         Factors factors[C];
     } &shared = *dynamic_shared<Shared>();
     Heads heads;
-    u32 head, col, begin, end;
+    u32 index, head, col, begin, end;
     int cols;
 
-    INLINE Scan(const u32 *starts, Heads heads) : heads(heads) {
-        u32 parts = (heads.value_dim + COLUMNS - 1) / COLUMNS, sequence = blockIdx.x / parts / heads.value_heads;
+    INLINE Scan(Heads heads) : heads(heads) {
+        u32 parts = (heads.value_dim + COLUMNS - 1) / COLUMNS;
+        index = blockIdx.x / parts / heads.value_heads;
         head = blockIdx.x / parts % heads.value_heads;
         col = blockIdx.x % parts * COLUMNS;
         cols = heads.value_dim - col;
+    }
+
+    // Moves to a sequence, and returns its slots. `slots` is null if no state is carried.
+    INLINE Slots select(u32 sequence, const u32 *starts, const Slots *slots) {
         begin = starts[sequence];
         end = starts[sequence + 1];
+        return slots ? slots[sequence] : Slots{NO_SLOT, NO_SLOT};
+    }
+
+    // Calls `visit(stored, value)` with each of this thread's elements of `state`, if there is a slot.
+    template <class Visit> INLINE void with_slot(Rows<float> carried, u32 slot, Sums<KEY, COLUMNS> &state, Visit visit) {
+        if (slot == NO_SLOT) return;
+        Rows<float> stored = state_in(carried, heads, slot, head, col);
+        state.each([&](int row, int column, float &value) {
+            if (row < heads.key_dim && column < cols) visit(*stored.at(row, column), value);
+        });
     }
 
     INLINE u32 len(u32 start) const { return end - start < C ? end - start : C; }
@@ -160,23 +188,17 @@ template <int N, class T, int KEY> struct Scan {
 };
 
 // Writes O to `out`. For the backward pass it instead writes U there, and the states between chunks to `states`.
-// Generation's `kept` state, if given, is that before the sequence and then that after it.
 template <int N, class T, int KEY, bool FOR_BACKWARD>
 KERNEL(BLOCK, 2) delta_scan(
-    const u32 *starts, Heads heads, float scale, Rows<T> q, Rows<T> k, Rows<T> v, const Factors *factors,
-    Rows<T> inverses, Rows<T> scores, Rows<T> out, Rows<T> states, Rows<float> kept) {
+    const u32 *starts, const Slots *all_slots, Heads heads, float scale, Rows<T> q, Rows<T> k, Rows<T> v,
+    const Factors *factors, Rows<T> inverses, Rows<T> scores, Rows<T> out, Rows<T> states, Rows<float> carried) {
     constexpr int C = CHUNK<T>;
-    Scan<N, T, KEY> scan(starts, heads);
+    Scan<N, T, KEY> scan(heads);
+    Slots slots = scan.select(scan.index, starts, all_slots);
     auto &shared = scan.shared;
     auto &values = shared.values[0], &u = shared.values[1], &decayed_u = shared.values[2], &result = shared.values[3];
-    auto with_kept = [&](Sums<KEY, COLUMNS> &state, auto visit) {
-        if (kept.data) state.each([&](int row, int col, float &value) {
-            if (row >= heads.key_dim || col >= scan.cols) return;
-            visit(*kept.at(scan.head * heads.key_dim + row, scan.col + col), value);
-        });
-    };
     Sums<KEY, COLUMNS> state;
-    with_kept(state, [](float &stored, float &value) { value = stored; });
+    scan.with_slot(carried, slots.initial, state, [](float &stored, float &value) { value = stored; });
 
     for (u32 start = scan.begin; start < scan.end; start += C) {
         scan.template fetch<!FOR_BACKWARD>(start, q, k, v, factors, inverses, scores);
@@ -208,21 +230,21 @@ KERNEL(BLOCK, 2) delta_scan(
         __syncthreads();
         (FOR_BACKWARD ? u : result).template write<N>(scan.values_of(out, start), scan.len(start), scan.cols);
     }
-    with_kept(state, [](float &stored, float &value) { stored = value; });
+    scan.with_slot(carried, slots.last, state, [](float &stored, float &value) { stored = value; });
 }
 
-// Writes dR and dV, and the gradients of the states between chunks.
+// Writes one sequence's dR and dV, and the gradients of the states between its chunks. `d_state` comes in as the
+// gradient of the final state, and leaves as that of the initial one.
 template <int N, class T, int KEY>
-KERNEL(BLOCK, 2) delta_scan_backward(
-    const u32 *starts, Heads heads, float scale, Rows<T> q, Rows<T> k, Rows<T> d_out, const Factors *factors,
-    Rows<T> inverses, Rows<T> scores, Rows<T> d_r, Rows<T> d_v, Rows<T> d_states) {
+INLINE void scan_backward(
+    Scan<N, T, KEY> &scan, Sums<KEY, COLUMNS> &d_state, float scale, Rows<T> q, Rows<T> k, Rows<T> d_out,
+    const Factors *factors, Rows<T> inverses, Rows<T> scores, Rows<T> d_r, Rows<T> d_v, Rows<T> d_states) {
     constexpr int C = CHUNK<T>;
-    Scan<N, T, KEY> scan(starts, heads);
+    Heads heads = scan.heads;
     auto &shared = scan.shared;
     // The first tile holds dO, and then dR.
     auto &first = shared.values[0], &d_u = shared.values[1], &x = shared.values[2], &y = shared.values[3];
     auto &d_values = shared.values[4];
-    Sums<KEY, COLUMNS> d_state;
     for (int index = (scan.end - scan.begin - 1) / C; index >= 0; index--) {
         u32 start = scan.begin + index * C;
         scan.template fetch<true>(start, q, k, d_out, factors, inverses, scores);
@@ -254,6 +276,26 @@ KERNEL(BLOCK, 2) delta_scan_backward(
         d_state.template add<AT_B>(shared.keys, x);
         d_state.template add<AT_B>(shared.queries, y);
         __syncthreads();
+    }
+}
+
+// In a tree, a block takes all children of one parent in turn, and sums their gradients in the parent's slot of
+// `d_carried`. Group g of siblings is `siblings[bounds[g]..bounds[g + 1]]`. With no tree, those and `all_slots` are null.
+template <int N, class T, int KEY>
+KERNEL(BLOCK, 2) delta_scan_backward(
+    const u32 *starts, const Slots *all_slots, const u32 *siblings, const u32 *bounds, Heads heads, float scale,
+    Rows<T> q, Rows<T> k, Rows<T> d_out, const Factors *factors, Rows<T> inverses, Rows<T> scores, Rows<T> d_r,
+    Rows<T> d_v, Rows<T> d_states, Rows<float> d_carried) {
+    Scan<N, T, KEY> scan(heads);
+    u32 count = bounds ? bounds[scan.index + 1] - bounds[scan.index] : 1;
+    for (u32 sibling = 0; sibling < count; sibling++) {
+        Slots slots = scan.select(bounds ? siblings[bounds[scan.index] + sibling] : scan.index, starts, all_slots);
+        Sums<KEY, COLUMNS> d_state;
+        scan.with_slot(d_carried, slots.last, d_state, [](float &stored, float &value) { value = stored; });
+        scan_backward(scan, d_state, scale, q, k, d_out, factors, inverses, scores, d_r, d_v, d_states);
+        scan.with_slot(d_carried, slots.initial, d_state, [&](float &stored, float &value) {
+            stored = sibling == 0 ? value : stored + value;
+        });
     }
 }
 
@@ -350,21 +392,22 @@ KERNEL(BLOCK, 1) delta_gradients(
             }, d_x);
             return part.row_dot(x, shared.partials);
         };
-        Rows<T> state = state_before(states, heads, chunk.start, head);
-        Rows<T> d_next = state_before(d_states, heads, chunk.start + C, head);
-        if (!chunk.is_first) {
+        bool has_state = chunk.before != NO_SLOT, has_next = chunk.after != NO_SLOT;
+        Rows<T> state = state_in(states, heads, has_state ? chunk.before : 0, head);
+        Rows<T> d_next = state_in(d_states, heads, has_next ? chunk.after : 0, head);
+        if (has_state) {
             auto of_query = [&](Factors f) { return scale * f.from_start; };
             read = through_state(d_queries, shared.queries, d_out, state, of_query);
             read += through_state(d_keys, shared.keys, d_r, state, [](Factors f) { return -f.beta * f.from_start; });
         }
-        if (!chunk.is_last) written = through_state(d_keys, shared.keys, u, d_next, [](Factors f) { return f.to_end; });
-        if (!chunk.is_first && !chunk.is_last) {
+        if (has_next) written = through_state(d_keys, shared.keys, u, d_next, [](Factors f) { return f.to_end; });
+        if (has_state && has_next) {
             float carried = 0.f;
             _Pragma("unroll 4") for (int i = token * N; i < heads.key_dim * heads.value_dim; i += BLOCK * N) {
                 auto a = load<N>(state.data + i), b = load<N>(d_next.data + i);
                 EACH(j, N) carried += a[j] * b[j];
             }
-            d_decay += factors[C - 1].from_start * block_reduce<Sum>(carried);
+            d_decay += factors[chunk.len - 1].from_start * block_reduce<Sum>(carried);
         }
         if (token < C) {
             reads[token] = read;

@@ -131,9 +131,10 @@ fn delta_rule(cpu: &Cpu, dtype: Dtype, tokens: usize) -> Result<()> {
     for gate in [&gates.log_decay, &gates.log_beta] {
         cpu.write(&vec![-0.1; gate.len()], gate)?;
     }
-    let (params, out, d_out) = (DeltaParams { sequences, heads, scale: 0.1, qkv, gates }, &like()?, &like()?);
+    let (params, out, d_out) =
+        (DeltaParams { sequences, heads, scale: 0.1, qkv, gates, carried: None }, &like()?, &like()?);
     let operations = 6 * out.len() * heads.key_dim;
-    let forward = gigaflops(operations, |_| cpu.run(DeltaRule { params, out, state: None }))?;
+    let forward = gigaflops(operations, |_| cpu.run(DeltaRule { params, out }))?;
     let backward =
         gigaflops(2 * operations, |_| cpu.run(DeltaRuleBackward { params, d_out, d_qkv, d_gates }))?;
     println!("{:>14} {forward:8.1} {backward:8.1}", "delta rule");

@@ -16,6 +16,7 @@ mod ops;
 pub mod profile;
 mod reference;
 mod sequences;
+mod state_slots;
 mod storage;
 mod tensor;
 
@@ -28,5 +29,6 @@ pub use host::HostMemory;
 pub use ops::*;
 pub use reference::Reference;
 pub use sequences::{KeyRanges, Sequences};
+pub use state_slots::{Depth, NO_SLOT, Slots, StateSlots};
 pub use storage::Storage;
 pub use tensor::{ALIGNMENT, Dtype, Gradient, Memory, Tensor};

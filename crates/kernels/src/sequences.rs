@@ -52,6 +52,11 @@ impl Sequences {
         self.starts.windows(2).map(|pair| pair[0] as usize..pair[1] as usize)
     }
 
+    /// Returns the tokens of some consecutive sequences.
+    pub fn rows(&self, sequences: Range<usize>) -> Range<usize> {
+        self.starts[sequences.start] as usize..self.starts[sequences.end] as usize
+    }
+
     pub fn count(&self) -> usize {
         self.starts.len() - 1
     }

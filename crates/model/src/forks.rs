@@ -1,11 +1,15 @@
 //! What the mixers need of a micro-batch whose tree of prefixes forks. All layers share these tables.
 
+use std::cell::{OnceCell, RefCell};
+use std::collections::BTreeMap;
 use std::ops::Range;
+use std::rc::Rc;
 
 use anyhow::Result;
-use kernels::{Backend, KeyRanges, Sequences};
+use kernels::{Backend, KeyRanges, RowGroups, Sequences, StateSlots};
 
 use crate::batch::RowIndices;
+use crate::conv_inputs::{ConvInputs, ConvRows};
 use crate::prefix_tree::{Segment, path_rows};
 
 /// Attention holds at most this many copies of keys for each token of the micro-batch.
@@ -18,6 +22,19 @@ pub(crate) struct Forks {
     pub(crate) branches: Vec<Branches>,
     /// No run copies more keys than this.
     pub(crate) copied_rows: usize,
+    segments: Vec<Segment>,
+    /// Few models need these two, so the first layer that does makes them. The key is a convolution's width.
+    state_slots: OnceCell<StateSlots>,
+    conv_tables: RefCell<BTreeMap<usize, Rc<ConvTables>>>,
+}
+
+/// In front of each segment lie copies of the last `width - 1` rows on the path to it.
+pub(crate) struct ConvTables {
+    pub(crate) inputs: ConvInputs,
+    /// The tokens, by their place among the inputs.
+    pub(crate) own: RowGroups,
+    /// The copies, by the token that they are of.
+    pub(crate) copies: RowGroups,
 }
 
 /// Consecutive segments that have parents, and that attend in one call.
@@ -48,6 +65,47 @@ impl Forks {
             roots: Sequences::new(device, segments[..roots].iter().map(|segment| segment.rows.len()))?,
             branches,
             copied_rows: limit.min(segments[roots..].iter().map(path_len).sum()),
+            segments: segments.to_vec(),
+            state_slots: OnceCell::new(),
+            conv_tables: RefCell::default(),
+        })
+    }
+
+    pub(crate) fn state_slots(&self, device: &dyn Backend) -> Result<&StateSlots> {
+        if let Some(slots) = self.state_slots.get() {
+            return Ok(slots);
+        }
+        let parents = Vec::from_iter(self.segments.iter().map(|segment| segment.parent));
+        let slots = StateSlots::of_tree(device, &parents)?;
+        Ok(self.state_slots.get_or_init(|| slots))
+    }
+
+    pub(crate) fn conv_tables(&self, device: &dyn Backend, width: usize) -> Result<Rc<ConvTables>> {
+        if let Some(tables) = self.conv_tables.borrow().get(&width) {
+            return Ok(tables.clone());
+        }
+        let tables = Rc::new(ConvTables::new(device, &self.segments, width)?);
+        self.conv_tables.borrow_mut().insert(width, tables.clone());
+        Ok(tables)
+    }
+}
+
+impl ConvTables {
+    fn new(device: &dyn Backend, segments: &[Segment], width: usize) -> Result<Self> {
+        const NOT_A_COPY: u32 = u32::MAX;
+        let mut rows = ConvRows::default();
+        for segment in segments {
+            let ancestors = std::iter::successors(segment.parent, |&index| segments[index].parent);
+            let backwards = ancestors.flat_map(|index| segments[index].rows.clone().rev());
+            let earlier = Vec::from_iter(backwards.take(width - 1));
+            rows.push(earlier.into_iter().rev(), segment.rows.clone());
+        }
+        let mut copies = rows.sources.clone();
+        rows.own.iter().for_each(|&row| copies[row as usize] = NOT_A_COPY);
+        Ok(Self {
+            inputs: rows.upload(device)?,
+            own: RowGroups::new(device, &rows.own, None)?,
+            copies: RowGroups::new(device, &copies, Some(NOT_A_COPY))?,
         })
     }
 }

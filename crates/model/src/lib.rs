@@ -16,6 +16,7 @@
 mod batch;
 mod block;
 mod context;
+mod conv_inputs;
 mod decode;
 mod decoder;
 mod expert_load;

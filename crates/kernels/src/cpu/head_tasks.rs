@@ -3,20 +3,33 @@
 use std::ops::Range;
 
 use crate::host::RawMatrix;
-use crate::{Qkv, Sequences};
+use crate::{DeltaParams, Qkv, Slots};
 
 /// One key head of one sequence.
 pub(super) struct Task {
     pub(super) tokens: Range<usize>,
     pub(super) key_head: usize,
+    pub(super) slots: Slots,
 }
 
-/// Returns the tasks longest first, so that threads finish together.
-pub(super) fn head_tasks(sequences: &Sequences, key_heads: usize) -> Vec<Task> {
-    let heads_of =
-        |tokens: Range<usize>| (0..key_heads).map(move |key_head| Task { tokens: tokens.clone(), key_head });
-    let mut tasks: Vec<Task> = sequences.ranges().flat_map(heads_of).collect();
-    tasks.sort_by_key(|task| std::cmp::Reverse(task.tokens.len()));
+/// Returns the tasks of each key head of each group of sequences, for one thread to run in turn. The longest come first,
+/// so that threads finish together.
+pub(super) fn head_tasks<Group: AsRef<[usize]>>(
+    params: DeltaParams,
+    groups: impl IntoIterator<Item = Group>,
+) -> Vec<Vec<Task>> {
+    let mut tasks: Vec<Vec<Task>> = Vec::new();
+    for group in groups {
+        for key_head in 0..params.heads.key_heads {
+            let task = |&sequence: &usize| Task {
+                tokens: params.sequences.rows(sequence..sequence + 1),
+                key_head,
+                slots: params.slots(sequence),
+            };
+            tasks.push(group.as_ref().iter().map(task).collect());
+        }
+    }
+    tasks.sort_by_key(|tasks| std::cmp::Reverse(tasks.iter().map(|task| task.tokens.len()).sum::<usize>()));
     tasks
 }
 

@@ -12,6 +12,7 @@ use crate::{Backend, Dtype, Tensor};
 /// `out[i] = table[indices[i]] + addend[i]`
 #[derive(Clone, Copy)]
 pub struct GatherRows<'a> {
+    /// It may be a range of columns, and so may `out`.
     pub table: &'a Tensor,
     /// A U32 vector with one entry for each row of `out`.
     pub indices: &'a Tensor,
@@ -27,10 +28,10 @@ impl Operation for GatherRows<'_> {
 
     fn check(&self) {
         let shape = (self.indices.len(), self.table.cols());
-        check::float("table", self.table, self.table.shape());
+        check::strided_float("table", self.table, self.table.shape());
         check::indices("indices", self.indices, self.indices.len());
         check::float("addend", self.addend, shape);
-        check::float("out", self.out, shape);
+        check::strided_float("out", self.out, shape);
     }
 
     fn reference(&self) {
@@ -45,6 +46,7 @@ pub struct ScatterAddRows<'a> {
     pub x: &'a Tensor,
     /// The indices, grouped by value. There may be no groups.
     pub groups: &'a RowGroups,
+    /// It may be a range of columns.
     pub table: &'a Tensor,
 }
 
@@ -114,7 +116,7 @@ impl Operation for ScatterAddRows<'_> {
         check::indices("groups.rows", rows, rows.len());
         check::indices("groups.starts", starts, rows.len() + 1);
         check::indices("groups.members", members, members.len());
-        check::float("table", self.table, self.table.shape());
+        check::strided_float("table", self.table, self.table.shape());
     }
 
     fn reference(&self) {
@@ -140,13 +142,15 @@ fn lookups(fixture: &Fixture, cols: usize, gradient_dtype: Dtype) -> Result<Vec<
     let Fixture { device, dtype, .. } = *fixture;
     let lookup = fixture.integers(90, 20);
     let indices = &device.indices(&lookup)?;
-    let table = &fixture.random(23, cols, dtype)?;
+    let table = &fixture.random(23, 2 * cols, dtype)?.col_range(cols..2 * cols);
     let found = fixture.output(90, cols, dtype)?;
     let summed = fixture.random(90, cols, Dtype::F32)?;
     device.run(GatherRows { table, indices, addend: None, out: &found })?;
+    let wide = fixture.random(90, 2 * cols, dtype)?;
+    device.run(GatherRows { table, indices, addend: None, out: &wide.col_range(0..cols) })?;
     device.run(GatherRows { table, indices, addend: Some(&summed), out: &summed })?;
 
-    let d_table = fixture.random(23, cols, gradient_dtype)?;
+    let d_table = fixture.random(23, 2 * cols, gradient_dtype)?.col_range(0..cols);
     let groups = &RowGroups::new(device, &lookup, Some(3))?;
     device.run(ScatterAddRows { x: &found, groups, table: &d_table })?;
     device.run(ScatterAddRows {
@@ -156,5 +160,5 @@ fn lookups(fixture: &Fixture, cols: usize, gradient_dtype: Dtype) -> Result<Vec<
     })?;
     let no_groups = &RowGroups::new(device, &[3], Some(3))?;
     device.run(ScatterAddRows { x: &found.row_range(0..1), groups: no_groups, table: &d_table })?;
-    Ok(vec![found, summed, d_table])
+    Ok(vec![found, wide, summed, d_table])
 }

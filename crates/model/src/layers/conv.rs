@@ -3,9 +3,14 @@
 use std::ops::Range;
 
 use anyhow::{Result, ensure};
-use kernels::{Activation, CausalConv, CausalConvBackward, ConvParams, Gradient, MAX_CONV_WIDTH, Tensor};
+use kernels::{
+    Activation, CausalConv, CausalConvBackward, ConvParams, GatherRows, Gradient, MAX_CONV_WIDTH,
+    ScatterAddRows, Tensor,
+};
 
 use crate::context::Context;
+use crate::conv_inputs::ConvInputs;
+use crate::forks::ConvTables;
 use crate::hf_config::HfConfig;
 use crate::params::{ParamRef, Role, Scope};
 
@@ -53,6 +58,9 @@ impl Conv {
 
     pub(crate) fn forward(&self, cx: Context, x: &Tensor) -> Result<Tensor> {
         let x = x.col_range(self.channels.clone());
+        if let Some(forks) = &cx.batch.forks {
+            return self.convolve_gathered(cx, &x, &forks.conv_tables(cx.device(), self.weight.cols)?.inputs);
+        }
         let earlier = self.weight.cols - 1;
         let Some(states) = cx.batch.mixer_states.as_ref().filter(|_| earlier > 0) else {
             return self.convolve(cx, &x, &cx.batch.positions);
@@ -69,6 +77,12 @@ impl Conv {
         Ok(out.row_range(earlier..rows))
     }
 
+    /// Gathers `inputs` from `table`, and returns the outputs of the batch's own tokens.
+    fn convolve_gathered(&self, cx: Context, table: &Tensor, inputs: &ConvInputs) -> Result<Tensor> {
+        let out = self.convolve(cx, &gather(cx, table, &inputs.sources)?, &inputs.positions)?;
+        gather(cx, &out, &inputs.own)
+    }
+
     fn convolve(&self, cx: Context, x: &Tensor, positions: &Tensor) -> Result<Tensor> {
         let out = cx.device().allocate_like(x, x.dtype())?;
         let (weight, bias) = self.weights(cx)?;
@@ -79,6 +93,31 @@ impl Conv {
 
     /// `x` and `d_x` have all channels, and `d_y` those of this layer.
     pub(crate) fn backward(&self, cx: Context, x: &Tensor, d_y: &Tensor, d_x: &Tensor) -> Result<()> {
+        let [x, d_x] = &[x, d_x].map(|all| all.col_range(self.channels.clone()));
+        let Some(forks) = &cx.batch.forks else {
+            return self.convolve_backward(cx, x, &cx.batch.positions, d_y, d_x);
+        };
+        let device = cx.device();
+        let ConvTables { inputs, own, copies } = &*forks.conv_tables(device, self.weight.cols)?;
+        let gathered = gather(cx, x, &inputs.sources)?;
+        // Nothing reads the output at a copy, so its gradient is zero.
+        let d_out = device.allocate_like(&gathered, x.dtype())?;
+        device.zero(&d_out)?;
+        device.run(ScatterAddRows { x: d_y, groups: own, table: &d_out })?;
+        let d_gathered = device.allocate_like(&gathered, x.dtype())?;
+        self.convolve_backward(cx, &gathered, &inputs.positions, &d_out, &d_gathered)?;
+        device.run(GatherRows { table: &d_gathered, indices: &inputs.own, addend: None, out: d_x })?;
+        device.run(ScatterAddRows { x: &d_gathered, groups: copies, table: d_x })
+    }
+
+    fn convolve_backward(
+        &self,
+        cx: Context,
+        x: &Tensor,
+        positions: &Tensor,
+        d_out: &Tensor,
+        d_x: &Tensor,
+    ) -> Result<()> {
         let (weight, bias) = self.weights(cx)?;
         let gradient = |param: ParamRef, per_channel: usize| {
             let Gradient { tensor, accumulate } = cx.gradient(param)?;
@@ -87,14 +126,14 @@ impl Conv {
         };
         cx.device().run(CausalConvBackward {
             params: ConvParams {
-                x: &x.col_range(self.channels.clone()),
-                positions: &cx.batch.positions,
+                x,
+                positions,
                 weight: &weight,
                 bias: bias.as_ref(),
                 activation: self.activation,
             },
-            d_out: d_y,
-            d_x: &d_x.col_range(self.channels.clone()),
+            d_out,
+            d_x,
             d_weight: gradient(self.weight, self.weight.cols).as_ref(),
             d_bias: self.bias.and_then(|bias| gradient(bias, 1)).as_ref(),
         })
@@ -105,4 +144,9 @@ impl Conv {
         let weight = cx.weight(self.weight)?.row_range(self.channels.clone());
         Ok((weight, bias.map(|bias| bias.col_range(self.channels.clone()))))
     }
+}
+
+fn gather(cx: Context, table: &Tensor, indices: &Tensor) -> Result<Tensor> {
+    let out = cx.device().allocate(indices.len(), table.cols(), table.dtype())?;
+    cx.device().run(GatherRows { table, indices, addend: None, out: &out }).map(|()| out)
 }

@@ -7,8 +7,8 @@
 
 use anyhow::Result;
 use kernels::{
-    Activation, DeltaGates, DeltaGatesBackward, DeltaHeads, DeltaParams, DeltaRule, DeltaRuleBackward, Dtype,
-    GateInputs, Gates, NormKind, Qkv, Tensor,
+    Activation, Carried, DeltaGates, DeltaGatesBackward, DeltaHeads, DeltaParams, DeltaRule,
+    DeltaRuleBackward, Dtype, GateInputs, Gates, NormKind, Qkv, Slots, StateSlots, Tensor,
 };
 
 use super::gate;
@@ -104,13 +104,8 @@ impl DeltaNet {
         let gates = Gates::allocate(device, x.rows(), heads.value_heads)?;
         self.with_gate_inputs(cx, &zba, |inputs| device.run(DeltaGates { inputs, out: &gates }))?;
 
-        let state_shape = (heads.value_heads * heads.key_dim, heads.value_dim);
-        let states = cx.batch.mixer_states.as_ref();
-        let state = states
-            .map(|states| states.get(device, (self.a_log.index, 0), state_shape, Dtype::F32))
-            .transpose()?;
         let read = device.allocate_like(&qkv.v, cx.compute())?;
-        device.run(DeltaRule { params: self.params(cx, &qkv, &gates), out: &read, state: state.as_ref() })?;
+        self.with_params(cx, &qkv, &gates, |params| device.run(DeltaRule { params, out: &read }))?;
         let (normed, _) = self.norm.forward(cx, &read, cx.compute())?;
         let gated = gate::forward(cx, Activation::Silu, &self.z(&zba), Some(&normed))?;
         let mut output = self.output.forward_into(cx, &gated, y)?;
@@ -132,11 +127,8 @@ impl DeltaNet {
         let d_qk = device.allocate(d_y.rows(), 2 * self.heads.key_size(), cx.compute())?;
         let d_qkv = self.side_by_side(&d_qk, device.allocate_like(&qkv.v, cx.compute())?);
         let d_gates = &Gates::allocate(device, d_y.rows(), self.heads.value_heads)?;
-        device.run(DeltaRuleBackward {
-            params: self.params(cx, &qkv, &gates),
-            d_out: &d_read,
-            d_qkv: &d_qkv,
-            d_gates,
+        self.with_params(cx, &qkv, &gates, |params| {
+            device.run(DeltaRuleBackward { params, d_out: &d_read, d_qkv: &d_qkv, d_gates })
         })?;
         drop((qkv, d_read));
         let (d_a_log, d_dt_bias) = (cx.gradient(self.a_log), cx.gradient(self.dt_bias));
@@ -186,8 +178,32 @@ impl DeltaNet {
         })
     }
 
-    fn params<'a>(&self, cx: Context<'a>, qkv: &'a Qkv, gates: &'a Gates) -> DeltaParams<'a> {
-        let scale = (self.heads.key_dim as f64).powf(-0.5) as f32;
-        DeltaParams { sequences: &cx.batch.sequences, heads: self.heads, scale, qkv, gates }
+    fn with_params(
+        &self,
+        cx: Context,
+        qkv: &Qkv,
+        gates: &Gates,
+        work: impl FnOnce(DeltaParams) -> Result<()>,
+    ) -> Result<()> {
+        let (device, heads) = (cx.device(), self.heads);
+        let scale = (heads.key_dim as f64).powf(-0.5) as f32;
+        let params = DeltaParams { sequences: &cx.batch.sequences, heads, scale, qkv, gates, carried: None };
+        let carrying = |slots, states| DeltaParams { carried: Some(Carried { slots, states }), ..params };
+        match (&cx.batch.mixer_states, &cx.batch.forks) {
+            (None, None) => work(params),
+            (None, Some(forks)) => {
+                // The backward pass computes the parents' states again, so they last only for this operation.
+                let slots = forks.state_slots(device)?;
+                let (rows, cols) = heads.states_shape(slots.count());
+                work(carrying(slots, &device.allocate(rows, cols, Dtype::F32)?))
+            }
+            (Some(kept), _) => {
+                let slots = StateSlots::independent(device, vec![Slots { initial: Some(0), last: Some(0) }])?;
+                work(carrying(
+                    &slots,
+                    &kept.get(device, (self.a_log.index, 0), heads.states_shape(1), Dtype::F32)?,
+                ))
+            }
+        }
     }
 }

@@ -3,7 +3,7 @@
 //!
 //! A new mixer is a file in this folder, with a spec and with `declare`, `forward` and `backward`. It gets a
 //! variant in each enum below, and a line in `tests/gradients.rs`. A family then lists it in a sublayer. A mixer that
-//! mixes tokens must start afresh at each of `cx.batch.sequences`, as attention does.
+//! mixes tokens starts afresh at each of `cx.batch.sequences`, unless `cx.batch.forks` gives that one a parent.
 
 pub(crate) mod attention;
 pub(crate) mod delta_net;

@@ -56,6 +56,8 @@ fn features(family: &str) -> Value {
     let qwen3_5 = json!({
         "layer_types": alternating("linear_attention"), "partial_rotary_factor": 0.5, "linear_num_key_heads": 2,
         "linear_num_value_heads": 4, "linear_key_head_dim": 5, "linear_value_head_dim": 3,
+        // A norm over so few elements magnifies rounding whenever they are all near zero.
+        "rms_norm_eps": 1e-3,
     });
     let experts = json!({"num_experts": 5, "num_experts_per_tok": 2, "moe_intermediate_size": 6});
     let own = match family {

@@ -44,7 +44,11 @@ fn results(decoder: &Decoder, seed: u64, shares: bool) -> Vec<Vec<f32>> {
         });
     }
     let target_weights = random(seed, sequences.iter().map(|sequence| sequence.targets.len()).sum());
-    let weights = random_weights(decoder);
+    let mut weights = random_weights(decoder);
+    if decoder.spec.has_delta_net() {
+        // A fork moves the delta rule's chunks, and larger weights would magnify that change of rounding.
+        weights.iter_mut().flatten().for_each(|weight| *weight *= 0.5);
+    }
     let zeros = weights.iter().map(|values| upload(&*device, &vec![0.0; values.len()]));
     let gradients = zeros.map(|tensor| Some(Gradient { tensor, accumulate: true })).collect();
     let mut provider = Resident {
@@ -102,7 +106,6 @@ fn attention_sees_a_shared_prefix() {
 }
 
 #[test]
-#[ignore]
 fn convolutions_and_recurrences_carry_their_state_across_a_fork() {
     check(has_state);
 }

@@ -39,27 +39,42 @@ struct Recomputed<'a> {
 }
 
 impl DeltaKernel {
-    pub(super) fn backward(&self, task: &Task, gradients: &Gradients) -> Result<()> {
+    /// Takes a root, or all children of one parent. The parent's slot comes in with its final state, and leaves with that
+    /// state's gradient.
+    pub(super) fn backward(&self, siblings: &[Task], gradients: &Gradients) -> Result<()> {
+        let first = &siblings[0];
+        let zeros = |_| Scratch::zeros(self.heads.key_dim, self.heads.value_dim);
+        let stored = self.value_heads(first).filter_map(|head| self.stored(first.slots.initial, head));
+        let stored = Vec::from_iter(stored);
+        let sums = stored.iter().map(zeros).collect::<Result<Vec<_>>>()?;
+        siblings.iter().try_for_each(|task| self.sequence_backward(task, &sums, gradients))?;
+        sums.iter().zip(stored).for_each(|(sum, stored)| self.math.copy(**sum, stored));
+        Ok(())
+    }
+
+    /// Adds the gradient of each value head's initial state to `d_initial`, which is empty for a root.
+    fn sequence_backward(&self, task: &Task, d_initial: &[Scratch], gradients: &Gradients) -> Result<()> {
         let (math, DeltaHeads { key_dim, value_dim, .. }) = (self.math, self.heads);
         let in_task =
             |tokens: &Range<usize>| tokens.start - task.tokens.start..tokens.end - task.tokens.start;
         let task_chunks = || chunks(task.tokens.clone(), CHUNK);
         let states = Scratch::new((task_chunks().len() + 1) * key_dim, value_dim)?;
         let state_before = |index: usize| states.with_rows(index * key_dim..(index + 1) * key_dim);
-        (0..key_dim).for_each(|row| states.raw_row(row).fill_zero());
         let writes = Scratch::new(task.tokens.len(), value_dim)?;
         // The value heads of a key head all add to the gradients of its keys and queries.
         let [d_k, d_q] =
             [Scratch::zeros(task.tokens.len(), key_dim)?, Scratch::zeros(task.tokens.len(), key_dim)?];
 
         for head in self.value_heads(task) {
+            self.load(task.slots.initial, head, state_before(0));
             for (index, tokens) in task_chunks().enumerate() {
                 let chunk = Chunk::new(self, tokens.clone(), head)?;
                 let u = chunk.writes(*math.product(chunk.keys(), state_before(index))?)?;
                 math.copy(*u, writes.with_rows(in_task(&tokens)));
                 chunk.advance(state_before(index), *u, state_before(index + 1))?;
             }
-            let d_state = Scratch::zeros(key_dim, value_dim)?;
+            let d_state = Scratch::new(key_dim, value_dim)?;
+            self.load(task.slots.last, head, *d_state);
             for (index, tokens) in task_chunks().enumerate().rev() {
                 let (rows, chunk) = (in_task(&tokens), Chunk::new(self, tokens.clone(), head)?);
                 let forward = Recomputed {
@@ -72,6 +87,9 @@ impl DeltaKernel {
                 let (d_keys, d_queries) = forward.chunk.halves(*d_keys_and_queries);
                 math.add_scaled_rows(d_keys, &[1.0], d_k.with_rows(rows.clone()));
                 math.add_scaled_rows(d_queries, &[1.0], d_q.with_rows(rows));
+            }
+            if let Some(sum) = d_initial.get(head % self.heads.group()) {
+                math.add_scaled_rows(*d_state, &[1.0], **sum);
             }
         }
         for (sum, to) in [d_q, d_k].iter().zip(gradients.d_qkv) {
