@@ -2,12 +2,13 @@
 
   peer.py trl   MODEL DATA [--bf16]             TRL's SFTTrainer, one process
   peer.py dpo   MODEL DATA [--bf16]             TRL's DPOTrainer, one process
-  peer.py torch MODEL DATA [--bf16 --compile]   a bare loop with fused AdamW, one process
-  torchrun --nproc_per_node 2 --master_addr 127.0.0.1 peer.py torch ...   the same under FSDP2
+  peer.py torch MODEL DATA [--bf16]             a bare loop with fused AdamW, one process
+  python -m bench.ranks 2 bench.peer torch ...  the same under FSDP2
 
-All keep fp32 master weights and clip to 1.0. Throughput counts real (unpadded) tokens over all
-ranks after the warm-up steps. --lora (one process) trains rank-16 PEFT adapters on all linear
-layers, over a base frozen in the compute type or, with --load_in_4bit, in bitsandbytes' nf4.
+All take the rows in the file's order, keep fp32 master weights and clip to 1.0. Throughput counts real
+(unpadded) tokens over all ranks after the warm-up steps. --compile compiles each block and the loss.
+--lora (one process) trains rank-16 PEFT adapters on all linear layers, over a base frozen in the
+compute type or, with --load_in_4bit, in bitsandbytes' nf4.
 --widen is for a CPU with no bf16 instructions: see widening.py.
 
 TRL recomputes activations only with --checkpointing. With --precompute its DPO takes the reference's
@@ -16,115 +17,145 @@ must hold only their rows.
 """
 
 import argparse
+import itertools
 import json
 import os
 import resource
 import tempfile
-import time
-from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig, TrainerCallback
 
+from bench.progress import Progress, now
 from bench.widening import widen_bf16_products
 
 CUDA = torch.cuda.is_available()
 WORLD = int(os.environ.get("WORLD_SIZE", 1))
 RANK = int(os.environ.get("RANK", 0))
 
-Rows = list[dict[str, str]]
+Row = dict[str, Any]
 
 
-@dataclass
-class Progress:
-    # The time and the running token count before the first step and after each step.
-    marks: list[tuple[float, int]]
-    # What a pass over the rows took before the first step.
-    reference_seconds: float = 0
+def blocks_of(model: Any) -> list[Any]:
+    return [module for module in model.modules() if type(module).__name__ in model._no_split_modules]
 
 
-def now() -> float:
-    if CUDA:
-        torch.cuda.synchronize()
-    return time.perf_counter()
+def compile_blocks(args: argparse.Namespace, model: Any) -> None:
+    for block in blocks_of(model):
+        block.compile(dynamic=args.dynamic)
 
 
-def run_trl(args: argparse.Namespace, model: Any, tokenizer: Any, rows: Rows) -> Progress:
+def compile_trl_loss(args: argparse.Namespace) -> None:
+    """On a CPU, TRL works through the logits with many separate operations, which gain much from being fused."""
+    from trl.kernels import chunked_logprob
+
+    for name in ("_forward_tile", "_backward_tile"):
+        setattr(chunked_logprob, name, torch.compile(getattr(chunked_logprob, name), dynamic=args.dynamic))
+
+
+def run_trl(args: argparse.Namespace, model: Any, tokenizer: Any, rows: list[Row], progress: Progress) -> None:
     import trl
     from datasets import Dataset
 
-    progress = Progress([])
+    config, trainer = (trl.DPOConfig, trl.DPOTrainer) if args.peer == "dpo" else (trl.SFTConfig, trl.SFTTrainer)
 
     class Clock(TrainerCallback):  # type: ignore[misc]
-        def on_step_begin(self, *_: Any, **__: Any) -> None:
-            if not progress.marks:
-                progress.marks.append((now(), 0))
+        def on_step_end(self, *_: Any, **__: Any) -> None:
+            progress.end_step()
 
-        def on_log(self, *_: Any, **given: Any) -> None:
-            logs = given["logs"]
-            if "loss" in logs:
-                progress.marks.append((now(), int(logs["num_tokens"])))
-
-    class TimedDpoTrainer(trl.DPOTrainer):  # type: ignore[misc]
+    class TimedTrainer(trainer):  # type: ignore[misc, valid-type]
         def _precompute_ref_logps(self, *given: Any) -> Any:
             began = now()
             dataset = super()._precompute_ref_logps(*given)
-            progress.reference_seconds += now() - began
+            progress.end_reference_pass(len(dataset), now() - began)
             return dataset
 
-    config, trainer = (trl.DPOConfig, TimedDpoTrainer) if args.peer == "dpo" else (trl.SFTConfig, trl.SFTTrainer)
+        def get_batch_samples(self, *given: Any) -> Any:
+            batches, targets = super().get_batch_samples(*given)
+            progress.begin_step(sum(int(batch["attention_mask"].sum()) for batch in batches))
+            return batches, targets
+
+        def training_step(self, model: Any, batch: Any, *given: Any) -> Any:
+            loss = super().training_step(model, batch, *given)
+            progress.end_micro_batch(int(batch["attention_mask"].sum()))
+            return loss
+
     precomputing = dict(precompute_ref_log_probs=True) if args.precompute else {}
-    with tempfile.TemporaryDirectory() as out:
+    with tempfile.TemporaryDirectory(dir=args.journal and args.journal.parent) as out:
         flags = config(
             out, max_steps=args.steps, per_device_train_batch_size=args.batch, logging_steps=1,
             max_length=args.max_length, bf16=args.bf16, use_cpu=not CUDA, report_to="none",
             gradient_accumulation_steps=args.accumulation, activation_checkpointing=args.checkpointing,
-            save_strategy="no", disable_tqdm=True, **precomputing,
+            save_strategy="no", disable_tqdm=True, train_sampling_strategy="sequential", **precomputing,
         )  # fmt: skip
-        trainer(
-            model, args=flags, train_dataset=Dataset.from_list(rows), processing_class=tokenizer, callbacks=[Clock]
-        ).train()
-    return progress
+        dataset = Dataset.from_list(rows)
+        timed = TimedTrainer(model, args=flags, train_dataset=dataset, processing_class=tokenizer, callbacks=[Clock])
+        if args.compile:
+            for each in filter(None, [timed.model, getattr(timed, "ref_model", None)]):
+                compile_blocks(args, each)
+            compile_trl_loss(args)
+        timed.train()
 
 
-def run_torch(args: argparse.Namespace, model: Any, tokenizer: Any, rows: Rows) -> Progress:
+def encode(row: Row, tokenizer: Any, max_length: int) -> tuple[torch.Tensor, torch.Tensor]:
+    """Returns the ids and labels that TRL makes of a row."""
+    if "input_ids" in row:
+        ids = row["input_ids"]
+    elif "messages" in row:
+        ids = tokenizer.apply_chat_template(row["messages"]).input_ids
+    else:
+        ids = tokenizer(row["text"] + tokenizer.eos_token).input_ids
+    labels: Any = row.get("labels", ids)
+    return torch.tensor(ids[:max_length]), torch.tensor(labels[:max_length])
+
+
+def collate(encoded: list[tuple[torch.Tensor, torch.Tensor]], pad_id: int) -> dict[str, torch.Tensor]:
+    ids = [ids for ids, _ in encoded]
+    return dict(
+        input_ids=pad_sequence(ids, batch_first=True, padding_value=pad_id),
+        attention_mask=pad_sequence([torch.ones_like(row) for row in ids], batch_first=True),
+        labels=pad_sequence([labels for _, labels in encoded], batch_first=True, padding_value=-100),
+    )
+
+
+def run_torch(args: argparse.Namespace, model: Any, tokenizer: Any, rows: list[Row], progress: Progress) -> None:
     device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0))) if CUDA else torch.device("cpu")
     model.to(device).train()
-    blocks = [m for m in model.modules() if type(m).__name__ in model._no_split_modules]
     if args.compile:
-        for block in blocks:
-            block.compile()
-        model.loss_function = torch.compile(model.loss_function)
+        compile_blocks(args, model)
+        base = model.get_base_model() if args.lora else model
+        base.loss_function = torch.compile(base.loss_function, dynamic=args.dynamic)
     if WORLD > 1:
         dist.init_process_group("nccl" if CUDA else "gloo")
         policy = MixedPrecisionPolicy(param_dtype=torch.bfloat16 if args.bf16 else None)
-        for unit in [*blocks, model]:
+        for unit in [*blocks_of(model), model]:
             fully_shard(unit, mp_policy=policy)
     optimizer = torch.optim.AdamW(model.parameters(), lr=2e-5, weight_decay=0.0, fused=True)
 
-    marks, tokens = [(now(), 0)], 0
-    for step in range(args.steps):
-        for first in range(step * args.accumulation, (step + 1) * args.accumulation):
-            texts = [rows[(first * args.batch * WORLD + i) % len(rows)]["text"] for i in range(args.batch * WORLD)]
-            encoded = tokenizer(texts, truncation=True, max_length=args.max_length).input_ids
-            batch = tokenizer.pad({"input_ids": encoded[RANK::WORLD]}, return_tensors="pt").to(device)
-            labels = batch.input_ids.masked_fill(batch.attention_mask == 0, -100)
+    stream = (encode(row, tokenizer, args.max_length) for row in itertools.cycle(rows))
+    for _ in range(args.steps):
+        micro_batches = [list(itertools.islice(stream, args.batch * WORLD)) for _ in range(args.accumulation)]
+        counts = [sum(len(ids) for ids, _ in encoded) for encoded in micro_batches]
+        progress.begin_step(sum(counts))
+        for encoded, tokens in zip(micro_batches, counts, strict=True):
+            batch = collate(encoded[RANK::WORLD], tokenizer.pad_token_id)
             with torch.autocast(device.type, torch.bfloat16, enabled=args.bf16 and WORLD == 1):
-                loss = model(**batch, labels=labels, use_cache=False).loss
+                loss = model(**{name: value.to(device) for name, value in batch.items()}, use_cache=False).loss
             (loss / args.accumulation).backward()
-            tokens += sum(map(len, encoded))
+            progress.end_micro_batch(tokens)
         norm = torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
         optimizer.zero_grad()
-        marks.append((now(), tokens))
+        progress.end_step()
     if RANK == 0:
         print(json.dumps({"loss": loss.item(), "grad_norm": norm.item()}))
     if WORLD > 1:
         dist.destroy_process_group()
-    return Progress(marks)
 
 
 def main() -> None:
@@ -134,6 +165,7 @@ def main() -> None:
     parser.add_argument("data")
     parser.add_argument("--bf16", action="store_true")
     parser.add_argument("--compile", action="store_true")
+    parser.add_argument("--dynamic", action="store_const", const=True, help="compile for rows of any length at once")
     parser.add_argument("--checkpointing", action="store_true")
     parser.add_argument("--precompute", action="store_true")
     parser.add_argument("--widen", action="store_true")
@@ -144,6 +176,7 @@ def main() -> None:
     parser.add_argument("--max_length", type=int, default=512)
     parser.add_argument("--steps", type=int, default=5)
     parser.add_argument("--warmup", type=int, default=2)
+    parser.add_argument("--journal", type=Path, help="where to report progress")
     args = parser.parse_args()
     if args.widen:
         widen_bf16_products()
@@ -163,13 +196,11 @@ def main() -> None:
         model = get_peft_model(model, lora)
     with open(args.data) as file:
         rows = [json.loads(line) for line in file]
-    progress = (run_torch if args.peer == "torch" else run_trl)(args, model, tokenizer, rows)
+    progress = Progress(args.journal if RANK == 0 else None, args.accumulation)
+    (run_torch if args.peer == "torch" else run_trl)(args, model, tokenizer, rows, progress)
 
-    (start, before), (end, after) = progress.marks[args.warmup], progress.marks[-1]
-    seconds = end - start + progress.reference_seconds * (after - before) / after
     result = {
-        "tokens_per_second": round((after - before) / seconds, 1),
-        "first_step_began": time.time() - (now() - progress.marks[0][0]),
+        "tokens_per_second": round(progress.tokens_per_second(args.warmup), 1),
         "reference_seconds": progress.reference_seconds,
         "rank0_peak_rss_mb": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss // 1024,
     }

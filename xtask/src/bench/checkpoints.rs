@@ -10,7 +10,7 @@ use anyhow::{Context, Result};
 use serde_json::Value;
 use tempfile::TempDir;
 
-use super::table::median;
+use super::rounds::median;
 use crate::tools::{cache, fixtures, json_lines, output};
 
 /// Rows this short need next to no activations, so that their memory cannot hide a save's.
@@ -78,11 +78,7 @@ pub(super) fn run_many(binary: &Path, ranks: usize) -> Result<()> {
     let events: Vec<Value> =
         json_lines(&fs::read_to_string(scratch.path().join("out/events.jsonl"))?).collect();
     let saves = save_seconds(&events);
-    let [first, last] = [&saves[..STEPS / 10], &saves[STEPS - STEPS / 10..]].map(|saves| {
-        let mut sorted = saves.to_vec();
-        sorted.sort_by(f64::total_cmp);
-        1e3 * median(&sorted)
-    });
+    let [first, last] = [&saves[..STEPS / 10], &saves[STEPS - STEPS / 10..]].map(|saves| 1e3 * median(saves));
     println!(
         "Of {STEPS} saves of a tiny model, the first tenth took {first:.1} ms each and the last tenth {last:.1} ms. \
          The medians' ratio is {:.2}.",

@@ -3,7 +3,9 @@
 use std::path::PathBuf;
 
 use clap::ValueEnum;
+use clap::builder::RangedU64ValueParser;
 
+use super::rounds::PARTS;
 use super::trainer::{Build, Trainer};
 use crate::tools::{Binary, Workloads};
 
@@ -11,10 +13,10 @@ pub(super) const MEMORY_PARTS: [&str; 5] = ["plan", "growth", "cap", "large", "q
 
 #[derive(clap::Args)]
 pub(crate) struct BenchOptions {
-    /// One short round against eager FSDP2 on SmolLM2, for speed only; other options still apply
+    /// Only FSDP2 as the peer, on SmolLM2, for speed only; other options still apply
     #[arg(long)]
     quick: bool,
-    /// Models to train [default: smollm2-135m,opt-350m]
+    /// Models to train [default: smollm2-135m, and opt-350m on full and ragged rows]
     #[arg(long, value_delimiter = ',')]
     models: Vec<Model>,
     #[arg(long, value_delimiter = ',', default_value = "full")]
@@ -24,30 +26,37 @@ pub(crate) struct BenchOptions {
     pub(super) dpo: bool,
     #[arg(long, value_delimiter = ',', default_value = "bf16")]
     pub(super) precision: Vec<Precision>,
-    /// PyTorch trainers to time. With no value, shardtune runs alone [default: trl and the bare loops; with --dpo: trl]
+    /// PyTorch trainers to time, each eager and compiled. With no value, shardtune runs alone
+    /// [default: trl,torch,fsdp2; on tools and with --dpo: trl; on shared rows: none]
     #[arg(long, value_delimiter = ',', num_args = 0..)]
     peers: Option<Vec<Peer>>,
+    /// Leave out the peers' compiled forms, for a model that does not compile
+    #[arg(long)]
+    eager: bool,
+    /// Also time shardtune with --share_prefixes false, as on shared rows
+    #[arg(long)]
+    unshared: bool,
     /// Another build of shardtune, to measure in turns with this one
     #[arg(long, value_name = "BINARY")]
     pub(super) baseline: Option<PathBuf>,
     /// Ranks of shardtune and of FSDP2. Further counts are run by shardtune alone
     #[arg(long, value_delimiter = ',', default_value = "2")]
     pub(super) ranks: Vec<usize>,
-    /// Rows in a step, over all ranks [default: 4; with --baseline: 2]
+    /// Rows in a step, over all ranks [default: 4; shared: 8; tools: 16; long or with --baseline: 2]
     #[arg(long)]
     batch: Option<usize>,
-    /// Tokens to which a row is truncated
-    #[arg(long, default_value_t = 512, value_parser = clap::value_parser!(u16).range(2..=512))]
-    pub(super) max_length: u16,
-    /// Steps of each run, the warm-up included [default: 5; with --quick, --baseline or --dpo: 3]
-    #[arg(long)]
-    steps: Option<usize>,
-    /// Steps that are not timed [default: 2; with --quick, --baseline or --dpo: 1]
-    #[arg(long)]
-    warmup: Option<usize>,
-    /// Turns that each trainer gets [default: 3; with --quick: 1]
-    #[arg(long)]
-    rounds: Option<usize>,
+    /// Rows that a peer's rank computes at once. If a step has more, the peer is timed by micro-batch
+    /// [default: all; tools: 1]
+    #[arg(long, value_name = "ROWS", value_parser = positive())]
+    peer_batch: Option<usize>,
+    /// Tokens to which a row is truncated [default and most: 512; tools and long: 4096]
+    #[arg(long, value_parser = clap::value_parser!(u16).range(2..))]
+    max_length: Option<u16>,
+    /// Steps that are not timed
+    #[arg(long, default_value_t = 1, value_parser = positive())]
+    pub(super) warmup: usize,
+    #[command(flatten)]
+    pub(super) schedule: Schedule,
     /// Leave out the extra runs that measure memory and the cost of reporting
     #[arg(long)]
     speed_only: bool,
@@ -66,6 +75,9 @@ pub(crate) struct BenchOptions {
     /// Measure what `sync` and `report` cost on long journals, in place of training
     #[arg(long)]
     pub(super) journals: bool,
+    /// Time `shardtune generate`, in place of training
+    #[arg(long)]
+    pub(super) generation: bool,
     /// Train rank-16 adapters on all linear layers; the peer is PEFT in the bare loop
     #[arg(long)]
     pub(super) lora: bool,
@@ -82,6 +94,34 @@ pub(crate) struct BenchOptions {
     /// More flags for shardtune
     #[arg(last = true)]
     pub(super) flags: Vec<String>,
+}
+
+/// How each comparison of two trainers is timed.
+#[derive(clap::Args)]
+pub(super) struct Schedule {
+    /// Go on until the ratio's spread is under this
+    #[arg(long, value_name = "PERCENT", default_value_t = 10.0)]
+    pub spread: f64,
+    /// Go on for at least this many rounds. With --checkpoints: the runs that save
+    #[arg(long, default_value_t = PARTS, value_parser = positive())]
+    pub rounds: usize,
+    /// End a comparison this long after its warm-up, whatever its spread, once it has a round
+    #[arg(long, default_value_t = 10.0)]
+    pub minutes: f64,
+    /// The length of a turn. A peer that is timed by whole steps gets twice this
+    #[arg(long, value_name = "SECONDS", default_value_t = 1.0, value_parser = turn_seconds)]
+    pub turn: f64,
+    /// Alternate whole runs in place of turns, as happens anyway when memory runs short
+    #[arg(long)]
+    pub apart: bool,
+}
+
+fn positive() -> RangedU64ValueParser<usize> {
+    RangedU64ValueParser::new().range(1..)
+}
+
+fn turn_seconds(text: &str) -> Result<f64, &'static str> {
+    text.parse().ok().filter(|seconds| (0.05..=60.0).contains(seconds)).ok_or("it must be from 0.05 to 60")
 }
 
 #[derive(Clone, Copy, ValueEnum)]
@@ -106,6 +146,12 @@ pub(super) enum Data {
     Full,
     /// Rows of about 30 to 500 tokens
     Ragged,
+    /// Full rows of 4,096 tokens
+    Long,
+    /// Rows of 480 tokens, of which each eight have a prompt of 384 in common
+    Shared,
+    /// Chats that call tools, with 1,000 tokens in common and about 150 of their own
+    Tools,
     /// Preference pairs, which `--dpo` chooses.
     #[value(skip)]
     Pairs,
@@ -117,6 +163,9 @@ impl Data {
         match self {
             Self::Full => "full.jsonl",
             Self::Ragged => "ragged.jsonl",
+            Self::Long => "long.jsonl",
+            Self::Shared => "shared.jsonl",
+            Self::Tools => "tools.jsonl",
             Self::Pairs => "pairs.jsonl",
         }
     }
@@ -125,8 +174,16 @@ impl Data {
         match self {
             Self::Full => "full rows",
             Self::Ragged => "ragged rows",
+            Self::Long => "long rows",
+            Self::Shared => "rows with a shared prompt",
+            Self::Tools => "tool-calling chats",
             Self::Pairs => "DPO on ragged pairs",
         }
+    }
+
+    /// Returns the greatest --max-length. Beyond it, full rows would not be full.
+    pub(super) fn longest(self) -> u16 {
+        if matches!(self, Self::Long | Self::Tools) { 4096 } else { 512 }
     }
 }
 
@@ -136,7 +193,7 @@ pub(super) enum Precision {
     Fp32,
 }
 
-#[derive(Clone, Copy, ValueEnum)]
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
 pub(super) enum Peer {
     /// TRL's trainer in one process
     Trl,
@@ -148,10 +205,8 @@ pub(super) enum Peer {
     TrlPrecomputedCheckpointing,
     /// A bare PyTorch loop in one process
     Torch,
-    TorchCompiled,
     /// The bare loop under FSDP2
     Fsdp2,
-    Fsdp2Compiled,
 }
 
 impl Peer {
@@ -174,38 +229,36 @@ pub(super) fn name(value: impl ValueEnum) -> String {
 }
 
 impl BenchOptions {
-    /// Runs are short in a comparison of two builds too, so that it has time for several rounds.
-    /// A step of TRL's DPO takes as long as several of its SFT.
-    fn has_short_runs(&self) -> bool {
-        self.quick || self.baseline.is_some() || self.dpo
+    pub(super) fn batch(&self, data: Data) -> usize {
+        self.batch.unwrap_or(match data {
+            Data::Shared => 8,
+            Data::Tools => 16,
+            Data::Long => 2,
+            _ if self.baseline.is_some() => 2,
+            _ => 4,
+        })
     }
 
-    pub(super) fn steps(&self) -> usize {
-        self.steps.unwrap_or(if self.has_short_runs() { 3 } else { 5 })
+    pub(super) fn peer_batch(&self, data: Data) -> Option<usize> {
+        self.peer_batch.or((data == Data::Tools).then_some(1))
     }
 
-    pub(super) fn warmup(&self) -> usize {
-        self.warmup.unwrap_or(if self.has_short_runs() { 1 } else { 2 })
-    }
-
-    pub(super) fn rounds(&self) -> usize {
-        self.rounds.unwrap_or(if self.quick { 1 } else { 3 })
-    }
-
-    pub(super) fn batch(&self) -> usize {
-        self.batch.unwrap_or(if self.baseline.is_some() { 2 } else { 4 })
+    pub(super) fn max_length(&self, data: Data) -> u16 {
+        self.max_length.unwrap_or(data.longest())
     }
 
     pub(super) fn measures_training(&self) -> bool {
-        self.preparation.is_none() && !self.journals && !self.checkpoints && self.memory.is_none()
+        let other_cost = self.journals || self.checkpoints || self.generation;
+        self.preparation.is_none() && self.memory.is_none() && !other_cost
     }
 
     pub(super) fn measures_costs(&self) -> bool {
         !self.speed_only && !self.quick
     }
 
-    pub(super) fn models(&self) -> Vec<String> {
-        let models: &[Model] = match (self.models.is_empty(), self.quick || self.dpo) {
+    pub(super) fn models(&self, data: Data) -> Vec<String> {
+        let only_smollm2 = self.quick || !matches!(data, Data::Full | Data::Ragged);
+        let models: &[Model] = match (self.models.is_empty(), only_smollm2) {
             (false, _) => &self.models,
             (true, true) => &[Model::Smollm2],
             (true, false) => &[Model::Smollm2, Model::Opt],
@@ -218,32 +271,38 @@ impl BenchOptions {
     }
 
     /// Returns the trainers of one table. The others are compared with the first.
-    pub(super) fn trainers(&self) -> Vec<Trainer> {
+    pub(super) fn trainers(&self, data: Data) -> Vec<Trainer> {
         let mut trainers = Vec::new();
         for &ranks in &self.ranks {
             trainers.push(Trainer::Shardtune { build: Build::Current, ranks });
             if self.qlora {
                 trainers.push(Trainer::Shardtune { build: Build::Unquantized, ranks });
             }
+            if self.unshared || data == Data::Shared {
+                trainers.push(Trainer::Shardtune { build: Build::Unshared, ranks });
+            }
             if self.baseline.is_some() {
                 trainers.push(Trainer::Shardtune { build: Build::Baseline, ranks });
             }
         }
-        for &peer in self.peers() {
-            let is_sharded = matches!(peer, Peer::Fsdp2 | Peer::Fsdp2Compiled);
-            trainers.push(Trainer::Peer { peer, ranks: if is_sharded { self.ranks[0] } else { 1 } });
+        for &peer in self.peers(data) {
+            let ranks = if peer == Peer::Fsdp2 { self.ranks[0] } else { 1 };
+            trainers.push(Trainer::Peer { peer, compiled: false, ranks });
+            if !self.eager {
+                trainers.push(Trainer::Peer { peer, compiled: true, ranks });
+            }
         }
         trainers
     }
 
-    pub(super) fn peers(&self) -> &[Peer] {
+    pub(super) fn peers(&self, data: Data) -> &[Peer] {
         match &self.peers {
             Some(peers) => peers,
-            None if self.baseline.is_some() => &[],
-            None if self.dpo => &[Peer::Trl],
+            None if self.baseline.is_some() || data == Data::Shared => &[],
+            None if self.dpo || data == Data::Tools => &[Peer::Trl],
             None if self.lora || self.qlora => &[Peer::Torch],
             None if self.quick => &[Peer::Fsdp2],
-            None => &[Peer::Trl, Peer::Torch, Peer::TorchCompiled, Peer::Fsdp2, Peer::Fsdp2Compiled],
+            None => &[Peer::Trl, Peer::Torch, Peer::Fsdp2],
         }
     }
 }

@@ -1,108 +1,183 @@
-//! The results of one job, as a Markdown table.
+//! The results of one job, as a Markdown table with notes.
 
-use super::limit::SpeedLimit;
-use super::trainer::{Timing, Trainer};
+use super::comparison::Comparison;
+use super::rounds::{median, spread};
+use super::run::RunSummary;
+use super::timeline::Work;
+use super::trainer::Trainer;
+use super::{BenchJob, Schedule, name};
 
-pub(super) struct ResultRow {
+pub(super) struct Row<'a> {
     pub trainer: Trainer,
-    pub timings: Vec<Timing>,
     pub peak_megabytes: Vec<f64>,
     pub planned_megabytes: Option<f64>,
+    work: Work,
+    summary: RunSummary,
+    /// The machine's peak FLOP/s in the turns of this row's comparisons.
+    peak_flops: Vec<f64>,
+    /// The first row has one only if it ran alone.
+    comparison: Option<&'a Comparison>,
 }
 
-impl ResultRow {
-    pub(super) fn new(trainer: Trainer) -> Self {
-        Self { trainer, timings: Vec::new(), peak_megabytes: Vec::new(), planned_megabytes: None }
+impl<'a> Row<'a> {
+    /// Pools the trainer's work in `comparisons`, in each of which it has the index `side`.
+    fn new(trainer: Trainer, comparisons: &'a [Comparison], side: usize) -> Self {
+        let first = &comparisons[0];
+        Self {
+            trainer,
+            peak_megabytes: Vec::new(),
+            planned_megabytes: None,
+            work: Work::total(comparisons.iter().map(|comparison| comparison.rounds.work(side))),
+            summary: first.summaries[side],
+            peak_flops: comparisons.iter().flat_map(|comparison| comparison.peaks.iter().copied()).collect(),
+            comparison: (side + 1 == first.summaries.len()).then_some(first),
+        }
     }
 
-    fn sorted(&self, figure: fn(&Timing) -> f64) -> Vec<f64> {
-        let mut figures: Vec<_> = self.timings.iter().map(figure).collect();
-        figures.sort_by(f64::total_cmp);
-        figures
+    fn lead(&self) -> Option<f64> {
+        self.comparison.filter(|it| it.summaries.len() > 1).map(|comparison| comparison.rounds.ratio())
     }
 
-    fn speeds(&self) -> Vec<f64> {
-        self.sorted(|timing| timing.tokens_per_second)
+    fn peak_memory(&self) -> Option<f64> {
+        (!self.peak_megabytes.is_empty()).then(|| median(&self.peak_megabytes))
     }
 
-    fn peaks(&self) -> Vec<f64> {
-        let mut peaks = self.peak_megabytes.clone();
-        peaks.sort_by(f64::total_cmp);
-        peaks
+    fn limit(&self, job: &BenchJob) -> Option<f64> {
+        job.flops_per_token
+            .filter(|_| !self.peak_flops.is_empty())
+            .map(|flops| median(&self.peak_flops) / flops)
     }
 
-    fn peak(&self) -> Option<f64> {
-        (!self.peak_megabytes.is_empty()).then(|| median(&self.peaks()))
-    }
-
-    fn cells(&self, first: &Self, limit: Option<SpeedLimit>) -> Vec<String> {
-        let speeds = self.speeds();
-        let speed = median(&speeds);
-        let start_ups = self.sorted(|timing| timing.start_up);
-        let peak = self.peak();
-        let memory = self.planned_megabytes.zip(peak);
-        let numbers = self.timings.last().and_then(|timing| timing.loss_and_grad_norm);
-        let cells = [
-            Some(self.trainer.to_string()),
-            Some(format!("{speed:.1}")),
-            spread(&speeds).map(percent),
-            Some(format!("{:.2}", median(&first.speeds()) / speed)),
-            limit.map(|limit| percent(speed / limit.tokens_per_second)),
-            peak.map(|megabytes| format!("{megabytes:.0}")),
-            spread(&self.peaks()).map(percent),
-            first.peak().zip(peak).map(|(first, peak)| percent(first / peak)),
-            memory.map(|(planned, peak)| format!("{:+.1}%", 100.0 * (planned / peak - 1.0))),
-            Some(format!("{:.2}", median(&start_ups))),
-            spread(&start_ups).map(percent),
-            numbers.map(|(loss, _)| format!("{loss:.4}")),
-            numbers.map(|(_, grad_norm)| format!("{grad_norm:.4}")),
-        ];
-        cells.map(Option::unwrap_or_default).into()
+    /// Returns each column's header and this row's cell in it.
+    fn cells(&self, first: &Self, job: &BenchJob) -> Vec<(&'static str, Option<String>)> {
+        let speed = format!("{:.1}", self.work.tokens_per_second());
+        let computed = format!("{:.1}", self.work.computed_per_second());
+        let rounds = self.comparison.map(|comparison| &comparison.rounds);
+        let peak = self.peak_memory();
+        let plan_error = self.planned_megabytes.zip(peak).map(|(planned, peak)| planned / peak - 1.0);
+        let numbers = self.summary.loss_and_grad_norm;
+        vec![
+            ("", Some(self.trainer.to_string())),
+            ("tokens/s", Some(speed.clone())),
+            ("computed/s", (computed != speed).then_some(computed)),
+            ("lead", self.lead().map(|lead| format!("{lead:.3}"))),
+            ("spread", rounds.and_then(|rounds| rounds.spread()).map(percent)),
+            ("rounds", rounds.map(|rounds| rounds.count().to_string())),
+            ("of limit", self.limit(job).map(|limit| percent(self.work.computed_per_second() / limit))),
+            ("MiB", peak.map(|megabytes| format!("{megabytes:.0}"))),
+            ("MiB's spread", spread(&self.peak_megabytes).map(percent)),
+            ("first row's share", first.peak_memory().zip(peak).map(|(first, peak)| percent(first / peak))),
+            ("plan error", plan_error.map(|error| format!("{:+.1}%", 100.0 * error))),
+            ("start-up s", Some(format!("{:.2}", self.summary.start_up))),
+            ("loss", numbers.map(|(loss, _)| format!("{loss:.4}"))),
+            ("grad norm", numbers.map(|(_, grad_norm)| format!("{grad_norm:.4}"))),
+        ]
     }
 }
 
-/// Speeds, peaks and start-up times are the medians of the rounds.
-pub(super) fn render(rows: &[ResultRow], limit: Option<SpeedLimit>) -> String {
-    let headers = [
-        "",
-        "tokens/s",
-        "spread",
-        "first row / this",
-        "of limit",
-        "MiB",
-        "spread",
-        "first row's share",
-        "plan error",
-        "start-up s",
-        "spread",
-        "loss",
-        "grad norm",
-    ];
-    let mut lines = vec![headers.map(str::to_owned).into(), vec!["---".to_owned(); headers.len()]];
-    lines.extend(rows.iter().map(|row| row.cells(&rows[0], limit)));
-    let width = |column: usize| lines.iter().map(|line| line[column].len()).max().unwrap_or(0);
-    let mut text = String::new();
-    for line in &lines {
-        text.extend(line.iter().enumerate().map(|(column, cell)| format!("| {cell:0$} ", width(column))));
-        text += "|\n";
+pub(super) struct Table<'a> {
+    pub rows: Vec<Row<'a>>,
+}
+
+impl<'a> Table<'a> {
+    /// `comparisons` are those of the first trainer with each other one, or that of the only one.
+    pub(super) fn new(trainers: &[Trainer], comparisons: &'a [Comparison]) -> Self {
+        let mut rows = vec![Row::new(trainers[0], comparisons, 0)];
+        rows.extend(
+            trainers[1..].iter().zip(comparisons.chunks(1)).map(|(&other, own)| Row::new(other, own, 1)),
+        );
+        Self { rows }
     }
-    if let Some(SpeedLimit { peak_flops, tokens_per_second }) = limit {
-        text +=
-            &format!("\nThe limit is {tokens_per_second:.0} tokens/s, at {:.0} GFLOP/s.\n", peak_flops / 1e9);
+
+    pub(super) fn render(&self, job: &BenchJob, schedule: &Schedule) -> String {
+        let cells: Vec<_> = self.rows.iter().map(|row| row.cells(&self.rows[0], job)).collect();
+        let mut lines = vec![String::new(); cells.len() + 2];
+        for column in (0..cells[0].len()).filter(|&column| cells.iter().any(|row| row[column].1.is_some())) {
+            let mut texts = vec![cells[0][column].0, "---"];
+            texts.extend(cells.iter().map(|row| row[column].1.as_deref().unwrap_or_default()));
+            let width = texts.iter().map(|text| text.len()).max().unwrap_or(0);
+            for (line, text) in lines.iter_mut().zip(texts) {
+                *line += &format!("| {text:width$} ");
+            }
+        }
+        let notes = [self.limit_note(job), self.lead_notes(), self.warnings(schedule)].concat();
+        let notes: String = notes.iter().map(|note| format!("{note}\n")).collect();
+        format!("\n### {}\n\n{}|\n\n{notes}", job.title, lines.join("|\n"))
     }
-    text
+
+    fn limit_note(&self, job: &BenchJob) -> Vec<String> {
+        let first = &self.rows[0];
+        let Some(limit) = first.limit(job) else { return Vec::new() };
+        let typical = median(&first.peak_flops) / 1e9;
+        let best = first.peak_flops.iter().copied().fold(0.0, f64::max) / 1e9;
+        vec![format!(
+            "The limit is {limit:.0} tokens/s, at the median peak of {typical:.0} GFLOP/s. The best was {best:.0}."
+        )]
+    }
+
+    /// A peer's compiled form follows its eager one.
+    fn lead_notes(&self) -> Vec<String> {
+        let note = |pair: &[Row]| {
+            let Trainer::Peer { peer, compiled: true, .. } = pair[1].trainer else { return None };
+            let (eager, compiled) = (pair[0].lead()?, pair[1].lead()?);
+            let (form, lead) = if eager < compiled { ("eager", eager) } else { ("compiled", compiled) };
+            Some(format!("The lead over {} is {lead:.2}, with {form} as its better form.", name(peer)))
+        };
+        self.rows.windows(2).filter_map(note).collect()
+    }
+
+    fn warnings(&self, schedule: &Schedule) -> Vec<String> {
+        let mut warnings = Vec::new();
+        for row in &self.rows {
+            let Some(comparison) = row.comparison else { continue };
+            if comparison.ran_apart {
+                warnings.push(format!("{}: whole runs alternated in place of turns.", row.trainer));
+            }
+            if !comparison.is_steady(schedule) {
+                let target = schedule.spread;
+                warnings.push(format!(
+                    "{}: the time ran out before the spread was under {target}%.",
+                    row.trainer
+                ));
+            }
+        }
+        warnings
+    }
 }
 
 fn percent(share: f64) -> String {
     format!("{:.1}%", 100.0 * share)
 }
 
-/// Returns the range of the figures over their median, if there are several.
-fn spread(sorted: &[f64]) -> Option<f64> {
-    let [first, .., last] = sorted else { return None };
-    Some((last - first) / median(sorted))
-}
+#[cfg(test)]
+mod tests {
+    use super::super::Peer;
+    use super::super::trainer::Build;
+    use super::*;
 
-pub(super) fn median(sorted: &[f64]) -> f64 {
-    (sorted[(sorted.len() - 1) / 2] + sorted[sorted.len() / 2]) / 2.0
+    fn comparison(speeds: [f64; 2]) -> Comparison {
+        let summary = RunSummary { start_up: 1.0, first_step_tokens: 8.0, loss_and_grad_norm: None };
+        let mut comparison = Comparison { summaries: vec![summary; 2], ..Comparison::default() };
+        comparison
+            .rounds
+            .push(speeds.map(|tokens| Work { tokens, tokens_computed: tokens, seconds: 1.0 }).into());
+        comparison
+    }
+
+    #[test]
+    fn the_better_form_is_the_one_with_the_smaller_lead_in_its_own_turns() {
+        let peer = |compiled| Trainer::Peer { peer: Peer::Fsdp2, compiled, ranks: 2 };
+        let trainers = [Trainer::Shardtune { build: Build::Current, ranks: 2 }, peer(false), peer(true)];
+        // The machine was slower while the compiled form ran.
+        let comparisons = [comparison([300.0, 100.0]), comparison([180.0, 90.0])];
+        let table = Table::new(&trainers, &comparisons);
+        assert_eq!(table.lead_notes(), ["The lead over fsdp2 is 2.00, with compiled as its better form."]);
+        assert_eq!((table.rows[0].work.tokens_per_second(), table.rows[0].lead()), (240.0, None));
+
+        let schedule = Schedule { spread: 10.0, rounds: 3, minutes: 1.0, turn: 1.0, apart: false };
+        assert_eq!(
+            table.warnings(&schedule)[0],
+            "fsdp2, 2 ranks: the time ran out before the spread was under 10%."
+        );
+    }
 }
