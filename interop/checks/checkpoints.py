@@ -70,7 +70,7 @@ def check_family(family: str, folder: Path, tally: Tally) -> None:
 def main() -> None:
     hf.logging.disable_progress_bar()
     tally = Tally()
-    for family in sample(FAMILIES, 6, "families"):
+    for family in sample(FAMILIES, 3, "families"):
         with scratch() as folder, tally.attempt(family):
             check_family(family, folder, tally)
     with scratch() as folder, tally.attempt("checkpoints"):

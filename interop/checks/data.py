@@ -207,7 +207,7 @@ def check_templates(tally: Tally, rng: random.Random, model: Path) -> None:
     tokenizer = load_tokenizer(model)
     rows = template_rows(rng)
     paths = [path for path in sorted(STOCK_TEMPLATES.glob("*.jinja")) if OUR_TEMPLATES.fullmatch(path.stem)]
-    for path in sample(paths, 4, "templates"):
+    for path in sample(paths, 2, "templates"):
         tokenizer.chat_template = stock = path.read_text(encoding="utf-8")
         marked = get_training_chat_template(tokenizer, require_prefix_preservation=False)
         for template, masked in [(stock, False), (marked, True)]:

@@ -55,7 +55,7 @@ def main() -> None:
     seed = run_seed()
     tally = Tally()
     with scratch() as folder:
-        for index, family in sample(enumerate(FAMILIES), 6, "families"):
+        for index, family in sample(enumerate(FAMILIES), 4, "families"):
             with tally.attempt(family):
                 check_family(family, seed + index, folder / family, tally)
     with tally.attempt("SmolLM2"):

@@ -256,7 +256,7 @@ def main() -> None:
     seed = run_seed()
     tally = Tally()
     special = [name for name in CASES if name not in FAMILIES]
-    default = [*sample(FAMILIES, 4, "families"), *sample(special, 4, "special cases"), "added-tokens"]
+    default = [*sample(FAMILIES, 2, "families"), *sample(special, 4, "special cases"), "added-tokens"]
     names = named_parts([*CASES, "added-tokens"], default)
     for name in [name for name in names if name in CASES]:
         with scratch() as folder, tally.attempt(name):

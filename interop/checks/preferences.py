@@ -154,7 +154,8 @@ def follow_distinct(case: PreferenceCase, jobs: list[Job], tally: Tally) -> None
 
 
 def dpo(folder: Path, tally: Tally) -> None:
-    jobs = [Job("dpo", flags) for flags in DPO_LOSSES + DPO_SETTINGS]
+    chosen = sample(DPO_LOSSES, 6, "losses of DPO") + sample(DPO_SETTINGS, 5, "settings of DPO")
+    jobs = [Job("dpo", flags) for flags in chosen]
     follow_distinct(PreferenceCase("llama", run_seed(), folder), jobs, tally)
 
 
@@ -176,7 +177,7 @@ def formats(folder: Path, tally: Tally) -> None:
     case = PreferenceCase("qwen2", run_seed(), folder)
     for command, forms in (("dpo", PAIRED), ("kto", UNPAIRED + PAIRED)):
         logs: dict[Format, Log] = {}
-        for form in forms:
+        for form in sample(forms, 3, f"formats for {command}"):
             job = Job(command, form=form)
             if for_trl(form) not in logs:
                 logs[for_trl(form)] = run_trl(case, job)

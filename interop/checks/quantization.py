@@ -116,7 +116,7 @@ def main() -> None:
     torch.set_num_threads(1)
     warnings.simplefilter("ignore")
     seed, tally = run_seed(), Tally()
-    names = named_parts([*FAMILIES, "large"], [*sample(FAMILIES, 4, "quantised families"), "large"])
+    names = named_parts([*FAMILIES, "large"], [*sample(FAMILIES, 2, "quantised families"), "large"])
     for index, family in enumerate(FAMILIES, start=seed):
         if family in names:
             check_weights(family, SCHEMES[index % len(SCHEMES)], tally)

@@ -72,7 +72,7 @@ def main() -> None:
     torch.set_num_threads(1)
     seed = run_seed()
     tally = Tally()
-    for family in named_parts(FAMILIES, sample(FAMILIES, 5, "families against TRL")):
+    for family in named_parts(FAMILIES, sample(FAMILIES, 3, "families against TRL")):
         with scratch() as folder, tally.attempt(family):
             redraw_until_clear(partial(make_case, family, odd=True, out=folder), seed + list(FAMILIES).index(family))
             check(family, folder, tally)

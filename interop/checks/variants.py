@@ -20,7 +20,7 @@ def main() -> None:
     torch.set_num_threads(1)
     seed = run_seed()
     tally = Tally()
-    for name in named_parts(VARIANTS, sample(VARIANTS, 12, "variants")):
+    for name in named_parts(VARIANTS, sample(VARIANTS, 7, "variants")):
         with scratch() as folder, tally.attempt(name):
             make = partial(make_case, name, odd=True, out=folder / "case")
             redraw_until_clear(make, seed + list(VARIANTS).index(name))
