@@ -15,6 +15,7 @@ def plan(backward: bool, words: list[str]) -> None:
     capability = int(words[0])
     properties = words[1]
     dropout = float(words[8])
+    bottom_right = words[9] != "0"
     slots, length, heads, kv_heads, head_dim, window = map(int, words[2:8])
     graph = cudnn._pybind_module.backend_graph(
         io_data_type=BF16,
@@ -44,6 +45,8 @@ def plan(backward: bool, words: list[str]) -> None:
         stats |= {"stride": [heads * length, length, 1, 1], "at": None}
     options = {"q": given(q), "k": given(k), "v": given(v), "attn_scale": 0.125, "diagonal_band_right_bound": 0}
     options |= {"use_padding_mask": True, "seq_len_q": vector(slots, I32), "seq_len_kv": vector(slots, I32)}
+    if bottom_right:
+        options["diagonal_alignment"] = cudnn.diagonal_alignment.BOTTOM_RIGHT
     if window:
         options["diagonal_band_left_bound"] = window
     if dropout:

@@ -31,6 +31,7 @@ class Attention(NamedTuple):
     head_dim: int
     window: int = 0
     dropout: float = 0
+    bottom_right: int = 0
     slots: int = 8
     length: int = 1024
 
@@ -50,6 +51,12 @@ ATTENTIONS = [
     Attention(89, 16, 16, 64, dropout=0.1),
     Attention(100, 12, 2, 128),
     Attention(120, 14, 2, 64),
+    Attention(90, 12, 2, 128, bottom_right=1, length=1152),
+    Attention(90, 8, 8, 256, window=256, bottom_right=1),
+    Attention(90, 4, 2, 72, window=70, bottom_right=1, slots=1, length=128),
+    Attention(80, 12, 2, 128, bottom_right=1),
+    Attention(89, 16, 16, 64, window=256, bottom_right=1),
+    Attention(120, 14, 2, 64, bottom_right=1),
 ]
 
 

@@ -4,7 +4,7 @@
 //! offline libraries
 //! offline names
 //! offline kernels CUDA_MAJOR CAPABILITY FOLDER    (which gets the cubins)
-//! offline attention CAPABILITY PROPERTIES SLOTS LENGTH HEADS KV_HEADS HEAD_DIM WINDOW DROPOUT    (0 for none)
+//! offline attention CAPABILITY PROPERTIES SLOTS LENGTH HEADS KV_HEADS HEAD_DIM WINDOW DROPOUT BOTTOM_RIGHT    (0 for none)
 //! ```
 
 use std::ffi::CString;
@@ -23,7 +23,19 @@ fn main() -> Result<()> {
                 println!("kernel {kernel}\n{log}");
             }
         }
-        ["attention", capability, properties, slots, length, heads, kv_heads, head_dim, window, dropout] => {
+        [
+            "attention",
+            capability,
+            properties,
+            slots,
+            length,
+            heads,
+            kv_heads,
+            head_dim,
+            window,
+            dropout,
+            bottom_right,
+        ] => {
             let shape = AttentionShape {
                 slots: slots.parse()?,
                 length: length.parse()?,
@@ -31,6 +43,7 @@ fn main() -> Result<()> {
                 kv_heads: kv_heads.parse()?,
                 head_dim: head_dim.parse()?,
                 scale: 0.125,
+                bottom_right: bottom_right != "0",
                 window: Some(window.parse()?).filter(|&window| window > 0),
                 dropout: Some(dropout.parse()?).filter(|&rate| rate > 0.0),
                 padded: AttentionShape::needs_padding(capability.parse()?, head_dim.parse()?),

@@ -2,16 +2,21 @@
 
 // Tells cuDNN where `sequences` sequences lie, with a thread per slot and one more. Spare slots are empty and repeat
 // the last offset. Offsets count elements. The seed follows from the first token's key, so the backward pass finds the
-// same one.
-KERNEL(BLOCK) describe_slots(const u32 *starts, i64 sequences, i64 slots, i64 heads, i64 kv_heads, i64 head_dim,
-                             Dropout dropout, int *lengths, i64 *q_offsets, i64 *kv_offsets, i64 *lse_offsets,
-                             u64 *seed, u64 *rng_offset) {
+// same one. `key_bounds` has the start and the end of each sequence's keys, and the next pair `bounds_stride` later.
+KERNEL(BLOCK) describe_slots(const u32 *starts, const u32 *key_bounds, i64 bounds_stride, i64 sequences, i64 slots,
+                             i64 heads, i64 kv_heads, i64 head_dim, Dropout dropout, int *q_lengths, int *kv_lengths,
+                             i64 *q_offsets, i64 *kv_offsets, i64 *lse_offsets, u64 *seed, u64 *rng_offset) {
     i64 slot = thread_index();
     if (slot > slots) return;
-    i64 start = starts[slot < sequences ? slot : sequences];
-    if (slot < slots) lengths[slot] = slot < sequences ? starts[slot + 1] - start : 0;
+    bool is_filled = slot < sequences;
+    const u32 *bounds = key_bounds + (is_filled ? slot : sequences - 1) * bounds_stride;
+    i64 start = starts[is_filled ? slot : sequences], key_start = bounds[is_filled ? 0 : 1];
+    if (slot < slots) {
+        q_lengths[slot] = is_filled ? starts[slot + 1] - start : 0;
+        kv_lengths[slot] = bounds[1] - key_start;
+    }
     q_offsets[slot] = start * heads * head_dim;
-    kv_offsets[slot] = start * kv_heads * head_dim;
+    kv_offsets[slot] = key_start * kv_heads * head_dim;
     lse_offsets[slot] = start * heads;
     if (slot == 0) {
         *seed = mask_key(dropout, start, 0) >> 1;

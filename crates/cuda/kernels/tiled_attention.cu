@@ -6,9 +6,11 @@
 constexpr int SCORES = 4;
 
 struct Tile {
-    // Each sequence's first token.
+    // Each sequence's first query.
     const u32 *starts;
-    u32 sequences, first_query, queries, first_key, stride, heads, kv_heads, window;
+    // The start and the end of each sequence's keys. The next sequence's pair comes `bounds_stride` later.
+    const u32 *key_bounds;
+    u32 bounds_stride, sequences, first_query, queries, first_key, stride, heads, kv_heads, window;
 };
 
 // The warp's row of a tile. It sees the columns from `begin` to `end`.
@@ -31,11 +33,12 @@ struct TileRow {
             if (tile.starts[middle] <= token) low = middle;
             else high = middle;
         }
-        u32 start = tile.starts[low];
+        const u32 *bounds = tile.key_bounds + low * tile.bounds_stride;
+        u32 start = bounds[0], own_key = bounds[1] - (tile.starts[low + 1] - token);
         offset = (i64)row * tile.stride;
         lse_index = (i64)token * tile.heads + head;
-        begin = (token - start < tile.window ? start : token + 1 - tile.window) - tile.first_key;
-        end = token + 1 - tile.first_key;
+        begin = (own_key - start < tile.window ? start : own_key + 1 - tile.window) - tile.first_key;
+        end = own_key + 1 - tile.first_key;
         first_position = tile.first_key - start;
         mask = mask_key(dropout, token, head);
     }

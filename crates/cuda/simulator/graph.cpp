@@ -1,7 +1,7 @@
 // Runs a cuDNN graph operation by operation, knowing nothing of attention, one slot of the first axis at a time.
 //
 // Tensors are read and written through their own types, strides and ragged offsets. A slot's sequence axes are
-// truncated to the length that the matmuls' size overrides give it, as in the real kernels.
+// truncated to the lengths that the matmuls' size overrides give them, as in the real kernels.
 #include <array>
 #include <bit>
 #include <cmath>
@@ -64,7 +64,8 @@ struct Bound {
     std::map<int64_t, float> scalars;
     // For each tensor of ragged offsets, by id, this is the least token stride among the tensors that use it.
     std::map<int64_t, int64_t> offset_units;
-    const Descriptor *lengths = nullptr;
+    // For each operand of a matmul, by id, this is the override of its sequence axis.
+    std::map<int64_t, const Descriptor *> lengths;
 
     const std::vector<Shared> &operations() const {
         return graph->get(CUDNN_ATTR_OPERATIONGRAPH_OPS, CUDNN_TYPE_BACKEND_DESCRIPTOR).descriptors;
@@ -86,13 +87,27 @@ struct Bound {
         REQUIRE(addresses.count(tensor.id), "tensor %ld has no address", tensor.id);
         char *address = addresses[tensor.id];
         REQUIRE(gpu_can_reach(address) != tensor.by_value, "tensor %ld is on the wrong side of the bus", tensor.id);
-        if (tensor.by_value) scalars[tensor.id] = *reinterpret_cast<float *>(address);
+        if (tensor.by_value && tensor.type == CUDNN_DATA_INT32) scalars[tensor.id] = *reinterpret_cast<int32_t *>(address);
+        else if (tensor.by_value) scalars[tensor.id] = *reinterpret_cast<float *>(address);
         else REQUIRE(uintptr_t(address) % descriptor.numbers(CUDNN_ATTR_TENSOR_BYTE_ALIGNMENT)[0] == 0, "tensor %ld is misaligned", tensor.id);
         if (tensor.offsets) {
             int64_t stride = tensor.strides[tensor.sequence_axis()];
             int64_t &unit = offset_units.try_emplace(Tensor(*tensor.offsets).id, stride).first->second;
             unit = std::min(unit, stride);
         }
+    }
+
+    void bind_lengths(const Descriptor &matmul) {
+        const Descriptor *m = matmul.optional(CUDNN_ATTR_OPERATION_MATMUL_GEMM_M_OVERRIDE_DESC);
+        const Descriptor *n = matmul.optional(CUDNN_ATTR_OPERATION_MATMUL_GEMM_N_OVERRIDE_DESC);
+        const Descriptor *k = matmul.optional(CUDNN_ATTR_OPERATION_MATMUL_GEMM_K_OVERRIDE_DESC);
+        auto bind_operand = [&](Name name, const Descriptor *rows, const Descriptor *cols) {
+            Tensor operand = matmul.child(name);
+            if (const Descriptor *length = operand.sequence_axis() == 2 ? rows : cols) lengths[operand.id] = length;
+        };
+        bind_operand(CUDNN_ATTR_OPERATION_MATMUL_ADESC, m, k);
+        bind_operand(CUDNN_ATTR_OPERATION_MATMUL_BDESC, k, n);
+        bind_operand(CUDNN_ATTR_OPERATION_MATMUL_CDESC, m, n);
     }
 };
 
@@ -116,7 +131,7 @@ float apply(int64_t mode, float x, float b, float t) {
 
 class Slot {
     const Bound &bound;
-    int64_t slot, length;
+    int64_t slot, shortest = INT64_MAX, longest = 0;
     std::map<int64_t, Values> known;
 
     // Visits each element of `values` with its place in the tensor's memory.
@@ -127,6 +142,7 @@ class Slot {
             Tensor offsets = *tensor.offsets;
             int64_t scale = stride / bound.offset_units.at(offsets.id);
             start = bound.integer(offsets, slot) * scale;
+            int64_t length = values.shape[tensor.sequence_axis() - 1];
             REQUIRE(start + length * stride <= bound.integer(offsets, slot + 1) * scale, "slot %ld overlaps the next", slot);
         }
         values.each([&](Axes at, float &value) {
@@ -137,18 +153,25 @@ class Slot {
         });
     }
 
-    Axes shape_in_memory(const Tensor &tensor) const {
+    Axes shape_in_memory(const Tensor &tensor, int64_t length) const {
         Axes shape = {tensor.dims[1], tensor.dims[2], tensor.dims[3]};
         REQUIRE(length <= shape[tensor.sequence_axis() - 1], "slot %ld is longer than tensor %ld", slot, tensor.id);
         shape[tensor.sequence_axis() - 1] = length;
         return shape;
     }
 
-    const Values &input(const Tensor &tensor) {
+    int64_t length_in_matmul(const Tensor &tensor) const {
+        REQUIRE(bound.lengths.count(tensor.id), "no matmul gives tensor %ld a length", tensor.id);
+        return bound.integer(*bound.lengths.at(tensor.id), slot);
+    }
+
+    // A tensor that is applied element by element to other values has as many rows as those.
+    const Values &input(const Tensor &tensor, const Values *applied_to = nullptr) {
         if (known.count(tensor.id)) return known[tensor.id];
         REQUIRE(!tensor.is_virtual, "tensor %ld is read before it is written", tensor.id);
         bool is_float = tensor.type == CUDNN_DATA_FLOAT || tensor.type == CUDNN_DATA_BFLOAT16;
-        Values values(tensor.by_value || !is_float ? Axes{1, 1, 1} : shape_in_memory(tensor));
+        auto length = [&] { return applied_to ? applied_to->shape[1] : length_in_matmul(tensor); };
+        Values values(tensor.by_value || !is_float ? Axes{1, 1, 1} : shape_in_memory(tensor, length()));
         if (tensor.by_value) values.data[0] = bound.scalars.at(tensor.id);
         else if (!is_float) values.data[0] = bound.integer(tensor, slot);
         else walk(tensor, values, [&](char *at, float &value) { value = read(at, 0, tensor.type == CUDNN_DATA_BFLOAT16); });
@@ -162,7 +185,8 @@ class Slot {
             known[tensor.id] = std::move(values);
             return;
         }
-        REQUIRE(values.shape == shape_in_memory(tensor), "the result does not fit tensor %ld", tensor.id);
+        int64_t length = values.shape[tensor.sequence_axis() - 1];
+        REQUIRE(values.shape == shape_in_memory(tensor, length), "the result does not fit tensor %ld", tensor.id);
         walk(tensor, values, [&](char *at, float &value) { write(at, 0, is_bf16, value); });
     }
 
@@ -170,7 +194,7 @@ class Slot {
         const Descriptor &settings = operation.child(CUDNN_ATTR_OPERATION_POINTWISE_PW_DESCRIPTOR);
         int64_t mode = settings.number(CUDNN_ATTR_POINTWISE_MODE, CUDNN_TYPE_POINTWISE_MODE);
         const Values &x = input(operation.child(CUDNN_ATTR_OPERATION_POINTWISE_XDESC));
-        auto operand = [&](Name name) -> const Values & { return operation.optional(name) ? input(operation.child(name)) : x; };
+        auto operand = [&](Name name) -> const Values & { return operation.optional(name) ? input(operation.child(name), &x) : x; };
         const Values &b = operand(CUDNN_ATTR_OPERATION_POINTWISE_BDESC), &t = operand(CUDNN_ATTR_OPERATION_POINTWISE_TDESC);
         Values y = x;
         if (mode == CUDNN_POINTWISE_GEN_INDEX) {
@@ -239,7 +263,7 @@ class Slot {
         uint64_t seed = bound.integer(operation.child(CUDNN_ATTR_OPERATION_RNG_SEED), 0);
         uint64_t offset = bound.integer(operation.child(CUDNN_ATTR_OPERATION_RNG_OFFSET_DESC), 0);
         Tensor out = operation.child(CUDNN_ATTR_OPERATION_RNG_YDESC);
-        Values y({out.dims[1], length, length});
+        Values y({out.dims[1], longest, longest});
         y.each([&](Axes at, float &value) {
             uint64_t x = seed ^ (offset + slot * out.strides[0] + at[0] * out.strides[1] + at[1] * out.strides[2] + at[2]);
             for (int round = 0; round < 3; round++) x = (x ^ x >> 32) * 0xd6e8feb86659fd93;
@@ -249,11 +273,17 @@ class Slot {
     }
 
   public:
-    Slot(const Bound &bound, int64_t slot) : bound(bound), slot(slot), length(bound.integer(*bound.lengths, slot)) {}
+    Slot(const Bound &bound, int64_t slot) : bound(bound), slot(slot) {
+        for (auto [id, lengths] : bound.lengths) {
+            shortest = std::min(shortest, bound.integer(*lengths, slot));
+            longest = std::max(longest, bound.integer(*lengths, slot));
+        }
+    }
 
     void run() {
-        REQUIRE(length > 0 || !fault("cudnn-9.19"), "slot %ld is empty, which this version does not support", slot);
-        if (length == 0) return;
+        REQUIRE(shortest > 0 || !fault("cudnn-9.19"), "slot %ld is empty, which this version does not support", slot);
+        if (longest == 0) return;
+        REQUIRE(shortest > 0, "slot %ld is empty on only one of its axes, which is not simulated", slot);
         for (const Shared &operation : bound.operations()) {
             switch (operation->kind) {
             case CUDNN_BACKEND_OPERATION_POINTWISE_DESCRIPTOR: pointwise(*operation); break;
@@ -278,19 +308,20 @@ void check_extent(const Bound &bound, const Tensor &tensor) {
 } // namespace
 
 std::function<void()> bind_graph(Shared graph, const std::map<int64_t, char *> &addresses) {
-    Bound bound = {graph, addresses, {}, {}};
+    Bound bound = {graph, addresses, {}, {}, {}};
     std::vector<const Descriptor *> tensors;
     for (const Shared &operation : bound.operations()) {
         for (const auto &[name, attribute] : operation->attributes) {
             const Descriptor &child = operation->child(name);
             if (child.kind == CUDNN_BACKEND_TENSOR_DESCRIPTOR) bound.bind(*tensors.emplace_back(&child));
-            if (name == CUDNN_ATTR_OPERATION_MATMUL_GEMM_M_OVERRIDE_DESC) bound.lengths = &child;
         }
+        if (operation->kind == CUDNN_BACKEND_OPERATION_MATMUL_DESCRIPTOR) bound.bind_lengths(*operation);
     }
-    REQUIRE(bound.lengths, "only graphs over sequences of given lengths are simulated");
+    REQUIRE(!bound.lengths.empty(), "only graphs over sequences of given lengths are simulated");
     return [=] {
         for (const Descriptor *tensor : tensors) check_extent(bound, *tensor);
-        for (int64_t slot = 0; slot < Tensor(*bound.lengths).dims[0]; slot++) Slot(bound, slot).run();
+        int64_t slots = Tensor(*bound.lengths.begin()->second).dims[0];
+        for (int64_t slot = 0; slot < slots; slot++) Slot(bound, slot).run();
     };
 }
 

@@ -13,10 +13,11 @@ use crate::codebooks;
 use crate::launch::Kernel;
 
 const COMMON: &str = concat!(include_str!("../kernels/common.cu"), include_str!("../kernels/functions.cu"));
-const SOURCES: [&str; 18] = [
+const SOURCES: [&str; 19] = [
     include_str!("../kernels/activation.cu"),
     include_str!("../kernels/conv.cu"),
     include_str!("../kernels/cudnn_operands.cu"),
+    include_str!("../kernels/decode_attention.cu"),
     include_str!("../kernels/delta_gates.cu"),
     concat!(include_str!("../kernels/tiles.cu"), include_str!("../kernels/delta_rule.cu")),
     include_str!("../kernels/dequantize.cu"),

@@ -54,6 +54,10 @@ impl SelfCheck {
                 conformance::check_one(gpu, Dtype::Bf16, "attention", FP32_TOLERANCE)?;
                 conformance::check_one(gpu, Dtype::Bf16, "attention with sinks", FP32_TOLERANCE)
             }),
+            fast("cuDNN's attention with key ranges", |gpu| {
+                conformance::check_one(gpu, Dtype::Bf16, "attention after a prefix", FP32_TOLERANCE)?;
+                conformance::check_one(gpu, Dtype::Bf16, "attention over a KV cache", FP32_TOLERANCE)
+            }),
         ]);
         checks
     }

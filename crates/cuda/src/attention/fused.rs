@@ -19,12 +19,14 @@ use crate::api::Cudnn;
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct AttentionShape {
     pub slots: usize,
-    /// The padded sequence length. No sequence is longer.
+    /// The padded sequence length. No sequence has more queries or keys.
     pub length: usize,
     pub heads: usize,
     pub kv_heads: usize,
     pub head_dim: usize,
     pub scale: f32,
+    /// Whether a sequence may have more keys than queries, with the causal mask aligned to the last of each.
+    pub bottom_right: bool,
     pub window: Option<usize>,
     pub dropout: Option<f32>,
     /// Whether the log-sum-exp and the backward pass's scratch have a row for each position of each slot, rather
@@ -85,8 +87,8 @@ impl AttentionGraph {
             packed(Role::LseOffsets, heads, 1)?
         };
         Ok(Self {
-            q_lengths: graph.vector(Role::Lengths, I32, slots)?,
-            kv_lengths: graph.vector(Role::Lengths, I32, slots)?,
+            q_lengths: graph.vector(Role::QLengths, I32, slots)?,
+            kv_lengths: graph.vector(Role::KvLengths, I32, slots)?,
             q: graph.tensor(Source::Given(Role::Q), BF16, q_layout)?,
             k_transposed: graph.tensor(Source::Given(Role::K), BF16, k_layout.transposed())?,
             out: graph.tensor(Source::Given(Role::Out), BF16, out_layout)?,
@@ -151,7 +153,7 @@ impl AttentionGraph {
         let terms = graph.map(CUDNN_POINTWISE_MUL, &[d_out, self.out])?;
         let sum = graph.reduce_rows(CUDNN_REDUCE_TENSOR_ADD, terms)?;
         let keep = graph.scalar(1.0 - dropout.unwrap_or(0.0))?;
-        let delta = graph.tensor(Source::Scratch(4 * heads), F32, self.lse_layout)?;
+        let delta = graph.tensor(Source::QueryScratch(4 * heads), F32, self.lse_layout)?;
         graph.map_into(CUDNN_POINTWISE_MUL, &[sum, keep], delta)?;
 
         let scores = self.dot_products(self.q, self.k_transposed)?;
@@ -172,7 +174,7 @@ impl AttentionGraph {
         let graph = &mut self.graph;
         let k = graph.view(self.k_transposed, self.k_layout)?;
         let layout = if padded { Layout::dense([slots, heads, length, head_dim]) } else { self.q_layout };
-        let sums = graph.tensor(Source::Scratch(4 * heads * head_dim), F32, layout)?;
+        let sums = graph.tensor(Source::QueryScratch(4 * heads * head_dim), F32, layout)?;
         graph.matmul(d_scores, k, sums, [Some(self.q_lengths), None, Some(self.kv_lengths)])?;
         let d_q = graph.tensor(Source::Given(Role::DQ), BF16, self.q_layout)?;
         graph.map_into(CUDNN_POINTWISE_IDENTITY, &[sums], d_q)?;
@@ -206,13 +208,25 @@ impl AttentionGraph {
         let real = graph.test(CUDNN_POINTWISE_LOGICAL_AND, real_row, real_col)?;
         let scores = only_where(graph, scores, real)?;
 
-        let (row, col) = graph.positions(scores, F32)?;
+        let (mut row, col) = graph.positions(scores, F32)?;
+        if self.shape.bottom_right {
+            row = graph.map_integers(CUDNN_POINTWISE_ADD, row, self.kv_lengths)?;
+            row = graph.map_integers(CUDNN_POINTWISE_SUB, row, self.q_lengths)?;
+        }
         let earlier = graph.test(CUDNN_POINTWISE_CMP_GE, row, col)?;
         let scores = only_where(graph, scores, earlier)?;
 
         let Some(window) = self.shape.window else { return Ok(scores) };
-        let ((row, col), window) = (graph.positions(scores, F32)?, graph.scalar(window as f32)?);
-        let reach = graph.map(CUDNN_POINTWISE_ADD, &[col, window])?;
+        let (row, col) = graph.positions(scores, F32)?;
+        let reach = if self.shape.bottom_right {
+            let window = graph.integer(window as i32)?;
+            let reach = graph.map_integers(CUDNN_POINTWISE_ADD, col, window)?;
+            let reach = graph.map_integers(CUDNN_POINTWISE_SUB, reach, self.kv_lengths)?;
+            graph.map_integers(CUDNN_POINTWISE_ADD, reach, self.q_lengths)?
+        } else {
+            let window = graph.scalar(window as f32)?;
+            graph.map(CUDNN_POINTWISE_ADD, &[col, window])?
+        };
         let near = graph.test(CUDNN_POINTWISE_CMP_GT, reach, row)?;
         only_where(graph, scores, near)
     }
@@ -231,7 +245,7 @@ impl AttentionGraph {
         } else {
             // cuDNN multiplies these offsets by the size of a group. The front end allows four bytes an element.
             graph.tensor(
-                Source::Scratch(4 * heads * head_dim),
+                Source::KeyScratch(4 * heads * head_dim),
                 BF16,
                 Layout { offsets: layout.offsets, ..self.q_layout },
             )?

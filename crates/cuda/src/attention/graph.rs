@@ -28,7 +28,8 @@ pub(crate) enum Role {
     DQ,
     DK,
     DV,
-    Lengths,
+    QLengths,
+    KvLengths,
     QOffsets,
     KvOffsets,
     LseOffsets,
@@ -40,9 +41,19 @@ pub(crate) enum Role {
 pub(super) enum Source {
     Given(Role),
     Scalar(f32),
-    /// Memory that only the graph uses, with this many bytes for each token.
-    Scratch(usize),
+    Integer(i32),
+    /// Memory that only the graph uses, with this many bytes for each query.
+    QueryScratch(usize),
+    /// The same for each key.
+    KeyScratch(usize),
     Virtual,
+}
+
+/// The queries and the keys for which the backward pass needs scratch.
+#[derive(Clone, Copy)]
+pub(crate) struct ScratchRows {
+    pub(crate) queries: usize,
+    pub(crate) keys: usize,
 }
 
 #[derive(Clone, Copy)]
@@ -103,7 +114,7 @@ impl Graph {
         let [dims, strides] = [layout.dims, layout.strides].map(|axes| axes.map(|axis| axis as i64).to_vec());
         let id = self.sources.len() as i64;
         let is_virtual = matches!(source, Source::Virtual);
-        let by_value = matches!(source, Source::Scalar(_));
+        let by_value = matches!(source, Source::Scalar(_) | Source::Integer(_));
         let mut attributes = vec![
             (CUDNN_ATTR_TENSOR_DATA_TYPE, &data as &dyn Value),
             (CUDNN_ATTR_TENSOR_DIMENSIONS, &dims),
@@ -125,6 +136,10 @@ impl Graph {
 
     pub(super) fn scalar(&mut self, value: f32) -> Result<Node> {
         self.tensor(Source::Scalar(value), CUDNN_DATA_FLOAT, Layout::dense([1; 4]))
+    }
+
+    pub(super) fn integer(&mut self, value: i32) -> Result<Node> {
+        self.tensor(Source::Integer(value), CUDNN_DATA_INT32, Layout::dense([1; 4]))
     }
 
     pub(super) fn intermediate(&mut self, data: Data, dims: [usize; 4]) -> Result<Node> {
@@ -164,6 +179,12 @@ impl Graph {
 
     pub(super) fn map_into(&mut self, mode: Mode, inputs: &[Node], out: Node) -> Result<Node> {
         self.pointwise(mode, CUDNN_DATA_FLOAT, None, inputs, out)
+    }
+
+    /// Like [`Self::map`], in 32-bit integers.
+    pub(super) fn map_integers(&mut self, mode: Mode, a: Node, b: Node) -> Result<Node> {
+        let out = self.intermediate(CUDNN_DATA_INT32, a.dims)?;
+        self.pointwise(mode, CUDNN_DATA_INT32, None, &[a, b], out)
     }
 
     pub(super) fn test(&mut self, mode: Mode, a: Node, b: Node) -> Result<Node> {
@@ -264,12 +285,12 @@ pub(super) struct Compiled {
 }
 
 impl Compiled {
-    /// `given` are the tensors that the graph describes. `allocate` takes bytes, and scratch is for `tokens`.
+    /// `given` are the tensors that the graph describes. `allocate` takes bytes.
     pub(super) fn run(
         &self,
         handle: cudnnHandle_t,
         given: &[(Role, &Tensor)],
-        tokens: usize,
+        scratch_rows: ScratchRows,
         allocate: impl Fn(usize) -> Result<Tensor>,
     ) -> Result<()> {
         let (mut operands, mut scratch) = (Vec::new(), Vec::new());
@@ -280,7 +301,9 @@ impl Compiled {
             let address = match source {
                 Source::Virtual => continue,
                 Source::Scalar(value) => ptr::from_ref(value).cast(),
-                Source::Scratch(bytes) => fresh(bytes * tokens)?.cast_const(),
+                Source::Integer(value) => ptr::from_ref(value).cast(),
+                Source::QueryScratch(bytes) => fresh(bytes * scratch_rows.queries)?.cast_const(),
+                Source::KeyScratch(bytes) => fresh(bytes * scratch_rows.keys)?.cast_const(),
                 Source::Given(role) => {
                     let found = given.iter().find(|(other, _)| other == role);
                     pointer(found.expect("a graph is given all of its tensors").1).cast_const()

@@ -1,6 +1,7 @@
 //! cuDNN's handle, and the attention plans that it has compiled.
 
 use std::cell::RefCell;
+use std::ops::Range;
 
 use anyhow::{Result, anyhow};
 use cudarc::cudnn::sys::cudnnHandle_t;
@@ -8,7 +9,7 @@ use kernels::{Backend, Dtype, Tensor, causal_pairs};
 
 use super::descriptor::Target;
 use super::fused::{AttentionShape, Plans};
-use super::graph::Role;
+use super::graph::{Role, ScratchRows};
 use crate::api::{Cudnn, out_param};
 use crate::stream::Stream;
 
@@ -17,10 +18,9 @@ use crate::stream::Stream;
 pub(crate) struct CudnnCall<'a> {
     pub(crate) shape: AttentionShape,
     pub(crate) backward: bool,
-    /// Each sequence's first token, and then the end of the last.
-    pub(crate) starts: &'a [u32],
-    /// The tokens for which the backward pass needs scratch.
-    pub(crate) scratch_tokens: usize,
+    /// The rows of each sequence's queries, and those of its keys.
+    pub(crate) ranges: &'a [(Range<usize>, Range<usize>)],
+    pub(crate) scratch_rows: ScratchRows,
     pub(crate) given: &'a [(Role, &'a Tensor)],
 }
 
@@ -28,9 +28,11 @@ impl CudnnCall<'_> {
     /// Returns the FLOPs if each query sees `extra_keys` more keys than it does. The forward pass is two GEMMs and
     /// the backward pass five.
     pub(crate) fn flops(&self, extra_keys: usize) -> f64 {
-        let lengths = self.starts.windows(2).map(|bounds| (bounds[1] - bounds[0]) as usize);
-        let pairs: usize =
-            lengths.map(|length| causal_pairs(length, self.shape.window) + length * extra_keys).sum();
+        let up_to = |position| causal_pairs(position, self.shape.window);
+        let pairs_of = |(queries, keys): &(Range<usize>, Range<usize>)| {
+            up_to(keys.len()) - up_to(keys.len() - queries.len()) + queries.len() * extra_keys
+        };
+        let pairs: usize = self.ranges.iter().map(pairs_of).sum();
         let gemms = if self.backward { 5.0 } else { 2.0 };
         2.0 * gemms * (self.shape.heads * self.shape.head_dim) as f64 * pairs as f64
     }
@@ -62,7 +64,7 @@ impl CudnnAttention {
         let allocate = |bytes: usize| device.allocate(1, bytes.div_ceil(4), Dtype::U32);
         self.with_plans(call.shape, |plans| {
             let graph = if call.backward { &plans.backward } else { &plans.forward };
-            graph.run(self.handle, call.given, call.scratch_tokens, allocate)
+            graph.run(self.handle, call.given, call.scratch_rows, allocate)
         })
     }
 

@@ -2,6 +2,9 @@
 //!
 //! A shape has slots of one length. The shapes with many slots have short ones, and the shape with one slot takes the
 //! longest sequence. A micro-batch has its longest sequences first, so a few calls cover it.
+//!
+//! Key ranges need a graph with another mask, and so have four shapes of their own. There a sequence takes a slot that
+//! is as long as its keys.
 
 use std::cmp::Reverse;
 use std::ops::Range;
@@ -49,14 +52,14 @@ impl Shapes {
         capability: usize,
         version: usize,
     ) -> Result<Self> {
-        let AttentionParams { sequences, heads, kv_heads, head_dim, scale, softcap, window, dropout, .. } =
+        let AttentionParams { sequences, keys, heads, kv_heads, head_dim, scale, softcap, window, dropout } =
             params;
-        ensure!(softcap.is_none(), "our graphs for it have no soft cap");
         let max_head_dim = if capability / 10 == 9 { 256 } else { 128 };
         ensure!(
             head_dim.is_multiple_of(8) && head_dim <= max_head_dim,
             "it takes no heads of size {head_dim}"
         );
+        ensure!(softcap.is_none(), "our graphs for it have no soft cap");
         let packs_rows = (90..120).contains(&capability) || version >= 91801;
         ensure!(packs_rows, "packed rows on sm_{capability} need cuDNN 9.18.1 or later");
         // NVIDIA lists faults with empty slots before these versions.
@@ -65,7 +68,14 @@ impl Shapes {
         let padded = AttentionShape::needs_padding(capability, head_dim);
         let max_positions = if padded { MAX_PADDED_POSITIONS } else { MAX_POSITIONS };
         let count = expected.map_or(sequences.count(), |expected| expected.count);
-        let longest = expected.map_or(0, |expected| expected.longest).max(sequences.longest());
+        let most_keys = params.ranges().map(|(_, keys)| keys.len()).max().unwrap_or(0);
+        let bottom_right = keys.is_some();
+        let longest = match expected {
+            Some(expected) => expected.longest.max(most_keys),
+            // A KV cache grows from call to call.
+            None if bottom_right => most_keys.next_power_of_two(),
+            None => most_keys,
+        };
         let slots = if slots_may_be_empty {
             [2 * count, count, count / 4, 1]
         } else {
@@ -77,14 +87,38 @@ impl Shapes {
             let length = longest.next_multiple_of(TILE).min(room);
             let window = window.filter(|&window| window < length);
             let dropout = dropout.map(|dropout| dropout.rate);
-            AttentionShape { slots, length, heads, kv_heads, head_dim, scale, window, dropout, padded }
+            AttentionShape {
+                slots,
+                length,
+                heads,
+                kv_heads,
+                head_dim,
+                scale,
+                bottom_right,
+                window,
+                dropout,
+                padded,
+            }
         });
         Ok(Self { shapes, slots_may_be_empty })
     }
 
-    /// Returns the sequences and the shape of each call. Where no slot may be empty, the last call may reach back to
-    /// sequences that are done, and compute them again.
-    pub(crate) fn calls(&self, lengths: &[usize]) -> Vec<(Range<usize>, AttentionShape)> {
+    /// Takes each sequence's keys, and returns the sequences and the shape of each call. No call spans a gap between
+    /// keys: cuDNN does not promise that a NaN there stays out of the result.
+    pub(crate) fn calls(&self, keys: &[Range<usize>]) -> Vec<(Range<usize>, AttentionShape)> {
+        let (mut calls, mut first) = (Vec::new(), 0);
+        for adjacent in keys.chunk_by(|earlier, later| earlier.end == later.start) {
+            let lengths = Vec::from_iter(adjacent.iter().map(Range::len));
+            for (sequences, shape) in self.cover(&lengths) {
+                calls.push((first + sequences.start..first + sequences.end, shape));
+            }
+            first += adjacent.len();
+        }
+        calls
+    }
+
+    /// Where no slot may be empty, the last call may reach back to sequences that are done, and compute them again.
+    fn cover(&self, lengths: &[usize]) -> Vec<(Range<usize>, AttentionShape)> {
         let (mut calls, mut done) = (Vec::new(), 0);
         while done < lengths.len() {
             let call = |shape: AttentionShape| {
@@ -105,9 +139,24 @@ impl Shapes {
 
 #[cfg(test)]
 mod tests {
-    use kernels::{Dry, Sequences, fold_in};
+    use kernels::{Dry, KeyRanges, Sequences, fold_in};
 
     use super::*;
+
+    fn params<'a>(sequences: &'a Sequences, keys: Option<&'a KeyRanges>) -> AttentionParams<'a> {
+        let (heads, kv_heads, head_dim) = (4, 2, 64);
+        AttentionParams {
+            sequences,
+            keys,
+            heads,
+            kv_heads,
+            head_dim,
+            scale: 1.0,
+            softcap: None,
+            window: None,
+            dropout: None,
+        }
+    }
 
     fn calls(
         lengths: &[usize],
@@ -116,18 +165,39 @@ mod tests {
         version: usize,
     ) -> Vec<(Range<usize>, AttentionShape)> {
         let sequences = &Sequences::new(&Dry::default(), lengths.iter().copied()).unwrap();
-        let params = AttentionParams {
-            sequences,
-            keys: None,
-            heads: 4,
-            kv_heads: 2,
-            head_dim: 64,
-            scale: 1.0,
-            softcap: None,
-            window: None,
-            dropout: None,
-        };
-        Shapes::new(params, Some(expected), capability, version).unwrap().calls(lengths)
+        let shapes = Shapes::new(params(sequences, None), Some(expected), capability, version).unwrap();
+        shapes.calls(&Vec::from_iter(sequences.ranges()))
+    }
+
+    fn calls_with_keys(
+        queries: usize,
+        keys: &[Range<usize>],
+        expected: Option<ExpectedSequences>,
+    ) -> Vec<(Range<usize>, AttentionShape)> {
+        let sequences = &Sequences::new(&Dry::default(), vec![queries; keys.len()]).unwrap();
+        let ranges = &KeyRanges::new(&Dry::default(), keys.to_vec()).unwrap();
+        Shapes::new(params(sequences, Some(ranges)), expected, 90, 92800).unwrap().calls(keys)
+    }
+
+    #[test]
+    fn branches_take_one_call_whose_slots_hold_their_keys() {
+        let keys = Vec::from_iter((0..8).map(|index| 1150 * index..1150 * (index + 1)));
+        let calls = calls_with_keys(150, &keys, Some(ExpectedSequences { count: 8, longest: 1200 }));
+        let [(sequences, shape)] = &calls[..] else { panic!("there are several calls") };
+        assert_eq!((sequences, shape.slots, shape.length, shape.bottom_right), (&(0..8), 8, 1280, true));
+    }
+
+    #[test]
+    fn a_growing_cache_takes_a_shape_for_each_doubling_and_no_call_spans_a_gap() {
+        let mut shapes = Vec::new();
+        for length in 2..4096 {
+            let calls = calls_with_keys(2, &[0..length, 4096..4098, 8192..8192 + length], None);
+            let (sequences, used): (Vec<_>, Vec<_>) = calls.into_iter().unzip();
+            assert_eq!(sequences, [0..1, 1..2, 2..3]);
+            shapes.extend(used.iter().map(|shape| (shape.slots, shape.length)));
+        }
+        shapes.dedup();
+        assert_eq!(shapes, [128, 256, 512, 1024, 2048, 4096].map(|length| (1, length)));
     }
 
     #[test]

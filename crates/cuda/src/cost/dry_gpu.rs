@@ -208,13 +208,13 @@ impl Queue for DryGpu {
     }
 
     fn run_attention(&self, call: CudnnCall) -> Result<()> {
-        let CudnnCall { shape, backward, scratch_tokens, .. } = call;
-        // The backward pass sums three gradients in four bytes an element.
+        let CudnnCall { shape, backward, scratch_rows, .. } = call;
         // Other rows than these may take another shape.
         let longest = self.expected_sequences.map_or(0, |expected| expected.longest);
-        let tokens =
-            if shape.padded { scratch_tokens.max(MAX_PADDED_POSITIONS).max(longest) } else { scratch_tokens };
-        self.allocate(tokens, if backward { 3 * shape.heads * shape.head_dim } else { 0 }, Dtype::F32)?;
+        let least = if shape.padded { MAX_PADDED_POSITIONS.max(longest) } else { 0 };
+        // The backward pass sums the gradients of Q, K and V for each query head, in four bytes an element.
+        let rows = scratch_rows.queries.max(least) + 2 * scratch_rows.keys.max(least);
+        self.allocate(rows, if backward { shape.heads * shape.head_dim } else { 0 }, Dtype::F32)?;
         let seconds = self.card.gemm_seconds(call.flops(EXTRA_KEYS), 0, Dtype::Bf16, false);
         self.count_launch(|cost, repeats| cost.seconds.attention += repeats as f64 * seconds);
         Ok(())

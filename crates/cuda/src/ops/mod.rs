@@ -3,6 +3,7 @@
 mod activation;
 mod attention;
 mod conv;
+mod decode_attention;
 mod delta_gates;
 mod delta_rule;
 mod dequantize;

@@ -1,28 +1,19 @@
 //! Attention for what cuDNN does not take, such as fp32, soft caps or heads of 512: cuBLASLt's GEMMs over tiles of scores.
 //!
-//! A tile is a run of queries with all keys that any of them sees. It ignores the bounds of sequences, which the
-//! softmax masks, so many short sequences take no more launches than one long one. Each GEMM is a batch over the KV
-//! heads. For that the queries are regrouped as [KV head, token, query head of that KV head], which also lets a GEMM
-//! sum the gradients of the heads that share a key.
+//! Each GEMM is a batch over the KV heads. For that the queries are regrouped as [KV head, token, query head of that KV
+//! head], which also lets a GEMM sum the gradients of the heads that share a key.
 
 use std::ops::Range;
 
 use anyhow::Result;
 use kernels::{Attention, AttentionParams, Dtype, Matmul, Qkv, Tensor};
 
+use super::attention::key_bounds;
 use super::matmul;
+use crate::attention::{KEY_ALIGNMENT, for_each_tile};
 use crate::cublas::{Batch, Gemm};
 use crate::launch::{Argument, Grid, WARP, group_len, launch};
 use crate::queue::Queue;
-
-/// A longer run of queries would compute more scores that the causal mask then hides.
-const MAX_QUERIES: usize = 512;
-/// A shorter one would leave tensor cores idle.
-const MIN_QUERIES: usize = 64;
-/// Within those bounds a tile has about this many scores, each of which takes up to 16 bytes of scratch.
-const MAX_SCORES: usize = 1 << 25;
-/// A tile's keys start at a multiple of this, and its rows are padded to one, so that tensor cores can take them.
-const KEY_ALIGNMENT: usize = 8;
 
 pub(super) fn forward(queue: &dyn Queue, Attention { params, qkv, out, lse }: Attention) -> Result<()> {
     let q = regrouped(queue, params, &qkv.q)?;
@@ -122,22 +113,7 @@ impl<'a> Tile<'a> {
         params: AttentionParams<'a>,
         work: impl Fn(Self) -> Result<()>,
     ) -> Result<()> {
-        let AttentionParams { sequences, heads, window, .. } = params;
-        let reach = sequences.longest().min(window.unwrap_or(usize::MAX));
-        let fitting = MAX_SCORES / (heads * (reach + MAX_QUERIES));
-        let step = 1 << fitting.clamp(MIN_QUERIES, MAX_QUERIES).ilog2();
-        queue.for_each(sequences.tokens().div_ceil(step), &|index| {
-            let (first, starts) = (index * step, sequences.starts());
-            let sequence_start = starts[starts.partition_point(|&start| start as usize <= first) - 1];
-            let first_key = (first + 1).saturating_sub(reach).max(sequence_start as usize);
-            let end = sequences.tokens().min(first + step);
-            work(Self {
-                queue,
-                params,
-                queries: first..end,
-                keys: first_key - first_key % KEY_ALIGNMENT..end,
-            })
-        })
+        for_each_tile(queue, params, |(queries, keys)| work(Self { queue, params, queries, keys }))
     }
 
     /// Returns scale · by_query · by_keyᵀ in fp32.
@@ -193,15 +169,19 @@ impl<'a> Tile<'a> {
         Argument::moving(lse, self.queries.len() * self.params.heads)
     }
 
-    /// Makes the kernels' `Tile`, whose pointer is two fields here.
+    /// Makes the kernels' `Tile`, whose pointers are two fields each here.
     fn argument(&self) -> Argument {
         let AttentionParams { sequences, heads, kv_heads, window, .. } = self.params;
         let starts = sequences.starts_on_device().address();
-        let window = window.unwrap_or(usize::MAX).min(sequences.tokens());
+        let (key_bounds, bounds_stride) = key_bounds(self.params, 0..sequences.count());
+        let window = window.unwrap_or(usize::MAX).min(self.keys.end);
         let (queries, first_key) = (&self.queries, self.keys.start);
         let fields = [
             starts,
             starts >> 32,
+            key_bounds.address(),
+            key_bounds.address() >> 32,
+            bounds_stride,
             sequences.count(),
             queries.start,
             queries.len(),

@@ -35,6 +35,7 @@ pub struct AttentionParams<'a> {
     pub sequences: &'a Sequences,
     /// Without these, a sequence's keys are in the rows of its queries. With them it may have more keys, and its queries
     /// are the last of those positions: the causal mask is aligned to the bottom right. That rules out dropout.
+    /// Rows that lie in no range may hold anything, even NaN.
     pub keys: Option<&'a KeyRanges>,
     pub heads: usize,
     /// The number of KV heads. Query head h reads KV head h / (heads / kv_heads).
@@ -258,12 +259,13 @@ fn case(
 /// Each sequence's queries and the keys before them, and then the heads and the window as in a [`Shape`].
 type PrefixShape = (&'static [(usize, usize)], usize, usize, usize, Option<usize>);
 
-const PREFIX_SHAPES: [PrefixShape; 5] = [
+const PREFIX_SHAPES: [PrefixShape; 6] = [
     (&[(37, 1), (1, 70), (9, 0), (2, 5)], 6, 2, 16, None),
     (&[(203, 131), (64, 64)], 2, 1, 64, None),
     (&[(30, 7), (5, 230), (200, 90)], 2, 2, 8, Some(11)),
     (&[(1, 3), (1, 140), (1, 0), (1, 63), (1, 64)], 4, 2, 128, Some(70)),
     (&[(19, 600)], 3, 1, 14, None),
+    (&[(1, 300), (1, 0), (1, 127), (1, 128)], 3, 1, 14, None),
 ];
 
 fn after_prefix(fixture: &Fixture) -> Result<Vec<Tensor>> {
@@ -274,7 +276,7 @@ fn over_cache(fixture: &Fixture) -> Result<Vec<Tensor>> {
     prefix_case(fixture, 13)
 }
 
-/// `gap` unused rows follow each sequence's keys. With any, there is no backward pass.
+/// `gap` rows of NaN follow each sequence's keys. With any, there is no backward pass.
 fn prefix_case(fixture: &Fixture, gap: usize) -> Result<Vec<Tensor>> {
     let mut results = Vec::new();
     for (lengths, heads, kv_heads, head_dim, window) in PREFIX_SHAPES {
@@ -308,6 +310,13 @@ fn run(fixture: &Fixture, params: AttentionParams, key_rows: usize, backward: bo
         anyhow::Ok(Qkv { q: make(tokens, q_size)?, k: make(key_rows, kv_size)?, v: make(key_rows, kv_size)? })
     };
     let qkv = made_by(&|rows, cols| fixture.random(rows, cols, dtype))?;
+    let next_starts = params.ranges().skip(1).map(|(_, keys)| keys.start).chain([key_rows]);
+    let gaps = params.ranges().zip(next_starts).map(|((_, keys), next_start)| keys.end..next_start);
+    for gap in gaps.filter(|gap| !gap.is_empty()) {
+        for cache in [&qkv.k, &qkv.v] {
+            device.write(&vec![f32::NAN; gap.len() * kv_size], &cache.row_range(gap.clone()))?;
+        }
+    }
     let out = fixture.output(tokens, q_size, dtype)?;
     let lse = fixture.output(tokens, params.heads, Dtype::F32)?;
     let forward = Attention { params, qkv: &qkv, out: &out, lse: &lse };
