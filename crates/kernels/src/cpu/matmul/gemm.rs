@@ -65,7 +65,7 @@ impl Gemm {
         if self.pairs { Dtype::Bf16 } else { Dtype::F32 }
     }
 
-    pub(super) fn elements_per_word(self) -> usize {
+    pub(in crate::cpu) fn elements_per_word(self) -> usize {
         4 / self.dtype().bytes()
     }
 
@@ -78,16 +78,19 @@ impl Gemm {
         !self.pairs || operand.matrix.dtype == Dtype::Bf16
     }
 
+    /// Whether a left operand needs only widening, which `multiply_widening` does in L1 and so without memory traffic.
+    pub(super) fn widens(self, operand: Operand) -> bool {
+        operand.depth_along_rows && operand.matrix.dtype != self.dtype()
+    }
+
     pub(in crate::cpu) fn pack_left(self, operand: Operand) -> Result<Left> {
         assert!(self.can_pack(operand));
         let (lines, depth) = (operand.lines(), operand.depth());
         let whole_words = depth.is_multiple_of(self.elements_per_word());
         if operand.depth_along_rows && operand.matrix.dtype == self.dtype() && whole_words {
-            return Ok(Left { matrix: operand.matrix, _packed: None });
+            return Ok(Left::in_place(operand.matrix));
         }
-        // A row takes an odd number of cache lines, so that rows do not compete for the same cache sets.
-        let stride = (self.words(depth).div_ceil(MAX_LANES) | 1) * MAX_LANES * self.elements_per_word();
-        let packed = scratch(lines.next_multiple_of(MAX_LANES), stride, self.dtype())?;
+        let packed = self.left_scratch(lines.next_multiple_of(MAX_LANES), depth)?;
         let matrix = RawMatrix::of(&packed);
         vectorised!(self.isa, V => if V::HAS_BF16_DOT && self.pairs {
             pack::rows::<V, true>(operand, matrix);
@@ -95,6 +98,12 @@ impl Gemm {
             pack::rows::<V, false>(operand, matrix);
         });
         Ok(Left { matrix: matrix.part(0..lines, 0..depth), _packed: Some(packed) })
+    }
+
+    /// A row takes an odd number of cache lines, so that rows do not compete for the same cache sets.
+    pub(in crate::cpu) fn left_scratch(self, lines: usize, depth: usize) -> Result<Tensor> {
+        let words = (self.words(depth).div_ceil(MAX_LANES) | 1) * MAX_LANES;
+        scratch(lines, words * self.elements_per_word(), self.dtype())
     }
 
     /// Allocates panels for a right operand, with unspecified contents.
@@ -129,9 +138,22 @@ impl Gemm {
         partial_sums: Option<RawMatrix>,
         output: Output,
     ) {
-        assert!(left.dtype == self.dtype());
+        self.multiply_widening(left, None, panels, partial_sums, output);
+    }
+
+    /// Does the same, and takes a bf16 `left` if it is given `widened`, with room for six of its rows in fp32.
+    pub(super) fn multiply_widening(
+        self,
+        left: RawMatrix,
+        widened: Option<RawMatrix>,
+        panels: RawMatrix,
+        partial_sums: Option<RawMatrix>,
+        output: Output,
+    ) {
+        assert!(widened.unwrap_or(left).dtype == self.dtype());
         let args = tile::TileArgs {
             left,
+            widened,
             words: self.words(left.cols),
             panels,
             partial_sums,
@@ -143,6 +165,12 @@ impl Gemm {
         } else {
             tile::multiply::<V, false>(&args);
         });
+    }
+}
+
+impl Left {
+    pub(super) fn in_place(matrix: RawMatrix) -> Self {
+        Self { matrix, _packed: None }
     }
 }
 

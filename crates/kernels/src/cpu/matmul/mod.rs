@@ -1,8 +1,9 @@
 //! Matrix multiplication (GEMM), blocked for the caches.
 //!
 //! A block of the right operand is packed into panels and stays in L2. The left operand passes over it six rows at a
-//! time, and is read in place whenever its rows run along k. The epilogue applies the bias, the residual and rounding
-//! to each tile as it leaves the registers. A quantised right operand is decoded as it is packed.
+//! time, and is read in place whenever its rows run along k. Without bf16 instructions, each such strip is widened in
+//! L1. The epilogue applies the bias, the residual and rounding to each tile as it leaves the registers. A quantised
+//! right operand is decoded as it is packed.
 
 mod gemm;
 pub(super) mod grouped;
@@ -13,8 +14,8 @@ mod tile;
 use std::ops::Range;
 
 use anyhow::Result;
-use gemm::Panels;
-pub(super) use gemm::{Gemm, Operand, Output, PANEL_MULTIPLE};
+use gemm::Left;
+pub(super) use gemm::{Gemm, Operand, Output, PANEL_MULTIPLE, Panels};
 use quantized::QuantizedOperand;
 pub(super) use tile::{TILE_ROWS, whole_tile};
 
@@ -23,8 +24,10 @@ use super::threads::scratch;
 use crate::host::RawMatrix;
 use crate::{Dtype, Matmul};
 
-/// The most words of depth in a block. A deeper block revisits the output less, and a wider one the left operand.
-const BLOCK_WORDS: usize = 512;
+/// The most depth in a block. A deeper block revisits the output less, and a wider one the left operand.
+const BLOCK_DEPTH: usize = 1024;
+/// Right blocks start at multiples of this many columns, or of a wider panel's. That is a cache line of bf16.
+const BLOCK_COLS_MULTIPLE: usize = 32;
 /// The bytes of a left operand that are packed at once. They should stay in the last-level cache.
 const LEFT_BLOCK_BYTES: usize = 4 << 20;
 /// The cost of packing the right operand is spread over at least this many rows, however deep they are.
@@ -164,16 +167,22 @@ fn by_right_blocks(
     output: Output,
 ) -> Result<()> {
     let (m, k) = (left.lines(), left.depth());
-    let whole = (4 * m * gemm.words(k) <= LEFT_BLOCK_MAX_BYTES).then(|| gemm.pack_left(left)).transpose()?;
-    let depths = blocks(k, PANEL_MULTIPLE, BLOCK_WORDS * gemm.elements_per_word());
+    let widens = gemm.widens(left);
+    let pack_left =
+        |left: Operand| if widens { Ok(Left::in_place(left.matrix)) } else { gemm.pack_left(left) };
+    let whole = (4 * m * gemm.words(k) <= LEFT_BLOCK_MAX_BYTES).then(|| pack_left(left)).transpose()?;
+    let depths = blocks(k, PANEL_MULTIPLE, BLOCK_DEPTH);
     let deepest = depths.clone().map(|depth| depth.len()).max().unwrap_or(k);
+    let widened = widens.then(|| gemm.left_scratch(TILE_ROWS, deepest)).transpose()?;
+    let widened = widened.as_ref().map(RawMatrix::of);
     let block_cols = block_bytes / (4 * gemm.words(deepest));
     // A left operand that is packed a depth block at a time should serve many right blocks each time.
     let group_cols = if whole.is_some() { block_cols } else { block_cols.max(SUMS_BYTES / (4 * m)) };
-    for group in blocks(right.lines(), PANEL_MULTIPLE, group_cols) {
+    let col_unit = gemm.panel_width.max(BLOCK_COLS_MULTIPLE);
+    for group in blocks(right.lines(), col_unit, group_cols) {
         let (right, last) = (right.part(group.clone(), 0..k), output.part(0..m, group.clone()));
         // Sums between depth blocks stay in fp32, and each block's are compact, whatever the output is.
-        let columns: Vec<_> = blocks(group.len(), PANEL_MULTIPLE, block_cols).collect();
+        let columns: Vec<_> = blocks(group.len(), col_unit, block_cols).collect();
         let sums =
             columns.iter().map(|cols| (deepest < k).then(|| scratch(m, cols.len(), Dtype::F32)).transpose());
         let sums: Vec<_> = sums.collect::<Result<_>>()?;
@@ -182,7 +191,7 @@ fn by_right_blocks(
             let left = match &whole {
                 Some(whole) => whole.matrix.with_cols(depth.clone()),
                 None => {
-                    packed = gemm.pack_left(left.part(0..m, depth.clone()))?;
+                    packed = pack_left(left.part(0..m, depth.clone()))?;
                     packed.matrix
                 }
             };
@@ -191,7 +200,13 @@ fn by_right_blocks(
                 let sums = sums.as_ref().map(RawMatrix::of);
                 let output =
                     sums.filter(|_| depth.end < k).map_or(last.part(0..m, cols.clone()), Output::unscaled);
-                gemm.multiply(left, panels.view(), sums.filter(|_| depth.start > 0), output);
+                gemm.multiply_widening(
+                    left,
+                    widened,
+                    panels.view(),
+                    sums.filter(|_| depth.start > 0),
+                    output,
+                );
             }
         }
     }

@@ -1,10 +1,33 @@
 //! Packs a GEMM's operands into words, one square of vectors at a time.
 #![expect(unsafe_code)]
 
-use super::gemm::Operand;
+use super::gemm::{Operand, PANEL_MULTIPLE};
 use crate::Dtype;
-use crate::cpu::simd::{MAX_LANES, Vector, prefetch};
+use crate::cpu::simd::{CACHE_LINE_BYTES, MAX_LANES, Vector, prefetch};
 use crate::host::RawMatrix;
+
+/// Widens a few rows of bf16 into `to`, which has room for whole vectors, and returns them there.
+#[inline(always)]
+pub(super) fn widen<V: Vector>(from: RawMatrix, to: RawMatrix) -> RawMatrix {
+    assert!(
+        from.dtype == Dtype::Bf16 && to.dtype == Dtype::F32 && from.rows <= to.rows && from.cols <= to.cols
+    );
+    let whole = from.cols - from.cols % PANEL_MULTIPLE;
+    for row in 0..from.rows {
+        let (source, target) = (from.pointer(row, 0).cast::<u16>(), to.pointer(row, 0).cast::<f32>());
+        for first in (0..whole).step_by(PANEL_MULTIPLE) {
+            for vector in 0..PANEL_MULTIPLE / V::LANES {
+                let col = first + vector * V::LANES;
+                // SAFETY: the vector ends by `whole`, and both rows are at least that long.
+                unsafe { V::load_bf16(source.add(col)).store(target.add(col)) };
+            }
+        }
+        for col in (whole..from.cols).step_by(V::LANES) {
+            to.raw_row(row).store(col, from.raw_row(row).load::<V>(col));
+        }
+    }
+    to.part(0..from.rows, 0..from.cols)
+}
 
 /// Writes a row of words per line. `to` has room for whole squares.
 #[inline(always)]
@@ -12,14 +35,11 @@ pub(super) fn rows<V: Vector, const PAIRS: bool>(operand: Operand, to: RawMatrix
     let (lines, words) = padded_shape::<V, PAIRS>(operand);
     assert!(lines <= to.rows && 4 * words <= to.cols * to.dtype.bytes());
     let stride = to.stride * to.dtype.bytes() / 4;
-    for (line, word) in corners::<V>(operand, lines, words) {
-        let mut square = load_square::<V, PAIRS>(operand, line, word);
-        if !operand.depth_along_rows {
-            V::transpose(&mut square);
-        }
-        for (i, vector) in square[..V::LANES].iter().enumerate() {
-            // SAFETY: the square lies within the padded shape, which was checked against `to`.
-            unsafe { vector.store(to.pointer(0, 0).cast::<f32>().add((line + i) * stride + word)) };
+    // SAFETY: the padded shape was checked against `to`.
+    unsafe {
+        match operand.depth_along_rows {
+            true => squares::<V, PAIRS, true, false>(operand, to.pointer(0, 0).cast(), stride),
+            false => squares::<V, PAIRS, false, false>(operand, to.pointer(0, 0).cast(), stride),
         }
     }
 }
@@ -29,15 +49,11 @@ pub(super) fn rows<V: Vector, const PAIRS: bool>(operand: Operand, to: RawMatrix
 pub(super) fn panels<V: Vector, const PAIRS: bool>(operand: Operand, to: RawMatrix) {
     let ((lines, words), width) = (padded_shape::<V, PAIRS>(operand), V::LANES * V::TILE_VECTORS);
     assert!(lines <= to.rows * width && words * width <= to.cols && to.dtype == Dtype::F32);
-    for (line, word) in corners::<V>(operand, lines, words) {
-        let mut square = load_square::<V, PAIRS>(operand, line, word);
-        if operand.depth_along_rows {
-            V::transpose(&mut square);
-        }
-        let corner = to.pointer(line / width, word * width + line % width).cast::<f32>();
-        for (i, vector) in square[..V::LANES].iter().enumerate() {
-            // SAFETY: the square lies within the padded shape, which was checked against `to`.
-            unsafe { vector.store(corner.add(i * width)) };
+    // SAFETY: the padded shape was checked against `to`.
+    unsafe {
+        match operand.depth_along_rows {
+            true => squares::<V, PAIRS, true, true>(operand, to.pointer(0, 0).cast(), to.stride),
+            false => squares::<V, PAIRS, false, true>(operand, to.pointer(0, 0).cast(), to.stride),
         }
     }
 }
@@ -49,55 +65,119 @@ fn padded_shape<V: Vector, const PAIRS: bool>(operand: Operand) -> (usize, usize
     (operand.lines().next_multiple_of(MAX_LANES), words.next_multiple_of(V::LANES))
 }
 
-/// Yields each square's first line and word, in the operand's memory order.
+/// Packs all squares in the operand's memory order, as `PANELS` or as rows. `ALONG_ROWS` is its `depth_along_rows`.
+///
+/// # Safety
+/// `to`, whose rows are `stride` words apart, has room for the padded shape.
 #[inline(always)]
-fn corners<V: Vector>(operand: Operand, lines: usize, words: usize) -> impl Iterator<Item = (usize, usize)> {
-    let (outer_end, inner_end) = if operand.depth_along_rows { (lines, words) } else { (words, lines) };
-    let (mut outer, mut inner) = (0, 0);
-    std::iter::from_fn(move || {
-        let corner = if operand.depth_along_rows { (outer, inner) } else { (inner, outer) };
-        let more = outer < outer_end && inner < inner_end;
-        inner += V::LANES;
-        if inner == inner_end {
-            (outer, inner) = (outer + V::LANES, 0);
+unsafe fn squares<V: Vector, const PAIRS: bool, const ALONG_ROWS: bool, const PANELS: bool>(
+    operand: Operand,
+    to: *mut f32,
+    stride: usize,
+) {
+    let (matrix, (lines, words)) = (operand.matrix, padded_shape::<V, PAIRS>(operand));
+    let (outer_end, inner_end) = if ALONG_ROWS { (lines, words) } else { (words, lines) };
+    let (transposes, interleave) = (ALONG_ROWS == PANELS, PAIRS && !ALONG_ROWS);
+    // A square covers this many of the matrix's rows and columns for each lane.
+    let (tall, wide) = (1 + usize::from(interleave), 1 + usize::from(PAIRS && ALONG_ROWS));
+    let (row_bytes, element_bytes) = (matrix.stride * matrix.dtype.bytes(), matrix.dtype.bytes());
+    let width = V::LANES * V::TILE_VECTORS;
+    let step = if PANELS { width } else { stride };
+    for outer in (0..outer_end).step_by(V::LANES) {
+        let (row, height) = (outer * tall, V::LANES * tall);
+        let whole_cols = if row + height <= matrix.rows { matrix.cols } else { 0 };
+        let mut inner = 0;
+        while inner < inner_end {
+            let (line, word) = if ALONG_ROWS { (outer, inner) } else { (inner, outer) };
+            let offset = if PANELS {
+                line / width * stride + word * width + line % width
+            } else {
+                line * stride + word
+            };
+            let (col, target) = (inner * wide, to.wrapping_add(offset));
+            let corner = matrix.pointer(row, col).cast_const();
+            if (col * element_bytes).is_multiple_of(CACHE_LINE_BYTES) {
+                // The next rows are too far apart for the hardware prefetcher.
+                for i in height..2 * height {
+                    prefetch(corner.wrapping_add(i * row_bytes));
+                }
+            }
+            // SAFETY: whatever is loaded ends by `whole_cols`, and whatever is stored lies within the padded shape.
+            unsafe {
+                if !PAIRS && transposes && matrix.dtype == Dtype::Bf16 && col + 2 * V::LANES <= whole_cols {
+                    // Transposing bf16 as pairs does two squares for the shuffles of one.
+                    let mut square = load_square::<V>(corner, row_bytes, false, false);
+                    V::transpose(&mut square);
+                    for (i, pairs) in square[..V::LANES].iter().enumerate() {
+                        let (first, second) = pairs.unpair();
+                        first.store(target.add(2 * i * step));
+                        second.store(target.add((2 * i + 1) * step));
+                    }
+                    inner += 2 * V::LANES;
+                    continue;
+                }
+                if col + V::LANES * wide > whole_cols {
+                    store_square(
+                        load_edge::<V, PAIRS>(matrix, row, col, interleave),
+                        transposes,
+                        target,
+                        step,
+                    );
+                } else if !PAIRS && matrix.dtype == Dtype::Bf16 {
+                    store_square(load_square::<V>(corner, row_bytes, true, false), transposes, target, step);
+                } else {
+                    store_square(
+                        load_square::<V>(corner, row_bytes, false, interleave),
+                        transposes,
+                        target,
+                        step,
+                    );
+                }
+            }
+            inner += V::LANES;
         }
-        more.then_some(corner)
-    })
+    }
 }
 
-/// Loads a square without transposing it: a vector per line if the depth runs along rows, and else one per word.
+/// Loads a vector of words from each row, or of bf16 values to `widen`, or from each two rows to `interleave` them.
+///
+/// # Safety
+/// All of those lie in one matrix.
 #[inline(always)]
-fn load_square<V: Vector, const PAIRS: bool>(operand: Operand, line: usize, word: usize) -> [V; MAX_LANES] {
-    let (matrix, per_word) = (operand.matrix, if PAIRS { 2 } else { 1 });
-    let (row, col, height, width) = if operand.depth_along_rows {
-        (line, word * per_word, V::LANES, V::LANES * per_word)
-    } else {
-        (word * per_word, line, V::LANES * per_word, V::LANES)
-    };
-    let interleave = PAIRS && !operand.depth_along_rows;
-    if row + height > matrix.rows || col + width > matrix.cols {
-        return load_edge::<V, PAIRS>(matrix, row, col, interleave);
-    }
-    let (corner, stride) = (matrix.pointer(row, col).cast_const(), matrix.stride * matrix.dtype.bytes());
-    // The next rows are too far apart for the hardware prefetcher.
-    for i in height..2 * height {
-        prefetch(corner.wrapping_add(i * stride));
-    }
+unsafe fn load_square<V: Vector>(
+    corner: *const u8,
+    row_bytes: usize,
+    widen: bool,
+    interleave: bool,
+) -> [V; MAX_LANES] {
     let mut square = [V::zero(); MAX_LANES];
     for (i, vector) in square[..V::LANES].iter_mut().enumerate() {
-        // SAFETY: all `height` rows and `width` columns from the corner lie in the matrix.
+        // SAFETY: the caller's promise.
         *vector = unsafe {
             if interleave {
-                let first = corner.add(2 * i * stride);
-                V::load_bf16(first.cast()).pair(V::load_bf16(first.add(stride).cast()))
-            } else if PAIRS || matrix.dtype == Dtype::F32 {
-                V::load(corner.add(i * stride).cast())
+                let first = corner.add(2 * i * row_bytes);
+                V::load_bf16(first.cast()).pair(V::load_bf16(first.add(row_bytes).cast()))
+            } else if widen {
+                V::load_bf16(corner.add(i * row_bytes).cast())
             } else {
-                V::load_bf16(corner.add(i * stride).cast())
+                V::load(corner.add(i * row_bytes).cast())
             }
         };
     }
     square
+}
+
+/// # Safety
+/// `to` has room for `LANES` vectors that are `step` words apart.
+#[inline(always)]
+unsafe fn store_square<V: Vector>(mut square: [V; MAX_LANES], transpose: bool, to: *mut f32, step: usize) {
+    if transpose {
+        V::transpose(&mut square);
+    }
+    for (i, vector) in square[..V::LANES].iter().enumerate() {
+        // SAFETY: the caller's promise.
+        unsafe { vector.store(to.add(i * step)) };
+    }
 }
 
 /// Loads a square that overhangs the matrix, padded with zeros.

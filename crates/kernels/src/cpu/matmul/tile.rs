@@ -3,22 +3,41 @@
 #![expect(clippy::needless_range_loop, reason = "fixed index ranges are what unrolls into registers")]
 
 use super::gemm::Output;
+use super::pack::widen;
 use crate::Dtype;
 use crate::cpu::raw_row::{optional_row, plus};
-use crate::cpu::simd::{Vector, prefetch};
+use crate::cpu::simd::{CACHE_LINE_BYTES, Vector, prefetch};
 use crate::host::RawMatrix;
 
 pub(in crate::cpu) const TILE_ROWS: usize = 6;
-const CACHE_LINE_WORDS: usize = 16;
+/// A strip of at most this many rows gets a tile of this height. With fewer, each multiply-add would wait for the last.
+const SHORT_TILE_ROWS: usize = 4;
+const CACHE_LINE_WORDS: usize = CACHE_LINE_BYTES / 4;
 
 pub(super) struct TileArgs {
     pub(super) left: RawMatrix,
+    /// Room for six rows of fp32. If this is given, `left` is bf16, and each strip of it is widened here.
+    pub(super) widened: Option<RawMatrix>,
     pub(super) words: usize,
     pub(super) panels: RawMatrix,
     pub(super) partial_sums: Option<RawMatrix>,
     pub(super) output: Output,
     /// Whether the left operand and the output are too large to be in the core's caches already.
     pub(super) streaming: bool,
+}
+
+/// The rows of the left operand's next strip that one tile prefetches.
+#[derive(Clone, Copy)]
+struct Prefetch {
+    first: *const u8,
+    rows: usize,
+    row_bytes: usize,
+    /// The bytes of a row for each word of depth.
+    word_bytes: usize,
+}
+
+impl Prefetch {
+    const NONE: Self = Self { first: std::ptr::null(), rows: 0, row_bytes: 0, word_bytes: 0 };
 }
 
 #[inline(always)]
@@ -32,13 +51,31 @@ pub(super) fn multiply<V: Vector, const PAIRS: bool>(args: &TileArgs) {
     );
     assert!(args.output.addend.is_none_or(|addend| (addend.rows, addend.cols) == (rows, cols)));
     assert!(args.output.bias.is_none_or(|bias| (bias.rows, bias.cols) == (1, cols)));
+    // A strip's tiles share the prefetching of the next strip, which spreads it over time.
+    let share = if args.streaming { TILE_ROWS.div_ceil(cols.div_ceil(width).max(1)) } else { 0 };
+    let row_bytes = args.left.stride * args.left.dtype.bytes();
+    let word_bytes = if args.widened.is_some() { 2 } else { 4 };
     for row in (0..rows).step_by(TILE_ROWS) {
+        let mut strip = args.left.with_rows(row..rows.min(row + TILE_ROWS));
+        if let Some(widened) = args.widened {
+            strip = widen::<V>(strip, widened);
+        }
+        let (short, mut prefetched) = (strip.rows <= SHORT_TILE_ROWS, 0);
         for col in (0..cols).step_by(width) {
+            let first = args.left.pointer(row + TILE_ROWS + prefetched, 0);
+            let next = Prefetch { first, rows: share.min(TILE_ROWS - prefetched), row_bytes, word_bytes };
+            prefetched += next.rows;
             match (cols - col).min(width).div_ceil(V::LANES) {
-                1 => tile::<V, PAIRS, 1>(args, row, col),
-                2 => tile::<V, PAIRS, 2>(args, row, col),
-                3 if V::TILE_VECTORS >= 3 => tile::<V, PAIRS, 3>(args, row, col),
-                _ if V::TILE_VECTORS >= 4 => tile::<V, PAIRS, 4>(args, row, col),
+                2 if short && V::TILE_VECTORS == 2 => {
+                    tile::<V, PAIRS, SHORT_TILE_ROWS, 2>(args, strip, next, row, col)
+                }
+                4 if short && V::TILE_VECTORS == 4 => {
+                    tile::<V, PAIRS, SHORT_TILE_ROWS, 4>(args, strip, next, row, col)
+                }
+                1 => tile::<V, PAIRS, TILE_ROWS, 1>(args, strip, next, row, col),
+                2 => tile::<V, PAIRS, TILE_ROWS, 2>(args, strip, next, row, col),
+                3 if V::TILE_VECTORS >= 3 => tile::<V, PAIRS, TILE_ROWS, 3>(args, strip, next, row, col),
+                _ if V::TILE_VECTORS >= 4 => tile::<V, PAIRS, TILE_ROWS, 4>(args, strip, next, row, col),
                 _ => unreachable!("no tile is wider than its panel"),
             }
         }
@@ -46,9 +83,14 @@ pub(super) fn multiply<V: Vector, const PAIRS: bool>(args: &TileArgs) {
 }
 
 #[inline(always)]
-fn tile<V: Vector, const PAIRS: bool, const VECTORS: usize>(args: &TileArgs, row: usize, col: usize) {
+fn tile<V: Vector, const PAIRS: bool, const ROWS: usize, const VECTORS: usize>(
+    args: &TileArgs,
+    strip: RawMatrix,
+    next: Prefetch,
+    row: usize,
+    col: usize,
+) {
     let Output { matrix: out, scale, bias, addend } = args.output;
-    let rows = (out.rows - row).min(TILE_ROWS);
     if args.streaming {
         // These arrive in the cache while the tile is computed.
         prefetch_tile(Some(out), row, col, VECTORS * V::LANES);
@@ -57,12 +99,11 @@ fn tile<V: Vector, const PAIRS: bool, const VECTORS: usize>(args: &TileArgs, row
     }
     let panel = args.panels.pointer(col / (V::LANES * V::TILE_VECTORS), 0).cast();
     // SAFETY: `multiply` checked that the panel exists and is `words` deep.
-    let mut sums = unsafe {
-        sums::<V, PAIRS, VECTORS>(args.left.with_rows(row..row + rows), panel, args.words, args.streaming)
-    };
+    let mut sums = unsafe { sums::<V, PAIRS, ROWS, VECTORS>(strip, panel, args.words, next) };
 
-    if rows < TILE_ROWS || col + VECTORS * V::LANES > out.cols {
-        return store_edge::<V, VECTORS>(args, row, col, sums);
+    if strip.rows < ROWS || col + VECTORS * V::LANES > out.cols {
+        // The sums are copied, so that only the edge indexes them with a variable and whole tiles stay in registers.
+        return store_edge::<V, VECTORS>(args, row, col, &std::hint::black_box(sums));
     }
     // SAFETY: the whole tile lies in the output, and `multiply` checked the shapes of the others against that.
     unsafe {
@@ -75,7 +116,7 @@ fn tile<V: Vector, const PAIRS: bool, const VECTORS: usize>(args: &TileArgs, row
         add_tile(&mut sums, bias, 0, col, 0);
         add_tile(&mut sums, addend, row, col, 1);
         let corner = out.pointer(row, col);
-        for i in 0..TILE_ROWS {
+        for i in 0..ROWS {
             for j in 0..VECTORS {
                 match out.dtype {
                     Dtype::Bf16 => {
@@ -93,8 +134,8 @@ fn tile<V: Vector, const PAIRS: bool, const VECTORS: usize>(args: &TileArgs, row
 /// # Safety
 /// The tile lies in the matrix.
 #[inline(always)]
-unsafe fn add_tile<V: Vector, const VECTORS: usize>(
-    sums: &mut [[V; VECTORS]; TILE_ROWS],
+unsafe fn add_tile<V: Vector, const ROWS: usize, const VECTORS: usize>(
+    sums: &mut [[V; VECTORS]; ROWS],
     matrix: Option<RawMatrix>,
     row: usize,
     col: usize,
@@ -102,7 +143,7 @@ unsafe fn add_tile<V: Vector, const VECTORS: usize>(
 ) {
     let Some(matrix) = matrix else { return };
     let (corner, stride) = (matrix.pointer(row, col), row_step * matrix.stride);
-    for i in 0..TILE_ROWS {
+    for i in 0..ROWS {
         for j in 0..VECTORS {
             // SAFETY: the caller's promise.
             sums[i][j] = sums[i][j]
@@ -122,12 +163,11 @@ fn store_edge<V: Vector, const VECTORS: usize>(
     args: &TileArgs,
     row: usize,
     col: usize,
-    sums: [[V; VECTORS]; TILE_ROWS],
+    sums: &[[V; VECTORS]],
 ) {
     let Output { matrix: out, scale, bias, addend } = args.output;
-    // The sums are copied, so that only this path indexes them with a variable and the others keep them in registers.
-    let (sums, bias) = (std::hint::black_box(sums), optional_row(bias, 0));
-    for i in 0..(out.rows - row).min(TILE_ROWS) {
+    let bias = optional_row(bias, 0);
+    for i in 0..(out.rows - row).min(sums.len()) {
         let partial_sums = optional_row(args.partial_sums, row + i);
         let addend = optional_row(addend, row + i);
         let out = out.raw_row(row + i);
@@ -142,9 +182,10 @@ fn store_edge<V: Vector, const VECTORS: usize>(
 #[inline(always)]
 fn prefetch_tile(matrix: Option<RawMatrix>, row: usize, col: usize, cols: usize) {
     let Some(matrix) = matrix else { return };
-    for i in 0..TILE_ROWS {
-        for byte in (0..cols * matrix.dtype.bytes()).step_by(4 * CACHE_LINE_WORDS) {
-            prefetch(matrix.pointer(row + i, col).wrapping_add(byte));
+    let (corner, row_bytes) = (matrix.pointer(row, col), matrix.stride * matrix.dtype.bytes());
+    for line in 0..(cols * matrix.dtype.bytes()).div_ceil(CACHE_LINE_BYTES) {
+        for i in 0..TILE_ROWS {
+            prefetch(corner.wrapping_add(i * row_bytes + line * CACHE_LINE_BYTES));
         }
     }
 }
@@ -160,55 +201,77 @@ pub(in crate::cpu) fn whole_tile<V: Vector, const PAIRS: bool>(
     let words = (left.cols * left.dtype.bytes()).div_ceil(4);
     assert!(left.rows > 0 && panel < panels.rows && words * V::LANES * V::TILE_VECTORS <= panels.cols);
     // SAFETY: checked just above.
-    unsafe { sums::<V, PAIRS, 4>(left, panels.pointer(panel, 0).cast(), words, false) }
+    unsafe { sums::<V, PAIRS, TILE_ROWS, 4>(left, panels.pointer(panel, 0).cast(), words, Prefetch::NONE) }
 }
 
-/// Rows past `left`'s last repeat it. If `streaming`, the six rows after these are fetched meanwhile.
+/// Rows past `left`'s last repeat it.
 ///
 /// # Safety
 /// `left` has a row, and it and the panel are `words` deep.
 #[inline(always)]
-unsafe fn sums<V: Vector, const PAIRS: bool, const VECTORS: usize>(
+unsafe fn sums<V: Vector, const PAIRS: bool, const ROWS: usize, const VECTORS: usize>(
     left: RawMatrix,
     panel: *const f32,
     words: usize,
-    streaming: bool,
-) -> [[V; VECTORS]; TILE_ROWS] {
-    let (width, vectors) = (V::LANES * V::TILE_VECTORS, VECTORS.min(V::TILE_VECTORS));
-    let mut rows = [std::ptr::null::<f32>(); TILE_ROWS];
-    for i in 0..TILE_ROWS {
+    next: Prefetch,
+) -> [[V; VECTORS]; ROWS] {
+    let mut rows = [std::ptr::null::<f32>(); ROWS];
+    for i in 0..ROWS {
         rows[i] = left.pointer(i.min(left.rows - 1), 0).cast();
     }
-    let next_rows = TILE_ROWS * left.stride * left.dtype.bytes();
-    let mut sums = [[V::zero(); VECTORS]; TILE_ROWS];
+    let mut sums = [[V::zero(); VECTORS]; ROWS];
     let mut word = 0;
-    while word < words {
-        let mut end = words;
-        if streaming {
-            end = words.min(word + CACHE_LINE_WORDS);
-            for i in 0..TILE_ROWS {
-                prefetch(rows[i].wrapping_add(word).cast::<u8>().wrapping_add(next_rows));
-            }
+    while word + CACHE_LINE_WORDS <= words {
+        let mut address = next.first.wrapping_add(word * next.word_bytes);
+        for _ in 0..next.rows {
+            prefetch(address);
+            // This keeps the compiler from unrolling a loop that mostly runs once.
+            address = std::hint::black_box(address.wrapping_add(next.row_bytes));
         }
-        while word < end {
-            let mut right = [V::zero(); VECTORS];
-            for j in 0..vectors {
-                // SAFETY: the caller's promise.
-                right[j] = unsafe { V::load(panel.add(word * width + j * V::LANES)) };
-            }
-            for i in 0..TILE_ROWS {
-                // SAFETY: the caller's promise.
-                let a = V::splat(unsafe { rows[i].add(word).read_unaligned() });
-                for j in 0..vectors {
-                    sums[i][j] = if PAIRS {
-                        sums[i][j].dot_pairs(a, right[j])
-                    } else {
-                        a.mul_add(right[j], sums[i][j])
-                    };
+        macro_rules! unrolled {
+            ($($step:literal)*) => {{ $(add_word::<V, PAIRS, ROWS, VECTORS>(&mut sums, &rows, panel, word + $step);)* }};
+        }
+        // SAFETY: the caller's promise covers these words.
+        unsafe {
+            // A core's other hardware thread takes half of the issue slots, and then loop overhead costs a tenth.
+            if V::LANES >= 8 && VECTORS >= V::TILE_VECTORS {
+                unrolled!(0 1 2 3 4 5 6 7 8 9 10 11 12 13 14 15);
+            } else {
+                for step in 0..CACHE_LINE_WORDS {
+                    add_word::<V, PAIRS, ROWS, VECTORS>(&mut sums, &rows, panel, word + step);
                 }
             }
-            word += 1;
         }
+        word += CACHE_LINE_WORDS;
+    }
+    for word in word..words {
+        // SAFETY: the caller's promise.
+        unsafe { add_word::<V, PAIRS, ROWS, VECTORS>(&mut sums, &rows, panel, word) };
     }
     sums
+}
+
+/// # Safety
+/// The rows and the panel have this word.
+#[inline(always)]
+unsafe fn add_word<V: Vector, const PAIRS: bool, const ROWS: usize, const VECTORS: usize>(
+    sums: &mut [[V; VECTORS]; ROWS],
+    rows: &[*const f32; ROWS],
+    panel: *const f32,
+    word: usize,
+) {
+    let (width, vectors) = (V::LANES * V::TILE_VECTORS, VECTORS.min(V::TILE_VECTORS));
+    let mut right = [V::zero(); VECTORS];
+    for j in 0..vectors {
+        // SAFETY: the caller's promise.
+        right[j] = unsafe { V::load(panel.add(word * width + j * V::LANES)) };
+    }
+    for i in 0..ROWS {
+        // SAFETY: the caller's promise.
+        let a = V::splat(unsafe { rows[i].add(word).read_unaligned() });
+        for j in 0..vectors {
+            sums[i][j] =
+                if PAIRS { sums[i][j].dot_pairs(a, right[j]) } else { a.mul_add(right[j], sums[i][j]) };
+        }
+    }
 }

@@ -12,6 +12,7 @@ pub(super) use portable::Portable;
 
 /// The most lanes that any vector has.
 pub(super) const MAX_LANES: usize = 16;
+pub(super) const CACHE_LINE_BYTES: usize = 64;
 
 /// An instruction set that this machine has. There is no way to name one that it lacks.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -136,6 +137,9 @@ pub(super) trait Vector:
     fn largest(self) -> f32;
     /// Each lane takes the entry that the next four bits of `codes` name, from the lowest.
     fn look_up(table: &[f32; 16], codes: u64) -> Self;
+
+    /// Widens each lane's first bf16 value, and its second.
+    fn unpair(self) -> (Self, Self);
 
     /// Packs two vectors of widened bf16 values into one vector of pairs.
     fn pair(self, _second: Self) -> Self {

@@ -100,6 +100,12 @@ impl Vector for Portable {
     }
 
     #[inline(always)]
+    fn unpair(self) -> (Self, Self) {
+        let bits = self.0.map(f32::to_bits);
+        (Self(bits.map(|x| f32::from_bits(x << 16))), Self(bits.map(|x| f32::from_bits(x & 0xffff_0000))))
+    }
+
+    #[inline(always)]
     fn sum(self) -> f32 {
         self.0.iter().sum()
     }

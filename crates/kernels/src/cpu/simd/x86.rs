@@ -6,7 +6,7 @@ use std::arch::x86_64::*;
 use std::mem::transmute;
 use std::ops::{Add, Div, Mul, Sub};
 
-use super::{Isa, Level, Vector};
+use super::{Isa, Level, MAX_LANES, Vector};
 
 pub(super) fn detect() -> impl Iterator<Item = Level> {
     use std::is_x86_feature_detected as has;
@@ -116,6 +116,11 @@ impl<const BF16: bool> Vector for Avx512<BF16> {
             let shifts = _mm512_setr_epi32(0, 4, 8, 12, 16, 20, 24, 28, 0, 4, 8, 12, 16, 20, 24, 28);
             Self(_mm512_permutexvar_ps(_mm512_srlv_epi32(halves, shifts), _mm512_loadu_ps(table.as_ptr())))
         }
+        fn unpair(self) -> (Self, Self) {
+            let bits = _mm512_castps_si512(self.0);
+            let (first, second) = (_mm512_slli_epi32::<16>(bits), _mm512_and_si512(bits, _mm512_set1_epi32(!0xffff)));
+            (Self(_mm512_castsi512_ps(first)), Self(_mm512_castsi512_ps(second)))
+        }
         fn pair(self, second: Self) -> Self {
             let first = _mm512_castsi512_ps(_mm512_srli_epi32::<16>(_mm512_castps_si512(self.0)));
             Self(_mm512_or_ps(first, second.0))
@@ -170,6 +175,26 @@ impl Vector for Avx2 {
         fn zip(self, other: Self) -> (Self, Self) {
             let (low, high) = (_mm256_unpacklo_ps(self.0, other.0), _mm256_unpackhi_ps(self.0, other.0));
             (Self(_mm256_permute2f128_ps::<0x20>(low, high)), Self(_mm256_permute2f128_ps::<0x31>(low, high)))
+        }
+        fn unpair(self) -> (Self, Self) {
+            let bits = _mm256_castps_si256(self.0);
+            let (first, second) = (_mm256_slli_epi32::<16>(bits), _mm256_and_si256(bits, _mm256_set1_epi32(!0xffff)));
+            (Self(_mm256_castsi256_ps(first)), Self(_mm256_castsi256_ps(second)))
+        }
+        fn transpose(square: &mut [Self; MAX_LANES]) -> () {
+            // `zip` crosses the halves of a vector each time. This does so once, and then zips twice within them.
+            let before = *square;
+            for i in 0..4 {
+                square[i] = Self(_mm256_permute2f128_ps::<0x20>(before[i].0, before[i + 4].0));
+                square[i + 4] = Self(_mm256_permute2f128_ps::<0x31>(before[i].0, before[i + 4].0));
+            }
+            for _ in 0..2 {
+                let before = *square;
+                for (to, from) in [(0, 0), (2, 1), (4, 4), (6, 5)] {
+                    square[to] = Self(_mm256_unpacklo_ps(before[from].0, before[from + 2].0));
+                    square[to + 1] = Self(_mm256_unpackhi_ps(before[from].0, before[from + 2].0));
+                }
+            }
         }
         fn sum(self) -> f32 {
             let four = _mm_add_ps(_mm256_castps256_ps128(self.0), _mm256_extractf128_ps::<1>(self.0));
