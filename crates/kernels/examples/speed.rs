@@ -7,7 +7,7 @@ use std::time::Instant;
 use anyhow::Result;
 use shardtune_kernels::{
     Attention, AttentionBackward, AttentionParams, Backend, Cpu, DeltaHeads, DeltaParams, DeltaRule,
-    DeltaRuleBackward, Dtype, Gates, Isa, Matmul, Qkv, Scale, Sequences, Tensor, fold_in,
+    DeltaRuleBackward, Dtype, Gates, Isa, KeyRanges, Matmul, Qkv, Scale, Sequences, Tensor, fold_in,
 };
 
 /// Each linear layer's `out_features` and `in_features`.
@@ -41,15 +41,25 @@ fn main() -> Result<()> {
     if !words.iter().any(|word| word == "mixers") {
         LAYERS.into_iter().try_for_each(|(outputs, inputs)| linear(&cpu, dtype, tokens, outputs, inputs))?;
     }
-    attention(&cpu, dtype, tokens)?;
+    let length = tokens.min(512);
+    // Whole rows, answers after a shared prefix, and decoding.
+    for shape in [(tokens / length, length, length), (1, 150, 1150), (16, 1, 1000)] {
+        attention(&cpu, dtype, shape)?;
+    }
     delta_rule(&cpu, dtype, tokens)
 }
 
 fn random(cpu: &Cpu, rows: usize, cols: usize, dtype: Dtype) -> Result<Tensor> {
+    // The rows repeat after a few, because drawing the largest matrices would take longer than timing them.
+    let period = rows.min(61);
     let values: Vec<f32> =
-        (0..rows * cols).map(|i| (fold_in(1, i as u64) % 2001) as f32 / 1000.0 - 1.0).collect();
+        (0..period * cols).map(|i| (fold_in(1, i as u64) % 2001) as f32 / 1000.0 - 1.0).collect();
     let tensor = cpu.allocate(rows, cols, dtype)?;
-    cpu.write(&values, &tensor).map(|()| tensor)
+    for first in (0..rows).step_by(period) {
+        let part = tensor.row_range(first..rows.min(first + period));
+        cpu.write(&values[..part.len()], &part)?;
+    }
+    Ok(tensor)
 }
 
 /// Returns the median speed of the calls that fit in a fifth of a second.
@@ -88,13 +98,14 @@ fn linear(cpu: &Cpu, dtype: Dtype, tokens: usize, outputs: usize, inputs: usize)
 }
 
 /// Counts only the FLOPs below the diagonal, and none that are recomputed.
-fn attention(cpu: &Cpu, dtype: Dtype, tokens: usize) -> Result<()> {
-    let length = tokens.min(512);
-    let sequences = &Sequences::new(cpu, vec![length; tokens / length])?;
+fn attention(cpu: &Cpu, dtype: Dtype, (count, queries, keys): (usize, usize, usize)) -> Result<()> {
+    println!("attention, {count} x {queries} queries over {keys} keys");
+    let sequences = &Sequences::new(cpu, vec![queries; count])?;
+    let key_ranges = KeyRanges::packed(cpu, vec![keys; count])?;
     for (heads, kv_heads, head_dim) in [(9, 3, 64), (16, 16, 64), (4, 1, 256)] {
         let params = AttentionParams {
             sequences,
-            keys: None,
+            keys: Some(&key_ranges),
             heads,
             kv_heads,
             head_dim,
@@ -103,13 +114,14 @@ fn attention(cpu: &Cpu, dtype: Dtype, tokens: usize) -> Result<()> {
             window: None,
             dropout: None,
         };
-        let like = |heads| random(cpu, sequences.tokens(), heads * head_dim, dtype);
-        let qkv = || anyhow::Ok(Qkv { q: like(heads)?, k: like(kv_heads)?, v: like(kv_heads)? });
+        let like_q = || random(cpu, count * queries, heads * head_dim, dtype);
+        let like_k = || random(cpu, count * keys, kv_heads * head_dim, dtype);
+        let qkv = || anyhow::Ok(Qkv { q: like_q()?, k: like_k()?, v: like_k()? });
         let (qkv, d_qkv) = (&qkv()?, &qkv()?);
-        let (out, d_out) = (&like(heads)?, &like(heads)?);
+        let (out, d_out) = (&like_q()?, &like_q()?);
         let lse = &cpu.allocate(out.rows(), heads, Dtype::F32)?;
         let op = Attention { params, qkv, out, lse };
-        let operations = 2 * out.len() * length;
+        let operations = 2 * out.len() * (2 * keys - queries);
         let forward = gigaflops(operations, |_| cpu.run(op))?;
         let backward =
             gigaflops(2 * operations, |_| cpu.run(AttentionBackward { forward: op, d_out, d_qkv }))?;

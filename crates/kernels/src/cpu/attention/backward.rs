@@ -5,24 +5,41 @@
 //! ```
 //!
 //! P and dS are made a tile at a time and written straight into the layouts that the three GEMMs read.
-//! The key and value gradients are summed transposed, so that neither P nor dS has to be.
+//! The key and value gradients are summed transposed, so that neither P nor dS has to be. Keys go by in blocks, so that
+//! those sums stay in L2, and dQ is summed over the blocks in fp32.
 
 use std::ops::Range;
 
 use anyhow::Result;
 
-use super::{AttentionKernel, Task, mask_keys, score_scratch};
-use crate::Dtype;
+use super::tasks::{Gradients, Task};
+use super::{AttentionKernel, key_blocks, mask_keys, score_scratch};
 use crate::cpu::elementwise::{RawDropout, copy_rows};
 use crate::cpu::head_tasks::chunks;
-use crate::cpu::matmul::{Gemm, Operand, Output, TILE_ROWS, whole_tile};
+use crate::cpu::matmul::{Gemm, Operand, Output, Panels, TILE_ROWS, whole_tile};
 use crate::cpu::raw_row::{RawRow, mask_factors};
 use crate::cpu::simd::{Vector, prefetch, vectorised};
+use crate::cpu::threads::scratch;
 use crate::dropout::Mask;
-use crate::host::RawMatrix;
+use crate::host::{RawMatrix, bytes_of};
+use crate::{Dtype, Tensor};
 
-/// The number of queries whose part of dK and dV is added at once, which is the depth of those two GEMMs.
-const BLOCK: usize = 32 * TILE_ROWS;
+/// The words of queries whose part of dK and dV is added at once, which is the depth of those two GEMMs.
+const BLOCK_WORDS: usize = 16 * TILE_ROWS;
+
+/// A block of keys, and the room to differentiate a block of queries against it.
+struct KeyBlock {
+    keys: Range<usize>,
+    /// K and V as the right operands of Q and dO.
+    by_dim: [Panels; 2],
+    /// K as the right operand of dS, if the task writes dQ.
+    by_token: Option<Panels>,
+    /// dVᵀ and dKᵀ, if the task writes them.
+    sums: Option<[Tensor; 2]>,
+    d_s_rows: Tensor,
+    /// P · m and dS.
+    panels: [Panels; 2],
+}
 
 /// One tile's height of queries, against the panels of `keys`.
 struct Strip {
@@ -31,13 +48,13 @@ struct Strip {
     head: usize,
     queries: Range<usize>,
     keys: Range<usize>,
-    /// The left operands with their right panels: Q with K, and dO with V.
+    /// The left operands with their right panels, from the first key on: Q with K, and dO with V.
     operands: [(RawMatrix, RawMatrix); 2],
     out: RawMatrix,
     d_out: RawMatrix,
     /// dS, with a column per key of `keys`.
     d_s_rows: RawMatrix,
-    /// P · m and dS as right operands, from the strip's depth on.
+    /// P · m and dS as right operands, from the strip's depth and the first key on.
     panels: [RawMatrix; 2],
 }
 
@@ -58,79 +75,111 @@ impl AttentionKernel {
         d_out: RawMatrix,
         [d_q, d_k, d_v]: [RawMatrix; 3],
     ) -> Result<()> {
-        let (gemm, len, [q, k, v]) = (self.gemm, task.keys.len(), self.qkv);
-        let (k, v) = (self.kv_head(k, task), self.kv_head(v, task));
-        let keys_by_dim = gemm.pack_right(Operand::rows_of(k))?;
-        let values_by_dim = gemm.pack_right(Operand::rows_of(v))?;
-        let keys_by_token = gemm.pack_right(Operand::columns_of(k))?;
-        let d_s_rows = score_scratch(TILE_ROWS, len, gemm.dtype())?;
-        let panels = [gemm.panels(len, BLOCK)?, gemm.panels(len, BLOCK)?];
-        let sums =
-            [score_scratch(self.head_dim, len, Dtype::F32)?, score_scratch(self.head_dim, len, Dtype::F32)?];
-        let sums = sums.each_ref().map(RawMatrix::of);
-        sums.iter().for_each(|sum| (0..sum.rows).for_each(|row| sum.raw_row(row).fill_zero()));
-
-        for head in self.query_heads(task) {
-            let [q, out, d_out, d_q] = [q, self.out, d_out, d_q].map(|matrix| self.head(matrix, task, head));
-            let transposed =
-                [gemm.pack_left(Operand::columns_of(d_out))?, gemm.pack_left(Operand::columns_of(q))?];
-            let q_rows = gemm.pack_left(Operand::rows_of(q))?;
-            let d_out_rows = gemm.pack_left(Operand::rows_of(d_out))?;
-            for block in chunks(task.positions(), BLOCK) {
-                let first_key = self.first_panel_key(block.start);
-                for queries in chunks(block.clone(), TILE_ROWS) {
-                    let rows = task.among_queries(queries.clone());
-                    let own = |matrix: RawMatrix| matrix.with_rows(rows.clone());
-                    let strip = Strip {
-                        first_token: task.queries.start + rows.start,
-                        head,
-                        queries: queries.clone(),
-                        keys: first_key..queries.end,
-                        operands: [
-                            (own(q_rows.matrix), keys_by_dim.view()),
-                            (own(d_out_rows.matrix), values_by_dim.view()),
-                        ],
-                        out: own(out),
-                        d_out: own(d_out),
-                        d_s_rows: RawMatrix::of(&d_s_rows),
-                        panels: panels
-                            .each_ref()
-                            .map(|panels| panels.starting_at(0, queries.start - block.start)),
-                    };
-                    vectorised!(self.isa, V => if V::HAS_BF16_DOT && gemm.dtype() == Dtype::Bf16 {
-                        self.score_gradients::<V, true>(&strip);
-                    } else {
-                        self.score_gradients::<V, false>(&strip);
-                    });
-                    let d_s = strip.d_s_rows.part(0..queries.len(), 0..strip.keys.len());
-                    gemm.multiply(
-                        d_s,
-                        keys_by_token.starting_at(0, first_key),
-                        None,
-                        Output::unscaled(own(d_q)),
-                    );
-                }
-                for key in (first_key..block.end).step_by(gemm.panel_width) {
-                    // Strips that end before the panel have not written it.
-                    let skipped = key.saturating_sub(block.start) / TILE_ROWS * TILE_ROWS;
-                    for ((left, right), sum) in transposed.iter().zip(&panels).zip(sums) {
-                        let left =
-                            left.matrix.with_cols(task.among_queries(block.start + skipped..block.end));
-                        let sum = sum.with_cols(key..key + gemm.panel_width);
-                        gemm.multiply(
-                            left,
-                            right.starting_at(key, skipped),
-                            Some(sum),
-                            Output::unscaled(sum),
-                        );
-                    }
+        let (heads, len) = (task.key_head * self.group..(task.key_head + 1) * self.group, task.queries.len());
+        let writes_d_q = task.gradients != Gradients::KeysAndValues;
+        let d_q_sums = writes_d_q
+            .then(|| scratch(self.group * len, self.head_dim, Dtype::F32).map(zeroed))
+            .transpose()?;
+        // The sums hold each head's queries in turn.
+        let sums_of = |head: usize, queries: &Range<usize>| {
+            let first = (head - heads.start) * len + queries.start - task.queries.start;
+            d_q_sums.as_ref().map(|sums| RawMatrix::of(sums).with_rows(first..first + queries.len()))
+        };
+        for keys in key_blocks(task.keys.clone()) {
+            let block = self.key_block(task, keys.clone())?;
+            for head in heads.clone() {
+                for queries in chunks(self.queries_seeing(task, &keys), self.queries_in_block()) {
+                    self.add_gradients(task, &block, head, &queries, d_out, sums_of(head, &queries))?;
                 }
             }
+            for (sum, to) in block.sums.iter().flatten().zip([d_v, d_k]) {
+                let sum = Operand::columns_of(RawMatrix::of(sum).with_cols(0..keys.len()));
+                let by_token = Gemm::new(self.isa, Dtype::F32).pack_left(sum)?;
+                copy_rows(self.isa, by_token.matrix, task.key_rows(self.head(to, task.key_head), &keys));
+            }
         }
-        for (sum, to) in sums.into_iter().zip([d_v, d_k]) {
-            let by_token =
-                Gemm::new(self.isa, Dtype::F32).pack_left(Operand::columns_of(sum.with_cols(0..len)))?;
-            copy_rows(self.isa, by_token.matrix, self.kv_head(to, task));
+        for head in heads.clone() {
+            if let Some(sums) = sums_of(head, &task.queries) {
+                copy_rows(self.isa, sums, task.query_rows(self.head(d_q, head), &task.queries));
+            }
+        }
+        Ok(())
+    }
+
+    fn queries_in_block(&self) -> usize {
+        BLOCK_WORDS * self.gemm.elements_per_word()
+    }
+
+    fn key_block(&self, task: &Task, keys: Range<usize>) -> Result<KeyBlock> {
+        let (gemm, len, [_, k, v]) = (self.gemm, keys.len(), self.qkv);
+        let [k, v] = [k, v].map(|matrix| task.key_rows(self.head(matrix, task.key_head), &keys));
+        let sum = || score_scratch(self.head_dim, len, Dtype::F32).map(zeroed);
+        let panels = || gemm.panels(len, self.queries_in_block());
+        Ok(KeyBlock {
+            keys,
+            by_dim: [gemm.pack_right(Operand::rows_of(k))?, gemm.pack_right(Operand::rows_of(v))?],
+            by_token: match task.gradients {
+                Gradients::KeysAndValues => None,
+                _ => Some(gemm.pack_right(Operand::columns_of(k))?),
+            },
+            sums: if task.gradients == Gradients::Queries { None } else { Some([sum()?, sum()?]) },
+            d_s_rows: score_scratch(TILE_ROWS, len, gemm.dtype())?,
+            panels: [panels()?, panels()?],
+        })
+    }
+
+    /// Adds what one head's `queries` and the block's keys give to the block's sums and to `d_q_sums`.
+    fn add_gradients(
+        &self,
+        task: &Task,
+        block: &KeyBlock,
+        head: usize,
+        queries: &Range<usize>,
+        d_out: RawMatrix,
+        d_q_sums: Option<RawMatrix>,
+    ) -> Result<()> {
+        let gemm = self.gemm;
+        let [q, out, d_out] =
+            [self.qkv[0], self.out, d_out].map(|matrix| task.query_rows(self.head(matrix, head), queries));
+        let by_row = [gemm.pack_left(Operand::rows_of(q))?, gemm.pack_left(Operand::rows_of(d_out))?];
+        let first_key = self.first_panel_key(queries.start).max(block.keys.start);
+        let first_line = first_key - block.keys.start;
+        for rows in chunks(0..queries.len(), TILE_ROWS) {
+            let own = |matrix: RawMatrix| matrix.with_rows(rows.clone());
+            let positions = queries.start + rows.start..queries.start + rows.end;
+            let strip = Strip {
+                first_token: task.token(positions.start),
+                head,
+                keys: first_key..positions.end.min(block.keys.end),
+                queries: positions,
+                operands: [0, 1].map(|i| (own(by_row[i].matrix), block.by_dim[i].starting_at(first_line, 0))),
+                out: own(out),
+                d_out: own(d_out),
+                d_s_rows: RawMatrix::of(&block.d_s_rows),
+                panels: block.panels.each_ref().map(|panels| panels.starting_at(first_line, rows.start)),
+            };
+            vectorised!(self.isa, V => if V::HAS_BF16_DOT && gemm.dtype() == Dtype::Bf16 {
+                self.score_gradients::<V, true>(&strip);
+            } else {
+                self.score_gradients::<V, false>(&strip);
+            });
+            if let (Some(keys), Some(sums)) = (&block.by_token, d_q_sums.map(own)) {
+                let d_s = strip.d_s_rows.part(0..rows.len(), 0..strip.keys.len());
+                gemm.multiply(d_s, keys.starting_at(0, first_line), Some(sums), Output::unscaled(sums));
+            }
+        }
+
+        let Some(sums) = &block.sums else { return Ok(()) };
+        for ((left, right), sum) in [d_out, q].into_iter().zip(&block.panels).zip(sums) {
+            let left = gemm.pack_left(Operand::columns_of(left))?;
+            for key in (first_key..queries.end.min(block.keys.end)).step_by(gemm.panel_width) {
+                // Strips that end before the panel have not written it.
+                let skipped = key.saturating_sub(queries.start) / TILE_ROWS * TILE_ROWS;
+                let line = key - block.keys.start;
+                let left = left.matrix.with_cols(skipped..queries.len());
+                let sum = RawMatrix::of(sum).with_cols(line..line + gemm.panel_width);
+                gemm.multiply(left, right.starting_at(line, skipped), Some(sum), Output::unscaled(sum));
+            }
         }
         Ok(())
     }
@@ -164,7 +213,8 @@ impl AttentionKernel {
         let visible_to_all = queries[TILE_ROWS - 1].visible.start
             ..queries[0].visible.end.min(queries[TILE_ROWS - 1].visible.end);
         for key in strip.keys.clone().step_by(width) {
-            let (panel, col) = (key / width, key - strip.keys.start);
+            let col = key - strip.keys.start;
+            let panel = col / width;
             let products =
                 [whole_tile::<V, PAIRS>(q, keys, panel), whole_tile::<V, PAIRS>(d_out, values, panel)];
             let [p_panel, d_s_panel] =
@@ -243,6 +293,11 @@ impl AttentionKernel {
             }
         }
     }
+}
+
+fn zeroed(tensor: Tensor) -> Tensor {
+    bytes_of(&tensor).fill(0);
+    tensor
 }
 
 /// The destinations of two rows of a tile: dS as rows, and their words in the panels of P · m and of dS.

@@ -4,26 +4,33 @@ use std::ops::Range;
 
 use anyhow::Result;
 
-use super::{AttentionKernel, Task, mask_keys, score_scratch};
+use super::tasks::Task;
+use super::{AttentionKernel, key_blocks, mask_keys, score_scratch};
 use crate::Dtype;
 use crate::cpu::elementwise::RawDropout;
 use crate::cpu::head_tasks::chunks;
-use crate::cpu::matmul::{Operand, Output, TILE_ROWS};
+use crate::cpu::matmul::{Operand, Output, Panels, TILE_ROWS};
 use crate::cpu::raw_row::mask_factors;
-use crate::cpu::simd::{MAX_LANES, Vector, vectorised};
+use crate::cpu::simd::{MAX_LANES, Vector, prefetch, vectorised};
 use crate::cpu::threads::scratch;
 use crate::host::RawMatrix;
 
-/// The number of queries scored at once. It is small, so that little above the diagonal is computed and the scores stay
+/// The rows that are scored at once. They are few, so that little above the diagonal is computed and the scores stay
 /// in L1.
 const STRIP: usize = 2 * TILE_ROWS;
 
-/// A strip of queries. Its matrices have a row per query, and a column per key from `first_key` to a vector's end.
-struct Strip {
-    /// The row of the first query.
-    first_token: usize,
+/// One head of one query. A strip holds all heads of the group in turn, so a single query shares a tile among them.
+struct Row {
+    token: usize,
     head: usize,
-    queries: Range<usize>,
+    position: usize,
+    /// The largest scaled score, and the softmax's denominator without it.
+    shift: f32,
+    total: f32,
+}
+
+/// A strip's matrices have a row per [`Row`], and a column per key from `first_key` to a vector's end.
+struct Strip {
     first_key: usize,
     scores: RawMatrix,
     /// The softmax's numerators.
@@ -32,51 +39,110 @@ struct Strip {
 
 impl AttentionKernel {
     pub(super) fn forward(&self, task: &Task) -> Result<()> {
-        let (gemm, len, [q, k, v]) = (self.gemm, task.keys.len(), self.qkv);
-        let keys_by_dim = gemm.pack_right(Operand::rows_of(self.kv_head(k, task)))?;
-        let values = gemm.pack_right(Operand::columns_of(self.kv_head(v, task)))?;
-        let buffers = [score_scratch(STRIP, len, Dtype::F32)?, score_scratch(STRIP, len, gemm.dtype())?];
-        let sums = scratch(STRIP, self.head_dim, Dtype::F32)?;
-        for head in self.query_heads(task) {
-            let q = gemm.pack_left(Operand::rows_of(self.head(q, task, head)))?;
-            let out = self.head(self.out, task, head);
-            for queries in chunks(task.positions(), STRIP) {
-                let (rows, first_key) = (0..queries.len(), self.first_panel_key(queries.start));
-                let keys = queries.end - first_key;
-                let [scores, weights] = buffers
-                    .each_ref()
-                    .map(|b| RawMatrix::of(b).part(rows.clone(), 0..keys.next_multiple_of(MAX_LANES)));
-                let own = task.among_queries(queries.clone());
-                let first_token = task.queries.start + own.start;
-                let (q, out) = (q.matrix.with_rows(own.clone()), out.with_rows(own));
-                let sums = RawMatrix::of(&sums).with_rows(rows);
-                let strip = Strip { first_token, head, queries, first_key, scores, weights };
+        let (gemm, len, [_, k, v]) = (self.gemm, task.keys.len(), self.qkv);
+        let pack_keys = |keys: &Range<usize>| {
+            gemm.pack_right(Operand::rows_of(task.key_rows(self.head(k, task.key_head), keys)))
+        };
+        let pack_values = |keys: &Range<usize>| {
+            gemm.pack_right(Operand::columns_of(task.key_rows(self.head(v, task.key_head), keys)))
+        };
+        let row_count = task.queries.len() * self.group;
+        // A single strip, as in decoding, packs each block when it needs it, and so finds it in the cache.
+        let all_keys = (row_count > STRIP).then(|| pack_keys(&task.keys)).transpose()?;
+        let all_values = (row_count > STRIP).then(|| pack_values(&task.keys)).transpose()?;
+        let scores = score_scratch(STRIP, len, Dtype::F32)?;
+        // Weights in fp32 replace their scores.
+        let weights = if gemm.dtype() == Dtype::F32 {
+            scores.clone()
+        } else {
+            score_scratch(STRIP, len, gemm.dtype())?
+        };
+        let (q, sums) =
+            (gemm.left_scratch(STRIP, self.head_dim)?, scratch(STRIP, self.head_dim, Dtype::F32)?);
 
-                gemm.multiply(q, keys_by_dim.starting_at(first_key, 0), None, Output::unscaled(scores));
-                let totals = vectorised!(self.isa, V => if weights.dtype == Dtype::Bf16 {
-                    self.exponentiate::<V, true>(&strip)
-                } else {
-                    self.exponentiate::<V, false>(&strip)
-                });
+        for indices in chunks(0..row_count, STRIP) {
+            let mut rows: Vec<Row> = indices.map(|index| self.row(task, index)).collect();
+            let keys = self.first_panel_key(rows[0].position)..rows[rows.len() - 1].position + 1;
+            let [q, sums] = [&q, &sums].map(|buffer| RawMatrix::of(buffer).with_rows(0..rows.len()));
+            let [scores, weights] = [&scores, &weights].map(|buffer| {
+                RawMatrix::of(buffer).part(0..rows.len(), 0..keys.len().next_multiple_of(MAX_LANES))
+            });
+            let strip = Strip { first_key: keys.start, scores, weights };
+
+            vectorised!(self.isa, V => self.gather_queries::<V>(&rows, q));
+            for block in key_blocks(keys.clone()) {
+                let packed: Panels;
+                let panels = match &all_keys {
+                    Some(all) => all.starting_at(block.start - task.keys.start, 0),
+                    None => {
+                        packed = pack_keys(&block)?;
+                        packed.view()
+                    }
+                };
+                let cols = block.start - keys.start..(block.end - keys.start).next_multiple_of(MAX_LANES);
                 gemm.multiply(
-                    weights.with_cols(0..keys),
-                    values.starting_at(0, first_key),
+                    q.with_cols(0..self.head_dim),
+                    panels,
                     None,
+                    Output::unscaled(scores.with_cols(cols)),
+                );
+            }
+            vectorised!(self.isa, V => if weights.dtype == Dtype::Bf16 {
+                self.exponentiate::<V, true>(&strip, &mut rows);
+            } else {
+                self.exponentiate::<V, false>(&strip, &mut rows);
+            });
+            for block in key_blocks(keys.clone()) {
+                let packed: Panels;
+                let panels = match &all_values {
+                    Some(all) => all.starting_at(0, block.start - task.keys.start),
+                    None => {
+                        packed = pack_values(&block)?;
+                        packed.view()
+                    }
+                };
+                let weights = weights.with_cols(block.start - keys.start..block.end - keys.start);
+                gemm.multiply(
+                    weights,
+                    panels,
+                    (block.start > keys.start).then_some(sums),
                     Output::unscaled(sums),
                 );
-                vectorised!(self.isa, V => divide_rows::<V>(sums, &totals, out));
             }
+            vectorised!(self.isa, V => self.write_outputs::<V>(&rows, sums));
         }
         Ok(())
     }
 
-    /// Writes the strip's weights and log-sum-exps, and returns the softmax's denominators.
+    fn row(&self, task: &Task, index: usize) -> Row {
+        let (position, head) =
+            (task.queries.start + index / self.group, task.key_head * self.group + index % self.group);
+        Row { token: task.token(position), head, position, shift: 0.0, total: 0.0 }
+    }
+
+    /// Copies each row's query to `to`, followed by zeros up to a vector's end.
     #[inline(always)]
-    fn exponentiate<V: Vector, const BF16: bool>(&self, strip: &Strip) -> [f32; STRIP] {
+    fn gather_queries<V: Vector>(&self, rows: &[Row], to: RawMatrix) {
+        let tokens_ahead = rows.len().div_ceil(self.group);
+        for (index, row) in rows.iter().enumerate() {
+            let (q, out) = (self.head(self.qkv[0], row.head), self.head(self.out, row.head));
+            let (from, to) = (q.raw_row(row.token), to.raw_row(index));
+            for col in from.columns::<V>() {
+                // Rows lie too far apart for the hardware prefetcher.
+                prefetch(q.pointer(row.token + tokens_ahead, col));
+                prefetch(out.pointer(row.token, col));
+                to.store(col, from.load::<V>(col));
+            }
+        }
+    }
+
+    /// Writes the strip's weights, and each row's shift and total.
+    #[inline(always)]
+    fn exponentiate<V: Vector, const BF16: bool>(&self, strip: &Strip, rows: &mut [Row]) {
         // Each pass covers all rows, because their reductions are independent and so overlap.
-        let (mut shifts, mut totals, lowest) = ([0.0; STRIP], [0.0; STRIP], V::splat(f32::NEG_INFINITY));
-        for (row, query) in strip.queries.clone().enumerate() {
-            let (scores, visible) = (strip.scores.raw_row(row).typed(false), self.visible(query));
+        let lowest = V::splat(f32::NEG_INFINITY);
+        for (index, row) in rows.iter_mut().enumerate() {
+            let (scores, visible) = (strip.scores.raw_row(index).typed(false), self.visible(row.position));
             if let Some(cap) = self.cap {
                 for col in scores.columns::<V>() {
                     scores.store(col, (scores.load::<V>(col) * V::splat(1.0 / cap)).tanh() * V::splat(cap));
@@ -88,16 +154,20 @@ impl AttentionKernel {
             {
                 scores.store(col, mask_keys(scores.load(col), col, &(start..end), lowest));
             }
-            shifts[row] = scores.largest::<V>() * self.scale;
+            let mut largest = lowest;
+            for scores in strip.scores.row::<f32>(index).chunks_exact(V::LANES) {
+                largest = largest.max(V::from_slice(scores));
+            }
+            row.shift = largest.largest() * self.scale;
         }
-        for row in 0..strip.queries.len() {
-            let scores = strip.scores.raw_row(row).typed(false);
-            let weights = strip.weights.raw_row(row).typed(BF16);
-            let mask = RawDropout::mask(self.dropout, strip.first_token + row, strip.head);
-            let mut sum = V::zero();
-            for col in scores.columns::<V>() {
-                let weight =
-                    scores.load::<V>(col).mul_add(V::splat(self.scale), V::splat(-shifts[row])).exp();
+        for (index, row) in rows.iter_mut().enumerate() {
+            let (scale, shift, mut sum) = (V::splat(self.scale), V::splat(-row.shift), V::zero());
+            let (scores, weights) =
+                (strip.scores.raw_row(index).typed(false), strip.weights.raw_row(index).typed(BF16));
+            let mask = RawDropout::mask(self.dropout, row.token, row.head);
+            for vector in 0..scores.len() / V::LANES {
+                let col = vector * V::LANES;
+                let weight = scores.load::<V>(col).mul_add(scale, shift).exp();
                 sum = sum + weight;
                 let kept = if let Some(mask) = mask {
                     weight * mask_factors(mask, strip.first_key + col)
@@ -106,23 +176,22 @@ impl AttentionKernel {
                 };
                 weights.store(col, kept);
             }
-            totals[row] = sum.sum();
+            row.total = sum.sum();
         }
-        // Other threads write the other heads of these rows.
-        let lse = self.lse.with_cols(strip.head..strip.head + 1);
-        for row in 0..strip.queries.len() {
-            lse.row_mut::<f32>(strip.first_token + row)[0] = shifts[row] + totals[row].ln();
-        }
-        totals
     }
-}
 
-#[inline(always)]
-fn divide_rows<V: Vector>(sums: RawMatrix, totals: &[f32], out: RawMatrix) {
-    for (row, total) in totals[..out.rows].iter().enumerate() {
-        let (sums, out) = (sums.raw_row(row), out.raw_row(row));
-        for col in out.columns::<V>() {
-            out.store(col, sums.load::<V>(col) * V::splat(1.0 / total));
+    /// Divides each row's sums by its total, and writes them and the log-sum-exp.
+    #[inline(always)]
+    fn write_outputs<V: Vector>(&self, rows: &[Row], sums: RawMatrix) {
+        for (index, row) in rows.iter().enumerate() {
+            let (sums, out) =
+                (sums.raw_row(index).typed(false), self.head(self.out, row.head).raw_row(row.token));
+            for col in out.columns::<V>() {
+                out.store(col, sums.load::<V>(col) * V::splat(1.0 / row.total));
+            }
+            // Other threads write the other heads of this row.
+            self.lse.with_cols(row.head..row.head + 1).row_mut::<f32>(row.token)[0] =
+                row.shift + row.total.ln();
         }
     }
 }

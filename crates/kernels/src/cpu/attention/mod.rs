@@ -1,13 +1,13 @@
 //! Causal attention over unpadded sequences, tiled as in FlashAttention.
 //!
-//! A task is one KV head of one sequence, packed once for all the query heads that share it (GQA). Queries go by in
-//! strips, each scored against only the keys that it can see, so the full score matrix is never held. The backward pass
-//! recomputes the scores, and recovers the softmax from its log-sum-exp.
+//! A task is one KV head of one sequence, or a part of that, packed once for all the query heads that share it (GQA).
+//! Queries go by in strips, each scored against only the keys that it can see, so the full score matrix is never held.
+//! The backward pass recomputes the scores, and recovers the softmax from its log-sum-exp.
 
 mod backward;
 mod forward;
+mod tasks;
 
-use std::cmp::Reverse;
 use std::ops::Range;
 
 use anyhow::Result;
@@ -20,6 +20,10 @@ use super::simd::{Isa, MAX_LANES, Vector};
 use super::threads::scratch;
 use crate::host::RawMatrix;
 use crate::{Attention, AttentionBackward, Dtype, Tensor};
+
+/// Keys are taken this many at a time, so that they stay in L2. Blocks start at multiples of this in the sequence,
+/// so a sum over keys has the same order in any task.
+const KEY_BLOCK: usize = 4 * PANEL_MULTIPLE;
 
 /// The operands and settings that all tasks share.
 struct AttentionKernel {
@@ -38,62 +42,23 @@ struct AttentionKernel {
     lse: RawMatrix,
 }
 
-/// One KV head of one sequence, with the rows of its queries and of its keys.
-struct Task {
-    queries: Range<usize>,
-    keys: Range<usize>,
-    key_head: usize,
-}
-
-impl Task {
-    /// Returns the positions of the queries among the keys.
-    fn positions(&self) -> Range<usize> {
-        self.keys.len() - self.queries.len()..self.keys.len()
-    }
-
-    /// Counts some of those positions from the first query.
-    fn among_queries(&self, positions: Range<usize>) -> Range<usize> {
-        let first = self.positions().start;
-        positions.start - first..positions.end - first
-    }
-}
-
 pub(super) fn forward(cpu: &Cpu, op: Attention) -> Result<()> {
-    let (kernel, tasks) = plan(cpu, op);
+    let kernel = AttentionKernel::new(cpu.isa, op);
+    let tasks = kernel.forward_tasks(op.params, cpu.threads.count());
     cpu.threads.parallel_for(tasks.len(), &|index| kernel.forward(&tasks[index]))
 }
 
 pub(super) fn backward(cpu: &Cpu, op: AttentionBackward) -> Result<()> {
-    let (kernel, tasks) = plan(cpu, op.forward);
-    let d_out = RawMatrix::of(op.d_out);
-    let d_qkv = raw_qkv(op.d_qkv);
+    let kernel = AttentionKernel::new(cpu.isa, op.forward);
+    let tasks = kernel.backward_tasks(op.forward.params, cpu.threads.count());
+    let (d_out, d_qkv) = (RawMatrix::of(op.d_out), raw_qkv(op.d_qkv));
     cpu.threads.parallel_for(tasks.len(), &|index| kernel.backward(&tasks[index], d_out, d_qkv))
 }
 
-fn plan(cpu: &Cpu, Attention { params, qkv, out, lse }: Attention) -> (AttentionKernel, Vec<Task>) {
-    let kernel = AttentionKernel {
-        isa: cpu.isa,
-        gemm: Gemm::new(cpu.isa, qkv.q.dtype()),
-        head_dim: params.head_dim,
-        group: params.heads / params.kv_heads,
-        scale: params.scale,
-        cap: params.softcap.map(|cap| cap / params.scale),
-        window: params.window.unwrap_or(usize::MAX),
-        dropout: params.dropout.map(RawDropout::of),
-        qkv: raw_qkv(qkv),
-        out: RawMatrix::of(out),
-        lse: RawMatrix::of(lse),
-    };
-    let heads_of = |(queries, keys): (Range<usize>, Range<usize>)| {
-        (0..params.kv_heads).map(move |key_head| Task {
-            queries: queries.clone(),
-            keys: keys.clone(),
-            key_head,
-        })
-    };
-    let mut tasks: Vec<Task> = params.ranges().flat_map(heads_of).collect();
-    tasks.sort_by_key(|task| Reverse(task.queries.len() * (task.keys.len() + task.positions().start)));
-    (kernel, tasks)
+/// Cuts `keys` at each multiple of [`KEY_BLOCK`].
+fn key_blocks(keys: Range<usize>) -> impl Iterator<Item = Range<usize>> {
+    let blocks = keys.start / KEY_BLOCK..keys.end.div_ceil(KEY_BLOCK);
+    blocks.map(move |block| keys.start.max(block * KEY_BLOCK)..keys.end.min((block + 1) * KEY_BLOCK))
 }
 
 /// Allocates scores for `rows` queries against whole panels of `len` keys. Its rows do not compete for cache sets.
@@ -102,16 +67,26 @@ fn score_scratch(rows: usize, len: usize, dtype: Dtype) -> Result<Tensor> {
 }
 
 impl AttentionKernel {
-    fn head(&self, matrix: RawMatrix, task: &Task, head: usize) -> RawMatrix {
-        matrix.part(task.queries.clone(), head * self.head_dim..(head + 1) * self.head_dim)
+    fn new(isa: Isa, Attention { params, qkv, out, lse }: Attention) -> Self {
+        Self {
+            isa,
+            gemm: Gemm::new(isa, qkv.q.dtype()),
+            head_dim: params.head_dim,
+            group: params.heads / params.kv_heads,
+            scale: params.scale,
+            cap: params.softcap.map(|cap| cap / params.scale),
+            window: params.window.unwrap_or(usize::MAX),
+            dropout: params.dropout.map(RawDropout::of),
+            qkv: raw_qkv(qkv),
+            out: RawMatrix::of(out),
+            lse: RawMatrix::of(lse),
+        }
     }
 
-    fn kv_head(&self, matrix: RawMatrix, task: &Task) -> RawMatrix {
-        matrix.part(task.keys.clone(), task.key_head * self.head_dim..(task.key_head + 1) * self.head_dim)
-    }
-
-    fn query_heads(&self, task: &Task) -> Range<usize> {
-        task.key_head * self.group..(task.key_head + 1) * self.group
+    /// Returns the columns of one query head or KV head.
+    #[inline(always)]
+    fn head(&self, matrix: RawMatrix, head: usize) -> RawMatrix {
+        matrix.with_cols(head * self.head_dim..(head + 1) * self.head_dim)
     }
 
     /// Returns the keys that `query` sees.
