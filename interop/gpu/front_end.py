@@ -9,6 +9,7 @@ from typing import Any
 import cudnn
 
 BF16, F32, I32, I64 = cudnn.data_type.BFLOAT16, cudnn.data_type.FLOAT, cudnn.data_type.INT32, cudnn.data_type.INT64
+BLACKWELL_BACKWARD_ENGINE = 5
 
 
 def plan(backward: bool, words: list[str]) -> None:
@@ -61,7 +62,14 @@ def plan(backward: bool, words: list[str]) -> None:
         laid_out(result.set_output(True), layout)
     graph.validate()
     graph.build_operation_graph()
-    graph.create_execution_plans([cudnn.heur_mode.A])
+    if backward and capability == 100 and (window or bottom_right):
+        # From cuDNN 9.21 the front end writes a mask as one operation. Our masks have its older form, for which the
+        # heuristics choose tiles of 64 queries here, and not of 128. With the same tiles the code must be the same.
+        knob = cudnn.knob_type
+        tiles = {knob.TILE_M: 2, knob.TILE_N: 2, knob.KERNEL_CFG: 2, knob.STREAM_K: 0, knob.TILE_CGA_M: 0}
+        graph.create_execution_plan(BLACKWELL_BACKWARD_ENGINE, tiles)
+    else:
+        graph.create_execution_plans([cudnn.heur_mode.A])
     graph.check_support()
     graph.build_plans()
 

@@ -56,6 +56,7 @@ ATTENTIONS = [
     Attention(90, 4, 2, 72, window=70, bottom_right=1, slots=1, length=128),
     Attention(80, 12, 2, 128, bottom_right=1),
     Attention(89, 16, 16, 64, window=256, bottom_right=1),
+    Attention(100, 12, 2, 128, window=256, bottom_right=1),
     Attention(120, 14, 2, 64, bottom_right=1),
 ]
 

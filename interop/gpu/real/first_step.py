@@ -38,6 +38,7 @@ class Job:
     flags: Mapping[str, object] = field(default_factory=dict)
     # cuDNN takes neither fp32, nor heads of 512, nor a soft cap.
     may_fall_back: bool = False
+    shares_prefixes: bool = False
 
 
 JOBS = [
@@ -62,6 +63,9 @@ JOBS = [
     Job("per-layer embeddings on two ranks", "per-layer embeddings", flags={"num_processes": 2}, may_fall_back=True),
     Job("experts on two ranks", "experts", flags={"num_processes": 2, "max_resident_units": 0}),
     Job("sinks, and experts with biases", "sinks"),
+    Job("shared prefixes", shares_prefixes=True),
+    Job("shared prefixes and a sliding window", "window", shares_prefixes=True),
+    Job("shared prefixes and a delta net", "delta net", shares_prefixes=True),
 ]
 QLORA = LORA | {"lora_target_modules": "all-linear", "load_in_4bit": True, "use_bnb_nested_quant": True}
 
@@ -70,7 +74,12 @@ def make_rows(check: Check, job: Job) -> Rows:
     rng, vocab_size = random.Random(0), config_of(check, job.model)["vocab_size"]
     longest = (2048 if job.ragged else 1024) if check.on_gpu else 40
     lengths = [longest, *ragged_lengths(36, longest, rng)] if job.ragged else [longest] * 8
-    return [[rng.randrange(vocab_size) for _ in range(length)] for length in lengths]
+    rows = [[rng.randrange(vocab_size) for _ in range(length)] for length in lengths]
+    if not job.shares_prefixes:
+        return rows
+    # All rows have one opening, and every third goes on with the first row for longer, so the tree forks twice.
+    openings = [rows[0][: longest // (2 if index % 3 == 0 else 4) + 1] for index in range(len(rows))]
+    return [(opening + row)[:longest] for opening, row in zip(openings, rows, strict=True)]
 
 
 def flags_of(check: Check, job: Job) -> dict[str, object]:
@@ -137,6 +146,12 @@ def judge(check: Check, name: str, errors: Mapping[str, float], bf16: bool = Tru
     check.say(f"ok    {name}: {details}")
 
 
+def ensure_shared(output: Path) -> None:
+    (step,) = events(output, "step")
+    if not step.get("tokens_computed", step["tokens"]) < step["tokens"]:
+        raise RunFailed("no prefix was shared")
+
+
 def judge_qlora(check: Check, job: Job) -> None:
     """The reference is the base as the CPU decodes it, which a merge with an untrained adapter writes out."""
     flags, decoded = ONE_STEP | flags_of(check, job), check.folder / job.name
@@ -198,15 +213,17 @@ def run_all(check: Check) -> None:
         resumed = pool.submit(train_and_resume, check, flags[shallow.name])
         generated = pool.submit(check.run, generate)
         outputs = [pool.submit(check.train, ONE_STEP | flags[job.name], job.may_fall_back) for job in others]
-        for name in dict.fromkeys(job.model for job in others):
+        for name, shares in dict.fromkeys((job.model, job.shares_prefixes) for job in others):
             model = load(check, name)
-            loss = differentiate(model, make_rows(check, Job("", name)))
+            loss = differentiate(model, make_rows(check, Job("", name, shares_prefixes=shares)))
             for job, future in zip(others, outputs, strict=True):
-                if job.model == name:
+                if (job.model, job.shares_prefixes) == (name, shares):
                     with check.attempt(job.name):
+                        if shares:
+                            ensure_shared(future.result())
                         errors = first_step_errors(model, loss, future.result())
                         judge(check, job.name, errors, bf16=flags[job.name]["bf16"] is True)
-            if name == shallow.model:
+            if name == shallow.model and not shares:
                 with check.attempt("evaluation and resuming"):
                     judge_resumed(check, loss, resumed)
                 with check.attempt("generation"):
