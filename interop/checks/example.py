@@ -3,6 +3,7 @@
 python -m checks.example
 """
 
+import json
 import math
 import shlex
 from pathlib import Path
@@ -18,7 +19,9 @@ MORE_PROMPTS = ["Thank you.", "Thanks!", "Can I swim here?"]
 def answers(generate: list[str], model: str, folder: Path) -> list[str]:
     """Runs the example's last command on `model`, with its own prompt and with the others."""
     *words, shown = (model if word == "out-dpo" else word for word in generate)
-    return [run([*words, prompt], cwd=folder).strip() for prompt in (shown, *MORE_PROMPTS)]
+    more = [word for prompt in MORE_PROMPTS for word in ("--prompt", prompt)]
+    printed = run([*words, shown, *more, "--json"], cwd=folder)
+    return [json.loads(line)["text"].strip() for line in printed.splitlines() if line.startswith("{")]
 
 
 def main() -> None:

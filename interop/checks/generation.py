@@ -19,7 +19,7 @@ SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 def compare(tally: Tally, name: str, source: Path | str, want: dict[str, Any], *flags: str) -> None:
     command = [BINARY, "generate", str(source), "--json", "--max_new_tokens", str(want["max_new_tokens"]), *flags]
-    got = json.loads(run(command))
+    got = json.loads(run(command).splitlines()[0])
     same = all(got[key] == want[key] for key in ("prompt_tokens", "tokens"))
     tally.expect(same, f"{name}: {len(got['tokens'])} tokens" + ("" if same else f"\n{got}\n{want}"))
 

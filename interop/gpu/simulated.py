@@ -32,6 +32,7 @@ from reference.quantizing import SCHEMES, scheme_flags
 from reference.redrawing import redraw_until_clear
 from support.harness import (
     BINARY,
+    FIXTURES,
     QUICK,
     REPOSITORY,
     RunFailed,
@@ -368,6 +369,22 @@ def sharing(suite: Suite) -> None:
         expect_agreement(case, suite.folder, train, suite.tally)
 
 
+def generation(suite: Suite) -> None:
+    """A batch of prompts of different lengths gets the greedy tokens that it gets on the CPU."""
+    prompts = [word for text in ("river", "the green stone by the river", "7") for word in ("--prompt", text)]
+
+    def tokens(family: str, device: str) -> list[list[int]]:
+        command = [BINARY, "generate", str(FIXTURES / family / "model"), "--json", "--device", device, *prompts]
+        ended = suite.start(lambda _: [*command, "--max_new_tokens", "4"], {})
+        if ended.status != 0:
+            raise RunFailed(str(ended))
+        return [json.loads(line)["tokens"] for line in ended.printed.splitlines() if line.startswith("{")]
+
+    for family in sample(["qwen3_5", "gemma4", "gpt_oss", "lfm2"], 1, "generating families"):
+        cpu, gpu = (tokens(family, device) for device in ("cpu", "cuda"))
+        suite.tally.expect(len(cpu) == 3 and gpu == cpu, f"{family} generates {gpu}, and on the CPU {cpu}")
+
+
 def write_ids(path: Path, lengths: Iterable[int]) -> Path:
     """Writes rows of these lengths, whose tokens the tiny models all have."""
     rng = random.Random(0)
@@ -497,6 +514,7 @@ PARTS = {
         methods,
         preferences,
         sharing,
+        generation,
         counts,
         plans,
         sabotage,
@@ -511,6 +529,7 @@ QUICK_PARTS = [
     "methods",
     "preferences",
     "sharing",
+    "generation",
     "counts",
     "sabotage",
     "failures",

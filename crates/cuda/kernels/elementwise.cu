@@ -35,6 +35,13 @@ KERNEL(BLOCK) scale(const X *x, float multiplier, const Scalar *scalar, const Ad
     store(out + first, sum);
 }
 
+// It has a thread per element.
+template <class T>
+KERNEL(BLOCK) soft_cap(T *x, float cap, i64 len) {
+    i64 index = thread_index();
+    if (index < len) x[index] = soft_capped<true>(x[index], cap).value;
+}
+
 // A memset serves any tensor whose rows lie end to end.
 template <int N, class T>
 KERNEL(BLOCK) zero_columns(Rows<T> out, i64 rows, i64 cols) {

@@ -1,25 +1,23 @@
-//! Completes a prompt on one device, to see what a fine-tune has learnt.
+//! Completes prompts on one device, to see what a fine-tune has learnt.
 
 use std::rc::Rc;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow, ensure};
 use config::options::Device;
-use cuda::{Gpu, GpuSettings};
+use cuda::{Gpu, GpuInfo, GpuSettings};
 use data::Prompt;
-use hub::{ModelFiles, Need, Tokenizer};
+use hub::Tokenizer;
 use kernels::{Backend, Cpu, Dtype, Isa};
-use model::{DecodeSession, Decoder, Parameter, Resident};
+use model::{Answer, Ending, Generation, Request, Sampler};
 use serde::Serialize;
-use train::weights::identity::{BaseIdentity, WeightsHash};
-use train::weights::initial::InitialWeights;
-use train::weights::quantization::StoredQuantization;
-use train::weights::{adapter, read_spec};
 use train::{Gpus, kernel_cache};
 
-use crate::{BaseQuantization, Sampler};
+use crate::source::Source;
+use crate::{BaseQuantization, batches};
 
-/// The number of a weight's elements that are read at once.
-const CHUNK: usize = 1 << 22;
+/// A pass takes at most this many tokens of the prompts. More would need more memory, and be no faster.
+const PREFILL_TOKENS: usize = 1024;
 
 #[derive(Clone, Debug)]
 pub struct Generate {
@@ -30,7 +28,7 @@ pub struct Generate {
     /// Whether that may differ from the model that the adapter was trained on.
     pub allow_different_base: bool,
     pub quantization: BaseQuantization,
-    pub prompt: Prompt,
+    pub prompts: Vec<Prompt>,
     pub max_new_tokens: usize,
     pub sampler: Sampler,
     pub device: Device,
@@ -47,159 +45,121 @@ pub struct Completion {
     pub ending: Ending,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Ending {
-    EndToken,
-    MaxNewTokens,
-    /// The model's table of positions has no more.
-    LastPosition,
+/// What there is to show of one prompt's answer.
+pub enum Progress<'a> {
+    Start,
+    Text(&'a str),
+    End(&'a Completion),
+}
+
+/// The new tokens of all answers, and the time that they took with their prompts.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Throughput {
+    pub tokens: usize,
+    pub elapsed: Duration,
 }
 
 impl Generate {
-    /// `show` gets the text piece by piece, as it is made.
-    pub fn run(&self, show: impl FnMut(&str) -> Result<()>) -> Result<Completion> {
-        self.sampler.check()?;
-        let mut source = Source::find(self)?;
-        let scheme = self.quantization.scheme(source.adapter.as_ref())?;
-        StoredQuantization::of(&source.base)?.choose(&mut source.decoder, scheme);
-        let tokenizer = source.tokenizer()?;
-        let model = &source.decoder.spec;
-        let was_trained_raw = source.adapter.as_ref().unwrap_or(&source.base).takes_raw_prompts();
-        let prompt = self.prompt.tokens(&tokenizer, model.vocab_size(), was_trained_raw)?;
-        let (length, positions) = (prompt.len(), model.max_positions().unwrap_or(usize::MAX));
-        ensure!(
-            length < positions,
-            "the prompt has {length} tokens and the model {positions} positions; shorten it"
-        );
-        let longest = length.saturating_add(self.max_new_tokens).min(positions);
+    /// `show` gets one answer after another, with its prompt's index, as soon as each part is known.
+    pub fn run(&self, mut show: impl FnMut(usize, Progress) -> Result<()>) -> Result<Throughput> {
+        let Sampler { temperature, top_p, .. } = self.sampler;
+        ensure!((0.0..f64::INFINITY).contains(&temperature), "--temperature must be 0 or more");
+        ensure!(top_p > 0.0 && top_p <= 1.0, "--top_p must be above 0 and at most 1");
+        let source = Source::open(self)?;
+        let (decoder, tokenizer) = (&source.decoder, source.tokenizer()?);
+        let requests = self.requests(&source, &tokenizer)?;
+        let lengths = Vec::from_iter(requests.iter().map(|request| request.max_length(decoder)));
 
         let compute = if self.bf16 { Dtype::Bf16 } else { Dtype::F32 };
-        let device = open_device(self.device, source.decoder.bytes_to_generate(compute, longest))?;
+        let gpu_info = Gpus::take(self.device, None, &comm::Identity::single_rank())?;
+        let total = gpu_info.as_ref().map_or_else(train::total_bytes, |gpu_info| Ok(gpu_info.total_bytes))?;
+        let text_bytes =
+            Vec::from_iter(lengths.iter().map(|&length| decoder.bytes_to_generate(compute, length)));
+        let batches = batches::split(decoder.resident_bytes(compute), &text_bytes, total)?;
+        let device = open_device(gpu_info)?;
         let mut weights = source.load(&*device, compute, self.allow_different_base)?;
-        let runtime = source.decoder.runtime(device, compute, longest)?;
-        let mut session = DecodeSession::new(&source.decoder, &runtime, longest)?;
-        let next_logits = |tokens: &[u32]| session.feed(&mut weights, tokens);
-        self.complete(next_logits, (&tokenizer, &source.end_tokens(&tokenizer)), (prompt, longest), show)
+        let runtime = decoder.runtime(device, compute, lengths.iter().copied().fold(1, usize::max))?;
+        let end_tokens = source.end_tokens(&tokenizer);
+
+        let mut throughput = Throughput::default();
+        for batch in batches {
+            let mut generation =
+                Generation::new(decoder, &runtime, &requests[batch.clone()], &end_tokens, PREFILL_TOKENS)?;
+            for (text, index) in batch.enumerate() {
+                let answer_beyond = |seen: usize| {
+                    let is_behind = |answer: &Answer| answer.tokens.len() <= seen && answer.ending.is_none();
+                    let started = Instant::now();
+                    while is_behind(&generation.answers()[text]) {
+                        generation.step(&mut weights)?;
+                    }
+                    throughput.elapsed += started.elapsed();
+                    Ok(generation.answers()[text].clone())
+                };
+                let show = |progress: Progress| show(index, progress);
+                throughput.tokens += follow(&tokenizer, &requests[index].prompt, answer_beyond, show)?;
+            }
+        }
+        Ok(throughput)
     }
 
-    fn complete(
-        &self,
-        mut next_logits: impl FnMut(&[u32]) -> Result<Vec<f32>>,
-        (tokenizer, end_tokens): (&Tokenizer, &[u32]),
-        (prompt_tokens, longest): (Vec<u32>, usize),
-        mut show: impl FnMut(&str) -> Result<()>,
-    ) -> Result<Completion> {
-        let mut stream = tokenizer.inner().decode_stream(true);
-        let mut decode =
-            |token| stream.step(token).map_err(|error| anyhow!("cannot decode a token: {error}"));
-        // Whether a first word has a space before it depends on what it follows.
-        prompt_tokens.iter().try_for_each(|&token| decode(token).map(drop))?;
-
-        let hits_last_position = longest - prompt_tokens.len() < self.max_new_tokens;
-        let mut ending = if hits_last_position { Ending::LastPosition } else { Ending::MaxNewTokens };
-        let (mut tokens, mut text) = (Vec::new(), String::new());
-        for position in prompt_tokens.len()..longest {
-            let unseen = tokens.last().map_or(&prompt_tokens[..], std::slice::from_ref);
-            let token = self.sampler.choose(&next_logits(unseen)?, position)?;
-            tokens.push(token);
-            if end_tokens.contains(&token) {
-                ending = Ending::EndToken;
-                break;
+    fn requests(&self, source: &Source, tokenizer: &Tokenizer) -> Result<Vec<Request>> {
+        let model = &source.decoder.spec;
+        let request = |prompt: &Prompt| {
+            let prompt = prompt.tokens(tokenizer, model.vocab_size(), source.takes_raw_prompts())?;
+            let (length, positions) = (prompt.len(), model.max_positions().unwrap_or(usize::MAX));
+            ensure!(
+                length < positions,
+                "the prompt has {length} tokens and the model {positions} positions; shorten it"
+            );
+            Ok(Request { prompt, max_new_tokens: self.max_new_tokens, sampler: self.sampler })
+        };
+        match &self.prompts[..] {
+            [prompt] => Ok(vec![request(prompt)?]),
+            prompts => {
+                let numbered = |(prompt, number)| request(prompt).with_context(|| format!("prompt {number}"));
+                prompts.iter().zip(1_usize..).map(numbered).collect()
             }
+        }
+    }
+}
+
+/// Shows one answer as it grows, and returns its number of tokens. `answer_beyond` returns the answer once it has more
+/// than the given number, or has ended.
+fn follow(
+    tokenizer: &Tokenizer,
+    prompt: &[u32],
+    mut answer_beyond: impl FnMut(usize) -> Result<Answer>,
+    mut show: impl FnMut(Progress) -> Result<()>,
+) -> Result<usize> {
+    let mut stream = tokenizer.inner().decode_stream(true);
+    let mut decode = |token| stream.step(token).map_err(|error| anyhow!("cannot decode a token: {error}"));
+    // Whether a first word has a space before it depends on what it follows.
+    prompt.iter().try_for_each(|&token| decode(token).map(drop))?;
+    show(Progress::Start)?;
+    let (mut seen, mut text) = (0, String::new());
+    loop {
+        let Answer { tokens, ending } = answer_beyond(seen)?;
+        let before_end_token = tokens.len() - usize::from(ending == Some(Ending::EndToken));
+        for &token in &tokens[seen..before_end_token] {
             let piece = decode(token)?.unwrap_or_default();
-            show(&piece)?;
+            show(Progress::Text(&piece))?;
             text += &piece;
         }
-        Ok(Completion { prompt_tokens, tokens, text, ending })
-    }
-}
-
-/// A model, or an adapter with its base.
-struct Source {
-    decoder: Decoder,
-    base: ModelFiles,
-    adapter: Option<ModelFiles>,
-}
-
-impl Source {
-    fn find(Generate { model, base, allow_different_base, .. }: &Generate) -> Result<Self> {
-        let files = ModelFiles::find_model_or_adapter(model)?;
-        if !files.is_adapter() {
-            ensure!(base.is_none(), "{model} is a whole model, so it takes no --model_name_or_path");
-            ensure!(!allow_different_base, "{model} is a whole model, so it takes no --allow_different_base");
-            return Ok(Self { decoder: Decoder::frozen(read_spec(&files)?), base: files, adapter: None });
+        seen = tokens.len();
+        if let Some(ending) = ending {
+            show(Progress::End(&Completion { prompt_tokens: prompt.to_vec(), tokens, text, ending }))?;
+            return Ok(seen);
         }
-        let base = adapter::find_base(&files, base.as_deref(), Need::Weights)?;
-        let decoder = adapter::stored_decoder(read_spec(&base)?, &files)?;
-        Ok(Self { decoder, base, adapter: Some(files) })
-    }
-
-    /// An adapter's folder has the tokenizer and the template that it was trained with.
-    fn tokenizer(&self) -> Result<Tokenizer> {
-        Tokenizer::load(self.adapter.as_ref().filter(|adapter| adapter.has_tokenizer()).unwrap_or(&self.base))
-    }
-
-    fn end_tokens(&self, tokenizer: &Tokenizer) -> Vec<u32> {
-        let mut tokens = Vec::from_iter(tokenizer.eos().map(|token| token.id));
-        for files in self.adapter.iter().chain([&self.base]) {
-            tokens.extend(files.generation_eos_ids());
-        }
-        tokens
-    }
-
-    fn load(&self, device: &dyn Backend, compute: Dtype, any_base: bool) -> Result<Resident> {
-        let weights = InitialWeights::open(&self.base, self.adapter.as_ref(), &self.decoder, 0)?;
-        weights.check_unused()?;
-        let recorded = weights.recorded_base().filter(|_| !any_base);
-        let check = |found: BaseIdentity| match &self.adapter {
-            Some(files) => adapter::check_base(
-                (files, recorded.as_ref()),
-                (&self.base, &found),
-                adapter::DIFFERENT_BASE_HINT,
-            ),
-            None => Ok(()),
-        };
-        check(BaseIdentity::of_config(self.base.config()))?;
-        let (mut values, mut hash) = (vec![0.0; CHUNK], WeightsHash::default());
-        let load = |(index, parameter): (usize, &Parameter)| {
-            let (storage, len) = (parameter.storage, parameter.elements());
-            let tensor = device.allocate(1, storage.stored_len(len), storage.dtype(compute))?;
-            for first in (0..len).step_by(CHUNK) {
-                let elements = first..len.min(first + CHUNK);
-                let part = storage.view(&tensor, elements.clone());
-                if storage.format().is_some() {
-                    let mut stored = vec![0; part.bytes()];
-                    weights.read_quantized(index, elements, &mut stored, &mut hash)?;
-                    device.upload(&stored, &part)?;
-                } else {
-                    weights.read(index, first, &mut values[..part.len()], &mut hash)?;
-                    device.write(&values[..part.len()], &part)?;
-                }
-            }
-            Ok(Some(tensor))
-        };
-        let tensors = self.decoder.parameters.iter().enumerate().map(load).collect::<Result<_>>()?;
-        check(BaseIdentity::new(self.base.config(), hash))?;
-        Ok(Resident { weights: tensors, gradients: Vec::new() })
     }
 }
 
-/// Returns the first GPU, or all cores. It must have `needed` bytes.
-fn open_device(device: Device, needed: usize) -> Result<Rc<dyn Backend>> {
-    let gpu_info = Gpus::take(device, None, &comm::Identity::single_rank())?;
-    let total = gpu_info.as_ref().map_or_else(train::total_bytes, |gpu_info| Ok(gpu_info.total_bytes))?;
-    let [shown_needed, shown_total] = [needed, total].map(train::size);
-    ensure!(
-        needed <= total,
-        "the weights and the cache need {shown_needed}, and the device has {shown_total}; give --bf16, \
-         --base_quantization nf4, fewer --max_new_tokens or another --device"
-    );
+/// Returns the GPU, or all cores.
+fn open_device(gpu_info: Option<GpuInfo>) -> Result<Rc<dyn Backend>> {
     let Some(gpu_info) = gpu_info else {
         let cores = std::thread::available_parallelism().context("cannot count the cores")?;
         return Ok(Rc::new(Cpu::new(Isa::choose()?, cores.get())?));
     };
-    // Only the prompt goes through the attention kernel, once, which is not worth compiling a cuDNN plan for.
+    // The shapes of attention change as the texts grow and end, and cuDNN would compile a plan for each.
     let settings = GpuSettings {
         tf32: false,
         offload: false,

@@ -1,12 +1,13 @@
 //! What is done with a trained model on one device: generating text, and merging an adapter into its base.
 
+mod batches;
 mod generate;
 mod merge;
 mod merged_weights;
 mod quantization;
-mod sampling;
+mod source;
 
-pub use generate::{Completion, Ending, Generate};
+pub use generate::{Completion, Generate, Progress, Throughput};
 pub use merge::{Merge, Merged};
+pub use model::{Ending, Sampler};
 pub use quantization::BaseQuantization;
-pub use sampling::Sampler;

@@ -6,8 +6,8 @@ use anyhow::Result;
 use kernels::{Backend, Dtype, RowGroups, Sequences, Tensor, fold_in};
 
 use crate::forks::Forks;
-use crate::kv_cache::KvCache;
-use crate::mixer_states::MixerStates;
+use crate::kv_cache::PassCache;
+use crate::mixer_states::PassStates;
 use crate::prefix_tree::{Node, PrefixTree};
 use crate::targets::Targets;
 
@@ -56,8 +56,8 @@ pub struct Batch {
     /// A dropout key for each token, U32 [tokens, 2], unless dropout is off.
     pub(crate) dropout_keys: Option<Tensor>,
     /// Only generation has these two.
-    pub(crate) kv_cache: Option<KvCache>,
-    pub(crate) mixer_states: Option<MixerStates>,
+    pub(crate) kv_cache: Option<PassCache>,
+    pub(crate) mixer_states: Option<PassStates>,
 }
 
 /// The rows that a gather reads, and the same grouped by row for the scatter of the backward pass.

@@ -1,4 +1,4 @@
-//! Incremental decoding: a text that grows a token at a time, through the same layers that train.
+//! Incremental decoding: texts that grow a token at a time, together, through the same layers that train.
 
 use anyhow::Result;
 use kernels::Dtype;
@@ -6,24 +6,59 @@ use kernels::Dtype;
 use crate::batch::Sequence;
 use crate::context::Runtime;
 use crate::decoder::{Decoder, Keep, WeightProvider};
-use crate::kv_cache::KvCache;
+use crate::kv_cache::{KvCache, Piece};
 use crate::mixer_states::MixerStates;
 use crate::mixers::MixerSpec;
-use crate::params::Parameter;
 
-pub struct DecodeSession<'a> {
+pub(crate) struct DecodeSession<'a> {
     decoder: &'a Decoder,
     runtime: &'a Runtime,
     kv_cache: KvCache,
     mixer_states: MixerStates,
-    /// All that has been fed.
+    texts: Vec<Text>,
+    /// A pass takes at most this many tokens of prompts, and one token of each other text.
+    prefill_tokens: usize,
+}
+
+#[derive(Clone, Default)]
+struct Text {
     tokens: Vec<u32>,
+    /// This many of the tokens have been through the model.
+    cached: usize,
+}
+
+/// What a pass predicts for a text whose tokens have all been through the model.
+pub(crate) struct Prediction<'a> {
+    pub(crate) text: usize,
+    pub(crate) logits: &'a [f32],
+}
+
+/// The logits after each piece of a pass.
+#[derive(Default)]
+pub(crate) struct PassLogits {
+    /// [pieces, vocab_size]
+    logits: Vec<f32>,
+    /// Each piece's text, unless more of that text is still to come.
+    texts: Vec<Option<usize>>,
+}
+
+impl PassLogits {
+    pub(crate) fn predictions(&self) -> impl Iterator<Item = Prediction<'_>> {
+        self.texts.iter().enumerate().filter_map(|(piece, &text)| {
+            let vocab_size = self.logits.len() / self.texts.len();
+            Some(Prediction { text: text?, logits: &self.logits[piece * vocab_size..][..vocab_size] })
+        })
+    }
 }
 
 impl Decoder {
-    /// Counts the bytes of the weights, of the mixers' states and of a KV cache for `tokens`.
+    /// Counts the bytes of the weights, held whole on one device.
+    pub fn resident_bytes(&self, compute: Dtype) -> usize {
+        self.parameters.iter().map(|parameter| parameter.storage.bytes(parameter.elements(), compute)).sum()
+    }
+
+    /// Counts the bytes that one text of up to `tokens` adds: its KV cache, its mixers' states and its logits.
     pub fn bytes_to_generate(&self, compute: Dtype, tokens: usize) -> usize {
-        let weight_bytes = |parameter: &Parameter| parameter.storage.bytes(parameter.elements(), compute);
         let cached_per_token: usize = self.kv_sizes().map(|(_, kv_size)| 2 * kv_size).sum();
         let cache_bytes = tokens.saturating_mul(cached_per_token * compute.bytes());
         let state_bytes = self.spec.mixers().map(|(_, mixer)| match mixer {
@@ -31,9 +66,8 @@ impl Decoder {
             MixerSpec::ShortConv(spec) => (spec.conv.width - 1) * self.spec.hidden_size * compute.bytes(),
             MixerSpec::Attention(_) | MixerSpec::Mlp(_) | MixerSpec::Moe(_) => 0,
         });
-        cache_bytes
-            .saturating_add(state_bytes.sum())
-            .saturating_add(self.parameters.iter().map(weight_bytes).sum())
+        let logit_bytes = self.spec.vocab_size() * size_of::<f32>();
+        cache_bytes.saturating_add(state_bytes.sum::<usize>() + logit_bytes)
     }
 
     /// Yields each layer that makes keys and values, with the size of one token's keys there.
@@ -44,34 +78,83 @@ impl Decoder {
 }
 
 impl<'a> DecodeSession<'a> {
-    /// No more than `max_tokens` will be fed.
-    pub fn new(decoder: &'a Decoder, runtime: &'a Runtime, max_tokens: usize) -> Result<Self> {
-        let kv_cache = KvCache::new(&*runtime.device, runtime.compute, decoder.kv_sizes(), max_tokens)?;
-        Ok(Self { decoder, runtime, kv_cache, mixer_states: MixerStates::default(), tokens: Vec::new() })
+    /// Starts with an empty text for each of `capacities`, which is the most tokens that it will be given.
+    pub(crate) fn new(
+        decoder: &'a Decoder,
+        runtime: &'a Runtime,
+        capacities: &[usize],
+        prefill_tokens: usize,
+    ) -> Result<Self> {
+        assert!(prefill_tokens > 0, "a pass must take some of a prompt");
+        Ok(Self {
+            decoder,
+            runtime,
+            kv_cache: KvCache::new(&*runtime.device, runtime.compute, decoder.kv_sizes(), capacities)?,
+            mixer_states: MixerStates::new(capacities.len()),
+            texts: vec![Text::default(); capacities.len()],
+            prefill_tokens,
+        })
     }
 
-    /// Takes the prompt (the prefill), and after that one token a call. Returns the logits of the next token.
-    pub fn feed(&mut self, provider: &mut impl WeightProvider, tokens: &[u32]) -> Result<Vec<f32>> {
-        let Self { decoder, runtime, .. } = *self;
-        let fed = self.tokens.len();
-        assert!(tokens.len() == 1 || (fed == 0 && tokens.len() > 1), "{} tokens after {fed}", tokens.len());
-        self.tokens.extend(tokens);
+    /// Gives a text more tokens. One that gets none takes no part in the passes.
+    pub(crate) fn extend(&mut self, index: usize, tokens: &[u32]) -> Result<()> {
+        let (spec, text) = (&self.decoder.spec, &mut self.texts[index]);
+        let first_row = spec.first_position_row(text.tokens.len());
+        text.tokens.extend(tokens);
+        assert!(text.tokens.len() <= self.kv_cache.capacity(index), "text {index} outgrows its cache");
         // Under LongRoPE, a text that outgrows the short context turns at other rates, so all of it runs again.
-        let first_row = decoder.spec.first_position_row(self.tokens.len());
-        if first_row != decoder.spec.first_position_row(fed) {
-            (self.kv_cache.len, self.mixer_states) = (0, MixerStates::default());
+        if text.cached > 0 && first_row != spec.first_position_row(text.tokens.len()) {
+            text.cached = 0;
+            self.kv_cache.clear(&*self.runtime.device, index)?;
         }
-        let (first, end) = (self.kv_cache.len, self.tokens.len());
-        // A target picks the row that enters the head; its token is not read.
-        let targets = vec![((end - first - 1) as u32, 0)];
-        let mut batch = decoder.batch(runtime, &[Sequence::new(&self.tokens[first..], targets)])?;
-        let rows = (first..end).map(|position| (first_row + position) as u32);
-        batch.position_rows.rows = runtime.device.indices(&Vec::from_iter(rows))?;
-        batch.kv_cache = Some(self.kv_cache.clone());
-        batch.mixer_states = Some(self.mixer_states.clone());
+        Ok(())
+    }
 
+    /// Visits each unit exactly once, even with no token to take, so that ranks which share weights stay in step.
+    pub(crate) fn pass(&mut self, provider: &mut impl WeightProvider) -> Result<PassLogits> {
+        let Self { decoder, runtime, .. } = *self;
+        let (device, pieces) = (&*runtime.device, self.next_pieces());
+        // A target picks the row that enters the head; its token is not read.
+        let sequence = |tokens| Sequence::new(tokens, vec![(<[u32]>::len(tokens) as u32 - 1, 0)]);
+        if pieces.is_empty() {
+            decoder.forward(provider, runtime, &decoder.batch(runtime, &[sequence(&[0])])?, Keep::Nothing)?;
+            return decoder.skip_head(provider).map(|()| PassLogits::default());
+        }
+
+        let (mut sequences, mut position_rows) = (Vec::new(), Vec::new());
+        for Piece { text, positions } in &pieces {
+            let tokens = &self.texts[*text].tokens;
+            let first_row = decoder.spec.first_position_row(tokens.len());
+            sequences.push(sequence(&tokens[positions.clone()]));
+            position_rows.extend(positions.clone().map(|position| (first_row + position) as u32));
+        }
+        let mut batch = decoder.batch(runtime, &sequences)?;
+        batch.position_rows.rows = device.indices(&position_rows)?;
+        let windows = decoder.spec.attentions().map(|(_, attention)| attention.window);
+        batch.kv_cache = Some(self.kv_cache.for_pass(device, &pieces, windows)?);
+        batch.mixer_states = Some(self.mixer_states.for_pass(device, &pieces)?);
         let activations = decoder.forward(provider, runtime, &batch, Keep::Nothing)?;
-        self.kv_cache.len = end;
-        decoder.logits(provider, &activations)
+        let logits = decoder.logits(provider, &activations)?;
+
+        let mut texts = Vec::new();
+        for Piece { text, positions } in pieces {
+            self.texts[text].cached = positions.end;
+            texts.push((positions.end == self.texts[text].tokens.len()).then_some(text));
+        }
+        Ok(PassLogits { logits, texts })
+    }
+
+    /// Where a text is cut into pieces does not depend on the other texts, so neither does its rounding.
+    fn next_pieces(&self) -> Vec<Piece> {
+        let (mut pieces, mut room) = (Vec::new(), self.prefill_tokens);
+        for (text, Text { tokens, cached }) in self.texts.iter().enumerate() {
+            let positions = *cached..tokens.len().min(cached.saturating_add(self.prefill_tokens));
+            let prefilled = if positions.len() > 1 { positions.len() } else { 0 };
+            if !positions.is_empty() && prefilled <= room {
+                room -= prefilled;
+                pieces.push(Piece { text, positions });
+            }
+        }
+        pieces
     }
 }

@@ -1,90 +1,104 @@
-//! The KV cache of a text that is being generated, and a new token's attention over it.
+//! The KV cache of the texts that are being generated, and attention over it.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
+use std::ops::Range;
+use std::rc::Rc;
 
 use anyhow::Result;
-use kernels::{Attention, AttentionParams, Backend, Dtype, Matmul, Qkv, Tensor};
+use kernels::{
+    Attention, AttentionParams, Backend, Dtype, KeyRanges, Qkv, RowGroups, ScatterAddRows, Tensor,
+};
 
-/// A clone shares the tensors.
-#[derive(Clone)]
+/// The tokens of one text that go through one pass. They are a sequence of its batch.
+#[derive(Clone, Debug)]
+pub(crate) struct Piece {
+    pub(crate) text: usize,
+    pub(crate) positions: Range<usize>,
+}
+
 pub(crate) struct KvCache {
-    /// The keys and the values of each layer that makes them, [max_tokens, kv_heads · head_dim].
-    layers: BTreeMap<usize, [Tensor; 2]>,
-    /// The number of tokens that came before the running batch.
-    pub(crate) len: usize,
+    /// The keys and the values of each layer that makes them, [rows, kv_heads · head_dim]. A row is zero until its token
+    /// is added to it.
+    layers: Rc<BTreeMap<usize, [Tensor; 2]>>,
+    /// Each text's first row, and then the number of rows.
+    starts: Vec<usize>,
+}
+
+/// The cache as one pass sees it.
+pub(crate) struct PassCache {
+    layers: Rc<BTreeMap<usize, [Tensor; 2]>>,
+    /// The batch's tokens, by their rows in the cache.
+    new_rows: RowGroups,
+    /// The rows that each piece sees, by the layer's sliding window.
+    keys: BTreeMap<Option<usize>, KeyRanges>,
 }
 
 impl KvCache {
-    /// `kv_sizes` yields each layer with the size of one token's keys there.
+    /// `kv_sizes` yields each layer with the size of one token's keys there, and `capacities` has each text's most tokens.
     pub(crate) fn new(
         device: &dyn Backend,
         dtype: Dtype,
         kv_sizes: impl Iterator<Item = (usize, usize)>,
-        max_tokens: usize,
+        capacities: &[usize],
     ) -> Result<Self> {
+        let mut starts = vec![0];
+        for capacity in capacities {
+            starts.push(starts[starts.len() - 1] + capacity);
+        }
         let mut layers = BTreeMap::new();
         for (layer, kv_size) in kv_sizes {
-            let allocate = || device.allocate(max_tokens, kv_size, dtype);
+            let allocate = || device.allocate(starts[capacities.len()], kv_size, dtype);
             layers.insert(layer, [allocate()?, allocate()?]);
         }
-        Ok(Self { layers, len: 0 })
+        layers.values().flatten().try_for_each(|tensor| device.zero(tensor))?;
+        Ok(Self { layers: Rc::new(layers), starts })
     }
 
-    /// Stores the batch's keys and values, and attends. The batch is the prompt, or one token after it.
-    pub(crate) fn attend(&self, device: &dyn Backend, layer: usize, attention: Attention) -> Result<()> {
-        let Attention { params, qkv, .. } = attention;
-        let [keys, values] = &self.layers[&layer];
-        let end = self.len + qkv.q.rows();
-        device.copy(&qkv.k, &keys.row_range(self.len..end))?;
-        device.copy(&qkv.v, &values.row_range(self.len..end))?;
-        if self.len == 0 {
-            return device.run(attention);
+    pub(crate) fn capacity(&self, text: usize) -> usize {
+        self.starts[text + 1] - self.starts[text]
+    }
+
+    /// Forgets a text, so that it can run again from its start.
+    pub(crate) fn clear(&self, device: &dyn Backend, text: usize) -> Result<()> {
+        let rows = self.starts[text]..self.starts[text + 1];
+        self.layers.values().flatten().try_for_each(|tensor| device.zero(&tensor.row_range(rows.clone())))
+    }
+
+    /// The pieces are in the order of their texts. `windows` yields each layer's sliding window.
+    pub(crate) fn for_pass(
+        &self,
+        device: &dyn Backend,
+        pieces: &[Piece],
+        windows: impl Iterator<Item = Option<usize>>,
+    ) -> Result<PassCache> {
+        let rows = |text: usize, positions: Range<usize>| {
+            self.starts[text] + positions.start..self.starts[text] + positions.end
+        };
+        let new_rows = pieces.iter().flat_map(|piece| rows(piece.text, piece.positions.clone()));
+        let new_rows = RowGroups::new(device, &Vec::from_iter(new_rows.map(|row| row as u32)), None)?;
+        let mut keys = BTreeMap::new();
+        for window in BTreeSet::from_iter(windows) {
+            let visible = |Piece { text, positions }: &Piece| {
+                let first = window.map_or(0, |window| (positions.start + 1).saturating_sub(window));
+                rows(*text, first..positions.end)
+            };
+            keys.insert(window, KeyRanges::new(device, pieces.iter().map(visible).collect())?);
         }
-        let visible = end.saturating_sub(params.window.unwrap_or(end))..end;
-        let cached =
-            Qkv { q: qkv.q.clone(), k: keys.row_range(visible.clone()), v: values.row_range(visible) };
-        attend_from_one_token(device, Attention { qkv: &cached, ..attention })
+        Ok(PassCache { layers: self.layers.clone(), new_rows, keys })
     }
 }
 
-/// Runs two matmuls for each KV head, whose rows are its query heads. The small softmax between them is on the host.
-fn attend_from_one_token(device: &dyn Backend, Attention { params, qkv, out, lse }: Attention) -> Result<()> {
-    let AttentionParams { heads, kv_heads, head_dim, scale, softcap, .. } = params;
-    let queries = qkv.q.reshape(heads, head_dim);
-    let out = out.reshape(heads, head_dim);
-    let group = heads / kv_heads;
-    let rows_of = |kv_head: usize, tensor: &Tensor| tensor.row_range(kv_head * group..(kv_head + 1) * group);
-    let cols_of =
-        |kv_head: usize, tensor: &Tensor| tensor.col_range(kv_head * head_dim..(kv_head + 1) * head_dim);
+impl PassCache {
+    /// Adds the batch's keys and values to the cache of the layer that made them.
+    pub(crate) fn store(&self, device: &dyn Backend, layer: usize, Qkv { k, v, .. }: &Qkv) -> Result<()> {
+        let mut pairs = [k, v].into_iter().zip(&self.layers[&layer]);
+        pairs.try_for_each(|(x, table)| device.run(ScatterAddRows { x, groups: &self.new_rows, table }))
+    }
 
-    let scores = device.allocate(heads, qkv.k.rows(), Dtype::F32)?;
-    for kv_head in 0..kv_heads {
-        let (queries, keys) = (rows_of(kv_head, &queries), cols_of(kv_head, &qkv.k));
-        device.run(Matmul {
-            transpose_b: true,
-            scale,
-            ..Matmul::new(&queries, &keys, &rows_of(kv_head, &scores))
-        })?;
+    /// Attends to a layer's cache, in place of the operation's own keys and values.
+    pub(crate) fn attend(&self, device: &dyn Backend, layer: usize, attention: Attention) -> Result<()> {
+        let [k, v] = self.layers[&layer].clone();
+        let params = AttentionParams { keys: Some(&self.keys[&attention.params.window]), ..attention.params };
+        device.run(Attention { params, qkv: &Qkv { q: attention.qkv.q.clone(), k, v }, ..attention })
     }
-    let mut on_host = device.read(&scores)?;
-    if let Some(cap) = softcap {
-        on_host.iter_mut().for_each(|score| *score = cap * (*score / cap).tanh());
-    }
-    device.write(&Vec::from_iter(on_host.chunks_mut(scores.cols()).map(softmax)), lse)?;
-    let probabilities = device.allocate_like(&scores, out.dtype())?;
-    device.write(&on_host, &probabilities)?;
-    for kv_head in 0..kv_heads {
-        let (probabilities, values) = (rows_of(kv_head, &probabilities), cols_of(kv_head, &qkv.v));
-        device.run(Matmul::new(&probabilities, &values, &rows_of(kv_head, &out)))?;
-    }
-    Ok(())
-}
-
-/// Returns the log-sum-exp.
-fn softmax(scores: &mut [f32]) -> f32 {
-    let largest = scores.iter().copied().fold(f32::NEG_INFINITY, f32::max);
-    scores.iter_mut().for_each(|score| *score = (*score - largest).exp());
-    let sum = scores.iter().copied().map(f64::from).sum::<f64>() as f32;
-    scores.iter_mut().for_each(|score| *score /= sum);
-    largest + sum.ln()
 }

@@ -7,7 +7,7 @@
 //! Each module imports only from those after it:
 //!
 //! ```text
-//! families, lora, freezing, decode, expert_load ─► decoder, naming ─► spec ─► block ─► sublayer ─► mixers ─► layers ─► context ─► batch, params
+//! families, lora, freezing, generation, decode, expert_load ─► decoder, naming ─► spec ─► block ─► sublayer ─► mixers ─► layers ─► context ─► batch, params
 //! ```
 //!
 //! A micro-batch is [tokens, hidden_size], with its sequences end to end. The residual stream and its gradient are
@@ -24,6 +24,7 @@ mod families;
 mod flops;
 mod forks;
 mod freezing;
+mod generation;
 mod hf_config;
 mod kv_cache;
 mod layers;
@@ -34,6 +35,7 @@ mod naming;
 mod params;
 mod prefix_tree;
 mod rope;
+mod sampling;
 mod spec;
 mod stream;
 mod sublayer;
@@ -43,13 +45,14 @@ mod tests;
 
 pub use batch::{Batch, Sequence};
 pub use context::{Direction, ExpertGroups, Runtime, ShardedTables, UnitWeights, VisitExperts, WriteRows};
-pub use decode::DecodeSession;
 pub use decoder::{Activations, Decoder, Keep, Noise, Recomputation, Resident, WeightProvider};
 pub use expert_load::ExpertLoad;
 pub use flops::Flops;
+pub use generation::{Answer, Ending, Generation, Request};
 pub use layers::head::HEAD_WEIGHT;
 pub use lora::{LoraSource, PEFT_PREFIX};
 pub use naming::Naming;
 pub use params::Parameter;
 pub use params::adapters::{Adapter, Dora, TrainableTokens};
+pub use sampling::Sampler;
 pub use spec::ModelSpec;

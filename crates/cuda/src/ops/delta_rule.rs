@@ -5,9 +5,7 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 
 use anyhow::Result;
-use kernels::{
-    DeltaHeads, DeltaParams, DeltaRule, DeltaRuleBackward, Depth, Dtype, NO_SLOT, Qkv, Slots, Tensor,
-};
+use kernels::{DeltaParams, DeltaRule, DeltaRuleBackward, Depth, Dtype, NO_SLOT, Qkv, Slots, Tensor};
 
 use crate::launch::{Argument, BLOCK, Grid, Work, group_len, launch};
 use crate::queue::Queue;

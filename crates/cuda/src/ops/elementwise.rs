@@ -1,7 +1,9 @@
 //! Copies, dropout, noise, scaling, row lookups and RoPE.
 
 use anyhow::Result;
-use kernels::{AddNoise, Dropout, DropoutAdd, GatherRows, Rope, RowGroups, Scale, ScatterAddRows, Zero};
+use kernels::{
+    AddNoise, Dropout, DropoutAdd, GatherRows, Rope, RowGroups, Scale, ScatterAddRows, SoftCap, Zero,
+};
 
 use crate::launch::{Argument, Grid, group_len, launch};
 use crate::queue::Queue;
@@ -34,6 +36,10 @@ pub(super) fn scale(queue: &dyn Queue, Scale { x, factor, scalar, addend, out }:
     let n = group_len(x.cols(), &[Some(x), addend, Some(out)]);
     let grid = Grid::of_threads(x.len() / n);
     launch!(queue, scale { n, x, scalar, addend, out }[grid](x, factor, scalar, addend, out, x.len()))
+}
+
+pub(super) fn soft_cap(queue: &dyn Queue, SoftCap { x, cap }: SoftCap) -> Result<()> {
+    launch!(queue, soft_cap { x }[Grid::of_threads(x.len())](Argument::updated(x), cap, x.len()))
 }
 
 pub(super) fn gather_rows(

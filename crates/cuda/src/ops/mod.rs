@@ -63,6 +63,7 @@ pub(crate) fn execute(queue: &dyn Queue, op: Op) -> Result<()> {
         Op::DeltaGatesBackward(op) => delta_gates::backward(queue, op),
         Op::DeltaRule(op) => delta_rule::forward(queue, op),
         Op::DeltaRuleBackward(op) => delta_rule::backward(queue, op),
+        Op::SoftCap(op) => elementwise::soft_cap(queue, op),
         Op::CrossEntropy(op) => loss::cross_entropy(queue, op),
         Op::SumSquares(op) => sums::sum_squares(queue, op),
         Op::AdamW(op) => optim::adamw(queue, op),

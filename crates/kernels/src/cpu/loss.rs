@@ -7,7 +7,7 @@ use super::raw_row::RawRow;
 use super::simd::{Vector, vectorised};
 use super::threads::{rows_per_task, scratch};
 use crate::host::RawMatrix;
-use crate::{CrossEntropy, Dtype, TARGET_STATS, TokenLoss};
+use crate::{CrossEntropy, Dtype, SoftCap, TARGET_STATS, TokenLoss};
 
 /// Logits are summed this many at a time. One chain of additions over a large vocabulary would lose digits.
 const SPAN: usize = 2048;
@@ -34,6 +34,23 @@ pub(super) fn cross_entropy(cpu: &Cpu, op: CrossEntropy) -> Result<()> {
     })
 }
 
+pub(super) fn soft_cap(cpu: &Cpu, SoftCap { x, cap }: SoftCap) -> Result<()> {
+    let (isa, x) = (cpu.isa, RawMatrix::of(x));
+    cpu.threads.parallel_blocks((x.rows, x.cols), |rows, cols| {
+        vectorised!(isa, V => for row in rows {
+            let part = x.raw_row(row).part(cols.clone());
+            cap_row::<V>(part, cap, part);
+        });
+    })
+}
+
+#[inline(always)]
+fn cap_row<V: Vector>(logits: RawRow, cap: f32, capped: RawRow) {
+    for col in logits.columns::<V>() {
+        capped.store(col, (logits.load::<V>(col) * V::splat(1.0 / cap)).tanh() * V::splat(cap));
+    }
+}
+
 #[inline(always)]
 fn one_capped_row<V: Vector>(
     logits: RawRow,
@@ -44,9 +61,7 @@ fn one_capped_row<V: Vector>(
     [exps, capped]: [RawRow; 2],
 ) -> [f32; TARGET_STATS] {
     let inverse = V::splat(1.0 / cap);
-    for col in logits.columns::<V>() {
-        capped.store(col, (logits.load::<V>(col) * inverse).tanh() * V::splat(cap));
-    }
+    cap_row::<V>(logits, cap, capped);
     // This turns `capped` into its gradient.
     let stats = one_row::<V>(capped, loss, target, weight, exps);
     if weight.is_some() {

@@ -117,6 +117,7 @@ impl Backend for Cpu {
             Op::DeltaGatesBackward(op) => delta_gates::backward(self, op),
             Op::DeltaRule(op) => delta_rule::forward(self, op),
             Op::DeltaRuleBackward(op) => delta_rule::backward(self, op),
+            Op::SoftCap(op) => loss::soft_cap(self, op),
             Op::CrossEntropy(op) => loss::cross_entropy(self, op),
             Op::SumSquares(op) => optim::sum_squares(self, op),
             Op::AdamW(op) => optim::adamw(self, op),

@@ -28,6 +28,7 @@ mod quantized_matmul;
 mod rope;
 mod routing;
 mod sinks;
+mod soft_cap;
 mod support;
 #[cfg(test)]
 mod tests;
@@ -104,6 +105,7 @@ operations! {
     conv: CausalConv, CausalConvBackward;
     delta_gates: DeltaGates, DeltaGatesBackward;
     delta_rule: DeltaRule, DeltaRuleBackward;
+    soft_cap: SoftCap;
     loss: CrossEntropy;
     optim: SumSquares, AdamW;
 }

@@ -12,6 +12,7 @@ use crate::context::Context;
 use crate::conv_inputs::ConvInputs;
 use crate::forks::ConvTables;
 use crate::hf_config::HfConfig;
+use crate::mixer_states::HistoryTables;
 use crate::params::{ParamRef, Role, Scope};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -65,16 +66,14 @@ impl Conv {
         let Some(states) = cx.batch.mixer_states.as_ref().filter(|_| earlier > 0) else {
             return self.convolve(cx, &x, &cx.batch.positions);
         };
-        // In generation, the inputs of the tokens before the batch go in front of it.
-        let (device, rows) = (cx.device(), earlier + x.rows());
-        let history =
-            states.get(device, (self.weight.index, self.channels.start), (earlier, x.cols()), x.dtype())?;
-        let extended = device.allocate(rows, x.cols(), x.dtype())?;
-        device.copy(&history, &extended.row_range(0..earlier))?;
-        device.copy(&x, &extended.row_range(earlier..rows))?;
-        device.copy(&extended.row_range(x.rows()..rows), &history)?;
-        let out = self.convolve(cx, &extended, &device.indices(&Vec::from_iter(0..rows as u32))?)?;
-        Ok(out.row_range(earlier..rows))
+        let (device, key) = (cx.device(), (self.weight.index, self.channels.start));
+        let history = states.get(device, key, (earlier, x.cols()), x.dtype())?;
+        let table = device.allocate(history.rows() + x.rows(), x.cols(), x.dtype())?;
+        device.copy(&history, &table.row_range(0..history.rows()))?;
+        device.copy(&x, &table.row_range(history.rows()..table.rows()))?;
+        let HistoryTables { inputs, next_history } = &*states.history_tables(device, self.weight.cols)?;
+        device.run(GatherRows { table: &table, indices: next_history, addend: None, out: &history })?;
+        self.convolve_gathered(cx, &table, inputs)
     }
 
     /// Gathers `inputs` from `table`, and returns the outputs of the batch's own tokens.

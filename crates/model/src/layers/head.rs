@@ -4,7 +4,7 @@
 //! its own gradient and sent back through the LM head before the next is made.
 
 use anyhow::Result;
-use kernels::{CrossEntropy, Dtype, Gradient, Matmul, Scale, TARGET_STATS, Tensor, TokenLoss};
+use kernels::{CrossEntropy, Dtype, Gradient, Matmul, Scale, SoftCap, TARGET_STATS, Tensor, TokenLoss};
 
 use super::Destination;
 use super::embedding::Embedding;
@@ -120,11 +120,10 @@ impl Head {
         if let Some(trainable_rows) = &self.trainable_rows {
             trainable_rows.write_logits(cx, &hidden, &logits)?;
         }
-        let mut logits = cx.device().read(&cx.batch.targets.by_document(cx.device(), logits)?)?;
         if let Some(cap) = self.softcap {
-            logits.iter_mut().for_each(|logit| *logit = cap * (*logit / cap).tanh());
+            cx.device().run(SoftCap { x: &logits, cap })?;
         }
-        Ok(logits)
+        cx.device().read(&cx.batch.targets.by_document(cx.device(), logits)?)
     }
 
     /// Returns fp32 [targets, [`TARGET_STATS`]], in the order of the batch's sequences.

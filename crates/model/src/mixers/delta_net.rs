@@ -8,7 +8,7 @@
 use anyhow::Result;
 use kernels::{
     Activation, Carried, DeltaGates, DeltaGatesBackward, DeltaHeads, DeltaParams, DeltaRule,
-    DeltaRuleBackward, Dtype, GateInputs, Gates, NormKind, Qkv, Slots, StateSlots, Tensor,
+    DeltaRuleBackward, Dtype, GateInputs, Gates, NormKind, Qkv, Tensor,
 };
 
 use super::gate;
@@ -30,7 +30,7 @@ pub(crate) struct DeltaNetSpec {
 }
 
 impl DeltaNetSpec {
-    /// Counts the bytes that generation keeps between tokens.
+    /// Counts the bytes that generation keeps of each text between tokens.
     pub(crate) fn state_bytes(&self, compute: Dtype) -> usize {
         let Self { heads, conv, .. } = self;
         let history = (conv.width - 1) * (2 * heads.key_size() + heads.value_size());
@@ -198,11 +198,8 @@ impl DeltaNet {
                 work(carrying(slots, &device.allocate(rows, cols, Dtype::F32)?))
             }
             (Some(kept), _) => {
-                let slots = StateSlots::independent(device, vec![Slots { initial: Some(0), last: Some(0) }])?;
-                work(carrying(
-                    &slots,
-                    &kept.get(device, (self.a_log.index, 0), heads.states_shape(1), Dtype::F32)?,
-                ))
+                let states = kept.get(device, (self.a_log.index, 0), heads.states_shape(1), Dtype::F32)?;
+                work(carrying(&kept.slots, &states))
             }
         }
     }

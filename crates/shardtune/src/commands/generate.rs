@@ -1,28 +1,33 @@
-//! `shardtune generate`: completes a prompt with a model, a checkpoint or an adapter.
+//! `shardtune generate`: completes prompts with a model, a checkpoint or an adapter.
 
 use std::io::{self, Write};
 
 use anyhow::Result;
-use clap::{Arg, ArgMatches, Command, value_parser};
+use clap::{Arg, ArgAction, ArgMatches, Command, value_parser};
 use data::Prompt;
-use infer::{Ending, Generate, Sampler};
+use infer::{Ending, Generate, Progress, Sampler, Throughput};
 
 use super::args::{allow_different_base, base_quantization, device, option, quantization_of, switch, value};
-use crate::console::{self, print};
+use crate::console;
 
 pub(super) const NAME: &str = "generate";
 
 pub(super) fn command() -> Command {
     let number = |name, help| option(name, "X", help).value_parser(value_parser!(f64));
     let count = |name, help| option(name, "N", help).value_parser(value_parser!(usize));
-    Command::new(NAME).about("Complete a prompt, to see what a fine-tune has learnt").args([
+    Command::new(NAME).about("Complete prompts, to see what a fine-tune has learnt").args([
         Arg::new("MODEL")
             .required(true)
             .help("A model, checkpoint or adapter: a folder, or a name on the Hub"),
-        option("prompt", "TEXT", "The user's message, or the text to continue if there is no chat template")
-            .allow_hyphen_values(true)
-            .required(true),
-        option("system", "TEXT", "A system message before it").allow_hyphen_values(true),
+        option(
+            "prompt",
+            "TEXT",
+            "The user's message, or the text to continue if there is no chat template; repeat it for a batch",
+        )
+        .action(ArgAction::Append)
+        .allow_hyphen_values(true)
+        .required(true),
+        option("system", "TEXT", "A system message before each prompt").allow_hyphen_values(true),
         switch("raw", "Continue the text as it is, without the chat template").conflicts_with("system"),
         switch("chat", "Use the chat template, even if the model was tuned on prompts without it")
             .conflicts_with("raw"),
@@ -39,33 +44,57 @@ pub(super) fn command() -> Command {
         base_quantization(),
         device("auto takes a GPU if there is one"),
         switch("bf16", "Compute in bf16, in half the memory"),
-        switch("json", "Print the tokens, the text and the ending as JSON, for scripts"),
+        switch(
+            "json",
+            "Print the tokens, the text and the ending as a line of JSON for each prompt, for scripts",
+        ),
     ])
 }
 
 pub(super) fn run(matches: &ArgMatches) -> Result<()> {
     let request = request(matches)?;
-    if matches.get_flag("json") {
-        return print(serde_json::to_string(&request.run(|_| Ok(()))?)? + "\n");
-    }
-    let show = |piece: &str| {
-        io::stdout().write_all(piece.as_bytes())?;
-        Ok(io::stdout().flush()?)
+    let (as_json, is_batch) = (matches.get_flag("json"), request.prompts.len() > 1);
+    let show = |index: usize, progress: Progress| match progress {
+        Progress::End(completion) if as_json => write(&(serde_json::to_string(completion)? + "\n")),
+        _ if as_json => Ok(()),
+        Progress::Start if is_batch => {
+            let gap = if index > 0 { "\n" } else { "" };
+            write(&format!("{gap}==> prompt {} <==\n", index + 1))
+        }
+        Progress::Start => Ok(()),
+        Progress::Text(piece) => write(piece),
+        Progress::End(completion) => {
+            write("\n")?;
+            let which = if is_batch { format!("prompt {}: ", index + 1) } else { String::new() };
+            match completion.ending {
+                Ending::EndToken => {}
+                Ending::MaxNewTokens => {
+                    console::note(&format!("{which}no end token came within --max_new_tokens"))
+                }
+                Ending::LastPosition => {
+                    console::note(&format!("{which}no end token came before the model's last position"))
+                }
+            }
+            Ok(())
+        }
     };
-    let ending = match request.run(show) {
+    let Throughput { tokens, elapsed } = match request.run(show) {
         // The reader has closed the pipe, as `head` does.
         Err(error) if error.downcast_ref().map(io::Error::kind) == Some(io::ErrorKind::BrokenPipe) => {
             return Ok(());
         }
-        outcome => outcome?.ending,
+        outcome => outcome?,
     };
-    print("\n")?;
-    match ending {
-        Ending::EndToken => {}
-        Ending::MaxNewTokens => console::note("no end token came within --max_new_tokens"),
-        Ending::LastPosition => console::note("no end token came before the model's last position"),
+    if tokens > 0 {
+        let seconds = elapsed.as_secs_f64();
+        console::note(&format!("{:.1} tokens a second: {tokens} in {seconds:.2} s", tokens as f64 / seconds));
     }
     Ok(())
+}
+
+fn write(text: &str) -> Result<()> {
+    io::stdout().write_all(text.as_bytes())?;
+    Ok(io::stdout().flush()?)
 }
 
 fn request(matches: &ArgMatches) -> Result<Generate> {
@@ -73,16 +102,17 @@ fn request(matches: &ArgMatches) -> Result<Generate> {
     let number = |name| matches.get_one::<f64>(name).copied();
     let count = |name| matches.get_one::<usize>(name).copied();
     let samples = count("top_k").is_some() || number("top_p").is_some();
+    let prompt = |own: &String| Prompt {
+        text: own.clone(),
+        system: text("system"),
+        raw: (matches.get_flag("raw") || matches.get_flag("chat")).then(|| matches.get_flag("raw")),
+    };
     Ok(Generate {
         quantization: quantization_of(matches),
         model: value(matches, "MODEL"),
         base: text("model_name_or_path"),
         allow_different_base: matches.get_flag("allow_different_base"),
-        prompt: Prompt {
-            text: value(matches, "prompt"),
-            system: text("system"),
-            raw: (matches.get_flag("raw") || matches.get_flag("chat")).then(|| matches.get_flag("raw")),
-        },
+        prompts: matches.get_many("prompt").into_iter().flatten().map(prompt).collect(),
         max_new_tokens: value(matches, "max_new_tokens"),
         sampler: Sampler {
             temperature: number("temperature").unwrap_or(if samples { 1.0 } else { 0.0 }),

@@ -55,9 +55,15 @@ fn an_overfitted_model_checkpoint_or_adapter_repeats_its_answers_and_stops() {
     for (model, flags) in [("out", ""), ("out/checkpoint-80", "--bf16"), ("adapter", "")] {
         for (question, answer) in CHATS {
             let printed = generate(&sandbox, Path::new(model), question, flags).succeeds();
-            assert_eq!((printed.stdout, printed.stderr), (format!(" {answer}\n"), String::new()), "{model}");
+            assert_eq!(printed.stdout, format!(" {answer}\n"), "{model}");
+            assert!(
+                printed.stderr.lines().count() == 1 && printed.stderr.contains("tokens a second"),
+                "{model}"
+            );
         }
     }
+    let printed = generate(&sandbox, Path::new("out"), "loss", "--prompt river").succeeds();
+    assert_eq!(printed.stdout, "==> prompt 1 <==\n 数据 🙂\n\n==> prompt 2 <==\n green stone\n");
     let prompt_length = |flags| {
         completion(&sandbox, Path::new("out"), "river", flags)["prompt_tokens"].as_array().unwrap().len()
     };
@@ -118,6 +124,22 @@ fn samples_depend_on_the_seed_alone() {
 }
 
 #[test]
+fn a_prompt_gets_the_same_answer_alone_and_in_any_batch() {
+    let sandbox = Sandbox::new();
+    let prompts = ["river", "7", "greenstone42", "loss"];
+    for (family, flags) in [("qwen3_5", "--max_new_tokens 6"), ("gemma2", "--max_new_tokens 6 --top_p 0.9")] {
+        let model = fixture(family).join("model");
+        let alone = prompts.map(|prompt| completion(&sandbox, &model, prompt, flags));
+        // These are more than one batch takes.
+        let more: String = (1..66).map(|index| format!(" --prompt {}", prompts[index % 4])).collect();
+        let printed =
+            generate(&sandbox, &model, prompts[0], &format!("{flags} --json{more}")).succeeds().stdout;
+        let batched: Vec<Value> = printed.lines().map(|line| serde_json::from_str(line).unwrap()).collect();
+        assert_eq!(batched, Vec::from_iter(alone.into_iter().cycle().take(66)), "{family}");
+    }
+}
+
+#[test]
 fn generation_stops_at_the_last_learned_position() {
     let (sandbox, model) = (Sandbox::new(), fixture("gpt2").join("model"));
     let got = completion(&sandbox, &model, &"7".repeat(126), "");
@@ -130,6 +152,7 @@ fn a_request_that_cannot_be_met_is_refused_by_name() {
     let (sandbox, model) = (Sandbox::new(), fixture("qwen2").join("model"));
     for (prompt, flags, message) in [
         ("", "", "the prompt has no tokens"),
+        ("", "--prompt a", "prompt 1: the prompt has no tokens"),
         ("a", "--system b", "--system needs a chat template"),
         ("a", "--chat", "--chat needs a chat template"),
         ("a", "--temperature NaN", "--temperature must be"),

@@ -74,7 +74,12 @@ impl Attention {
         match (&cx.batch.kv_cache, &cx.batch.forks) {
             (None, None) => cx.device().run(attention)?,
             (None, Some(tree)) => forks::forward(cx.device(), tree, attention)?,
-            (Some(kv_cache), _) => kv_cache.attend(cx.device(), self.kv_layer, attention)?,
+            (Some(kv_cache), _) => {
+                if self.spec.kv_from_layer.is_none() {
+                    kv_cache.store(cx.device(), self.kv_layer, &qkv)?;
+                }
+                kv_cache.attend(cx.device(), self.kv_layer, attention)?;
+            }
         }
         if let Some(sinks) = self.sinks {
             cx.device().run(AttentionSinks { sinks: &cx.weight(sinks)?, out: &attended, lse: &lse })?;

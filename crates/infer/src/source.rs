@@ -1,0 +1,96 @@
+//! Finds and loads the model that generates.
+
+use anyhow::{Result, ensure};
+use hub::{ModelFiles, Need, Tokenizer};
+use kernels::{Backend, Dtype};
+use model::{Decoder, Parameter, Resident};
+use train::weights::identity::{BaseIdentity, WeightsHash};
+use train::weights::initial::InitialWeights;
+use train::weights::quantization::StoredQuantization;
+use train::weights::{adapter, read_spec};
+
+use crate::Generate;
+
+/// The number of a weight's elements that are read at once.
+const CHUNK: usize = 1 << 22;
+
+/// A model, or an adapter with its base.
+pub(crate) struct Source {
+    pub(crate) decoder: Decoder,
+    base: ModelFiles,
+    adapter: Option<ModelFiles>,
+}
+
+impl Source {
+    pub(crate) fn open(request: &Generate) -> Result<Self> {
+        let mut source = Self::find(request)?;
+        let scheme = request.quantization.scheme(source.adapter.as_ref())?;
+        StoredQuantization::of(&source.base)?.choose(&mut source.decoder, scheme);
+        Ok(source)
+    }
+
+    fn find(Generate { model, base, allow_different_base, .. }: &Generate) -> Result<Self> {
+        let files = ModelFiles::find_model_or_adapter(model)?;
+        if !files.is_adapter() {
+            ensure!(base.is_none(), "{model} is a whole model, so it takes no --model_name_or_path");
+            ensure!(!allow_different_base, "{model} is a whole model, so it takes no --allow_different_base");
+            return Ok(Self { decoder: Decoder::frozen(read_spec(&files)?), base: files, adapter: None });
+        }
+        let base = adapter::find_base(&files, base.as_deref(), Need::Weights)?;
+        let decoder = adapter::stored_decoder(read_spec(&base)?, &files)?;
+        Ok(Self { decoder, base, adapter: Some(files) })
+    }
+
+    pub(crate) fn takes_raw_prompts(&self) -> bool {
+        self.adapter.as_ref().unwrap_or(&self.base).takes_raw_prompts()
+    }
+
+    /// An adapter's folder has the tokenizer and the template that it was trained with.
+    pub(crate) fn tokenizer(&self) -> Result<Tokenizer> {
+        Tokenizer::load(self.adapter.as_ref().filter(|adapter| adapter.has_tokenizer()).unwrap_or(&self.base))
+    }
+
+    pub(crate) fn end_tokens(&self, tokenizer: &Tokenizer) -> Vec<u32> {
+        let mut tokens = Vec::from_iter(tokenizer.eos().map(|token| token.id));
+        for files in self.adapter.iter().chain([&self.base]) {
+            tokens.extend(files.generation_eos_ids());
+        }
+        tokens
+    }
+
+    pub(crate) fn load(&self, device: &dyn Backend, compute: Dtype, any_base: bool) -> Result<Resident> {
+        let weights = InitialWeights::open(&self.base, self.adapter.as_ref(), &self.decoder, 0)?;
+        weights.check_unused()?;
+        let recorded = weights.recorded_base().filter(|_| !any_base);
+        let check = |found: BaseIdentity| match &self.adapter {
+            Some(files) => adapter::check_base(
+                (files, recorded.as_ref()),
+                (&self.base, &found),
+                adapter::DIFFERENT_BASE_HINT,
+            ),
+            None => Ok(()),
+        };
+        check(BaseIdentity::of_config(self.base.config()))?;
+        let (mut values, mut hash) = (vec![0.0; CHUNK], WeightsHash::default());
+        let load = |(index, parameter): (usize, &Parameter)| {
+            let (storage, len) = (parameter.storage, parameter.elements());
+            let tensor = device.allocate(1, storage.stored_len(len), storage.dtype(compute))?;
+            for first in (0..len).step_by(CHUNK) {
+                let elements = first..len.min(first + CHUNK);
+                let part = storage.view(&tensor, elements.clone());
+                if storage.format().is_some() {
+                    let mut stored = vec![0; part.bytes()];
+                    weights.read_quantized(index, elements, &mut stored, &mut hash)?;
+                    device.upload(&stored, &part)?;
+                } else {
+                    weights.read(index, first, &mut values[..part.len()], &mut hash)?;
+                    device.write(&values[..part.len()], &part)?;
+                }
+            }
+            Ok(Some(tensor))
+        };
+        let tensors = self.decoder.parameters.iter().enumerate().map(load).collect::<Result<_>>()?;
+        check(BaseIdentity::new(self.base.config(), hash))?;
+        Ok(Resident { weights: tensors, gradients: Vec::new() })
+    }
+}
