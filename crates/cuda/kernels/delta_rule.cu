@@ -195,6 +195,9 @@ KERNEL(BLOCK, 2) delta_scan(
     constexpr int C = CHUNK<T>;
     Scan<N, T, KEY> scan(heads);
     Slots slots = scan.select(scan.index, starts, all_slots);
+    // The loop has no register to spare for this, and its barriers publish it.
+    __shared__ u32 last_slot;
+    if (threadIdx.x == 0) last_slot = slots.last;
     auto &shared = scan.shared;
     auto &values = shared.values[0], &u = shared.values[1], &decayed_u = shared.values[2], &result = shared.values[3];
     Sums<KEY, COLUMNS> state;
@@ -230,7 +233,7 @@ KERNEL(BLOCK, 2) delta_scan(
         __syncthreads();
         (FOR_BACKWARD ? u : result).template write<N>(scan.values_of(out, start), scan.len(start), scan.cols);
     }
-    scan.with_slot(carried, slots.last, state, [](float &stored, float &value) { stored = value; });
+    scan.with_slot(carried, last_slot, state, [](float &stored, float &value) { stored = value; });
 }
 
 // Writes one sequence's dR and dV, and the gradients of the states between its chunks. `d_state` comes in as the
