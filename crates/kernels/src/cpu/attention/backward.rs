@@ -24,8 +24,8 @@ use crate::dropout::Mask;
 use crate::host::{RawMatrix, bytes_of};
 use crate::{Dtype, Tensor};
 
-/// The words of queries whose part of dK and dV is added at once, which is the depth of those two GEMMs.
-const BLOCK_WORDS: usize = 16 * TILE_ROWS;
+/// The number of queries whose part of dK and dV is added at once, which is the depth of those two GEMMs.
+const QUERY_BLOCK: usize = 32 * TILE_ROWS;
 
 /// A block of keys, and the room to differentiate a block of queries against it.
 struct KeyBlock {
@@ -88,7 +88,7 @@ impl AttentionKernel {
         for keys in key_blocks(task.keys.clone()) {
             let block = self.key_block(task, keys.clone())?;
             for head in heads.clone() {
-                for queries in chunks(self.queries_seeing(task, &keys), self.queries_in_block()) {
+                for queries in chunks(self.queries_seeing(task, &keys), QUERY_BLOCK) {
                     self.add_gradients(task, &block, head, &queries, d_out, sums_of(head, &queries))?;
                 }
             }
@@ -106,15 +106,11 @@ impl AttentionKernel {
         Ok(())
     }
 
-    fn queries_in_block(&self) -> usize {
-        BLOCK_WORDS * self.gemm.elements_per_word()
-    }
-
     fn key_block(&self, task: &Task, keys: Range<usize>) -> Result<KeyBlock> {
         let (gemm, len, [_, k, v]) = (self.gemm, keys.len(), self.qkv);
         let [k, v] = [k, v].map(|matrix| task.key_rows(self.head(matrix, task.key_head), &keys));
         let sum = || score_scratch(self.head_dim, len, Dtype::F32).map(zeroed);
-        let panels = || gemm.panels(len, self.queries_in_block());
+        let panels = || gemm.panels(len, QUERY_BLOCK);
         Ok(KeyBlock {
             keys,
             by_dim: [gemm.pack_right(Operand::rows_of(k))?, gemm.pack_right(Operand::rows_of(v))?],

@@ -65,7 +65,7 @@ impl Gemm {
         if self.pairs { Dtype::Bf16 } else { Dtype::F32 }
     }
 
-    pub(in crate::cpu) fn elements_per_word(self) -> usize {
+    fn elements_per_word(self) -> usize {
         4 / self.dtype().bytes()
     }
 

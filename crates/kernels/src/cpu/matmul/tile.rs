@@ -233,7 +233,7 @@ unsafe fn sums<V: Vector, const PAIRS: bool, const ROWS: usize, const VECTORS: u
         }
         // SAFETY: the caller's promise covers these words.
         unsafe {
-            // A core's other hardware thread takes half of the issue slots, and then loop overhead costs a tenth.
+            // Loop overhead costs most when the core's other hardware thread takes half of the issue slots.
             if V::LANES >= 8 && VECTORS >= V::TILE_VECTORS {
                 unrolled!(0 1 2 3 4 5 6 7 8 9 10 11 12 13 14 15);
             } else {
