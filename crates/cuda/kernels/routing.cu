@@ -2,9 +2,9 @@
 
 // A warp takes a token. `dense_weights` gets the weight of each chosen expert, and 0 for the others.
 template <class Scales, class Multiplicities, class Weighted>
-KERNEL(BLOCK) choose_experts(Rows<float> logits, const Scales *scales, const Multiplicities *multiplicities,
-                             int renormalize, Rows<float> probabilities, Rows<Weighted> weighted_probabilities,
-                             Rows<u32> choices, Rows<float> dense_weights, i64 tokens, int experts, int top_k) {
+KERNEL(BLOCK, 4) choose_experts(Rows<float> logits, const Scales *scales, const Multiplicities *multiplicities,
+                                int renormalize, Rows<float> probabilities, Rows<Weighted> weighted_probabilities,
+                                Rows<u32> choices, Rows<float> dense_weights, i64 tokens, int experts, int top_k) {
     i64 token = thread_index() / WARP;
     if (token >= tokens) return;
     const float *row = logits.at(token, 0);
@@ -75,9 +75,8 @@ KERNEL(BLOCK) sort_choices(const u32 *__restrict__ choices, Rows<float> dense_we
         weights[row++] = *dense_weights.at(i / top_k, expert);
         own_multiplicities += load<1>(multiplicities + i / top_k)[0];
     }
-    float total = count;
-    if constexpr (IS_GIVEN<Multiplicities>) total = block_reduce<Sum>(own_multiplicities);
-    if (threadIdx.x == 0) store(counts + expert, {total});
+    float total[1] = {IS_GIVEN<Multiplicities> ? block_reduce<Sum>(own_multiplicities) : (float)count};
+    if (threadIdx.x == 0) store(counts + expert, total);
 }
 
 // A warp takes a token. A softmax's backward pass is p · d_p - p · Σ p · d_p, and renormalising makes the weights a
