@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import transformers as hf
 from safetensors.torch import load_file
 
 from reference.families import FAMILIES
@@ -150,4 +151,5 @@ def families(folder: Path, tally: Tally) -> None:
 
 
 if __name__ == "__main__":
+    hf.logging.disable_progress_bar()
     run_parts({"kinds": kinds, "families": families})
