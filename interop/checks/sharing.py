@@ -14,7 +14,7 @@ from safetensors.torch import load_file
 
 from reference.families import FAMILIES
 from reference.make_case import WORDS, write_checkpoint
-from reference.preference_case import Difference, Log, largest_difference, read_log
+from reference.preference_case import Difference, largest_difference, read_log
 from support.harness import Tally, events, run, run_parts, run_seed, sample, train_command, write_rows
 
 BOUND = 1e-5
@@ -117,8 +117,8 @@ def expect_agreement(case: TreeCase, folder: Path, train: Train, tally: Tally) -
         flags = case.flags(folder / str(case).replace(" ", "-"), run_seed())
         command = "sft" if case.command == "packed" else case.command
         shared, separate = (train(command, flags | {"share_prefixes": shares}) for shares in (True, False))
-        logs: list[Log] = [read_log(out) for out in (shared, separate)]
-        metrics, gradients = largest_difference(*logs), gradient_difference(shared, separate)
+        metrics = largest_difference(read_log(shared), read_log(separate))
+        gradients = gradient_difference(shared, separate)
         computed, whole = (sum(step["tokens_computed"] for step in events(out, "step")) for out in (shared, separate))
         tally.expect(
             max(metrics.error, gradients.error) <= BOUND and computed < whole,

@@ -2,6 +2,8 @@
 //!
 //! The spec of each part lies beside the layer that it describes.
 
+use kernels::Dtype;
+
 use crate::layers::embedding::EmbeddingSpec;
 use crate::layers::head::HeadSpec;
 use crate::mixers::MixerSpec;
@@ -110,6 +112,24 @@ impl ModelSpec {
 
     pub fn has_delta_net(&self) -> bool {
         self.mixers().any(|(_, mixer)| matches!(mixer, MixerSpec::DeltaNet(_)))
+    }
+
+    /// Bounds what a delta net holds for each fork: a state in fp32, and on a GPU two more in the compute dtype.
+    pub fn bytes_per_fork(&self, compute: Dtype) -> usize {
+        let state_len = |(_, mixer): (usize, &MixerSpec)| match mixer {
+            MixerSpec::DeltaNet(spec) => spec.heads.key_dim * spec.heads.value_size(),
+            _ => 0,
+        };
+        self.mixers().map(state_len).max().unwrap_or(0) * (size_of::<f32>() + 2 * compute.bytes())
+    }
+
+    /// Returns the bytes that a CPU thread holds for each token of a row as it attends: one head's keys and values, or
+    /// the gradients of the queries that share it.
+    pub fn attention_scratch_per_token(&self) -> usize {
+        let elements = |(_, AttentionSpec { heads, .. }): (usize, &AttentionSpec)| {
+            heads.head_dim * (heads.num_heads / heads.num_kv_heads).max(2)
+        };
+        self.attentions().map(elements).max().unwrap_or(0) * size_of::<f32>()
     }
 
     /// Returns the row for position 0 of a document of `len` tokens, in the tables of learned positions or of RoPE.

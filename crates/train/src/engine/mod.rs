@@ -3,7 +3,7 @@
 mod aux_loss;
 mod balance;
 pub(crate) mod microbatch;
-mod prefixes;
+pub(crate) mod prefixes;
 pub(crate) mod sharded_model;
 pub(crate) mod splits;
 #[cfg(test)]

@@ -20,7 +20,7 @@ use crate::engine::splits::{Data, SplitData};
 use crate::inputs::Inputs;
 use crate::objective::{self, Objective};
 use crate::plan::fit::{Choices, Estimate, Fit, TokenBounds, TypicalStep, Workload};
-use crate::plan::sharing::{Savings, Sharing, Survey};
+use crate::plan::sharing::{Sharing, Surveys};
 use crate::plan::steps::Steps;
 use crate::reference::Table;
 use crate::weights::quantization::{self, StoredQuantization};
@@ -84,26 +84,7 @@ impl Plan {
         }
         let optimizer = choose_optimizer(options);
         let needs = Needs::of(&*objective, &decoder.spec);
-        let eval_rows = eval_rows(&*objective, steps, ranks);
-        let survey = |data, batches| {
-            options
-                .share_prefixes
-                .then(|| Survey::new(data, batches, (needs, &decoder.spec), ranks))
-                .transpose()
-        };
-        let train_survey = survey(&inputs.train, sharing::sample_steps(steps))?;
-        let eval_survey = match &inputs.eval {
-            Some(eval) => survey(eval, sharing::sample_in_order(eval.statistics.rows, eval_rows))?,
-            None => None,
-        };
-        let [train_savings, eval_savings] =
-            [&train_survey, &eval_survey].map(|survey| survey.as_ref().and_then(Survey::best_savings));
-        // Under noise only the reference pass could share, and its forward pass fits wherever training does.
-        let in_training = train_savings.filter(|_| decoder.noise().is_none());
-        let tokens = |data, rows, savings: Option<Savings>| {
-            TokenBounds::new(data, rows, ranks, needs).sharing(savings.is_some())
-        };
-        let typical = TypicalStep::new(&inputs.train.statistics, steps.rows_per_step, ranks, needs);
+        let tokens = |data, rows| TokenBounds::new(data, rows, ranks, needs);
         let workload = Workload {
             decoder: &decoder,
             stored: &stored,
@@ -117,26 +98,18 @@ impl Plan {
             capacity,
             offload: options.offload,
             offloaded_units: 0,
-            train: tokens(&inputs.train.statistics, steps.rows_per_step, in_training),
-            eval: inputs.eval.as_ref().map(|eval| tokens(&eval.statistics, usize::MAX, eval_savings)),
-            typical: in_training.map_or(typical, |savings| typical.computing(savings.computed())),
-            useful_for_sharing: in_training.map_or(0, Savings::useful_budget),
+            train: tokens(&inputs.train.statistics, steps.rows_per_step),
+            eval: inputs.eval.as_ref().map(|eval| tokens(&eval.statistics, usize::MAX)),
+            typical: TypicalStep::new(&inputs.train.statistics, steps.rows_per_step, ranks, needs),
+            useful_for_sharing: 0,
             micro_batch_tokens: options.micro_batch_tokens,
             recompute: options.recompute,
             max_resident_units: options.max_resident_units,
         };
-        let (layout, fit) = (workload.layout(), workload.fit()?);
-        let budget = fit.choices.micro_batch_tokens;
-        let train_budget = train_savings.map(|_| workload.train.per_micro_batch(budget));
-        let savings = train_survey.zip(train_budget).map(|(survey, shared)| survey.savings(budget, shared));
-        let sharing = Sharing {
-            train_budget,
-            eval_budget: eval_savings.and(workload.eval).map(|eval| eval.per_micro_batch(budget)),
-            savings: savings.unwrap_or_default(),
-            noise: decoder.noise(),
-        };
-        let typical = in_training.map_or(typical, |_| typical.computing(sharing.savings.computed()));
-        let workload = Workload { offloaded_units: fit.offloaded_units, typical, ..workload };
+        let eval_rows = eval_rows(&*objective, steps, ranks);
+        let surveys = options.share_prefixes.then(|| Surveys::new(inputs, steps, eval_rows)).transpose()?;
+        let (workload, fit, sharing) = sharing::fit(workload, surveys)?;
+        let layout = workload.layout();
         let estimate =
             if capacity.hardware.card().is_some() { workload.estimate(fit.choices)? } else { None };
         let expected_sequences = workload.expected_sequences(fit.choices);

@@ -4,10 +4,13 @@
 
 use anyhow::Result;
 use data::{Dataset, Prepared};
-use model::{ModelSpec, Noise};
+use model::Noise;
+use serde::Serialize;
 
+use super::fit::{Fit, Workload};
 use super::steps::Steps;
 use crate::engine::microbatch::{self, Batching, DocumentGroup, Needs};
+use crate::inputs::Inputs;
 
 /// The sample has up to this many steps, evenly spaced, and no more of them than hold this many rows.
 const SAMPLED_STEPS: usize = 100;
@@ -15,18 +18,56 @@ const SAMPLED_ROWS: usize = 20_000;
 /// Every micro-batch computes a common prefix again, so it should have room for this many times as much.
 const PREFIXES_PER_MICRO_BATCH: usize = 16;
 
+/// Fits a job that is given as if it shared nothing. It shares where its `surveys` show a gain, unless it would then not
+/// fit. The workload that is returned describes the job as it will run.
+pub(super) fn fit(separate: Workload, surveys: Option<Surveys>) -> Result<(Workload, Fit, Sharing)> {
+    let at_best = |survey: &Survey| {
+        Some(survey.savings(&separate, usize::MAX, usize::MAX)).filter(|savings| savings.shared > 0)
+    };
+    let (train, eval) = surveys.map_or((None, None), |Surveys { train, eval }| (Some(train), eval));
+    let [train_savings, eval_savings] = [&train, &eval].map(|survey| survey.as_ref().and_then(at_best));
+    // Under noise only the reference pass shares, and a forward pass with forks fits wherever training does.
+    let noise = separate.decoder.noise();
+    let in_training = train_savings.filter(|_| noise.is_none());
+    let typical = |savings: Savings| {
+        in_training.map_or(separate.typical, |_| separate.typical.computing(savings.computed()))
+    };
+    let shared = Workload {
+        train: separate.train.sharing(in_training.is_some()),
+        eval: separate.eval.map(|eval| eval.sharing(eval_savings.is_some())),
+        typical: typical(train_savings.unwrap_or_default()),
+        useful_for_sharing: in_training.map_or(0, Savings::useful_budget),
+        ..separate
+    };
+    if train_savings.or(eval_savings).is_none() || !shared.can_fit()? {
+        let fit = separate.fit()?;
+        return Ok((Workload { offloaded_units: fit.offloaded_units, ..separate }, fit, Sharing::default()));
+    }
+
+    let fit = shared.fit()?;
+    let budget = fit.choices.micro_batch_tokens;
+    let train_budget = train_savings.map(|_| shared.train.per_micro_batch(budget));
+    let eval_budget = eval_savings.and(shared.eval).map(|eval| eval.per_micro_batch(budget));
+    let savings = train.zip(train_budget).map(|(survey, within)| survey.savings(&separate, budget, within));
+    let savings = savings.unwrap_or_default();
+    let workload = Workload { offloaded_units: fit.offloaded_units, typical: typical(savings), ..shared };
+    Ok((workload, fit, Sharing { train_budget, eval_budget, savings, noise }))
+}
+
+pub(super) struct Surveys {
+    train: Survey,
+    eval: Option<Survey>,
+}
+
 /// Some of the batches of rows that the engine will get of one split.
-pub(super) struct Survey<'a> {
+struct Survey {
     dataset: Dataset,
     batches: Vec<Vec<u32>>,
-    needs: Needs,
-    spec: &'a ModelSpec,
-    ranks: usize,
 }
 
 /// Sums over a [`Survey`]'s micro-batches.
 #[derive(Clone, Copy, Debug, Default)]
-pub(crate) struct Savings {
+struct Savings {
     tokens: usize,
     shared: usize,
     groups: usize,
@@ -34,16 +75,20 @@ pub(crate) struct Savings {
     largest: usize,
 }
 
-/// Samples the whole first epoch however short the run is, so that a run that is extended keeps its plan.
-pub(super) fn sample_steps(steps: Steps) -> Vec<Vec<u32>> {
-    let epoch = steps.first_epoch();
-    epoch.step_by(stride(steps.rows_per_epoch, steps.rows_per_step)).map(|step| step.rows).collect()
-}
-
-/// Samples the batches of `size` that `rows` make in their own order.
-pub(super) fn sample_in_order(rows: usize, size: usize) -> Vec<Vec<u32>> {
-    let batch = |first: usize| (first as u32..first.saturating_add(size).min(rows) as u32).collect();
-    (0..rows).step_by(size).step_by(stride(rows, size)).map(batch).collect()
+impl Surveys {
+    /// Samples the whole first epoch however short the run is, so that a run that is extended keeps its plan. An
+    /// evaluation takes `eval_rows` at a time.
+    pub(super) fn new(inputs: &Inputs, steps: Steps, eval_rows: usize) -> Result<Self> {
+        let sampled = steps.first_epoch().step_by(stride(steps.rows_per_epoch, steps.rows_per_step));
+        let train =
+            Survey { dataset: inputs.train.open()?, batches: sampled.map(|step| step.rows).collect() };
+        let of_eval = |eval: &Prepared| {
+            let rows = Vec::from_iter(0..eval.statistics.rows as u32);
+            let sampled = rows.chunks(eval_rows).step_by(stride(rows.len(), eval_rows));
+            anyhow::Ok(Survey { dataset: eval.open()?, batches: sampled.map(<[u32]>::to_vec).collect() })
+        };
+        Ok(Self { train, eval: inputs.eval.as_ref().map(of_eval).transpose()? })
+    }
 }
 
 fn stride(rows: usize, batch_size: usize) -> usize {
@@ -51,25 +96,11 @@ fn stride(rows: usize, batch_size: usize) -> usize {
     rows.div_ceil(batch_size).div_ceil(wanted).max(1)
 }
 
-impl<'a> Survey<'a> {
-    pub(super) fn new(
-        data: &Prepared,
-        batches: Vec<Vec<u32>>,
-        (needs, spec): (Needs, &'a ModelSpec),
-        ranks: usize,
-    ) -> Result<Self> {
-        Ok(Self { dataset: data.open()?, batches, needs, spec, ranks })
-    }
-
-    /// Returns what micro-batches of any size could save, if that is anything.
-    pub(super) fn best_savings(&self) -> Option<Savings> {
-        Some(self.savings(usize::MAX, usize::MAX)).filter(|savings| savings.shared > 0)
-    }
-
-    pub(super) fn savings(&self, budget: usize, shared_budget: usize) -> Savings {
-        let batching = Batching { ranks: self.ranks, budget, shared_budget: Some(shared_budget) };
-        let assign =
-            |rows: &Vec<u32>| microbatch::assign(&self.dataset, rows, (self.needs, self.spec), batching);
+impl Survey {
+    fn savings(&self, job: &Workload, budget: usize, shared_budget: usize) -> Savings {
+        let (spec, needs) = (&job.decoder.spec, Needs::of(job.objective, &job.decoder.spec));
+        let batching = Batching { ranks: job.ranks, budget, shared_budget: Some(shared_budget) };
+        let assign = |rows: &Vec<u32>| microbatch::assign(&self.dataset, rows, (needs, spec), batching);
         let mut sums = Savings::default();
         for groups in self.batches.iter().flat_map(assign).flatten() {
             let tokens: usize = groups.iter().map(DocumentGroup::tokens).sum();
@@ -85,12 +116,12 @@ impl<'a> Survey<'a> {
 
 impl Savings {
     /// Returns the share of the tokens that are computed.
-    pub(super) fn computed(self) -> f64 {
+    fn computed(self) -> f64 {
         1.0 - self.shared as f64 / self.tokens.max(1) as f64
     }
 
     /// Returns the budget up to which larger micro-batches save more. It allows for steps that were not sampled.
-    pub(super) fn useful_budget(self) -> usize {
+    fn useful_budget(self) -> usize {
         (self.largest + self.largest / 8).min(PREFIXES_PER_MICRO_BATCH * self.shared / self.groups)
     }
 }
@@ -102,12 +133,12 @@ pub(crate) struct Sharing {
     pub(crate) train_budget: Option<usize>,
     pub(crate) eval_budget: Option<usize>,
     /// What the training rows save, or would if they had no `noise`.
-    pub(super) savings: Savings,
-    pub(super) noise: Option<Noise>,
+    savings: Savings,
+    noise: Option<Noise>,
 }
 
 /// The figures of `shardtune plan --json`.
-#[derive(serde::Serialize)]
+#[derive(Serialize)]
 pub(crate) struct Summary {
     /// The share of the training tokens that are not computed again.
     tokens_saved: f64,

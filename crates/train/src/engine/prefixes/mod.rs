@@ -14,6 +14,11 @@ const MIN_GAIN_PARTS: usize = 64;
 /// For each of these, the sorted order is cut wherever neighbours have fewer tokens in common.
 const FAMILY_PREFIXES: [usize; 6] = [1, 16, 64, 256, 1024, usize::MAX];
 
+/// Returns the most forks in a micro-batch of up to `tokens`. A delta net holds a state for each.
+pub(crate) fn max_forks(tokens: usize) -> usize {
+    8 + tokens / 64
+}
+
 /// The tokens of a document that are computed.
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
 pub(super) struct Text<'a> {
@@ -52,19 +57,23 @@ pub(super) fn share(
     let ranks = separate[0].len();
     let separate = by_round(separate, |members| List::separate(groups, members));
     let Some(budget) = budget else { return separate };
-    let sorted = Sorted::new(groups);
+    let sorted = Sorted::new(groups, budget);
     if sorted.in_common.iter().flatten().all(|&common| common == 0) {
         return separate;
     }
     let mut cuts = Vec::from_iter(FAMILY_PREFIXES.map(|prefix| sorted.cut(budget, prefix)));
     cuts.dedup();
-    cuts.push(sorted.cut_evenly(budget, ranks));
+    cuts.push(sorted.cut_evenly(ranks));
 
     let assign = |pieces: &Vec<Piece>| {
         let rounds = balance(&Vec::from_iter(pieces.iter().map(|piece| piece.load)), ranks, budget);
         by_round(rounds, |mut chosen| {
             chosen.sort_unstable();
-            List::shared(groups, chosen.iter().flat_map(|&piece| pieces[piece].groups.iter().copied()))
+            List::shared(
+                groups,
+                budget,
+                chosen.iter().flat_map(|&piece| pieces[piece].groups.iter().copied()),
+            )
         })
     };
     // Pieces that meet in one list may fork elsewhere than they did alone, and so grow a little.
@@ -94,8 +103,8 @@ impl List {
         Self { members: members.into_iter().map(member).collect(), load }
     }
 
-    fn shared(groups: &[Vec<Text>], chosen: impl Iterator<Item = usize>) -> Self {
-        let (mut tree, mut previous) = (Tree::default(), None);
+    fn shared(groups: &[Vec<Text>], budget: usize, chosen: impl Iterator<Item = usize>) -> Self {
+        let (mut tree, mut previous) = (Tree::new(budget), None);
         let member = |group: usize| {
             let add = |text| tree.add(text, Text::in_common(text, previous.replace(text)));
             Member { group, shared: groups[group].iter().map(add).collect() }
@@ -105,15 +114,20 @@ impl List {
 }
 
 /// A tree of prefixes that grows a document at a time. Only its newest branch can be shared.
-#[derive(Clone, Default)]
+#[derive(Clone)]
 struct Tree {
     /// The positions at which that branch forks, ascending.
     forks: Vec<usize>,
     branch_len: usize,
+    forks_left: usize,
     load: usize,
 }
 
 impl Tree {
+    fn new(budget: usize) -> Self {
+        Self { forks: Vec::new(), branch_len: 0, forks_left: max_forks(budget), load: 0 }
+    }
+
     /// Adds a document that has `common` tokens in common with the one before. Returns how many of them it shares.
     fn add(&mut self, text: &Text, common: usize) -> usize {
         let len = text.tokens.len();
@@ -122,10 +136,12 @@ impl Tree {
             self.forks.retain(|&fork| fork <= common);
             let last_fork = self.forks.last().copied().unwrap_or(0);
             // A new fork makes one more segment, which copies the keys of its whole path.
-            if common < self.branch_len && common - last_fork < len.div_ceil(COPIES_PER_TOKEN) {
+            let may_fork = self.forks_left > 0 && common - last_fork >= len.div_ceil(COPIES_PER_TOKEN);
+            if common < self.branch_len && !may_fork {
                 shared = last_fork;
             } else if common < self.branch_len {
                 self.forks.push(common);
+                self.forks_left -= 1;
             }
             self.branch_len = len;
         }
@@ -138,6 +154,7 @@ impl Tree {
 /// The groups in the order of their tokens.
 struct Sorted<'a> {
     groups: &'a [Vec<Text<'a>>],
+    budget: usize,
     order: Vec<usize>,
     /// In that order, what each of a group's documents has in common with the document before it.
     in_common: Vec<Vec<usize>>,
@@ -151,19 +168,19 @@ struct Piece {
 }
 
 impl<'a> Sorted<'a> {
-    fn new(groups: &'a [Vec<Text<'a>>]) -> Self {
+    fn new(groups: &'a [Vec<Text<'a>>], budget: usize) -> Self {
         let mut order = Vec::from_iter(0..groups.len());
         order.sort_by_key(|&group| &groups[group]);
         let mut previous = None;
         let of_group = |&group: &usize| {
             groups[group].iter().map(|text| text.in_common(previous.replace(text))).collect()
         };
-        Self { groups, in_common: order.iter().map(of_group).collect(), order }
+        Self { groups, budget, in_common: order.iter().map(of_group).collect(), order }
     }
 
     /// Ends a piece where its load would pass `capacity`, and before a group with less than `prefix` in common.
     fn cut(&self, capacity: usize, prefix: usize) -> Vec<Piece> {
-        let (mut pieces, mut tree) = (Vec::<Piece>::new(), Tree::default());
+        let (mut pieces, mut tree) = (Vec::<Piece>::new(), Tree::new(self.budget));
         for (&group, in_common) in self.order.iter().zip(&self.in_common) {
             let grow = |mut tree: Tree, first: usize| {
                 let in_common = [first].into_iter().chain(in_common[1..].iter().copied());
@@ -180,7 +197,7 @@ impl<'a> Sorted<'a> {
                     piece.load = tree.load;
                 }
                 _ => {
-                    tree = grow(Tree::default(), 0);
+                    tree = grow(Tree::new(self.budget), 0);
                     pieces.push(Piece { groups: vec![group], load: tree.load });
                 }
             }
@@ -188,8 +205,9 @@ impl<'a> Sorted<'a> {
         pieces
     }
 
-    /// Returns a piece for each rank in as few rounds as the `budget` allows, as even as a bisection makes them.
-    fn cut_evenly(&self, budget: usize, ranks: usize) -> Vec<Piece> {
+    /// Returns a piece for each rank in as few rounds as the budget allows, as even as a bisection makes them.
+    fn cut_evenly(&self, ranks: usize) -> Vec<Piece> {
+        let budget = self.budget;
         let mut best = self.cut(budget, 0);
         let lists = best.len().next_multiple_of(ranks);
         let (mut too_small, mut enough) =

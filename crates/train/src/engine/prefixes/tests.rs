@@ -63,6 +63,15 @@ fn a_few_tokens_in_common_are_not_worth_a_fork() {
 }
 
 #[test]
+fn a_micro_batch_has_a_bounded_number_of_forks() {
+    let pairs = Vec::from_iter((0..80).map(|index| document(&[(index / 2, 10), (100 + index, 1)])));
+    for list in assigned(&texts(&pairs, 2), 1, 640, true).iter().flatten() {
+        let forks = list.members.iter().filter(|member| member.shared[1] > 0).count();
+        assert_eq!(forks, list.members.len().min(max_forks(640)));
+    }
+}
+
+#[test]
 fn documents_with_other_positions_share_nothing() {
     let rows = vec![document(&[(0, 100)]); 2];
     let mut groups = texts(&rows, 1);

@@ -9,11 +9,14 @@ use super::dry_rank::{self, DryRank, MAX_DRY_RUN_TOKENS};
 use super::usage::GPU_RUNTIME_BYTES;
 use super::{Choices, TokenBounds, Usage, Workload};
 use crate::distributed::capacity::Hardware;
+use crate::engine::prefixes;
 
 /// A rank's heap and stacks, and its buffers for loading and saving.
 const RANK_BYTES: usize = 6 << 20;
-/// A thread's packed GEMM operands, and its scratch for attention.
+/// A thread's scratch: packed GEMM operands, or attention's on short rows.
 const THREAD_BYTES: usize = 8 << 20;
+/// The part of attention's scratch that does not grow with the rows.
+const ATTENTION_BLOCK_BYTES: usize = 3 << 20;
 /// The program's code, the launcher and the reporter, once on a machine.
 const MACHINE_BYTES: usize = 32 << 20;
 /// The tokenizer, which rank 0 keeps for the export.
@@ -50,7 +53,10 @@ impl Workload<'_> {
         let mut peak = training.peak;
         for (bounds, purpose, has_forks) in others {
             // A device remembers only its highest peak, so each gets its own.
-            peak = peak.max(self.dry_rank(choices)?.measure(bounds, budget, purpose, has_forks)?.peak);
+            let measured = self.dry_rank(choices)?.measure(bounds, budget, purpose, has_forks)?.peak;
+            // The dry micro-batch has one fork, and each further one may hold a state.
+            let forks = if has_forks { prefixes::max_forks(bounds.per_micro_batch(budget)) } else { 0 };
+            peak = peak.max(measured + forks * self.decoder.spec.bytes_per_fork(self.compute));
         }
 
         let offloads = self.offload && self.capacity.hardware.is_gpu();
@@ -71,7 +77,8 @@ impl Workload<'_> {
     fn bytes_outside_allocator(&self) -> usize {
         let Hardware::Cpu { local_ranks, threads } = self.capacity.hardware else { return GPU_RUNTIME_BYTES };
         let once = MACHINE_BYTES + BYTES_PER_VOCABULARY_ENTRY * self.decoder.spec.vocab_size();
-        RANK_BYTES + threads * THREAD_BYTES + once / local_ranks
+        let attention = self.decoder.spec.attention_scratch_per_token() * self.longest_document();
+        RANK_BYTES + threads * THREAD_BYTES.max(ATTENTION_BLOCK_BYTES + attention) + once / local_ranks
     }
 }
 

@@ -21,7 +21,7 @@ impl Workload<'_> {
         Self { offloaded_units: self.most_offloaded_units(), ..*self }.usage(self.leanest())
     }
 
-    fn can_fit(&self) -> Result<bool> {
+    pub(crate) fn can_fit(&self) -> Result<bool> {
         Ok(self.least_usage()?.total() <= self.capacity.usable_bytes())
     }
 
