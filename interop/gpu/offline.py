@@ -96,7 +96,7 @@ def check_kernels(tool: str, env: dict[str, str], folder: Path, tally: Tally) ->
     # Users have older compilers than the pinned one, and those accept less.
     for major, capability in [(12, 90), *sample([(13, 80), (13, 90), (13, 100)], 1, "architectures")]:
         with tally.attempt(what := f"NVRTC {major} for sm_{capability}"):
-            log = run([tool, "kernels", str(major), str(capability), str(folder)], env)
+            log = run([tool, "kernels", str(major), str(capability), str(folder)], env, timeout=1200)
             pattern = r"^kernel (.*?)$.*?(\d+) bytes stack frame, (\d+) bytes spill stores, (\d+) bytes spill"
             found = re.findall(pattern, log, re.MULTILINE | re.DOTALL)
             spilled = [kernel for kernel, *sizes in found if any(map(int, sizes))]

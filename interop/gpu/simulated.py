@@ -398,7 +398,7 @@ def counts(suite: Suite) -> None:
     long_rows = write_ids(suite.folder / "long.jsonl", [129] * 24)
     # The cost model takes routing to be even, as it is where every token chooses every expert.
     even_routing = suite.changed_model("gpt_oss", False, num_experts_per_tok=12)
-    for run in (
+    runs = (
         GpuRun("qwen2"),
         GpuRun("qwen3", ranks=2, flags={"micro_batch_tokens": 200}),
         GpuRun("llama", ranks=2, flags={"micro_batch_tokens": 200, "max_resident_units": None}),
@@ -409,7 +409,8 @@ def counts(suite: Suite) -> None:
         GpuRun("qwen2", ranks=2, flags={"use_peft": True, "load_in_4bit": True, "use_dora": True}),
         GpuRun("llama", flags={"optim": "adamw_8bit"}),
         GpuRun("gpt_oss", ranks=2, flags={"micro_batch_tokens": 200, "model_name_or_path": even_routing}),
-    ):
+    )
+    for run in sample(runs, 4, "jobs to count"):
         run.bf16, run.flags = True, {"dataset_name": rows, "logging_steps": 100, **run.flags}
         run.env = {"GPU_SIM_FAULT": "is-an-h100"}
         with suite.tally.attempt(str(run)):

@@ -44,10 +44,6 @@ impl Sequences {
         make().inspect(|table| _ = self.derived.borrow_mut().insert(key.to_vec(), table.clone()))
     }
 
-    pub fn longest(&self) -> usize {
-        self.ranges().map(|sequence| sequence.len()).max().unwrap_or(0)
-    }
-
     pub fn ranges(&self) -> impl Iterator<Item = Range<usize>> + '_ {
         self.starts.windows(2).map(|pair| pair[0] as usize..pair[1] as usize)
     }

@@ -97,7 +97,7 @@ impl<'a> DecodeSession<'a> {
     }
 
     /// Gives a text more tokens. One that gets none takes no part in the passes.
-    pub(crate) fn extend(&mut self, index: usize, tokens: &[u32]) -> Result<()> {
+    pub(crate) fn extend(&mut self, index: usize, tokens: &[u32]) {
         let (spec, text) = (&self.decoder.spec, &mut self.texts[index]);
         let first_row = spec.first_position_row(text.tokens.len());
         text.tokens.extend(tokens);
@@ -105,9 +105,8 @@ impl<'a> DecodeSession<'a> {
         // Under LongRoPE, a text that outgrows the short context turns at other rates, so all of it runs again.
         if text.cached > 0 && first_row != spec.first_position_row(text.tokens.len()) {
             text.cached = 0;
-            self.kv_cache.clear(&*self.runtime.device, index)?;
+            self.kv_cache.clear(index);
         }
-        Ok(())
     }
 
     /// Visits each unit exactly once, even with no token to take, so that ranks which share weights stay in step.

@@ -79,7 +79,7 @@ impl<'a> Generation<'a> {
         };
         for (text, request) in requests.iter().enumerate() {
             assert!(!request.prompt.is_empty(), "prompt {text} is empty");
-            generation.extend_or_end(text, &request.prompt)?;
+            generation.extend_or_end(text, &request.prompt);
         }
         Ok(generation)
     }
@@ -99,13 +99,13 @@ impl<'a> Generation<'a> {
         let predictions = Vec::from_iter(logits.predictions());
         for (prediction, token) in predictions.iter().zip(self.choose(&predictions)?) {
             self.answers[prediction.text].tokens.push(token);
-            self.extend_or_end(prediction.text, &[token])?;
+            self.extend_or_end(prediction.text, &[token]);
         }
         Ok(())
     }
 
     /// Gives the model a text's latest tokens, unless the text ends with them.
-    fn extend_or_end(&mut self, text: usize, latest: &[u32]) -> Result<()> {
+    fn extend_or_end(&mut self, text: usize, latest: &[u32]) {
         let (request, Answer { tokens, ending }) = (&self.requests[text], &mut self.answers[text]);
         if tokens.last().is_some_and(|token| self.end_tokens.contains(token)) {
             *ending = Some(Ending::EndToken);
@@ -114,9 +114,8 @@ impl<'a> Generation<'a> {
         } else if request.prompt.len() + tokens.len() >= self.max_lengths[text] {
             *ending = Some(Ending::LastPosition);
         } else {
-            self.session.extend(text, latest)?;
+            self.session.extend(text, latest);
         }
-        Ok(())
     }
 
     /// Returns a token for each prediction.

@@ -9,6 +9,9 @@ use kernels::{
     Attention, AttentionParams, Backend, Dtype, KeyRanges, Qkv, RowGroups, ScatterAddRows, Tensor,
 };
 
+/// Rows are zeroed this many at a time.
+const BLOCK_ROWS: usize = 64;
+
 /// The tokens of one text that go through one pass. They are a sequence of its batch.
 #[derive(Clone, Debug)]
 pub(crate) struct Piece {
@@ -17,11 +20,13 @@ pub(crate) struct Piece {
 }
 
 pub(crate) struct KvCache {
-    /// The keys and the values of each layer that makes them, [rows, kv_heads · head_dim]. A row is zero until its token
-    /// is added to it.
+    /// The keys and the values of each layer that makes them, [rows, kv_heads · head_dim]. A token is added to a row of
+    /// zeros.
     layers: Rc<BTreeMap<usize, [Tensor; 2]>>,
     /// Each text's first row, and then the number of rows.
     starts: Vec<usize>,
+    /// The number of each text's rows that have been zeroed. A CPU backs no page of the others with memory.
+    zeroed: Vec<usize>,
 }
 
 /// The cache as one pass sees it.
@@ -50,8 +55,7 @@ impl KvCache {
             let allocate = || device.allocate(starts[capacities.len()], kv_size, dtype);
             layers.insert(layer, [allocate()?, allocate()?]);
         }
-        layers.values().flatten().try_for_each(|tensor| device.zero(tensor))?;
-        Ok(Self { layers: Rc::new(layers), starts })
+        Ok(Self { layers: Rc::new(layers), starts, zeroed: vec![0; capacities.len()] })
     }
 
     pub(crate) fn capacity(&self, text: usize) -> usize {
@@ -59,18 +63,29 @@ impl KvCache {
     }
 
     /// Forgets a text, so that it can run again from its start.
-    pub(crate) fn clear(&self, device: &dyn Backend, text: usize) -> Result<()> {
-        let rows = self.starts[text]..self.starts[text + 1];
+    pub(crate) fn clear(&mut self, text: usize) {
+        self.zeroed[text] = 0;
+    }
+
+    /// Zeroes whole blocks of a text's rows, until there is room for `len` tokens.
+    fn grow(&mut self, device: &dyn Backend, text: usize, len: usize) -> Result<()> {
+        if len <= self.zeroed[text] {
+            return Ok(());
+        }
+        let end = len.next_multiple_of(BLOCK_ROWS).min(self.capacity(text));
+        let rows = self.starts[text] + self.zeroed[text]..self.starts[text] + end;
+        self.zeroed[text] = end;
         self.layers.values().flatten().try_for_each(|tensor| device.zero(&tensor.row_range(rows.clone())))
     }
 
     /// The pieces are in the order of their texts. `windows` yields each layer's sliding window.
     pub(crate) fn for_pass(
-        &self,
+        &mut self,
         device: &dyn Backend,
         pieces: &[Piece],
         windows: impl Iterator<Item = Option<usize>>,
     ) -> Result<PassCache> {
+        pieces.iter().try_for_each(|piece| self.grow(device, piece.text, piece.positions.end))?;
         let rows = |text: usize, positions: Range<usize>| {
             self.starts[text] + positions.start..self.starts[text] + positions.end
         };

@@ -39,7 +39,7 @@ impl SublayerSpec {
         Self { pre_norm: Some(norm), ..Self::new(mixer, BranchSpec::Dropout(0.0)) }
     }
 
-    /// Whether it can run on some rows alone. A router would then count only those.
+    /// Whether it can run on some rows alone. Experts cannot, since their router counts every token.
     pub(crate) fn is_row_by_row(&self) -> bool {
         !self.is_parallel && matches!(self.mixer, MixerSpec::Mlp(mlp) if mlp.up != Some(Up::PerLayerInput))
     }

@@ -142,6 +142,11 @@ impl<'a> Row<'a> {
             .map(|(start, end)| start..end)
     }
 
+    /// Whether some position's label is not its token.
+    pub fn has_own_labels(&self) -> bool {
+        !std::ptr::eq(self.labels, self.tokens)
+    }
+
     /// What the token before `position` is trained to predict: Hugging Face's unshifted `labels`. A document's
     /// first position has none.
     pub fn label(&self, position: usize) -> Option<u32> {

@@ -36,14 +36,14 @@ fn decode(
     let capacities = Vec::from_iter(texts.iter().map(|(tokens, _)| tokens.len()));
     let mut session = DecodeSession::new(decoder, runtime, &capacities, PREFILL_TOKENS).unwrap();
     for (text, (tokens, prompt)) in texts.iter().enumerate() {
-        session.extend(text, &tokens[..*prompt]).unwrap();
+        session.extend(text, &tokens[..*prompt]);
     }
     let mut results = vec![Vec::new(); texts.len()];
     while texts.iter().zip(&results).any(|((tokens, prompt), found)| prompt + found.len() <= tokens.len()) {
         for prediction in session.pass(provider).unwrap().predictions() {
             let ((tokens, prompt), found) = (&texts[prediction.text], &mut results[prediction.text]);
             if let Some(&next) = tokens.get(prompt + found.len()) {
-                session.extend(prediction.text, &[next]).unwrap();
+                session.extend(prediction.text, &[next]);
             }
             found.push(prediction.logits.to_vec());
         }
@@ -146,7 +146,7 @@ fn the_bytes_to_generate_are_those_that_a_session_allocates() {
         let runtime = decoder.dry_runtime(device.clone(), Dtype::Bf16, MAX_LEN).unwrap();
         let before = device.bytes_in_use();
         let mut session = DecodeSession::new(&decoder, &runtime, &[MAX_LEN; TEXTS], PREFILL_TOKENS).unwrap();
-        session.extend(0, &[1]).unwrap();
+        session.extend(0, &[1]);
         let logits = session.pass(&mut provider).unwrap();
         let logit_bytes = size_of_val(logits.predictions().next().unwrap().logits);
         let of_text = (device.bytes_in_use() - before) / TEXTS + logit_bytes;

@@ -34,8 +34,14 @@ fn under_max_memory_the_plan_shrinks_to_fit_and_gives_the_same_losses() {
     let (split, split_plan) = train("split", &cap("--micro_batch_tokens 100"));
     assert!(split_plan.contains("up to 100 tokens") && !split_plan.contains("recomputed"), "{split_plan}");
     let (least, least_plan) = train("least", &cap("--micro_batch_tokens 1 --activation_checkpointing"));
+    // The longest row has 47 tokens. Where the allocator leaves smaller gaps, a few more may take no more memory.
+    let total = |tokens: usize| {
+        let flags = format!("--micro_batch_tokens {tokens} --activation_checkpointing");
+        number(&plan(&sandbox, &flags)["memory"]["total"])
+    };
+    let most = (47..).take_while(|&tokens| total(tokens) <= total(47)).last().unwrap();
     assert!(
-        least_plan.contains("up to 47 tokens") && least_plan.contains("blocks recomputed"),
+        least_plan.contains(&format!("up to {most} tokens")) && least_plan.contains("blocks recomputed"),
         "{least_plan}"
     );
     for losses in [split, least] {

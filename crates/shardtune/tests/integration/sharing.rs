@@ -96,3 +96,30 @@ fn rows_with_nothing_in_common_have_the_plan_of_a_run_that_does_not_share() {
     let sandbox = with_rows(0);
     assert_eq!(plan(&sandbox, "--json"), plan(&sandbox, "--json --share_prefixes false"));
 }
+
+#[test]
+fn a_job_without_room_to_share_runs_as_it_would_with_sharing_off() {
+    let sandbox = with_rows(30);
+    let total = |flags: &str| {
+        let planned: Value = serde_json::from_str(&plan(&sandbox, &format!("--json {flags}"))).unwrap();
+        planned["memory"]["total"].as_u64().unwrap()
+    };
+    let lean = "--micro_batch_tokens 320 --activation_checkpointing";
+    let least = total(&format!("{lean} --share_prefixes false"));
+    assert!(total(lean) > least + 100);
+    for flags in
+        [format!("{lean} --max_memory {}", least * 10 / 9 + 10), "--micro_batch_tokens 20".to_owned()]
+    {
+        assert!(plan(&sandbox, &flags).contains("it takes more memory or larger micro-batches"), "{flags}");
+        assert_eq!(total(&flags), total(&format!("{flags} --share_prefixes false")));
+    }
+}
+
+#[test]
+fn rows_whose_labels_are_not_their_tokens_share_nothing() {
+    let sandbox = Sandbox::new();
+    let row = |label: u32| json!({"input_ids": vec![7; 20], "labels": vec![label; 20]}).to_string();
+    sandbox.write("rows.jsonl", Vec::from_iter((10..18).map(row)).join("\n"));
+    sandbox.sft("llama", JOB).succeeds();
+    assert_eq!(tokens_computed(&sandbox, "out"), 8 * 20);
+}

@@ -60,9 +60,11 @@ impl DocumentGroup {
     }
 
     fn texts<'a>(&self, dataset: &'a Dataset, spec: &ModelSpec) -> Vec<Text<'a>> {
+        let row = dataset.row(self.row as usize);
         let text = |document: &Document| Text {
-            first_position_row: spec.first_position_row(document.len),
-            tokens: &dataset.row(self.row as usize).tokens()[document.inputs.clone()],
+            // Rows with labels of their own could give one token any number of targets, which the plan has no room for.
+            first_position_row: (!row.has_own_labels()).then(|| spec.first_position_row(document.len)),
+            tokens: &row.tokens()[document.inputs.clone()],
         };
         self.documents.iter().map(text).collect()
     }

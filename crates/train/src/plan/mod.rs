@@ -108,7 +108,7 @@ impl Plan {
         };
         let eval_rows = eval_rows(&*objective, steps, ranks);
         let surveys = options.share_prefixes.then(|| Surveys::new(inputs, steps, eval_rows)).transpose()?;
-        let (workload, fit, sharing) = sharing::fit(workload, surveys)?;
+        let (workload, fit, sharing) = sharing::fit(workload, surveys.unwrap_or_default())?;
         let layout = workload.layout();
         let estimate =
             if capacity.hardware.card().is_some() { workload.estimate(fit.choices)? } else { None };

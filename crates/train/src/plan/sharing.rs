@@ -7,7 +7,7 @@ use data::{Dataset, Prepared};
 use model::Noise;
 use serde::Serialize;
 
-use super::fit::{Fit, Workload};
+use super::fit::{Fit, TokenBounds, Workload};
 use super::steps::Steps;
 use crate::engine::microbatch::{self, Batching, DocumentGroup, Needs};
 use crate::inputs::Inputs;
@@ -18,44 +18,66 @@ const SAMPLED_ROWS: usize = 20_000;
 /// Every micro-batch computes a common prefix again, so it should have room for this many times as much.
 const PREFIXES_PER_MICRO_BATCH: usize = 16;
 
-/// Fits a job that is given as if it shared nothing. It shares where its `surveys` show a gain, unless it would then not
-/// fit. The workload that is returned describes the job as it will run.
-pub(super) fn fit(separate: Workload, surveys: Option<Surveys>) -> Result<(Workload, Fit, Sharing)> {
+/// Fits a job that is given as if it shared nothing. It shares where its `surveys` show a gain that the memory for forks
+/// does not cancel. The workload that is returned describes the job as it will run.
+pub(super) fn fit(separate: Workload, surveys: Surveys) -> Result<(Workload, Fit, Sharing)> {
     let at_best = |survey: &Survey| {
         Some(survey.savings(&separate, usize::MAX, usize::MAX)).filter(|savings| savings.shared > 0)
     };
-    let (train, eval) = surveys.map_or((None, None), |Surveys { train, eval }| (Some(train), eval));
-    let [train_savings, eval_savings] = [&train, &eval].map(|survey| survey.as_ref().and_then(at_best));
+    let [train_savings, eval_savings] =
+        [&surveys.train, &surveys.eval].map(|survey| survey.as_ref().and_then(at_best));
+    if train_savings.or(eval_savings).is_none() {
+        let fit = separate.fit()?;
+        return Ok((Workload { offloaded_units: fit.offloaded_units, ..separate }, fit, Sharing::default()));
+    }
     // Under noise only the reference pass shares, and a forward pass with forks fits wherever training does.
     let noise = separate.decoder.noise();
     let in_training = train_savings.filter(|_| noise.is_none());
-    let typical = |savings: Savings| {
-        in_training.map_or(separate.typical, |_| separate.typical.computing(savings.computed()))
-    };
+    let computed = |savings: Savings| in_training.map_or(1.0, |_| savings.computed());
     let shared = Workload {
         train: separate.train.sharing(in_training.is_some()),
         eval: separate.eval.map(|eval| eval.sharing(eval_savings.is_some())),
-        typical: typical(train_savings.unwrap_or_default()),
+        typical: separate.typical.computing(computed(train_savings.unwrap_or_default())),
         useful_for_sharing: in_training.map_or(0, Savings::useful_budget),
         ..separate
     };
-    if train_savings.or(eval_savings).is_none() || !shared.can_fit()? {
-        let fit = separate.fit()?;
-        return Ok((Workload { offloaded_units: fit.offloaded_units, ..separate }, fit, Sharing::default()));
+    let without = |surveys| {
+        let (workload, fit, sharing) = fit(separate, surveys)?;
+        Ok((workload, fit, Sharing { lacks_room: in_training.is_some(), ..sharing }))
+    };
+    if !shared.can_fit()? {
+        return without(Surveys::default());
     }
 
     let fit = shared.fit()?;
     let budget = fit.choices.micro_batch_tokens;
-    let train_budget = train_savings.map(|_| shared.train.per_micro_batch(budget));
-    let eval_budget = eval_savings.and(shared.eval).map(|eval| eval.per_micro_batch(budget));
-    let savings = train.zip(train_budget).map(|(survey, within)| survey.savings(&separate, budget, within));
+    let shared_budget = |bounds: TokenBounds| bounds.per_micro_batch(budget).min(budget);
+    let train_budget = train_savings.map(|_| shared_budget(shared.train));
+    let eval_budget = eval_savings.and(shared.eval).map(shared_budget);
+    let savings = surveys
+        .train
+        .as_ref()
+        .zip(train_budget)
+        .map(|(survey, within)| survey.savings(&separate, budget, within));
     let savings = savings.unwrap_or_default();
-    let workload = Workload { offloaded_units: fit.offloaded_units, typical: typical(savings), ..shared };
-    Ok((workload, fit, Sharing { train_budget, eval_budget, savings, noise }))
+    if in_training.is_some() && savings.shared == 0 {
+        return without(Surveys { train: None, ..surveys });
+    }
+    // A block that is recomputed takes a third longer.
+    let time =
+        |fit: Fit| 1.0 + fit.choices.recomputed_blocks as f64 / (3 * separate.decoder.num_blocks()) as f64;
+    if fit.choices.recomputed_blocks > 0 && time(separate.fit()?) < computed(savings) * time(fit) {
+        return without(Surveys::default());
+    }
+    let typical = separate.typical.computing(computed(savings));
+    let workload = Workload { offloaded_units: fit.offloaded_units, typical, ..shared };
+    Ok((workload, fit, Sharing { train_budget, eval_budget, savings, noise, lacks_room: false }))
 }
 
+/// A split without one does not share.
+#[derive(Default)]
 pub(super) struct Surveys {
-    train: Survey,
+    train: Option<Survey>,
     eval: Option<Survey>,
 }
 
@@ -87,7 +109,7 @@ impl Surveys {
             let sampled = rows.chunks(eval_rows).step_by(stride(rows.len(), eval_rows));
             anyhow::Ok(Survey { dataset: eval.open()?, batches: sampled.map(<[u32]>::to_vec).collect() })
         };
-        Ok(Self { train, eval: inputs.eval.as_ref().map(of_eval).transpose()? })
+        Ok(Self { train: Some(train), eval: inputs.eval.as_ref().map(of_eval).transpose()? })
     }
 }
 
@@ -135,6 +157,8 @@ pub(crate) struct Sharing {
     /// What the training rows save, or would if they had no `noise`.
     savings: Savings,
     noise: Option<Noise>,
+    /// Whether the training rows would share in larger micro-batches, or with more memory.
+    lacks_room: bool,
 }
 
 /// The figures of `shardtune plan --json`.
@@ -161,6 +185,9 @@ impl Sharing {
 
     /// Returns the plan's line, unless there is nothing to save. The data has `tokens`.
     pub(super) fn describe(&self, tokens: u64) -> Option<String> {
+        if self.lacks_room {
+            return Some("none; rows have prefixes in common, but it takes more memory or larger micro-batches to gain".to_owned());
+        }
         let computed = self.savings.computed();
         let saved = report::format_count(((1.0 - computed) * tokens as f64).round() as u64, "token");
         let saving = format!("about {saved} an epoch, or {:.0}%", 100.0 * (1.0 - computed));

@@ -1,4 +1,4 @@
-//! Finds the token prefixes that a step's documents have in common, and keeps relatives in one micro-batch.
+//! Finds the token prefixes that a step's documents have in common, and keeps those that share one in one micro-batch.
 //!
 //! In sorted order, a document has its longest common prefix with a neighbour. That order is cut into pieces in several
 //! ways, the pieces are balanced over the ranks, and the way with the shortest step wins. A load counts tokens.
@@ -12,7 +12,7 @@ const ROUND_TOKENS: usize = 32;
 /// A step shares nothing unless that shortens it by one part in this many.
 const MIN_GAIN_PARTS: usize = 64;
 /// For each of these, the sorted order is cut wherever neighbours have fewer tokens in common.
-const FAMILY_PREFIXES: [usize; 6] = [1, 16, 64, 256, 1024, usize::MAX];
+const CUT_THRESHOLDS: [usize; 6] = [1, 16, 64, 256, 1024, usize::MAX];
 
 /// Returns the most forks in a micro-batch of up to `tokens`. A delta net holds a state for each.
 pub(crate) fn max_forks(tokens: usize) -> usize {
@@ -22,14 +22,15 @@ pub(crate) fn max_forks(tokens: usize) -> usize {
 /// The tokens of a document that are computed.
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
 pub(super) struct Text<'a> {
-    /// Documents that differ in this have other positions, and so nothing in common.
-    pub(super) first_position_row: usize,
+    /// Documents that differ in this have other positions, and so nothing in common. `None` rules out sharing.
+    pub(super) first_position_row: Option<usize>,
     pub(super) tokens: &'a [u32],
 }
 
 impl Text<'_> {
     fn in_common(&self, previous: Option<&Self>) -> usize {
-        let previous = previous.filter(|previous| previous.first_position_row == self.first_position_row);
+        let is_alike = |previous: &&Self| previous.first_position_row == self.first_position_row;
+        let previous = previous.filter(is_alike).filter(|_| self.first_position_row.is_some());
         previous
             .map_or(0, |previous| previous.tokens.iter().zip(self.tokens).take_while(|(a, b)| a == b).count())
     }
@@ -61,7 +62,7 @@ pub(super) fn share(
     if sorted.in_common.iter().flatten().all(|&common| common == 0) {
         return separate;
     }
-    let mut cuts = Vec::from_iter(FAMILY_PREFIXES.map(|prefix| sorted.cut(budget, prefix)));
+    let mut cuts = Vec::from_iter(CUT_THRESHOLDS.map(|prefix| sorted.cut(budget, prefix)));
     cuts.dedup();
     cuts.push(sorted.cut_evenly(ranks));
 
@@ -145,7 +146,7 @@ impl Tree {
             }
             self.branch_len = len;
         }
-        // Rounding up also pays for the second target that a row at a fork may have.
+        // Rounding up also pays for the one more target that the last shared token may get.
         self.load += len - shared + shared.div_ceil(COPIES_PER_TOKEN);
         shared
     }

@@ -9,7 +9,7 @@ fn document(runs: &[(u32, usize)]) -> Vec<u32> {
 }
 
 fn texts(documents: &[Vec<u32>], per_group: usize) -> Vec<Vec<Text<'_>>> {
-    let text = |tokens| Text { first_position_row: 0, tokens };
+    let text = |tokens| Text { first_position_row: Some(0), tokens };
     documents.chunks(per_group).map(|group| group.iter().map(Vec::as_slice).map(text).collect()).collect()
 }
 
@@ -28,7 +28,7 @@ fn computed(groups: &[Vec<Text>], ranks: usize, budget: usize) -> Vec<Vec<usize>
 }
 
 #[test]
-fn ranks_divide_one_family_evenly() {
+fn ranks_divide_rows_with_one_prefix_evenly() {
     let chats = Vec::from_iter((1..=16).map(|own| document(&[(0, 1000), (own, 150)])));
     assert_eq!(computed(&texts(&chats, 1), 1, 4096), [[3400]]);
     assert_eq!(computed(&texts(&chats, 1), 2, 4096), [[2200, 2200]]);
@@ -36,9 +36,9 @@ fn ranks_divide_one_family_evenly() {
 }
 
 #[test]
-fn families_stay_whole_though_their_loads_differ() {
-    let family = |opening, rows| (0..rows).map(move |own| document(&[(opening, 500), (own, 100)]));
-    let rows = Vec::from_iter(family(100, 15).chain(family(101, 2)));
+fn rows_with_one_prefix_stay_together_though_loads_then_differ() {
+    let after = |opening, rows| (0..rows).map(move |own| document(&[(opening, 500), (own, 100)]));
+    let rows = Vec::from_iter(after(100, 15).chain(after(101, 2)));
     assert_eq!(computed(&texts(&rows, 1), 1, 2100), [[2000], [700]]);
 }
 
@@ -75,8 +75,10 @@ fn a_micro_batch_has_a_bounded_number_of_forks() {
 fn documents_with_other_positions_share_nothing() {
     let rows = vec![document(&[(0, 100)]); 2];
     let mut groups = texts(&rows, 1);
-    groups[1][0].first_position_row = 4096;
-    assert_eq!(computed(&groups, 1, 1000), [[200]]);
+    for rows in [[Some(0), Some(4096)], [None, None]] {
+        [groups[0][0].first_position_row, groups[1][0].first_position_row] = rows;
+        assert_eq!(computed(&groups, 1, 1000), [[200]]);
+    }
 }
 
 proptest! {

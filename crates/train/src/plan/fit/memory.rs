@@ -54,7 +54,7 @@ impl Workload<'_> {
         for (bounds, purpose, has_forks) in others {
             // A device remembers only its highest peak, so each gets its own.
             let measured = self.dry_rank(choices)?.measure(bounds, budget, purpose, has_forks)?.peak;
-            // The dry micro-batch has one fork, and each further one may hold a state.
+            // The dry micro-batch branches from one token. A delta net holds a state for each such token.
             let forks = if has_forks { prefixes::max_forks(bounds.per_micro_batch(budget)) } else { 0 };
             peak = peak.max(measured + forks * self.decoder.spec.bytes_per_fork(self.compute));
         }

@@ -23,7 +23,7 @@ const CPU_GROUP_ELEMENTS: usize = 1 << 25;
 const GPU_GROUP_ELEMENTS: usize = 1 << 27;
 /// An expert sees only its share of a micro-batch, so larger ones pay, but by no more than this factor.
 const MAX_SPARSITY: usize = 8;
-/// So they do where rows have long prefixes in common.
+/// Where rows have long prefixes in common, micro-batches may be larger by this factor.
 const MAX_GROWTH_FOR_SHARING: usize = 4;
 
 #[derive(Clone, Copy)]
