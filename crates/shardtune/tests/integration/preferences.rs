@@ -88,7 +88,9 @@ fn the_first_loss_is_ln_2_in_every_family_however_the_reference_was_batched() {
         };
         assert_eq!(run(""), [(6, 0)], "{family}");
         let flags = format!("{ON_THREE} --micro_batch_tokens 1 --activation_checkpointing");
-        assert_eq!(run(&flags), [(6, 6)], "{family}");
+        // A fork moves the delta rule's chunks, so there the cache serves only the same batching.
+        let cached = if family.starts_with("qwen3_5") { 0 } else { 6 };
+        assert_eq!(run(&flags), [(6, cached)], "{family}");
     }
 }
 
