@@ -64,10 +64,9 @@ pub(super) fn share(
     }
     let mut cuts = Vec::from_iter(CUT_THRESHOLDS.map(|prefix| sorted.cut(budget, prefix)));
     cuts.dedup();
-    cuts.push(sorted.cut_evenly(ranks));
 
-    let assign = |pieces: &Vec<Piece>| {
-        let rounds = balance(&Vec::from_iter(pieces.iter().map(|piece| piece.load)), ranks, budget);
+    let assign = |pieces: &[Piece], capacity: usize| {
+        let rounds = balance(&Vec::from_iter(pieces.iter().map(|piece| piece.load)), ranks, capacity);
         by_round(rounds, |mut chosen| {
             chosen.sort_unstable();
             List::shared(
@@ -77,14 +76,21 @@ pub(super) fn share(
             )
         })
     };
-    // Pieces that meet in one list may fork elsewhere than they did alone, and so grow a little.
+    // Pieces that meet in one list may fork elsewhere than they did alone, or run out of forks, and so grow.
     let fits = |rounds: &Vec<Vec<List>>| {
         rounds.iter().flatten().all(|list| list.load <= budget || list.members.len() == 1)
     };
     let pays = |rounds: &Vec<Vec<List>>| {
         duration(rounds) * MIN_GAIN_PARTS <= duration(&separate) * (MIN_GAIN_PARTS - 1)
     };
-    let best = cuts.iter().map(assign).filter(fits).min_by_key(|rounds| duration(rounds));
+    // At a capacity of 1, each piece has a list to itself, so this candidate always fits.
+    let even = assign(&sorted.cut_evenly(ranks), 1);
+    let best = cuts
+        .iter()
+        .map(|pieces| assign(pieces, budget))
+        .chain([even])
+        .filter(fits)
+        .min_by_key(|rounds| duration(rounds));
     best.filter(pays).unwrap_or(separate)
 }
 
