@@ -39,6 +39,7 @@ libfuzzer_sys::fuzz_target!(|input: &[u8]| {
         "folder" => output_folder(name, content),
         "journal" => journal(content),
         "model" => model(name, content),
+        "prompts" => prompts(name, content),
         "quantized" => quantized(name, content),
         "rows" => rows(name, content),
         "template" => template(name, content),
@@ -124,6 +125,24 @@ fn model(name: &str, content: &[u8]) {
         fs::write(Path::new("model").join(name), content).unwrap();
         train("");
     }
+}
+
+/// The content is read as prompts and as tools. A name with no extension leaves the format to be detected.
+fn prompts(name: &str, content: &[u8]) {
+    if !["rows", "rows.jsonl", "rows.json", "rows.csv", "rows.txt"].contains(&name) {
+        return;
+    }
+    copy_model("model");
+    fs::write("model/chat_template.jinja", TEMPLATE).unwrap();
+    fs::write(name, content).unwrap();
+    let tokenizer =
+        hub::Tokenizer::load(&hub::ModelFiles::find("model", None, hub::Need::Metadata).unwrap()).unwrap();
+    let tools = data::read_tools(name.as_ref()).unwrap_or_default();
+    let mut prompts = data::read_prompts(name.as_ref()).unwrap_or_default();
+    prompts.push(data::Prompt::text("in").with_defaults(None, &tools));
+    prompts.iter().for_each(|prompt| drop(prompt.shown()));
+    let limits = data::ModelLimits { vocab_size: usize::MAX, max_positions: None };
+    _ = data::PromptTokenizer::new(&tokenizer, limits, false).unwrap().tokenize(&prompts);
 }
 
 /// Here the first line is the model's `quantization_config`. Each tensor is read in two parts, as by two ranks.

@@ -13,7 +13,7 @@ use anyhow::{Context, Result, ensure};
 use serde_json::Value;
 
 use crate::tools::{
-    Binary, copy_model_with_dropout, existing_file, json_lines, output, parity_cases, read_json,
+    Binary, copy_model_with_dropout, existing_file, journal_events, output, parity_cases, read_json,
 };
 
 /// The cases have eight steps.
@@ -165,8 +165,7 @@ impl<'a> ParityCase<'a> {
 
         let mut resume = self.command(new, "new", config, &old_out)?;
         output(resume.arg("--resume_from_checkpoint").arg(old_out.join(&checkpoint)))?;
-        let journal = fs::read_to_string(old_out.join("events.jsonl"))?;
-        let last_start = json_lines(&journal).filter(|event| event["event"] == "start").last();
+        let last_start = journal_events(&old_out, "start")?.pop();
         ensure!(
             last_start.is_some_and(|start| start["resumed_from"] == RESUME_STEP),
             "the new binary did not resume from step {RESUME_STEP}"

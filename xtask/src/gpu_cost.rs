@@ -6,10 +6,14 @@ use std::process::Command;
 use anyhow::{Context, Result};
 use serde_json::{Map, Value, json};
 
-use crate::tools::{Binary, output, repository};
+use crate::tools::{Binary, output, read_json, repository};
 
 /// The tokens that are computed in each row. A row's last token is only a target.
 const ROW_TOKENS: usize = 1024;
+/// A step is counted with this many tokens on each GPU.
+const COUNTED_TOKENS: usize = 8192;
+/// Its share of the peak is given for this many tokens over all GPUs.
+const TIMED_STEP: usize = 65_536;
 /// llmq's figures are for steps of this many tokens.
 const LLMQ_STEP: usize = 524_288;
 /// The tokens a second that llmq publishes for H100s in bf16, with the model and the number of GPUs. They are from
@@ -64,12 +68,13 @@ pub(crate) fn run(options: &CostOptions) -> Result<()> {
         jobs.push((name, released_config(name)?, gpus));
     }
     for (model, config, gpus) in jobs {
-        let mut counted = estimate(&config, gpus, 8192 * gpus)?;
-        let timed = estimate(&config, gpus, 65_536)?;
+        let counted_step = COUNTED_TOKENS * gpus;
+        let mut counted = estimate(&config, gpus, counted_step)?;
+        let timed = estimate(&config, gpus, TIMED_STEP)?;
         if !options.json {
-            print_step(model, gpus, 8192 * gpus, &counted);
-            if gpus * 8192 != 65_536 {
-                print_step(model, gpus, 65_536, &timed);
+            print_step(model, gpus, counted_step, &counted);
+            if counted_step != TIMED_STEP {
+                print_step(model, gpus, TIMED_STEP, &timed);
             }
         }
         counted["share_of_peak_when_counted"] = counted["share_of_peak"].take();
@@ -120,7 +125,7 @@ impl Model {
 
 fn released_config(name: &str) -> Result<Value> {
     let path = repository().join(format!("crates/model/src/tests/configs/{name}.json"));
-    Ok(serde_json::from_slice::<Value>(&fs::read(path)?)?["config"].take())
+    Ok(read_json(&path)?["config"].take())
 }
 
 /// Returns the plan's estimate for a step of `tokens` over all `gpus`, with the plan's choices.
@@ -138,9 +143,10 @@ fn estimate(mut plan: Command, config: &Value, gpus: usize, tokens: usize) -> Re
     let row = format!("{}\n", json!({"input_ids": vec![1; ROW_TOKENS + 1]}));
     fs::write(folder.path().join("rows.jsonl"), row.repeat(rows))?;
 
+    // The rows are all alike, so with sharing only one of them would be computed.
     let flags = format!(
         "plan --json --gpu h100 --bf16 --model_name_or_path . --dataset_name rows.jsonl --max_length {} \
-             --num_processes {gpus} --per_device_train_batch_size {}",
+             --num_processes {gpus} --per_device_train_batch_size {} --share_prefixes false",
         ROW_TOKENS + 1,
         rows / gpus
     );

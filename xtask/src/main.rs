@@ -53,7 +53,7 @@ enum Task {
     Cluster(cluster::ClusterOptions),
     /// Fuzz the readers. It needs cargo-fuzz.
     Fuzz(fuzz::FuzzOptions),
-    /// Install with cargo and with pip, and train with each outside the checkout.
+    /// Install with cargo and with pip, train with each outside the checkout, and test the Python package.
     Installs {
         /// Build both in the dev profile, as CI does, which reuses what `cargo test` has compiled
         #[arg(long)]
@@ -64,7 +64,7 @@ enum Task {
         /// Write only these families' parity cases, by their names in interop/reference/cases [default: all files]
         families: Vec<String>,
     },
-    /// Run ruff and mypy on interop/.
+    /// Run ruff and mypy on interop/ and on the Python package.
     LintPython,
 }
 
@@ -111,8 +111,13 @@ impl Task {
 
 fn lint_python() -> Result<()> {
     let python = Python::pinned()?;
-    for linter in ["ruff format --check", "ruff check", "mypy ."] {
-        run(python.command().arg("-m").args(linter.split(' ')).current_dir(repository().join("interop")))?;
+    // Each has its own settings, since the package supports older versions of Python than the checks do.
+    for (folder, mypy) in [(repository().join("interop"), "mypy ."), (repository().to_owned(), "mypy")] {
+        for linter in ["ruff format --check", "ruff check", mypy] {
+            let mut command = python.command();
+            // mypy would take what PYTHONPATH has for an installed package without types.
+            run(command.arg("-m").args(linter.split(' ')).current_dir(&folder).env_remove("PYTHONPATH"))?;
+        }
     }
     Ok(())
 }

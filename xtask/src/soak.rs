@@ -12,7 +12,9 @@ use anyhow::{Result, bail, ensure};
 use rustix::process::{Pid, Signal, kill_process};
 use serde_json::Value;
 
-use crate::tools::{Binary, copy_model_with_dropout, fixtures, json_lines, output, read_json, run_seed};
+use crate::tools::{
+    Binary, copy_model_with_dropout, fixtures, journal_events, json_lines, output, read_json, run_seed,
+};
 
 /// Twenty rows in steps of six make a ragged epoch, and the three cadences share no factor.
 const FLAGS: &str = "sft --model_name_or_path model --dataset_name train.jsonl --test_split_size 4 --max_length 48 \
@@ -280,7 +282,6 @@ fn state_without_times(out: &Path) -> Result<Value> {
 }
 
 fn step_losses(out: &Path) -> Result<Vec<(Value, Value)>> {
-    let journal = fs::read_to_string(out.join("events.jsonl"))?;
-    let steps = json_lines(&journal).filter(|event| event["event"] == "step");
+    let steps = journal_events(out, "step")?.into_iter();
     Ok(steps.map(|mut event| (event["step"].take(), event["loss"].take())).collect())
 }

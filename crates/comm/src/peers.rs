@@ -1,6 +1,7 @@
 //! All ranks of a job, on however many machines, and the groups that they form.
 
 use std::cell::OnceCell;
+use std::collections::HashMap;
 use std::fs::File;
 use std::os::fd::AsFd;
 use std::path::PathBuf;
@@ -76,9 +77,9 @@ impl Peers {
             mpi::check(&self.identity, &address)?;
         }
         // Host names prove nothing, since containers may share one. A machine is the ranks that have met on it.
-        let host: usize = self.on_local_rank0(|| Ok(self.identity.rank))?;
-        if host > 0 {
-            // Launchers pass one environment to all machines.
+        let leader: usize = self.on_local_rank0(|| Ok(self.identity.rank))?;
+        if leader > 0 {
+            // The address to listen on is that of rank 0's machine, but launchers pass one environment to all.
             address.listen_ip = None;
         }
         let config = AdmissionConfig {
@@ -91,14 +92,7 @@ impl Peers {
         let control = ControlConnection::open(&address, &self.identity, &config, move |failure| {
             abort(&failure, on_abort)
         })?;
-        let mut seen = Vec::new();
-        let mut number = |host| {
-            seen.iter().position(|&other| other == host).unwrap_or_else(|| {
-                seen.push(host);
-                seen.len() - 1
-            })
-        };
-        self.machines = control.gather(&host, self.timeout)?.into_iter().map(&mut number).collect();
+        self.machines = number_machines(&control.gather(&leader, self.timeout)?);
         self.control = Some(Arc::new(control));
         Ok(())
     }
@@ -219,6 +213,17 @@ impl Peers {
             None => failure.into(),
         }
     }
+}
+
+/// Takes a label of each rank's machine, and numbers the machines in the order in which they first appear.
+fn number_machines(labels: &[usize]) -> Vec<usize> {
+    let mut numbers = HashMap::new();
+    let mut machines = Vec::new();
+    for label in labels {
+        let next = numbers.len();
+        machines.push(*numbers.entry(label).or_insert(next));
+    }
+    machines
 }
 
 fn abort(failure: &RemoteFailure, on_abort: fn(&str)) {

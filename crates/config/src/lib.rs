@@ -13,6 +13,7 @@ pub mod layering;
 mod method;
 pub mod options;
 pub mod recorded;
+pub mod remedy;
 pub mod validate;
 pub mod values;
 

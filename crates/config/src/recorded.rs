@@ -9,6 +9,7 @@ use crate::Method;
 use crate::flags::value_types::LossType;
 use crate::flags::{self, Flag, OnResume, key};
 use crate::options::OptimizerName;
+use crate::remedy::Remedy;
 
 /// Values of flags, by name. Which flags are stored and compared follows from each one's [`OnResume`].
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -19,6 +20,10 @@ impl RecordedFlags {
     pub fn new(effective_flags: &Map<String, Value>, classes: &[OnResume]) -> Self {
         let entry = |flag: &Flag| Some((flag.name.to_owned(), effective_flags.get(flag.name)?.clone()));
         Self(flags_of(method_of(effective_flags), classes).filter_map(entry).collect())
+    }
+
+    pub fn get(&self, flag: &Flag) -> Option<&Value> {
+        self.0.get(flag.name)
     }
 
     pub fn set(&mut self, flag: &Flag, value: impl Into<Value>) {
@@ -39,17 +44,23 @@ impl RecordedFlags {
         let (was, now) = (method_of(&earlier.0), method_of(&self.0));
         ensure!(
             was == now,
-            "it is a run of {was}, which {now} cannot continue; to tune its weights with {now}, give it as \
-             --model_name_or_path or --adapter_name_or_path, with another --output_dir"
+            "it is a run of {was}, which {now} cannot continue; go on with `shardtune {was}`. To tune its weights \
+             with {now}, give it as --model_name_or_path or --adapter_name_or_path, with another --output_dir"
         );
         Ok(())
+    }
+
+    /// Whether the run had the command of the job that has these `effective_flags`.
+    pub fn is_of_same_method(&self, effective_flags: &Map<String, Value>) -> bool {
+        method_of(&self.0) == method_of(effective_flags)
     }
 
     /// Fails if KTO's loss has changed. Only one of the two has the KL term, whose documents are part of the data.
     pub fn check_same_kto_loss(&self, earlier: &Self) -> Result<()> {
         let change = self.change(earlier, key::loss_type).filter(|_| method_of(&self.0) == Method::Kto);
-        change.map_or(Ok(()), |change| {
-            bail!("KTO cannot change {change}, since only one of them has the KL term's rows")
+        let remedy = Remedy::new(self).restore(earlier, [key::loss_type as &Flag]).clause();
+        change.zip(remedy).map_or(Ok(()), |(change, remedy)| {
+            bail!("KTO cannot change {change}, since only one of them has the KL term's rows; {remedy}")
         })
     }
 
@@ -89,7 +100,7 @@ impl RecordedFlags {
     }
 }
 
-fn mean_the_same(flag: &Flag, a: &Value, b: &Value) -> bool {
+pub(crate) fn mean_the_same(flag: &Flag, a: &Value, b: &Value) -> bool {
     fn read_alike<T: DeserializeOwned + PartialEq>(a: &Value, b: &Value) -> bool {
         T::deserialize(a).is_ok_and(|a| T::deserialize(b).is_ok_and(|b| a == b))
     }

@@ -9,6 +9,7 @@ use serde_json::{Map, Value, json};
 use crate::Method;
 use crate::compat::deepspeed::Findings;
 use crate::flags::{self, Flag, Key, Kind, Support};
+use crate::options::EvalRequest;
 
 /// Where a value came from. A later layer wins.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -21,13 +22,15 @@ pub(crate) enum Layer {
 }
 
 /// The flags that were given, each with a value that its declaration allows. The launcher sends these to its ranks.
-#[derive(Debug, Default, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct FlagValues {
     pub(crate) method: Method,
     given: BTreeMap<String, (Value, Layer)>,
     /// Keys of files and of nested objects that are no flags, and have no effect.
     pub(crate) idle_keys: Vec<String>,
     pub(crate) deepspeed: Findings,
+    /// `shardtune eval` sets this.
+    pub eval_request: Option<EvalRequest>,
 }
 
 impl FlagValues {
@@ -82,6 +85,13 @@ impl FlagValues {
     /// `value` must come from [`Flag::validate`].
     pub(crate) fn insert(&mut self, flag: &Flag, value: Value, layer: Layer) {
         self.given.insert(flag.name.to_owned(), (value, layer));
+    }
+
+    /// Returns the values without those of the `flags`.
+    pub(crate) fn without(&self, flags: &[&Flag]) -> Self {
+        let mut rest = self.clone();
+        rest.given.retain(|name, _| flags.iter().all(|flag| flag.name != name));
+        rest
     }
 
     /// Replaces the table's default with the launched script's own. A value that the user gave stays.

@@ -88,7 +88,9 @@ impl Compiler {
             let (version, path) = (&nvrtc.info.version, nvrtc.info.path.display());
             format!("NVRTC {version} ({path}) cannot compile {kernel} for sm_{capability}; a newer one may")
         })?;
-        _ = path.map(|path| write(&path, &[cubin.symbol.as_bytes_with_nul(), &cubin.code].concat()));
+        if let Some(path) = path {
+            _ = write(&path, &[cubin.symbol.as_bytes_with_nul(), &cubin.code].concat());
+        }
         Ok(cubin)
     }
 

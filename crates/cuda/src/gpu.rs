@@ -16,7 +16,7 @@ use crate::memory::Allocator;
 use crate::modules::Modules;
 use crate::queue::{Architecture, Queue};
 use crate::stream::{Context, Stream};
-use crate::timeline::{Timeline, Work};
+use crate::timeline::{Amount, Timeline};
 use crate::{GpuInfo, ops};
 
 /// This much is left free, since cuBLASLt and cuDNN load each kernel at its first use, and NCCL makes its buffers then.
@@ -47,6 +47,7 @@ pub struct Gpu {
     modules: Modules,
     cublas: Cublas,
     cudnn: CudnnAttention,
+    is_cudnn_paused: Cell<bool>,
     expected_sequences: Cell<Option<ExpectedSequences>>,
     memory: Allocator,
     timeline: Option<Timeline>,
@@ -74,6 +75,7 @@ impl Gpu {
             modules: Modules::new(compute, compiler),
             cublas: Cublas::new(&toolkit.cublas.api, compute, workspace, settings.tf32)?,
             cudnn: CudnnAttention::new(&toolkit.cudnn.api, compute)?,
+            is_cudnn_paused: Cell::new(false),
             expected_sequences: Cell::new(None),
             memory,
             timeline: settings.profile.then(|| Timeline::new(compute)),
@@ -99,8 +101,16 @@ impl Gpu {
     }
 
     /// Fixes the shapes of attention for a whole run, so that only a few are compiled.
-    pub fn expect(&self, sequences: ExpectedSequences) {
+    pub fn expect_sequences(&self, sequences: ExpectedSequences) {
         self.expected_sequences.set(Some(sequences));
+    }
+
+    /// Runs `work` as under [`GpuSettings::disable_cudnn`].
+    pub fn without_cudnn<T>(&self, work: impl FnOnce() -> T) -> T {
+        let was_paused = self.is_cudnn_paused.replace(true);
+        let result = work();
+        self.is_cudnn_paused.set(was_paused);
+        result
     }
 
     /// Returns the new warnings about slow paths and short memory. Each is returned once.
@@ -112,12 +122,12 @@ impl Gpu {
     /// Queues a launch. Only a profile calls `describe`.
     fn timed<T>(
         &self,
-        describe: impl FnOnce() -> (String, Work),
+        describe: impl FnOnce() -> (String, Amount),
         launch: impl FnOnce() -> Result<T>,
     ) -> Result<T> {
         let Some(timeline) = &self.timeline else { return launch() };
-        let (label, work) = describe();
-        timeline.time(label, work, launch)
+        let (label, amount) = describe();
+        timeline.time(label, amount, launch)
     }
 }
 
@@ -177,24 +187,24 @@ impl Queue for Gpu {
     fn launch(&self, kernel: Kernel, grid: Grid, arguments: &mut [Argument]) -> Result<()> {
         let bytes = arguments.iter().map(|argument| argument.bytes_moved).sum();
         self.timed(
-            || (kernel.to_string(), Work::Bytes(bytes)),
+            || (kernel.to_string(), Amount::Bytes(bytes)),
             || self.modules.launch(&kernel, grid, arguments),
         )
     }
 
     fn memset(&self, out: &Tensor) -> Result<()> {
-        self.timed(|| ("memset".to_owned(), Work::Bytes(out.bytes())), || self.memory.zero(out))
+        self.timed(|| ("memset".to_owned(), Amount::Bytes(out.bytes())), || self.memory.zero(out))
     }
 
     fn gemm(&self, gemm: Gemm) -> Result<bool> {
         self.timed(
-            || (format!("{} {gemm}", Op::from(gemm.op).label()), Work::Flops(gemm.flops())),
+            || (format!("{} {gemm}", Op::from(gemm.op).label()), Amount::Flops(gemm.flops())),
             || self.cublas.gemm(gemm),
         )
     }
 
     fn cudnn_version(&self) -> Option<usize> {
-        (!self.settings.disable_cudnn).then_some(self.toolkit.cudnn.version)
+        (!self.settings.disable_cudnn && !self.is_cudnn_paused.get()).then_some(self.toolkit.cudnn.version)
     }
 
     fn expected_sequences(&self) -> Option<ExpectedSequences> {
@@ -207,7 +217,7 @@ impl Queue for Gpu {
 
     fn run_attention(&self, call: CudnnCall) -> Result<()> {
         let label = if call.backward { "cuDNN's attention, backward" } else { "cuDNN's attention" };
-        self.timed(|| (label.to_owned(), Work::Flops(call.flops(0))), || self.cudnn.run(self, call))
+        self.timed(|| (label.to_owned(), Amount::Flops(call.flops(0))), || self.cudnn.run(self, call))
     }
 
     fn warn(&self, text: String) {

@@ -104,7 +104,9 @@ pub fn libraries(with_nccl: bool) -> Vec<Result<LibraryInfo>> {
         let driver = api::driver()?;
         found.push(Ok(driver.info.clone()));
         let toolkit = api::toolkit(driver.version)?;
-        found.extend([&toolkit.nvrtc.info, &toolkit.cublas.info, &toolkit.cudnn.info].map(|o| Ok(o.clone())));
+        found.extend(
+            [&toolkit.nvrtc.info, &toolkit.cublas.info, &toolkit.cudnn.info].map(|info| Ok(info.clone())),
+        );
         if with_nccl {
             found.push(Ok(api::nccl(toolkit)?.info.clone()));
         }

@@ -158,7 +158,7 @@ impl From<&Tensor> for Argument {
 
 impl From<Dropout<'_>> for Argument {
     fn from(Dropout { rate, site, token_keys }: Dropout) -> Self {
-        let (threshold, scale) = ((f64::from(rate) * 4_294_967_296.0) as u32, 1.0 / (1.0 - rate));
+        let (threshold, scale) = Dropout::threshold_and_scale(rate);
         let last = u64::from(threshold) | u64::from(scale.to_bits()) << 32;
         Self::of_fields(&[token_keys.address() as u64, site, last])
     }

@@ -8,6 +8,7 @@ use std::cell::RefCell;
 use std::collections::VecDeque;
 use std::ffi::c_void;
 use std::rc::Rc;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context as _, Result};
 use cudarc::driver::sys::CU_MEMHOSTALLOC_DEVICEMAP;
@@ -20,6 +21,7 @@ use crate::stream::{Context, Event, Stream};
 
 /// The smallest block that is allocated when the reserved memory has no room.
 const GROWTH_BYTES: usize = 64 << 20;
+const IDLE_TIMEOUT: Duration = Duration::from_millis(5);
 const STAGING_BYTES: usize = 4 << 20;
 /// The host waits only when it is this many staging buffers of uploads ahead of the GPU.
 const STAGING_BUFFERS: usize = 4;
@@ -59,6 +61,18 @@ impl Block {
         Ok(Self { stream, address: address.expose_provenance(), bytes, pinned: true })
     }
 
+    /// Even on an idle stream, an event takes some microseconds to complete.
+    fn is_stream_idle(&self) -> Result<bool> {
+        let (end, started) = (self.stream.record_event()?, Instant::now());
+        while !end.is_complete()? {
+            if started.elapsed() > IDLE_TIMEOUT {
+                return Ok(false);
+            }
+            std::thread::yield_now();
+        }
+        Ok(true)
+    }
+
     fn host_pointer(&self, offset: usize) -> *mut u8 {
         std::ptr::with_exposed_provenance_mut(self.address + offset)
     }
@@ -83,7 +97,7 @@ impl Drop for Block {
     fn drop(&mut self) {
         // After a failed collective the stream may never end, and freeing would wait for it. The process is about
         // to end then, which frees everything.
-        if self.stream.record_event().and_then(|end| end.is_complete()).unwrap_or(false) {
+        if self.is_stream_idle().unwrap_or(false) {
             let driver = self.stream.driver;
             // SAFETY: nothing that is queued uses the block, and no tensor of it is left.
             _ = unsafe {

@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, anyhow, ensure};
 use kernels::conformance::{self, FP32_TOLERANCE};
 use kernels::{
     Attention, AttentionBackward, AttentionParams, Backend, Dropout, Dtype, Qkv, Sequences, Tensor, fold_in,
@@ -138,13 +138,10 @@ fn check_cudnn_dropout(gpu: &dyn Backend) -> Result<()> {
     let d_scores: Vec<f32> = (0..p.len()).map(|i| (kept[i] * d_out[i] - p[i] * delta(i)) * scale).collect();
     let transposed_product =
         |a: &[f32], b: &[f32], i| sum(&|j| a[at(i, j, row_of(i))] * b[at(i, j, i % SIDE)]);
-    let agrees = |name, got: &Tensor, want: &dyn Fn(usize) -> f32| {
+    let agrees = |name: &str, got: &Tensor, want: &dyn Fn(usize) -> f32| {
         let want: Vec<f32> = (0..p.len()).map(want).collect();
-        let bound = BF16_TOLERANCE * want.iter().fold(0.0, |largest, x| x.abs().max(largest));
-        for (i, (got, want)) in gpu.read(got)?.iter().zip(want).enumerate() {
-            ensure!((got - want).abs() <= bound, "{name}, element {i}: {got}, expected {want}");
-        }
-        Ok(())
+        conformance::ensure_close(&gpu.read(got)?, &want, BF16_TOLERANCE)
+            .map_err(|error| anyhow!("{name}, {error}"))
     };
     agrees("the output", &dropped, &|i| if kept[i] == 0.0 { 0.0 } else { p[i] / (1.0 - rate) })?;
     agrees("d_v", &d_qkv.v, &|i| transposed_product(&kept, &d_out, i))?;

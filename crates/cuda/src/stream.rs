@@ -98,7 +98,7 @@ pub(crate) struct Event {
 
 // SAFETY: the driver's calls are thread-safe, and an event is recorded only once, before it is shared.
 unsafe impl Send for Event {}
-// SAFETY: as above.
+// SAFETY: a shared event is only queried and waited for, which the driver allows from any thread.
 unsafe impl Sync for Event {}
 
 impl Event {

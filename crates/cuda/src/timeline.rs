@@ -8,16 +8,16 @@ use anyhow::Result;
 
 use crate::stream::{Event, Stream};
 
-/// What a launch has to get through.
+/// What a launch moves or computes, from which its speed follows.
 #[derive(Clone, Copy)]
-pub(crate) enum Work {
+pub(crate) enum Amount {
     Bytes(usize),
     Flops(f64),
 }
 
 pub(crate) struct Timeline {
     stream: Stream,
-    launches: RefCell<Vec<(String, Work, [Event; 2])>>,
+    launches: RefCell<Vec<(String, Amount, [Event; 2])>>,
 }
 
 impl Timeline {
@@ -25,10 +25,15 @@ impl Timeline {
         Self { stream, launches: RefCell::default() }
     }
 
-    pub(crate) fn time<T>(&self, label: String, work: Work, launch: impl FnOnce() -> Result<T>) -> Result<T> {
+    pub(crate) fn time<T>(
+        &self,
+        label: String,
+        amount: Amount,
+        launch: impl FnOnce() -> Result<T>,
+    ) -> Result<T> {
         let start = self.stream.record_timed_event()?;
         let result = launch()?;
-        self.launches.borrow_mut().push((label, work, [start, self.stream.record_timed_event()?]));
+        self.launches.borrow_mut().push((label, amount, [start, self.stream.record_timed_event()?]));
         Ok(result)
     }
 
@@ -36,10 +41,10 @@ impl Timeline {
     pub(crate) fn take(&self) -> Result<Vec<(String, Duration)>> {
         self.stream.synchronize()?;
         let mut totals: BTreeMap<_, (usize, f64, Duration)> = BTreeMap::new();
-        for (label, work, [start, end]) in self.launches.take() {
-            let (amount, unit) = match work {
-                Work::Bytes(bytes) => (bytes as f64 / 1e9, "GB/s"),
-                Work::Flops(flops) => (flops / 1e12, "TFLOP/s"),
+        for (label, amount, [start, end]) in self.launches.take() {
+            let (amount, unit) = match amount {
+                Amount::Bytes(bytes) => (bytes as f64 / 1e9, "GB/s"),
+                Amount::Flops(flops) => (flops / 1e12, "TFLOP/s"),
             };
             let total = totals.entry((label, unit)).or_default();
             *total = (total.0 + 1, total.1 + amount, total.2 + end.since(&start)?);

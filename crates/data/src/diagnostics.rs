@@ -5,8 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use serde::{Deserialize, Serialize};
 
-use crate::display::count;
-use crate::display::list_names;
+use crate::display::{count, list_names};
 
 /// At most this many names of unread fields are kept, since every row may have different ones.
 const MAX_UNREAD: usize = 64;
@@ -43,7 +42,6 @@ pub(crate) type Diagnostics = Vec<Diagnostic>;
 #[derive(Default, Serialize, Deserialize)]
 pub(crate) struct DiagnosticCounts {
     /// The number of rows with each diagnostic, and the place of the first.
-    #[serde(rename = "remarks")]
     diagnostics: BTreeMap<Diagnostic, (usize, String)>,
     /// The names of fields that some row has, and that were not read.
     unread: BTreeSet<String>,

@@ -35,7 +35,7 @@ pub use order::{Sampling, epoch_order};
 pub use pack::{Bucket, Statistics};
 pub use prepare::{Prepared, check_no_overlap, prepare};
 pub use preview::{DocumentPreview, Preview, PreviewStyle, RowPreview, TextSpan};
-pub use prompt::Prompt;
+pub use prompt::{Prompt, PromptTokenizer, Tool, read_prompts, read_prompts_from, read_tools};
 pub use source::ListRunFiles;
 pub use store::cache_root;
 pub use store::{Dataset, Row};

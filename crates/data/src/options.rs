@@ -27,12 +27,16 @@ pub struct DataOptions {
     pub datasets: Vec<SourceOptions>,
     /// The share of the rows (below 1) or their number (1 or more) that is held out for evaluation.
     pub test_split_size: Option<f64>,
+    /// Whether the evaluation split is the training data itself.
+    pub evaluates_train_split: bool,
+    /// Whether to keep [where each row came from](crate::Prepared::places). The rows must not be packed or shuffled.
+    pub records_places: bool,
     pub dataset_text_field: String,
     /// Jinja over a row's fields, which makes the user's turn.
     pub prompt_template: Option<String>,
     /// Jinja over a row's fields, which makes the reply.
     pub completion_template: Option<String>,
-    /// Trains chats of which the chat template leaves something out.
+    /// Whether to train chats of which the chat template leaves something out.
     pub allow_lost_content: bool,
     /// `None` turns truncation off.
     pub max_length: Option<usize>,
@@ -64,7 +68,7 @@ pub struct DataOptions {
     pub pad_token: Option<String>,
     /// Special tokens that are added to the vocabulary.
     pub additional_special_tokens: Vec<String>,
-    /// Shuffles the rows once, before packing and again after it.
+    /// Whether the rows are shuffled before packing and again after it.
     pub shuffle_dataset: bool,
     /// The run's `--seed`, for `shuffle_dataset`, `test_split_size` and the order of KTO's rows.
     pub seed: u64,
@@ -115,6 +119,8 @@ impl Default for DataOptions {
             dataset_test_split: "test".into(),
             datasets: Vec::new(),
             test_split_size: None,
+            evaluates_train_split: false,
+            records_places: false,
             dataset_text_field: "text".into(),
             prompt_template: None,
             completion_template: None,

@@ -64,6 +64,13 @@ pub struct PreviewStyle {
     pub whole_rows: bool,
 }
 
+impl PreviewStyle {
+    /// Returns what stands around trained text.
+    fn brackets(self) -> (&'static str, &'static str) {
+        if self.colour { ("\x1b[32m⟦", "⟧\x1b[0m") } else { ("⟦", "⟧") }
+    }
+}
+
 impl Preview {
     /// Shows the first `rows` rows, or all if there are fewer.
     pub fn new(prepared: &Prepared, tokenizer: &Tokenizer, rows: usize) -> Result<Self> {
@@ -92,7 +99,7 @@ impl Preview {
         out
     }
 
-    fn write(&self, out: &mut String, PreviewStyle { colour, whole_rows }: PreviewStyle) -> fmt::Result {
+    fn write(&self, out: &mut String, style: PreviewStyle) -> fmt::Result {
         let kind = self.statistics.row_kind;
         let measured = if kind == RowKind::Paired { "a prompt with its longer answer" } else { "a row" };
         writeln!(out, "{}\n\nTokens in {measured}, before truncation:", self.statistics)?;
@@ -108,9 +115,12 @@ impl Preview {
                 HumanCount(bucket.rows as u64)
             )?;
         }
-        let (open, close) = if colour { ("\x1b[32m⟦", "⟧\x1b[0m") } else { ("⟦", "⟧") };
+        let (open, close) = style.brackets();
         if !self.rows.is_empty() {
             writeln!(out, "\nRows as the model sees them. What stands {open}like this{close} is trained.")?;
+            if !style.whole_rows {
+                writeln!(out, "Long texts are shortened; --show_rows N shows rows whole.")?;
+            }
         }
         for (row, number) in self.rows.iter().zip(1..) {
             let targets = row.labels.iter().filter(|&&label| label != IGNORE_INDEX).count();
@@ -121,28 +131,7 @@ impl Preview {
             if self.sources.len() > 1 {
                 write!(out, ", from {}", self.sources[row.source])?;
             }
-            for document in &row.documents {
-                match (document.answer, kind) {
-                    (Some(answer), RowKind::Paired) => {
-                        write!(
-                            out,
-                            "\n  {answer}: {}, {} trained",
-                            count(document.tokens, "token"),
-                            document.targets
-                        )?;
-                    }
-                    (Some(answer), _) => write!(out, ", {answer}")?,
-                    (None, _) => {}
-                }
-                out.push_str("\n  > ");
-                for (piece, number) in document.pieces.iter().zip(1..) {
-                    let (open, close) = if piece.trained { (open, close) } else { ("", "") };
-                    write!(out, "{open}{}{close}", printable(&piece.text, whole_rows))?;
-                    if piece.text.ends_with('\n') && number < document.pieces.len() {
-                        out.push_str("\n    ");
-                    }
-                }
-            }
+            row.write_documents(out, kind, style)?;
             out.push('\n');
         }
         Ok(())
@@ -150,7 +139,41 @@ impl Preview {
 }
 
 impl RowPreview {
-    fn new(row: Row, kind: RowKind, tokenizer: &Tokenizer) -> Result<Self> {
+    /// Renders the row's text, to follow a heading on the same line.
+    pub fn render(&self, kind: RowKind, style: PreviewStyle) -> String {
+        let mut out = String::new();
+        self.write_documents(&mut out, kind, style).expect("writing to a string cannot fail");
+        out
+    }
+
+    fn write_documents(&self, out: &mut String, kind: RowKind, style: PreviewStyle) -> fmt::Result {
+        let (open, close) = style.brackets();
+        for document in &self.documents {
+            match (document.answer, kind) {
+                (Some(answer), RowKind::Paired) => {
+                    write!(
+                        out,
+                        "\n  {answer}: {}, {} trained",
+                        count(document.tokens, "token"),
+                        document.targets
+                    )?;
+                }
+                (Some(answer), _) => write!(out, ", {answer}")?,
+                (None, _) => {}
+            }
+            out.push_str("\n  > ");
+            for (piece, number) in document.pieces.iter().zip(1..) {
+                let (open, close) = if piece.trained { (open, close) } else { ("", "") };
+                write!(out, "{open}{}{close}", printable(&piece.text, style.whole_rows))?;
+                if piece.text.ends_with('\n') && number < document.pieces.len() {
+                    out.push_str("\n    ");
+                }
+            }
+        }
+        Ok(())
+    }
+
+    pub fn new(row: Row, kind: RowKind, tokenizer: &Tokenizer) -> Result<Self> {
         let answers = match kind {
             RowKind::Supervised => vec![None; row.documents().count()],
             RowKind::Paired => vec![Some("chosen"), Some("rejected")],
@@ -197,11 +220,7 @@ fn printable(text: &str, whole: bool) -> String {
         hidden if whole || hidden <= 40 => show(&characters),
         hidden => {
             let (start, rest) = characters.split_at(PIECE_CHARACTERS / 2);
-            format!(
-                "{} [… {hidden} more characters; --show_rows N shows rows whole …] {}",
-                show(start),
-                show(&rest[hidden..])
-            )
+            format!("{} [… {hidden} more characters …] {}", show(start), show(&rest[hidden..]))
         }
     };
     shown.strip_suffix("\n    ").map(str::to_owned).unwrap_or(shown)

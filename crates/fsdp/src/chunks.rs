@@ -126,8 +126,8 @@ impl ShardedParams {
         };
         let compute_copy = shard.compute_copy().filter(|_| state == State::Weights);
         let chunk = |start: usize| {
-            let (end, first) =
-                (slice.in_shard.end.min(start + CHUNK), slice.first + (start - slice.in_shard.start));
+            let end = slice.in_shard.end.min(start + CHUNK);
+            let first = slice.first + (start - slice.in_shard.start);
             Chunk {
                 parameter: slice.parameter,
                 elements: first..first + (end - start),

@@ -128,7 +128,8 @@ impl<'a> InFlight<'a> {
             pending.wait()?;
             if matches!(self.purpose, Purpose::Training { is_last: true, .. }) {
                 let started = self.params.mesh.replicas.all_reduce(&shard)?;
-                self.all_reduce.replace(started).map_or(Ok(()), Pending::wait)?;
+                self.finish_all_reduce()?;
+                self.all_reduce = Some(started);
             }
         }
         Ok(())

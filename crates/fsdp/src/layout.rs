@@ -184,11 +184,8 @@ impl FlatParam {
         let mut end = 0_usize;
         for &Member { parameter, ref elements, .. } in members {
             let param = &params[parameter];
-            let start = end.next_multiple_of(param.granularity().max(if param.is_fused {
-                1
-            } else {
-                ALIGNED_ELEMENTS
-            }));
+            let alignment = if param.is_fused { 1 } else { ALIGNED_ELEMENTS };
+            let start = end.next_multiple_of(param.granularity().max(alignment));
             end = start + elements.len();
             slots.push(Slot {
                 parameter,
@@ -201,7 +198,7 @@ impl FlatParam {
         let alignment = table.map_or(ALIGNED_ELEMENTS, |table| table.aligned_rows() * table.cols);
         let granularities = members.iter().map(|member| params[member.parameter].granularity());
         let granularity = granularities.fold(SHARD_SUPER_BLOCKS * storage.granularity(), usize::max);
-        // This is their least common multiple.
+        // This is their least common multiple, since the granularity is a power of two.
         let alignment = alignment << granularity.ilog2().saturating_sub(alignment.trailing_zeros());
         let shard_len = end.div_ceil(shards).next_multiple_of(alignment);
         Self { unit, group: members[0].group, trainable, storage, table, slots, shard_len }

@@ -73,30 +73,23 @@ impl ShardedParams {
         optimizer_states: &'static [OptimizerState],
     ) -> Result<Self> {
         assert_eq!(layout.shards, mesh.shards.size());
+        let rank = mesh.shards.rank();
         let shard = |flat: &FlatParam| {
             let (len, dtype) = (flat.storage.stored_len(flat.shard_len), flat.storage.dtype(compute));
             let is_resident = layout.shards > 1 && flat.unit + mesh.resident_units >= layout.units;
             let can_be_offloaded = !flat.trainable && (layout.shards > 1 || !flat.is_read_in_backward());
             let is_offloaded = flat.unit < mesh.offloaded_units && can_be_offloaded && !is_resident;
             let (compute, resident) = if is_resident {
-                let (whole, rank) =
-                    (mesh.shards.allocate_shard(layout.shards * len, dtype)?, mesh.shards.rank());
-                (
-                    whole.col_range(rank * len..(rank + 1) * len),
-                    Some(Resident { whole, is_current: Cell::new(false) }),
-                )
+                let whole = mesh.shards.allocate_shard(layout.shards * len, dtype)?;
+                let own = whole.col_range(rank * len..(rank + 1) * len);
+                (own, Some(Resident { whole, is_current: Cell::new(false) }))
             } else if is_offloaded {
                 (device.allocate_offloaded(len, dtype)?, None)
             } else {
                 (mesh.shards.allocate_shard(len, dtype)?, None)
             };
             let training = if flat.trainable {
-                Some(TrainingState::new(
-                    &*device,
-                    optimizer_states,
-                    &compute,
-                    flat.segments(mesh.shards.rank()),
-                )?)
+                Some(TrainingState::new(&*device, optimizer_states, &compute, flat.segments(rank))?)
             } else {
                 None
             };
@@ -143,7 +136,9 @@ impl Shard {
 
     /// All ranks call it, since it decides which all-gathers follow.
     pub(crate) fn weights_changed(&self) {
-        self.resident.iter().for_each(|resident| resident.is_current.set(false));
+        if let Some(resident) = &self.resident {
+            resident.is_current.set(false);
+        }
     }
 
     /// Returns the weights that must be rewritten whenever the master weights change. A frozen shard has no master

@@ -66,8 +66,8 @@ impl<'a> TableGradients<'a> {
         let (table, training) =
             flat.table.zip(training).expect("only a trainable table is reduced in pieces");
         let is_first = self.written.borrow_mut().insert(parameter);
-        let (cols, rows, shard_rows) =
-            (table.cols, flat.slots[0].range.len() / table.cols, flat.shard_len / table.cols);
+        let cols = table.cols;
+        let (rows, shard_rows) = (flat.slots[0].range.len() / cols, flat.shard_len / cols);
         let pieces = (rows * cols / PIECE_ELEMENTS).clamp(2, MAX_PIECES);
         let piece_rows = shard_rows.div_ceil(pieces).max(MIN_ROWS).next_multiple_of(table.aligned_rows());
 

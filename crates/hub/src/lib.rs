@@ -19,7 +19,7 @@ pub use repo::file_names::{
 };
 pub use repo::model_files::{ModelFiles, Need};
 pub use repo::{DatasetRepo, UploadRepo, hf_home};
-pub use tokenizer::{SpecialToken, Tokenizer};
+pub use tokenizer::{SpecialToken, TextStream, Tokenizer};
 pub use weights::crc32::partial_crc32;
 pub use weights::dtype::Dtype;
 pub use weights::{RawTensor, Weights, split_over_tensors};

@@ -3,9 +3,7 @@
 use std::ops::Range;
 
 use anyhow::{Result, ensure};
-
-/// Beyond this, more texts add little speed, and only delay the first answer.
-const MAX_TEXTS: usize = 64;
+use model::Generation;
 
 /// Takes the bytes of the weights, of each text and of the device. Returns runs of consecutive texts.
 pub(crate) fn split(weights: usize, texts: &[usize], total: usize) -> Result<Vec<Range<usize>>> {
@@ -21,7 +19,7 @@ pub(crate) fn split(weights: usize, texts: &[usize], total: usize) -> Result<Vec
     let (mut batches, mut used) = (Vec::<Range<usize>>::new(), 0);
     for (text, &bytes) in texts.iter().enumerate() {
         match batches.last_mut() {
-            Some(batch) if batch.len() < MAX_TEXTS && used + bytes <= room => batch.end += 1,
+            Some(batch) if batch.len() < Generation::MAX_TEXTS && used + bytes <= room => batch.end += 1,
             _ => {
                 batches.push(text..text + 1);
                 used = 0;

@@ -1,55 +1,67 @@
 //! Completes prompts on one device, to see what a fine-tune has learnt.
+//!
+//! A [`Generator`] refuses what it cannot do before any weight is read. It then loads them once, for any number of calls.
 
 use std::rc::Rc;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, anyhow, ensure};
+use anyhow::{Context, Result};
 use config::options::Device;
 use cuda::{Gpu, GpuInfo, GpuSettings};
-use data::Prompt;
-use hub::Tokenizer;
+use data::{ModelLimits, Prompt, PromptTokenizer};
+use hub::{TextStream, Tokenizer};
 use kernels::{Backend, Cpu, Dtype, Isa};
-use model::{Answer, Ending, Generation, Request, Sampler};
+use model::{Ending, Generation, Request, Resident, Sampler};
 use serde::Serialize;
 use train::{Gpus, kernel_cache};
 
-use crate::source::Source;
-use crate::{BaseQuantization, batches};
-
-/// A pass takes at most this many tokens of the prompts. More would need more memory, and be no faster.
-const PREFILL_TOKENS: usize = 1024;
+use crate::batches;
+use crate::source::{ModelChoice, Source};
 
 #[derive(Clone, Debug)]
-pub struct Generate {
-    /// A model or an adapter: a folder, or a repository on the Hub.
-    pub model: String,
-    /// This replaces the model that an adapter names.
-    pub base: Option<String>,
-    /// Whether that may differ from the model that the adapter was trained on.
-    pub allow_different_base: bool,
-    pub quantization: BaseQuantization,
-    pub prompts: Vec<Prompt>,
+pub struct GenerateOptions {
+    pub model: ModelChoice,
     pub max_new_tokens: usize,
     pub sampler: Sampler,
     pub device: Device,
     pub bf16: bool,
 }
 
+/// A model that has been found, without its weights.
+pub struct Generator {
+    options: GenerateOptions,
+    source: Source,
+    tokenizer: Tokenizer,
+    compute: Dtype,
+    gpu_info: Option<GpuInfo>,
+    device_bytes: usize,
+}
+
+/// The device, with the model's weights on it.
+pub struct DeviceWeights {
+    weights: Resident,
+    device: Rc<dyn Backend>,
+}
+
+/// Tokenized prompts, in their order, in batches that fit the device.
+pub struct Batches(Vec<Vec<Request>>);
+
 #[derive(Debug, Serialize)]
-pub struct Completion {
-    pub prompt_tokens: Vec<u32>,
+pub struct Completion<'a> {
+    pub prompt_tokens: &'a [u32],
     /// The new tokens, with the end token if one came.
-    pub tokens: Vec<u32>,
-    /// The new text, without special tokens.
-    pub text: String,
+    pub tokens: &'a [u32],
+    /// The new text, without the end token.
+    pub text: &'a str,
     pub ending: Ending,
 }
 
 /// What there is to show of one prompt's answer.
 pub enum Progress<'a> {
     Start,
+    /// This follows every pass through the model, even one that adds no text, so that the caller can stop soon.
     Text(&'a str),
-    End(&'a Completion),
+    End(Completion<'a>),
 }
 
 /// The new tokens of all answers, and the time that they took with their prompts.
@@ -59,113 +71,114 @@ pub struct Throughput {
     pub elapsed: Duration,
 }
 
-impl Generate {
+impl Generator {
+    pub fn open(options: GenerateOptions) -> Result<Self> {
+        let source = Source::open(&options.model)?;
+        let tokenizer = source.tokenizer()?;
+        let compute = if options.bf16 { Dtype::Bf16 } else { Dtype::F32 };
+        let gpu_info = Gpus::take(options.device, None, &comm::Identity::single_rank())?;
+        let device_bytes =
+            gpu_info.as_ref().map_or_else(train::total_bytes, |gpu_info| Ok(gpu_info.total_bytes))?;
+        Ok(Self { options, source, tokenizer, compute, gpu_info, device_bytes })
+    }
+
+    pub fn prompt_tokenizer(&self) -> Result<PromptTokenizer<'_>> {
+        let spec = &self.source.decoder.spec;
+        let limits = ModelLimits { vocab_size: spec.vocab_size(), max_positions: spec.max_positions() };
+        PromptTokenizer::new(&self.tokenizer, limits, self.source.takes_raw_prompts())
+    }
+
+    /// Returns the length that the model was made for. With RoPE it can go on beyond that, but seldom well.
+    pub fn context_length(&self) -> Option<usize> {
+        self.source.context_length()
+    }
+
+    /// Fails if a prompt cannot be tokenized, or does not fit the model or the device.
+    pub fn plan(&self, prompts: &[Prompt]) -> Result<Batches> {
+        let decoder = &self.source.decoder;
+        let GenerateOptions { max_new_tokens, sampler, .. } = self.options;
+        let tokens = self.prompt_tokenizer()?.tokenize(prompts)?;
+        let requests =
+            Vec::from_iter(tokens.into_iter().map(|prompt| Request { prompt, max_new_tokens, sampler }));
+        let bytes = |request: &Request| decoder.bytes_to_generate(self.compute, request.max_length(decoder));
+        let text_bytes = Vec::from_iter(requests.iter().map(bytes));
+        let ranges = batches::split(decoder.resident_bytes(self.compute), &text_bytes, self.device_bytes)?;
+        Ok(Batches(ranges.into_iter().map(|range| requests[range].to_vec()).collect()))
+    }
+
+    /// `warn` is told of stored tensors that the model has no use for.
+    pub fn load(&self, warn: fn(&str)) -> Result<DeviceWeights> {
+        let device = open_device(self.gpu_info.as_ref())?;
+        Ok(DeviceWeights { weights: self.source.load(&*device, self.compute, warn)?, device })
+    }
+
     /// `show` gets one answer after another, with its prompt's index, as soon as each part is known.
-    pub fn run(&self, mut show: impl FnMut(usize, Progress) -> Result<()>) -> Result<Throughput> {
-        let Sampler { temperature, top_p, .. } = self.sampler;
-        ensure!((0.0..f64::INFINITY).contains(&temperature), "--temperature must be 0 or more");
-        ensure!(top_p > 0.0 && top_p <= 1.0, "--top_p must be above 0 and at most 1");
-        let source = Source::open(self)?;
-        let (decoder, tokenizer) = (&source.decoder, source.tokenizer()?);
-        let requests = self.requests(&source, &tokenizer)?;
-        let lengths = Vec::from_iter(requests.iter().map(|request| request.max_length(decoder)));
-
-        let compute = if self.bf16 { Dtype::Bf16 } else { Dtype::F32 };
-        let gpu_info = Gpus::take(self.device, None, &comm::Identity::single_rank())?;
-        let total = gpu_info.as_ref().map_or_else(train::total_bytes, |gpu_info| Ok(gpu_info.total_bytes))?;
-        let text_bytes =
-            Vec::from_iter(lengths.iter().map(|&length| decoder.bytes_to_generate(compute, length)));
-        let batches = batches::split(decoder.resident_bytes(compute), &text_bytes, total)?;
-        let device = open_device(gpu_info)?;
-        let mut weights = source.load(&*device, compute, self.allow_different_base)?;
-        let runtime = decoder.runtime(device, compute, lengths.iter().copied().fold(1, usize::max))?;
-        let end_tokens = source.end_tokens(&tokenizer);
-
-        let mut throughput = Throughput::default();
+    pub fn complete(
+        &self,
+        Batches(batches): &Batches,
+        DeviceWeights { weights, device }: &mut DeviceWeights,
+        mut show: impl FnMut(usize, Progress) -> Result<()>,
+    ) -> Result<Throughput> {
+        let (decoder, end_tokens) = (&self.source.decoder, self.source.end_tokens(&self.tokenizer));
+        let max_length =
+            batches.iter().flatten().map(|request| request.max_length(decoder)).fold(1, usize::max);
+        let runtime = decoder.runtime(device.clone(), self.compute, max_length)?;
+        let (mut throughput, mut index) = (Throughput::default(), 0);
         for batch in batches {
             let mut generation =
-                Generation::new(decoder, &runtime, &requests[batch.clone()], &end_tokens, PREFILL_TOKENS)?;
-            for (text, index) in batch.enumerate() {
-                let answer_beyond = |seen: usize| {
-                    let is_behind = |answer: &Answer| answer.tokens.len() <= seen && answer.ending.is_none();
-                    let started = Instant::now();
-                    while is_behind(&generation.answers()[text]) {
-                        generation.step(&mut weights)?;
-                    }
-                    throughput.elapsed += started.elapsed();
-                    Ok(generation.answers()[text].clone())
-                };
+                Generation::new(decoder, &runtime, batch, &end_tokens, Generation::PREFILL_TOKENS)?;
+            for (text, request) in batch.iter().enumerate() {
                 let show = |progress: Progress| show(index, progress);
-                throughput.tokens += follow(&tokenizer, &requests[index].prompt, answer_beyond, show)?;
+                throughput.elapsed += self.follow(&mut generation, weights, (text, request), show)?;
+                throughput.tokens += generation.answers()[text].tokens.len();
+                index += 1;
             }
         }
         Ok(throughput)
     }
 
-    fn requests(&self, source: &Source, tokenizer: &Tokenizer) -> Result<Vec<Request>> {
-        let model = &source.decoder.spec;
-        let request = |prompt: &Prompt| {
-            let prompt = prompt.tokens(tokenizer, model.vocab_size(), source.takes_raw_prompts())?;
-            let (length, positions) = (prompt.len(), model.max_positions().unwrap_or(usize::MAX));
-            ensure!(
-                length < positions,
-                "the prompt has {length} tokens and the model {positions} positions; shorten it"
-            );
-            Ok(Request { prompt, max_new_tokens: self.max_new_tokens, sampler: self.sampler })
-        };
-        match &self.prompts[..] {
-            [prompt] => Ok(vec![request(prompt)?]),
-            prompts => {
-                let numbered = |(prompt, number)| request(prompt).with_context(|| format!("prompt {number}"));
-                prompts.iter().zip(1_usize..).map(numbered).collect()
-            }
-        }
-    }
-}
-
-/// Shows one answer as it grows, and returns its number of tokens. `answer_beyond` returns the answer once it has more
-/// than the given number, or has ended.
-fn follow(
-    tokenizer: &Tokenizer,
-    prompt: &[u32],
-    mut answer_beyond: impl FnMut(usize) -> Result<Answer>,
-    mut show: impl FnMut(Progress) -> Result<()>,
-) -> Result<usize> {
-    let mut stream = tokenizer.inner().decode_stream(true);
-    let mut decode = |token| stream.step(token).map_err(|error| anyhow!("cannot decode a token: {error}"));
-    // Whether a first word has a space before it depends on what it follows.
-    prompt.iter().try_for_each(|&token| decode(token).map(drop))?;
-    show(Progress::Start)?;
-    let (mut seen, mut text) = (0, String::new());
-    loop {
-        let Answer { tokens, ending } = answer_beyond(seen)?;
-        let before_end_token = tokens.len() - usize::from(ending == Some(Ending::EndToken));
-        for &token in &tokens[seen..before_end_token] {
-            let piece = decode(token)?.unwrap_or_default();
+    /// Steps the batch until one of its texts has ended, and shows that as it grows. Returns the time of the steps.
+    fn follow(
+        &self,
+        generation: &mut Generation,
+        weights: &mut Resident,
+        (text, Request { prompt, .. }): (usize, &Request),
+        mut show: impl FnMut(Progress) -> Result<()>,
+    ) -> Result<Duration> {
+        let mut stream = TextStream::new(&self.tokenizer, prompt);
+        let (mut whole, mut seen, mut elapsed) = (String::new(), 0, Duration::ZERO);
+        show(Progress::Start)?;
+        let ending = loop {
+            let answer = &generation.answers()[text];
+            let new_tokens = &answer.text_tokens()[seen..];
+            let piece = new_tokens.iter().map(|&token| stream.push(token)).collect::<Result<String>>()?;
             show(Progress::Text(&piece))?;
-            text += &piece;
-        }
-        seen = tokens.len();
-        if let Some(ending) = ending {
-            show(Progress::End(&Completion { prompt_tokens: prompt.to_vec(), tokens, text, ending }))?;
-            return Ok(seen);
-        }
+            whole += &piece;
+            seen += new_tokens.len();
+            if let Some(ending) = answer.ending {
+                break ending;
+            }
+            let started = Instant::now();
+            generation.step(weights)?;
+            elapsed += started.elapsed();
+        };
+        let rest = stream.finish()?;
+        show(Progress::Text(&rest))?;
+        whole += &rest;
+        let tokens = &generation.answers()[text].tokens;
+        show(Progress::End(Completion { prompt_tokens: prompt, tokens, text: &whole, ending }))?;
+        Ok(elapsed)
     }
 }
 
 /// Returns the GPU, or all cores.
-fn open_device(gpu_info: Option<GpuInfo>) -> Result<Rc<dyn Backend>> {
+fn open_device(gpu_info: Option<&GpuInfo>) -> Result<Rc<dyn Backend>> {
     let Some(gpu_info) = gpu_info else {
         let cores = std::thread::available_parallelism().context("cannot count the cores")?;
         return Ok(Rc::new(Cpu::new(Isa::choose()?, cores.get())?));
     };
     // The shapes of attention change as the texts grow and end, and cuDNN would compile a plan for each.
-    let settings = GpuSettings {
-        tf32: false,
-        offload: false,
-        profile: false,
-        disable_cudnn: true,
-        kernel_cache: kernel_cache(),
-    };
-    Ok(Rc::new(Gpu::open(&gpu_info, settings)?))
+    let settings =
+        GpuSettings { disable_cudnn: true, kernel_cache: kernel_cache(), ..GpuSettings::default() };
+    Ok(Rc::new(Gpu::open(gpu_info, settings)?))
 }

@@ -7,7 +7,8 @@ mod merged_weights;
 mod quantization;
 mod source;
 
-pub use generate::{Completion, Generate, Progress, Throughput};
+pub use generate::{Batches, Completion, DeviceWeights, GenerateOptions, Generator, Progress, Throughput};
 pub use merge::{Merge, Merged};
 pub use model::{Ending, Sampler};
 pub use quantization::BaseQuantization;
+pub use source::ModelChoice;

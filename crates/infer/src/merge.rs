@@ -47,8 +47,13 @@ impl Merge {
         let merged = self.run_in_locked_folder(&adapter);
         // What cannot be removed does no harm.
         let _ = output::remove_partial(&dir.join(moves::PARTIAL_EXPORT));
-        let _ = (!had_lock).then(|| std::fs::remove_file(dir.join(output::LOCK)));
-        let _ = (!had_folder).then(|| std::fs::remove_dir(dir));
+        if !had_lock {
+            let _ = std::fs::remove_file(dir.join(output::LOCK));
+        }
+        if !had_folder {
+            // This removes only an empty folder, as a merge that failed leaves it.
+            let _ = std::fs::remove_dir(dir);
+        }
         merged
     }
 

@@ -9,36 +9,49 @@ use train::weights::initial::InitialWeights;
 use train::weights::quantization::StoredQuantization;
 use train::weights::{adapter, read_spec};
 
-use crate::Generate;
+use crate::BaseQuantization;
 
 /// The number of a weight's elements that are read at once.
 const CHUNK: usize = 1 << 22;
+
+/// The model to generate with, as the user has named it.
+#[derive(Clone, Debug)]
+pub struct ModelChoice {
+    /// A model or an adapter: a folder, or a repository on the Hub.
+    pub name: String,
+    /// This replaces the model that an adapter names.
+    pub base: Option<String>,
+    /// Whether that may differ from the model that the adapter was trained on.
+    pub allow_different_base: bool,
+    pub quantization: BaseQuantization,
+}
 
 /// A model, or an adapter with its base.
 pub(crate) struct Source {
     pub(crate) decoder: Decoder,
     base: ModelFiles,
     adapter: Option<ModelFiles>,
+    allow_different_base: bool,
 }
 
 impl Source {
-    pub(crate) fn open(request: &Generate) -> Result<Self> {
-        let mut source = Self::find(request)?;
-        let scheme = request.quantization.scheme(source.adapter.as_ref())?;
-        StoredQuantization::of(&source.base)?.choose(&mut source.decoder, scheme);
-        Ok(source)
+    pub(crate) fn open(choice: &ModelChoice) -> Result<Self> {
+        let ModelChoice { ref name, ref base, allow_different_base, quantization } = *choice;
+        let files = ModelFiles::find_model_or_adapter(name)?;
+        let (mut decoder, base, adapter) = if files.is_adapter() {
+            let base = adapter::find_base(&files, base.as_deref(), Need::Weights)?;
+            (adapter::stored_decoder(read_spec(&base)?, &files)?, base, Some(files))
+        } else {
+            ensure!(base.is_none(), "{name} is a whole model, so it takes no --model_name_or_path");
+            ensure!(!allow_different_base, "{name} is a whole model, so it takes no --allow_different_base");
+            (Decoder::frozen(read_spec(&files)?), files, None)
+        };
+        StoredQuantization::of(&base)?.choose(&mut decoder, quantization.scheme(adapter.as_ref())?);
+        Ok(Self { decoder, base, adapter, allow_different_base })
     }
 
-    fn find(Generate { model, base, allow_different_base, .. }: &Generate) -> Result<Self> {
-        let files = ModelFiles::find_model_or_adapter(model)?;
-        if !files.is_adapter() {
-            ensure!(base.is_none(), "{model} is a whole model, so it takes no --model_name_or_path");
-            ensure!(!allow_different_base, "{model} is a whole model, so it takes no --allow_different_base");
-            return Ok(Self { decoder: Decoder::frozen(read_spec(&files)?), base: files, adapter: None });
-        }
-        let base = adapter::find_base(&files, base.as_deref(), Need::Weights)?;
-        let decoder = adapter::stored_decoder(read_spec(&base)?, &files)?;
-        Ok(Self { decoder, base, adapter: Some(files) })
+    pub(crate) fn context_length(&self) -> Option<usize> {
+        self.base.text_config()["max_position_embeddings"].as_u64()?.try_into().ok()
     }
 
     pub(crate) fn takes_raw_prompts(&self) -> bool {
@@ -51,17 +64,15 @@ impl Source {
     }
 
     pub(crate) fn end_tokens(&self, tokenizer: &Tokenizer) -> Vec<u32> {
-        let mut tokens = Vec::from_iter(tokenizer.eos().map(|token| token.id));
-        for files in self.adapter.iter().chain([&self.base]) {
-            tokens.extend(files.generation_eos_ids());
-        }
-        tokens
+        tokenizer.end_tokens(self.adapter.iter().chain([&self.base]))
     }
 
-    pub(crate) fn load(&self, device: &dyn Backend, compute: Dtype, any_base: bool) -> Result<Resident> {
+    pub(crate) fn load(&self, device: &dyn Backend, compute: Dtype, warn: fn(&str)) -> Result<Resident> {
         let weights = InitialWeights::open(&self.base, self.adapter.as_ref(), &self.decoder, 0)?;
-        weights.check_unused()?;
-        let recorded = weights.recorded_base().filter(|_| !any_base);
+        if let Some(warning) = weights.check_unused()? {
+            warn(&warning);
+        }
+        let recorded = weights.recorded_base().filter(|_| !self.allow_different_base);
         let check = |found: BaseIdentity| match &self.adapter {
             Some(files) => adapter::check_base(
                 (files, recorded.as_ref()),

@@ -5,7 +5,7 @@ use std::time::Duration;
 use anyhow::Result;
 use quant::Format;
 
-use crate::{DropoutAdd, Dtype, Gradient, Op, Tensor, Zero, profile};
+use crate::{DropoutAdd, Dtype, GatherRows, Gradient, Op, Tensor, Zero, profile};
 
 /// A device on which training runs operations: `device.run(Matmul::new(&a, &b, &out))?`.
 ///
@@ -67,13 +67,38 @@ pub trait Backend {
         Ok(tensor)
     }
 
+    /// Uploads `values` as a new fp32 vector.
+    fn floats(&self, values: &[f32]) -> Result<Tensor> {
+        let tensor = self.allocate(1, values.len(), Dtype::F32)?;
+        self.write(values, &tensor)?;
+        Ok(tensor)
+    }
+
+    fn zeros(&self, rows: usize, cols: usize, dtype: Dtype) -> Result<Tensor> {
+        let tensor = self.allocate(rows, cols, dtype)?;
+        self.zero(&tensor)?;
+        Ok(tensor)
+    }
+
     fn zero(&self, out: &Tensor) -> Result<()> {
         run(self, Zero { out }.into())
+    }
+
+    /// Returns a new tensor with the row of `table` for each of `indices`.
+    fn gather_rows(&self, table: &Tensor, indices: &Tensor) -> Result<Tensor> {
+        let out = self.allocate(indices.len(), table.cols(), table.dtype())?;
+        run(self, GatherRows { table, indices, addend: None, out: &out }.into())?;
+        Ok(out)
     }
 
     /// Copies a float tensor to one of the same shape, converting it if their dtypes differ.
     fn copy(&self, from: &Tensor, to: &Tensor) -> Result<()> {
         run(self, DropoutAdd { x: from, dropout: None, addend: None, out: to }.into())
+    }
+
+    /// Adds `x` to `sum`, in place.
+    fn add(&self, x: &Tensor, sum: &Tensor) -> Result<()> {
+        run(self, DropoutAdd { x, dropout: None, addend: Some(sum), out: sum }.into())
     }
 
     /// Adds `x` to a gradient, or overwrites the gradient if it does not accumulate.

@@ -41,6 +41,7 @@ pub fn check_one(device: &dyn Backend, dtype: Dtype, name: &str, fp32_tolerance:
 
 /// Fails if an element is off by more than `tolerance` times the largest expected element, or is NaN.
 pub fn ensure_close(actual: &[f32], expected: &[f32], tolerance: f32) -> Result<()> {
+    assert_eq!(actual.len(), expected.len());
     let bound = tolerance * expected.iter().fold(0.0, |largest, x| x.abs().max(largest));
     for (i, (actual, expected)) in actual.iter().zip(expected).enumerate() {
         ensure!((actual - expected).abs() <= bound, "element {i}: {actual}, expected {expected}");

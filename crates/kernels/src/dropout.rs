@@ -14,12 +14,25 @@ pub struct Dropout<'a> {
     pub token_keys: &'a Tensor,
 }
 
+impl Dropout<'_> {
+    /// Returns the least hash that is kept at this `rate`, and the factor on what is kept.
+    #[inline]
+    pub fn threshold_and_scale(rate: f32) -> (u32, f32) {
+        ((f64::from(rate) * 4_294_967_296.0) as u32, 1.0 / (1.0 - rate))
+    }
+}
+
 /// Folds `value` into `key`, with the finaliser of SplitMix64.
 pub const fn fold_in(key: u64, value: u64) -> u64 {
     let mut x = (key ^ value).wrapping_add(0x9e37_79b9_7f4a_7c15).wrapping_add(key << 17);
     x = (x ^ (x >> 30)).wrapping_mul(0xbf58_476d_1ce4_e5b9);
     x = (x ^ (x >> 27)).wrapping_mul(0x94d0_49bb_1331_11eb);
     x ^ (x >> 31)
+}
+
+/// Folds each byte of `name` into `key`.
+pub fn fold_in_name(key: u64, name: &str) -> u64 {
+    name.bytes().fold(key, |key, byte| fold_in(key, byte.into()))
 }
 
 /// The mask of one token at one site. In attention, each head has its own, over key positions.
@@ -35,11 +48,8 @@ impl Mask {
     pub(crate) fn new(rate: f32, site: u64, token_key: &[u32], head: usize) -> Self {
         let token_key = u64::from(token_key[0]) | u64::from(token_key[1]) << 32;
         let key = fold_in(fold_in(token_key, site), head as u64);
-        Self {
-            key: [key as u32, (key >> 32) as u32],
-            threshold: (f64::from(rate) * 4_294_967_296.0) as u32,
-            scale: 1.0 / (1.0 - rate),
-        }
+        let (threshold, scale) = Dropout::threshold_and_scale(rate);
+        Self { key: [key as u32, (key >> 32) as u32], threshold, scale }
     }
 
     /// Returns what `element` is multiplied by.

@@ -7,7 +7,7 @@ use std::rc::Rc;
 use anyhow::{Context, Result};
 use memmap2::{Advice, MmapOptions, MmapRaw};
 
-use crate::{Arena, Dtype, Memory, Tensor};
+use crate::{Arena, Dtype, Memory, Qkv, Tensor};
 
 /// The address space of an arena's segment. Only the pages that are touched cost memory.
 const SEGMENT_BYTES: usize = 2 << 30;
@@ -75,6 +75,10 @@ impl RawMatrix {
         Self { address: tensor.address(), rows, cols, stride: tensor.stride(), dtype: tensor.dtype() }
     }
 
+    pub(crate) fn of_qkv(qkv: &Qkv) -> [Self; 3] {
+        [&qkv.q, &qkv.k, &qkv.v].map(Self::of)
+    }
+
     #[inline(always)]
     pub(crate) fn part(self, rows: Range<usize>, cols: Range<usize>) -> Self {
         assert!(
@@ -112,7 +116,7 @@ impl RawMatrix {
     #[inline(always)]
     pub(crate) fn row_mut<'a, T: bytemuck::Pod>(self, row: usize) -> &'a mut [T] {
         assert!(row < self.rows && size_of::<T>() == self.dtype.bytes());
-        // SAFETY: as in `row`.
+        // SAFETY: the row is in bounds and aligned for its dtype, and by the type's contract nothing else uses it.
         unsafe { std::slice::from_raw_parts_mut(self.pointer(row, 0).cast(), self.cols) }
     }
 }

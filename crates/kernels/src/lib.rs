@@ -23,7 +23,7 @@ mod tensor;
 pub use arena::Arena;
 pub use backend::Backend;
 pub use cpu::{Cpu, Isa};
-pub use dropout::{Dropout, fold_in};
+pub use dropout::{Dropout, fold_in, fold_in_name};
 pub use dry::Dry;
 pub use host::HostMemory;
 pub use ops::*;

@@ -41,7 +41,9 @@ impl Sequences {
         if let Some(table) = self.derived.borrow().get(key) {
             return Ok(table.clone());
         }
-        make().inspect(|table| _ = self.derived.borrow_mut().insert(key.to_vec(), table.clone()))
+        let table = make()?;
+        self.derived.borrow_mut().insert(key.to_vec(), table.clone());
+        Ok(table)
     }
 
     pub fn ranges(&self) -> impl Iterator<Item = Range<usize>> + '_ {

@@ -71,9 +71,11 @@ impl Block {
         for (index, sublayer) in self.sublayers.iter().enumerate() {
             let mut saved = sublayer.forward(self.enter(index, cx, stream)?, stream)?;
             if saving == Saving::AllButMlpActivation {
-                saved.mixer.shrink();
+                saved.mixer.drop_activation();
             }
-            activations.extend(input.is_none().then_some(saved));
+            if saving != Saving::Input {
+                activations.push(saved);
+            }
         }
         Ok(input.map_or(Saved::Activations(activations), Saved::Input))
     }

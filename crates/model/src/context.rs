@@ -1,14 +1,14 @@
 //! What a layer works with: the device, the micro-batch, and the weights of its unit.
 
-use std::ops::Range;
 use std::rc::Rc;
 
 use anyhow::Result;
-use kernels::{Backend, Dropout, Dtype, Gradient, Tensor, fold_in};
+use kernels::{Backend, Dropout, Dtype, Gradient, Tensor, fold_in_name};
 use quant::Format;
 
 use crate::batch::Batch;
 use crate::params::ParamRef;
+use crate::provider::{ShardedTables, UnitWeights};
 
 /// The device, the compute dtype and the tables that every micro-batch of a run uses.
 pub struct Runtime {
@@ -19,50 +19,6 @@ pub struct Runtime {
     /// The format of each parameter that is held quantised.
     pub(crate) formats: Vec<Option<Format>>,
     pub(crate) has_dropout: bool,
-}
-
-/// Flat views of parameters, by parameter index. Those of the unit that is running are present.
-#[derive(Clone, Copy)]
-pub struct UnitWeights<'a> {
-    /// Each weight is in its [`Storage`](kernels::Storage) format.
-    pub weights: &'a [Option<Tensor>],
-    /// Only a backward pass has gradients, and only for trainable parameters.
-    pub gradients: &'a [Option<Gradient>],
-    /// A trainable table may have no gradient above, and is then written through this.
-    pub tables: Option<&'a dyn ShardedTables>,
-    /// The experts' stacked weights may be absent above, and then come through this.
-    pub expert_groups: Option<&'a dyn ExpertGroups>,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Direction {
-    Forward,
-    /// The visit writes the group's gradients.
-    Backward,
-}
-
-/// Takes some experts, and the unit's weights together with their parts of the stacked ones.
-pub type VisitExperts<'a> = &'a mut dyn FnMut(Range<usize>, UnitWeights) -> Result<()>;
-
-/// Gives a unit's experts a group at a time. Several ranks run the model, and must all make the same calls.
-pub trait ExpertGroups {
-    /// A unit's forward pass goes forward once. Its backward pass may do so too, and then goes backward once.
-    fn for_each(&self, direction: Direction, visit: VisitExperts) -> Result<()>;
-}
-
-/// Writes the gradient of some of a table's rows. The tensor is flat.
-pub type WriteRows<'a> = &'a mut dyn FnMut(Range<usize>, Gradient) -> Result<()>;
-
-/// Takes a table's gradient some rows at a time. Several ranks run the model, and must all make the same calls.
-pub trait ShardedTables {
-    /// Whether each gradient crosses a network, so that few of them are worth more memory.
-    fn is_over_network(&self) -> bool;
-
-    /// Returns the largest `count` that any of them gives.
-    fn largest(&self, count: usize) -> Result<usize>;
-
-    /// Adds to the gradient of the parameter with this index. `write` is called for each of its rows once.
-    fn add_gradient(&self, table: usize, write: WriteRows) -> Result<()>;
 }
 
 #[derive(Clone, Copy)]
@@ -78,13 +34,13 @@ pub(crate) struct Context<'a> {
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct DropoutSite {
     rate: f32,
-    pub(crate) key: u64,
+    key: u64,
 }
 
 impl DropoutSite {
     /// `module` is a full name, so it tells both the layer and the site. The masks depend on it.
     pub(crate) fn new(rate: f32, module: &str) -> Self {
-        Self { rate, key: module.bytes().fold(0, |key, byte| fold_in(key, byte.into())) }
+        Self { rate, key: fold_in_name(0, module) }
     }
 }
 
@@ -122,10 +78,21 @@ impl<'a> Context<'a> {
         Ok(self.device().cast(self.stored(param), self.compute())?.reshape(param.rows, param.cols))
     }
 
+    pub(crate) fn optional_weight(self, param: Option<ParamRef>) -> Result<Option<Tensor>> {
+        param.map(|param| self.weight(param)).transpose()
+    }
+
     /// Returns `None` if the parameter is frozen.
     pub(crate) fn gradient(self, param: ParamRef) -> Option<Gradient> {
         let flat = self.unit.gradients[param.index].as_ref()?;
         Some(Gradient { tensor: flat.tensor.reshape(param.rows, param.cols), ..*flat })
+    }
+
+    /// Returns the gradient of a parameter that LoRA adds. `is_written` says that this micro-batch has written it once
+    /// already.
+    pub(crate) fn adapter_gradient(self, param: ParamRef, is_written: bool) -> Gradient {
+        let gradient = self.gradient(param).expect("an adapter always trains");
+        Gradient { accumulate: gradient.accumulate || is_written, ..gradient }
     }
 
     pub(crate) fn sharded_tables(self) -> &'a dyn ShardedTables {

@@ -6,51 +6,20 @@ use std::ops::Range;
 use std::rc::Rc;
 
 use anyhow::Result;
-use kernels::{Backend, Dtype, Gradient, Tensor, TokenLoss};
+use kernels::{Backend, Dtype, Tensor, TokenLoss};
 use quant::Scheme;
 use serde_json::Value;
 
 use crate::batch::{Batch, Sequence};
 use crate::block::{self, Block, Saving};
-use crate::context::{Context, Runtime, UnitWeights};
+use crate::context::{Context, Runtime};
 use crate::layers::embedding::{self, Embedding};
 use crate::layers::head::Head;
 use crate::params::adapters::{Adapter, TrainableTokens};
 use crate::params::{Parameter, Registry, Role};
+use crate::provider::WeightProvider;
 use crate::spec::ModelSpec;
 use crate::stream::SideKey;
-
-/// Makes a unit's weights available while `compute` runs. Under FSDP this is where they are all-gathered.
-pub trait WeightProvider {
-    /// Units are visited in order, from 0.
-    fn forward<T>(&mut self, unit: usize, compute: impl FnOnce(UnitWeights) -> Result<T>) -> Result<T>;
-
-    /// Units are visited in reverse, from the head to the lowest that trains. `compute` writes all of the unit's
-    /// gradients.
-    fn backward<T>(&mut self, unit: usize, compute: impl FnOnce(UnitWeights) -> Result<T>) -> Result<T>;
-}
-
-/// Whole parameters that stay on the device, by parameter index.
-pub struct Resident {
-    pub weights: Vec<Option<Tensor>>,
-    /// This may be empty if there is no backward pass.
-    pub gradients: Vec<Option<Gradient>>,
-}
-
-impl WeightProvider for Resident {
-    fn forward<T>(&mut self, _: usize, compute: impl FnOnce(UnitWeights) -> Result<T>) -> Result<T> {
-        compute(UnitWeights {
-            weights: &self.weights,
-            gradients: &self.gradients,
-            tables: None,
-            expert_groups: None,
-        })
-    }
-
-    fn backward<T>(&mut self, unit: usize, compute: impl FnOnce(UnitWeights) -> Result<T>) -> Result<T> {
-        self.forward(unit, compute)
-    }
-}
 
 /// What a forward pass keeps.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -95,6 +64,7 @@ pub struct Activations<'a> {
     pub d_router_probabilities: Option<Tensor>,
 }
 
+/// A model's parameters and layers. It holds no weights, which each pass gets from a [`WeightProvider`].
 pub struct Decoder {
     pub spec: ModelSpec,
     pub parameters: Vec<Parameter>,
@@ -130,11 +100,10 @@ impl Decoder {
         let (mut stream, saved) =
             provider.forward(0, |unit| self.embedding.forward(Context::new(runtime, batch, unit)))?;
         let embedding = (lowest_kept_unit == 0).then_some(saved);
-        let allocate = |(experts, _)| runtime.device.allocate(self.blocks.len(), 2 * experts, Dtype::F32);
-        let router_stats = self.spec.experts_and_top_k().map(allocate).transpose()?;
+        // A dense layer writes no row, which must then be zero.
+        let zeros = |(experts, _)| runtime.device.zeros(self.blocks.len(), 2 * experts, Dtype::F32);
+        let router_stats = self.spec.experts_and_top_k().map(zeros).transpose()?;
         if let Some(stats) = &router_stats {
-            // A dense layer writes no row.
-            runtime.device.zero(stats)?;
             stream.side.insert(SideKey::RouterStats, stats.clone());
         }
         let mut blocks = Vec::new();
@@ -173,7 +142,7 @@ impl Decoder {
         })
     }
 
-    /// Ends a pass that is run for its routers alone. The provider has begun to gather the head.
+    /// Ends a pass whose logits nothing needs. The head is still visited, since the provider has begun to gather it.
     pub fn skip_head(&self, provider: &mut impl WeightProvider) -> Result<()> {
         provider.forward(self.head_unit(), |_| Ok(()))
     }
@@ -342,6 +311,11 @@ impl Decoder {
 
     pub(crate) fn head_unit(&self) -> usize {
         self.blocks.len() + 1
+    }
+
+    /// Returns `None` for a parameter of the embedding or the head.
+    pub(crate) fn layer_of(&self, parameter: &Parameter) -> Option<usize> {
+        parameter.unit.checked_sub(1).filter(|&layer| layer < self.blocks.len())
     }
 
     /// The backward pass ends with this unit, since nothing below it trains.

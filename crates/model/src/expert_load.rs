@@ -29,12 +29,11 @@ impl ExpertLoad {
     pub fn add(&mut self, stats: &[f32]) {
         let (probabilities, counts) = self.sums.split_at_mut(self.experts);
         for (layer, counts) in self.layers.iter().zip(counts.chunks_mut(self.experts)) {
-            let own = &stats[layer * 2 * self.experts..][..2 * self.experts];
-            counts
-                .iter_mut()
-                .chain(&mut *probabilities)
-                .zip(own)
-                .for_each(|(sum, &value)| *sum += f64::from(value));
+            let row = &stats[layer * 2 * self.experts..][..2 * self.experts];
+            for expert in 0..self.experts {
+                counts[expert] += f64::from(row[expert]);
+                probabilities[expert] += f64::from(row[self.experts + expert]);
+            }
         }
     }
 

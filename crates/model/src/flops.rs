@@ -7,9 +7,10 @@ use std::collections::HashSet;
 
 use kernels::causal_pairs;
 
+use crate::batch::Batch;
+use crate::decoder::Decoder;
 use crate::mixers::MixerSpec;
 use crate::params::Role;
-use crate::{Batch, Decoder};
 
 pub struct Flops {
     per_token: f64,
@@ -29,7 +30,7 @@ impl Flops {
     /// Returns the same for a micro-batch, in which what documents share counts once.
     pub fn of_batch(&self, batch: &Batch) -> f64 {
         let of_segments =
-            batch.segment_positions.iter().map(|span| self.of(span.end, 0) - self.of(span.start, 0));
+            batch.segment_positions().into_iter().map(|span| self.of(span.end, 0) - self.of(span.start, 0));
         of_segments.sum::<f64>() + self.of(0, batch.targets.tokens.len())
     }
 }
@@ -55,14 +56,16 @@ impl Decoder {
                 Role::Adapter => parameter.unit > 0,
                 Role::Embedding | Role::Vector | Role::Other | Role::Buffer | Role::Derived => is_tied_head,
             };
+            if !is_multiplied {
+                continue;
+            }
             let unit = if is_tied_head { self.head_unit() } else { parameter.unit };
             // A weight has a GEMM for the output, one for the input's gradient, and one for its own.
             let gemms = 1 + usize::from(unit >= lowest) + usize::from(parameter.trainable);
             let is_per_target = unit == self.head_unit() || self.on_target_rows.contains(&index);
             let total = if is_per_target { &mut flops.per_target } else { &mut flops.per_token };
             let share = if of_experts.contains(&index) { active_share } else { 1.0 };
-            *total +=
-                if is_multiplied { 2.0 * gemms as f64 * share * parameter.elements() as f64 } else { 0.0 };
+            *total += 2.0 * gemms as f64 * share * parameter.elements() as f64;
         }
         for (layer, attention) in self.spec.attentions() {
             let gemms = if layer + 1 >= lowest { 6.0 } else { 2.0 };

@@ -7,7 +7,8 @@
 //! Each module imports only from those after it:
 //!
 //! ```text
-//! families, lora, freezing, generation, decode, expert_load ─► decoder, naming ─► spec ─► block ─► sublayer ─► mixers ─► layers ─► context ─► batch, params
+//! families, lora, freezing, generation, flops, expert_load ─► decoder, naming ─► spec ─► block ─► sublayer
+//!     ─► mixers ─► layers, rope ─► context ─► batch ─► provider, params, stream, hf_config
 //! ```
 //!
 //! A micro-batch is [tokens, hidden_size], with its sequences end to end. The residual stream and its gradient are
@@ -16,43 +17,38 @@
 mod batch;
 mod block;
 mod context;
-mod conv_inputs;
-mod decode;
 mod decoder;
 mod expert_load;
 mod families;
 mod flops;
-mod forks;
 mod freezing;
 mod generation;
 mod hf_config;
-mod kv_cache;
 mod layers;
 mod lora;
-mod mixer_states;
 mod mixers;
 mod naming;
 mod params;
-mod prefix_tree;
+mod provider;
 mod rope;
-mod sampling;
 mod spec;
 mod stream;
 mod sublayer;
-mod targets;
 #[cfg(test)]
 mod tests;
 
 pub use batch::{Batch, Sequence};
-pub use context::{Direction, ExpertGroups, Runtime, ShardedTables, UnitWeights, VisitExperts, WriteRows};
-pub use decoder::{Activations, Decoder, Keep, Noise, Recomputation, Resident, WeightProvider};
+pub use context::Runtime;
+pub use decoder::{Activations, Decoder, Keep, Noise, Recomputation};
 pub use expert_load::ExpertLoad;
 pub use flops::Flops;
-pub use generation::{Answer, Ending, Generation, Request};
+pub use generation::{Answer, Ending, Generation, LogitsNotFinite, Request, Sampler};
 pub use layers::head::HEAD_WEIGHT;
 pub use lora::{LoraSource, PEFT_PREFIX};
 pub use naming::Naming;
 pub use params::Parameter;
 pub use params::adapters::{Adapter, Dora, TrainableTokens};
-pub use sampling::Sampler;
+pub use provider::{
+    Direction, ExpertGroups, Resident, ShardedTables, UnitWeights, VisitExperts, WeightProvider, WriteRows,
+};
 pub use spec::ModelSpec;

@@ -17,7 +17,6 @@ use crate::sublayer::{BranchSpec, SublayerSpec};
 pub struct ModelSpec {
     /// The module that holds all but the head. Checkpoints of the bare model lack the first part of this name.
     pub(crate) base_module: &'static str,
-    /// Whether the checkpoint is a multimodal one, of which this is the language model.
     pub(crate) is_wrapped: bool,
     /// How names begin in transformers' memory, and how in the family's released files, where the two differ.
     pub(crate) stored_prefixes: &'static [(&'static str, &'static str)],

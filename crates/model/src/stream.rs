@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use anyhow::Result;
-use kernels::{Backend, DropoutAdd, Dtype, Tensor};
+use kernels::{Backend, Dtype, Tensor};
 
 /// A clone shares the tensors, and is all that a block needs in order to be recomputed.
 #[derive(Clone)]
@@ -62,13 +62,12 @@ impl SideValues {
         key: SideKey,
         gradient: &Tensor,
     ) -> Result<()> {
-        let earlier = self.0.get(&key);
-        let sum = match earlier {
-            Some(sum) => sum.clone(),
-            None => device.allocate_like(gradient, Dtype::F32)?,
-        };
-        device.run(DropoutAdd { x: gradient, dropout: None, addend: earlier, out: &sum })?;
-        self.0.insert(key, sum);
+        if let Some(sum) = self.find(key) {
+            return device.add(gradient, sum);
+        }
+        let sum = device.allocate_like(gradient, Dtype::F32)?;
+        device.copy(gradient, &sum)?;
+        self.insert(key, sum);
         Ok(())
     }
 
@@ -82,7 +81,9 @@ impl SideValues {
         if let Some(gradient) = self.0.get(&key) {
             return Ok(gradient.clone());
         }
-        device.allocate_like(value, value.dtype()).inspect(|gradient| self.insert(key, gradient.clone()))
+        let gradient = device.allocate_like(value, value.dtype())?;
+        self.insert(key, gradient.clone());
+        Ok(gradient)
     }
 
     /// Returns the summed gradient, or `None` if nothing has read the value.

@@ -34,7 +34,11 @@ pub(crate) enum BranchSpec {
 }
 
 impl SublayerSpec {
-    /// The usual form: y = x + mixer(norm(x)).
+    pub(crate) fn new(mixer: MixerSpec, branch: BranchSpec) -> Self {
+        Self { pre_norm: None, mixer, branch, norm_after_sum: None, scalar: None, is_parallel: false }
+    }
+
+    /// Returns the usual form: y = x + mixer(norm(x)).
     pub(crate) fn pre_norm(norm: NormSpec, mixer: MixerSpec) -> Self {
         Self { pre_norm: Some(norm), ..Self::new(mixer, BranchSpec::Dropout(0.0)) }
     }
@@ -42,10 +46,6 @@ impl SublayerSpec {
     /// Whether it can run on some rows alone. Experts cannot, since their router counts every token.
     pub(crate) fn is_row_by_row(&self) -> bool {
         !self.is_parallel && matches!(self.mixer, MixerSpec::Mlp(mlp) if mlp.up != Some(Up::PerLayerInput))
-    }
-
-    pub(crate) fn new(mixer: MixerSpec, branch: BranchSpec) -> Self {
-        Self { pre_norm: None, mixer, branch, norm_after_sum: None, scalar: None, is_parallel: false }
     }
 }
 
@@ -161,8 +161,7 @@ impl Sublayer {
         self.apply_scalar(cx, d_hidden)?;
         // A mixer takes the gradient in the compute dtype, but only a plain branch can use a plain copy. The sublayer
         // below is taken to be like this one.
-        let is_plain = matches!(self.branch, Branch::Dropout(site) if cx.dropout(site).is_none());
-        let wants_copy = cx.compute() != Dtype::F32 && is_plain;
+        let wants_copy = cx.compute() != Dtype::F32 && self.has_plain_branch(cx);
         let mut copy = compute_copy.take().filter(|_| wants_copy && self.scalar.is_none());
         if let Some((norm, saved)) = self.norm_after_sum.as_ref().zip(saved.norm_after_sum) {
             drop(copy);
@@ -195,9 +194,14 @@ impl Sublayer {
         )
     }
 
+    /// Whether the mixer's output joins the residual stream as it is.
+    fn has_plain_branch(&self, cx: Context) -> bool {
+        matches!(self.branch, Branch::Dropout(site) if cx.dropout(site).is_none())
+    }
+
     /// Returns the gradient of the mixer's output, in the compute dtype.
     fn branch_backward(&self, cx: Context, saved: Option<norm::Saved>, d_sum: &Tensor) -> Result<Tensor> {
-        if matches!(self.branch, Branch::Dropout(site) if cx.dropout(site).is_none()) {
+        if self.has_plain_branch(cx) {
             return cx.device().cast(d_sum, cx.compute());
         }
         let d_y = cx.device().allocate_like(d_sum, cx.compute())?;

@@ -163,7 +163,9 @@ fn dynamic_map(is_signed: bool) -> Vec<f32> {
         for part in 0..parts {
             let value = top * ((edge(part) + edge(part + 1)) / 2.0);
             values.push(value);
-            values.extend(is_signed.then_some(-value));
+            if is_signed {
+                values.push(-value);
+            }
         }
     }
     values.sort_by(f32::total_cmp);

@@ -1,10 +1,11 @@
 //! Events as lines of text, shared by the terminal, W&B's console and the HTML page.
 
-use std::time::Duration;
-
 use indicatif::{DecimalBytes, HumanCount};
 
-use crate::journal::{Event, Level, Log, PlanSummary, Reference, Start};
+use crate::format::{
+    first_chars, format_count, format_duration, format_float, format_share_of_peak, format_speed, last_chars,
+};
+use crate::journal::{Event, JOURNAL_FILE, Level, Log, PlanSummary, Reference, Samples, Start};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum LineKind {
@@ -25,6 +26,7 @@ pub(crate) struct Line {
 
 pub(crate) const LABEL_WIDTH: usize = 11;
 const MAX_LINE_CHARS: usize = 10_000;
+const MAX_SAMPLE_LINES: usize = 3;
 
 impl Line {
     /// Splits `text` into lines. Control characters become spaces, so that a name cannot inject terminal escapes.
@@ -37,6 +39,10 @@ impl Line {
             .zip(text.lines())
             .map(|(label, text)| Self { kind, label: clean(label), text: clean(text) })
             .collect()
+    }
+
+    pub(crate) fn warning(text: &str) -> Vec<Self> {
+        Self::from_text(LineKind::Warning, "warning", text)
     }
 
     pub(crate) fn is_stderr(&self) -> bool {
@@ -80,6 +86,7 @@ impl EventFormatter {
             Event::Log(log) if log.is_final() => (LineKind::Output, "trained", final_entry(log)),
             Event::Log(log) if log.get("loss").is_some() => (LineKind::Output, "step", self.entry(log)),
             Event::Log(log) => (LineKind::Output, "eval", self.entry(log)),
+            Event::Samples(samples) => (LineKind::Output, "samples", self.samples(samples)),
             Event::Notice(notice) if notice.level == Level::Info => {
                 (LineKind::Output, "note", notice.text.clone())
             }
@@ -115,6 +122,21 @@ impl EventFormatter {
     /// Formats `step/total`, padded to a constant width.
     pub(crate) fn position(&self, step: u64) -> String {
         format!("{step:>width$}/{}", self.steps, width = self.steps.to_string().len())
+    }
+
+    /// Gives the first few samples a line each, with the end of the prompt and the start of its completion.
+    fn samples(&self, Samples { step, samples, .. }: &Samples) -> String {
+        let one_line = |text: &str| text.split_whitespace().collect::<Vec<_>>().join(" ");
+        let mut lines = Vec::new();
+        for sample in samples.iter().take(MAX_SAMPLE_LINES) {
+            let prompt = last_chars(&one_line(&sample.prompt), 36);
+            let completion = first_chars(&one_line(&sample.text), 64);
+            lines.push(format!("{}  {prompt} → {completion}", self.position(*step)));
+        }
+        if samples.len() > MAX_SAMPLE_LINES {
+            lines.push(format!("and {} more, in {JOURNAL_FILE}", samples.len() - MAX_SAMPLE_LINES));
+        }
+        lines.join("\n")
     }
 
     fn entry(&self, log: &Log) -> String {
@@ -202,52 +224,6 @@ fn final_entry(log: &Log) -> String {
     format!("to step {} in {time}{loss}", log.step)
 }
 
-pub fn format_count(n: u64, noun: &str) -> String {
-    format!("{} {noun}{}", HumanCount(n), if n == 1 { "" } else { "s" })
-}
-
-pub(crate) fn shell_quote(word: &str) -> String {
-    if word.chars().all(|c| c.is_ascii_alphanumeric() || "_-./:".contains(c)) {
-        word.into()
-    } else {
-        format!("'{}'", word.replace('\'', r"'\''"))
-    }
-}
-
-/// Formats `x` with about five significant digits.
-pub(crate) fn format_float(x: f64) -> String {
-    match x.abs() {
-        0.0 | 0.01..10.0 => format!("{x:.4}"),
-        10.0..100.0 => format!("{x:.3}"),
-        100.0..1e4 => format!("{x:.1}"),
-        _ => format!("{x:.2e}"),
-    }
-}
-
-/// Takes the tokens a second that are trained on, and those that are computed if prefixes are shared.
-pub(crate) fn format_speed(trained: f64, computed: Option<f64>) -> String {
-    let whole = |speed: f64| HumanCount(speed.round() as u64);
-    match computed {
-        Some(computed) => format!("{} tok/s ({} computed)", whole(trained), whole(computed)),
-        None => format!("{} tok/s", whole(trained)),
-    }
-}
-
-pub(crate) fn format_share_of_peak(share: f64) -> String {
-    format!("{:.0}% of peak", 100.0 * share)
-}
-
-pub fn format_duration(seconds: f64) -> String {
-    let whole = Duration::try_from_secs_f64(seconds.round()).unwrap_or_default().as_secs();
-    match whole {
-        _ if (0.0..0.995).contains(&seconds) => format!("{seconds:.2}s"),
-        0..10 if seconds >= 0.0 => format!("{seconds:.1}s"),
-        0..60 => format!("{whole}s"),
-        60..3600 => format!("{}m{:02}s", whole / 60, whole % 60),
-        _ => format!("{}h{:02}m", whole / 3600, whole / 60 % 60),
-    }
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -262,11 +238,5 @@ mod tests {
             let charted = log.logger_metrics().find(|(key, _)| key == "perf/share_of_peak");
             assert_eq!(charted.map(|(_, share)| share), share_of_peak);
         }
-    }
-
-    #[test]
-    fn durations_keep_two_digits_or_more() {
-        let texts = [0.164, 0.996, 7.26, 42.0, 75.0, 7500.0].map(format_duration);
-        assert_eq!(texts, ["0.16s", "1.0s", "7.3s", "42s", "1m15s", "2h05m"]);
     }
 }

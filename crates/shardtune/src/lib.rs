@@ -4,7 +4,7 @@
 //! commands (clap) ─► config (flags, files, validation) ─► launch (a process per rank) ─► train
 //! ```
 //!
-//! A command is one file in `commands/`, with its arguments and its `run`, and two lines in `commands/mod.rs`.
+//! A command is one module in `commands/`, with its arguments and its `run`, and two lines in `commands/mod.rs`.
 
 mod commands;
 mod console;
@@ -27,8 +27,13 @@ pub fn main() -> ExitCode {
     match matches.and_then(|matches| commands::run(&matches)) {
         Ok(()) => ExitCode::SUCCESS,
         Err(failure) => {
-            if failure.status != exit::PEER_LOST && !failure.message.is_empty() {
-                console::error(&failure.message);
+            match failure.status {
+                _ if failure.message.is_empty() => {}
+                // The rank that failed first says why.
+                exit::PEER_LOST => {}
+                // Someone asked for the stop, so it is no error.
+                exit::SIGNALLED.. => console::note(&failure.message),
+                _ => console::error(&failure.message),
             }
             failure.status.into()
         }

@@ -3,13 +3,15 @@
 //! Each module imports only from those after it:
 //!
 //! ```text
-//! setup ─► trainer ─► checkpoint ─► export ─► plan ─► engine, inputs ─► output ─► records
-//!       ─► metrics ─► reference ─► objective ─► weights ─► distributed
+//! setup, eval_job ─► trainer ─► evaluation ─► checkpoint ─► export ─► plan ─► engine, inputs ─► output
+//!   ─► records ─► metrics ─► reference ─► objective ─► weights ─► distributed
 //! ```
 
 mod checkpoint;
 mod distributed;
 mod engine;
+pub mod eval_job;
+mod evaluation;
 pub mod export;
 mod inputs;
 mod metrics;

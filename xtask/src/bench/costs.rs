@@ -25,8 +25,7 @@ impl Bench {
         let out = TempDir::new_in(cache()?)?;
         let training = self.command(trainer, job, STEPS, out.path())?;
         let mut plan = Command::new(training.get_program());
-        // A baseline may be too old to know `plan sft`.
-        plan.arg("plan").args(self.dpo.then_some("dpo")).arg("--json").args(training.get_args().skip(1));
+        plan.arg("plan").args(training.get_args()).arg("--json");
         plan.envs(training.get_envs().filter_map(|(name, value)| Some((name, value?))));
         let planned = json_lines(&output(&mut plan)?).last().context("`shardtune plan` printed no JSON")?;
         Ok(Some(number(&planned["memory"]["total"])? * ranks as f64 / f64::from(1 << 20)))

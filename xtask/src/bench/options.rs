@@ -61,7 +61,7 @@ pub(crate) struct BenchOptions {
     #[arg(long)]
     speed_only: bool,
     /// Measure only what saving and resuming cost, on the first of --ranks
-    #[arg(long)]
+    #[arg(long, group = "other_cost")]
     pub(super) checkpoints: bool,
     /// Hold both sides to AVX2
     #[arg(long)]
@@ -70,13 +70,13 @@ pub(crate) struct BenchOptions {
     #[arg(long)]
     pub(super) widen: bool,
     /// Time the preparation of this many chats against TRL's, in place of training
-    #[arg(long, value_name = "CHATS", num_args = 0..=1, default_missing_value = "100000")]
+    #[arg(long, group = "other_cost", value_name = "CHATS", num_args = 0..=1, default_missing_value = "100000")]
     pub(super) preparation: Option<usize>,
     /// Measure what `sync` and `report` cost on long journals, in place of training
-    #[arg(long)]
+    #[arg(long, group = "other_cost")]
     pub(super) journals: bool,
     /// Time `shardtune generate`, in place of training
-    #[arg(long)]
+    #[arg(long, group = "other_cost")]
     pub(super) generation: bool,
     /// Train rank-16 adapters on all linear layers; the peer is PEFT in the bare loop
     #[arg(long)]
@@ -85,7 +85,7 @@ pub(crate) struct BenchOptions {
     #[arg(long, conflicts_with = "lora")]
     pub(super) qlora: bool,
     /// Measure memory against the plan, in place of speed [default: all parts]
-    #[arg(long, value_name = "PARTS", value_delimiter = ',', num_args = 0.., value_parser = MEMORY_PARTS)]
+    #[arg(long, group = "other_cost", value_name = "PARTS", value_delimiter = ',', num_args = 0.., value_parser = MEMORY_PARTS)]
     pub(super) memory: Option<Vec<String>>,
     #[command(flatten)]
     pub(super) binary: Binary,

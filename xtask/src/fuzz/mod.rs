@@ -10,7 +10,7 @@ use anyhow::{Result, ensure};
 use crate::tools::{Python, cache, repository, run};
 use seeds::seeds;
 
-const TARGETS: [&str; 11] = [
+const TARGETS: [&str; 12] = [
     "checkpoint",
     "deepspeed",
     "files",
@@ -18,6 +18,7 @@ const TARGETS: [&str; 11] = [
     "folder",
     "journal",
     "model",
+    "prompts",
     "quantized",
     "rendezvous",
     "rows",
@@ -66,7 +67,7 @@ pub(crate) fn run_targets(options: &FuzzOptions) -> Result<()> {
     }
     ensure!(
         failed.is_empty(),
-        "{} failed; this needs `cargo install --locked cargo-fuzz` and g++",
+        "{} failed; see the output above. If nothing was built, install g++ and `cargo install --locked cargo-fuzz`",
         failed.join(", ")
     );
     Ok(())

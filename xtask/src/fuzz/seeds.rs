@@ -98,6 +98,9 @@ pub(super) fn seeds(target: &str) -> Result<Vec<Vec<u8>>> {
                 |json: &&str| [b"shardtun", &(json.len() as u32).to_le_bytes()[..], json.as_bytes()].concat();
             MESSAGES.iter().map(|json| named("", &frame(json))).collect()
         }
+        "prompts" => {
+            [written(ROWS), written(&[("rows", "[INST] the tide"), ("rows", r#"[{"name": "f"}]"#)])].concat()
+        }
         "template" => written(TEMPLATES),
         _ => written(ROWS),
     })
@@ -169,7 +172,7 @@ const FLAGS: &[(&str, &str)] = &[
 
 const MESSAGES: &[&str] = &[
     r#"{"Hello":{"version":"1","world_size":4,"rank":3,"facts":[]}}"#,
-    r#"{"Shared":[1,{"a":[null,"b"]}]}"#,
+    r#"{"Gathered":[1,{"a":[null,"b"]}]}"#,
     r#"{"Failed":"why"}"#,
     r#""Done""#,
 ];

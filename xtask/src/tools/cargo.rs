@@ -6,8 +6,9 @@ use std::process::{Command, Stdio};
 
 use anyhow::{Context, Result, ensure};
 
+use super::json::json_lines;
 use super::paths::repository;
-use super::process::{json_lines, output};
+use super::process::output;
 
 #[derive(clap::Args)]
 pub(crate) struct Binary {

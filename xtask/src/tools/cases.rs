@@ -4,8 +4,8 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
-use serde_json::Value;
 
+use super::json::read_json;
 use super::paths::fixtures;
 
 /// Returns the folder of each case, in the order of their names.
@@ -37,11 +37,6 @@ pub(crate) fn copy_model_with_dropout(case: &Path, to: &Path) -> Result<()> {
         }
     }
     Ok(fs::write(to.join("config.json"), config.to_string())?)
-}
-
-pub(crate) fn read_json(path: &Path) -> Result<Value> {
-    let bytes = fs::read(path).with_context(|| format!("cannot read {}", path.display()))?;
-    serde_json::from_slice(&bytes).with_context(|| format!("{} is damaged", path.display()))
 }
 
 #[cfg(test)]

@@ -3,7 +3,6 @@
 use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
-use serde_json::Value;
 
 pub(crate) fn run(command: &mut Command) -> Result<()> {
     let status = command.status().with_context(|| format!("cannot start {}", command_line(command)))?;
@@ -17,11 +16,6 @@ pub(crate) fn output(command: &mut Command) -> Result<String> {
     let stderr = String::from_utf8_lossy(&output.stderr);
     ensure!(output.status.success(), "{} ended with {}\n{stderr}", command_line(command), output.status);
     Ok(String::from_utf8(output.stdout)?)
-}
-
-/// Parses the lines of `text` that are JSON objects.
-pub(crate) fn json_lines(text: &str) -> impl Iterator<Item = Value> {
-    text.lines().filter_map(|line| serde_json::from_str(line).ok()).filter(Value::is_object)
 }
 
 fn command_line(command: &Command) -> String {

@@ -20,7 +20,7 @@ impl Python {
         let requirements = repository().join("interop/requirements.txt");
         let venv = cache()?.join("venv");
         let python = Self(venv.join("bin/python"));
-        let installed = venv.join("installed.txt");
+        let installed = venv.join("pins.txt");
         let pins = fs::read(&requirements)?;
         let _lock = lock_cache_entry("venv")?;
         if !fs::read(&installed).is_ok_and(|installed| installed == pins) {

@@ -6,8 +6,7 @@
 
 use std::fmt;
 use std::hash::{DefaultHasher, Hash, Hasher};
-use std::io::{self, ErrorKind, IoSlice, IoSliceMut, PipeWriter, Read, Write};
-use std::mem::MaybeUninit;
+use std::io::{self, ErrorKind, PipeWriter, Write};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::linux::net::SocketAddrExt;
 use std::os::unix::net::{SocketAddr, UnixListener, UnixStream};
@@ -17,11 +16,8 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, bail, ensure};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::retry_on_intr;
-use rustix::net::{
-    RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer, SendAncillaryMessage,
-    SendFlags,
-};
 
+use super::unix_messages::{receive, send};
 use crate::Identity;
 
 /// This rank failed only because another one ended. The cause worth showing is that rank's.
@@ -112,7 +108,7 @@ impl LocalRendezvous {
     pub fn check(&self) -> Result<(), PeerLost> {
         let mut watched = self.watched_pipes();
         retry_on_intr(|| poll(&mut watched, Some(&Timespec::default()))).ok();
-        let ended = watched.iter().enumerate().filter(|(_, line)| line.revents().contains(PollFlags::HUP));
+        let ended = watched.iter().enumerate().filter(|(_, pipe)| pipe.revents().contains(PollFlags::HUP));
         let is_secondary =
             |rank: usize| rustix::io::ioctl_fionread(&self.liveness_pipes[rank]).is_ok_and(|n| n > 0);
         match ended.map(|(rank, _)| rank).min_by_key(|&rank| is_secondary(rank)) {
@@ -123,7 +119,7 @@ impl LocalRendezvous {
 
     /// No event is asked for: a hang-up is always reported, and a byte in the pipe must not wake anyone.
     fn watched_pipes(&self) -> Vec<PollFd<'_>> {
-        self.liveness_pipes.iter().map(|line| PollFd::new(line, PollFlags::empty())).collect()
+        self.liveness_pipes.iter().map(|pipe| PollFd::new(pipe, PollFlags::empty())).collect()
     }
 
     /// Leaves a byte in this rank's pipe, so that the others do not take its end for the first cause.
@@ -212,47 +208,6 @@ fn hung_up(error: &io::Error) -> bool {
 
 fn lost_or(error: io::Error, local_rank: usize) -> anyhow::Error {
     if hung_up(&error) { PeerLost { local_rank }.into() } else { error.into() }
-}
-
-/// Sends the message's length, the file count, the message, and then one byte carrying each file descriptor.
-fn send(mut socket: &UnixStream, message: &[u8], files: &[BorrowedFd<'_>]) -> io::Result<()> {
-    socket.write_all([message.len(), files.len()].map(usize::to_le_bytes).as_flattened())?;
-    socket.write_all(message)?;
-    for file in files.chunks(1) {
-        let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
-        let mut control = SendAncillaryBuffer::new(&mut space);
-        control.push(SendAncillaryMessage::ScmRights(file));
-        retry_on_intr(|| {
-            rustix::net::sendmsg(socket, &[IoSlice::new(&[0])], &mut control, SendFlags::NOSIGNAL)
-        })?;
-    }
-    Ok(())
-}
-
-fn receive(mut socket: &UnixStream) -> io::Result<(Vec<u8>, Vec<OwnedFd>)> {
-    let mut header = [[0; size_of::<usize>()]; 2];
-    socket.read_exact(header.as_flattened_mut())?;
-    let [length, file_count] = header.map(usize::from_le_bytes);
-    let mut message = vec![0; length];
-    socket.read_exact(&mut message)?;
-    let files = (0..file_count).map(|_| receive_file(socket)).collect::<io::Result<_>>()?;
-    Ok((message, files))
-}
-
-fn receive_file(socket: &UnixStream) -> io::Result<OwnedFd> {
-    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
-    let mut control = RecvAncillaryBuffer::new(&mut space);
-    let received = retry_on_intr(|| {
-        rustix::net::recvmsg(socket, &mut [IoSliceMut::new(&mut [0])], &mut control, RecvFlags::CMSG_CLOEXEC)
-    })?;
-    if received.bytes == 0 {
-        return Err(ErrorKind::UnexpectedEof.into());
-    }
-    let file = control.drain().find_map(|message| match message {
-        RecvAncillaryMessage::ScmRights(mut files) => files.next(),
-        _ => None,
-    });
-    file.ok_or_else(|| io::Error::other("too many open files to meet the other ranks; raise `ulimit -n`"))
 }
 
 #[cfg(test)]

@@ -3,3 +3,4 @@
 pub(crate) mod identity;
 pub(crate) mod local;
 pub(crate) mod tcp;
+mod unix_messages;

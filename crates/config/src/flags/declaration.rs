@@ -3,7 +3,7 @@
 use std::marker::PhantomData;
 use std::ops::Deref;
 
-use anyhow::{Result, anyhow, bail, ensure};
+use anyhow::{Result, anyhow, bail};
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
@@ -54,7 +54,6 @@ pub struct Flag {
     pub(super) help: &'static str,
     /// The advice that follows the error about a value that the flag does not take.
     pub(super) remedy: &'static str,
-    pub(super) refuses_false: bool,
     /// Other spellings of values, each with the value that it means.
     pub(super) synonyms: &'static [(&'static str, &'static str)],
     /// The commands that take the flag.
@@ -148,7 +147,6 @@ pub(super) const fn honoured(
         default,
         help,
         remedy: "",
-        refuses_false: false,
         synonyms: &[],
         methods: &Method::ALL,
         method_defaults: &[],
@@ -190,10 +188,6 @@ impl Flag {
 
     pub(super) const fn remedy(self, remedy: &'static str) -> Self {
         Self { remedy, ..self }
-    }
-
-    pub(super) const fn refuse_false(self, remedy: &'static str) -> Self {
-        Self { refuses_false: true, remedy, ..self }
     }
 
     pub(super) const fn only(self, methods: &'static [Method]) -> Self {
@@ -272,11 +266,10 @@ impl Flag {
             (Support::Refused, _) => bail!("is refused. {}", self.help),
             // Scripts write Python's None for a flag that they leave unset.
             (_, Err(_)) if self.default.is_empty() && is_none(raw) => Value::Null,
-            (_, Err(error)) if self.remedy.is_empty() || self.refuses_false => return Err(error),
+            (_, Err(error)) if self.remedy.is_empty() => return Err(error),
             (_, Err(error)) => bail!("{error} {}", self.remedy),
             (_, Ok(value)) => value,
         };
-        ensure!(!(self.refuses_false && value == false), "is refused. {}", self.remedy);
         (self.check_type)(&value).map_err(|error| anyhow!("is not valid: {error}."))?;
         Ok(value)
     }

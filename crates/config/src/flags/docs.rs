@@ -85,8 +85,7 @@ fn row(flags: &[Flag], only: Option<&[Method]>) -> String {
         let _ = write!(notes, " `{spelling}` is `{value}`.");
     }
     if !flag.remedy.is_empty() {
-        let refused = if flag.refuses_false { "`false` is" } else { "Other values are" };
-        let _ = write!(notes, " {refused} refused. {}", flag.remedy);
+        let _ = write!(notes, " Other values are refused. {}", flag.remedy);
     }
     format!("| {} | {default}| {} | {notes} |\n", names.join(", "), flag.support.label())
 }

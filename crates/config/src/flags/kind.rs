@@ -181,7 +181,19 @@ fn parse_words(raw: &Value, separators: &[char]) -> Option<Value> {
     }
     let items = raw.as_array().map_or(std::slice::from_ref(raw), Vec::as_slice);
     let items = items.iter().map(scalar_text).collect::<Option<Vec<_>>>()?;
-    Some(items.iter().flat_map(|item| item.split(separators)).filter(|word| !word.is_empty()).collect())
+    Some(
+        items.iter().flat_map(|item| split_words(item, separators)).filter(|word| !word.is_empty()).collect(),
+    )
+}
+
+/// The comma of a regular expression's `{1,2}` separates nothing.
+fn split_words<'a>(text: &'a str, separators: &[char]) -> Vec<&'a str> {
+    let mut is_in_braces = false;
+    let separates = |character: char| {
+        is_in_braces = character == '{' || is_in_braces && character != '}';
+        !is_in_braces && separators.contains(&character)
+    };
+    text.split(separates).collect()
 }
 
 fn parse_numbers(raw: &Value) -> Option<Value> {
@@ -211,6 +223,7 @@ mod tests {
             (Kind::Limit, json!(["None", "null", null]), json!(null)),
             (Kind::Choice(&["no", "steps"]), json!(["NO", false]), json!("no")),
             (Kind::Patterns, json!(["a{1,2} b", ["a{1,2}", "b"]]), json!(["a{1,2}", "b"])),
+            (Kind::List, json!(["a{1,2},b", ["a{1,2}", "b"]]), json!(["a{1,2}", "b"])),
             (Kind::List, json!(["a b", "a,b", "['a', 'b']", ["a", "b"]]), json!(["a", "b"])),
             (Kind::Choices(&["a", "b"]), json!(["A b", "['a', 'b']", ["a", "b"]]), json!(["a", "b"])),
             (Kind::Numbers, json!(["1 -.5", "[1.0, -0.5]", [1, -0.5], ["1", "-5e-1"]]), json!([1.0, -0.5])),

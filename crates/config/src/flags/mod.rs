@@ -15,12 +15,14 @@
 //! default, and `.variants(..)` its own kind, support and help. [`of`] lists the flags as one command has them.
 //!
 //! To add a flag, declare it and read it in `validate/` with `values.get(key::weight_decay)`. Tests then ask for
-//! a new `docs/flags.md`, and for a line in `crates/shardtune/tests/fixtures/offered.txt`.
+//! a new `docs/flags.md` and `python/shardtune/_flags.py`, and for a line in
+//! `crates/shardtune/tests/fixtures/offered.txt`.
 
 mod args;
 mod declaration;
 mod docs;
 mod kind;
+mod python;
 mod suggestions;
 mod table;
 pub mod value_types;
@@ -36,6 +38,7 @@ pub use declaration::{Flag, Key, OnResume, Support};
 pub use docs::{json, markdown};
 pub use kind::Kind;
 pub(crate) use kind::{is_unset, parse_bool, scalar_text};
+pub use python::python;
 pub use suggestions::hint;
 
 /// The typed key of each flag that code reads, under the flag's own name.
@@ -59,6 +62,11 @@ pub fn of(method: Method) -> impl Iterator<Item = &'static Flag> {
         Method::ALL.map(|method| table(method).collect())
     });
     TABLES[method as usize].iter()
+}
+
+/// Lists the flags under one heading of the help.
+pub(crate) fn in_section(title: &str) -> impl Iterator<Item = &'static Flag> {
+    table::sections().find(|section| section.title == title).expect("the table has that section").flags.iter()
 }
 
 /// Finds the flag that a user or a file names, by name or alias, with dashes or underscores.
@@ -85,6 +93,7 @@ mod tests {
             "data_files",
             "eval_dataset_name",
             "chat_template_path",
+            "sample_prompts",
         ] {
             assert!(find(name).unwrap().is_per_machine, "{name}");
         }

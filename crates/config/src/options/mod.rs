@@ -1,5 +1,6 @@
-//! The typed and validated options of a training job. `train` reads these, and never a flag's own value.
+//! The typed and validated options of a job. `train` reads these, and never a flag's own value.
 
+mod evaluation;
 mod loss;
 mod lr_schedule;
 
@@ -13,10 +14,11 @@ use report::SinkConfig;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
+pub use evaluation::{EarlyStopping, EvalJob, EvalRequest, Evaluation, Samples};
 pub use loss::{Dpo, DpoLoss, FDivergence, Kto, KtoLoss, Loss, Objective, Sft, SftLoss};
 pub use lr_schedule::LrSchedule;
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Options {
     pub model: Model,
     /// `None` tunes every weight.
@@ -55,6 +57,7 @@ pub struct Options {
     pub profile: bool,
     pub logging: Logging,
     pub evaluation: Evaluation,
+    pub samples: Option<Samples>,
     pub saving: Saving,
     /// The seed of dropout and of a new adapter. The order of rows has its own seed, in [`Batch::sampling`].
     pub seed: u64,
@@ -96,7 +99,7 @@ impl Options {
     }
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Model {
     /// A folder, or a repository on the Hub.
     pub name_or_path: String,
@@ -112,7 +115,7 @@ pub struct Model {
 }
 
 /// How bitsandbytes would hold the frozen weights under an adapter.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Quantization {
     FourBit { values: FourBitType, nested: bool },
     Int8,
@@ -126,14 +129,14 @@ pub enum FourBitType {
 }
 
 /// The regular expressions that choose the parameters of a partial fine-tune.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct Freezing {
     pub frozen: Vec<String>,
     /// If there are any, a parameter that matches none is frozen too.
     pub unfrozen: Vec<String>,
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Lora {
     /// An adapter to continue training: a folder, or a repository on the Hub.
     pub adapter: Option<String>,
@@ -145,7 +148,7 @@ pub struct Lora {
 }
 
 /// A field of PEFT's `LoraConfig`, and the flag that set it.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct LoraField {
     pub flag: String,
     pub name: String,
@@ -176,7 +179,7 @@ impl ExportDtype {
 }
 
 /// Every size is at least 1.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Batch {
     pub per_device_train: usize,
     pub per_device_eval: usize,
@@ -191,7 +194,12 @@ pub struct Batch {
 impl Batch {
     /// The number of rows in one gradient accumulation step, over all `ranks`.
     pub fn train_rows(self, ranks: usize) -> usize {
-        self.per_device_train.saturating_mul(ranks / self.ranks_per_batch)
+        self.per_device_train.saturating_mul(self.devices(ranks))
+    }
+
+    /// Only a job that evaluates may have fewer ranks than count as one device.
+    fn devices(self, ranks: usize) -> usize {
+        (ranks / self.ranks_per_batch).max(1)
     }
 
     /// The number of rows in one step of the optimizer.
@@ -200,12 +208,12 @@ impl Batch {
     }
 
     pub fn eval_rows(self, ranks: usize) -> usize {
-        self.per_device_eval.saturating_mul(ranks / self.ranks_per_batch)
+        self.per_device_eval.saturating_mul(self.devices(ranks))
     }
 }
 
 /// How long to train. Either number is above 0.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Length {
     Epochs(f64),
     Steps(u64),
@@ -233,7 +241,7 @@ pub enum OptimizerName {
 }
 
 /// The optimizer, its hyperparameters, and gradient clipping.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Optimizer {
     pub name: OptimizerName,
     pub beta1: f64,
@@ -245,7 +253,7 @@ pub struct Optimizer {
 }
 
 /// The type that matmuls are computed in.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Precision {
     Fp32,
     Bf16,
@@ -290,7 +298,7 @@ impl Strategy {
     }
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct Cluster {
     /// `--main_process_ip` and `--main_process_port`; `None` leaves it to the launcher's variables.
     pub main_address: Option<String>,
@@ -299,7 +307,7 @@ pub struct Cluster {
     pub hybrid_shards: Option<usize>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Logging {
     pub cadence: Cadence,
     pub first_step: bool,
@@ -307,23 +315,8 @@ pub struct Logging {
     pub progress_bar: bool,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Evaluation {
-    pub cadence: Cadence,
-    pub on_start: bool,
-    /// No evaluation is due until this many steps or epochs, whichever the cadence counts, are done.
-    pub delay: f64,
-}
-
-impl Evaluation {
-    /// Whether the run needs evaluation data at all.
-    pub fn is_wanted(&self) -> bool {
-        self.on_start || self.cadence != Cadence::Never
-    }
-}
-
 /// When and how checkpoints are saved. The final model is written whatever this says.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Saving {
     pub cadence: Cadence,
     /// The number of checkpoints to keep, which is at least 1.
@@ -341,7 +334,7 @@ impl Saving {
     }
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct BestModel {
     /// A key of an evaluation's entry, such as `eval_loss`.
     pub metric: String,
@@ -351,8 +344,15 @@ pub struct BestModel {
     pub load_at_end: bool,
 }
 
+impl BestModel {
+    /// Whether it ranks models as a saved run did.
+    pub fn is(&self, metric: &str, greater_is_better: bool) -> bool {
+        self.metric == metric && self.greater_is_better == greater_is_better
+    }
+}
+
 /// The run resumes from the first of these that exists, and otherwise starts afresh.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct Resume {
     /// Whether to look for the newest valid checkpoint in the output folder.
     pub newest: bool,
@@ -360,7 +360,7 @@ pub struct Resume {
 }
 
 /// How often to log, evaluate or save: transformers' `IntervalStrategy`, with its interval.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Cadence {
     Never,
     /// The number is above 0.

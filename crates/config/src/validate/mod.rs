@@ -1,5 +1,7 @@
 //! Reads the flags into a [`JobConfig`], and checks the rules that involve more than one flag.
 
+mod eval_job;
+mod evaluation;
 mod loss;
 pub mod notes;
 pub mod placement;
@@ -18,14 +20,13 @@ use anyhow::{Context, Result, bail, ensure};
 use data::Sampling;
 use serde_json::json;
 
-use crate::Method;
 use crate::compat::deepspeed::Zero;
 use crate::compat::{accelerate, peft};
 use crate::flags::value_types::{IntervalStrategy, MixedPrecision, SamplingStrategy};
 use crate::flags::{self, Key, key};
 use crate::options::{
-    Batch, BestModel, Cadence, Device, Evaluation, Length, Logging, LrSchedule, Model, Optimizer, Options,
-    Precision, Resume, Saving, Steps,
+    Batch, Cadence, Device, EvalJob, Length, Logging, LrSchedule, Model, Optimizer, Options, Precision,
+    Resume, Saving, Steps,
 };
 use crate::values::FlagValues;
 use placement::Placement;
@@ -37,18 +38,23 @@ const MAX_ROWS_PER_STEP: usize = u32::MAX as usize;
 #[derive(Debug)]
 pub struct JobConfig {
     pub options: Options,
+    /// This is `None` for a job that trains.
+    pub eval: Option<EvalJob>,
     pub placement: Placement,
     pub max_restarts: u64,
 }
 
 impl JobConfig {
     pub fn new(values: &FlagValues) -> Result<Self> {
+        let eval = eval_job::job(values)?;
+        let of_eval_job = eval.is_some().then(|| eval_job::own_values(values));
+        let values = of_eval_job.as_ref().unwrap_or(values);
         let mut options = Options {
-            model: model(values)?,
+            model: model(values, eval.as_ref())?,
             lora: peft::lora(values)?,
             freezing: weights::freezing(values)?,
             loss: loss::loss(values)?,
-            data: rows::data(values)?,
+            data: rows::data(values, eval.is_some())?,
             batch: batch(values)?,
             deepspeed_batch_size: values.deepspeed.train_batch_size,
             length: length(values)?,
@@ -76,7 +82,8 @@ impl JobConfig {
                 first_step: values.get(key::logging_first_step),
                 progress_bar: !values.get(key::disable_tqdm),
             },
-            evaluation: evaluation(values)?,
+            evaluation: evaluation::evaluation(values)?,
+            samples: evaluation::samples(values)?,
             saving: saving(values)?,
             seed: values.get(key::seed),
             output_dir: output_dir(values)?,
@@ -85,6 +92,9 @@ impl JobConfig {
             collective_timeout: Duration::from_secs(values.get(key::ddp_timeout).min(u32::MAX.into())),
             effective_flags: values.effective(),
         };
+        if let Some(job) = &eval {
+            eval_job::choose_rows(values, job, &mut options)?;
+        }
         options.data.check()?;
         options.sinks.record_command_line(std::process::id(), flags::is_secret);
         record_overrides(&mut options);
@@ -93,7 +103,7 @@ impl JobConfig {
             max_restarts == 0 || !options.saving.only_model,
             "--max_restarts needs checkpoints that can be resumed; leave out --save_only_model"
         );
-        Ok(Self { options, placement: Placement::new(values)?, max_restarts })
+        Ok(Self { options, eval, placement: Placement::new(values)?, max_restarts })
     }
 }
 
@@ -114,9 +124,10 @@ fn record_overrides(options: &mut Options) {
     options.effective_flags.extend(overrides.map(|(name, value)| (name.to_owned(), value)));
 }
 
-fn model(values: &FlagValues) -> Result<Model> {
+fn model(values: &FlagValues, eval: Option<&EvalJob>) -> Result<Model> {
     let name = values.get(key::model_name_or_path);
-    let name = name.filter(|name| !name.is_empty());
+    let first_evaluated = eval.and_then(|job| job.request.models.first().cloned());
+    let name = name.filter(|name| !name.is_empty()).or(first_evaluated);
     let name_or_path = name.context("--model_name_or_path is required: a folder, or a name on the Hub")?;
     ensure!(
         values.get(key::tokenizer_name_or_path).is_none_or(|name| name.is_empty() || name == name_or_path),
@@ -130,7 +141,7 @@ fn model(values: &FlagValues) -> Result<Model> {
         export_dtype: values.get(key::dtype),
         use_cache: values.get(key::use_cache),
         router_aux_loss_coef: values.get(key::router_aux_loss_coef),
-        quantization: weights::quantization(values)?,
+        quantization: weights::quantization(values, eval.is_some())?,
     })
 }
 
@@ -216,23 +227,6 @@ fn asks_for_fp16(values: &FlagValues) -> bool {
     values.get(key::fp16) || values.get(key::mixed_precision) == Some(MixedPrecision::Fp16)
 }
 
-fn evaluation(values: &FlagValues) -> Result<Evaluation> {
-    let eval_steps = values.get(key::eval_steps).and_then(steps);
-    // A user who names evaluation data wants it evaluated.
-    let is_implied = !values.is_given(key::eval_strategy) && rows::eval_dataset_name(values).is_some();
-    Ok(Evaluation {
-        cadence: match eval_steps {
-            Some(interval) if is_implied || values.get(key::eval_strategy) == IntervalStrategy::Steps => {
-                Cadence::Every(interval)
-            }
-            None if is_implied => Cadence::EveryEpoch,
-            _ => cadence(values, key::eval_strategy, key::logging_steps)?,
-        },
-        on_start: values.get(key::eval_on_start),
-        delay: values.get(key::eval_delay),
-    })
-}
-
 fn saving(values: &FlagValues) -> Result<Saving> {
     let resume = values.get(key::resume_from_checkpoint);
     let resume = match resume.filter(|word| !flags::is_unset(&json!(word))) {
@@ -244,37 +238,10 @@ fn saving(values: &FlagValues) -> Result<Saving> {
         cadence: cadence(values, key::save_strategy, key::save_steps)?,
         total_limit: values.get(key::save_total_limit).filter(|&limit| limit > 0).map(|limit| limit as usize),
         only_model: values.get(key::save_only_model),
-        best: best_model(values)?,
+        best: evaluation::best_model(values)?,
         resume,
         overwrite: values.get(key::overwrite_output_dir),
     })
-}
-
-fn best_model(values: &FlagValues) -> Result<Option<BestModel>> {
-    let (strategy, load_at_end) = (values.get(key::save_strategy), values.get(key::load_best_model_at_end));
-    let always_saved = load_at_end || strategy == IntervalStrategy::Best;
-    let flag = if load_at_end { "--load_best_model_at_end" } else { "--save_strategy best" };
-    let evaluates = evaluation(values)?.cadence != Cadence::Never;
-    ensure!(evaluates || !always_saved, "{flag} needs --eval_strategy steps or epoch");
-    ensure!(
-        strategy != IntervalStrategy::No || !load_at_end,
-        "{flag} needs checkpoints; give --save_strategy best"
-    );
-    let metric = values.get(key::metric_for_best_model);
-    let Some(metric) = metric.or(always_saved.then(|| "loss".into())).filter(|_| evaluates) else {
-        return Ok(None);
-    };
-    let should_rise = match values.method {
-        // transformers' rule would make the highest perplexity the best.
-        Method::Sft => metric.ends_with("accuracy"),
-        Method::Dpo | Method::Kto => !metric.ends_with("loss"),
-    };
-    Ok(Some(BestModel {
-        greater_is_better: values.get(key::greater_is_better).unwrap_or(should_rise),
-        metric: format!("eval_{}", metric.strip_prefix("eval_").unwrap_or(&metric)),
-        always_saved,
-        load_at_end,
-    }))
 }
 
 fn cadence(values: &FlagValues, strategy: &Key<IntervalStrategy>, interval: &Key<f64>) -> Result<Cadence> {

@@ -2,7 +2,7 @@
 
 use data::Truncation;
 
-use super::{asks_for_fp16, loss, placement, reporting, weights};
+use super::{asks_for_fp16, eval_job, loss, placement, reporting, weights};
 use crate::Method;
 use crate::compat::{deepspeed, peft};
 use crate::flags::value_types::{DistributedType, MixedPrecision, SamplingStrategy};
@@ -23,9 +23,22 @@ pub fn collect(values: &FlagValues, options: &Options) -> Vec<String> {
         let note = "--test_split_size holds rows out of training, but without --eval_strategy nothing evaluates them";
         notes.push(note.into());
     }
+    if options.evaluation.early_stopping.is_some() && !options.saving.loads_best() {
+        notes
+            .push("an early stop exports the last weights; --load_best_model_at_end exports the best".into());
+    }
     if values.is_given(key::dataset_name) && !options.data.datasets.is_empty() {
         notes.push("the datasets: list is used in place of --dataset_name, as in TRL".into());
     }
+    notes
+}
+
+/// Returns the notes for a job that only evaluates.
+pub fn of_eval_job(values: &FlagValues, options: &Options) -> Vec<String> {
+    let mut notes = eval_job::notes(values);
+    // These choose the rows here, whatever they do in training.
+    let choosing: [&Flag; 3] = [key::do_eval, key::test_split_size, key::eval_dataset_name];
+    notes.extend(collect(&eval_job::own_values(values).without(&choosing), options));
     notes
 }
 
@@ -122,7 +135,7 @@ fn unmet_requests(values: &FlagValues, options: &Options) -> Vec<(&'static str, 
         (
             key::generate_during_eval,
             values.get(key::generate_during_eval),
-            "generates no samples; `shardtune generate` runs a model",
+            "generates no samples; give --sample_prompts a file of prompts",
         ),
         (
             key::truncation_mode,
@@ -211,7 +224,8 @@ fn unmet_requests(values: &FlagValues, options: &Options) -> Vec<(&'static str, 
 
 /// Returns a note for each honoured flag that the other flags leave with nothing to do.
 fn ineffective_flags(values: &FlagValues, options: &Options) -> Vec<String> {
-    let Options { evaluation, saving, data, .. } = options;
+    let Options { evaluation, samples, saving, data, .. } = options;
+    let judging = samples.as_ref().map_or(evaluation.cadence, |samples| samples.cadence);
     let by_steps = |cadence: &Cadence| matches!(cadence, Cadence::Every(_));
     let is_constant = values.get(key::lr_scheduler_type) == "constant";
     let (warmup_steps, warmup_ratio) =
@@ -232,7 +246,13 @@ fn ineffective_flags(values: &FlagValues, options: &Options) -> Vec<String> {
             "without --metric_for_best_model and --eval_strategy",
         ),
         (key::save_steps, !by_steps(&saving.cadence), "without --save_strategy steps"),
-        (key::eval_steps, !by_steps(&evaluation.cadence), "without --eval_strategy steps"),
+        (key::eval_steps, !by_steps(&judging), "without --eval_strategy steps"),
+        (
+            key::early_stopping_threshold,
+            evaluation.early_stopping.is_none(),
+            "without --early_stopping_patience",
+        ),
+        (key::sample_max_new_tokens, samples.is_none(), "without --sample_prompts"),
         (key::eval_dataset_name, !evaluation.is_wanted(), "under --eval_strategy no"),
         (key::warmup_steps, warmup_steps && is_constant, no_warmup),
         (key::warmup_ratio, warmup_ratio && is_constant, no_warmup),

@@ -11,7 +11,7 @@ use crate::values::FlagValues;
 /// The rows of each split that `--sanity_check` kept in TRL 0.8 and 0.9.
 const SANITY_CHECK_ROWS: usize = 50;
 
-pub(super) fn data(values: &FlagValues) -> Result<DataOptions> {
+pub(super) fn data(values: &FlagValues, only_evaluates: bool) -> Result<DataOptions> {
     let datasets = values.get(key::datasets).unwrap_or_default();
     let dataset_name = values.get(key::dataset_name).filter(|name| !name.is_empty());
     let names_data = dataset_name.is_some() || !datasets.is_empty();
@@ -20,7 +20,11 @@ pub(super) fn data(values: &FlagValues) -> Result<DataOptions> {
         "dataset_mixture and dataset_mixer are not read: list the data under datasets:, each entry with its path and \
          split, or give --dataset_name"
     );
-    ensure!(names_data, "--dataset_name is required: a file, a folder, or a name on the Hub");
+    let needs_no_more = only_evaluates && eval_dataset_name(values).is_some();
+    ensure!(
+        names_data || needs_no_more,
+        "--dataset_name is required: a file, a folder, or a name on the Hub"
+    );
     let prepares = !values.get(key::skip_prepare_dataset);
     let (chat_template, chat_template_path) = chat_template(values)?;
     Ok(DataOptions {

@@ -7,7 +7,7 @@ use crate::flags::{Flag, key};
 use crate::options::{Freezing, Options, Quantization};
 use crate::values::FlagValues;
 
-pub(super) fn quantization(values: &FlagValues) -> Result<Option<Quantization>> {
+pub(super) fn quantization(values: &FlagValues, only_evaluates: bool) -> Result<Option<Quantization>> {
     let four_bit = Quantization::FourBit {
         values: values.get(key::bnb_4bit_quant_type),
         nested: values.get(key::use_bnb_nested_quant),
@@ -19,7 +19,7 @@ pub(super) fn quantization(values: &FlagValues) -> Result<Option<Quantization>> 
         (false, true) => (Quantization::Int8, key::load_in_8bit.name),
     };
     ensure!(
-        peft::lora(values)?.is_some(),
+        only_evaluates || peft::lora(values)?.is_some(),
         "--{flag} needs an adapter, since quantised weights cannot train: add --use_peft, or leave it out to tune every weight"
     );
     Ok(Some(quantization))

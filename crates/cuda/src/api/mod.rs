@@ -23,7 +23,7 @@ pub(crate) use tables::{CublasLt, Cudnn, Driver, Nccl, Nvrtc};
 pub(crate) unsafe fn out_param<T>(call: impl FnOnce(*mut T) -> Result<()>) -> Result<T> {
     let mut value = MaybeUninit::uninit();
     call(value.as_mut_ptr())?;
-    // SAFETY: the caller's promise.
+    // SAFETY: the caller promises that a call that succeeds has written it.
     Ok(unsafe { value.assume_init() })
 }
 
@@ -33,6 +33,6 @@ pub(crate) unsafe fn text(pointer: *const c_char) -> String {
     if pointer.is_null() {
         return String::new();
     }
-    // SAFETY: the caller's promise.
+    // SAFETY: the caller promises that it is a C string.
     unsafe { CStr::from_ptr(pointer) }.to_string_lossy().into_owned()
 }

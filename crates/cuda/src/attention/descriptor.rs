@@ -212,7 +212,7 @@ impl Executable {
             (CUDNN_ATTR_VARIANT_PACK_WORKSPACE, &workspace as _),
         ];
         let pack = Descriptor::new(api, CUDNN_BACKEND_VARIANT_PACK_DESCRIPTOR, &attributes)?;
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller promises that the pack's addresses are those of the graph's tensors.
         unsafe { api.cudnnBackendExecute(handle, self.plan.raw, pack.raw) }
     }
 }

@@ -16,6 +16,9 @@ use super::descriptor::{Address, Descriptor, DescriptorStack, Executable, Target
 use crate::api::Cudnn;
 use crate::memory::pointer;
 
+/// A graph is told that every tensor starts on a multiple of this many bytes.
+pub(crate) const TENSOR_ALIGNMENT: usize = 16;
+
 /// What a tensor of the graph stands for when the graph runs.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Role {
@@ -120,7 +123,7 @@ impl Graph {
             (CUDNN_ATTR_TENSOR_DIMENSIONS, &dims),
             (CUDNN_ATTR_TENSOR_STRIDES, &strides),
             (CUDNN_ATTR_TENSOR_UNIQUE_ID, &id),
-            (CUDNN_ATTR_TENSOR_BYTE_ALIGNMENT, &16_i64),
+            (CUDNN_ATTR_TENSOR_BYTE_ALIGNMENT, &(TENSOR_ALIGNMENT as i64)),
             (CUDNN_ATTR_TENSOR_IS_VIRTUAL, &is_virtual),
             (CUDNN_ATTR_TENSOR_IS_BY_VALUE, &by_value),
         ];

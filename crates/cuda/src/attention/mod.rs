@@ -10,7 +10,7 @@ mod tiles;
 pub(crate) use descriptor::Target;
 pub use fused::AttentionShape;
 pub(crate) use fused::Plans;
-pub(crate) use graph::{Role, ScratchRows};
+pub(crate) use graph::{Role, ScratchRows, TENSOR_ALIGNMENT};
 pub(crate) use plans::{CudnnAttention, CudnnCall};
 pub use shapes::ExpectedSequences;
 pub(crate) use shapes::{MAX_PADDED_POSITIONS, Shapes};

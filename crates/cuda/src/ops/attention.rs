@@ -4,10 +4,10 @@
 use std::ops::Range;
 
 use anyhow::{Result, ensure};
-use kernels::{Attention, AttentionParams, Dtype, Qkv, Tensor};
+use kernels::{Attention, AttentionParams, DropoutAdd, Dtype, Qkv, Tensor};
 
-use super::{decode_attention, tiled_attention};
-use crate::attention::{AttentionShape, CudnnCall, Role, ScratchRows, Shapes};
+use super::{decode_attention, elementwise, tiled_attention};
+use crate::attention::{AttentionShape, CudnnCall, Role, ScratchRows, Shapes, TENSOR_ALIGNMENT};
 use crate::launch::{Grid, launch};
 use crate::queue::Queue;
 
@@ -26,9 +26,7 @@ pub(super) fn attention(queue: &dyn Queue, op: Attention, gradients: Gradients) 
         return decode_attention::forward(queue, op, keys);
     }
     match queue.cudnn_version().map(|version| plan_calls(queue, op, version)) {
-        Some(Ok(calls)) => {
-            return calls.into_iter().try_for_each(|call| run_cudnn(queue, op, gradients, call));
-        }
+        Some(Ok(calls)) => return run_calls(queue, op, gradients, &calls),
         Some(Err(reason)) => {
             queue.warn(format!("attention runs on a slower fallback, not on cuDNN: {reason:#}"))
         }
@@ -61,6 +59,24 @@ fn plan_calls(queue: &dyn Queue, op: Attention, version: usize) -> Result<Vec<Ca
     let calls = shapes.calls(&Vec::from_iter(op.params.ranges().map(|(_, keys)| keys)));
     calls.iter().try_for_each(|&(_, shape)| queue.plan_attention(shape))?;
     Ok(calls)
+}
+
+/// cuDNN needs aligned tensors. A row of the log-sum-exps is 4 · heads bytes, so a range of rows may need a copy.
+fn run_calls(queue: &dyn Queue, op: Attention, gradients: Gradients, calls: &[Call]) -> Result<()> {
+    let run = |lse: &Tensor| {
+        calls.iter().try_for_each(|call| run_cudnn(queue, Attention { lse, ..op }, gradients, call.clone()))
+    };
+    if op.lse.address().is_multiple_of(TENSOR_ALIGNMENT) {
+        return run(op.lse);
+    }
+    let aligned = queue.allocate(op.lse.rows(), op.lse.cols(), Dtype::F32)?;
+    let copy = |x, out| elementwise::dropout_add(queue, DropoutAdd { x, dropout: None, addend: None, out });
+    if gradients.is_some() {
+        copy(op.lse, &aligned)?;
+        return run(&aligned);
+    }
+    run(&aligned)?;
+    copy(&aligned, op.lse)
 }
 
 fn run_cudnn(queue: &dyn Queue, op: Attention, gradients: Gradients, (chosen, shape): Call) -> Result<()> {

@@ -35,7 +35,9 @@ pub(super) fn backward(queue: &dyn Queue, op: DeltaGatesBackward) -> Result<()> 
         )
     )?;
     for (columns, gradient) in [(0..heads, d_a_log), (heads..2 * heads, d_dt_bias)] {
-        gradient.map_or(Ok(()), |gradient| sums::sum_rows(queue, &terms.col_range(columns), gradient))?;
+        if let Some(gradient) = gradient {
+            sums::sum_rows(queue, &terms.col_range(columns), gradient)?;
+        }
     }
     Ok(())
 }

@@ -272,7 +272,9 @@ impl<'a> Prepared<'a> {
         let mut counts = [BTreeMap::new(), BTreeMap::new()];
         for Slots { initial, last } in sequences.map(|sequence| self.params.slots(sequence)) {
             for (counts, slot) in counts.iter_mut().zip([initial, last]) {
-                slot.into_iter().for_each(|slot| *counts.entry(slot).or_default() += 1);
+                if let Some(slot) = slot {
+                    *counts.entry(slot).or_default() += 1;
+                }
             }
         }
         counts

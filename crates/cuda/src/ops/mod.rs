@@ -1,4 +1,5 @@
-//! Turns each operation into launches. A file here has the kernels of the same name in `kernels/`.
+//! Turns each operation into launches. A file here launches the kernels of its namesake in `kernels/`, but
+//! `attention.rs` those of `cudnn_operands.cu`.
 
 mod activation;
 mod attention;

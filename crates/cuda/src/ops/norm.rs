@@ -30,7 +30,10 @@ impl Split {
         let n = group_len(dim, operands);
         let (threads, block) = match (dim / n).div_ceil(GROUPS_PER_THREAD) {
             wanted @ ..=WARP => (wanted.next_power_of_two(), BLOCK),
-            wanted => [wanted.next_multiple_of(WARP).min(MAX_THREADS); 2].into(),
+            wanted => {
+                let threads = wanted.next_multiple_of(WARP).min(MAX_THREADS);
+                (threads, threads)
+            }
         };
         Self { n, dim, threads, block, vectors, per_row: x.cols() / dim }
     }

@@ -42,7 +42,7 @@ pub(super) fn backward(queue: &dyn Queue, op: Attention, d_out: &Tensor, d_qkv: 
     let (q, d_out) = (regrouped(queue, params, &qkv.q)?, regrouped(queue, params, d_out)?);
     let d_q = grouped_destination(queue, params, &d_qkv.q)?;
     // Several tiles add to a key's gradients, so those are summed in fp32.
-    let zeros = || queue.allocate_like(&qkv.k, Dtype::F32).and_then(|sums| queue.zero(&sums).map(|()| sums));
+    let zeros = || queue.zeros(qkv.k.rows(), qkv.k.cols(), Dtype::F32);
     let (d_k, d_v) = (zeros()?, zeros()?);
     Tile::for_each(queue, params, |tile| {
         let scores = &tile.dot_products(&q, &qkv.k, params.scale)?;

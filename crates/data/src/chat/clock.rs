@@ -27,6 +27,11 @@ impl TemplateTime {
         Ok(Self(date.to_zoned_datetime(TimeZone::UTC)?.timestamp().as_second()))
     }
 
+    /// Returns the setting of the environment that fixes the time at this one.
+    pub fn as_variable(self) -> String {
+        format!("{VARIABLE}={}", self.0)
+    }
+
     pub(super) fn zoned(self) -> Result<ZonedDateTime> {
         Ok(Timestamp::from_second(self.0)?.to_zoned_datetime(TimeZone::UTC))
     }

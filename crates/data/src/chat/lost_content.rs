@@ -11,8 +11,7 @@ use std::hash::{Hash, Hasher};
 use serde_json::{Map, Value, json};
 
 use super::message::{
-    self as message, Chat, Message, calls, calls_mut, is_assistant, is_tool_result, reasoning, role,
-    split_reasoning,
+    self, Chat, Message, calls, calls_mut, is_assistant, is_tool_result, reasoning, role, split_reasoning,
 };
 use super::python::ascii_escaped;
 use super::tools::{function, function_mut, parameters};

@@ -12,12 +12,19 @@ use serde_json::{Map, Value, json};
 
 pub(crate) type Message = Map<String, Value>;
 
-#[derive(Clone, Default)]
+#[derive(Clone, Debug, Default)]
 pub(crate) struct Chat {
     pub messages: Vec<Message>,
     pub tools: Vec<Map<String, Value>>,
     /// Further variables for the template.
     pub arguments: Map<String, Value>,
+}
+
+impl Chat {
+    /// Returns the indices of the assistant's messages.
+    pub(super) fn replies(&self) -> Vec<usize> {
+        (0..self.messages.len()).filter(|&index| is_assistant(&self.messages[index])).collect()
+    }
 }
 
 /// Templates know a turn's reasoning under several names.

@@ -9,7 +9,7 @@ use anyhow::{Result, bail};
 use super::form::Form;
 use super::form_probe;
 use super::lost_content::{self, Changes, LostPart};
-use super::message::{Chat, is_assistant};
+use super::message::{Chat, new_message};
 use super::template::{Rendered, Template};
 use crate::diagnostics::{Diagnostic, Diagnostics};
 
@@ -73,14 +73,29 @@ impl Renderer {
         rendered
     }
 
+    /// Adapts a chat, and renders it with the generation prompt.
+    pub(crate) fn render_prompt(&self, mut chat: Chat, may_lose_content: bool) -> Result<String> {
+        let messages = chat.messages.len();
+        // What a template may leave out depends on which reply is the last, so the check needs the one to come.
+        chat.messages.push(new_message("assistant", "A reply"));
+        self.adapt(&mut chat)?;
+        let prompt = self.template.render_prompt(&chat, messages)?;
+        if !may_lose_content {
+            let whole = self.plain.render(&chat)?.text;
+            if let Err(lost) = self.check(&chat, &whole) {
+                bail!("the chat template leaves out {}; take it out of the prompt", lost.describe(&chat));
+            }
+        }
+        Ok(prompt)
+    }
+
     /// Returns the index of the message to which each of the assistant's `spans` belongs, if that can be
     /// determined. A template may mark several spans for one message, and they need not be adjacent.
     pub(crate) fn messages_of(&self, chat: &Chat, spans: usize) -> Option<Vec<usize>> {
         let Rendered { text, assistant } =
             self.template.render(&lost_content::with_unique_texts(chat)).ok()?;
         let unique_spans = assistant.filter(|unique_spans| unique_spans.len() == spans)?;
-        let replies: Vec<usize> =
-            (0..chat.messages.len()).filter(|&index| is_assistant(&chat.messages[index])).collect();
+        let replies = chat.replies();
         let mut messages: Vec<usize> = Vec::new();
         for (place, span) in unique_spans.iter().enumerate() {
             let mut found = lost_content::messages_in(&text[span.clone()]);

@@ -28,6 +28,10 @@ pub(crate) fn calls(value: Value) -> Result<Vec<Object>> {
         call.retain(|_, value| !value.is_null());
         let function = function_mut(call);
         ensure!(function.get("name").is_some_and(Value::is_string), "call {number} has no `name`");
+        ensure!(
+            !function.get("function").is_some_and(Value::is_object),
+            "call {number} has a `function` inside its `function`; remove one"
+        );
         if function.get("arguments").is_none_or(|arguments| arguments.is_null() || arguments == "") {
             // Llama calls them `parameters`, Anthropic `input`, and LangChain `args`.
             let other = ["parameters", "input", "args"].iter().find_map(|&name| function.shift_remove(name));

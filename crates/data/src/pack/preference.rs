@@ -94,7 +94,7 @@ impl PreferenceOptions {
             self.count_identical(&pair, index, &mut out.summary);
             let mut row = Sequence { source: input.source as u32, ..Sequence::default() };
             pair.into_iter().for_each(|document| self.push(document, &mut row));
-            out.push(row)?;
+            out.push_from(index, row)?;
         }
         Ok(())
     }
@@ -138,7 +138,7 @@ impl PreferenceOptions {
                     let previous = batch[(position + batch.len() - 1) % batch.len()];
                     self.push(Document { answer: document(previous).answer, ..own }, &mut row);
                 }
-                out.push(row)?;
+                out.push_from(answer.row as usize, row)?;
             }
         }
         Ok(())

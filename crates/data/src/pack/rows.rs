@@ -25,7 +25,9 @@ pub(crate) struct TokenizedRows {
 impl TokenizedRows {
     pub(crate) fn new(parts: Vec<TokenizedPart>) -> Self {
         let mut starts = vec![0];
-        parts.iter().for_each(|part| starts.push(starts[starts.len() - 1] + part.rows.len()));
+        for (index, part) in parts.iter().enumerate() {
+            starts.push(starts[index] + part.rows.len());
+        }
         Self { parts, starts }
     }
 
@@ -66,6 +68,9 @@ pub(crate) struct PackSummary {
     pub first_identical: Option<usize>,
     /// The number of the first tokenized row among [`Statistics::pairs_truncated_to_identical`].
     pub first_truncated_to_identical: Option<usize>,
+    /// Unless rows are packed, this is the number of the tokenized row from which each one was made.
+    #[serde(skip)]
+    pub origins: Vec<u32>,
 }
 
 pub(super) struct CountingWriter<'a> {
@@ -78,6 +83,12 @@ impl<'a> CountingWriter<'a> {
     pub(super) fn new(writer: &'a mut DatasetWriter, end_tokens: &'a [u32], row_kind: RowKind) -> Self {
         let statistics = Statistics { row_kind, ..Statistics::default() };
         Self { writer, end_tokens, summary: PackSummary { statistics, ..PackSummary::default() } }
+    }
+
+    /// Writes a row that was made from one tokenized row.
+    pub(super) fn push_from(&mut self, origin: usize, row: Sequence) -> std::io::Result<()> {
+        self.summary.origins.push(origin as u32);
+        self.push(row)
     }
 
     pub(super) fn push(&mut self, mut row: Sequence) -> std::io::Result<()> {

@@ -9,6 +9,7 @@ use crate::display::count;
 use crate::options::RowKind;
 use crate::store::sequence::{Sequence, UNTRAINED};
 
+/// `shardtune plan --json` prints these fields, so their serialized names are fixed.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Statistics {
     pub row_kind: RowKind,
@@ -57,7 +58,7 @@ const SHORTEST: usize = 16;
 
 impl Statistics {
     /// Counts an input row that loses `lost` tokens to truncation.
-    pub(crate) fn count_read(&mut self, length: usize, lost: usize) {
+    pub(super) fn count_read(&mut self, length: usize, lost: usize) {
         self.rows_read += 1;
         self.rows_truncated += usize::from(lost > 0);
         self.tokens_truncated += lost as u64;
@@ -70,7 +71,7 @@ impl Statistics {
     }
 
     /// The first token of each document of `row` has no label.
-    pub(crate) fn count_written(&mut self, row: &Sequence) {
+    pub(super) fn count_written(&mut self, row: &Sequence) {
         let kl_start = row.breaks.first().filter(|_| self.row_kind == RowKind::Unpaired);
         let (own, kl) = row.labels.split_at(kl_start.map_or(row.len(), |&start| start as usize));
         let targets = |labels: &[u32]| labels.iter().filter(|&&label| label != UNTRAINED).count() as u64;

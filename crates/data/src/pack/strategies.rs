@@ -8,13 +8,13 @@ use crate::options::Packing;
 use crate::store::sequence::Sequence;
 
 /// Rows are packed, and pairs are split, this many at a time, which bounds the memory and is part of TRL's result.
-pub(crate) const GROUP: usize = 1000;
+pub(super) const GROUP: usize = 1000;
 
 /// A row's index in its group, and a range of its tokens.
-pub(crate) type Piece = (usize, Range<usize>);
+pub(super) type Piece = (usize, Range<usize>);
 
 /// Returns the pieces of each packed row, for a group of rows of these `lengths`.
-pub(crate) fn plan(lengths: &[usize], capacity: usize, strategy: Packing) -> Vec<Vec<Piece>> {
+pub(super) fn plan(lengths: &[usize], capacity: usize, strategy: Packing) -> Vec<Vec<Piece>> {
     let whole = lengths.iter().enumerate().filter(|(_, length)| **length > 0);
     match strategy {
         Packing::Bfd => {
@@ -33,7 +33,7 @@ pub(crate) fn plan(lengths: &[usize], capacity: usize, strategy: Packing) -> Vec
 }
 
 /// Joins `pieces` into a row. Each is a document of its own unless the strategy wraps.
-pub(crate) fn join(pieces: impl IntoIterator<Item = Sequence>, strategy: Packing) -> Sequence {
+pub(super) fn join(pieces: impl IntoIterator<Item = Sequence>, strategy: Packing) -> Sequence {
     let mut row = Sequence::default();
     for piece in pieces {
         if row.tokens.is_empty() {

@@ -65,9 +65,10 @@ impl StreamCounter {
     /// Returns how many rows to tokenize next. The number doubles when rows are dropped or packed, so that a
     /// file is read only a few times.
     pub(crate) fn rows_to_read(&self) -> usize {
-        match self.needs_groups() {
-            false => (self.needed - self.output_rows).max(self.input_rows - self.output_rows),
-            true => (2 * self.input_rows + 1).next_multiple_of(GROUP) - self.input_rows,
+        if self.needs_groups() {
+            (2 * self.input_rows + 1).next_multiple_of(GROUP) - self.input_rows
+        } else {
+            (self.needed - self.output_rows).max(self.input_rows - self.output_rows)
         }
     }
 }

@@ -25,6 +25,7 @@ pub(crate) struct PackOptions {
     pub preference: Option<PreferenceOptions>,
     /// How much of a stream is taken, if not all.
     pub stream: Option<StreamLength>,
+    pub records_places: bool,
 }
 
 #[derive(Clone, Copy, Serialize)]
@@ -48,6 +49,7 @@ impl PackOptions {
             shuffle: (options.shuffle_dataset && split == Split::Train).then_some(options.seed),
             preference: PreferenceOptions::new(options, split),
             stream: None,
+            records_places: options.records_places,
         })
     }
 
@@ -109,7 +111,7 @@ impl PackOptions {
             (None, Some((strategy, capacity))) => {
                 self.pack(indices.map(|index| rows.get(index)), strategy, capacity, &mut out)?;
             }
-            (None, None) => self.truncate(indices.map(|index| rows.get(index)), &mut out)?,
+            (None, None) => self.truncate(rows, indices, &mut out)?,
         }
         if let Some(seed) = self.shuffle {
             out.writer.reorder(&numpy_permutation(out.writer.rows(), seed))?;
@@ -129,12 +131,14 @@ impl PackOptions {
         (range, is_kept)
     }
 
-    fn truncate<'a>(
+    fn truncate(
         &self,
-        rows: impl Iterator<Item = SourceRow<'a>>,
+        rows: &TokenizedRows,
+        selected: impl Iterator<Item = usize>,
         out: &mut CountingWriter,
     ) -> std::io::Result<()> {
-        for input in rows {
+        for index in selected {
+            let input = rows.get(index);
             let (range, is_kept) = self.kept_range(input.row);
             let statistics = &mut out.summary.statistics;
             let length = input.row.tokens().len();
@@ -145,7 +149,7 @@ impl PackOptions {
             }
             let row = input.slice(range);
             statistics.rows_without_targets += usize::from(row.target_count() == 0);
-            out.push(row)?;
+            out.push_from(index, row)?;
         }
         Ok(())
     }

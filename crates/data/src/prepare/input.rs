@@ -6,12 +6,10 @@ use anyhow::{Context, Result, ensure};
 use serde::Serialize;
 
 use crate::display::count;
-use crate::read::{DataFile, Format};
+use crate::read::{DataFile, Format, count_rows};
 use crate::source::{Slice, Source};
-use crate::store::Dataset;
-use crate::store::{self, Cache};
-use crate::tokenize::TokenizeConfig;
-use crate::tokenize::{Workers, count_rows};
+use crate::store::{self, Cache, Dataset};
+use crate::tokenize::{TokenizeConfig, Workers};
 
 /// A range of rows from one source.
 #[derive(Clone)]

@@ -2,6 +2,7 @@
 //!
 //! Both passes are cached, so another `max_length`, packing or hold-out does not tokenize again.
 
+mod builder;
 mod input;
 mod stream;
 mod summary;
@@ -13,19 +14,16 @@ use anyhow::{Context, Result, bail};
 use hub::Tokenizer;
 use serde::{Deserialize, Serialize};
 
-use self::input::{CachedTokenizer, InputRange, wanted_rows};
+use self::builder::SplitBuilder;
+use self::input::InputRange;
 use self::summary::{Summary, check};
 use crate::chat::TemplateTime;
-use crate::diagnostics::{Diagnostic, DiagnosticCounts};
+use crate::diagnostics::Diagnostic;
 use crate::options::{DataOptions, ModelLimits, Split};
-use crate::pack::Statistics;
-use crate::pack::{PackOptions, StreamCounter, TokenizedPart, TokenizedRows};
+use crate::pack::{PackOptions, Statistics, StreamCounter};
 use crate::source::{self, ListRunFiles, Source};
-use crate::store::{Cache, Lease};
-use crate::store::{Dataset, DatasetWriter};
-use crate::tokenize::Labeler;
+use crate::store::{Cache, Dataset, Lease};
 use crate::tokenize::TokenizeConfig;
-use crate::tokenize::{Workers, place_of_row};
 
 /// One split, tokenized. One process of a machine makes it and sends it to the others.
 ///
@@ -68,6 +66,11 @@ impl Prepared {
         let dataset = Lease::open(&self.path).map_err(anyhow::Error::from).and_then(Dataset::map);
         dataset
             .with_context(|| format!("cannot open the tokenized data {}; start again", self.path.display()))
+    }
+
+    /// Names each row's file, and its line or number there. It needs [`DataOptions::records_places`].
+    pub fn places(&self) -> Result<Vec<String>> {
+        Ok(self.open()?.metadata::<Summary>()?.places)
     }
 }
 
@@ -181,79 +184,5 @@ pub fn check_no_overlap(options: &DataOptions, train: &Prepared, eval: &Prepared
             file.display()
         ),
         _ => Ok(()),
-    }
-}
-
-struct SplitBuilder<'a> {
-    config: &'a TokenizeConfig,
-    tokenizer: &'a Tokenizer,
-    cache: &'a Cache,
-    threads: Option<usize>,
-}
-
-impl<'a> SplitBuilder<'a> {
-    fn labeler(&self) -> Result<Labeler<'a>> {
-        Labeler::new(self.config, self.tokenizer.inner())
-    }
-
-    fn cached_tokenizer<'b>(&'b self, labeler: &'b Labeler<'b>) -> Result<CachedTokenizer<'b>> {
-        Ok(CachedTokenizer {
-            workers: Workers::new(labeler, self.threads)?,
-            config: self.config,
-            cache: self.cache,
-        })
-    }
-
-    fn run(
-        &self,
-        inputs: &[InputRange],
-        pack_options: PackOptions,
-        writer: &mut DatasetWriter,
-    ) -> Result<Summary> {
-        let labeler = self.labeler()?;
-        let cached_tokenizer = self.cached_tokenizer(&labeler)?;
-        let wanted_rows = wanted_rows(inputs)?;
-        for (input, wanted) in inputs.iter().zip(&wanted_rows) {
-            cached_tokenizer.reserve(input, wanted)?;
-        }
-        // A cache that is over its limit may have filled the disk.
-        self.cache.evict();
-
-        let (mut parts, mut diagnostics) = (Vec::new(), DiagnosticCounts::default());
-        for (input, wanted) in inputs.iter().zip(&wanted_rows) {
-            let rows = cached_tokenizer.rows(input, wanted)?;
-            diagnostics.merge(rows.metadata()?);
-            parts.push(TokenizedPart { source: input.index, rows });
-        }
-
-        let end_of_turn_id = diagnostics.has(Diagnostic::Chat).then(|| labeler.end_of_turn()).flatten();
-        let eos = self.config.token("eos_token").and_then(|token| self.tokenizer.inner().token_to_id(token));
-        let end_tokens: Vec<u32> = end_of_turn_id.into_iter().chain(eos).collect();
-        let rows = TokenizedRows::new(parts);
-        let selected = pack_options.select_rows(rows.len())?;
-        let packed = pack_options.truncate_and_pack(&rows, selected, &end_tokens, writer);
-        let packed = packed.with_context(|| self.cache.unwritable())?;
-        let Statistics { pairs_identical, pairs_truncated_to_identical, .. } = packed.statistics;
-        for (diagnostic, pairs, first) in [
-            (Diagnostic::IdenticalAnswers, pairs_identical, packed.first_identical),
-            (
-                Diagnostic::TruncatedToIdentical,
-                pairs_truncated_to_identical,
-                packed.first_truncated_to_identical,
-            ),
-        ] {
-            let Some((part, row)) = first.map(|first| rows.locate(first)) else { continue };
-            let InputRange { files, source, .. } = &inputs[part];
-            let place = place_of_row(files, &source.schema, wanted_rows[part].start + row)?;
-            diagnostics.add(diagnostic, pairs, || place);
-        }
-        let alpaca_template = diagnostics.has(Diagnostic::AlpacaPrompt).then(|| labeler.alpaca_template());
-        Ok(Summary {
-            fingerprint: writer.fingerprint(),
-            packed,
-            diagnostics,
-            end_of_turn_id,
-            alpaca_template,
-        })
     }
 }

@@ -6,8 +6,8 @@ use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use super::input::{CachedTokenizer, InputRange};
 use crate::options::DataOptions;
 use crate::pack::StreamCounter;
+use crate::read::count_rows;
 use crate::source::{Slice, Source};
-use crate::tokenize::count_rows;
 
 /// Names the option, if any, that needs all rows before the first ones are known.
 pub(super) fn why_not_streamed(options: &DataOptions, sources: &[Source]) -> Option<&'static str> {

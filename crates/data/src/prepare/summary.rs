@@ -14,13 +14,13 @@ use crate::tokenize::TokenizeConfig;
 #[derive(Serialize, Deserialize)]
 pub(super) struct Summary {
     pub fingerprint: String,
-    #[serde(rename = "arranged")]
     pub packed: PackSummary,
-    #[serde(rename = "remarks")]
     pub diagnostics: DiagnosticCounts,
     pub end_of_turn_id: Option<u32>,
     /// Alpaca's template, if any row was rendered with it.
     pub alpaca_template: Option<String>,
+    /// Each row's place in its file, if the options ask for that.
+    pub places: Vec<String>,
 }
 
 impl Summary {

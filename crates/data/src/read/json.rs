@@ -27,7 +27,7 @@ pub(super) fn read(mut input: impl BufRead, field: Option<&str>, sink: Sink) -> 
     input.by_ref().take(HEAD_BYTES).read_to_end(&mut head)?;
     let (start, input) = (head.trim_ascii_start(), head.chain(input));
     let is_array = start.starts_with(b"[");
-    let is_indented = start.starts_with(b"{\n") || start.starts_with(b"{\r");
+    let is_indented = matches!(start, [b'{', rest @ ..] if starts_with_line_end(rest));
     if !is_array && !is_indented && field.is_none() {
         return each_line(input, sink, Body::Json);
     }
@@ -49,6 +49,11 @@ pub(super) fn read(mut input: impl BufRead, field: Option<&str>, sink: Sink) -> 
         }
         _ => Ok(()),
     }
+}
+
+/// Whether only spaces and tabs come before the first line end.
+fn starts_with_line_end(text: &[u8]) -> bool {
+    text.iter().find(|byte| !b" \t".contains(byte)).is_some_and(|byte| b"\r\n".contains(byte))
 }
 
 struct Rows<'a> {

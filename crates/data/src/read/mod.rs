@@ -6,6 +6,7 @@ mod format;
 mod json;
 mod options;
 mod parquet;
+mod scan;
 mod text;
 mod webdataset;
 mod zip;
@@ -23,6 +24,7 @@ use indicatif::ProgressBar;
 pub(crate) use self::format::{Compression, Format};
 use self::options::SampleBy;
 pub(crate) use self::options::{ReadOptions, is_true};
+pub(crate) use self::scan::{count_rows, each_record, place_of_row, places_of_rows};
 pub(crate) use self::zip::ZipMember;
 use crate::MAX_ROW_BYTES;
 use crate::rows::{Fields, Schema};
@@ -62,7 +64,7 @@ impl Body {
 }
 
 /// Takes each record, and says whether it wants more.
-type Sink<'a> = &'a mut dyn FnMut(Record) -> ControlFlow<()>;
+pub(crate) type Sink<'a> = &'a mut dyn FnMut(Record) -> ControlFlow<()>;
 
 impl DataFile {
     /// Feeds the file's rows to `sink` in order, and advances `progress` by the file's size.
@@ -82,7 +84,7 @@ impl DataFile {
         read().with_context(|| self.name.clone())
     }
 
-    fn read_stream(&self, input: impl Read, schema: &Schema, sink: Sink) -> Result<()> {
+    pub(crate) fn read_stream(&self, input: impl Read, schema: &Schema, sink: Sink) -> Result<()> {
         let (bytes, options) = (Compression::decompress(&self.name, input)?, &*self.options);
         // The decoder yields UTF-8 without a byte-order mark.
         let text = |bytes| {

@@ -36,6 +36,10 @@ pub(crate) fn template(adds_bos: bool) -> String {
     format!("{}{TEMPLATE}", if adds_bos { "{{- bos_token -}}\n" } else { "" })
 }
 
+pub(crate) fn is_template(text: &str) -> bool {
+    [false, true].into_iter().any(|adds_bos| text == template(adds_bos))
+}
+
 /// Returns the turns of `history`, followed by the instruction and its output.
 pub(crate) fn messages(row: &mut Fields) -> Result<Vec<Message>> {
     // LlamaFactory's older pairs are a list of two outputs.
@@ -88,8 +92,8 @@ fn as_written(value: Value) -> String {
 /// know `input`.
 pub(crate) fn join_inputs(chat: &mut Chat) {
     for message in &mut chat.messages {
-        if let (Some(Value::String(input)), Value::String(content)) =
-            (message.shift_remove(INPUT), &mut message["content"])
+        if let Some(Value::String(input)) = message.shift_remove(INPUT)
+            && let Some(Value::String(content)) = message.get_mut("content")
         {
             content.push('\n');
             content.push_str(&input);

@@ -8,6 +8,7 @@ use serde_json::Value;
 
 use super::fields::{CONTENT, CONTEXT, Column, Field, Fields, QUESTIONS, listed};
 use super::preference::wrong_kind;
+use super::prompt::PROMPT_FIELDS;
 use super::refusals::preference_pair;
 use super::row_templates::RowTemplates;
 use super::suggest::suggest_flags;
@@ -24,6 +25,9 @@ pub(crate) struct Schema {
     pub(super) templates: Option<RowTemplates>,
     /// A mixture's choice of columns.
     columns: Option<Vec<String>>,
+    /// Whether a row needs no answer, as in generation.
+    #[serde(skip)]
+    takes_prompts: bool,
 }
 
 #[derive(Clone, Serialize)]
@@ -73,7 +77,14 @@ impl Schema {
             prefers_text: text_field != "text",
             templates,
             columns,
+            takes_prompts: false,
         })
+    }
+
+    /// Finds prompts in rows of any kind. Those of preference training have the most names for one.
+    pub(crate) fn for_prompts() -> Result<Self> {
+        let options = DataOptions { row_kind: RowKind::Paired, ..DataOptions::default() };
+        Ok(Self { takes_prompts: true, ..Self::new(&options, None)? })
     }
 
     /// Finds the fields among the `names` of a file's columns, or of one row's members.
@@ -100,6 +111,9 @@ impl Schema {
 
     /// Whether a row can be trained on, given which fields it `has`.
     fn makes_example(&self, has: impl Fn(Field) -> bool) -> bool {
+        if self.takes_prompts {
+            return PROMPT_FIELDS.into_iter().any(has);
+        }
         if self.row_kind != RowKind::Supervised {
             return wrong_kind::may_fit(self.row_kind, has);
         }
@@ -140,6 +154,11 @@ impl Columns<'_> {
         let selected =
             self.schema.columns.as_ref().map(|columns| format!(", of which `columns` keeps {columns:?}"));
         let fields = listed(&self.names) + &selected.unwrap_or_default();
+        if self.schema.takes_prompts {
+            bail!(
+                "there is no field `prompt`, `messages`, `instruction` or `text`; rename the one with the prompt. {fields}"
+            );
+        }
         if self.schema.row_kind != RowKind::Supervised {
             bail!(wrong_kind::message(self.schema.row_kind, |field| name(field).is_some(), &fields));
         }

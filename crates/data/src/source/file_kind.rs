@@ -130,6 +130,15 @@ impl FileKind {
     }
 }
 
+/// Returns the format of a single file, or `None` if its name tells nothing.
+pub(crate) fn format_of(name: &str) -> Result<Option<Format>> {
+    match FileKind::of(name) {
+        FileKind::Zip => bail!("{name} is an archive; unpack it, and name a file from it"),
+        kind @ (FileKind::Unreadable(_) | FileKind::Media(_)) => bail!("{name}: {}", kind.why_not_read()),
+        kind => Ok(kind.format()),
+    }
+}
+
 /// Whether the file describes or duplicates data, and is not data itself.
 pub(super) fn is_side_file(name: &str) -> bool {
     NEVER_DATA.is_match(file_name(name)) || IN_CACHE.is_match(name)

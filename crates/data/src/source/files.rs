@@ -108,7 +108,9 @@ impl SourceFiles {
         let read: Vec<&str> = log.fetched.iter().map(String::as_str).collect();
         let distinct: HashSet<&str> = read.iter().copied().collect();
         let mut notes = Vec::new();
-        if !read.is_empty() {
+        if matches!(read[..], [only] if Path::new(only).ends_with(source)) {
+            notes.push(format!("Read {}.", read[0]));
+        } else if !read.is_empty() {
             let repeats = if distinct.len() < read.len() { ", some more than once" } else { "" };
             notes.push(format!(
                 "Read {} of {source}{repeats}: {}.",

@@ -18,6 +18,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, ensure};
 use glob::Pattern;
 
+pub(crate) use self::file_kind::format_of;
 use self::file_kind::{file_name, is_side_file};
 use self::files::SourceFiles;
 use self::folder::{Folder, mention_links};

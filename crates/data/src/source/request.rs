@@ -33,7 +33,8 @@ impl<'a> SourceRequest<'a> {
         warnings: &mut Vec<String>,
     ) -> Result<Vec<Self>> {
         check(options)?;
-        let has_own_split = split == Split::Eval && options.test_split_size.is_none();
+        let has_own_split =
+            split == Split::Eval && options.test_split_size.is_none() && !options.evaluates_train_split;
         let request = |mut entry: SourceOptions, selection_hint| {
             if has_own_split {
                 (entry.split, entry.fraction) = (Some(options.dataset_test_split.clone()), None);

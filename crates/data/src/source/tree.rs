@@ -44,12 +44,15 @@ impl FileTree {
     fn list(&mut self, run_files: &mut RunFiles, with_hidden: bool) -> Result<()> {
         let (root, mut names, mut skipped_links) = (&self.root, Vec::new(), Vec::new());
         let is_listed = |entry: &walkdir::DirEntry| {
-            let is_hidden =
-                entry.file_type().is_dir() && entry.file_name().as_encoded_bytes().starts_with(b".");
-            (with_hidden || !is_hidden) && !run_files.holds(entry.path(), entry.depth())
+            let is_hidden_folder = entry.file_type().is_dir() && is_hidden(entry.path());
+            (with_hidden || !is_hidden_folder) && !run_files.holds(entry.path(), entry.depth())
         };
         let mut walk = WalkDir::new(root).min_depth(1).follow_links(true).into_iter().filter_entry(is_listed);
-        while let Some(entry) = walk.next().transpose()? {
+        while let Some(entry) = walk.next() {
+            let entry = match entry {
+                Err(error) if is_hidden_broken_link(&error) => continue,
+                entry => entry?,
+            };
             let name = entry.path().strip_prefix(root)?.to_string_lossy().into_owned();
             if entry.file_type().is_file() {
                 names.push(name);
@@ -120,4 +123,13 @@ impl FileTree {
     pub(super) fn remember_revision(&self) {
         self.repo.iter().for_each(DatasetRepo::remember_revision);
     }
+}
+
+/// Emacs locks a file that is being edited with such a link. Any other broken link may stand for missing data.
+fn is_hidden_broken_link(error: &walkdir::Error) -> bool {
+    error.path().is_some_and(|path| is_hidden(path) && path.is_symlink() && !path.exists())
+}
+
+fn is_hidden(path: &Path) -> bool {
+    path.file_name().is_some_and(|name| name.as_encoded_bytes().starts_with(b"."))
 }

@@ -22,7 +22,7 @@ const KNOWN_SPLIT_REGEXES: [&str; 3] = [
 
 /// Ids, and the bytes of the text that each stands for.
 #[derive(Debug, Default, PartialEq)]
-pub(crate) struct Encoded {
+pub(super) struct Encoded {
     pub ids: Vec<u32>,
     pub offsets: Vec<(u32, u32)>,
 }
@@ -34,7 +34,7 @@ impl Encoded {
     }
 }
 
-pub(crate) struct Encoder<'a> {
+pub(super) struct Encoder<'a> {
     tokenizer: &'a Tokenizer,
     fast_path: Option<FastPath>,
 }
@@ -48,7 +48,7 @@ struct FastPath {
 }
 
 impl<'a> Encoder<'a> {
-    pub(crate) fn new(tokenizer: &'a Tokenizer, needs_offsets: bool) -> Result<Self> {
+    pub(super) fn new(tokenizer: &'a Tokenizer, needs_offsets: bool) -> Result<Self> {
         let added: Vec<(u32, AddedToken)> = tokenizer.get_added_tokens_decoder().into_iter().collect();
         if !has_fast_path(tokenizer, &added, needs_offsets)? {
             return Ok(Self { tokenizer, fast_path: None });
@@ -73,7 +73,7 @@ impl<'a> Encoder<'a> {
     }
 
     /// `add_special_tokens` adds the tokenizer's own tokens, such as BOS.
-    pub(crate) fn encode(
+    pub(super) fn encode(
         &self,
         text: &str,
         add_special_tokens: bool,

@@ -45,7 +45,7 @@ impl<'a> Labeler<'a> {
         })
     }
 
-    pub(crate) fn label(
+    pub(super) fn label(
         &self,
         example: Example,
         piece_cache: &mut PieceCache,
@@ -107,23 +107,18 @@ impl<'a> Labeler<'a> {
     }
 
     /// The ids of a chat, followed by the generation prompt.
-    pub(crate) fn chat_prompt_ids(&self, chat: Chat) -> Result<Vec<u32>> {
-        self.encode_uncached(&self.render_prompt(chat)?, false)
-    }
-
-    fn render_prompt(&self, mut chat: Chat) -> Result<String> {
-        self.ensure_template()?;
-        let renderer = self.renderer(false, false)?;
-        renderer.adapt(&mut chat)?;
-        renderer.template.render_prompt(&chat, chat.messages.len())
+    pub(crate) fn chat_prompt_ids(&self, chat: Chat, may_lose_content: bool) -> Result<Vec<u32>> {
+        let renderer = self.renderer(!chat.tools.is_empty(), false)?;
+        self.encode_uncached(&renderer.render_prompt(chat, may_lose_content)?, false)
     }
 
     /// Whether the model has a chat template, and `prompt` was not written with it.
-    pub(super) fn is_raw(&self, prompt: &str) -> bool {
+    pub(crate) fn is_raw(&self, prompt: &str) -> bool {
         const QUESTION: &str = "A question";
         let after_question = self.after_question.get_or_init(|| {
-            let text =
-                self.render_prompt(Chat { messages: vec![new_message("user", QUESTION)], ..Chat::default() });
+            self.ensure_template().ok()?;
+            let chat = Chat { messages: vec![new_message("user", QUESTION)], ..Chat::default() };
+            let text = self.renderer(false, false).ok()?.render_prompt(chat, true);
             Some(text.ok()?.rsplit_once(QUESTION)?.1.split_whitespace().next()?.to_owned())
         });
         after_question.as_ref().is_some_and(|mark| !prompt.contains(mark))
@@ -172,10 +167,17 @@ impl<'a> Labeler<'a> {
         if self.config.templates.is_empty() {
             self.eos()?;
             diagnostics.push(Diagnostic::AlpacaPrompt);
-        } else {
+        }
+        self.place_inputs(chat);
+        Ok(())
+    }
+
+    /// Only Alpaca's prompt, which an export may have as its template, has a place for an instruction's input.
+    pub(crate) fn place_inputs(&self, chat: &mut Chat) {
+        let templates = &self.config.templates;
+        if !templates.is_empty() && !templates.get("default").is_some_and(|own| alpaca::is_template(own)) {
             alpaca::join_inputs(chat);
         }
-        Ok(())
     }
 
     pub(super) fn diagnose_roles(chat: &Chat, diagnostics: &mut Diagnostics) {
@@ -222,10 +224,13 @@ impl<'a> Labeler<'a> {
         let masks_prompts = trained == TrainOn::Replies && self.config.completion_only_loss != Some(false);
         diagnostics.extend(masks_prompts.then_some(Diagnostic::PromptMasked));
         let turns = TurnMask::new(&chat, self.config.assistant_only_loss || masks_prompts, diagnostics)?;
-        let why = match (self.config.assistant_only_loss || turns.is_none(), masks_prompts) {
-            (false, false) => Some("a message of weight 0 is masked as under --assistant_only_loss"),
-            (false, true) => Some("the replies in `history` are trained as under --assistant_only_loss"),
-            (true, _) => None,
+        // An error that names --assistant_only_loss needs a reason if the user has not given that flag.
+        let why = if self.config.assistant_only_loss || turns.is_none() {
+            None
+        } else if masks_prompts {
+            Some("the replies in `history` are trained as under --assistant_only_loss")
+        } else {
+            Some("a message of weight 0 is masked as under --assistant_only_loss")
         };
         let explain = |error: anyhow::Error| match why {
             Some(why) if format!("{error:#}").contains("--assistant_only_loss") => error.context(why),
@@ -244,7 +249,7 @@ impl<'a> Labeler<'a> {
         let encoded = encoder.encode(&rendered.text, false, piece_cache)?;
         let mut row = Sequence::new(encoded.ids);
         if let Some((turns, spans)) = turns.zip(rendered.assistant) {
-            turns.apply(&mut row, &encoded.offsets, spans, (renderer, &chat))?;
+            turns.apply(&mut row, &encoded.offsets, spans, renderer, &chat)?;
         }
         if let TrainOn::After(messages) = trained {
             let prompt = || renderer.template.render_prompt(&chat, messages);

@@ -17,4 +17,4 @@ mod workers;
 pub use added_tokens::add_tokens;
 pub(crate) use config::TokenizeConfig;
 pub(crate) use labels::{IGNORE_INDEX, Labeler};
-pub(crate) use workers::{Workers, count_rows, place_of_row};
+pub(crate) use workers::Workers;

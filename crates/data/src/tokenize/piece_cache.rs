@@ -13,12 +13,12 @@ const CAPACITY: usize = 450_000;
 
 /// A piece's bytes, then zeros, then its length.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
-pub(crate) struct PieceKey(u128, u128);
+pub(super) struct PieceKey(u128, u128);
 
 impl PieceKey {
     /// Returns `None` for a piece that is too long to be worth caching.
     #[inline]
-    pub(crate) fn of(piece: &str) -> Option<Self> {
+    pub(super) fn of(piece: &str) -> Option<Self> {
         let mut key = [0; 32];
         let [bytes @ .., length] = &mut key;
         bytes.get_mut(..piece.len())?.copy_from_slice(piece.as_bytes());
@@ -29,10 +29,10 @@ impl PieceKey {
 }
 
 /// An id, and where it starts and ends within its piece.
-pub(crate) type Token = (u32, u8, u8);
+pub(super) type Token = (u32, u8, u8);
 
 #[derive(Default)]
-pub(crate) struct PieceTable {
+pub(super) struct PieceTable {
     pieces: HashMap<PieceKey, Range<u32>>,
     tokens: Vec<Token>,
 }
@@ -58,7 +58,7 @@ impl PieceTable {
     }
 
     /// Moves all entries of `other` into this table.
-    pub(crate) fn merge_from(&mut self, other: &mut Self) {
+    pub(super) fn merge_from(&mut self, other: &mut Self) {
         for (&key, range) in &other.pieces {
             self.insert(key, other.tokens[range.start as usize..range.end as usize].iter().copied());
         }
@@ -67,18 +67,18 @@ impl PieceTable {
 }
 
 /// One thread's view of the cache.
-pub(crate) struct PieceCache<'a> {
+pub(super) struct PieceCache<'a> {
     pub shared: &'a PieceTable,
     pub local: &'a mut PieceTable,
 }
 
 impl PieceCache<'_> {
     #[inline]
-    pub(crate) fn get(&self, key: PieceKey) -> Option<&[Token]> {
+    pub(super) fn get(&self, key: PieceKey) -> Option<&[Token]> {
         self.shared.get(key).or_else(|| self.local.get(key))
     }
 
-    pub(crate) fn insert(&mut self, key: PieceKey, tokens: impl IntoIterator<Item = Token>) {
+    pub(super) fn insert(&mut self, key: PieceKey, tokens: impl IntoIterator<Item = Token>) {
         self.local.insert(key, tokens);
     }
 }

@@ -5,12 +5,11 @@ use std::ops::Range;
 use anyhow::{Context, Result, ensure};
 
 use crate::chat::Renderer;
-use crate::diagnostics::{Diagnostic, Diagnostics};
-
 use crate::chat::message::{Chat, is_assistant, weight};
+use crate::diagnostics::{Diagnostic, Diagnostics};
 use crate::store::sequence::Sequence;
 
-pub(crate) struct TurnMask {
+pub(super) struct TurnMask {
     masks_replies: bool,
     /// Whether all but the assistant's turns is trained.
     trains_others: bool,
@@ -18,7 +17,7 @@ pub(crate) struct TurnMask {
 
 impl TurnMask {
     /// Returns `None` if the whole chat is trained.
-    pub(crate) fn new(
+    pub(super) fn new(
         chat: &Chat,
         assistant_only: bool,
         diagnostics: &mut Diagnostics,
@@ -40,12 +39,13 @@ impl TurnMask {
     }
 
     /// `offsets` are the bytes of each token of `row`, and `spans` those of the assistant's turns.
-    pub(crate) fn apply(
+    pub(super) fn apply(
         &self,
         row: &mut Sequence,
         offsets: &[(u32, u32)],
         spans: Vec<Range<usize>>,
-        (renderer, chat): (&Renderer, &Chat),
+        renderer: &Renderer,
+        chat: &Chat,
     ) -> Result<()> {
         if !self.trains_others {
             row.mask(overlapping(offsets, &spans));

@@ -9,18 +9,15 @@ use std::sync::{Mutex, MutexGuard, PoisonError, mpsc};
 use std::thread;
 
 use anyhow::{Context, Result};
-use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use rayon::prelude::*;
 use rayon::{ThreadPool, ThreadPoolBuilder};
 
 use super::labels::Labeler;
 use super::piece_cache::{PieceCache, PieceTable};
 use crate::diagnostics::{Diagnostic, DiagnosticCounts, Diagnostics};
-use crate::read::{Body, DataFile, Record};
-use crate::rows::Example;
-use crate::rows::{Field, Schema};
-use crate::store::Cache;
-use crate::store::{DatasetWriter, StoredRow};
+use crate::read::{Body, DataFile, Record, each_record};
+use crate::rows::{Example, Field, Schema};
+use crate::store::{Cache, DatasetWriter, StoredRow};
 
 /// The input for each thread in a batch. It is large enough that waiting for the slowest thread costs little.
 const BATCH_BYTES_PER_THREAD: usize = 512 << 10;
@@ -143,63 +140,15 @@ fn read_batches(
             batch.push((file, record));
         }
         row += 1;
-        let is_disconnected = bytes >= batch_bytes && {
+        if bytes >= batch_bytes {
             bytes = 0;
-            batches.send(std::mem::take(&mut batch)).is_err()
-        };
-        if is_disconnected || row >= wanted.end { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
+            if batches.send(std::mem::take(&mut batch)).is_err() {
+                return ControlFlow::Break(());
+            }
+        }
+        if row >= wanted.end { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
     });
     // The receiver is gone only after an error in an earlier row, and that error is the one to report.
     let _ = batches.send(batch);
     outcome
-}
-
-pub(crate) fn count_rows(files: &[DataFile], schema: &Schema) -> Result<usize> {
-    let mut rows = 0;
-    each_record(files, schema, "Counting rows", |_, _| {
-        rows += 1;
-        ControlFlow::Continue(())
-    })?;
-    Ok(rows)
-}
-
-/// Names the place of a row, which is counted on from one file to the next.
-pub(crate) fn place_of_row(files: &[DataFile], schema: &Schema, row: usize) -> Result<String> {
-    let (mut rows_before, mut place) = (0, None);
-    each_record(files, schema, "Finding a row", |file, record| {
-        if rows_before < row {
-            rows_before += 1;
-            return ControlFlow::Continue(());
-        }
-        place = Some(files[file].place(record.number));
-        ControlFlow::Break(())
-    })?;
-    place.context("the data changed while it was read; start again")
-}
-
-/// Reads `files` in order, under a progress bar if there is a terminal.
-fn each_record(
-    files: &[DataFile],
-    schema: &Schema,
-    activity: &'static str,
-    mut take: impl FnMut(usize, Record) -> ControlFlow<()>,
-) -> Result<()> {
-    let bytes =
-        files.iter().filter_map(|file| file.path.metadata().ok()).map(|metadata| metadata.len()).sum();
-    let style = ProgressStyle::with_template("{msg} {wide_bar} {bytes}/{total_bytes}, {eta} left")?;
-    let progress = ProgressBar::new(bytes)
-        .with_style(style)
-        .with_message(activity)
-        .with_finish(ProgressFinish::AndClear);
-    let mut flow = ControlFlow::Continue(());
-    for (index, file) in files.iter().enumerate() {
-        file.read(schema, &progress, &mut |record| {
-            flow = take(index, record);
-            flow
-        })?;
-        if flow.is_break() {
-            break;
-        }
-    }
-    Ok(())
 }

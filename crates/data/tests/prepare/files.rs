@@ -188,7 +188,8 @@ fn damage_to_any_byte_of_a_parquet_file_gives_rows_or_an_error_that_names_it() {
 #[test]
 fn blank_lines_may_come_before_an_array_or_an_indented_row() {
     let case = Case::new();
-    for text in ["\n\n    [\n{\"text\": \"a\"}]", "  \n{\n\"text\": \"a\"\n}"] {
+    for text in ["\n\n    [\n{\"text\": \"a\"}]", "  \n{\n\"text\": \"a\"\n}", "\n{ \t\r\n\"text\": \"a\"\n}"]
+    {
         assert_eq!(case.read("a.json", text), ["a"]);
     }
 }

@@ -11,6 +11,7 @@ mod layouts;
 mod packing;
 mod preference_order;
 mod preference_rows;
+mod prompts;
 mod rows;
 mod shapes;
 mod sources;

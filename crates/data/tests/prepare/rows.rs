@@ -173,10 +173,8 @@ fn the_preview_shortens_a_long_row_unless_it_is_wanted_whole() {
     let (case, text) = (Case::new(), format!("{0}middle{0}", "x".repeat(200)));
     let prepared = case.prepare(&case.rows(&[json!({"text": text})], json!({})));
     let preview = Preview::new(&prepared, &case.tokenizer, 1).unwrap();
-    assert!(
-        preview
-            .render(PreviewStyle::default())
-            .contains("[… 170 more characters; --show_rows N shows rows whole …]")
-    );
+    let shortened = preview.render(PreviewStyle::default());
+    assert!(shortened.contains("[… 170 more characters …]"), "{shortened}");
+    assert!(shortened.contains("--show_rows N shows rows whole"), "{shortened}");
     assert!(preview.render(PreviewStyle { whole_rows: true, colour: false }).contains(&text));
 }

@@ -239,3 +239,13 @@ fn the_same_names_with_another_meaning_are_only_listed() {
         "Fields not read: `chosen`, `image`, `images`, `label`, `prompt`, `rejected`, `source`, `system`.";
     assert!(prepared.notes.contains(&unread.to_owned()), "{:?}", prepared.notes);
 }
+
+#[test]
+fn a_call_in_the_wrong_place_is_refused() {
+    let case = Case::new();
+    let in_system = json!({"instruction": "i", "output": "o", "system": [{"type": "tool_use", "name": "f"}]});
+    case.refuses(&case.rows(&[in_system], json!({})), "line 1: the chat template leaves out a tool call");
+    let call = json!({"function": {"name": "f", "function": {}}});
+    let nested = json!({"messages": [{"role": "assistant", "tool_calls": [call]}]});
+    case.refuses(&case.rows(&[nested], json!({})), "call 1 has a `function` inside its `function`");
+}

@@ -19,6 +19,9 @@ fn links_may_not_lead_out_of_the_folder() {
     case.refuses(&linked("folder", "train", "../private"), "not entered: train");
     case.folder("beside", "train.txt");
     assert_warns(&case.prepare(&linked("beside", "images", "../private")), "not entered: images");
+    case.folder("edited", "train.txt");
+    assert_eq!(case.names(&linked("edited", ".#train.txt", "me@host.1"), Split::Train), "train.txt");
+    case.refuses(&linked("broken", "train.txt", "nowhere"), "broken/train.txt");
     case.refuses(&linked("card", "README.md", "../private/train.txt"), "outside the data set's folder");
     assert_eq!(case.names(&linked("within", "train.txt", ".kept/own.txt"), Split::Train), ".kept/own.txt");
     assert_eq!(

@@ -15,6 +15,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 use serde_json::Value;
+use walkdir::WalkDir;
 
 use super::RepoKind;
 use crate::disk::{create_dir, read_json, stays_inside, write_atomically, write_json};
@@ -72,15 +73,11 @@ impl RepoCache {
     /// The names of the files that a snapshot holds.
     pub(super) fn files(&self, commit: &str) -> Result<Vec<String>> {
         let snapshot = self.snapshot(commit);
-        let (mut files, mut folders) = (Vec::new(), vec![snapshot.clone()]);
-        while let Some(folder) = folders.pop() {
-            for entry in fs::read_dir(&folder).with_context(|| format!("cannot list {}", folder.display()))? {
-                let entry = entry?;
-                if entry.file_type()?.is_dir() {
-                    folders.push(entry.path());
-                } else {
-                    files.push(entry.path().strip_prefix(&snapshot)?.to_string_lossy().into_owned());
-                }
+        let mut files = Vec::new();
+        for entry in WalkDir::new(&snapshot).min_depth(1) {
+            let entry = entry.with_context(|| format!("cannot list {}", snapshot.display()))?;
+            if !entry.file_type().is_dir() {
+                files.push(entry.path().strip_prefix(&snapshot)?.to_string_lossy().into_owned());
             }
         }
         Ok(files)

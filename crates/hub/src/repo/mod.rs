@@ -7,11 +7,13 @@
 mod blobs;
 mod cache;
 mod client;
+mod dataset;
 mod download;
 mod env;
 pub(crate) mod file_names;
 pub(crate) mod hash;
 mod listing;
+mod location;
 pub(crate) mod model_files;
 mod retry;
 mod upload;
@@ -28,6 +30,7 @@ use anyhow::{Context, Result, anyhow, bail, ensure};
 use crate::disk::stays_inside;
 use cache::RepoCache;
 use client::Client;
+pub use dataset::DatasetRepo;
 use download::Download;
 pub(crate) use env::HubEnv;
 pub use env::hf_home;
@@ -39,44 +42,8 @@ pub use upload::UploadRepo;
 /// The timeout for listing a repository that is already cached.
 const TIMEOUT_WHEN_CACHED: Duration = Duration::from_secs(10);
 
-/// A data set on the Hub.
-pub struct DatasetRepo(Repo);
-
-impl DatasetRepo {
-    /// Lists the data set at `revision` (`main` if none). Without the Hub, the cache stands in.
-    pub fn open(name: &str, revision: Option<&str>) -> Result<Self> {
-        Self::open_with(&HubEnv::from_env(), name, revision)
-    }
-
-    pub(crate) fn open_with(env: &HubEnv, name: &str, revision: Option<&str>) -> Result<Self> {
-        let mut repo = Repo::open(env, RepoKind::Dataset, name, revision)?;
-        // Without the saved listing, an interrupted download would look like a smaller data set.
-        match repo.why_offline {
-            None => repo.cache.save_listing(&repo.commit, &repo.files),
-            Some(_) => repo.files = repo.cache.saved_listing(&repo.commit).unwrap_or(repo.files),
-        }
-        repo.files.sort();
-        Ok(Self(repo))
-    }
-
-    /// The names of all files, sorted, with `/` between folders.
-    pub fn files(&self) -> &[String] {
-        &self.0.files
-    }
-
-    /// The local path of a file, downloaded if need be.
-    pub fn fetch(&self, name: &str) -> Result<PathBuf> {
-        self.0.fetch(name)
-    }
-
-    /// Makes this the revision that is used without the Hub. Call it once the needed files are fetched.
-    pub fn remember_revision(&self) {
-        self.0.remember_revision();
-    }
-}
-
 #[derive(Clone, Copy, PartialEq)]
-pub(crate) enum RepoKind {
+enum RepoKind {
     Model,
     Dataset,
 }
@@ -106,7 +73,7 @@ impl RepoKind {
     }
 }
 
-pub(crate) struct Repo {
+struct Repo {
     name: String,
     revision: String,
     commit: String,
@@ -122,7 +89,7 @@ pub(crate) struct Repo {
 }
 
 impl Repo {
-    pub(crate) fn open(env: &HubEnv, kind: RepoKind, name: &str, revision: Option<&str>) -> Result<Self> {
+    fn open(env: &HubEnv, kind: RepoKind, name: &str, revision: Option<&str>) -> Result<Self> {
         let noun = kind.noun();
         ensure!(
             is_repo_name(name),
@@ -154,13 +121,14 @@ impl Repo {
                 (kind.page(&name), commit, files.keys().cloned().collect(), files, None)
             }
             (Err(reason), Some(commit)) => {
-                if !env.offline {
+                if env.offline_variable.is_none() {
                     announce(format!("Using the cached copy of {name}: {reason}"));
                 }
                 (kind.page(name), commit, held, BTreeMap::new(), Some(reason))
             }
             (Err(reason), None) => bail!(
-                "the {noun} `{name}` is not a folder, and its revision `{revision}` is not in the cache at {}: {reason}",
+                "there is no file or folder `{name}`. As a {noun} on the Hub, its revision `{revision}` is not in the cache \
+                 at {}: {reason}",
                 env.cache.display()
             ),
         };
@@ -179,16 +147,16 @@ impl Repo {
         })
     }
 
-    pub(crate) fn files(&self) -> &[String] {
+    fn files(&self) -> &[String] {
         &self.files
     }
 
     /// Why the listing holds only what is cached, if it does.
-    pub(crate) fn why_offline(&self) -> Option<&str> {
+    fn why_offline(&self) -> Option<&str> {
         self.why_offline.as_deref()
     }
 
-    pub(crate) fn fetch(&self, file: &str) -> Result<PathBuf> {
+    fn fetch(&self, file: &str) -> Result<PathBuf> {
         ensure!(stays_inside(file), "{} names a file outside itself: `{file}`", self.name);
         let path = self.cache.snapshot(&self.commit).join(file);
         let listed = self.blobs.get(file).and_then(Option::as_ref);
@@ -215,7 +183,7 @@ impl Repo {
 
     /// Points the revision's name at this commit for offline use. Callers do so only once their files
     /// are there, so that an interrupted download does not hide an older, complete snapshot.
-    pub(crate) fn remember_revision(&self) {
+    fn remember_revision(&self) {
         if self.why_offline.is_none() {
             self.cache.set_commit(&self.revision, &self.commit);
         }
@@ -224,8 +192,8 @@ impl Repo {
 
 /// Builds a client, or says why the Hub cannot be used.
 fn connect(env: &HubEnv, timeout: Duration) -> Result<Client, String> {
-    if env.offline {
-        return Err("HF_HUB_OFFLINE is set; unset it to download".to_owned());
+    if let Some(variable) = env.offline_variable {
+        return Err(format!("{variable} is set; unset it to download"));
     }
     Client::new(env, timeout).map_err(|error| format!("{error:#}"))
 }

@@ -1,22 +1,25 @@
 //! Which files make up a model, and where they lie on this machine.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::fs;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Result, bail, ensure};
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
-use super::file_names::{ADAPTER_CONFIG, PROCESSOR_FILES, TEMPLATE_FOLDER, is_copied, template_name};
-use super::{HubEnv, Repo, RepoKind};
-use crate::disk::{leads_outside, read_bytes, read_json, stays_inside};
+use super::HubEnv;
+use super::file_names::{
+    ADAPTER_CONFIG, ADDED_TOKENS, PROCESSOR_FILES, SPECIAL_TOKENS_MAP, is_copied, template_name,
+};
+use super::location::Location;
+use crate::disk::{read_bytes, read_json};
 
+/// The configs and tokenizer files that are fetched if the model has them.
 const OPTIONAL: [&str; 7] = [
     "generation_config.json",
     "tokenizer_config.json",
-    "special_tokens_map.json",
-    "added_tokens.json",
+    SPECIAL_TOKENS_MAP,
+    ADDED_TOKENS,
     "chat_template.jinja",
     "chat_template.json",
     "processor_config.json",
@@ -68,7 +71,7 @@ pub struct ModelFiles {
 impl ModelFiles {
     /// Finds a model in a folder, or else on the Hub at `revision` (`main` if none).
     pub fn find(name_or_path: &str, revision: Option<&str>, need: Need) -> Result<Self> {
-        Self::find_with(&HubEnv::from_env(), name_or_path, revision, need)
+        Self::find_with(&HubEnv::from_env()?, name_or_path, revision, need)
     }
 
     pub(crate) fn find_with(env: &HubEnv, name: &str, revision: Option<&str>, need: Need) -> Result<Self> {
@@ -84,13 +87,13 @@ impl ModelFiles {
 
     /// Finds a PEFT adapter, with its weights. Its config is `adapter_config.json`.
     pub fn find_adapter(name_or_path: &str) -> Result<Self> {
-        let location = Location::open(&HubEnv::from_env(), name_or_path, None)?;
+        let location = Location::open(&HubEnv::from_env()?, name_or_path, None)?;
         Self::gather(&location, name_or_path, ADAPTER_CONFIG, Some(&ADAPTER_WEIGHTS))
     }
 
     /// Finds a model or an adapter, with its weights. An adapter takes precedence, as in transformers.
     pub fn find_model_or_adapter(name_or_path: &str) -> Result<Self> {
-        let location = Location::open(&HubEnv::from_env(), name_or_path, None)?;
+        let location = Location::open(&HubEnv::from_env()?, name_or_path, None)?;
         if location.has(ADAPTER_CONFIG) {
             return Self::gather(&location, name_or_path, ADAPTER_CONFIG, Some(&ADAPTER_WEIGHTS));
         }
@@ -207,8 +210,7 @@ impl ModelFiles {
             Value::Null => &self.text_config()[KEY],
             ids => ids,
         };
-        let ids = ids.as_array().map_or(std::slice::from_ref(ids), Vec::as_slice);
-        ids.iter().filter_map(|id| id.as_u64()?.try_into().ok()).collect()
+        token_ids(ids)
     }
 
     /// Whether the model was tuned on prompts that were not put into its chat template.
@@ -243,89 +245,8 @@ impl ModelFiles {
     }
 }
 
-enum Location {
-    Folder { dir: PathBuf, names: Vec<String> },
-    Hub(Box<Repo>),
-}
-
-impl Location {
-    fn open(env: &HubEnv, name: &str, revision: Option<&str>) -> Result<Self> {
-        let path = Path::new(name);
-        ensure!(
-            !path.is_file(),
-            "the model {name} is a file: name the folder that holds it and its config.json"
-        );
-        if !path.is_dir() {
-            return Ok(Self::Hub(Box::new(Repo::open(env, RepoKind::Model, name, revision)?)));
-        }
-        if let Some(revision) = revision.filter(|revision| *revision != "main") {
-            bail!("the model {name} is a folder, so it has no revision `{revision}`: leave the revision out");
-        }
-        let dir = std::path::absolute(path)?;
-        let top = fs::read_dir(&dir).with_context(|| format!("cannot list {name}"))?;
-        let mut names = Vec::new();
-        for entry in top.chain(fs::read_dir(dir.join(TEMPLATE_FOLDER)).into_iter().flatten()) {
-            names.push(entry?.path().strip_prefix(&dir)?.to_string_lossy().into_owned());
-        }
-        Ok(Self::Folder { dir, names })
-    }
-
-    fn names(&self) -> &[String] {
-        match self {
-            Self::Folder { names, .. } => names,
-            Self::Hub(repo) => repo.files(),
-        }
-    }
-
-    fn has(&self, file: &str) -> bool {
-        self.names().iter().any(|name| name == file)
-    }
-
-    fn fetch(&self, file: &str) -> Result<PathBuf> {
-        match self {
-            Self::Hub(repo) => repo.fetch(file),
-            Self::Folder { dir, .. } => {
-                ensure!(stays_inside(file), "{} names a file outside itself: `{file}`", dir.display());
-                let path = dir.join(file);
-                ensure!(path.is_file(), "{} is missing, or is not a file", path.display());
-                // These files are copied into the export, so a link must not smuggle in a private file.
-                if let Some(real) = leads_outside(&path, dir)? {
-                    ensure!(
-                        real.file_name() == path.file_name(),
-                        "{} is a link to {}, outside the model's folder; if that is meant, copy the file in",
-                        path.display(),
-                        real.display()
-                    );
-                }
-                Ok(path)
-            }
-        }
-    }
-
-    /// The index, if there is one, and the files that hold tensors.
-    fn fetch_weights(&self, name: &str, choices: &[&str]) -> Result<(Option<PathBuf>, Vec<PathBuf>)> {
-        #[derive(Deserialize)]
-        struct Index {
-            weight_map: BTreeMap<String, String>,
-        }
-
-        let Some(file) = choices.iter().find(|file| self.has(file)) else {
-            bail!(self.lacks(name, &format!("weights (none of {})", choices.join(", "))));
-        };
-        let path = self.fetch(file)?;
-        if !file.ends_with(".index.json") {
-            return Ok((None, vec![path]));
-        }
-        let shards: BTreeSet<String> = read_json::<Index>(&path)?.weight_map.into_values().collect();
-        Ok((Some(path), shards.iter().map(|shard| self.fetch(shard)).collect::<Result<_>>()?))
-    }
-
-    fn lacks(&self, name: &str, what: &str) -> String {
-        match self {
-            Self::Hub(repo) if let Some(reason) = repo.why_offline() => {
-                format!("the cached copy of {name} has no {what}: {reason}")
-            }
-            _ => format!("the model {name} has no {what}"),
-        }
-    }
+/// Reads a config's field that holds one id or a list of them.
+pub(crate) fn token_ids(field: &Value) -> Vec<u32> {
+    let ids = field.as_array().map_or(std::slice::from_ref(field), Vec::as_slice);
+    ids.iter().filter_map(|id| id.as_u64()?.try_into().ok()).collect()
 }

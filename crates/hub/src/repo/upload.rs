@@ -32,9 +32,11 @@ impl UploadRepo {
     /// Creates the repository and the branch unless they exist, and checks that weights can be uploaded there.
     /// A `name` without an owner belongs to the token's user.
     pub fn prepare(name: &str, branch: Option<&str>, is_private: bool, token: Option<&str>) -> Result<Self> {
-        let mut env = HubEnv::from_env();
+        let mut env = HubEnv::from_env()?;
         env.token = token.map(str::to_owned).or(env.token);
-        ensure!(!env.offline, "HF_HUB_OFFLINE is set; unset it to upload");
+        if let Some(variable) = env.offline_variable {
+            bail!("{variable} is set; unset it to upload");
+        }
         ensure!(is_repo_name(name), "`{name}` is not a Hub name like `owner/name`");
         let client = Client::new(&env, env.timeout)?;
         let name = create(&client, name, is_private).with_context(|| format!("cannot make {name}"))?;

@@ -25,13 +25,13 @@ impl FakeHub {
             cache: self.cache.path().to_owned(),
             endpoint: self.endpoint.clone(),
             token: None,
-            offline: false,
+            offline_variable: None,
             timeout: Duration::from_secs(30),
         }
     }
 
     pub(super) fn offline(&self) -> HubEnv {
-        HubEnv { offline: true, ..self.env() }
+        HubEnv { offline_variable: Some("HF_HUB_OFFLINE"), ..self.env() }
     }
 }
 

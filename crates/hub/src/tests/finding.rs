@@ -77,6 +77,8 @@ fn the_cache_serves_when_the_hub_is_down() {
 fn an_offline_cache_may_hold_plain_files() {
     let hub = FakeHub::with(&[]);
     assert_refused(find_on(&hub.offline(), Need::Metadata), "HF_HUB_OFFLINE");
+    let older = HubEnv { offline_variable: Some("TRANSFORMERS_OFFLINE"), ..hub.env() };
+    assert_refused(find_on(&older, Need::Metadata), "TRANSFORMERS_OFFLINE is set");
     let cache = folder(&[
         ("models--owner--name/refs/main", "c0ffee\n"),
         ("models--owner--name/snapshots/c0ffee/config.json", "{}"),

@@ -253,3 +253,22 @@ fn a_link_cannot_pass_off_a_private_file_as_a_template() {
     assert_refused(through("blobs/2c3d"), "outside the model's folder");
     assert_eq!(through("models--a/blobs/0a1b").unwrap().chat_template(), Some("B"));
 }
+
+#[test]
+fn generated_bytes_that_are_not_utf8_spoil_only_themselves() {
+    let vocab = json!({"<0x41>": 0, "<0xC3>": 1, "<0xA9>": 2, "▁b": 3, "<call>": 4});
+    let decoders = json!([
+        {"type": "Replace", "pattern": {"String": "▁"}, "content": " "}, {"type": "ByteFallback"}, {"type": "Fuse"},
+        {"type": "Strip", "content": " ", "start": 1, "stop": 0},
+    ]);
+    let file = json!({
+        "added_tokens": [], "decoder": {"type": "Sequence", "decoders": decoders},
+        "model": {"type": "BPE", "vocab": vocab, "merges": [], "byte_fallback": true},
+    });
+    let config = r#"{"additional_special_tokens": ["<call>"]}"#;
+    let files = folder(&[("tokenizer_config.json", config), ("tokenizer.json", &file.to_string())]);
+    let tokenizer = load(files.path()).unwrap();
+    let text = |tokens: &[u32]| tokenizer.continuation(&[3], tokens).unwrap();
+    assert_eq!(text(&[3, 1, 2, 4, 99, 3]), " bé<call> b");
+    assert_eq!(text(&[0, 2, 3, 1]), "A\u{fffd} b\u{fffd}");
+}

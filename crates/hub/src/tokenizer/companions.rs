@@ -14,7 +14,7 @@ use crate::disk::read_bytes;
 use crate::repo::file_names::{ADDED_TOKENS, SPECIAL_TOKENS_MAP, is_mistral_file};
 
 /// The files are kept in memory, since every save needs them and the folder may be gone by then.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub(super) struct Companions {
     copies: BTreeMap<String, Vec<u8>>,
     has_special_tokens_map: bool,

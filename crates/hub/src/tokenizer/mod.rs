@@ -6,6 +6,7 @@ mod chat_templates;
 mod class;
 mod companions;
 mod special;
+mod text_stream;
 mod words;
 
 use std::collections::BTreeMap;
@@ -21,6 +22,7 @@ use crate::{ModelFiles, catch_panic};
 use class::TokenizerClass;
 use companions::Companions;
 pub(crate) use special::USUAL_ROLES;
+pub use text_stream::TextStream;
 
 /// Saving a tokenizer takes memory for every id up to its largest, used or not.
 const MAX_ID: u32 = 1 << 24;
@@ -32,7 +34,7 @@ pub struct SpecialToken {
     pub id: u32,
 }
 
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct Tokenizer {
     inner: tokenizers::Tokenizer,
     config: Map<String, Value>,
@@ -100,6 +102,12 @@ impl Tokenizer {
         self.roles.get("eos_token")
     }
 
+    /// Returns the tokens that end a generated text: EOS, and those that the generation configs of `models` name.
+    pub fn end_tokens<'a>(&self, models: impl IntoIterator<Item = &'a ModelFiles>) -> Vec<u32> {
+        let named = models.into_iter().flat_map(ModelFiles::generation_eos_ids);
+        self.eos().map(|token| token.id).into_iter().chain(named).collect()
+    }
+
     /// Every token with a role, under the name that chat templates know it by: `eos_token` and so on.
     pub fn special_tokens(&self) -> &BTreeMap<String, SpecialToken> {
         &self.roles
@@ -118,6 +126,14 @@ impl Tokenizer {
     /// A hash, in hex, of everything that decides the ids; the same wherever the files lie.
     pub fn fingerprint(&self) -> &str {
         &self.fingerprint
+    }
+
+    pub(crate) fn with_roles_and_templates(
+        self,
+        roles: BTreeMap<String, SpecialToken>,
+        chat_templates: BTreeMap<String, String>,
+    ) -> Self {
+        Self { roles, chat_templates, ..self }
     }
 
     pub(crate) fn config(&self) -> &Map<String, Value> {

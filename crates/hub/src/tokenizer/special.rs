@@ -8,6 +8,7 @@ use tokenizers::AddedToken;
 
 use super::{SpecialToken, TokenizerClass};
 use crate::ModelFiles;
+use crate::repo::file_names::{ADDED_TOKENS, SPECIAL_TOKENS_MAP};
 
 /// The list that replaced `special_tokens_map.json` and `added_tokens.json`.
 const DECODER: &str = "added_tokens_decoder";
@@ -20,7 +21,7 @@ pub(crate) const USUAL_ROLES: [&str; 7] =
 pub(super) fn merged_config(files: &ModelFiles) -> Result<Map<String, Value>> {
     let mut config = files.object("tokenizer_config.json")?;
     if !config.contains_key(DECODER) {
-        config.extend(files.object("special_tokens_map.json")?);
+        config.extend(files.object(SPECIAL_TOKENS_MAP)?);
     }
     Ok(config)
 }
@@ -97,7 +98,7 @@ fn numbered_tokens(
     let entry = |(text, id): (&String, &Value)| {
         Some((id.as_u64()?.try_into().ok()?, AddedToken::from(text.as_str(), is_special(text))))
     };
-    let tokens: Option<_> = files.object("added_tokens.json")?.iter().map(entry).collect();
+    let tokens: Option<_> = files.object(ADDED_TOKENS)?.iter().map(entry).collect();
     tokens.context("added_tokens.json does not map tokens to ids")
 }
 

@@ -9,6 +9,7 @@ mod file_tensor;
 mod pickle;
 mod quantized;
 mod safetensors;
+mod tensor;
 mod torch;
 
 use std::collections::{BTreeMap, HashMap};
@@ -17,16 +18,18 @@ use std::path::PathBuf;
 use std::sync::{Arc, Mutex, PoisonError};
 
 use ::safetensors::Dtype as ElementType;
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, ensure};
 use file_tensor::{FileTensor, StoredTensor};
 use half::bf16;
 use quant::Format;
-use quantized::bitsandbytes::{Bitsandbytes, LastMatrix};
-use quantized::fp8::Fp8;
-use quantized::mxfp4::{LastExpert, Mxfp4};
+use quantized::bitsandbytes::LastMatrix;
+use quantized::mxfp4::LastExpert;
 use serde_json::Value;
+use tensor::Tensor;
 
 use crate::{Dtype, ModelFiles, disk};
+
+const TRUNCATED: &str = "it is truncated or damaged: download or copy it again";
 
 /// A checkpoint, open for reading from any number of threads.
 #[derive(Debug)]
@@ -35,19 +38,6 @@ pub struct Weights {
     metadata: HashMap<String, String>,
     last_expert: Mutex<LastExpert>,
     last_matrix: Mutex<LastMatrix>,
-}
-
-#[derive(Debug)]
-enum Tensor {
-    InFile(FileTensor),
-    Fp8(Fp8),
-    Mxfp4(Mxfp4),
-    Bitsandbytes(Box<Bitsandbytes>),
-    /// Tensors of one length, end to end.
-    Joined {
-        shape: Vec<usize>,
-        parts: Vec<Tensor>,
-    },
 }
 
 /// A stored tensor of any type, to be copied byte for byte.
@@ -85,7 +75,7 @@ impl Weights {
             }
         }
         ensure!(!stored.is_empty(), "the weights of {owner} hold no tensors");
-        let tensors = quantized::recognise(stored, quantization)
+        let tensors = quantized::join_with_scales(stored, quantization)
             .with_context(|| format!("in the weights of {owner}"))?;
         Ok(Self { tensors, metadata, last_expert: Mutex::default(), last_matrix: Mutex::default() })
     }
@@ -239,71 +229,6 @@ impl Weights {
     }
 }
 
-impl Tensor {
-    fn shape(&self) -> &[usize] {
-        match self {
-            Self::InFile(tensor) => tensor.shape(),
-            Self::Fp8(tensor) => tensor.shape(),
-            Self::Mxfp4(tensor) => tensor.shape(),
-            Self::Bitsandbytes(tensor) => tensor.shape(),
-            Self::Joined { shape, .. } => shape,
-        }
-    }
-
-    fn len(&self) -> usize {
-        self.shape().iter().product()
-    }
-
-    /// A decoded tensor counts as bf16, which is what such models are made from and served in.
-    fn element_type(&self) -> ElementType {
-        match self {
-            Self::InFile(tensor) => tensor.element_type(),
-            Self::Fp8(_) | Self::Mxfp4(_) | Self::Bitsandbytes(_) => ElementType::BF16,
-            Self::Joined { parts, .. } => parts[0].element_type(),
-        }
-    }
-
-    fn is_quantized(&self) -> bool {
-        match self {
-            Self::InFile(_) => false,
-            Self::Fp8(_) | Self::Mxfp4(_) | Self::Bitsandbytes(_) => true,
-            Self::Joined { parts, .. } => parts[0].is_quantized(),
-        }
-    }
-
-    fn format(&self, fan_in_fan_out: bool) -> Option<Format> {
-        match self {
-            Self::InFile(_) => None,
-            Self::Fp8(tensor) => (!fan_in_fan_out).then(|| tensor.format()),
-            Self::Mxfp4(_) => fan_in_fan_out.then_some(Format::MXFP4),
-            Self::Bitsandbytes(tensor) => (tensor.is_transposed() == fan_in_fan_out).then(|| tensor.format()),
-            Self::Joined { parts, .. } => {
-                let format = parts[0].format(fan_in_fan_out)?;
-                let is_shared = parts.iter().all(|part| part.format(fan_in_fan_out) == Some(format));
-                format.starting_every(parts[0].len()).filter(|_| is_shared)
-            }
-        }
-    }
-
-    fn read_quantized(&self, format: Format, elements: Range<usize>, stored: &mut [u8]) -> Result<()> {
-        let codes = match self {
-            Self::InFile(_) => bail!("it is no longer quantised"),
-            Self::Fp8(tensor) => tensor.codes(elements)?,
-            Self::Mxfp4(tensor) => tensor.codes(elements)?,
-            Self::Bitsandbytes(tensor) => tensor.codes(elements)?,
-            Self::Joined { parts, .. } => {
-                let mut split = split_over_tensors(parts[0].len(), elements.start, elements.len());
-                return split.try_for_each(|(part, start, range)| {
-                    let stored = &mut stored[format.bytes(range.start)..format.bytes(range.end)];
-                    parts[part].read_quantized(format, start..start + range.len(), stored)
-                });
-            }
-        };
-        codes.pack(format, stored);
-        Ok(())
-    }
-}
-
 /// Splits `count` elements from `first` on over tensors of `tensor_len` that lie end to end. It yields each tensor's
 /// index, the first of those elements in it, and their range among the `count`.
 pub fn split_over_tensors(
@@ -316,5 +241,3 @@ pub fn split_over_tensors(
         (tensor, start % tensor_len, start - first..end - first)
     })
 }
-
-const TRUNCATED: &str = "it is truncated or damaged: download or copy it again";

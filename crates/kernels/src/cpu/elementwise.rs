@@ -30,8 +30,7 @@ impl RawDropout {
 }
 
 pub(super) fn zero(op: Zero) -> Result<()> {
-    let out = RawMatrix::of(op.out);
-    (0..out.rows).for_each(|row| out.raw_row(row).fill_zero());
+    RawMatrix::of(op.out).fill_zero();
     Ok(())
 }
 

@@ -9,7 +9,6 @@ mod dora;
 mod elementwise;
 mod embedding;
 mod glu;
-mod head_tasks;
 mod loss;
 mod matmul;
 mod norm;

@@ -24,6 +24,10 @@ impl RawMatrix {
         assert!(row < self.rows);
         RawRow { start: self.pointer(row, 0), len: self.cols, bf16: self.dtype == Dtype::Bf16 }
     }
+
+    pub(super) fn fill_zero(self) {
+        (0..self.rows).for_each(|row| self.raw_row(row).fill_zero());
+    }
 }
 
 impl RawRow {
@@ -123,7 +127,7 @@ impl RawRow {
     /// A vector of this row's dtype fits at `to`.
     #[inline(always)]
     unsafe fn store_at<V: Vector>(self, to: *mut u8, value: V) {
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller promises that a vector fits there.
         unsafe { if self.bf16 { value.store_bf16(to.cast()) } else { value.store(to.cast()) } }
     }
 
@@ -134,7 +138,7 @@ impl RawRow {
 
     #[inline(always)]
     pub(super) fn fill_zero(self) {
-        // SAFETY: exactly the row's bytes.
+        // SAFETY: this writes exactly the row's bytes.
         unsafe { self.start.write_bytes(0, self.len * self.element_bytes()) }
     }
 

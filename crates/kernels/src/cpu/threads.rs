@@ -88,6 +88,14 @@ pub(super) fn rows_per_task(cols: usize) -> usize {
     (TASK_ELEMENTS / cols.max(1)).max(1)
 }
 
+/// Cuts `range` into ranges of `size`, of which the last may be shorter.
+pub(super) fn chunks(
+    range: Range<usize>,
+    size: usize,
+) -> impl DoubleEndedIterator<Item = Range<usize>> + ExactSizeIterator {
+    range.clone().step_by(size).map(move |start| start..range.end.min(start + size))
+}
+
 /// Allocates working memory for the calling thread, with unspecified contents.
 pub(super) fn scratch(rows: usize, cols: usize, dtype: Dtype) -> Result<Tensor> {
     thread_local! {

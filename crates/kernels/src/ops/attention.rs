@@ -318,7 +318,9 @@ fn run(fixture: &Fixture, params: AttentionParams, key_rows: usize, backward: bo
         }
     }
     let out = fixture.output(tokens, q_size, dtype)?;
-    let lse = fixture.output(tokens, params.heads, Dtype::F32)?;
+    // Queries after a prefix are some rows of a micro-batch, so their log-sum-exps start at any row.
+    let first = usize::from(params.keys.is_some());
+    let lse = fixture.output(first + tokens, params.heads, Dtype::F32)?.row_range(first..first + tokens);
     let forward = Attention { params, qkv: &qkv, out: &out, lse: &lse };
     device.run(forward)?;
     if !backward {

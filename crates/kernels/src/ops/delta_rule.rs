@@ -97,7 +97,7 @@ impl DeltaHeads {
     }
 
     /// Returns the rows that one value head's state has in a slot of [`Carried::states`].
-    pub fn state_rows(self, slot: usize, head: usize) -> Range<usize> {
+    pub(crate) fn state_rows(self, slot: usize, head: usize) -> Range<usize> {
         let first = (slot * self.value_heads + head) * self.key_dim;
         first..first + self.key_dim
     }

@@ -55,11 +55,12 @@ pub(super) fn gemma2_spec(config: HfConfig) -> Result<ModelSpec> {
     refuse_bidirectional(config)?;
     let mut model = llama::base(config, GEMMA2, Biases::of_attention(config)?)?;
     add_branch_norms(&mut model, llama::rms_norm(config, GEMMA2)?);
-    let (scale, softcap) = (query_scale(config)?, softcap(config, "attn_logit_softcapping", Some(50.0))?);
+    let scale = query_scale(config)?;
+    let score_cap = softcap(config, "attn_logit_softcapping", Some(50.0))?;
     for (_, attention) in model.attentions_mut() {
-        (attention.scale, attention.softcap) = (scale, softcap);
+        (attention.scale, attention.softcap) = (scale, score_cap);
     }
-    model.head.softcap = self::softcap(config, "final_logit_softcapping", Some(30.0))?;
+    model.head.softcap = softcap(config, "final_logit_softcapping", Some(30.0))?;
     let window = config.nullable_size("sliding_window", Some(4096))?;
     layer_types::set_windows(config, &mut model, window, |layer| layer % 2 == 0)?;
     Ok(model)

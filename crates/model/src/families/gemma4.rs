@@ -71,8 +71,11 @@ fn base(config: HfConfig, defaults: Defaults, default_window: usize) -> Result<M
         attention.heads = Heads::new(hidden_size, num_heads, num_kv_heads, Some(head_dim))?;
         attention.scale = 1.0;
         attention.v_norm = Some(NormSpec { affine: false, ..norm.named("self_attn.v_norm") });
-        if let QkvSpec::Separate { v, .. } = &mut attention.qkv {
-            v.take_if(|_| is_full && keys_are_values);
+        if is_full
+            && keys_are_values
+            && let QkvSpec::Separate { v, .. } = &mut attention.qkv
+        {
+            *v = None;
         }
     }
     set_ropes(config, defaults, &mut model)?;
@@ -109,7 +112,9 @@ fn set_ropes(config: HfConfig, defaults: Defaults, model: &mut ModelSpec) -> Res
         let parameters = if attention.window.is_some() { &sliding } else { &full };
         let rope = RopeSpec::new(parameters, attention.heads.head_dim, max_positions)?;
         let index = ropes.iter().position(|known| *known == rope).unwrap_or(ropes.len());
-        ropes.extend((index == ropes.len()).then_some(rope));
+        if index == ropes.len() {
+            ropes.push(rope);
+        }
         attention.set_rope(Some(index));
     }
     model.ropes = ropes;

@@ -33,7 +33,7 @@ pub(super) fn spec(config: HfConfig) -> Result<ModelSpec> {
     model.attentions_mut().for_each(|(_, attention)| attention.sinks = Some("self_attn.sinks"));
 
     let mut rope = RopeParameters::flat(config)?.or("rope_theta", DEFAULTS.rope_theta);
-    if config.raw("rope_parameters").or(config.raw("rope_scaling")).is_none() {
+    if !RopeParameters::are_in(config) {
         rope = rope
             .with("rope_type", "yarn")
             .with("factor", 32)

@@ -26,7 +26,7 @@ pub(super) fn spec(config: HfConfig) -> Result<ModelSpec> {
         "rope_type": "yarn", "rope_theta": 1e6, "factor": 16, ORIGINAL_POSITIONS: 16384,
         "mscale": 1, "mscale_all_dim": 1, "llama_4_scaling_beta": 0.1,
     }});
-    let is_given = config.raw("rope_parameters").or(config.raw("rope_scaling")).is_some();
+    let is_given = RopeParameters::are_in(config);
     let rope = RopeParameters::flat(if is_given { config } else { HfConfig(&default_rope) })?;
     let rope = rope.or("rope_theta", DEFAULTS.rope_theta);
     let (head_dim, max_positions) = llama::rope_sizes(config, DEFAULTS)?;

@@ -73,7 +73,10 @@ impl ModelSpec {
             .optional("model_type")?
             .with_context(|| format!("`model_type` is missing; it must be one of {}", known_types()))?;
         match WRAPPERS.iter().find(|wrapper| wrapper.model_type == model_type) {
-            Some(wrapper) => refuse_common_fields(config).and_then(|()| wrapper.spec(config)),
+            Some(wrapper) => {
+                refuse_common_fields(config)?;
+                wrapper.spec(config)
+            }
             None => language_model(&model_type, config),
         }
     }
@@ -88,9 +91,8 @@ fn language_model(model_type: &str, config: HfConfig) -> Result<ModelSpec> {
 }
 
 fn refuse_common_fields(config: HfConfig) -> Result<()> {
-    if !config.raw("quantization_config").is_some_and(|given| {
-        ["bitsandbytes", "fp8", "mxfp4"].iter().any(|&name| given["quant_method"] == name)
-    }) {
+    let method = config.0["quantization_config"]["quant_method"].as_str();
+    if !matches!(method, Some("bitsandbytes" | "fp8" | "mxfp4")) {
         config.refuse(
             "quantization_config",
             "only bitsandbytes, FP8 and MXFP4 are read, so start from the model's unquantised weights",

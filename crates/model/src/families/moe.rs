@@ -20,7 +20,9 @@ pub(super) fn expert_count(config: HfConfig, default: usize) -> Result<usize> {
 pub(super) fn with_training_defaults(config: HfConfig, mut model: ModelSpec) -> Result<ModelSpec> {
     let coefficient = config.or("router_aux_loss_coef", 0.001)?;
     ensure!(coefficient >= 0.0, "`router_aux_loss_coef` is {coefficient}; it must be at least 0");
-    model.router_aux_loss_coef = model.experts_and_top_k().map_or(0.0, |_| coefficient);
+    if model.experts_and_top_k().is_some() {
+        model.router_aux_loss_coef = coefficient;
+    }
     model.lora.yields_to_parameters = true;
     Ok(model)
 }

@@ -55,7 +55,7 @@ pub(super) fn qwen3_5_spec(config: HfConfig) -> Result<ModelSpec> {
     moe::with_training_defaults(config, model)
 }
 
-/// It takes the defaults of the number of experts and of their size.
+/// `count` and `intermediate_size` are the defaults of the number of experts and of their size.
 fn experts(config: HfConfig, count: usize, intermediate_size: usize) -> Result<MoeSpec> {
     MoeSpec::new(
         ("mlp.gate", config.size("num_experts_per_tok", 8)?),

@@ -51,7 +51,9 @@ impl Wrapper {
             _ => is_tied.unwrap_or(text_is_tied),
         };
         // Gemma 3's wrapper has a head of its own, which knows no cap.
-        model.head.softcap.take_if(|_| self.model_type == "gemma3");
+        if self.model_type == "gemma3" {
+            model.head.softcap = None;
+        }
         model.base_module = "model.language_model";
         model.stored_prefixes = self.stored_prefixes;
         model.is_wrapped = true;

@@ -8,11 +8,11 @@ use kernels::{
     ScatterAddRows, Tensor,
 };
 
+use crate::batch::conv_inputs::ConvInputs;
+use crate::batch::forks::ConvTables;
+use crate::batch::mixer_states::HistoryTables;
 use crate::context::Context;
-use crate::conv_inputs::ConvInputs;
-use crate::forks::ConvTables;
 use crate::hf_config::HfConfig;
-use crate::mixer_states::HistoryTables;
 use crate::params::{ParamRef, Role, Scope};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -78,8 +78,8 @@ impl Conv {
 
     /// Gathers `inputs` from `table`, and returns the outputs of the batch's own tokens.
     fn convolve_gathered(&self, cx: Context, table: &Tensor, inputs: &ConvInputs) -> Result<Tensor> {
-        let out = self.convolve(cx, &gather(cx, table, &inputs.sources)?, &inputs.positions)?;
-        gather(cx, &out, &inputs.own)
+        let out = self.convolve(cx, &cx.device().gather_rows(table, &inputs.sources)?, &inputs.positions)?;
+        cx.device().gather_rows(&out, &inputs.own)
     }
 
     fn convolve(&self, cx: Context, x: &Tensor, positions: &Tensor) -> Result<Tensor> {
@@ -98,10 +98,9 @@ impl Conv {
         };
         let device = cx.device();
         let ConvTables { inputs, own, copies } = &*forks.conv_tables(device, self.weight.cols)?;
-        let gathered = gather(cx, x, &inputs.sources)?;
+        let gathered = device.gather_rows(x, &inputs.sources)?;
         // Nothing reads the output at a copy, so its gradient is zero.
-        let d_out = device.allocate_like(&gathered, x.dtype())?;
-        device.zero(&d_out)?;
+        let d_out = device.zeros(gathered.rows(), gathered.cols(), x.dtype())?;
         device.run(ScatterAddRows { x: d_y, groups: own, table: &d_out })?;
         let d_gathered = device.allocate_like(&gathered, x.dtype())?;
         self.convolve_backward(cx, &gathered, &inputs.positions, &d_out, &d_gathered)?;
@@ -139,13 +138,8 @@ impl Conv {
     }
 
     fn weights(&self, cx: Context) -> Result<(Tensor, Option<Tensor>)> {
-        let bias = self.bias.map(|bias| cx.weight(bias)).transpose()?;
+        let bias = cx.optional_weight(self.bias)?;
         let weight = cx.weight(self.weight)?.row_range(self.channels.clone());
         Ok((weight, bias.map(|bias| bias.col_range(self.channels.clone()))))
     }
-}
-
-fn gather(cx: Context, table: &Tensor, indices: &Tensor) -> Result<Tensor> {
-    let out = cx.device().allocate(indices.len(), table.cols(), table.dtype())?;
-    cx.device().run(GatherRows { table, indices, addend: None, out: &out }).map(|()| out)
 }

@@ -1,7 +1,7 @@
 //! Tokens to the residual stream: dropout(project_in(scale · table[token] + noise) + positions[position]).
 
 use anyhow::Result;
-use kernels::{AddNoise, DropoutAdd, Dtype, GatherRows, Scale, Tensor};
+use kernels::{AddNoise, DropoutAdd, Dtype, GatherRows, Scale, Tensor, fold_in_name};
 
 use super::Destination;
 use super::linear::{self, Linear, LinearSpec};
@@ -113,7 +113,10 @@ impl Embedding {
 
     pub(crate) fn forward(&self, cx: Context) -> Result<(Stream, Saved)> {
         let (x, adapter, project_in) = match &self.project_in {
-            None => self.lookup(cx, Dtype::F32).map(|(x, adapter)| (x, adapter, None))?,
+            None => {
+                let (x, adapter) = self.lookup(cx, Dtype::F32)?;
+                (x, adapter, None)
+            }
             Some(project_in) => {
                 let x = cx.device().allocate(cx.batch.tokens.rows.len(), self.hidden_size, Dtype::F32)?;
                 let (embedded, adapter) = self.lookup(cx, cx.compute())?;
@@ -191,14 +194,8 @@ impl Embedding {
         let later_scale = if let Some(EmbeddingScale::By(factor)) = self.scale { factor } else { 1.0 };
         let bound =
             |&len: &u32| later_scale * self.neftune_alpha / ((len as usize * embedded.cols()) as f32).sqrt();
-        let bounds = &cx.device().allocate(1, embedded.rows(), Dtype::F32)?;
-        cx.device().write(&Vec::from_iter(cx.batch.document_lens.iter().map(bound)), bounds)?;
-        cx.device().run(AddNoise {
-            x: embedded,
-            bounds,
-            site: DropoutSite::new(0.0, "neftune").key,
-            token_keys,
-        })
+        let bounds = &cx.device().floats(&Vec::from_iter(cx.batch.document_lens.iter().map(bound)))?;
+        cx.device().run(AddNoise { x: embedded, bounds, site: fold_in_name(0, "neftune"), token_keys })
     }
 
     fn scale_in_place(&self, cx: Context, x: &Tensor) -> Result<()> {

@@ -12,8 +12,9 @@ use super::linear::{self, Linear, LinearSpec};
 use super::norm::{self, Norm, NormSpec};
 use super::table;
 use super::trainable_tokens::TrainableRows;
-use crate::context::{Context, UnitWeights};
+use crate::context::Context;
 use crate::params::{ParamRef, Role, Scope};
+use crate::provider::UnitWeights;
 use crate::stream::Stream;
 
 pub(crate) const HEAD_MODULE: &str = "lm_head";

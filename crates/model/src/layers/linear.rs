@@ -133,12 +133,9 @@ impl Linear {
         let y = y.into();
         assert!(y.is_none_or(|y| y.addend.is_none()) || self.parts.len() == 1, "a fused layer has an addend");
         for (part, outputs) in self.dora_parts(cx)? {
-            let own = y.map(|y| y.tensor.col_range(outputs));
-            saved.dora.push(part.forward(
-                cx,
-                x,
-                y.zip(own.as_ref()).map(|(y, tensor)| Destination { tensor, ..y }),
-            )?);
+            let columns = y.map(|y| y.tensor.col_range(outputs));
+            let own = y.zip(columns.as_ref()).map(|(y, tensor)| Destination { tensor, ..y });
+            saved.dora.push(part.forward(cx, x, own)?);
         }
         let Some(mut y) = y else { return Ok(saved) };
 
@@ -230,9 +227,8 @@ impl Linear {
         let accumulate =
             accumulate || params.filter_map(|param| cx.gradient(param)).any(|own| own.accumulate);
         let write_bias = |d_y: &Tensor, d_bias: Option<Tensor>| {
-            d_bias.map_or(Ok(()), |tensor| {
-                cx.device().run(SumRows { x: d_y, out: &Gradient { tensor, accumulate } })
-            })
+            let Some(tensor) = d_bias else { return Ok(()) };
+            cx.device().run(SumRows { x: d_y, out: &Gradient { tensor, accumulate } })
         };
         let mut gradients = Vec::new();
         for Part { weight, bias, fan_in_fan_out, outputs, .. } in &self.parts {
@@ -288,7 +284,7 @@ impl Part {
     fn operands(&self, cx: Context) -> Result<Operands> {
         Ok(Operands {
             weight: Weight::of(cx, self.weight, self.fan_in_fan_out)?,
-            bias: self.bias.map(|bias| cx.weight(bias)).transpose()?,
+            bias: cx.optional_weight(self.bias)?,
             outputs: self.outputs.clone(),
         })
     }

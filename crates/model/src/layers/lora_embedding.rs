@@ -75,8 +75,7 @@ impl LoraEmbedding {
     /// d_B = scale · d_embeddedᵀ lora_hidden, and each token's column of d_A gains scale · d_embedded B.
     pub(super) fn backward(&self, cx: Context, saved: Saved, d_embedded: &Tensor) -> Result<()> {
         let (device, scale) = (cx.device(), self.scale);
-        let [d_a, d_b] =
-            [self.a, self.b].map(|matrix| cx.gradient(matrix).expect("an adapter always trains"));
+        let [d_a, d_b] = [self.a, self.b].map(|matrix| cx.adapter_gradient(matrix, false));
         let lora_hidden = &saved.lora_hidden;
         let d_embedded = match self.magnitude.zip(saved.dora) {
             Some((magnitude, (factors, z))) => {

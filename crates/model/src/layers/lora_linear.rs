@@ -9,7 +9,7 @@ use kernels::{Dropout, DropoutAdd, Matmul, Tensor};
 use super::Destination;
 use super::magnitude::Magnitude;
 use crate::context::{Context, DropoutSite};
-use crate::params::adapters::{Adapter, AdapterShape};
+use crate::params::adapters::{Adapter, AdapterShape, LINEAR_A, LINEAR_B};
 use crate::params::{ParamRef, Role, Scope};
 
 #[derive(Clone)]
@@ -28,8 +28,8 @@ impl LoraLinear {
         let AdapterShape { rank, scale, dropout, is_dora } = scope.adapter_for(weight)?;
         let (in_features, out_features) =
             if fan_in_fan_out { (weight.rows, weight.cols) } else { (weight.cols, weight.rows) };
-        let a = scope.parameter("lora_A.weight", Role::Adapter, &[rank, in_features]);
-        let b = scope.parameter("lora_B.weight", Role::Adapter, &[out_features, rank]);
+        let a = scope.parameter(LINEAR_A, Role::Adapter, &[rank, in_features]);
+        let b = scope.parameter(LINEAR_B, Role::Adapter, &[out_features, rank]);
         let magnitude = is_dora.then(|| Magnitude::declare(scope, out_features));
         scope.registry.adapters.push(Adapter {
             weight: weight.index,
@@ -86,12 +86,11 @@ impl LoraLinear {
         d_lora_hidden: &Tensor,
         accumulate: bool,
     ) -> Result<()> {
-        let d_a = cx.gradient(self.a).expect("an adapter always trains");
-        let addend = (d_a.accumulate || accumulate).then_some(&d_a.tensor);
+        let d_a = cx.adapter_gradient(self.a, accumulate);
         let dropped = self.dropped(cx, x)?;
         cx.device().run(Matmul {
             transpose_a: true,
-            addend,
+            addend: d_a.addend(),
             ..Matmul::new(d_lora_hidden, &dropped, &d_a.tensor)
         })
     }
@@ -104,12 +103,11 @@ impl LoraLinear {
         d_y: &Tensor,
         accumulate: bool,
     ) -> Result<()> {
-        let d_b = cx.gradient(self.b).expect("an adapter always trains");
-        let addend = (d_b.accumulate || accumulate).then_some(&d_b.tensor);
+        let d_b = cx.adapter_gradient(self.b, accumulate);
         cx.device().run(Matmul {
             transpose_a: true,
             scale: self.scale,
-            addend,
+            addend: d_b.addend(),
             ..Matmul::new(d_y, lora_hidden, &d_b.tensor)
         })
     }

@@ -3,7 +3,7 @@
 //! As in PEFT, that norm counts as a constant in the backward pass (arXiv 2402.09353, section 4.3).
 
 use anyhow::Result;
-use kernels::{DoraFactors, Dtype, Gradient, Matmul, ScaleColumns, Storage, SumRows, Tensor};
+use kernels::{DoraFactors, Dtype, Matmul, ScaleColumns, Storage, SumRows, Tensor};
 
 use super::weight::Weight;
 use crate::context::Context;
@@ -70,9 +70,7 @@ impl Magnitude {
     ) -> Result<()> {
         cx.device()
             .run(ScaleColumns { times: Some(&z), ..ScaleColumns::new(d_y, &factors.inverse_norms, &z) })?;
-        let gradient = cx.gradient(self.magnitudes).expect("an adapter always trains");
-        let out = &Gradient { accumulate: accumulate || gradient.accumulate, ..gradient };
-        cx.device().run(SumRows { x: &z, out })
+        cx.device().run(SumRows { x: &z, out: &cx.adapter_gradient(self.magnitudes, accumulate) })
     }
 }
 

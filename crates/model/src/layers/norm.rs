@@ -92,8 +92,8 @@ impl Norm {
 
     pub(crate) fn forward_into(&self, cx: Context, x: &Tensor, y: Destination) -> Result<Saved> {
         let stats = cx.device().allocate(x.len() / self.dim, 2, Dtype::F32)?;
-        let weight = self.weight.map(|weight| cx.weight(weight)).transpose()?;
-        let bias = self.bias.map(|bias| cx.weight(bias)).transpose()?;
+        let weight = cx.optional_weight(self.weight)?;
+        let bias = cx.optional_weight(self.bias)?;
         cx.device().run(kernels::Norm {
             kind: self.kind,
             epsilon: self.epsilon,
@@ -122,7 +122,7 @@ impl Norm {
         d_x: Destination,
         d_x_copy: Option<&Tensor>,
     ) -> Result<()> {
-        let weight = self.weight.map(|weight| cx.weight(weight)).transpose()?;
+        let weight = cx.optional_weight(self.weight)?;
         let d_weight = self.weight.and_then(|weight| cx.gradient(weight));
         let d_bias = self.bias.and_then(|bias| cx.gradient(bias));
         cx.device().run(NormBackward {

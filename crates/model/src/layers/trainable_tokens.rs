@@ -64,8 +64,7 @@ impl TrainableRows {
 
     /// A `tied` head has written the gradient already.
     pub(super) fn lookup_backward(&self, cx: Context, d_embedded: &Tensor, tied: bool) -> Result<()> {
-        let d_rows = cx.gradient(self.rows).expect("these rows always train");
-        let d_rows = if tied { d_rows.tensor } else { cx.zero_unless_accumulating(d_rows)? };
+        let d_rows = cx.zero_unless_accumulating(cx.adapter_gradient(self.rows, tied))?;
         let indices = self.rows_of(cx.batch.tokens_with_gradient());
         let groups = RowGroups::new(cx.device(), &indices, Some(self.no_row()))?;
         cx.device().run(ScatterAddRows { x: d_embedded, groups: &groups, table: &d_rows })
@@ -93,13 +92,13 @@ impl TrainableRows {
         accumulate: bool,
     ) -> Result<()> {
         let weight = cx.weight(self.rows)?;
-        let gradient = cx.gradient(self.rows).expect("these rows always train");
+        let gradient = cx.adapter_gradient(self.rows, accumulate);
         for run in &self.runs {
             let d_logits = d_logits.col_range(run.tokens.clone());
             let rows = weight.row_range(run.rows.clone());
             cx.device().run(Matmul { addend: Some(d_hidden), ..Matmul::new(&d_logits, &rows, d_hidden) })?;
             let d_rows = gradient.tensor.row_range(run.rows.clone());
-            let addend = (gradient.accumulate || accumulate).then_some(&d_rows);
+            let addend = gradient.accumulate.then_some(&d_rows);
             cx.device().run(Matmul {
                 transpose_a: true,
                 addend,

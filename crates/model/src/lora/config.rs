@@ -12,6 +12,9 @@ use crate::layers::head::HEAD_MODULE;
 use crate::params::adapters::AdapterShape;
 
 const MAX_RANK: usize = 1 << 14;
+/// These two bound what a small `adapter_config.json` can make us compile.
+const MAX_PATTERNS: usize = 2048;
+const MAX_PATTERN_BYTES: usize = 128 << 10;
 
 /// The list has the fields that are read, and then those that cannot change the mathematics by themselves.
 const KNOWN_FIELDS: [&str; 29] = [
@@ -58,8 +61,8 @@ pub(super) struct LoraConfig {
     /// Each is the end of a parameter's name. Nothing narrows these.
     pub(super) target_parameters: Vec<String>,
     excluded: Option<Modules>,
-    /// If this is not empty, a list of targets applies to these layers only.
-    pub(super) layers_to_transform: Vec<usize>,
+    /// If this is not empty, the targets apply to these layers only, unless they are full names.
+    layers_to_transform: Vec<usize>,
     pub(super) modules_to_save: Vec<String>,
     pub(super) ensure_weight_tying: bool,
     tokens: Tokens,
@@ -137,6 +140,18 @@ impl LoraConfig {
             && !self.excluded.as_ref().is_some_and(|excluded| excluded.matches(module))
     }
 
+    /// The same for a module of this `layer`, or of none. As in PEFT, `layers_to_transform` does not narrow a target that
+    /// is a module's full name, such as `lm_head`.
+    pub(super) fn adapts(&self, module: &str, layer: Option<usize>) -> bool {
+        let chosen = &self.layers_to_transform;
+        let is_in_chosen_layer = chosen.is_empty() || layer.is_some_and(|layer| chosen.contains(&layer));
+        let is_named_in_full = match &self.targets {
+            Targets::Given(Modules::Names(names)) => names.iter().any(|name| name == module),
+            _ => false,
+        };
+        self.targets(module) && (is_in_chosen_layer || is_named_in_full)
+    }
+
     pub(super) fn targets_parameter(&self, parameter: &str) -> bool {
         self.target_parameters.iter().any(|name| is_named(parameter, name))
     }
@@ -211,10 +226,6 @@ impl Modules {
         }
     }
 }
-
-/// Together they bound what a small `adapter_config.json` can make us compile.
-const MAX_PATTERNS: usize = 2048;
-const MAX_PATTERN_BYTES: usize = 128 << 10;
 
 /// Whether `name` is the last parts of a module's full name.
 pub(super) fn is_named(module: &str, name: &str) -> bool {

@@ -30,11 +30,14 @@ pub(super) fn convert_former_modules(base: &Decoder, lora: &LoraConfig, config: 
             renamed.filter(|name| base.parameters.iter().any(|p| is_of_moe(p) && is_named(&p.name, name)));
         // A dense layer has modules of the same names.
         let is_linear = base.parameters.iter().any(|p| p.role == Role::Linear && is_named(p.module(), &name));
-        if let Some((module, _)) = former.filter(|(_, parameter)| *parameter == GATE_UP && renamed.is_some())
+        if let Some(&(module, GATE_UP)) = former
+            && renamed.is_some()
         {
             halves.insert(module);
         }
-        modules.extend((is_linear || renamed.is_none()).then_some(name));
+        if is_linear || renamed.is_none() {
+            modules.push(name);
+        }
         parameters.extend(renamed);
     }
     ensure!(
@@ -65,8 +68,9 @@ fn spelt_out(base: &Decoder, lora: &LoraConfig) -> Result<Vec<String>> {
     let mut modules = BTreeSet::new();
     for parameter in &base.parameters {
         let module = parameter.module();
-        modules
-            .extend((parameter.name.ends_with(".weight") && lora.targets(module)).then(|| module.to_owned()));
+        if parameter.name.ends_with(".weight") && lora.targets(module) {
+            modules.insert(module.to_owned());
+        }
         let Some(experts) = parameter.experts() else { continue };
         for (former, _) in FORMER_MODULES.iter().filter(|(_, name)| is_named(&parameter.name, name)) {
             let name = format!("{module}.{former}");
@@ -77,7 +81,9 @@ fn spelt_out(base: &Decoder, lora: &LoraConfig) -> Result<Vec<String>> {
                 "--lora_target_modules matches {matched} of the {experts} experts in `{module}`, which share one \
                  adapter; match all of them or none"
             );
-            modules.extend((matched > 0 || lora.targets(&name)).then_some(name));
+            if matched > 0 || lora.targets(&name) {
+                modules.insert(name);
+            }
         }
     }
     Ok(Vec::from_iter(modules))
@@ -94,12 +100,14 @@ pub(super) fn targeted<'a>(
         let names: BTreeSet<_> = of_moe.map(|parameter| short_name(&parameter.name)).collect();
         Vec::from_iter(names.into_iter().chain(["the weights of linear layers"])).join(", ")
     };
-    for name in lora.target_parameters.iter().filter(|_| source == LoraSource::Flags) {
-        ensure!(
-            base.parameters.iter().any(|parameter| is_named(&parameter.name, name)),
-            "--lora_target_parameters {name} matches no parameter; the choices are {}",
-            choices()
-        );
+    if source == LoraSource::Flags {
+        for name in &lora.target_parameters {
+            ensure!(
+                base.parameters.iter().any(|parameter| is_named(&parameter.name, name)),
+                "--lora_target_parameters {name} matches no parameter; the choices are {}",
+                choices()
+            );
+        }
     }
     let targeted: Vec<_> = base.parameters.iter().filter(|p| lora.targets_parameter(&p.name)).collect();
     for parameter in &targeted {

@@ -88,12 +88,13 @@ impl Selection {
     }
 
     fn choose_adapters(&mut self, base: &Decoder, lora: &LoraConfig, tie: Tie) -> Result<()> {
-        let in_chosen_block = |parameter| is_in_chosen_block(base, lora, parameter);
         let tables: Vec<usize> = base.vocabulary_tables().collect();
         let frozen = base.parameters.iter().enumerate().filter(|(_, p)| !self.plan.trained.contains(&p.name));
-        for (index, parameter) in frozen.filter(|(_, p)| p.name.ends_with(".weight") && in_chosen_block(p)) {
+        for (index, parameter) in frozen.filter(|(_, p)| p.name.ends_with(".weight")) {
             let (module, is_table) = (parameter.module(), tables.contains(&index));
-            if !(lora.targets(module) || is_table && tie == Tie::UntiedWithBothAdapted) {
+            if !(lora.adapts(module, base.layer_of(parameter))
+                || is_table && tie == Tie::UntiedWithBothAdapted)
+            {
                 continue;
             }
             ensure!(
@@ -147,11 +148,6 @@ impl Selection {
         }
         Ok(())
     }
-}
-
-pub(super) fn is_in_chosen_block(base: &Decoder, lora: &LoraConfig, parameter: &Parameter) -> bool {
-    let (chosen, unit) = (&lora.layers_to_transform, parameter.unit);
-    chosen.is_empty() || (1..=base.num_blocks()).contains(&unit) && chosen.contains(&(unit - 1))
 }
 
 /// Says in a message where a name was looked for.

@@ -20,8 +20,7 @@ impl Tie {
     pub(super) fn of(embedding: &str, lora: &LoraConfig, source: LoraSource) -> Result<Self> {
         let modules = [embedding, HEAD_MODULE];
         let saved = modules.map(|module| lora.saves(&format!("{module}.weight")));
-        let adapted =
-            [0, 1].map(|i| !saved[i] && lora.layers_to_transform.is_empty() && lora.targets(modules[i]));
+        let adapted = [0, 1].map(|i| !saved[i] && lora.adapts(modules[i], None));
         let [embedding_ids, head_ids] = lora.trainable_tokens(embedding)?;
         let (is_saved, is_adapted) = (saved.contains(&true), adapted.contains(&true));
 

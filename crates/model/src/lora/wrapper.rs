@@ -7,11 +7,10 @@ use anyhow::Result;
 use serde_json::{Map, Value, json};
 
 use super::config::{LoraConfig, Targets, is_named};
-use super::selection::is_in_chosen_block;
+
 use crate::decoder::Decoder;
 use crate::layers::head::{HEAD_MODULE, HEAD_WEIGHT};
 use crate::naming::Naming;
-use crate::params::Parameter;
 
 impl Decoder {
     /// Returns the config that adapts this model as `config` adapts one whose modules follow `naming`.
@@ -23,13 +22,11 @@ impl Decoder {
         let lora = LoraConfig::new(config)?;
         let theirs = |module: &str| naming.rename(&self.spec, module);
         let weights = self.parameters.iter().filter(|parameter| parameter.name.ends_with(".weight"));
-        let mut modules: BTreeSet<&str> =
-            weights.filter(|weight| is_in_chosen_block(self, &lora, weight)).map(Parameter::module).collect();
-        if lora.layers_to_transform.is_empty() {
-            modules.insert(HEAD_MODULE);
-        }
+        let mut layers = BTreeMap::from_iter(weights.map(|weight| (weight.module(), self.layer_of(weight))));
+        layers.insert(HEAD_MODULE, None);
+        let mut modules = Vec::from_iter(layers.keys().copied());
         if let Targets::Given(_) = lora.targets {
-            modules.retain(|module| lora.targets(&theirs(module)));
+            modules.retain(|module| lora.adapts(&theirs(module), layers[module]));
             set_targets(&mut renamed, json!(modules));
         }
         set_saved_modules(&mut renamed, self, &lora.modules_to_save, naming);

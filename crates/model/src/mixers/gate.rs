@@ -33,6 +33,8 @@ pub(super) fn backward(
     // `x` may have a row for each head.
     let d_out = &d_input.reshape(x.rows(), x.cols());
     cx.device().run(ActivateBackward { activation, x, up, d_out, out: recomputes.then_some(d_out) })?;
-    saved.x = saved.x.or(recomputes.then_some(d_input));
+    if recomputes {
+        saved.x = Some(d_input);
+    }
     output.backward_parameters(cx, saved, pending, false)
 }

@@ -51,12 +51,12 @@ pub(crate) enum Saved {
 }
 
 impl Saved {
-    /// Frees what the backward pass can recompute without a GEMM.
-    pub(crate) fn shrink(&mut self) {
+    /// Frees the output of an MLP's activation, which the backward pass can recompute without a GEMM.
+    pub(crate) fn drop_activation(&mut self) {
         match self {
             Self::Mlp(mlp) => mlp.drop_activation(),
             Self::Moe(moe) => moe.drop_activation(),
-            _ => {}
+            Self::Attention(_) | Self::DeltaNet(_) | Self::ShortConv(_) => {}
         }
     }
 }

@@ -2,7 +2,10 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-/// PEFT's names for the matrices of an adapter on the embedding.
+/// PEFT's names for the matrices of an adapter on a linear layer or on the experts.
+pub(crate) const LINEAR_A: &str = "lora_A.weight";
+pub(crate) const LINEAR_B: &str = "lora_B.weight";
+/// The same for an adapter on the embedding.
 pub(crate) const EMBEDDING_A: &str = "lora_embedding_A";
 pub(crate) const EMBEDDING_B: &str = "lora_embedding_B";
 /// The name of DoRA's vector in PEFT's files.

@@ -13,6 +13,11 @@ pub(crate) const PARTIAL_FACTOR: &str = "partial_rotary_factor";
 pub(crate) struct RopeParameters(Value);
 
 impl RopeParameters {
+    /// Whether `config` has any parameters, under either release's name for them.
+    pub(crate) fn are_in(config: HfConfig) -> bool {
+        config.raw("rope_parameters").is_some() || config.raw("rope_scaling").is_some()
+    }
+
     /// Reads the one set of a family whose layers all have the same.
     pub(crate) fn flat(config: HfConfig) -> Result<Self> {
         let key = if fields(config, "rope_scaling")?.is_empty() { "rope_parameters" } else { "rope_scaling" };

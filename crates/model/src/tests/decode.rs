@@ -7,7 +7,7 @@ use kernels::{ALIGNMENT, Backend, Dry, Dtype, fold_in};
 
 use super::provider::Provider;
 use super::{cpu, every_family, random_weights, spec, tiny, upload};
-use crate::decode::DecodeSession;
+use crate::generation::decode::DecodeSession;
 use crate::{
     Answer, Decoder, Ending, Generation, Keep, Request, Resident, Runtime, Sampler, Sequence, UnitWeights,
     WeightProvider,

@@ -103,6 +103,29 @@ fn a_config_with_older_names_makes_the_same_adapter() {
 }
 
 #[test]
+fn layers_to_transform_does_not_narrow_a_full_name() {
+    let adapted = |decoder: Decoder| {
+        let modules = decoder.adapters.iter().map(|adapter| decoder.parameters[adapter.weight].module());
+        Vec::from_iter(modules.map(str::to_owned))
+    };
+    let targets = ["q_proj", "embed_tokens", "model.layers.0.mlp.up_proj", "lm_head"];
+    let lora = json!({"target_modules": targets, "layers_to_transform": [1]});
+    for config in [tiny("llama"), tied(tiny("llama"))] {
+        assert_eq!(
+            adapted(adapt(&config, lora.clone()).unwrap()),
+            ["model.layers.0.mlp.up_proj", "model.layers.1.self_attn.q_proj", "lm_head"]
+        );
+    }
+    let renamed = Decoder::new(spec(&wrapper())).renamed_adapter_config(&lora, Naming::Released).unwrap();
+    let expected = [
+        "lm_head",
+        "model.language_model.layers.0.mlp.up_proj",
+        "model.language_model.layers.1.self_attn.q_proj",
+    ];
+    assert_eq!(renamed["target_modules"], json!(expected));
+}
+
+#[test]
 fn a_default_target_that_the_model_lacks_is_left_out() {
     let mut model = spec(&tiny("llama"));
     model.lora.target_modules = &["in_proj", "v_proj"];

@@ -12,7 +12,7 @@ mod sharing;
 
 use std::rc::Rc;
 
-use kernels::{Backend, Cpu, Dtype, Isa, Tensor, fold_in};
+use kernels::{Backend, Cpu, Isa, Tensor, fold_in};
 use serde_json::{Value, json};
 
 use crate::{Decoder, LoraSource, ModelSpec, Parameter};
@@ -158,7 +158,5 @@ fn random_weights(decoder: &Decoder) -> Vec<Vec<f32>> {
 }
 
 fn upload(device: &dyn Backend, values: &[f32]) -> Tensor {
-    let tensor = device.allocate(1, values.len(), Dtype::F32).unwrap();
-    device.write(values, &tensor).unwrap();
-    tensor
+    device.floats(values).unwrap()
 }

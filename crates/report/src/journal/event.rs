@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
-use serde_json::{Map, Value};
+use serde_json::{Map, Value, json};
 
 use super::float;
 use super::sink_config::SinkConfig;
@@ -17,6 +17,7 @@ pub enum Event {
     Step(Step),
     Log(Log),
     Histograms(Histograms),
+    Samples(Samples),
     Notice(Notice),
     Skipped(Skipped),
     Saved(Saved),
@@ -215,6 +216,40 @@ pub struct Histogram {
     #[serde(with = "float::scalar")]
     pub max: f64,
     pub counts: Vec<u64>,
+}
+
+/// What the model generated from `--sample_prompts`.
+///
+/// They join the W&B row of the evaluation at the same step, so append them just before its [`Log`].
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Samples {
+    pub step: u64,
+    pub epoch: f64,
+    /// One for each prompt, in the order of the file.
+    pub samples: Vec<Sample>,
+}
+
+impl Samples {
+    /// The columns of the loggers' tables.
+    pub(crate) const COLUMNS: [&str; 4] = ["step", "prompt", "completion", "ending"];
+
+    pub(crate) fn rows(&self) -> impl Iterator<Item = [Value; Self::COLUMNS.len()]> {
+        self.samples
+            .iter()
+            .map(|sample| [json!(self.step), json!(sample.prompt), json!(sample.text), json!(sample.ending)])
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Sample {
+    /// The prompt as readable text.
+    pub prompt: String,
+    /// The generated text, without the prompt.
+    pub text: String,
+    /// The ids of the generated tokens.
+    pub tokens: Vec<u32>,
+    /// Why generation stopped: `end_token`, `max_new_tokens` or `last_position`.
+    pub ending: String,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

@@ -14,12 +14,12 @@ mod time;
 mod writer;
 
 pub use event::{
-    End, Event, Histogram, Histograms, Level, Log, Notice, PlanSummary, Reference, Saved, Skipped, Start,
-    Step,
+    End, Event, Histogram, Histograms, Level, Log, Notice, PlanSummary, Reference, Sample, Samples, Saved,
+    Skipped, Start, Step,
 };
 pub(crate) use host::HostInfo;
 pub(crate) use reader::{Attempt, RecordReader, Run};
-pub(crate) use record::{JOURNAL_FILE, Record, random_id};
+pub(crate) use record::{Header, JOURNAL_FILE, Record, random_id};
 pub use sink_config::{SinkConfig, Watch};
 pub(crate) use staging::{STATE_DIR, staging_dir};
 pub(crate) use tail::JsonlTail;

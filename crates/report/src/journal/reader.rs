@@ -19,14 +19,6 @@ impl RecordReader {
     pub(crate) fn next(&mut self) -> Result<Option<Record>> {
         self.tail.next(|line| Record::parse(line).filter(|record| record.header.run == self.run))
     }
-
-    /// Like `next`, but skips most records whose event is not `kind` without parsing them.
-    fn next_mentioning(&mut self, kind: &str) -> Result<Option<Record>> {
-        let quoted = format!("\"{kind}\"");
-        self.tail.next(|line| {
-            line.contains(&quoted).then(|| Record::parse(line))?.filter(|r| r.header.run == self.run)
-        })
-    }
 }
 
 /// The part of a run from one start event to the next. Each resume begins another attempt.
@@ -125,13 +117,5 @@ impl Run {
 
     pub(crate) fn records(&self) -> RecordReader {
         self.attempts[0].records(&self.dir)
-    }
-
-    pub(crate) fn count_logs(&self) -> Result<u64> {
-        let (mut records, mut count) = (self.records(), 0);
-        while let Some(record) = records.next_mentioning("log")? {
-            count += u64::from(matches!(record.event, Event::Log(_)));
-        }
-        Ok(count)
     }
 }

@@ -56,6 +56,7 @@ impl Record {
             "step" => body(line, Event::Step),
             "log" => body(line, Event::Log),
             "histograms" => body(line, Event::Histograms),
+            "samples" => body(line, Event::Samples),
             "notice" => body(line, Event::Notice),
             "skipped" => body(line, Event::Skipped),
             "saved" => body(line, Event::Saved),

@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result};
 
 /// shardtune never writes a longer line, so one is skipped in pieces of this size.
-const MAX_LINE_BYTES: u64 = 64 << 20;
+pub(super) const MAX_LINE_BYTES: u64 = 64 << 20;
 
 /// Reads a file line by line. The file need not exist yet.
 pub(crate) struct JsonlTail {

@@ -16,6 +16,7 @@ use serde::Serialize;
 use super::event::{End, Event, Start};
 use super::record::{Header, JOURNAL_FILE, VERSION, random_id};
 use super::staging;
+use super::tail::MAX_LINE_BYTES;
 use super::time::now;
 
 #[derive(Serialize)]
@@ -113,6 +114,13 @@ impl Journal {
         let mut line = if self.last_write_failed { vec![b'\n'] } else { Vec::new() };
         serde_json::to_writer(&mut line, &JournalLine { event, header: &self.next })?;
         line.push(b'\n');
+        if line.len() as u64 > MAX_LINE_BYTES {
+            return self.write(&Event::warning(format!(
+                "An event of more than {} MiB was left out of the journal. If it held samples, use fewer or shorter \
+                 --sample_prompts.",
+                MAX_LINE_BYTES >> 20
+            )));
+        }
         self.file.write_all(&line)
     }
 

@@ -2,8 +2,8 @@
 
 use std::collections::{BTreeMap, VecDeque};
 
+use crate::format::format_float;
 use crate::journal::{Event, Log};
-use crate::text::format_float;
 
 /// A value, and a caption that says what it is.
 pub(super) type Figure = (String, String);

@@ -6,6 +6,7 @@
 mod curve;
 mod losses;
 mod output;
+mod samples;
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
@@ -17,8 +18,10 @@ use serde_json::{Value, json};
 use self::curve::Curve;
 use self::losses::Losses;
 pub(crate) use self::output::{PAGE_FILE, is_page};
-use crate::journal::{self, End, Event, Log, Record, Run, Step, format_time};
-use crate::text::{self, EventFormatter, LineKind, format_duration, format_speed};
+use self::samples::ShownSamples;
+use crate::format::{format_count, format_duration, format_speed};
+use crate::journal::{self, End, Event, Log, Record, Run, Start, Step, format_time};
+use crate::text::{self, EventFormatter, LineKind};
 
 const MAX_NOTES: usize = 200;
 const LOGGED_CURVES: &[&str] = &[
@@ -65,8 +68,8 @@ fn run_data(output_dir: &Path) -> Result<Value> {
     let run = Run::newest(output_dir)?;
     let resumes =
         run.attempts[1..].iter().map(|attempt| (attempt.header.seq, attempt.start.resumed_from.unwrap_or(0)));
-    let (mut records, mut summary) =
-        (run.records(), RunSummary { resumes: resumes.collect(), ..RunSummary::default() });
+    let mut summary = RunSummary { resumes: resumes.collect(), ..RunSummary::default() };
+    let mut records = run.records();
     while let Some(record) = records.next()? {
         summary.add(record);
     }
@@ -98,6 +101,7 @@ fn run_data(output_dir: &Path) -> Result<Value> {
         "notes": summary.notes,
         "notesLeftOut": summary.notes_left_out,
         "curves": summary.curves,
+        "samples": summary.samples.to_json(),
     }))
 }
 
@@ -113,6 +117,7 @@ struct RunSummary {
     formatter: EventFormatter,
     step: u64,
     losses: Losses,
+    samples: ShownSamples,
     tokens: f64,
     tokens_computed: f64,
     seconds: f64,
@@ -134,31 +139,42 @@ impl RunSummary {
             self.losses.add(&event);
         }
         match &event {
-            Event::Step(step) => return self.add_step(step, is_kept),
-            Event::Log(log) => return self.add_log(log, is_kept),
-            Event::Skipped(skipped) => self.step = skipped.step,
-            Event::End(end) => self.end = Some(end.clone()),
             Event::Start(start) => {
+                // The formatter learns the output folder from this event, whose lines are the plan and not notes.
                 self.formatter.format(&event);
-                (self.step, self.end) = (start.resumed_from.unwrap_or(0), None);
-                let plan = &start.plan;
-                if start.resumed_from.is_some() {
-                    let text =
-                        format!("from the checkpoint, on {}", text::format_count(plan.ranks as u64, "rank"));
-                    self.notes.push((self.step, "resumed".into(), text, false));
-                } else if plan.rows_truncated > 0 || plan.rows_dropped > 0 {
-                    let text = format!(
-                        "{} truncated, {} dropped",
-                        text::format_count(plan.rows_truncated, "row"),
-                        plan.rows_dropped
-                    );
-                    self.notes.push((0, "data".into(), text, false));
-                }
-                return;
+                self.add_start(start);
             }
-            _ => {}
+            Event::Step(step) => self.add_step(step, is_kept),
+            Event::Log(log) => self.add_log(log, is_kept),
+            Event::Samples(samples) if is_kept => self.samples.push(samples),
+            Event::Samples(_) | Event::Histograms(_) => {}
+            Event::Skipped(skipped) => {
+                self.step = skipped.step;
+                self.add_notes(&event);
+            }
+            Event::End(end) => {
+                self.end = Some(end.clone());
+                self.add_notes(&event);
+            }
+            Event::Reference(_) | Event::Notice(_) | Event::Saved(_) => self.add_notes(&event),
         }
-        for line in self.formatter.format(&event) {
+    }
+
+    fn add_start(&mut self, Start { resumed_from, plan, .. }: &Start) {
+        self.step = resumed_from.unwrap_or(0);
+        self.end = None;
+        if resumed_from.is_some() {
+            let text = format!("from the checkpoint, on {}", format_count(plan.ranks as u64, "rank"));
+            self.notes.push((self.step, "resumed".into(), text, false));
+        } else if plan.rows_truncated > 0 || plan.rows_dropped > 0 {
+            let truncated = format_count(plan.rows_truncated, "row");
+            let text = format!("{truncated} truncated, {} dropped", plan.rows_dropped);
+            self.notes.push((0, "data".into(), text, false));
+        }
+    }
+
+    fn add_notes(&mut self, event: &Event) {
+        for line in self.formatter.format(event) {
             // Routine notes such as saves get half of the room, so that later warnings still fit.
             let limit = match line.kind {
                 LineKind::Error => usize::MAX,
@@ -179,6 +195,7 @@ impl RunSummary {
             Event::Start(_) => return false,
             Event::Step(step) => step.step,
             Event::Log(log) => log.step,
+            Event::Samples(samples) => samples.step,
             _ => self.step,
         };
         self.resumes.iter().any(|&(start, checkpoint)| seq < start && step > checkpoint)

@@ -207,6 +207,44 @@ function showSettings() {
   };
 }
 
+// Returns, for each prompt, each step's completions by run.
+function completionsByPrompt() {
+  const prompts = new Map();
+  runs.forEach((run, i) => {
+    for (const { step, samples } of run.samples.evaluations) {
+      for (const [prompt, text, ending] of samples) {
+        if (!prompts.has(prompt)) prompts.set(prompt, new Map());
+        const steps = prompts.get(prompt);
+        if (!steps.has(step)) steps.set(step, runs.map(() => []));
+        steps.get(step)[i].push({ text, ending });
+      }
+    }
+  });
+  return prompts;
+}
+
+function completionsOfRun(completions, i) {
+  const show = ({ text, ending }) => html("div", {}, text, caption(ending === "end_token" ? "" : `cut off at ${ending}`));
+  const mark = runs.length > 1 && completions.length > 0 ? swatch(runs[i]) : "";
+  return html("div", { title: runs[i].name }, mark, html("div", {}, ...completions.map(show)));
+}
+
+function showSamples() {
+  const card = byId("samples");
+  for (const [prompt, steps] of completionsByPrompt()) {
+    const rows = [...steps].sort(([a], [b]) => a - b).map(([step, completions]) => {
+      const values = html("div", { className: "values" }, ...completions.map(completionsOfRun));
+      return html("tr", {}, html("th", {}, `step ${step}`), html("td", {}, values));
+    });
+    const isFirst = card.hidden;
+    card.append(html("details", { open: isFirst }, html("summary", {}, prompt), html("table", {}, ...rows)));
+    card.hidden = false;
+  }
+  for (const run of runs.filter((run) => run.samples.caption)) {
+    card.append(html("small", {}, runs.length > 1 ? swatch(run) : "", run.samples.caption));
+  }
+}
+
 function showNotes() {
   for (const run of runs) {
     const leftOut = run.notesLeftOut ? [[null, "", `and ${run.notesLeftOut} more, in events.jsonl`, false]] : [];
@@ -224,7 +262,8 @@ function showNotes() {
 document.title = `${runs.map((run) => run.name).join(", ")} · shardtune report`;
 showRuns(CHARTS.filter(([key]) => runs.some((run) => run.curves[key]?.length)).map(addChart));
 byId("tables").classList.toggle("columns", runs.length === 1);
-byId("tables").style.setProperty("--runs", runs.length);
+document.body.style.setProperty("--runs", runs.length);
+showSamples();
 showPlan();
 showNotes();
 showSettings();

@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 use super::stall::StallTimer;
 use crate::journal::Run;
 use crate::sinks::context::Status;
+use crate::sinks::wandb;
 use crate::text::{Line, LineKind};
 
 pub(crate) struct DeliveryStatus {
@@ -38,7 +39,7 @@ impl DeliveryStatus {
                 return Line::from_text(LineKind::Status, "wandb", &text);
             }
             Status::Warning(text) if self.is_new(&text) => {
-                return Line::from_text(LineKind::Warning, "warning", &text);
+                return Line::warning(&text);
             }
             Status::Retrying(text) => {
                 let warning = Status::Warning(format!("W&B: {text}; trying again"));
@@ -73,7 +74,7 @@ impl DeliveryStatus {
 
     /// Says how much of `run` is undelivered, and why.
     pub(crate) fn describe_undelivered(&self, run: &Run, why: &str) -> String {
-        let total = run.count_logs().unwrap_or(self.rows_delivered);
+        let total = wandb::count_rows(run).unwrap_or(self.rows_delivered);
         match total.saturating_sub(self.rows_delivered) {
             0 => format!(
                 "W&B has all {total} log entries, but some of the run's files or its end are undelivered: {why}"

@@ -8,7 +8,7 @@ use std::thread::{self, JoinHandle};
 use super::supervisor::Supervisor;
 use crate::journal::{self, Attempt, End, JOURNAL_FILE, Journal, JsonlTail, SinkConfig};
 use crate::sinks::terminal;
-use crate::text::{Line, LineKind};
+use crate::text::Line;
 
 /// The terminal view and the reporter of the next run to begin in a folder.
 pub struct Observers {
@@ -33,7 +33,7 @@ impl Observers {
             let (dir, journal) = (dir.clone(), journal());
             move || {
                 if let Err(error) = terminal::follow(&dir, journal, status_lines, progress_bar) {
-                    terminal::print(&Line::from_text(LineKind::Warning, "warning", &format!("{error:#}")));
+                    terminal::print(&Line::warning(&format!("{error:#}")));
                 }
             }
         });
@@ -55,8 +55,7 @@ impl Observers {
         if ours.is_some()
             && let Err(error) = Journal::close(&self.dir, end)
         {
-            let _ =
-                self.to_terminal.send(Line::from_text(LineKind::Warning, "warning", &format!("{error:#}")));
+            let _ = self.to_terminal.send(Line::warning(&format!("{error:#}")));
         }
         if let Some(supervisor) = self.supervisor.filter(|_| ours.is_some()) {
             supervisor.finish();

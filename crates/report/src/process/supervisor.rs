@@ -14,7 +14,7 @@ use super::delivery_status::DeliveryStatus;
 use crate::journal::{Attempt, JsonlTail, Run};
 use crate::sinks::context::Status;
 use crate::sinks::wandb::{self, InitArgs, WandbSettings};
-use crate::text::{Line, LineKind};
+use crate::text::Line;
 
 /// After training, the wait for the reporter ends when it has made no progress for this long.
 const STALL_TIMEOUT: Duration = Duration::from_secs(15);
@@ -229,6 +229,6 @@ impl Monitor {
             }
             _ => format!("the run's report is incomplete: {why}"),
         };
-        let _ = self.to_terminal.send(Line::from_text(LineKind::Warning, "warning", &text));
+        let _ = self.to_terminal.send(Line::warning(&text));
     }
 }

@@ -8,8 +8,7 @@ use std::time::Duration;
 use anyhow::{Result, bail, ensure};
 
 use super::delivery_status::DeliveryStatus;
-use crate::journal;
-use crate::journal::Run;
+use crate::journal::{self, Run};
 use crate::sinks::context::{SinkContext, Status};
 use crate::sinks::terminal;
 use crate::sinks::wandb::{self, Delivery, Mode, WandbRunPath, WandbSettings};
@@ -69,7 +68,7 @@ fn send(run: &Run, overrides: &WandbRunPath, settings: &WandbSettings, running: 
     terminal::print(&Line::from_text(
         LineKind::Output,
         "synced",
-        &format!("W&B has all {} log entries{rest}", run.count_logs()?),
+        &format!("W&B has all {} log entries{rest}", wandb::count_rows(run)?),
     ));
     Ok(())
 }

@@ -3,6 +3,7 @@
 use std::sync::{Arc, Condvar, Mutex, PoisonError};
 use std::time::Duration;
 
+use anyhow::Result;
 use serde::{Deserialize, Serialize};
 
 /// A message from a sink or from the reporter process.
@@ -57,6 +58,15 @@ impl SinkContext {
         let (ended, changed) = &*self.ended;
         let ended = ended.lock().unwrap_or_else(PoisonError::into_inner);
         *changed.wait_timeout_while(ended, timeout, |ended| !*ended).unwrap_or_else(PoisonError::into_inner).0
+    }
+
+    /// Calls `catch_up` every `interval` while the run lasts, and once after it has ended.
+    pub(crate) fn poll(&self, interval: Duration, mut catch_up: impl FnMut() -> Result<()>) -> Result<()> {
+        while !self.has_ended() {
+            catch_up()?;
+            self.wait_for_end(interval);
+        }
+        catch_up()
     }
 
     pub(crate) fn has_ended(&self) -> bool {

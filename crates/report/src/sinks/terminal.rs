@@ -10,11 +10,9 @@ use anyhow::Result;
 use console::Style;
 use indicatif::{ProgressBar, ProgressDrawTarget, ProgressStyle};
 
+use crate::format::{format_duration, format_float, format_share_of_peak, format_speed};
 use crate::journal::{Attempt, Event, JsonlTail, Reference, Step};
-use crate::text::{
-    EventFormatter, LABEL_WIDTH, Line, LineKind, format_duration, format_float, format_share_of_peak,
-    format_speed,
-};
+use crate::text::{EventFormatter, LABEL_WIDTH, Line, LineKind};
 
 const POLL_INTERVAL: Duration = Duration::from_millis(100);
 /// Without a progress bar, a step gets a line of its own after this long without output.
@@ -35,7 +33,9 @@ pub(crate) fn follow(
         if records.is_none() {
             records = Attempt::next(&mut journal)?.map(|attempt| attempt.records(output_dir));
         }
-        while let Some(record) = records.as_mut().map_or(Ok(None), |records| records.next())? {
+        while let Some(records) = &mut records
+            && let Some(record) = records.next()?
+        {
             view.show(&record.event);
         }
         match received {
@@ -52,8 +52,9 @@ struct View {
     formatter: EventFormatter,
     wants_bar: bool,
     bar: ProgressBar,
-    /// The step that training starts from, and its last.
-    steps: (u64, u64),
+    /// The step of the checkpoint that training resumes from, or 0.
+    first_step: u64,
+    last_step: u64,
     recent_steps: VecDeque<Step>,
     last_printed: Instant,
 }
@@ -64,7 +65,8 @@ impl View {
             formatter: EventFormatter::default(),
             wants_bar,
             bar: ProgressBar::hidden(),
-            steps: (0, 0),
+            first_step: 0,
+            last_step: 0,
             recent_steps: VecDeque::new(),
             last_printed: Instant::now(),
         }
@@ -77,7 +79,8 @@ impl View {
         self.print(&lines);
         match event {
             Event::Start(start) => {
-                self.steps = (start.resumed_from.unwrap_or(0), start.plan.steps);
+                self.first_step = start.resumed_from.unwrap_or(0);
+                self.last_step = start.plan.steps;
                 self.begin_training();
             }
             Event::Reference(pass) if pass.is_done() => self.begin_training(),
@@ -90,9 +93,8 @@ impl View {
     }
 
     fn begin_training(&mut self) {
-        let (step, total) = self.steps;
-        self.begin_bar("training", total);
-        self.set_progress(step, self.formatter.position(step), String::new());
+        self.begin_bar("training", self.last_step);
+        self.set_progress(self.first_step, self.formatter.position(self.first_step), String::new());
     }
 
     fn begin_bar(&mut self, label: &str, total: u64) {
@@ -140,7 +142,7 @@ impl View {
         let computed: Option<u64> = self.recent_steps.iter().map(|step| step.tokens_computed).sum();
         let computed =
             computed.filter(|&computed| computed < tokens).map(|computed| computed as f64 / seconds);
-        let steps_left = self.steps.1.saturating_sub(step.step);
+        let steps_left = self.last_step.saturating_sub(step.step);
         let left = format_duration(seconds / self.recent_steps.len() as f64 * steps_left as f64);
         let busy: Option<f64> =
             self.recent_steps.iter().map(|step| Some(step.share_of_peak? * step.seconds)).sum();

@@ -15,7 +15,7 @@ use tempfile::NamedTempFile;
 
 use super::context::{SinkContext, Status};
 use super::sink::{Outcome, Sink, SinkOptions};
-use crate::journal::{Event, Record, Run, SinkConfig, float, format_time};
+use crate::journal::{Event, Record, Run, Samples, SinkConfig, float, format_time};
 
 pub(super) const NAME: &str = "trackio";
 
@@ -71,28 +71,26 @@ impl SinkConfig {
 /// Writes every attempt of the run, because the reporter of an earlier one may have been killed.
 fn write_run(config: &TrackioConfig, run: &Run, ctx: &SinkContext) -> Result<()> {
     let mut builder = RowBuilder::new(&config.project, run);
-    let (mut records, mut ended) = (run.records(), false);
-    loop {
-        let mut batch = Vec::new();
-        while batch.len() < MAX_ROWS_PER_FILE
-            && let Some(record) = records.next()?
-        {
-            batch.extend(builder.feed(record));
-        }
-        if let Some((first, last)) = batch.first().zip(batch.last()) {
+    let mut records = run.records();
+    ctx.poll(WRITE_INTERVAL, || {
+        loop {
+            let mut batch = Vec::new();
+            while batch.len() < MAX_ROWS_PER_FILE
+                && let Some(record) = records.next()?
+            {
+                batch.extend(builder.feed(record));
+            }
+            let Some((first, last)) = batch.first().zip(batch.last()) else { return Ok(()) };
             // A name always has the same content, so the dashboard never deletes rows that it has not read.
             let name = format!("shardtune-{}-{:012}-{:012}.jsonl", run.id(), first.seq, last.seq);
             write_to_inbox(config, &name, &batch)
                 .with_context(|| format!("cannot write in {}", config.folder))?;
             ctx.send(Status::Progress(format!("Trackio up to event {}", last.seq)));
-        }
-        if batch.len() < MAX_ROWS_PER_FILE {
-            if ended {
+            if batch.len() < MAX_ROWS_PER_FILE {
                 return Ok(());
             }
-            ended = ctx.wait_for_end(WRITE_INTERVAL);
         }
-    }
+    })
 }
 
 fn write_to_inbox(config: &TrackioConfig, name: &str, rows: &[Row]) -> Result<()> {
@@ -129,8 +127,12 @@ impl<'a> RowBuilder<'a> {
     }
 
     fn feed(&mut self, Record { header, event }: Record) -> Option<Row> {
-        let mut log = match event {
-            Event::Log(log) => log,
+        let (step, mut metrics): (_, Map<_, _>) = match event {
+            Event::Log(mut log) => {
+                log.take_totals();
+                (log.step, log.logger_metrics().map(|(key, x)| (key, untagged(float::to_json(x)))).collect())
+            }
+            Event::Samples(samples) => (samples.step, Map::from_iter([("samples".into(), table(&samples))])),
             Event::Start(start) => {
                 let config = start.logger_config().into_iter().map(|(key, x)| (key, untagged(x)));
                 self.config = Some(config.chain([("_Created".into(), timestamp(self.created))]).collect());
@@ -138,10 +140,7 @@ impl<'a> RowBuilder<'a> {
             }
             _ => return None,
         };
-        log.take_totals();
-        let mut metrics: Map<_, _> =
-            log.logger_metrics().map(|(key, x)| (key, untagged(float::to_json(x)))).collect();
-        metrics.insert("train/global_step".into(), log.step.into());
+        metrics.insert("train/global_step".into(), step.into());
         let row = json!({
             "v": INBOX_VERSION,
             "kind": "metric",
@@ -149,13 +148,19 @@ impl<'a> RowBuilder<'a> {
             "run": self.name,
             "run_id": self.id,
             "log_id": format!("{}-{}", header.run, header.seq),
-            "step": log.step,
+            "step": step,
             "timestamp": timestamp(header.time),
             "metrics": metrics,
             "config": self.config.take(),
         });
         Some(Row { seq: header.seq, line: format!("{row}\n") })
     }
+}
+
+/// The samples as `trackio.Table` stores them, with an object for each row.
+fn table(samples: &Samples) -> Value {
+    let object = |row| Value::from_iter(Samples::COLUMNS.into_iter().zip(row));
+    json!({"_type": "trackio.table", "_value": samples.rows().map(object).collect::<Value>()})
 }
 
 /// Trackio writes NaN and the infinities as plain strings, without the journal's `$float` wrapper.

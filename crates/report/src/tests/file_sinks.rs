@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use crc::{CRC_32_ISO_HDLC, Crc};
 use tempfile::tempdir;
 
-use super::{finished, log, record, settings, sinks, start, train};
+use super::{finished, log, record, samples, settings, sinks, start, train};
 use crate::WandbRunPath;
 use crate::journal::Run;
 use crate::sinks::sink::Sink;
@@ -49,6 +49,19 @@ fn tensorboard_gets_a_scalar_of_zero_at_step_zero() {
     let file = fs::read(only_entry(&only_entry(&dir.path().join("runs")))).unwrap();
     // 0x15 is the key of `simple_value`. Without that field, TensorBoard would not see a scalar.
     assert_eq!(occurrences(&file, b"train/learning_rate\x15\0\0\0\0"), 1);
+}
+
+#[test]
+fn tensorboard_gets_each_sample_as_code_blocks() {
+    let dir = tempdir().unwrap();
+    record(dir.path(), start(sinks("tensorboard", &[]).unwrap()), 0, |journal| {
+        journal.append(samples(3, &[("a", "b"), ("Why?", "```\r![](x)\r\n# So")]));
+    });
+    TensorBoard.follow(&Run::all(dir.path()).unwrap()[0], &finished()).unwrap();
+    let file = fs::read(only_entry(&only_entry(&dir.path().join("runs")))).unwrap();
+    assert_eq!(occurrences(&file, b"samples/2/text_summary"), 1);
+    let text = b"Prompt\n\n    Why?\n\nCompletion\n\n    ```\n    ![](x)\n    # So\n    [end_token]";
+    assert_eq!(occurrences(&file, text), 1);
 }
 
 #[test]

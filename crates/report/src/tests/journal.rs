@@ -5,7 +5,7 @@ use std::fs;
 use serde_json::json;
 use tempfile::tempdir;
 
-use super::{log, record, sinks, start, train};
+use super::{log, record, samples, sinks, start, train};
 use crate::journal::{HostInfo, JOURNAL_FILE, Record, Run, float, is_being_written};
 use crate::{Event, Journal, SinkConfig, Start, Watch};
 
@@ -28,6 +28,33 @@ fn numbers_come_back_bit_for_bit_from_standard_json() {
     for line in fs::read_to_string(dir.path().join(JOURNAL_FILE)).unwrap().lines() {
         assert_eq!(serde_json::from_str::<serde_json::Value>(line).unwrap()["version"], 1);
     }
+}
+
+#[test]
+fn samples_are_one_line_with_the_documented_keys() {
+    let dir = tempdir().unwrap();
+    let event = samples(3, &[("start", "log\n✓")]);
+    record(dir.path(), Start::default(), 0, |journal| journal.append(event.clone()));
+    let run = Run::newest(dir.path()).unwrap();
+    assert_eq!(read(&run)[1].event, event);
+    assert_eq!(run.attempts.len(), 1);
+    let expected = concat!(
+        r#"{"event":"samples","step":3,"epoch":0.5,"#,
+        r#""samples":[{"prompt":"start","text":"log\n✓","tokens":[7,2],"ending":"end_token"}],"version":1,"#
+    );
+    assert!(fs::read_to_string(dir.path().join(JOURNAL_FILE)).unwrap().contains(expected));
+}
+
+#[test]
+fn an_event_that_readers_would_skip_for_its_length_becomes_a_warning() {
+    let dir = tempdir().unwrap();
+    // JSON takes six bytes for each of these.
+    let text = "\0".repeat(11 << 20);
+    record(dir.path(), Start::default(), 0, |journal| journal.append(samples(3, &[("Why?", &text)])));
+    let Event::Notice(notice) = &read(&Run::newest(dir.path()).unwrap())[1].event else {
+        panic!("not a notice")
+    };
+    assert!(notice.text.contains("more than 64 MiB"), "{}", notice.text);
 }
 
 #[test]
@@ -82,7 +109,7 @@ fn a_fresh_start_is_a_new_run_and_keeps_the_old() {
         record(dir.path(), start(SinkConfig::default()), 0, |journal| train(journal, 1..=steps));
     }
     let runs = Run::all(dir.path()).unwrap();
-    assert_eq!(runs.iter().map(|run| run.count_logs().unwrap()).collect::<Vec<_>>(), [2, 3]);
+    assert_eq!(runs.iter().map(|run| read(run).len()).collect::<Vec<_>>(), [6, 8]);
     assert_eq!(runs[1].last_attempt().header.seq, 0);
 }
 

@@ -3,6 +3,7 @@
 mod file_sinks;
 mod journal;
 mod page;
+mod samples;
 mod server;
 mod settings;
 mod sync;
@@ -15,7 +16,7 @@ use anyhow::Result;
 use crate::sinks::context::SinkContext;
 use crate::sinks::sink::SinkOptions;
 use crate::sinks::wandb::WandbSettings;
-use crate::{End, Event, Journal, Log, PlanSummary, SinkConfig, Start, Step};
+use crate::{End, Event, Journal, Log, PlanSummary, Sample, Samples, SinkConfig, Start, Step};
 
 type Env<'a> = &'a [(&'a str, &'a str)];
 
@@ -60,6 +61,17 @@ fn log(step: u64, metrics: &[(&str, f64)]) -> Event {
         metrics: metrics.iter().map(|&(key, x)| (key.into(), x)).collect(),
         ..Log::default()
     })
+}
+
+/// Each sample is a prompt and its answer.
+fn samples(step: u64, answers: &[(&str, &str)]) -> Event {
+    let sample = |&(prompt, text): &(&str, &str)| Sample {
+        prompt: prompt.into(),
+        text: text.into(),
+        tokens: vec![7, 2],
+        ending: "end_token".into(),
+    };
+    Event::Samples(Samples { step, epoch: 0.5, samples: answers.iter().map(sample).collect() })
 }
 
 /// Records a whole attempt, which ends with `exit_code`.

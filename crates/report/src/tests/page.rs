@@ -12,7 +12,7 @@ use crate::page::is_page;
 use crate::text::EventFormatter;
 use crate::{Event, Journal, Saved, SinkConfig, Skipped, Start, Step, write_page};
 
-fn page_data(dirs: &[&Path]) -> (String, Value) {
+pub(super) fn page_data(dirs: &[&Path]) -> (String, Value) {
     let path = write_page(&dirs.iter().map(PathBuf::from).collect::<Vec<_>>(), None).unwrap();
     let page = fs::read_to_string(path).unwrap();
     let data = page.split_once(r#"id="data">"#).unwrap().1.split_once("</script>").unwrap().0;

@@ -8,6 +8,7 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 use serde_json::{Value, json};
 use tempfile::{TempDir, tempdir};
 
+use super::page::page_data;
 use super::server::{Handling, KEY, Server, embedded};
 use super::{Env, finished, log, record, settings, sinks, start, train};
 use crate::journal::{JOURNAL_FILE, Run};
@@ -20,17 +21,21 @@ impl Server {
         [&[("WANDB_BASE_URL", self.url.as_str()), ("WANDB_API_KEY", KEY)], more].concat()
     }
 
-    fn start_event(&self, env: Env) -> Start {
+    pub(super) fn start_event(&self, env: Env) -> Start {
         start(sinks("wandb", &self.env(env)).unwrap())
     }
 
-    fn recorded_run(&self, env: Env, body: impl FnOnce(&mut Journal)) -> TempDir {
+    pub(super) fn recorded_run(&self, env: Env, body: impl FnOnce(&mut Journal)) -> TempDir {
         let dir = tempdir().unwrap();
         record(dir.path(), self.start_event(env), 0, body);
         dir
     }
 
-    fn sync(&self, dir: impl AsRef<Path>, env: Env) -> Result<()> {
+    pub(super) fn sync_to(&self, dir: impl AsRef<Path>, path: &WandbRunPath) -> Result<()> {
+        sync_with(dir.as_ref(), path, &settings(&self.env(&[]))?)
+    }
+
+    pub(super) fn sync(&self, dir: impl AsRef<Path>, env: Env) -> Result<()> {
         sync_with(dir.as_ref(), &WandbRunPath::default(), &settings(&self.env(env))?)
     }
 }
@@ -88,6 +93,22 @@ fn a_run_arrives_under_transformers_names() {
     for (path, authorization, _) in &state.requests {
         assert_eq!(authorization.as_ref(), (!path.starts_with("/upload")).then_some(&basic), "{path}");
     }
+}
+
+#[test]
+fn a_run_that_stops_early_is_finished() {
+    let server = Server::start();
+    let dir = server.recorded_run(&[], |journal| {
+        train(journal, 1..=4);
+        journal.append(log(4, &[("train_runtime", 3.0), ("train_loss", 0.6)]));
+    });
+    server.sync(&dir, &[]).unwrap();
+    let run = server.run();
+    let last_line = run["output.log"].as_array().unwrap().last().unwrap().as_str().unwrap();
+    assert!(last_line.ends_with("trained  to step 4 in 3.0s, mean loss 0.6000"), "{last_line}");
+    assert_eq!(run["exitcode"], 0);
+    let (_, page) = page_data(&[dir.path()]);
+    assert_eq!([&page[0]["state"], &page[0]["figures"][0][1]], ["finished", "4/10"]);
 }
 
 #[test]
@@ -346,7 +367,7 @@ fn a_resume_stays_in_its_sweep_and_a_copy_elsewhere_does_not() {
     assert_eq!(server.run()["sweep"], "abc");
 
     let elsewhere = WandbRunPath { project: Some("other".into()), ..WandbRunPath::default() };
-    sync_with(dir.path(), &elsewhere, &settings(&server.env(&[])).unwrap()).unwrap();
+    server.sync_to(&dir, &elsewhere).unwrap();
     server.sync(&dir, &[]).unwrap();
     assert!(server.state().runs["other/trial"]["sweep"].is_null());
 }

@@ -6,7 +6,7 @@ use std::path::Path;
 use serde_json::{Value, json};
 use tempfile::tempdir;
 
-use super::{finished, log, record, sinks, start, train};
+use super::{finished, log, record, samples, sinks, start, train};
 use crate::journal::Run;
 use crate::sinks::sink::Sink;
 use crate::sinks::trackio::Trackio;
@@ -54,6 +54,16 @@ fn a_resumed_run_keeps_its_id_and_each_start_brings_its_config() {
     assert_ne!(rows[1]["log_id"], rows[2]["log_id"]);
     let expected = json!({"eval/loss": "NaN", "train/grad_norm": "Infinity", "train/global_step": 2});
     assert_eq!(rows[2]["metrics"], expected);
+}
+
+#[test]
+fn samples_are_a_table() {
+    let dir = tempdir().unwrap();
+    record(dir.path(), start_in(dir.path()), 0, |journal| journal.append(samples(3, &[("Why?", "So.")])));
+    let rows = json!([{"step": 3, "prompt": "Why?", "completion": "So.", "ending": "end_token"}]);
+    let row = &delivered(dir.path())[0][0];
+    assert_eq!(row["metrics"]["samples"], json!({"_type": "trackio.table", "_value": rows}));
+    assert_eq!(row["step"], 3);
 }
 
 #[test]

@@ -1,13 +1,17 @@
 //! The pieces from which commands declare and read their own arguments.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
+use anyhow::Result;
 use clap::builder::PossibleValuesParser;
 use clap::{Arg, ArgAction, ArgMatches, Command, value_parser};
 use config::Method;
 use config::flags::{self, Position};
+use config::options::Device;
 use infer::BaseQuantization;
 use quant::Scheme;
+
+use crate::console;
 
 const MORE_FLAGS: &str = "Dashes and underscores are the same in a flag's name. `shardtune flags` also lists the \
                           flags of accelerate and TRL that have no effect here or are refused.";
@@ -18,6 +22,12 @@ pub(super) fn command_with_flags(name: &'static str, method: Method, position: P
         .args(flags::arguments(method, position))
         .args_override_self(true)
         .after_help(MORE_FLAGS)
+}
+
+/// Returns the `sft`, `dpo` or `kto` that follows a command, with its arguments. Without one, the command's own are `sft`'s.
+pub(super) fn method_after(matches: &ArgMatches) -> (Method, &ArgMatches) {
+    let named = matches.subcommand().and_then(|(name, matches)| Some((Method::named(name)?, matches)));
+    named.unwrap_or((Method::Sft, matches))
 }
 
 /// Makes a flag whose name may be written with dashes too.
@@ -38,6 +48,19 @@ pub(super) fn device(help: &'static str) -> Arg {
     option("device", "DEVICE", help).value_parser(["auto", "cpu", "cuda"]).default_value("auto")
 }
 
+pub(super) fn device_of(matches: &ArgMatches) -> Result<Device> {
+    Ok(serde_json::from_value(value::<String>(matches, "device").into())?)
+}
+
+/// Returns the model that an argument names. For the folder of a stopped run, that is its newest checkpoint.
+pub(super) fn model_or_newest_checkpoint(matches: &ArgMatches, name: &str) -> Result<String> {
+    let model: String = value(matches, name);
+    let Some(checkpoint) = train::output::newest_checkpoint(Path::new(&model))? else { return Ok(model) };
+    let checkpoint = checkpoint.display().to_string();
+    console::note(&format!("{model} has no exported model; using its newest checkpoint, {checkpoint}"));
+    Ok(checkpoint)
+}
+
 pub(super) fn json() -> Arg {
     switch("json", "Print JSON, for scripts")
 }
@@ -51,7 +74,7 @@ pub(super) fn base_quantization() -> Arg {
     option(
         "base_quantization",
         "SCHEME",
-        "Quantise the base so [default: as the adapter was trained, if it says]",
+        "How to quantise the base [default: as the adapter was trained, if it says]",
     )
     .value_parser(PossibleValuesParser::new(names))
 }

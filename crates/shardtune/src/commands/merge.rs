@@ -5,7 +5,10 @@ use std::path::PathBuf;
 use anyhow::Result;
 use clap::{Arg, ArgMatches, Command, value_parser};
 
-use super::args::{allow_different_base, base_quantization, option, quantization_of, switch, value};
+use super::args::{
+    allow_different_base, base_quantization, model_or_newest_checkpoint, option, quantization_of, switch,
+    value,
+};
 use crate::console;
 
 pub(super) const NAME: &str = "merge";
@@ -14,7 +17,7 @@ pub(super) fn command() -> Command {
     Command::new(NAME).about("Fold a LoRA adapter into its base, and write a plain model").args([
         Arg::new("ADAPTER")
             .required(true)
-            .help("The adapter, ours or PEFT's: a folder, or a name on the Hub"),
+            .help("The adapter, ours or PEFT's, or a stopped run: a folder, or a name on the Hub"),
         option("output_dir", "DIR", "The folder that gets the model")
             .required(true)
             .value_parser(value_parser!(PathBuf)),
@@ -33,7 +36,7 @@ pub(super) fn command() -> Command {
 
 pub(super) fn run(matches: &ArgMatches) -> Result<()> {
     let merge = infer::Merge {
-        adapter: value(matches, "ADAPTER"),
+        adapter: model_or_newest_checkpoint(matches, "ADAPTER")?,
         base: matches.get_one("model_name_or_path").cloned(),
         allow_different_base: matches.get_flag("allow_different_base"),
         dequantize: matches.get_flag("dequantize").then(|| quantization_of(matches)),

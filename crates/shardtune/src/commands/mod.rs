@@ -3,6 +3,7 @@
 mod args;
 mod completions;
 mod doctor;
+mod eval;
 mod flags;
 mod generate;
 mod launch;
@@ -13,6 +14,7 @@ mod sync;
 mod train_args;
 mod training;
 mod unknown_flags;
+mod upload;
 
 use std::ffi::OsString;
 
@@ -43,8 +45,10 @@ fn program() -> Command {
         .subcommands([
             launch::command(),
             plan::command(),
+            eval::command(),
             generate::command(),
             merge::command(),
+            upload::command(),
             doctor::command(),
             sync::command(),
             report::command(),
@@ -70,8 +74,10 @@ pub(crate) fn run(matches: &ArgMatches) -> Result<(), Failure> {
         _ if let Some(method) = Method::named(name) => training::run(method, matches)?,
         launch::NAME => launch::run(matches)?,
         plan::NAME => plan::run(matches)?,
+        eval::NAME => eval::run(matches)?,
         generate::NAME => generate::run(matches)?,
         merge::NAME => merge::run(matches)?,
+        upload::NAME => upload::run(matches)?,
         doctor::NAME => doctor::run(matches)?,
         sync::NAME => sync::run(matches)?,
         report::NAME => report::run(matches)?,

@@ -1,8 +1,6 @@
 //! `shardtune plan`: shows the steps, the memory, the time and some rows of a job, without loading weights.
 
-use std::io::{self, IsTerminal};
-
-use anyhow::Result;
+use anyhow::{Result, anyhow};
 use clap::builder::PossibleValuesParser;
 use clap::{ArgMatches, Command, value_parser};
 use config::Method;
@@ -12,7 +10,7 @@ use cuda::Card;
 
 use super::args::{self, command_with_flags, option};
 use super::train_args::TrainArgs;
-use crate::console::print;
+use crate::console::{has_colour, print};
 use crate::exit::Failure;
 
 pub(super) const NAME: &str = "plan";
@@ -49,9 +47,11 @@ fn command_for(name: &'static str, method: Method) -> Command {
 }
 
 pub(super) fn run(matches: &ArgMatches) -> Result<(), Failure> {
-    let named = matches.subcommand().and_then(|(name, matches)| Some((Method::named(name)?, matches)));
-    let (method, matches) = named.unwrap_or((Method::Sft, matches));
+    let (method, matches) = args::method_after(matches);
     let args = TrainArgs::from_matches(method, matches)?;
+    if args.job.eval.is_some() {
+        return Err(Failure::usage(anyhow!("only training has a plan to show; leave out --do_train false")));
+    }
     args.print_notes();
     Ok(print(render(&args.job, matches)?)?)
 }
@@ -67,6 +67,5 @@ fn render(job: &JobConfig, matches: &ArgMatches) -> Result<String> {
     if matches.get_flag("json") {
         return Ok(serde_json::to_string(&preview)? + "\n");
     }
-    let colour = io::stdout().is_terminal() && std::env::var_os("NO_COLOR").is_none();
-    Ok(preview.render(data::PreviewStyle { colour, whole_rows: show_rows.is_some() }))
+    Ok(preview.render(data::PreviewStyle { colour: has_colour(), whole_rows: show_rows.is_some() }))
 }

@@ -1,4 +1,4 @@
-//! The command line of `sft`, `dpo`, `kto`, `launch` or `plan`, validated from end to end before anything is started.
+//! The command line of `sft`, `dpo`, `kto`, `launch`, `plan` or `eval`, validated from end to end before anything is started.
 
 use std::path::PathBuf;
 
@@ -8,6 +8,7 @@ use config::Method;
 use config::compat::script;
 use config::flags::{self, Flag};
 use config::layering::RawFlags;
+use config::options::EvalRequest;
 use config::validate::upload::UploadOptions;
 use config::validate::{JobConfig, notes};
 use config::values::FlagValues;
@@ -28,7 +29,21 @@ impl TrainArgs {
         Self::new(method, flags::from_matches(matches), None, None).map_err(Failure::usage)
     }
 
-    /// `default_file` is read if there is no `--config_file`. This also sets the variables of the `--config` file.
+    pub(super) fn for_eval(
+        method: Method,
+        matches: &ArgMatches,
+        request: EvalRequest,
+    ) -> Result<Self, Failure> {
+        let read = || {
+            let raw = RawFlags::new(method, flags::from_matches(matches))?.with_files(None)?;
+            let mut values = raw.validate()?;
+            values.eval_request = Some(request);
+            Self::validate(&raw, values, Vec::new())
+        };
+        read().map_err(Failure::usage)
+    }
+
+    /// `default_file` is read if there is no `--config_file`.
     pub(super) fn new(
         method: Method,
         command_line: Vec<(&'static Flag, Value)>,
@@ -37,7 +52,6 @@ impl TrainArgs {
     ) -> Result<Self> {
         let raw = RawFlags::new(method, command_line)?.with_files(default_file)?;
         let mut values = raw.validate()?;
-        set_environment(&raw.environment);
         let mut notes = Vec::new();
         if let Some(file) = &raw.default_file {
             notes.push(format!("using {}", file.display()));
@@ -45,9 +59,19 @@ impl TrainArgs {
         if let Some(script) = script {
             notes.extend(script::apply(script, &mut values));
         }
+        Self::validate(&raw, values, notes)
+    }
+
+    /// This also sets the variables of the `--config` file.
+    fn validate(raw: &RawFlags, values: FlagValues, mut notes: Vec<String>) -> Result<Self> {
+        set_environment(&raw.environment);
         let job = JobConfig::new(&values)?;
+        if job.eval.is_some() {
+            notes.extend(notes::of_eval_job(&values, &job.options));
+            return Ok(Self { values, job, upload: None, notes });
+        }
         notes.extend(notes::collect(&values, &job.options));
-        let upload = UploadOptions::new(&values, &raw, &job.options.output_dir)?;
+        let upload = UploadOptions::new(&values, raw, &job.options.output_dir)?;
         Ok(Self { values, job, upload, notes })
     }
 

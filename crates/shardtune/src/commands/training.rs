@@ -24,16 +24,25 @@ pub(super) fn command(method: Method) -> Command {
         .about(about)
 }
 
-/// Runs one rank of the job if torchrun, srun or mpirun started this process, and otherwise launches all ranks.
 pub(super) fn run(method: Method, matches: &ArgMatches) -> Result<(), Failure> {
-    let args = TrainArgs::from_matches(method, matches)?;
+    start(&TrainArgs::from_matches(method, matches)?)
+}
+
+/// Runs one rank of the job if torchrun, srun or mpirun started this process, and otherwise launches all ranks.
+pub(super) fn start(args: &TrainArgs) -> Result<(), Failure> {
     let identity = Identity::discover().map_err(Failure::usage)?;
-    if identity.world_size == 1 { args.launch() } else { run_as_rank(&args, &identity) }
+    if identity.world_size == 1 { args.launch() } else { run_as_rank(args, &identity) }
 }
 
 fn run_as_rank(args: &TrainArgs, identity: &Identity) -> Result<(), Failure> {
-    let JobConfig { options, placement, max_restarts } = &args.job;
+    let JobConfig { options, eval, placement, max_restarts } = &args.job;
     placement.check_against(identity, &options.cluster).map_err(Failure::usage)?;
+    if let Some(job) = eval {
+        if identity.rank == 0 {
+            args.print_notes();
+        }
+        return Ok(launch::eval::run_rank(options, job, identity)?);
+    }
     if *max_restarts > 0 {
         return Err(Failure::usage(anyhow!(
             "--max_restarts is for shardtune's own launcher; have this one restart the job, and give \

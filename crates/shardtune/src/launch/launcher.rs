@@ -115,8 +115,10 @@ impl<'a> Launcher<'a> {
             let is_scoring = ranks.iter().all(|rank| rank.control_file.phase() == train::REFERENCE_PHASE);
             let work = if is_scoring { "this batch" } else { "this step and saving" };
             // The note is printed on a thread of its own, since the terminal may be blocked.
-            let note =
-                format!("{}: finishing {work}; Ctrl-C now ends the job at once", describe_signal(signal));
+            let note = format!(
+                "{}: finishing {work}; a further Ctrl-C ends the job at once, without that",
+                describe_signal(signal)
+            );
             let _ = std::thread::Builder::new().spawn(move || console::note(&note));
         }
         Ok(())

@@ -1,6 +1,7 @@
 //! Runs a training job: its ranks and their restarts, the observers of its journal, and the upload at its end.
 
 mod control_file;
+pub(crate) mod eval;
 mod launcher;
 pub(crate) mod rank;
 mod signals;
@@ -29,7 +30,10 @@ pub(crate) fn run(
         console::note(note);
     }
     let local_ranks = gpus.ranks(job.placement.local_ranks())?;
-    let launcher = Launcher::new(values, (machine_rank, machines), local_ranks)?;
+    let mut launcher = Launcher::new(values, (machine_rank, machines), local_ranks)?;
+    if job.eval.is_some() {
+        return launcher.run();
+    }
     // The other machines see the same folder, and would report and upload everything again.
     let is_main = machine_rank == 0;
     with_upload(upload.filter(|_| is_main), || run_with_restarts(job, launcher, is_main))

@@ -40,7 +40,10 @@ fn run(control_file: &ControlFile, args: &RankArgs) -> Result<()> {
     set_parent_process_death_signal(Some(Signal::KILL))?;
     // That signal never comes if the launcher died before it was asked for.
     ensure!(std::os::unix::process::parent_id() == args.launcher_pid, "the launcher has ended");
-    let mut options = JobConfig::new(&args.values)?.options;
+    let JobConfig { mut options, eval, .. } = JobConfig::new(&args.values)?;
+    if let Some(job) = eval {
+        return super::eval::run_rank(&options, &job, &Identity::discover()?);
+    }
     options.sinks.record_command_line(args.launcher_pid, flags::is_secret);
     options.saving.resume.newest |= args.is_restart;
     train(&options, &Identity::discover()?, &|phase| control_file.set_phase(phase))

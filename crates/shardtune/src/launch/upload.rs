@@ -20,7 +20,7 @@ pub(super) fn upload_export(upload: &UploadOptions) -> Result<String> {
     };
     let url = send().with_context(|| {
         format!(
-            "the model is saved in {}, but it was not uploaded; send it with `hf upload`",
+            "the model is saved in {}, but it was not uploaded; send it with `shardtune upload`",
             upload.output_dir.display()
         )
     })?;

@@ -56,24 +56,56 @@ fn resume_refuses_flags_that_change_the_batches_and_warns_of_other_changes() {
     let before = sandbox.names("out");
     let resume = |flags: &str| sandbox.job(RESUME).words(flags);
     for (flags, cause) in [
-        ("--max_length 40", "the training data has changed"),
-        ("--num_processes 3", "the global batch has changed from 10 rows to 15"),
-        ("--gradient_accumulation_steps 2", "the global batch has changed"),
-        ("--dataloader_drop_last", "from 24 rows to 20"),
-        ("--data_seed 1", "the order of the data has changed"),
-        ("--max_steps 3", "this job would end after step 3"),
-        ("--max_steps 3 --resume_from_checkpoint out/checkpoint-4 --output_dir next", "past this run's last"),
+        ("--max_length 40", "the training data has changed; give --max_length 48\n"),
+        ("--num_processes 1", "changed from 10 rows to 5; give --per_device_train_batch_size 10\n"),
+        ("--num_processes 3", "the global batch has changed from 10 rows to 15; give --num_processes 2\n"),
+        ("--gradient_accumulation_steps 2", "to 20; give --gradient_accumulation_steps 1\n"),
+        (
+            "--dataloader_drop_last",
+            "to 20, through what --dataloader_drop_last drops; give --dataloader_drop_last false\n",
+        ),
+        ("--data_seed 1", "the order of the data has changed; give --data_seed 42\n"),
+        ("--max_steps 3", "this job would end after step 3; give --max_steps 4 or more"),
+        (
+            "--max_steps 3 --resume_from_checkpoint out/checkpoint-4 --output_dir next",
+            "past this run's last, 3; give --max_steps 4 or more",
+        ),
         ("--resume_from_checkpoint absent", "cannot resume from absent: there is no such folder"),
         ("--resume_from_checkpoint model", "--model_name_or_path"),
     ] {
         resume(flags).run().failed(1, cause);
     }
-    resume("").on_case("opt").run().failed(1, "its base model differs");
+    let other_base = resume("").on_case("opt").run().failed(1, "its base model differs");
+    assert!(other_base.stderr.contains("with --model_name_or_path model,"), "{other_base:?}");
     assert_eq!(sandbox.names("out"), before);
 
     let stderr = resume("--learning_rate 0.5 --max_steps 5").succeeds().stderr;
     assert!(stderr.contains("--max_steps from 4 to 5, --learning_rate from 0.003 to 0.5"), "{stderr}");
     assert_eq!(sandbox.json("out/previous-1/trainer_state.json")["global_step"], 4);
+}
+
+#[test]
+fn a_refused_resume_works_with_the_values_that_it_gives() {
+    let sandbox = Sandbox::with_bases();
+    let run = "--use_peft --lora_r 2 --per_device_train_batch_size 3 --gradient_accumulation_steps 2 \
+               --dataloader_drop_last --train_sampling_strategy sequential";
+    sandbox.tune(run).succeeds();
+    let mut flags =
+        "--resume_from_checkpoint out/checkpoint-2 --output_dir next --num_processes 2 --max_length 9 \
+                     --learning_rate 0.5"
+            .to_owned();
+    for remedy in [
+        "--use_peft true --lora_r 2",
+        // Two ranks could take a step's six rows, but not the three of a batch, which decide what is dropped.
+        "--num_processes 1 --per_device_train_batch_size 3 --gradient_accumulation_steps 2 --dataloader_drop_last true",
+        "--max_length 48",
+        "--train_sampling_strategy sequential",
+        "--learning_rate 0.003",
+    ] {
+        sandbox.tune(&flags).run().failed(1, &format!("; give {remedy}"));
+        flags = format!("{flags} {remedy}");
+    }
+    sandbox.tune(&flags).succeeds();
 }
 
 #[test]

@@ -5,6 +5,15 @@ use crate::common::Sandbox;
 const USAGE: i32 = 2;
 
 #[test]
+fn the_python_configs_are_current() {
+    let module = Sandbox::new().shardtune("flags --python").succeeds().stdout;
+    assert!(
+        module == include_str!("../../../../python/shardtune/_flags.py"),
+        "run `cargo run -p shardtune flags --python > python/shardtune/_flags.py`"
+    );
+}
+
+#[test]
 fn the_page_of_flags_is_current() {
     let table = Sandbox::new().shardtune("flags").succeeds().stdout;
     assert!(
@@ -95,7 +104,6 @@ fn an_unknown_flag_suggests_the_nearest_spelling() {
         ("launch --num_process 2 sft.py", "did you mean --num_processes?"),
         ("launch sft.py --model gpt2", "did you mean --model_name_or_path?"),
         ("sft --no-packing", "did you mean --packing false?"),
-        ("sft --no_do_train", "--no_do_train; --do_train false is refused. There is no evaluation"),
         ("launch --no_use_fsdp sft.py", "did you mean --use_fsdp=false?"),
         ("generate m --promt x", "a similar argument exists: '--prompt'"),
         ("sft --zzzqqq", "--zzzqqq"),
@@ -142,15 +150,11 @@ fn only_launch_reads_accelerates_default_file() {
 }
 
 #[test]
-fn do_train_false_is_refused() {
+fn do_train_false_is_refused_without_do_eval() {
     let sandbox = Sandbox::new();
     sandbox.write("job.yaml", "do_train: false");
-    for flags in ["--do_train false", "--do_train=False --do_eval", "--config job.yaml"] {
-        sandbox
-            .sft("llama", "--max_steps 1")
-            .words(flags)
-            .run()
-            .failed(USAGE, "no evaluation without training");
+    for flags in ["--do_train false", "--no_do_train", "--config job.yaml"] {
+        sandbox.sft("llama", "--max_steps 1").words(flags).run().failed(USAGE, "add --do_eval");
     }
     assert!(!sandbox.path("out").exists());
     for flags in ["", "--do_train", "--do_train true --config job.yaml"] {

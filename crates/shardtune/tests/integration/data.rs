@@ -176,7 +176,9 @@ fn a_stream_trains_as_all_files_in_order_and_resumes_with_more_steps() {
     assert!(
         sandbox.events("out").iter().any(|event| event.to_string().contains("Changed since the checkpoint"))
     );
-    resume(3).run().failed(1, "reads fewer rows than the run had");
+    resume(3)
+        .run()
+        .failed(1, "than the run had, so it cannot tell whether they are the same; give --max_steps 4");
 }
 
 #[test]
@@ -192,7 +194,7 @@ fn the_plan_names_the_files_and_evaluation_may_have_its_own() {
     let (training, evaluation) = printed.split_once("evaluation 3 rows").expect(&printed);
     let files = "source Read 1 file of data: rows.jsonl. Not read, as not data: 2 files (LICENSE.txt, requirements.txt).";
     assert!(training.contains(files), "{printed}");
-    assert!(evaluation.contains("Read 1 file of held.txt"), "{printed}");
+    assert!(evaluation.contains("Read held.txt."), "{printed}");
     let trained = sandbox.sft("llama", "--dataset_name data").succeeds();
     assert!((trained.stdout + &trained.stderr).contains("2 files (LICENSE.txt, requirements.txt)"));
 }

@@ -1,13 +1,13 @@
 //! `shardtune generate` on the parity cases' models, and on what training leaves.
 
-use std::fs;
+use std::fs::{self, File};
 use std::path::Path;
 
 use serde_json::{Value, json};
 
 use crate::common::{Sandbox, TestCommand, fixture, parity_cases};
 
-const TEMPLATE: &str = "{% for m in messages %}{{ m.role[0] }}: {{ m.content }}{{ eos_token }}{% endfor %}\
+pub(crate) const TEMPLATE: &str = "{% for m in messages %}{{ m.role[0] }}: {{ m.content }}{{ eos_token }}{% endfor %}\
                         {% if add_generation_prompt %}a:{% endif %}";
 const CHATS: [(&str, &str); 3] = [("river", "green stone"), ("seven", "42 café"), ("loss", "数据 🙂")];
 
@@ -102,7 +102,7 @@ fn a_model_is_prompted_as_it_was_trained() {
     tune(rendered, "rendered", "--chat_template_path template.jinja");
     assert_eq!(prompt("rendered", ""), chat);
 
-    tune(json!({"instruction": "river", "output": "stone"}), "alpaca", "--max_length None");
+    tune(json!({"instruction": "river", "input": "7", "output": "stone"}), "alpaca", "--max_length None");
     let planned = sandbox
         .shardtune("plan --json")
         .on_case("llama")
@@ -111,7 +111,15 @@ fn a_model_is_prompted_as_it_was_trained() {
         .stdout;
     let row = &serde_json::from_str::<Value>(&planned).unwrap()["train"]["rows"][0];
     let untrained = row["labels"].as_array().unwrap().iter().take_while(|&label| label == -100).count();
-    assert_eq!(prompt("alpaca", ""), json!(row["input_ids"].as_array().unwrap()[..untrained]));
+    let trained = json!(row["input_ids"].as_array().unwrap()[..untrained]);
+    for model in [sandbox.path("alpaca"), fixture("llama").join("model")] {
+        let printed =
+            sandbox.shardtune("generate --prompt_file rows.jsonl --max_new_tokens 0 --json").argument(model);
+        assert_eq!(
+            serde_json::from_str::<Value>(&printed.succeeds().stdout).unwrap()["prompt_tokens"],
+            trained
+        );
+    }
 }
 
 #[test]
@@ -144,7 +152,7 @@ fn generation_stops_at_the_last_learned_position() {
     let (sandbox, model) = (Sandbox::new(), fixture("gpt2").join("model"));
     let got = completion(&sandbox, &model, &"7".repeat(126), "");
     assert_eq!((got["tokens"].as_array().unwrap().len(), &got["ending"]), (2, &json!("last_position")));
-    generate(&sandbox, &model, &"7".repeat(128), "").run().failed(1, "the model 128 positions");
+    generate(&sandbox, &model, &"7".repeat(128), "").run().failed(1, "the model only 128 positions");
 }
 
 #[test]
@@ -153,14 +161,58 @@ fn a_request_that_cannot_be_met_is_refused_by_name() {
     for (prompt, flags, message) in [
         ("", "", "the prompt has no tokens"),
         ("", "--prompt a", "prompt 1: the prompt has no tokens"),
-        ("a", "--system b", "--system needs a chat template"),
+        ("a", "--system b", "a system message needs a chat template"),
         ("a", "--chat", "--chat needs a chat template"),
-        ("a", "--temperature NaN", "--temperature must be"),
-        ("a", "--top_p 0", "--top_p must be"),
         ("a", "--model_name_or_path other", "takes no --model_name_or_path"),
         ("a", "--max_new_tokens 18446744073709551615", "fewer --max_new_tokens"),
         ("a", "--device cuda", "needs an NVIDIA GPU"),
     ] {
         generate(&sandbox, &model, prompt, flags).run().failed(1, message);
     }
+    for (flags, message) in
+        [("--temperature NaN", "0 or more"), ("--top_p 0", "above 0"), ("--prompt_file -", "cannot be used")]
+    {
+        generate(&sandbox, &model, "a", flags).run().failed(2, message);
+    }
+    sandbox.shardtune("generate").argument(&model).run().failed(1, "standard input has no prompts");
+}
+
+#[test]
+fn a_stopped_run_is_its_newest_checkpoint() {
+    let sandbox = Sandbox::with_bases();
+    sandbox.tune("--use_peft --max_steps 10 --save_steps 9 --learning_rate 0.1").succeeds();
+    for name in ["checkpoint-9", "checkpoint-10"] {
+        sandbox.copy_in(&sandbox.path("out").join(name), &format!("stopped/{name}"));
+    }
+    sandbox.write("stopped/checkpoint-11/notes.txt", "not ours");
+    let note = "using its newest checkpoint, stopped/checkpoint-10\n";
+    let answer = |model: &str| generate(&sandbox, Path::new(model), "river", "--max_new_tokens 8").succeeds();
+    let (stopped, finished) = (answer("stopped"), answer("out"));
+    assert!(stopped.stderr.contains(note) && !finished.stderr.contains("checkpoint"), "{stopped:?}");
+    assert_eq!(stopped.stdout, finished.stdout);
+    assert!(sandbox.shardtune("merge stopped --output_dir merged").succeeds().stderr.contains(note));
+}
+
+#[test]
+fn a_tool_call_is_shown_with_its_special_tokens() {
+    let sandbox = Sandbox::new();
+    let template = "{% for tool in tools or [] %}{{ tool.name }}{% endfor %}".to_owned() + TEMPLATE;
+    sandbox.write("template.jinja", template);
+    let row = |tool: &str| {
+        let turns = json!([{"role": "user", "content": "river"}, {"role": "assistant", "content": format!("<call>{tool}")}]);
+        format!("{}\n", json!({"messages": turns, "tools": [{"name": tool}]}))
+    };
+    sandbox.write("chats.jsonl", row("stone") + &row("7"));
+    let flags = "--dataset_name chats.jsonl --chat_template_path template.jinja --additional_special_tokens <call> \
+                 --max_steps 80 --learning_rate 0.01";
+    sandbox.sft("qwen3", flags).succeeds();
+    let printed = sandbox.shardtune("generate out --prompt_file chats.jsonl").succeeds().stdout;
+    assert_eq!(printed, "==> prompt 1 <==\n <call>stone\n\n==> prompt 2 <==\n <call>7\n");
+
+    sandbox.write("tools.json", r#"[{"name": "7"}]"#);
+    sandbox.write("prompts", "river\r\n");
+    let piped = sandbox
+        .shardtune("generate out --tools tools.json")
+        .stdin(File::open(sandbox.path("prompts")).unwrap());
+    assert_eq!(piped.succeeds().stdout, " <call>7\n");
 }

@@ -124,6 +124,13 @@ fn ctrl_c_stops_a_wait_and_a_download_which_then_resumes() {
 }
 
 #[test]
+fn a_timeout_that_is_no_number_is_refused() {
+    let (sandbox, hub) = (Sandbox::new(), hub());
+    let job = sft(&sandbox, &hub);
+    job.env("HF_HUB_DOWNLOAD_TIMEOUT", "10m").run().failed(FAILED, "a whole number of seconds");
+}
+
+#[test]
 fn two_jobs_share_a_cache_whose_locks_exclude_nobody() {
     let (sandbox, hub) = (Sandbox::new(), hub());
     hub.inject(WEIGHTS, 1, Fault::Disconnect(1000));

@@ -67,7 +67,7 @@ fn a_signal_stops_the_job_and_is_its_status() {
         let mut job = sandbox.sft("opt", ENDLESS).words("--num_processes 2").spawn();
         sandbox.wait_past_step(&mut job, 1, 0);
         send_signal(job.pid(), signal);
-        job.finish().failed(status, &format!("stopped by {name}"));
+        job.finish().stopped(status, &format!("stopped by {name}"));
         assert_eq!(processes(&sandbox), 0);
         assert_eq!(sandbox.events("out").last().unwrap()["exit_code"], status);
     }

@@ -16,7 +16,7 @@ const JOB: &str = "--model_name_or_path model --dataset_name pairs.jsonl --outpu
 const ON_THREE: &str = "--num_processes 3 --per_device_train_batch_size 2";
 const EVALUATING: &str = "--dataset_test_split train --eval_strategy steps --eval_steps 3";
 
-fn pairs(count: usize) -> String {
+pub(crate) fn pairs(count: usize) -> String {
     const WORDS: [&str; 7] = ["river", "stone", "green", "seven", "layer", "rank", "token"];
     let words = |seed: usize, len: usize| -> String {
         (0..len).map(|index| format!(" {}", WORDS[(seed + index * index) % WORDS.len()])).collect()
@@ -167,7 +167,7 @@ fn a_longer_run_scores_its_new_rows_with_the_starting_weights() {
 
     let resume = "--resume_from_checkpoint true";
     let from_itself = job(&format!("{resume} --model_name_or_path out/checkpoint-2"));
-    from_itself.run().failed(1, "Name the model that the run began from");
+    from_itself.run().failed(1, "with --model_name_or_path model, or start afresh");
     job(resume).succeeds();
     assert_eq!(sandbox.reference_passes("out").last(), Some(&(8, 0)));
     assert!(sandbox.bytes("out/model.safetensors") == sandbox.bytes("whole/model.safetensors"));
@@ -241,7 +241,7 @@ fn a_continued_adapter_is_its_own_reference_and_must_stay_the_same() {
     let resume = "--resume_from_checkpoint out/checkpoint-2 --output_dir again";
     job(&format!("{resume} --adapter_name_or_path first/checkpoint-2"))
         .run()
-        .failed(1, "the reference model has changed");
+        .failed(1, "another adapter or from none; give --adapter_name_or_path first\n");
     job(resume).succeeds();
     assert!(
         sandbox.bytes("out/adapter_model.safetensors") == sandbox.bytes("again/adapter_model.safetensors")

@@ -85,6 +85,26 @@ fn a_reported_run_has_the_weights_of_an_unreported_one() {
 }
 
 #[test]
+fn samples_reach_the_terminal_the_page_and_wandb_and_add_no_row() {
+    let (sandbox, server) = (Sandbox::new(), Server::start());
+    sandbox.write("prompts.txt", "The lighthouse\n");
+    let flags = "--test_split_size 2 --eval_strategy steps --eval_steps 2 --sample_prompts prompts.txt \
+                 --sample_max_new_tokens 3";
+    let printed = server.sft(&sandbox, flags).succeeds().stdout;
+    assert!(printed.contains("samples  2/4  The lighthouse → "), "{printed}");
+    server.assert_history_matches_journal(&sandbox);
+
+    let last = &sandbox.events_of("out", "samples")[1]["samples"][0];
+    let table = &embedded(&server.run()["wandb-summary.json"][0])["samples"];
+    let uploaded: Value =
+        serde_json::from_slice(&server.state().uploads[table["path"].as_str().unwrap()]).unwrap();
+    assert_eq!(uploaded["data"], json!([[4, "The lighthouse", last["text"], last["ending"]]]));
+    sandbox.shardtune("report out").succeeds();
+    let page = fs::read_to_string(sandbox.path("out/report.html")).unwrap();
+    assert!(page.contains(r#"{"step":4,"samples":[["The lighthouse","#));
+}
+
+#[test]
 fn what_a_refusing_or_hanging_server_missed_is_counted_and_sent_by_sync() {
     for (handling, why) in
         [(Handling::Status(401), "rejected the API key"), (Handling::Hung, "WANDB_FINISH_TIMEOUT")]

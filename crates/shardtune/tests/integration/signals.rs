@@ -54,7 +54,7 @@ fn each_signal_to_the_launcher_or_to_one_rank_saves_and_stops() {
         send_signal(rank.map_or(job.pid(), |rank: usize| ranks[rank]), signal);
         let (finished, step) = (job.finish(), last_step(&sandbox));
         let message = format!("stopped by {name} after step {step}, which is saved in out/checkpoint-{step}");
-        finished.failed(128 + signal.as_raw(), &message);
+        finished.stopped(128 + signal.as_raw(), &message);
         assert_eq!(sandbox.checkpoints("out").len(), start);
     }
     assert_eq!(sandbox.events_of("out", "step").len() as u64, last_step(&sandbox), "a step was run twice");
@@ -109,7 +109,7 @@ fn a_second_ctrl_c_ends_the_job_at_once() {
         send_signal(job.pid(), Signal::INT);
         sleep(Duration::from_millis(1000));
     }
-    job.finish().failed(130, "without waiting for a checkpoint");
+    job.finish().stopped(130, "without waiting for a checkpoint");
     assert!(ranks.iter().all(|pid| !fs::exists(format!("/proc/{pid}")).unwrap()));
 }
 
@@ -119,7 +119,7 @@ fn under_another_launcher_all_ranks_stop_and_one_says_so() {
     let [mut first, second] = [0, 1].map(|rank| sandbox.job(ENDLESS).into_rank(rank, 2, &sandbox).spawn());
     sandbox.wait_past_step(&mut first, 1, 0);
     send_signal(second.pid(), Signal::USR1);
-    first.finish().failed(138, "stopped by SIGUSR1 after step");
+    first.finish().stopped(138, "stopped by SIGUSR1 after step");
     assert_eq!(second.finish().with_status(138).stderr, "");
     assert_resumes_to_the_same_result(&sandbox, "");
 }
@@ -162,7 +162,7 @@ fn slow_preparation_of_the_data_is_no_stall_and_a_signal_ends_it_at_once() {
         (sandbox.path("out/.lock").exists() && sandbox.path("stopped/.lock").exists()).then_some(())
     });
     send_signal(stopped.pid(), Signal::TERM);
-    stopped.finish().failed(143, "stopped by SIGTERM");
+    stopped.finish().stopped(143, "stopped by SIGTERM");
     sleep(Duration::from_secs(4));
     assert_eq!(sandbox.events("out").len(), 0);
     drop(locks);
@@ -192,7 +192,7 @@ fn restarts_resume_from_the_last_checkpoint_until_they_are_used_up() {
 fn the_stop_button_saves_and_the_wandb_run_resumes_in_any_folder() {
     let (sandbox, server) = (Sandbox::with_dropout(), Server::start());
     server.state().stopped = true;
-    reported(&server, sandbox.job(ENDLESS)).run().failed(130, "which is saved in");
+    reported(&server, sandbox.job(ENDLESS)).run().stopped(130, "which is saved in");
     server.state().stopped = false;
     let end = last_step(&sandbox) + 4;
     reported(&server, sandbox.job(ENDLESS).words(&format!("{RESUME} --max_steps {}", end - 2))).succeeds();

@@ -76,6 +76,27 @@ fn the_export_is_uploaded_and_nothing_else() {
 }
 
 #[test]
+fn a_saved_model_can_be_uploaded_later() {
+    let (sandbox, hub) = (Sandbox::new(), hub(&[]));
+    let upload = || {
+        let flags = format!("--hub_model_id {NAME} --hub_private_repo --commit_message later");
+        let command = sandbox.shardtune("upload out").words(&flags).env("HF_TOKEN", TOKEN);
+        command.env("HF_HUB_OFFLINE", "0").env("HF_ENDPOINT", &hub.endpoint)
+    };
+    sandbox.write("out/model.safetensors", "of another trainer");
+    upload().run().failed(FAILED, "holds no model that shardtune saved");
+    assert!(hub.requests("/repos/create").is_empty());
+
+    fs::remove_file(sandbox.path("out/model.safetensors")).unwrap();
+    sandbox.sft("opt", "--max_steps 1").succeeds();
+    assert!(upload().succeeds().stdout.ends_with("/owner/name/tree/main\n"));
+    assert_eq!(sent(&hub, "/repos/create")[0]["visibility"], "private");
+    let commit = sent(&hub, "/owner/name/commit/main");
+    assert_eq!(commit[0]["value"]["summary"], "later");
+    assert!(commit.iter().any(|line| line["value"]["path"] == "model.safetensors"));
+}
+
+#[test]
 fn a_repository_that_exists_is_used_and_visibility_is_left_to_its_owner() {
     for status in [409, 403] {
         let hub = hub(&[("/repos/create", ALWAYS, Fault::Json(status, json!({})))]);

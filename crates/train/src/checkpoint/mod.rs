@@ -62,8 +62,9 @@ impl Checkpoints<'_> {
     /// says so.
     pub(crate) fn due(&self, step: &Step, progress: &mut Progress) -> Option<CheckpointKind> {
         let (saving, total) = (&self.options.saving, self.plan.steps.total);
+        let is_last = step.number == total || progress.reason_to_stop(self.options).is_some();
         let mut is_due = saving.cadence.is_due(step.number, total, step.ends_epoch)
-            || saving.cadence != Cadence::Never && step.number == total;
+            || saving.cadence != Cadence::Never && is_last;
         let best_by = saving.best.as_ref().filter(|by| is_due || by.always_saved);
         if let Some(best) = best_by.and_then(|by| best::new_best(by, progress)) {
             (progress.best, is_due) = (Some(best), true);
@@ -108,7 +109,11 @@ impl Checkpoints<'_> {
                 Ok(notice.into_iter().chain([Event::Saved(saved)]).collect())
             })
         };
-        save().inspect_err(|_| drop((engine.world.rank() == 0).then(|| output::remove_partial(&partial))))
+        save().inspect_err(|_| {
+            if engine.world.rank() == 0 {
+                _ = output::remove_partial(&partial);
+            }
+        })
     }
 
     /// Writes all but the tensors, and returns the names of all files.

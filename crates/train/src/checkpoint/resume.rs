@@ -4,7 +4,9 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow, ensure};
 use comm::Collectives;
+use config::compat::peft;
 use config::flags::OnResume::{self, BaseModel, Hyperparameter, RunLength};
+use config::flags::{self, Flag, key};
 use config::options::Cadence;
 use data::Split;
 use fsdp::State;
@@ -96,14 +98,20 @@ impl ResumeFrom {
     /// Returns the run's base, given that the model in `files` has the identity `found`. Fails if that is another
     /// model.
     pub(crate) fn base(&self, files: &ModelFiles, found: BaseIdentity) -> Result<Base> {
-        let Some((verified, Record { base: Some(recorded), .. })) = &self.checkpoint else {
+        let Some((verified, Record { base: Some(recorded), recipe, .. })) = &self.checkpoint else {
             return Ok(Base::new(files, found));
         };
         found.check(files.name(), &recorded.identity).map_err(|difference| {
+            // The folder that the run began from may hold another model by now.
+            let name = recipe.flags.get(key::model_name_or_path).and_then(|name| name.as_str());
+            let name = name.filter(|&name| name != files.name()).map(report::shell_quote);
+            let revision = recipe.flags.get(key::model_revision).and_then(|revision| revision.as_str());
             anyhow!(
-                "{}: {difference}\nName the model that the run began from with --model_name_or_path, or start afresh \
-                 in another --output_dir.",
-                cannot_resume(&verified.dir)
+                "{}: {difference}\nGive the model that the run began from, with --model_name_or_path{}{}, or start \
+                 afresh in another --output_dir.",
+                cannot_resume(&verified.dir),
+                name.map(|name| format!(" {name}")).unwrap_or_default(),
+                revision.map(|revision| format!(" --model_revision {}", report::shell_quote(revision))).unwrap_or_default()
             )
         })?;
         Ok(if found.weights_hash.is_some() { Base::new(files, found) } else { recorded.clone() })
@@ -137,25 +145,24 @@ impl Checkpoints<'_> {
         }
         agree(world, resume_from.base(files, BaseIdentity::of_config(files.config())))?;
         let Some((verified, record)) = &mut resume_from.checkpoint else { return Ok(resume_from) };
+        let comparable = check_comparable(&record.recipe, recipe);
+        let dropped =
+            record.progress.plateau.take_if(|plateau| comparable.is_err() || !plateau.is_of(self.options));
+        if dropped.is_some() && self.options.evaluation.early_stopping.is_some() {
+            let warning =
+                "Early stopping counts anew, since its metric, threshold, loss or data has changed.";
+            resume_from.warnings.push(warning.to_owned());
+        }
         let changes =
             self.check_compatible(verified, record, recipe).with_context(|| cannot_resume(&verified.dir));
         resume_from.warnings.extend(agree(world, changes)?);
 
         let wanted = self.options.saving.best.as_ref();
-        let is_wanted = |best: &Best| {
-            wanted.is_some_and(|by| {
-                (&by.metric, by.greater_is_better) == (&best.metric, best.greater_is_better)
-            })
-        };
+        let is_wanted = |best: &Best| wanted.is_some_and(|by| by.is(&best.metric, best.greater_is_better));
         if let Some(best) = record.progress.best.take().filter(is_wanted) {
-            let eval_fingerprint = &record.recipe.eval_fingerprint;
-            let changes = recipe.flags.changes_of_loss(&record.recipe.flags);
-            let found = if !changes.is_empty() {
-                Err(anyhow!("the loss has changed, through {}", changes.join(", ")))
-            } else if eval_fingerprint.is_some() && *eval_fingerprint != recipe.eval_fingerprint {
-                Err(anyhow!("the evaluation data has changed"))
-            } else {
-                find_best(world, verified, record, best.step)?
+            let found = match comparable {
+                Ok(()) => find_best(world, verified, record, best.step)?,
+                Err(why) => Err(why),
             };
             match found {
                 Ok(found) => (resume_from.best, record.progress.best) = (Some(found), Some(best)),
@@ -177,8 +184,12 @@ impl Checkpoints<'_> {
     fn is_resumable(&self, verified: &VerifiedCheckpoint, record: &Record) -> bool {
         let weights = || verified.tensors((State::Weights, self.exporter.weights_stem()), &self.plan.decoder);
         record.contents == Contents::Everything
-            || record.progress.run.steps == self.plan.steps.total
+            || self.has_no_step_left(&record.progress)
                 && weights().is_ok_and(|(weights, names)| weights.stored_dtype(names.values()) == Dtype::F32)
+    }
+
+    fn has_no_step_left(&self, progress: &Progress) -> bool {
+        progress.run.steps == self.plan.steps.total || progress.reason_to_stop(self.options).is_some()
     }
 
     fn find_newest(
@@ -238,41 +249,81 @@ impl Checkpoints<'_> {
         let decoder = &self.plan.decoder;
         recipe.flags.check_same_method(&record.recipe.flags)?;
         record.progress.keep_metrics(&experts::all_metrics(&*self.plan.objective, &decoder.spec))?;
+        self.check_same_model(verified, record).map_err(|error| {
+            match recipe.restore(&record.recipe, model_flags()) {
+                Some(remedy) => anyhow!("{error:#}; {remedy}"),
+                None => error,
+            }
+        })?;
+        recipe.flags.check_same_kto_loss(&record.recipe.flags)?;
+        recipe.check_same_rows(&record.recipe)?;
+        ensure!(
+            recipe.reference_adapter == record.recipe.reference_adapter,
+            "the reference model has changed, since the run began from another adapter or from none; {}",
+            recipe
+                .restore(&record.recipe, [key::adapter_name_or_path as &Flag])
+                .unwrap_or("put back the adapter that --adapter_name_or_path held".into())
+        );
+        let (done, total) = (record.progress.run.steps, self.plan.steps.total);
+        ensure!(
+            done <= total,
+            "it is at step {done}, past this run's last, {total}; give --max_steps {done} or more"
+        );
+        // An early stop may have made the weights enough, and a change may have undone that stop.
+        ensure!(self.is_resumable(verified, record), ONLY_MODEL);
+        let base: &[OnResume] = if record.knows_base() { &[] } else { &[BaseModel] };
+        let changes = |classes: &[OnResume]| {
+            recipe.flags.changes_since(&record.recipe.flags, &[base, classes].concat()).join(", ")
+        };
+        let (too_late, classes) = (changes(&[Hyperparameter]), [base, &[Hyperparameter]].concat());
+        ensure!(
+            !self.has_no_step_left(&record.progress) || too_late.is_empty(),
+            "it is at the run's last step, so these changes can no longer take effect: {too_late}; {}. To start afresh, \
+             choose another --output_dir, or give --overwrite_output_dir in place of --resume_from_checkpoint",
+            recipe
+                .restore(&record.recipe, flags::all().filter(|flag| classes.contains(&flag.on_resume)))
+                .unwrap_or_default()
+        );
+        let changes = changes(&[RunLength, Hyperparameter]);
+        Ok((!changes.is_empty()).then(|| format!("Changed since the checkpoint: {changes}.")))
+    }
+
+    /// Fails unless the checkpoint's tensors mean the same to this job as to the run.
+    fn check_same_model(&self, verified: &VerifiedCheckpoint, record: &Record) -> Result<()> {
+        let decoder = &self.plan.decoder;
         let has_adapter = verified.files().any(|file| file == Path::new(ADAPTER_CONFIG));
         if let Some(lora) = self.options.lora.as_ref().filter(|_| has_adapter) {
             adapter::check_unchanged(decoder, lora, &read_json(&verified.dir, ADAPTER_CONFIG)?)?;
         }
         ensure!(
             has_adapter || self.options.lora.is_some() || record.frozen == frozen_hash(decoder),
-            "other parameters were frozen; give the run's own --frozen_parameters and --unfrozen_parameters, or start a \
-             new run with the checkpoint as --model_name_or_path"
+            "other parameters were frozen, through --frozen_parameters or --unfrozen_parameters"
         );
-        self.states(record.contents).try_for_each(|state| verified.tensors(state, decoder).map(drop))?;
-        recipe.flags.check_same_kto_loss(&record.recipe.flags)?;
-        recipe.check_same_rows(&record.recipe)?;
-        ensure!(
-            recipe.reference_adapter == record.recipe.reference_adapter,
-            "the reference model has changed, since the run began from another adapter or from none; give the run's \
-             own --adapter_name_or_path"
-        );
-        let (done, total) = (record.progress.run.steps, self.plan.steps.total);
-        ensure!(
-            done <= total,
-            "it is at step {done}, past this run's last, {total}; raise --max_steps or --num_train_epochs"
-        );
-        let base: &[OnResume] = if record.knows_base() { &[] } else { &[BaseModel] };
-        let changes = |classes: &[OnResume]| {
-            recipe.flags.changes_since(&record.recipe.flags, &[base, classes].concat()).join(", ")
-        };
-        let too_late = changes(&[Hyperparameter]);
-        ensure!(
-            done < total || too_late.is_empty(),
-            "it is at the run's last step, so these changes can no longer take effect: {too_late}. To start afresh, \
-             choose another --output_dir, or give --overwrite_output_dir in place of --resume_from_checkpoint"
-        );
-        let changes = changes(&[RunLength, Hyperparameter]);
-        Ok((!changes.is_empty()).then(|| format!("Changed since the checkpoint: {changes}.")))
+        self.states(record.contents).try_for_each(|state| verified.tensors(state, decoder).map(drop))
     }
+}
+
+/// Fails unless this job's evaluations can be compared with those of the `saved` run.
+fn check_comparable(saved: &Recipe, recipe: &Recipe) -> Result<()> {
+    let changes = recipe.flags.changes_of_loss(&saved.flags);
+    ensure!(changes.is_empty(), "the loss has changed, through {}", changes.join(", "));
+    ensure!(
+        saved.eval_fingerprint.is_none() || saved.eval_fingerprint == recipe.eval_fingerprint,
+        "the evaluation data has changed"
+    );
+    Ok(())
+}
+
+/// The flags that decide which tensors are trained, and what they mean.
+fn model_flags() -> impl Iterator<Item = &'static Flag> {
+    let own: [&Flag; 5] = [
+        key::use_peft,
+        key::adapter_name_or_path,
+        key::frozen_parameters,
+        key::unfrozen_parameters,
+        key::additional_special_tokens,
+    ];
+    own.into_iter().chain(peft::lora_flags().into_iter().filter(|flag| flag.name != key::lora_dropout.name))
 }
 
 /// Returns the checkpoint of `step`, which lies beside the one that is `resumed`, or beside what that is a link to.

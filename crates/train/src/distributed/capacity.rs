@@ -3,7 +3,7 @@
 use anyhow::Result;
 use comm::Collectives;
 use config::Options;
-use cuda::Card;
+use cuda::{Card, GpuInfo};
 
 use super::host_memory;
 
@@ -38,6 +38,14 @@ impl Hardware {
 }
 
 impl Capacity {
+    /// Returns what a rank has on this machine: its GPU, or else its share of the host.
+    pub(crate) fn here(options: &Options, local_ranks: usize, gpu_info: Option<&GpuInfo>) -> Result<Self> {
+        match gpu_info {
+            Some(gpu_info) => Ok(Self::gpu(options, local_ranks, gpu_info.total_bytes, gpu_info.card())),
+            None => Self::cpu(options, local_ranks),
+        }
+    }
+
     /// Returns the capacity of each of this machine's `local_ranks`.
     pub(crate) fn cpu(options: &Options, local_ranks: usize) -> Result<Self> {
         Ok(Self::cpu_with(options, local_ranks, host_memory::total_bytes()?))

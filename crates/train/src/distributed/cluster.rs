@@ -1,4 +1,4 @@
-//! Joins the ranks of a job. All its machines must have the same flags and the same output folder.
+//! Joins the ranks of a job. Several machines must have the same flags, and share the output folder for the rendezvous.
 
 use std::io::Write;
 

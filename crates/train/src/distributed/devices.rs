@@ -53,7 +53,8 @@ impl Devices {
     /// With no `gpu_info`, the rank trains on the CPU. All ranks call it.
     pub(crate) fn open(options: &Options, peers: &Peers, gpu_info: Option<GpuInfo>) -> Result<Self> {
         let &Identity { local_size, world_size, .. } = peers.identity();
-        let (device, gpu, capacity): (Rc<dyn Backend>, _, _) = match gpu_info {
+        let capacity = Capacity::here(options, local_size, gpu_info.as_ref())?;
+        let (device, gpu): (Rc<dyn Backend>, _) = match gpu_info {
             Some(gpu_info) => {
                 let &Options { tf32, offload, profile, .. } = options;
                 let settings = GpuSettings {
@@ -64,15 +65,11 @@ impl Devices {
                     kernel_cache: kernel_cache(),
                 };
                 let gpu = Rc::new(Gpu::open(&gpu_info, settings)?);
-                (
-                    gpu.clone(),
-                    Some(gpu),
-                    Capacity::gpu(options, local_size, gpu_info.total_bytes, gpu_info.card()),
-                )
+                (gpu.clone(), Some(gpu))
             }
             None => {
                 let cpu = Cpu::new(Isa::choose()?, options.threads_per_rank(local_size))?;
-                (Rc::new(cpu), None, Capacity::cpu(options, local_size)?)
+                (Rc::new(cpu), None)
             }
         };
         let world = Rc::new(SingleRank(device.clone()));
@@ -88,6 +85,16 @@ impl Devices {
         devices.world = devices.group(options, peers, &RankGroups::world(world_size))?;
         devices.capacity = capacity.agreed(&*devices.world)?;
         Ok(devices)
+    }
+
+    /// All ranks call it before they load another model. A GPU reuses its memory, but a group in shared memory keeps every
+    /// shard until it is dropped.
+    pub(crate) fn without_shards(self, options: &Options, peers: &Peers) -> Result<Self> {
+        if self.gpu.is_some() {
+            return Ok(self);
+        }
+        drop(self);
+        Self::open(options, peers, None)
     }
 
     /// All ranks call it.
@@ -142,22 +149,37 @@ impl Devices {
             .unwrap_or_else(|| self.device.peak_bytes())
     }
 
-    /// On a GPU, takes the planned memory once, and fixes the shapes of attention.
-    pub(crate) fn prepare(&self, bytes: usize, sequences: ExpectedSequences) -> Result<()> {
-        let Some(gpu) = &self.gpu else { return Ok(()) };
-        gpu.expect(sequences);
-        gpu.reserve(bytes)
+    /// On a GPU, takes the planned memory once.
+    pub(crate) fn reserve(&self, bytes: usize) -> Result<()> {
+        self.gpu.as_ref().map_or(Ok(()), |gpu| gpu.reserve(bytes))
+    }
+
+    /// On a GPU, fixes the shapes of attention.
+    pub(crate) fn expect_sequences(&self, sequences: ExpectedSequences) {
+        self.gpu.iter().for_each(|gpu| gpu.expect_sequences(sequences));
+    }
+
+    /// Runs `generate`. The shapes of its attention change at every token, and cuDNN would compile a plan for each.
+    pub(crate) fn for_generation<T>(&self, generate: impl FnOnce() -> T) -> T {
+        match &self.gpu {
+            Some(gpu) => gpu.without_cudnn(generate),
+            None => generate(),
+        }
     }
 
     /// Whether this rank's device has a warning, such as that it took a slow path.
     pub(crate) fn has_warnings(&self) -> bool {
-        let mut pending_warnings = self.pending_warnings.borrow_mut();
-        pending_warnings.extend(self.gpu.iter().flat_map(|gpu| gpu.take_warnings()));
-        !pending_warnings.is_empty()
+        self.collect_warnings();
+        !self.pending_warnings.borrow().is_empty()
+    }
+
+    fn collect_warnings(&self) {
+        self.pending_warnings.borrow_mut().extend(self.gpu.iter().flat_map(|gpu| gpu.take_warnings()));
     }
 
     /// Returns the warnings of all ranks' devices, each text once in a run. All ranks call it.
     pub(crate) fn gather_warnings(&self) -> Result<Vec<String>> {
+        self.collect_warnings();
         let text = self.pending_warnings.take().join("\0");
         let (mut reported_warnings, mut fresh) = (self.reported_warnings.borrow_mut(), Vec::new());
         for theirs in self.world.all_gather_bytes(text.as_bytes())? {

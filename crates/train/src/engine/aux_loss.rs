@@ -4,7 +4,7 @@
 //! every micro-batch but the first runs forward once more, beforehand, only to be counted.
 
 use anyhow::Result;
-use kernels::{Dtype, Tensor};
+use kernels::Tensor;
 
 use super::microbatch::MicroBatch;
 use super::{Engine, Mode};
@@ -48,9 +48,7 @@ impl AuxLoss {
                 (&engine.model.device, engine.model.decoder.spec.router_aux_loss_coef);
             let slopes: Vec<f32> =
                 load.aux_loss_gradient().iter().map(|slope| (coefficient * slope) as f32).collect();
-            let gradient = device.allocate(1, slopes.len(), Dtype::F32)?;
-            device.write(&slopes, &gradient)?;
-            *self = Self::Known(gradient);
+            *self = Self::Known(device.floats(&slopes)?);
         }
         Ok(match self {
             Self::Known(gradient) if router_stats.is_some() => Some(gradient.clone()),

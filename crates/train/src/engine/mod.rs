@@ -19,7 +19,7 @@ use model::ExpertLoad;
 use sharded_model::ShardedModel;
 use splits::SplitData;
 
-use crate::objective::answer::Answer;
+use crate::objective::answer::{Answer, LogProb};
 use crate::objective::{Documents, Scores, StepRow};
 use crate::weights::initial::InitialWeights;
 
@@ -50,7 +50,7 @@ pub(crate) struct Measured {
     pub(crate) load: Option<ExpertLoad>,
     /// The tokens that were not computed again, since other documents have them too.
     pub(crate) shared_tokens: usize,
-    /// What training on the rest takes, by [`model::Flops`].
+    /// What training on the rest takes, by [`model::Flops`]. An evaluation counts none.
     pub(crate) flops: f64,
 }
 
@@ -65,10 +65,13 @@ impl Engine<'_> {
 
         let mut aux_loss = AuxLoss::begin(self, mode, micro_batches.clone().skip(1))?;
         let (mut queued, mut routed) = (Vec::new(), Vec::new());
-        let (model_flops, mut flops) = (self.model.decoder.flops(), 0.0);
+        let model_flops = matches!(mode, Mode::Train { .. }).then(|| self.model.decoder.flops());
+        let mut flops = 0.0;
         for (round, micro_batch) in micro_batches.enumerate() {
             let batch = self.model.upload(&micro_batch)?;
-            flops += if micro_batch.is_idle() { 0.0 } else { model_flops.of_batch(&batch) };
+            if let Some(model_flops) = model_flops.as_ref().filter(|_| !micro_batch.is_idle()) {
+                flops += model_flops.of_batch(&batch);
+            }
             let purpose = match mode {
                 Mode::Evaluate => Purpose::Evaluation,
                 Mode::Train { .. } => {
@@ -101,7 +104,7 @@ impl Engine<'_> {
 
     /// All ranks call this with the same rows, and all get each row's two answers. It only runs forward, in the
     /// micro-batches that [`Self::run`] makes of these `documents`, so the two round alike.
-    pub(crate) fn score_answers(
+    fn score_answers(
         &self,
         split: &SplitData,
         rows: &[u32],
@@ -126,6 +129,20 @@ impl Engine<'_> {
         let sums = self.world.all_reduce_f64(&own)?;
         let answers: Vec<Answer> = sums.as_chunks().0.iter().copied().map(Answer::unflatten).collect();
         Ok(answers.as_chunks().0.to_vec())
+    }
+
+    /// All ranks call this with the same rows. It returns their log-probabilities as a reference keeps them, from the same
+    /// micro-batches as a step makes.
+    pub(crate) fn score_reference(&self, split: &SplitData, rows: &[u32]) -> Result<Vec<[LogProb; 2]>> {
+        let objective = self.model.objective;
+        let score = |documents| self.score_answers(split, rows, documents, Mode::Evaluate);
+        let mut answers = score(objective.trained())?;
+        if objective.scored_first() == Some(Documents::Second) {
+            for (answers, [_, second]) in answers.iter_mut().zip(score(Documents::Second)?) {
+                answers[1] = second;
+            }
+        }
+        Ok(answers.into_iter().map(|answers| answers.map(|answer| answer.log_prob)).collect())
     }
 
     /// Returns what the objective knows of each row before the step's micro-batches run.

@@ -11,8 +11,8 @@ use fsdp::{
 };
 use kernels::{Backend, Tensor};
 use model::{
-    Activations, Batch, Decoder, Direction, ExpertGroups, Keep, Parameter, Recomputation, Runtime,
-    ShardedTables, UnitWeights, VisitExperts, WeightProvider, WriteRows,
+    Activations, Batch, Decoder, Direction, ExpertGroups, Generation, Keep, Parameter, Recomputation,
+    Runtime, ShardedTables, UnitWeights, VisitExperts, WeightProvider, WriteRows,
 };
 
 use super::microbatch::MicroBatch;
@@ -35,9 +35,10 @@ pub(crate) struct ForwardPass<'a> {
 }
 
 /// Lays the decoder's parameters out over `shards` ranks, with its experts in groups of up to `group_len` elements.
+/// With no `optimizer`, all are frozen.
 pub(crate) fn layout(
     decoder: &Decoder,
-    optimizer: &dyn Optimizer,
+    optimizer: Option<&dyn Optimizer>,
     shards: usize,
     group_len: usize,
 ) -> Layout {
@@ -46,7 +47,7 @@ pub(crate) fn layout(
         let info = ParamInfo {
             unit: parameter.unit,
             len: parameter.elements(),
-            trainable: parameter.trainable,
+            trainable: parameter.trainable && optimizer.is_some(),
             decays: parameter.decays(),
             is_fused: parameter.is_fused,
             storage: parameter.storage,
@@ -54,7 +55,8 @@ pub(crate) fn layout(
             table: parameter.is_table().then(|| Table { cols: parameter.shape[1], is_head }),
             experts: parameter.experts(),
         };
-        ParamInfo { has_quantized_states: info.trainable && optimizer.quantizes_states(&info), ..info }
+        let quantizes = optimizer.is_some_and(|optimizer| optimizer.quantizes_states(&info));
+        ParamInfo { has_quantized_states: info.trainable && quantizes, ..info }
     };
     let params: Vec<ParamInfo> = decoder.parameters.iter().enumerate().map(info).collect();
     Layout::new(&params, decoder.units(), shards, group_len)
@@ -80,6 +82,11 @@ impl ShardedModel<'_> {
         let mut forward = self.forward(batch, Purpose::Evaluation)?;
         self.decoder.skip_head(&mut forward.weights)?;
         Ok(forward.router_stats())
+    }
+
+    /// Runs one pass of `generation`. All ranks call this, whether or not their own texts have ended.
+    pub(crate) fn decode(&self, generation: &mut Generation) -> Result<()> {
+        generation.step(&mut FsdpWeights(self.params.pass(Purpose::Evaluation)))
     }
 
     /// Waits for the device, and splits the head's statistics by sample.

@@ -42,7 +42,7 @@ fn an_objective_that_reads_log_probs_gets_the_gradient_of_its_loss() {
         params: ShardedParams::new(
             device.clone(),
             mesh,
-            layout(&decoder, &optimizer, 1, usize::MAX),
+            layout(&decoder, Some(&optimizer), 1, usize::MAX),
             Dtype::F32,
             &[],
         )

@@ -84,6 +84,10 @@ impl<'a> Exporter<'a> {
         if self.plan.decoder.adapter_config.is_some() { "adapter_model" } else { "model" }
     }
 
+    pub(crate) fn tokenizer(&self) -> Result<&Tokenizer> {
+        self.tokenizer.as_ref().context("only rank 0 has the tokenizer")
+    }
+
     /// Rank 0 calls this. It writes the files that belong beside weights of `dtype`, and returns their names.
     pub(crate) fn write_metadata(
         &self,
@@ -92,27 +96,18 @@ impl<'a> Exporter<'a> {
         card: Option<ModelCard>,
         progress: &Progress,
     ) -> Result<Vec<PathBuf>> {
-        let (data, tokenizer) = (&self.inputs.train, self.tokenizer.as_ref().context("this is not rank 0")?);
+        let tokenizer = self.tokenizer()?;
         let mut adapter = self.plan.decoder.adapter_config.clone();
         if let Some(config) = &mut adapter {
             // A merge must find the same base.
             config["revision"] = json!(self.options.model.revision);
         }
-        let continued = self.inputs.adapter.as_ref();
+        let shapes = settings(&self.inputs.files, &self.plan.decoder, dtype)?;
         let settings = ExportSettings {
-            extra_eos_ids: continued
-                .into_iter()
-                .flat_map(ModelFiles::generation_eos_ids)
-                .chain(data.end_of_turn_id)
-                .collect(),
-            chat_template: data.chat_template.clone(),
-            raw_prompts: data.raw_prompts.or(continued.map(ModelFiles::takes_raw_prompts)),
-            eos_token: data.eos_token.clone(),
-            pad_token: self.options.data.pad_token.clone(),
             use_cache: self.options.model.use_cache,
             card,
             adapter,
-            ..settings(&self.inputs.files, &self.plan.decoder, dtype)?
+            ..self.inputs.with_text_settings(self.options, shapes)
         };
         let mut files = hub::write_model_folder(dir, &self.inputs.files, tokenizer, &settings)?;
         hub::write_atomically(&dir.join(TRAINER_STATE), self.trainer_state(progress))?;
@@ -155,14 +150,21 @@ impl<'a> Exporter<'a> {
                 written.files.extend(self.write_metadata(&partial, self.dtype, card, progress)?);
                 let steps = progress.run.steps;
                 let flags = normalized_flags(self.options, self.inputs, steps);
-                let run = FinishedRun { steps, recipe: Some(recipe.clone()), flags };
+                let plateau =
+                    progress.plateau.as_ref().filter(|_| progress.reason_to_stop(self.options).is_some());
+                let stopped_early = plateau.map(|plateau| plateau.evaluations);
+                let run = FinishedRun { steps, stopped_early, recipe: Some(recipe.clone()), flags };
                 let record = ExportRecord::new(base.clone(), Some(run), written.checksums(&partial)?);
                 record.write(&partial)?;
                 let aside = moves::publish_export(dir, &record)?;
                 Ok((written.files, aside.map(|aside| Event::warning(moves::displaced(&aside)))))
             })
         };
-        export().inspect_err(|_| drop((engine.world.rank() == 0).then(|| output::remove_partial(&partial))))
+        export().inspect_err(|_| {
+            if engine.world.rank() == 0 {
+                _ = output::remove_partial(&partial);
+            }
+        })
     }
 
     fn weights(&self, base: Option<&BaseIdentity>) -> TensorFiles {

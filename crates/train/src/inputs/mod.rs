@@ -2,6 +2,7 @@
 
 mod compare;
 mod flags;
+pub(crate) mod prompts;
 mod untrained_tokens;
 mod vocabulary;
 
@@ -9,17 +10,18 @@ use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
-pub(crate) use compare::compare_inputs;
+pub(crate) use compare::{check_same_on_all_machines, compare_inputs, sample_weights};
 use config::Options;
-use config::options::{Kto, KtoLoss, Length, Objective};
+use config::options::{Kto, KtoLoss, Length, Objective, Samples};
 use data::{DataOptions, ModelLimits, Prepared, Split, TemplateTime};
 pub(crate) use flags::normalized_flags;
-use hub::{ADAPTER_CONFIG, ModelFiles, Need, Tokenizer};
+use hub::{ADAPTER_CONFIG, ExportSettings, ModelFiles, Need, Tokenizer};
 use model::Decoder;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use twox_hash::XxHash3_64;
 
+use crate::inputs::prompts::Prompts;
 use crate::inputs::vocabulary::Vocabulary;
 use crate::output::{InputFiles, RunFiles, checkpoints};
 use crate::records::{Checksum, ExportRecord, RECORD, Record, read_json};
@@ -35,6 +37,8 @@ pub(crate) struct Inputs {
     pub(crate) vocabulary: Vocabulary,
     pub(crate) train: Prepared,
     pub(crate) eval: Option<Prepared>,
+    /// The prompts of `--sample_prompts`.
+    pub(crate) prompts: Option<Prompts>,
 }
 
 impl Inputs {
@@ -49,12 +53,13 @@ impl Inputs {
         let resumed = resumed_adapter_config(options);
         let (vocabulary, template_override) =
             Vocabulary::new(options, (&files, adapter.as_ref()), &mut tokenizer, resumed.as_ref())?;
+        let prompts = options.samples.as_ref().map(prompts::read).transpose()?;
         let limits = ModelLimits { vocab_size: vocabulary.size, max_positions: model.max_positions() };
         let data = DataOptions {
             template_override,
             template_time: resumed_template_time(options),
             rows_needed: rows_streamed(options, ranks),
-            kl_batch_size: kl_batch_size(options, ranks)?,
+            kl_batch_size: kl_batch_size(options, options.batch.step_rows(ranks))?,
             ..options.data.clone()
         };
         let prepare = |split| data::prepare(&data, split, &tokenizer, limits, RunFiles::entries);
@@ -62,7 +67,12 @@ impl Inputs {
         let eval = options.evaluation.is_wanted().then(|| prepare(Split::Eval)).transpose()?;
         eval.iter().try_for_each(|eval| data::check_no_overlap(&data, &train, eval))?;
         let adapter_hash = adapter.as_ref().map(hash_files).transpose()?;
-        let mut inputs = Self { files, adapter, adapter_hash, vocabulary, train, eval };
+        let mut inputs = Self { files, adapter, adapter_hash, vocabulary, train, eval, prompts: None };
+        if let Some((samples, prompts)) = options.samples.as_ref().zip(prompts) {
+            let settings = inputs.with_text_settings(options, ExportSettings::new(hub::Dtype::F32));
+            let tokenized = Prompts::new(samples, &prompts, (&inputs.files, &settings), &tokenizer, limits);
+            inputs.prompts = Some(tokenized.context("--sample_prompts")?);
+        }
         // Weights in a folder cost no download, so even a plan can look at them. It also works without any.
         if inputs.vocabulary.awaits_weights && inputs.files.hub_name().is_none() {
             _ = inputs.fetch_weights(options, &tokenizer);
@@ -83,6 +93,20 @@ impl Inputs {
         self.vocabulary.decoder(options, &self.files, self.adapter.as_ref())
     }
 
+    /// Adds to `settings` what training changes about the saved model's template and special tokens.
+    pub(crate) fn with_text_settings(&self, options: &Options, settings: ExportSettings) -> ExportSettings {
+        let (data, continued) = (&self.train, self.adapter.as_ref());
+        let of_adapter = continued.into_iter().flat_map(ModelFiles::generation_eos_ids);
+        ExportSettings {
+            extra_eos_ids: of_adapter.chain(data.end_of_turn_id).collect(),
+            chat_template: data.chat_template.clone(),
+            raw_prompts: data.raw_prompts.or(continued.map(ModelFiles::takes_raw_prompts)),
+            eos_token: data.eos_token.clone(),
+            pad_token: options.data.pad_token.clone(),
+            ..settings
+        }
+    }
+
     /// Lists the files that the job reads, which must stay where they are.
     pub(crate) fn input_files(&self, options: &Options) -> InputFiles {
         let mut files = InputFiles::default();
@@ -92,6 +116,9 @@ impl Inputs {
         }
         for path in self.splits().flat_map(|split| &split.files) {
             files.add([path], &format!("the data file, {}", path.display()));
+        }
+        if let Some(Samples { prompts, .. }) = &options.samples {
+            files.add([prompts], &format!("the prompts, {}", prompts.display()));
         }
         if let Some(path) = &options.data.chat_template_path {
             let input = format!("the chat template, {path}");
@@ -117,15 +144,14 @@ fn rows_streamed(options: &Options, ranks: usize) -> Option<usize> {
 }
 
 /// Returns the rows among which KTO mismatches prompts and answers, if its loss has a KL term.
-fn kl_batch_size(options: &Options, ranks: usize) -> Result<Option<usize>> {
+pub(crate) fn kl_batch_size(options: &Options, rows_per_step: usize) -> Result<Option<usize>> {
     let Objective::Kto(Kto { loss: KtoLoss::Kto, .. }) = options.loss.objective else { return Ok(None) };
-    let rows = options.batch.step_rows(ranks);
     ensure!(
-        rows > 1,
+        rows_per_step > 1,
         "KTO estimates its KL term by giving each prompt another row's answer, and a step has only one row; raise \
          --per_device_train_batch_size or --gradient_accumulation_steps, or use --loss_type apo_zero_unpaired"
     );
-    Ok(Some(rows))
+    Ok(Some(rows_per_step))
 }
 
 /// Returns the checkpoints that this job may resume from, the likeliest first. The one that it takes is verified later.
@@ -165,6 +191,6 @@ fn hash_files(files: &ModelFiles) -> Result<String> {
     Ok(format!("{:016x}", XxHash3_64::oneshot(bytemuck::cast_slice(&Vec::from_iter(crcs)))))
 }
 
-fn find_model(options: &Options, need: Need) -> Result<ModelFiles> {
+pub(crate) fn find_model(options: &Options, need: Need) -> Result<ModelFiles> {
     ModelFiles::find(&options.model.name_or_path, options.model.revision.as_deref(), need)
 }

@@ -1,14 +1,17 @@
 //! What a run has measured so far, and the entries that TRL would log of it.
 
+pub(crate) mod early_stopping;
 pub(crate) mod experts;
 pub(crate) mod log_history;
 
 use std::collections::BTreeMap;
 
 use anyhow::ensure;
+use config::Options;
 use serde::{Deserialize, Deserializer, Serialize};
 use serde_json::Value;
 
+use crate::metrics::early_stopping::Plateau;
 use crate::metrics::log_history::LogHistory;
 use crate::objective::{Mean, Metric};
 
@@ -136,6 +139,9 @@ pub(crate) struct Progress {
     pub(crate) skipped_in_a_row: u64,
     pub(crate) last_watched: Option<u64>,
     pub(crate) best: Option<Best>,
+    /// Only a run with early stopping has this.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) plateau: Option<Plateau>,
     /// A checkpoint keeps this in `trainer_state.json`.
     #[serde(skip)]
     pub(crate) log_history: LogHistory,
@@ -178,6 +184,11 @@ impl Progress {
         self.since_log.add(step, seconds);
         self.epoch = epoch;
         self.skipped_in_a_row = if step.is_finite() { 0 } else { self.skipped_in_a_row + 1 };
+    }
+
+    /// Says why the run stops after the present step, if it stops early.
+    pub(crate) fn reason_to_stop(&self, options: &Options) -> Option<String> {
+        self.plateau.as_ref()?.reason_to_stop(options.evaluation.early_stopping?.patience)
     }
 
     /// Returns the log entry for the steps since the previous one, of which `latest` is the last.

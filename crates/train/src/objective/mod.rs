@@ -2,7 +2,7 @@
 //! come out. The model's backward pass then differentiates Σ weight · the target's loss, which is usually -log p(target).
 //!
 //! A new loss is a file in this folder that implements [`Objective`], and a case of [`choose`]. The engine, the loop,
-//! evaluation and the memory plan have no branch on it.
+//! evaluation and the memory plan have no branch on it. Only the data's options ask whether it is KTO.
 
 pub(crate) mod answer;
 pub(crate) mod dpo;

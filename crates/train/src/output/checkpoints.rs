@@ -43,6 +43,16 @@ pub(crate) fn steps_among(names: &[String]) -> Vec<u64> {
     super::numbers(names, "checkpoint")
 }
 
+/// Returns the newest checkpoint of a run that has exported no model or adapter, as one that was stopped.
+/// `dir` need not be a folder: it may be a model's name on the Hub.
+pub fn newest_checkpoint(dir: &Path) -> Result<Option<PathBuf>> {
+    let has_export = ["config.json", hub::ADAPTER_CONFIG].iter().any(|config| dir.join(config).exists());
+    if !dir.is_dir() || has_export {
+        return Ok(None);
+    }
+    Ok(steps(dir)?.into_iter().rev().map(|step| path(dir, step)).find(|checkpoint| is_ours(checkpoint)))
+}
+
 /// Whether shardtune wrote this checkpoint, which may be damaged by now.
 pub(crate) fn is_ours(checkpoint: &Path) -> bool {
     checkpoint.join(RECORD).exists() || listed_files(checkpoint).is_some()

@@ -18,6 +18,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 
+pub use checkpoints::newest_checkpoint;
 pub(crate) use input_files::InputFiles;
 pub(crate) use overwritten::delete_overwritten;
 pub(crate) use run_files::RunFiles;

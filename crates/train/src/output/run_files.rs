@@ -76,8 +76,12 @@ fn export_in_journal(dir: &Path) -> Option<ExportRecord> {
     let TrainerState { global_step: steps } = read_json(dir, TRAINER_STATE).ok()?;
     let (start, saved) = report::last_export(dir).filter(|(_, saved)| saved.step == steps)?;
     let last: Option<Record> = read_json(&checkpoints::path(dir, steps), RECORD).ok();
-    let run =
-        FinishedRun { steps, recipe: last.map(|record| record.recipe), flags: journal_flags(&start.config) };
+    let run = FinishedRun {
+        steps,
+        stopped_early: None,
+        recipe: last.map(|record| record.recipe),
+        flags: journal_flags(&start.config),
+    };
     Some(ExportRecord::from_journal(run, saved.files))
 }
 

@@ -1,12 +1,14 @@
 //! Everything that is decided before a weight is loaded. Every rank makes the same plan.
 
+pub(crate) mod eval;
 pub(crate) mod fit;
 pub(crate) mod sharing;
 pub(crate) mod steps;
+mod summary;
 
 use anyhow::{Result, ensure};
 use config::Options;
-use config::options::{OptimizerName, Precision};
+use config::options::OptimizerName;
 use cuda::ExpectedSequences;
 use data::Prepared;
 use fsdp::{AdamW, Layout, Optimizer};
@@ -18,8 +20,9 @@ use crate::distributed::host_memory;
 use crate::engine::microbatch::Needs;
 use crate::engine::splits::{Data, SplitData};
 use crate::inputs::Inputs;
+use crate::inputs::prompts::Prompts;
 use crate::objective::{self, Objective};
-use crate::plan::fit::{Choices, Estimate, Fit, TokenBounds, TypicalStep, Workload};
+use crate::plan::fit::{Estimate, Fit, SampleBatches, TokenBounds, Workload};
 use crate::plan::sharing::{Sharing, Surveys};
 use crate::plan::steps::Steps;
 use crate::reference::Table;
@@ -44,6 +47,8 @@ pub(crate) struct Plan {
     pub(crate) capacity: Capacity,
     pub(crate) fit: Fit,
     pub(crate) sharing: Sharing,
+    /// Only a run with `--sample_prompts` has these.
+    pub(crate) samples: Option<SampleBatches>,
     /// Only a card whose speed is known has an estimate.
     pub(crate) estimate: Option<Estimate>,
 }
@@ -61,54 +66,30 @@ impl Plan {
         if options.lora.is_some() {
             stored.choose(&mut decoder, options.model.quantization.map(quantization::scheme));
         }
-        if let Some(coefficient) = options.model.router_aux_loss_coef {
-            ensure!(
-                coefficient == 0.0 || decoder.spec.experts_and_top_k().is_some(),
-                "--router_aux_loss_coef balances a mixture of experts, and this model is none; leave it out"
-            );
-            decoder.spec.router_aux_loss_coef = coefficient;
-        }
-        if capacity.hardware.is_gpu() {
-            // On a GPU the head's GEMMs are bound by memory bandwidth unless a chunk has thousands of rows.
-            decoder.grow_logit_chunks(capacity.bytes / 128);
-        }
-        let parameters: usize = decoder.parameters.iter().map(Parameter::elements).sum();
-        ensure!(parameters <= MAX_PARAMETERS, "the model has {parameters} parameters; see its config.json");
-        let steps = Steps::new(inputs.train.statistics.rows, ranks, options.batch, options.length)?;
-        let compute = if options.precision == Precision::Bf16 { Dtype::Bf16 } else { Dtype::F32 };
         let objective = objective::choose(&options.loss.objective);
-        decoder.set_token_loss(objective.token_loss());
+        configure(&mut decoder, options, &*objective, capacity)?;
         decoder.set_neftune_alpha(options.loss.neftune_alpha as f32);
         if options.loss.disable_dropout {
             decoder.disable_dropout();
         }
+        let steps = Steps::new(inputs.train.statistics.rows, ranks, options.batch, options.length)?;
         let optimizer = choose_optimizer(options);
         let needs = Needs::of(&*objective, &decoder.spec);
-        let tokens = |data, rows| TokenBounds::new(data, rows, ranks, needs);
+        let data = (&inputs.train.statistics, steps.rows_per_step);
         let workload = Workload {
-            decoder: &decoder,
-            stored: &stored,
-            objective: &*objective,
-            optimizer: &*optimizer,
-            compute,
-            tf32: options.tf32,
-            strategy: options.strategy,
-            ranks,
-            hybrid_shards: options.shards(ranks, local_ranks),
-            capacity,
-            offload: options.offload,
-            offloaded_units: 0,
-            train: tokens(&inputs.train.statistics, steps.rows_per_step),
-            eval: inputs.eval.as_ref().map(|eval| tokens(&eval.statistics, usize::MAX)),
-            typical: TypicalStep::new(&inputs.train.statistics, steps.rows_per_step, ranks, needs),
-            useful_for_sharing: 0,
-            micro_batch_tokens: options.micro_batch_tokens,
-            recompute: options.recompute,
-            max_resident_units: options.max_resident_units,
+            optimizer: Some(&*optimizer),
+            eval: inputs
+                .eval
+                .as_ref()
+                .map(|eval| TokenBounds::new(&eval.statistics, usize::MAX, ranks, needs)),
+            ..Workload::new(options, (&decoder, &stored), &*objective, data, (ranks, local_ranks), capacity)
         };
-        let eval_rows = eval_rows(&*objective, steps, ranks);
+        let eval_rows = eval_rows(&*objective, steps.rows_per_step, ranks);
         let surveys = options.share_prefixes.then(|| Surveys::new(inputs, steps, eval_rows)).transpose()?;
-        let (workload, fit, sharing) = sharing::fit(workload, surveys.unwrap_or_default())?;
+        let (workload, mut fit, sharing) = sharing::fit(workload, surveys.unwrap_or_default())?;
+        let fit_samples = |prompts: &Prompts| workload.fit_samples(&mut fit, &prompts.requests());
+        let samples = inputs.prompts.as_ref().map(fit_samples).transpose()?;
+        let compute = workload.compute;
         let layout = workload.layout();
         let estimate =
             if capacity.hardware.card().is_some() { workload.estimate(fit.choices)? } else { None };
@@ -128,14 +109,14 @@ impl Plan {
             capacity,
             fit,
             sharing,
+            samples,
             estimate,
         })
     }
 
     /// Returns the batches in which the engine gets an evaluation's rows.
     pub(crate) fn eval_batches(&self, rows: usize) -> Vec<Vec<u32>> {
-        let size = eval_rows(&*self.objective, self.steps, self.ranks);
-        Vec::from_iter(0..rows as u32).chunks(size).map(<[u32]>::to_vec).collect()
+        batches_in_order(rows, eval_rows(&*self.objective, self.steps.rows_per_step, self.ranks))
     }
 
     /// Maps the tokenized data. Its reference is yet to be filled.
@@ -193,98 +174,40 @@ impl Plan {
     pub(crate) fn flops(&self, tokens: u64) -> f64 {
         6.0 * tokens as f64 * self.decoder.non_embedding_parameters() as f64
     }
+}
 
-    /// Returns the plan as people read it.
-    pub(crate) fn summary(&self, options: &Options, inputs: &Inputs, device: String) -> report::PlanSummary {
-        let (parameters, data) = (&self.decoder.parameters, &inputs.train.statistics);
-        let count = |parameter: &Parameter| parameter.elements() as u64;
-        let Fit {
-            choices: Choices { micro_batch_tokens, recomputed_blocks, resident_units, .. },
-            offloaded_units,
-            usage,
-        } = self.fit;
-        let recomputed = match recomputed_blocks {
-            0 => String::new(),
-            blocks => format!(", {blocks} of {} blocks recomputed", self.decoder.num_blocks()),
-        };
-        let details = [
-            ("micro-batch", format!("up to {micro_batch_tokens} tokens a rank{recomputed}")),
-            ("memory", format!("{} of {} a rank\n{usage}", size(usage.total()), size(self.capacity.bytes))),
-        ];
-        let mut details = details.map(|(label, text)| (label.to_owned(), text)).to_vec();
-        details.extend(self.sharing.describe(data.tokens).map(|text| ("sharing".to_owned(), text)));
-        let (shards, replicas) = (self.layout.shards, self.ranks / self.layout.shards);
-        if resident_units > 0 {
-            let text = format!("{resident_units} of {} units stay gathered", self.decoder.units());
-            details.push(("sharding".to_owned(), text));
-        }
-        if offloaded_units > 0 {
-            let text = format!(
-                "the frozen weights of {offloaded_units} of {} units lie in host memory",
-                self.decoder.units()
-            );
-            details.push(("offloading".to_owned(), text));
-        }
-        if shards > 1 && replicas > 1 {
-            details.push(("groups".to_owned(), format!("{replicas} replicas of {shards} shards")));
-        }
-        if let Some(Estimate { step_seconds, share_of_peak, .. }) = self.estimate {
-            let [step, total] =
-                [1, self.steps.total].map(|steps| report::format_duration(steps as f64 * step_seconds));
-            let share = 100.0 * share_of_peak;
-            let text =
-                format!("about {step} a step and {total} for all steps, at {share:.0}% of the GPU's peak");
-            details.push(("estimate".to_owned(), text));
-        }
-        if let Some((experts, top_k)) = self.decoder.spec.experts_and_top_k() {
-            let coefficient = self.decoder.spec.router_aux_loss_coef;
-            let text = format!(
-                "{top_k} of {experts} for each token, with an auxiliary loss of weight {coefficient}"
-            );
-            details.push(("experts".to_owned(), text));
-        }
-        let asked = options.model.quantization.map(quantization::scheme);
-        details
-            .extend(quantization::describe(&self.decoder, asked).map(|text| ("quantised".to_owned(), text)));
-        if self.objective.has_reference() {
-            let eval_rows = inputs.eval.as_ref().map_or(0, |eval| eval.statistics.rows);
-            let rows =
-                report::format_count((self.steps.first_uses().concat().len() + eval_rows) as u64, "row");
-            let model = if inputs.adapter.is_some() { "model with its adapter" } else { "model" };
-            details.push((
-                "reference".to_owned(),
-                format!("the starting {model}, which scores {rows} before the first step"),
-            ));
-        }
-        details.extend(inputs.vocabulary.details());
-        details.push(("source".to_owned(), inputs.train.notes.join("\n")));
-        if let Some(eval) = &inputs.eval {
-            details
-                .push(("evaluation".to_owned(), format!("{}\n{}", eval.statistics, eval.notes.join("\n"))));
-        }
-        report::PlanSummary {
-            model: options.model.name_or_path.clone(),
-            parameters: parameters.iter().filter(|parameter| parameter.is_counted()).map(count).sum(),
-            trainable_parameters: parameters.iter().filter(|parameter| parameter.trainable).map(count).sum(),
-            ranks: self.ranks,
-            strategy: serde_json::json!(options.strategy).as_str().unwrap_or_default().to_owned(),
-            device,
-            precision: if self.compute == Dtype::Bf16 { "bf16" } else { "fp32" }.to_owned(),
-            steps: self.steps.total,
-            rows_per_step: self.steps.rows_per_step.min(data.rows) as u64,
-            rows: data.rows as u64,
-            tokens: data.tokens,
-            rows_truncated: data.rows_truncated as u64,
-            rows_dropped: data.rows_dropped as u64,
-            packed_from: options.data.packing.then(|| (data.rows_read - data.rows_dropped) as u64),
-            details,
-        }
+/// Sets what the decoder needs to know of the loss and of the hardware, whether or not it trains.
+fn configure(
+    decoder: &mut Decoder,
+    options: &Options,
+    objective: &dyn Objective,
+    capacity: Capacity,
+) -> Result<()> {
+    if let Some(coefficient) = options.model.router_aux_loss_coef {
+        ensure!(
+            coefficient == 0.0 || decoder.spec.experts_and_top_k().is_some(),
+            "--router_aux_loss_coef balances a mixture of experts, and this model is none; leave it out"
+        );
+        decoder.spec.router_aux_loss_coef = coefficient;
     }
+    if capacity.hardware.is_gpu() {
+        // On a GPU the head's GEMMs are bound by memory bandwidth unless a chunk has thousands of rows.
+        decoder.grow_logit_chunks(capacity.bytes / 128);
+    }
+    let parameters: usize = decoder.parameters.iter().map(Parameter::elements).sum();
+    ensure!(parameters <= MAX_PARAMETERS, "the model has {parameters} parameters; see its config.json");
+    decoder.set_token_loss(objective.token_loss());
+    Ok(())
 }
 
 /// Returns the number of rows that an evaluation gives the engine at once.
-fn eval_rows(objective: &dyn Objective, steps: Steps, ranks: usize) -> usize {
-    if objective.has_reference() { steps.rows_per_step } else { EVAL_ROWS_PER_RANK * ranks }
+fn eval_rows(objective: &dyn Objective, rows_per_step: usize, ranks: usize) -> usize {
+    if objective.has_reference() { rows_per_step } else { EVAL_ROWS_PER_RANK * ranks }
+}
+
+/// Cuts `rows`, in their order, into batches of `size`.
+fn batches_in_order(rows: usize, size: usize) -> Vec<Vec<u32>> {
+    Vec::from_iter(0..rows as u32).chunks(size).map(<[u32]>::to_vec).collect()
 }
 
 fn choose_optimizer(options: &Options) -> Box<dyn Optimizer> {

@@ -7,6 +7,7 @@ use data::{Dataset, Prepared};
 use model::Noise;
 use serde::Serialize;
 
+use super::batches_in_order;
 use super::fit::{Fit, TokenBounds, Workload};
 use super::steps::Steps;
 use crate::engine::microbatch::{self, Batching, DocumentGroup, Needs};
@@ -104,12 +105,13 @@ impl Surveys {
         let sampled = steps.first_epoch().step_by(stride(steps.rows_per_epoch, steps.rows_per_step));
         let train =
             Survey { dataset: inputs.train.open()?, batches: sampled.map(|step| step.rows).collect() };
-        let of_eval = |eval: &Prepared| {
-            let rows = Vec::from_iter(0..eval.statistics.rows as u32);
-            let sampled = rows.chunks(eval_rows).step_by(stride(rows.len(), eval_rows));
-            anyhow::Ok(Survey { dataset: eval.open()?, batches: sampled.map(<[u32]>::to_vec).collect() })
-        };
-        Ok(Self { train: Some(train), eval: inputs.eval.as_ref().map(of_eval).transpose()? })
+        let eval = inputs.eval.as_ref().map(|eval| Survey::in_order(eval, eval_rows)).transpose()?;
+        Ok(Self { train: Some(train), eval })
+    }
+
+    /// This is for a job that only evaluates, `rows` at a time.
+    pub(super) fn of_eval_job(data: &Prepared, rows: usize) -> Result<Self> {
+        Ok(Self { train: Some(Survey::in_order(data, rows)?), eval: None })
     }
 }
 
@@ -119,6 +121,12 @@ fn stride(rows: usize, batch_size: usize) -> usize {
 }
 
 impl Survey {
+    fn in_order(data: &Prepared, batch_size: usize) -> Result<Self> {
+        let rows = data.statistics.rows;
+        let sampled = batches_in_order(rows, batch_size).into_iter().step_by(stride(rows, batch_size));
+        Ok(Self { dataset: data.open()?, batches: sampled.collect() })
+    }
+
     fn savings(&self, job: &Workload, budget: usize, shared_budget: usize) -> Savings {
         let (spec, needs) = (&job.decoder.spec, Needs::of(job.objective, &job.decoder.spec));
         let batching = Batching { ranks: job.ranks, budget, shared_budget: Some(shared_budget) };

@@ -11,6 +11,9 @@ use crate::records::Recipe;
 #[derive(Clone, Serialize, Deserialize)]
 pub struct FinishedRun {
     pub(crate) steps: u64,
+    /// If the run stopped early, this many evaluations had not improved.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) stopped_early: Option<u64>,
     pub(crate) recipe: Option<Recipe>,
     /// These are the job's normalized flags, or [`journal_flags`] if the export has no record of its own.
     pub(crate) flags: RecordedFlags,

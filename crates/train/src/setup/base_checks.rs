@@ -1,9 +1,9 @@
 //! Checks that a job is the run that it resumes: it has the same base model, and for a finished run the same result.
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 use comm::Collectives;
 use config::Options;
-use fsdp::{ShardedParams, State};
+use fsdp::ShardedParams;
 
 use crate::checkpoint::ResumeFrom;
 use crate::distributed::consensus::{agree, broadcast, on_rank0};
@@ -13,7 +13,7 @@ use crate::plan::Plan;
 use crate::records::Recipe;
 use crate::setup::finished::Finished;
 use crate::weights::adapter;
-use crate::weights::identity::{Base, BaseIdentity, WeightsHash};
+use crate::weights::identity::{Base, BaseIdentity};
 use crate::weights::initial::InitialWeights;
 
 pub(crate) struct BaseChecks<'a> {
@@ -79,27 +79,8 @@ impl BaseChecks<'_> {
         if !broadcast(world, 0, &is_needed)? {
             return resume_from.base(files, BaseIdentity::of_config(files.config()));
         }
-        let mut hash = WeightsHash::default();
-        let read =
-            |parameter, first, values: &mut [f32]| self.weights.read(parameter, first, values, &mut hash);
-        let loaded = sharded.load(State::Weights, |_| true, read).and_then(|()| {
-            sharded.load_quantized(|parameter, elements, stored| {
-                self.weights.read_quantized(parameter, elements, stored, &mut hash)
-            })
-        });
-        self.weights.finish_loading();
-        agree(world, loaded.context("while loading the weights"))?;
-        let hash = hash.sum(shards)?;
-        let is_shared = hash.is_shared(world)?;
-        let check = || {
-            ensure!(
-                is_shared,
-                "the ranks have read different weights from {}; give all machines the same files",
-                files.name()
-            );
-            self.check_base(resume_from, BaseIdentity::new(files.config(), hash))
-        };
-        agree(world, check())
+        let found = self.weights.load_sharded(files, sharded, shards, world)?;
+        agree(world, self.check_base(resume_from, found))
     }
 
     /// Fails unless the starting adapter and the checkpoint were both trained on the model that was `found`.

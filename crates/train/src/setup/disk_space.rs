@@ -120,7 +120,11 @@ fn log_bytes(checkpoints: &Checkpoints, done: u64, [saves, kept]: [u64; 2]) -> f
     let steps_in_checkpoints = kept * total - spacing * kept * (kept - 1.0) / 2.0;
     let history = (steps_in_checkpoints + total) * (logs * log_bytes + evaluations * evaluation_bytes);
     let steps = total - done as f64;
+    let sampling = options.samples.as_ref().map_or(0.0, |samples| per_step(samples.cadence));
+    // The journal has each sample, and a sink may keep a copy.
+    let samples = 2.0 * steps * sampling * plan.samples.map_or(0, |samples| samples.journal_bytes) as f64;
     history
+        + samples
         + report::estimate_bytes(
             &options.sinks,
             plan.ranks,

@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
 use config::Options;
 use config::flags::OnResume::{BaseModel, Data, FinalResult, Hyperparameter, LogOrSave, RedactedResult};
 use hub::ModelFiles;
@@ -38,7 +38,11 @@ impl Finished {
         let last = checkpoints::path(dir, run.steps);
         let resumes_the_end = resume.newest || resume.path.as_ref().is_some_and(|path| is_same(path, &last));
         let has_later_checkpoint = checkpoints.last().is_some_and(|&step| step > run.steps);
-        let is_finished = resumes_the_end && total_steps <= run.steps && !has_later_checkpoint;
+        let patience = options.evaluation.early_stopping.map(|stopping| stopping.patience);
+        let stops_there_too =
+            patience.zip(run.stopped_early).is_some_and(|(patience, waited)| patience <= waited);
+        let adds_no_step = total_steps <= run.steps || stops_there_too;
+        let is_finished = resumes_the_end && adds_no_step && !has_later_checkpoint;
         let can_be_extended =
             read_json(&last, RECORD).is_ok_and(|record: Record| record.contents == Contents::Everything);
         let base = export.base.map(|base| base.identity);
@@ -89,13 +93,20 @@ impl Finished {
             recipe.check_same_rows(saved)?;
             ensure!(recipe.eval_fingerprint == saved.eval_fingerprint, "the evaluation data has changed");
         }
-        ensure!(total_steps == run.steps, "this job would end after step {total_steps}");
+        ensure!(
+            total_steps >= run.steps,
+            "this job would end after step {total_steps}; give --max_steps {} or more",
+            run.steps
+        );
 
         let mut message = format!(
             "The run in {} is complete: its model was saved after step {}. Nothing was changed.",
             options.output_dir.display(),
             run.steps
         );
+        if total_steps > run.steps {
+            message += "\nIt stopped early; to train it further, raise --early_stopping_patience.";
+        }
         let ineffective = now.changes_since(&run.flags, &[LogOrSave]);
         if !ineffective.is_empty() {
             message += &format!("\nThese changes have no effect now: {}.", ineffective.join(", "));
@@ -106,15 +117,18 @@ impl Finished {
     /// Adds to a difference between the job and the run what the user can do about it.
     pub(crate) fn explain<T>(&self, options: &Options, outcome: Result<T>) -> Result<T> {
         let dir = options.output_dir.display();
-        let further = if self.can_be_extended {
+        let further = if self.can_be_extended && self.run.stopped_early.is_some() {
+            "raise --early_stopping_patience".to_owned()
+        } else if self.can_be_extended {
             "raise --max_steps or --num_train_epochs".to_owned()
         } else {
             format!("start a run from {dir} in another --output_dir")
         };
-        outcome.with_context(|| {
-            format!(
-                "the run in {dir} is complete after step {}, so a change can no longer take effect. To start afresh, leave \
-                 out --resume_from_checkpoint or choose another --output_dir; to train it further, {further}. What differs",
+        outcome.map_err(|difference| {
+            anyhow!(
+                "this job differs from the run in {dir}: {difference:#}\nThat run is complete after step {}, so a change can no \
+                 longer take effect. To train it further with the same flags, {further}. To start afresh, leave out \
+                 --resume_from_checkpoint or choose another --output_dir.",
                 self.run.steps
             )
         })

@@ -115,7 +115,8 @@ fn set_up_and_train(
     agree(world, resume_from.read_reference(&recipe, &mut data))?;
     let has_reference_pass = data.rows_lacking() > 0;
 
-    devices.prepare(plan.fit.usage.gpu_tensors(), plan.expected_sequences)?;
+    devices.expect_sequences(plan.expected_sequences);
+    devices.reserve(plan.fit.usage.gpu_tensors())?;
     let shards = mesh.shards.clone();
     let params =
         ShardedParams::new(device.clone(), mesh, plan.layout.clone(), plan.compute, plan.optimizer.states())?;
@@ -186,6 +187,7 @@ fn set_up_and_train(
         journal,
         progress: resume_from.progress(),
         speed: Speed::new(options, &plan),
+        profile: None,
         stop_requests,
         phase,
     };
@@ -212,10 +214,7 @@ fn share_inputs(
         let tokenizer = tokenizer.insert(found);
         // Weights may take long to download, so a job that cannot work even here is refused first.
         checkpoint::check_metric(options, &inputs, &*objective::choose(&options.loss.objective))?;
-        let here = match gpu_info {
-            Some(gpu_info) => Capacity::gpu(options, local_size, gpu_info.total_bytes, gpu_info.card()),
-            None => Capacity::cpu(options, local_size)?,
-        };
+        let here = Capacity::here(options, local_size, gpu_info)?;
         Plan::new(options, &inputs, (world_size, local_size), here)?;
         inputs.fetch_weights(options, tokenizer)?;
         Ok(inputs)

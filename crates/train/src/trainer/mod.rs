@@ -5,6 +5,7 @@ mod finish;
 mod histograms;
 pub(crate) mod phase;
 mod reference_pass;
+mod samples;
 pub(crate) mod speed;
 mod step;
 
@@ -12,7 +13,6 @@ use std::time::Instant;
 
 use anyhow::{Result, bail};
 use config::Options;
-use config::options::Cadence;
 use kernels::profile;
 use report::{Event, Journal, Watch};
 
@@ -54,6 +54,8 @@ pub(crate) struct Trainer<'a> {
     pub(crate) journal: Option<Journal>,
     pub(crate) progress: Progress,
     pub(crate) speed: Speed,
+    /// Under `--profile`, the table of the latest step.
+    pub(crate) profile: Option<String>,
     pub(crate) stop_requests: StopRequests,
     pub(crate) phase: &'a Phase<'a>,
 }
@@ -63,9 +65,14 @@ impl Trainer<'_> {
         let started = Instant::now();
         let before = self.progress.run.clone();
         if self.options.evaluation.on_start && before.steps == 0 {
+            self.generate_samples()?;
             self.evaluate()?;
         }
         for step in self.plan.steps.after(before.steps) {
+            if let Some(reason) = self.progress.reason_to_stop(self.options) {
+                self.emit(Event::info(format!("Stopped early after step {}: {reason}.", step.number - 1)));
+                break;
+            }
             self.phase.enter(format!("in step {}", step.number));
             let step_started = Instant::now();
             let result = self.forward_backward(&step)?;
@@ -83,18 +90,18 @@ impl Trainer<'_> {
             if self.logs_after(&step) {
                 self.log(&result)?;
             }
-            let evaluates = self.evaluates_after(&step);
-            if evaluates {
-                self.evaluate()?;
-            }
+            let has_evaluated = self.evaluate_if_due(&step)?;
             let due = self.checkpoints.due(&step, &mut self.progress);
             if let Some(kind) = due {
                 self.save(kind)?;
             }
             // The stop flag is all-reduced with the loss. It is polled again after evaluating or saving.
-            if result.asked_to_stop || evaluates || due.is_some() {
+            if result.asked_to_stop || has_evaluated || due.is_some() {
                 self.stop_if_asked()?;
             }
+        }
+        if let Some(table) = self.profile.take() {
+            self.emit(Event::info(table));
         }
         self.finish(&before, started)
     }
@@ -132,11 +139,9 @@ impl Trainer<'_> {
                 .for_each(|warning| self.emit(Event::warning(warning)));
         }
         let spans = [profile::take(), on_device].concat();
-        if self.options.profile && step == self.plan.steps.total {
-            self.emit(Event::info(format!(
-                "Where rank 0 spent step {step}:\n{}",
-                profile::table(spans, seconds)
-            )));
+        if self.options.profile {
+            self.profile =
+                Some(format!("Where rank 0 spent step {step}:\n{}", profile::table(spans, seconds)));
         }
         if self.progress.skipped_in_a_row < MAX_SKIPPED_IN_A_ROW {
             return Ok(());
@@ -190,36 +195,6 @@ impl Trainer<'_> {
         Ok(())
     }
 
-    fn evaluates_after(&self, step: &Step) -> bool {
-        let (evaluation, total) = (self.options.evaluation, self.plan.steps.total);
-        let due = evaluation.cadence.is_due(step.number, total, step.ends_epoch);
-        match evaluation.cadence {
-            Cadence::Never => false,
-            Cadence::Every(_) => (due || step.number == total) && step.number as f64 >= evaluation.delay,
-            Cadence::EveryEpoch => due && step.epoch >= evaluation.delay,
-        }
-    }
-
-    fn evaluate(&mut self) -> Result<()> {
-        let Some((split, prepared)) = self.data.eval.as_ref().zip(self.inputs.eval.as_ref()) else {
-            return Ok(());
-        };
-        self.phase.enter(format!("in the evaluation after step {}", self.progress.run.steps));
-        let rows_per_batch = self.options.batch.eval_rows(self.plan.ranks);
-        let metrics = evaluate::evaluate(
-            &self.engine,
-            split,
-            &prepared.sources,
-            &self.plan.eval_batches(split.dataset.len()),
-            rows_per_batch,
-            self.progress.run.tokens,
-        )?;
-        let entry = self.progress.entry(metrics);
-        self.progress.add_to_history(&entry);
-        self.emit(Event::Log(entry));
-        self.discard_profile()
-    }
-
     /// What has run since the last step is no part of the next one's profile.
     pub(crate) fn discard_profile(&self) -> Result<()> {
         profile::take();
@@ -253,7 +228,8 @@ impl Trainer<'_> {
     fn stop_if_asked(&mut self) -> Result<()> {
         let step = self.progress.run.steps;
         let signal = self.stop_requests.agreed(self.engine.world)?;
-        let Some(signal) = signal.filter(|_| step < self.plan.steps.total) else { return Ok(()) };
+        let goes_on = step < self.plan.steps.total && self.progress.reason_to_stop(self.options).is_none();
+        let Some(signal) = signal.filter(|_| goes_on) else { return Ok(()) };
         if self.saved() != Some(CheckpointKind::RESUMABLE) {
             self.save(CheckpointKind::RESUMABLE)?;
         }

@@ -11,8 +11,6 @@ use super::Trainer;
 use super::phase::REFERENCE_PHASE;
 use crate::distributed::consensus::broadcast;
 use crate::distributed::stop::Stopped;
-use crate::engine::Mode;
-use crate::objective::Documents;
 use crate::objective::answer::LogProb;
 use crate::reference::{self, CacheFile};
 
@@ -94,18 +92,8 @@ impl Trainer<'_> {
         Ok(json!((model, &prepared.fingerprint, first_row, batching)))
     }
 
-    /// Scores the rows' documents in the same micro-batches as a step does.
     fn score(&self, split: Split, rows: &[u32]) -> Result<Vec<[LogProb; 2]>> {
-        let objective = &self.plan.objective;
-        let score =
-            |documents| self.engine.score_answers(self.data.get(split), rows, documents, Mode::Evaluate);
-        let mut answers = score(objective.trained())?;
-        if objective.scored_first() == Some(Documents::Second) {
-            for (answers, [_, second]) in answers.iter_mut().zip(score(Documents::Second)?) {
-                answers[1] = second;
-            }
-        }
-        Ok(answers.into_iter().map(|answers| answers.map(|answer| answer.log_prob)).collect())
+        self.engine.score_reference(self.data.get(split), rows)
     }
 
     fn stop_pass_if_asked(&self) -> Result<()> {

@@ -31,21 +31,23 @@ impl Trainer<'_> {
         own.extend(batches.iter().flat_map(|batch| Mean::flatten(&batch.metrics)));
         // In SFT, this is a dense model's only all-reduce on the host.
         let sums = self.engine.world.all_reduce_f64(&own)?;
+        let (&[loss, squared_norm, asked_to_stop, has_warnings, shared_tokens, flops], metric_sums) =
+            sums.split_first_chunk().expect("the sums are in the order above");
 
         let batches = batches.len() as f64;
-        let mut metrics = self.average_batches(&Mean::unflatten(&sums[6..]));
+        let mut metrics = self.average_batches(&Mean::unflatten(metric_sums));
         let of_batches = |value: f64| Mean { sum: value * batches, count: batches };
         metrics.extend(balance.metrics.into_iter().map(|(metric, value)| (metric, of_batches(value))));
         Ok(StepResult {
             rows: step.rows.len() as u64,
             tokens: step.rows.iter().map(|&row| self.tokens(row)).sum(),
-            shared_tokens: sums[4] as u64,
-            flops: sums[5],
+            shared_tokens: shared_tokens as u64,
+            flops,
             denominator,
-            loss: sums[0] + balance.loss,
-            grad_norm: sums[1].sqrt(),
-            asked_to_stop: sums[2] > 0.0,
-            has_warnings: sums[3] > 0.0,
+            loss: loss + balance.loss,
+            grad_norm: squared_norm.sqrt(),
+            asked_to_stop: asked_to_stop > 0.0,
+            has_warnings: has_warnings > 0.0,
             lr: self.options.schedule.lr(step.number - 1, self.plan.steps.total),
             batches: batches as u64,
             metrics,

@@ -7,6 +7,7 @@ pub mod initial;
 pub mod norms;
 pub mod quantization;
 mod quantizer;
+mod sharded;
 pub(crate) mod stored_adapter;
 pub mod stored_model;
 

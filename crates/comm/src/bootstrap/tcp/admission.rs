@@ -124,12 +124,13 @@ impl<'a> Admission<'a> {
 
     /// Drops the oldest connection of the host that has the most, so that a flood from one host displaces no other.
     fn make_room(&mut self) {
-        let mut calls = HashMap::<IpAddr, usize>::new();
+        let mut by_host = HashMap::<IpAddr, usize>::new();
         for pending in &self.pending_clients {
-            *calls.entry(pending.client.host).or_default() += 1;
+            *by_host.entry(pending.client.host).or_default() += 1;
         }
-        let most = calls.values().max();
-        if let Some(oldest) = self.pending_clients.iter().position(|new| calls.get(&new.client.host) == most)
+        let most = by_host.values().max();
+        if let Some(oldest) =
+            self.pending_clients.iter().position(|pending| by_host.get(&pending.client.host) == most)
         {
             self.pending_clients.remove(oldest);
         }

@@ -33,10 +33,8 @@ pub(super) fn join(
     identity: &Identity,
     config: &AdmissionConfig,
 ) -> Result<Connection> {
-    // Rank 0 would fail so too, and leave this machine waiting for it.
-    (std::fs::create_dir_all(&config.shared_dir)).with_context(|| {
-        format!("cannot write to {}; choose another --output_dir", config.shared_dir.display())
-    })?;
+    // If this fails here, it fails on rank 0 too, and this machine would wait for rank 0 in vain.
+    std::fs::create_dir_all(&config.shared_dir).with_context(|| unwritable_folder(config))?;
     let own_server = (identity.rank == 0).then(|| start_server(address, config)).transpose()?;
     let hello = frame(&Message::Hello {
         version: VERSION.into(),
@@ -94,6 +92,10 @@ fn rejection(answer: Message, address: &MasterAddress) -> Error {
     }
 }
 
+fn unwritable_folder(config: &AdmissionConfig) -> String {
+    format!("cannot write to {}; choose another --output_dir", config.shared_dir.display())
+}
+
 fn unshared_folder(error: &io::Error, address: &MasterAddress, config: &AdmissionConfig) -> Error {
     anyhow!(
         "--output_dir {} is not shared: this machine cannot open for writing a file that the job at {address} made \
@@ -108,17 +110,15 @@ fn start_server(address: &MasterAddress, config: &AdmissionConfig) -> Result<Soc
     let listeners = listen::open(address, config)?;
     let place = listeners[0].local_addr()?;
     let folder = config.shared_dir.display();
-    let secret_file = SecretFile::create(&config.shared_dir)
-        .with_context(|| format!("cannot write to {folder}; choose another --output_dir"))?;
+    let secret_file = SecretFile::create(&config.shared_dir).with_context(|| unwritable_folder(config))?;
     if !secret_file.is_private() {
         (config.warn)(&format!(
             "the file system of {folder} keeps no file private, so whoever can read that folder can join this job"
         ));
     }
     if let Some(key) = &address.store_key {
-        (connect(&address.host, address.port)
-            .and_then(|stream| torch_store::publish_port(stream, key, place.port())))
-        .with_context(|| {
+        let store = connect(&address.host, address.port);
+        store.and_then(|store| torch_store::publish_port(store, key, place.port())).with_context(|| {
             format!("cannot use torchrun's store at {address}; give a free --main_process_port")
         })?;
     }

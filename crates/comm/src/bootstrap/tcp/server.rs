@@ -20,14 +20,14 @@ pub(super) fn serve(endpoint: Endpoint, config: &AdmissionConfig) {
         Ok(()) => relay(&mut members).err(),
         Err(error) => Some(RemoteFailure { rank: None, is_rank_lost: false, text: format!("{error:#}") }),
     };
-    // The failed rank hears last but one. It then ends, and its launcher may end rank 0 and this thread with it.
+    // The failed rank is told after all others but rank 0. It then ends, and its launcher may end rank 0 and this thread.
     if let Some(RemoteFailure { rank: Some(failed_rank @ 1..), .. }) = ending {
         members.swap(1, failed_rank);
     }
     broadcast(&members, &ending.map_or(Message::Done, Message::Ended));
 }
 
-/// Rank 0 hears last, for it may exit at once. A failed write shows again when that connection is read.
+/// Rank 0 is told last, because it may exit at once. A failed write shows again when that connection is read.
 fn broadcast(members: &[Client], message: &Message) {
     let frame = frame(message);
     members.iter().rev().for_each(|member| _ = member.connection.send(&frame));

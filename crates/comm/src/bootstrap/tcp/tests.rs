@@ -1,14 +1,18 @@
 //! The rendezvous over loopback, with a thread standing in for each machine.
 
-use std::io::Read;
-use std::net::TcpListener;
-use std::thread::JoinHandle;
+use std::io::{Read, Write};
+use std::net::{TcpListener, TcpStream};
+use std::sync::mpsc;
+use std::thread::{self, JoinHandle};
 
+use anyhow::Result;
 use tempfile::TempDir;
 
 use super::handshake::Transcript;
 use super::secret::SecretFile;
+use super::wire::{Connection, Message, frame};
 use super::*;
+use crate::Identity;
 
 const TIMEOUT: Duration = Duration::from_secs(60);
 

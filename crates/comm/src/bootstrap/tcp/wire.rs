@@ -51,10 +51,8 @@ pub enum Message {
     /// All ranks have arrived.
     Welcome,
     /// One rank's value for a gather.
-    #[serde(rename = "Share")]
     Gather(Value),
     /// Every rank's value, by rank.
-    #[serde(rename = "Shared")]
     Gathered(Vec<Value>),
     /// Why the sender cannot go on.
     Failed(String),
@@ -161,7 +159,7 @@ mod tests {
     #[test]
     fn what_cannot_become_a_message_is_refused_at_once() {
         let framed = |body: &[u8]| [&MAGIC[..], &(body.len() as u32).to_le_bytes(), body].concat();
-        let deep = framed(format!("{{\"Share\":{}", "[".repeat(100_000)).as_bytes());
+        let deep = framed(format!("{{\"Gather\":{}", "[".repeat(100_000)).as_bytes());
         for bytes in [&b"G"[..], b"shardtun\xff\xff\xff\xff", &framed(b""), &framed(b"\"Hi\""), &deep] {
             assert!(parse(bytes, MAX_RANK_MESSAGE).is_err());
         }

@@ -173,12 +173,12 @@ impl Mpi {
         let awaited = self.status.awaited.lock().unwrap_or_else(PoisonError::into_inner);
         let mut ranks: Vec<_> = awaited.iter().map(usize::to_string).collect();
         ranks.dedup();
-        let timeout_message = match &ranks[..] {
+        let cause = match &ranks[..] {
             [] => format!("{what} did not finish"),
             [rank] => format!("rank {rank} did not reach {what}"),
             _ => format!("ranks {} did not reach {what}", ranks.join(", ")),
         };
-        format!("{timeout_message} within {:?}; if it is only slow, raise --ddp_timeout", self.timeout)
+        format!("{cause} within {:?}; if it is only slow, raise --ddp_timeout", self.timeout)
     }
 }
 

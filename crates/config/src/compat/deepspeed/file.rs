@@ -30,7 +30,7 @@ pub(crate) struct DeepSpeedFile {
 }
 
 /// What the file says that no flag can hold.
-#[derive(Debug, Default, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub(crate) struct Findings {
     pub(crate) train_batch_size: Option<usize>,
     pub(crate) notes: Vec<String>,

@@ -47,7 +47,7 @@ declare_flags! {
         sanity_check: bool = honoured(Bool, "false", Data, "Take only the first 50 rows of each split.")
             .only(DPO_AND_KTO);
         generate_during_eval: bool = accepted(Bool, "false",
-            "Evaluation generates no samples; `shardtune generate` runs a model.").only(DPO_AND_KTO);
+            "Samples are generated only from --sample_prompts.").only(DPO_AND_KTO);
         reference_free = refused(Bool, "",
             "Today's TRL has no such loss either; leave it out to train against the starting model.").only(DPO);
         force_use_ref_model = accepted(Bool, "false", "The reference is always the model that the run starts from.")

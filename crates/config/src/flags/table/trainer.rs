@@ -197,8 +197,6 @@ declare_flags! {
             "Regular expressions: a parameter whose name has a match is not trained.");
         unfrozen_parameters: Option<Vec<String>> = honoured(Patterns, "", FinalResult,
             "Regular expressions: only the parameters whose names have a match are trained.");
-        do_train = accepted(Bool, "", "The command always trains.")
-            .refuse_false("There is no evaluation without training; leave it out to train, or run `shardtune plan` to check a job.");
         full_determinism = accepted(Bool, "false", "On the CPU the same command always gives the same bits.");
         optim_args = accepted(Text, "", OTHER_OPTIMIZERS);
         optim_target_modules = accepted(List, "", OTHER_OPTIMIZERS);
@@ -300,8 +298,18 @@ declare_flags! {
         per_device_eval_batch_size: usize = honoured(POSITIVE, "8", Unchecked,
             "Sets what eval_steps_per_second counts; evaluation itself runs in micro-batches that fit.")
             .aliases(&["per_gpu_eval_batch_size"]);
+        early_stopping_patience: Option<u64> = honoured(POSITIVE, "", FinalResult,
+            "Stop once --metric_for_best_model has not improved in this many evaluations in a row.");
+        early_stopping_threshold: f64 = honoured(Number, "0", FinalResult,
+            "An evaluation improves only if it beats the best so far by more than this.");
+        sample_prompts: Option<PathBuf> = honoured(Text, "", LogOrSave,
+            "A file of prompts or chats, which the model answers at each evaluation, or else after each epoch.")
+            .per_machine();
+        sample_max_new_tokens: usize = honoured(POSITIVE, "128", LogOrSave, "The most tokens in each of those answers.");
+        do_train: bool = honoured(Bool, "true", Unchecked,
+            "With false and --do_eval, the model is only evaluated, as by `shardtune eval`.");
         do_eval: bool = accepted(Bool, "false",
-            "As in TRL's script, it turns evaluation neither on nor off; --eval_strategy does.");
+            "As in TRL's script, it turns evaluation during training neither on nor off; --eval_strategy does.");
         do_predict: bool = accepted(Bool, "false",
             "As in TRL's script, nothing is predicted; `shardtune generate` runs a model.");
         prediction_loss_only = accepted(Bool, "false", NO_PREDICTIONS);

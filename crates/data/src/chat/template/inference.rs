@@ -102,8 +102,7 @@ impl SpanInference {
 
     pub(super) fn render(&self, template: &Compiled, chat: &Chat) -> Result<Rendered> {
         let Marked { mut text, spans: mut turns, mut tool_turns, .. } = self.turns(template, chat)?;
-        let replies: Vec<usize> =
-            (0..chat.messages.len()).filter(|&index| is_assistant(&chat.messages[index])).collect();
+        let replies = chat.replies();
         ensure!(
             turns.len() == replies.len(),
             "the template writes {} turns for {} assistant messages",

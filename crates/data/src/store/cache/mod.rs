@@ -23,7 +23,7 @@ use super::{Dataset, DatasetWriter, checksum};
 
 const FOLDER_VARIABLE: &str = "SHARDTUNE_CACHE";
 /// Raise this with any change to the tokens, labels or layout that the same input gives.
-const REVISION: u32 = 3;
+const REVISION: u32 = 4;
 /// Every file name starts with this, so that eviction can tell even a damaged file from the user's own.
 const PREFIX: &str = "shardtune-";
 

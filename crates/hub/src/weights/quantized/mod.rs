@@ -21,7 +21,7 @@ const FP8_SCALES: &str = "_scale_inv";
 const MXFP4_SCALES: &str = "_scales";
 
 /// Joins each quantised weight among `stored` with its scales, as the model's `quantization_config` says.
-pub(super) fn recognise(
+pub(super) fn join_with_scales(
     mut stored: BTreeMap<String, FileTensor>,
     config: &Value,
 ) -> Result<BTreeMap<String, Tensor>> {

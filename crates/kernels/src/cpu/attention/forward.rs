@@ -8,11 +8,10 @@ use super::tasks::Task;
 use super::{AttentionKernel, key_blocks, mask_keys, score_scratch};
 use crate::Dtype;
 use crate::cpu::elementwise::RawDropout;
-use crate::cpu::head_tasks::chunks;
 use crate::cpu::matmul::{Operand, Output, Panels, TILE_ROWS};
 use crate::cpu::raw_row::mask_factors;
 use crate::cpu::simd::{MAX_LANES, Vector, prefetch, vectorised};
-use crate::cpu::threads::scratch;
+use crate::cpu::threads::{chunks, scratch};
 use crate::host::RawMatrix;
 
 /// The rows that are scored at once. They are few, so that little above the diagonal is computed and the scores stay

@@ -14,7 +14,6 @@ use anyhow::Result;
 
 use super::Cpu;
 use super::elementwise::RawDropout;
-use super::head_tasks::raw_qkv;
 use super::matmul::{Gemm, PANEL_MULTIPLE};
 use super::simd::{Isa, MAX_LANES, Vector};
 use super::threads::scratch;
@@ -51,7 +50,7 @@ pub(super) fn forward(cpu: &Cpu, op: Attention) -> Result<()> {
 pub(super) fn backward(cpu: &Cpu, op: AttentionBackward) -> Result<()> {
     let kernel = AttentionKernel::new(cpu.isa, op.forward);
     let tasks = kernel.backward_tasks(op.forward.params, cpu.threads.count());
-    let (d_out, d_qkv) = (RawMatrix::of(op.d_out), raw_qkv(op.d_qkv));
+    let (d_out, d_qkv) = (RawMatrix::of(op.d_out), RawMatrix::of_qkv(op.d_qkv));
     cpu.threads.parallel_for(tasks.len(), &|index| kernel.backward(&tasks[index], d_out, d_qkv))
 }
 
@@ -77,7 +76,7 @@ impl AttentionKernel {
             cap: params.softcap.map(|cap| cap / params.scale),
             window: params.window.unwrap_or(usize::MAX),
             dropout: params.dropout.map(RawDropout::of),
-            qkv: raw_qkv(qkv),
+            qkv: RawMatrix::of_qkv(qkv),
             out: RawMatrix::of(out),
             lse: RawMatrix::of(lse),
         }

@@ -5,7 +5,7 @@ use std::ops::Range;
 
 use super::{AttentionKernel, KEY_BLOCK, key_blocks};
 use crate::AttentionParams;
-use crate::cpu::head_tasks::chunks;
+use crate::cpu::threads::chunks;
 use crate::host::RawMatrix;
 
 /// A forward task is about a thread's share divided by this at most, so that the threads finish close together.

@@ -6,8 +6,9 @@ use anyhow::Result;
 
 use super::chunk::Chunk;
 use super::matrices::{Scratch, transposed};
+use super::tasks::Task;
 use super::{CHUNK, DeltaKernel};
-use crate::cpu::head_tasks::{Task, chunks, raw_qkv};
+use crate::cpu::threads::chunks;
 use crate::host::RawMatrix;
 use crate::{DeltaHeads, DeltaRuleBackward};
 
@@ -22,7 +23,7 @@ impl Gradients {
     pub(super) fn of(DeltaRuleBackward { d_out, d_qkv, d_gates, .. }: DeltaRuleBackward) -> Self {
         Self {
             d_out: RawMatrix::of(d_out),
-            d_qkv: raw_qkv(d_qkv),
+            d_qkv: RawMatrix::of_qkv(d_qkv),
             d_log_decay: RawMatrix::of(&d_gates.log_decay),
             d_log_beta: RawMatrix::of(&d_gates.log_beta),
         }

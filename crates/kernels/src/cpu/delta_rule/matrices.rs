@@ -26,7 +26,9 @@ impl Scratch {
     }
 
     pub(super) fn zeros(rows: usize, cols: usize) -> Result<Self> {
-        Self::new(rows, cols).inspect(|zeros| (0..rows).for_each(|row| zeros.raw_row(row).fill_zero()))
+        let zeros = Self::new(rows, cols)?;
+        zeros.fill_zero();
+        Ok(zeros)
     }
 }
 

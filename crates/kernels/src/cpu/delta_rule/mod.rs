@@ -6,16 +6,18 @@
 mod backward;
 mod chunk;
 mod matrices;
+mod tasks;
 
 use std::ops::Range;
 
 use anyhow::Result;
 use chunk::Chunk;
 use matrices::{Arithmetic, Scratch};
+use tasks::{Task, head_tasks};
 
 use super::Cpu;
-use super::head_tasks::{Task, chunks, head_tasks, raw_qkv};
 use super::matmul::TILE_ROWS;
+use super::threads::chunks;
 use crate::host::RawMatrix;
 use crate::{Carried, DeltaHeads, DeltaParams, DeltaRule, DeltaRuleBackward};
 
@@ -68,7 +70,7 @@ impl DeltaKernel {
             math: Arithmetic::new(cpu.isa),
             heads,
             scale,
-            qkv: raw_qkv(qkv),
+            qkv: RawMatrix::of_qkv(qkv),
             log_decay: RawMatrix::of(&gates.log_decay),
             log_beta: RawMatrix::of(&gates.log_beta),
             carried: carried.map(|carried| RawMatrix::of(carried.states)),
@@ -95,7 +97,7 @@ impl DeltaKernel {
     fn load(&self, slot: Option<usize>, head: usize, to: RawMatrix) {
         match self.stored(slot, head) {
             Some(stored) => self.math.copy(stored, to),
-            None => (0..to.rows).for_each(|row| to.raw_row(row).fill_zero()),
+            None => to.fill_zero(),
         }
     }
 

@@ -64,7 +64,7 @@ pub(in crate::cpu) fn weight_gradient(cpu: &Cpu, op: GroupedWeightGradient) -> R
                 },
             });
         } else if !op.out.accumulate {
-            (0..matrix.rows).for_each(|row| matrix.raw_row(row).fill_zero());
+            matrix.fill_zero();
         }
     }
     run_all(cpu, Gemm::new(cpu.isa, a.dtype), products)

@@ -152,7 +152,7 @@ unsafe fn load_square<V: Vector>(
 ) -> [V; MAX_LANES] {
     let mut square = [V::zero(); MAX_LANES];
     for (i, vector) in square[..V::LANES].iter_mut().enumerate() {
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller promises that these rows lie in one matrix.
         *vector = unsafe {
             if interleave {
                 let first = corner.add(2 * i * row_bytes);
@@ -175,7 +175,7 @@ unsafe fn store_square<V: Vector>(mut square: [V; MAX_LANES], transpose: bool, t
         V::transpose(&mut square);
     }
     for (i, vector) in square[..V::LANES].iter().enumerate() {
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller promises that `to` has room for this vector.
         unsafe { vector.store(to.add(i * step)) };
     }
 }

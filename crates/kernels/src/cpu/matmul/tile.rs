@@ -145,7 +145,7 @@ unsafe fn add_tile<V: Vector, const ROWS: usize, const VECTORS: usize>(
     let (corner, stride) = (matrix.pointer(row, col), row_step * matrix.stride);
     for i in 0..ROWS {
         for j in 0..VECTORS {
-            // SAFETY: the caller's promise.
+            // SAFETY: the caller promises that the tile lies in the matrix.
             sums[i][j] = sums[i][j]
                 + unsafe {
                     match matrix.dtype {
@@ -200,7 +200,7 @@ pub(in crate::cpu) fn whole_tile<V: Vector, const PAIRS: bool>(
 ) -> [[V; 4]; TILE_ROWS] {
     let words = (left.cols * left.dtype.bytes()).div_ceil(4);
     assert!(left.rows > 0 && panel < panels.rows && words * V::LANES * V::TILE_VECTORS <= panels.cols);
-    // SAFETY: checked just above.
+    // SAFETY: the assertion shows that `left` has a row, and that the panel exists and is `words` deep.
     unsafe { sums::<V, PAIRS, TILE_ROWS, 4>(left, panels.pointer(panel, 0).cast(), words, Prefetch::NONE) }
 }
 
@@ -245,7 +245,7 @@ unsafe fn sums<V: Vector, const PAIRS: bool, const ROWS: usize, const VECTORS: u
         word += CACHE_LINE_WORDS;
     }
     for word in word..words {
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller promises that the rows and the panel are `words` deep.
         unsafe { add_word::<V, PAIRS, ROWS, VECTORS>(&mut sums, &rows, panel, word) };
     }
     sums
@@ -263,11 +263,11 @@ unsafe fn add_word<V: Vector, const PAIRS: bool, const ROWS: usize, const VECTOR
     let (width, vectors) = (V::LANES * V::TILE_VECTORS, VECTORS.min(V::TILE_VECTORS));
     let mut right = [V::zero(); VECTORS];
     for j in 0..vectors {
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller promises that the panel has this word.
         right[j] = unsafe { V::load(panel.add(word * width + j * V::LANES)) };
     }
     for i in 0..ROWS {
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller promises that the row has this word.
         let a = V::splat(unsafe { rows[i].add(word).read_unaligned() });
         for j in 0..vectors {
             sums[i][j] =

@@ -6,7 +6,7 @@ use kernels::{
     Attention, AttentionBackward, AttentionParams, Backend, Dtype, GatherRows, Qkv, ScatterAddRows, Tensor,
 };
 
-use crate::forks::{Branches, Forks};
+use crate::batch::forks::{Branches, Forks};
 
 pub(super) fn forward(device: &dyn Backend, forks: &Forks, op: Attention) -> Result<()> {
     Part::of_roots(forks, op).run(|forward| device.run(forward))?;

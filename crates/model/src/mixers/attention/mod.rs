@@ -6,8 +6,8 @@ mod spec;
 
 use anyhow::Result;
 use kernels::{
-    Activation, AttentionBackward, AttentionParams, AttentionSinks, AttentionSinksBackward, DropoutAdd,
-    Dtype, Qkv, Tensor,
+    Activation, AttentionBackward, AttentionParams, AttentionSinks, AttentionSinksBackward, Dtype, Qkv,
+    Tensor,
 };
 use projection::{Projected, Projection};
 pub(crate) use spec::{AttentionSpec, Heads, QkvSpec};
@@ -137,12 +137,7 @@ impl Attention {
             if self.spec.kv_from_layer.is_some() {
                 d_side.add_gradient(device, key, gradient)?;
             } else if let Some(from_readers) = d_side.take(key) {
-                device.run(DropoutAdd {
-                    x: &from_readers,
-                    dropout: None,
-                    addend: Some(gradient),
-                    out: gradient,
-                })?;
+                device.add(&from_readers, gradient)?;
             }
         }
         self.projection.backward(

@@ -6,7 +6,7 @@
 use std::ops::Range;
 
 use anyhow::Result;
-use kernels::{DropoutAdd, Rope, Tensor};
+use kernels::{Rope, Tensor};
 
 use super::{AttentionSpec, QkvSpec};
 use crate::context::Context;
@@ -132,12 +132,7 @@ impl Projection {
             // Values may be made of the keys' columns, whose gradient is then a sum.
             if self.inputs[..index].iter().any(|earlier| earlier.columns == input.columns) {
                 input.backward(cx, norm, &d_y, &d_y)?;
-                device.run(DropoutAdd {
-                    x: &d_y,
-                    dropout: None,
-                    addend: Some(&d_columns),
-                    out: &d_columns,
-                })?;
+                device.add(&d_y, &d_columns)?;
             } else {
                 input.backward(cx, norm, &d_y, &d_columns)?;
             }

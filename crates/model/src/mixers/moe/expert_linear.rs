@@ -8,7 +8,7 @@ use kernels::{Dtype, ExpertGroup, Gradient, GroupedMatmul, GroupedWeightGradient
 use super::ExpertsSpec;
 use crate::context::Context;
 use crate::layers::weight::Weight;
-use crate::params::adapters::Adapter;
+use crate::params::adapters::{Adapter, LINEAR_A, LINEAR_B};
 use crate::params::{ParamRef, Role, Scope};
 
 pub(super) struct ExpertLinear {
@@ -71,8 +71,8 @@ impl ExpertLinear {
     pub(super) fn declare_adapter(&mut self, scope: &mut Scope) -> bool {
         let Some(shape) = scope.adapter_for(self.weight) else { return false };
         let (rank, scale, fan_in_fan_out) = (shape.rank, shape.scale, self.fan_in_fan_out);
-        let a = scope.parameter("lora_A.weight", Role::Adapter, &[self.experts * rank, self.in_features]);
-        let b = scope.parameter("lora_B.weight", Role::Adapter, &[self.out_features, rank * self.experts]);
+        let a = scope.parameter(LINEAR_A, Role::Adapter, &[self.experts * rank, self.in_features]);
+        let b = scope.parameter(LINEAR_B, Role::Adapter, &[self.out_features, rank * self.experts]);
         scope.registry.adapters.push(Adapter {
             weight: self.weight.index,
             a: a.index,
@@ -188,7 +188,7 @@ impl Prepared<'_> {
             write(a, b, 1.0, &d_weight)?;
         }
         let Some((lora, d_lora_hidden)) = self.lora.as_ref().zip(d_lora_hidden) else { return Ok(()) };
-        let d_a = cx.gradient(lora.adapter.a).expect("an adapter always trains");
+        let d_a = cx.adapter_gradient(lora.adapter.a, false);
         write(&d_lora_hidden, x, 1.0, &Gradient { tensor: layer.part_for(group, &d_a.tensor), ..d_a })?;
         let d_b = layer.part_for(group, lora.d_b.as_ref().expect("it is prepared for a backward pass"));
         write(
@@ -205,7 +205,7 @@ impl Prepared<'_> {
         let (experts, expert_len) = (self.layer.experts, by_expert.len() / self.layer.experts);
         let alternating = cx.device().allocate(expert_len, experts, Dtype::F32)?;
         cx.device().run(Transpose { x: &by_expert.reshape(experts, expert_len), out: &alternating })?;
-        let d_b = cx.gradient(adapter.b).expect("an adapter always trains");
+        let d_b = cx.adapter_gradient(adapter.b, false);
         cx.device().add_to_gradient(&alternating.reshape(adapter.b.rows, adapter.b.cols), &d_b)
     }
 }

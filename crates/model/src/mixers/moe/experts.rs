@@ -7,16 +7,17 @@ use std::ops::Range;
 
 use anyhow::Result;
 use kernels::{
-    CombineRows, Dtype, GatherRows, Glu, Gradient, GroupedSumRows, Matmul, Routing, Tensor, WeightedGlu,
+    CombineRows, Dtype, Glu, Gradient, GroupedSumRows, Matmul, Routing, Tensor, WeightedGlu,
     WeightedGluBackward,
 };
 
 use super::ExpertsSpec;
 use super::expert_linear::{ExpertLinear, Group};
 use super::router::{Choices, WeightGradients};
-use crate::context::{Context, Direction, UnitWeights};
+use crate::context::Context;
 use crate::layers::Destination;
 use crate::params::{ParamRef, Role, Scope};
+use crate::provider::{Direction, UnitWeights};
 
 /// The names of the two stacked weights.
 pub(crate) const GATE_UP: &str = "gate_up_proj";
@@ -73,9 +74,10 @@ impl Experts {
         let Some(y) = y else { return Ok(Saved { x, projected: None }) };
         let (device, routing) = (cx.device(), &choices.routing);
         let projected = self.allocate_rows(cx, routing, 2)?;
-        let (sorted, hidden) = (sort(cx, routing, &x)?, self.allocate_rows(cx, routing, 1)?);
+        let sorted = device.gather_rows(&x, &routing.tokens)?;
+        let hidden = self.allocate_rows(cx, routing, 1)?;
         let [gate_up, down] = [self.gate_up.prepare(cx, false)?, self.down.prepare(cx, false)?];
-        let bias = self.gate_up_bias.map(|bias| cx.weight(bias)).transpose()?;
+        let bias = cx.optional_weight(self.gate_up_bias)?;
         for_each_group(cx, Direction::Forward, routing, |group| {
             gate_up.forward(group, &sorted, bias.as_ref(), &projected)?;
             device.run(self.activation(group, routing, &projected, &hidden))?;
@@ -106,10 +108,12 @@ impl Experts {
             dense: self.down_bias_backward(cx, choices, d_y)?,
         };
         let projected = projected.map_or_else(|| self.allocate_rows(cx, routing, 2), Ok)?;
-        let sorted = (recomputes || self.gate_up.needs_input()).then(|| sort(cx, routing, &x)).transpose()?;
-        let (d_sorted, hidden) = (sort(cx, routing, d_y)?, self.allocate_rows(cx, routing, 1)?);
+        let reads_input = recomputes || self.gate_up.needs_input();
+        let sorted = reads_input.then(|| device.gather_rows(&x, &routing.tokens)).transpose()?;
+        let d_sorted = device.gather_rows(d_y, &routing.tokens)?;
+        let hidden = self.allocate_rows(cx, routing, 1)?;
         let [gate_up, down] = [self.gate_up.prepare(cx, true)?, self.down.prepare(cx, true)?];
-        let bias = self.gate_up_bias.map(|bias| cx.weight(bias)).transpose()?;
+        let bias = cx.optional_weight(self.gate_up_bias)?;
         let d_bias = self.gate_up_bias.and_then(|bias| cx.gradient(bias));
         for_each_group(cx, Direction::Backward, routing, |group| {
             if let Some(sorted) = sorted.as_ref().filter(|_| recomputes) {
@@ -126,9 +130,10 @@ impl Experts {
                 let out = &Gradient { tensor: self.gate_up.part_for(group, &d_bias.tensor), ..*d_bias };
                 device.run(GroupedSumRows { group: group.rows, x: &projected, out })?;
             }
-            sorted
-                .as_ref()
-                .map_or(Ok(()), |x| gate_up.backward_parameters(group, x, &projected, d_lora_hidden))
+            if let Some(sorted) = &sorted {
+                gate_up.backward_parameters(group, sorted, &projected, d_lora_hidden)?;
+            }
+            Ok(())
         })?;
         device.run(CombineRows { x: &d_sorted, rows: &routing.rows, addend: d_x.addend, out: d_x.tensor })?;
         drop((sorted, d_sorted, projected, hidden));
@@ -165,12 +170,6 @@ impl Experts {
     ) -> WeightedGlu<'a> {
         WeightedGlu { glu: self.glu, group: Some(group.rows), x, weights: &routing.weights, out }
     }
-}
-
-/// Returns each row's token of `x`.
-fn sort(cx: Context, routing: &Routing, x: &Tensor) -> Result<Tensor> {
-    let out = cx.device().allocate(routing.tokens.len(), x.cols(), cx.compute())?;
-    cx.device().run(GatherRows { table: x, indices: &routing.tokens, addend: None, out: &out }).map(|()| out)
 }
 
 /// A provider that has no groups holds all experts at once.

@@ -109,7 +109,7 @@ impl Moe {
         d_side: &mut SideValues,
         d_x: Destination,
     ) -> Result<()> {
-        assert!(d_y.address() != d_x.tensor.address(), "a mixture of experts has no norm around it");
+        assert!(d_y.address() != d_x.tensor.address(), "a mixture of experts needs a norm beside it");
         let Saved { router, choices, experts, shared } = saved;
         let routed = |d_y: &Tensor, d_x: Destination| self.experts.backward(cx, experts, &choices, d_y, d_x);
         let then_d_x = Destination::adding_to(d_x.tensor);

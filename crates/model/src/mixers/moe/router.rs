@@ -117,7 +117,8 @@ impl Router {
         let device = cx.device();
         let like_logits = || device.allocate_like(&routing.probabilities, Dtype::F32);
         let d_scales = self.scaling.as_ref().and_then(|scaling| cx.gradient(scaling.expert_scales));
-        let (d_logits, terms) = (like_logits()?, d_scales.as_ref().map(|_| like_logits()).transpose()?);
+        let d_logits = like_logits()?;
+        let terms = d_scales.is_some().then(like_logits).transpose()?;
         let scales = self.expert_scales(cx)?;
         device.run(RouteBackward {
             params: self.params(cx, scales.as_ref()),
@@ -147,9 +148,8 @@ impl Router {
 
     /// This is its own backward pass.
     fn scale(&self, cx: Context, logits: &Tensor) -> Result<()> {
-        self.scaling
-            .as_ref()
-            .map_or(Ok(()), |scaling| cx.device().run(Scale::in_place(logits, scaling.logit_scale)))
+        let Some(scaling) = &self.scaling else { return Ok(()) };
+        cx.device().run(Scale::in_place(logits, scaling.logit_scale))
     }
 
     fn expert_scales(&self, cx: Context) -> Result<Option<Tensor>> {

@@ -3,14 +3,13 @@
 use anyhow::{Result, ensure};
 use kernels::Glu;
 
+use crate::hf_config::MAX_SIZE;
 use crate::layers::linear::LinearSpec;
 use crate::layers::norm::NormSpec;
 use crate::mixers::mlp::MlpSpec;
 
 /// This is far above any real model, and within what a GPU's grid can count.
 const MAX_EXPERTS: usize = 1 << 14;
-/// All experts together are no wider than one MLP may be, so counting their parameters cannot overflow.
-const MAX_WIDTH: usize = 1 << 24;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) struct MoeSpec {
@@ -59,8 +58,9 @@ impl MoeSpec {
         glu: Glu,
     ) -> Result<Self> {
         ensure!(count <= MAX_EXPERTS, "a layer has {count} experts; the most is {MAX_EXPERTS}");
+        // All experts together are no wider than one MLP may be, so counting their parameters cannot overflow.
         let width = count * intermediate_size;
-        ensure!(width <= MAX_WIDTH, "a layer's experts are {width} wide together; the most is {MAX_WIDTH}");
+        ensure!(width <= MAX_SIZE, "a layer's experts are {width} wide together; the most is {MAX_SIZE}");
         ensure!(top_k <= count, "each token is to choose {top_k} experts, but a layer has only {count}");
         Ok(Self {
             router: RouterSpec {

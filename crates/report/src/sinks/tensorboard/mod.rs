@@ -13,7 +13,7 @@ use prost::Message;
 
 use super::context::{SinkContext, Status};
 use super::sink::{Outcome, Sink, SinkOptions};
-use crate::journal::{Attempt, Event, Record, Run, SinkConfig, format_time};
+use crate::journal::{Attempt, Event, Record, Run, Sample, SinkConfig, format_time};
 
 pub(super) const NAME: &str = "tensorboard";
 
@@ -64,20 +64,16 @@ fn write_last_attempt(run: &Run, ctx: &SinkContext) -> Result<()> {
     let mut file = BufWriter::new(opened.with_context(|| format!("cannot write {}", path.display()))?);
     let version = proto::What::FileVersion("brain.Event:2".into());
     write_tfrecord(&mut file, &proto::Event { wall_time: time, step: 0, what: Some(version) })?;
-    let (mut records, mut ended) = (attempt.records(&run.dir), false);
-    loop {
+    let mut records = attempt.records(&run.dir);
+    ctx.poll(Duration::from_secs(1), || {
         while let Some(record) = records.next()? {
             to_events(&record).iter().try_for_each(|event| write_tfrecord(&mut file, event))?;
             if record.header.seq % 10_000 == 0 {
                 ctx.send(Status::Progress(format!("TensorBoard up to event {}", record.header.seq)));
             }
         }
-        file.flush()?;
-        if ended {
-            return Ok(());
-        }
-        ended = ctx.wait_for_end(Duration::from_secs(1));
-    }
+        Ok(file.flush()?)
+    })
 }
 
 fn to_events(record: &Record) -> Vec<proto::Event> {
@@ -92,8 +88,20 @@ fn to_events(record: &Record) -> Vec<proto::Event> {
             vec![event(0, text("args/text_summary", format!("{config:#}")))]
         }
         Event::Log(log) => log.logger_metrics().map(|(tag, x)| event(log.step, scalar(tag, x))).collect(),
+        // Each prompt has a tag of its own, under which TensorBoard lists its completions by step.
+        Event::Samples(samples) => {
+            let value = |(number, sample)| text(&format!("samples/{number}/text_summary"), markdown(sample));
+            (1..).zip(&samples.samples).map(value).map(|value| event(samples.step, value)).collect()
+        }
         _ => Vec::new(),
     }
+}
+
+/// TensorBoard renders text as Markdown, so the prompt and the completion are code blocks, which no text can end.
+fn markdown(Sample { prompt, text, ending, .. }: &Sample) -> String {
+    let code = |text: &str| format!("    {}", text.replace("\r\n", "\n").replace(['\r', '\n'], "\n    "));
+    let completion = format!("{text}\n[{ending}]");
+    format!("Prompt\n\n{}\n\nCompletion\n\n{}", code(prompt), code(&completion))
 }
 
 fn scalar(tag: String, x: f64) -> proto::SummaryValue {

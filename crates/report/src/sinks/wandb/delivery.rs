@@ -1,6 +1,7 @@
 //! Decides which W&B run a journal's run goes to, from what the journal recorded and the current environment.
 
 use std::fs;
+use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
 use serde_json::json;
@@ -10,9 +11,9 @@ use super::python_json::Object;
 use super::run_path::WandbRunPath;
 use super::settings::{WandbSettings, is_same_server};
 use super::sync_state::SyncState;
+use crate::format::shell_quote;
 use crate::journal::Run;
 use crate::sinks::context::{SinkContext, Status};
-use crate::text::shell_quote;
 
 /// One run on its way to W&B, online or offline.
 pub(crate) struct Delivery<'a> {
@@ -115,4 +116,12 @@ impl<'a> Delivery<'a> {
             let _ = fs::remove_file(self.settings.auto_resume_file());
         }
     }
+}
+
+/// Tells the user of a failure that trying again will not mend, and sleeps until training ends.
+pub(super) fn warn_and_wait_for_end(ctx: &SinkContext, why: &str) {
+    ctx.send(Status::Warning(format!(
+        "W&B: {why}\nTraining goes on; `shardtune sync` can send the run later."
+    )));
+    ctx.wait_for_end(Duration::MAX);
 }

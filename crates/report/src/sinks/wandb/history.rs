@@ -1,10 +1,13 @@
 //! A run as transformers' `WandbCallback` would log it: history rows, summary and console.
 
+use anyhow::Result;
 use serde_json::{Value, json};
 
 use super::init_args::InitArgs;
 use super::python_json::Object;
-use crate::journal::{Event, Histogram, Record, float};
+use super::run_path::WandbRunPath;
+use super::table::{self, Table};
+use crate::journal::{Event, Header, Histogram, Log, Record, Run, Samples, float};
 use crate::text::{EventFormatter, Line};
 
 /// The version of the wandb client whose protocol this is. The server and its pages choose their behaviour by it.
@@ -26,10 +29,45 @@ pub(super) fn client_config() -> Value {
     })
 }
 
+/// The number of history rows that `run` has so far.
+pub(crate) fn count_rows(run: &Run) -> Result<u64> {
+    let (mut records, mut pending, mut count) = (run.records(), PendingSamples::default(), 0);
+    while let Some(record) = records.next()? {
+        let has_samples = pending.advance(&record).is_some();
+        count += u64::from(has_samples || matches!(record.event, Event::Log(_)));
+    }
+    Ok(count)
+}
+
+/// Holds samples until the next event shows which row is theirs.
+///
+/// If that event is a log entry they join its row, so that `_step` counts as it would without them. Otherwise they get
+/// a row of their own.
+#[derive(Default)]
+struct PendingSamples(Option<(Header, Samples)>);
+
+impl PendingSamples {
+    /// Returns the earlier samples that are due at `record`.
+    fn advance(&mut self, record: &Record) -> Option<(Header, Samples)> {
+        match &record.event {
+            Event::Samples(samples) => self.0.replace((record.header.clone(), samples.clone())),
+            Event::Notice(_) | Event::Histograms(_) => None,
+            // An offline run has a file for each attempt, so no row may span two.
+            Event::Start(_) => {
+                self.0 = None;
+                None
+            }
+            _ => self.0.take(),
+        }
+    }
+}
+
 /// What one record adds to the run.
 #[derive(Default)]
 pub(super) struct HistoryUpdate {
     pub(super) row: Option<Object>,
+    /// The table that `row` points to.
+    pub(super) table: Option<Table>,
     pub(super) console: Vec<Line>,
 }
 
@@ -37,61 +75,88 @@ pub(super) struct History {
     pub(super) summary: Object,
     /// The exit code of the last attempt. It is 1 while that has no end event, as for a job that was killed.
     pub(super) exit_code: i32,
+    path: WandbRunPath,
     next_step: i64,
     runtime_shift: f64,
     histograms: Vec<Histogram>,
+    samples: PendingSamples,
     formatter: Option<EventFormatter>,
 }
 
 impl History {
     /// The first row gets the `_step` `first_step`, and `runtime_shift` is added to every `_runtime`.
-    pub(super) fn new(args: &InitArgs, summary: Object, first_step: i64, runtime_shift: f64) -> Self {
-        let formatter = args.console.then(EventFormatter::default);
+    pub(super) fn new(
+        args: &InitArgs,
+        path: WandbRunPath,
+        summary: Object,
+        first_step: i64,
+        runtime_shift: f64,
+    ) -> Self {
         Self {
             summary,
             exit_code: 1,
+            path,
             next_step: first_step,
             runtime_shift,
             histograms: Vec::new(),
-            formatter,
+            samples: PendingSamples::default(),
+            formatter: args.console.then(EventFormatter::default),
         }
     }
 
-    pub(super) fn feed(&mut self, Record { header, event }: Record) -> HistoryUpdate {
-        let runtime = header.runtime + self.runtime_shift;
-        let console = self.formatter.as_mut().map(|formatter| formatter.format(&event)).unwrap_or_default();
-        let mut update = HistoryUpdate { row: None, console };
-        match event {
+    pub(super) fn feed(&mut self, record: Record) -> HistoryUpdate {
+        let mut update = HistoryUpdate::default();
+        if let Some(formatter) = &mut self.formatter {
+            update.console = formatter.format(&record.event);
+        }
+        if let Some((header, samples)) = self.samples.advance(&record) {
+            let table = update.table.insert(Table::new(&samples, &header, &self.path, self.next_step));
+            if !matches!(record.event, Event::Log(_)) {
+                let metrics = vec![("epoch".into(), samples.epoch)];
+                let log = Log { step: samples.step, metrics, ..Log::default() };
+                update.row = Some(self.next_row(&header, log, Some(table)));
+            }
+        }
+        match record.event {
             Event::Start(_) => (self.exit_code, self.histograms) = (1, Vec::new()),
             Event::Histograms(histograms) => self.histograms.extend(histograms.tensors),
-            Event::Log(mut log) => {
-                self.summary.extend(log.take_totals().into_iter().map(|(key, x)| (key, float::to_json(x))));
-                let mut row: Object = log.logger_metrics().map(|(key, x)| (key, float::to_json(x))).collect();
-                row.insert(X_AXIS.into(), log.step.into());
-                row.insert("_step".into(), self.next_step.into());
-                row.insert("_runtime".into(), runtime.into());
-                row.insert("_timestamp".into(), header.time.into());
-                self.next_step += 1;
-                self.summary.extend(row.clone());
-                self.set_runtime(runtime);
-                let mut bins = 0;
-                let fitting = self.histograms.drain(..).take_while(|tensor| {
-                    bins += tensor.counts.len();
-                    bins <= MAX_BINS_PER_ROW
-                });
-                row.extend(fitting.filter_map(histogram));
-                update.row = Some(row);
-            }
+            Event::Log(log) => update.row = Some(self.next_row(&record.header, log, update.table.as_ref())),
             Event::End(end) => {
                 self.exit_code = end.exit_code;
-                self.set_runtime(runtime);
+                self.set_runtime(&record.header);
             }
             _ => {}
         }
         update
     }
 
-    fn set_runtime(&mut self, seconds: f64) {
+    /// Makes the next row, and updates the summary with it.
+    fn next_row(&mut self, header: &Header, mut log: Log, table: Option<&Table>) -> Object {
+        self.summary.extend(log.take_totals().into_iter().map(|(key, x)| (key, float::to_json(x))));
+        let mut row: Object = log.logger_metrics().map(|(key, x)| (key, float::to_json(x))).collect();
+        row.extend(table.map(|table| (table::KEY.into(), table.history_value())));
+        row.insert(X_AXIS.into(), log.step.into());
+        row.insert("_step".into(), self.next_step.into());
+        row.insert("_runtime".into(), self.runtime(header).into());
+        row.insert("_timestamp".into(), header.time.into());
+        self.next_step += 1;
+        self.summary.extend(row.clone());
+        self.set_runtime(header);
+        let mut bins = 0;
+        let fitting = self.histograms.drain(..).take_while(|tensor| {
+            bins += tensor.counts.len();
+            bins <= MAX_BINS_PER_ROW
+        });
+        row.extend(fitting.filter_map(histogram));
+        row
+    }
+
+    fn runtime(&self, header: &Header) -> f64 {
+        header.runtime + self.runtime_shift
+    }
+
+    fn set_runtime(&mut self, header: &Header) {
+        let seconds = self.runtime(header);
         self.summary.insert("_runtime".into(), seconds.into());
         self.summary.insert("_wandb".into(), json!({"runtime": seconds as u64}));
     }

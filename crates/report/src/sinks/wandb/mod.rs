@@ -7,6 +7,7 @@ mod artifact;
 mod delivery;
 mod history;
 mod init_args;
+mod model_artifact;
 mod offline;
 mod online;
 mod python_json;
@@ -17,14 +18,16 @@ mod segment;
 mod settings;
 mod sync_state;
 mod system;
+mod table;
 
 use std::fs;
 use std::path::{Path, PathBuf};
-use std::time::Duration;
 
 use anyhow::Result;
 
 pub(crate) use self::delivery::Delivery;
+use self::delivery::warn_and_wait_for_end;
+pub(crate) use self::history::count_rows;
 use self::init_args::LogModel;
 pub(crate) use self::init_args::{InitArgs, NAME};
 pub(crate) use self::offline::write_offline;
@@ -32,10 +35,10 @@ pub(crate) use self::online::send_online;
 pub use self::run_path::WandbRunPath;
 pub(crate) use self::settings::{Mode, WandbSettings};
 pub(crate) use self::sync_state::needs_sync;
-use super::context::{SinkContext, Status};
+use super::context::SinkContext;
 use super::sink::{Outcome, Sink, SinkOptions};
+use crate::format::shell_quote;
 use crate::journal::{Run, STATE_DIR, SinkConfig, Watch};
-use crate::text::shell_quote;
 
 pub(super) struct Wandb;
 
@@ -53,14 +56,11 @@ impl Sink for Wandb {
     }
 
     fn follow(&self, run: &Run, ctx: &SinkContext) -> Result<Outcome> {
-        system::start_sampling(run, ctx);
+        system::start_monitor(run, ctx);
         let Err(error) = deliver(run, ctx) else { return Ok(Outcome::Delivered) };
         if !ctx.has_ended() {
-            ctx.send(Status::Warning(format!(
-                "W&B: {error:#}\nTraining goes on; `shardtune sync` can send the run later."
-            )));
             // The closing warning counts the run's log entries, so it must wait for the last of them.
-            ctx.wait_for_end(Duration::MAX);
+            warn_and_wait_for_end(ctx, &format!("{error:#}"));
         }
         Ok(Outcome::Undelivered(format!("{error:#}")))
     }

@@ -8,8 +8,11 @@ use serde::{Deserialize, Serialize};
 /// The config key that holds the list of segments.
 pub(super) const SEGMENTS_KEY: &str = "_shardtune";
 
-/// A number of lines for each stream: history, system metrics and console.
+/// A number of lines for each stream, at the indices below.
 pub(super) type LineCounts = [u64; 3];
+pub(super) const HISTORY: usize = 0;
+pub(super) const SYSTEM: usize = 1;
+pub(super) const CONSOLE: usize = 2;
 
 /// Consecutive lines that come from one run of one journal. A segment ends where the next begins.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]

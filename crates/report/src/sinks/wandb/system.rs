@@ -1,6 +1,6 @@
 //! System metrics, under W&B's names.
 //!
-//! Samples go to a file beside the journal, so that they too can be delivered late, and only once.
+//! Readings go to a file beside the journal, so that they too can be delivered late, and only once.
 
 use std::fs;
 use std::io::Write;
@@ -18,65 +18,66 @@ use crate::journal::{JsonlTail, Run, STATE_DIR, end_partial_line, float, now, op
 use crate::procfs::{cpu_count, cpu_seconds, field, network_bytes, read};
 use crate::sinks::context::{SinkContext, Status};
 
-const SAMPLE_INTERVAL: Duration = Duration::from_secs(15);
+const INTERVAL: Duration = Duration::from_secs(15);
 const MIB: f64 = (1 << 20) as f64;
 
 #[derive(Serialize, Deserialize)]
-pub(super) struct Sample {
+pub(super) struct SystemMetrics {
     pub(super) time: f64,
     pub(super) runtime: f64,
     #[serde(with = "float::map")]
     pub(super) metrics: Vec<(String, f64)>,
 }
 
-pub(super) struct SampleReader(JsonlTail);
+pub(super) struct SystemMetricsReader(JsonlTail);
 
-impl SampleReader {
+impl SystemMetricsReader {
     pub(super) fn new(run: &Run) -> Self {
-        Self(JsonlTail::new(samples_file(run), 0))
+        Self(JsonlTail::new(metrics_file(run), 0))
     }
 
-    pub(super) fn next(&mut self) -> Result<Option<Sample>> {
+    pub(super) fn next(&mut self) -> Result<Option<SystemMetrics>> {
         self.0.next(|line| serde_json::from_str(line).ok())
     }
 }
 
-fn samples_file(run: &Run) -> PathBuf {
+fn metrics_file(run: &Run) -> PathBuf {
     run.dir.join(STATE_DIR).join(format!("{}.system.jsonl", run.id()))
 }
 
-/// Samples until the run ends, on a thread that is never joined, because a GPU's driver can hang.
+/// Reads the metrics until the run ends, on a thread that is never joined, because a GPU's driver can hang.
 ///
-/// This waits up to a second for the first sample, so that even the shortest run has one.
-pub(super) fn start_sampling(run: &Run, ctx: &SinkContext) {
-    let (sampled, first_sample) = mpsc::channel();
+/// This waits up to a second for the first reading, so that even the shortest run has one.
+pub(super) fn start_monitor(run: &Run, ctx: &SinkContext) {
+    let (has_read, first_reading) = mpsc::channel();
     let (run, ctx) = (run.clone(), ctx.clone());
     thread::spawn(move || {
-        if let Err(error) = write_samples(&run, &ctx, || _ = sampled.send(())) {
-            let path = samples_file(&run);
+        if let Err(error) = write_metrics(&run, &ctx, || _ = has_read.send(())) {
+            let path = metrics_file(&run);
             ctx.send(Status::Warning(format!(
                 "no more system metrics: cannot write {}: {error}",
                 path.display()
             )));
         }
     });
-    let _ = first_sample.recv_timeout(Duration::from_secs(1));
+    let _ = first_reading.recv_timeout(Duration::from_secs(1));
 }
 
-fn write_samples(run: &Run, ctx: &SinkContext, on_sample: impl Fn()) -> Result<()> {
+fn write_metrics(run: &Run, ctx: &SinkContext, on_reading: impl Fn()) -> Result<()> {
     let attempt = run.last_attempt();
     fs::create_dir_all(run.dir.join(STATE_DIR))?;
-    let mut file = open_for_append(&samples_file(run))?;
+    let mut file = open_for_append(&metrics_file(run))?;
     end_partial_line(&file)?;
     let mut monitor = SystemMonitor::new(&attempt.start.rank_pids, &run.dir);
     // CPU utilisation is a difference between two readings.
     thread::sleep(Duration::from_millis(50));
     loop {
         let (metrics, time) = (monitor.read(), now());
-        let sample = Sample { time, runtime: attempt.header.runtime + time - attempt.header.time, metrics };
-        file.write_all(format!("{}\n", serde_json::to_string(&sample)?).as_bytes())?;
-        on_sample();
-        if ctx.wait_for_end(SAMPLE_INTERVAL) {
+        let reading =
+            SystemMetrics { time, runtime: attempt.header.runtime + time - attempt.header.time, metrics };
+        file.write_all(format!("{}\n", serde_json::to_string(&reading)?).as_bytes())?;
+        on_reading();
+        if ctx.wait_for_end(INTERVAL) {
             return Ok(());
         }
     }

@@ -17,7 +17,7 @@ use config::options::Device;
 use kernels::{Backend, Cpu, Dtype, Isa, conformance};
 use train::Gpus;
 
-use super::args::{device, option, value};
+use super::args::{device, device_of, option};
 use crate::console::print;
 use crate::subprocess;
 use checklist::Checklist;
@@ -37,7 +37,7 @@ pub(super) fn command() -> Command {
 }
 
 pub(super) fn run(matches: &ArgMatches) -> Result<()> {
-    let device: Device = serde_json::from_value(value::<String>(matches, "device").into())?;
+    let device = device_of(matches)?;
     let mut checklist = Checklist::default();
     if let Some(part) = matches.get_one::<String>("part") {
         if let Err(error) = run_part(part, device, matches.get_one(CURSOR), &mut checklist) {

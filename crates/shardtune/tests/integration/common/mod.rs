@@ -111,6 +111,11 @@ impl TestCommand {
         self
     }
 
+    pub(crate) fn stdin(mut self, input: impl Into<Stdio>) -> Self {
+        self.0.stdin(input);
+        self
+    }
+
     /// Sets the variables that torchrun gives a rank. The sandbox's name keeps the tests' jobs apart.
     pub(crate) fn into_rank(self, rank: usize, ranks: usize, sandbox: &Sandbox) -> Self {
         let (rank, ranks) = (rank.to_string(), ranks.to_string());
@@ -167,6 +172,15 @@ impl RunningCommand {
         })
     }
 
+    /// Waits until the `stream`, which is `stdout` or `stderr`, holds `text`.
+    #[track_caller]
+    pub(crate) fn wait_for_output(&mut self, stream: &str, text: &str) {
+        let path = self.output.path().join(stream);
+        self.wait_for(text, || {
+            String::from_utf8_lossy(&fs::read(&path).unwrap()).contains(text).then_some(())
+        });
+    }
+
     pub(crate) fn finish(mut self) -> CommandOutput {
         let status = wait_for("the command to end", || self.process.try_wait().unwrap());
         CommandOutput { status: status.code(), stdout: self.read("stdout"), stderr: self.read("stderr") }
@@ -208,6 +222,15 @@ impl CommandOutput {
             "no {message:?} in:\n{}",
             self.stderr
         );
+        self.with_status(status)
+    }
+
+    /// Asserts the status of a signal, and that a note, which holds `message`, says so in place of an error.
+    #[track_caller]
+    pub(crate) fn stopped(self, status: i32, message: &str) -> Self {
+        let notes =
+            self.stderr.lines().filter(|line| line.starts_with("note: stopped by") && line.contains(message));
+        assert!(notes.count() == 1 && !self.stderr.contains("error"), "no {message:?} in:\n{}", self.stderr);
         self.with_status(status)
     }
 }

@@ -19,7 +19,7 @@ pub(super) const MAX_DRY_RUN_TOKENS: usize = 1 << 17;
 
 pub(super) struct DryRank<'a> {
     pub(super) model: ShardedModel<'a>,
-    optimizer: &'a dyn Optimizer,
+    optimizer: Option<&'a dyn Optimizer>,
     /// The device's tensors are placed here.
     pub(super) memory: Rc<Dry>,
     /// The collectives place theirs here, so that they are counted apart.
@@ -30,10 +30,14 @@ pub(super) struct DryRank<'a> {
 
 impl Workload<'_> {
     pub(super) fn dry_rank(&self, choices: Choices) -> Result<DryRank<'_>> {
+        self.dry_rank_with(choices, GpuSettings::default())
+    }
+
+    pub(super) fn dry_rank_with(&self, choices: Choices, settings: GpuSettings) -> Result<DryRank<'_>> {
         let (memory, comm_memory) = (Rc::new(Dry::default()), Rc::new(Dry::default()));
         let gpu = self.capacity.hardware.is_gpu().then(|| {
             let card = self.capacity.hardware.card().copied().unwrap_or(Card::OTHER);
-            let settings = GpuSettings { tf32: self.tf32, offload: self.offload, ..GpuSettings::default() };
+            let settings = GpuSettings { tf32: self.tf32, offload: self.offload, ..settings };
             Rc::new(DryGpu::new(card, settings, Some(self.expected_sequences(choices)), memory.clone()))
         });
         let device: Rc<dyn Backend> = if let Some(gpu) = &gpu { gpu.clone() } else { memory.clone() };
@@ -45,7 +49,7 @@ impl Workload<'_> {
             resident_units: choices.resident_units,
             offloaded_units: self.offloaded_units,
         };
-        let states = self.optimizer.states();
+        let states = self.optimizer.map_or(&[][..], Optimizer::states);
         let model = ShardedModel {
             decoder: self.decoder,
             objective: self.objective,
@@ -92,8 +96,9 @@ impl DryRank<'_> {
     }
 
     pub(super) fn optimizer_step(&self) -> Result<()> {
+        let optimizer = self.optimizer.expect("only a job that trains takes a step");
         self.model.params.squared_gradient_norm()?;
-        self.model.params.optimizer_step(self.optimizer, StepSettings { step: 1, lr: 0.0, clip: 1.0 })
+        self.model.params.optimizer_step(optimizer, StepSettings { step: 1, lr: 0.0, clip: 1.0 })
     }
 }
 

@@ -23,11 +23,11 @@ const MACHINE_BYTES: usize = 32 << 20;
 const BYTES_PER_VOCABULARY_ENTRY: usize = 800;
 
 /// The bytes that one micro-batch takes on the device.
-struct Footprint {
+pub(super) struct Footprint {
     /// What the forward pass keeps for the backward pass.
     activations: usize,
     /// The peak, activations included.
-    peak: usize,
+    pub(super) peak: usize,
 }
 
 impl Workload<'_> {
@@ -36,14 +36,20 @@ impl Workload<'_> {
     }
 
     pub(super) fn usage(&self, choices: Choices) -> Result<Usage> {
+        Ok(self.usage_and_peak(choices)?.0)
+    }
+
+    /// The peak is the part of the usage that is free between steps.
+    pub(super) fn usage_and_peak(&self, choices: Choices) -> Result<(Usage, usize)> {
         let rank = self.dry_rank(choices)?;
         let state = rank.model.params.bytes();
-        // Besides its shards, a rank holds the RoPE tables for the whole run.
-        let tables =
-            rank.memory.bytes_in_use() - state.master_weights - state.gradients - state.optimizer_states;
+        let tables = rank.table_bytes();
 
         let budget = choices.micro_batch_tokens;
-        let train = Purpose::Training { accumulate: false, is_last: true };
+        let train = match self.optimizer {
+            Some(_) => Purpose::Training { accumulate: false, is_last: true },
+            None => Purpose::Evaluation,
+        };
         let training = rank.measure(self.train, budget, train, false)?;
         let mut others = Vec::from_iter(self.train.shares.then_some((self.train, train, true)));
         if let Some(eval) = self.eval {
@@ -61,7 +67,7 @@ impl Workload<'_> {
 
         let offloads = self.offload && self.capacity.hardware.is_gpu();
         let on_device = |bytes| if offloads { 0 } else { bytes };
-        Ok(Usage {
+        let usage = Usage {
             weights: state.compute_weights + on_device(state.master_weights),
             gradients: state.gradients,
             moments: on_device(state.optimizer_states),
@@ -70,7 +76,8 @@ impl Workload<'_> {
             workspace: peak - training.activations + tables + self.bytes_outside_allocator(),
             offloaded: state.offloaded_weights
                 + if offloads { state.master_weights + state.optimizer_states } else { 0 },
-        })
+        };
+        Ok((usage, peak))
     }
 
     /// Allows for the program and its libraries.
@@ -83,8 +90,14 @@ impl Workload<'_> {
 }
 
 impl DryRank<'_> {
+    /// Besides its shards, a rank holds the RoPE tables for the whole run.
+    pub(super) fn table_bytes(&self) -> usize {
+        let state = self.model.params.bytes();
+        self.memory.bytes_in_use() - state.master_weights - state.gradients - state.optimizer_states
+    }
+
     /// Runs a whole step of one micro-batch, the largest that `bounds` allow, with the most targets.
-    fn measure(
+    pub(super) fn measure(
         &self,
         bounds: TokenBounds,
         budget: usize,

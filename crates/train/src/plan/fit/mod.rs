@@ -7,6 +7,7 @@ mod dry_rank;
 mod estimate;
 mod memory;
 mod refusal;
+mod samples;
 mod search;
 #[cfg(test)]
 mod tests;
@@ -14,6 +15,8 @@ mod usage;
 mod workload;
 
 pub(crate) use estimate::Estimate;
+pub(crate) use samples::SampleBatches;
 pub(crate) use search::Fit;
 pub(crate) use usage::Usage;
-pub(crate) use workload::{Choices, TokenBounds, TypicalStep, Workload};
+use workload::TypicalStep;
+pub(crate) use workload::{Choices, TokenBounds, Workload};

@@ -57,7 +57,10 @@ impl Workload<'_> {
         for (flags, changed) in changes {
             remedies.extend(changed.can_fit()?.then(|| flags.to_owned()));
         }
-        remedies.extend(self.adapter_that_fits()?);
+        remedies.extend(match self.optimizer {
+            Some(_) => self.adapter_that_fits()?,
+            None => self.quantization_that_fits()?,
+        });
         let unfixed = Self { micro_batch_tokens: None, recompute: None, ..*self };
         if self.micro_batch_tokens.is_some()
             && self.recompute.is_some()
@@ -94,6 +97,14 @@ impl Workload<'_> {
             return Ok(Some(words.join(" ")));
         }
         Ok(None)
+    }
+
+    /// This is for a job that only evaluates. An adapter's weights are too few to count.
+    fn quantization_that_fits(&self) -> Result<Option<String>> {
+        let scheme = Some(Scheme::FourBit { codebook: Codebook::Nf4, nested: false });
+        let mut decoder = Decoder::frozen(self.decoder.spec.clone());
+        self.stored.choose(&mut decoder, scheme);
+        Ok(Workload { decoder: &decoder, ..*self }.can_fit()?.then(|| quantization::flags(scheme)))
     }
 
     /// Each further GPU brings its memory. On a CPU, each further rank takes from the same memory.

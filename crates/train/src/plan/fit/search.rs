@@ -42,8 +42,11 @@ impl Workload<'_> {
         let Some(smallest) = self.least_recomputed(Choices::lean(*budgets.start(), 0))? else {
             bail!(self.refusal()?);
         };
-        let choices =
-            if self.capacity.hardware.is_gpu() { self.fastest(smallest)? } else { self.widest(smallest)? };
+        let choices = match (self.capacity.hardware.is_gpu(), self.optimizer) {
+            (false, _) => self.widest(smallest)?,
+            (true, Some(_)) => self.fastest(smallest)?,
+            (true, None) => self.gathering(self.widest(smallest)?)?,
+        };
         Ok(Fit { choices, offloaded_units: self.offloaded_units, usage: self.usage(choices)? })
     }
 
@@ -68,6 +71,12 @@ impl Workload<'_> {
             changed
         };
         Ok(binary_search(0..=most - least, |by| self.fits(lowered(by)))?.map_or(choices, lowered))
+    }
+
+    /// Returns `choices`, which fit, with as many resident units as still do.
+    fn gathering(&self, choices: Choices) -> Result<Choices> {
+        let most = self.keeping_all(choices.micro_batch_tokens).resident_units;
+        self.raise(choices, 0..=most, |choices, units| choices.resident_units = units)
     }
 
     /// Larger micro-batches save launches and collectives, but may force blocks to be recomputed or leave no room for
@@ -111,16 +120,14 @@ impl Workload<'_> {
     fn candidates(&self, budget: usize) -> Result<Vec<Choices>> {
         let Some(lean) = self.least_recomputed(Choices::lean(budget, 0))? else { return Ok(Vec::new()) };
         let all = self.keeping_all(budget);
-        let gathering =
-            |choices| self.raise(choices, 0..=all.resident_units, |c, units| c.resident_units = units);
         let keeping = |choices: Choices| {
             let blocks = self.decoder.num_blocks() - choices.recomputed_blocks;
             self.raise(choices, 0..=blocks, |c, blocks| c.kept_mlp_activations = blocks)
         };
-        let (gathered, kept) = (gathering(lean)?, keeping(lean)?);
+        let (gathered, kept) = (self.gathering(lean)?, keeping(lean)?);
         let mut candidates = vec![lean, kept];
         if gathered != lean {
-            candidates.extend([gathered, keeping(gathered)?, gathering(kept)?]);
+            candidates.extend([gathered, keeping(gathered)?, self.gathering(kept)?]);
         }
         // On a slow link, recomputing blocks may cost less than gathering weights.
         if gathered.resident_units < all.resident_units {

@@ -3,7 +3,8 @@
 use std::ops::RangeInclusive;
 
 use anyhow::Result;
-use config::options::Strategy;
+use config::Options;
+use config::options::{Precision, Strategy};
 use cuda::ExpectedSequences;
 use data::{Bucket, Statistics};
 use fsdp::{Layout, Optimizer};
@@ -31,7 +32,8 @@ pub(crate) struct Workload<'a> {
     pub(crate) decoder: &'a Decoder,
     pub(crate) stored: &'a StoredQuantization,
     pub(crate) objective: &'a dyn Objective,
-    pub(crate) optimizer: &'a dyn Optimizer,
+    /// A job without one only evaluates. Its rows then take the place of the training rows, here and in the surveys.
+    pub(crate) optimizer: Option<&'a dyn Optimizer>,
     pub(crate) compute: Dtype,
     pub(crate) tf32: bool,
     pub(crate) strategy: Strategy,
@@ -197,7 +199,40 @@ impl TokenBounds {
     }
 }
 
-impl Workload<'_> {
+impl<'a> Workload<'a> {
+    /// The job takes `rows` of `data` at a time. It has no optimizer and no second split yet.
+    pub(crate) fn new(
+        options: &Options,
+        (decoder, stored): (&'a Decoder, &'a StoredQuantization),
+        objective: &'a dyn Objective,
+        (data, rows): (&Statistics, usize),
+        (ranks, local_ranks): (usize, usize),
+        capacity: Capacity,
+    ) -> Self {
+        let needs = Needs::of(objective, &decoder.spec);
+        Self {
+            decoder,
+            stored,
+            objective,
+            optimizer: None,
+            compute: if options.precision == Precision::Bf16 { Dtype::Bf16 } else { Dtype::F32 },
+            tf32: options.tf32,
+            strategy: options.strategy,
+            ranks,
+            hybrid_shards: options.shards(ranks, local_ranks),
+            capacity,
+            offload: options.offload,
+            offloaded_units: 0,
+            train: TokenBounds::new(data, rows, ranks, needs),
+            eval: None,
+            typical: TypicalStep::new(data, rows, ranks, needs),
+            useful_for_sharing: 0,
+            micro_batch_tokens: options.micro_batch_tokens,
+            recompute: options.recompute,
+            max_resident_units: options.max_resident_units,
+        }
+    }
+
     pub(crate) fn layout(&self) -> Layout {
         let group_len = if self.capacity.hardware.is_gpu() { GPU_GROUP_ELEMENTS } else { CPU_GROUP_ELEMENTS };
         sharded_model::layout(self.decoder, self.optimizer, self.shards(), group_len)
@@ -218,6 +253,7 @@ impl Workload<'_> {
             None => shortest..=useful.max(shortest),
         };
         let blocks = match self.recompute {
+            _ if self.optimizer.is_none() => 0..=0,
             Some(true) => blocks..=blocks,
             Some(false) => 0..=0,
             None => 0..=blocks,

@@ -13,17 +13,21 @@ use serde_json::json;
 
 use self::proto::Record;
 use self::record_log::RecordLog;
-use super::artifact::{self, ArtifactCollector, ModelArtifact, STORAGE_POLICY};
+use super::artifact::{Artifact, STORAGE_POLICY};
 use super::delivery::Delivery;
 use super::history::{History, X_AXIS};
 use super::init_args::{NAME, Resume};
+use super::model_artifact::ModelCollector;
 use super::python_json::{self, Object};
 use super::run_files;
+use super::run_path::WandbRunPath;
 use super::segment::{SEGMENTS_KEY, Segment};
-use super::system::{Sample, SampleReader};
-use crate::journal::{float, format_time, random_id};
+use super::system::{SystemMetrics, SystemMetricsReader};
+use super::table::Table;
+use crate::format::shell_quote;
+use crate::journal::{float, format_time};
 use crate::sinks::context::Status;
-use crate::text::{Line, shell_quote};
+use crate::text::Line;
 
 /// Follows the run's last attempt until it ends, and returns its exit code. A restarted reporter writes it all again.
 pub(crate) fn write_offline(delivery: &Delivery) -> Result<i32> {
@@ -32,7 +36,7 @@ pub(crate) fn write_offline(delivery: &Delivery) -> Result<i32> {
     let name = format!("offline-run-{}-{}", format_time(time, "%Y%m%d_%H%M%S"), delivery.id());
     let root = delivery.settings.wandb_dir();
     let dir = root.join(&name);
-    fs::create_dir_all(dir.join("files")).with_context(|| format!("cannot make {}", dir.display()))?;
+    fs::create_dir_all(&dir).with_context(|| format!("cannot make {}", dir.display()))?;
     let _ = fs::remove_file(root.join("latest-run"));
     let _ = std::os::unix::fs::symlink(&name, root.join("latest-run"));
     delivery.info(format!("offline; to upload the run: wandb sync {}", shell_quote(&dir.to_string_lossy())));
@@ -47,28 +51,33 @@ fn write_run(delivery: &Delivery, dir: &Path) -> Result<i32> {
     for record in x_axis_records() {
         log.write(record)?;
     }
-    fs::write(dir.join("files").join(run_files::METADATA), run_files::metadata(delivery)?)?;
-    let files = vec![proto::FilesItem { path: run_files::METADATA.into() }];
-    log.write(Record::Files(proto::FilesRecord { files }))?;
+    log.write(write_file(dir, run_files::METADATA, &run_files::metadata(delivery)?)?)?;
 
     let mut records = attempt.records(&delivery.run.dir);
-    let mut samples = SampleReader::new(delivery.run);
-    let mut artifacts = ArtifactCollector::new(delivery);
-    let mut history = History::new(&delivery.args, Object::new(), 0, -attempt.header.runtime);
-    let mut ended = false;
-    loop {
+    let mut system = SystemMetricsReader::new(delivery.run);
+    let mut models = ModelCollector::new(delivery);
+    let path = WandbRunPath {
+        entity: delivery.args.path.entity.clone(),
+        project: Some(delivery.project().into()),
+        id: Some(delivery.id().into()),
+    };
+    let mut history = History::new(&delivery.args, path, Object::new(), 0, -attempt.header.runtime);
+    delivery.ctx.poll(Duration::from_secs(2), || {
         let summary_before = history.summary.clone();
-        while let Some(sample) = samples.next()? {
-            if sample.time >= attempt.header.time {
-                log.write(stats_record(sample))?;
+        while let Some(reading) = system.next()? {
+            if reading.time >= attempt.header.time {
+                log.write(stats_record(reading))?;
             }
         }
         while let Some(record) = records.next()? {
-            if let Some(checkpoint) = artifacts.observe(&record, &history) {
-                log.write(artifact_record(delivery, &checkpoint)?)?;
+            if let Some(checkpoint) = models.observe(&record, &history) {
+                log.write(artifact_record(delivery, checkpoint.read(delivery.ctx)?))?;
             }
             let (time, seq) = (record.header.time, record.header.seq);
             let update = history.feed(record);
+            if let Some(table) = update.table {
+                write_table(delivery, dir, &table)?.into_iter().try_for_each(|record| log.write(record))?;
+            }
             if let Some(row) = update.row {
                 log.write(history_record(&row))?;
             }
@@ -83,18 +92,30 @@ fn write_run(delivery: &Delivery, dir: &Path) -> Result<i32> {
         if history.summary != summary_before {
             log.write(Record::Summary(proto::Update { update: items(&history.summary) }))?;
         }
-        log.flush()?;
-        if ended {
-            break;
-        }
-        ended = delivery.ctx.wait_for_end(Duration::from_secs(2));
-    }
-    if let Some(model) = artifacts.final_model(&history)? {
-        log.write(artifact_record(delivery, &model)?)?;
+        Ok(log.flush()?)
+    })?;
+    if let Some(model) = models.final_model(&history)? {
+        log.write(artifact_record(delivery, model.read(delivery.ctx)?))?;
     }
     log.write(Record::Exit(proto::RunExitRecord { exit_code: history.exit_code }))?;
     log.flush()?;
     Ok(history.exit_code)
+}
+
+/// Writes one of the run's files, and returns the record that announces it.
+fn write_file(dir: &Path, name: &str, text: &str) -> Result<Record> {
+    let path = dir.join("files").join(name);
+    fs::create_dir_all(path.parent().expect("the path is inside a folder"))?;
+    fs::write(path, text)?;
+    Ok(Record::Files(proto::FilesRecord { files: vec![proto::FilesItem { path: name.into() }] }))
+}
+
+/// Writes the table's two files, and returns the records that announce them.
+fn write_table(delivery: &Delivery, dir: &Path, table: &Table) -> Result<[Record; 2]> {
+    let artifact_file = dir.join("artifacts").join(&table.media_path);
+    fs::create_dir_all(artifact_file.parent().expect("the path is inside a folder"))?;
+    let artifact = table.write_artifact(&artifact_file, delivery.ctx)?;
+    Ok([artifact_record(delivery, artifact), write_file(dir, &table.media_path, &table.media_text)?])
 }
 
 fn run_record(delivery: &Delivery) -> Record {
@@ -147,9 +168,9 @@ fn history_record(row: &Object) -> Record {
     Record::History(proto::HistoryRecord { item: items(row), step: Some(step) })
 }
 
-fn stats_record(sample: Sample) -> Record {
-    let metrics = sample.metrics.into_iter().map(|(key, x)| (key, float::to_json(x))).collect();
-    Record::Stats(proto::StatsRecord { timestamp: Some(timestamp(sample.time)), item: items(&metrics) })
+fn stats_record(reading: SystemMetrics) -> Record {
+    let metrics = reading.metrics.into_iter().map(|(key, x)| (key, float::to_json(x))).collect();
+    Record::Stats(proto::StatsRecord { timestamp: Some(timestamp(reading.time)), item: items(&metrics) })
 }
 
 fn console_record(line: &Line, time: f64) -> Record {
@@ -162,9 +183,8 @@ fn console_record(line: &Line, time: f64) -> Record {
 }
 
 /// The record names the files by their paths, so they must stay in place until `wandb sync` reads them.
-fn artifact_record(delivery: &Delivery, model: &ModelArtifact) -> Result<Record> {
-    let entries = model.entries(delivery.ctx)?;
-    let contents = entries.iter().map(|entry| proto::ArtifactManifestEntry {
+fn artifact_record(delivery: &Delivery, artifact: Artifact) -> Record {
+    let contents = artifact.entries.iter().map(|entry| proto::ArtifactManifestEntry {
         path: entry.name.clone(),
         digest: entry.digest.clone(),
         size: entry.size as i64,
@@ -176,20 +196,20 @@ fn artifact_record(delivery: &Delivery, model: &ModelArtifact) -> Result<Record>
         storage_policy: STORAGE_POLICY.into(),
         contents: contents.collect(),
     };
-    Ok(Record::Artifact(proto::ArtifactRecord {
+    Record::Artifact(proto::ArtifactRecord {
         run_id: delivery.id().into(),
         project: delivery.project().into(),
         entity: delivery.args.path.entity.clone(),
-        r#type: "model".into(),
-        name: model.collection.clone(),
-        digest: artifact::digest(&entries),
-        metadata: python_json::object_to_string(&model.metadata),
-        aliases: model.aliases.iter().cloned().chain(["latest".into()]).collect(),
+        r#type: artifact.kind.into(),
+        digest: artifact.digest(),
+        name: artifact.collection,
+        metadata: artifact.metadata.unwrap_or_default(),
+        aliases: artifact.aliases,
         manifest: Some(manifest),
         finalize: true,
-        client_id: random_id(128),
-        sequence_client_id: random_id(128),
-    }))
+        client_id: artifact.client_id,
+        sequence_client_id: artifact.sequence_client_id,
+    })
 }
 
 fn items(object: &Object) -> Vec<proto::Item> {

@@ -1,4 +1,4 @@
-//! Uploads one version of the model artifact.
+//! Uploads one version of an artifact.
 //!
 //! The server identifies a version by its digest, so uploading it twice stores it once.
 
@@ -9,10 +9,8 @@ use serde_json::{Value, json};
 
 use super::client::{Client, UploadUrl};
 use super::remote_run::RemoteRun;
-use crate::journal::random_id;
-use crate::sinks::wandb::artifact::{self, ManifestEntry, ModelArtifact, STORAGE_POLICY, hex};
-use crate::sinks::wandb::delivery::Delivery;
-use crate::sinks::wandb::python_json::{self, Object};
+use crate::sinks::wandb::artifact::{Artifact, ManifestEntry, STORAGE_POLICY, hex};
+use crate::sinks::wandb::python_json::Object;
 use crate::sinks::wandb::readers::section;
 
 const CREATE_ARTIFACT: &str = "mutation CreateArtifact($input: CreateArtifactInput!) {
@@ -32,45 +30,44 @@ const COMPLETE_MULTIPART_UPLOAD: &str =
 const COMMIT_ARTIFACT: &str = "mutation CommitArtifact($input: CommitArtifactInput!) {
   commitArtifact(input: $input) { artifact { id } } }";
 
-pub(super) fn upload_artifact(
-    delivery: &Delivery,
-    client: &Client,
-    remote: &RemoteRun,
-    model: &ModelArtifact,
-) -> Result<()> {
-    let (entries, label) = (model.entries(delivery.ctx)?, model.label());
-    let aliases = model.aliases.iter().map(String::as_str).chain(["latest"]);
-    let aliases: Vec<_> =
-        aliases.map(|alias| json!({"artifactCollectionName": model.collection, "alias": alias})).collect();
-    let input = remote.variables(json!({
-        "artifactTypeName": "model", "artifactCollectionName": model.collection, "aliases": aliases,
-        "digest": artifact::digest(&entries), "digestAlgorithm": "MANIFEST_MD5", "enableDigestDeduplication": true,
-        "clientID": random_id(128), "sequenceClientID": random_id(128),
-        "metadata": python_json::object_to_string(&model.metadata), "historyStep": model.history_step,
-    }));
-    let artifact = client.graphql(&format!("announcing {label}"), CREATE_ARTIFACT, input)?["artifact"].take();
-    if artifact["state"] != "COMMITTED" {
-        ArtifactUpload { client, remote, label: &label, artifact }.send(&entries)?;
-    }
-    model.remove_staged_files();
-    if model.metadata.contains_key("final_model") {
-        delivery.info(format!("the model is the artifact {}:final_model", model.collection));
-    }
-    Ok(())
-}
-
-struct ArtifactUpload<'a> {
+pub(super) struct ArtifactUpload<'a> {
     client: &'a Client<'a>,
     remote: &'a RemoteRun,
-    label: &'a str,
-    artifact: Value,
+    artifact: &'a Artifact,
+    /// The server's reply to the artifact's creation.
+    created: Value,
 }
 
-impl ArtifactUpload<'_> {
-    fn send(&self, entries: &[ManifestEntry]) -> Result<()> {
+impl<'a> ArtifactUpload<'a> {
+    /// Announces `artifact` to the server. Returns `None` if that has all of it already.
+    pub(super) fn begin(
+        client: &'a Client,
+        remote: &'a RemoteRun,
+        artifact: &'a Artifact,
+    ) -> Result<Option<Self>> {
+        let alias = |alias| json!({"artifactCollectionName": artifact.collection, "alias": alias});
+        let input = remote.variables(json!({
+            "artifactTypeName": artifact.kind,
+            "artifactCollectionName": artifact.collection,
+            "aliases": artifact.aliases.iter().map(alias).collect::<Value>(),
+            "digest": artifact.digest(),
+            "digestAlgorithm": "MANIFEST_MD5",
+            "enableDigestDeduplication": true,
+            "clientID": artifact.client_id,
+            "sequenceClientID": artifact.sequence_client_id,
+            "metadata": artifact.metadata,
+            "historyStep": artifact.history_step,
+        }));
+        let what = format!("announcing {}", artifact.label);
+        let created = client.graphql(&what, CREATE_ARTIFACT, input)?["artifact"].take();
+        Ok((created["state"] != "COMMITTED").then_some(Self { client, remote, artifact, created }))
+    }
+
+    /// Uploads the files and their manifest, and commits the version.
+    pub(super) fn finish(self) -> Result<()> {
         let manifest_id = self.manifest("opening", "")?["id"].take();
         let mut contents = Object::new();
-        for entry in entries {
+        for entry in &self.artifact.entries {
             let birth_artifact_id = self.file(entry, &manifest_id)?;
             contents.insert(
                 entry.name.clone(),
@@ -84,19 +81,19 @@ impl ArtifactUpload<'_> {
         .to_string();
         let file = self.manifest("closing", &BASE64_STANDARD.encode(Md5::digest(&manifest)))?["file"].take();
         if let Some(destination) = UploadUrl::new(&file["uploadUrl"], &file["uploadHeaders"]) {
-            let what = format!("uploading the manifest of {}", self.label);
+            let what = format!("uploading the manifest of {}", self.artifact.label);
             self.client.put(&what, &destination, manifest.len() as u64, || manifest.as_bytes())?;
         }
-        let input = json!({"input": {"artifactID": self.artifact["id"]}});
-        self.client.graphql(&format!("committing {}", self.label), COMMIT_ARTIFACT, input).map(drop)
+        let input = json!({"input": {"artifactID": self.created["id"]}});
+        self.client.graphql(&format!("committing {}", self.artifact.label), COMMIT_ARTIFACT, input).map(drop)
     }
 
     fn manifest(&self, verb: &str, digest: &str) -> Result<Value> {
         let input = self.remote.variables(json!({
-            "artifactID": self.artifact["id"], "baseArtifactID": self.artifact["artifactSequence"]["latestArtifact"]["id"],
+            "artifactID": self.created["id"], "baseArtifactID": self.created["artifactSequence"]["latestArtifact"]["id"],
             "name": "wandb_manifest.json", "digest": digest, "type": "FULL",
         }));
-        let what = format!("{verb} the manifest of {}", self.label);
+        let what = format!("{verb} the manifest of {}", self.artifact.label);
         Ok(self.client.graphql(&what, CREATE_MANIFEST, input)?["artifactManifest"].take())
     }
 
@@ -104,9 +101,9 @@ impl ArtifactUpload<'_> {
     ///
     /// Each file is announced just before its upload, because a signed URL expires.
     fn file(&self, entry: &ManifestEntry, manifest_id: &Value) -> Result<Value> {
-        let name = format!("{} of {}", entry.name, self.label);
+        let name = format!("{} of {}", entry.name, self.artifact.label);
         let mut spec = json!({
-            "artifactID": self.artifact["id"], "artifactManifestID": manifest_id, "name": entry.name, "md5": entry.digest,
+            "artifactID": self.created["id"], "artifactManifestID": manifest_id, "name": entry.name, "md5": entry.digest,
         });
         if !entry.parts.is_empty() {
             let parts = entry
@@ -125,9 +122,8 @@ impl ArtifactUpload<'_> {
             match node["uploadMultipartUrls"]["uploadUrlParts"].as_array().filter(|urls| !urls.is_empty()) {
                 Some(urls) => self.parts(entry, &name, node, &destination, urls)?,
                 None => {
-                    drop(self.client.put(&format!("uploading {name}"), &destination, entry.size, || {
-                        section(&entry.file, 0, entry.size)
-                    })?)
+                    let open = || section(&entry.file, 0, entry.size);
+                    self.client.put(&format!("uploading {name}"), &destination, entry.size, open)?;
                 }
             }
         }
@@ -157,10 +153,11 @@ impl ArtifactUpload<'_> {
             let offset = (number - 1) * entry.part_size;
             let size = entry.part_size.min(entry.size - offset);
             let etag = self.client.put(&what, &destination, size, || section(&entry.file, offset, size))?;
-            completed.push(json!({"partNumber": number, "hexMD5": etag.with_context(|| format!("{what}: the reply has no ETag"))?}));
+            let etag = etag.with_context(|| format!("{what}: the reply has no ETag"))?;
+            completed.push(json!({"partNumber": number, "hexMD5": etag}));
         }
         let input = json!({"input": {
-            "completeMultipartAction": "Complete", "completedParts": completed, "artifactID": self.artifact["id"],
+            "completeMultipartAction": "Complete", "completedParts": completed, "artifactID": self.created["id"],
             "storagePath": node["storagePath"], "uploadID": node["uploadMultipartUrls"]["uploadID"],
         }});
         self.client

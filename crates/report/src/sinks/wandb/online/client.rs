@@ -15,6 +15,7 @@ use reqwest::header::HeaderMap;
 use serde_json::{Value, json};
 
 use crate::sinks::context::{SinkContext, Status};
+use crate::sinks::wandb::delivery::warn_and_wait_for_end;
 use crate::sinks::wandb::readers::ProgressReader;
 use crate::sinks::wandb::settings::WandbSettings;
 use crate::sinks::wandb::settings::credentials::{Credential, User};
@@ -254,10 +255,7 @@ impl<'a> Client<'a> {
             if !error.is_transient && had_ended {
                 return Err(anyhow!(why));
             } else if !error.is_transient {
-                self.ctx.send(Status::Warning(format!(
-                    "W&B: {why}\nTraining goes on; `shardtune sync` can send the run later."
-                )));
-                self.ctx.wait_for_end(Duration::MAX);
+                warn_and_wait_for_end(self.ctx, &why);
                 continue;
             }
             self.ctx.send(Status::Retrying(why));

@@ -8,19 +8,17 @@ use serde_json::{Value, json};
 
 use super::client::Client;
 use super::remote_run::RemoteRun;
+use crate::format::format_count;
 use crate::journal::{RecordReader, float, format_time};
 use crate::sinks::context::Status;
 use crate::sinks::wandb::delivery::Delivery;
 use crate::sinks::wandb::history::History;
 use crate::sinks::wandb::python_json::{self, Object};
-use crate::sinks::wandb::segment::LineCounts;
-use crate::sinks::wandb::system::SampleReader;
-use crate::text::format_count;
+use crate::sinks::wandb::run_files;
+use crate::sinks::wandb::segment::{CONSOLE, HISTORY, LineCounts, SYSTEM};
+use crate::sinks::wandb::system::SystemMetricsReader;
 
-const FILES: [&str; 3] = ["wandb-history.jsonl", "wandb-events.jsonl", "output.log"];
-const HISTORY: usize = 0;
-const SYSTEM: usize = 1;
-const CONSOLE: usize = 2;
+const FILES: [&str; 3] = ["wandb-history.jsonl", "wandb-events.jsonl", run_files::CONSOLE];
 
 /// A batch is posted once it has this many bytes. That bounds the reporter's memory, whatever the backlog.
 const MAX_BATCH_BYTES: usize = 1 << 20;
@@ -31,7 +29,7 @@ pub(super) struct FileStream<'a> {
     client: &'a Client<'a>,
     remote: &'a RemoteRun,
     records: RecordReader,
-    samples: SampleReader,
+    system: SystemMetricsReader,
     pub(super) history: History,
     /// How many of our lines have been read, whether or not they are delivered.
     lines_read: LineCounts,
@@ -49,7 +47,7 @@ impl<'a> FileStream<'a> {
             client,
             remote,
             records: delivery.run.records(),
-            samples: SampleReader::new(delivery.run),
+            system: SystemMetricsReader::new(delivery.run),
             history: remote.history(delivery),
             lines_read: [0; 3],
             batch: Default::default(),
@@ -84,7 +82,7 @@ impl<'a> FileStream<'a> {
     }
 
     /// Tells the server which run files were uploaded and, given an exit code, that the run has ended.
-    pub(super) fn close(&mut self, uploaded: &[&str], exit_code: Option<i32>) -> Result<()> {
+    pub(super) fn close(&mut self, uploaded: &[String], exit_code: Option<i32>) -> Result<()> {
         let mut body = json!({"uploaded": uploaded});
         if let Some(code) = exit_code {
             (body["complete"], body["exitcode"]) = (true.into(), code.into());
@@ -97,16 +95,16 @@ impl<'a> FileStream<'a> {
     /// Reads records into the batch, and returns whether it is full.
     fn fill_batch(&mut self) -> Result<bool> {
         while self.batch_bytes < MAX_BATCH_BYTES {
-            if let Some(sample) = self.samples.next()? {
-                let runtime = sample.runtime + self.remote.segment.runtime;
-                let mut row: Object = sample
+            if let Some(reading) = self.system.next()? {
+                let runtime = reading.runtime + self.remote.segment.runtime;
+                let mut row: Object = reading
                     .metrics
                     .into_iter()
                     .map(|(key, x)| (format!("system.{key}"), float::to_json(x)))
                     .collect();
                 row.insert("_wandb".into(), true.into());
                 row.insert("_runtime".into(), runtime.into());
-                row.insert("_timestamp".into(), sample.time.into());
+                row.insert("_timestamp".into(), reading.time.into());
                 self.push(SYSTEM, || python_json::object_to_string(&row));
             } else if let Some(record) = self.records.next()? {
                 let (time, seq) = (record.header.time, record.header.seq);
@@ -143,8 +141,8 @@ impl<'a> FileStream<'a> {
         let segment = &self.remote.segment;
         let is_current = self.lines_read[HISTORY] >= self.remote.delivered[HISTORY];
         if is_current && (with_summary || !self.batch[HISTORY].is_empty()) {
-            let summary = python_json::object_to_string(&self.history.summary);
-            body["files"]["wandb-summary.json"] = json!({"offset": 0, "content": [summary]});
+            let summary = run_files::summary(&self.history);
+            body["files"][run_files::SUMMARY] = json!({"offset": 0, "content": [summary]});
         }
         for (stream, lines) in std::mem::take(&mut self.batch).into_iter().enumerate() {
             if !lines.is_empty() {
@@ -154,9 +152,9 @@ impl<'a> FileStream<'a> {
             }
         }
         self.batch_bytes = 0;
-        thread::sleep(
-            self.last_post.map_or(Duration::ZERO, |last_post| self.pause.saturating_sub(last_post.elapsed())),
-        );
+        if let Some(last_post) = self.last_post {
+            thread::sleep(self.pause.saturating_sub(last_post.elapsed()));
+        }
         let what = format!("{verb} {}", format_count(self.lines_read[HISTORY], "row"));
         let (reply, pause) = self.client.post_file_stream(&what, &self.remote.stream_path(), &body)?;
         (self.last_post, self.pause) = (Some(Instant::now()), pause);

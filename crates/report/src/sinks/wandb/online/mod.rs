@@ -5,22 +5,20 @@ mod client;
 mod file_stream;
 mod file_upload;
 mod remote_run;
+mod uploads;
 
-use std::io::{BufWriter, Write};
 use std::sync::mpsc;
 use std::thread;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
 
-use self::artifact_upload::upload_artifact;
 use self::client::Client;
 use self::file_stream::FileStream;
-use self::file_upload::{upload_file, upload_text};
 use self::remote_run::RemoteRun;
-use super::artifact::ArtifactCollector;
+use self::uploads::upload_all;
 use super::delivery::Delivery;
-use super::run_files;
+use super::segment::HISTORY;
 use super::sync_state::SyncState;
 use crate::sinks::context::Status;
 
@@ -36,7 +34,7 @@ pub(crate) fn send_online(delivery: &Delivery, finish: bool) -> Result<i32> {
     let client = Client::new(settings, ctx)?;
     let Some(remote) = RemoteRun::open(delivery, &client, finish && ctx.has_ended())? else { return Ok(0) };
     SyncState::save(run, remote.path(), false);
-    ctx.send(Status::RowsDelivered(remote.delivered[0]));
+    ctx.send(Status::RowsDelivered(remote.delivered[HISTORY]));
     delivery.info(format!(
         "{} at {}/{}",
         remote.name,
@@ -60,46 +58,4 @@ pub(crate) fn send_online(delivery: &Delivery, finish: bool) -> Result<i32> {
     })?;
     SyncState::save(run, remote.path(), finish);
     Ok(stream.history.exit_code)
-}
-
-/// Uploads the run's files and artifacts as they appear, and returns the files' names.
-fn upload_all(
-    delivery: &Delivery,
-    client: &Client,
-    remote: &RemoteRun,
-    finish: bool,
-) -> Result<Vec<&'static str>> {
-    let mut records = delivery.run.records();
-    let mut history = remote.history(delivery);
-    let mut artifacts = ArtifactCollector::new(delivery);
-    let mut console = BufWriter::new(tempfile::tempfile().context("cannot make a temporary file")?);
-    // `result` keeps the first error, so that one failure does not prevent the other uploads.
-    let mut result = upload_text(client, remote, run_files::METADATA, &run_files::metadata(delivery)?);
-    let mut ended = delivery.ctx.has_ended();
-    loop {
-        while let Some(record) = records.next()? {
-            if let Some(checkpoint) = artifacts.observe(&record, &history) {
-                result = result.and(upload_artifact(delivery, client, remote, &checkpoint));
-            }
-            history.feed(record).console.iter().try_for_each(|line| writeln!(console, "{line}"))?;
-        }
-        if ended {
-            break;
-        }
-        ended = delivery.ctx.wait_for_end(Duration::from_secs(1));
-    }
-    if !finish {
-        return result.map(|()| vec![run_files::METADATA]);
-    }
-    let mut names = vec![run_files::METADATA, run_files::CONFIG, run_files::SUMMARY];
-    result = result.and(upload_text(client, remote, run_files::CONFIG, &run_files::config(&remote.config)));
-    result = result.and(upload_text(client, remote, run_files::SUMMARY, &run_files::summary(&history)));
-    if delivery.args.console {
-        result = result.and(upload_file(client, remote, run_files::CONSOLE, &console.into_inner()?));
-        names.push(run_files::CONSOLE);
-    }
-    if let Some(model) = artifacts.final_model(&history)? {
-        result = result.and(upload_artifact(delivery, client, remote, &model));
-    }
-    result.map(|()| names)
 }

@@ -13,7 +13,7 @@ use crate::sinks::wandb::history::{self, History};
 use crate::sinks::wandb::init_args::Resume;
 use crate::sinks::wandb::python_json::{self, Object};
 use crate::sinks::wandb::run_path::WandbRunPath;
-use crate::sinks::wandb::segment::{LineCounts, SEGMENTS_KEY, Segment};
+use crate::sinks::wandb::segment::{HISTORY, LineCounts, SEGMENTS_KEY, Segment};
 
 const FIND_RUN: &str = "query RunResumeStatus($project: String, $entity: String, $name: String!) {
   model(name: $project, entityName: $entity) { bucket(name: $name, missingOk: true) {
@@ -71,12 +71,12 @@ impl RemoteRun {
             );
         }
         if ours.is_none_or(|i| i + 1 < segments.len()) {
-            if ours.is_some() && finished && delivered[0] >= delivery.run.count_logs()? {
+            if ours.is_some() && finished && delivered[HISTORY] >= history::count_rows(delivery.run)? {
                 return Ok(None);
             }
-            let [row, sample] = ["historyTail", "eventsTail"].map(|key| last_line(&found[key]));
-            let step = row["_step"].as_i64().map_or(counts[0] as i64, |step| step.saturating_add(1));
-            let runtimes = [row.get("_runtime"), sample.get("_runtime"), summary.get("_runtime")];
+            let [row, system_row] = ["historyTail", "eventsTail"].map(|key| last_line(&found[key]));
+            let step = row["_step"].as_i64().map_or(counts[HISTORY] as i64, |step| step.saturating_add(1));
+            let runtimes = [row.get("_runtime"), system_row.get("_runtime"), summary.get("_runtime")];
             let runtime = runtimes.into_iter().filter_map(|seconds| seconds?.as_f64()).fold(0.0, f64::max);
             segments.push(Segment {
                 run: delivery.run.id().into(),
@@ -136,8 +136,8 @@ impl RemoteRun {
 
     /// A [`History`] that numbers the run's rows as they are on the server.
     pub(super) fn history(&self, delivery: &Delivery) -> History {
-        let first_step = self.segment.step - self.segment.local_start[0] as i64;
-        History::new(&delivery.args, self.summary.clone(), first_step, self.segment.runtime)
+        let first_step = self.segment.step - self.segment.local_start[HISTORY] as i64;
+        History::new(&delivery.args, self.path(), self.summary.clone(), first_step, self.segment.runtime)
     }
 
     /// The variables of a mutation: `fields`, and the names of the run.

@@ -55,7 +55,9 @@ impl WandbSettings {
         let text =
             fs::read(&path).with_context(|| format!("{}; cannot read {}", missing(), path.display()))?;
         // The parser's own message would quote the file, and so perhaps a password.
-        let netrc: netrc::Netrc = (String::from_utf8_lossy(&text).trim_start_matches('\u{feff}').parse())
+        let netrc: netrc::Netrc = String::from_utf8_lossy(&text)
+            .trim_start_matches('\u{feff}')
+            .parse()
             .map_err(|_| anyhow!("{}; {} is not a well-formed netrc file", missing(), path.display()))?;
         let entry = netrc
             .hosts

@@ -15,7 +15,7 @@ pub(crate) fn parameters(settings: &WandbSettings, warnings: &mut Vec<String>) -
     let Some(path) = settings.var("WANDB_SWEEP_PARAM_PATH") else { return Object::new() };
     read(path).unwrap_or_else(|error| {
         warnings.push(format!(
-            "cannot read WANDB_SWEEP_PARAM_PATH={path}: {error:#}; W&B gets the flags' values in remote of the \
+            "cannot read WANDB_SWEEP_PARAM_PATH={path}: {error:#}; W&B gets the flags' values in place of the \
              sweep's. Start shardtune in the agent's folder, or give the agent an absolute WANDB_DIR"
         ));
         Object::new()

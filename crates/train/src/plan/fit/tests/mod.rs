@@ -36,7 +36,7 @@ fn workload(decoder: &Decoder, ranks: usize, bytes: usize) -> Workload<'_> {
         decoder,
         stored: &UNQUANTIZED,
         objective: &Sft(kernels::TokenLoss::Nll),
-        optimizer: &ADAMW,
+        optimizer: Some(&ADAMW),
         compute: Dtype::Bf16,
         tf32: false,
         strategy: Strategy::FullShard,
@@ -139,7 +139,7 @@ fn eight_bit_moments_and_frozen_parameters_save_their_share() {
         [usage.gradients, usage.moments].map(|bytes| bytes * 80 / PARAMETERS)
     };
     // These are tenths of a byte. The embedding keeps fp32 moments.
-    assert_eq!(state(Workload { optimizer: &eight_bit, ..workload(&full, 8, 80 * GB) }), [40, 21]);
+    assert_eq!(state(Workload { optimizer: Some(&eight_bit), ..workload(&full, 8, 80 * GB) }), [40, 21]);
     let attention = Decoder::partly_frozen(llama(), &[], &["self_attn".to_owned()]).unwrap();
     assert_eq!(state(workload(&attention, 8, 80 * GB)), [12, 25]);
 }

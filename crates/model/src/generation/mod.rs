@@ -1,14 +1,18 @@
 //! Completes a batch of prompts: each step is one pass, after which texts get their next token, and those that end leave.
 
+pub(crate) mod decode;
+mod sampling;
+
 use std::num::NonZeroUsize;
 
 use anyhow::Result;
-use serde::Serialize;
+use decode::{DecodeSession, Prediction};
+pub use sampling::{LogitsNotFinite, Sampler};
+use serde::{Deserialize, Serialize};
 
 use crate::context::Runtime;
-use crate::decode::{DecodeSession, Prediction};
-use crate::decoder::{Decoder, WeightProvider};
-use crate::sampling::Sampler;
+use crate::decoder::Decoder;
+use crate::provider::WeightProvider;
 
 /// Choosing from fewer logits than this takes too little time to start a thread for.
 const THREAD_LOGITS: usize = 1 << 17;
@@ -30,7 +34,7 @@ impl Request {
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Ending {
     EndToken,
@@ -39,13 +43,31 @@ pub enum Ending {
     LastPosition,
 }
 
+impl Ending {
+    /// Returns the name that it has in JSON.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::EndToken => "end_token",
+            Self::MaxNewTokens => "max_new_tokens",
+            Self::LastPosition => "last_position",
+        }
+    }
+}
+
 /// What has been generated for a request so far.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Answer {
     /// The new tokens, with the end token if one came.
     pub tokens: Vec<u32>,
     /// This is `None` while the text goes on.
     pub ending: Option<Ending>,
+}
+
+impl Answer {
+    /// Returns the tokens that make the text: all but the end token.
+    pub fn text_tokens(&self) -> &[u32] {
+        &self.tokens[..self.tokens.len() - usize::from(self.ending == Some(Ending::EndToken))]
+    }
 }
 
 /// Ranks that share sharded weights each have one of these, and all call [`step`](Self::step) until every one
@@ -60,6 +82,11 @@ pub struct Generation<'a> {
 }
 
 impl<'a> Generation<'a> {
+    /// A pass should take at most this many tokens of the prompts. More would need more memory, and be no faster.
+    pub const PREFILL_TOKENS: usize = 1024;
+    /// Beyond this, more texts add little speed, and only delay the first answer.
+    pub const MAX_TEXTS: usize = 64;
+
     /// A step takes at most `prefill_tokens` of the prompts, which bounds its activations. There may be no requests.
     pub fn new(
         decoder: &'a Decoder,
@@ -133,8 +160,9 @@ impl<'a> Generation<'a> {
         }
         std::thread::scope(|scope| {
             let parts = predictions.chunks(predictions.len().div_ceil(threads));
+            let running = Vec::from_iter(parts.map(|part| scope.spawn(|| choose_each(part))));
             let mut tokens = Vec::new();
-            for thread in Vec::from_iter(parts.map(|part| scope.spawn(|| choose_each(part)))) {
+            for thread in running {
                 tokens.extend(thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))?);
             }
             Ok(tokens)

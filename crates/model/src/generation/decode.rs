@@ -4,11 +4,12 @@ use anyhow::Result;
 use kernels::Dtype;
 
 use crate::batch::Sequence;
+use crate::batch::kv_cache::{KvCache, Piece};
+use crate::batch::mixer_states::MixerStates;
 use crate::context::Runtime;
-use crate::decoder::{Decoder, Keep, WeightProvider};
-use crate::kv_cache::{KvCache, Piece};
-use crate::mixer_states::MixerStates;
+use crate::decoder::{Decoder, Keep};
 use crate::mixers::MixerSpec;
+use crate::provider::WeightProvider;
 
 pub(crate) struct DecodeSession<'a> {
     decoder: &'a Decoder,
@@ -113,18 +114,19 @@ impl<'a> DecodeSession<'a> {
     pub(crate) fn pass(&mut self, provider: &mut impl WeightProvider) -> Result<PassLogits> {
         let Self { decoder, runtime, .. } = *self;
         let (device, pieces) = (&*runtime.device, self.next_pieces());
-        // A target picks the row that enters the head; its token is not read.
-        let sequence = |tokens| Sequence::new(tokens, vec![(<[u32]>::len(tokens) as u32 - 1, 0)]);
+
         if pieces.is_empty() {
-            decoder.forward(provider, runtime, &decoder.batch(runtime, &[sequence(&[0])])?, Keep::Nothing)?;
-            return decoder.skip_head(provider).map(|()| PassLogits::default());
+            let batch = decoder.batch(runtime, &[predicting_next(&[0])])?;
+            decoder.forward(provider, runtime, &batch, Keep::Nothing)?;
+            decoder.skip_head(provider)?;
+            return Ok(PassLogits::default());
         }
 
         let (mut sequences, mut position_rows) = (Vec::new(), Vec::new());
         for Piece { text, positions } in &pieces {
             let tokens = &self.texts[*text].tokens;
             let first_row = decoder.spec.first_position_row(tokens.len());
-            sequences.push(sequence(&tokens[positions.clone()]));
+            sequences.push(predicting_next(&tokens[positions.clone()]));
             position_rows.extend(positions.clone().map(|position| (first_row + position) as u32));
         }
         let mut batch = decoder.batch(runtime, &sequences)?;
@@ -156,4 +158,9 @@ impl<'a> DecodeSession<'a> {
         }
         pieces
     }
+}
+
+/// Only the last token has a target, and so enters the head. The target's own token is not read.
+fn predicting_next(tokens: &[u32]) -> Sequence<'_> {
+    Sequence::new(tokens, vec![(tokens.len() as u32 - 1, 0)])
 }

@@ -1,9 +1,9 @@
 //! A micro-batch's targets. Documents that predict the same token from a shared row have one target between them.
 
 use anyhow::Result;
-use kernels::{Backend, Dtype, GatherRows, ScatterAddRows, Tensor};
+use kernels::{Backend, Dtype, ScatterAddRows, Tensor};
 
-use crate::batch::{RowIndices, upload_keys};
+use super::{RowIndices, upload_keys};
 use crate::stream::Stream;
 
 pub(crate) struct Targets {
@@ -52,18 +52,16 @@ impl Targets {
         if self.are_all_rows {
             return Ok(x.clone());
         }
-        let out = device.allocate(self.tokens.len(), x.cols(), Dtype::F32)?;
-        device.run(GatherRows { table: x, indices: &self.rows.rows, addend: None, out: &out }).map(|()| out)
+        device.gather_rows(x, &self.rows.rows)
     }
 
-    /// The backward pass of [`Self::select`].
+    /// Turns the gradient of what [`Self::select`] returns into that of all rows.
     pub(crate) fn select_backward(&self, device: &dyn Backend, d_stream: &mut Stream) -> Result<()> {
         if self.are_all_rows {
             return Ok(());
         }
         d_stream.compute_copy = None;
-        let table = device.allocate(self.batch_rows, d_stream.hidden.cols(), Dtype::F32)?;
-        device.zero(&table)?;
+        let table = device.zeros(self.batch_rows, d_stream.hidden.cols(), Dtype::F32)?;
         device.run(ScatterAddRows { x: &d_stream.hidden, groups: &self.rows.groups, table: &table })?;
         d_stream.hidden = table;
         Ok(())
@@ -80,7 +78,6 @@ impl Targets {
     /// Turns a row for each target into one for each of the documents' own.
     pub(crate) fn by_document(&self, device: &dyn Backend, table: Tensor) -> Result<Tensor> {
         let Some((_, indices)) = &self.slots else { return Ok(table) };
-        let out = device.allocate(indices.len(), table.cols(), table.dtype())?;
-        device.run(GatherRows { table: &table, indices, addend: None, out: &out }).map(|()| out)
+        device.gather_rows(&table, indices)
     }
 }

@@ -1,15 +1,26 @@
-//! One micro-batch, on the device.
+//! One micro-batch, on the device: its tokens and targets, and what its mixers need in order to see earlier tokens.
+//!
+//! In training those lie across the forks of a tree of prefixes. In generation they come from earlier passes, through
+//! the KV cache and the mixers' states.
+
+pub(crate) mod conv_inputs;
+pub(crate) mod forks;
+pub(crate) mod kv_cache;
+mod memo;
+pub(crate) mod mixer_states;
+mod prefix_tree;
+mod targets;
 
 use std::ops::Range;
 
 use anyhow::Result;
-use kernels::{Backend, Dtype, RowGroups, Sequences, Tensor, fold_in};
+use kernels::{Backend, RowGroups, Sequences, Tensor, fold_in};
 
-use crate::forks::Forks;
-use crate::kv_cache::PassCache;
-use crate::mixer_states::PassStates;
-use crate::prefix_tree::{Node, PrefixTree};
-use crate::targets::Targets;
+use forks::Forks;
+use kv_cache::PassCache;
+use mixer_states::PassStates;
+use prefix_tree::{Node, PrefixTree, Segment};
+use targets::Targets;
 
 /// Tokens that attend to each other. Positions count from 0.
 #[derive(Clone, Debug)]
@@ -34,11 +45,11 @@ impl<'a> Sequence<'a> {
     }
 }
 
+/// [`Decoder::batch`](crate::Decoder::batch) makes one from its sequences.
 pub struct Batch {
     /// The segments of its [`PrefixTree`]. Without `forks`, each starts at position 0.
     pub(crate) sequences: Sequences,
-    /// The positions of each segment's tokens.
-    pub(crate) segment_positions: Vec<Range<usize>>,
+
     pub(crate) forks: Option<Forks>,
     /// If any token is shared, the number of documents that have each: fp32 [1, tokens].
     pub(crate) multiplicities: Option<Tensor>,
@@ -94,18 +105,11 @@ impl Batch {
         let keys: Vec<u64> = tree.nodes.iter().filter_map(key).collect();
         let is_shared = tree.nodes.iter().any(|node| node.multiplicity > 1);
         assert!(!is_shared || keys.is_empty(), "under dropout, each document needs rows of its own");
-        let multiplicities = || {
-            let counts = Vec::from_iter(tree.nodes.iter().map(|node| node.multiplicity as f32));
-            let tensor = device.allocate(1, counts.len(), Dtype::F32)?;
-            device.write(&counts, &tensor).map(|()| tensor)
-        };
+        let multiplicities =
+            || device.floats(&Vec::from_iter(tree.nodes.iter().map(|node| node.multiplicity as f32)));
         Ok(Self {
             sequences: Sequences::new(device, tree.segments.iter().map(|segment| segment.rows.len()))?,
-            segment_positions: tree
-                .segments
-                .iter()
-                .map(|each| each.position..each.position + each.rows.len())
-                .collect(),
+
             forks: tree.has_forks().then(|| Forks::new(device, &tree.segments)).transpose()?,
             multiplicities: is_shared.then(multiplicities).transpose()?,
             dropout_keys: upload_keys(device, &keys)?,
@@ -119,6 +123,14 @@ impl Batch {
             kv_cache: None,
             mixer_states: None,
         })
+    }
+
+    /// Returns the positions of each segment's tokens.
+    pub(crate) fn segment_positions(&self) -> Vec<Range<usize>> {
+        match &self.forks {
+            Some(forks) => forks.segments.iter().map(Segment::positions).collect(),
+            None => self.sequences.ranges().map(|rows| 0..rows.len()).collect(),
+        }
     }
 
     /// Yields each token, or `None` where its embedding gets no gradient.

@@ -1,16 +1,16 @@
 //! What the mixers need of a micro-batch whose tree of prefixes forks. All layers share these tables.
 
-use std::cell::{OnceCell, RefCell};
-use std::collections::BTreeMap;
+use std::cell::OnceCell;
 use std::ops::Range;
 use std::rc::Rc;
 
 use anyhow::Result;
 use kernels::{Backend, KeyRanges, RowGroups, Sequences, StateSlots};
 
-use crate::batch::RowIndices;
-use crate::conv_inputs::{ConvInputs, ConvRows};
-use crate::prefix_tree::{Segment, path_rows};
+use super::RowIndices;
+use super::conv_inputs::{ConvInputs, ConvRows};
+use super::memo::Memo;
+use super::prefix_tree::{Segment, path_rows};
 
 /// Attention holds at most this many copies of keys for each token of the micro-batch.
 const MAX_COPIES_PER_TOKEN: usize = 4;
@@ -22,10 +22,11 @@ pub(crate) struct Forks {
     pub(crate) branches: Vec<Branches>,
     /// No run copies more keys than this.
     pub(crate) copied_rows: usize,
-    segments: Vec<Segment>,
-    /// Few models need these two, so the first layer that does makes them. The key is a convolution's width.
+    pub(super) segments: Vec<Segment>,
+    /// Few models need these two, so the first layer that does makes them.
     state_slots: OnceCell<StateSlots>,
-    conv_tables: RefCell<BTreeMap<usize, Rc<ConvTables>>>,
+    /// The key is a convolution's width.
+    conv_tables: Memo<usize, ConvTables>,
 }
 
 /// In front of each segment lie copies of the last `width - 1` rows on the path to it.
@@ -67,7 +68,7 @@ impl Forks {
             copied_rows: limit.min(segments[roots..].iter().map(path_len).sum()),
             segments: segments.to_vec(),
             state_slots: OnceCell::new(),
-            conv_tables: RefCell::default(),
+            conv_tables: Memo::new(),
         })
     }
 
@@ -81,12 +82,7 @@ impl Forks {
     }
 
     pub(crate) fn conv_tables(&self, device: &dyn Backend, width: usize) -> Result<Rc<ConvTables>> {
-        if let Some(tables) = self.conv_tables.borrow().get(&width) {
-            return Ok(tables.clone());
-        }
-        let tables = Rc::new(ConvTables::new(device, &self.segments, width)?);
-        self.conv_tables.borrow_mut().insert(width, tables.clone());
-        Ok(tables)
+        self.conv_tables.get_or_make(width, || ConvTables::new(device, &self.segments, width))
     }
 }
 
@@ -123,6 +119,7 @@ impl Branches {
     }
 }
 
+/// Counts the tokens from a segment's root to its end.
 fn path_len(segment: &Segment) -> usize {
-    segment.position + segment.rows.len()
+    segment.positions().end
 }

@@ -6,7 +6,7 @@
 use std::cmp::Reverse;
 use std::ops::Range;
 
-use crate::batch::Sequence;
+use super::Sequence;
 
 /// Tokens that follow each other with no fork between them.
 #[derive(Clone, Debug, PartialEq)]
@@ -16,6 +16,12 @@ pub(crate) struct Segment {
     pub(crate) parent: Option<usize>,
     /// The position of its first token, which is the number of tokens in its ancestors.
     pub(crate) position: usize,
+}
+
+impl Segment {
+    pub(crate) fn positions(&self) -> Range<usize> {
+        self.position..self.position + self.rows.len()
+    }
 }
 
 /// The token of one row.

@@ -20,13 +20,25 @@ pub struct Sampler {
     pub seed: u64,
 }
 
+/// No token can be chosen. The pass that made the logits is complete.
+#[derive(Debug)]
+pub struct LogitsNotFinite;
+
+impl std::fmt::Display for LogitsNotFinite {
+    fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
+        f.write_str(
+            "the model's logits are not finite, so its training has diverged; try an earlier checkpoint",
+        )
+    }
+}
+
 impl Sampler {
+    /// Always takes the likeliest token.
+    pub const GREEDY: Self = Self { temperature: 0.0, top_k: 0, top_p: 1.0, seed: 0 };
+
     /// The draw depends only on the seed and the token's `position`.
     pub(crate) fn choose(&self, logits: &[f32], position: usize) -> Result<u32> {
-        ensure!(
-            logits.iter().all(|logit| logit.is_finite()),
-            "the model's logits are not finite, so its training has diverged; try an earlier checkpoint"
-        );
+        ensure!(logits.iter().all(|logit| logit.is_finite()), LogitsNotFinite);
         if self.temperature == 0.0 {
             return Ok(first_largest(logits) as u32);
         }

@@ -1,14 +1,13 @@
 //! What convolutions and recurrences remember of the texts that are being generated. Unlike a KV cache, it does not grow.
 
-use std::cell::RefCell;
-use std::collections::BTreeMap;
 use std::rc::Rc;
 
 use anyhow::Result;
 use kernels::{Backend, Dtype, Slots, StateSlots, Tensor};
 
-use crate::conv_inputs::{ConvInputs, ConvRows};
-use crate::kv_cache::Piece;
+use super::conv_inputs::{ConvInputs, ConvRows};
+use super::kv_cache::Piece;
+use super::memo::Memo;
 
 /// One of its owner's parameters, by index, and a number that tells that owner's states apart.
 type Key = (usize, usize);
@@ -17,7 +16,7 @@ type Key = (usize, usize);
 #[derive(Clone)]
 pub(crate) struct MixerStates {
     texts: usize,
-    tensors: Rc<RefCell<BTreeMap<Key, Tensor>>>,
+    tensors: Rc<Memo<Key, Tensor>>,
 }
 
 /// The states as one pass sees them. A piece at position 0 reads none.
@@ -27,7 +26,7 @@ pub(crate) struct PassStates {
     /// A text's slot is its index.
     pub(crate) slots: StateSlots,
     /// The key is a convolution's width.
-    history_tables: RefCell<BTreeMap<usize, Rc<HistoryTables>>>,
+    history_tables: Memo<usize, HistoryTables>,
 }
 
 /// A convolution's history is each text's last `width - 1` inputs. These tables index that with the batch's rows below it.
@@ -39,7 +38,7 @@ pub(crate) struct HistoryTables {
 
 impl MixerStates {
     pub(crate) fn new(texts: usize) -> Self {
-        Self { texts, tensors: Rc::default() }
+        Self { texts, tensors: Rc::new(Memo::new()) }
     }
 
     pub(crate) fn for_pass(&self, device: &dyn Backend, pieces: &[Piece]) -> Result<PassStates> {
@@ -51,7 +50,7 @@ impl MixerStates {
             states: self.clone(),
             pieces: pieces.to_vec(),
             slots: StateSlots::independent(device, pieces.iter().map(slots).collect())?,
-            history_tables: RefCell::default(),
+            history_tables: Memo::new(),
         })
     }
 }
@@ -65,33 +64,29 @@ impl PassStates {
         key: Key,
         (rows, cols): (usize, usize),
         dtype: Dtype,
-    ) -> Result<Tensor> {
+    ) -> Result<Rc<Tensor>> {
         let MixerStates { texts, tensors } = &self.states;
-        if let Some(states) = tensors.borrow().get(&key) {
-            return Ok(states.clone());
-        }
-        let states = device.allocate(texts * rows, cols, dtype)?;
-        device.zero(&states)?;
-        tensors.borrow_mut().insert(key, states.clone());
-        Ok(states)
+        tensors.get_or_make(key, || device.zeros(texts * rows, cols, dtype))
     }
 
     pub(crate) fn history_tables(&self, device: &dyn Backend, width: usize) -> Result<Rc<HistoryTables>> {
-        if let Some(tables) = self.history_tables.borrow().get(&width) {
-            return Ok(tables.clone());
-        }
+        self.history_tables
+            .get_or_make(width, || HistoryTables::new(device, self.states.texts, &self.pieces, width))
+    }
+}
+
+impl HistoryTables {
+    fn new(device: &dyn Backend, texts: usize, pieces: &[Piece], width: usize) -> Result<Self> {
         let (kept, mut rows) = (width - 1, ConvRows::default());
-        let mut next_history = Vec::from_iter(0..(self.states.texts * kept) as u32);
+        let mut next_history = Vec::from_iter(0..(texts * kept) as u32);
         let mut first = next_history.len();
-        for Piece { text, positions } in &self.pieces {
+        for Piece { text, positions } in pieces {
             let (history, own) = (text * kept..(text + 1) * kept, first..first + positions.len());
             rows.push(history.end - kept.min(positions.start)..history.end, own.clone());
             let latest = history.clone().chain(own.clone()).skip(own.len());
             next_history.splice(history, latest.map(|row| row as u32));
             first = own.end;
         }
-        let tables =
-            HistoryTables { inputs: rows.upload(device)?, next_history: device.indices(&next_history)? };
-        Ok(self.history_tables.borrow_mut().entry(width).or_insert(Rc::new(tables)).clone())
+        Ok(Self { inputs: rows.upload(device)?, next_history: device.indices(&next_history)? })
     }
 }

@@ -2,8 +2,7 @@
 
 use std::ops::Range;
 
-use crate::host::RawMatrix;
-use crate::{DeltaParams, Qkv, Slots};
+use crate::{DeltaParams, Slots};
 
 /// One key head of one sequence.
 pub(super) struct Task {
@@ -31,15 +30,4 @@ pub(super) fn head_tasks<Group: AsRef<[usize]>>(
     }
     tasks.sort_by_key(|tasks| std::cmp::Reverse(tasks.iter().map(|task| task.tokens.len()).sum::<usize>()));
     tasks
-}
-
-pub(super) fn raw_qkv(qkv: &Qkv) -> [RawMatrix; 3] {
-    [&qkv.q, &qkv.k, &qkv.v].map(RawMatrix::of)
-}
-
-pub(super) fn chunks(
-    range: Range<usize>,
-    size: usize,
-) -> impl DoubleEndedIterator<Item = Range<usize>> + ExactSizeIterator {
-    range.clone().step_by(size).map(move |start| start..range.end.min(start + size))
 }
