@@ -1,7 +1,7 @@
 """Measures shardtune's memory against its own plan, as peak_memory.py counts it. It exits 1 if a claim fails.
 
 plan    the plan is within 10% of the peak, with and without LoRA and recomputation
-growth  the peak does not grow with steps or accumulation, nor faster than the length of a row
+growth  the peak does not grow with steps, accumulation or eval's models, nor faster than the length of a row
 cap     under --max_memory the same command fits itself and gives the same losses, or refuses at once
 large   a random model of Qwen2.5-7B's shape takes a LoRA step in 24 GB; it needs 16 GB of disk
 qlora   one of Qwen3-14B's shape takes a QLoRA step in 13 GB; it needs 30 GB of disk
@@ -78,12 +78,21 @@ def plan(args: argparse.Namespace, tally: Tally) -> None:
         tally.expect(measured.holds(), f"{name:42} {measured}")
 
 
+def eval_peak(job: dict[str, Any], models: int) -> float:
+    binary, _, *flags = sft_command(test_split_size=2, **job)
+    command = [binary, "eval", *[str(job["model_name_or_path"])] * models, *flags]
+    printed = run([sys.executable, str(INTEROP / "bench/peak_memory.py"), *command], timeout=3600)
+    return float(json.loads(printed.splitlines()[-1])["peak_mb"])
+
+
 def growth(args: argparse.Namespace, tally: Tally) -> None:
     job = workload(args.workloads) | dict(per_device_train_batch_size=1, max_length=128, micro_batch_tokens=128)
     once = measure(job).peak
     for flag in ("max_steps", "gradient_accumulation_steps"):
         peak = measure(job | {flag: 12}).peak
         tally.expect(peak <= 1.02 * once, f"--{flag} 12 takes {peak:.0f} MiB, and 1 takes {once:.0f}")
+    one, three = (eval_peak(job, models) for models in (1, 3))
+    tally.expect(three <= 1.15 * one, f"eval of three models takes {three:.0f} MiB, and of one {one:.0f}")
     with scratch() as folder:
         rows = [json.loads(line)["text"] for line in (args.workloads / "full.jsonl").read_text().splitlines()]
         job = workload(args.workloads, ranks=1) | dict(

@@ -16,7 +16,7 @@ from safetensors.torch import load_file
 
 from reference.check_case import Case, load
 from reference.families import FAMILIES
-from support.harness import FIXTURES, Tally, sample, scratch, sft, sft_command
+from support.harness import FIXTURES, Tally, read_log, sample, scratch, sft, sft_command
 
 CASE = FIXTURES / "llama"
 # One step holds all 24 rows, so their order cannot matter.
@@ -85,10 +85,7 @@ def main() -> None:
         says_how = "checkpoint of TRL" in refusal.stderr and "--model_name_or_path" in refusal.stderr
         tally.expect(refusal.returncode == 1 and says_how, "resuming from TRL's checkpoint says what to do instead")
         sft(**flags)
-        first, third = (
-            json.loads((folder / run / "trainer_state.json").read_text())["log_history"][entry]["loss"]
-            for run, entry in (("next", 0), ("trl/checkpoint-4", 2))
-        )
+        first, third = (read_log(folder / run)[entry]["loss"] for run, entry in (("next", 0), ("trl/checkpoint-4", 2)))
         tally.expect(abs(first - third) < 1e-4, f"a run from it starts at TRL's next loss: {first} and {third}")
     tally.exit()
 

@@ -4,18 +4,13 @@ python -m checks.data [rows] [files] [templates] [curve] [evaluation]
 """
 
 import json
-import logging
 import math
-import os
 import random
 import re
-import subprocess
-import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import datasets
 import pyarrow.parquet
 import torch
 import transformers
@@ -23,24 +18,26 @@ import trl
 from trl.chat_template_utils import get_training_chat_template
 from trl.scripts.utils import DatasetMixtureConfig, get_dataset
 
-from support.chats import Row, chat, make_chat_model, text, tool_chat, turn, write_rows
-from support.harness import BINARY, RunFailed, Tally, flag_words, named_parts, run_seed, sample, scratch, sft
+from support.chats import Row, chat, text, tool_chat, turn, write_rows
+from support.harness import Tally, read_log, sample, sft
+from support.prepared_rows import (
+    STOCK_TEMPLATES,
+    Tokens,
+    as_trained,
+    compare,
+    load,
+    load_tokenizer,
+    ours,
+    run_checks,
+    templated,
+)
 
-STOCK_TEMPLATES = Path(trl.__file__).parent / "chat_templates"
 # The stock templates of the families that we train. templates.py has all the others, as text.
 OUR_TEMPLATES = re.compile(
     r"llama3(_\d|_1_v2)?|mistral(_v3)?|qwen2(_5)?(_base|_v2)?|qwen3(_v2|_instruct_2507(_v2)?|_thinking_2507)?|smollm2"
 )
 CURVE_TOLERANCE = 1e-4
 EVALUATION_TOLERANCE = 1e-5
-
-# A row as both sides are compared: ids, labels, and the length of each document.
-Tokens = tuple[list[int], list[int], list[int]]
-
-
-def load_tokenizer(model: Path) -> Any:
-    """The generic class splits text as tokenizer.json says; GPT2Tokenizer would drop its digit splitter."""
-    return transformers.TokenizersBackend.from_pretrained(model)
 
 
 def trainer(model: Path, rows: Any, **flags: Any) -> Any:
@@ -49,54 +46,9 @@ def trainer(model: Path, rows: Any, **flags: Any) -> Any:
     return trl.SFTTrainer(str(model), args=args, train_dataset=rows, processing_class=load_tokenizer(model))
 
 
-def load(path: Path) -> Any:
-    return datasets.load_dataset("json", data_files=str(path), split="train", cache_dir=str(path.parent / "arrow"))
-
-
-def as_trained(ids: list[int], labels: list[int], lengths: list[int] | None = None) -> Tokens:
-    """No token predicts a document's first, so its label does not matter."""
-    labels, start = list(labels), 0
-    for length in lengths or [len(ids)]:
-        labels[start] = -100
-        start += length
-    return ids, labels, lengths or [len(ids)]
-
-
 def theirs(model: Path, rows: Any, **flags: Any) -> list[Tokens]:
     prepared = trainer(model, rows, **flags).train_dataset
     return [as_trained(row["input_ids"], row["labels"], row.get("seq_lengths")) for row in prepared]
-
-
-def ours(model: Path, **flags: object) -> list[Tokens]:
-    command = [
-        BINARY,
-        "plan",
-        "--json",
-        "--show_rows",
-        "1000000",
-        "--model_name_or_path",
-        str(model),
-        *flag_words(flags),
-    ]
-    done = subprocess.run(command, text=True, capture_output=True, timeout=300)
-    if done.returncode != 0:
-        raise RunFailed(done.stderr.strip())
-    rows = json.loads(done.stdout)["train"]["rows"]
-    return [(row["input_ids"], row["labels"], [part["tokens"] for part in row["documents"]]) for row in rows]
-
-
-def log_history(out: Path) -> Any:
-    return json.loads((out / "trainer_state.json").read_text())["log_history"]
-
-
-def compare(tally: Tally, what: str, got: list[Tokens], wanted: list[Tokens], quiet: bool = False) -> None:
-    for number, (a, b) in enumerate(zip(got, wanted, strict=False)):
-        for name, mine, other in zip(("ids", "labels", "documents"), a, b, strict=True):
-            if mine != other:
-                at = len(os.path.commonprefix([mine, other]))
-                tally.expect(False, f"{what}: row {number}, {name} from {at}: {mine[at:][:8]} for {other[at:][:8]}")
-                return
-    tally.expect(len(got) == len(wanted) > 0, f"{what}: {len(got)} rows, TRL has {len(wanted)}", quiet)
 
 
 def row_cases(rng: random.Random) -> Iterator[tuple[str, list[Row], list[dict[str, Any]]]]:
@@ -189,19 +141,6 @@ def template_rows(rng: random.Random) -> list[Row]:
     ]
 
 
-def templated(tokenizer: Any, template: str, row: Row, masked: bool) -> Tokens | None:
-    """Returns what TRL makes of a row, or None if the template refuses it."""
-    arguments = dict(tools=row.get("tools"), chat_template=template, **row.get("chat_template_kwargs", {}))
-    try:
-        out = tokenizer.apply_chat_template(row["messages"], return_assistant_tokens_mask=masked, **arguments)
-    except Exception:
-        return None
-    ids = out["input_ids"]
-    mask = out["assistant_masks"] if masked else [1] * len(ids)
-    labels = [one if bit else -100 for one, bit in zip(ids, mask, strict=True)]
-    return as_trained(ids, labels) if any(mask) else None
-
-
 def check_templates(tally: Tally, rng: random.Random, model: Path) -> None:
     """A stock template gives TRL's ids, and under assistant-only loss the labels of TRL's version with markers."""
     tokenizer = load_tokenizer(model)
@@ -234,7 +173,7 @@ def check_curve(tally: Tally, rng: random.Random, model: Path) -> None:
             out = model.parent / f"curve{number}"
             ranks = dict(num_processes=2, per_device_train_batch_size=2, bf16=False)
             sft(model_name_or_path=model, dataset_name=path, output_dir=out, **ranks, **flags)
-            histories = log_history(out), reference.state.log_history
+            histories = read_log(out), reference.state.log_history
             got, wanted = ([entry["loss"] for entry in history if "loss" in entry] for history in histories)
             worst = max(abs(a - b) / b for a, b in zip(got, wanted, strict=True))
             tally.expect(worst <= CURVE_TOLERANCE, f"curve {extra}: {len(got)} steps within {worst:.1e} of TRL's")
@@ -256,28 +195,8 @@ def check_evaluation(tally: Tally, rng: random.Random, model: Path) -> None:
         out = model.parent / f"evaluation{ranks}"
         flags = dict(eval_strategy="epoch", eval_on_start=True, max_steps=1, bf16=False, assistant_only_loss=True)
         sft(model_name_or_path=model, dataset_name=folder, output_dir=out, num_processes=ranks, **flags)
-        error = abs(log_history(out)[0]["eval_loss"] * targets / total - 1)
+        error = abs(read_log(out)[0]["eval_loss"] * targets / total - 1)
         tally.expect(error <= EVALUATION_TOLERANCE, f"eval_loss on {ranks} ranks is within {error:.1e} of PyTorch's")
-
-
-def run_checks(checks: Mapping[str, Callable[[Tally, random.Random, Path], None]]) -> None:
-    """Runs the checks that the command line names, on one model and with a cache of their own."""
-    seed = run_seed()
-    tally = Tally()
-    torch.manual_seed(seed)
-    datasets.disable_progress_bars()
-    transformers.logging.disable_progress_bar()
-    transformers.logging.set_verbosity_error()
-    logging.getLogger("trl").setLevel(logging.ERROR)
-    warnings.simplefilter("ignore", FutureWarning)
-    with scratch() as folder:
-        os.environ["SHARDTUNE_CACHE"] = str(folder / "cache")
-        datasets.config.HF_DATASETS_CACHE = folder / "arrow"
-        model = make_chat_model(folder / "model")
-        for name in named_parts(checks):
-            with tally.attempt(name):
-                checks[name](tally, random.Random(seed), model)
-    tally.exit()
 
 
 def main() -> None:

@@ -95,11 +95,13 @@ def check_old_adapter(folder: Path, tally: Tally) -> None:
     pass_through(source, folder / "again", "float32", adapter_name_or_path=adapter)
     for stored in (adapter, folder / "again"):
         run([BINARY, "merge", str(stored), "--output_dir", str(stored / "merged"), "--dtype", "float32"])
-        merged, error = load_file(stored / "merged" / WEIGHTS), 0.0
+        merged, errors = load_file(stored / "merged" / WEIGHTS), []
         for name, weight in load_file(source / WEIGHTS).items():
             a, b = (factors.get("base_model.model." + name.replace("weight", f"lora_{x}.weight")) for x in "AB")
             update = 0 if a is None or b is None else 2 * b @ a
-            error = max(error, (merged[name] - (weight.float() + update)).abs().max().item())
+            errors.append((merged[name] - (weight.float() + update)).abs().max())
+        # Python's own max would pass over a NaN.
+        error = torch.stack(errors).max().item()
         tally.expect(error <= 1e-5, f"an adapter stored expert by expert merges within {error:.1e}, from {stored.name}")
 
 

@@ -26,7 +26,8 @@ LATE_DEFAULTS = {
     "output_dir": "trainer_output",
 }
 # Several ranks are sharded unless told otherwise, and each of several machines must say which it is.
-OUR_DEFAULTS = {"use_fsdp": None, "machine_rank": None}
+# TRL's scripts train although their do_train is false, and here that flag decides.
+OUR_DEFAULTS = {"use_fsdp": None, "machine_rank": None, "do_train": True}
 
 
 def options(parser: argparse.ArgumentParser) -> Iterator[argparse.Action]:

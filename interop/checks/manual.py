@@ -17,6 +17,8 @@ TEMPLATE = (
     "{% for m in messages %}{{ m.role }}: {{ m.content }}{{ eos_token }}{% endfor %}"
     "{% if add_generation_prompt %}assistant: {% endif %}"
 )
+# The line on standard input is what a reader would type in a conversation.
+PREAMBLE = 'shardtune() { "$0" "$@"; }; exec <<< "Who are you?"'
 FROM_SOURCE = "cargo run --release -p shardtune --"
 
 
@@ -31,8 +33,14 @@ def commands(page: Path) -> Iterator[str]:
             yield " ".join(line.split())
 
 
+def write_shown_files(page: Path, folder: Path) -> None:
+    """Writes the files that a page has its reader make with `cat`."""
+    for name, text in re.findall(r"^cat > (\S+) <<'END'\n(.*?)^END$", page.read_text(), re.M | re.S):
+        (folder / name).write_text(text)
+
+
 def write_inputs(folder: Path, env: dict[str, str]) -> None:
-    """Writes what a reader has after the README's first command, and the files that the pages take for granted."""
+    """Writes what a reader has after the README's example, and the files that the pages take for granted."""
     shutil.copytree(REPOSITORY / "examples", folder / "examples")
     for name in MODELS:
         shutil.copytree(FIXTURES / "llama/model", folder / name)
@@ -60,9 +68,10 @@ def main() -> None:
         write_inputs(root / "prepared", env)
         for page in pages:
             folder = shutil.copytree(root / "prepared", root / page.name)
+            write_shown_files(page, folder)
             for command in commands(page):
                 with tally.attempt(page.name):
-                    run(["bash", "-c", f'shardtune() {{ "$0" "$@"; }}; {command}', BINARY], env, folder)
+                    run(["bash", "-c", f"{PREAMBLE}; {command}", BINARY], env, folder)
                     tally.expect(True, f"{page.name}: {command}")
     tally.exit()
 

@@ -3,7 +3,6 @@
 python -m checks.methods [losses] [neftune] [frozen] [dora] [adamw_8bit]
 """
 
-import json
 import random
 import re
 import statistics
@@ -24,7 +23,7 @@ from checks.trl_curve import LOSS_BOUND
 from reference.check_case import BOUNDS, load, logged_steps, relative
 from reference.draws import hashes
 from reference.make_case import make_case, make_texts
-from support.harness import Tally, run_parts, run_seed, sft, write_texts
+from support.harness import Tally, read_texts, run_parts, run_seed, sft, write_texts
 from support.trl_run import train_with_trl
 
 Log = list[dict[str, Any]]
@@ -40,8 +39,7 @@ class Job:
     def __init__(self, family: str, folder: Path) -> None:
         self.family, self.folder = family, folder
         self.flags = make_case(family, run_seed(), True, folder)["flags"] | COMMON
-        rows = (folder / "train.jsonl").read_text(encoding="utf-8").splitlines()
-        self.texts = [json.loads(row)["text"] for row in rows]
+        self.texts = read_texts(folder / "train.jsonl")
         self.flags |= dict(max_steps=len(self.texts) // ROWS_PER_STEP, warmup_steps=0)
         self.model = load(folder / "model", torch.float32)
         self.model.loss_type = self.model.loss_type or "ForCausalLM"

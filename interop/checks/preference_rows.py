@@ -13,9 +13,9 @@ from typing import Any
 
 import trl
 
-from checks.data import STOCK_TEMPLATES, as_trained, load, load_tokenizer, run_checks
 from support.chats import Row, chat, text, tool_chat, turn, write_rows
 from support.harness import BINARY, Tally, flag_words, run, sample
+from support.prepared_rows import STOCK_TEMPLATES, as_trained, load, load_tokenizer, run_checks
 
 Flags = dict[str, Any]
 # A name, the rows for shardtune, and the same rows in a form that TRL reads.

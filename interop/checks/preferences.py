@@ -17,13 +17,13 @@ import datasets
 import torch
 import transformers as hf
 
-from checks.lora import with_random_adapter
 from reference.check_case import load
 from reference.families import FAMILIES
-from reference.preference_case import BOUND, ROWS_PER_STEP, Log, PreferenceCase, largest_difference, read_log
+from reference.lora_case import with_random_adapter
+from reference.preference_case import BOUND, ROWS_PER_STEP, Log, PreferenceCase, largest_difference
 from reference.quantizing import load_quantized, scheme_flags
 from reference.redrawing import redraw_until_clear
-from support.harness import Tally, run_parts, run_seed, sample, scratch, train
+from support.harness import Tally, read_log, run_parts, run_seed, sample, scratch, train
 from support.pairs import PAIRED, UNPAIRED, Format, for_trl, labelled_strings, strings
 from support.trl_run import trl_log
 

@@ -11,11 +11,11 @@ from typing import Any
 import torch
 import transformers as hf
 
-from checks import lora
 from checks.experts import TEXTS, write_source
 from reference.check_case import BOUNDS, load
 from reference.families import FAMILIES
 from reference.float64_loop import mean_loss
+from reference.lora_case import ALL, Reference, adapted, last_eval_loss
 from reference.quantizing import SCHEMES, decoded_weights, load_quantized, quantize_experts, scheme_flags
 from reference.wrappers import TOWER
 from support.harness import BINARY, Tally, events, named_parts, run, run_seed, sample, scratch, sft, write_texts
@@ -25,12 +25,12 @@ EVAL_LOSS_BOUND = 2e-5
 LARGE = dict(hidden_size=1000, num_attention_heads=10, num_key_value_heads=2, head_dim=30, intermediate_size=8555)
 
 
-class QuantizedReference(lora.Reference):
+class QuantizedReference(Reference):
     """PEFT's run over bitsandbytes, which computes only in fp32."""
 
     def __init__(self, family: str, scheme: str, seed: int, folder: Path, use_dora: bool = False) -> None:
         self.scheme = scheme
-        super().__init__(family, lora.ALL | dict(use_dora=use_dora), seed, folder, in_float64=False)
+        super().__init__(family, ALL | dict(use_dora=use_dora), seed, folder, in_float64=False)
 
     def load_base(self) -> Any:
         model = load_quantized(self.base, self.scheme)
@@ -45,8 +45,8 @@ class QuantizedReference(lora.Reference):
         errors = self.errors(output)
         holds = all(error <= BOUNDS[kind][False] for kind, error in errors.items())
         with torch.no_grad():
-            found = mean_loss(lora.adapted(self.load_base(), output), self.rows).item()
-        errors["eval_loss in PEFT"] = abs(lora.last_eval_loss(output) - found)
+            found = mean_loss(adapted(self.load_base(), output), self.rows).item()
+        errors["eval_loss in PEFT"] = abs(last_eval_loss(output) - found)
         figures = "; ".join(f"{kind} {error:.1e}" for kind, error in errors.items())
         tally.expect(holds and errors["eval_loss in PEFT"] <= EVAL_LOSS_BOUND, f"{name}: {figures}")
 

@@ -19,12 +19,24 @@ import transformers as hf
 from datasets import disable_progress_bars
 from huggingface_hub import snapshot_download
 
-from checks.lora import ALL, with_random_adapter
 from reference.check_case import load, logged_steps, relative
 from reference.float64_loop import mean_loss
+from reference.lora_case import ALL, with_random_adapter
 from reference.make_case import encode
-from reference.preference_case import LN_2_BOUNDS, largest_difference, read_log
-from support.harness import QUICK, Tally, run_parts, run_seed, sample, scratch, sft, train, write_rows, write_texts
+from reference.preference_case import LN_2_BOUNDS, largest_difference
+from support.harness import (
+    QUICK,
+    Tally,
+    read_log,
+    run_parts,
+    run_seed,
+    sample,
+    scratch,
+    sft,
+    train,
+    write_rows,
+    write_texts,
+)
 from support.pairs import Format, Pair, Row, messages, strings
 from support.synthetic import make_prose
 from support.trl_run import train_with_trl, trl_log

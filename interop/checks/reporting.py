@@ -2,6 +2,7 @@
 
 import base64
 import hashlib
+import html
 import json
 import re
 import shutil
@@ -11,10 +12,17 @@ from pathlib import Path
 import numpy as np
 import transformers as hf
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from tensorboard.plugin_util import markdown_to_safe_html
 
 from standins.wandb.rig import BackgroundJob, StandIn, tiny_flags
 from standins.wandb.validation import Json
-from support.harness import BINARY, FIXTURES, Tally, run, run_parts, sft_command
+from support.harness import BINARY, FIXTURES, Tally, events, run, run_parts, sft_command, write_rows
+
+# Logs each list of rows in a file as a table, with W&B's own client.
+LOG_TABLES = """import json, sys, wandb
+with wandb.init(project="huggingface", id="twin") as run:
+    for rows in json.load(open(sys.argv[1])):
+        run.log({"samples": wandb.Table(columns=["step", "prompt", "completion", "ending"], data=rows)})"""
 
 
 def losses(job: BackgroundJob) -> list[tuple[int, float]]:
@@ -60,10 +68,10 @@ def offline_and_tensorboard(folder: Path, tally: Tally) -> None:
     tally.expect(charted_losses(server.only_run()) == losses(job), "shardtune sync after it repeats no row")
 
     (logs,) = (job.output / "runs").iterdir()
-    events = EventAccumulator(str(logs), {"scalars": 0}).Reload()
-    read = [(scalar.step, scalar.value) for scalar in events.Scalars("train/loss")]
+    board = EventAccumulator(str(logs), {"scalars": 0}).Reload()
+    read = [(scalar.step, scalar.value) for scalar in board.Scalars("train/loss")]
     tally.expect(read == [(step, float(np.float32(x))) for step, x in losses(job)], "TensorBoard reads the same losses")
-    settings = json.loads(events.Tensors("args/text_summary")[0].tensor_proto.string_val[0])
+    settings = json.loads(board.Tensors("args/text_summary")[0].tensor_proto.string_val[0])
     tally.expect(settings["max_steps"] == 400, "... and the settings")
 
 
@@ -169,9 +177,91 @@ def histograms(folder: Path, tally: Tally) -> None:
         tally.expect(edges < 1e-5 and moved <= 2, f"{name} agree: edges within {edges:.1e}, {moved:.0f} elements moved")
 
 
+def resolve_table(value: Json, found: Json, artifacts: list[Json]) -> Json:
+    """Returns all that a table's value points to, without what is random or depends on how its JSON is spelled."""
+    value = dict(value)
+    path, sha256, size = value.pop("path"), value.pop("sha256"), value.pop("size")
+    media = found["files"][path]
+    client_id, name = value.pop("artifact_path").removeprefix("wandb-client-artifact://").split("/")
+    latest = value.pop("_latest_artifact_path")
+    (artifact,) = [artifact for artifact in artifacts if client_id in artifact["client_ids"]]
+    manifest = json.loads(artifact["manifest"]["text"])
+    entries = manifest.pop("contents")
+    return {
+        "value": value,
+        "is consistent": [
+            bool(re.fullmatch(rf"media/table/samples_\d+_{sha256[:20]}\.table\.json", path)),
+            (sha256, size) == (hashlib.sha256(media["text"].encode()).hexdigest(), media["size"]),
+            path in found["uploaded"],
+            bool(re.fullmatch("[a-z0-9]{128}", client_id)),
+            latest in [f"wandb-client-artifact://{id}:latest/{name}" for id in artifact["sequence_client_ids"]],
+        ],
+        "media": json.loads(media["text"]),
+        "artifact": {key: artifact[key] for key in ["collection", "type", "run", "state", "metadata"]},
+        "manifest": manifest,
+        "entries": {name: set(entry) - {"local_path", "skip_cache"} for name, entry in entries.items()},
+        "file": json.loads(artifact["files"][name]["text"]),
+    }
+
+
+def tables(server: StandIn) -> list[Json]:
+    """Returns the table of each history row that has one, and then the summary's."""
+    found, artifacts = server.only_run(), server.state()["artifacts"]
+    rows = [row for row in [*found["history"], found["summary"]] if "samples" in row]
+    return [resolve_table(row["samples"], found, artifacts) for row in rows]
+
+
+def compare_samples(folder: Path, tally: Tally, online: StandIn, offline: StandIn) -> None:
+    """Each server's folder holds the output of the same job, which was resumed once."""
+    theirs, late = StandIn(folder / "theirs"), StandIn(folder / "late")
+    output = folder / "online/out"
+    generated = [
+        [[event["step"], sample["prompt"], sample["text"], sample["ending"]] for sample in event["samples"]]
+        for event in events(output, "samples")
+    ]
+    (folder / "rows.json").write_text(json.dumps(generated))
+    run([sys.executable, "-c", LOG_TABLES, str(folder / "rows.json")], theirs.env, folder / "theirs")
+    expected = tables(theirs)
+    steps = [table["media"]["data"][0][0] for table in expected]
+    is_sound = steps == [2, 4, 6, 6] and all(all(table["is consistent"]) for table in expected)
+    tally.expect(is_sound, f"W&B's own client logs the journal's samples, of steps {steps[:-1]}")
+
+    for attempt in sorted((folder / "offline/wandb").glob("offline-run-*")):
+        run([sys.executable, "-m", "wandb", "sync", str(attempt)], offline.env, folder / "offline")
+    late.sync(output)
+    numbering = [(i, log["step"], "eval_loss" in log["metrics"]) for i, log in enumerate(events(output, "log"))]
+    for name, server in [("online", online), ("wandb sync", offline), ("shardtune sync", late)]:
+        ours = tables(server)
+        differing = {key for a, b in zip(ours, expected, strict=False) for key in a if a[key] != b[key]}
+        tally.expect(ours == expected, f"{name}: the tables are the client's; differing: {sorted(differing)}")
+        aliases = [[artifact["aliases"] for artifact in x.state()["artifacts"]] for x in (server, theirs)]
+        tally.expect(aliases[0] == aliases[1], f"... with the same versions: {aliases[0]}")
+        rows = [(row["_step"], row["train/global_step"], "samples" in row) for row in server.only_run()["history"]]
+        tally.expect(rows == numbering, "... in the evaluations' own rows")
+
+    shown = []
+    for logs in sorted((output / "runs").glob("*/events.out.*"), key=lambda path: int(path.suffix[1:])):
+        texts = EventAccumulator(str(logs), {"tensors": 0}).Reload().Tensors("samples/2/text_summary")
+        shown += [(text.step, markdown_to_safe_html(text.tensor_proto.string_val[0])) for text in texts]
+    is_text = all("<img" not in page and generated[0][1][1] in html.unescape(page) for _, page in shown)
+    tally.expect([step for step, _ in shown] == [2, 4, 6] and is_text, "TensorBoard shows a prompt's markup as text")
+
+
+def samples(folder: Path, tally: Tally) -> None:
+    prompts = write_rows(folder / "prompts.jsonl", [{"prompt": "The café"}, {"prompt": "```\n<img src=x> ![](x)"}])
+    flags = tiny_flags(test_split_size=2, eval_strategy="steps", eval_steps=2, save_steps=2, logging_steps=2)
+    flags |= {"sample_prompts": prompts, "sample_max_new_tokens": 4, "report_to": "wandb,tensorboard"}
+    servers = {mode: StandIn(folder / mode) for mode in ["online", "offline"]}
+    for mode, server in servers.items():
+        env = server.env | {"WANDB_MODE": mode, "WANDB_RUN_ID": "twin"}
+        run(sft_command(**flags, output_dir="out", max_steps=4), env, folder / mode)
+        run(sft_command(**flags, output_dir="out", max_steps=6, resume_from_checkpoint=True), env, folder / mode)
+    compare_samples(folder, tally, servers["online"], servers["offline"])
+
+
 def main() -> None:
     hf.logging.disable_progress_bar()
-    run_parts({check.__name__: check for check in [offline_and_tensorboard, beside_trl, histograms]})
+    run_parts({check.__name__: check for check in [offline_and_tensorboard, beside_trl, histograms, samples]})
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 """Runs that share prefixes agree with runs that do not, in every logged metric and every gradient, on random trees."""
 
 import itertools
+import math
 import os
 import random
 from collections.abc import Callable, Iterator
@@ -14,8 +15,8 @@ from safetensors.torch import load_file
 
 from reference.families import FAMILIES
 from reference.make_case import WORDS, write_checkpoint
-from reference.preference_case import Difference, largest_difference, read_log
-from support.harness import Tally, events, run, run_parts, run_seed, sample, train_command, write_rows
+from reference.preference_case import Difference, largest_difference
+from support.harness import Tally, events, read_log, run, run_parts, run_seed, sample, train_command, write_rows
 
 BOUND = 1e-5
 ROWS_PER_STEP, STEPS = 12, 2
@@ -108,7 +109,7 @@ def gradient_difference(shared: Path, separate: Path) -> Difference:
         floor = max(float(tensor.norm()) for tensor in theirs.values()) / 100
         for name, tensor in theirs.items():
             error = float((ours[name] - tensor).norm()) / max(float(tensor.norm()), floor)
-            differences.append(Difference(error, f"{name} at step {step}"))
+            differences.append(Difference(error if math.isfinite(error) else math.inf, f"{name} at step {step}"))
     return max(differences)
 
 

@@ -10,10 +10,10 @@ from typing import Any
 import transformers
 from trl.chat_template_utils import get_chat_template_end_of_turn_token_id, get_training_chat_template
 
-from checks.data import STOCK_TEMPLATES, as_trained, compare, ours, templated
 from support.chats import Row, chat, text, tool_chat, write_rows
 from support.family_tokenizers import MARKED_WORDS, MODELS
 from support.harness import BINARY, FIXTURES, Tally, flag_words, run_seed, sample, scratch
+from support.prepared_rows import STOCK_TEMPLATES, as_trained, compare, ours, templated
 
 FLAGS = dict(max_length=None, allow_lost_content=True)
 # TRL's version of this template with markers also ends the last turn with another token.

@@ -5,7 +5,7 @@
 For a wrapper, TRL gets the tokenizer in place of the processor, which needs torchvision and adds nothing to text.
 """
 
-import json
+import math
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -18,7 +18,7 @@ from reference.check_case import BOUNDS, Case, check_carried, load, logged_steps
 from reference.families import FAMILIES
 from reference.make_case import make_case
 from reference.redrawing import redraw_until_clear
-from support.harness import Tally, named_parts, run_seed, sample, scratch, sft
+from support.harness import Tally, named_parts, read_texts, run_seed, sample, scratch, sft
 from support.trl_run import train_with_trl
 
 # This bounds the difference of the losses themselves, which lie near 5, and not its share of them.
@@ -33,7 +33,8 @@ def worst_update(case: Case, ours: Any, theirs: Any) -> tuple[float, str]:
         left_out = slice(*case.expected["zero_gradient"].get(name, [0, 0]))
         got[left_out] = want[left_out] = 0
         if got.any() or want.any():
-            errors.append((float((got - want).norm() / want.norm()), name))
+            error = float((got - want).norm() / want.norm())
+            errors.append((error if math.isfinite(error) else math.inf, name))
     return max(errors)
 
 
@@ -43,7 +44,7 @@ def check(family: str, folder: Path, tally: Tally) -> None:
     exported = load(output)
     check_carried(folder, output)
 
-    texts = [json.loads(line)["text"] for line in (folder / "train.jsonl").read_text(encoding="utf-8").splitlines()]
+    texts = read_texts(folder / "train.jsonl")
     model, tokenizer = load(folder / "model", torch.float32), hf.AutoTokenizer.from_pretrained(folder / "model")
     # GPT-2's class names no loss, and the Trainer would then count each row's first token as a target.
     model.loss_type = model.loss_type or "ForCausalLM"

@@ -20,12 +20,15 @@ import transformers as hf
 from cluster.hosts import LINK, TIMEOUT_SECONDS, Finished, Host, Process, two_hosts
 from reference.check_case import Case
 from reference.families import FAMILIES
-from reference.preference_case import BOUND, PreferenceCase, largest_difference, read_log
+from reference.preference_case import BOUND, PreferenceCase, largest_difference
 from support.harness import (
+    BINARY,
     FIXTURES,
     RunFailed,
     Tally,
     named_parts,
+    read_log,
+    run,
     run_seed,
     sample,
     scratch,
@@ -179,6 +182,27 @@ def preferences(suite: Suite) -> None:
     suite.tally.expect(worst.error <= BOUND, f"DPO is within {worst}")
 
 
+def judging(suite: Suite) -> None:
+    """Both hosts answer prompts, as `generate` does, and `eval` on both gives the loss that was logged."""
+    prompts = suite.folder / "prompts.txt"
+    prompts.write_text("river\nthe green stone\n7\n")
+    flags = suite.flags(test_split_size=4, eval_strategy="epoch", max_steps=2, dtype="float32")
+    for machine in suite.launch(flags | {"sample_prompts": prompts, "sample_max_new_tokens": 4}):
+        machine.succeed()
+    printed = run(
+        [BINARY, "generate", str(flags["output_dir"]), "--json", "--max_new_tokens=4", f"--prompt_file={prompts}"]
+    )
+    generated = [json.loads(line)["tokens"] for line in printed.splitlines() if line.startswith("{")]
+    sampled = [each["tokens"] for each in events(flags, "samples")[-1]["samples"]]
+    suite.tally.expect(len(sampled) == 3 and sampled == generated, f"two hosts sample {sampled}")
+
+    logged = [log["metrics"]["eval_loss"] for log in events(flags, "log") if "eval_loss" in log["metrics"]][-1]
+    scoring = flags | {"model_name_or_path": flags["output_dir"], "do_train": False, "do_eval": True}
+    table, other = (machine.succeed() for machine in suite.launch(scoring))
+    shown = ["eval_loss", f"{logged:.4f}"] in map(str.split, table.splitlines())
+    suite.tally.expect(shown and "eval_loss" not in other, f"machine 0 alone prints the logged loss, {logged:.4f}")
+
+
 def long_job(suite: Suite, **more: object) -> Flags:
     """Returns the flags of a job that is long enough to be interrupted after its first checkpoint."""
     batch = {"per_device_train_batch_size": 1, "gradient_accumulation_steps": 1, "max_length": 12}
@@ -241,7 +265,10 @@ def faults(suite: Suite) -> None:
     suite.tally.expect("29500" not in suite.hosts[0].listeners(), "the rendezvous has stopped listening")
     machines[1].popen.terminate()
     for machine in machines:
-        suite.expect_error("SIGTERM to machine 1", machine.finish(), 128 + signal.SIGTERM, "which is saved in")
+        ended = machine.finish()
+        says_saved = ended.output.count("which is saved in") == 1 and "error: " not in ended.output
+        holds = ended.status == 128 + signal.SIGTERM and says_saved
+        suite.tally.expect(holds, "SIGTERM to machine 1 saves, and is no error" + ("" if holds else f": {ended}"))
 
     machines = running(suite, long_job(suite, ddp_timeout=8) | {"max_steps": 10**6})
     os.kill(a_rank_of(suite.hosts[1]), signal.SIGSTOP)
@@ -281,7 +308,7 @@ def differences(suite: Suite) -> None:
 
 PARTS = {
     part.__name__: part
-    for part in [parity, same_bits, torchrun, mpirun, gpus, preferences, lost_link, faults, differences]
+    for part in [parity, same_bits, torchrun, mpirun, gpus, preferences, judging, lost_link, faults, differences]
 }
 
 

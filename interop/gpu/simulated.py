@@ -4,18 +4,15 @@ cargo xtask gpu-sim [--quick] [PART...]
 """
 
 import collections
-import functools
 import itertools
 import json
 import math
 import os
 import random
 import shutil
-import subprocess
 import tempfile
 from collections.abc import Callable, Iterable, Mapping
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -24,135 +21,30 @@ import transformers as hf
 
 from checks.quantization import QuantizedReference
 from checks.sharing import KINDS, expect_agreement, tree_cases
-from reference.check_case import Case, logged_steps, relative
+from gpu.suite import SIMULATOR, Finished, GpuRun, Suite
+from reference.check_case import logged_steps, relative
 from reference.families import FAMILIES
-from reference.make_case import make_case
-from reference.preference_case import BOUND, LN_2_BOUNDS, Log, PreferenceCase, largest_difference, read_log
+from reference.preference_case import BOUND, LN_2_BOUNDS, Log, PreferenceCase, largest_difference
 from reference.quantizing import SCHEMES, scheme_flags
-from reference.redrawing import redraw_until_clear
 from support.harness import (
     BINARY,
     FIXTURES,
     QUICK,
     REPOSITORY,
     RunFailed,
-    Tally,
     events,
     flag_words,
     named_parts,
-    run_seed,
+    read_log,
     sample,
     scratch,
     sft_command,
     train_command,
 )
 
-SIMULATOR = Path(os.environ["SHARDTUNE_SIMULATOR"])
 KERNELS = REPOSITORY / "crates/cuda/kernels"
 LIBRARY_CALLS = {"cuBLASLt", "cuBLASLt TF32", "cuDNN", "ncclAllGather", "ncclReduceScatter", "ncclAllReduce"}
 FALLBACK_WARNING = "slower fallback, not on cuDNN"
-
-
-@dataclass
-class GpuRun:
-    """A parity case, trained with some flags and variables changed."""
-
-    family: str = "qwen3"
-    odd: bool = False
-    ranks: int = 1
-    bf16: bool = False
-    flags: Mapping[str, object] = field(default_factory=dict)
-    env: Mapping[str, str] = field(default_factory=dict)
-
-    def __str__(self) -> str:
-        changes = [f"--{name} {value}" for name, value in self.flags.items()]
-        changes += [f"{name}={value}" for name, value in self.env.items() if not value.startswith("/")]
-        setting = f"{self.family}{'-odd' * self.odd} on {self.ranks} in {'bf16' if self.bf16 else 'fp32'}"
-        return " ".join([setting, *changes])
-
-
-@dataclass
-class Finished:
-    status: int
-    printed: str
-    output: Path
-    trace: list[str]
-
-    def count(self, prefix: str) -> int:
-        return sum(line.startswith(prefix) for line in self.trace)
-
-    def __str__(self) -> str:
-        return f"status {self.status}: {self.printed.strip()[-400:]}"
-
-
-class Suite:
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder
-        self.seed = run_seed()
-        self.tally = Tally()
-        self.case = functools.cache(self.new_case)
-
-    def new_case(self, family: str, odd: bool) -> Case:
-        folder = self.folder / f"{family}-{odd}"
-        make = functools.partial(make_case, family, odd=odd, out=folder)
-        redraw_until_clear(make, self.seed + 2 * list(FAMILIES).index(family) + odd)
-        return Case(folder)
-
-    def changed_model(self, family: str, odd: bool, **fields: object) -> Path:
-        """Returns a copy of a case's model, with these fields in its config."""
-        model = shutil.copytree(self.case(family, odd).folder / "model", self.folder / f"changed-{family}")
-        config = json.loads((model / "config.json").read_text())
-        (model / "config.json").write_text(json.dumps(config | fields))
-        return model
-
-    def start(self, command: Callable[[Path], list[str]], env: Mapping[str, str]) -> Finished:
-        folder = Path(tempfile.mkdtemp(dir=self.folder))
-        trace = folder / "trace"
-        trace.touch()
-        machine = {"LD_LIBRARY_PATH": SIMULATOR, "GPU_SIM_TRACE": trace, "SHARDTUNE_CACHE": self.folder / "cache"}
-        inherited = {name: value for name, value in os.environ.items() if name != "CUDA_VISIBLE_DEVICES"}
-        variables = inherited | {name: str(value) for name, value in machine.items()} | dict(env)
-        done = subprocess.run(command(folder / "out"), env=variables, capture_output=True, text=True, timeout=900)
-        return Finished(done.returncode, done.stdout + done.stderr, folder / "out", trace.read_text().splitlines())
-
-    def flags(self, run: GpuRun) -> dict[str, object]:
-        case = self.case(run.family, run.odd)
-        flags = case.flags(run.ranks) | {"save_strategy": "no"}
-        # A tiny model would stay gathered whole, and gathering it again is the path that large ones take.
-        flags |= {"num_processes": run.ranks, "bf16": run.bf16, "device": "cuda", "max_resident_units": 0}
-        flags |= dict(run.flags)
-        return {name: value for name, value in flags.items() if value is not None}
-
-    def train(self, run: GpuRun) -> Finished:
-        flags = self.flags(run)
-        return self.start(lambda output: sft_command(output_dir=output, **flags), run.env)
-
-    def plan(self, run: GpuRun) -> Any:
-        command = [BINARY, "plan", "--json", *flag_words(self.flags(run))]
-        return json.loads(self.start(lambda _: command, run.env).printed.splitlines()[0])
-
-    def compare(self, run: GpuRun, ended: Finished, loosely: bool = False) -> tuple[bool, str]:
-        if ended.status != 0:
-            return False, str(ended)
-        worst = self.case(run.family, run.odd).compare(ended.output, run.bf16 or loosely)[-1]
-        return worst.ratio <= 1, worst.details()
-
-    def expect_parity(self, runs: Iterable[GpuRun], loosely: bool = False) -> list[Finished]:
-        """Makes and compares cases while others are being trained."""
-        with ThreadPoolExecutor(2) as pool:
-            started = [(run, pool.submit(self.train, run)) for run in runs if self.case(run.family, run.odd)]
-            for run, ended in started:
-                with self.tally.attempt(str(run)):
-                    passed, detail = self.compare(run, ended.result(), loosely)
-                    self.tally.expect(passed, f"{run}: {detail}")
-        return [ended.result() for _, ended in started]
-
-    def expect_error(self, run: GpuRun, *words: str) -> None:
-        ended = self.train(run)
-        clean = (
-            ended.status in (1, 2) and all(word in ended.printed for word in words) and "panicked" not in ended.printed
-        )
-        self.tally.expect(clean, f"{run}: {ended.printed.strip().splitlines()[-1] if clean else ended}")
 
 
 def kernels(suite: Suite) -> None:
@@ -259,9 +151,8 @@ def dropout(suite: Suite) -> None:
 
 
 def numbers(ended: Finished) -> list[float]:
-    if ended.status != 0:
-        raise RunFailed(str(ended))
-    log = json.loads((ended.output / "trainer_state.json").read_text())["log_history"]
+    ended.ensure_success()
+    log = read_log(ended.output)
     return [entry[key] for entry in log for key in ("loss", "grad_norm", "eval_loss") if key in entry]
 
 
@@ -297,8 +188,7 @@ def qlora(suite: Suite) -> None:
         reference = QuantizedReference("qwen2", scheme, suite.seed, suite.folder / f"{scheme}-{ranks}")
         flags = reference.inputs(ranks) | {"adapter_name_or_path": reference.folder / "start", "save_strategy": "no"}
         ended = suite.train(GpuRun("qwen2", ranks=ranks, flags=flags))
-        if ended.status != 0:
-            raise RunFailed(str(ended))
+        ended.ensure_success()
         reference.expect_followed(ended.output, f"QLoRA over {scheme} on {ranks}", suite.tally)
 
 
@@ -339,8 +229,7 @@ def preferences(suite: Suite) -> None:
         env = {"SHARDTUNE_CACHE": str(suite.folder / "cpu-cache")} if device == "cpu" else {}
         flags = case.flags(command, ranks) | {"num_train_epochs": 1, "max_length": 24, "max_resident_units": 0} | more
         ended = suite.start(lambda out: train_command(command, output_dir=out, device=device, **flags), env)
-        if ended.status != 0:
-            raise RunFailed(str(ended))
+        ended.ensure_success()
         return read_log(ended.output)
 
     # WPO's weights need one more statistic of the logits.
@@ -360,8 +249,7 @@ def sharing(suite: Suite) -> None:
         flags |= {"device": "cuda", "max_resident_units": 0}
         env = {"SHARDTUNE_CACHE": tempfile.mkdtemp(dir=suite.folder)}
         ended = suite.start(lambda output: train_command(command, output_dir=output, **flags), env)
-        if ended.status != 0:
-            raise RunFailed(str(ended))
+        ended.ensure_success()
         return ended.output
 
     cases = [case for kind, families in KINDS.items() for case in tree_cases(kind) if case.family == families[0]]
@@ -376,13 +264,44 @@ def generation(suite: Suite) -> None:
     def tokens(family: str, device: str) -> list[list[int]]:
         command = [BINARY, "generate", str(FIXTURES / family / "model"), "--json", "--device", device, *prompts]
         ended = suite.start(lambda _: [*command, "--max_new_tokens", "4"], {})
-        if ended.status != 0:
-            raise RunFailed(str(ended))
+        ended.ensure_success()
         return [json.loads(line)["tokens"] for line in ended.printed.splitlines() if line.startswith("{")]
 
     for family in sample(["qwen3_5", "gemma4", "gpt_oss", "lfm2"], 1, "generating families"):
         cpu, gpu = (tokens(family, device) for device in ("cpu", "cuda"))
         suite.tally.expect(len(cpu) == 3 and gpu == cpu, f"{family} generates {gpu}, and on the CPU {cpu}")
+
+
+def judging(suite: Suite) -> None:
+    """Samples between steps are the CPU's and change no weight, and `eval` gives the logged loss on other GPUs."""
+    prompts = suite.folder / "prompts.txt"
+    prompts.write_text("river\nthe green stone by the river\n7\n")
+    family = sample(["qwen3", "qwen3_5", "gpt_oss"], 1, "families that are judged")[0]
+    data = {"dataset_name": FIXTURES / family / "train.jsonl", "test_split_size": 3, "max_length": 12}
+    plain = data | {"model_name_or_path": FIXTURES / family / "model", "eval_strategy": "steps", "eval_steps": 1}
+    plain |= {"max_steps": 2, "per_device_train_batch_size": 1, "num_processes": 2, "max_resident_units": 1}
+    sampling = plain | {"sample_prompts": prompts, "sample_max_new_tokens": 2}
+
+    def finish(command: Callable[[Path], list[str]]) -> Finished:
+        ended = suite.start(command, {})
+        ended.ensure_success()
+        return ended
+
+    def train(flags: Mapping[str, object], device: str, bf16: bool) -> Path:
+        return finish(lambda output: sft_command(output_dir=output, device=device, bf16=bf16, **flags)).output
+
+    cpu, gpu = (train(sampling, device, bf16=False) for device in ("cpu", "cuda"))
+    wanted, got = ([event["samples"] for event in events(output, "samples")] for output in (cpu, gpu))
+    suite.tally.expect(len(wanted) == 2 and got == wanted, f"{family} samples on 2 GPUs what it does on the CPU")
+    logged = [log["metrics"]["eval_loss"] for log in events(gpu, "log") if "eval_loss" in log["metrics"]][-1]
+    flags = flag_words(data | {"device": "cuda", "bf16": False, "num_processes": 3})
+    printed = finish(lambda _: [BINARY, "eval", str(gpu), str(gpu / "checkpoint-2"), "--json", *flags]).printed
+    losses = [json.loads(line)["metrics"]["eval_loss"] for line in printed.splitlines() if line.startswith("{")]
+    error = max(abs(loss - logged) for loss in losses)
+    suite.tally.expect(len(losses) == 2 and error <= 1e-6, f"eval on 3 GPUs is within {error:.1e} of the log")
+    if not QUICK:
+        weights = {(train(job, "cuda", bf16=True) / "model.safetensors").read_bytes() for job in (plain, sampling)}
+        suite.tally.expect(len(weights) == 1, "in bf16, the weights are the same with and without samples")
 
 
 def write_ids(path: Path, lengths: Iterable[int]) -> Path:
@@ -516,6 +435,7 @@ PARTS = {
         preferences,
         sharing,
         generation,
+        judging,
         counts,
         plans,
         sabotage,
@@ -531,6 +451,7 @@ QUICK_PARTS = [
     "preferences",
     "sharing",
     "generation",
+    "judging",
     "counts",
     "sabotage",
     "failures",

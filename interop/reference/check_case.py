@@ -23,6 +23,7 @@ from reference.float64_loop import mean_loss
 from reference.loading import from_pretrained
 from reference.make_case import encode
 from reference.wrappers import not_carried
+from support.harness import read_log, read_texts
 
 # Relative errors: (float32 bound, bfloat16 bound). PyTorch itself reaches about 1e-5 on one
 # tensor in float32, and 0.15 in bfloat16 (OPT, whose ReLUs flip). Only the float32 bounds are
@@ -86,7 +87,7 @@ def logged_steps(output: Path) -> list[dict[str, Any]]:
     states += output.glob("trainer_state.json")
     if not states:
         raise Mismatch(f"no trainer_state.json in {output} or its checkpoints")
-    return [entry for entry in json.loads(states[-1].read_text())["log_history"] if "loss" in entry]
+    return [entry for entry in read_log(states[-1].parent) if "loss" in entry]
 
 
 def check_carried(case: Path, output: Path) -> None:
@@ -157,9 +158,9 @@ class Case:
 
     def check_tokenizer(self, output: Path) -> None:
         tokenizer = hf.AutoTokenizer.from_pretrained(output)
-        lines = (self.folder / "train.jsonl").read_text(encoding="utf-8").splitlines()
+        texts = read_texts(self.folder / "train.jsonl")
         max_length = self.expected["flags"]["max_length"]
-        if [encode(tokenizer, json.loads(line)["text"], max_length) for line in lines] != self.expected["input_ids"]:
+        if [encode(tokenizer, text, max_length) for text in texts] != self.expected["input_ids"]:
             raise Mismatch(f"the tokenizer in {output} is missing or gives other ids than the case's")
 
 

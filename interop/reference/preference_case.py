@@ -1,6 +1,5 @@
 """A tiny random model with ragged preferences, and the comparison of two runs' logs."""
 
-import json
 import math
 import random
 import re
@@ -86,10 +85,6 @@ class PreferenceCase:
         )
         batch = dict(num_processes=ranks, per_device_train_batch_size=ROWS_PER_STEP // ranks)
         return self.shared_flags() | files | batch
-
-
-def read_log(output: Path) -> Log:
-    return list(json.loads((output / "trainer_state.json").read_text())["log_history"])
 
 
 @dataclass(frozen=True, order=True)

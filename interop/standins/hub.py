@@ -3,6 +3,8 @@
 It serves the model `me/base`. For `me/tuned` it takes weights by Xet, and the other files inside the commit.
 """
 
+from __future__ import annotations
+
 import base64
 import hashlib
 import json
@@ -33,7 +35,7 @@ def tree_entry(name: str, content: bytes) -> dict[str, Any]:
 
 
 class Handler(BaseHTTPRequestHandler):
-    server: "Hub"
+    server: Hub
 
     def do_POST(self) -> None:
         body = self.rfile.read(int(self.headers["Content-Length"]))

@@ -69,6 +69,16 @@ def write_texts(path: Path, texts: Iterable[str]) -> Path:
     return write_rows(path, ({"text": text} for text in texts))
 
 
+def read_texts(path: Path) -> list[str]:
+    with path.open(encoding="utf-8") as lines:
+        return [json.loads(line)["text"] for line in lines]
+
+
+def read_log(output: Path) -> list[dict[str, Any]]:
+    """Returns the `log_history` of an output folder or a checkpoint."""
+    return list(json.loads((output / "trainer_state.json").read_text())["log_history"])
+
+
 def events(output: Path, kind: str) -> list[dict[str, Any]]:
     """Returns the journal's events of one kind."""
     every = map(json.loads, (output / "events.jsonl").read_text().splitlines())

@@ -1,4 +1,5 @@
-"""Both ways of installing give a binary that passes a parity case outside the checkout.
+"""Both ways of installing give a binary that passes a parity case outside the checkout, and the wheel's Python
+package passes its tests, TRL's quick starts and the example notebook.
 
 cargo installs the last commit, and the wheel is built from the files as they are. Both reuse the dependencies
 in `target`. A quick run builds in the dev profile, whose dependencies `cargo test` has compiled.
@@ -9,6 +10,7 @@ import os
 import shutil
 import subprocess
 import sys
+import sysconfig
 from pathlib import Path
 
 import transformers as hf
@@ -60,6 +62,22 @@ def check_extra(root: Path, tally: Tally) -> None:
         tally.expect(found, f"the cuda extra's {library} is found" + ("" if found else f"\n{printed}"))
 
 
+def check_package(root: Path, tally: Tally) -> None:
+    """The wheel's environment gets the pinned libraries by a path, which is quicker than installing them again."""
+    (packages,) = root.glob("lib/python*/site-packages")
+    (packages / "pinned.pth").write_text(sysconfig.get_path("purelib"))
+    env = {name: value for name, value in os.environ.items() if name != "SHARDTUNE_BIN"} | {"OMP_NUM_THREADS": "1"}
+    checks = {
+        "the package's tests": ["pytest", "--quiet", "-p", "no:cacheprovider", str(REPOSITORY / "python/tests")],
+        "the quick starts": ["checks.standalone.quick_starts"],
+        "the notebook": ["checks.standalone.notebook"],
+    }
+    for name, module in checks.items():
+        with tally.attempt(name):
+            printed = run([str(root / "bin/python"), "-m", *module], env, root.parent, BUILD_SECONDS)
+            tally.expect(True, f"{name}: {printed.splitlines()[-1]}")
+
+
 def main() -> None:
     hf.logging.disable_progress_bar()
     tally = Tally()
@@ -78,6 +96,8 @@ def main() -> None:
                 tally.expect(worst.ratio <= 1, f"installed {name.replace('_', ' ')}: {worst.details()}")
         with tally.attempt("the cuda extra"):
             check_extra(folder / "with_pip", tally)
+        with tally.attempt("the Python package"):
+            check_package(folder / "with_pip", tally)
     tally.exit()
 
 

@@ -17,7 +17,7 @@ from typing import Any
 import torch
 import transformers as hf
 
-from support.harness import RunFailed, flag_words
+from support.harness import INTEROP, RunFailed, flag_words
 
 # Every warning of a slow path has this word.
 FALLBACK = "fallback"
@@ -40,6 +40,8 @@ class Check:
         # shardtune takes NVIDIA's libraries from the Python that it finds first.
         path = os.pathsep.join([str(Path(sys.executable).parent), os.environ.get("PATH", "")])
         self.env = {"SHARDTUNE_CACHE": str(folder / "cache")} | os.environ | {"PATH": path, "HF_HUB_OFFLINE": "1"}
+        # PyTorch's side of the timings is a module of this folder.
+        self.env["PYTHONPATH"] = os.pathsep.join(filter(None, [str(INTEROP), os.environ.get("PYTHONPATH")]))
         if not self.on_gpu:
             self.env["CUDA_VISIBLE_DEVICES"] = ""
         elif torch.cuda.device_count() < 2:

@@ -12,7 +12,7 @@ from gpu.real.models import model_folder, ragged_lengths
 from gpu.real.preferences import write_pairs
 from reference.check_case import logged_steps
 from reference.make_case import WORDS
-from support.harness import INTEROP, events, write_texts
+from support.harness import events, write_texts
 
 WARM_UP = 3
 LORA = {"use_peft": True, "lora_r": 16, "lora_target_modules": "all-linear", "lora_dropout": 0.05}
@@ -56,7 +56,7 @@ def row_length(check: Check) -> int:
     return 1024 if check.on_gpu else 16
 
 
-def write_rows(check: Check, workload: Workload) -> Path:
+def write_workload(check: Check, workload: Workload) -> Path:
     rng, count, length = random.Random(0), workload.rows * workload.accumulation * workload.steps, row_length(check)
     if workload.method == "DPO":
         return write_pairs(check.folder / "timed.jsonl", count, length // 2)
@@ -67,7 +67,7 @@ def write_rows(check: Check, workload: Workload) -> Path:
 
 def train(check: Check, workload: Workload, **more: object) -> Path:
     flags: dict[str, object] = {
-        "model_name_or_path": model_folder(check, workload.model), "dataset_name": write_rows(check, workload),
+        "model_name_or_path": model_folder(check, workload.model), "dataset_name": write_workload(check, workload),
         "bf16": True, "max_length": row_length(check), "max_steps": workload.steps, "learning_rate": 2e-5,
         "per_device_train_batch_size": workload.rows, "gradient_accumulation_steps": workload.accumulation,
         "lr_scheduler_type": "constant",
@@ -117,13 +117,8 @@ def pytorch(check: Check) -> None:
     for workload, compiled in PYTORCH:
         name = f"{workload}, {'compiled' if compiled else 'eager'}"
         with check.attempt(name):
-            command = [
-                sys.executable,
-                str(INTEROP / "bench/peer.py"),
-                "torch",
-                str(model_folder(check, workload.model)),
-            ]
-            command += [str(write_rows(check, workload)), "--bf16", *["--compile"] * compiled]
+            command = [sys.executable, "-m", "bench.peer", "torch", str(model_folder(check, workload.model))]
+            command += [str(write_workload(check, workload)), "--bf16", *["--compile"] * compiled]
             flags = {"batch": workload.rows, "accumulation": workload.accumulation, "max_length": row_length(check)}
             flags |= {"steps": workload.steps, "warmup": WARM_UP}
             printed = check.run([*command, *(f"--{flag}={value}" for flag, value in flags.items())])

@@ -78,7 +78,12 @@ class Artifacts:
                 "metadata": json_object(a.get("metadata", "{}"), "metadata"),
                 "files": {},
                 "manifest": None,
+                "client_ids": [],
+                "sequence_client_ids": [],
             }
+        # A history row names an artifact by these ids.
+        artifact["client_ids"].append(a["clientID"])
+        artifact["sequence_client_ids"].append(a["sequenceClientID"])
         return {"artifact": self.artifact_node(artifact)}
 
     def createArtifactManifest(self, input: Any) -> Json:
