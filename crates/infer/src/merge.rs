@@ -4,13 +4,13 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use config::options::ExportDtype;
-use hub::{ExportSettings, ModelFiles, Need, Tokenizer};
+use hub::{ExportSettings, ModelFiles, Need};
 use train::export::parameter_layout::ParameterLayout;
 use train::export::{self, Rounding};
 use train::output::{self, moves};
 use train::records::{ExportRecord, WrittenFiles};
 use train::weights::identity::{Base, BaseIdentity};
-use train::weights::initial::InitialWeights;
+use train::weights::pretrained::Pretrained;
 use train::weights::quantization::StoredQuantization;
 use train::weights::{adapter, quantization, read_spec};
 
@@ -84,7 +84,8 @@ impl Merge {
     fn write(&self, adapter: &ModelFiles, dir: &Path) -> Result<(ExportRecord, Merged)> {
         let find_base = |need| adapter::find_base(adapter, self.base.as_deref(), need);
         let mut decoder = adapter::stored_decoder(read_spec(&find_base(Need::Metadata)?)?, adapter)?;
-        let base = find_base(Need::Weights)?;
+        let files = Pretrained { base: find_base(Need::Weights)?, adapter: Some(adapter.clone()) };
+        let base = &files.base;
         if let Some(quantization) = self.dequantize {
             let scheme = quantization.scheme(Some(adapter))?;
             ensure!(
@@ -93,24 +94,22 @@ impl Merge {
                  --base_quantization, or leave out --dequantize",
                 adapter.name()
             );
-            StoredQuantization::of(&base)?.choose(&mut decoder, scheme);
+            StoredQuantization::of(base)?.choose(&mut decoder, scheme);
         }
-        let weights = InitialWeights::open(&base, Some(adapter), &decoder, 0)?;
+        let weights = files.weights(&decoder)?;
         let recorded = weights.recorded_base().filter(|_| !self.allow_different_base);
-        let check = |found: &BaseIdentity| {
-            adapter::check_base((adapter, recorded.as_ref()), (&base, found), adapter::DIFFERENT_BASE_HINT)
-        };
+        let check =
+            |found: &BaseIdentity| files.check_base(recorded.as_ref(), found, adapter::DIFFERENT_BASE_HINT);
         check(&BaseIdentity::of_config(base.config()))?;
         weights.check_towers_unchanged()?;
         let warnings = Vec::from_iter(weights.check_unused()?);
-        // An adapter's folder has the tokenizer and the template that it was trained with.
-        let mut tokenizer = Tokenizer::load(if adapter.has_tokenizer() { adapter } else { &base })?;
-        tokenizer.inherit_companions(&base);
+        let mut tokenizer = files.tokenizer()?;
+        tokenizer.inherit_companions(base);
         let dtype = self.dtype.or_stored(weights.dtype());
         let settings = ExportSettings {
             extra_eos_ids: adapter.generation_eos_ids(),
             raw_prompts: Some(adapter.takes_raw_prompts()),
-            ..export::settings(&base, &decoder, dtype)?
+            ..export::settings(base, &decoder, dtype)?
         };
 
         let saved = weights.saved_model();
@@ -127,8 +126,8 @@ impl Merge {
         writer.sync()?;
         let mut written =
             WrittenFiles { files: layout.finish(dir)?, crcs: layout.checksums(&writer.partial_crc32s()) };
-        written.files.extend(hub::write_model_folder(dir, &base, &tokenizer, &settings)?);
-        let record = ExportRecord::new(Base::new(&base, identity), None, written.checksums(dir)?);
+        written.files.extend(hub::write_model_folder(dir, base, &tokenizer, &settings)?);
+        let record = ExportRecord::new(Base::new(base, identity), None, written.checksums(dir)?);
         record.write(dir)?;
 
         let mut merged = Merged { base: base.name().to_owned(), notes: Vec::new(), warnings };

@@ -4,10 +4,10 @@ use anyhow::{Result, ensure};
 use hub::{ModelFiles, Need, Tokenizer};
 use kernels::{Backend, Dtype};
 use model::{Decoder, Parameter, Resident};
+use train::weights::adapter;
 use train::weights::identity::{BaseIdentity, WeightsHash};
-use train::weights::initial::InitialWeights;
+use train::weights::pretrained::Pretrained;
 use train::weights::quantization::StoredQuantization;
-use train::weights::{adapter, read_spec};
 
 use crate::BaseQuantization;
 
@@ -26,62 +26,58 @@ pub struct ModelChoice {
     pub quantization: BaseQuantization,
 }
 
-/// A model, or an adapter with its base.
+/// The model that generates, with its base quantised as chosen.
 pub(crate) struct Source {
     pub(crate) decoder: Decoder,
-    base: ModelFiles,
-    adapter: Option<ModelFiles>,
+    files: Pretrained,
     allow_different_base: bool,
 }
 
 impl Source {
     pub(crate) fn open(choice: &ModelChoice) -> Result<Self> {
         let ModelChoice { ref name, ref base, allow_different_base, quantization } = *choice;
-        let files = ModelFiles::find_model_or_adapter(name)?;
-        let (mut decoder, base, adapter) = if files.is_adapter() {
-            let base = adapter::find_base(&files, base.as_deref(), Need::Weights)?;
-            (adapter::stored_decoder(read_spec(&base)?, &files)?, base, Some(files))
+        let named = ModelFiles::find_model_or_adapter(name)?;
+        let files = if named.is_adapter() {
+            Pretrained {
+                base: adapter::find_base(&named, base.as_deref(), Need::Weights)?,
+                adapter: Some(named),
+            }
         } else {
             ensure!(base.is_none(), "{name} is a whole model, so it takes no --model_name_or_path");
             ensure!(!allow_different_base, "{name} is a whole model, so it takes no --allow_different_base");
-            (Decoder::frozen(read_spec(&files)?), files, None)
+            Pretrained { base: named, adapter: None }
         };
-        StoredQuantization::of(&base)?.choose(&mut decoder, quantization.scheme(adapter.as_ref())?);
-        Ok(Self { decoder, base, adapter, allow_different_base })
+        let mut decoder = files.decoder()?;
+        StoredQuantization::of(&files.base)?
+            .choose(&mut decoder, quantization.scheme(files.adapter.as_ref())?);
+        Ok(Self { decoder, files, allow_different_base })
     }
 
     pub(crate) fn context_length(&self) -> Option<usize> {
-        self.base.text_config()["max_position_embeddings"].as_u64()?.try_into().ok()
+        self.files.base.text_config()["max_position_embeddings"].as_u64()?.try_into().ok()
     }
 
     pub(crate) fn takes_raw_prompts(&self) -> bool {
-        self.adapter.as_ref().unwrap_or(&self.base).takes_raw_prompts()
+        self.files.named().takes_raw_prompts()
     }
 
-    /// An adapter's folder has the tokenizer and the template that it was trained with.
     pub(crate) fn tokenizer(&self) -> Result<Tokenizer> {
-        Tokenizer::load(self.adapter.as_ref().filter(|adapter| adapter.has_tokenizer()).unwrap_or(&self.base))
+        self.files.tokenizer()
     }
 
     pub(crate) fn end_tokens(&self, tokenizer: &Tokenizer) -> Vec<u32> {
-        tokenizer.end_tokens(self.adapter.iter().chain([&self.base]))
+        tokenizer.end_tokens(self.files.adapter.iter().chain([&self.files.base]))
     }
 
     pub(crate) fn load(&self, device: &dyn Backend, compute: Dtype, warn: fn(&str)) -> Result<Resident> {
-        let weights = InitialWeights::open(&self.base, self.adapter.as_ref(), &self.decoder, 0)?;
+        let weights = self.files.weights(&self.decoder)?;
         if let Some(warning) = weights.check_unused()? {
             warn(&warning);
         }
         let recorded = weights.recorded_base().filter(|_| !self.allow_different_base);
-        let check = |found: BaseIdentity| match &self.adapter {
-            Some(files) => adapter::check_base(
-                (files, recorded.as_ref()),
-                (&self.base, &found),
-                adapter::DIFFERENT_BASE_HINT,
-            ),
-            None => Ok(()),
-        };
-        check(BaseIdentity::of_config(self.base.config()))?;
+        let check = |found| self.files.check_base(recorded.as_ref(), &found, adapter::DIFFERENT_BASE_HINT);
+        let config = self.files.base.config();
+        check(BaseIdentity::of_config(config))?;
         let (mut values, mut hash) = (vec![0.0; CHUNK], WeightsHash::default());
         let load = |(index, parameter): (usize, &Parameter)| {
             let (storage, len) = (parameter.storage, parameter.elements());
@@ -101,7 +97,7 @@ impl Source {
             Ok(Some(tensor))
         };
         let tensors = self.decoder.parameters.iter().enumerate().map(load).collect::<Result<_>>()?;
-        check(BaseIdentity::new(self.base.config(), hash))?;
+        check(BaseIdentity::new(config, hash))?;
         Ok(Resident { weights: tensors, gradients: Vec::new() })
     }
 }

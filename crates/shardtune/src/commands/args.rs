@@ -30,6 +30,20 @@ pub(super) fn method_after(matches: &ArgMatches) -> (Method, &ArgMatches) {
     named.unwrap_or((Method::Sft, matches))
 }
 
+/// Makes a command that `sft`, `dpo` or `kto` may follow. With none of them, it takes the flags of `sft`.
+pub(super) fn command_before_method(
+    name: &'static str,
+    command_for: fn(&'static str, Method) -> Command,
+    about: fn(Method) -> String,
+) -> Command {
+    let subcommands = Method::ALL.map(|method| command_for(method.name(), method).about(about(method)));
+    command_for(name, Method::Sft)
+        .subcommands(subcommands)
+        .args_conflicts_with_subcommands(true)
+        .subcommand_negates_reqs(true)
+        .disable_help_subcommand(true)
+}
+
 /// Makes a flag whose name may be written with dashes too.
 fn flag(name: &'static str, help: &'static str) -> Arg {
     let dashed = name.contains('_').then(|| name.replace('_', "-"));

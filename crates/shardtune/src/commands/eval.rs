@@ -12,17 +12,9 @@ use crate::exit::Failure;
 
 pub(super) const NAME: &str = "eval";
 
-/// With no command after it, `eval` takes the flags of `sft`.
 pub(super) fn command() -> Command {
-    let subcommand = |method: Method| {
-        command_for(method.name(), method).about(format!("Score models by the loss of `{method}`"))
-    };
-    command_for(NAME, Method::Sft)
+    args::command_before_method(NAME, command_for, |method| format!("Score models by the loss of `{method}`"))
         .about("Score models, checkpoints and adapters on a data set, side by side")
-        .subcommands(Method::ALL.map(subcommand))
-        .args_conflicts_with_subcommands(true)
-        .subcommand_negates_reqs(true)
-        .disable_help_subcommand(true)
 }
 
 fn command_for(name: &'static str, method: Method) -> Command {

@@ -16,16 +16,11 @@ use crate::exit::Failure;
 pub(super) const NAME: &str = "plan";
 const DEFAULT_ROWS: usize = 3;
 
-/// With no command after it, `plan` takes the flags of `sft`.
 pub(super) fn command() -> Command {
-    let subcommand = |method: Method| {
-        command_for(method.name(), method).about(format!("Show what `{method}` would do with these flags"))
-    };
-    command_for(NAME, Method::Sft)
-        .about("Show what `sft`, `dpo` or `kto` would do with these flags, without loading weights")
-        .subcommands(Method::ALL.map(subcommand))
-        .args_conflicts_with_subcommands(true)
-        .disable_help_subcommand(true)
+    args::command_before_method(NAME, command_for, |method| {
+        format!("Show what `{method}` would do with these flags")
+    })
+    .about("Show what `sft`, `dpo` or `kto` would do with these flags, without loading weights")
 }
 
 fn command_for(name: &'static str, method: Method) -> Command {

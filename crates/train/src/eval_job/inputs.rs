@@ -16,6 +16,7 @@ use crate::inputs::{check_same_on_all_machines, find_model, kl_batch_size, sampl
 use crate::objective;
 use crate::output::{RunFiles, newest_checkpoint};
 use crate::records::{ExportRecord, RECORD, Recipe, Record, read_json};
+use crate::weights::pretrained::Pretrained;
 use crate::weights::quantization::{self, StoredQuantization};
 use crate::weights::{adapter, read_spec};
 
@@ -38,11 +39,10 @@ pub(super) struct Candidate {
     pub(super) rows_per_step: usize,
 }
 
-/// A model, or an adapter with its base.
+/// A model's files, and how its weights change as they are loaded.
 #[derive(Serialize, Deserialize)]
 pub(super) struct Stored {
-    pub(super) base: ModelFiles,
-    pub(super) adapter: Option<ModelFiles>,
+    pub(super) files: Pretrained,
     /// The name of the scheme by which the base is quantised as it is loaded.
     scheme: Option<String>,
     /// The rows of the embedding, if it must grow for tokens that it lacks.
@@ -94,7 +94,7 @@ impl EvalInputs {
     pub(super) fn compare(&self, job: &EvalJob, peers: &Peers) -> Result<()> {
         check_same_on_all_machines(peers, || {
             let models = self.candidates.iter().flat_map(Candidate::models);
-            let files = models.flat_map(|(_, model)| model.adapter.iter().chain([&model.base]));
+            let files = models.flat_map(|(_, model)| model.files.adapter.iter().chain([&model.files.base]));
             let weights = files
                 .map(|files| Ok((files.config(), sample_weights(files)?)))
                 .collect::<Result<Vec<_>>>()?;
@@ -124,9 +124,9 @@ impl Candidate {
         let mut model = Stored::find(options, job, path)?;
         let spec = model.decoder()?.0.spec;
         let (tokenizer, template_override) = model.tokenizer_for(options)?;
-        let known_ids = model.tokenizer()?.id_count();
+        let known_ids = model.files.tokenizer()?.id_count();
         ensure!(
-            model.adapter.is_none() || tokenizer.id_count() == known_ids,
+            model.files.adapter.is_none() || tokenizer.id_count() == known_ids,
             "the adapter has no rows for the tokens that --chat_template_path or --additional_special_tokens adds; leave \
              the flag out"
         );
@@ -180,7 +180,8 @@ impl Stored {
             Some(asked) => Some(quantization::scheme(asked)),
             None => adapter.as_ref().map_or(Ok(None), quantization::recorded)?,
         };
-        Ok(Self { base, adapter, scheme: scheme.map(|scheme| scheme.to_string()), grown_vocab_size: None })
+        let scheme = scheme.map(|scheme| scheme.to_string());
+        Ok(Self { files: Pretrained { base, adapter }, scheme, grown_vocab_size: None })
     }
 
     /// Returns the model as a run that ended in `model` had it at its start. It reads the ids of `tokenizer`.
@@ -188,12 +189,13 @@ impl Stored {
         let base = find_model(options, Need::Weights)?;
         let adapter = options.lora.as_ref().and_then(|lora| lora.adapter.as_deref());
         let adapter = adapter.map(ModelFiles::find_adapter).transpose()?;
-        let mut reference = Self { base, adapter, scheme: model.scheme.clone(), grown_vocab_size: None };
+        let files = Pretrained { base, adapter };
+        let mut reference = Self { files, scheme: model.scheme.clone(), grown_vocab_size: None };
         let own_size = reference.decoder()?.0.spec.vocab_size();
         reference.grown_vocab_size = Some(vocab_size).filter(|&size| size > own_size);
         ensure!(
-            reference.tokenizer()?.inner().get_vocab(false) == tokenizer.inner().get_vocab(false)
-                && (reference.adapter.is_none() || reference.grown_vocab_size.is_none()),
+            reference.files.tokenizer()?.inner().get_vocab(false) == tokenizer.inner().get_vocab(false)
+                && (reference.files.adapter.is_none() || reference.grown_vocab_size.is_none()),
             "its reference, {}, has another vocabulary; give --model_name_or_path the model that its run began from",
             reference.name()
         );
@@ -201,30 +203,26 @@ impl Stored {
     }
 
     pub(super) fn name(&self) -> &str {
-        self.adapter.as_ref().unwrap_or(&self.base).name()
+        self.files.named().name()
     }
 
     pub(super) fn decoder(&self) -> Result<(Decoder, StoredQuantization)> {
-        let spec = read_spec(&self.base)?;
-        let mut decoder = match (&self.adapter, self.grown_vocab_size) {
-            (Some(adapter), _) => adapter::stored_decoder(spec, adapter)?,
-            (None, Some(size)) => Decoder::frozen(spec.with_vocab_size(size)),
-            (None, None) => Decoder::frozen(spec),
+        let mut decoder = match self.grown_vocab_size {
+            Some(size) if self.files.adapter.is_none() => {
+                Decoder::frozen(read_spec(&self.files.base)?.with_vocab_size(size))
+            }
+            _ => self.files.decoder()?,
         };
-        let stored = StoredQuantization::of(&self.base)?;
+        let stored = StoredQuantization::of(&self.files.base)?;
         stored.choose(&mut decoder, self.scheme.as_deref().map(str::parse::<Scheme>).transpose()?);
         Ok((decoder, stored))
     }
 
-    /// An adapter's folder has the tokenizer and the template that it was trained with.
-    fn tokenizer(&self) -> Result<Tokenizer> {
-        Tokenizer::load(self.adapter.as_ref().filter(|adapter| adapter.has_tokenizer()).unwrap_or(&self.base))
-    }
-
     /// Returns the tokenizer with the tokens that the flags add, and the template that they name.
     pub(super) fn tokenizer_for(&self, options: &Options) -> Result<(Tokenizer, Option<TemplateOverride>)> {
-        let mut tokenizer = self.tokenizer()?;
-        let template = data::add_tokens(&options.data, &mut tokenizer, read_spec(&self.base)?.vocab_size())?;
+        let mut tokenizer = self.files.tokenizer()?;
+        let template =
+            data::add_tokens(&options.data, &mut tokenizer, read_spec(&self.files.base)?.vocab_size())?;
         Ok((tokenizer, template))
     }
 }

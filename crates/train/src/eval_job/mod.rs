@@ -22,8 +22,6 @@ use crate::engine::splits::SplitData;
 use crate::evaluation::Evaluation;
 use crate::plan::eval::EvalPlan;
 use crate::reference::{self, Table};
-use crate::weights::adapter;
-use crate::weights::initial::InitialWeights;
 use inputs::{Candidate, EvalInputs, Stored};
 pub use worst_rows::WorstRow;
 
@@ -77,7 +75,7 @@ struct Evaluator<'a> {
 
 impl Evaluator<'_> {
     fn run(&self) -> Result<Vec<Scored>> {
-        let EvalInputs { candidates, notes, warnings, .. } = &self.share_inputs()?;
+        let EvalInputs { candidates, notes, warnings } = &self.share_inputs()?;
         notes.iter().for_each(|note| (self.tell)(EvalEvent::Note(note)));
         warnings.iter().for_each(|warning| (self.tell)(EvalEvent::Warning(warning)));
         let mut devices = Devices::open(self.options, self.peers, self.gpu_info.clone())?;
@@ -90,6 +88,9 @@ impl Evaluator<'_> {
 
         let (mut scored, mut records) = (Vec::new(), Vec::new());
         for (index, candidate) in candidates.iter().enumerate() {
+            if index > 0 {
+                devices = devices.without_shards(self.options, self.peers)?;
+            }
             let is_known = index > 0 && candidate.has_reference_of(&candidates[index - 1]);
             if let Some(reference) = candidate.reference.as_ref().filter(|_| !is_known) {
                 records =
@@ -98,7 +99,6 @@ impl Evaluator<'_> {
             }
             let result = self.score(&devices, candidate, &records);
             scored.push(result.with_context(|| format!("cannot evaluate {}", candidate.name))?);
-            devices = devices.without_shards(self.options, self.peers)?;
         }
         devices.gather_warnings()?.iter().for_each(|warning| (self.tell)(EvalEvent::Warning(warning)));
         devices.close()?;
@@ -114,8 +114,7 @@ impl Evaluator<'_> {
             for (candidate, model) in inputs.candidates.iter().flat_map(Candidate::models) {
                 let check = || {
                     let plan = self.plan(model, candidate, here)?;
-                    let weights =
-                        InitialWeights::open(&model.base, model.adapter.as_ref(), &plan.decoder, 0)?;
+                    let weights = model.files.weights(&plan.decoder)?;
                     anyhow::Ok([weights.check_unused()?, weights.compare_quantization()?])
                 };
                 let warnings = check().with_context(|| format!("cannot evaluate {}", model.name()))?;
@@ -194,14 +193,9 @@ impl Evaluator<'_> {
         devices.expect_sequences(plan.expected_sequences);
         let shards = mesh.shards.clone();
         let params = ShardedParams::new(device.clone(), mesh, plan.layout.clone(), plan.compute, &[])?;
-        let weights = InitialWeights::open(&model.base, model.adapter.as_ref(), decoder, 0)?;
-        let found = weights.load_sharded(&model.base, &params, &*shards, world)?;
-        if let Some(files) = &model.adapter {
-            agree(
-                world,
-                adapter::check_base((files, weights.recorded_base().as_ref()), (&model.base, &found), ""),
-            )?;
-        }
+        let weights = model.files.weights(decoder)?;
+        let found = weights.load_sharded(&model.files.base, &params, &*shards, world)?;
+        agree(world, model.files.check_base(weights.recorded_base().as_ref(), &found, ""))?;
         let longest = candidate.data.statistics.longest_document.max(1);
         let model = ShardedModel {
             decoder,

@@ -5,6 +5,7 @@ pub(crate) mod experts;
 pub mod identity;
 pub mod initial;
 pub mod norms;
+pub mod pretrained;
 pub mod quantization;
 mod quantizer;
 mod sharded;
